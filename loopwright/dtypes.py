@@ -1,0 +1,109 @@
+"""Element types, and the rule that picks the type of a mixed operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+
+__all__ = ["DType", "parse", "promote"]
+
+Kind = Literal["bool", "int", "uint", "float", "index"]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class DType:
+    """A scalar type, or a vector of `lanes` scalars. Each type exists once: compare with `is`.
+
+    `index` is the type of axes and of arithmetic on them. It is exact, so the index algebra may
+    treat it as the integers, while `int` and `uint` are data and wrap. An index that is stored, or
+    that meets data, becomes an int32.
+    """
+
+    kind: Kind
+    bits: int
+    lanes: int
+
+    @property
+    def name(self) -> str:
+        return self.kind if self.kind in ("bool", "index") else f"{self.kind}{self.bits}"
+
+    @property
+    def bytes(self) -> int:
+        """The size of one lane in memory."""
+        return max(self.bits // 8, 1)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_signed(self) -> bool:
+        return self.kind in ("int", "index")
+
+    @property
+    def scalar(self) -> DType:
+        return self.vector(1)
+
+    @property
+    def stored(self) -> DType:
+        """The type that a value of this type has as data."""
+        return INT32 if self is INDEX else self
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of a type that is not a float."""
+        if self.is_signed:
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, (1 << self.bits) - 1
+
+    @property
+    def largest(self) -> float:
+        """The greatest finite value of a float."""
+        return float(np.finfo(self.numpy).max)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype("int64" if self.kind == "index" else self.name)
+
+    def vector(self, lanes: int) -> DType:
+        return _intern(self.kind, self.bits, lanes)
+
+    def __repr__(self) -> str:
+        return self.name if self.lanes == 1 else f"{self.name}x{self.lanes}"
+
+
+_intern = cache(DType)
+
+BOOL = _intern("bool", 1, 1)
+INDEX = _intern("index", 64, 1)
+INT32 = _intern("int", 32, 1)
+INT64 = _intern("int", 64, 1)
+FLOAT32 = _intern("float", 32, 1)
+FLOAT64 = _intern("float", 64, 1)
+
+_INTEGERS = [_intern(kind, bits, 1) for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+_DATA_TYPES = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT32, FLOAT64)}
+
+
+def parse(dtype: object) -> DType:
+    """Returns the type that a name such as "float32", or a NumPy dtype, stands for."""
+    if isinstance(dtype, DType):
+        return dtype
+    name = dtype
+    if isinstance(dtype, np.dtype | type):
+        name = np.dtype(dtype).name
+    if not isinstance(name, str) or name not in _DATA_TYPES:
+        raise LoopwrightError(f"unsupported dtype {name!r}. Use one of: {', '.join(_DATA_TYPES)}.")
+    return _DATA_TYPES[name]
+
+
+def promote(a: DType, b: DType) -> DType:
+    """A float beats an integer, then the wider type wins, then the unsigned one."""
+    if a is b:
+        return a
+    return max(a.stored, b.stored, key=lambda t: (t.is_float, t.bits, t.kind == "uint"))

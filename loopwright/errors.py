@@ -1,0 +1,15 @@
+"""The errors that Loopwright raises."""
+
+__all__ = ["InternalError", "LoopwrightError", "ScheduleError"]
+
+
+class LoopwrightError(Exception):
+    """The base of every error raised on purpose. The message names the cause."""
+
+
+class ScheduleError(LoopwrightError):
+    """A schedule is malformed, or would change the answer."""
+
+
+class InternalError(LoopwrightError):
+    """The compiler broke one of its own invariants. This is a bug in Loopwright."""

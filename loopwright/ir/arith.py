@@ -1,0 +1,232 @@
+"""Builds expressions from what users write: converts numbers, promotes types, folds indices."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from loopwright import dtypes
+from loopwright.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import (
+    COMPARISONS,
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    Op,
+    Operand,
+    Select,
+    index,
+)
+
+_ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.FLOORDIV: lambda a, b: a // b if b else 0,
+    Op.MOD: lambda a, b: a % b if b else 0,
+    Op.MIN: min,
+    Op.MAX: max,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+}
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+_INTEGER_ONLY = frozenset({Op.FLOORDIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT})
+
+
+def is_operand(value: object) -> bool:
+    return isinstance(value, Expr | int | float | np.number | np.bool_)
+
+
+def const(value: bool | int | float, dtype: DType) -> Const:
+    """The constant of `dtype` nearest to `value`. An integer must fit."""
+    if dtype is BOOL:
+        return Const(BOOL, bool(value))
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return Const(dtype, float(dtype.numpy.type(value)))
+    low, high = dtype.limits
+    if not low <= value <= high:
+        raise LoopwrightError(f"{value} does not fit in {dtype}, which holds {low} to {high}.")
+    return Const(dtype, int(value))
+
+
+def convert(value: object, like: DType | None = None) -> Expr:
+    """Makes `value` an expression. A Python number takes the type `like` if its kind allows."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return Const(BOOL, bool(value))
+    if isinstance(value, int | np.integer):
+        return const(int(value), INDEX if like in (None, BOOL) else like)
+    if isinstance(value, float | np.floating):
+        return const(float(value), like if like and like.is_float else FLOAT32)
+    hint = getattr(value, "hint_as_operand", "")
+    raise LoopwrightError(f"expected an expression or a number, got {value!r}.{hint}")
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    if value.type is dtype:
+        return value
+    if isinstance(value, Const):
+        low, high = (-np.inf, np.inf) if dtype.is_float else dtype.limits
+        if low <= value.value <= high and not (dtype.is_float and abs(value.value) > 2**53):
+            return const(value.value, dtype)
+    return Cast(dtype, value)
+
+
+def to_index(value: object, what: str) -> Expr:
+    """Makes an integer of any type an index. `what` names it in the error."""
+    expr = convert(value)
+    if expr.type.is_float or expr.type is BOOL:
+        raise LoopwrightError(f"{what} must be an integer, but `{expr}` is {expr.dtype}.")
+    return cast(expr, INDEX)
+
+
+def unify(a: object, b: object) -> tuple[Expr, Expr]:
+    """Converts two operands to their common type."""
+    x = convert(a, b.type if isinstance(b, Expr) else None)
+    y = convert(b, a.type if isinstance(a, Expr) else None)
+    if x.type is y.type:
+        return x, y
+    common = dtypes.promote(x.type, y.type)
+    # Users know axes as int32, so `i + te.const(1, "int32")` is as much an index as `i + 1`.
+    if {x.type, y.type} == {INDEX, INT32} and isinstance(x if x.type is INT32 else y, Const):
+        common = INDEX
+    return cast(x, common), cast(y, common)
+
+
+def binary(op: Op, left: Operand, right: Operand) -> Expr:
+    if op in COMPARISONS:
+        left, right = _widen_index(left, right), _widen_index(right, left)
+    a, b = unify(left, right)
+    if a.type is BOOL:
+        op = _ON_BOOLS.get(op, op)
+    _require_type(op, a, b)
+    if a.type is INDEX:
+        return _fold_indices(op, a, b)
+    if a.type is BOOL and op in (Op.AND, Op.OR):
+        neutral = TRUE if op is Op.AND else FALSE
+        for x, y in ((a, b), (b, a)):
+            if isinstance(x, Const) or x is y:
+                return y if x is neutral else x
+    return Apply(op, (a, b))
+
+
+def _widen_index(value: Operand, other: Operand) -> Operand:
+    """An index that is compared with integer data keeps its value, rather than wrap to int32."""
+    is_data = isinstance(other, Expr) and other.type.kind in ("int", "uint")
+    if is_data and not isinstance(other, Const) and isinstance(value, Expr) and value.type is INDEX:
+        return cast(value, INT64)
+    return value
+
+
+def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:
+    if isinstance(a, Const) and isinstance(b, Const) and op in _ON_INDICES:
+        value = _ON_INDICES[op](a.value, b.value)
+        return Const(BOOL, bool(value)) if op in COMPARISONS else index(value)
+    if (b is ZERO and op in (Op.ADD, Op.SUB)) or (b is ONE and op in (Op.MUL, Op.FLOORDIV)):
+        return a
+    if (a is ZERO and op is Op.ADD) or (a is ONE and op is Op.MUL):
+        return b
+    return Apply(op, (a, b))
+
+
+def unary(op: Op, value: Operand) -> Expr:
+    a = convert(value)
+    if op is Op.SQRT and not a.type.is_float:
+        a = cast(a, FLOAT32)
+    _require_type(op, a)
+    if op is Op.NOT and a.type is BOOL:
+        return _negate(a)
+    if a.type is INDEX:
+        return {Op.NEG: ZERO - a, Op.NOT: -1 - a, Op.ABS: maximum(a, ZERO - a)}[op]
+    return a if op is Op.ABS and a.type.kind in ("uint", "bool") else Apply(op, (a,))
+
+
+def _negate(condition: Expr) -> Expr:
+    match condition:
+        case Const(_, value):
+            return Const(BOOL, not value)
+        case Apply(Op.NOT, (inner,)):
+            return inner
+        case Apply(Op.EQ | Op.NE as op, operands):
+            return Apply(Op.NE if op is Op.EQ else Op.EQ, operands)
+        case Apply(Op.LT | Op.LE as op, (a, b)) if not a.type.is_float:  # NaN is in no order
+            return Apply(Op.LE if op is Op.LT else Op.LT, (b, a))
+    return Apply(Op.NOT, (condition,))
+
+
+def _require_type(op: Op, *operands: Expr) -> None:
+    dtype = operands[0].type
+    if op is Op.DIV and not dtype.is_float:
+        problem = "divides two integers. Use // to round down, or .astype('float32') first."
+    elif op in _INTEGER_ONLY and dtype.is_float:
+        problem = f"needs integers, not {dtype}."
+    elif op in (Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD) and dtype is BOOL:
+        problem = "is not defined on bool. Use .astype('int32') first."
+    else:
+        return
+    raise LoopwrightError(f"`{Apply(op, operands)}` {problem}")
+
+
+def select(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
+    test = cast(convert(condition), BOOL)
+    a, b = unify(then, otherwise)
+    if isinstance(test, Const) or a is b:
+        return a if test is TRUE else b
+    return Select(test, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    return binary(Op.MIN, a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Expr:
+    return binary(Op.MAX, a, b)
+
+
+def ceildiv(a: Expr, b: Expr | int) -> Expr:
+    return (a + (b - 1)) // b
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    result: Expr = ONE
+    return reduce(operator.mul, factors, result)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    return reduce(operator.and_, conditions, result)
+
+
+def in_range(indices: Iterable[Expr], extents: Iterable[Expr]) -> Expr:
+    """The condition that each index is in [0, extent)."""
+    return all_of((i >= 0) & (i < n) for i, n in zip(indices, extents, strict=True))
+
+
+def conjuncts(condition: Expr) -> Iterator[Expr]:
+    """The simplest conditions that all hold exactly when `condition` does."""
+    pending = [condition]
+    while pending:
+        match pending.pop():
+            case Apply(Op.AND, (a, b)):
+                pending += (b, a)
+            case Apply(Op.NOT, (Apply(Op.OR, (a, b)),)):
+                pending += (_negate(b), _negate(a))
+            case part if part is not TRUE:
+                yield part

@@ -1,0 +1,399 @@
+"""Expressions, shared by every level of the IR.
+
+Nodes are immutable and hash-consed: building the same expression twice gives the same object, so
+`is` compares structure. Variables are the exception, and are equal only to themselves.
+
+The constructors here take operands as they are. `arith`, and the Python operators, which call it,
+also convert numbers and promote types.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from loopwright import dtypes
+from loopwright.dtypes import BOOL, INDEX, DType
+from loopwright.errors import LoopwrightError
+
+if TYPE_CHECKING:
+    from loopwright.ir.linear import Linear
+
+Operand: TypeAlias = "Expr | bool | int | float | np.number[Any] | np.bool_"
+
+
+class Op(Enum):
+    """What `Apply` can do. Data follows NumPy: integers wrap, floats obey IEEE 754."""
+
+    ADD = "+"
+    SUB = "-"
+    MUL = "*"
+    DIV = "/"  # floats only
+    FLOORDIV = "//"  # integers only; rounds down, and x // 0 is 0
+    MOD = "%"  # integers only; takes the sign of the divisor, and x % 0 is 0
+    MIN = "min"  # NaN if either operand is
+    MAX = "max"
+    NEG = "neg"
+    ABS = "abs"
+    SQRT = "sqrt"
+    LT = "<"
+    LE = "<="
+    EQ = "=="
+    NE = "!="
+    AND = "&"  # bitwise, and so logical on bool; both operands are evaluated
+    OR = "|"
+    XOR = "^"
+    NOT = "~"
+    CHECKED = "checked"  # checked(i, n) is i, and fails the call unless 0 <= i < n
+
+    __hash__ = object.__hash__  # Enum's own is slow, and every interned key holds an Op
+
+
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+
+_table: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+_serials = itertools.count()
+
+
+class _HashConsed(type):
+    def __call__(cls, *fields: Any) -> Any:
+        if issubclass(cls, Var):
+            return super().__call__(*fields)
+        # As keys, 0.0 equals -0.0 and a NaN equals nothing. Their texts behave.
+        key = (cls, fields[0], repr(fields[1])) if cls is Const else (cls, *fields)
+        node = _table.get(key)
+        if node is None:
+            node = _table.setdefault(key, super().__call__(*fields))
+        return node
+
+
+class Expr(metaclass=_HashConsed):
+    """A value. Evaluating one has no effect, except that `checked` can fail the call."""
+
+    __slots__ = ("__weakref__", "form", "operands", "reads", "type", "variables")
+
+    type: DType
+    operands: tuple[Expr, ...]
+    variables: frozenset[Var]  # the free ones; `sorted_variables` gives them in a fixed order
+    reads: bool  # whether it loads or checks, and so may only run where the program runs it
+    form: Linear | None  # `Linear.of` caches its answer here
+
+    def _derive(self, dtype: DType, operands: tuple[Expr, ...], *, reads: bool = False) -> None:
+        variables: frozenset[Var] = frozenset()
+        for operand in operands:
+            reads = reads or operand.reads
+            if not operand.variables <= variables:
+                variables = variables | operand.variables if variables else operand.variables
+        _set(self, "type", dtype)
+        _set(self, "operands", operands)
+        _set(self, "variables", variables)
+        _set(self, "reads", reads)
+        _set(self, "form", None)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        """The same kind of node over other operands."""
+        return self
+
+    @property
+    def dtype(self) -> str:
+        """The name of the type that this value has as data."""
+        return self.type.stored.name
+
+    def astype(self, dtype: object) -> Expr:
+        """Converts the value, as NumPy's `astype` does."""
+        return arith.cast(self, dtypes.parse(dtype))
+
+    def equal(self, other: Operand) -> Expr:
+        return arith.binary(Op.EQ, self, other)
+
+    def __add__(self, other: Operand) -> Expr:
+        return arith.binary(Op.ADD, self, other)
+
+    def __radd__(self, other: int | float) -> Expr:
+        return arith.binary(Op.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return arith.binary(Op.SUB, self, other)
+
+    def __rsub__(self, other: int | float) -> Expr:
+        return arith.binary(Op.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return arith.binary(Op.MUL, self, other)
+
+    def __rmul__(self, other: int | float) -> Expr:
+        return arith.binary(Op.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return arith.binary(Op.DIV, self, other)
+
+    def __rtruediv__(self, other: int | float) -> Expr:
+        return arith.binary(Op.DIV, other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return arith.binary(Op.FLOORDIV, self, other)
+
+    def __rfloordiv__(self, other: int) -> Expr:
+        return arith.binary(Op.FLOORDIV, other, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return arith.binary(Op.MOD, self, other)
+
+    def __rmod__(self, other: int) -> Expr:
+        return arith.binary(Op.MOD, other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return arith.binary(Op.AND, self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return arith.binary(Op.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return arith.binary(Op.XOR, self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __neg__(self) -> Expr:
+        return arith.unary(Op.NEG, self)
+
+    def __abs__(self) -> Expr:
+        return arith.unary(Op.ABS, self)
+
+    def __invert__(self) -> Expr:
+        return arith.unary(Op.NOT, self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return arith.binary(Op.LT, self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return arith.binary(Op.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return arith.binary(Op.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return arith.binary(Op.LE, other, self)
+
+    def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
+        return arith.binary(Op.EQ, self, other) if arith.is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
+        return arith.binary(Op.NE, self, other) if arith.is_operand(other) else NotImplemented
+
+    __hash__ = object.__hash__
+    __array_ufunc__ = None  # so that `np.float32(2) * x` comes here, and makes no object array
+
+    def __bool__(self) -> bool:
+        """`a == b` and `a != b` test identity, so that expressions can be found in lists."""
+        match self:
+            case Const(_, value):
+                return bool(value)
+            case Apply(Op.EQ | Op.NE as op, (a, b)):
+                return (a is b) == (op is Op.EQ)
+        raise LoopwrightError(
+            f"`{self}` has no truth value until the kernel runs, so `if`, `and`, `or`, `not` and "
+            "chains such as `0 < i < n` cannot use it.\n"
+            "  Use te.all, te.any, ~, te.if_then_else, te.min or te.max."
+        )
+
+    def __repr__(self) -> str:
+        from loopwright.ir.printer import show
+
+        return show(self)
+
+
+_set = object.__setattr__
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Const(Expr):
+    """A scalar that `type` holds exactly."""
+
+    type: DType
+    value: bool | int | float
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, ())
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Var(Expr):
+    """A scalar bound by a loop, a reduction or a call. The name is only for people."""
+
+    type: DType
+    name: str
+    serial: int = field(init=False)  # orders variables by age
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, ())
+        _set(self, "variables", frozenset((self,)))
+        _set(self, "serial", next(_serials))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Axis(Var):
+    """A variable that runs over [begin, begin + extent): a dimension of a stage, or a loop."""
+
+    begin: Expr
+    extent: Expr
+    reduces: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Cast(Expr):
+    """Converts `value`. Integers wrap; a float truncates and saturates, with NaN giving 0."""
+
+    type: DType
+    value: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, (self.value,))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Cast(self.type.vector(operands[0].type.lanes), operands[0])
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Apply(Expr):
+    """Applies `op`, lane by lane, to operands of one type."""
+
+    op: Op
+    operands: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        dtype = self.operands[0].type
+        result = BOOL.vector(dtype.lanes) if self.op in COMPARISONS else dtype
+        self._derive(result, self.operands, reads=self.op is Op.CHECKED)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Apply(self.op, tuple(operands))
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Select(Expr):
+    """Each lane evaluates only the branch that it takes, so `condition` can guard a load."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.then.type, (self.condition, self.then, self.otherwise))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Select(*operands)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Source:
+    """Something with elements, in row-major order: a tensor, or the buffer that holds one."""
+
+    name: str
+    type: DType
+    extents: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Load(Expr):
+    """Reads an element, or one for each lane. A single index addresses the flattened source."""
+
+    source: Source
+    indices: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        lanes = self.indices[0].type.lanes if self.indices else 1
+        self._derive(self.source.type.vector(lanes), self.indices, reads=True)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Load(self.source, tuple(operands))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Combiner:
+    """An associative, commutative function of two tuples, `left` and `right`, and its identity."""
+
+    name: str
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reduce(Expr):
+    """Combines `values` over `axes`, in any order, and gives element `index` of the result.
+
+    `begins` and `extents` restate the axes' ranges as operands, where rewrites can reach them.
+    """
+
+    combiner: Combiner
+    axes: tuple[Axis, ...]
+    begins: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    index: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.values[self.index].type, (*self.begins, *self.extents, *self.values))
+        _set(self, "variables", self.variables.difference(self.axes))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        rank, flat = len(self.axes), tuple(operands)
+        begins, extents, values = flat[:rank], flat[rank : 2 * rank], flat[2 * rank :]
+        return Reduce(self.combiner, self.axes, begins, extents, values, self.index)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Ramp(Expr):
+    """The vector base, base + stride, base + 2 * stride and so on."""
+
+    base: Expr
+    stride: int
+    lanes: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.base.type.vector(self.lanes), (self.base,))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Ramp(operands[0], self.stride, self.lanes)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Broadcast(Expr):
+    """The vector with `value` in every lane."""
+
+    value: Expr
+    lanes: int
+
+    def __post_init__(self) -> None:
+        self._derive(self.value.type.vector(self.lanes), (self.value,))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Broadcast(operands[0], self.lanes)
+
+
+def index(value: int) -> Const:
+    return Const(INDEX, value)
+
+
+def sorted_variables(expr: Expr) -> list[Var]:
+    """The free variables, oldest first."""
+    return sorted(expr.variables, key=lambda var: var.serial)
+
+
+def as_int(expr: Expr) -> int | None:
+    """The value of an integer constant, or None for anything else."""
+    return expr.value if isinstance(expr, Const) and isinstance(expr.value, int) else None
+
+
+TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)
+ZERO, ONE = index(0), index(1)
+
+# `arith` builds these nodes, and their operators call it, so it can only be imported now.
+from loopwright.ir import arith  # noqa: E402

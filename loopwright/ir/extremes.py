@@ -1,0 +1,83 @@
+"""The least and greatest values of an index over some loops, in terms of everything else.
+
+Over `j` in [0, 16), `i * 16 + j` is at least `i * 16` and at most `i * 16 + 15`. The results read
+no memory, so they can be evaluated anywhere outside those loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import Protocol
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Apply, Expr, Op, Var
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+
+
+class Range(Protocol):
+    """A loop of `var` over [0, extent)."""
+
+    @property
+    def var(self) -> Var: ...
+    @property
+    def extent(self) -> Expr: ...
+
+
+def least(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
+    """A lower bound on `form` over `loops`, which nest in this order inside `scope`."""
+    bound = greatest(-form, loops, scope)
+    return bound and -bound
+
+
+def greatest(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
+    """An upper bound on `form` over `loops`, or None if none is found."""
+    if not all(isinstance(atom, Var) for atom in form.terms):
+        for loop in loops:
+            scope = scope.loop(loop.var, loop.extent)
+    bound: Linear | None = form
+    for varying in (*reversed(loops), None):  # the last round drops what reads memory
+        bound = bound and _eliminate(bound, varying, scope)
+    return bound
+
+
+def _eliminate(form: Linear, loop: Range | None, scope: Scope) -> Linear | None:
+    """An upper bound on `form` that is free of the loop's variable."""
+    total = Linear({}, form.constant)
+    for atom, c in form.terms.items():
+        varies = loop.var in atom.variables if loop else atom.reads
+        bound = _extreme(atom, c > 0, loop, scope) if varies else Linear.of(atom)
+        if bound is None:
+            return None
+        total = total.plus(bound, c)
+    return total
+
+
+def _extreme(atom: Expr, upper: bool, loop: Range | None, scope: Scope) -> Linear | None:
+    if loop and atom is loop.var:
+        return Linear.of(loop.extent) - 1 if upper else Linear({})
+    if isinstance(atom, Apply) and _is_increasing(atom, loop, scope):
+        sign = 1 if upper else -1
+        a, b = (_eliminate(Linear.of(x) * sign, loop, scope) for x in atom.operands)
+        if a and b:
+            extreme = arith.binary(atom.op, (a * sign).expr(), (b * sign).expr())
+            return Linear.of(simplify(extreme, scope))
+    bound = scope.bounds(Linear.of(atom))[upper]
+    return None if abs(bound) == inf else Linear({}, int(bound))
+
+
+def _is_increasing(atom: Apply, loop: Range | None, scope: Scope) -> bool:
+    """Whether the atom never falls when an operand that varies rises."""
+    if atom.op in (Op.MIN, Op.MAX):
+        return True
+    if atom.op not in (Op.MUL, Op.FLOORDIV):
+        return False
+    fixed = atom.operands if atom.op is Op.MUL else atom.operands[1:]
+    return any(
+        not x.reads
+        and not (loop and loop.var in x.variables)
+        and scope.is_nonnegative(Linear.of(x))
+        for x in fixed
+    )

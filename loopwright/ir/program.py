@@ -1,0 +1,173 @@
+"""A tensor program as data: a flat JSON list of nodes, and the workload key that is its hash."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loopwright import dtypes
+from loopwright.dtypes import INDEX, DType
+from loopwright.errors import LoopwrightError
+from loopwright.ir import expr
+from loopwright.ir.expr import Expr, Op, Var
+from loopwright.ir.tensor import Compute, Constant, Operation, Placeholder, Tensor, operations
+from loopwright.ir.verify import is_well_typed
+from loopwright.ir.visit import postorder
+
+FORMAT_VERSION = 1
+
+Argument = Tensor | Var
+
+# The file format spells out each kind and its fields, so that renaming a class cannot change it.
+_KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "const": (expr.Const, ("type", "value")),
+    "var": (expr.Var, ("type", "name")),
+    "axis": (expr.Axis, ("type", "name", "begin", "extent", "reduces")),
+    "cast": (expr.Cast, ("type", "value")),
+    "apply": (expr.Apply, ("op", "operands")),
+    "select": (expr.Select, ("condition", "then", "otherwise")),
+    "load": (expr.Load, ("source", "indices")),
+    "combiner": (expr.Combiner, ("name", "left", "right", "results", "identity")),
+    "reduce": (expr.Reduce, ("combiner", "axes", "begins", "extents", "values", "index")),
+    "placeholder": (Placeholder, ("name", "type", "extents")),
+    "constant": (Constant, ("name", "array")),
+    "compute": (Compute, ("name", "axis", "body")),
+    "tensor": (Tensor, ("op", "value_index")),
+}
+_KIND_OF = {cls: kind for kind, (cls, _) in _KINDS.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The arguments of a kernel, in order, and so everything that its outputs are computed from."""
+
+    args: tuple[Argument, ...]
+
+    def __init__(self, args: Sequence[Argument]) -> None:
+        if not isinstance(args, list | tuple) or not all(isinstance(x, Argument) for x in args):
+            raise LoopwrightError(f"expected a list of tensors such as [A, B, C], got {args!r}.")
+        seen: set[Argument] = set()
+        for arg in args:
+            if arg in seen:
+                raise LoopwrightError(f"{arg.name} is in the argument list twice.")
+            if isinstance(arg, Tensor) and isinstance(arg.op, Constant):
+                raise LoopwrightError(
+                    f"{arg.name} is a constant, so it is built into the kernel. "
+                    "Leave it out of the argument list."
+                )
+            seen.add(arg)
+        object.__setattr__(self, "args", tuple(args))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(arg for arg in self.args if isinstance(arg, Tensor))
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor in self.tensors if not isinstance(tensor.op, Placeholder))
+
+    @cached_property
+    def operations(self) -> Sequence[Operation]:
+        """Every operation that the outputs need, producers first."""
+        return operations(tensor.op for tensor in self.outputs)
+
+    @cached_property
+    def key(self) -> str:
+        """The workload key. It ignores names and the contents of constants."""
+        return hashlib.sha256(json.dumps(self._encode(anonymous=True)).encode()).hexdigest()[:32]
+
+    def to_json(self) -> str:
+        return json.dumps(self._encode(anonymous=False))
+
+    def _encode(self, anonymous: bool) -> dict[str, Any]:
+        positions: dict[object, int] = {}
+        rows: list[dict[str, Any]] = []
+        for node in postorder(self.args, _parts):
+            row: dict[str, Any] = {"kind": _KIND_OF[type(node)]}
+            for name, value in _fields(node):
+                if not (anonymous and name == "name"):
+                    row[name] = _encode_field(value, positions, anonymous)
+            positions[node] = len(rows)
+            rows.append(row)
+        return {"version": FORMAT_VERSION, "nodes": rows, "args": [positions[x] for x in self.args]}
+
+    @staticmethod
+    def from_json(text: str) -> Program:
+        try:
+            document = json.loads(text.lstrip("\ufeff"))
+            if document["version"] != FORMAT_VERSION:
+                raise LoopwrightError(
+                    f"this program has format version {document['version']!r}, and this release "
+                    f"of Loopwright reads version {FORMAT_VERSION}."
+                )
+            built: dict[int, Any] = {}
+            for position, row in enumerate(document["nodes"]):
+                built[position] = _decode_node(row, built)
+            return Program([built[position] for position in document["args"]])
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise LoopwrightError(f"this is not a valid program in JSON form: {error!r}") from error
+
+
+def _fields(node: object) -> Iterator[tuple[str, Any]]:
+    return ((name, getattr(node, name)) for name in _KINDS[_KIND_OF[type(node)]][1])
+
+
+def _parts(node: Any) -> Iterator[Any]:
+    for _, value in _fields(node):
+        yield from (x for x in (value if isinstance(value, tuple) else (value,)) if _is_node(x))
+
+
+def _is_node(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and type(value) in _KIND_OF
+
+
+def _encode_field(value: Any, positions: dict[object, int], anonymous: bool) -> Any:
+    match value:
+        case tuple():
+            return [positions[item] for item in value]
+        case DType():
+            return {"dtype": value.name}
+        case Op():
+            return {"op": value.value}
+        case float():
+            return {"float": repr(value)}  # JSON has no infinity and no NaN
+        case np.ndarray():
+            little = value.astype(value.dtype.newbyteorder("<"), copy=False)
+            data = "" if anonymous else base64.b64encode(little.tobytes()).decode()
+            return {"array": value.dtype.name, "shape": value.shape, "data": data}
+    return {"node": positions[value]} if _is_node(value) else value
+
+
+def _decode_field(value: Any, built: dict[int, Any]) -> Any:
+    match value:
+        case list():
+            return tuple(built[position] for position in value)
+        case {"node": position}:
+            return built[position]
+        case {"dtype": name}:
+            return INDEX if name == INDEX.name else dtypes.parse(name)
+        case {"op": symbol}:
+            return Op(symbol)
+        case {"float": text}:
+            return float(text)
+        case {"array": name, "shape": shape, "data": data}:
+            dtype = dtypes.parse(name).numpy.newbyteorder("<")
+            return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+    return value
+
+
+def _decode_node(row: dict[str, Any], built: dict[int, Any]) -> object:
+    cls, names = _KINDS[row["kind"]]
+    fields = [_decode_field(row[name], built) for name in names]
+    node = fields[0].output(fields[1]) if cls is Tensor else cls(*fields)
+    if isinstance(node, Expr) and not is_well_typed(node):
+        raise ValueError(f"the operands of node {len(built)} have the wrong types")
+    return node

@@ -1,0 +1,176 @@
+"""What a tensor program should give: NumPy's answer, with every float a float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.dtypes import DType
+from loopwright.ir.evaluate import Array, compute
+from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Source, Var, as_int
+from loopwright.ir.tensor import Compute, Constant, Operation
+from loopwright.ir.visit import postorder
+
+_CHUNK = 1 << 20  # terms evaluated at once
+_LARGEST_FACTOR = 1 << 25  # elements in one operand of einsum
+
+_Values = Mapping[Expr, Array]
+
+
+def _wide(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+class Reference:
+    """Evaluates operations in turn. `given` has the inputs, and the values of any scalars."""
+
+    def __init__(self, given: Mapping[Any, Any]) -> None:
+        values = {key: np.asarray(value, _wide(key.type)) for key, value in given.items()}
+        self._scalars: _Values = {x: v for x, v in values.items() if isinstance(x, Var)}
+        self.arrays: dict[Source, Array] = {
+            x: v for x, v in values.items() if isinstance(x, Source)
+        }
+
+    def shape(self, source: Source) -> tuple[int, ...]:
+        return tuple(max(int(n), 0) for n in self._evaluate(source.extents, {}))
+
+    def run(self, op: Operation) -> None:
+        """Adds the outputs of `op` to `arrays`."""
+        if isinstance(op, Constant):
+            self.arrays[op.output(0)] = op.array.astype(_wide(op.output(0).type))
+        elif isinstance(op, Compute):
+            shape = self.shape(op.output(0))
+            results = self._by_einsum(op, shape) or self.at(op, np.arange(math.prod(shape)))
+            self.arrays.update(zip(op.outputs, (x.reshape(shape) for x in results), strict=True))
+
+    def terms(self, op: Compute) -> int:
+        """About how many terms each element of `op` has."""
+        extents = op.reduction.extents if op.reduction is not None else ()
+        return math.prod(max(as_int(extent) or 64, 1) for extent in extents)
+
+    def is_quick(self, op: Compute) -> bool:
+        """Whether `run` does much better on `op` than one term at a time."""
+        return self._factors(op, self.shape(op.output(0))) is not None
+
+    def at(self, op: Compute, positions: Array) -> list[Array]:
+        """The elements of each output at these positions in row-major order."""
+        shape = self.shape(op.output(0))
+        results = [np.empty(len(positions), _wide(value.type)) for value in op.body]
+        step = max(_CHUNK // self.terms(op), 1)
+        for start in range(0, len(positions), step):
+            chunk = positions[start : start + step]
+            indices = np.unravel_index(chunk, shape) if shape else ()
+            point: dict[Expr, Array] = dict(zip(op.axis, indices, strict=True))
+            for result, value in zip(results, self._evaluate(op.body, point), strict=True):
+                result[start : start + step] = value
+        return results
+
+    def _evaluate(self, roots: Sequence[Expr], known: _Values) -> list[Array]:
+        values = {**self._scalars, **known}
+        totals: dict[tuple[Expr, ...], list[Array]] = {}
+
+        def needs(node: Expr) -> tuple[Expr, ...]:
+            return () if node in values or isinstance(node, Reduce) else node.operands
+
+        for node in postorder(roots, needs):
+            if node in values:
+                continue
+            if isinstance(node, Reduce):
+                if node.operands not in totals:
+                    totals[node.operands] = self._reduce(node, known)
+                values[node] = totals[node.operands][node.index]
+            elif isinstance(node, Load):
+                values[node] = self._load(node, [values[index] for index in node.indices])
+            else:
+                values[node] = compute(node, [values[x] for x in node.operands], _wide(node.type))
+        return [values[root] for root in roots]
+
+    def _load(self, load: Load, indices: list[Array]) -> Array:
+        """Both branches of a select are evaluated here, so an index may be out of range."""
+        array = self.arrays[load.source]
+        if not array.size:
+            return np.zeros((), array.dtype)
+        inside = tuple(np.clip(i, 0, n - 1) for i, n in zip(indices, array.shape, strict=True))
+        return np.asarray(array[inside])
+
+    def _reduce(self, node: Reduce, known: _Values) -> list[Array]:
+        """Each reduce axis becomes a new leading dimension, as long as its longest range."""
+        point, counted = dict(known), np.asarray(True)
+        lengths: list[int] = []
+        for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+            first, count = self._evaluate([begin, extent], point)
+            lengths.insert(0, int(np.max(np.where(counted, count, 0), initial=0)))
+            steps = np.arange(lengths[0]).reshape(-1, *[1] * len(lengths))
+            point[axis], counted = first + steps, counted & (steps < count)
+        terms = self._evaluate(node.values, point)
+        width = np.broadcast_shapes((*lengths, 1), counted.shape, *(x.shape for x in terms))[-1]
+        padded = zip(terms, self._evaluate(node.combiner.identity, {}), strict=True)
+        rows = [
+            np.broadcast_to(np.where(counted, x, zero), (*lengths, width)) for x, zero in padded
+        ]
+        return self._fold(node.combiner, [x.reshape(-1, width) for x in rows])
+
+    def _fold(self, combiner: Combiner, rows: list[Array]) -> list[Array]:
+        """Combines the rows in pairs until one is left."""
+        identity = self._evaluate(combiner.identity, {})
+        while (count := len(rows[0])) != 1:
+            if count % 2 or not count:
+                fill = (
+                    np.full((1, x.shape[1]), zero) for x, zero in zip(rows, identity, strict=True)
+                )
+                rows = [np.concatenate(pair) for pair in zip(rows, fill, strict=True)]
+                continue
+            halves = [*(x[::2] for x in rows), *(x[1::2] for x in rows)]
+            operands = dict(zip((*combiner.left, *combiner.right), halves, strict=True))
+            combined = self._evaluate(combiner.results, operands)  # type: ignore[arg-type]
+            rows = [np.broadcast_to(x, halves[0].shape) for x in combined]
+        return [x[0] for x in rows]
+
+    def _factors(self, op: Compute, shape: tuple[int, ...]) -> list[Expr] | None:
+        """The factors of the term, if `op` is a float sum of products over a box."""
+        node = op.reduction
+        if node is None or len(node.values) > 1 or not node.type.is_float:
+            return None
+        (result,), axes = node.combiner.results, {*op.axis, *node.axes}
+        is_sum = isinstance(result, Apply) and result.op is Op.ADD
+        is_sum = is_sum and set(result.operands) == {*node.combiner.left, *node.combiner.right}
+        if not is_sum or any(x.reads or x.variables & axes for x in (*node.begins, *node.extents)):
+            return None
+        factors = list(node.values)
+        while len(factors) < 8 and (
+            products := [n for n, x in enumerate(factors) if _is_product(x)]
+        ):
+            factors += factors.pop(products[0]).operands
+        counts = [max(int(n), 0) for n in self._evaluate(node.extents, {})]
+        lengths = dict(zip((*op.axis, *node.axes), (*shape, *counts), strict=True))
+        sizes = (math.prod(n for x, n in lengths.items() if x in f.variables) for f in factors)
+        return factors if max(sizes) <= _LARGEST_FACTOR and len(axes) < 32 else None
+
+    def _by_einsum(self, op: Compute, shape: tuple[int, ...]) -> list[Array] | None:
+        if (factors := self._factors(op, shape)) is None:
+            return None
+        node = op.reduction
+        assert node is not None
+        ranges = zip(self._evaluate(node.begins, {}), self._evaluate(node.extents, {}), strict=True)
+        lines = [*map(np.arange, shape), *(first + np.arange(int(n)) for first, n in ranges)]
+        axes = (*op.axis, *node.axes)
+        grid: _Values = dict(zip(axes, np.ix_(*lines), strict=True))
+        operands: list[Any] = []
+        for factor, value in zip(factors, self._evaluate(factors, grid), strict=True):
+            used = [n for n, axis in enumerate(axes) if axis in factor.variables]
+            full = [len(line) if n in used else 1 for n, line in enumerate(lines)]
+            operands += [np.broadcast_to(value, full).reshape([full[n] for n in used]), used]
+        for n in set(range(len(axes))).difference(*operands[1::2]):
+            operands += [np.ones(len(lines[n])), [n]]
+        with np.errstate(all="ignore"):
+            total = np.einsum(*operands, list(range(len(shape))), optimize=True)
+        point = {**grid, node: np.reshape(total, (*shape, *[1] * len(node.axes)))}
+        full_shape = point[node].shape
+        return [np.broadcast_to(value, full_shape) for value in self._evaluate(op.body, point)]
+
+
+def _is_product(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op is Op.MUL

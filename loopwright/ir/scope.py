@@ -1,0 +1,176 @@
+"""What is known about indices at one place in a program, and the bounds that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import TypeAlias
+
+from loopwright.dtypes import INDEX
+from loopwright.ir.arith import conjuncts
+from loopwright.ir.expr import Apply, Cast, Expr, Op, Select, Source, Var
+from loopwright.ir.linear import Linear, slack
+from loopwright.ir.visit import postorder
+
+Interval: TypeAlias = tuple[float, float]
+"""Both ends are included, and each is an int or an infinity."""
+
+_ANYTHING: Interval = (-inf, inf)
+_PROOF_STEPS = 3  # facts chained in one proof; the work grows exponentially with it
+
+
+class Scope:
+    """The ranges of the loops around a place, narrowed by the guards that lead to it.
+
+    A scope never changes. `loop` and `assume` give the scopes inside it.
+    """
+
+    __slots__ = ("_facts", "_intervals", "_limits", "simplified")
+
+    def __init__(self) -> None:
+        self._limits: dict[Expr, Interval] = {}  # what is known of single atoms
+        self._facts: tuple[Linear, ...] = ()  # forms of several atoms that are at least 0
+        self._intervals: dict[Expr, Interval] = {}  # cache
+        self.simplified: dict[Expr, Expr] = {}  # the simplifier's cache
+
+    @staticmethod
+    def of_shapes(sources: Iterable[Source]) -> Scope:
+        """The scope of a call: it was given these arrays, so none has a negative extent."""
+        forms = (Linear.of(extent) for source in sources for extent in source.extents)
+        return Scope()._knowing([form for form in forms if form.terms])
+
+    def loop(self, var: Var, extent: Expr, begin: Expr | None = None) -> Scope:
+        """The scope in which `var` is in [begin, begin + extent)."""
+        offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
+        return self._knowing([offset, Linear.of(extent) - offset - 1])
+
+    def assume(self, condition: Expr) -> Scope:
+        """The scope in which `condition` holds. Only what it says about indices is kept."""
+        facts = []
+        for part in conjuncts(condition):
+            match part:
+                case Apply(Op.EQ, (a, b)) if a.type is INDEX:
+                    facts += [Linear.of(a) - Linear.of(b), Linear.of(b) - Linear.of(a)]
+                case _ if fact := slack(part):
+                    facts.append(fact)
+        return self._knowing(facts) if facts else self
+
+    def _knowing(self, facts: list[Linear]) -> Scope:
+        inner = Scope()
+        inner._limits = self._limits.copy()
+        inner._facts = self._facts
+        for fact in facts:
+            if len(fact.terms) > 1 and fact not in inner._facts:
+                inner._facts += (fact,)
+            for atom, c in fact.terms.items():
+                # c * atom >= -rest, so the most that the rest can be limits the atom.
+                rest = self._sum(fact.without(atom))[1]
+                if rest != inf:
+                    low, high = inner._limits.get(atom, _ANYTHING)
+                    inner._limits[atom] = (
+                        (max(low, -(rest // c)), high) if c > 0 else (low, min(high, rest // -c))
+                    )
+        return inner
+
+    def bounds(self, form: Linear) -> Interval:
+        """An interval that holds every value of `form`."""
+        if not self._facts and all(isinstance(atom, Var) for atom in form.terms):
+            return self._sum(form)
+        return self._least(form, _PROOF_STEPS, inf), -self._least(-form, _PROOF_STEPS, inf)
+
+    def is_nonnegative(self, form: Linear) -> bool:
+        """Whether `form >= 0` can be proved."""
+        return self._least(form, _PROOF_STEPS, 0) >= 0
+
+    def _least(self, form: Linear, steps: int, enough: float) -> float:
+        """A lower bound, sought until it is `enough`.
+
+        Subtracting a fact can only lower a form, and may cancel terms that intervals overrate:
+        with `n - i - 1 >= 0` known, `n - i` is at least `(n - i) - (n - i - 1)`, which is 1.
+        """
+        best, most = self._sum(form)
+        if not steps or best >= min(enough, most) or most < enough < inf:
+            return best
+        for fact in self._facts_about(form):
+            for atom, d in fact.terms.items():
+                c = form.terms.get(atom, 0)
+                if c * d > 0:
+                    rest = (form * abs(d)).plus(fact, -abs(c))
+                    bound = self._least(rest, steps - 1, enough)
+                    if bound > -inf:
+                        best = max(best, -(-bound // abs(d)))
+                    break
+            if best >= enough:
+                break
+        return best
+
+    def _facts_about(self, form: Linear) -> Iterator[Linear]:
+        yield from self._facts
+        for atom in form.terms:
+            if not isinstance(atom, Apply) or len(atom.operands) != 2:
+                continue
+            value, a, b = Linear.of(atom), *map(Linear.of, atom.operands)
+            if atom.op is Op.MIN:
+                yield from (a - value, b - value)
+            elif atom.op is Op.MAX:
+                yield from (value - a, value - b)
+            elif atom.op is Op.FLOORDIV and not b.terms and b.constant > 0:
+                remainder = a.plus(value, -b.constant)
+                yield from (remainder, -remainder + (b.constant - 1))
+            elif atom.op is Op.CHECKED or (atom.op is Op.MOD and b.terms and self._sum(b)[0] > 0):
+                yield b - value - 1
+
+    def _sum(self, form: Linear) -> Interval:
+        """Bounds a form term by term."""
+        low: float = form.constant
+        high: float = form.constant
+        for atom, c in form.terms.items():
+            a, b = self._intervals.get(atom) or self._interval(atom)
+            low, high = (low + c * a, high + c * b) if c > 0 else (low + c * b, high + c * a)
+        return low, high
+
+    def _interval(self, root: Expr) -> Interval:
+        for atom in postorder((root,), self._unbounded_atoms_in):
+            low, high = self._from_operands(atom)
+            floor, ceiling = self._limits.get(atom, _ANYTHING)
+            self._intervals[atom] = (max(low, floor), min(high, ceiling))
+        return self._intervals[root]
+
+    def _unbounded_atoms_in(self, atom: Expr) -> list[Expr]:
+        forms = (Linear.of(operand) for operand in atom.operands if operand.type is INDEX)
+        return [inner for form in forms for inner in form.terms if inner not in self._intervals]
+
+    def _from_operands(self, atom: Expr) -> Interval:
+        match atom:
+            case Apply(op, (a, b)):
+                return _apply(op, self._sum(Linear.of(a)), self._sum(Linear.of(b)))
+            case Select(_, a, b):
+                x, y = self._sum(Linear.of(a)), self._sum(Linear.of(b))
+                return min(x[0], y[0]), max(x[1], y[1])
+            case Cast(_, value) if not value.type.is_float and value.type.bits < 64:
+                return value.type.limits
+        return _ANYTHING
+
+
+def _apply(op: Op, a: Interval, b: Interval) -> Interval:
+    """Bounds an operation from the bounds of its operands."""
+    match op:
+        case Op.MIN:
+            return min(a[0], b[0]), min(a[1], b[1])
+        case Op.MAX:
+            return max(a[0], b[0]), max(a[1], b[1])
+        case Op.MUL:
+            corners = [x * y if x and y else 0 for x in a for y in b]
+            return min(corners), max(corners)
+        case Op.FLOORDIV if b[0] > 0:
+            corners = [x if abs(x) == inf else x // y for x in a for y in b]
+            return min(corners), max(corners)
+        case Op.FLOORDIV if a[0] >= 0 and b[0] >= 0:
+            return 0, a[1]
+        case Op.MOD if b[0] >= 0:
+            return 0, min(max(b[1] - 1, 0), a[1] if a[0] >= 0 else inf)
+        case Op.AND if a[0] >= 0 or b[0] >= 0:
+            return 0, min(high for low, high in (a, b) if low >= 0)
+        case Op.CHECKED:
+            return 0, max(b[1] - 1, 0)
+    return _ANYTHING

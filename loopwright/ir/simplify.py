@@ -1,0 +1,137 @@
+"""Brings indices and the conditions on them to normal form. Arithmetic on data is left alone."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+from math import gcd
+
+from loopwright.dtypes import BOOL, INDEX
+from loopwright.ir import arith
+from loopwright.ir.division import floordiv, floormod, recombine
+from loopwright.ir.expr import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    Apply,
+    Cast,
+    Const,
+    Expr,
+    Op,
+    Select,
+    Var,
+    index,
+)
+from loopwright.ir.linear import Linear, at_least_zero, slack
+from loopwright.ir.scope import Scope
+from loopwright.ir.visit import Recursion, postorder, rebuild, run
+
+
+def simplify(expr: Expr, scope: Scope) -> Expr:
+    """An expression with the same value as `expr` wherever what `scope` knows is true."""
+    if isinstance(expr, Const):
+        return expr
+    known = scope.simplified.get(expr)
+    return run(_simplify(expr, scope)) if known is None else known
+
+
+def proves(scope: Scope, condition: Expr) -> bool:
+    return simplify(condition, scope) is TRUE
+
+
+def _simplify(expr: Expr, scope: Scope) -> Recursion[Expr]:
+    result = scope.simplified.get(expr)
+    if result is not None:
+        return result
+    if expr.type is INDEX and expr not in (form := Linear.of(expr)).terms:
+        total = Linear({}, form.constant)
+        for atom, c in form.terms.items():
+            total = total.plus(Linear.of((yield _simplify(atom, scope))), c)
+        result = recombine(total, scope).expr()
+    elif isinstance(expr, Select) and expr.condition.type is BOOL:
+        result = yield _select(expr, scope)
+    else:
+        operands = []
+        for operand in expr.operands:
+            operands.append((yield _simplify(operand, scope)))
+        result = _node(rebuild(expr, operands), scope)
+    assert result is not None
+    scope.simplified[expr] = result
+    return result
+
+
+def _select(expr: Select, scope: Scope) -> Recursion[Expr]:
+    condition = yield _simplify(expr.condition, scope)
+    if isinstance(condition, Const):
+        taken: Expr = yield _simplify(expr.then if condition is TRUE else expr.otherwise, scope)
+        return taken
+    then = yield _simplify(expr.then, scope.assume(condition))
+    otherwise = yield _simplify(expr.otherwise, scope.assume(~condition))
+    return arith.select(condition, then, otherwise)
+
+
+def _node(expr: Expr, scope: Scope) -> Expr:
+    """Simplifies a node whose operands are simple already."""
+    match expr:
+        case Var() if expr.type is INDEX:
+            low, high = scope.bounds(Linear.of(expr))
+            return index(int(low)) if low == high else expr
+        case Apply(op, (a, b)) if a.type is INDEX:
+            return _compare(expr, scope) if op in COMPARISONS else _arithmetic(op, a, b, scope)
+        case Apply(Op.AND | Op.OR as op, (a, b)) if a.type is BOOL:
+            return arith.binary(op, a, b)
+        case Apply(Op.NOT, (a,)) if a.type is BOOL:
+            return ~a
+        case Cast(_, Cast(via, value)) if expr.type is INDEX is value.type and not via.is_float:
+            low, high = scope.bounds(Linear.of(value))
+            return value if via.limits[0] <= low and high <= via.limits[1] else expr
+        case Cast(dtype, Const() as value):
+            return arith.cast(value, dtype)
+    return expr
+
+
+def _arithmetic(op: Op, a: Expr, b: Expr, scope: Scope) -> Expr:
+    x, y = Linear.of(a), Linear.of(b)
+    match op:
+        case Op.FLOORDIV if not y.terms and y.constant > 0:
+            return floordiv(x, y.constant, scope).expr()
+        case Op.MOD if not y.terms and y.constant > 0:
+            return floormod(x, y.constant, scope).expr()
+        case Op.MIN | Op.MAX:
+            return _extreme(op, a, b, scope)
+        case Op.CHECKED if scope.is_nonnegative(x) and scope.is_nonnegative(y - x - 1):
+            return a
+    return Linear.of(arith.binary(op, a, b)).expr()
+
+
+def _extreme(op: Op, a: Expr, b: Expr, scope: Scope) -> Expr:
+    """Keeps the candidates that can win: min(min(n, i + 1), i) is min(n, i)."""
+
+    def beats(x: Expr, y: Expr) -> bool:
+        gap = Linear.of(y) - Linear.of(x)
+        return scope.is_nonnegative(gap if op is Op.MIN else -gap)
+
+    kept: list[Expr] = []
+    for candidate in postorder((a, b), lambda x: x.operands if _is(op, x) else ()):
+        if not _is(op, candidate) and not any(beats(other, candidate) for other in kept):
+            kept = [*(other for other in kept if not beats(candidate, other)), candidate]
+    return reduce(partial(arith.binary, op), kept)
+
+
+def _is(op: Op, node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op is op
+
+
+def _compare(comparison: Apply, scope: Scope) -> Expr:
+    a, b = map(Linear.of, comparison.operands)
+    if (form := slack(comparison)) is None:
+        difference = a - b
+        if scope.is_nonnegative(difference - 1) or scope.is_nonnegative(-difference - 1):
+            return Const(BOOL, comparison.op is Op.NE)
+        if scope.is_nonnegative(difference) and scope.is_nonnegative(-difference):
+            return Const(BOOL, comparison.op is Op.EQ)
+        return comparison
+    # 4 * i - 6 >= 0 is i - 2 >= 0: the integers let the constant round down.
+    form, _ = form.divide(gcd(*form.terms.values()) or 1)
+    if scope.is_nonnegative(form):
+        return TRUE
+    return FALSE if scope.is_nonnegative(-form - 1) else at_least_zero(form)

@@ -1,0 +1,160 @@
+"""Loop IR: the statements and functions that a schedule lowers to and that passes rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from loopwright.ir.arith import product
+from loopwright.ir.expr import FALSE, TRUE, Expr, Source, Var, sorted_variables
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer(Source):
+    """Memory for a tensor, or for the part of it that one loop iteration needs."""
+
+    is_accumulator: bool = False  # small, and meant to live in registers
+
+    @property
+    def size(self) -> Expr:
+        return product(self.extents)
+
+
+class LoopKind(Enum):
+    SERIAL = "range"
+    PARALLEL = "parallel"
+    VECTORIZED = "vectorized"
+    UNROLLED = "unrolled"
+
+    @property
+    def is_expanded(self) -> bool:
+        """Whether the loop becomes straight-line code."""
+        return self in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
+
+
+class Stmt:
+    """Something that a function does."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        from loopwright.ir.printer import show
+
+        return show(self)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Store(Stmt):
+    """Writes `value` where a `Load` with these indices would read."""
+
+    target: Source
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Prefetch(Stmt):
+    """Asks for an element's cache line. It is only a hint, so the indices may be out of range."""
+
+    target: Source
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class For(Stmt):
+    """Runs `body` for `var` in [0, extent).
+
+    Iterations are independent unless `kind` is serial or unrolled.
+    """
+
+    var: Var
+    extent: Expr
+    kind: LoopKind
+    body: Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class If(Stmt):
+    """Runs one branch. Under a vector condition, each lane runs the branch that it takes."""
+
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Allocation:
+    """Gives `buffer` undefined contents, in a slot of the workspace or, by default, the stack."""
+
+    buffer: Buffer
+    slot: int | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Block(Stmt):
+    """Runs `body` in order. The allocations last until it ends."""
+
+    body: tuple[Stmt, ...]
+    allocations: tuple[Allocation, ...] = ()
+
+
+NOTHING = Block(())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    """A part of a call's workspace. If it is `per_thread`, each thread has its own."""
+
+    bytes: Expr
+    per_thread: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Function:
+    """A kernel. Callers pass `params`, then `sizes`, then `constants`."""
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    outputs: tuple[Buffer, ...]  # the params that it writes
+    body: Stmt
+    constants: tuple[Buffer, ...] = ()  # computed at build time
+    requires: tuple[Expr, ...] = ()  # conditions on scalars, checked before anything is written
+    workspace: tuple[Slot, ...] = ()
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(param for param in self.params if isinstance(param, Buffer))
+
+    @property
+    def sizes(self) -> tuple[Var, ...]:
+        """The symbolic extents that are not params themselves, in order of first appearance."""
+        found = (var for b in self.buffers for n in b.extents for var in sorted_variables(n))
+        listed = set(self.params)
+        return tuple(var for var in dict.fromkeys(found) if var not in listed)
+
+    def __repr__(self) -> str:
+        from loopwright.ir.printer import show
+
+        return show(self)
+
+
+def block(statements: Iterable[Stmt], allocations: Iterable[Allocation] = ()) -> Stmt:
+    """A flat sequence: nested blocks that allocate nothing dissolve into it."""
+    flat: list[Stmt] = []
+    for statement in statements:
+        if isinstance(statement, Block) and not statement.allocations:
+            flat += statement.body
+        else:
+            flat.append(statement)
+    allocations = tuple(allocations)
+    if not flat:
+        return NOTHING
+    return flat[0] if len(flat) == 1 and not allocations else Block(tuple(flat), allocations)
+
+
+def branch(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
+    """An `If`, unless the condition is constant or there is nothing to do."""
+    if condition is TRUE or then is otherwise:
+        return then
+    return otherwise if condition is FALSE else If(condition, then, otherwise)

@@ -1,0 +1,178 @@
+"""Traversals. Those over expressions visit a shared node once, and work at any depth."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from loopwright.ir.expr import Expr, Load, Var
+from loopwright.ir.stmt import NOTHING, Block, For, If, Prefetch, Stmt, Store, block, branch
+
+T = TypeVar("T")
+
+Recursion: TypeAlias = Generator["Recursion[Any]", Any, T]
+"""A recursive function written as a generator: `x = yield f(y)` stands for `x = f(y)`."""
+
+
+def run(call: Recursion[T]) -> T:
+    """Runs a recursion on a stack of its own, so that its depth is not Python's concern."""
+    stack: list[Recursion[Any]] = [call]
+    result: Any = None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result  # type: ignore[no-any-return]
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Each node of a DAG once, after its children."""
+    seen: set[T] = set()
+    path: list[T] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(children(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
+
+
+_operands = operator.attrgetter("operands")
+
+
+def nodes(*roots: Expr) -> Iterator[Expr]:
+    """Each subexpression once, operands first."""
+    return postorder(roots, _operands)
+
+
+def loads(*roots: Expr) -> Iterator[Load]:
+    reading = postorder(roots, lambda node: node.operands if node.reads else ())
+    return (node for node in reading if isinstance(node, Load))
+
+
+def rebuild(node: Expr, operands: list[Expr]) -> Expr:
+    """`node` over other operands, found without a look-up if they are the same ones."""
+    return node if all(map(operator.is_, operands, node.operands)) else node.with_operands(operands)
+
+
+def rewrite(
+    root: Expr, rule: Callable[[Expr], Expr], within: Callable[[Expr], object] = lambda _: True
+) -> Expr:
+    """Applies `rule` from the leaves up. A subexpression that is not `within` stays as it is."""
+    if not within(root):
+        return root
+    done: dict[Expr, Expr] = {}
+    for node in postorder((root,), lambda node: filter(within, node.operands)):
+        done[node] = rule(rebuild(node, [done.get(x, x) for x in node.operands]))
+    return done[root]
+
+
+def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, lambda e: e.reads)
+
+
+def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
+    """Replaces variables, all at once."""
+    return rewrite(
+        root,
+        lambda node: values.get(node, node) if isinstance(node, Var) else node,
+        lambda node: not values.keys().isdisjoint(node.variables),
+    )
+
+
+def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    match stmt:
+        case For():
+            return (stmt.body,)
+        case If():
+            return (stmt.then, stmt.otherwise)
+        case Block():
+            return stmt.body
+    return ()
+
+
+def expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions of `stmt` itself, without those of the statements inside it."""
+    match stmt:
+        case Store():
+            return (*stmt.indices, stmt.value)
+        case Prefetch():
+            return stmt.indices
+        case For():
+            return (stmt.extent,)
+        case If():
+            return (stmt.condition,)
+    return ()
+
+
+def statements(root: Stmt) -> Iterator[Stmt]:
+    """`root` and every statement inside it, in the order of the text."""
+    pending = [root]
+    while pending:
+        stmt = pending.pop()
+        yield stmt
+        pending += reversed(children(stmt))
+
+
+def statements_in_loops(
+    root: Stmt, loops: tuple[For, ...] = ()
+) -> Iterator[tuple[Stmt, tuple[For, ...]]]:
+    """As `statements`, each with the loops of `root` that are around it, outermost first."""
+    pending = [(root, loops)]
+    while pending:
+        stmt, around = pending.pop()
+        yield stmt, around
+        inside = (*around, stmt) if isinstance(stmt, For) else around
+        pending += ((child, inside) for child in reversed(children(stmt)))
+
+
+def map_parts(
+    stmt: Stmt, on_stmt: Callable[[Stmt], Stmt], on_expr: Callable[[Expr], Expr] = lambda e: e
+) -> Stmt:
+    """Rebuilds `stmt` from the images of its own children and expressions."""
+    match stmt:
+        case Store(target, indices, value):
+            return Store(target, tuple(map(on_expr, indices)), on_expr(value))
+        case Prefetch(target, indices):
+            return Prefetch(target, tuple(map(on_expr, indices)))
+        case For(var, extent, kind, body):
+            body = on_stmt(body)
+            return NOTHING if body is NOTHING else For(var, on_expr(extent), kind, body)
+        case If(condition, then, otherwise):
+            return branch(on_expr(condition), on_stmt(then), on_stmt(otherwise))
+        case Block(body, allocations):
+            return block([on_stmt(child) for child in body], allocations)
+    raise TypeError(stmt)
+
+
+def map_expressions(stmt: Stmt, on_expr: Callable[[Expr], Expr]) -> Stmt:
+    """Applies `on_expr` to every expression in `stmt`, however deep the statement."""
+    return map_parts(stmt, lambda child: map_expressions(child, on_expr), on_expr)
+
+
+def map_accesses(stmt: Stmt, move: Callable[[Load], Load]) -> Stmt:
+    """Moves every load, store and prefetch to the element that `move` gives for it."""
+    stmt = map_parts(stmt, lambda s: map_accesses(s, move), lambda e: rewrite_loads(e, move))
+    if not isinstance(stmt, Store | Prefetch):
+        return stmt
+    element = move(Load(stmt.target, stmt.indices))
+    if isinstance(stmt, Prefetch):
+        return Prefetch(element.source, element.indices)
+    return Store(element.source, element.indices, stmt.value)
+
+
+def accesses(stmt: Stmt) -> Iterator[Load]:
+    """The elements that `stmt` itself loads or stores."""
+    yield from loads(*expressions(stmt))
+    if isinstance(stmt, Store):
+        yield Load(stmt.target, stmt.indices)

@@ -1,0 +1,88 @@
+"""Finds out about CPUs: this one from the system, and any other from LLVM."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from loopwright.errors import LoopwrightError
+
+_TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
+
+# LLVM cannot list the features of a CPU, but the code that it picks gives them away.
+_SIGNS = {"avx": "%ymm", "avx2": "vpaddd\t%ymm", "fma": "vfmadd", "avx512f": "%zmm"}
+_PROBE = """
+import sys
+import llvmlite.binding as llvm
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+triple, cpu, features = sys.argv[1:]
+machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
+print(machine.emit_assembly(llvm.parse_assembly('''
+define <16 x float> @f(<16 x float> %x) {
+  %y = call <16 x float> @llvm.fmuladd(<16 x float> %x, <16 x float> %x, <16 x float> %x)
+  ret <16 x float> %y
+}
+define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
+  %c = add <8 x i32> %a, %b
+  ret <8 x i32> %c
+}''')))
+"""
+
+
+@dataclass(frozen=True)
+class Cpu:
+    triple: str
+    name: str
+    features: str  # in LLVM's form, beyond those that `name` implies
+    vector_features: frozenset[str]
+    caches: tuple[int, ...] = _TYPICAL_CACHES  # bytes of data cache at levels 1, 2 and 3
+
+    @property
+    def arch(self) -> str:
+        return arch_of(self.triple)
+
+
+def arch_of(triple: str) -> str:
+    arch = triple.split("-")[0]
+    return "aarch64" if arch == "arm64" else arch
+
+
+@cache
+def host() -> Cpu:
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    present = frozenset(name for name in _SIGNS if features.get(name))
+    name = llvm.get_host_cpu_name()
+    return Cpu(llvm.get_process_triple(), name, features.flatten(), present, _host_caches())
+
+
+@cache
+def named(triple: str, name: str, features: str) -> Cpu:
+    """Asks LLVM in another process, since it aborts on a CPU that it does not know."""
+    command = [sys.executable, "-P", "-c", _PROBE, triple, name, features]
+    probe = subprocess.run(command, capture_output=True, text=True, check=False)
+    if probe.returncode or "not a recognized" in probe.stderr:
+        lines = probe.stderr.strip().splitlines() or ["no reason given"]
+        reason = next((line for line in lines if "not a recognized" in line), lines[-1])
+        raise LoopwrightError(f"LLVM cannot compile for {name} on {triple}: {reason}")
+    present = frozenset(feature for feature, sign in _SIGNS.items() if sign in probe.stdout)
+    return Cpu(triple, name, features, present)
+
+
+def _host_caches() -> tuple[int, ...]:
+    sizes = dict(enumerate(_TYPICAL_CACHES, 1))
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = (
+                (folder / x).read_text().strip() for x in ("level", "type", "size")
+            )
+            if kind != "Instruction" and int(size[:-1]):
+                sizes[int(level)] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+        except (OSError, ValueError, KeyError):
+            continue  # some virtual machines list a cache but not its size
+    return sizes[1], sizes[2], sizes[3]
