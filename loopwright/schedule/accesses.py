@@ -1,0 +1,177 @@
+"""Makes sure that no load of an operation goes out of range, before any schedule touches it.
+
+Most loads are proved to be in range. Of the rest, one that can be shown to go out of range is an
+error; one that depends only on symbolic sizes becomes a requirement on them, tested once per call;
+any other gets `checked` indices. Primitives and lowering keep loads in range, so they never look
+at this again.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from loopwright.ir import arith
+from loopwright.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Var,
+    as_int,
+)
+from loopwright.ir.extremes import greatest, least
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import proves, simplify
+from loopwright.ir.tensor import Compute, Operation
+from loopwright.ir.visit import Recursion, rebuild, run, substitute
+
+_MOST_CORNERS = 256  # tried in the search for a point that is out of range
+
+
+@dataclass
+class Audit:
+    """`op` is safe to run, provided that `faults` is empty and each of `requires` holds."""
+
+    op: Operation
+    faults: list[str] = field(default_factory=list)
+    requires: list[Expr] = field(default_factory=list)
+    checks: list[str] = field(default_factory=list)  # the loads left to run time, in words
+
+
+class _Range(NamedTuple):
+    var: Var
+    extent: Expr
+    begin: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class _Place:
+    """The axes around a subexpression, and the conditions under which it is evaluated."""
+
+    scope: Scope
+    ranges: tuple[_Range, ...] = ()
+    condition: Expr = TRUE
+
+    def over(self, var: Var, begin: Expr, extent: Expr) -> _Place:
+        scope = self.scope.loop(var, simplify(extent, self.scope), simplify(begin, self.scope))
+        return _Place(scope, (*self.ranges, _Range(var, extent, begin)), self.condition)
+
+
+def audit(op: Operation) -> Audit:
+    if not isinstance(op, Compute):
+        return Audit(op)
+    return _Auditor(op).audit()
+
+
+class _Auditor:
+    def __init__(self, op: Compute) -> None:
+        self._op = op
+        self._result = Audit(op)
+        self._done: dict[tuple[Expr, Scope, bool], Expr] = {}
+
+    def audit(self) -> Audit:
+        place = _Place(Scope())
+        for axis in self._op.axis:
+            place = place.over(axis, ZERO, axis.extent)
+        body = tuple(run(self._visit(value, place)) for value in self._op.body)
+        if any(new is not old for new, old in zip(body, self._op.body, strict=True)):
+            self._result.op = replace(self._op, body=body)
+        return self._result
+
+    def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
+        key = (node, place.scope, place.condition is TRUE)
+        if not node.reads or key in self._done:
+            return self._done.get(key, node)
+        operands = []
+        for operand, where in zip(node.operands, _places(node, place), strict=True):
+            operands.append((yield self._visit(operand, where)))
+        if isinstance(node, Load):
+            bounds = zip(operands, node.source.extents, strict=True)
+            operands = [self._secure(node, index, extent, place) for index, extent in bounds]
+        self._done[key] = rebuild(node, operands)
+        return self._done[key]
+
+    def _secure(self, load: Load, index: Expr, extent: Expr, place: _Place) -> Expr:
+        inside = simplify(arith.in_range([index], [extent]), place.scope)
+        if inside is TRUE or any(proves(Scope(), r.extent <= 0) for r in place.ranges):
+            return index
+        shape = f"{load.source.name} has shape ({_listed(load.source.extents)})"
+        if (check := f"`{load}` in {self._op.name}, where {shape}") not in self._result.checks:
+            self._result.checks.append(check)
+        if (point := _counterexample(arith.in_range([index], [extent]), place)) is not None:
+            element = simplify(substitute(load, point), Scope())
+            at = ", ".join(f"{var.name} = {value}" for var, value in point.items())
+            self._result.faults.append(
+                f"{self._op.name} reads `{load}` out of range: {f'at {at} ' * bool(at)}that is "
+                f"{element}, and {shape}.\n"
+                "  Correct the index, or guard the load with te.if_then_else."
+            )
+        elif (requirement := _requirement(index, extent, place)) is not None:
+            self._result.requires.append(requirement)
+            return index
+        return Apply(Op.CHECKED, (index, extent))
+
+
+def _listed(extents: Sequence[Expr]) -> str:
+    return ", ".join(map(str, extents)) + "," * (len(extents) == 1)
+
+
+def _places(node: Expr, place: _Place) -> list[_Place]:
+    """Where each operand of `node` is evaluated."""
+    if isinstance(node, Select):
+        branches = [
+            _Place(
+                place.scope.assume(simplify(test, place.scope)),
+                place.ranges,
+                place.condition & test,
+            )
+            for test in (node.condition, ~node.condition)
+        ]
+        return [place, *branches]
+    if isinstance(node, Reduce):
+        outside = []
+        for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+            outside.append(place)
+            place = place.over(axis, begin, extent)
+        return [*outside, *outside, *[place] * (len(node.operands) - 2 * len(outside))]
+    return [place] * len(node.operands)
+
+
+def _counterexample(claim: Expr, place: _Place) -> dict[Var, Expr] | None:
+    """A corner of the domain that is reached, and where `claim` is false whatever the data."""
+    corners = itertools.product((False, True), repeat=len(place.ranges))
+    for ends in itertools.islice(corners, _MOST_CORNERS):
+        point: dict[Var, Expr] = {}
+        reached = place.condition
+        for (var, extent, begin), last in zip(place.ranges, ends, strict=True):
+            point[var] = simplify(substitute(begin + extent - 1 if last else begin, point), Scope())
+            if extent.reads or as_int(extent) is not None or extent.variables & point.keys():
+                reached &= extent > 0
+        if simplify(substitute(~reached | claim, point), Scope()) is FALSE:
+            return {var: value for var, value in point.items() if var in claim.variables}
+    return None
+
+
+def _requirement(index: Expr, extent: Expr, place: _Place) -> Expr | None:
+    """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
+    axes = {r.var for r in place.ranges}
+    is_box = not any(e.reads or e.variables & axes for r in place.ranges for e in r[1:])
+    if place.condition is not TRUE or not is_box or index.reads:
+        return None
+    shifted = substitute(index, {r.var: r.var + r.begin for r in place.ranges})
+    form = Linear.of(shifted)
+    if any(form.stride(var) is None for var in axes):
+        return None
+    low, high = least(form, place.ranges, Scope()), greatest(form, place.ranges, Scope())
+    assert low and high
+    is_empty = ~arith.all_of(r.extent > 0 for r in place.ranges)
+    return simplify(is_empty | ((low.expr() >= 0) & (high.expr() < extent)), Scope())

@@ -1,0 +1,115 @@
+"""Turns a stage's splits and fuses into loops, the index values that they give, and guards."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import ZERO, Axis, Expr, Reduce, Var, as_int
+from loopwright.ir.extremes import greatest
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import LoopKind
+from loopwright.ir.visit import substitute
+from loopwright.schedule import relations
+from loopwright.schedule.region import Region
+from loopwright.schedule.stage import Stage
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Loop:
+    axis: Axis
+    var: Var
+    extent: Expr
+    kind: LoopKind
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Domain:
+    """Where all `guards` hold, `loops` reach each point of the region exactly once.
+
+    A guard may read memory only where the guards before it hold.
+    """
+
+    loops: list[Loop]
+    point: dict[Axis, Expr]  # each axis of the operation, in terms of the loops
+    guards: list[Expr]
+
+
+def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
+    """The domain of `stage` over `region`. `reduction` is the stage's own, after inlining."""
+    variables = {axis: Var(INDEX, axis.name) for axis in stage.loops}
+    extents: dict[Axis, Expr] = {}
+    point: dict[Axis, Expr] = {}
+    guards: list[Expr] = []
+
+    def resolve(begins: dict[Axis, Expr], roots: dict[Axis, Expr]) -> list[Loop]:
+        lengths = {axis: simplify(arith.maximum(n, 0), scope) for axis, n in roots.items()}
+        extents.update(relations.all_extents(stage.relations, lengths))
+        known = {axis: var for axis, var in variables.items() if axis in extents}
+        values, split_guards = relations.backward(stage.relations, known, extents)
+        point.update({axis: begin + values[axis] for axis, begin in begins.items()})
+        guards.extend(guard for guard in split_guards if not any(guard is g for g in guards))
+        return [
+            Loop(axis, var, simplify(extents[axis], scope), stage.kinds.get(axis, LoopKind.SERIAL))
+            for axis, var in known.items()
+        ]
+
+    spans = dict(zip(stage.op.axis, region, strict=True))
+    loops = resolve({x: s.base for x, s in spans.items()}, {x: s.extent for x, s in spans.items()})
+    guards += arith.conjuncts(
+        arith.all_of(
+            arith.in_range([point[axis]], [axis.extent])
+            for axis, span in spans.items()
+            if span.base is not ZERO or span.extent is not axis.extent
+        )
+    )
+    if reduction is not None:
+        ranges = list(zip(reduction.axes, reduction.begins, reduction.extents, strict=True))
+        lengths = _rectangle(stage, ranges, point, loops, scope)
+        loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
+        for axis, begin, extent in ranges:
+            if (extent := substitute(extent, point)) is not lengths[axis]:
+                guards.append(point[axis] < extent)
+            point[axis] += substitute(begin, point)
+    return Domain(loops, point, guards)
+
+
+def _rectangle(
+    stage: Stage,
+    ranges: list[tuple[Axis, Expr, Expr]],
+    point: dict[Axis, Expr],
+    spatial: list[Loop],
+    scope: Scope,
+) -> dict[Axis, Expr]:
+    """An extent for each reduce axis that its loops can have, whatever their order.
+
+    One that depends on other axes is replaced by the most that it can be. A guard makes up the
+    difference, and partitioning shortens the loop again wherever the order allows.
+    """
+    around: list[Loop] = list(spatial)
+    point = dict(point)
+    lengths = {}
+    for axis, begin, extent in ranges:
+        length = substitute(extent, point)
+        if not length.reads and as_int(length) is None:
+            most = greatest(Linear.of(simplify(length, scope)), around, scope)
+            length = length if most is None else most.expr()
+        first = stage.position(stage.loops_from(axis)[0])
+        inner = {loop.axis for loop in spatial if stage.position(loop.axis) > first}
+        late = [
+            x for x in around if x.var in length.variables and (x.axis.reduces or x.axis in inner)
+        ]
+        if late or (length.reads and inner):
+            culprit = late[0].axis if late else next(x for x in stage.loops if x in inner)
+            stage.refuse(
+                f"the extent of {axis.name}, `{extent}`, is known only at run time, and cannot be "
+                f"worked out before {culprit.name} is.",
+                f"Reorder the loops of {axis.name} inside every spatial loop.",
+            )
+        lengths[axis] = length
+        around.append(Loop(axis, Var(INDEX, axis.name), length, LoopKind.SERIAL))
+        point[axis] = substitute(begin, point) + around[-1].var
+    return lengths

@@ -1,0 +1,148 @@
+"""The new definitions that `cache_read`, `cache_write` and `pack` give to stages.
+
+Each is a rewrite from tensors to tensors that keeps every value, and speaks only of a stage's own
+axes, never of its loops. So it stays right whatever is done to the loops afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Axis, Expr, Load, Reduce
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import Compute, Tensor, spatial_axis
+from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
+from loopwright.schedule import relations
+from loopwright.schedule.stage import Stage, names
+
+
+def copy_of(tensor: Tensor, name: str) -> Compute:
+    axes = tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(tensor.extents))
+    return Compute(name, axes, (Load(tensor, axes),))
+
+
+def reading(op: Compute, old: Tensor, new: Tensor) -> Compute:
+    """`op` with its loads from `old` redirected to `new`."""
+
+    def redirect(load: Load) -> Load:
+        return Load(new, load.indices) if load.source is old else load
+
+    return replace(op, body=tuple(rewrite_loads(value, redirect) for value in op.body))
+
+
+class Layout:
+    """A tensor's worth of new axes, one for each of the given `loops` of a stage."""
+
+    def __init__(self, stage: Stage, loops: Sequence[Axis], suffix: str = "") -> None:
+        roots = (*stage.op.axis, *stage.op.reduce_axis)
+        extents = relations.all_extents(stage.relations, {axis: axis.extent for axis in roots})
+        self.axes = tuple(spatial_axis(loop.name + suffix, extents[loop]) for loop in loops)
+
+        # The new indices, given the stage's own axes.
+        offsets = {axis: axis - axis.begin for axis in roots}
+        values = relations.forward(stage.relations, offsets, extents)
+        self.indices = tuple(values[loop] for loop in loops)
+
+        # The stage's own axes, as far as the new ones determine them, and when they are in range.
+        known = dict(zip(loops, self.axes, strict=True))
+        values, guards = relations.backward(stage.relations, known, extents)
+        self.point = {axis: axis.begin + values[axis] for axis in roots if axis in values}
+        self.scope = Scope()
+        for axis in self.axes:
+            self.scope = self.scope.loop(axis, axis.extent)
+        self.is_valid = simplify(arith.all_of(guards), self.scope)
+
+
+def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
+    """A cache that does the work of `stage`, and the copy that the stage becomes."""
+    op: Compute = stage.op
+    layout = Layout(stage, [loop for loop in stage.loops if not loop.reduces], ".c")
+    point = {axis: layout.point[axis] for axis in op.axis}
+
+    def guard(value: Expr) -> Expr:  # the spare elements of a last tile must not read out of range
+        return arith.select(layout.is_valid, value, arith.const(0, value.type))
+
+    def on_new_axes(value: Expr) -> Expr:
+        return guard_reads(substitute(value, point), guard)
+
+    cache = Compute(name, layout.axes, tuple(map(on_new_axes, op.body)))
+    return cache, replace(op, body=tuple(Load(out, layout.indices) for out in cache.outputs))
+
+
+def guard_reads(root: Expr, guard: Callable[[Expr], Expr]) -> Expr:
+    """Applies `guard` to the largest parts of `root` that read memory and hold no reduction."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes(root):
+        if isinstance(node, Reduce) or any(operand in done for operand in node.operands):
+            operands = [done[x] if x in done else guard(x) if x.reads else x for x in node.operands]
+            done[node] = node.with_operands(operands)
+    return done[root] if root in done else guard(root)
+
+
+def packed(
+    stage: Stage, tensor: Tensor, axes: Sequence[Axis], name: str
+) -> tuple[Compute, Compute]:
+    """A copy of `tensor` that is indexed by `axes`, and `stage` rewritten to read it."""
+    op: Compute = stage.op
+    roots = frozenset((*op.axis, *op.reduce_axis))
+    _require_axes(stage, axes, roots)
+    layout = Layout(stage, axes)
+    load = _determined_load(stage, tensor, roots.difference(layout.point))
+    element = substitute(load, layout.point)
+    inside = layout.is_valid & arith.in_range(element.operands, tensor.extents)
+    value = simplify(arith.select(inside, element, arith.const(0, tensor.type)), layout.scope)
+    pack = Compute(name, layout.axes, (value,))
+
+    def redirect(other: Load) -> Load:
+        return Load(pack.output(0), layout.indices) if other is load else other
+
+    return pack, replace(op, body=tuple(rewrite_loads(x, redirect) for x in op.body))
+
+
+def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) -> None:
+    if not isinstance(axes, list | tuple) or not all(isinstance(axis, Axis) for axis in axes):
+        stage.refuse(f"expected a list of axes of {stage.name}, got {axes!r}.")
+    own = roots.union(*(relation.new for relation in stage.relations))
+    for position, axis in enumerate(axes):
+        if axis not in own:
+            stage.refuse(f"{axis.name} is not an axis of {stage.name}.")
+        if any(other is axis for other in axes[:position]):
+            stage.refuse(f"{axis.name} is given twice.")
+        if axis.extent.reads or axis.extent.variables & roots:
+            stage.refuse(f"the extent of {axis.name} varies, so it cannot be a dimension.")
+    given = set(axes)
+    for relation in stage.relations:
+        if not given.isdisjoint(relation.old):
+            if repeated := [axis for axis in relation.new if axis in set(axes)]:
+                stage.refuse(f"{names(repeated)} is given along with an axis that it came from.")
+            given.update(relation.new)
+
+
+def _determined_load(stage: Stage, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
+    """The one load of `tensor` that does not depend on the `unknown` axes."""
+    candidates = [load for load in loads(*stage.op.body) if load.source is tensor]
+    determined = [load for load in candidates if not load.variables & unknown]
+    if not determined:
+        load = candidates[0]
+        missing = [
+            x for x in (*stage.op.axis, *stage.op.reduce_axis) if x in load.variables & unknown
+        ]
+        stage.refuse(
+            f"these axes do not determine {names(missing)}, which `{load}` depends on.",
+            f"Give {names(missing)}, or every loop that it has become.",
+        )
+    if len(determined) > 1:
+        stage.refuse(
+            f"{stage.name} reads both `{determined[0]}` and `{determined[1]}`, "
+            "and one pack serves one load.",
+            "Use cache_read, which serves them all.",
+        )
+    if any(index.reads for index in determined[0].indices):
+        stage.refuse(
+            f"`{determined[0]}` is checked at run time, so it cannot be read ahead.",
+            "Make that load a stage of its own, and pack the stage.",
+        )
+    return determined[0]

@@ -1,0 +1,159 @@
+"""A schedule: the stages of a program, and the primitives that add stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from loopwright.errors import ScheduleError
+from loopwright.ir.expr import Axis
+from loopwright.ir.tensor import Compute, Operation, Tensor, operations
+from loopwright.ir.visit import postorder
+from loopwright.schedule import rewrites
+from loopwright.schedule.accesses import audit
+from loopwright.schedule.script import script
+from loopwright.schedule.stage import Stage, names
+from loopwright.schedule.trace import Step, Trace, primitive
+
+_SCOPES = ("global", "local", "shared")
+
+
+class Schedule:
+    """How a program is computed. `s[tensor]` gives the stage that computes a tensor."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self.trace = Trace(self)
+        self._stages: dict[Operation, Stage] = {}
+        self.audits = {op: audit(op) for op in operations(self.outputs)}
+        for op, result in self.audits.items():
+            self._add(op, result.op)
+        self.output_stages = tuple(self[op] for op in self.outputs)
+
+    def __getitem__(self, key: Tensor | Operation | Stage) -> Stage:
+        if isinstance(key, Stage) and key.schedule is self:
+            return key
+        op = key.op if isinstance(key, Tensor) else key
+        if not isinstance(op, Operation):
+            raise ScheduleError(f"expected a tensor or an operation, got {key!r}.")
+        if op not in self._stages:
+            raise ScheduleError(
+                f"{op.name} is not part of this schedule.\n  Its stages: {names(self.stages)}"
+            )
+        return self._stages[op]
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The stages that the outputs need, producers first."""
+        return list(postorder(self.output_stages, Stage.producers))
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [reader for reader in self.stages if stage in reader.producers()]
+
+    @primitive
+    def cache_read(
+        self, tensor: Tensor, scope: str, readers: Sequence[Tensor | Operation] | Tensor
+    ) -> Tensor:
+        """Adds a stage that copies `tensor`, and makes `readers` read the copy.
+
+        On a CPU the scope changes nothing: storage follows from a buffer's size and place.
+        """
+        tensor = self._tensor(tensor)
+        _require_scope(scope)
+        listed = readers if isinstance(readers, list | tuple) else [readers]
+        stages = [self._reader(tensor, reader) for reader in listed]  # type: ignore[arg-type]
+        if not stages:
+            raise ScheduleError("name at least one reader.")
+        copy = rewrites.copy_of(tensor, f"{tensor.name}.{scope}")
+        self._add(copy, copy).scope = scope
+        for stage in stages:
+            self._redefine(stage, rewrites.reading(stage.op, tensor, copy.output(0)))
+        return copy.output(0)
+
+    @primitive
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+        """Moves the computation of `tensor` to a new stage, and leaves its own stage as a copy.
+
+        The new stage keeps the reduce axes, and its layout is the old stage's spatial loops.
+        It returns the new tensor, or one for each output of a tuple.
+        """
+        stage = self[tensor[0] if isinstance(tensor, list | tuple) and tensor else tensor]  # type: ignore[index]
+        stage.require_loops([])
+        _require_scope(scope)
+        cache, copy = rewrites.write_through(stage, f"{stage.name}.{scope}")
+        self._add(cache, cache).scope = scope
+        self._redefine(stage, copy)
+        stage.restart(copy)
+        return cache.outputs if len(cache.outputs) > 1 else cache.output(0)
+
+    @primitive
+    def pack(self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis]) -> Tensor:
+        """Adds a copy of `tensor` that is indexed by `axes`, and makes `reader` read the copy.
+
+        The axes are loops of the reader, or axes that its loops were split or fused from. They must
+        determine the element that is read. With j split into jo and ji, `s.pack(B, C, [jo, k, ji])`
+        turns `B[k, j]` into `B.packed[jo, k, ji]`. Tiles are whole, and filled up with zeros.
+        """
+        tensor = self._tensor(tensor)
+        stage = self._reader(tensor, reader)
+        packed, rewritten = rewrites.packed(stage, tensor, axes, f"{tensor.name}.packed")
+        self._add(packed, packed)
+        self._redefine(stage, rewritten)
+        return packed.output(0)
+
+    def replay(self, steps: Sequence[Step]) -> Schedule:
+        """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
+        for call in self.trace.calls(steps):
+            try:
+                call()
+            except TypeError as error:
+                raise ScheduleError(f"the trace does not fit this program: {error}") from error
+        return self
+
+    def script(self, params: Sequence[Tensor] = ()) -> str:
+        """The source of a function that makes this schedule, given `params` and the outputs."""
+        given = {tensor.op for tensor in params}
+        rest = [op.output(0) for op in self.outputs if op not in given]
+        return script(Schedule(self.outputs), self.trace.steps, [*params, *rest])
+
+    def _add(self, origin: Operation, op: Operation) -> Stage:
+        stage = self._stages[origin] = self._stages[op] = Stage(self, origin, op)
+        self.trace.register(stage)
+        return stage
+
+    def _redefine(self, stage: Stage, op: Compute) -> None:
+        stage.op = op
+        self._stages[op] = stage
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        """The tensor as readers know it, even if it was taken from a stage's current `op`."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"expected a tensor, got {tensor!r}.")
+        return self[tensor].tensors[tensor.value_index]
+
+    def _reader(self, tensor: Tensor, reader: Tensor | Operation) -> Stage:
+        stage = self[reader]
+        if tensor not in stage.op.input_tensors:
+            raise ScheduleError(
+                f"{stage.name} does not read {tensor.name}.\n"
+                f"  {stage.name} reads: {names(stage.op.input_tensors) or 'nothing'}\n"
+                f"  Stages that read {tensor.name}: {names(self.readers(self[tensor])) or 'none'}"
+            )
+        return stage
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.stages))
+
+
+def _require_scope(scope: str) -> None:
+    if scope not in _SCOPES:
+        raise ScheduleError(f"unknown scope {scope!r}. Use one of: {', '.join(_SCOPES)}.")
+
+
+def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
+    """The plain schedule for these outputs: each stage in turn, its loops in the order written."""
+    listed: Sequence[object] = ops if isinstance(ops, list | tuple) else [ops]
+    outputs = [op.op if isinstance(op, Tensor) else op for op in listed]
+    if not outputs or not all(isinstance(op, Operation) for op in outputs):
+        raise ScheduleError(f"create_schedule takes an operation such as C.op, got {ops!r}.")
+    return Schedule([op for op in outputs if isinstance(op, Operation)])
