@@ -1,0 +1,113 @@
+"""Operations and casts as LLVM instructions. None of them can trap or is undefined on any input."""
+
+from __future__ import annotations
+
+from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of
+from loopwright.dtypes import DType
+from loopwright.ir.expr import Op
+
+#                      float    signed  unsigned
+_INSTRUCTIONS = {
+    Op.ADD: ("fadd", "add", "add"),
+    Op.SUB: ("fsub", "sub", "sub"),
+    Op.MUL: ("fmul", "mul", "mul"),
+    Op.DIV: ("fdiv", "", ""),
+    Op.AND: ("", "and", "and"),
+    Op.OR: ("", "or", "or"),
+    Op.XOR: ("", "xor", "xor"),
+}
+_PREDICATES = {
+    Op.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Op.LE: ("fcmp ole", "icmp sle", "icmp ule"),
+    Op.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Op.NE: ("fcmp une", "icmp ne", "icmp ne"),
+}
+
+
+def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
+    """Applies `op` to operands of type `dtype`."""
+    column = 0 if dtype.is_float else 1 if dtype.is_signed else 2
+    x, y = operands[0], operands[-1]
+    if op in _INSTRUCTIONS:
+        return b.binary(_INSTRUCTIONS[op][column], x, y)
+    if op in _PREDICATES:
+        return b.compare(_PREDICATES[op][column], x, y)
+    match op:
+        case Op.FLOORDIV | Op.MOD:
+            return _divide(b, dtype, x, y)[op is Op.MOD]
+        case Op.MIN | Op.MAX if dtype.is_float:
+            return _extreme(b, "fcmp olt" if op is Op.MIN else "fcmp ogt", x, y)
+        case Op.MIN | Op.MAX:
+            return b.call(x.type, f"@llvm.{'s' if dtype.is_signed else 'u'}{op.value}", x, y)
+        case Op.NEG if dtype.is_float:
+            return b.value(x.type, f"fneg {x}")
+        case Op.NEG:
+            return b.binary("sub", constant(0, dtype), x)
+        case Op.ABS if dtype.is_float:
+            return b.call(x.type, "@llvm.fabs", x)
+        case Op.ABS:
+            return b.call(x.type, "@llvm.abs", x, Value("i1", "false"))
+        case Op.SQRT:
+            return b.call(x.type, "@llvm.sqrt", x)
+        case Op.NOT:
+            return b.binary("xor", x, constant(-1, dtype))
+    raise NotImplementedError(op)
+
+
+def _extreme(b: Builder, predicate: str, x: Value, y: Value) -> Value:
+    """A minimum or maximum that keeps NaN. Against a constant, it is one instruction on x86."""
+    if not y.name.startswith("%"):
+        x, y = y, x
+    better = b.select(b.compare(predicate, x, y), x, y)
+    return b.select(b.compare("fcmp uno", x, x), x, better)
+
+
+def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
+    """NumPy's quotient and remainder. With a constant divisor, the special cases fold away."""
+    zero, one = constant(0, dtype), constant(1, dtype)
+    by_zero = b.compare("icmp eq", y, zero)
+    if not dtype.is_signed:
+        divisor = b.select(by_zero, one, y)
+        return b.select(by_zero, zero, b.binary("udiv", x, divisor)), b.binary("urem", x, divisor)
+    # Dividing by 0 traps, and so can dividing by -1. Both are a product instead: x * 0 and x * -1.
+    is_special = b.binary("or", by_zero, b.compare("icmp eq", y, constant(-1, dtype)))
+    divisor = b.select(is_special, one, y)
+    quotient, remainder = b.binary("sdiv", x, divisor), b.binary("srem", x, divisor)
+    rounded_up = b.binary(
+        "and",
+        b.compare("icmp ne", remainder, zero),
+        b.compare("icmp slt", b.binary("xor", remainder, divisor), zero),
+    )
+    quotient = b.select(rounded_up, b.binary("sub", quotient, one), quotient)
+    remainder = b.select(rounded_up, b.binary("add", remainder, divisor), remainder)
+    return b.select(is_special, b.binary("mul", x, y), quotient), remainder
+
+
+def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int) -> Value:
+    """The quotient or remainder of a signed integer by a positive constant."""
+    top = constant(dtype.bits - 1, dtype)
+    if divisor.bit_count() == 1:
+        quotient = b.binary("ashr", x, constant(divisor.bit_length() - 1, dtype))
+    else:  # for negative x, x // d is ~(~x // d)
+        sign = b.binary("ashr", x, top)
+        positive = b.binary("udiv", b.binary("xor", x, sign), constant(divisor, dtype))
+        quotient = b.binary("xor", positive, sign)
+    if op is Op.FLOORDIV:
+        return quotient
+    return b.binary("sub", x, b.binary("mul", quotient, constant(divisor, dtype)))
+
+
+def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
+    result = type_of(target)
+    if target.kind == "bool":
+        return b.compare("fcmp une" if source.is_float else "icmp ne", value, constant(0, source))
+    if source.is_float and target.is_float:
+        return b.convert("fpext" if target.bits > source.bits else "fptrunc", value, result)
+    if source.is_float:
+        return b.call(result, f"@llvm.fpto{'s' if target.is_signed else 'u'}i.sat", value)
+    if target.is_float:
+        return b.convert("sitofp" if source.is_signed else "uitofp", value, result)
+    if target.bits == source.bits:
+        return value
+    widen = "sext" if source.is_signed else "zext"
+    return b.convert(widen if target.bits > source.bits else "trunc", value, result)

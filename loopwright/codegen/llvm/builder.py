@@ -1,0 +1,158 @@
+"""A thin writer of LLVM IR as text, which is many times faster than building it as objects."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from loopwright.dtypes import DType
+
+
+class Value(NamedTuple):
+    """An operand. In an f-string it reads as LLVM wants a typed one: `i64 %3`."""
+
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def type_of(dtype: DType) -> str:
+    scalar = {32: "float", 64: "double"}[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
+    return vector_of(scalar, dtype.lanes)
+
+
+def vector_of(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+def constant(value: bool | int | float, dtype: DType) -> Value:
+    """`value` in every lane of `dtype`."""
+    if dtype.is_float:
+        text = "0x" + struct.pack(">d", value).hex()  # LLVM spells any float as a double's bits
+    else:
+        half = 1 << dtype.bits - 1
+        text = str((int(value) + half) % (2 * half) - half)
+    if dtype.lanes > 1:
+        text = f"splat ({type_of(dtype.scalar)} {text})"
+    return Value(type_of(dtype), text)
+
+
+def constants(values: Sequence[int], dtype: DType) -> Value:
+    items = ", ".join(str(constant(value, dtype.scalar)) for value in values)
+    return Value(type_of(dtype.vector(len(values))), f"<{items}>")
+
+
+def i64(value: int) -> Value:
+    return Value("i64", str(value))
+
+
+def string(name: str, text: str) -> str:
+    """A private global that holds `text` as a C string."""
+    data = text.encode() + b"\0"
+    escaped = "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data)
+    return f'@{name} = private constant [{len(data)} x i8] c"{escaped}"'
+
+
+class Builder:
+    """One function. LLVM declares intrinsics on first use, so they need no declaration here."""
+
+    def __init__(self, head: str, params: Sequence[Value]) -> None:
+        self._head = f"define {head}({', '.join(map(str, params))}) nounwind {{"
+        self._allocas: list[str] = []
+        self._lines: list[str] = []
+        self._numbers = itertools.count()
+        self.label = "entry"
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def value(self, type: str, instruction: str) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"  {name} = {instruction}")
+        return Value(type, name)
+
+    def binary(self, opcode: str, a: Value, b: Value) -> Value:
+        return self.value(a.type, f"{opcode} {a}, {b.name}")
+
+    def compare(self, predicate: str, a: Value, b: Value) -> Value:
+        lanes = a.type[: a.type.index("x") + 1] if a.type.startswith("<") else ""
+        return self.value(f"{lanes} i1>" if lanes else "i1", f"{predicate} {a}, {b.name}")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.value(a.type, f"select {condition}, {a}, {b}")
+
+    def convert(self, opcode: str, value: Value, type: str) -> Value:
+        return self.value(type, f"{opcode} {value} to {type}")
+
+    def call(self, type: str, callee: str, *args: Value) -> Value:
+        instruction = f"call {type} {callee}({', '.join(map(str, args))})"
+        if type == "void":
+            self.do(instruction)
+            return Value(type, "")
+        return self.value(type, instruction)
+
+    def offset(self, pointer: Value, element: str, index: Value) -> Value:
+        return self.value("ptr", f"getelementptr {element}, {pointer}, {index}")
+
+    def load_word(self, type: str, array: Value, position: int) -> Value:
+        """Reads from an array of 8-byte slots."""
+        return self.value(type, f"load {type}, {self.offset(array, 'i64', i64(position))}")
+
+    def store_word(self, value: Value, array: Value, position: int) -> None:
+        self.do(f"store {value}, {self.offset(array, 'i64', i64(position))}")
+
+    def alloca(self, type: str, alignment: int = 8) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self._allocas.append(f"  {name} = alloca {type}, align {alignment}")
+        return Value("ptr", name)
+
+    def phi(self, *incoming: tuple[Value, str]) -> Value:
+        arms = ", ".join(f"[{value.name}, %{label}]" for value, label in incoming)
+        return self.value(incoming[0][0].type, f"phi {incoming[0][0].type} {arms}")
+
+    def labels(self, *roles: str) -> list[str]:
+        number = next(self._numbers)
+        return [f"{role}{number}" for role in roles]
+
+    def begin(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self.label = label
+
+    def jump(self, label: str) -> str:
+        """Ends the current block, and returns its label."""
+        self.do(f"br label %{label}")
+        return self.label
+
+    def branch(self, condition: Value, then: str, otherwise: str) -> str:
+        self.do(f"br {condition}, label %{then}, label %{otherwise}")
+        return self.label
+
+    def return_if(self, condition: Value, status: Value) -> None:
+        leave, stay = self.labels("fail", "pass")
+        self.branch(condition, leave, stay)
+        self.begin(leave)
+        self.do(f"ret {status}")
+        self.begin(stay)
+
+    @contextmanager
+    def loop(self, begin: Value, end: Value) -> Iterator[Value]:
+        """Repeats what is written inside for a counter in [begin, end)."""
+        body, latch, after = self.labels("loop", "latch", "after")
+        before = self.branch(self.compare("icmp slt", begin, end), body, after)
+        self.begin(body)
+        following = Value("i64", f"%{latch}.next")
+        counter = self.phi((begin, before), (following, latch))
+        yield counter
+        self.jump(latch)
+        self.begin(latch)
+        self.do(f"{following.name} = add nsw {counter}, 1")
+        self.branch(self.compare("icmp slt", following, end), body, after)
+        self.begin(after)
+
+    def text(self) -> str:
+        return "\n".join([self._head, "entry:", *self._allocas, *self._lines, "}\n"])

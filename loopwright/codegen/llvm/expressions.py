@@ -1,0 +1,203 @@
+"""Emits expressions, each once per region of code, under the mask of the lanes that are active."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+
+from loopwright.codegen.llvm import arithmetic, memory
+from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, type_of
+from loopwright.dtypes import BOOL
+from loopwright.ir.expr import (
+    Apply,
+    Broadcast,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Ramp,
+    Select,
+    Source,
+    as_int,
+)
+from loopwright.ir.stmt import Buffer
+from loopwright.ir.visit import Recursion, run
+from loopwright.runtime.signature import Status
+
+
+class Expressions:
+    """Emits into one function. `values` must hold the variables, and `buffers` the addresses."""
+
+    def __init__(self, builder: Builder, inputs: Set[Source]) -> None:
+        self.b = builder
+        self.inputs = inputs  # buffers that nothing writes during the call
+        self.buffers: dict[Source, Value] = {}
+        self.values: ChainMap[Expr, Value] = ChainMap()
+        self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may outdate
+        self._mask: Value | None = None
+        self._may_be_idle = False  # whether the mask might have no lane in it
+
+    def emit(self, expr: Expr) -> Value:
+        return run(self._emit(expr))
+
+    def store(self, element: Load, value: Expr) -> None:
+        at, stored = run(self._address(element)), self.emit(value)
+        mask = self._mask if element.type.lanes > 1 else None
+        if mask is not None and _is_in_registers(element):
+            # A masked store would force the buffer into memory.
+            stored, mask = self.b.select(mask, stored, memory.load(self.b, at, None, False)), None
+        memory.store(self.b, at, stored, mask)
+        self.forget_memory()
+
+    def forget_memory(self) -> None:
+        for known in self._read.maps:
+            known.clear()
+
+    @contextmanager
+    def region(self, mask: Value | None = None, may_be_idle: bool = False) -> Iterator[None]:
+        """Code that does not always run, or runs only for the lanes in `mask`."""
+        saved = self.values, self._read, self._mask, self._may_be_idle
+        self.values, self._read = self.values.new_child(), self._read.new_child()
+        if mask is not None:
+            self._mask, self._may_be_idle = mask, may_be_idle
+        yield
+        self.values, self._read, self._mask, self._may_be_idle = saved
+
+    def active(self, condition: Value) -> Value:
+        """The lanes that are active, and for which `condition` holds."""
+        return condition if self._mask is None else self.b.binary("and", self._mask, condition)
+
+    def any(self, mask: Value) -> Value:
+        return self.b.call("i1", "@llvm.vector.reduce.or", mask)
+
+    def _emit(self, node: Expr) -> Recursion[Value]:
+        known = self._read if node.reads else self.values
+        for level in known.maps:
+            if node in level:
+                return level[node]
+        if node.reads and node.type.lanes == 1 and self._may_be_idle:
+            value: Value = yield self._if_any_lane(node)
+        else:
+            value = yield self._node(node)
+        known[node] = value
+        return value
+
+    def _node(self, node: Expr) -> Recursion[Value]:
+        b, result = self.b, type_of(node.type)
+        match node:
+            case Const(dtype, number):
+                return constant(number, dtype)
+            case Broadcast(Const(_, number)):
+                return constant(number, node.type)
+            case Broadcast(scalar):
+                return self._splat((yield self._emit(scalar)), result)
+            case Ramp(base, stride, lanes):
+                steps = constants([lane * stride for lane in range(lanes)], node.type)
+                return b.binary("add", self._splat((yield self._emit(base)), result), steps)
+            case Cast(dtype, operand):
+                return arithmetic.cast(b, (yield self._emit(operand)), operand.type, dtype)
+            case Load(source):
+                is_masked = node.type.lanes > 1 and not _is_in_registers(node)
+                at = yield self._address(node)
+                return memory.load(b, at, self._mask if is_masked else None, source in self.inputs)
+            case Select():
+                selected: Value = yield self._select(node)
+                return selected
+            case Apply():
+                applied: Value = yield self._apply(node)
+                return applied
+        raise TypeError(type(node))
+
+    def _apply(self, node: Apply) -> Recursion[Value]:
+        op, dtype = node.op, node.operands[0].type
+        product = _product_in(node)
+        operands = []
+        for operand in node.operands if product is None else product:
+            operands.append((yield self._emit(operand)))
+        if product is not None:
+            return self.b.call(operands[0].type, "@llvm.fmuladd", *operands)
+        if op is Op.CHECKED:
+            return self._check(node, *operands)
+        if op in (Op.FLOORDIV, Op.MOD) and dtype.is_signed:
+            divisor = node.operands[1]
+            number = as_int(divisor.value if isinstance(divisor, Broadcast) else divisor) or 0
+            if 0 < number < 2**63:
+                return arithmetic.divide_by_constant(self.b, op, dtype, operands[0], number)
+        return arithmetic.apply(self.b, op, dtype, operands)
+
+    def _check(self, node: Expr, index: Value, extent: Value) -> Value:
+        negative = self.b.compare("icmp slt", index, constant(0, node.type))
+        outside = self.b.binary("or", negative, self.b.compare("icmp sge", index, extent))
+        failed = outside if node.type.lanes == 1 else self.any(self.active(outside))
+        self.b.return_if(failed, Value("i32", str(Status.INDEX_OUT_OF_RANGE.value)))
+        return index
+
+    def _select(self, node: Select) -> Recursion[Value]:
+        b = self.b
+        condition = yield self._emit(node.condition)
+        arms = []
+        if not (node.then.reads or node.otherwise.reads):
+            then = yield self._emit(node.then)
+            return b.select(condition, then, (yield self._emit(node.otherwise)))
+        if node.condition.type is not BOOL:
+            negated = b.binary("xor", condition, constant(True, node.condition.type))
+            for taken, arm in ((condition, node.then), (negated, node.otherwise)):
+                with self.region(self.active(taken), may_be_idle=True):
+                    arms.append((yield self._emit(arm)))
+            return b.select(condition, *arms)
+        yes, no, merge = b.labels("then", "else", "merge")
+        b.branch(condition, yes, no)
+        for label, arm in ((yes, node.then), (no, node.otherwise)):
+            b.begin(label)
+            with self.region():
+                arms.append(((yield self._emit(arm)), b.jump(merge)))
+        b.begin(merge)
+        return b.phi(*arms)
+
+    def _if_any_lane(self, node: Expr) -> Recursion[Value]:
+        """A scalar load is in range if some lane wants it, and may not be if none does."""
+        assert self._mask is not None
+        wanted, merge = self.b.labels("wanted", "merge")
+        skipped = self.b.branch(self.any(self._mask), wanted, merge)
+        self.b.begin(wanted)
+        with self.region(self._mask):
+            loaded = ((yield self._node(node)), self.b.jump(merge))
+        self.b.begin(merge)
+        return self.b.phi(loaded, (constant(0, node.type), skipped))
+
+    def _address(self, element: Load) -> Recursion[memory.Address]:
+        (offset,) = element.indices
+        first, stride = (offset.base, offset.stride) if isinstance(offset, Ramp) else (offset, None)
+        buffer = self.buffers[element.source]
+        return memory.Address(buffer, (yield self._emit(first)), stride, element.type)
+
+    def _splat(self, scalar: Value, vector: str) -> Value:
+        one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
+        zeros = f"{vector[: vector.index('x')]}x i32> zeroinitializer"
+        return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
+
+
+def _product_in(node: Apply) -> tuple[Expr, Expr, Expr] | None:
+    """The x, y and z of a float sum or difference that can be written `x * y + z`."""
+    if not node.type.is_float or node.op not in (Op.ADD, Op.SUB):
+        return None
+    left, right = node.operands
+    is_difference = node.op is Op.SUB
+    if isinstance(right, Apply) and right.op is Op.MUL:
+        x, y = right.operands
+        return Apply(Op.NEG, (x,)) if is_difference else x, y, left
+    if isinstance(left, Apply) and left.op is Op.MUL:
+        x, y = left.operands
+        return x, y, Apply(Op.NEG, (right,)) if is_difference else right
+    return None
+
+
+def _is_in_registers(element: Load) -> bool:
+    """Whether `element` is a fixed part of an accumulator, which any lane may safely touch."""
+    buffer, (offset,) = element.source, element.indices
+    if not (isinstance(buffer, Buffer) and buffer.is_accumulator and isinstance(offset, Ramp)):
+        return False
+    first, size = as_int(offset.base), as_int(buffer.size) or 0
+    return first is not None and offset.stride == 1 and 0 <= first <= size - offset.lanes

@@ -1,0 +1,94 @@
+"""Emits the ways into a library's kernels: the table that Python reads, and the C functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loopwright.codegen.llvm import arithmetic
+from loopwright.codegen.llvm.builder import Builder, Value, string, type_of
+from loopwright.codegen.llvm.expressions import Expressions
+from loopwright.codegen.llvm.kernel import parameter_type
+from loopwright.dtypes import FLOAT64, INT64
+from loopwright.ir.expr import Var
+from loopwright.ir.stmt import Buffer, Function
+from loopwright.runtime.library import LIBRARY_SYMBOL
+from loopwright.runtime.signature import Signature, manifest
+
+_SERVICES = ("loopwright_python", "loopwright_repeat")
+RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
+
+_SLOTS = Value("ptr", "%slots")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A compiled kernel, with the symbols that it and its constants are linked by."""
+
+    function: Function
+    signature: Signature
+    symbol: str
+    constants: tuple[str, ...]
+
+    @property
+    def arguments(self) -> tuple[Buffer | Var, ...]:
+        return (*self.function.params, *self.function.sizes)
+
+
+def emit_interface(entries: Sequence[Entry], with_c_functions: bool) -> str:
+    """The module that defines the library's table, whose layout `runtime.library` describes."""
+    parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
+    parts += ["declare void @loopwright_init_context(ptr)"]
+    parts += [string("manifest.text", manifest([entry.signature for entry in entries]))]
+    table = ["manifest.text", *_SERVICES]
+    for entry in entries:
+        types = [*map(parameter_type, entry.arguments), *["ptr"] * (len(entry.constants) + 1)]
+        parts += [f"declare hidden i32 @{entry.symbol}({', '.join(types)})"]
+        parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
+        parts += [_slot_call(entry), _extents(entry)]
+        parts += [_c_function(entry)] if with_c_functions else []
+        table += [f"{entry.symbol}.call", f"{entry.symbol}.extents"]
+    pointers = ", ".join(f"ptr @{symbol}" for symbol in table)
+    parts += [f"@{LIBRARY_SYMBOL} = constant [{len(table)} x ptr] [{pointers}]"]
+    return "\n".join(parts)
+
+
+def _slot_call(entry: Entry) -> str:
+    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS])
+    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)])
+
+
+def _c_function(entry: Entry) -> str:
+    values = [Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(entry.arguments)]
+    return _run(Builder(f"i32 @{entry.signature.name}", values), entry, values)
+
+
+def _run(b: Builder, entry: Entry, arguments: Sequence[Value]) -> str:
+    context = b.alloca("[5 x i64]")
+    b.call("void", "@loopwright_init_context", context)
+    constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
+    b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
+    return b.text()
+
+
+def _extents(entry: Entry) -> str:
+    out = Value("ptr", "%out")
+    b = Builder(f"internal void @{entry.symbol}.extents", [_SLOTS, out])
+    exprs = Expressions(b, frozenset())
+    for position, argument in enumerate(entry.arguments):
+        if isinstance(argument, Var):
+            exprs.values[argument] = _from_slot(b, argument, position)
+    extents = (extent for buffer in entry.function.buffers for extent in buffer.extents)
+    for position, extent in enumerate(extents):
+        b.store_word(exprs.emit(extent), out, position)
+    b.do("ret void")
+    return b.text()
+
+
+def _from_slot(b: Builder, argument: Buffer | Var, position: int) -> Value:
+    """A slot holds a pointer, an int64 or a float64."""
+    if isinstance(argument, Buffer):
+        return b.load_word("ptr", _SLOTS, position)
+    held = FLOAT64 if argument.type.is_float else INT64
+    value = b.load_word(type_of(held), _SLOTS, position)
+    return value if held is argument.type else arithmetic.cast(b, value, held, argument.type)

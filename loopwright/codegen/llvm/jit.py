@@ -1,0 +1,55 @@
+"""Loads objects into this process. All of them share one copy of the native runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from loopwright.codegen.llvm import machine
+from loopwright.codegen.llvm.interface import RUNTIME_SYMBOLS
+from loopwright.runtime.library import LIBRARY_SYMBOL, Library, require_valid_thread_count
+from loopwright.target import Target
+
+_numbers = itertools.count()
+
+
+def load(objects: Sequence[bytes], data: Mapping[str, Any]) -> Library:
+    """Links `objects`, with each symbol in `data` standing for the elements of an array."""
+    with machine.LOCK:
+        engine, runtime = _engine()
+        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(LIBRARY_SYMBOL)
+        for image in objects:
+            builder.add_object_img(image)
+        for symbol in RUNTIME_SYMBOLS:
+            builder.import_symbol(symbol, runtime[symbol])
+        for symbol, array in data.items():
+            builder.import_symbol(symbol, array.ctypes.data)
+        code = builder.link(engine, f"module{next(_numbers)}")
+    return Library(code[LIBRARY_SYMBOL], keep_alive=(code, data))
+
+
+def thread_count() -> int:
+    """How many threads a kernel's parallel loops use in this process."""
+    require_valid_thread_count()
+    with machine.LOCK:
+        _, runtime = _engine()
+    return int(ctypes.CFUNCTYPE(ctypes.c_int64)(runtime["loopwright_thread_count"])())
+
+
+@cache
+def _engine() -> tuple[Any, Any]:
+    cpu = Target().cpu
+    image = machine.runtime_object(cpu.triple, cpu.arch, exported=False)
+    engine = llvm.create_lljit_compiler(machine.target_machine(cpu.triple), use_jit_link=True)
+    builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(image)
+    for symbol in (*RUNTIME_SYMBOLS, "loopwright_after_fork", "loopwright_thread_count"):
+        builder.export_symbol(symbol)
+    runtime = builder.link(engine, "runtime")
+    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(runtime["loopwright_after_fork"]))
+    return engine, runtime

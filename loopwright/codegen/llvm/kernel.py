@@ -1,0 +1,246 @@
+"""Emits a function of loop IR as an LLVM kernel.
+
+    i32 kernel(params..., sizes..., constants..., ptr context)
+
+A kernel returns a `Status`. It owns no globals and names no symbol of the runtime: threads and
+memory come through the context, whose layout `native/context.ll` gives. So kernels compile
+separately, and one can call another by passing its context on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, type_of
+from loopwright.codegen.llvm.expressions import Expressions
+from loopwright.codegen.llvm.memory import element_type
+from loopwright.dtypes import BOOL, INT32
+from loopwright.ir import arith
+from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, sorted_variables
+from loopwright.ir.stmt import (
+    NOTHING,
+    Allocation,
+    Block,
+    Buffer,
+    For,
+    Function,
+    If,
+    LoopKind,
+    Prefetch,
+    Stmt,
+    Store,
+)
+from loopwright.ir.visit import expressions, loads, statements
+from loopwright.passes.storage import TOO_MANY_BYTES
+from loopwright.runtime.signature import Status
+
+_CONTEXT = Value("ptr", "%context")
+_WORKSPACE = Value("ptr", "%workspace")
+_OK = Value("i32", "0")
+
+
+class _Context(IntEnum):
+    PARALLEL_FOR = 0
+    ACQUIRE = 1
+    RELEASE = 2
+    THREADS = 3
+
+
+def parameter_type(param: Buffer | Var) -> str:
+    return "ptr" if isinstance(param, Buffer) else type_of(param.type)
+
+
+def emit_kernel(function: Function, symbol: str) -> str:
+    """The LLVM module that defines `function` under the name `symbol`."""
+    return _Kernel(function, symbol).text()
+
+
+class _Kernel:
+    """The kernel proper takes the workspace, and a body that can fail anywhere does the work."""
+
+    def __init__(self, function: Function, symbol: str) -> None:
+        self.function, self.symbol = function, symbol
+        self.inputs = frozenset((*function.buffers, *function.constants)) - set(function.outputs)
+        self.tasks: list[Builder] = []
+        everything = (*function.params, *function.sizes, *function.constants)
+        self.params: dict[Source | Var, Value] = {
+            x: Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(everything)
+        }
+
+        # The workspace holds the shared slots, then a set of the other slots for each thread.
+        self.offsets: list[Expr] = []
+        self.totals: list[Expr] = [ZERO, ZERO]
+        for slot in function.workspace:
+            self.offsets.append(self.totals[slot.per_thread])
+            total = self.totals[slot.per_thread] + slot.bytes
+            self.totals[slot.per_thread] = arith.minimum(total, TOO_MANY_BYTES)
+
+    def text(self) -> str:
+        params = [*self.params.values(), _CONTEXT, _WORKSPACE]
+        exclusive = [Value("ptr noalias", x.name) if x.type == "ptr" else x for x in params]
+        body = _Statements(self, Builder(f"internal i32 @{self.symbol}.body", exclusive))
+        body.bind(self.params)
+        body.emit(self.function.body)
+        body.b.do(f"ret {_OK}")
+        return "\n".join(builder.text() for builder in (self._entry(), body.b, *self.tasks))
+
+    def _entry(self) -> Builder:
+        b = Builder(f"hidden i32 @{self.symbol}", [*self.params.values(), _CONTEXT])
+        e = _Statements(self, b)
+        e.bind(self.params)
+
+        def require(condition: Expr, status: Status) -> None:
+            b.return_if(e.exprs.emit(~condition), constant(status, INT32))
+
+        extents = dict.fromkeys(n for x in self.function.buffers for n in x.extents if n.variables)
+        for extent in extents:
+            require(extent >= 0, Status.BAD_SIZE)
+        for condition in self.function.requires:
+            require(condition, Status.INDEX_OUT_OF_RANGE)
+
+        def service(field: _Context, type: str, argument: Value) -> Value:
+            return b.call(type, b.load_word("ptr", _CONTEXT, field).name, _CONTEXT, argument)
+
+        workspace = Value("ptr", "null")
+        if self.function.workspace:
+            shared, each = map(e.exprs.emit, self.totals)
+            threads = b.load_word("i64", _CONTEXT, _Context.THREADS)
+            size = b.binary("add", shared, b.binary("mul", each, threads))
+            workspace = service(_Context.ACQUIRE, "ptr", size)
+            failed = b.compare("icmp eq", workspace, Value("ptr", "null"))
+            b.return_if(failed, constant(Status.OUT_OF_MEMORY, INT32))
+        status = b.call("i32", f"@{self.symbol}.body", *self.params.values(), _CONTEXT, workspace)
+        if self.function.workspace:
+            service(_Context.RELEASE, "void", workspace)
+        b.do(f"ret {status}")
+        return b
+
+
+class _Statements:
+    """Emits statements into one LLVM function: the kernel's body, or a parallel loop's task."""
+
+    def __init__(self, kernel: _Kernel, builder: Builder, thread: Value | None = None) -> None:
+        self.kernel, self.b, self.thread = kernel, builder, thread
+        self.exprs = Expressions(builder, kernel.inputs)
+        self.workspace = _WORKSPACE
+        self._stack: dict[Buffer, Value] = {}
+
+    def bind(self, values: dict[Source | Var, Value]) -> None:
+        for key, value in values.items():
+            if isinstance(key, Var):
+                self.exprs.values[key] = value
+            else:
+                self.exprs.buffers[key] = value
+
+    def emit(self, stmt: Stmt) -> None:
+        match stmt:
+            case Store(target, indices, value):
+                self.exprs.store(Load(target, indices), value)
+            case Prefetch(target, (offset,)):
+                buffer, element = self.exprs.buffers[target], element_type(target.type)
+                pointer = self.b.offset(buffer, element, self.exprs.emit(offset))
+                read, keep, data = (Value("i32", flag) for flag in "031")
+                self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
+            case For(kind=LoopKind.PARALLEL) if self.thread is None:
+                self._parallel(stmt)
+            case For():
+                self._loop(stmt, i64(0), self.exprs.emit(stmt.extent))
+            case If():
+                self._branch(stmt)
+            case Block(body, allocations):
+                self._block(body, allocations)
+
+    def _loop(self, loop: For, begin: Value, end: Value) -> None:
+        self.exprs.forget_memory()
+        with self.b.loop(begin, end) as counter, self.exprs.region():
+            self.exprs.values[loop.var] = counter
+            self.emit(loop.body)
+
+    def _branch(self, stmt: If) -> None:
+        b, condition = self.b, self.exprs.emit(stmt.condition)
+        negated = b.binary("xor", condition, constant(True, stmt.condition.type))
+        if stmt.condition.type is BOOL:
+            yes, no, merge = b.labels("then", "else", "merge")
+            b.branch(condition, yes, no)
+            self._arm(yes, stmt.then, None, merge)
+            self._arm(no, stmt.otherwise, None, merge)
+            b.begin(merge)
+            return
+        for taken, arm in ((condition, stmt.then), (negated, stmt.otherwise)):
+            if arm is not NOTHING:
+                mask = self.exprs.active(taken)
+                some, merge = b.labels("masked", "merge")
+                b.branch(self.exprs.any(mask), some, merge)
+                self._arm(some, arm, mask, merge)
+                b.begin(merge)
+
+    def _arm(self, label: str, stmt: Stmt, mask: Value | None, merge: str) -> None:
+        self.b.begin(label)
+        with self.exprs.region(mask):
+            self.emit(stmt)
+        self.b.jump(merge)
+
+    def _block(self, body: Sequence[Stmt], allocations: Sequence[Allocation]) -> None:
+        for allocation in allocations:
+            self.exprs.buffers[allocation.buffer] = self._allocate(allocation)
+        on_stack = [self._stack[x.buffer] for x in allocations if x.slot is None]
+        for pointer in on_stack:
+            self.b.call("void", "@llvm.lifetime.start", pointer)
+        for child in body:
+            self.emit(child)
+        for pointer in on_stack:
+            self.b.call("void", "@llvm.lifetime.end", pointer)
+
+    def _allocate(self, allocation: Allocation) -> Value:
+        buffer, b, kernel = allocation.buffer, self.b, self.kernel
+        if allocation.slot is None:
+            if buffer not in self._stack:
+                size = max(as_int(buffer.size) or 0, 0)
+                self._stack[buffer] = b.alloca(f"[{size} x {element_type(buffer.type)}]", 64)
+            return self._stack[buffer]
+        offset = self.exprs.emit(kernel.offsets[allocation.slot])
+        if kernel.function.workspace[allocation.slot].per_thread:
+            shared, each = map(self.exprs.emit, kernel.totals)
+            start = b.binary("add", shared, b.binary("mul", each, self.thread or i64(0)))
+            offset = b.binary("add", start, offset)
+        return b.offset(self.workspace, "i8", offset)
+
+    def _parallel(self, loop: For) -> None:
+        """Moves the loop to a task, `i32 task(ptr closure, i64 begin, i64 end, i64 thread)`."""
+        captured = self._captured(loop)
+        closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
+        for position, value in enumerate((self.workspace, *captured.values())):
+            self.b.store_word(value, closure, position)
+
+        name = f"@{self.kernel.symbol}.task{len(self.kernel.tasks)}"
+        given = Value("ptr", "%closure")
+        begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
+        b = Builder(f"internal i32 {name}", [given, begin, end, thread])
+        self.kernel.tasks.append(b)
+        task = _Statements(self.kernel, b, thread)
+        task.workspace = b.load_word("ptr", given, 0)
+        task.bind({x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)})
+        task._loop(loop, begin, end)
+        b.do(f"ret {_OK}")
+
+        launch = self.b.load_word("ptr", _CONTEXT, _Context.PARALLEL_FOR)
+        count = self.exprs.emit(loop.extent)
+        status = self.b.call("i32", launch.name, _CONTEXT, Value("ptr", name), closure, count)
+        self.b.return_if(self.b.compare("icmp ne", status, _OK), status)
+        self.exprs.forget_memory()
+
+    def _captured(self, loop: For) -> dict[Source | Var, Value]:
+        """The variables and buffers from outside `loop` that its task needs."""
+        inside = list(statements(loop.body))
+        roots = [*self.kernel.totals, *(expr for stmt in inside for expr in expressions(stmt))]
+        used: list[Source] = [load.source for load in loads(*roots)]
+        used += (stmt.target for stmt in inside if isinstance(stmt, Store | Prefetch))
+        own = {x.buffer for stmt in inside if isinstance(stmt, Block) for x in stmt.allocations}
+        values = self.exprs.values
+        variables = (var for root in roots for var in sorted_variables(root) if var in values)
+        captured: dict[Source | Var, Value] = {var: values[var] for var in variables}
+        captured.update(
+            {source: self.exprs.buffers[source] for source in used if source not in own}
+        )
+        return captured

@@ -1,0 +1,116 @@
+"""Loads and stores as LLVM instructions: scalar, contiguous, strided or scattered, and masked."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from loopwright.codegen.llvm.builder import (
+    Builder,
+    Value,
+    constant,
+    constants,
+    i64,
+    type_of,
+    vector_of,
+)
+from loopwright.dtypes import BOOL, INDEX, DType, parse
+
+_BYTE = parse("uint8")
+
+
+class Address(NamedTuple):
+    """Elements `offset` of `buffer`. With a `stride`, the offset is that of the first lane only."""
+
+    buffer: Value
+    offset: Value
+    stride: int | None
+    dtype: DType  # of the whole value, so it gives the number of lanes
+
+    @property
+    def stored(self) -> DType:
+        return _in_memory(self.dtype)
+
+    @property
+    def element(self) -> str:
+        return element_type(self.dtype)
+
+
+def element_type(dtype: DType) -> str:
+    return type_of(_in_memory(dtype.scalar))
+
+
+def _in_memory(dtype: DType) -> DType:
+    return _BYTE.vector(dtype.lanes) if dtype.scalar is BOOL else dtype
+
+
+def load(b: Builder, at: Address, mask: Value | None, is_input: bool) -> Value:
+    """Reads the lanes in `mask`, or all of them. The others are zero."""
+    value = _load(b, at, mask, ", !invariant.load !{}" if is_input else "")
+    if at.stored is not at.dtype:
+        return b.compare("icmp ne", value, constant(0, at.stored))
+    return value
+
+
+def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
+    result, lanes, alignment = type_of(at.stored), at.dtype.lanes, at.dtype.bytes
+    if at.stride == -1:
+        return _reverse(b, _load(b, _forwards(b, at), mask and _reverse(b, mask), notes))
+    if mask is not None or (lanes > 1 and at.stride is None):
+        kind, pointers = _pointers(b, at, "load", "gather")
+        zero = constant(0, at.stored)
+        return b.call(result, f"@llvm.masked.{kind}", pointers, mask or _all(lanes), zero)
+    first = b.offset(at.buffer, at.element, at.offset)
+    if lanes == 1 or at.stride == 1:
+        return b.value(result, f"load {result}, {first}, align {alignment}{notes}")
+    assert at.stride is not None
+    vector = Value(result, "poison")
+    for lane in range(lanes):
+        pointer = b.offset(first, at.element, i64(lane * at.stride))
+        item = b.value(at.element, f"load {at.element}, {pointer}, align {alignment}{notes}")
+        vector = b.value(result, f"insertelement {vector}, {item}, i32 {lane}")
+    return vector
+
+
+def store(b: Builder, at: Address, value: Value, mask: Value | None) -> None:
+    """Writes the lanes in `mask`, or all of them, in order."""
+    lanes, alignment = at.dtype.lanes, at.dtype.bytes
+    if value.type != type_of(at.stored):
+        value = b.convert("zext", value, type_of(at.stored))
+    if at.stride == -1:
+        store(b, _forwards(b, at), _reverse(b, value), mask and _reverse(b, mask))
+    elif mask is not None or (lanes > 1 and at.stride is None):
+        kind, pointers = _pointers(b, at, "store", "scatter")
+        b.call("void", f"@llvm.masked.{kind}", value, pointers, mask or _all(lanes))
+    elif lanes == 1 or at.stride == 1:
+        b.do(f"store {value}, {b.offset(at.buffer, at.element, at.offset)}, align {alignment}")
+    else:
+        assert at.stride is not None
+        first = b.offset(at.buffer, at.element, at.offset)
+        for lane in range(lanes):
+            item = b.value(at.element, f"extractelement {value}, i32 {lane}")
+            b.do(f"store {item}, {b.offset(first, at.element, i64(lane * at.stride))}")
+
+
+def _pointers(b: Builder, at: Address, contiguous: str, scattered: str) -> tuple[str, Value]:
+    """Which masked intrinsic reaches `at`, and its pointer operand."""
+    lanes, aligned = at.dtype.lanes, f" align {at.dtype.bytes}"
+    base, offsets = at.buffer, at.offset
+    if at.stride is not None:
+        base = b.offset(at.buffer, at.element, at.offset)
+        if at.stride == 1:
+            return contiguous, Value("ptr" + aligned, base.name)
+        offsets = constants([lane * at.stride for lane in range(lanes)], INDEX)
+    pointers = b.offset(base, at.element, offsets)
+    return scattered, Value(vector_of("ptr", lanes) + aligned, pointers.name)
+
+
+def _forwards(b: Builder, at: Address) -> Address:
+    return at._replace(offset=b.binary("sub", at.offset, i64(at.dtype.lanes - 1)), stride=1)
+
+
+def _reverse(b: Builder, vector: Value) -> Value:
+    return b.call(vector.type, "@llvm.vector.reverse", vector)
+
+
+def _all(lanes: int) -> Value:
+    return constant(True, BOOL.vector(lanes))

@@ -1,0 +1,82 @@
+"""What `build` returns: a runtime module that also has its source, and can be exported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from loopwright.codegen import link
+from loopwright.codegen.header import header, require_c_name
+from loopwright.codegen.llvm import jit, machine
+from loopwright.codegen.llvm.interface import Entry, emit_interface
+from loopwright.errors import LoopwrightError
+from loopwright.runtime import Module
+from loopwright.runtime.library import LIBRARY_SYMBOL
+from loopwright.target import Target
+
+_FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
+
+
+class Kernel(NamedTuple):
+    entry: Entry
+    source: str  # LLVM IR, not yet optimised
+    data: dict[str, NDArray[Any]]  # the value of each constant, by its symbol
+
+
+class CompiledModule(Module):
+    """Native functions for one target. They can be called if this machine can run that target."""
+
+    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
+        self.target = target
+        self._kernels = kernels
+        self._objects = [machine.compile_kernel(kernel.source, target) for kernel in kernels]
+        self._data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
+        signatures = [kernel.entry.signature for kernel in kernels]
+        if target.runs_here:
+            library = jit.load([*self._objects, self._interface(for_c=False)], self._data)
+            super().__init__(signatures, library)
+        else:
+            reason = f'this CPU cannot run code for "{target}". Export it, or build for "llvm".'
+            super().__init__(signatures, reason)
+
+    def get_source(self, fmt: str = "ll") -> str:
+        """The kernels as optimised LLVM IR ("ll") or as assembly ("asm")."""
+        if fmt not in _FORMS:
+            raise LoopwrightError(f'unknown source format {fmt!r}. Use "ll" or "asm".')
+        sources = (kernel.source for kernel in self._kernels)
+        return "\n".join(machine.compile_kernel(x, self.target, _FORMS[fmt]) for x in sources)
+
+    def export_library(self, path: str | os.PathLike[str], cc: str | None = None) -> None:
+        """Writes a shared library, and beside it a C header with the suffix `.h`.
+
+        The library holds its constants and its thread pool, and needs only the C library. It is
+        linked by `cc`, or else by the compiler that the CC environment variable names, or by "cc".
+        """
+        library = Path(path)
+        if library.suffix in (".h", ".o", ".a", ".tar") or not library.name:
+            raise LoopwrightError(f"cannot export to {str(path)!r}: name a file such as libf.so.")
+        names = [signature.name for signature in self._signatures]
+        for name in names:
+            require_c_name(name)
+            link.require_not_in_libc(name)
+        cpu = self.target.cpu
+        runtime = machine.runtime_object(cpu.triple, cpu.arch, exported=True)
+        objects = [*self._objects, self._interface(for_c=True), runtime]
+        content = link.link(objects, self._data, [*names, LIBRARY_SYMBOL], cc)
+        declarations = header(self._signatures, f"{cpu.name} ({cpu.triple})")
+        link.write_atomically(library, content, 0o777)
+        link.write_atomically(_header_path(library), declarations.encode(), 0o666)
+
+    def _interface(self, for_c: bool) -> bytes:
+        source = emit_interface([kernel.entry for kernel in self._kernels], for_c)
+        return machine.compile_glue(source, self.target.cpu.triple)
+
+
+def _header_path(library: Path) -> Path:
+    """libf.h, for libf.so and for libf.so.1.2 alike."""
+    stem, versioned, _ = library.name.rpartition(".so.")
+    return library.with_name(f"{stem}.h") if versioned else library.with_suffix(".h")

@@ -1,0 +1,155 @@
+"""Gets guards out of the loops where the time goes. Tails and padding are treated alike.
+
+A guard is *steady* in the iterations of a loop where it has its usual outcome throughout the loops
+inside. From the outside in, each loop is
+
+- trimmed, to the iterations in which its body does anything;
+- peeled, into a steady part and edges: always if it is innermost, and otherwise only where the
+  bounds are constants, which gives edges that know their exact size;
+- versioned, if it is innermost, on the guards that it does not change: `if steady: ... else: ...`.
+
+Copies draw on a budget of code size. Whatever guards are left become branches or masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import FALSE, ZERO, Expr, Var, as_int
+from loopwright.ir.extremes import greatest
+from loopwright.ir.linear import Linear, at_least_zero, slack
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, block, branch
+from loopwright.ir.visit import map_expressions, statements, substitute
+from loopwright.passes.guards import Guards, find_guards, is_long, without, work
+from loopwright.passes.simplify import code_size, map_scoped, simplified
+from loopwright.target import Target
+
+_BUDGET = 640  # stores that one nest may grow to by peeling its outer loops
+_SHARE = (
+    8  # an outer loop is peeled for guards that control at least one part in this many of its work
+)
+_LARGEST_COPIED = 1024  # stores in an innermost loop that is still worth a steady copy
+
+
+def partition_loops(function: Function, target: Target) -> Function:
+    scope = Scope.of_shapes(function.buffers)
+    return replace(function, body=_partition(_trim(function.body, scope), scope, _BUDGET))
+
+
+def _trim(stmt: Stmt, scope: Scope) -> Stmt:
+    """Shortens every loop whose whole body is under a guard on its variable."""
+    if isinstance(stmt, For) and (bounding := _bounding_forms(stmt, scope)):
+        begin, end = _solve(bounding, stmt, scope)
+        is_fixed = as_int(begin) is not None and as_int(end) is not None
+        if (begin is not ZERO or end is not stmt.extent) and (
+            is_fixed or not stmt.kind.is_expanded
+        ):
+            stmt = _part(stmt, begin, end, scope)
+    if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+        return stmt  # its lanes must go through the loops inside it together
+    return map_scoped(stmt, scope, _trim)
+
+
+def _bounding_forms(loop: For, scope: Scope) -> list[Linear]:
+    """Forms that are at least 0 in each iteration of `loop` that does anything."""
+    inside = scope.loop(loop.var, loop.extent)
+    forms, between, stmt = [], [], loop.body
+    while True:
+        if isinstance(stmt, For):
+            between.append(stmt)
+            stmt = stmt.body
+        elif isinstance(stmt, If) and stmt.otherwise is NOTHING:
+            for part in arith.conjuncts(stmt.condition):
+                form = slack(part) if loop.var in part.variables and not part.reads else None
+                if (most := form and greatest(form, between, inside)) and most.stride(loop.var):
+                    forms.append(most)
+            stmt = stmt.then
+        else:
+            return forms
+
+
+def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
+    if not isinstance(stmt, For):
+        return map_scoped(stmt, scope, lambda child, inner: _partition(child, inner, budget))
+    loop, size = stmt, code_size(stmt)
+    is_innermost = loop.kind is LoopKind.VECTORIZED or not any(map(is_long, statements(loop.body)))
+    if loop.kind.is_expanded and is_innermost:
+        guards = find_guards(loop, scope) if size <= _LARGEST_COPIED else {}
+        test = _steady_test(guards, scope)
+        if not guards or test is FALSE:
+            return loop
+        return branch(test, without(guards, loop, scope.assume(test)), loop)
+    if loop.kind is LoopKind.SERIAL:
+        guards = find_guards(loop.body, scope.loop(loop.var, loop.extent))
+        fixed = {
+            c: g for c, g in guards.items() if g.variables == {loop.var} and g.is_affine(loop.var)
+        }
+        is_worth_it = _SHARE * sum(guard.work for guard in fixed.values()) >= work(loop.body)
+        if fixed and is_worth_it and as_int(loop.extent) and 2 * size <= budget:
+            pieces = [piece for piece in _peel(loop, fixed, scope) if piece is not NOTHING]
+            if len(pieces) > 1:
+                share = budget // len(pieces)
+                return block(_partition(_trim(piece, scope), scope, share) for piece in pieces)
+        if guards and is_innermost and size <= _LARGEST_COPIED:
+            return _specialise(loop, guards, scope)
+    return map_scoped(loop, scope, lambda body, inner: _partition(body, inner, budget))
+
+
+def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
+    """Gives an innermost loop a steady copy. The rest keeps its guards, and is not copied again."""
+    unchanged = {c: g for c, g in guards.items() if loop.var not in g.variables}
+    moving = {c: g for c, g in guards.items() if c not in unchanged and g.is_affine(loop.var)}
+    test = _steady_test(unchanged, scope)
+    if test is FALSE:
+        return loop
+    inside = scope.assume(test)
+    plain = replace(loop, body=without(unchanged, loop.body, inside.loop(loop.var, loop.extent)))
+    before, steady, after = _peel(plain, moving, inside) if moving else (NOTHING, plain, NOTHING)
+    steady = map_scoped(steady, inside, lambda body, inner: _partition(body, inner, 0))
+    return branch(test, block([before, steady, after]), loop)
+
+
+def _steady_test(guards: Guards, scope: Scope) -> Expr:
+    forms = (form for guard in guards.values() for form in guard.steady)
+    test = arith.all_of(())
+    for form in forms:
+        test &= simplify(at_least_zero(form), scope.assume(test))
+    return test
+
+
+def _peel(loop: For, guards: Guards, scope: Scope) -> tuple[Stmt, Stmt, Stmt]:
+    """The iterations of `loop` before, during and after those in which `guards` are steady."""
+    begin, end = _solve((form for guard in guards.values() for form in guard.steady), loop, scope)
+    begin = simplify(arith.minimum(begin, arith.maximum(loop.extent, 0)), scope)
+    end = simplify(arith.maximum(begin, end), scope)
+    steady = replace(loop, body=without(guards, loop.body, scope.loop(loop.var, loop.extent)))
+    return (
+        _part(loop, ZERO, begin, scope),
+        _part(steady, begin, end, scope),
+        _part(loop, end, loop.extent, scope),
+    )
+
+
+def _solve(forms: Iterable[Linear], loop: For, scope: Scope) -> tuple[Expr, Expr]:
+    """The range of iterations in which every form is at least 0. It may end before it begins."""
+    begin: Expr = ZERO
+    end = loop.extent
+    for form in forms:
+        stride, rest = form.terms[loop.var], form.without(loop.var)
+        if stride > 0:
+            begin = arith.maximum(begin, arith.ceildiv((-rest).expr(), stride))
+        else:
+            end = arith.minimum(end, rest.expr() // -stride + 1)
+    return simplify(begin, scope), simplify(end, scope)
+
+
+def _part(loop: For, begin: Expr, end: Expr, scope: Scope) -> Stmt:
+    """Iterations [begin, end) of `loop`."""
+    var = Var(INDEX, loop.var.name)
+    body = map_expressions(loop.body, lambda expr: substitute(expr, {loop.var: begin + var}))
+    return simplified(For(var, end - begin, loop.kind, body), scope)

@@ -1,0 +1,85 @@
+"""Simplifies every expression where it stands, and drops the loops and branches that vanish.
+
+Unrolling is the same walk: it visits a loop's body once for each value of its variable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from loopwright.errors import ScheduleError
+from loopwright.ir import simplify as algebra
+from loopwright.ir.expr import FALSE, TRUE, Expr, Var, as_int, index
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
+from loopwright.ir.visit import children, map_parts, substitute
+from loopwright.target import Target
+
+MAX_UNROLLED_STORES = 8192  # in one nest; LLVM takes seconds over that many
+
+
+def simplify(function: Function) -> Function:
+    return replace(function, body=simplified(function.body, Scope.of_shapes(function.buffers)))
+
+
+def unroll(function: Function, target: Target) -> Function:
+    """Writes out unrolled loops. One whose extent is not constant stays a loop."""
+    scope = Scope.of_shapes(function.buffers)
+    return replace(function, body=_walk(function.body, scope, {}, unrolling=True))
+
+
+def simplified(stmt: Stmt, scope: Scope) -> Stmt:
+    return _walk(stmt, scope, {}, unrolling=False)
+
+
+def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -> Stmt:
+    """Rebuilds `stmt` from the images of its children, each visited with the scope that it has."""
+    if isinstance(stmt, If):
+        then = visit(stmt.then, scope.assume(stmt.condition))
+        return branch(stmt.condition, then, visit(stmt.otherwise, scope.assume(~stmt.condition)))
+    inner = scope.loop(stmt.var, stmt.extent) if isinstance(stmt, For) else scope
+    return map_parts(stmt, lambda child: visit(child, inner))
+
+
+def code_size(stmt: Stmt) -> int:
+    """How many stores `stmt` will have once it is unrolled."""
+    size = 1 if isinstance(stmt, Store) else sum(map(code_size, children(stmt)))
+    if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+        return size * (as_int(stmt.extent) or 1)
+    return size
+
+
+def require_small(loop: For) -> None:
+    if (size := code_size(loop)) > MAX_UNROLLED_STORES:
+        raise ScheduleError(
+            f"unrolling {loop.var.name} and the loops in it would write out {size:,} statements, "
+            f"and the limit is {MAX_UNROLLED_STORES:,}.\n  Split it, and unroll the inner part."
+        )
+
+
+def _walk(stmt: Stmt, scope: Scope, values: Mapping[Var, Expr], unrolling: bool) -> Stmt:
+    def on_expr(expr: Expr) -> Expr:
+        return algebra.simplify(substitute(expr, values), scope)
+
+    match stmt:
+        case For(var, extent, kind, body):
+            extent = on_expr(extent)
+            count = as_int(extent)
+            if count is not None and (count <= 1 or (unrolling and kind is LoopKind.UNROLLED)):
+                copies = ({**values, var: index(n)} for n in range(count))
+                return block(_walk(body, scope, copy, unrolling) for copy in copies)
+            body = _walk(body, scope.loop(var, extent), values, unrolling)
+            return NOTHING if body is NOTHING else For(var, extent, kind, body)
+        case If(condition, then, otherwise):
+            condition = on_expr(condition)
+            if condition is TRUE or condition is FALSE:
+                return _walk(then if condition is TRUE else otherwise, scope, values, unrolling)
+            if condition.type.lanes > 1:
+                inside = outside = scope
+            else:
+                inside = scope.assume(condition)
+                outside = scope if otherwise is NOTHING else scope.assume(~condition)
+            then = _walk(then, inside, values, unrolling)
+            return branch(condition, then, _walk(otherwise, outside, values, unrolling))
+    return map_parts(stmt, lambda child: _walk(child, scope, values, unrolling), on_expr)

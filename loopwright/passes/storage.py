@@ -1,0 +1,99 @@
+"""Decides where each buffer lives: on the stack if it is small, else in a slot of the workspace.
+
+A slot is taken from a buffer's first use in its block to its last, and is then free for another,
+so a long chain of stages needs two slots, not one for each stage.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from loopwright.dtypes import FLOAT64
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr, Source, as_int, index
+from loopwright.ir.stmt import Allocation, Block, Buffer, For, Function, LoopKind, Slot, Stmt, block
+from loopwright.ir.visit import accesses, map_parts, statements
+from loopwright.target import Target
+
+_LARGEST_ON_STACK = 8 << 10
+_STACK_BUDGET = 32 << 10  # the caller's thread may have a small stack
+_ALIGNMENT = 64
+TOO_MANY_BYTES = 1 << 48  # no allocation this large succeeds, and sums of it do not overflow
+
+
+def plan_storage(function: Function, target: Target) -> Function:
+    planner = _Planner()
+    body = planner.visit(function.body, per_thread=False)
+    return replace(function, body=body, workspace=tuple(planner.slots))
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self._free: list[int] = []
+        self._on_stack: set[Buffer] = set()
+        self._stack_left = _STACK_BUDGET
+
+    def visit(self, stmt: Stmt, per_thread: bool) -> Stmt:
+        if isinstance(stmt, Block) and stmt.allocations:
+            return self._block(stmt, per_thread)
+        inside = per_thread or (isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL)
+        return map_parts(stmt, lambda child: self.visit(child, inside))
+
+    def _block(self, stmt: Block, per_thread: bool) -> Stmt:
+        uses: dict[Source, list[int]] = defaultdict(list)
+        for position, child in enumerate(stmt.body):
+            for element in (x for inner in statements(child) for x in accesses(inner)):
+                uses[element.source].append(position)
+        buffers = [allocation.buffer for allocation in stmt.allocations]
+        starting, ending = defaultdict(list), defaultdict(list)
+        for buffer in buffers:
+            if uses[buffer] and not self._fits_on_stack(buffer):
+                starting[uses[buffer][0]].append(buffer)
+                ending[uses[buffer][-1]].append(buffer)
+
+        slots: dict[Buffer, int] = {}
+        body = []
+        for position, child in enumerate(stmt.body):
+            slots.update((x, self._take(_bytes(x), per_thread)) for x in starting[position])
+            body.append(self.visit(child, per_thread))
+            self._free += (slots[buffer] for buffer in ending[position])
+        return block(body, (Allocation(x, slots.get(x)) for x in buffers if uses[x]))
+
+    def _fits_on_stack(self, buffer: Buffer) -> bool:
+        size = as_int(_bytes(buffer))
+        if buffer not in self._on_stack and size is not None and size <= _LARGEST_ON_STACK:
+            cost = 0 if buffer.is_accumulator else size
+            if cost <= self._stack_left:
+                self._stack_left -= cost
+                self._on_stack.add(buffer)
+        return buffer in self._on_stack
+
+    def _take(self, size: Expr, per_thread: bool) -> int:
+        """The free slot that is nearest in size, grown if need be, or else a new one."""
+        candidates = [n for n in self._free if self.slots[n].per_thread == per_thread]
+        if not candidates:
+            self.slots.append(Slot(size, per_thread))
+            return len(self.slots) - 1
+
+        def misfit(n: int) -> float:
+            gap = 0 if self.slots[n].bytes is size else as_int(self.slots[n].bytes - size)
+            return math.inf if gap is None else abs(gap)
+
+        best = min(candidates, key=misfit)
+        self._free.remove(best)
+        if self.slots[best].bytes is not size:
+            self.slots[best] = Slot(arith.maximum(self.slots[best].bytes, size), per_thread)
+        return best
+
+
+def _bytes(buffer: Buffer) -> Expr:
+    """The size in whole cache lines, or TOO_MANY_BYTES if it is no less than that."""
+    factors = [index(buffer.type.bytes), *(arith.maximum(n, 0) for n in buffer.extents)]
+    size = arith.ceildiv(arith.product(factors), _ALIGNMENT) * _ALIGNMENT
+    if as_int(size) is not None:
+        return arith.minimum(size, TOO_MANY_BYTES)
+    roughly = arith.product(arith.cast(factor, FLOAT64) for factor in factors)  # cannot wrap
+    return arith.select(roughly < TOO_MANY_BYTES, size, TOO_MANY_BYTES)

@@ -1,0 +1,133 @@
+"""Replaces each vectorized loop by one run of its body on vectors.
+
+The loop's variable becomes a ramp, and whatever depends on it becomes a vector. A condition that
+does is a mask, which the nodes already allow for. A buffer allocated in the loop gets a copy for
+each lane.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from loopwright.dtypes import INDEX, INT32
+from loopwright.ir import arith
+from loopwright.ir.expr import (
+    COMPARISONS,
+    ZERO,
+    Apply,
+    Broadcast,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Ramp,
+    Select,
+    Source,
+    as_int,
+    index,
+)
+from loopwright.ir.stmt import (
+    NOTHING,
+    Allocation,
+    Block,
+    Buffer,
+    For,
+    Function,
+    LoopKind,
+    Prefetch,
+    Stmt,
+    Store,
+    block,
+)
+from loopwright.ir.visit import map_parts, nodes, rebuild
+from loopwright.target import Target
+
+
+def vectorize(function: Function, target: Target) -> Function:
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+            return _Vectorizer(stmt).stmt(stmt.body)
+        return map_parts(stmt, visit)
+
+    return replace(function, body=visit(function.body))
+
+
+class _Vectorizer:
+    def __init__(self, loop: For) -> None:
+        lanes = as_int(loop.extent)
+        assert lanes, "fit_vectors leaves only constant extents"
+        self._lanes = lanes
+        self._done: dict[Expr, Expr] = {loop.var: Ramp(ZERO, 1, lanes)}
+        self._widened: dict[Source, Buffer] = {}
+
+    def stmt(self, stmt: Stmt) -> Stmt:
+        match stmt:
+            case Store(target, (offset,), value):
+                element, value = self._element(target, self.expr(offset)), self.expr(value)
+                (offset,) = element.indices
+                if offset.type.lanes != value.type.lanes:
+                    offset, value = self._vector(offset), self._vector(value)
+                return Store(element.source, (offset,), value)
+            case Prefetch():
+                return NOTHING
+            case For(kind=LoopKind.PARALLEL):
+                stmt = replace(stmt, kind=LoopKind.SERIAL)
+            case Block(body, allocations):
+                widened = [self._widen(allocation.buffer) for allocation in allocations]
+                return block(map(self.stmt, body), map(Allocation, widened))
+        return map_parts(stmt, self.stmt, self.expr)
+
+    def _widen(self, buffer: Buffer) -> Buffer:
+        wide = replace(buffer, extents=(*buffer.extents, index(self._lanes)))
+        return self._widened.setdefault(buffer, wide)
+
+    def expr(self, root: Expr) -> Expr:
+        for node in nodes(root):
+            if node not in self._done:
+                self._done[node] = self._node(node, [self._done[x] for x in node.operands])
+        return self._done[root]
+
+    def _node(self, node: Expr, operands: list[Expr]) -> Expr:
+        if isinstance(node, Load):
+            return self._element(node.source, operands[0])
+        if all(operand.type.lanes == 1 for operand in operands):
+            return rebuild(node, operands)
+        match node, operands:
+            case Apply(op), [a, b] if (linear := _on_ramps(op, a, b, self._lanes)) is not None:
+                return linear
+            case Cast(dtype), [Ramp(base, stride)] if dtype is INT32 and abs(stride) < 2**31:
+                return Ramp(arith.cast(base, dtype), stride, self._lanes)
+            case Select(), [condition, a, b]:
+                return Select(condition, self._vector(a), self._vector(b))
+        return node.with_operands([self._vector(operand) for operand in operands])
+
+    def _element(self, source: Source, offset: Expr) -> Load:
+        if source not in self._widened:
+            return Load(source, (offset,))
+        lanes = self._lanes
+        if offset.type.lanes == 1:
+            return Load(self._widened[source], (Ramp(offset * lanes, 1, lanes),))
+        scaled = Apply(Op.MUL, (offset, Broadcast(index(lanes), lanes)))
+        return Load(self._widened[source], (Apply(Op.ADD, (scaled, Ramp(ZERO, 1, lanes))),))
+
+    def _vector(self, value: Expr) -> Expr:
+        return Broadcast(value, self._lanes) if value.type.lanes == 1 else value
+
+
+def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
+    """Keeps linear indices as ramps, so that contiguous accesses can be recognised."""
+    if a.type.scalar is not INDEX or not all(
+        isinstance(x, Ramp) or x.type is INDEX for x in (a, b)
+    ):
+        return None
+    (x, s), (y, t) = ((v.base, v.stride) if isinstance(v, Ramp) else (v, 0) for v in (a, b))
+    if op in (Op.ADD, Op.SUB):
+        return Ramp(arith.binary(op, x, y), s + t if op is Op.ADD else s - t, lanes)
+    if op is Op.MUL and (factor := as_int(a) or as_int(b)):
+        return Ramp(x * y, (s + t) * factor, lanes)
+    if op in COMPARISONS and (reach := abs(s - t) * lanes + 1) < 2**31:
+        # The lanes differ by little, so with the gap clamped, half the bits decide the mask.
+        gap = arith.cast(arith.maximum(arith.minimum(y - x, reach), -reach), INT32)
+        return Apply(op, (Ramp(Const(INT32, 0), s - t, lanes), Broadcast(gap, lanes)))
+    return None

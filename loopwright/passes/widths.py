@@ -1,0 +1,84 @@
+"""Cuts vectorized loops down to the width of the target's registers.
+
+With 8 lanes, a vectorized loop of 20 becomes two unrolled vectors of 8 and one of 4. A long loop
+becomes a serial loop over vectors, and one of unknown length gets a guard.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr, Var, as_int, index
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import For, Function, LoopKind, Stmt, block, branch
+from loopwright.ir.visit import (
+    expressions,
+    map_expressions,
+    map_parts,
+    nodes,
+    statements,
+    substitute,
+)
+from loopwright.passes.simplify import require_small, simplified
+from loopwright.target import Target
+
+_MOST_UNROLLED = 8  # vectors; a register tile is never wider
+
+
+def fit_vectors(function: Function, target: Target) -> Function:
+    def visit(stmt: Stmt) -> Stmt:
+        stmt = map_parts(stmt, visit)
+        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+            return _fit(stmt, target)
+        if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+            require_small(stmt)
+        return stmt
+
+    body = simplified(visit(function.body), Scope.of_shapes(function.buffers))
+    return replace(function, body=body)
+
+
+def _fit(loop: For, target: Target) -> Stmt:
+    count = as_int(loop.extent)
+    if not _lanes_keep_step(loop):
+        return replace(loop, kind=_plain_kind(count))
+    lanes = target.vector_bytes // _widest_element(loop.body)
+    if count is not None and count <= lanes:
+        return loop
+    vector = Var(INDEX, f"{loop.var.name}.vector")
+
+    def vector_loop(start: Expr, width: int) -> Stmt:
+        lane = Var(INDEX, f"{loop.var.name}.lane")
+        body = map_expressions(loop.body, lambda e: substitute(e, {loop.var: start + lane}))
+        body = branch(start + lane < loop.extent, body) if count is None else body
+        return For(lane, index(width), LoopKind.VECTORIZED, body)
+
+    full = vector_loop(vector * lanes, lanes)
+    if count is None:
+        return For(vector, arith.ceildiv(loop.extent, lanes), LoopKind.SERIAL, full)
+    whole, rest = divmod(count, lanes)
+    last = [vector_loop(index(whole * lanes), rest)] if rest else []
+    return block([For(vector, index(whole), _plain_kind(whole), full), *last])
+
+
+def _plain_kind(count: int | None) -> LoopKind:
+    return LoopKind.UNROLLED if count and count <= _MOST_UNROLLED else LoopKind.SERIAL
+
+
+def _lanes_keep_step(loop: For) -> bool:
+    """Whether every lane runs the same inner loops, and none of those is a vector loop itself."""
+    return not any(
+        inner.kind is LoopKind.VECTORIZED
+        or inner.extent.reads
+        or loop.var in inner.extent.variables
+        for inner in statements(loop.body)
+        if isinstance(inner, For)
+    )
+
+
+def _widest_element(body: Stmt) -> int:
+    roots = [expr for stmt in statements(body) for expr in expressions(stmt)]
+    data = (node.type for node in nodes(*roots) if node.type is not INDEX)
+    return max((dtype.bytes for dtype in data), default=1)

@@ -1,0 +1,122 @@
+"""The careful way to call a kernel: says what is wrong with an argument, or else converts it."""
+
+from __future__ import annotations
+
+import numbers
+import struct
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, c_void_p
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopwright import dtypes
+from loopwright.errors import LoopwrightError
+from loopwright.runtime.signature import Param, Signature
+
+Array = NDArray[Any]
+
+_OVERLAP_EFFORT = 100_000  # the exact test can take exponential time
+
+
+class Arguments:
+    """The arguments of one call, checked, and laid out in `slots` as native code takes them.
+
+    An array that is strided, unaligned or byte-swapped is copied. `write_back` undoes that.
+    """
+
+    def __init__(self, signature: Signature, extents_address: int, values: Sequence[Any]) -> None:
+        self._signature = signature
+        params = signature.params
+        if len(values) != len(params):
+            names = ", ".join(param.name for param in params)
+            raise LoopwrightError(
+                f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}."
+            )
+        self.slots = np.zeros(len(params) + len(signature.sizes), np.int64)
+        self._given: dict[int, Array] = {}
+        for position, (param, value) in enumerate(zip(params, values, strict=True)):
+            if param.shape is None:
+                self.slots[position] = self._scalar(position, param, value)
+            else:
+                self._given[position] = self._array(position, param, value)
+        for position, size in enumerate(signature.sizes, len(params)):
+            self.slots[position] = self._given[size.param].shape[size.dimension]
+        self._require_shapes(extents_address)
+        self._require_separate_outputs()
+
+        self._passed = {
+            position: np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+            for position, array in self._given.items()
+        }
+        for position, array in self._passed.items():
+            self.slots[position] = array.ctypes.data
+
+    def write_back(self) -> None:
+        for position, array in self._passed.items():
+            given = self._given[position]
+            if (
+                self._signature.params[position].is_output
+                and array.ctypes.data != given.ctypes.data
+            ):
+                given[...] = array
+
+    def _scalar(self, position: int, param: Param, value: Any) -> int:
+        """The bits of the slot: those of a float64, or of a 64-bit integer."""
+        dtype = dtypes.parse(param.dtype)
+        if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral | np.bool_):
+            self._refuse(position, f"a number of type {dtype}", type(value).__name__)
+        low, high = (-(2**1023), 2**1023) if dtype.is_float else dtype.limits
+        number: Any = value
+        if isinstance(number, int | np.integer) and not low <= int(number) <= high:
+            self._refuse(position, f"a number that fits in {dtype}", str(number))
+        bits = struct.pack("d", number) if dtype.is_float else struct.pack("Q", int(number) % 2**64)
+        return int(struct.unpack("q", bits)[0])
+
+    def _array(self, position: int, param: Param, value: Any) -> Array:
+        try:
+            array = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
+        except (TypeError, ValueError):
+            wanted = f"a {param.dtype} array of shape {param.shape_text}"
+            self._refuse(position, wanted, type(value).__name__)
+        if array.dtype.name != param.dtype:
+            self._refuse(position, f"dtype {param.dtype}", array.dtype.name)
+        if array.ndim != len(param.shape or ()):
+            wanted = f"rank {len(param.shape or ())}, shape {param.shape_text}"
+            self._refuse(position, wanted, f"rank {array.ndim}, shape {array.shape}")
+        if param.is_output and not array.flags.writeable:
+            self._refuse(position, "a writable array, as it is an output", "a read-only one")
+        return array
+
+    def _require_shapes(self, extents_address: int) -> None:
+        extents = np.zeros(sum(array.ndim for array in self._given.values()), np.int64)
+        CFUNCTYPE(None, c_void_p, c_void_p)(extents_address)(
+            self.slots.ctypes.data, extents.ctypes.data
+        )
+        remaining = iter(extents.tolist())
+        for position, array in self._given.items():
+            shape = tuple(next(remaining) for _ in range(array.ndim))
+            param = self._signature.params[position]
+            if array.shape != shape:
+                symbols = "" if shape == param.shape else f"{param.shape_text}, which here is "
+                self._refuse(position, f"shape {symbols}{shape}", str(array.shape))
+
+    def _require_separate_outputs(self) -> None:
+        params = self._signature.params
+        for position, output in self._given.items():
+            for other, array in self._given.items() if params[position].is_output else ():
+                if other != position and _overlap(output, array):
+                    got = f"one that overlaps argument {other + 1} ({params[other].name})"
+                    self._refuse(position, "an array of its own, as it is an output", got)
+
+    def _refuse(self, position: int, wanted: str, got: str) -> NoReturn:
+        argument = f"argument {position + 1} ({self._signature.params[position].name})"
+        raise LoopwrightError(f"{self._signature.name}: {argument}: expected {wanted}, got {got}.")
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

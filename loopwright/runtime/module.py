@@ -1,0 +1,118 @@
+"""A set of compiled functions that Python can call."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from loopwright.errors import LoopwrightError
+from loopwright.runtime.arguments import Arguments
+from loopwright.runtime.device import Device
+from loopwright.runtime.entry import DECLINED, fast_entry
+from loopwright.runtime.library import Library, open_library
+from loopwright.runtime.signature import Signature, Status
+from loopwright.runtime.timing import Timing, time_batches
+
+
+class Module:
+    """`module(a, b, c)` calls the first function, and `module[name]` gives any other.
+
+    Contiguous arrays are passed with no copy, and outputs are written in place. A call releases
+    the GIL, and several threads may call at once.
+    """
+
+    def __init__(self, signatures: Sequence[Signature], library: Library | str) -> None:
+        """`library` is the native code, or else the reason why it cannot run here."""
+        self._signatures = signatures
+        self._library = library
+        self._select(0)
+
+    @property
+    def entry_name(self) -> str:
+        """The name of the function that calling the module runs."""
+        return self._signatures[self._position].name
+
+    def __call__(self, *args: Any) -> None:
+        if status := self._entry(*args):
+            if status != DECLINED:
+                self._check(status)
+            arguments = self._arguments(args)
+            self._run(arguments, 1)
+            arguments.write_back()
+
+    def __getitem__(self, name: str) -> Self:
+        names = [signature.name for signature in self._signatures]
+        if name not in names:
+            raise LoopwrightError(f"no function is named {name!r}. There is: {', '.join(names)}.")
+        selected = copy.copy(self)
+        selected._select(names.index(name))
+        return selected
+
+    def time_evaluator(
+        self,
+        func_name: str | None = None,
+        dev: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timing]:
+        """Returns a function that takes the kernel's arguments and times it, from native code.
+
+        After one call to warm up, it times `repeat` batches of `number` calls. A batch is made
+        longer until it lasts `min_repeat_ms`.
+        """
+        if number < 1 or repeat < 1:
+            raise LoopwrightError(f"number and repeat must be at least 1, got {number}, {repeat}.")
+        function = self if func_name is None else self[func_name]
+
+        def evaluate(*args: Any) -> Timing:
+            arguments = function._arguments(args)
+            least = min_repeat_ms / 1e3
+            timing = time_batches(lambda n: function._run(arguments, n), number, repeat, least)
+            arguments.write_back()
+            return timing
+
+        return evaluate
+
+    def _select(self, position: int) -> None:
+        self._position = position
+        self._entry: Callable[..., int] = lambda *_: DECLINED
+        if isinstance(self._library, Library):
+            self._entry = fast_entry(self._library, position)
+
+    def _native(self) -> Library:
+        if isinstance(self._library, str):
+            raise LoopwrightError(self._library)
+        return self._library
+
+    def _arguments(self, args: Sequence[Any]) -> Arguments:
+        _, extents = self._native().addresses(self._position)
+        return Arguments(self._signatures[self._position], extents, args)
+
+    def _run(self, arguments: Arguments, times: int) -> None:
+        call, _ = self._native().addresses(self._position)
+        self._check(self._native().repeat(call, arguments.slots.ctypes.data, times))
+
+    def _check(self, status: int) -> None:
+        if status == Status.OK:
+            return
+        checks = "\n    ".join(self._signatures[self._position].checks)
+        reasons: dict[int, str] = {
+            Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
+            Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",
+            Status.BAD_SIZE: "a size is negative.",
+        }
+        raise LoopwrightError(f"{self.entry_name}: {reasons[status]}")
+
+    def __repr__(self) -> str:
+        functions = (f"{x.name}({', '.join(p.name for p in x.params)})" for x in self._signatures)
+        return f"<{type(self).__name__} {'; '.join(functions)}>"
+
+
+def load_module(path: str | os.PathLike[str]) -> Module:
+    """Loads a library that `export_library` wrote. It runs native code, so trust the file."""
+    library = open_library(Path(path))
+    return Module(library.signatures, library)

@@ -1,0 +1,76 @@
+"""What a kernel takes and returns, and the manifest in which a library records that."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from loopwright.errors import LoopwrightError
+
+FORMAT_VERSION = 1
+"""Covers the manifest, the library's table and the table that `entry` hands to native code."""
+
+MANIFEST_MARK = b'{"format": "loopwright library"'
+
+
+class Status(IntEnum):
+    """What a kernel returns. The values are part of the C ABI."""
+
+    OK = 0
+    OUT_OF_MEMORY = 1
+    INDEX_OUT_OF_RANGE = 2
+    BAD_SIZE = 3
+
+
+class Param(NamedTuple):
+    """An array or, with no shape, a scalar. A symbolic extent is given as its text."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    is_output: bool
+
+    @property
+    def shape_text(self) -> str:
+        extents = self.shape or ()
+        return f"({', '.join(map(str, extents))}{',' * (len(extents) == 1)})"
+
+
+class Size(NamedTuple):
+    """A symbolic size, which a call takes from one dimension of one argument."""
+
+    name: str
+    param: int
+    dimension: int
+
+
+class Signature(NamedTuple):
+    name: str
+    params: tuple[Param, ...]
+    sizes: tuple[Size, ...]
+    checks: tuple[str, ...]  # what is checked at run time, for the message when that fails
+
+
+def manifest(signatures: Sequence[Signature]) -> str:
+    document = {"format": "loopwright library", "version": FORMAT_VERSION, "functions": signatures}
+    return json.dumps(document)
+
+
+def read_manifest(text: bytes) -> list[Signature]:
+    document = json.loads(text)
+    if document["version"] != FORMAT_VERSION:
+        raise LoopwrightError(
+            f"the library has format version {document['version']}, and this release of Loopwright "
+            f"reads version {FORMAT_VERSION}. Upgrade Loopwright."
+        )
+    return [
+        Signature(
+            name,
+            tuple(Param(n, t, s if s is None else tuple(s), out) for n, t, s, out in params),
+            tuple(Size(*size) for size in sizes),
+            tuple(checks),
+        )
+        for name, params, sizes, checks in document["functions"]
+    ]

@@ -1,0 +1,55 @@
+"""Times repeated calls."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call. `results` has the mean of each batch of calls."""
+
+    results: tuple[float, ...]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+    @property
+    def min(self) -> float:
+        return min(self.results)
+
+    @property
+    def max(self) -> float:
+        return max(self.results)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.results)
+
+    def __str__(self) -> str:
+        figures = (f"{x} {getattr(self, x) * 1e3:.4g}" for x in ("mean", "median", "min", "std"))
+        return f"{', '.join(figures)} (ms per call)"
+
+
+def time_batches(run: Callable[[int], None], number: int, repeat: int, least: float) -> Timing:
+    """Times `repeat` batches of `run(number)`, with more calls if one is under `least` s."""
+    run(1)  # starts the threads, and touches the memory
+    results: list[float] = []
+    while len(results) < repeat:
+        start = time.perf_counter()
+        run(number)
+        elapsed = max(time.perf_counter() - start, 1e-9)
+        if elapsed >= least:
+            results.append(elapsed / number)
+        else:
+            number = math.ceil(number * 1.2 * least / elapsed)
+    return Timing(tuple(results))
