@@ -1,0 +1,7 @@
+"""Finds fast schedules: `tune` measures them, and `lw.compile` picks one without measuring."""
+
+from loopwright.autotune.picking import compile
+from loopwright.autotune.result import TuningResult
+from loopwright.autotune.tuner import tune
+
+__all__ = ["TuningResult", "compile", "tune"]
