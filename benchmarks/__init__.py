@@ -1,0 +1,1 @@
+"""Loopwright beside the libraries that it competes with. `make bench` runs it."""
