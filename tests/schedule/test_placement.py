@@ -1,0 +1,113 @@
+"""The primitives that move stages, and those that add them."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import te
+from tests.support import assert_multiplies, chain, integers, matmul, run
+
+
+def test_tails_under_compute_at():
+    A, B, C = chain(48)
+    s = te.create_schedule(C.op)
+    s[B].split(B.op.axis[0], 10)
+    s[B].compute_at(s[C], s[C].split(C.op.axis[0], 32)[0])
+    np.testing.assert_array_equal(run(s, [A, C], np.arange(48)), (np.arange(48) + 1) * 2)
+
+
+def test_a_region_under_a_fused_loop_is_tight():
+    A, B, C = chain(12, 6)
+    s = te.create_schedule(C.op)
+    s[B].compute_at(s[C], s[C].split(s[C].fuse(*C.op.axis), 12)[0])
+    assert "B = allocate(float32[2, 6])" in str(lw.lower(s, [A, C]))
+    a = integers(12, 6)
+    np.testing.assert_array_equal(run(s, [A, C], a), (a + 1) * 2)
+
+
+def test_the_consumers_loops_may_change_after_a_producer_is_attached():
+    A, B, C = chain(10, 9)
+    s = te.create_schedule(C.op)
+    i, j = C.op.axis
+    s[B].compute_at(s[C], i)
+    outer, inner = s[C].split(i, 4)
+    s[C].reorder(j, inner, outer)
+    a = integers(10, 9)
+    np.testing.assert_array_equal(run(s, [A, C], a), (a + 1) * 2)
+
+
+@pytest.mark.parametrize("place", ["root", "inline", "tile", "row"])
+def test_a_padded_stencil_wherever_its_stages_go(place):
+    A = te.placeholder((19, 37), name="A")
+    Padded = te.compute(
+        (21, 39),
+        lambda i, j: te.if_then_else(te.all(i >= 1, i < 20, j >= 1, j < 38), A[i - 1, j - 1], 0),
+    )
+    Rows = te.compute((21, 37), lambda i, j: Padded[i, j] + Padded[i, j + 1] + Padded[i, j + 2])
+    Blur = te.compute((19, 37), lambda i, j: Rows[i, j] + Rows[i + 1, j] + Rows[i + 2, j])
+    s = te.create_schedule(Blur.op)
+    io, jo, ii, ji = s[Blur].tile(*Blur.op.axis, 4, 16)
+    s[Blur].parallel(io)
+    s[Blur].vectorize(ji)
+    for tensor in (Padded, Rows):
+        s[tensor].vectorize(tensor.op.axis[1])
+        if place == "inline":
+            s[tensor].compute_inline()
+        elif place != "root":
+            s[tensor].compute_at(s[Blur], jo if place == "tile" else ii)
+    a = integers(19, 37)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(a, 1), (3, 3))
+    np.testing.assert_array_equal(run(s, [A, Blur], a), windows.sum((2, 3)))
+
+
+def test_the_classic_cached_matmul():
+    A, B, C = matmul(37, 22, 45)
+    s = te.create_schedule(C.op)
+    CC = s.cache_write(C, "global")
+    AA = s.cache_read(s.cache_read(A, "shared", [CC]), "local", [CC])
+    io, jo, _, ji = s[C].tile(*C.op.axis, 8, 16)
+    s[CC].compute_at(s[C], jo)
+    ko, ki = s[CC].split(C.op.reduce_axis[0], 4)
+    s[CC].reorder(ko, s[CC].op.axis[0], ki, s[CC].op.axis[1])
+    s[CC].vectorize(s[CC].op.axis[1])
+    s[AA].compute_at(s[CC], ko)
+    s[C].vectorize(ji)
+    s[C].parallel(io)
+    assert_multiplies(lw.build(s, [A, B, C]), A, B, C)
+
+
+def test_earlier_splits_become_the_layout_of_a_write_cache():
+    A, B, C = matmul(10, 5, 7)
+    s = te.create_schedule(C.op)
+    s[C].tile(*C.op.axis, 4, 3)
+    assert s.cache_write(C, "local").shape == (3, 3, 4, 3)
+    assert_multiplies(lw.build(s, [A, B, C]), A, B, C)
+
+
+def test_a_packed_constant_is_packed_at_build_time():
+    a, w = integers(5, 9), integers(9, 21)
+    A, W, k = te.placeholder((5, 9)), te.constant(w, name="W"), te.reduce_axis((0, 9))
+    C = te.compute((5, 21), lambda i, j: te.sum(A[i, k] * W[k, j], axis=k))
+    s = te.create_schedule(C.op)
+    jo, ji = s[C].split(C.op.axis[1], 8)
+    s.pack(W, C, [jo, k, ji])
+    assert "W.packed: const(float32[3, 9, 8])" in str(lw.lower(s, [A, C]))
+    np.testing.assert_array_equal(run(s, [A, C], a), a @ w)
+
+
+def test_pack_gives_im2col():
+    X, W, r = te.placeholder((23,)), te.placeholder((3,)), te.reduce_axis((0, 3))
+    Y = te.compute((11,), lambda i: te.sum(X[2 * i + r] * W[r], axis=r))
+    s = te.create_schedule(Y.op)
+    assert s.pack(X, Y, [r, Y.op.axis[0]]).shape == (3, 11)
+    x, w = integers(23), integers(3)
+    np.testing.assert_array_equal(run(s, [X, W, Y], x, w), np.correlate(x, w)[::2])
+
+
+def test_a_prefetch_past_the_end_is_harmless():
+    A, B, C = matmul(9, 33, 17)
+    s = te.create_schedule(C.op)
+    s[C].prefetch(A, C.op.axis[0], 1000)
+    kernel = lw.build(s, [A, B, C])
+    assert "llvm.prefetch" in kernel.get_source()
+    assert_multiplies(kernel, A, B, C)
