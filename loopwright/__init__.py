@@ -3,16 +3,18 @@
 Names load on first use, so a program that only calls an exported library imports no compiler.
 """
 
+import sys
+from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from loopwright.errors import LoopwrightError, ScheduleError
 
 if TYPE_CHECKING:
-    from loopwright import autotune, runtime, target, te
+    from loopwright import autotune, ir, nd, passes, runtime, target, te
     from loopwright.autotune import compile
-    from loopwright.driver import build, lower
-    from loopwright.runtime import cpu
+    from loopwright.driver import build, check, explain, lower
+    from loopwright.runtime import cpu, cuda, device
 
 __version__ = "0.1.0"
 
@@ -21,20 +23,31 @@ __all__ = [
     "ScheduleError",
     "autotune",
     "build",
+    "check",
     "compile",
     "cpu",
+    "cuda",
+    "device",
+    "explain",
+    "ir",
     "lower",
+    "nd",
+    "passes",
     "runtime",
     "target",
     "te",
 ]
 
-_HOMES = {"build": "driver", "compile": "autotune", "cpu": "runtime", "lower": "driver"}
+_HOMES = {
+    "compile": "autotune",
+    **dict.fromkeys(("build", "check", "explain", "lower"), "driver"),
+    **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
-        raise AttributeError(f"module 'loopwright' has no attribute {name!r}")
+        return _classic_names(__name__)(name)
     module = import_module(f"loopwright.{_HOMES.get(name, name)}")
     globals()[name] = value = getattr(module, name) if name in _HOMES else module
     return value
@@ -42,3 +55,20 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _classic_names(module: str) -> Callable[[str], Any]:
+    """A module's `__getattr__`, for the names that only `loopwright.classic` knows."""
+    return lambda name: import_module("loopwright.classic").look_up(module, name)
+
+
+class _ClassicModules:
+    """Lets `import loopwright.testing` and the like find their modules in `loopwright.classic`."""
+
+    @staticmethod
+    def find_spec(name: str, *_: object) -> Any:
+        is_ours = name.startswith("loopwright.")
+        return import_module("loopwright.classic").find_spec(name) if is_ours else None
+
+
+sys.meta_path.append(_ClassicModules)

@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 
 __all__ = ["DType", "parse", "promote"]
 
-Kind = Literal["bool", "int", "uint", "float", "index"]
+Kind = Literal["bool", "int", "uint", "float", "bfloat", "index"]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -39,7 +39,11 @@ class DType:
 
     @property
     def is_float(self) -> bool:
-        return self.kind == "float"
+        return self.kind in ("float", "bfloat")
+
+    @property
+    def is_half(self) -> bool:
+        return self.is_float and self.bits == 16
 
     @property
     def is_signed(self) -> bool:
@@ -64,11 +68,11 @@ class DType:
     @property
     def largest(self) -> float:
         """The greatest finite value of a float."""
-        return float(np.finfo(self.numpy).max)
+        return float.fromhex("0x1.fep127" if self.kind == "bfloat" else _LARGEST[self.bits])
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype("int64" if self.kind == "index" else self.name)
+        return _numpy_type("int64" if self.kind == "index" else self.name)
 
     def vector(self, lanes: int) -> DType:
         return _intern(self.kind, self.bits, lanes)
@@ -78,23 +82,40 @@ class DType:
 
 
 _intern = cache(DType)
+_LARGEST = {16: "0x1.ffcp15", 32: "0x1.fffffep127", 64: "0x1.fffffffffffffp1023"}
+
+
+@cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return found
+    return np.dtype(name)
+
 
 BOOL = _intern("bool", 1, 1)
 INDEX = _intern("index", 64, 1)
 INT32 = _intern("int", 32, 1)
 INT64 = _intern("int", 64, 1)
+UINT16 = _intern("uint", 16, 1)
+FLOAT16 = _intern("float", 16, 1)
+BFLOAT16 = _intern("bfloat", 16, 1)
 FLOAT32 = _intern("float", 32, 1)
 FLOAT64 = _intern("float", 64, 1)
 
 _INTEGERS = [_intern(kind, bits, 1) for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
-_DATA_TYPES = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT32, FLOAT64)}
+_FLOATS = [FLOAT16, BFLOAT16, FLOAT32, FLOAT64]
+_DATA_TYPES = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, *_FLOATS)}
+_SHORT_NAMES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": "bool"}
 
 
 def parse(dtype: object) -> DType:
     """Returns the type that a name such as "float32", or a NumPy dtype, stands for."""
     if isinstance(dtype, DType):
         return dtype
-    name = dtype
+    name = _SHORT_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if isinstance(dtype, np.dtype | type):
         name = np.dtype(dtype).name
     if not isinstance(name, str) or name not in _DATA_TYPES:
@@ -106,4 +127,6 @@ def promote(a: DType, b: DType) -> DType:
     """A float beats an integer, then the wider type wins, then the unsigned one."""
     if a is b:
         return a
+    if a.is_half and b.is_half:  # neither holds the other
+        return FLOAT32
     return max(a.stored, b.stored, key=lambda t: (t.is_float, t.bits, t.kind == "uint"))

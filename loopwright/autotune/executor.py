@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from loopwright.autotune.case import write_case
 from loopwright.autotune.machine import Machine
+from loopwright.driver.case import Case
 from loopwright.ir.program import Program
 from loopwright.schedule.trace import Step
 
@@ -117,7 +117,7 @@ class LocalExecutor:
             (folder / PROGRAM_FILE).write_text(self._program.to_json())
             for worker in self._workers:
                 worker.start()
-            write_case(self._program, folder / CASE_FILE, self._seed)
+            Case.of(self._program, None, self._seed).save(folder / CASE_FILE)
         except BaseException:
             self.__exit__()
             raise

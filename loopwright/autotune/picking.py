@@ -20,7 +20,7 @@ from loopwright.target import Target
 
 def compile(
     args: Sequence[Argument],
-    target: Target | str | None = "llvm",
+    target: Target | str | None = None,
     name: str = DEFAULT_NAME,
     log: LogPath = None,
 ) -> CompiledModule:
@@ -33,7 +33,7 @@ def compile(
     recorded = replayed(space, ranked(Log(log).read(), task_of(space)))
     _, schedule = next(recorded, (None, None))
     schedule = schedule or space.schedule(analytic_picks(space, random.Random(0))[0])
-    return build(schedule, args, target, name)
+    return build(schedule, args, target, name=name)
 
 
 def task_of(space: Space) -> Task:

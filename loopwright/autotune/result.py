@@ -25,7 +25,7 @@ class TuningResult:
     failures: tuple[str, ...]  # why each of those failed
 
     def build(self, name: str = DEFAULT_NAME) -> CompiledModule:
-        return build(self.schedule, self.args, self.target, name)
+        return build(self.schedule, self.args, self.target, name=name)
 
     def script(self) -> str:
         """The schedule as the source of a Python function, to read, paste and edit."""

@@ -12,7 +12,7 @@ from loopwright.autotune.rules.access import data_operations, volume
 from loopwright.autotune.rules.contraction import Contraction, Plan
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Program
-from loopwright.ir.tensor import Compute
+from loopwright.ir.tensor import Compute, outside_cells
 from loopwright.schedule import Schedule, create_schedule
 
 FEATURES_VERSION = 1  # records that were made with other features or knobs teach the model nothing
@@ -34,7 +34,8 @@ class Space:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
         self.program, self.machine = program, machine
         self._computes = [op for op in program.operations if isinstance(op, Compute)]
-        matches = (Contraction.match(op, machine) for op in self._computes)
+        free = (op for op in outside_cells(program.operations) if isinstance(op, Compute))
+        matches = (Contraction.match(op, machine) for op in free)
         self._tuned = [match for match in matches if match is not None]
         self.knobs: list[Mapping[str, tuple[Any, ...]]] = [rule.knobs() for rule in self._tuned]
 
@@ -69,7 +70,7 @@ class Space:
         for rule, plan in zip(self._tuned, candidate.plans, strict=True):
             done.update(contraction_schedule.apply(rule, plan, s))
         claimed = {s[rule.op] for rule in self._tuned}
-        plain.inline_single_uses(s, done | {s[x] for x in self.program.outputs}, claimed)
+        plain.inline_single_uses(s, done | s.updates | set(s.output_stages), claimed)
         for stage in s.stages:
             is_open = stage not in done and stage not in claimed and not stage.is_inlined
             if is_open and isinstance(stage.op, Compute):

@@ -37,7 +37,7 @@ _MOST_BORROWED = 1000  # records of other workloads that the model learns from
 
 def tune(
     args: Sequence[Argument],
-    target: Target | str | None = "llvm",
+    target: Target | str | None = None,
     seconds: float | None = 30,
     trials: int | None = None,
     log: LogPath = None,

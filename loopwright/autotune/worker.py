@@ -17,9 +17,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from loopwright.autotune.case import Case
 from loopwright.autotune.executor import CASE_FILE, PROGRAM_FILE
 from loopwright.driver import CompiledModule, build
+from loopwright.driver.case import Case
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Program
 from loopwright.schedule import create_schedule
@@ -38,7 +38,7 @@ class _Worker:
 
     @cached_property
     def _case(self) -> Case:
-        return Case(self._program, self._folder / CASE_FILE)
+        return Case.load(self._program, self._folder / CASE_FILE)
 
     def build(self, slot: int, trace: list[Step]) -> None:
         self._modules.pop(slot, None)
@@ -49,7 +49,7 @@ class _Worker:
         """Runs a candidate once on poisoned outputs, and returns how long that took."""
         self._case.poison()
         start = time.perf_counter()
-        self._modules[slot](*self._case.arrays)
+        self._modules[slot](*self._case.arguments)
         elapsed = time.perf_counter() - start
         if problem := self._case.mismatch():
             raise LoopwrightError(f"wrong answer: {problem}")
@@ -57,7 +57,7 @@ class _Worker:
 
     def time(self, slot: int, cutoff: float) -> float:
         """Seconds per call. Noise only ever adds time, so this is the lower quartile of batches."""
-        module, arrays = self._modules[slot], self._case.arrays
+        module, arrays = self._modules[slot], self._case.arguments
         times = [module.time_evaluator(number=1)(*arrays).min]
         if times[0] > cutoff:
             return times[0]

@@ -21,7 +21,9 @@ _KEYWORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 _RESERVED = re.compile(r"_[_A-Z].*|.*_t|.*_(MIN|MAX|WIDTH)|(?i:loopwright_).*")
+_HALVES = ("float16", "bfloat16")  # C99 has no such types, so they are passed as their bits
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
+_C_TYPES |= dict.fromkeys(_HALVES, "uint16_t")
 
 
 def require_c_name(name: str) -> None:
@@ -72,10 +74,11 @@ def _declaration(signature: Signature) -> str:
 
 
 def _role(param: Param) -> str:
+    bits = f", as the bits of {param.dtype}" * (param.dtype in _HALVES)
     if param.shape is None:
-        return "a scalar"
+        return f"a scalar{bits}"
     shape = re.sub(r"\*/|/\*|[^ -~]|\?", "_", param.shape_text)  # it holds the user's names
-    return f"{'output' if param.is_output else 'input'} of shape {shape}"
+    return f"{'output' if param.is_output else 'input'} of shape {shape}{bits}"
 
 
 def _c_param(name: str, param: Param) -> str:

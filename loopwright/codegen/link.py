@@ -1,4 +1,4 @@
-"""Links objects and constant data into a shared library, with the system's C compiler."""
+"""Links objects and constant data into a library or one object, with the system's C compiler."""
 
 from __future__ import annotations
 
@@ -8,43 +8,78 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from loopwright.errors import LoopwrightError
 
 
-def link(
-    objects: Sequence[bytes],
-    data: Mapping[str, NDArray[Any]],
-    exports: Sequence[str],
-    cc: str | None,
-) -> bytes:
-    """The bytes of a library in which only `exports` are visible."""
+class Parts(NamedTuple):
+    """What goes into an export. Only `exports` are visible from outside it."""
+
+    objects: Sequence[bytes]
+    data: Mapping[str, NDArray[Any]]
+    exports: Sequence[str]
+    libraries: Sequence[str]  # the paths of shared libraries that it calls
+
+
+def shared_library(parts: Parts, cc: str | None) -> bytes:
+    with _workshop(parts) as (folder, inputs):
+        (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
+        for library in parts.libraries:
+            inputs += [library, "-Xlinker", f"-rpath={Path(library).parent}"]
+        link_shared(folder / "output", [*inputs, "-Wl,--version-script=exports"], cc, folder)
+        return (folder / "output").read_bytes()
+
+
+def object_file(parts: Parts, cc: str | None) -> bytes:
+    """One object, which can be linked beside others since its runtime is local to it."""
     compiler = _compiler(cc)
+    with _workshop(parts) as (folder, inputs):
+        _run([*compiler, "-r", "-nostdlib", "-o", "output", *inputs], folder)
+        objcopy = _run([*compiler, "-print-prog-name=objcopy"], folder).strip()
+        _run([objcopy, *(f"--keep-global-symbol={x}" for x in parts.exports), "output"], folder)
+        return (folder / "output").read_bytes()
+
+
+def link_shared(output: Path, inputs: Sequence[str], cc: str | None, folder: Path) -> None:
+    flags = ["-Wl,--no-undefined,--as-needed", "-lm", "-pthread"]
+    _run([*_compiler(cc), "-shared", "-o", str(output), *inputs, *flags], folder)
+    if not output.exists():
+        raise LoopwrightError(f"{_compiler(cc)[0]} could not link the library: it wrote nothing.")
+
+
+@contextmanager
+def _workshop(parts: Parts) -> Iterator[tuple[Path, list[str]]]:
+    """A temporary folder with the objects and the data in it, and the names of those files."""
     with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
         folder = Path(temporary)
-        inputs = [f"part{n}.o" for n in range(len(objects))]
-        for name, image in zip(inputs, objects, strict=True):
+        inputs = [f"part{n}.o" for n in range(len(parts.objects))]
+        for name, image in zip(inputs, parts.objects, strict=True):
             (folder / name).write_bytes(image)
         assembly = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
-        for symbol, array in data.items():
+        for symbol, array in parts.data.items():
             array.tofile(folder / symbol)
             assembly += [f".globl {symbol}", ".balign 64", f"{symbol}:"]
             assembly += [f'.incbin "{symbol}"' if array.size else ".byte 0"]
         (folder / "data.s").write_text("\n".join(assembly) + "\n")
-        (folder / "exports").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};\n")
-        command = [*compiler, "-shared", "-o", "library", *inputs, "data.s"]
-        command += ["-Wl,--version-script=exports,--no-undefined,--as-needed", "-lm", "-pthread"]
+        yield folder, [*inputs, "data.s"]
+
+
+def _run(command: Sequence[str], folder: Path) -> str:
+    try:
         result = subprocess.run(
             command, cwd=folder, capture_output=True, text=True, errors="replace", check=False
         )
-        if result.returncode or not (folder / "library").exists():
-            raise LoopwrightError(f"{compiler[0]} could not link the library:\n{result.stderr}")
-        return (folder / "library").read_bytes()
+    except OSError as error:
+        raise LoopwrightError(f"cannot run {command[0]}: {error.strerror}.") from error
+    if result.returncode:
+        raise LoopwrightError(f"{command[0]} could not link the library:\n{result.stderr}")
+    return result.stdout
 
 
 def require_not_in_libc(name: str) -> None:

@@ -1,6 +1,8 @@
 """Takes a schedule all the way to a module that can be called and exported."""
 
 from loopwright.driver.building import build, lower
+from loopwright.driver.checking import Checked, check
 from loopwright.driver.compiled import CompiledModule
+from loopwright.driver.explaining import Explanation, explain
 
-__all__ = ["CompiledModule", "build", "lower"]
+__all__ = ["Checked", "CompiledModule", "Explanation", "build", "check", "explain", "lower"]

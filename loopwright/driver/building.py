@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from loopwright.codegen.llvm.interface import Entry
@@ -14,14 +13,16 @@ from loopwright.codegen.llvm.kernel import emit_kernel
 from loopwright.driver.compiled import CompiledModule, Kernel
 from loopwright.driver.signatures import signature_of
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import as_int
-from loopwright.ir.pipeline import run_passes
+from loopwright.ir.expr import size_variable
+from loopwright.ir.pipeline import Step, run_passes
 from loopwright.ir.program import Argument
 from loopwright.ir.stmt import Function
-from loopwright.ir.tensor import Constant, Tensor
+from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
-from loopwright.passes import CPU_PASSES
+from loopwright.passes import CPU_PASSES, Pass
+from loopwright.passes.readiness import require_ready
 from loopwright.passes.simplify import simplify
+from loopwright.runtime.ndarray import aligned_zeros
 from loopwright.schedule import Lowered, Schedule
 from loopwright.schedule.lower import lower as lower_schedule
 from loopwright.target import Target
@@ -31,15 +32,23 @@ DEFAULT_NAME = "default_function"
 
 @dataclass(frozen=True)
 class _Backend:
-    passes: Sequence[Callable[[Function, Target], Function]]
+    passes: Sequence[Pass]
     emit: Callable[[Function, str], str]
 
 
 _LLVM = _Backend(CPU_PASSES, emit_kernel)
 
 
-def lower(schedule: Schedule, args: Sequence[Argument], name: str = DEFAULT_NAME) -> Lowered:
-    """The loops that `schedule` describes, as a function of `args`. The result prints as text."""
+def lower(
+    schedule: Schedule,
+    args: Sequence[Argument],
+    name: str = DEFAULT_NAME,
+    simple_mode: bool = False,
+) -> Lowered:
+    """The loops that `schedule` describes, as a function of `args`. The result prints as text.
+
+    `simple_mode` changes nothing: the loops are always as simple as they can be.
+    """
     if not isinstance(schedule, Schedule):
         raise LoopwrightError(f"expected a schedule from te.create_schedule, got {schedule!r}.")
     if not isinstance(name, str) or not name:
@@ -53,47 +62,92 @@ def _simplified(lowered: Lowered) -> Lowered:
 
 
 def build(
-    inputs: Schedule | Lowered | Sequence[Lowered],
+    inputs: Schedule | Lowered | Function | Sequence[Lowered | Function],
     args: Sequence[Argument] | None = None,
-    target: Target | str | None = "llvm",
+    target: Target | str | None = None,
+    target_host: Target | str | None = None,
     name: str = DEFAULT_NAME,
+    passes: Sequence[Pass] | None = None,
 ) -> CompiledModule:
-    """Compiles a schedule and its `args`, or one or more results of `lower`, to native code."""
-    machine = Target(target)
-    if isinstance(inputs, Lowered):
-        functions = [inputs]
-    elif (
-        isinstance(inputs, list | tuple) and inputs and all(isinstance(x, Lowered) for x in inputs)
-    ):
-        functions = list(inputs)
-    else:
-        functions = [lower(inputs, args, name)]  # type: ignore[arg-type]
-    names = [function.kernel.name for function in functions]
-    if len(set(names)) < len(names):
-        raise LoopwrightError(f"the functions of a module need different names, got {names}.")
-    kernels = [_compile(x, f"loopwright_kernel{n}", machine) for n, x in enumerate(functions)]
+    """Compiles a schedule and its `args`, or results of `lower` or `ir.parse`, to native code.
+
+    The default target is this CPU. `passes` replaces the target's pipeline.
+    """
+    machine, functions = Target(target, target_host), lowered_functions(inputs, args, name)
+    kernels = [
+        compile_kernel(x, f"loopwright_kernel{n}", machine, passes) for n, x in enumerate(functions)
+    ]
     return CompiledModule(kernels, machine)
 
 
-def _compile(lowered: Lowered, symbol: str, target: Target) -> Kernel:
-    name = lowered.kernel.name
+def lowered_functions(inputs: Any, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
+    listed = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
+    if not all(isinstance(x, Lowered | Function) for x in listed):
+        return [lower(inputs, args, name)]  # type: ignore[arg-type]
+    if not isinstance(args, list | tuple | None):
+        raise LoopwrightError(f"expected no arguments, got {args!r}. Name the target with target=.")
+    functions = [x if isinstance(x, Lowered) else _from_function(x) for x in listed]
+    names = [function.kernel.name for function in functions]
+    if len(set(names)) < len(names):
+        raise LoopwrightError(f"the functions of a module need different names, got {names}.")
+    return functions
+
+
+def _from_function(function: Function) -> Lowered:
+    verify(function)
+    if function.constants:
+        raise LoopwrightError(f"the text of {function.name} has no values for its constants.")
+    bound = {size_variable(extent) for buffer in function.buffers for extent in buffer.extents}
+    for size in function.sizes:
+        if size not in bound:
+            raise LoopwrightError(f"no extent of an argument of {function.name} is {size.name}.")
+    return Lowered(function, (), ("the indices in checked(), and the assertions",))
+
+
+def compile_kernel(
+    lowered: Lowered, symbol: str, target: Target, passes: Sequence[Pass] | None
+) -> Kernel:
+    function = lowered.kernel
+    for step in pipeline(lowered, target, passes):
+        function = step.result
+    return emit(lowered, function, symbol)
+
+
+def pipeline(
+    lowered: Lowered, target: Target, passes: Sequence[Pass] | None
+) -> Iterator[Step[Function]]:
+    """Runs the passes, and gives the function after each."""
+    function = lowered.kernel
     if lowered.unwritten:
         raise LoopwrightError(
-            f"{name} would leave its argument {lowered.unwritten[0]} unwritten, since the schedule "
-            "inlines it or attaches it to a loop.\n"
+            f"{function.name} would leave its argument {lowered.unwritten[0]} unwritten, since the "
+            "schedule inlines it or attaches it to a loop.\n"
             "  Take it out of the argument list, or call compute_root on its stage."
         )
-    if not lowered.kernel.outputs:
-        raise LoopwrightError(f"{name} would write nothing: add its output to the argument list.")
-    function = run_passes(lowered.kernel, _LLVM.passes, target, verify)
-    data = {f"{symbol}_data{n}": array for n, array in enumerate(_constant_values(lowered))}
+    if not function.outputs:
+        raise LoopwrightError(
+            f"{function.name} would write nothing: add its output to the argument list."
+        )
+    if passes is not None and not (isinstance(passes, list | tuple) and all(map(callable, passes))):
+        raise LoopwrightError(f"passes must be a list of functions, got {passes!r}.")
+    for step in run_passes(function, _LLVM.passes if passes is None else passes, target, verify):
+        function = step.result
+        yield step
+    if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
+        raise LoopwrightError("a pass may not change the parameters of a function.")
+    require_ready(function, target)
+
+
+def emit(lowered: Lowered, function: Function, symbol: str) -> Kernel:
+    """`function` is what the passes made of `lowered`."""
+    data = {f"{symbol}_data{n}": array for n, array in enumerate(constant_values(lowered))}
     entry = Entry(function, signature_of(lowered), symbol, tuple(data))
     return Kernel(entry, _LLVM.emit(function, symbol), data)
 
 
-def _constant_values(lowered: Lowered) -> list[NDArray[Any]]:
+def constant_values(lowered: Lowered) -> list[NDArray[Any]]:
     """Runs the stages that depend only on constants. That happens here, whatever the target."""
-    arrays = {tensor: _aligned_array(tensor) for tensor in lowered.constants}
+    arrays = {tensor: aligned_zeros(tensor.shape, tensor.type) for tensor in lowered.constants}
     computed = []
     for tensor, array in arrays.items():
         if isinstance(tensor.op, Constant):
@@ -101,17 +155,5 @@ def _constant_values(lowered: Lowered) -> list[NDArray[Any]]:
         else:
             computed.append(array)
     if lowered.prepare is not None:
-        build(lowered.prepare)(*computed)
+        build(lowered.prepare, target="llvm")(*computed)
     return list(arrays.values())
-
-
-def _aligned_array(tensor: Tensor) -> NDArray[Any]:
-    """Starts on a cache line, so that no vector load of a packed panel straddles two."""
-    shape = [as_int(extent) or 0 for extent in tensor.extents]
-    size = int(np.prod(shape, dtype=np.int64)) * tensor.type.bytes
-    try:
-        memory = np.zeros(size + 64, np.uint8)
-    except MemoryError:
-        raise LoopwrightError(f"out of memory for the constant {tensor!r}.") from None
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(tensor.type.numpy).reshape(shape)

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from loopwright.codegen import link
 from loopwright.codegen.header import header, require_c_name
 from loopwright.codegen.llvm import jit, machine
+from loopwright.codegen.llvm.externs import calls_in
 from loopwright.codegen.llvm.interface import Entry, emit_interface
 from loopwright.errors import LoopwrightError
 from loopwright.runtime import Module
-from loopwright.runtime.library import LIBRARY_SYMBOL
+from loopwright.runtime.externs import address_of
+from loopwright.runtime.library import LIBRARY_SYMBOL, exported_symbol
 from loopwright.target import Target
 
 _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
@@ -36,9 +38,11 @@ class CompiledModule(Module):
         self._objects = [machine.compile_kernel(kernel.source, target) for kernel in kernels]
         self._data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
         signatures = [kernel.entry.signature for kernel in kernels]
+        self._calls = calls_in(kernel.entry.function for kernel in kernels)
         if target.runs_here:
-            library = jit.load([*self._objects, self._interface(for_c=False)], self._data)
-            super().__init__(signatures, library)
+            functions = {x.function: address_of(x.function, x.library) for x in self._calls}
+            objects = [*self._objects, self._interface(LIBRARY_SYMBOL, for_c=False)]
+            super().__init__(signatures, jit.load(objects, self._data, functions))
         else:
             reason = f'this CPU cannot run code for "{target}". Export it, or build for "llvm".'
             super().__init__(signatures, reason)
@@ -59,20 +63,40 @@ class CompiledModule(Module):
         library = Path(path)
         if library.suffix in (".h", ".o", ".a", ".tar") or not library.name:
             raise LoopwrightError(f"cannot export to {str(path)!r}: name a file such as libf.so.")
+        link.write_atomically(library, link.shared_library(self._parts(), cc), 0o777)
+        cpu = self.target.cpu
+        declarations = header(self._signatures, f"{cpu.name} ({cpu.triple})")
+        link.write_atomically(_header_path(library), declarations.encode(), 0o666)
+
+    def save(self, path: str | os.PathLike[str], fmt: str = "", cc: str | None = None) -> None:
+        """Writes an object file ("o"), LLVM IR ("ll") or assembly ("s"), by `fmt` or the suffix."""
+        form = fmt or Path(path).suffix[1:]
+        if form not in ("o", *filter(None, _FORMS)):
+            raise LoopwrightError(
+                f"cannot save as {str(path)!r}. Name a .o, .ll or .s file, or use export_library."
+            )
+        content = (
+            link.object_file(self._parts(), cc) if form == "o" else self.get_source(form).encode()
+        )
+        link.write_atomically(Path(path), content, 0o666)
+
+    def _parts(self) -> link.Parts:
         names = [signature.name for signature in self._signatures]
         for name in names:
             require_c_name(name)
             link.require_not_in_libc(name)
-        cpu = self.target.cpu
+            if name in (call.function for call in self._calls):
+                raise LoopwrightError(
+                    f"{name} is also a function that it calls. Use another name=."
+                )
+        cpu, table = self.target.cpu, exported_symbol(self._signatures)
         runtime = machine.runtime_object(cpu.triple, cpu.arch, exported=True)
-        objects = [*self._objects, self._interface(for_c=True), runtime]
-        content = link.link(objects, self._data, [*names, LIBRARY_SYMBOL], cc)
-        declarations = header(self._signatures, f"{cpu.name} ({cpu.triple})")
-        link.write_atomically(library, content, 0o777)
-        link.write_atomically(_header_path(library), declarations.encode(), 0o666)
+        objects = [*self._objects, self._interface(table, for_c=True), runtime]
+        libraries = sorted({call.library for call in self._calls if call.library})
+        return link.Parts(objects, self._data, [*names, table], libraries)
 
-    def _interface(self, for_c: bool) -> bytes:
-        source = emit_interface([kernel.entry for kernel in self._kernels], for_c)
+    def _interface(self, table: str, for_c: bool) -> bytes:
+        source = emit_interface([kernel.entry for kernel in self._kernels], table, for_c)
         return machine.compile_glue(source, self.target.cpu.triple)
 
 

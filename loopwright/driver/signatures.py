@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from loopwright.dtypes import INDEX
-from loopwright.ir.expr import Var, as_int
+from loopwright.ir.expr import Var, as_int, size_variable
 from loopwright.ir.stmt import Buffer, Function
 from loopwright.runtime.signature import Param, Signature, Size
 from loopwright.schedule import Lowered
@@ -18,7 +18,10 @@ def signature_of(lowered: Lowered) -> Signature:
 
 def _param(param: Buffer | Var, function: Function) -> Param:
     if isinstance(param, Var):
-        return Param(param.name, "int64" if param.type is INDEX else param.dtype, None, False)
+        is_size = any(param in n.variables for buffer in function.buffers for n in buffer.extents)
+        return Param(
+            param.name, "int64" if is_size and param.type is INDEX else param.dtype, None, False
+        )
     shape = tuple(str(n) if (size := as_int(n)) is None else size for n in param.extents)
     return Param(param.name, param.type.name, shape, param in function.outputs)
 
@@ -29,5 +32,5 @@ def _size(var: Var, function: Function) -> Size:
         for position, param in enumerate(function.params)
         if isinstance(param, Buffer)
         for dimension, extent in enumerate(param.extents)
-        if extent is var
+        if size_variable(extent) is var
     )

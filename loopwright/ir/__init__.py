@@ -1,7 +1,72 @@
-"""The compiler's data: expressions, tensors and loops, with the tools that every level shares."""
+"""The compiler's data: expressions, tensors and loops, with the tools that every level shares.
 
-from loopwright.ir.expr import Axis, Expr
+The names here are what a pass of your own needs.
+"""
+
+from loopwright.ir.expr import (
+    Apply,
+    Axis,
+    Bitcast,
+    Broadcast,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Ramp,
+    Select,
+    Var,
+)
+from loopwright.ir.parser import parse
 from loopwright.ir.program import Program
+from loopwright.ir.stmt import (
+    Allocation,
+    Block,
+    Buffer,
+    For,
+    Function,
+    If,
+    LoopKind,
+    Prefetch,
+    Stmt,
+    Store,
+)
 from loopwright.ir.tensor import Operation, Tensor
+from loopwright.ir.visit import map_expressions, map_parts, nodes, rewrite, statements, substitute
 
-__all__ = ["Axis", "Expr", "Operation", "Program", "Tensor"]
+__all__ = [
+    "Allocation",
+    "Apply",
+    "Axis",
+    "Bitcast",
+    "Block",
+    "Broadcast",
+    "Buffer",
+    "Call",
+    "Cast",
+    "Const",
+    "Expr",
+    "For",
+    "Function",
+    "If",
+    "Load",
+    "LoopKind",
+    "Op",
+    "Operation",
+    "Prefetch",
+    "Program",
+    "Ramp",
+    "Select",
+    "Stmt",
+    "Store",
+    "Tensor",
+    "Var",
+    "map_expressions",
+    "map_parts",
+    "nodes",
+    "parse",
+    "rewrite",
+    "statements",
+    "substitute",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
@@ -15,16 +16,21 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import (
     COMPARISONS,
     FALSE,
+    ON_FLOATS,
+    ON_INTEGERS,
     ONE,
+    ROUNDINGS,
     TRUE,
     ZERO,
     Apply,
+    Bitcast,
     Cast,
     Const,
     Expr,
     Op,
     Operand,
     Select,
+    as_int,
     index,
 )
 
@@ -45,11 +51,16 @@ _ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
     Op.XOR: operator.xor,
 }
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
-_INTEGER_ONLY = frozenset({Op.FLOORDIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT})
+_NOT_ON_BOOLS = frozenset({Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.POPCOUNT})
+_MOST_FACTORS = 64
 
 
 def is_operand(value: object) -> bool:
-    return isinstance(value, Expr | int | float | np.number | np.bool_)
+    return isinstance(value, Expr | int | float | np.number | np.bool_) or _is_bfloat16(value)
+
+
+def _is_bfloat16(value: object) -> bool:
+    return isinstance(value, np.generic) and value.dtype.name == "bfloat16"
 
 
 def const(value: bool | int | float, dtype: DType) -> Const:
@@ -58,7 +69,9 @@ def const(value: bool | int | float, dtype: DType) -> Const:
         return Const(BOOL, bool(value))
     if dtype.is_float:
         with np.errstate(over="ignore"):
-            return Const(dtype, float(dtype.numpy.type(value)))
+            is_huge = isinstance(value, int) and abs(value) >= 2**1023
+            number = (math.inf if value > 0 else -math.inf) if is_huge else float(value)
+            return Const(dtype, float(dtype.numpy.type(number)))
     low, high = dtype.limits
     if not low <= value <= high:
         raise LoopwrightError(f"{value} does not fit in {dtype}, which holds {low} to {high}.")
@@ -73,8 +86,8 @@ def convert(value: object, like: DType | None = None) -> Expr:
         return Const(BOOL, bool(value))
     if isinstance(value, int | np.integer):
         return const(int(value), INDEX if like in (None, BOOL) else like)
-    if isinstance(value, float | np.floating):
-        return const(float(value), like if like and like.is_float else FLOAT32)
+    if isinstance(value, float | np.floating) or _is_bfloat16(value):
+        return const(float(value), like if like and like.is_float else FLOAT32)  # type: ignore[arg-type]
     hint = getattr(value, "hint_as_operand", "")
     raise LoopwrightError(f"expected an expression or a number, got {value!r}.{hint}")
 
@@ -83,10 +96,20 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if value.type is dtype:
         return value
     if isinstance(value, Const):
-        low, high = (-np.inf, np.inf) if dtype.is_float else dtype.limits
-        if low <= value.value <= high and not (dtype.is_float and abs(value.value) > 2**53):
-            return const(value.value, dtype)
+        number = value.value
+        if dtype is BOOL or (value.type.is_float and dtype.is_float):
+            return const(number, dtype)
+        low, high = (-(2**53), 2**53) if dtype.is_float else dtype.limits
+        if low <= number <= high:
+            return const(number, dtype)
     return Cast(dtype, value)
+
+
+def bitcast(value: Expr, dtype: DType) -> Expr:
+    value = cast(value, value.type.stored)
+    if value.type.bits != dtype.bits:
+        raise LoopwrightError(f"`{value}` is {value.dtype}, which is not as wide as {dtype}.")
+    return value if value.type is dtype else Bitcast(dtype, value)
 
 
 def to_index(value: object, what: str) -> Expr:
@@ -94,7 +117,24 @@ def to_index(value: object, what: str) -> Expr:
     expr = convert(value)
     if expr.type.is_float or expr.type is BOOL:
         raise LoopwrightError(f"{what} must be an integer, but `{expr}` is {expr.dtype}.")
-    return cast(expr, INDEX)
+    return _as_index(expr) if expr.type is INT64 and not expr.reads else cast(expr, INDEX)
+
+
+def _as_index(root: Expr) -> Expr:
+    """Arithmetic on int64 sizes is that of indices, and as such the index algebra can read it."""
+    from loopwright.ir.visit import postorder
+
+    def parts(node: Expr) -> tuple[Expr, ...]:
+        return node.operands if isinstance(node, Apply) and node.op in _ON_INDICES else ()
+
+    done: dict[Expr, Expr] = {}
+    for node in postorder((root,), parts):
+        if isinstance(node, Apply) and parts(node):
+            done[node] = binary(node.op, *(done[x] for x in node.operands))
+        else:
+            is_widened = isinstance(node, Cast) and node.value.type is INDEX
+            done[node] = cast(node.operands[0] if is_widened else node, INDEX)
+    return done[root]
 
 
 def unify(a: object, b: object) -> tuple[Expr, Expr]:
@@ -117,6 +157,10 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     if a.type is BOOL:
         op = _ON_BOOLS.get(op, op)
     _require_type(op, a, b)
+    if a.type is INDEX and op in (Op.SHL, Op.SHR):
+        if (count := as_int(b)) is not None and 0 <= count < 62:
+            return binary(Op.MUL if op is Op.SHL else Op.FLOORDIV, a, 1 << count)
+        a, b = cast(a, INT32), cast(b, INT32)
     if a.type is INDEX:
         return _fold_indices(op, a, b)
     if a.type is BOOL and op in (Op.AND, Op.OR):
@@ -148,14 +192,35 @@ def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:
 
 def unary(op: Op, value: Operand) -> Expr:
     a = convert(value)
-    if op is Op.SQRT and not a.type.is_float:
+    if op in ROUNDINGS and not a.type.is_float:
+        return a
+    if op in ON_FLOATS and not a.type.is_float:
         a = cast(a, FLOAT32)
+    if op is Op.POPCOUNT:
+        a = cast(a, a.type.stored)
     _require_type(op, a)
     if op is Op.NOT and a.type is BOOL:
         return _negate(a)
     if a.type is INDEX:
         return {Op.NEG: ZERO - a, Op.NOT: -1 - a, Op.ABS: maximum(a, ZERO - a)}[op]
     return a if op is Op.ABS and a.type.kind in ("uint", "bool") else Apply(op, (a,))
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    """An integer to a constant, natural power stays an integer. Anything else is a float."""
+    a, b = unify(base, exponent)
+    if a.type.is_float:
+        return Apply(Op.POWER, (a, b))
+    if (count := as_int(b)) is not None and 0 <= count <= _MOST_FACTORS:
+        one: Expr = const(1, a.type)
+        return reduce(operator.mul, [a] * count, one)
+    return Apply(Op.POWER, (cast(a, FLOAT32), cast(b, FLOAT32)))
+
+
+def rounded(value: Expr) -> Expr:
+    """`value`, safe from being contracted into a multiply-add with whatever uses it."""
+    is_product = isinstance(value, Apply) and value.op is Op.MUL and value.type.is_float
+    return Apply(Op.ROUNDED, (value,)) if is_product else value
 
 
 def _negate(condition: Expr) -> Expr:
@@ -175,9 +240,9 @@ def _require_type(op: Op, *operands: Expr) -> None:
     dtype = operands[0].type
     if op is Op.DIV and not dtype.is_float:
         problem = "divides two integers. Use // to round down, or .astype('float32') first."
-    elif op in _INTEGER_ONLY and dtype.is_float:
+    elif op in ON_INTEGERS and dtype.is_float:
         problem = f"needs integers, not {dtype}."
-    elif op in (Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD) and dtype is BOOL:
+    elif op in _NOT_ON_BOOLS and dtype is BOOL:
         problem = "is not defined on bool. Use .astype('int32') first."
     else:
         return

@@ -1,22 +1,38 @@
-"""Evaluates expressions with NumPy, at many points at once.
+"""What each kind of arithmetic means, in NumPy, on arrays and on scalars alike.
 
 This is the yardstick for the rest of the compiler, so it shares nothing with the index algebra.
+Call it under `np.errstate(all="ignore")`: overflow and NaN are results like any other.
 """
 
 from __future__ import annotations
 
+import ctypes
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loopwright.dtypes import DType
-from loopwright.ir.expr import Apply, Cast, Const, Expr, Op, Select
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Bitcast, Call, Cast, Const, Expr, Op, Select
+from loopwright.runtime.externs import address_of
 
 Array = NDArray[Any]
+Meaning = Callable[..., Any]
 
-_FUNCTIONS: Mapping[Op, Callable[..., Any]] = {
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _popcount(x: Any) -> Any:
+    return np.bitwise_count(x.view(f"u{x.itemsize}")).astype(x.dtype)
+
+
+_FUNCTIONS: Mapping[Op, Meaning] = {
     Op.ADD: np.add,
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,
@@ -27,7 +43,6 @@ _FUNCTIONS: Mapping[Op, Callable[..., Any]] = {
     Op.MAX: np.maximum,
     Op.NEG: np.negative,
     Op.ABS: np.abs,
-    Op.SQRT: np.sqrt,
     Op.LT: np.less,
     Op.LE: np.less_equal,
     Op.EQ: np.equal,
@@ -36,27 +51,56 @@ _FUNCTIONS: Mapping[Op, Callable[..., Any]] = {
     Op.OR: np.bitwise_or,
     Op.XOR: np.bitwise_xor,
     Op.NOT: np.invert,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.POPCOUNT: _popcount,
     Op.CHECKED: lambda index, _: index,
+    Op.ROUNDED: np.positive,
+    Op.SQRT: np.sqrt,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.TRUNC: np.trunc,
+    Op.ROUND: np.rint,
+    Op.FMOD: np.fmod,
+    Op.COPYSIGN: np.copysign,
+    Op.POWER: np.power,
+    Op.EXP: np.exp,
+    Op.LOG: np.log,
+    Op.TANH: np.tanh,
+    Op.SIGMOID: _sigmoid,
+    Op.ERF: np.vectorize(math.erf, [np.float64]),
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
 }
 
 
-def compute(node: Expr, operands: list[Array], dtype: np.dtype[Any]) -> Array:
-    """The value of a node that only does arithmetic, as an array of `dtype`."""
-    with np.errstate(all="ignore"):
-        match node:
-            case Const(_, value):
-                return np.asarray(
-                    value if node.type.is_float else _wrapped(int(value), node.type), dtype
-                )
-            case Apply(op):
-                return np.asarray(_FUNCTIONS[op](*operands), dtype)
-            case Select():
-                return np.asarray(np.where(operands[0], operands[1], operands[2]), dtype)
-            case Cast(target, value) if value.type.is_float and target.kind in ("int", "uint"):
-                return _saturated(operands[0].astype(np.float64), target)
-            case Cast():
-                return operands[0].astype(dtype)
+def meaning(node: Expr) -> Meaning:
+    """The function from the values of the operands of `node` to its own."""
+    dtype = node.type.numpy
+    match node:
+        case Const(_, value):
+            number = dtype.type(value if node.type.is_float else _wrapped(int(value), node.type))
+            return lambda: number
+        case Apply(op) if op in TRANSCENDENTALS or op is Op.POWER:
+            return partial(_in_float64, _FUNCTIONS[op], dtype)
+        case Apply(op):
+            return _FUNCTIONS[op]
+        case Select():
+            return np.where
+        case Cast(target, value) if value.type.is_float and target.kind in ("int", "uint"):
+            return partial(_saturated, target)
+        case Cast():
+            return lambda value: value.astype(dtype)
+        case Bitcast():
+            return lambda value: value.view(dtype)
+        case Call(_, name, library, operands):
+            types = [np.ctypeslib.as_ctypes_type(x.type.numpy) for x in (node, *operands)]
+            return np.vectorize(ctypes.CFUNCTYPE(*types)(address_of(name, library)), [dtype])
     raise TypeError(type(node))
+
+
+def _in_float64(function: Meaning, dtype: np.dtype[Any], *operands: Any) -> Any:
+    return function(*(operand.astype(np.float64) for operand in operands)).astype(dtype)
 
 
 def _wrapped(value: int, dtype: DType) -> int:
@@ -64,9 +108,9 @@ def _wrapped(value: int, dtype: DType) -> int:
     return (value - low) % (high - low + 1) + low
 
 
-def _saturated(values: Array, target: DType) -> Array:
+def _saturated(target: DType, values: Any) -> Any:
+    values = values.astype(np.float64)
     low, high = (target.numpy.type(limit) for limit in target.limits)
-    inside = np.where((values > float(low)) & (values < float(high)), values, 0).astype(
-        target.numpy
-    )
-    return np.where(values <= float(low), low, np.where(values >= float(high), high, inside))
+    inside = np.where((values > float(low)) & (values < float(high)), values, 0)
+    whole = np.where(values >= float(high), high, inside.astype(target.numpy))
+    return np.where(values <= float(low), low, whole)

@@ -10,9 +10,11 @@ also convert numbers and promote types.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -35,13 +37,12 @@ class Op(Enum):
     SUB = "-"
     MUL = "*"
     DIV = "/"  # floats only
-    FLOORDIV = "//"  # integers only; rounds down, and x // 0 is 0
-    MOD = "%"  # integers only; takes the sign of the divisor, and x % 0 is 0
+    FLOORDIV = "//"  # rounds down; on integers, x // 0 is 0
+    MOD = "%"  # takes the sign of the divisor; on integers, x % 0 is 0
     MIN = "min"  # NaN if either operand is
     MAX = "max"
     NEG = "neg"
     ABS = "abs"
-    SQRT = "sqrt"
     LT = "<"
     LE = "<="
     EQ = "=="
@@ -50,12 +51,38 @@ class Op(Enum):
     OR = "|"
     XOR = "^"
     NOT = "~"
+    SHL = "<<"  # a count outside [0, bits) shifts every bit out
+    SHR = ">>"
+    POPCOUNT = "popcount"  # of the two's complement bits
     CHECKED = "checked"  # checked(i, n) is i, and fails the call unless 0 <= i < n
+    # On floats only.
+    ROUNDED = "rounded"  # its operand, a product that no multiply-add may absorb
+    SQRT = "sqrt"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    ROUND = "round"  # halves go to the even neighbour
+    FMOD = "fmod"  # takes the sign of the dividend
+    COPYSIGN = "copysign"
+    POWER = "power"
+    EXP = "exp"
+    LOG = "log"
+    TANH = "tanh"
+    SIGMOID = "sigmoid"
+    ERF = "erf"
+    SIN = "sin"
+    COS = "cos"
 
     __hash__ = object.__hash__  # Enum's own is slow, and every interned key holds an Op
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
+TRANSCENDENTALS = frozenset({Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS})
+_FLOAT_UNARY = ROUNDINGS | TRANSCENDENTALS | {Op.SQRT, Op.ROUNDED}
+UNARY = _FLOAT_UNARY | {Op.NEG, Op.ABS, Op.NOT, Op.POPCOUNT}
+ON_FLOATS = _FLOAT_UNARY | {Op.DIV, Op.FMOD, Op.COPYSIGN, Op.POWER}
+ON_INTEGERS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR, Op.POPCOUNT, Op.CHECKED})
 
 _table: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 _serials = itertools.count()
@@ -81,7 +108,7 @@ class Expr(metaclass=_HashConsed):
     type: DType
     operands: tuple[Expr, ...]
     variables: frozenset[Var]  # the free ones; `sorted_variables` gives them in a fixed order
-    reads: bool  # whether it loads or checks, and so may only run where the program runs it
+    reads: bool  # whether it loads, checks or calls, and so may only run where the program does
     form: Linear | None  # `Linear.of` caches its answer here
 
     def _derive(self, dtype: DType, operands: tuple[Expr, ...], *, reads: bool = False) -> None:
@@ -159,6 +186,27 @@ class Expr(metaclass=_HashConsed):
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
+    def __lshift__(self, other: Operand) -> Expr:
+        return arith.binary(Op.SHL, self, other)
+
+    def __rlshift__(self, other: int) -> Expr:
+        return arith.binary(Op.SHL, other, self)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return arith.binary(Op.SHR, self, other)
+
+    def __rrshift__(self, other: int) -> Expr:
+        return arith.binary(Op.SHR, other, self)
+
+    def __pow__(self, other: Operand) -> Expr:
+        return arith.power(self, other)
+
+    def __rpow__(self, other: int | float) -> Expr:
+        return arith.power(other, self)
+
+    def __pos__(self) -> Expr:
+        return self
+
     def __neg__(self) -> Expr:
         return arith.unary(Op.NEG, self)
 
@@ -221,6 +269,12 @@ class Const(Expr):
     def __post_init__(self) -> None:
         self._derive(self.type, ())
 
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __index__(self) -> int:
+        return int(operator.index(self.value))  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Var(Expr):
@@ -238,11 +292,23 @@ class Var(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Axis(Var):
-    """A variable that runs over [begin, begin + extent): a dimension of a stage, or a loop."""
+    """A variable that runs over [begin, begin + extent): a dimension of a stage, or a loop.
+
+    It `reduces` if its iterations may touch the same element, so that they cannot run at once.
+    """
 
     begin: Expr
     extent: Expr
     reduces: bool
+
+    @property
+    def var(self) -> Axis:
+        return self
+
+    @property
+    def dom(self) -> SimpleNamespace:
+        """The range, as `min` and `extent`."""
+        return SimpleNamespace(min=self.begin, extent=self.extent)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -257,6 +323,40 @@ class Cast(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Cast(self.type.vector(operands[0].type.lanes), operands[0])
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Bitcast(Expr):
+    """Reads the bits of `value` as another type of the same width."""
+
+    type: DType
+    value: Expr
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, (self.value,))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Bitcast(self.type.vector(operands[0].type.lanes), operands[0])
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Call(Expr):
+    """Calls a C function without side effects, once for each lane.
+
+    `library` is the path of the shared library that has it, or "" for one that is loaded already.
+    """
+
+    type: DType
+    function: str
+    library: str
+    operands: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, self.operands, reads=True)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        lanes = operands[0].type.lanes if operands else 1
+        return Call(self.type.vector(lanes), self.function, self.library, tuple(operands))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -324,6 +424,16 @@ class Combiner:
     results: tuple[Expr, ...]
     identity: tuple[Expr, ...]
 
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.results, *self.identity)
+
+    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+        from loopwright.ir.visit import substitute
+
+        operands = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
+        return [substitute(result, operands) for result in self.results]
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Reduce(Expr):
@@ -341,9 +451,15 @@ class Reduce(Expr):
 
     def __post_init__(self) -> None:
         self._derive(self.values[self.index].type, (*self.begins, *self.extents, *self.values))
-        _set(self, "variables", self.variables.difference(self.axes))
+        free = self.variables.union(*(x.variables for x in self.combiner.expressions))
+        bound = (*self.axes, *self.combiner.left, *self.combiner.right)
+        _set(self, "variables", free.difference(bound))
 
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+    def result(self, index: int) -> Reduce:
+        """Another element of the same reduction."""
+        return Reduce(self.combiner, self.axes, self.begins, self.extents, self.values, index)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Reduce:
         rank, flat = len(self.axes), tuple(operands)
         begins, extents, values = flat[:rank], flat[rank : 2 * rank], flat[2 * rank :]
         return Reduce(self.combiner, self.axes, begins, extents, values, self.index)
@@ -385,6 +501,12 @@ def index(value: int) -> Const:
 def sorted_variables(expr: Expr) -> list[Var]:
     """The free variables, oldest first."""
     return sorted(expr.variables, key=lambda var: var.serial)
+
+
+def size_variable(extent: Expr) -> Var | None:
+    """The variable that `extent` gives a value to, if it is just that variable."""
+    value = extent.value if isinstance(extent, Cast) else extent
+    return value if isinstance(value, Var) and value.type.bits == INDEX.bits else None
 
 
 def as_int(expr: Expr) -> int | None:

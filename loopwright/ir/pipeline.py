@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from loopwright.errors import InternalError
+from loopwright.errors import InternalError, LoopwrightError
 
 Unit = TypeVar("Unit")
 Context = TypeVar("Context")
+
+
+@dataclass(frozen=True)
+class Step(Generic[Unit]):
+    """What one pass left, and how long it took."""
+
+    name: str
+    seconds: float
+    result: Unit
 
 
 def run_passes(
@@ -16,12 +27,23 @@ def run_passes(
     passes: Sequence[Callable[[Unit, Context], Unit]],
     context: Context,
     verify: Callable[[Unit], None],
-) -> Unit:
+) -> Iterator[Step[Unit]]:
     """Runs each pass on the result of the one before, and blames the first to leave bad IR."""
+    kind = type(unit)
     for step in passes:
+        start = time.perf_counter()
         unit = step(unit, context)
+        seconds = time.perf_counter() - start
+        if not isinstance(unit, kind):
+            raise LoopwrightError(
+                f"the pass {name_of(step)} must return a {kind.__name__}, got {unit!r}."
+            )
         try:
             verify(unit)
         except InternalError as error:
-            raise InternalError(f"after the pass {step.__name__}: {error}") from None
-    return unit
+            raise InternalError(f"after the pass {name_of(step)}: {error}") from None
+        yield Step(name_of(step), seconds, unit)
+
+
+def name_of(step: object) -> str:
+    return getattr(step, "__name__", type(step).__name__)

@@ -1,9 +1,9 @@
-"""Prints expressions, statements and functions as text that reads like Python."""
+"""Prints expressions, statements and functions as text that reads like Python, and parses back."""
 
 from __future__ import annotations
 
 import keyword
-import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +11,9 @@ from loopwright.dtypes import BOOL, FLOAT32, INDEX
 from loopwright.ir.expr import (
     COMPARISONS,
     Apply,
+    Bitcast,
     Broadcast,
+    Call,
     Cast,
     Const,
     Expr,
@@ -24,29 +26,48 @@ from loopwright.ir.expr import (
     Var,
 )
 from loopwright.ir.stmt import NOTHING, Block, For, Function, If, Prefetch, Stmt, Store
-from loopwright.ir.visit import Recursion, nodes, run
+from loopwright.ir.tensor import Compute, Operation, Scan, Scatter
+from loopwright.ir.visit import Recursion, nodes, run, substitute
 
 # Python's precedences, loosest first.
-_SELECT, _OR, _AND, _NOT, _COMPARE, _BIT_OR, _BIT_XOR, _BIT_AND, _SUM, _TERM, _SIGN, _ATOM = range(
-    12
-)
+_SELECT, _OR, _AND, _NOT, _COMPARE, _BIT_OR, _BIT_XOR, _BIT_AND = range(8)
+_SHIFT, _SUM, _TERM, _SIGN, _ATOM = range(8, 13)
 _INFIX = {
     **dict.fromkeys(COMPARISONS, _COMPARE),
     **dict.fromkeys((Op.ADD, Op.SUB), _SUM),
     **dict.fromkeys((Op.MUL, Op.DIV, Op.FLOORDIV, Op.MOD), _TERM),
+    **dict.fromkeys((Op.SHL, Op.SHR), _SHIFT),
     Op.OR: _BIT_OR,
     Op.XOR: _BIT_XOR,
     Op.AND: _BIT_AND,
 }
 _LOGICAL = {Op.OR: ("or", _OR), Op.AND: ("and", _AND)}
 _WORTH_A_NAME = 24  # nodes in a repeated subexpression; naming it keeps a DAG's text linear
+_DEEPEST = 50  # a subexpression that deep is named too, as Python's parser has its limits
 
 
 def show(node: Expr | Stmt | Function) -> str:
     printer = _Printer()
     if isinstance(node, Expr):
-        return printer.expr(node)
+        return "; ".join(printer.line("{}", node))
     return "\n".join(printer.function(node) if isinstance(node, Function) else printer.stmt(node))
+
+
+def show_definition(op: Operation) -> str:
+    """What an operation computes, with a line for each output."""
+    printer, lines = _Printer(), list[str]()
+    for n, tensor in enumerate(op.outputs):
+        if isinstance(op, Compute):
+            lines += printer.line("{} = {}", Load(tensor, op.axis), op.body[n])
+        elif isinstance(op, Scatter):
+            element = Load(tensor, op.body[1:])
+            value = substitute(op.combined, {op.old: element, op.new: op.body[0]})
+            lines += printer.line("{} = {}", element, value)
+        elif isinstance(op, Scan):
+            lines += [f"{printer.name(tensor)}[t] = {printer.name(op.updates[n])}[t]"]
+        else:
+            lines += [f"{printer.name(tensor)}: {printer.shape(tensor)}"]
+    return "\n".join(lines)
 
 
 class Names:
@@ -68,14 +89,14 @@ class Names:
 
 
 def _identifier(text: str) -> str:
-    text = re.sub(r"\W", "_", text)
+    normal = unicodedata.normalize("NFKC", text)  # as Python reads it
+    text = "".join(c if c.isalnum() and f"_{c}".isidentifier() else "_" for c in normal)
     return text if text.isidentifier() and not keyword.iskeyword(text) else f"_{text}"
 
 
 class _Printer:
     def __init__(self) -> None:
-        self._names = Names()
-        self._repeated: set[Expr] = set()
+        self._names = Names(reserved=("inf", "nan"))
         self._named: dict[Expr, str] = {}
 
     def name(self, owner: Var | Source | Function) -> str:
@@ -83,12 +104,14 @@ class _Printer:
 
     def function(self, function: Function) -> Iterator[str]:
         params = [self.param(param, function) for param in (*function.params, *function.constants)]
-        yield f"def {self.name(function)}({', '.join(params)}):"
-        for condition in function.requires:
-            yield f"    assert {self.expr(condition)}"
+        if function.sizes:
+            params += ["*", *(self.param(size, function) for size in function.sizes)]
+        yield f"def {Names()(function, function.name)}({', '.join(params)}):"
+        head = [text for test in function.requires for text in self.line("assert {}", test)]
         for position, slot in enumerate(function.workspace):
             each = ", per_thread=True" * slot.per_thread
-            yield f"    slot{position} = workspace({self.expr(slot.bytes)}{each})"
+            head += self.line(f"slot{position} = workspace({{}}{each})", slot.bytes)
+        yield from (f"    {text}" for text in head)
         yield from self.indented(function.body)
 
     def param(self, param: Source | Var, function: Function) -> str:
@@ -99,22 +122,23 @@ class _Printer:
         return f"{self.name(param)}: {f'{role}({shape})' if role else shape}"
 
     def shape(self, source: Source) -> str:
-        return f"{source.type}[{', '.join(map(self.expr, source.extents)) or '()'}]"
+        self._named = {}
+        return f"{source.type}[{run(self.listed(source.extents)) or '()'}]"
 
     def indented(self, stmt: Stmt) -> Iterator[str]:
-        return (f"    {line}" for line in (["pass"] if stmt is NOTHING else self.stmt(stmt)))
+        return (f"    {line}" for line in list(self.stmt(stmt)) or ["pass"])
 
     def stmt(self, stmt: Stmt) -> Iterator[str]:
         match stmt:
             case Store(target, indices, value):
-                yield f"{self.expr(Load(target, indices))} = {self.expr(value)}"
+                yield from self.line("{} = {}", Load(target, indices), value)
             case Prefetch(target, indices):
-                yield f"prefetch({self.expr(Load(target, indices))})"
+                yield from self.line("prefetch({})", Load(target, indices))
             case For(var, extent, kind, body):
-                yield f"for {self.name(var)} in {kind.value}({self.expr(extent)}):"
+                yield from self.line(f"for {self.name(var)} in {kind.value}({{}}):", extent)
                 yield from self.indented(body)
             case If(condition, then, otherwise):
-                yield f"if {self.expr(condition)}:"
+                yield from self.line("if {}:", condition)
                 yield from self.indented(then)
                 if otherwise is not NOTHING:
                     yield "else:"
@@ -125,27 +149,40 @@ class _Printer:
                     verb = "registers" if buffer.is_accumulator else "allocate"
                     slot = "" if allocation.slot is None else f", slot{allocation.slot}"
                     yield f"{self.name(buffer)} = {verb}({self.shape(buffer)}{slot})"
-                for child in body:
-                    yield from self.stmt(child)
+                for position, child in enumerate(body, 1):
+                    # An allocation lasts to the end of the suite that it is in.
+                    if isinstance(child, Block) and position < len(body):
+                        yield "with block():"
+                        yield from self.indented(child)
+                    else:
+                        yield from self.stmt(child)
 
-    def expr(self, root: Expr) -> str:
-        uses: Counter[Expr] = Counter()
+    def line(self, template: str, *roots: Expr) -> list[str]:
+        """`template` filled with `roots`, after lines that name their repeated or deep parts.
+
+        A name is only an abbreviation: its expression is evaluated where the name is used.
+        """
+        ordered = list(nodes(*roots))
+        uses = Counter(operand for node in ordered for operand in node.operands)
         sizes: dict[Expr, int] = {}
-        for node in nodes(root):
-            uses.update(node.operands)
-            sizes[node] = min(1 + sum(sizes[x] for x in node.operands), _WORTH_A_NAME)
-        self._repeated = {x for x, count in uses.items() if count > 1 and sizes[x] == _WORTH_A_NAME}
-        self._named = {}
-        return run(self.operand(root, _SELECT))
+        depths: dict[Expr, int] = {}
+        lines, self._named = [], {}
+        for node in ordered:
+            sizes[node] = 1 + sum(sizes[x] for x in node.operands)
+            depths[node] = 1 + max((depths[x] for x in node.operands), default=0)
+            is_repeated = uses[node] > 1 and sizes[node] >= _WORTH_A_NAME
+            if (is_repeated or depths[node] > _DEEPEST) and node not in set(roots):
+                text = run(self.operand(node, _SELECT))
+                self._named[node] = self._names(node, "t")
+                lines.append(f"{self._named[node]} = {text}")
+                sizes[node] = depths[node] = 1
+        return [*lines, template.format(*(run(self.operand(x, _SELECT)) for x in roots))]
 
     def operand(self, node: Expr, context: int) -> Recursion[str]:
         """The text of `node`, in parentheses if it binds less tightly than `context`."""
         if node in self._named:
             return self._named[node]
         text, precedence = yield self.bare(node)
-        if node in self._repeated:
-            self._named[node] = self._names(node, "t")
-            return f"({self._named[node]} := {text})"
         return f"({text})" if precedence < context else f"{text}"
 
     def listed(self, operands: Sequence[Expr]) -> Recursion[str]:
@@ -169,7 +206,7 @@ class _Printer:
                 return f"{left} {symbol} {(yield self.operand(b, level + 1))}", level
             case Apply(Op.NOT, (a,)) if a.type is BOOL:
                 return f"not {(yield self.operand(a, _NOT))}", _NOT
-            case Apply(Op.NEG | Op.NOT as op, (a,)):
+            case Apply(Op.NEG | Op.NOT as op, (a,)) if op is Op.NOT or not isinstance(a, Const):
                 return f"{'-' if op is Op.NEG else '~'}{(yield self.operand(a, _ATOM))}", _SIGN
             case Select(condition, then, otherwise):
                 test = yield self.operand(condition, _OR)
@@ -190,6 +227,13 @@ class _Printer:
         match node:
             case Apply(op):
                 return f"{op.value}({operands})"
+            case Cast(dtype, Const() as value):
+                return f"{dtype.name}({_literal(value, is_spelled=True)})"
+            case Bitcast(dtype):
+                return f"bitcast({dtype.name}, {operands})"
+            case Call(dtype, function, library):
+                parts = (dtype.name, repr(function), operands, library and f"library={library!r}")
+                return f"extern({', '.join(filter(None, parts))})"
             case Cast(dtype):
                 return f"{dtype.name}({operands})"
             case Ramp(_, stride, lanes):
@@ -199,7 +243,8 @@ class _Printer:
         raise TypeError(type(node))
 
 
-def _literal(const: Const) -> str:
+def _literal(const: Const, is_spelled: bool = False) -> str:
     """Bare numbers are indices and float32, as in `te`. Other types are spelled out."""
     text = str(const.type.numpy.type(const.value) if const.type.is_float else const.value)
-    return text if const.type in (BOOL, INDEX, FLOAT32) else f"{const.type}({text})"
+    is_bare = const.type in (BOOL, INDEX, FLOAT32) and not is_spelled
+    return text if is_bare else f"{const.type}({text})"

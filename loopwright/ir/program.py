@@ -18,7 +18,16 @@ from loopwright.dtypes import INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import expr
 from loopwright.ir.expr import Expr, Op, Var
-from loopwright.ir.tensor import Compute, Constant, Operation, Placeholder, Tensor, operations
+from loopwright.ir.tensor import (
+    Compute,
+    Constant,
+    Operation,
+    Placeholder,
+    Scan,
+    Scatter,
+    Tensor,
+    operations,
+)
 from loopwright.ir.verify import is_well_typed
 from loopwright.ir.visit import postorder
 
@@ -32,6 +41,8 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "var": (expr.Var, ("type", "name")),
     "axis": (expr.Axis, ("type", "name", "begin", "extent", "reduces")),
     "cast": (expr.Cast, ("type", "value")),
+    "bitcast": (expr.Bitcast, ("type", "value")),
+    "call": (expr.Call, ("type", "function", "library", "operands")),
     "apply": (expr.Apply, ("op", "operands")),
     "select": (expr.Select, ("condition", "then", "otherwise")),
     "load": (expr.Load, ("source", "indices")),
@@ -40,6 +51,8 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "placeholder": (Placeholder, ("name", "type", "extents")),
     "constant": (Constant, ("name", "array")),
     "compute": (Compute, ("name", "axis", "body")),
+    "scatter": (Scatter, ("name", "axis", "body", "starts", "old", "new", "combined")),
+    "scan": (Scan, ("name", "axis", "body", "starts", "states", "updates")),
     "tensor": (Tensor, ("op", "value_index")),
 }
 _KIND_OF = {cls: kind for kind, (cls, _) in _KINDS.items()}
@@ -56,6 +69,8 @@ class Program:
             raise LoopwrightError(f"expected a list of tensors such as [A, B, C], got {args!r}.")
         seen: set[Argument] = set()
         for arg in args:
+            if isinstance(arg, expr.Axis):
+                raise LoopwrightError(f"{arg.name} is an axis, so a call cannot give its value.")
             if arg in seen:
                 raise LoopwrightError(f"{arg.name} is in the argument list twice.")
             if isinstance(arg, Tensor) and isinstance(arg.op, Constant):
@@ -112,7 +127,7 @@ class Program:
             for position, row in enumerate(document["nodes"]):
                 built[position] = _decode_node(row, built)
             return Program([built[position] for position in document["args"]])
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise LoopwrightError(f"this is not a valid program in JSON form: {error!r}") from error
 
 

@@ -1,4 +1,4 @@
-"""What a tensor program should give: NumPy's answer, with every float a float64."""
+"""What a tensor program should give, by NumPy. Sums are taken in float64, or else pairwise."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.dtypes import DType
-from loopwright.ir.evaluate import Array, compute
+from loopwright.ir.evaluate import Array, meaning
 from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Source, Var, as_int
-from loopwright.ir.tensor import Compute, Constant, Operation
+from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
 from loopwright.ir.visit import postorder
 
 _CHUNK = 1 << 20  # terms evaluated at once
@@ -20,33 +19,71 @@ _LARGEST_FACTOR = 1 << 25  # elements in one operand of einsum
 _Values = Mapping[Expr, Array]
 
 
-def _wide(dtype: DType) -> np.dtype[Any]:
-    return np.dtype(np.float64) if dtype.is_float else dtype.numpy
-
-
 class Reference:
     """Evaluates operations in turn. `given` has the inputs, and the values of any scalars."""
 
     def __init__(self, given: Mapping[Any, Any]) -> None:
-        values = {key: np.asarray(value, _wide(key.type)) for key, value in given.items()}
+        values = {key: np.asarray(value, key.type.numpy) for key, value in given.items()}
         self._scalars: _Values = {x: v for x, v in values.items() if isinstance(x, Var)}
         self.arrays: dict[Source, Array] = {
             x: v for x, v in values.items() if isinstance(x, Source)
         }
 
     def shape(self, source: Source) -> tuple[int, ...]:
-        return tuple(max(int(n), 0) for n in self._evaluate(source.extents, {}))
+        return self._lengths(source.extents)
 
     def run(self, op: Operation) -> None:
-        """Adds the outputs of `op` to `arrays`."""
+        """Adds the outputs of `op` to `arrays`. A scan runs the operations of its cell itself."""
         if isinstance(op, Constant):
-            self.arrays[op.output(0)] = op.array.astype(_wide(op.output(0).type))
+            self.arrays[op.output(0)] = op.array
         elif isinstance(op, Compute):
-            shape = self.shape(op.output(0))
-            results = self._by_einsum(op, shape) or self.at(op, np.arange(math.prod(shape)))
-            self.arrays.update(zip(op.outputs, (x.reshape(shape) for x in results), strict=True))
+            self.arrays.update(zip(op.outputs, self._whole(op), strict=True))
+        elif isinstance(op, Scatter):
+            self._scatter(op)
+        elif isinstance(op, Scan):
+            self._scan(op)
 
-    def terms(self, op: Compute) -> int:
+    def _lengths(self, extents: Sequence[Expr]) -> tuple[int, ...]:
+        return tuple(max(int(n), 0) for n in self._evaluate(extents, {}))
+
+    def _whole(self, op: Loops) -> list[Array]:
+        shape = self._lengths([axis.extent for axis in op.axis])
+        results = self._by_einsum(op, shape) or self.at(op, np.arange(math.prod(shape)))
+        return [result.reshape(shape) for result in results]
+
+    def _scatter(self, op: Scatter) -> None:
+        """Applies the first update of every element at once, then the second, and so on."""
+        (result,), (values, *indices) = self._whole(op.starts[0]), self._whole(op)
+        flat, values = result.reshape(-1), values.reshape(-1)
+        places = np.zeros(values.shape, np.int64)
+        for index, extent in zip(indices, result.shape, strict=True):
+            places = places * extent + np.clip(index.reshape(-1), 0, extent - 1)
+        order = np.argsort(places, kind="stable")
+        turns = np.arange(len(order)) - np.searchsorted(places[order], places[order])
+        by_turn = order[np.argsort(turns, kind="stable")]
+        for now in np.split(by_turn, np.cumsum(np.bincount(turns))) if flat.size else ():
+            operands: _Values = {op.old: flat[places[now]], op.new: values[now]}
+            (flat[places[now]],) = self._evaluate([op.combined], operands)
+        self.arrays[op.output(0)] = flat.reshape(result.shape)
+
+    def _scan(self, op: Scan) -> None:
+        for tensor in (*op.states, *(x for inner in op.cell for x in inner.outputs)):
+            self.arrays[tensor] = np.zeros(self.shape(tensor), tensor.type.numpy)
+        first, count = self._lengths([op.scan_axis.begin, op.scan_axis.extent])
+        for state, start in zip(op.states, op.starts, strict=True):
+            self.arrays[state][:first] = self._whole(start)[0][: len(self.arrays[state])]
+        for time in range(first, first + count):
+            for inner in op.cell:
+                assert isinstance(inner, Compute)
+                row = self.arrays[inner.output(0)].shape[1:]
+                values = self.at(inner, time * math.prod(row) + np.arange(math.prod(row)))
+                for tensor, value in zip(inner.outputs, values, strict=True):
+                    self.arrays[tensor][time] = value.reshape(row)
+            for state, update in zip(op.states, op.updates, strict=True):
+                self.arrays[state][time] = self.arrays[update][time]
+        self.arrays.update(zip(op.outputs, (self.arrays[x] for x in op.states), strict=True))
+
+    def terms(self, op: Loops) -> int:
         """About how many terms each element of `op` has."""
         extents = op.reduction.extents if op.reduction is not None else ()
         return math.prod(max(as_int(extent) or 64, 1) for extent in extents)
@@ -55,10 +92,10 @@ class Reference:
         """Whether `run` does much better on `op` than one term at a time."""
         return self._factors(op, self.shape(op.output(0))) is not None
 
-    def at(self, op: Compute, positions: Array) -> list[Array]:
+    def at(self, op: Loops, positions: Array) -> list[Array]:
         """The elements of each output at these positions in row-major order."""
-        shape = self.shape(op.output(0))
-        results = [np.empty(len(positions), _wide(value.type)) for value in op.body]
+        shape = self._lengths([axis.extent for axis in op.axis])
+        results = [np.empty(len(positions), value.type.numpy) for value in op.body]
         step = max(_CHUNK // self.terms(op), 1)
         for start in range(0, len(positions), step):
             chunk = positions[start : start + step]
@@ -85,7 +122,9 @@ class Reference:
             elif isinstance(node, Load):
                 values[node] = self._load(node, [values[index] for index in node.indices])
             else:
-                values[node] = compute(node, [values[x] for x in node.operands], _wide(node.type))
+                with np.errstate(all="ignore"):
+                    value = meaning(node)(*(values[x] for x in node.operands))
+                    values[node] = np.asarray(value, node.type.numpy)
         return [values[root] for root in roots]
 
     def _load(self, load: Load, indices: list[Array]) -> Array:
@@ -111,7 +150,7 @@ class Reference:
         rows = [
             np.broadcast_to(np.where(counted, x, zero), (*lengths, width)) for x, zero in padded
         ]
-        return self._fold(node.combiner, [x.reshape(-1, width) for x in rows])
+        return self._fold(node.combiner, [x.reshape(math.prod(lengths), width) for x in rows])
 
     def _fold(self, combiner: Combiner, rows: list[Array]) -> list[Array]:
         """Combines the rows in pairs until one is left."""
@@ -129,7 +168,7 @@ class Reference:
             rows = [np.broadcast_to(x, halves[0].shape) for x in combined]
         return [x[0] for x in rows]
 
-    def _factors(self, op: Compute, shape: tuple[int, ...]) -> list[Expr] | None:
+    def _factors(self, op: Loops, shape: tuple[int, ...]) -> list[Expr] | None:
         """The factors of the term, if `op` is a float sum of products over a box."""
         node = op.reduction
         if node is None or len(node.values) > 1 or not node.type.is_float:
@@ -149,7 +188,7 @@ class Reference:
         sizes = (math.prod(n for x, n in lengths.items() if x in f.variables) for f in factors)
         return factors if max(sizes) <= _LARGEST_FACTOR and len(axes) < 32 else None
 
-    def _by_einsum(self, op: Compute, shape: tuple[int, ...]) -> list[Array] | None:
+    def _by_einsum(self, op: Loops, shape: tuple[int, ...]) -> list[Array] | None:
         if (factors := self._factors(op, shape)) is None:
             return None
         node = op.reduction
@@ -162,14 +201,16 @@ class Reference:
         for factor, value in zip(factors, self._evaluate(factors, grid), strict=True):
             used = [n for n, axis in enumerate(axes) if axis in factor.variables]
             full = [len(line) if n in used else 1 for n, line in enumerate(lines)]
-            operands += [np.broadcast_to(value, full).reshape([full[n] for n in used]), used]
+            wide = np.broadcast_to(value, full).astype(np.float64)
+            operands += [wide.reshape([full[n] for n in used]), used]
         for n in set(range(len(axes))).difference(*operands[1::2]):
             operands += [np.ones(len(lines[n])), [n]]
         with np.errstate(all="ignore"):
             total = np.einsum(*operands, list(range(len(shape))), optimize=True)
+            total = np.asarray(total).astype(node.type.numpy)
         point = {**grid, node: np.reshape(total, (*shape, *[1] * len(node.axes)))}
         full_shape = point[node].shape
-        return [np.broadcast_to(value, full_shape) for value in self._evaluate(op.body, point)]
+        return [np.broadcast_to(x, full_shape).copy() for x in self._evaluate(op.body, point)]
 
 
 def _is_product(node: Expr) -> bool:

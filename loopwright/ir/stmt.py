@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
+from loopwright.ir import html
 from loopwright.ir.arith import product
 from loopwright.ir.expr import FALSE, TRUE, Expr, Source, Var, sorted_variables
 
@@ -42,6 +43,9 @@ class Stmt:
         from loopwright.ir.printer import show
 
         return show(self)
+
+    def _repr_html_(self) -> str:
+        return html.code(repr(self))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -137,6 +141,9 @@ class Function:
         from loopwright.ir.printer import show
 
         return show(self)
+
+    def _repr_html_(self) -> str:
+        return html.code(repr(self))
 
 
 def block(statements: Iterable[Stmt], allocations: Iterable[Allocation] = ()) -> Stmt:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
@@ -19,9 +19,11 @@ from loopwright.ir.visit import loads, nodes, postorder
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation:
-    """Defines one tensor, or several of one shape."""
+    """Defines one tensor, or several."""
 
     name: str
+    tag: str = field(default="", kw_only=True)  # these two are the user's, and change nothing
+    attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
         """The extents of the outputs, and the type of each."""
@@ -30,25 +32,36 @@ class Operation:
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         extents, types = self._layout()
-        names = [self.name] if len(types) == 1 else [f"{self.name}.v{i}" for i in range(len(types))]
+        names = _output_names(self.name, len(types))
         return tuple(Tensor(names[i], dtype, extents, self, i) for i, dtype in enumerate(types))
 
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
     def output(self, position: int) -> Tensor:
+        if not 0 <= position < len(self.outputs):
+            raise LoopwrightError(
+                f"{self.name} has {len(self.outputs)} outputs, not {position + 1}."
+            )
         return self.outputs[position]
 
     @cached_property
     def input_tensors(self) -> tuple[Tensor, ...]:
         """The tensors that this operation reads, in order of first use."""
-        sources = dict.fromkeys(load.source for load in loads(*self._values()))
+        sources = dict.fromkeys(load.source for load in loads(*self.expressions))
         return tuple(source for source in sources if isinstance(source, Tensor))
 
     @cached_property
     def scalars(self) -> list[Var]:
         """The symbolic sizes and scalar arguments that this operation uses."""
-        used = {var for expr in (*self._layout()[0], *self._values()) for var in expr.variables}
+        extents = (extent for tensor in self.outputs for extent in tensor.extents)
+        loops = (axis.extent for axis in getattr(self, "axis", ()))
+        used = {var for expr in (*extents, *loops, *self.expressions) for var in expr.variables}
         return sorted((var for var in used if not isinstance(var, Axis)), key=lambda v: v.serial)
 
-    def _values(self) -> tuple[Expr, ...]:
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
         return ()
 
     def __repr__(self) -> str:
@@ -77,18 +90,11 @@ class Constant(Operation):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Compute(Operation):
-    """Output n has the value `body[n]` at each point of `axis`.
-
-    The body holds at most one reduction, which may have several results and may sit inside a
-    larger expression, though not in a branch of a `Select`.
-    """
+class Loops(Operation):
+    """An operation that evaluates `body` at each point of `axis`, and so can be scheduled."""
 
     axis: tuple[Axis, ...]
     body: tuple[Expr, ...]
-
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        return tuple(axis.extent for axis in self.axis), tuple(value.type for value in self.body)
 
     @cached_property
     def reduction(self) -> Reduce | None:
@@ -98,8 +104,102 @@ class Compute(Operation):
     def reduce_axis(self) -> tuple[Axis, ...]:
         return () if self.reduction is None else self.reduction.axes
 
-    def _values(self) -> tuple[Expr, ...]:
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
         return self.body
+
+    def mapped(self, rewrite: Callable[[Expr], Expr]) -> Self:
+        """The same operation, with each of its expressions rewritten."""
+        return replace(self, body=tuple(map(rewrite, self.body)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compute(Loops):
+    """Output n has the value `body[n]` at each point of `axis`.
+
+    The body holds at most one reduction, which may have several results and may sit inside a
+    larger expression. It is evaluated at every point, even if it sits in a branch of a `Select`.
+    """
+
+    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
+        return tuple(axis.extent for axis in self.axis), tuple(value.type for value in self.body)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class InPlace(Loops):
+    """Each output starts as the result of its operation in `starts`, and the loops change it.
+
+    The iterations of an axis that `reduces` must run in order.
+    """
+
+    starts: tuple[Compute, ...]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*(start.body[0] for start in self.starts), *self.body)
+
+    def mapped(self, rewrite: Callable[[Expr], Expr]) -> Self:
+        starts = tuple(start.mapped(rewrite) for start in self.starts)
+        return replace(super().mapped(rewrite), starts=starts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(InPlace):
+    """At each point, `body` is (value, *indices): that element becomes `combined`.
+
+    `combined` speaks of what the element holds as `old`, and of the value as `new`.
+    """
+
+    old: Var
+    new: Var
+    combined: Expr
+
+    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
+        return self.starts[0]._layout()
+
+    @cached_property
+    def scalars(self) -> list[Var]:
+        own = self.combined.variables - {self.old, self.new}
+        return sorted(own.union(super().scalars), key=lambda var: var.serial)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(InPlace):
+    """A recurrence along dimension 0. `starts` give the first rows, and `updates` each later one.
+
+    The updates read the rows before theirs through the placeholders in `states`.
+    """
+
+    states: tuple[Tensor, ...]
+    updates: tuple[Tensor, ...]
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        names = _output_names(self.name, len(self.states))
+        return tuple(
+            Tensor(names[n], x.type, x.extents, self, n) for n, x in enumerate(self.states)
+        )
+
+    @property
+    def scan_axis(self) -> Axis:
+        return self.axis[0]
+
+    @cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return (*super().input_tensors, *self.updates)
+
+    @cached_property
+    def cell(self) -> Sequence[Operation]:
+        """The updates and the operations between them and the states, producers first."""
+        inside = {tensor.op for tensor in (*self.states, *self.updates)}
+        for op in (upstream := operations(update.op for update in self.updates)):
+            if any(tensor.op in inside for tensor in op.input_tensors):
+                inside.add(op)
+        return [op for op in upstream if op in inside and not isinstance(op, Placeholder)]
+
+
+def _output_names(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}.v{n}" for n in range(count)]
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -132,6 +232,11 @@ class Tensor(Source):
 
     def __getitem__(self, indices: object) -> Any:
         return _Slice(self, ())[indices]
+
+    def _refuse(self, *_: object) -> Expr:
+        return arith.convert(self)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
 
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
@@ -172,3 +277,15 @@ def spatial_axis(name: str, extent: Expr) -> Axis:
 def operations(outputs: Iterable[Operation]) -> Sequence[Operation]:
     """Every operation that `outputs` need, producers first."""
     return list(postorder(outputs, lambda op: (tensor.op for tensor in op.input_tensors)))
+
+
+def copy_of(tensor: Tensor, name: str) -> Compute:
+    axes = tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(tensor.extents))
+    return Compute(name, axes, (Load(tensor, axes),))
+
+
+def outside_cells(ops: Sequence[Operation]) -> list[Operation]:
+    """Those of `ops` that run on their own, and not as part of a scan."""
+    scans = [op for op in ops if isinstance(op, Scan)]
+    inside = {op for scan in scans for op in (*scan.cell, *(state.op for state in scan.states))}
+    return [op for op in ops if op not in inside]

@@ -2,29 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
-from loopwright.dtypes import BOOL, INDEX
+from loopwright.dtypes import BOOL, INDEX, DType
 from loopwright.errors import InternalError
-from loopwright.ir.expr import Apply, Broadcast, Cast, Expr, Load, Op, Ramp, Reduce, Select, Source
+from loopwright.ir.expr import (
+    COMPARISONS,
+    ON_FLOATS,
+    ON_INTEGERS,
+    UNARY,
+    Apply,
+    Bitcast,
+    Broadcast,
+    Call,
+    Cast,
+    Expr,
+    Load,
+    Op,
+    Ramp,
+    Reduce,
+    Select,
+    Source,
+)
 from loopwright.ir.stmt import Block, For, Function, If, Prefetch, Stmt, Store
 from loopwright.ir.visit import children, expressions, nodes
 
-_UNARY = frozenset({Op.NEG, Op.ABS, Op.SQRT, Op.NOT})
+_MOST_LANES = 1024
+_ON_BOOLS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, *COMPARISONS})
 
 
 def verify(function: Function) -> None:
     """Raises `InternalError` unless `function` is valid loop IR."""
     scalars = {param for param in function.params if isinstance(param, Expr)}
-    _Verifier(function).stmt(function.body, scalars.union(function.sizes))
+    verifier, bound = _Verifier(function), scalars.union(function.sizes)
+    for condition in function.requires:
+        _require(condition.type is BOOL, "a requirement that is not bool", condition)
+    extents = [n for buffer in (*function.buffers, *function.constants) for n in buffer.extents]
+    verifier.sizes([*extents, *(slot.bytes for slot in function.workspace)], bound)
+    verifier.exprs(function.requires, bound)
+    verifier.stmt(function.body, bound)
 
 
 def is_well_typed(node: Expr) -> bool:
     """Whether the operands of `node` have the types that it needs."""
     match node:
         case Apply(op, operands):
-            arity = 1 if op in _UNARY else 2
-            return len(operands) == arity and operands[0].type is operands[-1].type
+            dtype = operands[0].type
+            is_alike = len(operands) == (1 if op in UNARY else 2) and dtype is operands[-1].type
+            return is_alike and _takes(op, dtype.scalar)
         case Select(condition, then, otherwise):
             tests = (BOOL, BOOL.vector(then.type.lanes))
             return condition.type in tests and then.type is otherwise.type
@@ -34,11 +59,30 @@ def is_well_typed(node: Expr) -> bool:
             return len(indices) in ranks and all(i.type is wanted for i in indices)
         case Cast(dtype, value):
             return dtype.lanes == value.type.lanes
-        case Ramp(scalar) | Broadcast(scalar):
-            return scalar.type.lanes == 1
+        case Bitcast(dtype, value):
+            return (dtype.bits, dtype.lanes) == (value.type.bits, value.type.lanes)
+        case Call(dtype, function, _, operands):
+            is_plain = all(x.type.lanes == dtype.lanes and not x.type.is_half for x in operands)
+            return is_plain and not dtype.is_half and is_c_name(function)
+        case Ramp(base, _, lanes):
+            return base.type.is_signed and base.type.lanes == 1 and 1 < lanes <= _MOST_LANES
+        case Broadcast(value, lanes):
+            return value.type.lanes == 1 and 1 < lanes <= _MOST_LANES
         case Reduce(combiner):
             return [x.type for x in node.values] == [x.type for x in combiner.results]
     return True
+
+
+def is_c_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not name.startswith("loopwright_")
+
+
+def _takes(op: Op, dtype: DType) -> bool:
+    if op is Op.CHECKED:
+        return dtype is INDEX
+    if dtype is BOOL:
+        return op in _ON_BOOLS
+    return op not in (ON_INTEGERS if dtype.is_float else ON_FLOATS)
 
 
 class _Verifier:
@@ -46,15 +90,26 @@ class _Verifier:
         self._readable: set[Source] = {*function.buffers, *function.constants}
         self._read_only = self._readable.difference(function.outputs)
 
-    def stmt(self, stmt: Stmt, bound: Set[Expr]) -> None:
-        roots = expressions(stmt)
-        if isinstance(stmt, Store | Prefetch):
-            roots += (Load(stmt.target, stmt.indices),)
-        _require(all(root.variables <= bound for root in roots), "an unbound variable", stmt)
+    def exprs(self, roots: Sequence[Expr], bound: Set[Expr]) -> None:
+        for root in roots:
+            _require(root.variables <= bound, "an unbound variable", root)
         for node in nodes(*roots):
             _require(is_well_typed(node) and not isinstance(node, Reduce), "a bad operand", node)
             if isinstance(node, Load):
                 _require(node.source in self._readable, "a buffer that is out of scope", node)
+
+    def sizes(self, extents: Sequence[Expr], bound: Set[Expr]) -> None:
+        self.exprs(extents, bound)
+        for extent in extents:
+            _require(extent.type is INDEX, "a size that is not an index", extent)
+
+    def stmt(self, stmt: Stmt, bound: Set[Expr]) -> None:
+        if not isinstance(stmt, Stmt):
+            raise InternalError(f"invalid IR: {stmt!r} is not a statement")
+        roots = expressions(stmt)
+        if isinstance(stmt, Store | Prefetch):
+            roots += (Load(stmt.target, stmt.indices),)
+        self.exprs(roots, bound)
 
         allocated = []
         match stmt:
@@ -69,6 +124,7 @@ class _Verifier:
                 _require(condition.type.scalar is BOOL, "a condition that is not bool", stmt)
             case Block(_, allocations):
                 allocated = [allocation.buffer for allocation in allocations]
+                self.sizes([n for buffer in allocated for n in buffer.extents], bound)
         self._readable.update(allocated)
         for child in children(stmt):
             self.stmt(child, bound)

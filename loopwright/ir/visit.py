@@ -124,6 +124,11 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         pending += reversed(children(stmt))
 
 
+def all_nodes(root: Stmt) -> Iterator[Expr]:
+    """Each subexpression of each statement in `root`, once."""
+    return nodes(*(expr for stmt in statements(root) for expr in expressions(stmt)))
+
+
 def statements_in_loops(
     root: Stmt, loops: tuple[For, ...] = ()
 ) -> Iterator[tuple[Stmt, tuple[For, ...]]]:

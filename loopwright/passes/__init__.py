@@ -1,19 +1,42 @@
 """Passes from loop IR to loop IR. Each takes a function and a target, and returns a function."""
 
+from collections.abc import Callable, Sequence
+
+from loopwright.errors import LoopwrightError
+from loopwright.ir.pipeline import name_of
+from loopwright.ir.stmt import Function
 from loopwright.passes.flatten import flatten
+from loopwright.passes.halves import widen_halves
+from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
 from loopwright.passes.storage import plan_storage
 from loopwright.passes.vectorize import vectorize
 from loopwright.passes.widths import fit_vectors
+from loopwright.target import Target
 
-__all__: list[str] = []
+__all__ = ["CPU_PASSES", "Pass", "insert"]
 
-CPU_PASSES = (
+Pass = Callable[[Function, Target], Function]
+
+CPU_PASSES: tuple[Pass, ...] = (
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks
     flatten,  # after partitioning, which reads guards off each dimension
+    widen_halves,
+    expand_math,  # after widening, so halves share the float32 functions
     vectorize,  # after flattening, where fused loops turn out to be contiguous
     plan_storage,  # after vectorizing, which widens the buffers inside a vector loop
     unroll,  # last, so the passes above see small code
 )
+
+
+def insert(
+    step: Pass, after: str | None = None, passes: Sequence[Pass] = CPU_PASSES
+) -> tuple[Pass, ...]:
+    """A pipeline for `build(passes=...)`, with `step` first, or else `after` the pass so named."""
+    names = list(map(name_of, passes))
+    if after is not None and after not in names:
+        raise LoopwrightError(f"no pass is named {after!r}. The passes are: {', '.join(names)}.")
+    position = 0 if after is None else names.index(after) + 1
+    return (*passes[:position], step, *passes[position:])

@@ -11,12 +11,11 @@ from dataclasses import replace
 from loopwright.errors import ScheduleError
 from loopwright.ir import simplify as algebra
 from loopwright.ir.expr import FALSE, TRUE, Expr, Var, as_int, index
+from loopwright.ir.limits import MAX_UNROLLED_STORES
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
 from loopwright.ir.visit import children, map_parts, substitute
 from loopwright.target import Target
-
-MAX_UNROLLED_STORES = 8192  # in one nest; LLVM takes seconds over that many
 
 
 def simplify(function: Function) -> Function:

@@ -11,16 +11,18 @@ from collections import defaultdict
 from dataclasses import replace
 
 from loopwright.dtypes import FLOAT64
+from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Source, as_int, index
+from loopwright.ir.limits import MAX_BUFFER_BYTES
 from loopwright.ir.stmt import Allocation, Block, Buffer, For, Function, LoopKind, Slot, Stmt, block
 from loopwright.ir.visit import accesses, map_parts, statements
 from loopwright.target import Target
 
-_LARGEST_ON_STACK = 8 << 10
+LARGEST_ON_STACK = 8 << 10
 _STACK_BUDGET = 32 << 10  # the caller's thread may have a small stack
 _ALIGNMENT = 64
-TOO_MANY_BYTES = 1 << 48  # no allocation this large succeeds, and sums of it do not overflow
+TOO_MANY_BYTES = 16 * MAX_BUFFER_BYTES  # more than the address space, so asking for it fails
 
 
 def plan_storage(function: Function, target: Target) -> Function:
@@ -64,7 +66,7 @@ class _Planner:
 
     def _fits_on_stack(self, buffer: Buffer) -> bool:
         size = as_int(_bytes(buffer))
-        if buffer not in self._on_stack and size is not None and size <= _LARGEST_ON_STACK:
+        if buffer not in self._on_stack and size is not None and size <= LARGEST_ON_STACK:
             cost = 0 if buffer.is_accumulator else size
             if cost <= self._stack_left:
                 self._stack_left -= cost
@@ -90,10 +92,15 @@ class _Planner:
 
 
 def _bytes(buffer: Buffer) -> Expr:
-    """The size in whole cache lines, or TOO_MANY_BYTES if it is no less than that."""
+    """The size in whole cache lines. A symbolic one that is over the limit is TOO_MANY_BYTES."""
     factors = [index(buffer.type.bytes), *(arith.maximum(n, 0) for n in buffer.extents)]
     size = arith.ceildiv(arith.product(factors), _ALIGNMENT) * _ALIGNMENT
-    if as_int(size) is not None:
-        return arith.minimum(size, TOO_MANY_BYTES)
-    roughly = arith.product(arith.cast(factor, FLOAT64) for factor in factors)  # cannot wrap
-    return arith.select(roughly < TOO_MANY_BYTES, size, TOO_MANY_BYTES)
+    if (known := as_int(size)) is None:
+        roughly = arith.product(arith.cast(factor, FLOAT64) for factor in factors)  # cannot wrap
+        return arith.select(roughly <= MAX_BUFFER_BYTES, size, TOO_MANY_BYTES)
+    if known > MAX_BUFFER_BYTES:
+        raise LoopwrightError(
+            f"{buffer.name} would take {known:,} bytes of memory, and the limit is 2**44.\n"
+            "  Inline it, or attach it to a loop of its reader with compute_at."
+        )
+    return size

@@ -14,10 +14,9 @@ from loopwright.ir.expr import Expr, Var, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import For, Function, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (
-    expressions,
+    all_nodes,
     map_expressions,
     map_parts,
-    nodes,
     statements,
     substitute,
 )
@@ -79,6 +78,6 @@ def _lanes_keep_step(loop: For) -> bool:
 
 
 def _widest_element(body: Stmt) -> int:
-    roots = [expr for stmt in statements(body) for expr in expressions(stmt)]
-    data = (node.type for node in nodes(*roots) if node.type is not INDEX)
-    return max((dtype.bytes for dtype in data), default=1)
+    """In bytes. Halves are computed in float32."""
+    data = (node.type for node in all_nodes(body) if node.type is not INDEX)
+    return max((4 if dtype.is_half else dtype.bytes for dtype in data), default=1)

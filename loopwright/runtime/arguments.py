@@ -9,13 +9,13 @@ from ctypes import CFUNCTYPE, c_void_p
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
+from loopwright.runtime.ndarray import NDArray
 from loopwright.runtime.signature import Param, Signature
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, Any]
 
 _OVERLAP_EFFORT = 100_000  # the exact test can take exponential time
 
@@ -76,10 +76,11 @@ class Arguments:
 
     def _array(self, position: int, param: Param, value: Any) -> Array:
         try:
-            array = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
-        except (TypeError, ValueError):
+            array = _view(value)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
             wanted = f"a {param.dtype} array of shape {param.shape_text}"
-            self._refuse(position, wanted, type(value).__name__)
+            reason = f" ({error})" * hasattr(value, "__dlpack__")
+            self._refuse(position, wanted, type(value).__name__ + reason)
         if array.dtype.name != param.dtype:
             self._refuse(position, f"dtype {param.dtype}", array.dtype.name)
         if array.ndim != len(param.shape or ()):
@@ -113,6 +114,13 @@ class Arguments:
     def _refuse(self, position: int, wanted: str, got: str) -> NoReturn:
         argument = f"argument {position + 1} ({self._signature.params[position].name})"
         raise LoopwrightError(f"{self._signature.name}: {argument}: expected {wanted}, got {got}.")
+
+
+def _view(value: Any) -> Array:
+    """A NumPy array over the memory of `value`."""
+    if isinstance(value, np.ndarray | NDArray):
+        return np.asarray(value)
+    return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
 
 
 def _overlap(a: Array, b: Array) -> bool:

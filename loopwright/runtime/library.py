@@ -3,6 +3,7 @@
     manifest, python, repeat, then (call, extents) for each function
 
 `call` and `extents` take the arguments as an array of 8-byte slots, with the sizes after them.
+A file that was linked from several objects has a table for each.
 """
 
 from __future__ import annotations
@@ -10,13 +11,15 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import re
 import struct
 import tempfile
+from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
 from pathlib import Path
 
 from loopwright.errors import LoopwrightError
-from loopwright.runtime.signature import MANIFEST_MARK, read_manifest
+from loopwright.runtime.signature import MANIFEST_MARK, Signature, read_manifest
 
 LIBRARY_SYMBOL = "loopwright_library"
 _MOST_THREADS = 256
@@ -25,17 +28,27 @@ _opened: dict[bytes, Library] = {}  # by content. None is ever unloaded: calls m
 
 
 class Library:
-    def __init__(self, address: int, keep_alive: object) -> None:
+    def __init__(self, addresses: Sequence[int], keep_alive: object) -> None:
         require_valid_thread_count()
         self._keep_alive = keep_alive
-        self._table = ctypes.cast(address, ctypes.POINTER(c_void_p))
-        self.signatures = read_manifest(ctypes.string_at(self._table[0]))
-        self.python_address: int = self._table[1]
-        self.repeat = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64)(self._table[2])
+        self.signatures: list[Signature] = []
+        self._functions: list[tuple[int, int]] = []
+        for address in addresses:
+            table = ctypes.cast(address, ctypes.POINTER(c_void_p))
+            for n, signature in enumerate(read_manifest(ctypes.string_at(table[0]))):
+                self.signatures.append(signature)
+                self._functions.append((table[3 + 2 * n], table[4 + 2 * n]))
+        self.python_address: int = table[1]
+        self.repeat = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64)(table[2])
 
     def addresses(self, position: int) -> tuple[int, int]:
         """Those of `call` and `extents` for one function."""
-        return self._table[3 + 2 * position], self._table[4 + 2 * position]
+        return self._functions[position]
+
+
+def exported_symbol(signatures: Sequence[Signature]) -> str:
+    """The name of an export's table, which differs from that of any that it can be linked with."""
+    return f"{LIBRARY_SYMBOL}_{signatures[0].name}"
 
 
 def open_library(path: Path) -> Library:
@@ -46,17 +59,22 @@ def open_library(path: Path) -> Library:
     digest = hashlib.sha256(content).digest()
     if digest not in _opened:
         _require_whole(content, path)
+        try:
+            manifests = re.findall(re.escape(MANIFEST_MARK) + rb"[^\0]*", content)
+            symbols = [exported_symbol(read_manifest(text)) for text in manifests]
+        except (ValueError, LookupError, TypeError):
+            raise LoopwrightError(f"{path} is damaged. Export it or copy it again.") from None
         # The system's loader would answer a path that it has seen with the code it saw there then.
         with tempfile.NamedTemporaryFile(prefix="loopwright-", suffix=".so") as copy:
             copy.write(content)
             copy.flush()
             try:
                 handle = ctypes.CDLL(copy.name)
-                address = ctypes.addressof(c_void_p.in_dll(handle, LIBRARY_SYMBOL))
+                tables = [ctypes.addressof(c_void_p.in_dll(handle, name)) for name in symbols]
             except (OSError, ValueError) as error:
                 reason = str(error).replace(f"{copy.name}: ", "")
                 raise LoopwrightError(f"cannot load {path} on this machine: {reason}") from error
-        _opened[digest] = Library(address, keep_alive=handle)
+        _opened[digest] = Library(tables, keep_alive=handle)
     return _opened[digest]
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.arguments import Arguments
-from loopwright.runtime.device import Device
+from loopwright.runtime.devices import Device
 from loopwright.runtime.entry import DECLINED, fast_entry
 from loopwright.runtime.library import Library, open_library
 from loopwright.runtime.signature import Signature, Status
@@ -34,6 +34,11 @@ class Module:
     def entry_name(self) -> str:
         """The name of the function that calling the module runs."""
         return self._signatures[self._position].name
+
+    @property
+    def imported_modules(self) -> list[Module]:
+        """The device code that the module launches. One for a CPU has none."""
+        return []
 
     def __call__(self, *args: Any) -> None:
         if status := self._entry(*args):

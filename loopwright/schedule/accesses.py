@@ -31,7 +31,7 @@ from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
-from loopwright.ir.tensor import Compute, Operation
+from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
 from loopwright.ir.visit import Recursion, rebuild, run, substitute
 
 _MOST_CORNERS = 256  # tried in the search for a point that is out of range
@@ -53,6 +53,14 @@ class _Range(NamedTuple):
     begin: Expr
 
 
+class _Limit(NamedTuple):
+    """The values that an index may take, and why."""
+
+    begin: Expr
+    extent: Expr
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class _Place:
     """The axes around a subexpression, and the conditions under which it is evaluated."""
@@ -66,28 +74,33 @@ class _Place:
         return _Place(scope, (*self.ranges, _Range(var, extent, begin)), self.condition)
 
 
-def audit(op: Operation) -> Audit:
-    if not isinstance(op, Compute):
+def audit(op: Operation, scan: Scan | None = None) -> Audit:
+    """`scan` is the one whose cell `op` is in, if any."""
+    if not isinstance(op, Loops):
         return Audit(op)
-    return _Auditor(op).audit()
+    return _Auditor(op, scan).audit()
 
 
 class _Auditor:
-    def __init__(self, op: Compute) -> None:
-        self._op = op
+    def __init__(self, op: Loops, scan: Scan | None) -> None:
+        self._op, self._scan = op, scan
         self._result = Audit(op)
         self._done: dict[tuple[Expr, Scope, bool], Expr] = {}
+        self._root = _Place(Scope())
+        for axis in op.axis:
+            span = scan.scan_axis if scan and axis is op.axis[0] else axis
+            self._root = self._root.over(axis, span.begin, span.extent)
 
     def audit(self) -> Audit:
-        place = _Place(Scope())
-        for axis in self._op.axis:
-            place = place.over(axis, ZERO, axis.extent)
-        body = tuple(run(self._visit(value, place)) for value in self._op.body)
-        if any(new is not old for new, old in zip(body, self._op.body, strict=True)):
-            self._result.op = replace(self._op, body=body)
+        op, body = self._op, [run(self._visit(value, self._root)) for value in self._op.body]
+        if isinstance(op, Scatter):
+            body[1:] = self._secure(Load(op.output(0), op.body[1:]), body[1:], self._root)
+        if any(new is not old for new, old in zip(body, op.body, strict=True)):
+            self._result.op = replace(op, body=tuple(body))
         return self._result
 
     def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
+        place = self._root if isinstance(node, Reduce) else place
         key = (node, place.scope, place.condition is TRUE)
         if not node.reads or key in self._done:
             return self._done.get(key, node)
@@ -95,30 +108,44 @@ class _Auditor:
         for operand, where in zip(node.operands, _places(node, place), strict=True):
             operands.append((yield self._visit(operand, where)))
         if isinstance(node, Load):
-            bounds = zip(operands, node.source.extents, strict=True)
-            operands = [self._secure(node, index, extent, place) for index, extent in bounds]
+            operands = self._secure(node, operands, place)
         self._done[key] = rebuild(node, operands)
         return self._done[key]
 
-    def _secure(self, load: Load, index: Expr, extent: Expr, place: _Place) -> Expr:
-        inside = simplify(arith.in_range([index], [extent]), place.scope)
-        if inside is TRUE or any(proves(Scope(), r.extent <= 0) for r in place.ranges):
+    def _secure(self, load: Load, indices: Sequence[Expr], place: _Place) -> list[Expr]:
+        source = load.source
+        shape = f"{source.name} has shape ({_listed(source.extents)})"
+        limits = [_Limit(ZERO, extent, shape) for extent in source.extents]
+        if self._scan and isinstance(source, Tensor):
+            now, first = self._op.axis[0], self._scan.scan_axis.begin
+            if source in self._scan.states:
+                limits[0] = _Limit(ZERO, now, f"{source.name} has only the rows before {now.name}")
+            elif source.op in self._scan.cell:
+                rows = f"{source.name} has only the rows from {first} to {now.name}"
+                limits[0] = _Limit(first, now + 1 - first, rows)
+        pairs = zip(indices, limits, strict=True)
+        return [self._limit(load, index, limit, place) for index, limit in pairs]
+
+    def _limit(self, load: Load, index: Expr, limit: _Limit, place: _Place) -> Expr:
+        offset, (begin, extent, reason) = index - limit.begin, limit
+        inside = arith.in_range([offset], [extent])
+        if proves(place.scope, inside) or any(proves(Scope(), r.extent <= 0) for r in place.ranges):
             return index
-        shape = f"{load.source.name} has shape ({_listed(load.source.extents)})"
-        if (check := f"`{load}` in {self._op.name}, where {shape}") not in self._result.checks:
+        if (check := f"`{load}` in {self._op.name}, where {reason}") not in self._result.checks:
             self._result.checks.append(check)
-        if (point := _counterexample(arith.in_range([index], [extent]), place)) is not None:
+        if (point := _counterexample(inside, load, place)) is not None:
             element = simplify(substitute(load, point), Scope())
             at = ", ".join(f"{var.name} = {value}" for var, value in point.items())
+            verb = "writes" if load.source in self._op.outputs else "reads"
             self._result.faults.append(
-                f"{self._op.name} reads `{load}` out of range: {f'at {at} ' * bool(at)}that is "
-                f"{element}, and {shape}.\n"
-                "  Correct the index, or guard the load with te.if_then_else."
+                f"{self._op.name} {verb} `{load}` out of range: {f'at {at} ' * bool(at)}that is "
+                f"{element}, and {reason}.\n"
+                "  Correct the index, or guard it with te.if_then_else."
             )
-        elif (requirement := _requirement(index, extent, place)) is not None:
+        elif (requirement := _requirement(offset, extent, place)) is not None:
             self._result.requires.append(requirement)
             return index
-        return Apply(Op.CHECKED, (index, extent))
+        return Apply(Op.CHECKED, (offset, extent)) + begin
 
 
 def _listed(extents: Sequence[Expr]) -> str:
@@ -146,7 +173,7 @@ def _places(node: Expr, place: _Place) -> list[_Place]:
     return [place] * len(node.operands)
 
 
-def _counterexample(claim: Expr, place: _Place) -> dict[Var, Expr] | None:
+def _counterexample(claim: Expr, load: Load, place: _Place) -> dict[Var, Expr] | None:
     """A corner of the domain that is reached, and where `claim` is false whatever the data."""
     corners = itertools.product((False, True), repeat=len(place.ranges))
     for ends in itertools.islice(corners, _MOST_CORNERS):
@@ -157,7 +184,7 @@ def _counterexample(claim: Expr, place: _Place) -> dict[Var, Expr] | None:
             if extent.reads or as_int(extent) is not None or extent.variables & point.keys():
                 reached &= extent > 0
         if simplify(substitute(~reached | claim, point), Scope()) is FALSE:
-            return {var: value for var, value in point.items() if var in claim.variables}
+            return {var: value for var, value in point.items() if var in load.variables}
     return None
 
 
@@ -165,7 +192,7 @@ def _requirement(index: Expr, extent: Expr, place: _Place) -> Expr | None:
     """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
     axes = {r.var for r in place.ranges}
     is_box = not any(e.reads or e.variables & axes for r in place.ranges for e in r[1:])
-    if place.condition is not TRUE or not is_box or index.reads:
+    if place.condition is not TRUE or not is_box or index.reads or extent.variables & axes:
         return None
     shifted = substitute(index, {r.var: r.var + r.begin for r in place.ranges})
     form = Linear.of(shifted)

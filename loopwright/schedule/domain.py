@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
@@ -16,6 +16,8 @@ from loopwright.ir.visit import substitute
 from loopwright.schedule import relations
 from loopwright.schedule.region import Region
 from loopwright.schedule.stage import Stage
+
+_MOST_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run into a limit
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -63,7 +65,7 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
         arith.all_of(
             arith.in_range([point[axis]], [axis.extent])
             for axis, span in spans.items()
-            if span.base is not ZERO or span.extent is not axis.extent
+            if span.base is not axis.begin or span.extent is not axis.extent
         )
     )
     if reduction is not None:
@@ -74,7 +76,18 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
             if (extent := substitute(extent, point)) is not lengths[axis]:
                 guards.append(point[axis] < extent)
             point[axis] += substitute(begin, point)
-    return Domain(loops, point, guards)
+    return Domain(_auto_unrolled(stage, loops), point, guards)
+
+
+def _auto_unrolled(stage: Stage, loops: list[Loop]) -> list[Loop]:
+    for axis, budget in stage.unroll_budgets.items():
+        steps = 1
+        for n in reversed(range(stage.position(stage.loops_from(axis)[0]), len(loops))):
+            if loops[n].kind is not LoopKind.VECTORIZED:
+                steps *= as_int(loops[n].extent) or budget + 1
+            if steps <= min(budget, _MOST_AUTO_UNROLLED) and loops[n].kind is LoopKind.SERIAL:
+                loops[n] = replace(loops[n], kind=LoopKind.UNROLLED)
+    return loops
 
 
 def _rectangle(

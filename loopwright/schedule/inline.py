@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Load, Source
+from loopwright.ir.limits import MAX_NODES
 from loopwright.ir.linear import Linear
+from loopwright.ir.tensor import Scan
 from loopwright.ir.visit import Recursion, rebuild, run, substitute
+from loopwright.schedule.cells import past
 from loopwright.schedule.stage import Stage
 
 
 class Inliner:
     """Expands from the reader down, so a chain of n inlined stages costs n steps, not n * n."""
 
-    def __init__(self, stages: Iterable[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
+        scans = (stage.tensors[0].op for stage in stages)
+        inlined += (((x,), past(op, x)) for op in scans if isinstance(op, Scan) for x in op.states)
         self._definitions: dict[Source, tuple[tuple[Expr, ...], Expr]] = {
-            tensor: (stage.op.axis, value)
-            for stage in stages
-            if stage.is_inlined
-            for tensor, value in zip(stage.tensors, stage.op.body, strict=True)
+            tensor: (op.axis, arith.rounded(value))
+            for tensors, op in inlined
+            for tensor, value in zip(tensors, op.body, strict=True)
         }
         self._done: dict[Expr, Expr] = {}
 
-    def __call__(self, expr: Expr) -> Expr:
-        return run(self._expand(expr)) if self._definitions else expr
+    def __call__(self, name: str, body: Sequence[Expr]) -> Sequence[Expr]:
+        self._name, self._done = name, {}
+        return [run(self._expand(value)) for value in body] if self._definitions else body
 
     def _expand(self, node: Expr) -> Recursion[Expr]:
         if not node.reads or node in self._done:
@@ -39,4 +47,9 @@ class Inliner:
         else:
             result = rebuild(node, operands)
         self._done[node] = self._done[result] = result
+        if len(self._done) > MAX_NODES:
+            raise ScheduleError(
+                f"inlining into {self._name} gives an expression of over {MAX_NODES:,} distinct "
+                "parts, which is the limit.\n  Call compute_root on some of the inlined stages."
+            )
         return result

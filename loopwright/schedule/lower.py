@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import TRUE, Expr, Load, Source, Var
+from loopwright.ir import html
+from loopwright.ir.expr import TRUE, Expr, Load, Source, Var, size_variable
 from loopwright.ir.program import Argument, Program
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Buffer, Function
 from loopwright.ir.tensor import Constant, Placeholder, Tensor
 from loopwright.ir.visit import map_accesses
+from loopwright.schedule.cells import outside_error
 from loopwright.schedule.placement import Placement
 from loopwright.schedule.schedule import Schedule
+from loopwright.schedule.sites import Sites
 from loopwright.schedule.stage import Stage
 
 
@@ -31,6 +34,9 @@ class Lowered:
     def __repr__(self) -> str:
         return f"{self.prepare}\n\n{self.kernel}" if self.prepare else str(self.kernel)
 
+    def _repr_html_(self) -> str:
+        return html.code(repr(self))
+
 
 def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     program = Program(args)
@@ -42,9 +48,12 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     stored = [tensor for tensor, stage in outputs.items() if not (stage.site or stage.is_inlined)]
     unwritten = tuple(tensor.name for tensor in outputs if tensor not in stored)
     placement = Placement(schedule)
+    for tensor, stage in outputs.items():
+        if scan := placement.sites.scans.get(stage):
+            raise outside_error(tensor.op, scan.op, "it cannot be an argument")
 
     wanted = [*stored, *(stage.tensors[0] for stage in schedule.output_stages)]
-    folded = _foldable(schedule).difference(schedule[tensor] for tensor in wanted)
+    folded = _foldable(placement.sites).difference(schedule[tensor] for tensor in wanted)
     kernel, constants = _function(name, placement, program.args, wanted, folded)
     kernel = replace(kernel, requires=_requirements(schedule, program))
 
@@ -83,14 +92,15 @@ def _buffer(tensor: Tensor) -> Buffer:
     return Buffer(tensor.name, tensor.type, tensor.extents)
 
 
-def _foldable(schedule: Schedule) -> set[Stage]:
+def _foldable(sites: Sites) -> set[Stage]:
     """The stages that read constants and nothing that a call supplies."""
-    from_call: set[Stage] = set()
+    from_call = set(sites.scans)
     from_constant: set[Stage] = set()
-    for stage in schedule.stages:
+    for stage in sites.stages:
         producers = stage.producers()
         if (
-            isinstance(stage.op, Placeholder)
+            stage in from_call
+            or isinstance(stage.op, Placeholder)
             or stage.op.scalars
             or from_call.intersection(producers)
         ):
@@ -109,7 +119,7 @@ def _requirements(schedule: Schedule, program: Program) -> tuple[Expr, ...]:
 
 def _require_bound(schedule: Schedule, program: Program) -> None:
     """Checks that a call gives every scalar: as an argument, or as an extent of one."""
-    extents = (extent for tensor in program.tensors for extent in tensor.extents)
+    extents = (size_variable(extent) for tensor in program.tensors for extent in tensor.extents)
     given = {value for value in (*program.args, *extents) if isinstance(value, Var)}
     for op in (*schedule.audits, *(tensor.op for tensor in program.tensors)):
         for var in op.scalars:

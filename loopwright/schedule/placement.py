@@ -7,51 +7,40 @@ buffer, and the accesses move to the buffer.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 
+from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
-from loopwright.ir.expr import Axis, Load, Reduce, Source
+from loopwright.ir import arith
+from loopwright.ir.expr import ONE, Axis, Expr, Load, Reduce, Source, Var, as_int, index
+from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Stmt, block
-from loopwright.ir.tensor import Compute, Tensor
+from loopwright.ir.stmt import NOTHING, Allocation, Buffer, For, LoopKind, Stmt, Store, block
+from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
 from loopwright.ir.visit import map_accesses, nodes, substitute
-from loopwright.schedule.domain import Loop, unfold
+from loopwright.schedule.domain import Domain, Loop, unfold
 from loopwright.schedule.inline import Inliner
-from loopwright.schedule.nest import Place, assign, nest
+from loopwright.schedule.nest import Decorate, Place, assign, nest
 from loopwright.schedule.prefetch import prefetch
 from loopwright.schedule.reduction import Reduction
-from loopwright.schedule.region import Footprint, Region, covering, whole
+from loopwright.schedule.region import Footprint, Region, Span, covering, whole
 from loopwright.schedule.schedule import Schedule
-from loopwright.schedule.stage import Stage, names
+from loopwright.schedule.sites import Sites, refuse_stray_read
+from loopwright.schedule.stage import Stage
 
-MAX_LOOP_DEPTH = 100
+_Hoist = Callable[[Iterable[Stage]], None]
+"""Hands stages to the place around the one being lowered."""
 
 
 class Placement:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        stages = schedule.stages
-        self._inline = Inliner(stages)
-        self._roots: list[Stage] = []
-        self._attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
-        depth: dict[Stage, int] = {}
-        for stage in reversed(stages):  # consumers first, here and in each list
-            if not isinstance(stage.op, Compute) or stage.is_inlined:
-                continue
-            depth[stage] = len(stage.loops)
-            if stage.site is None:
-                self._roots.append(stage)
-            else:
-                parent, loop = stage.site.stage, _loop_at(stage)
-                self._attached[parent, loop].append(stage)
-                depth[stage] += depth[parent] - len(parent.loops) + parent.position(loop) + 1
-            if depth[stage] > MAX_LOOP_DEPTH:
-                raise ScheduleError(
-                    f"the loops of {stage.name} nest {depth[stage]} deep, and the limit is "
-                    f"{MAX_LOOP_DEPTH}.\n  Attach a chain of stages to one loop, not to each other."
-                )
+        self.sites = Sites(schedule)
+        self._inline = Inliner(self.sites.stages)
+        self._times: dict[Axis, Expr] = {}  # the current step of each scan around
+        self._depth = 0
 
     def root(
         self,
@@ -65,12 +54,13 @@ class Placement:
         A tensor is stored in its buffer in `homes`, if it has one. Tensors that are read, have no
         home and are not computed here are left as they are, and returned.
         """
-        roots = [stage for stage in self._roots if stage not in skip]
-        body = self._place(roots, NOTHING, scope, homes, {self._schedule[t] for t in wanted})
+        roots = [stage for stage in self.sites.roots if stage not in skip]
+        regions = {self._schedule[tensor]: whole(tensor) for tensor in wanted}
+        body = self._place(roots, NOTHING, scope, homes, regions)
         left = [tensor for tensor in Footprint().add(body) if isinstance(tensor, Tensor)]
         for tensor in left:
             if self._schedule[tensor].site:
-                self._refuse_stray_read(self._schedule[tensor])
+                refuse_stray_read(self._schedule[tensor])
         return body, tuple(left)
 
     def _place(
@@ -78,24 +68,34 @@ class Placement:
         stages: Sequence[Stage],
         body: Stmt,
         scope: Scope,
-        homes: Mapping[Tensor, Buffer],
-        wanted: set[Stage],
+        homes: Mapping[Tensor, Source],
+        wanted: Mapping[Stage, Region],
     ) -> Stmt:
         """Puts before `body` those of `stages` that it needs or that are `wanted`."""
+        pending: list[int] = []
+
+        def enqueue(more: Iterable[Stage]) -> None:
+            for stage in more:
+                heapq.heappush(pending, -self.sites.rank[stage])
+
+        enqueue(stages)
         footprint = Footprint().add(body)
-        moves: dict[Source, tuple[Buffer, Region]] = {t: (b, whole(t)) for t, b in homes.items()}
+        moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in homes.items()}
         steps, allocations = [body], []
-        for stage in stages:
+        while pending:
+            stage = self.sites.stages[-heapq.heappop(pending)]
             touched = [access for tensor in stage.tensors for access in footprint[tensor]]
             if not touched and stage not in wanted:
                 continue
-            region = covering(touched, scope) if stage.site else whole(stage.tensors[0])
-            steps.append(self._compute(stage, region, scope))
+            is_partial = isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans)
+            region = wanted.get(stage) or (covering(touched, scope) if is_partial else None)
+            steps.append(self._compute(stage, region, scope, enqueue))
             footprint.add(steps[-1])
             for tensor in reversed(stage.tensors):
                 if tensor not in moves:
-                    buffer = Buffer(tensor.name, tensor.type, tuple(s.extent for s in region))
-                    moves[tensor] = (buffer, region)
+                    held = region if region and is_partial else whole(tensor)
+                    buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held))
+                    moves[tensor] = (buffer, held)
                     allocations.append(Allocation(buffer))
 
         def move(element: Load) -> Load:
@@ -107,50 +107,90 @@ class Placement:
 
         return map_accesses(block(reversed(steps), reversed(allocations)), move)
 
-    def _compute(self, stage: Stage, region: Region, scope: Scope) -> Stmt:
-        body = [self._inline(value) for value in stage.op.body]
+    def _compute(self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist) -> Stmt:
+        op = stage.op
+        if region is None or isinstance(op, InPlace):
+            region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
+        body = self._expanded(stage, op.body)
         reduce = next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
         domain = unfold(stage, reduce, region, scope)
-        element = tuple(domain.point[axis] for axis in stage.op.axis)
-        outputs = [Load(tensor, element) for tensor in stage.tensors]
-        decorate = partial(self._decorate, stage)
+        decorate = self._decorator(stage, domain, hoist)
+        point = tuple(domain.point[axis] for axis in op.axis)
+        outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None:
             return Reduction(domain, outputs, body, reduce, decorate).build(scope)
         values = [substitute(value, domain.point) for value in body]
-        place = Place(scope, domain.guards)
-        return nest(domain.loops, (), place, decorate, lambda at: assign(outputs, values, at.scope))
 
-    def _decorate(self, stage: Stage, loop: Loop, body: Stmt, scope: Scope) -> Stmt:
-        if producers := self._attached.get((stage, loop.axis)):
-            body = self._place(producers, body, scope, {}, set())
-        hints = [
-            prefetch(Footprint().add(body)[tensor], loop.var, offset, scope)
-            for tensor, axis, offset in stage.lookaheads
-            if stage.loops_from(axis)[-1] is loop.axis
-        ]
-        return block([*hints, body])
+        def innermost(at: Place) -> Stmt:
+            if isinstance(op, Compute):
+                return assign(outputs, values, at.scope)
+            if isinstance(op, Scan):
+                return self._step(stage, domain.point[op.scan_axis], at.scope)
+            element = Load(stage.tensors[0], tuple(values[1:]))
+            value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
+            return assign([element], [value], at.scope)
 
-    def _refuse_stray_read(self, stage: Stage) -> None:
-        assert stage.site
-        parent, axis = stage.site
-        raise ScheduleError(
-            f"{stage.name}.compute_at({parent.name}, {axis.name}): {stage.name} is also read "
-            f"outside that loop, where it would not exist.\n"
-            f"  Stages that read {stage.name}: {names(self._schedule.readers(stage))}\n"
-            f"  Attach every reader inside {parent.name}.{axis.name}, attach {stage.name} further "
-            "out, or give each reader its own copy with cache_read."
-        )
+        loops = nest(domain.loops, (), Place(scope, domain.guards), decorate, innermost)
+        return block([*self._starts(stage), loops])
+
+    def _expanded(self, stage: Stage, body: Sequence[Expr]) -> list[Expr]:
+        return [substitute(value, self._times) for value in self._inline(stage.name, body)]
+
+    def _starts(self, stage: Stage) -> Iterable[Stmt]:
+        """Fills the outputs of a stage that works in place."""
+        for tensor, start in zip(stage.tensors, getattr(stage.op, "starts", ()), strict=False):
+            point = {axis: Var(INDEX, axis.name) for axis in start.axis}
+            (value,) = self._expanded(stage, start.body)
+            stmt: Stmt = Store(tensor, tuple(point.values()), substitute(value, point))
+            for (axis, var), limit in reversed(
+                list(zip(point.items(), tensor.extents, strict=True))
+            ):
+                kind = LoopKind.VECTORIZED if isinstance(stmt, Store) else LoopKind.SERIAL
+                stmt = For(var, arith.minimum(axis.extent, limit), kind, stmt)
+            yield stmt
+
+    def _step(self, scan: Stage, time: Expr, scope: Scope) -> Stmt:
+        """One step of a scan. Its updates are stored straight into its outputs."""
+        self._times[scan.op.scan_axis] = time
+        homes = dict(zip(scan.op.updates, scan.tensors, strict=True))
+        rows = {self._schedule[x]: (Span(time, ONE), *whole(x)[1:]) for x in homes}
+        return self._place(self.sites.cells[scan], NOTHING, scope, homes, rows)
+
+    def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
+        # What is attached to a loop that runs once may as well come before the stage. That keeps
+        # a long chain flat, even if each of its stages is attached to the next.
+        once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
+        hoist(x for axis in once for x in self.sites.attached.get((stage, axis), ()))
+        outside = self._depth
+        if outside + len(domain.loops) > MAX_LOOP_DEPTH:
+            raise ScheduleError(
+                f"the loops of {stage.name} nest over {MAX_LOOP_DEPTH} deep, which is the limit.\n"
+                "  Attach a chain of stages to one loop, not to each other."
+            )
+
+        def decorate(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+            depth = stage.position(loop.axis) + 1
+            if depth > len(once) and (producers := self.sites.attached.get((stage, loop.axis))):
+                self._depth = outside + depth
+                body = self._place(producers, body, scope, {}, {})
+                self._depth = outside
+            hints = [
+                prefetch(Footprint().add(body)[tensor], loop.var, offset, scope)
+                for tensor, axis, offset in stage.lookaheads
+                if stage.loops_from(axis)[-1] is loop.axis
+            ]
+            return block([*hints, body])
+
+        return decorate
 
 
-def _loop_at(stage: Stage) -> Axis:
-    """The loop that `stage` is attached to. If its axis was split since, it is the inner part."""
-    assert stage.site
-    parent, axis = stage.site
-    loops = parent.loops_from(axis)
-    if parent.is_inlined or not loops:
-        fate = "was inlined" if parent.is_inlined else "has had its loops replaced"
-        raise ScheduleError(
-            f"{stage.name}.compute_at({parent.name}, {axis.name}): {parent.name} {fate} since.\n"
-            f"  Attach {stage.name} to a loop that exists now, or call compute_root."
-        )
-    return loops[-1]
+def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:
+    """The extents of the stage's buffer, padded as `storage_align` asks wherever that can be."""
+    extents = [span.extent for span in region]
+    for n in reversed(range(len(extents) - 1) if stage.alignments else ()):
+        factor, offset = stage.alignments.get(stage.op.axis[n], (1, 0))
+        length, inner = as_int(extents[n + 1]), as_int(arith.product(extents[n + 2 :]))
+        if length is not None and inner is not None:
+            fits = (x for x in range(length, length + factor) if x * inner % factor == offset)
+            extents[n + 1] = index(next(fits, length))
+    return tuple(extents)

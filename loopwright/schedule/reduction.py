@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, Apply, Expr, Load, Op, Reduce, as_int
+from loopwright.ir.expr import ONE, Apply, Call, Expr, Load, Op, Reduce, as_int
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, Stmt, block, branch
@@ -44,7 +44,7 @@ class Reduction:
         decorate: Decorate,
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
-        self._decorate = decorate
+        self._decorate, self._combine = decorate, reduce.combiner
         self._terms = [substitute(value, domain.point) for value in reduce.values]
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
 
@@ -138,11 +138,6 @@ class Reduction:
             _spatial(loops), place, lambda at: assign(targets, values, at.scope)
         )
 
-    def _combine(self, left: Values, right: Values) -> Values:
-        combiner = self._reduce.combiner
-        operands = dict(zip((*combiner.left, *combiner.right), (*left, *right), strict=True))
-        return [substitute(result, operands) for result in combiner.results]
-
     def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
         extents = tuple(loop.extent for loop in _spatial(loops))
         name = f"{self._outputs[0].source.name}.{role}"
@@ -160,7 +155,10 @@ class Reduction:
 
     def _can_overhang(self, place: Place) -> bool:
         """Whether the terms can be evaluated for elements that do not exist, without failing."""
-        checks = (isinstance(x, Apply) and x.op is Op.CHECKED for x in nodes(*self._terms))
+        checks = (
+            isinstance(x, Call) or (isinstance(x, Apply) and x.op is Op.CHECKED)
+            for x in nodes(*self._terms)
+        )
         return not any(checks) and not any(guard.reads for guard in place.guards)
 
 

@@ -13,43 +13,49 @@ from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, Load, Reduce
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import Compute, Tensor, spatial_axis
+from loopwright.ir.tensor import Compute, Loops, Tensor, spatial_axis
 from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
 from loopwright.schedule import relations
 from loopwright.schedule.stage import Stage, names
 
 
-def copy_of(tensor: Tensor, name: str) -> Compute:
-    axes = tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(tensor.extents))
-    return Compute(name, axes, (Load(tensor, axes),))
-
-
-def reading(op: Compute, old: Tensor, new: Tensor) -> Compute:
+def reading(op: Loops, old: Tensor, new: Tensor) -> Loops:
     """`op` with its loads from `old` redirected to `new`."""
 
     def redirect(load: Load) -> Load:
         return Load(new, load.indices) if load.source is old else load
 
-    return replace(op, body=tuple(rewrite_loads(value, redirect) for value in op.body))
+    return op.mapped(lambda value: rewrite_loads(value, redirect))
+
+
+def root_ranges(op: Loops) -> dict[Axis, tuple[Expr, Expr]]:
+    """The begin and the extent of each of the operation's own axes."""
+    ranges = {axis: (axis.begin, axis.extent) for axis in op.axis}
+    if (node := op.reduction) is not None:
+        ranges.update(zip(node.axes, zip(node.begins, node.extents, strict=True), strict=True))
+    return ranges
 
 
 class Layout:
     """A tensor's worth of new axes, one for each of the given `loops` of a stage."""
 
     def __init__(self, stage: Stage, loops: Sequence[Axis], suffix: str = "") -> None:
-        roots = (*stage.op.axis, *stage.op.reduce_axis)
-        extents = relations.all_extents(stage.relations, {axis: axis.extent for axis in roots})
+        roots = root_ranges(stage.op)
+        extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in roots.items()})
         self.axes = tuple(spatial_axis(loop.name + suffix, extents[loop]) for loop in loops)
 
         # The new indices, given the stage's own axes.
-        offsets = {axis: axis - axis.begin for axis in roots}
+        offsets = {axis: axis - begin for axis, (begin, _) in roots.items()}
         values = relations.forward(stage.relations, offsets, extents)
         self.indices = tuple(values[loop] for loop in loops)
 
         # The stage's own axes, as far as the new ones determine them, and when they are in range.
         known = dict(zip(loops, self.axes, strict=True))
         values, guards = relations.backward(stage.relations, known, extents)
-        self.point = {axis: axis.begin + values[axis] for axis in roots if axis in values}
+        self.point: dict[Axis, Expr] = {}
+        for axis, (begin, _) in roots.items():
+            if axis in values:
+                self.point[axis] = substitute(begin, self.point) + values[axis]
         self.scope = Scope()
         for axis in self.axes:
             self.scope = self.scope.loop(axis, axis.extent)
@@ -82,15 +88,14 @@ def guard_reads(root: Expr, guard: Callable[[Expr], Expr]) -> Expr:
     return done[root] if root in done else guard(root)
 
 
-def packed(
-    stage: Stage, tensor: Tensor, axes: Sequence[Axis], name: str
-) -> tuple[Compute, Compute]:
+def packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis], name: str) -> tuple[Compute, Loops]:
     """A copy of `tensor` that is indexed by `axes`, and `stage` rewritten to read it."""
-    op: Compute = stage.op
+    op: Loops = stage.op
     roots = frozenset((*op.axis, *op.reduce_axis))
     _require_axes(stage, axes, roots)
     layout = Layout(stage, axes)
-    load = _determined_load(stage, tensor, roots.difference(layout.point))
+    known = {x for x, value in layout.point.items() if not (value.variables & roots or value.reads)}
+    load = _determined_load(stage, tensor, roots - known)
     element = substitute(load, layout.point)
     inside = layout.is_valid & arith.in_range(element.operands, tensor.extents)
     value = simplify(arith.select(inside, element, arith.const(0, tensor.type)), layout.scope)
@@ -124,6 +129,8 @@ def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) ->
 def _determined_load(stage: Stage, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
     """The one load of `tensor` that does not depend on the `unknown` axes."""
     candidates = [load for load in loads(*stage.op.body) if load.source is tensor]
+    if not candidates:
+        stage.refuse(f"the loops of {stage.name} do not read {tensor.name}.")
     determined = [load for load in candidates if not load.variables & unknown]
     if not determined:
         load = candidates[0]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright.errors import ScheduleError
+from loopwright.ir import html
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Compute, Operation, Tensor, operations
+from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
 from loopwright.ir.visit import postorder
-from loopwright.schedule import rewrites
+from loopwright.schedule import cells, rewrites
 from loopwright.schedule.accesses import audit
+from loopwright.schedule.rfactor import factored
 from loopwright.schedule.script import script
-from loopwright.schedule.stage import Stage, names
+from loopwright.schedule.stage import Stage, names, require_scope
 from loopwright.schedule.trace import Step, Trace, primitive
-
-_SCOPES = ("global", "local", "shared")
 
 
 class Schedule:
@@ -25,9 +25,16 @@ class Schedule:
         self.outputs = tuple(dict.fromkeys(outputs))
         self.trace = Trace(self)
         self._stages: dict[Operation, Stage] = {}
-        self.audits = {op: audit(op) for op in operations(self.outputs)}
+        ops = operations(self.outputs)
+        scans = cells.scans_of_operations(ops, self.outputs)
+        self.audits = {op: audit(op, scans.get(op)) for op in ops}
+        for op, scan in scans.items():
+            self.audits.setdefault(op, audit(op))  # a state that nothing reads
+            if isinstance(checked := self.audits[op].op, Compute):
+                self.audits[op].op = cells.in_time(checked, scan)
         for op, result in self.audits.items():
             self._add(op, result.op)
+        self.updates = {self[x] for scan in scans.values() for x in scan.updates}
         self.output_stages = tuple(self[op] for op in self.outputs)
 
     def __getitem__(self, key: Tensor | Operation | Stage) -> Stage:
@@ -59,12 +66,12 @@ class Schedule:
         On a CPU the scope changes nothing: storage follows from a buffer's size and place.
         """
         tensor = self._tensor(tensor)
-        _require_scope(scope)
+        require_scope(scope)
         listed = readers if isinstance(readers, list | tuple) else [readers]
         stages = [self._reader(tensor, reader) for reader in listed]  # type: ignore[arg-type]
         if not stages:
             raise ScheduleError("name at least one reader.")
-        copy = rewrites.copy_of(tensor, f"{tensor.name}.{scope}")
+        copy = copy_of(tensor, f"{tensor.name}.{scope}")
         self._add(copy, copy).scope = scope
         for stage in stages:
             self._redefine(stage, rewrites.reading(stage.op, tensor, copy.output(0)))
@@ -78,13 +85,36 @@ class Schedule:
         It returns the new tensor, or one for each output of a tuple.
         """
         stage = self[tensor[0] if isinstance(tensor, list | tuple) and tensor else tensor]  # type: ignore[index]
+        stage.require_compute()
         stage.require_loops([])
-        _require_scope(scope)
+        require_scope(scope)
         cache, copy = rewrites.write_through(stage, f"{stage.name}.{scope}")
         self._add(cache, cache).scope = scope
         self._redefine(stage, copy)
         stage.restart(copy)
         return cache.outputs if len(cache.outputs) > 1 else cache.output(0)
+
+    @primitive
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
+        """Gives each iteration of the reduce loop `axis` a partial result, in a new stage.
+
+        There the loop is dimension `factor_axis`, and so can be parallel or vectorized. The old
+        stage starts afresh, and combines the partial results. It returns the new tensor, or one
+        for each value that is reduced.
+        """
+        stage = self[tensor]
+        stage.require_compute()
+        stage.require_loops([axis])
+        if not axis.reduces:
+            loops = names((x for x in stage.loops if x.reduces), " or ")
+            stage.refuse(f"{axis.name} is not a reduce loop.", loops and f"Factor {loops}.")
+        slots = len(stage.op.axis) + 1
+        position = stage.count("factor_axis", factor_axis, least=-slots, most=slots - 1) % slots
+        partial, total = factored(stage, axis, position)
+        self._add(partial, partial)
+        self._redefine(stage, total)
+        stage.restart(total)
+        return partial.outputs if len(partial.outputs) > 1 else partial.output(0)
 
     @primitive
     def pack(self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis]) -> Tensor:
@@ -121,7 +151,7 @@ class Schedule:
         self.trace.register(stage)
         return stage
 
-    def _redefine(self, stage: Stage, op: Compute) -> None:
+    def _redefine(self, stage: Stage, op: Loops) -> None:
         stage.op = op
         self._stages[op] = stage
 
@@ -133,6 +163,8 @@ class Schedule:
 
     def _reader(self, tensor: Tensor, reader: Tensor | Operation) -> Stage:
         stage = self[reader]
+        if isinstance(stage.op, Scan) and tensor in stage.op.updates:
+            raise ScheduleError(f"{tensor.name} is stored straight into {stage.name}, not read.")
         if tensor not in stage.op.input_tensors:
             raise ScheduleError(
                 f"{stage.name} does not read {tensor.name}.\n"
@@ -144,10 +176,9 @@ class Schedule:
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.stages))
 
-
-def _require_scope(scope: str) -> None:
-    if scope not in _SCOPES:
-        raise ScheduleError(f"unknown scope {scope!r}. Use one of: {', '.join(_SCOPES)}.")
+    def _repr_html_(self) -> str:
+        rows = [(x.name, x.place(), x.nesting(), x.definition()) for x in self.stages]
+        return html.table(("stage", "computed", "loops", "definition"), rows)
 
 
 def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:

@@ -66,8 +66,12 @@ class _Writer:
         return self._define(value)
 
     def _look_up_axis(self, axis: Axis) -> None:
-        group = "reduce_axis" if axis.reduces else "axis"
-        stage = next(s for s in self._schedule.stages if axis in set(getattr(s.op, group, ())))
+        stage, group = next(
+            (stage, group)
+            for stage in self._schedule.stages
+            for group in ("axis", "reduce_axis")
+            if axis in set(getattr(stage.op, group, ()))
+        )
         owner, axes = self._show(stage), getattr(stage.op, group)
         targets = ", ".join(map(self._define, axes))
         self.lines.append(f"{f'({targets},)' if len(axes) == 1 else targets} = {owner}.op.{group}")

@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Axis, Expr
+from loopwright.ir.expr import TRUE, ZERO, Axis, Expr
+from loopwright.ir.printer import show_definition
 from loopwright.ir.stmt import LoopKind
-from loopwright.ir.tensor import Compute, Operation, Tensor
+from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Tensor
 from loopwright.ir.visit import postorder
 from loopwright.schedule.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.trace import primitive
 
 if TYPE_CHECKING:
     from loopwright.schedule.schedule import Schedule
+
+_SCOPES = ("global", "local", "shared")
 
 
 class Site(NamedTuple):
@@ -56,10 +59,12 @@ class Stage:
     def restart(self, op: Operation) -> None:
         """Gives the stage a new definition, with its plain loops."""
         self.op: Any = op
-        self.loops: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, Compute) else []
+        self.loops: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
         self.relations: list[Relation] = []
         self.kinds: dict[Axis, LoopKind] = {}
         self.lookaheads: list[Lookahead] = []
+        self.unroll_budgets: dict[Axis, int] = {}
+        self.alignments: dict[Axis, tuple[int, int]] = {}
         self.schedule.trace.register(*self.loops)
 
     @primitive
@@ -90,6 +95,8 @@ class Stage:
         self.require_loops([x, y])
         self.count("x_factor", x_factor)
         self.count("y_factor", y_factor)
+        if isinstance(self.op, InPlace) and (x.reduces or y.reduces):
+            self.refuse(f"the updates of {self.name} must be applied in order.", "Use split.")
         xo, xi = self.split(x, x_factor)
         yo, yi = self.split(y, y_factor)
         self.reorder(xo, yo, xi, yi)
@@ -124,8 +131,16 @@ class Stage:
     def reorder(self, *axes: Axis) -> None:
         """Puts the given loops in this order, in the places that they hold. The rest stay put."""
         self.require_loops(axes)
+        loops = list(self.loops)
         for position, axis in zip(sorted(map(self.position, axes)), axes, strict=True):
-            self.loops[position] = axis
+            loops[position] = axis
+        before, after = ([x for x in order if x.reduces] for order in (self.loops, loops))
+        if isinstance(self.op, InPlace) and any(map(operator.is_not, before, after)):
+            self.refuse(
+                f"the updates of {self.name} must be applied in order.",
+                f"Keep {names(before)} in that order. Other loops can go anywhere.",
+            )
+        self.loops = loops
 
     @primitive
     def vectorize(self, axis: Axis) -> None:
@@ -161,7 +176,8 @@ class Stage:
     def compute_inline(self) -> None:
         """Substitutes the stage's expression wherever it is read, so that it is never stored."""
         self._require_intermediate()
-        if self.op.reduce_axis:
+        self.require_compute()
+        if self.op.reduction is not None:
             self.refuse(
                 f"{self.name} is a reduction, so it needs loops of its own.",
                 "Use compute_at on its reader's innermost loop.",
@@ -186,23 +202,69 @@ class Stage:
             self.refuse(f"{self.name} does not depend on {source.name}.")
         self.lookaheads.append(Lookahead(source.tensors[tensor.value_index], axis, offset))
 
+    @primitive
+    def set_scope(self, scope: str) -> None:
+        """Names the memory of the stage. On a CPU, storage follows from its size and place."""
+        require_scope(scope)
+        self.scope = scope
+
+    @primitive
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pads the stage's buffer, so that the stride of `axis` is `offset` modulo `factor`.
+
+        An argument keeps its layout, and so does a buffer whose rows have a symbolic length.
+        """
+        self.require_compute()
+        if not any(axis is own for own in self.op.axis):
+            self.refuse(f"expected one of {self.name}'s own axes, {names(self.op.axis)}.")
+        factor = self.count("factor", factor, most=1 << 16)
+        self.alignments[axis] = (factor, self.count("offset", offset, least=0) % factor)
+
+    @primitive
+    def double_buffer(self) -> None:
+        """A hint for GPUs. A CPU overlaps its loads by itself, so there it changes nothing."""
+        self.require_computed()
+
+    @primitive
+    def pragma(self, axis: Axis, name: str, value: int | bool | None = None) -> None:
+        """With "auto_unroll_max_step", unrolls the loops in `axis`, up to `value` steps."""
+        self.require_loops([axis])
+        if name == "auto_unroll_max_step":
+            self.unroll_budgets[axis] = self.count(name, value, least=0)
+        elif name != "unroll_explicit" or not isinstance(value, int):  # unrolling always is
+            self.refuse(
+                "the pragmas are 'auto_unroll_max_step' and 'unroll_explicit', with a number."
+            )
+
+    def set_store_predicate(self, predicate: Expr | bool) -> None:
+        """Picks one of several threads that would store the same value. A CPU never has such."""
+        if arith.convert(predicate) is not TRUE:
+            raise ScheduleError(
+                f"{self.name}.set_store_predicate({predicate}): each element has one "
+                "writer, so the predicate would leave some unwritten.\n"
+                "  Put the condition in the definition, with te.if_then_else."
+            )
+
     def _annotate(self, axis: Axis, kind: LoopKind) -> None:
+        """A loop has one kind, so the last annotation stands."""
         self.require_loops([axis])
         if axis.reduces and kind is not LoopKind.UNROLLED:
-            rivals, verb = ("threads", "Parallelize")
-            if kind is LoopKind.VECTORIZED:
-                rivals, verb = ("lanes", "Vectorize")
+            is_vector = kind is LoopKind.VECTORIZED
+            rivals, verb = ("lanes", "Vectorize") if is_vector else ("threads", "Parallelize")
             spatial = names((x for x in self.loops if not x.reduces), " or ")
+            ways = [f"{verb} {spatial}"] if spatial else []
+            if isinstance(self.op, Compute):
+                clash = f"all combine into {self.name}[{names(self.op.axis)}]"
+                ways += [f"split {axis.name} and use s.rfactor({self.name}, ...)"]
+            else:
+                clash = f"depend on each other through {self.name}"
+                ways += [f"{verb.lower()} the stages that {self.name} reads"]
+            advice = ", or ".join(ways)
             self.refuse(
-                f"iterations of {axis.name} all combine into {self.name}[{names(self.op.axis)}], "
-                f"so {rivals} would race.",
-                f"{verb} {spatial} instead." if spatial else "",
+                f"iterations of {axis.name} {clash}, so {rivals} would race.",
+                f"{advice[0].upper()}{advice[1:]}.",
             )
-        if self.kinds.setdefault(axis, kind) is not kind:
-            self.refuse(
-                f"{axis.name} is {self.kinds[axis].value} already.",
-                "Split it, and annotate each part.",
-            )
+        self.kinds[axis] = kind
 
     def _derive(self, relation: Relation) -> None:
         start = self.position(relation.old[0]) if relation.old else 0
@@ -246,24 +308,34 @@ class Stage:
             self.refuse("an axis is given twice.")
 
     def require_computed(self) -> None:
-        if not isinstance(self.op, Compute):
+        if not isinstance(self.op, Loops):
             self.refuse(f"{self.name} is an input, so it has nothing to schedule.")
+
+    def require_compute(self) -> None:
+        self.require_computed()
+        if not isinstance(self.op, Compute):
+            self.refuse(
+                f"{self.name} is updated in place, so its elements have no expression.",
+                f"Apply this to a stage that {self.name} reads, or to one that reads it.",
+            )
 
     def _require_intermediate(self) -> None:
         self.require_computed()
-        if self in self.schedule.output_stages:
+        if self in self.schedule.output_stages or self in self.schedule.updates:
+            role = "the update of a scan" if self in self.schedule.updates else "an output"
             self.refuse(
-                f"{self.name} is an output, so all of it must be stored.",
+                f"{self.name} is {role}, so all of it must be stored.",
                 f"Use s.cache_write({self.name}, 'local'), and place the stage that it returns.",
             )
 
-    def count(self, what: str, value: Any, least: int = 1) -> int:
+    def count(self, what: str, value: Any, least: int = 1, most: int = 2**56) -> int:
         try:
             number = operator.index(value)
         except TypeError:
             self.refuse(f"{what} must be an integer, got {value!r}.")
-        if not least <= number < 2**62:
-            self.refuse(f"{what} must be at least {least} and under 2**62, got {number}.")
+        if not least <= number <= most:
+            bound = f"at least {least}" if number < least else f"at most {most}"
+            self.refuse(f"{what} must be {bound}, got {number}.")
         return number
 
     def refuse(self, reason: str, advice: str = "") -> NoReturn:
@@ -271,14 +343,31 @@ class Stage:
         loops = f"Loops of {self.name}: {names(self.loops)}" if self.loops else ""
         raise ScheduleError("\n  ".join(filter(None, (reason, loops, advice))))
 
-    def __repr__(self) -> str:
-        if not isinstance(self.op, Compute) or self.is_inlined:
-            return f"{self.name}: {'inlined' if self.is_inlined else 'input'}"
-        loops = (
-            f"{self.kinds[x].value}({x.name})" if x in self.kinds else x.name for x in self.loops
+    def place(self) -> str:
+        if not isinstance(self.op, Loops) or self.is_inlined:
+            return "inlined" if self.is_inlined else "input"
+        return f"at {self.site.stage.name}.{self.site.axis.name}" if self.site else "at the root"
+
+    def nesting(self) -> str:
+        loops = [] if self.is_inlined else self.loops
+        return ", ".join(
+            f"{self.kinds[x].value}({x.name})" if x in self.kinds else x.name for x in loops
         )
-        site = f" at {self.site.stage.name}.{self.site.axis.name}" if self.site else ""
-        return f"{self.name}{site}: {', '.join(loops)}"
+
+    def definition(self) -> str:
+        return show_definition(self.op)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.op, Loops) or self.is_inlined:
+            return f"{self.name}: {self.place()}"
+        return f"{self.name}{f' {self.place()}' if self.site else ''}: {self.nesting()}"
+
+
+def require_scope(scope: str) -> None:
+    if scope == "warp":
+        raise ScheduleError("the warp scope is not offered. Use 'shared' or 'local'.")
+    if scope not in _SCOPES:
+        raise ScheduleError(f"unknown scope {scope!r}. Use one of: {', '.join(_SCOPES)}.")
 
 
 def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str:

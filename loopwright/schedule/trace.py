@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from loopwright.errors import ScheduleError
-from loopwright.ir.expr import Axis
+from loopwright.ir.expr import Axis, Const
 from loopwright.ir.tensor import Operation, Tensor
 
 if TYPE_CHECKING:
@@ -91,8 +92,8 @@ class Trace:
         match value:
             case None | bool() | str():
                 return value
-            case numbers.Integral():
-                return int(value)
+            case numbers.Integral() | Const():
+                return operator.index(value)
             case list() | tuple():
                 return [self.encode(item) for item in value]
             case Tensor() | Operation():

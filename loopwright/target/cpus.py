@@ -13,7 +13,13 @@ from loopwright.errors import LoopwrightError
 _TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 # LLVM cannot list the features of a CPU, but the code that it picks gives them away.
-_SIGNS = {"avx": "%ymm", "avx2": "vpaddd\t%ymm", "fma": "vfmadd", "avx512f": "%zmm"}
+_SIGNS = {
+    "avx": "%ymm",
+    "avx2": "vpaddd\t%ymm",
+    "fma": "vfmadd",
+    "f16c": "vcvtph2ps",
+    "avx512f": "%zmm",
+}
 _PROBE = """
 import sys
 import llvmlite.binding as llvm
@@ -25,6 +31,10 @@ print(machine.emit_assembly(llvm.parse_assembly('''
 define <16 x float> @f(<16 x float> %x) {
   %y = call <16 x float> @llvm.fmuladd(<16 x float> %x, <16 x float> %x, <16 x float> %x)
   ret <16 x float> %y
+}
+define float @h(half %x) {
+  %y = fpext half %x to float
+  ret float %y
 }
 define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
   %c = add <8 x i32> %a, %b

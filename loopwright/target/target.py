@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from loopwright.errors import LoopwrightError
 from loopwright.target import cpus
@@ -11,23 +13,59 @@ from loopwright.target import cpus
 _EXAMPLE = '"llvm" for this CPU, or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 
+_entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
+
+
+class Kind(NamedTuple):
+    name: str
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
     """A machine to compile for, given as "llvm [-mtriple=...] [-mcpu=...] [-mattr=...]".
 
-    Plain "llvm" is this CPU, with every feature that it has.
+    Plain "llvm" is this CPU, with every feature that it has. Inside `with target:`, it is the one
+    that is used where none is given. On a CPU, `host` changes nothing.
     """
 
     text: str
     cpu: cpus.Cpu
 
-    def __init__(self, target: Target | str | None = "llvm") -> None:
-        text = "llvm" if target is None else target.text if isinstance(target, Target) else target
+    def __init__(
+        self, target: Target | str | None = None, host: Target | str | None = None
+    ) -> None:
+        given = (_entered.get() or ("llvm",))[-1] if target is None else target
+        text = given.text if isinstance(given, Target) else given
         if not isinstance(text, str) or text.split()[:1] != ["llvm"]:
             raise LoopwrightError(f"unknown target {text!r}. Use {_EXAMPLE}.")
+        if host is not None:
+            Target(host)
         object.__setattr__(self, "text", " ".join(text.split()))
         object.__setattr__(self, "cpu", _describe(_options(text)))
+
+    def __enter__(self) -> Target:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+    @staticmethod
+    def current() -> Target | None:
+        """The target of the innermost `with` around the caller."""
+        return next(reversed(_entered.get()), None)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind("llvm")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return ("cpu",)
+
+    @property
+    def host(self) -> Target:
+        return self
 
     @property
     def vector_bytes(self) -> int:
@@ -42,6 +80,10 @@ class Target:
     @property
     def has_fma(self) -> bool:
         return self.cpu.arch == "aarch64" or "fma" in self.cpu.vector_features
+
+    @property
+    def converts_float16(self) -> bool:
+        return self.cpu.arch == "aarch64" or "f16c" in self.cpu.vector_features
 
     @property
     def runs_here(self) -> bool:

@@ -1,9 +1,41 @@
 """Tensor expressions: the language in which operators are written."""
 
+from loopwright import _classic_names
 from loopwright.ir import Program, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.te.expressions import abs, all, any, const, if_then_else, sqrt
-from loopwright.te.reductions import max, max_value, min, min_value, sum
+from loopwright.te.expressions import (
+    abs,
+    all,
+    any,
+    call_extern,
+    ceil,
+    const,
+    cos,
+    erf,
+    exp,
+    floor,
+    floordiv,
+    floormod,
+    fmod,
+    if_then_else,
+    isnan,
+    log,
+    popcount,
+    power,
+    reinterpret,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    truncdiv,
+    var,
+)
+from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
+from loopwright.te.scans import scan
+from loopwright.te.scatters import scatter
 from loopwright.te.tensors import compute, constant, placeholder, reduce_axis
 
 __all__ = [
@@ -14,17 +46,44 @@ __all__ = [
     "abs",
     "all",
     "any",
+    "call_extern",
+    "ceil",
+    "comm_reducer",
     "compute",
     "const",
     "constant",
+    "cos",
     "create_schedule",
+    "erf",
+    "exp",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fmod",
     "if_then_else",
+    "isnan",
+    "log",
     "max",
     "max_value",
     "min",
     "min_value",
     "placeholder",
+    "popcount",
+    "power",
     "reduce_axis",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "scan",
+    "scatter",
+    "sigmoid",
+    "sin",
     "sqrt",
     "sum",
+    "tanh",
+    "trunc",
+    "truncdiv",
+    "var",
 ]
+
+__getattr__ = _classic_names(__name__)

@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 from loopwright import dtypes
-from loopwright.dtypes import BOOL
+from loopwright.dtypes import BOOL, INDEX, INT32
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Op, Operand
+from loopwright.ir.expr import FALSE, Apply, Call, Expr, Op, Operand, Var
+from loopwright.ir.verify import is_c_name
+
+
+def var(name: str = "n", dtype: object = "int32") -> Var:
+    """A symbolic size, which each call takes from its arrays, or else a scalar argument."""
+    if not isinstance(name, str):
+        raise LoopwrightError(f"a name must be a string, got {name!r}.")
+    element = dtypes.parse(dtype)
+    return Var(INDEX if element is INT32 else element, name)
 
 
 def const(value: bool | int | float, dtype: object = None) -> Expr:
@@ -34,11 +46,139 @@ def any(*conditions: Operand) -> Expr:
     return result
 
 
+def reinterpret(dtype: object, x: Operand) -> Expr:
+    """The bits of `x` as another type of the same width."""
+    return arith.bitcast(arith.convert(x), dtypes.parse(dtype))
+
+
+def call_extern(
+    dtype: object, name: str, *args: Operand, library: str | os.PathLike[str] | None = None
+) -> Expr:
+    """Calls the C function `name`, which returns `dtype` and must have no side effects.
+
+    It is looked for in the shared library at the path `library`, or else in this process. Its
+    parameters must have the types of `args`.
+    """
+    if not isinstance(name, str) or not is_c_name(name):
+        raise LoopwrightError(f"{name!r} cannot be the name of a C function.")
+    operands = tuple(arith.cast(x, x.type.stored) for x in map(arith.convert, args))
+    path = "" if library is None else str(Path(library).absolute())
+    call = Call(dtypes.parse(dtype), name, path, operands)
+    if halves := [x.dtype for x in (call, *operands) if x.type.is_half]:
+        raise LoopwrightError(f"{name} cannot take or return {halves[0]}. Convert it to float32.")
+    return call
+
+
+def floordiv(a: Operand, b: Operand) -> Expr:
+    """`a // b`."""
+    return arith.binary(Op.FLOORDIV, a, b)
+
+
+def floormod(a: Operand, b: Operand) -> Expr:
+    """`a % b`."""
+    return arith.binary(Op.MOD, a, b)
+
+
+def truncdiv(a: Operand, b: Operand) -> Expr:
+    """The quotient rounded towards zero, as in C."""
+    x, y = arith.unify(a, b)
+    return trunc(x / y) if x.type.is_float else arith.select(_differ(x, y), x // y + 1, x // y)
+
+
+def fmod(a: Operand, b: Operand) -> Expr:
+    """The remainder with the sign of `a`, as in C."""
+    x, y = arith.unify(a, b)
+    if x.type.is_float:
+        return Apply(Op.FMOD, (x, y))
+    return arith.select(_differ(x, y), x % y - y, x % y)
+
+
+def _differ(x: Expr, y: Expr) -> Expr:
+    """Whether rounding the quotient down and rounding it towards zero do."""
+    return (((x < 0) & (y > 0)) | ((x > 0) & (y < 0))) & (x % y != 0)
+
+
+def power(x: Operand, y: Operand) -> Expr:
+    """`x ** y`."""
+    return arith.power(x, y)
+
+
+def isnan(x: Operand) -> Expr:
+    """Whether `x` is NaN."""
+    value = arith.convert(x)
+    return value != value if value.type.is_float else FALSE
+
+
 def abs(x: Operand) -> Expr:
     """The absolute value."""
     return arith.unary(Op.ABS, x)
 
 
+def popcount(x: Operand) -> Expr:
+    """How many bits of an integer are set."""
+    return arith.unary(Op.POPCOUNT, x)
+
+
+def floor(x: Operand) -> Expr:
+    """Rounds down."""
+    return arith.unary(Op.FLOOR, x)
+
+
+def ceil(x: Operand) -> Expr:
+    """Rounds up."""
+    return arith.unary(Op.CEIL, x)
+
+
+def trunc(x: Operand) -> Expr:
+    """Rounds towards zero."""
+    return arith.unary(Op.TRUNC, x)
+
+
+def round(x: Operand) -> Expr:
+    """Rounds to the nearest whole number, and halves to the even one, as NumPy does."""
+    return arith.unary(Op.ROUND, x)
+
+
 def sqrt(x: Operand) -> Expr:
     """The square root, correctly rounded."""
     return arith.unary(Op.SQRT, x)
+
+
+def rsqrt(x: Operand) -> Expr:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def exp(x: Operand) -> Expr:
+    """e to the power `x`. In float32, a result that would be subnormal is 0."""
+    return arith.unary(Op.EXP, x)
+
+
+def log(x: Operand) -> Expr:
+    """The natural logarithm."""
+    return arith.unary(Op.LOG, x)
+
+
+def tanh(x: Operand) -> Expr:
+    """The hyperbolic tangent."""
+    return arith.unary(Op.TANH, x)
+
+
+def sigmoid(x: Operand) -> Expr:
+    """`1 / (1 + exp(-x))`, without overflow on the way."""
+    return arith.unary(Op.SIGMOID, x)
+
+
+def erf(x: Operand) -> Expr:
+    """The error function."""
+    return arith.unary(Op.ERF, x)
+
+
+def sin(x: Operand) -> Expr:
+    """The sine of an angle in radians."""
+    return arith.unary(Op.SIN, x)
+
+
+def cos(x: Operand) -> Expr:
+    """The cosine of an angle in radians."""
+    return arith.unary(Op.COS, x)

@@ -2,72 +2,150 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from functools import cache
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwright import dtypes
-from loopwright.dtypes import DType
+from loopwright.dtypes import FLOAT32, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Combiner, Expr, Op, Operand, Reduce, Var
-
-Axes = Axis | Sequence[Axis]
-
-
-def sum(expr: Operand, axis: Axes) -> Expr:
-    """The sum of `expr` over one reduce axis, or a list of them. It has the type of `expr`."""
-    return _reduce("sum", expr, axis)
+from loopwright.ir.expr import Apply, Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
+from loopwright.ir.visit import nodes
 
 
-def min(expr: Operand, axis: Any) -> Expr:
-    """The least `expr` over reduce axes or, given any other value, the lesser of the two."""
-    return _reduce("min", expr, axis) if _is_axes(axis) else arith.minimum(expr, axis)
+class Reducer:
+    """`reducer(expr, axis, where=None, init=None)` combines `expr` over one or more reduce axes.
+
+    Terms count only `where` the condition holds, and `init` is one more term. `expr` may be a
+    tuple, and the result is then one too. Given values and no axis, it combines those:
+    `te.max(a, b)` is the greater of the two.
+    """
+
+    def __init__(
+        self, fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str
+    ) -> None:
+        self._combine, self._identity, self.name = fcombine, fidentity, name
+        self._combiners: dict[tuple[object, ...], Combiner] = {}
+
+    def __call__(
+        self, expr: Any, *rest: Any, axis: Any = None, where: Any = None, init: Any = None
+    ) -> Any:
+        if axis is not None or not rest or _is_axes(rest[0]):
+            given = dict(zip(("axis", "where", "init"), rest, strict=False))
+            return self._reduce(expr, **{"axis": axis, "where": where, "init": init, **given})
+        if where is not None or init is not None:
+            raise LoopwrightError(f"{self.name} takes where= and init= only with a reduce axis.")
+        return functools.reduce(self._combine, rest, expr)
+
+    def _reduce(self, expr: Any, axis: Any, where: Operand | None, init: Any) -> Any:
+        axes, is_tuple = self._axes(axis), isinstance(expr, list | tuple)
+        given = [arith.cast(x, x.type.stored) for x in map(arith.convert, _listed(expr))]
+        combiner = self._combiner(is_tuple, *(value.type for value in given))
+        wide = (FLOAT32 if _is_half_sum(combiner, n) else x.type for n, x in enumerate(given))
+        combiner = self._combiner(is_tuple, *wide)
+
+        values = self._like(combiner.left, given, "expr")
+        if where is not None:
+            pairs = zip(values, combiner.identity, strict=True)
+            values = tuple(arith.select(where, value, identity) for value, identity in pairs)
+        begins, extents = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
+        node = Reduce(combiner, axes, begins, extents, values, 0)
+        totals: Sequence[Expr] = [node.result(n) for n in range(len(values))]
+        if init is not None:
+            totals = combiner(self._like(combiner.left, init, "init"), totals)
+        results = self._like(given, totals, "fcombine")
+        return results if is_tuple else results[0]
+
+    def _axes(self, axis: Any) -> tuple[Axis, ...]:
+        axes = tuple(_listed(axis))
+        for x in axes:
+            if not (isinstance(x, Axis) and x.reduces):
+                raise LoopwrightError(f"{self.name} needs axes made by te.reduce_axis, got `{x}`.")
+        if len(set(axes)) < len(axes):
+            raise LoopwrightError(f"{self.name} was given an axis twice: {list(axes)}.")
+        ordered: list[Axis] = []  # a range that depends on another of the axes goes after it
+        for x in axes:
+            later = (
+                n for n, y in enumerate(ordered) if x in y.begin.variables | y.extent.variables
+            )
+            ordered.insert(next(later, len(ordered)), x)
+        return tuple(ordered)
+
+    def _combiner(self, is_tuple: bool, *types: DType) -> Combiner:
+        if (key := (is_tuple, *types)) not in self._combiners:
+            left, right = (tuple(Var(dtype, name) for dtype in types) for name in "xy")
+            combined = self._combine(left, right) if is_tuple else self._combine(*left, *right)
+            results = self._like(left, combined, "fcombine")
+            identity = self._like(left, self._identity(*(t.name for t in types)), "fidentity")
+            if any(isinstance(x, Load | Axis | Reduce) for x in nodes(*results, *identity)):
+                raise LoopwrightError(
+                    f"the functions of {self.name} may use their operands, numbers and te.var, but "
+                    "no tensor and no axis."
+                )
+            self._combiners[key] = Combiner(self.name, left, right, results, identity)
+        return self._combiners[key]
+
+    def _like(self, models: Sequence[Expr], values: Any, source: str) -> tuple[Expr, ...]:
+        """`values`, with the types of `models`."""
+        if len(listed := _listed(values)) != len(models) or not models:
+            raise LoopwrightError(
+                f"{self.name} reduces {len(models)} values, but {source} gives {len(listed)}."
+            )
+        pairs = zip(listed, models, strict=True)
+        return tuple(arith.cast(arith.convert(x, model.type), model.type) for x, model in pairs)
+
+    def __repr__(self) -> str:
+        return f"<Reducer {self.name}>"
 
 
-def max(expr: Operand, axis: Any) -> Expr:
-    """The greatest `expr` over reduce axes or, given any other value, the greater of the two."""
-    return _reduce("max", expr, axis) if _is_axes(axis) else arith.maximum(expr, axis)
+def comm_reducer(
+    fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> Reducer:
+    """A reducer like `te.sum`. Schedules rely on `fcombine` to be associative and commutative.
+
+    `fcombine(x, y)` gets two values, or two tuples. `fidentity` gets the name of each dtype.
+    """
+    if not (callable(fcombine) and callable(fidentity) and isinstance(name, str)):
+        raise LoopwrightError("te.comm_reducer takes two functions and a name.")
+    return Reducer(fcombine, fidentity, name)
 
 
 def min_value(dtype: object) -> Expr:
     """The least value of a type. For a float, it is the least finite one."""
-    return _limit(dtypes.parse(dtype), upper=False, finite=True)
+    return _limit(dtype, upper=False, finite=True)
 
 
 def max_value(dtype: object) -> Expr:
     """The greatest value of a type. For a float, it is the greatest finite one."""
-    return _limit(dtypes.parse(dtype), upper=True, finite=True)
+    return _limit(dtype, upper=True, finite=True)
 
 
-def _limit(dtype: DType, upper: bool, finite: bool) -> Expr:
+def _limit(name: object, upper: bool, finite: bool = False) -> Expr:
+    dtype = dtypes.parse(name)
     if not dtype.is_float:
         return arith.const(dtype.limits[upper], dtype)
     size = dtype.largest if finite else math.inf
     return arith.const(size if upper else -size, dtype)
 
 
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _is_axes(value: object) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, Axis) and value.reduces)
+    return all(isinstance(x, Axis) and x.reduces for x in _listed(value))
 
 
-@cache
-def _combiner(name: str, dtype: DType) -> Combiner:
-    x, y = Var(dtype, "x"), Var(dtype, "y")
-    op = {"sum": Op.ADD, "min": Op.MIN, "max": Op.MAX}[name]
-    identity = arith.const(0, dtype) if op is Op.ADD else _limit(dtype, op is Op.MIN, finite=False)
-    return Combiner(name, (x,), (y,), (arith.binary(op, x, y),), (identity,))
+def _is_half_sum(combiner: Combiner, n: int) -> bool:
+    """Such a sum accumulates in float32: in float16, 2048 + 1 is 2048."""
+    result, own = combiner.results[n], {combiner.left[n], combiner.right[n]}
+    is_sum = isinstance(result, Apply) and result.op is Op.ADD and set(result.operands) == own
+    return is_sum and result.type.is_half
 
 
-def _reduce(name: str, expr: Operand, axis: Axes) -> Expr:
-    axes = tuple(axis) if isinstance(axis, list | tuple) else (axis,)
-    for given in axes:
-        if not (isinstance(given, Axis) and given.reduces):
-            raise LoopwrightError(f"te.{name} needs axes made by te.reduce_axis, got `{given}`.")
-    if len(set(axes)) < len(axes):
-        raise LoopwrightError(f"te.{name} was given an axis twice: {list(axes)}.")
-    value = arith.convert(expr)
-    value = arith.cast(value, value.type.stored)
-    begins, extents = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
-    return Reduce(_combiner(name, value.type), axes, begins, extents, (value,), 0)
+sum = Reducer(operator.add, lambda dtype: 0, "sum")
+min = Reducer(arith.minimum, functools.partial(_limit, upper=True), "min")
+max = Reducer(arith.maximum, functools.partial(_limit, upper=False), "max")

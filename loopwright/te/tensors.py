@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,11 @@ from loopwright import dtypes
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Expr, Reduce, Select, as_int, sorted_variables
+from loopwright.ir.expr import Axis, Expr, as_int, sorted_variables
+from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_modest
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Constant, Placeholder, Tensor, spatial_axis
-from loopwright.ir.visit import nodes
-
-MAX_RANK = 32
-MAX_ELEMENTS = 2**56  # so that a size in bytes, and any address, fits in 64 bits
+from loopwright.te.separation import separated
 
 Extent = int | float | Expr
 Shape = Sequence[Extent] | Extent
@@ -29,7 +27,7 @@ Shape = Sequence[Extent] | Extent
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "placeholder") -> Tensor:
     """A tensor that each call of the kernel passes in."""
     element = dtypes.parse("float32" if dtype is None else dtype)
-    return Placeholder(_name(name), element, _extents(shape, name)).output(0)
+    return Placeholder(valid_name(name), element, _extents(shape, name)).output(0)
 
 
 def constant(array: ArrayLike, name: str = "constant") -> Tensor:
@@ -44,21 +42,27 @@ def constant(array: ArrayLike, name: str = "constant") -> Tensor:
     data = np.array(source, dtypes.parse(source.dtype).numpy, order="C")
     data.flags.writeable = False
     _extents(data.shape, name)
-    return Constant(_name(name), data).output(0)
+    return Constant(valid_name(name), data).output(0)
 
 
-def compute(shape: Shape, fcompute: Callable[..., Any], name: str = "compute") -> Any:
-    """The tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`.
+def compute(
+    shape: Shape,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+) -> Any:
+    """The tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`, or one for each of a tuple.
 
-    The axes take their names from the function's parameters.
+    The axes take their names from the function's parameters. If the body has several reductions,
+    or one inside another, the others become stages that it reads.
     """
-    extents = _extents(shape, _name(name))
-    axes = tuple(map(spatial_axis, _axis_names(fcompute, len(extents), name), extents))
-    value = arith.convert(fcompute(*axes))
-    op = Compute(name, axes, (arith.cast(value, value.type.stored),))
-    _require_own_axes(op)
-    _require_one_reduction(op)
-    return op.output(0)
+    axes = axes_for(shape, fcompute, name)
+    given = fcompute(*axes)
+    values = map(arith.convert, given if isinstance(given, list | tuple) and given else [given])
+    body = own_body(name, axes, [arith.cast(x, x.type.stored) for x in values], keep=True)
+    outputs = Compute(name, axes, body, tag=tag, attrs=dict(attrs or {})).outputs
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
 def reduce_axis(dom: Sequence[Extent], name: str = "rv") -> Axis:
@@ -69,10 +73,10 @@ def reduce_axis(dom: Sequence[Extent], name: str = "rv") -> Axis:
     extent = Linear.of(end - begin).expr()
     if (as_int(extent) or 0) < 0:
         raise LoopwrightError(f"the range of {name}, ({begin}, {end}), ends before it begins.")
-    return Axis(INDEX, _name(name), begin, extent, True)
+    return Axis(INDEX, valid_name(name), begin, extent, True)
 
 
-def _name(name: object) -> str:
+def valid_name(name: object) -> str:
     if not isinstance(name, str):
         raise LoopwrightError(f"a name must be a string, got {name!r}.")
     return name
@@ -113,26 +117,20 @@ def _axis_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
     return [named[n] if n < len(named) else f"i{n}" for n in range(rank)]
 
 
-def _require_own_axes(op: Compute) -> None:
-    own = set(op.axis)
-    for value in op.body:
+def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axis, ...]:
+    extents = _extents(shape, valid_name(name))
+    return tuple(map(spatial_axis, _axis_names(function, len(extents), name), extents))
+
+
+def own_body(name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool) -> tuple[Expr, ...]:
+    """Checks a body, and moves its reductions out, apart from one if it may `keep` one."""
+    require_modest(name, body)
+    own = set(axes)
+    for value in body:
         for var in sorted_variables(value):
             if isinstance(var, Axis) and var not in own:
                 advice = f"\n  Reduce over it, as in te.sum(..., axis={var.name})." * var.reduces
                 raise LoopwrightError(
-                    f"{op.name} uses the axis {var.name}, which is not one of its own.{advice}"
+                    f"{name} uses the axis {var.name}, which is not one of its own.{advice}"
                 )
-
-
-def _require_one_reduction(op: Compute) -> None:
-    reducing: set[Expr] = set()
-    for node in nodes(*op.body):
-        inside = any(operand in reducing for operand in node.operands)
-        is_second = isinstance(node, Reduce) and node is not op.reduction
-        if is_second or (inside and isinstance(node, Select) and node.condition not in reducing):
-            raise LoopwrightError(
-                f"{op.name} holds several reductions, or one in a branch of if_then_else.\n"
-                "  Give each reduction a te.compute of its own."
-            )
-        if inside or isinstance(node, Reduce):
-            reducing.add(node)
+    return separated(name, axes, body, keep)

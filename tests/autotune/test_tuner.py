@@ -90,16 +90,16 @@ def test_a_worker_that_dies_or_hangs_costs_one_trial(blow, cause, monkeypatch):
 
 
 def test_a_candidate_that_disagrees_with_the_reference_cannot_win(monkeypatch):
-    write_case = executor.write_case
+    save = executor.Case.save
 
-    def with_one_element_off(program, path, seed):
-        write_case(program, path, seed)
+    def with_one_element_off(case, path):
+        save(case, path)
         with np.load(path) as saved:
             arrays = dict(saved)
         arrays["output2"][-1] += 1
         np.savez(path, **arrays)
 
-    monkeypatch.setattr(executor, "write_case", with_one_element_off)
+    monkeypatch.setattr(executor.Case, "save", with_one_element_off)
     with pytest.raises(lw.LoopwrightError, match=r"wrong answer: C\[47, 69\]"):
         autotune.tune(ARGS, trials=2, progress=False)
 

@@ -20,8 +20,8 @@ def inline_single_uses(schedule: Schedule, keep: Set[Stage], claimed: Set[Stage]
     """Inlines the stages for which that repeats no work, except into the `claimed` ones."""
     uses: dict[Stage, list[Stage]] = defaultdict(list)
     stages = [stage for stage in schedule.stages if isinstance(stage.op, Compute)]
-    for reader in stages:
-        for load in loads(*reader.op.body):
+    for reader in schedule.stages:
+        for load in loads(*reader.op.expressions):
             uses[schedule[load.source]].append(reader)  # type: ignore[index]
     for stage in stages:
         if stage in keep or stage.op.reduction is not None or len(uses[stage]) != 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of
+from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of, vector_of
 from loopwright.dtypes import DType
 from loopwright.ir.expr import Op
 
@@ -15,6 +15,16 @@ _INSTRUCTIONS = {
     Op.AND: ("", "and", "and"),
     Op.OR: ("", "or", "or"),
     Op.XOR: ("", "xor", "xor"),
+    Op.FMOD: ("frem", "", ""),
+}
+_INTRINSICS = {
+    Op.SQRT: "sqrt",
+    Op.FLOOR: "floor",
+    Op.CEIL: "ceil",
+    Op.TRUNC: "trunc",
+    Op.ROUND: "rint",
+    Op.COPYSIGN: "copysign",
+    Op.POPCOUNT: "ctpop",
 }
 _PREDICATES = {
     Op.LT: ("fcmp olt", "icmp slt", "icmp ult"),
@@ -32,7 +42,13 @@ def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
         return b.binary(_INSTRUCTIONS[op][column], x, y)
     if op in _PREDICATES:
         return b.compare(_PREDICATES[op][column], x, y)
+    if op in _INTRINSICS:
+        return b.call(x.type, f"@llvm.{_INTRINSICS[op]}", *operands)
     match op:
+        case Op.ROUNDED:
+            return x
+        case Op.SHL | Op.SHR:
+            return _shift(b, op, dtype, x, y)
         case Op.FLOORDIV | Op.MOD:
             return _divide(b, dtype, x, y)[op is Op.MOD]
         case Op.MIN | Op.MAX if dtype.is_float:
@@ -47,8 +63,6 @@ def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
             return b.call(x.type, "@llvm.fabs", x)
         case Op.ABS:
             return b.call(x.type, "@llvm.abs", x, Value("i1", "false"))
-        case Op.SQRT:
-            return b.call(x.type, "@llvm.sqrt", x)
         case Op.NOT:
             return b.binary("xor", x, constant(-1, dtype))
     raise NotImplementedError(op)
@@ -60,6 +74,14 @@ def _extreme(b: Builder, predicate: str, x: Value, y: Value) -> Value:
         x, y = y, x
     better = b.select(b.compare(predicate, x, y), x, y)
     return b.select(b.compare("fcmp uno", x, x), x, better)
+
+
+def _shift(b: Builder, op: Op, dtype: DType, x: Value, count: Value) -> Value:
+    top = constant(dtype.bits - 1, dtype)
+    if op is Op.SHR and dtype.is_signed:
+        return b.binary("ashr", x, b.call(x.type, "@llvm.umin", count, top))
+    shifted = b.binary("shl" if op is Op.SHL else "lshr", x, count)
+    return b.select(b.compare("icmp ule", count, top), shifted, constant(0, dtype))
 
 
 def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
@@ -98,9 +120,15 @@ def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int)
 
 
 def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
+    """A half comes here only as a float16, to or from float32, on a CPU that converts those."""
     result = type_of(target)
     if target.kind == "bool":
         return b.compare("fcmp une" if source.is_float else "icmp ne", value, constant(0, source))
+    half = vector_of("half", target.lanes)
+    if source.is_half:
+        return b.convert("fpext", b.convert("bitcast", value, half), result)
+    if target.is_half:
+        return b.convert("bitcast", b.convert("fptrunc", value, half), result)
     if source.is_float and target.is_float:
         return b.convert("fpext" if target.bits > source.bits else "fptrunc", value, result)
     if source.is_float:

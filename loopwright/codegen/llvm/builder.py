@@ -22,7 +22,8 @@ class Value(NamedTuple):
 
 
 def type_of(dtype: DType) -> str:
-    scalar = {32: "float", 64: "double"}[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
+    """A half is held as its bits, since it is only ever moved or converted."""
+    scalar = {32: "float", 64: "double"}.get(dtype.bits * dtype.is_float, f"i{dtype.bits}")
     return vector_of(scalar, dtype.lanes)
 
 
@@ -30,9 +31,16 @@ def vector_of(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+def extension(dtype: DType) -> str:
+    """The attribute with which C passes a narrow integer."""
+    return "" if dtype.bits >= 32 else " signext" if dtype.is_signed else " zeroext"
+
+
 def constant(value: bool | int | float, dtype: DType) -> Value:
     """`value` in every lane of `dtype`."""
-    if dtype.is_float:
+    if dtype.is_half:
+        text = str(dtype.numpy.type(value).view("int16"))
+    elif dtype.is_float:
         text = "0x" + struct.pack(">d", value).hex()  # LLVM spells any float as a double's bits
     else:
         half = 1 << dtype.bits - 1
@@ -138,6 +146,16 @@ class Builder:
         self.begin(leave)
         self.do(f"ret {status}")
         self.begin(stay)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """Runs what is written inside only if `condition` holds."""
+        then, after = self.labels("then", "after")
+        self.branch(condition, then, after)
+        self.begin(then)
+        yield
+        self.jump(after)
+        self.begin(after)
 
     @contextmanager
     def loop(self, begin: Value, end: Value) -> Iterator[Value]:

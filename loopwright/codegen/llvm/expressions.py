@@ -6,12 +6,14 @@ from collections import ChainMap
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
-from loopwright.codegen.llvm import arithmetic, memory
+from loopwright.codegen.llvm import arithmetic, externs, memory
 from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, type_of
 from loopwright.dtypes import BOOL
 from loopwright.ir.expr import (
     Apply,
+    Bitcast,
     Broadcast,
+    Call,
     Cast,
     Const,
     Expr,
@@ -23,7 +25,7 @@ from loopwright.ir.expr import (
     as_int,
 )
 from loopwright.ir.stmt import Buffer
-from loopwright.ir.visit import Recursion, run
+from loopwright.ir.visit import Recursion, postorder, run
 from loopwright.runtime.signature import Status
 
 
@@ -98,6 +100,13 @@ class Expressions:
                 return b.binary("add", self._splat((yield self._emit(base)), result), steps)
             case Cast(dtype, operand):
                 return arithmetic.cast(b, (yield self._emit(operand)), operand.type, dtype)
+            case Bitcast(_, operand):
+                return b.convert("bitcast", (yield self._emit(operand)), result)
+            case Call():
+                operands = []
+                for operand in node.operands:
+                    operands.append((yield self._emit(operand)))
+                return externs.call(b, node, operands, self._mask)
             case Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
                 at = yield self._address(node)
@@ -137,8 +146,12 @@ class Expressions:
     def _select(self, node: Select) -> Recursion[Value]:
         b = self.b
         condition = yield self._emit(node.condition)
+        # What both branches need is emitted first, or a chain of selects would double at each.
+        needed = set(self._pending(node.then, certain=True))
+        for shared in [x for x in self._pending(node.otherwise, certain=True) if x in needed]:
+            yield self._emit(shared)
         arms = []
-        if not (node.then.reads or node.otherwise.reads):
+        if not any(map(_is_guarded, self._pending(node.then, node.otherwise, certain=False))):
             then = yield self._emit(node.then)
             return b.select(condition, then, (yield self._emit(node.otherwise)))
         if node.condition.type is not BOOL:
@@ -155,6 +168,18 @@ class Expressions:
                 arms.append(((yield self._emit(arm)), b.jump(merge)))
         b.begin(merge)
         return b.phi(*arms)
+
+    def _pending(self, *roots: Expr, certain: bool) -> Iterator[Expr]:
+        """The parts that read and are not emitted yet. The `certain` ones are in no branch."""
+
+        def is_new(node: Expr) -> bool:
+            return node.reads and node not in self._read
+
+        def parts(node: Expr) -> Iterator[Expr]:
+            is_closed = certain and isinstance(node, Select)
+            return filter(is_new, node.operands[:1] if is_closed else node.operands)
+
+        return postorder(filter(is_new, roots), parts)
 
     def _if_any_lane(self, node: Expr) -> Recursion[Value]:
         """A scalar load is in range if some lane wants it, and may not be if none does."""
@@ -177,6 +202,10 @@ class Expressions:
         one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
         zeros = f"{vector[: vector.index('x')]}x i32> zeroinitializer"
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
+
+
+def _is_guarded(node: Expr) -> bool:
+    return isinstance(node, Load | Call) or (isinstance(node, Apply) and node.op is Op.CHECKED)
 
 
 def _product_in(node: Apply) -> tuple[Expr, Expr, Expr] | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from loopwright.codegen.llvm import arithmetic
+from loopwright import dtypes
 from loopwright.codegen.llvm.builder import Builder, Value, string, type_of
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.kernel import parameter_type
-from loopwright.dtypes import FLOAT64, INT64
+from loopwright.dtypes import FLOAT64, INT64, DType
 from loopwright.ir.expr import Var
 from loopwright.ir.stmt import Buffer, Function
-from loopwright.runtime.library import LIBRARY_SYMBOL
+from loopwright.passes import halves
 from loopwright.runtime.signature import Signature, manifest
 
 _SERVICES = ("loopwright_python", "loopwright_repeat")
@@ -35,7 +35,7 @@ class Entry:
         return (*self.function.params, *self.function.sizes)
 
 
-def emit_interface(entries: Sequence[Entry], with_c_functions: bool) -> str:
+def emit_interface(entries: Sequence[Entry], table_symbol: str, with_c_functions: bool) -> str:
     """The module that defines the library's table, whose layout `runtime.library` describes."""
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
     parts += ["declare void @loopwright_init_context(ptr)"]
@@ -49,7 +49,7 @@ def emit_interface(entries: Sequence[Entry], with_c_functions: bool) -> str:
         parts += [_c_function(entry)] if with_c_functions else []
         table += [f"{entry.symbol}.call", f"{entry.symbol}.extents"]
     pointers = ", ".join(f"ptr @{symbol}" for symbol in table)
-    parts += [f"@{LIBRARY_SYMBOL} = constant [{len(table)} x ptr] [{pointers}]"]
+    parts += [f"@{table_symbol} = constant [{len(table)} x ptr] [{pointers}]"]
     return "\n".join(parts)
 
 
@@ -59,8 +59,17 @@ def _slot_call(entry: Entry) -> str:
 
 
 def _c_function(entry: Entry) -> str:
-    values = [Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(entry.arguments)]
-    return _run(Builder(f"i32 @{entry.signature.name}", values), entry, values)
+    """C passes each scalar as its signature says, which for an index may be an int32."""
+    names = [*(x.dtype for x in entry.signature.params), *["int64"] * len(entry.signature.sizes)]
+    passed = [
+        Var(dtypes.parse(name), x.name) if isinstance(x, Var) else x
+        for x, name in zip(entry.arguments, names, strict=True)
+    ]
+    values = [Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(passed)]
+    b = Builder(f"i32 @{entry.signature.name}", values)
+    for n, (given, wanted) in enumerate(zip(passed, entry.arguments, strict=True)):
+        values[n] = _converted(b, values[n], given.type, wanted.type)
+    return _run(b, entry, values)
 
 
 def _run(b: Builder, entry: Entry, arguments: Sequence[Value]) -> str:
@@ -90,5 +99,10 @@ def _from_slot(b: Builder, argument: Buffer | Var, position: int) -> Value:
     if isinstance(argument, Buffer):
         return b.load_word("ptr", _SLOTS, position)
     held = FLOAT64 if argument.type.is_float else INT64
-    value = b.load_word(type_of(held), _SLOTS, position)
-    return value if held is argument.type else arithmetic.cast(b, value, held, argument.type)
+    return _converted(b, b.load_word(type_of(held), _SLOTS, position), held, argument.type)
+
+
+def _converted(b: Builder, value: Value, source: DType, target: DType) -> Value:
+    exprs, given = Expressions(b, frozenset()), Var(source, "given")
+    exprs.values[given] = value
+    return exprs.emit(halves.convert(given, target, native=False))

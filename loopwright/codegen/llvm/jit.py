@@ -19,8 +19,10 @@ from loopwright.target import Target
 _numbers = itertools.count()
 
 
-def load(objects: Sequence[bytes], data: Mapping[str, Any]) -> Library:
-    """Links `objects`, with each symbol in `data` standing for the elements of an array."""
+def load(
+    objects: Sequence[bytes], data: Mapping[str, Any], functions: Mapping[str, int]
+) -> Library:
+    """Links `objects` to the arrays in `data` and the addresses in `functions`, by symbol."""
     with machine.LOCK:
         engine, runtime = _engine()
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(LIBRARY_SYMBOL)
@@ -30,8 +32,10 @@ def load(objects: Sequence[bytes], data: Mapping[str, Any]) -> Library:
             builder.import_symbol(symbol, runtime[symbol])
         for symbol, array in data.items():
             builder.import_symbol(symbol, array.ctypes.data)
+        for symbol, address in functions.items():
+            builder.import_symbol(symbol, address)
         code = builder.link(engine, f"module{next(_numbers)}")
-    return Library(code[LIBRARY_SYMBOL], keep_alive=(code, data))
+    return Library([code[LIBRARY_SYMBOL]], keep_alive=(code, data))
 
 
 def thread_count() -> int:
@@ -44,7 +48,7 @@ def thread_count() -> int:
 
 @cache
 def _engine() -> tuple[Any, Any]:
-    cpu = Target().cpu
+    cpu = Target("llvm").cpu
     image = machine.runtime_object(cpu.triple, cpu.arch, exported=False)
     engine = llvm.create_lljit_compiler(machine.target_machine(cpu.triple), use_jit_link=True)
     builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(image)

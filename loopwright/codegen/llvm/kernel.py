@@ -12,12 +12,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
+from loopwright.codegen.llvm import externs
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, type_of
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.memory import element_type
 from loopwright.dtypes import BOOL, INT32
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, sorted_variables
+from loopwright.ir.expr import (
+    ZERO,
+    Expr,
+    Load,
+    Source,
+    Var,
+    as_int,
+    sorted_variables,
+)
 from loopwright.ir.stmt import (
     NOTHING,
     Allocation,
@@ -53,7 +62,8 @@ def parameter_type(param: Buffer | Var) -> str:
 
 def emit_kernel(function: Function, symbol: str) -> str:
     """The LLVM module that defines `function` under the name `symbol`."""
-    return _Kernel(function, symbol).text()
+    declarations = map(externs.declaration, externs.calls_in([function]))
+    return "\n".join([*declarations, _Kernel(function, symbol).text()])
 
 
 class _Kernel:
@@ -163,21 +173,19 @@ class _Statements:
         if stmt.condition.type is BOOL:
             yes, no, merge = b.labels("then", "else", "merge")
             b.branch(condition, yes, no)
-            self._arm(yes, stmt.then, None, merge)
-            self._arm(no, stmt.otherwise, None, merge)
+            self._arm(yes, stmt.then, merge)
+            self._arm(no, stmt.otherwise, merge)
             b.begin(merge)
             return
         for taken, arm in ((condition, stmt.then), (negated, stmt.otherwise)):
             if arm is not NOTHING:
                 mask = self.exprs.active(taken)
-                some, merge = b.labels("masked", "merge")
-                b.branch(self.exprs.any(mask), some, merge)
-                self._arm(some, arm, mask, merge)
-                b.begin(merge)
+                with b.when(self.exprs.any(mask)), self.exprs.region(mask):
+                    self.emit(arm)
 
-    def _arm(self, label: str, stmt: Stmt, mask: Value | None, merge: str) -> None:
+    def _arm(self, label: str, stmt: Stmt, merge: str) -> None:
         self.b.begin(label)
-        with self.exprs.region(mask):
+        with self.exprs.region():
             self.emit(stmt)
         self.b.jump(merge)
 

@@ -1,0 +1,59 @@
+"""Calls to C functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from loopwright.codegen.llvm.builder import Builder, Value, constant, extension, i64, type_of
+from loopwright.dtypes import BOOL
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Call
+from loopwright.ir.stmt import Function
+from loopwright.ir.visit import all_nodes
+
+
+def calls_in(functions: Iterable[Function]) -> list[Call]:
+    """One call of each C function."""
+    first: dict[str, Call] = {}
+    for node in (x for function in functions for x in all_nodes(function.body)):
+        if isinstance(node, Call):
+            other = first.setdefault(node.function, node)
+            if (declaration(other), other.library) != (declaration(node), node.library):
+                raise LoopwrightError(
+                    f"the calls of {node.function} differ in their types or their library: "
+                    f"`{other}` and `{node}`."
+                )
+    return list(first.values())
+
+
+def declaration(node: Call) -> str:
+    params = ", ".join(type_of(x.type.scalar) + extension(x.type) for x in node.operands)
+    return f"declare {type_of(node.type.scalar)} @{node.function}({params}) nounwind nobuiltin"
+
+
+def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) -> Value:
+    """Calls the function once for each lane in `mask`, or for all. The other lanes are zero."""
+    if node.type.lanes == 1:
+        return _once(b, node, operands)
+    result = type_of(node.type)
+    held = b.alloca(result, 64)
+    b.do(f"store {constant(0, node.type)}, {held}")
+    mask = mask or constant(True, BOOL.vector(node.type.lanes))
+    with (
+        b.when(b.call("i1", "@llvm.vector.reduce.or", mask)),
+        b.loop(i64(0), i64(node.type.lanes)) as lane,
+        b.when(b.value("i1", f"extractelement {mask}, {lane}")),
+    ):
+        scalars = [
+            b.value(type_of(operand.type.scalar), f"extractelement {vector}, {lane}")
+            for operand, vector in zip(node.operands, operands, strict=True)
+        ]
+        item, before = _once(b, node, scalars), b.value(result, f"load {result}, {held}")
+        b.do(f"store {b.value(result, f'insertelement {before}, {item}, {lane}')}, {held}")
+    return b.value(result, f"load {result}, {held}")
+
+
+def _once(b: Builder, node: Call, scalars: Sequence[Value]) -> Value:
+    pairs = zip(node.operands, scalars, strict=True)
+    args = (Value(value.type + extension(operand.type), value.name) for operand, value in pairs)
+    return b.call(type_of(node.type.scalar), f"@{node.function}", *args)

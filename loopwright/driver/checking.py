@@ -1,0 +1,79 @@
+"""`check`: tests a schedule with the interpreter, and its native code against the reference."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright.driver.building import DEFAULT_NAME, emit, lower, pipeline
+from loopwright.driver.case import Case
+from loopwright.driver.compiled import CompiledModule
+from loopwright.driver.inputs import Given
+from loopwright.driver.signatures import signature_of
+from loopwright.errors import LoopwrightError
+from loopwright.ir.interpreter import TooLongError, interpret
+from loopwright.ir.program import Argument, Program
+from loopwright.passes import Pass
+from loopwright.schedule import Schedule
+from loopwright.target import Target
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What a check that found nothing wrong has covered."""
+
+    compared: int  # elements of the outputs
+    tolerance: float  # relative to the largest element of each
+    is_interpreted: bool  # to the end, and not cut short by `steps`
+
+
+def check(
+    schedule: Schedule,
+    args: Sequence[Argument],
+    inputs: Given | None = None,
+    target: Target | str | None = None,
+    passes: Sequence[Pass] | None = None,
+    seed: int = 0,
+    steps: float = 200_000,
+) -> Checked:
+    """Raises an error if the loops of `schedule` misbehave, or if the kernel's answer is wrong.
+
+    The interpreter looks for accesses out of range, reads of unwritten memory and races, for up to
+    `steps` loop iterations. It runs the loops as lowered and, given `passes`, as those leave them.
+    Then the native kernel is compared with a NumPy evaluation of the definition.
+
+    `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are made up.
+    """
+    cpu, lowered = Target(target), lower(schedule, args, DEFAULT_NAME)
+    stages = [lowered.kernel, *(step.result for step in pipeline(lowered, cpu, passes))]
+    kernel = emit(lowered, stages[-1], "loopwright_kernel0")
+    case = Case.of(Program(args), inputs, seed)
+
+    function = lowered.kernel
+    values: dict[Any, Any] = dict(zip(function.params, case.arguments, strict=True))
+    values.update(zip(function.constants, kernel.data.values(), strict=True))
+    for var, size in zip(function.sizes, signature_of(lowered).sizes, strict=True):
+        values[var] = case.arguments[size.param].shape[size.dimension]
+    is_interpreted = True
+    try:
+        for version in stages[:1] if passes is None else (stages[0], stages[-1]):
+            interpret(version, values, steps)
+            _require_right(case, "interpreted")
+    except TooLongError:
+        is_interpreted = False
+        warnings.warn(
+            f"the interpreter stopped after {steps:,} iterations. Check smaller sizes too, "
+            "or raise steps=.",
+            stacklevel=2,
+        )
+    case.poison()
+    CompiledModule([kernel], cpu)(*case.arguments)
+    _require_right(case, "native")
+    return Checked(case.compared, case.tolerance, is_interpreted)
+
+
+def _require_right(case: Case, how: str) -> None:
+    if problem := case.mismatch():
+        raise LoopwrightError(f"the {how} kernel differs from the reference: {problem}.")

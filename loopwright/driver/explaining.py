@@ -1,0 +1,74 @@
+"""`explain`: what the compiler did, pass by pass."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loopwright.codegen.llvm import machine
+from loopwright.driver.building import DEFAULT_NAME, emit, lowered_functions, pipeline
+from loopwright.errors import LoopwrightError
+from loopwright.ir import html
+from loopwright.ir.pipeline import Step
+from loopwright.ir.program import Argument
+from loopwright.ir.stmt import Function
+from loopwright.passes import Pass
+from loopwright.schedule import Lowered, Schedule
+from loopwright.target import Target
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Explanation:
+    """`explanation["vectorize"]` is the function after that pass. It prints as a table of times."""
+
+    steps: tuple[Step[Function], ...]  # each has a name, seconds and a result; "lower" is first
+    llvm: str  # optimised
+    assembly: str
+    llvm_seconds: float
+
+    def __getitem__(self, name: str) -> Function:
+        results = {step.name: step.result for step in self.steps}
+        if name not in results:
+            raise LoopwrightError(f"no pass is named {name!r}. There is: {', '.join(results)}.")
+        return results[name]
+
+    def _rows(self) -> list[tuple[str, float, str, str]]:
+        return [
+            *((step.name, step.seconds, str(step.result), "python") for step in self.steps),
+            ("LLVM", self.llvm_seconds, self.llvm, "llvm"),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{name:<20} {seconds * 1e3:8.1f} ms {len(text.splitlines()):6} lines"
+            for name, seconds, text, _ in self._rows()
+        )
+
+    def _repr_html_(self) -> str:
+        parts = [
+            html.folded(f"{name}, {seconds * 1e3:.1f} ms", html.code(text, language))
+            for name, seconds, text, language in self._rows()
+        ]
+        return "".join([*parts, html.folded("assembly", html.code(self.assembly, "gas"))])
+
+
+def explain(
+    inputs: Schedule | Lowered | Function,
+    args: Sequence[Argument] | None = None,
+    target: Target | str | None = None,
+    name: str = DEFAULT_NAME,
+    passes: Sequence[Pass] | None = None,
+) -> Explanation:
+    """Compiles one function as `build` does, and keeps the IR and the time of every step."""
+    cpu, start = Target(target), time.perf_counter()
+    lowered, *others = lowered_functions(inputs, args, name)
+    if others:
+        raise LoopwrightError("explain takes one function at a time.")
+    steps = [Step("lower", time.perf_counter() - start, lowered.kernel)]
+    steps += pipeline(lowered, cpu, passes)
+    start = time.perf_counter()
+    source = emit(lowered, steps[-1].result, "loopwright_kernel0").source
+    assembly = machine.compile_kernel(source, cpu, "assembly")
+    seconds = time.perf_counter() - start
+    return Explanation(tuple(steps), machine.compile_kernel(source, cpu, "ir"), assembly, seconds)

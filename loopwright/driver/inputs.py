@@ -1,0 +1,98 @@
+"""Makes up the inputs of a program that the user has not given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from loopwright.dtypes import DType
+from loopwright.errors import LoopwrightError
+from loopwright.ir.evaluate import Array
+from loopwright.ir.expr import Cast, Expr, Load, Reduce, Source, Var, size_variable
+from loopwright.ir.program import Argument, Program
+from loopwright.ir.reference import Reference
+from loopwright.ir.tensor import Placeholder, Scatter
+from loopwright.ir.visit import loads, nodes
+
+Given = Mapping[Argument, Any]
+"""An array for an input tensor, or a number for a symbolic size or a scalar argument."""
+
+_SIZES = (19, 23, 13, 37)  # of symbolic sizes: they differ, and divide by nothing
+
+
+def complete(
+    program: Program, given: Given | None, rng: np.random.Generator
+) -> dict[Argument, Array]:
+    """A value for every input, scalar and size of `program`."""
+    placeholders = [tensor for tensor in program.tensors if isinstance(tensor.op, Placeholder)]
+    sizes = [size_variable(extent) for tensor in program.tensors for extent in tensor.extents]
+    scalars = [x for x in dict.fromkeys((*sizes, *program.args)) if isinstance(x, Var)]
+    values = _converted(given or {}, {*placeholders, *scalars})
+    for n, var in enumerate(scalars):
+        usual = _SIZES[n % len(_SIZES)] if var in set(sizes) else 1.5
+        values.setdefault(var, np.asarray(usual).astype(var.type.numpy))
+    reference = Reference({var: values[var] for var in scalars})
+    limits = _index_limits(program, reference)
+    for tensor in placeholders:
+        shape = reference.shape(tensor)
+        if tensor not in values:
+            values[tensor] = _random(tensor.type, shape, limits.get(tensor), rng)
+        elif values[tensor].shape != shape:
+            raise LoopwrightError(
+                f"the input given for {tensor.name} has shape {values[tensor].shape}, not {shape}."
+            )
+    return values
+
+
+def _converted(given: Given, wanted: set[Argument]) -> dict[Argument, Array]:
+    """The given values as arrays, and the sizes that follow from their shapes."""
+    if not isinstance(given, Mapping):
+        raise LoopwrightError("inputs must be a dict, such as {A: array, n: 100}.")
+    values: dict[Argument, Array] = {}
+    for key, value in given.items():
+        if key not in wanted:
+            raise LoopwrightError(f"{key!r} is not an input, a size or a scalar of this program.")
+        try:
+            values[key] = array = np.array(value, key.type.numpy, order="C")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise LoopwrightError(f"the input given for {key.name} is wrong: {error}") from error
+        if isinstance(key, Var) and array.ndim:
+            raise LoopwrightError(f"the input given for {key.name} must be one number.")
+        for extent, length in zip(getattr(key, "extents", ()), array.shape, strict=False):
+            if (size := size_variable(extent)) is not None:
+                values.setdefault(size, np.asarray(length, size.type.numpy))
+    return values
+
+
+def _index_limits(program: Program, reference: Reference) -> dict[Source, int]:
+    """For each tensor that indices are read from, a bound that is likely to keep them in range."""
+    limits: dict[Source, int] = {}
+
+    def limit(index: Expr, extent: int) -> None:
+        is_direct = isinstance(index, Cast) and isinstance(index.value, Load)
+        for load in loads(index):
+            bound = max(extent, 1) if is_direct else 2
+            limits[load.source] = min(limits.get(load.source, bound), bound)
+
+    for op in program.operations:
+        written = [Load(op.output(0), op.body[1:])] if isinstance(op, Scatter) else []
+        for node in nodes(*op.expressions, *written):
+            if isinstance(node, Load) and any(index.reads for index in node.indices):
+                for index, extent in zip(node.indices, reference.shape(node.source), strict=True):
+                    limit(index, extent)
+            elif isinstance(node, Reduce):
+                for end in (*node.begins, *node.extents):
+                    limit(end, 2)
+    return limits
+
+
+def _random(
+    dtype: DType, shape: tuple[int, ...], limit: int | None, rng: np.random.Generator
+) -> Array:
+    """Floats are multiples of 1/64, so that most sums of products are exact in any order."""
+    if dtype.is_float:
+        return np.asarray(rng.integers(-64, 65, shape, np.int8) / np.float32(64), dtype.numpy)
+    low, high = (0, limit - 1) if limit else (max(dtype.limits[0], -4), 4)
+    return np.asarray(rng.integers(low, min(high, dtype.limits[1]) + 1, shape), dtype.numpy)

@@ -1,0 +1,204 @@
+"""Runs loop IR one element at a time, and reports what native code would get away with.
+
+That is an access out of range, a read of memory that nothing wrote, an output left unwritten, and
+two iterations of a parallel or vectorized loop that meet at an element. It takes its arithmetic
+from `evaluate`, and so shares none with the simplifier.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+from loopwright.ir.evaluate import Array, Meaning, meaning
+from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Source, Var
+from loopwright.ir.stmt import Block, For, Function, If, LoopKind, Stmt, Store
+from loopwright.ir.visit import postorder
+
+
+class TooLongError(LoopwrightError):
+    """The function takes more steps than the interpreter was allowed."""
+
+
+def interpret(
+    function: Function, values: Mapping[Source | Var, Any], steps: float = math.inf
+) -> None:
+    """Runs `function` on a value for each of its params, sizes and constants.
+
+    Arrays must be contiguous, and outputs are written in place. The first fault is an error.
+    """
+    with np.errstate(all="ignore"):
+        _Interpreter(function, values, steps).run()
+
+
+@dataclass(eq=False)
+class _Memory:
+    shape: tuple[int, ...]
+    data: dict[int, Any]  # the elements that have been written, by their offsets
+    given: Array | None = None  # the elements of an input
+
+
+@dataclass
+class _Team:
+    """The iterations of a loop that may run at once, and the first to touch or write each place."""
+
+    loop: For
+    now: int = 0
+    touched: dict[tuple[_Memory, int], int] = field(default_factory=dict)
+    written: dict[tuple[_Memory, int], int] = field(default_factory=dict)
+
+
+class _Interpreter:
+    def __init__(
+        self, function: Function, values: Mapping[Source | Var, Any], steps: float
+    ) -> None:
+        self._function, self._values, self._steps = function, values, steps
+        self._scalars: dict[Expr, Any] = {}
+        self._memory: dict[Source, _Memory] = {}
+        for key, value in values.items():
+            if isinstance(key, Var):
+                self._scalars[key] = key.type.numpy.type(value)
+            else:
+                given = None if key in function.outputs else value.reshape(-1)
+                self._memory[key] = _Memory(value.shape, {}, given)
+        self._loops: list[Var] = []
+        self._teams: list[_Team] = []
+        self._plans: dict[Expr, list[tuple[Expr, Meaning | None]]] = {}
+        self._stmt = function.body
+
+    def run(self) -> None:
+        for condition in self._function.requires:
+            if not self._evaluate(condition):
+                raise LoopwrightError(f"an index is out of range, as `{condition}` does not hold.")
+        self._do(self._function.body, None)
+        for output in self._function.outputs:
+            memory, flat = self._memory[output], self._values[output].reshape(-1)
+            for offset in range(flat.size):
+                if offset not in memory.data:
+                    at = list(map(int, np.unravel_index(offset, memory.shape)))
+                    raise LoopwrightError(f"{output.name}{at} is never written.")
+                flat[offset] = memory.data[offset]
+
+    def _do(self, stmt: Stmt, active: Sequence[int] | None) -> None:
+        """`active` has the lanes that a vector condition around `stmt` leaves, if there is one."""
+        self._stmt = stmt
+        match stmt:
+            case Store(target, indices, value):
+                stores = [
+                    ([self._evaluate(i, lane) for i in indices], self._evaluate(value, lane))
+                    for lane in _lanes(value, active)
+                ]
+                for point, element in stores:
+                    memory, offset = self._touch(target, point, is_write=True)
+                    memory.data[offset] = element
+            case For():
+                self._loop(stmt, active)
+            case If(condition, then, otherwise):
+                tests = {x: bool(self._evaluate(condition, x)) for x in _lanes(condition, active)}
+                for arm, outcome in ((then, True), (otherwise, False)):
+                    if taking := [lane for lane, test in tests.items() if test is outcome]:
+                        self._do(arm, taking if condition.type.lanes > 1 else active)
+            case Block(body, allocations):
+                for buffer in (allocation.buffer for allocation in allocations):
+                    shape = tuple(max(int(self._evaluate(n)), 0) for n in buffer.extents)
+                    self._memory[buffer] = _Memory(shape, {})
+                for child in body:
+                    self._do(child, active)
+
+    def _loop(self, loop: For, active: Sequence[int] | None) -> None:
+        team, count = _Team(loop), int(self._evaluate(loop.extent))
+        teams, loops = self._teams, self._loops
+        self._loops = [*loops, loop.var]
+        if loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+            self._teams = [*teams, team]
+        for n in range(count):
+            self._steps -= 1
+            if self._steps < 0:
+                raise TooLongError(f"{self._function.name} runs too long to interpret.")
+            self._scalars[loop.var], team.now = np.int64(n), n
+            self._do(loop.body, active)
+        self._teams, self._loops = teams, loops
+
+    def _evaluate(self, root: Expr, lane: int = 0) -> Any:
+        values = self._scalars.copy()
+        pending = [iter(self._plan(root))]
+        while pending:
+            for node, function in pending[-1]:
+                if node in values:
+                    continue
+                if function is not None:
+                    values[node] = function(*[values[x] for x in node.operands])[()]
+                elif isinstance(node, Select):
+                    arm = node.then if values[node.condition] else node.otherwise
+                    if arm not in values:
+                        pending.append(iter([*self._plan(arm), (node, None)]))
+                        break
+                    values[node] = values[arm]
+                else:
+                    values[node] = self._special(node, [values[x] for x in node.operands], lane)
+            else:
+                pending.pop()
+        return values[root]
+
+    def _plan(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
+        """The nodes to evaluate in turn, without the branches of selects."""
+        if root not in self._plans:
+            order = postorder((root,), lambda x: x.operands[: 1 if isinstance(x, Select) else None])
+            self._plans[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]
+        return self._plans[root]
+
+    def _special(self, node: Expr, operands: list[Any], lane: int) -> Any:
+        match node:
+            case Load(source):
+                memory, offset = self._touch(source, operands, is_write=False)
+                return memory.data[offset] if memory.given is None else memory.given[offset]
+            case Ramp(_, stride):
+                return operands[0] + np.int64(lane * stride).astype(node.type.numpy)
+            case Apply(Op.CHECKED) if not 0 <= operands[0] < operands[1]:
+                self._fail(f"an index is out of range: {operands[0]} is not in [0, {operands[1]})")
+        return operands[0]
+
+    def _touch(self, source: Source, point: list[Any], is_write: bool) -> tuple[_Memory, int]:
+        memory, offset, indices = self._memory[source], 0, list(map(int, point))
+        verb = "writes" if is_write else "reads"
+        limits = memory.shape if len(indices) == len(memory.shape) else (math.prod(memory.shape),)
+        for index, limit in zip(indices, limits, strict=True):
+            if not 0 <= index < limit:
+                self._fail(f"it {verb} {source.name}{indices}, outside the shape {memory.shape}")
+            offset = offset * limit + index
+        if memory.given is None:
+            if not is_write and offset not in memory.data:
+                self._fail(f"it reads {source.name}{indices}, which nothing has written")
+            place = (memory, offset)
+            for team in self._teams:
+                rival = (team.touched if is_write else team.written).get(place, team.now)
+                if rival != team.now:
+                    self._fail(
+                        f"a race: it {verb} {source.name}{indices}, which iteration {rival} of the "
+                        f"{team.loop.kind.value} loop {team.loop.var.name} also "
+                        f"{'uses' if is_write else 'writes'}"
+                    )
+                team.touched.setdefault(place, team.now)
+                if is_write:
+                    team.written.setdefault(place, team.now)
+        return memory, offset
+
+    def _fail(self, fault: str) -> NoReturn:
+        at = ", ".join(f"{var.name} = {self._scalars[var]}" for var in self._loops)
+        text = str(self._stmt).splitlines()[-1 if isinstance(self._stmt, Store) else 0]
+        lines = [f"{self._function.name}: {fault}.", f"In: {text}", at and f"At: {at}"]
+        raise LoopwrightError("\n  ".join(filter(None, lines)))
+
+
+def _lanes(expr: Expr, active: Sequence[int] | None) -> Sequence[int]:
+    return range(expr.type.lanes) if active is None or expr.type.lanes == 1 else active
+
+
+def _is_special(node: Expr) -> bool:
+    is_check = isinstance(node, Apply) and node.op is Op.CHECKED
+    return is_check or isinstance(node, Var | Load | Select | Ramp | Broadcast)

@@ -1,0 +1,80 @@
+"""Does arithmetic on float16 and bfloat16 in float32, and rounds each result, as NumPy does.
+
+Afterwards a half is only ever moved or converted. Where the CPU has no instruction to convert one,
+that is done on its bits, as an exported library has no runtime library to call.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from loopwright.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT16, DType
+from loopwright.ir.arith import bitcast, cast, maximum, minimum, select
+from loopwright.ir.expr import Apply, Cast, Const, Expr, Op
+from loopwright.ir.stmt import Function
+from loopwright.ir.visit import map_expressions, rewrite
+from loopwright.target import Target
+
+
+def widen_halves(function: Function, target: Target) -> Function:
+    native = target.converts_float16
+
+    def widen(node: Expr) -> Expr:
+        match node:
+            case Apply(op, operands) if operands[0].type.is_half and node.type.lanes == 1:
+                wide = Apply(op, tuple(convert(x, FLOAT32, native) for x in operands))
+                return convert(wide, node.type, native)
+            case Cast(dtype, value) if (dtype.is_half or value.type.is_half) and dtype.lanes == 1:
+                return convert(value, dtype, native)
+        return node
+
+    return replace(function, body=map_expressions(function.body, lambda e: rewrite(e, widen)))
+
+
+def convert(value: Expr, dtype: DType, native: bool) -> Expr:
+    """`value` as `dtype`. It may use the CPU's float16 conversions if they are `native`."""
+    if value.type is dtype:
+        return value
+    if value.type.is_half:
+        value = _widen(value, native)
+    if not dtype.is_half:
+        return cast(value, dtype)
+    if dtype is BFLOAT16:
+        return _to_bfloat16(cast(value, FLOAT32))
+    value = _round_to_odd(value) if value.type is FLOAT64 else cast(value, FLOAT32)
+    return cast(value, dtype) if native else _to_float16(value, dtype)
+
+
+def _widen(half: Expr, native: bool) -> Expr:
+    if isinstance(half, Const) or (native and half.type is not BFLOAT16):
+        return cast(half, FLOAT32)
+    bits = cast(bitcast(half, UINT16), INT32)
+    if half.type is BFLOAT16:
+        return bitcast(bits << 16, FLOAT32)
+    size = bits & 0x7FFF
+    rebiased = (size << 13) + select(size < 0x7C00, 112 << 23, 224 << 23)  # infinity stays so
+    value = select(size < 0x400, cast(size, FLOAT32) * 2.0**-24, bitcast(rebiased, FLOAT32))
+    return Apply(Op.COPYSIGN, (value, bitcast(bits << 16, FLOAT32)))
+
+
+def _to_bfloat16(x: Expr) -> Expr:
+    bits = bitcast(x, INT32)
+    nearest = bits + ((bits >> 16) & 1) + 0x7FFF
+    return bitcast(cast(select(x != x, 0x7FC0, nearest >> 16), UINT16), BFLOAT16)
+
+
+def _to_float16(x: Expr, dtype: DType) -> Expr:
+    """Adding 2 ** 13 times the leading bit makes the CPU round to the 11 bits that are kept."""
+    size = minimum(abs(x), 65536)
+    leading = bitcast(maximum(size, 2.0**-14), INT32) & 0x7F800000
+    kept = bitcast(size + bitcast(leading + (13 << 23), FLOAT32), INT32) & 0xFFF
+    bits = select(x != x, 0x7E00, (leading >> 13) - (113 << 10) + kept)
+    return bitcast(cast(bits | ((bitcast(x, INT32) >> 16) & 0x8000), UINT16), dtype)
+
+
+def _round_to_odd(x: Expr) -> Expr:
+    """A float32 that rounds to the same float16 as `x`: its last bit says if anything was lost."""
+    nearest = cast(x, FLOAT32)
+    back = cast(nearest, FLOAT64)
+    truncated = bitcast(nearest, INT32) - cast(abs(back) > abs(x), INT32)
+    return bitcast(truncated | cast(back != x, INT32), FLOAT32)

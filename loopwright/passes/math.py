@@ -1,0 +1,64 @@
+"""Replaces the operations on floats that are no instruction, by arithmetic or by a call to libm."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from functools import reduce
+
+from loopwright.dtypes import FLOAT32
+from loopwright.ir import arith
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Call, Const, Expr, Op
+from loopwright.ir.stmt import Function
+from loopwright.ir.visit import map_expressions, rewrite
+from loopwright.passes import elementary
+from loopwright.target import Target
+
+_FLOAT32 = {
+    Op.EXP: elementary.exp,
+    Op.LOG: elementary.log,
+    Op.TANH: elementary.tanh,
+    Op.SIGMOID: elementary.sigmoid,
+    Op.ERF: elementary.erf,
+    Op.SIN: elementary.sin,
+    Op.COS: elementary.cos,
+}
+
+
+def expand_math(function: Function, target: Target) -> Function:
+    return replace(function, body=map_expressions(function.body, lambda e: rewrite(e, _expand)))
+
+
+def _expand(node: Expr) -> Expr:
+    if not (isinstance(node, Apply) and node.type.is_float and node.type.lanes == 1):
+        return node
+    op, x, y = node.op, arith.rounded(node.operands[0]), arith.rounded(node.operands[-1])
+    if op in TRANSCENDENTALS and node.type is FLOAT32:
+        return _FLOAT32[op](x)
+    if op is Op.SIGMOID:
+        e = Call(node.type, "exp", "", (arith.minimum(x, 40),))
+        return e / (e + 1)
+    if op in TRANSCENDENTALS:
+        return Call(node.type, op.value, "", (x,))
+    if op is Op.POWER and isinstance(y, Const) and y.value in (1, 2, 3, 4):
+        return reduce(operator.mul, [x] * int(y.value))
+    if op is Op.POWER:
+        return Call(node.type, "powf" if node.type is FLOAT32 else "pow", "", (x, y))
+    if op in (Op.FLOORDIV, Op.MOD):
+        return _divide(x, y)[op is Op.MOD]
+    return node
+
+
+def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """`x // y` and `x % y`, with NumPy's roundings and signs of zero."""
+    zero, rest = arith.const(0, x.type), Apply(Op.FMOD, (x, y))
+    is_over = (rest != 0) & ((y < 0) ^ (rest < 0))
+    remainder = arith.select(is_over, rest + y, rest)
+    nearly = (x - rest) / y - arith.cast(is_over, x.type)
+    whole = arith.unary(Op.FLOOR, nearly)
+    quotient = arith.select(nearly - whole > 0.5, whole + 1, whole)
+    quotient = arith.select(nearly.equal(0), elementary.copysign(zero, x / y), quotient)
+    return (
+        arith.select(y.equal(0), x / y, quotient),
+        arith.select(rest.equal(0), elementary.copysign(zero, y), remainder),
+    )

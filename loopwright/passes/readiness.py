@@ -1,0 +1,43 @@
+"""Checks that a pipeline of the user's has left nothing that the LLVM back end cannot emit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from loopwright.dtypes import FLOAT16, FLOAT32
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Cast, Expr, Load, Op, as_int
+from loopwright.ir.stmt import Block, Function, Prefetch, Store
+from loopwright.ir.visit import all_nodes, statements
+from loopwright.passes.storage import LARGEST_ON_STACK
+from loopwright.target import Target
+
+_EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
+
+
+def require_ready(function: Function, target: Target) -> None:
+    for part, remedy in _leftovers(function, target):
+        raise LoopwrightError(
+            f"the passes left `{part}`, which cannot be emitted.\n"
+            f"  Keep {remedy} in the pipeline, in its place, and insert your own pass before it."
+        )
+
+
+def _leftovers(function: Function, target: Target) -> Iterator[tuple[Expr | str, str]]:
+    for stmt in statements(function.body):
+        if isinstance(stmt, Store | Prefetch) and len(stmt.indices) != 1:
+            yield Load(stmt.target, stmt.indices), "flatten"
+        for allocation in stmt.allocations if isinstance(stmt, Block) else ():
+            size = as_int(allocation.buffer.size * allocation.buffer.type.bytes)
+            if allocation.slot is None and (size is None or size > LARGEST_ON_STACK):
+                yield allocation.buffer.name, "plan_storage"
+    for node in all_nodes(function.body):
+        match node:
+            case Load(_, indices) if len(indices) != 1:
+                yield node, "flatten"
+            case Apply(op, (x, *_)) if x.type.is_half or (op in _EXPANDED and x.type.is_float):
+                yield node, "widen_halves" if x.type.is_half else "expand_math"
+            case Cast(dtype, x) if dtype.is_half or x.type.is_half:
+                is_native = {dtype.scalar, x.type.scalar} == {FLOAT16, FLOAT32}
+                if not (is_native and target.converts_float16):
+                    yield node, "widen_halves"

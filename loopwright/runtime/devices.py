@@ -1,0 +1,47 @@
+"""The places where kernels run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from loopwright.errors import LoopwrightError
+from loopwright.target import Target
+
+_KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda"}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    id: int = 0
+
+    @property
+    def exist(self) -> bool:
+        """Whether kernels can run on it here."""
+        return self.kind == "cpu"
+
+    def sync(self) -> None:
+        """Waits for the work that was started on it. A call on a CPU returns when it is done."""
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({self.id})"
+
+
+def cpu(id: int = 0) -> Device:
+    """This machine's CPU, with all its cores."""
+    return Device("cpu", id)
+
+
+def cuda(id: int = 0) -> Device:
+    """One of this machine's NVIDIA GPUs."""
+    return Device("cuda", id)
+
+
+def device(kind: Device | Target | str, id: int = 0) -> Device:
+    """The device of a kind, such as "cpu", or the one that runs code for a target."""
+    if isinstance(kind, Device):
+        return kind
+    name = str(kind).strip().partition(" ")[0]
+    if name not in _KINDS:
+        raise LoopwrightError(f"unknown device {kind!r}. Use one of: {', '.join(_KINDS)}.")
+    return Device(_KINDS[name], id)

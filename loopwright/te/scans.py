@@ -1,0 +1,90 @@
+"""`te.scan`: recurrences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Axis, Expr, as_int
+from loopwright.ir.linear import Linear
+from loopwright.ir.tensor import Compute, Placeholder, Scan, Tensor, copy_of, operations
+from loopwright.te.tensors import valid_name
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def scan(
+    init: Tensors,
+    update: Tensors,
+    state: Tensors,
+    inputs: Tensors | None = None,
+    name: str = "scan",
+) -> Any:
+    """A recurrence along dimension 0, which is time. Given lists, it returns a tensor for each.
+
+    The first rows are `init`. Each later row t is row t of `update`, which reads the rows before
+    it through the placeholder. `inputs` is not needed: they are found from the updates.
+    """
+    inits, updates, states = map(_listed, (init, update, state))
+    if not len(inits) == len(updates) == len(states):
+        raise LoopwrightError(f"{name} needs as many inits as updates and states.")
+    for start, step, held in zip(inits, updates, states, strict=True):
+        _require_matching(start, step, held, name)
+        if not _same(
+            (start.extents[0], held.extents[0]), (inits[0].extents[0], states[0].extents[0])
+        ):
+            raise LoopwrightError(f"the inits of {name} need one length, and so do its states.")
+    if len(set(states)) < len(states):
+        raise LoopwrightError(f"{name} is given one state twice.")
+
+    first = inits[0].extents[0]
+    time = Axis(INDEX, "t", first, Linear.of(states[0].extents[0] - first).expr(), True)
+    if (as_int(time.extent) or 0) < 0:
+        raise LoopwrightError(f"{inits[0].name} has more rows than the state {states[0].name}.")
+    starts = tuple(copy_of(start, name) for start in inits)
+    steps = tuple(
+        x if _is_own(x, updates) else copy_of(x, f"{name}.next").output(0) for x in updates
+    )
+    op = Scan(valid_name(name), (time,), (), starts, states, steps)
+    _require_plain_cell(op, inits)
+    return op.outputs if len(states) > 1 else op.output(0)
+
+
+def _listed(given: Tensors) -> tuple[Tensor, ...]:
+    tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise LoopwrightError(f"te.scan takes tensors, or lists of them, got {given!r}.")
+    return tensors
+
+
+def _is_own(update: Tensor, updates: Sequence[Tensor]) -> bool:
+    """Whether each output of the update's stage can be stored straight into one result."""
+    return isinstance(update.op, Compute) and all(updates.count(x) == 1 for x in update.op.outputs)
+
+
+def _require_matching(init: Tensor, update: Tensor, state: Tensor, name: str) -> None:
+    if not isinstance(state.op, Placeholder) or not state.ndim:
+        raise LoopwrightError(f"the state of {name} must be a placeholder with a time dimension.")
+    for tensor, skipped in ((init, 1), (update, 0)):
+        is_alike = tensor.type is state.type and tensor.ndim == state.ndim
+        if not is_alike or not _same(tensor.extents[skipped:], state.extents[skipped:]):
+            raise LoopwrightError(f"in {name}, {tensor!r} does not match the state, {state!r}.")
+
+
+def _same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+    return all(x is y for x, y in zip(a, b, strict=True))
+
+
+def _require_plain_cell(op: Scan, inits: Sequence[Tensor]) -> None:
+    length = op.states[0].extents[0]
+    for inner in op.cell:
+        if not isinstance(inner, Compute) or not inner.axis or inner.axis[0].extent is not length:
+            raise LoopwrightError(
+                f"{inner.name} lies between the state of {op.name} and its update, so it must be a "
+                f"te.compute whose dimension 0 is time, of extent {length}."
+            )
+    timed = {*op.cell, *(state.op for state in op.states)}
+    if early := [x for x in operations(init.op for init in inits) if x in timed]:
+        raise LoopwrightError(f"the init of {op.name} reads {early[0].name}, which comes after it.")
