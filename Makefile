@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint format demo bench clean
+.PHONY: test fuzz lint format demo bench clean
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
+
+# The property tests, with many more examples. It takes about an hour.
+fuzz: $(VENV)/.dev
+	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

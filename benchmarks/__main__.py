@@ -5,10 +5,10 @@ import argparse
 import llvmlite
 
 import loopwright as lw
-from benchmarks import matmul, overheads, peers
+from benchmarks import accuracy, matmul, overheads, peers, scaling
 from loopwright.autotune.machine import Machine
 
-SECTIONS = ("matmul", "by-hand", "overheads")
+SECTIONS = ("matmul", "by-hand", "overheads", "scaling", "accuracy")
 
 
 def table(columns, rows):
@@ -38,6 +38,10 @@ def main():
         table(["kernel", "against NumPy"], matmul.against_numpy(rounds, threads))
     if "overheads" in options.only:
         table(["overhead", "median"], overheads.rows())
+    if "scaling" in options.only:
+        table(scaling.COLUMNS, scaling.rows())
+    if "accuracy" in options.only:
+        table(["function", "largest error in ULP"], accuracy.rows())
 
 
 main()

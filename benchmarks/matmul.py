@@ -54,12 +54,14 @@ def row(shape, seconds, rounds, threads):
 def against_numpy(rounds, threads):
     """Kernels that were not tuned, as rows of a label and a ratio."""
     args = define(1024, 1024, 1024)
+    symbolic = define(*map(te.var, "mkn"))
     cases = [
         (
             "the tutorial's schedule, 1024x1024x1024",
             [1024] * 3,
             lw.build(schedule_by_hand(*args), args),
         ),
+        ("symbolic sizes, at 1000x997x1021", [1000, 997, 1021], lw.compile(symbolic)),
     ]
     for label, sizes, kernel in cases:
         ours, theirs = _race(sizes, {label: kernel}, rounds, threads, only="NumPy")

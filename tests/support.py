@@ -73,6 +73,18 @@ def automatically(args, *inputs, shapes=None):
     return call(lw.compile(args), args, *inputs, shapes=shapes)
 
 
+def elementwise(function, *arrays, target="llvm"):
+    """Applies a function of expressions to each element, with whole vectors and with a tail."""
+    count = te.var("n")
+    inputs = [te.placeholder((count,), array.dtype) for array in arrays]
+    made = te.compute((count,), lambda i: function(*(tensor[i] for tensor in inputs)))
+    outputs = made if isinstance(made, tuple) else (made,)
+    s = te.create_schedule(outputs)
+    s[outputs[0]].vectorize(outputs[0].op.axis[0])
+    shapes = [arrays[0].shape] * len(outputs)
+    return run(s, [*inputs, *outputs], *arrays, target=target, shapes=shapes)
+
+
 def integers(*shape, dtype="float32", seed=0):
     """Small whole numbers, so that sums of their products are exact in any order."""
     return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)

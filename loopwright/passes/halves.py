@@ -39,9 +39,11 @@ def convert(value: Expr, dtype: DType, native: bool) -> Expr:
         value = _widen(value, native)
     if not dtype.is_half:
         return cast(value, dtype)
+    if value.type is FLOAT64 or (dtype is BFLOAT16 and not value.type.is_float):
+        value = _round_to_odd(cast(value, FLOAT64))
     if dtype is BFLOAT16:
-        return _to_bfloat16(cast(value, FLOAT32))
-    value = _round_to_odd(value) if value.type is FLOAT64 else cast(value, FLOAT32)
+        return _to_bfloat16(value)
+    value = cast(value, FLOAT32)
     return cast(value, dtype) if native else _to_float16(value, dtype)
 
 
@@ -73,7 +75,7 @@ def _to_float16(x: Expr, dtype: DType) -> Expr:
 
 
 def _round_to_odd(x: Expr) -> Expr:
-    """A float32 that rounds to the same float16 as `x`: its last bit says if anything was lost."""
+    """A float32 that rounds to the same half as `x`: its last bit says if anything was lost."""
     nearest = cast(x, FLOAT32)
     back = cast(nearest, FLOAT64)
     truncated = bitcast(nearest, INT32) - cast(abs(back) > abs(x), INT32)

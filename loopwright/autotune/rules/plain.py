@@ -13,6 +13,7 @@ from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
 
 _VECTORS = 4  # of a reduction at once, to cover the latency of its combiner
+_LONGEST_RUN = 1 << 16  # terms that one accumulator adds up before rounding shows
 _ROW = 2048  # elements of an elementwise stage in one iteration of its parallel loop, at most
 
 
@@ -43,6 +44,10 @@ def cycles(op: Compute, machine: Machine) -> float:
 
 def apply(stage: Stage, machine: Machine) -> None:
     op: Compute = stage.op
+    if len(op.reduce_axis) == 1 and nominal(op.reduce_axis[0].extent) > _LONGEST_RUN:
+        runs, _ = stage.split(op.reduce_axis[0], _LONGEST_RUN)
+        stage.schedule.rfactor(stage.tensors[0], runs)
+        return
     outer, inner = list(op.axis), []
     is_rectangular = not any(
         x.extent.reads or x.extent.variables & set(op.axis) for x in op.reduce_axis

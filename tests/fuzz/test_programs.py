@@ -1,0 +1,81 @@
+"""Random programs under random schedules give what NumPy gives, interpreted and native."""
+
+import random
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+import loopwright as lw
+from loopwright.driver.building import constant_values
+from loopwright.ir.interpreter import TooLongError, interpret
+from loopwright.ir.reference import Reference
+from loopwright.ir.tensor import outside_cells
+from tests.fuzz.programs import RandomProgram
+from tests.fuzz.schedules import random_schedule
+from tests.support import call, poisoned
+
+
+def try_pair(seed, note=print):
+    """Returns what became of one program and schedule, unless that is a fault."""
+    rng = random.Random(seed)
+    with np.errstate(all="ignore"):
+        program = RandomProgram(rng)
+    args, inputs = program.args, [value.array for value in program.inputs]
+    sizes = {x.symbol: x.number for value in program.inputs for x in value.sizes}
+
+    def assert_right(arrays, who):
+        for array, value in zip(arrays, program.outputs, strict=True):
+            got, wanted = (
+                np.asarray(x, "f8" if "float" in x.dtype.name else None)
+                for x in (array, value.array)
+            )
+            np.testing.assert_array_equal(got, wanted, who, strict=True)
+
+    reference = Reference(
+        {x: n for x, n in sizes.items() if isinstance(x, lw.ir.Var)}
+        | dict(zip(args, inputs, strict=False))
+    )
+    for op in outside_cells(lw.te.Program(args).operations):
+        reference.run(op)
+    assert_right([reference.arrays[x] for x in args[len(inputs) :]], "the reference")
+
+    try:
+        s = random_schedule(rng, args[len(inputs) :])
+        note("\n".join([*(stage.definition() for stage in s.stages), str(s), str(sizes)]))
+        lowered = lw.lower(s, args)
+        kernel = lw.build(lowered)
+    except lw.ScheduleError as error:
+        note(str(error))
+        return "refused"
+
+    function = lowered.kernel
+    outputs = [poisoned(value.array.shape, program.dtype) for value in program.outputs]
+    values = dict(zip(function.params, [*inputs, *outputs], strict=True))
+    values.update(zip(function.constants, constant_values(lowered), strict=True))
+    values.update((size, sizes[size]) for size in function.sizes)
+    outcome = "right"
+    try:
+        interpret(function, values, steps=20_000)
+        assert_right(outputs, "the interpreter")
+    except TooLongError:
+        outcome = "right, too long to interpret"
+    results = call(kernel, args, *inputs, shapes=[x.shape for x in outputs])
+    assert_right(results if len(outputs) > 1 else [results], "native code")
+    assert str(lw.ir.parse(str(function))) == str(function)
+    return outcome
+
+
+def test_no_schedule_changes_the_answer(capsys):
+    outcomes = Counter()
+
+    @given(st.integers(0, 2**48))
+    def pair(seed):
+        outcomes[try_pair(seed, note)] += 1
+
+    pair()
+    if outcomes.total() > 1000:
+        with capsys.disabled():
+            print(dict(outcomes))
+    assert outcomes["refused"] < 0.05 * outcomes.total()
