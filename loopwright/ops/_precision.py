@@ -1,0 +1,30 @@
+"""The types that operators compute in, and those that they return."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from loopwright import dtypes, te
+from loopwright.dtypes import FLOAT32, DType
+from loopwright.ir import Expr, Tensor
+
+
+def common(*tensors: Tensor | None) -> DType:
+    """The type that those of `tensors` which are given promote to."""
+    return functools.reduce(dtypes.promote, (x.type for x in tensors if x is not None))
+
+
+def floating(dtype: DType) -> DType:
+    """The type of a result that need not be whole."""
+    return dtype if dtype.is_float else FLOAT32
+
+
+def working(dtype: DType) -> DType:
+    """The type of the intermediates, so that a half-precision result is rounded only once."""
+    return FLOAT32 if dtype.is_half else dtype
+
+
+def limit(dtype: DType, upper: bool) -> Expr:
+    """The greatest or the least value of a type. For a float, it is an infinity."""
+    return te.const((-math.inf, math.inf)[upper] if dtype.is_float else dtype.limits[upper], dtype)

@@ -1,0 +1,270 @@
+"""Convolutions in 1 to 3 spatial dimensions, channels first, with PyTorch's weight layouts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright import te
+from loopwright.dtypes import DType
+from loopwright.errors import LoopwrightError
+from loopwright.ir import Expr, Tensor
+from loopwright.ops._arguments import checked, described, integer, integers, require_rank
+from loopwright.ops._extents import (
+    Extent,
+    Index,
+    ceildiv,
+    extent,
+    mismatch,
+    product,
+    quotient,
+    ravel,
+    reduce_axes,
+    same,
+    same_shape,
+    surely,
+    unravel,
+)
+from loopwright.ops._precision import common, working
+from loopwright.ops._stages import stage
+from loopwright.ops._windows import (
+    Padding,
+    Sizes,
+    Window,
+    explicit,
+    halves,
+    padded,
+    spatial_rank,
+    tapped,
+    windows,
+)
+from loopwright.ops.shapes import reshape
+
+
+@checked
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    name: str = "conv",
+) -> Tensor:
+    """Correlates `x`, (batch, in, *spatial), with `weight`, (out, in / groups, *kernel).
+
+    `padding` is a number, a number or a (before, after) pair for each dimension, "valid" for none,
+    or "same" for an output of ceil(size / stride).
+    """
+    _require_weight(x, weight, groups, "(out, in / groups, *kernel)")
+    _require_channels(x, weight, weight.shape[1] * groups, groups)
+    _require_bias(bias, weight.shape[0])
+    along = windows(x, weight.shape[2:], stride, padding, dilation)
+    return _correlate(x, weight, bias, along, groups, common(x, weight, bias), name)
+
+
+@checked
+def conv1d(x: Tensor, weight: Tensor, *args: Any, name: str = "conv1d", **options: Any) -> Tensor:
+    """`conv` in one spatial dimension."""
+    require_rank(x, 3, "(batch, channels, width)", most=3)
+    return conv(x, weight, *args, name=name, **options)
+
+
+@checked
+def conv2d(x: Tensor, weight: Tensor, *args: Any, name: str = "conv2d", **options: Any) -> Tensor:
+    """`conv` in two spatial dimensions."""
+    require_rank(x, 4, "(batch, channels, height, width)", most=4)
+    return conv(x, weight, *args, name=name, **options)
+
+
+@checked
+def conv3d(x: Tensor, weight: Tensor, *args: Any, name: str = "conv3d", **options: Any) -> Tensor:
+    """`conv` in three spatial dimensions."""
+    require_rank(x, 5, "(batch, channels, depth, height, width)", most=5)
+    return conv(x, weight, *args, name=name, **options)
+
+
+def _correlate(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    along: Sequence[Window],
+    groups: int,
+    dtype: DType,
+    name: str,
+) -> Tensor:
+    source, wide = padded(x, along, 0, f"{name}.pad"), working(dtype)
+    batch, (outputs, depth, *kernel) = x.shape[0], weight.shape
+    spatial, width = [window.count for window in along], extent(outputs // groups)
+    taps = reduce_axes(kernel)
+    channels = () if same(depth, 1) else reduce_axes([depth], "c")
+    c = channels[0] if channels else 0
+
+    def element(n: Extent, group: Extent, output: Extent, places: Index) -> Expr:
+        value = source(n, group * depth + c, *tapped(along, places, taps)).astype(wide)
+        term = value * weight(output, c, *taps).astype(wide)
+        total: Expr = te.sum(term, axis=[*channels, *taps])
+        return (total if bias is None else total + bias(output).astype(wide)).astype(dtype)
+
+    shape = (batch, outputs, *spatial)
+    if groups == 1:
+        return stage(shape, lambda i: element(i[0], 0, i[1], i[2:]), name)
+    if same(width, 1):
+        return stage(shape, lambda i: element(i[0], i[1], i[1], i[2:]), name)
+    # With an axis of its own, the group takes no division to find.
+    grouped = stage(
+        (batch, groups, width, *spatial),
+        lambda i: element(i[0], i[1], i[1] * width + i[2], i[3:]),
+        f"{name}.groups",
+    )
+    return reshape(grouped, shape, name=name)
+
+
+@checked
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    name: str = "conv_transpose",
+) -> Tensor:
+    """The adjoint of `conv`, for `weight` of shape (in, out / groups, *kernel).
+
+    `padding` is cut off the output, and "same" leaves size * stride. `output_padding` is added
+    after it.
+    """
+    _require_weight(x, weight, groups, "(in, out / groups, *kernel)")
+    _require_channels(x, weight, weight.shape[0], groups)
+    _require_bias(bias, outputs := extent(weight.shape[1] * groups))
+    spreads = _spreads(x, weight, stride, padding, output_padding, dilation)
+    dtype, phases = common(x, weight, bias), [spread.phases for spread in spreads]
+
+    by_phase = _by_phase(weight, spreads, groups, f"{name}.weight")
+    along = [spread.window for spread in spreads]
+    sums = _correlate(x, by_phase, None, along, groups, working(dtype), f"{name}.phases")
+
+    def interleaved(i: Index) -> Expr:
+        phase, places, hits = zip(*map(_Spread.origin, spreads, i[2:]), strict=True)
+        value = sums(i[0], ravel((i[1], *phase), (outputs, *phases)), *places)
+        total = te.if_then_else(te.all(*hits), value, te.const(0, sums.type))
+        return (total if bias is None else total + bias(i[1]).astype(sums.type)).astype(dtype)
+
+    return stage((x.shape[0], outputs, *(spread.length for spread in spreads)), interleaved, name)
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """A dimension of `conv_transpose`: tap k of input i lands at i * stride + k * dilation.
+
+    Taps that are `phases` apart land on the same outputs, so each such set is a plain convolution
+    of the input, with no zeros put between its elements. With stride 2 and dilation 1, the even
+    taps make the even outputs, and the odd taps the odd ones.
+    """
+
+    size: Extent
+    taps: Extent
+    stride: int
+    dilation: int
+    before: Extent  # how much is cut off the start
+    length: Extent  # of the output
+
+    @property
+    def pitch(self) -> int:
+        """Taps land only on its multiples."""
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def phases(self) -> int:
+        return self.stride // self.pitch
+
+    @property
+    def window(self) -> Window:
+        """The convolution of one phase, padded so that each tap meets each input."""
+        taps, dilation = ceildiv(self.taps, self.phases), self.dilation // self.pitch
+        return Window(self.size, taps, 1, dilation, (taps - 1) * dilation, (taps - 1) * dilation)
+
+    def tap(self, phase: Extent, k: Extent) -> Extent:
+        """The tap of the weight that is tap `k` of a phase's window. It may be past the last."""
+        return phase + (self.window.taps - 1 - k) * self.phases
+
+    def origin(self, output: Extent) -> tuple[Extent, Extent, Expr]:
+        """The phase and the place that give an output, and whether there are any."""
+        window, position = self.window, output + self.before
+        step = position // self.pitch  # is place * phases + phase * window.dilation
+        phase = step * pow(window.dilation, -1, self.phases) % self.phases
+        place = step // self.phases - phase * window.dilation // self.phases
+        return phase, place, te.all(position % self.pitch == 0, place >= 0, place < window.count)
+
+
+def _spreads(
+    x: Tensor, weight: Tensor, stride: Sizes, padding: Padding, extra: Sizes, dilation: Sizes
+) -> list[_Spread]:
+    rank = spatial_rank(x)
+    strides, dilations = (
+        integers(stride, rank, "stride", 1),
+        integers(dilation, rank, "dilation", 1),
+    )
+    extras, pairs = integers(extra, rank, "output_padding", 0), explicit(padding, rank)
+    result = []
+    for d, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        if extras[d] >= max(strides[d], dilations[d]):
+            raise LoopwrightError(
+                f"output_padding must be less than the stride or the dilation, got {extra}."
+            )
+        whole = (size - 1) * strides[d] + (taps - 1) * dilations[d] + 1 + extras[d]
+        before, after = halves(whole - size * strides[d]) if pairs is None else pairs[d]
+        if surely((length := extent(whole - before - after)) < 1):
+            raise LoopwrightError(
+                f"padding {padding} leaves nothing of axis {d + 2} of the output."
+            )
+        result.append(_Spread(size, taps, strides[d], dilations[d], before, length))
+    return result
+
+
+def _by_phase(weight: Tensor, spreads: Sequence[_Spread], groups: int, name: str) -> Tensor:
+    """The weight of a plain convolution that has an output channel for each channel and phase."""
+    depth, width, kernel = extent(weight.shape[0] // groups), weight.shape[1], weight.shape[2:]
+    channels = (groups, width, *(spread.phases for spread in spreads))
+
+    def element(i: Index) -> Expr:
+        group, output, *phase = unravel(i[0], channels)
+        taps = list(map(_Spread.tap, spreads, phase, i[2:]))
+        exists = te.all(*(k < size for k, size in zip(taps, kernel, strict=True)))
+        value = weight(group * depth + i[1], output, *taps)
+        return te.if_then_else(exists, value, te.const(0, weight.type))
+
+    return stage((product(channels), depth, *(s.window.taps for s in spreads)), element, name)
+
+
+def _require_weight(x: Tensor, weight: Tensor, groups: int, layout: str) -> None:
+    require_rank(weight, x.ndim, f"{layout}, with a kernel of {spatial_rank(x)}", most=x.ndim)
+    if any(same(size, 0) for size in weight.shape[2:]):
+        raise LoopwrightError(f"{described(weight)} has an empty kernel.")
+    if quotient(weight.shape[0], integer(groups, "groups", 1)) is None:
+        raise LoopwrightError(
+            f"axis 0 of {described(weight)} does not divide into {groups} groups."
+        )
+
+
+def _require_channels(x: Tensor, weight: Tensor, channels: Extent, groups: int) -> None:
+    if not same(x.shape[1], channels):
+        raise LoopwrightError(
+            f"{described(x)} does not have the channels that {described(weight)} takes with "
+            f"groups={groups}: {mismatch(x.shape[1], channels)}"
+        )
+
+
+def _require_bias(bias: Tensor | None, channels: Extent) -> None:
+    if bias is not None and not same_shape(bias.shape, (channels,)):
+        raise LoopwrightError(
+            f"{described(bias)} must have the shape ({channels},) to be the bias."
+        )
