@@ -19,33 +19,44 @@ def versions():
     ]
 
 
-def matmul(a, b, out, threads):
-    """Maps each peer to a function that multiplies `a` by `b`, and returns the product."""
+def expected(workload, arrays, shape):
+    """The answer in float64, by PyTorch."""
+    wide = (torch.from_numpy(array).double() for array in arrays)
+    return workload.torch(*wide, torch.empty(shape, dtype=torch.float64)).numpy()
+
+
+def contenders(workload, inputs, weights, out, threads):
+    """Maps each peer to a function that runs the workload, and returns its result."""
     torch.set_num_threads(threads)
-    torch_a, torch_b, torch_out = map(torch.from_numpy, (a, b, out))
-    jax_a, jax_b, jax_matmul = jax.device_put(a), jax.device_put(b), jax.jit(jax.numpy.matmul)
-    return {
-        "NumPy": lambda: np.matmul(a, b, out=out),
-        "PyTorch": lambda: torch.matmul(torch_a, torch_b, out=torch_out),
-        "ONNX Runtime": _onnx_runtime("MatMul", {"a": a, "b": b}, out, threads),
-        "XLA": lambda: jax_matmul(jax_a, jax_b).block_until_ready(),
+    torch.set_grad_enabled(False)
+    tensors = [torch.from_numpy(array) for array in (*inputs, *weights, out)]
+    on_device = [jax.device_put(array) for array in inputs]
+    jitted = jax.jit(lambda *given: workload.jax(*given, *weights))
+    found = {
+        "PyTorch": lambda: workload.torch(*tensors),
+        "XLA": lambda: jitted(*on_device).block_until_ready(),
     }
+    if workload.numpy:
+        found["NumPy"] = lambda: workload.numpy(*inputs, *weights, out)
+    if workload.onnx:
+        found["ONNX Runtime"] = _onnx_runtime(workload.onnx, inputs, weights, out, threads)
+    return found
 
 
-def _onnx_runtime(operator, inputs, out, threads):
-    def describe(name, array):
-        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape)
+def _onnx_runtime(nodes, inputs, weights, out, threads):
+    def described(name, array):
+        return f"float{list(array.shape) if array.shape else ''} {name}"
 
-    node = onnx.helper.make_node(operator, list(inputs), ["out"])
-    described = [describe(name, array) for name, array in inputs.items()]
-    graph = onnx.helper.make_graph([node], operator, described, [describe("out", out)])
-    opsets = [onnx.helper.make_opsetid("", 20)]
-    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    names = "abcdef"
+    params = ", ".join(map(described, names, inputs))
+    head = '<ir_version: 10, opset_import: ["" : 23]>'
+    model = onnx.parser.parse_model(f"{head} g ({params}) => ({described('out', out)}) {{{nodes}}}")
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, names[len(inputs) :]))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     binding = session.io_binding()
-    for name, array in inputs.items():
+    for name, array in zip(names, inputs, strict=False):
         binding.bind_cpu_input(name, array)
     binding.bind_output("out", "cpu", 0, np.float32, out.shape, out.ctypes.data)
 

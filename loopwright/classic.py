@@ -63,7 +63,10 @@ def _create_shared(
     """Links object files, such as those of `module.save`, into a shared library."""
     from loopwright.codegen import link
 
-    paths = [str(Path(x).absolute()) for x in ([objects] if isinstance(objects, str) else objects)]
+    paths = [
+        str(Path(x).absolute())
+        for x in ([objects] if isinstance(objects, str | os.PathLike) else objects)
+    ]
     with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
         library = Path(folder) / "output"
         link.link_shared(library, [*paths, *(options or ())], cc, Path.cwd())
@@ -120,7 +123,7 @@ _NAMES: dict[str, dict[str, str | Callable[..., Any]]] = {
 
 _TUNE = "Use autotune.tune, which takes the tensors."
 _NOT_OFFERED = {
-    "topi": "Write the operator with te.compute.",
+    "topi": "Use loopwright.ops, and lw.compile for a schedule.",
     **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task", "autotune.tuner"), _TUNE),
     "rpc": "Export a library, and run it on the other machine.",
     "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",

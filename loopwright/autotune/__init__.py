@@ -1,10 +1,22 @@
 """Finds fast schedules: `tune` measures them, and `lw.compile` picks one without measuring."""
 
 from loopwright import _classic_names
+from loopwright.autotune.config import Config
 from loopwright.autotune.picking import compile
 from loopwright.autotune.result import TuningResult
-from loopwright.autotune.tuner import tune
+from loopwright.autotune.templates import Template, apply_history_best, get_config, template
+from loopwright.autotune.tuner import tune, tune_all
 
-__all__ = ["TuningResult", "compile", "tune"]
+__all__ = [
+    "Config",
+    "Template",
+    "TuningResult",
+    "apply_history_best",
+    "compile",
+    "get_config",
+    "template",
+    "tune",
+    "tune_all",
+]
 
 __getattr__ = _classic_names(__name__)

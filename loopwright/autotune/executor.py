@@ -1,32 +1,26 @@
-"""Measures traces in worker processes on this machine. Builds run together, and timings alone."""
+"""Measures recipes in worker processes on this machine. Builds run together, and timings alone."""
 
 from __future__ import annotations
 
-import json
-import os
-import select
-import signal
+import math
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
+from loopwright.autotune import parcel
+from loopwright.autotune.job import Job, Trial
 from loopwright.autotune.machine import Machine
-from loopwright.driver.case import Case
-from loopwright.ir.program import Program
-from loopwright.schedule.trace import Step
-
-PROGRAM_FILE, CASE_FILE = "program.json", "case.npz"
+from loopwright.autotune.process import OutOfTimeError, TrialError, WorkerProcess
+from loopwright.autotune.recipe import Recipe
+from loopwright.errors import LoopwrightError
 
 _MOST_WORKERS = 8
 _BUILD_SECONDS = 60.0
 _BUILDS_PER_WORKER = 400  # LLVM keeps a little memory from each
-_SLOW = 1.5  # times the best, from where one timing is enough
+_SLOW = 1.3  # times the best, from where one timing is enough
 
 
 class Outcome(NamedTuple):
@@ -34,93 +28,28 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-class _TrialError(Exception):
-    pass
+class Executor(Protocol):
+    width: int  # how many trials `measure` takes
 
+    def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
+        """Builds, checks and times each trial. One that the deadline cuts short gives None."""
 
-class _Worker:
-    """A process that is started when it is needed, and again after it has died."""
-
-    def __init__(self, folder: Path, machine: Machine) -> None:
-        self._folder, self._machine = folder, machine
-        self._process: subprocess.Popen[bytes] | None = None
-        self.builds = 0
-
-    def start(self) -> subprocess.Popen[bytes]:
-        if self._process is None:
-            home = str(Path(__file__).parents[2])
-            paths = [path for path in sys.path if path] + [home]
-            settings = {
-                "LOOPWRIGHT_NUM_THREADS": str(self._machine.threads),
-                "OPENBLAS_NUM_THREADS": "1",
-                "PYTHONPATH": os.pathsep.join(paths),
-            }
-            module = ["-P", "-m", "loopwright.autotune.worker"]
-            with (self._folder / f"errors{id(self)}").open("wb") as errors:
-                self._process = subprocess.Popen(
-                    [sys.executable, *module, str(self._folder), self._machine.target.text],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    env=os.environ | settings,
-                    start_new_session=True,  # Ctrl-C is for the tuner, which then stops this
-                )
-        return self._process
-
-    def send(self, *request: Any) -> None:
-        pipe = self.start().stdin
-        assert pipe
-        with suppress(BrokenPipeError):  # `receive` finds out why
-            pipe.write(json.dumps(request).encode() + b"\n")
-            pipe.flush()
-
-    def receive(self, timeout: float) -> Any:
-        process = self.start()
-        assert process.stdout
-        poller = select.poll()
-        poller.register(process.stdout, select.POLLIN)
-        if not poller.poll(timeout * 1000):
-            self.stop()
-            raise _TrialError(f"timed out after {timeout:.1f} s")
-        if not (line := process.stdout.readline()).endswith(b"\n"):
-            code = process.wait()
-            self.stop()
-            said = (self._folder / f"errors{id(self)}").read_text(errors="replace").strip()
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise _TrialError(f"crashed: {cause}. {said[-300:]}".strip())
-        answer = json.loads(line)
-        if "error" in answer:
-            raise _TrialError(answer["error"])
-        return answer["value"]
-
-    def ask(self, timeout: float, *request: Any) -> Any:
-        self.send(*request)
-        return self.receive(timeout)
-
-    def stop(self) -> None:
-        if process := self._process:
-            self._process, self.builds = None, 0
-            with suppress(BrokenPipeError), process:
-                process.kill()
+    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[float | None]:
+        """Times recipes in turn, round after round, so that they all meet the same noise."""
 
 
 class LocalExecutor:
-    def __init__(self, program: Program, machine: Machine, seed: int) -> None:
-        self._program, self._machine, self._seed = program, machine, seed
-        self.width = min(machine.threads, _MOST_WORKERS)  # how many traces `measure` takes
+    def __init__(self, machine: Machine, seed: int) -> None:
+        self._machine, self._seed = machine, seed
+        self.width = min(Machine.of(machine.target).threads, _MOST_WORKERS)
+        self._folders: dict[Job, str] = {}
 
     def __enter__(self) -> Self:
         self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
-        folder = Path(self._temporary.name)
-        self._workers = [_Worker(folder, self._machine) for _ in range(self.width)]
-        try:
-            (folder / PROGRAM_FILE).write_text(self._program.to_json())
-            for worker in self._workers:
-                worker.start()
-            Case.of(self._program, None, self._seed).save(folder / CASE_FILE)
-        except BaseException:
-            self.__exit__()
-            raise
+        self._root = Path(self._temporary.name)
+        self._workers = [WorkerProcess(self._root, self._machine) for _ in range(self.width)]
+        for worker in self._workers:
+            worker.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -128,63 +57,88 @@ class LocalExecutor:
             worker.stop()
         self._temporary.cleanup()
 
-    def measure(
-        self, traces: Sequence[list[Step]], expected: float, best: float
-    ) -> Iterator[Outcome]:
-        """Builds, checks and times each trace. `expected` sets how long one may run."""
-        failures = self._build(traces, slot=0)
-        limit = _run_limit(expected)
-        for worker, failure in zip(self._workers, failures, strict=False):
+    def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
+        failures = self._build(job, [trial.recipe for trial in trials], 0, until)
+        for worker, trial, failure in zip(self._workers, trials, failures, strict=False):
+            best = job.best
+            limit = _run_limit(trial.guess.estimate if best == math.inf else best, best == math.inf)
             try:
                 if failure:
                     raise failure
-                first = worker.ask(limit, "check", 0)
+                first = worker.ask(limit, until, "check", 0)
                 is_hopeless = first > 0.1 and first > 2 * _SLOW * best
                 yield Outcome(
-                    first if is_hopeless else worker.ask(limit, "time", 0, min(_SLOW * best, 1e9))
+                    first
+                    if is_hopeless
+                    else worker.ask(limit + 8 * first, until, "time", 0, min(_SLOW * best, 1e9))
                 )
-            except _TrialError as error:
+            except OutOfTimeError:
+                yield None
+            except TrialError as error:
                 yield Outcome(None, str(error))
 
-    def compare(
-        self, traces: Sequence[list[Step]], expected: float, until: float
-    ) -> list[float | None]:
-        """Times traces in turn, round after round, so that they all meet the same noise."""
+    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[float | None]:
         times: dict[int, list[float]] = {}
-        for start in range(0, len(traces), self.width):
-            failures = self._build(traces[start : start + self.width], slot=start)
-            times.update((start + n, []) for n, failure in enumerate(failures) if not failure)
-        limit, step = _run_limit(expected), "check"
-        for _ in range(16):
-            began = time.monotonic()
+        limit = _run_limit(job.best, False) + 8 * job.best
+        for start in range(0, len(recipes), self.width):
+            if time.monotonic() < until:
+                failures = self._build(job, recipes[start : start + self.width], start, until)
+                times.update((start + n, []) for n, failure in enumerate(failures) if not failure)
+        rounds, took = 0, 0.0
+        while times and (began := time.monotonic()) + took / 2 < until:
             for n in list(times):
                 worker, slot = self._workers[n % self.width], n - n % self.width
                 try:
-                    if step == "check":
-                        worker.ask(limit, "check", slot)
-                    times[n].append(worker.ask(limit, "time", slot, 1e9))
-                except _TrialError:
+                    if not rounds:
+                        worker.ask(limit, until + took, "check", slot)
+                    times[n].append(worker.ask(limit, until + took, "time", slot, 1e9))
+                except OutOfTimeError:
+                    return _medians(times, len(recipes), rounds)
+                except TrialError:
                     del times[n]
-            step = "time"
-            if 2 * time.monotonic() - began > until:
-                break
-        return [statistics.median(times[n]) if n in times else None for n in range(len(traces))]
+            rounds, took = rounds + 1, time.monotonic() - began
+        return _medians(times, len(recipes), rounds)
 
-    def _build(self, traces: Sequence[list[Step]], slot: int) -> list[_TrialError | None]:
-        busy = self._workers[: len(traces)]
-        for worker, trace in zip(busy, traces, strict=True):
+    def _build(
+        self, job: Job, recipes: Sequence[Recipe], slot: int, until: float
+    ) -> list[TrialError | None]:
+        folder, busy = self._prepared(job), self._workers[: len(recipes)]
+        for worker, recipe in zip(busy, recipes, strict=True):
             if worker.builds >= _BUILDS_PER_WORKER and not slot:
                 worker.stop()
             worker.builds += 1
-            worker.send("build", slot, trace)
-        failures: list[_TrialError | None] = []
+            worker.send("build", folder, slot, recipe)
+        failures: list[TrialError | None] = []
         for worker in busy:
             try:
-                failures.append(worker.receive(_BUILD_SECONDS))
-            except _TrialError as error:
+                failures.append(worker.receive(_BUILD_SECONDS, until))
+            except TrialError as error:
                 failures.append(error)
         return failures
 
+    def _prepared(self, job: Job) -> str:
+        """The folder with the job's program and test case. A worker evaluates the reference."""
+        if job not in self._folders:
+            folder = self._root / str(len(self._folders))
+            parcel.write(folder, job.space.program, job.inputs, self._seed)
+            try:
+                self._workers[0].ask(math.inf, math.inf, "prepare", str(folder), self._seed)
+            except TrialError as error:
+                raise LoopwrightError(
+                    f"cannot evaluate {job.about.name} to check against: {error}"
+                ) from None
+            self._folders[job] = str(folder)
+        return self._folders[job]
 
-def _run_limit(expected: float) -> float:
-    return 5 + 100 * expected
+
+def _run_limit(expected: float, is_a_guess: bool) -> float:
+    """The seconds after which a candidate counts as hanging."""
+    return 5 + min(100 * expected, 5 + 10 * expected) if is_a_guess else 1 + 30 * expected
+
+
+def _medians(times: dict[int, list[float]], count: int, rounds: int) -> list[float | None]:
+    """Only the rounds that every recipe finished count."""
+    return [
+        statistics.median(times[n][:rounds]) if n in times and rounds else None
+        for n in range(count)
+    ]

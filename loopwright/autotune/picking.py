@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.records import Log, LogPath, Record, Task, ranked
-from loopwright.autotune.search import analytic_picks
-from loopwright.autotune.space import Space
-from loopwright.driver import CompiledModule, build
+from loopwright.autotune.space import RuleSpace, Space
+from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME
-from loopwright.errors import ScheduleError
+from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Argument, Program
-from loopwright.schedule import Schedule
+from loopwright.schedule import Schedule, dispatch
 from loopwright.target import Target
 
 
@@ -23,27 +22,55 @@ def compile(
     target: Target | str | None = None,
     name: str = DEFAULT_NAME,
     log: LogPath = None,
+    *,
+    threads: int | None = None,
+    exact: bool = False,
+    strict: bool = False,
 ) -> CompiledModule:
     """Builds the program that computes the outputs among `args`, with an automatic schedule.
 
     That is the best one in `log` for this program, target and thread count, or else the analytic
-    model's pick. With no `log`, it reads the one that `autotune.tune` writes by default.
+    model's pick. The module's `origin` says which: "record" or "model". With `strict`, there must
+    be a record. With no `log`, it reads the one that `autotune.tune` writes by default.
+
+    If the program was tuned at several sizes, each call runs the schedule of the nearest. A record
+    may use `te.winograd`, unless `exact` is set. The model's pick never does.
     """
-    space = Space(Program(args), Machine.of(target))
-    recorded = replayed(space, ranked(Log(log).read(), task_of(space)))
-    _, schedule = next(recorded, (None, None))
-    schedule = schedule or space.schedule(analytic_picks(space, random.Random(0))[0])
-    return build(schedule, args, target, name=name)
+    space, source = RuleSpace(Program(args), Machine.of(target, threads)), Log(log)
+    task, records = task_of(space), source.read()
+    versions, points = [], []
+    for sizes in dict.fromkeys(x.task.sizes for x in records if x.task[:3] == task[:3]):
+        usable = ranked(records, task._replace(sizes=sizes), exact)
+        if len(sizes) == len(space.program.sizes) and (
+            found := next(realised(space, usable), None)
+        ):
+            versions.append(lower(found[1], args, name))
+            points.append(dict(zip(space.program.sizes, sizes, strict=True)))
+    if strict and not versions:
+        raise LoopwrightError(
+            f"{source.path} has no record of this program for {task.target} and {task.threads} "
+            "threads.\n  Run autotune.tune on it, or leave out strict=True."
+        )
+    if versions:
+        lowered = dispatch.nearest(versions, points)
+    else:
+        lowered = lower(space.schedule(space.picks(random.Random(0))[0]), args, name)
+    module = build(lowered, target=space.machine.target)
+    module.origin = "record" if versions else "model"
+    return module.with_threads(threads)
 
 
 def task_of(space: Space) -> Task:
-    return Task(space.program.key, space.machine.target.key, space.machine.threads)
+    sizes = tuple(space.sizes[var] for var in space.program.sizes if var in space.sizes)
+    return Task(space.key, space.machine.target.key, space.machine.threads, sizes)
 
 
-def replayed(space: Space, records: Sequence[Record]) -> Iterator[tuple[Record, Schedule]]:
-    """The records whose traces fit the program, each with its schedule."""
+def realised(
+    space: Space, records: Sequence[Record]
+) -> Iterator[tuple[Record, Schedule, Sequence[Argument]]]:
+    """The records that fit the space, each with its schedule and its arguments."""
     for record in records:
         try:
-            yield record, space.fresh_schedule().replay(record.trace)
-        except ScheduleError as error:
+            yield record, *space.realise(record.recipe)
+        except LoopwrightError as error:
             warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-Report = Callable[[float, int, float | None], None]
-"""Takes the fraction of the budget that is spent, the trials made, and the best time so far."""
+from loopwright.autotune.records import About
+
+Report = Callable[[float, int, About, float | None], None]
+"""Takes the fraction of the budget that is spent, the trials made, a task and its best time."""
 
 
 @contextmanager
-def progress_bar(name: str, flops: int, is_shown: bool) -> Iterator[Report]:
+def progress_bar(is_shown: bool) -> Iterator[Report]:
     """Draws on standard error, and only when told to: a thread of its own would disturb timings."""
     label, status = (
         TextColumn(f"{{task.{x}}}", markup=False) for x in ("description", "fields[status]")
@@ -23,10 +25,20 @@ def progress_bar(name: str, flops: int, is_shown: bool) -> Iterator[Report]:
     with Progress(
         *columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
     ) as bar:
-        task = bar.add_task(f"Tuning {name}", total=1, status="starting")
+        task = bar.add_task("Tuning", total=1, status="starting")
 
-        def report(spent: float, trials: int, best: float | None) -> None:
-            speed = f", best {flops / best / 1e9:.1f} GFLOPS ({best * 1e3:.4g} ms)" if best else ""
-            bar.update(task, completed=spent, status=f"{trials} trials{speed}", refresh=True)
+        def report(spent: float, trials: int, about: About, best: float | None) -> None:
+            speed = (
+                f", best {about.flops / best / 1e9:.1f} GFLOPS ({best * 1e3:.4g} ms)"
+                if best
+                else ""
+            )
+            bar.update(
+                task,
+                description=f"Tuning {about.name}",
+                completed=spent,
+                status=f"{trials} trials{speed}",
+                refresh=True,
+            )
 
         yield report

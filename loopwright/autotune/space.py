@@ -1,103 +1,138 @@
-"""The schedules that the rules offer for a program, as a set of knobs."""
+"""What a search needs of a space of schedules, and the space that the rules offer for a program."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import random
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from math import log2
+from typing import Any, NamedTuple, Protocol
 
 from loopwright.autotune.machine import CYCLES_PER_SECOND, Machine
-from loopwright.autotune.rules import contraction_cost, contraction_schedule, plain
-from loopwright.autotune.rules.access import data_operations, volume
-from loopwright.autotune.rules.contraction import Contraction, Plan
+from loopwright.autotune.recipe import Recipe, rewritten
+from loopwright.autotune.rules import work
+from loopwright.autotune.rules.descent import optima
+from loopwright.autotune.rules.variant import Variant
 from loopwright.errors import LoopwrightError
-from loopwright.ir.program import Program
-from loopwright.ir.tensor import Compute, outside_cells
-from loopwright.schedule import Schedule, create_schedule
-
-FEATURES_VERSION = 1  # records that were made with other features or knobs teach the model nothing
+from loopwright.ir.expr import Var
+from loopwright.ir.program import Argument, Program
+from loopwright.ir.tensor import Compute
+from loopwright.schedule import Schedule
+from loopwright.te import fast_convolution
 
 Choice = tuple[tuple[int, ...], ...]
-"""For each tuned stage, the position of the option that is taken for each of its knobs."""
+"""The position of the option that is taken for each knob, in groups.
+
+The first group never changes in a search, and decides which knobs the others have.
+"""
 
 
 class Candidate(NamedTuple):
     choice: Choice
-    plans: tuple[Plan, ...]  # the same for all choices that give the same schedule
+    identity: Hashable  # the same for all choices that give the same schedule
     estimate: float  # seconds
     features: list[float]
 
 
-class Space:
-    def __init__(self, program: Program, machine: Machine) -> None:
+class Space(Protocol):
+    machine: Machine
+    program: Program  # every candidate must give what this does
+    sizes: Mapping[Var, int]
+    features_version: int  # records with the same one teach the model; 0 shares with none
+
+    @property
+    def key(self) -> str: ...
+
+    def picks(self, rng: random.Random) -> list[Candidate]:
+        """Where to start, the most promising first."""
+
+    def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
+        """How many options each knob has, in the part of the space that `choice` is in."""
+
+    def candidate(self, choice: Choice) -> Candidate: ...
+
+    def recipe(self, candidate: Candidate) -> Recipe: ...
+
+    def portable(self, recipe: Recipe) -> Recipe:
+        """A recipe from a log, with all that a worker needs."""
+
+    def realise(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
+        """The schedule and the arguments of a recipe, which may come from a log."""
+
+
+class RuleSpace:
+    features_version = 1
+
+    def __init__(
+        self,
+        program: Program,
+        machine: Machine,
+        sizes: Mapping[Var, int] | None = None,
+        exact: bool = True,
+    ) -> None:
         if not program.outputs:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
-        self.program, self.machine = program, machine
-        self._computes = [op for op in program.operations if isinstance(op, Compute)]
-        free = (op for op in outside_cells(program.operations) if isinstance(op, Compute))
-        matches = (Contraction.match(op, machine) for op in free)
-        self._tuned = [match for match in matches if match is not None]
-        self.knobs: list[Mapping[str, tuple[Any, ...]]] = [rule.knobs() for rule in self._tuned]
+        self.program, self.machine, self.sizes = program, machine, sizes or {}
+        is_allowed = not exact and fast_convolution.applies(program.operations)
+        self._tiles = (0, *fast_convolution.TILES) if is_allowed else (0,)
 
-    def fresh_schedule(self) -> Schedule:
-        return create_schedule([tensor.op for tensor in self.program.outputs])
+    @property
+    def key(self) -> str:
+        return self.program.key
 
     @cached_property
-    def flops(self) -> int:
-        """Operations on data in one call, where a multiply-add counts as two."""
-        return sum(map(_flops, self._computes))
+    def _variants(self) -> list[Variant]:
+        sizes = work.Sizes(self.sizes)
+        return [Variant(rewritten(self.program, x), self.machine, sizes) for x in self._tiles]
 
-    def cycles(self, stage: int, options: tuple[int, ...]) -> float:
-        """The estimate for one tuned stage."""
-        return contraction_cost.estimate(self._tuned[stage], self._plan(stage, options)).total
+    def picks(self, rng: random.Random) -> list[Candidate]:
+        """Clusters add up, so each is searched on its own. Each algorithm's best comes early."""
+        rankings = []
+        for n, variant in enumerate(self._variants):
+            found = [optima(cluster) for cluster in variant.clusters]
+            count = max(map(len, found), default=1)
+            choices = (((n,), *(x[min(k, len(x) - 1)] for x in found)) for k in range(count))
+            rankings.append(list(map(self.candidate, choices)))
+        rankings.sort(key=lambda ranking: ranking[0].estimate)
+        return [x for row in zip_longest(*rankings) for x in row if x is not None]
+
+    def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
+        clusters = self._variants[choice[0][0]].clusters
+        return [[len(self._tiles)], *([len(x) for *_, x in cluster.knobs] for cluster in clusters)]
 
     def candidate(self, choice: Choice) -> Candidate:
-        plans = tuple(self._plan(stage, options) for stage, options in enumerate(choice))
-        cycles, rows = self._plain_cycles, []
-        for rule, plan in zip(self._tuned, plans, strict=True):
-            cost = contraction_cost.estimate(rule, plan)
-            cycles += cost.total
-            rows.append((cost.total, contraction_cost.features(rule, plan, cost)))
+        (n,), *groups = choice
+        pairs = zip(self._variants[n].clusters, groups, strict=True)
+        estimates = [cluster.estimate(options) for cluster, options in pairs]
+        total = sum(estimate.cycles for estimate in estimates) + 1
         # Each stage counts by its share of the time, so the features have one length.
-        weights = [total / cycles if len(rows) > 1 else 1 for total, _ in rows]
-        columns = zip(*(row for _, row in rows), strict=True)
-        features = [sum(w * x for w, x in zip(weights, column, strict=True)) for column in columns]
-        return Candidate(choice, plans, cycles / CYCLES_PER_SECOND, features)
+        parts = [part for estimate in estimates for part in estimate.parts]
+        columns = zip(*([cycles / total * x for x in row] for cycles, row in parts), strict=True)
+        features = [*map(sum, columns), self._tiles[n], len(parts), log2(total)]
+        identity = (n, *(estimate.stages for estimate in estimates))
+        return Candidate(choice, identity, total / CYCLES_PER_SECOND, features)
 
     def schedule(self, candidate: Candidate) -> Schedule:
-        s = self.fresh_schedule()
-        done = set()
-        for rule, plan in zip(self._tuned, candidate.plans, strict=True):
-            done.update(contraction_schedule.apply(rule, plan, s))
-        claimed = {s[rule.op] for rule in self._tuned}
-        plain.inline_single_uses(s, done | s.updates | set(s.output_stages), claimed)
-        for stage in s.stages:
-            is_open = stage not in done and stage not in claimed and not stage.is_inlined
-            if is_open and isinstance(stage.op, Compute):
-                plain.apply(stage, self.machine)
-        return s
+        plans: Any = candidate.identity
+        return self._variants[candidate.choice[0][0]].schedule(plans[1:])
 
-    def holds(self, choice: Choice) -> bool:
-        """Whether a choice from a record fits these knobs."""
-        return len(choice) == len(self.knobs) and all(
-            len(options) == len(knobs)
-            and all(0 <= n < len(values) for n, values in zip(options, knobs.values(), strict=True))
-            for options, knobs in zip(choice, self.knobs, strict=True)
-        )
+    def recipe(self, candidate: Candidate) -> Recipe:
+        return Recipe(self.schedule(candidate).trace.steps, self._tiles[candidate.choice[0][0]])
 
-    def _plan(self, stage: int, options: tuple[int, ...]) -> Plan:
-        knobs = zip(self.knobs[stage].items(), options, strict=True)
-        return self._tuned[stage].plan({name: values[n] for (name, values), n in knobs})
+    def portable(self, recipe: Recipe) -> Recipe:
+        return recipe
 
-    @cached_property
-    def _plain_cycles(self) -> float:
-        tuned = {rule.op for rule in self._tuned}
-        rest = sum(plain.cycles(op, self.machine) for op in self._computes if op not in tuned)
-        return 1 + rest / self.machine.threads
+    def realise(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
+        return recipe.schedule(self.program), self.program.args
 
 
-def _flops(op: Compute) -> int:
-    if op.reduction is None:
-        return volume(op.axis) * len(data_operations(*op.body))
-    terms = len(data_operations(*op.reduction.values)) + len(op.reduction.values)
-    return volume(op.axis + op.reduce_axis) * terms
+def flops(space: Space) -> int:
+    sizes = work.Sizes(space.sizes)
+    return sum(work.flops(op, sizes) for op in space.program.operations if isinstance(op, Compute))
+
+
+def traffic(space: Space) -> int:
+    """The bytes that any schedule must read or write: the arguments and the constants."""
+    inputs = (x for op in space.program.operations if not op.input_tensors for x in op.outputs)
+    return sum(map(work.Sizes(space.sizes).bytes, {*inputs, *space.program.outputs}))

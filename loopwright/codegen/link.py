@@ -106,6 +106,8 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
 
 
 def _compiler(cc: str | None) -> list[str]:
+    if not isinstance(cc, str | None):
+        raise LoopwrightError(f"cc must be the command of a C compiler, got {cc!r}.")
     program, *flags = shlex.split(cc or os.environ.get("CC", "")) or ["cc"]
     if (found := shutil.which(program)) is None:
         raise LoopwrightError(

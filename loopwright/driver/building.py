@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -128,14 +129,25 @@ def pipeline(
         raise LoopwrightError(
             f"{function.name} would write nothing: add its output to the argument list."
         )
-    if passes is not None and not (isinstance(passes, list | tuple) and all(map(callable, passes))):
-        raise LoopwrightError(f"passes must be a list of functions, got {passes!r}.")
-    for step in run_passes(function, _LLVM.passes if passes is None else passes, target, verify):
+    if passes is not None and not (isinstance(passes, list | tuple) and all(map(_is_pass, passes))):
+        raise LoopwrightError(f"passes must be a list of f(function, target), got {passes!r}.")
+    # The standard pipeline is checked once, at its end. Any other is checked after each pass.
+    check = verify if passes is not None else lambda _: None
+    for step in run_passes(function, _LLVM.passes if passes is None else passes, target, check):
         function = step.result
         yield step
+    verify(function)
     if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
         raise LoopwrightError("a pass may not change the parameters of a function.")
     require_ready(function, target)
+
+
+def _is_pass(step: Any) -> bool:
+    try:
+        inspect.signature(step).bind("function", "target")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def emit(lowered: Lowered, function: Function, symbol: str) -> Kernel:

@@ -46,6 +46,8 @@ def check(
 
     `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are made up.
     """
+    if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
+        raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")
     cpu, lowered = Target(target), lower(schedule, args, DEFAULT_NAME)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, cpu, passes))]
     kernel = emit(lowered, stages[-1], "loopwright_kernel0")

@@ -32,6 +32,8 @@ class Kernel(NamedTuple):
 class CompiledModule(Module):
     """Native functions for one target. They can be called if this machine can run that target."""
 
+    origin = "schedule"  # or, from `lw.compile`, "record" or "model"
+
     def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.target = target
         self._kernels = kernels

@@ -16,7 +16,7 @@ from loopwright.ir.reference import Reference
 from loopwright.ir.tensor import Placeholder, Scatter
 from loopwright.ir.visit import loads, nodes
 
-Given = Mapping[Argument, Any]
+Given = Mapping[Any, Any]
 """An array for an input tensor, or a number for a symbolic size or a scalar argument."""
 
 _SIZES = (19, 23, 13, 37)  # of symbolic sizes: they differ, and divide by nothing
@@ -29,10 +29,12 @@ def complete(
     placeholders = [tensor for tensor in program.tensors if isinstance(tensor.op, Placeholder)]
     sizes = [size_variable(extent) for tensor in program.tensors for extent in tensor.extents]
     scalars = [x for x in dict.fromkeys((*sizes, *program.args)) if isinstance(x, Var)]
-    values = _converted(given or {}, {*placeholders, *scalars})
+    values = converted(given or {}, {*placeholders, *scalars})
     for n, var in enumerate(scalars):
         usual = _SIZES[n % len(_SIZES)] if var in set(sizes) else 1.5
         values.setdefault(var, np.asarray(usual).astype(var.type.numpy))
+    if negative := [var.name for var in sizes if var is not None and values[var] < 0]:
+        raise LoopwrightError(f"{negative[0]} is a size, so it cannot be negative.")
     reference = Reference({var: values[var] for var in scalars})
     limits = _index_limits(program, reference)
     for tensor in placeholders:
@@ -46,7 +48,7 @@ def complete(
     return values
 
 
-def _converted(given: Given, wanted: set[Argument]) -> dict[Argument, Array]:
+def converted(given: Given, wanted: set[Argument]) -> dict[Argument, Array]:
     """The given values as arrays, and the sizes that follow from their shapes."""
     if not isinstance(given, Mapping):
         raise LoopwrightError("inputs must be a dict, such as {A: array, n: 100}.")

@@ -16,6 +16,7 @@ from loopwright.ir.expr import (
     Op,
     Ramp,
     Select,
+    Shuffle,
     Var,
 )
 from loopwright.ir.parser import parse
@@ -58,6 +59,7 @@ __all__ = [
     "Program",
     "Ramp",
     "Select",
+    "Shuffle",
     "Stmt",
     "Store",
     "Tensor",

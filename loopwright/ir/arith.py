@@ -207,14 +207,19 @@ def unary(op: Op, value: Operand) -> Expr:
 
 
 def power(base: Operand, exponent: Operand) -> Expr:
-    """An integer to a constant, natural power stays an integer. Anything else is a float."""
+    """Integers wrap. To a negative power, they give the true value rounded towards zero."""
     a, b = unify(base, exponent)
     if a.type.is_float:
         return Apply(Op.POWER, (a, b))
     if (count := as_int(b)) is not None and 0 <= count <= _MOST_FACTORS:
         one: Expr = const(1, a.type)
         return reduce(operator.mul, [a] * count, one)
-    return Apply(Op.POWER, (cast(a, FLOAT32), cast(b, FLOAT32)))
+    a, b = (cast(x, INT32 if x.type is BOOL else x.type.stored) for x in (a, b))
+    result: Expr = const(1, a.type)
+    square = a
+    for bit in range(b.type.bits):
+        result, square = select((b >> bit) & 1, result * square, result), square * square
+    return select((b < 0) & (abs(a) != 1), 0, result)
 
 
 def rounded(value: Expr) -> Expr:

@@ -428,6 +428,13 @@ class Combiner:
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.results, *self.identity)
 
+    @property
+    def is_sum(self) -> bool:
+        result, operands = self.results[0], {*self.left, *self.right}
+        return (
+            isinstance(result, Apply) and result.op is Op.ADD and set(result.operands) == operands
+        )
+
     def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
         from loopwright.ir.visit import substitute
 
@@ -492,6 +499,21 @@ class Broadcast(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Broadcast(operands[0], self.lanes)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Shuffle(Expr):
+    """Lane n is lane `picks[n]` of the two vectors, which are alike, laid end to end."""
+
+    first: Expr
+    second: Expr
+    picks: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._derive(self.first.type.vector(len(self.picks)), (self.first, self.second))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Shuffle(operands[0], operands[1], self.picks)
 
 
 def index(value: int) -> Const:

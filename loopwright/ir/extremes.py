@@ -47,7 +47,7 @@ def _eliminate(form: Linear, loop: Range | None, scope: Scope) -> Linear | None:
     """An upper bound on `form` that is free of the loop's variable."""
     total = Linear({}, form.constant)
     for atom, c in form.terms.items():
-        varies = loop.var in atom.variables if loop else atom.reads
+        varies = loop.var in atom.variables if loop is not None else atom.reads
         bound = _extreme(atom, c > 0, loop, scope) if varies else Linear.of(atom)
         if bound is None:
             return None
@@ -56,7 +56,7 @@ def _eliminate(form: Linear, loop: Range | None, scope: Scope) -> Linear | None:
 
 
 def _extreme(atom: Expr, upper: bool, loop: Range | None, scope: Scope) -> Linear | None:
-    if loop and atom is loop.var:
+    if loop is not None and atom is loop.var:
         return Linear.of(loop.extent) - 1 if upper else Linear({})
     if isinstance(atom, Apply) and _is_increasing(atom, loop, scope):
         sign = 1 if upper else -1
@@ -77,7 +77,7 @@ def _is_increasing(atom: Apply, loop: Range | None, scope: Scope) -> bool:
     fixed = atom.operands if atom.op is Op.MUL else atom.operands[1:]
     return any(
         not x.reads
-        and not (loop and loop.var in x.variables)
+        and (loop is None or loop.var not in x.variables)
         and scope.is_nonnegative(Linear.of(x))
         for x in fixed
     )

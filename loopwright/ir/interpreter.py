@@ -16,9 +16,11 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir.evaluate import Array, Meaning, meaning
-from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Source, Var
+from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Shuffle, Source, Var
 from loopwright.ir.stmt import Block, For, Function, If, LoopKind, Stmt, Store
 from loopwright.ir.visit import postorder
+
+_EAGER_OPERANDS: dict[type, int] = {Select: 1, Shuffle: 0}
 
 
 class TooLongError(LoopwrightError):
@@ -139,6 +141,9 @@ class _Interpreter:
                         pending.append(iter([*self._plan(arm), (node, None)]))
                         break
                     values[node] = values[arm]
+                elif isinstance(node, Shuffle):
+                    side, inner = divmod(node.picks[lane], node.first.type.lanes)
+                    values[node] = self._evaluate(node.operands[side], inner)
                 else:
                     values[node] = self._special(node, [values[x] for x in node.operands], lane)
             else:
@@ -146,9 +151,9 @@ class _Interpreter:
         return values[root]
 
     def _plan(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
-        """The nodes to evaluate in turn, without the branches of selects."""
+        """The nodes to evaluate in turn, without the operands that only some lanes need."""
         if root not in self._plans:
-            order = postorder((root,), lambda x: x.operands[: 1 if isinstance(x, Select) else None])
+            order = postorder((root,), lambda x: x.operands[: _EAGER_OPERANDS.get(type(x))])
             self._plans[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]
         return self._plans[root]
 
@@ -201,4 +206,4 @@ def _lanes(expr: Expr, active: Sequence[int] | None) -> Sequence[int]:
 
 def _is_special(node: Expr) -> bool:
     is_check = isinstance(node, Apply) and node.op is Op.CHECKED
-    return is_check or isinstance(node, Var | Load | Select | Ramp | Broadcast)
+    return is_check or isinstance(node, Var | Load | Select | Shuffle | Ramp | Broadcast)

@@ -27,6 +27,7 @@ from loopwright.ir.expr import (
     Op,
     Ramp,
     Select,
+    Shuffle,
     Var,
 )
 from loopwright.ir.stmt import (
@@ -250,6 +251,8 @@ class _Parser:
                 return Ramp(self._expr(base), stride, lanes)
             case "broadcast", [value, _], [int(lanes)]:
                 return Broadcast(self._expr(value), lanes)
+            case "shuffle", [a, b, *_], [_, *picks] if picks and {*map(type, picks)} == {int}:
+                return Shuffle(self._expr(a), self._expr(b), tuple(int(x or 0) for x in picks))
             case "bitcast", [dtype, value], _:
                 operand = self._expr(value)
                 return Bitcast(_type(dtype).vector(operand.type.lanes), operand)

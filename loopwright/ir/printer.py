@@ -22,6 +22,7 @@ from loopwright.ir.expr import (
     Ramp,
     Reduce,
     Select,
+    Shuffle,
     Source,
     Var,
 )
@@ -238,6 +239,8 @@ class _Printer:
                 return f"{dtype.name}({operands})"
             case Ramp(_, stride, lanes):
                 return f"ramp({operands}, {stride}, {lanes})"
+            case Shuffle(_, _, picks):
+                return f"shuffle({operands}, {', '.join(map(str, picks))})"
             case Broadcast(_, lanes):
                 return f"broadcast({operands}, {lanes})"
         raise TypeError(type(node))

@@ -21,6 +21,7 @@ from loopwright.ir.expr import Expr, Op, Var
 from loopwright.ir.tensor import (
     Compute,
     Constant,
+    Loops,
     Operation,
     Placeholder,
     Scan,
@@ -97,19 +98,29 @@ class Program:
     @cached_property
     def key(self) -> str:
         """The workload key. It ignores names and the contents of constants."""
-        return hashlib.sha256(json.dumps(self._encode(anonymous=True)).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(self._encode(False, False)).encode()).hexdigest()[:32]
 
-    def to_json(self) -> str:
-        return json.dumps(self._encode(anonymous=False))
+    @cached_property
+    def sizes(self) -> tuple[Var, ...]:
+        """The symbolic sizes, and the scalar arguments that shapes or ranges depend on."""
+        computed = (op for op in self.operations if isinstance(op, Loops))
+        extents = [n for tensor in self.tensors for n in tensor.extents]
+        extents += (x.extent for op in computed for x in (*op.axis, *op.reduce_axis))
+        found = (var for n in extents for var in expr.sorted_variables(n))
+        return tuple(var for var in dict.fromkeys(found) if not isinstance(var, expr.Axis))
 
-    def _encode(self, anonymous: bool) -> dict[str, Any]:
+    def to_json(self, data: bool = True) -> str:
+        """Without `data`, the constants read back as zeros."""
+        return json.dumps(self._encode(True, data))
+
+    def _encode(self, names: bool, data: bool) -> dict[str, Any]:
         positions: dict[object, int] = {}
         rows: list[dict[str, Any]] = []
         for node in postorder(self.args, _parts):
             row: dict[str, Any] = {"kind": _KIND_OF[type(node)]}
             for name, value in _fields(node):
-                if not (anonymous and name == "name"):
-                    row[name] = _encode_field(value, positions, anonymous)
+                if names or name != "name":
+                    row[name] = _encode_field(value, positions, data)
             positions[node] = len(rows)
             rows.append(row)
         return {"version": FORMAT_VERSION, "nodes": rows, "args": [positions[x] for x in self.args]}
@@ -144,7 +155,7 @@ def _is_node(value: object) -> bool:
     return dataclasses.is_dataclass(value) and type(value) in _KIND_OF
 
 
-def _encode_field(value: Any, positions: dict[object, int], anonymous: bool) -> Any:
+def _encode_field(value: Any, positions: dict[object, int], with_data: bool) -> Any:
     match value:
         case tuple():
             return [positions[item] for item in value]
@@ -156,7 +167,7 @@ def _encode_field(value: Any, positions: dict[object, int], anonymous: bool) -> 
             return {"float": repr(value)}  # JSON has no infinity and no NaN
         case np.ndarray():
             little = value.astype(value.dtype.newbyteorder("<"), copy=False)
-            data = "" if anonymous else base64.b64encode(little.tobytes()).decode()
+            data = base64.b64encode(little.tobytes()).decode() if with_data else ""
             return {"array": value.dtype.name, "shape": value.shape, "data": data}
     return {"node": positions[value]} if _is_node(value) else value
 
@@ -175,7 +186,11 @@ def _decode_field(value: Any, built: dict[int, Any]) -> Any:
             return float(text)
         case {"array": name, "shape": shape, "data": data}:
             dtype = dtypes.parse(name).numpy.newbyteorder("<")
-            return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+            return (
+                np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
+                if data
+                else np.zeros(shape, dtype)
+            )
     return value
 
 

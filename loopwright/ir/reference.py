@@ -173,10 +173,8 @@ class Reference:
         node = op.reduction
         if node is None or len(node.values) > 1 or not node.type.is_float:
             return None
-        (result,), axes = node.combiner.results, {*op.axis, *node.axes}
-        is_sum = isinstance(result, Apply) and result.op is Op.ADD
-        is_sum = is_sum and set(result.operands) == {*node.combiner.left, *node.combiner.right}
-        if not is_sum or any(x.reads or x.variables & axes for x in (*node.begins, *node.extents)):
+        axes, ends = {*op.axis, *node.axes}, (*node.begins, *node.extents)
+        if not node.combiner.is_sum or any(x.reads or x.variables & axes for x in ends):
             return None
         factors = list(node.values)
         while len(factors) < 8 and (

@@ -64,8 +64,10 @@ def _select(expr: Select, scope: Scope) -> Recursion[Expr]:
     if isinstance(condition, Const):
         taken: Expr = yield _simplify(expr.then if condition is TRUE else expr.otherwise, scope)
         return taken
-    then = yield _simplify(expr.then, scope.assume(condition))
-    otherwise = yield _simplify(expr.otherwise, scope.assume(~condition))
+    # A table of cases shares its parts among the branches, which one scope simplifies only once.
+    is_case = isinstance(condition, Apply) and condition.op is Op.EQ
+    then = yield _simplify(expr.then, scope if is_case else scope.assume(condition))
+    otherwise = yield _simplify(expr.otherwise, scope if is_case else scope.assume(~condition))
     return arith.select(condition, then, otherwise)
 
 
@@ -130,6 +132,10 @@ def _compare(comparison: Apply, scope: Scope) -> Expr:
         if scope.is_nonnegative(difference) and scope.is_nonnegative(-difference):
             return Const(BOOL, comparison.op is Op.EQ)
         return comparison
+    match list(form.terms.items()):
+        case [(Apply(Op.FLOORDIV, (x, Const(_, int(d)))), 1 | -1 as sign)] if d > 0:
+            # x // 4 < 3 is x < 12, which loops can be partitioned on.
+            form = Linear.of(x) * sign + (form.constant * d + (d - 1) * (sign < 0))
     # 4 * i - 6 >= 0 is i - 2 >= 0: the integers let the constant round down.
     form, _ = form.divide(gcd(*form.terms.values()) or 1)
     if scope.is_nonnegative(form):

@@ -24,6 +24,7 @@ class Operation:
     name: str
     tag: str = field(default="", kw_only=True)  # these two are the user's, and change nothing
     attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    stands_for: Operation | None = field(default=None, kw_only=True)  # if a rewrite made this one
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
         """The extents of the outputs, and the type of each."""
@@ -198,6 +199,14 @@ class Scan(InPlace):
         return [op for op in upstream if op in inside and not isinstance(op, Placeholder)]
 
 
+class _Extent(int):
+    """An int that also has the `value` of a constant expression."""
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+
 def _output_names(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}.v{n}" for n in range(count)]
 
@@ -214,7 +223,7 @@ class Tensor(Source):
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:
-        return tuple(n if (size := as_int(n)) is None else size for n in self.extents)
+        return tuple(n if (size := as_int(n)) is None else _Extent(size) for n in self.extents)
 
     @property
     def dtype(self) -> str:

@@ -22,6 +22,7 @@ from loopwright.ir.expr import (
     Ramp,
     Reduce,
     Select,
+    Shuffle,
     Source,
 )
 from loopwright.ir.stmt import Block, For, Function, If, Prefetch, Stmt, Store
@@ -68,6 +69,9 @@ def is_well_typed(node: Expr) -> bool:
             return base.type.is_signed and base.type.lanes == 1 and 1 < lanes <= _MOST_LANES
         case Broadcast(value, lanes):
             return value.type.lanes == 1 and 1 < lanes <= _MOST_LANES
+        case Shuffle(first, second, picks):
+            is_inside = all(0 <= pick < 2 * first.type.lanes for pick in picks)
+            return first.type is second.type and is_inside and min(first.type.lanes, len(picks)) > 1
         case Reduce(combiner):
             return [x.type for x in node.values] == [x.type for x in combiner.results]
     return True

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from loopwright.ir.expr import Expr, Load, Var
+from loopwright.ir.expr import Expr, Load, Select, Var
 from loopwright.ir.stmt import NOTHING, Block, For, If, Prefetch, Stmt, Store, block, branch
 
 T = TypeVar("T")
@@ -58,6 +58,11 @@ def nodes(*roots: Expr) -> Iterator[Expr]:
 def loads(*roots: Expr) -> Iterator[Load]:
     reading = postorder(roots, lambda node: node.operands if node.reads else ())
     return (node for node in reading if isinstance(node, Load))
+
+
+def unconditional(*roots: Expr) -> Iterator[Expr]:
+    """The subexpressions that are in no branch of a select, operands first."""
+    return postorder(roots, lambda node: node.operands[: 1 if isinstance(node, Select) else None])
 
 
 def rebuild(node: Expr, operands: list[Expr]) -> Expr:

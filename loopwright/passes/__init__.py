@@ -11,6 +11,7 @@ from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
 from loopwright.passes.storage import plan_storage
+from loopwright.passes.transposes import transpose_tiles
 from loopwright.passes.vectorize import vectorize
 from loopwright.passes.widths import fit_vectors
 from loopwright.target import Target
@@ -27,7 +28,8 @@ CPU_PASSES: tuple[Pass, ...] = (
     expand_math,  # after widening, so halves share the float32 functions
     vectorize,  # after flattening, where fused loops turn out to be contiguous
     plan_storage,  # after vectorizing, which widens the buffers inside a vector loop
-    unroll,  # last, so the passes above see small code
+    unroll,  # late, so the passes above see small code
+    transpose_tiles,  # after unrolling, which puts the rows of a tile side by side
 )
 
 

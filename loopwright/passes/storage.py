@@ -15,7 +15,18 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Source, as_int, index
 from loopwright.ir.limits import MAX_BUFFER_BYTES
-from loopwright.ir.stmt import Allocation, Block, Buffer, For, Function, LoopKind, Slot, Stmt, block
+from loopwright.ir.stmt import (
+    Allocation,
+    Block,
+    Buffer,
+    For,
+    Function,
+    LoopKind,
+    Prefetch,
+    Slot,
+    Stmt,
+    block,
+)
 from loopwright.ir.visit import accesses, map_parts, statements
 from loopwright.target import Target
 
@@ -49,6 +60,8 @@ class _Planner:
         for position, child in enumerate(stmt.body):
             for element in (x for inner in statements(child) for x in accesses(inner)):
                 uses[element.source].append(position)
+            for hint in (x for x in statements(child) if isinstance(x, Prefetch)):
+                uses[hint.target].append(position)
         buffers = [allocation.buffer for allocation in stmt.allocations]
         starting, ending = defaultdict(list), defaultdict(list)
         for buffer in buffers:

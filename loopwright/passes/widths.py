@@ -5,6 +5,7 @@ becomes a serial loop over vectors, and one of unknown length gets a guard.
 """
 
 from __future__ import annotations
+from loopwright.ir.expr import Apply, TRANSCENDENTALS
 
 from dataclasses import replace
 
@@ -44,6 +45,10 @@ def _fit(loop: For, target: Target) -> Stmt:
     if not _lanes_keep_step(loop):
         return replace(loop, kind=_plain_kind(count))
     lanes = target.vector_bytes // _widest_element(loop.body)
+    if any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in all_nodes(loop.body)):
+        # These are long chains of dependent steps. LLVM cuts a vector that is too wide into
+        # registers step by step, which interleaves the chains, so that the CPU can overlap them.
+        lanes *= next((n for n in (4, 3, 2) if count and count % (n * lanes) == 0), 1)
     if count is not None and count <= lanes:
         return loop
     vector = Var(INDEX, f"{loop.var.name}.vector")

@@ -1,11 +1,14 @@
 """The places where kernels run."""
 
 from __future__ import annotations
+from typing import TYPE_CHECKING
 
 from dataclasses import dataclass
 
 from loopwright.errors import LoopwrightError
-from loopwright.target import Target
+
+if TYPE_CHECKING:
+    from loopwright.target import Target
 
 _KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda"}
 

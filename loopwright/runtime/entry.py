@@ -37,14 +37,14 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p))
 
 
-def fast_entry(library: Library, position: int) -> Callable[..., int]:
+def fast_entry(library: Library, position: int, threads: int) -> Callable[..., int]:
     """The entry for one function. It must not outlive `library`."""
     signature = library.signatures[position]
     params = signature.params
     if len(params) > _MOST_PARAMS:
         return lambda *_: DECLINED
     ranks = [len(param.shape or ()) for param in params]
-    words = [*library.addresses(position), len(params), len(signature.sizes), sum(ranks)]
+    words = [*library.addresses(position), len(params), len(signature.sizes), sum(ranks), threads]
     words += (word for param in params for word in _describe(param))
     words += (sum(ranks[: size.param]) + size.dimension for size in signature.sizes)
     table = struct.pack(f"{len(words)}q", *words)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import numbers
 import os
 import re
 import struct
@@ -39,7 +40,7 @@ class Library:
                 self.signatures.append(signature)
                 self._functions.append((table[3 + 2 * n], table[4 + 2 * n]))
         self.python_address: int = table[1]
-        self.repeat = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64)(table[2])
+        self.repeat = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int64)(table[2])
 
     def addresses(self, position: int) -> tuple[int, int]:
         """Those of `call` and `extents` for one function."""
@@ -99,3 +100,14 @@ def require_valid_thread_count() -> None:
         raise LoopwrightError(
             f"LOOPWRIGHT_NUM_THREADS must be a number from 1 to {_MOST_THREADS}, got {text!r}."
         )
+
+
+def valid_threads(threads: object) -> int:
+    """The count that native code takes, where 0 is the default."""
+    if threads is None:
+        return 0
+    if not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MOST_THREADS):
+        raise LoopwrightError(
+            f"threads must be from 1 to {_MOST_THREADS}, or None, got {threads!r}."
+        )
+    return int(threads)

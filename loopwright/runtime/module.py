@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.runtime.arguments import Arguments
 from loopwright.runtime.devices import Device
 from loopwright.runtime.entry import DECLINED, fast_entry
-from loopwright.runtime.library import Library, open_library
+from loopwright.runtime.library import Library, open_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, time_batches
 
@@ -28,7 +28,7 @@ class Module:
         """`library` is the native code, or else the reason why it cannot run here."""
         self._signatures = signatures
         self._library = library
-        self._select(0)
+        self._select(0, 0)
 
     @property
     def entry_name(self) -> str:
@@ -40,8 +40,10 @@ class Module:
         """The device code that the module launches. One for a CPU has none."""
         return []
 
-    def __call__(self, *args: Any) -> None:
-        if status := self._entry(*args):
+    def __call__(self, *args: Any, threads: int | None = None) -> None:
+        if threads is not None:
+            self.with_threads(threads)(*args)
+        elif status := self._entry(*args):
             if status != DECLINED:
                 self._check(status)
             arguments = self._arguments(args)
@@ -52,9 +54,11 @@ class Module:
         names = [signature.name for signature in self._signatures]
         if name not in names:
             raise LoopwrightError(f"no function is named {name!r}. There is: {', '.join(names)}.")
-        selected = copy.copy(self)
-        selected._select(names.index(name))
-        return selected
+        return self._variant(names.index(name), self._threads)
+
+    def with_threads(self, threads: int | None) -> Self:
+        """The same module, whose calls use that many threads, or with None the default number."""
+        return self._variant(self._position, valid_threads(threads))
 
     def time_evaluator(
         self,
@@ -82,11 +86,18 @@ class Module:
 
         return evaluate
 
-    def _select(self, position: int) -> None:
-        self._position = position
+    def _variant(self, position: int, threads: int) -> Self:
+        if (position, threads) not in self._variants:
+            self._variants[position, threads] = variant = copy.copy(self)
+            variant._select(position, threads)
+        return self._variants[position, threads]
+
+    def _select(self, position: int, threads: int) -> None:
+        self._position, self._threads = position, threads
+        self._variants: dict[tuple[int, int], Self] = {}
         self._entry: Callable[..., int] = lambda *_: DECLINED
         if isinstance(self._library, Library):
-            self._entry = fast_entry(self._library, position)
+            self._entry = fast_entry(self._library, position, threads)
 
     def _native(self) -> Library:
         if isinstance(self._library, str):
@@ -99,7 +110,7 @@ class Module:
 
     def _run(self, arguments: Arguments, times: int) -> None:
         call, _ = self._native().addresses(self._position)
-        self._check(self._native().repeat(call, arguments.slots.ctypes.data, times))
+        self._check(self._native().repeat(call, arguments.slots.ctypes.data, self._threads, times))
 
     def _check(self, status: int) -> None:
         if status == Status.OK:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -81,6 +83,7 @@ def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
 def aligned_zeros(shape: Any, dtype: dtypes.DType) -> Array[Any]:
     """Starts on a cache line, so that no vector load of a packed panel straddles two."""
     try:
+        shape = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         size = np.broadcast_to(np.zeros((), dtype.numpy), shape).nbytes
         memory = np.zeros(size + _CACHE_LINE, np.uint8)
     except MemoryError:

@@ -7,12 +7,15 @@ at this again.
 """
 
 from __future__ import annotations
+from loopwright.ir.visit import loads
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import (
     FALSE,
@@ -32,7 +35,7 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
-from loopwright.ir.visit import Recursion, rebuild, run, substitute
+from loopwright.ir.visit import Recursion, nodes, rebuild, run, substitute
 
 _MOST_CORNERS = 256  # tried in the search for a point that is out of range
 
@@ -95,15 +98,38 @@ class _Auditor:
         op, body = self._op, [run(self._visit(value, self._root)) for value in self._op.body]
         if isinstance(op, Scatter):
             body[1:] = self._secure(Load(op.output(0), op.body[1:]), body[1:], self._root)
+        self._require_exact()
         if any(new is not old for new, old in zip(body, op.body, strict=True)):
             self._result.op = replace(op, body=tuple(body))
         return self._result
+
+    def _require_exact(self) -> None:
+        """The algebra takes indices for true integers, which native code has only 64 bits for."""
+        scope = self._root.scope
+        for axis in self._op.reduce_axis:
+            scope = scope.loop(axis, axis.extent, axis.begin)
+        for node in nodes(*self._op.body):
+            if (
+                isinstance(node, Apply)
+                and node.op is Op.MUL
+                and node.type is INDEX
+                and not node.reads
+            ):
+                reach = max(map(abs, scope.bounds(Linear.of(node))))
+                if 2**62 <= reach < math.inf:
+                    self._result.faults.append(
+                        f"in {self._op.name}, `{node}` can outgrow the 64 bits of an index.\n"
+                        "  Convert an operand with .astype('int64') or the like, to make it wrap."
+                    )
+                    return
 
     def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
         place = self._root if isinstance(node, Reduce) else place
         key = (node, place.scope, place.condition is TRUE)
         if not node.reads or key in self._done:
             return self._done.get(key, node)
+        if isinstance(node, Select) and self._needs_no_guards(node, place):
+            return node
         operands = []
         for operand, where in zip(node.operands, _places(node, place), strict=True):
             operands.append((yield self._visit(operand, where)))
@@ -111,6 +137,12 @@ class _Auditor:
             operands = self._secure(node, operands, place)
         self._done[key] = rebuild(node, operands)
         return self._done[key]
+
+    def _needs_no_guards(self, node: Select, place: _Place) -> bool:
+        """A short cut, as a look into each branch of nested selects repeats what they share."""
+        inside = (arith.in_range(load.indices, load.source.extents) for load in loads(node))
+        is_plain = self._scan is None and self._op.reduction is None
+        return is_plain and all(proves(place.scope, condition) for condition in inside)
 
     def _secure(self, load: Load, indices: Sequence[Expr], place: _Place) -> list[Expr]:
         source = load.source

@@ -72,6 +72,8 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
         ranges = list(zip(reduction.axes, reduction.begins, reduction.extents, strict=True))
         lengths = _rectangle(stage, ranges, point, loops, scope)
         loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
+        if any(length.reads for length in lengths.values()):  # only a point that exists may read
+            guards += (axis.extent > 0 for axis in stage.op.axis)
         for axis, begin, extent in ranges:
             if (extent := substitute(extent, point)) is not lengths[axis]:
                 guards.append(point[axis] < extent)
@@ -115,12 +117,12 @@ def _rectangle(
         late = [
             x for x in around if x.var in length.variables and (x.axis.reduces or x.axis in inner)
         ]
-        if late or (length.reads and inner):
-            culprit = late[0].axis if late else next(x for x in stage.loops if x in inner)
+        if late:
+            culprit = late[0].axis
             stage.refuse(
                 f"the extent of {axis.name}, `{extent}`, is known only at run time, and cannot be "
                 f"worked out before {culprit.name} is.",
-                f"Reorder the loops of {axis.name} inside every spatial loop.",
+                f"Reorder the loops of {axis.name} inside {culprit.name}.",
             )
         lengths[axis] = length
         around.append(Loop(axis, Var(INDEX, axis.name), length, LoopKind.SERIAL))

@@ -18,9 +18,10 @@ from loopwright.schedule.stage import Stage
 class Inliner:
     """Expands from the reader down, so a chain of n inlined stages costs n steps, not n * n."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], of_scans: bool = True) -> None:
+        """`of_scans` also replaces each state of a scan by the rows that it stands for."""
         inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
-        scans = (stage.tensors[0].op for stage in stages)
+        scans = (stage.tensors[0].op for stage in stages if of_scans)
         inlined += (((x,), past(op, x)) for op in scans if isinstance(op, Scan) for x in op.states)
         self._definitions: dict[Source, tuple[tuple[Expr, ...], Expr]] = {
             tensor: (op.axis, arith.rounded(value))

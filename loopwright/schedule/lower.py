@@ -40,6 +40,8 @@ class Lowered:
 
 def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     program = Program(args)
+    own: dict[Argument, Tensor] = {tensor: schedule.own(tensor) for tensor in program.outputs}
+    program = Program([own.get(arg, arg) for arg in program.args])
     for audit in schedule.audits.values():
         if audit.faults:
             raise LoopwrightError(audit.faults[0])
@@ -53,7 +55,7 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
             raise outside_error(tensor.op, scan.op, "it cannot be an argument")
 
     wanted = [*stored, *(stage.tensors[0] for stage in schedule.output_stages)]
-    folded = _foldable(placement.sites).difference(schedule[tensor] for tensor in wanted)
+    folded = foldable(placement.sites).difference(schedule[tensor] for tensor in wanted)
     kernel, constants = _function(name, placement, program.args, wanted, folded)
     kernel = replace(kernel, requires=_requirements(schedule, program))
 
@@ -92,7 +94,7 @@ def _buffer(tensor: Tensor) -> Buffer:
     return Buffer(tensor.name, tensor.type, tensor.extents)
 
 
-def _foldable(sites: Sites) -> set[Stage]:
+def foldable(sites: Sites) -> set[Stage]:
     """The stages that read constants and nothing that a call supplies."""
     from_call = set(sites.scans)
     from_constant: set[Stage] = set()

@@ -23,7 +23,7 @@ from loopwright.ir.visit import map_accesses, nodes, substitute
 from loopwright.schedule.domain import Domain, Loop, unfold
 from loopwright.schedule.inline import Inliner
 from loopwright.schedule.nest import Decorate, Place, assign, nest
-from loopwright.schedule.prefetch import prefetch
+from loopwright.schedule.prefetch import with_prefetch
 from loopwright.schedule.reduction import Reduction
 from loopwright.schedule.region import Footprint, Region, Span, covering, whole
 from loopwright.schedule.schedule import Schedule
@@ -174,12 +174,11 @@ class Placement:
                 self._depth = outside + depth
                 body = self._place(producers, body, scope, {}, {})
                 self._depth = outside
-            hints = [
-                prefetch(Footprint().add(body)[tensor], loop.var, offset, scope)
-                for tensor, axis, offset in stage.lookaheads
-                if stage.loops_from(axis)[-1] is loop.axis
-            ]
-            return block([*hints, body])
+            for tensor, axis, offset in stage.lookaheads:
+                if stage.loops_from(axis)[-1] is loop.axis:
+                    touched = Footprint().add(body)[tensor]
+                    body = with_prefetch(body, touched, loop.var, offset, scope)
+            return body
 
         return decorate
 

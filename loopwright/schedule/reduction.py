@@ -11,21 +11,26 @@ vectorized. With loops `ko, i, ki, j` and `j` vectorized, it starts at `ki`:
 
 So blocking a reduction costs neither the registers nor a pass to clear the output, and long sums
 are added block by block, which loses less to rounding.
+
+A vectorized reduce loop in the tile is one more dimension of `acc`, which is folded in halves.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, Apply, Call, Expr, Load, Op, Reduce, as_int
+from loopwright.ir.expr import ONE, ZERO, Apply, Call, Expr, Load, Op, Reduce, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import Allocation, Buffer, Stmt, block, branch
+from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.domain import Domain, Loop
 from loopwright.schedule.nest import Decorate, Place, assign, nest
+from loopwright.schedule.stage import MOST_REDUCED_LANES
 
 _LARGEST_TILE = 512  # elements: 32 registers of 16 lanes
 
@@ -52,27 +57,37 @@ class Reduction:
         loops = self._domain.loops
         first = next((n for n, loop in enumerate(loops) if loop.axis.reduces), len(loops))
         outer, inner = loops[:first], loops[first:]
-        place = Place(scope, self._domain.guards)
-        return nest(outer, inner, place, self._decorate, lambda at: self._reduce_over(inner, at))
+        # An element with no terms is stored all the same, so the terms' guards stay inside it.
+        of_elements = self._spatial(self._domain.guards)
+        of_terms = [guard for guard in self._domain.guards if guard not in set(of_elements)]
+
+        def element(at: Place) -> Stmt:
+            return self._reduce_over(inner, Place(at.scope, [*at.guards, *of_terms]))
+
+        return nest(outer, inner, Place(scope, of_elements), self._decorate, element)
 
     def _reduce_over(self, loops: Sequence[Loop], place: Place) -> Stmt:
         """All that happens from the first reduce loop on."""
         start = _tile_start(loops)
+        lanes = _lanes(loops[start:]) if start is not None else []
+        loops = [
+            replace(x, kind=LoopKind.SERIAL) if _is_across_lanes(x) and x not in lanes else x
+            for x in loops
+        ]
         if start == 0:
             return self._tile(loops, place, lambda acc: self._finish(loops, place, acc))
 
-        # Running totals live in the outputs, unless an expression around the reduction follows.
-        buffers = [] if self._is_bare() else self._buffers("total", loops, is_accumulator=False)
-        totals = _elements(buffers, loops) if buffers else self._outputs
+        # Running totals live in the outputs, unless those are not the totals, or are far apart.
+        is_in_place = self._is_bare() and not self._is_scattered(loops)
+        buffers = [] if is_in_place else self._buffers("total", _spatial(loops), False)
+        totals = _elements(buffers, _spatial(loops)) if buffers else self._outputs
         identity = self._reduce.combiner.identity
         steps = []
         if start is None or not self._first_block_always_runs():
             steps.append(self._each_element(loops, place, totals, identity))
         if start is None:
             update = self._combine(totals, self._terms)
-            steps.append(
-                self._each_point(loops, place, lambda at: assign(totals, update, at.scope))
-            )
+            steps.append(self._each_point(loops, place, partial(_assign_at, totals, update)))
         else:
             blocks, tile = loops[:start], loops[start:]
             is_first = arith.all_of(loop.var.equal(0) for loop in blocks if loop.axis.reduces)
@@ -99,8 +114,9 @@ class Reduction:
         Where a tile overhangs the output, its spare accumulators do their work all the same and are
         thrown away. So the loop that matters is tested only where a load would go out of range.
         """
-        buffers = self._buffers("acc", loops, is_accumulator=True)
-        acc = _elements(buffers, loops)
+        held = [*_spatial(loops), *_lanes(loops)]
+        buffers = self._buffers("acc", held, True)
+        acc = _elements(buffers, held)
         overhang = self._spatial(place.guards) if self._can_overhang(place) else []
         tested = [guard for guard in place.guards if guard not in set(overhang)]
 
@@ -111,11 +127,24 @@ class Reduction:
                 terms = [rewrite_loads(simplify(term, exact), _or_zero) for term in terms]
             return assign(acc, self._combine(acc, terms), at.scope)
 
-        clear = self._each_element(
-            loops, Place(place.scope, []), acc, self._reduce.combiner.identity
-        )
-        work = self._each_point(loops, Place(place.scope, tested), update)
-        return block([clear, work, use(acc)], map(Allocation, buffers))
+        identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
+        steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
+        steps += [self._each_point(loops, Place(place.scope, tested), update)]
+        if _lanes(loops):
+            steps += self._fold(acc, held, anywhere)
+            acc = [_at(element, ZERO) for element in acc]
+        return block([*steps, use(acc)], map(Allocation, buffers))
+
+    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: Place) -> Iterator[Stmt]:
+        """Combines the lanes, which are the last of `held`, into the first."""
+        *spatial, lanes = held
+        count = as_int(lanes.extent) or 0
+        while count > 1:
+            kept = 1 << (count - 1).bit_length() - 1
+            values = self._combine(acc, [_at(x, lanes.var + kept) for x in acc])
+            loops = [*spatial, replace(lanes, extent=index(count - kept))]
+            yield self._each_point(loops, place, partial(_assign_at, acc, values))
+            count = kept
 
     def _finish(self, loops: Sequence[Loop], place: Place, totals: Values) -> Stmt:
         """Stores the body, given the totals of the reduction in it."""
@@ -134,12 +163,10 @@ class Reduction:
     ) -> Stmt:
         """Assigns in a nest of just the spatial ones among `loops`."""
         place = Place(place.scope, self._spatial(place.guards))
-        return self._each_point(
-            _spatial(loops), place, lambda at: assign(targets, values, at.scope)
-        )
+        return self._each_point(_spatial(loops), place, partial(_assign_at, targets, values))
 
     def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
-        extents = tuple(loop.extent for loop in _spatial(loops))
+        extents = tuple(loop.extent for loop in loops)
         name = f"{self._outputs[0].source.name}.{role}"
         return [Buffer(name, term.type, extents, is_accumulator) for term in self._terms]
 
@@ -149,6 +176,12 @@ class Reduction:
     def _is_bare(self) -> bool:
         results = [x.index if isinstance(x, Reduce) else None for x in self._body]
         return results == list(range(len(self._terms)))
+
+    def _is_scattered(self, loops: Sequence[Loop]) -> bool:
+        """Whether the lanes of a vector of outputs are in different rows."""
+        last = loops[-1]
+        is_vector = last.kind is LoopKind.VECTORIZED and not last.axis.reduces
+        return is_vector and not any(last.var in i.variables for i in self._outputs[0].indices[-1:])
 
     def _first_block_always_runs(self) -> bool:
         return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
@@ -166,13 +199,31 @@ def _spatial(loops: Sequence[Loop]) -> list[Loop]:
     return [loop for loop in loops if not loop.axis.reduces]
 
 
+def _is_across_lanes(loop: Loop) -> bool:
+    return loop.axis.reduces and loop.kind is LoopKind.VECTORIZED
+
+
+def _lanes(loops: Sequence[Loop]) -> list[Loop]:
+    """The reduce loop whose iterations keep totals of their own, if there is one."""
+    short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MOST_REDUCED_LANES]
+    return list(filter(_is_across_lanes, short))[-1:]
+
+
+def _at(element: Load, lane: Expr) -> Load:
+    return Load(element.source, (*element.indices[:-1], lane))
+
+
+def _assign_at(targets: Sequence[Load], values: Values, place: Place) -> Stmt:
+    return assign(targets, values, place.scope)
+
+
 def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
-    return [Load(buffer, tuple(loop.var for loop in _spatial(loops))) for buffer in buffers]
+    return [Load(buffer, tuple(loop.var for loop in loops)) for buffer in buffers]
 
 
 def _tile_start(loops: Sequence[Loop]) -> int | None:
     for start, loop in enumerate(loops):
-        inside = _spatial(loops[start:])
+        inside = [*_spatial(loops[start:]), *_lanes(loops[start:])]
         sizes = [
             as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None for x in inside
         ]

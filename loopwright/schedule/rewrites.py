@@ -88,18 +88,21 @@ def guard_reads(root: Expr, guard: Callable[[Expr], Expr]) -> Expr:
     return done[root] if root in done else guard(root)
 
 
-def packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis], name: str) -> tuple[Compute, Loops]:
-    """A copy of `tensor` that is indexed by `axes`, and `stage` rewritten to read it."""
-    op: Loops = stage.op
+def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tuple[Compute, Loops]:
+    """A copy of `tensor` that is indexed by `axes`, and the stage's `op` rewritten to read it."""
     roots = frozenset((*op.axis, *op.reduce_axis))
     _require_axes(stage, axes, roots)
     layout = Layout(stage, axes)
+    for axis in layout.axes:
+        if axis.extent.reads or axis.extent.variables & roots:
+            stage.refuse(f"the extent of {axis.name} varies, so it cannot be a dimension.")
     known = {x for x, value in layout.point.items() if not (value.variables & roots or value.reads)}
-    load = _determined_load(stage, tensor, roots - known)
+    load = _determined_load(stage, op, tensor, roots - known)
     element = substitute(load, layout.point)
-    inside = layout.is_valid & arith.in_range(element.operands, tensor.extents)
+    inside = arith.in_range(element.operands, tensor.extents)
+    inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))
     value = simplify(arith.select(inside, element, arith.const(0, tensor.type)), layout.scope)
-    pack = Compute(name, layout.axes, (value,))
+    pack = Compute(f"{tensor.name}.packed", layout.axes, (value,))
 
     def redirect(other: Load) -> Load:
         return Load(pack.output(0), layout.indices) if other is load else other
@@ -116,8 +119,6 @@ def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) ->
             stage.refuse(f"{axis.name} is not an axis of {stage.name}.")
         if any(other is axis for other in axes[:position]):
             stage.refuse(f"{axis.name} is given twice.")
-        if axis.extent.reads or axis.extent.variables & roots:
-            stage.refuse(f"the extent of {axis.name} varies, so it cannot be a dimension.")
     given = set(axes)
     for relation in stage.relations:
         if not given.isdisjoint(relation.old):
@@ -126,9 +127,9 @@ def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) ->
             given.update(relation.new)
 
 
-def _determined_load(stage: Stage, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
+def _determined_load(stage: Stage, op: Loops, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
     """The one load of `tensor` that does not depend on the `unknown` axes."""
-    candidates = [load for load in loads(*stage.op.body) if load.source is tensor]
+    candidates = [load for load in loads(*op.body) if load.source is tensor]
     if not candidates:
         stage.refuse(f"the loops of {stage.name} do not read {tensor.name}.")
     determined = [load for load in candidates if not load.variables & unknown]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
-from loopwright.ir.visit import postorder
-from loopwright.schedule import cells, rewrites
+from loopwright.ir.visit import loads, postorder
+from loopwright.schedule import cells, merging, rewrites
 from loopwright.schedule.accesses import audit
+from loopwright.schedule.inline import Inliner
 from loopwright.schedule.rfactor import factored
 from loopwright.schedule.script import script
 from loopwright.schedule.stage import Stage, names, require_scope
@@ -65,7 +67,7 @@ class Schedule:
 
         On a CPU the scope changes nothing: storage follows from a buffer's size and place.
         """
-        tensor = self._tensor(tensor)
+        tensor = self.own(tensor)
         require_scope(scope)
         listed = readers if isinstance(readers, list | tuple) else [readers]
         stages = [self._reader(tensor, reader) for reader in listed]  # type: ignore[arg-type]
@@ -124,12 +126,48 @@ class Schedule:
         determine the element that is read. With j split into jo and ji, `s.pack(B, C, [jo, k, ji])`
         turns `B[k, j]` into `B.packed[jo, k, ji]`. Tiles are whole, and filled up with zeros.
         """
-        tensor = self._tensor(tensor)
-        stage = self._reader(tensor, reader)
-        packed, rewritten = rewrites.packed(stage, tensor, axes, f"{tensor.name}.packed")
+        tensor = self.own(tensor)
+        stage, op = self._reading(tensor, reader)
+        packed, rewritten = rewrites.packed(stage, op, tensor, axes)
         self._add(packed, packed)
         self._redefine(stage, rewritten)
         return packed.output(0)
+
+    @primitive
+    def merge(self, tensor: Tensor, reader: Tensor | Operation) -> None:
+        """Computes the reduction `tensor` as part of an elementwise `reader`, its epilogue.
+
+        The reader starts afresh, and gains the reduce axes, found at `s[reader].op.reduce_axis`.
+        """
+        producer = self[tensor]
+        producer.require_compute()
+        self[reader].require_compute()
+        read = (x for x in producer.tensors if x in self[reader].op.input_tensors)
+        stage, op = self._reading(next(read, self.own(tensor)), reader)
+        stage.require_loops([])
+        if obstacle := merging.obstacle_to_merging(producer, op):
+            stage.refuse(f"{obstacle}.", f"Attach {producer.name} with compute_at instead.")
+        self._redefine(stage, merging.merged(producer, op))
+        stage.restart(stage.op)
+
+    @primitive
+    def hoist(self, tensor: Tensor, reader: Tensor | Operation) -> Tensor:
+        """Moves the work that `reader` does on an element of `tensor` alone to a new stage.
+
+        That is the largest expression around the load which depends only on the load's indices,
+        such as a conversion or the test for padding. It is then done once, and not at each reuse.
+        """
+        tensor = self.own(tensor)
+        self[reader].require_compute()
+        stage, op = self._reading(tensor, reader)
+        if (found := merging.hoisted(op, tensor)) is None:
+            stage.refuse(
+                f"{stage.name} does nothing to {tensor.name} that depends only on its indices.",
+                "Write that part as a te.compute of its own.",
+            )
+        self._add(found[0], found[0])
+        self._redefine(stage, found[1])
+        return found[0].output(0)
 
     def replay(self, steps: Sequence[Step]) -> Schedule:
         """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
@@ -140,14 +178,19 @@ class Schedule:
                 raise ScheduleError(f"the trace does not fit this program: {error}") from error
         return self
 
-    def script(self, params: Sequence[Tensor] = ()) -> str:
-        """The source of a function that makes this schedule, given `params` and the outputs."""
-        given = {tensor.op for tensor in params}
+    def script(self, params: Sequence[Tensor] = (), opening: Sequence[str] = ()) -> str:
+        """The source of a function that makes this schedule, given `params` and the outputs.
+
+        Its first lines are `opening`, in which `{0}`, `{1}` and so on stand for its parameters.
+        """
+        own = [self.own(x) if x.op in self._stages else x for x in params]
+        given = {tensor.op for tensor in own}
         rest = [op.output(0) for op in self.outputs if op not in given]
-        return script(Schedule(self.outputs), self.trace.steps, [*params, *rest])
+        return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
 
     def _add(self, origin: Operation, op: Operation) -> Stage:
         stage = self._stages[origin] = self._stages[op] = Stage(self, origin, op)
+        self._stages[origin.stands_for or origin] = stage
         self.trace.register(stage)
         return stage
 
@@ -155,11 +198,22 @@ class Schedule:
         stage.op = op
         self._stages[op] = stage
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
-        """The tensor as readers know it, even if it was taken from a stage's current `op`."""
+    def own(self, tensor: Tensor) -> Tensor:
+        """The tensor as readers know it, even if it is from before a rewrite, or a later `op`."""
         if not isinstance(tensor, Tensor):
             raise ScheduleError(f"expected a tensor, got {tensor!r}.")
         return self[tensor].tensors[tensor.value_index]
+
+    def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
+        """The reader's stage and definition, expanded if it reads `tensor` through inlined ones."""
+        stage = self[reader]
+        if isinstance(stage.op, Compute) and any(x.is_inlined for x in stage.producers()):
+            body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)
+            if any(
+                x.source in self[tensor].tensors for x in {*loads(*body)} - {*loads(*stage.op.body)}
+            ):
+                return stage, replace(stage.op, body=tuple(body))
+        return self._reader(tensor, reader), stage.op
 
     def _reader(self, tensor: Tensor, reader: Tensor | Operation) -> Stage:
         stage = self[reader]

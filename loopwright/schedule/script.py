@@ -16,16 +16,20 @@ if TYPE_CHECKING:
     from loopwright.schedule.schedule import Schedule
 
 
-def script(fresh: Schedule, steps: Sequence[Step], params: Sequence[Tensor]) -> str:
+def script(
+    fresh: Schedule, steps: Sequence[Step], params: Sequence[Tensor], opening: Sequence[str]
+) -> str:
     """Replays `steps` on `fresh`, writing down each call, and each name just before its use."""
-    writer = _Writer(fresh, params)
+    writer = _Writer(fresh, params, opening)
     for call in fresh.trace.calls(steps):
         writer.write(call)
     return "\n    ".join([*writer.lines, "return s"]) + "\n"
 
 
 class _Writer:
-    def __init__(self, schedule: Schedule, params: Sequence[Tensor]) -> None:
+    def __init__(
+        self, schedule: Schedule, params: Sequence[Tensor], opening: Sequence[str]
+    ) -> None:
         self._schedule = schedule
         self._names = Names(reserved=("s", "te", "schedule"))
         self._defined: set[object] = set()
@@ -35,6 +39,7 @@ class _Writer:
             for position, tensor in enumerate(op.input_tensors)
         }
         self.lines = [f"def schedule({', '.join(map(self._define, params))}):"]
+        self.lines += (line.format(*map(self._define, params)) for line in opening)
         ops = [f"{self._show(op.output(0))}.op" for op in schedule.outputs]
         listed = ops[0] if len(ops) == 1 else f"[{', '.join(ops)}]"
         self.lines.append(f"s = te.create_schedule({listed})")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, ZERO, Axis, Expr
+from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, as_int
 from loopwright.ir.printer import show_definition
 from loopwright.ir.stmt import LoopKind
 from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Tensor
@@ -21,6 +21,7 @@ from loopwright.schedule.trace import primitive
 if TYPE_CHECKING:
     from loopwright.schedule.schedule import Schedule
 
+MOST_REDUCED_LANES = 128
 _SCOPES = ("global", "local", "shared")
 
 
@@ -144,7 +145,10 @@ class Stage:
 
     @primitive
     def vectorize(self, axis: Axis) -> None:
-        """Runs the iterations of a loop, of any extent, in the lanes of SIMD registers."""
+        """Runs the iterations of a loop, of any extent, in the lanes of SIMD registers.
+
+        A reduce loop may have up to 128. Each lane keeps its own total until the end.
+        """
         self._annotate(axis, LoopKind.VECTORIZED)
 
     @primitive
@@ -248,14 +252,17 @@ class Stage:
     def _annotate(self, axis: Axis, kind: LoopKind) -> None:
         """A loop has one kind, so the last annotation stands."""
         self.require_loops([axis])
-        if axis.reduces and kind is not LoopKind.UNROLLED:
-            is_vector = kind is LoopKind.VECTORIZED
+        is_vector = kind is LoopKind.VECTORIZED
+        has_own_totals = is_vector and isinstance(self.op, Compute) and _is_short(axis)
+        if axis.reduces and kind is not LoopKind.UNROLLED and not has_own_totals:
             rivals, verb = ("lanes", "Vectorize") if is_vector else ("threads", "Parallelize")
             spatial = names((x for x in self.loops if not x.reduces), " or ")
             ways = [f"{verb} {spatial}"] if spatial else []
             if isinstance(self.op, Compute):
                 clash = f"all combine into {self.name}[{names(self.op.axis)}]"
-                ways += [f"split {axis.name} and use s.rfactor({self.name}, ...)"]
+                lanes = f"vectorize an inner part of up to {MOST_REDUCED_LANES}"
+                then = lanes if is_vector else f"use s.rfactor({self.name}, ...)"
+                ways += [f"split {axis.name} and {then}"]
             else:
                 clash = f"depend on each other through {self.name}"
                 ways += [f"{verb.lower()} the stages that {self.name} reads"]
@@ -372,6 +379,11 @@ def require_scope(scope: str) -> None:
 
 def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str:
     return separator.join(thing.name for thing in things)
+
+
+def _is_short(axis: Axis) -> bool:
+    extent = as_int(axis.extent)
+    return extent is not None and extent <= MOST_REDUCED_LANES
 
 
 def _derived(name: str, extent: Expr, reduces: bool) -> Axis:

@@ -33,6 +33,7 @@ from loopwright.te.expressions import (
     truncdiv,
     var,
 )
+from loopwright.te.fast_convolution import winograd
 from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
 from loopwright.te.scans import scan
 from loopwright.te.scatters import scatter
@@ -84,6 +85,7 @@ __all__ = [
     "trunc",
     "truncdiv",
     "var",
+    "winograd",
 ]
 
 __getattr__ = _classic_names(__name__)

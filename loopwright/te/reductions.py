@@ -13,7 +13,7 @@ from loopwright.dtypes import FLOAT32, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Apply, Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
-from loopwright.ir.visit import nodes
+from loopwright.ir.visit import nodes, rewrite, substitute
 
 
 class Reducer:
@@ -51,6 +51,7 @@ class Reducer:
         if where is not None:
             pairs = zip(values, combiner.identity, strict=True)
             values = tuple(arith.select(where, value, identity) for value, identity in pairs)
+        values = _without_shadows(values, axes)
         begins, extents = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
         node = Reduce(combiner, axes, begins, extents, values, 0)
         totals: Sequence[Expr] = [node.result(n) for n in range(len(values))]
@@ -129,6 +130,21 @@ def _limit(name: object, upper: bool, finite: bool = False) -> Expr:
         return arith.const(dtype.limits[upper], dtype)
     size = dtype.largest if finite else math.inf
     return arith.const(size if upper else -size, dtype)
+
+
+def _without_shadows(values: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Expr, ...]:
+    """Gives the reductions inside `values` axes of their own, if they run over any of `axes`."""
+    fresh = {x: Axis(x.type, x.name, x.begin, x.extent, True) for x in axes}
+
+    def rename(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or fresh.keys().isdisjoint(node.axes):
+            return node
+        own = {x: fresh.get(x, x) for x in node.axes}
+        inner = node.with_operands([substitute(x, own) for x in node.operands])
+        ranges = inner.begins, inner.extents
+        return Reduce(node.combiner, tuple(own.values()), *ranges, inner.values, node.index)
+
+    return tuple(rewrite(value, rename) for value in values)
 
 
 def _listed(value: Any) -> Sequence[Any]:

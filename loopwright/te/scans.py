@@ -21,6 +21,7 @@ def scan(
     state: Tensors,
     inputs: Tensors | None = None,
     name: str = "scan",
+    tag: str = "",
 ) -> Any:
     """A recurrence along dimension 0, which is time. Given lists, it returns a tensor for each.
 
@@ -47,7 +48,7 @@ def scan(
     steps = tuple(
         x if _is_own(x, updates) else copy_of(x, f"{name}.next").output(0) for x in updates
     )
-    op = Scan(valid_name(name), (time,), (), starts, states, steps)
+    op = Scan(valid_name(name), (time,), (), starts, states, steps, tag=tag)
     _require_plain_cell(op, inits)
     return op.outputs if len(states) > 1 else op.output(0)
 

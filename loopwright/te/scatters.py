@@ -32,6 +32,8 @@ def scatter(
     """
     if not isinstance(base, Tensor):
         raise LoopwrightError(f"te.scatter starts from a tensor, got {base!r}.")
+    if combiner is not None and not callable(combiner):
+        raise LoopwrightError(f"the combiner of {name} must be a function, got {combiner!r}.")
     axes = axes_for(shape, fscatter, name)
     body = own_body(name, axes, _update(fscatter(*axes), base, name), keep=False)
 

@@ -16,7 +16,16 @@ from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, spatial_axis
-from loopwright.ir.visit import Recursion, nodes, postorder, rebuild, rewrite, run, substitute
+from loopwright.ir.visit import (
+    Recursion,
+    nodes,
+    postorder,
+    rebuild,
+    rewrite,
+    run,
+    substitute,
+    unconditional,
+)
 from loopwright.schedule.accesses import audit
 
 
@@ -124,10 +133,12 @@ class _Separator:
         point: dict[Expr, Expr] = {}
         axes, indices = [], []
         for step in {x.var: x for x in path if isinstance(x, _Range)}.values():
+            step = _within_its_tensor(step, node)
             begin = Linear.of(substitute(step.begin, point))
             end = begin + Linear.of(substitute(step.extent, point))
             low, high = least(begin, boxes, Scope()), greatest(end, boxes, Scope())
-            if low and high and not (low.expr() + high.expr()).variables & _axes(path):
+            is_known = not (step.begin + step.extent).reads
+            if is_known and low and high and not (low.expr() + high.expr()).variables & _axes(path):
                 axis = spatial_axis(step.var.name, (high - low).expr())
                 boxes.append(_Range(axis, ZERO, axis.extent))
                 point[step.var] = low.expr() + axis
@@ -142,6 +153,17 @@ class _Separator:
                 )
         body = tuple(substitute(node.result(n), point) for n in range(len(node.values)))
         return Compute(f"{self._name}.{node.combiner.name}", tuple(axes), body), tuple(indices)
+
+
+def _within_its_tensor(step: _Range, node: Reduce) -> _Range:
+    """A range that is read from data can be no wider than a dimension that it indexes."""
+    for load in unconditional(*node.values) if (step.begin + step.extent).reads else ():
+        for index, extent in (
+            zip(load.indices, load.source.extents, strict=True) if isinstance(load, Load) else ()
+        ):
+            if index is step.var:
+                return _Range(step.var, ZERO, extent)
+    return step
 
 
 def _axes(path: _Path) -> set[Axis]:

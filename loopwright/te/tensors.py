@@ -57,6 +57,8 @@ def compute(
     The axes take their names from the function's parameters. If the body has several reductions,
     or one inside another, the others become stages that it reads.
     """
+    if not isinstance(attrs, Mapping | None):
+        raise LoopwrightError(f"the attrs of {name} must be a dict, got {attrs!r}.")
     axes = axes_for(shape, fcompute, name)
     given = fcompute(*axes)
     values = map(arith.convert, given if isinstance(given, list | tuple) and given else [given])

@@ -299,14 +299,16 @@ class RandomProgram:
         self.along(x, lambda n: n, body)
 
     def triangle(self, x):
-        name, form = self.reducer(), self.rng.randrange(4)
+        name, form, shift = self.reducer(), self.rng.randrange(4), self.rng.randrange(4)
 
         def body(m, at, i, n):
             if form == 3:
                 ranges = [lambda: (0, m.min(n, 3))]
                 return m.reduce(name, ranges, lambda k: m.reduce("max", [lambda: (k, n)], at))
-            prefix = [lambda: (0, i + 1)]
-            ranges = (prefix, [lambda: (i, n)], [*prefix, lambda k: (k, m.min(k + 2, n))])[form]
+            prefix = [lambda: (0, (i + 1, i, i // 3, i % 3)[shift])]
+            ranges = (prefix, [lambda: (i + shift, n)], [*prefix, lambda k: (k, m.min(k + 2, n))])[
+                form
+            ]
             return m.reduce(name, ranges, lambda *k: at(k[-1]))
 
         self.along(x, lambda n: n, body)

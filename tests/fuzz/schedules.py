@@ -1,8 +1,13 @@
 """Random schedules. They are as awkward as chance makes them, and nearly all are legal."""
 
+import math
+
 from loopwright import te
 from loopwright.ir import Load, nodes
+from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Loops
+from loopwright.schedule.merging import hoisted, obstacle_to_merging
+from loopwright.schedule.relations import Fuse
 
 
 def random_schedule(rng, outputs):
@@ -52,9 +57,10 @@ def annotate(rng, s, stage):
     if stage.loops:
         loop = rng.choice([*stage.loops, stage.loops[-1]])
         kind = rng.choice(("vectorize", "vectorize", "parallel", "unroll"))
-        if kind == "unroll" or loop.reduces:
-            short = isinstance(loop.extent, te.const(0).__class__) and int(loop.extent) <= 4
-            kind = "unroll" if short else None
+        length = as_int(loop.extent) or math.inf
+        is_lanes = kind == "vectorize" and length <= 32 and isinstance(stage.op, Compute)
+        if kind == "unroll" or (loop.reduces and not is_lanes):
+            kind = "unroll" if length <= 4 else None
         if kind:
             getattr(stage, kind)(loop)
 
@@ -90,9 +96,33 @@ def pack(rng, s, stage):
         axes = [
             x
             for x in stage.loops
-            if x in needed or any(r.__class__.__name__ == "Fuse" for r in stage.relations)
+            if x in needed or any(isinstance(r, Fuse) for r in stage.relations)
         ]
         s.pack(load.source, stage.tensors[0], rng.sample(axes, len(axes)))
+
+
+def merge(rng, s, stage):
+    for producer in stage.producers() if isinstance(stage.op, Compute) else ():
+        if isinstance(producer.op, Compute) and not obstacle_to_merging(producer, stage.op):
+            s.merge(producer.tensors[0], stage.tensors[0])
+            break
+
+
+def hoist(rng, s, stage):
+    for load in reads(stage) if isinstance(stage.op, Compute) else ():
+        if hoisted(stage.op, load.source):
+            s.hoist(load.source, stage.tensors[0])
+            break
+
+
+def transposing_tile(rng, s, stage):
+    spatial = [x for x in stage.loops if not x.reduces]
+    if len(spatial) > 1 and not is_ragged(stage):
+        *_, rows, columns = stage.tile(
+            *rng.sample(spatial[-2:], 2), rng.choice((4, 5)), rng.choice((4, 8))
+        )
+        stage.unroll(rows)
+        stage.vectorize(columns)
 
 
 def hint(rng, s, stage):
@@ -139,7 +169,6 @@ def loops_around(s, reader, producer):
     return sites
 
 
-RESHAPES = (
-    [split] * 5 + [fuse, reorder] * 2 + [annotate, cache_read, cache_write, rfactor, rfactor, pack]
-)
+RESHAPES = [split] * 5 + [fuse, reorder, rfactor] * 2
+RESHAPES += [annotate, cache_read, cache_write, pack, merge, hoist, transposing_tile]
 FINISHES = [annotate] * 6 + [split, hint]

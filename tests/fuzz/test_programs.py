@@ -45,7 +45,7 @@ def try_pair(seed, note=print):
         s = random_schedule(rng, args[len(inputs) :])
         note("\n".join([*(stage.definition() for stage in s.stages), str(s), str(sizes)]))
         lowered = lw.lower(s, args)
-        kernel = lw.build(lowered)
+        kernel = lw.build(lowered, passes=lw.passes.CPU_PASSES)
     except lw.ScheduleError as error:
         note(str(error))
         return "refused"

@@ -28,7 +28,8 @@ D = te.compute((8, 8), lambda y, x: C[y, x] + 1, name="D")
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda s: s[C].vectorize(k), "lanes would race"),
+        (lambda s: s.merge(C, C), "C does not read C"),
+        (lambda s: s.hoist(A, C), "does nothing to A"),
         (lambda s: s[C].split(i, 0), "factor must be at least 1, got 0"),
         (lambda s: s[C].split(i, 2, 2), "either factor= or nparts="),
         (lambda s: s[C].split(x, 2), "x is not a loop of C"),
@@ -108,3 +109,9 @@ def test_vectorized_padding_touches_nothing_outside_the_array():
     s = te.create_schedule(Y.op)
     s[Y].vectorize(Y.op.axis[0])
     np.testing.assert_array_equal(run(s, [X, Y], integers(13)), np.pad(integers(13), 8))
+
+
+def test_arithmetic_on_axes_that_outgrows_an_index_is_refused():
+    Hash = te.compute((8,), lambda i: (i * 1103515245 + 1) * (i * 1103515245 + 1) % 1000)
+    with pytest.raises(lw.LoopwrightError, match="outgrow the 64 bits"):
+        plainly([Hash])

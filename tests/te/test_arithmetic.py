@@ -32,6 +32,7 @@ BITWISE = [*((f, f) for f in (operator.and_, operator.or_, operator.xor)), (lamb
 ON_INTEGERS = [
     *((f, f) for f in (operator.lshift, operator.rshift)),
     (lambda x, _: x // 7 + x % 3 + x**3,) * 2,
+    (lambda x, y: x ** (y & 127),) * 2,
     (te.fmod, np.fmod),
     (te.truncdiv, lambda x, y: (x - np.fmod(x, y)) // y),
     (lambda x, _: te.popcount(x), lambda x, _: np.bitwise_count(x.view(f"u{x.itemsize}"))),

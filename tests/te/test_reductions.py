@@ -99,3 +99,40 @@ def test_a_reduction_over_nothing_gives_its_identity(run):
     X, r = te.placeholder((3, 0)), te.reduce_axis((0, 0))
     args = [X, te.compute((3,), lambda i: te.max(X[i, r], axis=r))]
     assert run(args, np.zeros((3, 0))).tolist() == [-np.inf] * 3
+
+
+@both
+@pytest.mark.parametrize("ends", [lambda i: (0, i), lambda i: (i + 7, 13), lambda i: (0, i % 3)])
+def test_an_element_with_no_terms_is_the_identity(run, ends):
+    B = te.compute((7,), lambda i: te.sum(A[0, (r := te.reduce_axis(ends(i)))], axis=r))
+    np.testing.assert_array_equal(run([A, B], a), [a[0, slice(*ends(i))].sum() for i in range(7)])
+
+
+def test_a_reduction_inside_another_over_the_same_axis():
+    B = te.compute((7,), lambda i: te.sum(A[i, k] - te.max(A[i, k], axis=k), axis=k))
+    np.testing.assert_array_equal(plainly([A, B], a), a.sum(1) - 13 * a.max(1))
+
+
+def test_a_reduction_inside_one_whose_range_is_data():
+    Starts = te.placeholder((3,), "int32")
+
+    def segment(i):
+        r = te.reduce_axis((Starts[i], Starts[i + 1]))
+        return te.sum(te.max(A[r, k], axis=k), axis=r)
+
+    got = plainly([A, Starts, te.compute((2,), segment)], a, [0, 3, 7])
+    assert got.tolist() == [a[:3].max(1).sum(), a[3:].max(1).sum()]
+
+
+@pytest.mark.parametrize("lanes", [2, 5, 8, 13])
+def test_a_vectorized_reduce_loop_keeps_a_total_for_each_lane(lanes):
+    Position, Top = te.compute((7,), lambda i: ARGMAX((k, A[i, k]), axis=k))
+    s = te.create_schedule(Position.op)
+    s[Position].vectorize(s[Position].split(k, lanes)[1])
+    np.testing.assert_array_equal(run(s, [A, Position, Top], a), [a.argmax(1), a.max(1)])
+
+
+def test_a_long_reduce_loop_must_be_split_to_be_vectorized():
+    total = sum_of(1000)[1]
+    with pytest.raises(lw.ScheduleError, match="vectorize an inner part of up to 128"):
+        te.create_schedule(total)[total].vectorize(total.op.reduce_axis[0])

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from loopwright.dtypes import DType
+from loopwright.dtypes import INT32, DType
 
 
 class Value(NamedTuple):
@@ -93,6 +93,11 @@ class Builder:
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.value(a.type, f"select {condition}, {a}, {b}")
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        listed = constants(picks, INT32)
+        element = a.type[a.type.index("x") + 2 : -1]
+        return self.value(vector_of(element, len(picks)), f"shufflevector {a}, {b}, {listed}")
 
     def convert(self, opcode: str, value: Value, type: str) -> Value:
         return self.value(type, f"{opcode} {value} to {type}")

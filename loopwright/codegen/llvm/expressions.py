@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 
@@ -21,12 +21,17 @@ from loopwright.ir.expr import (
     Op,
     Ramp,
     Select,
+    Shuffle,
     Source,
     as_int,
 )
 from loopwright.ir.stmt import Buffer
 from loopwright.ir.visit import Recursion, postorder, run
 from loopwright.runtime.signature import Status
+
+
+_SCALARS = Source("any scalar", BOOL, ())
+_LARGE_TILE = 10  # vectors
 
 
 class Expressions:
@@ -38,6 +43,10 @@ class Expressions:
         self.buffers: dict[Source, Value] = {}
         self.values: ChainMap[Expr, Value] = ChainMap()
         self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may outdate
+        self._sources: dict[Expr, frozenset[Source]] = {}  # the buffers that each of those reads
+        self._readers: dict[Source, list[Expr]] = defaultdict(list)
+        self._updated: set[Expr] = set()  # the parts of a large tile, since its round began
+        self._is_crowded = False
         self._mask: Value | None = None
         self._may_be_idle = False  # whether the mask might have no lane in it
 
@@ -45,15 +54,28 @@ class Expressions:
         return run(self._emit(expr))
 
     def store(self, element: Load, value: Expr) -> None:
+        # A large tile leaves no register to keep a scalar from one of its updates to the next.
+        self._is_crowded = _updates_a_large_tile(element, value)
+        if self._is_crowded and element in self._updated:
+            self._updated.clear()
+            self._forget(_SCALARS)
+        self._updated.update([element] * self._is_crowded)
         at, stored = run(self._address(element)), self.emit(value)
+        self._is_crowded = False
         mask = self._mask if element.type.lanes > 1 else None
         if mask is not None and _is_in_registers(element):
             # A masked store would force the buffer into memory.
             stored, mask = self.b.select(mask, stored, memory.load(self.b, at, None, False)), None
         memory.store(self.b, at, stored, mask)
-        self.forget_memory()
+        self._forget(element.source)
+
+    def _forget(self, source: Source) -> None:
+        for outdated in self._readers.pop(source, ()):
+            for known in self._read.maps:
+                known.pop(outdated, None)
 
     def forget_memory(self) -> None:
+        self._updated.clear()
         for known in self._read.maps:
             known.clear()
 
@@ -84,7 +106,20 @@ class Expressions:
         else:
             value = yield self._node(node)
         known[node] = value
+        if node.reads:
+            self._note_sources(node)
         return value
+
+    def _note_sources(self, root: Expr) -> None:
+        def unknown(node: Expr) -> Iterator[Expr]:
+            return (x for x in node.operands if x.reads and x not in self._sources)
+
+        for node in postorder((root,), unknown):
+            own = frozenset([node.source] if isinstance(node, Load) else ()) - self.inputs
+            own |= {_SCALARS} if isinstance(node, Load) and node.type.lanes == 1 else set()
+            self._sources[node] = own.union(*(self._sources.get(x, ()) for x in node.operands))
+        for source in self._sources[root]:
+            self._readers[source].append(root)
 
     def _node(self, node: Expr) -> Recursion[Value]:
         b, result = self.b, type_of(node.type)
@@ -102,6 +137,8 @@ class Expressions:
                 return arithmetic.cast(b, (yield self._emit(operand)), operand.type, dtype)
             case Bitcast(_, operand):
                 return b.convert("bitcast", (yield self._emit(operand)), result)
+            case Shuffle(first, second, picks):
+                return b.shuffle((yield self._emit(first)), (yield self._emit(second)), picks)
             case Call():
                 operands = []
                 for operand in node.operands:
@@ -110,6 +147,8 @@ class Expressions:
             case Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
                 at = yield self._address(node)
+                if self._is_crowded and node.type.lanes == 1 and node.type.is_float:
+                    return memory.load_afresh(b, at)
                 return memory.load(b, at, self._mask if is_masked else None, source in self.inputs)
             case Select():
                 selected: Value = yield self._select(node)
@@ -202,6 +241,13 @@ class Expressions:
         one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
         zeros = f"{vector[: vector.index('x')]}x i32> zeroinitializer"
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
+
+
+def _updates_a_large_tile(element: Load, value: Expr) -> bool:
+    if not _is_in_registers(element) or not any(x is element for x in value.operands):
+        return False
+    assert isinstance(element.source, Buffer)
+    return (as_int(element.source.size) or 0) >= _LARGE_TILE * element.type.lanes
 
 
 def _is_guarded(node: Expr) -> bool:

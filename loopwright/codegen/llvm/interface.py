@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwright import dtypes
-from loopwright.codegen.llvm.builder import Builder, Value, string, type_of
+from loopwright.codegen.llvm.builder import Builder, Value, i64, string, type_of
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.kernel import parameter_type
 from loopwright.dtypes import FLOAT64, INT64, DType
@@ -18,7 +18,7 @@ from loopwright.runtime.signature import Signature, manifest
 _SERVICES = ("loopwright_python", "loopwright_repeat")
 RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
 
-_SLOTS = Value("ptr", "%slots")
+_SLOTS, _THREADS = Value("ptr", "%slots"), Value("i64", "%threads")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Entry:
 def emit_interface(entries: Sequence[Entry], table_symbol: str, with_c_functions: bool) -> str:
     """The module that defines the library's table, whose layout `runtime.library` describes."""
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
-    parts += ["declare void @loopwright_init_context(ptr)"]
+    parts += ["declare void @loopwright_init_context(ptr, i64)"]
     parts += [string("manifest.text", manifest([entry.signature for entry in entries]))]
     table = ["manifest.text", *_SERVICES]
     for entry in entries:
@@ -54,8 +54,8 @@ def emit_interface(entries: Sequence[Entry], table_symbol: str, with_c_functions
 
 
 def _slot_call(entry: Entry) -> str:
-    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS])
-    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)])
+    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS, _THREADS])
+    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)], _THREADS)
 
 
 def _c_function(entry: Entry) -> str:
@@ -69,12 +69,12 @@ def _c_function(entry: Entry) -> str:
     b = Builder(f"i32 @{entry.signature.name}", values)
     for n, (given, wanted) in enumerate(zip(passed, entry.arguments, strict=True)):
         values[n] = _converted(b, values[n], given.type, wanted.type)
-    return _run(b, entry, values)
+    return _run(b, entry, values, i64(0))
 
 
-def _run(b: Builder, entry: Entry, arguments: Sequence[Value]) -> str:
+def _run(b: Builder, entry: Entry, arguments: Sequence[Value], threads: Value) -> str:
     context = b.alloca("[5 x i64]")
-    b.call("void", "@loopwright_init_context", context)
+    b.call("void", "@loopwright_init_context", context, threads)
     constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
     b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
     return b.text()

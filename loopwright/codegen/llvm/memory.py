@@ -16,6 +16,7 @@ from loopwright.codegen.llvm.builder import (
 from loopwright.dtypes import BOOL, INDEX, DType, parse
 
 _BYTE = parse("uint8")
+_WIDEST_GAP = 4  # the largest stride that is loaded as whole vectors
 
 
 class Address(NamedTuple):
@@ -51,6 +52,12 @@ def load(b: Builder, at: Address, mask: Value | None, is_input: bool) -> Value:
     return value
 
 
+def load_afresh(b: Builder, at: Address) -> Value:
+    """Reads a scalar in such a way that LLVM will not reuse an earlier read, and spill for it."""
+    pointer = b.offset(at.buffer, at.element, at.offset)
+    return b.value(at.element, f"load volatile {at.element}, {pointer}, align {at.dtype.bytes}")
+
+
 def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     result, lanes, alignment = type_of(at.stored), at.dtype.lanes, at.dtype.bytes
     if at.stride == -1:
@@ -63,12 +70,26 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     if lanes == 1 or at.stride == 1:
         return b.value(result, f"load {result}, {first}, align {alignment}{notes}")
     assert at.stride is not None
+    if 1 < at.stride <= min(_WIDEST_GAP, lanes):
+        return _every_nth(b, at, at.stride, notes)
     vector = Value(result, "poison")
     for lane in range(lanes):
         pointer = b.offset(first, at.element, i64(lane * at.stride))
         item = b.value(at.element, f"load {at.element}, {pointer}, align {alignment}{notes}")
         vector = b.value(result, f"insertelement {vector}, {item}, i32 {lane}")
     return vector
+
+
+def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
+    """Picks the lanes out of whole vectors. The last is moved back, to end at the last lane."""
+    lanes, last = at.dtype.lanes, (at.dtype.lanes - 1) * stride
+    result = Value(type_of(at.stored), "poison")
+    for start in (min(n, last - lanes + 1) for n in range(0, last + 1, lanes)):
+        part = at._replace(offset=b.binary("add", at.offset, i64(start)), stride=1)
+        places = (lane * stride - start for lane in range(lanes))
+        picks = [lanes + x if 0 <= x < lanes else lane for lane, x in enumerate(places)]
+        result = b.shuffle(result, _load(b, part, None, notes), picks)
+    return result
 
 
 def store(b: Builder, at: Address, value: Value, mask: Value | None) -> None:

@@ -8,20 +8,23 @@
   ptr   ; a device's stream; null on a CPU
 }
 
-define void @loopwright_init_context(ptr %context) {
-  %threads = call i64 @loopwright_thread_count()
+; `asked` is a number of threads from 1 to 256, or 0 for the default.
+define void @loopwright_init_context(ptr %context, i64 %asked) {
+  %default = call i64 @loopwright_thread_count()
+  %is_given = icmp ne i64 %asked, 0
+  %threads = select i1 %is_given, i64 %asked, i64 %default
   %value = insertvalue %context { ptr @parallel_for, ptr @acquire, ptr @release, i64 0, ptr null }, i64 %threads, 3
   store %context %value, ptr %context
   ret void
 }
 
-; Calls `i32 call(ptr slots)` `count` times, for timing. Stops at the first failure.
-define i32 @loopwright_repeat(ptr %call, ptr %slots, i64 %count) {
+; Calls `i32 call(ptr slots, i64 threads)` `count` times, for timing. Stops at the first failure.
+define i32 @loopwright_repeat(ptr %call, ptr %slots, i64 %threads, i64 %count) {
 entry:
   br label %loop
 loop:
   %done = phi i64 [0, %entry], [%next, %loop]
-  %status = call i32 %call(ptr %slots)
+  %status = call i32 %call(ptr %slots, i64 %threads)
   %next = add i64 %done, 1
   %more = icmp slt i64 %next, %count
   %ok = icmp eq i32 %status, 0

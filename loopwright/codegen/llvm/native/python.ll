@@ -9,11 +9,12 @@
 ; protocol would triple the cost of a call.
 
 %table = type {
-  ptr,  ; i32 call(ptr slots)
+  ptr,  ; i32 call(ptr slots, i64 threads)
   ptr,  ; void extents(ptr slots, ptr out): every extent of every array, given the sizes in `slots`
   i64,  ; params
   i64,  ; sizes
-  i64   ; extents in all. A %param for each param follows, then for each size the extent it is.
+  i64,  ; extents in all
+  i64   ; threads. A %param for each param follows, then for each size the extent it is.
 }
 %param = type {
   i64,  ; the flags that an array must have, or 0 for an integer, or 1 for a float
@@ -72,6 +73,7 @@ entry:
   %count = extractvalue %table %head, 2
   %sizes = extractvalue %table %head, 3
   %extents = extractvalue %table %head, 4
+  %threads = extractvalue %table %head, 5
   %params = getelementptr %table, ptr %table, i64 1
   %sources = getelementptr %param, ptr %params, i64 %count
   %slot_count = add i64 %count, %sizes
@@ -122,7 +124,7 @@ run:
   %save = load ptr, ptr @PyEval_SaveThread
   %restore = load ptr, ptr @PyEval_RestoreThread
   %state = call ptr %save()
-  %status = call i32 %call(ptr %slots)
+  %status = call i32 %call(ptr %slots, i64 %threads)
   call void %restore(ptr %state)
   %result = zext i32 %status to i64
   ret i64 %result

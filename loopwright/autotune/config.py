@@ -1,0 +1,178 @@
+"""The knobs that a template defines, and the value that each has in one run of it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Axis, as_int
+from loopwright.ir.tensor import Tensor
+from loopwright.schedule import Schedule
+
+_MOST_OPTIONS = 200_000  # of one knob
+
+
+@dataclass(frozen=True)
+class Knob:
+    val: Any
+
+    def __str__(self) -> str:
+        return repr(self.val)
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        is_number = isinstance(self.val, int | float) and abs(self.val) < 1e30
+        return [self.val if is_number else 0]
+
+
+@dataclass(frozen=True)
+class Split:
+    size: list[int]  # the extent of each part, outermost first
+
+    def apply(self, schedule: Schedule, tensor: Tensor, axis: Axis) -> list[Axis]:
+        """Splits `axis`, and returns the parts, outermost first."""
+        parts: list[Axis] = []
+        for factor in reversed(self.size[1:]):
+            axis, inner = schedule[tensor].split(axis, factor)
+            parts.insert(0, inner)
+        return [axis, *parts]
+
+    def __str__(self) -> str:
+        return str(self.size)
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return self.size
+
+
+@dataclass(frozen=True)
+class Reorder:
+    perm: list[int]
+
+    def apply(self, schedule: Schedule, tensor: Tensor, axes: Sequence[Axis]) -> list[Axis]:
+        """Puts `axes` in this order, and returns them in it."""
+        if len(axes) != len(self.perm):
+            raise LoopwrightError(f"this order is of {len(self.perm)} axes, got {len(axes)}.")
+        ordered = [axes[n] for n in self.perm]
+        schedule[tensor].reorder(*ordered)
+        return ordered
+
+    def __str__(self) -> str:
+        return str(self.perm)
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return self.perm
+
+
+Option = Knob | Split | Reorder
+
+
+class Config:
+    """`cfg[name]` is the value of a knob. One that no record or search has set is its first."""
+
+    def __init__(self, chosen: Mapping[str, str] | None = None) -> None:
+        self.is_fallback = chosen is None
+        self.options: dict[str, list[Option]] = {}
+        self._chosen = chosen or {}
+        self._values: dict[str, Option] = {}
+
+    def define_knob(self, name: str, candidates: Sequence[Any]) -> None:
+        """`cfg[name].val` is one of `candidates`."""
+        self._define(name, map(Knob, candidates))
+
+    def define_split(
+        self,
+        name: str,
+        axis: Axis | int,
+        policy: str = "factors",
+        *,
+        num_outputs: int = 2,
+        max_factor: float = math.inf,
+        filter: Callable[[Split], bool] = lambda _: True,
+        candidate: Sequence[Sequence[int]] = (),
+    ) -> list[object]:
+        """`cfg[name]` splits a loop of this length in `num_outputs` parts.
+
+        Those inside divide it ("factors"), are powers of two ("power2"), are either ("verbose"), or
+        are listed ("candidate"). It returns a token for each part, to give to `define_reorder`.
+        """
+        length = as_int(axis.extent) if isinstance(axis, Axis) else axis
+        if not isinstance(length, int) or not isinstance(num_outputs, int) or num_outputs < 1:
+            raise LoopwrightError(
+                f"{name} needs an axis of constant extent, and at least one part."
+            )
+        if policy == "candidate" or candidate:
+            inner: Iterator[Sequence[int]] = (sizes[1:] for sizes in candidate)
+        elif policy in ("factors", "power2", "verbose"):
+            inner = _parts(max(length, 1), num_outputs - 1, policy, max_factor)
+        else:
+            raise LoopwrightError(
+                f"the policy of {name} must be factors, power2, verbose or candidate."
+            )
+        splits = (Split([-(-length // math.prod(sizes)), *sizes]) for sizes in inner)
+        self._define(name, (split for split in splits if filter(split)))
+        return [object() for _ in range(num_outputs)]
+
+    def define_reorder(
+        self,
+        name: str,
+        axes: Sequence[Any],
+        policy: str = "all",
+        *,
+        candidate: Sequence[Sequence[Any]] = (),
+    ) -> None:
+        """`cfg[name]` has "all" the orders of loops, the "identity", or each "candidate"."""
+        positions = {id(axis): n for n, axis in enumerate(axes)}
+        if policy == "candidate" and all(id(x) in positions for order in candidate for x in order):
+            self._define(name, (Reorder([positions[id(x)] for x in order]) for order in candidate))
+        elif policy in ("all", "identity"):
+            orders = itertools.permutations(range(len(axes)))
+            count = None if policy == "all" else 1
+            self._define(name, (Reorder(list(x)) for x in itertools.islice(orders, count)))
+        else:
+            raise LoopwrightError(
+                f"the policy of {name} must be all, identity, or candidate with orders of its axes."
+            )
+
+    def add_flop(self, count: float) -> None:
+        """Changes nothing: operations are counted from the definition."""
+
+    @staticmethod
+    def axis(axis: Any) -> Any:
+        """An axis or a length, as it is."""
+        return axis
+
+    reduce_axis = axis
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            raise LoopwrightError(
+                f"no knob is named {name!r}. There is: {', '.join(self._values) or 'none'}."
+            )
+        return self._values[name]
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value}' for name, value in self._values.items())})"
+
+    def _define(self, name: str, options: Iterator[Option]) -> None:
+        listed = self.options[name] = list(itertools.islice(options, _MOST_OPTIONS + 1))
+        if not 0 < len(listed) <= _MOST_OPTIONS:
+            raise LoopwrightError(f"the knob {name} must have from 1 to {_MOST_OPTIONS:,} options.")
+        wanted = self._chosen.get(name)
+        self._values[name] = next((x for x in listed if str(x) == wanted), listed[0])
+
+
+def _parts(length: int, count: int, policy: str, largest: float) -> Iterator[Sequence[int]]:
+    if not count:
+        yield ()
+        return
+    small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+    factors = {*small, *(length // n for n in small)} if policy != "power2" else set()
+    powers = {1 << n for n in range(length.bit_length())} if policy != "factors" else set()
+    for size in sorted(n for n in factors | powers if n <= largest):
+        yield from ((*rest, size) for rest in _parts(length // size, count - 1, policy, largest))

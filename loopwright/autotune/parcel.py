@@ -1,0 +1,44 @@
+"""The folder in which a task goes to the workers: its program, its inputs, and then its case."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from loopwright.driver.case import Case
+from loopwright.driver.inputs import Given, complete
+from loopwright.ir.program import Argument, Program
+
+_PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
+
+
+def write(folder: Path, program: Program, inputs: Given, seed: int) -> None:
+    values = complete(program, inputs, np.random.default_rng(seed))
+    arrays = {str(n): values[x] for n, x in enumerate(_keys(program)) if x in values}
+    folder.mkdir()
+    (folder / _PROGRAM).write_text(program.to_json())
+    np.savez(folder / _INPUTS, allow_pickle=False, **arrays)
+
+
+class Parcel:
+    def __init__(self, folder: str) -> None:
+        self._folder = Path(folder)
+        self.program = Program.from_json((self._folder / _PROGRAM).read_text())
+
+    def evaluate(self, seed: int) -> None:
+        keys = _keys(self.program)
+        with np.load(self._folder / _INPUTS) as saved:
+            inputs = {
+                keys[int(n)]: array.view(keys[int(n)].type.numpy) for n, array in saved.items()
+            }
+        Case.of(self.program, inputs, seed).save(self._folder / _CASE)
+
+    @cached_property
+    def case(self) -> Case:
+        return Case.load(self.program, self._folder / _CASE)
+
+
+def _keys(program: Program) -> list[Argument]:
+    return [*program.args, *program.sizes]

@@ -1,0 +1,97 @@
+"""The tuner's end of a worker process."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from loopwright.autotune.machine import Machine
+
+
+class TrialError(Exception):
+    """A candidate raised, crashed, hung or answered wrongly."""
+
+
+class OutOfTimeError(TrialError):
+    """The budget ended first, which says nothing about the candidate."""
+
+
+class WorkerProcess:
+    """It is started when it is needed, and again after it has died."""
+
+    def __init__(self, folder: Path, machine: Machine) -> None:
+        self._errors, self._machine = folder / f"errors{id(self)}", machine
+        self._process: subprocess.Popen[bytes] | None = None
+        self.builds = 0
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._process is None:
+            home = str(Path(__file__).parents[2])
+            settings = {
+                "LOOPWRIGHT_NUM_THREADS": str(self._machine.threads),
+                "OPENBLAS_NUM_THREADS": "1",
+                "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), home]),
+            }
+            module = ["-P", "-m", "loopwright.autotune.worker"]
+            with self._errors.open("wb") as errors:
+                self._process = subprocess.Popen(
+                    [sys.executable, *module, self._machine.target.text],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    env=os.environ | settings,
+                    start_new_session=True,  # Ctrl-C is for the tuner, which then stops this
+                )
+        return self._process
+
+    def send(self, *request: Any) -> None:
+        pipe = self.start().stdin
+        assert pipe
+        with suppress(BrokenPipeError):  # `receive` finds out why
+            pipe.write(json.dumps(request).encode() + b"\n")
+            pipe.flush()
+
+    def receive(self, timeout: float, until: float) -> Any:
+        process = self.start()
+        assert process.stdout
+        poller = select.poll()
+        poller.register(process.stdout, select.POLLIN)
+        wait = max(min(timeout, until - time.monotonic()), 0)
+        if not poller.poll(None if wait == math.inf else wait * 1000):
+            self.stop()
+            raise (
+                TrialError(f"timed out: it ran for over {timeout:.1f} s")
+                if wait == timeout
+                else OutOfTimeError
+            )
+        if not (line := process.stdout.readline()).endswith(b"\n"):
+            code = process.wait()
+            self.stop()
+            said = self._errors.read_text(errors="replace").strip()
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            raise TrialError(f"crashed: {cause}. {said[-300:]}".strip())
+        answer = json.loads(line)
+        if "error" in answer:
+            raise TrialError(answer["error"])
+        return answer["value"]
+
+    def ask(self, timeout: float, until: float, *request: Any) -> Any:
+        if time.monotonic() > until:
+            raise OutOfTimeError
+        self.send(*request)
+        return self.receive(timeout, until)
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process, self.builds = None, 0
+            with suppress(BrokenPipeError), process:
+                process.kill()

@@ -1,0 +1,118 @@
+"""Settles which stages a program has, so that the way in which it was written stops mattering."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.rules.access import accesses
+from loopwright.autotune.rules.structure import case_axes
+from loopwright.autotune.rules.work import Sizes, weighted
+from loopwright.ir.expr import Axis, Const, Load, as_int
+from loopwright.ir.tensor import Compute
+from loopwright.ir.visit import loads
+from loopwright.schedule import Schedule, Stage, merging
+from loopwright.schedule.cells import scans_of_stages
+from loopwright.schedule.inline import Inliner
+
+_FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
+_CHEAP_REPEATS, _CHEAP = 3, 2  # and times, for an element that costs this little
+_WORTH_HOISTING = 4  # uses of each element
+_FEW_OUTPUTS, _LONG = 4096, 1 << 16  # terms in all
+
+
+def normalise(s: Schedule, machine: Machine, sizes: Sizes) -> None:
+    timed = scans_of_stages(s.stages)
+    for stage in _reductions(s):
+        if stage not in timed:
+            _hoist(s, stage, sizes)
+    _inline(s, sizes)
+    _merge(s, sizes)
+    for stage in _reductions(s):
+        if stage not in timed and machine.threads > 1:
+            _factor(s, stage, machine, sizes)
+
+
+def _reductions(s: Schedule) -> list[Stage]:
+    return [x for x in s.stages if isinstance(x.op, Compute) and x.op.reduction is not None]
+
+
+def _hoist(s: Schedule, stage: Stage, sizes: Sizes) -> None:
+    """Work on one operand, such as padding or a conversion, is done once and not at each reuse."""
+    for tensor in stage.op.input_tensors:
+        while found := merging.hoisted(stage.op, tensor):
+            if sizes.volume(stage.loops) < _WORTH_HOISTING * sizes.volume(found[0].axis):
+                break
+            s.hoist(tensor, stage.tensors[0])
+
+
+def _inline(s: Schedule, sizes: Sizes) -> None:
+    """From the outputs back, so that each stage knows how often it would really be evaluated."""
+    evaluations: dict[Stage, int] = defaultdict(int)
+    places: dict[Stage, int] = defaultdict(int)
+    for stage in reversed(s.stages):
+        is_free = isinstance(stage.op, Compute) and stage not in {*s.output_stages, *s.updates}
+        if is_free and _should_inline(stage.op, evaluations[stage], places[stage], sizes):
+            stage.compute_inline()
+        else:
+            evaluations[stage], places[stage] = sizes.volume(stage.loops), 1
+        for load in loads(*stage.op.expressions):
+            producer = s[load.source]  # type: ignore[index]
+            evaluations[producer] += evaluations[stage]
+            places[producer] += places[stage]
+
+
+def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes) -> bool:
+    if op.reduction is not None or case_axes(op):
+        return False
+    repeats, reads = evaluations / sizes.volume(op.axis), list(loads(*op.body))
+    if places == 1 and repeats <= _FREE_REPEATS:
+        return True
+    if all(isinstance(value, Load | Const) for value in op.body):
+        views = accesses(reads, op.axis, sizes)
+        keeps_rows = all(view.strides[-1:] in ((), (0,), (1,)) for view in views)
+        return not any(view.irregular for view in views) and (places == 1 or keeps_rows)
+    is_cheap = sum(weighted(*op.body).values()) <= _CHEAP and len(reads) <= _CHEAP
+    return is_cheap and repeats <= _CHEAP_REPEATS and len(weighted(*op.body)) > 0
+
+
+def _merge(s: Schedule, sizes: Sizes) -> None:
+    """A reduction joins its one reader, if that takes its elements one for one."""
+    inline = Inliner(s.stages, of_scans=False)
+    readers: dict[Stage, dict[Stage, Compute]] = defaultdict(dict)
+    for stage in (x for x in s.stages if not x.is_inlined):
+        op = stage.op
+        if isinstance(op, Compute):
+            op = Compute(op.name, op.axis, tuple(inline(op.name, op.body)))
+        read = [load.source for load in loads(*inline(op.name, op.expressions))]
+        for tensor in (*read, *getattr(op, "updates", ())):
+            readers[s[tensor]][stage] = op  # type: ignore[index]
+    for stage in sorted(_reductions(s), key=lambda x: -sizes.volume(x.loops)):
+        if stage in s.output_stages or len(readers[stage]) != 1:
+            continue
+        ((reader, op),) = readers[stage].items()
+        if not isinstance(op, Compute) or reader.op.reduction is not None or case_axes(op):
+            continue
+        indices = [i for x in loads(*op.body) if x.source in stage.tensors for i in x.indices]
+        is_plain = all(isinstance(index, Axis | Const) for index in indices)
+        is_once = sizes.volume(op.axis) <= sizes.volume(stage.op.axis)
+        if is_plain and is_once and not merging.obstacle_to_merging(stage, op):
+            s.merge(stage.tensors[0], reader.tensors[0])
+
+
+def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
+    """Too few outputs cannot keep the threads busy, so each takes a part of the terms."""
+    op: Compute = stage.op
+    outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
+    own = {*op.axis, *op.reduce_axis}
+    is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
+    if not is_box or outputs > _FEW_OUTPUTS or terms < 64 * outputs or outputs * terms < _LONG:
+        return
+    counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
+    operands = accesses(loads(*op.body), op.reduce_axis, sizes)
+    long = [n for n, axis in enumerate(op.reduce_axis) if sizes(axis.extent) >= counts[0]]
+    if long:
+        axis = op.reduce_axis[max(long, key=lambda n: sum(abs(x.strides[n]) for x in operands))]
+        even = (count for count in counts if (as_int(axis.extent) or 1) % count == 0)
+        parts, _ = stage.split(axis, nparts=next(even, counts[0]))
+        s.rfactor(stage.tensors[0], parts)

@@ -1,0 +1,157 @@
+"""Estimates the bytes that a plan moves into each cache, and the cycles that it waits for them.
+
+Going out through the loops of the nest, the data that they touch grows. Up to the first loop whose
+data overflows a cache, everything is reused there. Each run of that loop loads it all again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from loopwright.autotune.machine import BYTES_PER_CYCLE, LINE_BYTES
+from loopwright.autotune.rules.access import Access, Dimension, Extent
+from loopwright.autotune.rules.structure import Structure
+from loopwright.autotune.rules.tiling import Packing, Plan, Setting
+from loopwright.ir.tensor import Tensor
+
+_PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
+_WAYS = 8
+_STREAMS = 12  # that the hardware prefetcher follows well
+_INTERLEAVING = 0.03  # what each further stream costs
+_RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
+
+Homes = Mapping[Tensor, int]
+"""The level of memory in which each tensor is when the stage starts."""
+
+
+class Traffic(NamedTuple):
+    waiting: Sequence[float]  # cycles, for the lines that come into each of the three caches
+    copying: float  # cycles, for the packs that are made block by block
+    footprints: Sequence[float]  # bytes of one tile, one run of the inner tiles, and one block
+
+
+class _Level(NamedTuple):
+    """A loop of the nest, with all that is inside it."""
+
+    dimension: Dimension
+    counts: Sequence[float]
+    runs: float  # how many times it runs
+
+
+def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) -> Traffic:
+    levels = _levels(structure, plan, setting)
+    accesses = structure.accesses
+    packings: list[Packing] = [*plan.packing]
+    packings += ("no" for _ in accesses[len(packings) :])
+    extents = [
+        [
+            x.extent(level.counts) if how == "no" else Extent(x.volume(level.counts), 1, 0)
+            for level in levels
+        ]
+        for x, how in zip(accesses, packings, strict=True)
+    ]
+    footprints = [sum(map(_crowded, column)) for column in zip(*extents, strict=True)]
+    waiting, copying = [0.0, 0.0, 0.0], 0.0
+    overflows = [
+        next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
+        for capacity in structure.machine.capacities
+    ]
+    for access, how, touched in zip(accesses, packings, extents, strict=True):
+        home, site = homes[access.tensor], len(levels)
+        if how == "block":
+            site = _site(access, levels)
+            copying += _copy(structure, plan, access, levels[site], home)
+            home = 0
+        run = touched[1 if touched[0].runs <= _STREAMS else 0].run
+        for cache, overflow in enumerate(overflows):
+            if home > cache or overflow < site - (how == "block" and cache > 0):
+                level = min(overflow, len(levels) - 1)
+                moved = touched[level].bytes * levels[level].runs
+                slowness = 1 + _RAMP / max(run, LINE_BYTES) * (1 if cache else 0.2)
+                slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _STREAMS) - 1)
+                slowness *= (
+                    1.6 if access is structure.output else 1
+                )  # it is read in, and written out
+                waiting[cache] += moved * slowness / BYTES_PER_CYCLE[cache + 1]
+    return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
+
+
+def copy_cycles(structure: Structure, plan: Plan, operand: Access) -> float:
+    """To copy a byte of `operand`, apart from waiting for memory."""
+    vector = (
+        plan.axes.columns
+        if operand.uses(plan.axes.columns) and not plan.axes.on_depth
+        else structure.depth
+    )
+    per_vector = (
+        1.5 if operand.stride(vector) == 1 else 3.5 if 1 in operand.strides else structure.lanes
+    )
+    return (
+        per_vector
+        / structure.lanes
+        / operand.tensor.type.bytes
+        * (1.02 if plan.copy_rows == 1 else 1)
+    )
+
+
+def _levels(structure: Structure, plan: Plan, setting: Setting) -> list[_Level]:
+    """From one tile out to the whole stage. The loops of the batch axes come last, as one."""
+    shape, (columns, rows, _) = setting.shape, plan.axes
+    lengths: dict[str, float] = {
+        "c": plan.columns.size,
+        "r": plan.rows.size,
+        "d": plan.depth.block,
+        "b": 1,
+    }
+    whole = {"c": prod(shape[n] for n in columns), "r": prod(shape[n] for n in rows)}
+    whole |= {
+        "d": structure.length(structure.depth),
+        "b": shape[plan.batch[-1]] if plan.batch else 1,
+    }
+    dimensions = {"c": columns, "r": rows, "d": structure.depth, "b": plan.batch[-1:]}
+    tiles = [("c", plan.columns.block), ("r", plan.rows.block)][:: 1 if plan.rows_outside else -1]
+    growth = [("b", 1), *tiles, ("b", plan.batch_block), *((x, whole[x]) for x in "drcb")]
+    outer = prod(shape[n] for n in plan.batch[:-1])
+    levels: list[_Level] = []
+    for name, length in growth:
+        length = min(length, whole[name])
+        if length == lengths[name] and len(levels) > 3:
+            continue
+        lengths[name] = length
+        counts = plan.counts(structure, shape, lengths["c"], lengths["r"], lengths["d"])
+        for axis in dimensions["b"]:
+            counts[axis] = lengths["b"]
+        runs = outer * prod(max(whole[x] / lengths[x], 1) for x in whole)
+        is_loop = bool(levels) and runs < levels[-1].runs
+        levels.append(_Level(dimensions[name] if is_loop else (), counts, runs))
+    return [*levels, _Level(plan.batch[:-1], shape, 1)] if outer > 1 else levels
+
+
+def _site(operand: Access, levels: Sequence[_Level]) -> int:
+    """The level that one copy serves: the outermost loop of a block that reuses the operand."""
+    reusing = (
+        n for n in (3, 2, 1) if levels[n].dimension and not operand.uses(levels[n].dimension)
+    )
+    return next(reusing, 0)
+
+
+def _copy(structure: Structure, plan: Plan, operand: Access, level: _Level, home: int) -> float:
+    source = operand.extent(level.counts)
+    reading = (
+        source.bytes
+        * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
+        / BYTES_PER_CYCLE[home]
+    )
+    return level.runs * (
+        reading + operand.volume(level.counts) * copy_cycles(structure, plan, operand)
+    )
+
+
+def _crowded(extent: Extent) -> float:
+    """Runs whose pitch is a multiple of a large power of two use only a few sets of a cache."""
+    alignment = min(extent.pitch & -extent.pitch, _PAGE_BYTES)
+    if extent.runs <= _WAYS - 2 or alignment <= extent.run:
+        return extent.bytes
+    return extent.runs * max(alignment, LINE_BYTES)

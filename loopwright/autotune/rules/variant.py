@@ -1,0 +1,88 @@
+"""What the rules offer for one algorithm of a program: its clusters, and how to schedule them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.rules.fusion import Cluster, Placed
+from loopwright.autotune.rules.loops import Nest
+from loopwright.autotune.rules.normal import normalise
+from loopwright.autotune.rules.packing import copy_quickly
+from loopwright.autotune.rules.structure import Structure
+from loopwright.autotune.rules.work import Sizes
+from loopwright.ir.tensor import Compute, Scatter, Tensor
+from loopwright.ir.visit import loads
+from loopwright.schedule import Schedule, Stage, create_schedule
+from loopwright.schedule.inline import Inliner
+from loopwright.schedule.lower import foldable
+from loopwright.schedule.sites import Sites
+
+_LARGEST_CLUSTER = 8  # stages; the time to search one grows with its square
+_LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
+
+
+class Variant:
+    def __init__(self, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> None:
+        self._outputs, self._machine, self._sizes = outputs, machine, sizes
+        self._base = s = create_schedule(outputs)
+        normalise(s, machine, sizes)
+        sites = Sites(s)
+        self._positions = sites.rank  # a replay of the trace gives the stages in this order
+        self._folded = foldable(sites).difference(s.output_stages)
+        constants = frozenset(tensor for stage in self._folded for tensor in stage.tensors)
+        stored = (x for stage in sites.stages if not stage.is_inlined for x in stage.tensors)
+        size = sum(map(sizes.bytes, stored))
+        home = max(machine.level(size / machine.threads), 3 * (machine.level(size) == 3))
+
+        inline = Inliner(sites.stages, of_scans=False)
+        members: dict[Stage, list[Structure]] = {}  # of each cluster, by its last stage
+        readers: dict[Stage, set[Stage | None]] = defaultdict(set)  # the clusters that read a stage
+        for stage in reversed(sites.stages):
+            if stage.is_inlined or stage in self._folded:
+                continue
+            body, last = inline(stage.name, stage.op.expressions), None
+            if isinstance(stage.op, Compute):
+                (last, *others) = readers[stage] or {None}
+                is_own = others or stage in s.output_stages or stage in sites.scans
+                if is_own or last is None or len(members[last]) == _LARGEST_CLUSTER:
+                    last = stage
+                op = Compute(stage.name, stage.op.axis, tuple(body))
+                members.setdefault(last, []).append(Structure(op, stage.tensors, machine, sizes))
+            for load in loads(*body):
+                readers[s[load.source]].add(None if stage in sites.scans else last)  # type: ignore[index]
+        timed = frozenset(tensor for stage in sites.scans for tensor in stage.tensors)
+        self.clusters = [
+            Cluster(stages, constants, home, timed if last in sites.scans else None)
+            for last, stages in members.items()
+        ]
+
+    def schedule(self, plans: Sequence[Sequence[Placed]]) -> Schedule:
+        """`plans` has the stages of each cluster."""
+        s = create_schedule(self._outputs).replay(self._base.trace.steps)
+        stages = s.stages
+
+        def own(tensor: Tensor) -> Tensor:
+            return stages[self._positions[self._base[tensor]]].tensors[tensor.value_index]
+
+        for cluster, placed in zip(self.clusters, plans, strict=True):
+            nests: list[Nest] = []
+            for structure, (root, setting, plan) in zip(cluster.stages, placed, strict=True):
+                stage = s[own(structure.tensors[0])]
+                nests.append(Nest(stage, structure, plan, setting))
+                if setting.is_attached:
+                    stage.compute_at(s[own(cluster.stages[root].tensors[0])], nests[root].top)
+                operands = [own(operand.tensor) for operand in structure.operands]
+                nests[-1].feed(operands, self._sizes, placed[root].plan.is_parallel)
+            for n, (_, _, plan) in enumerate(placed):
+                for tensor in (
+                    cluster.streamed(n, placed, _LARGEST_PREFETCH) if plan.prefetch_block else ()
+                ):
+                    s[own(cluster.stages[n].tensors[0])].prefetch(own(tensor), nests[n].top, 1)
+        for old, stage in zip(self._positions, stages, strict=True):
+            if old in self._folded and isinstance(stage.op, Compute) and not stage.is_inlined:
+                copy_quickly(stage, self._sizes, 1, is_parallel=False)
+            elif isinstance(stage.op, Scatter) and stage.loops and not stage.loops[-1].reduces:
+                stage.vectorize(stage.loops[-1])
+        return s

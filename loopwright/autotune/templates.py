@@ -1,0 +1,164 @@
+"""Templates: spaces that users write themselves, as a function from knobs to a schedule."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright.autotune.config import Config
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.recipe import Recipe
+from loopwright.autotune.records import Log, LogPath, Record, by_task, ranked
+from loopwright.autotune.search import anywhere
+from loopwright.autotune.space import Candidate, Choice
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Var
+from loopwright.ir.program import Argument, Program
+from loopwright.schedule import Schedule
+from loopwright.target import Target
+
+_ATTEMPTS = 50  # at a configuration in which the template runs
+_RANDOM_STARTS = 7
+
+Made = tuple[Schedule, Sequence[Argument]]
+
+_config: ContextVar[Config | None] = ContextVar("config", default=None)
+_history: ContextVar[Sequence[Record]] = ContextVar("history", default=())
+
+
+def template(name: str) -> Callable[[Callable[..., Made]], Template]:
+    """Decorates a function that returns `(schedule, tensors)`. `name` keys its records."""
+    if not isinstance(name, str):
+        raise LoopwrightError('a template needs a name, as in @autotune.template("matmul").')
+    return functools.partial(Template, name)
+
+
+def get_config() -> Config:
+    """Inside a template, the knobs of this run. Elsewhere, every knob has its default."""
+    return _config.get() or Config()
+
+
+@contextmanager
+def apply_history_best(log: LogPath) -> Iterator[None]:
+    """Inside it, a template that is called takes its knobs from its best record in `log`."""
+    token = _history.set([*_history.get(), *Log(log).read()])
+    try:
+        yield
+    finally:
+        _history.reset(token)
+
+
+class Template:
+    def __init__(self, name: str, function: Callable[..., Made]) -> None:
+        functools.update_wrapper(self, function)
+        self.name, self.function = name, function
+
+    def task(self, *args: Any, **kwargs: Any) -> TemplateTask:
+        """What `autotune.tune` takes, to search the knobs for these arguments."""
+        return TemplateTask(self, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Made:
+        task, chosen = self.task(*args, **kwargs), None
+        machine = Machine.of(Target()) if _history.get() else None
+        tasks = by_task([x for x in _history.get() if x.task.workload == task.key])
+        # The thread count is not known until the kernel is called, so the default one is preferred.
+        for key in sorted(
+            tasks, key=lambda x: machine is not None and x.threads == machine.threads
+        ):
+            if machine and key.target == machine.target.key and (best := ranked(tasks[key], key)):
+                chosen = best[0].recipe.config
+        return task.run(Config(chosen))
+
+
+@dataclass(frozen=True, eq=False)
+class TemplateTask:
+    template: Template
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def key(self) -> str:
+        text = repr((self.template.name, self.args, sorted(self.kwargs.items())))
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def run(self, config: Config) -> Made:
+        token = _config.set(config)
+        try:
+            made = self.template.function(*self.args, **self.kwargs)
+        finally:
+            _config.reset(token)
+        if not (
+            isinstance(made, list | tuple) and len(made) == 2 and isinstance(made[0], Schedule)
+        ):
+            raise LoopwrightError(
+                f"the template {self.template.name} must return (schedule, tensors), got {made!r}."
+            )
+        return made
+
+
+class TemplateSpace:
+    """The first configuration that runs gives the knobs, and the program to agree with."""
+
+    features_version = 0
+
+    def __init__(self, task: TemplateTask, machine: Machine) -> None:
+        self._task, self.machine, self.key = task, machine, task.key
+        self.sizes: Mapping[Var, int] = {}
+        config, rng = Config(), random.Random(0)
+        self._options = config.options
+        for _ in range(_ATTEMPTS):
+            try:
+                self.program = Program(task.run(config)[1])
+            except Exception as error:
+                failure, self._options = error, self._options | config.options
+                config = Config({name: str(rng.choice(x)) for name, x in self._options.items()})
+            else:
+                self._options |= config.options
+                return
+        raise LoopwrightError(
+            f"the template {task.template.name} always raises: {failure!r}"
+        ) from failure
+
+    def picks(self, rng: random.Random) -> list[Candidate]:
+        default: Choice = ((), (0,) * len(self._options))
+        starts = [default, *(anywhere(self, default, rng) for _ in range(_RANDOM_STARTS))]
+        return list(map(self.candidate, starts))
+
+    def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
+        return [[], [len(options) for options in self._options.values()]]
+
+    def candidate(self, choice: Choice) -> Candidate:
+        values = [options[n] for options, n in zip(self._options.values(), choice[1], strict=True)]
+        return Candidate(
+            choice, choice, 1.0, [0, *choice[1], *(x for v in values for x in v.numbers)]
+        )
+
+    def recipe(self, candidate: Candidate) -> Recipe:
+        pairs = zip(self._options.items(), candidate.choice[1], strict=True)
+        return self.portable(
+            Recipe([], config={name: str(options[n]) for (name, options), n in pairs})
+        )
+
+    def portable(self, recipe: Recipe) -> Recipe:
+        try:
+            schedule, args = self.realise(recipe)
+            outputs = [op.output(0) for op in schedule.outputs]
+            everything = list(dict.fromkeys([*args, *outputs]))
+            positions = [next(n for n, x in enumerate(everything) if x is y) for y in outputs]
+            program = (Program(everything).to_json(), len(args), positions)
+        except LoopwrightError as error:
+            return recipe._replace(trace=[], error=str(error))
+        return recipe._replace(trace=schedule.trace.steps, program=program)
+
+    def realise(self, recipe: Recipe) -> Made:
+        try:
+            return self._task.run(Config(recipe.config))
+        except Exception as error:
+            reason = str(error) if isinstance(error, LoopwrightError) else repr(error)
+            raise LoopwrightError(f"the template raised: {reason}") from error

@@ -1,0 +1,148 @@
+"""Turns runs of strided vector accesses into contiguous ones, transposed in registers.
+
+Four strided loads of float32 whose first lanes are neighbours, `A[ramp(x + n, stride, lanes)]` for
+n in 0..3, read 16 contiguous bytes for each lane. Those pieces are loaded instead, and every 4 x 4
+block is transposed where it lies, which all SIMD instruction sets do well. Stores go the other way.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from loopwright.ir.expr import Expr, Load, Ramp, Shuffle, Source
+from loopwright.ir.linear import Linear
+from loopwright.ir.stmt import Block, Function, If, Stmt, Store, block
+from loopwright.ir.visit import loads, map_parts, rewrite_loads, unconditional
+from loopwright.target import Target
+
+PIECE_BYTES = 16
+_LONGEST_PIECE = 8  # elements
+
+
+def transpose_tiles(function: Function, target: Target) -> Function:
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, If) and stmt.condition.type.lanes > 1:
+            return stmt
+        stmt = map_parts(stmt, visit)
+        if not isinstance(stmt, Block):
+            return _with_loads([stmt])[0] if isinstance(stmt, Store) else stmt
+        body: list[Stmt] = []
+        for is_store, run in groupby(stmt.body, lambda child: isinstance(child, Store)):
+            parts = list(run)
+            body += _with_stores(_with_loads(parts)) if is_store else parts  # type: ignore[arg-type]
+        return block(body, stmt.allocations)
+
+    return replace(function, body=visit(function.body))
+
+
+def piece_length(element_bytes: int) -> int:
+    return min(PIECE_BYTES // element_bytes, _LONGEST_PIECE)
+
+
+def _with_loads(stores: Sequence[Store]) -> list[Store]:
+    """The loads that are replaced all run anyway, and nothing changes what they read meanwhile."""
+    written = {store.target for store in stores}
+    certain = unconditional(*(store.value for store in stores))
+    found = (x for x in certain if isinstance(x, Load) and x.source not in written)
+    replaced: dict[Expr, Expr] = {}
+    for tile in _tiles(found):
+        pieces = _pieces(tile)
+        columns = [_joined(pieces[n :: len(tile)]) for n in range(len(tile))]
+        replaced.update(zip(tile, _transposed(columns), strict=True))
+    return [
+        replace(x, value=rewrite_loads(x.value, lambda load: replaced.get(load, load)))
+        if replaced
+        else x
+        for x in stores
+    ]
+
+
+def _with_stores(stores: Sequence[Store]) -> Iterator[Store]:
+    for target, group in groupby(stores, lambda store: store.target):
+        run = list(group)
+        values = {Load(target, store.indices): store.value for store in run}
+        tiles = list(_tiles(values)) if len(values) == len(run) else []
+        if not tiles or not _may_reorder(target, run):
+            yield from run
+            continue
+        for tile in tiles:
+            rows, length = _transposed([values[element] for element in tile]), len(tile)
+            for lane, piece in enumerate(_pieces(tile)):
+                row, start = rows[lane % length], lane - lane % length
+                yield Store(
+                    target, piece.indices, Shuffle(row, row, tuple(range(start, start + length)))
+                )
+        done = {element for tile in tiles for element in tile}
+        yield from (store for store in run if Load(target, store.indices) not in done)
+
+
+def _may_reorder(target: Source, run: Sequence[Store]) -> bool:
+    """Whether the stores write different elements, and none of them reads what another writes."""
+    ramps = [store.indices[0] for store in run]
+    if any(x.source is target for x in loads(*(store.value for store in run))):
+        return False
+    places = []
+    for ramp in ramps:
+        if not isinstance(ramp, Ramp) or not isinstance(ramps[0], Ramp):
+            return False
+        gap = Linear.of(ramp.base) - Linear.of(ramps[0].base)
+        if gap.terms:
+            return False
+        places += [gap.constant + lane * ramp.stride for lane in range(ramp.lanes)]
+    return len(set(places)) == len(places)
+
+
+def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
+    """Strided accesses whose starts are neighbours, a piece at a time. The last may overlap."""
+    families: dict[object, dict[int, Load]] = defaultdict(dict)
+    for element in elements:
+        ramp, length = (
+            element.indices[0] if element.indices else None,
+            piece_length(element.type.bytes),
+        )
+        is_strided = isinstance(ramp, Ramp) and not ramp.reads and abs(ramp.stride) >= length
+        if (
+            isinstance(ramp, Ramp)
+            and is_strided
+            and ramp.lanes >= length
+            and ramp.lanes.bit_count() == 1
+        ):
+            start = Linear.of(ramp.base)
+            key = (element.source, ramp.stride, ramp.lanes, frozenset(start.terms.items()))
+            families[key][start.constant] = element
+    for family in families.values():
+        for _, neighbours in groupby(enumerate(sorted(family)), lambda pair: pair[1] - pair[0]):
+            run = [family[start] for _, start in neighbours]
+            length = piece_length(run[0].type.bytes)
+            for first in range(0, len(run), length) if len(run) >= length else ():
+                yield run[min(first, len(run) - length) :][:length]
+
+
+def _pieces(tile: Sequence[Load]) -> list[Load]:
+    """For each lane, the contiguous elements that it has in `tile`."""
+    (ramp,) = tile[0].indices
+    assert isinstance(ramp, Ramp)
+    starts = (Linear.of(ramp.base) + lane * ramp.stride for lane in range(ramp.lanes))
+    return [Load(tile[0].source, (Ramp(start.expr(), 1, len(tile)),)) for start in starts]
+
+
+def _joined(pieces: Sequence[Expr]) -> Expr:
+    while len(pieces) > 1:
+        picks = tuple(range(2 * pieces[0].type.lanes))
+        pieces = [Shuffle(a, b, picks) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]
+
+
+def _transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
+    """Transposes each square block of lanes, by interleaving rows n and n + half, repeatedly."""
+    length, lanes, half = len(rows), rows[0].type.lanes, len(rows) // 2
+    low = tuple(x - x % length + x % length // 2 + x % 2 * lanes for x in range(lanes))
+    high = tuple(pick + half for pick in low)
+    for _ in range(length.bit_length() - 1):
+        rows = [
+            Shuffle(rows[n], rows[n + half], picks) for n in range(half) for picks in (low, high)
+        ]
+    return rows
