@@ -5,24 +5,25 @@ import argparse
 import llvmlite
 
 import loopwright as lw
-from benchmarks import accuracy, matmul, overheads, peers, scaling
+from benchmarks import ablation, accuracy, overheads, peers, race, scaling, suite, tables, unseen
+from benchmarks.tables import table
 from loopwright.autotune.machine import Machine
 
-SECTIONS = ("matmul", "by-hand", "overheads", "scaling", "accuracy")
-
-
-def table(columns, rows):
-    print(f"\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
+SECTIONS = (*RACES, "by-hand", "overheads", "scaling", "ablation", "accuracy")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--shapes", nargs="+", default=matmul.SHAPES, metavar="[Bx]MxKxN")
-    parser.add_argument("--seconds", type=float, default=30, help="of tuning for each row")
-    parser.add_argument("--rounds", type=int, default=21, help="of timing for each row")
+    parser.add_argument(
+        "--rows", nargs="+", default=[""], help="words in the names of the rows to race"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="of tuning for each row; 0 for none"
+    )
+    parser.add_argument("--rounds", type=int, default=15, help="of timing for each row")
+    parser.add_argument("--chart", help="a file for a chart of the suite, such as docs/suite.svg")
     options = parser.parse_args()
 
     machine = Machine.of("llvm")
@@ -31,17 +32,22 @@ def main():
     print(f"{machine.target.cpu.name}, {threads} threads, {bits}-bit vectors")
     ours = f"Loopwright {lw.__version__} (llvmlite {llvmlite.__version__})"
     print(ours, *peers.versions(), sep=", ")
-    if "matmul" in options.only:
-        rows = (matmul.row(shape, options.seconds, rounds, threads) for shape in options.shapes)
-        table(matmul.COLUMNS, rows)
-    if "by-hand" in options.only:
-        table(["kernel", "against NumPy"], matmul.against_numpy(rounds, threads))
-    if "overheads" in options.only:
-        table(["overhead", "median"], overheads.rows())
-    if "scaling" in options.only:
-        table(scaling.COLUMNS, scaling.rows())
-    if "accuracy" in options.only:
-        table(["function", "largest error in ULP"], accuracy.rows())
+    for section in (name for name in RACES if name in options.only):
+        if chosen := [x for x in RACES[section] if any(word in x.name for word in options.rows)]:
+            results = (race.measure(x, options.seconds, rounds, threads) for x in chosen)
+            table(tables.COLUMNS, tables.race_rows(results, kept := []))
+            if options.chart and section == "suite":
+                tables.chart(kept, options.chart)
+    others = {
+        "by-hand": (["kernel", "against NumPy"], race.against_numpy(suite.matmul, rounds, threads)),
+        "overheads": (["overhead", "median"], overheads.rows()),
+        "scaling": (scaling.COLUMNS, scaling.rows()),
+        "ablation": (ablation.COLUMNS, ablation.rows(rounds)),
+        "accuracy": (["function", "largest error in ULP"], accuracy.rows()),
+    }
+    for name, (columns, rows) in others.items():
+        if name in options.only:
+            table(columns, rows)
 
 
 main()

@@ -44,7 +44,9 @@ def race(workload, kernels, rounds, threads, only=None):
         out.fill(np.nan)
         got = call()
         tolerance = 1e-4 * abs(expected).max()
-        np.testing.assert_allclose(out if got is None else got, expected, 0, tolerance, err_msg=name)
+        np.testing.assert_allclose(
+            out if got is None else got, expected, 0, tolerance, err_msg=name
+        )
     # A peer that is several times slower than another cannot be the fastest, and takes the time.
     first = median_seconds(theirs, 1)
     close = {name: call for name, call in theirs.items() if first[name] < 3 * min(first.values())}
@@ -56,7 +58,11 @@ def against_numpy(matmul, rounds, threads):
     """Matrix products that were not tuned, as rows of a label and a ratio."""
     args, symbolic = define(1024, 1024, 1024), define(*map(te.var, "mkn"))
     for label, sizes, kernel in (
-        ("the tutorial's schedule, 1024x1024x1024", [1024] * 3, lw.build(schedule_by_hand(*args), args)),
+        (
+            "the tutorial's schedule, 1024x1024x1024",
+            [1024] * 3,
+            lw.build(schedule_by_hand(*args), args),
+        ),
         ("symbolic sizes, at 1000x997x1021", [1000, 997, 1021], lw.compile(symbolic)),
     ):
         ours, theirs = race(matmul(*sizes), {label: kernel}, rounds, threads, only="NumPy")

@@ -31,7 +31,9 @@ def conv(channels, filters, side, window, stride=1, groups=1):
         [(1, channels, side, side)],
         lambda x, w: ops.conv(x, w, None, stride, pad, groups=groups),
         lambda x, w, _: functional.conv2d(x, w, None, stride, pad, groups=groups),
-        lambda x, w: jax.lax.conv_general_dilated(x, w, [stride] * 2, [(pad, pad)] * 2, feature_group_count=groups),
+        lambda x, w: jax.lax.conv_general_dilated(
+            x, w, [stride] * 2, [(pad, pad)] * 2, feature_group_count=groups
+        ),
         onnx=f"out = Conv<strides={[stride] * 2}, pads={[pad] * 4}, group={groups}>(a, b)",
         constants=[(filters, channels // groups, window, window)],
     )
@@ -39,7 +41,9 @@ def conv(channels, filters, side, window, stride=1, groups=1):
 
 def blur(X):
     rows, columns = X.shape
-    Across = te.compute((rows, columns - 2), lambda y, x: (X[y, x] + X[y, x + 1] + X[y, x + 2]) * (1 / 3))
+    Across = te.compute(
+        (rows, columns - 2), lambda y, x: (X[y, x] + X[y, x + 1] + X[y, x + 2]) * (1 / 3)
+    )
     return te.compute(
         (rows - 2, columns - 2),
         lambda y, x: (Across[y, x] + Across[y + 1, x] + Across[y + 2, x]) * (1 / 3),
@@ -126,7 +130,9 @@ SUITE = [
         lambda x, out: x.sum(out=out),
         "out = ReduceSum<keepdims=0>(a)",
     ),
-    Workload("blur 2048x2048", [(2048, 2048)], blur, blur_by_slices, blur_by_slices, blur_by_slices),
+    Workload(
+        "blur 2048x2048", [(2048, 2048)], blur, blur_by_slices, blur_by_slices, blur_by_slices
+    ),
     Workload(
         "L1 distances 512x512x256",
         [(512, 256)] * 2,

@@ -28,6 +28,8 @@ class Workload:
         return inputs, weights
 
     def program(self):
-        inputs = [te.placeholder(x, name=name) for name, x in zip("ABCD", self.inputs, strict=False)]
+        inputs = [
+            te.placeholder(x, name=name) for name, x in zip("ABCD", self.inputs, strict=False)
+        ]
         weights = [te.constant(array, name="W") for array in self.arrays()[1]]
         return [*inputs, self.ours(*inputs, *weights)]

@@ -56,11 +56,13 @@ class Budget:
         while open_jobs := [job for job in jobs if not job.is_exhausted]:
             began = time.monotonic()
             untried = [job for job in open_jobs if not job.made and job.best == math.inf]
-            if not untried and (made >= self._trials or began > until):
+            if not untried and (made >= self._trials or began + 0.1 > until):
                 return made < self._trials
             job = untried[0] if untried else max(open_jobs, key=Job.promise)
             fair = (self._trials - made) / max(len(untried), 1)
-            trials = job.next_trials(int(min(executor.width, max(fair, 1))))
+            # A job's first trials say how long one takes, and so how many more there is time for.
+            fitting = (until - began) * len(job.made) / job.spent if job.made else 2
+            trials = job.next_trials(int(min(executor.width, max(fair, 1), max(fitting, 2))))
             deadline = math.inf if job.best == math.inf else (until + self._end) / 2
             outcomes = executor.measure(job, trials, deadline)
             for trial, outcome in zip(trials, outcomes, strict=False):

@@ -6,7 +6,10 @@ import math
 import statistics
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
@@ -20,7 +23,7 @@ from loopwright.errors import LoopwrightError
 _MOST_WORKERS = 8
 _BUILD_SECONDS = 60.0
 _BUILDS_PER_WORKER = 400  # LLVM keeps a little memory from each
-_SLOW = 1.3  # times the best, from where one timing is enough
+_HOPELESS = 3  # times the best, from where the run that was checked is timing enough
 
 
 class Outcome(NamedTuple):
@@ -41,36 +44,43 @@ class Executor(Protocol):
 class LocalExecutor:
     def __init__(self, machine: Machine, seed: int) -> None:
         self._machine, self._seed = machine, seed
-        self.width = min(Machine.of(machine.target).threads, _MOST_WORKERS)
+        self._count = min(Machine.of(machine.target).threads, _MOST_WORKERS)
+        self.width = max(self._count, min(4 * self._count, 8))
         self._folders: dict[Job, str] = {}
 
     def __enter__(self) -> Self:
         self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
         self._root = Path(self._temporary.name)
-        self._workers = [WorkerProcess(self._root, self._machine) for _ in range(self.width)]
+        self._workers = [WorkerProcess(self._root, self._machine) for _ in range(self._count)]
+        self._threads = ThreadPoolExecutor(self._count)
         for worker in self._workers:
             worker.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
+            worker.retire()
+        self._threads.shutdown()
+        for worker in self._workers:
             worker.stop()
         self._temporary.cleanup()
 
     def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
-        failures = self._build(job, [trial.recipe for trial in trials], 0, until)
-        for worker, trial, failure in zip(self._workers, trials, failures, strict=False):
+        recipes = [trial.recipe for trial in trials]
+        built = self._build(job, recipes, until)
+        for n, trial in enumerate(trials):
             best = job.best
             limit = _run_limit(trial.guess.estimate if best == math.inf else best, best == math.inf)
             try:
-                if failure:
-                    raise failure
-                first = worker.ask(limit, until, "check", 0)
-                is_hopeless = first > 0.1 and first > 2 * _SLOW * best
+                worker = built[n]
+                if isinstance(worker, WorkerProcess) and n not in worker.slots:  # it has died since
+                    (worker,) = self._build(job, recipes[n : n + 1], until, first_slot=n)
+                if isinstance(worker, TrialError):
+                    raise worker
+                first = worker.ask(limit, until, "check", n)
+                is_hopeless = first > 0.05 and first > _HOPELESS * best
                 yield Outcome(
-                    first
-                    if is_hopeless
-                    else worker.ask(limit + 8 * first, until, "time", 0, min(_SLOW * best, 1e9))
+                    first if is_hopeless else worker.ask(4 * limit + 20 * first, until, "score", n)
                 )
             except OutOfTimeError:
                 yield None
@@ -78,43 +88,47 @@ class LocalExecutor:
                 yield Outcome(None, str(error))
 
     def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[float | None]:
-        times: dict[int, list[float]] = {}
-        limit = _run_limit(job.best, False) + 8 * job.best
-        for start in range(0, len(recipes), self.width):
-            if time.monotonic() < until:
-                failures = self._build(job, recipes[start : start + self.width], start, until)
-                times.update((start + n, []) for n, failure in enumerate(failures) if not failure)
-        rounds, took = 0, 0.0
+        built = enumerate(self._build(job, recipes, until))
+        workers = {n: worker for n, worker in built if isinstance(worker, WorkerProcess)}
+        times: dict[int, list[float]] = {n: [] for n in workers}
+        limit, rounds, took = _run_limit(job.best, False), 0, 0.0
         while times and (began := time.monotonic()) + took / 2 < until:
             for n in list(times):
-                worker, slot = self._workers[n % self.width], n - n % self.width
                 try:
                     if not rounds:
-                        worker.ask(limit, until + took, "check", slot)
-                    times[n].append(worker.ask(limit, until + took, "time", slot, 1e9))
+                        workers[n].ask(limit, until, "check", n)
+                    times[n].append(workers[n].ask(limit, until + took, "time", n))
                 except OutOfTimeError:
-                    return _medians(times, len(recipes), rounds)
+                    return _summaries(times, len(recipes), rounds)
                 except TrialError:
                     del times[n]
             rounds, took = rounds + 1, time.monotonic() - began
-        return _medians(times, len(recipes), rounds)
+        return _summaries(times, len(recipes), rounds)
 
     def _build(
-        self, job: Job, recipes: Sequence[Recipe], slot: int, until: float
-    ) -> list[TrialError | None]:
-        folder, busy = self._prepared(job), self._workers[: len(recipes)]
-        for worker, recipe in zip(busy, recipes, strict=True):
-            if worker.builds >= _BUILDS_PER_WORKER and not slot:
+        self, job: Job, recipes: Sequence[Recipe], until: float, first_slot: int = 0
+    ) -> list[WorkerProcess | TrialError]:
+        """For each recipe, the worker that now holds it, or why it failed."""
+        folder, waiting = self._prepared(job), deque(enumerate(recipes, first_slot))
+        results: dict[int, WorkerProcess | TrialError] = {}
+
+        def serve(worker: WorkerProcess) -> None:
+            if worker.builds >= _BUILDS_PER_WORKER and not first_slot:
                 worker.stop()
-            worker.builds += 1
-            worker.send("build", folder, slot, recipe)
-        failures: list[TrialError | None] = []
-        for worker in busy:
-            try:
-                failures.append(worker.receive(_BUILD_SECONDS, until))
-            except TrialError as error:
-                failures.append(error)
-        return failures
+            with suppress(IndexError):
+                while True:
+                    slot, recipe = waiting.popleft()
+                    try:
+                        worker.ask(_BUILD_SECONDS, until, "build", folder, slot, recipe)
+                        worker.builds += 1
+                        worker.slots.add(slot)
+                        results[slot] = worker
+                    except TrialError as error:
+                        results[slot] = error
+
+        for future in [self._threads.submit(serve, worker) for worker in self._workers]:
+            future.result()
+        return [results[slot] for slot in sorted(results)]
 
     def _prepared(self, job: Job) -> str:
         """The folder with the job's program and test case. A worker evaluates the reference."""
@@ -136,9 +150,13 @@ def _run_limit(expected: float, is_a_guess: bool) -> float:
     return 5 + min(100 * expected, 5 + 10 * expected) if is_a_guess else 1 + 30 * expected
 
 
-def _medians(times: dict[int, list[float]], count: int, rounds: int) -> list[float | None]:
-    """Only the rounds that every recipe finished count."""
-    return [
-        statistics.median(times[n][:rounds]) if n in times and rounds else None
-        for n in range(count)
-    ]
+def _summaries(times: dict[int, list[float]], count: int, rounds: int) -> list[float | None]:
+    """Each round is scaled to the quietest. Only the rounds that every recipe finished count."""
+    if not rounds or not times:
+        return [None] * count
+    paces = [statistics.geometric_mean(x[n] for x in times.values()) for n in range(rounds)]
+    scaled = {
+        n: [t / pace * min(paces) for t, pace in zip(x, paces, strict=False)]
+        for n, x in times.items()
+    }
+    return [statistics.median(scaled[n]) if n in scaled else None for n in range(count)]

@@ -13,7 +13,7 @@ CYCLES_PER_SECOND = 3e9  # only ratios between estimates matter
 LAUNCH_CYCLES = 5000.0  # to hand a loop to other threads and get it back, if they are awake
 LINE_BYTES = 64
 
-BYTES_PER_CYCLE = (64.0, 28.0, 16.0, 7.0)  # that one core streams from each cache, and from memory
+BYTES_PER_CYCLE = (64.0, 30.0, 24.0, 10.0)  # that one core streams from each cache, and from memory
 _USABLE = (0.9, 0.7, 0.7)  # of each cache, before what else passes through it evicts the data
 
 

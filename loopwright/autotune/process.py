@@ -31,7 +31,9 @@ class WorkerProcess:
     def __init__(self, folder: Path, machine: Machine) -> None:
         self._errors, self._machine = folder / f"errors{id(self)}", machine
         self._process: subprocess.Popen[bytes] | None = None
+        self._is_retired = False
         self.builds = 0
+        self.slots: set[int] = set()  # those that hold a candidate
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
@@ -61,8 +63,8 @@ class WorkerProcess:
             pipe.flush()
 
     def receive(self, timeout: float, until: float) -> Any:
-        process = self.start()
-        assert process.stdout
+        process = self._process
+        assert process and process.stdout
         poller = select.poll()
         poller.register(process.stdout, select.POLLIN)
         wait = max(min(timeout, until - time.monotonic()), 0)
@@ -85,13 +87,19 @@ class WorkerProcess:
         return answer["value"]
 
     def ask(self, timeout: float, until: float, *request: Any) -> Any:
-        if time.monotonic() > until:
+        if self._is_retired or time.monotonic() > until:
             raise OutOfTimeError
         self.send(*request)
         return self.receive(timeout, until)
 
+    def retire(self) -> None:
+        """Makes a request that another thread is waiting on fail, and any later one."""
+        self._is_retired = True
+        if process := self._process:
+            process.kill()
+
     def stop(self) -> None:
         if process := self._process:
-            self._process, self.builds = None, 0
+            self._process, self.builds, self.slots = None, 0, set()
             with suppress(BrokenPipeError), process:
                 process.kill()

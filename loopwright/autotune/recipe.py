@@ -1,9 +1,9 @@
 """A schedule as plain data, which goes to workers and into logs."""
 
 from __future__ import annotations
-from functools import lru_cache
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from loopwright import te

@@ -13,7 +13,7 @@ from loopwright.autotune.machine import CYCLES_PER_SECOND, Machine
 from loopwright.autotune.recipe import Recipe, rewritten
 from loopwright.autotune.rules import work
 from loopwright.autotune.rules.descent import optima
-from loopwright.autotune.rules.variant import Variant
+from loopwright.autotune.rules.variant import Variant, variants
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
@@ -75,16 +75,27 @@ class RuleSpace:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
         self.program, self.machine, self.sizes = program, machine, sizes or {}
         is_allowed = not exact and fast_convolution.applies(program.operations)
-        self._tiles = (0, *fast_convolution.TILES) if is_allowed else (0,)
+        self._algorithms = (0, *fast_convolution.TILES) if is_allowed else (0,)
 
     @property
     def key(self) -> str:
         return self.program.key
 
     @cached_property
-    def _variants(self) -> list[Variant]:
+    def _offers(self) -> list[tuple[int, Variant]]:
         sizes = work.Sizes(self.sizes)
-        return [Variant(rewritten(self.program, x), self.machine, sizes) for x in self._tiles]
+        each = (
+            (x, variants(rewritten(self.program, x), self.machine, sizes)) for x in self._algorithms
+        )
+        return [(tile, variant) for tile, found in each for variant in found]
+
+    @cached_property
+    def _tiles(self) -> list[int]:
+        return [tile for tile, _ in self._offers]
+
+    @cached_property
+    def _variants(self) -> list[Variant]:
+        return [variant for _, variant in self._offers]
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         """Clusters add up, so each is searched on its own. Each algorithm's best comes early."""

@@ -125,13 +125,16 @@ def _spaces(
     own = {*program.args, *program.sizes}
     if isinstance(inputs, Mapping):  # a template's tensors can only be named
         named = {x.name: x for x in (*program.sizes, *program.args)}
-        inputs = {named.get(key, key): value for key, value in inputs.items()}  # type: ignore[call-overload]
+        inputs = {named.get(key, key): value for key, value in inputs.items()}
     if is_shared and isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
     points = _points(program, sizes, given, is_shared)
     if not template:
-        return [(RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()])) for x in points]
+        return [
+            (RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()]))
+            for x in points
+        ]
     if len(points) > 1:
         raise LoopwrightError("a template is tuned at one size. Make a task for each.")
     template.sizes = points[0]

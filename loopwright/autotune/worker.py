@@ -7,14 +7,17 @@ also happens if the tuner is killed.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import queue
+import statistics
 import sys
 import threading
 import time
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from loopwright.autotune.parcel import Parcel
 from loopwright.autotune.recipe import Recipe
@@ -23,16 +26,18 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Program
 from loopwright.schedule import create_schedule
 
-_TIMED_SECONDS = 0.06  # for each candidate
+_TIMED_SECONDS = 0.05  # for each candidate
 _SHORTEST_BATCH = 0.002
 _FEWEST_BATCHES = 3
-_PARCELS_KEPT = 4
+_SLOW = 1.3  # times the best, from where two timings are enough
+_PARCELS_KEPT = 8
 
 
 class _Worker:
     def __init__(self, target: str) -> None:
         self._target = target
         self._parcel = lru_cache(_PARCELS_KEPT)(Parcel)
+        self._yardsticks: WeakKeyDictionary[Parcel, tuple[_Stopwatch, float]] = WeakKeyDictionary()
         self._built: dict[int, tuple[CompiledModule, Parcel]] = {}
 
     def prepare(self, folder: str, seed: int) -> None:
@@ -63,23 +68,53 @@ class _Worker:
             raise LoopwrightError(f"wrong answer: {problem}")
         return elapsed
 
-    def time(self, slot: int, cutoff: float) -> float:
-        """Seconds per call. Noise only ever adds time, so this is the lower quartile of batches."""
-        module, arrays = self._built[slot][0], self._built[slot][1].case.arguments
-        times = [module.time_evaluator(number=1)(*arrays).min]
-        if times[0] > max(cutoff, _SHORTEST_BATCH):
-            return times[0]
-        number = int(_SHORTEST_BATCH / times[0]) + 1
-        times = (
-            list(module.time_evaluator(number=number, repeat=2)(*arrays).results)
-            if number > 1
-            else times
+    def time(self, slot: int) -> float:
+        """Seconds per call, from a few batches."""
+        module, parcel = self._built[slot]
+        return min(_Stopwatch(module, parcel).batches(_TIMED_SECONDS / 2))
+
+    def score(self, slot: int) -> float:
+        """Seconds per call, as they would be if the machine were quiet.
+
+        A shared machine has slow spells that outlast a trial. So the candidate takes turns with the
+        fastest one so far, and counts as that one's best time, scaled by how the two compare.
+        """
+        module, parcel = self._built[slot]
+        watch = _Stopwatch(module, parcel)
+        if parcel not in self._yardsticks:
+            self._yardsticks[parcel] = watch, min(watch.batches(_TIMED_SECONDS))
+            return self._yardsticks[parcel][1]
+        rival, quiet = self._yardsticks[parcel]
+        ratios, start = list[float](), time.perf_counter()
+        while len(ratios) < _FEWEST_BATCHES or time.perf_counter() - start < _TIMED_SECONDS:
+            ours, theirs = watch.batch(), rival.batch()
+            ratios.append(ours / theirs)
+            quiet = min(quiet, theirs)
+            if min(ratios) > _SLOW and (len(ratios) > 1 or ours > _TIMED_SECONDS):
+                break
+        seconds = statistics.median(ratios) * quiet
+        self._yardsticks[parcel] = (watch, seconds) if seconds < quiet else (rival, quiet)
+        return seconds
+
+
+class _Stopwatch:
+    def __init__(self, module: CompiledModule, parcel: Parcel) -> None:
+        self._module, self._arguments, self._number = module, parcel.case.arguments, 1
+
+    def batch(self) -> float:
+        """Seconds per call, over enough calls to be measured well."""
+        timer = self._module.time_evaluator(
+            number=self._number, min_repeat_ms=_SHORTEST_BATCH * 700
         )
-        if min(times) > cutoff:
-            return min(times)
-        repeat = max(int(_TIMED_SECONDS / (number * times[0])), _FEWEST_BATCHES)
-        times += module.time_evaluator(number=number, repeat=repeat)(*arrays).results
-        return sorted(times)[len(times) // 4]
+        seconds = timer(*self._arguments).min
+        self._number = int(_SHORTEST_BATCH / seconds) + 1
+        return seconds
+
+    def batches(self, seconds: float) -> list[float]:
+        times, start = [self.batch()], time.perf_counter()
+        while time.perf_counter() - start < seconds:
+            times.append(self.batch())
+        return times
 
 
 def main(target: str) -> None:
@@ -94,6 +129,7 @@ def main(target: str) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     worker = _Worker(target)
+    gc.freeze()  # or each collection during a build would go through all that was imported
     while True:
         method, *args = json.loads(requests.get())
         answer: dict[str, Any]

@@ -18,7 +18,7 @@ from loopwright.ir.visit import nodes
 from loopwright.runtime.ndarray import aligned_zeros
 
 _TERMS_CHECKED = 1 << 22  # of an output that is too slow to evaluate whole
-_POISON = 0xFF  # in every byte: a NaN that no arithmetic makes
+_POISON = -91  # as the bits of any float, a NaN that no arithmetic makes
 
 # By the narrowest float in the program, and relative to the largest element of an output.
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-10}
@@ -75,7 +75,8 @@ class Case:
 
     def poison(self) -> None:
         for n in self._outputs:
-            self.arguments[n].reshape(-1).view(np.uint8).fill(_POISON)
+            flat = self.arguments[n].reshape(-1)
+            flat.view(f"i{flat.itemsize}").fill(_POISON)
 
     def mismatch(self) -> str | None:
         """What is wrong with the outputs, if anything is."""
@@ -85,7 +86,7 @@ class Case:
             got = flat if positions is None else flat[positions]
             wanted = self._arrays[f"output{n}"].view(flat.dtype)
             if tensor.type.is_float:
-                if (flat.view(f"i{flat.itemsize}") == -1).any():
+                if (flat.view(f"i{flat.itemsize}") == _POISON).any():
                     return f"part of {tensor.name} was not written"
                 is_right = self._is_close(got, wanted)
             else:

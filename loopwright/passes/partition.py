@@ -23,8 +23,8 @@ from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear, at_least_zero, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, block, branch
-from loopwright.ir.visit import map_expressions, statements, substitute
+from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
+from loopwright.ir.visit import map_expressions, map_parts, statements, substitute
 from loopwright.passes.guards import Guards, find_guards, is_long, without, work
 from loopwright.passes.simplify import code_size, map_scoped, simplified
 from loopwright.target import Target
@@ -91,7 +91,10 @@ def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
         }
         is_worth_it = _SHARE * sum(guard.work for guard in fixed.values()) >= work(loop.body)
         if fixed and is_worth_it and as_int(loop.extent) and 2 * size <= budget:
-            pieces = [piece for piece in _peel(loop, fixed, scope) if piece is not NOTHING]
+            before, steady, after = _peel(loop, fixed, scope)
+            if is_long(steady):
+                before, after = _rolled(before), _rolled(after)
+            pieces = [piece for piece in (before, steady, after) if piece is not NOTHING]
             if len(pieces) > 1:
                 share = budget // len(pieces)
                 return block(_partition(_trim(piece, scope), scope, share) for piece in pieces)
@@ -111,7 +114,17 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
     plain = replace(loop, body=without(unchanged, loop.body, inside.loop(loop.var, loop.extent)))
     before, steady, after = _peel(plain, moving, inside) if moving else (NOTHING, plain, NOTHING)
     steady = map_scoped(steady, inside, lambda body, inner: _partition(body, inner, 0))
-    return branch(test, block([before, steady, after]), loop)
+    return branch(test, block([_rolled(before), steady, _rolled(after)]), _rolled(loop))
+
+
+def _rolled(stmt: Stmt) -> Stmt:
+    """An edge runs seldom, so its reduce loops are not worth the time that unrolling takes."""
+    stmt = map_parts(stmt, _rolled)
+    if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
+        return stmt
+    stores = [inner for inner in statements(stmt) if isinstance(inner, Store)]
+    moves = any(stmt.var in index.variables for store in stores for index in store.indices)
+    return stmt if moves or not stores else replace(stmt, kind=LoopKind.SERIAL)
 
 
 def _steady_test(guards: Guards, scope: Scope) -> Expr:

@@ -5,13 +5,12 @@ becomes a serial loop over vectors, and one of unknown length gets a guard.
 """
 
 from __future__ import annotations
-from loopwright.ir.expr import Apply, TRANSCENDENTALS
 
 from dataclasses import replace
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Var, as_int, index
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import For, Function, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (

@@ -1,9 +1,9 @@
 """The places where kernels run."""
 
 from __future__ import annotations
-from typing import TYPE_CHECKING
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
 

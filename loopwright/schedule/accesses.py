@@ -7,7 +7,6 @@ at this again.
 """
 
 from __future__ import annotations
-from loopwright.ir.visit import loads
 
 import itertools
 import math
@@ -35,7 +34,7 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
-from loopwright.ir.visit import Recursion, nodes, rebuild, run, substitute
+from loopwright.ir.visit import Recursion, loads, nodes, rebuild, run, substitute
 
 _MOST_CORNERS = 256  # tried in the search for a point that is out of range
 

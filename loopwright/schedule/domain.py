@@ -111,6 +111,8 @@ def _rectangle(
         length = substitute(extent, point)
         if not length.reads and as_int(length) is None:
             most = greatest(Linear.of(simplify(length, scope)), around, scope)
+            if most is None and extent.variables.isdisjoint(x for x, *_ in ranges):
+                most = greatest(Linear.of(extent), stage.op.axis, Scope())
             length = length if most is None else most.expr()
         first = stage.position(stage.loops_from(axis)[0])
         inner = {loop.axis for loop in spatial if stage.position(loop.axis) > first}

@@ -21,7 +21,9 @@ _LINE_BYTES = 64  # a CPU with longer lines only sees some requests twice
 _LONGEST_BURST = 8
 
 
-def with_prefetch(body: Stmt, touched: Sequence[Access], var: Var, offset: int, scope: Scope) -> Stmt:
+def with_prefetch(
+    body: Stmt, touched: Sequence[Access], var: Var, offset: int, scope: Scope
+) -> Stmt:
     """`body`, asking for each cache line that `touched` will cover when `var` is `offset` more."""
     if not touched:
         return body
@@ -59,7 +61,9 @@ def _hosts(body: Stmt, lines: int) -> list[For]:
     def cost(found: tuple[Stmt, tuple[For, ...]]) -> int:
         stmt, loops = found
         parts = nodes(stmt.value) if isinstance(stmt, Store) else ()
-        each = sum(20 if isinstance(x, Apply) and x.op in TRANSCENDENTALS else x.reads for x in parts)
+        each = sum(
+            20 if isinstance(x, Apply) and x.op in TRANSCENDENTALS else x.reads for x in parts
+        )
         return each * prod(as_int(loop.extent) or 1 for loop in loops)
 
     hosts: list[For] = []

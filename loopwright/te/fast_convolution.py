@@ -6,19 +6,19 @@ the sums are transformed back. The transforms are those of Lavin and Gray (2016)
 """
 
 from __future__ import annotations
-import numpy as np
-from loopwright.ir.reference import Reference
-from loopwright.te.tensors import constant
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from loopwright.dtypes import FLOAT32, FLOAT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Apply, Axis, Expr, Load, Op, Reduce, Source, as_int, index
+from loopwright.ir.reference import Reference
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import (
@@ -32,6 +32,7 @@ from loopwright.ir.tensor import (
     spatial_axis,
 )
 from loopwright.ir.visit import loads, rewrite, rewrite_loads, substitute
+from loopwright.te.tensors import constant
 
 _FEWEST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
 
@@ -207,7 +208,9 @@ class _Convolution:
     def _weights(self, transform: _Transform, axes: Sequence[Axis], position: int) -> Expr:
         """They are transformed here and now, in float64. The window is at `position` of `axes`."""
         window = [r for _, r in self.pairs]
-        plain = self._stage("weights", [*window, *axes[:position], *axes[position + 2 :]], self.weight)
+        plain = self._stage(
+            "weights", [*window, *axes[:position], *axes[position + 2 :]], self.weight
+        )
         assert isinstance(plain, Load) and isinstance(plain.source, Tensor)
         reference = Reference({})
         for op in operations([plain.source.op]):
@@ -216,7 +219,9 @@ class _Convolution:
         matrix = np.array(transform(*np.eye(3)))
         with np.errstate(all="ignore"):
             array = np.einsum("ar,bq,rq...->ab...", matrix, matrix, array, optimize=True)
-            array = np.moveaxis(array, (0, 1), (position, position + 1)).astype(self.node.type.numpy, order="C")
+            array = np.moveaxis(array, (0, 1), (position, position + 1)).astype(
+                self.node.type.numpy, order="C"
+            )
         return Load(constant(array, plain.source.name), tuple(axis - axis.begin for axis in axes))
 
     def _stage(self, role: str, axes: Sequence[Axis], value: Expr) -> Expr:

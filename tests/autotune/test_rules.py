@@ -7,10 +7,12 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
-from loopwright import te
+from loopwright import ops, te
 from loopwright.autotune.machine import Machine
-from loopwright.autotune.space import Space
-from tests.support import automatically, integers, matmul, python, run
+from loopwright.autotune.search import anywhere
+from loopwright.autotune.space import RuleSpace
+from loopwright.driver.case import Case
+from tests.support import automatically, integers, matmul, python, run, sum_of
 
 
 def transposed_with_an_epilogue():
@@ -46,29 +48,119 @@ CONTRACTIONS = {
 }
 
 
+def space_of(args, **options):
+    return RuleSpace(te.Program(args), Machine.of("llvm", threads=2), **options)
+
+
+def picked(args):
+    space = space_of(args)
+    return space.schedule(space.picks(random.Random(0))[0])
+
+
 @pytest.mark.parametrize("define", CONTRACTIONS.values(), ids=list(CONTRACTIONS))
 def test_random_points_of_the_space_are_right(define):
     args, expected = define()
     inputs = [integers(*tensor.shape, dtype=tensor.dtype) for tensor in args[:-1]]
-    space, rng = Space(te.Program(args), Machine(lw.target.Target(), 2)), random.Random(0)
-    assert space.knobs
+    space, rng = space_of(args), random.Random(0)
     for _ in range(6):
-        choice = tuple(tuple(rng.randrange(len(x)) for x in k.values()) for k in space.knobs)
-        s = space.schedule(space.candidate(choice))
+        s = space.schedule(space.candidate(anywhere(space, ((0,),), rng)))
         np.testing.assert_array_equal(run(s, args, *inputs), expected(*inputs), s.script())
 
 
-def test_other_programs_are_parallel_and_vectorized():
-    A, k = te.placeholder((300, 501)), te.reduce_axis((0, 501))
-    Top = te.compute((300,), lambda i: te.max(A[i, k], axis=k))
-    Gap = te.compute((300, 501), lambda i, j: Top[i] - A[i, j])
-    Out = te.compute((300, 501), lambda i, j: Gap[i, j] * 2)
-    space = Space(te.Program([A, Out]), Machine(lw.target.Target(), 2))
-    text = str(lw.lower(space.schedule(space.candidate(())), [A, Out]))
+def test_the_way_that_a_product_is_written_does_not_change_its_plan():
+    A, B = te.placeholder((200, 12, 20), name="x"), te.placeholder((12, 20, 300), name="y")
+    p, q = te.reduce_axis((0, 12)), te.reduce_axis((0, 20))
+    Turned = ops.transpose(B)
+    estimates = {
+        space_of([A, B, te.compute((200, 300), body)]).picks(random.Random(0))[0].estimate
+        for body in (
+            lambda i, j: te.sum(A[i, p, q] * B[p, q, j], axis=[p, q]),
+            lambda m, n: te.sum(B[p, q, n] * A[m, p, q], axis=[q, p]),
+            lambda i, j: te.sum(A[i, p, q] * Turned[j, q, p], axis=[p, q]),
+        )
+    }
+    assert max(estimates) == pytest.approx(min(estimates))
+
+
+@pytest.mark.parametrize(
+    "operator", [ops.softmax, ops.layer_norm, lambda x: ops.attention(x, x, x)]
+)
+def test_stages_that_share_their_rows_become_one_parallel_loop(operator):
+    X = te.placeholder((12, 256, 96))
+    args = [X, operator(X)]
+    s = picked(args)
+    assert str(lw.lower(s, args)).count("parallel(") == 1
+    case = Case.of(te.Program(args), None, 0)
+    lw.build(s, args)(*case.arguments)
+    assert case.mismatch() is None
+
+
+def test_an_epilogue_is_merged_and_constant_weights_are_not_copied_at_run_time():
+    X, weights = te.placeholder((64, 96)), integers(200, 96)
+    args = [X, ops.relu(ops.dense(X, te.constant(weights), te.constant(integers(200))))]
+    s, x = picked(args), integers(64, 96)
+    assert "merge(" in s.script()
+    assert "constant.packed = " not in str(lw.lower(s, args).kernel)
+    np.testing.assert_array_equal(run(s, args, x), np.maximum(x @ weights.T + integers(200), 0))
+
+
+def test_padding_that_is_written_inside_a_sum_is_hoisted_out():
+    X, W, r = te.placeholder((500,)), te.placeholder((16, 5)), te.reduce_axis((-2, 3))
+    Y = te.compute(
+        (16, 500),
+        lambda o, i: te.sum(
+            te.if_then_else(te.all(i + r >= 0, i + r < 500), X[i + r], 0) * W[o, r + 2], axis=r
+        ),
+    )
+    s, x, w = picked([X, W, Y]), integers(500), integers(16, 5)
+    assert "hoist(" in s.script()
+    np.testing.assert_array_equal(
+        run(s, [X, W, Y], x, w), w @ sliding_window_view(np.pad(x, 2), 5).T
+    )
+
+
+def test_a_long_sum_is_shared_among_threads_and_lanes():
+    args = sum_of(1_000_003)
+    text = str(lw.lower(picked(args), args))
     assert "parallel(" in text
     assert "vectorized(" in text
-    a = integers(300, 501)
-    np.testing.assert_array_equal(automatically([A, Out], a), (a.max(1)[:, None] - a) * 2)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32", "float64"])
+def test_a_transpose_moves_whole_tiles_through_registers(dtype):
+    X, x = te.placeholder((77, 130), dtype), np.arange(77 * 130).reshape(77, 130).astype(dtype)
+    args = [X, ops.transpose(X)]
+    assert "shuffle(" in str(lw.explain(picked(args), args)["transpose_tiles"])
+    np.testing.assert_array_equal(automatically(args, x), x.T)
+
+
+@pytest.mark.parametrize(("tile", "bound"), [(2, 1e-6), (4, 2e-5)])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_winograd_is_within_its_stated_error(tile, bound, groups):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.standard_normal((2, 24, 13, 10), np.float32),
+        rng.standard_normal((18, 24 // groups, 3, 3), np.float32),
+    )
+    X = te.placeholder(x.shape)
+    Y = ops.relu(ops.conv(X, te.constant(w), padding=1, groups=groups))
+    windows = sliding_window_view(
+        np.pad(x.astype("f8"), [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3)
+    )
+    sums = np.einsum(
+        "ngcyxrq,gocrq->ngoyx",
+        windows.reshape(2, groups, -1, 13, 10, 3, 3),
+        w.reshape(groups, -1, *w.shape[1:]),
+    )
+    expected = np.maximum(sums.reshape(Y.shape), 0)
+    got = run(picked([X, te.winograd(Y, tile)]), [X, Y], x)
+    assert 0 < abs(got - expected).max() < bound * expected.max()
+
+
+def test_winograd_says_when_it_does_not_apply():
+    X, W = te.placeholder((1, 8, 9, 9)), te.placeholder((8, 8, 3, 3))
+    with pytest.raises(lw.LoopwrightError, match="with constant weights"):
+        te.winograd(ops.conv(X, W))
 
 
 def test_compile_does_not_import_the_learned_model():

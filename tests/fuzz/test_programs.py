@@ -4,17 +4,26 @@ import random
 from collections import Counter
 
 import numpy as np
-from hypothesis import given, note
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import loopwright as lw
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.search import anywhere
+from loopwright.autotune.space import RuleSpace
 from loopwright.driver.building import constant_values
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.reference import Reference
 from loopwright.ir.tensor import outside_cells
 from tests.fuzz.programs import RandomProgram
 from tests.fuzz.schedules import random_schedule
-from tests.support import call, poisoned
+from tests.support import call, poisoned, run
+
+
+def assert_equal(arrays, expected, who):
+    for pair in zip(arrays, expected, strict=True):
+        got, wanted = (np.asarray(x, "f8" if "float" in x.dtype.name else None) for x in pair)
+        np.testing.assert_array_equal(got, wanted, who, strict=True)
 
 
 def try_pair(seed, note=print):
@@ -26,12 +35,7 @@ def try_pair(seed, note=print):
     sizes = {x.symbol: x.number for value in program.inputs for x in value.sizes}
 
     def assert_right(arrays, who):
-        for array, value in zip(arrays, program.outputs, strict=True):
-            got, wanted = (
-                np.asarray(x, "f8" if "float" in x.dtype.name else None)
-                for x in (array, value.array)
-            )
-            np.testing.assert_array_equal(got, wanted, who, strict=True)
+        assert_equal(arrays, [value.array for value in program.outputs], who)
 
     reference = Reference(
         {x: n for x, n in sizes.items() if isinstance(x, lw.ir.Var)}
@@ -79,3 +83,24 @@ def test_no_schedule_changes_the_answer(capsys):
         with capsys.disabled():
             print(dict(outcomes))
     assert outcomes["refused"] < 0.05 * outcomes.total()
+
+
+def try_rules(seed, note=print):
+    """The model's pick for a random program, or a random point of its space, is never refused."""
+    rng = random.Random(seed)
+    with np.errstate(all="ignore"):
+        program = RandomProgram(rng)
+    space = RuleSpace(lw.te.Program(program.args), Machine.of("llvm", threads=2))
+    candidate = space.picks(rng)[0] if rng.random() < 0.2 else None
+    s = space.schedule(candidate or space.candidate(anywhere(space, ((0,),), rng)))
+    note("\n".join([*(stage.definition() for stage in s.stages), s.script()]))
+    inputs, wanted = ([x.array for x in values] for values in (program.inputs, program.outputs))
+    got = run(s, program.args, *inputs, shapes=[array.shape for array in wanted])
+    assert_equal(got if len(wanted) > 1 else [got], wanted, "native code")
+    return "right"
+
+
+@given(st.integers(0, 2**48))
+@settings(max_examples=settings().max_examples // 4)
+def test_whatever_the_tuner_offers_is_right(seed):
+    try_rules(seed, note)

@@ -135,3 +135,10 @@ def test_unroll_decides_the_conditions_of_each_copy():
         B[2] = 0.0
         """,
     )
+
+
+def test_transpose_tiles_loads_pieces_of_rows():
+    before = "".join(f"\n    B[ramp({4 * n}, 1, 4)] = A[ramp({n}, 20, 4)]" for n in range(4))
+    after = str(passes.transpose_tiles(lw.ir.parse(HEAD + before), AVX2))
+    assert ", 20, 4)" not in after
+    assert all(f"A[ramp({20 * row}, 1, 4)]" in after for row in range(4))

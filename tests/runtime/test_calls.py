@@ -109,3 +109,16 @@ def test_a_bad_thread_count_is_named(monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_NUM_THREADS", "many")
     with pytest.raises(lw.LoopwrightError, match="LOOPWRIGHT_NUM_THREADS must be a number"):
         lw.compile(matmul(2, 2, 2))
+
+
+def test_a_call_says_how_many_threads_it_uses():
+    job = """
+    def running():
+        return len(os.listdir("/proc/self/task"))
+    a, b, c = integers(30, 40), integers(40, 600), np.empty((30, 600), "f4")
+    before = running()
+    for threads in (1, 4):
+        kernel(a, b, c, threads=threads)
+        print(running() - before, np.array_equal(c, np.einsum("ik,kj", a, b)))
+    """
+    assert python(PARALLEL + job).split() == ["0", "True", "3", "True"]

@@ -27,6 +27,7 @@ _BLOCK_CYCLES = 25
 
 class Cost(NamedTuple):
     cycles: float  # on one thread
+    stalled: float  # of those, waiting for what lies beyond the level 2 cache
     packing: float  # cycles, for the copies that are made once beforehand
     features: list[float]
 
@@ -54,6 +55,8 @@ def estimate(
     spills = max(tile.registers - structure.machine.target.registers, 0)
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
+    if not structure.has_reuse:  # then more rows only compete for the cache's ways
+        step_cycles *= 1 + 0.03 * plan.rows.size
     loops = steps / max(tile.innermost_trips, 1) * (tile.innermost_trips > 1)
     rounds = plan.depth.blocks
     ending = last.cycles() * (1 + sum(last) * 2e-4) + (rounds - 1) * tile.vectors * 1.5 + 0.5
@@ -70,7 +73,9 @@ def estimate(
     moved = traffic(structure, plan, setting, homes)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
-    cycles = (core**3 + near**3 + far**3) ** (1 / 3) + 0.05 * near + 0.3 * far
+    cached = (core**3 + near**3) ** (1 / 3)
+    stalled = (cached**3 + far**3) ** (1 / 3) - cached + 0.4 * far
+    cycles = cached + stalled + near * (0.05 if structure.has_reuse else 0.25)
     cycles = (cycles + moved.copying + overhead) * (1 + 0.003 * sum(hints))
 
     packing, kinds = 0.0, {True: 0, False: 0}
@@ -91,7 +96,7 @@ def estimate(
         *(structure.output.stride(plan.axes.columns) == 1, plan.unrolled_window, plan.copy_rows),
         *(*kinds.values(), *hints),
     ]
-    return Cost(cycles, packing, features)
+    return Cost(cycles, stalled, packing, features)
 
 
 def _tiles(length: int, size: int) -> float:
@@ -111,13 +116,17 @@ class _Tile:
 
         # How many copies of an instruction there are along each dimension that it depends on.
         self._vector = structure.depth if on_depth else columns
-        self._spatial: dict[Dimension, int] = {(axis,): structure.extents[axis] for axis in structure.cases}
+        self._spatial: dict[Dimension, int] = {
+            (axis,): structure.extents[axis] for axis in structure.cases
+        }
         self._spatial |= {rows: plan.rows.size, columns: plan.columns.size}
         self._reduced = {x: structure.length(x) for x in taps} | {structure.depth: plan.depth.size}
         self.terms = prod(self._reduced.values())
         (self._reduced if on_depth else self._spatial)[self._vector] = -(
             -(plan.depth if on_depth else plan.columns).size // lanes
         )
+        whole, rest = divmod((plan.depth if on_depth else plan.columns).size, lanes)
+        self._ragged = max(rest.bit_count() - 1, 0) / (whole + 1)  # 7 lanes move as 4, 2 and 1
         self.vectors = prod(self._spatial.values())
         totals = self._reduced[self._vector] if on_depth else 1
         self.chain = prod(self._reduced.values()) / totals  # updates of one accumulator in a step
@@ -129,6 +138,7 @@ class _Tile:
         is_plain = sum(structure.step_work.values()) <= 1 and structure.machine.target.has_fma
         held = self._spatial[columns] * (plan.rows.size > 1) * structure.has_reuse
         self.registers = self.vectors * totals * structure.totals + held + (1 if is_plain else 2)
+        self.registers += 2 * (self._ragged > 0)
         pairs = zip(structure.operands, plan.packing, strict=True)
         if any(how == "no" and x.stride(self._vector) not in (0, 1, -1) for x, how in pairs):
             self.registers += 4  # to shuffle in
@@ -141,6 +151,8 @@ class _Tile:
         for operand, how in zip(self._structure.operands, self._plan.packing, strict=True):
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
             each = self._moving(operand, copies) if how == "no" else _Instructions(0, 1)
+            if operand.uses(self._vector):
+                each = _Instructions(each.arithmetic + self._ragged, each.loads + self._ragged)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         return _Instructions(arithmetic, loads)
 
@@ -149,14 +161,16 @@ class _Tile:
         arithmetic, loads = _arithmetic(structure.final_work, copies), 0.0
         if self._plan.axes.on_depth:
             folds = self._totals + 3 * log2(structure.lanes)
-            arithmetic += self.vectors * folds * structure.totals + 6 * folds
+            arithmetic += self.vectors * folds * structure.totals + 2 * folds
             return _Instructions(arithmetic, self.vectors * len(structure.others), self.vectors)
         for access in structure.others:
             count, each = _copies(access, copies), self._moving(access, copies)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         count = self.vectors * len(structure.tensors)
         each = self._moving(structure.output, copies)
-        return _Instructions(arithmetic + count * each.arithmetic * 1.3, loads, count * each.loads)
+        return _Instructions(
+            arithmetic + count * each.arithmetic * 1.3, loads, count * (each.loads + self._ragged)
+        )
 
     def _moving(self, access: Access, copies: Mapping[Dimension, int]) -> _Instructions:
         """What it takes to load or store one vector of `access`."""

@@ -28,7 +28,9 @@ def optima(cluster: Cluster) -> list[Options]:
 
     attachments = walk.knobs(None, "attached")[1:]
     if attachments:
-        starts = (tuple(1 if n in attachments else x for n, x in enumerate(y)) for y in found[:_KEPT])
+        starts = (
+            tuple(1 if n in attachments else x for n, x in enumerate(y)) for y in found[:_KEPT]
+        )
         fused = [walk.descend(x, walk.knobs(0, *_BLOCK_KNOBS, "tile")) for x in starts]
         best = min(fused, key=cost)
         for stage in range(1, len(cluster.stages)):  # small regions may want other axes
@@ -52,7 +54,9 @@ class _Walk:
     def best_axes(self, point: Options, stage: int, kept: int = _KEPT) -> list[Options]:
         """The axes go with the tile and the packing, so each choice is tried with its own."""
         (axes,), first = self.knobs(stage, "axes"), self.knobs(stage, *_FIRST_KNOBS)
-        screened = sorted((self._sweep(x, first, is_rough=True) for x in self._line(point, axes)), key=self._cost)
+        screened = sorted(
+            (self._sweep(x, first, is_rough=True) for x in self._line(point, axes)), key=self._cost
+        )
         rest = [n for n in self.knobs(stage) if self._knobs[n][1] not in ("axes", "attached")]
         return sorted((self.descend(x, rest) for x in screened[:kept]), key=self._cost)
 
@@ -73,5 +77,7 @@ class _Walk:
         _, name, values = self._knobs[knob]
         options: Iterable[int] = range(0, len(values), 3 if is_rough and len(values) > 6 else 1)
         if is_rough and name == "tile":  # the tallest of each width, and a few that are not
-            options = (n for n, (a, b) in enumerate(values) if a in (1, 4) or (a + 1, b) not in values)
+            options = (
+                n for n, (a, b) in enumerate(values) if a in (1, 4) or (a + 1, b) not in values
+            )
         return [(*point[:knob], option, *point[knob + 1 :]) for option in options]

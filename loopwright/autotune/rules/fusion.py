@@ -22,6 +22,8 @@ from loopwright.ir.expr import Apply, Const, Load, Op, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Tensor
 
+_IN_FLIGHT = 8 << 10  # bytes
+
 Options = tuple[int, ...]
 """For each knob of a cluster, the position of the option that is taken."""
 
@@ -80,7 +82,9 @@ class Cluster:
 
     def streamed(self, root: int, placed: Sequence[Placed], most: int) -> list[Tensor]:
         """The tensors outside a group of which each block touches a part, of up to `most` bytes."""
-        touched = self._touched([n for n, x in enumerate(placed) if x.root == root], dict(enumerate(placed)))
+        touched = self._touched(
+            [n for n, x in enumerate(placed) if x.root == root], dict(enumerate(placed))
+        )
         sizes = {x.tensor: x.size for stage in self.stages for x in stage.accesses}
         outside = (
             x for x in touched if x not in placed[root].setting.near and x not in self._constants
@@ -102,7 +106,9 @@ class Cluster:
         self, members: Sequence[int], *options: Options
     ) -> tuple[dict[int, Placed], list[tuple[float, list[float]]]]:
         root = members[0]
-        near = frozenset(x for n in members[1:] for x in self.stages[n].tensors) | (self._steps or frozenset())
+        near = frozenset(x for n in members[1:] for x in self.stages[n].tensors) | (
+            self._steps or frozenset()
+        )
         placed: dict[int, Placed] = {}
         blocks: dict[int, tuple[int, ...]] = {}  # the extents of each stage in one block
         for n, own in zip(members, options, strict=True):
@@ -115,7 +121,9 @@ class Cluster:
             blocks[n] = shape if n != root else _block(stage, placed[n].plan, shape)
         return placed, list(self._costs(members, placed))
 
-    def _costs(self, members: Sequence[int], placed: Mapping[int, Placed]) -> Iterator[tuple[float, list[float]]]:
+    def _costs(
+        self, members: Sequence[int], placed: Mapping[int, Placed]
+    ) -> Iterator[tuple[float, list[float]]]:
         last, (_, setting, plan) = self.stages[members[0]], placed[members[0]]
         block = _block(last, plan, setting.shape)
         tasks = (
@@ -134,6 +142,13 @@ class Cluster:
 
         touched = self._touched(members, placed)
         level = self._machine.level(sum(touched.values()))
+        # What a small block reads and writes is on its way while the block's other stages compute.
+        streamed = sum(size for tensor, size in touched.items() if tensor not in setting.near)
+        hidden = (
+            (0.9 if plan.prefetch_block else 0.6)
+            * min(_IN_FLIGHT / (streamed + 1), 1)
+            * (len(members) > 1)
+        )
         warm = set(setting.near)
         for n in reversed(members):
             stage, (_, own, tiled) = self.stages[n], placed[n]
@@ -146,7 +161,10 @@ class Cluster:
             warm.update(x.tensor for x in stage.accesses)
             each = self._cost(n, tiled, own, homes)
             cycles = (
-                each.cycles * (tasks if own.is_attached else 1) * max(fullness, 1 / threads) * times
+                (each.cycles - hidden * each.stalled)
+                * (tasks if own.is_attached else 1)
+                * max(fullness, 1 / threads)
+                * times
             )
             cycles += each.packing / threads + LAUNCH_CYCLES * (each.packing > 0 and threads > 1)
             cycles += LAUNCH_CYCLES * tiled.is_parallel * times

@@ -16,17 +16,18 @@ from loopwright.schedule.cells import scans_of_stages
 from loopwright.schedule.inline import Inliner
 
 _FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
-_CHEAP_REPEATS, _CHEAP = 3, 2  # and times, for an element that costs this little
+_CHEAP_REPEATS = 3  # and times, if it is cheap
+THRIFT = (2, 6)  # what counts as cheap: where inlining always pays, and where it is worth a try
 _WORTH_HOISTING = 4  # uses of each element
 _FEW_OUTPUTS, _LONG = 4096, 1 << 16  # terms in all
 
 
-def normalise(s: Schedule, machine: Machine, sizes: Sizes) -> None:
+def normalise(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
     timed = scans_of_stages(s.stages)
     for stage in _reductions(s):
         if stage not in timed:
             _hoist(s, stage, sizes)
-    _inline(s, sizes)
+    _inline(s, sizes, cheap)
     _merge(s, sizes)
     for stage in _reductions(s):
         if stage not in timed and machine.threads > 1:
@@ -46,13 +47,13 @@ def _hoist(s: Schedule, stage: Stage, sizes: Sizes) -> None:
             s.hoist(tensor, stage.tensors[0])
 
 
-def _inline(s: Schedule, sizes: Sizes) -> None:
+def _inline(s: Schedule, sizes: Sizes, cheap: int) -> None:
     """From the outputs back, so that each stage knows how often it would really be evaluated."""
     evaluations: dict[Stage, int] = defaultdict(int)
     places: dict[Stage, int] = defaultdict(int)
     for stage in reversed(s.stages):
         is_free = isinstance(stage.op, Compute) and stage not in {*s.output_stages, *s.updates}
-        if is_free and _should_inline(stage.op, evaluations[stage], places[stage], sizes):
+        if is_free and _should_inline(stage.op, evaluations[stage], places[stage], sizes, cheap):
             stage.compute_inline()
         else:
             evaluations[stage], places[stage] = sizes.volume(stage.loops), 1
@@ -62,7 +63,7 @@ def _inline(s: Schedule, sizes: Sizes) -> None:
             places[producer] += places[stage]
 
 
-def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes) -> bool:
+def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:
     if op.reduction is not None or case_axes(op):
         return False
     repeats, reads = evaluations / sizes.volume(op.axis), list(loads(*op.body))
@@ -72,8 +73,8 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes) -> 
         views = accesses(reads, op.axis, sizes)
         keeps_rows = all(view.strides[-1:] in ((), (0,), (1,)) for view in views)
         return not any(view.irregular for view in views) and (places == 1 or keeps_rows)
-    is_cheap = sum(weighted(*op.body).values()) <= _CHEAP and len(reads) <= _CHEAP
-    return is_cheap and repeats <= _CHEAP_REPEATS and len(weighted(*op.body)) > 0
+    cost = sum(weighted(*op.body).values())
+    return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
 
 
 def _merge(s: Schedule, sizes: Sizes) -> None:

@@ -1,11 +1,10 @@
 """Schedules the stages that only copy: those that `pack` adds, and those folded at build time."""
 
 from __future__ import annotations
-from loopwright.ir.expr import Axis
 
 from loopwright.autotune.rules.access import accesses
-from loopwright.autotune.rules.structure import case_axes
 from loopwright.autotune.rules.work import Sizes
+from loopwright.ir.expr import Axis
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage
 

@@ -1,7 +1,6 @@
 """What the rules know of one stage. None of it comes from a name or a tag."""
 
 from __future__ import annotations
-from loopwright.ir.expr import ONE
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ from loopwright.autotune.machine import Machine
 from loopwright.autotune.rules.access import Access, Dimension, accesses
 from loopwright.autotune.rules.work import Sizes, weighted
 from loopwright.dtypes import INDEX
-from loopwright.ir.expr import Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
+from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
 from loopwright.ir.tensor import Compute, Tensor
 from loopwright.ir.visit import loads, nodes
 
@@ -126,7 +125,8 @@ class Structure:
             return not any(x.variables & own <= load.variables for x in rivals)
 
         return [
-            not self.is_ragged
+            bool(self.depth)
+            and not self.is_ragged
             and any(not x.uses((axis,)) for axis in self.spatial)
             and not any(index.reads for index in x.loads[0].indices)
             and is_alone(x.loads[0])

@@ -164,7 +164,9 @@ def _axes(structure: Structure) -> Iterator[Axes]:
         return False
 
     for columns in list(filter(suits_vectors, reversed(dimensions))) or runs[-1:] or [()]:
-        others = [x for x in (*reversed(dimensions), *structure.families) if set(x).isdisjoint(columns)]
+        others = [
+            x for x in (*reversed(dimensions), *structure.families) if set(x).isdisjoint(columns)
+        ]
         useful = [x for x in others if suits_rows(x, columns)] or others[:1]
         for rows in dict.fromkeys([*useful, ()]) if not structure.cases else [()]:
             yield Axes(columns, rows, False)

@@ -7,7 +7,7 @@ data overflows a cache, everything is reused there. Each run of that loop loads 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
+from math import prod, sqrt
 from typing import NamedTuple
 
 from loopwright.autotune.machine import BYTES_PER_CYCLE, LINE_BYTES
@@ -53,6 +53,8 @@ def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) ->
         for x, how in zip(accesses, packings, strict=True)
     ]
     footprints = [sum(map(_crowded, column)) for column in zip(*extents, strict=True)]
+    strides = (x.stride(plan.axes.columns) for x in accesses)
+    is_transpose = not structure.depth and any(x not in (0, 1, -1) for x in strides)
     waiting, copying = [0.0, 0.0, 0.0], 0.0
     overflows = [
         next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
@@ -65,11 +67,15 @@ def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) ->
             copying += _copy(structure, plan, access, levels[site], home)
             home = 0
         run = touched[1 if touched[0].runs <= _STREAMS else 0].run
+        if is_transpose:  # it has no sums to wait for, and many misses in flight at once
+            run = sqrt(touched[1].run * touched[2].run) * 2
         for cache, overflow in enumerate(overflows):
             if home > cache or overflow < site - (how == "block" and cache > 0):
                 level = min(overflow, len(levels) - 1)
                 moved = touched[level].bytes * levels[level].runs
                 slowness = 1 + _RAMP / max(run, LINE_BYTES) * (1 if cache else 0.2)
+                if overflow <= 1 and touched[0].run < LINE_BYTES < touched[2].run:
+                    slowness *= 2  # a line is evicted before the rest of it is used
                 slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _STREAMS) - 1)
                 slowness *= (
                     1.6 if access is structure.output else 1

@@ -1,4 +1,4 @@
-"""What the rules offer for one algorithm of a program: its clusters, and how to schedule them."""
+"""What the rules offer for one set of stages: their clusters, and how to schedule them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.rules.fusion import Cluster, Placed
 from loopwright.autotune.rules.loops import Nest
-from loopwright.autotune.rules.normal import normalise
+from loopwright.autotune.rules.normal import THRIFT, normalise
 from loopwright.autotune.rules.packing import copy_quickly
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.work import Sizes
@@ -23,11 +23,18 @@ _LARGEST_CLUSTER = 8  # stages; the time to search one grows with its square
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
 
 
+def variants(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> list[Variant]:
+    """One for each different set of stages that normalising can leave."""
+    found: list[Schedule] = []
+    for cheap in THRIFT:
+        normalise(s := create_schedule(outputs), machine, sizes, cheap)
+        found += [s] if all(s.trace.steps != other.trace.steps for other in found) else []
+    return [Variant(s, machine, sizes) for s in found]
+
+
 class Variant:
-    def __init__(self, outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> None:
-        self._outputs, self._machine, self._sizes = outputs, machine, sizes
-        self._base = s = create_schedule(outputs)
-        normalise(s, machine, sizes)
+    def __init__(self, s: Schedule, machine: Machine, sizes: Sizes) -> None:
+        self._base, self._sizes = s, sizes
         sites = Sites(s)
         self._positions = sites.rank  # a replay of the trace gives the stages in this order
         self._folded = foldable(sites).difference(s.output_stages)
@@ -60,7 +67,7 @@ class Variant:
 
     def schedule(self, plans: Sequence[Sequence[Placed]]) -> Schedule:
         """`plans` has the stages of each cluster."""
-        s = create_schedule(self._outputs).replay(self._base.trace.steps)
+        s = create_schedule(self._base.outputs).replay(self._base.trace.steps)
         stages = s.stages
 
         def own(tensor: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
         case Op.FLOORDIV | Op.MOD:
             return _divide(b, dtype, x, y)[op is Op.MOD]
         case Op.MIN | Op.MAX if dtype.is_float:
-            return _extreme(b, "fcmp olt" if op is Op.MIN else "fcmp ogt", x, y)
+            return _extreme(b, "fcmp olt" if op is Op.MIN else "fcmp ogt", dtype, x, y)
         case Op.MIN | Op.MAX:
             return b.call(x.type, f"@llvm.{'s' if dtype.is_signed else 'u'}{op.value}", x, y)
         case Op.NEG if dtype.is_float:
@@ -68,12 +68,16 @@ def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
     raise NotImplementedError(op)
 
 
-def _extreme(b: Builder, predicate: str, x: Value, y: Value) -> Value:
+def _extreme(b: Builder, predicate: str, dtype: DType, x: Value, y: Value) -> Value:
     """A minimum or maximum that keeps NaN. Against a constant, it is one instruction on x86."""
     if not y.name.startswith("%"):
         x, y = y, x
-    better = b.select(b.compare(predicate, x, y), x, y)
-    return b.select(b.compare("fcmp uno", x, x), x, better)
+    better, is_nan = b.select(b.compare(predicate, x, y), x, y), b.compare("fcmp uno", x, x)
+    if dtype.lanes == 1 or not x.name.startswith("%"):
+        return b.select(is_nan, x, better)
+    bits = vector_of(f"i{dtype.bits}", dtype.lanes)  # all ones is a NaN, and cheaper than a blend
+    mixed = b.binary("or", b.convert("bitcast", better, bits), b.convert("sext", is_nan, bits))
+    return b.convert("bitcast", mixed, x.type)
 
 
 def _shift(b: Builder, op: Op, dtype: DType, x: Value, count: Value) -> Value:

@@ -29,7 +29,6 @@ from loopwright.ir.stmt import Buffer
 from loopwright.ir.visit import Recursion, postorder, run
 from loopwright.runtime.signature import Status
 
-
 _SCALARS = Source("any scalar", BOOL, ())
 _LARGE_TILE = 10  # vectors
 

@@ -1,0 +1,5 @@
+"""`python -m loopwright` is the `loopwright` command."""
+
+from loopwright.cli import main
+
+main()

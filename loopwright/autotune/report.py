@@ -1,0 +1,87 @@
+"""The tuning report: one HTML file, which loads nothing and runs nothing."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+
+from loopwright.autotune import charts, roofline
+from loopwright.autotune.records import Record, by_task, ranked
+from loopwright.codegen.link import write_atomically
+from loopwright.errors import LoopwrightError
+from loopwright.ir import html
+from loopwright.ir.program import Program
+from loopwright.target import Target
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2529; max-width: 78rem; margin: 2rem auto;
+       padding: 0 1rem }
+h2 { border-top: 1px solid #d5dbdf; padding-top: 1.2rem }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 1rem }
+.charts svg { width: 100%; max-width: 32rem; height: auto }
+table { border-collapse: collapse; margin: 1rem 0 }
+th, td { padding: .2rem 1.6rem .2rem 0; border-bottom: 1px solid #e6eaed }
+pre { background: #f5f7f8; padding: 1rem; overflow-x: auto; font-size: 13px }
+"""
+
+
+def write_report(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
+    sections = "\n".join(map(_section, by_task(records).values()))
+    page = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>Tuning report</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>Tuning report</h1>\n{sections}\n</body></html>\n"
+    )
+    write_atomically(Path(path), page.encode(errors="replace"), 0o666)
+
+
+def _section(records: Sequence[Record]) -> str:
+    task, about = records[0].task, records[0].about
+    trials = [record for record in records if not record.is_winner] or list(records)
+    failed = [record.error for record in trials if record.error]
+    facts = {
+        "target": task.target,
+        "threads": task.threads,
+        "trials": len(trials),
+        "failed": len(failed),
+    }
+    parts = []
+    if (ranking := ranked(records, task)) and (seconds := ranking[0].seconds):
+        tile = ranking[0].recipe.winograd
+        facts |= {"best": f"{seconds * 1e3:.4g} ms", "GFLOPS": f"{about.flops / seconds / 1e9:.1f}"}
+        facts |= {"algorithm": f"Winograd F({tile}, 3)" if tile else "as written"}
+        timed = trials if any(record.seconds for record in trials) else ranking
+        pictures = [charts.progress(timed), charts.predictions(timed)]
+        is_here = task.target == Target("llvm").key and 1 <= task.threads <= 256
+        pictures += (
+            [charts.roofline(about, seconds, roofline.measured(task.threads))] if is_here else []
+        )
+        parts += [f'<div class="charts">{"".join(pictures)}</div>']
+        parts += (
+            [] if is_here else ["<p>It was tuned on another CPU, so it has no roofline here.</p>"]
+        )
+        parts += ["<h3>Schedule</h3>", _schedule(ranking[0], records)]
+    parts += ["<h3>Failures</h3>", _failures(failed) if failed else "<p>None.</p>"]
+    summary = html.table(list(facts), [list(map(str, facts.values()))])
+    return "\n".join([f"<h2>{escape(about.name)}</h2>", summary, *parts])
+
+
+def _schedule(best: Record, records: Sequence[Record]) -> str:
+    if best.recipe.config is not None:
+        return html.table(("knob", "value"), best.recipe.config.items())
+    try:
+        program = Program.from_json(next((x.about.program for x in records if x.about.program), ""))
+        return html.code(best.recipe.script(best.recipe.schedule(program), program))
+    except LoopwrightError:  # the record that held the program is lost, so the trace must do
+        return html.code("\n".join(map(str, best.recipe.trace)))
+
+
+def _failures(errors: Sequence[str]) -> str:
+    causes = Counter(error.partition(":")[0] for error in errors)
+    examples = {error.partition(":")[0]: error for error in reversed(errors)}
+    rows = [(cause, str(count), examples[cause]) for cause, count in causes.most_common()]
+    return html.table(("cause", "trials", "first example"), rows)

@@ -1,0 +1,44 @@
+"""The `loopwright` command."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from loopwright import __version__
+from loopwright.cli import info, logs, tuning
+from loopwright.errors import LoopwrightError
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_app.command()(tuning.tune)
+_app.command()(logs.report)
+_app.command()(info.info)
+_app.add_typer(logs.app, name="log")
+
+
+@_app.callback(invoke_without_command=True)
+def _start(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Loopwright: a tensor expression and scheduling compiler."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        _app(prog_name="loopwright")
+    except LoopwrightError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,57 @@
+"""`loopwright info`."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+from importlib import metadata
+from typing import Annotated
+
+from typer import Option
+
+from loopwright import __version__
+
+
+def info(
+    target: Annotated[str, Option(help='The target to describe; "llvm" is this CPU.')] = "llvm",
+) -> None:
+    """Show the target, the toolchain, and which extras are installed."""
+    import llvmlite.binding as llvm
+
+    from loopwright.autotune.machine import Machine
+    from loopwright.autotune.records import Log
+
+    machine = Machine.of(target)
+    described = machine.target
+    cpu, cc = described.cpu, (shlex.split(os.environ.get("CC", "")) or ["cc"])[0]
+    facts = {
+        "version": f"Loopwright {__version__}, Python {platform.python_version()}",
+        "target": f"{cpu.name} ({cpu.triple}){', not for this CPU' * (not described.runs_here)}",
+        "vectors": f"{described.registers} registers of {described.vector_bytes * 8} bits",
+        "caches": ", ".join(f"{size >> 10} KiB" for size in cpu.caches),
+        "threads": machine.threads,
+        "LLVM": f"{'.'.join(map(str, llvm.llvm_version_info))} (llvmlite {_version('llvmlite')})",
+        "C compiler": shutil.which(cc) or f"{cc} was not found, so libraries cannot be exported",
+        "tuning log": Log(None).path,
+    }
+    for extra, packages in _extras().items():
+        missing = [name for name in packages if not _version(name)]
+        facts[f"extra {extra}"] = f"lacks {', '.join(missing)}" if missing else "installed"
+    for label, value in facts.items():
+        print(f"{label:<14}{value}")
+
+
+def _extras() -> dict[str, list[str]]:
+    extras: dict[str, list[str]] = {}
+    for requirement in metadata.requires("loopwright") or () if _version("loopwright") else ():
+        if match := re.match(r"""([\w.-]+).*extra == ["'](.+?)["']""", requirement):
+            extras.setdefault(match[2], []).append(match[1])
+    return extras
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import autotune, te
+from loopwright.autotune import executor
+from tests.support import assert_multiplies, matmul
+
+
+@autotune.template("matmul")
+def tiled(size):
+    A, B, C = matmul(size, size, size)
+    s, cfg = te.create_schedule(C.op), autotune.get_config()
+    (i, j), (k,) = C.op.axis, C.op.reduce_axis
+    cfg.define_split("rows", i, num_outputs=3)
+    cfg.define_knob("lanes", [1, 8, 16])
+    cfg.define_reorder("order", [k, j])
+    *_, row = cfg["rows"].apply(s, C, i)
+    outer, lane = s[C].split(j, cfg["lanes"].val)
+    s[C].reorder(*cfg["order"].apply(s, C, [outer, k]), row, lane)
+    s[C].vectorize(lane)
+    return s, [A, B, C]
+
+
+def test_with_no_record_each_knob_has_its_first_option():
+    s, args = tiled(12)
+    assert [int(loop.extent) for loop in s[args[2]].loops] == [12, 1, 12, 12, 1, 1]
+    assert_multiplies(lw.build(s, args), *args)
+
+
+def test_the_parts_of_a_split_multiply_to_its_length():
+    cfg = autotune.get_config()
+    cfg.define_split("tile", 12, num_outputs=3)
+    sizes = [tuple(option.size) for option in cfg.options["tile"]]
+    assert len(set(sizes)) == 18
+    assert {int(np.prod(size)) for size in sizes} == {12}
+
+
+def test_the_best_record_applies_to_the_same_arguments_only(tmp_path):
+    result = autotune.tune(tiled.task(48), trials=12, log=tmp_path / "log", progress=False)
+    assert (result.trials, result.failures, set(result.config)) == (
+        12,
+        (),
+        {"rows", "lanes", "order"},
+    )
+    assert_multiplies(result.build(), *result.args)
+    default = str(lw.lower(*tiled(24)))
+    with autotune.apply_history_best(tmp_path / "log"):
+        assert str(lw.lower(*tiled(48))) == str(lw.lower(result.schedule, result.args))
+        assert str(lw.lower(*tiled(24))) == default
+
+
+@autotune.template("unruly")
+def unruly(*behaviours):
+    autotune.get_config().define_knob("does", behaviours)
+    does, A = autotune.get_config()["does"].val, te.placeholder((4,), "int32")
+    if does == "raise":
+        raise ValueError("no luck")
+    extra = {"right": 0, "wrong": 1}.get(does)
+    B = te.compute(
+        (4,), lambda i: A[i] + (te.call_extern("int32", does) if extra is None else extra), name="B"
+    )
+    return te.create_schedule(B), [A, B]
+
+
+def test_each_way_to_fail_costs_one_trial_and_is_reported(monkeypatch):
+    monkeypatch.setattr(executor, "_run_limit", lambda *_: 3)
+    result = autotune.tune(unruly.task("right", "raise", "abort", "pause", "wrong"), progress=False)
+    assert (result.trials, result.config) == (5, {"does": "'right'"})
+    assert sorted(failure.partition(":")[0] for failure in result.failures) == [
+        "crashed",
+        "did not build",
+        "timed out",
+        "wrong answer",
+    ]
+
+
+def test_a_template_that_always_raises_says_why():
+    with pytest.raises(lw.LoopwrightError, match="always raises: ValueError"):
+        autotune.tune(unruly.task("raise"))
+
+
+def test_a_template_with_no_knobs_takes_one_trial():
+    @autotune.template("fixed")
+    def fixed():
+        args = matmul(4, 4, 4)
+        return te.create_schedule(args[2]), args
+
+    assert autotune.tune(fixed.task(), progress=False).trials == 1
