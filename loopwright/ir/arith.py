@@ -210,7 +210,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
     """Integers wrap. To a negative power, they give the true value rounded towards zero."""
     a, b = unify(base, exponent)
     if a.type.is_float:
-        return Apply(Op.POWER, (a, b))
+        return a * a if isinstance(b, Const) and b.value == 2 else Apply(Op.POWER, (a, b))
     if (count := as_int(b)) is not None and 0 <= count <= _MOST_FACTORS:
         one: Expr = const(1, a.type)
         return reduce(operator.mul, [a] * count, one)

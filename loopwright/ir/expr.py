@@ -503,7 +503,10 @@ class Broadcast(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shuffle(Expr):
-    """Lane n is lane `picks[n]` of the two vectors, which are alike, laid end to end."""
+    """Lane n is lane `picks[n]` of the two vectors, which are alike, laid end to end.
+
+    Every lane of both is evaluated, whatever mask is around it.
+    """
 
     first: Expr
     second: Expr

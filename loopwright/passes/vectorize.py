@@ -34,13 +34,15 @@ from loopwright.ir.stmt import (
     Buffer,
     For,
     Function,
+    If,
     LoopKind,
     Prefetch,
     Stmt,
     Store,
     block,
 )
-from loopwright.ir.visit import map_parts, nodes, rebuild
+from loopwright.ir.visit import map_parts, nodes, rebuild, unconditional
+from loopwright.passes.patterns import patterned
 from loopwright.target import Target
 
 
@@ -58,7 +60,8 @@ class _Vectorizer:
         lanes = as_int(loop.extent)
         assert lanes, "fit_vectors leaves only constant extents"
         self._lanes = lanes
-        self._done: dict[Expr, Expr] = {loop.var: Ramp(ZERO, 1, lanes)}
+        self._var = loop.var
+        self._is_masked = False
         self._widened: dict[Source, Buffer] = {}
 
     def stmt(self, stmt: Stmt) -> Stmt:
@@ -69,6 +72,11 @@ class _Vectorizer:
                 if offset.type.lanes != value.type.lanes:
                     offset, value = self._vector(offset), self._vector(value)
                 return Store(element.source, (offset,), value)
+            case If(condition) if not self._is_masked and self.expr(condition).type.lanes > 1:
+                self._is_masked = True
+                stmt = map_parts(stmt, self.stmt, self.expr)
+                self._is_masked = False
+                return stmt
             case Prefetch():
                 return NOTHING
             case For(kind=LoopKind.PARALLEL):
@@ -83,10 +91,15 @@ class _Vectorizer:
         return self._widened.setdefault(buffer, wide)
 
     def expr(self, root: Expr) -> Expr:
+        done: dict[Expr, Expr] = {self._var: Ramp(ZERO, 1, self._lanes)}
+        for node in () if self._is_masked else unconditional(root):
+            is_plain = isinstance(node, Load) and node.source not in self._widened
+            if is_plain and (vector := patterned(node, self._var, self._lanes)) is not None:  # type: ignore[arg-type]
+                done[node] = vector
         for node in nodes(root):
-            if node not in self._done:
-                self._done[node] = self._node(node, [self._done[x] for x in node.operands])
-        return self._done[root]
+            if node not in done:
+                done[node] = self._node(node, [done[x] for x in node.operands])
+        return done[root]
 
     def _node(self, node: Expr, operands: list[Expr]) -> Expr:
         if isinstance(node, Load):

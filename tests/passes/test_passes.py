@@ -101,6 +101,19 @@ def test_vectorize_makes_ramps_and_broadcasts():
     )
 
 
+def test_vectorize_reads_a_fixed_pattern_as_neighbours():
+    assert_rewrites(
+        passes.vectorize,
+        """
+        for i in vectorized(4):
+            B[i] = A[i // 2]
+        """,
+        """
+        B[ramp(0, 1, 4)] = shuffle(A[ramp(0, 1, 2)], A[ramp(0, 1, 2)], 0, 0, 1, 1)
+        """,
+    )
+
+
 def test_plan_storage_gives_a_slot_to_the_next_buffer():
     body = """
         P[0] = 1.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from loopwright.autotune.machine import LINE_BYTES
 from loopwright.autotune.rules.work import Sizes
-from loopwright.ir.expr import ZERO, Axis, Expr, Load
+from loopwright.ir.expr import ZERO, Apply, Axis, Const, Expr, Load, Op
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
@@ -120,4 +120,8 @@ def _strides(
     irregular = frozenset(n for n, stride in enumerate(strides) if stride is None)
     for n in irregular:
         strides[n] = max(pitch for pitch, index in pitches if axes[n] in index.variables)
+        for atom, c in form.terms.items():
+            match atom:
+                case Apply(Op.FLOORDIV, (x, Const(_, int(divisor)))) if x is axes[n]:
+                    strides[n] = max(abs(c) // divisor, 1)
     return tuple(stride or 0 for stride in strides), irregular

@@ -181,6 +181,8 @@ class _Tile:
             others = (x for n, x in enumerate(access.strides) if n not in self._vector)
             is_aligned = not access.is_shifted and not any(x % lanes for x in others)
             return _Instructions(stride < 0, 1 if is_aligned else 1.4)
+        if stride is None and self._vector[-1:] in self._structure.periodic(access):
+            return _Instructions(3, 2)
         if stride and 1 < stride <= 4 and access is not self._structure.output:
             return _Instructions(stride, stride)
         piece = piece_length(access.tensor.type.bytes)

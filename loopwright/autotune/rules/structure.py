@@ -54,6 +54,7 @@ class Structure:
         self.step_work: Work = Counter()
         if node is not None:
             self.step_work = self._work(node.combiner(node.combiner.left, terms))
+        self._periodic: dict[Access, list[Dimension]] = {}
         self.totals = len(terms)
         widths = (
             4 if x.type.is_half else x.type.bytes for x in nodes(*op.body) if x.type is not INDEX
@@ -89,6 +90,22 @@ class Structure:
         if self.is_ragged:
             return self.reduced[-1]
         return max(reversed(self.reduced), key=self.length, default=())
+
+    def periodic(self, access: Access) -> list[Dimension]:
+        """The axes along which `access` repeats a pattern of neighbours from vector to vector."""
+        if access not in self._periodic:
+            parts = list(nodes(*access.loads[0].indices))
+            odd = {
+                var
+                for x in parts
+                if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL)
+                if x.op not in (Op.FLOORDIV, Op.MOD) or self.lanes % (as_int(x.operands[1]) or 3)
+                for var in x.variables
+            }
+            is_data = any(x.reads for x in parts)
+            near = (n for n in access.irregular if access.strides[n] == 1 and not is_data)
+            self._periodic[access] = [(n,) for n in near if self.axes[n] not in odd]
+        return self._periodic[access]
 
     def runs(self, axes: Sequence[int]) -> list[Dimension]:
         """Joins each axis to the next, if every access steps through both as through one."""

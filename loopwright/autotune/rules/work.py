@@ -92,6 +92,9 @@ def weighted(*roots: Expr) -> dict[Expr, float]:
         weights[node] = (
             200 if isinstance(node, Call) else _WEIGHTS.get(getattr(node, "op", Op.ADD), 1)
         )
+        match node:
+            case Apply(Op.POWER, (_, Const(_, 1 | 2 | 3 | 4 as count))):
+                weights[node] = count - 1
         if isinstance(node, Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float:
             products = [x for x in node.operands if isinstance(x, Apply) and x.op is Op.MUL]
             weights.update(dict.fromkeys(products[-1:], 0))

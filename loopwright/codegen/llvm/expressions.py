@@ -137,7 +137,10 @@ class Expressions:
             case Bitcast(_, operand):
                 return b.convert("bitcast", (yield self._emit(operand)), result)
             case Shuffle(first, second, picks):
-                return b.shuffle((yield self._emit(first)), (yield self._emit(second)), picks)
+                saved, self._mask, self._may_be_idle = (self._mask, self._may_be_idle), None, False
+                sides = (yield self._emit(first)), (yield self._emit(second))
+                self._mask, self._may_be_idle = saved
+                return b.shuffle(*sides, picks)
             case Call():
                 operands = []
                 for operand in node.operands:
