@@ -62,6 +62,7 @@ class Budget:
             fair = (self._trials - made) / max(len(untried), 1)
             # A job's first trials say how long one takes, and so how many more there is time for.
             fitting = (until - began) * len(job.made) / job.spent if job.made else 2
+            executor.prepare(job)
             trials = job.next_trials(int(min(executor.width, max(fair, 1), max(fitting, 2))))
             deadline = math.inf if job.best == math.inf else (until + self._end) / 2
             outcomes = executor.measure(job, trials, deadline)
@@ -83,14 +84,18 @@ def _finals(job: Job, executor: Executor, until: float) -> Record:
     finalists = job.finalists(
         int(min(max((until - time.monotonic()) / (1.5 * each), 1), _FINALISTS))
     )
-    times = executor.compare(job, [job.space.portable(x.recipe) for x in finalists], until)
-    timed = [
-        x._replace(seconds=t, is_winner=True) for x, t in zip(finalists, times, strict=True) if t
+    outcomes = executor.compare(job, [job.space.portable(x.recipe) for x in finalists], until)
+    results = [
+        record._replace(about=job.about, seconds=seconds, error=error, is_winner=not error)
+        for record, (seconds, error) in zip(finalists, outcomes, strict=True)
     ]
-    if not finalists:
-        raise job.failure()
-    if len(timed) < 2 and (not timed or timed[0].recipe == finalists[0].recipe):
-        return finalists[0]
-    winner = min(timed, key=lambda record: record.seconds or 0)
-    job.keep(winner._replace(about=job.about))
-    return winner
+    for failed in (record for record in results if record.error):
+        job.failures.append(failed.error or "")
+        job.keep(failed)
+    timed = sorted((x for x in results if x.seconds), key=lambda record: record.seconds or 0)
+    if len(timed) > 1:
+        job.keep(timed[0])
+        return timed[0]
+    for record in job.finalists(1):  # there was no contest, so the log's order stands
+        return record
+    raise job.failure()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,11 @@ _MOST_OPTIONS = 200_000  # of one knob
 @dataclass(frozen=True)
 class Knob:
     val: Any
+    position: int
 
     def __str__(self) -> str:
-        return repr(self.val)
+        """An object that shows its address is known by its position."""
+        return f"#{self.position}" if " at 0x" in repr(self.val) else repr(self.val)
 
     @property
     def numbers(self) -> Sequence[float]:
@@ -83,7 +86,7 @@ class Config:
 
     def define_knob(self, name: str, candidates: Sequence[Any]) -> None:
         """`cfg[name].val` is one of `candidates`."""
-        self._define(name, map(Knob, candidates))
+        self._define(name, map(Knob, candidates, itertools.count()))
 
     def define_split(
         self,
@@ -102,6 +105,7 @@ class Config:
         are listed ("candidate"). It returns a token for each part, to give to `define_reorder`.
         """
         length = as_int(axis.extent) if isinstance(axis, Axis) else axis
+        length = int(length) if isinstance(length, numbers.Integral) else length
         if not isinstance(length, int) or not isinstance(num_outputs, int) or num_outputs < 1:
             raise LoopwrightError(
                 f"{name} needs an axis of constant extent, and at least one part."
@@ -155,6 +159,11 @@ class Config:
                 f"no knob is named {name!r}. There is: {', '.join(self._values) or 'none'}."
             )
         return self._values[name]
+
+    @property
+    def values(self) -> dict[str, str]:
+        """The knobs that are defined so far, each with its value as text."""
+        return {name: str(value) for name, value in self._values.items()}
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value}' for name, value in self._values.items())})"

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
@@ -34,10 +34,13 @@ class Outcome(NamedTuple):
 class Executor(Protocol):
     width: int  # how many trials `measure` takes
 
+    def prepare(self, job: Job) -> None:
+        """Starts on the job's test case, if that is not under way."""
+
     def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
         """Builds, checks and times each trial. One that the deadline cuts short gives None."""
 
-    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[float | None]:
+    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         """Times recipes in turn, round after round, so that they all meet the same noise."""
 
 
@@ -46,7 +49,7 @@ class LocalExecutor:
         self._machine, self._seed = machine, seed
         self._count = min(Machine.of(machine.target).threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
-        self._folders: dict[Job, str] = {}
+        self._folders: dict[Job, tuple[str, Future[None]]] = {}
 
     def __enter__(self) -> Self:
         self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
@@ -77,7 +80,7 @@ class LocalExecutor:
                     (worker,) = self._build(job, recipes[n : n + 1], until, first_slot=n)
                 if isinstance(worker, TrialError):
                     raise worker
-                first = worker.ask(limit, until, "check", n)
+                first = _check(worker, n, limit, until)
                 is_hopeless = first > 0.05 and first > _HOPELESS * best
                 yield Outcome(
                     first if is_hopeless else worker.ask(4 * limit + 20 * first, until, "score", n)
@@ -87,23 +90,31 @@ class LocalExecutor:
             except TrialError as error:
                 yield Outcome(None, str(error))
 
-    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[float | None]:
-        built = enumerate(self._build(job, recipes, until))
-        workers = {n: worker for n, worker in built if isinstance(worker, WorkerProcess)}
-        times: dict[int, list[float]] = {n: [] for n in workers}
+    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
+        built = dict(enumerate(self._build(job, recipes, until)))
+        errors = {n: x for n, x in built.items() if isinstance(x, TrialError)}
+        times: dict[int, list[float]] = {n: [] for n in built if n not in errors}
         limit, rounds, took = _run_limit(job.best, False), 0, 0.0
-        while times and (began := time.monotonic()) + took / 2 < until:
-            for n in list(times):
-                try:
-                    if not rounds:
-                        workers[n].ask(limit, until, "check", n)
-                    times[n].append(workers[n].ask(limit, until + took, "time", n))
-                except OutOfTimeError:
-                    return _summaries(times, len(recipes), rounds)
-                except TrialError:
-                    del times[n]
-            rounds, took = rounds + 1, time.monotonic() - began
-        return _summaries(times, len(recipes), rounds)
+        with suppress(OutOfTimeError):
+            while times and (began := time.monotonic()) + took / 2 < until:
+                for n in list(times):
+                    try:
+                        if not (
+                            isinstance(worker := built[n], WorkerProcess) and n in worker.slots
+                        ):
+                            del times[n]  # it was lost along with another
+                            continue
+                        if not rounds:
+                            _check(worker, n, limit, until)
+                        times[n].append(worker.ask(limit, until + took, "time", n))
+                    except OutOfTimeError:
+                        raise
+                    except TrialError as error:
+                        errors[n] = error
+                        del times[n]
+                rounds, took = rounds + 1, time.monotonic() - began
+        summaries = enumerate(_summaries(times, len(recipes), rounds))
+        return [Outcome(seconds, str(errors.get(n, "")) or None) for n, seconds in summaries]
 
     def _build(
         self, job: Job, recipes: Sequence[Recipe], until: float, first_slot: int = 0
@@ -130,19 +141,27 @@ class LocalExecutor:
             future.result()
         return [results[slot] for slot in sorted(results)]
 
-    def _prepared(self, job: Job) -> str:
-        """The folder with the job's program and test case. A worker evaluates the reference."""
+    def prepare(self, job: Job) -> None:
         if job not in self._folders:
             folder = self._root / str(len(self._folders))
-            parcel.write(folder, job.space.program, job.inputs, self._seed)
-            try:
-                self._workers[0].ask(math.inf, math.inf, "prepare", str(folder), self._seed)
-            except TrialError as error:
-                raise LoopwrightError(
-                    f"cannot evaluate {job.about.name} to check against: {error}"
-                ) from None
-            self._folders[job] = str(folder)
-        return self._folders[job]
+            parcel.write(folder, job.space.program, job.inputs)
+            request = (math.inf, math.inf, "prepare", str(folder), self._seed)
+            self._folders[job] = str(folder), self._threads.submit(self._workers[0].ask, *request)
+
+    def _prepared(self, job: Job) -> str:
+        """The folder with the job's program and test case, once a worker has evaluated that."""
+        self.prepare(job)
+        folder, evaluation = self._folders[job]
+        if error := evaluation.exception():
+            raise LoopwrightError(f"cannot evaluate {job.about.name} to check against: {error}")
+        return folder
+
+
+def _check(worker: WorkerProcess, slot: int, limit: float, until: float) -> float:
+    """Runs a candidate once, makes sure of its answer, and returns how long it ran."""
+    seconds: float = worker.ask(limit, until, "run", slot)
+    worker.ask(math.inf, until, "verify", slot)
+    return seconds
 
 
 def _run_limit(expected: float, is_a_guess: bool) -> float:

@@ -57,6 +57,7 @@ class Job:
         sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
         self.about = About(names + sizes, spaces.flops(space), spaces.traffic(space))
         self.made: list[Record] = []
+        self.failures: list[str] = []
         self.spent = 0.0  # seconds
         self.is_exhausted = False
         self._seen: set[Hashable] = {_text(x.recipe) for x in history if x.task == self.task}
@@ -78,8 +79,9 @@ class Job:
         is_first = not self.made and trial.recipe.config is None
         about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
         self.made.append(
-            Record(self.task, about, Recipe(*trial.recipe[:3]), seconds, error, False, trial.guess)
+            Record(self.task, about, Recipe(*trial.recipe[:4]), seconds, error, False, trial.guess)
         )
+        self.failures += [error] if error else []
         self.keep(self.made[-1])
 
     def keep(self, record: Record) -> None:
@@ -163,4 +165,4 @@ class Job:
 
 
 def _text(recipe: Recipe) -> str:
-    return json.dumps(recipe[:3])
+    return json.dumps(recipe[:4])

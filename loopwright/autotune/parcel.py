@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from loopwright.driver.case import Case
-from loopwright.driver.inputs import Given, complete
+from loopwright.driver.inputs import Given
 from loopwright.ir.program import Argument, Program
 
 _PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
 
 
-def write(folder: Path, program: Program, inputs: Given, seed: int) -> None:
-    values = complete(program, inputs, np.random.default_rng(seed))
-    arrays = {str(n): values[x] for n, x in enumerate(_keys(program)) if x in values}
+def write(folder: Path, program: Program, inputs: Given) -> None:
+    given = ((n, x) for n, x in enumerate(_keys(program)) if x in inputs)
+    arrays = {str(n): np.asarray(inputs[x], x.type.numpy) for n, x in given}
     folder.mkdir()
     (folder / _PROGRAM).write_text(program.to_json())
     np.savez(folder / _INPUTS, allow_pickle=False, **arrays)

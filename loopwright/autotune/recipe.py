@@ -17,7 +17,8 @@ class Recipe(NamedTuple):
     trace: list[Step]
     winograd: int = 0  # the tile of the rewrite that comes first, if there is one
     config: Mapping[str, str] | None = None  # the value of each knob of a template, as text
-    # A template's knobs may change its program. Then this is that program as JSON, the number of
+    fingerprint: str | None = None  # the key of the program that those gave
+    # A template's knobs may change its program. This is that program as JSON, the number of
     # its tensors that are arguments, and the positions of the schedule's outputs. Logs omit it.
     program: tuple[str, int, Sequence[int]] | None = None
     error: str | None = None  # why the template made no schedule

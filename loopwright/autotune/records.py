@@ -20,6 +20,8 @@ from loopwright.errors import LoopwrightError
 
 FORMAT_VERSION = 1
 
+_OTHER_FILES = (".py", ".ipynb", ".c", ".h", ".so", ".onnx", ".html", ".md")
+
 LogPath = str | os.PathLike[str] | None
 
 
@@ -95,6 +97,8 @@ class Log:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        if self.path.suffix in _OTHER_FILES:
+            raise LoopwrightError(f"{self.path} is not a tuning log. Name a file such as f.jsonl.")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{self.path}.lock"):
@@ -136,7 +140,12 @@ def ranked(records: Sequence[Record], task: Task, exact: bool = False) -> list[R
 
     The fastest of many noisy trials is partly lucky, so a winner outranks the trials before it.
     """
-    own = [record for record in records if record.task == task and record.seconds is not None]
+    own: list[Record] = []
+    for record in (x for x in records if x.task == task):
+        if record.seconds is None:  # a failure overrules what the same recipe did before
+            own = [x for x in own if x.recipe != record.recipe]
+        else:
+            own.append(record)
     own = [record for record in own if not (exact and record.recipe.winograd)]
     last = max((n for n, record in enumerate(own) if record.is_winner), default=0)
     order = sorted(range(len(own)), key=lambda n: (n < last, own[n].seconds))
@@ -181,6 +190,7 @@ def _encode(record: Record) -> dict[str, Any]:
         "winner": record.is_winner,
         "winograd": record.recipe.winograd,
         "config": record.recipe.config,
+        "fingerprint": record.recipe.fingerprint,
         "trace": record.recipe.trace,
         "about": record.about._asdict(),
         "search": record.guess._replace(features=features)._asdict(),
@@ -217,6 +227,7 @@ def _decode(row: Any) -> Record:
             list(row["trace"]),
             int(row["winograd"]),
             config and {k: str(v) for k, v in config.items()},
+            row["fingerprint"] and str(row["fingerprint"]),
         ),
         None if row["seconds"] is None else float(row["seconds"]),
         row["error"] and str(row["error"]),

@@ -29,6 +29,7 @@ pre { background: #f5f7f8; padding: 1rem; overflow-x: auto; font-size: 13px }
 
 
 def write_report(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
+    require_no_log(Path(path))
     sections = "\n".join(map(_section, by_task(records).values()))
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -37,6 +38,11 @@ def write_report(records: Sequence[Record], path: str | os.PathLike[str]) -> Non
         f"<body><h1>Tuning report</h1>\n{sections}\n</body></html>\n"
     )
     write_atomically(Path(path), page.encode(errors="replace"), 0o666)
+
+
+def require_no_log(path: Path) -> None:
+    if path.suffix == ".jsonl" or (path.is_file() and b'{"version":' in path.read_bytes()[:4096]):
+        raise LoopwrightError(f"{path} is a tuning log. Name another file for the report.")
 
 
 def _section(records: Sequence[Record]) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from loopwright.autotune.config import Config
 from loopwright.autotune.machine import Machine
@@ -25,6 +29,7 @@ from loopwright.target import Target
 
 _ATTEMPTS = 50  # at a configuration in which the template runs
 _RANDOM_STARTS = 7
+_LONGEST_SWITCH = 8  # options of a knob that may decide which other knobs there are
 
 Made = tuple[Schedule, Sequence[Argument]]
 
@@ -84,7 +89,14 @@ class TemplateTask:
 
     @property
     def key(self) -> str:
-        text = repr((self.template.name, self.args, sorted(self.kwargs.items())))
+        """The same however the arguments are passed, and in every process."""
+        try:
+            bound = inspect.signature(self.template.function).bind(*self.args, **self.kwargs)
+        except TypeError as error:
+            raise LoopwrightError(f"the template {self.template.name}: {error}.") from None
+        bound.apply_defaults()
+        with np.printoptions(legacy="1.25"):  # in which np.int64(8) shows as 8
+            text = re.sub(r" at 0x[0-9a-f]+", "", repr((self.template.name, bound.arguments)))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def run(self, config: Config) -> Made:
@@ -120,10 +132,27 @@ class TemplateSpace:
                 config = Config({name: str(rng.choice(x)) for name, x in self._options.items()})
             else:
                 self._options |= config.options
+                self._explore(config.values)
                 return
         raise LoopwrightError(
             f"the template {task.template.name} always raises: {failure!r}"
         ) from failure
+
+    def _explore(self, start: Mapping[str, str]) -> None:
+        """Finds the knobs that are defined only when another has a certain value."""
+        pending = [(name, start) for name in self._options]
+        for name, values in pending:
+            for option in (
+                self._options[name] if len(self._options[name]) <= _LONGEST_SWITCH else ()
+            ):
+                config = Config({**values, name: str(option)})
+                with suppress(Exception):  # that is reported when the search comes to it
+                    self._task.run(config)
+                new = {
+                    x: options for x, options in config.options.items() if x not in self._options
+                }
+                self._options |= new
+                pending += ((x, config.values) for x in new)
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         default: Choice = ((), (0,) * len(self._options))
@@ -146,19 +175,26 @@ class TemplateSpace:
         )
 
     def portable(self, recipe: Recipe) -> Recipe:
+        config = Config(recipe.config)
         try:
-            schedule, args = self.realise(recipe)
+            schedule, args = self._run(config)
             outputs = [op.output(0) for op in schedule.outputs]
             everything = list(dict.fromkeys([*args, *outputs]))
             positions = [next(n for n, x in enumerate(everything) if x is y) for y in outputs]
             program = (Program(everything).to_json(), len(args), positions)
         except LoopwrightError as error:
-            return recipe._replace(trace=[], error=str(error))
-        return recipe._replace(trace=schedule.trace.steps, program=program)
+            return Recipe([], 0, config.values, error=str(error))
+        return Recipe(schedule.trace.steps, 0, config.values, Program(args).key, program)
 
     def realise(self, recipe: Recipe) -> Made:
+        schedule, args = self._run(Config(recipe.config))
+        if Program(args).key != recipe.fingerprint:
+            raise LoopwrightError("the template has changed since, and gives another program.")
+        return schedule, args
+
+    def _run(self, config: Config) -> Made:
         try:
-            return self._task.run(Config(recipe.config))
+            return self._task.run(config)
         except Exception as error:
             reason = str(error) if isinstance(error, LoopwrightError) else repr(error)
             raise LoopwrightError(f"the template raised: {reason}") from error

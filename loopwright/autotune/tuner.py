@@ -19,7 +19,7 @@ from loopwright.autotune.progress import progress_bar
 from loopwright.autotune.records import Log, LogPath, Record
 from loopwright.autotune.result import TuningResult
 from loopwright.autotune.space import RuleSpace, Space
-from loopwright.autotune.templates import TemplateSpace, TemplateTask
+from loopwright.autotune.templates import Template, TemplateSpace, TemplateTask
 from loopwright.driver import lower
 from loopwright.driver.inputs import Given, converted
 from loopwright.errors import LoopwrightError
@@ -102,6 +102,7 @@ def tune_all(
             spaces = _spaces(task, machine, sizes, inputs or {}, exact, is_shared=len(tasks) > 1)
             worth = weight if len(tasks) > 1 else None
             groups.append([Job(*x, worth, source, history, seed, search, exact) for x in spaces])
+        _require_used([x.space.program for group in groups for x in group], inputs, sizes)
         # Tasks that are the same program are tuned once.
         jobs = {job.task: job for group in reversed(groups) for job in group}
         winners = dict(zip(jobs, budget.spend(list(jobs.values()), executor, report), strict=True))
@@ -118,6 +119,8 @@ def _spaces(
     is_shared: bool,
 ) -> list[tuple[Space, Given]]:
     """A space for each set of sizes, with its inputs."""
+    if isinstance(task, Template):
+        raise LoopwrightError(f"give the template its arguments, as in {task.name}.task(...).")
     template = TemplateSpace(task, machine) if isinstance(task, TemplateTask) else None
     program = template.program if template else Program(task)  # type: ignore[arg-type]
     if program.outputs and not template:
@@ -129,7 +132,7 @@ def _spaces(
     if is_shared and isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
-    points = _points(program, sizes, given, is_shared)
+    points = _points(program, sizes, given)
     if not template:
         return [
             (RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()]))
@@ -141,9 +144,7 @@ def _spaces(
     return [(template, dict([*given.items(), *points[0].items()]))]
 
 
-def _points(
-    program: Program, sizes: SizeList | None, given: Given, is_shared: bool
-) -> list[dict[Var, int]]:
+def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict[Var, int]]:
     """The sizes to tune at. A size may be named by its variable or by its name."""
     if isinstance(sizes, Mapping):
         lines = (np.atleast_1d(np.asarray(line, object)) for line in sizes.values())
@@ -156,9 +157,6 @@ def _points(
         )
     points = {}
     for listed in sizes or [{}]:
-        known = {key for var in program.sizes for key in (var, var.name)}
-        if not is_shared and (strays := [key for key in listed if key not in known]):
-            raise LoopwrightError(f"{strays[0]!r} is not a symbolic size of this program.")
         point = {}
         for var in program.sizes:
             size = listed.get(
@@ -172,6 +170,15 @@ def _points(
             point[var] = int(size)
         points[tuple(point.values())] = point
     return list(points.values())
+
+
+def _require_used(
+    programs: Sequence[Program], inputs: Given | None, sizes: SizeList | None
+) -> None:
+    known = {key for x in programs for arg in (*x.args, *x.sizes) for key in (arg, arg.name)}
+    for keys in (inputs or {}, *([sizes] if isinstance(sizes, Mapping) else sizes or ())):
+        if strays := [key for key in keys if key not in known]:
+            raise LoopwrightError(f"{strays[0]!r} is not an input or a symbolic size of any task.")
 
 
 def _require_options(
@@ -191,12 +198,12 @@ def _require_options(
         raise LoopwrightError(
             f"search must be one of {', '.join(get_args(Search))}, got {search!r}."
         )
-    weights = [1.0] * len(tasks) if weights is None else list(weights)
+    weights = [1.0] * len(tasks) if weights is None else np.atleast_1d(weights).tolist()
     if len(weights) != len(tasks) or not all(
-        isinstance(x, numbers.Real) and 0 < x < math.inf for x in weights
+        isinstance(x, int | float) and 0 < x < math.inf for x in weights
     ):
         raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
-    return weights
+    return list(weights)
 
 
 def _result(
@@ -213,7 +220,7 @@ def _result(
         winner.seconds,
         job.about.flops / winner.seconds / 1e9,
         len(job.made),
-        tuple(record.error for record in job.made if record.error),
+        tuple(job.failures),
         _recipe=winner.recipe,
         _records=tuple(record for record in history if record.task == job.task),
     )

@@ -55,18 +55,21 @@ class _Worker:
             args = Program.from_json(text).args
             schedule = create_schedule([args[n] for n in outputs]).replay(recipe.trace)  # type: ignore[misc]
             args = args[:count]
+        parcel.case.poison()  # loads it now, so that a run is only the candidate's time
         self._built[slot] = build(schedule, args, self._target), parcel
 
-    def check(self, slot: int) -> float:
+    def run(self, slot: int) -> float:
         """Runs a candidate once on poisoned outputs, and returns how long that took."""
         module, parcel = self._built[slot]
         parcel.case.poison()
         start = time.perf_counter()
         module(*parcel.case.arguments)
-        elapsed = time.perf_counter() - start
-        if problem := parcel.case.mismatch():
+        return time.perf_counter() - start
+
+    def verify(self, slot: int) -> None:
+        """Compares the outputs of the last run with the reference."""
+        if problem := self._built[slot][1].case.mismatch():
             raise LoopwrightError(f"wrong answer: {problem}")
-        return elapsed
 
     def time(self, slot: int) -> float:
         """Seconds per call, from a few batches."""

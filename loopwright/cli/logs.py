@@ -31,8 +31,6 @@ def report(
 
     source, records = _read(log)
     page = output or source.path.with_name(f"{source.path.name.removesuffix('.jsonl')}.html")
-    if page.resolve() == source.path.resolve():
-        raise LoopwrightError(f"{page} is the log itself. Name another file for the report.")
     write_report(records, page)
     print(page)
 

@@ -55,6 +55,9 @@ def tune(
     path, _, function = definition.rpartition(":")
     if output:  # now, and not after the search
         require_c_name(name or function)
+    files = [file.resolve() for file in (Path(path), log, output, report) if file]
+    if len(set(files)) < len(files):
+        raise LoopwrightError("the source, the log, the library and the report need a file each.")
     for file in filter(None, (output, report)):
         if not file.absolute().parent.is_dir():
             raise LoopwrightError(f"cannot write {file}: there is no folder {file.parent}.")

@@ -25,7 +25,7 @@ class Checked:
     """What a check that found nothing wrong has covered."""
 
     compared: int  # elements of the outputs
-    tolerance: float  # relative to the largest element of each
+    tolerance: float  # relative
     is_interpreted: bool  # to the end, and not cut short by `steps`
 
 

@@ -23,7 +23,7 @@ _SIZES = (19, 23, 13, 37)  # of symbolic sizes: they differ, and divide by nothi
 
 
 def complete(
-    program: Program, given: Given | None, rng: np.random.Generator
+    program: Program, given: Given | None, rng: np.random.Generator, signed: bool = True
 ) -> dict[Argument, Array]:
     """A value for every input, scalar and size of `program`."""
     placeholders = [tensor for tensor in program.tensors if isinstance(tensor.op, Placeholder)]
@@ -40,7 +40,9 @@ def complete(
     for tensor in placeholders:
         shape = reference.shape(tensor)
         if tensor not in values:
-            values[tensor] = _random(tensor.type, shape, limits.get(tensor), rng)
+            values[tensor] = array = _random(tensor.type, shape, limits.get(tensor), rng)
+            if not signed and tensor not in limits:
+                values[tensor] = np.where(array == 0, np.ones_like(array), abs(array))
         elif values[tensor].shape != shape:
             raise LoopwrightError(
                 f"the input given for {tensor.name} has shape {values[tensor].shape}, not {shape}."

@@ -1,10 +1,12 @@
+import warnings
+
 import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright import autotune, te
 from loopwright.autotune import executor
-from tests.support import assert_multiplies, matmul
+from tests.support import assert_multiplies, call, matmul
 
 
 @autotune.template("matmul")
@@ -87,3 +89,36 @@ def test_a_template_with_no_knobs_takes_one_trial():
         return te.create_schedule(args[2]), args
 
     assert autotune.tune(fixed.task(), progress=False).trials == 1
+
+
+def test_records_of_a_template_that_has_changed_are_neither_trusted_nor_held_against_it(tmp_path):
+    def scaling(factors):
+        @autotune.template("scaling")
+        def scale():
+            autotune.get_config().define_knob("way", [0, 1])
+            A, factor = te.placeholder((4,)), factors[autotune.get_config()["way"].val]
+            B = te.compute((4,), lambda i: A[i] * factor)
+            return te.create_schedule(B), [A, B]
+
+        with warnings.catch_warnings(action="ignore"):
+            result = autotune.tune(scale.task(), log=tmp_path / "log", progress=False)
+        return result.trials, len(result.failures), call(result.build(), result.args, [1] * 4)[0]
+
+    assert scaling([2, 3]) == (2, 1, 2)
+    assert scaling([2, 2]) == (1, 0, 2)
+    assert scaling([5, 3]) == (1, 0, 5)
+
+
+def test_knobs_may_be_functions_and_may_depend_on_other_knobs():
+    @autotune.template("nested")
+    def nested(size=16):
+        A, B, C = matmul(size, size, size)
+        s, cfg = te.create_schedule(C.op), autotune.get_config()
+        cfg.define_knob("how", [None, lambda axis, n: s[C].split(axis, n)])
+        if cfg["how"].val:
+            cfg.define_knob("factor", [2, 4])
+            cfg["how"].val(C.op.axis[0], cfg["factor"].val)
+        return s, [A, B, C]
+
+    assert autotune.tune(nested.task(), progress=False).trials == 3
+    assert nested.task().key == nested.task(size=np.int64(16)).key != nested.task(8).key

@@ -89,7 +89,7 @@ def test_a_worker_that_dies_or_hangs_costs_one_trial(blow, cause, monkeypatch):
     send, struck = WorkerProcess.send, []
 
     def sabotaged(worker, *request):
-        if request[0] == "check" and not struck:
+        if request[0] == "run" and not struck:
             struck.append(os.kill(worker.start().pid, blow))
         send(worker, *request)
 

@@ -86,6 +86,8 @@ def test_info_describes_the_machine(folder):
         ("tune kernels.py:produce", "It has: product"),
         ("tune kernels.py:product", "missing 1 required"),
         ("tune kernels.py:product 2.5", "kernels.py, line 3: each extent"),
+        ("tune kernels.py:product 4 --log kernels.py", "need a file each"),
+        ("report a.jsonl -o a.jsonl", "is a tuning log"),
         ("report absent", "there is no log absent"),
         ("log list kernels.py", "has no tuning records"),
         ("info --target=vax", "unknown target"),

@@ -8,9 +8,10 @@ from loopwright.autotune.machine import Machine
 from loopwright.autotune.rules.access import accesses
 from loopwright.autotune.rules.structure import case_axes
 from loopwright.autotune.rules.work import Sizes, weighted
-from loopwright.ir.expr import Axis, Const, Load, as_int
+from loopwright.dtypes import INDEX
+from loopwright.ir.expr import Axis, Const, Load, Op, as_int
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import loads
+from loopwright.ir.visit import loads, nodes
 from loopwright.schedule import Schedule, Stage, merging
 from loopwright.schedule.cells import scans_of_stages
 from loopwright.schedule.inline import Inliner
@@ -18,6 +19,7 @@ from loopwright.schedule.inline import Inliner
 _FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
 _CHEAP_REPEATS = 3  # and times, if it is cheap
 THRIFT = (2, 6)  # what counts as cheap: where inlining always pays, and where it is worth a try
+_MOST_DIVISIONS = 2  # deep, in an index; more cost more to simplify and to run than a copy does
 _WORTH_HOISTING = 4  # uses of each element
 _FEW_OUTPUTS, _LONG = 4096, 1 << 16  # terms in all
 
@@ -51,16 +53,23 @@ def _inline(s: Schedule, sizes: Sizes, cheap: int) -> None:
     """From the outputs back, so that each stage knows how often it would really be evaluated."""
     evaluations: dict[Stage, int] = defaultdict(int)
     places: dict[Stage, int] = defaultdict(int)
+    layers: dict[Stage, int] = defaultdict(int)  # of division, in the indices that it is read at
     for stage in reversed(s.stages):
         is_free = isinstance(stage.op, Compute) and stage not in {*s.output_stages, *s.updates}
+        divides = any(
+            x.type is INDEX and getattr(x, "op", None) in (Op.FLOORDIV, Op.MOD)
+            for x in nodes(*stage.op.expressions)
+        )
+        is_free = is_free and layers[stage] + divides <= _MOST_DIVISIONS
         if is_free and _should_inline(stage.op, evaluations[stage], places[stage], sizes, cheap):
             stage.compute_inline()
         else:
-            evaluations[stage], places[stage] = sizes.volume(stage.loops), 1
+            evaluations[stage], places[stage], layers[stage] = sizes.volume(stage.loops), 1, 0
         for load in loads(*stage.op.expressions):
             producer = s[load.source]  # type: ignore[index]
             evaluations[producer] += evaluations[stage]
             places[producer] += places[stage]
+            layers[producer] = max(layers[producer], layers[stage] + divides)
 
 
 def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:
