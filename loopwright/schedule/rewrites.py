@@ -14,7 +14,7 @@ from loopwright.ir.expr import Axis, Expr, Load, Reduce
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Loops, Tensor, spatial_axis
-from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
+from loopwright.ir.visit import loads, nodes, postorder, rewrite_loads, substitute
 from loopwright.schedule import relations
 from loopwright.schedule.stage import Stage, names
 
@@ -98,6 +98,13 @@ def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tup
             stage.refuse(f"the extent of {axis.name} varies, so it cannot be a dimension.")
     known = {x for x, value in layout.point.items() if not (value.variables & roots or value.reads)}
     load = _determined_load(stage, op, tensor, roots - known)
+    outside = postorder(op.body, lambda x: () if isinstance(x, Reduce) else x.operands)
+    reducing = [axis for axis in axes if axis.reduces and isinstance(op, Compute)]
+    if reducing and load in set(outside):
+        stage.refuse(
+            f"`{load}` is read outside the reduction, where {names(reducing)} has no value.",
+            f"Leave out {names(reducing)}.",
+        )
     element = substitute(load, layout.point)
     inside = arith.in_range(element.operands, tensor.extents)
     inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))

@@ -155,3 +155,11 @@ def test_transpose_tiles_loads_pieces_of_rows():
     after = str(passes.transpose_tiles(lw.ir.parse(HEAD + before), AVX2))
     assert ", 20, 4)" not in after
     assert all(f"A[ramp({20 * row}, 1, 4)]" in after for row in range(4))
+
+
+def test_plan_storage_keeps_a_buffer_that_is_only_prefetched():
+    body = """
+        P = allocate(float32[4])
+        prefetch(P[0])
+        """
+    assert_rewrites(passes.plan_storage, body, body)

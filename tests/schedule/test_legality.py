@@ -115,3 +115,17 @@ def test_arithmetic_on_axes_that_outgrows_an_index_is_refused():
     Hash = te.compute((8,), lambda i: (i * 1103515245 + 1) * (i * 1103515245 + 1) % 1000)
     with pytest.raises(lw.LoopwrightError, match="outgrow the 64 bits"):
         plainly([Hash])
+
+
+def test_a_load_outside_the_reduction_cannot_be_packed_by_a_reduce_axis():
+    Shifted = te.compute((8,), lambda i: te.sum(A[i, k], axis=k) + B[i, 0])
+    with pytest.raises(lw.ScheduleError, match="outside the reduction, where k has no value"):
+        te.create_schedule(Shifted).pack(B, Shifted, [Shifted.op.axis[0], k])
+
+
+def test_a_range_that_varies_cannot_be_packed_even_through_a_write_cache():
+    Prefix = te.compute((8,), lambda i: te.sum(A[0, (r := te.reduce_axis((0, i)))], axis=r))
+    s = te.create_schedule(Prefix)
+    cached = s.cache_write(Prefix, "local")
+    with pytest.raises(lw.ScheduleError, match="varies, so it cannot be a dimension"):
+        s.pack(A, cached, cached.op.reduce_axis)

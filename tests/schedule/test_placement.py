@@ -111,3 +111,19 @@ def test_a_prefetch_past_the_end_is_harmless():
     kernel = lw.build(s, [A, B, C])
     assert "llvm.prefetch" in kernel.get_source()
     assert_multiplies(kernel, A, B, C)
+
+
+def test_a_vector_loop_may_go_inside_a_reduction_whose_range_is_data():
+    Starts, X = te.placeholder((4,), "int32"), te.placeholder((9, 21))
+
+    def segment(i, j):
+        k = te.reduce_axis((Starts[i], Starts[i + 1]))
+        return te.sum(X[k, j], axis=k)
+
+    Sums = te.compute((3, 21), segment)
+    s = te.create_schedule(Sums)
+    s[Sums].reorder(*Sums.op.reduce_axis, Sums.op.axis[1])
+    s[Sums].vectorize(Sums.op.axis[1])
+    x = integers(9, 21)
+    expected = [x[:4].sum(0), x[4:4].sum(0), x[4:].sum(0)]
+    np.testing.assert_array_equal(run(s, [Starts, X, Sums], [0, 4, 4, 9], x), expected)

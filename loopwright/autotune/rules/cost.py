@@ -23,6 +23,7 @@ _ISSUE_WIDTH = 4.5
 _LATENCY = 4.4  # of the combiner
 _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
 _BLOCK_CYCLES = 25
+_FEW_ROWS = 7
 
 
 class Cost(NamedTuple):
@@ -55,6 +56,7 @@ def estimate(
     spills = max(tile.registers - structure.machine.target.registers, 0)
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
+    step_cycles *= tile.crowding() + 0.04 * step.loads / (step.arithmetic + 1)
     if not structure.has_reuse:  # then more rows only compete for the cache's ways
         step_cycles *= 1 + 0.03 * plan.rows.size
     loops = steps / max(tile.innermost_trips, 1) * (tile.innermost_trips > 1)
@@ -155,6 +157,15 @@ class _Tile:
                 each = _Instructions(each.arithmetic + self._ragged, each.loads + self._ragged)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         return _Instructions(arithmetic, loads)
+
+    def crowding(self) -> float:
+        """Many rows read in place may fall on one set of the cache, or each need a pointer."""
+        rows, count = self._plan.axes.rows, self._plan.rows.size
+        for operand, how in zip(self._structure.operands, self._plan.packing, strict=True):
+            if how == "no" and count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
+                is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
+                return 1.2 if is_aliased or len(self._structure.runs(rows)) > 1 else 1
+        return 1
 
     def ending(self) -> _Instructions:
         structure, copies = self._structure, self._spatial
