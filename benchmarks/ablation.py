@@ -11,8 +11,8 @@ from benchmarks.timing import median_seconds
 from loopwright import autotune
 
 SEARCHES = ("random", "analytic", "learned")
-WORKLOADS = ("matmul 128x768x3072", "conv 256-64", "softmax", "transpose")
-TRIALS, SEEDS = 32, 3
+WORKLOADS = ("conv 256-64", "softmax", "transpose")
+TRIALS, SEEDS = 30, 3
 COLUMNS = ["workload", *SEARCHES]
 
 

@@ -12,8 +12,9 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import For, Function, LoopKind, Stmt, block, branch
+from loopwright.ir.stmt import Buffer, For, Function, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (
+    accesses,
     all_nodes,
     map_expressions,
     map_parts,
@@ -44,9 +45,7 @@ def _fit(loop: For, target: Target) -> Stmt:
     if not _lanes_keep_step(loop):
         return replace(loop, kind=_plain_kind(count))
     lanes = target.vector_bytes // _widest_element(loop.body)
-    if any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in all_nodes(loop.body)):
-        # These are long chains of dependent steps. LLVM cuts a vector that is too wide into
-        # registers step by step, which interleaves the chains, so that the CPU can overlap them.
+    if _gains_from_interleaving(loop.body):
         lanes *= next((n for n in (4, 3, 2) if count and count % (n * lanes) == 0), 1)
     if count is not None and count <= lanes:
         return loop
@@ -64,6 +63,18 @@ def _fit(loop: For, target: Target) -> Stmt:
     whole, rest = divmod(count, lanes)
     last = [vector_loop(index(whole * lanes), rest)] if rest else []
     return block([For(vector, index(whole), _plain_kind(whole), full), *last])
+
+
+def _gains_from_interleaving(body: Stmt) -> bool:
+    """The math functions are long chains of dependent steps. LLVM cuts a vector that is too wide
+    into registers step by step, which interleaves the chains, so that the CPU can overlap them.
+
+    But an accumulator stays in registers only if every access to it has the width of one.
+    """
+    touched = (x.source for stmt in statements(body) for x in accesses(stmt))
+    if any(isinstance(buffer, Buffer) and buffer.is_accumulator for buffer in touched):
+        return False
+    return any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in all_nodes(body))
 
 
 def _plain_kind(count: int | None) -> LoopKind:

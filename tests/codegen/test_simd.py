@@ -15,6 +15,19 @@ def busiest_block(assembly):
     return max(re.split(r"^\.LBB.*$", assembly, flags=re.M), key=lambda x: x.count("vfmadd"))
 
 
+def test_an_epilogue_with_a_math_function_leaves_the_tile_in_registers():
+    A, B, _ = matmul(96, 256, 72)
+    k = te.reduce_axis((0, 256))
+    C = te.compute((96, 72), lambda i, j: te.erf(te.sum(A[i, k] * B[k, j], axis=k)))
+    s = te.create_schedule(C.op)
+    *_, ii, ji = s[C].tile(*C.op.axis, 4, 24)
+    s[C].reorder(k, ii, ji)
+    s[C].unroll(ii)
+    s[C].vectorize(ji)
+    source = lw.build(s, [A, B, C], HASWELL).get_source()
+    assert (source.count("phi <8 x float>"), "alloca" in source) == (12, False)
+
+
 @pytest.mark.parametrize("shape", [(96, 256, 64), (100, 251, 67)], ids=str)
 def test_a_register_tile_stays_in_registers(shape):
     A, B, C = matmul(*shape)
