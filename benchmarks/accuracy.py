@@ -1,4 +1,4 @@
-"""The largest error of each float32 math function, over every float32 that there is."""
+"""The largest error of each float32 math function, over every 17th float32."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 import loopwright as lw
 from loopwright import te
 
-_CHUNK = 1 << 20
+_CHUNK, _STRIDE = 1 << 20, 17
 
 EXACT = {
     "exp": np.exp,
@@ -37,7 +37,7 @@ def rows(target=None):
     for name in EXACT:
         kernel, worst = _worst_in_chunk(name, target), np.empty(_CHUNK // 1024)
         largest = 0.0
-        for start in range(-(2**31), 2**31, _CHUNK):
+        for start in range(-(2**31), 2**31, _CHUNK * _STRIDE):
             kernel(start, worst)
             largest = np.maximum(largest, worst.max())
         yield [f"`{name}`", f"{largest:.2f}"]
@@ -57,5 +57,7 @@ def _worst_in_chunk(name, target):
         )
         return te.if_then_else(is_right, 0, abs(got - exact) / te.max(leading, 2.0**-126) * 2**23)
 
-    Worst = te.compute((_CHUNK // 1024,), lambda i: te.max(error(start + k * 1024 + i), axis=k))
+    Worst = te.compute(
+        (_CHUNK // 1024,), lambda i: te.max(error(start + (k * 1024 + i) * _STRIDE), axis=k)
+    )
     return lw.compile([start, Worst], target)

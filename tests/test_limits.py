@@ -74,3 +74,11 @@ def deep_nest():
 def test_a_limit_is_named(excess, message):
     with pytest.raises(lw.LoopwrightError, match=message):
         excess()
+
+
+@pytest.mark.parametrize("place", ["at the root", "in one loop"])
+def test_a_long_chain_with_parallel_loops(place):
+    s, args = long_chain(70, place)
+    for stage in s.stages[1:]:
+        stage.parallel(stage.loops[0])
+    np.testing.assert_array_equal(run(s, args, np.zeros((4, 16))), 70)

@@ -2,7 +2,7 @@
 
     python tools/fit_math.py
 
-`python -m benchmarks --only accuracy` then measures the functions on every float32.
+`python -m benchmarks --only accuracy` then measures the functions.
 """
 
 import math

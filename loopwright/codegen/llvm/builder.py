@@ -69,8 +69,8 @@ def string(name: str, text: str) -> str:
 class Builder:
     """One function. LLVM declares intrinsics on first use, so they need no declaration here."""
 
-    def __init__(self, head: str, params: Sequence[Value]) -> None:
-        self._head = f"define {head}({', '.join(map(str, params))}) nounwind {{"
+    def __init__(self, head: str, params: Sequence[Value], attributes: str = "") -> None:
+        self._head = f"define {head}({', '.join(map(str, params))}) nounwind {attributes} {{"
         self._allocas: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()

@@ -49,6 +49,11 @@ class Expressions:
         self._mask: Value | None = None
         self._may_be_idle = False  # whether the mask might have no lane in it
 
+    @property
+    def can_be_left(self) -> bool:
+        """Whether code here could go to another function, which a mask would not follow."""
+        return self._mask is None
+
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
 

@@ -47,6 +47,7 @@ from loopwright.runtime.signature import Status
 _CONTEXT = Value("ptr", "%context")
 _WORKSPACE = Value("ptr", "%workspace")
 _OK = Value("i32", "0")
+_LOOPS_IN_A_PART = 16
 
 
 class _Context(IntEnum):
@@ -195,7 +196,11 @@ class _Statements:
         on_stack = [self._stack[x.buffer] for x in allocations if x.slot is None]
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.start", pointer)
-        for child in body:
+        is_long = sum(isinstance(child, For) for child in body) > 2 * _LOOPS_IN_A_PART
+        is_long = is_long and self.exprs.can_be_left
+        for start in range(0, len(body), _LOOPS_IN_A_PART) if is_long else ():
+            self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
+        for child in () if is_long else body:
             self.emit(child)
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.end", pointer)
@@ -216,37 +221,55 @@ class _Statements:
 
     def _parallel(self, loop: For) -> None:
         """Moves the loop to a task, `i32 task(ptr closure, i64 begin, i64 end, i64 thread)`."""
-        captured = self._captured(loop)
+        begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
+        name, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
+        task._loop(loop, begin, end)
+        task.b.do(f"ret {_OK}")
+        launch = self.b.load_word("ptr", _CONTEXT, _Context.PARALLEL_FOR)
+        count = self.exprs.emit(loop.extent)
+        self._call(launch.name, _CONTEXT, Value("ptr", name), closure, count)
+
+    def _part(self, stmt: Block) -> None:
+        """Moves part of a long block to a function, as LLVM is slow on very long ones."""
+        passed = _CONTEXT if self.thread is None else self.thread
+        name, closure, part = self._outlined(stmt, [passed], self.thread)
+        part.emit(stmt)
+        part.b.do(f"ret {_OK}")
+        self._call(name, closure, passed)
+
+    def _outlined(
+        self, stmt: Stmt, params: Sequence[Value], thread: Value | None
+    ) -> tuple[str, Value, _Statements]:
+        """Starts a function for `stmt`. It takes a closure, which is filled here, and `params`."""
+        captured = self._captured(stmt)
         closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
         for position, value in enumerate((self.workspace, *captured.values())):
             self.b.store_word(value, closure, position)
-
-        name = f"@{self.kernel.symbol}.task{len(self.kernel.tasks)}"
-        given = Value("ptr", "%closure")
-        begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
-        b = Builder(f"internal i32 {name}", [given, begin, end, thread])
+        name, given = (
+            f"@{self.kernel.symbol}.task{len(self.kernel.tasks)}",
+            Value("ptr", "%closure"),
+        )
+        b = Builder(f"internal i32 {name}", [given, *params], "noinline")
         self.kernel.tasks.append(b)
-        task = _Statements(self.kernel, b, thread)
-        task.workspace = b.load_word("ptr", given, 0)
-        task.bind({x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)})
-        task._loop(loop, begin, end)
-        b.do(f"ret {_OK}")
+        inner = _Statements(self.kernel, b, thread)
+        inner.workspace = b.load_word("ptr", given, 0)
+        inner.bind({x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)})
+        return name, closure, inner
 
-        launch = self.b.load_word("ptr", _CONTEXT, _Context.PARALLEL_FOR)
-        count = self.exprs.emit(loop.extent)
-        status = self.b.call("i32", launch.name, _CONTEXT, Value("ptr", name), closure, count)
+    def _call(self, callee: str, *args: Value) -> None:
+        status = self.b.call("i32", callee, *args)
         self.b.return_if(self.b.compare("icmp ne", status, _OK), status)
         self.exprs.forget_memory()
 
-    def _captured(self, loop: For) -> dict[Source | Var, Value]:
-        """The variables and buffers from outside `loop` that its task needs."""
-        inside = list(statements(loop.body))
+    def _captured(self, root: Stmt) -> dict[Source | Var, Value]:
+        """The variables and buffers from outside that `root` needs."""
+        inside = list(statements(root))
         roots = [*self.kernel.totals, *(expr for stmt in inside for expr in expressions(stmt))]
         used: list[Source] = [load.source for load in loads(*roots)]
         used += (stmt.target for stmt in inside if isinstance(stmt, Store | Prefetch))
         own = {x.buffer for stmt in inside if isinstance(stmt, Block) for x in stmt.allocations}
         values = self.exprs.values
-        variables = (var for root in roots for var in sorted_variables(root) if var in values)
+        variables = (var for expr in roots for var in sorted_variables(expr) if var in values)
         captured: dict[Source | Var, Value] = {var: values[var] for var in variables}
         captured.update(
             {source: self.exprs.buffers[source] for source in used if source not in own}
