@@ -76,7 +76,7 @@ def build(
     """
     machine, functions = Target(target, target_host), lowered_functions(inputs, args, name)
     kernels = [
-        compile_kernel(x, f"loopwright_kernel{n}", machine, passes) for n, x in enumerate(functions)
+        _compile(x, f"loopwright_kernel{n}", machine, passes) for n, x in enumerate(functions)
     ]
     return CompiledModule(kernels, machine)
 
@@ -105,7 +105,7 @@ def _from_function(function: Function) -> Lowered:
     return Lowered(function, (), ("the indices in checked(), and the assertions",))
 
 
-def compile_kernel(
+def _compile(
     lowered: Lowered, symbol: str, target: Target, passes: Sequence[Pass] | None
 ) -> Kernel:
     function = lowered.kernel

@@ -18,15 +18,7 @@ from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.memory import element_type
 from loopwright.dtypes import BOOL, INT32
 from loopwright.ir import arith
-from loopwright.ir.expr import (
-    ZERO,
-    Expr,
-    Load,
-    Source,
-    Var,
-    as_int,
-    sorted_variables,
-)
+from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, sorted_variables
 from loopwright.ir.stmt import (
     NOTHING,
     Allocation,
@@ -197,11 +189,12 @@ class _Statements:
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.start", pointer)
         is_long = sum(isinstance(child, For) for child in body) > 2 * _LOOPS_IN_A_PART
-        is_long = is_long and self.exprs.can_be_left
-        for start in range(0, len(body), _LOOPS_IN_A_PART) if is_long else ():
-            self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
-        for child in () if is_long else body:
-            self.emit(child)
+        if is_long and self.exprs.can_be_left:
+            for start in range(0, len(body), _LOOPS_IN_A_PART):
+                self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
+        else:
+            for child in body:
+                self.emit(child)
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.end", pointer)
 
@@ -245,10 +238,8 @@ class _Statements:
         closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
         for position, value in enumerate((self.workspace, *captured.values())):
             self.b.store_word(value, closure, position)
-        name, given = (
-            f"@{self.kernel.symbol}.task{len(self.kernel.tasks)}",
-            Value("ptr", "%closure"),
-        )
+        name = f"@{self.kernel.symbol}.task{len(self.kernel.tasks)}"
+        given = Value("ptr", "%closure")
         b = Builder(f"internal i32 {name}", [given, *params], "noinline")
         self.kernel.tasks.append(b)
         inner = _Statements(self.kernel, b, thread)
