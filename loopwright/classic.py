@@ -127,8 +127,7 @@ _NOT_OFFERED = {
     **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task", "autotune.tuner"), _TUNE),
     "rpc": "Export a library, and run it on the other machine.",
     "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",
-    "te.decl_tensor_intrin": "Vectorize and unroll the loops of the tile.",
-    "te.thread_axis": "There is no GPU target. On a CPU, use parallel and vectorize.",
+    "te.decl_tensor_intrin": "Tensorize with te.wmma(), or vectorize and unroll the tile.",
     "tir.ir_builder": "Use te.scan or te.scatter, or write the loops as text for ir.parse.",
     "tir.decl_buffer": "Pass the tensors themselves: a call takes arrays of any layout.",
 }

@@ -18,3 +18,7 @@ settings.load_profile("loopwright")
 def private_cache(tmp_path, monkeypatch):
     """No test reads or writes the user's own tuning log."""
     monkeypatch.setenv("LOOPWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU")

@@ -47,7 +47,7 @@ class Executor(Protocol):
 class LocalExecutor:
     def __init__(self, machine: Machine, seed: int) -> None:
         self._machine, self._seed = machine, seed
-        self._count = min(Machine.of(machine.target).threads, _MOST_WORKERS)
+        self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
         self._folders: dict[Job, tuple[str, Future[None]]] = {}
 

@@ -24,7 +24,8 @@ class Machine:
 
     @staticmethod
     def of(target: Target | str | None, threads: int | None = None) -> Machine:
-        return Machine(Target(target), valid_threads(threads) or jit.thread_count())
+        chosen, count = Target(target), valid_threads(threads)
+        return Machine(chosen, 1 if chosen.gpu else count or jit.thread_count())
 
     @cached_property
     def capacities(self) -> tuple[float, ...]:

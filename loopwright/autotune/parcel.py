@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from loopwright import nd
 from loopwright.driver.case import Case
 from loopwright.driver.inputs import Given
 from loopwright.ir.program import Argument, Program
+from loopwright.runtime import cuda
 
 _PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
 
@@ -38,6 +41,13 @@ class Parcel:
     @cached_property
     def case(self) -> Case:
         return Case.load(self.program, self._folder / _CASE)
+
+    @cached_property
+    def on_gpu(self) -> list[Any]:
+        """The arguments of the case, copied once for all timings."""
+        return [
+            nd.array(x, cuda()) if isinstance(x, np.ndarray) else x for x in self.case.arguments
+        ]
 
 
 def _keys(program: Program) -> list[Argument]:

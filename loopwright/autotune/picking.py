@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from loopwright.autotune.gpu.space import GpuSpace
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.records import Log, LogPath, Record, Task, ranked
 from loopwright.autotune.space import RuleSpace, Space
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME
 from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule, dispatch
 from loopwright.target import Target
+
+_MOST_BUILT = 4
 
 
 def compile(
@@ -36,7 +40,7 @@ def compile(
     If the program was tuned at several sizes, each call runs the schedule of the nearest. A record
     may use `te.winograd`, unless `exact` is set. The model's pick never does.
     """
-    space, source = RuleSpace(Program(args), Machine.of(target, threads)), Log(log)
+    space, source = space_of(Program(args), Machine.of(target, threads)), Log(log)
     task, records = task_of(space), source.read()
     versions, points = [], []
     for sizes in dict.fromkeys(x.task.sizes for x in records if x.task[:3] == task[:3]):
@@ -52,12 +56,33 @@ def compile(
             "threads.\n  Run autotune.tune on it, or leave out strict=True."
         )
     if versions:
-        lowered = dispatch.nearest(versions, points)
+        module = build(dispatch.nearest(versions, points), target=space.machine.target)
     else:
-        lowered = lower(space.schedule(space.picks(random.Random(0))[0]), args, name)
-    module = build(lowered, target=space.machine.target)
+        module = _best_pick(space, name)
     module.origin = "record" if versions else "model"
     return module.with_threads(threads)
+
+
+def _best_pick(space: RuleSpace | GpuSpace, name: str) -> CompiledModule:
+    """On a GPU, the first whose kernels keep their registers, or else the one that spills least."""
+    built = []
+    for pick in space.picks(random.Random(0))[:_MOST_BUILT]:
+        built.append(
+            build(space.schedule(pick), space.program.args, space.machine.target, name=name)
+        )
+        if not spilled_bytes(built[-1]):
+            break
+    return min(built, key=spilled_bytes)
+
+
+def spilled_bytes(module: CompiledModule) -> int:
+    return sum(x.spilled_bytes for code in module.imported_modules for x in code.usage.values())
+
+
+def space_of(
+    program: Program, machine: Machine, sizes: Mapping[Var, int] | None = None, exact: bool = True
+) -> RuleSpace | GpuSpace:
+    return (GpuSpace if machine.target.gpu else RuleSpace)(program, machine, sizes, exact)
 
 
 def task_of(space: Space) -> Task:

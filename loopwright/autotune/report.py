@@ -68,7 +68,7 @@ def _section(records: Sequence[Record]) -> str:
         )
         parts += [f'<div class="charts">{"".join(pictures)}</div>']
         parts += (
-            [] if is_here else ["<p>It was tuned on another CPU, so it has no roofline here.</p>"]
+            [] if is_here else ["<p>It was not tuned on this CPU, so it has no roofline here.</p>"]
         )
         parts += ["<h3>Schedule</h3>", _schedule(ranking[0], records)]
     parts += ["<h3>Failures</h3>", _failures(failed) if failed else "<p>None.</p>"]

@@ -61,8 +61,8 @@ class Space(Protocol):
         """The schedule and the arguments of a recipe, which may come from a log."""
 
 
-class RuleSpace:
-    features_version = 1
+class ProgramSpace:
+    """What the spaces of the rules have in common, on a CPU and on a GPU."""
 
     def __init__(
         self,
@@ -73,20 +73,34 @@ class RuleSpace:
     ) -> None:
         if not program.outputs:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
-        self.program, self.machine, self.sizes = program, machine, sizes or {}
-        is_allowed = not exact and fast_convolution.applies(program.operations)
-        self._algorithms = (0, *fast_convolution.TILES) if is_allowed else (0,)
+        self.program, self.machine, self.sizes, self._exact = program, machine, sizes or {}, exact
 
     @property
     def key(self) -> str:
         return self.program.key
 
+    def schedule(self, candidate: Candidate) -> Schedule:
+        raise NotImplementedError
+
+    def recipe(self, candidate: Candidate) -> Recipe:
+        return Recipe(self.schedule(candidate).trace.steps)
+
+    def portable(self, recipe: Recipe) -> Recipe:
+        return recipe
+
+    def realise(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
+        return recipe.schedule(self.program), self.program.args
+
+
+class RuleSpace(ProgramSpace):
+    features_version = 1
+
     @cached_property
     def _offers(self) -> list[tuple[int, Variant]]:
         sizes = work.Sizes(self.sizes)
-        each = (
-            (x, variants(rewritten(self.program, x), self.machine, sizes)) for x in self._algorithms
-        )
+        is_allowed = not self._exact and fast_convolution.applies(self.program.operations)
+        algorithms = (0, *fast_convolution.TILES) if is_allowed else (0,)
+        each = ((x, variants(rewritten(self.program, x), self.machine, sizes)) for x in algorithms)
         return [(tile, variant) for tile, found in each for variant in found]
 
     @cached_property
@@ -129,13 +143,7 @@ class RuleSpace:
         return self._variants[candidate.choice[0][0]].schedule(plans[1:])
 
     def recipe(self, candidate: Candidate) -> Recipe:
-        return Recipe(self.schedule(candidate).trace.steps, self._tiles[candidate.choice[0][0]])
-
-    def portable(self, recipe: Recipe) -> Recipe:
-        return recipe
-
-    def realise(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
-        return recipe.schedule(self.program), self.program.args
+        return super().recipe(candidate)._replace(winograd=self._tiles[candidate.choice[0][0]])
 
 
 def flops(space: Space) -> int:

@@ -15,18 +15,20 @@ from loopwright.autotune.budget import Budget
 from loopwright.autotune.executor import LocalExecutor
 from loopwright.autotune.job import Job, Search
 from loopwright.autotune.machine import Machine
+from loopwright.autotune.picking import space_of
 from loopwright.autotune.progress import progress_bar
 from loopwright.autotune.records import Log, LogPath, Record
 from loopwright.autotune.result import TuningResult
-from loopwright.autotune.space import RuleSpace, Space
+from loopwright.autotune.space import Space
 from loopwright.autotune.templates import Template, TemplateSpace, TemplateTask
 from loopwright.driver import lower
 from loopwright.driver.inputs import Given, converted
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
+from loopwright.runtime.gpu import require_pycuda
 from loopwright.schedule import create_schedule
-from loopwright.target import Target
+from loopwright.target import Target, gpus, libcuda
 
 Tunable = Sequence[Argument] | TemplateTask
 SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
@@ -135,7 +137,7 @@ def _spaces(
     points = _points(program, sizes, given)
     if not template:
         return [
-            (RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()]))
+            (space_of(program, machine, x, exact), dict([*given.items(), *x.items()]))
             for x in points
         ]
     if len(points) > 1:
@@ -190,6 +192,8 @@ def _require_options(
 ) -> Sequence[float]:
     if not isinstance(tasks, list | tuple) or not tasks:
         raise LoopwrightError(f"tune_all takes a list of argument lists, got {tasks!r}.")
+    if machine.target.gpu:
+        _require_gpu(machine.target.gpu)
     if not machine.target.runs_here:
         raise LoopwrightError(f'this CPU cannot run, and so cannot tune, "{machine.target}".')
     if not isinstance(seed, int) or seed < 0:
@@ -204,6 +208,13 @@ def _require_options(
     ):
         raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
     return list(weights)
+
+
+def _require_gpu(wanted: gpus.Gpu) -> None:
+    libcuda.require_device(0)
+    if (here := gpus.named(None)) != wanted:
+        raise LoopwrightError(f"this GPU is {here.name}, so it cannot tune for {wanted.name}.")
+    require_pycuda()
 
 
 def _result(

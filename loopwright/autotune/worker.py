@@ -20,10 +20,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopwright.autotune.parcel import Parcel
+from loopwright.autotune.picking import spilled_bytes
 from loopwright.autotune.recipe import Recipe
 from loopwright.driver import CompiledModule, build
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Program
+from loopwright.runtime import cuda
 from loopwright.schedule import create_schedule
 
 _TIMED_SECONDS = 0.05  # for each candidate
@@ -56,12 +58,17 @@ class _Worker:
             schedule = create_schedule([args[n] for n in outputs]).replay(recipe.trace)  # type: ignore[misc]
             args = args[:count]
         parcel.case.poison()  # loads it now, so that a run is only the candidate's time
-        self._built[slot] = build(schedule, args, self._target), parcel
+        module = build(schedule, args, self._target)
+        if spilled := spilled_bytes(module):
+            raise LoopwrightError(f"its registers do not fit: each thread spills {spilled} bytes.")
+        self._built[slot] = module, parcel
 
     def run(self, slot: int) -> float:
         """Runs a candidate once on poisoned outputs, and returns how long that took."""
         module, parcel = self._built[slot]
         parcel.case.poison()
+        if module.target.gpu:
+            return _run_on_gpu(module, parcel.case.arguments)
         start = time.perf_counter()
         module(*parcel.case.arguments)
         return time.perf_counter() - start
@@ -100,9 +107,23 @@ class _Worker:
         return seconds
 
 
+def _run_on_gpu(module: CompiledModule, arguments: list[Any]) -> float:
+    """The time leaves out the copies. A fault ruins the context, and so ends the worker."""
+    try:
+        return module.time_evaluator(number=1)(*arguments).min
+    except LoopwrightError as error:
+        try:
+            cuda().sync()
+        except LoopwrightError:
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)
+        raise
+
+
 class _Stopwatch:
     def __init__(self, module: CompiledModule, parcel: Parcel) -> None:
-        self._module, self._arguments, self._number = module, parcel.case.arguments, 1
+        self._module, self._number = module, 1
+        self._arguments = parcel.on_gpu if module.target.gpu else parcel.case.arguments
 
     def batch(self) -> float:
         """Seconds per call, over enough calls to be measured well."""

@@ -21,9 +21,11 @@ def info(
 
     from loopwright.autotune.machine import Machine
     from loopwright.autotune.records import Log
+    from loopwright.codegen.cuda import nvrtc
+    from loopwright.target import Target, gpus
 
-    machine = Machine.of(target)
-    described = machine.target
+    gpu, described = Target(target).gpu, Target(target).host
+    machine = Machine.of(described)
     cpu, cc = described.cpu, (shlex.split(os.environ.get("CC", "")) or ["cc"])[0]
     facts = {
         "version": f"Loopwright {__version__}, Python {platform.python_version()}",
@@ -35,6 +37,10 @@ def info(
         "C compiler": shutil.which(cc) or f"{cc} was not found, so libraries cannot be exported",
         "tuning log": Log(None).path,
     }
+    if gpu:
+        facts["target"] = f"{gpu.name}, launched from {facts['target']}"
+    facts["NVRTC"] = nvrtc.version() or "not installed, so nothing can be compiled for a GPU"
+    facts["GPU"] = f"sm_{arch}" if (arch := gpus.present()) else "none"
     for extra, packages in _extras().items():
         missing = [name for name in packages if not _version(name)]
         facts[f"extra {extra}"] = f"lacks {', '.join(missing)}" if missing else "installed"

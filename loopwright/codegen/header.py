@@ -25,9 +25,16 @@ _HALVES = ("float16", "bfloat16")  # C99 has no such types, so they are passed a
 _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
 _C_TYPES |= dict.fromkeys(_HALVES, "uint16_t")
 
+_ON_A_CPU = " * The environment variable LOOPWRIGHT_NUM_THREADS sets how many threads a call uses."
+_ON_A_GPU = """\
+ * Arrays are in the GPU's memory. One that is not aligned to 32 bytes may cost a copy. `stream` is
+ * a CUstream or cudaStream_t, or NULL. A call queues its work there and returns, unless it has
+ * indices to check. It uses the thread's current context or, with none, makes GPU 0's current.
+ * A failure in the CUDA driver gives LOOPWRIGHT_DRIVER_ERROR plus its CUresult."""
+
 
 def require_c_name(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not _is_free(name):
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not is_free(name):
         raise LoopwrightError(
             f"{name!r} cannot be the name of a C function. Build the kernel with another name=, "
             "of letters, digits and underscores, that C and C++ do not reserve."
@@ -43,8 +50,9 @@ def header(signatures: Sequence[Signature], target: str) -> str:
  *
  * Arrays are contiguous, in row-major order, and aligned as their elements are. An output must not
  * overlap another argument. Each function returns LOOPWRIGHT_OK or an error code, and after an
- * error its outputs are unspecified. Any number of threads may call at once. The environment
- * variable LOOPWRIGHT_NUM_THREADS sets how many threads a call uses.
+ * error its outputs are unspecified. Any number of threads may call at once.
+ *
+{_ON_A_GPU if signatures[0].is_for_gpu else _ON_A_CPU}
  */
 
 #include <stdbool.h>
@@ -69,7 +77,8 @@ def _declaration(signature: Signature) -> str:
     params = [*signature.params, *sizes]
     named = list(zip(_c_names(params), params, strict=True))
     notes = "".join(f" * {name}: {_role(param)}\n" for name, param in named)
-    listed = ", ".join(_c_param(name, param) for name, param in named)
+    stream = ["void *stream"] * signature.is_for_gpu
+    listed = ", ".join([*(_c_param(name, param) for name, param in named), *stream])
     return f"/*\n{notes} */\nint32_t {signature.name}({listed});"
 
 
@@ -89,10 +98,10 @@ def _c_param(name: str, param: Param) -> str:
 
 
 def _c_names(params: Sequence[Param]) -> Iterator[str]:
-    taken: set[str] = set()
+    taken = {"stream"}
     for position, param in enumerate(params):
         name = re.sub(r"\W", "_", param.name, flags=re.ASCII)
-        if not re.match(r"[A-Za-z]", name) or not _is_free(name):
+        if not re.match(r"[A-Za-z]", name) or not is_free(name):
             name = f"arg{position}"
         while name in taken:
             name += f"_{position}"
@@ -100,5 +109,5 @@ def _c_names(params: Sequence[Param]) -> Iterator[str]:
         yield name
 
 
-def _is_free(name: str) -> bool:
+def is_free(name: str) -> bool:
     return name not in _KEYWORDS and not _RESERVED.fullmatch(name)

@@ -47,7 +47,7 @@ def object_file(parts: Parts, cc: str | None) -> bytes:
 
 
 def link_shared(output: Path, inputs: Sequence[str], cc: str | None, folder: Path) -> None:
-    flags = ["-Wl,--no-undefined,--as-needed", "-lm", "-pthread"]
+    flags = ["-Wl,--no-undefined,--as-needed", "-lm", "-ldl", "-pthread"]
     _run([*_compiler(cc), "-shared", "-o", str(output), *inputs, *flags], folder)
     if not output.exists():
         raise LoopwrightError(f"{_compiler(cc)[0]} could not link the library: it wrote nothing.")

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.codegen.llvm.kernel import emit_kernel
-from loopwright.driver.compiled import CompiledModule, Kernel
+from loopwright.driver.backends import Kernel, backend_of
+from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import size_variable
@@ -20,8 +20,9 @@ from loopwright.ir.program import Argument
 from loopwright.ir.stmt import Function
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
-from loopwright.passes import CPU_PASSES, Pass
-from loopwright.passes.readiness import require_ready
+from loopwright.passes import Pass
+from loopwright.passes.gpu.legality import unbound
+from loopwright.passes.readiness import require_unbound
 from loopwright.passes.simplify import simplify
 from loopwright.runtime.ndarray import aligned_zeros
 from loopwright.schedule import Lowered, Schedule
@@ -29,15 +30,6 @@ from loopwright.schedule.lower import lower as lower_schedule
 from loopwright.target import Target
 
 DEFAULT_NAME = "default_function"
-
-
-@dataclass(frozen=True)
-class _Backend:
-    passes: Sequence[Pass]
-    emit: Callable[[Function, str], str]
-
-
-_LLVM = _Backend(CPU_PASSES, emit_kernel)
 
 
 def lower(
@@ -111,7 +103,7 @@ def _compile(
     function = lowered.kernel
     for step in pipeline(lowered, target, passes):
         function = step.result
-    return emit(lowered, function, symbol)
+    return emit(lowered, function, symbol, target)
 
 
 def pipeline(
@@ -131,15 +123,18 @@ def pipeline(
         )
     if passes is not None and not (isinstance(passes, list | tuple) and all(map(_is_pass, passes))):
         raise LoopwrightError(f"passes must be a list of f(function, target), got {passes!r}.")
+    backend = backend_of(target)
+    if not target.gpu:
+        require_unbound(function, target)
     # The standard pipeline is checked once, at its end. Any other is checked after each pass.
     check = verify if passes is not None else lambda _: None
-    for step in run_passes(function, _LLVM.passes if passes is None else passes, target, check):
+    for step in run_passes(function, backend.passes if passes is None else passes, target, check):
         function = step.result
         yield step
     verify(function)
     if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
         raise LoopwrightError("a pass may not change the parameters of a function.")
-    require_ready(function, target)
+    backend.require_ready(function, target)
 
 
 def _is_pass(step: Any) -> bool:
@@ -150,11 +145,11 @@ def _is_pass(step: Any) -> bool:
     return True
 
 
-def emit(lowered: Lowered, function: Function, symbol: str) -> Kernel:
+def emit(lowered: Lowered, function: Function, symbol: str, target: Target) -> Kernel:
     """`function` is what the passes made of `lowered`."""
     data = {f"{symbol}_data{n}": array for n, array in enumerate(constant_values(lowered))}
-    entry = Entry(function, signature_of(lowered), symbol, tuple(data))
-    return Kernel(entry, _LLVM.emit(function, symbol), data)
+    signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
+    return backend_of(target).emit(Entry(function, signature, symbol, tuple(data)), data, target)
 
 
 def constant_values(lowered: Lowered) -> list[NDArray[Any]]:
@@ -167,5 +162,6 @@ def constant_values(lowered: Lowered) -> list[NDArray[Any]]:
         else:
             computed.append(array)
     if lowered.prepare is not None:
-        build(lowered.prepare, target="llvm")(*computed)
+        prepare = replace(lowered.prepare, kernel=unbound(lowered.prepare.kernel))
+        build(prepare, target="llvm")(*computed)
     return list(arrays.values())

@@ -42,25 +42,28 @@ def check(
 
     The interpreter looks for accesses out of range, reads of unwritten memory and races, for up to
     `steps` loop iterations. It runs the loops as lowered and, given `passes`, as those leave them.
-    Then the native kernel is compared with a NumPy evaluation of the definition.
+    Then the native kernel is compared with a NumPy evaluation of the definition. For a GPU, only
+    the loops as lowered are interpreted, and the kernel runs only if the GPU is there.
 
     `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are made up.
     """
     if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
         raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")
-    cpu, lowered = Target(target), lower(schedule, args, DEFAULT_NAME)
-    stages = [lowered.kernel, *(step.result for step in pipeline(lowered, cpu, passes))]
-    kernel = emit(lowered, stages[-1], "loopwright_kernel0")
+    machine, lowered = Target(target), lower(schedule, args, DEFAULT_NAME)
+    stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
+    kernel = emit(lowered, stages[-1], "loopwright_kernel0", machine)
     case = Case.of(Program(args), inputs, seed)
 
     function = lowered.kernel
     values: dict[Any, Any] = dict(zip(function.params, case.arguments, strict=True))
-    values.update(zip(function.constants, kernel.data.values(), strict=True))
+    values.update(
+        zip(function.constants, map(kernel.data.get, kernel.entry.constants), strict=True)
+    )
     for var, size in zip(function.sizes, signature_of(lowered).sizes, strict=True):
         values[var] = case.arguments[size.param].shape[size.dimension]
     is_interpreted = True
     try:
-        for version in stages[:1] if passes is None else (stages[0], stages[-1]):
+        for version in stages[:1] if passes is None or machine.gpu else (stages[0], stages[-1]):
             interpret(version, values, steps)
             _require_right(case, "interpreted")
     except TooLongError:
@@ -70,9 +73,14 @@ def check(
             "or raise steps=.",
             stacklevel=2,
         )
-    case.poison()
-    CompiledModule([kernel], cpu)(*case.arguments)
-    _require_right(case, "native")
+    if machine.gpu and not machine.runs_here:
+        warnings.warn(
+            f'no GPU here runs "{machine}", so the kernel was compiled but not run.', stacklevel=2
+        )
+    else:
+        case.poison()
+        CompiledModule([kernel], machine)(*case.arguments)
+        _require_right(case, "native")
     return Checked(case.compared, case.tolerance, is_interpreted)
 
 

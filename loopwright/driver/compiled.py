@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
 
 from loopwright.codegen import link
+from loopwright.codegen.cuda.driver import runtime_source
 from loopwright.codegen.header import header, require_c_name
 from loopwright.codegen.llvm import jit, machine
 from loopwright.codegen.llvm.externs import calls_in
-from loopwright.codegen.llvm.interface import Entry, emit_interface
+from loopwright.codegen.llvm.interface import emit_interface
+from loopwright.driver import device_code
+from loopwright.driver.backends import Kernel
+from loopwright.driver.device_code import DeviceCode
 from loopwright.errors import LoopwrightError
 from loopwright.runtime import Module
 from loopwright.runtime.externs import address_of
@@ -21,12 +23,6 @@ from loopwright.runtime.library import LIBRARY_SYMBOL, exported_symbol
 from loopwright.target import Target
 
 _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
-
-
-class Kernel(NamedTuple):
-    entry: Entry
-    source: str  # LLVM IR, not yet optimised
-    data: dict[str, NDArray[Any]]  # the value of each constant, by its symbol
 
 
 class CompiledModule(Module):
@@ -38,21 +34,32 @@ class CompiledModule(Module):
         self.target = target
         self._kernels = kernels
         self._objects = [machine.compile_kernel(kernel.source, target) for kernel in kernels]
+        self._objects += [_gpu_runtime(target.cpu.triple)] if target.gpu else []
         self._data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
         signatures = [kernel.entry.signature for kernel in kernels]
         self._calls = calls_in(kernel.entry.function for kernel in kernels)
-        if target.runs_here:
+        if target.host.runs_here:
             functions = {x.function: address_of(x.function, x.library) for x in self._calls}
             objects = [*self._objects, self._interface(LIBRARY_SYMBOL, for_c=False)]
-            super().__init__(signatures, jit.load(objects, self._data, functions))
+            super().__init__(signatures, jit.load(objects, self._data, functions, bool(target.gpu)))
         else:
-            reason = f'this CPU cannot run code for "{target}". Export it, or build for "llvm".'
+            reason = (
+                f'this CPU cannot run code for "{target.host}". Export it, or build for "llvm".'
+            )
             super().__init__(signatures, reason)
 
+    @property
+    def imported_modules(self) -> list[DeviceCode]:
+        """For a GPU, the device code of each function."""
+        return [kernel.device_code for kernel in self._kernels if kernel.device_code]
+
     def get_source(self, fmt: str = "ll") -> str:
-        """The kernels as optimised LLVM IR ("ll") or as assembly ("asm")."""
+        """Optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's kernels as "cu" or "ptx"."""
+        if self.target.gpu and fmt in device_code.FORMS:
+            return "\n".join(code.get_source(fmt) for code in self.imported_modules)
         if fmt not in _FORMS:
-            raise LoopwrightError(f'unknown source format {fmt!r}. Use "ll" or "asm".')
+            forms = '"cu", "ptx", ' * bool(self.target.gpu)
+            raise LoopwrightError(f'unknown source format {fmt!r}. Use {forms}"ll" or "asm".')
         sources = (kernel.source for kernel in self._kernels)
         return "\n".join(machine.compile_kernel(x, self.target, _FORMS[fmt]) for x in sources)
 
@@ -61,13 +68,15 @@ class CompiledModule(Module):
 
         The library holds its constants and its thread pool, and needs only the C library. It is
         linked by `cc`, or else by the compiler that the CC environment variable names, or by "cc".
+        One for a GPU holds the device code too, and finds the driver when it is first called.
         """
         library = Path(path)
         if library.suffix in (".h", ".o", ".a", ".tar") or not library.name:
             raise LoopwrightError(f"cannot export to {str(path)!r}: name a file such as libf.so.")
         link.write_atomically(library, link.shared_library(self._parts(), cc), 0o777)
-        cpu = self.target.cpu
-        declarations = header(self._signatures, f"{cpu.name} ({cpu.triple})")
+        cpu, gpu = self.target.cpu, self.target.gpu
+        device = f"{gpu.name} and later" if gpu else cpu.name
+        declarations = header(self._signatures, f"{device} ({cpu.triple})")
         link.write_atomically(_header_path(library), declarations.encode(), 0o666)
 
     def save(self, path: str | os.PathLike[str], fmt: str = "", cc: str | None = None) -> None:
@@ -100,6 +109,11 @@ class CompiledModule(Module):
     def _interface(self, table: str, for_c: bool) -> bytes:
         source = emit_interface([kernel.entry for kernel in self._kernels], table, for_c)
         return machine.compile_glue(source, self.target.cpu.triple)
+
+
+@cache
+def _gpu_runtime(triple: str) -> bytes:
+    return machine.compile_glue(runtime_source(), triple)
 
 
 def _header_path(library: Path) -> Path:

@@ -24,8 +24,9 @@ class Explanation:
 
     steps: tuple[Step[Function], ...]  # each has a name, seconds and a result; "lower" is first
     llvm: str  # optimised
-    assembly: str
-    llvm_seconds: float
+    assembly: str  # for a GPU, PTX
+    llvm_seconds: float  # for a GPU, mostly NVRTC's
+    cuda: str = ""
 
     def __getitem__(self, name: str) -> Function:
         results = {step.name: step.result for step in self.steps}
@@ -36,7 +37,9 @@ class Explanation:
     def _rows(self) -> list[tuple[str, float, str, str]]:
         return [
             *((step.name, step.seconds, str(step.result), "python") for step in self.steps),
-            ("LLVM", self.llvm_seconds, self.llvm, "llvm"),
+            ("CUDA", self.llvm_seconds, self.cuda, "cuda")
+            if self.cuda
+            else ("LLVM", self.llvm_seconds, self.llvm, "llvm"),
         ]
 
     def __repr__(self) -> str:
@@ -61,14 +64,16 @@ def explain(
     passes: Sequence[Pass] | None = None,
 ) -> Explanation:
     """Compiles one function as `build` does, and keeps the IR and the time of every step."""
-    cpu, start = Target(target), time.perf_counter()
+    chosen, start = Target(target), time.perf_counter()
     lowered, *others = lowered_functions(inputs, args, name)
     if others:
         raise LoopwrightError("explain takes one function at a time.")
     steps = [Step("lower", time.perf_counter() - start, lowered.kernel)]
-    steps += pipeline(lowered, cpu, passes)
+    steps += pipeline(lowered, chosen, passes)
     start = time.perf_counter()
-    source = emit(lowered, steps[-1].result, "loopwright_kernel0").source
-    assembly = machine.compile_kernel(source, cpu, "assembly")
-    seconds = time.perf_counter() - start
-    return Explanation(tuple(steps), machine.compile_kernel(source, cpu, "ir"), assembly, seconds)
+    _, source, _, device = emit(lowered, steps[-1].result, "loopwright_kernel0", chosen)
+    assembly = (
+        device.get_source("ptx") if device else machine.compile_kernel(source, chosen, "assembly")
+    )
+    seconds, llvm = time.perf_counter() - start, machine.compile_kernel(source, chosen, "ir")
+    return Explanation(tuple(steps), llvm, assembly, seconds, device.get_source() if device else "")

@@ -9,11 +9,11 @@ from loopwright.runtime.signature import Param, Signature, Size
 from loopwright.schedule import Lowered
 
 
-def signature_of(lowered: Lowered) -> Signature:
+def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
     function = lowered.kernel
     params = tuple(_param(param, function) for param in function.params)
     sizes = tuple(_size(var, function) for var in function.sizes)
-    return Signature(function.name, params, sizes, lowered.checks)
+    return Signature(function.name, params, sizes, lowered.checks, device)
 
 
 def _param(param: Buffer | Var, function: Function) -> Param:

@@ -1,8 +1,8 @@
 """Runs loop IR one element at a time, and reports what native code would get away with.
 
 That is an access out of range, a read of memory that nothing wrote, an output left unwritten, and
-two iterations of a parallel or vectorized loop that meet at an element. It takes its arithmetic
-from `evaluate`, and so shares none with the simplifier.
+two iterations of a parallel, vectorized or bound loop that meet at an element. It takes its
+arithmetic from `evaluate`, and so shares none with the simplifier.
 """
 
 from __future__ import annotations
@@ -17,7 +17,18 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.ir.evaluate import Array, Meaning, meaning
 from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Shuffle, Source, Var
-from loopwright.ir.stmt import Block, For, Function, If, LoopKind, Stmt, Store
+from loopwright.ir.stmt import (
+    Barrier,
+    Block,
+    For,
+    Function,
+    If,
+    LoopKind,
+    Role,
+    Section,
+    Stmt,
+    Store,
+)
 from loopwright.ir.visit import postorder
 
 _EAGER_OPERANDS: dict[type, int] = {Select: 1, Shuffle: 0}
@@ -72,6 +83,7 @@ class _Interpreter:
         self._teams: list[_Team] = []
         self._plans: dict[Expr, list[tuple[Expr, Meaning | None]]] = {}
         self._stmt = function.body
+        self._is_combining = False
 
     def run(self) -> None:
         for condition in self._function.requires:
@@ -105,6 +117,12 @@ class _Interpreter:
                 for arm, outcome in ((then, True), (otherwise, False)):
                     if taking := [lane for lane, test in tests.items() if test is outcome]:
                         self._do(arm, taking if condition.type.lanes > 1 else active)
+            case Section(role, body):
+                self._is_combining = role == Role.ACROSS_THREADS
+                self._do(body, active)
+                self._is_combining = False
+            case Barrier():
+                self._fail("threads run one after another here, so they cannot meet at a barrier")
             case Block(body, allocations):
                 for buffer in (allocation.buffer for allocation in allocations):
                     shape = tuple(max(int(self._evaluate(n)), 0) for n in buffer.extents)
@@ -116,7 +134,7 @@ class _Interpreter:
         team, count = _Team(loop), int(self._evaluate(loop.extent))
         teams, loops = self._teams, self._loops
         self._loops = [*loops, loop.var]
-        if loop.kind in (LoopKind.PARALLEL, LoopKind.VECTORIZED):
+        if loop.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED) and not self._is_combining:
             self._teams = [*teams, team]
         for n in range(count):
             self._steps -= 1

@@ -32,16 +32,19 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.stmt import (
     Allocation,
+    Barrier,
     Buffer,
     For,
     Function,
     If,
     LoopKind,
+    Memory,
     Prefetch,
     Slot,
     Stmt,
     Store,
     block,
+    section,
 )
 from loopwright.ir.verify import is_well_typed, verify
 
@@ -70,6 +73,7 @@ _OPERATORS: dict[type, Op] = {
 }
 _FUNCTIONS = {op.value: op for op in Op}
 _LOOPS = {kind.value: kind for kind in LoopKind}
+_MEMORIES = {"registers": Memory.PRIVATE} | {memory.value: memory for memory in Memory}
 _BARE_TYPES = {bool: BOOL, int: INDEX, float: FLOAT32}
 
 
@@ -134,10 +138,16 @@ class _Parser:
             tuple(self._slots.values()),
         )
 
-    def _buffer(self, name: str, shape: ast.AST, is_accumulator: bool = False) -> Buffer:
+    def _buffer(self, name: str, shape: ast.AST, verb: str = "allocate") -> Buffer:
         if not isinstance(shape, ast.Subscript):
             _refuse(shape, "expected a type and a shape, such as float32[4, n]")
-        fields = (_name(name), _type(shape.value), self._indices(shape), is_accumulator)
+        fields = (
+            _name(name),
+            _type(shape.value),
+            self._indices(shape),
+            verb == "registers",
+            _MEMORIES[verb],
+        )
         self._scope[name] = buffer = self._buffers.setdefault(fields, Buffer(*fields))
         return buffer
 
@@ -169,14 +179,16 @@ class _Parser:
                 element = self._element(place)
                 return Prefetch(element.source, element.indices)
             case ast.For(ast.Name(name), ast.Call(ast.Name(kind), [count], []), body, []):
-                if kind not in _LOOPS:
+                if (kind := _name(kind)) not in _LOOPS:
                     _refuse(line, f"a loop is one of {', '.join(_LOOPS)}")
                 var = self._counters.setdefault(name, Var(INDEX, _name(name)))
                 return For(var, self._expr(count), _LOOPS[kind], self._suite(body, **{name: var}))
             case ast.If(test, then, otherwise):
                 return If(self._expr(test), self._suite(then), self._suite(otherwise))
-            case ast.With([ast.withitem(ast.Call(ast.Name("block"), [], []), None)], body):
-                return self._suite(body)
+            case ast.With([ast.withitem(ast.Call(ast.Name(role), [], []), None)], body):
+                return self._suite(body) if role == "block" else section(role, self._suite(body))
+            case ast.Expr(ast.Call(ast.Name("barrier"), [], [])):
+                return Barrier()
             case ast.Assert(test, None) if len(self._scope.maps) == 2:
                 self._requires.append(self._expr(test))
             case ast.Pass():
@@ -187,8 +199,8 @@ class _Parser:
 
     def _definition(self, name: str, value: ast.expr) -> Allocation | None:
         match value:
-            case ast.Call(ast.Name("allocate" | "registers" as verb), [shape, *slot], []):
-                buffer = self._buffer(name, shape, is_accumulator=verb == "registers")
+            case ast.Call(ast.Name(verb), [shape, *slot], []) if verb in _MEMORIES:
+                buffer = self._buffer(name, shape, verb)
                 match slot:
                     case []:
                         return Allocation(buffer)

@@ -26,7 +26,18 @@ from loopwright.ir.expr import (
     Source,
     Var,
 )
-from loopwright.ir.stmt import NOTHING, Block, For, Function, If, Prefetch, Stmt, Store
+from loopwright.ir.stmt import (
+    NOTHING,
+    Barrier,
+    Block,
+    For,
+    Function,
+    If,
+    Prefetch,
+    Section,
+    Stmt,
+    Store,
+)
 from loopwright.ir.tensor import Compute, Operation, Scan, Scatter
 from loopwright.ir.visit import Recursion, nodes, run, substitute
 
@@ -144,10 +155,15 @@ class _Printer:
                 if otherwise is not NOTHING:
                     yield "else:"
                     yield from self.indented(otherwise)
+            case Section(role, body):
+                yield f"with {role}():"
+                yield from self.indented(body)
+            case Barrier():
+                yield "barrier()"
             case Block(body, allocations):
                 for allocation in allocations:
                     buffer = allocation.buffer
-                    verb = "registers" if buffer.is_accumulator else "allocate"
+                    verb = "registers" if buffer.is_accumulator else buffer.memory.value
                     slot = "" if allocation.slot is None else f", slot{allocation.slot}"
                     yield f"{self.name(buffer)} = {verb}({self.shape(buffer)}{slot})"
                 for position, child in enumerate(body, 1):

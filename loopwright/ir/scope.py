@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from math import inf
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from loopwright.dtypes import INDEX
 from loopwright.ir.arith import conjuncts
 from loopwright.ir.expr import Apply, Cast, Expr, Op, Select, Source, Var
 from loopwright.ir.linear import Linear, slack
+from loopwright.ir.stmt import LoopKind
 from loopwright.ir.visit import postorder
 
 Interval: TypeAlias = tuple[float, float]
@@ -19,19 +20,35 @@ _ANYTHING: Interval = (-inf, inf)
 _PROOF_STEPS = 3  # facts chained in one proof; the work grows exponentially with it
 
 
+class AnyLoop(Protocol):
+    @property
+    def var(self) -> Var: ...
+    @property
+    def extent(self) -> Expr: ...
+    @property
+    def kind(self) -> LoopKind: ...
+
+
 class Scope:
     """The ranges of the loops around a place, narrowed by the guards that lead to it.
 
     A scope never changes. `loop` and `assume` give the scopes inside it.
     """
 
-    __slots__ = ("_facts", "_intervals", "_limits", "simplified")
+    __slots__ = ("_facts", "_intervals", "_limits", "_uniform", "simplified", "threads")
 
     def __init__(self) -> None:
         self._limits: dict[Expr, Interval] = {}  # what is known of single atoms
         self._facts: tuple[Linear, ...] = ()  # forms of several atoms that are at least 0
         self._intervals: dict[Expr, Interval] = {}  # cache
         self.simplified: dict[Expr, Expr] = {}  # the simplifier's cache
+        self.threads: tuple[AnyLoop, ...] = ()  # the loops around, over the threads of a block
+        self._uniform: Scope | None = None
+
+    @property
+    def uniform(self) -> Scope:
+        """What holds for every thread of the block, even one that a guard keeps from here."""
+        return self._uniform or self
 
     @staticmethod
     def of_shapes(sources: Iterable[Source]) -> Scope:
@@ -43,6 +60,13 @@ class Scope:
         """The scope in which `var` is in [begin, begin + extent)."""
         offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
         return self._knowing([offset, Linear.of(extent) - offset - 1])
+
+    def inside(self, loop: AnyLoop) -> Scope:
+        """The scope of the body of a loop."""
+        inner = self.loop(loop.var, loop.extent)
+        if loop.kind.is_in_block:
+            inner.threads, inner._uniform = (*self.threads, loop), self.uniform
+        return inner
 
     def assume(self, condition: Expr) -> Scope:
         """The scope in which `condition` holds. Only what it says about indices is kept."""
@@ -59,6 +83,10 @@ class Scope:
         inner = Scope()
         inner._limits = self._limits.copy()
         inner._facts = self._facts
+        if self._uniform or any(atom.reads for fact in facts for atom in fact.terms):
+            own = {loop.var for loop in self.threads}
+            common = [x for x in facts if not any(a.reads or a.variables & own for a in x.terms)]
+            inner.threads, inner._uniform = self.threads, self.uniform._knowing(common)
         for fact in facts:
             if len(fact.terms) > 1 and fact not in inner._facts:
                 inner._facts += (fact,)
@@ -77,6 +105,10 @@ class Scope:
         if not self._facts and all(isinstance(atom, Var) for atom in form.terms):
             return self._sum(form)
         return self._least(form, _PROOF_STEPS, inf), -self._least(-form, _PROOF_STEPS, inf)
+
+    def rough_bounds(self, form: Linear) -> Interval:
+        """As `bounds`, term by term, which is quicker."""
+        return self._sum(form)
 
     def is_nonnegative(self, form: Linear) -> bool:
         """Whether `form >= 0` can be proved."""

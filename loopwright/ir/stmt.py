@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, StrEnum
 
 from loopwright.ir import html
 from loopwright.ir.arith import product
 from loopwright.ir.expr import FALSE, TRUE, Expr, Source, Var, sorted_variables
+
+
+class Memory(Enum):
+    """Whose a buffer is, inside a GPU's kernel."""
+
+    PRIVATE = "allocate"  # each thread has its own
+    SHARED = "shared"  # one for the block
+    DOUBLE = "double_buffered"  # the same, and the next iteration's is filled ahead of time
+    WARP = "per_warp"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,6 +25,11 @@ class Buffer(Source):
     """Memory for a tensor, or for the part of it that one loop iteration needs."""
 
     is_accumulator: bool = False  # small, and meant to live in registers
+    memory: Memory = Memory.PRIVATE
+
+    @property
+    def is_shared(self) -> bool:
+        return self.memory in (Memory.SHARED, Memory.DOUBLE)
 
     @property
     def size(self) -> Expr:
@@ -27,11 +41,32 @@ class LoopKind(Enum):
     PARALLEL = "parallel"
     VECTORIZED = "vectorized"
     UNROLLED = "unrolled"
+    BLOCK_X = "blockIdx.x"
+    BLOCK_Y = "blockIdx.y"
+    BLOCK_Z = "blockIdx.z"
+    THREAD_X = "threadIdx.x"
+    THREAD_Y = "threadIdx.y"
+    THREAD_Z = "threadIdx.z"
+    VIRTUAL = "vthread"  # the iterations are interleaved inside one thread
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the loop is shared among a GPU's blocks, threads or virtual threads."""
+        return self in BLOCKS or self.is_in_block
+
+    @property
+    def is_in_block(self) -> bool:
+        """Whether the iterations all see the same shared memory."""
+        return self in THREADS or self is LoopKind.VIRTUAL
 
     @property
     def is_expanded(self) -> bool:
         """Whether the loop becomes straight-line code."""
         return self in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
+
+
+BLOCKS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
+THREADS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
 
 
 class Stmt:
@@ -85,6 +120,32 @@ class If(Stmt):
     condition: Expr
     then: Stmt
     otherwise: Stmt
+
+
+class Role(StrEnum):
+    KERNEL = "kernel"  # one launch
+    COOPERATIVE = "cooperative"  # the same for all threads of a block, which do it once, together
+    ACROSS_THREADS = "across_threads"  # loops over threads, which combine what each has reduced
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Section(Stmt):
+    """Means the same as its body. The role says how a GPU carries that out.
+
+    Any role that is not a `Role` names an intrinsic, which a warp runs in place of the loops.
+    """
+
+    role: str
+    body: Stmt
+
+    @property
+    def is_intrinsic(self) -> bool:
+        return self.role not in tuple(Role)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Barrier(Stmt):
+    """Waits for all threads of the block, and makes what they stored visible."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -165,3 +226,7 @@ def branch(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
     if condition is TRUE or then is otherwise:
         return then
     return otherwise if condition is FALSE else If(condition, then, otherwise)
+
+
+def section(role: str, body: Stmt) -> Stmt:
+    return NOTHING if body is NOTHING else Section(role, body)

@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from loopwright.ir.expr import Expr, Load, Select, Var
-from loopwright.ir.stmt import NOTHING, Block, For, If, Prefetch, Stmt, Store, block, branch
+from loopwright.ir.expr import Expr, Load, Select, Source, Var
+from loopwright.ir.stmt import (
+    NOTHING,
+    Barrier,
+    Block,
+    Buffer,
+    For,
+    If,
+    Prefetch,
+    Section,
+    Stmt,
+    Store,
+    block,
+    branch,
+    section,
+)
 
 T = TypeVar("T")
 
@@ -97,7 +112,7 @@ def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
     match stmt:
-        case For():
+        case For() | Section():
             return (stmt.body,)
         case If():
             return (stmt.then, stmt.otherwise)
@@ -162,6 +177,10 @@ def map_parts(
             return branch(on_expr(condition), on_stmt(then), on_stmt(otherwise))
         case Block(body, allocations):
             return block([on_stmt(child) for child in body], allocations)
+        case Section(role, body):
+            return section(role, on_stmt(body))
+        case Barrier():
+            return stmt
     raise TypeError(stmt)
 
 
@@ -186,3 +205,36 @@ def accesses(stmt: Stmt) -> Iterator[Load]:
     yield from loads(*expressions(stmt))
     if isinstance(stmt, Store):
         yield Load(stmt.target, stmt.indices)
+
+
+def sources_read(root: Stmt) -> set[Source]:
+    return {node.source for node in all_nodes(root) if isinstance(node, Load)}
+
+
+def sources_written(root: Stmt) -> set[Source]:
+    return {stmt.target for stmt in statements(root) if isinstance(stmt, Store)}
+
+
+def allocated(root: Stmt) -> list[Buffer]:
+    """The buffers that `root` allocates, each once, in the order of the text."""
+    blocks = (stmt for stmt in statements(root) if isinstance(stmt, Block))
+    return list(dict.fromkeys(x.buffer for stmt in blocks for x in stmt.allocations))
+
+
+def map_buffers(
+    stmt: Stmt, buffers: Mapping[Source, Buffer], move: Callable[[Load], tuple[Expr, ...]]
+) -> Stmt:
+    """Replaces buffers that `stmt` allocates. `move` gives the new indices of each access."""
+
+    def reallocate(stmt: Stmt) -> Stmt:
+        stmt = map_parts(stmt, reallocate)
+        if not isinstance(stmt, Block):
+            return stmt
+        given = (replace(x, buffer=buffers.get(x.buffer, x.buffer)) for x in stmt.allocations)
+        return block(stmt.body, given)
+
+    def moved(element: Load) -> Load:
+        is_new = element.source in buffers
+        return Load(buffers[element.source], move(element)) if is_new else element
+
+    return reallocate(map_accesses(stmt, moved)) if buffers else stmt

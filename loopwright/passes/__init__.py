@@ -6,6 +6,14 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.pipeline import name_of
 from loopwright.ir.stmt import Function
 from loopwright.passes.flatten import flatten
+from loopwright.passes.gpu.barriers import insert_barriers
+from loopwright.passes.gpu.binding import bind_threads
+from loopwright.passes.gpu.checks import contain_checks
+from loopwright.passes.gpu.convergence import converge
+from loopwright.passes.gpu.doubling import double_buffers
+from loopwright.passes.gpu.legality import require_bindings
+from loopwright.passes.gpu.vectors import widen_accesses
+from loopwright.passes.gpu.virtual import interleave_virtual_threads
 from loopwright.passes.halves import widen_halves
 from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
@@ -16,7 +24,7 @@ from loopwright.passes.vectorize import vectorize
 from loopwright.passes.widths import fit_vectors
 from loopwright.target import Target
 
-__all__ = ["CPU_PASSES", "Pass", "insert"]
+__all__ = ["CPU_PASSES", "GPU_PASSES", "Pass", "insert"]
 
 Pass = Callable[[Function, Target], Function]
 
@@ -30,6 +38,21 @@ CPU_PASSES: tuple[Pass, ...] = (
     plan_storage,  # after vectorizing, which widens the buffers inside a vector loop
     unroll,  # late, so the passes above see small code
     transpose_tiles,  # after unrolling, which puts the rows of a tile side by side
+)
+
+GPU_PASSES: tuple[Pass, ...] = (
+    require_bindings,
+    interleave_virtual_threads,
+    bind_threads,  # from here on, a kernel is the code of one thread
+    converge,
+    double_buffers,  # after converging, so that every thread reaches its barriers
+    insert_barriers,
+    flatten,
+    widen_halves,
+    expand_math,
+    widen_accesses,  # after flattening, where fused loops turn out to be contiguous
+    contain_checks,  # after all that simplifies, which trusts a checked index
+    plan_storage,
 )
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
+from loopwright.ir import arith
 from loopwright.ir.expr import FALSE, TRUE, Expr, Select, Var, as_int
 from loopwright.ir.extremes import least
-from loopwright.ir.linear import Linear, slack
+from loopwright.ir.linear import Linear, at_least_zero, slack
 from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import For, If, LoopKind, Stmt, Store
 from loopwright.ir.visit import (
     children,
@@ -89,6 +91,23 @@ def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
         return guards[node].outcome if node in guards else node
 
     return simplified(map_expressions(stmt, lambda expr: rewrite(expr, decide)), scope)
+
+
+def steady_test(guards: Guards, scope: Scope) -> Expr:
+    forms = (form for guard in guards.values() for form in guard.steady)
+    test = arith.all_of(())
+    for form in forms:
+        test &= simplify(at_least_zero(form), scope.assume(test))
+    return test
+
+
+def steady_version(loop: For, scope: Scope) -> tuple[Expr, Stmt] | None:
+    """A condition, and what `loop` comes to where that holds, if it has guards to lose."""
+    guards = find_guards(loop, scope)
+    test = steady_test(guards, scope)
+    return (
+        (test, without(guards, loop, scope.assume(test))) if guards and test is not FALSE else None
+    )
 
 
 def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:

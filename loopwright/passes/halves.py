@@ -6,9 +6,10 @@ that is done on its bits, as an exported library has no runtime library to call.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import replace
 
-from loopwright.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, UINT16, DType
+from loopwright.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, UINT16, DType
 from loopwright.ir.arith import bitcast, cast, maximum, minimum, select
 from loopwright.ir.expr import Apply, Cast, Const, Expr, Op
 from loopwright.ir.stmt import Function
@@ -17,7 +18,7 @@ from loopwright.target import Target
 
 
 def widen_halves(function: Function, target: Target) -> Function:
-    native = target.converts_float16
+    native = (FLOAT16, BFLOAT16) if target.gpu else (FLOAT16,) * target.converts_float16
 
     def widen(node: Expr) -> Expr:
         match node:
@@ -31,8 +32,8 @@ def widen_halves(function: Function, target: Target) -> Function:
     return replace(function, body=map_expressions(function.body, lambda e: rewrite(e, widen)))
 
 
-def convert(value: Expr, dtype: DType, native: bool) -> Expr:
-    """`value` as `dtype`. It may use the CPU's float16 conversions if they are `native`."""
+def convert(value: Expr, dtype: DType, native: Container[DType]) -> Expr:
+    """`value` as `dtype`. The target has instructions to convert the `native` halves."""
     if value.type is dtype:
         return value
     if value.type.is_half:
@@ -41,14 +42,14 @@ def convert(value: Expr, dtype: DType, native: bool) -> Expr:
         return cast(value, dtype)
     if value.type is FLOAT64 or (dtype is BFLOAT16 and not value.type.is_float):
         value = _round_to_odd(cast(value, FLOAT64))
-    if dtype is BFLOAT16:
-        return _to_bfloat16(value)
     value = cast(value, FLOAT32)
-    return cast(value, dtype) if native else _to_float16(value, dtype)
+    if dtype in native:
+        return cast(value, dtype)
+    return _to_bfloat16(value) if dtype is BFLOAT16 else _to_float16(value, dtype)
 
 
-def _widen(half: Expr, native: bool) -> Expr:
-    if isinstance(half, Const) or (native and half.type is not BFLOAT16):
+def _widen(half: Expr, native: Container[DType]) -> Expr:
+    if isinstance(half, Const) or half.type in native:
         return cast(half, FLOAT32)
     bits = cast(bitcast(half, UINT16), INT32)
     if half.type is BFLOAT16:

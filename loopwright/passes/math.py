@@ -9,8 +9,8 @@ from functools import reduce
 from loopwright.dtypes import FLOAT32
 from loopwright.ir import arith
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Call, Const, Expr, Op
-from loopwright.ir.stmt import Function
-from loopwright.ir.visit import map_expressions, rewrite
+from loopwright.ir.stmt import Function, Section, Stmt
+from loopwright.ir.visit import map_expressions, map_parts, rewrite
 from loopwright.passes import elementary
 from loopwright.target import Target
 
@@ -26,7 +26,23 @@ _FLOAT32 = {
 
 
 def expand_math(function: Function, target: Target) -> Function:
-    return replace(function, body=map_expressions(function.body, lambda e: rewrite(e, _expand)))
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Section):
+            return map_expressions(stmt, lambda e: rewrite(e, _expand_in_kernel))
+        return map_parts(stmt, visit, lambda e: rewrite(e, _expand))
+
+    return replace(function, body=visit(function.body))
+
+
+def _expand_in_kernel(node: Expr) -> Expr:
+    """CUDA has its own elementary functions, which use the hardware's."""
+    match node:
+        case Apply(Op.SIGMOID, (x,)):
+            e = Apply(Op.EXP, (arith.minimum(x, 40),))
+            return e / (e + 1)
+        case Apply(op) if op in TRANSCENDENTALS:
+            return node
+    return _expand(node)
 
 
 def _expand(node: Expr) -> Expr:

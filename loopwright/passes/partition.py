@@ -20,12 +20,20 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import FALSE, ZERO, Expr, Var, as_int
 from loopwright.ir.extremes import greatest
-from loopwright.ir.linear import Linear, at_least_zero, slack
+from loopwright.ir.linear import Linear, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
 from loopwright.ir.visit import map_expressions, map_parts, statements, substitute
-from loopwright.passes.guards import Guards, find_guards, is_long, without, work
+from loopwright.passes.guards import (
+    Guards,
+    find_guards,
+    is_long,
+    steady_test,
+    steady_version,
+    without,
+    work,
+)
 from loopwright.passes.simplify import code_size, map_scoped, simplified
 from loopwright.target import Target
 
@@ -79,11 +87,8 @@ def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
     loop, size = stmt, code_size(stmt)
     is_innermost = loop.kind is LoopKind.VECTORIZED or not any(map(is_long, statements(loop.body)))
     if loop.kind.is_expanded and is_innermost:
-        guards = find_guards(loop, scope) if size <= _LARGEST_COPIED else {}
-        test = _steady_test(guards, scope)
-        if not guards or test is FALSE:
-            return loop
-        return branch(test, without(guards, loop, scope.assume(test)), loop)
+        version = steady_version(loop, scope) if size <= _LARGEST_COPIED else None
+        return branch(*version, loop) if version else loop
     if loop.kind is LoopKind.SERIAL:
         guards = find_guards(loop.body, scope.loop(loop.var, loop.extent))
         fixed = {
@@ -107,7 +112,7 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
     """Gives an innermost loop a steady copy. The rest keeps its guards, and is not copied again."""
     unchanged = {c: g for c, g in guards.items() if loop.var not in g.variables}
     moving = {c: g for c, g in guards.items() if c not in unchanged and g.is_affine(loop.var)}
-    test = _steady_test(unchanged, scope)
+    test = steady_test(unchanged, scope)
     if test is FALSE:
         return loop
     inside = scope.assume(test)
@@ -125,14 +130,6 @@ def _rolled(stmt: Stmt) -> Stmt:
     stores = [inner for inner in statements(stmt) if isinstance(inner, Store)]
     moves = any(stmt.var in index.variables for store in stores for index in store.indices)
     return stmt if moves or not stores else replace(stmt, kind=LoopKind.SERIAL)
-
-
-def _steady_test(guards: Guards, scope: Scope) -> Expr:
-    forms = (form for guard in guards.values() for form in guard.steady)
-    test = arith.all_of(())
-    for form in forms:
-        test &= simplify(at_least_zero(form), scope.assume(test))
-    return test
 
 
 def _peel(loop: For, guards: Guards, scope: Scope) -> tuple[Stmt, Stmt, Stmt]:

@@ -1,13 +1,13 @@
-"""Checks that a pipeline of the user's has left nothing that the LLVM back end cannot emit."""
+"""Checks that a schedule, or a pipeline of the user's, has left nothing that a CPU cannot run."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from loopwright.dtypes import FLOAT16, FLOAT32
-from loopwright.errors import LoopwrightError
+from loopwright.errors import LoopwrightError, ScheduleError
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Cast, Expr, Load, Op, as_int
-from loopwright.ir.stmt import Block, Function, Prefetch, Store
+from loopwright.ir.stmt import Barrier, Block, Function, Prefetch, Section, Store
 from loopwright.ir.visit import all_nodes, statements
 from loopwright.passes.storage import LARGEST_ON_STACK
 from loopwright.target import Target
@@ -20,6 +20,14 @@ def require_ready(function: Function, target: Target) -> None:
         raise LoopwrightError(
             f"the passes left `{part}`, which cannot be emitted.\n"
             f"  Keep {remedy} in the pipeline, in its place, and insert your own pass before it."
+        )
+
+
+def require_unbound(function: Function, target: Target) -> None:
+    if any(isinstance(stmt, Section | Barrier) for stmt in statements(function.body)):
+        raise ScheduleError(
+            f'{function.name} is bound or tensorized for a GPU, and the target is "{target}".\n'
+            '  Build it with target="cuda", or use parallel and vectorize.'
         )
 
 

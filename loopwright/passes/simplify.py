@@ -13,7 +13,19 @@ from loopwright.ir import simplify as algebra
 from loopwright.ir.expr import FALSE, TRUE, Expr, Var, as_int, index
 from loopwright.ir.limits import MAX_UNROLLED_STORES
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
+from loopwright.ir.stmt import (
+    NOTHING,
+    For,
+    Function,
+    If,
+    LoopKind,
+    Role,
+    Section,
+    Stmt,
+    Store,
+    block,
+    branch,
+)
 from loopwright.ir.visit import children, map_parts, substitute
 from loopwright.target import Target
 
@@ -37,8 +49,13 @@ def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -
     if isinstance(stmt, If):
         then = visit(stmt.then, scope.assume(stmt.condition))
         return branch(stmt.condition, then, visit(stmt.otherwise, scope.assume(~stmt.condition)))
-    inner = scope.loop(stmt.var, stmt.extent) if isinstance(stmt, For) else scope
+    inner = scope.inside(stmt) if isinstance(stmt, For) else _within(stmt, scope)
     return map_parts(stmt, lambda child: visit(child, inner))
+
+
+def _within(stmt: Stmt, scope: Scope) -> Scope:
+    """Every thread takes part in a cooperative section, whatever guards are around it."""
+    return scope.uniform if isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE else scope
 
 
 def code_size(stmt: Stmt) -> int:
@@ -68,7 +85,7 @@ def _walk(stmt: Stmt, scope: Scope, values: Mapping[Var, Expr], unrolling: bool)
             if count is not None and (count <= 1 or (unrolling and kind is LoopKind.UNROLLED)):
                 copies = ({**values, var: index(n)} for n in range(count))
                 return block(_walk(body, scope, copy, unrolling) for copy in copies)
-            body = _walk(body, scope.loop(var, extent), values, unrolling)
+            body = _walk(body, scope.inside(For(var, extent, kind, body)), values, unrolling)
             return NOTHING if body is NOTHING else For(var, extent, kind, body)
         case If(condition, then, otherwise):
             condition = on_expr(condition)
@@ -81,4 +98,5 @@ def _walk(stmt: Stmt, scope: Scope, values: Mapping[Var, Expr], unrolling: bool)
                 outside = scope if otherwise is NOTHING else scope.assume(~condition)
             then = _walk(then, inside, values, unrolling)
             return branch(condition, then, _walk(otherwise, outside, values, unrolling))
-    return map_parts(stmt, lambda child: _walk(child, scope, values, unrolling), on_expr)
+    inner = _within(stmt, scope)
+    return map_parts(stmt, lambda child: _walk(child, inner, values, unrolling), on_expr)

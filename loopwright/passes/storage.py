@@ -1,7 +1,8 @@
 """Decides where each buffer lives: on the stack if it is small, else in a slot of the workspace.
 
 A slot is taken from a buffer's first use in its block to its last, and is then free for another,
-so a long chain of stages needs two slots, not one for each stage.
+so a long chain of stages needs two slots, not one for each stage. For a GPU, the workspace is in
+its memory, and has every buffer that passes from one kernel to another.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from loopwright.ir.stmt import (
     Function,
     LoopKind,
     Prefetch,
+    Section,
     Slot,
     Stmt,
     block,
@@ -32,24 +34,28 @@ from loopwright.target import Target
 
 LARGEST_ON_STACK = 8 << 10
 _STACK_BUDGET = 32 << 10  # the caller's thread may have a small stack
-_ALIGNMENT = 64
+_ALIGNMENT, _GPU_ALIGNMENT = 64, 256
 TOO_MANY_BYTES = 16 * MAX_BUFFER_BYTES  # more than the address space, so asking for it fails
 
 
 def plan_storage(function: Function, target: Target) -> Function:
-    planner = _Planner()
+    planner = _Planner(is_for_gpu=bool(target.gpu))
     body = planner.visit(function.body, per_thread=False)
     return replace(function, body=body, workspace=tuple(planner.slots))
 
 
 class _Planner:
-    def __init__(self) -> None:
+    def __init__(self, is_for_gpu: bool) -> None:
+        self._has_stack = not is_for_gpu
+        self._alignment = _GPU_ALIGNMENT if is_for_gpu else _ALIGNMENT
         self.slots: list[Slot] = []
         self._free: list[int] = []
         self._on_stack: set[Buffer] = set()
         self._stack_left = _STACK_BUDGET
 
     def visit(self, stmt: Stmt, per_thread: bool) -> Stmt:
+        if isinstance(stmt, Section):
+            return stmt
         if isinstance(stmt, Block) and stmt.allocations:
             return self._block(stmt, per_thread)
         inside = per_thread or (isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL)
@@ -65,20 +71,22 @@ class _Planner:
         buffers = [allocation.buffer for allocation in stmt.allocations]
         starting, ending = defaultdict(list), defaultdict(list)
         for buffer in buffers:
-            if uses[buffer] and not self._fits_on_stack(buffer):
+            if uses[buffer] and not (self._has_stack and self._fits_on_stack(buffer)):
                 starting[uses[buffer][0]].append(buffer)
                 ending[uses[buffer][-1]].append(buffer)
 
         slots: dict[Buffer, int] = {}
         body = []
         for position, child in enumerate(stmt.body):
-            slots.update((x, self._take(_bytes(x), per_thread)) for x in starting[position])
+            slots.update(
+                (x, self._take(_bytes(x, self._alignment), per_thread)) for x in starting[position]
+            )
             body.append(self.visit(child, per_thread))
             self._free += (slots[buffer] for buffer in ending[position])
         return block(body, (Allocation(x, slots.get(x)) for x in buffers if uses[x]))
 
     def _fits_on_stack(self, buffer: Buffer) -> bool:
-        size = as_int(_bytes(buffer))
+        size = as_int(_bytes(buffer, self._alignment))
         if buffer not in self._on_stack and size is not None and size <= LARGEST_ON_STACK:
             cost = 0 if buffer.is_accumulator else size
             if cost <= self._stack_left:
@@ -104,10 +112,10 @@ class _Planner:
         return best
 
 
-def _bytes(buffer: Buffer) -> Expr:
+def _bytes(buffer: Buffer, alignment: int) -> Expr:
     """The size in whole cache lines. A symbolic one that is over the limit is TOO_MANY_BYTES."""
     factors = [index(buffer.type.bytes), *(arith.maximum(n, 0) for n in buffer.extents)]
-    size = arith.ceildiv(arith.product(factors), _ALIGNMENT) * _ALIGNMENT
+    size = arith.ceildiv(arith.product(factors), alignment) * alignment
     if (known := as_int(size)) is None:
         roughly = arith.product(arith.cast(factor, FLOAT64) for factor in factors)  # cannot wrap
         return arith.select(roughly <= MAX_BUFFER_BYTES, size, TOO_MANY_BYTES)

@@ -49,7 +49,12 @@ def _fit(loop: For, target: Target) -> Stmt:
         lanes *= next((n for n in (4, 3, 2) if count and count % (n * lanes) == 0), 1)
     if count is not None and count <= lanes:
         return loop
-    vector = Var(INDEX, f"{loop.var.name}.vector")
+    return cut(loop, lanes)
+
+
+def cut(loop: For, lanes: int) -> Stmt:
+    """A vectorized loop as a loop over vectors of that many lanes, and one for the rest."""
+    count, vector = as_int(loop.extent), Var(INDEX, f"{loop.var.name}.vector")
 
     def vector_loop(start: Expr, width: int) -> Stmt:
         lane = Var(INDEX, f"{loop.var.name}.lane")

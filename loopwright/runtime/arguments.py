@@ -12,6 +12,7 @@ import numpy as np
 
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
+from loopwright.runtime.device_views import device_view
 from loopwright.runtime.ndarray import NDArray
 from loopwright.runtime.signature import Param, Signature
 
@@ -45,7 +46,9 @@ class Arguments:
             self.slots[position] = self._given[size.param].shape[size.dimension]
         self._require_shapes(extents_address)
         self._require_separate_outputs()
+        self._pass_arrays()
 
+    def _pass_arrays(self) -> None:
         self._passed = {
             position: np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
             for position, array in self._given.items()
@@ -76,10 +79,12 @@ class Arguments:
 
     def _array(self, position: int, param: Param, value: Any) -> Array:
         try:
-            array = _view(value)
+            array = self._view(position, value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             wanted = f"a {param.dtype} array of shape {param.shape_text}"
-            reason = f" ({error})" * hasattr(value, "__dlpack__")
+            reason = f" ({error})" * (
+                hasattr(value, "__dlpack__") or "__cuda_array_interface__" in dir(value)
+            )
             self._refuse(position, wanted, type(value).__name__ + reason)
         if array.dtype.name != param.dtype:
             self._refuse(position, f"dtype {param.dtype}", array.dtype.name)
@@ -105,9 +110,9 @@ class Arguments:
 
     def _require_separate_outputs(self) -> None:
         params = self._signature.params
-        for position, output in self._given.items():
-            for other, array in self._given.items() if params[position].is_output else ():
-                if other != position and _overlap(output, array):
+        for position in self._given:
+            for other in self._given if params[position].is_output else ():
+                if other != position and self._overlap(position, other):
                     got = f"one that overlaps argument {other + 1} ({params[other].name})"
                     self._refuse(position, "an array of its own, as it is an output", got)
 
@@ -115,16 +120,20 @@ class Arguments:
         argument = f"argument {position + 1} ({self._signature.params[position].name})"
         raise LoopwrightError(f"{self._signature.name}: {argument}: expected {wanted}, got {got}.")
 
+    def _view(self, position: int, value: Any) -> Array:
+        """A NumPy array over the memory of `value`."""
+        if device_view(value) is not None:
+            self._refuse(
+                position, 'an array on the CPU, as the target is not "cuda"', "one on a GPU"
+            )
+        if isinstance(value, np.ndarray | NDArray):
+            return np.asarray(value)
+        has_dlpack = hasattr(value, "__dlpack__")
+        return np.from_dlpack(value) if has_dlpack else np.asarray(memoryview(value))
 
-def _view(value: Any) -> Array:
-    """A NumPy array over the memory of `value`."""
-    if isinstance(value, np.ndarray | NDArray):
-        return np.asarray(value)
-    return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
-
-
-def _overlap(a: Array, b: Array) -> bool:
-    try:
-        return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    def _overlap(self, first: int, second: int) -> bool:
+        a, b = self._given[first], self._given[second]
+        try:
+            return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
-
-if TYPE_CHECKING:
-    from loopwright.target import Target
+from loopwright.runtime import streams
+from loopwright.runtime.gpu import Stream
+from loopwright.target import Target, libcuda
 
 _KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda"}
 
@@ -21,10 +20,17 @@ class Device:
     @property
     def exist(self) -> bool:
         """Whether kernels can run on it here."""
-        return self.kind == "cpu"
+        return self.kind == "cpu" or self.id in range(libcuda.device_count())
 
     def sync(self) -> None:
         """Waits for the work that was started on it. A call on a CPU returns when it is done."""
+        if self.kind == "cuda":
+            streams.wait_for_device(self.id)
+
+    def create_stream(self) -> Stream:
+        if self.kind != "cuda":
+            raise LoopwrightError(f"only a GPU has streams, and this is {self}.")
+        return Stream(self.id)
 
     def __repr__(self) -> str:
         return f"{self.kind}({self.id})"

@@ -3,6 +3,7 @@
     manifest, python, repeat, then (call, extents) for each function
 
 `call` and `extents` take the arguments as an array of 8-byte slots, with the sizes after them.
+`call` then takes a number of threads or, for a GPU, a stream.
 A file that was linked from several objects has a table for each.
 """
 

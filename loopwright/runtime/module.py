@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from loopwright.errors import LoopwrightError
+from loopwright.runtime import gpu, streams
 from loopwright.runtime.arguments import Arguments
+from loopwright.runtime.device_arguments import DeviceArguments
 from loopwright.runtime.devices import Device
 from loopwright.runtime.entry import DECLINED, fast_entry
 from loopwright.runtime.library import Library, open_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
-from loopwright.runtime.timing import Timing, time_batches
+from loopwright.runtime.timing import Timing, seconds_of, time_batches
+from loopwright.target import libcuda
 
 
 class Module:
@@ -22,6 +26,9 @@ class Module:
 
     Contiguous arrays are passed with no copy, and outputs are written in place. A call releases
     the GIL, and several threads may call at once.
+
+    On a GPU, a call queues its work on `stream=`, or else on the current stream of its arrays'
+    library, and returns. Arrays on the CPU are copied there and back.
     """
 
     def __init__(self, signatures: Sequence[Signature], library: Library | str) -> None:
@@ -36,18 +43,18 @@ class Module:
         return self._signatures[self._position].name
 
     @property
-    def imported_modules(self) -> list[Module]:
-        """The device code that the module launches. One for a CPU has none."""
+    def imported_modules(self) -> list[Any]:
+        """The source of the device code, which only a module from `build` has."""
         return []
 
-    def __call__(self, *args: Any, threads: int | None = None) -> None:
+    def __call__(self, *args: Any, threads: int | None = None, stream: Any = None) -> None:
         if threads is not None:
-            self.with_threads(threads)(*args)
-        elif status := self._entry(*args):
+            self.with_threads(threads)(*args, stream=stream)
+        elif status := (DECLINED if stream is not None else self._entry(*args)):
             if status != DECLINED:
                 self._check(status)
             arguments = self._arguments(args)
-            self._run(arguments, 1)
+            self._run(arguments, 1, stream)
             arguments.write_back()
 
     def __getitem__(self, name: str) -> Self:
@@ -71,16 +78,22 @@ class Module:
         """Returns a function that takes the kernel's arguments and times it, from native code.
 
         After one call to warm up, it times `repeat` batches of `number` calls. A batch is made
-        longer until it lasts `min_repeat_ms`.
+        longer until it lasts `min_repeat_ms`. On a GPU, events time the work there.
         """
         if number < 1 or repeat < 1:
             raise LoopwrightError(f"number and repeat must be at least 1, got {number}, {repeat}.")
         function = self if func_name is None else self[func_name]
 
         def evaluate(*args: Any) -> Timing:
-            arguments = function._arguments(args)
-            least = min_repeat_ms / 1e3
-            timing = time_batches(lambda n: function._run(arguments, n), number, repeat, least)
+            arguments = function._arguments(args, dev.id if isinstance(dev, Device) else 0)
+
+            def batch(times: int) -> float:
+                if isinstance(arguments, DeviceArguments):
+                    work = partial(function._run, arguments, times, streams.DEFAULT)
+                    return gpu.seconds_of(arguments.device, work)
+                return seconds_of(partial(function._run, arguments, times))
+
+            timing = time_batches(batch, number, repeat, min_repeat_ms / 1e3)
             arguments.write_back()
             return timing
 
@@ -96,7 +109,7 @@ class Module:
         self._position, self._threads = position, threads
         self._variants: dict[tuple[int, int], Self] = {}
         self._entry: Callable[..., int] = lambda *_: DECLINED
-        if isinstance(self._library, Library):
+        if isinstance(self._library, Library) and not self._signatures[position].is_for_gpu:
             self._entry = fast_entry(self._library, position, threads)
 
     def _native(self) -> Library:
@@ -104,22 +117,40 @@ class Module:
             raise LoopwrightError(self._library)
         return self._library
 
-    def _arguments(self, args: Sequence[Any]) -> Arguments:
-        _, extents = self._native().addresses(self._position)
-        return Arguments(self._signatures[self._position], extents, args)
+    def _arguments(self, args: Sequence[Any], device: int = 0) -> Arguments:
+        signature, (_, extents) = (
+            self._signatures[self._position],
+            self._native().addresses(self._position),
+        )
+        if signature.is_for_gpu:
+            return DeviceArguments(signature, extents, args, device)
+        return Arguments(signature, extents, args)
 
-    def _run(self, arguments: Arguments, times: int) -> None:
+    def _run(self, arguments: Arguments, times: int, stream: Any = None) -> None:
         call, _ = self._native().addresses(self._position)
-        self._check(self._native().repeat(call, arguments.slots.ctypes.data, self._threads, times))
+        repeat = partial(self._native().repeat, call, arguments.slots.ctypes.data)
+        if isinstance(arguments, DeviceArguments):
+            with arguments.queue(stream) as handle:
+                self._check(repeat(handle, times))
+        elif stream is not None:
+            raise LoopwrightError(f"{self.entry_name} runs on the CPU, so it takes no stream.")
+        else:
+            self._check(repeat(self._threads, times))
 
     def _check(self, status: int) -> None:
         if status == Status.OK:
             return
+        if status >= Status.DRIVER_ERROR:
+            cause = libcuda.describe(status - Status.DRIVER_ERROR)
+            raise LoopwrightError(f"{self.entry_name}: the CUDA driver failed: {cause}")
         checks = "\n    ".join(self._signatures[self._position].checks)
         reasons: dict[int, str] = {
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
             Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",
             Status.BAD_SIZE: "a size is negative.",
+            Status.NO_DRIVER: "the CUDA driver is missing, or is older than version 12.",
+            Status.TOO_MANY_BLOCKS: "at these sizes a grid is too large. The limit is 65,535 "
+            "blocks along blockIdx.y and z, and 2**31 - 1 along x.",
         }
         raise LoopwrightError(f"{self.entry_name}: {reasons[status]}")
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray as Array
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.devices import Device, cpu
+from loopwright.runtime.gpu import Memory
 
 _CACHE_LINE = 64
 
@@ -35,15 +36,19 @@ class NDArray:
         """A copy of the elements."""
         return self._data.copy()
 
-    asnumpy = numpy
+    def asnumpy(self) -> Array[Any]:
+        return self.numpy()
 
     def copyfrom(self, source: ArrayLike) -> NDArray:
         """Takes the elements of an array of the same shape, and returns this one."""
         values = np.asarray(source)
         if values.shape != self.shape:
             raise LoopwrightError(f"cannot copy shape {values.shape} into shape {self.shape}.")
-        self._data[...] = values
+        self._write(values)
         return self
+
+    def _write(self, values: Array[Any]) -> None:
+        self._data[...] = values
 
     def copyto(self, target: NDArray | Device) -> NDArray:
         """Copies into an array, or into a new one on a device, and returns that array."""
@@ -63,14 +68,53 @@ class NDArray:
         return self._data.__dlpack_device__()
 
     def __repr__(self) -> str:
-        return f"<NDArray shape={self.shape}, {self.device}>\n{self._data!r}"
+        return f"<NDArray shape={self.shape}, {self.device}>\n{self.numpy()!r}"
+
+
+class _OnGpu(NDArray):
+    """`_data` has only the shape and the dtype. CuPy and PyTorch can use the memory in place."""
+
+    def __init__(self, like: Array[Any], device: Device) -> None:
+        super().__init__(like, device)
+        self._memory = Memory(device.id, like.nbytes)
+
+    def numpy(self) -> Array[Any]:
+        self._memory.read_into(values := aligned_zeros(self.shape, dtypes.parse(self.dtype)))
+        return values
+
+    def _write(self, values: Array[Any]) -> None:
+        self._memory.write(np.ascontiguousarray(values, self._data.dtype))
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        address, typestr = self._memory.address if self._data.size else 0, self._data.dtype.str
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": typestr,
+            "data": (address, False),
+            "stream": 1,
+        }
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array[Any]:
+        if copy is False:
+            raise ValueError("an array on a GPU can only be copied to the CPU")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("on a GPU, pass the array to torch.as_tensor or cupy.asarray")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 2, self.device.id
 
 
 def empty(shape: Any, dtype: object = "float32", device: Device | None = None) -> NDArray:
     """A new array, whose elements are yet to be written."""
     device = device or cpu()
-    if not isinstance(device, Device) or not device.exist:
-        raise LoopwrightError(f"there is no device {device!r} here.")
+    if not isinstance(device, Device):
+        raise LoopwrightError(f"expected a device such as lw.cuda(0), got {device!r}.")
+    if device.kind == "cuda":
+        return _OnGpu(_hollow(shape, dtypes.parse(dtype)), device)
     return NDArray(aligned_zeros(shape, dtypes.parse(dtype)), device)
 
 
@@ -82,13 +126,19 @@ def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
 
 def aligned_zeros(shape: Any, dtype: dtypes.DType) -> Array[Any]:
     """Starts on a cache line, so that no vector load of a packed panel straddles two."""
+    like = _hollow(shape, dtype)
     try:
-        shape = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-        size = np.broadcast_to(np.zeros((), dtype.numpy), shape).nbytes
-        memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    except MemoryError:
-        raise LoopwrightError(f"out of memory for a {dtype} array of shape {shape}.") from None
+        memory = np.zeros(like.nbytes + _CACHE_LINE, np.uint8)
+    except (MemoryError, ValueError):
+        raise LoopwrightError(f"out of memory for a {dtype} array of shape {like.shape}.") from None
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + like.nbytes].view(dtype.numpy).reshape(like.shape)
+
+
+def _hollow(shape: Any, dtype: dtypes.DType) -> Array[Any]:
+    """An array of that shape which takes no memory."""
+    try:
+        extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        return np.broadcast_to(np.zeros((), dtype.numpy), extents)
     except (TypeError, ValueError) as error:
         raise LoopwrightError(f"cannot make an array of shape {shape!r}: {error}") from None
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype.numpy).reshape(shape)

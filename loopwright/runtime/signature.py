@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 from loopwright.errors import LoopwrightError
 
-FORMAT_VERSION = 1
-"""Covers the manifest, the library's table and the table that `entry` hands to native code."""
+FORMAT_VERSION = 2
+"""Covers the manifest, the library's table and the table that `entry` hands to native code.
+
+Version 1 is the same, without a function's `device`.
+"""
 
 MANIFEST_MARK = b'{"format": "loopwright library"'
 
@@ -22,6 +25,9 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 1
     INDEX_OUT_OF_RANGE = 2
     BAD_SIZE = 3
+    NO_DRIVER = 4
+    TOO_MANY_BLOCKS = 5
+    DRIVER_ERROR = 1000  # and above: the CUDA driver's own code is added to it
 
 
 class Param(NamedTuple):
@@ -51,6 +57,11 @@ class Signature(NamedTuple):
     params: tuple[Param, ...]
     sizes: tuple[Size, ...]
     checks: tuple[str, ...]  # what is checked at run time, for the message when that fails
+    device: str = "cpu"  # or "cuda"
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.device == "cuda"
 
 
 def manifest(signatures: Sequence[Signature]) -> str:
@@ -60,10 +71,10 @@ def manifest(signatures: Sequence[Signature]) -> str:
 
 def read_manifest(text: bytes) -> list[Signature]:
     document = json.loads(text)
-    if document["version"] != FORMAT_VERSION:
+    if document["version"] not in (1, FORMAT_VERSION):
         raise LoopwrightError(
             f"the library has format version {document['version']}, and this release of Loopwright "
-            f"reads version {FORMAT_VERSION}. Upgrade Loopwright."
+            f"reads up to version {FORMAT_VERSION}. Upgrade Loopwright."
         )
     return [
         Signature(
@@ -71,6 +82,7 @@ def read_manifest(text: bytes) -> list[Signature]:
             tuple(Param(n, t, s if s is None else tuple(s), out) for n, t, s, out in params),
             tuple(Size(*size) for size in sizes),
             tuple(checks),
+            *device,
         )
-        for name, params, sizes, checks in document["functions"]
+        for name, params, sizes, checks, *device in document["functions"]
     ]

@@ -40,14 +40,18 @@ class Timing:
         return f"{', '.join(figures)} (ms per call)"
 
 
-def time_batches(run: Callable[[int], None], number: int, repeat: int, least: float) -> Timing:
-    """Times `repeat` batches of `run(number)`, with more calls if one is under `least` s."""
-    run(1)  # starts the threads, and touches the memory
+def seconds_of(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def time_batches(batch: Callable[[int], float], number: int, repeat: int, least: float) -> Timing:
+    """Takes the seconds of `batch(number)` `repeat` times, with more calls if under `least`."""
+    batch(1)  # starts the threads, and touches the memory
     results: list[float] = []
     while len(results) < repeat:
-        start = time.perf_counter()
-        run(number)
-        elapsed = max(time.perf_counter() - start, 1e-9)
+        elapsed = max(batch(number), 1e-9)
         if elapsed >= least:
             results.append(elapsed / number)
         else:

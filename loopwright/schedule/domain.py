@@ -15,6 +15,7 @@ from loopwright.ir.stmt import LoopKind
 from loopwright.ir.visit import substitute
 from loopwright.schedule import relations
 from loopwright.schedule.region import Region
+from loopwright.schedule.relations import Fuse
 from loopwright.schedule.stage import Stage
 
 _MOST_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run into a limit
@@ -38,6 +39,8 @@ class Domain:
     loops: list[Loop]
     point: dict[Axis, Expr]  # each axis of the operation, in terms of the loops
     guards: list[Expr]
+    facts: Expr  # true inside the loops, though the algebra may not see it
+    values: dict[Axis, Expr]  # also of each axis between those and the loops, counted from 0
 
 
 def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
@@ -46,14 +49,20 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
     extents: dict[Axis, Expr] = {}
     point: dict[Axis, Expr] = {}
     guards: list[Expr] = []
+    facts: list[Expr] = []
+    values: dict[Axis, Expr] = {}
 
     def resolve(begins: dict[Axis, Expr], roots: dict[Axis, Expr]) -> list[Loop]:
         lengths = {axis: simplify(arith.maximum(n, 0), scope) for axis, n in roots.items()}
         extents.update(relations.all_extents(stage.relations, lengths))
         known = {axis: var for axis, var in variables.items() if axis in extents}
-        values, split_guards = relations.backward(stage.relations, known, extents)
+        found, split_guards = relations.backward(stage.relations, known, extents)
+        values.update(found)
         point.update({axis: begin + values[axis] for axis, begin in begins.items()})
         guards.extend(guard for guard in split_guards if not any(guard is g for g in guards))
+        for fuse in (x for x in stage.relations if isinstance(x, Fuse) and x.new[0] in known):
+            if as_int(extents[fuse.new[0]]) is None:
+                facts.extend(arith.in_range([values[x]], [extents[x]]) for x in fuse.old)
         return [
             Loop(axis, var, simplify(extents[axis], scope), stage.kinds.get(axis, LoopKind.SERIAL))
             for axis, var in known.items()
@@ -78,7 +87,7 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
             if (extent := substitute(extent, point)) is not lengths[axis]:
                 guards.append(point[axis] < extent)
             point[axis] += substitute(begin, point)
-    return Domain(_auto_unrolled(stage, loops), point, guards)
+    return Domain(_auto_unrolled(stage, loops), point, guards, arith.all_of(facts), values)
 
 
 def _auto_unrolled(stage: Stage, loops: list[Loop]) -> list[Loop]:

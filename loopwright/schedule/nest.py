@@ -18,6 +18,11 @@ Decorate = Callable[[Loop, Stmt, Scope], Stmt]
 """Adds to the body of a loop whatever was attached to that loop."""
 
 
+def bare(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+    """The `Decorate` that adds nothing."""
+    return body
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Place:
     """A point on the way into a nest: what is known there, and the guards still to be tested."""
@@ -51,7 +56,7 @@ def nest(
             body = NOTHING
         else:
             loop = loops[depth]
-            body = enter(depth + 1, Place(place.scope.loop(loop.var, loop.extent), place.guards))
+            body = enter(depth + 1, Place(place.scope.inside(loop), place.guards))
             body = NOTHING if body is NOTHING else For(loop.var, loop.extent, loop.kind, body)
         # A test that reads memory may need a producer that is attached here.
         free = [test for test in tests if not test.reads]
@@ -81,7 +86,9 @@ def _test(place: Place, outer: Loop | None, inner: Sequence[Loop]) -> tuple[list
 
 def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:
     """A condition that holds if `guard` holds anywhere in the `inner` loops."""
-    if outer is None or outer.kind.is_expanded or outer.var not in guard.variables or guard.reads:
+    if outer is None or outer.kind.is_expanded or outer.kind.is_in_block:
+        return TRUE  # the others that run in step with this iteration would not skip it
+    if outer.var not in guard.variables or guard.reads:
         return TRUE
     form = slack(guard)
     most = form and greatest(form, inner, scope)

@@ -3,6 +3,9 @@
 Consumers are lowered first, against tensors. Wherever producers are attached, the accesses just
 emitted give each producer's region. The producer is lowered over that region, the region gets a
 buffer, and the accesses move to the buffer.
+
+A stage in a GPU's shared memory is lowered as if each thread computed all that the block needs.
+That is right as it stands, and the passes then have the threads do it once, together.
 """
 
 from __future__ import annotations
@@ -17,18 +20,33 @@ from loopwright.ir import arith
 from loopwright.ir.expr import ONE, Axis, Expr, Load, Reduce, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import NOTHING, Allocation, Buffer, For, LoopKind, Stmt, Store, block
+from loopwright.ir.stmt import (
+    NOTHING,
+    Allocation,
+    Buffer,
+    For,
+    LoopKind,
+    Memory,
+    Role,
+    Stmt,
+    Store,
+    block,
+    section,
+)
 from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
 from loopwright.ir.visit import map_accesses, nodes, substitute
+from loopwright.schedule import kernels
 from loopwright.schedule.domain import Domain, Loop, unfold
 from loopwright.schedule.inline import Inliner
 from loopwright.schedule.nest import Decorate, Place, assign, nest
+from loopwright.schedule.padding import indexed_by_loops, without_idle_guards
 from loopwright.schedule.prefetch import with_prefetch
 from loopwright.schedule.reduction import Reduction
-from loopwright.schedule.region import Footprint, Region, Span, covering, whole
+from loopwright.schedule.region import Access, Footprint, Region, Span, covering, whole
 from loopwright.schedule.schedule import Schedule
 from loopwright.schedule.sites import Sites, refuse_stray_read
 from loopwright.schedule.stage import Stage
+from loopwright.schedule.tensorization import Tensorization
 
 _Hoist = Callable[[Iterable[Stage]], None]
 """Hands stages to the place around the one being lowered."""
@@ -41,6 +59,8 @@ class Placement:
         self._inline = Inliner(self.sites.stages)
         self._times: dict[Axis, Expr] = {}  # the current step of each scan around
         self._depth = 0
+        self._is_for_gpu = any(stage.bound for stage in self.sites.stages)
+        self._is_in_kernel = False
 
     def root(
         self,
@@ -88,13 +108,18 @@ class Placement:
             if not touched and stage not in wanted:
                 continue
             is_partial = isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans)
-            region = wanted.get(stage) or (covering(touched, scope) if is_partial else None)
-            steps.append(self._compute(stage, region, scope, enqueue))
+            memory = kernels.memory_of(stage, scope) if self._is_in_kernel else Memory.PRIVATE
+            is_shared, where = memory is not Memory.PRIVATE, scope
+            if is_shared:
+                touched = [Access(x, (*scope.threads, *loops)) for x, loops in touched]
+                where = scope.uniform
+            region = wanted.get(stage) or (covering(touched, where) if is_partial else None)
+            steps.append(self._stage(stage, region, where, enqueue, is_shared))
             footprint.add(steps[-1])
             for tensor in reversed(stage.tensors):
                 if tensor not in moves:
                     held = region if region and is_partial else whole(tensor)
-                    buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held))
+                    buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
                     moves[tensor] = (buffer, held)
                     allocations.append(Allocation(buffer))
 
@@ -107,18 +132,35 @@ class Placement:
 
         return map_accesses(block(reversed(steps), reversed(allocations)), move)
 
+    def _stage(
+        self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
+    ) -> Stmt:
+        kernels.require_redundant_writers(stage)
+        starts, is_kernel = list(self._starts(stage)), bool(stage.bound) and not self._is_in_kernel
+        self._is_in_kernel |= is_kernel
+        loops = self._compute(stage, region, scope, hoist)
+        if is_kernel:
+            self._is_in_kernel, loops = False, section(Role.KERNEL, loops)
+        return block(section(Role.COOPERATIVE, x) if is_shared else x for x in (*starts, loops))
+
     def _compute(self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist) -> Stmt:
         op = stage.op
         if region is None or isinstance(op, InPlace):
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
-        reduce = next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
-        domain = unfold(stage, reduce, region, scope)
+        domain = unfold(stage, _reduction_in(body), region, scope)
+        if self._is_in_kernel and stage.site is None and stage not in self.sites.scans:
+            body = indexed_by_loops(body, stage, domain)
+        reduce = _reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
         point = tuple(domain.point[axis] for axis in op.axis)
         outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None:
-            return Reduction(domain, outputs, body, reduce, decorate).build(scope)
+            if self._is_in_kernel:
+                domain = without_idle_guards(domain, reduce, self._shared_tiles(stage), scope)
+            parts = domain, outputs, body, reduce, decorate
+            nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
+            return nests.build(scope)
         values = [substitute(value, domain.point) for value in body]
 
         def innermost(at: Place) -> Stmt:
@@ -130,8 +172,13 @@ class Placement:
             value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
             return assign([element], [value], at.scope)
 
-        loops = nest(domain.loops, (), Place(scope, domain.guards), decorate, innermost)
-        return block([*self._starts(stage), loops])
+        return nest(domain.loops, (), Place(scope, domain.guards), decorate, innermost)
+
+    def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
+        shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
+        return {
+            x.tensors[0]: x.op for x in shared if isinstance(x.op, Compute) and not x.op.reduce_axis
+        }
 
     def _expanded(self, stage: Stage, body: Sequence[Expr]) -> list[Expr]:
         return [substitute(value, self._times) for value in self._inline(stage.name, body)]
@@ -142,11 +189,14 @@ class Placement:
             point = {axis: Var(INDEX, axis.name) for axis in start.axis}
             (value,) = self._expanded(stage, start.body)
             stmt: Stmt = Store(tensor, tuple(point.values()), substitute(value, point))
-            for (axis, var), limit in reversed(
-                list(zip(point.items(), tensor.extents, strict=True))
-            ):
+            pairs = zip(point.items(), tensor.extents, strict=True)
+            extents = {var: arith.minimum(axis.extent, limit) for (axis, var), limit in pairs}
+            if self._is_for_gpu and not self._is_in_kernel:
+                yield kernels.filling_kernel(stmt, extents)
+                continue
+            for var, extent in reversed(extents.items()):
                 kind = LoopKind.VECTORIZED if isinstance(stmt, Store) else LoopKind.SERIAL
-                stmt = For(var, arith.minimum(axis.extent, limit), kind, stmt)
+                stmt = For(var, extent, kind, stmt)
             yield stmt
 
     def _step(self, scan: Stage, time: Expr, scope: Scope) -> Stmt:
@@ -160,6 +210,7 @@ class Placement:
         # What is attached to a loop that runs once may as well come before the stage. That keeps
         # a long chain flat, even if each of its stages is attached to the next.
         once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
+        once = [] if self._is_in_kernel else once
         hoist(x for axis in once for x in self.sites.attached.get((stage, axis), ()))
         outside = self._depth
         if outside + len(domain.loops) > MAX_LOOP_DEPTH:
@@ -181,6 +232,10 @@ class Placement:
             return body
 
         return decorate
+
+
+def _reduction_in(body: Sequence[Expr]) -> Reduce | None:
+    return next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
 
 
 def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:

@@ -13,6 +13,7 @@ So blocking a reduction costs neither the registers nor a pass to clear the outp
 are added block by block, which loses less to rounding.
 
 A vectorized reduce loop in the tile is one more dimension of `acc`, which is folded in halves.
+So is a loop that is bound to threads, and of that dimension each thread holds only its own element.
 """
 
 from __future__ import annotations
@@ -26,10 +27,10 @@ from loopwright.ir import arith
 from loopwright.ir.expr import ONE, ZERO, Apply, Call, Expr, Load, Op, Reduce, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Stmt, block, branch
+from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
 from loopwright.ir.visit import nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.domain import Domain, Loop
-from loopwright.schedule.nest import Decorate, Place, assign, nest
+from loopwright.schedule.nest import Decorate, Place, assign, bare, nest
 from loopwright.schedule.stage import MOST_REDUCED_LANES
 
 _LARGEST_TILE = 512  # elements: 32 registers of 16 lanes
@@ -57,18 +58,27 @@ class Reduction:
         loops = self._domain.loops
         first = next((n for n, loop in enumerate(loops) if loop.axis.reduces), len(loops))
         outer, inner = loops[:first], loops[first:]
+        return self._each_output(outer, inner, scope, partial(self._reduce_over, inner))
+
+    def _each_output(
+        self,
+        outer: Sequence[Loop],
+        inner: Sequence[Loop],
+        scope: Scope,
+        do: Callable[[Place], Stmt],
+    ) -> Stmt:
         # An element with no terms is stored all the same, so the terms' guards stay inside it.
         of_elements = self._spatial(self._domain.guards)
         of_terms = [guard for guard in self._domain.guards if guard not in set(of_elements)]
 
         def element(at: Place) -> Stmt:
-            return self._reduce_over(inner, Place(at.scope, [*at.guards, *of_terms]))
+            return do(Place(at.scope, [*at.guards, *of_terms]))
 
         return nest(outer, inner, Place(scope, of_elements), self._decorate, element)
 
     def _reduce_over(self, loops: Sequence[Loop], place: Place) -> Stmt:
         """All that happens from the first reduce loop on."""
-        start = _tile_start(loops)
+        start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
         lanes = _lanes(loops[start:]) if start is not None else []
         loops = [
             replace(x, kind=LoopKind.SERIAL) if _is_across_lanes(x) and x not in lanes else x
@@ -109,31 +119,44 @@ class Reduction:
         return block(steps, map(Allocation, buffers))
 
     def _tile(self, loops: Sequence[Loop], place: Place, use: Callable[[Values], Stmt]) -> Stmt:
-        """Reduces over `loops` into accumulators, and gives them to `use`.
+        """Reduces over `loops` into accumulators, and gives them to `use`."""
+        held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
+        buffers = self._buffers("acc", held, True)
+        acc = _elements(buffers, held)
+        tested, terms = self._overhanging(place)
+
+        def update(at: Place) -> Stmt:
+            return assign(acc, self._combine(acc, terms(at.scope)), at.scope)
+
+        identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
+        steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
+        steps += [self._each_point(loops, tested, update)]
+        if _lanes(loops):
+            steps += self._fold(acc, held, anywhere)
+            acc = [_at(element, ZERO) for element in acc]
+        if _threads(loops):
+            totals = self._buffers("total", _spatial(loops), True)
+            parts, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
+            steps += [self._fold_threads(parts, acc, loops, anywhere)]
+        return block([*steps, use(acc)], map(Allocation, buffers))
+
+    def _overhanging(self, place: Place) -> tuple[Place, Callable[[Scope], Values]]:
+        """The guards that a tile must test, and its terms in the scope past those.
 
         Where a tile overhangs the output, its spare accumulators do their work all the same and are
         thrown away. So the loop that matters is tested only where a load would go out of range.
         """
-        held = [*_spatial(loops), *_lanes(loops)]
-        buffers = self._buffers("acc", held, True)
-        acc = _elements(buffers, held)
         overhang = self._spatial(place.guards) if self._can_overhang(place) else []
-        tested = [guard for guard in place.guards if guard not in set(overhang)]
 
-        def update(at: Place) -> Stmt:
-            terms = self._terms
-            if overhang:
-                exact = at.scope.assume(simplify(arith.all_of(overhang), at.scope))
-                terms = [rewrite_loads(simplify(term, exact), _or_zero) for term in terms]
-            return assign(acc, self._combine(acc, terms), at.scope)
+        def terms(scope: Scope) -> Values:
+            if not overhang:
+                return self._terms
+            scope = scope.assume(simplify(self._domain.facts, scope))
+            exact = scope.assume(simplify(arith.all_of(overhang), scope))
+            safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
+            return [simplify(term, scope) for term in safe]
 
-        identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
-        steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
-        steps += [self._each_point(loops, Place(place.scope, tested), update)]
-        if _lanes(loops):
-            steps += self._fold(acc, held, anywhere)
-            acc = [_at(element, ZERO) for element in acc]
-        return block([*steps, use(acc)], map(Allocation, buffers))
+        return Place(place.scope, [x for x in place.guards if x not in set(overhang)]), terms
 
     def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: Place) -> Iterator[Stmt]:
         """Combines the lanes, which are the last of `held`, into the first."""
@@ -146,14 +169,32 @@ class Reduction:
             yield self._each_point(loops, place, partial(_assign_at, acc, values))
             count = kept
 
+    def _fold_threads(
+        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], place: Place
+    ) -> Stmt:
+        """Adds each thread's part to the total, and then gives each thread that total."""
+        add = partial(_assign_at, totals, self._combine(totals, parts))
+
+        def hand_back(at: Place) -> Stmt:
+            return block(assign([x], [y], at.scope) for x, y in zip(parts, totals, strict=True))
+
+        def element(at: Place) -> Stmt:
+            steps = (nest(_threads(loops), (), at, bare, step) for step in (add, hand_back))
+            across = section(Role.ACROSS_THREADS, block(steps))
+            return block([_assign_at(totals, self._reduce.combiner.identity, at), across])
+
+        return nest(_spatial(loops), (), place, bare, element)
+
     def _finish(self, loops: Sequence[Loop], place: Place, totals: Values) -> Stmt:
-        """Stores the body, given the totals of the reduction in it."""
+        return self._each_element(loops, place, self._outputs, self._results(totals))
+
+    def _results(self, totals: Values) -> Values:
+        """The body, given the totals of the reduction in it."""
 
         def resolve(node: Expr) -> Expr:
             return totals[node.index] if isinstance(node, Reduce) else node
 
-        values = [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
-        return self._each_element(loops, place, self._outputs, values)
+        return [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
 
     def _each_point(self, loops: Sequence[Loop], place: Place, do: Callable[[Place], Stmt]) -> Stmt:
         return nest(loops, (), place, self._decorate, do)
@@ -199,6 +240,10 @@ def _spatial(loops: Sequence[Loop]) -> list[Loop]:
     return [loop for loop in loops if not loop.axis.reduces]
 
 
+def _threads(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if loop.axis.reduces and loop.kind.is_bound]
+
+
 def _is_across_lanes(loop: Loop) -> bool:
     return loop.axis.reduces and loop.kind is LoopKind.VECTORIZED
 
@@ -223,7 +268,7 @@ def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load
 
 def _tile_start(loops: Sequence[Loop]) -> int | None:
     for start, loop in enumerate(loops):
-        inside = [*_spatial(loops[start:]), *_lanes(loops[start:])]
+        inside = [x for x in _spatial(loops[start:]) if not x.kind.is_bound] + _lanes(loops[start:])
         sizes = [
             as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None for x in inside
         ]

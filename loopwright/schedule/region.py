@@ -8,11 +8,11 @@ from math import inf
 from typing import NamedTuple
 
 from loopwright.ir.expr import ZERO, Expr, Load, Source, as_int, index
-from loopwright.ir.extremes import greatest, least
+from loopwright.ir.extremes import Range, greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import For, Stmt
+from loopwright.ir.stmt import Stmt
 from loopwright.ir.tensor import Tensor
 from loopwright.ir.visit import accesses, statements_in_loops
 
@@ -29,7 +29,7 @@ Region = tuple[Span, ...]
 
 class Access(NamedTuple):
     element: Load
-    loops: tuple[For, ...]  # those between the access and the place where the region is wanted
+    loops: tuple[Range, ...]  # those between the access and the place where the region is wanted
 
 
 class Footprint(defaultdict[Source, list[Access]]):

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from loopwright.ir.expr import Axis
 from loopwright.ir.printer import Names
 from loopwright.ir.tensor import Tensor, operations
+from loopwright.schedule.intrinsics import Intrinsic
 from loopwright.schedule.stage import Stage
+from loopwright.schedule.threads import ThreadAxis
 from loopwright.schedule.trace import Step, call_text
 
 if TYPE_CHECKING:
@@ -61,6 +63,11 @@ class _Writer:
     def _show(self, value: Any) -> str:
         if isinstance(value, Stage):
             return f"s[{self._show(value.tensors[0])}]"
+        if isinstance(value, ThreadAxis):
+            return f'te.thread_axis("{value.thread_tag}")'
+        if isinstance(value, Intrinsic):
+            dtype = value.definition.input_tensors[0].dtype
+            return f'te.wmma("{dtype}", {tuple(axis.extent for axis in value.axes)})'
         if not isinstance(value, Axis | Tensor):
             return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)
         if value not in self._defined:

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, as_int
+from loopwright.ir.expr import ZERO, Axis, Expr, as_int
 from loopwright.ir.printer import show_definition
-from loopwright.ir.stmt import LoopKind
-from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Tensor
+from loopwright.ir.stmt import THREADS, LoopKind
+from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor
 from loopwright.ir.visit import postorder
+from loopwright.schedule.intrinsics import Intrinsic
 from loopwright.schedule.relations import Fuse, Relation, Split, split_extents
+from loopwright.schedule.threads import ThreadAxis, picked_threads
 from loopwright.schedule.trace import primitive
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class Stage:
         self.scope = "global"
         self.site: Site | None = None
         self.is_inlined = False
+        self.is_double_buffered = False
         self.restart(op)
 
     def restart(self, op: Operation) -> None:
@@ -66,6 +69,8 @@ class Stage:
         self.lookaheads: list[Lookahead] = []
         self.unroll_budgets: dict[Axis, int] = {}
         self.alignments: dict[Axis, tuple[int, int]] = {}
+        self.tensorized: tuple[Axis, Intrinsic] | None = None
+        self.writers: dict[LoopKind, int] = {}  # the threads that `set_store_predicate` picks
         self.schedule.trace.register(*self.loops)
 
     @primitive
@@ -77,6 +82,7 @@ class Stage:
         Neither has to divide the loop's extent.
         """
         self.require_loops([axis])
+        self._require_unbound([axis])
         if (factor is None) == (nparts is None):
             self.refuse("give either factor= or nparts=.")
         sizes_inner = nparts is None
@@ -94,6 +100,7 @@ class Stage:
     def tile(self, x: Axis, y: Axis, x_factor: int, y_factor: int) -> tuple[Axis, Axis, Axis, Axis]:
         """Splits two loops, and orders the parts as returned: both outer ones, then both inner."""
         self.require_loops([x, y])
+        self._require_unbound([x, y])
         self.count("x_factor", x_factor)
         self.count("y_factor", y_factor)
         if isinstance(self.op, InPlace) and (x.reduces or y.reduces):
@@ -109,6 +116,7 @@ class Stage:
         self.require_loops(axes)
         if len(axes) == 1:
             return axes[0]
+        self._require_unbound(axes)
         positions = [self.position(axis) for axis in axes]
         if any(b != a + 1 for a, b in pairwise(positions)):
             self.refuse(
@@ -162,6 +170,40 @@ class Stage:
         self._annotate(axis, LoopKind.PARALLEL)
 
     @primitive
+    def bind(self, axis: Axis, thread: ThreadAxis) -> None:
+        """Shares the iterations of a loop among a GPU's blocks, threads or virtual threads.
+
+        A reduce loop can be bound to threads. Each keeps its own total, and they combine those.
+        """
+        self.require_loops([axis])
+        if not isinstance(thread, ThreadAxis):
+            self.refuse(f'expected a te.thread_axis such as "threadIdx.x", got {thread!r}.')
+        if isinstance(self.op, Scan):
+            self.refuse(
+                f"the steps of {self.name} run one after another.",
+                "Bind the loops of its updates, and each step becomes a launch.",
+            )
+        kind = thread.kind
+        rivals = [x for x in self.loops if self.kinds.get(x) is kind and x is not axis]
+        if rivals and kind is not LoopKind.VIRTUAL:
+            self.refuse(f"{names(rivals)} is bound to {kind.value} already.", "Fuse the two first.")
+        self._annotate(axis, kind)
+
+    @primitive
+    def tensorize(self, axis: Axis, intrinsic: Intrinsic) -> None:
+        """Replaces a loop and those inside it by an intrinsic, such as `te.wmma()`.
+
+        Lowering checks them against its definition. Its warp takes the whole of threadIdx.x.
+        """
+        self.require_loops([axis])
+        self.require_compute()
+        if not isinstance(intrinsic, Intrinsic):
+            self.refuse(f"expected an intrinsic such as te.wmma(), got {intrinsic!r}.")
+        if self.op.reduction is None:
+            self.refuse(f"{intrinsic.name} is a reduction, and {self.name} is not.")
+        self.tensorized = axis, intrinsic
+
+    @primitive
     def compute_at(self, parent: Stage, axis: Axis) -> None:
         """Computes, in each iteration of a consumer's loop, the part that the iteration reads."""
         self._require_intermediate()
@@ -208,7 +250,7 @@ class Stage:
 
     @primitive
     def set_scope(self, scope: str) -> None:
-        """Names the memory of the stage. On a CPU, storage follows from its size and place."""
+        """Puts an attached stage in a GPU's "shared" or "local" memory. A CPU ignores it."""
         require_scope(scope)
         self.scope = scope
 
@@ -226,8 +268,12 @@ class Stage:
 
     @primitive
     def double_buffer(self) -> None:
-        """A hint for GPUs. A CPU overlaps its loads by itself, so there it changes nothing."""
+        """Fills a shared stage for the next iteration while this one computes. It is a hint.
+
+        A CPU overlaps its loads by itself, so there it changes nothing.
+        """
         self.require_computed()
+        self.is_double_buffered = True
 
     @primitive
     def pragma(self, axis: Axis, name: str, value: int | bool | None = None) -> None:
@@ -241,21 +287,43 @@ class Stage:
             )
 
     def set_store_predicate(self, predicate: Expr | bool) -> None:
-        """Picks one of several threads that would store the same value. A CPU never has such."""
-        if arith.convert(predicate) is not TRUE:
-            raise ScheduleError(
-                f"{self.name}.set_store_predicate({predicate}): each element has one "
-                "writer, so the predicate would leave some unwritten.\n"
-                "  Put the condition in the definition, with te.if_then_else."
+        """Picks one of the threads that share a reduction to store it, as in `tx.var == 0`.
+
+        One of them does in any case, so this changes nothing.
+        """
+        picks = list(picked_threads(arith.convert(predicate)))
+        if None in picks or len(dict(filter(None, picks))) < len(picks):
+            self.refuse_predicate(str(predicate))
+        self.writers = dict(filter(None, picks))
+
+    def refuse_predicate(self, predicate: str) -> NoReturn:
+        raise ScheduleError(
+            f"{self.name}.set_store_predicate({predicate}): each element has one writer, so it "
+            "would leave some unwritten. It may only pick among the threads of a reduce loop.\n"
+            "  Put any other condition in the definition, with te.if_then_else."
+        )
+
+    @property
+    def bound(self) -> list[Axis]:
+        """The loops that are bound to blocks, threads or virtual threads."""
+        return [x for x in self.loops if x in self.kinds and self.kinds[x].is_bound]
+
+    def _require_unbound(self, axes: Sequence[Axis]) -> None:
+        if bound := [x for x in self.bound if x in set(axes)]:
+            self.refuse(
+                f"{bound[0].name} is bound to {self.kinds[bound[0]].value}.",
+                "Split and fuse first, and then bind.",
             )
 
     def _annotate(self, axis: Axis, kind: LoopKind) -> None:
         """A loop has one kind, so the last annotation stands."""
         self.require_loops([axis])
         is_vector = kind is LoopKind.VECTORIZED
-        has_own_totals = is_vector and isinstance(self.op, Compute) and _is_short(axis)
+        is_divisible = kind in THREADS or (is_vector and _is_short(axis))
+        has_own_totals = is_divisible and isinstance(self.op, Compute)
         if axis.reduces and kind is not LoopKind.UNROLLED and not has_own_totals:
             rivals, verb = ("lanes", "Vectorize") if is_vector else ("threads", "Parallelize")
+            verb = "Bind" if kind.is_bound else verb
             spatial = names((x for x in self.loops if not x.reduces), " or ")
             ways = [f"{verb} {spatial}"] if spatial else []
             if isinstance(self.op, Compute):

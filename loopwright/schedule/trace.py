@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis, Const
 from loopwright.ir.tensor import Operation, Tensor
+from loopwright.schedule import intrinsics
+from loopwright.schedule.threads import ThreadAxis, thread_axis
 
 if TYPE_CHECKING:
     from loopwright.schedule.schedule import Schedule
@@ -58,9 +60,7 @@ def call_text(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], show: Callable[[Any], str]
 ) -> str:
     def text(value: Any) -> str:
-        return (
-            f"[{', '.join(map(text, value))}]" if isinstance(value, list | tuple) else show(value)
-        )
+        return f"[{', '.join(map(text, value))}]" if type(value) in (list, tuple) else show(value)
 
     parts = [*map(text, args), *(f"{key}={text(value)}" for key, value in kwargs.items())]
     return f"{name}({', '.join(parts)})"
@@ -94,6 +94,10 @@ class Trace:
                 return value
             case numbers.Integral() | Const():
                 return operator.index(value)
+            case ThreadAxis():
+                return {"thread": value.thread_tag}
+            case intrinsics.Intrinsic():
+                return {"intrinsic": value.name}
             case list() | tuple():
                 return [self.encode(item) for item in value]
             case Tensor() | Operation():
@@ -111,6 +115,10 @@ class Trace:
                 return self._known["stage"][stage]
             case {"axis": int(axis)}:
                 return self._known["axis"][axis]
+            case {"thread": str(tag)}:
+                return thread_axis(tag)
+            case {"intrinsic": str(name)}:
+                return intrinsics.named(name)
         return value
 
     def calls(self, steps: Sequence[Step]) -> Iterator[functools.partial[Any]]:

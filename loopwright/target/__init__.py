@@ -1,4 +1,4 @@
-"""What a machine is: its instruction set, vector registers and caches."""
+"""What a machine is: a CPU's instructions, registers and caches, or a GPU's limits."""
 
 from loopwright.target.target import Target
 

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopwright.errors import LoopwrightError
-from loopwright.target import cpus
+from loopwright.target import cpus, gpus
 
-_EXAMPLE = '"llvm" for this CPU, or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
+_EXAMPLE = (
+    '"llvm" for this CPU, "cuda" for this GPU, "cuda -arch=sm_90", '
+    'or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
+)
+_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch",)}
 _BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
@@ -22,26 +26,39 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
-    """A machine to compile for, given as "llvm [-mtriple=...] [-mcpu=...] [-mattr=...]".
+    """A machine to compile for: "llvm [-mtriple=] [-mcpu=] [-mattr=]", or "cuda [-arch=]".
 
-    Plain "llvm" is this CPU, with every feature that it has. Inside `with target:`, it is the one
-    that is used where none is given. On a CPU, `host` changes nothing.
+    Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
+    GPU, or sm_80 if it has none. Inside `with target:`, it is the one that is used where none is
+    given. `host` is the CPU that launches a GPU's kernels. On a CPU, it changes nothing.
     """
 
     text: str
     cpu: cpus.Cpu
+    gpu: gpus.Gpu | None
+    _host: Target | None
 
     def __init__(
         self, target: Target | str | None = None, host: Target | str | None = None
     ) -> None:
         given = (_entered.get() or ("llvm",))[-1] if target is None else target
         text = given.text if isinstance(given, Target) else given
-        if not isinstance(text, str) or text.split()[:1] != ["llvm"]:
+        kind = text.split()[0] if isinstance(text, str) and text.split() else None
+        if kind not in _OPTIONS:
             raise LoopwrightError(f"unknown target {text!r}. Use {_EXAMPLE}.")
-        if host is not None:
-            Target(host)
+        if host is None and isinstance(given, Target):
+            host = given._host
+        launcher, options = (
+            Target(host or "llvm") if host or kind == "cuda" else None,
+            _options(text),
+        )
+        if launcher and launcher.gpu:
+            raise LoopwrightError(f'the host must be a CPU, such as "llvm", got "{launcher}".')
+        gpu = gpus.named(options.get("arch")) if kind == "cuda" else None
         object.__setattr__(self, "text", " ".join(text.split()))
-        object.__setattr__(self, "cpu", _describe(_options(text)))
+        object.__setattr__(self, "gpu", gpu)
+        object.__setattr__(self, "_host", launcher if gpu else None)
+        object.__setattr__(self, "cpu", launcher.cpu if launcher and gpu else _describe(options))
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))
@@ -57,19 +74,19 @@ class Target:
 
     @property
     def kind(self) -> Kind:
-        return Kind("llvm")
+        return Kind("cuda" if self.gpu else "llvm")
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return ("cpu",)
+        return ("cuda", "gpu") if self.gpu else ("cpu",)
 
     @property
     def host(self) -> Target:
-        return self
+        return self._host or self
 
     @property
     def vector_bytes(self) -> int:
-        features = self.cpu.vector_features
+        features = () if self.gpu else self.cpu.vector_features
         return 64 if "avx512f" in features else 32 if "avx" in features else 16
 
     @property
@@ -83,16 +100,19 @@ class Target:
 
     @property
     def converts_float16(self) -> bool:
-        return self.cpu.arch == "aarch64" or "f16c" in self.cpu.vector_features
+        return bool(self.gpu) or self.cpu.arch == "aarch64" or "f16c" in self.cpu.vector_features
 
     @property
     def runs_here(self) -> bool:
         host = cpus.host()
-        return self.cpu.arch == host.arch and self.cpu.vector_features <= host.vector_features
+        is_ours = self.cpu.arch == host.arch and self.cpu.vector_features <= host.vector_features
+        return is_ours and (self.gpu is None or self.gpu.arch <= gpus.present())
 
     @property
     def key(self) -> str:
         """Tells apart the machines that need different tuning records."""
+        if self.gpu:
+            return f"cuda {self.gpu.name}"
         return f"{self.cpu.arch} {self.cpu.name} {self.vector_bytes * 8}"
 
     def __str__(self) -> str:
@@ -103,12 +123,13 @@ class Target:
 
 
 def _options(text: str) -> dict[str, str]:
-    options = {}
-    for word in text.split()[1:]:
-        if not (match := re.fullmatch(r"-(mtriple|mcpu|mattr)=([\w.,+-]+)", word, re.ASCII)):
+    kind, *words = text.split()
+    options, known = {}, _OPTIONS[kind]
+    for word in words:
+        if not (match := re.fullmatch(rf"-({'|'.join(known)})=([\w.,+-]+)", word, re.ASCII)):
             raise LoopwrightError(
                 f"cannot read {word!r} in the target {text!r}. "
-                "The options are -mtriple=, -mcpu= and -mattr=."
+                f"The options are: {', '.join(f'-{name}=' for name in known)}."
             )
         options[match[1]] = match[2]
     return options

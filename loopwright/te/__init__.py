@@ -3,6 +3,8 @@
 from loopwright import _classic_names
 from loopwright.ir import Program, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
+from loopwright.schedule.intrinsics import wmma
+from loopwright.schedule.threads import thread_axis
 from loopwright.te.expressions import (
     abs,
     all,
@@ -82,10 +84,12 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "thread_axis",
     "trunc",
     "truncdiv",
     "var",
     "winograd",
+    "wmma",
 ]
 
 __getattr__ = _classic_names(__name__)

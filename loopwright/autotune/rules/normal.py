@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.rules.access import accesses
 from loopwright.autotune.rules.structure import case_axes
 from loopwright.autotune.rules.work import Sizes, weighted
 from loopwright.dtypes import INDEX
-from loopwright.ir.expr import Axis, Const, Load, Op, as_int
+from loopwright.ir.expr import Axis, Const, Expr, Load, Op, as_int
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads, nodes
 from loopwright.schedule import Schedule, Stage, merging
@@ -24,13 +25,15 @@ _WORTH_HOISTING = 4  # uses of each element
 _FEW_OUTPUTS, _LONG = 4096, 1 << 16  # terms in all
 
 
+Policy = Callable[[Stage, int, int], bool]
+"""Whether to inline a stage, given how often it would be evaluated, and in how many places."""
+
+
 def normalise(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
+    hoist_operands(s, sizes)
+    inline(s, sizes, lambda stage, n, places: _should_inline(stage.op, n, places, sizes, cheap))
+    merge_epilogues(s, sizes)
     timed = scans_of_stages(s.stages)
-    for stage in _reductions(s):
-        if stage not in timed:
-            _hoist(s, stage, sizes)
-    _inline(s, sizes, cheap)
-    _merge(s, sizes)
     for stage in _reductions(s):
         if stage not in timed and machine.threads > 1:
             _factor(s, stage, machine, sizes)
@@ -40,17 +43,26 @@ def _reductions(s: Schedule) -> list[Stage]:
     return [x for x in s.stages if isinstance(x.op, Compute) and x.op.reduction is not None]
 
 
-def _hoist(s: Schedule, stage: Stage, sizes: Sizes) -> None:
+def hoist_operands(
+    s: Schedule, sizes: Sizes, is_wanted: Callable[[Expr], bool] = lambda _: True
+) -> None:
     """Work on one operand, such as padding or a conversion, is done once and not at each reuse."""
-    for tensor in stage.op.input_tensors:
-        while found := merging.hoisted(stage.op, tensor):
-            if sizes.volume(stage.loops) < _WORTH_HOISTING * sizes.volume(found[0].axis):
-                break
-            s.hoist(tensor, stage.tensors[0])
+    timed = scans_of_stages(s.stages)
+    for stage in (x for x in _reductions(s) if x not in timed):
+        for tensor in stage.op.input_tensors:
+            while (found := merging.hoisted(stage.op, tensor)) and is_wanted(found[0].body[0]):
+                if sizes.volume(stage.loops) < _WORTH_HOISTING * sizes.volume(found[0].axis):
+                    break
+                s.hoist(tensor, stage.tensors[0])
 
 
-def _inline(s: Schedule, sizes: Sizes, cheap: int) -> None:
-    """From the outputs back, so that each stage knows how often it would really be evaluated."""
+def inline(
+    s: Schedule, sizes: Sizes, policy: Policy, reuse: Callable[[Stage, Load], int] = lambda *_: 1
+) -> None:
+    """From the outputs back, so that each stage knows how often it would really be evaluated.
+
+    `reuse` says how many of a reader's uses of an element one evaluation would serve.
+    """
     evaluations: dict[Stage, int] = defaultdict(int)
     places: dict[Stage, int] = defaultdict(int)
     layers: dict[Stage, int] = defaultdict(int)  # of division, in the indices that it is read at
@@ -61,13 +73,13 @@ def _inline(s: Schedule, sizes: Sizes, cheap: int) -> None:
             for x in nodes(*stage.op.expressions)
         )
         is_free = is_free and layers[stage] + divides <= _MOST_DIVISIONS
-        if is_free and _should_inline(stage.op, evaluations[stage], places[stage], sizes, cheap):
+        if is_free and policy(stage, evaluations[stage], places[stage]):
             stage.compute_inline()
         else:
             evaluations[stage], places[stage], layers[stage] = sizes.volume(stage.loops), 1, 0
         for load in loads(*stage.op.expressions):
             producer = s[load.source]  # type: ignore[index]
-            evaluations[producer] += evaluations[stage]
+            evaluations[producer] += evaluations[stage] // reuse(stage, load)
             places[producer] += places[stage]
             layers[producer] = max(layers[producer], layers[stage] + divides)
 
@@ -86,15 +98,15 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, che
     return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
 
 
-def _merge(s: Schedule, sizes: Sizes) -> None:
+def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
     """A reduction joins its one reader, if that takes its elements one for one."""
-    inline = Inliner(s.stages, of_scans=False)
+    expand = Inliner(s.stages, of_scans=False)
     readers: dict[Stage, dict[Stage, Compute]] = defaultdict(dict)
     for stage in (x for x in s.stages if not x.is_inlined):
         op = stage.op
         if isinstance(op, Compute):
-            op = Compute(op.name, op.axis, tuple(inline(op.name, op.body)))
-        read = [load.source for load in loads(*inline(op.name, op.expressions))]
+            op = Compute(op.name, op.axis, tuple(expand(op.name, op.body)))
+        read = [load.source for load in loads(*expand(op.name, op.expressions))]
         for tensor in (*read, *getattr(op, "updates", ())):
             readers[s[tensor]][stage] = op  # type: ignore[index]
     for stage in sorted(_reductions(s), key=lambda x: -sizes.volume(x.loops)):

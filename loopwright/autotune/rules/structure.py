@@ -135,20 +135,20 @@ class Structure:
 
     @cached_property
     def can_pack(self) -> list[bool]:
-        everything, own = list(loads(*self.op.body)), set(self.axes)
-
-        def is_alone(load: Load) -> bool:
-            rivals = (x for x in everything if x.source is load.source and x is not load)
-            return not any(x.variables & own <= load.variables for x in rivals)
-
         return [
             bool(self.depth)
             and not self.is_ragged
             and any(not x.uses((axis,)) for axis in self.spatial)
-            and not any(index.reads for index in x.loads[0].indices)
-            and is_alone(x.loads[0])
+            and self.is_alone(x)
             for x in self.operands
         ]
+
+    def is_alone(self, access: Access) -> bool:
+        """Whether the access is one load that its axes determine, and they determine no other."""
+        load, own = access.loads[0], set(self.axes)
+        rivals = (x for x in loads(*self.op.body) if x.source is load.source and x is not load)
+        is_data = any(index.reads for index in load.indices)
+        return not is_data and not any(x.variables & own <= load.variables for x in rivals)
 
     def _continues(self, outer: int, inner: int) -> bool:
         """A condition on an axis keeps it apart: on a joined one, it could not be partitioned."""

@@ -56,7 +56,7 @@ def constants(values: Sequence[int], dtype: DType) -> Value:
 
 
 def i64(value: int) -> Value:
-    return Value("i64", str(value))
+    return Value("i64", str(int(value)))
 
 
 def string(name: str, text: str) -> str:

@@ -8,14 +8,16 @@ from loopwright.codegen.llvm.builder import Builder, Value, constant, extension,
 from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Call
-from loopwright.ir.stmt import Function
-from loopwright.ir.visit import all_nodes
+from loopwright.ir.stmt import Function, Section
+from loopwright.ir.visit import children, expressions, nodes, postorder
 
 
 def calls_in(functions: Iterable[Function]) -> list[Call]:
-    """One call of each C function."""
+    """One call of each C function that the CPU makes."""
     first: dict[str, Call] = {}
-    for node in (x for function in functions for x in all_nodes(function.body)):
+    bodies = (function.body for function in functions)
+    on_cpu = postorder(bodies, lambda stmt: () if isinstance(stmt, Section) else children(stmt))
+    for node in nodes(*(expr for stmt in on_cpu for expr in expressions(stmt))):
         if isinstance(node, Call):
             other = first.setdefault(node.function, node)
             if (declaration(other), other.library) != (declaration(node), node.library):

@@ -18,7 +18,9 @@ from loopwright.runtime.signature import Signature, manifest
 _SERVICES = ("loopwright_python", "loopwright_repeat")
 RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
 
-_SLOTS, _THREADS = Value("ptr", "%slots"), Value("i64", "%threads")
+UNLOAD_SYMBOL = "loopwright_unload"
+_SLOTS, _OPTION = Value("ptr", "%slots"), Value("i64", "%option")
+_STREAM = 4  # its word in the context
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,26 @@ def emit_interface(entries: Sequence[Entry], table_symbol: str, with_c_functions
         table += [f"{entry.symbol}.call", f"{entry.symbol}.extents"]
     pointers = ", ".join(f"ptr @{symbol}" for symbol in table)
     parts += [f"@{table_symbol} = constant [{len(table)} x ptr] [{pointers}]"]
-    return "\n".join(parts)
+    return "\n".join([*parts, _unload(entries, with_c_functions)])
+
+
+def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
+    """Frees what the functions hold on a GPU. An exported library does so as it is unloaded."""
+    if not (symbols := [f"@{x.symbol}.unload" for x in entries if x.signature.is_for_gpu]):
+        return ""
+    b = Builder(f"{'internal ' * is_exported}void @{UNLOAD_SYMBOL}", [])
+    for symbol in symbols:
+        b.call("void", symbol)
+    b.do("ret void")
+    lines = [*(f"declare hidden void {symbol}()" for symbol in symbols), b.text()]
+    item = f"{{i32, ptr, ptr}} {{i32 65535, ptr @{UNLOAD_SYMBOL}, ptr null}}"
+    destructors = f"@llvm.global_dtors = appending global [1 x {{i32, ptr, ptr}}] [{item}]"
+    return "\n".join([*lines, destructors * is_exported])
 
 
 def _slot_call(entry: Entry) -> str:
-    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS, _THREADS])
-    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)], _THREADS)
+    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS, _OPTION])
+    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)], _OPTION)
 
 
 def _c_function(entry: Entry) -> str:
@@ -66,15 +82,20 @@ def _c_function(entry: Entry) -> str:
         for x, name in zip(entry.arguments, names, strict=True)
     ]
     values = [Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(passed)]
-    b = Builder(f"i32 @{entry.signature.name}", values)
+    stream = [Value("ptr", "%stream")] if entry.signature.is_for_gpu else []
+    b = Builder(f"i32 @{entry.signature.name}", [*values, *stream])
     for n, (given, wanted) in enumerate(zip(passed, entry.arguments, strict=True)):
         values[n] = _converted(b, values[n], given.type, wanted.type)
-    return _run(b, entry, values, i64(0))
+    return _run(b, entry, values, stream[0] if stream else i64(0))
 
 
-def _run(b: Builder, entry: Entry, arguments: Sequence[Value], threads: Value) -> str:
+def _run(b: Builder, entry: Entry, arguments: Sequence[Value], option: Value) -> str:
+    """`option` is the stream on a GPU, and else the number of threads."""
     context = b.alloca("[5 x i64]")
-    b.call("void", "@loopwright_init_context", context, threads)
+    if entry.signature.is_for_gpu:
+        b.store_word(option, context, _STREAM)
+    else:
+        b.call("void", "@loopwright_init_context", context, option)
     constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
     b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
     return b.text()
@@ -105,4 +126,4 @@ def _from_slot(b: Builder, argument: Buffer | Var, position: int) -> Value:
 def _converted(b: Builder, value: Value, source: DType, target: DType) -> Value:
     exprs, given = Expressions(b, frozenset()), Var(source, "given")
     exprs.values[given] = value
-    return exprs.emit(halves.convert(given, target, native=False))
+    return exprs.emit(halves.convert(given, target, native=()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from loopwright.codegen.llvm import machine
-from loopwright.codegen.llvm.interface import RUNTIME_SYMBOLS
+from loopwright.codegen.llvm.interface import RUNTIME_SYMBOLS, UNLOAD_SYMBOL
 from loopwright.runtime.library import LIBRARY_SYMBOL, Library, require_valid_thread_count
 from loopwright.target import Target
 
@@ -20,9 +21,12 @@ _numbers = itertools.count()
 
 
 def load(
-    objects: Sequence[bytes], data: Mapping[str, Any], functions: Mapping[str, int]
+    objects: Sequence[bytes], data: Mapping[str, Any], functions: Mapping[str, int], unloads: bool
 ) -> Library:
-    """Links `objects` to the arrays in `data` and the addresses in `functions`, by symbol."""
+    """Links `objects` to the arrays in `data` and the addresses in `functions`, by symbol.
+
+    If the code `unloads`, it is told when the library goes.
+    """
     with machine.LOCK:
         engine, runtime = _engine()
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(LIBRARY_SYMBOL)
@@ -34,8 +38,15 @@ def load(
             builder.import_symbol(symbol, array.ctypes.data)
         for symbol, address in functions.items():
             builder.import_symbol(symbol, address)
+        if unloads:
+            builder.export_symbol(UNLOAD_SYMBOL)
         code = builder.link(engine, f"module{next(_numbers)}")
-    return Library([code[LIBRARY_SYMBOL]], keep_alive=(code, data))
+    library = Library([code[LIBRARY_SYMBOL]], keep_alive=(code, data))
+    if unloads:
+        weakref.finalize(
+            library, lambda: ctypes.CFUNCTYPE(None)(code[UNLOAD_SYMBOL])()
+        ).atexit = False
+    return library
 
 
 def thread_count() -> int:

@@ -9,7 +9,7 @@ separately, and one can call another by passing its context on.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 from loopwright.codegen.llvm import externs
@@ -29,6 +29,7 @@ from loopwright.ir.stmt import (
     If,
     LoopKind,
     Prefetch,
+    Section,
     Stmt,
     Store,
 )
@@ -53,17 +54,21 @@ def parameter_type(param: Buffer | Var) -> str:
     return "ptr" if isinstance(param, Buffer) else type_of(param.type)
 
 
-def emit_kernel(function: Function, symbol: str) -> str:
+Launcher = Callable[[Expressions, Section, Value], Value]
+"""Emits the launch of a GPU's kernel, given the context, and returns its status."""
+
+
+def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None) -> str:
     """The LLVM module that defines `function` under the name `symbol`."""
     declarations = map(externs.declaration, externs.calls_in([function]))
-    return "\n".join([*declarations, _Kernel(function, symbol).text()])
+    return "\n".join([*declarations, _Kernel(function, symbol, launch).text()])
 
 
 class _Kernel:
     """The kernel proper takes the workspace, and a body that can fail anywhere does the work."""
 
-    def __init__(self, function: Function, symbol: str) -> None:
-        self.function, self.symbol = function, symbol
+    def __init__(self, function: Function, symbol: str, launch: Launcher | None) -> None:
+        self.function, self.symbol, self.launch = function, symbol, launch
         self.inputs = frozenset((*function.buffers, *function.constants)) - set(function.outputs)
         self.tasks: list[Builder] = []
         everything = (*function.params, *function.sizes, *function.constants)
@@ -145,7 +150,9 @@ class _Statements:
                 pointer = self.b.offset(buffer, element, self.exprs.emit(offset))
                 read, keep, data = (Value("i32", flag) for flag in "031")
                 self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
-            case For(kind=LoopKind.PARALLEL) if self.thread is None:
+            case Section() if self.kernel.launch:
+                self._require_ok(self.kernel.launch(self.exprs, stmt, _CONTEXT))
+            case For(kind=LoopKind.PARALLEL) if self.thread is None and not self.kernel.launch:
                 self._parallel(stmt)
             case For():
                 self._loop(stmt, i64(0), self.exprs.emit(stmt.extent))
@@ -248,7 +255,9 @@ class _Statements:
         return name, closure, inner
 
     def _call(self, callee: str, *args: Value) -> None:
-        status = self.b.call("i32", callee, *args)
+        self._require_ok(self.b.call("i32", callee, *args))
+
+    def _require_ok(self, status: Value) -> None:
         self.b.return_if(self.b.compare("icmp ne", status, _OK), status)
         self.exprs.forget_memory()
 

@@ -30,7 +30,9 @@ def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2)
 def compile_kernel(source: str, target: Target, form: str = "object") -> Any:
     """Optimises `source`, and returns it as an "object", as "assembly" or as "ir"."""
     with LOCK:
-        machine = target_machine(target.cpu.triple, target.cpu.name, target.cpu.features)
+        cpu = target.cpu
+        features = () if target.gpu else (cpu.name, cpu.features)  # a launch needs none
+        machine = target_machine(cpu.triple, *features)
         module = _parse(source, machine)
         # Loopwright has vectorized and unrolled already, as the schedule says.
         options = llvm.create_pipeline_tuning_options(speed_level=2)

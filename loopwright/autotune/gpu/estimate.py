@@ -1,0 +1,56 @@
+"""What a launch is likely to cost. Its constants are typical figures, not measured ones."""
+
+from __future__ import annotations
+
+from math import ceil, log2
+from typing import NamedTuple
+
+from loopwright.target.gpus import WARP, Gpu
+
+CYCLES_PER_SECOND = 1.6e9
+MOST_REGISTERS = 200  # of the 255 that a thread can have, as the estimate of them is rough
+SECTOR_BYTES = 32  # what memory moves, however little of it is wanted
+_LAUNCH_CYCLES = 3000
+_ROUND_TRIP_CYCLES = 450
+_CACHE_SPEEDUP = 2.5  # of the level 2 cache, over memory
+_INTAKE = 48  # bytes that one multiprocessor receives in a cycle
+_RESIDENT_THREADS, _RESIDENT_BLOCKS, _REGISTER_FILE = 1536, 16, 65536
+
+
+class Demand(NamedTuple):
+    """What a kernel asks of the GPU."""
+
+    blocks: int
+    threads: int  # in a block
+    instructions: float  # of one thread, as multiply-adds
+    round_trips: float  # to memory, that one thread waits for in turn
+    cache_bytes: float  # that the blocks load and store, in all
+    memory_bytes: float  # the distinct ones among those
+    registers: int = 32
+    shared_bytes: int = 0
+
+    def cycles(self, gpu: Gpu) -> float:
+        """The slowest resource counts in full. The others overlap with it, but never perfectly."""
+        warps, each = ceil(self.threads / WARP), ceil(self.blocks / gpu.multiprocessors)
+        resident = min(
+            _RESIDENT_THREADS // (warps * WARP),
+            _REGISTER_FILE // (self.registers * warps * WARP),
+            gpu.shared_bytes // max(self.shared_bytes, 1),
+            _RESIDENT_BLOCKS,
+        )
+        waves = ceil(each / max(resident, 1))
+        limits = (
+            each * warps * self.instructions * WARP / gpu.lanes,
+            waves * (self.round_trips * _ROUND_TRIP_CYCLES + self.instructions),
+            max(
+                self.memory_bytes / gpu.bytes_per_cycle,
+                self.cache_bytes / gpu.bytes_per_cycle / _CACHE_SPEEDUP,
+                self.cache_bytes / self.blocks * each / _INTAKE,
+            ),
+        )
+        spills = 10 if self.registers > MOST_REGISTERS else 1
+        return _LAUNCH_CYCLES + (0.75 * max(limits) + 0.25 * sum(limits)) * spills
+
+    @property
+    def features(self) -> list[float]:
+        return [log2(x + 1) for x in self]

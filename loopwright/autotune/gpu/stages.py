@@ -1,0 +1,43 @@
+"""Settles which stages a program has. On a GPU, arithmetic is cheaper than a launch."""
+
+from __future__ import annotations
+
+from loopwright.autotune.rules.normal import hoist_operands, inline, merge_epilogues
+from loopwright.autotune.rules.work import Sizes, weighted
+from loopwright.ir.expr import Cast, Expr, Load
+from loopwright.ir.visit import loads
+from loopwright.schedule import Schedule, Stage
+from loopwright.schedule.lower import foldable
+from loopwright.schedule.sites import Sites
+
+_FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
+_MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
+_TILE = 64  # outputs that share one copy of an operand of a product
+
+
+def settle_stages(s: Schedule, sizes: Sizes) -> None:
+    hoist_operands(s, sizes, _is_more_than_widening)
+    folded = foldable(Sites(s))
+
+    def should_inline(stage: Stage, evaluations: int, places: int) -> bool:
+        if stage.op.reduction is not None or stage in folded:
+            return False
+        repeats = max(evaluations / sizes.volume(stage.op.axis), places)
+        cost, reads = sum(weighted(*stage.op.body).values()), len(list(loads(*stage.op.body)))
+        is_cheap = cost * repeats <= _MOST_WORK and reads * repeats <= _MOST_LOADS
+        return repeats <= _FREE_REPEATS or is_cheap or (not cost and reads <= 1)
+
+    def reuse(reader: Stage, load: Load) -> int:
+        if not getattr(reader.op, "reduce_axis", ()) or load.variables.isdisjoint(
+            reader.op.reduce_axis
+        ):
+            return 1
+        return min(sizes.volume(x for x in reader.op.axis if x not in load.variables), _TILE)
+
+    inline(s, sizes, should_inline, reuse)
+    merge_epilogues(s, sizes)
+
+
+def _is_more_than_widening(value: Expr) -> bool:
+    """A narrow operand is better staged as it is, and tensor cores need it so."""
+    return not (isinstance(value, Cast) and isinstance(value.value, Load))

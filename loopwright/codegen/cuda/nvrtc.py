@@ -1,0 +1,85 @@
+"""Compiles CUDA C with NVRTC, which needs no GPU and no driver."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from loopwright.errors import LoopwrightError
+from loopwright.target.gpus import Gpu
+
+_REPORT = re.compile(
+    r"Compiling entry function '(\w+)'.*?Function properties for \1\s.*?(\d+) bytes stack frame, "
+    r"(\d+) bytes spill stores.*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+class Usage(NamedTuple):
+    """What the compiler reports of one kernel, for each thread."""
+
+    registers: int
+    spilled_bytes: int  # of registers that did not fit
+    stack_bytes: int  # those, and any array that could not be kept in registers
+
+
+class Image(NamedTuple):
+    cubin: bytes
+    ptx: str
+    usage: dict[str, Usage]  # by the name of the kernel
+
+
+def compile_source(source: str, gpu: Gpu) -> Image:
+    nvrtc, folders = _toolchain()
+
+    def call(function: str, *args: Any) -> Any:
+        status, *results = getattr(nvrtc, f"nvrtc{function}")(*args)
+        if status:
+            raise LoopwrightError(f"NVRTC failed in nvrtc{function}: {status.name}.")
+        return results[0] if results else None
+
+    def result(kind: str) -> bytes:
+        content = bytearray(call(f"Get{kind}Size", program))
+        call(f"Get{kind}", program, content)
+        return bytes(content)
+
+    # From its cache, NVRTC would give no report.
+    options = [f"-arch={gpu.name}", "-std=c++17", "--ptxas-options=-v", "--no-cache"]
+    options += (f"-I{folder}" for folder in folders)
+    program = call("CreateProgram", source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
+        log = result("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise LoopwrightError(f"NVRTC could not compile the kernels ({status.name}):\n{log}")
+        reports = _REPORT.findall(log)
+        usage = {name: Usage(int(c), int(b), int(a)) for name, a, b, c in reports}
+        return Image(result("CUBIN"), result("PTX").rstrip(b"\0").decode(), usage)
+    finally:
+        call("DestroyProgram", program)
+
+
+def version() -> str | None:
+    try:
+        _, major, minor = _toolchain()[0].nvrtcVersion()
+    except LoopwrightError:
+        return None
+    return f"{major}.{minor}"
+
+
+@cache
+def _toolchain() -> tuple[Any, list[str]]:
+    """The bindings, and the folders of the headers for halves and for tensor cores."""
+    try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        nvrtc.nvrtcVersion()  # loads the library
+    except (ImportError, RuntimeError) as error:
+        raise LoopwrightError(
+            f"compiling for a GPU needs NVRTC: {str(error).splitlines()[0]}.\n"
+            "  Install it with: pip install 'loopwright[nvrtc]'"
+        ) from error
+    folders = dict.fromkeys(map(find_nvidia_header_directory, ("cudart", "nvcc", "cccl")))
+    return nvrtc, [folder for folder in folders if folder]

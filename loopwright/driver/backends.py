@@ -1,0 +1,57 @@
+"""A back end is a pipeline, a check of what that leaves, and an emitter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopwright.codegen.cuda import nvrtc
+from loopwright.codegen.cuda.host import emit_host
+from loopwright.codegen.cuda.source import emit_source
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.codegen.llvm.kernel import emit_kernel
+from loopwright.driver.device_code import DeviceCode
+from loopwright.ir.stmt import Function
+from loopwright.passes import CPU_PASSES, GPU_PASSES, Pass
+from loopwright.passes.gpu.readiness import require_launchable
+from loopwright.passes.readiness import require_ready
+from loopwright.target import Target
+
+Data = dict[str, NDArray[Any]]
+"""What is linked beside the code, by symbol."""
+
+
+class Kernel(NamedTuple):
+    entry: Entry
+    source: str  # LLVM IR, not yet optimised
+    data: Data
+    device_code: DeviceCode | None = None
+
+
+class Backend(NamedTuple):
+    passes: Sequence[Pass]
+    require_ready: Callable[[Function, Target], None]
+    emit: Callable[[Entry, Data, Target], Kernel]
+
+
+def backend_of(target: Target) -> Backend:
+    if target.gpu:
+        return Backend(GPU_PASSES, require_launchable, _emit_cuda)
+    return Backend(CPU_PASSES, require_ready, _emit_llvm)
+
+
+def _emit_llvm(entry: Entry, data: Data, target: Target) -> Kernel:
+    return Kernel(entry, emit_kernel(entry.function, entry.symbol), data)
+
+
+def _emit_cuda(entry: Entry, data: Data, target: Target) -> Kernel:
+    assert target.gpu
+    source = emit_source(entry.function)
+    image = nvrtc.compile_source(source.text, target.gpu)
+    images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
+    embedded = {f"{entry.symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
+    host = emit_host(entry.function, entry.symbol, source, entry.constants)
+    return Kernel(entry, host, data | embedded, DeviceCode(source.text, image))

@@ -1,0 +1,143 @@
+"""Replaces the bound loops of each kernel by one launch, in which each thread takes an iteration.
+
+A launch is as large as its longest loop in each direction, and a shorter loop becomes a guard.
+Code that is under no loop of some direction runs in every thread if it computes something private,
+and otherwise only in the first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from functools import cache
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import TRUE, Expr, Source, Var, as_int, index
+from loopwright.ir.stmt import (
+    BLOCKS,
+    NOTHING,
+    THREADS,
+    For,
+    Function,
+    LoopKind,
+    Prefetch,
+    Role,
+    Section,
+    Stmt,
+    branch,
+    section,
+)
+from loopwright.ir.visit import allocated, children, map_parts, statements, substitute
+from loopwright.passes.gpu.launches import Launch, label, map_kernels, results
+from loopwright.passes.gpu.ownership import divided_buffers, keep_own_elements
+from loopwright.passes.gpu.shuffles import across_threads
+from loopwright.target import Target
+from loopwright.target.gpus import MOST_ALONG, MOST_THREADS, WARP
+
+Kinds = Set[LoopKind]
+
+
+def bind_threads(function: Function, target: Target) -> Function:
+    def bind(kernel: Stmt) -> Stmt:
+        launch = _launch(kernel)
+        body = _Binder(launch).visit(kernel, set(launch.variables), set(), {})
+        return launch.around(keep_own_elements(body, divided_buffers(kernel), launch))
+
+    return map_kernels(function, bind)
+
+
+def _launch(kernel: Stmt) -> Launch:
+    loops = [stmt for stmt in statements(kernel) if isinstance(stmt, For)]
+    inside, name = {loop.var for loop in loops}, label(kernel)
+    uses_warps = any(isinstance(x, Section) and x.is_intrinsic for x in statements(kernel))
+    extents: dict[LoopKind, Expr] = {LoopKind.THREAD_X: index(WARP)} if uses_warps else {}
+    for loop in (x for x in loops if x.kind.is_bound):
+        tag, extent = loop.kind.value, loop.extent
+        is_known = not extent.reads and extent.variables.isdisjoint(inside)
+        if not (is_known if loop.kind in BLOCKS else as_int(extent) is not None):
+            when = "before the launch" if loop.kind in BLOCKS else "until the kernel is called"
+            raise ScheduleError(
+                f"in {name}, {loop.var.name} is bound to {tag}, but its extent, `{extent}`, is not "
+                f"known {when}.\n  Split it with factor=, and bind the inner part."
+            )
+        if (as_int(extent) or 0) > MOST_ALONG[tag]:
+            raise ScheduleError(
+                f"in {name}, {loop.var.name} has {as_int(extent):,} iterations, and the limit of "
+                f"{tag} is {MOST_ALONG[tag]:,}.\n  Split it, and bind one part."
+            )
+        known = extents.setdefault(loop.kind, extent)
+        extents[loop.kind] = known if known is extent else arith.maximum(known, extent)
+    launch = Launch({kind: Var(INDEX, kind.value) for kind in extents}, extents, kernel)
+    if launch.threads > MOST_THREADS:
+        raise ScheduleError(
+            f"{name} would have {' x '.join(map(str, launch.block))} = {launch.threads:,} "
+            f"threads in a block, and the limit is {MOST_THREADS:,}.\n"
+            "  Bind shorter loops to threads."
+        )
+    if uses_warps and launch.block[0] != WARP:
+        raise ScheduleError(
+            f"{name} is tensorized, so threadIdx.x must be one warp of {WARP}, not "
+            f"{launch.block[0]}.\n  Bind the rest to threadIdx.y and threadIdx.z."
+        )
+    return launch
+
+
+class _Binder:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._inner: dict[Source, bool] = {x: x.is_shared for x in allocated(launch.body)}
+        self._kinds_in = cache(self._find_kinds)
+
+    def visit(self, stmt: Stmt, free: Kinds, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
+        """Nothing has yet picked a position along the `free` directions. Loops have the `taken`."""
+        launch = self._launch
+        if isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE:
+            threads = launch.variables.keys() & set(THREADS)
+            return section(stmt.role, self.visit(stmt.body, threads, set(), values))
+        if idle := self._idle(stmt, free):
+            is_first = (var.equal(0) for kind, var in launch.variables.items() if kind in idle)
+            return branch(arith.all_of(is_first), self.visit(stmt, free - idle, taken, values))
+        if clash := self._own_kinds(stmt) & taken:
+            raise ScheduleError(
+                f"in {label(launch.body)}, {min(x.value for x in clash)} is used inside a loop "
+                'that is bound to it.\n  Attach the inner stage further out, or make it "shared".'
+            )
+        if isinstance(stmt, For) and stmt.kind.is_bound:
+            var, extent = launch.variables[stmt.kind], stmt.extent
+            inner = free - {stmt.kind}, taken | {stmt.kind}, {**values, stmt.var: var}
+            is_inside = TRUE if extent is launch.extents[stmt.kind] else var < extent
+            return branch(is_inside, self.visit(stmt.body, *inner))
+        if isinstance(stmt, Section) and stmt.role == Role.ACROSS_THREADS:
+            return self._across(stmt, taken, values)
+        if isinstance(stmt, Prefetch):
+            return NOTHING
+        return map_parts(
+            stmt, lambda x: self.visit(x, free, taken, values), lambda x: substitute(x, values)
+        )
+
+    def _across(self, stmt: Section, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
+        if not self._kinds_in(stmt):
+            return self.visit(stmt.body, set(), taken, values)
+        add, hand_back = map(Launch.of, children(stmt.body))
+        point = {**values, **{var: self._launch.variables[x] for x, var in add.variables.items()}}
+        steps = (self.visit(part.body, set(), taken, point) for part in (add, hand_back))
+        return across_threads(self._launch, add.extents, *steps)
+
+    def _idle(self, stmt: Stmt, free: Kinds) -> Kinds:
+        """The directions along which `stmt` would only write the same thing again."""
+        if not (idle := free - self._kinds_in(stmt)):
+            return idle
+        are_shared = [self._inner[buffer] for buffer in results(stmt) if buffer in self._inner]
+        if not all(are_shared):
+            return set()
+        return idle - set(BLOCKS) if are_shared else idle
+
+    def _find_kinds(self, stmt: Stmt) -> Kinds:
+        return self._own_kinds(stmt).union(*map(self._kinds_in, children(stmt)))
+
+    @staticmethod
+    def _own_kinds(stmt: Stmt) -> set[LoopKind]:
+        if isinstance(stmt, Section) and stmt.is_intrinsic:
+            return {LoopKind.THREAD_X}
+        return {stmt.kind} if isinstance(stmt, For) and stmt.kind.is_bound else set()

@@ -1,0 +1,42 @@
+"""Keeps a failed index check from becoming a stray access.
+
+A thread cannot leave, as others may wait for it. So `checked` reports the failure and gives 0,
+which is in range unless the dimension is empty. Where it might be, the access itself is tested.
+"""
+
+from __future__ import annotations
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Apply, Expr, Load, Op, as_int
+from loopwright.ir.stmt import Function, Stmt, Store, branch
+from loopwright.ir.visit import map_parts, nodes, rewrite_loads
+from loopwright.passes.gpu.launches import map_kernels
+from loopwright.target import Target
+
+
+def contain_checks(function: Function, target: Target) -> Function:
+    def load(element: Load) -> Expr:
+        return arith.select(_is_safe(element), element, arith.const(0, element.type.scalar))
+
+    def visit(stmt: Stmt) -> Stmt:
+        stmt = map_parts(
+            stmt, visit, lambda e: rewrite_loads(e, lambda x: load(x) if _may_stray(x) else x)
+        )
+        if isinstance(stmt, Store) and _may_stray(element := Load(stmt.target, stmt.indices)):
+            return branch(_is_safe(element), stmt)
+        return stmt
+
+    return map_kernels(function, visit)
+
+
+def is_check(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op is Op.CHECKED
+
+
+def _may_stray(element: Load) -> bool:
+    checks = filter(is_check, nodes(*(i for i in element.indices if i.reads)))
+    return any((as_int(check.operands[1]) or 0) <= 0 for check in checks)
+
+
+def _is_safe(element: Load) -> Expr:
+    return arith.in_range(element.indices, [arith.product(element.source.extents)])

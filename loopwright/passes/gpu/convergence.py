@@ -1,0 +1,77 @@
+"""Takes what all threads of a block must do together out of the guards that only some pass.
+
+The guards go down to the statements beside it. A cooperative section was lowered without relying
+on them, and a thread that they exclude from a reduction is in a row whose result nobody stores.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from loopwright.errors import ScheduleError
+from loopwright.ir.expr import Expr
+from loopwright.ir.stmt import (
+    NOTHING,
+    THREADS,
+    Block,
+    For,
+    Function,
+    If,
+    Role,
+    Section,
+    Stmt,
+    block,
+)
+from loopwright.ir.visit import allocated, children, loads, map_parts
+from loopwright.passes.gpu.distribution import Distribution, Guards, guarded
+from loopwright.passes.gpu.launches import Launch, has_role, label, map_launches
+from loopwright.target import Target
+
+_TOGETHER = (Role.COOPERATIVE, Role.ACROSS_THREADS)
+
+
+def converge(function: Function, target: Target) -> Function:
+    return map_launches(function, _converged)
+
+
+def _converged(launch: Launch) -> Stmt:
+    threads = {var for kind, var in launch.variables.items() if kind in THREADS}
+    private = {buffer for buffer in allocated(launch.body) if not buffer.is_shared}
+
+    @cache
+    def needs_all(stmt: Stmt) -> bool:
+        return has_role(stmt, *_TOGETHER) or any(map(needs_all, children(stmt)))
+
+    def varies(expr: Expr) -> bool:
+        return bool(expr.variables & threads) or any(x.source in private for x in loads(expr))
+
+    def finish(part: Stmt, guards: Guards) -> Stmt:
+        if isinstance(part, For) and needs_all(part):
+            raise ScheduleError(
+                f"in {label(launch.body)}, threads may run {part.var.name} a different number of "
+                f"times, `{part.extent}`, so they cannot work together inside it.\n"
+                "  Attach the shared stage, or the reduction across threads, outside that loop."
+            )
+        if has_role(part, Role.COOPERATIVE):
+            return map_parts(part, distribute)
+        return part if needs_all(part) else guarded(part, guards)
+
+    distribute = Distribution(varies, lambda x: isinstance(x, Section) or not needs_all(x), finish)
+    return _merged(distribute(launch.body))
+
+
+def _merged(stmt: Stmt) -> Stmt:
+    """Neighbours under the same guard share it again."""
+    stmt = map_parts(stmt, _merged)
+    if not isinstance(stmt, Block):
+        return stmt
+    body: list[Stmt] = []
+    for child in stmt.body:
+        match body[-1:], child:
+            case [If(test, first, otherwise)], If(other, second) if (
+                test is other and not test.reads and otherwise is child.otherwise is NOTHING
+            ):
+                body[-1] = If(test, block([first, second]), NOTHING)
+            case _:
+                body.append(child)
+    return block(body, stmt.allocations)

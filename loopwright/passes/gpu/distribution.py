@@ -1,0 +1,52 @@
+"""Pushes guards down through a piece of code, so that the loops in it no longer depend on them.
+
+    if c:                       for k:
+        for k: fetch; use   ->      if c: fetch
+                                    if c: use
+
+The caller then decides what becomes of each part and its guards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr
+from loopwright.ir.stmt import NOTHING, For, If, Stmt, block, branch
+from loopwright.ir.visit import map_parts
+
+Guards = Sequence[Expr]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    varies: Callable[[Expr], bool]  # a guard that does is pushed down; a loop that does stays whole
+    is_whole: Callable[[Stmt], bool]
+    finish: Callable[[Stmt, Guards], Stmt]
+
+    def __call__(self, stmt: Stmt, guards: Guards = ()) -> Stmt:
+        if stmt is NOTHING:
+            return stmt
+        if self.is_whole(stmt) or (isinstance(stmt, For) and self._moves(stmt.extent, guards)):
+            return self.finish(stmt, guards)
+        if isinstance(stmt, If) and self._moves(stmt.condition, guards):
+            arms = ((stmt.condition, stmt.then), (~stmt.condition, stmt.otherwise))
+            return block(self._arm(condition, arm, guards) for condition, arm in arms)
+        return map_parts(stmt, lambda child: self(child, guards))
+
+    def _arm(self, condition: Expr, arm: Stmt, guards: Guards) -> Stmt:
+        parts = list(arith.conjuncts(condition))
+        staying = arith.all_of(x for x in parts if not self._moves(x, guards))
+        return branch(staying, self(arm, [*guards, *(x for x in parts if self._moves(x, guards))]))
+
+    def _moves(self, expr: Expr, guards: Guards) -> bool:
+        """What reads memory may be in range only where the guards before it hold."""
+        return self.varies(expr) or (expr.reads and bool(guards))
+
+
+def guarded(stmt: Stmt, guards: Guards) -> Stmt:
+    for guard in reversed([x for x in guards if x.reads]):
+        stmt = branch(guard, stmt)
+    return branch(arith.all_of(x for x in guards if not x.reads), stmt)

@@ -1,0 +1,133 @@
+"""Combines the totals of several threads, and gives each of them the result.
+
+A *row* is the threads that differ only in threadIdx.x. Shuffles first gather each *segment*, the
+part of a row that is in one warp, into its first thread. If that is not all, the segments meet in
+shared memory. Rows may have any length, so they may straddle warps, and the last warp may be
+partial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+from loopwright import dtypes
+from loopwright.dtypes import INDEX, INT32, UINT16
+from loopwright.ir import arith
+from loopwright.ir.expr import TRUE, ZERO, Call, Expr, Load, Var, as_int, index
+from loopwright.ir.stmt import (
+    THREADS,
+    Allocation,
+    Buffer,
+    For,
+    LoopKind,
+    Memory,
+    Role,
+    Stmt,
+    Store,
+    block,
+    branch,
+    section,
+)
+from loopwright.ir.visit import statements, substitute
+from loopwright.passes.gpu.launches import Launch
+from loopwright.target.gpus import WARP
+
+_UINT32 = dtypes.parse("uint32")
+
+
+def across_threads(
+    launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, hand_back: Stmt
+) -> Stmt:
+    """`add` combines a thread's parts into its totals, and `hand_back` copies the other way.
+
+    `extents` says which threads take part. The totals of the others stay the identity.
+    """
+    counts = {kind: as_int(extent) or 0 for kind, extent in extents.items()}
+    team = _Team(launch, counts, add, [x for x in statements(hand_back) if isinstance(x, Store)])
+    steps = [branch(arith.all_of(launch.position(x) < n for x, n in counts.items()), add)]
+    steps += team.gather_segments() if LoopKind.THREAD_X in counts else []
+    is_done = set(counts) == {LoopKind.THREAD_X} and not team.spans_warps
+    steps += [team.broadcast() if is_done else team.meet_in_shared_memory()]
+    return section(Role.ACROSS_THREADS, block(steps))
+
+
+class _Team:
+    def __init__(
+        self, launch: Launch, counts: Mapping[LoopKind, int], add: Stmt, copies: Sequence[Store]
+    ) -> None:
+        self._launch, self._counts, self._add = launch, counts, add
+        self._parts = [Load(copy.target, copy.indices) for copy in copies]
+        self._totals = [copy.value for copy in copies if isinstance(copy.value, Load)]
+        self._x, self._width = launch.position(LoopKind.THREAD_X), launch.block[0]
+        self._lane = launch.thread % WARP
+        self.spans_warps = WARP % self._width != 0 and launch.threads > WARP
+
+    def gather_segments(self) -> list[Stmt]:
+        is_regular = self._width % WARP == 0 or WARP % self._width == 0
+        steps = []
+        for power in reversed(range((min(self._counts[LoopKind.THREAD_X], WARP) - 1).bit_length())):
+            offset = index(1 << power)
+            steps += _assign(
+                self._parts, (self._shuffle("__shfl_down_sync", x, offset) for x in self._totals)
+            )
+            # In a regular row, what comes from outside the segment never reaches its first thread.
+            is_inside = (self._x + offset < self._width) & (self._lane + offset < WARP)
+            steps.append(branch(TRUE if is_regular else is_inside, self._add))
+        return steps
+
+    def broadcast(self) -> Stmt:
+        first = self._lane - self._x
+        return block(
+            _assign(self._totals, (self._shuffle("__shfl_sync", x, first) for x in self._totals))
+        )
+
+    def meet_in_shared_memory(self) -> Stmt:
+        launch, counts = self._launch, self._counts
+        _, y, z = map(launch.position, THREADS)
+        is_writer: Expr = TRUE
+        own, slots = self._x, self._width
+        if LoopKind.THREAD_X in counts:
+            is_writer = self._x.equal(0) | (self._lane.equal(0) & self.spans_warps)
+            own = launch.thread // WARP - (launch.thread - self._x) // WARP
+            slots = -(-self._width // WARP) + (self.spans_warps and self._width % WARP != 0)
+            counts = {**counts, LoopKind.THREAD_X: slots}
+        shape = tuple(map(index, (launch.block[2], launch.block[1], slots)))
+        buffers = [
+            Buffer(f"{x.source.name}.parts", x.type, shape, memory=Memory.SHARED)
+            for x in self._totals
+        ]
+        writes = _assign([Load(x, (z, y, own)) for x in buffers], self._totals)
+
+        turn = Var(INDEX, "part")
+        rest, point = turn + 1, [own, y, z]
+        for n, kind in enumerate(THREADS):
+            if kind in counts:
+                rest, point[n] = rest // counts[kind], rest % counts[kind]
+        others = [Load(buffer, tuple(reversed(point))) for buffer in buffers]
+        step = block([*_assign(self._parts, others), self._add])
+        if LoopKind.THREAD_X in counts and self.spans_warps and self._width % WARP:
+            start = (point[2] * launch.block[1] + point[1]) * self._width
+            step = branch((start // WARP + point[0]) * WARP < start + self._width, step)
+        return block(
+            [
+                section(Role.COOPERATIVE, branch(is_writer, block(writes))),
+                *_assign(self._totals, (substitute(x, {turn: ZERO - 1}) for x in others)),
+                For(turn, index(prod(counts.values()) - 1), LoopKind.SERIAL, step),
+            ],
+            map(Allocation, buffers),
+        )
+
+    def _shuffle(self, function: str, total: Expr, where: Expr) -> Expr:
+        """The total of another lane. The mask names just the lanes that the warp has."""
+        whole, rest = divmod(self._launch.threads, WARP)
+        full, partial = (arith.const((1 << lanes) - 1, _UINT32) for lanes in (WARP, rest or WARP))
+        mask = arith.select(self._launch.thread < whole * WARP, full, partial)
+        value = arith.bitcast(total, UINT16) if total.type.is_half else total
+        wide = value if value.type.bits >= 32 else arith.cast(value, INT32)
+        moved = arith.cast(Call(wide.type, function, "", (mask, wide, where)), value.type)
+        return arith.bitcast(moved, total.type)
+
+
+def _assign(targets: Sequence[Load], values: Iterable[Expr]) -> list[Stmt]:
+    return [Store(x.source, x.indices, value) for x, value in zip(targets, values, strict=True)]

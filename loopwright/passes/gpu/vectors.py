@@ -1,0 +1,167 @@
+"""Gives vectorized loops wide loads and stores, of up to 16 bytes. A GPU has no wide arithmetic.
+
+    for n in vectorized(4):           A.lanes[0:4] = A[i:i + 4]
+        B[i + n] = A[i + n] * 2   ->  for n in unrolled(4): B.lanes[n] = A.lanes[n] * 2
+                                      B[i:i + 4] = B.lanes[0:4]
+
+A wide access must be aligned. Its offset is proved to be, given a test of the symbolic sizes if
+need be, and the launch sees to the start of each argument. Anything else stays scalar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from math import gcd
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Apply, Const, Expr, Load, Op, Ramp, Select, Source, Var, as_int
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import (
+    Allocation,
+    Buffer,
+    For,
+    Function,
+    LoopKind,
+    Memory,
+    Role,
+    Stmt,
+    Store,
+    block,
+    branch,
+)
+from loopwright.ir.visit import (
+    accesses,
+    allocated,
+    map_parts,
+    rewrite_loads,
+    statements,
+    unconditional,
+)
+from loopwright.passes.gpu.launches import has_role
+from loopwright.passes.guards import steady_version
+from loopwright.passes.simplify import map_scoped, simplified
+from loopwright.passes.widths import cut
+from loopwright.target import Target
+
+_MOST_LANES = 16
+
+
+def widen_accesses(function: Function, target: Target) -> Function:
+    sizes = [x for x in (*function.params, *function.sizes) if isinstance(x, Var)]
+
+    def visit(stmt: Stmt, scope: Scope) -> Stmt:
+        if not has_role(stmt, Role.KERNEL):
+            return map_scoped(stmt, scope, visit)
+        private = {x for x in allocated(stmt) if x.memory is Memory.PRIVATE}
+        return _Widener(private, sizes, target.vector_bytes).visit(stmt, scope)
+
+    return replace(function, body=visit(function.body, Scope.of_shapes(function.buffers)))
+
+
+def known_factor(expr: Expr, factors: Mapping[Var, int]) -> int:
+    """A number that divides every value of an index, given some that divide its variables."""
+    form = Linear.of(expr)
+    parts = [form.constant]
+    for atom, c in form.terms.items():
+        match atom:
+            case Var():
+                c *= factors.get(atom, 1)
+            case Apply(Op.MUL, (a, b)):
+                c *= known_factor(a, factors) * known_factor(b, factors)
+            case Apply(Op.MIN | Op.MAX | Op.MOD, (a, b)) | Select(_, a, b):
+                c *= gcd(known_factor(a, factors), known_factor(b, factors))
+            case Apply(Op.FLOORDIV, (a, Const(_, int(divisor)))) if divisor:
+                whole, rest = divmod(known_factor(a, factors), divisor)
+                c *= 1 if rest else whole
+        parts.append(c)
+    return gcd(*parts)
+
+
+class _Widener:
+    def __init__(self, private: Set[Source], sizes: list[Var], most_bytes: int) -> None:
+        self._private, self._sizes, self._most_bytes = private, sizes, most_bytes
+
+    def visit(self, stmt: Stmt, scope: Scope) -> Stmt:
+        stmt = map_scoped(stmt, scope, self.visit)
+        if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
+            return stmt
+        inside = list(statements(stmt.body))
+        stores = [x for x in inside if isinstance(x, Store)]
+        if len(stores) != 1 or any(isinstance(x, For) for x in inside):
+            return _scalar(stmt)
+        if (as_int(stmt.extent) or _MOST_LANES + 1) > _MOST_LANES:
+            lanes = self._most_bytes // min(x.type.bytes for x in accesses(stores[0]))
+            return self.visit(simplified(cut(stmt, lanes), scope), scope)
+        guarded = self._checked(stmt)
+        if version := steady_version(stmt, scope):
+            steady = self._checked(version[1])
+            if self._gain(steady) > self._gain(guarded):
+                return branch(version[0], steady, guarded)
+        return guarded
+
+    def _checked(self, loop: Stmt) -> Stmt:
+        """Rows of a symbolic length are aligned if that length is a multiple of the lanes."""
+        if not isinstance(loop, For) or not isinstance(loop.body, Store):
+            return _scalar(loop)
+        used = {var for x in accesses(loop.body) for var in x.variables}
+        factors = {size: as_int(loop.extent) or 1 for size in self._sizes if size in used}
+        proved = self._widened(loop, loop.body, {})
+        hopeful = self._widened(loop, loop.body, factors) if factors else proved
+        if self._gain(hopeful) <= self._gain(proved):
+            return proved
+        return branch(arith.all_of((x % n).equal(0) for x, n in factors.items()), hopeful, proved)
+
+    def _widened(self, loop: For, store: Store, factors: Mapping[Var, int]) -> Stmt:
+        output, lanes = Load(store.target, store.indices), as_int(loop.extent) or 0
+        read = (x for x in unconditional(store.value) if isinstance(x, Load))
+        widths = {x: n for x in (*read, output) if (n := self._width(x, loop, factors)) > 1}
+
+        def copies(to: Load, source: Load, width: int) -> list[Stmt]:
+            pieces = (
+                [_piece(x, loop.var, n, width) for x in (to, source)]
+                for n in range(0, lanes, width)
+            )
+            return [Store(x.source, x.indices, y) for x, y in pieces]
+
+        if output in widths and isinstance(store.value, Load) and store.value in widths:
+            return block(copies(output, store.value, min(widths.values())))
+        held = {x: Buffer(f"{x.source.name}.lanes", x.type, (loop.extent,)) for x in widths}
+        lane = {x: Load(buffer, (loop.var,)) for x, buffer in held.items()}
+        certain = set(unconditional(store.value))
+        steps = [step for x in widths if x in certain for step in copies(lane[x], x, widths[x])]
+        value = rewrite_loads(store.value, lambda x: lane[x] if x in lane and x in certain else x)
+        result = lane.get(output, output)
+        steps.append(_scalar(replace(loop, body=Store(result.source, result.indices, value))))
+        steps += copies(output, result, widths[output]) if output in widths else []
+        return block(steps, map(Allocation, held.values()))
+
+    @staticmethod
+    def _gain(stmt: Stmt) -> int:
+        """How many accesses the wide ones in `stmt` save."""
+        own, touched = allocated(stmt), (x for inner in statements(stmt) for x in accesses(inner))
+        return sum(x.type.lanes - 1 for x in touched if x.source not in own)
+
+    def _width(self, element: Load, loop: For, factors: Mapping[Var, int]) -> int:
+        form = Linear.of(element.indices[0])
+        if (
+            element.source in self._private
+            or element.indices[0].reads
+            or form.stride(loop.var) != 1
+        ):
+            return 1
+        start = known_factor(form.without(loop.var).expr(), factors)
+        return gcd(start, as_int(loop.extent) or 1, self._most_bytes // element.type.bytes)
+
+
+def _piece(element: Load, var: Var, start: int, width: int) -> Load:
+    first = Linear.of(element.indices[0]).without(var) + start
+    return Load(element.source, (Ramp(first.expr(), 1, width),))
+
+
+def _scalar(stmt: Stmt) -> Stmt:
+    if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
+        return map_parts(stmt, _scalar)
+    is_short = (as_int(stmt.extent) or _MOST_LANES + 1) <= _MOST_LANES
+    return replace(stmt, kind=LoopKind.UNROLLED if is_short else LoopKind.SERIAL)

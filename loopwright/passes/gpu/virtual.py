@@ -1,0 +1,73 @@
+"""Interleaves virtual threads: their loop moves inwards, to each statement that depends on it.
+
+    for v in vthread(2):            a = allocate(2, 4)
+        a = allocate(4)             for k:
+        for k:                          fetch(k)
+            fetch(k)          ->        for v in unrolled(2): a[v, ...] += ...
+            a[...] += ...
+
+What is the same for all of them runs once, and a buffer that is not gets a copy for each.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from loopwright.ir.expr import Expr, Load, Source, as_int
+from loopwright.ir.stmt import Block, Buffer, For, Function, If, LoopKind, Role, Stmt
+from loopwright.ir.visit import (
+    allocated,
+    expressions,
+    loads,
+    map_buffers,
+    map_parts,
+    sources_written,
+    statements,
+)
+from loopwright.passes.gpu.distribution import Distribution, Guards, guarded
+from loopwright.passes.gpu.launches import has_role, map_kernels
+from loopwright.target import Target
+
+
+def interleave_virtual_threads(function: Function, target: Target) -> Function:
+    def visit(stmt: Stmt) -> Stmt:
+        stmt = map_parts(stmt, visit)
+        if not (isinstance(stmt, For) and stmt.kind is LoopKind.VIRTUAL):
+            return stmt
+        return _interleaved(stmt) if as_int(stmt.extent) else replace(stmt, kind=LoopKind.SERIAL)
+
+    return map_kernels(function, visit)
+
+
+def _interleaved(loop: For) -> Stmt:
+    own = {buffer for buffer in allocated(loop.body) if not buffer.is_shared}
+    copied: dict[Source, Buffer] = {}
+
+    def varies(expr: Expr) -> bool:
+        return loop.var in expr.variables or any(x.source in copied for x in loads(expr))
+
+    def move(element: Load) -> tuple[Expr, ...]:
+        return (loop.var, *element.indices)
+
+    def finish(part: Stmt, guards: Guards) -> Stmt:
+        if has_role(part, Role.COOPERATIVE):
+            return part
+        written = sources_written(part).difference(allocated(part))
+        roots = (x for stmt in statements(part) for x in expressions(stmt))
+        if not (guards or written & copied.keys() or any(map(varies, roots))):
+            return part
+        for buffer in own.intersection(written).difference(copied):
+            assert isinstance(buffer, Buffer)
+            copied[buffer] = replace(buffer, extents=(loop.extent, *buffer.extents))
+        return For(loop.var, loop.extent, LoopKind.UNROLLED, guarded(part, guards))
+
+    # A buffer that differs makes its readers differ, so this goes on until no more are found.
+    while True:
+        known, body = len(copied), Distribution(varies, _is_whole, finish)(loop.body)
+        if len(copied) == known:
+            return map_buffers(body, copied, move)
+
+
+def _is_whole(stmt: Stmt) -> bool:
+    is_vector = isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED
+    return is_vector or not isinstance(stmt, For | If | Block)

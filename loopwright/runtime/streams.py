@@ -1,0 +1,66 @@
+"""What a call needs of the CUDA driver. Other libraries' arrays come without PyCUDA."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_int, c_void_p
+from functools import cache
+from typing import Any
+
+from loopwright.errors import LoopwrightError
+from loopwright.target import libcuda
+
+DEFAULT = 0
+_LEGACY = 1  # another name for the default stream
+_NO_TIMING = 2  # a flag of events
+_DEVICE_ORDINAL = 9  # an attribute of pointers
+
+
+def handle_of(stream: Any) -> int:
+    """Of a stream of Loopwright, PyTorch, CuPy or PyCUDA, or of a handle as a number."""
+    handles = (getattr(stream, name, None) for name in ("handle", "cuda_stream", "ptr"))
+    for handle in (stream, *handles):
+        if isinstance(handle, numbers.Integral) and 0 <= int(handle) < 2**63:
+            return DEFAULT if handle == _LEGACY else int(handle)
+    raise LoopwrightError(f"stream must be a CUDA stream or its handle, got {stream!r}.")
+
+
+def device_of(address: int) -> int:
+    return libcuda.fetch(c_int, "cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address))
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Makes the device's primary context, which all libraries share, current for a while."""
+    libcuda.call("cuCtxPushCurrent_v2", _primary_context(device))
+    try:
+        yield
+    finally:
+        libcuda.fetch(c_void_p, "cuCtxPopCurrent_v2")
+
+
+def order(first: int, then: int) -> None:
+    """What is queued on `then` from now on waits for what is in `first`."""
+    event = c_void_p(libcuda.fetch(c_void_p, "cuEventCreate", _NO_TIMING))
+    try:
+        libcuda.call("cuEventRecord", event, c_void_p(first))
+        libcuda.call("cuStreamWaitEvent", c_void_p(then), event, 0)
+    finally:
+        libcuda.call("cuEventDestroy_v2", event)
+
+
+def wait_for(stream: int) -> None:
+    libcuda.call("cuStreamSynchronize", c_void_p(stream))
+
+
+def wait_for_device(device: int) -> None:
+    with on_device(device):
+        libcuda.call("cuCtxSynchronize")
+
+
+@cache
+def _primary_context(device: int) -> c_void_p:
+    libcuda.require_device(device)
+    return c_void_p(libcuda.fetch(c_void_p, "cuDevicePrimaryCtxRetain", device))

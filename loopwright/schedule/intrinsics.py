@@ -1,0 +1,132 @@
+"""Instructions that do the work of a whole loop nest, and the check that a nest is that work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import permutations
+from typing import NamedTuple
+
+from loopwright import dtypes
+from loopwright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX, DType
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import (
+    ZERO,
+    Apply,
+    Axis,
+    Cast,
+    Combiner,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Var,
+    index,
+)
+from loopwright.ir.linear import Linear
+from loopwright.ir.tensor import Compute, Placeholder, spatial_axis
+from loopwright.ir.visit import rewrite, substitute
+
+_SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
+_OLDEST = {FLOAT16: 75, BFLOAT16: 80}
+
+
+class Intrinsic(NamedTuple):
+    """An instruction that the 32 threads of a warp run together. It adds `definition` to a tile."""
+
+    name: str
+    definition: Compute
+    oldest_arch: int
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.definition.axis, *self.definition.reduce_axis)
+
+
+def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intrinsic:
+    """The tensor cores' matrix product, of halves with a float32 sum, for `tensorize`.
+
+    `shape` is (rows, columns, depth): (16, 16, 16), (32, 8, 16) or (8, 32, 16).
+    """
+    element = dtypes.parse(dtype)
+    if element not in _OLDEST or not isinstance(shape, list | tuple) or tuple(shape) not in _SHAPES:
+        raise ScheduleError(
+            f"there is no WMMA of {element} with shape {shape!r}. It takes float16 or bfloat16, "
+            f"and the shapes {', '.join(map(str, _SHAPES))}."
+        )
+    return _product(element, *map(int, shape))
+
+
+def named(name: str) -> Intrinsic:
+    for intrinsic in (_product(dtype, *shape) for dtype in _OLDEST for shape in _SHAPES):
+        if intrinsic.name == name:
+            return intrinsic
+    raise ScheduleError(f"there is no intrinsic named {name!r}.")
+
+
+@cache
+def _product(dtype: DType, rows: int, columns: int, depth: int) -> Intrinsic:
+    i, j = spatial_axis("i", index(rows)), spatial_axis("j", index(columns))
+    k = Axis(INDEX, "k", ZERO, index(depth), True)
+    A = Placeholder("A", dtype, (i.extent, k.extent)).output(0)
+    B = Placeholder("B", dtype, (k.extent, j.extent)).output(0)
+    x, y = Var(FLOAT32, "x"), Var(FLOAT32, "y")
+    add = Combiner("sum", (x,), (y,), (x + y,), (arith.const(0, FLOAT32),))
+    term = A[i, k].astype(FLOAT32) * B[k, j].astype(FLOAT32)
+    total = Reduce(add, (k,), (ZERO,), (k.extent,), (term,), 0)
+    name = f"wmma_{dtype}_{rows}x{columns}x{depth}"
+    return Intrinsic(name, Compute("C", (i, j), (total,)), _OLDEST[dtype])
+
+
+def matching_order(
+    intrinsic: Intrinsic, loops: Sequence[Axis], combiner: Combiner, terms: Sequence[Expr]
+) -> Sequence[int] | None:
+    """For each axis of the intrinsic, the position of the loop that it is, if they do the same.
+
+    The `loops` are the variables of `terms`. Operands may have any layout with constant strides.
+    """
+    node = intrinsic.definition.reduction
+    assert node is not None
+    own = node.combiner
+    if [x.type for x in terms] != [x.type for x in node.values] or set(combiner.identity) != set(
+        own.identity
+    ):
+        return None
+    if not all(map(_is_alike, own.results, combiner(own.left, own.right))):
+        return None
+    for order in permutations(range(len(loops))) if len(loops) == len(intrinsic.axes) else ():
+        given = {axis: loops[n] for axis, n in zip(intrinsic.axes, order, strict=True)}
+        if all(x.extent is y.extent and x.reduces == y.reduces for x, y in given.items()):
+            pairs = zip(node.values, map(_contracted, terms), strict=True)
+            if all(_is_alike(substitute(x, given), y, loops) for x, y in pairs):
+                return order
+    return None
+
+
+def _contracted(term: Expr) -> Expr:
+    """A multiply-add does not round its product, so a product of halves may as well be wide."""
+
+    def widen(node: Expr) -> Expr:
+        match node:
+            case Cast(dtype, Apply(Op.MUL, (a, b))) if a.type.is_half and dtype is FLOAT32:
+                return arith.cast(a, dtype) * arith.cast(b, dtype)
+        return node
+
+    return rewrite(term, widen)
+
+
+def _is_alike(wanted: Expr, given: Expr, loops: Sequence[Axis] = ()) -> bool:
+    if type(wanted) is not type(given) or wanted.type is not given.type:
+        return False
+    if isinstance(wanted, Load):
+        moving = [x for x in loops if x in given.variables]
+        is_strided = all(Linear.of(i).stride(x) is not None for i in given.operands for x in moving)
+        return is_strided and set(moving) == wanted.variables
+    if not wanted.operands or getattr(wanted, "op", None) is not getattr(given, "op", None):
+        return wanted is given
+    commutes = isinstance(wanted, Apply) and wanted.op in (Op.ADD, Op.MUL)
+    return any(
+        all(_is_alike(x, y, loops) for x, y in zip(wanted.operands, order, strict=True))
+        for order in (permutations(given.operands) if commutes else [given.operands])
+    )

@@ -1,0 +1,57 @@
+"""The blocks and threads of a GPU, as what loops are bound to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import Apply, Const, Expr, Op, Var
+from loopwright.ir.stmt import LoopKind
+
+_TAGS = {kind.value: kind for kind in LoopKind if kind.is_bound}
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class ThreadAxis(Var):
+    """One direction of the grid or of a block. Two with the same tag mean the same."""
+
+    kind: LoopKind
+
+    @property
+    def var(self) -> ThreadAxis:
+        return self
+
+    @property
+    def thread_tag(self) -> str:
+        return self.kind.value
+
+
+def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> ThreadAxis:
+    """What `bind` takes: "blockIdx.x", "threadIdx.x", their y and z, or "vthread".
+
+    A range may come before the tag. It changes nothing: a launch is as large as its loops need.
+    """
+    tag = dom if isinstance(dom, str) else tag
+    known = (
+        re.sub(r"^(vthread(\.[xyz])?|cthread)$", "vthread", tag) if isinstance(tag, str) else None
+    )
+    if known not in _TAGS:
+        raise ScheduleError(f"unknown thread axis {tag!r}. Use one of: {', '.join(_TAGS)}.")
+    return ThreadAxis(INDEX, str(name or tag), _TAGS[known])
+
+
+def picked_threads(predicate: Expr) -> Iterator[tuple[LoopKind, int] | None]:
+    """The thread that each part of `tx == 0 and ty == 0` picks, or None for any other part."""
+    for part in arith.conjuncts(predicate):
+        match part:
+            case Apply(
+                Op.EQ, (ThreadAxis() as x, Const() as n) | (Const() as n, ThreadAxis() as x)
+            ):
+                yield x.kind, int(n.value)
+            case _:
+                yield None

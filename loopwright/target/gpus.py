@@ -1,0 +1,75 @@
+"""NVIDIA's architectures, and the limits that a kernel must keep to."""
+
+from __future__ import annotations
+
+from ctypes import c_int
+from typing import NamedTuple
+
+from loopwright.errors import LoopwrightError
+from loopwright.target import libcuda
+
+WARP = 32
+MOST_THREADS = 1024  # in a block
+MOST_ALONG = {
+    "blockIdx.x": 2**31 - 1,
+    "blockIdx.y": 65535,
+    "blockIdx.z": 65535,
+    "threadIdx.x": 1024,
+    "threadIdx.y": 1024,
+    "threadIdx.z": 64,
+}
+STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more when it is launched
+MOST_LOCAL_BYTES = 512 << 10  # of one thread
+
+_MAJOR, _MINOR = 75, 76  # the driver's numbers for these attributes of a device
+
+
+class Gpu(NamedTuple):
+    """An architecture. The last three numbers are a typical card's, and only guide estimates."""
+
+    arch: int  # 90 for sm_90
+    shared_bytes: int  # the most that one block can have
+    multiprocessors: int
+    lanes: int  # float32 multiply-adds that one multiprocessor starts in a cycle
+    bytes_per_cycle: int  # from memory, in all
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.arch}"
+
+
+_KNOWN = (
+    Gpu(75, 64 << 10, 40, 64, 200),
+    Gpu(80, 163 << 10, 108, 64, 1100),
+    Gpu(86, 99 << 10, 82, 128, 500),
+    Gpu(87, 163 << 10, 16, 128, 150),
+    Gpu(89, 99 << 10, 128, 128, 400),
+    Gpu(90, 227 << 10, 132, 128, 1700),
+    Gpu(100, 227 << 10, 148, 128, 3800),
+    Gpu(103, 227 << 10, 148, 128, 3800),
+    Gpu(110, 227 << 10, 20, 128, 170),
+    Gpu(120, 99 << 10, 170, 128, 700),
+    Gpu(121, 99 << 10, 48, 128, 110),
+)
+_WITHOUT_A_GPU = "sm_80"  # its PTX runs on everything later
+
+
+def named(name: str | None) -> Gpu:
+    """With no name, the architecture of this machine's first GPU, or the latest before it."""
+    if name is None:
+        if not (here := present()):
+            return named(_WITHOUT_A_GPU)
+        return next((x for x in reversed(_KNOWN) if x.arch <= here), None) or named(f"sm_{here}")
+    for gpu in _KNOWN:
+        if gpu.name == name:
+            return gpu
+    known = ", ".join(gpu.name for gpu in _KNOWN)
+    raise LoopwrightError(f"cannot compile for {name}. The architectures are: {known}.")
+
+
+def present() -> int:
+    """The architecture of this machine's first GPU, or 0."""
+    if not libcuda.device_count():
+        return 0
+    major, minor = (libcuda.fetch(c_int, "cuDeviceGetAttribute", x, 0) for x in (_MAJOR, _MINOR))
+    return 10 * major + minor

@@ -1,0 +1,44 @@
+"""The tests here run on the stand-in driver or, with `--gpu`, on this machine's own."""
+
+import gc
+import sys
+
+import pytest
+
+from tests.cuda import stand_in
+
+
+@pytest.fixture(scope="session")
+def installed(request, tmp_path_factory):
+    if request.config.getoption("--gpu"):
+        return None
+    folder = tmp_path_factory.mktemp("stand-in")
+    environment = stand_in.build(folder)
+    return stand_in.load(folder), environment
+
+
+@pytest.fixture(autouse=True)
+def driver(installed, monkeypatch):
+    """The stand-in library, or None."""
+    library, environment = installed or (None, {})
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    if library:
+        monkeypatch.setattr(sys, "path", [environment["STAND_IN_FOLDER"], *sys.path])  # for workers
+    yield library
+    if library:
+        monkeypatch.delenv("STAND_IN_FAIL", raising=False)
+        library.stand_in_recover()
+
+
+@pytest.fixture
+def count(driver):
+    """What the stand-in has counted. A test that asks for this cannot run on a real GPU."""
+    if not driver:
+        pytest.skip("it needs the stand-in driver")
+
+    def counted(what):
+        gc.collect()
+        return driver.stand_in_count(what.encode())
+
+    return counted
