@@ -2,14 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test fuzz lint format demo bench clean
+.PHONY: test gpu fuzz lint format demo bench clean
 
-test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+test: $(VENV)/.pycuda
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 
-# The property tests, with many more examples. It takes about an hour.
-fuzz: $(VENV)/.dev
-	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz
+# On a machine with an NVIDIA GPU and the CUDA toolkit: its tests, and then the race with PyTorch.
+gpu: $(VENV)/.gpu
+	$(BIN)/python -m pytest tests/cuda --gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# The property tests, with many more examples. It takes about an hour and a half.
+fuzz: $(VENV)/.pycuda
+	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz tests/cuda/test_fuzz.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -42,4 +47,12 @@ $(VENV)/.dev: $(VENV)/.base
 
 $(VENV)/.bench: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable '.[bench]' torch==2.13.0
+	touch $@
+
+$(VENV)/.pycuda: $(VENV)/.dev
+	$(BIN)/python -c 'import pycuda' 2>/dev/null || $(BIN)/python -m tools.install_pycuda
+	touch $@
+
+$(VENV)/.gpu: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]' torch
 	touch $@

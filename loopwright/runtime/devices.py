@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from loopwright import libcuda
 from loopwright.errors import LoopwrightError
 from loopwright.runtime import streams
 from loopwright.runtime.gpu import Stream
-from loopwright.target import Target, libcuda
+
+if TYPE_CHECKING:
+    from loopwright.target import Target
 
 _KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda"}
 

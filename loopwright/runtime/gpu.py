@@ -13,8 +13,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from loopwright import libcuda
 from loopwright.errors import LoopwrightError
-from loopwright.target import libcuda
 
 
 class Memory:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from loopwright import libcuda
 from loopwright.errors import LoopwrightError
 from loopwright.runtime import gpu, streams
 from loopwright.runtime.arguments import Arguments
@@ -18,7 +19,6 @@ from loopwright.runtime.entry import DECLINED, fast_entry
 from loopwright.runtime.library import Library, open_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, seconds_of, time_batches
-from loopwright.target import libcuda
 
 
 class Module:

@@ -9,8 +9,8 @@ from ctypes import c_int, c_void_p
 from functools import cache
 from typing import Any
 
+from loopwright import libcuda
 from loopwright.errors import LoopwrightError
-from loopwright.target import libcuda
 
 DEFAULT = 0
 _LEGACY = 1  # another name for the default stream

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ctypes import c_int
 from typing import NamedTuple
 
+from loopwright import libcuda
 from loopwright.errors import LoopwrightError
-from loopwright.target import libcuda
 
 WARP = 32
 MOST_THREADS = 1024  # in a block

@@ -30,6 +30,7 @@ from loopwright.autotune.gpu.rule import (
 )
 from loopwright.autotune.gpu.sweeps import combining, partial_stage
 from loopwright.ir.expr import Axis, as_int
+from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
 from loopwright.schedule.intrinsics import Intrinsic
 from loopwright.schedule.threads import ThreadAxis
@@ -138,7 +139,7 @@ class Products:
         return [first, *combining(structure, plan.parts)]
 
     def apply(self, stage: Stage, plan: Tiling, own: Own) -> None:
-        structure, s = self._structure, stage.schedule
+        structure = self._structure
         if plan.parts > 1:
             part, _ = stage.split(joined(stage, stage.op.reduce_axis), nparts=plan.parts)
             stage = partial_stage(stage, part, len(joinable(structure, range(structure.rank))))
@@ -163,13 +164,7 @@ class Products:
                 if x in set(batch) and (n < shift or structure.axes[n - shift] in variables)
             ]
             layout = [inside, step] if self._intrinsic and operand.runs_deep else [step, inside]
-            copies.append(
-                s[
-                    s.pack(
-                        own(operand.access.tensor), stage.tensors[0], [*used, block, turn, *layout]
-                    )
-                ]
-            )
+            copies.append(_packed(stage, own(operand.access.tensor), [*used, block, turn, *layout]))
 
         blocks = [*batch, *(block for block, _ in tiled)]
         runs, workers, elements = zip(
@@ -238,6 +233,22 @@ class Products:
             for x in self._product.operands
         )
         return sum(sizes) * (1 + plan.is_doubled) * 9 // 8
+
+
+def _packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
+    """`pack` would look inside an inlined operand that reads `tensor` too, so that steps aside."""
+    s = stage.schedule
+    views = [
+        x
+        for x in stage.producers()
+        if x.is_inlined and x is not s[tensor] and s[tensor] in x.upstream()
+    ]
+    for view in views:
+        view.compute_root()
+    packed = s.pack(tensor, stage.tensors[0], axes)
+    for view in views:
+        view.compute_inline()
+    return s[packed]
 
 
 def _whole_tiles(stage: Stage, loop: Axis, factors: Sequence[int]) -> tuple[Axis, Axis]:

@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
+from loopwright import libcuda
 from loopwright.codegen.llvm.builder import Builder, Value, i64, string
 from loopwright.runtime.signature import Status
-from loopwright.target import libcuda
 from loopwright.target.gpus import MOST_ALONG
 
 
