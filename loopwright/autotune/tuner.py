@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from loopwright import libcuda
 from loopwright.autotune.budget import Budget
 from loopwright.autotune.executor import LocalExecutor
 from loopwright.autotune.job import Job, Search
@@ -28,7 +29,7 @@ from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.runtime.gpu import require_pycuda
 from loopwright.schedule import create_schedule
-from loopwright.target import Target, gpus, libcuda
+from loopwright.target import Target, gpus
 
 Tunable = Sequence[Argument] | TemplateTask
 SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
