@@ -1,11 +1,8 @@
 """The suite: common operators, at sizes from real models. Convolutions have "same" padding."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import torch
-from torch.nn import functional
 
+from benchmarks.lazy import functional, jax, jnp, torch
 from benchmarks.workload import Workload
 from loopwright import ops, te
 

@@ -20,16 +20,18 @@ class Workload:
     numpy: Callable | None = None
     onnx: str | None = None  # nodes in ONNX's text form, from a, b, c and so on to `out`
     constants: list[tuple[int, ...]] = field(default_factory=list)
+    dtype: str = "float32"
 
     def arrays(self):
         rng = np.random.default_rng(0)
         inputs = [rng.standard_normal(shape, np.float32) for shape in self.inputs]
         weights = [rng.standard_normal(shape, np.float32) / 16 for shape in self.constants]
-        return inputs, weights
+        return [[x.astype(self.dtype, copy=False) for x in group] for group in (inputs, weights)]
 
     def program(self):
         inputs = [
-            te.placeholder(x, name=name) for name, x in zip("ABCD", self.inputs, strict=False)
+            te.placeholder(x, self.dtype, name)
+            for name, x in zip("ABCD", self.inputs, strict=False)
         ]
         weights = [te.constant(array, name="W") for array in self.arrays()[1]]
         return [*inputs, self.ours(*inputs, *weights)]

@@ -30,6 +30,7 @@ _ON_A_GPU = """\
  * Arrays are in the GPU's memory. One that is not aligned to 32 bytes may cost a copy. `stream` is
  * a CUstream or cudaStream_t, or NULL. A call queues its work there and returns, unless it has
  * indices to check. It uses the thread's current context or, with none, makes GPU 0's current.
+ * Unload the library before you destroy a context that it has run in.
  * A failure in the CUDA driver gives LOOPWRIGHT_DRIVER_ERROR plus its CUresult."""
 
 

@@ -47,7 +47,7 @@ class DeviceArguments(Arguments):
         must_wait = any(view.stream is None for view in views)
         with streams.on_device(self.device):
             if must_wait:
-                streams.wait_for(streams.DEFAULT)
+                streams.wait_for_device(self.device)
             for other in others:
                 streams.order(other, chosen)
             try:

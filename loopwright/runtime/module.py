@@ -142,13 +142,16 @@ class Module:
             return
         if status >= Status.DRIVER_ERROR:
             cause = libcuda.describe(status - Status.DRIVER_ERROR)
-            raise LoopwrightError(f"{self.entry_name}: the CUDA driver failed: {cause}")
+            hint = "\n  It may be built for a later architecture, or driver, than this machine's."
+            raise LoopwrightError(
+                f"{self.entry_name}: the CUDA driver failed: {cause}{hint * ('PTX' in cause)}"
+            )
         checks = "\n    ".join(self._signatures[self._position].checks)
         reasons: dict[int, str] = {
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
             Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",
             Status.BAD_SIZE: "a size is negative.",
-            Status.NO_DRIVER: "the CUDA driver is missing, or is older than version 12.",
+            Status.NO_DRIVER: "the CUDA driver is missing, or is for a CUDA before 13.",
             Status.TOO_MANY_BLOCKS: "at these sizes a grid is too large. The limit is 65,535 "
             "blocks along blockIdx.y and z, and 2**31 - 1 along x.",
         }

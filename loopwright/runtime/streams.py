@@ -15,20 +15,29 @@ from loopwright.errors import LoopwrightError
 DEFAULT = 0
 _LEGACY = 1  # another name for the default stream
 _NO_TIMING = 2  # a flag of events
-_DEVICE_ORDINAL = 9  # an attribute of pointers
+_CONTEXT, _DEVICE_ORDINAL = 1, 9  # attributes of pointers
 
 
 def handle_of(stream: Any) -> int:
     """Of a stream of Loopwright, PyTorch, CuPy or PyCUDA, or of a handle as a number."""
     handles = (getattr(stream, name, None) for name in ("handle", "cuda_stream", "ptr"))
-    for handle in (stream, *handles):
+    standard = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else None
+    for handle in (stream, standard, *handles):
         if isinstance(handle, numbers.Integral) and 0 <= int(handle) < 2**63:
             return DEFAULT if handle == _LEGACY else int(handle)
     raise LoopwrightError(f"stream must be a CUDA stream or its handle, got {stream!r}.")
 
 
 def device_of(address: int) -> int:
-    return libcuda.fetch(c_int, "cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address))
+    """Memory from a pool has no context, and serves any."""
+    device = libcuda.fetch(c_int, "cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address))
+    context = libcuda.fetch(c_void_p, "cuPointerGetAttribute", _CONTEXT, c_void_p(address))
+    if context not in (0, _primary_context(device).value):
+        raise LoopwrightError(
+            f"an array is not in the primary context of GPU {device}, which libraries share.\n"
+            "  With PyCUDA, import pycuda.autoprimaryctx in place of pycuda.autoinit."
+        )
+    return device
 
 
 @contextmanager

@@ -35,10 +35,12 @@ def memory_of(stage: Stage, scope: Scope) -> Memory:
     return Memory.DOUBLE if stage.is_double_buffered else Memory.SHARED
 
 
-def require_redundant_writers(stage: Stage) -> None:
-    sharing = {stage.kinds[x]: as_int(x.extent) or 1 for x in stage.bound if x.reduces}
+def require_redundant_writers(stage: Stage, scope: Scope) -> None:
+    """A predicate may pick among threads that have the same element, and not among the others."""
+    counts = {kind: 1 for kind in THREADS if kind not in (loop.kind for loop in scope.threads)}
+    counts |= {stage.kinds[x]: (as_int(x.extent) or 1) * x.reduces for x in stage.bound}
     for kind, thread in stage.writers.items():
-        if not 0 <= thread < sharing.get(kind, 0):
+        if not 0 <= thread < counts.get(kind, 0):
             stage.refuse_predicate(f"{kind.value} == {thread}")
 
 

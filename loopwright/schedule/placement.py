@@ -135,7 +135,7 @@ class Placement:
     def _stage(
         self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
     ) -> Stmt:
-        kernels.require_redundant_writers(stage)
+        kernels.require_redundant_writers(stage, scope)
         starts, is_kernel = list(self._starts(stage)), bool(stage.bound) and not self._is_in_kernel
         self._is_in_kernel |= is_kernel
         loops = self._compute(stage, region, scope, hoist)

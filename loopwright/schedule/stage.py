@@ -287,7 +287,7 @@ class Stage:
             )
 
     def set_store_predicate(self, predicate: Expr | bool) -> None:
-        """Picks one of the threads that share a reduction to store it, as in `tx.var == 0`.
+        """Picks one of the threads that would store the same element, as in `tx.var == 0`.
 
         One of them does in any case, so this changes nothing.
         """
@@ -299,7 +299,7 @@ class Stage:
     def refuse_predicate(self, predicate: str) -> NoReturn:
         raise ScheduleError(
             f"{self.name}.set_store_predicate({predicate}): each element has one writer, so it "
-            "would leave some unwritten. It may only pick among the threads of a reduce loop.\n"
+            "would leave some unwritten. It may only pick among threads that store the same.\n"
             "  Put any other condition in the definition, with te.if_then_else."
         )
 

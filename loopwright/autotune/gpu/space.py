@@ -31,6 +31,7 @@ from loopwright.schedule.sites import Sites
 from loopwright.target.gpus import Gpu
 
 _PICKS = 6
+_LIKELY_BITS = 22  # of the product of a tensor's symbolic extents
 _LONGEST_GROUP = 8  # statistics in one kernel
 _SCATTER_THREADS = 128
 
@@ -81,13 +82,20 @@ class GpuSpace(ProgramSpace):
     features_version = 2
 
     @cached_property
+    def _likely_sizes(self) -> Sizes:
+        """What is sent to a GPU is large, so a size that is not given is taken to fill one."""
+        ranks = (sum(bool(n.variables) for n in x.extents) for x in self.program.tensors)
+        likely = max(1 << _LIKELY_BITS // max(*ranks, 1), 1024)
+        return Sizes(dict.fromkeys(self.program.sizes, likely) | dict(self.sizes))
+
+    @cached_property
     def _base(self) -> Schedule:
-        settle_stages(s := create_schedule(self.program.outputs), Sizes(self.sizes))
+        settle_stages(s := create_schedule(self.program.outputs), self._likely_sizes)
         return s
 
     @cached_property
     def _variants(self) -> list[list[_Kernel]]:
-        return _variants(self._base, self.machine, Sizes(self.sizes))
+        return _variants(self._base, self.machine, self._likely_sizes)
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         found = [

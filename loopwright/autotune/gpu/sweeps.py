@@ -52,6 +52,8 @@ class Sweeps:
         self._across = joinable(structure, range(is_timed, structure.rank))
         reduced = range(structure.rank, len(structure.axes))
         self._along = () if structure.is_ragged and reduced[1:] else joinable(structure, reduced)
+        outside = [n for n in reduced if n not in self._along]
+        self._outer = max(outside, key=structure.extents.__getitem__, default=None)
         self._count = structure.length(tuple(range(is_timed, structure.rank)))
         self._steps = structure.length(tuple(reduced))
         self._times = structure.extents[0] if is_timed else 1
@@ -80,6 +82,9 @@ class Sweeps:
         terms = min(choice["terms"], covering_power(ceil(depth / (lanes if is_along else 1))))
         terms = min(terms, choice["threads"] // (1 if is_along else min(covering_power(width), 8)))
         outputs = min(choice["threads"] // terms, ceil(width / (1 if is_along else lanes)))
+        if self._outer is not None:
+            parts = min(choice["parts"], structure.extents[self._outer])
+            return Sweep(is_along, outputs, terms, lanes, parts)
         parts = min(choice["parts"], max(depth // (terms * (lanes if is_along else 1)), 1))
         if structure.symbolic.isdisjoint(self._along) and parts > 1:
             parts = ceil(depth / self._part_length(Sweep(is_along, outputs, terms, lanes, parts)))
@@ -133,7 +138,9 @@ class Sweeps:
         if plan.parts == 1:
             return sweep(stage, plan, across, len(self._along))
         reduced = joined(stage, stage.op.reduce_axis[self._along[0] - rank :])
-        if as_int(reduced.extent) is None:  # the parts take turns, a block's worth at a time
+        if self._outer is not None:
+            _, part = stage.split(stage.op.reduce_axis[self._outer - rank], plan.parts)
+        elif as_int(reduced.extent) is None:  # the parts take turns, a block's worth at a time
             rest, _ = stage.split(reduced, plan.terms * (plan.lanes if plan.is_along else 1))
             _, part = stage.split(rest, plan.parts)
         else:

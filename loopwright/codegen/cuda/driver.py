@@ -2,7 +2,7 @@
 
 A call runs in the thread's current context or, if it has none, in the primary one of GPU 0. The
 first call in a context loads the kernels and the constants, and keeps them in a *state*. Workspaces
-are allocated in the order of the stream, from a pool that keeps its memory between calls.
+are allocated in the order of the stream, from the device's own pool, which all functions share.
 
 Every call of the driver is checked. The first failure is kept in the context, and all later calls
 are skipped, except those that give something back.
@@ -50,7 +50,7 @@ class State(IntEnum):
     CONTEXT_ID = 1  # unlike a context's address, it is never used again
     CONTEXT = 2
     MODULE = 3
-    POOL = 4
+    HAS_POOL = 4  # whether the pool has been told to keep memory between calls
     HANDLES = 5  # from here on: the kernels, then the constants
 
 
@@ -79,8 +79,9 @@ NULL, _CONTEXT = Value("ptr", "null"), Value("ptr", "%context")
 _OUT_OF_MEMORY = 2
 _DYNAMIC_SHARED_BYTES = 8
 _RELEASE_THRESHOLD = 4
-_POOL_PROPERTIES = "[22 x i32]"  # allocation type, handle types, location type, location, zeros
-_PINNED = _ON_DEVICE = 1
+
+_OLDEST_DRIVER = 13000
+_KEPT_BYTES = 256 << 20  # by default, the pool gives all back whenever anything waits for the GPU
 
 
 def i32(value: int) -> Value:
@@ -197,7 +198,7 @@ class _Function(Builder):
 
 def _find_driver(used: dict[str, None]) -> _Function:
     b, is_ready = _Function(used, "internal void @find_driver", ""), Value("ptr", "@is_ready")
-    used["cuInit"] = None
+    used.update(cuInit=None, cuDriverGetVersion=None)
     with b.locked(), b.when(b.is_zero(b.load("i64", is_ready))):
         library = b.call("ptr", "@dlopen", Value("ptr", "@driver.name"), i32(1))  # RTLD_LAZY
         with b.when(b.is_zero(library)):
@@ -208,6 +209,10 @@ def _find_driver(used: dict[str, None]) -> _Function:
                 b.do(f"store {address}, ptr @{name}.at")
                 with b.when(b.is_zero(address)):
                     b.fail(i32(Status.NO_DRIVER))
+        with b.when(
+            b.compare("icmp slt", b.fetch("i32", "cuDriverGetVersion"), i32(_OLDEST_DRIVER))
+        ):
+            b.fail(i32(Status.NO_DRIVER))
         b.driver("cuInit", i32(0))
         with b.if_well():
             b.do(f"store i64 1, {is_ready}")
@@ -281,9 +286,8 @@ def _free_state(used: dict[str, None]) -> _Function:
         b.when(b.is_set(memory := b.load("ptr", b.word(state, position)))),
     ):
         b.give_back("cuMemFree_v2", memory)
-    for field, function in ((State.POOL, "cuMemPoolDestroy"), (State.MODULE, "cuModuleUnload")):
-        with b.when(b.is_set(handle := b.load_word("ptr", state, field))):
-            b.give_back(function, handle)
+    with b.when(b.is_set(module := b.load_word("ptr", state, State.MODULE))):
+        b.give_back("cuModuleUnload", module)
     b.call("void", "@free", state)
     return b.done()
 
@@ -313,21 +317,18 @@ def _acquire(used: dict[str, None]) -> _Function:
     b = _Function(used, "internal ptr @acquire", "i64")
     memory = b.zeros("ptr")
     with b.if_well():
-        pool = b.word(b.get(Context.STATE), State.POOL)
-        with b.locked(), b.when(b.is_zero(b.load("ptr", pool))):
-            properties, threshold = b.zeros(_POOL_PROPERTIES), b.alloca("i64")
-            fields = (i32(_PINNED), i32(0), i32(_ON_DEVICE), b.fetch("i32", "cuCtxGetDevice"))
-            for n, field in enumerate(fields):
-                b.do(f"store {field}, {b.offset(properties, 'i32', i64(n))}")
-            b.do(f"store i64 -1, {threshold}")
-            b.driver("cuMemPoolCreate", pool, properties)
-            b.driver(
-                "cuMemPoolSetAttribute", b.load("ptr", pool), i32(_RELEASE_THRESHOLD), threshold
+        state = b.get(Context.STATE)
+        with b.locked(), b.when(b.is_zero(b.load_word("i64", state, State.HAS_POOL))):
+            pool = b.fetch("ptr", "cuDeviceGetMemPool", b.fetch("i32", "cuCtxGetDevice"))
+            threshold = (pool, i32(_RELEASE_THRESHOLD), kept := b.zeros("i64"))
+            b.driver("cuMemPoolGetAttribute", *threshold)
+            b.store_word(
+                b.call("i64", "@llvm.umax", b.load("i64", kept), i64(_KEPT_BYTES)), kept, 0
             )
+            b.driver("cuMemPoolSetAttribute", *threshold)
+            b.store_word(i64(1), state, State.HAS_POOL)
         size = b.call("i64", "@llvm.umax", b.params[0], i64(1))
-        b.driver(
-            "cuMemAllocFromPoolAsync", memory, size, b.load("ptr", pool), b.get(Context.STREAM)
-        )
+        b.driver("cuMemAllocAsync", memory, size, b.get(Context.STREAM))
     return b.done(b.select(b.is_zero(b.get(Context.STATUS)), b.load("ptr", memory), NULL))
 
 

@@ -99,9 +99,12 @@ class _Binder:
             is_first = (var.equal(0) for kind, var in launch.variables.items() if kind in idle)
             return branch(arith.all_of(is_first), self.visit(stmt, free - idle, taken, values))
         if clash := self._own_kinds(stmt) & taken:
+            advice = 'Attach the inner stage further out, or make it "shared".'
+            if isinstance(stmt, Section):
+                advice = "The warp of an intrinsic takes it, so bind warps to threadIdx.y and z."
             raise ScheduleError(
                 f"in {label(launch.body)}, {min(x.value for x in clash)} is used inside a loop "
-                'that is bound to it.\n  Attach the inner stage further out, or make it "shared".'
+                f"that is bound to it.\n  {advice}"
             )
         if isinstance(stmt, For) and stmt.kind.is_bound:
             var, extent = launch.variables[stmt.kind], stmt.extent

@@ -64,6 +64,7 @@ def _operand(section: Section, element: Load, row: Var, column: Var) -> Tile:
         raise ScheduleError(
             f"{section.role} cannot reach the tile at `{element}`. Its rows or its columns must be "
             f"contiguous, and a constant multiple of {_PITCH_ALIGNMENT} bytes apart, and it must "
-            f"start at a multiple of {ALIGNMENT}.\n  Copy it to shared memory with s.pack."
+            f"start at a multiple of {ALIGNMENT}.\n"
+            "  Copy it to shared memory with s.pack, and keep to that with any storage_align."
         )
     return tile

@@ -4,8 +4,8 @@
 // - the work in a stream is put off until something waits for it, so a missing wait reads old data;
 // - a kernel runs from its CUDA C, in a process of its own, under the sanitizers.
 //
-// STAND_IN_FOLDER has the source of each image, under its checksum. STAND_IN_ARCH, STAND_IN_GPUS
-// and STAND_IN_FAIL, which names a function that is to fail, are read at each use.
+// STAND_IN_FOLDER has the source of each image, under its checksum. STAND_IN_ARCH, STAND_IN_GPUS,
+// STAND_IN_VERSION and STAND_IN_FAIL, which names a function that is to fail, are read at each use.
 #include <cuda.h>
 #include <elf.h>
 #include <spawn.h>
@@ -38,7 +38,7 @@ struct CUstream_st {
 struct CUevent_st { CUstream stream = nullptr; size_t after = 0; std::shared_ptr<double> time; };
 struct CUfunc_st { string program, kinds; int number; unsigned threads, most_shared = 48 << 10; CUcontext context; };
 struct CUmod_st { std::map<string, CUfunc_st> functions; };
-struct CUmemPoolHandle_st {};
+struct CUmemPoolHandle_st { cuuint64_t threshold; };
 
 namespace {
 
@@ -50,6 +50,7 @@ auto &memory = *new std::map<CUdeviceptr, Allocation>;
 auto &streams = *new std::set<CUstream>;
 auto &default_stream = *new CUstream_st;
 CUctx_st contexts[2] = {{0, CUDA_SUCCESS}, {1, CUDA_SUCCESS}};
+CUmemPoolHandle_st pools[2];
 thread_local CUcontext stack[64];
 thread_local int depth;
 CUdeviceptr next_address = 0x0123ull << 48;
@@ -189,7 +190,7 @@ CUresult cuInit(unsigned flags) {
   ENTER;
   DONE;
 }
-CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; DONE; }
+CUresult cuDriverGetVersion(int *version) { *version = std::stoi(setting("STAND_IN_VERSION", "13000")); DONE; }
 CUresult cuDeviceGetCount(int *count) { ENTER; *count = 2; DONE; }
 CUresult cuDeviceGet(CUdevice *device, int number) { ENTER; *device = number; DONE; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
@@ -206,13 +207,16 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   *context = &contexts[device];
   DONE;
 }
+CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *, unsigned, CUdevice device) {
+  return cuCtxPushCurrent(*context = new CUctx_st{device, CUDA_SUCCESS});
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { DONE; }
 CUresult cuCtxPushCurrent(CUcontext context) { ENTER; stack[depth++] = context; DONE; }
 CUresult cuCtxPopCurrent(CUcontext *context) { IN_CONTEXT; *context = stack[--depth]; DONE; }
 CUresult cuCtxSetCurrent(CUcontext context) { ENTER; depth += !depth; stack[depth - 1] = context; DONE; }
 CUresult cuCtxGetCurrent(CUcontext *context) { ENTER; *context = current(); DONE; }
 CUresult cuCtxGetDevice(CUdevice *device) { IN_CONTEXT; *device = current()->device; DONE; }
-CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { ENTER; *id = 7 + context->device; DONE; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { ENTER; *id = (size_t)context; DONE; }
 CUresult cuCtxSynchronize() { IN_CONTEXT; finish_all(); return current()->failure; }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
@@ -229,29 +233,20 @@ CUresult cuMemFree(CUdeviceptr address) {
   REQUIRE(at(address, 1) && memory.erase(address), INVALID_VALUE);
   DONE;
 }
-CUresult cuMemPoolCreate(CUmemoryPool *pool, const CUmemPoolProps *properties) {
-  IN_CONTEXT;
-  CUmemPoolProps wanted;
-  memset(&wanted, 0, sizeof wanted);
-  wanted.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-  wanted.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  wanted.location.id = current()->device;
-  static_assert(sizeof wanted == 88);
-  REQUIRE(!memcmp(&wanted, properties, sizeof wanted), INVALID_VALUE);
-  *pool = new CUmemPoolHandle_st;
+CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) { ENTER; *pool = &pools[device]; DONE; }
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+  ENTER;
+  REQUIRE(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, INVALID_VALUE);
+  *(cuuint64_t *)value = pool->threshold;
   DONE;
 }
-CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *) {
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
   ENTER;
-  REQUIRE(pool && attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, INVALID_VALUE);
+  REQUIRE(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && *(cuuint64_t *)value >= pool->threshold, INVALID_VALUE);
+  pool->threshold = *(cuuint64_t *)value;
   DONE;
 }
-CUresult cuMemPoolDestroy(CUmemoryPool pool) { ENTER; delete pool; DONE; }
-CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream) {
-  ENTER;
-  REQUIRE(pool, INVALID_VALUE);
-  return cuMemAlloc(address, size);
-}
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream) { ENTER; return cuMemAlloc(address, size); }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   IN_CONTEXT;
   REQUIRE(memory.count(address), INVALID_VALUE);
@@ -259,8 +254,11 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
   ENTER;
-  REQUIRE(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL && holding(address, 1) != memory.end(), INVALID_VALUE);
-  *(int *)value = holding(address, 1)->second.context->device;
+  REQUIRE(holding(address, 1) != memory.end(), INVALID_VALUE);
+  CUcontext context = holding(address, 1)->second.context;
+  if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT) *(CUcontext *)value = context;
+  else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)value = context->device;
+  else return CUDA_ERROR_INVALID_VALUE;
   DONE;
 }
 
