@@ -8,9 +8,9 @@ test: $(VENV)/.pycuda
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 
 # On a machine with an NVIDIA GPU and the CUDA toolkit: its tests, and then the race with PyTorch.
-gpu: $(VENV)/.gpu
-	$(BIN)/python -m pytest tests/cuda --gpu
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+gpu: $(VENV)-gpu/.made
+	$(VENV)-gpu/bin/python -m pytest tests/cuda --gpu
+	$(VENV)-gpu/bin/python -m benchmarks.gpu $(ARGS)
 
 # The property tests, with many more examples. It takes about an hour and a half.
 fuzz: $(VENV)/.pycuda
@@ -34,7 +34,7 @@ bench: $(VENV)/.bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .*_cache .hypothesis
+	rm -rf $(VENV) $(VENV)-gpu build dist *.egg-info .*_cache .hypothesis
 
 $(VENV)/.base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -42,7 +42,7 @@ $(VENV)/.base: setup.cfg
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' torch==2.13.0
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.base
@@ -53,6 +53,8 @@ $(VENV)/.pycuda: $(VENV)/.dev
 	$(BIN)/python -c 'import pycuda' 2>/dev/null || $(BIN)/python -m tools.install_pycuda
 	touch $@
 
-$(VENV)/.gpu: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --editable '.[cuda]' torch
+# It has an environment of its own, as the other's PyTorch is for the CPU.
+$(VENV)-gpu/.made: setup.cfg
+	$(PYTHON) -m venv $(VENV)-gpu
+	$(VENV)-gpu/bin/python -m pip install --quiet --editable '.[dev,cuda]' torch
 	touch $@

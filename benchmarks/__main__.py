@@ -5,12 +5,32 @@ import argparse
 import llvmlite
 
 import loopwright as lw
-from benchmarks import ablation, accuracy, overheads, peers, race, scaling, suite, tables, unseen
+from benchmarks import (
+    ablation,
+    accuracy,
+    overheads,
+    peers,
+    race,
+    scaling,
+    shipping,
+    suite,
+    tables,
+    unseen,
+)
 from benchmarks.tables import table
 from loopwright.autotune.machine import Machine
 
 RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
-SECTIONS = (*RACES, "by-hand", "overheads", "scaling", "ablation", "accuracy")
+SECTIONS = (
+    *RACES,
+    "by-hand",
+    "overheads",
+    "shipping",
+    "cluster",
+    "scaling",
+    "ablation",
+    "accuracy",
+)
 
 
 def main():
@@ -41,6 +61,8 @@ def main():
     others = {
         "by-hand": (["kernel", "against NumPy"], race.against_numpy(suite.matmul, rounds, threads)),
         "overheads": (["overhead", "median"], overheads.rows()),
+        "shipping": (shipping.COLUMNS, shipping.rows(rounds)),
+        "cluster": (["workload", "trials a second"], shipping.coordinator_rows()),
         "scaling": (scaling.COLUMNS, scaling.rows()),
         "ablation": (ablation.COLUMNS, ablation.rows(rounds)),
         "accuracy": (["function", "largest error in ULP"], accuracy.rows()),
@@ -50,4 +72,5 @@ def main():
             table(columns, rows)
 
 
-main()
+if __name__ == "__main__":
+    main()

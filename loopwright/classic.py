@@ -62,6 +62,7 @@ def _create_shared(
 ) -> None:
     """Links object files, such as those of `module.save`, into a shared library."""
     from loopwright.codegen import link
+    from loopwright.files import write_atomically
 
     paths = [
         str(Path(x).absolute())
@@ -69,8 +70,8 @@ def _create_shared(
     ]
     with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
         library = Path(folder) / "output"
-        link.link_shared(library, [*paths, *(options or ())], cc, Path.cwd())
-        link.write_atomically(Path(output), library.read_bytes(), 0o777)
+        link.link_shared(library, [*paths, *(options or ())], link.compiler(cc), Path.cwd())
+        write_atomically(Path(output), library.read_bytes(), 0o777)
 
 
 class _TemporaryFolder:

@@ -77,11 +77,18 @@ class DType:
     def vector(self, lanes: int) -> DType:
         return _intern(self.kind, self.bits, lanes)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _intern, (self.kind, self.bits, self.lanes)
+
     def __repr__(self) -> str:
         return self.name if self.lanes == 1 else f"{self.name}x{self.lanes}"
 
 
-_intern = cache(DType)
+@cache
+def _intern(kind: Kind, bits: int, lanes: int) -> DType:
+    return DType(kind, bits, lanes)
+
+
 _LARGEST = {16: "0x1.ffcp15", 32: "0x1.fffffep127", 64: "0x1.fffffffffffffp1023"}
 
 

@@ -61,12 +61,14 @@ class Budget:
             job = untried[0] if untried else max(open_jobs, key=Job.promise)
             fair = (self._trials - made) / max(len(untried), 1)
             # A job's first trials say how long one takes, and so how many more there is time for.
-            fitting = (until - began) * len(job.made) / job.spent if job.made else 2
+            fitting = (
+                (until - began) * len(job.made) / job.spent if job.made else executor.width // 4
+            )
             executor.prepare(job)
             trials = job.next_trials(int(min(executor.width, max(fair, 1), max(fitting, 2))))
             deadline = math.inf if job.best == math.inf else (until + self._end) / 2
             outcomes = executor.measure(job, trials, deadline)
-            for trial, outcome in zip(trials, outcomes, strict=False):
+            for trial, outcome in zip(trials, outcomes, strict=True):
                 if outcome is not None:
                     job.record(trial, *outcome)
                     made += 1

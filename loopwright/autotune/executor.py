@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from loopwright.autotune import parcel
-from loopwright.autotune.job import Job, Trial
+from loopwright.autotune.job import Trial
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.process import OutOfTimeError, TrialError, WorkerProcess
 from loopwright.autotune.recipe import Recipe
+from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
+from loopwright.ir.program import Program
 
 _MOST_WORKERS = 8
 _BUILD_SECONDS = 60.0
@@ -31,30 +33,49 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-class Executor(Protocol):
-    width: int  # how many trials `measure` takes
+class Assignment(Protocol):
+    """What measuring needs to know of a job."""
 
-    def prepare(self, job: Job) -> None:
+    @property
+    def program(self) -> Program: ...
+    @property
+    def inputs(self) -> Given: ...
+    @property
+    def best(self) -> float: ...
+
+
+class Executor(Protocol):
+    @property
+    def machine(self) -> Machine:
+        """What it measures on."""
+
+    @property
+    def width(self) -> int:
+        """How many trials `measure` takes."""
+
+    def prepare(self, job: Assignment) -> None:
         """Starts on the job's test case, if that is not under way."""
 
-    def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
+    def measure(
+        self, job: Assignment, trials: Sequence[Trial], until: float
+    ) -> Iterator[Outcome | None]:
         """Builds, checks and times each trial. One that the deadline cuts short gives None."""
 
-    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
+    def compare(self, job: Assignment, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         """Times recipes in turn, round after round, so that they all meet the same noise."""
 
 
 class LocalExecutor:
     def __init__(self, machine: Machine, seed: int) -> None:
-        self._machine, self._seed = machine, seed
+        self.machine, self._seed = machine, seed
         self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
-        self._folders: dict[Job, tuple[str, Future[None]]] = {}
+        self._folders: dict[Assignment, tuple[str, Future[None]]] = {}
 
     def __enter__(self) -> Self:
         self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
         self._root = Path(self._temporary.name)
-        self._workers = [WorkerProcess(self._root, self._machine) for _ in range(self._count)]
+        self._workers = [WorkerProcess(self._root, self.machine) for _ in range(self._count)]
         self._threads = ThreadPoolExecutor(self._count)
         for worker in self._workers:
             worker.start()
@@ -68,7 +89,9 @@ class LocalExecutor:
             worker.stop()
         self._temporary.cleanup()
 
-    def measure(self, job: Job, trials: Sequence[Trial], until: float) -> Iterator[Outcome | None]:
+    def measure(
+        self, job: Assignment, trials: Sequence[Trial], until: float
+    ) -> Iterator[Outcome | None]:
         recipes = [trial.recipe for trial in trials]
         built = self._build(job, recipes, until)
         for n, trial in enumerate(trials):
@@ -90,7 +113,7 @@ class LocalExecutor:
             except TrialError as error:
                 yield Outcome(None, str(error))
 
-    def compare(self, job: Job, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
+    def compare(self, job: Assignment, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         built = dict(enumerate(self._build(job, recipes, until)))
         errors = {n: x for n, x in built.items() if isinstance(x, TrialError)}
         times: dict[int, list[float]] = {n: [] for n in built if n not in errors}
@@ -117,7 +140,7 @@ class LocalExecutor:
         return [Outcome(seconds, str(errors.get(n, "")) or None) for n, seconds in summaries]
 
     def _build(
-        self, job: Job, recipes: Sequence[Recipe], until: float, first_slot: int = 0
+        self, job: Assignment, recipes: Sequence[Recipe], until: float, first_slot: int = 0
     ) -> list[WorkerProcess | TrialError]:
         """For each recipe, the worker that now holds it, or why it failed."""
         folder, waiting = self._prepared(job), deque(enumerate(recipes, first_slot))
@@ -141,19 +164,20 @@ class LocalExecutor:
             future.result()
         return [results[slot] for slot in sorted(results)]
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: Assignment) -> None:
         if job not in self._folders:
             folder = self._root / str(len(self._folders))
-            parcel.write(folder, job.space.program, job.inputs)
+            parcel.write(folder, job.program, job.inputs)
             request = (math.inf, math.inf, "prepare", str(folder), self._seed)
             self._folders[job] = str(folder), self._threads.submit(self._workers[0].ask, *request)
 
-    def _prepared(self, job: Job) -> str:
+    def _prepared(self, job: Assignment) -> str:
         """The folder with the job's program and test case, once a worker has evaluated that."""
         self.prepare(job)
         folder, evaluation = self._folders[job]
         if error := evaluation.exception():
-            raise LoopwrightError(f"cannot evaluate {job.about.name} to check against: {error}")
+            names = ", ".join(tensor.name for tensor in job.program.outputs)
+            raise LoopwrightError(f"cannot evaluate {names} to check against: {error}")
         return folder
 
 

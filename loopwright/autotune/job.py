@@ -23,7 +23,7 @@ from loopwright.errors import LoopwrightError
 Search = Literal["learned", "analytic", "random"]
 
 _FIRST_PICKS = 6  # of the analytic model's, before the learned one has its say
-_ROUND = 8  # trials between two fits of the model
+_ROUND = 8  # trials between two fits of the model, at least
 _PARENTS = 6
 _MOST_BORROWED = 1000  # records of other workloads that the model learns from
 _RECENT = 16  # trials over which progress is judged
@@ -51,6 +51,7 @@ class Job:
     ) -> None:
         """A `weight` of None makes every relative gain worth the same."""
         self.space, self.inputs, self.task = space, inputs, task_of(space)
+        self.program, self._round = space.program, _ROUND
         self._weight, self._log, self._history = weight, log, history
         self._rng, self._search, self._exact = random.Random(seed), search, exact
         names = ", ".join(tensor.name for tensor in space.program.outputs)
@@ -71,6 +72,7 @@ class Job:
         return min((record.seconds or math.inf for record in self.ranked()), default=math.inf)
 
     def next_trials(self, count: int) -> list[Trial]:
+        self._round = max(count, _ROUND)  # the model learns nothing in the middle of a batch
         trials = list(islice(self._trials, count))
         self.is_exhausted = len(trials) < count
         return trials
@@ -141,9 +143,10 @@ class Job:
             if not (ranking := evolve(space, parents, model, self._seen, rng)):
                 break
             # The model's favourites are much alike, so some trials go further down its list.
-            favourites, rest = ranking[: _ROUND // 2], ranking[_ROUND // 2 : 8 * _ROUND]
+            half = self._round // 2
+            favourites, rest = ranking[:half], ranking[half : 16 * half]
             yield from favourites
-            yield from rng.sample(rest, min(len(rest), _ROUND // 2))
+            yield from rng.sample(rest, min(len(rest), half))
         misses = 0
         while misses < _DRAWS:
             candidate = space.candidate(anywhere(space, rng.choice(picks).choice, rng))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,20 @@ _PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
 
 
 def write(folder: Path, program: Program, inputs: Given) -> None:
-    given = ((n, x) for n, x in enumerate(_keys(program)) if x in inputs)
-    arrays = {str(n): np.asarray(inputs[x], x.type.numpy) for n, x in given}
     folder.mkdir()
     (folder / _PROGRAM).write_text(program.to_json())
-    np.savez(folder / _INPUTS, allow_pickle=False, **arrays)
+    np.savez(folder / _INPUTS, allow_pickle=False, **numbered(program, inputs))
+
+
+def numbered(program: Program, inputs: Given) -> dict[str, Any]:
+    """The inputs by position, which still names them in a copy of the program."""
+    given = ((n, x) for n, x in enumerate(_keys(program)) if x in inputs)
+    return {str(n): np.asarray(inputs[x], x.type.numpy) for n, x in given}
+
+
+def named(program: Program, arrays: Mapping[str, Any]) -> Given:
+    keys = _keys(program)
+    return {keys[int(n)]: array.view(keys[int(n)].type.numpy) for n, array in arrays.items()}
 
 
 class Parcel:
@@ -31,11 +41,8 @@ class Parcel:
         self.program = Program.from_json((self._folder / _PROGRAM).read_text())
 
     def evaluate(self, seed: int) -> None:
-        keys = _keys(self.program)
         with np.load(self._folder / _INPUTS) as saved:
-            inputs = {
-                keys[int(n)]: array.view(keys[int(n)].type.numpy) for n, array in saved.items()
-            }
+            inputs = named(self.program, saved)
         Case.of(self.program, inputs, seed).save(self._folder / _CASE)
 
     @cached_property

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from loopwright.autotune.gpu.space import GpuSpace
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.records import Log, LogPath, Record, Task, ranked
-from loopwright.autotune.space import RuleSpace, Space
+from loopwright.autotune.space import Candidate, RuleSpace, Space
+from loopwright.cache import remembered
 from loopwright.driver import CompiledModule, build, lower
-from loopwright.driver.building import DEFAULT_NAME
+from loopwright.driver.building import DEFAULT_NAME, Order, build_all
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
@@ -22,7 +23,7 @@ _MOST_BUILT = 4
 
 
 def compile(
-    args: Sequence[Argument],
+    args: Sequence[Argument] | Mapping[str, Sequence[Argument]],
     target: Target | str | None = None,
     name: str = DEFAULT_NAME,
     log: LogPath = None,
@@ -39,40 +40,92 @@ def compile(
 
     If the program was tuned at several sizes, each call runs the schedule of the nearest. A record
     may use `te.winograd`, unless `exact` is set. The model's pick never does.
+
+    `args` may also map names to programs, for a module of several functions.
     """
-    space, source = space_of(Program(args), Machine.of(target, threads)), Log(log)
-    task, records = task_of(space), source.read()
-    versions, points = [], []
-    for sizes in dict.fromkeys(x.task.sizes for x in records if x.task[:3] == task[:3]):
-        usable = ranked(records, task._replace(sizes=sizes), exact)
-        if len(sizes) == len(space.program.sizes) and (
-            found := next(realised(space, usable), None)
-        ):
-            versions.append(lower(found[1], args, name))
-            points.append(dict(zip(space.program.sizes, sizes, strict=True)))
-    if strict and not versions:
-        raise LoopwrightError(
-            f"{source.path} has no record of this program for {task.target} and {task.threads} "
-            "threads.\n  Run autotune.tune on it, or leave out strict=True."
+    picker = Picker(Target(target), Log(log), threads, exact, strict)
+    programs = args if isinstance(args, Mapping) and args else {name: args}
+    return picker.build([picker.orders(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
+
+
+class Picker:
+    """Picks the schedules for one module: of each function, for each variant of its target."""
+
+    def __init__(
+        self, target: Target, log: Log, threads: int | None, exact: bool, strict: bool
+    ) -> None:
+        self._target, self._log, self._records = target, log, log.read()
+        self._threads, self._exact, self._strict = threads, exact, strict
+        self.origins: dict[str, list[str]] = {}  # of each function, for each variant
+
+    def orders(self, args: Sequence[Argument], name: str) -> list[Order]:
+        program = Program(args)
+        spaces = [space_of(program, Machine.of(x, self._threads)) for x in self._target.variants]
+        recorded = [self._recorded(space, name) for space in spaces]
+        self.origins[name] = ["record" if order else "model" for order in recorded]
+        if self._strict and not any(recorded):
+            task = task_of(spaces[-1])
+            raise LoopwrightError(
+                f"{self._log.path} has no record of this program for {task.target} and "
+                f"{task.threads} threads.\n  Run autotune.tune on it, or leave out strict=True."
+            )
+        return [
+            order or _estimated(space, name) for order, space in zip(recorded, spaces, strict=True)
+        ]
+
+    def build(self, functions: Sequence[Sequence[Order]]) -> CompiledModule:
+        module = build_all(list(zip(*functions, strict=True)), self._target)
+        here = self._target.variants.index(self._target.best_here)
+        module.origin = (
+            "record" if all(x[here] == "record" for x in self.origins.values()) else "model"
         )
-    if versions:
-        module = build(dispatch.nearest(versions, points), target=space.machine.target)
-    else:
-        module = _best_pick(space, name)
-    module.origin = "record" if versions else "model"
-    return module.with_threads(threads)
+        return module.with_threads(self._threads)
+
+    def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> Order | None:
+        task, program, found = self._nearest_task(space), space.program, []
+        for sizes in dict.fromkeys(x.task.sizes for x in self._records if x.task[:3] == task[:3]):
+            usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
+            if len(sizes) == len(program.sizes) and (best := next(realised(space, usable), None)):
+                found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
+        if len(found) < 2:
+            return Order.of_schedule(found[0][0], program.args, name) if found else None
+        versions = [lower(schedule, program.args, name) for schedule, _ in found]
+        return Order.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
+
+    def _nearest_task(self, space: RuleSpace | GpuSpace) -> Task:
+        """Code for another machine has no thread count here, and a generic variant has no CPU.
+
+        Each then takes what the latest record has, among those that are right in all else.
+        """
+        task, target = task_of(space), space.machine.target
+        any_threads = self._threads is None and target.cpu != Target("llvm").cpu
+        any_cpu = len(self._target.variants) > 1 and target.cpu.is_generic
+
+        def is_near(other: Task) -> bool:
+            is_alike = any_cpu and other.target.split()[::2] == task.target.split()[::2]
+            is_ours = other.workload == task.workload and (other.target == task.target or is_alike)
+            return is_ours and (any_threads or other.threads == task.threads)
+
+        near = (x.task for x in reversed(self._records) if x.seconds and is_near(x.task))
+        return max(
+            near, key=lambda x: (x.target == task.target, x.threads == task.threads), default=task
+        )
 
 
-def _best_pick(space: RuleSpace | GpuSpace, name: str) -> CompiledModule:
+def _estimated(space: RuleSpace | GpuSpace, name: str) -> Order:
+    key = "pick", space.key, space.machine.target.identity, space.machine.threads
+    schedule, args = space.realise(remembered(key, lambda: space.recipe(_best_pick(space, name))))
+    return Order.of_schedule(schedule, args, name)
+
+
+def _best_pick(space: RuleSpace | GpuSpace, name: str) -> Candidate:
     """On a GPU, the first whose kernels keep their registers, or else the one that spills least."""
-    built = []
-    for pick in space.picks(random.Random(0))[:_MOST_BUILT]:
-        built.append(
-            build(space.schedule(pick), space.program.args, space.machine.target, name=name)
-        )
-        if not spilled_bytes(built[-1]):
-            break
-    return min(built, key=spilled_bytes)
+    picks, target = space.picks(random.Random(0))[:_MOST_BUILT], space.machine.target
+    spills: list[int] = []
+    while target.gpu and len(spills) < len(picks) and all(spills):
+        schedule, args = space.realise(space.recipe(picks[len(spills)]))
+        spills.append(spilled_bytes(build(schedule, args, target, name=name)))
+    return picks[spills.index(min(spills)) if spills else 0]
 
 
 def spilled_bytes(module: CompiledModule) -> int:

@@ -40,6 +40,7 @@ class WorkerProcess:
             home = str(Path(__file__).parents[2])
             settings = {
                 "LOOPWRIGHT_NUM_THREADS": str(self._machine.threads),
+                "LOOPWRIGHT_CACHE_MB": "0",  # or candidates would push out what is of use
                 "OPENBLAS_NUM_THREADS": "1",
                 "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), home]),
             }

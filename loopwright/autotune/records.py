@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
-import platformdirs
 
+from loopwright import cache
 from loopwright.autotune.recipe import Recipe
-from loopwright.codegen.link import write_atomically
 from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
 
 FORMAT_VERSION = 1
 
@@ -66,10 +66,7 @@ class Record(NamedTuple):
 class Log:
     def __init__(self, path: LogPath) -> None:
         if path is None:
-            folder = os.environ.get("LOOPWRIGHT_CACHE_DIR") or platformdirs.user_cache_dir(
-                "loopwright"
-            )
-            path = Path(folder) / "tuning.jsonl"
+            path = cache.folder() / "tuning.jsonl"
         if not isinstance(path, str | os.PathLike):
             raise LoopwrightError(f"log must be a path or None, got {path!r}.")
         self.path = Path(path).expanduser()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from loopwright.autotune import charts, roofline
 from loopwright.autotune.records import Record, by_task, ranked
-from loopwright.codegen.link import write_atomically
 from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
 from loopwright.ir import html
 from loopwright.ir.program import Program
 from loopwright.target import Target

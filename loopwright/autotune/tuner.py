@@ -13,6 +13,7 @@ import numpy as np
 
 from loopwright import libcuda
 from loopwright.autotune.budget import Budget
+from loopwright.autotune.cluster import ClusterExecutor
 from loopwright.autotune.executor import LocalExecutor
 from loopwright.autotune.job import Job, Search
 from loopwright.autotune.machine import Machine
@@ -49,6 +50,7 @@ def tune(
     sizes: SizeList | None = None,
     inputs: Given | None = None,
     search: Search = "learned",
+    cluster: Any = None,
 ) -> TuningResult:
     """Searches for the fastest schedule of the program that computes the outputs among `args`.
 
@@ -59,8 +61,16 @@ def tune(
     `exact` rules out changes of algorithm. A program with symbolic sizes is tuned at each of
     `sizes`, such as `[{n: 64}, {n: 4096}]`. `inputs` maps tensors to the arrays to run on, in place
     of random ones. `search` is "learned", or else "analytic" or "random", to compare with.
+
+    `cluster` is a Dask client or a scheduler's address. Its workers that have the target's hardware
+    then do the measuring, and this machine needs none of it.
     """
-    options: dict[str, Any] = {"sizes": sizes, "inputs": inputs, "search": search}
+    options: dict[str, Any] = {
+        "sizes": sizes,
+        "inputs": inputs,
+        "search": search,
+        "cluster": cluster,
+    }
     return tune_all(
         [args],
         target,
@@ -90,17 +100,18 @@ def tune_all(
     sizes: SizeList | None = None,
     inputs: Given | None = None,
     search: Search = "learned",
+    cluster: Any = None,
 ) -> list[TuningResult]:
     """As `tune`, with one budget for all of `tasks`. It goes where it saves the most time.
 
     `weights` says how often each task is called.
     """
-    budget, machine, source = Budget(seconds, trials), Machine.of(target, threads), Log(log)
-    weights = _require_options(tasks, weights, machine, seed, search)
+    budget, chosen, source = Budget(seconds, trials), Target(target), Log(log)
+    weights = _require_options(tasks, weights, chosen, seed, search)
     history = source.read()
     source.append()
-    with LocalExecutor(machine, seed) as executor, progress_bar(progress) as report:
-        groups = []
+    with _executor(cluster, chosen, threads, seed) as executor, progress_bar(progress) as report:
+        groups, machine = [], executor.machine
         for task, weight in zip(tasks, weights, strict=True):
             spaces = _spaces(task, machine, sizes, inputs or {}, exact, is_shared=len(tasks) > 1)
             worth = weight if len(tasks) > 1 else None
@@ -187,16 +198,17 @@ def _require_used(
 def _require_options(
     tasks: Sequence[Tunable],
     weights: Sequence[float] | None,
-    machine: Machine,
+    target: Target,
     seed: int,
     search: str,
 ) -> Sequence[float]:
     if not isinstance(tasks, list | tuple) or not tasks:
         raise LoopwrightError(f"tune_all takes a list of argument lists, got {tasks!r}.")
-    if machine.target.gpu:
-        _require_gpu(machine.target.gpu)
-    if not machine.target.runs_here:
-        raise LoopwrightError(f'this CPU cannot run, and so cannot tune, "{machine.target}".')
+    if len(target.variants) > 1:
+        raise LoopwrightError(
+            f'"{target}" is several CPUs, and tuning is for one. Tune on each that you have, '
+            "and lw.compile gives each variant the records of its vector width."
+        )
     if not isinstance(seed, int) or seed < 0:
         raise LoopwrightError(f"seed must be an integer from 0 up, got {seed!r}.")
     if search not in get_args(Search):
@@ -209,6 +221,20 @@ def _require_options(
     ):
         raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
     return list(weights)
+
+
+def _executor(
+    cluster: Any, target: Target, threads: int | None, seed: int
+) -> LocalExecutor | ClusterExecutor:
+    if cluster is not None:
+        return ClusterExecutor(cluster, target, threads, seed)
+    if target.gpu:
+        _require_gpu(target.gpu)
+    if not target.runs_here:
+        raise LoopwrightError(
+            f'this CPU cannot run, and so cannot tune, "{target}". With cluster=, another can.'
+        )
+    return LocalExecutor(Machine.of(target, threads), seed)
 
 
 def _require_gpu(wanted: gpus.Gpu) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from loopwright import __version__
-from loopwright.cli import info, logs, tuning
+from loopwright.cli import exporting, info, logs, tuning
 from loopwright.errors import LoopwrightError
 
 __all__ = ["main"]
@@ -22,6 +22,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _app.command()(tuning.tune)
+_app.command()(exporting.export)
 _app.command()(logs.report)
 _app.command()(info.info)
 _app.add_typer(logs.app, name="log")

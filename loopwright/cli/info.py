@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
-from loopwright import __version__
+from loopwright import __version__, cache
 
 
 def info(
@@ -36,6 +36,7 @@ def info(
         "LLVM": f"{'.'.join(map(str, llvm.llvm_version_info))} (llvmlite {_version('llvmlite')})",
         "C compiler": shutil.which(cc) or f"{cc} was not found, so libraries cannot be exported",
         "tuning log": Log(None).path,
+        "cache": cache.folder() / "code",
     }
     if gpu:
         facts["target"] = f"{gpu.name}, launched from {facts['target']}"

@@ -1,13 +1,16 @@
-"""Links objects and constant data into a library or one object, with the system's C compiler."""
+"""Links objects and constant data into a library, an archive or one object, with a C compiler."""
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,19 +19,21 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from loopwright.errors import LoopwrightError
+from loopwright.target.cpus import arch_of
 
 
 class Parts(NamedTuple):
     """What goes into an export. Only `exports` are visible from outside it."""
 
     objects: Sequence[bytes]
+    c_source: str
     data: Mapping[str, NDArray[Any]]
     exports: Sequence[str]
     libraries: Sequence[str]  # the paths of shared libraries that it calls
 
 
-def shared_library(parts: Parts, cc: str | None) -> bytes:
-    with _workshop(parts) as (folder, inputs):
+def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
+    with _workshop(parts, cc) as (folder, inputs):
         (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
         for library in parts.libraries:
             inputs += [library, "-Xlinker", f"-rpath={Path(library).parent}"]
@@ -36,38 +41,89 @@ def shared_library(parts: Parts, cc: str | None) -> bytes:
         return (folder / "output").read_bytes()
 
 
-def object_file(parts: Parts, cc: str | None) -> bytes:
+def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
     """One object, which can be linked beside others since its runtime is local to it."""
-    compiler = _compiler(cc)
-    with _workshop(parts) as (folder, inputs):
-        _run([*compiler, "-r", "-nostdlib", "-o", "output", *inputs], folder)
-        objcopy = _run([*compiler, "-print-prog-name=objcopy"], folder).strip()
-        _run([objcopy, *(f"--keep-global-symbol={x}" for x in parts.exports), "output"], folder)
+    with _workshop(parts, cc) as (folder, inputs):
+        _run([*cc, "-r", "-nostdlib", "-o", "output", *inputs], folder)
+        kept = (f"--keep-global-symbol={name}" for name in parts.exports)
+        _run([_tool("objcopy", cc, folder), *kept, "output"], folder)
         return (folder / "output").read_bytes()
 
 
-def link_shared(output: Path, inputs: Sequence[str], cc: str | None, folder: Path) -> None:
+def static_archive(parts: Parts, cc: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
+        folder, member = Path(temporary), f"{parts.exports[0][:200]}.o"
+        (folder / member).write_bytes(object_file(parts, cc))
+        _run([_tool("ar", cc, folder), "rcsD", "output.a", member], folder)  # D: with no dates
+        return (folder / "output.a").read_bytes()
+
+
+def link_shared(output: Path, inputs: Sequence[str], cc: Sequence[str], folder: Path) -> None:
     flags = ["-Wl,--no-undefined,--as-needed", "-lm", "-ldl", "-pthread"]
-    _run([*_compiler(cc), "-shared", "-o", str(output), *inputs, *flags], folder)
+    _run([*cc, "-shared", "-o", str(output), *inputs, *flags], folder)
     if not output.exists():
-        raise LoopwrightError(f"{_compiler(cc)[0]} could not link the library: it wrote nothing.")
+        raise LoopwrightError(f"{cc[0]} could not link the library: it wrote nothing.")
+
+
+def compiler(cc: str | None, arch: str | None = None) -> list[str]:
+    """The command `cc`, or else that of CC, or the usual one, whichever links for `arch`."""
+    if not isinstance(cc, str | None):
+        raise LoopwrightError(f"cc must be the command of a C compiler, got {cc!r}.")
+    is_cross = arch not in (None, arch_of(platform.machine()))
+    usual = f"{arch}-linux-gnu-gcc" if is_cross else "cc"
+    program, *flags = shlex.split(cc or os.environ.get("CC", "")) or [usual]
+    if (found := shutil.which(program)) is None:
+        package = f"gcc-{arch}-linux-gnu".replace("_", "-") if is_cross else "gcc or clang"
+        raise LoopwrightError(
+            f"exporting a library needs a C compiler to link it, and {program} was not found.\n"
+            f"  Install {package}, or name one with cc= or the CC environment variable."
+        )
+    command = [str(Path(found).absolute()), *flags]
+    if is_cross and (made := arch_of(_run([*command, "-dumpmachine"], Path()).strip())) != arch:
+        if cc or program == usual:
+            raise LoopwrightError(f"{program} links for {made}, and the target is {arch}.")
+        return compiler(usual, arch)  # CC is for this machine
+    return command
+
+
+def require_not_in_libc(name: str) -> None:
+    """A library that defined `free` or `exp` would replace it for the whole program."""
+    if hasattr(ctypes.CDLL("libm.so.6"), name):  # the look-up goes on into libc
+        raise LoopwrightError(
+            f"the C library already defines {name}. Build the kernel with another name=."
+        )
 
 
 @contextmanager
-def _workshop(parts: Parts) -> Iterator[tuple[Path, list[str]]]:
+def _workshop(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]]]:
     """A temporary folder with the objects and the data in it, and the names of those files."""
     with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
         folder = Path(temporary)
         inputs = [f"part{n}.o" for n in range(len(parts.objects))]
         for name, image in zip(inputs, parts.objects, strict=True):
             (folder / name).write_bytes(image)
-        assembly = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
-        for symbol, array in parts.data.items():
-            array.tofile(folder / symbol)
-            assembly += [f".globl {symbol}", ".balign 64", f"{symbol}:"]
-            assembly += [f'.incbin "{symbol}"' if array.size else ".byte 0"]
-        (folder / "data.s").write_text("\n".join(assembly) + "\n")
-        yield folder, [*inputs, "data.s"]
+        (folder / "data.s").write_text(_data_assembly(parts.data, folder))
+        (folder / "choice.c").write_text(parts.c_source)
+        flags = ["-O1", "-fPIC", "-fno-stack-protector", "-fno-lto"]
+        _run([*cc, *flags, "-c", "choice.c", "-o", "choice.o"], folder)
+        yield folder, [*inputs, "choice.o", "data.s"]
+
+
+def _data_assembly(data: Mapping[str, NDArray[Any]], folder: Path) -> str:
+    """Variants often pack a constant alike, and then it is stored once."""
+    copies: dict[bytes, list[str]] = defaultdict(list)
+    for symbol, array in data.items():
+        copies[hashlib.sha256(array.reshape(-1).view("u1").data).digest()].append(symbol)
+    lines = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
+    for first, *others in copies.values():
+        data[first].tofile(folder / first)
+        lines += [".balign 64", *(f".globl {symbol}\n{symbol}:" for symbol in (first, *others))]
+        lines += [f'.incbin "{first}"' if data[first].size else ".byte 0"]
+    return "\n".join(lines) + "\n"
+
+
+def _tool(name: str, cc: Sequence[str], folder: Path) -> str:
+    return _run([*cc, f"-print-prog-name={name}"], folder).strip()
 
 
 def _run(command: Sequence[str], folder: Path) -> str:
@@ -80,38 +136,3 @@ def _run(command: Sequence[str], folder: Path) -> str:
     if result.returncode:
         raise LoopwrightError(f"{command[0]} could not link the library:\n{result.stderr}")
     return result.stdout
-
-
-def require_not_in_libc(name: str) -> None:
-    """A library that defined `free` or `exp` would replace it for the whole program."""
-    if hasattr(ctypes.CDLL("libm.so.6"), name):  # the look-up goes on into libc
-        raise LoopwrightError(
-            f"the C library already defines {name}. Build the kernel with another name=."
-        )
-
-
-def write_atomically(path: Path, content: bytes, mode: int) -> None:
-    """Replaces the file as a whole, so a program that has the old one loaded keeps running."""
-    temporary = path.with_name(f".loopwright-{os.urandom(8).hex()}")
-    try:
-        with os.fdopen(
-            os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-        ) as file:
-            file.write(content)
-        temporary.replace(path)
-    except OSError as error:
-        if temporary.exists():
-            temporary.unlink()
-        raise LoopwrightError(f"cannot write {path}: {error.strerror}.") from error
-
-
-def _compiler(cc: str | None) -> list[str]:
-    if not isinstance(cc, str | None):
-        raise LoopwrightError(f"cc must be the command of a C compiler, got {cc!r}.")
-    program, *flags = shlex.split(cc or os.environ.get("CC", "")) or ["cc"]
-    if (found := shutil.which(program)) is None:
-        raise LoopwrightError(
-            f"exporting a library needs a C compiler to link it, and {program} was not found.\n"
-            "  Install gcc or clang, or name one with cc= or the CC environment variable."
-        )
-    return [str(Path(found).absolute()), *flags]

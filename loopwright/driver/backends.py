@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from loopwright.codegen.cuda import nvrtc
 from loopwright.codegen.cuda.host import emit_host
 from loopwright.codegen.cuda.source import emit_source
+from loopwright.codegen.llvm.externs import calls_in
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.kernel import emit_kernel
 from loopwright.driver.device_code import DeviceCode
@@ -25,16 +26,19 @@ Data = dict[str, NDArray[Any]]
 
 
 class Kernel(NamedTuple):
+    """One compiled function, as plain data."""
+
     entry: Entry
     source: str  # LLVM IR, not yet optimised
     data: Data
+    calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
     device_code: DeviceCode | None = None
 
 
 class Backend(NamedTuple):
     passes: Sequence[Pass]
     require_ready: Callable[[Function, Target], None]
-    emit: Callable[[Entry, Data, Target], Kernel]
+    emit: Callable[[Function, Entry, Target], Kernel]
 
 
 def backend_of(target: Target) -> Backend:
@@ -43,15 +47,16 @@ def backend_of(target: Target) -> Backend:
     return Backend(CPU_PASSES, require_ready, _emit_llvm)
 
 
-def _emit_llvm(entry: Entry, data: Data, target: Target) -> Kernel:
-    return Kernel(entry, emit_kernel(entry.function, entry.symbol), data)
+def _emit_llvm(function: Function, entry: Entry, target: Target) -> Kernel:
+    calls = tuple((call.function, call.library) for call in calls_in([function]))
+    return Kernel(entry, emit_kernel(function, entry.symbol), {}, calls)
 
 
-def _emit_cuda(entry: Entry, data: Data, target: Target) -> Kernel:
+def _emit_cuda(function: Function, entry: Entry, target: Target) -> Kernel:
     assert target.gpu
-    source = emit_source(entry.function)
+    source = emit_source(function)
     image = nvrtc.compile_source(source.text, target.gpu)
     images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
     embedded = {f"{entry.symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
-    host = emit_host(entry.function, entry.symbol, source, entry.constants)
-    return Kernel(entry, host, data | embedded, DeviceCode(source.text, image))
+    host = emit_host(function, entry.symbol, source, entry.constants)
+    return Kernel(entry, host, embedded, (), DeviceCode(source.text, image))

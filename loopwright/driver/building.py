@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
-
-from loopwright.codegen.llvm.interface import Entry
-from loopwright.driver.backends import Kernel, backend_of
+from loopwright.cache import remembered
+from loopwright.codegen.cuda import nvrtc
+from loopwright.driver.backends import Kernel
+from loopwright.driver.blueprints import Blueprint, given_constants
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import size_variable
-from loopwright.ir.pipeline import Step, run_passes
-from loopwright.ir.program import Argument
+from loopwright.ir.program import Argument, Program
 from loopwright.ir.stmt import Function
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
 from loopwright.passes import Pass
-from loopwright.passes.gpu.legality import unbound
-from loopwright.passes.readiness import require_unbound
 from loopwright.passes.simplify import simplify
-from loopwright.runtime.ndarray import aligned_zeros
 from loopwright.schedule import Lowered, Schedule
 from loopwright.schedule.lower import lower as lower_schedule
 from loopwright.target import Target
@@ -64,13 +60,84 @@ def build(
 ) -> CompiledModule:
     """Compiles a schedule and its `args`, or results of `lower` or `ir.parse`, to native code.
 
-    The default target is this CPU. `passes` replaces the target's pipeline.
+    The default target is this CPU. `passes` replaces the target's pipeline. Without it, code
+    that was compiled before comes from the cache.
     """
-    machine, functions = Target(target, target_host), lowered_functions(inputs, args, name)
-    kernels = [
-        _compile(x, f"loopwright_kernel{n}", machine, passes) for n, x in enumerate(functions)
+    machine = Target(target, target_host)
+    if isinstance(inputs, Schedule):
+        orders = [Order.of_schedule(inputs, args, name)]  # type: ignore[arg-type]
+    else:
+        orders = list(map(Order.of_lowered, lowered_functions(inputs, args, name)))
+    return build_all([orders] * len(machine.variants), machine, passes)
+
+
+class Order(NamedTuple):
+    """A function to build. The `key` says all that its code depends on, and is quick to make."""
+
+    key: object
+    given: Sequence[Constant]
+    lower: Callable[[], Lowered]
+
+    @staticmethod
+    def of_schedule(schedule: Schedule, args: Sequence[Argument], name: str) -> Order:
+        program, outputs = Program(args), [op.output(0) for op in schedule.outputs]
+        known = {x: schedule.own(x) for x in program.outputs}
+        own = [known.get(arg, arg) for arg in program.args]  # type: ignore[arg-type]
+        everything = Program(list(dict.fromkeys([*own, *outputs])))
+        positions = {x: n for n, x in enumerate(everything.args)}
+        key = (
+            everything.to_json(data=False),
+            [[positions[x] for x in group] for group in (own, outputs)],
+            [schedule.trace.encode(x) for x in known.values()],
+            schedule.trace.steps,
+            [stage.writers for stage in schedule.stages],
+            name,
+        )
+        given = [op for op in schedule.audits if isinstance(op, Constant)]
+        return Order(key, given, lambda: lower(schedule, args, name))
+
+    @staticmethod
+    def of_lowered(lowered: Lowered) -> Order:
+        given = given_constants(lowered)
+        sources = [
+            [type(x.op) for x in part.constants] for part in (lowered, lowered.prepare) if part
+        ]
+        key = (
+            str(lowered),
+            signature_of(lowered),
+            lowered.unwritten,
+            sources,
+            list(map(given.index, given)),
+        )
+        return Order(key, given, lambda: lowered)
+
+
+def build_all(
+    orders: Sequence[Sequence[Order]], target: Target, passes: Sequence[Pass] | None = None
+) -> CompiledModule:
+    """`orders` has the same functions for each of the target's variants."""
+    numbers = itertools.count()
+    variants = [
+        [_kernel(order, f"loopwright_kernel{next(numbers)}", variant, passes) for order in own]
+        for variant, own in zip(target.variants, orders, strict=True)
     ]
-    return CompiledModule(kernels, machine)
+    return CompiledModule(variants, target)
+
+
+def _kernel(order: Order, symbol: str, target: Target, passes: Sequence[Pass] | None) -> Kernel:
+    def make() -> Blueprint:
+        return Blueprint.of(order.lower(), order.given, symbol, target, passes)
+
+    if passes is not None:  # nothing can say what those depend on
+        return make().filled(order.given)
+    key = (
+        order.key,
+        symbol,
+        target.identity,
+        Target("llvm").identity,
+        target.gpu and nvrtc.version(),
+    )
+    return remembered(key, make).filled(order.given)
 
 
 def lowered_functions(inputs: Any, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
@@ -95,73 +162,3 @@ def _from_function(function: Function) -> Lowered:
         if size not in bound:
             raise LoopwrightError(f"no extent of an argument of {function.name} is {size.name}.")
     return Lowered(function, (), ("the indices in checked(), and the assertions",))
-
-
-def _compile(
-    lowered: Lowered, symbol: str, target: Target, passes: Sequence[Pass] | None
-) -> Kernel:
-    function = lowered.kernel
-    for step in pipeline(lowered, target, passes):
-        function = step.result
-    return emit(lowered, function, symbol, target)
-
-
-def pipeline(
-    lowered: Lowered, target: Target, passes: Sequence[Pass] | None
-) -> Iterator[Step[Function]]:
-    """Runs the passes, and gives the function after each."""
-    function = lowered.kernel
-    if lowered.unwritten:
-        raise LoopwrightError(
-            f"{function.name} would leave its argument {lowered.unwritten[0]} unwritten, since the "
-            "schedule inlines it or attaches it to a loop.\n"
-            "  Take it out of the argument list, or call compute_root on its stage."
-        )
-    if not function.outputs:
-        raise LoopwrightError(
-            f"{function.name} would write nothing: add its output to the argument list."
-        )
-    if passes is not None and not (isinstance(passes, list | tuple) and all(map(_is_pass, passes))):
-        raise LoopwrightError(f"passes must be a list of f(function, target), got {passes!r}.")
-    backend = backend_of(target)
-    if not target.gpu:
-        require_unbound(function, target)
-    # The standard pipeline is checked once, at its end. Any other is checked after each pass.
-    check = verify if passes is not None else lambda _: None
-    for step in run_passes(function, backend.passes if passes is None else passes, target, check):
-        function = step.result
-        yield step
-    verify(function)
-    if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
-        raise LoopwrightError("a pass may not change the parameters of a function.")
-    backend.require_ready(function, target)
-
-
-def _is_pass(step: Any) -> bool:
-    try:
-        inspect.signature(step).bind("function", "target")
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def emit(lowered: Lowered, function: Function, symbol: str, target: Target) -> Kernel:
-    """`function` is what the passes made of `lowered`."""
-    data = {f"{symbol}_data{n}": array for n, array in enumerate(constant_values(lowered))}
-    signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
-    return backend_of(target).emit(Entry(function, signature, symbol, tuple(data)), data, target)
-
-
-def constant_values(lowered: Lowered) -> list[NDArray[Any]]:
-    """Runs the stages that depend only on constants. That happens here, whatever the target."""
-    arrays = {tensor: aligned_zeros(tensor.shape, tensor.type) for tensor in lowered.constants}
-    computed = []
-    for tensor, array in arrays.items():
-        if isinstance(tensor.op, Constant):
-            array[...] = tensor.op.array
-        else:
-            computed.append(array)
-    if lowered.prepare is not None:
-        prepare = replace(lowered.prepare, kernel=unbound(lowered.prepare.kernel))
-        build(prepare, target="llvm")(*computed)
-    return list(arrays.values())

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopwright.driver.building import DEFAULT_NAME, emit, lower, pipeline
+from loopwright.driver.blueprints import (
+    FIRST_SYMBOL,
+    Blueprint,
+    Constants,
+    emit,
+    given_constants,
+    pipeline,
+)
+from loopwright.driver.building import DEFAULT_NAME, lower
 from loopwright.driver.case import Case
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.inputs import Given
@@ -49,9 +57,10 @@ def check(
     """
     if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
         raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")
-    machine, lowered = Target(target), lower(schedule, args, DEFAULT_NAME)
+    machine, lowered = Target(target).best_here, lower(schedule, args, DEFAULT_NAME)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
-    kernel = emit(lowered, stages[-1], "loopwright_kernel0", machine)
+    code, given = emit(lowered, stages[-1], FIRST_SYMBOL, machine), given_constants(lowered)
+    kernel = Blueprint(code, Constants.of(lowered, given)).filled(given)
     case = Case.of(Program(args), inputs, seed)
 
     function = lowered.kernel
@@ -79,7 +88,7 @@ def check(
         )
     else:
         case.poison()
-        CompiledModule([kernel], machine)(*case.arguments)
+        CompiledModule([[kernel]], machine)(*case.arguments)
         _require_right(case, "native")
     return Checked(case.compared, case.tolerance, is_interpreted)
 

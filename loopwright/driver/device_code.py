@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loopwright.codegen.cuda.nvrtc import Image, Usage
-from loopwright.codegen.link import write_atomically
 from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
 
 FORMS = ("cu", "cuda", "ptx")
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwright.codegen.llvm import machine
-from loopwright.driver.building import DEFAULT_NAME, emit, lowered_functions, pipeline
+from loopwright.driver.blueprints import FIRST_SYMBOL, emit, pipeline
+from loopwright.driver.building import DEFAULT_NAME, lowered_functions
 from loopwright.errors import LoopwrightError
 from loopwright.ir import html
 from loopwright.ir.pipeline import Step
@@ -64,14 +65,15 @@ def explain(
     passes: Sequence[Pass] | None = None,
 ) -> Explanation:
     """Compiles one function as `build` does, and keeps the IR and the time of every step."""
-    chosen, start = Target(target), time.perf_counter()
+    chosen, start = Target(target).best_here, time.perf_counter()
     lowered, *others = lowered_functions(inputs, args, name)
     if others:
         raise LoopwrightError("explain takes one function at a time.")
     steps = [Step("lower", time.perf_counter() - start, lowered.kernel)]
     steps += pipeline(lowered, chosen, passes)
     start = time.perf_counter()
-    _, source, _, device = emit(lowered, steps[-1].result, "loopwright_kernel0", chosen)
+    kernel = emit(lowered, steps[-1].result, FIRST_SYMBOL, chosen)
+    source, device = kernel.source, kernel.device_code
     assembly = (
         device.get_source("ptx") if device else machine.compile_kernel(source, chosen, "assembly")
     )

@@ -6,6 +6,7 @@ import numbers
 import struct
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_void_p
+from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,38 +14,45 @@ import numpy as np
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.device_views import device_view
+from loopwright.runtime.dlpack import host_view
 from loopwright.runtime.ndarray import NDArray
 from loopwright.runtime.signature import Param, Signature
 
 Array = np.ndarray[Any, Any]
 
 _OVERLAP_EFFORT = 100_000  # the exact test can take exponential time
+MISSING = object()
 
 
 class Arguments:
     """The arguments of one call, checked, and laid out in `slots` as native code takes them.
 
     An array that is strided, unaligned or byte-swapped is copied. `write_back` undoes that.
+    If outputs are MISSING, it only works out the `shapes`.
     """
 
     def __init__(self, signature: Signature, extents_address: int, values: Sequence[Any]) -> None:
         self._signature = signature
         params = signature.params
         if len(values) != len(params):
-            names = ", ".join(param.name for param in params)
+            names, inputs = ", ".join(x.name for x in params), sum(not x.is_output for x in params)
             raise LoopwrightError(
-                f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}."
+                f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}. "
+                f"Given only its {inputs} inputs, it returns its outputs."
             )
         self.slots = np.zeros(len(params) + len(signature.sizes), np.int64)
         self._given: dict[int, Array] = {}
         for position, (param, value) in enumerate(zip(params, values, strict=True)):
             if param.shape is None:
                 self.slots[position] = self._scalar(position, param, value)
-            else:
+            elif value is not MISSING:
                 self._given[position] = self._array(position, param, value)
-        for position, size in enumerate(signature.sizes, len(params)):
-            self.slots[position] = self._given[size.param].shape[size.dimension]
-        self._require_shapes(extents_address)
+        self._extents = CFUNCTYPE(None, c_void_p, c_void_p)(extents_address)
+        self._bind_sizes()
+        self.shapes = self._shapes(self.slots)
+        self._require_shapes()
+        if any(value is MISSING for value in values):
+            return
         self._require_separate_outputs()
         self._pass_arrays()
 
@@ -95,14 +103,43 @@ class Arguments:
             self._refuse(position, "a writable array, as it is an output", "a read-only one")
         return array
 
-    def _require_shapes(self, extents_address: int) -> None:
-        extents = np.zeros(sum(array.ndim for array in self._given.values()), np.int64)
-        CFUNCTYPE(None, c_void_p, c_void_p)(extents_address)(
-            self.slots.ctypes.data, extents.ctypes.data
-        )
+    def _bind_sizes(self) -> None:
+        signature = self._signature
+        for position, size in enumerate(signature.sizes, len(signature.params)):
+            param, dimension = size.param, size.dimension
+            if param not in self._given:
+                param, dimension = self._other_source(position, size.name)
+            self.slots[position] = self._given[param].shape[dimension]
+
+    def _other_source(self, position: int, name: str) -> tuple[int, int]:
+        """A dimension of an input that is just this size, found by trying two odd values for it."""
+        trials = []
+        for value in (1_000_003, 77_777_777_777):
+            slots = self.slots.copy()
+            slots[len(self._signature.params) :], slots[position] = 5, value
+            shapes = self._shapes(slots)
+            trials.append(
+                {(n, d) for n in self._given for d, x in enumerate(shapes[n]) if x == value}
+            )
+        if not (sources := trials[0] & trials[1]):
+            raise LoopwrightError(
+                f"{self._signature.name}: no input has the extent {name}, so pass the outputs too."
+            )
+        return min(sources)
+
+    def _shapes(self, slots: Array) -> dict[int, tuple[int, ...]]:
+        """Of each array, as they follow from the scalars and sizes."""
+        ranks = {
+            n: len(x.shape) for n, x in enumerate(self._signature.params) if x.shape is not None
+        }
+        extents = np.zeros(sum(ranks.values()), np.int64)
+        self._extents(slots.ctypes.data, extents.ctypes.data)
         remaining = iter(extents.tolist())
+        return {n: tuple(islice(remaining, rank)) for n, rank in ranks.items()}
+
+    def _require_shapes(self) -> None:
         for position, array in self._given.items():
-            shape = tuple(next(remaining) for _ in range(array.ndim))
+            shape = self.shapes[position]
             param = self._signature.params[position]
             if array.shape != shape:
                 symbols = "" if shape == param.shape else f"{param.shape_text}, which here is "
@@ -128,8 +165,7 @@ class Arguments:
             )
         if isinstance(value, np.ndarray | NDArray):
             return np.asarray(value)
-        has_dlpack = hasattr(value, "__dlpack__")
-        return np.from_dlpack(value) if has_dlpack else np.asarray(memoryview(value))
+        return host_view(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
 
     def _overlap(self, first: int, second: int) -> bool:
         a, b = self._given[first], self._given[second]

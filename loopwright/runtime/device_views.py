@@ -2,32 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 from collections.abc import Sequence
-from ctypes import (
-    POINTER,
-    PYFUNCTYPE,
-    c_char_p,
-    c_int32,
-    c_int64,
-    c_uint8,
-    c_uint16,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright import dtypes
-from loopwright.runtime import streams
-
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_DLPACK_BOOL = 6
+from loopwright.runtime import dlpack, streams
 
 
 class DeviceView(NamedTuple):
@@ -44,20 +27,6 @@ class DeviceView(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("device", c_int32 * 2),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    )
-
-
 def device_view(value: Any) -> DeviceView | None:
     """None for anything that is not on a GPU."""
     if isinstance(value, np.ndarray):
@@ -65,7 +34,7 @@ def device_view(value: Any) -> DeviceView | None:
     if interface := getattr(value, "__cuda_array_interface__", None):
         return _from_interface(value, interface)
     where = value.__dlpack_device__()[0] if hasattr(value, "__dlpack_device__") else None
-    return _from_dlpack(value) if where in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+    return _from_dlpack(value) if where in dlpack.ON_A_GPU else None
 
 
 def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
@@ -85,22 +54,9 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
 
 
 def _from_dlpack(value: Any) -> DeviceView:
-    """The capsule is left unused, so it frees the tensor when it goes."""
     capsule = value.__dlpack__(stream=1)  # the default stream then waits for the array's own
-    pointer_in = PYFUNCTYPE(c_void_p, py_object, c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    tensor = _DLTensor.from_address(pointer_in(capsule, b"dltensor"))
-    kind = _DLPACK_KINDS.get(tensor.code, "unknown")
-    name = "bool" if tensor.code == _DLPACK_BOOL else f"{kind}{tensor.bits}"
-    if tensor.lanes != 1:
-        raise ValueError("its elements are vectors")
-    dtype = dtypes.BFLOAT16.numpy if name == "bfloat16" else np.dtype(name)
-    shape = tuple(tensor.shape[: tensor.ndim])
-    is_contiguous = _is_row_major(
-        shape, tensor.strides[: tensor.ndim] if tensor.strides else None, 1
-    )
-    address = (tensor.data or 0) + tensor.byte_offset
+    address, shape, strides, dtype = dlpack.unpack(capsule)
+    is_contiguous = _is_row_major(shape, strides, dtype.itemsize)
     return DeviceView(address, shape, dtype, is_contiguous, True, None, capsule)
 
 

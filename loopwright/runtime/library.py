@@ -4,32 +4,39 @@
 
 `call` and `extents` take the arguments as an array of 8-byte slots, with the sizes after them.
 `call` then takes a number of threads or, for a GPU, a stream.
-A file that was linked from several objects has a table for each.
+A file that was linked from several objects has a table for each. A section lists their addresses,
+so that they need no visible symbol.
 """
 
 from __future__ import annotations
 
 import ctypes
 import hashlib
+import json
 import numbers
 import os
+import platform
 import re
-import struct
 import tempfile
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
 from pathlib import Path
 
 from loopwright.errors import LoopwrightError
+from loopwright.runtime.elf import is_elf, read_elf
 from loopwright.runtime.signature import MANIFEST_MARK, Signature, read_manifest
 
 LIBRARY_SYMBOL = "loopwright_library"
+TABLES_SECTION = "loopwright_tables"
+_LINK_MAP = 2  # a request of dlinfo; the map starts with the address that the file was loaded at
 _MOST_THREADS = 256
 
 _opened: dict[bytes, Library] = {}  # by content. None is ever unloaded: calls may be in flight
 
 
 class Library:
+    content: bytes | None = None  # of the file, if it came from one
+
     def __init__(self, addresses: Sequence[int], keep_alive: object) -> None:
         require_valid_thread_count()
         self._keep_alive = keep_alive
@@ -48,50 +55,67 @@ class Library:
         return self._functions[position]
 
 
-def exported_symbol(signatures: Sequence[Signature]) -> str:
-    """The name of an export's table, which differs from that of any that it can be linked with."""
-    return f"{LIBRARY_SYMBOL}_{signatures[0].name}"
-
-
 def open_library(path: Path) -> Library:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise LoopwrightError(f"cannot read {path}: {error.strerror}.") from error
+    return library_of(content, str(path))
+
+
+def library_of(content: bytes, name: str) -> Library:
     digest = hashlib.sha256(content).digest()
     if digest not in _opened:
-        _require_whole(content, path)
-        try:
-            manifests = re.findall(re.escape(MANIFEST_MARK) + rb"[^\0]*", content)
-            symbols = [exported_symbol(read_manifest(text)) for text in manifests]
-        except (ValueError, LookupError, TypeError):
-            raise LoopwrightError(f"{path} is damaged. Export it or copy it again.") from None
+        listed, symbols = _find_tables(content, name)
         # The system's loader would answer a path that it has seen with the code it saw there then.
         with tempfile.NamedTemporaryFile(prefix="loopwright-", suffix=".so") as copy:
             copy.write(content)
             copy.flush()
             try:
                 handle = ctypes.CDLL(copy.name)
-                tables = [ctypes.addressof(c_void_p.in_dll(handle, name)) for name in symbols]
+                tables = [ctypes.addressof(c_void_p.in_dll(handle, symbol)) for symbol in symbols]
             except (OSError, ValueError) as error:
                 reason = str(error).replace(f"{copy.name}: ", "")
-                raise LoopwrightError(f"cannot load {path} on this machine: {reason}") from error
+                raise LoopwrightError(f"cannot load {name} on this machine: {reason}") from error
+        base = ctypes.POINTER(c_int64)()
+        ctypes.CDLL(None).dlinfo(c_void_p(handle._handle), _LINK_MAP, ctypes.byref(base))
+        tables += (c_int64.from_address(base[0] + at).value for at in listed[::8])
         _opened[digest] = Library(tables, keep_alive=handle)
+        _opened[digest].content = content
     return _opened[digest]
 
 
-def _require_whole(content: bytes, path: Path) -> None:
-    """The loader crashes on a file that is cut short, and runs code in a foreign one."""
-    if content.startswith(b"\x7fELF") and len(content) >= 64:
-        (sections_at,), (size, count) = (
-            struct.unpack("<Q", content[40:48]),
-            struct.unpack("<HH", content[58:62]),
+def _find_tables(content: bytes, name: str) -> tuple[range, list[str]]:
+    """The section that lists them, and the symbols of any from format version 1.
+
+    The loader crashes on a file that is cut short, and runs code in a foreign one.
+    """
+    foreign = LoopwrightError(f"{name} is not a library that Loopwright exported.")
+    if content.startswith(b"!<arch>") and MANIFEST_MARK in content:
+        raise LoopwrightError(f"{name} is a static archive. Export a .so file to load it.")
+    if not is_elf(content):
+        raise foreign
+    try:
+        elf = read_elf(content)
+    except ValueError:
+        raise LoopwrightError(f"{name} is cut short. Export it or copy it again.") from None
+    if not (manifests := re.findall(re.escape(MANIFEST_MARK) + rb"[^\0]*", content)):
+        raise foreign
+    if not elf.is_shared:
+        raise LoopwrightError(f"{name} is an object or a program. Export a .so file to load it.")
+    if elf.architecture != platform.machine():
+        raise LoopwrightError(
+            f"{name} is for {elf.architecture}, and this is {platform.machine()}."
         )
-        if sections_at + size * count > len(content):
-            raise LoopwrightError(f"{path} is cut short. Export it or copy it again.")
-        if MANIFEST_MARK in content:
-            return
-    raise LoopwrightError(f"{path} is not a library that Loopwright exported.")
+    listed = elf.sections.get(TABLES_SECTION, range(0))
+    try:
+        firsts = [(json.loads(text)["version"], read_manifest(text)[0].name) for text in manifests]
+        symbols = [f"{LIBRARY_SYMBOL}_{first}" for version, first in firsts if version == 1]
+        if len(symbols) + len(listed) // 8 != len(manifests):
+            raise ValueError
+    except (ValueError, LookupError, TypeError):
+        raise LoopwrightError(f"{name} is damaged. Export it or copy it again.") from None
+    return listed, symbols
 
 
 def require_valid_thread_count() -> None:

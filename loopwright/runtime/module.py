@@ -11,12 +11,12 @@ from typing import Any, Self
 
 from loopwright import libcuda
 from loopwright.errors import LoopwrightError
-from loopwright.runtime import gpu, streams
-from loopwright.runtime.arguments import Arguments
+from loopwright.runtime import gpu, outputs, streams
+from loopwright.runtime.arguments import MISSING, Arguments
 from loopwright.runtime.device_arguments import DeviceArguments
 from loopwright.runtime.devices import Device
 from loopwright.runtime.entry import DECLINED, fast_entry
-from loopwright.runtime.library import Library, open_library, valid_threads
+from loopwright.runtime.library import Library, library_of, open_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, seconds_of, time_batches
 
@@ -25,7 +25,8 @@ class Module:
     """`module(a, b, c)` calls the first function, and `module[name]` gives any other.
 
     Contiguous arrays are passed with no copy, and outputs are written in place. A call releases
-    the GIL, and several threads may call at once.
+    the GIL, and several threads may call at once. A call that leaves out all the outputs allocates
+    them, and returns the one, or a tuple. A module can be pickled.
 
     On a GPU, a call queues its work on `stream=`, or else on the current stream of its arrays'
     library, and returns. Arrays on the CPU are copied there and back.
@@ -47,15 +48,26 @@ class Module:
         """The source of the device code, which only a module from `build` has."""
         return []
 
-    def __call__(self, *args: Any, threads: int | None = None, stream: Any = None) -> None:
+    def __call__(self, *args: Any, threads: int | None = None, stream: Any = None) -> Any:
         if threads is not None:
-            self.with_threads(threads)(*args, stream=stream)
-        elif status := (DECLINED if stream is not None else self._entry(*args)):
+            return self.with_threads(threads)(*args, stream=stream)
+        if status := (DECLINED if stream is not None else self._entry(*args)):
             if status != DECLINED:
                 self._check(status)
+            if len(args) == sum(not x.is_output for x in self._signatures[self._position].params):
+                return self._returning(args, stream)
             arguments = self._arguments(args)
             self._run(arguments, 1, stream)
             arguments.write_back()
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._native().content, self.entry_name, self._threads or None)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __getitem__(self, name: str) -> Self:
         names = [signature.name for signature in self._signatures]
@@ -98,6 +110,20 @@ class Module:
             return timing
 
         return evaluate
+
+    def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
+        params, given = self._signatures[self._position].params, iter(inputs)
+        args = [MISSING if param.is_output else next(given) for param in params]
+        shapes = self._arguments(args).shapes
+        like = outputs.first_array([args[n] for n in shapes if not params[n].is_output])
+        finishes = {}
+        for n in (n for n in shapes if params[n].is_output):
+            if min(shapes[n], default=0) < 0:
+                self._check(Status.BAD_SIZE)
+            args[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
+        self(*args, stream=stream)
+        results = tuple(finish(args[n]) for n, finish in finishes.items())
+        return results[0] if len(results) == 1 else results
 
     def _variant(self, position: int, threads: int) -> Self:
         if (position, threads) not in self._variants:
@@ -151,6 +177,7 @@ class Module:
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
             Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",
             Status.BAD_SIZE: "a size is negative.",
+            Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the library was built with.",
             Status.NO_DRIVER: "the CUDA driver is missing, or is for a CUDA before 13.",
             Status.TOO_MANY_BLOCKS: "at these sizes a grid is too large. The limit is 65,535 "
             "blocks along blockIdx.y and z, and 2**31 - 1 along x.",
@@ -166,3 +193,8 @@ def load_module(path: str | os.PathLike[str]) -> Module:
     """Loads a library that `export_library` wrote. It runs native code, so trust the file."""
     library = open_library(Path(path))
     return Module(library.signatures, library)
+
+
+def _unpickled(content: bytes, name: str, threads: int | None) -> Module:
+    library = library_of(content, "a pickled library")
+    return Module(library.signatures, library)[name].with_threads(threads)

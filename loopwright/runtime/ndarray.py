@@ -124,11 +124,11 @@ def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
     return empty(values.shape, values.dtype, device).copyfrom(values)
 
 
-def aligned_zeros(shape: Any, dtype: dtypes.DType) -> Array[Any]:
+def aligned_zeros(shape: Any, dtype: dtypes.DType, is_cleared: bool = True) -> Array[Any]:
     """Starts on a cache line, so that no vector load of a packed panel straddles two."""
     like = _hollow(shape, dtype)
     try:
-        memory = np.zeros(like.nbytes + _CACHE_LINE, np.uint8)
+        memory = (np.zeros if is_cleared else np.empty)(like.nbytes + _CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
         raise LoopwrightError(f"out of memory for a {dtype} array of shape {like.shape}.") from None
     start = -memory.ctypes.data % _CACHE_LINE

@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 FORMAT_VERSION = 2
 """Covers the manifest, the library's table and the table that `entry` hands to native code.
 
-Version 1 is the same, without a function's `device`.
+Version 1 is the same, without a function's `device`, and with its table as a visible symbol.
 """
 
 MANIFEST_MARK = b'{"format": "loopwright library"'
@@ -27,6 +27,7 @@ class Status(IntEnum):
     BAD_SIZE = 3
     NO_DRIVER = 4
     TOO_MANY_BLOCKS = 5
+    UNSUPPORTED_CPU = 6
     DRIVER_ERROR = 1000  # and above: the CUDA driver's own code is added to it
 
 

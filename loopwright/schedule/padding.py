@@ -47,12 +47,13 @@ def without_idle_guards(
     domain: Domain, reduce: Reduce, tiles: Mapping[Source, Compute], scope: Scope
 ) -> Domain:
     """`tiles` has the definitions of the operands that may be padded."""
-    if not all(load.source in tiles for load in loads(*reduce.values)):
+    terms = [substitute(value, domain.point) for value in reduce.values]
+    if not all(load.source in tiles for load in loads(*terms)):
         return domain
     for loop in domain.loops:
         scope = scope.loop(loop.var, loop.extent)
     scope = scope.assume(simplify(domain.facts, scope))
-    terms = [simplify(substitute(value, domain.point), scope) for value in reduce.values]
+    terms = [simplify(term, scope) for term in terms]
     if not all(proves(scope, arith.in_range(x.indices, x.source.extents)) for x in loads(*terms)):
         return domain
 

@@ -8,18 +8,27 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from loopwright.cache import remembered
 from loopwright.errors import LoopwrightError
 
 _TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 # LLVM cannot list the features of a CPU, but the code that it picks gives them away.
 _SIGNS = {
+    "sse4.2": "pcmpgtq",
     "avx": "%ymm",
     "avx2": "vpaddd\t%ymm",
     "fma": "vfmadd",
     "f16c": "vcvtph2ps",
     "avx512f": "%zmm",
 }
+# What else an x86 CPU has, if it has one of those.
+_COMPANIONS = {
+    "sse4.2": ("sse3", "ssse3", "sse4.1", "popcnt", "cx16", "sahf"),
+    "avx2": ("bmi", "bmi2", "lzcnt", "movbe"),
+    "avx512f": ("avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+}
+BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _PROBE = """
 import sys
 import llvmlite.binding as llvm
@@ -35,6 +44,11 @@ define <16 x float> @f(<16 x float> %x) {
 define float @h(half %x) {
   %y = fpext half %x to float
   ret float %y
+}
+define <2 x i64> @e(<2 x i64> %a, <2 x i64> %b) {
+  %c = icmp sgt <2 x i64> %a, %b
+  %d = sext <2 x i1> %c to <2 x i64>
+  ret <2 x i64> %d
 }
 define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
   %c = add <8 x i32> %a, %b
@@ -55,6 +69,17 @@ class Cpu:
     def arch(self) -> str:
         return arch_of(self.triple)
 
+    @property
+    def is_generic(self) -> bool:
+        """Whether it is a level of the architecture, which many CPUs have, and no CPU itself."""
+        return self.name.startswith(BASELINES[self.arch])
+
+    @property
+    def portable_features(self) -> list[str]:
+        """What code for another machine may use beyond the baseline. Each can be tested for."""
+        more = (x for feature in self.vector_features for x in _COMPANIONS.get(feature, ()))
+        return sorted({*self.vector_features, *more})
+
 
 def arch_of(triple: str) -> str:
     arch = triple.split("-")[0]
@@ -73,6 +98,10 @@ def host() -> Cpu:
 
 @cache
 def named(triple: str, name: str, features: str) -> Cpu:
+    return remembered(("cpu", triple, name, features), lambda: _probed(triple, name, features))
+
+
+def _probed(triple: str, name: str, features: str) -> Cpu:
     """Asks LLVM in another process, since it aborts on a CPU that it does not know."""
     command = [sys.executable, "-P", "-c", _PROBE, triple, name, features]
     probe = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -15,7 +15,7 @@ _EXAMPLE = (
     'or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
 )
 _OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch",)}
-_BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+_LEVELS = "x86-64,x86-64-v3,x86-64-v4"  # what -mcpu=multi stands for
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
@@ -31,12 +31,16 @@ class Target:
     Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
     GPU, or sm_80 if it has none. Inside `with target:`, it is the one that is used where none is
     given. `host` is the CPU that launches a GPU's kernels. On a CPU, it changes nothing.
+
+    Several CPUs, as in -mcpu=haswell,znver4, give code with a variant for each. -mcpu=multi is any
+    x86-64 CPU, with variants for AVX2 and AVX-512.
     """
 
     text: str
     cpu: cpus.Cpu
     gpu: gpus.Gpu | None
     _host: Target | None
+    _variants: tuple[Target, ...]
 
     def __init__(
         self, target: Target | str | None = None, host: Target | str | None = None
@@ -58,7 +62,9 @@ class Target:
         object.__setattr__(self, "text", " ".join(text.split()))
         object.__setattr__(self, "gpu", gpu)
         object.__setattr__(self, "_host", launcher if gpu else None)
-        object.__setattr__(self, "cpu", launcher.cpu if launcher and gpu else _describe(options))
+        object.__setattr__(self, "_variants", _variants(options))
+        like = self._host or next(reversed(self._variants), None)
+        object.__setattr__(self, "cpu", like.cpu if like else _describe(options))
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))
@@ -83,6 +89,16 @@ class Target:
     @property
     def host(self) -> Target:
         return self._host or self
+
+    @property
+    def variants(self) -> tuple[Target, ...]:
+        """A target for each of its CPUs, the most capable first. `cpu` is that of the last."""
+        return self._variants or (self,)
+
+    @property
+    def best_here(self) -> Target:
+        """The variant that this machine would run, or else the last."""
+        return next((x for x in self.variants[:-1] if x.runs_here), self.variants[-1])
 
     @property
     def vector_bytes(self) -> int:
@@ -115,6 +131,12 @@ class Target:
             return f"cuda {self.gpu.name}"
         return f"{self.cpu.arch} {self.cpu.name} {self.vector_bytes * 8}"
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that the code for it depends on, the same in every process."""
+        cpu = self.cpu
+        return cpu.triple, cpu.name, cpu.features, sorted(cpu.vector_features), cpu.caches, self.gpu
+
     def __str__(self) -> str:
         return self.text
 
@@ -135,15 +157,34 @@ def _options(text: str) -> dict[str, str]:
     return options
 
 
+def _variants(options: dict[str, str]) -> tuple[Target, ...]:
+    names = options.get("mcpu", "")
+    if names == "multi":
+        options, names = {"mtriple": "x86_64-linux-gnu"} | options, _LEVELS
+    if "," not in names:
+        return ()
+    words = (
+        " ".join(f"-{k}={v}" for k, v in (options | {"mcpu": x}).items()) for x in names.split(",")
+    )
+    targets = sorted(
+        (Target(f"llvm {x}") for x in words), key=lambda x: -len(x.cpu.vector_features)
+    )
+    if len({x.cpu.vector_features for x in targets}) < len(targets):
+        raise LoopwrightError(
+            f"two of {names} have the same instructions, so a library could not pick one."
+        )
+    return tuple(targets)
+
+
 def _describe(options: dict[str, str]) -> cpus.Cpu:
     host = cpus.host()
     triple = options.get("mtriple", host.triple)
     arch = cpus.arch_of(triple)
-    if arch not in _BASELINES:
+    if arch not in cpus.BASELINES:
         raise LoopwrightError(
             f"cannot compile for {triple}: only x86_64 and aarch64 are supported."
         )
-    name = options.get("mcpu", _BASELINES[arch] if "mtriple" in options else "native")
+    name = options.get("mcpu", cpus.BASELINES[arch] if "mtriple" in options else "native")
     extra = options.get("mattr", "")
     if name != "native":
         return cpus.named(triple, name, extra)

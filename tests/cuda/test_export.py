@@ -67,7 +67,7 @@ def test_a_c_program_passes_device_pointers_and_a_stream(library):
     np.testing.assert_array_equal(got, np.arange(24).reshape(3, 8) @ W @ W)
     assert "cuda" not in command("readelf", "--dynamic", library)
     symbols = command("nm", "--dynamic", "--defined-only", library).split()[2::3]
-    assert sorted(symbols) == ["loopwright_library_project", "project"]
+    assert sorted(symbols) == ["project"]
 
 
 def test_with_no_gpu_it_returns_a_code(library, count):

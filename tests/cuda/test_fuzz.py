@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 import numpy as np
-from hypothesis import given, note, settings
+from hypothesis import example, given, note, settings
 from hypothesis import strategies as st
 
 import loopwright as lw
@@ -156,6 +156,7 @@ def test_no_gpu_schedule_changes_the_answer():
     outcomes = Counter()
 
     @given(st.integers(0, 2**48))
+    @example(1208)  # a range that begins at data
     @EXAMPLES
     def pair(seed):
         outcomes[try_pair(seed, note)] += 1

@@ -1,5 +1,6 @@
 """Calls on a GPU: whose arrays, on which stream, and what happens when the driver fails."""
 
+import pickle
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -193,7 +194,7 @@ ONLY_AT_THE_ENDS |= {"cuCtxSynchronize", "cuMemFree_v2", "cuDriverGetVersion", "
 def test_a_failure_in_any_driver_call_is_reported_and_passes(count, monkeypatch):
     kernel, (at, out) = checking_kernel()
     for name in sorted(set(re.findall(r"@(cu\w+)\.at =", runtime_source())) - ONLY_AT_THE_ENDS):
-        kernel = type(kernel)(kernel._kernels, kernel.target)  # one that is yet to be loaded
+        kernel = pickle.loads(pickle.dumps(kernel))  # one that is yet to be loaded
         arrays = LikeCupy(at), LikeCupy(out, offset=4)
         monkeypatch.setenv("STAND_IN_FAIL", name)
         with pytest.raises(lw.LoopwrightError, match="CUDA_ERROR_UNKNOWN"):

@@ -11,7 +11,7 @@ import loopwright as lw
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.search import anywhere
 from loopwright.autotune.space import RuleSpace
-from loopwright.driver.building import constant_values
+from loopwright.driver.blueprints import Constants, given_constants
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.reference import Reference
 from loopwright.ir.tensor import outside_cells
@@ -57,7 +57,8 @@ def try_pair(seed, note=print):
     function = lowered.kernel
     outputs = [poisoned(value.array.shape, program.dtype) for value in program.outputs]
     values = dict(zip(function.params, [*inputs, *outputs], strict=True))
-    values.update(zip(function.constants, constant_values(lowered), strict=True))
+    given = given_constants(lowered)
+    values.update(zip(function.constants, Constants.of(lowered, given).values(given), strict=True))
     values.update((size, sizes[size]) for size in function.sizes)
     outcome = "right"
     try:

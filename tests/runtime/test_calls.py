@@ -43,7 +43,7 @@ def test_arrays_of_any_layout(kernel, layout):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda c: (a, c), r"takes 3 arguments \(A, B, C\), got 2"),
+        (lambda c: (a,), r"takes 3 arguments \(A, B, C\), got 1"),
         (lambda c: (a.astype("f8"), b, c), r"1 \(A\): expected dtype float32, got float64"),
         (lambda c: (a, b.ravel(), c), r"2 \(B\): expected rank 2.*got rank 1"),
         (lambda c: (a, b[:5], c), r"2 \(B\): expected shape \(6, 5\), got \(5, 5\)"),

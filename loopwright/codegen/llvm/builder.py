@@ -67,10 +67,13 @@ def string(name: str, text: str) -> str:
 
 
 class Builder:
-    """One function. LLVM declares intrinsics on first use, so they need no declaration here."""
+    """One function. LLVM declares intrinsics on first use, so they need no declaration here.
+
+    `machine` defines the attributes that all functions have, as #0.
+    """
 
     def __init__(self, head: str, params: Sequence[Value], attributes: str = "") -> None:
-        self._head = f"define {head}({', '.join(map(str, params))}) nounwind {attributes} {{"
+        self._head = f"define {head}({', '.join(map(str, params))}) #0 {attributes} {{"
         self._allocas: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()

@@ -3,56 +3,70 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from loopwright import dtypes
-from loopwright.codegen.llvm.builder import Builder, Value, i64, string, type_of
+from loopwright.codegen import choice
+from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, string, type_of
 from loopwright.codegen.llvm.expressions import Expressions
-from loopwright.codegen.llvm.kernel import parameter_type
-from loopwright.dtypes import FLOAT64, INT64, DType
+from loopwright.dtypes import FLOAT64, INT32, INT64, DType
 from loopwright.ir.expr import Var
-from loopwright.ir.stmt import Buffer, Function
+from loopwright.ir.stmt import Function
 from loopwright.passes import halves
-from loopwright.runtime.signature import Signature, manifest
+from loopwright.runtime.library import LIBRARY_SYMBOL, TABLES_SECTION
+from loopwright.runtime.signature import Signature, Status, manifest
 
 _SERVICES = ("loopwright_python", "loopwright_repeat")
 RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
-
 UNLOAD_SYMBOL = "loopwright_unload"
 _SLOTS, _OPTION = Value("ptr", "%slots"), Value("i64", "%option")
 _STREAM = 4  # its word in the context
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A compiled kernel, with the symbols that it and its constants are linked by."""
+class Entry(NamedTuple):
+    """A compiled kernel, with the symbols that it and its constants are linked by. It has no IR."""
 
-    function: Function
     signature: Signature
     symbol: str
     constants: tuple[str, ...]
+    scalars: tuple[DType | None, ...]  # the type of each param and size, or None for an array
+    extents: str  # LLVM IR for the function that gives every array's extents
 
-    @property
-    def arguments(self) -> tuple[Buffer | Var, ...]:
-        return (*self.function.params, *self.function.sizes)
+    @staticmethod
+    def of(function: Function, signature: Signature, symbol: str) -> Entry:
+        arguments = (*function.params, *function.sizes)
+        scalars = tuple(x.type if isinstance(x, Var) else None for x in arguments)
+        constants = tuple(f"{symbol}_data{n}" for n in range(len(function.constants)))
+        return Entry(signature, symbol, constants, scalars, _extents(function, symbol))
 
 
-def emit_interface(entries: Sequence[Entry], table_symbol: str, with_c_functions: bool) -> str:
+Variants = Sequence[Entry]
+"""One function, for each CPU that a library can pick."""
+
+
+def emit_interface(functions: Sequence[Variants], is_exported: bool) -> str:
     """The module that defines the library's table, whose layout `runtime.library` describes."""
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
     parts += ["declare void @loopwright_init_context(ptr, i64)"]
-    parts += [string("manifest.text", manifest([entry.signature for entry in entries]))]
+    parts += [string("manifest.text", manifest([first.signature for first, *_ in functions]))]
     table = ["manifest.text", *_SERVICES]
-    for entry in entries:
-        types = [*map(parameter_type, entry.arguments), *["ptr"] * (len(entry.constants) + 1)]
-        parts += [f"declare hidden i32 @{entry.symbol}({', '.join(types)})"]
-        parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
-        parts += [_slot_call(entry), _extents(entry)]
-        parts += [_c_function(entry)] if with_c_functions else []
-        table += [f"{entry.symbol}.call", f"{entry.symbol}.extents"]
-    pointers = ", ".join(f"ptr @{symbol}" for symbol in table)
-    parts += [f"@{table_symbol} = constant [{len(table)} x ptr] [{pointers}]"]
-    return "\n".join([*parts, _unload(entries, with_c_functions)])
+    for variants in functions:
+        for entry in variants:
+            types = [*map(_type, entry.scalars), *["ptr"] * (len(entry.constants) + 1)]
+            parts += [f"declare hidden i32 @{entry.symbol}({', '.join(types)})"]
+            parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
+        parts += [_slot_call(variants, is_exported), variants[0].extents]
+        parts += [_c_function(variants)] if is_exported else []
+        table += [f"{variants[0].symbol}.call", f"{variants[0].symbol}.extents"]
+    pointers, linkage = ", ".join(f"ptr @{symbol}" for symbol in table), "private " * is_exported
+    parts += [f"@{LIBRARY_SYMBOL} = {linkage}constant [{len(table)} x ptr] [{pointers}]"]
+    if is_exported:
+        parts += [
+            f"declare hidden i32 @{choice.SYMBOL}()",
+            f'@listed = internal global ptr @{LIBRARY_SYMBOL}, section "{TABLES_SECTION}"',
+            '@llvm.used = appending global [1 x ptr] [ptr @listed], section "llvm.metadata"',
+        ]
+    return "\n".join([*parts, _unload([first for first, *_ in functions], is_exported)])
 
 
 def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
@@ -69,58 +83,70 @@ def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
     return "\n".join([*lines, destructors * is_exported])
 
 
-def _slot_call(entry: Entry) -> str:
-    b = Builder(f"internal i32 @{entry.symbol}.call", [_SLOTS, _OPTION])
-    return _run(b, entry, [_from_slot(b, x, n) for n, x in enumerate(entry.arguments)], _OPTION)
+def _slot_call(variants: Variants, is_exported: bool) -> str:
+    b = Builder(f"internal i32 @{variants[0].symbol}.call", [_SLOTS, _OPTION])
+    values = [_from_slot(b, dtype, n) for n, dtype in enumerate(variants[0].scalars)]
+    return _run(b, variants, values, _OPTION, is_exported)
 
 
-def _c_function(entry: Entry) -> str:
+def _c_function(variants: Variants) -> str:
     """C passes each scalar as its signature says, which for an index may be an int32."""
-    names = [*(x.dtype for x in entry.signature.params), *["int64"] * len(entry.signature.sizes)]
-    passed = [
-        Var(dtypes.parse(name), x.name) if isinstance(x, Var) else x
-        for x, name in zip(entry.arguments, names, strict=True)
-    ]
-    values = [Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(passed)]
-    stream = [Value("ptr", "%stream")] if entry.signature.is_for_gpu else []
-    b = Builder(f"i32 @{entry.signature.name}", [*values, *stream])
-    for n, (given, wanted) in enumerate(zip(passed, entry.arguments, strict=True)):
-        values[n] = _converted(b, values[n], given.type, wanted.type)
-    return _run(b, entry, values, stream[0] if stream else i64(0))
+    signature, scalars = variants[0].signature, variants[0].scalars
+    names = [*(x.dtype for x in signature.params), *["int64"] * len(signature.sizes)]
+    passed = [dtype and dtypes.parse(name) for dtype, name in zip(scalars, names, strict=True)]
+    values = [Value(_type(dtype), f"%arg{n}") for n, dtype in enumerate(passed)]
+    stream = [Value("ptr", "%stream")] if signature.is_for_gpu else []
+    b = Builder(f"i32 @{signature.name}", [*values, *stream])
+    for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
+        values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
+    return _run(b, variants, values, stream[0] if stream else i64(0), is_exported=True)
 
 
-def _run(b: Builder, entry: Entry, arguments: Sequence[Value], option: Value) -> str:
+def _run(
+    b: Builder, variants: Variants, arguments: Sequence[Value], option: Value, is_exported: bool
+) -> str:
     """`option` is the stream on a GPU, and else the number of threads."""
     context = b.alloca("[5 x i64]")
-    if entry.signature.is_for_gpu:
+    if variants[0].signature.is_for_gpu:
         b.store_word(option, context, _STREAM)
     else:
         b.call("void", "@loopwright_init_context", context, option)
-    constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
-    b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
+    chosen = b.call("i32", f"@{choice.SYMBOL}") if is_exported else constant(0, INT32)
+    for n, entry in enumerate(variants):
+        run, other = b.labels("run", "other")
+        b.branch(b.compare("icmp eq", chosen, constant(n, INT32)), run, other)
+        b.begin(run)
+        constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
+        b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
+        b.begin(other)
+    b.do(f"ret {constant(Status.UNSUPPORTED_CPU, INT32)}")
     return b.text()
 
 
-def _extents(entry: Entry) -> str:
+def _extents(function: Function, symbol: str) -> str:
     out = Value("ptr", "%out")
-    b = Builder(f"internal void @{entry.symbol}.extents", [_SLOTS, out])
+    b = Builder(f"internal void @{symbol}.extents", [_SLOTS, out])
     exprs = Expressions(b, frozenset())
-    for position, argument in enumerate(entry.arguments):
+    for position, argument in enumerate((*function.params, *function.sizes)):
         if isinstance(argument, Var):
-            exprs.values[argument] = _from_slot(b, argument, position)
-    extents = (extent for buffer in entry.function.buffers for extent in buffer.extents)
+            exprs.values[argument] = _from_slot(b, argument.type, position)
+    extents = (extent for buffer in function.buffers for extent in buffer.extents)
     for position, extent in enumerate(extents):
         b.store_word(exprs.emit(extent), out, position)
     b.do("ret void")
     return b.text()
 
 
-def _from_slot(b: Builder, argument: Buffer | Var, position: int) -> Value:
+def _type(scalar: DType | None) -> str:
+    return type_of(scalar) if scalar else "ptr"
+
+
+def _from_slot(b: Builder, scalar: DType | None, position: int) -> Value:
     """A slot holds a pointer, an int64 or a float64."""
-    if isinstance(argument, Buffer):
+    if scalar is None:
         return b.load_word("ptr", _SLOTS, position)
-    held = FLOAT64 if argument.type.is_float else INT64
-    return _converted(b, b.load_word(type_of(held), _SLOTS, position), held, argument.type)
+    held = FLOAT64 if scalar.is_float else INT64
+    return _converted(b, b.load_word(type_of(held), _SLOTS, position), held, scalar)
 
 
 def _converted(b: Builder, value: Value, source: DType, target: DType) -> Value:

@@ -9,8 +9,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from loopwright.cache import remembered
 from loopwright.errors import InternalError
-from loopwright.target import Target
+from loopwright.target import Target, cpus
 
 LOCK = threading.RLock()  # a target machine serves one compilation at a time
 
@@ -27,13 +28,29 @@ def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2)
     )
 
 
-def compile_kernel(source: str, target: Target, form: str = "object") -> Any:
-    """Optimises `source`, and returns it as an "object", as "assembly" or as "ir"."""
+def compile_kernel(
+    source: str, target: Target, form: str = "object", is_exported: bool = False
+) -> Any:
+    """Optimises `source`, and returns it as an "object", as "assembly" or as "ir".
+
+    Only code for this CPU, in this process, may use all that the CPU has. Any other is tuned for
+    its CPU, but keeps to the features that a library can test for.
+    """
+    cpu = target.cpu
+    if target.gpu:  # a launch needs nothing special
+        chosen = (cpu.triple, "", "", "")
+    elif cpu == cpus.host() and not is_exported:
+        chosen = (cpu.triple, cpu.name, cpu.features, cpu.name)
+    else:
+        features = ",".join(f"+{name}" for name in cpu.portable_features)
+        chosen = (cpu.triple, cpus.BASELINES[cpu.arch], features, cpu.name)
+    return remembered((source, chosen, form), lambda: _optimised(source, form, *chosen))
+
+
+def _optimised(source: str, form: str, triple: str, cpu: str, features: str, tuning: str) -> Any:
     with LOCK:
-        cpu = target.cpu
-        features = () if target.gpu else (cpu.name, cpu.features)  # a launch needs none
-        machine = target_machine(cpu.triple, *features)
-        module = _parse(source, machine)
+        machine = target_machine(triple, cpu, features)
+        module = _parse(source, machine, f'"tune-cpu"="{tuning}"' * bool(tuning))
         # Loopwright has vectorized and unrolled already, as the schedule says.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
@@ -47,9 +64,13 @@ def compile_kernel(source: str, target: Target, form: str = "object") -> Any:
 
 def compile_glue(source: str, triple: str) -> bytes:
     """Compiles code that is not worth optimising, for any CPU of the architecture."""
-    with LOCK:
-        machine = target_machine(triple, opt=1)
-        return bytes(machine.emit_object(_parse(source, machine)))
+
+    def compiled() -> bytes:
+        with LOCK:
+            machine = target_machine(triple, opt=1)
+            return bytes(machine.emit_object(_parse(source, machine)))
+
+    return remembered((source, triple), compiled)
 
 
 @cache
@@ -62,8 +83,9 @@ def runtime_object(triple: str, arch: str, exported: bool) -> bytes:
     return compile_glue("\n".join([*sources, relax]), triple)
 
 
-def _parse(source: str, machine: Any) -> Any:
+def _parse(source: str, machine: Any, attributes: str = "") -> Any:
     head = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+    head += f"attributes #0 = {{ nounwind {attributes} }}\n"
     try:
         # A context of its own is freed with the module, so a long tuning run does not grow.
         module = llvm.parse_assembly(head + source, llvm.create_context())

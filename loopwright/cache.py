@@ -1,0 +1,96 @@
+"""The cache of compiled code, on disk.
+
+An entry is one file, which appears whole or not at all, so processes share the cache with no lock.
+It starts with a checksum, and one that fails that is made again. A cache that cannot be written is
+just no cache. Like the code in it, the folder is trusted.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
+
+T = TypeVar("T")
+
+_DEFAULT_MEGABYTES = 512
+_SHARDS = 16  # each keeps to its share of the size, so that a write lists only one
+
+
+def folder() -> Path:
+    given = os.environ.get("LOOPWRIGHT_CACHE_DIR")
+    return Path(given or platformdirs.user_cache_dir("loopwright")).expanduser()
+
+
+def remembered(
+    key: object, make: Callable[[], T], is_kept: Callable[[T], bool] = lambda _: True
+) -> T:
+    """What `make` gave when this compiler last met a key with the same `repr`."""
+    if not (room := _capacity() // _SHARDS):
+        return make()
+    name = hashlib.sha256(ascii((_compiler(), key)).encode()).hexdigest()
+    path = folder() / "code" / name[0] / name
+    with suppress(OSError):
+        content = path.read_bytes()
+        if content[:32] == _checksum(name, content[32:]):
+            with suppress(OSError):
+                os.utime(path)  # the entries that were used longest ago go first
+            return pickle.loads(content[32:])  # type: ignore[no-any-return]
+    value = make()
+    if is_kept(value) and len(content := pickle.dumps(value)) + 32 <= room:
+        with suppress(OSError, LoopwrightError):
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(path, _checksum(name, content) + content, 0o600)
+            _trim(path.parent, room)
+    return value
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def _trim(shard: Path, room: int) -> None:
+    found = []
+    for entry in os.scandir(shard):
+        with suppress(OSError):  # another process may be trimming too
+            found.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(found, reverse=True):
+        if (room := room - size) < 0:
+            Path(path).unlink(missing_ok=True)
+
+
+def _capacity() -> int:
+    text = os.environ.get("LOOPWRIGHT_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not (text.isascii() and text.isdigit()):
+        raise LoopwrightError(
+            f"LOOPWRIGHT_CACHE_MB must be a whole number, or 0 for no cache, got {text!r}."
+        )
+    return int(text) << 20
+
+
+@cache
+def _compiler() -> bytes:
+    """A version number alone would miss the edits in a checkout."""
+    import llvmlite
+
+    digest = hashlib.sha256(f"{sys.version_info[:2]} {llvmlite.__version__}".encode())
+    for parent, folders, names in os.walk(Path(__file__).parent):
+        folders[:] = sorted(name for name in folders if name != "__pycache__")
+        for name in sorted(names):
+            with suppress(OSError):
+                status = Path(parent, name).stat()
+                digest.update(
+                    f"{name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")
+                )
+    return digest.digest()

@@ -1,0 +1,95 @@
+"""`loopwright export`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from typer import Argument, Option
+
+import loopwright as lw
+from loopwright.cli.definitions import defined_by, require_separate
+from loopwright.errors import LoopwrightError
+
+
+class _Definition(NamedTuple):
+    name: str
+    path: Path
+    function: str
+    arguments: list[str]
+
+
+def export(
+    definitions: Annotated[
+        list[str],
+        Argument(
+            metavar="[NAME=]FILE.py:FUNCTION [ARGUMENTS]...",
+            help="Functions that return a kernel's tensors, or a schedule and those, or templates.",
+        ),
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="The .so, .a or .o file to write.")],
+    target: Annotated[
+        str, Option(help='"llvm" is this CPU, and "llvm -mcpu=multi" any x86-64 one.')
+    ] = "llvm",
+    log: Annotated[
+        Path | None, Option(help="Take schedules from this log, not from the one in the cache.")
+    ] = None,
+    threads: Annotated[int | None, Option(help="Take the records for this many threads.")] = None,
+    exact: Annotated[bool, Option("--exact", help="Take no change of algorithm.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail if a kernel was not tuned.")] = False,
+    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
+) -> None:
+    """Compile kernels, with their best schedules, into one library with a C header.
+
+    For example: loopwright export kernels.py:matmul 512 768 kernels.py:blur -o libmine.so
+    """
+    from loopwright.autotune.picking import Picker
+    from loopwright.autotune.records import Log
+    from loopwright.codegen.header import require_c_name
+    from loopwright.driver.building import Order
+    from loopwright.driver.exporting import header_path, require_library_path
+
+    wanted, chosen = _split(definitions), lw.target.Target(target)
+    require_library_path(output)
+    require_separate([log, *(x.path for x in wanted)], [output, header_path(output)])
+    if log and not log.exists():
+        raise LoopwrightError(f"there is no log {log}.")
+    for definition in wanted:
+        require_c_name(definition.name)
+    picker, functions = Picker(chosen, Log(log), threads, exact, strict), []
+    for name, *source in wanted:
+        with chosen:
+            schedule, made = defined_by(*source)  # type: ignore[arg-type]
+            if isinstance(made, lw.autotune.templates.TemplateTask):
+                with lw.autotune.apply_history_best(log):
+                    schedule, made = made.template(*made.args, **made.kwargs)
+        if schedule is None:
+            functions.append(picker.orders(made, name))
+        else:
+            functions.append([Order.of_schedule(schedule, made, name)] * len(chosen.variants))
+    picker.build(functions).export_library(output, cc)
+    words = {"record": "tuned", "model": "not tuned"}
+    for name, *_ in wanted:
+        pairs = zip(chosen.variants, picker.origins.get(name, ()), strict=False)
+        states = [
+            f"{words[origin]} for {x.gpu.name if x.gpu else x.cpu.name}" for x, origin in pairs
+        ]
+        print(f"{name}: {', '.join(states) or 'its own schedule'}")
+    print(f"wrote {output} and {header_path(output)}")
+
+
+def _split(words: list[str]) -> list[_Definition]:
+    """Each FILE.py:FUNCTION takes the words up to the next as its arguments."""
+    found: list[_Definition] = []
+    for word in words:
+        if match := re.fullmatch(r"(?:(\w+)=)?(.+\.py):(\w+)", word, re.DOTALL):
+            name = match[1] or match[3]
+            if any(other.name == name for other in found):
+                raise LoopwrightError(
+                    f"two kernels would be named {name}. Write NAME={match[2]}:{match[3]} for one."
+                )
+            found.append(_Definition(name, Path(match[2]), match[3], []))
+        elif found:
+            found[-1].arguments.append(word)
+        else:
+            raise LoopwrightError(f"expected FILE.py:FUNCTION, got {word!r}.")
+    return found

@@ -1,0 +1,107 @@
+"""Writes kernels as a library, an archive or an object, with a C header."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from loopwright.codegen import link
+from loopwright.codegen.choice import choice_source
+from loopwright.codegen.cuda.driver import runtime_source
+from loopwright.codegen.header import header, require_c_name
+from loopwright.codegen.llvm import machine
+from loopwright.codegen.llvm.interface import emit_interface
+from loopwright.driver.backends import Kernel
+from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
+from loopwright.target import Target
+
+Variants = Sequence[Sequence[Kernel]]
+"""The same functions, for each variant of a target."""
+
+_LINKERS = {".o": link.object_file, ".a": link.static_archive}
+
+
+def export(variants: Variants, target: Target, path: Path, cc: str | None) -> None:
+    require_library_path(path)
+    linker, mode = (
+        _LINKERS.get(path.suffix, link.shared_library),
+        0o666 if path.suffix in _LINKERS else 0o777,
+    )
+    write_atomically(
+        path, linker(parts(variants, target), link.compiler(cc, target.cpu.arch)), mode
+    )
+    names = (
+        f"{target.gpu.name} and later"
+        if target.gpu
+        else ", ".join(x.cpu.name for x in target.variants)
+    )
+    declarations = header(
+        [x.entry.signature for x in variants[0]], f"{names} ({target.cpu.triple})"
+    )
+    write_atomically(header_path(path), declarations.encode(), 0o666)
+
+
+def require_library_path(path: Path) -> None:
+    if path.suffix in (".h", ".tar", ".py", ".c", ".jsonl") or not path.name:
+        raise LoopwrightError(
+            f"cannot export to {str(path)!r}: name a file such as libf.so, libf.a or f.o."
+        )
+
+
+def header_path(library: Path) -> Path:
+    """libf.h, for libf.so and for libf.so.1.2 alike."""
+    stem, versioned, _ = library.name.rpartition(".so.")
+    return library.with_name(f"{stem}.h") if versioned else library.with_suffix(".h")
+
+
+def parts(variants: Variants, target: Target) -> link.Parts:
+    kernels = [kernel for variant in variants for kernel in variant]
+    names, calls = [kernel.entry.signature.name for kernel in variants[0]], called(kernels)
+    for name in names:
+        require_c_name(name)
+        link.require_not_in_libc(name)
+        if name in calls:
+            raise LoopwrightError(f"{name} is also a function that it calls. Use another name=.")
+    runtime = machine.runtime_object(target.cpu.triple, target.cpu.arch, exported=True)
+    cpus = [x.cpu for x in target.variants]
+    return link.Parts(
+        [*objects(variants, target.variants, is_exported=True), runtime],
+        choice_source([replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus),
+        {symbol: array for kernel in kernels for symbol, array in kernel.data.items()},
+        names,
+        sorted(set(filter(None, calls.values()))),
+    )
+
+
+def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) -> list[bytes]:
+    """The kernels, and the ways into them."""
+    triple, entries = (
+        targets[0].cpu.triple,
+        ([x.entry for x in own] for own in zip(*variants, strict=True)),
+    )
+    compiled = [
+        machine.compile_kernel(kernel.source, target, is_exported=is_exported)
+        for target, kernels in zip(targets, variants, strict=True)
+        for kernel in kernels
+    ]
+    compiled.append(machine.compile_glue(emit_interface(list(entries), is_exported), triple))
+    return [*compiled, _gpu_runtime(triple)] if targets[0].gpu else compiled
+
+
+def called(kernels: Sequence[Kernel]) -> dict[str, str]:
+    """The library of each C function."""
+    libraries: dict[str, str] = {}
+    for name, library in (call for kernel in kernels for call in kernel.calls):
+        if libraries.setdefault(name, library) != library:
+            raise LoopwrightError(
+                f"the calls of {name} differ in their library: {libraries[name]!r} and {library!r}."
+            )
+    return libraries
+
+
+@cache
+def _gpu_runtime(triple: str) -> bytes:
+    return machine.compile_glue(runtime_source(), triple)

@@ -1,0 +1,109 @@
+"""Arrays of other libraries, calls that return their outputs, and modules in other processes."""
+
+import array
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import ops, te
+from tests.support import chain, integers, matmul, python
+
+
+def doubling(dtype="float32"):
+    A = te.placeholder((te.var("n"), 3), dtype, name="A")
+    return lw.compile([A, te.compute(A.shape, lambda i, j: A[i, j] * 2, name="B")])
+
+
+# PyTorch and JAX start threads, which the tests that fork must not inherit.
+OTHER_LIBRARY = """
+    import numpy as np, pytest, loopwright as lw
+    from loopwright.runtime.arguments import Arguments
+    from tests.runtime.test_arrays import doubling
+    passed, init = [], Arguments._pass_arrays
+    def noting(self):
+        init(self)
+        passed[:] = self.slots[:2].tolist()
+    Arguments._pass_arrays = noting
+"""
+
+
+def test_pytorch_tensors_go_in_with_no_copy_and_come_out():
+    job = """
+    import torch
+    for dtype in ("float32", "bfloat16", "int64"):
+        kernel, a = doubling(dtype), torch.arange(12).reshape(4, 3).to(getattr(torch, dtype))
+        b = torch.empty_like(a)
+        assert kernel(a, b) is None and torch.equal(b, a * 2)
+        assert passed == [a.data_ptr(), b.data_ptr()]
+        assert torch.equal(kernel(a[::2]), a[::2] * 2)
+        kernel(a[:3], (turned := torch.empty_like(a[:3])).T)
+        assert torch.equal(turned.T, a[:3] * 2)
+    with pytest.raises(lw.LoopwrightError, match="detach"):
+        doubling()(torch.ones(4, 3, requires_grad=True))
+    print("right")
+    """
+    assert python(OTHER_LIBRARY + job) == "right\n"
+
+
+def test_jax_arrays_go_in_with_no_copy_and_are_never_written():
+    job = """
+    import jax, jax.numpy as jnp
+    for dtype in ("float32", "bfloat16"):
+        kernel, a = doubling(dtype), jnp.arange(12, dtype=dtype).reshape(4, 3)
+        b = kernel(a)
+        assert passed[0] == a.unsafe_buffer_pointer()
+        assert isinstance(b, jax.Array) and b.dtype == dtype and (b == a * 2).all()
+        with pytest.raises(lw.LoopwrightError, match="read-only"):
+            kernel(a, b)
+    print("right")
+    """
+    assert python(OTHER_LIBRARY + job) == "right\n"
+
+
+def test_the_buffer_protocol_serves_in_and_out():
+    A, _, C = chain(3)
+    out = array.array("f", [0] * 3)
+    lw.compile([A, C])(memoryview(array.array("f", [1, 2, 3])), out)
+    assert list(out) == [4, 6, 8]
+
+
+def test_a_call_without_its_outputs_returns_them():
+    m, k, n = map(te.var, "nnn")  # sizes may share a name
+    A, B, C = matmul(m, k, n)
+    scale = te.var("scale", "float32")
+    Sums = te.compute((m + 1,), lambda i: scale * i)
+    kernel, a, b = lw.compile([C, A, Sums, scale, B]), integers(4, 5), integers(5, 6)
+    np.testing.assert_equal(kernel(a, 0.5, b), (a @ b, np.arange(5) / 2))
+    assert isinstance(doubling()(lw.nd.array(a[:, :3])), lw.nd.NDArray)
+    with pytest.raises(lw.LoopwrightError, match=r"argument 5 \(B\): expected shape"):
+        kernel(a, 0.5, b.T)
+
+
+def test_outputs_whose_shape_the_inputs_do_not_give_must_be_passed():
+    n = te.var("n")
+    with pytest.raises(lw.LoopwrightError, match="no input has the extent n"):
+        lw.compile([te.compute((n,), lambda i: i)])()
+    kernel = lw.compile([n, te.compute((n,), lambda i: i)])
+    assert kernel(3).tolist() == [0, 1, 2]
+    with pytest.raises(lw.LoopwrightError, match="negative"):
+        kernel(-1)
+
+
+def test_modules_can_be_pickled_to_another_process(tmp_path):
+    X, w = te.placeholder((4, 32)), integers(32, 32)
+    module = lw.compile({"first": chain(2)[::2], "project": [X, ops.matmul(X, te.constant(w))]})
+    module.export_library(tmp_path / "lib.so")
+    loaded = lw.runtime.load_module(tmp_path / "lib.so")
+    (tmp_path / "lib.so").unlink()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for kernel in (module["project"], loaded["project"].with_threads(1)):
+            np.testing.assert_array_equal(
+                pool.submit(kernel, integers(4, 32)).result(), integers(4, 32) @ w
+            )
+    copy = pickle.loads(pickle.dumps(module))
+    copy.export_library(tmp_path / "again.so")
+    assert copy.origin == "model"
