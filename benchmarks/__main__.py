@@ -1,6 +1,7 @@
 """Runs the benchmarks, and prints them as Markdown tables. Run nothing else meanwhile."""
 
 import argparse
+import os
 
 import llvmlite
 
@@ -46,6 +47,7 @@ def main():
     parser.add_argument("--chart", help="a file for a chart of the suite, such as docs/suite.svg")
     options = parser.parse_args()
 
+    os.environ["LOOPWRIGHT_CACHE_MB"] = "0"  # or the times of builds would be those of the cache
     machine = Machine.of("llvm")
     rounds, threads = options.rounds, machine.threads
     bits = machine.target.vector_bytes * 8

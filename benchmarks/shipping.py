@@ -61,7 +61,7 @@ def rows(rounds):
 
 def _build_seconds(position, folder):
     """In a new process, so that only the disk is warm."""
-    settings = os.environ | {"LOOPWRIGHT_CACHE_DIR": folder}
+    settings = os.environ | {"LOOPWRIGHT_CACHE_DIR": folder, "LOOPWRIGHT_CACHE_MB": "512"}
     return float(
         subprocess.check_output([sys.executable, "-c", BUILD.format(position)], env=settings)
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 from loopwright.cache import remembered
 from loopwright.errors import LoopwrightError
 
-_TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
+_TYPICAL_CACHES = (32 << 10, 512 << 10, 32 << 20)
 
 # LLVM cannot list the features of a CPU, but the code that it picks gives them away.
 _SIGNS = {

@@ -15,7 +15,7 @@ _EXAMPLE = (
     'or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
 )
 _OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch",)}
-_LEVELS = "x86-64,x86-64-v3,x86-64-v4"  # what -mcpu=multi stands for
+_LEVELS = ("x86-64", "x86-64-v3", "x86-64-v4")  # those of -mcpu=multi
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
@@ -33,7 +33,7 @@ class Target:
     given. `host` is the CPU that launches a GPU's kernels. On a CPU, it changes nothing.
 
     Several CPUs, as in -mcpu=haswell,znver4, give code with a variant for each. -mcpu=multi is any
-    x86-64 CPU, with variants for AVX2 and AVX-512.
+    x86-64 CPU, with variants for AVX2 and AVX-512. The one at this CPU's level is tuned for it.
     """
 
     text: str
@@ -160,7 +160,10 @@ def _options(text: str) -> dict[str, str]:
 def _variants(options: dict[str, str]) -> tuple[Target, ...]:
     names = options.get("mcpu", "")
     if names == "multi":
-        options, names = {"mtriple": "x86_64-linux-gnu"} | options, _LEVELS
+        options, host = {"mtriple": "x86_64-linux-gnu"} | options, cpus.host()
+        levels = (_describe(options | {"mcpu": name}) for name in _LEVELS)
+        own = (host.arch, host.vector_features)
+        names = ",".join("native" if (x.arch, x.vector_features) == own else x.name for x in levels)
     if "," not in names:
         return ()
     words = (

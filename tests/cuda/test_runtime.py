@@ -289,3 +289,9 @@ def test_with_no_gpu_it_still_compiles_and_says_what_is_missing(
     )
     assert printed.startswith("sm_80\n")
     assert printed.count("there is no GPU to run on") == printed.count(cause) == 3
+
+
+def test_a_call_returns_outputs_where_its_inputs_are():
+    result = shared_kernel()(LikeCupy(X))
+    assert result.device == lw.cuda(0)
+    np.testing.assert_equal([result.numpy(), shared_kernel()(X)], [Y, Y])

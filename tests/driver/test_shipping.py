@@ -18,6 +18,7 @@ from tests.support import ROOT, assert_multiplies, chain, command, matmul, pytho
 DEPLOY = ROOT / "tutorials" / "deploy"
 PRINTED = "blurred: 1.00 0.00\nodds: 0.50 0.10\n"
 MULTI, ARM = "llvm -mcpu=multi", "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
+LEVELS = "llvm -mcpu=x86-64,x86-64-v3,x86-64-v4"
 HOST = platform.machine()
 
 
@@ -131,7 +132,7 @@ def test_a_variant_takes_the_records_of_its_vector_width(tmp_path):
     autotune.tune(args, seconds=None, trials=1, log=log, progress=False)
     kernel = lw.compile({"first": args, "second": matmul(5, 6, 7)}, MULTI, log=log)
     if HOST == "x86_64":
-        assert lw.compile(args, MULTI, log=log).origin == "record"
+        assert {lw.compile(args, x, log=log).origin for x in (MULTI, LEVELS)} == {"record"}
         kernel.export_library(tmp_path / "lib.so")
         for module in (kernel, lw.runtime.load_module(tmp_path / "lib.so")):
             assert_multiplies(module["first"], *args)
