@@ -12,6 +12,7 @@ from loopwright.passes.gpu.checks import contain_checks
 from loopwright.passes.gpu.convergence import converge
 from loopwright.passes.gpu.doubling import double_buffers
 from loopwright.passes.gpu.legality import require_bindings
+from loopwright.passes.gpu.steps import absorb_steps
 from loopwright.passes.gpu.vectors import widen_accesses
 from loopwright.passes.gpu.virtual import interleave_virtual_threads
 from loopwright.passes.halves import widen_halves
@@ -44,6 +45,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     require_bindings,
     interleave_virtual_threads,
     bind_threads,  # from here on, a kernel is the code of one thread
+    absorb_steps,
     converge,
     double_buffers,  # after converging, so that every thread reaches its barriers
     insert_barriers,

@@ -49,8 +49,8 @@ def filling_kernel(store: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
     part, thread = Var(INDEX, "part"), Var(INDEX, "thread")
     total, rest = arith.product(extents.values()), part * _FILLING_THREADS + thread
     is_inside, point = rest < total, {}
-    for var, extent in reversed(list(extents.items())):
-        point[var], rest = rest % extent, rest // extent
+    for n, (var, extent) in reversed(list(enumerate(extents.items()))):
+        point[var], rest = rest % extent if n else rest, rest // extent
     body = branch(is_inside, map_expressions(store, lambda e: substitute(e, point)))
     threads = For(thread, index(_FILLING_THREADS), LoopKind.THREAD_X, body)
     blocks = arith.ceildiv(total, _FILLING_THREADS)

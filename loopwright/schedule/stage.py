@@ -181,7 +181,7 @@ class Stage:
         if isinstance(self.op, Scan):
             self.refuse(
                 f"the steps of {self.name} run one after another.",
-                "Bind the loops of its updates, and each step becomes a launch.",
+                "Bind the loops of its updates.",
             )
         kind = thread.kind
         rivals = [x for x in self.loops if self.kinds.get(x) is kind and x is not axis]

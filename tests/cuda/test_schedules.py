@@ -276,13 +276,19 @@ def test_each_stage_at_the_root_is_a_kernel():
     np.testing.assert_array_equal(call(kernel, [A, C], integers(7, 30)), (integers(7, 30) + 1) * 2)
 
 
-def test_each_step_of_a_scan_is_a_launch():
+@pytest.mark.parametrize(("shift", "launches"), [(0, 1), (1, 4)])
+def test_a_scan_is_a_launch_for_each_step_only_if_its_threads_meet(shift, launches, count):
     X = te.placeholder((te.var("m"), 70), name="X")
     State = te.placeholder(X.shape)
     First = te.compute((1, 70), lambda _, i: X[0, i])
-    Next = te.compute(X.shape, lambda t, i: State[t - 1, i] + X[t, i])
-    Sums, x = te.scan(First, Next, State), integers(5, 70)
-    np.testing.assert_array_equal(run(plain(Sums), [X, Sums], x, shapes=[x.shape]), x.cumsum(0))
+    Next = te.compute(X.shape, lambda t, i: State[t - 1, (i + shift) % 70] + X[t, i])
+    Sums, wanted = te.scan(First, Next, State), integers(5, 70)
+    for t in range(1, 5):
+        wanted[t] += np.roll(wanted[t - 1], -shift)
+    before = count("launches")
+    got = run(plain(Sums), [X, Sums], integers(5, 70), shapes=[wanted.shape])
+    np.testing.assert_array_equal(got, wanted)
+    assert count("launches") - before == 2 + launches  # after First, and its copy into row 0
 
 
 def test_a_bound_stage_that_reads_only_constants_is_folded_on_the_host():
