@@ -29,8 +29,9 @@ _SHARDS = 16  # each keeps to its share of the size, so that a write lists only 
 
 
 def folder() -> Path:
+    """`Path.expanduser` would raise for a user who has no home."""
     given = os.environ.get("LOOPWRIGHT_CACHE_DIR")
-    return Path(given or platformdirs.user_cache_dir("loopwright")).expanduser()
+    return Path(os.path.expanduser(given or platformdirs.user_cache_dir("loopwright")))  # noqa: PTH111
 
 
 def remembered(

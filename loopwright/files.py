@@ -7,16 +7,24 @@ from pathlib import Path
 from loopwright.errors import LoopwrightError
 
 
+def as_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise LoopwrightError(f"expected the path of a file, got {given!r}.")
+    return Path(given)
+
+
 def write_atomically(path: Path, content: bytes, mode: int) -> None:
     """Replaces the file as a whole, so a program that has the old one loaded keeps running."""
-    temporary = path.with_name(f".loopwright-{os.urandom(8).hex()}")
+    file = Path(os.path.realpath(as_path(path)))  # a link stays one
+    temporary = file.parent / f".loopwright-{os.urandom(8).hex()}"
     try:
-        with os.fdopen(
-            os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-        ) as file:
-            file.write(content)
-        temporary.replace(path)
+        if file.exists() and not (file.is_file() or file.is_dir()):
+            raise LoopwrightError(f"cannot write {path}: it is not a regular file.")
+        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as out:
+            out.write(content)
+        temporary.replace(file)
     except OSError as error:
+        raise LoopwrightError(f"cannot write {path}: {error.strerror}.") from error
+    finally:
         with suppress(OSError):
             temporary.unlink()
-        raise LoopwrightError(f"cannot write {path}: {error.strerror}.") from error

@@ -53,6 +53,16 @@ def test_whatever_differs_is_compiled_anew():
         assert len({kernel(**change, lowered=lowered) for change in changes}) == len(changes)
 
 
+def test_the_order_of_the_sizes_does_not_depend_on_what_is_cached(tmp_path):
+    for names in ("nm", "mn"):
+        sizes = {name: te.var(name) for name in names}
+        n, m = sizes["n"], sizes["m"]
+        Flat = te.placeholder((n * m,))
+        Grid = te.compute((n, m), lambda i, j, Flat=Flat, m=m: Flat[i * m + j])
+        lw.build(te.create_schedule(Grid), [Flat, Grid]).export_library(tmp_path / "lib.so")
+        assert f"int64_t {names[0]}, int64_t {names[1]})" in (tmp_path / "lib.h").read_text()
+
+
 def test_two_constants_of_one_shape_are_not_mixed_up():
     for swapped in (False, True):
         P, Q = te.constant(np.float32([1, 2])), te.constant(np.float32([10, 20]))

@@ -34,6 +34,7 @@ def test_code_follows_the_target(text, vector_bytes, registers, instruction):
     ("text", "message"),
     [
         ("opencl", "unknown target"),
+        ("llvm -mcpu=multi,haswell", "multi cannot be in a list"),
         ("llvm -O3", "cannot read '-O3'"),
         ("llvm -mcpu=abacus", "abacus"),
         ("llvm -mtriple=riscv64-linux-gnu", "only x86_64 and aarch64"),

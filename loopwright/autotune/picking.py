@@ -6,10 +6,12 @@ import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+from loopwright.autotune.config import Config
 from loopwright.autotune.gpu.space import GpuSpace
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.records import Log, LogPath, Record, Task, ranked
 from loopwright.autotune.space import Candidate, RuleSpace, Space
+from loopwright.autotune.templates import TemplateTask
 from loopwright.cache import remembered
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME, Order, build_all
@@ -56,22 +58,33 @@ class Picker:
     ) -> None:
         self._target, self._log, self._records = target, log, log.read()
         self._threads, self._exact, self._strict = threads, exact, strict
+        self._machines = [Machine.of(variant, threads) for variant in target.variants]
         self.origins: dict[str, list[str]] = {}  # of each function, for each variant
 
     def orders(self, args: Sequence[Argument], name: str) -> list[Order]:
-        program = Program(args)
-        spaces = [space_of(program, Machine.of(x, self._threads)) for x in self._target.variants]
+        spaces = [space_of(Program(args), machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
-        self.origins[name] = ["record" if order else "model" for order in recorded]
-        if self._strict and not any(recorded):
-            task = task_of(spaces[-1])
+        self._note(name, recorded)
+        pairs = zip(recorded, spaces, strict=True)
+        return [order or _estimated(space, name) for order, space in pairs]
+
+    def orders_of_template(self, task: TemplateTask, name: str) -> list[Order]:
+        configs = [task.recorded(self._records, machine) for machine in self._machines]
+        self._note(name, configs)
+        orders = []
+        for config, machine in zip(configs, self._machines, strict=True):
+            with machine.target:
+                orders.append(Order.of_schedule(*task.run(Config(config)), name))
+        return orders
+
+    def _note(self, name: str, recorded: Sequence[object]) -> None:
+        self.origins[name] = ["model" if x is None else "record" for x in recorded]
+        if self._strict and "record" not in self.origins[name]:
+            machine = self._machines[-1]
             raise LoopwrightError(
-                f"{self._log.path} has no record of this program for {task.target} and "
-                f"{task.threads} threads.\n  Run autotune.tune on it, or leave out strict=True."
+                f"{self._log.path} has no record of this program for {machine.target.key} and "
+                f"{machine.threads} threads.\n  Run autotune.tune on it, or leave out strict=True."
             )
-        return [
-            order or _estimated(space, name) for order, space in zip(recorded, spaces, strict=True)
-        ]
 
     def build(self, functions: Sequence[Sequence[Order]]) -> CompiledModule:
         module = build_all(list(zip(*functions, strict=True)), self._target)
@@ -93,13 +106,14 @@ class Picker:
         return Order.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
 
     def _nearest_task(self, space: RuleSpace | GpuSpace) -> Task:
-        """Code for another machine has no thread count here, and a generic variant has no CPU.
+        """Code for another machine has no thread count here, and a variant stands for many CPUs.
 
         Each then takes what the latest record has, among those that are right in all else.
         """
         task, target = task_of(space), space.machine.target
-        any_threads = self._threads is None and target.cpu != Target("llvm").cpu
-        any_cpu = len(self._target.variants) > 1 and target.cpu.is_generic
+        is_here = target.cpu == Target("llvm").cpu
+        any_threads = self._threads is None and not is_here
+        any_cpu = len(self._target.variants) > 1 and (target.cpu.is_generic or is_here)
 
         def is_near(other: Task) -> bool:
             is_alike = any_cpu and other.target.split()[::2] == task.target.split()[::2]

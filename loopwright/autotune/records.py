@@ -69,7 +69,7 @@ class Log:
             path = cache.folder() / "tuning.jsonl"
         if not isinstance(path, str | os.PathLike):
             raise LoopwrightError(f"log must be a path or None, got {path!r}.")
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111
 
     def read(self) -> list[Record]:
         """Every record that can be read. Each line that cannot gives a warning."""
@@ -123,7 +123,7 @@ class Log:
     def _lines(self) -> Iterator[bytes]:
         try:
             content = self.path.read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return
         except OSError as error:
             raise LoopwrightError(f"cannot read the log {self.path}: {error.strerror}.") from error

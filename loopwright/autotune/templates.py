@@ -25,7 +25,6 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule
-from loopwright.target import Target
 
 _ATTEMPTS = 50  # at a configuration in which the template runs
 _RANDOM_STARTS = 7
@@ -69,15 +68,8 @@ class Template:
         return TemplateTask(self, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Made:
-        task, chosen = self.task(*args, **kwargs), None
-        machine = Machine.of(Target()) if _history.get() else None
-        tasks = by_task([x for x in _history.get() if x.task.workload == task.key])
-        # The thread count is not known until the kernel is called, so the default one is preferred.
-        for key in sorted(
-            tasks, key=lambda x: machine is not None and x.threads == machine.threads
-        ):
-            if machine and key.target == machine.target.key and (best := ranked(tasks[key], key)):
-                chosen = best[0].recipe.config
+        task = self.task(*args, **kwargs)
+        chosen = task.recorded(_history.get(), Machine.of(None)) if _history.get() else None
         return task.run(Config(chosen))
 
 
@@ -98,6 +90,15 @@ class TemplateTask:
         with np.printoptions(legacy="1.25"):  # in which np.int64(8) shows as 8
             text = re.sub(r" at 0x[0-9a-f]+", "", repr((self.template.name, bound.arguments)))
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def recorded(self, records: Sequence[Record], machine: Machine) -> Mapping[str, str] | None:
+        """The best knobs. The thread count is not known until a call, so any other will do too."""
+        wanted = self.key, machine.target.key
+        own = by_task([x for x in records if x.task[:2] == wanted])
+        for key in sorted([*own][::-1], key=lambda x: x.threads != machine.threads):
+            if best := ranked(own[key], key):
+                return best[0].recipe.config
+        return None
 
     def run(self, config: Config) -> Made:
         token = _config.set(config)

@@ -44,6 +44,7 @@ def export(
     """
     from loopwright.autotune.picking import Picker
     from loopwright.autotune.records import Log
+    from loopwright.autotune.templates import TemplateTask
     from loopwright.codegen.header import require_c_name
     from loopwright.driver.building import Order
     from loopwright.driver.exporting import header_path, require_library_path
@@ -59,10 +60,9 @@ def export(
     for name, *source in wanted:
         with chosen:
             schedule, made = defined_by(*source)  # type: ignore[arg-type]
-            if isinstance(made, lw.autotune.templates.TemplateTask):
-                with lw.autotune.apply_history_best(log):
-                    schedule, made = made.template(*made.args, **made.kwargs)
-        if schedule is None:
+        if isinstance(made, TemplateTask):
+            functions.append(picker.orders_of_template(made, name))
+        elif schedule is None:
             functions.append(picker.orders(made, name))
         else:
             functions.append([Order.of_schedule(schedule, made, name)] * len(chosen.variants))
@@ -81,7 +81,7 @@ def _split(words: list[str]) -> list[_Definition]:
     """Each FILE.py:FUNCTION takes the words up to the next as its arguments."""
     found: list[_Definition] = []
     for word in words:
-        if match := re.fullmatch(r"(?:(\w+)=)?(.+\.py):(\w+)", word, re.DOTALL):
+        if match := re.fullmatch(r"(?:(\w+)=)?(.+\.py):(\w+)", word, re.DOTALL | re.IGNORECASE):
             name = match[1] or match[3]
             if any(other.name == name for other in found):
                 raise LoopwrightError(

@@ -71,7 +71,10 @@ def compiler(cc: str | None, arch: str | None = None) -> list[str]:
         raise LoopwrightError(f"cc must be the command of a C compiler, got {cc!r}.")
     is_cross = arch not in (None, arch_of(platform.machine()))
     usual = f"{arch}-linux-gnu-gcc" if is_cross else "cc"
-    program, *flags = shlex.split(cc or os.environ.get("CC", "")) or [usual]
+    try:
+        program, *flags = shlex.split(text := cc or os.environ.get("CC", "")) or [usual]
+    except ValueError as error:
+        raise LoopwrightError(f"cannot read the compiler's command {text!r}: {error}.") from None
     if (found := shutil.which(program)) is None:
         package = f"gcc-{arch}-linux-gnu".replace("_", "-") if is_cross else "gcc or clang"
         raise LoopwrightError(

@@ -14,11 +14,12 @@ from loopwright.driver.blueprints import Blueprint, given_constants
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import size_variable
+from loopwright.ir.expr import Expr, Var, size_variable
 from loopwright.ir.program import Argument, Program
 from loopwright.ir.stmt import Function
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
+from loopwright.ir.visit import nodes
 from loopwright.passes import Pass
 from loopwright.passes.simplify import simplify
 from loopwright.schedule import Lowered, Schedule
@@ -91,6 +92,7 @@ class Order(NamedTuple):
             [schedule.trace.encode(x) for x in known.values()],
             schedule.trace.steps,
             [stage.writers for stage in schedule.stages],
+            [_by_age(extent) for tensor in program.tensors for extent in tensor.extents],
             name,
         )
         given = [op for op in schedule.audits if isinstance(op, Constant)]
@@ -110,6 +112,12 @@ class Order(NamedTuple):
             list(map(given.index, given)),
         )
         return Order(key, given, lambda: lowered)
+
+
+def _by_age(extent: Expr) -> list[int]:
+    """The sizes in one extent are passed oldest first, which a program's text does not show."""
+    serials = [node.serial for node in nodes(extent) if isinstance(node, Var)]
+    return sorted(range(len(serials)), key=serials.__getitem__)
 
 
 def build_all(

@@ -70,7 +70,7 @@ class CompiledModule(Module):
         `cc`, or else by the compiler that CC names, or by the usual one for the target. One for a
         GPU holds the device code too, and finds the driver when it is first called.
         """
-        exporting.export(self._all_kernels, self.target, Path(path), cc)
+        exporting.export(self._all_kernels, self.target, path, cc)
 
     def save(self, path: str | os.PathLike[str], fmt: str = "", cc: str | None = None) -> None:
         """Writes an object file ("o"), LLVM IR ("ll") or assembly ("s"), by `fmt` or the suffix."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,12 +12,12 @@ from pathlib import Path
 from loopwright.codegen import link
 from loopwright.codegen.choice import choice_source
 from loopwright.codegen.cuda.driver import runtime_source
-from loopwright.codegen.header import header, require_c_name
+from loopwright.codegen.header import MARK, header, require_c_name
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import emit_interface
 from loopwright.driver.backends import Kernel
 from loopwright.errors import LoopwrightError
-from loopwright.files import write_atomically
+from loopwright.files import as_path, write_atomically
 from loopwright.target import Target
 
 Variants = Sequence[Sequence[Kernel]]
@@ -24,8 +26,10 @@ Variants = Sequence[Sequence[Kernel]]
 _LINKERS = {".o": link.object_file, ".a": link.static_archive}
 
 
-def export(variants: Variants, target: Target, path: Path, cc: str | None) -> None:
-    require_library_path(path)
+def export(
+    variants: Variants, target: Target, given: str | os.PathLike[str], cc: str | None
+) -> None:
+    path = require_library_path(given)
     linker, mode = (
         _LINKERS.get(path.suffix, link.shared_library),
         0o666 if path.suffix in _LINKERS else 0o777,
@@ -44,11 +48,24 @@ def export(variants: Variants, target: Target, path: Path, cc: str | None) -> No
     write_atomically(header_path(path), declarations.encode(), 0o666)
 
 
-def require_library_path(path: Path) -> None:
-    if path.suffix in (".h", ".tar", ".py", ".c", ".jsonl") or not path.name:
+def require_library_path(given: str | os.PathLike[str]) -> Path:
+    """Neither the library nor its header may take the place of something that a person wrote."""
+    path = as_path(given)
+    if (
+        path.suffix in (".h", ".tar", ".py", ".c", ".jsonl")
+        or not path.name
+        or str(given)[-1] == "/"
+    ):
         raise LoopwrightError(
-            f"cannot export to {str(path)!r}: name a file such as libf.so, libf.a or f.o."
+            f"cannot export to {str(given)!r}: name a file such as libf.so, libf.a or f.o."
         )
+    with suppress(OSError):
+        old = header_path(path)
+        if old.is_file() and old.stat().st_size and MARK.encode() not in old.read_bytes():
+            raise LoopwrightError(
+                f"{old} is not a header that Loopwright wrote. Move it, or use another name."
+            )
+    return path
 
 
 def header_path(library: Path) -> Path:
@@ -58,6 +75,8 @@ def header_path(library: Path) -> Path:
 
 
 def parts(variants: Variants, target: Target) -> link.Parts:
+    if "linux" not in target.cpu.triple:
+        raise LoopwrightError(f"cannot export for {target.cpu.triple}: only Linux is supported.")
     kernels = [kernel for variant in variants for kernel in variant]
     names, calls = [kernel.entry.signature.name for kernel in variants[0]], called(kernels)
     for name in names:

@@ -86,6 +86,10 @@ class Arguments:
         return int(struct.unpack("q", bits)[0])
 
     def _array(self, position: int, param: Param, value: Any) -> Array:
+        if getattr(value, "is_neg", bool)():  # PyTorch would hand it over without its sign
+            if param.is_output:
+                self._refuse(position, "a plain tensor, as it is an output", "a negated view")
+            value = value.resolve_neg()
         try:
             array = self._view(position, value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
@@ -148,6 +152,8 @@ class Arguments:
     def _require_separate_outputs(self) -> None:
         params = self._signature.params
         for position in self._given:
+            if params[position].is_output and self._repeats_elements(position):
+                self._refuse(position, "an array of its own, as it is an output", "a broadcast one")
             for other in self._given if params[position].is_output else ():
                 if other != position and self._overlap(position, other):
                     got = f"one that overlaps argument {other + 1} ({params[other].name})"
@@ -166,6 +172,11 @@ class Arguments:
         if isinstance(value, np.ndarray | NDArray):
             return np.asarray(value)
         return host_view(value) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
+
+    def _repeats_elements(self, position: int) -> bool:
+        array = self._given[position]
+        steps = zip(array.shape, array.strides, strict=True)
+        return array.size > 0 and any(extent > 1 and not stride for extent, stride in steps)
 
     def _overlap(self, first: int, second: int) -> bool:
         a, b = self._given[first], self._given[second]

@@ -76,6 +76,9 @@ class DeviceArguments(Arguments):
             zero, view.shape, strides, writeable=view.is_writable
         )
 
+    def _repeats_elements(self, position: int) -> bool:
+        return position not in self._views and super()._repeats_elements(position)
+
     def _overlap(self, first: int, second: int) -> bool:
         a, b = self._views.get(first), self._views.get(second)
         if a is None or b is None:

@@ -6,11 +6,11 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from loopwright import libcuda
 from loopwright.errors import LoopwrightError
+from loopwright.files import as_path
 from loopwright.runtime import gpu, outputs, streams
 from loopwright.runtime.arguments import MISSING, Arguments
 from loopwright.runtime.device_arguments import DeviceArguments
@@ -191,7 +191,7 @@ class Module:
 
 def load_module(path: str | os.PathLike[str]) -> Module:
     """Loads a library that `export_library` wrote. It runs native code, so trust the file."""
-    library = open_library(Path(path))
+    library = open_library(as_path(path))
     return Module(library.signatures, library)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,10 +16,10 @@ _TYPICAL_CACHES = (32 << 10, 512 << 10, 32 << 20)
 
 # LLVM cannot list the features of a CPU, but the code that it picks gives them away.
 _SIGNS = {
-    "sse4.2": "pcmpgtq",
+    "sse4.2": "pcmpgtq|vpcomgtq",
     "avx": "%ymm",
     "avx2": "vpaddd\t%ymm",
-    "fma": "vfmadd",
+    "fma": r"vfmadd\d",  # without the digits, it is AMD's FMA4
     "f16c": "vcvtph2ps",
     "avx512f": "%zmm",
 }
@@ -109,7 +110,9 @@ def _probed(triple: str, name: str, features: str) -> Cpu:
         lines = probe.stderr.strip().splitlines() or ["no reason given"]
         reason = next((line for line in lines if "not a recognized" in line), lines[-1])
         raise LoopwrightError(f"LLVM cannot compile for {name} on {triple}: {reason}")
-    present = frozenset(feature for feature, sign in _SIGNS.items() if sign in probe.stdout)
+    present = frozenset(
+        feature for feature, sign in _SIGNS.items() if re.search(sign, probe.stdout)
+    )
     return Cpu(triple, name, features, present)
 
 

@@ -166,6 +166,8 @@ def _variants(options: dict[str, str]) -> tuple[Target, ...]:
         names = ",".join("native" if (x.arch, x.vector_features) == own else x.name for x in levels)
     if "," not in names:
         return ()
+    if "multi" in names.split(","):
+        raise LoopwrightError(f"multi cannot be in a list. It stands for {','.join(_LEVELS)}.")
     words = (
         " ".join(f"-{k}={v}" for k, v in (options | {"mcpu": x}).items()) for x in names.split(",")
     )

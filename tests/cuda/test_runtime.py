@@ -295,3 +295,16 @@ def test_a_call_returns_outputs_where_its_inputs_are():
     result = shared_kernel()(LikeCupy(X))
     assert result.device == lw.cuda(0)
     np.testing.assert_equal([result.numpy(), shared_kernel()(X)], [Y, Y])
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+def test_the_real_libraries_on_a_stream_of_theirs(name, driver):
+    if driver:
+        pytest.skip("it needs a real GPU")
+    library = pytest.importorskip(name)
+    stream = library.cuda.Stream()
+    with library.cuda.stream(stream) if name == "torch" else stream:
+        a = library.asarray(X, **({"device": "cuda"} if name == "torch" else {}))
+        c = shared_kernel()(a + 1) - 2
+        assert type(c) is type(a)
+        assert c.tolist() == Y.tolist()

@@ -101,6 +101,13 @@ def test_a_cpu_that_lacks_the_instructions_gets_an_error(tmp_path, built_for, cp
     assert emulated("x86_64", cpu, main) == "a kernel failed with status 6\n"
 
 
+def test_another_vendors_multiply_add_is_not_taken_for_the_usual_one(tmp_path):
+    main = deployed(
+        tmp_path, "llvm -mtriple=x86_64-linux-gnu -mcpu=bdver1", "libkernels.so", "x86_64"
+    )
+    assert emulated("x86_64", "Opteron_G4", main) == PRINTED
+
+
 @pytest.mark.parametrize("library", ["libkernels.so", "libkernels.a"])
 def test_a_library_for_arm_runs_there(tmp_path, library):
     assert emulated("aarch64", "cortex-a53", deployed(tmp_path, ARM, library, "aarch64")) == PRINTED
@@ -179,6 +186,53 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir() if x.is_file()] == [
         ("lib.so", "old")
     ]
+
+
+def test_an_export_replaces_only_what_it_could_have_written(tmp_path):
+    lowered = scaling(2)[0]
+    module = lw.build(lowered)
+    (tmp_path / "mine.h").write_text("int mine;")
+    os.mkfifo(tmp_path / "pipe.so")
+    for path, message in (
+        (tmp_path / "mine.so", "not a header that Loopwright wrote"),
+        (tmp_path / "pipe.so", "not a regular file"),
+        (f"{tmp_path}/new/", "name a file"),
+        (None, "expected the path"),
+    ):
+        with pytest.raises(lw.LoopwrightError, match=message):
+            module.export_library(path)
+    with pytest.raises(lw.LoopwrightError, match="only Linux"):
+        lw.build(lowered, target="llvm -mtriple=aarch64-apple-darwin").export_library(
+            tmp_path / "a.so"
+        )
+    (tmp_path / "lib.so").symlink_to("lib.so.1")
+    module.export_library(tmp_path / "lib.so")
+    assert (tmp_path / "lib.so").is_symlink()
+    assert (tmp_path / "lib.so.1").read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_template_is_exported_with_its_record(tmp_path):
+    (tmp_path / "mine.py").write_text(TEMPLATE)
+    words = ["mine.py:tiled", "--log", "log.jsonl", "--strict", "-o", "lib.so", "--target"]
+    (tmp_path / "log.jsonl").touch()
+    with pytest.raises(AssertionError, match="has no record"):
+        loopwright("export", *words, "llvm", cwd=tmp_path)
+    loopwright("tune", *words[:3], "--trials", "1", cwd=tmp_path)
+    printed = loopwright("export", *words, MULTI if HOST == "x86_64" else "llvm", cwd=tmp_path)
+    assert re.search(r"[:,] tuned for", printed)
+
+
+TEMPLATE = """
+from loopwright import autotune, te
+
+@autotune.template("tiled")
+def tiled():
+    A, config = te.placeholder((64,)), autotune.get_config()
+    config.define_knob("tile", [4, 8])
+    s = te.create_schedule(B := te.compute((64,), lambda i: A[i] * 2))
+    s[B].split(B.op.axis[0], config["tile"].val)
+    return s, [A, B]
+"""
 
 
 def test_memory_stays_flat_over_many_calls_loads_and_a_fork(tmp_path):

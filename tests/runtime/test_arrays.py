@@ -42,6 +42,10 @@ def test_pytorch_tensors_go_in_with_no_copy_and_come_out():
         assert torch.equal(kernel(a[::2]), a[::2] * 2)
         kernel(a[:3], (turned := torch.empty_like(a[:3])).T)
         assert torch.equal(turned.T, a[:3] * 2)
+    negated = torch.complex(torch.ones(2, 3), torch.ones(2, 3)).conj().imag
+    assert (doubling()(negated) == -2).all()
+    with pytest.raises(lw.LoopwrightError, match="a broadcast one"):
+        doubling()(torch.ones(2, 3), torch.ones(3).expand(2, 3))
     with pytest.raises(lw.LoopwrightError, match="detach"):
         doubling()(torch.ones(4, 3, requires_grad=True))
     print("right")
