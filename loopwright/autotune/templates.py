@@ -95,7 +95,7 @@ class TemplateTask:
         """The best knobs. The thread count is not known until a call, so any other will do too."""
         wanted = self.key, machine.target.key
         own = by_task([x for x in records if x.task[:2] == wanted])
-        for key in sorted([*own][::-1], key=lambda x: x.threads != machine.threads):
+        for key in sorted(own, key=lambda x: x.threads == machine.threads)[::-1]:
             if best := ranked(own[key], key):
                 return best[0].recipe.config
         return None
