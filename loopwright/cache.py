@@ -34,9 +34,7 @@ def folder() -> Path:
     return Path(os.path.expanduser(given or platformdirs.user_cache_dir("loopwright")))  # noqa: PTH111
 
 
-def remembered(
-    key: object, make: Callable[[], T], is_kept: Callable[[T], bool] = lambda _: True
-) -> T:
+def remembered(key: object, make: Callable[[], T]) -> T:
     """What `make` gave when this compiler last met a key with the same `repr`."""
     if not (room := _capacity() // _SHARDS):
         return make()
@@ -49,7 +47,7 @@ def remembered(
                 os.utime(path)  # the entries that were used longest ago go first
             return pickle.loads(content[32:])  # type: ignore[no-any-return]
     value = make()
-    if is_kept(value) and len(content := pickle.dumps(value)) + 32 <= room:
+    if len(content := pickle.dumps(value)) + 32 <= room:
         with suppress(OSError, LoopwrightError):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(path, _checksum(name, content) + content, 0o600)

@@ -20,6 +20,7 @@ from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule, dispatch
 from loopwright.target import Target
+from loopwright.target.target import are_alike
 
 _MOST_BUILT = 4
 
@@ -62,7 +63,8 @@ class Picker:
         self.origins: dict[str, list[str]] = {}  # of each function, for each variant
 
     def orders(self, args: Sequence[Argument], name: str) -> list[Order]:
-        spaces = [space_of(Program(args), machine) for machine in self._machines]
+        program = Program(args)
+        spaces = [space_of(program, machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
         self._note(name, recorded)
         pairs = zip(recorded, spaces, strict=True)
@@ -116,7 +118,7 @@ class Picker:
         any_cpu = len(self._target.variants) > 1 and (target.cpu.is_generic or is_here)
 
         def is_near(other: Task) -> bool:
-            is_alike = any_cpu and other.target.split()[::2] == task.target.split()[::2]
+            is_alike = any_cpu and are_alike(other.target, task.target)
             is_ours = other.workload == task.workload and (other.target == task.target or is_alike)
             return is_ours and (any_threads or other.threads == task.threads)
 

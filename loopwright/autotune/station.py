@@ -29,6 +29,7 @@ from loopwright.autotune.recipe import Recipe
 from loopwright.driver.inputs import Given
 from loopwright.ir.program import Program
 from loopwright.target import Target, gpus
+from loopwright.target.target import are_alike
 
 _IDLE_SECONDS = 600.0  # after which the tuner is taken to be gone
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # which containers on one machine share
@@ -48,7 +49,7 @@ class Hardware(NamedTuple):
         """A generic level stands for any CPU that has its instructions and no wider vectors."""
         if target.gpu:
             return self.gpu == target.key
-        is_alike = target.cpu.is_generic and self.cpu.split()[::2] == target.key.split()[::2]
+        is_alike = target.cpu.is_generic and are_alike(self.cpu, target.key)
         return (is_alike or self.cpu == target.key) and target.cpu.vector_features <= self.features
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ from loopwright.ir.stmt import (
     Stmt,
     Store,
 )
-from loopwright.ir.visit import postorder
+from loopwright.ir.visit import is_check, postorder
 
 _EAGER_OPERANDS: dict[type, int] = {Select: 1, Shuffle: 0}
 
@@ -223,5 +223,4 @@ def _lanes(expr: Expr, active: Sequence[int] | None) -> Sequence[int]:
 
 
 def _is_special(node: Expr) -> bool:
-    is_check = isinstance(node, Apply) and node.op is Op.CHECKED
-    return is_check or isinstance(node, Var | Load | Select | Shuffle | Ramp | Broadcast)
+    return is_check(node) or isinstance(node, Var | Load | Select | Shuffle | Ramp | Broadcast)

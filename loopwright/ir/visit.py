@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from loopwright.ir.expr import Expr, Load, Select, Source, Var
+from loopwright.ir.expr import Apply, Expr, Load, Op, Select, Source, Var
 from loopwright.ir.stmt import (
     NOTHING,
     Barrier,
@@ -73,6 +73,10 @@ def nodes(*roots: Expr) -> Iterator[Expr]:
 def loads(*roots: Expr) -> Iterator[Load]:
     reading = postorder(roots, lambda node: node.operands if node.reads else ())
     return (node for node in reading if isinstance(node, Load))
+
+
+def is_check(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op is Op.CHECKED
 
 
 def unconditional(*roots: Expr) -> Iterator[Expr]:

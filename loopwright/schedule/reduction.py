@@ -24,11 +24,11 @@ from functools import partial
 from math import prod
 
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, ZERO, Apply, Call, Expr, Load, Op, Reduce, as_int, index
+from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
-from loopwright.ir.visit import nodes, rewrite, rewrite_loads, substitute
+from loopwright.ir.visit import is_check, nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.domain import Domain, Loop
 from loopwright.schedule.nest import Decorate, Place, assign, bare, nest
 from loopwright.schedule.stage import MOST_REDUCED_LANES
@@ -229,10 +229,7 @@ class Reduction:
 
     def _can_overhang(self, place: Place) -> bool:
         """Whether the terms can be evaluated for elements that do not exist, without failing."""
-        checks = (
-            isinstance(x, Call) or (isinstance(x, Apply) and x.op is Op.CHECKED)
-            for x in nodes(*self._terms)
-        )
+        checks = (isinstance(x, Call) or is_check(x) for x in nodes(*self._terms))
         return not any(checks) and not any(guard.reads for guard in place.guards)
 
 

@@ -144,6 +144,11 @@ class Target:
         return f"Target({self.text!r})"
 
 
+def are_alike(key: str, other: str) -> bool:
+    """Whether the keys of two CPUs agree in architecture and vector width, whatever the model."""
+    return key.split()[::2] == other.split()[::2]
+
+
 def _options(text: str) -> dict[str, str]:
     kind, *words = text.split()
     options, known = {}, _OPTIONS[kind]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loopwright.autotune.rules.normal import hoist_operands, inline, merge_epilogues
+from loopwright.autotune.rules.normal import FREE_REPEATS, hoist_operands, inline, merge_epilogues
 from loopwright.autotune.rules.work import Sizes, weighted
 from loopwright.ir.expr import Cast, Expr, Load
 from loopwright.ir.visit import loads
@@ -10,7 +10,6 @@ from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.lower import foldable
 from loopwright.schedule.sites import Sites
 
-_FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
 _MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
 _TILE = 64  # outputs that share one copy of an operand of a product
 
@@ -25,7 +24,7 @@ def settle_stages(s: Schedule, sizes: Sizes) -> None:
         repeats = max(evaluations / sizes.volume(stage.op.axis), places)
         cost, reads = sum(weighted(*stage.op.body).values()), len(list(loads(*stage.op.body)))
         is_cheap = cost * repeats <= _MOST_WORK and reads * repeats <= _MOST_LOADS
-        return repeats <= _FREE_REPEATS or is_cheap or (not cost and reads <= 1)
+        return repeats <= FREE_REPEATS or is_cheap or (not cost and reads <= 1)
 
     def reuse(reader: Stage, load: Load) -> int:
         if not getattr(reader.op, "reduce_axis", ()) or load.variables.isdisjoint(

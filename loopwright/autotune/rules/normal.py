@@ -17,7 +17,7 @@ from loopwright.schedule import Schedule, Stage, merging
 from loopwright.schedule.cells import scans_of_stages
 from loopwright.schedule.inline import Inliner
 
-_FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
+FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
 _CHEAP_REPEATS = 3  # and times, if it is cheap
 THRIFT = (2, 6)  # what counts as cheap: where inlining always pays, and where it is worth a try
 _MOST_DIVISIONS = 2  # deep, in an index; more cost more to simplify and to run than a copy does
@@ -88,7 +88,7 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, che
     if op.reduction is not None or case_axes(op):
         return False
     repeats, reads = evaluations / sizes.volume(op.axis), list(loads(*op.body))
-    if places == 1 and repeats <= _FREE_REPEATS:
+    if places == 1 and repeats <= FREE_REPEATS:
         return True
     if all(isinstance(value, Load | Const) for value in op.body):
         views = accesses(reads, op.axis, sizes)

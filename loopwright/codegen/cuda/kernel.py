@@ -25,9 +25,15 @@ from loopwright.ir.stmt import (
     Stmt,
     Store,
 )
-from loopwright.ir.visit import accesses, all_nodes, allocated, sources_written, statements
+from loopwright.ir.visit import (
+    accesses,
+    all_nodes,
+    allocated,
+    is_check,
+    sources_written,
+    statements,
+)
 from loopwright.passes.gpu import tiles
-from loopwright.passes.gpu.checks import is_check
 from loopwright.passes.gpu.launches import Launch, label
 from loopwright.passes.gpu.readiness import shared_bytes
 from loopwright.schedule import intrinsics

@@ -26,7 +26,7 @@ from loopwright.ir.expr import (
     as_int,
 )
 from loopwright.ir.stmt import Buffer
-from loopwright.ir.visit import Recursion, postorder, run
+from loopwright.ir.visit import Recursion, is_check, postorder, run
 from loopwright.runtime.signature import Status
 
 _SCALARS = Source("any scalar", BOOL, ())
@@ -258,7 +258,7 @@ def _updates_a_large_tile(element: Load, value: Expr) -> bool:
 
 
 def _is_guarded(node: Expr) -> bool:
-    return isinstance(node, Load | Call) or (isinstance(node, Apply) and node.op is Op.CHECKED)
+    return isinstance(node, Load | Call) or is_check(node)
 
 
 def _product_in(node: Apply) -> tuple[Expr, Expr, Expr] | None:

@@ -7,9 +7,9 @@ which is in range unless the dimension is empty. Where it might be, the access i
 from __future__ import annotations
 
 from loopwright.ir import arith
-from loopwright.ir.expr import Apply, Expr, Load, Op, as_int
+from loopwright.ir.expr import Expr, Load, as_int
 from loopwright.ir.stmt import Function, Stmt, Store, branch
-from loopwright.ir.visit import map_parts, nodes, rewrite_loads
+from loopwright.ir.visit import is_check, map_parts, nodes, rewrite_loads
 from loopwright.passes.gpu.launches import map_kernels
 from loopwright.target import Target
 
@@ -27,10 +27,6 @@ def contain_checks(function: Function, target: Target) -> Function:
         return stmt
 
     return map_kernels(function, visit)
-
-
-def is_check(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.op is Op.CHECKED
 
 
 def _may_stray(element: Load) -> bool:

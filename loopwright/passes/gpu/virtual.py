@@ -21,11 +21,10 @@ from loopwright.ir.visit import (
     loads,
     map_buffers,
     map_parts,
-    sources_written,
     statements,
 )
 from loopwright.passes.gpu.distribution import Distribution, Guards, guarded
-from loopwright.passes.gpu.launches import has_role, map_kernels
+from loopwright.passes.gpu.launches import has_role, map_kernels, results
 from loopwright.target import Target
 
 
@@ -52,7 +51,7 @@ def _interleaved(loop: For) -> Stmt:
     def finish(part: Stmt, guards: Guards) -> Stmt:
         if has_role(part, Role.COOPERATIVE):
             return part
-        written = sources_written(part).difference(allocated(part))
+        written = results(part)
         roots = (x for stmt in statements(part) for x in expressions(stmt))
         if not (guards or written & copied.keys() or any(map(varies, roots))):
             return part
