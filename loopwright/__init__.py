@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loopwright.errors import LoopwrightError, ScheduleError
 
 if TYPE_CHECKING:
-    from loopwright import autotune, ir, nd, ops, passes, runtime, target, te
+    from loopwright import autotune, graph, ir, nd, ops, passes, runtime, target, te
     from loopwright.autotune import compile
     from loopwright.driver import build, check, explain, lower
     from loopwright.runtime import cpu, cuda, device
@@ -29,6 +29,7 @@ __all__ = [
     "cuda",
     "device",
     "explain",
+    "graph",
     "ir",
     "lower",
     "nd",

@@ -55,9 +55,17 @@ class Picker:
     """Picks the schedules for one module: of each function, for each variant of its target."""
 
     def __init__(
-        self, target: Target, log: Log, threads: int | None, exact: bool, strict: bool
+        self,
+        target: Target,
+        log: Log,
+        threads: int | None,
+        exact: bool,
+        strict: bool,
+        records: Sequence[Record] | None = None,
     ) -> None:
-        self._target, self._log, self._records = target, log, log.read()
+        """`records` are used in place of those in the log."""
+        self._target, self._log = target, log
+        self._records = log.read() if records is None else records
         self._threads, self._exact, self._strict = threads, exact, strict
         self._machines = [Machine.of(variant, threads) for variant in target.variants]
         self.origins: dict[str, list[str]] = {}  # of each function, for each variant

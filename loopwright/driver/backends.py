@@ -33,6 +33,12 @@ class Kernel(NamedTuple):
     data: Data
     calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
     device_code: DeviceCode | None = None
+    callees: tuple[Kernel, ...] = ()  # their data and C functions are among its own
+
+    @property
+    def parts(self) -> tuple[Kernel, ...]:
+        """Each is compiled on its own."""
+        return (self, *self.callees)
 
 
 class Backend(NamedTuple):
@@ -56,7 +62,10 @@ def _emit_cuda(function: Function, entry: Entry, target: Target) -> Kernel:
     assert target.gpu
     source = emit_source(function)
     image = nvrtc.compile_source(source.text, target.gpu)
-    images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
-    embedded = {f"{entry.symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
     host = emit_host(function, entry.symbol, source, entry.constants)
-    return Kernel(entry, host, embedded, (), DeviceCode(source.text, image))
+    return Kernel(entry, host, embedded(image, entry.symbol), (), DeviceCode(source.text, image))
+
+
+def embedded(image: nvrtc.Image, symbol: str) -> Data:
+    images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
+    return {f"{symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}

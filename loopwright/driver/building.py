@@ -133,19 +133,18 @@ def build_all(
 
 
 def _kernel(order: Order, symbol: str, target: Target, passes: Sequence[Pass] | None) -> Kernel:
-    def make() -> Blueprint:
-        return Blueprint.of(order.lower(), order.given, symbol, target, passes)
-
     if passes is not None:  # nothing can say what those depend on
-        return make().filled(order.given)
-    key = (
-        order.key,
-        symbol,
-        target.identity,
-        Target("llvm").identity,
-        target.gpu and nvrtc.version(),
+        return Blueprint.of(order.lower(), order.given, symbol, target, passes).filled(order.given)
+    return blueprint(order, symbol, target).filled(order.given)
+
+
+def blueprint(order: Order, symbol: str, target: Target) -> Blueprint:
+    """From the cache, if it is there."""
+    tools = target.identity, Target("llvm").identity, target.gpu and nvrtc.version()
+    return remembered(
+        (order.key, symbol, *tools),
+        lambda: Blueprint.of(order.lower(), order.given, symbol, target),
     )
-    return remembered(key, make).filled(order.given)
 
 
 def lowered_functions(inputs: Any, args: Sequence[Argument] | None, name: str) -> list[Lowered]:

@@ -51,7 +51,7 @@ class CompiledModule(Module):
     @property
     def imported_modules(self) -> list[DeviceCode]:
         """For a GPU, the device code of each function."""
-        return [kernel.device_code for kernel in self._kernels if kernel.device_code]
+        return [x.device_code for kernel in self._kernels for x in kernel.parts if x.device_code]
 
     def get_source(self, fmt: str = "ll") -> str:
         """Optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's kernels as "cu" or "ptx"."""
@@ -60,7 +60,7 @@ class CompiledModule(Module):
         if fmt not in _FORMS:
             forms = '"cu", "ptx", ' * bool(self.target.gpu)
             raise LoopwrightError(f'unknown source format {fmt!r}. Use {forms}"ll" or "asm".')
-        sources = (kernel.source for kernel in self._kernels)
+        sources = (x.source for kernel in self._kernels for x in kernel.parts)
         return "\n".join(machine.compile_kernel(x, self._chosen, _FORMS[fmt]) for x in sources)
 
     def export_library(self, path: str | os.PathLike[str], cc: str | None = None) -> None:

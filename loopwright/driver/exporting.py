@@ -102,9 +102,10 @@ def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) ->
         ([x.entry for x in own] for own in zip(*variants, strict=True)),
     )
     compiled = [
-        machine.compile_kernel(kernel.source, target, is_exported=is_exported)
+        machine.compile_kernel(part.source, target, is_exported=is_exported)
         for target, kernels in zip(targets, variants, strict=True)
         for kernel in kernels
+        for part in kernel.parts
     ]
     compiled.append(machine.compile_glue(emit_interface(list(entries), is_exported), triple))
     return [*compiled, _gpu_runtime(triple)] if targets[0].gpu else compiled

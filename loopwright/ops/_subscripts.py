@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Tensor
@@ -16,8 +17,8 @@ Labels = tuple[str, ...]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-def parse(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[Labels], Labels]:
-    """The labels of each operand, and those of the result."""
+def parse(subscripts: str, operands: Sequence[Any]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand, and those of the result. An operand needs only a shape."""
     if not isinstance(subscripts, str):
         raise LoopwrightError(
             f"subscripts must be a string such as 'ij,jk->ik', got {subscripts!r}."
@@ -31,7 +32,8 @@ def parse(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[Labels], La
     ]
     for term, labels, x in zip(terms, inputs, operands, strict=True):
         if len(labels) != x.ndim:
-            raise LoopwrightError(f"{term!r} does not fit the dimensions of {described(x)}.")
+            what = described(x) if isinstance(x, Tensor) else f"the shape {x.shape}"
+            raise LoopwrightError(f"{term!r} does not fit the dimensions of {what}.")
 
     batch = max(x.ndim - _letters(term) for term, x in zip(terms, operands, strict=True))
     uses = Counter(filter(str.isalpha, left))

@@ -28,7 +28,7 @@ _CPYTHON = (
     "PyEval_RestoreThread",
 )
 _METH_FASTCALL = 0x80
-_MOST_PARAMS = 256  # the native entry keeps what it knows of each on the stack
+_MOST_PARAMS = 1024  # the native entry keeps what it knows of each on the stack
 _INTEGER, _FLOAT = 0, 1
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
 

@@ -61,8 +61,10 @@ declare hidden void @loopwright_cuda_restore(ptr, ptr, ptr, i64, i1)
 declare hidden void @loopwright_cuda_clear_flag(ptr)
 declare hidden i32 @loopwright_cuda_launch(ptr, i64, i64, i64, i64, i32, i32, i32, i32, ptr)
 declare hidden i32 @loopwright_cuda_end(ptr, i32)
+declare hidden void @loopwright_cuda_wait(ptr)
 declare hidden void @loopwright_cuda_unload(ptr)
 """
+WAIT = "@loopwright_cuda_wait"
 _LIBC = """
 @lock = internal global [8 x i64] zeroinitializer
 @is_ready = internal global i64 0
@@ -92,7 +94,7 @@ def i32(value: int) -> Value:
 def runtime_source() -> str:
     used: dict[str, None] = {}
     parts = (_begin, _load, _acquire, _release, _align, _restore, _clear_flag, _launch, _end)
-    functions = [part(used) for part in (*parts, _unload, _free_state)]
+    functions = [part(used) for part in (*parts, _wait, _unload, _free_state)]
     functions.append(_find_driver(used))
     table = [f"@{x}.at = internal global ptr null\n{string(f'{x}.name', x)}" for x in used]
     return "\n".join(
@@ -381,6 +383,12 @@ def _launch(used: dict[str, None]) -> _Function:
         "cuLaunchKernel", kernel, *blocks, x, y, z, shared, b.get(Context.STREAM), params, NULL
     )
     return b.done(b.get(Context.STATUS))
+
+
+def _wait(used: dict[str, None]) -> _Function:
+    b = _Function(used, f"hidden void {WAIT}", "")
+    b.driver("cuStreamSynchronize", b.get(Context.STREAM))
+    return b.done()
 
 
 def _end(used: dict[str, None]) -> _Function:

@@ -40,14 +40,27 @@ def emit_host(
             "i32", "@loopwright_cuda_launch", context, which, *grid, *map(i32, sizes), pointers
         )
 
+    launches = emit_kernel(function, f"{symbol}.launches", launch)
+    return around_launches(function, symbol, source, constants, launches)
+
+
+def around_launches(
+    function: Function,
+    symbol: str,
+    source: DeviceSource,
+    constants: Sequence[str],
+    launches: str,
+    callees: Sequence[str] = (),
+) -> str:
+    """The module, given the text of `symbol.launches`. Its `callees` are unloaded with it."""
     unload = Builder(f"hidden void @{symbol}.unload", [])
     unload.call("void", "@loopwright_cuda_unload", Value("ptr", "@program"))
+    for callee in callees:
+        unload.call("void", f"@{callee}.unload")
     unload.do("ret void")
-    launches = emit_kernel(function, f"{symbol}.launches", launch)
-    program = _program(function, symbol, source, constants)
-    return "\n".join(
-        [DECLARATIONS, program, _entry(function, symbol, source), launches, unload.text()]
-    )
+    declarations = [DECLARATIONS, *(f"declare hidden void @{x}.unload()" for x in callees)]
+    program, entry = _program(function, symbol, source, constants), _entry(function, symbol, source)
+    return "\n".join([*declarations, program, entry, launches, unload.text()])
 
 
 def _program(

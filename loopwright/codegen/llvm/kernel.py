@@ -43,7 +43,7 @@ _OK = Value("i32", "0")
 _LOOPS_IN_A_PART = 16
 
 
-class _Context(IntEnum):
+class Context(IntEnum):
     PARALLEL_FOR = 0
     ACQUIRE = 1
     RELEASE = 2
@@ -107,20 +107,20 @@ class _Kernel:
         for condition in self.function.requires:
             require(condition, Status.INDEX_OUT_OF_RANGE)
 
-        def service(field: _Context, type: str, argument: Value) -> Value:
+        def service(field: Context, type: str, argument: Value) -> Value:
             return b.call(type, b.load_word("ptr", _CONTEXT, field).name, _CONTEXT, argument)
 
         workspace = Value("ptr", "null")
         if self.function.workspace:
             shared, each = map(e.exprs.emit, self.totals)
-            threads = b.load_word("i64", _CONTEXT, _Context.THREADS)
+            threads = b.load_word("i64", _CONTEXT, Context.THREADS)
             size = b.binary("add", shared, b.binary("mul", each, threads))
-            workspace = service(_Context.ACQUIRE, "ptr", size)
+            workspace = service(Context.ACQUIRE, "ptr", size)
             failed = b.compare("icmp eq", workspace, Value("ptr", "null"))
             b.return_if(failed, constant(Status.OUT_OF_MEMORY, INT32))
         status = b.call("i32", f"@{self.symbol}.body", *self.params.values(), _CONTEXT, workspace)
         if self.function.workspace:
-            service(_Context.RELEASE, "void", workspace)
+            service(Context.RELEASE, "void", workspace)
         b.do(f"ret {status}")
         return b
 
@@ -225,7 +225,7 @@ class _Statements:
         name, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
         task._loop(loop, begin, end)
         task.b.do(f"ret {_OK}")
-        launch = self.b.load_word("ptr", _CONTEXT, _Context.PARALLEL_FOR)
+        launch = self.b.load_word("ptr", _CONTEXT, Context.PARALLEL_FOR)
         count = self.exprs.emit(loop.extent)
         self._call(launch.name, _CONTEXT, Value("ptr", name), closure, count)
 

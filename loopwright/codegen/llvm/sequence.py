@@ -1,0 +1,71 @@
+"""Emits a kernel that calls other kernels in turn, over one arena from its context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwright.codegen.llvm.builder import Builder, Value, constant, i64
+from loopwright.codegen.llvm.kernel import Context
+from loopwright.dtypes import INT32
+from loopwright.runtime.signature import Status
+
+_CONTEXT, _ARENA = Value("ptr", "%context"), Value("ptr", "%arena")
+_MONOTONIC = Value("i32", "1")
+
+
+class InArena(NamedTuple):
+    offset: int
+
+
+class Call(NamedTuple):
+    symbol: str
+    arguments: Sequence[int | InArena]  # a number is the position of one of the caller's own
+
+
+def emit_sequence(
+    symbol: str,
+    count: int,
+    calls: Sequence[Call],
+    arena_bytes: int,
+    clock: int | None = None,
+    wait: str | None = None,
+) -> str:
+    """The kernel takes `count` pointers. It stops at the first call that fails.
+
+    With a `clock`, that pointer gets a timespec before the first call and after each. The function
+    `wait` then makes sure that the call's work is done.
+    """
+    params = [Value("ptr", f"%arg{n}") for n in range(count)]
+    body = Builder(f"internal i32 @{symbol}.body", [*params, _CONTEXT, _ARENA])
+
+    def stamp(position: int) -> None:
+        if clock is not None:
+            if wait:
+                body.call("void", wait, _CONTEXT)
+            place = body.offset(params[clock], "[2 x i64]", i64(position))
+            body.call("i32", "@clock_gettime", _MONOTONIC, place)
+
+    stamp(0)
+    for n, call in enumerate(calls, 1):
+        pointers = (
+            body.offset(_ARENA, "i8", i64(x.offset)) if isinstance(x, InArena) else params[x]
+            for x in call.arguments
+        )
+        status = body.call("i32", f"@{call.symbol}", *pointers, _CONTEXT)
+        body.return_if(body.compare("icmp ne", status, constant(Status.OK, INT32)), status)
+        stamp(n)
+    body.do(f"ret {constant(Status.OK, INT32)}")
+
+    b = Builder(f"hidden i32 @{symbol}", [*params, _CONTEXT])
+    acquire, release = (b.load_word("ptr", _CONTEXT, x) for x in (Context.ACQUIRE, Context.RELEASE))
+    arena = b.call("ptr", acquire.name, _CONTEXT, i64(arena_bytes))
+    failed = b.compare("icmp eq", arena, Value("ptr", "null"))
+    b.return_if(failed, constant(Status.OUT_OF_MEMORY, INT32))
+    status = b.call("i32", f"@{symbol}.body", *params, _CONTEXT, arena)
+    b.call("void", release.name, _CONTEXT, arena)
+    b.do(f"ret {status}")
+
+    arities = {call.symbol: len(call.arguments) + 1 for call in calls}
+    lines = [f"declare hidden i32 @{x}({', '.join(['ptr'] * n)})" for x, n in arities.items()]
+    return "\n".join([*lines, "declare i32 @clock_gettime(i32, ptr)", b.text(), body.text()])

@@ -1,0 +1,71 @@
+"""Joins compiled kernels into one function, which calls them in turn with no Python between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from loopwright import dtypes
+from loopwright.codegen.cuda import nvrtc
+from loopwright.codegen.cuda.driver import WAIT
+from loopwright.codegen.cuda.host import around_launches
+from loopwright.codegen.cuda.source import emit_source
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.codegen.llvm.sequence import Call, InArena, emit_sequence
+from loopwright.driver.backends import Kernel, embedded
+from loopwright.driver.signatures import signature_of
+from loopwright.ir.expr import index
+from loopwright.ir.stmt import NOTHING, Buffer, Function
+from loopwright.schedule import Lowered
+from loopwright.target import Target
+
+Place = Buffer | InArena | NDArray[Any]
+"""Where an argument of a call is: it is a parameter, in the arena, or a constant."""
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    arguments: Sequence[Place]  # for its parameters, and then for its constants
+
+
+def sequence(
+    name: str,
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    steps: Sequence[Step],
+    arena_bytes: int,
+    target: Target,
+    symbol: str,
+    is_timed: bool = False,
+) -> Kernel:
+    """If it `is_timed`, one more output has the seconds and nanoseconds between the steps."""
+    clock = Buffer("clock", dtypes.INT64, (index(len(steps) + 1), index(2)))
+    written = (*outputs, *[clock] * is_timed)
+    places = [x for step in steps for x in step.arguments]
+    arrays = list({id(x): x for x in places if not isinstance(x, Buffer | InArena)}.values())
+    constants = tuple(Buffer("constant", dtypes.parse(x.dtype), (index(x.size),)) for x in arrays)
+    function = Function(name, (*inputs, *written), written, NOTHING, constants)
+    positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}
+    calls = [
+        Call(kernel.entry.symbol, [x if isinstance(x, InArena) else positions[id(x)] for x in own])
+        for kernel, own in steps
+    ]
+    callees = tuple({step.kernel.entry.symbol: step.kernel for step in steps}.values())
+    checks = tuple(dict.fromkeys(x for callee in callees for x in callee.entry.signature.checks))
+    signature = signature_of(Lowered(function, (), checks), "cuda" if target.gpu else "cpu")
+    entry = Entry.of(function, signature, symbol)
+    data = dict(zip(entry.constants, arrays, strict=True))
+    data |= {key: array for callee in callees for key, array in callee.data.items()}
+    layout = len(positions), calls, arena_bytes, positions.get(id(clock))
+    if target.gpu:
+        device = emit_source(function)  # it has no kernels of its own, only the constants
+        data |= embedded(nvrtc.compile_source(device.text, target.gpu), symbol)
+        launches = emit_sequence(f"{symbol}.launches", *layout, WAIT)
+        symbols = [callee.entry.symbol for callee in callees]
+        source = around_launches(function, symbol, device, entry.constants, launches, symbols)
+    else:
+        source = emit_sequence(symbol, *layout)
+    externs = tuple(x for callee in callees for x in callee.calls)
+    return Kernel(entry, source, data, externs, None, callees)

@@ -1,0 +1,3 @@
+"""Operators that are made of primitives. The graph never sees their names."""
+
+__all__: list[str] = []

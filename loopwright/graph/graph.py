@@ -1,0 +1,180 @@
+"""A graph: named inputs and outputs, and the nodes between them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import INPUT, Array, Node, Value, as_node, bind, type_of
+from loopwright.ir.visit import postorder
+from loopwright.runtime.dlpack import host_view
+
+if TYPE_CHECKING:
+    from loopwright.autotune.records import LogPath
+    from loopwright.graph.executable import Executable
+    from loopwright.graph.tuning import GraphTuning
+    from loopwright.target import Target
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+"""An array for each input: by name, or in order."""
+
+
+class Graph:
+    """`outputs` is a value, a list of them, or a dict that names them. A graph never changes.
+
+    It holds only the nodes that the outputs need, so there is no dead code to remove.
+    """
+
+    def __init__(self, inputs: Sequence[Node], outputs: Any, name: str = "model") -> None:
+        if not isinstance(inputs, list | tuple) or not all(
+            isinstance(x, Node) and x.primitive is INPUT for x in inputs
+        ):
+            raise LoopwrightError(f"expected a list of nodes from graph.input, got {inputs!r}.")
+        if not isinstance(outputs, Mapping):
+            listed = outputs if isinstance(outputs, list | tuple) else [outputs]
+            outputs = {f"output{n}": value for n, value in enumerate(listed)}
+        if not isinstance(name, str) or not name:
+            raise LoopwrightError(f"a graph's name must be a string, got {name!r}.")
+        self.name = name
+        self.inputs: Mapping[str, Node] = {x.params["name"]: x for x in inputs}
+        self.outputs: Mapping[str, Node] = {str(key): as_node(x) for key, x in outputs.items()}
+        if len(self.inputs) < len(inputs):
+            raise LoopwrightError(f"the inputs of a graph need different names, got {inputs}.")
+        given = set(inputs)
+        if strays := [x for x in self.nodes if x.primitive is INPUT and x not in given]:
+            raise LoopwrightError(f"{strays[0]} is read, but is not among the graph's inputs.")
+
+    @cached_property
+    def nodes(self) -> Sequence[Node]:
+        """Every node that the outputs need, each after its operands."""
+        return upstream(self.outputs.values())
+
+    @cached_property
+    def readers(self) -> Mapping[Node, Sequence[Node]]:
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.operands):
+                found[operand].append(node)
+        return found
+
+    def with_outputs(self, outputs: Iterable[Value]) -> Graph:
+        """The same graph, with other nodes under the names of its outputs."""
+        named = dict(zip(self.outputs, outputs, strict=True))
+        return Graph(list(self.inputs.values()), named, self.name)
+
+    def evaluate(self, inputs: Inputs) -> list[Value]:
+        """The outputs, computed node by node in NumPy. Given nodes, it adds to their graph."""
+        given = in_order(inputs, list(self.inputs))
+        values = {x: checked(x, y) for x, y in zip(self.inputs.values(), given, strict=True)}
+        kept = set(self.outputs.values())
+        for node in self.nodes:
+            if node not in values:
+                operands = (values[x] for x in node.operands)
+                values[node] = bind(node.primitive, *operands, **node.params)
+            for done in {x for x in node.operands if self.readers[x][-1] is node} - kept:
+                del values[done]
+        return [values[x] for x in self.outputs.values()]
+
+    def optimized(self, target: Target | str | None = None) -> Graph:
+        """The graph as the passes leave it, before it is cut into kernels."""
+        from loopwright.graph.passes import optimize
+
+        return optimize(self, target)
+
+    def compile(
+        self,
+        target: Target | str | None = None,
+        log: LogPath = None,
+        *,
+        threads: int | None = None,
+        exact: bool = False,
+        progress: bool = False,
+    ) -> Executable:
+        """Native code for the graph. Each kernel gets its schedule as in `lw.compile`."""
+        from loopwright.graph.compiling import Options, compile_graph
+
+        return compile_graph(self, Options.of(target, log, threads, exact, progress))
+
+    def tune(
+        self,
+        target: Target | str | None = None,
+        seconds: float | None = 60,
+        log: LogPath = None,
+        *,
+        trials: int | None = None,
+        threads: int | None = None,
+        exact: bool = False,
+        progress: bool = True,
+        inputs: Inputs | None = None,
+        seed: int = 0,
+        cluster: Any = None,
+    ) -> GraphTuning:
+        """Tunes the kernels within one budget, which goes where the time goes.
+
+        The records go to `log`, where `compile` finds them. `inputs` are typical ones, which a
+        model with open shapes needs. The other options are those of `autotune.tune`.
+        """
+        from loopwright.graph.compiling import Options
+        from loopwright.graph.tuning import tune_graphs
+
+        options = Options.of(target, log, threads, exact, progress)
+        return tune_graphs(lambda: self._parts(inputs), options, seconds, trials, seed, cluster)
+
+    def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
+        """The graphs with fixed shapes that a run goes through, each with its inputs if known."""
+        return [(self, inputs)]
+
+    def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
+        """A picture of the graph, which is also written to `path` if that is given."""
+        from loopwright.graph.picture import picture
+
+        return picture(self, path)
+
+    def _repr_svg_(self) -> str:
+        return self.to_svg()
+
+    def __repr__(self) -> str:
+        from loopwright.graph.printer import show
+
+        return show(self)
+
+
+def upstream(roots: Iterable[Node]) -> list[Node]:
+    return list(postorder(roots, lambda node: node.operands))
+
+
+def in_order(inputs: Inputs, names: Sequence[str]) -> list[Any]:
+    """The value of each named input."""
+    if isinstance(inputs, Mapping):
+        if len(inputs) == len(names) and all(name in inputs for name in names):
+            return [inputs[name] for name in names]
+        got = ", ".join(map(str, inputs)) or "none"
+    elif isinstance(inputs, list | tuple) and len(inputs) == len(names):
+        return list(inputs)
+    else:
+        got = str(len(inputs)) if isinstance(inputs, list | tuple) else type(inputs).__name__
+    wanted = ", ".join(names) or "none"
+    raise LoopwrightError(f"expected a dict or a list with the inputs ({wanted}), got {got}.")
+
+
+def as_array(value: Any, name: str) -> Array:
+    """An input on the CPU, from any library."""
+    try:
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        array = host_view(value) if is_foreign else np.asarray(value)
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise LoopwrightError(f"the input {name} is not an array on the CPU: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def checked(node: Node, given: Any) -> Value:
+    name = node.params["name"]
+    value = given if hasattr(given, "record") else as_array(given, name)
+    if type_of(value) != type_of(node):
+        raise LoopwrightError(f"the input {name} must be {type_of(node)}, got {type_of(value)}.")
+    return value

@@ -1,0 +1,282 @@
+"""Graph IR: typed nodes that apply primitives, and `bind`, which applies one to any kind of value.
+
+A value is a NumPy array, which is known now, or a `Traced` one, which is not. A primitive of known
+values is evaluated at once, so whatever builds a graph folds its constants and shapes as it goes.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from loopwright import dtypes
+from loopwright.errors import LoopwrightError
+from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+class Kind(Enum):
+    """All that fusion knows of a primitive."""
+
+    SOURCE = auto()  # an input or a constant
+    MAP = auto()  # each element follows from the operands' at the same place
+    VIEW = auto()  # each element is one of the operand's, so a reader can go straight there
+    MOVE = auto()  # the same, but it takes a test or a look-up to find it
+    REDUCTION = auto()
+    PRODUCT = auto()
+    OPAQUE = auto()  # a kernel of its own
+    HOST = auto()  # runs in Python, between native segments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """Each function takes the operands, and then the parameters by name."""
+
+    name: str
+    kind: Kind
+    infer: Callable[..., Type]  # from anything with a shape and a dtype
+    evaluate: Callable[..., Any]  # in NumPy
+    define: Callable[..., Any] | None = None  # in `te`
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@cache
+def _builders() -> Any:
+    return import_module("loopwright.graph")  # which is built on this module
+
+
+def _operator(name: str, is_swapped: bool = False) -> Callable[..., Value]:
+    def apply(*operands: Any) -> Value:
+        result: Value = getattr(_builders(), name)(*operands[:: -1 if is_swapped else 1])
+        return result
+
+    return apply
+
+
+class Traced:
+    """A value that records what is done with it. Python's operators apply, apart from `==`."""
+
+    __slots__ = ()
+    __array_ufunc__: Any = None  # so that `array + value` comes here
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    level = 0  # among the operands of a primitive, the highest records it
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+    ) -> Value:
+        raise NotImplementedError
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __and__ = __rand__ = _operator("bitwise_and")
+    __or__ = __ror__ = _operator("bitwise_or")
+    __xor__ = __rxor__ = _operator("bitwise_xor")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("invert")
+    __getitem__ = _operator("strided_slice")
+    __iter__ = None
+
+    def __bool__(self) -> bool:
+        raise LoopwrightError("a node has no value until its graph runs. Choose with graph.where.")
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise LoopwrightError("a node has no value until its graph runs, so NumPy cannot take it.")
+
+
+Value: TypeAlias = Array | Traced
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node(Traced):
+    """One primitive, applied to the nodes before it. It has no state, and never changes."""
+
+    primitive: Primitive
+    operands: tuple[Node, ...]
+    params: Mapping[str, Any]
+    shape: Shape
+    dtype: np.dtype[Any]
+    depth: int  # the longest way here from an input or a constant, not counting views
+
+    @staticmethod
+    def of(primitive: Primitive, operands: Sequence[Node], params: Mapping[str, Any]) -> Node:
+        shape, dtype = primitive.infer(*operands, **params)
+        depth = max((x.depth for x in operands), default=0) + (primitive.kind is not Kind.VIEW)
+        return Node(primitive, tuple(operands), params, valid_shape(shape), dtype, depth)
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+    ) -> Node:
+        return Node.of(primitive, [as_node(x) for x in operands], params)
+
+    @property
+    def kind(self) -> Kind:
+        return self.primitive.kind
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<Node {self.params.get('name', self.primitive)}: {type_of(self)}>"
+
+
+def type_of(value: Any) -> Type:
+    return Type(tuple(value.shape), value.dtype)
+
+
+def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
+    """Applies a primitive."""
+    top: Traced | None = None
+    for x in operands:
+        if isinstance(x, Traced) and (top is None or x.level > top.level):
+            top = x
+    if top is not None:
+        return top.record(primitive, operands, params)
+    shape = valid_shape(primitive.infer(*operands, **params).shape)
+    try:
+        with np.errstate(all="ignore"):
+            return np.asarray(primitive.evaluate(*operands, **params))
+    except MemoryError:
+        raise LoopwrightError(f"there is no memory for a {primitive} of shape {shape}.") from None
+
+
+def _no_value(name: str, type: Type) -> Array:
+    raise LoopwrightError(f"the input {name} has no value.")
+
+
+INPUT = Primitive("input", Kind.SOURCE, lambda name, type: type, _no_value)
+CONSTANT = Primitive("constant", Kind.SOURCE, lambda array: type_of(array), lambda array: array)
+
+
+def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:
+    """A value that each run passes in."""
+    if not isinstance(name, str):
+        raise LoopwrightError(f"the name of an input must be a string, got {name!r}.")
+    return Node.of(INPUT, (), {"name": name, "type": Type(valid_shape(shape), valid_dtype(dtype))})
+
+
+def constant(array: Any) -> Node:
+    """A node for a known value. An array that can still be written is copied."""
+    known = as_value(array)
+    if not isinstance(known, np.ndarray):
+        raise LoopwrightError(f"a constant must be an array, got {array!r}.")
+    if known.flags.writeable:
+        known = np.broadcast_to(compact(known).copy("K"), known.shape)
+    return Node.of(CONSTANT, (), {"array": known})
+
+
+def compact(array: Array) -> Array:
+    """`array` with an extent of 1 along each axis that it was broadcast along."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def as_node(value: Any) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+def as_value(value: Any) -> Value:
+    """A Python float becomes a float32, and a Python integer an int64."""
+    if isinstance(value, Traced):
+        return value
+    try:
+        array = np.asarray(value, np.float32 if type(value) is float else None)
+    except (TypeError, ValueError) as error:
+        raise LoopwrightError(f"expected a node or an array, got {value!r}.") from error
+    return array.astype(valid_dtype(array.dtype), copy=False)
+
+
+def valid_dtype(dtype: object) -> np.dtype[Any]:
+    return _valid_dtype(dtype) if isinstance(dtype, np.dtype) else dtypes.parse(dtype).numpy
+
+
+@cache
+def _valid_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtypes.parse(dtype).numpy
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "iub"
+
+
+def integers(values: Any, what: str) -> tuple[int, ...]:
+    """`values` may also be one integer."""
+    listed = values.tolist() if isinstance(values, np.ndarray) else values
+    listed = listed if isinstance(listed, list | tuple | range) else (listed,)
+    if not all(type(x) is int or isinstance(x, numbers.Integral) for x in listed):
+        raise LoopwrightError(f"{what} must be made of integers, got {values!r}.")
+    return tuple(map(int, listed))
+
+
+def valid_shape(shape: Any) -> Shape:
+    extents = integers(shape, "a shape")
+    if min(extents, default=0) < 0:
+        raise LoopwrightError(f"the shape {extents} has a negative extent.")
+    if len(extents) > MAX_RANK or math.prod(filter(None, extents)) > MAX_ELEMENTS:
+        raise LoopwrightError(
+            f"the shape {extents} is past the limit of {MAX_RANK} dimensions and 2**56 elements."
+        )
+    return extents
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    """The position of `axis`, which may count from the end."""
+    if not (isinstance(axis, int | np.integer) and -rank <= axis < rank):
+        raise LoopwrightError(f"axis {axis} is out of range for {rank} dimensions.")
+    return int(axis) % rank
+
+
+def some_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    """The positions of `axes`, in the order given. None stands for all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    positions = tuple(one_axis(axis, rank) for axis in integers(axes, "the axes"))
+    if len(set(positions)) < len(positions):
+        raise LoopwrightError(f"the axes {axes} name one dimension twice.")
+    return positions
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise LoopwrightError(f"the shapes {listed} do not broadcast.") from None

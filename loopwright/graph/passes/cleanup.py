@@ -1,0 +1,145 @@
+"""Algebraic clean-up. Every rule keeps each bit of the result, NaN and -0.0 included."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from loopwright.graph.composites.shapes import slice_along
+from loopwright.graph.graph import Graph
+from loopwright.graph.node import Kind, Node, Value, bind, compact, is_float
+from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
+from loopwright.graph.primitives import pointwise as p
+from loopwright.graph.primitives.moves import CONCATENATE, GATHER, PAD, SCATTER, concatenate
+from loopwright.graph.primitives.reductions import ARGMAX, ARGMIN
+from loopwright.graph.primitives.views import (
+    BROADCAST,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    as_slices,
+    broadcast_to,
+    reshape,
+    strided_slice,
+    transpose,
+)
+from loopwright.target import Target
+
+
+def simplify(graph: Graph, target: Target) -> Graph:
+    return rewritten(graph, RULES)
+
+
+def _drop_idle_views(node: Node) -> Value | None:
+    """A view that moves nothing is at most a reshape."""
+    if node.kind is not Kind.VIEW or (x := node.operands[0]).size != node.size:
+        return None
+    if node.primitive is TRANSPOSE:
+        moved = [d for d in node.params["axes"] if x.shape[d] != 1]
+        is_idle = moved == sorted(moved)
+    elif node.primitive is SLICE:
+        is_idle = all(own.step > 0 or len(own) == 1 for own in node.params["ranges"])
+    else:
+        is_idle = node.primitive is BROADCAST or (node.primitive, x.shape) == (RESHAPE, node.shape)
+    return reshape(x, node.shape) if is_idle else None
+
+
+def _join_twins(node: Node) -> Value | None:
+    """A primitive that is applied to its own result."""
+    if len(node.operands) != 1 or (inner := node.operands[0]).primitive is not node.primitive:
+        return None
+    primitive, x, first, second = node.primitive, inner.operands[0], inner.params, node.params
+    if primitive in (RESHAPE, BROADCAST):
+        return with_operands(node, x)
+    if primitive is TRANSPOSE:
+        return transpose(x, [first["axes"][d] for d in second["axes"]])
+    if primitive is SLICE:
+        pairs = zip(first["ranges"], as_slices(second["ranges"]), strict=True)
+        return strided_slice(x, as_slices([own[part] for own, part in pairs]))
+    if primitive is PAD and repr(first["value"]) == repr(second["value"]):
+        widths = np.add(first["widths"], second["widths"]).tolist()
+        return bind(PAD, x, widths=tuple(map(tuple, widths)), value=first["value"])
+    if primitive in (p.negative.primitive, p.invert.primitive):
+        return x
+    is_lossless = is_float(x.dtype) == is_float(inner.dtype) and (
+        inner.dtype.itemsize > x.dtype.itemsize
+    )
+    return x if primitive is p.CAST and node.dtype == x.dtype and is_lossless else None
+
+
+def _broadcast_last(node: Node) -> Value | None:
+    """A map broadcasts by itself, so it needs no operand to be spread out beforehand."""
+    if node.kind is not Kind.MAP:
+        return None
+    operands: list[Value] = list(node.operands)
+    for n, x in enumerate(node.operands):
+        if (array := known(x)) is not None:
+            least = compact(array) if compact(array).size > 1 else compact(array).reshape(())
+            operands[n] = x if least.shape == x.shape else least
+        elif x.primitive is BROADCAST:
+            operands[n] = x.operands[0]
+    if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+        return None
+    return broadcast_to(with_operands(node, *operands), node.shape)
+
+
+def _drop_identities(node: Node) -> Value | None:
+    """x * 1, x / 1, x ** 1, x - 0 and x + -0.0. With x + 0.0, -0.0 would change."""
+    primitive = node.primitive
+    numbers = [x.params["array"] if known(x) is not None else None for x in node.operands]
+    numbers = [None if x is None or x.ndim else x.item() for x in numbers]
+    if primitive is p.WHERE and numbers[0] is not None:
+        return broadcast_to(node.operands[1 if numbers[0] else 2], node.shape)
+    if primitive not in _IDENTITIES:
+        return None
+    identity, is_commutative = _IDENTITIES[primitive]
+    wanted = repr(identity if is_float(node.dtype) else int(identity))
+    sides = (n for n in (1, 0)[: 1 + is_commutative] if repr(numbers[n]) == wanted)
+    return next((node.operands[1 - n] for n in sides), None)
+
+
+_IDENTITIES = {
+    p.add.primitive: (-0.0, True),
+    p.subtract.primitive: (0.0, False),
+    p.multiply.primitive: (1.0, True),
+    p.divide.primitive: (1.0, False),
+    p.power.primitive: (1.0, False),
+}
+
+
+def _drop_empty_work(node: Node) -> Value | None:
+    if node.primitive is CONCATENATE and not all(x.size for x in node.operands):
+        return concatenate([x for x in node.operands if x.size], node.params["axis"])
+    if node.primitive is SCATTER and not node.operands[1].size:
+        return node.operands[0]
+    if node.kind is Kind.REDUCTION and node.shape == node.operands[0].shape:
+        is_position = node.primitive in (ARGMAX, ARGMIN)
+        return np.zeros(node.shape, node.dtype) if is_position else node.operands[0]
+    return None
+
+
+def _slice_for_gather(node: Node) -> Value | None:
+    """Known indices in even steps need no look-up."""
+    if node.primitive is not GATHER or len(node.operands) != 2:
+        return None
+    (x, indices), axis = node.operands, node.params["axis"]
+    if (array := known(indices)) is None:
+        return None
+    with_operands(node, np.broadcast_to(False, (*[1] * axis, x.shape[axis])), array)  # checks them
+    places = array.ravel().astype(np.int64) % x.shape[axis]
+    step = int(places[1] - places[0]) if len(places) > 1 else 1
+    if not step or (np.diff(places) != step).any():
+        return None
+    stop = int(places[-1]) + step
+    return reshape(
+        slice_along(x, axis, int(places[0]), stop if stop >= 0 else None, step), node.shape
+    )
+
+
+RULES: tuple[Rule, ...] = (
+    _drop_idle_views,
+    _join_twins,
+    _broadcast_last,
+    _drop_identities,
+    _drop_empty_work,
+    _slice_for_gather,
+)

@@ -1,0 +1,182 @@
+"""Chooses the order of each value's axes in memory, across the whole graph.
+
+A product over sliding windows gives its result with the channels last, and a transposition after it
+restores the order. All other rules move transpositions and reshapes towards the outputs, past
+whatever does not mind, until they cancel or a product takes them into its subscripts:
+
+    relu(transpose(x)) -> transpose(relu(x))
+
+So a convolutional network runs with its channels last, and converts only at its edges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from loopwright.graph.graph import Graph
+from loopwright.graph.node import Kind, Node, Shape, Value, bind
+from loopwright.graph.passes import cleanup
+from loopwright.graph.passes.rewriting import known, rewritten, with_operands
+from loopwright.graph.primitives.moves import CONCATENATE, GATHER, PAD
+from loopwright.graph.primitives.products import PRODUCT, contract, labels_of
+from loopwright.graph.primitives.reductions import ARGMAX, ARGMIN
+from loopwright.graph.primitives.views import (
+    BROADCAST,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    WINDOWS,
+    inverse,
+    reshape,
+    runs,
+    transpose,
+)
+from loopwright.target import Target
+
+
+def choose_layouts(graph: Graph, target: Target) -> Graph:
+    rules = (_absorb, _channels_last, _sink_transposition, _reshape_first, _sink_reshape)
+    return rewritten(graph, (*cleanup.RULES, *rules))
+
+
+def _absorb(node: Node) -> Value | None:
+    """A product reads its operands in any order."""
+    if node.primitive is not PRODUCT or all(x.primitive is not TRANSPOSE for x in node.operands):
+        return None
+    *labels, result = labels_of(node.params["subscripts"])
+    terms: list[Any] = []
+    for x, own in zip(node.operands, labels, strict=True):
+        is_moved = x.primitive is TRANSPOSE
+        terms += (x.operands[0], _picked(own, inverse(x.params["axes"]))) if is_moved else (x, own)
+    return contract(terms[0], terms[1], terms[2], terms[3], result)
+
+
+def _channels_last(node: Node) -> Value | None:
+    """The result keeps the image's order, and ends with the axes that only the weights have.
+
+    Constant weights are put in the order of the image's memory, so that the loops over neighbouring
+    taps and channels can be joined.
+    """
+    if node.primitive is not PRODUCT or node.operands[0].primitive is not WINDOWS:
+        return None
+    (image, weights), (left, right, result) = node.operands, labels_of(node.params["subscripts"])
+    own = [x for x in right if x not in left]
+    wanted = [*(x for x in left if x in result), *own]
+    places = [*range(image.operands[0].ndim), *(x.axis for x in image.params["windows"])]
+    stored = sorted(right, key=lambda x: places[left.index(x)] if x in left else len(left))
+    stored = list(right) if known(weights) is None else stored
+    if [*wanted, *stored] == [*result, *right]:
+        return None
+    product = contract(image, left, transpose(weights, _among(stored, right)), stored, wanted)
+    return transpose(product, _among(result, wanted))
+
+
+def _sink_transposition(node: Node) -> Value | None:
+    moved = [x for x in node.operands if x.primitive is TRANSPOSE]
+    if not moved or not _is_worth_sinking(node, first := max(moved, key=lambda x: x.size)):
+        return None
+    primitive, params, order = node.primitive, dict(node.params), first.params["axes"]
+    operands = [_before(x, first) for x in node.operands[: 1 if primitive is GATHER else None]]
+    if node.kind is Kind.REDUCTION:
+        params["axes"] = tuple(sorted(order[d] for d in params["axes"]))
+    elif primitive in (CONCATENATE, GATHER):
+        params["axis"] = order[params["axis"]]
+        operands += node.operands[len(operands) :]
+    elif primitive is WINDOWS:
+        params["windows"] = tuple(x._replace(axis=order[x.axis]) for x in params["windows"])
+    elif primitive in _PER_AXIS:
+        params[_PER_AXIS[primitive]] = _picked(params[_PER_AXIS[primitive]], inverse(order))
+    return transpose(bind(primitive, *operands, **params), [*order, *range(len(order), node.ndim)])
+
+
+_PER_AXIS = {PAD: "widths", SLICE: "ranges", BROADCAST: "shape"}
+
+
+def _is_worth_sinking(node: Node, moved: Node) -> bool:
+    """It is, if no other operand of any size would have to be transposed instead."""
+    if node.primitive is WINDOWS or node.ndim != moved.ndim:
+        return node.primitive is WINDOWS
+    if node.primitive is GATHER:
+        return moved is node.operands[0] and [x.ndim for x in node.operands[1:]] == [1]
+    unlike = (x for x in node.operands if (x.primitive, x.params) != (TRANSPOSE, moved.params))
+    sizes = [x.size for x in unlike if known(x) is None]
+    if node.kind is Kind.MAP:
+        return max(sizes, default=0) < moved.size == node.size
+    if node.primitive is CONCATENATE:
+        return 2 * sum(sizes) < sum(x.size for x in node.operands if known(x) is None)
+    return node.kind is Kind.REDUCTION or node.primitive in _PER_AXIS
+
+
+def _before(x: Node, moved: Node) -> Value:
+    """`x` in the order that `moved` had before it was transposed."""
+    if not x.ndim:
+        return x
+    return transpose(reshape(x, _to_rank(x.shape, moved.ndim)), inverse(moved.params["axes"]))
+
+
+def _reshape_first(node: Node) -> Value | None:
+    """A reshape goes ahead of a transposition, if the axes that it merges are neighbours there."""
+    if node.primitive is not RESHAPE or (moved := node.operands[0]).primitive is not TRANSPOSE:
+        return None
+    (x,), order = moved.operands, moved.params["axes"]
+    long = [d for d, extent in enumerate(x.shape) if extent != 1]
+    places: dict[int, int] = {}  # of each new axis, in the order of x
+    for old, new in runs(moved.shape, node.shape):
+        positions = [long.index(order[d]) for d in old]
+        if positions != list(range(positions[0], positions[0] + len(old))):
+            return None
+        places |= dict.fromkeys(new, positions[0])
+    for d in range(node.ndim):  # an axis of extent 1 stays behind the one before it
+        places.setdefault(d, places.get(d - 1, -1))
+    stored = sorted(range(node.ndim), key=places.__getitem__)
+    return transpose(reshape(x, _picked(node.shape, stored)), inverse(stored))
+
+
+def _sink_reshape(node: Node) -> Value | None:
+    """The latest of the largest operands decides, so that an epilogue has its product's shape."""
+    if not ((is_map := node.kind is Kind.MAP) or node.kind is Kind.REDUCTION):
+        return None
+    if (first := max(node.operands, key=lambda x: (x.size, x.depth))).primitive is not RESHAPE:
+        return None
+    (x,) = first.operands
+    if x.primitive is TRANSPOSE or (is_map and first.shape != node.shape):
+        return None
+    if not is_map:
+        kept = _shape_before(node.shape, first)
+        axes = tuple(d for d, n in enumerate(kept or ()) if n != x.shape[d])
+        if kept is None or (node.primitive in (ARGMAX, ARGMIN) and len(axes) != 1):
+            return None
+        return reshape(bind(node.primitive, x, axes=axes), node.shape)
+    operands = []
+    for other in node.operands:
+        if (shape := _shape_before(other.shape, first)) is None or other.primitive is TRANSPOSE:
+            return None
+        operands.append(reshape(other, shape))
+    return reshape(with_operands(node, *operands), node.shape)
+
+
+def _shape_before(shape: Shape, reshaped: Node) -> Shape | None:
+    """`shape` broadcasts to a reshape. This one does the same to its operand, if any does."""
+    if math.prod(shape) == 1:
+        return () if not shape else (1,) * reshaped.operands[0].ndim
+    before, own = list(reshaped.operands[0].shape), _to_rank(shape, reshaped.ndim)
+    for old, new in runs(reshaped.operands[0].shape, reshaped.shape):
+        if len(spread := {own[d] == 1 for d in new}) > 1:
+            return None
+        for d in old if True in spread else ():
+            before[d] = 1
+    return tuple(before)
+
+
+def _to_rank(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _picked(items: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(items[n] for n in positions)
+
+
+def _among(labels: Sequence[str], others: Sequence[str]) -> list[int]:
+    return [others.index(x) for x in labels]

@@ -1,0 +1,82 @@
+"""Applies rules to a graph until none applies, folding constants and sharing equal nodes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from loopwright.graph.graph import Graph
+from loopwright.graph.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
+from loopwright.ir.visit import postorder
+
+Rule = Callable[[Node], Value | None]
+"""Gives an equal value that is simpler, or None. The node's operands are as simple as they get."""
+
+_SAMPLE = 256  # elements, by which constants are told apart before they are compared in full
+
+
+def rewritten(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    return graph.with_outputs(map(_Rewriter(rules), graph.outputs.values()))
+
+
+def known(node: Node) -> Array | None:
+    """The value of a constant."""
+    return node.params["array"] if node.primitive is CONSTANT else None
+
+
+def with_operands(node: Node, *operands: Value) -> Value:
+    return bind(node.primitive, *operands, **node.params)
+
+
+class _Rewriter:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = (_fold, *rules)
+        self._done: dict[Node, Node] = {}
+        self._alike: dict[Hashable, Node] = {}
+
+    def __call__(self, root: Node) -> Node:
+        done = self._done
+        for node in postorder([root], lambda x: () if x in done else x.operands):
+            if node not in done:
+                new = self._shared(node, tuple(done[x] for x in node.operands))
+                if new not in done:
+                    found = (x for rule in self._rules if (x := rule(new)) is not None)
+                    simpler = next(found, None)
+                    done[new] = new if simpler is None else self(as_node(simpler))
+                done[node] = done[new]
+        return done[root]
+
+    def _shared(self, node: Node, operands: tuple[Node, ...]) -> Node:
+        """The one node that applies this primitive to these operands."""
+        if node.primitive is INPUT:
+            return node
+        if (array := known(node)) is not None:
+            return self._shared_constant(node, compact(array))
+        # By its text, -0.0 is not 0.0, and NaN is itself.
+        params = (repr(x) if isinstance(x, float) else x for _, x in sorted(node.params.items()))
+        new = Node.of(node.primitive, operands, node.params)
+        return self._alike.setdefault((node.primitive, operands, *params), new)
+
+    def _shared_constant(self, node: Node, array: Array) -> Node:
+        sample = array.flat[:: array.size // _SAMPLE + 1].tobytes()
+        key = node.shape, node.dtype, array.shape, sample
+        first = self._alike.setdefault(key, node)
+        if first is node or np.array_equal(_bits(compact(first.params["array"])), _bits(array)):
+            return first
+        return self._alike.setdefault((key, hashlib.sha256(array.tobytes()).digest()), node)
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def _fold(node: Node) -> Value | None:
+    if node.primitive in (INPUT, CONSTANT):
+        return None
+    if not node.size:
+        return np.empty(node.shape, node.dtype)
+    if any(x.primitive is not CONSTANT for x in node.operands) or not node.operands:
+        return None
+    return with_operands(node, *(x.params["array"] for x in node.operands))

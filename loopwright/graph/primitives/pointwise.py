@@ -1,0 +1,221 @@
+"""Primitives on each element. Operands broadcast as in NumPy, and promote as in `te`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright import dtypes, ops, te
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import (
+    Array,
+    Kind,
+    Primitive,
+    Type,
+    Value,
+    as_value,
+    bind,
+    broadcast_shapes,
+    is_float,
+    valid_dtype,
+)
+from loopwright.ir import Expr
+
+_BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
+
+# The kinds of dtype that a primitive takes, by NumPy's letters. V is bfloat16.
+_FLOATS, _NUMBERS, _INTEGERS, _BITS, _ANY = "fV", "fViu", "iu", "iub", "fViub"
+
+
+class Pointwise:
+    """A function of each element. Any operand may be a Python number."""
+
+    def __init__(
+        self,
+        name: str,
+        evaluate: Callable[..., Any],
+        define: Callable[..., Any],
+        kinds: str,
+        result: np.dtype[Any] | None = None,
+    ) -> None:
+        self.__name__, self._kinds, self._result = name, kinds, result
+        self._arity: int = getattr(evaluate, "nin", None) or evaluate.__code__.co_argcount
+        self.primitive = Primitive(name, Kind.MAP, self._infer, evaluate, define)
+
+    def __call__(self, *operands: Any) -> Value:
+        if len(operands) != self._arity:
+            raise LoopwrightError(f"{self} takes {self._arity} operands, got {len(operands)}.")
+        return bind(self.primitive, *unified(operands, is_fractional=self._kinds == _FLOATS))
+
+    def _infer(self, *operands: Value) -> Type:
+        dtype = operands[0].dtype
+        if dtype.kind not in self._kinds or any(x.dtype != dtype for x in operands):
+            names = " and ".join(x.dtype.name for x in operands)
+            raise LoopwrightError(f"{self} is not defined for {names}.")
+        shape = broadcast_shapes(*(x.shape for x in operands))
+        return Type(shape, dtype if self._result is None else self._result)
+
+    def __repr__(self) -> str:
+        return f"graph.{self.__name__}"
+
+
+def unified(operands: Sequence[Any], is_fractional: bool = False) -> list[Value]:
+    """The operands as values of one dtype. A Python number takes that of the others if it can."""
+    numbers = [x for x in operands if type(x) in (bool, int, float)]
+    values = [x if type(x) in (bool, int, float) else as_value(x) for x in operands]
+    found = {x.dtype for x in values if type(x) not in (bool, int, float)}
+    dtype, *others = found or {_BOOL}
+    if others:
+        dtype = functools.reduce(dtypes.promote, map(dtypes.parse, found)).numpy
+    if not is_float(dtype) and (is_fractional or float in map(type, numbers)):
+        dtype = _FLOAT32
+    elif dtype == _BOOL and int in map(type, numbers):
+        dtype = np.dtype(np.int64)
+    return [cast(x, dtype) for x in values]
+
+
+def cast(x: Any, dtype: object) -> Value:
+    """`x` as another dtype. A Python integer must fit."""
+    target = valid_dtype(dtype)
+    if type(x) in (bool, int, float):
+        try:
+            with np.errstate(over="ignore"):
+                return np.asarray(float(x) if is_float(target) else x, target)
+        except (OverflowError, ValueError):
+            raise LoopwrightError(f"{x} does not fit in {target.name}.") from None
+    value = as_value(x)
+    return value if value.dtype == target else bind(CAST, value, dtype=target)
+
+
+def bitcast(x: Any, dtype: object) -> Value:
+    """The bits of `x` as another dtype of the same width."""
+    return bind(BITCAST, as_value(x), dtype=valid_dtype(dtype))
+
+
+def where(condition: Any, a: Any, b: Any) -> Value:
+    """`a` where `condition` is nonzero, else `b`."""
+    return bind(WHERE, cast(condition, _BOOL), *unified((a, b)))
+
+
+def _infer_bitcast(x: Value, dtype: np.dtype[Any]) -> Type:
+    if dtype.itemsize != x.dtype.itemsize or _BOOL in (dtype, x.dtype):
+        raise LoopwrightError(f"the bits of {x.dtype.name} cannot be read as {dtype.name}.")
+    return Type(x.shape, dtype)
+
+
+def _infer_where(condition: Value, a: Value, b: Value) -> Type:
+    if condition.dtype != _BOOL or a.dtype != b.dtype:
+        raise LoopwrightError("where takes a bool, and two operands of one dtype.")
+    return Type(broadcast_shapes(condition.shape, a.shape, b.shape), a.dtype)
+
+
+CAST = Primitive(
+    "cast",
+    Kind.MAP,
+    lambda x, dtype: Type(x.shape, dtype),
+    lambda x, dtype: x.astype(dtype),
+    ops.cast,
+)
+BITCAST = Primitive(
+    "bitcast",
+    Kind.MAP,
+    _infer_bitcast,
+    lambda x, dtype: x.view(dtype),
+    lambda x, dtype: ops.elementwise(functools.partial(te.reinterpret, dtype), x),
+)
+WHERE = Primitive("where", Kind.MAP, _infer_where, np.where, ops.where)
+
+
+def _each(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:
+    return functools.partial(ops.elementwise, formula)
+
+
+def _widely(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:
+    """For a formula of several steps, which halves take in float32."""
+
+    def element(*xs: Expr) -> Expr:
+        wide = (x.astype("float32") if x.type.is_half else x for x in xs)
+        return formula(*wide).astype(xs[0].type)
+
+    return _each(element)
+
+
+def _power(a: Array, b: Array) -> Any:
+    if is_float(a.dtype):
+        return np.power(a, b)
+    return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+
+
+def _sigmoid(x: Array) -> Any:
+    wide = x.astype(np.float32) if x.itemsize == 2 else x
+    power = np.exp(-np.abs(wide))
+    return (np.where(wide < 0, power, 1) / (1 + power)).astype(x.dtype, copy=False)
+
+
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64)).astype(x.dtype)
+
+
+def _log1p(x: Expr) -> Expr:
+    """The quotient undoes the rounding of 1 + x."""
+    u = 1 + x
+    return te.if_then_else((u == 1) | (x == math.inf), x, te.log(u) * (x / (u - 1)))
+
+
+def _expm1(x: Expr) -> Expr:
+    """The quotient undoes the rounding of exp(x)."""
+    u = te.exp(x)
+    near = te.if_then_else(u == 1, x, (u - 1) * (x / te.log(u)))
+    return te.if_then_else(te.abs(x) < 1, near, u - 1)
+
+
+def _arctan2(y: Expr, x: Expr) -> Expr:
+    return te.call_extern(y.type, "atan2f" if y.dtype == "float32" else "atan2", y, x)
+
+
+add = Pointwise("add", np.add, ops.add, _NUMBERS)
+subtract = Pointwise("subtract", np.subtract, ops.subtract, _NUMBERS)
+multiply = Pointwise("multiply", np.multiply, ops.multiply, _NUMBERS)
+divide = Pointwise("divide", np.divide, ops.divide, _FLOATS)
+floor_divide = Pointwise("floor_divide", np.floor_divide, ops.floor_divide, _NUMBERS)
+mod = Pointwise("mod", np.mod, ops.mod, _NUMBERS)
+fmod = Pointwise("fmod", np.fmod, _each(te.fmod), _NUMBERS)
+power = Pointwise("power", _power, ops.power, _NUMBERS)
+maximum = Pointwise("maximum", np.maximum, ops.maximum, _ANY)
+minimum = Pointwise("minimum", np.minimum, ops.minimum, _ANY)
+arctan2 = Pointwise("arctan2", np.arctan2, _widely(_arctan2), _FLOATS)
+
+equal = Pointwise("equal", np.equal, ops.equal, _ANY, _BOOL)
+not_equal = Pointwise("not_equal", np.not_equal, ops.not_equal, _ANY, _BOOL)
+less = Pointwise("less", np.less, ops.less, _ANY, _BOOL)
+less_equal = Pointwise("less_equal", np.less_equal, ops.less_equal, _ANY, _BOOL)
+
+bitwise_and = Pointwise("bitwise_and", np.bitwise_and, _each(operator.and_), _BITS)
+bitwise_or = Pointwise("bitwise_or", np.bitwise_or, _each(operator.or_), _BITS)
+bitwise_xor = Pointwise("bitwise_xor", np.bitwise_xor, _each(operator.xor), _BITS)
+invert = Pointwise("invert", np.invert, _each(operator.invert), _BITS)
+left_shift = Pointwise("left_shift", np.left_shift, _each(operator.lshift), _INTEGERS)
+right_shift = Pointwise("right_shift", np.right_shift, _each(operator.rshift), _INTEGERS)
+
+copy = Pointwise("copy", lambda x: x.copy(), _each(lambda x: x), _ANY)
+negative = Pointwise("negative", np.negative, ops.negative, _NUMBERS)
+abs = Pointwise("abs", np.abs, ops.abs, _NUMBERS)
+floor = Pointwise("floor", np.floor, _each(te.floor), _FLOATS)
+ceil = Pointwise("ceil", np.ceil, _each(te.ceil), _FLOATS)
+round = Pointwise("round", np.rint, _each(te.round), _FLOATS)
+trunc = Pointwise("trunc", np.trunc, _each(te.trunc), _FLOATS)
+sqrt = Pointwise("sqrt", np.sqrt, ops.sqrt, _FLOATS)
+exp = Pointwise("exp", np.exp, ops.exp, _FLOATS)
+expm1 = Pointwise("expm1", np.expm1, _widely(_expm1), _FLOATS)
+log = Pointwise("log", np.log, ops.log, _FLOATS)
+log1p = Pointwise("log1p", np.log1p, _widely(_log1p), _FLOATS)
+tanh = Pointwise("tanh", np.tanh, ops.tanh, _FLOATS)
+sigmoid = Pointwise("sigmoid", _sigmoid, ops.sigmoid, _FLOATS)
+erf = Pointwise("erf", _erf, ops.erf, _FLOATS)
+sin = Pointwise("sin", np.sin, ops.sin, _FLOATS)
+cos = Pointwise("cos", np.cos, ops.cos, _FLOATS)

@@ -1,0 +1,155 @@
+"""A run of kernels as one native function, over one arena."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwright import dtypes
+from loopwright.codegen.llvm.sequence import InArena
+from loopwright.driver import CompiledModule
+from loopwright.driver.sequences import Place, Step, sequence
+from loopwright.graph import memory
+from loopwright.graph.fusion import Group, storage
+from loopwright.graph.kernels import Compiled, Kernels
+from loopwright.graph.memory import Lifetime
+from loopwright.graph.node import CONSTANT, Array, Node
+from loopwright.graph.programs import Definition, define, title
+from loopwright.ir import Buffer
+from loopwright.ir.expr import index
+from loopwright.runtime.ndarray import aligned_zeros
+
+Named = Sequence[tuple[str, Node]]
+
+
+class Launch(NamedTuple):
+    """What a person, or the tuner, wants to know of one call of a kernel."""
+
+    title: str
+    key: str  # of its program
+    is_tuned: bool
+
+
+class Segment:
+    """It takes `inputs` and writes `outputs`. Those, or what they are reshapes of, are stored."""
+
+    def __init__(
+        self,
+        name: str,
+        groups: Sequence[Group],
+        inputs: Named,
+        outputs: Named,
+        kernels: Kernels,
+        threads: int | None,
+        advance: Callable[[], None],
+    ) -> None:
+        self.name, self.target, self._threads = name, kernels.target, threads
+        self.inputs, self.outputs = ([x for _, x in named] for named in (inputs, outputs))
+        self._buffers = [[_buffer(*pair) for pair in named] for named in (inputs, outputs)]
+        homes: dict[Hashable, Place] = dict(
+            zip(
+                map(storage, self.inputs + self.outputs),
+                self._buffers[0] + self._buffers[1],
+                strict=True,
+            )
+        )
+        lives = _Lives(groups, homes)
+        calls: list[tuple[Compiled, list[Hashable]]] = []
+        self.launches: list[Launch] = []
+        for step, group in enumerate(groups):
+            definition = define(group, packs_weights=not self.target.gpu)
+            keys, overwrites = lives.of(step, group, definition)
+            calls.append((kernels.compile(definition, overwrites), keys))
+            self.launches.append(
+                Launch(title(group), definition.program.key, calls[-1][0].is_tuned)
+            )
+            for x in map(storage, definition.arguments):
+                if x.primitive is CONSTANT and x not in homes:
+                    homes[x] = _aligned(x.params["array"])
+            advance()
+        arena = memory.plan(lives.lifetimes)
+        self.arena_bytes, self.live_bytes = arena.bytes, arena.peak
+        homes |= {key: InArena(offset) for key, offset in arena.offsets.items()}
+        self._calls = [(compiled, [homes[key] for key in keys]) for compiled, keys in calls]
+        self._types = [(x.shape, dtypes.parse(x.dtype)) for x in self.outputs]
+        self.module = self.linked(name)
+
+    def linked(self, name: str, is_timed: bool = False) -> CompiledModule:
+        variants = []
+        for n, target in enumerate(self.target.variants):
+            steps = [
+                Step(compiled.variants[n][0], [*places, *compiled.variants[n][1]])
+                for compiled, places in self._calls
+            ]
+            inputs, outputs = self._buffers
+            layout = inputs, outputs, steps, self.arena_bytes, target
+            variants.append([sequence(name, *layout, f"loopwright_graph{n}", is_timed)])
+        return CompiledModule(variants, self.target).with_threads(self._threads)
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        if self.target.gpu:  # the results are then of the inputs' library, and on their device
+            results = self.module(*arrays)
+            return list(results) if isinstance(results, tuple) else [results]
+        results = self._allocated()
+        self.module(*arrays, *results)
+        return results
+
+    def timed(self, *arrays: Any) -> tuple[list[Array], Array]:
+        """The results, and the seconds that each kernel took."""
+        results, clock = self._allocated(), np.zeros((len(self._calls) + 1, 2), np.int64)
+        self._timed(*arrays, *results, clock)
+        return results, np.diff(clock, axis=0) @ [1, 1e-9]
+
+    @cached_property
+    def _timed(self) -> CompiledModule:
+        return self.linked(self.name, is_timed=True)
+
+    def _allocated(self) -> list[Array]:
+        return [aligned_zeros(shape, dtype, is_cleared=False) for shape, dtype in self._types]
+
+
+class _Lives:
+    """Follows the values that have no home outside the arena, step by step."""
+
+    def __init__(self, groups: Sequence[Group], homes: Mapping[Hashable, Place]) -> None:
+        self._homes = homes
+        self._last = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
+        self._heirs: dict[Node, Hashable] = {}  # the results that took over an argument's bytes
+        self.lifetimes: dict[Hashable, Lifetime] = {}
+
+    def of(
+        self, step: int, group: Group, definition: Definition
+    ) -> tuple[list[Hashable], int | None]:
+        """The key of each argument's memory, and the one that the result overwrites, if any."""
+        keys = [self._heirs.get(x, x) for x in map(storage, definition.arguments)]
+        dying = (
+            n
+            for n, x in enumerate(definition.arguments)
+            if keys[n] in self.lifetimes and self._last[storage(x)] == step
+            if x in memory.overwritable(group) and group.outputs[0] not in self._homes
+        )
+        if (taken := next(dying, None)) is not None:
+            result = group.outputs[0]
+            self._heirs[result] = key = keys[taken]
+            self.lifetimes[key] = self.lifetimes[key]._replace(last=self._last[result])
+            return [*keys, key], taken
+        tensors = zip(definition.results, definition.program.outputs, strict=True)
+        for n, (node, tensor) in enumerate(tensors):
+            keys.append((step, n) if node is None else node)
+            if keys[-1] not in self._homes:
+                size = int(np.prod(tensor.shape)) * tensor.type.bytes  # type: ignore[arg-type]
+                self.lifetimes[keys[-1]] = Lifetime(size, step, self._last.get(node, step))  # type: ignore[arg-type]
+        return keys, None
+
+
+def _buffer(name: str, node: Node) -> Buffer:
+    return Buffer(name, dtypes.parse(node.dtype), tuple(map(index, node.shape)))
+
+
+def _aligned(array: Array) -> Array:
+    copy = aligned_zeros(array.shape, dtypes.parse(array.dtype), is_cleared=False)
+    copy[...] = array
+    return copy
