@@ -13,6 +13,7 @@ from loopwright.errors import LoopwrightError, ScheduleError
 if TYPE_CHECKING:
     from loopwright import autotune, graph, ir, nd, ops, passes, runtime, target, te
     from loopwright.autotune import compile
+    from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
     from loopwright.runtime import cpu, cuda, device
 
@@ -29,6 +30,7 @@ __all__ = [
     "cuda",
     "device",
     "explain",
+    "from_onnx",
     "graph",
     "ir",
     "lower",
@@ -42,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "compile": "autotune",
+    "from_onnx": "bridges.onnx",
     **dict.fromkeys(("build", "check", "explain", "lower"), "driver"),
     **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
 }

@@ -1,0 +1,146 @@
+"""Reads a model's file, and its tensors as read-only arrays."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
+
+from loopwright.errors import LoopwrightError
+from loopwright.files import as_path
+from loopwright.graph.node import Array, valid_shape
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
+
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_ADVICE = "is a Git LFS pointer. Fetch the file itself with `git lfs pull`."
+
+
+def load(source: Source) -> tuple[ModelProto, Path | None]:
+    """The model, and the folder of its external data if it came from a file."""
+    if isinstance(source, ModelProto):
+        return _whole(source, "the model"), None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the model"), None
+    if not isinstance(source, str | os.PathLike):
+        raise LoopwrightError(
+            f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}."
+        )
+    path = as_path(source)
+    try:
+        if path.exists() and not path.is_file():
+            raise LoopwrightError(f"cannot read {path}: it is not a regular file.")
+        return _parse(path.read_bytes(), str(path)), path.parent
+    except OSError as error:
+        raise LoopwrightError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def _parse(content: bytes, what: str) -> ModelProto:
+    if not content:
+        raise LoopwrightError(f"{what} is empty.")
+    if content.startswith(_LFS_POINTER):
+        raise LoopwrightError(f"{what} {_LFS_ADVICE}")
+    try:
+        return _whole(ModelProto.FromString(content), what)
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise LoopwrightError(f"{what} is not in ONNX's binary format, or is truncated.") from error
+
+
+def _whole(model: ModelProto, what: str) -> ModelProto:
+    if not model.graph.output:
+        raise LoopwrightError(f"{what} has no graph with an output: it is damaged, or is not ONNX.")
+    if not model.opset_import:
+        raise LoopwrightError(f"{what} names no opset: it is truncated, or is older than opset 2.")
+    return model
+
+
+def numpy_type(code: int) -> np.dtype[Any]:
+    """The dtype of one of ONNX's element types, whether or not a graph can hold it."""
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise LoopwrightError(
+            f"{code} is not an element type of ONNX {onnx.__version__}."
+        ) from None
+
+
+def frozen(array: Array) -> Array:
+    """A view that a graph takes as a constant without copying it."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def to_array(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+    is_sparse = isinstance(tensor, SparseTensorProto)
+    name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
+    try:
+        return frozen(_sparse(tensor, folder) if is_sparse else _dense(tensor, folder))
+    except (LoopwrightError, ValueError, TypeError, IndexError, MemoryError) as error:
+        raise LoopwrightError(f"cannot read the tensor {name!r}: {error}") from error
+
+
+def _dense(tensor: Any, folder: Path | None) -> Array:
+    shape, dtype = valid_shape(list(tensor.dims)), numpy_type(tensor.data_type)
+    is_external = tensor.data_location == TensorProto.EXTERNAL
+    if not is_external and not tensor.HasField("raw_data"):
+        return numpy_helper.to_array(tensor)
+    bits = _bits(dtype)
+    size = -(-math.prod(shape) * bits // 8)
+    content = _external(tensor, folder, size) if is_external else tensor.raw_data
+    if len(content) != size:
+        raise LoopwrightError(f"{dtype}{list(shape)} takes {size} bytes, got {len(content)}.")
+    if bits < 8:
+        packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=content)
+        return numpy_helper.to_array(packed)
+    return np.frombuffer(content, dtype).reshape(shape)
+
+
+def _bits(dtype: np.dtype[Any]) -> int:
+    """Types such as int4 and float4_e2m1fn take a byte in NumPy, but are packed in a file."""
+    width = dtype.name.removeprefix("u").removeprefix("int").removeprefix("float").split("_")[0]
+    return int(width) if width.isdigit() else 8 * dtype.itemsize
+
+
+def _sparse(tensor: Any, folder: Path | None) -> Array:
+    values, indices = _dense(tensor.values, folder), _dense(tensor.indices, folder)
+    dense = np.zeros(valid_shape(list(tensor.dims)), values.dtype)
+    if indices.ndim == 1:
+        dense.reshape(-1)[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return dense
+
+
+def _external(tensor: TensorProto, folder: Path | None, size: int) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    if folder is None:
+        raise LoopwrightError(f"its data is in the file {location!r}. Pass the model's path.")
+    relative, root = as_path(location), Path(os.path.realpath(folder))
+    path = Path(os.path.realpath(root / relative))
+    if relative.is_absolute() or ".." in relative.parts or not path.is_relative_to(root):
+        raise LoopwrightError(
+            f"its data, {location!r}, leads outside the model's folder. Copy the file into {root}."
+        )
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    if offset < 0 or length != size:
+        raise LoopwrightError(f"it takes {size} bytes, got {length} at the offset {offset}.")
+    try:
+        if not path.is_file():
+            raise LoopwrightError(f"the file of its data, {path}, is missing.")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise LoopwrightError(f"{path} {_LFS_ADVICE}")
+            if offset + size > (total := path.stat().st_size):
+                raise LoopwrightError(f"it ends at byte {offset + size}, but {path} has {total}.")
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        raise LoopwrightError(f"{path}: {error.strerror}.") from error

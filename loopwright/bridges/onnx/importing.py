@@ -1,0 +1,79 @@
+"""Makes a graph of a model: a plain one if it can be traced whole, and else an open one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.files import Source, load
+from loopwright.bridges.onnx.open_graph import OpenGraph, output_names
+from loopwright.bridges.onnx.operators.table import NotStatic, graph_type
+from loopwright.bridges.onnx.program import Body, Declared
+from loopwright.bridges.onnx.reading import read_model
+from loopwright.bridges.onnx.tracing import scope_of, trace
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import valid_shape
+
+
+def import_model(source: Source, shapes: Mapping[str, Sequence[int]] | None) -> G.Graph:
+    body = _read(source)
+    body = replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
+    try:
+        return _static(body)
+    except NotStatic as obstacle:
+        return OpenGraph(body, str(obstacle))
+
+
+def _read(source: Source) -> Body:
+    model, folder = load(source)
+    body = read_model(model, folder)
+    for x in (*body.inputs, *body.outputs):
+        if not isinstance(x.name, str):
+            raise LoopwrightError(f"the model is damaged: the name {x.name!r} is not text.")
+        if x.dtype is None and x in body.inputs:
+            raise LoopwrightError(f"the model does not give the type of its input {x.name!r}.")
+        if x.dtype is not None:
+            graph_type(x.dtype, f" of {x.name!r}")
+    return body
+
+
+def _static(body: Body) -> G.Graph:
+    for x in body.inputs:
+        if x.is_sequence or x.is_optional:
+            raise NotStatic(f"the input {x.name} is of the type {x}")
+        if x.shape is None or not all(isinstance(n, int) for n in x.shape):
+            raise NotStatic(f"the shape of the input {x.name}, {x}, is open")
+    inputs = [G.input(x.name, valid_shape(x.shape), x.dtype) for x in body.inputs]
+    outputs = dict(zip(output_names(body), trace(body, scope_of(body, inputs, {})), strict=True))
+    for key, value in outputs.items():
+        if value is None or isinstance(value, list):
+            raise NotStatic(f"the output {key} is not a tensor")
+    return G.Graph(inputs, outputs)
+
+
+def _with_shapes(inputs: Sequence[Declared], shapes: Any) -> tuple[Declared, ...]:
+    """A symbolic extent that `shapes` fixes in one input is fixed in them all."""
+    if not isinstance(shapes, Mapping):
+        raise LoopwrightError(f"shapes must map input names to tuples, got {shapes!r}.")
+    by_name = {x.name: x for x in inputs}
+    fixed: dict[Any, set[int]] = {}
+    for name, given in shapes.items():
+        if name not in by_name:
+            raise LoopwrightError(
+                f"shapes names {name!r}, but the inputs are: {', '.join(by_name) or 'none'}."
+            )
+        x, shape = by_name[name], valid_shape(given)
+        if not x.admits(shape):
+            raise LoopwrightError(f"the input {name} is {x}, so it cannot have the shape {shape}.")
+        for symbol, extent in zip(x.shape or (), shape, strict=False):
+            if isinstance(symbol, str):
+                fixed.setdefault(symbol, set()).add(extent)
+        by_name[name] = replace(x, shape=shape)
+    # Exporters reuse a name such as "batch" or "?" for extents that differ, so that is no error.
+    agreed = {symbol: min(extents) for symbol, extents in fixed.items() if len(extents) == 1}
+    return tuple(
+        replace(x, shape=x.shape and tuple(agreed.get(n, n) for n in x.shape))
+        for x in by_name.values()
+    )

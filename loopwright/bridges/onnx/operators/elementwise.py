@@ -1,0 +1,217 @@
+"""Arithmetic, logic, activations and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import (
+    Tensor,
+    cast,
+    converts,
+    graph_type,
+    number,
+    require,
+    wide,
+)
+from loopwright.graph.node import is_float
+
+_UNARY: dict[str, Callable[..., Any]] = {
+    "Abs": G.abs,
+    "Acos": G.arccos,
+    "Acosh": G.arccosh,
+    "Asin": G.arcsin,
+    "Asinh": G.arcsinh,
+    "Atan": G.arctan,
+    "Atanh": G.arctanh,
+    "BitwiseNot": G.invert,
+    "Ceil": G.ceil,
+    "Cos": G.cos,
+    "Cosh": G.cosh,
+    "Erf": lambda x: G.cast(G.erf(x), x.dtype),
+    "Exp": G.exp,
+    "Expm1": G.expm1,
+    "Floor": G.floor,
+    "Identity": lambda x: x,
+    "IsNaN": G.isnan,
+    "Log": G.log,
+    "Log1p": G.log1p,
+    "Neg": G.negative,
+    "Not": G.invert,
+    "Reciprocal": lambda x: G.divide(1, x),
+    "Relu": G.relu,
+    "Round": G.round,
+    "Sigmoid": G.sigmoid,
+    "Sign": G.sign,
+    "Sin": G.sin,
+    "Sinh": G.sinh,
+    "Softplus": G.softplus,
+    "Sqrt": G.sqrt,
+    "Tan": G.tan,
+    "Tanh": G.tanh,
+}
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "Add": G.add,
+    "And": G.bitwise_and,
+    "BitwiseAnd": G.bitwise_and,
+    "BitwiseOr": G.bitwise_or,
+    "BitwiseXor": G.bitwise_xor,
+    "Div": lambda a, b: G.divide(a, b) if is_float(a.dtype) else G.trunc_divide(a, b),
+    "Equal": G.equal,
+    "Greater": G.greater,
+    "GreaterOrEqual": G.greater_equal,
+    "Less": G.less,
+    "LessOrEqual": G.less_equal,
+    "Max": G.maximum,
+    "Min": G.minimum,
+    "Mul": G.multiply,
+    "Or": G.bitwise_or,
+    "Sub": G.subtract,
+    "Sum": G.add,
+    "Xor": G.bitwise_xor,
+}
+
+
+def _enter(name: str) -> None:
+    if name in _UNARY:
+        converts(name)(lambda x: _UNARY[name](x))
+    else:
+        converts(name)(lambda *operands: reduce(_FOLDS[name], operands))
+
+
+for _name in (*_UNARY, *_FOLDS):
+    _enter(_name)
+
+
+@converts("Mean")
+def mean(*operands: Tensor) -> Tensor:
+    return G.cast(G.divide(reduce(G.add, map(wide, operands)), len(operands)), operands[0].dtype)
+
+
+@converts("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim and y.item() in (1, 2, 3):
+        return G.cast(reduce(G.multiply, [wide(x)] * int(y.item())), x.dtype)
+    is_mixed = is_float(y.dtype) and not is_float(x.dtype)
+    base = G.cast(x, "float64") if is_mixed else wide(x)
+    return G.cast(G.power(base, G.cast(y, base.dtype)), x.dtype)
+
+
+@converts("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: bool) -> Tensor:
+    return G.fmod(a, b) if fmod else G.mod(a, b)
+
+
+@converts("BitShift")
+def shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return G.left_shift(x, y) if direction == "LEFT" else G.right_shift(x, y)
+
+
+@converts("Where")
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return G.where(condition, a, b)
+
+
+@converts("IsInf")
+def is_inf(x: Tensor, *, detect_negative: bool, detect_positive: bool) -> Tensor:
+    if detect_negative == detect_positive:
+        return G.isinf(x) if detect_positive else G.full(x.shape, False)
+    return G.equal(x, math.inf if detect_positive else -math.inf)
+
+
+@converts("Clip")
+def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    return G.clip(x, *(G.reshape(b, ()) if hasattr(b, "shape") else b for b in (min, max)))
+
+
+# `saturate` and `round_mode` apply only to casts to 8-bit floats, which `graph_type` refuses.
+Rounding = Literal["up", "down", "nearest"]
+
+
+@converts("Cast", since=6)
+def cast_to(x: Tensor, *, to: int, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
+    return cast(x, graph_type(to))
+
+
+@converts("CastLike")
+def cast_like(
+    x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: Rounding = "up"
+) -> Tensor:
+    return cast(x, graph_type(like.dtype))
+
+
+@converts("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = graph_type(to)
+    if dtype.kind == "b" and x.dtype.itemsize == 1:
+        return G.cast(x, dtype)
+    return G.bitcast(G.cast(x, "uint8") if x.dtype.kind == "b" else x, dtype)
+
+
+@converts("Dropout", since=7)
+def dropout(
+    x: Tensor, ratio: Tensor = 0.5, training: Tensor = None, *, seed: int = 0, version: int
+) -> Tensor:
+    is_random = training is not None and number(training) and (ratio is None or number(ratio))
+    require(not is_random, "random numbers are unsupported. Export the model for inference.")
+    return x, G.full(x.shape, 1, bool if version >= 10 else x.dtype)
+
+
+@converts("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
+    return G.gelu(x, approximate == "tanh")
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Tensor, alpha: Tensor = 0.01) -> Tensor:
+    return G.where(G.less(x, 0), G.multiply(x, alpha), x)
+
+
+@converts("PRelu", since=7)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return leaky_relu(x, slope)
+
+
+@converts("ThresholdedRelu")
+def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return G.where(G.greater(x, alpha), x, 0)
+
+
+@converts("Elu")
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return G.cast(G.where(G.less(x, 0), G.expm1(wide(x)) * alpha, x), x.dtype)
+
+
+@converts("Selu")
+def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
+    return G.cast(elu(wide(x), alpha) * gamma, x.dtype)
+
+
+@converts("Celu")
+def celu(x: Tensor, *, alpha: float) -> Tensor:
+    return G.cast(G.where(G.less(x, 0), G.expm1(wide(x) / alpha) * alpha, x), x.dtype)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return G.cast(G.clip(wide(x) * alpha + beta, 0, 1), x.dtype)
+
+
+@converts("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return G.cast(wide(x) * hard_sigmoid(wide(x), 1 / 6, 0.5), x.dtype)
+
+
+@converts("Swish")
+def swish(x: Tensor, *, alpha: float) -> Tensor:
+    return G.silu(x) if alpha == 1 else G.cast(wide(x) * G.sigmoid(wide(x) * alpha), x.dtype)
+
+
+@converts("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return G.cast(wide(x) / (1 + G.abs(wide(x))), x.dtype)

@@ -1,0 +1,171 @@
+"""Matrix products, softmax and the norms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.shapes import flatten
+from loopwright.bridges.onnx.operators.table import (
+    Tensor,
+    along,
+    converts,
+    graph_type,
+    require,
+    wide,
+)
+from loopwright.graph.node import is_float, one_axis
+
+
+@converts("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return G.matmul(a, b)
+
+
+@converts("Gemm", since=7)
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: bool, transB: bool
+) -> Tensor:
+    def scaled(x: Tensor, factor: float) -> Tensor:
+        if is_float(x.dtype) or factor == int(factor):
+            return x if factor == 1 else G.multiply(x, G.cast(factor, x.dtype))
+        return G.cast(x, "float64") * factor
+
+    require(a.ndim == b.ndim == 2, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
+    y = scaled(G.matmul(G.transpose(a) if transA else a, G.transpose(b) if transB else b), alpha)
+    if c is not None and beta:
+        require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
+        y = G.add(y, scaled(c, beta))
+    return G.cast(y, a.dtype)
+
+
+@converts("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return G.einsum(equation, *operands)
+
+
+@converts("Det")
+def det(x: Tensor) -> Tensor:
+    def determinant(matrices: Tensor) -> Tensor:
+        return np.asarray(np.linalg.det(matrices.astype(np.float64))).astype(matrices.dtype)
+
+    require(x.ndim > 1 and x.shape[-1] == x.shape[-2], f"the shape {x.shape} is not square.")
+    return G.host(determinant, [x], [(x.shape[:-2], x.dtype)])
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    places = along(np.arange(x.shape[axis]), axis, x.ndim)
+    return G.cast(G.equal(G.argmax(x, axis, True), places), x.dtype)
+
+
+def _enter_rows(name: str, formula: Callable[..., Any]) -> None:
+    @converts(name)
+    def rows(x: Tensor, *, axis: int, version: int) -> Tensor:
+        """Before opset 13, a row is all of the axes from `axis` on."""
+        d = one_axis(axis, x.ndim)
+        if version >= 13 or d == x.ndim - 1:
+            return formula(x, d)
+        return G.reshape(formula(flatten(x, axis=d), 1), x.shape)
+
+
+_enter_rows("Softmax", G.softmax)
+_enter_rows("LogSoftmax", G.log_softmax)
+_enter_rows("Hardmax", _hardmax)
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """`x` at the precision that a norm asks for, or at a higher one."""
+    dtype = graph_type(stash_type)
+    require(is_float(dtype), f"stash_type must be a float, got {dtype}.")
+    return G.cast(x, dtype) if dtype.itemsize == 8 else wide(x)
+
+
+def _last_axes(x: Tensor, axis: int) -> range:
+    return range(one_axis(axis, x.ndim), x.ndim)
+
+
+@converts("LayerNormalization")
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int, epsilon: float, stash_type: int
+) -> Tensor:
+    value, axes = _stashed(x, stash_type), _last_axes(x, axis)
+    y = G.cast(G.layer_norm(value, scale, bias, axes, epsilon), x.dtype)
+    statistics = G.mean(value, axes, True), G.rsqrt(G.var(value, axes, True) + epsilon)
+    return y, *(G.cast(each, graph_type(stash_type)) for each in statistics)
+
+
+@converts("RMSNormalization")
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
+    y = G.rms_norm(_stashed(x, stash_type), scale, _last_axes(x, axis), epsilon)
+    return G.cast(y, scale.dtype)
+
+
+@converts("GroupNormalization")
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float,
+    version: int = 21,
+    stash_type: int = 1,
+) -> Tensor:
+    """Before opset 21, each group has one scale and bias, rather than each channel."""
+    groups = (num_groups, x.shape[1] // num_groups)
+    value = G.reshape(_stashed(x, stash_type), (x.shape[0], *groups, *x.shape[2:]))
+    each = (*(groups if version >= 21 else (num_groups, 1)), *[1] * (x.ndim - 2))
+    weights = G.reshape(scale, each), G.reshape(bias, each)
+    y = G.layer_norm(value, *weights, range(2, value.ndim), epsilon)
+    return G.cast(G.reshape(y, x.shape), x.dtype)
+
+
+@converts("InstanceNormalization")
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    weights = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
+    return G.layer_norm(x, *weights, range(2, x.ndim), epsilon)
+
+
+@converts("BatchNormalization", since=7)
+def batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    outputs: int,
+    training_mode: bool = False,
+    spatial: Literal[1] = 1,
+) -> Tensor:
+    if not training_mode:
+        require(outputs == 1, "its statistics are outputs only with training_mode=1 (opset 14).")
+        return G.batch_norm(x, mean, var, scale, bias, epsilon)
+    axes = [d for d in range(x.ndim) if d != 1]
+    current = G.mean(wide(x), axes), G.var(wide(x), axes)
+    running = (
+        G.cast(G.add(wide(old) * momentum, new * (1 - momentum)), old.dtype)
+        for old, new in zip((mean, var), current, strict=True)
+    )
+    return G.batch_norm(x, *current, scale, bias, epsilon), *running
+
+
+@converts("LpNormalization")
+def lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
+    value = wide(x)
+    norm = G.sum(G.abs(value), axis, True) if p == 1 else G.sqrt(G.sum(value * value, axis, True))
+    return G.cast(G.where(G.equal(norm, 0), 0, value / norm), x.dtype)
+
+
+@converts("LRN")
+def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    value = wide(x)
+    widths = [*[(0, 0)] * (x.ndim - 1), ((size - 1) // 2, size // 2)]
+    squares = G.windows(G.pad(G.moveaxis(value * value, 1, -1), widths), [size])
+    sums = G.moveaxis(G.sum(squares, -1), -1, 1)
+    return G.cast(value / G.power(bias + alpha / size * sums, beta), x.dtype)

@@ -1,0 +1,89 @@
+"""Reductions, running sums, and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
+from loopwright.graph.node import is_float, one_axis
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if is_float(x.dtype) else G.cast(x, "float64")
+
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "ReduceL1": lambda x, *how: G.sum(G.abs(x), *how),
+    "ReduceL2": lambda x, *how: G.sqrt(G.sum(_real(x) * _real(x), *how)),
+    "ReduceLogSum": lambda x, *how: G.log(G.sum(_real(x), *how)),
+    "ReduceLogSumExp": lambda x, *how: G.logsumexp(_real(x), *how),
+    "ReduceMax": G.max,
+    "ReduceMean": lambda x, *how: G.mean(_real(x), *how),
+    "ReduceMin": G.min,
+    "ReduceProd": G.prod,
+    "ReduceSum": G.sum,
+    "ReduceSumSquare": lambda x, *how: G.sum(x * x, *how),
+}
+
+
+def _enter_reduction(name: str, formula: Callable[..., Any]) -> None:
+    @converts(name)
+    def reduce(
+        x: Tensor, axes: Tensor = None, *, keepdims: bool, noop_with_empty_axes: bool = False
+    ) -> Tensor:
+        chosen = ints(axes) or ([] if noop_with_empty_axes else None)
+        return G.cast(formula(wide(x), chosen, bool(keepdims)), x.dtype)
+
+
+def _enter_position(name: str, find: Callable[..., Any]) -> None:
+    @converts(name)
+    def position(
+        x: Tensor, *, axis: int, keepdims: bool, select_last_index: bool = False
+    ) -> Tensor:
+        if not select_last_index:
+            return find(x, axis, keepdims)
+        from_end = find(G.flip(x, axis), axis, keepdims)
+        return G.subtract(x.shape[axis] - 1, from_end)
+
+
+for _entry in _REDUCTIONS.items():
+    _enter_reduction(*_entry)
+_enter_position("ArgMax", G.argmax)
+_enter_position("ArgMin", G.argmin)
+
+
+def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
+    return G.pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], value=fill)
+
+
+@converts("CumSum")
+def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
+    d = one_axis(number(axis), x.ndim)
+    flipped = [d] * reverse
+    return G.flip(G.cumsum(_shifted(G.flip(x, flipped), d, exclusive, 0), d), flipped)
+
+
+@converts("CumProd")
+def cumprod(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
+    """Each round doubles the length of the products."""
+    d = one_axis(number(axis), x.ndim)
+    flipped = [d] * reverse
+    products = _shifted(G.flip(wide(x), flipped), d, exclusive, 1)
+    for done in range(math.ceil(math.log2(max(x.shape[d], 1)))):
+        products = products * _shifted(products, d, 2**done, 1)
+    return G.cast(G.flip(products, flipped), x.dtype)
+
+
+@converts("TopK")
+def top_k(x: Tensor, k: Tensor, *, axis: int, largest: bool = True, sorted: bool = True) -> Tensor:
+    """The results are always sorted, which is one of the orders that `sorted=0` allows."""
+    count, extent = number(k), x.shape[one_axis(axis, x.ndim)]
+    require(0 <= count <= extent, f"k is {count}, and the axis has {extent} elements.")
+    if count == 1:
+        places = (G.argmax if largest else G.argmin)(x, axis, True)
+    else:
+        places = G.slice_along(G.argsort(x, axis, bool(largest)), axis, 0, count)
+    return G.gather(x, G.along_axis(places, axis)), places

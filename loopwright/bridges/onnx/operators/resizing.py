@@ -1,0 +1,175 @@
+"""Resize, one axis at a time. Where each output element reads is worked out during the import."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.indexing import gather
+from loopwright.bridges.onnx.operators.table import (
+    Ints,
+    Tensor,
+    along,
+    converts,
+    ints,
+    known,
+    require,
+    wide,
+)
+from loopwright.graph.node import Array, is_float, some_axes, valid_shape
+
+Transformation = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    old: int
+    new: int
+    scale: float
+    crop: tuple[float, float]
+
+    def sources(self, transformation: Transformation) -> Array:
+        """The coordinate in the input of each element of the output."""
+        (start, end), at, exact = self.crop, np.arange(self.new), self.old * self.scale
+        centers = (at + 0.5) / self.scale - 0.5
+        spread = at * (self.old - 1) / (exact - 1) if self.new > 1 else np.zeros(self.new)
+        cropped = start * (self.old - 1) + spread * (end - start)
+        middle = np.full(self.new, (start + end) * (self.old - 1) / 2)
+        found = {
+            "half_pixel": centers,
+            "half_pixel_symmetric": centers + self.old / 2 * (1 - self.new / exact),
+            "pytorch_half_pixel": centers if self.new > 1 else spread,
+            "align_corners": spread,
+            "asymmetric": at / self.scale,
+            "tf_half_pixel_for_nn": centers + 0.5,
+            "tf_crop_and_resize": cropped if self.new > 1 else middle,
+        }
+        return np.round(found[transformation], 9)  # so that a tie is one, whatever division left
+
+
+@converts("Resize")
+def resize(
+    x: Tensor,
+    roi: Tensor = None,
+    scales: Tensor = None,
+    sizes: Tensor = None,
+    *,
+    mode: Literal["nearest", "linear", "cubic"],
+    version: int,
+    coordinate_transformation_mode: Transformation = "asymmetric",
+    nearest_mode: Rounding = "floor",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: bool = False,
+    extrapolation_value: float = 0.0,
+    antialias: bool = False,
+    axes: Ints = None,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+) -> Tensor:
+    if version < 11:
+        roi, scales = None, roi
+    is_cropping = coordinate_transformation_mode == "tf_crop_and_resize"
+    chosen = some_axes(axes, x.ndim)
+    olds = [x.shape[d] for d in chosen]
+    news, factors = _extents(olds, scales, sizes, keep_aspect_ratio_policy)
+    has_roi = is_cropping and roi is not None and roi.size
+    crops = known(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
+    along_axes = (_Axis(*each) for each in zip(olds, news, factors, crops, strict=True))
+    y = x if mode == "nearest" else wide(x) if is_float(x.dtype) else G.cast(x, "float32")
+    outside = []
+    # Shrinking first leaves less to do for the other axes.
+    for d, axis in sorted(zip(chosen, along_axes, strict=True), key=lambda pair: pair[1].scale):
+        if axis.scale == 1 and not is_cropping:
+            continue
+        at = axis.sources(coordinate_transformation_mode)
+        if is_cropping:
+            outside.append(along((at < 0) | (at > axis.old - 1), d, x.ndim))
+        if mode == "nearest":
+            rounding = "ceil" if version < 11 and axis.scale < 1 else nearest_mode
+            y = _nearest(y, d, _ROUNDINGS[rounding](at).astype(np.int64).clip(0, axis.old - 1))
+        else:
+            stretch = max(1 / axis.scale, 1) if antialias else 1
+            a = cubic_coeff_a if mode == "cubic" else None
+            y = _filtered(y, d, at, stretch, a, exclude_outside)
+    if mode != "nearest" and not is_float(x.dtype):
+        y = G.clip(G.round(y), *map(float, (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)))
+    y = G.cast(y, x.dtype)
+    if outside:
+        y = G.where(reduce(np.logical_or, outside), G.cast(extrapolation_value, x.dtype), y)
+    return y
+
+
+@converts("Upsample", since=7)
+def upsample(x: Tensor, scales: Tensor, *, mode: Literal["nearest", "linear"]) -> Tensor:
+    return resize(x, known(scales), mode=mode, version=10)
+
+
+def _extents(
+    olds: list[int], scales: Tensor, sizes: Tensor, policy: str
+) -> tuple[tuple[int, ...], list[float]]:
+    """The new extents, and the scale of each."""
+    has_scales, has_sizes = (x is not None and x.size > 0 for x in (scales, sizes))
+    require(has_scales != has_sizes, "it needs either scales or sizes.")
+    if has_scales:
+        factors = known(scales).tolist()
+        require(min(factors) > 0, f"its scales must be positive, got {factors}.")
+        news = [int(np.float32(n) * np.float32(f)) for n, f in zip(olds, factors, strict=True)]
+        return valid_shape(news), factors
+    factors = [new / old if old else 1 for new, old in zip(ints(sizes), olds, strict=True)]
+    if policy == "stretch":
+        return valid_shape(ints(sizes)), factors
+    factor = min(factors) if policy == "not_larger" else max(factors)
+    return valid_shape([int(n * factor + 0.5) for n in olds]), [factor] * len(olds)
+
+
+def _nearest(x: Tensor, axis: int, places: Array) -> Tensor:
+    repeats, rest = divmod(places.size, x.shape[axis])
+    if repeats and not rest and (places == np.arange(places.size) // repeats).all():
+        return G.repeat(x, repeats, axis)
+    return gather(x, places, axis=axis)
+
+
+def cubic(distance: Tensor, a: float) -> Tensor:
+    """The weight of a point in cubic convolution, which is zero from a distance of 2 on."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return G.where(distance <= 1, near, G.where(distance < 2, far, 0))
+
+
+def _filtered(
+    x: Tensor, axis: int, at: Array, stretch: float, a: float | None, exclude_outside: bool
+) -> Tensor:
+    """Interpolates with a cubic of coefficient `a`, or linearly, `stretch` times as wide."""
+    reach, extent = math.ceil((1 if a is None else 2) * stretch), x.shape[axis]
+    places = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    distances = np.abs(places - at) / stretch
+    weights = np.maximum(1 - distances, 0) if a is None else cubic(distances, a)
+    if exclude_outside:
+        weights = weights * ((places >= 0) & (places < extent))
+    weights = (weights / weights.sum(0)).astype(x.dtype)
+    terms = [
+        gather(x, tap.clip(0, extent - 1), axis=axis) * along(weight, axis, x.ndim)
+        for tap, weight in zip(places, weights, strict=True)
+        if weight.any() or not weight.size
+    ]
+    return reduce(G.add, terms)

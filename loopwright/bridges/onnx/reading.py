@@ -1,0 +1,295 @@
+"""Turns a model's messages into bodies: checked, ordered, and with their constants folded.
+
+Nothing that it makes refers to a message, since any one of them keeps the whole file in memory.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
+
+from loopwright.bridges.onnx import schemas
+from loopwright.bridges.onnx.files import numpy_type, to_array
+from loopwright.bridges.onnx.operators import NEWEST_OPSET, OPERATORS, Converter
+from loopwright.bridges.onnx.operators.table import NotStatic
+from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, in_order, label
+from loopwright.bridges.onnx.program import Body, Declared, Step, Subgraph, Template
+from loopwright.bridges.onnx.schemas import Schema
+from loopwright.bridges.onnx.tracing import trace_step
+from loopwright.errors import LoopwrightError
+
+Names = ChainMap[str, Any]
+"""The names in scope, innermost first. Each has its constant, or else `_VARIES`."""
+
+_VARIES = object()
+_RANDOM = {"Bernoulli"}  # its function has a body, but one that draws random numbers
+
+
+def read_model(model: ModelProto, folder: Path | None) -> Body:
+    functions = {(x.domain, x.name, x.overload): x for x in model.functions}
+    reader = _Reader(_opsets(model.opset_import), folder, functions)
+    try:
+        check_calls(model.graph.node, functions)
+        body = reader.graph(model.graph, ChainMap(), is_main=True)
+    except RecursionError:
+        raise LoopwrightError("the model's functions and subgraphs nest too deeply.") from None
+    reader.raise_unsupported()
+    return body
+
+
+class _Unsupported(Exception):
+    """Its text names the operator."""
+
+
+@dataclass(frozen=True)
+class _Reader:
+    opsets: Mapping[str, int]
+    folder: Path | None = None
+    functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the calling node
+    unsupported: set[str] = field(default_factory=set)
+
+    def raise_unsupported(self) -> None:
+        if self.unsupported:
+            raise LoopwrightError(
+                f"the model has unsupported operators: {', '.join(sorted(self.unsupported))}."
+            )
+
+    def graph(self, graph: GraphProto, outer: Names, is_main: bool = False) -> Body:
+        weights = {x.name: to_array(x, self.folder) for x in graph.initializer}
+        weights |= {x.values.name: to_array(x, self.folder) for x in graph.sparse_initializer}
+        inputs = [_declared(x) for x in graph.input if not (is_main and x.name in weights)]
+        if len({x.name for x in inputs}) < len(inputs):
+            raise LoopwrightError(f"two inputs of the graph {graph.name!r} have the same name.")
+        names = outer.new_child({**weights, **{x.name: _VARIES for x in inputs}})
+        return self._body(graph.node, inputs, list(map(_declared, graph.output)), names)
+
+    def function(
+        self,
+        function: FunctionProto,
+        operands: Sequence[Any],
+        attributes: Mapping[str, AttributeProto],
+    ) -> Body:
+        """The body for one call. An operand is a constant, `_VARIES`, or None if it is left out."""
+        if len(operands) > len(function.input):
+            raise LoopwrightError(f"it has {len(operands)} inputs, not {len(function.input)}.")
+        inner = replace(
+            self,
+            opsets={**self.opsets, **_opsets(function.opset_import)},
+            arguments={**{x.name: x for x in function.attribute_proto}, **attributes},
+        )
+        names = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
+        inputs = list(map(Declared, function.input[: len(operands)]))
+        outputs = list(map(Declared, function.output))
+        return inner._body(function.node, inputs, outputs, ChainMap(names))
+
+    def _body(
+        self,
+        nodes: Sequence[NodeProto],
+        inputs: Sequence[Declared],
+        outputs: Sequence[Declared],
+        names: Names,
+    ) -> Body:
+        steps = []
+        for node in in_order(nodes, names.maps[0]):
+            step = None
+            try:
+                step = self._step(node, names)
+            except _Unsupported as operator:
+                self.unsupported.add(str(operator))
+            except LoopwrightError as error:
+                raise LoopwrightError(f"{label(node)}: {error}") from error
+            if step is None or self.unsupported or not _fold(step, names):
+                names.update(dict.fromkeys(filter(None, node.output), _VARIES))
+                steps += [step] if step else []
+        if missing := [x.name for x in outputs if x.name not in names]:
+            raise LoopwrightError(f"nothing in the model computes the output {missing[0]!r}.")
+        needed, kept = dict.fromkeys(x.name for x in outputs), []
+        for step in reversed(steps):
+            if any(name in needed for name in step.outputs):
+                needed.update(dict.fromkeys(step.reads))
+                kept.append(step)
+        constants = {name: names[name] for name in needed if names[name] is not _VARIES}
+        captures = [name for name in needed if name not in constants and name not in names.maps[0]]
+        return Body(tuple(inputs), tuple(outputs), constants, tuple(kept[::-1]), tuple(captures))
+
+    def _step(self, node: NodeProto, names: Names) -> Step:
+        if missing := [name for name in node.input if name and name not in names]:
+            raise LoopwrightError(f"nothing in the model computes its input {missing[0]!r}.")
+        inputs, outputs = _trimmed(node.input), _trimmed(node.output)
+        operands = [names[name] if name else None for name in inputs]
+        given = self._attributes(node)
+        if (local := self.functions.get(callee(node))) is not None:
+            formals = {*local.attribute, *(x.name for x in local.attribute_proto)}
+            if unknown := given.keys() - formals:
+                raise LoopwrightError(f"its function has no attribute {min(unknown)!r}.")
+            body = self.function(local, operands, given)
+            return Step(label(node), inputs, outputs, _call, {"body": body})
+        bodies = {k: self.graph(x.g, names) for k, x in given.items() if x.type == x.GRAPH}
+        schema, opset = self._schema(node)
+        schemas.check_counts(node, schema)
+        schemas.check_attributes(given, schema)
+        check = schemas.operand_check(schema)
+        if (converter := _converter(schema)) is None:
+            function = self._definition(node, schema, opset, operands, given)
+            return Step(label(node), inputs, outputs, _call, {"body": function}, check)
+        usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
+        values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
+        attributes = converter.keywords(values, schema.since_version, len(outputs))
+        convert, is_loop = converter.function, converter.is_loop
+        return Step(label(node), inputs, outputs, convert, attributes, check, is_loop)
+
+    def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
+        """Inside a function, an attribute may stand for one of the caller's."""
+        if len({x.name for x in node.attribute}) < len(node.attribute):
+            raise LoopwrightError("two of its attributes have the same name.")
+        return {
+            x.name: self.arguments[x.ref_attr_name] if x.ref_attr_name else x
+            for x in node.attribute
+            if not x.ref_attr_name or x.ref_attr_name in self.arguments
+        }
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if attribute.type in (attribute.TENSOR, attribute.SPARSE_TENSOR):
+            return to_array(value, self.folder)
+        if attribute.type == attribute.STRINGS:
+            return [x.decode(errors="replace") for x in value]
+        if attribute.type == attribute.TYPE_PROTO:
+            return _declared(onnx.ValueInfoProto(type=value))
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _schema(self, node: NodeProto) -> tuple[Schema, int]:
+        domain = _domain(node.domain)
+        if (opset := self.opsets.get(domain)) is None and not domain:
+            raise LoopwrightError("the model does not say which opset of ONNX it uses.")
+        if opset is None or (schema := schemas.find_schema(node.op_type, opset, domain)) is None:
+            is_early = not domain and node.op_type in OPERATORS
+            name = f"{domain}.{node.op_type}" if domain else str(node.op_type)
+            raise _Unsupported(f"{name} (at opset {opset})" if is_early else name)
+        return schema, opset
+
+    def _definition(
+        self,
+        node: NodeProto,
+        schema: Schema,
+        opset: int,
+        operands: Sequence[Any],
+        given: Mapping[str, AttributeProto],
+    ) -> Body | Template:
+        """The function that ONNX defines an operator by."""
+        plain, typed = (
+            max((n for n in versions if n <= opset), default=min(versions, default=None))
+            for versions in (
+                schema.function_opset_versions,
+                schema.context_dependent_function_opset_versions,
+            )
+        )
+        if plain is not None:
+            function = FunctionProto.FromString(schema.get_function_with_opset_version(plain))
+            return self.function(function, operands, {**schemas.defaults(schema), **given})
+        if typed is None or schema.name in _RANDOM:
+            name = f"{schema.domain}.{schema.name}".lstrip(".")
+            is_other_version = name in OPERATORS
+            raise _Unsupported(name + f" (version {schema.since_version})" * is_other_version)
+        call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+        for name, attribute in given.items():
+            call.attribute.append(attribute)
+            call.attribute[-1].name = name
+        return _template(schema, typed, call, _Reader(self.opsets, self.folder))
+
+
+def _template(schema: Schema, version: int, call: NodeProto, reader: _Reader) -> Template:
+    @lru_cache(16)
+    def expand(types: tuple[Any, ...]) -> Body:
+        messages = [helper.make_tensor_type_proto(*x) if x else onnx.TypeProto() for x in types]
+        messages += [onnx.TypeProto()] * (len(call.input) - len(types))
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), [x.SerializeToString() for x in messages]
+            )
+        except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+            raise LoopwrightError(f"ONNX cannot expand it: {error}") from error
+        if not (function := FunctionProto.FromString(text)).node:
+            raise LoopwrightError("ONNX does not define it for these attributes and operands.")
+        attributes = {**schemas.defaults(schema), **{x.name: x for x in call.attribute}}
+        wanted = [n < len(call.output) and call.output[n] for n in range(len(function.output))]
+        function.output[:] = [
+            name if is_wanted else function.input[0]  # the body need not compute what is not wanted
+            for name, is_wanted in zip(function.output, wanted, strict=True)
+        ]
+        body = reader.function(function, [x and _VARIES for x in types], attributes)
+        reader.raise_unsupported()
+        return body
+
+    def type_of(x: Any) -> tuple[int, tuple[int, ...]] | None:
+        return None if x is None else (helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+
+    return Template(lambda operands: expand(tuple(map(type_of, operands))))
+
+
+def _converter(schema: Schema) -> Converter | None:
+    converter = None if schema.domain else OPERATORS.get(schema.name)
+    if converter is None or schema.since_version < converter.since:
+        return None
+    is_new = schema.since_version > NEWEST_OPSET
+    return None if is_new and not schemas.differs_only_in_types(schema, NEWEST_OPSET) else converter
+
+
+def _call(*operands: Any, body: Subgraph) -> tuple[Any, ...]:
+    return body(*operands)
+
+
+def _fold(step: Step, names: Names) -> bool:
+    if all(names[name] is not _VARIES for name in step.reads):
+        with suppress(NotStatic):
+            trace_step(step, names)
+            return True
+    return False
+
+
+def _trimmed(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(names[: max((n + 1 for n, name in enumerate(names) if name), default=0)])
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {_domain(x.domain): x.version for x in imports}
+    if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
+        raise LoopwrightError(
+            f"the model uses opset {opsets['']}, and onnx {onnx.__version__} describes those up to "
+            f"{newest}. Upgrade onnx, or export the model for an older opset."
+        )
+    return opsets
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    kind = value.type
+    if is_optional := kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if is_sequence := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    if kind.WhichOneof("value") not in (None, "tensor_type"):
+        raise LoopwrightError(
+            f"{value.name!r} has the unsupported type {kind.WhichOneof('value')}: a value must be "
+            "a tensor or a sequence of tensors."
+        )
+    tensor = kind.tensor_type
+    dtype = numpy_type(tensor.elem_type) if tensor.elem_type else None
+    extents = tuple(
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
+        for x in tensor.shape.dim
+    )
+    shape = extents if tensor.HasField("shape") else None
+    return Declared(value.name, dtype, shape, is_sequence, is_optional)
