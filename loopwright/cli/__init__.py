@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from loopwright import __version__
-from loopwright.cli import exporting, info, logs, tuning
+from loopwright.cli import exporting, info, logs, models, tuning
 from loopwright.errors import LoopwrightError
 
 __all__ = ["main"]
@@ -23,6 +23,8 @@ _app = typer.Typer(
 )
 _app.command()(tuning.tune)
 _app.command()(exporting.export)
+_app.command()(models.compile)
+_app.command()(models.run)
 _app.command()(logs.report)
 _app.command()(info.info)
 _app.add_typer(logs.app, name="log")

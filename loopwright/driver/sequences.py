@@ -38,15 +38,13 @@ def sequence(
     arena_bytes: int,
     target: Target,
     symbol: str,
-    is_timed: bool = False,
+    clock: NDArray[Any] | None = None,
 ) -> Kernel:
-    """If it `is_timed`, one more output has the seconds and nanoseconds between the steps."""
-    clock = Buffer("clock", dtypes.INT64, (index(len(steps) + 1), index(2)))
-    written = (*outputs, *[clock] * is_timed)
+    """A `clock` gets the seconds and nanoseconds before the first step, and after each."""
     places = [x for step in steps for x in step.arguments]
     arrays = list({id(x): x for x in places if not isinstance(x, Buffer | InArena)}.values())
     constants = tuple(Buffer("constant", dtypes.parse(x.dtype), (index(x.size),)) for x in arrays)
-    function = Function(name, (*inputs, *written), written, NOTHING, constants)
+    function = Function(name, (*inputs, *outputs), tuple(outputs), NOTHING, constants)
     positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}
     calls = [
         Call(kernel.entry.symbol, [x if isinstance(x, InArena) else positions[id(x)] for x in own])
@@ -58,7 +56,9 @@ def sequence(
     entry = Entry.of(function, signature, symbol)
     data = dict(zip(entry.constants, arrays, strict=True))
     data |= {key: array for callee in callees for key, array in callee.data.items()}
-    layout = len(positions), calls, arena_bytes, positions.get(id(clock))
+    stamps = {} if clock is None else {f"{symbol}_clock": clock}
+    data |= stamps
+    layout = len(positions), calls, arena_bytes, next(iter(stamps), None)
     if target.gpu:
         device = emit_source(function)  # it has no kernels of its own, only the constants
         data |= embedded(nvrtc.compile_source(device.text, target.gpu), symbol)

@@ -110,6 +110,7 @@ from loopwright.graph.primitives.pointwise import (
 from loopwright.graph.primitives.products import einsum, matmul
 from loopwright.graph.primitives.reductions import argmax, argmin, cumsum, max, min, prod, sum
 from loopwright.graph.primitives.views import broadcast_to, reshape, strided_slice, transpose
+from loopwright.graph.verify import verify
 
 __all__ = [
     "Graph",
@@ -222,6 +223,7 @@ __all__ = [
     "trunc",
     "trunc_divide",
     "var",
+    "verify",
     "where",
     "windows",
 ]

@@ -50,7 +50,7 @@ def fuse(graph: Graph) -> list[Group]:
         if node.kind not in (Kind.VIEW, Kind.SOURCE) and len(own) == 1:
             sizes[owner := next(iter(own))] += _WEIGHTS.get(node.kind, 1)
             own = own if sizes[owner] <= _LARGEST else set()
-        if not own or (len(own) > 1 and node.kind is not Kind.VIEW):
+        if node in stored or (len(own) != 1 and node.kind is not Kind.VIEW):
             stored.add(node)
             own = {node}
         owners[node] = own

@@ -77,7 +77,7 @@ class Segment:
         self._types = [(x.shape, dtypes.parse(x.dtype)) for x in self.outputs]
         self.module = self.linked(name)
 
-    def linked(self, name: str, is_timed: bool = False) -> CompiledModule:
+    def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
         variants = []
         for n, target in enumerate(self.target.variants):
             steps = [
@@ -86,7 +86,7 @@ class Segment:
             ]
             inputs, outputs = self._buffers
             layout = inputs, outputs, steps, self.arena_bytes, target
-            variants.append([sequence(name, *layout, f"loopwright_graph{n}", is_timed)])
+            variants.append([sequence(name, *layout, f"loopwright_graph{n}", clock)])
         return CompiledModule(variants, self.target).with_threads(self._threads)
 
     def __call__(self, *arrays: Any) -> list[Any]:
@@ -99,13 +99,14 @@ class Segment:
 
     def timed(self, *arrays: Any) -> tuple[list[Array], Array]:
         """The results, and the seconds that each kernel took."""
-        results, clock = self._allocated(), np.zeros((len(self._calls) + 1, 2), np.int64)
-        self._timed(*arrays, *results, clock)
+        (module, clock), results = self._timed, self._allocated()
+        module(*arrays, *results)
         return results, np.diff(clock, axis=0) @ [1, 1e-9]
 
     @cached_property
-    def _timed(self) -> CompiledModule:
-        return self.linked(self.name, is_timed=True)
+    def _timed(self) -> tuple[CompiledModule, Array]:
+        clock = np.zeros((len(self._calls) + 1, 2), np.int64)
+        return self.linked(self.name, clock), clock
 
     def _allocated(self) -> list[Array]:
         return [aligned_zeros(shape, dtype, is_cleared=False) for shape, dtype in self._types]

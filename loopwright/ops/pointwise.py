@@ -79,12 +79,10 @@ def _divide(a: Expr, b: Expr) -> Expr:
 def _power(a: Expr, b: Expr) -> Expr:
     if a.type.is_float or as_int(b) in range(64):
         return te.power(a, b)
-    # Only 0, 1 and -1 have a 64th power that fits, and for them just its parity matters.
-    a, b = a.astype(a.dtype), b.astype("int64")
-    exponent = te.if_then_else((b >= 0) & (b < 64), b, 62 + (b & 1))
+    a, b = a.astype(a.dtype), b.astype(b.dtype)
     result, square = te.const(1, a.dtype), a
-    for bit in range(6):
-        result *= te.if_then_else(exponent & (1 << bit), square, te.const(1, a.dtype))
+    for bit in range(b.type.bits):
+        result *= te.if_then_else((b >> bit) & 1, square, te.const(1, a.dtype))
         square *= square
     return te.if_then_else((b < 0) & (te.abs(a) != 1), te.const(0, a.dtype), result)
 

@@ -44,6 +44,11 @@ class Module:
         return self._signatures[self._position].name
 
     @property
+    def signature(self) -> Signature:
+        """Its `params` have the `name`, `dtype`, `shape` and `is_output` of each argument."""
+        return self._signatures[self._position]
+
+    @property
     def imported_modules(self) -> list[Any]:
         """The source of the device code, which only a module from `build` has."""
         return []
@@ -54,7 +59,7 @@ class Module:
         if status := (DECLINED if stream is not None else self._entry(*args)):
             if status != DECLINED:
                 self._check(status)
-            if len(args) == sum(not x.is_output for x in self._signatures[self._position].params):
+            if len(args) == sum(not x.is_output for x in self.signature.params):
                 return self._returning(args, stream)
             arguments = self._arguments(args)
             self._run(arguments, 1, stream)
@@ -112,7 +117,7 @@ class Module:
         return evaluate
 
     def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
-        params, given = self._signatures[self._position].params, iter(inputs)
+        params, given = self.signature.params, iter(inputs)
         args = [MISSING if param.is_output else next(given) for param in params]
         shapes = self._arguments(args).shapes
         like = outputs.first_array([args[n] for n in shapes if not params[n].is_output])
@@ -145,7 +150,7 @@ class Module:
 
     def _arguments(self, args: Sequence[Any], device: int = 0) -> Arguments:
         signature, (_, extents) = (
-            self._signatures[self._position],
+            self.signature,
             self._native().addresses(self._position),
         )
         if signature.is_for_gpu:
@@ -172,7 +177,7 @@ class Module:
             raise LoopwrightError(
                 f"{self.entry_name}: the CUDA driver failed: {cause}{hint * ('PTX' in cause)}"
             )
-        checks = "\n    ".join(self._signatures[self._position].checks)
+        checks = "\n    ".join(self.signature.checks)
         reasons: dict[int, str] = {
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
             Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",

@@ -170,3 +170,17 @@ def test_compile_does_not_import_the_learned_model():
         print("xgboost" in sys.modules)
     """
     assert python(job).strip() == "False"
+
+
+def test_a_table_that_is_gathered_from_is_not_prefetched_whole():
+    table = te.placeholder((30000, 384), name="table")
+    ids = te.placeholder((128,), "int64", name="ids")
+    program = te.Program([table, ids, ops.layer_norm(ops.take(table, ids, 0))])
+    space = RuleSpace(program, Machine.of(None, 2))
+    rng = random.Random(0)
+    picks = space.picks(rng)
+    for candidate in (
+        *picks,
+        *(space.candidate(anywhere(space, picks[0].choice, rng)) for _ in range(40)),
+    ):
+        assert "prefetch(table" not in space.schedule(candidate).script(program.tensors)

@@ -81,14 +81,18 @@ class Cluster:
         return Estimate(sum(cycles for cycles, _ in parts), stages, parts)
 
     def streamed(self, root: int, placed: Sequence[Placed], most: int) -> list[Tensor]:
-        """The tensors outside a group of which each block touches a part, of up to `most` bytes."""
+        """The tensors outside a group of which each block touches a part, of up to `most` bytes.
+
+        Where data decides which part, a prefetch would have to ask for the whole tensor.
+        """
         touched = self._touched(
             [n for n, x in enumerate(placed) if x.root == root], dict(enumerate(placed))
         )
         sizes = {x.tensor: x.size for stage in self.stages for x in stage.accesses}
-        outside = (
-            x for x in touched if x not in placed[root].setting.near and x not in self._constants
-        )
+        loads = (load for stage in self.stages for x in stage.accesses for load in x.loads)
+        gathered = {x.source for x in loads if any(index.reads for index in x.indices)}
+        unsuited = {*placed[root].setting.near, *self._constants, *gathered}
+        outside = (x for x in touched if x not in unsuited)
         return [x for x in outside if touched[x] <= min(most, sizes[x] / 8)]
 
     def _touched(self, members: Sequence[int], placed: Mapping[int, Placed]) -> dict[Tensor, float]:

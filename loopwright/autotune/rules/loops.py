@@ -99,7 +99,8 @@ class Nest:
                 )
                 tensor = packed if how == "whole" else tensor
             used = [operand.uses(dimension) for dimension, _ in self._tiled]
-            if plan.prefetch_panel and used == [True, False]:
+            is_gathered = any(index.reads for load in operand.loads for index in load.indices)
+            if plan.prefetch_panel and used == [True, False] and not is_gathered:
                 stage.prefetch(tensor, self._tiles[0], 1)
 
     def _site(self, operand: Access) -> Axis:

@@ -28,12 +28,12 @@ def emit_sequence(
     count: int,
     calls: Sequence[Call],
     arena_bytes: int,
-    clock: int | None = None,
+    clock: str | None = None,
     wait: str | None = None,
 ) -> str:
     """The kernel takes `count` pointers. It stops at the first call that fails.
 
-    With a `clock`, that pointer gets a timespec before the first call and after each. The function
+    With a `clock`, the array of that symbol gets a timespec before the first call and after each. The function
     `wait` then makes sure that the call's work is done.
     """
     params = [Value("ptr", f"%arg{n}") for n in range(count)]
@@ -43,7 +43,7 @@ def emit_sequence(
         if clock is not None:
             if wait:
                 body.call("void", wait, _CONTEXT)
-            place = body.offset(params[clock], "[2 x i64]", i64(position))
+            place = body.offset(Value("ptr", f"@{clock}"), "[2 x i64]", i64(position))
             body.call("i32", "@clock_gettime", _MONOTONIC, place)
 
     stamp(0)
@@ -68,4 +68,6 @@ def emit_sequence(
 
     arities = {call.symbol: len(call.arguments) + 1 for call in calls}
     lines = [f"declare hidden i32 @{x}({', '.join(['ptr'] * n)})" for x, n in arities.items()]
-    return "\n".join([*lines, "declare i32 @clock_gettime(i32, ptr)", b.text(), body.text()])
+    if clock is not None:
+        lines += [f"@{clock} = external global i8", "declare i32 @clock_gettime(i32, ptr)"]
+    return "\n".join([*lines, b.text(), body.text()])

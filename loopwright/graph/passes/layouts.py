@@ -153,7 +153,7 @@ def _sink_reshape(node: Node) -> Value | None:
     for other in node.operands:
         if (shape := _shape_before(other.shape, first)) is None or other.primitive is TRANSPOSE:
             return None
-        operands.append(reshape(other, shape))
+        operands.append(x if other is first else reshape(other, shape))
     return reshape(with_operands(node, *operands), node.shape)
 
 

@@ -1,0 +1,147 @@
+"""`loopwright compile` and `loopwright run`."""
+
+import re
+import statistics
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import loopwright as lw
+from loopwright.cli.definitions import require_separate
+from loopwright.errors import LoopwrightError
+
+_Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="x=1,3,224,224", help="An input's shape. It may be repeated."),
+]
+_Log = Annotated[Path | None, Option(help="Use this tuning log, not the one in the cache.")]
+_Threads = Annotated[int | None, Option(help="Use this many threads, not all.")]
+_Exact = Annotated[bool, Option("--exact", help="Take no change of algorithm.")]
+
+
+def compile(
+    model: Annotated[Path, Argument(metavar="MODEL.onnx")],
+    output: Annotated[Path, Option("--output", "-o", help="The .so, .a or .o file to write.")],
+    shapes: _Shapes = None,
+    tune: Annotated[
+        float | None, Option(metavar="SECONDS", help="Tune the kernels for this long first.")
+    ] = None,
+    target: Annotated[
+        str, Option(help='"llvm" is this CPU, and "llvm -mcpu=multi" any x86-64 one.')
+    ] = "llvm",
+    log: _Log = None,
+    threads: Annotated[int | None, Option(help="Schedule for this many threads.")] = None,
+    exact: _Exact = False,
+    name: Annotated[
+        str | None, Option(help="Of the C function. For libresnet.so, the default is resnet.")
+    ] = None,
+    svg: Annotated[Path | None, Option(help="Draw the optimized graph in this file.")] = None,
+    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
+) -> None:
+    """Compile a model into one library, with its weights inside, and a C header.
+
+    For example: loopwright compile model.onnx -o libmodel.so --shape x=1,3,224,224 --tune 300
+    """
+    from loopwright.cli import arrays
+    from loopwright.codegen import header, link
+    from loopwright.driver.exporting import header_path, require_library_path
+
+    require_library_path(output)
+    require_separate([model, log], [output, header_path(output), svg])
+    if output.suffix in (".onnx", ".data"):
+        raise LoopwrightError(f"cannot export to {output}: name a file such as libmodel.so.")
+    if log and not tune and not log.exists():
+        raise LoopwrightError(f"there is no log {log}.")
+    function = name or _function_name(output)
+    header.require_c_name(function)  # all this now, and not after minutes of work
+    link.require_not_in_libc(function)
+    link.compiler(cc, lw.target.Target(target).cpu.arch)
+    graph = lw.from_onnx(model, arrays.shapes(shapes or []))
+    optimized = graph.optimized(target)
+    if tune is not None:
+        print(_bare(graph.tune(target, tune, log, threads=threads, exact=exact)))
+    executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
+    executable.export_library(output, cc, function)
+    if svg:
+        optimized.to_svg(svg)
+    print(_bare(executable).partition(": ")[2])
+    print(f"wrote {output} and {header_path(output)}, with the function {function}")
+
+
+def run(
+    model: Annotated[Path, Argument(help="An ONNX file, or a library that was exported.")],
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="x=FILE.npy",
+            help="An input's value, or a .npz file of them. Any that is not given is made up.",
+        ),
+    ] = None,
+    shapes: _Shapes = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs in this .npz file.")
+    ] = None,
+    repeat: Annotated[int, Option(min=1, help="Time this many runs.")] = 10,
+    profile: Annotated[bool, Option("--profile", help="Show the time of each kernel.")] = False,
+    target: Annotated[str, Option(help='"llvm" or "cuda".')] = "llvm",
+    log: _Log = None,
+    threads: _Threads = None,
+    exact: _Exact = False,
+) -> None:
+    """Run a model, and print its outputs and its time.
+
+    For example: loopwright run model.onnx --input x=image.npy --profile
+    """
+    from loopwright.cli import arrays
+
+    require_separate([model, log, *arrays.files(inputs or [])], [output])
+    if output and output.suffix != ".npz":
+        raise LoopwrightError(f"cannot save the outputs as {output}: name a .npz file.")
+    given = arrays.load(inputs or [])
+    if ".so" in model.suffixes:
+        if profile or shapes or log:
+            raise LoopwrightError("--profile, --shape and --log need the model, not its library.")
+        runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
+    else:
+        known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
+        graph = lw.from_onnx(model, known)
+        runner = graph.compile(target, log, threads=threads, exact=exact, progress=True)
+    values = arrays.completed(given, runner.inputs)
+    results, times = dict(zip(runner.outputs, runner.run(values), strict=True)), []
+    for _ in range(repeat):
+        start = time.perf_counter()
+        runner.run(values)
+        times.append(time.perf_counter() - start)
+    for key, result in results.items():
+        print(f"{key}: {arrays.summary(result)}")
+    print(f"{statistics.median(times) * 1e3:.4g} ms, the median of {repeat} runs")
+    if profile:
+        print(runner.profile(values, repeat))
+    if output:
+        arrays.save(output, results)
+
+
+class _Library:
+    """An exported function, as much like an executable as `run` needs."""
+
+    def __init__(self, module: Any) -> None:
+        self._module, params = module, module.signature.params
+        self.inputs = {x.name: (x.shape or (), x.dtype) for x in params if not x.is_output}
+        self.outputs = [x.name for x in params if x.is_output]
+
+    def run(self, values: dict[str, Any]) -> list[Any]:
+        results = self._module(*(values[name] for name in self.inputs))
+        return list(results) if isinstance(results, tuple) else [results]
+
+
+def _function_name(library: Path) -> str:
+    stem = library.name.partition(".")[0].removeprefix("lib")
+    return re.sub(r"\W", "_", stem, flags=re.ASCII) if re.match("[A-Za-z]", stem) else "model"
+
+
+def _bare(value: object) -> str:
+    return repr(value)[1:-1].partition(" ")[2]

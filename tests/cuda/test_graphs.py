@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import graph as G
+from tests.graph.support import (
+    assert_close,
+    compiled_matches,
+    encoder_layer,
+    graph_of,
+    normal,
+    residual_network,
+)
+
+
+def test_a_convolutional_network_runs():
+    compiled_matches(residual_network(), normal(1, 3, 8, 8), target="cuda")
+
+
+def test_an_encoder_layer_runs_and_is_profiled():
+    executable = compiled_matches(encoder_layer(), normal(1, 6, 16), target="cuda")
+    assert sum(row.calls for row in executable.profile(runs=1).rows) == len(executable.kernels)
+
+
+def test_arrays_stay_on_the_gpu_and_an_export_holds_the_weights(tmp_path):
+    w, x = normal(8, 8), normal(4, 8)
+    executable = graph_of(lambda x: G.relu(G.relu(x @ w) @ w), x).compile("cuda")
+    wanted = np.maximum(np.maximum(x @ w, 0) @ w, 0)
+    (result,) = executable.run([lw.nd.array(x, lw.cuda())])
+    assert result.device == lw.cuda()
+    assert_close(result.numpy(), wanted)
+    executable.export_library(tmp_path / "libmodel.so")
+    assert_close(lw.runtime.load_module(tmp_path / "libmodel.so")(x), wanted)
+
+
+def test_what_a_gpu_cannot_run_falls_back_to_the_cpu(tmp_path):
+    w = normal(8, 8)
+    executable = compiled_matches(lambda x: G.arctan(x @ w) @ w, normal(4, 8), target="cuda")
+    with pytest.raises(lw.LoopwrightError, match="falls back to the CPU"):
+        executable.export_library(tmp_path / "libmodel.so")
+
+
+def test_an_index_out_of_range_fails_the_run():
+    table, places = normal(5, 4), np.array([0, 5])
+    executable = graph_of(lambda i: G.take(table, i), places).compile("cuda")
+    with pytest.raises(lw.LoopwrightError, match="out of range"):
+        executable.run([places])
