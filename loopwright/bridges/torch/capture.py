@@ -1,0 +1,55 @@
+"""From a graph that Dynamo captured to functional ATen graphs: forward, and backward if needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+
+from loopwright.bridges.torch.decompositions import decompositions
+from loopwright.bridges.torch.options import Options
+from loopwright.bridges.torch.specializing import Specializer
+
+
+def backend(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile` calls with each graph. Native code is made when the graph first runs.
+
+    The options are `target`, `log`, `threads` and `exact`, as in `Graph.compile`; `tune`, the
+    seconds to tune each graph for on its first run; and `freeze`, which makes constants of
+    parameters and buffers where no gradient is needed.
+    """
+    chosen = Options.of(mode, options)
+
+    def for_training(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return Specializer(aten, chosen)
+
+    def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        return Specializer(aten, chosen, _weights() if chosen.freeze else ())
+
+    # What stays in PyTorch is faster whole.
+    is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=for_training,
+        inference_compiler=for_inference,
+        decompositions=dict(decompositions()) if is_on_cpu else {},
+        partition_fn=min_cut_rematerialization_partition,
+    )(module, examples)
+    return compiled
+
+
+def _weights() -> list[int]:
+    """The positions of the parameters and buffers that the graph being traced does not change."""
+    traced: Any = TracingContext.get().fw_metadata
+    changed = set(traced.mutated_inp_runtime_indices)
+    return [n for n in traced.static_input_indices if n not in changed]

@@ -1,0 +1,20 @@
+"""The table that turns each ATen operator into nodes. Importing a topic fills in its rows."""
+
+from loopwright.bridges.torch.converters import (  # noqa: F401
+    indexing,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+    windows,
+)
+from loopwright.bridges.torch.converters.table import (
+    CONVERTERS,
+    UnsupportedError,
+    convert,
+    is_random,
+    is_view,
+)
+
+__all__ = ["CONVERTERS", "UnsupportedError", "convert", "is_random", "is_view"]

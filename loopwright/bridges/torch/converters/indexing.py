@@ -1,0 +1,147 @@
+"""Operators that read and write through tensors of indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters.table import Site, at_least_1d, converts, require
+from loopwright.graph.node import broadcast_shapes
+
+_COMBINERS = {
+    None: None,
+    "add": "add",
+    "sum": "add",
+    "multiply": "multiply",
+    "prod": "multiply",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+
+
+def _from_start(index: Any, extent: int) -> Any:
+    """For operators that do not count from the end: a negative index is made to fail the run."""
+    return G.where(index < 0, extent, index)
+
+
+@converts("embedding")
+def _embedding(site: Site, table: Any, index: Any, *_: Any) -> Any:
+    return G.take(table, _from_start(index, table.shape[0]))
+
+
+@converts("embedding_dense_backward")
+def _embedding_backward(
+    site: Site, gradient: Any, index: Any, rows: int, padding: int, by_frequency: bool
+) -> Any:
+    terms = site.widened(gradient)
+    if by_frequency:
+        counts = G.scatter(G.full((rows, 1), 0, terms.dtype), [index], 1, combine="add")
+        terms = terms / G.take(counts, index)
+    if padding >= 0:
+        terms = G.where(G.expand_dims(G.equal(index, padding), -1), 0, terms)
+    return site.rounded(G.scatter(G.full(site.shape, 0, terms.dtype), [index], terms, 0, "add"))
+
+
+@converts("index_select")
+def _index_select(site: Site, x: Any, dim: int, index: Any) -> Any:
+    x = at_least_1d(x)
+    return site.rounded(G.take(x, _from_start(index, x.shape[dim]), dim))
+
+
+def _along(x: Any, dim: int, index: Any) -> list[Any]:
+    return G.along_axis(_from_start(at_least_1d(index), x.shape[dim]), dim)
+
+
+@converts("gather")
+def _gather(site: Site, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
+    x = at_least_1d(x)
+    return site.rounded(G.gather(x, _along(x, dim, index)))
+
+
+@converts("scatter.src scatter.value scatter.value_reduce")
+def _scatter(site: Site, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
+    """`new` may be larger than `index`."""
+    require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
+    x = at_least_1d(x)
+    if getattr(new, "ndim", 0):
+        new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
+    return site.rounded(G.scatter(x, _along(x, dim, index), new, 0, _combiner(x, reduce)))
+
+
+@converts("scatter_add")
+def _scatter_add(site: Site, x: Any, dim: int, index: Any, new: Any) -> Any:
+    return _scatter(site, x, dim, index, new, "add")
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    site: Site, x: Any, dim: int, index: Any, new: Any, reduce: str, include_self: bool
+) -> Any:
+    if not include_self:
+        require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
+        is_idempotent = reduce in ("amax", "amin")
+        x = _scatter(site, x, dim, index, new if is_idempotent else int(reduce == "prod"))
+    return _scatter(site, x, dim, index, new, reduce)
+
+
+def _combiner(x: Any, reduce: str | None) -> str | None:
+    combiner = _COMBINERS[reduce]
+    as_logic: dict[str | None, str] = {"add": "maximum", "multiply": "minimum"}
+    return as_logic.get(combiner, combiner) if x.dtype == bool else combiner
+
+
+def _adjacent(x: Any, indices: Sequence[Any]) -> tuple[list[int], list[Any], int]:
+    """An order of axes in which the indexed ones are adjacent, their indices, and the first one."""
+    axes = [d for d, index in enumerate(indices) if index is not None]
+    given = [indices[d] for d in axes]
+    require(not any(map(_is_mask, given)), "the number of elements that a mask picks varies")
+    if axes[-1] - axes[0] == len(axes) - 1:
+        return list(range(x.ndim)), given, axes[0]
+    return [*axes, *(d for d in range(x.ndim) if d not in axes)], given, 0
+
+
+def _is_mask(index: Any) -> bool:
+    return index.dtype in (np.bool_, np.uint8)
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
+    order, given, start = _adjacent(x, indices)
+    x = G.transpose(x, order)
+    if (factors := _repetitions(x.shape[start:], given)) is None:
+        return G.gather(x, given, start)
+    for axis, factor in enumerate(factors, start):
+        x = G.repeat(x, factor, axis)
+    return x
+
+
+def _repetitions(extents: Sequence[int], indices: Sequence[Any]) -> list[int] | None:
+    """The factors by which known indices repeat each element, as those of nearest upsampling do."""
+    if not all(isinstance(index, np.ndarray) and index.size for index in indices):
+        return None
+    shape = broadcast_shapes(*(index.shape for index in indices))
+    pairs = list(zip(shape, extents, strict=False))
+    if len(shape) != len(indices) or any(not old or new % old for new, old in pairs):
+        return None
+    grid = np.ix_(*(np.arange(new) // (new // old) for new, old in pairs))
+    is_same = all(np.all(a == b) for a, b in zip(indices, grid, strict=True))
+    return [new // old for new, old in pairs] if is_same else None
+
+
+@converts("index_put")
+def _index_put(site: Site, x: Any, indices: Sequence[Any], new: Any, accumulate: bool) -> Any:
+    *before, last = indices
+    new = G.cast(new, x.dtype)
+    if last is not None and _is_mask(last) and all(i is None for i in before) and new.size == 1:
+        mask = G.reshape(last, (*last.shape, *[1] * (x.ndim - len(before) - last.ndim)))
+        value = G.reshape(new, ())
+        return G.where(mask, G.add(x, value) if accumulate else value, x)
+    order, given, start = _adjacent(x, indices)
+    rank = x.ndim - len(given) + max(index.ndim for index in given)
+    new = G.reshape(new, new.shape[max(new.ndim - rank, 0) :])  # any more are of extent 1
+    combiner = _combiner(x, "add" if accumulate else None)
+    written = G.scatter(G.transpose(x, order), given, new, start, combiner)
+    return G.transpose(written, np.argsort(order).tolist())

@@ -1,0 +1,181 @@
+"""Functions of each element, with PyTorch's promotion."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters.table import Site, converts, is_tensor, require
+from loopwright.bridges.torch.layouts import DTYPES
+from loopwright.graph.node import is_float
+
+_TORCH_DTYPES = {own: theirs for theirs, own in DTYPES.items()}
+
+
+def promoting(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a formula. It gets each tensor in the dtype that the result is computed in."""
+
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        @converts(names)
+        def converter(site: Site, *operands: Any, **options: Any) -> Any:
+            require(complex not in map(type, operands), "complex numbers are not supported")
+            promoted = [site.widened(x) if is_tensor(x) else x for x in operands]
+            with np.errstate(all="ignore"):
+                return G.cast(formula(*promoted, **options), site.dtype)
+
+        return formula
+
+    return register
+
+
+def _like(number: Any, x: Any) -> Any:
+    return G.cast(number, x.dtype)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _whole(rounding: Callable[[Any], Any], x: Any) -> Any:
+    return rounding(x) if is_float(x.dtype) else x
+
+
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "abs": G.abs,
+    "acos": G.arccos,
+    "acosh": G.arccosh,
+    "asin": G.arcsin,
+    "asinh": G.arcsinh,
+    "atan": G.arctan,
+    "atan2": G.arctan2,
+    "atanh": G.arctanh,
+    "bitwise_and.Tensor bitwise_and.Scalar": G.bitwise_and,
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": G.left_shift,
+    "__lshift__.Tensor __lshift__.Scalar": G.left_shift,
+    "bitwise_not logical_not": G.invert,
+    "bitwise_or.Tensor bitwise_or.Scalar": G.bitwise_or,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": G.right_shift,
+    "__rshift__.Tensor __rshift__.Scalar": G.right_shift,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": G.bitwise_xor,
+    "ceil": functools.partial(_whole, G.ceil),
+    "clamp clamp.Tensor hardtanh": G.clip,
+    "cos": G.cos,
+    "cosh": G.cosh,
+    "erf": G.erf,
+    "exp": G.exp,
+    "exp2": lambda x: G.power(2, x),
+    "expm1": G.expm1,
+    "floor": functools.partial(_whole, G.floor),
+    "fmax": lambda a, b: G.where(G.isnan(a) | (b > a), b, a),
+    "fmin": lambda a, b: G.where(G.isnan(a) | (b < a), b, a),
+    "fmod.Tensor fmod.Scalar": G.fmod,
+    "gelu": lambda x, approximate: G.gelu(x, approximate == "tanh"),
+    "leaky_relu": lambda x, slope: G.where(x > 0, x, x * slope),
+    "log": G.log,
+    "log10": lambda x: G.log(x) / math.log(10),
+    "log1p": G.log1p,
+    "log2": lambda x: G.log(x) / math.log(2),
+    "logical_and": G.bitwise_and,
+    "logical_or": G.bitwise_or,
+    "logical_xor": G.bitwise_xor,
+    "maximum": G.maximum,
+    "minimum": G.minimum,
+    "neg": G.negative,
+    "reciprocal": lambda x: G.divide(1, x),
+    "relu": G.relu,
+    "remainder.Tensor remainder.Scalar": G.mod,
+    "round": functools.partial(_whole, G.round),
+    "rsqrt": G.rsqrt,
+    "sigmoid": G.sigmoid,
+    "silu": G.silu,
+    "sin": G.sin,
+    "sinh": G.sinh,
+    "sqrt": G.sqrt,
+    "sub.Tensor sub.Scalar": lambda a, b, alpha=1: G.subtract(a, _scaled(b, alpha)),
+    "tan": G.tan,
+    "tanh": G.tanh,
+    "trunc": functools.partial(_whole, G.trunc),
+}
+for _names, _formula in _FORMULAS.items():
+    promoting(_names)(_formula)
+
+
+@promoting("add.Tensor add.Scalar")
+def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
+    total = G.bitwise_or if a.dtype == bool and alpha == 1 else G.add
+    return total(a, _scaled(b, alpha))
+
+
+@promoting("mul.Tensor mul.Scalar")
+def _multiply(a: Any, b: Any) -> Any:
+    return (G.bitwise_and if a.dtype == bool else G.multiply)(a, b)
+
+
+@promoting("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    ways: dict[str | None, Any] = {None: G.divide, "floor": G.floor_divide, "trunc": G.trunc_divide}
+    return ways[rounding_mode](a, b)
+
+
+@promoting("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def _power(base: Any, exponent: Any) -> Any:
+    if is_tensor(exponent) or abs(exponent) not in (0.5, 1, 2, 3, 4):
+        return G.power(base, exponent)
+    if exponent < 0:
+        return G.divide(1, _power(base, -exponent))
+    return G.sqrt(base) if exponent == 0.5 else functools.reduce(G.multiply, [base] * int(exponent))
+
+
+@promoting("sign")
+def _sign(x: Any) -> Any:
+    """That of NaN is 0."""
+    return x if x.dtype == bool else _like(x > 0, x) - _like(x < 0, x)
+
+
+@promoting("elu")
+def _elu(x: Any, alpha: float, scale: float, input_scale: float) -> Any:
+    return G.where(x > 0, _scaled(x, scale), G.expm1(_scaled(x, input_scale)) * (alpha * scale))
+
+
+@converts("where.self")
+def _where(site: Site, condition: Any, a: Any, b: Any) -> Any:
+    return G.where(condition, G.cast(a, site.dtype), G.cast(b, site.dtype))
+
+
+@converts("isnan")
+def _isnan(site: Site, x: Any) -> Any:
+    return G.isnan(x)
+
+
+@converts("isinf")
+def _isinf(site: Site, x: Any) -> Any:
+    return G.isinf(x) if is_float(x.dtype) else G.full(x.shape, False)
+
+
+def _compare(test: Callable[..., Any], site: Site, a: Any, b: Any) -> Any:
+    """The result says nothing of the common dtype, and so PyTorch is asked for it."""
+    alike = (
+        torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if is_tensor(x) else x
+        for x in (a, b)
+    )
+    common = torch.result_type(*alike)
+    require(common in DTYPES, f"{common} is not supported")
+    return test(G.cast(a, DTYPES[common]), G.cast(b, DTYPES[common]))
+
+
+_TESTS: dict[str, Callable[..., Any]] = {
+    "eq": G.equal,
+    "ne": G.not_equal,
+    "lt": G.less,
+    "le": G.less_equal,
+    "gt": G.greater,
+    "ge": G.greater_equal,
+}
+for _name, _test in _TESTS.items():
+    converts(f"{_name}.Tensor {_name}.Scalar")(functools.partial(_compare, _test))

@@ -1,0 +1,143 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters.table import Site, converts, require, wide
+
+
+@converts("mm bmm mv dot")
+def _product(site: Site, a: Any, b: Any) -> Any:
+    return G.matmul(a, b)
+
+
+@converts("addmm baddbmm")
+def _biased_product(site: Site, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
+    """A `beta` of 0 ignores the bias, even where it is NaN."""
+    product = wide(G.matmul(a, b))
+    product = product if alpha == 1 else product * alpha
+    if beta != 0:
+        product = product + (wide(bias) if beta == 1 else wide(bias) * beta)
+    return site.rounded(product)
+
+
+class _Attention:
+    """Operands of (batch, heads, length, depth). Query heads that share keys get an axis."""
+
+    def __init__(
+        self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, mask: Any, scale: Any
+    ) -> None:
+        require(not dropout, "it is random")
+        self._heads, self._groups = q.shape[1], k.shape[1]
+        self.q, self.k, self.v = map(self.grouped, (q, k, v))
+        self.scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+        self.mask = mask
+        if mask is not None:
+            self.mask = self.grouped(G.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape)))
+        if is_causal:
+            is_seen = np.tri(q.shape[2], k.shape[2], dtype=bool)
+            seen = G.cast(0 if mask is None else self.mask, self.q.dtype)
+            self.mask = G.where(is_seen, seen, -math.inf)
+
+    def grouped(self, x: Any) -> Any:
+        batch, heads, *rest = x.shape
+        if self._heads == self._groups:
+            return wide(x)
+        groups = min(heads, self._groups)
+        return G.reshape(wide(x), (batch, groups, heads // groups, *rest))
+
+    def scores(self) -> Any:
+        scaled = G.multiply(G.matmul(self.q, _swapped(self.k)), self.scale)
+        return scaled if self.mask is None else G.add(scaled, G.cast(self.mask, scaled.dtype))
+
+    def per_key(self, weights: Any, rows: Any) -> Any:
+        """For each key, the sum of the rows of all the queries that see it, by these weights."""
+        shared = "" if self._heads == self._groups else "g"
+        return G.einsum(f"bh{shared}qk,bh{shared}qd->bhkd", weights, rows)
+
+
+def _swapped(x: Any) -> Any:
+    return G.moveaxis(x, -1, -2)
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(site: Site, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
+    """The second result is the logarithm of each softmax's divisor, or 0 if no key is seen."""
+    own = _Attention(*arguments, mask=attn_mask, scale=scale)  # type: ignore[misc]
+    total = G.logsumexp(own.scores(), -1)
+    attended = G.attention(own.q, own.k, own.v, own.mask, own.scale)
+    return site.rounded(attended, G.where(G.equal(total, -math.inf), 0, total))
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(
+    site: Site,
+    gradient: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    attended: Any,
+    total: Any,
+    dropout: float,
+    is_causal: bool,
+    attn_mask: Any,
+    scale: float | None,
+) -> Any:
+    own = _Attention(q, k, v, dropout, is_causal, attn_mask, scale)
+    gradient = own.grouped(gradient)
+    weights = G.exp(own.scores() - G.expand_dims(own.grouped(total), -1))
+    expected = G.sum(gradient * own.grouped(attended), -1, True)
+    of_scores = G.subtract(G.matmul(gradient, _swapped(own.v)), expected) * weights * own.scale
+    return site.rounded(
+        G.matmul(of_scores, own.k), own.per_key(of_scores, own.q), own.per_key(weights, gradient)
+    )
+
+
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    return G.add(G.matmul(x, _swapped(weight)), bias)
+
+
+@converts("_transformer_encoder_layer_fwd")
+def _encoder_layer(
+    site: Site,
+    x: Any,
+    width: int,
+    heads: int,
+    in_weight: Any,
+    in_bias: Any,
+    out_weight: Any,
+    out_bias: Any,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    *rest: Any,
+) -> Any:
+    """What `nn.TransformerEncoderLayer` becomes when no gradient is needed."""
+    *parameters, hidden, mask_type = rest
+    first_norm, second_norm, up, down = (parameters[n : n + 2] for n in (0, 2, 4, 6))
+    batch, length, _ = x.shape
+    if hidden is not None and mask_type == 1:  # a mask of each sequence's keys
+        hidden = G.reshape(hidden, (batch, 1, 1, length))
+    mask = None if hidden is None else G.invert(G.cast(hidden, "bool"))
+
+    def attend(x: Any) -> Any:
+        mixed = G.reshape(_linear(x, in_weight, in_bias), (batch, length, 3, heads, width // heads))
+        q, k, v = (G.transpose(mixed[:, :, n], (0, 2, 1, 3)) for n in range(3))
+        attended = G.transpose(G.attention(q, k, v, mask), (0, 2, 1, 3))
+        return _linear(G.reshape(attended, x.shape), out_weight, out_bias)
+
+    def feed_forward(x: Any) -> Any:
+        inner = _linear(x, *up)
+        return _linear(G.gelu(inner) if use_gelu else G.relu(inner), *down)
+
+    for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = x + block(G.layer_norm(x, weight, bias, eps=eps))
+        else:
+            x = G.layer_norm(x + block(x), weight, bias, eps=eps)
+    return x

@@ -1,0 +1,74 @@
+"""Operators that combine elements along axes. The site's shape settles `keepdim`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters.table import Site, at_least_1d, axes_of, converts, wide
+
+
+def _reduce(
+    reduction: Callable[..., Any], site: Site, x: Any, dims: Any = None, *_: Any, **__: Any
+) -> Any:
+    return site.rounded(reduction(G.cast(x, site.dtype), axes_of(x, dims)))
+
+
+def _position(find: Callable[..., Any], site: Site, x: Any, dim: int | None, keepdim: bool) -> Any:
+    return site.rounded(find(G.reshape(x, x.size)) if dim is None else find(at_least_1d(x), dim))
+
+
+def _extreme(
+    reduction: Callable[..., Any], find: Callable[..., Any], site: Site, x: Any, dim: int, _: bool
+) -> Any:
+    return site.rounded(reduction(at_least_1d(x), dim), find(at_least_1d(x), dim))
+
+
+converts("sum.dim_IntList")(functools.partial(_reduce, G.sum))
+converts("prod prod.dim_int")(functools.partial(_reduce, G.prod))
+converts("mean mean.dim")(functools.partial(_reduce, G.mean))
+converts("max amax")(functools.partial(_reduce, G.max))
+converts("min amin")(functools.partial(_reduce, G.min))
+converts("logsumexp")(functools.partial(_reduce, G.logsumexp))
+converts("argmax")(functools.partial(_position, G.argmax))
+converts("argmin")(functools.partial(_position, G.argmin))
+converts("max.dim")(functools.partial(_extreme, G.max, G.argmax))
+converts("min.dim")(functools.partial(_extreme, G.min, G.argmin))
+
+
+@converts("any any.dim any.dims")
+def _any(site: Site, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
+    """Here an empty list of dims does mean none."""
+    return site.rounded(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
+
+
+@converts("cumsum")
+def _cumsum(site: Site, x: Any, dim: int, dtype: Any) -> Any:
+    return site.rounded(G.cumsum(at_least_1d(G.cast(x, site.dtype)), dim))
+
+
+@converts("var.correction")
+def _variance(site: Site, x: Any, dims: Any, correction: float | None, keepdim: bool) -> Any:
+    return site.rounded(G.var(x, axes_of(x, dims), ddof=1 if correction is None else correction))
+
+
+@converts("var_mean.correction")
+def _variance_and_mean(site: Site, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:
+    axes, ddof = axes_of(x, dims), 1 if correction is None else correction
+    return site.rounded(G.var(x, axes, ddof=ddof), G.mean(x, axes))
+
+
+@converts("linalg_vector_norm")
+def _norm(site: Site, x: Any, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
+    sizes: Any = G.abs(wide(G.cast(x, site.dtype)))
+    axes = axes_of(x, dims)
+    if math.isinf(order):
+        return site.rounded((G.max if order > 0 else G.min)(sizes, axes))
+    if order in (0, 1):
+        return site.rounded(G.sum(sizes if order else G.not_equal(sizes, 0), axes))
+    if order == 2:
+        return site.rounded(G.sqrt(G.sum(sizes * sizes, axes)))
+    return site.rounded(G.power(G.sum(G.power(sizes, order), axes), 1 / order))

@@ -1,0 +1,128 @@
+"""What each node of an ATen graph holds once its symbolic sizes have values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sympy import sympify
+from torch import fx
+
+from loopwright import dtypes
+from loopwright.graph.node import Shape
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
+DTYPES = {getattr(torch, name): dtypes.parse(name).numpy for name in _NAMES.split()}
+
+_SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class Layout(NamedTuple):
+    """A tensor that a graph could hold. Strides count elements."""
+
+    shape: Shape
+    strides: Shape
+    torch_dtype: torch.dtype
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self.torch_dtype]
+
+    @property
+    def order(self) -> list[int]:
+        """The axes from the outermost in memory. Those of extent 1 keep their places."""
+        long = [d for d, n in enumerate(self.shape) if n > 1 and self.is_dense]
+        moved = dict(zip(long, sorted(long, key=lambda d: -self.strides[d]), strict=True))
+        return [moved.get(d, d) for d in range(len(self.shape))]
+
+    @property
+    def stored_shape(self) -> Shape:
+        return tuple(self.shape[d] for d in self.order)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill a block of memory, each with a place of its own."""
+        steps = sorted((s, n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1)
+        return all(s == math.prod(n for _, n in steps[:d]) for d, (s, _) in enumerate(steps))
+
+    def packed(self) -> Layout:
+        """This layout if it is dense, and else the row-major one."""
+        strides = tuple(math.prod(self.shape[d + 1 :]) for d in range(len(self.shape)))
+        return self if self.is_dense else self._replace(strides=strides)
+
+
+class Foreign(NamedTuple):
+    """A value that only PyTorch can hold."""
+
+    reason: str
+
+
+class Source(NamedTuple):
+    """Where a call has the value of a symbol: in an argument, or in one of its sizes or strides."""
+
+    position: int
+    method: str | None = None
+    axis: int = 0
+
+    def read(self, arguments: Sequence[Any]) -> Any:
+        given = arguments[self.position]
+        return given if self.method is None else getattr(given, self.method)(self.axis)
+
+
+def symbols(graph: fx.Graph) -> dict[Any, Source]:
+    """The symbolic expressions that the arguments fix."""
+
+    def parts(position: int, value: Any) -> Iterator[tuple[Any, Source]]:
+        yield value, Source(position)
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            for method in ("size", "stride"):
+                for axis, item in enumerate(getattr(value, method)()):
+                    yield item, Source(position, method, axis)
+
+    found: dict[Any, Source] = {}
+    for position, node in enumerate(graph.find_nodes(op="placeholder")):
+        for item, source in parts(position, node.meta.get("val")):
+            if type(item) in _SYMBOLIC and item.node.expr.free_symbols:
+                found.setdefault(item.node.expr, source)
+    return found
+
+
+def describe(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
+    """A `Layout`, a `Foreign`, a number or None for each node, or a tuple of those."""
+    numbers = {symbol: sympify(value) for symbol, value in known.items()}
+    solved: dict[Any, Any] = {}
+
+    def scalar(value: Any) -> Any:
+        if type(value) not in _SYMBOLIC:
+            return value
+        if (expr := value.node.expr) not in solved:
+            solved[expr] = expr.xreplace(numbers)
+        if solved[expr].free_symbols:
+            return Foreign("it takes or gives a number that depends on the data")
+        return _SYMBOLIC[type(value)](solved[expr])
+
+    def tensor(value: torch.Tensor) -> Layout | Foreign:
+        if not value.is_cpu:
+            return Foreign(f"a tensor is on {value.device.type}, not on the CPU")
+        if value.layout != torch.strided or value.is_nested or value.is_neg():
+            return Foreign("a tensor is not a plain strided one")
+        if value.dtype not in DTYPES:
+            return Foreign(f"{value.dtype} is not supported")
+        shape, strides = (tuple(map(scalar, sizes)) for sizes in (value.shape, value.stride()))
+        if any(isinstance(n, Foreign) for n in shape + strides):
+            return Foreign("a shape depends on the data")
+        return Layout(shape, strides, value.dtype)
+
+    def anything(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return tensor(value)
+        if isinstance(value, list | tuple):
+            return tuple(map(anything, value))
+        if value is None or type(value) in (*_SYMBOLIC, bool, int, float):
+            return scalar(value)
+        return Foreign("it takes or gives something other than tensors and numbers")
+
+    return {node: anything(node.meta.get("val", ...)) for node in graph.nodes}

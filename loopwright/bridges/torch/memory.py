@@ -1,0 +1,90 @@
+"""Tensors as arrays and arrays as tensors, over the same memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+
+from loopwright.bridges.torch.layouts import Layout
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import Array
+
+
+class Lender:
+    """Shows tensors of known layouts as arrays whose axes are in the order of memory.
+
+    It goes by address. `Tensor.numpy` is slower, lacks bfloat16, and would leave the caller's
+    tensor unable to be resized. So an array does not keep its tensor alive.
+    """
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._layouts = [x.packed() for x in layouts]
+        # The last address of each, and its array: a weight is in the same place at every call.
+        self._last: list[tuple[int, Array]] = [(-1, np.empty(0))] * len(layouts)
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[Array]:
+        """A tensor that needs a copy is replaced in `tensors`, which must outlive the arrays."""
+        arrays = []
+        for n, (shape, strides, dtype) in enumerate(self._layouts):
+            x = tensors[n]
+            if x.stride() != strides or x.shape != shape or x.dtype is not dtype or not x.is_cpu:
+                x = tensors[n] = _conforming(x, self._layouts[n])
+            address, array = self._last[n]
+            if address != x.data_ptr():
+                if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
+                    x = tensors[n] = _allocated(self._layouts[n]).zero_()
+                array = _array_at(x.data_ptr(), self._layouts[n])
+                self._last[n] = x.data_ptr(), array
+            arrays.append(array)
+        return arrays
+
+
+def _allocated(layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.torch_dtype, device="cpu")
+
+
+def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if (x.shape, x.dtype, x.is_cpu) != (layout.shape, layout.torch_dtype, True):
+        raise LoopwrightError(
+            f"PyTorch traced a {layout.torch_dtype} tensor of shape {layout.shape} on the CPU, and "
+            f"passed {x.dtype} of shape {tuple(x.shape)} on {x.device}."
+        )
+    return x if x.permute(layout.order).is_contiguous() else _allocated(layout).copy_(x)
+
+
+def _array_at(address: int, layout: Layout) -> Array:
+    size = math.prod(layout.shape) * layout.dtype.itemsize
+    memory = (ctypes.c_char * size).from_address(address) if size else None
+    return np.ndarray(layout.stored_shape, layout.dtype, memory)  # type: ignore[arg-type]
+
+
+def copied(x: torch.Tensor, layout: Layout) -> Array:
+    """The elements of a tensor, in an array of its shape that nothing can change."""
+    kept = [x.detach()]
+    (stored,) = Lender([layout])(kept)
+    array = stored.copy()
+    array.flags.writeable = False
+    return array.transpose(np.argsort(layout.order).tolist())
+
+
+def adopter(layout: Layout) -> Callable[[Array], torch.Tensor]:
+    """A function from a new array, its axes in the order of memory, to a tensor of `layout`."""
+    shape, strides, dtype = layout.packed()
+    carrier = np.dtype(np.int16) if dtype is torch.bfloat16 else layout.dtype
+    steps = tuple(n * carrier.itemsize for n in strides)
+
+    def adopt(array: Array) -> torch.Tensor:
+        if carrier is layout.dtype:
+            return torch.from_numpy(np.ndarray(shape, carrier, array, 0, steps))
+        bits = torch.from_numpy(np.ndarray(shape, carrier, array.view(carrier), 0, steps))
+        return bits.view(dtype)
+
+    if 0 in shape:
+        return lambda array: _allocated(layout)
+    if layout.is_dense or 0 in layout.strides:  # elements that differ cannot share a place
+        return adopt
+    return lambda array: _allocated(layout).copy_(adopt(array))

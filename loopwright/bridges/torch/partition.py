@@ -1,0 +1,86 @@
+"""Cuts an ATen graph into the fewest subgraphs, and the operators that stay between them.
+
+Each node gets the earliest stage that its operands allow. Odd stages compile, and even ones run in
+PyTorch. A view or a factory gets none: it is repeated wherever it is read. So no view leaves
+a subgraph, and PyTorch itself makes the strides, offsets and aliases that it expects.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters import UnsupportedError, convert, is_random, is_view
+from loopwright.bridges.torch.layouts import Layout
+from loopwright.errors import LoopwrightError
+
+# Tracing has already checked what these check.
+_SETTLED = ("aten._assert_tensor_metadata.default",)
+
+
+class Partition:
+    def __init__(self, graph: fx.Graph, held: Mapping[fx.Node, Any]) -> None:
+        self.held = held
+        self._stage_of: dict[fx.Node, int] = {}
+        self.repeated: set[fx.Node] = set()
+        self.reasons: dict[fx.Node, str] = {}
+        earliest: dict[fx.Node, int] = {}
+        last_effect = 0
+        for node in graph.nodes:
+            stage = max((earliest.get(x, 0) for x in node.all_input_nodes), default=0)
+            if node.op != "call_function" or self.is_number(node) or self._is_settled(node):
+                continue
+            if node.target is operator.getitem:
+                if node.args[0] in self.repeated:
+                    self.repeated.add(node)
+            elif reason := self._obstacle(node):
+                self.reasons[node] = reason
+                stage += stage % 2
+                if is_random(node.target) or node.is_impure():  # these keep their order
+                    stage = last_effect = max(stage, last_effect)
+            elif is_view(node.target) or all(map(self.is_number, node.all_input_nodes)):
+                self.repeated.add(node)
+            else:
+                stage += 1 - stage % 2
+            earliest[node] = stage
+            if node not in self.repeated:
+                self._stage_of[node] = stage
+        self.stages: dict[int, list[fx.Node]] = {n: [] for n in sorted({*self._stage_of.values()})}
+        for node, stage in self._stage_of.items():
+            self.stages[stage].append(node)
+
+    def outputs(self, stage: int) -> list[fx.Node]:
+        """The nodes of a stage that are read after it, directly or through views."""
+
+        def is_read_later(node: fx.Node) -> bool:
+            return any(
+                is_read_later(x) if x in self.repeated else self._stage_of.get(x, stage) != stage
+                for x in node.users
+            ) or any(x.op == "output" for x in node.users)
+
+        return list(filter(is_read_later, self.stages[stage]))
+
+    def is_number(self, node: fx.Node) -> bool:
+        return isinstance(self.held[node], int | float)
+
+    def _is_settled(self, node: fx.Node) -> bool:
+        if str(node.target) == "aten._assert_scalar.default":
+            return all(self.held[x] is True for x in node.all_input_nodes)
+        return str(node.target) in _SETTLED
+
+    def _obstacle(self, node: fx.Node) -> str | None:
+        """Why the node cannot be compiled, which only trying can tell."""
+
+        def stand_in(operand: fx.Node) -> Any:
+            held = self.held[operand]
+            return G.input(operand.name, held.shape, held.dtype) if type(held) is Layout else held
+
+        try:
+            convert(node, self.held, stand_in)
+        except (UnsupportedError, LoopwrightError) as error:
+            return str(error).rstrip(".")
+        return None

@@ -1,0 +1,56 @@
+"""A tally of what was compiled, and of what stayed in PyTorch."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A graph counts once for each set of sizes, or of frozen weights, that it was compiled for."""
+
+    subgraphs: int = 0
+    operators: int = 0
+    fallbacks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """For each operator that stayed in PyTorch, how many times it did so for each reason."""
+
+    def __repr__(self) -> str:
+        rows = [
+            f"  {name} ({count}): {reason}"
+            for name, reasons in sorted(self.fallbacks.items())
+            for reason, count in reasons.items()
+        ]
+        left = sum(sum(reasons.values()) for reasons in self.fallbacks.values())
+        done = f"{_count(self.operators, 'operator')} in {_count(self.subgraphs, 'subgraph')}"
+        ending = f"{left} stayed in PyTorch:" if left else "None stayed in PyTorch."
+        return "\n".join([f"Loopwright compiled {done}. {ending}", *rows])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+_lock = threading.Lock()
+_totals: Counter[str] = Counter()
+_fallbacks: dict[str, Counter[str]] = {}
+
+
+def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[str, str]]) -> None:
+    with _lock:
+        _totals.update(subgraphs=subgraphs, operators=operators)
+        for name, reason in fallbacks:
+            _fallbacks.setdefault(name, Counter())[reason] += 1
+
+
+def report(clear: bool = False) -> Report:
+    """What the back end has done in this process. With `clear`, the next report starts afresh."""
+    with _lock:
+        fallbacks = {name: dict(reasons) for name, reasons in _fallbacks.items()}
+        made = Report(_totals["subgraphs"], _totals["operators"], fallbacks)
+        if clear:
+            _totals.clear()
+            _fallbacks.clear()
+    return made

@@ -1,0 +1,81 @@
+"""Compiles the subgraphs of an ATen graph, and writes the Python function that joins them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from loopwright.bridges.torch import reporting
+from loopwright.bridges.torch.layouts import Layout
+from loopwright.bridges.torch.memory import copied
+from loopwright.bridges.torch.options import Options
+from loopwright.bridges.torch.partition import Partition
+from loopwright.bridges.torch.subgraphs import Subgraph
+from loopwright.graph.node import Array
+
+
+def stitch(
+    module: fx.GraphModule,
+    held: Mapping[fx.Node, Any],
+    frozen: Mapping[fx.Node, torch.Tensor],
+    options: Options,
+    seconds: float,
+) -> Callable[..., Any]:
+    """A function that does what `module` does. The subgraphs share the `seconds` of tuning."""
+    partition = Partition(module.graph, held)
+    subgraphs = _subgraphs(partition, _constants(module, held, frozen))
+    operators = sum(len(x.converted) for x in subgraphs.values())
+    outer = fx.Graph()
+    made = {x: outer.placeholder(x.name) for x in module.graph.find_nodes(op="placeholder")}
+
+    def value(node: fx.Node) -> Any:
+        if partition.is_number(node):
+            return held[node]
+        if node not in made:
+            made[node] = outer.node_copy(node, value)
+        return made[node]
+
+    for stage, members in partition.stages.items():
+        if stage % 2 == 0:
+            for node in members:
+                value(node)
+        elif subgraph := subgraphs.get(stage):
+            function = subgraph.compiled(options, seconds * len(subgraph.converted) / operators)
+            function.__name__ = function.__qualname__ = f"subgraph{stage // 2}"
+            results = outer.call_function(function, tuple(map(value, subgraph.inputs)))
+            for n, node in enumerate(subgraph.outputs):
+                made[node] = outer.call_function(operator.getitem, (results, n))
+    outer.node_copy(module.graph.output_node(), value)
+    reporting.record(
+        len(subgraphs),
+        len({node for x in subgraphs.values() for node in x.converted}),
+        [(_name(node.target), reason) for node, reason in partition.reasons.items()],
+    )
+    joined: Callable[..., Any] = fx.GraphModule(module, outer).forward
+    return joined
+
+
+def _subgraphs(partition: Partition, constants: Mapping[fx.Node, Array]) -> dict[int, Subgraph]:
+    found = {}
+    for stage, members in partition.stages.items():
+        if stage % 2 and (outputs := partition.outputs(stage)):
+            found[stage] = Subgraph(partition, members, outputs, constants)
+    return found
+
+
+def _constants(
+    module: fx.GraphModule, held: Mapping[fx.Node, Any], frozen: Mapping[fx.Node, torch.Tensor]
+) -> dict[fx.Node, Array]:
+    """The frozen weights, and the tensors that the traced code made from literals."""
+    attributes = module.graph.find_nodes(op="get_attr")
+    known = {x: operator.attrgetter(x.target)(module) for x in attributes} | dict(frozen)
+    return {x: copied(own, held[x]) for x, own in known.items() if isinstance(held[x], Layout)}
+
+
+def _name(target: Any) -> str:
+    is_operator = isinstance(target, torch._ops.OpOverload)
+    return str(target).removesuffix(".default") if is_operator else str(target.__name__)

@@ -1,0 +1,307 @@
+"""`torch.compile` down to native code, against eager PyTorch."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+
+from loopwright.bridges.torch import report, specializing  # noqa: E402
+from loopwright.errors import LoopwrightError  # noqa: E402
+
+LOOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    report(clear=True)
+
+
+def compiled(function, dynamic=None, **options):
+    return torch.compile(
+        function, backend="loopwright", fullgraph=True, dynamic=dynamic, options=options
+    )
+
+
+def assert_compiled_whole(subgraphs):
+    assert (report().subgraphs, report().fallbacks) == (subgraphs, {})
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=1, bias=False),
+        nn.BatchNorm2d(4),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Conv2d(4, 8, 3, stride=2, padding=1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(8, 5),
+    )
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(5, 8), nn.LayerNorm(8)
+        self.mix, self.out = nn.Linear(8, 24), nn.Linear(8, 5)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        q, k, v = self.mix(self.norm(x)).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(F.gelu(x + attended.transpose(1, 2).flatten(2)))[:, -1]
+
+
+MODELS = {
+    "convolutional": lambda: (convolutional(), torch.randn(2, 3, 8, 8)),
+    "attention": lambda: (Block(), torch.randint(5, (2, 6))),
+    "encoder": lambda: (
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        torch.rand(2, 6, 8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_model_runs_as_one_subgraph(name):
+    model, x = MODELS[name]()
+    assert_close(compiled(model.eval())(x), model(x), **LOOSE)
+    assert_compiled_whole(1)
+
+
+@pytest.mark.parametrize("name", ["convolutional", "attention"])
+def test_training_follows_eager_step_by_step(name):
+    eager, x = MODELS[name]()
+    ours, labels = copy.deepcopy(eager), torch.tensor([1, 4])
+
+    def loss(model):
+        return F.cross_entropy(model(x), labels)
+
+    compiled_loss = compiled(loss)
+    for _ in range(3):
+        for model, function in ((ours, compiled_loss), (eager, loss)):
+            model.zero_grad()
+            function(model).backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.1 * weight.grad
+        assert_close(*([w.grad for w in m.parameters()] for m in (ours, eager)), **LOOSE)
+        assert_close(ours.state_dict(), eager.state_dict(), **LOOSE)
+    assert_compiled_whole(2)
+
+
+def test_dropout_draws_what_eager_draws_without_cutting_the_graph():
+    def noisy(x):
+        return F.dropout(F.dropout(x + 1, 0.3) * x, 0.5)
+
+    x, seen = torch.randn(4, 16, requires_grad=True), []
+    for function in (compiled(noisy), noisy):
+        torch.manual_seed(1)
+        seen.append([(y := function(x), torch.autograd.grad(y.sum(), x)) for _ in range(2)])
+    assert_close(*seen)
+    assert (report().subgraphs, report().fallbacks) == (
+        2,
+        {"aten.bernoulli.p": {"it is random": 2}},
+    )
+
+
+def test_what_cannot_compile_stays_in_pytorch_and_is_reported():
+    def function(x):
+        return torch.sort(x * 2).values + torch.lgamma(x + 1), torch.fft.rfft(x) * 2
+
+    x = torch.rand(3, 8)
+    assert_close(compiled(function)(x), function(x))
+    assert repr(report(clear=True)).splitlines() == [
+        "Loopwright compiled 3 operators in 2 subgraphs. 4 stayed in PyTorch:",
+        "  aten._fft_r2c (1): torch.complex64 is not supported",
+        "  aten.lgamma (1): it has no converter",
+        "  aten.mul.Tensor (1): torch.complex64 is not supported",
+        "  aten.sort (1): it has no converter",
+    ]
+    assert report().operators == 0
+
+
+def test_shapes_and_branches_that_depend_on_data_stay_in_pytorch():
+    def function(x):
+        total = (x[x > 0] * 2).sum()
+        return torch.cond(total > 3, torch.sin, torch.cos, (x + total,))
+
+    ours = compiled(function)
+    for x in (torch.arange(-2.0, 4), torch.arange(-5.0, 1)):
+        assert_close(ours(x), function(x))
+    assert report().fallbacks["aten.mul.Tensor"] == {"a shape depends on the data": 1}
+    assert "cond" in report().fallbacks
+
+
+def test_tensors_on_another_device_stay_in_pytorch():
+    assert compiled(lambda x: x + 1)(torch.empty(3, device="meta")).is_meta
+    assert report().fallbacks == {"aten.add.Tensor": {"a tensor is on meta, not on the CPU": 1}}
+
+
+def test_inputs_are_mutated_and_outputs_alias_as_in_eager():
+    def function(x):
+        x[1].mul_(2)
+        y = x + 1
+        return x[1:], y, y.t(), y.clone()
+
+    x, eager = torch.arange(6.0).view(3, 2), torch.arange(6.0).view(3, 2)
+    got, wanted = compiled(function)(x), function(eager)
+    for results in (got, wanted):
+        results[0].neg_()
+        results[1].add_(10)
+    assert_close((x, got), (eager, wanted))
+
+
+def test_a_write_to_one_input_shows_in_another_that_overlaps_it():
+    def function(x, row):
+        row.mul_(2)
+        return x + 1
+
+    x, eager = torch.arange(6.0).view(3, 2), torch.arange(6.0).view(3, 2)
+    assert_close((compiled(function)(x, x[1]), x), (function(eager, eager[1]), eager))
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x[:, 1:, ::2].mT,
+        lambda x: x[:1].expand(3, -1, -1, -1),
+    ],
+    ids=["channels last", "sliced", "expanded"],
+)
+def test_results_have_the_strides_that_eager_gives(arrange):
+    def function(x):
+        y = x * 2
+        return y, y[1, :, 1:], y.as_strided((2, 3), (1, 4), 5) + 1
+
+    x = arrange(torch.randn(2, 3, 4, 5))
+    assert_close(compiled(function)(x), function(x), check_stride=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_floats_train_and_their_results_can_be_changed(dtype):
+    x = torch.randn(4, 8).to(dtype).requires_grad_()
+    y = compiled(lambda x: x * x)(x)
+    y.mul_(2).sum().backward()
+    assert_close((y, x.grad), (2 * x * x, 4 * x))
+    assert_compiled_whole(2)
+
+
+def test_each_call_gives_new_tensors_and_leaves_its_inputs_resizable():
+    function, x = compiled(lambda x: (x + 1, x[:0] * 2)), torch.zeros(3)
+    first, second = function(x), function(x.resize_(1000).fill_(5).resize_(3))
+    assert_close((first, second), [(torch.full((3,), n), torch.empty(0)) for n in (1.0, 6.0)])
+
+
+def test_an_index_out_of_range_is_an_error():
+    lookup = compiled(nn.Embedding(4, 2).requires_grad_(False))
+    for index in (4, -1):
+        with pytest.raises(LoopwrightError, match=r"range|bounds"):
+            lookup(torch.tensor([0, index]))
+
+
+def test_each_size_compiles_once_until_it_is_the_least_recently_used(monkeypatch):
+    monkeypatch.setattr(specializing, "MAX_VERSIONS", 2)
+
+    def function(x):
+        return x.view(x.shape[0] // 2, 2) / x.shape[0], x.shape[0] + 1
+
+    ours, counts = compiled(function, dynamic=True), []
+    for size in (4, 6, 4, 8, 4, 6):
+        assert_close(ours(x := torch.randn(size)), function(x))
+        counts.append(report().subgraphs)
+    assert counts == [1, 2, 2, 3, 3, 4]
+
+
+def test_gradients_follow_sizes_and_numbers_that_change():
+    def function(x, scale):
+        return (x[1:] * scale).square().mean()
+
+    ours = compiled(function)
+    for size, scale in ((3, 0.5), (5, 1.5), (6, 2.5)):
+        x = torch.randn(size, 2, requires_grad=True)
+        assert_close(*(torch.autograd.grad(f(x, scale), x) for f in (ours, function)))
+    assert_compiled_whole(6)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+
+
+CHANGES = {
+    "in place": lambda model: model[0].weight.mul_(2),
+    "replaced": lambda model: setattr(model[0], "weight", nn.Parameter(torch.randn(4, 4))),
+    "given new data": lambda model: setattr(model[0].weight, "data", torch.randn(4, 4)),
+    "running statistics": lambda model: (model.train()(torch.randn(8, 4)), model.eval()),
+}
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_change_of_weights_is_seen_and_recompiles_only_frozen_ones(freeze):
+    model, x = normed(), torch.randn(3, 4)
+    ours = compiled(model, freeze=freeze)
+    ours(x)
+    for count, (name, change) in enumerate(CHANGES.items(), 2):
+        change(model)
+        for _ in range(2):
+            assert_close(ours(x), model(x), msg=name, **LOOSE)
+        assert_compiled_whole(count if freeze else 1)
+
+
+@torch.no_grad()
+def test_frozen_instances_of_one_class_keep_their_own_weights():
+    run, models, x = (
+        compiled(lambda m, x: m(x), freeze=True),
+        [normed(), normed()],
+        torch.rand(3, 4),
+    )
+    for model in models * 2:
+        assert_close(run(model, x), model(x), **LOOSE)
+    assert_compiled_whole(2)
+    weight = weakref.ref(model[0].weight)
+    del models, model
+    gc.collect()
+    assert weight() is None
+
+
+def test_freezing_leaves_alone_what_needs_a_gradient_or_is_mutated():
+    model, x = normed().train(), torch.randn(3, 4)
+    eager, ours = copy.deepcopy(model), compiled(model, freeze=True)
+    for function in (ours, eager):
+        function(x)[0].sum().backward()
+        with torch.no_grad():
+            function(x), function(x + 1)
+    assert_close(model[0].weight.grad, eager[0].weight.grad, **LOOSE)
+    assert_close(model.state_dict(), eager.state_dict(), **LOOSE)
+    assert_compiled_whole(3)
+
+
+def test_tuning_leaves_records_in_the_log(tmp_path):
+    a, log = torch.randn(32, 32), tmp_path / "tuned.jsonl"
+    assert_close(compiled(lambda a: a @ a, tune=3, log=log, threads=1)(a), a @ a, **LOOSE)
+    assert log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"options": {"frozen": True}}, "unknown option 'frozen'. Use any of: target, log"),
+        ({"options": {"tune": "long"}}, "tune must be a number of seconds"),
+        ({"mode": "fastest"}, "unknown mode 'fastest'"),
+    ],
+)
+def test_a_wrong_option_is_named(given, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(lambda x: x + 1, backend="loopwright", **given)(torch.ones(2))
