@@ -9,6 +9,7 @@ import loopwright as lw
 from benchmarks import (
     ablation,
     accuracy,
+    models,
     overheads,
     peers,
     race,
@@ -24,6 +25,8 @@ from loopwright.autotune.machine import Machine
 RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
 SECTIONS = (
     *RACES,
+    "models",
+    "torch",
     "by-hand",
     "overheads",
     "shipping",
@@ -43,6 +46,7 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=30, help="of tuning for each row; 0 for none"
     )
+    parser.add_argument("--model-seconds", type=float, default=300, help="of tuning for a model")
     parser.add_argument("--rounds", type=int, default=15, help="of timing for each row")
     parser.add_argument("--chart", help="a file for a chart of the suite, such as docs/suite.svg")
     options = parser.parse_args()
@@ -61,6 +65,8 @@ def main():
             if options.chart and section == "suite":
                 tables.chart(kept, options.chart)
     others = {
+        "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
+        "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
         "by-hand": (["kernel", "against NumPy"], race.against_numpy(suite.matmul, rounds, threads)),
         "overheads": (["overhead", "median"], overheads.rows()),
         "shipping": (shipping.COLUMNS, shipping.rows(rounds)),

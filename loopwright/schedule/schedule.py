@@ -145,7 +145,8 @@ class Schedule:
         read = (x for x in producer.tensors if x in self[reader].op.input_tensors)
         stage, op = self._reading(next(read, self.own(tensor)), reader)
         stage.require_loops([])
-        if merging.obstacle_to_merging(producer, op):  # an inlined stage may hide the read it needs
+        if any(x.is_inlined and producer in x.upstream() for x in stage.producers()):
+            # As in x * sigmoid(x): a read left behind would have the reduction run twice.
             op = replace(op, body=tuple(Inliner(self.stages, of_scans=False)(op.name, op.body)))
         if obstacle := merging.obstacle_to_merging(producer, op):
             stage.refuse(f"{obstacle}.", f"Attach {producer.name} with compute_at instead.")

@@ -184,3 +184,12 @@ def test_a_table_that_is_gathered_from_is_not_prefetched_whole():
         *(space.candidate(anywhere(space, picks[0].choice, rng)) for _ in range(40)),
     ):
         assert "prefetch(table" not in space.schedule(candidate).script(program.tensors)
+
+
+def test_an_epilogue_that_reads_its_product_twice_computes_it_once():
+    A, B = te.placeholder((64, 64), name="A"), te.placeholder((64, 64), name="B")
+    product = ops.matmul(A, B)
+    program = te.Program([A, B, ops.multiply(product, ops.sigmoid(product))])
+    space = RuleSpace(program, Machine.of(None, 2))
+    loops = str(lw.lower(space.schedule(space.picks(random.Random(0))[0]), program.args))
+    assert loops.count("registers(") == 1

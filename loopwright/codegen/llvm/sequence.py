@@ -33,8 +33,8 @@ def emit_sequence(
 ) -> str:
     """The kernel takes `count` pointers. It stops at the first call that fails.
 
-    With a `clock`, the array of that symbol gets a timespec before the first call and after each. The function
-    `wait` then makes sure that the call's work is done.
+    With a `clock`, the array of that symbol gets a timespec before the first call and after each.
+    The function `wait` then makes sure that the call's work is done.
     """
     params = [Value("ptr", f"%arg{n}") for n in range(count)]
     body = Builder(f"internal i32 @{symbol}.body", [*params, _CONTEXT, _ARENA])
