@@ -211,6 +211,16 @@ def test_an_index_out_of_range_is_an_error():
             lookup(torch.tensor([0, index]))
 
 
+def test_an_operator_that_breaks_its_traced_shape_is_an_error():
+    @torch.library.custom_op("loopwright_tests::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x[:2].clone()
+
+    halve.register_fake(torch.empty_like)
+    with pytest.raises(LoopwrightError, match=r"traced .* \(4,\) .* passed .* \(2,\)"):
+        compiled(lambda x: halve(x) + 1)(torch.ones(4))
+
+
 def test_each_size_compiles_once_until_it_is_the_least_recently_used(monkeypatch):
     monkeypatch.setattr(specializing, "MAX_VERSIONS", 2)
 
@@ -274,6 +284,16 @@ def test_frozen_instances_of_one_class_keep_their_own_weights():
     del models, model
     gc.collect()
     assert weight() is None
+
+
+@torch.inference_mode()
+def test_weights_without_a_version_are_not_frozen():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    ours = compiled(model, freeze=True)
+    ours(x)
+    model.weight.mul_(2)
+    assert_close(ours(x), model(x), **LOOSE)
+    assert_compiled_whole(1)
 
 
 def test_freezing_leaves_alone_what_needs_a_gradient_or_is_mutated():

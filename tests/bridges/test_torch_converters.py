@@ -75,6 +75,7 @@ CASES = {
     "integers with a fraction": (each("add mul le pow", 2.5), SMALL),
     "bytes wrap": (each("add mul sub", 200), SMALL.to(torch.uint8)),
     "alpha": (lambda a, b: (torch.add(a, b, alpha=2), torch.sub(a, b, alpha=0.5), 1 - a), X, Y),
+    "a fused multiply-add": (lambda a, b: torch.ops.prims.fma(a, b, a), X, Y),
     "division": (
         lambda a, b: [
             torch.div(a, y, rounding_mode=m) for m in ("floor", "trunc") for y in (b, -2)
@@ -161,7 +162,7 @@ CASES = {
                 for mode in ("reflect", "replicate")
             ),
         ],
-        VOLUME.detach(),
+        VOLUME,
     ),
     "assignment": (
         lambda x: [put(x, key, 7) for key in (1, slice(1, 2), (..., slice(0, 4, 2)), x > 0)],

@@ -23,21 +23,18 @@ class Lender:
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self._layouts = [x.packed() for x in layouts]
+        self._viewers = [_viewer(x) for x in self._layouts]
         # The last address of each, and its array: a weight is in the same place at every call.
         self._last: list[tuple[int, Array]] = [(-1, np.empty(0))] * len(layouts)
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[Array]:
         """A tensor that needs a copy is replaced in `tensors`, which must outlive the arrays."""
         arrays = []
-        for n, (shape, strides, dtype) in enumerate(self._layouts):
-            x = tensors[n]
-            if x.stride() != strides or x.shape != shape or x.dtype is not dtype or not x.is_cpu:
-                x = tensors[n] = _conforming(x, self._layouts[n])
+        for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
             address, array = self._last[n]
-            if address != x.data_ptr():
-                if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
-                    x = tensors[n] = _allocated(self._layouts[n]).zero_()
-                array = _array_at(x.data_ptr(), self._layouts[n])
+            if x.data_ptr() != address or x.stride() != layout.strides:
+                x = tensors[n] = _conforming(x, layout)
+                array = self._viewers[n](x.data_ptr())
                 self._last[n] = x.data_ptr(), array
             arrays.append(array)
         return arrays
@@ -53,13 +50,19 @@ def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
             f"PyTorch traced a {layout.torch_dtype} tensor of shape {layout.shape} on the CPU, and "
             f"passed {x.dtype} of shape {tuple(x.shape)} on {x.device}."
         )
-    return x if x.permute(layout.order).is_contiguous() else _allocated(layout).copy_(x)
+    if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
+        return _allocated(layout).zero_()
+    is_alike = x.stride() == layout.strides or x.permute(layout.order).is_contiguous()
+    return x if is_alike else _allocated(layout).copy_(x)
 
 
-def _array_at(address: int, layout: Layout) -> Array:
-    size = math.prod(layout.shape) * layout.dtype.itemsize
-    memory = (ctypes.c_char * size).from_address(address) if size else None
-    return np.ndarray(layout.stored_shape, layout.dtype, memory)  # type: ignore[arg-type]
+def _viewer(layout: Layout) -> Callable[[int], Array]:
+    """A function from an address to the array there."""
+    shape, dtype = layout.stored_shape, layout.dtype
+    memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
+    if 0 in shape:
+        return lambda address: np.empty(shape, dtype)
+    return lambda address: np.ndarray(shape, dtype, memory.from_address(address))  # type: ignore[arg-type]
 
 
 def copied(x: torch.Tensor, layout: Layout) -> Array:

@@ -87,6 +87,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "maximum": G.maximum,
     "minimum": G.minimum,
     "neg": G.negative,
+    "prims::fma": lambda a, b, c: a * b + c,
     "reciprocal": lambda x: G.divide(1, x),
     "relu": G.relu,
     "remainder.Tensor remainder.Scalar": G.mod,

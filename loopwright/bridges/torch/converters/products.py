@@ -20,9 +20,9 @@ def _product(site: Site, a: Any, b: Any) -> Any:
 def _biased_product(site: Site, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
     """A `beta` of 0 ignores the bias, even where it is NaN."""
     product = wide(G.matmul(a, b))
-    product = product if alpha == 1 else product * alpha
+    product = product if alpha == 1 else product * G.cast(alpha, product.dtype)
     if beta != 0:
-        product = product + (wide(bias) if beta == 1 else wide(bias) * beta)
+        product = product + (wide(bias) if beta == 1 else wide(bias) * G.cast(beta, product.dtype))
     return site.rounded(product)
 
 

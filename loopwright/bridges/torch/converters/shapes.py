@@ -145,6 +145,17 @@ def _replicate(site: Site, x: Any, widths: Sequence[int]) -> Any:
     return G.pad(x, _widths(x, widths), "edge")
 
 
+@converts("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replicate_backward(site: Site, gradient: Any, x: Any, widths: Sequence[int]) -> Any:
+    total = site.widened(gradient)
+    for axis, (before, after) in enumerate(_widths(x, widths)):
+        if before or after:
+            sources = np.clip(np.arange(total.shape[axis]) - before, 0, x.shape[axis] - 1)
+            zeros = G.full((*x.shape[: axis + 1], *total.shape[axis + 1 :]), 0, total.dtype)
+            total = G.scatter(zeros, [sources], total, axis, "add")
+    return site.rounded(total)
+
+
 @converts("slice_scatter")
 def _slice_scatter(
     site: Site, x: Any, new: Any, dim: int, start: int | None, stop: int | None, step: int

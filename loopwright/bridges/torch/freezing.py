@@ -1,0 +1,45 @@
+"""Which weights can become constants, and whether they still hold what was read from them."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+_MAX_CHANNELS = 1 << 14
+
+
+class Snapshot:
+    """It keeps no weight alive. When one goes, and so frees its id, `on_loss` is called."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], on_loss: Callable[[Any], Any]) -> None:
+        self._watchers = [weakref.ref(x, on_loss) for x in weights]
+        self.frozen = [n for n, x in enumerate(weights) if _has_version(x)]
+        # Batch norm updates its running statistics without a change to their version.
+        self._compared = [n for n in self.frozen if _could_be_statistics(weights[n])]
+        self._stamp = self._stamp_of(weights)
+
+    def holds(self, weights: Sequence[torch.Tensor]) -> bool:
+        """`weights` are the same objects as before."""
+        return self._stamp_of(weights) == self._stamp
+
+    def _stamp_of(self, weights: Sequence[torch.Tensor]) -> object:
+        versions = [(weights[n]._version, weights[n].data_ptr()) for n in self.frozen]
+        contents = [_bytes_of(weights[n]) for n in self._compared]
+        return versions, contents
+
+
+def _has_version(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.layout is torch.strided and not x.is_inference()
+
+
+def _could_be_statistics(x: torch.Tensor) -> bool:
+    is_buffer = not isinstance(x, torch.nn.Parameter) and x.is_floating_point()
+    return is_buffer and x.stride() == (1,) and 0 < x.numel() <= _MAX_CHANNELS
+
+
+def _bytes_of(x: torch.Tensor) -> bytes:
+    return ctypes.string_at(x.data_ptr(), x.nbytes)
