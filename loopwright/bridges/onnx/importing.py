@@ -43,7 +43,7 @@ def _static(body: Body) -> G.Graph:
     for x in body.inputs:
         if x.is_sequence or x.is_optional:
             raise NotStatic(f"the input {x.name} is of the type {x}")
-        if x.shape is None or not all(isinstance(n, int) for n in x.shape):
+        if not x.is_fixed:
             raise NotStatic(f"the shape of the input {x.name}, {x}, is open")
     inputs = [G.input(x.name, valid_shape(x.shape), x.dtype) for x in body.inputs]
     outputs = dict(zip(output_names(body), trace(body, scope_of(body, inputs, {})), strict=True))

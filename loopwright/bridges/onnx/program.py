@@ -28,6 +28,10 @@ class Declared:
     is_sequence: bool = False
     is_optional: bool = False
 
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(n, int) for n in self.shape)
+
     def admits(self, shape: Sequence[int]) -> bool:
         return self.shape is None or (
             len(shape) == len(self.shape)

@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require
-from loopwright.graph.node import one_axis
+from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require, wide
+from loopwright.graph.node import is_float, one_axis
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 _COMBINERS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -66,10 +66,19 @@ def scatter_elements(
 def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
+    if not indices.shape[-1]:  # each update addresses the whole tensor
+        whole = np.zeros(indices.shape[:-1], np.int64)
+        return _scatter(G.expand_dims(x, 0), [whole], updates, reduction)[0, ...]
     return _scatter(x, _coordinates(indices), updates, reduction)
 
 
 def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        require(x.dtype.kind != "b", "bools have no mean.")
+        exact = wide(x) if is_float(x.dtype) else G.cast(x, np.dtype(f"{x.dtype.kind}8"))
+        totals = G.scatter(exact, indices, updates, combine="add")
+        counts = G.scatter(G.full(x.shape, 1, exact.dtype), indices, 1, combine="add")
+        return G.cast((G.divide if is_float(x.dtype) else G.floor_divide)(totals, counts), x.dtype)
     if x.dtype.kind == "b":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return G.scatter(x, indices, updates, combine=_COMBINERS[reduction])

@@ -27,18 +27,28 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Gemm", since=7)
 def gemm(
-    a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: bool, transB: bool
+    a: Tensor,
+    b: Tensor,
+    c: Tensor = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: bool,
+    transB: bool,
+    version: int,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
         if is_float(x.dtype) or factor == int(factor):
             return x if factor == 1 else G.multiply(x, G.cast(factor, x.dtype))
         return G.cast(x, "float64") * factor
 
-    require(a.ndim == b.ndim == 2, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
-    y = scaled(G.matmul(G.transpose(a) if transA else a, G.transpose(b) if transB else b), alpha)
+    are_matrices = b.ndim == 2 and (a.ndim == 2 or version >= 29)
+    require(are_matrices, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
+    left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
+    y = scaled(G.matmul(wide(left), wide(G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
         require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
-        y = G.add(y, scaled(c, beta))
+        y = G.add(y, scaled(wide(c), beta))
     return G.cast(y, a.dtype)
 
 

@@ -1,0 +1,167 @@
+"""Branches, loops, sequences and optionals."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import (
+    Ints,
+    Tensor,
+    converts,
+    ints,
+    number,
+    on_host,
+    require,
+)
+from loopwright.bridges.onnx.program import Declared, Subgraph
+from loopwright.graph.node import one_axis
+
+
+@converts("If")
+def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    on_host("chooses its branch at run time", condition)
+    return then_branch() if number(condition) else else_branch()
+
+
+@converts("Loop", is_loop=True)
+def loop(
+    limit: Tensor = None, condition: Tensor = None, *carried: Any, body: Subgraph
+) -> tuple[Any, ...]:
+    count, rounds = len(carried), []
+    require(len(body.outputs) > count, f"its body must give a condition and {count} values.")
+    going = np.array(True) if condition is None else condition
+    for n in itertools.count() if limit is None else range(number(limit)):
+        if not number(going):
+            break
+        going, *results = body(np.array(n, np.int64), going, *carried)
+        carried = tuple(results[:count])
+        rounds.append(results[count:])
+    return *carried, *_stacked(rounds, body.outputs[1 + count :])
+
+
+@converts("Scan", since=9, is_loop=True)
+def scan(
+    *operands: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+) -> tuple[Any, ...]:
+    def layouts(values: Sequence[Tensor], axes: Ints, directions: Ints) -> Any:
+        require({*(directions or ())} <= {0, 1}, f"a direction must be 0 or 1, got {directions}.")
+        steps = [-1 if x else 1 for x in directions or [0] * len(values)]
+        return zip(values, axes or [0] * len(values), steps, strict=True)
+
+    require(0 < num_scan_inputs <= len(operands), f"num_scan_inputs is {num_scan_inputs}.")
+    count, rounds = len(operands) - num_scan_inputs, []
+    state, given = (
+        operands[:count],
+        layouts(operands[count:], scan_input_axes, scan_input_directions),
+    )
+    scanned = [np.moveaxis(x, axis, 0)[::step] for x, axis, step in given]
+    require(len({len(x) for x in scanned}) == 1, "its scanned inputs differ in length.")
+    for n in range(len(scanned[0])):
+        results = body(*state, *(x[n, ...] for x in scanned))
+        state = results[:count]
+        rounds.append(results[count:])
+    made = layouts(_stacked(rounds, body.outputs[count:]), scan_output_axes, scan_output_directions)
+    return *state, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in made)
+
+
+def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[Declared]) -> list[Tensor]:
+    """With no rounds, only the model's declarations say what the results would have been."""
+    if rounds:
+        return [np.stack(column) for column in zip(*rounds, strict=True)]
+    return [
+        np.empty(
+            [0, *(n if isinstance(n, int) else 0 for n in x.shape or ())], x.dtype or "float32"
+        )
+        for x in outputs
+    ]
+
+
+@converts("SequenceMap", is_loop=True)
+def sequence_map(first: list[Tensor], *others: Any, body: Subgraph) -> tuple[Any, ...]:
+    columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
+    require(all(len(x) == len(first) for x in columns), "its sequences differ in length.")
+    rounds = [body(*row) for row in zip(*columns, strict=True)]
+    return tuple([results[n] for results in rounds] for n in range(len(body.outputs)))
+
+
+@converts("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> list[Tensor]:
+    """A list has no element type, and needs none."""
+    return []
+
+
+@converts("SequenceConstruct")
+def sequence_construct(*tensors: Tensor) -> list[Tensor]:
+    return list(tensors)
+
+
+@converts("SequenceLength")
+def sequence_length(sequence: list[Tensor]) -> Tensor:
+    return np.array(len(sequence), np.int64)
+
+
+def _position(position: Tensor, sequence: list[Tensor], last: int) -> int:
+    n = last if position is None else int(number(position))
+    require(-len(sequence) <= n <= last, f"position {n} is outside {len(sequence)} tensors.")
+    return n + len(sequence) if n < 0 else n
+
+
+@converts("SequenceAt")
+def sequence_at(sequence: list[Tensor], position: Tensor) -> Tensor:
+    return sequence[_position(position, sequence, len(sequence) - 1)]
+
+
+@converts("SequenceInsert")
+def sequence_insert(sequence: list[Tensor], x: Tensor, position: Tensor = None) -> list[Tensor]:
+    n = _position(position, sequence, len(sequence))
+    return [*sequence[:n], x, *sequence[n:]]
+
+
+@converts("SequenceErase")
+def sequence_erase(sequence: list[Tensor], position: Tensor = None) -> list[Tensor]:
+    n = _position(position, sequence, len(sequence) - 1)
+    return [*sequence[:n], *sequence[n + 1 :]]
+
+
+@converts("ConcatFromSequence")
+def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: bool) -> Tensor:
+    return (G.stack if new_axis else G.concatenate)(sequence, axis)
+
+
+@converts("SplitToSequence")
+def split_to_sequence(
+    x: Tensor, split: Tensor = None, *, axis: int, keepdims: bool
+) -> list[Tensor]:
+    extent, sizes = x.shape[one_axis(axis, x.ndim)], [1] if split is None else ints(split)
+    if split is None or not split.ndim:
+        sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
+    parts = G.split(x, sizes, axis)
+    return parts if keepdims or split is not None else [G.squeeze(part, axis) for part in parts]
+
+
+@converts("Optional")
+def optional(x: Any = None, *, type: Declared | None = None) -> Any:
+    """None has no type, and needs none."""
+    return x
+
+
+@converts("OptionalHasElement")
+def optional_has_element(x: Any = None) -> Tensor:
+    return np.array(x is not None)
+
+
+@converts("OptionalGetElement")
+def optional_get_element(x: Any) -> Any:
+    require(x is not None, "the optional is empty.")
+    return x

@@ -1,0 +1,182 @@
+"""Linear quantization to integers of 8 and 16 bits. Products of integers add up in int32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import (
+    Ints,
+    Tensor,
+    along,
+    cast,
+    converts,
+    graph_type,
+    require,
+    wide,
+)
+from loopwright.bridges.onnx.operators.windows import AutoPad, conv
+from loopwright.graph.node import one_axis
+
+
+def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point of the whole tensor, of an axis or of blocks, to broadcast to `x`."""
+    if parameter.size == 1:
+        return G.reshape(parameter, ())
+    d = one_axis(axis, x.ndim)
+    if block_size:
+        return G.slice_along(G.repeat(parameter, block_size, d), d, 0, x.shape[d])
+    require(
+        parameter.shape == (x.shape[d],), f"{parameter.shape} does not fit axis {d} of {x.shape}."
+    )
+    return along(parameter, d, x.ndim)
+
+
+def _rounded(x: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    shifted = G.round(x) if zero is None else G.add(G.round(x), G.cast(zero, x.dtype))
+    return G.cast(G.clip(shifted, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)), dtype)
+
+
+@converts("QuantizeLinear")
+def quantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: bool = True,  # only 8-bit floats can do otherwise
+) -> Tensor:
+    dtype = graph_type(output_dtype or (np.dtype(np.uint8) if zero is None else zero.dtype))
+    require(dtype.kind in "iu", f"it cannot quantize to {dtype}.")
+    real = graph_type(precision or scale.dtype)
+    ratio = G.divide(G.cast(x, real), _spread(cast(scale, real), x, axis, block_size))
+    return _rounded(
+        wide(ratio), None if zero is None else _spread(zero, x, axis, block_size), dtype
+    )
+
+
+@converts("DequantizeLinear")
+def dequantize(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    steps = cast(x, "float32")
+    if zero is not None:
+        steps = steps - _spread(cast(zero, "float32"), x, axis, block_size)
+    y = steps * _spread(cast(scale, "float32"), x, axis, block_size)
+    return G.cast(y, graph_type(output_dtype or scale.dtype))
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> Tensor:
+    low, high, byte = G.minimum(G.min(x), 0), G.maximum(G.max(x), 0), np.dtype(np.uint8)
+    scale = G.where(G.equal(low, high), 1, G.divide(G.subtract(high, low), 255))
+    zero = _rounded(G.divide(G.negative(low), scale), None, byte)
+    return _rounded(G.divide(x, scale), zero, byte), scale, zero
+
+
+def _centered(x: Tensor, zero: Tensor) -> Tensor:
+    require(x.dtype.kind in "iu", f"the element type {x.dtype} is unsupported.")
+    return (
+        G.cast(x, "int32")
+        if zero is None
+        else G.subtract(G.cast(x, "int32"), G.cast(zero, "int32"))
+    )
+
+
+def _by_row(parameter: Tensor) -> Tensor:
+    is_vector = parameter is not None and parameter.ndim == 1
+    return G.reshape(parameter, (-1, 1) if parameter.size > 1 else ()) if is_vector else parameter
+
+
+@converts("MatMulInteger")
+def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
+    return G.matmul(_centered(a, _by_row(a_zero)), _centered(b, b_zero))
+
+
+@converts("QLinearMatMul")
+def quantized_matmul(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+) -> Tensor:
+    factor = wide(_by_row(a_scale)) * wide(b_scale) / wide(_by_row(y_scale))
+    y = G.multiply(matmul_integer(a, b, a_zero, b_zero), factor)
+    return _rounded(y, _by_row(y_zero), graph_type(y_zero.dtype))
+
+
+@converts("ConvInteger")
+def conv_integer(
+    x: Tensor,
+    w: Tensor,
+    x_zero: Tensor = None,
+    w_zero: Tensor = None,
+    *,
+    auto_pad: AutoPad,
+    group: int,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    pads: Ints = None,
+    dilations: Ints = None,
+) -> Tensor:
+    return conv(
+        _centered(x, x_zero),
+        _centered(w, None if w_zero is None else _spread(w_zero, w, 0)),
+        auto_pad=auto_pad,
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        pads=pads,
+        dilations=dilations,
+    )
+
+
+@converts("QLinearConv")
+def quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    y_scale: Tensor,
+    y_zero: Tensor,
+    bias: Tensor = None,
+    *,
+    auto_pad: AutoPad,
+    group: int,
+    kernel_shape: Ints = None,
+    strides: Ints = None,
+    pads: Ints = None,
+    dilations: Ints = None,
+) -> Tensor:
+    sums = conv_integer(
+        x,
+        w,
+        x_zero,
+        w_zero,
+        auto_pad=auto_pad,
+        group=group,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        pads=pads,
+        dilations=dilations,
+    )
+    sums = sums if bias is None else sums + along(bias, 1, sums.ndim)
+    y = G.multiply(sums, x_scale * _spread(w_scale, sums, 1) / y_scale)
+    return _rounded(y, y_zero, y_zero.dtype)

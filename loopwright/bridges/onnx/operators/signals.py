@@ -1,0 +1,56 @@
+"""Fourier transforms: short ones as products with a matrix, and long ones by NumPy's FFT."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import Tensor, converts, number, require, wide
+from loopwright.graph.node import Array, one_axis
+
+_LONGEST_PRODUCT = 1024
+
+
+def _transform(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
+    """Along the last axis but one. The last holds the real part and any imaginary one."""
+    require(length > 0 and x.shape[-1] in (1, 2), f"cannot take {length} points of {x.shape}.")
+    function = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][inverse][onesided]
+    require(not onesided or x.shape[-1] == 1 + inverse, "one side needs a real signal.")
+
+    def fourier(parts: Array) -> Array:
+        exact = parts.astype(np.float64)
+        signal = exact[..., 0] if parts.shape[-1] == 1 else exact[..., 0] + 1j * exact[..., 1]
+        y = function(signal, length)
+        return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(parts.dtype)
+
+    x = x[..., :length, :]
+    if length > _LONGEST_PRODUCT:
+        shape = fourier(np.zeros(x.shape[-2:])).shape
+        return G.host(fourier, [x], [((*x.shape[:-2], *shape), x.dtype)])
+    basis = np.eye(x.shape[-2] * x.shape[-1], dtype=x.dtype).reshape(2 * x.shape[-2:])
+    matrix = fourier(basis)  # the transform is linear, so the unit signals define it
+    return G.einsum("...ab,abcd->...cd", x, matrix)
+
+
+@converts("DFT")
+def dft(
+    x: Tensor, length: Tensor = None, axis: Tensor = None, *, inverse: bool, onesided: bool
+) -> Tensor:
+    d = one_axis(-2 if axis is None else number(axis), x.ndim)
+    require(d < x.ndim - 1, "its last axis holds the real and imaginary parts.")
+    usual = 2 * (x.shape[d] - 1) if inverse and onesided else x.shape[d]
+    count = usual if length is None else number(length)
+    y = _transform(G.moveaxis(wide(x), d, -2), count, inverse, onesided)
+    return G.cast(G.moveaxis(y, -2, d), x.dtype)
+
+
+@converts("STFT")
+def stft(
+    x: Tensor, step: Tensor, window: Tensor = None, length: Tensor = None, *, onesided: bool
+) -> Tensor:
+    usual = x.shape[1] if window is None else window.size
+    count = usual if length is None else number(length)
+    signal = G.reshape(wide(x), (*x.shape, 1)[:3])
+    frames = G.windows(G.moveaxis(signal, 1, -1), [count], number(step))
+    frames = frames if window is None else G.multiply(frames, wide(window))
+    return G.cast(_transform(G.moveaxis(frames, 1, -1), count, False, onesided), x.dtype)

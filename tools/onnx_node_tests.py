@@ -1,0 +1,200 @@
+"""Runs the node tests of the `onnx` package, and writes the table of operators.
+
+    python -m tools.onnx_node_tests [--jobs N] [--numpy] [--verbose] [PATTERN]
+
+A test passes, or is refused with a LoopwrightError. Anything else makes the exit status 1. Only a
+native run of all the tests writes the table.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from rich.console import Console
+from rich.progress import track
+
+import loopwright as lw
+from loopwright.bridges.onnx.operators import OPERATORS
+from loopwright.errors import InternalError
+
+TABLE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
+PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
+
+_BATCH = 200  # tests for each worker, which is then replaced, since compiled code stays in memory
+
+
+class Outcome(NamedTuple):
+    name: str
+    verdict: str
+    detail: str = ""
+    is_native: bool = False  # whether a compiled kernel ran
+
+
+@cache
+def cases() -> dict[str, Any]:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def run_case(name: str, in_numpy: bool = False) -> Outcome:
+    case = cases()[name]
+    try:
+        graph = lw.from_onnx(case.model)
+        executable = None if in_numpy else graph.compile()
+        for inputs, expected in case.data_sets:
+            given = list(map(_array, inputs))
+            outputs = executable.run(given) if executable else graph.evaluate(given)
+            if fault := _difference(outputs, list(expected), case.rtol, case.atol):
+                return Outcome(name, WRONG, fault)
+    except InternalError as error:
+        return Outcome(name, CRASHED, repr(error))
+    except lw.LoopwrightError as error:
+        return Outcome(name, REFUSED, str(error))
+    except Exception as error:
+        return Outcome(name, CRASHED, repr(error))
+    kernels = executable.kernels if executable else []
+    return Outcome(name, PASSED, "", any(not x.startswith("on the host") for x in kernels))
+
+
+def _array(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_array, value))
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return None if value is None else np.asarray(value)
+
+
+def _difference(got: Any, expected: Any, rtol: float, atol: float) -> str:
+    """Empty if they agree, by the tolerances of ONNX's own runner."""
+    want = _array(expected)
+    if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
+        return " ".join(
+            filter(None, (_difference(*x, rtol, atol) for x in zip(got, want, strict=True)))
+        )
+    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
+        return "" if got is want else f"expected {want!r}, got {got!r}"
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}"
+    if want.dtype.name == "bfloat16":
+        got, want, rtol = got.astype(np.float32), want.astype(np.float32), max(rtol, 2**-6)
+    agree = np.isclose(got, want, rtol, atol, True) if want.dtype.kind == "f" else got == want
+    if agree.all():
+        return ""
+    return f"{np.sum(~agree)} of {agree.size} differ: {got[~agree][:3]} for {want[~agree][:3]}"
+
+
+def run_all(names: Sequence[str], jobs: int, in_numpy: bool) -> Iterator[Outcome]:
+    """A test that kills its worker takes the others of its batch along, so those run again alone."""
+    size, context = _BATCH * jobs, multiprocessing.get_context("fork")
+    batches = [names[n : n + size] for n in range(0, len(names), size)]
+    while batches:
+        batch = batches.pop(0)
+        with ProcessPoolExecutor(min(jobs, len(batch)), context) as pool:
+            futures = [pool.submit(run_case, name, in_numpy) for name in batch]
+            for n, future in enumerate(futures):
+                try:
+                    yield future.result()
+                except BrokenProcessPool:
+                    if len(batch) == 1:
+                        yield Outcome(batch[0], CRASHED, "its process died")
+                    else:
+                        batches[:0] = filter(None, [batch[n : n + 1], batch[n + 1 :]])
+                    break
+
+
+def operator_of(name: str) -> str:
+    """An expanded test counts for the operator whose function it spells out."""
+    own = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), cases()[name])
+    node = own.model.graph.node[0]
+    return f"{node.domain}.{node.op_type}".lstrip(".")
+
+
+def table(outcomes: Sequence[Outcome]) -> str:
+    by_operator: dict[str, list[Outcome]] = defaultdict(list, {name: [] for name in OPERATORS})
+    for outcome in outcomes:
+        by_operator[operator_of(outcome.name)].append(outcome)
+    lines = [
+        "# ONNX operators",
+        "",
+        f"The node tests of onnx {onnx.__version__}: {summary(outcomes)}.",
+        "`python -m tools.onnx_node_tests` runs them and writes this page.",
+        "",
+        "An operator is imported by a converter, from the version shown on, or by inlining the",
+        "function that ONNX defines it by. A test passes without a kernel when its result follows",
+        "from shapes and pinned inputs, or comes from a host step.",
+        "",
+        "| operator | imported by | tests | passed | with a kernel | reasons for refusing |",
+        "|---|---|--:|--:|--:|---|",
+    ]
+    for name, own in sorted(by_operator.items()):
+        passed = [x for x in own if x.verdict == PASSED]
+        has_function = any("_expanded" not in x.name for x in passed)
+        how = (
+            f"converter, {OPERATORS[name].since}"
+            if name in OPERATORS
+            else "function" * has_function
+        )
+        reasons = "; ".join(dict.fromkeys(_reason(x) for x in own if x.verdict != PASSED))
+        counts = f"{len(own)} | {len(passed)} | {sum(x.is_native for x in passed)}"
+        lines.append(f"| {name} | {how or 'nothing'} | {counts} | {reasons} |")
+    return "\n".join([*lines, ""])
+
+
+def _reason(outcome: Outcome) -> str:
+    if outcome.verdict != REFUSED:
+        return f"**{outcome.verdict}**"
+    if found := re.search(r"the element type (\w+)", outcome.detail):
+        is_narrow = re.match(r"u?int[24]|float[468]_", found[1])
+        return "floats under 16 bits, integers under 8" if is_narrow else f"{found[1]} tensors"
+    if found := re.search(r"unsupported operators: (.*)\.", outcome.detail):
+        return f"no {found[1]}"
+    return outcome.detail.rpartition("': ")[2].partition(". ")[0].rstrip(".")
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    counts, native = Counter(x.verdict for x in outcomes), sum(x.is_native for x in outcomes)
+    rest = ", ".join(f"{counts[x]:,} {x}" for x in (REFUSED, WRONG, CRASHED))
+    return f"of {len(outcomes):,}, {counts[PASSED]:,} passed ({native:,} with a kernel), {rest}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--numpy", action="store_true", help="evaluate the graphs; compile nothing")
+    parser.add_argument("--verbose", action="store_true", help="list the refusals too")
+    options = parser.parse_args()
+    names = [name for name in cases() if re.search(options.pattern, name)]
+    running, outcomes = run_all(names, max(options.jobs, 1), options.numpy), []
+    # With no thread to refresh the bar, forking the workers is safe.
+    for x in track(
+        running, "Testing", len(names), auto_refresh=False, console=Console(stderr=True)
+    ):
+        outcomes.append(x)
+        if x.verdict in (WRONG, CRASHED) or (options.verbose and x.verdict == REFUSED):
+            print(f"{x.verdict} {x.name}: {x.detail}", flush=True)
+    print(summary(outcomes))
+    if not options.numpy and not options.pattern:
+        TABLE.write_text(table(outcomes))
+    return any(x.verdict in (WRONG, CRASHED) for x in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
