@@ -101,7 +101,7 @@ def _difference(got: Any, expected: Any, rtol: float, atol: float) -> str:
 
 
 def run_all(names: Sequence[str], jobs: int, in_numpy: bool) -> Iterator[Outcome]:
-    """A test that kills its worker takes the others of its batch along, so those run again alone."""
+    """When a worker dies, the first unfinished test runs again alone, and then the rest."""
     size, context = _BATCH * jobs, multiprocessing.get_context("fork")
     batches = [names[n : n + size] for n in range(0, len(names), size)]
     while batches:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from loopwright.errors import LoopwrightError

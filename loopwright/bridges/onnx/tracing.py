@@ -36,7 +36,7 @@ def apply(step: Step, scope: Mapping[str, Any], enter: Enter) -> dict[str, Any]:
         body = body.expand(arguments) if isinstance(body, Template) else body
         return enter(body, scope_of(body, arguments, scope))
 
-    operands = [scope[name] if name else None for name in step.inputs]
+    operands: list[Any] = [scope[name] if name else None for name in step.inputs]
     bodies = {
         name: Subgraph(partial(call, x), x.outputs if isinstance(x, Body) else ())
         for name, x in step.attributes.items()

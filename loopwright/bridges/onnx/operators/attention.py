@@ -12,7 +12,7 @@ from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, require, wide
 
 
-def _with_heads(x: Tensor, heads: int | None) -> Tensor:
+def _with_heads(x: Tensor, heads: Any) -> Tensor:
     """`x` as (batch, heads, sequence, depth)."""
     if x.ndim == 4:
         return x
@@ -79,19 +79,19 @@ def attention(
 
     require(heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
     factor = max(depth, 1) ** -0.5 if scale is None else scale
-    operands = [grouped(G.cast(x, q.dtype)) for x in (q, k, v)]
+    asked, keyed, held = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
     bias = None if bias is None else grouped(bias)
     if softcap or outputs == 4:
-        y, stages = _in_stages(*operands, bias, factor, softcap)
+        y, stages = _in_stages(asked, keyed, held, bias, factor, softcap)
         scores = G.reshape(stages[qk_matmul_output_mode], (batch, heads, rows, columns))
     else:
-        y, scores = G.attention(*operands, bias, factor), q
+        y, scores = G.attention(asked, keyed, held, bias, factor), q
     y = _like(G.reshape(y, (batch, heads, rows, v.shape[3])), query)
     return (y, k, v, G.cast(scores, query.dtype))[:outputs]
 
 
 def _bias(mask: Tensor, visible: list[Tensor], columns: int, dtype: object) -> Tensor:
-    """What is added to the scores, or None. A mask that is too short hides the keys past its end."""
+    """What is added to the scores, or None. A short mask hides the keys past its end."""
     terms = []
     if mask is not None:
         given = G.where(mask, 0, -math.inf) if mask.dtype.kind == "b" else mask

@@ -39,7 +39,6 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Floor": G.floor,
     "Identity": lambda x: x,
     "IsNaN": G.isnan,
-    "Log": G.log,
     "Log1p": G.log1p,
     "Neg": G.negative,
     "Not": G.invert,

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.bridges.onnx.operators.reductions import log_sum_exp
 from loopwright.bridges.onnx.operators.shapes import flatten
 from loopwright.bridges.onnx.operators.table import (
     Tensor,
@@ -66,6 +67,19 @@ def det(x: Tensor) -> Tensor:
     return G.host(determinant, [x], [(x.shape[:-2], x.dtype)])
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    """For float16, each step rounds as in ONNX's definition, unless the sum could overflow."""
+    if x.dtype != np.float16 or x.shape[axis] > float(np.finfo(np.float16).max):
+        return G.softmax(x, axis)
+    powers = G.exp(x - G.max(x, axis, True))
+    return G.divide(powers, G.sum(powers, axis, True))
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    peak, rest = log_sum_exp(wide(x), [axis])
+    return G.cast(wide(x) - peak - rest, x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Tensor:
     places = along(np.arange(x.shape[axis]), axis, x.ndim)
     return G.cast(G.equal(G.argmax(x, axis, True), places), x.dtype)
@@ -81,8 +95,8 @@ def _enter_rows(name: str, formula: Callable[..., Any]) -> None:
         return G.reshape(formula(flatten(x, axis=d), 1), x.shape)
 
 
-_enter_rows("Softmax", G.softmax)
-_enter_rows("LogSoftmax", G.log_softmax)
+_enter_rows("Softmax", _softmax)
+_enter_rows("LogSoftmax", _log_softmax)
 _enter_rows("Hardmax", _hardmax)
 
 

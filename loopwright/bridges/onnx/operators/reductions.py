@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
-from loopwright.graph.node import is_float, one_axis
+from loopwright.graph.node import Node, is_float, one_axis
+from loopwright.graph.primitives.pointwise import CAST
+from loopwright.graph.primitives.reductions import SUM
 
 
 def _real(x: Tensor) -> Tensor:
@@ -53,6 +55,38 @@ for _entry in _REDUCTIONS.items():
     _enter_reduction(*_entry)
 _enter_position("ArgMax", G.argmax)
 _enter_position("ArgMin", G.argmin)
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Two terms that add up to `log(sum(exp(x)))`: the peak, and what the others add to it.
+
+    The peak's own 1 stays out of the sum, where it would swallow a probability of 1e-8.
+    """
+    peak = G.max(x, axes, True)
+    is_peak = G.equal(x, peak)
+    others = G.sum(G.where(is_peak, 0, G.exp(x - peak)), axes, True)
+    ties = G.maximum(G.sum(G.cast(is_peak, x.dtype), axes, True) - 1, 0)
+    return peak, G.log1p(G.add(others, ties))
+
+
+@converts("Log")
+def log(x: Tensor) -> Tensor:
+    """The logarithm of a sum of exponentials is as exact spelled out as it is in LogSoftmax."""
+
+    def uncast(node: Tensor) -> Tensor:
+        is_cast = isinstance(node, Node) and node.primitive is CAST
+        return (
+            node.operands[0]
+            if is_cast and node.operands[0].dtype in (x.dtype, wide(x).dtype)
+            else node
+        )
+
+    if isinstance(total := uncast(x), Node) and total.primitive is SUM:
+        powers = uncast(total.operands[0])
+        if powers.primitive is G.exp.primitive:
+            terms = log_sum_exp(wide(powers.operands[0]), total.params["axes"])
+            return G.cast(G.add(*terms), x.dtype)
+    return G.log(x)
 
 
 def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal
@@ -47,13 +48,13 @@ class _Axis:
     old: int
     new: int
     scale: float
-    crop: tuple[float, float]
+    crop: Sequence[float]
 
     def sources(self, transformation: Transformation) -> Array:
         """The coordinate in the input of each element of the output."""
         (start, end), at, exact = self.crop, np.arange(self.new), self.old * self.scale
         centers = (at + 0.5) / self.scale - 0.5
-        spread = at * (self.old - 1) / (exact - 1) if self.new > 1 else np.zeros(self.new)
+        spread = at * (self.old - 1) / (self.new - 1) if self.new > 1 else np.zeros(self.new)
         cropped = start * (self.old - 1) + spread * (end - start)
         middle = np.full(self.new, (start + end) * (self.old - 1) / 2)
         found = {

@@ -56,6 +56,7 @@ def grid_sample(
         at = (unit + 1) / 2 * span + low
         if padding_mode == "reflection" and span:
             at = reflected(at, low, span)
+        found: Taps
         if mode == "nearest":
             found = [(G.round(at), np.ones((), at.dtype))]
         elif mode.endswith("linear"):

@@ -58,7 +58,7 @@ def arange(
     if not is_float(start.dtype):
         (count,) = valid_shape(max(-((first - last) // step), 0))
         return G.cast(first + np.arange(count) * step, start.dtype)
-    real = np.float64 if start.dtype.itemsize == 8 or stash_type == 11 else np.float32
+    real: Any = np.float64 if start.dtype.itemsize == 8 or stash_type == 11 else np.float32
     (count,) = valid_shape(max(math.ceil((real(last) - real(first)) / real(step)), 0))
     return G.cast(real(first) + np.arange(count, dtype=real) * real(step), start.dtype)
 

@@ -1,6 +1,8 @@
-"""Fourier transforms: short ones as products with a matrix, and long ones by NumPy's FFT."""
+"""Fourier transforms: NumPy's FFT as a host step, or for short frames a product with a matrix."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
@@ -11,24 +13,25 @@ from loopwright.graph.node import Array, one_axis
 _LONGEST_PRODUCT = 1024
 
 
-def _transform(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tensor:
+def _transform(
+    x: Tensor, length: int, inverse: bool, onesided: bool, as_product: bool = False
+) -> Tensor:
     """Along the last axis but one. The last holds the real part and any imaginary one."""
     require(length > 0 and x.shape[-1] in (1, 2), f"cannot take {length} points of {x.shape}.")
-    function = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]][inverse][onesided]
+    functions: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
     require(not onesided or x.shape[-1] == 1 + inverse, "one side needs a real signal.")
 
     def fourier(parts: Array) -> Array:
-        exact = parts.astype(np.float64)
-        signal = exact[..., 0] if parts.shape[-1] == 1 else exact[..., 0] + 1j * exact[..., 1]
-        y = function(signal, length)
+        signal = parts[..., 0] if parts.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
+        y = functions[inverse][onesided](signal, length)
         return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(parts.dtype)
 
     x = x[..., :length, :]
-    if length > _LONGEST_PRODUCT:
+    if not as_product:
         shape = fourier(np.zeros(x.shape[-2:])).shape
         return G.host(fourier, [x], [((*x.shape[:-2], *shape), x.dtype)])
-    basis = np.eye(x.shape[-2] * x.shape[-1], dtype=x.dtype).reshape(2 * x.shape[-2:])
-    matrix = fourier(basis)  # the transform is linear, so the unit signals define it
+    basis = np.eye(x.shape[-2] * x.shape[-1], dtype=np.float64).reshape(2 * x.shape[-2:])
+    matrix = fourier(basis).astype(x.dtype)  # it is linear, so the unit signals define it
     return G.einsum("...ab,abcd->...cd", x, matrix)
 
 
@@ -53,4 +56,5 @@ def stft(
     signal = G.reshape(wide(x), (*x.shape, 1)[:3])
     frames = G.windows(G.moveaxis(signal, 1, -1), [count], number(step))
     frames = frames if window is None else G.multiply(frames, wide(window))
-    return G.cast(_transform(G.moveaxis(frames, 1, -1), count, False, onesided), x.dtype)
+    y = _transform(G.moveaxis(frames, 1, -1), count, False, onesided, count <= _LONGEST_PRODUCT)
+    return G.cast(y, x.dtype)

@@ -123,7 +123,16 @@ def average_pool(
     count_include_pad: bool = False,
 ) -> Tensor:
     g = geometry(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad)
-    return G.avg_pool(x, *g, _rounds_up(ceil_mode, auto_pad), bool(count_include_pad))
+    y = G.avg_pool(x, *g, _rounds_up(ceil_mode, auto_pad), bool(count_include_pad))
+    # Taps past the padding do not count, which models from PyTorch rely on. It has no dilations.
+    ends = zip(g.reach(y.shape[2:]), x.shape[2:], g.pads, strict=True)
+    overhangs = any(reach > n + sum(pair) for reach, n, pair in ends)
+    require(
+        not (overhangs and count_include_pad and max(g.dilations) > 1),
+        "ONNX and ONNX Runtime disagree on a dilated window that ends past the padding. "
+        "Set count_include_pad=0, or pad the input and set ceil_mode=0.",
+    )
+    return y
 
 
 @converts("MaxPool")
