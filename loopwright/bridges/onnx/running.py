@@ -54,9 +54,10 @@ class Runner(Generic[_R]):
     def run(
         self, body: Body, scope: Scope, watch: Watcher | None = None, pins: int = PINNED
     ) -> tuple[Any, ...]:
-        position = 0
+        position, allowed = 0, pins
         while position < len(body.steps):
-            stretch, prepared = self._entry(body, position, scope, pins)
+            stretch, prepared = self._entry(body, position, scope, allowed)
+            allowed = 0 if stretch.is_cut_short else pins  # or the next would pin the same value
             if stretch.stop > position:
                 scope.update(stretch.run(scope, partial(_compute, stretch.graph, prepared, watch)))
             else:

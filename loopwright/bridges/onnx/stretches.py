@@ -33,6 +33,7 @@ class Stretch:
     inputs: Mapping[str, Node]
     results: Mapping[str, Any]  # what later steps read: nodes, arrays, lists of them and None
     graph: G.Graph  # of the nodes among the results
+    is_cut_short: bool  # it stops at a value that it was not allowed to pin
 
     def has_forms_of(self, scope: Mapping[str, Any]) -> bool:
         return all(_form(scope[name]) == form for name, form in self.forms.items())
@@ -62,7 +63,8 @@ def trace_stretch(body: Body, start: int, scope: Mapping[str, Any], may_pin: boo
     pinned: set[str] = set()
     while True:
         given, made, stop, needed = _trace(body, start, scope, pinned)
-        if not (may_pin and needed is not None and (names := _to_pin(needed))):
+        names = set() if needed is None else _to_pin(needed)
+        if not (may_pin and names):
             break
         pinned |= names
     read = dict.fromkeys(x for step in body.steps[start : max(stop, start + 1)] for x in step.reads)
@@ -75,6 +77,7 @@ def trace_stretch(body: Body, start: int, scope: Mapping[str, Any], may_pin: boo
         {name: x for name, x in given.items() if isinstance(x, Node) and name in read},
         results,
         G.Graph([x for x in upstream(outputs) if x.primitive is INPUT], outputs),
+        bool(names),
     )
 
 

@@ -46,7 +46,7 @@ def gemm(
     are_matrices = b.ndim == 2 and (a.ndim == 2 or version >= 29)
     require(are_matrices, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
     left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
-    y = scaled(G.matmul(wide(left), wide(G.transpose(b) if transB else b)), alpha)
+    y = scaled(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
         require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
         y = G.add(y, scaled(wide(c), beta))

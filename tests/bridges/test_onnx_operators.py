@@ -1,0 +1,161 @@
+"""Operators against ONNX Runtime, and a share of ONNX's own node tests."""
+
+import random as sampling
+
+import numpy as np
+import onnx
+import pytest
+
+import loopwright as lw
+from loopwright.bridges.onnx import Backend
+from loopwright.bridges.onnx.operators import NEWEST_OPSET, OPERATORS
+from tests.bridges.onnx_support import assert_as_onnx_runtime, one_node, parsed, random
+from tools import onnx_node_tests as node_tests
+
+X, IMAGE, EMPTY = random(2, 3, 4), random(2, 4, 5, 6), np.zeros(0, np.float32)
+BYTES = (IMAGE * 40 + 128).clip(0, 255).astype(np.uint8)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def recurrent(gates, *more):
+    weights = random(2, 5 * gates, 4), random(2, 5 * gates, 5), random(2, 10 * gates)
+    return [X, *weights, np.array([2, 1, 2], np.int32), random(2, 3, 5), *more]
+
+
+NATIVE = [
+    ("Softmax", [X], 11, {"axis": 1}),
+    ("Softmax", [X], 13, {"axis": 1}),
+    ("LogSoftmax", [X], 11, {}),
+    ("Gather", [X, -1], 13, {"axis": 1}),
+    ("Gather", [X, [[-1, 0], [1, 1]]], 13, {"axis": -1}),
+    ("Slice", [X, [-1], [-(2**63)], [2], [-1]], 13, {}),
+    ("Slice", [X, [-9, 9], [-99, 0], [1, 2], [-1, -2]], 13, {}),
+    ("Conv", [IMAGE, random(6, 2, 3, 2), random(6)], 11, {"group": 2, "auto_pad": "SAME_LOWER"}),
+    ("Resize", [IMAGE, None, floats(1, 1, 2, 3)], 13, {}),
+]
+IN_NUMPY = [
+    ("Hardmax", [X], 11, {}),
+    ("Slice", [X], 9, {"starts": [1], "ends": [99], "axes": [2]}),
+    ("Squeeze", [X[:1]], 11, {"axes": [0]}),
+    ("Unsqueeze", [X], 11, {"axes": [-1, 0]}),
+    ("Split", [X], 11, {"axis": 2, "split": [1, 3], "outputs": 2}),
+    ("ReduceSum", [X], 11, {"axes": [0, -1], "keepdims": 0}),
+    ("ReduceMean", [X.astype(np.int32) * 7], 13, {"axes": [1]}),
+    ("Clip", [X], 7, {"min": -0.5}),
+    ("Pad", [X], 7, {"pads": [0, 1, 2, 0, 0, -1], "value": 3.0}),
+    ("Pad", [X, [0, 1, 2, 0, 2, -1]], 13, {"mode": "reflect"}),
+    ("TopK", [X], 9, {"k": 2, "outputs": 2}),
+    ("Div", [np.array([-7, 7, -8]), [2, -2, 2]], 14, {}),
+    ("Upsample", [IMAGE, floats(1, 1, 2, 1.5)], 9, {"mode": "linear"}),
+    ("Resize", [IMAGE, floats(1, 1, 0.6, 1.5)], 10, {}),
+    ("Resize", [IMAGE, EMPTY, EMPTY, [2, 4, 7, 3]], 11, {"mode": "cubic"}),
+    ("Resize", [IMAGE, None, None, [3, 2]], 18, {"mode": "linear", "antialias": 1, "axes": [2, 3]}),
+    ("Resize", [IMAGE, None, floats(1, 1, 1.1, 2)], 13, {"mode": "linear"}),
+    ("ConvTranspose", [IMAGE, random(4, 3, 3, 3)], 11, {"strides": [2, 2], "group": 2}),
+    (
+        "ConvTranspose",
+        [IMAGE, random(4, 3, 3, 3)],
+        11,
+        {"strides": [2, 2], "auto_pad": "SAME_UPPER"},
+    ),
+    ("MaxPool", [IMAGE], 12, {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "outputs": 2}),
+    (
+        "AveragePool",
+        [IMAGE],
+        19,
+        {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+    ),
+    ("BatchNormalization", [IMAGE, *random(3, 4), random(4) ** 2], 9, {}),
+    ("GroupNormalization", [IMAGE, *random(2, 4)], 21, {"num_groups": 2}),
+    ("GridSample", [IMAGE, random(2, 3, 7, 2)], 20, {"padding_mode": "reflection"}),
+    ("RoiAlign", [IMAGE, floats([0, 0, 5, 4], [1, 2, 2, 3]), [1, 0]], 16, {"output_width": 2}),
+    ("DequantizeLinear", [BYTES, random(4), np.arange(4, dtype=np.uint8)], 13, {}),
+    ("QuantizeLinear", [IMAGE, np.float32(0.01), np.int8(-3)], 13, {}),
+    ("DynamicQuantizeLinear", [IMAGE], 11, {"outputs": 3}),
+    ("DynamicQuantizeLinear", [IMAGE * 0], 11, {"outputs": 3}),
+    ("RNN", recurrent(1), 14, {"direction": "bidirectional", "hidden_size": 5, "outputs": 2}),
+    *(
+        ("GRU", recurrent(3), 14, {"direction": "bidirectional", "hidden_size": 5, **more})
+        for more in ({"outputs": 2}, {"linear_before_reset": 1, "clip": 0.7})
+    ),
+    *(
+        (
+            "LSTM",
+            recurrent(4, -random(2, 3, 5), random(2, 15)),
+            14,
+            {"direction": "bidirectional", "hidden_size": 5, **more},
+        )
+        for more in ({"outputs": 3}, {"input_forget": 1}, {"clip": 0.7})
+    ),
+]
+
+
+@pytest.mark.parametrize(("operator", "inputs", "opset", "attributes"), NATIVE)
+def test_compiled_operators_agree_with_onnx_runtime(operator, inputs, opset, attributes):
+    model = one_node(operator, inputs, opset, **attributes)
+    assert_as_onnx_runtime(lw.from_onnx(model).compile().run, model, {"x0": inputs[0]})
+
+
+@pytest.mark.parametrize(("operator", "inputs", "opset", "attributes"), IN_NUMPY)
+def test_old_and_rare_forms_agree_with_onnx_runtime(operator, inputs, opset, attributes):
+    model = one_node(operator, inputs, opset, **attributes)
+    assert_as_onnx_runtime(lw.from_onnx(model).evaluate, model, {"x0": inputs[0]})
+
+
+@pytest.mark.parametrize(("count", "in_numpy"), [(30, False), (600, True)])
+def test_a_share_of_the_node_tests_passes_or_is_refused(count, in_numpy):
+    names = sampling.Random(0).sample(sorted(node_tests.cases()), count)
+    outcomes = [node_tests.run_case(name, in_numpy) for name in names]
+    assert [x for x in outcomes if x.verdict in (node_tests.WRONG, node_tests.CRASHED)] == []
+    assert sum(x.verdict == node_tests.PASSED for x in outcomes) > 0.7 * count
+
+
+def test_converters_take_every_attribute_from_opset_11_on():
+    missing = {
+        (name, attribute)
+        for name, converter in OPERATORS.items()
+        for opset in range(11, min(NEWEST_OPSET, onnx.defs.onnx_opset_version()) + 1)
+        if onnx.defs.has(name, opset)
+        for attribute in onnx.defs.get_schema(name, opset).attributes
+        if attribute not in converter.parameters
+    }
+    assert missing == {("Constant", "value_string"), ("Constant", "value_strings")}
+
+
+def test_a_newer_version_is_accepted_only_if_just_its_types_changed(monkeypatch):
+    monkeypatch.setattr("loopwright.bridges.onnx.reading.NEWEST_OPSET", 12)
+    assert lw.from_onnx(one_node("Tanh", [X], 13)).outputs["y0"].shape == X.shape
+    with pytest.raises(lw.LoopwrightError, match=r"Squeeze \(version 13\)"):
+        lw.from_onnx(one_node("Squeeze", [X], 13))
+
+
+def test_local_functions_are_inlined_with_their_attributes():
+    model = parsed("""
+        g (float[2, 3, 4] x) => (float[2, 3, 4] y) {
+            a = own.twice <slope = 0.5> (x)
+            y = own.twice (a)
+        }
+        <domain: "own", opset_import: ["": 17]>
+        twice <slope: float = 0.25> (x) => (y) {
+            a = LeakyRelu <alpha: float = @slope> (x)
+            y = Add (a, a)
+        }
+    """)
+    graph = lw.from_onnx(model)
+    assert type(graph) is lw.graph.Graph
+    np.testing.assert_allclose(graph.evaluate([X])[0], np.where(X < 0, X / 2, X * 4))
+
+
+def test_the_backend_runs_models_and_nodes():
+    model = one_node("Relu", [X], 14)
+    assert Backend.is_compatible(model)
+    assert not Backend.is_compatible(one_node("RandomNormalLike", [X], 14))
+    assert Backend.supports_device("CPU")
+    np.testing.assert_array_equal(Backend.run_model(model, [X])["y0"], X.clip(0))
+    node = onnx.helper.make_node("Sub", ["a", "b"], ["c"])
+    np.testing.assert_array_equal(Backend.run_node(node, [X, X[0]])[0], X - X[0])
+    with pytest.raises(lw.LoopwrightError, match="Use one of: CPU"):
+        Backend.prepare(model, "TPU")
