@@ -1,0 +1,196 @@
+"""The array: NumPy's mutable semantics, over values that may be traced and so cannot change.
+
+An array is a view of a *cell*, which holds a value. While that is a NumPy array, writes go straight
+into it. Once a traced value is involved, a write gives the cell a new value. Either way, every view
+of the cell sees it, as in NumPy.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.derivatives.tracers import Tracer, primal, settled
+from loopwright.graph.node import Array, Node, Traced, Value
+from loopwright.numpy._scopes import Loan, current
+from loopwright.numpy._views import READ_ONLY, Reshaped, View, replaced, seen
+
+NUMBERS = (bool, int, float)
+
+
+class Role(Enum):
+    ARRAY = auto()
+    SCALAR = auto()  # stands for a NumPy scalar, which `+=` replaces and does not change
+    NUMBER = auto()  # stands for a Python number, which also takes the dtype of what it meets
+
+
+class Cell:
+    __slots__ = ("__weakref__", "loan", "trace", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.loan: Loan | None = None
+        self.trace = trace = None if (scope := current()) is None else scope.trace
+        if trace is not None:
+            trace.cells.add(self)
+
+
+class BaseArray:
+    """The state of an `ndarray`, which adds NumPy's methods to it."""
+
+    __slots__ = ("_cell", "_role", "_seen", "_views", "dtype", "shape")
+
+    _public: type[Any]  # the class of new arrays
+    _cell: Cell
+    _views: tuple[View, ...]
+    _seen: tuple[Any, Any]  # if it has views: a value of the cell, and what they make of it
+    _role: Role
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def new_array(value: Any, role: Role = Role.ARRAY) -> Any:
+    """An array of a cell of its own."""
+    array = object.__new__(BaseArray._public)
+    array._cell, array._views, array._role = Cell(value), (), role
+    array.shape, array.dtype = value.shape, value.dtype
+    return array
+
+
+def wrapped(value: Any) -> Any:
+    """A result as users get it. As in NumPy, one without dimensions is a scalar."""
+    if value.shape:
+        return new_array(value)
+    return new_array(value, Role.SCALAR) if isinstance(value, Traced) else value[()]
+
+
+def peek(x: Any) -> Any:
+    """What an array holds now. Anything else stays as it is, unless a trace has to capture it."""
+    scope = current()
+    if isinstance(x, BaseArray):
+        root = (x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)).value
+        if type(root) is Tracer and not root.mode.is_open:
+            root = settled(root)
+        if not x._views:
+            return root
+        if x._seen[0] is root:
+            return x._seen[1]
+        value = seen(x._views, root)
+        if type(value) is not np.ndarray or np.may_share_memory(value, root):
+            x._seen = root, value
+        return value
+    if scope is None or scope.trace is None or type(x) is not np.ndarray:
+        return x
+    return scope.trace.captured(x)
+
+
+def value_of(x: Any) -> Any:
+    """As `peek`, for a value that a tape may keep: no later write will change it."""
+    value = peek(x)
+    if type(value) is not np.ndarray or (scope := current()) is None or scope.loan is None:
+        return value
+    if not isinstance(x, BaseArray):
+        return value.copy("K") if value.flags.writeable else value
+    if (cell := _own_cell(x)).loan is None or cell.loan.is_over:
+        cell.loan = scope.loan
+    return value
+
+
+def role_of(x: Any) -> Role:
+    if isinstance(x, BaseArray):
+        return x._role
+    if type(x) in NUMBERS:
+        return Role.NUMBER
+    return Role.SCALAR if isinstance(x, np.generic) else Role.ARRAY
+
+
+def viewed(x: BaseArray, view: View) -> Any:
+    """`view` of an array, sharing its elements if NumPy's would."""
+    value = view(source := peek(x))
+    if type(source) is np.ndarray and type(value) is not np.ndarray:
+        value = view(value_of(x))
+    if x._role is not Role.ARRAY:
+        return new_array(snapshot(value)) if value.shape else x
+    if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
+        return new_array(value)
+    array = object.__new__(BaseArray._public)
+    array._cell, array._views, array._role = x._cell, (*x._views, view), Role.ARRAY
+    array._seen = settled(_own_cell(x).value), value
+    array.shape, array.dtype = value.shape, x.dtype
+    return array
+
+
+def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
+    """A traced cell counts as laid out in row-major order."""
+    if type(source) is not np.ndarray:
+        if not x._views:
+            return False
+        source = np.empty(x._cell.value.shape, bool)  # untouched, unless it is copied
+        if type(value := seen((*x._views, view), source)) is not np.ndarray:
+            return False
+    return not np.may_share_memory(value, source)
+
+
+def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
+    """Broadcasts `new`, of the dtype of `x`, into its elements or into those `within` it."""
+    if not (within or isinstance(new, Traced)) and (target := writable(x)) is not None:
+        target[...] = new
+        return
+    cell = _own_cell(x)
+    old, views = settled(cell.value), (*x._views, *within)
+    if type(cell.value) is np.ndarray and not cell.value.flags.writeable:
+        raise ValueError(READ_ONLY)
+    cell.value = snapshot(replaced(views, snapshot(old) if views else old, new))
+
+
+def writable(x: BaseArray) -> Array | None:
+    """The memory of `x`, for NumPy to write into, or None if `x` is traced."""
+    cell = _own_cell(x)
+    if type(root := settled(cell.value)) is not np.ndarray:
+        return None
+    is_lent = cell.loan is not None and not cell.loan.is_over and root.flags.writeable
+    if root is not cell.value or is_lent:
+        cell.value, cell.loan = (root := root.copy("K")), None  # a tape may hold the old one
+    if not x._views:
+        return root
+    target = peek(x)
+    is_shared = type(target) is np.ndarray and (x._seen[0] is root or not target.size)
+    return target if is_shared else None
+
+
+def _own_cell(x: BaseArray) -> Cell:
+    scope = current()
+    return x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)
+
+
+def snapshot(value: Any) -> Any:
+    """`value`, safe from later writes."""
+    return value.copy("K") if type(value) is np.ndarray else value
+
+
+def concrete(x: Any, purpose: str | None = None) -> Any:
+    """The NumPy value of an array. Under `jit`, the path that is traced then depends on it.
+
+    A `purpose` names what would lose the derivative, and makes that an error.
+    """
+    if not isinstance(x, BaseArray):
+        return x
+    value = peek(x)
+    if purpose and type(value) is Tracer:
+        raise LoopwrightError(
+            f"{purpose} would lose the derivative of an array.\n"
+            "  Use the functions of loopwright.numpy, or take lw.stop_gradient of it first."
+        )
+    return known(primal(value))
+
+
+def known(value: Any) -> Any:
+    """The NumPy value of a value that has no derivative."""
+    if not isinstance(value, Node):
+        return value
+    if (scope := current()) is None or scope.trace is None:
+        raise LoopwrightError("this array is being traced by lw.jit, in another thread.")
+    return scope.trace.guarded(value)

@@ -1,0 +1,201 @@
+"""`numpy.random`, with NumPy's own streams. Under `jit`, each call draws afresh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright.numpy import _scopes
+from loopwright.numpy._arrays import BaseArray, new_array, role_of
+from loopwright.numpy._dispatch import as_array, by_numpy, is_traced, mapped, static
+
+# For each family: its standard draw, and the names and defaults of what shifts and scales that.
+_FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
+    "normal": ("normal", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
+    "laplace": ("laplace", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
+    "logistic": ("logistic", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
+    "gumbel": ("gumbel", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
+    "uniform": ("uniform", {"low": 0.0, "high": 1.0}, lambda z, low, high: low + (high - low) * z),
+    "exponential": ("exponential", {"scale": 1.0}, lambda z, scale: scale * z),
+    "rayleigh": ("rayleigh", {"scale": 1.0}, lambda z, scale: scale * z),
+    "lognormal": ("normal", {"mean": 0.0, "sigma": 1.0}, lambda z, m, s: np.exp(m + s * z)),
+}
+
+
+def _trace() -> Any:
+    scope = _scopes.current()
+    return scope.trace if scope else None
+
+
+class _Source:
+    """One of NumPy's generators, whose methods take and give our arrays."""
+
+    _plain: Any
+    _born: Any = None  # the trace that seeded it, to which its numbers are constants
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._plain, name)
+        if not callable(found):
+            return found
+        return functools.partial(self._of_family if name in _FAMILIES else self._draw, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._plain)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_plain": self._plain}
+
+    def __repr__(self) -> str:
+        return repr(self._plain)
+
+    def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        method, trace = getattr(self._plain, name), _trace()
+        if (out := kwargs.pop("out", None)) is not None:
+            size = {} if name == "permuted" else {"size": out.shape}
+            out[...] = self._draw(name, *args, **{**kwargs, **size})
+            return out
+        args, kwargs = static((args, kwargs), f"a parameter of random.{name}")
+        if trace is None or trace is self._born:
+            return by_numpy(method, args, kwargs)
+        args, kwargs = mapped(lambda x: x.copy() if type(x) is np.ndarray else x, (args, kwargs))
+        roles = []
+
+        def draw() -> Any:
+            result = method(*args, **kwargs)
+            roles[:] = [role_of(result)]
+            return result
+
+        if name in ("get_state", "bytes", "spawn") or _is_exotic(name, args, kwargs):
+            trace.give_up(f"random.{name} gives what a compiled function cannot take")
+            return by_numpy(method, args, kwargs)
+        node = trace.drawn(getattr(self._plain, "bit_generator", self._plain), draw)
+        return None if node is None else new_array(node, roles[0])
+
+    def _of_family(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A draw is a function of its parameters and of a standard draw, so it has derivatives."""
+        if not is_traced((args, kwargs)):
+            return self._draw(name, *args, **kwargs)
+        standard, defaults, formula = _FAMILIES[name]
+        names = [*defaults, "size"]
+        if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
+            raise TypeError(f"random.{name} takes {', '.join(names)}.")
+        given = {**defaults, "size": None, **dict(zip(names, args, strict=False)), **kwargs}
+        size = static(given.pop("size"), "a size")
+        parameters = [as_array(x).astype(np.float64) for x in given.values()]
+        shape = np.broadcast_shapes(*(x.shape for x in parameters))
+        if size is not None and np.broadcast_shapes(shape, size) != np.broadcast_shapes(size):
+            raise ValueError(f"parameters of shape {shape} do not broadcast to the size {size}.")
+        return formula(
+            self._draw(standard, size=shape or None if size is None else size), *parameters
+        )
+
+    def permutation(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (np.ndim(x) and is_traced(x)):
+            return self._draw("permutation", x, *args, **kwargs)
+        array, axis = as_array(x), kwargs.get("axis", args[0] if args else 0)
+        return np.take(array, self._draw("permutation", array.shape[axis]), axis)
+
+    def shuffle(self, x: Any, *args: Any, **kwargs: Any) -> None:
+        trace = _trace()
+        if isinstance(x, BaseArray):
+            array: Any = x
+            axis = kwargs.get("axis", args[0] if args else 0)
+            array[...] = np.take(array, self._draw("permutation", x.shape[axis]), axis)
+            return
+        if trace is not None and trace is not self._born:
+            trace.give_up("it shuffles a list or a plain NumPy array")
+        self._plain.shuffle(x, *args, **kwargs)
+
+    def choice(self, a: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (np.ndim(a) and is_traced(a)):
+            return self._draw("choice", a, *args, **kwargs)
+        array, axis = as_array(a), kwargs.pop("axis", 0)
+        return np.take(array, self._draw("choice", array.shape[axis], *args, **kwargs), axis)
+
+    def multivariate_normal(self, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
+        if not is_traced((mean, cov)):
+            return self._draw("multivariate_normal", mean, cov, size, **options)
+        center, matrix = as_array(mean), as_array(cov).astype(np.float64)
+        shape = () if size is None else np.broadcast_shapes(static(size, "a size"))
+        if options.get("method") == "cholesky":
+            factor = np.linalg.cholesky(matrix).T
+        elif options.get("method") == "eigh":
+            variances, directions = np.linalg.eigh(matrix)
+            factor = (directions * np.sqrt(abs(variances))).T
+        else:
+            left, variances, right = np.linalg.svd(matrix)
+            factor = np.sqrt(variances)[:, None] * (
+                left.T if isinstance(self, Generator) else right
+            )
+        return self._draw("standard_normal", (*shape, len(center))) @ factor + center
+
+
+def _is_exotic(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether it picks among strings or objects."""
+    picks = name in ("choice", "permutation", "permuted") and (args or kwargs)
+    return bool(picks) and np.asarray([*args, *kwargs.values()][0]).dtype.kind not in "biuf"
+
+
+class Generator(_Source):
+    """As `numpy.random.Generator`."""
+
+    def __init__(self, bit_generator: Any) -> None:
+        self._plain = np.random.Generator(bit_generator)
+
+    def spawn(self, n_children: int) -> list[Generator]:
+        return list(map(wrapping, self._draw("spawn", n_children)))
+
+
+class RandomState(_Source):
+    """As `numpy.random.RandomState`."""
+
+    def __init__(self, seed: Any = None) -> None:
+        self._plain, self._born = _seeded(np.random.RandomState, seed)
+
+
+def _seeded(make: Callable[[Any], Any], seed: Any) -> tuple[Any, Any]:
+    """A generator, and the trace to which its numbers are constants."""
+    trace = _trace()
+    if isinstance(seed, np.random.BitGenerator | np.random.Generator | np.random.RandomState):
+        return make(seed), None  # its state may be older than the trace
+    if seed is None and trace is not None:
+        return make(None), None  # one stream of fresh entropy is as good as one for each call
+    return make(static(seed, "a seed")), trace
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """As `numpy.random.default_rng`."""
+    if isinstance(seed, Generator):
+        return seed
+    plain, born = _seeded(np.random.default_rng, getattr(seed, "_plain", seed))
+    made: Generator = wrapping(plain)
+    made._born = born
+    return made
+
+
+def wrapping(generator: Any) -> Any:
+    """Ours for one of NumPy's, with the same state."""
+    made = object.__new__(
+        RandomState if isinstance(generator, np.random.RandomState) else Generator
+    )
+    made._plain = generator
+    return made
+
+
+_global = wrapping(np.random.mtrand._rand)
+_ALIASES = {"ranf": "random_sample", "sample": "random_sample"}
+
+__all__ = list(np.random.__all__)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__ and hasattr(np.random.RandomState, own := _ALIASES.get(name, name)):
+        return getattr(_global, own)
+    if name.startswith("_"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(np.random, name)
