@@ -17,6 +17,7 @@ from benchmarks import (
     shipping,
     suite,
     tables,
+    training,
     unseen,
 )
 from benchmarks.tables import table
@@ -27,6 +28,8 @@ SECTIONS = (
     *RACES,
     "models",
     "torch",
+    "training",
+    "gradients",
     "by-hand",
     "overheads",
     "shipping",
@@ -67,6 +70,11 @@ def main():
     others = {
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
+        "training": (training.COLUMNS, training.rows(options.rows, rounds)),
+        "gradients": (
+            training.GRADIENT_COLUMNS,
+            training.gradient_rows(options.rows, options.seconds, rounds),
+        ),
         "by-hand": (["kernel", "against NumPy"], race.against_numpy(suite.matmul, rounds, threads)),
         "overheads": (["overhead", "median"], overheads.rows()),
         "shipping": (shipping.COLUMNS, shipping.rows(rounds)),

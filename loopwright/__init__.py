@@ -11,15 +11,25 @@ from typing import TYPE_CHECKING, Any
 from loopwright.errors import LoopwrightError, ScheduleError
 
 if TYPE_CHECKING:
-    from loopwright import autotune, graph, ir, nd, ops, passes, runtime, target, te
+    from loopwright import autotune, graph, ir, nd, numpy, ops, passes, runtime, target, te
     from loopwright.autotune import compile
     from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
+    from loopwright.numpy._derivatives import (
+        custom_derivative,
+        grad,
+        grad_and_loss,
+        jvp,
+        stop_gradient,
+        vjp,
+    )
+    from loopwright.numpy._jit.function import EagerWarning, jit
     from loopwright.runtime import cpu, cuda, device
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EagerWarning",
     "LoopwrightError",
     "ScheduleError",
     "autotune",
@@ -28,18 +38,26 @@ __all__ = [
     "compile",
     "cpu",
     "cuda",
+    "custom_derivative",
     "device",
     "explain",
     "from_onnx",
+    "grad",
+    "grad_and_loss",
     "graph",
     "ir",
+    "jit",
+    "jvp",
     "lower",
     "nd",
+    "numpy",
     "ops",
     "passes",
     "runtime",
+    "stop_gradient",
     "target",
     "te",
+    "vjp",
 ]
 
 _HOMES = {
@@ -47,6 +65,11 @@ _HOMES = {
     "from_onnx": "bridges.onnx",
     **dict.fromkeys(("build", "check", "explain", "lower"), "driver"),
     **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
+    **dict.fromkeys(
+        ("custom_derivative", "grad", "grad_and_loss", "jvp", "stop_gradient", "vjp"),
+        "numpy._derivatives",
+    ),
+    **dict.fromkeys(("EagerWarning", "jit"), "numpy._jit.function"),
 }
 
 

@@ -3,6 +3,7 @@
 Each function takes nodes, NumPy arrays and numbers. Given no node, it returns an array.
 """
 
+from loopwright.graph import collectives
 from loopwright.graph.composites.arithmetic import (
     arccos,
     arccosh,
@@ -12,6 +13,7 @@ from loopwright.graph.composites.arithmetic import (
     arctanh,
     clip,
     cosh,
+    cumprod,
     gelu,
     greater,
     greater_equal,
@@ -61,6 +63,7 @@ from loopwright.graph.composites.windows import (
     overlap_add,
     windows,
 )
+from loopwright.graph.derivatives.transforms import gradient, jvp
 from loopwright.graph.graph import Graph
 from loopwright.graph.node import Node, constant, input
 from loopwright.graph.primitives.calls import host, kernel
@@ -139,12 +142,14 @@ __all__ = [
     "cast",
     "ceil",
     "clip",
+    "collectives",
     "concatenate",
     "constant",
     "conv",
     "conv_transpose",
     "cos",
     "cosh",
+    "cumprod",
     "cumsum",
     "divide",
     "einsum",
@@ -160,6 +165,7 @@ __all__ = [
     "full",
     "gather",
     "gelu",
+    "gradient",
     "greater",
     "greater_equal",
     "host",
@@ -167,6 +173,7 @@ __all__ = [
     "invert",
     "isinf",
     "isnan",
+    "jvp",
     "kernel",
     "layer_norm",
     "left_shift",

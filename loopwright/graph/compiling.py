@@ -88,7 +88,8 @@ def compile_plan(
                 inputs = [(names.get(x, "value"), x) for x in passed]
                 outputs = [("result", x) for x in made if last_read[x] > n]
             steps.append(Segment(graph.name, own, inputs, outputs, by, threads, advance))
-    return Executable(graph, steps)
+    given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
+    return Executable(graph, steps, given)
 
 
 def suits_gpu(group: Group) -> bool:

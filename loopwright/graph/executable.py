@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,9 @@ class HostStep:
         return [x if x.flags.owndata and x.flags.writeable else x.copy() for x in own]
 
     def timed(self, *arrays: Array) -> tuple[list[Array], Array]:
+        """Effects are left out, since ranks do not repeat a measurement equally often."""
+        if self._call.has_effects:
+            return [np.zeros(x.shape, x.dtype) for x in self.outputs], np.zeros(1)
         start = time.perf_counter()
         return self(*arrays), np.array([time.perf_counter() - start])
 
@@ -43,13 +46,31 @@ class Executable:
     An ordinary model is one segment: a native function with no Python between its kernels.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[Segment | HostStep]) -> None:
+    def __init__(
+        self, graph: Graph, steps: Sequence[Segment | HostStep], options: Mapping[str, Any]
+    ) -> None:
+        """`options` are those that `Graph.compile` was given."""
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
         self.outputs = {name: type_of(x) for name, x in graph.outputs.items()}
         self._names, self._steps = list(graph.inputs), steps
         self._segments = [x for x in steps if isinstance(x, Segment)]
         self._only = self._segments[0] if len(steps) == len(self._segments) == 1 else None
-        self._graph = graph
+        self._graph, self.options = graph, options
+
+    @property
+    def graph(self) -> Graph:
+        """What it computes, as the passes left it."""
+        if not hasattr(self, "_graph"):
+            raise LoopwrightError(
+                "a model with open shapes or control flow is not one graph.\n"
+                "  Give lw.from_onnx the shapes of its inputs."
+            )
+        return self._graph
+
+    @property
+    def is_all_on_gpu(self) -> bool:
+        """Only such an executable takes arrays that are on a GPU, and leaves its outputs there."""
+        return self._only is not None and bool(self._only.target.gpu)
 
     def run(self, inputs: Inputs) -> list[Any]:
         """The outputs, in order, as new arrays. `inputs` is a dict by name, or a list in order."""

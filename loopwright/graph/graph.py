@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import INPUT, Array, Node, Value, as_node, bind, type_of
+from loopwright.graph.effects import claim, deferring, has_effects, in_turn, perform
+from loopwright.graph.node import INPUT, Array, Node, Value, as_node, bind, bind_call, type_of
 from loopwright.ir.visit import postorder
 from loopwright.runtime.dlpack import host_view
 
@@ -22,15 +24,24 @@ if TYPE_CHECKING:
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 """An array for each input: by name, or in order."""
+Names = str | Sequence[str] | None
 
 
 class Graph:
     """`outputs` is a value, a list of them, or a dict that names them. A graph never changes.
 
-    It holds only the nodes that the outputs need, so there is no dead code to remove.
+    It holds only the nodes that the outputs need, so there is no dead code to remove, and the calls
+    with `effects`, such as collectives. By default, those are the ones that were made on its inputs
+    and that no earlier graph has taken.
     """
 
-    def __init__(self, inputs: Sequence[Node], outputs: Any, name: str = "model") -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Node],
+        outputs: Any,
+        name: str = "model",
+        effects: Sequence[Node] | None = None,
+    ) -> None:
         if not isinstance(inputs, list | tuple) or not all(
             isinstance(x, Node) and x.primitive is INPUT for x in inputs
         ):
@@ -45,14 +56,21 @@ class Graph:
         self.outputs: Mapping[str, Node] = {str(key): as_node(x) for key, x in outputs.items()}
         if len(self.inputs) < len(inputs):
             raise LoopwrightError(f"the inputs of a graph need different names, got {inputs}.")
-        given = set(inputs)
+        if not all(isinstance(x, Node) and has_effects(x) for x in effects or ()):
+            raise LoopwrightError(f"expected a list of calls with effects, got {effects!r}.")
+        given, self._kept = set(inputs), tuple(claim(inputs) if effects is None else effects)
         if strays := [x for x in self.nodes if x.primitive is INPUT and x not in given]:
             raise LoopwrightError(f"{strays[0]} is read, but is not among the graph's inputs.")
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
-        """Every node that the outputs need, each after its operands."""
-        return upstream(self.outputs.values())
+        """Every node that the outputs need, each after its operands, and each effect in its turn."""
+        return upstream([*self._kept, *self.outputs.values()])
+
+    @cached_property
+    def effects(self) -> Sequence[Node]:
+        """The calls that run even if nothing reads their results, in order."""
+        return in_turn(self.nodes)
 
     @cached_property
     def readers(self) -> Mapping[Node, Sequence[Node]]:
@@ -65,26 +83,47 @@ class Graph:
     def with_outputs(self, outputs: Iterable[Value]) -> Graph:
         """The same graph, with other nodes under the names of its outputs."""
         named = dict(zip(self.outputs, outputs, strict=True))
-        return Graph(list(self.inputs.values()), named, self.name)
+        return Graph(list(self.inputs.values()), named, self.name, self._kept)
 
     def evaluate(self, inputs: Inputs) -> list[Value]:
         """The outputs, computed node by node in NumPy. Given nodes, it adds to their graph."""
         given = in_order(inputs, list(self.inputs))
         values = {x: checked(x, y) for x, y in zip(self.inputs.values(), given, strict=True)}
-        kept = set(self.outputs.values())
-        for node in self.nodes:
-            if node not in values:
-                operands = (values[x] for x in node.operands)
-                values[node] = bind(node.primitive, *operands, **node.params)
-            for done in {x for x in node.operands if self.readers[x][-1] is node} - kept:
-                del values[done]
-        return [values[x] for x in self.outputs.values()]
+        with deferring(values.values() if self.effects else ()):
+            return replay([*self.effects, *self.outputs.values()], values)[len(self.effects) :]
+
+    def gradient(self, inputs: Names = None, outputs: Names = None) -> Graph:
+        """A graph of the same inputs, that gives `d_x`: the gradient by x of the outputs' sum.
+
+        `inputs` and `outputs` name those that take part. By default, all floats do.
+        """
+        from loopwright.graph.derivatives.transforms import backward_graph
+
+        return backward_graph(self, inputs, outputs, takes_heads=False)
+
+    def vjp(self, inputs: Names = None, outputs: Names = None) -> Graph:
+        """As `gradient`, with one more input `d_y` for each output y, which weighs its elements."""
+        from loopwright.graph.derivatives.transforms import backward_graph
+
+        return backward_graph(self, inputs, outputs, takes_heads=True)
+
+    def jvp(self, inputs: Names = None, outputs: Names = None) -> Graph:
+        """A graph that also takes a tangent `d_x` for each input x, and gives each `d_y`."""
+        from loopwright.graph.derivatives.transforms import forward_graph
+
+        return forward_graph(self, inputs, outputs)
 
     def optimized(self, target: Target | str | None = None) -> Graph:
         """The graph as the passes leave it, before it is cut into kernels."""
         from loopwright.graph.passes import optimize
 
-        return optimize(self, target)
+        if not self.effects:
+            return optimize(self, target)
+        # Passes keep only what outputs need, so the effects are outputs meanwhile.
+        inputs, roots = list(self.inputs.values()), [*self.outputs.values(), *self.effects]
+        done = optimize(Graph(inputs, roots, self.name, ()), target)
+        named = dict(zip(self.outputs, done.outputs.values(), strict=False))
+        return Graph(inputs, named, self.name, done.effects)
 
     def compile(
         self,
@@ -144,8 +183,51 @@ class Graph:
         return show(self)
 
 
-def upstream(roots: Iterable[Node]) -> list[Node]:
-    return list(postorder(roots, lambda node: node.operands))
+def upstream(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
+    """What `roots` need, as far back as `ends`, in an order in which it can run."""
+
+    def operands(node: Node) -> Sequence[Node]:
+        return () if node in ends else node.operands
+
+    nodes = list(postorder(roots, operands))
+    return list(postorder([*effects, *nodes], operands)) if (effects := in_turn(nodes)) else nodes
+
+
+def _again(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+    return perform(node.params["call"], operands)
+
+
+def replay(
+    roots: Sequence[Node],
+    given: Mapping[Node, Value],
+    effect: Callable[[Node, Sequence[Value]], Sequence[Value]] = _again,
+) -> list[Value]:
+    """The values of `roots`, if some nodes had the `given` ones. An input that has none stays.
+
+    `effect` gives the results of a call with effects, from its node and its new operands.
+    """
+    nodes = upstream(roots, given)
+    uses = Counter([*roots, *(x for node in nodes if node not in given for x in node.operands)])
+    values: dict[Node, Value] = dict(given)
+    results: dict[Hashable, Sequence[Value]] = {}  # of each call
+    for node in (x for x in nodes if x not in given):
+        operands = [values[x] for x in node.operands]
+        if "call" in node.params:
+            if (key := (call := node.params["call"], node.operands)) not in results:
+                results[key] = (
+                    effect(node, operands)
+                    if call.has_effects
+                    else bind_call(node.primitive, call, operands)
+                )
+            values[node] = results[key][node.params["result"]]
+        elif node.primitive is INPUT:
+            values[node] = node
+        else:
+            values[node] = bind(node.primitive, *operands, **node.params)
+        uses.subtract(node.operands)
+        for done in {x for x in node.operands if not uses[x]}:
+            del values[done]
+    return [values[x] for x in roots]
 
 
 def in_order(inputs: Inputs, names: Sequence[str]) -> list[Any]:

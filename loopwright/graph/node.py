@@ -24,6 +24,8 @@ from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK
 Array: TypeAlias = np.ndarray[Any, Any]
 Shape = tuple[int, ...]
 
+_USUAL = frozenset(map(np.dtype, ("float32", "float64", "int64", "bool")))
+
 
 class Type(NamedTuple):
     shape: Shape
@@ -87,6 +89,12 @@ class Traced:
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
     ) -> Value:
         raise NotImplementedError
+
+    def record_call(
+        self, primitive: Primitive, call: Any, operands: Sequence[Value]
+    ) -> list[Value]:
+        params = ({"call": call, "result": n} for n in range(len(call.types)))
+        return [self.record(primitive, operands, own) for own in params]
 
     @property
     def ndim(self) -> int:
@@ -169,12 +177,27 @@ def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
             top = x
     if top is not None:
         return top.record(primitive, operands, params)
-    shape = valid_shape(primitive.infer(*operands, **params).shape)
+    if primitive.kind is not Kind.MAP:  # eager code has too many of those to check each first
+        valid_shape(primitive.infer(*operands, **params).shape)
+    return _evaluated(primitive, operands, params)
+
+
+@np.errstate(all="ignore")
+def _evaluated(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
     try:
-        with np.errstate(all="ignore"):
-            return np.asarray(primitive.evaluate(*operands, **params))
-    except MemoryError:
-        raise LoopwrightError(f"there is no memory for a {primitive} of shape {shape}.") from None
+        return np.asarray(primitive.evaluate(*operands, **params))
+    except (TypeError, ValueError, MemoryError) as error:
+        shape = valid_shape(primitive.infer(*operands, **params).shape)
+        if isinstance(error, MemoryError):
+            raise LoopwrightError(f"no memory is left for a {primitive} of {shape}.") from None
+        raise
+
+
+def bind_call(primitive: Primitive, call: Any, operands: Sequence[Value]) -> Sequence[Value]:
+    """Applies a primitive that calls something, and gives all of its results."""
+    if traced := [x for x in operands if isinstance(x, Traced)]:
+        return max(traced, key=lambda x: x.level).record_call(primitive, call, operands)
+    return call(*operands)  # type: ignore[no-any-return]
 
 
 def _no_value(name: str, type: Type) -> Array:
@@ -213,7 +236,7 @@ def as_node(value: Any) -> Node:
 
 def as_value(value: Any) -> Value:
     """A Python float becomes a float32, and a Python integer an int64."""
-    if isinstance(value, Traced):
+    if isinstance(value, Traced) or (type(value) is np.ndarray and value.dtype in _USUAL):
         return value
     try:
         array = np.asarray(value, np.float32 if type(value) is float else None)
@@ -237,6 +260,8 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """`values` may also be one integer."""
+    if type(values) is tuple and set(map(type, values)) <= {int}:
+        return values
     listed = values.tolist() if isinstance(values, np.ndarray) else values
     listed = listed if isinstance(listed, list | tuple | range) else (listed,)
     if not all(type(x) is int or isinstance(x, numbers.Integral) for x in listed):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,9 +16,13 @@ if TYPE_CHECKING:
 
 _KINDS = {"cpu": "cpu", "llvm": "cpu", "cuda": "cuda"}
 
+_entered: ContextVar[tuple[Device, ...]] = ContextVar("devices", default=())
+
 
 @dataclass(frozen=True)
 class Device:
+    """Inside `with device:`, the operations of `loopwright.numpy` run on it."""
+
     kind: str
     id: int = 0
 
@@ -36,8 +41,23 @@ class Device:
             raise LoopwrightError(f"only a GPU has streams, and this is {self}.")
         return Stream(self.id)
 
+    def __enter__(self) -> Device:
+        if self.kind == "cuda":
+            libcuda.require_device(self.id)
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
     def __repr__(self) -> str:
         return f"{self.kind}({self.id})"
+
+
+def current_gpu() -> Device | None:
+    """The device of the innermost `with`, if that is a GPU."""
+    entered = _entered.get()
+    return entered[-1] if entered and entered[-1].kind == "cuda" else None
 
 
 def cpu(id: int = 0) -> Device:

@@ -5,6 +5,8 @@ from loopwright.ir import Program, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
 from loopwright.schedule.intrinsics import wmma
 from loopwright.schedule.threads import thread_axis
+from loopwright.te.derivatives.forward import jvp
+from loopwright.te.derivatives.reverse import gradient
 from loopwright.te.expressions import (
     abs,
     all,
@@ -63,8 +65,10 @@ __all__ = [
     "floordiv",
     "floormod",
     "fmod",
+    "gradient",
     "if_then_else",
     "isnan",
+    "jvp",
     "log",
     "max",
     "max_value",

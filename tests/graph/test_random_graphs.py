@@ -14,7 +14,8 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 
 
 class Maker:
-    def __init__(self, seed):
+    def __init__(self, seed, is_smooth=False):
+        self.is_smooth = is_smooth  # then no kink can fall on a zero of padding
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.arrays, self.inputs, self.values = [], [], []
 
@@ -53,7 +54,7 @@ class Maker:
         return self.rng.randrange(x.ndim)
 
     def step_unary(self, x):
-        return self.rng.choice([G.tanh, G.relu, G.negative, G.gelu])(x)
+        return self.rng.choice([G.tanh, G.sin if self.is_smooth else G.relu, G.negative, G.gelu])(x)
 
     def step_binary(self, x):
         shape = [n if self.rng.random() < 0.7 else 1 for n in x.shape][

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from loopwright.graph.effects import has_effects
 from loopwright.graph.graph import Graph
 from loopwright.graph.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
 from loopwright.ir.visit import postorder
@@ -73,7 +74,7 @@ def _bits(array: Array) -> Array:
 
 
 def _fold(node: Node) -> Value | None:
-    if node.primitive in (INPUT, CONSTANT):
+    if node.primitive in (INPUT, CONSTANT) or has_effects(node):
         return None
     if not node.size:
         return np.empty(node.shape, node.dtype)

@@ -5,9 +5,10 @@ A call has a node for each result. Nodes with the same call and operands are com
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,20 @@ from loopwright.graph.node import (
     Array,
     Kind,
     Primitive,
-    Traced,
     Type,
     Value,
     as_value,
-    bind,
+    bind_call,
     type_of,
     valid_dtype,
     valid_shape,
 )
-from loopwright.ir import Program
+from loopwright.ir import Expr, Program
+from loopwright.ir.arith import const
+from loopwright.ir.expr import Var, as_int, size_variable
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.visit import substitute
 from loopwright.runtime import Module
 
 
@@ -36,6 +41,7 @@ class HostCall:
     name: str
     function: Callable[..., Any]
     types: tuple[Type, ...]
+    has_effects = False
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         given = self.function(*arrays)
@@ -45,6 +51,11 @@ class HostCall:
             raise LoopwrightError(f"{self.name} must return {wanted}, and it returned {got}.")
         return results
 
+    def jvp(self, *_: object) -> Any:
+        raise LoopwrightError(f"{self.name} runs in Python, and has no derivative.")
+
+    vjp = jvp
+
     def __repr__(self) -> str:
         return self.name
 
@@ -53,6 +64,27 @@ class HostCall:
 class KernelCall:
     inputs: tuple[te.Tensor, ...]
     outputs: tuple[te.Tensor, ...]
+    module: Module | None = None  # what runs on known values, if it has been built already
+    has_effects = False
+    _derived: dict[Hashable, KernelCall] = field(default_factory=dict)
+
+    @staticmethod
+    def of(args: Sequence[te.Tensor], module: Module | None = None) -> KernelCall:
+        program = Program(args)
+        if not program.outputs or len(program.tensors) < len(program.args):
+            raise LoopwrightError("a kernel in a graph needs an output, and takes only tensors.")
+        inputs = tuple(x for x in program.tensors if x not in program.outputs)
+        return KernelCall(inputs, program.outputs, module)
+
+    @staticmethod
+    def of_function(definition: Callable[..., Any], types: Sequence[Type]) -> KernelCall:
+        given = [te.placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(types)]
+        made = definition(*given)
+        return KernelCall.of([*given, *(made if isinstance(made, list | tuple) else [made])])
+
+    @property
+    def names(self) -> list[str]:
+        return [x.name for x in self.inputs]
 
     @cached_property
     def program(self) -> Program:
@@ -66,23 +98,85 @@ class KernelCall:
     def _module(self) -> Module:
         from loopwright.autotune import compile  # only a call on known values needs a compiler
 
-        return compile(self.program.args)
+        return self.module or compile(self.program.args)
+
+    def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
+        """A segment has fixed shapes, so a kernel with symbolic sizes is a step between two."""
+        pairs = list(zip(self.inputs, operands, strict=False))
+        extents = (pair for x, y in pairs for pair in zip(x.extents, y.shape, strict=False))
+        sizes = {var: const(n, var.type) for x, n in extents if (var := size_variable(x))}
+        wanted, got = [_type(x, sizes) for x in self.inputs], list(map(type_of, operands))
+        if wanted != got:
+            listed = (", ".join(map(str, x)) for x in (wanted, got))
+            raise LoopwrightError("the kernel {} takes {}, got {}.".format(self, *listed))
+        if not sizes:
+            return bind_call(KERNEL, self, operands)
+        types = tuple(_type(x, sizes) for x in self.outputs)
+        return bind_call(HOST, _SizedCall(self, types), operands)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         results = self._module(*arrays)
         return results if isinstance(results, tuple) else [results]
 
+    def jvp(self, tangents: Sequence[Any], operands: Sequence[Value], results: Any) -> list[Any]:
+        given, wanted = [t is not None for t in tangents], [x.type.is_float for x in self.outputs]
+        return self._derivative(te.jvp, given, wanted, operands, tangents)
+
+    def vjp(
+        self,
+        cotangents: Sequence[Any],
+        operands: Sequence[Value],
+        results: Any,
+        wanted: Sequence[bool],
+    ) -> list[Any]:
+        given = [g is not None for g in cotangents]
+        return self._derivative(te.gradient, wanted, given, operands, cotangents)
+
+    def _derivative(
+        self,
+        derive: Callable[..., Sequence[te.Tensor]],
+        inputs: Sequence[bool],
+        outputs: Sequence[bool],
+        operands: Sequence[Value],
+        seeds: Sequence[Any],
+    ) -> list[Any]:
+        """Another kernel, which takes the operands and then the seeds that are not None."""
+        given = [x for x in seeds if x is not None]
+        if (key := (derive, *inputs, *outputs)) not in self._derived:
+            seeded = zip(self.inputs if derive is te.jvp else self.outputs, seeds, strict=True)
+            heads = [te.placeholder(x.shape, x.dtype, "head") for x, y in seeded if y is not None]
+            chosen = (list(compress(*x)) for x in ((self.outputs, outputs), (self.inputs, inputs)))
+            self._derived[key] = KernelCall((*self.inputs, *heads), tuple(derive(*chosen, heads)))
+        found = iter(self._derived[key].apply([*operands, *given]))
+        return [next(found) if x else None for x in (outputs if derive is te.jvp else inputs)]
+
     def __repr__(self) -> str:
         return self.outputs[0].name
 
 
-def _type(tensor: te.Tensor) -> Type:
-    if not all(isinstance(extent, int) for extent in tensor.shape):
+class _SizedCall:
+    """A kernel with symbolic sizes, at those of one call."""
+
+    has_effects = False
+
+    def __init__(self, kernel: KernelCall, types: tuple[Type, ...]) -> None:
+        self._kernel, self.types, self.jvp, self.vjp = kernel, types, kernel.jvp, kernel.vjp
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        return self._kernel(*arrays)
+
+    def __repr__(self) -> str:
+        return repr(self._kernel)
+
+
+def _type(tensor: te.Tensor, sizes: Mapping[Var, Expr] | None = None) -> Type:
+    extents = (simplify(substitute(x, sizes), Scope()) if sizes else x for x in tensor.extents)
+    if None in (shape := tuple(map(as_int, extents))):
         raise LoopwrightError(
-            f"{tensor.name} has the symbolic shape {tensor.shape}, and a node's is fixed.\n"
-            "  Pass graph.kernel a function of tensors, which it calls with the operands' shapes."
+            f"{tensor.name} has the symbolic shape {tensor.shape}, which the operands do not fix.\n"
+            "  Pass a function of tensors, which is called with the operands' shapes."
         )
-    return Type(valid_shape(tensor.shape), tensor.type.numpy)
+    return Type(valid_shape(shape), tensor.type.numpy)
 
 
 def _call(name: str, kind: Kind) -> Primitive:
@@ -105,17 +199,10 @@ def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Any)
     """
     values = list(map(as_value, operands))
     if callable(definition) and not isinstance(definition, te.Tensor):
-        given = [te.placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(values)]
-        made = definition(*given)
-        definition = [*given, *(made if isinstance(made, list | tuple) else [made])]
-    program = Program(definition)  # type: ignore[arg-type]
-    inputs = tuple(x for x in program.tensors if x not in program.outputs)
-    if not program.outputs or len(program.tensors) < len(program.args):
-        raise LoopwrightError("a kernel in a graph needs an output, and takes only tensors.")
-    if list(map(_type, inputs)) != list(map(type_of, values)):
-        wanted, got = (", ".join(map(str, x)) for x in (map(_type, inputs), map(type_of, values)))
-        raise LoopwrightError(f"the kernel {program.outputs[0].name} takes {wanted}, got {got}.")
-    return _one_or_all(results_of(KERNEL, KernelCall(inputs, program.outputs), values))
+        call = KernelCall.of_function(definition, list(map(type_of, values)))
+    else:
+        call = KernelCall.of(definition)  # type: ignore[arg-type]
+    return _one_or_all(call.apply(values))
 
 
 def host(
@@ -127,15 +214,7 @@ def host(
     """
     valid = tuple(Type(valid_shape(shape), valid_dtype(dtype)) for shape, dtype in types)
     call = HostCall(getattr(function, "__name__", "a host function"), function, valid)
-    return _one_or_all(results_of(HOST, call, list(map(as_value, operands))))
-
-
-def results_of(
-    primitive: Primitive, call: HostCall | KernelCall, operands: Sequence[Value]
-) -> Sequence[Value]:
-    if not any(isinstance(x, Traced) for x in operands):
-        return call(*operands)  # type: ignore[arg-type]
-    return [bind(primitive, *operands, call=call, result=n) for n in range(len(call.types))]
+    return _one_or_all(bind_call(HOST, call, list(map(as_value, operands))))
 
 
 def _one_or_all(results: Sequence[Value]) -> Any:

@@ -50,7 +50,10 @@ class Pointwise:
     def __call__(self, *operands: Any) -> Value:
         if len(operands) != self._arity:
             raise LoopwrightError(f"{self} takes {self._arity} operands, got {len(operands)}.")
-        return bind(self.primitive, *unified(operands, is_fractional=self._kinds == _FLOATS))
+        values = unified(operands, is_fractional=self._kinds == _FLOATS)
+        if values[0].dtype.kind not in self._kinds:
+            self._infer(*values)
+        return bind(self.primitive, *values)
 
     def _infer(self, *operands: Value) -> Type:
         dtype = operands[0].dtype

@@ -1,0 +1,297 @@
+"""`grad`, `vjp`, `jvp`, and rules of one's own: derivatives of functions of nests of arrays."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.errors import LoopwrightError
+from loopwright.graph.derivatives.rules import Tangents, zeros_like
+from loopwright.graph.derivatives.tracers import Forward, Mode, Tape, Tracer, primal
+from loopwright.graph.node import Traced, Value, as_value, is_float
+from loopwright.numpy import _scopes
+from loopwright.numpy._arrays import NUMBERS, BaseArray, Role, new_array, role_of, value_of, wrapped
+from loopwright.numpy._trees import flatten, like, tree_map
+
+Function = Callable[..., Any]
+Positions = int | Sequence[int]
+
+
+def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
+    """The gradient of `f`, which returns a scalar, by its argument at the position `argnum`.
+
+    That may be an array, a float, or a nest of lists, tuples and dicts of them, and the gradient is
+    nested alike. For a list of positions, it is a list. If `f` `has_aux`, it returns (loss, more),
+    and the new function (gradient, more).
+    """
+    both = grad_and_loss(f, argnum, has_aux=has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        gradients, result = both(*args, **kwargs)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return gradient
+
+
+def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
+    """As `grad`, for a function that returns (gradient, what `f` returns)."""
+    positions: list[Any] = list(argnum) if isinstance(argnum, list | tuple) else [argnum]
+    if not callable(f) or not all(isinstance(n, numbers.Integral) for n in positions):
+        raise LoopwrightError(f"expected a function and positions, got {f!r} and {argnum!r}.")
+
+    @functools.wraps(f, updated=())
+    def gradient_and_loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not all(-len(args) <= n < len(args) for n in positions):
+            raise LoopwrightError(f"argnum is {argnum}, but {len(args)} arguments are positional.")
+        places, tape = sorted({n % len(args) for n in positions}), Tape()
+        leaves, build = flatten([args[n] for n in places])
+        with _lending() as loan:
+            with _inside(tape, loan):
+                inputs = [tape.input(_differentiable(x, is_kept=False)) for x in leaves]
+                own = dict(zip(places, build(map(_standing_for, leaves, inputs)), strict=True))
+                result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
+                loss = _loss(result, has_aux)
+            found = tape.pull([loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
+        gradients = dict(zip(places, build(_handed_over(found)), strict=True))
+        listed = [gradients[n % len(args)] for n in positions]
+        return listed if isinstance(argnum, list | tuple) else listed[0], tree_map(_after, result)
+
+    return gradient_and_loss
+
+
+def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+    """`f(*primals)`, and a function from its cotangent to a tuple of those of the primals."""
+    (leaves, build), tape = flatten(primals), Tape()
+    with _inside(tape, _scopes.Loan()):  # it never ends, as the function may be kept
+        inputs = [tape.input(_differentiable(x, is_kept=True)) for x in leaves]
+        result = f(*build(map(_standing_for, leaves, inputs)))
+        outputs = [_value(x, "a result") for x in flatten(result)[0]]
+    result = tree_map(_after, result)
+
+    def pullback(cotangent: Any) -> Any:
+        given = _seeds(outputs, like(result, cotangent, "the cotangent"), "cotangent")
+        return build(_handed_over(tape.pull(outputs, given, inputs), given))
+
+    return result, pullback
+
+
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`f(*primals)`, and how that changes as the primals move along `tangents`. Both are tuples."""
+    if not (isinstance(primals, list | tuple) and isinstance(tangents, list | tuple)):
+        raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
+    (leaves, build), mode = flatten(primals), Forward()
+    with _lending() as loan, _inside(mode, loan):
+        values = [_differentiable(x, is_kept=True) for x in leaves]
+        given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
+        result = f(*build(map(_standing_for, leaves, map(mode.input, values, given))))
+        outputs, rebuild = flatten(result)
+        _, found = mode.close([_value(x, "a result") for x in outputs])
+    return tree_map(_after, result), rebuild(_handed_over(found, given))
+
+
+def stop_gradient(x: Any) -> Any:
+    """The value of an array, or of each in a nest, as a constant for every derivative."""
+
+    def stopped(leaf: Any) -> Any:
+        if not isinstance(leaf, BaseArray):
+            return leaf
+        return _copy_of(leaf, primal(value_of(leaf)))
+
+    return tree_map(stopped, x)
+
+
+class CustomFunction:
+    """A function with derivative rules of one's own, which take the place of its body's.
+
+        @lw.custom_derivative
+        def f(x, y): ...
+
+        f.defvjp(lambda g, result, x, y: (dx, dy))
+        f.defjvp(lambda tangents, result, x, y: dresult)
+
+    The rules see the positional arguments, and give or take a value for each, where None is zero.
+    Rules that are written with `loopwright.numpy` can be differentiated in turn.
+    """
+
+    def __init__(self, f: Function) -> None:
+        functools.update_wrapper(self, f)
+        self.function, self.name = f, getattr(f, "__name__", repr(f))
+        self.rules: dict[str, Function] = {}
+
+    def defvjp(self, rule: Function) -> Function:
+        self.rules["vjp"] = rule
+        return rule
+
+    def defjvp(self, rule: Function) -> Function:
+        self.rules["jvp"] = rule
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, build = flatten(args)
+        values = [value_of(x) for x in leaves]
+        if not (tracers := [x for x in values if type(x) is Tracer]):
+            return self.function(*args, **kwargs)
+        mode = max(tracers, key=lambda x: x.level).mode
+        operands, notes = mode.unwrapped(values)
+        result = self(*build(map(_copy_of, leaves, operands)), **kwargs)
+        outputs, rebuild = flatten(result)
+        results = [_value(x, f"a result of {self.name}") for x in outputs]
+        if any(isinstance(x, Traced) and x.level >= mode.level for x in results):
+            raise LoopwrightError(
+                f"{self.name} has rules of its own, so each array that it is differentiated by "
+                "must be a positional argument."
+            )
+        call = _CustomCall(self, build(map(_copy_of, leaves, operands)), kwargs, result)
+        return rebuild(map(_copy_of, outputs, mode.called(call, notes, operands, results)))
+
+
+custom_derivative = CustomFunction
+
+
+class _CustomCall:
+    has_effects = False
+
+    def __init__(self, function: CustomFunction, args: Any, kwargs: Any, result: Any) -> None:
+        self._function, self._args, self._kwargs, self._result = function, args, kwargs, result
+
+    def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Any) -> Tangents:
+        found = self._by_rule("jvp", _filled(self._args, operands, tangents))
+        return self._checked(results, like(self._result, found, "what a jvp rule returns"))
+
+    def vjp(self, cotangents: Tangents, operands: Any, results: Any, wanted: Any) -> Tangents:
+        found = self._by_rule("vjp", _filled(self._result, results, cotangents))
+        is_bare = len(self._args) == 1 and not (isinstance(found, tuple) and len(found) == 1)
+        each = (found,) if is_bare else found
+        if not isinstance(each, list | tuple) or len(each) != len(self._args):
+            raise LoopwrightError(
+                f"the vjp rule of {self._function.name} must return a value for each of its "
+                f"{len(self._args)} arguments."
+            )
+        leaves = [
+            leaf
+            for arg, own in zip(self._args, each, strict=True)
+            for leaf in like(
+                arg, tree_map(lambda _: None, arg) if own is None else own, "a cotangent"
+            )
+        ]
+        return self._checked(
+            operands, [x if w else None for x, w in zip(leaves, wanted, strict=True)]
+        )
+
+    def _by_rule(self, mode: str, seeds: Any) -> Any:
+        if mode not in self._function.rules:
+            name = self._function.name
+            raise LoopwrightError(f"{name} has no {mode} rule. Give it one with {name}.def{mode}.")
+        return self._function.rules[mode](seeds, self._result, *self._args, **self._kwargs)
+
+    def _checked(self, values: Sequence[Value], given: Sequence[Any]) -> Tangents:
+        what = f"derivative from the rule of {self._function.name}"
+        pairs = zip(values, given, strict=True)
+        return [None if y is None else _seeds([x], [y], what)[0] for x, y in pairs]
+
+
+def _filled(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
+    """The seeds, nested as `tree`, with zeros for the floats that have none."""
+    zeros = (zeros_like(x) if hasattr(x, "dtype") and is_float(x.dtype) else None for x in values)
+    own = (zero if seed is None else seed for zero, seed in zip(zeros, seeds, strict=True))
+    return flatten(tree)[1](None if x is None else wrapped(_fresh(x)) for x in own)
+
+
+@contextmanager
+def _lending() -> Iterator[_scopes.Loan]:
+    try:
+        yield (loan := _scopes.Loan())
+    finally:
+        loan.is_over = True
+
+
+@contextmanager
+def _inside(mode: Mode, loan: _scopes.Loan) -> Iterator[None]:
+    scope = _scopes.current() or _scopes.Scope()
+    try:
+        with _scopes.entered(modes=(*scope.modes, mode), loan=scope.loan or loan):
+            yield
+    finally:
+        mode.is_open = False
+
+
+def _value(x: Any, what: str) -> Value:
+    if type(x) in NUMBERS:
+        return np.asarray(x)
+    if not isinstance(x, BaseArray | np.ndarray | np.generic):
+        raise LoopwrightError(f"{what} must be an array or a number, got {x!r}.")
+    return as_value(value_of(x))
+
+
+def _differentiable(x: Any, is_kept: bool) -> Value:
+    """A NumPy array is copied only if the derivative `is_kept` past this call."""
+    scope = _scopes.current()
+    is_plain = type(x) is np.ndarray and not (is_kept or (scope and scope.trace))
+    value = as_value(x) if is_plain else _value(x, "each argument to differentiate by")
+    if not is_float(value.dtype):
+        raise LoopwrightError(
+            f"cannot differentiate by a value of type {value.dtype}. Make it a float, as in 2.0."
+        )
+    return value
+
+
+def _standing_for(leaf: Any, tracer: Tracer) -> Any:
+    return new_array(tracer, role_of(leaf))
+
+
+def _loss(result: Any, has_aux: bool) -> Value:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise LoopwrightError("with has_aux, the function must return a pair: (loss, more).")
+    loss = _value(result[0] if has_aux else result, "the result of a function under grad")
+    if loss.size != 1:
+        raise LoopwrightError(
+            f"grad needs a function that returns one number, and this one returns the shape "
+            f"{loss.shape}.\n  Sum it, or use lw.vjp."
+        )
+    return loss
+
+
+def _seeds(values: Sequence[Value], given: Sequence[Any], what: str) -> list[Value]:
+    seeds = []
+    for x, y in zip(values, given, strict=True):
+        if (seed := _value(y, f"a {what}")).shape != x.shape:
+            raise LoopwrightError(f"a {what} must have the shape {x.shape}, got {seed.shape}.")
+        seeds.append(G.cast(seed, x.dtype))
+    return seeds
+
+
+def _after(leaf: Any) -> Any:
+    """A result, now that its derivative has been taken."""
+    return _copy_of(leaf, value_of(leaf)) if isinstance(leaf, BaseArray) else leaf
+
+
+def _copy_of(leaf: Any, value: Any) -> Any:
+    """What takes the place of `leaf`, if it has that value."""
+    if not isinstance(value, Traced | np.ndarray):
+        return value
+    if isinstance(value, Traced) or (role := role_of(leaf)) is Role.ARRAY:
+        return new_array(_fresh(value), role_of(leaf))
+    return value.item() if role is Role.NUMBER and not isinstance(leaf, BaseArray) else value[()]
+
+
+def _fresh(value: Any) -> Any:
+    return value if isinstance(value, Traced) else np.array(value)
+
+
+def _handed_over(values: Sequence[Any], others: Sequence[Any] = ()) -> Iterator[Any]:
+    """Derivatives as arrays that users may write. Only those that share memory are copied."""
+    seen = {id(x if getattr(x, "base", None) is None else x.base) for x in others}
+    for value in values:
+        if type(value) is np.ndarray:
+            owner: Any = value if value.base is None else value.base
+            is_own = value.flags.writeable and getattr(owner, "size", -1) == value.size
+            value = value if is_own and id(owner) not in seen else value.copy()
+            seen.add(id(owner))
+        yield wrapped(value)

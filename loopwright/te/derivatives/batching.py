@@ -1,0 +1,61 @@
+"""Computes tensors for many values of one placeholder at once, as a Jacobian needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from loopwright.ir.expr import Axis, Expr, Load, Source
+from loopwright.ir.tensor import Compute, Scan, Scatter, Tensor, copy_of, operations, outside_cells
+from loopwright.ir.visit import rewrite_loads, substitute
+from loopwright.te.derivatives.stages import scattered, stage
+from loopwright.te.scans import scan
+from loopwright.te.tensors import placeholder
+
+
+def batched(
+    tensors: Sequence[Tensor], stand_in: Tensor, batch: Sequence[Axis], value: Callable[..., Expr]
+) -> list[Tensor]:
+    """`tensors`, with the `batch` axes in front. The stand-in's elements are `value(*indices)`.
+
+    On the way the batch comes last, where it disturbs neither a scan's time nor a scatter's order.
+    """
+    new: dict[Source, Tensor] = {}
+
+    def moved(expr: Expr) -> Expr:
+        def read(x: Load) -> Expr:
+            if x.source is stand_in:
+                return value(*x.indices)
+            return new[x.source](*x.indices, *batch) if x.source in new else x
+
+        return rewrite_loads(expr, read)
+
+    def widened(op: Compute) -> Sequence[Tensor]:
+        own = copy_of(placeholder([x.extent for x in batch]), "").axis
+        body = (substitute(moved(x), dict(zip(batch, own, strict=True))) for x in op.body)
+        return Compute(op.name, (*op.axis, *own), tuple(body)).outputs
+
+    for op in outside_cells(operations(x.op for x in tensors)):
+        parts = (op, *(op.cell if isinstance(op, Scan) else ()))
+        if not any(x is stand_in or x in new for part in parts for x in part.input_tensors):
+            continue
+        if isinstance(op, Scatter):
+            update, combined = [*map(moved, op.body), *batch], _combiner(op)
+            (base,) = widened(op.starts[0])
+            new[op.output(0)] = scattered(base, [*op.axis, *batch], update, combined, op.name)
+        elif isinstance(op, Scan):
+            extents = [x.extent for x in batch]
+            new |= {x: placeholder([*x.shape, *extents], x.type, x.name) for x in op.states}
+            for inner in op.cell:
+                new.update(zip(inner.outputs, widened(inner), strict=True))  # type: ignore[arg-type]
+            inits = [widened(start)[0] for start in op.starts]
+            found = scan(inits, [new[x] for x in op.updates], [new[x] for x in op.states])
+            new.update(zip(op.outputs, found if len(inits) > 1 else [found], strict=True))
+        elif isinstance(op, Compute):
+            new.update(zip(op.outputs, widened(op), strict=True))
+    axes = [copy_of(x, "").axis for x in tensors]
+    pairs = zip(tensors, axes, strict=True)
+    return [stage([*batch, *own], moved(x(*own)), x.name) for x, own in pairs]
+
+
+def _combiner(op: Scatter) -> Callable[[Expr, Expr], Expr]:
+    return lambda old, new: substitute(op.combined, {op.old: old, op.new: new})

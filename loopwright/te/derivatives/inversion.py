@@ -1,0 +1,165 @@
+"""Solves the indices of a load, to find the points of a stage that read a given element.
+
+`X[y * 2 + r]`, with r under 3, reads element p where r = p % 2 + 2 * k and y = p // 2 - k. So the
+adjoint of X is a sum over k under 2, which costs about what the stage did.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import TRUE, ZERO, Apply, Axis, Const, Expr, Load, Op, as_int, index
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.visit import nodes, rewrite, substitute
+
+_ASSUMED_SIZE = 1000  # of a symbolic extent
+_MOST_WASTE = 16  # times the work of a scatter, which a gather can still make up for in speed
+
+
+class Solution(NamedTuple):
+    """For each value of the `free` axes at which the condition holds, the stage is at `point`."""
+
+    point: dict[Expr, Expr]
+    free: Sequence[Axis]
+    condition: Expr
+    scope: Scope  # all that is known there
+
+
+def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution | None:
+    """`axes` run from 0, and are marked as reducing. None means that a scatter would do better."""
+    if any(x.reads for x in load.indices):
+        return None
+    system = _System(axes)
+    for left, right in _equations(load, element, scope_of(axes)):
+        system.add(left, right)
+    solution = system.solved(element)
+    work = _volume([*element, *solution.free])
+    return solution if work <= _MOST_WASTE * (_volume(axes) + _volume(element)) else None
+
+
+def scope_of(axes: Sequence[Axis]) -> Scope:
+    scope = Scope()
+    for axis in axes:
+        scope = scope.loop(axis, axis.extent)
+    return scope
+
+
+def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:
+    """The divisions of a reshape cancel in the flat offset, which then says it all."""
+    pairs = [(simplify(i, scope), x) for i, x in zip(load.indices, element, strict=True)]
+    divided = [d for d, (i, _) in enumerate(pairs) if any(map(_is_division, nodes(i)))]
+    if len(divided) < 2:
+        return list(pairs)
+    first, end = divided[0], divided[-1] + 1
+    left, right = ZERO, ZERO
+    for i, x in pairs[first:end]:
+        left, right = left * x.extent + i, right * x.extent + x  # type: ignore[assignment]
+    flat = simplify(left, scope)
+    if not all(isinstance(atom, Axis) for atom in Linear.of(flat).terms):
+        return list(pairs)
+    return [*pairs[:first], (flat, right), *pairs[end:]]
+
+
+class _System:
+    """Equations `left == right`, with the unknowns on the left. Each is solved for one of them."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self._axes, self._unknowns = axes, list(axes)
+        self._point: dict[Expr, Expr] = {x: ZERO for x in axes if as_int(x.extent) == 1}
+        self._conditions: list[Expr] = []
+        self._parts: dict[tuple[Expr, ...], tuple[Expr, Expr]] = {}
+
+    def add(self, left: Expr, right: Expr) -> None:
+        pending: list[tuple[Expr, Expr]] = []
+        linear = rewrite(left, lambda x: self._without_division(x, pending))
+        for pair in ((linear, right), *reversed(pending)):
+            self._solve(Linear.of(substitute(pair[0] - pair[1], self._point)))
+
+    def solved(self, element: Sequence[Axis]) -> Solution:
+        free = [x for x in self._unknowns if x not in self._point]
+        scope = scope_of([*element, *free])
+        ranges = [c for x in self._unknowns if x in self._point for c in (x >= 0, x < x.extent)]
+        conditions = []
+        for condition in (*self._conditions, *ranges):
+            if (simple := simplify(substitute(condition, self._point), scope)) is not TRUE:
+                conditions.append(simple)
+        scope = scope.assume(condition := arith.all_of(conditions))
+        point: dict[Expr, Expr] = {x: simplify(self._point.get(x, x), scope) for x in self._axes}
+        return Solution(point, free, condition, scope)
+
+    def _without_division(self, node: Expr, pending: list[tuple[Expr, Expr]]) -> Expr:
+        """`e // c` and `e % c` become unknowns q and r, with `e == q * c + r`."""
+        if not _is_division(node) or not (node.variables & set(self._unknowns)):
+            return node
+        if node.operands not in self._parts:
+            dividend, divisor = node.operands[0], as_int(node.operands[1]) or 1
+            low, high = scope_of(self._unknowns).bounds(Linear.of(dividend))
+            if low == -math.inf:
+                return node
+            first = int(low) // divisor
+            most = substitute(dividend, {x: x.extent - 1 for x in self._unknowns})
+            is_rising = all(
+                c > 0 and isinstance(x, Axis) for x, c in Linear.of(dividend).terms.items()
+            )
+            if high == math.inf and not is_rising:
+                return node
+            last = most // divisor if high == math.inf else index(int(high) // divisor)
+            q, r = self._unknown(last - first + 1) + first, self._unknown(index(divisor))
+            self._parts[node.operands] = q, r
+            pending.append((dividend, q * divisor + r))
+        return self._parts[node.operands][node.op is Op.MOD]  # type: ignore[attr-defined]
+
+    def _unknown(self, extent: Expr) -> Expr:
+        if as_int(extent := simplify(extent, Scope())) == 1:
+            return ZERO
+        self._unknowns.append(Axis(INDEX, "k", ZERO, extent, True))
+        return self._unknowns[-1]
+
+    def _solve(self, form: Linear, fixed: frozenset[Expr] = frozenset()) -> None:
+        """Makes `form` zero, by the unknown that spans the most of it."""
+        open_ones = [x for x in self._unknowns if x not in self._point and x not in fixed]
+        steps = {x: c for x in open_ones if (c := form.stride(x))}
+        if not steps:
+            self._conditions.append(form.expr().equal(0))
+            return
+        pivot = max(steps, key=lambda x: (abs(steps[x]) * _size(x), -abs(steps[x])))
+        if (step := steps.pop(pivot)) < 0:
+            form, step, steps = -form, -step, {x: -c for x, c in steps.items()}
+        others = Linear(dict(steps.items()))
+        known = (others - form.without(pivot)).expr()  # so that step * pivot + others == known
+        low, high = scope_of(list(steps)).bounds(others)
+        count = (high - low) // step + 1 if high - low < math.inf else math.inf
+        if step == 1 or not steps or count >= _volume(list(steps)):
+            rest = known - others.expr()
+            self._conditions += [(rest % step).equal(0)] * (step > 1)
+            self._set(pivot, rest // step if step > 1 else rest)
+            return
+        # The others can only take the values that leave a multiple of the step.
+        shifted, k = known - int(low), self._unknown(index(int(count)))
+        self._set(pivot, shifted // step - k)
+        self._solve(others - Linear.of(shifted % step + k * step + int(low)), fixed | {k})
+
+    def _set(self, unknown: Axis, value: Expr) -> None:
+        self._point = {x: substitute(y, {unknown: value}) for x, y in self._point.items()}
+        self._point[unknown] = value
+
+
+def _is_division(node: Expr) -> bool:
+    match node:
+        case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
+            return node.type is INDEX and divisor > 0
+    return False
+
+
+def _size(axis: Axis) -> int:
+    return _ASSUMED_SIZE if (size := as_int(axis.extent)) is None else size
+
+
+def _volume(axes: Sequence[Axis]) -> int:
+    return math.prod(map(_size, axes))

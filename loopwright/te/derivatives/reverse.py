@@ -1,0 +1,289 @@
+"""`te.gradient`: from the last stage back, each load adds a term to the adjoint of its tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import LoopwrightError
+from loopwright.ir import arith
+from loopwright.ir.expr import ONE, ZERO, Axis, Const, Expr, Load, Op, Reduce, Select, Source
+from loopwright.ir.extremes import greatest, least
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import (
+    Compute,
+    Operation,
+    Scan,
+    Scatter,
+    Tensor,
+    copy_of,
+    operations,
+    outside_cells,
+)
+from loopwright.ir.visit import loads, substitute
+from loopwright.te import reductions
+from loopwright.te.derivatives import inversion, stages
+from loopwright.te.derivatives.batching import batched
+from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
+from loopwright.te.derivatives.recurrences import Steps
+from loopwright.te.derivatives.stages import stage
+from loopwright.te.tensors import placeholder
+
+
+def gradient(output: Any, inputs: Tensor | Sequence[Tensor], head: Any = None) -> list[Tensor]:
+    """A list with the gradient of `sum(output * head)` by each of `inputs`.
+
+    `head` has the output's shape, and any dimensions in front of that come in front of each result.
+    Without it, the results are Jacobians, of the output's shape and then the input's. Several
+    outputs need a list of heads. An input may be any tensor that the output is computed from.
+    """
+    outputs, sources = stages.listed(output, "the output"), stages.listed(inputs, "the inputs")
+    heads = [] if head is None else stages.listed(head, "head")
+    if len(outputs) == 1 and (not heads or heads[0].ndim > outputs[0].ndim):
+        return _for_many_heads(outputs[0], sources, *heads[:1])
+    stages.require_alike(heads, outputs, "head")
+    reverse = _Reverse(sources)
+    reverse.run(outside_cells(operations(x.op for x in outputs)), outputs, heads)
+    found = list(map(reverse.of, sources))
+    return [
+        copy_of(x, _name(y)).output(0) if x in (*heads, *found[:n]) else x
+        for n, (x, y) in enumerate(zip(found, sources, strict=True))
+    ]
+
+
+def _for_many_heads(
+    output: Tensor, sources: list[Tensor], head: Tensor | None = None
+) -> list[Tensor]:
+    if head is None and not output.ndim:
+        return gradient(output, sources, stages.filled(output, 1, f"{output.name}.head"))
+    count = output.ndim if head is None else head.ndim - output.ndim
+    batch = copy_of(head or output, "").axis[:count]
+    one = placeholder(head.shape[count:] if head else output.shape, (head or output).type, "head")
+
+    def element(*index: Expr) -> Expr:
+        if head is not None:
+            return head(*batch, *index)
+        is_own = arith.all_of(i.equal(j) for i, j in zip(batch, index, strict=True))
+        return guarded((is_own,), arith.const(1, output.type))
+
+    return batched(gradient(output, sources, one), one, batch, element)
+
+
+class _Domain:
+    """The points of a stage, as a box of axes from 0, and the `path` of those really in it."""
+
+    def __init__(self, name: str, axes: Sequence[Axis], node: Reduce | None = None) -> None:
+        self.axes: list[Axis] = []
+        self.point: dict[Expr, Expr] = {}
+        self.path: Path = ()
+        ranges = [(x, ZERO, x.extent) for x in axes]
+        ranges += zip(node.axes, node.begins, node.extents, strict=True) if node is not None else ()  # type: ignore[arg-type]
+        for axis, start, extent in ranges:
+            begin, end = (substitute(x, self.point) for x in (start, start + extent))
+            low, high = self._bounds(begin, end) or _bounds_by_use(name, axis, node)
+            self.axes.append(Axis(INDEX, axis.name, ZERO, Linear.of(high - low).expr(), True))
+            self.point[axis] = value = self.axes[-1] + low
+            if (begin + end).reads or not (begin + end).variables.isdisjoint(self.axes):
+                self.path += ((begin <= value) & (value < end),)
+
+    def _bounds(self, begin: Expr, end: Expr) -> tuple[Expr, Expr] | None:
+        if begin.reads or end.reads:
+            return None
+        low, high = (
+            least(Linear.of(begin), self.axes, Scope()),
+            greatest(Linear.of(end), self.axes, Scope()),
+        )
+        return (low.expr(), high.expr()) if low and high else None
+
+
+def _bounds_by_use(name: str, axis: Axis, node: Reduce | None) -> tuple[Expr, Expr]:
+    """A range that is read from data can be no wider than a dimension that it indexes."""
+    for load in loads(*node.values) if node is not None else ():
+        for index, extent in zip(load.indices, load.source.extents, strict=True):
+            if index is axis:
+                return ZERO, extent
+    raise LoopwrightError(
+        f"the gradient of {name} needs a bound on {axis.name}, whose range is read from data.\n"
+        "  Sum over a fixed range, with where=."
+    )
+
+
+class _Reverse:
+    def __init__(self, sources: Sequence[Tensor]) -> None:
+        self._sources, self._live = set(sources), set[Source](sources)
+        self._axes: dict[Tensor, tuple[Axis, ...]] = {}
+        self._terms: dict[Source, list[Expr]] = defaultdict(list)
+        self._updates: dict[Source, list[tuple[Sequence[Axis], Sequence[Expr]]]] = defaultdict(list)
+        self._adjoints: dict[Tensor, Tensor] = {}
+        self._through: set[Operation] = set()  # the stages that are being differentiated
+
+    def run(
+        self, ops: Sequence[Operation], outputs: Sequence[Tensor], heads: Sequence[Tensor]
+    ) -> None:
+        self._through.update(ops)
+        for op in ops:
+            parts = (op, *(op.cell if isinstance(op, Scan) else ()))
+            if any(x in self._live for part in parts for x in part.input_tensors):
+                self._live.update(x for x in op.outputs if x.type.is_float)
+        for output, head in zip(outputs, heads, strict=True):
+            self._terms[output].append(head(*self._element(output)))
+        for op in reversed(ops):
+            own = [
+                x for x in op.outputs if x in self._live and (self._terms[x] or self._updates[x])
+            ]
+            if own and isinstance(op, Scan):
+                self._scan(op)
+            elif own and isinstance(op, Scatter):
+                self._scatter(op)
+            elif own and isinstance(op, Compute):
+                self._compute(op, {x.value_index: self.of(x) for x in own}, op.outputs)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The adjoint, once all that read the tensor have added their terms."""
+        if tensor not in self._adjoints:
+            axes, terms, name = self._element(tensor), self._terms[tensor], _name(tensor)
+            value = total(terms) if terms else zero(tensor)
+            is_copy = tensor not in self._sources and _is_whole(value, axes)
+            adjoint = value.source if is_copy else stage(axes, value, name)  # type: ignore[attr-defined]
+            for own, update in self._updates[tensor]:
+                adjoint = stages.scattered(adjoint, own, update, reductions.sum, name)
+            self._adjoints[tensor] = adjoint
+        return self._adjoints[tensor]
+
+    def _element(self, tensor: Any) -> tuple[Axis, ...]:
+        if tensor not in self._axes:
+            self._axes[tensor] = (
+                tensor.op if isinstance(tensor.op, Compute) else copy_of(tensor, "")
+            ).axis
+        return self._axes[tensor]
+
+    def _compute(self, op: Compute, heads: Mapping[int, Tensor], results: Sequence[Tensor]) -> None:
+        seeds = {n: Load(head, op.axis) for n, head in heads.items()}
+        if (node := op.reduction) is None:
+            stored = {x: Load(y, op.axis) for x, y in zip(op.body, results, strict=True)}
+            self._spread(
+                _Domain(op.name, op.axis), [(op.body[n], g) for n, g in seeds.items()], stored
+            )
+            return
+        pure, rest = stages.apart(op)
+        if rest is not None:
+            if any(x in self._live for x in pure.input_tensors):
+                self._live.update(x for x in pure.outputs if x.type.is_float)
+            self._compute(rest, heads, results)
+            self.run([pure], [], [])
+            return
+        domain, kinds = _Domain(op.name, op.axis, node), stages.kinds_of(node)
+        if None in kinds:
+            combiner = node.combiner
+            combined = combiner(node.values, combiner.right)
+            others = dict(zip(combiner.right, _other_terms(node), strict=True))
+            self._spread(domain, [(combined[n], g) for n, g in seeds.items()], {}, others)
+            return
+        for n, seed in seeds.items():
+            term: Expr = node.values[n]
+            if kinds[n] is not Op.ADD:
+                wins, ties = stages.winners(op, n)
+                term = arith.select(wins, term, zero(term))
+                seed = Load(stage(op.axis, seed / ties, f"{op.name}.share"), op.axis)
+            self._spread(domain, [(term, seed)], {})
+
+    def _scatter(self, op: Scatter) -> None:
+        (start,), (value, *indices), head = op.starts, op.body, self.of(op.output(0))
+        old, new = stages.scatter_weights(op)
+        self._spread(_Domain(op.name, start.axis), [(start.body[0], old(head(*start.axis)))], {})
+        self._spread(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
+
+    def _scan(self, op: Scan) -> None:
+        steps = Steps(op)
+        heads, ops = (
+            [self.of(op.outputs[n]) for n in steps.floats],
+            list(dict.fromkeys(steps.stages)),
+        )
+        inner = _Reverse(steps.before)
+        inner.run(ops, steps.after, steps.stand_ins)
+        nothing = [stage(steps.axes(x, ONE), zero(x), f"{_name(x)}.last") for x in heads]
+        extras = [lambda i, x=x: x(i[0] + steps.first, *i[1:]) for x in heads]
+        carried = steps.tied(nothing, list(map(inner.of, steps.before)), extras, True)
+        totals = []
+        for n, head, later in zip(steps.floats, heads, carried, strict=True):
+            u, *rest = axes = steps.axes(head)
+            value = head(u + steps.first, *rest) + later(steps.count - 1 - u, *rest)
+            totals.append(stage(axes, value, f"{head.name}.total"))
+            t, *rest = (start := op.starts[n]).axis
+            seed = head(t, *rest) + guarded((t.equal(steps.first - 1),), later(steps.count, *rest))
+            self._spread(_Domain(op.name, start.axis), [(start.body[0], seed)], {})
+        self.run(ops, steps.after, totals)
+
+    def _spread(
+        self,
+        domain: _Domain,
+        seeds: Sequence[tuple[Expr, Expr]],
+        stored: Mapping[Expr, Expr],
+        values: Mapping[Any, Expr] | None = None,
+    ) -> None:
+        """Adds the terms of every live load in some expressions. `values` replace variables."""
+        for load, path, adjoint in adjoints(seeds, lambda x: x.source in self._live, stored):
+            while (inner := self._copied(load)) is not None:
+                load, path = inner[0], path + inner[1]
+            *own, value = (
+                substitute(substitute(x, values or {}), domain.point) for x in (*path, adjoint)
+            )
+            indices = tuple(substitute(x, domain.point) for x in load.indices)
+            self._add(domain, Load(load.source, indices), (*domain.path, *own), value)
+
+    def _copied(self, load: Load) -> tuple[Load, Path] | None:
+        """What a load stands for, if its stage only pads or shifts. That then needs no adjoint."""
+        op = getattr(load.source, "op", None)
+        if load.source in self._sources or op not in self._through or not isinstance(op, Compute):
+            return None
+        value = op.body[load.source.value_index]  # type: ignore[attr-defined]
+        path: Path = ()
+        match value:
+            case Select(condition, then, Const()) if not condition.reads:
+                value, path = then, (condition,)
+        if not isinstance(value, Load) or any(
+            not isinstance(atom, Axis) for x in value.indices for atom in Linear.of(x).terms
+        ):
+            return None
+        point = dict(zip(op.axis, load.indices, strict=True))
+        indices = tuple(substitute(x, point) for x in value.indices)
+        return Load(value.source, indices), tuple(substitute(x, point) for x in path)
+
+    def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
+        if solution := inversion.solve(load, domain.axes, self._element(load.source)):
+            term = simplify(substitute(guarded(path, value), solution.point), solution.scope)
+            term = guarded((solution.condition,), term)
+            free = solution.free
+            self._terms[load.source].append(reductions.sum(term, axis=free) if free else term)
+        else:
+            places = (guarded(path, x, ZERO) for x in load.indices)
+            self._updates[load.source].append((domain.axes, (guarded(path, value), *places)))
+
+
+def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether `value` is a tensor of just these extents, read at these axes."""
+    parts = (*value.indices, *value.source.extents) if isinstance(value, Load) else (value,)
+    return list(map(id, parts)) == list(map(id, (*axes, *(x.extent for x in axes))))
+
+
+def _other_terms(node: Reduce) -> list[Expr]:
+    """For a term of any reducer, the result of all the rest. It costs a reduction for each term."""
+    fresh: dict[Expr, Expr] = {}
+    for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+        fresh[axis] = Axis(
+            INDEX, axis.name, substitute(begin, fresh), substitute(extent, fresh), True
+        )
+    axes: tuple[Any, ...] = tuple(fresh.values())
+    is_own = arith.all_of(old.equal(new) for old, new in fresh.items())
+    pairs = zip(node.combiner.identity, node.values, strict=True)
+    values = tuple(arith.select(is_own, unit, substitute(x, fresh)) for unit, x in pairs)
+    ranges = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
+    return [Reduce(node.combiner, axes, *ranges, values, n) for n in range(len(values))]
+
+
+def _name(tensor: Tensor) -> str:
+    return f"{tensor.name}.grad"
