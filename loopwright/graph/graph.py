@@ -64,7 +64,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> Sequence[Node]:
-        """Every node that the outputs need, each after its operands, and each effect in its turn."""
+        """Every node that has to run, each after its operands, and each effect in its turn."""
         return upstream([*self._kept, *self.outputs.values()])
 
     @cached_property

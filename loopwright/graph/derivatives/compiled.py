@@ -58,7 +58,11 @@ class GraphCall:
         return _spread(found, wanted)
 
     def vjp(
-        self, cotangents: Tangents, operands: Sequence[Value], results: Tangents, wanted: Sequence[bool]
+        self,
+        cotangents: Tangents,
+        operands: Sequence[Value],
+        results: Tangents,
+        wanted: Sequence[bool],
     ) -> Tangents:
         call = self._derivative("vjp", wanted, [g is not None for g in cotangents])
         return _spread(call.apply([*operands, *_present(cotangents)]), wanted)

@@ -14,7 +14,6 @@ from loopwright.graph.node import Node, Value, as_node, input, is_float, type_of
 from loopwright.graph.primitives.pointwise import cast
 
 
-
 def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> Any:
     """The gradient of `sum(output * head)` by each of `inputs`, which may be any nodes.
 
@@ -35,7 +34,10 @@ def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
 
 
 def backward_graph(graph: Graph, inputs: Names, outputs: Names, takes_heads: bool) -> Graph:
-    sources, results = _named(graph.inputs, inputs, "input"), _named(graph.outputs, outputs, "output")
+    sources, results = (
+        _named(graph.inputs, inputs, "input"),
+        _named(graph.outputs, outputs, "output"),
+    )
     heads, effects = _derivative_inputs(graph, results) if takes_heads else [], list(graph.effects)
     with listening(journal=effects):
         found = _pulled([*results.values()], [*sources.values()], heads or None, graph.effects)
@@ -44,7 +46,10 @@ def backward_graph(graph: Graph, inputs: Names, outputs: Names, takes_heads: boo
 
 
 def forward_graph(graph: Graph, inputs: Names, outputs: Names) -> Graph:
-    sources, results = _named(graph.inputs, inputs, "input"), _named(graph.outputs, outputs, "output")
+    sources, results = (
+        _named(graph.inputs, inputs, "input"),
+        _named(graph.outputs, outputs, "output"),
+    )
     tangents, effects = _derivative_inputs(graph, sources), list(graph.effects)
     with listening(journal=effects):
         found = _pushed([*results.values()], [*sources.values()], tangents, graph.effects)

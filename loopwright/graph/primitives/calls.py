@@ -104,7 +104,7 @@ class KernelCall:
         """A segment has fixed shapes, so a kernel with symbolic sizes is a step between two."""
         pairs = list(zip(self.inputs, operands, strict=False))
         extents = (pair for x, y in pairs for pair in zip(x.extents, y.shape, strict=False))
-        sizes = {var: const(n, var.type) for x, n in extents if (var := size_variable(x))}
+        sizes = {v: const(n, v.type) for x, n in extents if (v := size_variable(x)) is not None}
         wanted, got = [_type(x, sizes) for x in self.inputs], list(map(type_of, operands))
         if wanted != got:
             listed = (", ".join(map(str, x)) for x in (wanted, got))

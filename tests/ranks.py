@@ -1,0 +1,37 @@
+"""Runs Python as two ranks on this machine."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+SECONDS = 120
+
+
+def on_two_ranks(*args):
+    """The finished process. At its own time limit, mpiexec ends the ranks as well."""
+    pytest.importorskip("mpi4py")
+    if not MPIEXEC.exists():
+        pytest.skip("it needs the mpich wheel")
+    settings = {"MPIEXEC_TIMEOUT": str(SECONDS), "LOOPWRIGHT_NUM_THREADS": "1"}
+    return subprocess.run(
+        [MPIEXEC, "-launcher", "fork", "-n", "2", sys.executable, "-W", "error", *args],
+        cwd=ROOT,
+        env=os.environ | settings,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=SECONDS + 20,
+        check=False,
+    )
+
+
+def output_of_two_ranks(*args):
+    done = on_two_ranks(*args)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
