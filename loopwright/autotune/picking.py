@@ -48,7 +48,9 @@ def compile(
     """
     picker = Picker(Target(target), Log(log), threads, exact, strict)
     programs = args if isinstance(args, Mapping) and args else {name: args}
-    return picker.build([picker.orders(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
+    module = picker.build([picker.orders(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
+    module.arguments = {key: tuple(own) for key, own in programs.items()}
+    return module
 
 
 class Picker:

@@ -54,7 +54,7 @@ class TuningResult:
         return dispatch.nearest(versions, [part.sizes for part in parts])
 
     def build(self, name: str = DEFAULT_NAME) -> CompiledModule:
-        return build(self.lower(name), target=self.target).with_threads(self.threads)
+        return build(self.lower(name), self.args, self.target).with_threads(self.threads)
 
     def script(self) -> str:
         """The schedule as the source of a Python function, to read, paste and edit."""

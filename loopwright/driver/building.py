@@ -69,7 +69,10 @@ def build(
         orders = [Order.of_schedule(inputs, args, name)]  # type: ignore[arg-type]
     else:
         orders = list(map(Order.of_lowered, lowered_functions(inputs, args, name)))
-    return build_all([orders] * len(machine.variants), machine, passes)
+    module = build_all([orders] * len(machine.variants), machine, passes)
+    if args is not None and len(orders) == 1:
+        module.arguments = {module.entry_name: tuple(args)}
+    return module
 
 
 class Order(NamedTuple):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -27,6 +29,7 @@ class CompiledModule(Module):
     """Native functions for one target. They can be called if this machine can run that target."""
 
     origin = "schedule"  # or, from `lw.compile`, "record" or "model"
+    arguments: Mapping[str, Any] = MappingProxyType({})  # each function's tensors, for derivatives
 
     def __init__(self, variants: exporting.Variants, target: Target) -> None:
         self.target, self._all_kernels = target, variants

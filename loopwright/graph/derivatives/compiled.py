@@ -37,7 +37,8 @@ class GraphCall:
         """`is_for_gpu` counts only if the options name no target."""
         target = "cuda" if is_for_gpu and "target" not in self._options else None
         if target not in self._executables:
-            self._executables[target] = self.graph.compile(**{"target": target} | self._options)
+            options: dict[str, Any] = {"target": target, **self._options}
+            self._executables[target] = self.graph.compile(**options)
         return self._executables[target]
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
