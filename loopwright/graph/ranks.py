@@ -105,7 +105,8 @@ class _MpiWorld(World):
     def _next_from(self, source: int) -> Array:
         if source == self.rank:
             return super()._next_from(source)
-        return np.require(self._comm.recv(source=source, tag=_TAG), requirements="W")
+        message: Array = self._comm.recv(source=source, tag=_TAG)
+        return message if message.flags.writeable else message.copy()
 
     def _agree(self, call: str) -> None:
         """All ranks raise the error, so that none is left waiting."""
