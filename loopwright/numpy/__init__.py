@@ -1,16 +1,22 @@
-"""NumPy's interface, for programs that `lw.grad` differentiates and `lw.jit` compiles."""
+"""NumPy's interface, for programs that `lw.grad` differentiates and `lw.jit` compiles.
 
-from typing import Any
+Every name of NumPy is here. One that has no version of ours calls NumPy, and `fallbacks` counts it.
+"""
+
+import types as _types
 
 import numpy as _numpy
 
-from loopwright.numpy import _creation, _joins, _products, _reductions, _shapes, random
-from loopwright.numpy._dispatch import fallbacks, ours
+from loopwright.numpy import fft, lib, linalg, mpi, random
+from loopwright.numpy._dispatch import fallbacks
+from loopwright.numpy._namespace import mirroring as _mirroring
 from loopwright.numpy._ndarray import ndarray
+from loopwright.numpy._wrapping import wrap
 
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    found = getattr(_numpy, name)
-    return ours(found) if callable(found) and not isinstance(found, type) else found
+__all__ = ["fallbacks", "fft", "lib", "linalg", "mpi", "ndarray", "random", "wrap"]
+__all__ += sorted(
+    name
+    for name in {*_numpy.__all__} & {*vars(_numpy)} - {*__all__}
+    if not (name.startswith("_") or isinstance(vars(_numpy)[name], _types.ModuleType))
+)
+__getattr__ = _mirroring(_numpy, globals())

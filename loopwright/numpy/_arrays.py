@@ -15,8 +15,9 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
 from loopwright.graph.node import Array, Node, Traced, Value
+from loopwright.numpy._devices import OnDevice, current_gpu, on_host
 from loopwright.numpy._scopes import Loan, current
-from loopwright.numpy._views import READ_ONLY, Reshaped, View, replaced, seen
+from loopwright.numpy._views import READ_ONLY, Reshaped, View, replaced, seen, stand_in
 
 NUMBERS = (bool, int, float)
 
@@ -41,22 +42,34 @@ class Cell:
 class BaseArray:
     """The state of an `ndarray`, which adds NumPy's methods to it."""
 
-    __slots__ = ("_cell", "_role", "_seen", "_views", "dtype", "shape")
+    __slots__ = ("_cell", "_role", "_seen", "_shape", "_views", "dtype")
 
     _public: type[Any]  # the class of new arrays
     _cell: Cell
     _views: tuple[View, ...]
     _seen: tuple[Any, Any]  # if it has views: a value of the cell, and what they make of it
     _role: Role
-    shape: tuple[int, ...]
+    _shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    _pending: Any = None  # see `Selection`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        other = viewed(self, Reshaped(stand_in(self._shape).reshape(shape).shape))
+        if other._cell is not self._cell:
+            raise AttributeError("this shape needs a copy of the elements. Use reshape.")
+        self._views, self._seen, self._shape = other._views, other._seen, other._shape
 
 
 def new_array(value: Any, role: Role = Role.ARRAY) -> Any:
     """An array of a cell of its own."""
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = Cell(value), (), role
-    array.shape, array.dtype = value.shape, value.dtype
+    array._shape, array.dtype = value.shape, value.dtype
     return array
 
 
@@ -74,17 +87,26 @@ def peek(x: Any) -> Any:
         root = (x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)).value
         if type(root) is Tracer and not root.mode.is_open:
             root = settled(root)
+        if type(root) is OnDevice and current_gpu() is None:  # outside the block, it comes home
+            x._cell.value = root = np.array(root)
         if not x._views:
             return root
         if x._seen[0] is root:
             return x._seen[1]
         value = seen(x._views, root)
-        if type(value) is not np.ndarray or np.may_share_memory(value, root):
+        if _stays_current(value, root):
             x._seen = root, value
         return value
     if scope is None or scope.trace is None or type(x) is not np.ndarray:
         return x
     return scope.trace.captured(x)
+
+
+def _stays_current(value: Any, root: Any) -> bool:
+    """Whether a view of `root` will follow any writes to it."""
+    if type(root) is not np.ndarray:
+        return True
+    return type(value) is np.ndarray and np.may_share_memory(value, root)
 
 
 def value_of(x: Any) -> Any:
@@ -118,20 +140,31 @@ def viewed(x: BaseArray, view: View) -> Any:
         return new_array(value)
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = x._cell, (*x._views, view), Role.ARRAY
-    array._seen = settled(_own_cell(x).value), value
-    array.shape, array.dtype = value.shape, x.dtype
+    root = settled(_own_cell(x).value)
+    is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
+    array._seen = (None, None) if is_copy else (root, value)
+    array._shape, array.dtype = value.shape, x.dtype
     return array
 
 
 def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
-    """A traced cell counts as laid out in row-major order."""
     if type(source) is not np.ndarray:
         if not x._views:
             return False
-        source = np.empty(x._cell.value.shape, bool)  # untouched, unless it is copied
-        if type(value := seen((*x._views, view), source)) is not np.ndarray:
-            return False
+        value = view(source := layout_of(x))
     return not np.may_share_memory(value, source)
+
+
+def layout_of(x: BaseArray) -> Array:
+    """An array with the strides and flags of `x`. A traced cell counts as row-major."""
+    if type(value := peek(x)) is np.ndarray:
+        return value
+    if type(root := x._cell.value) is not np.ndarray:
+        root = np.empty(root.shape, root.dtype)  # its pages are never touched
+    for view in x._views:
+        root = view(root)
+        root = root if type(root) is np.ndarray else np.empty(root.shape, root.dtype)
+    return root  # type: ignore[no-any-return]
 
 
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
@@ -190,7 +223,7 @@ def concrete(x: Any, purpose: str | None = None) -> Any:
 def known(value: Any) -> Any:
     """The NumPy value of a value that has no derivative."""
     if not isinstance(value, Node):
-        return value
+        return on_host(value)
     if (scope := current()) is None or scope.trace is None:
         raise LoopwrightError("this array is being traced by lw.jit, in another thread.")
     return scope.trace.guarded(value)

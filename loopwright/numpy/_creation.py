@@ -18,6 +18,7 @@ from loopwright.numpy._dispatch import (
     implements,
     is_traced,
     name_of,
+    named_after,
     operand,
     static,
 )
@@ -26,18 +27,26 @@ from loopwright.numpy._dispatch import (
 def _of_known(original: Function) -> Function:
     """For a function whose arguments decide the shape of its result, and so must be known."""
 
+    @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
         return by_numpy(original, *static((args, kwargs), name_of(original)))
 
-    function.__name__, function.__doc__ = original.__name__, original.__doc__
     FUNCTIONS[original] = function
     return function
 
 
 OF_KNOWN = (
     *(np.zeros, np.ones, np.empty, np.eye, np.identity, np.tri, np.arange, np.indices),
-    *(np.tril_indices, np.triu_indices, np.diag_indices, np.ix_, np.nonzero, np.flatnonzero),
-    *(np.argwhere, np.hanning, np.hamming, np.blackman, np.bartlett, np.broadcast_shapes),
+    *(np.tril_indices, np.triu_indices, np.diag_indices, np.ix_),
+    *(
+        np.fromiter,
+        np.from_dlpack,
+        np.hanning,
+        np.hamming,
+        np.blackman,
+        np.bartlett,
+        np.broadcast_shapes,
+    ),
 )
 for _original in OF_KNOWN:
     _of_known(_original)
@@ -52,15 +61,12 @@ def _of_type(original: Function) -> None:
         if isinstance(x, BaseArray) and x._role is Role.NUMBER:
             return x.dtype.type().item()
         array = as_array(x)
-        return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+        return np.empty(array.shape, array.dtype)  # its pages are never touched
 
+    @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        own = list(map(blank, args))
-        if original.__name__.endswith("_like") and own and own[0] is not args[0] and len(own) < 3:
-            kwargs.setdefault("order", "C")
-        return by_numpy(original, own, static(kwargs, name_of(original)))
+        return by_numpy(original, list(map(blank, args)), static(kwargs, name_of(original)))
 
-    function.__name__, function.__doc__ = original.__name__, original.__doc__
     FUNCTIONS[original] = function
 
 

@@ -29,6 +29,7 @@ from loopwright.numpy._arrays import (
     wrapped,
     writable,
 )
+from loopwright.numpy._devices import is_for_gpu, placed
 from loopwright.numpy._scopes import current
 
 Function = Callable[..., Any]
@@ -53,7 +54,9 @@ def fallbacks(clear: bool = False) -> dict[str, int]:
     return counts
 
 
-def implements(original: Any, *, arrays: int = 1, is_view: bool = False) -> Callable[..., Function]:
+def implements(
+    original: Any, *, arrays: int = 1, is_view: bool = False, key: Any = None, name: str = ""
+) -> Callable[[Function], Function]:
     """Makes our version of a NumPy function, from what it does when an argument is traced.
 
     That gets its first `arrays` parameters as they were given, and every other one as a known
@@ -63,18 +66,22 @@ def implements(original: Any, *, arrays: int = 1, is_view: bool = False) -> Call
     same way as traced ones.
     """
 
+    name = name or name_of(original)
+
     def decorate(traced: Function) -> Function:
         parameters = inspect.signature(traced).parameters.values()
         kept = {x.name for n, x in enumerate(parameters) if n < arrays or "Like" in x.annotation}
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
-        name = name_of(original)
+        writes = name in _WRITERS or name.endswith(".at")
 
-        @functools.wraps(original, updated=())
+        @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
-            if not (is_view or is_traced(args) or (kwargs and is_traced(kwargs))):
-                return by_numpy(original, args, kwargs, writes=name in _WRITERS)
+            if not (
+                is_view or is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args)
+            ):
+                return by_numpy(original, args, kwargs, writes)
             try:
                 if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
                     raise UnsupportedError
@@ -86,10 +93,21 @@ def implements(original: Any, *, arrays: int = 1, is_view: bool = False) -> Call
                 }
                 result = traced(*own, *args[len(places) :], **options)
             except UnsupportedError:
-                return fall_back(original, args, kwargs)
+                return fall_back(original, args, kwargs, name)
             return written(_results(result), kwargs.get("out"))
 
-        FUNCTIONS[original] = function
+        FUNCTIONS[key or original] = function
+        return function
+
+    return decorate
+
+
+def named_after(original: Any) -> Callable[[Function], Function]:
+    """Gives a function the name and the documentation of NumPy's, in our module, for `pickle`."""
+
+    def decorate(function: Function) -> Function:
+        functools.update_wrapper(function, original, updated=())
+        function.__module__ = f"loopwright.{getattr(original, '__module__', None) or 'numpy'}"
         return function
 
     return decorate
@@ -101,7 +119,7 @@ def ours(original: Any) -> Function:
 
 
 def falling_back(original: Any, name: str | None = None) -> Function:
-    @functools.wraps(original, updated=())
+    @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
         return fall_back(original, args, kwargs, name)
 
@@ -127,12 +145,17 @@ def is_traced(tree: Any) -> bool:
     """Whether any array in it has a value that NumPy cannot take."""
     kind = type(tree)
     if kind is tuple or kind is list:
-        return any(map(is_traced, tree))
+        return not _are_numbers(tree) and any(map(is_traced, tree))
     if kind is np.ndarray or isinstance(tree, BaseArray):
         return isinstance(peek(tree), Traced)
     if kind is slice:
         return is_traced((tree.start, tree.stop, tree.step))
     return kind is dict and any(map(is_traced, tree.values()))
+
+
+def _are_numbers(items: Any) -> bool:
+    """A quick test that spares a long list of data a call for each element."""
+    return len(items) > 8 and set(map(type, items)).issubset(NUMBERS)
 
 
 def static(tree: Any, purpose: str) -> Any:
@@ -154,14 +177,17 @@ def static(tree: Any, purpose: str) -> Any:
 
 def operand(x: Any, dtype: Any = None) -> Value:
     """Anything that NumPy takes for an array, as a value of its own dtype, or else of `dtype`."""
-    if type(x) in (list, tuple) and is_traced(x):
+    if isinstance(x, BaseArray) and isinstance(value := peek(x), Traced):
+        if dtype is None or dtype is value.dtype:
+            return value
+    elif type(x) in (list, tuple) and is_traced(x):
         parts = [operand(item) for item in x]
         common = np.result_type(*(part.dtype for part in parts))
         value = G.stack([G.cast(part, common) for part in parts])
     elif type(x) in NUMBERS and dtype is not None:
         return np.asarray(x, dtype)
     elif not isinstance(value := value_of(x), Traced):
-        value = np.asarray(value)
+        value = placed(np.asarray(value))
     try:
         return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
     except LoopwrightError:  # such as complex numbers or strings
@@ -189,8 +215,9 @@ def weak_type(x: Any) -> Any:
 
 def promoted(*arrays: Any) -> list[Value]:
     """The operands as values of one dtype, by NumPy's rules."""
-    types = (kind() if isinstance(kind, type) else kind for kind in map(weak_type, arrays))
-    dtype = np.result_type(*types)
+    dtype, *others = types = list(map(weak_type, arrays))
+    if isinstance(dtype, type) or any(other is not dtype for other in others):
+        dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in types))
     return [operand(x, dtype) for x in arrays]
 
 
@@ -201,14 +228,21 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
     def plain(x: Any, is_written: bool = False) -> Any:
         if not isinstance(x, BaseArray):
             return x
-        array = writable(x) if is_written else peek(x)
+        array: Any = writable(x) if is_written else peek(x)
+        if x._role is not Role.ARRAY:
+            return array.item() if x._role is Role.NUMBER else array[()]
         given[id(array)] = x
         return array
 
     def target(x: Any) -> Any:
         return plain(x, is_written=True)
 
-    own = [mapped(target if writes and not n else plain, x) for n, x in enumerate(args)]
+    own = [
+        x
+        if type(x) is list and _are_numbers(x)
+        else mapped(target if writes and not n else plain, x)
+        for n, x in enumerate(args)
+    ]
     options = {key: mapped(target if key == "out" else plain, x) for key, x in kwargs.items()}
 
     def result(x: Any) -> Any:
@@ -229,9 +263,9 @@ def fall_back(
     with _lock:
         _fallbacks[name] += 1
     if not is_traced((args, kwargs)):
-        return by_numpy(function, args, kwargs, writes=name in _WRITERS)
+        return by_numpy(function, args, kwargs, writes=name in _WRITERS or name.endswith(".at"))
     arrays: list[Any] = []
-    mapped(lambda x: arrays.append(x) if is_traced(x) else None, (args, kwargs))
+    mapped(lambda x: arrays.append(x) if _is_operand(x) else None, (args, kwargs))
     values, places = [value_of(x) for x in arrays], {id(x): n for n, x in enumerate(arrays)}
     roles = list(map(role_of, arrays))
     template = mapped(lambda x: _Place(places[id(x)]) if id(x) in places else x, (args, kwargs))
@@ -257,13 +291,19 @@ def fall_back(
             f"{name} falls back to NumPy here, and has no derivative.\n  Use lw.stop_gradient on "
             "its arguments, or give it a rule with lw.custom_derivative."
         )
-    if trace is not None and not changed and (steps := trace.hosted(call, values, result)):
+    is_regular = not (changed or name.removeprefix("numpy.").startswith(_SIZED_BY_VALUES))
+    if trace is not None and is_regular and (steps := trace.hosted(call, values, result)):
         return steps[0]
     if trace is not None:
         trace.give_up(f"{name} falls back to NumPy, and cannot be a step of a compiled function")
     for n in changed:
         assign(arrays[n], examples[n])
     return by_numpy(lambda: result, (), {})
+
+
+def _is_operand(x: Any) -> bool:
+    """A known array counts too, as the call may write into it what is traced."""
+    return is_traced(x) or (isinstance(x, BaseArray) and x.dtype.char in "?bhilqBHILQefd")
 
 
 class _Place(int):
@@ -274,6 +314,13 @@ _WRITERS = {
     f"numpy.{name}"
     for name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 }
+
+
+# The shapes or dtypes of their results depend on values, so no compiled step can hold them.
+_SIZED_BY_VALUES = (
+    *("unique", "union1d", "intersect1d", "setdiff1d", "setxor1d", "trim_zeros", "roots"),
+    *("linalg.eig", "histogram_bin_edges", "real_if_close", "polydiv", "polyfit"),
+)
 
 
 def _has_no_derivative(result: Any) -> bool:

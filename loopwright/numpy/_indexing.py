@@ -47,6 +47,8 @@ def get_item(x: Any, key: Any) -> Any:
         if all(map(_is_basic, items)):
             return get_item(x, items)
         return new_array(result)
+    if len(items) == 1 and type(mask := mask_of(items[0], x.shape)) is Node and mask.shape:
+        return x._selected(value_of(x), mask)
     views, is_view = views_for(items, x.shape)
     if not is_view:
         return wrapped(snapshot(seen(views, value_of(x))))
@@ -58,8 +60,14 @@ def get_item(x: Any, key: Any) -> Any:
 def set_item(x: Any, key: Any, new: Any) -> None:
     if x._role is not Role.ARRAY:
         raise TypeError(f"a scalar of {x.dtype} does not support item assignment")
+    if isinstance(new, BaseArray) and new._pending is not None:
+        whole, own = new._pending
+        if own is peek(key) and whole.shape == x.shape:
+            kept = G.reshape(own, own.shape + (1,) * (whole.ndim - own.ndim))
+            assign(x, G.where(kept, G.cast(whole, x.dtype), value_of(x)))
+            return
     if not (is_traced(new) or is_traced(key)) and (target := writable(x)) is not None:
-        target[mapped(_plain, key)] = peek(new)
+        target[key if type(key) is int else mapped(_plain, key)] = peek(new)
         return
     items, value = key if type(key) is tuple else (key,), operand(new, x.dtype)
     if len(items) == 1 and (mask := mask_of(items[0], x.shape)) is not None:
@@ -127,6 +135,7 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
     views: list[View] = []
     key: list[Any] = []  # the basic index, which keeps the axes that arrays index
     indices: dict[int, Any] = {}  # by the axis that `key` leaves
+    extents: dict[int, int] = {}
     turns, axis = [], 0
     for turn, (item, span) in enumerate(zip(items, spans, strict=True)):
         if item is ...:
@@ -143,15 +152,22 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
             turns.append(turn)
             for index in _positions(item, shape[axis : axis + span]):
                 indices[len(key)] = index
+                if span == 1:
+                    extents[len(key)] = shape[axis]
                 key.append(_ALL if span else None)
         axis += span
     views.append(Sliced((*key, ...)))
     if indices:
         try:
-            np.broadcast_shapes(*(index.shape for index in indices.values()))
+            places = np.broadcast_shapes(*(index.shape for index in indices.values()))
         except ValueError:
             shapes = " and ".join(str(index.shape) for index in indices.values())
             raise IndexError(f"indices of the shapes {shapes} do not broadcast.") from None
+        if 0 in places:  # nothing is picked, so no index is out of bounds
+            indices = dict.fromkeys(indices, np.zeros(places, np.intp))
+        else:
+            for d, extent in extents.items():
+                _check_bounds(indices[d], extent)
         if is_apart := turns[-1] - turns[0] >= len(turns):  # so their axes come first
             rank = len(key) + (0 if gaps else len(shape) - axis)
             views.append(Transposed((*indices, *(d for d in range(rank) if d not in indices))))
@@ -195,11 +211,12 @@ def _positions(item: Any, extents: Shape) -> list[Any]:
         if index.shape != extents:
             raise IndexError(f"a mask of shape {index.shape} cannot index the extents {extents}.")
         return list(np.nonzero(np.atleast_1d(known(index))))
-    (extent,) = extents
-    is_known = type(index) is np.ndarray and index.size
-    if is_known and not -extent <= int(index.min()) <= int(index.max()) < extent:
-        raise IndexError(f"an index is out of bounds for an axis of size {extent}.")
     return [index]
+
+
+def _check_bounds(index: Value, extent: int) -> None:
+    if type(index) is np.ndarray and not -extent <= int(index.min()) <= int(index.max()) < extent:
+        raise IndexError(f"an index is out of bounds for an axis of size {extent}.")
 
 
 def _static_slice(item: slice, axis: int, extent: int, views: list[View]) -> slice:

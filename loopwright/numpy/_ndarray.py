@@ -1,135 +1,193 @@
-"""`ndarray`: Python's operators and protocols, and NumPy's methods."""
+"""`ndarray`: Python's operators, and the protocols that other libraries take arrays by."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
-from loopwright.graph.node import Node
-from loopwright.numpy import _ufuncs as u
-from loopwright.numpy._arrays import BaseArray, Role, concrete, value_of, viewed
-from loopwright.numpy._dispatch import FUNCTIONS, fall_back, ours
+from loopwright.graph.node import Node, Value
+from loopwright.numpy import _ufuncs  # noqa: F401 (it fills FUNCTIONS)
+from loopwright.numpy._arrays import BaseArray, Role, concrete, new_array, peek
+from loopwright.numpy._devices import on_host
+from loopwright.numpy._dispatch import FUNCTIONS, fall_back, is_traced, ours
 from loopwright.numpy._indexing import get_item, set_item
-from loopwright.numpy._views import Transposed
+from loopwright.numpy._methods import Methods
 from loopwright.numpy._scopes import current
+from loopwright.numpy._ufunc import ufunc_for
+
+Operator = Callable[..., Any]
 
 
-def _operators(ufunc: u.Ufunc) -> tuple[Callable[..., Any], ...]:
+def _operators(original: np.ufunc) -> tuple[Operator, Operator, Operator]:
     """The plain, the reflected and the in-place one."""
+    ufunc = ufunc_for(original)
+    apply = ufunc.operator
 
-    def plain(self: ndarray, *others: Any) -> Any:
-        if others and getattr(others[0], "__array_ufunc__", True) is None:
+    def plain(self: ndarray, other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
-        return ufunc.operator(self, *others)
+        if self._role is Role.NUMBER and type(other) in (list, tuple, str):
+            return NotImplemented  # as in `n * [0]`, which repeats the list
+        return apply(self, other)
+
+    def reflected(self: ndarray, other: Any) -> Any:
+        if self._role is Role.NUMBER and type(other) in (list, tuple, str):
+            return NotImplemented
+        return apply(other, self)
 
     def in_place(self: ndarray, other: Any) -> Any:
-        return ufunc(self, other, out=self) if self._role is Role.ARRAY else plain(self, other)
+        return ufunc.in_place(self, other) if self._role is Role.ARRAY else plain(self, other)
 
-    return plain, lambda self, other: ufunc.operator(other, self), in_place
+    return plain, reflected, in_place
 
 
-class ndarray(BaseArray):
+def _unary(original: np.ufunc) -> Operator:
+    apply = ufunc_for(original).operator
+    return lambda self: apply(self)
+
+
+def _equality(original: np.ufunc, compare: Operator) -> Operator:
+    """Unlike the ufunc, it takes anything at all, such as None or a string."""
+    plain = _operators(original)[0]
+
+    def method(self: ndarray, other: Any) -> Any:
+        if other is None or isinstance(other, str | bytes) or self.dtype.kind in "SUV":
+            own = np.zeros(self.shape, self.dtype) if is_traced(self) else peek(self)
+            result = compare(own, peek(other))
+            return new_array(result) if type(result) is np.ndarray else result
+        return plain(self, other)
+
+    return method
+
+
+class _AnyArray(type):
+    def __instancecheck__(cls, x: object) -> bool:
+        """Arrays that come from other libraries pass `isinstance(x, np.ndarray)`, as they did."""
+        return super().__instancecheck__(x) or (cls is ndarray and isinstance(x, np.ndarray))
+
+
+class ndarray(Methods, metaclass=_AnyArray):
     """An array that acts as NumPy's does, and that `lw.grad` and `lw.jit` can follow."""
 
     __slots__ = ()
+    __array_priority__ = 1.0
 
-    __add__, __radd__, __iadd__ = _operators(u.add)
-    __sub__, __rsub__, __isub__ = _operators(u.subtract)
-    __mul__, __rmul__, __imul__ = _operators(u.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(u.divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(u.floor_divide)
-    __mod__, __rmod__, __imod__ = _operators(u.remainder)
-    __pow__, __rpow__, __ipow__ = _operators(u.power)
-    __matmul__, __rmatmul__, __imatmul__ = _operators(u.matmul)
-    __and__, __rand__, __iand__ = _operators(u.bitwise_and)
-    __or__, __ror__, __ior__ = _operators(u.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _operators(u.bitwise_xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(u.left_shift)
-    __rshift__, __rrshift__, __irshift__ = _operators(u.right_shift)
-    __eq__, __ne__ = _operators(u.equal)[0], _operators(u.not_equal)[0]
-    __lt__, __le__ = _operators(u.less)[0], _operators(u.less_equal)[0]
-    __gt__, __ge__ = _operators(u.greater)[0], _operators(u.greater_equal)[0]
-    __neg__, __pos__ = _operators(u.negative)[0], _operators(u.positive)[0]
-    __abs__, __invert__ = _operators(u.absolute)[0], _operators(u.invert)[0]
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return new_array(np.ndarray(*args, **kwargs))
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        return cls
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def T(self) -> Any:
-        return viewed(self, Transposed(tuple(range(len(self.shape) - 1, -1, -1))))
-
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __eq__, __ne__ = _equality(np.equal, operator.eq), _equality(np.not_equal, operator.ne)
+    __lt__, __le__ = _operators(np.less)[0], _operators(np.less_equal)[0]
+    __gt__, __ge__ = _operators(np.greater)[0], _operators(np.greater_equal)[0]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __getitem__, __setitem__ = get_item, set_item
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[n] for n in range(len(self)))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return lambda *args, **kwargs: ours(getattr(np, name))(self, *args, **kwargs)
-
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        return ours(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
-
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that `isinstance(rate, float)` still holds for a number that is traced."""
         if self._role is Role.ARRAY:
             return ndarray
-        return type(self.dtype.type().item()) if self._role is Role.NUMBER else self.dtype.type  # type: ignore[no-any-return]
+        return type(self.dtype.type().item()) if self._role is Role.NUMBER else self.dtype.type
 
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Any]:
+        return (self[n] for n in range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(ours(np.any)(self == item))
+
     def __bool__(self) -> bool:
-        return bool(concrete(self if self.dtype.kind == "b" or self.size != 1 else self != 0))
+        is_test = self.dtype.kind != "b" and self.size == 1 and is_traced(self)
+        return bool(concrete(self != 0 if is_test else self))
 
     def __index__(self) -> int:
-        return operator.index(concrete(self))
+        if self.shape or self.dtype.kind not in ("iub" if self._role is Role.NUMBER else "iu"):
+            raise TypeError(f"an array of {self.dtype} and shape {self.shape} is not an index.")
+        return int(concrete(self))
 
     def __int__(self) -> int:
-        return int(concrete(self))
+        return int(concrete(ours(np.trunc)(self) if self._is_traced_float() else self))
 
     def __float__(self) -> float:
         return float(concrete(self, "float()"))
+
+    def __complex__(self) -> complex:
+        return complex(concrete(self, "complex()"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        result = self.round(digits or 0)
+        if self._role is Role.NUMBER and isinstance(result, BaseArray):
+            result._role = Role.NUMBER
+        return int(result) if digits is None and not self.shape else result
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __floor__(self) -> int:
+        return int(ours(np.floor)(self))
+
+    def __ceil__(self) -> int:
+        return int(ours(np.ceil)(self))
 
     def __hash__(self) -> int:
         if self._role is Role.ARRAY:
             raise TypeError("unhashable type: 'ndarray'")
         return hash(concrete(self).item())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return new_array, (concrete(self, "pickling"), self._role)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return self.__reduce__()
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(concrete(self, "converting to NumPy"), dtype, copy=copy)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return concrete(self, "exporting by DLPack").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return np.empty(0).__dlpack_device__()
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return import_module("loopwright.numpy")
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if (ours := FUNCTIONS.get(ufunc)) is not None:
-            return getattr(ours, method)(*args, **kwargs)
-        name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
-        return fall_back(getattr(ufunc, method), args, kwargs, name)
+        if ufunc in FUNCTIONS:
+            return getattr(FUNCTIONS[ufunc], method)(*args, **kwargs)
+        name = ufunc.__name__ + f".{method}" * (method != "__call__")
+        prefix = "numpy." * (getattr(np, ufunc.__name__, None) is ufunc)
+        return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if (ours := FUNCTIONS.get(function)) is not None:
-            return ours(*args, **kwargs)
-        return fall_back(function, args, kwargs)
-
-    def _shown(self) -> Any:
-        """The value for a person to read. No trace depends on that."""
-        value, scope = primal(value_of(self)), current()
-        value = scope.trace.value(value) if scope and scope.trace else value
-        return value if self._role is Role.ARRAY or isinstance(value, Node) else value[()]
+        return ours(function)(*args, **kwargs)
 
     def __repr__(self) -> str:
         return repr(self._shown())
@@ -139,6 +197,82 @@ class ndarray(BaseArray):
 
     def __format__(self, spec: str) -> str:
         return format(self._shown(), spec)
+
+    def _shown(self) -> Any:
+        """The value for a person to read. No trace depends on that."""
+        value, scope = on_host(primal(peek(self))), current()
+        value = scope.trace.value(value) if scope and scope.trace else value
+        if self._role is Role.ARRAY or isinstance(value, Node):
+            return value
+        return value.item() if self._role is Role.NUMBER else value[()]
+
+    def _is_traced_float(self) -> bool:
+        return self.dtype.kind == "f" and is_traced(self)
+
+    def _selected(self, whole: Value, mask: Node) -> Selection:
+        made, scope = object.__new__(Selection), current()
+        made._role, made._views, made.dtype = Role.ARRAY, (), whole.dtype
+        made._pending, made._trace = (whole, mask), scope and scope.trace
+        return made
+
+
+def _lazily(original: np.ufunc) -> tuple[Operator, ...]:
+    def lazy(eager: Operator, is_in_place: bool) -> Operator:
+        def method(self: Selection, other: Any) -> Any:
+            if self._pending is None or (spread := self._spread(other)) is None:
+                return eager(self, other)
+            result = peek(eager(self._spread(self), spread))
+            if not is_in_place:
+                return self._selected(result, self._pending[1])
+            self._pending = result, self._pending[1]
+            return self
+
+        return method
+
+    return tuple(map(lazy, _operators(original), (False, False, True)))
+
+
+class Selection(ndarray):
+    """`x[mask]` under `jit`, whose length would be a guard, and so is found only when asked for.
+
+    Until then, arithmetic with scalars is done on all of `x`, which makes `x[mask] *= 2` a `where`.
+    """
+
+    __slots__ = ("_pending", "_trace")
+
+    _pending: tuple[Value, Node] | None
+    _trace: Any
+
+    __add__, __radd__, __iadd__ = _lazily(np.add)
+    __sub__, __rsub__, __isub__ = _lazily(np.subtract)
+    __mul__, __rmul__, __imul__ = _lazily(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _lazily(np.divide)
+    __pow__, __rpow__, __ipow__ = _lazily(np.power)
+    __mod__, __rmod__, __imod__ = _lazily(np.remainder)
+
+    def _spread(self, x: Any) -> Any:
+        """An operand for all of the elements, or None. Ones keep the others' derivatives finite."""
+        assert self._pending is not None
+        whole, mask = self._pending
+        if type(x) is not Selection or x._pending is None:
+            return x if np.isscalar(x) else None
+        own, its_mask = x._pending
+        if its_mask is not mask or own.shape != whole.shape:
+            return None
+        kept = G.reshape(mask, mask.shape + (1,) * (own.ndim - mask.ndim))
+        return new_array(G.where(kept, own, G.cast(1, own.dtype)))
+
+    def __getattr__(self, name: str) -> Any:
+        """Python comes here for the slots that are still empty."""
+        if name not in ("_cell", "_shape", "shape") or self._pending is None:
+            raise AttributeError(name)
+        (whole, mask), trace, scope = self._pending, self._trace, current()
+        if scope is not None and scope.trace is trace:
+            value = G.gather(whole, np.nonzero(trace.guarded(mask)))
+        else:
+            value = trace.value(primal(whole))[trace.value(mask)]
+        self._cell, self._shape, self._pending = new_array(value)._cell, value.shape, None
+        return getattr(self, name)
 
 
 BaseArray._public = ndarray

@@ -1,130 +1,221 @@
-"""NumPy's universal functions, with its dtype rules."""
+"""What each of NumPy's universal functions does with traced values."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.node import Traced, bind
-from loopwright.graph.primitives.pointwise import Pointwise
-from loopwright.numpy._arrays import BaseArray, Role, new_array, role_of, value_of, wrapped
-from loopwright.numpy._dispatch import (
-    FUNCTIONS,
-    UnsupportedError,
-    by_numpy,
-    fall_back,
-    is_traced,
-    operand,
-    weak_type,
-    written,
-)
-from loopwright.numpy._scopes import current
+from loopwright.graph.composites.arithmetic import rounded_once
+from loopwright.graph.derivatives.tracers import primal
+from loopwright.graph.node import Value, is_float
+from loopwright.numpy._reductions import root
+from loopwright.numpy._ufunc import Ufunc
+
+Formula = Callable[..., Any]
 
 
-class Ufunc:
-    """`traced` gets values of the dtypes that NumPy's own loop would."""
-
-    def __init__(self, original: np.ufunc, traced: Callable[..., Any]) -> None:
-        self._original, self._traced = original, traced
-        self.__name__, self.__doc__ = original.__name__, original.__doc__
-        self._primitive = traced.primitive if isinstance(traced, Pointwise) else None
-        FUNCTIONS[original] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        original = self._original
-        if len(args) == original.nin + 1:
-            args, kwargs = args[:-1], {**kwargs, "out": args[-1]}
-        if not kwargs and current() is None and original.nout == 1:
-            values = [value_of(x) for x in args]
-            if not any(isinstance(x, Traced) for x in values):
-                result = original(*values)
-                return new_array(result) if type(result) is np.ndarray else result
-        if not (any(map(is_traced, args)) or (kwargs and is_traced(kwargs))):
-            return by_numpy(original, args, kwargs)
-        try:
-            if len(args) != original.nin or (kwargs and not kwargs.keys() <= {"out", "dtype"}):
-                raise UnsupportedError
-            result = wrapped(self.apply(args, kwargs.get("dtype")))
-        except UnsupportedError:
-            return fall_back(original, args, kwargs)
-        return written(result, kwargs.get("out")) if kwargs else result
-
-    def apply(self, args: Any, dtype: Any = None) -> Any:
-        """The value of the result."""
-        *types, result = _loop(self._original, dtype, *map(weak_type, args))
-        values = list(map(operand, args, types))
-        if self._primitive is not None and types[0].kind == "f" and types[-1] is types[0]:
-            return bind(self._primitive, *values)
-        return G.cast(self._traced(*values), result)
-
-    def operator(self, *args: Any) -> Any:
-        """As a Python operator, which makes a Python number of Python numbers."""
-        result = self(*args)
-        if isinstance(result, BaseArray) and not result.shape:
-            is_number = all(role_of(x) is Role.NUMBER for x in args)
-            result._role = Role.NUMBER if is_number else result._role
-        return result
-
-    def __getattr__(self, name: str) -> Any:
-        """A method such as `reduce` is in FUNCTIONS under (ufunc, its name), or falls back."""
-        found = getattr(self._original, name)
-        if not callable(found) or name.startswith("_"):
-            return found
-        title = f"numpy.{self.__name__}.{name}"
-        return FUNCTIONS.get(
-            (self._original, name), lambda *args, **kwargs: fall_back(found, args, kwargs, title)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FUNCTIONS.get, (self._original,)
-
-    def __repr__(self) -> str:
-        return repr(self._original)
-
-
-@cache
-def _loop(ufunc: np.ufunc, dtype: Any, *types: Any) -> tuple[np.dtype[Any], ...]:
-    signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
-    return ufunc.resolve_dtypes((*types, None), signature=signature)
-
-
-def _on_bools(logical: Any, arithmetic: Pointwise) -> Callable[..., Any]:
+def _on_bools(logical: Formula, arithmetic: Formula) -> Formula:
     return lambda a, b: (logical if a.dtype.kind == "b" else arithmetic)(a, b)
 
 
-add = Ufunc(np.add, _on_bools(G.bitwise_or, G.add))
-multiply = Ufunc(np.multiply, _on_bools(G.bitwise_and, G.multiply))
-add._primitive, multiply._primitive = G.add.primitive, G.multiply.primitive
-subtract = Ufunc(np.subtract, G.subtract)
-divide = Ufunc(np.divide, G.divide)
-floor_divide = Ufunc(np.floor_divide, G.floor_divide)
-remainder = Ufunc(np.remainder, G.mod)
-power = Ufunc(np.power, G.power)
-matmul = Ufunc(np.matmul, G.matmul)
-negative = Ufunc(np.negative, G.negative)
-positive = Ufunc(np.positive, lambda x: x)
-absolute = Ufunc(np.absolute, lambda x: x if x.dtype.kind == "b" else G.abs(x))
-maximum = Ufunc(np.maximum, G.maximum)
-minimum = Ufunc(np.minimum, G.minimum)
-equal = Ufunc(np.equal, G.equal)
-not_equal = Ufunc(np.not_equal, G.not_equal)
-less = Ufunc(np.less, G.less)
-less_equal = Ufunc(np.less_equal, G.less_equal)
-greater = Ufunc(np.greater, G.greater)
-greater_equal = Ufunc(np.greater_equal, G.greater_equal)
-bitwise_and = Ufunc(np.bitwise_and, G.bitwise_and)
-bitwise_or = Ufunc(np.bitwise_or, G.bitwise_or)
-bitwise_xor = Ufunc(np.bitwise_xor, G.bitwise_xor)
-invert = Ufunc(np.invert, G.invert)
-left_shift = Ufunc(np.left_shift, G.left_shift)
-right_shift = Ufunc(np.right_shift, G.right_shift)
-sqrt = Ufunc(np.sqrt, G.sqrt)
-exp = Ufunc(np.exp, G.exp)
-log = Ufunc(np.log, G.log)
-tanh = Ufunc(np.tanh, G.tanh)
-sin = Ufunc(np.sin, G.sin)
-cos = Ufunc(np.cos, G.cos)
+def _logical(bitwise: Formula) -> Formula:
+    return lambda *xs: bitwise(*(G.cast(x, bool) for x in xs))
+
+
+def _on_floats(formula: Formula, otherwise: Formula = lambda x: x) -> Formula:
+    return lambda x: formula(x) if is_float(x.dtype) else otherwise(x)
+
+
+def _never(x: Value) -> Value:
+    return np.zeros(x.shape, bool)
+
+
+def _power(a: Value, b: Value) -> Value:
+    if type(b) is np.ndarray and not b.shape and b == 2:
+        return G.multiply(a, a)
+    if type(b) is np.ndarray and b.dtype.kind == "i" and (b < 0).any():
+        raise ValueError("an integer cannot be raised to a negative power. Make it a float.")
+    return G.power(a, b)
+
+
+def _snapped(y: Value) -> Value:
+    """`y`, or the integer that it misses by rounding, so that log10(1000) is 3."""
+    value = primal(y)
+    gap = G.subtract(G.round(value), value)
+    is_near = G.less_equal(G.abs(gap), G.multiply(G.abs(value), float(np.finfo(y.dtype).eps)))
+    return G.add(y, G.where(is_near, gap, 0))
+
+
+def _logarithm(base: float) -> Formula:
+    return rounded_once(lambda x: _snapped(G.divide(G.log(x), math.log(base))))
+
+
+@rounded_once
+def _cbrt(x: Value) -> Value:
+    size = _snapped(G.power(G.abs(x), 1 / 3))
+    return G.where(G.less(x, 0), G.negative(size), size)
+
+
+def _log_of_sum(scale: float) -> Formula:
+    """Each branch is the whole function, so derivatives of every order are right at a tie."""
+
+    def formula(a: Any, b: Any) -> Value:
+        is_first = G.greater(a, b)
+        high, low = G.where(is_first, a, b), G.where(is_first, b, a)
+        gap = G.where(G.bitwise_and(G.isinf(a), G.equal(a, b)), 0, G.subtract(low, high))
+        return G.add(high, G.divide(G.log1p(G.exp(G.multiply(gap, scale))), scale))
+
+    return formula
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    size = G.maximum(G.abs(primal(a)), G.abs(primal(b)))
+    scale = G.where(G.bitwise_and(G.greater(size, 0), _is_finite(size)), size, 1)
+    x, y = G.divide(a, scale), G.divide(b, scale)  # so that the squares stay in range
+    length = G.multiply(scale, root(G.add(G.multiply(x, x), G.multiply(y, y))))
+    return G.where(G.bitwise_or(G.isinf(a), G.isinf(b)), math.inf, length)
+
+
+def _is_finite(x: Value) -> Value:
+    return G.less(G.abs(x), math.inf)
+
+
+def _signbit(x: Value) -> Value:
+    return G.less(G.bitcast(primal(x), f"int{8 * x.dtype.itemsize}"), 0)
+
+
+def _copysign(a: Value, b: Value) -> Value:
+    return G.where(G.equal(_signbit(a), _signbit(b)), a, G.negative(a))
+
+
+def _ignoring_nan(choose: Formula) -> Formula:
+    return lambda a, b: choose(G.where(G.isnan(a), b, a), G.where(G.isnan(b), a, b))
+
+
+def _ldexp(x: Value, n: Value) -> Value:
+    """In two steps, as 2**n may be out of range where the result is not."""
+    half = G.floor_divide(n, 2)
+    for part in (half, G.subtract(n, half)):
+        x = G.multiply(x, G.power(2, G.cast(part, x.dtype)))
+    return x
+
+
+def _modf(x: Value) -> tuple[Value, Value]:
+    whole = G.trunc(x)
+    return G.where(G.isinf(x), 0, G.subtract(x, whole)), whole
+
+
+def counting(product: Formula) -> Formula:
+    """A sum of products of bools says whether it has any term."""
+
+    def formula(*xs: Value) -> Any:
+        if xs[0].dtype.kind != "b":
+            return product(*xs)
+        return G.not_equal(product(*(G.cast(x, np.int64) for x in xs)), 0)
+
+    return formula
+
+
+def _contraction(subscripts: str, first: int, second: int) -> Formula:
+    def formula(a: Value, b: Value) -> Value:
+        if a.shape[first:][:1] != b.shape[second:][:1]:
+            raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit {subscripts}.")
+        return G.einsum(subscripts, a, b)
+
+    return counting(formula)
+
+
+add = Ufunc(np.add, _on_bools(G.bitwise_or, G.add), G.add.primitive)
+multiply = Ufunc(np.multiply, _on_bools(G.bitwise_and, G.multiply), G.multiply.primitive)
+absolute = Ufunc(np.absolute, lambda x: x if x.dtype.kind in "bu" else G.abs(x), G.abs.primitive)
+
+_FORMULAS: dict[str, Formula] = {
+    "subtract": G.subtract,
+    "divide": G.divide,
+    "floor_divide": G.floor_divide,
+    "remainder": G.mod,
+    "fmod": G.fmod,
+    "divmod": lambda a, b: (G.floor_divide(a, b), G.mod(a, b)),
+    "modf": _modf,
+    "negative": G.negative,
+    "positive": lambda x: x,
+    "conjugate": lambda x: x,
+    "fabs": G.abs,
+    "sign": lambda x: G.sign(primal(x)),
+    "signbit": _signbit,
+    "copysign": _copysign,
+    "heaviside": lambda x, at: G.where(G.equal(x, 0), at, G.maximum(G.sign(primal(x)), 0)),
+    "maximum": G.maximum,
+    "minimum": G.minimum,
+    "fmax": _ignoring_nan(G.maximum),
+    "fmin": _ignoring_nan(G.minimum),
+    "power": _power,
+    "float_power": _power,
+    "square": lambda x: G.multiply(x, x),
+    "reciprocal": _on_floats(lambda x: G.divide(1, x), lambda x: G.trunc_divide(1, x)),
+    "sqrt": G.sqrt,
+    "cbrt": _cbrt,
+    "hypot": _hypot,
+    "ldexp": _ldexp,
+    "exp": G.exp,
+    "exp2": lambda x: G.power(2, x),
+    "expm1": G.expm1,
+    "log": G.log,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "log1p": G.log1p,
+    "logaddexp": _log_of_sum(1.0),
+    "logaddexp2": _log_of_sum(math.log(2)),
+    "sin": G.sin,
+    "cos": G.cos,
+    "tan": G.tan,
+    "arcsin": G.arcsin,
+    "arccos": G.arccos,
+    "arctan": G.arctan,
+    "arctan2": G.arctan2,
+    "sinh": G.sinh,
+    "cosh": G.cosh,
+    "tanh": G.tanh,
+    "arcsinh": G.arcsinh,
+    "arccosh": G.arccosh,
+    "arctanh": G.arctanh,
+    "deg2rad": lambda x: G.multiply(x, math.pi / 180),
+    "radians": lambda x: G.multiply(x, math.pi / 180),
+    "rad2deg": lambda x: G.multiply(x, 180 / math.pi),
+    "degrees": lambda x: G.multiply(x, 180 / math.pi),
+    "floor": _on_floats(G.floor),
+    "ceil": _on_floats(G.ceil),
+    "trunc": _on_floats(G.trunc),
+    "rint": G.round,
+    "isnan": _on_floats(G.isnan, _never),
+    "isinf": _on_floats(G.isinf, _never),
+    "isfinite": _on_floats(_is_finite, lambda x: ~_never(x)),
+    "equal": G.equal,
+    "not_equal": G.not_equal,
+    "less": G.less,
+    "less_equal": G.less_equal,
+    "greater": G.greater,
+    "greater_equal": G.greater_equal,
+    "logical_and": _logical(G.bitwise_and),
+    "logical_or": _logical(G.bitwise_or),
+    "logical_xor": _logical(G.bitwise_xor),
+    "logical_not": _logical(G.invert),
+    "bitwise_and": G.bitwise_and,
+    "bitwise_or": G.bitwise_or,
+    "bitwise_xor": G.bitwise_xor,
+    "invert": G.invert,
+    "left_shift": G.left_shift,
+    "right_shift": G.right_shift,
+    "matmul": counting(G.matmul),
+    "vecdot": _contraction("...i,...i->...", -1, -1),
+    "matvec": _contraction("...ij,...j->...i", -1, -1),
+    "vecmat": _contraction("...i,...ij->...j", -1, -2),
+}
+
+for _name, _formula in _FORMULAS.items():
+    if hasattr(np, _name):  # matvec and vecmat came with NumPy 2.2
+        Ufunc(getattr(np, _name), _formula)

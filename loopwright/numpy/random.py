@@ -95,7 +95,7 @@ class _Source:
         )
 
     def permutation(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (np.ndim(x) and is_traced(x)):
+        if not (is_traced(x) and as_array(x).ndim):
             return self._draw("permutation", x, *args, **kwargs)
         array, axis = as_array(x), kwargs.get("axis", args[0] if args else 0)
         return np.take(array, self._draw("permutation", array.shape[axis]), axis)
@@ -112,7 +112,7 @@ class _Source:
         self._plain.shuffle(x, *args, **kwargs)
 
     def choice(self, a: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (np.ndim(a) and is_traced(a)):
+        if not (is_traced(a) and as_array(a).ndim):
             return self._draw("choice", a, *args, **kwargs)
         array, axis = as_array(a), kwargs.pop("axis", 0)
         return np.take(array, self._draw("choice", array.shape[axis], *args, **kwargs), axis)

@@ -1,0 +1,113 @@
+"""What each name of NumPy stands for here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from loopwright.numpy import (  # noqa: F401 (they fill FUNCTIONS)
+    _calculus,
+    _creation,
+    _elementwise,
+    _joins,
+    _linalg,
+    _statistics,
+    _ufunc_methods,
+)
+from loopwright.numpy._arrays import Role, new_array
+from loopwright.numpy._dispatch import (
+    UnsupportedError,
+    by_numpy,
+    fall_back,
+    is_traced,
+    operand,
+    ours,
+    static,
+)
+from loopwright.numpy._ufunc import ufunc_for
+
+# They compute nothing from the elements of an array, so they are NumPy's own.
+_SETTINGS = {
+    *("seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "get_include"),
+    *("set_printoptions", "get_printoptions", "printoptions", "show_config", "show_runtime"),
+    *("isscalar", "iterable", "issubdtype", "isdtype", "promote_types", "info", "test"),
+}
+
+
+class _ScalarType(type):
+    """The class of `float32` and the like, which NumPy takes for dtypes and which cast arrays."""
+
+    dtype: np.dtype[Any]
+
+    def __call__(cls, *args: Any) -> Any:
+        if not is_traced(args):
+            return by_numpy(cls.dtype.type, args, {})
+        value = operand(*args, cls.dtype)  # type: ignore[call-arg]
+        return new_array(value, Role.ARRAY if value.shape else Role.SCALAR)
+
+    def __instancecheck__(cls, x: object) -> bool:
+        return isinstance(x, cls.dtype.type)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other is cls or issubclass(other, cls.dtype.type)
+
+    def __eq__(cls, other: object) -> bool:
+        if isinstance(other, np.dtype):
+            return other == cls.dtype
+        return other is cls or other is cls.dtype.type
+
+    def __hash__(cls) -> int:
+        return hash(cls.dtype.type)
+
+    def __repr__(cls) -> str:
+        return repr(cls.dtype.type)
+
+
+_SCALAR_TYPES = {
+    kind: _ScalarType(
+        kind.__name__, (), {"dtype": np.dtype(kind), "__module__": "loopwright.numpy"}
+    )
+    for kind in {np.dtype(code).type for code in "?bhilqBHILQefd"}
+}
+
+
+class _Subscripted:
+    """`r_`, `c_`, `mgrid` or `ogrid`."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._original = f"numpy.{name}", getattr(np, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        make = self._original.__getitem__
+        if self._original not in (np.r_, np.c_) or not is_traced(key):
+            return by_numpy(make, [static(key, self._name)], {})
+        try:
+            return _joins.joined_by_key(self._original, key)
+        except UnsupportedError:
+            return fall_back(make, [key], {}, self._name)
+
+
+def _counterpart(module: ModuleType, name: str) -> Any:
+    found = getattr(module, name)
+    if isinstance(found, np.ufunc):
+        return ufunc_for(found)
+    if isinstance(found, type):
+        return _SCALAR_TYPES.get(found, found)
+    if name in ("r_", "c_", "mgrid", "ogrid"):
+        return _Subscripted(name)
+    return ours(found) if callable(found) and name not in _SETTINGS else found
+
+
+def mirroring(module: ModuleType, namespace: dict[str, Any]) -> Callable[[str], Any]:
+    """The `__getattr__` of a module of ours, with these globals, that stands for one of NumPy's."""
+
+    def look_up(name: str) -> Any:
+        if name.startswith("_") and name != "__version__":
+            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
+        return namespace.setdefault(name, _counterpart(module, name))
+
+    namespace["__dir__"] = lambda: sorted({*namespace["__all__"], *namespace})
+    return look_up

@@ -1,0 +1,167 @@
+"""A universal function: NumPy's dtype rules around a formula on values, and its methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.graph.node import Primitive, Traced, bind
+from loopwright.numpy._arrays import (
+    NUMBERS,
+    BaseArray,
+    Role,
+    new_array,
+    peek,
+    role_of,
+    value_of,
+    wrapped,
+    writable,
+)
+from loopwright.numpy._devices import current_gpu, is_for_gpu
+from loopwright.numpy._dispatch import (
+    FUNCTIONS,
+    UnsupportedError,
+    by_numpy,
+    fall_back,
+    falling_back,
+    is_traced,
+    operand,
+    weak_type,
+    written,
+)
+
+_FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
+_OPTIONS = frozenset(("out", "dtype", "where"))
+
+
+class Ufunc:
+    """`traced` gets values of the dtypes that NumPy's own loop would. Without it, calls fall back.
+
+    A `primitive` must be the same function on floats, and is a short cut for them.
+    """
+
+    def __init__(
+        self,
+        original: np.ufunc,
+        traced: Callable[..., Any] | None = None,
+        primitive: Primitive | None = None,
+    ) -> None:
+        self._original, self._traced, self._arity = original, traced, original.nin
+        self.__name__, self.__doc__ = original.__name__, original.__doc__
+        takes_floats = any(loop.startswith("d") for loop in original.types)
+        self._primitive = primitive or getattr(traced, "primitive", None) if takes_floats else None
+        self._is_usual = traced is not None and original.nout == 1
+        FUNCTIONS[original] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._quickly(args)) is not None:
+            return result
+        original, arity = self._original, self._arity
+        if len(args) > arity:
+            args, kwargs = args[:arity], {**kwargs, "out": args[arity:]}
+        if self._traced is None:
+            return fall_back(original, args, kwargs)
+        if len(args) < arity or not (is_traced(args) or is_traced(kwargs) or is_for_gpu(args)):
+            return by_numpy(original, args, kwargs)
+        try:
+            return self._generally(self._traced, args, kwargs)
+        except UnsupportedError:
+            return fall_back(original, args, kwargs)
+
+    def _quickly(self, args: tuple[Any, ...]) -> Any:
+        """The result for our arrays and Python numbers, if they are all known or share a float."""
+        if len(args) != self._arity or not self._is_usual or current_gpu() is not None:
+            return None
+        values, dtype, is_known, is_uniform = [], None, True, True
+        for x in args:
+            if isinstance(x, BaseArray) and x._role is not Role.NUMBER:
+                values.append(value := peek(x))
+                is_known = is_known and not isinstance(value, Traced)
+                is_uniform = is_uniform and (dtype is None or dtype is x.dtype)
+                dtype = x.dtype
+            elif type(x) is float or type(x) is int:
+                values.append(x)
+            else:
+                return None
+        if is_known:
+            result = self._original(*values)
+            return new_array(result) if type(result) is np.ndarray else result
+        if self._primitive is None or not is_uniform or dtype not in _FLOATS:
+            return None
+        for n, value in enumerate(values):
+            if not isinstance(value, Traced):
+                values[n] = value_of(args[n]) if value is not args[n] else np.asarray(value, dtype)
+        return wrapped(bind(self._primitive, *values))
+
+    def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
+        if not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
+            raise UnsupportedError
+        types = _loop(original, kwargs.get("dtype"), *map(weak_type, args))
+        try:
+            values = list(map(operand, args, types))
+        except OverflowError:  # an integer of any size can be compared with any other
+            if types[-1].kind != "b":
+                raise
+            values = [operand(x, np.float64) for x in args]
+        if where is not True:  # so that the elements left out have a finite derivative
+            mask = operand(where)
+            values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
+        if original.nout > 1:
+            return tuple(map(wrapped, traced(*values)))
+        result = G.cast(traced(*values), types[-1])
+        if where is not True and out is not None:
+            old = operand(out[0] if type(out) is tuple else out)
+            result = G.where(mask, result, old)
+        return written(wrapped(result), out)
+
+    def operator(self, *args: Any) -> Any:
+        """As a Python operator, which makes a Python number of Python numbers."""
+        if (result := self._quickly(args)) is not None:
+            return result
+        result = self(*args)
+        if all(role_of(x) is Role.NUMBER for x in args):
+            for x in result if type(result) is tuple else (result,):
+                if isinstance(x, BaseArray):
+                    x._role = Role.NUMBER
+        return result
+
+    def in_place(self, target: Any, other: Any) -> Any:
+        """As `+=` and the like, on an array."""
+        is_plain = type(other) in NUMBERS or (isinstance(other, BaseArray) and other.shape)
+        is_known = is_plain and not (is_traced(other) or is_for_gpu((target,)))
+        if is_known and (memory := writable(target)) is not None:
+            self._original(memory, peek(other), out=memory)
+            return target
+        return self(target, other, out=target)
+
+    def __getattr__(self, name: str) -> Any:
+        """A method such as `reduce` is in FUNCTIONS under (ufunc, its name), or falls back."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not callable(found := getattr(self._original, name)) or name == "resolve_dtypes":
+            return found
+        title = f"numpy.{self.__name__}.{name}"
+        return FUNCTIONS.get((self._original, name)) or falling_back(found, title)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ufunc_for, (self._original,)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def ufunc_for(original: np.ufunc) -> Any:
+    return FUNCTIONS.get(original) or Ufunc(original)
+
+
+@cache
+def _loop(ufunc: np.ufunc, dtype: Any, *types: Any) -> tuple[np.dtype[Any], ...]:
+    signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+    if ufunc.nin == 1 or all(isinstance(kind, type) for kind in types):
+        types = tuple(map(np.dtype, types))  # there is no other operand to give way to
+    return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)

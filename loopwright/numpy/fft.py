@@ -1,0 +1,8 @@
+"""`numpy.fft`, whose functions all fall back to NumPy."""
+
+import numpy.fft as _original
+
+from loopwright.numpy._namespace import mirroring as _mirroring
+
+__all__ = list(_original.__all__)
+__getattr__ = _mirroring(_original, globals())

@@ -1,0 +1,8 @@
+"""`numpy.linalg`. Under `jit`, factorisations run in LAPACK, between native segments."""
+
+import numpy.linalg as _original
+
+from loopwright.numpy._namespace import mirroring as _mirroring
+
+__all__ = list(_original.__all__)
+__getattr__ = _mirroring(_original, globals())
