@@ -13,7 +13,7 @@ from loopwright.codegen.cuda.driver import WAIT
 from loopwright.codegen.cuda.host import around_launches
 from loopwright.codegen.cuda.source import emit_source
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.codegen.llvm.sequence import Call, InArena, emit_sequence
+from loopwright.codegen.llvm.sequence import Call, emit_sequence
 from loopwright.driver.backends import Kernel, embedded
 from loopwright.driver.signatures import signature_of
 from loopwright.ir.expr import index
@@ -21,8 +21,12 @@ from loopwright.ir.stmt import NOTHING, Buffer, Function
 from loopwright.schedule import Lowered
 from loopwright.target import Target
 
-Place = Buffer | InArena | NDArray[Any]
-"""Where an argument of a call is: it is a parameter, in the arena, or a constant."""
+
+class Place(NamedTuple):
+    """Where an argument of a call is: in a parameter, in a constant, or else in the arena."""
+
+    base: Buffer | NDArray[Any] | None
+    offset: int = 0  # in bytes
 
 
 class Step(NamedTuple):
@@ -41,13 +45,13 @@ def sequence(
     clock: NDArray[Any] | None = None,
 ) -> Kernel:
     """A `clock` gets the seconds and nanoseconds before the first step, and after each."""
-    places = [x for step in steps for x in step.arguments]
-    arrays = list({id(x): x for x in places if not isinstance(x, Buffer | InArena)}.values())
+    places = [x.base for step in steps for x in step.arguments]
+    arrays = list({id(x): x for x in places if not isinstance(x, Buffer | None)}.values())
     constants = tuple(Buffer("constant", dtypes.parse(x.dtype), (index(x.size),)) for x in arrays)
     function = Function(name, (*inputs, *outputs), tuple(outputs), NOTHING, constants)
     positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}
     calls = [
-        Call(kernel.entry.symbol, [x if isinstance(x, InArena) else positions[id(x)] for x in own])
+        Call(kernel.entry.symbol, [(positions.get(id(base)), offset) for base, offset in own])
         for kernel, own in steps
     ]
     callees = tuple({step.kernel.entry.symbol: step.kernel for step in steps}.values())

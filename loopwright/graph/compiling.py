@@ -94,7 +94,7 @@ def compile_plan(
 
 def suits_gpu(group: Group) -> bool:
     """A kernel that calls a C function runs on the CPU."""
-    operations = define(group, packs_weights=False).program.operations
+    operations = define(group, is_for_cpu=False).program.operations
     return not any(isinstance(x, Call) for op in operations for x in nodes(*op.expressions))
 
 

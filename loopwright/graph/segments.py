@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright import dtypes
-from loopwright.codegen.llvm.sequence import InArena
 from loopwright.driver import CompiledModule
 from loopwright.driver.sequences import Place, Step, sequence
 from loopwright.graph import memory
@@ -20,7 +20,7 @@ from loopwright.graph.node import CONSTANT, Array, Node
 from loopwright.graph.programs import Definition, define, title
 from loopwright.ir import Buffer
 from loopwright.ir.expr import index
-from loopwright.runtime.ndarray import aligned_zeros
+from loopwright.runtime.ndarray import aligned_empty
 
 Named = Sequence[tuple[str, Node]]
 
@@ -52,36 +52,41 @@ class Segment:
         homes: dict[Hashable, Place] = dict(
             zip(
                 map(storage, self.inputs + self.outputs),
-                self._buffers[0] + self._buffers[1],
+                map(Place, self._buffers[0] + self._buffers[1]),
                 strict=True,
             )
         )
         lives = _Lives(groups, homes)
-        calls: list[tuple[Compiled, list[Hashable]]] = []
+        calls: list[tuple[Compiled, list[tuple[Hashable, int]]]] = []
         self.launches: list[Launch] = []
         for step, group in enumerate(groups):
-            definition = define(group, packs_weights=not self.target.gpu)
+            definition = define(group, is_for_cpu=not self.target.gpu)
             keys, overwrites = lives.of(step, group, definition)
-            calls.append((kernels.compile(definition, overwrites), keys))
+            offsets = (x.offset for x in definition.arguments)
+            places = list(zip_longest(keys, offsets, fillvalue=0))
+            calls.append((kernels.compile(definition, overwrites), places))
             self.launches.append(
                 Launch(title(group), definition.program.key, calls[-1][0].is_tuned)
             )
-            for x in map(storage, definition.arguments):
+            for x in (storage(x.node) for x in definition.arguments):
                 if x.primitive is CONSTANT and x not in homes:
-                    homes[x] = _aligned(x.params["array"])
+                    homes[x] = Place(_aligned(x.params["array"]))
             advance()
         arena = memory.plan(lives.lifetimes)
         self.arena_bytes, self.live_bytes = arena.bytes, arena.peak
-        homes |= {key: InArena(offset) for key, offset in arena.offsets.items()}
-        self._calls = [(compiled, [homes[key] for key in keys]) for compiled, keys in calls]
-        self._types = [(x.shape, dtypes.parse(x.dtype)) for x in self.outputs]
+        homes |= {key: Place(None, offset) for key, offset in arena.offsets.items()}
+        self._calls = [
+            (compiled, [Place(homes[key].base, homes[key].offset + more) for key, more in places])
+            for compiled, places in calls
+        ]
+        self._types = [(x.shape, x.dtype, x.nbytes) for x in self.outputs]
         self.module = self.linked(name)
 
     def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
         variants = []
         for n, target in enumerate(self.target.variants):
             steps = [
-                Step(compiled.variants[n][0], [*places, *compiled.variants[n][1]])
+                Step(compiled.variants[n][0], [*places, *map(Place, compiled.variants[n][1])])
                 for compiled, places in self._calls
             ]
             inputs, outputs = self._buffers
@@ -109,7 +114,7 @@ class Segment:
         return self.linked(self.name, clock), clock
 
     def _allocated(self) -> list[Array]:
-        return [aligned_zeros(shape, dtype, is_cleared=False) for shape, dtype in self._types]
+        return [aligned_empty(*x) for x in self._types]
 
 
 class _Lives:
@@ -125,10 +130,11 @@ class _Lives:
         self, step: int, group: Group, definition: Definition
     ) -> tuple[list[Hashable], int | None]:
         """The key of each argument's memory, and the one that the result overwrites, if any."""
-        keys = [self._heirs.get(x, x) for x in map(storage, definition.arguments)]
+        nodes = [x.node for x in definition.arguments]
+        keys = [self._heirs.get(x, x) for x in map(storage, nodes)]
         dying = (
             n
-            for n, x in enumerate(definition.arguments)
+            for n, x in enumerate(nodes)
             if keys[n] in self.lifetimes and self._last[storage(x)] == step
             if x in memory.overwritable(group) and group.outputs[0] not in self._homes
         )
@@ -151,6 +157,6 @@ def _buffer(name: str, node: Node) -> Buffer:
 
 
 def _aligned(array: Array) -> Array:
-    copy = aligned_zeros(array.shape, dtypes.parse(array.dtype), is_cleared=False)
+    copy = aligned_empty(array.shape, array.dtype, array.nbytes)
     copy[...] = array
     return copy

@@ -101,7 +101,7 @@ def _programs(parts: Sequence[_Part], options: Options) -> tuple[dict[str, Progr
     calls: Counter[str] = Counter()
     for group in (x for part in parts for x in part.plan.groups if not x.is_on_host):
         if not options.target.gpu or suits_gpu(group):
-            program = define(group, packs_weights=not options.target.gpu).program
+            program = define(group, is_for_cpu=not options.target.gpu).program
             programs.setdefault(program.key, program)
             calls[program.key] += 1
     return programs, calls

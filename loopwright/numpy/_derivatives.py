@@ -17,6 +17,7 @@ from loopwright.graph.derivatives.tracers import Forward, Mode, Tape, Tracer, pr
 from loopwright.graph.node import Traced, Value, as_value, is_float
 from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import NUMBERS, BaseArray, Role, new_array, role_of, value_of, wrapped
+from loopwright.numpy._devices import placed
 from loopwright.numpy._trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
@@ -140,7 +141,9 @@ class CustomFunction:
             return self.function(*args, **kwargs)
         mode = max(tracers, key=lambda x: x.level).mode
         operands, notes = mode.unwrapped(values)
-        result = self(*build(map(_copy_of, leaves, operands)), **kwargs)
+        below = (x for x in (_scopes.current() or _scopes.Scope()).modes if x.level < mode.level)
+        with _scopes.entered(modes=tuple(below)):
+            result = self(*build(map(_copy_of, leaves, operands)), **kwargs)
         outputs, rebuild = flatten(result)
         results = [_value(x, f"a result of {self.name}") for x in outputs]
         if any(isinstance(x, Traced) and x.level >= mode.level for x in results):
@@ -239,7 +242,7 @@ def _differentiable(x: Any, is_kept: bool) -> Value:
         raise LoopwrightError(
             f"cannot differentiate by a value of type {value.dtype}. Make it a float, as in 2.0."
         )
-    return value
+    return placed(value)  # type: ignore[no-any-return]
 
 
 def _standing_for(leaf: Any, tracer: Tracer) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -127,12 +128,17 @@ def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
 def aligned_zeros(shape: Any, dtype: dtypes.DType, is_cleared: bool = True) -> Array[Any]:
     """Starts on a cache line, so that no vector load of a packed panel straddles two."""
     like = _hollow(shape, dtype)
+    return aligned_empty(like.shape, like.dtype, like.nbytes, np.zeros if is_cleared else np.empty)
+
+
+def aligned_empty(shape: Any, dtype: Any, nbytes: int, allocate: Any = np.empty) -> Array[Any]:
+    """The same for a shape that is known to be valid, in a microsecond."""
     try:
-        memory = (np.zeros if is_cleared else np.empty)(like.nbytes + _CACHE_LINE, np.uint8)
+        memory = allocate(nbytes + _CACHE_LINE, np.uint8)
     except (MemoryError, ValueError):
-        raise LoopwrightError(f"out of memory for a {dtype} array of shape {like.shape}.") from None
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + like.nbytes].view(dtype.numpy).reshape(like.shape)
+        raise LoopwrightError(f"out of memory for a {dtype} array of shape {shape}.") from None
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
+    return np.ndarray(shape, dtype, memory, start)
 
 
 def _hollow(shape: Any, dtype: dtypes.DType) -> Array[Any]:

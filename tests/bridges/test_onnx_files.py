@@ -60,6 +60,13 @@ def test_external_data_must_lie_in_a_file_of_the_models_folder(tmp_path, changes
     assert message in refusal(path)
 
 
+def test_a_model_and_its_data_may_both_be_links_into_one_folder(tmp_path):
+    path = with_external_data(tmp_path / "blobs")
+    for file in path.parent.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    assert repr(lw.from_onnx(tmp_path / path.name)) == repr(lw.from_onnx(path))
+
+
 def test_external_data_needs_a_relative_location_and_a_folder(tmp_path):
     assert "outside" in refusal(with_external_data(tmp_path, location=tmp_path / "weights"))
     assert "Pass the model's path" in refusal(with_external_data(tmp_path).read_bytes())

@@ -44,6 +44,11 @@ def test_identical_kernels_compile_once_and_keep_their_own_weights(monkeypatch):
     assert executable.arena_bytes == executable.peak_live_bytes == 2 * 8 * 32 * 4
 
 
+def test_kernels_that_differ_in_where_a_slice_starts_are_one_program():
+    executable = compiled_matches(lambda x: [G.exp(x[::-1, n]) for n in range(4)], normal(3, 4, 5))
+    assert [row.calls for row in executable.profile().rows] == [4]
+
+
 def test_a_map_overwrites_the_value_that_it_is_the_last_to_read():
     def function(x):
         y = G.cumsum(x, 0)

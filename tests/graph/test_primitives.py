@@ -90,6 +90,7 @@ CASES = {
         lambda x: x[:, None] @ x.transpose(0, 2, 1) @ x[0, :, 0],
     ),
     "empty": (lambda x: x[..., :0] @ x[0, :0] + G.sum(x[:0], 0), lambda x: x * 0 + 0),
+    "empty maximum": (lambda x: G.max(x[:, :0], 1), lambda x: x[:, :0].max(1, initial=-np.inf)),
     "logsumexp": (lambda x: G.logsumexp(x * 99, 1), lambda x: scipy.special.logsumexp(x * 99, 1)),
 }
 
@@ -144,6 +145,11 @@ def test_windows_agree_with_pytorch(name, weights, options):
     graph = graph_of(lambda x: getattr(G, name)(x, *others, **options), x)
     for run in (graph.evaluate, graph.compile().run):
         assert_close(*run([x]), wanted.numpy())
+
+
+def test_an_empty_input_has_no_element_to_read():
+    graph = graph_of(lambda x: (G.min(x, 1), G.pad(x, [(0, 0), (1, 0)])), x := normal(2, 0))
+    np.testing.assert_array_equal(graph.compile().run([x])[0], [np.inf, np.inf])
 
 
 def test_a_te_kernel_is_a_node():

@@ -175,6 +175,21 @@ def test_without_a_head_it_is_the_jacobian_and_a_head_may_be_a_batch():
     )
 
 
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_long_sum_is_padded_and_still_keeps_infinities_in_their_place(stride):
+    X, W = tensor(1, 2, 11), tensor(64, 2, 4)
+    head = tensor(*(output := ops.conv(X, W, stride=stride)).shape)
+    check(output, [X, W], run=natively)
+    w, h = RNG.random(W.shape), RNG.random(head.shape)
+    w[3, 0, 3] = h[0, 5, 0] = np.inf
+    wanted = np.zeros(X.shape)
+    for place in range(head.shape[2]):
+        wanted[0, :, place * stride :][:, :4] += (h[0, :, place, None, None] * w).sum(0)
+    (gradient,) = te.gradient(output, X, head)
+    assert any(op.name.endswith(".padded") for op in operations([gradient.op]))
+    np.testing.assert_allclose(lw.compile([W, head, gradient])(w, h), wanted)
+
+
 def test_ties_share_the_gradient():
     X = tensor(4)
     found = plainly([X, *te.gradient(ops.max(X), X)], [3, 1, 3, 2])

@@ -51,6 +51,8 @@ class Sizes:
 
     def __call__(self, extent: Expr) -> int:
         size = as_int(extent)
+        if isinstance(extent, Select) and extent.condition.reads:  # data switches on an exception
+            size = min(self(extent.then), self(extent.otherwise))
         if size is None and not extent.reads:
             size = as_int(self.fixed(substitute(extent, self._middles(extent))))
         return _ASSUMED_RANGE if size is None else max(size, 1)

@@ -23,7 +23,7 @@ _LFS_ADVICE = "is a Git LFS pointer. Fetch the file itself with `git lfs pull`."
 
 
 def load(source: Source) -> tuple[ModelProto, Path | None]:
-    """The model, and the folder of its external data if it came from a file."""
+    """The model, and its file if it came from one."""
     if isinstance(source, ModelProto):
         return _whole(source, "the model"), None
     if isinstance(source, bytes | bytearray | memoryview):
@@ -36,7 +36,7 @@ def load(source: Source) -> tuple[ModelProto, Path | None]:
     try:
         if path.exists() and not path.is_file():
             raise LoopwrightError(f"cannot read {path}: it is not a regular file.")
-        return _parse(path.read_bytes(), str(path)), path.parent
+        return _parse(path.read_bytes(), str(path)), path
     except OSError as error:
         raise LoopwrightError(f"cannot read {path}: {error.strerror}.") from error
 
@@ -77,23 +77,23 @@ def frozen(array: Array) -> Array:
     return view
 
 
-def to_array(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+def to_array(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
     is_sparse = isinstance(tensor, SparseTensorProto)
     name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
     try:
-        return frozen(_sparse(tensor, folder) if is_sparse else _dense(tensor, folder))
+        return frozen(_sparse(tensor, origin) if is_sparse else _dense(tensor, origin))
     except (LoopwrightError, ValueError, TypeError, IndexError, MemoryError) as error:
         raise LoopwrightError(f"cannot read the tensor {name!r}: {error}") from error
 
 
-def _dense(tensor: Any, folder: Path | None) -> Array:
+def _dense(tensor: Any, origin: Path | None) -> Array:
     shape, dtype = valid_shape(list(tensor.dims)), numpy_type(tensor.data_type)
     is_external = tensor.data_location == TensorProto.EXTERNAL
     if not is_external and not tensor.HasField("raw_data"):
         return numpy_helper.to_array(tensor)
     bits = _bits(dtype)
     size = -(-math.prod(shape) * bits // 8)
-    content = _external(tensor, folder, size) if is_external else tensor.raw_data
+    content = _external(tensor, origin, size) if is_external else tensor.raw_data
     if len(content) != size:
         raise LoopwrightError(f"{dtype}{list(shape)} takes {size} bytes, got {len(content)}.")
     if bits < 8:
@@ -108,8 +108,8 @@ def _bits(dtype: np.dtype[Any]) -> int:
     return int(width) if width.isdigit() else 8 * dtype.itemsize
 
 
-def _sparse(tensor: Any, folder: Path | None) -> Array:
-    values, indices = _dense(tensor.values, folder), _dense(tensor.indices, folder)
+def _sparse(tensor: Any, origin: Path | None) -> Array:
+    values, indices = _dense(tensor.values, origin), _dense(tensor.indices, origin)
     dense = np.zeros(valid_shape(list(tensor.dims)), values.dtype)
     if indices.ndim == 1:
         dense.reshape(-1)[indices] = values
@@ -118,14 +118,16 @@ def _sparse(tensor: Any, folder: Path | None) -> Array:
     return dense
 
 
-def _external(tensor: TensorProto, folder: Path | None, size: int) -> bytes:
+def _external(tensor: TensorProto, origin: Path | None, size: int) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if folder is None:
+    if origin is None:
         raise LoopwrightError(f"its data is in the file {location!r}. Pass the model's path.")
-    relative, root = as_path(location), Path(os.path.realpath(folder))
+    relative, root = as_path(location), Path(os.path.realpath(origin.parent))
     path = Path(os.path.realpath(root / relative))
-    if relative.is_absolute() or ".." in relative.parts or not path.is_relative_to(root):
+    # In a model hub's cache, the model and its data are both links into one other folder.
+    is_own = path.is_relative_to(root) or path.parent == Path(os.path.realpath(origin)).parent
+    if relative.is_absolute() or ".." in relative.parts or not is_own:
         raise LoopwrightError(
             f"its data, {location!r}, leads outside the model's folder. Copy the file into {root}."
         )

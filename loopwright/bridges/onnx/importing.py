@@ -27,8 +27,8 @@ def import_model(source: Source, shapes: Mapping[str, Sequence[int]] | None) -> 
 
 
 def _read(source: Source) -> Body:
-    model, folder = load(source)
-    body = read_model(model, folder)
+    model, origin = load(source)
+    body = read_model(model, origin)
     for x in (*body.inputs, *body.outputs):
         if not isinstance(x.name, str):
             raise LoopwrightError(f"the model is damaged: the name {x.name!r} is not text.")

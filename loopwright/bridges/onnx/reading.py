@@ -33,9 +33,9 @@ _VARIES = object()
 _RANDOM = {"Bernoulli"}  # its function has a body, but one that draws random numbers
 
 
-def read_model(model: ModelProto, folder: Path | None) -> Body:
+def read_model(model: ModelProto, origin: Path | None) -> Body:
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
-    reader = _Reader(_opsets(model.opset_import), folder, functions)
+    reader = _Reader(_opsets(model.opset_import), origin, functions)
     try:
         check_calls(model.graph.node, functions)
         body = reader.graph(model.graph, ChainMap(), is_main=True)
@@ -52,7 +52,7 @@ class _Unsupported(Exception):
 @dataclass(frozen=True)
 class _Reader:
     opsets: Mapping[str, int]
-    folder: Path | None = None
+    origin: Path | None = None
     functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the calling node
     unsupported: set[str] = field(default_factory=set)
@@ -64,8 +64,8 @@ class _Reader:
             )
 
     def graph(self, graph: GraphProto, outer: Names, is_main: bool = False) -> Body:
-        weights = {x.name: to_array(x, self.folder) for x in graph.initializer}
-        weights |= {x.values.name: to_array(x, self.folder) for x in graph.sparse_initializer}
+        weights = {x.name: to_array(x, self.origin) for x in graph.initializer}
+        weights |= {x.values.name: to_array(x, self.origin) for x in graph.sparse_initializer}
         inputs = [_declared(x) for x in graph.input if not (is_main and x.name in weights)]
         if len({x.name for x in inputs}) < len(inputs):
             raise LoopwrightError(f"two inputs of the graph {graph.name!r} have the same name.")
@@ -160,7 +160,7 @@ class _Reader:
     def _value(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if attribute.type in (attribute.TENSOR, attribute.SPARSE_TENSOR):
-            return to_array(value, self.folder)
+            return to_array(value, self.origin)
         if attribute.type == attribute.STRINGS:
             return [x.decode(errors="replace") for x in value]
         if attribute.type == attribute.TYPE_PROTO:
@@ -204,7 +204,7 @@ class _Reader:
         for name, attribute in given.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
-        return _template(schema, typed, call, _Reader(self.opsets, self.folder))
+        return _template(schema, typed, call, _Reader(self.opsets, self.origin))
 
 
 def _template(schema: Schema, version: int, call: NodeProto, reader: _Reader) -> Template:

@@ -14,13 +14,11 @@ _CONTEXT, _ARENA = Value("ptr", "%context"), Value("ptr", "%arena")
 _MONOTONIC = Value("i32", "1")
 
 
-class InArena(NamedTuple):
-    offset: int
-
-
 class Call(NamedTuple):
+    """An argument is so many bytes past one of the caller's own, by position, or else the arena."""
+
     symbol: str
-    arguments: Sequence[int | InArena]  # a number is the position of one of the caller's own
+    arguments: Sequence[tuple[int | None, int]]
 
 
 def emit_sequence(
@@ -49,8 +47,8 @@ def emit_sequence(
     stamp(0)
     for n, call in enumerate(calls, 1):
         pointers = (
-            body.offset(_ARENA, "i8", i64(x.offset)) if isinstance(x, InArena) else params[x]
-            for x in call.arguments
+            body.offset(_ARENA if position is None else params[position], "i8", i64(offset))
+            for position, offset in call.arguments
         )
         status = body.call("i32", f"@{call.symbol}", *pointers, _CONTEXT)
         body.return_if(body.compare("icmp ne", status, constant(Status.OK, INT32)), status)

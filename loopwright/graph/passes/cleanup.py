@@ -111,6 +111,8 @@ def _drop_empty_work(node: Node) -> Value | None:
         return concatenate([x for x in node.operands if x.size], node.params["axis"])
     if node.primitive is SCATTER and not node.operands[1].size:
         return node.operands[0]
+    if node.kind is Kind.REDUCTION and not (empty := node.operands[0]).size:
+        return with_operands(node, np.empty(empty.shape, empty.dtype))
     if node.kind is Kind.REDUCTION and node.shape == node.operands[0].shape:
         is_position = node.primitive in (ARGMAX, ARGMIN)
         return np.zeros(node.shape, node.dtype) if is_position else node.operands[0]

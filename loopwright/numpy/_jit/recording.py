@@ -72,7 +72,8 @@ class Recording:
     def only_counts(self, slot: int) -> bool:
         """Whether the number in a slot depends only on itself, and nothing else depends on it."""
         own = {x.position for x in self.rewritten[slot].leaves if type(x) is Output}
-        others = [*self.trace.guards, *(x for n, x in enumerate(self.outputs) if n not in own)]
+        others = [x for n, x in enumerate(self.outputs) if n not in own]
+        others += (*self.trace.guards, *self.trace.effects)
         numbers = {self.leaf_nodes[n] for n in self._frame.traced_numbers.get(slot, {}).values()}
         sources = {x for x in upstream(self.outputs[n] for n in own) if x in self.trace.inputs}
         return bool(numbers) and sources == numbers and numbers.isdisjoint(upstream(others))

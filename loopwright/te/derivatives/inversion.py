@@ -53,7 +53,7 @@ def scope_of(axes: Sequence[Axis]) -> Scope:
 def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:
     """The divisions of a reshape cancel in the flat offset, which then says it all."""
     pairs = [(simplify(i, scope), x) for i, x in zip(load.indices, element, strict=True)]
-    divided = [d for d, (i, _) in enumerate(pairs) if any(map(_is_division, nodes(i)))]
+    divided = [d for d, (i, _) in enumerate(pairs) if any(map(is_division, nodes(i)))]
     if len(divided) < 2:
         return list(pairs)
     first, end = divided[0], divided[-1] + 1
@@ -95,7 +95,7 @@ class _System:
 
     def _without_division(self, node: Expr, pending: list[tuple[Expr, Expr]]) -> Expr:
         """`e // c` and `e % c` become unknowns q and r, with `e == q * c + r`."""
-        if not _is_division(node) or not (node.variables & set(self._unknowns)):
+        if not is_division(node) or not (node.variables & set(self._unknowns)):
             return node
         if node.operands not in self._parts:
             dividend, divisor = node.operands[0], as_int(node.operands[1]) or 1
@@ -150,7 +150,7 @@ class _System:
         self._point[unknown] = value
 
 
-def _is_division(node: Expr) -> bool:
+def is_division(node: Expr) -> bool:
     match node:
         case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
             return node.type is INDEX and divisor > 0

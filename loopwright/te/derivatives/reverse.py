@@ -29,6 +29,7 @@ from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
+from loopwright.te.derivatives.padding import summed_quickly
 from loopwright.te.derivatives.recurrences import Steps
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.tensors import placeholder
@@ -256,9 +257,11 @@ class _Reverse:
     def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
         if solution := inversion.solve(load, domain.axes, self._element(load.source)):
             term = simplify(substitute(guarded(path, value), solution.point), solution.scope)
-            term = guarded((solution.condition,), term)
-            free = solution.free
-            self._terms[load.source].append(reductions.sum(term, axis=free) if free else term)
+            free, element = solution.free, self._element(load.source)
+            if (whole := summed_quickly(term, solution, element, _name(load.source))) is None:
+                whole = guarded((solution.condition,), term)
+                whole = reductions.sum(whole, axis=free) if free else whole
+            self._terms[load.source].append(whole)
         else:
             places = (guarded(path, x, ZERO) for x in load.indices)
             self._updates[load.source].append((domain.axes, (guarded(path, value), *places)))
@@ -285,5 +288,5 @@ def _other_terms(node: Reduce) -> list[Expr]:
     return [Reduce(node.combiner, axes, *ranges, values, n) for n in range(len(values))]
 
 
-def _name(tensor: Tensor) -> str:
+def _name(tensor: Source) -> str:
     return f"{tensor.name}.grad"
