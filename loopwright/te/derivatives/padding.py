@@ -1,0 +1,91 @@
+"""Gives a long sum of guarded products, as in a convolution's adjoint, the speed of a plain one.
+
+A guard around each product keeps the sum out of a register tile. Padding both factors with zeros
+gives the same sum, unless a zero meets an infinity or a NaN, and then it gives NaN. So only an
+element that comes out as NaN is summed again, with its guards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import TRUE, ZERO, Apply, Axis, Expr, Load, Op, as_int, index
+from loopwright.ir.linear import Linear
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import spatial_axis
+from loopwright.ir.visit import nodes, substitute
+from loopwright.te import reductions
+from loopwright.te.derivatives.elementary import guarded
+from loopwright.te.derivatives.inversion import Solution, is_division, scope_of
+from loopwright.te.derivatives.stages import stage
+
+_LONG = 64  # terms, from where the second look at each element costs little
+
+
+def summed_quickly(
+    term: Expr, solution: Solution, element: Sequence[Axis], name: str
+) -> Expr | None:
+    """The sum of `term` where the solution's condition holds, or None if this does not suit it."""
+    free, condition = solution.free, solution.condition
+    factors = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()
+    is_long = math.prod(as_int(x.extent) or _LONG for x in free) >= _LONG
+    if condition is TRUE or not is_long or [type(x) for x in factors] != [Load, Load]:
+        return None
+    scope = scope_of([*element, *free]).assume(arith.all_of(map(_is_inside, factors)))
+    if simplify(condition, scope) is not TRUE:
+        return None
+
+    axes, point, place = _by_phase(term, element)
+    scope = scope_of([*axes, *free])
+    a, b = (simplify(substitute(x, point), scope) for x in factors)
+    product = guarded((simplify(_is_inside(a), scope),), a) * guarded(
+        (simplify(_is_inside(b), scope),), b
+    )
+    quick = stage(axes, reductions.sum(product, axis=free), f"{name}.padded")(*place)
+
+    first, *rest = free
+    again = Axis(INDEX, first.name, ZERO, arith.select(quick != quick, first.extent, ZERO), True)
+    exact = guarded(
+        (again < first.extent, substitute(condition, {first: again})),
+        substitute(term, {first: again}),
+    )
+    total = stage(element, reductions.sum(exact, axis=[again, *rest]), f"{name}.exact")
+    return arith.select(quick != quick, total(*element), quick)
+
+
+def _is_inside(load: Expr) -> Expr:
+    assert isinstance(load, Load)
+    return arith.in_range(load.indices, load.source.extents)
+
+
+def _by_phase(
+    term: Expr, element: Sequence[Axis]
+) -> tuple[list[Axis], dict[Expr, Expr], list[Expr]]:
+    """Where a stride leaves `(i + c) // s`, the quotient and the remainder become axes.
+
+    Returns the new axes, the old ones in terms of those, and the new in terms of the old.
+    """
+    strides: dict[Expr, tuple[int, int]] = {}
+    for node in filter(is_division, nodes(term)):
+        form, stride = Linear.of(node.operands[0]), as_int(node.operands[1]) or 1
+        if list(form.terms.values()) == [1]:
+            strides[next(iter(form.terms))] = stride, form.constant % stride
+    outer, inner = list[tuple[Axis, Expr]](), list[tuple[Axis, Expr]]()
+    point: dict[Expr, Expr] = {}
+    for axis in element:
+        if axis not in strides:
+            (inner if point else outer).append((axis, axis))
+            continue
+        stride, shift = strides[axis]
+        count = Linear.of((axis.extent + shift - 1) // stride + 1).expr()
+        phase, step = (
+            spatial_axis(f"{axis.name}.phase", index(stride)),
+            spatial_axis(axis.name, count),
+        )
+        point[axis] = step * stride + phase - shift
+        outer.append((phase, (axis + shift) % stride))
+        inner.append((step, (axis + shift) // stride))
+    return [x for x, _ in outer + inner], point, [x for _, x in outer + inner]
