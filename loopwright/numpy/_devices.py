@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from loopwright.dtypes import parse
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.compiled import GraphCall
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph
 from loopwright.graph.node import (
     Array,
@@ -36,6 +35,9 @@ from loopwright.graph.primitives.views import RESHAPE
 from loopwright.numpy._scopes import current
 from loopwright.runtime import ndarray
 from loopwright.runtime.devices import Device, current_gpu
+
+if TYPE_CHECKING:
+    from loopwright.graph.executable import Executable
 
 __all__ = ["OnDevice", "current_gpu", "is_for_gpu", "on_host", "placed", "run"]
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loopwright.graph.derivatives.rules import Tangents
 from loopwright.graph.derivatives.tracers import Tracer, primal
 from loopwright.graph.effects import Listeners, listeners
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, checked
 from loopwright.graph.node import Array, Node, Value, bind_call, is_float, type_of
 from loopwright.graph.primitives.calls import HOST
+
+if TYPE_CHECKING:
+    from loopwright.graph.executable import Executable
 
 
 class GraphCall:

@@ -9,7 +9,6 @@ from typing import Any
 from loopwright import te
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.compiled import GraphCall
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, in_order
 from loopwright.graph.node import Type, Value, type_of
 from loopwright.graph.primitives.calls import KernelCall
@@ -22,6 +21,8 @@ class Wrapped:
     """`source` is a graph, an executable, a module, a list of tensors, or a function of tensors."""
 
     def __init__(self, source: Any) -> None:
+        from loopwright.graph.executable import Executable  # which loads the compiler
+
         self._call: GraphCall | KernelCall | None = None
         if isinstance(source, Executable):
             self._call = GraphCall.of_executable(source)
