@@ -97,7 +97,7 @@ def peek(x: Any) -> Any:
         if _stays_current(value, root):
             x._seen = root, value
         return value
-    if scope is None or scope.trace is None or type(x) is not np.ndarray:
+    if scope is None or scope.trace is None or not isinstance(x, np.ndarray):
         return x
     return scope.trace.captured(x)
 
@@ -164,7 +164,7 @@ def layout_of(x: BaseArray) -> Array:
     for view in x._views:
         root = view(root)
         root = root if type(root) is np.ndarray else np.empty(root.shape, root.dtype)
-    return root  # type: ignore[no-any-return]
+    return root
 
 
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:

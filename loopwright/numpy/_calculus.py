@@ -21,7 +21,7 @@ from loopwright.numpy._dispatch import (
     promoted,
 )
 from loopwright.numpy._joins import concatenate
-from loopwright.numpy._ufuncs import counting
+from loopwright.numpy._ufuncs import matrix_product
 
 _MOST_COMPARED = 64  # knots; with more, a binary search on the host is cheaper
 
@@ -81,7 +81,7 @@ def _slid(long: Value, short: Value, mode: str) -> Value:
     if mode not in margins:
         raise ValueError(f"mode must be 'valid', 'same' or 'full', got {mode!r}.")
     windows = G.windows(G.pad(long, [margins[mode]]), [taps])
-    return counting(G.matmul)(windows, short)  # type: ignore[no-any-return]
+    return matrix_product(windows, short)  # type: ignore[no-any-return]
 
 
 def _signals(a: Any, v: Any) -> list[Value]:

@@ -35,7 +35,7 @@ def _of_known(original: Function) -> Function:
     return function
 
 
-OF_KNOWN = (
+_OF_KNOWN: tuple[Function, ...] = (
     *(np.zeros, np.ones, np.empty, np.eye, np.identity, np.tri, np.arange, np.indices),
     *(np.tril_indices, np.triu_indices, np.diag_indices, np.ix_),
     *(
@@ -48,7 +48,7 @@ OF_KNOWN = (
         np.broadcast_shapes,
     ),
 )
-for _original in OF_KNOWN:
+for _original in _OF_KNOWN:
     _of_known(_original)
 
 
@@ -70,12 +70,12 @@ def _of_type(original: Function) -> None:
     FUNCTIONS[original] = function
 
 
-OF_TYPE = (
+_OF_TYPE: tuple[Function, ...] = (
     *(np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size, np.result_type),
     *(np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from),
     np.diag_indices_from,
 )
-for _original in OF_TYPE:
+for _original in _OF_TYPE:
     _of_type(_original)
 
 
@@ -168,7 +168,7 @@ def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: 
 
 
 @implements(np.meshgrid, arrays=0)
-def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     values = list(map(operand, xi))
     grids = np.meshgrid(*(np.empty(x.size, bool) for x in values), sparse=True, indexing=indexing)
     shape = np.broadcast_shapes(*(grid.shape for grid in grids))

@@ -82,6 +82,8 @@ def implements(
                 is_view or is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args)
             ):
                 return by_numpy(original, args, kwargs, writes)
+            if len(args) > len(places) and not takes_more:
+                args, kwargs = _by_name(original, len(places), args, kwargs)
             try:
                 if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
                     raise UnsupportedError
@@ -100,6 +102,23 @@ def implements(
         return function
 
     return decorate
+
+
+def _is_subclass(x: Any) -> bool:
+    """Such as a masked array, which would lose its mask as one of ours."""
+    return isinstance(x, np.ndarray) and type(x) is not np.ndarray
+
+
+def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The arguments, with those after the first `count` named as NumPy names them, if it does."""
+    try:
+        parameters = list(inspect.signature(original).parameters.values())[count : len(args)]
+    except ValueError:
+        return args, kwargs
+    names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    if len(names) < len(args) - count or not kwargs.keys().isdisjoint(names):
+        return args, kwargs
+    return args[:count], {**dict(zip(names, args[count:], strict=True)), **kwargs}
 
 
 def named_after(original: Any) -> Callable[[Function], Function]:

@@ -68,7 +68,8 @@ def _sinc(x: Any) -> Any:
     angle = x * math.pi
     is_near = abs(angle) < 0.5
     near, far = G.where(is_near, angle, 0), G.where(is_near, 1, angle)
-    square, series = G.multiply(near, near), 1.0
+    square = G.multiply(near, near)
+    series: Any = 1.0
     for n in range(16, 0, -2):
         series = 1 - square * series / (n * (n + 1))
     return G.where(is_near, series, G.divide(G.sin(far), far))

@@ -13,7 +13,7 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Node, Value
 from loopwright.numpy import _ufuncs  # noqa: F401 (it fills FUNCTIONS)
-from loopwright.numpy._arrays import BaseArray, Role, concrete, new_array, peek
+from loopwright.numpy._arrays import BaseArray, Role, concrete, known, new_array, peek
 from loopwright.numpy._devices import on_host
 from loopwright.numpy._dispatch import FUNCTIONS, fall_back, is_traced, ours
 from loopwright.numpy._indexing import get_item, set_item
@@ -90,7 +90,7 @@ class ndarray(Methods, metaclass=_AnyArray):
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
-    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    _power, __rpow__, __ipow__ = _operators(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
@@ -111,6 +111,10 @@ class ndarray(Methods, metaclass=_AnyArray):
         if self._role is Role.ARRAY:
             return ndarray
         return type(self.dtype.type().item()) if self._role is Role.NUMBER else self.dtype.type
+
+    def __pow__(self, other: Any) -> Any:
+        is_square = type(other) is int and other == 2 and self._role is Role.ARRAY
+        return FUNCTIONS[np.square](self) if is_square else self._power(other)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -268,7 +272,7 @@ class Selection(ndarray):
             raise AttributeError(name)
         (whole, mask), trace, scope = self._pending, self._trace, current()
         if scope is not None and scope.trace is trace:
-            value = G.gather(whole, np.nonzero(trace.guarded(mask)))
+            value = G.gather(whole, np.nonzero(known(mask)))
         else:
             value = trace.value(primal(whole))[trace.value(mask)]
         self._cell, self._shape, self._pending = new_array(value)._cell, value.shape, None

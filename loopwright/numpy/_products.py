@@ -22,9 +22,7 @@ from loopwright.numpy._dispatch import (
     promoted,
 )
 from loopwright.numpy._joins import stack
-from loopwright.numpy._ufuncs import counting
-
-_matmul = counting(G.matmul)
+from loopwright.numpy._ufuncs import counting, matrix_product
 
 
 def _operands(*arrays: Any) -> list[Value]:
@@ -52,7 +50,7 @@ def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
 def dot(a: Any, b: Any) -> Any:
     x, y = _operands(a, b)
     if x.ndim == y.ndim == 2:
-        return _matmul(x, y)
+        return matrix_product(x, y)
     return _contracted(x, y, *((-1, -min(y.ndim, 2)) if x.ndim and y.ndim else ((), ())))
 
 
@@ -139,7 +137,8 @@ def diagflat(v: Any, k: int = 0) -> Any:
 
 def _triangle(m: Any, k: int, is_lower: bool) -> Value:
     x = operand(m)
-    mask = np.tri(*x.shape[-2:], k=k - (not is_lower), dtype=bool)
+    rows, columns = (x.shape * 2)[-2:]  # a vector stands for each row of a square
+    mask = np.tri(rows, columns, k - (not is_lower), bool)
     return G.where(mask if is_lower else ~mask, x, np.zeros((), x.dtype))
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopwright import graph as G
-from loopwright.graph.node import Value, is_float
-from loopwright.graph.primitives.reductions import working
+from loopwright.graph.node import Value, bind, is_float
+from loopwright.graph.primitives.reductions import SUM, working
+from loopwright.graph.primitives.views import RESHAPE
 from loopwright.numpy._dispatch import Function, Like, implements, operand
 
 
@@ -41,6 +42,15 @@ def _terms(a: Any, dtype: Any, where: Any = True, identity: int = 0) -> Value:
     x = operand(a)
     x = G.cast(x, _widened(x.dtype) if dtype is None else np.dtype(dtype))
     return x if where is True else G.where(operand(where), x, G.cast(identity, x.dtype))
+
+
+def _summed(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    """`G.sum` for axes that have been checked, as every loss ends in one."""
+    if x.dtype.kind == "b" or not axes:
+        return G.sum(x, axes, keepdims)
+    total = bind(SUM, x, axes=tuple(sorted(axes)))
+    shape = tuple(n for d, n in enumerate(x.shape) if d not in axes)
+    return total if keepdims else bind(RESHAPE, total, shape=shape)
 
 
 def _total(original: Function, reduce: Function, combine: Function, identity: int) -> Function:
@@ -114,7 +124,7 @@ def _running(original: Function, accumulate: Function) -> Function:
     return running
 
 
-sum, prod = _total(np.sum, G.sum, G.add, 0), _total(np.prod, G.prod, G.multiply, 1)
+sum, prod = _total(np.sum, _summed, G.add, 0), _total(np.prod, G.prod, G.multiply, 1)
 max, amax = (_extreme(f, G.max, G.maximum) for f in (np.max, np.amax))
 min, amin = (_extreme(f, G.min, G.minimum) for f in (np.min, np.amin))
 argmax, argmin = _position(np.argmax, G.argmax), _position(np.argmin, G.argmin)
@@ -125,7 +135,7 @@ cumsum, cumprod = _running(np.cumsum, G.cumsum), _running(np.cumprod, G.cumprod)
 def _average(x: Value, axes: tuple[int, ...], keepdims: bool, where: Any, ddof: float = 0) -> Value:
     if where is True:
         count = builtins.max(math.prod(x.shape[d] for d in axes) - ddof, 0)
-        return G.divide(G.sum(x, axes, keepdims), float(count))
+        return bind(G.divide.primitive, _summed(x, axes, keepdims), np.asarray(count, x.dtype))
     mask = G.broadcast_to(operand(where), x.shape)
     counts = G.maximum(G.subtract(G.sum(G.cast(mask, x.dtype), axes, keepdims), float(ddof)), 0)
     return G.divide(G.sum(G.where(mask, x, 0), axes, keepdims), counts)
@@ -135,7 +145,8 @@ def _samples(a: Any, dtype: Any) -> tuple[Value, np.dtype[Any]]:
     """The value in the dtype to work in, and the dtype of the result."""
     x = operand(a)
     kind = fractional(x.dtype) if dtype is None else np.dtype(dtype)
-    return G.cast(x, working(fractional(kind))), kind
+    wide = working(fractional(kind))
+    return x if x.dtype is wide else G.cast(x, wide), kind
 
 
 @implements(np.mean)
@@ -143,7 +154,8 @@ def mean(
     a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Like = True
 ) -> Any:
     x, kind = _samples(a, dtype)
-    return G.cast(_average(x, axes_of(axis, x.ndim), keepdims, where), kind)
+    result = _average(x, axes_of(axis, x.ndim), keepdims, where)
+    return result if result.dtype is kind else G.cast(result, kind)
 
 
 def _spread(original: Function, finish: Function) -> Function:

@@ -83,7 +83,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any
 
 @implements(np.percentile)
 def percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, q / 100 if np.isscalar(q) else np.divide(q, 100), axis, keepdims)
+    return _quantiles(a, q / 100 if type(q) in (int, float) else np.divide(q, 100), axis, keepdims)
 
 
 def _is_number(x: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -52,8 +52,10 @@ class Ufunc:
     ) -> None:
         self._original, self._traced, self._arity = original, traced, original.nin
         self.__name__, self.__doc__ = original.__name__, original.__doc__
-        takes_floats = any(loop.startswith("d") for loop in original.types)
-        self._primitive = primitive or getattr(traced, "primitive", None) if takes_floats else None
+        primitive = primitive or getattr(traced, "primitive", None)
+        takes_floats = {c * original.nin for c in "fd"} <= {x.split("-")[0] for x in original.types}
+        on_floats = partial(bind, primitive) if primitive else traced
+        self._on_floats = on_floats if takes_floats else None
         self._is_usual = traced is not None and original.nout == 1
         FUNCTIONS[original] = self
 
@@ -74,7 +76,7 @@ class Ufunc:
 
     def _quickly(self, args: tuple[Any, ...]) -> Any:
         """The result for our arrays and Python numbers, if they are all known or share a float."""
-        if len(args) != self._arity or not self._is_usual or current_gpu() is not None:
+        if len(args) != self._arity or not self._is_usual:
             return None
         values, dtype, is_known, is_uniform = [], None, True, True
         for x in args:
@@ -87,15 +89,17 @@ class Ufunc:
                 values.append(x)
             else:
                 return None
+        if is_known and current_gpu() is not None:
+            return None
         if is_known:
             result = self._original(*values)
             return new_array(result) if type(result) is np.ndarray else result
-        if self._primitive is None or not is_uniform or dtype not in _FLOATS:
+        if self._on_floats is None or not is_uniform or dtype not in _FLOATS:
             return None
         for n, value in enumerate(values):
             if not isinstance(value, Traced):
                 values[n] = value_of(args[n]) if value is not args[n] else np.asarray(value, dtype)
-        return wrapped(bind(self._primitive, *values))
+        return wrapped(self._on_floats(*values))
 
     def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)

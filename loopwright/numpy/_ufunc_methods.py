@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from loopwright.numpy._indexing import shape_through, views_for
 from loopwright.numpy._views import Taken, replaced, seen
 
 
-def _method(ufunc: np.ufunc, name: str, arrays: int = 1) -> Any:
+def _method(ufunc: np.ufunc, name: str, arrays: int = 1) -> Callable[[Function], Function]:
     title = f"numpy.{ufunc.__name__}.{name}"
     return implements(getattr(ufunc, name), arrays=arrays, key=(ufunc, name), name=title)
 
@@ -106,6 +107,7 @@ _reduce(np.logical_or, r.any, {"where"})
 _reduce(np.logaddexp, _log_of_sum, set())
 _accumulate(np.add, r.cumsum)
 _accumulate(np.multiply, r.cumprod)
+_ufunc: np.ufunc
 for _ufunc in (np.maximum, np.minimum, np.logaddexp, np.logical_and, np.logical_or):
     _accumulate(_ufunc)
 for _ufunc in (np.add, np.multiply, np.maximum, np.minimum):

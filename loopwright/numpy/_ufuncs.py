@@ -11,7 +11,8 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.composites.arithmetic import rounded_once
 from loopwright.graph.derivatives.tracers import primal
-from loopwright.graph.node import Value, is_float
+from loopwright.graph.node import Value, bind, is_float
+from loopwright.graph.primitives.products import PRODUCT
 from loopwright.numpy._reductions import root
 from loopwright.numpy._ufunc import Ufunc
 
@@ -35,8 +36,8 @@ def _never(x: Value) -> Value:
 
 
 def _power(a: Value, b: Value) -> Value:
-    if type(b) is np.ndarray and not b.shape and b == 2:
-        return G.multiply(a, a)
+    if type(b) is np.ndarray and not b.shape and b.item() == 2:
+        return bind(G.multiply.primitive, a, a)
     if type(b) is np.ndarray and b.dtype.kind == "i" and (b < 0).any():
         raise ValueError("an integer cannot be raised to a negative power. Make it a float.")
     return G.power(a, b)
@@ -120,6 +121,12 @@ def counting(product: Formula) -> Formula:
     return formula
 
 
+def matrix_product(a: Value, b: Value) -> Any:
+    if len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and a.dtype.kind == "f":
+        return bind(PRODUCT, a, b, subscripts="ab,bc->ac")
+    return counting(G.matmul)(a, b)
+
+
 def _contraction(subscripts: str, first: int, second: int) -> Formula:
     def formula(a: Value, b: Value) -> Value:
         if a.shape[first:][:1] != b.shape[second:][:1]:
@@ -155,7 +162,7 @@ _FORMULAS: dict[str, Formula] = {
     "fmin": _ignoring_nan(G.minimum),
     "power": _power,
     "float_power": _power,
-    "square": lambda x: G.multiply(x, x),
+    "square": lambda x: bind(G.multiply.primitive, x, x),
     "reciprocal": _on_floats(lambda x: G.divide(1, x), lambda x: G.trunc_divide(1, x)),
     "sqrt": G.sqrt,
     "cbrt": _cbrt,
@@ -210,7 +217,7 @@ _FORMULAS: dict[str, Formula] = {
     "invert": G.invert,
     "left_shift": G.left_shift,
     "right_shift": G.right_shift,
-    "matmul": counting(G.matmul),
+    "matmul": matrix_product,
     "vecdot": _contraction("...i,...i->...", -1, -1),
     "matvec": _contraction("...ij,...j->...i", -1, -1),
     "vecmat": _contraction("...i,...ij->...j", -1, -2),

@@ -27,7 +27,7 @@ class Sliced(NamedTuple):
             return x[self.key]
         shape, ranges = self._ranges(x.shape)
         is_whole = ranges == tuple(map(range, x.shape))
-        return G.reshape(x if is_whole else bind(SLICE, x, ranges=ranges), shape)
+        return Reshaped(shape)(x if is_whole else bind(SLICE, x, ranges=ranges))
 
     def put(self, old: Value, new: Value) -> Value:
         """By padding and choosing, which fuse with their neighbours as a scatter would not."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import BaseArray, new_array, role_of
+from loopwright.numpy._arrays import BaseArray, Role, new_array, role_of
 from loopwright.numpy._dispatch import as_array, by_numpy, is_traced, mapped, static
 
 # For each family: its standard draw, and the names and defaults of what shifts and scales that.
@@ -63,7 +63,7 @@ class _Source:
         if trace is None or trace is self._born:
             return by_numpy(method, args, kwargs)
         args, kwargs = mapped(lambda x: x.copy() if type(x) is np.ndarray else x, (args, kwargs))
-        roles = []
+        roles: list[Role] = []
 
         def draw() -> Any:
             result = method(*args, **kwargs)

@@ -70,6 +70,7 @@ np.ldexp(x, j); np.heaviside(i, x); np.clip(x, -0.5, p); x.clip(max=0.2); np.sin
 np.logaddexp(x, x); np.hypot(x, 0); np.logaddexp(x, -np.inf); np.sinc(x - x[0, 0])
 np.add(x, y, out=p.copy(), where=m); np.log(x, out=y.copy(), where=x > 0)
 np.sum(x, where=m, initial=s); np.max(x, 1, where=m, initial=-9.0); np.mean(x, where=m)
+np.sum(x, 0, None, None, True); np.mean(x, 0, None, v.copy())
 np.var(x, 1, ddof=1); t.std((0, 1), ddof=1); np.cumsum(x, 1); np.cumprod(x, 0)
 np.average(x, 1, p[0], True); np.average(t, (2, 1), p.T); np.cov(x, y, False, ddof=0)
 np.quantile(t, [0.2, 0.5], 1, keepdims=True); np.percentile(x, 30); np.partition(w, 3)[3]

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import math
+import operator
 import pickle
 
 import numpy
@@ -53,8 +54,17 @@ def test_numpy_functions_keep_derivatives():
 
 @pytest.mark.parametrize(
     "leave",
-    [float, complex, math.exp, numpy.asarray, numpy.from_dlpack, pickle.dumps]
-    + [lambda x: x.item(), lambda x: x.tolist(), lambda x: numpy.zeros(1).__iadd__(x)],
+    [
+        float,
+        complex,
+        math.exp,
+        numpy.asarray,
+        numpy.from_dlpack,
+        pickle.dumps,
+        lambda x: x.item(),
+        lambda x: x.tolist(),
+        lambda x: numpy.zeros(1).__iadd__(x),
+    ],
 )
 def test_nothing_loses_a_derivative_silently(leave):
     with pytest.raises(lw.LoopwrightError, match="lose the derivative"):
@@ -85,7 +95,13 @@ def test_nothing_loses_a_derivative_silently(leave):
         lambda x: (x.sort(0), x.fill(x[0, 1]), x)[-1],
         lambda x: (x.T.flat.__setitem__(slice(1, 4), [8, 9]), x)[-1],
         lambda x: (setattr(x, "shape", -1), x)[-1],
-        lambda x: (x == None, x != "text", x.transpose(1, 0), x.view(), x.compress([0, 1], 0)),
+        lambda x: (
+            operator.eq(x, None),
+            x != "text",
+            x.transpose(1, 0),
+            x.view(),
+            x.compress([0, 1], 0),
+        ),
     ],
 )
 def test_operators_methods_and_attributes_match_numpy(use):
@@ -106,6 +122,10 @@ def test_other_dtypes_work_on_known_values():
     words, waves = np.array(["b", "a"]), np.exp(1j * np.arange(2))
     assert (np.sort(words) == "a").tolist() == [True, False]
     assert_same(waves.conj().imag, -numpy.sin([0.0, 1.0]))
+
+
+def test_a_masked_array_keeps_its_mask():
+    assert np.reshape(numpy.ma.masked_less([1, -2], 0), (2, 1)).sum() == 1
 
 
 def test_scalar_types_are_dtypes_and_casts():

@@ -1,5 +1,7 @@
 """The dtypes and values of traced operators, against NumPy's."""
 
+# ruff: noqa: SIM905 (as lists, the formatter would give each name a line)
+
 import operator
 import warnings
 
@@ -16,63 +18,13 @@ DTYPES = st.sampled_from(["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "
 ARRAYS = st.builds(numpy.array, st.sampled_from([[1, 2, 3], [[3], [1]], 2]), DTYPES)
 NUMBERS = st.sampled_from([True, 2, 1.5, -1, 300])
 OPERANDS = ARRAYS | NUMBERS | ARRAYS.map(lambda x: x.flat[0])
-OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and_",
-    "or_",
-    "xor",
-    "lt",
-    "ge",
-    "eq",
-    "iadd",
-    "imul",
-    "itruediv",
-]
-BINARY = [
-    "maximum",
-    "fmin",
-    "hypot",
-    "arctan2",
-    "logaddexp",
-    "copysign",
-    "logical_and",
-    "outer",
-    "kron",
-    "append",
-]
-UNARY = [
-    "abs",
-    "negative",
-    "square",
-    "sqrt",
-    "exp",
-    "log2",
-    "sign",
-    "floor",
-    "rint",
-    "isnan",
-    "sum",
-    "prod",
-    "mean",
-    "var",
-    "std",
-    "cumsum",
-    "max",
-    "any",
-    "round",
-    "sinc",
-    "median",
-    "linalg.norm",
-    "reciprocal",
-    "nansum",
-    "conjugate",
-]
+OPERATORS = (
+    """add sub mul truediv floordiv mod pow and_ or_ xor lt ge eq iadd imul itruediv""".split()
+)
+BINARY = """maximum fmin hypot arctan2 logaddexp copysign logical_and outer
+kron append""".split()
+UNARY = """abs negative square sqrt exp log2 sign floor rint isnan sum prod mean var std cumsum
+max any round sinc median linalg.norm reciprocal nansum conjugate""".split()
 
 
 def check(function, x, *others):
