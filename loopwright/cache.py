@@ -55,6 +55,10 @@ def remembered(key: object, make: Callable[[], T]) -> T:
     return value
 
 
+def is_on() -> bool:
+    return _capacity() > 0
+
+
 def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 

@@ -25,6 +25,12 @@ class OutOfTimeError(TrialError):
     """The budget ended first, which says nothing about the candidate."""
 
 
+def worker_environment() -> dict[str, str]:
+    """For a process that must import what this one does."""
+    paths = [*filter(None, sys.path), str(Path(__file__).parents[2])]
+    return os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
+
+
 class WorkerProcess:
     """It is started when it is needed, and again after it has died."""
 
@@ -37,12 +43,9 @@ class WorkerProcess:
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
-            home = str(Path(__file__).parents[2])
             settings = {
                 "LOOPWRIGHT_NUM_THREADS": str(self._machine.threads),
                 "LOOPWRIGHT_CACHE_MB": "0",  # or candidates would push out what is of use
-                "OPENBLAS_NUM_THREADS": "1",
-                "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), home]),
             }
             module = ["-P", "-m", "loopwright.autotune.worker"]
             with self._errors.open("wb") as errors:
@@ -51,7 +54,7 @@ class WorkerProcess:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
-                    env=os.environ | settings,
+                    env=worker_environment() | settings,
                     start_new_session=True,  # Ctrl-C is for the tuner, which then stops this
                 )
         return self._process

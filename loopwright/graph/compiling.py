@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from loopwright.autotune.picking import Picker
 from loopwright.autotune.records import Log, LogPath, Record
+from loopwright.graph.crew import Crew
 from loopwright.graph.executable import Executable, HostStep
 from loopwright.graph.fusion import Group, fuse, storage
 from loopwright.graph.graph import Graph
@@ -75,7 +76,9 @@ def compile_plan(
     last_read |= dict.fromkeys(map(storage, graph.outputs.values()), len(runs))
     names = {x: name for name, x in graph.inputs.items()}
     steps: list[Segment | HostStep] = []
-    with _counting(sum(not x.is_on_host for x in groups), progress) as advance:
+    native = [group for by, own in runs if by for group in own]
+    crew = Crew(native if records is None else (), (target.text, str(log.path), threads, exact))
+    with crew, _counting(len(native), progress, crew.advance) as advance:
         for n, (by, own) in enumerate(runs):
             if by is None:
                 steps += map(HostStep, own)
@@ -109,11 +112,17 @@ def _with_own_outputs(graph: Graph) -> Graph:
 
 
 @contextmanager
-def _counting(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
+def _counting(total: int, is_shown: bool, also: Callable[[], None]) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each kernel."""
     if not is_shown:
-        yield lambda: None
+        yield also
         return
     columns = ("Compiling kernels", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)
+
+        def advance() -> None:
+            bar.advance(task)
+            also()
+
+        yield advance

@@ -13,7 +13,7 @@ from loopwright.driver.blueprints import Blueprint
 from loopwright.driver.building import Order, blueprint
 from loopwright.graph.node import Array
 from loopwright.graph.programs import Definition
-from loopwright.ir import Load
+from loopwright.ir import Load, Program
 from loopwright.ir.tensor import Constant
 from loopwright.ir.visit import map_accesses
 from loopwright.schedule import Lowered
@@ -53,14 +53,21 @@ class Kernels:
             self._compiled[instance] = Compiled(variants, code.is_tuned)
         return self._compiled[instance]
 
-    def _build(self, definition: Definition, overwrites: int | None) -> _Code:
-        orders, own = self._picker.orders(definition.program.args, _NAME), list(definition.weights)
-        blueprints = []
+    def blueprints(
+        self, program: Program, overwrites: int | None = None
+    ) -> tuple[Sequence[Order], list[Blueprint]]:
+        """For each variant of the target. A kernel's symbol follows from what it does."""
+        orders, made = self._picker.orders(program.args, _NAME), []
         for order, variant in zip(orders, self.target.variants, strict=True):
             order = order if overwrites is None else _in_place(order, overwrites)
-            identity = ascii((definition.program.key, order.key, variant.identity))
+            identity = ascii((program.key, order.key, variant.identity))
             symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-            blueprints.append(blueprint(order, symbol, variant))
+            made.append(blueprint(order, symbol, variant))
+        return orders, made
+
+    def _build(self, definition: Definition, overwrites: int | None) -> _Code:
+        orders, blueprints = self.blueprints(definition.program, overwrites)
+        own = list(definition.weights)
         is_direct = all(x in own for order in orders for x in order.given)
         sources = [list(map(own.index, order.given)) for order in orders] if is_direct else None
         return _Code(blueprints, sources, "model" not in self._picker.origins[_NAME])

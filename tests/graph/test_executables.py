@@ -1,5 +1,6 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright.autotune.records import Log
 from loopwright.driver.blueprints import Blueprint
-from loopwright.graph import memory
+from loopwright.graph import crew, memory
 from tests.graph.support import (
     assert_close,
     compiled_matches,
@@ -161,3 +162,20 @@ def test_kernels_that_share_a_winograd_schedule_keep_their_own_weights(tmp_path)
     executable = graph.compile(log=log.path)
     assert any(row.is_tuned for row in executable.profile().rows)
     assert_close(*executable.run([x]), *graph.evaluate([x]))
+
+
+def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
+    def function(x):
+        return [G.relu(x @ normal(8, n)) for n in range(1, 7)]
+
+    graph, built = graph_of(function, x := normal(4, 8)), []
+    monkeypatch.setattr(crew, "_PATIENCE", 0)
+    monkeypatch.setattr(crew, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
+    advance, build = crew.Crew.advance, Blueprint.of
+    monkeypatch.setattr(
+        crew.Crew, "advance", lambda x: [advance(x), *(p.wait() for p in x._processes)]
+    )
+    monkeypatch.setattr(Blueprint, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a))
+    for got, wanted in zip(graph.compile().run([x]), graph.evaluate([x]), strict=True):
+        assert_close(got, wanted)
+    assert built.count("kernel") == 2

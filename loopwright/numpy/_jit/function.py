@@ -144,7 +144,6 @@ class Jitted:
             recording = Recording(self._function, frame, habits.ignored.values())
             changed = {n for slot in recording.rewritten for n in frame.number_slots[slot]}
             counters = [frame.slots[n] for n in recording.rewritten if recording.only_counts(n)]
-            counters = [] if recording.trace.effects else counters  # a message may hold the count
             is_settled = changed <= habits.varying and not (counters or recording.grown)
             if is_settled or recording.trace.obstacle or not attempts_left:
                 break
