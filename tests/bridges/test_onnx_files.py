@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 import loopwright as lw
+from loopwright.bridges.onnx import weights
 from tests.bridges.onnx_support import one_node, parsed, random
 
 X, W = random(2, 3), random(3, 4)
@@ -175,3 +176,17 @@ def test_corrupted_bytes_import_or_are_refused():
 def test_without_onnx_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert "loopwright[onnx]" in refusal("model.onnx")
+
+
+def test_a_model_is_differentiated_by_its_inputs_and_its_trainable_weights():
+    model = parsed(
+        "g (float[2, 3] x) => (float[2, 1] y) <float[3, 1] w = {1, -2, 0.5}>"
+        "{ z = MatMul (x, w) y = Tanh (z) }"
+    )
+    given = weights(model)
+    dx, dw = lw.from_onnx(model, trainable=given).gradient().compile().run({"x": X, **given})
+    slope = 1 - np.tanh(X @ given["w"]) ** 2
+    np.testing.assert_allclose(dx, slope @ given["w"].T, atol=1e-5)
+    np.testing.assert_allclose(dw, X.T @ slope, atol=1e-5)
+    with pytest.raises(lw.LoopwrightError, match="no weight 'v'"):
+        lw.from_onnx(model, trainable=["v"])

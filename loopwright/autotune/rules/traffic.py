@@ -20,6 +20,7 @@ _PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the 
 _WAYS = 8
 _STREAMS = 12  # that the hardware prefetcher follows well
 _INTERLEAVING = 0.03  # what each further stream costs
+_LARGEST_COPY = 4  # times the level 2 cache
 _RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
 
 Homes = Mapping[Tensor, int]
@@ -150,9 +151,10 @@ def _copy(structure: Structure, plan: Plan, operand: Access, level: _Level, home
         * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
         / BYTES_PER_CYCLE[home]
     )
-    return level.runs * (
-        reading + operand.volume(level.counts) * copy_cycles(structure, plan, operand)
-    )
+    size, each = operand.volume(level.counts), copy_cycles(structure, plan, operand)
+    if size > _LARGEST_COPY * structure.machine.capacities[1]:
+        each += 4 / BYTES_PER_CYCLE[3]  # each thread's own pushes the others' out to memory
+    return level.runs * (reading + size * each)
 
 
 def _crowded(extent: Extent) -> float:

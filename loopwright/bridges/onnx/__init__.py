@@ -5,12 +5,12 @@
     tracing    steps to graph nodes, as far as their shapes are known
     running    the rest: stretches that are traced on first use, and host steps between them
 
-Only `from_onnx` and `Backend` need the `onnx` package, so it loads when they are used.
+The `onnx` package loads only when a name here is used.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,17 +22,29 @@ if TYPE_CHECKING:
     from loopwright.bridges.onnx.files import Source
     from loopwright.graph import Graph
 
-__all__ = ["Backend", "from_onnx"]
+__all__ = ["Backend", "from_onnx", "weights"]
 
 
-def from_onnx(path_or_model: Source, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+def from_onnx(
+    path_or_model: Source,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    trainable: Iterable[str] = (),
+) -> Graph:
     """The graph of an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
     `shapes` maps input names to tuples. If a shape stays open, or the model has control flow, the
-    graph compiles to an executable that specialises on the inputs it meets.
+    graph compiles to an executable that specialises on the inputs it meets. The weights named in
+    `trainable` become further inputs, so that the graph can be differentiated by them.
     """
-    graph: Graph = _module("importing").import_model(path_or_model, shapes)
+    graph: Graph = _module("importing").import_model(path_or_model, shapes, trainable)
     return graph
+
+
+def weights(path_or_model: Source) -> dict[str, Any]:
+    """The arrays of floats that a model holds, by name."""
+    found: dict[str, Any] = _module("importing").weights_of(path_or_model)
+    return found
 
 
 def __getattr__(name: str) -> Any:

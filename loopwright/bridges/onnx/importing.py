@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +14,32 @@ from loopwright.bridges.onnx.program import Body, Declared
 from loopwright.bridges.onnx.reading import read_model
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import valid_shape
+from loopwright.graph.node import Array, is_float, valid_shape
 
 
-def import_model(source: Source, shapes: Mapping[str, Sequence[int]] | None) -> G.Graph:
-    body = _read(source)
+def import_model(
+    source: Source, shapes: Mapping[str, Sequence[int]] | None, trainable: Iterable[str]
+) -> G.Graph:
+    body = _with_trainable(_read(source), [trainable] if isinstance(trainable, str) else trainable)
     body = replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
     try:
         return _static(body)
     except NotStatic as obstacle:
         return OpenGraph(body, str(obstacle))
+
+
+def weights_of(source: Source) -> dict[str, Array]:
+    constants = _read(source).constants.items()
+    return {name: x.copy() for name, x in constants if x.ndim and is_float(x.dtype)}
+
+
+def _with_trainable(body: Body, names: Iterable[str]) -> Body:
+    constants, inputs = dict(body.constants), list(body.inputs)
+    for name in dict.fromkeys(names):
+        if (array := constants.pop(name, None)) is None:
+            raise LoopwrightError(f"the model has no weight {name!r}. See bridges.onnx.weights.")
+        inputs.append(Declared(name, array.dtype, array.shape))
+    return replace(body, inputs=tuple(inputs), constants=constants)
 
 
 def _read(source: Source) -> Body:
@@ -62,7 +78,7 @@ def _with_shapes(inputs: Sequence[Declared], shapes: Any) -> tuple[Declared, ...
     for name, given in shapes.items():
         if name not in by_name:
             raise LoopwrightError(
-                f"shapes names {name!r}, but the inputs are: {', '.join(by_name) or 'none'}."
+                f"there is no input {name!r}. The inputs are: {', '.join(by_name) or 'none'}."
             )
         x, shape = by_name[name], valid_shape(given)
         if not x.admits(shape):
