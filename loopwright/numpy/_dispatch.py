@@ -78,8 +78,9 @@ def implements(
 
         @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
+            is_shared = is_view and not (args and _is_subclass(args[0]))
             if not (
-                is_view or is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args)
+                is_shared or is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args)
             ):
                 return by_numpy(original, args, kwargs, writes)
             if len(args) > len(places) and not takes_more:

@@ -7,13 +7,14 @@ import warnings
 
 import numpy
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import loopwright.numpy as np
 from loopwright.numpy._arrays import Role
 from tests.numpy.tracing import assert_same, traced
 
+IS_OLD = numpy.lib.NumpyVersion(numpy.__version__) < "2.3.0"
 DTYPES = st.sampled_from(["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"])
 ARRAYS = st.builds(numpy.array, st.sampled_from([[1, 2, 3], [[3], [1]], 2]), DTYPES)
 NUMBERS = st.sampled_from([True, 2, 1.5, -1, 300])
@@ -44,6 +45,8 @@ def check(function, x, *others):
 @settings(max_examples=1000)
 @given(st.sampled_from(OPERATORS), ARRAYS, OPERANDS)
 def test_operators(name, x, y):
+    # Older NumPy gives `x ** 2` the dtype of `square(x)`, even where the 2 has a dtype of its own.
+    assume(not (name == "pow" and IS_OLD and hasattr(y, "dtype") and not y.shape))
     check(lambda np, x, y: getattr(operator, name)(x, y), x, y)
 
 
