@@ -4,6 +4,7 @@ import re
 import statistics
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -50,22 +51,21 @@ def compile(
 
     require_library_path(output)
     require_separate([model, log], [output, header_path(output), svg])
-    if output.suffix in (".onnx", ".data"):
+    if not (_is_shared_library(output) or output.suffix in (".a", ".o")):
         raise LoopwrightError(f"cannot export to {output}: name a file such as libmodel.so.")
-    if log and not tune and not log.exists():
-        raise LoopwrightError(f"there is no log {log}.")
+    _require_log(log if tune is None else None)
     function = name or _function_name(output)
     header.require_c_name(function)  # all this now, and not after minutes of work
     link.require_not_in_libc(function)
     link.compiler(cc, lw.target.Target(target).cpu.arch)
     graph = lw.from_onnx(model, arrays.shapes(shapes or []))
-    optimized = graph.optimized(target)
+    _require_static(graph)
     if tune is not None:
         print(_bare(graph.tune(target, tune, log, threads=threads, exact=exact)))
     executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
     executable.export_library(output, cc, function)
     if svg:
-        optimized.to_svg(svg)
+        graph.optimized(target).to_svg(svg)
     print(_bare(executable).partition(": ")[2])
     print(f"wrote {output} and {header_path(output)}, with the function {function}")
 
@@ -101,16 +101,22 @@ def run(
     require_separate([model, log, *arrays.files(inputs or [])], [output])
     if output and output.suffix != ".npz":
         raise LoopwrightError(f"cannot save the outputs as {output}: name a .npz file.")
+    if model.suffix in (".a", ".o"):
+        raise LoopwrightError(f"cannot load {model}: only a .so file runs without being linked.")
     given = arrays.load(inputs or [])
-    if ".so" in model.suffixes:
-        if profile or shapes or log:
-            raise LoopwrightError("--profile, --shape and --log need the model, not its library.")
+    if _is_shared_library(model):
+        if profile or shapes or log or exact or target != "llvm":
+            raise LoopwrightError(
+                "--profile, --shape, --target, --log and --exact need the model, not its library."
+            )
         runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
+        values = arrays.completed(given, runner.inputs)
     else:
+        _require_log(log)
         known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
         graph = lw.from_onnx(model, known)
+        values = arrays.completed(given, graph.inputs)
         runner = graph.compile(target, log, threads=threads, exact=exact, progress=True)
-    values = arrays.completed(given, runner.inputs)
     results, times = dict(zip(runner.outputs, runner.run(values), strict=True)), []
     for _ in range(repeat):
         start = time.perf_counter()
@@ -130,12 +136,38 @@ class _Library:
 
     def __init__(self, module: Any) -> None:
         self._module, params = module, module.signature.params
-        self.inputs = {x.name: (x.shape or (), x.dtype) for x in params if not x.is_output}
+        self.inputs = {
+            x.name: SimpleNamespace(shape=x.shape or (), dtype=x.dtype)
+            for x in params
+            if not x.is_output
+        }
         self.outputs = [x.name for x in params if x.is_output]
 
     def run(self, values: dict[str, Any]) -> list[Any]:
         results = self._module(*(values[name] for name in self.inputs))
         return list(results) if isinstance(results, tuple) else [results]
+
+
+def _is_shared_library(path: Path) -> bool:
+    return bool(re.search(r"\.so(\.\d+)*$", path.name))
+
+
+def _require_log(log: Path | None) -> None:
+    if log and not log.exists():
+        raise LoopwrightError(f"there is no log {log}.")
+
+
+def _require_static(graph: Any) -> None:
+    """Only one graph with fixed shapes can be exported, which is best known before tuning."""
+    from loopwright.bridges.onnx.open_graph import OpenGraph
+    from loopwright.cli.arrays import is_open
+
+    if not isinstance(graph, OpenGraph):
+        return
+    if unknown := [x for x in graph.inputs.values() if is_open(x) and not x.is_sequence]:
+        listed = "".join(f"\n  {x.name}: {x}" for x in unknown)
+        raise LoopwrightError(f"a library needs fixed shapes. Give --shape for:{listed}")
+    graph.refuse("export")
 
 
 def _function_name(library: Path) -> str:

@@ -82,7 +82,7 @@ def test_one_input_fixes_a_symbolic_extent_in_the_others():
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"c": (5, 3)}, "the inputs are: a, b"),
+        ({"c": (5, 3)}, "The inputs are: a, b"),
         ({"a": (5,)}, "a is float32[n, 3]"),
         ({"a": (5, 4)}, "a is float32[n, 3]"),
         ({"a": (-1, 3)}, "negative"),
