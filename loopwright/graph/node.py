@@ -177,12 +177,16 @@ def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
             top = x
     if top is not None:
         return top.record(primitive, operands, params)
-    if primitive.kind is not Kind.MAP:  # eager code has too many of those to check each first
+    return evaluate(primitive, operands, params)
+
+
+def evaluate(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
+    """`bind`, for operands that are all known."""
+    if (kind := primitive.kind) is Kind.MOVE or kind is Kind.OPAQUE:  # NumPy checks the others
         valid_shape(primitive.infer(*operands, **params).shape)
-    return _evaluated(primitive, operands, params)
+    return (_evaluated if kind is Kind.VIEW else _quietly)(primitive, operands, params)
 
 
-@np.errstate(all="ignore")
 def _evaluated(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
     try:
         return np.asarray(primitive.evaluate(*operands, **params))
@@ -191,6 +195,9 @@ def _evaluated(primitive: Primitive, operands: Sequence[Any], params: Mapping[st
         if isinstance(error, MemoryError):
             raise LoopwrightError(f"no memory is left for a {primitive} of {shape}.") from None
         raise
+
+
+_quietly = np.errstate(all="ignore")(_evaluated)
 
 
 def bind_call(primitive: Primitive, call: Any, operands: Sequence[Value]) -> Sequence[Value]:

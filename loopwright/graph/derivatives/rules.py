@@ -17,7 +17,7 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.composites.arithmetic import cumprod, sign
 from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, slice_along
-from loopwright.graph.node import Primitive, Shape, Value, bind
+from loopwright.graph.node import Array, Primitive, Shape, Value, bind
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions as r
 from loopwright.graph.primitives import views as v
@@ -33,6 +33,7 @@ class Rule(NamedTuple):
 
     forward: Callable[..., Any]  # from the tangents to that of the result
     backward: Callable[..., Any]  # from an operand's position and the result's cotangent to its own
+    add_into: Callable[..., None] | None = None  # in NumPy: (total, g, ...) touches only g's places
 
 
 def zeros_like(x: Value) -> Value:
@@ -47,9 +48,16 @@ def _summed_to(g: Any, shape: Shape) -> Any:
     """Undoes broadcasting."""
     if g.shape == shape:
         return g
-    added = g.ndim - len(shape)
-    axes = [d for d in range(g.ndim) if d < added or shape[d - added] != g.shape[d]]
-    return v.reshape(r.sum(g, axes, keepdims=True), shape)
+    axes = _broadcast_axes(g.shape, shape)
+    if type(g) is np.ndarray and g.itemsize > 2:  # eager code does this for every bias
+        return np.add.reduce(g, axes, keepdims=True).reshape(shape)
+    return v.reshape(bind(r.SUM, g, axes=axes), shape)
+
+
+@functools.lru_cache(1024)
+def _broadcast_axes(shape: Shape, old: Shape) -> tuple[int, ...]:
+    added = len(shape) - len(old)
+    return tuple(d for d, n in enumerate(shape) if d < added or old[d - added] != n)
 
 
 def _pointwise(*partials: Callable[..., Any] | None) -> Rule:
@@ -73,6 +81,13 @@ def _same(g: Value, *_: Value) -> Value:
 
 def _share(g: Any, wins: Any, a: Value, b: Value) -> Value:
     return p.where(wins, g, p.where(p.equal(a, b), g * 0.5, 0))
+
+
+def _by_base(g: Any, out: Value, a: Any, b: Any) -> Any:
+    """x ** 0 is flat, even at 0."""
+    if type(b) is np.ndarray and not b.ndim and b == 2:
+        return g * b * a
+    return g * b * a ** p.where(p.equal(b, 0), 1, b - 1)
 
 
 def _linear(primitive: Primitive, transposed: Callable[..., Any]) -> Rule:
@@ -120,6 +135,14 @@ def _unslice(g: Value, x: Value, ranges: Sequence[range]) -> Value:
     return pad(g, widths)
 
 
+def _add_into_slice(total: Array, g: Array, x: Array, ranges: Sequence[range]) -> None:
+    total[v.as_slices(ranges)] += g
+
+
+def _add_into_gathered(total: Array, g: Array, x: Array, *indices: Array, axis: int) -> None:
+    np.add.at(total, (*[slice(None)] * axis, *indices), g)  # type: ignore[arg-type]
+
+
 def _concatenate_forward(tangents: Tangents, out: Value, *parts: Value, axis: int) -> Value:
     filled = (zeros_like(x) if t is None else t for t, x in zip(tangents, parts, strict=True))
     return bind(CONCATENATE, *filled, axis=axis)
@@ -140,10 +163,14 @@ def _product_forward(tangents: Tangents, out: Value, a: Value, b: Value, subscri
 
 
 def _product_backward(n: int, g: Value, out: Value, a: Value, b: Value, subscripts: str) -> Value:
+    operands = (a, g) if n else (g, b)
+    return bind(PRODUCT, *operands, subscripts=_adjoint_subscripts(subscripts)[n])
+
+
+@functools.lru_cache(1024)
+def _adjoint_subscripts(subscripts: str) -> tuple[str, str]:
     left, right, result = labels_of(subscripts)
-    if n == 0:
-        return bind(PRODUCT, g, b, subscripts=f"{result},{right}->{left}")
-    return bind(PRODUCT, a, g, subscripts=f"{left},{result}->{right}")
+    return f"{result},{right}->{left}", f"{left},{result}->{right}"
 
 
 def _scatter_weights(
@@ -194,7 +221,7 @@ _PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
     p.mod: (_same, lambda g, out, a, b: -g * p.floor_divide(a, b)),
     p.fmod: (_same, lambda g, out, a, b: -g * p.round((a - out) / b)),
     p.power: (
-        lambda g, out, a, b: g * b * a ** p.where(p.equal(b, 0), 1, b - 1),
+        _by_base,
         lambda g, out, a, b: g * out * p.log(p.where(p.equal(a, 0), 1, a)),
     ),
     p.maximum: (
@@ -233,7 +260,7 @@ RULES: dict[Primitive, Rule] = {
     v.RESHAPE: _linear(v.RESHAPE, lambda g, x, shape: v.reshape(g, x.shape)),
     v.TRANSPOSE: _linear(v.TRANSPOSE, lambda g, x, axes: v.transpose(g, v.inverse(axes))),
     v.BROADCAST: _linear(v.BROADCAST, lambda g, x, shape: _summed_to(g, x.shape)),
-    v.SLICE: _linear(v.SLICE, _unslice),
+    v.SLICE: _linear(v.SLICE, _unslice)._replace(add_into=_add_into_slice),
     v.WINDOWS: _linear(
         v.WINDOWS, lambda g, x, windows: bind(r.OVERLAP_ADD, g, windows=windows, shape=x.shape)
     ),
@@ -247,7 +274,7 @@ RULES: dict[Primitive, Rule] = {
     CONCATENATE: Rule(_concatenate_forward, _concatenate_backward),
     GATHER: _linear(
         GATHER, lambda g, x, *indices, axis: scatter(zeros_like(x), indices, g, axis, "add")
-    ),
+    )._replace(add_into=_add_into_gathered),
     SCATTER: Rule(_scatter_forward, _scatter_backward),
     r.SUM: _linear(r.SUM, lambda g, x, axes: v.broadcast_to(g, x.shape)),
     r.PROD: _weighted(_others),

@@ -15,7 +15,7 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.rules import RULES, STEPS, Tangents, zeros_like
-from loopwright.graph.node import Primitive, Traced, Value, bind, bind_call, is_float
+from loopwright.graph.node import Primitive, Traced, Value, bind, bind_call, evaluate, is_float
 
 _levels = itertools.count(1)
 
@@ -50,14 +50,19 @@ class Tracer(Traced):
             return self.record_call(primitive, params["call"], operands)[params["result"]]  # type: ignore[no-any-return]
         mode = self.mode
         values, notes = mode.unwrapped(operands)
-        result = bind(primitive, *values, **params)
-        if not (mode.is_open and is_float(result.dtype)) or primitive in STEPS:
+        if type(values[0]) is type(values[-1]) is np.ndarray and len(values) < 3:
+            result: Value = evaluate(primitive, values, params)
+        else:
+            result = bind(primitive, *values, **params)
+        if not mode.is_open or result.dtype.kind in "iub" or primitive in STEPS:
             return result
         if primitive not in RULES:
             raise LoopwrightError(f"{primitive} has no derivative.")
         return Tracer(mode, result, mode.note(RULES[primitive], notes, result, values, params))
 
-    def record_call(self, primitive: Primitive, call: Any, operands: Sequence[Value]) -> list[Value]:
+    def record_call(
+        self, primitive: Primitive, call: Any, operands: Sequence[Value]
+    ) -> list[Value]:
         values, notes = self.mode.unwrapped(operands)
         return self.mode.called(call, notes, values, bind_call(primitive, call, values))
 
@@ -78,7 +83,11 @@ class Mode:
         return values, notes
 
     def called(
-        self, call: Differentiable, notes: list[Any], operands: list[Value], results: Sequence[Value]
+        self,
+        call: Differentiable,
+        notes: list[Any],
+        operands: list[Value],
+        results: Sequence[Value],
     ) -> list[Value]:
         """The `results` of a call, with its derivatives attached."""
         is_wanted = any(is_float(x.dtype) for x in results) and self.is_open
@@ -88,10 +97,14 @@ class Mode:
             for x, note in zip(results, own, strict=True)
         ]
 
-    def note(self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any) -> Any:
+    def note(
+        self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any
+    ) -> Any:
         raise NotImplementedError
 
-    def notes(self, call: Any, notes: list[Any], operands: list[Value], results: Any) -> Sequence[Any]:
+    def notes(
+        self, call: Any, notes: list[Any], operands: list[Value], results: Any
+    ) -> Sequence[Any]:
         raise NotImplementedError
 
 
@@ -101,18 +114,24 @@ class Forward(Mode):
     def input(self, value: Value, tangent: Value) -> Tracer:
         return Tracer(self, value, tangent)
 
-    def note(self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any) -> Any:
+    def note(
+        self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any
+    ) -> Any:
         with np.errstate(all="ignore"):
             return rule.forward(notes, result, *operands, **params)
 
-    def notes(self, call: Any, notes: list[Any], operands: list[Value], results: Any) -> Sequence[Any]:
+    def notes(
+        self, call: Any, notes: list[Any], operands: list[Value], results: Any
+    ) -> Sequence[Any]:
         return call.jvp(notes, operands, results)  # type: ignore[no-any-return]
 
     def close(self, outputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """The outputs one level down, and their tangents."""
         self.is_open = False
         values, notes = self.unwrapped(outputs)
-        return values, [zeros_like(x) if t is None else t for x, t in zip(values, notes, strict=True)]
+        return values, [
+            zeros_like(x) if t is None else t for x, t in zip(values, notes, strict=True)
+        ]
 
 
 class Tape(Mode):
@@ -126,11 +145,15 @@ class Tape(Mode):
         self._entries.append(None)
         return Tracer(self, value, len(self._entries) - 1)
 
-    def note(self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any) -> Any:
+    def note(
+        self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any
+    ) -> Any:
         self._entries.append((rule, notes, result, operands, params))
         return len(self._entries) - 1
 
-    def notes(self, call: Any, notes: list[Any], operands: list[Value], results: Any) -> Sequence[Any]:
+    def notes(
+        self, call: Any, notes: list[Any], operands: list[Value], results: Any
+    ) -> Sequence[Any]:
         """The entry stands at the first result, where the cotangents of all are complete."""
         self._entries += [(call, notes, results, operands, None), *[None] * (len(results) - 1)]
         return range(len(self._entries) - len(results), len(self._entries))
@@ -143,15 +166,10 @@ class Tape(Mode):
         is_last: bool = False,
     ) -> list[Value]:
         """The cotangents of `inputs`. If this `is_last`, the tape frees its values as it goes."""
-        entries, totals = self._entries, dict[int, Any]()
-
-        def add(position: int | None, term: Any) -> None:
-            if position is not None and term is not None:
-                totals[position] = totals[position] + term if position in totals else term
-
+        entries, totals = self._entries, _Totals()
         with np.errstate(all="ignore"):
             for position, g in zip(self.unwrapped(outputs)[1], cotangents, strict=True):
-                add(position, g)
+                totals.add(position, g)
             for position in reversed(range(len(entries))):
                 if (entry := entries.pop() if is_last else entries[position]) is None:
                     continue
@@ -161,12 +179,46 @@ class Tape(Mode):
                     if rule.has_effects or any(g is not None for g in own):
                         terms = rule.vjp(own, operands, result, [x is not None for x in notes])
                         for source, term in zip(notes, terms, strict=True):
-                            add(source, term)
-                elif (g := totals.pop(position, None)) is not None:
+                            totals.add(source, term)
+                elif (g := totals.pop(position, None)) is None:
+                    continue
+                elif (
+                    rule.add_into and (total := totals.writable(notes[0], g, *operands)) is not None
+                ):
+                    rule.add_into(total, g, *operands, **params)
+                else:
                     for n, source in enumerate(notes):
                         if source is not None:
-                            add(source, rule.backward(n, g, result, *operands, **params))
+                            totals.add(source, rule.backward(n, g, result, *operands, **params))
         return [totals[x.note] if x.note in totals else zeros_like(x) for x in inputs]
+
+
+class _Totals(dict[int, Any]):
+    """The cotangent of each position so far. Arrays that were made here are added to in place."""
+
+    def __init__(self) -> None:
+        self._own: set[int] = set()
+
+    def add(self, position: int | None, term: Any) -> None:
+        if position is None or term is None:
+            return
+        if (total := self.get(position)) is None:
+            self[position] = term
+        elif position in self._own and type(term) is type(total) is np.ndarray:
+            total += term
+        else:
+            self[position] = total + term
+            self._own.add(position)
+
+    def writable(self, position: int, g: Value, *operands: Value) -> Any:
+        """The total of the first operand as an array to add into, or None if anything is traced."""
+        total = self.get(position)
+        if any(isinstance(x, Traced) for x in (total, g, *operands)):
+            return None
+        if position not in self._own or type(total) is not np.ndarray:
+            self[position] = np.array(zeros_like(operands[0]) if total is None else total)
+            self._own.add(position)
+        return self[position]
 
 
 def settled(value: Value) -> Value:

@@ -97,7 +97,8 @@ def cast(x: Any, dtype: object) -> Value:
 
 def bitcast(x: Any, dtype: object) -> Value:
     """The bits of `x` as another dtype of the same width."""
-    return bind(BITCAST, as_value(x), dtype=valid_dtype(dtype))
+    value = as_value(x)
+    return bind(BITCAST, value, dtype=_infer_bitcast(value, valid_dtype(dtype)).dtype)
 
 
 def where(condition: Any, a: Any, b: Any) -> Value:

@@ -63,7 +63,15 @@ def _as_matmul(subscripts: str, first: Shape, second: Shape) -> tuple[Any, ...]:
     return *stacked(left, rows, depth), *stacked(right, depth, columns), *back
 
 
+# A matrix product and its two adjoints, with whether each operand is transposed.
+_PLAIN = {"ab,bc->ac": (False, False), "ac,bc->ab": (False, True), "ab,ac->bc": (True, False)}
+
+
 def _evaluate(a: Array, b: Array, subscripts: str) -> Any:
+    if a.dtype.kind == "b":
+        _infer(a, b, subscripts)
+    if a.itemsize > 2 and (turns := _PLAIN.get(subscripts)):
+        return (a.T if turns[0] else a) @ (b.T if turns[1] else b)
     left, first, right, second, shape, order = _as_matmul(subscripts, a.shape, b.shape)
     x, y = a.transpose(left).reshape(first), b.transpose(right).reshape(second)
     if a.itemsize == 2:

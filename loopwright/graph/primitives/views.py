@@ -31,6 +31,8 @@ def reshape(x: Any, shape: int | Sequence[int]) -> Value:
     value, extents = as_value(x), integers(shape, "a shape")
     if extents.count(-1) == 1 and (rest := -math.prod(extents)) > 0 and value.size % rest == 0:
         extents = tuple(value.size // rest if n == -1 else n for n in extents)
+    if extents and min(extents) < 0:
+        _infer_reshape(value, extents)
     return value if extents == value.shape else bind(RESHAPE, value, shape=extents)
 
 
