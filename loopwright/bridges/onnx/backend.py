@@ -40,7 +40,7 @@ class Backend(base.Backend):
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         try:
-            import_model(model, kwargs.get("shapes"))
+            import_model(model, kwargs.get("shapes"), trainable=())
         except LoopwrightError:
             return False
         return cls.supports_device(device)
@@ -52,7 +52,7 @@ class Backend(base.Backend):
             raise LoopwrightError(f"the device {device!r} is not available. Use one of: {here}.")
         # ONNX's test runner passes its tolerances here too.
         options = {name: kwargs[name] for name in ("log", "threads", "exact") if name in kwargs}
-        graph = import_model(model, kwargs.get("shapes"))
+        graph = import_model(model, kwargs.get("shapes"), trainable=())
         return Prepared(graph.compile(_TARGETS[device.partition(":")[0]], **options))
 
     @classmethod
