@@ -99,7 +99,7 @@ def peek(x: Any) -> Any:
         return value
     if scope is None or scope.trace is None or not isinstance(x, np.ndarray):
         return x
-    return scope.trace.captured(x)
+    return x if type(x) is not np.ndarray and np.ma.is_masked(x) else scope.trace.captured(x)
 
 
 def _stays_current(value: Any, root: Any) -> bool:

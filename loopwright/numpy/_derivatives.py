@@ -18,6 +18,7 @@ from loopwright.graph.node import Traced, Value, as_value, is_float
 from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import NUMBERS, BaseArray, Role, new_array, role_of, value_of, wrapped
 from loopwright.numpy._devices import placed
+from loopwright.numpy._dispatch import unmasked
 from loopwright.numpy._trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
@@ -230,7 +231,7 @@ def _value(x: Any, what: str) -> Value:
         return np.asarray(x)
     if not isinstance(x, BaseArray | np.ndarray | np.generic):
         raise LoopwrightError(f"{what} must be an array or a number, got {x!r}.")
-    return as_value(value_of(x))
+    return as_value(value_of(unmasked(x)))
 
 
 def _differentiable(x: Any, is_kept: bool) -> Value:

@@ -206,12 +206,21 @@ def operand(x: Any, dtype: Any = None) -> Value:
         value = G.stack([G.cast(part, common) for part in parts])
     elif type(x) in NUMBERS and dtype is not None:
         return np.asarray(x, dtype)
-    elif not isinstance(value := value_of(x), Traced):
+    elif not isinstance(value := value_of(unmasked(x)), Traced):
         value = placed(np.asarray(value))
     try:
         return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
     except LoopwrightError:  # such as complex numbers or strings
         raise UnsupportedError from None
+
+
+def unmasked(x: Any) -> Any:
+    if _is_subclass(x) and np.ma.is_masked(x):
+        raise LoopwrightError(
+            "a masked array would lose its mask here.\n  Use np.where with its mask, or its "
+            "method filled."
+        )
+    return x
 
 
 def as_array(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -36,6 +37,11 @@ from loopwright.numpy._dispatch import (
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
+_GROWING: dict[Any, Any] = {
+    np.multiply: operator.mul,
+    np.power: pow,
+    np.left_shift: operator.lshift,
+}
 
 
 class Ufunc:
@@ -127,12 +133,23 @@ class Ufunc:
         """As a Python operator, which makes a Python number of Python numbers."""
         if (result := self._quickly(args)) is not None:
             return result
+        if self._original in _GROWING and _are_integers(args) and not self._fits(*args):
+            return _GROWING[self._original](*map(int, args))
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):
             for x in result if type(result) is tuple else (result,):
                 if isinstance(x, BaseArray):
                     x._role = Role.NUMBER
         return result
+
+    def _fits(self, a: Any, b: Any) -> bool:
+        """Whether int64 gives what Python's integers would. Under `jit`, that is a guard."""
+        a, b = a * 1.0, b * 1.0
+        with np.errstate(all="ignore"):
+            if self._original is np.multiply:
+                return bool(abs(a * b) < 2.0**62)
+            size = a**b if self._original is np.power else a * 2.0**b
+            return bool((b >= 0) & (abs(size) < 2.0**62))
 
     def in_place(self, target: Any, other: Any) -> Any:
         """As `+=` and the like, on an array."""
@@ -157,6 +174,10 @@ class Ufunc:
 
     def __repr__(self) -> str:
         return repr(self._original)
+
+
+def _are_integers(args: tuple[Any, ...]) -> bool:
+    return all(role_of(x) is Role.NUMBER and weak_type(x) is int for x in args)
 
 
 def ufunc_for(original: np.ufunc) -> Any:

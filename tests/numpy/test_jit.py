@@ -34,7 +34,9 @@ def test_it_traces_once_for_each_shape_and_dtype():
 
 def test_a_training_step_is_one_native_function_that_writes_its_arguments():
     def step(params, x, rate):
-        gradients, loss = lw.grad_and_loss(lambda p: np.sum(np.tanh(x @ p["w"] + p["b"]) ** 2))(params)
+        gradients, loss = lw.grad_and_loss(lambda p: np.sum(np.tanh(x @ p["w"] + p["b"]) ** 2))(
+            params
+        )
         params["w"] -= rate * gradients["w"]
         params["b"] = params["b"] - rate * gradients["b"]
         return loss
@@ -189,8 +191,10 @@ def test_arguments_that_overlap_and_are_written_run_eagerly():
         close(compiled(x[:2], x[1:3]), [2, 0])
 
 
-def test_a_fallback_is_a_step_even_if_its_shape_varies():
+def test_a_fallback_whose_shape_varies_runs_eagerly():
     compiled = lw.jit(lambda x: np.sum(np.union1d(x, x) * 2))
+    with pytest.warns(lw.EagerWarning, match="union1d"):
+        compiled(X)
     for x in (X, X * 0 + 1, X, -X):
         close(compiled(x), numpy.unique(x).sum() * 2)
 

@@ -8,16 +8,28 @@ the inputs of a trace. Everything else makes the key under which the trace is ke
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
+import io
 import sys
 import sysconfig
-from collections.abc import Callable, Hashable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Hashable
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import NUMBERS, BaseArray
+from loopwright.numpy._arrays import NUMBERS, BaseArray, peek
+from loopwright.numpy._derivatives import CustomFunction
 from loopwright.numpy._jit.trace import is_supported
 
 MISSING: Any = type("Missing", (), {})()
@@ -27,7 +39,11 @@ _PLAIN = (type(None), str, bytes, complex, range, type(...))
 _LIBRARIES = tuple({sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")})
 
 Slot = tuple[Any, Any]
-"""A place that can be written: a list, a dict or a closure's cell, and a key."""
+"""A place that can be written: a list, a dict or a closure's cell, and a key or an `Attribute`."""
+
+
+class Attribute(str):
+    """The key of an attribute that is in no dict that can be written, such as a class's."""
 
 
 class Habits:
@@ -53,8 +69,10 @@ def identity(slot: Slot) -> Hashable:
 def read(slot: Slot) -> Any:
     holder, key = slot
     try:
+        if type(key) is Attribute:
+            return vars(holder)[key] if isinstance(holder, type) else getattr(holder, key)
         return holder.cell_contents if type(holder) is CellType else holder[key]
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, AttributeError):
         return MISSING
 
 
@@ -62,6 +80,11 @@ def write(slot: Slot, value: Any) -> None:
     holder, key = slot
     if type(holder) is CellType:
         holder.cell_contents = value
+    elif type(holder) is functools.partial:
+        holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+    elif type(key) is Attribute:
+        base: Any = type if isinstance(holder, type) else object  # it may be a frozen dataclass
+        base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
     elif value is MISSING:
         holder.pop(key, None)
     else:
@@ -81,7 +104,10 @@ class Frame:
             self.number_slots: dict[int, list[int]] = {}  # the positions of the numbers in each
             self.traced_numbers: dict[int, dict[int, int]] = {}  # by slot: their leaves, by turn
             self.kept: list[Any] = []  # the objects whose identity is in the key
+            self.obstacle: str | None = None  # why no trace can stand for this call
+            self.objects: set[int] = set()  # the identities of the holders of objects' attributes
             self._key: list[Any] = []
+            self._classes: set[type] = set()
             self._seen: dict[int, int] = {}
             self._slot, self._is_argument = 0, True
             self._visit(self.arguments, 0)
@@ -119,6 +145,11 @@ class Frame:
                 self.kept.append(x)
                 key.append(repr(x) if isinstance(x, slice | set | np.generic) else id(x))
 
+    def has_keys_by_identity(self) -> bool:
+        """Whether a dict is keyed by the `id` of a leaf, which its stand-in would not have."""
+        ids = set(map(id, self.leaves))
+        return any(isinstance(x, dict) and not ids.isdisjoint(x) for x in self.holders)
+
     def _visit_number(self, x: Any) -> None:
         """A float among the arguments is an input. Any other number is, once it has varied."""
         turns = self.number_slots.setdefault(self._slot, [])
@@ -134,42 +165,73 @@ class Frame:
 
     def _visit_parts(self, x: Any, depth: int) -> bool:
         """Returns whether its parts say all there is to know of `x`."""
-        kind, habits = type(x), self._habits
+        kind = type(x)
         if isinstance(x, list | dict):
-            if id(x) in habits.ignored or not self._is_short(x):
+            if id(x) in self._habits.ignored or not self._is_short(x):
                 return False
             self._key += kind, tuple(x) if isinstance(x, dict) else len(x)
             self.holders.append(x)
             self._visit_slots(x, list(x) if isinstance(x, dict) else range(len(x)), depth)
+            if isinstance(x, dict) and not set(map(type, x)) <= {str, int}:
+                self._visit_member(tuple(x), depth)
+            if kind not in (list, dict) and getattr(x, "__dict__", None) is not x:
+                self._visit_attributes(x, depth)
             return True
         if kind is FunctionType:
             return self._visit_function(x, depth)
-        if kind in (MethodType, functools.partial):
-            is_method = kind is MethodType
-            self._visit(x.__func__ if is_method else x.func, depth + 1)
-            self._visit(x.__self__ if is_method else x.keywords, depth + 1)
-            self.kept += () if is_method else x.args
-            self._key += () if is_method else map(id, x.args)
+        if kind is MethodType:
+            self._visit(x.__func__, depth + 1)
+            self._visit_member(x.__self__, depth)
             return True
-        owner = (
-            x.__name__ if kind is ModuleType else (x if isinstance(x, type) else kind).__module__
-        )
+        if kind is functools.partial:
+            self._visit(x.func, depth + 1)
+            self._visit(x.keywords, depth + 1)
+            self._visit_slots(x, [_ARGUMENTS], depth)
+            return True
+        if kind is BuiltinMethodType:
+            self._visit_member(x.__self__ if isinstance(x.__self__, dict) else None, depth)
+        elif isinstance(x, set | frozenset | deque):
+            self._visit_member(tuple(x) if self._is_short(x) else (), depth)
+        elif isinstance(x, np.ndarray | BaseArray):  # it cannot be an input, so it is a constant
+            mask = getattr(x, "mask", np.False_).tobytes()
+            self._key += x.shape, x.dtype, hash(np.asarray(peek(x)).tobytes()), mask
+        elif hasattr(kind, "__next__") and _is_library(kind.__module__):
+            if not isinstance(x, io.IOBase):
+                self.obstacle = "it takes or names an iterator"
+        else:
+            return self._visit_attributes(x, depth)
+        return False
+
+    def _visit_attributes(self, x: Any, depth: int) -> bool:
+        kind: Any = type(x)
+        named = self._habits.names
+        if isinstance(x, type):
+            self._visit_class(x, depth)
+            if not _is_library(x.__module__):
+                self._visit(getattr(x, "__init__", None), depth + 1)
+            return False
+        owner = x.__name__ if kind is ModuleType else kind.__module__
         attributes = getattr(x, "__dict__", None)
         if type(attributes) is dict and "__wrapped__" in attributes:
             self._visit(attributes["__wrapped__"], depth + 1)
-        elif type(attributes) is dict and not (_is_library(owner) and owner not in _BAGS):
-            is_record = dataclasses.is_dataclass(kind)
-            names = [name for name in attributes if is_record or name in habits.names]
-            self._key += kind, *names
+        if kind is CustomFunction:
+            self._visit(x.rules, depth + 1)
+        if _is_library(owner) and (owner not in _BAGS or kind is ModuleType):
+            return False
+        is_record = dataclasses.is_dataclass(kind)
+        takes_all = is_record or not (kind is ModuleType or named.isdisjoint(_REFLECTION))
+        self._key.append(kind)
+        self.objects.update(() if kind is ModuleType else (id(x), id(attributes)))
+        if type(attributes) is dict:
+            takes_all = takes_all or isinstance(x, UserDict | UserList | ChainMap)
+            names = [name for name in attributes if takes_all or name in named]
+            self._key += names
             self.holders += [attributes] * (kind is not ModuleType)
             self._visit_slots(attributes, names, depth)
-            for member in self._members(kind):
-                self._visit_member(member, depth)
-            return is_record
-        elif isinstance(x, type) and not _is_library(owner):
-            for member in self._members(x):
-                self._visit_member(member, depth)
-        return False
+        if fields := _fields(kind):
+            self._visit_slots(x, [name for name in fields if takes_all or name in named], depth)
+        self._visit_class(kind, depth)
+        return is_record
 
     def _visit_function(self, function: Any, depth: int) -> bool:
         code, variables = function.__code__, function.__globals__
@@ -177,7 +239,12 @@ class Frame:
         if not _is_library(variables.get("__name__")):
             self._is_stale |= self._habits.learn(names := _names(code))
             self._visit_slots(variables, sorted(names & variables.keys()), depth)
-            self._visit_member((function.__defaults__, function.__kwdefaults__), depth)
+            if function.__defaults__ or function.__kwdefaults__:
+                self._visit_slots(function, _DEFAULTS, depth)
+            if attributes := function.__dict__:
+                self._visit_slots(attributes, sorted(self._habits.names & attributes.keys()), depth)
+            for name in _imports(code):
+                self._visit(None if _is_library(name) else sys.modules.get(name), depth + 1)
         elif not function.__closure__:
             return False
         for cell in function.__closure__ or ():
@@ -185,9 +252,10 @@ class Frame:
         return True
 
     def _visit_member(self, x: Any, depth: int) -> None:
-        """For what has no slot to take a stand-in, such as a default or a class's attribute."""
-        if type(x) in (tuple, dict):
-            for item in x.values() if type(x) is dict else x:
+        """For what has no slot to take a stand-in, such as a key or an item of a set."""
+        if isinstance(x, tuple):
+            self._key += type(x), len(x)
+            for item in x:
                 self._visit_member(item, depth)
         elif type(x) in NUMBERS:
             self._key.append(repr(x))
@@ -197,11 +265,14 @@ class Frame:
         else:
             self._visit(x, depth + 1)
 
-    def _members(self, kind: type) -> Iterator[Any]:
+    def _visit_class(self, kind: type, depth: int) -> None:
         """The methods and other attributes of a class that the code may reach."""
+        if kind in self._classes:
+            return
+        self._classes.add(kind)
         if kind not in self._habits.methods:
             self._habits.methods[kind] = [
-                (base, name)
+                (base, Attribute(name))
                 for base in kind.__mro__
                 if not _is_library(base.__module__)
                 for name, member in vars(base).items()
@@ -210,19 +281,27 @@ class Frame:
             ]
         for base, name in self._habits.methods[kind]:
             member = vars(base).get(name)
-            yield member.fget if type(member) is property else getattr(member, "__func__", member)
+            if type(member) is property:
+                self._visit((member.fget, member.fset), depth + 1)
+            elif type(member) in (FunctionType, staticmethod, classmethod):
+                self._visit(getattr(member, "__func__", member), depth + 1)
+            else:
+                self._visit_slots(base, [name], depth)
 
     def _is_short(self, x: Any) -> bool:
         return self._is_argument or len(x) <= _LONGEST
 
 
-_BAGS = ("argparse", "types")  # whose namespaces hold users' settings
+_BAGS = ("argparse", "collections", "types")  # whose namespaces hold users' settings
 _UNUSED = ("__init__", "__repr__", "__eq__")
+_REFLECTION = ("getattr", "vars", "__dict__")  # with these, code may reach any attribute
+_ARGUMENTS = Attribute("args")
+_DEFAULTS = Attribute("__defaults__"), Attribute("__kwdefaults__")
 
 
 def is_array(x: Any) -> bool:
-    is_ours = issubclass(type(x), BaseArray)
-    return (is_ours or type(x) is np.ndarray or isinstance(x, np.generic)) and is_supported(x.dtype)
+    is_plain = type(x) in (np.ndarray, np.memmap) or isinstance(x, np.generic)
+    return (is_plain or issubclass(type(x), BaseArray)) and is_supported(x.dtype)
 
 
 def through_tuples(function: Callable[[Any], Any], x: Any) -> Any:
@@ -238,6 +317,23 @@ def through_tuples(function: Callable[[Any], Any], x: Any) -> Any:
 def _names(code: CodeType) -> frozenset[str]:
     inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+@functools.lru_cache(4096)
+def _imports(code: CodeType) -> list[str]:
+    return [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
+
+
+@functools.lru_cache(4096)
+def _fields(kind: type) -> list[Attribute]:
+    """The attributes that a class keeps in `__slots__`."""
+    return [
+        Attribute(name)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    ]
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from loopwright.numpy import _scopes
 from loopwright.numpy._jit import on_gpu
 from loopwright.numpy._jit.frames import Frame, Habits, identity
 from loopwright.numpy._jit.paths import Path, writes_an_alias
-from loopwright.numpy._jit.recording import Recording
+from loopwright.numpy._jit.recording import BY_IDENTITY, Recording
 from loopwright.numpy._jit.trace import Rewinder
 from loopwright.runtime import devices
 
@@ -70,6 +70,10 @@ class Jitted:
         key = frame.key, (device := devices.current_gpu())
         if (paths := self._paths.get(key, [])) is None:
             return self._function(*args, **kwargs)
+        if frame.obstacle:
+            return self._eagerly(frame.obstacle, args, kwargs)
+        if not paths and frame.has_keys_by_identity():
+            return self._eagerly(BY_IDENTITY, args, kwargs)
         if paths and paths[0].writes_an_alias(frame):
             return self._eagerly("it writes an array that shares memory with another", args, kwargs)
         if found := _taken(paths, frame):

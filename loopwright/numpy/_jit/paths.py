@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ import numpy as np
 
 from loopwright.graph.executable import Executable
 from loopwright.graph.node import Array
-from loopwright.numpy._arrays import BaseArray, Cell, Role, assign, new_array, value_of
+from loopwright.numpy._arrays import BaseArray, Cell, Role, assign, new_array, value_of, viewed
+from loopwright.numpy._dispatch import as_array
 from loopwright.numpy._jit import frames
 from loopwright.numpy._jit.frames import Frame
 from loopwright.numpy._jit.trace import Draw, Rewinder, Source
 from loopwright.numpy._trees import Builder
+from loopwright.numpy._views import View
 
 
 class Output(NamedTuple):
@@ -26,6 +29,13 @@ class Leaf(NamedTuple):
     """An array of the frame, handed back as it is."""
 
     position: int
+
+
+class Viewed(NamedTuple):
+    """A view of an output or of a leaf, which shares its elements."""
+
+    whole: Output | Leaf
+    views: tuple[View, ...]
 
 
 class Template(NamedTuple):
@@ -52,6 +62,8 @@ class Effects:
                 if x.position not in made:
                     made[x.position] = _handed_over(outputs[x.position], x.role)
                 return made[x.position]
+            if type(x) is Viewed:
+                return functools.reduce(viewed, x.views, as_array(value(x.whole)))
             return frame.leaves[x.position] if type(x) is Leaf else x
 
         def filled(template: Template) -> Any:

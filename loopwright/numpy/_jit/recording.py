@@ -13,12 +13,15 @@ from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.graph import upstream
 from loopwright.graph.node import Array, Node, as_node
 from loopwright.numpy import _scopes, random
-from loopwright.numpy._arrays import NUMBERS, Cell, new_array, role_of, value_of
+from loopwright.numpy._arrays import NUMBERS, BaseArray, Cell, new_array, role_of, value_of
 from loopwright.numpy._jit import frames
 from loopwright.numpy._jit.frames import Frame, is_array, through_tuples
-from loopwright.numpy._jit.paths import Effects, Leaf, Output, Template, plain
+from loopwright.numpy._jit.paths import Effects, Leaf, Output, Template, Viewed, plain
+from loopwright.numpy._jit.scalars import traceable
 from loopwright.numpy._jit.trace import Trace
 from loopwright.numpy._trees import flatten
+
+BY_IDENTITY = "it keeps something under the id of an array"
 
 
 class Recording:
@@ -37,10 +40,12 @@ class Recording:
         self.rewritten: dict[int, Template] = {}
         self.grown: list[Any] = []  # the lists that it added to, with no arrays
         self._positions: dict[int, Output | Leaf] = {}
+        self._wholes: dict[int, Output | Leaf] = {}  # by the identity of their cells
         values = [plain(x) for x in frame.leaves]
         self.leaf_nodes = [self.trace.input(n, x) for n, x in enumerate(values)]
         before = [frames.read(slot) for slot in frame.slots]
         self._contents = {id(holder): list(holder) for holder in frame.holders}
+        stream = _global_stream()
         try:
             with _scopes.entered(trace=self.trace):
                 self._call(function, before)
@@ -52,6 +57,8 @@ class Recording:
                 if frames.read(slot) is not old and self._is_intact(slot[0]):
                     frames.write(slot, old)
         self.trace.close()
+        if stream != _global_stream() and random._global._plain not in self.trace.rewind:
+            self.trace.give_up("it draws from numpy.random, and not from loopwright.numpy.random")
         if self._has_leaks():
             gc.collect()  # a cycle of garbage is no leak
         if self._has_leaks():
@@ -70,7 +77,10 @@ class Recording:
             del log[length:]
 
     def only_counts(self, slot: int) -> bool:
-        """Whether the number in a slot depends only on itself, and nothing else depends on it."""
+        """Whether the integer in a slot depends only on itself, and nothing else depends on it."""
+        place = self._frame.slots[slot]
+        if type(frames.read(place)) is float or id(place[0]) in self._frame.objects:
+            return False  # it is state, such as a rate that decays or an optimizer's steps
         own = {x.position for x in self.rewritten[slot].leaves if type(x) is Output}
         others = [x for n, x in enumerate(self.outputs) if n not in own]
         others += (*self.trace.guards, *self.trace.effects)
@@ -85,6 +95,7 @@ class Recording:
         ]
         by_array = {id(x): y for x, y in zip(frame.leaves, stand_ins, strict=True) if is_array(x)}
         self._positions = {id(x): Leaf(n) for n, x in enumerate(stand_ins)}
+        self._wholes = {id(x._cell): Leaf(n) for n, x in enumerate(stand_ins)}
         placed = [self._patched(n, old, by_array, stand_ins) for n, old in enumerate(before)]
         for slot, new, old in zip(frame.slots, placed, before, strict=True):
             if new is not old:
@@ -107,8 +118,12 @@ class Recording:
         for n, holder in enumerate(frame.holders):
             old = self._contents[id(holder)]
             if isinstance(holder, dict):
-                for key in holder.keys() - old:
-                    additions.append((n, key, self._template(holder.pop(key))))
+                for key in _new_keys(holder, old):
+                    template = self._template(holder.pop(key))
+                    if type(leaf := self._positions.get(key)) is Leaf:
+                        self.trace.give_up(BY_IDENTITY)
+                        key = id(frame.leaves[leaf.position])
+                    additions.append((n, key, template))
             elif len(holder) > len(old) and not any(map(is_array, flatten(holder)[0])):
                 self.grown.append(holder)
             elif len(holder) != len(old):
@@ -126,7 +141,7 @@ class Recording:
                 return stand_ins[traced[turn]] if (turn := next(turns)) in traced else x
             if type(x) in (np.random.Generator, np.random.RandomState):
                 return random.wrapping(x)
-            return by_array.get(id(x), x)
+            return by_array.get(id(x), traceable(x))
 
         return through_tuples(stand_in, old)
 
@@ -140,9 +155,15 @@ class Recording:
         return Template([self._described(x) for x in leaves], build)
 
     def _described(self, x: Any) -> Any:
-        if id(x) not in self._positions and is_array(x) and not issubclass(type(x), np.generic):
-            self._positions[id(x)] = Output(self._output(value_of(x)), role_of(x))
-        return self._positions.get(id(x), x)
+        if id(x) in self._positions or not is_array(x) or issubclass(type(x), np.generic):
+            return self._positions.get(id(x), x)
+        is_view = isinstance(x, BaseArray) and bool(x._views)
+        if is_view and id(x._cell) in self._wholes:
+            return Viewed(self._wholes[id(x._cell)], x._views)
+        self._positions[id(x)] = output = Output(self._output(value_of(x)), role_of(x))
+        if isinstance(x, BaseArray) and not is_view:
+            self._wholes[id(x._cell)] = output
+        return output
 
     def _output(self, value: Any) -> int:
         self.outputs.append(as_node(primal(value)))
@@ -150,3 +171,14 @@ class Recording:
 
     def _has_leaks(self) -> bool:
         return any(isinstance(primal(cell.value), Node) for cell in self.trace.cells)
+
+
+def _new_keys(holder: dict[Any, Any], old: list[Any]) -> list[Any]:
+    """In the order in which they were added."""
+    known = set(old)
+    return [key for key in holder if key not in known]
+
+
+def _global_stream() -> str:
+    state = random._global._plain.get_state(legacy=False)
+    return repr({**state, "state": [np.asarray(x).tobytes() for x in state["state"].values()]})

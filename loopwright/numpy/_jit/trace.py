@@ -172,6 +172,9 @@ class Rewinder:
             is_legacy = isinstance(state, np.random.RandomState)
             self._states[state] = state.get_state(legacy=False) if is_legacy else state.state
 
+    def __contains__(self, state: Any) -> bool:
+        return state in self._states
+
     def __call__(self) -> None:
         for state, saved in self._states.items():
             if isinstance(state, np.random.RandomState):

@@ -1,0 +1,267 @@
+"""Wherever a program keeps its state, `lw.jit` sees it change.
+
+Each program takes a decorator and yields its results, which must not depend on the decorator.
+"""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import types
+from math import cos
+
+import numpy
+import pytest
+
+import loopwright as lw
+import loopwright.numpy as np
+
+X = numpy.linspace(-1, 2, 6)
+COMPILED, EAGER = [], []
+
+
+def compiled(program):
+    COMPILED.append(program)
+
+
+def eager(program):
+    EAGER.append(program)
+
+
+class Layer:
+    def __init__(self):
+        self.w = np.ones(6)
+
+
+@compiled
+def slots(jit):
+    @dataclasses.dataclass(slots=True)
+    class State:
+        w: object
+        scale: float = 1.0
+
+    state = State(np.ones(6))
+
+    @jit
+    def f(x):
+        state.w = state.w + x * state.scale
+
+    for _ in range(4):
+        f(X)
+        yield state.w
+        state.w, state.scale = state.w * 2, state.scale + 1
+
+
+@compiled
+def attributes_of_a_class(jit):
+    class Totals:
+        total = np.zeros(6)
+
+    @jit
+    def f(x):
+        Totals.total = Totals.total + x
+
+    for _ in range(3):
+        f(X)
+        yield Totals.total
+
+
+@compiled
+def defaults_and_partials(jit):
+    w, params = numpy.ones(6), {"w": np.ones(6)}
+    f = jit(lambda x, w=w, rng=numpy.random.default_rng(0): x * (w * 2) + rng.random(6))  # noqa: B008
+    g = jit(functools.partial(lambda w, params, x: x * (w * 2) + params["w"], w, params))
+    for _ in range(3):
+        yield f(X), g(X)
+        w += 1
+        params["w"] = params["w"] + 1
+
+
+@compiled
+def containers(jit):
+    class Settings(dict):
+        pass
+
+    key, member, settings = Layer(), Layer(), Settings()
+    rates, members, recent = {key: 2.0}, {member}, collections.deque([np.ones(6)], 2)
+    named, settings.scale = collections.UserDict(w=np.ones(6)), 1.0
+    functions = [
+        jit(lambda x: sum(x * layer.w * rate for layer, rate in rates.items())),
+        jit(lambda x: sum(x * layer.w for layer in members)),
+        jit(lambda x: x * recent[-1]),
+        jit(lambda x: x * named["w"]),
+        jit(lambda x: x * settings.scale),
+    ]
+    for n in range(2):
+        yield [f(X) for f in functions]
+        key.w = member.w = named["w"] = X + n
+        recent.append(X + n)
+        settings.scale += 1
+
+
+@compiled
+def reflection(jit):
+    model = types.SimpleNamespace(W0=np.ones(6), W1=np.ones(6))
+    f = jit(lambda x: sum(x * getattr(model, f"W{n}") for n in range(2)))
+    g = jit(lambda x: sum(x * w for w in vars(model).values()))
+    for _ in range(2):
+        yield f(X), g(X)
+        model.W1 = model.W1 + 1
+
+
+@compiled
+def constructors_rules_and_attributes_of_functions(jit):
+    scale, reverse = [1.0], lw.custom_derivative(lambda x: x * 1)
+    reverse.defvjp(lambda g, result, x: -scale[0] * g)
+
+    class Scaled:
+        def __init__(self, x):
+            self.x = x * scale[0]
+
+    def scaled(x):
+        return x * scaled.by
+
+    functions = [jit(lambda x: Scaled(x).x), jit(scaled), jit(lw.grad(lambda x: reverse(x).sum()))]
+    for n in range(2):
+        scale[0] = scaled.by = n + 2.0
+        yield [f(X) for f in functions]
+
+
+@compiled
+def arrays_that_cannot_be_inputs(jit):
+    waves, words = np.ones(6) * 1j, np.array(list("abcabc"))
+    f = jit(lambda x: x * (words == "a") + np.abs(waves))
+    for _ in range(2):
+        yield f(X)
+        waves[:], words[1] = 2j, "a"
+
+
+@compiled
+def a_rate_that_only_one_path_uses(jit):
+    state = {"rate": 1.0}
+
+    @jit
+    def f(x):
+        state["rate"] *= 0.5
+        return x * state["rate"] if x.sum() > 5 else x
+
+    return [f(X + n * 0.2) for n in range(4)]
+
+
+@compiled
+def an_object_that_counts_its_steps(jit):
+    optimizer = types.SimpleNamespace(steps=0)
+
+    @jit
+    def f(x):
+        optimizer.steps += 1
+        return x * 2
+
+    for _ in range(4):
+        f(X)
+        yield optimizer.steps
+
+
+@compiled
+def integers_past_int64(jit):
+    seed = [12345]
+
+    @jit
+    def f(x, n):
+        seed[0] = (seed[0] * 6364136223846793005 + 1) % 1000003
+        return x * seed[0] + n**30 / 1e20 + 2**-n
+
+    return [f(X, n) for n in range(3, 8)]
+
+
+@compiled
+def views_that_outlive_the_call(jit):
+    state, given = {"flat": np.zeros(6)}, numpy.zeros(6)
+
+    @jit
+    def f(x):
+        state["flat"] = state["flat"] + x
+        state["w"] = state["flat"][:3]
+        return x.reshape(2, 3)[1]
+
+    for _ in range(3):
+        f(given)[:] += 1
+        state["w"] += 1
+        yield state["flat"], given
+
+
+@compiled
+def a_schedule_written_with_math(jit):
+    state = {"t": 0}
+
+    @jit
+    def f(x):
+        state["t"] += 1
+        result = x * math.sqrt(1 - 0.99 ** state["t"]) * cos(math.pi * state["t"] / 20)
+        assert result.dtype == "float32"
+        return result
+
+    return [f(X.astype("f4")) for _ in range(12)]
+
+
+@eager
+def iterators(jit):
+    steps = itertools.count(1)
+    f = jit(lambda x: x / next(steps))
+    return [f(X) for _ in range(3)]
+
+
+@eager
+def the_random_module_of_numpy(jit):
+    numpy.random.seed(0)
+    f = jit(lambda x: x * numpy.random.rand(6))
+    return [f(X) for _ in range(3)]
+
+
+@eager
+def state_by_identity(jit):
+    params, velocities = [np.ones(6), np.zeros(6)], {}
+
+    @jit
+    def step(x):
+        for w in params:
+            velocities[id(w)] = 0.9 * velocities.get(id(w), 0) + x
+            w -= velocities[id(w)]
+
+    for _ in range(3):
+        step(X)
+        yield params
+
+
+def check(program):
+    ours, theirs = ([numpy.array(x) for x in program(jit)] for jit in (lw.jit, lambda f: f))
+    numpy.testing.assert_allclose(ours, theirs, 1e-6, 1e-7)
+
+
+@pytest.mark.parametrize("program", COMPILED)
+def test_it_is_followed(program):
+    check(program)
+
+
+@pytest.mark.parametrize("program", EAGER)
+def test_what_cannot_be_followed_runs_eagerly(program):
+    with pytest.warns(lw.EagerWarning):
+        check(program)
+
+
+def test_a_mapped_file_is_an_input(tmp_path):
+    data, f = numpy.memmap(tmp_path / "data", "f8", "w+", shape=6), lw.jit(lambda x: (x * 2).sum())
+    for n in range(3):
+        data[:] = n
+        assert f(data) == 12 * n
+    assert len(f.graphs) == 1
+
+
+@pytest.mark.parametrize("transform", [lw.jit, lw.grad])
+def test_a_mask_is_never_lost(transform):
+    masked = numpy.ma.array(X, mask=X > 0)
+    with pytest.raises(lw.LoopwrightError, match="would lose its mask"):
+        transform(lambda x: (x * masked).sum())(X)
+    with pytest.raises(lw.LoopwrightError, match="would lose its mask"):
+        lw.grad(np.sum)(masked)
