@@ -12,9 +12,10 @@ gpu: $(VENV)-gpu/.made
 	$(VENV)-gpu/bin/python -m pytest tests/cuda --gpu
 	$(VENV)-gpu/bin/python -m benchmarks.gpu $(ARGS)
 
-# The property tests, with many more examples. It takes about an hour and a half.
+# The property tests, with many more examples. It takes a few hours.
 fuzz: $(VENV)/.pycuda
-	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz tests/cuda/test_fuzz.py
+	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz tests/cuda/test_fuzz.py \
+		tests/graph/test_random_graphs.py tests/te/test_derivatives.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -93,6 +93,20 @@ class Log:
             file.write(lines)
 
     @contextmanager
+    def keeping_rewrites(self, is_exact: bool) -> Iterator[None]:
+        """Around an exact search, whose winners must not outrank faster ones that it left out."""
+        tops = (
+            ranked(own, task)[:1] for task, own in by_task(self.read() if is_exact else ()).items()
+        )
+        champions = [x for top in tops for x in top if x.recipe.winograd]
+        yield
+        records = self.read() if champions else []
+        for old in champions:
+            (new,) = ranked(records, old.task)[:1]
+            if (old.seconds or 0) < (new.seconds or 0):
+                self.append(old._replace(is_winner=True))
+
+    @contextmanager
     def _locked(self) -> Iterator[None]:
         if self.path.suffix in _OTHER_FILES:
             raise LoopwrightError(f"{self.path} is not a tuning log. Name a file such as f.jsonl.")

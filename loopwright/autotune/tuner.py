@@ -119,7 +119,9 @@ def tune_all(
         _require_used([x.space.program for group in groups for x in group], inputs, sizes)
         # Tasks that are the same program are tuned once.
         jobs = {job.task: job for group in reversed(groups) for job in group}
-        winners = dict(zip(jobs, budget.spend(list(jobs.values()), executor, report), strict=True))
+        with source.keeping_rewrites(exact):
+            spent = budget.spend(list(jobs.values()), executor, report)
+        winners = dict(zip(jobs, spent, strict=True))
     results = [[_result(x, winners[x.task], history, threads) for x in group] for group in groups]
     return [_joined(parts) for parts in results]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -71,6 +72,10 @@ class Executable:
     def is_all_on_gpu(self) -> bool:
         """Only such an executable takes arrays that are on a GPU, and leaves its outputs there."""
         return self._only is not None and bool(self._only.target.gpu)
+
+    def __reduce__(self) -> Any:
+        """It is compiled again when it is unpickled, from the cache if that has it."""
+        return functools.partial(Graph.compile, **self.options), (self.graph,)
 
     def run(self, inputs: Inputs) -> list[Any]:
         """The outputs, in order, as new arrays. `inputs` is a dict by name, or a list in order."""

@@ -18,7 +18,6 @@ from loopwright.graph.primitives.views import RESHAPE, TRANSPOSE, runs
 from loopwright.ir.visit import postorder
 
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
-_WEIGHTS = {Kind.REDUCTION: 10, Kind.MOVE: 4}  # as so many nodes
 
 
 class Group(NamedTuple):
@@ -48,11 +47,12 @@ def fuse(graph: Graph) -> list[Group]:
     for node in reversed(graph.nodes):
         own = set() if node in stored else set().union(*(owners[x] for x in graph.readers[node]))
         if node.kind not in (Kind.VIEW, Kind.SOURCE) and len(own) == 1:
-            sizes[owner := next(iter(own))] += _WEIGHTS.get(node.kind, 1)
-            own = own if sizes[owner] <= _LARGEST else set()
+            is_full = sizes[owner := next(iter(own))] + _weight(node) > _LARGEST
+            sizes[owner] += 0 if is_full else _weight(node)
+            own = set() if is_full else own
         if node in stored or (len(own) != 1 and node.kind is not Kind.VIEW):
             stored.add(node)
-            own = {node}
+            own, sizes[node] = {node}, _weight(node)
         owners[node] = own
     results: dict[Hashable, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -60,6 +60,13 @@ def fuse(graph: Graph) -> list[Group]:
             is_call = "call" in node.params
             results[(node.params["call"], node.operands) if is_call else node].append(node)
     return [_group(outputs, stored) for outputs in results.values()]
+
+
+def _weight(node: Node) -> int:
+    """As so many plain nodes."""
+    if node.kind is Kind.MOVE:
+        return 2 + 2 * len(node.operands)
+    return 10 if node.kind is Kind.REDUCTION else 1
 
 
 def _group(outputs: Sequence[Node], stored: set[Node]) -> Group:

@@ -174,6 +174,13 @@ class Graph:
 
         return picture(self, path)
 
+    def __reduce__(self) -> Any:
+        """Each node is pickled after its operands, so depth is no concern."""
+        if type(self) is not Graph:
+            return super().__reduce__()
+        parts = list(self.inputs.values()), dict(self.outputs), self.name, self.effects
+        return _unpickled, (self.nodes, *parts)
+
     def _repr_svg_(self) -> str:
         return self.to_svg()
 
@@ -181,6 +188,10 @@ class Graph:
         from loopwright.graph.printer import show
 
         return show(self)
+
+
+def _unpickled(nodes: Sequence[Node], *parts: Any) -> Graph:
+    return Graph(*parts)
 
 
 def upstream(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:

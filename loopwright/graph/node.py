@@ -58,8 +58,21 @@ class Primitive:
     evaluate: Callable[..., Any]  # in NumPy
     define: Callable[..., Any] | None = None  # in `te`
 
+    def __post_init__(self) -> None:
+        _primitives[self.name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _primitive, (self.name,)
+
     def __repr__(self) -> str:
         return self.name
+
+
+_primitives: dict[str, Primitive] = {}
+
+
+def _primitive(name: str) -> Primitive:
+    return _primitives[name]
 
 
 @cache
@@ -227,8 +240,9 @@ def constant(array: Any) -> Node:
     known = as_value(array)
     if not isinstance(known, np.ndarray):
         raise LoopwrightError(f"a constant must be an array, got {array!r}.")
-    if known.flags.writeable:
-        known = np.broadcast_to(compact(known).copy("K"), known.shape)
+    if any(isinstance(x, np.ndarray) and x.flags.writeable for x in (known, known.base)):
+        (own := compact(known).copy("K")).flags.writeable = False
+        known = np.broadcast_to(own, known.shape)
     return Node.of(CONSTANT, (), {"array": known})
 
 

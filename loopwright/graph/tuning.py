@@ -20,11 +20,13 @@ from loopwright.autotune.budget import Budget
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.picking import space_of
 from loopwright.autotune.records import Record, by_task, ranked
+from loopwright.errors import LoopwrightError
 from loopwright.graph.compiling import Options, Plan, compile_plan, suits_gpu
 from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, Inputs
 from loopwright.graph.programs import define
 from loopwright.ir import Program
+from loopwright.schedule import create_schedule
 
 _SECONDS_EACH, _TRIALS_EACH = 8, 8  # with less, the search of a kernel hardly starts
 _SMALLEST_SHARE = 0.002  # of a run
@@ -68,11 +70,20 @@ def tune_graphs(
     parts = [_Part(Plan.of(graph, target), inputs) for graph, inputs in graphs()]
     programs, calls = _programs(parts, options)
     is_here = cluster is None and target.runs_here
-    before = _contest(parts, [_compiled(parts, options, None)], 0)[0] if is_here else {}
+    before: Mapping[str, float] = {}
+    if is_here:
+        executables = _compiled(parts, options, None)
+        try:
+            (before,) = _contest(parts, [executables], 0)
+        except LoopwrightError:
+            if any(part.inputs is not None for part in parts):
+                raise
+            is_here = False  # it cannot run on zeros, so its kernels are timed only alone
     costs = {key: before.get(key) or _guess(x, options) * calls[key] for key, x in programs.items()}
     left = end - time.monotonic()
     most = max(min(left / _SECONDS_EACH, (trials or math.inf) / _TRIALS_EACH, len(costs)), 1)
-    costliest = sorted(costs, key=costs.__getitem__, reverse=True)[: int(most)]
+    tunable = (key for key in costs if not _checks_indices(programs[key]))
+    costliest = sorted(tunable, key=costs.__getitem__, reverse=True)[: int(most)]
     if not (keys := [x for x in costliest if costs[x] >= _SMALLEST_SHARE * sum(costs.values())]):
         return GraphTuning(0, 0)
     results = tune_all(
@@ -91,7 +102,8 @@ def tune_graphs(
     tuning = GraphTuning(len(keys), sum(x.trials for x in results))
     if not is_here:
         return tuning
-    after = _finals(parts, options, set(keys), end)
+    with log.keeping_rewrites(exact):
+        after = _finals(parts, options, set(keys), end)
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
@@ -105,6 +117,11 @@ def _programs(parts: Sequence[_Part], options: Options) -> tuple[dict[str, Progr
             programs.setdefault(program.key, program)
             calls[program.key] += 1
     return programs, calls
+
+
+def _checks_indices(program: Program) -> bool:
+    """Made-up data may be out of range there. Such kernels mostly wait for memory anyway."""
+    return any(audit.checks for audit in create_schedule(program.outputs).audits.values())
 
 
 def _guess(program: Program, options: Options) -> float:

@@ -13,7 +13,8 @@ import loopwright as lw
 from loopwright import autotune, ops, te
 from loopwright.autotune import executor
 from loopwright.autotune.process import WorkerProcess
-from loopwright.autotune.records import Log
+from loopwright.autotune.recipe import Recipe
+from loopwright.autotune.records import About, Log, Record, Task, ranked
 from tests.support import ROOT, assert_multiplies, call, integers, matmul
 
 ARGS = matmul(48, 50, 70)
@@ -194,3 +195,15 @@ def test_two_tuners_share_a_log(tmp_path):
 def test_a_bad_budget_is_refused(budget):
     with pytest.raises(lw.LoopwrightError, match=r"seconds|trials"):
         autotune.tune(ARGS, **budget)
+
+
+def test_an_exact_winner_does_not_displace_a_faster_rewrite(tmp_path):
+    log, task = Log(tmp_path / "log.jsonl"), Task("workload", "llvm", 1)
+    fast, exact = (
+        Record(task, About("C", 1, 1), Recipe([], tile), seconds, is_winner=True)
+        for tile, seconds in ((4, 1.0), (0, 2.0))
+    )
+    log.append(fast)
+    with log.keeping_rewrites(True):
+        log.append(exact)
+    assert [ranked(log.read(), task, x)[0].seconds for x in (False, True)] == [1, 2]

@@ -1,3 +1,6 @@
+import copy
+import functools
+import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -179,3 +182,27 @@ def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
     for got, wanted in zip(graph.compile().run([x]), graph.evaluate([x]), strict=True):
         assert_close(got, wanted)
     assert built.count("kernel") == 2
+
+
+def test_graphs_and_executables_are_pickled_and_copied():
+    def deep(x):
+        return functools.reduce(lambda y, _: G.sin(y), range(3000), x)
+
+    graph = graph_of(layers, x := normal(8, 32))
+    for twin in (copy.deepcopy(graph).compile(), pickle.loads(pickle.dumps(graph.compile()))):
+        assert_close(*twin.run([x]), *graph.evaluate([x]))
+    assert len(pickle.loads(pickle.dumps(graph_of(deep, x))).nodes) == 3001
+
+
+def test_a_long_concatenation_is_a_tree_of_few_programs():
+    executable = compiled_matches(lambda *xs: G.stack(xs), *(normal(3) for _ in range(300)))
+    assert len(executable.profile().rows) <= 6
+
+
+def test_a_kernel_that_cannot_run_on_made_up_indices_is_left_untuned(tmp_path):
+    places, table = np.full(5000, 11), normal(3, 64)
+    graph = graph_of(lambda i, t: G.exp(G.take(t, i - 10)), places, table)
+    for inputs in (None, [places, table]):
+        assert (
+            graph.tune(seconds=2, log=tmp_path / "log", progress=False, inputs=inputs).trials == 0
+        )

@@ -44,7 +44,9 @@ def test_constants_that_differ_in_one_element_stay_apart():
 def test_a_constant_is_not_changed_through_its_array():
     graph = graph_of(lambda x: x + 1, normal(2))
     node = G.constant(w := np.ones(2, "float32"))
+    view = G.constant(np.broadcast_to(w, (2,)))
     w[:] = 5
+    assert G.Graph([], view).evaluate([])[0].tolist() == [1, 1]
     assert_close(*G.Graph([], node).evaluate([]), *graph.evaluate([np.zeros(2, "float32")]))
 
 
@@ -76,9 +78,12 @@ def test_a_scale_does_not_fold_where_it_would_be_wrong_or_wasteful():
     for function in (
         lambda x: x @ w * rows,
         lambda x: x @ w * np.float32(np.inf),
+        lambda x: (x * 1e-30) @ (w * 1e30) * 1e15,
         lambda x: ((y := x @ w) * 2, y),
     ):
-        assert primitives(optimized(function, normal(2, 3))) == ["product", "multiply"]
+        assert primitives(optimized(function, normal(2, 3)))[-2:] == ["product", "multiply"]
+    rounded = optimized(lambda x: x @ w * 2 + 12582912 - 12582912, x := normal(2, 3))
+    assert_close(*rounded.evaluate([x]), np.rint(x @ w * 2))
 
 
 def test_a_convolutional_network_converts_its_layout_only_at_the_edges():

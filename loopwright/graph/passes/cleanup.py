@@ -24,6 +24,8 @@ from loopwright.graph.primitives.views import (
 )
 from loopwright.target import Target
 
+_MOST_JOINED = 16
+
 
 def simplify(graph: Graph, target: Target) -> Graph:
     return rewritten(graph, RULES)
@@ -119,6 +121,14 @@ def _drop_empty_work(node: Node) -> Value | None:
     return None
 
 
+def _concatenate_in_parts(node: Node) -> Value | None:
+    """The code of one grows with its operands, and parts that are alike share theirs."""
+    if node.primitive is not CONCATENATE or len(parts := node.operands) <= _MOST_JOINED:
+        return None
+    starts, axis = range(0, len(parts), _MOST_JOINED), node.params["axis"]
+    return concatenate([concatenate(parts[n : n + _MOST_JOINED], axis) for n in starts], axis)
+
+
 def _slice_for_gather(node: Node) -> Value | None:
     """Known indices in even steps need no look-up."""
     if node.primitive is not GATHER or len(node.operands) != 2:
@@ -143,5 +153,6 @@ RULES: tuple[Rule, ...] = (
     _broadcast_last,
     _drop_identities,
     _drop_empty_work,
+    _concatenate_in_parts,
     _slice_for_gather,
 )

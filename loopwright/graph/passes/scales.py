@@ -11,11 +11,13 @@ from __future__ import annotations
 import numpy as np
 
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import Array, Node, Value
+from loopwright.graph.node import Array, Node, Value, compact
 from loopwright.graph.passes.rewriting import known, with_operands
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives.products import PRODUCT, labels_of
 from loopwright.target import Target
+
+_LARGEST_SHIFT = 2**16  # a larger one may be there to round, as in x + 2**23 - 2**23
 
 
 def fold_scales(graph: Graph, target: Target) -> Graph:
@@ -57,6 +59,8 @@ class _Chain:
         primitive, is_first = reader.primitive, reader.operands[0] is value
         term = others[0].astype(np.float64)
         if primitive is p.add.primitive or (primitive is p.subtract.primitive and is_first):
+            if self._shift is not None and not (np.abs(term) < _LARGEST_SHIFT).all():
+                return False
             term = term if primitive is p.add.primitive else -term
             self._shift = term if self._shift is None else self._shift + term
             return True
@@ -79,12 +83,16 @@ class _Chain:
         own = [x for x in self._result if extents.get(x, 1) > 1]
         scale = self._scale.squeeze().transpose([own.index(x) for x in self._labels if x in own])
         weights, dtype = self._product.operands[self._side].params["array"], self._product.dtype
+        if compact(weights).size < weights.size:
+            return None
         scaled = p.multiply(weights, scale.reshape([extents.get(x, 1) for x in self._labels]))
+        if not _is_modest(np.abs(np.asarray(scaled)).max(initial=0)):
+            return None
         new = [p.cast(scaled, dtype) if n == self._side else x for n, x in enumerate(operands)]
         result = with_operands(self._product, *new)
         return result if self._shift is None else p.add(result, p.cast(self._shift, dtype))
 
 
 def _is_modest(scale: Array) -> bool:
-    """Whether ordinary weights stay far from overflow and underflow, scaled either way."""
+    """Whether it is far from overflow and underflow."""
     return bool(((np.abs(scale) > 1e-20) & (np.abs(scale) < 1e20)).all())
