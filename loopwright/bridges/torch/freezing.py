@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 _MAX_CHANNELS = 1 << 14
+_SAMPLES, _SAMPLE_BYTES = 3, 64
 
 
 class Snapshot:
@@ -29,7 +30,8 @@ class Snapshot:
     def _stamp_of(self, weights: Sequence[torch.Tensor]) -> object:
         versions = [(weights[n]._version, weights[n].data_ptr()) for n in self.frozen]
         contents = [_bytes_of(weights[n]) for n in self._compared]
-        return versions, contents
+        # Fused optimizers and writes through `.data` leave the version alone too.
+        return versions, contents, [_samples_of(weights[n]) for n in self.frozen]
 
 
 def _has_version(x: torch.Tensor) -> bool:
@@ -39,6 +41,18 @@ def _has_version(x: torch.Tensor) -> bool:
 def _could_be_statistics(x: torch.Tensor) -> bool:
     is_buffer = not isinstance(x, torch.nn.Parameter) and x.is_floating_point()
     return is_buffer and x.stride() == (1,) and 0 < x.numel() <= _MAX_CHANNELS
+
+
+def _samples_of(x: torch.Tensor) -> list[bytes]:
+    """Of its memory, from the first element to the last."""
+    span = x.nbytes
+    if span and not x.is_contiguous():
+        span = (
+            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        ) * x.itemsize
+    start, size = x.data_ptr(), min(span, _SAMPLE_BYTES)
+    offsets = ((span - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+    return [ctypes.string_at(start + offset, size) for offset in offsets if size]
 
 
 def _bytes_of(x: torch.Tensor) -> bytes:
