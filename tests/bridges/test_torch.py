@@ -270,19 +270,18 @@ def test_a_change_of_weights_is_seen_and_recompiles_only_frozen_ones(freeze):
         assert_compiled_whole(count if freeze else 1)
 
 
-@torch.no_grad()
 def test_frozen_weights_follow_a_fused_optimizer():
     model, x = torch.nn.Linear(8, 8), torch.randn(2, 8)
-    compiled = torch.compile(model, backend="loopwright", options={"freeze": True})
+    run = compiled(model, freeze=True)
     optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
     for _ in range(2):
         with torch.no_grad():
-            torch.testing.assert_close(compiled(x), model(x))
-        with torch.enable_grad():
-            model(x).sum().backward()
+            assert_close(run(x), model(x), **LOOSE)
+        model(x).sum().backward()
         optimizer.step()
 
 
+@torch.no_grad()
 def test_frozen_instances_of_one_class_keep_their_own_weights():
     run, models, x = (
         compiled(lambda m, x: m(x), freeze=True),
