@@ -5,6 +5,7 @@ cache folder. Each is measured in a process of its own, so that its peak memory 
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -123,10 +124,13 @@ def export(name):
 def measure(name, seconds, rounds):
     path, inputs = _path(name), MODELS[name][1]
     with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(LOOPWRIGHT_CACHE_DIR=folder, LOOPWRIGHT_CACHE_MB="")  # an empty cache
         log, start = Path(folder, "log.jsonl"), time.perf_counter()
         graph = lw.from_onnx(path, {key: x.shape for key, x in inputs.items()})
         ours = {"untuned": graph.compile(log=log)}
-        took, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        took, whose = time.perf_counter() - start, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        peak = sum(resource.getrusage(x).ru_maxrss for x in whose)
+        kernels = len(ours["untuned"].kernels), len(ours["untuned"].profile(inputs, 1).rows)
         if seconds:
             graph.tune(seconds=seconds, log=log, inputs=inputs, progress=sys.stderr.isatty())
             ours["tuned"] = graph.compile(log=log)
@@ -145,10 +149,9 @@ def measure(name, seconds, rounds):
         f"{np.abs(calls[key]()[0] - wanted).max() / np.abs(wanted).max():.0e}" for key in ours
     ]
     first, blank = ours["untuned"], [""] * (2 - len(ours))
-    kernels = f"{len(first.kernels)} ({len({x.key for x in first.profile(inputs, 1).rows})})"
     row = [name, f"{times['peer'] * 1e3:.1f}", *ratios, *blank, *errors, *blank, f"{took:.0f}"]
     arena = f"{first.arena_bytes / first.peak_live_bytes:.2f}"
-    print(json.dumps([*row, f"{peak / 1024:,.0f}", kernels, arena]))
+    print(json.dumps([*row, f"{peak / 1024:,.0f}", "{} ({})".format(*kernels), arena]))
 
 
 def torch_rows(rounds):

@@ -17,6 +17,7 @@ from loopwright.graph.fusion import Group, storage
 from loopwright.graph.kernels import Compiled, Kernels
 from loopwright.graph.memory import Lifetime
 from loopwright.graph.node import CONSTANT, Array, Node
+from loopwright.graph.outputs import Allocator
 from loopwright.graph.programs import Definition, define, title
 from loopwright.ir import Buffer
 from loopwright.ir.expr import index
@@ -79,7 +80,7 @@ class Segment:
             (compiled, [Place(homes[key].base, homes[key].offset + more) for key, more in places])
             for compiled, places in calls
         ]
-        self._types = [(x.shape, x.dtype, x.nbytes) for x in self.outputs]
+        self._allocators = list(map(Allocator, self.outputs))
         self.module = self.linked(name)
 
     def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
@@ -114,7 +115,7 @@ class Segment:
         return self.linked(self.name, clock), clock
 
     def _allocated(self) -> list[Array]:
-        return [aligned_empty(*x) for x in self._types]
+        return [allocate() for allocate in self._allocators]
 
 
 class _Lives:

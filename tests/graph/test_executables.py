@@ -91,6 +91,21 @@ def test_each_output_is_an_array_of_its_own():
     assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n])
 
 
+def test_a_large_output_is_reused_only_once_nothing_refers_to_it():
+    executable = graph_of(G.negative, x := normal(256, 256)).compile()
+    (first,) = executable.run([x])
+    address, row, tensor = first.ctypes.data, first.T[3][::2], torch.from_numpy(first[5])
+    del first
+    for _ in range(3):
+        assert executable.run([x + 1])[0].ctypes.data != address
+    assert_close(row, -x.T[3][::2])
+    del row
+    executable.run([x + 1])
+    assert_close(tensor.numpy(), -x[5])
+    del tensor
+    assert executable.run([x])[0].ctypes.data == address
+
+
 def test_inputs_may_be_strided_or_of_other_libraries_and_wrong_ones_are_named():
     executable = graph_of(G.exp, x := normal(2, 3)).compile()
     for given_ in (np.asfortranarray(x), x.astype(">f4"), torch.tensor(x)):
