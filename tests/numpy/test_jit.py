@@ -1,7 +1,9 @@
 """Under `lw.jit`, a function gives what it gives eagerly, whatever it reads, writes or decides."""
 
 import dataclasses
+import gc
 import math
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -218,3 +220,14 @@ def test_it_nests_with_derivatives_and_serves_threads():
     with ThreadPoolExecutor(4) as pool:
         for n, result in enumerate(pool.map(lambda n: outer(X + n), range(50))):
             close(result, 2 * numpy.cos(X + n))
+
+
+def test_a_result_is_freed_as_soon_as_it_is_dropped():
+    f = lw.jit(lambda x: [x * 2])
+    f(X)
+    gc.disable()
+    try:
+        memory = weakref.ref(numpy.asarray(f(X)[0]).base)
+        assert memory() is None
+    finally:
+        gc.enable()

@@ -22,12 +22,7 @@ from loopwright.numpy._jit.trace import Rewinder, Source
 
 class GpuPath(Path):
     def run(self, frame: Frame, rewind: Rewinder | None) -> list[Any]:
-        drawn = {}
-        for draw in self.draws:
-            if rewind:
-                rewind.note(draw.state)
-            drawn[id(draw)] = draw.function()
-        given = (frame.leaves[x] if type(x) is int else drawn.get(id(x), x) for x in self.sources)
+        given = self._inputs(frame, rewind)
         return run(self.executable, list(map(_value, given)), len(self.guards))
 
     def writes_an_alias(self, frame: Frame) -> bool:

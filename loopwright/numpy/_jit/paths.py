@@ -57,14 +57,18 @@ class Effects:
     def apply(self, frame: Frame, outputs: Sequence[Array]) -> Any:
         made: dict[int, Any] = {}
 
-        def value(x: Any) -> Any:
+        def whole(x: Any) -> Any:
             if type(x) is Output:
                 if x.position not in made:
                     made[x.position] = _handed_over(outputs[x.position], x.role)
                 return made[x.position]
-            if type(x) is Viewed:
-                return functools.reduce(viewed, x.views, as_array(value(x.whole)))
             return frame.leaves[x.position] if type(x) is Leaf else x
+
+        def value(x: Any) -> Any:  # if it called itself, that cycle would keep the outputs alive
+            is_view = type(x) is Viewed
+            return (
+                functools.reduce(viewed, x.views, as_array(whole(x.whole))) if is_view else whole(x)
+            )
 
         def filled(template: Template) -> Any:
             return template.build(map(value, template.leaves))
@@ -93,16 +97,16 @@ class Path:
     kept: Sequence[Any]  # so that no other object takes an identity that is in the key
 
     def run(self, frame: Frame, rewind: Rewinder | None) -> list[Array]:
-        drawn = {}
+        return self.executable.run(list(map(plain, self._inputs(frame, rewind))))
+
+    def _inputs(self, frame: Frame, rewind: Rewinder | None) -> list[Any]:
+        """What each source holds for this call, once the draws are made."""
+        drawn, leaves = {}, frame.leaves
         for draw in self.draws:
             if rewind:
                 rewind.note(draw.state)
             drawn[id(draw)] = draw.function()
-        leaves = frame.leaves
-        arrays = [
-            plain(leaves[x]) if type(x) is int else plain(drawn.get(id(x), x)) for x in self.sources
-        ]
-        return self.executable.run(arrays)
+        return [leaves[x] if type(x) is int else drawn.get(id(x), x) for x in self.sources]
 
     def writes_an_alias(self, frame: Frame) -> bool:
         return writes_an_alias(frame, self.effects, self.sources)
