@@ -1,7 +1,7 @@
 """Runs a pretrained model from Python, and then from C with no Python at all.
 
 The model is MiniLM, which turns a sentence into a vector: sentences that mean the same point the
-same way. It needs `pip install ".[onnx]" huggingface_hub tokenizers`, and downloads 90 MB.
+same way. It needs `pip install ".[onnx]" huggingface_hub "tokenizers<1"`, and downloads 90 MB.
 
     python tutorials/model.py [seconds of tuning]
 """
