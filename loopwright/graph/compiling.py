@@ -63,8 +63,8 @@ def compile_plan(
     """`records` are used in place of those in the log."""
     (graph, groups), (target, log, threads, exact, progress) = plan, options
     known = log.read() if records is None else records
-    targets = {id(x): x for x in (target, target.host)} if target.gpu else {id(target): target}
-    kernels = [Kernels(x, Picker(x, log, threads, exact, False, known)) for x in targets.values()]
+    targets = (target, target.host) if target.gpu else (target,)
+    kernels = [Kernels(x, Picker(x, log, threads, exact, False, known)) for x in targets]
 
     def runner(group: Group) -> Kernels | None:
         if group.is_on_host:

@@ -49,6 +49,11 @@ class Access:
             return None
         return self.strides[dimension[-1]] if dimension else 0
 
+    @property
+    def is_gathered(self) -> bool:
+        """Whether data decides where it reads."""
+        return any(index.reads for load in self.loads for index in load.indices)
+
     def uses(self, dimension: Dimension) -> bool:
         return any(self.strides[axis] for axis in dimension)
 

@@ -89,8 +89,7 @@ class Cluster:
             [n for n, x in enumerate(placed) if x.root == root], dict(enumerate(placed))
         )
         sizes = {x.tensor: x.size for stage in self.stages for x in stage.accesses}
-        loads = (load for stage in self.stages for x in stage.accesses for load in x.loads)
-        gathered = {x.source for x in loads if any(index.reads for index in x.indices)}
+        gathered = {x.tensor for stage in self.stages for x in stage.accesses if x.is_gathered}
         unsuited = {*placed[root].setting.near, *self._constants, *gathered}
         outside = (x for x in touched if x not in unsuited)
         return [x for x in outside if touched[x] <= min(most, sizes[x] / 8)]

@@ -99,8 +99,7 @@ class Nest:
                 )
                 tensor = packed if how == "whole" else tensor
             used = [operand.uses(dimension) for dimension, _ in self._tiled]
-            is_gathered = any(index.reads for load in operand.loads for index in load.indices)
-            if plan.prefetch_panel and used == [True, False] and not is_gathered:
+            if plan.prefetch_panel and used == [True, False] and not operand.is_gathered:
                 stage.prefetch(tensor, self._tiles[0], 1)
 
     def _site(self, operand: Access) -> Axis:
