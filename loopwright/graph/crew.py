@@ -21,10 +21,7 @@ from loopwright.autotune.picking import Picker
 from loopwright.autotune.process import worker_environment
 from loopwright.autotune.records import Log
 from loopwright.codegen.llvm import machine
-from loopwright.graph.fusion import Group
 from loopwright.graph.kernels import Kernels
-from loopwright.graph.node import type_of
-from loopwright.graph.programs import define
 from loopwright.ir import Program
 from loopwright.target import Target
 
@@ -36,8 +33,8 @@ _MOST = 7
 class Crew:
     """`settings` are the target, the path of the log, the threads and whether to be exact."""
 
-    def __init__(self, groups: Sequence[Group], settings: Sequence[Any]) -> None:
-        self._groups, self._settings, self._done = groups, settings, 0
+    def __init__(self, programs: Sequence[Program], settings: Sequence[Any]) -> None:
+        self._waiting, self._settings = {x.key: x for x in programs}, settings
         self._start: float | None = time.monotonic()
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -49,21 +46,19 @@ class Crew:
             process.kill()
             process.wait()
 
-    def advance(self) -> None:
-        """This process has finished one more of the groups."""
-        self._done += 1
+    def advance(self, program: Program) -> None:
+        """This process has compiled `program`."""
+        self._waiting.pop(program.key, None)
         if self._start is not None and time.monotonic() - self._start > _PATIENCE:
             self._start = None
             with suppress(OSError):
                 self._hire()
 
     def _hire(self) -> None:
-        firsts = {_outline(x): n for n, x in reversed(list(enumerate(self._groups)))}
-        waiting = sorted((n for n in firsts.values() if n > self._done), reverse=True)
+        waiting = list(self._waiting.values())[:0:-1]  # but for the one that this process does next
         count = min(Machine.of("llvm").threads - 1, len(waiting) // _KERNELS_EACH, _MOST)
-        is_for_cpu = not Target(self._settings[0]).gpu
         for share in (waiting[n::count] for n in range(count if cache.is_on() else 0)):
-            programs = [define(self._groups[n], is_for_cpu).program.to_json(False) for n in share]
+            programs = [x.to_json(False) for x in share]
             with tempfile.TemporaryFile("w+") as file:
                 json.dump([self._settings, programs], file)
                 file.seek(0)
@@ -73,11 +68,6 @@ class Crew:
                         command, stdin=file, stdout=quiet, stderr=quiet, env=worker_environment()
                     )
                 )
-
-
-def _outline(group: Group) -> tuple[Any, ...]:
-    """Groups that differ in this are different programs, and it is quick to find."""
-    return tuple((x.primitive, type_of(x)) for x in group.nodes), *map(type_of, group.inputs)
 
 
 def _work() -> None:

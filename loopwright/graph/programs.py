@@ -85,7 +85,7 @@ class _Writer:
         if least.size <= 1:
             return ops.full(node.shape, _number(array), node.dtype)
         if node in self._packed:
-            self.weights[op := Constant("weights", np.ascontiguousarray(array))] = node
+            self.weights[op := Constant("weights", array)] = node
             return op.output(0)
         if least.shape == node.shape:
             return self._argument(node)

@@ -18,10 +18,12 @@ from loopwright.graph.kernels import Compiled, Kernels
 from loopwright.graph.memory import Lifetime
 from loopwright.graph.node import CONSTANT, Array, Node
 from loopwright.graph.outputs import Allocator
-from loopwright.graph.programs import Definition, define, title
+from loopwright.graph.planning import Task
+from loopwright.graph.programs import Definition, title
 from loopwright.ir import Buffer
 from loopwright.ir.expr import index
 from loopwright.runtime.ndarray import aligned_empty
+from loopwright.target import Target
 
 Named = Sequence[tuple[str, Node]]
 
@@ -34,19 +36,30 @@ class Launch(NamedTuple):
     is_tuned: bool
 
 
+class Run(NamedTuple):
+    """Kernels in a row. Its inputs and outputs, or what they are reshapes of, are stored."""
+
+    tasks: Sequence[Task]
+    inputs: Named
+    outputs: Named
+
+    @property
+    def target(self) -> Target:
+        return self.tasks[0].target
+
+
 class Segment:
-    """It takes `inputs` and writes `outputs`. Those, or what they are reshapes of, are stored."""
+    """A run, compiled. `advance` hears of each kernel that is done."""
 
     def __init__(
         self,
         name: str,
-        groups: Sequence[Group],
-        inputs: Named,
-        outputs: Named,
+        run: Run,
         kernels: Kernels,
         threads: int | None,
-        advance: Callable[[], None],
+        advance: Callable[[Task], None],
     ) -> None:
+        tasks, inputs, outputs = run
         self.name, self.target, self._threads = name, kernels.target, threads
         self.inputs, self.outputs = ([x for _, x in named] for named in (inputs, outputs))
         self._buffers = [[_buffer(*pair) for pair in named] for named in (inputs, outputs)]
@@ -57,11 +70,11 @@ class Segment:
                 strict=True,
             )
         )
-        lives = _Lives(groups, homes)
+        lives = _Lives([x.group for x in tasks], homes)
         calls: list[tuple[Compiled, list[tuple[Hashable, int]]]] = []
         self.launches: list[Launch] = []
-        for step, group in enumerate(groups):
-            definition = define(group, is_for_cpu=not self.target.gpu)
+        for step, task in enumerate(tasks):
+            group, definition, _ = task
             keys, overwrites = lives.of(step, group, definition)
             offsets = (x.offset for x in definition.arguments)
             places = list(zip_longest(keys, offsets, fillvalue=0))
@@ -72,7 +85,7 @@ class Segment:
             for x in (storage(x.node) for x in definition.arguments):
                 if x.primitive is CONSTANT and x not in homes:
                     homes[x] = Place(_aligned(x.params["array"]))
-            advance()
+            advance(task)
         arena = memory.plan(lives.lifetimes)
         self.arena_bytes, self.live_bytes = arena.bytes, arena.peak
         homes |= {key: Place(None, offset) for key, offset in arena.offsets.items()}

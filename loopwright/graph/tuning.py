@@ -11,6 +11,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
@@ -21,10 +22,10 @@ from loopwright.autotune.machine import Machine
 from loopwright.autotune.picking import space_of
 from loopwright.autotune.records import Record, by_task, ranked
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compiling import Options, Plan, compile_plan, suits_gpu
+from loopwright.graph.compiling import Options, OutOfTime, compile_plan
 from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, Inputs
-from loopwright.graph.programs import define
+from loopwright.graph.planning import Plan
 from loopwright.ir import Program
 from loopwright.schedule import create_schedule
 
@@ -32,17 +33,22 @@ _SECONDS_EACH, _TRIALS_EACH = 8, 8  # with less, the search of a kernel hardly s
 _SMALLEST_SHARE = 0.002  # of a run
 _ENTRANTS = 4
 _FINALS_SHARE = 0.2  # of the time
-_MOST_ROUNDS = 30
+_PROFILE_SHARE = 0.5  # of the time, after which estimates take the place of a profile
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
 @dataclass(frozen=True, repr=False)
 class GraphTuning:
-    """What `Graph.tune` did. The times are of one run, and None if another machine measured."""
+    """What `Graph.tune` did."""
 
-    kernels: int  # that were searched
+    kernels: int
+    """How many distinct kernels were searched."""
     trials: int
+    """How many schedules were tried, in all."""
     seconds_before: float | None = None
+    """The time of one run before tuning, or None if the model was not run here."""
     seconds: float | None = None
+    """The same after tuning."""
 
     def __repr__(self) -> str:
         speed = ""
@@ -66,19 +72,14 @@ def tune_graphs(
 ) -> GraphTuning:
     Budget(seconds, trials)  # checks them, before any work
     options.log.append()
-    end, (target, log, threads, exact, progress) = time.monotonic() + (seconds or math.inf), options
+    start, (target, log, threads, exact, progress) = time.monotonic(), options
+    end, profiled_by = (start + (seconds or math.inf) * share for share in (1, _PROFILE_SHARE))
     parts = [_Part(Plan.of(graph, target), inputs) for graph, inputs in graphs()]
-    programs, calls = _programs(parts, options)
+    tasks = (x for part in parts for x in part.plan.tasks_for(target))
+    called = [x.definition.program for x in tasks]
+    programs, calls = {x.key: x for x in called}, Counter(x.key for x in called)
     is_here = cluster is None and target.runs_here
-    before: Mapping[str, float] = {}
-    if is_here:
-        executables = _compiled(parts, options, None)
-        try:
-            (before,) = _contest(parts, [executables], 0)
-        except LoopwrightError:
-            if any(part.inputs is not None for part in parts):
-                raise
-            is_here = False  # it cannot run on zeros, so its kernels are timed only alone
+    before = _profile(parts, options, profiled_by) if is_here else {}
     costs = {key: before.get(key) or _guess(x, options) * calls[key] for key, x in programs.items()}
     left = end - time.monotonic()
     most = max(min(left / _SECONDS_EACH, (trials or math.inf) / _TRIALS_EACH, len(costs)), 1)
@@ -89,7 +90,7 @@ def tune_graphs(
     results = tune_all(
         [programs[key].args for key in keys],
         target,
-        None if seconds is None else max(left * (1 - _FINALS_SHARE * is_here), 1),
+        None if seconds is None else max(left * (1 - _FINALS_SHARE * bool(before)), 1),
         trials,
         log.path,
         seed,
@@ -100,23 +101,25 @@ def tune_graphs(
         cluster=cluster,
     )
     tuning = GraphTuning(len(keys), sum(x.trials for x in results))
-    if not is_here:
+    if not before:
         return tuning
     with log.keeping_rewrites(exact):
-        after = _finals(parts, options, set(keys), end)
+        after = _finals(parts, options, set(keys), sum(before.values()), end)
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
-def _programs(parts: Sequence[_Part], options: Options) -> tuple[dict[str, Program], Counter[str]]:
-    """The distinct programs by key, and how often each is called."""
-    programs: dict[str, Program] = {}
-    calls: Counter[str] = Counter()
-    for group in (x for part in parts for x in part.plan.groups if not x.is_on_host):
-        if not options.target.gpu or suits_gpu(group):
-            program = define(group, is_for_cpu=not options.target.gpu).program
-            programs.setdefault(program.key, program)
-            calls[program.key] += 1
-    return programs, calls
+def _profile(parts: Sequence[_Part], options: Options, until: float) -> Mapping[str, float]:
+    """The seconds that each kernel takes of a run. Without them, kernels are timed only alone."""
+    try:
+        executables = _compiled(parts, options, None, until)
+    except OutOfTime:
+        return {}
+    try:
+        return _contest(parts, [executables], 0)[0]
+    except LoopwrightError:
+        if any(part.inputs is not None for part in parts):
+            raise
+        return {}  # it cannot run on zeros
 
 
 def _checks_indices(program: Program) -> bool:
@@ -131,9 +134,9 @@ def _guess(program: Program, options: Options) -> float:
 
 
 def _compiled(
-    parts: Sequence[_Part], options: Options, records: Sequence[Record] | None
+    parts: Sequence[_Part], options: Options, records: Sequence[Record] | None, until: float
 ) -> list[Executable]:
-    return [compile_plan(part.plan, options, records) for part in parts]
+    return [compile_plan(part.plan, options, records, until) for part in parts]
 
 
 def _contest(
@@ -142,7 +145,7 @@ def _contest(
     """For each rival, the seconds that each kernel takes of a run. They take turns."""
     times: list[dict[str, list[float]]] = [defaultdict(list) for _ in rivals]
     for done in range(_MOST_ROUNDS):
-        if done >= 3 and time.monotonic() > until:
+        if done >= _FEWEST_ROUNDS and time.monotonic() > until:
             break
         for own, executables in zip(times, rivals, strict=True):
             total: dict[str, float] = defaultdict(float)
@@ -154,8 +157,10 @@ def _contest(
     return [{key: median(seconds) for key, seconds in own.items()} for own in times]
 
 
-def _finals(parts: Sequence[_Part], options: Options, keys: set[str], until: float) -> float:
-    """Logs the winners, and returns the seconds of a run with them."""
+def _finals(
+    parts: Sequence[_Part], options: Options, keys: set[str], seconds: float, until: float
+) -> float:
+    """Logs the winners, and returns the seconds of a run with them. It took `seconds` before."""
     machine, records = Machine.of(options.target, options.threads), options.log.read()
     entrants = {
         task.workload: _entrants(own, options.exact)
@@ -164,11 +169,14 @@ def _finals(parts: Sequence[_Part], options: Options, keys: set[str], until: flo
     }
     others = [x for x in records if x.task.workload not in keys]
     rivals, began = list[list[Executable]](), time.monotonic()
+    running = 2 * _FEWEST_ROUNDS * seconds  # for each rival: a round warms up, and then measures
     for n in range(_ENTRANTS):
-        if n > 1 and time.monotonic() + 1.5 * (time.monotonic() - began) / n > until:
+        ready_by = until - running * (n + 1) if n else math.inf  # the tuner's winners always run
+        if n and (now := time.monotonic()) + (now - began) / n > ready_by:
             break
-        own = [x[n] for x in entrants.values()]
-        rivals.append(_compiled(parts, options._replace(progress=False), [*others, *own]))
+        own = [*others, *(x[n] for x in entrants.values())]
+        with suppress(OutOfTime):
+            rivals.append(_compiled(parts, options._replace(progress=False), own, ready_by))
     times = _contest(parts, rivals, until - 1)
     best = {key: min(range(len(times)), key=lambda n: times[n][key]) for key in times[0]}
     options.log.append(*(x[best[key]]._replace(is_winner=True) for key, x in entrants.items()))

@@ -82,7 +82,7 @@ class Placeholder(Operation):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Operation):
-    """A tensor that is known at build time. `array` is contiguous and read-only."""
+    """A tensor that is known at build time. `array` is read-only."""
 
     array: NDArray[Any]
 

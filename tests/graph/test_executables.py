@@ -16,6 +16,7 @@ from loopwright import graph as G
 from loopwright.autotune.records import Log
 from loopwright.driver.blueprints import Blueprint
 from loopwright.graph import crew, memory
+from loopwright.graph.kernels import Kernels
 from tests.graph.support import (
     assert_close,
     compiled_matches,
@@ -191,7 +192,7 @@ def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
     monkeypatch.setattr(crew, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
     advance, build = crew.Crew.advance, Blueprint.of
     monkeypatch.setattr(
-        crew.Crew, "advance", lambda x: [advance(x), *(p.wait() for p in x._processes)]
+        crew.Crew, "advance", lambda x, y: [advance(x, y), *(p.wait() for p in x._processes)]
     )
     monkeypatch.setattr(Blueprint, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a))
     for got, wanted in zip(graph.compile().run([x]), graph.evaluate([x]), strict=True):
@@ -221,3 +222,16 @@ def test_a_kernel_that_cannot_run_on_made_up_indices_is_left_untuned(tmp_path):
         assert (
             graph.tune(seconds=2, log=tmp_path / "log", progress=False, inputs=inputs).trials == 0
         )
+
+
+def test_a_budget_too_small_for_a_profile_goes_to_the_kernel_that_should_cost_most(monkeypatch):
+    def function(x):
+        return [G.relu(x @ normal(8, n)) for n in (1, 2, 64, 3)]
+
+    built, build = [], Kernels.compile
+    monkeypatch.setattr(Kernels, "compile", lambda *args: built.append(args) or build(*args))
+    graph = graph_of(function, normal(4, 8))
+    tuning = graph.tune(seconds=1e-3, progress=False)
+    assert (len(built), tuning.kernels, tuning.seconds) == (1, 1, None)
+    (tuned,) = (row.kernel for row in graph.compile().profile(runs=1).rows if row.is_tuned)
+    assert tuned.endswith("[4, 64]")
