@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test gpu fuzz lint format demo bench clean
+.PHONY: test gpu fuzz lint format docs demo bench clean
 
 test: $(VENV)/.pycuda
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
@@ -26,6 +26,10 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# The manual, in build/site.
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 demo: $(VENV)/.base
 	$(BIN)/python tutorials/matmul.py

@@ -11,10 +11,11 @@ import numpy as np
 
 import loopwright as lw
 from benchmarks.suite import SUITE, matmul
+from benchmarks.unseen import UNSEEN
 from loopwright import autotune
 
 LARGE = matmul(4096, 4096, 4096)
-ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16")]
+ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16"), *UNSEEN]
 CALLS = 20  # in each round
 
 

@@ -22,3 +22,27 @@ def private_cache(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a real GPU")
+    parser.addoption("--no-skips", action="store_true", help="fail a skip not marked real_gpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("it needs a real GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _without_a_skip((yield), item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _without_a_skip((yield), collector)
+
+
+def _without_a_skip(report, node):
+    """In CI, a skip means that something was not installed."""
+    is_forbidden = node.config.getoption("--no-skips") and not node.get_closest_marker("real_gpu")
+    if report.skipped and is_forbidden:
+        report.outcome, report.longrepr = "failed", f"--no-skips forbids this: {report.longrepr}"
+    return report

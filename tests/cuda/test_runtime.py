@@ -297,10 +297,9 @@ def test_a_call_returns_outputs_where_its_inputs_are():
     np.testing.assert_equal([result.numpy(), shared_kernel()(X)], [Y, Y])
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("name", ["torch", "cupy"])
-def test_the_real_libraries_on_a_stream_of_theirs(name, driver):
-    if driver:
-        pytest.skip("it needs a real GPU")
+def test_the_real_libraries_on_a_stream_of_theirs(name):
     library = pytest.importorskip(name)
     stream = library.cuda.Stream()
     with library.cuda.stream(stream) if name == "torch" else stream:
