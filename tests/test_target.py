@@ -43,3 +43,10 @@ def test_code_follows_the_target(text, vector_bytes, registers, instruction):
 def test_a_bad_target_is_named(text, message):
     with pytest.raises(lw.LoopwrightError, match=message):
         Target(text)
+
+
+@pytest.mark.parametrize(("cpu", "has_them"), [("knl", False), ("skylake-avx512", True)])
+def test_only_a_cpu_with_the_later_parts_of_avx512_is_asked_for_them(cpu, has_them):
+    features = Target(f"{X86} -mcpu={cpu}").cpu.portable_features
+    assert {"avx512f", "avx512cd"} <= set(features)
+    assert [f"avx512{x}" in features for x in ("bw", "dq", "vl")] == [has_them] * 3

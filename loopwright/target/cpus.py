@@ -22,12 +22,14 @@ _SIGNS = {
     "fma": r"vfmadd\d",  # without the digits, it is AMD's FMA4
     "f16c": "vcvtph2ps",
     "avx512f": "%zmm",
+    "avx512bw": "vpaddw\t%zmm",
 }
 # What else an x86 CPU has, if it has one of those.
 _COMPANIONS = {
     "sse4.2": ("sse3", "ssse3", "sse4.1", "popcnt", "cx16", "sahf"),
     "avx2": ("bmi", "bmi2", "lzcnt", "movbe"),
-    "avx512f": ("avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    "avx512f": ("avx512cd",),
+    "avx512bw": ("avx512dq", "avx512vl"),
 }
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
 _PROBE = """
@@ -50,6 +52,10 @@ define <2 x i64> @e(<2 x i64> %a, <2 x i64> %b) {
   %c = icmp sgt <2 x i64> %a, %b
   %d = sext <2 x i1> %c to <2 x i64>
   ret <2 x i64> %d
+}
+define <32 x i16> @w(<32 x i16> %a, <32 x i16> %b) {
+  %c = add <32 x i16> %a, %b
+  ret <32 x i16> %c
 }
 define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
   %c = add <8 x i32> %a, %b
