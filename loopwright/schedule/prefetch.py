@@ -24,7 +24,11 @@ _LONGEST_BURST = 8
 def with_prefetch(
     body: Stmt, touched: Sequence[Access], var: Var, offset: int, scope: Scope
 ) -> Stmt:
-    """`body`, asking for each cache line that `touched` will cover when `var` is `offset` more."""
+    """`body`, asking for each cache line that `touched` will cover when `var` is `offset` more.
+
+    Where a gathered access will go is not known yet, and its region is all that it could reach.
+    """
+    touched = [x for x in touched if not any(i.reads for i in x.element.indices)]
     if not touched:
         return body
     tensor, region = touched[0].element.source, covering(touched, scope)

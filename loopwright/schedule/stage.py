@@ -240,6 +240,7 @@ class Stage:
         """In each iteration of `axis`, prefetches what the one `offset` later touches of `tensor`.
 
         The tensor may be this stage's own, or one that a producer attached inside the loop reads.
+        A load whose index is read from data, or checked at run time, is left out.
         """
         self.require_loops([axis])
         offset = self.count("offset", offset, least=0)

@@ -127,3 +127,26 @@ def test_a_vector_loop_may_go_inside_a_reduction_whose_range_is_data():
     x = integers(9, 21)
     expected = [x[:4].sum(0), x[4:4].sum(0), x[4:].sum(0)]
     np.testing.assert_array_equal(run(s, [Starts, X, Sums], [0, 4, 4, 9], x), expected)
+
+
+def test_a_prefetch_leaves_out_a_load_that_data_directs():
+    Table, Rows = te.placeholder((5000, 16), name="Table"), te.placeholder((64,), "int32")
+    Out = te.compute((64, 16), lambda i, j: Table[Rows[i], j] + Table[i, j])
+    s = te.create_schedule(Out)
+    s[Out].prefetch(Table, Out.op.axis[0], 2)
+    lines = [x.strip() for x in str(lw.lower(s, [Table, Rows, Out])).splitlines()]
+    assert lines[1:3] == ["for i in range(64):", "prefetch(Table[i + 2, 0])"]
+
+
+def test_a_scope_decides_where_a_gpu_keeps_a_stage_and_changes_nothing_on_a_cpu():
+    A, B, C = chain(4, 8)
+    s = te.create_schedule(C.op)
+    s[B].compute_at(s[C], C.op.axis[0])
+    s[B].set_scope("shared")
+    np.testing.assert_array_equal(run(s, [A, C], integers(4, 8)), 2 * integers(4, 8) + 2)
+    s[C].bind(C.op.axis[0], te.thread_axis("blockIdx.x"))
+    assert "B = shared(" in str(lw.lower(s, [A, C]))
+    s[B].set_scope("local")
+    assert "B = allocate(" in str(lw.lower(s, [A, C]))
+    with pytest.raises(lw.ScheduleError, match="Use one of: global, local, shared"):
+        s[B].set_scope("texture")
