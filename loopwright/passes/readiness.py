@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from loopwright.dtypes import FLOAT16, FLOAT32
 from loopwright.errors import LoopwrightError, ScheduleError
@@ -16,9 +16,14 @@ _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 
 
 def require_ready(function: Function, target: Target) -> None:
-    for part, remedy in _leftovers(function, target):
+    refuse_leftovers(_leftovers(function, target))
+
+
+def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:
+    """Each is a part that cannot be emitted, with the name of the pass that removes it."""
+    for part, remedy in leftovers:
         raise LoopwrightError(
-            f"the passes left `{part}`, which cannot be emitted.\n"
+            f"the passes left `{str(part).splitlines()[0]}`, which cannot be emitted.\n"
             f"  Keep {remedy} in the pipeline, in its place, and insert your own pass before it."
         )
 

@@ -21,6 +21,7 @@ from loopwright.ir.stmt import (
 from loopwright.ir.visit import accesses, all_nodes, allocated, children, statements
 from loopwright.passes.gpu import tiles
 from loopwright.passes.gpu.launches import Launch, has_role, kernels, label
+from loopwright.passes.readiness import refuse_leftovers
 from loopwright.passes.simplify import require_small
 from loopwright.schedule import intrinsics
 from loopwright.target import Target
@@ -29,11 +30,7 @@ from loopwright.target.gpus import MOST_LOCAL_BYTES, WARP, Gpu
 
 def require_launchable(function: Function, target: Target) -> None:
     assert target.gpu
-    for part, remedy in _leftovers(function.body):
-        raise LoopwrightError(
-            f"the passes left `{str(part).splitlines()[0]}`, which cannot be emitted.\n"
-            f"  Keep {remedy} in the pipeline, in its place, and insert your own pass before it."
-        )
+    refuse_leftovers(_leftovers(function.body))
     for kernel in kernels(function):
         launch = Launch.of(kernel.body)
         _require_memory(launch, target.gpu)
