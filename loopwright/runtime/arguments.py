@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
+import math
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import CFUNCTYPE, c_void_p
 from itertools import islice
 from typing import Any, NoReturn
@@ -28,17 +29,17 @@ class Arguments:
     """The arguments of one call, checked, and laid out in `slots` as native code takes them.
 
     An array that is strided, unaligned or byte-swapped is copied. `write_back` undoes that.
-    If outputs are MISSING, it only works out the `shapes`.
+    If outputs are MISSING, it only works out the `shapes`, and waits for `add_outputs`.
     """
 
     def __init__(self, signature: Signature, extents_address: int, values: Sequence[Any]) -> None:
         self._signature = signature
         params = signature.params
         if len(values) != len(params):
-            names, inputs = ", ".join(x.name for x in params), sum(not x.is_output for x in params)
+            names = ", ".join(x.name for x in params)
             raise LoopwrightError(
                 f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}. "
-                f"Given only its {inputs} inputs, it returns its outputs."
+                f"Given only its {signature.input_count} inputs, it returns its outputs."
             )
         self.slots = np.zeros(len(params) + len(signature.sizes), np.int64)
         self._given: dict[int, Array] = {}
@@ -54,6 +55,11 @@ class Arguments:
         if any(value is MISSING for value in values):
             return
         self._require_separate_outputs()
+        self._pass_arrays()
+
+    def add_outputs(self, arrays: Mapping[int, Any]) -> None:
+        """Completes the call with new arrays of the right `shapes`, which need no checking."""
+        self._given.update((n, self._view(n, array)) for n, array in arrays.items())
         self._pass_arrays()
 
     def _pass_arrays(self) -> None:
@@ -76,11 +82,13 @@ class Arguments:
     def _scalar(self, position: int, param: Param, value: Any) -> int:
         """The bits of the slot: those of a float64, or of a 64-bit integer."""
         dtype = dtypes.parse(param.dtype)
-        if not isinstance(value, numbers.Real if dtype.is_float else numbers.Integral | np.bool_):
+        try:
+            number = _as_float(value) if dtype.is_float else _as_integer(value)
+        except (TypeError, ValueError, RuntimeError):
             self._refuse(position, f"a number of type {dtype}", type(value).__name__)
-        low, high = (-(2**1023), 2**1023) if dtype.is_float else dtype.limits
-        number: Any = value
-        if isinstance(number, int | np.integer) and not low <= int(number) <= high:
+        except OverflowError:
+            self._refuse(position, f"a number that fits in {dtype}", str(value))
+        if not (dtype.is_float or dtype.limits[0] <= number <= dtype.limits[1]):
             self._refuse(position, f"a number that fits in {dtype}", str(number))
         bits = struct.pack("d", number) if dtype.is_float else struct.pack("Q", int(number) % 2**64)
         return int(struct.unpack("q", bits)[0])
@@ -184,3 +192,14 @@ class Arguments:
             return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
+
+
+def _as_float(value: Any) -> float:
+    """As the native entry converts it. `float` would also parse a string."""
+    if isinstance(value, np.complexfloating):
+        raise TypeError
+    return math.ldexp(value, 0)
+
+
+def _as_integer(value: Any) -> int:
+    return int(value) if isinstance(value, np.bool_) else operator.index(value)

@@ -41,7 +41,7 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
     if interface.get("mask") is not None:
         raise ValueError("it has a mask")
     (address, is_read_only), shape = interface["data"], tuple(map(int, interface["shape"]))
-    is_bfloat16 = str(getattr(value, "dtype", "")).endswith("bfloat16")  # which has no typestr
+    is_bfloat16 = dlpack.holds_bfloat16(value)
     dtype = dtypes.BFLOAT16.numpy if is_bfloat16 else np.dtype(interface["typestr"])
     stream, torch = interface.get("stream"), sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
@@ -54,10 +54,10 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
 
 
 def _from_dlpack(value: Any) -> DeviceView:
-    capsule = value.__dlpack__(stream=1)  # the default stream then waits for the array's own
-    address, shape, strides, dtype = dlpack.unpack(capsule)
+    # The default stream then waits for the array's own.
+    address, shape, strides, dtype, is_writable, capsule = dlpack.unpack(value, stream=1)
     is_contiguous = _is_row_major(shape, strides, dtype.itemsize)
-    return DeviceView(address, shape, dtype, is_contiguous, True, None, capsule)
+    return DeviceView(address, shape, dtype, is_contiguous, is_writable, None, capsule)
 
 
 def _is_row_major(shape: Sequence[int], strides: Sequence[int] | None, unit: int) -> bool:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import json
+import mmap
 import numbers
 import os
 import platform
@@ -30,12 +31,15 @@ LIBRARY_SYMBOL = "loopwright_library"
 TABLES_SECTION = "loopwright_tables"
 _LINK_MAP = 2  # a request of dlinfo; the map starts with the address that the file was loaded at
 _MOST_THREADS = 256
+_LARGEST_COPIED = 1 << 20  # bytes; a larger file is mapped, which costs a file descriptor instead
 
 _opened: dict[bytes, Library] = {}  # by content. None is ever unloaded: calls may be in flight
 
 
 class Library:
-    content: bytes | None = None  # of the file, if it came from one
+    """The functions in the tables at `addresses`."""
+
+    content: bytes | mmap.mmap = b""  # of the file, if it came from one, for pickling
 
     def __init__(self, addresses: Sequence[int], keep_alive: object) -> None:
         require_valid_thread_count()
@@ -71,6 +75,8 @@ def library_of(content: bytes, name: str) -> Library:
         with tempfile.NamedTemporaryFile(prefix="loopwright-", suffix=".so") as copy:
             copy.write(content)
             copy.flush()
+            is_large = len(content) > _LARGEST_COPIED
+            kept = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if is_large else content
             try:
                 handle = ctypes.CDLL(copy.name)
                 tables = [ctypes.addressof(c_void_p.in_dll(handle, symbol)) for symbol in symbols]
@@ -81,7 +87,7 @@ def library_of(content: bytes, name: str) -> Library:
         ctypes.CDLL(None).dlinfo(c_void_p(handle._handle), _LINK_MAP, ctypes.byref(base))
         tables += (c_int64.from_address(base[0] + at).value for at in listed[::8])
         _opened[digest] = Library(tables, keep_alive=handle)
-        _opened[digest].content = content
+        _opened[digest].content = kept
     return _opened[digest]
 
 

@@ -59,7 +59,7 @@ class Module:
         if status := (DECLINED if stream is not None else self._entry(*args)):
             if status != DECLINED:
                 self._check(status)
-            if len(args) == sum(not x.is_output for x in self.signature.params):
+            if len(args) == self.signature.input_count:
                 return self._returning(args, stream)
             arguments = self._arguments(args)
             self._run(arguments, 1, stream)
@@ -67,7 +67,7 @@ class Module:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._native().content, self.entry_name, self._threads or None)
+        return _unpickled, (bytes(self._native().content), self.entry_name, self._threads or None)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -119,14 +119,20 @@ class Module:
     def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
         params, given = self.signature.params, iter(inputs)
         args = [MISSING if param.is_output else next(given) for param in params]
-        shapes = self._arguments(args).shapes
+        arguments = self._arguments(args)
+        shapes = arguments.shapes
         like = outputs.first_array([args[n] for n in shapes if not params[n].is_output])
         finishes = {}
         for n in (n for n in shapes if params[n].is_output):
             if min(shapes[n], default=0) < 0:
                 self._check(Status.BAD_SIZE)
             args[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
-        self(*args, stream=stream)
+        if stream is None and (status := self._entry(*args)) != DECLINED:
+            self._check(status)
+        else:
+            arguments.add_outputs({n: args[n] for n in finishes})
+            self._run(arguments, 1, stream)
+            arguments.write_back()
         results = tuple(finish(args[n]) for n, finish in finishes.items())
         return results[0] if len(results) == 1 else results
 
@@ -149,10 +155,8 @@ class Module:
         return self._library
 
     def _arguments(self, args: Sequence[Any], device: int = 0) -> Arguments:
-        signature, (_, extents) = (
-            self.signature,
-            self._native().addresses(self._position),
-        )
+        signature = self.signature
+        _, extents = self._native().addresses(self._position)
         if signature.is_for_gpu:
             return DeviceArguments(signature, extents, args, device)
         return Arguments(signature, extents, args)

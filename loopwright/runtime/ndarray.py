@@ -125,20 +125,27 @@ def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
     return empty(values.shape, values.dtype, device).copyfrom(values)
 
 
-def aligned_zeros(shape: Any, dtype: dtypes.DType, is_cleared: bool = True) -> Array[Any]:
+def aligned_zeros(shape: Any, dtype: dtypes.DType) -> Array[Any]:
     """Starts on a cache line, so that no vector load of a packed panel straddles two."""
     like = _hollow(shape, dtype)
-    return aligned_empty(like.shape, like.dtype, like.nbytes, np.zeros if is_cleared else np.empty)
+    return aligned_empty(like.shape, like.dtype, like.nbytes, np.zeros)
+
+
+def aligned_copy(array: Array[Any]) -> Array[Any]:
+    """A contiguous copy that starts on a cache line."""
+    copy = aligned_empty(array.shape, array.dtype, array.nbytes)
+    copy[...] = array
+    return copy
 
 
 def aligned_empty(shape: Any, dtype: Any, nbytes: int, allocate: Any = np.empty) -> Array[Any]:
-    """The same for a shape that is known to be valid, in a microsecond."""
+    """Starts on a cache line. The shape is not checked, so this takes a microsecond."""
     try:
         memory = allocate(nbytes + _CACHE_LINE, np.uint8)
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
+        return np.ndarray(shape, dtype, memory, start)
     except (MemoryError, ValueError):
         raise LoopwrightError(f"out of memory for a {dtype} array of shape {shape}.") from None
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
-    return np.ndarray(shape, dtype, memory, start)
 
 
 def _hollow(shape: Any, dtype: dtypes.DType) -> Array[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import dtypes
-from loopwright.runtime import ndarray, streams
+from loopwright.runtime import dlpack, ndarray, streams
 from loopwright.runtime.device_views import device_view
 from loopwright.runtime.devices import cuda
 
@@ -25,10 +26,9 @@ def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Calla
     if isinstance(like, ndarray.NDArray):
         return ndarray.empty(shape, dtype, like.device), _same
     if (view := device_view(like)) is not None:
-        return ndarray.empty(
-            shape, dtype, cuda(streams.device_of(view.address) if view.bytes else 0)
-        ), _same
-    array = ndarray.aligned_zeros(shape, element, is_cleared=False)
+        device = cuda(streams.device_of(view.address) if view.bytes else 0)
+        return ndarray.empty(shape, dtype, device), _same
+    array = ndarray.aligned_empty(shape, element.numpy, math.prod(shape) * element.bytes)
     if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
         return array, _same
     return array, lambda written: _adopted(like.__array_namespace__(), written)
@@ -41,9 +41,7 @@ def first_array(values: Sequence[Any]) -> Any:
 
 def _adopted(namespace: Any, array: Any) -> Any:
     """JAX cannot write its arrays, so it is handed a finished one, if it keeps the dtype."""
-    result = (
-        namespace.asarray(array) if array.dtype.name == "bfloat16" else namespace.from_dlpack(array)
-    )
+    result = (namespace.asarray if dlpack.holds_bfloat16(array) else namespace.from_dlpack)(array)
     return result if result.dtype == array.dtype else array
 
 

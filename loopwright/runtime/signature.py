@@ -64,6 +64,11 @@ class Signature(NamedTuple):
     def is_for_gpu(self) -> bool:
         return self.device == "cuda"
 
+    @property
+    def input_count(self) -> int:
+        """How many arguments a call has if it leaves out the outputs."""
+        return sum(not param.is_output for param in self.params)
+
 
 def manifest(signatures: Sequence[Signature]) -> str:
     document = {"format": "loopwright library", "version": FORMAT_VERSION, "functions": signatures}

@@ -3,13 +3,16 @@
 import array
 import multiprocessing
 import pickle
+import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright import ops, te
+from loopwright import dtypes, ops, te
+from loopwright.runtime import dlpack, streams
 from tests.support import chain, integers, matmul, python
 
 
@@ -66,6 +69,84 @@ def test_jax_arrays_go_in_with_no_copy_and_are_never_written():
     print("right")
     """
     assert python(OTHER_LIBRARY + job) == "right\n"
+
+
+class Exporter:
+    """Another library's array, by way of NumPy's DLPack. It may pass for one of bfloat16."""
+
+    def __init__(self, values, dtype, device=1, copies=False):
+        self.values, self.dtype, self.device, self.copies = values, dtype, device, copies
+
+    def __dlpack_device__(self):
+        return self.device, 0
+
+    def __dlpack__(self, *, copy=None, **options):
+        if self.copies and copy is False:
+            raise BufferError("it can only be copied")
+        capsule = self.values.__dlpack__(copy=self.copies, **options)
+        address = dlpack._pointer_in(capsule, b"dltensor_versioned")
+        if self.dtype == "bfloat16":
+            dlpack._DLManagedTensorVersioned.from_address(address).dl_tensor.code = 4
+        return capsule
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("float32", "float32"), ("bfloat16", "uint16")])
+def test_dlpack_writes_only_where_the_owner_will_see_it(dtype, bits):
+    kernel, a = doubling(dtype), integers(2, 3).astype(dtypes.parse(dtype).numpy)
+    b = np.zeros_like(a)
+    kernel(Exporter(a.view(bits), dtype, copies=True), Exporter(b.view(bits), dtype))
+    np.testing.assert_array_equal(b, a + a)
+    frozen = np.broadcast_to(b.view(bits), b.shape)
+    for output in (Exporter(b.view(bits), dtype, copies=True), Exporter(frozen, dtype)):
+        with pytest.raises(lw.LoopwrightError, match="read-only"):
+            kernel(a, output)
+
+
+def test_bfloat16_on_another_kind_of_device_is_not_read_as_the_hosts():
+    on_metal = Exporter(np.zeros((2, 3), "uint16"), "bfloat16", device=8)
+    with pytest.raises(lw.LoopwrightError, match="on another device"):
+        doubling("bfloat16")(on_metal)
+
+
+def test_a_scalar_means_the_same_whatever_the_layout_of_the_arrays():
+    x, n = te.var("x", "float32"), te.var("n", "int64")
+    Sums = te.compute((2,), lambda _: x + n)
+    kernel = lw.build(te.create_schedule(Sums), [x, n, Sums])
+    for out in (np.zeros(2, "f4"), np.zeros(4, "f4")[::2]):
+        for given in (np.array(0.5), Fraction(1, 2), np.float16(0.5)):
+            out[:] = 0
+            kernel(given, np.array(3), out)
+            assert out.tolist() == [3.5, 3.5]
+        for wrong in (("0.5", 3), (0.5, 3.0), (1j, 3)):
+            with pytest.raises(lw.LoopwrightError, match="expected a number of type"):
+                kernel(*wrong, out)
+        for wrong in ((10**400, 3), (0.5, 2**63)):
+            with pytest.raises(lw.LoopwrightError, match="expected a number that fits"):
+                kernel(*wrong, out)
+
+
+def test_a_device_waits_for_its_work_only_if_it_is_a_gpu(monkeypatch):
+    waited = []
+    monkeypatch.setattr(streams, "wait_for_device", waited.append)
+    lw.cpu().sync()
+    lw.cuda(1).sync()
+    assert waited == [1]
+
+
+def test_a_large_library_is_pickled_from_its_mapped_file(tmp_path):
+    w, i = integers(300_000), te.var("i")
+    W = te.constant(w)
+    Picked = te.compute((), lambda: W[i])
+    lw.build(te.create_schedule(Picked), [i, Picked]).export_library(tmp_path / "lib.so")
+    content = (tmp_path / "lib.so").read_bytes()
+    tracemalloc.start()
+    loaded = lw.runtime.load_module(tmp_path / "lib.so")
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    (tmp_path / "lib.so").unlink()
+    assert held < w.nbytes / 2
+    assert content in pickle.dumps(loaded)
+    assert pickle.loads(pickle.dumps(loaded))(299_999) == w[-1]
 
 
 def test_the_buffer_protocol_serves_in_and_out():
