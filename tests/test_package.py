@@ -12,6 +12,17 @@ def test_importing_the_package_imports_no_compiler():
     assert not {"llvmlite", "xgboost", "numpy"}.intersection(loaded)
 
 
+def test_a_build_for_a_cpu_imports_no_cuda_code_generator():
+    job = """
+        import loopwright as lw
+        A = lw.te.placeholder((3,))
+        B = lw.te.compute((3,), lambda i: A[i] + 1)
+        lw.build(lw.te.create_schedule(B), [A, B])
+        print(*sys.modules)
+    """
+    assert "loopwright.codegen.cuda" not in python(job).split()
+
+
 @pytest.mark.parametrize("name", lw.__all__)
 def test_each_public_name_loads(name):
     value = getattr(lw, name)

@@ -1,23 +1,19 @@
-"""A back end is a pipeline, a check of what that leaves, and an emitter."""
+"""A back end is a pipeline, a check of what that leaves, and an emitter. The CPU's is here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
-from loopwright.codegen.cuda import nvrtc
-from loopwright.codegen.cuda.host import emit_host
-from loopwright.codegen.cuda.source import emit_source
+from loopwright.codegen.llvm import sequence
 from loopwright.codegen.llvm.externs import calls_in
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.kernel import emit_kernel
 from loopwright.driver.device_code import DeviceCode
 from loopwright.ir.stmt import Function
-from loopwright.passes import CPU_PASSES, GPU_PASSES, Pass
-from loopwright.passes.gpu.readiness import require_launchable
+from loopwright.passes import CPU_PASSES, Pass
 from loopwright.passes.readiness import require_ready
 from loopwright.target import Target
 
@@ -42,30 +38,31 @@ class Kernel(NamedTuple):
 
 
 class Backend(NamedTuple):
+    """All that the driver does differently for one kind of target."""
+
     passes: Sequence[Pass]
     require_ready: Callable[[Function, Target], None]
     emit: Callable[[Function, Entry, Target], Kernel]
+    emit_sequence: Callable[[Function, Entry, sequence.Plan, Target], Kernel]
+    runtime_objects: Callable[[str], Sequence[bytes]]  # for a triple, beyond the common runtime
+    tool_version: Callable[[], str | None]  # of a compiler besides LLVM, for the cache's keys
 
 
 def backend_of(target: Target) -> Backend:
     if target.gpu:
-        return Backend(GPU_PASSES, require_launchable, _emit_cuda)
-    return Backend(CPU_PASSES, require_ready, _emit_llvm)
+        from loopwright.driver.cuda import CUDA  # a build for a CPU should not pay for the import
+
+        return CUDA
+    return _CPU
 
 
-def _emit_llvm(function: Function, entry: Entry, target: Target) -> Kernel:
+def _emit(function: Function, entry: Entry, target: Target) -> Kernel:
     calls = tuple((call.function, call.library) for call in calls_in([function]))
     return Kernel(entry, emit_kernel(function, entry.symbol), {}, calls)
 
 
-def _emit_cuda(function: Function, entry: Entry, target: Target) -> Kernel:
-    assert target.gpu
-    source = emit_source(function)
-    image = nvrtc.compile_source(source.text, target.gpu)
-    host = emit_host(function, entry.symbol, source, entry.constants)
-    return Kernel(entry, host, embedded(image, entry.symbol), (), DeviceCode(source.text, image))
+def _emit_sequence(function: Function, entry: Entry, plan: sequence.Plan, target: Target) -> Kernel:
+    return Kernel(entry, sequence.emit_sequence(entry.symbol, plan), {})
 
 
-def embedded(image: nvrtc.Image, symbol: str) -> Data:
-    images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
-    return {f"{symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
+_CPU = Backend(CPU_PASSES, require_ready, _emit, _emit_sequence, lambda _: (), lambda: None)

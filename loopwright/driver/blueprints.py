@@ -113,11 +113,12 @@ def pipeline(
     if not target.gpu:
         require_unbound(function, target)
     # The standard pipeline is checked once, at its end. Any other is checked after each pass.
-    check = verify if passes is not None else lambda _: None
+    check = verify if passes else lambda _: None
     for step in run_passes(function, backend.passes if passes is None else passes, target, check):
         function = step.result
         yield step
-    verify(function)
+    if not passes:
+        verify(function)
     if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
         raise LoopwrightError("a pass may not change the parameters of a function.")
     backend.require_ready(function, target)

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from loopwright.cache import remembered
-from loopwright.codegen.cuda import nvrtc
-from loopwright.driver.backends import Kernel
+from loopwright.driver.backends import Kernel, backend_of
 from loopwright.driver.blueprints import Blueprint, given_constants
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
@@ -143,7 +142,7 @@ def _kernel(order: Order, symbol: str, target: Target, passes: Sequence[Pass] | 
 
 def blueprint(order: Order, symbol: str, target: Target) -> Blueprint:
     """From the cache, if it is there."""
-    tools = target.identity, Target("llvm").identity, target.gpu and nvrtc.version()
+    tools = target.identity, Target("llvm").identity, backend_of(target).tool_version()
     return remembered(
         (order.key, symbol, *tools),
         lambda: Blueprint.of(order.lower(), order.given, symbol, target),

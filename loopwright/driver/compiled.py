@@ -8,9 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from numpy.typing import NDArray
-
-from loopwright import __version__, dtypes
+from loopwright import __version__
 from loopwright.codegen import link
 from loopwright.codegen.llvm import jit, machine
 from loopwright.driver import device_code, exporting
@@ -19,7 +17,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
 from loopwright.runtime import Module
 from loopwright.runtime.externs import address_of
-from loopwright.runtime.ndarray import aligned_zeros
+from loopwright.runtime.ndarray import aligned_copy
 from loopwright.target import Target
 
 _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
@@ -28,7 +26,9 @@ _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
 class CompiledModule(Module):
     """Native functions for one target. They can be called if this machine can run that target."""
 
-    origin = "schedule"  # or, from `lw.compile`, "record" or "model"
+    origin = "schedule"
+    """Whose loops these are: "schedule" or, from `lw.compile`, "record" or "model"."""
+
     arguments: Mapping[str, Any] = MappingProxyType({})  # each function's tensors, for derivatives
 
     def __init__(self, variants: exporting.Variants, target: Target) -> None:
@@ -64,7 +64,7 @@ class CompiledModule(Module):
             forms = '"cu", "ptx", ' * bool(self.target.gpu)
             raise LoopwrightError(f'unknown source format {fmt!r}. Use {forms}"ll" or "asm".')
         sources = (x.source for kernel in self._kernels for x in kernel.parts)
-        return "\n".join(machine.compile_kernel(x, self._chosen, _FORMS[fmt]) for x in sources)
+        return "\n".join(getattr(machine.listing(x, self._chosen), _FORMS[fmt]) for x in sources)
 
     def export_library(self, path: str | os.PathLike[str], cc: str | None = None) -> None:
         """Writes a header and a shared library or, by the suffix, an archive (.a) or an object.
@@ -104,12 +104,8 @@ def _unpickled(
             "  To keep a module across releases, use export_library."
         )
 
-    def aligned(array: NDArray[Any]) -> NDArray[Any]:
-        (copy := aligned_zeros(array.shape, dtypes.parse(array.dtype)))[...] = array
-        return copy
-
     placed = [
-        [x._replace(data={k: aligned(v) for k, v in x.data.items()}) for x in own]
+        [x._replace(data={k: aligned_copy(v) for k, v in x.data.items()}) for x in own]
         for own in variants
     ]
     module = CompiledModule(placed, target)

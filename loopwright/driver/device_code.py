@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from loopwright.codegen.cuda.nvrtc import Image, Usage
 from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
+
+if TYPE_CHECKING:
+    from loopwright.codegen.cuda.nvrtc import Image, Usage
 
 FORMS = ("cu", "cuda", "ptx")
 

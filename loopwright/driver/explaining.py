@@ -23,11 +23,16 @@ from loopwright.target import Target
 class Explanation:
     """`explanation["vectorize"]` is the function after that pass. It prints as a table of times."""
 
-    steps: tuple[Step[Function], ...]  # each has a name, seconds and a result; "lower" is first
-    llvm: str  # optimised
-    assembly: str  # for a GPU, PTX
-    llvm_seconds: float  # for a GPU, mostly NVRTC's
+    steps: tuple[Step[Function], ...]
+    """Each has a `name`, its `seconds` and the function that is its `result`. "lower" is first."""
+    llvm: str
+    """The optimised LLVM IR. For a GPU, it is the code that launches the kernels."""
+    assembly: str
+    """The machine code as text, or for a GPU the PTX."""
+    llvm_seconds: float
+    """The time from the last pass to machine code, with no cache. For a GPU, most is NVRTC's."""
     cuda: str = ""
+    """For a GPU, the CUDA C."""
 
     def __getitem__(self, name: str) -> Function:
         results = {step.name: step.result for step in self.steps}
@@ -73,9 +78,9 @@ def explain(
     steps += pipeline(lowered, chosen, passes)
     start = time.perf_counter()
     kernel = emit(lowered, steps[-1].result, FIRST_SYMBOL, chosen)
-    source, device = kernel.source, kernel.device_code
-    assembly = (
-        device.get_source("ptx") if device else machine.compile_kernel(source, chosen, "assembly")
-    )
-    seconds, llvm = time.perf_counter() - start, machine.compile_kernel(source, chosen, "ir")
-    return Explanation(tuple(steps), llvm, assembly, seconds, device.get_source() if device else "")
+    llvm, assembly = machine.listing(kernel.source, chosen)
+    seconds = time.perf_counter() - start
+    if device := kernel.device_code:
+        ptx, cuda = device.get_source("ptx"), device.get_source("cu")
+        return Explanation(tuple(steps), llvm, ptx, seconds, cuda)
+    return Explanation(tuple(steps), llvm, assembly, seconds)

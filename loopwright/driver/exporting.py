@@ -6,16 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from loopwright.codegen import link
 from loopwright.codegen.choice import choice_source
-from loopwright.codegen.cuda.driver import runtime_source
 from loopwright.codegen.header import MARK, header, require_c_name
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import emit_interface
-from loopwright.driver.backends import Kernel
+from loopwright.driver.backends import Kernel, backend_of
 from loopwright.errors import LoopwrightError
 from loopwright.files import as_path, write_atomically
 from loopwright.target import Target
@@ -30,13 +28,9 @@ def export(
     variants: Variants, target: Target, given: str | os.PathLike[str], cc: str | None
 ) -> None:
     path = require_library_path(given)
-    linker, mode = (
-        _LINKERS.get(path.suffix, link.shared_library),
-        0o666 if path.suffix in _LINKERS else 0o777,
-    )
-    write_atomically(
-        path, linker(parts(variants, target), link.compiler(cc, target.cpu.arch)), mode
-    )
+    linker = _LINKERS.get(path.suffix, link.shared_library)
+    content = linker(parts(variants, target), link.compiler(cc, target.cpu.arch))
+    write_atomically(path, content, 0o666 if path.suffix in _LINKERS else 0o777)
     names = (
         f"{target.gpu.name} and later"
         if target.gpu
@@ -97,18 +91,16 @@ def parts(variants: Variants, target: Target) -> link.Parts:
 
 def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) -> list[bytes]:
     """The kernels, and the ways into them."""
-    triple, entries = (
-        targets[0].cpu.triple,
-        ([x.entry for x in own] for own in zip(*variants, strict=True)),
-    )
+    triple = targets[0].cpu.triple
+    entries = [[x.entry for x in own] for own in zip(*variants, strict=True)]
     compiled = [
         machine.compile_kernel(part.source, target, is_exported=is_exported)
         for target, kernels in zip(targets, variants, strict=True)
         for kernel in kernels
         for part in kernel.parts
     ]
-    compiled.append(machine.compile_glue(emit_interface(list(entries), is_exported), triple))
-    return [*compiled, _gpu_runtime(triple)] if targets[0].gpu else compiled
+    compiled.append(machine.compile_glue(emit_interface(entries, is_exported), triple))
+    return [*compiled, *backend_of(targets[0]).runtime_objects(triple)]
 
 
 def called(kernels: Sequence[Kernel]) -> dict[str, str]:
@@ -120,8 +112,3 @@ def called(kernels: Sequence[Kernel]) -> dict[str, str]:
                 f"the calls of {name} differ in their library: {libraries[name]!r} and {library!r}."
             )
     return libraries
-
-
-@cache
-def _gpu_runtime(triple: str) -> bytes:
-    return machine.compile_glue(runtime_source(), triple)

@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from loopwright import dtypes
-from loopwright.codegen.cuda import nvrtc
-from loopwright.codegen.cuda.driver import WAIT
-from loopwright.codegen.cuda.host import around_launches
-from loopwright.codegen.cuda.source import emit_source
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.codegen.llvm.sequence import Call, emit_sequence
-from loopwright.driver.backends import Kernel, embedded
+from loopwright.codegen.llvm.sequence import Call, Plan
+from loopwright.driver.backends import Kernel, backend_of
 from loopwright.driver.signatures import signature_of
 from loopwright.ir.expr import index
 from loopwright.ir.stmt import NOTHING, Buffer, Function
@@ -58,18 +54,11 @@ def sequence(
     checks = tuple(dict.fromkeys(x for callee in callees for x in callee.entry.signature.checks))
     signature = signature_of(Lowered(function, (), checks), "cuda" if target.gpu else "cpu")
     entry = Entry.of(function, signature, symbol)
+    stamps = {} if clock is None else {f"{symbol}_clock": clock}
+    plan = Plan(len(positions), calls, arena_bytes, next(iter(stamps), None))
+    kernel = backend_of(target).emit_sequence(function, entry, plan, target)
+
     data = dict(zip(entry.constants, arrays, strict=True))
     data |= {key: array for callee in callees for key, array in callee.data.items()}
-    stamps = {} if clock is None else {f"{symbol}_clock": clock}
-    data |= stamps
-    layout = len(positions), calls, arena_bytes, next(iter(stamps), None)
-    if target.gpu:
-        device = emit_source(function)  # it has no kernels of its own, only the constants
-        data |= embedded(nvrtc.compile_source(device.text, target.gpu), symbol)
-        launches = emit_sequence(f"{symbol}.launches", *layout, WAIT)
-        symbols = [callee.entry.symbol for callee in callees]
-        source = around_launches(function, symbol, device, entry.constants, launches, symbols)
-    else:
-        source = emit_sequence(symbol, *layout)
     externs = tuple(x for callee in callees for x in callee.calls)
-    return Kernel(entry, source, data, externs, None, callees)
+    return kernel._replace(data=data | stamps | kernel.data, calls=externs, callees=callees)

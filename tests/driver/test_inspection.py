@@ -8,6 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import ir, te
+from loopwright.codegen.llvm import machine
 from tests.support import call, chain, integers, matmul, sum_of
 from tutorials.matmul import schedule_by_hand
 
@@ -27,6 +28,15 @@ def test_explain_has_every_step():
     ]
     with pytest.raises(lw.LoopwrightError, match="There is: lower, fit_vectors"):
         explanation["vectorise"]
+
+
+def test_explain_times_a_compilation_and_not_the_cache(monkeypatch):
+    runs, optimised = [], machine._optimised
+    monkeypatch.setattr(machine, "_optimised", lambda *x: runs.append(x) or optimised(*x))
+    args = sum_of(3)
+    for _ in range(2):
+        lw.explain(te.create_schedule(args[1]), args)
+    assert len(runs) == 2
 
 
 def everything_parallel(function, target):

@@ -17,6 +17,7 @@ from functools import cache
 
 from loopwright import libcuda
 from loopwright.codegen.llvm.builder import Builder, Value, i64, string
+from loopwright.codegen.llvm.context import Context as Common
 from loopwright.runtime.signature import Status
 from loopwright.target.gpus import MOST_ALONG
 
@@ -24,10 +25,9 @@ from loopwright.target.gpus import MOST_ALONG
 class Context(IntEnum):
     """The words of a call's context. The first five are as on a CPU."""
 
-    ACQUIRE = 1
-    RELEASE = 2
-    THREADS = 3
-    STREAM = 4
+    ACQUIRE = Common.ACQUIRE
+    RELEASE = Common.RELEASE
+    STREAM = Common.STREAM
     STATE = 5
     FLAG = 6  # on the device; a kernel sets it if an index is out of range
     STATUS = 7

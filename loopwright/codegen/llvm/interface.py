@@ -8,6 +8,7 @@ from typing import NamedTuple
 from loopwright import dtypes
 from loopwright.codegen import choice
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, string, type_of
+from loopwright.codegen.llvm.context import Context
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.dtypes import FLOAT64, INT32, INT64, DType
 from loopwright.ir.expr import Var
@@ -20,7 +21,6 @@ _SERVICES = ("loopwright_python", "loopwright_repeat")
 RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
 UNLOAD_SYMBOL = "loopwright_unload"
 _SLOTS, _OPTION = Value("ptr", "%slots"), Value("i64", "%option")
-_STREAM = 4  # its word in the context
 
 
 class Entry(NamedTuple):
@@ -106,9 +106,9 @@ def _run(
     b: Builder, variants: Variants, arguments: Sequence[Value], option: Value, is_exported: bool
 ) -> str:
     """`option` is the stream on a GPU, and else the number of threads."""
-    context = b.alloca("[5 x i64]")
+    context = b.alloca(f"[{len(Context)} x i64]")
     if variants[0].signature.is_for_gpu:
-        b.store_word(option, context, _STREAM)
+        b.store_word(option, context, Context.STREAM)
     else:
         b.call("void", "@loopwright_init_context", context, option)
     chosen = b.call("i32", f"@{choice.SYMBOL}") if is_exported else constant(0, INT32)

@@ -3,17 +3,17 @@
     i32 kernel(params..., sizes..., constants..., ptr context)
 
 A kernel returns a `Status`. It owns no globals and names no symbol of the runtime: threads and
-memory come through the context, whose layout `native/context.ll` gives. So kernels compile
+memory come through the context, whose layout `context` gives. So kernels compile
 separately, and one can call another by passing its context on.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 
 from loopwright.codegen.llvm import externs
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, type_of
+from loopwright.codegen.llvm.context import CONTEXT, NULL, Context, with_workspace
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.memory import element_type
 from loopwright.dtypes import BOOL, INT32
@@ -37,17 +37,9 @@ from loopwright.ir.visit import expressions, loads, statements
 from loopwright.passes.storage import TOO_MANY_BYTES
 from loopwright.runtime.signature import Status
 
-_CONTEXT = Value("ptr", "%context")
 _WORKSPACE = Value("ptr", "%workspace")
 _OK = Value("i32", "0")
 _LOOPS_IN_A_PART = 16
-
-
-class Context(IntEnum):
-    PARALLEL_FOR = 0
-    ACQUIRE = 1
-    RELEASE = 2
-    THREADS = 3
 
 
 def parameter_type(param: Buffer | Var) -> str:
@@ -85,7 +77,7 @@ class _Kernel:
             self.totals[slot.per_thread] = arith.minimum(total, TOO_MANY_BYTES)
 
     def text(self) -> str:
-        params = [*self.params.values(), _CONTEXT, _WORKSPACE]
+        params = [*self.params.values(), CONTEXT, _WORKSPACE]
         exclusive = [Value("ptr noalias", x.name) if x.type == "ptr" else x for x in params]
         body = _Statements(self, Builder(f"internal i32 @{self.symbol}.body", exclusive))
         body.bind(self.params)
@@ -94,7 +86,7 @@ class _Kernel:
         return "\n".join(builder.text() for builder in (self._entry(), body.b, *self.tasks))
 
     def _entry(self) -> Builder:
-        b = Builder(f"hidden i32 @{self.symbol}", [*self.params.values(), _CONTEXT])
+        b = Builder(f"hidden i32 @{self.symbol}", [*self.params.values(), CONTEXT])
         e = _Statements(self, b)
         e.bind(self.params)
 
@@ -107,20 +99,15 @@ class _Kernel:
         for condition in self.function.requires:
             require(condition, Status.INDEX_OUT_OF_RANGE)
 
-        def service(field: Context, type: str, argument: Value) -> Value:
-            return b.call(type, b.load_word("ptr", _CONTEXT, field).name, _CONTEXT, argument)
+        def run(workspace: Value) -> Value:
+            return b.call("i32", f"@{self.symbol}.body", *self.params.values(), CONTEXT, workspace)
 
-        workspace = Value("ptr", "null")
         if self.function.workspace:
             shared, each = map(e.exprs.emit, self.totals)
-            threads = b.load_word("i64", _CONTEXT, Context.THREADS)
-            size = b.binary("add", shared, b.binary("mul", each, threads))
-            workspace = service(Context.ACQUIRE, "ptr", size)
-            failed = b.compare("icmp eq", workspace, Value("ptr", "null"))
-            b.return_if(failed, constant(Status.OUT_OF_MEMORY, INT32))
-        status = b.call("i32", f"@{self.symbol}.body", *self.params.values(), _CONTEXT, workspace)
-        if self.function.workspace:
-            service(Context.RELEASE, "void", workspace)
+            threads = b.load_word("i64", CONTEXT, Context.THREADS)
+            status = with_workspace(b, b.binary("add", shared, b.binary("mul", each, threads)), run)
+        else:
+            status = run(NULL)
         b.do(f"ret {status}")
         return b
 
@@ -151,7 +138,7 @@ class _Statements:
                 read, keep, data = (Value("i32", flag) for flag in "031")
                 self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
             case Section() if self.kernel.launch:
-                self._require_ok(self.kernel.launch(self.exprs, stmt, _CONTEXT))
+                self._require_ok(self.kernel.launch(self.exprs, stmt, CONTEXT))
             case For(kind=LoopKind.PARALLEL) if self.thread is None and not self.kernel.launch:
                 self._parallel(stmt)
             case For():
@@ -225,13 +212,13 @@ class _Statements:
         name, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
         task._loop(loop, begin, end)
         task.b.do(f"ret {_OK}")
-        launch = self.b.load_word("ptr", _CONTEXT, Context.PARALLEL_FOR)
+        launch = self.b.load_word("ptr", CONTEXT, Context.PARALLEL_FOR)
         count = self.exprs.emit(loop.extent)
-        self._call(launch.name, _CONTEXT, Value("ptr", name), closure, count)
+        self._call(launch.name, CONTEXT, Value("ptr", name), closure, count)
 
     def _part(self, stmt: Block) -> None:
         """Moves part of a long block to a function, as LLVM is slow on very long ones."""
-        passed = _CONTEXT if self.thread is None else self.thread
+        passed = CONTEXT if self.thread is None else self.thread
         name, closure, part = self._outlined(stmt, [passed], self.thread)
         part.emit(stmt)
         part.b.do(f"ret {_OK}")

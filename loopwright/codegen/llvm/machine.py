@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -28,38 +30,76 @@ def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2)
     )
 
 
-def compile_kernel(
-    source: str, target: Target, form: str = "object", is_exported: bool = False
-) -> Any:
-    """Optimises `source`, and returns it as an "object", as "assembly" or as "ir".
+class _Machine(NamedTuple):
+    """What LLVM is told of a target."""
 
-    Only code for this CPU, in this process, may use all that the CPU has. Any other is tuned for
-    its CPU, but keeps to the features that a library can test for.
-    """
-    cpu = target.cpu
-    if target.gpu:  # a launch needs nothing special
-        chosen = (cpu.triple, "", "", "")
-    elif cpu == cpus.host() and not is_exported:
-        chosen = (cpu.triple, cpu.name, cpu.features, cpu.name)
-    else:
+    triple: str
+    cpu: str = ""
+    features: str = ""
+    tuning: str = ""
+
+    @staticmethod
+    def of(target: Target, is_exported: bool) -> _Machine:
+        """Only code for this CPU, in this process, may use all that the CPU has.
+
+        Any other is tuned for its CPU, but keeps to the features that a library can test for.
+        """
+        cpu = target.cpu
+        if target.gpu:  # a launch needs nothing special
+            return _Machine(cpu.triple)
+        if cpu == cpus.host() and not is_exported:
+            return _Machine(cpu.triple, cpu.name, cpu.features, cpu.name)
         features = ",".join(f"+{name}" for name in cpu.portable_features)
-        chosen = (cpu.triple, cpus.BASELINES[cpu.arch], features, cpu.name)
-    return remembered((source, chosen, form), lambda: _optimised(source, form, *chosen))
+        return _Machine(cpu.triple, cpus.BASELINES[cpu.arch], features, cpu.name)
 
 
-def _optimised(source: str, form: str, triple: str, cpu: str, features: str, tuning: str) -> Any:
+class Listing(NamedTuple):
+    """A kernel as text, after LLVM has optimised it."""
+
+    ir: str
+    assembly: str
+
+
+def compile_kernel(source: str, target: Target, is_exported: bool = False) -> bytes:
+    """The optimised object for `source`, from the cache if it is there."""
+    chosen = _Machine.of(target, is_exported)
+
+    def compiled() -> bytes:
+        with _optimised(source, chosen) as (machine, module):
+            return bytes(machine.emit_object(module))
+
+    return remembered((source, chosen), compiled)
+
+
+def listing(source: str, target: Target) -> Listing:
+    """What `compile_kernel` makes of `source`. It is never cached, so it can be timed."""
+    with _optimised(source, _Machine.of(target, is_exported=False)) as (machine, module):
+        return Listing(str(module), machine.emit_assembly(module))
+
+
+@contextmanager
+def _optimised(source: str, chosen: _Machine) -> Iterator[tuple[Any, Any]]:
+    """LLVM's target machine and the module, with the lock held."""
     with LOCK:
-        machine = target_machine(triple, cpu, features)
-        module = _parse(source, machine, f'"tune-cpu"="{tuning}"' * bool(tuning))
+        machine = target_machine(chosen.triple, chosen.cpu, chosen.features)
+        module = _parse(source, machine, f'"tune-cpu"="{chosen.tuning}"' * bool(chosen.tuning))
         # Loopwright has vectorized and unrolled already, as the schedule says.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-        if form == "ir":
-            return str(module)
-        return machine.emit_object(module) if form == "object" else machine.emit_assembly(module)
+        manager = builder.getModulePassManager()
+        manager.run(module, builder)
+        _free(manager)
+        yield machine, module
+
+
+def _free(manager: Any) -> None:
+    """llvmlite never frees a pass manager: its first base class hides the method that would."""
+    bases = (vars(base) for base in type(manager).__mro__ if base is not llvm.ffi.ObjectRef)
+    if dispose := next((x["_dispose"] for x in bases if "_dispose" in x), None):
+        dispose(manager)
+        manager.detach()
 
 
 def compile_glue(source: str, triple: str) -> bytes:

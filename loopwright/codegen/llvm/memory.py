@@ -45,7 +45,11 @@ def _in_memory(dtype: DType) -> DType:
 
 
 def load(b: Builder, at: Address, mask: Value | None, is_input: bool) -> Value:
-    """Reads the lanes in `mask`, or all of them. The others are zero."""
+    """Reads the lanes in `mask`, or all of them. The others are zero.
+
+    LLVM takes an invariant load's memory to be constant for ever. That is safe for an input only
+    because a kernel is optimised alone, and never together with the one that wrote the input.
+    """
     value = _load(b, at, mask, ", !invariant.load !{}" if is_input else "")
     if at.stored is not at.dtype:
         return b.compare("icmp ne", value, constant(0, at.stored))

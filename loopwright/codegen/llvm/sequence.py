@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64
-from loopwright.codegen.llvm.kernel import Context
+from loopwright.codegen.llvm.context import CONTEXT, with_workspace
 from loopwright.dtypes import INT32
 from loopwright.runtime.signature import Status
 
-_CONTEXT, _ARENA = Value("ptr", "%context"), Value("ptr", "%arena")
+_ARENA = Value("ptr", "%arena")
 _MONOTONIC = Value("i32", "1")
 
 
@@ -21,26 +22,31 @@ class Call(NamedTuple):
     arguments: Sequence[tuple[int | None, int]]
 
 
-def emit_sequence(
-    symbol: str,
-    count: int,
-    calls: Sequence[Call],
-    arena_bytes: int,
-    clock: str | None = None,
-    wait: str | None = None,
-) -> str:
-    """The kernel takes `count` pointers. It stops at the first call that fails.
+class Plan(NamedTuple):
+    """What a sequence does, over so many `pointers` and an arena.
 
     With a `clock`, the array of that symbol gets a timespec before the first call and after each.
-    The function `wait` then makes sure that the call's work is done.
     """
+
+    pointers: int
+    calls: Sequence[Call]
+    arena_bytes: int
+    clock: str | None = None
+
+
+def emit_sequence(symbol: str, plan: Plan, wait: str | None = None) -> str:
+    """The kernel stops at the first call that fails.
+
+    Before it reads the clock, it calls the function `wait` to make sure that the work is done.
+    """
+    count, calls, arena_bytes, clock = plan
     params = [Value("ptr", f"%arg{n}") for n in range(count)]
-    body = Builder(f"internal i32 @{symbol}.body", [*params, _CONTEXT, _ARENA])
+    body = Builder(f"internal i32 @{symbol}.body", [*params, CONTEXT, _ARENA])
 
     def stamp(position: int) -> None:
         if clock is not None:
             if wait:
-                body.call("void", wait, _CONTEXT)
+                body.call("void", wait, CONTEXT)
             place = body.offset(Value("ptr", f"@{clock}"), "[2 x i64]", i64(position))
             body.call("i32", "@clock_gettime", _MONOTONIC, place)
 
@@ -50,18 +56,14 @@ def emit_sequence(
             body.offset(_ARENA if position is None else params[position], "i8", i64(offset))
             for position, offset in call.arguments
         )
-        status = body.call("i32", f"@{call.symbol}", *pointers, _CONTEXT)
+        status = body.call("i32", f"@{call.symbol}", *pointers, CONTEXT)
         body.return_if(body.compare("icmp ne", status, constant(Status.OK, INT32)), status)
         stamp(n)
     body.do(f"ret {constant(Status.OK, INT32)}")
 
-    b = Builder(f"hidden i32 @{symbol}", [*params, _CONTEXT])
-    acquire, release = (b.load_word("ptr", _CONTEXT, x) for x in (Context.ACQUIRE, Context.RELEASE))
-    arena = b.call("ptr", acquire.name, _CONTEXT, i64(arena_bytes))
-    failed = b.compare("icmp eq", arena, Value("ptr", "null"))
-    b.return_if(failed, constant(Status.OUT_OF_MEMORY, INT32))
-    status = b.call("i32", f"@{symbol}.body", *params, _CONTEXT, arena)
-    b.call("void", release.name, _CONTEXT, arena)
+    b = Builder(f"hidden i32 @{symbol}", [*params, CONTEXT])
+    run = partial(b.call, "i32", f"@{symbol}.body", *params, CONTEXT)
+    status = with_workspace(b, i64(arena_bytes), run)
     b.do(f"ret {status}")
 
     arities = {call.symbol: len(call.arguments) + 1 for call in calls}
