@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import platform
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ import loopwright as lw
 from loopwright import te
 
 ROOT = Path(__file__).parents[1]
+HOST = platform.machine()
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -126,3 +128,7 @@ def command(*words, timeout=300, **options):
     done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def compiler(arch):
+    return "cc" if arch == HOST else f"{arch}-linux-gnu-gcc"

@@ -1,7 +1,6 @@
 """Libraries for other programs and other machines."""
 
 import os
-import platform
 import re
 import shutil
 import sys
@@ -13,21 +12,16 @@ import pytest
 import loopwright as lw
 from loopwright import autotune, te
 from tests.driver.test_export import STRICT, scaling
-from tests.support import ROOT, assert_multiplies, chain, command, matmul, python
+from tests.support import HOST, ROOT, assert_multiplies, chain, command, compiler, matmul, python
 
 DEPLOY = ROOT / "tutorials" / "deploy"
 PRINTED = "blurred: 1.00 0.00\nodds: 0.50 0.10\n"
 MULTI, ARM = "llvm -mcpu=multi", "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
 LEVELS = "llvm -mcpu=x86-64,x86-64-v3,x86-64-v4"
-HOST = platform.machine()
 
 
 def loopwright(*words, **options):
     return command(sys.executable, "-m", "loopwright", *words, **options)
-
-
-def compiler(arch):
-    return "cc" if arch == HOST else f"{arch}-linux-gnu-gcc"
 
 
 def emulated(arch, cpu, program):
