@@ -2,7 +2,7 @@ site_name: Loopwright
 site_description: A tensor expression and scheduling compiler
 site_dir: build/site
 use_directory_urls: false  # so that the site can be read from the disk
-watch: [README.md, loopwright, tutorials]
+watch: [README.md, CONTRIBUTING.md, loopwright, tutorials]
 hooks: [tools/manual/pages.py]
 
 theme:
@@ -49,15 +49,18 @@ nav:
   - Expressions: language.md
   - Operators: ops.md
   - Schedules: schedules.md
+  - Schedule primitives: primitives.md
   - Tuning: tuning.md
   - Deployment and the C ABI: deployment.md
   - GPUs: gpu.md
   - Models: models.md
   - ONNX operators: onnx-operators.md
   - Derivatives: derivatives.md
+  - Coming from TVM: tvm.md
   - Limits and formats: limits.md
   - Performance: performance.md
   - Architecture: architecture.md
+  - Contributing: contributing.md
   - Tutorials:
       - A matrix product: tutorials/matmul.md
       - Shipping to C: tutorials/deploy.md

@@ -15,9 +15,11 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).parents[2]
 DOCS, TUTORIALS = ROOT / "docs", ROOT / "tutorials"
 
-_AT_THE_ROOT = {"index.md": ROOT / "README.md"}
+_AT_THE_ROOT = {"index.md": ROOT / "README.md", "contributing.md": ROOT / "CONTRIBUTING.md"}
 _LANGUAGES = {".py": "python", ".c": "c", ".txt": "cmake"}
 _LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
+# Printed loops are marked as text, or the formatter would rewrite them. They highlight as Python.
+_LOOPS = re.compile(r'```text(?= title="output"\n(# before|def ))')
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -41,7 +43,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         path = (source.parent / link[0]).resolve()
         return os.path.relpath(DOCS / _page_of(path), place.parent) if path.exists() else link[0]
 
-    return _LINK.sub(redirected, markdown)
+    return _LOOPS.sub("```python", _LINK.sub(redirected, markdown))
 
 
 def _page_of(path: Path) -> str:
