@@ -36,7 +36,8 @@ plugins:
             docstring_style: null
             filters: ["!^_", "^__call__$"]
             members_order: [__all__, source]
-            merge_init_into_class: false
+            line_length: 100
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_labels: false

@@ -1,6 +1,7 @@
 """What the manual promises, and no test of a package checks."""
 
 import json
+import random
 import re
 from unittest.mock import patch
 
@@ -10,6 +11,8 @@ import pytest
 import loopwright as lw
 from loopwright import autotune, te
 from loopwright.autotune.cost_model import CostModel
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.space import RuleSpace
 from tests.bridges.onnx_support import parsed
 from tests.support import ROOT, command, elementwise, matmul, plainly, sum_of
 
@@ -116,3 +119,30 @@ def test_quantized_weights_fold_to_floats():
     )
     assert {node.dtype.name for node in graph.nodes} == {"float32"}
     assert graph.evaluate([np.float32([[1, 10]])])[0] == 21
+
+
+def test_a_scatter_is_left_on_one_thread():
+    Labels, Zeros = te.placeholder((100_000,), "int32"), te.compute((10,), lambda _: 0)
+    Counts = te.scatter(Zeros, Labels.shape, lambda i: (Labels[i], 1), te.sum)
+    space = RuleSpace(te.Program([Labels, Counts]), Machine.of("llvm", threads=4))
+    schedules = [space.schedule(pick) for pick in space.picks(random.Random(0))]
+    assert {s[Counts].nesting() for s in schedules} == {"i"}
+
+
+def test_jit_freezes_what_python_draws_and_prints(capsys):
+    @lw.jit
+    def noisy(x):
+        print("traced")
+        return x + random.random()
+
+    assert len({float(noisy(np.zeros(1))[0]) for _ in range(3)}) == 1
+    assert capsys.readouterr().out == "traced\n"
+
+
+@pytest.mark.parametrize("limit", ["MOST_SIGNATURES", "MOST_NODES"])
+def test_past_a_limit_jit_runs_eagerly_and_says_so_once(monkeypatch, limit):
+    monkeypatch.setattr(f"loopwright.numpy._jit.function.{limit}", 1)
+    doubled = lw.jit(lambda x: (x + 1) * 2)
+    with pytest.warns(lw.EagerWarning) as warnings:
+        assert [doubled(np.ones(n)).tolist() for n in (1, 2, 3)] == [[4], [4, 4], [4, 4, 4]]
+    assert len(warnings) == 1
