@@ -1,5 +1,7 @@
 """Finds fast schedules: `tune` measures them, and `lw.compile` picks one without measuring."""
 
+from typing import TYPE_CHECKING
+
 from loopwright import _classic_names
 from loopwright.autotune.config import Config
 from loopwright.autotune.picking import compile
@@ -19,4 +21,5 @@ __all__ = [
     "tune_all",
 ]
 
-__getattr__ = _classic_names(__name__)
+if not TYPE_CHECKING:  # or a misspelt name would pass as Any
+    __getattr__ = _classic_names(__name__)

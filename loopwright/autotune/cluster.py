@@ -7,7 +7,6 @@ and that goes to another.
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
 import uuid
@@ -20,10 +19,12 @@ from typing import Any, Self
 
 from loopwright import __version__
 from loopwright.autotune import parcel, station
+from loopwright.autotune.connection import Connection
 from loopwright.autotune.executor import Assignment, Outcome
 from loopwright.autotune.job import Trial
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.recipe import Recipe
+from loopwright.autotune.wording import counted
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
@@ -32,6 +33,7 @@ _PATIENCE = 10.0  # seconds to wait for the scheduler, for a worker to appear, a
 _LONGEST_REQUEST = 1800.0
 _SURVEY_EVERY = 15.0  # seconds, so that machines can join
 _MOST_STATIONS = 256
+_MOST_LOSSES = 3  # of one machine with no trial finished between them, before it is given up
 
 
 class _LostError(Exception):
@@ -40,25 +42,29 @@ class _LostError(Exception):
 
 @dataclass(eq=False)
 class _Station:
+    machine: str
     address: str
-    width: int
+    width: int = 0
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
     jobs: set[int] = field(default_factory=set)  # those that it has learnt
 
 
 class ClusterExecutor:
-    """`cluster` is a scheduler's address, a client, or a cluster object such as `LocalCluster`."""
+    """An `Executor` whose stations are open as long as its `with` block."""
 
     def __init__(self, cluster: Any, target: Target, threads: int | None, seed: int) -> None:
         self._cluster, self._target, self._seed = cluster, target, seed
-        self._threads, self._run = valid_threads(threads), uuid.uuid4().hex
+        self._threads = valid_threads(threads)
         self._stations: dict[str, _Station] = {}  # by machine
-        self._lost: set[str] = set()
+        self._workers: dict[str, station.Hardware | str] = {}  # by address
+        self._losses, self._last_loss = Counter[str](), ""
         self._jobs: dict[Assignment, tuple[int, str, dict[str, Any]]] = {}
         self._surveyed = -math.inf
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            self._client = _connected(self._cluster, exits)
+            self._dask = Connection(self._cluster, _PATIENCE)
+            exits.callback(self._dask.close)
             self._pool = ThreadPoolExecutor(_MOST_STATIONS)
             exits.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             exits.callback(self._close_stations)
@@ -96,7 +102,8 @@ class ClusterExecutor:
                 for future in running:
                     future.result()
                     while given in done:
-                        yield done[(given := given + 1) - 1]
+                        yield done[given]
+                        given += 1
         except LoopwrightError:
             yield from (done.get(n) for n in range(given, len(trials)))
             raise
@@ -133,8 +140,9 @@ class ClusterExecutor:
     ) -> None:
         with suppress(_LostError):
             done[own[0]] = self._ask_about(chosen, "begin", job, [trials[n] for n in own], until)
+            self._losses[chosen.machine] = 0
             for n in own[1:]:
-                done[n] = self._ask(chosen.address, until, "proceed")
+                done[n] = self._ask(chosen, until, "proceed")
 
     def _ask_about(
         self, chosen: _Station, method: str, job: Assignment, items: Sequence[Any], until: float
@@ -142,114 +150,83 @@ class ClusterExecutor:
         self.prepare(job)
         number, *description = self._jobs[job]
         if number not in chosen.jobs:
-            self._ask(chosen.address, math.inf, "learn", number, *description)
+            self._ask(chosen, math.inf, "learn", number, *description)
             chosen.jobs.add(number)
-        return self._ask(
-            chosen.address, until, method, number, job.best, items, until - time.monotonic()
-        )
+        return self._ask(chosen, until, method, number, job.best, items, until - time.monotonic())
 
-    def _ask(self, address: str, until: float, *request: Any) -> Any:
+    def _ask(self, chosen: _Station, until: float, *request: Any) -> Any:
         timeout = min(max(until - time.monotonic(), 0) + 6 * _PATIENCE, _LONGEST_REQUEST)
         try:
-            return self._on_workers([address], timeout, station.serve, self._run, *request)[address]
-        except (OSError, KeyError):  # which has timeouts and closed connections
-            self._lost.add(address)
-            self._surveyed = -math.inf
-            for machine, lost in list(self._stations.items()):
-                if lost.address == address:
-                    self._stations.pop(machine, None)
+            return self._dask.call(chosen.address, timeout, station.serve, chosen.key, *request)
+        except OSError as error:
+            # The next survey asks it again, as it may come back at the same address.
+            self._stations.pop(chosen.machine, None)
+            self._workers.pop(chosen.address, None)
+            self._losses[chosen.machine] += 1
+            self._last_loss, self._surveyed = f"{chosen.address}: {error!r}", -math.inf
             raise _LostError from None
 
-    def _on_workers(
-        self, addresses: Sequence[str] | None, timeout: float, *call: Any, **options: Any
-    ) -> Any:
-        """Unlike a task, this goes to just those workers.
-
-        The scheduler knows at once if one has gone, yet would try to reach it for half a minute.
-        """
-
-        async def run() -> Any:
-            answer = asyncio.ensure_future(self._client.run(*call, workers=addresses, **options))
-            try:
-                while not (await asyncio.wait([answer], timeout=1))[0]:
-                    if addresses and not await self._client.nthreads(addresses):
-                        raise ConnectionError("the worker has left")
-                return answer.result()
-            finally:
-                answer.cancel()
-
-        return self._client.sync(run, callback_timeout=timeout)
-
     def _require_stations(self) -> None:
-        give_up, seen = time.monotonic() + _PATIENCE, Counter[str]()
+        """After a loss it waits a little, for a worker that is being started again."""
+        give_up = time.monotonic() + _PATIENCE
         while not self._stations or time.monotonic() > self._surveyed + _SURVEY_EVERY:
-            seen = self._survey()
-            if not self._stations and (time.monotonic() > give_up or (seen and not self._lost)):
-                workers = "".join(f"\n  {count} x {what}" for what, count in seen.items())
-                threads = f" with {self._threads} threads" * bool(self._threads)
-                raise LoopwrightError(
-                    f'no worker of the cluster can time "{self._target}"{threads}. '
-                    f"{'The trials so far are in the log. ' * bool(self._lost)}"
-                    f"It has{f':{workers}' if seen else ' none.'}"
-                )
-            time.sleep(0.2 * (not self._stations))
+            self._survey()
+            if not self._stations:
+                if time.monotonic() > give_up or (self._workers and not self._last_loss):
+                    raise self._failure(self._lack_of_workers())
+                time.sleep(0.2)
 
-    def _survey(self) -> Counter[str]:
-        """Opens a station on each machine that fits and has none, and describes all the workers."""
-        self._surveyed = time.monotonic()
+    def _lack_of_workers(self) -> str:
+        counts = Counter(map(str, self._workers.values()))
+        workers = "".join(f"\n  {count} x {what}" for what, count in counts.items())
+        threads = f" with {counted(self._threads, 'thread')}" * bool(self._threads)
+        has = f"It has:{workers}" if workers else "It has none."
+        return f'no worker of the cluster can time "{self._target}"{threads}. {has}'
+
+    def _failure(self, cause: str) -> LoopwrightError:
+        loss = f"\n  The trials so far are in the log. The last worker lost was {self._last_loss}"
+        return LoopwrightError(cause + loss * bool(self._last_loss))
+
+    def _survey(self) -> None:
+        """Opens a station on each machine that fits and has none."""
         try:
-            answers = self._on_workers(None, 6 * _PATIENCE, station.hardware, on_error="return")
-        except (OSError, RuntimeError) as error:
-            raise LoopwrightError(f"the cluster's scheduler does not answer: {error!r}") from error
+            present = self._dask.workers()
+        except OSError as error:
+            raise self._failure(f"the cluster's scheduler does not answer: {error!r}") from error
+        answers = zip(present, self._pool.map(self._hardware, present), strict=True)
+        self._workers = {address: answer for address, answer in answers if answer}
         fitting = {
             address: x
-            for address, x in answers.items()
-            if isinstance(x, station.Hardware) and address not in self._lost
+            for address, x in self._workers.items()
+            if isinstance(x, station.Hardware) and self._losses[x.machine] < _MOST_LOSSES
             if x.version == __version__ and x.can_time(self._target) and x.threads >= self._threads
         }
         self._threads = self._threads or min((x.threads for x in fitting.values()), default=0)
-        fresh = {
-            x.machine: address
-            for address, x in sorted(fitting.items())
-            if x.machine not in self._stations
-        }
+        fresh = {x.machine: at for at, x in fitting.items() if x.machine not in self._stations}
+        self._surveyed = time.monotonic()
         list(self._pool.map(self._open, fresh, fresh.values()))
-        return Counter(
-            str(x) if isinstance(x, station.Hardware) else repr(x) for x in answers.values()
-        )
+
+    def _hardware(self, address: str) -> station.Hardware | str | None:
+        """Or why it does not say, or None if it has left. Asking once, a mute one delays once."""
+        try:
+            return self._workers.get(address) or self._dask.call(
+                address, 6 * _PATIENCE, station.hardware
+            )
+        except ConnectionError:
+            return None
+        except Exception as error:  # it may lack Loopwright, or have any other release
+            return repr(error)
 
     def _open(self, machine: str, address: str) -> None:
-        gpu = self._target.gpu
+        gpu, fresh = self._target.gpu, _Station(machine, address)
         text = f"cuda -arch={gpu.name}" if gpu else self._target.text
         with suppress(_LostError):
-            self._stations[machine] = _Station(
-                address, self._ask(address, 0, "open", text, self._threads, self._seed)
-            )
+            fresh.width = self._ask(fresh, 0, "open", text, self._threads, self._seed)
+            self._stations[machine] = fresh
 
     def _close_stations(self) -> None:
-        with suppress(OSError, RuntimeError):
-            addresses = [x.address for x in self._stations.values()]
-            self._on_workers(
-                addresses, _PATIENCE, station.serve, self._run, "close", on_error="ignore"
-            )
+        def close(chosen: _Station) -> None:
+            with suppress(OSError):  # one that cannot be reached closes itself in time
+                self._dask.call(chosen.address, _PATIENCE, station.serve, chosen.key, "close")
 
-
-def _connected(cluster: Any, exits: ExitStack) -> Any:
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise LoopwrightError(
-            "tuning on a cluster needs Dask. Run pip install 'loopwright[cluster]'."
-        ) from error
-    if isinstance(cluster, Client):
-        return cluster
-    if not (isinstance(cluster, str) and cluster) and not hasattr(cluster, "scheduler_address"):
-        raise LoopwrightError(
-            'cluster must be a Dask client or an address such as "tcp://host:8786", '
-            f"got {cluster!r}."
-        )
-    try:
-        client = Client(cluster, timeout=_PATIENCE, set_as_default=False)  # type: ignore[no-untyped-call]
-        return exits.enter_context(client)
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise LoopwrightError(f"cannot reach the cluster at {cluster}: {error}") from error
+        list(self._pool.map(close, list(self._stations.values())))

@@ -19,6 +19,8 @@ _MOST_OPTIONS = 200_000  # of one knob
 
 @dataclass(frozen=True)
 class Knob:
+    """An option of `define_knob`. Its text goes in the log, and its `numbers` to the model."""
+
     val: Any
     position: int
 
@@ -34,6 +36,8 @@ class Knob:
 
 @dataclass(frozen=True)
 class Split:
+    """An option of `define_split`."""
+
     size: list[int]  # the extent of each part, outermost first
 
     def apply(self, schedule: Schedule, tensor: Tensor, axis: Axis) -> list[Axis]:
@@ -54,6 +58,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Reorder:
+    """An option of `define_reorder`."""
+
     perm: list[int]
 
     def apply(self, schedule: Schedule, tensor: Tensor, axes: Sequence[Axis]) -> list[Axis]:
@@ -76,10 +82,14 @@ Option = Knob | Split | Reorder
 
 
 class Config:
-    """`cfg[name]` is the value of a knob. One that no record or search has set is its first."""
+    """The knobs of one run of a template, which `get_config` gives.
+
+    `cfg[name]` is the value of a knob. One that no record or search has set has its first option.
+    """
 
     def __init__(self, chosen: Mapping[str, str] | None = None) -> None:
         self.is_fallback = chosen is None
+        """Whether the knobs have their defaults, as there is no record and no search."""
         self.options: dict[str, list[Option]] = {}
         self._chosen = chosen or {}
         self._values: dict[str, Option] = {}
@@ -144,11 +154,11 @@ class Config:
             )
 
     def add_flop(self, count: float) -> None:
-        """Changes nothing: operations are counted from the definition."""
+        """For templates from AutoTVM. It is ignored, as the definition gives the count."""
 
     @staticmethod
     def axis(axis: Any) -> Any:
-        """An axis or a length, as it is."""
+        """For templates from AutoTVM. It returns the axis or the length as it is."""
         return axis
 
     reduce_axis = axis

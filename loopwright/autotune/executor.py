@@ -29,6 +29,8 @@ _HOPELESS = 3  # times the best, from where the run that was checked is timing e
 
 
 class Outcome(NamedTuple):
+    """The time of one call, or why there is none."""
+
     seconds: float | None
     error: str | None = None
 
@@ -45,6 +47,8 @@ class Assignment(Protocol):
 
 
 class Executor(Protocol):
+    """Measures recipes. Each `until` is a deadline on the clock of `time.monotonic`."""
+
     @property
     def machine(self) -> Machine:
         """What it measures on."""
@@ -66,6 +70,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
+    """An `Executor` whose workers live as long as its `with` block."""
+
     def __init__(self, machine: Machine, seed: int) -> None:
         self.machine, self._seed = machine, seed
         self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)

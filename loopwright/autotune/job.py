@@ -10,13 +10,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from loopwright.autotune import space as spaces
 from loopwright.autotune.cost_model import CostModel
-from loopwright.autotune.picking import realised, task_of
 from loopwright.autotune.recipe import Recipe
 from loopwright.autotune.records import About, Guess, Log, Record, ranked
 from loopwright.autotune.search import anywhere, evolve, fits
-from loopwright.autotune.space import Candidate, Space
+from loopwright.autotune.space import Candidate, Space, flops, realised, task_of, traffic
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 
@@ -53,10 +51,10 @@ class Job:
         self.space, self.inputs, self.task = space, inputs, task_of(space)
         self.program, self._round = space.program, _ROUND
         self._weight, self._log, self._history = weight, log, history
-        self._rng, self._search, self._exact = random.Random(seed), search, exact
+        self._rng, self._search, self.exact = random.Random(seed), search, exact
         names = ", ".join(tensor.name for tensor in space.program.outputs)
         sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
-        self.about = About(names + sizes, spaces.flops(space), spaces.traffic(space))
+        self.about = About(names + sizes, flops(space), traffic(space))
         self.made: list[Record] = []
         self.failures: list[str] = []
         self.spent = 0.0  # seconds
@@ -65,10 +63,11 @@ class Job:
         self._trials = self._proposals()
 
     def ranked(self) -> list[Record]:
-        return ranked(self._history, self.task, self._exact)
+        return ranked(self._history, self.task, self.exact)
 
     @property
     def best(self) -> float:
+        """The shortest time so far, which is infinite until something has worked."""
         return min((record.seconds or math.inf for record in self.ranked()), default=math.inf)
 
     def next_trials(self, count: int) -> list[Trial]:
@@ -81,14 +80,14 @@ class Job:
         is_first = not self.made and trial.recipe.config is None
         about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
         self.made.append(
-            Record(self.task, about, Recipe(*trial.recipe[:4]), seconds, error, False, trial.guess)
+            Record(self.task, about, trial.recipe.logged, seconds, error, False, trial.guess)
         )
-        self.failures += [error] if error else []
         self.keep(self.made[-1])
 
     def keep(self, record: Record) -> None:
         self._log.append(record)
         self._history.append(record)
+        self.failures += [record.error] if record.error else []
 
     def promise(self) -> float:
         """The weighted seconds of a call that one more second of tuning is likely to save.
@@ -116,6 +115,7 @@ class Job:
         return LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
 
     def _proposals(self) -> Iterator[Trial]:
+        """The candidates whose schedules have not been tried, in this run or in the log."""
         for predicted, candidate in self._candidates():
             self._seen.add(candidate.identity)
             version, (choice, _, estimate, features) = self.space.features_version, candidate
@@ -126,18 +126,17 @@ class Job:
                 yield Trial(recipe, guess)
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
+        """Each with its predicted time: the picks, then what breeding finds, then any at all."""
         space, rng = self.space, self._rng
         picks = space.picks(rng)
         if self._search != "random":
             yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
         while self._search != "random":
             own, others = self._lessons(len(picks[0].features))
-            model = CostModel(
-                *((own, others) if self._search == "learned" else ((), ())), rng.randrange(2**31)
-            )
-            choices = (
-                tuple(map(tuple, x.guess.choice)) for x in sorted(own, key=lambda x: x.seconds or 0)
-            )
+            lessons = (own, others) if self._search == "learned" else ((), ())
+            model = CostModel(*lessons, rng.randrange(2**31))
+            fastest = sorted(own, key=lambda record: record.seconds or 0)
+            choices = (tuple(map(tuple, record.guess.choice)) for record in fastest)
             best = islice((choice for choice in choices if fits(space, choice)), _PARENTS)
             parents = [*map(space.candidate, best), rng.choice(picks)]
             if not (ranking := evolve(space, parents, model, self._seen, rng)):
@@ -160,7 +159,7 @@ class Job:
         usable = [
             record
             for record in self._history
-            if record.seconds and not record.is_winner and record.task[1:3] == self.task[1:3]
+            if record.seconds and not record.is_winner and record.task.machine == self.task.machine
             if (record.guess.version, len(record.guess.features)) == (version, width)
         ]
         others = [record for record in usable if record.task != self.task and version]
@@ -168,4 +167,4 @@ class Job:
 
 
 def _text(recipe: Recipe) -> str:
-    return json.dumps(recipe[:4])
+    return json.dumps(recipe.logged)

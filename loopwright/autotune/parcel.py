@@ -36,6 +36,8 @@ def named(program: Program, arrays: Mapping[str, Any]) -> Given:
 
 
 class Parcel:
+    """A worker's view of the folder."""
+
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self.program = Program.from_json((self._folder / _PROGRAM).read_text())

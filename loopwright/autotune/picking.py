@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import random
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from loopwright.autotune.config import Config
 from loopwright.autotune.gpu.space import GpuSpace
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.records import Log, LogPath, Record, Task, ranked
-from loopwright.autotune.space import Candidate, RuleSpace, Space
+from loopwright.autotune.space import Candidate, RuleSpace, realised, task_of
 from loopwright.autotune.templates import TemplateTask
+from loopwright.autotune.wording import counted
 from loopwright.cache import remembered
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME, Order, build_all
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
-from loopwright.schedule import Schedule, dispatch
+from loopwright.schedule import dispatch
 from loopwright.target import Target
 from loopwright.target.target import are_alike
 
-_MOST_BUILT = 4
+_MOST_BUILT = 4  # picks for a GPU, in search of one that does not spill
 
 
 def compile(
@@ -35,16 +35,21 @@ def compile(
     exact: bool = False,
     strict: bool = False,
 ) -> CompiledModule:
-    """Builds the program that computes the outputs among `args`, with an automatic schedule.
+    """Builds a program with an automatic schedule, and measures nothing.
 
-    That is the best one in `log` for this program, target and thread count, or else the analytic
-    model's pick. The module's `origin` says which: "record" or "model". With `strict`, there must
-    be a record. With no `log`, it reads the one that `autotune.tune` writes by default.
+    The schedule is the best one in the log for this program, target and thread count, or else the
+    analytic model's pick. The module's `origin` says which: "record" or "model". If the program
+    was tuned at several sizes, each call runs the schedule of the nearest.
 
-    If the program was tuned at several sizes, each call runs the schedule of the nearest. A record
-    may use `te.winograd`, unless `exact` is set. The model's pick never does.
-
-    `args` may also map names to programs, for a module of several functions.
+    Args:
+        args: The kernel's inputs and outputs, in the order that a call gives them. A dict from
+            names to such lists makes a module of several functions.
+        target: What to compile for. The default is this CPU.
+        name: The function's name, also in an exported library.
+        log: A tuning log. The default is the one that `autotune.tune` writes by default.
+        threads: The number of threads to schedule for and to run on. The default is all.
+        exact: Passes over the records that use `te.winograd`. The model's pick never does.
+        strict: Makes it an error that the log has no record for the program.
     """
     picker = Picker(Target(target), Log(log), threads, exact, strict)
     programs = args if isinstance(args, Mapping) and args else {name: args}
@@ -76,26 +81,27 @@ class Picker:
         program = Program(args)
         spaces = [space_of(program, machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
-        self._note(name, recorded)
+        self._note(name, program.key, recorded)
         pairs = zip(recorded, spaces, strict=True)
         return [order or _estimated(space, name) for order, space in pairs]
 
     def orders_of_template(self, task: TemplateTask, name: str) -> list[Order]:
         configs = [task.recorded(self._records, machine) for machine in self._machines]
-        self._note(name, configs)
-        orders = []
-        for config, machine in zip(configs, self._machines, strict=True):
-            with machine.target:
-                orders.append(Order.of_schedule(*task.run(Config(config)), name))
-        return orders
+        self._note(name, task.key, configs)
+        pairs = zip(configs, self._machines, strict=True)
+        return [Order.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
 
-    def _note(self, name: str, recorded: Sequence[object]) -> None:
+    def _note(self, name: str, workload: str, recorded: Sequence[object]) -> None:
         self.origins[name] = ["model" if x is None else "record" for x in recorded]
         if self._strict and "record" not in self.origins[name]:
             machine = self._machines[-1]
+            tuned = {x.task.machine for x in self._records if x.task.workload == workload}
+            others = sorted(tuned - {(machine.target.key, machine.threads)})
             raise LoopwrightError(
                 f"{self._log.path} has no record of this program for {machine.target.key} and "
-                f"{machine.threads} threads.\n  Run autotune.tune on it, or leave out strict=True."
+                f"{counted(machine.threads, 'thread')}."
+                + "".join(f"\n  It has some for {x} and {counted(n, 'thread')}." for x, n in others)
+                + f"\n  Tune {name}, or do without the strict option."
             )
 
     def build(self, functions: Sequence[Sequence[Order]]) -> CompiledModule:
@@ -108,7 +114,8 @@ class Picker:
 
     def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> Order | None:
         task, program, found = self._nearest_task(space), space.program, []
-        for sizes in dict.fromkeys(x.task.sizes for x in self._records if x.task[:3] == task[:3]):
+        own = (x.task for x in self._records if x.task.workload == task.workload)
+        for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
             usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
             if len(sizes) == len(program.sizes) and (best := next(realised(space, usable), None)):
                 found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
@@ -162,19 +169,3 @@ def space_of(
     program: Program, machine: Machine, sizes: Mapping[Var, int] | None = None, exact: bool = True
 ) -> RuleSpace | GpuSpace:
     return (GpuSpace if machine.target.gpu else RuleSpace)(program, machine, sizes, exact)
-
-
-def task_of(space: Space) -> Task:
-    sizes = tuple(space.sizes[var] for var in space.program.sizes if var in space.sizes)
-    return Task(space.key, space.machine.target.key, space.machine.threads, sizes)
-
-
-def realised(
-    space: Space, records: Sequence[Record]
-) -> Iterator[tuple[Record, Schedule, Sequence[Argument]]]:
-    """The records that fit the space, each with its schedule and its arguments."""
-    for record in records:
-        try:
-            yield record, *space.realise(record.recipe)
-        except LoopwrightError as error:
-            warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)

@@ -67,6 +67,7 @@ class WorkerProcess:
             pipe.flush()
 
     def receive(self, timeout: float, until: float) -> Any:
+        """Passing `timeout` is the candidate's fault, and passing `until` is not."""
         process = self._process
         assert process and process.stdout
         poller = select.poll()

@@ -5,40 +5,38 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 from loopwright.autotune.records import About
+from loopwright.autotune.wording import counted, speed
 
-Report = Callable[[float, int, About, float | None], None]
+OnProgress = Callable[[float, int, About, float | None], None]
 """Takes the fraction of the budget that is spent, the trials made, a task and its best time."""
 
 
 @contextmanager
-def progress_bar(is_shown: bool) -> Iterator[Report]:
+def progress_bar(is_shown: bool) -> Iterator[OnProgress]:
     """Draws on standard error, and only when told to: a thread of its own would disturb timings."""
-    label, status = (
-        TextColumn(f"{{task.{x}}}", markup=False) for x in ("description", "fields[status]")
+    if not is_shown:
+        yield lambda *_: None
+        return
+    from rich.console import Console  # which `lw.compile` and the workers need not import
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        *([BarColumn()] if console.is_terminal or console.is_jupyter else []),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
     )
-    columns = (label, BarColumn(), TimeElapsedColumn(), status)
-    console = Console(stderr=True, quiet=not is_shown)
     with Progress(
         *columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
     ) as bar:
         task = bar.add_task("Tuning", total=1, status="starting")
 
-        def report(spent: float, trials: int, about: About, best: float | None) -> None:
-            speed = (
-                f", best {about.flops / best / 1e9:.1f} GFLOPS ({best * 1e3:.4g} ms)"
-                if best
-                else ""
-            )
-            bar.update(
-                task,
-                description=f"Tuning {about.name}",
-                completed=spent,
-                status=f"{trials} trials{speed}",
-                refresh=True,
-            )
+        def show(spent: float, trials: int, about: About, best: float | None) -> None:
+            status = counted(trials, "trial")
+            status += f", best {speed(best, about.gflops(best))}" if best else ""
+            title = f"Tuning {about.name}"
+            bar.update(task, description=title, completed=spent, status=status, refresh=True)
 
-        yield report
+        yield show

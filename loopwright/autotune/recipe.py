@@ -14,6 +14,8 @@ from loopwright.schedule.trace import Step
 
 
 class Recipe(NamedTuple):
+    """How to make a schedule of a program again."""
+
     trace: list[Step]
     winograd: int = 0  # the tile of the rewrite that comes first, if there is one
     config: Mapping[str, str] | None = None  # the value of each knob of a template, as text
@@ -22,6 +24,15 @@ class Recipe(NamedTuple):
     # its tensors that are arguments, and the positions of the schedule's outputs. Logs omit it.
     program: tuple[str, int, Sequence[int]] | None = None
     error: str | None = None  # why the template made no schedule
+
+    @property
+    def logged(self) -> Recipe:
+        """Without the fields that only a worker needs."""
+        return self._replace(program=None, error=None)
+
+    @property
+    def rewrite(self) -> str | None:
+        return f"Winograd F({self.winograd}, 3)" if self.winograd else None
 
     def schedule(self, program: Program) -> Schedule:
         return create_schedule(rewritten(program, self.winograd)).replay(self.trace)

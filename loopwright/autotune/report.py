@@ -5,13 +5,21 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from html import escape
-from pathlib import Path
 
 from loopwright.autotune import charts, roofline
-from loopwright.autotune.records import Record, by_task, ranked
+from loopwright.autotune.records import (
+    Record,
+    by_task,
+    program_of,
+    ranked,
+    require_no_log,
+    trials_of,
+)
+from loopwright.autotune.wording import duration
 from loopwright.errors import LoopwrightError
-from loopwright.files import write_atomically
+from loopwright.files import as_path, write_atomically
 from loopwright.ir import html
 from loopwright.ir.program import Program
 from loopwright.target import Target
@@ -29,7 +37,7 @@ pre { background: #f5f7f8; padding: 1rem; overflow-x: auto; font-size: 13px }
 
 
 def write_report(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
-    require_no_log(Path(path))
+    require_no_log(file := as_path(path))
     sections = "\n".join(map(_section, by_task(records).values()))
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -37,17 +45,12 @@ def write_report(records: Sequence[Record], path: str | os.PathLike[str]) -> Non
         f"<title>Tuning report</title><style>{_STYLE}</style></head>\n"
         f"<body><h1>Tuning report</h1>\n{sections}\n</body></html>\n"
     )
-    write_atomically(Path(path), page.encode(errors="replace"), 0o666)
-
-
-def require_no_log(path: Path) -> None:
-    if path.suffix == ".jsonl" or (path.is_file() and b'{"version":' in path.read_bytes()[:4096]):
-        raise LoopwrightError(f"{path} is a tuning log. Name another file for the report.")
+    write_atomically(file, page.encode(errors="replace"), 0o666)
 
 
 def _section(records: Sequence[Record]) -> str:
     task, about = records[0].task, records[0].about
-    trials = [record for record in records if not record.is_winner] or list(records)
+    trials = trials_of(records)
     failed = [record.error for record in trials if record.error]
     facts = {
         "target": task.target,
@@ -57,30 +60,31 @@ def _section(records: Sequence[Record]) -> str:
     }
     parts = []
     if (ranking := ranked(records, task)) and (seconds := ranking[0].seconds):
-        tile = ranking[0].recipe.winograd
-        facts |= {"best": f"{seconds * 1e3:.4g} ms", "GFLOPS": f"{about.flops / seconds / 1e9:.1f}"}
-        facts |= {"algorithm": f"Winograd F({tile}, 3)" if tile else "as written"}
-        timed = trials if any(record.seconds for record in trials) else ranking
-        pictures = [charts.progress(timed), charts.predictions(timed)]
-        is_here = task.target == Target("llvm").key and 1 <= task.threads <= 256
-        pictures += (
-            [charts.roofline(about, seconds, roofline.measured(task.threads))] if is_here else []
-        )
-        parts += [f'<div class="charts">{"".join(pictures)}</div>']
-        parts += (
-            [] if is_here else ["<p>It was not tuned on this CPU, so it has no roofline here.</p>"]
-        )
+        facts["best"], facts["GFLOPS"] = duration(seconds), f"{about.gflops(seconds):.1f}"
+        facts["algorithm"] = ranking[0].recipe.rewrite or "as written"
+        parts += [_charts(trials if any(x.seconds for x in trials) else ranking, seconds)]
         parts += ["<h3>Schedule</h3>", _schedule(ranking[0], records)]
     parts += ["<h3>Failures</h3>", _failures(failed) if failed else "<p>None.</p>"]
     summary = html.table(list(facts), [list(map(str, facts.values()))])
     return "\n".join([f"<h2>{escape(about.name)}</h2>", summary, *parts])
 
 
+def _charts(trials: Sequence[Record], best: float) -> str:
+    task, about = trials[0].task, trials[0].about
+    pictures = [charts.progress(trials), charts.predictions(trials)]
+    note = "<p>It was not tuned on this CPU, so it has no roofline here.</p>"
+    if task.target == Target("llvm").key:
+        with suppress(LoopwrightError):  # a log may name any number of threads
+            pictures.append(charts.roofline(about, best, roofline.measured(task.threads)))
+            note = ""
+    return f'<div class="charts">{"".join(pictures)}</div>{note}'
+
+
 def _schedule(best: Record, records: Sequence[Record]) -> str:
     if best.recipe.config is not None:
         return html.table(("knob", "value"), best.recipe.config.items())
     try:
-        program = Program.from_json(next((x.about.program for x in records if x.about.program), ""))
+        program = Program.from_json(program_of(records) or "")
         return html.code(best.recipe.script(best.recipe.schedule(program), program))
     except LoopwrightError:  # the record that held the program is lost, so the trace must do
         return html.code("\n".join(map(str, best.recipe.trace)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from loopwright.autotune.recipe import Recipe
 from loopwright.autotune.records import Record
+from loopwright.autotune.wording import counted, speed
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME
 from loopwright.ir.expr import Var
@@ -25,23 +26,32 @@ class TuningResult:
     """
 
     schedule: Schedule
+    """The winner."""
     args: list[Argument]
+    """The kernel's arguments. For a template, they are those that the winning knobs gave."""
     target: Target
-    threads: int | None  # as the job was given them
+    """What it was tuned for."""
+    threads: int | None
+    """The `threads` that `tune` was given."""
     sizes: Mapping[Var, int]
-    seconds: float  # of one call
+    """The value that each symbolic size was timed at."""
+    seconds: float
+    """The time of one call."""
     gflops: float
-    trials: int  # made by this run, failed ones included
-    failures: tuple[str, ...]  # why each of those failed
+    """Billions of operations a second, counted from the definition, also if a rewrite won."""
+    trials: int
+    """How many candidates this run tried, the failed ones included."""
+    failures: tuple[str, ...]
+    """Why each of those failed."""
     parts: tuple[TuningResult, ...] = ()
+    """A result for each set of sizes, if there were several."""
     _recipe: Recipe = field(kw_only=True)
     _records: tuple[Record, ...] = field(kw_only=True)
 
     @property
     def rewrite(self) -> str | None:
         """The change of algorithm that won, if one did."""
-        tile = self._recipe.winograd
-        return f"Winograd F({tile}, 3)" if tile else None
+        return self._recipe.rewrite
 
     @property
     def config(self) -> Mapping[str, str] | None:
@@ -49,11 +59,13 @@ class TuningResult:
         return self._recipe.config
 
     def lower(self, name: str = DEFAULT_NAME) -> Lowered:
+        """The loops of the winner, as `lw.lower` gives them."""
         parts = self.parts or (self,)
         versions = [lower(part.schedule, part.args, name) for part in parts]
         return dispatch.nearest(versions, [part.sizes for part in parts])
 
     def build(self, name: str = DEFAULT_NAME) -> CompiledModule:
+        """Compiles the winner, as a function `name` to call or to export."""
         return build(self.lower(name), self.args, self.target).with_threads(self.threads)
 
     def script(self) -> str:
@@ -66,8 +78,13 @@ class TuningResult:
 
         write_report(self._records, path)
 
-    def __repr__(self) -> str:
-        failed = f", {len(self.failures)} failed" if self.failures else ""
-        speed = f"{self.seconds * 1e3:.4g} ms, {self.gflops:.1f} GFLOPS"
+    @property
+    def summary(self) -> str:
+        """One line, such as "1.25 ms, 86.1 GFLOPS; 40 trials, 1 failed"."""
         rewrite = f" by {self.rewrite}" if self.rewrite else ""
-        return f"<TuningResult {speed}{rewrite}; {self.trials} trials{failed}>"
+        failed = f", {len(self.failures)} failed" if self.failures else ""
+        tried = counted(self.trials, "trial")
+        return f"{speed(self.seconds, self.gflops)}{rewrite}; {tried}{failed}"
+
+    def __repr__(self) -> str:
+        return f"<TuningResult {self.summary}>"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from math import log2
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from loopwright.autotune.machine import CYCLES_PER_SECOND, Machine
 from loopwright.autotune.recipe import Recipe, rewritten
+from loopwright.autotune.records import Record, Task
 from loopwright.autotune.rules import work
 from loopwright.autotune.rules.descent import optima
 from loopwright.autotune.rules.variant import Variant, variants
@@ -29,6 +32,8 @@ The first group never changes in a search, and decides which knobs the others ha
 
 
 class Candidate(NamedTuple):
+    """A point of a space, with all that ranking it needs. It has not been lowered."""
+
     choice: Choice
     identity: Hashable  # the same for all choices that give the same schedule
     estimate: float  # seconds
@@ -36,6 +41,8 @@ class Candidate(NamedTuple):
 
 
 class Space(Protocol):
+    """The schedules of one task, as knobs to turn."""
+
     machine: Machine
     program: Program  # every candidate must give what this does
     sizes: Mapping[Var, int]
@@ -61,7 +68,7 @@ class Space(Protocol):
         """The schedule and the arguments of a recipe, which may come from a log."""
 
 
-class ProgramSpace:
+class ProgramSpace(ABC):
     """What the spaces of the rules have in common, on a CPU and on a GPU."""
 
     def __init__(
@@ -79,8 +86,8 @@ class ProgramSpace:
     def key(self) -> str:
         return self.program.key
 
-    def schedule(self, candidate: Candidate) -> Schedule:
-        raise NotImplementedError
+    @abstractmethod
+    def schedule(self, candidate: Candidate) -> Schedule: ...
 
     def recipe(self, candidate: Candidate) -> Recipe:
         return Recipe(self.schedule(candidate).trace.steps)
@@ -92,29 +99,31 @@ class ProgramSpace:
         return recipe.schedule(self.program), self.program.args
 
 
+class _Offer(NamedTuple):
+    winograd: int
+    variant: Variant
+
+
 class RuleSpace(ProgramSpace):
+    """On a CPU. The first knob picks an algorithm, with one of the ways to group its stages."""
+
     features_version = 1
 
     @cached_property
-    def _offers(self) -> list[tuple[int, Variant]]:
+    def _offers(self) -> list[_Offer]:
         sizes = work.Sizes(self.sizes)
         is_allowed = not self._exact and fast_convolution.applies(self.program.operations)
         algorithms = (0, *fast_convolution.TILES) if is_allowed else (0,)
         each = ((x, variants(rewritten(self.program, x), self.machine, sizes)) for x in algorithms)
-        return [(tile, variant) for tile, found in each for variant in found]
+        return [_Offer(tile, variant) for tile, found in each for variant in found]
 
-    @cached_property
-    def _tiles(self) -> list[int]:
-        return [tile for tile, _ in self._offers]
-
-    @cached_property
-    def _variants(self) -> list[Variant]:
-        return [variant for _, variant in self._offers]
+    def _offer(self, choice: Choice) -> _Offer:
+        return self._offers[choice[0][0]]
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         """Clusters add up, so each is searched on its own. Each algorithm's best comes early."""
         rankings = []
-        for n, variant in enumerate(self._variants):
+        for n, (_, variant) in enumerate(self._offers):
             found = [optima(cluster) for cluster in variant.clusters]
             count = max(map(len, found), default=1)
             choices = (((n,), *(x[min(k, len(x) - 1)] for x in found)) for k in range(count))
@@ -123,27 +132,44 @@ class RuleSpace(ProgramSpace):
         return [x for row in zip_longest(*rankings) for x in row if x is not None]
 
     def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
-        clusters = self._variants[choice[0][0]].clusters
-        return [[len(self._tiles)], *([len(x) for *_, x in cluster.knobs] for cluster in clusters)]
+        clusters = self._offer(choice).variant.clusters
+        return [[len(self._offers)], *([len(x) for *_, x in cluster.knobs] for cluster in clusters)]
 
     def candidate(self, choice: Choice) -> Candidate:
         (n,), *groups = choice
-        pairs = zip(self._variants[n].clusters, groups, strict=True)
+        tile, variant = self._offers[n]
+        pairs = zip(variant.clusters, groups, strict=True)
         estimates = [cluster.estimate(options) for cluster, options in pairs]
         total = sum(estimate.cycles for estimate in estimates) + 1
         # Each stage counts by its share of the time, so the features have one length.
         parts = [part for estimate in estimates for part in estimate.parts]
         columns = zip(*([cycles / total * x for x in row] for cycles, row in parts), strict=True)
-        features = [*map(sum, columns), self._tiles[n], len(parts), log2(total)]
+        features = [*map(sum, columns), tile, len(parts), log2(total)]
         identity = (n, *(estimate.stages for estimate in estimates))
         return Candidate(choice, identity, total / CYCLES_PER_SECOND, features)
 
     def schedule(self, candidate: Candidate) -> Schedule:
         plans: Any = candidate.identity
-        return self._variants[candidate.choice[0][0]].schedule(plans[1:])
+        return self._offer(candidate.choice).variant.schedule(plans[1:])
 
     def recipe(self, candidate: Candidate) -> Recipe:
-        return super().recipe(candidate)._replace(winograd=self._tiles[candidate.choice[0][0]])
+        return super().recipe(candidate)._replace(winograd=self._offer(candidate.choice).winograd)
+
+
+def task_of(space: Space) -> Task:
+    sizes = tuple(space.sizes[var] for var in space.program.sizes if var in space.sizes)
+    return Task(space.key, space.machine.target.key, space.machine.threads, sizes)
+
+
+def realised(
+    space: Space, records: Sequence[Record]
+) -> Iterator[tuple[Record, Schedule, Sequence[Argument]]]:
+    """The records that fit the space, each with its schedule and its arguments."""
+    for record in records:
+        try:
+            yield record, *space.realise(record.recipe)
+        except LoopwrightError as error:
+            warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)
 
 
 def flops(space: Space) -> int:

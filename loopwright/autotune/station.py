@@ -34,10 +34,12 @@ from loopwright.target.target import are_alike
 _IDLE_SECONDS = 600.0  # after which the tuner is taken to be gone
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # which containers on one machine share
 
-_stations: dict[str, _Station] = {}  # by the run that each serves
+_stations: dict[str, _Station] = {}  # by the key that the tuner opened each with
 
 
 class Hardware(NamedTuple):
+    """What a worker says of itself. Its text names the targets that it can time."""
+
     machine: str
     version: str
     cpu: str  # its key as a target
@@ -68,20 +70,20 @@ def hardware() -> Hardware:
     )
 
 
-async def serve(run: str, method: str, *args: Any) -> Any:
+async def serve(key: str, method: str, *args: Any) -> Any:
     """The work leaves the worker's event loop free, which must go on answering the scheduler."""
-    return await asyncio.to_thread(_serve, run, method, *args)
+    return await asyncio.to_thread(_serve, key, method, *args)
 
 
-def _serve(run: str, method: str, *args: Any) -> Any:
+def _serve(key: str, method: str, *args: Any) -> Any:
     if method == "open":
-        _stations[run] = _Station(run, *args)
-        return _stations[run].executor.width
+        _stations[key] = _Station(key, *args)
+        return _stations[key].executor.width
     if method == "close":
-        return _stations.pop(run).close() if run in _stations else None
-    if run not in _stations:
-        raise ConnectionError("the worker has started afresh")
-    return _stations[run].serve(method, *args)
+        return _stations.pop(key).close() if key in _stations else None
+    if key not in _stations:
+        raise ConnectionError("the worker has started afresh, or was idle for too long")
+    return _stations[key].serve(method, *args)
 
 
 @dataclass(eq=False)
@@ -94,8 +96,8 @@ class _Assignment:
 class _Station:
     """Deadlines come as seconds from now, since the tuner has another clock."""
 
-    def __init__(self, run: str, target: str, threads: int, seed: int) -> None:
-        self._run, self._exits = run, ExitStack()
+    def __init__(self, key: str, target: str, threads: int, seed: int) -> None:
+        self._key, self._exits = key, ExitStack()
         self.executor = self._exits.enter_context(LocalExecutor(Machine.of(target, threads), seed))
         self._jobs: dict[int, _Assignment] = {}
         self._outcomes: Iterator[Outcome | None] = iter(())
@@ -138,7 +140,7 @@ class _Station:
         self._exits.close()
 
     def _countdown(self) -> threading.Timer:
-        timer = threading.Timer(_IDLE_SECONDS, _serve, (self._run, "close"))
+        timer = threading.Timer(_IDLE_SECONDS, _serve, (self._key, "close"))
         timer.daemon = True
         timer.start()
         return timer

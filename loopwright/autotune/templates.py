@@ -8,7 +8,7 @@ import inspect
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +25,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule
+from loopwright.target import Target
 
 _ATTEMPTS = 50  # at a configuration in which the template runs
 _RANDOM_STARTS = 7
@@ -37,7 +38,10 @@ _history: ContextVar[Sequence[Record]] = ContextVar("history", default=())
 
 
 def template(name: str) -> Callable[[Callable[..., Made]], Template]:
-    """Decorates a function that returns `(schedule, tensors)`. `name` keys its records."""
+    """Decorates a function that returns `(schedule, tensors)`, and has knobs from `get_config`.
+
+    Its records are keyed by `name` and by the `repr` of its arguments.
+    """
     if not isinstance(name, str):
         raise LoopwrightError('a template needs a name, as in @autotune.template("matmul").')
     return functools.partial(Template, name)
@@ -59,6 +63,12 @@ def apply_history_best(log: LogPath) -> Iterator[None]:
 
 
 class Template:
+    """A function from knobs to a schedule, as `autotune.template` makes it.
+
+    A call runs the function and returns its `(schedule, tensors)`. Each knob then has its first
+    option, or inside `apply_history_best` that of the best record.
+    """
+
     def __init__(self, name: str, function: Callable[..., Made]) -> None:
         functools.update_wrapper(self, function)
         self.name, self.function = name, function
@@ -75,6 +85,8 @@ class Template:
 
 @dataclass(frozen=True, eq=False)
 class TemplateTask:
+    """A template with its arguments."""
+
     template: Template
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -94,16 +106,18 @@ class TemplateTask:
     def recorded(self, records: Sequence[Record], machine: Machine) -> Mapping[str, str] | None:
         """The best knobs. The thread count is not known until a call, so any other will do too."""
         wanted = self.key, machine.target.key
-        own = by_task([x for x in records if x.task[:2] == wanted])
+        own = by_task([x for x in records if (x.task.workload, x.task.target) == wanted])
         for key in sorted(own, key=lambda x: x.threads == machine.threads)[::-1]:
             if best := ranked(own[key], key):
                 return best[0].recipe.config
         return None
 
-    def run(self, config: Config) -> Made:
+    def run(self, config: Config, target: Target | None = None) -> Made:
+        """The function sees `target` as `Target.current()`, when it is tuned and when exported."""
         token = _config.set(config)
         try:
-            made = self.template.function(*self.args, **self.kwargs)
+            with target or nullcontext():
+                made = self.template.function(*self.args, **self.kwargs)
         finally:
             _config.reset(token)
         if not (
@@ -127,7 +141,7 @@ class TemplateSpace:
         self._options = config.options
         for _ in range(_ATTEMPTS):
             try:
-                self.program = Program(task.run(config)[1])
+                self.program = Program(task.run(config, machine.target)[1])
             except Exception as error:
                 failure, self._options = error, self._options | config.options
                 config = Config({name: str(rng.choice(x)) for name, x in self._options.items()})
@@ -148,7 +162,7 @@ class TemplateSpace:
             ):
                 config = Config({**values, name: str(option)})
                 with suppress(Exception):  # that is reported when the search comes to it
-                    self._task.run(config)
+                    self._run(config)
                 new = {
                     x: options for x, options in config.options.items() if x not in self._options
                 }
@@ -165,9 +179,15 @@ class TemplateSpace:
 
     def candidate(self, choice: Choice) -> Candidate:
         values = [options[n] for options, n in zip(self._options.values(), choice[1], strict=True)]
-        return Candidate(
-            choice, choice, 1.0, [0, *choice[1], *(x for v in values for x in v.numbers)]
-        )
+        features = [0.0, *choice[1]]
+        for value, width in zip(values, self._widths, strict=True):
+            features += [*value.numbers, *[0] * (width - len(value.numbers))]
+        return Candidate(choice, choice, 1.0, features)
+
+    @functools.cached_property
+    def _widths(self) -> list[int]:
+        """The model needs rows of one length, and listed splits may differ in their parts."""
+        return [max(len(x.numbers) for x in options) for options in self._options.values()]
 
     def recipe(self, candidate: Candidate) -> Recipe:
         pairs = zip(self._options.items(), candidate.choice[1], strict=True)
@@ -195,7 +215,7 @@ class TemplateSpace:
 
     def _run(self, config: Config) -> Made:
         try:
-            return self._task.run(config)
+            return self._task.run(config, self.machine.target)
         except Exception as error:
             reason = str(error) if isinstance(error, LoopwrightError) else repr(error)
             raise LoopwrightError(f"the template raised: {reason}") from error

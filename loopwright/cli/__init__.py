@@ -41,6 +41,7 @@ def _start(
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`. A `LoopwrightError` becomes a message and exit status 1."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may be in any script

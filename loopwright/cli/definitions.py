@@ -13,22 +13,12 @@ from loopwright.errors import LoopwrightError
 
 def defined_by(path: Path, name: str, arguments: list[str]) -> tuple[Any, Any]:
     """The function's own schedule or None, and then its tensors or the task of a template."""
-    if not path.name or not path.is_file():
-        problem = f"there is no file {path}" if path.name else f"{name!r} has no colon"
-        raise LoopwrightError(f"expected FILE.py:FUNCTION, but {problem}.")
+    if not path.is_file():
+        raise LoopwrightError(f"expected FILE.py:FUNCTION, but there is no file {path}.")
     sys.path.insert(0, str(path.absolute().parent))
     args, kwargs = parsed(arguments)
     try:
-        defined = runpy.run_path(str(path), run_name=path.stem)
-        if not callable(function := defined.get(name)):
-            own = [
-                key
-                for key, value in defined.items()
-                if getattr(value, "__module__", "") == path.stem
-            ]
-            raise LoopwrightError(
-                f"{path} has no function {name!r}. It has: {', '.join(own) or 'none'}."
-            )
+        function = _function(path, name)
         if isinstance(function, lw.autotune.Template):
             return None, function.task(*args, **kwargs)
         made = function(*args, **kwargs)
@@ -37,13 +27,29 @@ def defined_by(path: Path, name: str, arguments: list[str]) -> tuple[Any, Any]:
         place = f"{path}, line {frames[-1].lineno}: " if frames else ""
         kind = "" if isinstance(error, LoopwrightError) else f"{type(error).__name__}: "
         raise LoopwrightError(f"{place}{kind}{error}") from error
-    is_scheduled = (
-        isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], lw.te.Schedule)
+    match made:
+        case [lw.te.Schedule() as schedule, tensors]:
+            return schedule, tensors
+        case list() | tuple():
+            return None, made
+    raise LoopwrightError(
+        f"{path}:{name} must return its inputs and outputs as a list such as [A, B, C], "
+        f"got {made!r}."
     )
-    return made if is_scheduled else (None, made)
+
+
+def _function(path: Path, name: str) -> Any:
+    defined = runpy.run_path(str(path), run_name=path.stem)
+    if not callable(function := defined.get(name)):
+        own = [key for key, x in defined.items() if getattr(x, "__module__", "") == path.stem]
+        raise LoopwrightError(
+            f"{path} has no function {name!r}. It has: {', '.join(own) or 'none'}."
+        )
+    return function
 
 
 def parsed(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Each word is VALUE or NAME=VALUE. A value that is no Python literal is a string."""
     args, kwargs = [], {}
     for word in words:
         key, equals, value = word.partition("=")
@@ -59,14 +65,3 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
-
-
-def require_separate(inputs: list[Path | None], outputs: list[Path | None]) -> None:
-    """Checked before the work, and not after it."""
-    written = [file.resolve() for file in outputs if file]
-    read = {file.resolve() for file in inputs if file}
-    if len(read.union(written)) < len(read) + len(written):
-        raise LoopwrightError("the source, the log, the library and the report need a file each.")
-    for file in filter(None, outputs):
-        if not file.absolute().parent.is_dir():
-            raise LoopwrightError(f"cannot write {file}: there is no folder {file.parent}.")

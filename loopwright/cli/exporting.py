@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Option
 
 import loopwright as lw
-from loopwright.cli.definitions import defined_by, require_separate
+from loopwright.cli.definitions import defined_by
+from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
 
 
@@ -45,21 +46,17 @@ def export(
     from loopwright.autotune.picking import Picker
     from loopwright.autotune.records import Log
     from loopwright.autotune.templates import TemplateTask
-    from loopwright.codegen.header import require_c_name
     from loopwright.driver.building import Order
-    from loopwright.driver.exporting import header_path, require_library_path
+    from loopwright.driver.exporting import header_path
 
     wanted, chosen = _split(definitions), lw.target.Target(target)
-    require_library_path(output)
+    require_exportable(output, [x.name for x in wanted], target, cc)
     require_separate([log, *(x.path for x in wanted)], [output, header_path(output)])
-    if log and not log.exists():
-        raise LoopwrightError(f"there is no log {log}.")
-    for definition in wanted:
-        require_c_name(definition.name)
+    require_log(log)
     picker, functions = Picker(chosen, Log(log), threads, exact, strict), []
-    for name, *source in wanted:
+    for name, path, function, arguments in wanted:
         with chosen:
-            schedule, made = defined_by(*source)  # type: ignore[arg-type]
+            schedule, made = defined_by(path, function, arguments)
         if isinstance(made, TemplateTask):
             functions.append(picker.orders_of_template(made, name))
         elif schedule is None:

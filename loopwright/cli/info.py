@@ -12,6 +12,8 @@ from typer import Option
 
 from loopwright import __version__, cache
 
+_FOR_DEVELOPERS = ("dev", "bench", "docs")  # extras
+
 
 def info(
     target: Annotated[str, Option(help='The target to describe; "llvm" is this CPU.')] = "llvm",
@@ -44,7 +46,8 @@ def info(
     facts["GPU"] = f"sm_{arch}" if (arch := gpus.present()) else "none"
     for extra, packages in _extras().items():
         missing = [name for name in packages if not _version(name)]
-        facts[f"extra {extra}"] = f"lacks {', '.join(missing)}" if missing else "installed"
+        advice = f"not installed: pip install 'loopwright[{extra}]' adds {', '.join(missing)}"
+        facts[f"extra {extra}"] = advice if missing else "installed"
     for label, value in facts.items():
         print(f"{label:<14}{value}")
 
@@ -54,7 +57,7 @@ def _extras() -> dict[str, list[str]]:
     for requirement in metadata.requires("loopwright") or () if _version("loopwright") else ():
         if match := re.match(r"""([\w.-]+).*extra == ["'](.+?)["']""", requirement):
             extras.setdefault(match[2], []).append(match[1])
-    return extras
+    return {name: packages for name, packages in extras.items() if name not in _FOR_DEVELOPERS}
 
 
 def _version(package: str) -> str | None:

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
+from loopwright.cli.paths import require_log
 from loopwright.errors import LoopwrightError
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ def report(
 @app.command("list")
 def list_tasks(log: _Log = None) -> None:
     """Show each task in a log, with its trials and its best time."""
-    from loopwright.autotune.records import by_task, ranked
+    from loopwright.autotune.records import by_task, ranked, trials_of
 
     heads = ("task", "workload", "target", "threads", "trials", "failed", "best ms", "GFLOPS")
     table = Table(*heads, box=None, pad_edge=False)
     for task, own in by_task(_read(log)[1]).items():
-        trials = [record for record in own if not record.is_winner] or own
+        trials = trials_of(own)
         best, about = next((record.seconds for record in ranked(own, task)), None), own[0].about
-        speed = (f"{best * 1e3:.4g}", f"{about.flops / best / 1e9:.1f}") if best else ("-", "-")
+        speed = (f"{best * 1e3:.4g}", f"{about.gflops(best):.1f}") if best else ("-", "-")
         counts = (task.threads, len(trials), sum(bool(record.error) for record in trials))
         cells = (about.name, task.workload[:8], task.target, *counts, *speed)
         table.add_row(*(Text("".join(filter(str.isprintable, str(cell)))) for cell in cells))
@@ -92,13 +93,9 @@ def merge(
 def _read(path: Path | None) -> "tuple[Log, list[Record]]":
     from loopwright.autotune.records import Log
 
-    log = Log(path)
+    require_log((log := Log(path)).path)
     if not (records := log.read()):
-        raise LoopwrightError(
-            f"{log.path} has no tuning records."
-            if log.path.exists()
-            else f"there is no log {log.path}."
-        )
+        raise LoopwrightError(f"{log.path} has no tuning records.")
     return log, records
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import loopwright as lw
-from loopwright.cli.definitions import require_separate
+from loopwright.cli.paths import require_separate
 from loopwright.errors import LoopwrightError
 
 _Shapes = Annotated[

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import loopwright as lw
-from loopwright.cli.definitions import defined_by, parsed, require_separate
+from loopwright.cli.definitions import defined_by, parsed
+from loopwright.cli.paths import require_exportable, require_separate
 from loopwright.errors import LoopwrightError
 
 
@@ -22,7 +23,7 @@ def tune(
         list[str] | None,
         Argument(help="The function's arguments, as Python literals or as NAME=VALUE."),
     ] = None,
-    seconds: Annotated[float, Option(help="Stop after this long.")] = 30,
+    seconds: Annotated[float, Option(help="Stop after this long, also if --trials is given.")] = 30,
     trials: Annotated[int | None, Option(help="Stop after this many trials.")] = None,
     log: Annotated[
         Path | None, Option(help="Add trials to this log, not to the one in the cache.")
@@ -34,32 +35,37 @@ def tune(
         Option(metavar="n=64,m=8", help="Tune at these symbolic sizes. It may be repeated."),
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Try no change of algorithm.")] = False,
-    seed: Annotated[int, Option(help="Of the search and of the test inputs.")] = 0,
+    seed: Annotated[int, Option(help="The seed of the search and of the test inputs.")] = 0,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Export the winner as this library.")
     ] = None,
     name: Annotated[
-        str | None, Option(help="Of the exported C function, if not the Python one's.")
+        str | None, Option(help="The exported C function's name, if not the Python one's.")
     ] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report to this file.")] = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
     ] = None,
+    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
 ) -> None:
     """Search for the fastest schedule of an operator, and print it as Python.
 
     For example: loopwright tune kernels.py:matmul 512 768 --seconds 20 -o libmatmul.so
     """
-    from loopwright.codegen.header import require_c_name
+    from loopwright.autotune.records import require_no_log
+    from loopwright.driver.exporting import header_path
 
-    path, _, function = definition.rpartition(":")
-    if output:  # now, and not after the search
-        require_c_name(name or function)
-    if log and log.resolve() == Path(path).resolve():
-        raise LoopwrightError("the source, the log, the library and the report need a file each.")
-    require_separate([Path(path), log], [output, report])
-    _, task = defined_by(Path(path), function, arguments or [])
-    sizes = [parsed(text.split(","))[1] for text in size or ()]
+    source, colon, function = definition.rpartition(":")
+    if not colon:
+        raise LoopwrightError(f"expected FILE.py:FUNCTION, but {definition!r} has no colon.")
+    if output:
+        require_exportable(output, [name or function], target, cc)
+    if report:
+        require_no_log(report)
+    require_separate([Path(source), log], [output, output and header_path(output), report])
+    sizes = [_sizes(text) for text in size or ()]
+    with lw.target.Target(target):
+        _, task = defined_by(Path(source), function, arguments or [])
     result = lw.autotune.tune(
         task,
         target,
@@ -74,8 +80,19 @@ def tune(
     )
     for part in result.parts or (result,):
         at = "".join(f"{var.name}={count} " for var, count in part.sizes.items())
-        print(f"# {at}{repr(part).removeprefix('<TuningResult ')[:-1]}\n{part.script()}")
+        print(f"# {at}{part.summary}\n{part.script()}")
     if output:
-        result.build(name or function).export_library(output)
+        result.build(name or function).export_library(output, cc)
+        print(f"# wrote {output} and {header_path(output)}")
     if report:
         result.report(report)
+        print(f"# wrote {report}")
+
+
+def _sizes(text: str) -> dict[str, int]:
+    unnamed, named = parsed(words := text.split(","))
+    if unnamed or len(named) < len(words):
+        raise LoopwrightError(
+            f"expected --size n=64 or --size n=64,m=8, got {text!r}. Repeat --size for other sizes."
+        )
+    return named

@@ -71,7 +71,7 @@ def tune_graphs(
     cluster: Any,
 ) -> GraphTuning:
     Budget(seconds, trials)  # checks them, before any work
-    options.log.append()
+    options.log.require_writable()
     start, (target, log, threads, exact, progress) = time.monotonic(), options
     end, profiled_by = (start + (seconds or math.inf) * share for share in (1, _PROFILE_SHARE))
     parts = [_Part(Plan.of(graph, target), inputs) for graph, inputs in graphs()]
@@ -103,8 +103,7 @@ def tune_graphs(
     tuning = GraphTuning(len(keys), sum(x.trials for x in results))
     if not before:
         return tuning
-    with log.keeping_rewrites(exact):
-        after = _finals(parts, options, set(keys), sum(before.values()), end)
+    after = _finals(parts, options, set(keys), sum(before.values()), end)
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
@@ -179,7 +178,7 @@ def _finals(
             rivals.append(_compiled(parts, options._replace(progress=False), own, ready_by))
     times = _contest(parts, rivals, until - 1)
     best = {key: min(range(len(times)), key=lambda n: times[n][key]) for key in times[0]}
-    options.log.append(*(x[best[key]]._replace(is_winner=True) for key, x in entrants.items()))
+    options.log.append(*(x[best[key]].as_winner(options.exact) for key, x in entrants.items()))
     return sum(times[n if key in keys else 0][key] for key, n in best.items())
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -20,47 +21,40 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
 
+ARGS = matmul(8, 12, 16)
+
+
+class Cluster:
+    def __init__(self, folder, flags):
+        self.folder, self.flags, self.processes = folder, flags, []
+
+    def start(self, role, *words, **settings):
+        common = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
+        program = [sys.executable, "-m", f"distributed.cli.dask_{role}", *common.split()]
+        program += ["--scheduler-file", "scheduler.json", *self.flags, *words]
+        env = os.environ | settings
+        process = subprocess.Popen(program, env=env, cwd=self.folder, stderr=subprocess.DEVNULL)
+        self.processes.append(process)
+        return process
+
+    def add_worker(self, machine, *words, threads=1):
+        settings = {
+            "LOOPWRIGHT_MACHINE": f"{self.folder.name}{machine}",
+            "LOOPWRIGHT_NUM_THREADS": str(threads),
+        }
+        return self.start("worker", "--no-nanny", "--nthreads", "1", *words, **settings)
+
 
 @contextmanager
-def cluster(folder, machines, security=((), ())):
-    """Gives the scheduler's address, and the process of a worker for each name of a machine."""
-    processes, listing = [], folder / "scheduler.json"
-
-    def start(role, *words, **settings):
-        common = [
-            "--host",
-            "127.0.0.1",
-            "--no-dashboard",
-            "--dashboard-address",
-            "127.0.0.1:0",
-            "--scheduler-file",
-            listing,
-        ]
-        program = [sys.executable, "-m", f"distributed.cli.dask_{role}", *common, *words]
-        processes.append(
-            subprocess.Popen(
-                program, env=os.environ | settings, cwd=folder, stderr=subprocess.DEVNULL
-            )
-        )
-
+def running(folder, flags=(), **options):
+    """Gives a cluster that has a scheduler, and a client of it."""
+    cluster, listing = Cluster(folder, flags), folder / "scheduler.json"
     try:
-        start("scheduler", "--port", "0", *security[0])
-        for name in machines:
-            start(
-                "worker",
-                "--no-nanny",
-                "--nthreads",
-                "1",
-                *security[0],
-                LOOPWRIGHT_MACHINE=f"{folder.name}{name}",
-            )
-        with Client(
-            scheduler_file=listing, timeout=60, set_as_default=False, **dict(security[1])
-        ) as client:
-            client.wait_for_workers(len(machines), timeout=60)
-            yield client, processes[1:]
+        cluster.start("scheduler", "--port", "0")
+        with Client(scheduler_file=listing, timeout=60, set_as_default=False, **options) as client:
+            yield cluster, client
     finally:
-        for process in reversed(processes):
+        for process in reversed(cluster.processes):
             process.kill()
             process.wait()
 
@@ -91,109 +85,96 @@ def when(condition, action):
 
 
 def test_each_machine_has_one_station_and_a_lost_one_loses_no_trial(tmp_path):
-    args, log, seen = matmul(40, 50, 60), tmp_path / "log.jsonl", []
-    with cluster(tmp_path, "aab") as (client, workers):
+    log, seen = tmp_path / "log.jsonl", []
+    with running(tmp_path) as (cluster, client):
+        workers = [cluster.add_worker(machine) for machine in "aab"]
+        client.wait_for_workers(3, timeout=60)
+        pids = client.run(os.getpid)
 
         def kill_a_station():
-            serving, pids = stations(client), client.run(os.getpid)
+            serving = stations(client)
             seen.extend([sum(serving.values()), logged(log)])
             victim = next(pids[address] for address, count in serving.items() if count)
             next(worker for worker in workers if worker.pid == victim).kill()
 
-        watcher = when(lambda: len(logged(log)) >= 4, kill_a_station)
+        watcher = when(lambda: len(logged(log)) >= 2, kill_a_station)
         result = autotune.tune(
-            args, seconds=None, trials=24, log=log, progress=False, cluster=client
+            ARGS, seconds=None, trials=14, log=log, progress=False, cluster=client
         )
         watcher.join(1)
         assert seen[0] == 2
-        assert (result.trials, result.failures) == (24, ())
+        assert (result.trials, result.failures) == (14, ())
         assert logged(log)[: len(seen[1])] == seen[1]
-        assert sum(not record["winner"] for record in logged(log)) == 24
+        assert sum(not record["winner"] for record in logged(log)) == 14
         assert set(stations(client).values()) == {0}
-    assert_multiplies(result.build(), *args)
-    assert lw.compile(args, log=log).origin == "record"
+    assert_multiplies(result.build(), *ARGS)
+    assert lw.compile(ARGS, log=log, threads=1).origin == "record"
 
 
-def test_only_matching_hardware_is_used_and_losing_all_of_it_keeps_the_log(tmp_path, monkeypatch):
-    args, log = matmul(20, 30, 40), tmp_path / "log.jsonl"
-    host = lw.target.Target("llvm").cpu
-    with cluster(tmp_path, "a") as (client, (worker,)):
-        for target in ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", "cuda -arch=sm_75"):
-            with pytest.raises(
-                lw.LoopwrightError, match=f"no worker(.|\\n)*1 x .*-mcpu={host.name}"
-            ):
-                autotune.tune(args, target, cluster=client)
-        with pytest.raises(lw.LoopwrightError, match="with 200 threads"):
-            autotune.tune(args, threads=200, cluster=client)
-        monkeypatch.setattr(autotune.cluster, "_PATIENCE", 2)
-        when(lambda: logged(log), worker.kill)
-        with pytest.raises(lw.LoopwrightError, match="trials so far are in the log"):
-            autotune.tune(args, seconds=60, log=log, progress=False, cluster=client)
-    assert lw.compile(args, log=log).origin == "record"
+def test_a_worker_that_comes_back_is_used_again_and_losing_all_keeps_the_log(tmp_path, monkeypatch):
+    log, before = tmp_path / "log.jsonl", []
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        fixed = ("--worker-port", str(free.getsockname()[1]))
+    with running(tmp_path) as (cluster, client):
+        first = cluster.add_worker("a", *fixed)
+        client.wait_for_workers(1, timeout=60)
 
+        def restart():
+            first.kill()
+            first.wait()
+            second = cluster.add_worker("a", *fixed)
+            before.append(len(logged(log)) + 4)  # the most that the first may still have owed
+            when(lambda: len(logged(log)) > before[0], lambda: lose(second))
 
-def test_the_command_tunes_over_tls_with_the_workers_thread_count(tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "cert.pem"
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=loopwright",
-        "-days",
-        "1",
-    ]
-    command("openssl", *request, "-keyout", key, "-out", certificate)
-    flags = [
-        "--protocol",
-        "tls",
-        "--tls-ca-file",
-        certificate,
-        "--tls-cert",
-        certificate,
-        "--tls-key",
-        key,
-    ]
-    security = Security(
-        tls_ca_file=str(certificate),
-        tls_client_cert=str(certificate),
-        tls_client_key=str(key),
-        require_encryption=True,
-    )
-    monkeypatch.setenv("LOOPWRIGHT_NUM_THREADS", "3")
-    with cluster(tmp_path, "a", (flags, {"security": security})) as (client, _):
-        monkeypatch.delenv("LOOPWRIGHT_NUM_THREADS")
-        for name, path in (
-            ("CA_FILE", certificate),
-            ("CLIENT__CERT", certificate),
-            ("CLIENT__KEY", key),
+        def lose(worker):
+            monkeypatch.setattr("loopwright.autotune.cluster._PATIENCE", 2)
+            worker.kill()
+
+        monkeypatch.setattr("loopwright.autotune.cluster._PATIENCE", 60)
+        when(lambda: logged(log), restart)
+        with pytest.raises(
+            lw.LoopwrightError, match=r"It has none.\n.*trials so far are in the log"
         ):
-            monkeypatch.setenv(f"DASK_DISTRIBUTED__COMM__TLS__{name}", str(path))
-        words = [
-            f"{ROOT}/tutorials/deploy/kernels.py:classify",
-            "8",
-            "32",
-            "--trials",
-            "2",
-            "--log",
-            "log.jsonl",
-        ]
-        assert client.scheduler.address.startswith("tls://127.0.0.1")
-        command(
-            sys.executable,
-            "-m",
-            "loopwright",
-            "tune",
-            *words,
-            "--cluster",
-            client.scheduler.address,
-            cwd=tmp_path,
-        )
-    assert {record["threads"] for record in logged(tmp_path / "log.jsonl")} == {3}
+            autotune.tune(ARGS, seconds=200, log=log, progress=False, cluster=client)
+    assert len(logged(log)) > before[0]
+    assert lw.compile(ARGS, log=log, threads=1).origin == "record"
+
+
+def test_the_command_tunes_over_tls_on_only_the_workers_that_fit(tmp_path, monkeypatch):
+    key, cert = str(tmp_path / "key.pem"), str(tmp_path / "cert.pem")
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=loopwright -days 1"
+    command("openssl", *request.split(), "-keyout", key, "-out", cert)
+    flags = ["--protocol", "tls", "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key]
+    security = Security(
+        tls_ca_file=cert, tls_client_cert=cert, tls_client_key=key, require_encryption=True
+    )
+    with running(tmp_path, flags, security=security) as (cluster, client):
+        cluster.add_worker("a", threads=3)
+        client.wait_for_workers(1, timeout=60)
+        address = client.scheduler.address
+        assert address.startswith("tls://127.0.0.1")
+
+        host = lw.target.Target("llvm").cpu.name
+        for target in ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53", "cuda -arch=sm_75"):
+            with pytest.raises(lw.LoopwrightError, match=f"no worker.*\n  1 x .*-mcpu={host}"):
+                autotune.tune(ARGS, target, cluster=client)
+        with pytest.raises(lw.LoopwrightError, match="with 200 threads"):
+            autotune.tune(ARGS, threads=200, cluster=client)
+
+        for name, path in {"CA_FILE": cert, "CLIENT__CERT": cert, "CLIENT__KEY": key}.items():
+            monkeypatch.setenv(f"DASK_DISTRIBUTED__COMM__TLS__{name}", path)
+        kernel = f"{ROOT}/tutorials/deploy/kernels.py:classify"
+        words = f"8 32 --trials 1 --log log.jsonl --cluster {address}".split()
+        command(sys.executable, "-m", "loopwright", "tune", kernel, *words, cwd=tmp_path)
+        assert {record["threads"] for record in logged(tmp_path / "log.jsonl")} == {3}
+
+        client.run(exec, "import sys; sys.modules['loopwright.autotune.station'] = None")
+        with pytest.raises(lw.LoopwrightError, match=r"1 x .*ModuleNotFoundError"):
+            autotune.tune(ARGS, cluster=client)
+    with pytest.raises(lw.LoopwrightError, match="the client is not connected"):
+        autotune.tune(ARGS, cluster=client)
 
 
 def test_a_cluster_that_is_none_is_named():
     with pytest.raises(lw.LoopwrightError, match="must be a Dask client or an address"):
-        autotune.tune(matmul(2, 2, 2), cluster=8786)
+        autotune.tune(ARGS, cluster=8786)

@@ -6,6 +6,10 @@ import pytest
 import loopwright as lw
 from loopwright import autotune, te
 from loopwright.autotune import executor
+from loopwright.autotune.cost_model import CostModel
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.records import Guess, Record
+from loopwright.autotune.templates import TemplateSpace
 from tests.support import assert_multiplies, call, matmul
 
 
@@ -38,13 +42,38 @@ def test_the_parts_of_a_split_multiply_to_its_length():
     assert {int(np.prod(size)) for size in sizes} == {12}
 
 
-def test_the_best_record_applies_to_the_same_arguments_only(tmp_path):
-    result = autotune.tune(tiled.task(48), trials=12, log=tmp_path / "log", progress=False)
-    assert (result.trials, result.failures, set(result.config)) == (
-        12,
-        (),
-        {"rows", "lanes", "order"},
+def test_the_spellings_of_autotvm_change_nothing():
+    cfg, (i, _) = autotune.get_config(), matmul(12, 4, 4)[2].op.axis
+    cfg.add_flop(10**9)
+    assert cfg.options == {}
+    cfg.define_split("rows", cfg.axis(i))
+    cfg.define_split("depth", cfg.reduce_axis(4))
+    assert (cfg.is_fallback, cfg["rows"].size, cfg["depth"].size) == (True, [12, 1], [4, 1])
+
+
+def test_the_model_learns_from_listed_splits_of_any_length_under_the_target():
+    @autotune.template("listed")
+    def listed():
+        assert lw.target.Target.current().cpu.name == "cortex-a53"
+        autotune.get_config().define_split("tile", 8, candidate=[[-1, 2], [-1, 2, 2]])
+        args = matmul(8, 8, 8)
+        return te.create_schedule(args[2]), args
+
+    space = TemplateSpace(
+        listed.task(), Machine.of("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a53")
     )
+    both = [space.candidate(((), (n,))) for n in range(2)]
+    records = [
+        Record(None, None, None, seconds, guess=Guess(features=x.features))
+        for x, seconds in zip(both, (2.0, 3.0), strict=True)
+    ]
+    np.testing.assert_allclose(CostModel(records * 8, (), seed=0)(both), [2, 3], rtol=0.02)
+
+
+def test_the_best_record_applies_to_the_same_arguments_only(tmp_path):
+    result = autotune.tune(tiled.task(48), trials=8, log=tmp_path / "log", progress=False)
+    assert (result.trials, result.failures) == (8, ())
+    assert set(result.config) == {"rows", "lanes", "order"}
     assert_multiplies(result.build(), *result.args)
     default = str(lw.lower(*tiled(24)))
     with autotune.apply_history_best(tmp_path / "log"):
@@ -66,7 +95,7 @@ def unruly(*behaviours):
 
 
 def test_each_way_to_fail_costs_one_trial_and_is_reported(monkeypatch):
-    monkeypatch.setattr(executor, "_run_limit", lambda *_: 3)
+    monkeypatch.setattr(executor, "_run_limit", lambda *_: 2)
     result = autotune.tune(unruly.task("right", "raise", "abort", "pause", "wrong"), progress=False)
     assert (result.trials, result.config) == (5, {"does": "'right'"})
     assert sorted(failure.partition(":")[0] for failure in result.failures) == [

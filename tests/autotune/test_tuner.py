@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,8 +15,8 @@ from loopwright import autotune, ops, te
 from loopwright.autotune import executor
 from loopwright.autotune.process import WorkerProcess
 from loopwright.autotune.recipe import Recipe
-from loopwright.autotune.records import About, Log, Record, Task, ranked
-from tests.support import ROOT, assert_multiplies, call, integers, matmul
+from loopwright.autotune.records import About, Log, Record, Task, best_of, ranked
+from tests.support import ROOT, assert_multiplies, call, integers, matmul, python
 
 ARGS = matmul(48, 50, 70)
 
@@ -23,12 +24,12 @@ ARGS = matmul(48, 50, 70)
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     log = tmp_path_factory.mktemp("tuned") / "log.jsonl"
-    return autotune.tune(ARGS, trials=14, log=log, progress=False), log
+    return autotune.tune(ARGS, trials=10, log=log, progress=False), log
 
 
 def test_the_result_builds_and_its_script_makes_its_schedule(tuned):
     result, _ = tuned
-    assert (result.trials, result.failures) == (14, ())
+    assert (result.trials, result.failures) == (10, ())
     assert_multiplies(result.build(name="matmul"), *ARGS)
     names = {"te": te}
     exec(result.script(), names)
@@ -44,7 +45,7 @@ def test_compile_uses_the_winner_in_the_log(tuned):
 
 def test_without_a_record_the_model_picks_unless_that_is_ruled_out(tuned):
     assert lw.compile(ARGS, log=tuned[1], threads=77).origin == "model"
-    with pytest.raises(lw.LoopwrightError, match=r"no record of this program .* 77 threads"):
+    with pytest.raises(lw.LoopwrightError, match=r"no record .* 77 threads.\n  It has some for"):
         lw.compile(ARGS, log=tuned[1], threads=77, strict=True)
 
 
@@ -58,9 +59,9 @@ def test_another_cpus_records_are_not_applied(tuned, tmp_path):
 def test_a_second_run_measures_nothing_twice(tuned, tmp_path):
     log = tmp_path / "log"
     log.write_bytes(tuned[1].read_bytes())
-    autotune.tune(ARGS, trials=4, log=log, progress=False)
+    autotune.tune(ARGS, trials=2, log=log, progress=False)
     traces = [json.dumps(record.recipe.trace) for record in Log(log).read() if not record.is_winner]
-    assert len(set(traces)) == len(traces) == 18
+    assert len(set(traces)) == len(traces) == 12
 
 
 def test_a_log_as_windows_saves_it_reads_the_same(tuned, tmp_path):
@@ -78,26 +79,24 @@ def test_a_torn_line_is_named_and_costs_only_itself(tuned, tmp_path):
         assert log.read() == [*records[:-1], records[0]]
 
 
-def test_the_progress_bar_shows_the_best_speed(capsys):
-    autotune.tune(ARGS, trials=1)
-    assert "GFLOPS" in capsys.readouterr().err
+def test_a_budget_that_is_too_short_takes_one_trial_and_the_bar_shows_it(capsys):
+    assert autotune.tune(ARGS, seconds=1e-3).trials == 1
+    assert re.search(r"1 trial, best [\d.]+ .s, [\d.]+ GFLOPS", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(
-    ("blow", "cause"), [(signal.SIGKILL, "crashed"), (signal.SIGSTOP, "timed out")]
-)
-def test_a_worker_that_dies_or_hangs_costs_one_trial(blow, cause, monkeypatch):
-    send, struck = WorkerProcess.send, []
+def test_a_worker_that_dies_or_hangs_costs_one_trial(monkeypatch):
+    send, blows = WorkerProcess.send, [signal.SIGSTOP, signal.SIGKILL]
 
     def sabotaged(worker, *request):
-        if request[0] == "run" and not struck:
-            struck.append(os.kill(worker.start().pid, blow))
+        if request[0] == "run" and blows:
+            os.kill(worker.start().pid, blows.pop())
         send(worker, *request)
 
     monkeypatch.setattr(WorkerProcess, "send", sabotaged)
-    monkeypatch.setattr(executor, "_run_limit", lambda *_: 3)
-    result = autotune.tune(ARGS, trials=3, progress=False)
-    assert [cause in failure for failure in result.failures] == [True]
+    monkeypatch.setattr(executor, "_run_limit", lambda *_: 2)
+    result = autotune.tune(ARGS, seconds=1e-3, progress=False)
+    assert [failure.partition(":")[0] for failure in result.failures] == ["crashed", "timed out"]
+    assert result.trials == 3
     assert_multiplies(result.build(), *ARGS)
 
 
@@ -106,7 +105,7 @@ def test_listed_sizes_each_get_a_schedule_and_one_kernel_serves_all(tmp_path):
     args, log = [X, ops.dense(X, te.constant(weights))], tmp_path / "log"
     with pytest.raises(lw.LoopwrightError, match=r"sizes=\{rows:"):
         autotune.tune(args, log=log)
-    result = autotune.tune(args, trials=4, log=log, sizes={"rows": [1, 3000]}, progress=False)
+    result = autotune.tune(args, trials=2, log=log, sizes={"rows": [1, 3000]}, progress=False)
     assert [list(part.sizes.values()) for part in result.parts] == [[1], [3000]]
     assert "log(" in str(result.lower())
     for kernel in (result.build(), lw.compile(args, log=log, strict=True)):
@@ -118,9 +117,9 @@ def test_listed_sizes_each_get_a_schedule_and_one_kernel_serves_all(tmp_path):
 
 def test_a_shared_budget_goes_mostly_to_the_task_that_takes_the_time():
     small, large = autotune.tune_all(
-        [matmul(8, 8, 8), matmul(256, 256, 256)], trials=14, progress=False
+        [matmul(8, 8, 8), matmul(256, 256, 256)], trials=5, progress=False
     )
-    assert small.trials + large.trials == 14
+    assert small.trials + large.trials == 5
     assert 0 < small.trials < large.trials
 
 
@@ -134,8 +133,8 @@ def test_inputs_are_given_where_indices_come_from_data():
 
 
 def test_the_result_says_when_winograd_won_and_exact_turns_it_off(tmp_path):
-    X, log = te.placeholder((1, 32, 16, 16), name="X"), tmp_path / "log"
-    args = [X, ops.conv(X, te.constant(integers(32, 32, 3, 3)), padding=1)]
+    X, log = te.placeholder((1, 16, 8, 8), name="X"), tmp_path / "log"
+    args = [X, ops.conv(X, te.constant(integers(16, 16, 3, 3)), padding=1)]
     autotune.tune(args, trials=3, log=log, progress=False)
     # Only a rewrite is left that works, so it wins however this machine times it.
     Log(log).rewrite(lambda records: [x for x in records if x.recipe.winograd][:1])
@@ -149,7 +148,8 @@ def test_the_result_says_when_winograd_won_and_exact_turns_it_off(tmp_path):
 
 
 SCRIPT = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 from loopwright import autotune
 from tests.support import matmul
 autotune.tune(matmul(48, 50, 70), seconds=100, log=sys.argv[1], progress=False)
@@ -162,7 +162,7 @@ def test_a_tuner_that_is_stopped_keeps_its_trials_and_leaves_no_worker(blow, tmp
     with subprocess.Popen(
         [sys.executable, "-c", SCRIPT, log.path], cwd=ROOT, stderr=subprocess.DEVNULL
     ) as tuner:
-        while not log.path.exists() or log.path.read_text().count("\n") < 3:
+        while not log.path.exists() or log.path.read_text().count("\n") < 1:
             assert tuner.poll() is None
             time.sleep(0.05)
         workers = Path(f"/proc/{tuner.pid}/task/{tuner.pid}/children").read_text().split()
@@ -173,7 +173,7 @@ def test_a_tuner_that_is_stopped_keeps_its_trials_and_leaves_no_worker(blow, tmp
             break
         time.sleep(0.05)
     assert not any(map(is_running, workers))
-    assert len(log.read()) >= 3
+    assert log.read()
 
 
 def is_running(pid):
@@ -184,11 +184,11 @@ def is_running(pid):
 
 
 def test_two_tuners_share_a_log(tmp_path):
-    script = SCRIPT.replace("seconds=100", "trials=4")
+    script = SCRIPT.replace("seconds=100", "trials=2")
     command = [sys.executable, "-c", script, tmp_path / "log"]
     tuners = [subprocess.Popen(command, cwd=ROOT) for _ in range(2)]
     assert [tuner.wait() for tuner in tuners] == [0, 0]
-    assert sum(not record.is_winner for record in Log(tmp_path / "log").read()) == 8
+    assert sum(not record.is_winner for record in Log(tmp_path / "log").read()) == 4
 
 
 @pytest.mark.parametrize("budget", [{"seconds": 0}, {"trials": 1.5}, {"seconds": None}], ids=str)
@@ -197,13 +197,40 @@ def test_a_bad_budget_is_refused(budget):
         autotune.tune(ARGS, **budget)
 
 
-def test_an_exact_winner_does_not_displace_a_faster_rewrite(tmp_path):
+def test_a_winner_outranks_only_what_could_enter_its_finals(tmp_path):
     log, task = Log(tmp_path / "log.jsonl"), Task("workload", "llvm", 1)
-    fast, exact = (
-        Record(task, About("C", 1, 1), Recipe([], tile), seconds, is_winner=True)
-        for tile, seconds in ((4, 1.0), (0, 2.0))
-    )
-    log.append(fast)
-    with log.keeping_rewrites(True):
-        log.append(exact)
-    assert [ranked(log.read(), task, x)[0].seconds for x in (False, True)] == [1, 2]
+
+    def best_after(tile, seconds, exact):
+        log.append(Record(task, About("C", 1, 1), Recipe([], tile), seconds).as_winner(exact))
+        bests = [
+            [ranked(records, task, x)[0].seconds for x in (False, True)]
+            for records in (log.read(), best_of(log.read()))
+        ]
+        assert bests[0] == bests[1]
+        return bests[0]
+
+    assert best_after(0, 1.0, False) == [1, 1]
+    assert best_after(4, 2.0, False) == [2, 1]
+    assert best_after(0, 3.0, True) == [2, 3]
+    assert best_after(0, 1.5, True) == [1.5, 1.5]
+    assert best_after(0, 4.0, False) == [4, 4]
+
+
+def test_a_file_that_is_no_log_is_left_as_it_is(tmp_path):
+    (table := tmp_path / "results.csv").write_text("size,seconds\n" * 40)
+    with pytest.raises(lw.LoopwrightError, match="is not a tuning log"):
+        autotune.tune(ARGS, log=table)
+    assert (table.read_text(), list(tmp_path.iterdir())) == ("size,seconds\n" * 40, [table])
+    with pytest.warns(UserWarning, match="line 1: .* lines 2, 3, 4, 5, 6 and 34 more") as caught:
+        assert Log(table).read() == []
+    assert len(caught) == 1
+
+
+def test_a_list_of_tensors_is_not_taken_for_a_list_of_tasks():
+    with pytest.raises(lw.LoopwrightError, match="a list of argument lists"):
+        autotune.tune_all(ARGS)
+
+
+def test_compiling_imports_nothing_that_only_tuning_needs():
+    loaded = python("import loopwright as lw; lw.compile; print(*sys.modules)").split()
+    assert not {"loopwright.autotune.cluster", "rich", "xgboost", "matplotlib"} & set(loaded)

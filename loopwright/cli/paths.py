@@ -1,0 +1,38 @@
+"""Checks of the files that a command names. They come before the work, and not after it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from loopwright.errors import LoopwrightError
+
+
+def require_separate(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+    """Each output has a folder to go to, and replaces neither an input nor another output."""
+    taken = {file.resolve(): "is also read" for file in inputs if file}
+    for file in filter(None, outputs):
+        if use := taken.get(file.resolve()):
+            raise LoopwrightError(f"cannot write {file}: it {use}. Name another file.")
+        if not file.absolute().parent.is_dir():
+            raise LoopwrightError(f"cannot write {file}: there is no folder {file.parent}.")
+        if file.is_dir():
+            raise LoopwrightError(f"cannot write {file}: it is a folder.")
+        taken[file.resolve()] = "is another output too"
+
+
+def require_exportable(library: Path, names: Sequence[str], target: str, cc: str | None) -> None:
+    """The library's path and its functions' names are good, and there is a compiler to link it."""
+    from loopwright.codegen import header, link
+    from loopwright.driver.exporting import require_library_path
+    from loopwright.target import Target
+
+    require_library_path(library)
+    for name in names:
+        header.require_c_name(name)
+        link.require_not_in_libc(name)
+    link.compiler(cc, Target(target).cpu.arch)
+
+
+def require_log(log: Path | None) -> None:
+    """A log that is named only to be read must exist, or a typo would ship untuned code."""
+    if log and not log.exists():
+        raise LoopwrightError(f"there is no log {log}.")
