@@ -51,7 +51,8 @@ def _builder(tree: Any, leaves: list[Any], depth: int) -> Builder:
         return next
     if depth > _DEEPEST:
         raise LoopwrightError(f"a nest of arrays holds itself, or is over {_DEEPEST} levels deep.")
-    parts, kind = {key: _builder(x, leaves, depth + 1) for key, x in children.items()}, type(tree)
+    parts = {key: _builder(x, leaves, depth + 1) for key, x in children.items()}
+    kind = tree.__class__  # which a stand-in for a list gives as `list`
     if isinstance(tree, list | tuple):
         make, builders = getattr(kind, "_make", kind), list(parts.values())
         return lambda rest: make([build(rest) for build in builders])

@@ -231,3 +231,60 @@ def test_a_result_is_freed_as_soon_as_it_is_dropped():
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_a_shape_that_is_assigned_to_an_argument_stays():
+    @lw.jit
+    def f(x):
+        row = x[:2]
+        x.shape = 2, 3
+        x[1] += 1
+        return row, x.sum(0)
+
+    for x in (numpy.zeros(6), np.zeros(6), numpy.zeros(6)):
+        row, sums = f(x)
+        assert (x.tolist(), row.shape, sums.tolist()) == ([[0] * 3, [1] * 3], (2,), [1] * 3)
+    assert len(f.graphs) == 1
+
+
+def test_functions_may_share_the_places_that_count_their_traces():
+    log, counts, total = [], {"f": 0, "g": 0}, 0
+
+    def counting(name):
+        def f(x):
+            nonlocal total, log
+            log += [name]
+            counts[name] += 1
+            total += 1
+            assert isinstance(log, list)
+            return x + 1
+
+        return lw.jit(f)
+
+    f, g = counting("f"), counting("g")
+    for _ in range(2):
+        f(X), g(X)
+    before = list(log), dict(counts), total
+    for _ in range(3):
+        f(X), g(X)
+    assert (log, counts, total) == before and total == len(log) == sum(counts.values())
+
+
+@pytest.mark.parametrize("by_another", [False, True])
+@pytest.mark.parametrize("what", ["a list", "an integer"])
+def test_reading_what_compiled_calls_have_skipped_is_an_error(what, by_another):
+    log, state = [], {"steps": 0}
+
+    def read(x):
+        return x * (len(log) if what == "a list" else state["steps"])
+
+    @lw.jit
+    def step(x):
+        log.append("step")
+        state["steps"] += 1
+        return read(x) if x[0] > 0 else x + 1
+
+    step(X), step(X)
+    with pytest.raises(lw.LoopwrightError, match=f"reads {what} that step"):
+        lw.jit(read)(X) if by_another else step(-X)
+    assert (log, state) == (["step"], {"steps": 1})

@@ -205,6 +205,73 @@ def a_schedule_written_with_math(jit):
     return [f(X.astype("f4")) for _ in range(12)]
 
 
+@compiled
+def a_count_that_is_returned(jit):
+    count = 0
+
+    @jit
+    def f():
+        nonlocal count
+        count += 1
+        return count
+
+    return [f() for _ in range(4)]
+
+
+@compiled
+def a_count_in_an_argument(jit):
+    @jit
+    def f(x, state):
+        state["steps"] += 1
+        return x + 1
+
+    state = {"steps": 0}
+    for _ in range(4):
+        f(X, state)
+        yield state["steps"]
+
+
+@compiled
+def a_count_that_only_some_traces_read(jit):
+    state = {"steps": 0}
+
+    @jit
+    def f(x, reads):
+        state["steps"] += 1
+        return x * state["steps"] if reads else x + 1
+
+    g = jit(lambda x: x * state["steps"])
+    return [(f(X, reads), g(X)) for reads in (False, True, False, False, True)]
+
+
+@eager
+def a_log_that_is_read(jit):
+    for use in (len, sum, np.sum, lambda log: log[-1]):
+        log = [1] * (2000 if use is len else 1)
+
+        @jit
+        def f(x, log=log, use=use):
+            before = use(log)
+            log.append(before + 1)
+            return x * before
+
+        yield [f(X) for _ in range(3)]
+
+
+@eager
+def a_log_that_another_function_reads(jit):
+    log = []
+    f, g = jit(lambda x: log.append(1) or x + 1), jit(lambda x: x * len(log))
+    return [(f(X), g(X)) for _ in range(3)]
+
+
+@eager
+def a_matrix(jit):
+    matrix = numpy.arange(4.0).reshape(2, 2).view(numpy.matrix)
+    f = jit(lambda x: (matrix * x, x * matrix, (matrix + x) * x))
+    return [f(np.array([[1.0, 2], [n, 4]])) for n in range(2)]
+
+
 @eager
 def iterators(jit):
     steps = itertools.count(1)

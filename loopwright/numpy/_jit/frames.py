@@ -8,42 +8,32 @@ the inputs of a trace. Everything else makes the key under which the trace is ke
 from __future__ import annotations
 
 import dataclasses
-import dis
 import functools
 import io
 import sys
-import sysconfig
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Hashable
-from types import (
-    BuiltinMethodType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from collections.abc import Hashable
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from loopwright.numpy._arrays import NUMBERS, BaseArray, peek
 from loopwright.numpy._derivatives import CustomFunction
+from loopwright.numpy._jit import tallies
+from loopwright.numpy._jit.inspection import fields_of, imports_in, is_library, names_in
+from loopwright.numpy._jit.slots import MISSING, Attribute, Slot, identity, read
+from loopwright.numpy._jit.tallies import TALLIES, Tally
 from loopwright.numpy._jit.trace import is_supported
 
-MISSING: Any = type("Missing", (), {})()
 _LONGEST = 1000  # items of a list or a dict that is not an argument; past that it is not walked
 _DEEPEST = 50
 _PLAIN = (type(None), str, bytes, complex, range, type(...))
-_LIBRARIES = tuple({sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")})
-
-Slot = tuple[Any, Any]
-"""A place that can be written: a list, a dict or a closure's cell, and a key or an `Attribute`."""
-
-
-class Attribute(str):
-    """The key of an attribute that is in no dict that can be written, such as a class's."""
+_BAGS = ("argparse", "collections", "types")  # whose namespaces hold users' settings
+_UNUSED = ("__init__", "__repr__", "__eq__")
+_REFLECTION = ("getattr", "vars", "__dict__")  # with these, code may reach any attribute
+_ARGUMENTS = Attribute("args")
+_DEFAULTS = Attribute("__defaults__"), Attribute("__kwdefaults__")
 
 
 class Habits:
@@ -52,7 +42,7 @@ class Habits:
     def __init__(self) -> None:
         self.names: set[str] = set()  # of attributes, in any code that it reaches
         self.varying: set[int] = set()  # the positions, among its numbers, of those that are traced
-        self.ignored: dict[Hashable, object] = {}  # its own logs and counters, by `identity`
+        self.tallies: set[Tally] = set()  # those that it changes or reads, which it keeps alive
         self.methods: dict[type, list[Any]] = {}
 
     def learn(self, names: frozenset[str]) -> bool:
@@ -62,36 +52,9 @@ class Habits:
         return is_new
 
 
-def identity(slot: Slot) -> Hashable:
-    return id(slot[0]), slot[1]
-
-
-def read(slot: Slot) -> Any:
-    holder, key = slot
-    try:
-        if type(key) is Attribute:
-            return vars(holder)[key] if isinstance(holder, type) else getattr(holder, key)
-        return holder.cell_contents if type(holder) is CellType else holder[key]
-    except (ValueError, LookupError, AttributeError):
-        return MISSING
-
-
-def write(slot: Slot, value: Any) -> None:
-    holder, key = slot
-    if type(holder) is CellType:
-        holder.cell_contents = value
-    elif type(holder) is functools.partial:
-        holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
-    elif type(key) is Attribute:
-        base: Any = type if isinstance(holder, type) else object  # it may be a frozen dataclass
-        base.__delattr__(holder, key) if value is MISSING else base.__setattr__(holder, key, value)
-    elif value is MISSING:
-        holder.pop(key, None)
-    else:
-        holder[key] = value
-
-
 class Frame:
+    """One walk, for one call. Calls with the same `key` differ only in their `leaves`."""
+
     def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], habits: Habits) -> None:
         self._habits, self._is_stale = habits, True
         self.arguments = [args, kwargs]
@@ -105,23 +68,35 @@ class Frame:
             self.traced_numbers: dict[int, dict[int, int]] = {}  # by slot: their leaves, by turn
             self.kept: list[Any] = []  # the objects whose identity is in the key
             self.obstacle: str | None = None  # why no trace can stand for this call
-            self.objects: set[int] = set()  # the identities of the holders of objects' attributes
+            self._objects: set[int] = set()  # the identities of the holders of objects' attributes
+            self.logs: list[Tally] = []  # they are not walked
+            self.counters: dict[int, Tally] = {}  # by slot
             self._key: list[Any] = []
             self._classes: set[type] = set()
             self._seen: dict[int, int] = {}
             self._slot, self._is_argument = 0, True
             self._visit(self.arguments, 0)
-            self._is_argument = False
+            self._is_argument, self._argument_slots = False, len(self.slots)
             self._visit(function, 0)
         self.key = tuple(self._key), tuple(map(repr, self.numbers))
 
+    def has_keys_by_identity(self) -> bool:
+        """Whether a dict is keyed by the `id` of a leaf, which its stand-in would not have."""
+        ids = set(map(id, self.leaves))
+        return any(isinstance(x, dict) and not ids.isdisjoint(x) for x in self.holders)
+
+    def may_count_traces(self, slot: int) -> bool:
+        """An integer in an argument or in an attribute is state, such as an optimizer's steps."""
+        is_state = slot < self._argument_slots or id(self.slots[slot][0]) in self._objects
+        numbers = (self.leaves[n] for n in self.traced_numbers[slot].values())
+        return not is_state and all(type(x) is int for x in numbers)
+
     def _visit_slots(self, holder: Any, keys: Any, depth: int) -> None:
-        outer, ignored = self._slot, self._habits.ignored
+        outer = self._slot
         for key in keys:
-            if not ignored or (id(holder), key) not in ignored:
-                self._slot = len(self.slots)
-                self.slots.append(slot := (holder, key))
-                self._visit(read(slot), depth + 1)
+            self._slot = len(self.slots)
+            self.slots.append(slot := (holder, key))
+            self._visit(read(slot), depth + 1)
         self._slot = outer
 
     def _visit(self, x: Any, depth: int) -> None:
@@ -145,16 +120,14 @@ class Frame:
                 self.kept.append(x)
                 key.append(repr(x) if isinstance(x, slice | set | np.generic) else id(x))
 
-    def has_keys_by_identity(self) -> bool:
-        """Whether a dict is keyed by the `id` of a leaf, which its stand-in would not have."""
-        ids = set(map(id, self.leaves))
-        return any(isinstance(x, dict) and not ids.isdisjoint(x) for x in self.holders)
-
     def _visit_number(self, x: Any) -> None:
         """A float among the arguments is an input. Any other number is, once it has varied."""
         turns = self.number_slots.setdefault(self._slot, [])
+        varies = len(self.numbers) in self._habits.varying
+        if TALLIES and (tally := self._unread(identity(self.slots[self._slot]))):
+            self.counters[self._slot], varies = tally, True  # its stand-in shows who reads it
         is_traced = (type(x) is float and self._is_argument) or (
-            len(self.numbers) in self._habits.varying and type(x) is not bool and abs(x) < 2**53
+            varies and type(x) is not bool and abs(x) < 2**53
         )
         if is_traced:
             self.traced_numbers.setdefault(self._slot, {})[len(turns)] = len(self.leaves)
@@ -167,7 +140,11 @@ class Frame:
         """Returns whether its parts say all there is to know of `x`."""
         kind = type(x)
         if isinstance(x, list | dict):
-            if id(x) in self._habits.ignored or not self._is_short(x):
+            if TALLIES and (tally := self._unread(id(x))):
+                self.logs.append(tally)
+                return False
+            if not self._is_short(x):
+                self.holders += [x] * isinstance(x, list)
                 return False
             self._key += kind, tuple(x) if isinstance(x, dict) else len(x)
             self.holders.append(x)
@@ -192,10 +169,12 @@ class Frame:
             self._visit_member(x.__self__ if isinstance(x.__self__, dict) else None, depth)
         elif isinstance(x, set | frozenset | deque):
             self._visit_member(tuple(x) if self._is_short(x) else (), depth)
+        elif isinstance(x, np.matrix):
+            self.obstacle = "it takes or names a numpy.matrix, whose operators differ"
         elif isinstance(x, np.ndarray | BaseArray):  # it cannot be an input, so it is a constant
             mask = getattr(x, "mask", np.False_).tobytes()
             self._key += x.shape, x.dtype, hash(np.asarray(peek(x)).tobytes()), mask
-        elif hasattr(kind, "__next__") and _is_library(kind.__module__):
+        elif hasattr(kind, "__next__") and is_library(kind.__module__):
             if not isinstance(x, io.IOBase):
                 self.obstacle = "it takes or names an iterator"
         else:
@@ -207,7 +186,7 @@ class Frame:
         named = self._habits.names
         if isinstance(x, type):
             self._visit_class(x, depth)
-            if not _is_library(x.__module__):
+            if not is_library(x.__module__):
                 self._visit(getattr(x, "__init__", None), depth + 1)
             return False
         owner = x.__name__ if kind is ModuleType else kind.__module__
@@ -216,19 +195,19 @@ class Frame:
             self._visit(attributes["__wrapped__"], depth + 1)
         if kind is CustomFunction:
             self._visit(x.rules, depth + 1)
-        if _is_library(owner) and (owner not in _BAGS or kind is ModuleType):
+        if is_library(owner) and (owner not in _BAGS or kind is ModuleType):
             return False
         is_record = dataclasses.is_dataclass(kind)
         takes_all = is_record or not (kind is ModuleType or named.isdisjoint(_REFLECTION))
         self._key.append(kind)
-        self.objects.update(() if kind is ModuleType else (id(x), id(attributes)))
+        self._objects.update(() if kind is ModuleType else (id(x), id(attributes)))
         if type(attributes) is dict:
             takes_all = takes_all or isinstance(x, UserDict | UserList | ChainMap)
             names = [name for name in attributes if takes_all or name in named]
             self._key += names
             self.holders += [attributes] * (kind is not ModuleType)
             self._visit_slots(attributes, names, depth)
-        if fields := _fields(kind):
+        if fields := fields_of(kind):
             self._visit_slots(x, [name for name in fields if takes_all or name in named], depth)
         self._visit_class(kind, depth)
         return is_record
@@ -236,15 +215,15 @@ class Frame:
     def _visit_function(self, function: Any, depth: int) -> bool:
         code, variables = function.__code__, function.__globals__
         self._key.append(code)
-        if not _is_library(variables.get("__name__")):
-            self._is_stale |= self._habits.learn(names := _names(code))
+        if not is_library(variables.get("__name__")):
+            self._is_stale |= self._habits.learn(names := names_in(code))
             self._visit_slots(variables, sorted(names & variables.keys()), depth)
             if function.__defaults__ or function.__kwdefaults__:
                 self._visit_slots(function, _DEFAULTS, depth)
             if attributes := function.__dict__:
                 self._visit_slots(attributes, sorted(self._habits.names & attributes.keys()), depth)
-            for name in _imports(code):
-                self._visit(None if _is_library(name) else sys.modules.get(name), depth + 1)
+            for name in imports_in(code):
+                self._visit(None if is_library(name) else sys.modules.get(name), depth + 1)
         elif not function.__closure__:
             return False
         for cell in function.__closure__ or ():
@@ -274,7 +253,7 @@ class Frame:
             self._habits.methods[kind] = [
                 (base, Attribute(name))
                 for base in kind.__mro__
-                if not _is_library(base.__module__)
+                if not is_library(base.__module__)
                 for name, member in vars(base).items()
                 if name in self._habits.names
                 or (name.startswith("__") and type(member) is FunctionType and name not in _UNUSED)
@@ -288,57 +267,17 @@ class Frame:
             else:
                 self._visit_slots(base, [name], depth)
 
+    def _unread(self, key: Hashable) -> Tally | None:
+        """A trace that skips a tally is kept under a key that ends once something reads it."""
+        if (tally := tallies.find(key)) is None or tally.is_read:
+            return None
+        self._key.append(tally)
+        return tally
+
     def _is_short(self, x: Any) -> bool:
         return self._is_argument or len(x) <= _LONGEST
-
-
-_BAGS = ("argparse", "collections", "types")  # whose namespaces hold users' settings
-_UNUSED = ("__init__", "__repr__", "__eq__")
-_REFLECTION = ("getattr", "vars", "__dict__")  # with these, code may reach any attribute
-_ARGUMENTS = Attribute("args")
-_DEFAULTS = Attribute("__defaults__"), Attribute("__kwdefaults__")
 
 
 def is_array(x: Any) -> bool:
     is_plain = type(x) in (np.ndarray, np.memmap) or isinstance(x, np.generic)
     return (is_plain or issubclass(type(x), BaseArray)) and is_supported(x.dtype)
-
-
-def through_tuples(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function` of each item, as the walk meets them. A tuple with no new item stays itself."""
-    if not isinstance(x, tuple):
-        return function(x)
-    items = [through_tuples(function, item) for item in x]
-    is_same = all(new is old for new, old in zip(items, x, strict=True))
-    return x if is_same else getattr(type(x), "_make", type(x))(items)
-
-
-@functools.lru_cache(4096)
-def _names(code: CodeType) -> frozenset[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
-@functools.lru_cache(4096)
-def _imports(code: CodeType) -> list[str]:
-    return [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
-
-
-@functools.lru_cache(4096)
-def _fields(kind: type) -> list[Attribute]:
-    """The attributes that a class keeps in `__slots__`."""
-    return [
-        Attribute(name)
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
-    ]
-
-
-@functools.cache
-def _is_library(module: str | None) -> bool:
-    if module in sys.builtin_module_names or str(module).partition(".")[0] == "loopwright":
-        return True
-    path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return module != "__main__" and path.startswith(_LIBRARIES)

@@ -15,7 +15,7 @@ from loopwright.graph.graph import Graph, upstream
 from loopwright.graph.node import Array
 from loopwright.numpy import _scopes
 from loopwright.numpy._jit import on_gpu
-from loopwright.numpy._jit.frames import Frame, Habits, identity
+from loopwright.numpy._jit.frames import Frame, Habits
 from loopwright.numpy._jit.paths import Path, writes_an_alias
 from loopwright.numpy._jit.recording import BY_IDENTITY, Recording
 from loopwright.numpy._jit.trace import Rewinder
@@ -56,7 +56,7 @@ class Jitted:
         self._paths: dict[Hashable, list[Path] | None] = {}  # None where it runs eagerly
         self._latest: dict[Hashable, list[Any]] = {}  # the numbers, by all the rest of a key
         self._changes: Counter[int] = Counter()
-        self._has_warned = False
+        self._name, self._has_warned = getattr(f, "__name__", "a function"), False
         self.graphs: list[Graph] = []
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -77,6 +77,8 @@ class Jitted:
         if paths and paths[0].writes_an_alias(frame):
             return self._eagerly("it writes an array that shares memory with another", args, kwargs)
         if found := _taken(paths, frame):
+            for tally in found[0].effects.skipped:
+                tally.skipped_by = self._name
             return found[0].effects.apply(frame, found[1])
         if len(paths) >= MOST_PATHS:
             self._paths[key] = None
@@ -103,6 +105,7 @@ class Jitted:
                 )
             recording.undo()
             return self._eagerly("it writes an array that shares memory with another", args, kwargs)
+        recording.count()
         if trace.obstacle:
             self._warn(trace.obstacle)
             self._paths[key] = None
@@ -138,23 +141,31 @@ class Jitted:
     def _recorded(self, frame: Frame, args: Any, kwargs: dict[str, Any]) -> tuple[Frame, Recording]:
         """What a function changes by itself would give each call a new signature.
 
-        So a trace that shows such a change is undone and made again. A number is then traced. If it
-        only counts, it is left out of the frame, as is a list that only logs.
+        So a trace that shows such a change is undone and made again. A number is then traced, and a
+        counter or a log that it does not read is only watched.
         """
         habits = self._habits
         if self._note_numbers(frame):
             frame = Frame(self._function, args, kwargs, habits)
         for attempts_left in reversed(range(_ATTEMPTS)):
-            recording = Recording(self._function, frame, habits.ignored.values())
+            recording = Recording(self._function, frame)
+            watched = {*frame.logs, *frame.counters.values()}
+            habits.tallies.update(recording.read, recording.unread)
+            try:
+                for tally in recording.read:
+                    tally.note_read(self._name)
+            except LoopwrightError:
+                recording.undo()
+                raise
             changed = {n for slot in recording.rewritten for n in frame.number_slots[slot]}
-            counters = [frame.slots[n] for n in recording.rewritten if recording.only_counts(n)]
-            is_settled = changed <= habits.varying and not (counters or recording.grown)
+            is_settled = (
+                changed <= habits.varying
+                and watched.issuperset(recording.unread)
+                and watched.isdisjoint(recording.read)
+            )
             if is_settled or recording.trace.obstacle or not attempts_left:
                 break
-            habits.ignored |= {identity(x): x for x in counters} | {
-                id(x): x for x in recording.grown
-            }
-            habits.varying = set() if counters or recording.grown else habits.varying | changed
+            habits.varying |= changed
             if recording.trace.performed:  # effects cannot be undone, so the next call traces anew
                 break
             recording.undo()
@@ -176,8 +187,9 @@ class Jitted:
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
-            name, self._has_warned = getattr(self._function, "__name__", "a function"), True
-            warnings.warn(f"lw.jit runs {name} eagerly, as {reason}.", EagerWarning, stacklevel=4)
+            self._has_warned = True
+            message = f"lw.jit runs {self._name} eagerly, as {reason}."
+            warnings.warn(message, EagerWarning, stacklevel=4)
 
 
 def _taken(paths: list[Path], frame: Frame) -> tuple[Path, list[Array]] | None:

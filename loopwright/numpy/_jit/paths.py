@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.graph.executable import Executable
-from loopwright.graph.node import Array
+from loopwright.graph.node import Array, Shape
 from loopwright.numpy._arrays import BaseArray, Cell, Role, assign, new_array, value_of, viewed
 from loopwright.numpy._dispatch import as_array
-from loopwright.numpy._jit import frames
+from loopwright.numpy._jit import slots
 from loopwright.numpy._jit.frames import Frame
+from loopwright.numpy._jit.tallies import Tally
 from loopwright.numpy._jit.trace import Draw, Rewinder, Source
 from loopwright.numpy._trees import Builder
 from loopwright.numpy._views import View
@@ -53,6 +54,8 @@ class Effects:
     writes: Sequence[tuple[int | Cell, int]]  # an array that is written in place, and the output
     bindings: Sequence[tuple[int, Template]]  # a slot, and its new value
     additions: Sequence[tuple[int, Any, Template]]  # a holder, a key that is new to it, its value
+    reshapes: Sequence[tuple[int, Shape]]  # a leaf, and what was assigned to its `shape`
+    skipped: Sequence[Tally]  # what only the call that is traced changes
 
     def apply(self, frame: Frame, outputs: Sequence[Array]) -> Any:
         made: dict[int, Any] = {}
@@ -80,10 +83,13 @@ class Effects:
             else:
                 array[...] = outputs[position]
         for slot, template in self.bindings:
-            frames.write(frame.slots[slot], filled(template))
+            slots.write(frame.slots[slot], filled(template))
         for holder, key, template in self.additions:
             frame.holders[holder][key] = filled(template)
-        return filled(self.result)
+        result = filled(self.result)
+        for position, shape in self.reshapes:  # last, as views start from the old shapes
+            frame.leaves[position].shape = shape
+        return result
 
 
 @dataclass(frozen=True)
