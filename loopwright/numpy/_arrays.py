@@ -3,6 +3,9 @@
 An array is a view of a *cell*, which holds a value. While that is a NumPy array, writes go straight
 into it. Once a traced value is involved, a write gives the cell a new value. Either way, every view
 of the cell sees it, as in NumPy.
+
+A traced value has no memory, so its cell keeps the strides that NumPy's array would have. They
+decide only whether a reshape is a view.
 """
 
 from __future__ import annotations
@@ -14,10 +17,20 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
-from loopwright.graph.node import Array, Node, Traced, Value
+from loopwright.graph.node import Array, Node, Traced, Value, compact
 from loopwright.numpy._devices import OnDevice, current_gpu, on_host
 from loopwright.numpy._scopes import Loan, current
-from loopwright.numpy._views import READ_ONLY, Reshaped, View, replaced, seen, stand_in
+from loopwright.numpy._views import (
+    READ_ONLY,
+    Reshaped,
+    Strides,
+    View,
+    blank,
+    replaced,
+    seen,
+    stand_in,
+    unless_row_major,
+)
 
 NUMBERS = (bool, int, float)
 
@@ -29,11 +42,13 @@ class Role(Enum):
 
 
 class Cell:
-    __slots__ = ("__weakref__", "loan", "trace", "value")
+    __slots__ = ("__weakref__", "is_shared", "loan", "strides", "trace", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
         self.loan: Loan | None = None
+        self.is_shared = False  # whether its memory can be written without it, and so is never lent
+        self.strides: Strides = None  # of a traced value
         self.trace = trace = None if (scope := current()) is None else scope.trace
         if trace is not None:
             trace.cells.add(self)
@@ -70,6 +85,27 @@ def new_array(value: Any, role: Role = Role.ARRAY) -> Any:
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = Cell(value), (), role
     array._shape, array.dtype = value.shape, value.dtype
+    return array
+
+
+def sharing(array: Array) -> Any:
+    """An array of memory that something else has too."""
+    made = new_array(array)
+    made._cell.is_shared = True
+    return made
+
+
+def standing_for(x: Any, value: Value) -> Any:
+    """An array of a traced value, which acts as `x` does."""
+    array = new_array(value, role_of(x))
+    array._cell.strides = strides_of(x)
+    return array
+
+
+def whole_of(cell: Cell) -> Any:
+    """An array of all the elements of a cell."""
+    array = new_array(cell.value)
+    array._cell = cell
     return array
 
 
@@ -114,11 +150,24 @@ def value_of(x: Any) -> Any:
     value = peek(x)
     if type(value) is not np.ndarray or (scope := current()) is None or scope.loan is None:
         return value
-    if not isinstance(x, BaseArray):
-        return value.copy("K") if value.flags.writeable else value
-    if (cell := _own_cell(x)).loan is None or cell.loan.is_over:
+    if not isinstance(x, BaseArray) or (cell := _own_cell(x)).is_shared:
+        is_frozen = not value.flags.writeable and value.base is None
+        return value if is_frozen else _duplicate(value)
+    if cell.loan is None or cell.loan.is_over:
         cell.loan = scope.loan
     return value
+
+
+def _duplicate(array: Array) -> Array:
+    if array.flags.writeable:
+        return array.copy("K")
+    return np.broadcast_to(compact(array).copy("K"), array.shape)
+
+
+def share(x: BaseArray) -> None:
+    """Comes before the memory of `x` is handed to what may write it at any time."""
+    writable(x)  # it takes back a loan
+    _own_cell(x).is_shared = True
 
 
 def role_of(x: Any) -> Role:
@@ -137,7 +186,7 @@ def viewed(x: BaseArray, view: View) -> Any:
     if x._role is not Role.ARRAY:
         return new_array(snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
-        return new_array(value)
+        return noting_layout(new_array(value))
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = x._cell, (*x._views, view), Role.ARRAY
     root = settled(_own_cell(x).value)
@@ -148,23 +197,44 @@ def viewed(x: BaseArray, view: View) -> Any:
 
 
 def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
-    if type(source) is not np.ndarray:
-        if not x._views:
-            return False
-        value = view(source := layout_of(x))
-    return not np.may_share_memory(value, source)
+    if type(source) is np.ndarray:
+        return not np.may_share_memory(value, source)
+    if strides_of(noting_layout(x)) is None:
+        return False
+    try:
+        layout_of(x).reshape(view.shape, copy=False)
+    except ValueError:
+        return True
+    return False
 
 
 def layout_of(x: BaseArray) -> Array:
-    """An array with the strides and flags of `x`. A traced cell counts as row-major."""
-    if type(value := peek(x)) is np.ndarray:
-        return value
-    if type(root := x._cell.value) is not np.ndarray:
-        root = np.empty(root.shape, root.dtype)  # its pages are never touched
+    """An array with the strides and flags of `x`."""
+    if type(root := settled(x._cell.value)) is not np.ndarray:
+        root = blank(root.shape, root.dtype, x._cell.strides)
     for view in x._views:
         root = view(root)
-        root = root if type(root) is np.ndarray else np.empty(root.shape, root.dtype)
+        root = root if type(root) is np.ndarray else blank(root.shape, root.dtype)
     return root
+
+
+def strides_of(x: Any) -> Strides:
+    if isinstance(x, BaseArray):
+        if not (x._views or type(settled(x._cell.value)) is np.ndarray):
+            return x._cell.strides
+        x = layout_of(x)
+    return unless_row_major(x) if isinstance(x, np.ndarray) else None
+
+
+def noting_layout(x: Any, is_read: bool = False) -> Any:
+    """`x`, whose layout has decided what it shares, which shows once it is written.
+
+    If the layout `is_read` by the program, it shows at once.
+    """
+    if (scope := current()) is not None and scope.trace is not None:
+        scope.trace.reshaped.add(_own_cell(x))
+        scope.trace.needs_strides |= is_read
+    return x
 
 
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
@@ -174,8 +244,12 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
         return
     cell = _own_cell(x)
     old, views = settled(cell.value), (*x._views, *within)
-    if type(cell.value) is np.ndarray and not cell.value.flags.writeable:
-        raise ValueError(READ_ONLY)
+    if type(cell.value) is np.ndarray:
+        if not cell.value.flags.writeable:
+            raise ValueError(READ_ONLY)
+        cell.strides = unless_row_major(cell.value)
+    if cell.trace is not None and cell in cell.trace.reshaped:
+        cell.trace.needs_strides = True
     cell.value = snapshot(replaced(views, snapshot(old) if views else old, new))
 
 
@@ -218,6 +292,12 @@ def concrete(x: Any, purpose: str | None = None) -> Any:
             "  Use the functions of loopwright.numpy, or take lw.stop_gradient of it first."
         )
     return known(primal(value))
+
+
+def exported(x: BaseArray, purpose: str) -> Any:
+    """As `concrete`, for a receiver that shares the memory."""
+    share(x)
+    return concrete(x, purpose)
 
 
 def known(value: Any) -> Any:

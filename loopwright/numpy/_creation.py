@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.numpy._arrays import BaseArray, Role, new_array, snapshot, value_of
+from loopwright.numpy._arrays import (
+    BaseArray,
+    Role,
+    layout_of,
+    new_array,
+    noting_layout,
+    snapshot,
+    value_of,
+)
 from loopwright.numpy._dispatch import (
     FUNCTIONS,
     Function,
@@ -22,6 +30,7 @@ from loopwright.numpy._dispatch import (
     operand,
     static,
 )
+from loopwright.numpy._layouts import in_order
 
 
 def _of_known(original: Function) -> Function:
@@ -60,8 +69,7 @@ def _of_type(original: Function) -> None:
             return x
         if isinstance(x, BaseArray) and x._role is Role.NUMBER:
             return x.dtype.type().item()
-        array = as_array(x)
-        return np.empty(array.shape, array.dtype)  # its pages are never touched
+        return layout_of(as_array(x))
 
     @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -85,30 +93,39 @@ def array(
 ) -> Any:
     is_same = isinstance(object, BaseArray) and object._role is Role.ARRAY
     is_same = is_same and (dtype is None or dtype == object.dtype)
+    if is_same and not copy and order in ("C", "F"):
+        is_same = layout_of(noting_layout(object)).flags[order]
     if is_same and not copy:
         return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
     value = operand(object, dtype)
-    return new_array(snapshot(G.reshape(value, (1,) * (ndmin - value.ndim) + value.shape)))
+    value = snapshot(G.reshape(value, (1,) * (ndmin - value.ndim) + value.shape))
+    made = in_order(new_array(value), object, order)
+    return made if copy else noting_layout(made)
 
 
 @implements(np.asarray)
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
-    return array(a, dtype, copy=copy)
+    return array(a, dtype, copy=copy, order=order)
 
 
 @implements(np.asanyarray)
 def asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Any:
-    return array(a, dtype, copy=None)
+    return array(a, dtype, copy=None, order=order)
 
 
 @implements(np.ascontiguousarray)
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    return array(a, dtype, copy=bool(getattr(a, "_views", ())) or None, ndmin=1)
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@implements(np.asfortranarray)
+def asfortranarray(a: Any, dtype: Any = None) -> Any:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
 
 
 @implements(np.copy)
 def copy(a: Any, order: Any = "K") -> Any:
-    return new_array(value_of(a) if isinstance(a, BaseArray) else operand(a))
+    return in_order(new_array(value_of(a) if isinstance(a, BaseArray) else operand(a)), a, order)
 
 
 @implements(np.astype)
@@ -116,19 +133,19 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if not copy and x.dtype == dtype:
         return x
     is_array = not isinstance(x, BaseArray) or x._role is Role.ARRAY
-    return new_array(operand(x, dtype), Role.ARRAY if is_array else Role.SCALAR)
+    return in_order(new_array(operand(x, dtype), Role.ARRAY if is_array else Role.SCALAR), x, "K")
 
 
 @implements(np.full, arrays=0)
 def full(shape: Any, fill_value: Like, dtype: Any = None, order: str = "C") -> Any:
-    return new_array(_filled(shape, operand(fill_value, dtype)))
+    return in_order(new_array(_filled(shape, operand(fill_value, dtype))), None, order)
 
 
 @implements(np.full_like)
 def full_like(a: Any, fill_value: Like, dtype: Any = None, *, shape: Any = None) -> Any:
     model = as_array(a)
     value = operand(fill_value, model.dtype if dtype is None else dtype)
-    return new_array(_filled(model.shape if shape is None else shape, value))
+    return in_order(new_array(_filled(model.shape if shape is None else shape, value)), a, "K")
 
 
 def _filled(shape: Any, value: Any) -> Any:

@@ -16,9 +16,18 @@ from loopwright.graph.derivatives.rules import Tangents, zeros_like
 from loopwright.graph.derivatives.tracers import Forward, Mode, Tape, Tracer, primal
 from loopwright.graph.node import Traced, Value, as_value, is_float
 from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import NUMBERS, BaseArray, Role, new_array, role_of, value_of, wrapped
+from loopwright.numpy._arrays import (
+    NUMBERS,
+    BaseArray,
+    Role,
+    new_array,
+    role_of,
+    standing_for,
+    value_of,
+    wrapped,
+)
 from loopwright.numpy._devices import placed
-from loopwright.numpy._dispatch import unmasked
+from loopwright.numpy._dispatch import without_subclass
 from loopwright.numpy._trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
@@ -56,8 +65,8 @@ def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) 
         leaves, build = flatten([args[n] for n in places])
         with _lending() as loan:
             with _inside(tape, loan):
-                inputs = [tape.input(_differentiable(x, is_kept=False)) for x in leaves]
-                own = dict(zip(places, build(map(_standing_for, leaves, inputs)), strict=True))
+                inputs = [tape.input(_differentiable(x)) for x in leaves]
+                own = dict(zip(places, build(map(standing_for, leaves, inputs)), strict=True))
                 result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
                 loss = _loss(result, has_aux)
             found = tape.pull([loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
@@ -72,8 +81,8 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """`f(*primals)`, and a function from its cotangent to a tuple of those of the primals."""
     (leaves, build), tape = flatten(primals), Tape()
     with _inside(tape, _scopes.Loan()):  # it never ends, as the function may be kept
-        inputs = [tape.input(_differentiable(x, is_kept=True)) for x in leaves]
-        result = f(*build(map(_standing_for, leaves, inputs)))
+        inputs = [tape.input(_differentiable(x)) for x in leaves]
+        result = f(*build(map(standing_for, leaves, inputs)))
         outputs = [_value(x, "a result") for x in flatten(result)[0]]
     result = tree_map(_after, result)
 
@@ -90,9 +99,9 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
     (leaves, build), mode = flatten(primals), Forward()
     with _lending() as loan, _inside(mode, loan):
-        values = [_differentiable(x, is_kept=True) for x in leaves]
+        values = [_differentiable(x) for x in leaves]
         given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
-        result = f(*build(map(_standing_for, leaves, map(mode.input, values, given))))
+        result = f(*build(map(standing_for, leaves, map(mode.input, values, given))))
         outputs, rebuild = flatten(result)
         _, found = mode.close([_value(x, "a result") for x in outputs])
     return tree_map(_after, result), rebuild(_handed_over(found, given))
@@ -231,23 +240,16 @@ def _value(x: Any, what: str) -> Value:
         return np.asarray(x)
     if not isinstance(x, BaseArray | np.ndarray | np.generic):
         raise LoopwrightError(f"{what} must be an array or a number, got {x!r}.")
-    return as_value(value_of(unmasked(x)))
+    return as_value(value_of(without_subclass(x)))
 
 
-def _differentiable(x: Any, is_kept: bool) -> Value:
-    """A NumPy array is copied only if the derivative `is_kept` past this call."""
-    scope = _scopes.current()
-    is_plain = type(x) is np.ndarray and not (is_kept or (scope and scope.trace))
-    value = as_value(x) if is_plain else _value(x, "each argument to differentiate by")
+def _differentiable(x: Any) -> Value:
+    value = _value(x, "each argument to differentiate by")
     if not is_float(value.dtype):
         raise LoopwrightError(
             f"cannot differentiate by a value of type {value.dtype}. Make it a float, as in 2.0."
         )
     return placed(value)  # type: ignore[no-any-return]
-
-
-def _standing_for(leaf: Any, tracer: Tracer) -> Any:
-    return new_array(tracer, role_of(leaf))
 
 
 def _loss(result: Any, has_aux: bool) -> Value:

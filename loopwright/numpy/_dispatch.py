@@ -24,6 +24,8 @@ from loopwright.numpy._arrays import (
     new_array,
     peek,
     role_of,
+    share,
+    sharing,
     snapshot,
     value_of,
     wrapped,
@@ -206,7 +208,7 @@ def operand(x: Any, dtype: Any = None) -> Value:
         value = G.stack([G.cast(part, common) for part in parts])
     elif type(x) in NUMBERS and dtype is not None:
         return np.asarray(x, dtype)
-    elif not isinstance(value := value_of(unmasked(x)), Traced):
+    elif not isinstance(value := value_of(without_subclass(x)), Traced):
         value = placed(np.asarray(value))
     try:
         return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
@@ -214,7 +216,13 @@ def operand(x: Any, dtype: Any = None) -> Value:
         raise UnsupportedError from None
 
 
-def unmasked(x: Any) -> Any:
+def without_subclass(x: Any) -> Any:
+    """`x`, unless it would mean something else as a plain array."""
+    if isinstance(x, np.matrix):
+        raise LoopwrightError(
+            "a numpy.matrix would lose its own rules for `*` and for shapes here.\n"
+            "  Take np.asarray of it, and multiply matrices with `@`."
+        )
     if _is_subclass(x) and np.ma.is_masked(x):
         raise LoopwrightError(
             "a masked array would lose its mask here.\n  Use np.where with its mask, or its "
@@ -229,7 +237,10 @@ def as_array(x: Any) -> Any:
         return new_array(peek(x), Role.SCALAR) if x._role is Role.NUMBER else x
     if is_traced(x):
         return new_array(operand(x))
-    return new_array(np.asarray(value_of(x)))
+    if isinstance(x, np.matrix) and current() is not None:
+        without_subclass(x)
+    is_own = (value := value_of(x)) is not x or type(x) in (list, tuple, *NUMBERS)
+    return (new_array if is_own else sharing)(np.asarray(value))
 
 
 def weak_type(x: Any) -> Any:
@@ -279,7 +290,14 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
             return type(x)(*map(result, x)) if hasattr(x, "_fields") else x
         if id(x) in given:
             return given[id(x)]
-        return new_array(x.copy("K") if x.base is not None and current() is not None else x)
+        if x.base is None:
+            return sharing(x) if id(x) in map(id, (*own, *options.values())) else new_array(x)
+        if current() is not None:
+            return new_array(x.copy("K"))
+        for array in given.values():
+            if np.may_share_memory(x, peek(array)):
+                share(array)
+        return sharing(x)
 
     return mapped(result, function(*own, **options))
 

@@ -12,14 +12,17 @@ from loopwright.numpy._arrays import (
     BaseArray,
     Role,
     concrete,
+    exported,
     layout_of,
     new_array,
+    noting_layout,
     peek,
-    snapshot,
     viewed,
+    whole_of,
     writable,
 )
 from loopwright.numpy._dispatch import by_numpy, fall_back, is_traced, ours
+from loopwright.numpy._layouts import in_order
 from loopwright.numpy._views import Transposed
 
 Method = Callable[..., Any]
@@ -99,27 +102,23 @@ class Methods(BaseArray):
 
     @property
     def flags(self) -> Any:
-        return layout_of(self).flags
+        return layout_of(noting_layout(self, is_read=True)).flags
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return layout_of(self).strides
+        return layout_of(noting_layout(self, is_read=True)).strides
 
     @property
     def base(self) -> Any:
-        if not self._views:
-            return None
-        whole = new_array(self._cell.value)
-        whole._cell = self._cell
-        return whole
+        return whole_of(self._cell) if self._views else None
 
     @property
     def data(self) -> Any:
-        return concrete(self, ".data").data
+        return exported(self, ".data").data
 
     @property
     def ctypes(self) -> Any:
-        return concrete(self, ".ctypes").ctypes
+        return exported(self, ".ctypes").ctypes
 
     @property
     def T(self) -> Any:
@@ -164,21 +163,24 @@ class Methods(BaseArray):
 
     def copy(self, order: Any = "C") -> Any:
         value = peek(self)
-        return new_array(value.copy(order) if type(value) is np.ndarray else value, self._role)
+        if type(value) is np.ndarray:
+            return new_array(value.copy(order), self._role)
+        return in_order(new_array(value, self._role), self, order)
 
     def __copy__(self) -> Any:
-        return new_array(snapshot(peek(self)), self._role)
+        return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         value = peek(self)
-        return new_array(
-            value.__deepcopy__(memo) if type(value) is np.ndarray else value, self._role
-        )
+        is_known = type(value) is np.ndarray
+        return new_array(value.__deepcopy__(memo), self._role) if is_known else self.copy("K")
 
     def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Any:
         if not is_traced(self):
             return by_numpy(np.ndarray.astype, (self, dtype, *args), {**kwargs, "copy": copy})
         np.empty(0, self.dtype).astype(dtype, *args, **kwargs)  # NumPy checks `casting`
+        if (order := args[0] if args else kwargs.get("order", "K")) != "K":
+            return ours(np.array)(self, dtype, copy=copy or None, order=order)
         return ours(np.astype)(self, dtype, copy=copy)
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -236,7 +238,7 @@ class Flat:
         self.base[...] = line.reshape(self.base.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.base.reshape(-1), dtype)
+        return np.array(self.base.reshape(-1, copy=copy), dtype, copy=None if copy else copy)
 
     def copy(self) -> Any:
         return self.base.flatten()

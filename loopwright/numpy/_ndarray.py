@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from importlib import import_module
 from typing import Any
 
@@ -13,9 +13,9 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Node, Value
 from loopwright.numpy import _ufuncs  # noqa: F401 (it fills FUNCTIONS)
-from loopwright.numpy._arrays import BaseArray, Role, concrete, known, new_array, peek
+from loopwright.numpy._arrays import BaseArray, Role, concrete, exported, known, new_array, peek
 from loopwright.numpy._devices import on_host
-from loopwright.numpy._dispatch import FUNCTIONS, fall_back, is_traced, ours
+from loopwright.numpy._dispatch import FUNCTIONS, by_numpy, fall_back, is_traced, ours
 from loopwright.numpy._indexing import get_item, set_item
 from loopwright.numpy._methods import Methods
 from loopwright.numpy._scopes import current
@@ -66,6 +66,12 @@ def _equality(original: np.ufunc, compare: Operator) -> Operator:
     return method
 
 
+def _listed(x: Any) -> Any:
+    """NumPy finds our arrays in any collection, such as a deque. We look in lists and tuples."""
+    is_other = isinstance(x, Sequence | ValuesView) and type(x) not in (list, tuple, str)
+    return list(x) if is_other and any(isinstance(item, BaseArray) for item in x) else x
+
+
 class _AnyArray(type):
     def __instancecheck__(cls, x: object) -> bool:
         """Arrays that come from other libraries pass `isinstance(x, np.ndarray)`, as they did."""
@@ -79,7 +85,7 @@ class ndarray(Methods, metaclass=_AnyArray):
     __array_priority__ = 1.0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return new_array(np.ndarray(*args, **kwargs))
+        return by_numpy(np.ndarray, args, kwargs)
 
     def __class_getitem__(cls, parameters: Any) -> Any:
         return cls
@@ -172,15 +178,17 @@ class ndarray(Methods, metaclass=_AnyArray):
         return self.__reduce__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(concrete(self, "converting to NumPy"), dtype, copy=copy)
+        convert = concrete if copy or (dtype is not None and dtype != self.dtype) else exported
+        return np.array(convert(self, "converting to NumPy"), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return concrete(self, "exporting by DLPack").__dlpack__(**options)
+        return exported(self, "exporting by DLPack").__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return np.empty(0).__dlpack_device__()
 
-    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self, *, api_version: Any = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # NumPy checks the version
         return import_module("loopwright.numpy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -191,7 +199,7 @@ class ndarray(Methods, metaclass=_AnyArray):
         return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return ours(function)(*args, **kwargs)
+        return ours(function)(*map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()})
 
     def __repr__(self) -> str:
         return repr(self._shown())

@@ -9,7 +9,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value
-from loopwright.numpy._arrays import BaseArray, known, new_array
+from loopwright.numpy._arrays import BaseArray, known, new_array, snapshot, wrapped
 from loopwright.numpy._dispatch import (
     Function,
     Like,
@@ -20,6 +20,7 @@ from loopwright.numpy._dispatch import (
     ours,
     promoted,
 )
+from loopwright.numpy._layouts import elementwise
 from loopwright.numpy._reductions import along
 
 
@@ -42,7 +43,8 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
         return nonzero(condition)
     if x is None or y is None:
         raise ValueError("where takes both x and y, or neither.")
-    return G.where(operand(condition), *promoted(x, y))
+    chosen = G.where(operand(condition), *promoted(x, y))
+    return elementwise(wrapped(snapshot(chosen)), (condition, x, y))
 
 
 @implements(np.select, arrays=3)

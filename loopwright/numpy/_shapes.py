@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import as_strided as _as_strided
 from numpy.lib.stride_tricks import sliding_window_view as _sliding_window_view
 
 from loopwright import graph as G
+from loopwright.errors import LoopwrightError
 from loopwright.graph.node import bind
 from loopwright.graph.primitives.views import WINDOWS, Window
-from loopwright.numpy._arrays import viewed
+from loopwright.numpy._arrays import layout_of, noting_layout, strides_of, viewed
 from loopwright.numpy._dispatch import Function, Like, UnsupportedError, as_array, implements
 from loopwright.numpy._reductions import axes_of
 from loopwright.numpy._views import ReadOnly, Reshaped, Transposed, stand_in
@@ -44,7 +46,7 @@ def ravel(a: Any, order: str = "C") -> Any:
     if order not in ("C", "F"):
         raise UnsupportedError
     x = as_array(a) if order == "C" else as_array(a).T
-    return reshape(x if x.flags.c_contiguous else x.copy(), -1)
+    return reshape(x if strides_of(noting_layout(x)) is None else x.copy(), -1)
 
 
 @implements(np.squeeze, is_view=True)
@@ -163,6 +165,31 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
     known(stand_in((array := as_array(x)).shape))
     return viewed(array, ReadOnly(known, traced))
+
+
+@implements(_as_strided)
+def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
+    """A traced array has no memory, so each address is looked up among those of its elements."""
+    array = as_array(x)
+    own = layout_of(noting_layout(array, is_read=True)).strides
+    to = array.shape if shape is None else tuple(shape)
+    if strides is None:
+        strides = own if shape is None else np.empty(to, array.dtype).strides
+    known, wanted = _addresses(array.shape, own).ravel(), _addresses(to, strides)
+    if not np.isin(wanted, known).all():
+        raise LoopwrightError(f"as_strided reaches outside an array of shape {array.shape}.")
+    order = np.argsort(known)
+    positions = order[np.searchsorted(known, wanted, sorter=order)]
+
+    def traced(y: Any) -> Any:
+        return G.take(G.reshape(y, y.size), positions)
+
+    return viewed(array, ReadOnly(lambda y: np.broadcast_to(traced(y), to), traced))
+
+
+def _addresses(shape: Any, strides: Any) -> Any:
+    terms = zip(np.indices(shape, sparse=True), strides, strict=True)
+    return np.broadcast_to(sum(index * stride for index, stride in terms), shape)
 
 
 def _splitting(original: Function) -> Function:

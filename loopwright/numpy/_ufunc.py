@@ -34,6 +34,7 @@ from loopwright.numpy._dispatch import (
     weak_type,
     written,
 )
+from loopwright.numpy._layouts import elementwise
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
@@ -105,7 +106,10 @@ class Ufunc:
         for n, value in enumerate(values):
             if not isinstance(value, Traced):
                 values[n] = value_of(args[n]) if value is not args[n] else np.asarray(value, dtype)
-        return wrapped(self._on_floats(*values))
+        return self._laid_out(wrapped(self._on_floats(*values)), args)
+
+    def _laid_out(self, result: Any, args: Any) -> Any:
+        return result if self._original.signature else elementwise(result, args)
 
     def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
@@ -122,12 +126,12 @@ class Ufunc:
             mask = operand(where)
             values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
         if original.nout > 1:
-            return tuple(map(wrapped, traced(*values)))
+            return tuple(self._laid_out(wrapped(x), args) for x in traced(*values))
         result = G.cast(traced(*values), types[-1])
         if where is not True and out is not None:
             old = operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
-        return written(wrapped(result), out)
+        return written(self._laid_out(wrapped(result), args), out)
 
     def operator(self, *args: Any) -> Any:
         """As a Python operator, which makes a Python number of Python numbers."""
@@ -135,6 +139,9 @@ class Ufunc:
             return result
         if self._original in _GROWING and _are_integers(args) and not self._fits(*args):
             return _GROWING[self._original](*map(int, args))
+        has_matrix = self._original is np.multiply and any(isinstance(x, np.matrix) for x in args)
+        if has_matrix and not is_traced(args):
+            return by_numpy(operator.mul, args, {})  # which is a product of matrices
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):
             for x in result if type(result) is tuple else (result,):

@@ -8,10 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.node import Shape, Value, bind
+from loopwright.graph.node import Array, Shape, Value, bind
 from loopwright.graph.primitives.views import RESHAPE, SLICE, TRANSPOSE, inverse
 
 READ_ONLY = "assignment destination is read-only"
+
+Strides = tuple[int, ...] | None
+"""In bytes. None stands for row-major order."""
+
+
+def unless_row_major(array: Array) -> Strides:
+    return None if array.flags.c_contiguous else array.strides
+
+
+def blank(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
+    """An array on which NumPy decides what is a view. Its pages are never touched."""
+    if strides is None or 0 in shape:
+        return np.empty(shape, dtype)
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+    return np.ndarray(shape, dtype, memory, -sum(n for n in reaches if n < 0), strides)
 
 
 def stand_in(shape: Shape) -> Any:

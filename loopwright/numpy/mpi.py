@@ -43,7 +43,7 @@ def gather(x: Any, root: int | None = None) -> Any:
 
 def send(x: Any, to: int) -> None:
     """Sends `x` without waiting. Messages from one rank to another arrive in order."""
-    for _, message in _messages(list(map(_value, flatten(x)[0]))):
+    for _, message in _messages(list(map(_value, flatten(x, sorts_names=True)[0]))):
         collectives.send(message, static(to, "a rank"))
 
 
@@ -53,7 +53,7 @@ def recv(like: Any, source: int) -> Any:
 
 
 def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
-    leaves, build = flatten(tree)
+    leaves, build = flatten(tree, sorts_names=True)
     values = list(map(_value, leaves))
     results: dict[int, Value] = {}
     for positions, message in _messages(values):

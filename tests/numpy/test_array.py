@@ -1,5 +1,6 @@
 """The array's protocols, and the names of the module."""
 
+import collections
 import copy
 import importlib
 import math
@@ -8,6 +9,7 @@ import pickle
 
 import numpy
 import pytest
+from matplotlib.figure import Figure
 
 import loopwright as lw
 import loopwright.numpy as np
@@ -162,9 +164,40 @@ def test_other_libraries_take_our_arrays():
     numpy.testing.assert_allclose(x, [0, 0.5, 1])
     with pytest.raises(AssertionError):
         np.testing.assert_array_equal(x, x + 1)
-    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    axes = Figure().subplots()
     (line,) = axes.plot(x, 2 * x)
     axes.imshow(np.eye(2))
     axes.hist(x)
     axes.scatter(x, x, c=x)
     assert line.get_xydata().tolist() == [[0, 0], [0.5, 1], [1, 2]]
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_a_matrix_multiplies_as_one_or_is_refused():
+    plain = numpy.array([[1.0, 2], [3, 4]])
+    matrix = plain.T.view(numpy.matrix)
+    for use in (lambda x: matrix * x, lambda x: x * matrix, lambda x: np.dot(matrix, x)):
+        assert_same(use(np.array(plain)), use(plain))
+        with pytest.raises(lw.LoopwrightError, match=r"numpy\.matrix"):
+            lw.grad(lambda x, use=use: use(x).sum())(plain)
+
+
+@pytest.mark.parametrize("module", [np, numpy])
+def test_arrays_are_found_in_any_sequence(module):
+    def f(x):
+        return module.concatenate(collections.deque([x, 2 * x])).sum()
+
+    assert f(np.ones(2)) == 6
+    assert lw.grad(f)(np.ones(2)).tolist() == [3, 3]
+
+
+def test_a_request_for_no_copy_is_met_or_refused():
+    x = np.zeros((2, 2))
+    numpy.asarray(x, copy=False)[0, 0] = numpy.asarray(x.flat, copy=False)[1] = 1
+    numpy.array(x)[1, 0] = numpy.array(x.flat)[2] = numpy.from_dlpack(x, copy=True)[1, 1] = 1
+    assert x.tolist() == [[1, 1], [0, 0]]
+    for refused in ((x, "f4"), (x.T.flat,)):
+        with pytest.raises(ValueError, match="copy"):
+            numpy.asarray(*refused, copy=False)
+    with pytest.raises(ValueError, match="1999"):
+        x.__array_namespace__(api_version="1999.12")

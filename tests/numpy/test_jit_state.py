@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import types
+import warnings
 from math import cos
 
 import numpy
@@ -269,7 +270,8 @@ def a_log_that_another_function_reads(jit):
 def a_matrix(jit):
     matrix = numpy.arange(4.0).reshape(2, 2).view(numpy.matrix)
     f = jit(lambda x: (matrix * x, x * matrix, (matrix + x) * x))
-    return [f(np.array([[1.0, 2], [n, 4]])) for n in range(2)]
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+        return [f(np.array([[1.0, 2], [n, 4]])) for n in range(2)]
 
 
 @eager

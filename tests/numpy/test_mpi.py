@@ -35,6 +35,8 @@ def check_nests():
     close(stacked["more"][1], numpy.arange(2) + numpy.arange(n)[:, None])
     assert (stacked["w"].shape, stacked["more"][2].shape) == ((n, 2, 3), (n, 0))
     close(mpi.broadcast(nest, n - 1)["w"], numpy.full((2, 3), n - 1))
+    named = mpi.all_reduce({name: float(ord(name)) for name in "ab"[:: -1 if r else 1]}, "max")
+    assert named == {"a": 97, "b": 98} and next(iter(named)) == "ab"[r > 0]
     mpi.send(nest, (r + 1) % n)
     close(mpi.recv(nest, (r - 1) % n)["more"][0], (r - 1) % n + 0.5)
 

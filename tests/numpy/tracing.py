@@ -3,7 +3,7 @@
 import numpy
 
 from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import BaseArray, new_array, peek
+from loopwright.numpy._arrays import BaseArray, peek, standing_for
 from loopwright.numpy._jit.trace import Trace
 
 
@@ -17,7 +17,7 @@ def traced(function, *arrays):
     """The leaves of the result, computed from the graph that `lw.jit` would compile."""
     trace = Trace()
     with _scopes.entered(trace=trace):
-        inputs = [new_array(trace.input(n, x)) for n, x in enumerate(arrays)]
+        inputs = [standing_for(x, trace.input(n, x)) for n, x in enumerate(arrays)]
         found = [peek(x) if isinstance(x, BaseArray) else x for x in leaves(function(*inputs))]
     return [numpy.asarray(trace.value(x)) for x in found]
 

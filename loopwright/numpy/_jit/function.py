@@ -14,6 +14,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.graph import Graph, upstream
 from loopwright.graph.node import Array
 from loopwright.numpy import _scopes
+from loopwright.numpy._arrays import strides_of
 from loopwright.numpy._jit import on_gpu
 from loopwright.numpy._jit.frames import Frame, Habits
 from loopwright.numpy._jit.paths import Path, writes_an_alias
@@ -130,6 +131,7 @@ class Jitted:
             [trace.inputs[x] for x in inputs],
             [draw for draw, _ in trace.draws],
             [x.tobytes() for x in trace.guards.values()],
+            list(map(strides_of, frame.leaves)) if trace.needs_strides else None,
             bool(trace.guards) or trace.has_host_steps,
             effects,
             frame.kept,
@@ -194,7 +196,7 @@ class Jitted:
 
 def _taken(paths: list[Path], frame: Frame) -> tuple[Path, list[Array]] | None:
     """Runs the likeliest path. The first guard that fails says which others are still possible."""
-    candidates = list(paths)
+    candidates = [x for x in paths if x.takes(frame)]
     while candidates:
         path = candidates.pop(0)
         rewind = Rewinder() if path.is_speculative else None

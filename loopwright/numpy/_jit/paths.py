@@ -11,14 +11,24 @@ import numpy as np
 
 from loopwright.graph.executable import Executable
 from loopwright.graph.node import Array, Shape
-from loopwright.numpy._arrays import BaseArray, Cell, Role, assign, new_array, value_of, viewed
+from loopwright.numpy._arrays import (
+    BaseArray,
+    Cell,
+    Role,
+    assign,
+    new_array,
+    strides_of,
+    value_of,
+    viewed,
+    whole_of,
+)
 from loopwright.numpy._dispatch import as_array
 from loopwright.numpy._jit import slots
 from loopwright.numpy._jit.frames import Frame
 from loopwright.numpy._jit.tallies import Tally
 from loopwright.numpy._jit.trace import Draw, Rewinder, Source
 from loopwright.numpy._trees import Builder
-from loopwright.numpy._views import View
+from loopwright.numpy._views import Strides, View
 
 
 class Output(NamedTuple):
@@ -77,7 +87,7 @@ class Effects:
             return template.build(map(value, template.leaves))
 
         for target, position in self.writes:
-            array = frame.leaves[target] if isinstance(target, int) else _whole(target)
+            array = frame.leaves[target] if isinstance(target, int) else whole_of(target)
             if isinstance(array, BaseArray):
                 assign(array, outputs[position])
             else:
@@ -98,9 +108,13 @@ class Path:
     sources: Sequence[Source]  # of each input
     draws: Sequence[Draw]
     guards: list[bytes]  # the values that the first outputs must have
+    strides: list[Strides] | None  # those that the leaves must have, if they matter
     is_speculative: bool  # whether a call may turn out not to fit it
     effects: Effects
     kept: Sequence[Any]  # so that no other object takes an identity that is in the key
+
+    def takes(self, frame: Frame) -> bool:
+        return self.strides is None or self.strides == list(map(strides_of, frame.leaves))
 
     def run(self, frame: Frame, rewind: Rewinder | None) -> list[Array]:
         return self.executable.run(list(map(plain, self._inputs(frame, rewind))))
@@ -143,13 +157,7 @@ def plain(x: Any) -> Array:
         return x
     if isinstance(x, BaseArray):
         return np.asarray(value_of(x))
-    return plain(_whole(x)) if type(x) is Cell else np.asarray(x)
-
-
-def _whole(cell: Cell) -> Any:
-    array = new_array(cell.value)
-    array._cell = cell
-    return array
+    return plain(whole_of(x)) if type(x) is Cell else np.asarray(x)
 
 
 def _handed_over(array: Array, role: Role) -> Any:

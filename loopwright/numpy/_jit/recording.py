@@ -13,7 +13,7 @@ from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.graph import upstream
 from loopwright.graph.node import Array, Node, as_node
 from loopwright.numpy import _scopes, random
-from loopwright.numpy._arrays import NUMBERS, BaseArray, Cell, Role, new_array, role_of, value_of
+from loopwright.numpy._arrays import NUMBERS, BaseArray, Cell, Role, role_of, standing_for, value_of
 from loopwright.numpy._jit import slots
 from loopwright.numpy._jit.frames import Frame, is_array
 from loopwright.numpy._jit.paths import Effects, Leaf, Output, Template, Viewed, plain
@@ -85,9 +85,7 @@ class Recording:
 
     def _call(self, function: Callable[..., Any], before: list[Any]) -> None:
         frame = self._frame
-        stand_ins = [
-            new_array(x, role_of(y)) for x, y in zip(self.leaf_nodes, frame.leaves, strict=True)
-        ]
+        stand_ins = [*map(standing_for, frame.leaves, self.leaf_nodes)]
         pairs = zip(frame.leaves, stand_ins, strict=True)
         by_identity = {id(x): y for x, y in pairs if is_array(x)} | self._logs
         self._positions = {id(x): Leaf(n) for n, x in enumerate(stand_ins)}

@@ -69,7 +69,7 @@ class WatchedLog:
         self._log, self.is_read = log, False
         self.append, self.extend = log.append, log.extend
 
-    def __iadd__(self, items: Any) -> WatchedLog:
+    def __iadd__(self, items: Any) -> WatchedLog:  # type: ignore[misc]
         self.extend(items)
         return self
 

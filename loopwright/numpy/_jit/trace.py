@@ -41,6 +41,8 @@ class Trace:
         self.performed = 0  # how many of those have run, because a value was asked for
         self.obstacle: str | None = None
         self.has_host_steps = False
+        self.reshaped: WeakSet[Cell] = WeakSet()  # those that other strides might share or copy
+        self.needs_strides = False  # whether it holds only for leaves with the same strides
         self.rewind = Rewinder()
         self._arrays: dict[int, tuple[Node, Array]] = {}
         self._values: dict[Any, Any] = {}
