@@ -8,7 +8,7 @@ import types as _types
 import numpy as _numpy
 
 from loopwright.numpy import fft, lib, linalg, mpi, random
-from loopwright.numpy._dispatch import fallbacks
+from loopwright.numpy._fallbacks import fallbacks
 from loopwright.numpy._namespace import mirroring as _mirroring
 from loopwright.numpy._ndarray import ndarray
 from loopwright.numpy._wrapping import wrap

@@ -19,7 +19,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
 from loopwright.graph.node import Array, Node, Traced, Value, compact
 from loopwright.numpy._devices import OnDevice, current_gpu, on_host
-from loopwright.numpy._scopes import Loan, current
+from loopwright.numpy._scopes import Loan, current, current_trace
 from loopwright.numpy._views import (
     READ_ONLY,
     Reshaped,
@@ -231,9 +231,9 @@ def noting_layout(x: Any, is_read: bool = False) -> Any:
 
     If the layout `is_read` by the program, it shows at once.
     """
-    if (scope := current()) is not None and scope.trace is not None:
-        scope.trace.reshaped.add(_own_cell(x))
-        scope.trace.needs_strides |= is_read
+    if trace := current_trace():
+        trace.reshaped.add(trace.own(x._cell))
+        trace.needs_strides |= is_read
     return x
 
 
@@ -304,6 +304,6 @@ def known(value: Any) -> Any:
     """The NumPy value of a value that has no derivative."""
     if not isinstance(value, Node):
         return on_host(value)
-    if (scope := current()) is None or scope.trace is None:
+    if (trace := current_trace()) is None:
         raise LoopwrightError("this array is being traced by lw.jit, in another thread.")
-    return scope.trace.guarded(value)
+    return trace.guarded(value)

@@ -11,17 +11,10 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value
 from loopwright.numpy import _reductions as r
-from loopwright.numpy._dispatch import (
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    ours,
-    promoted,
-)
+from loopwright.numpy._dispatch import Like, implements, ours
+from loopwright.numpy._formulas import matrix_product
 from loopwright.numpy._joins import concatenate
-from loopwright.numpy._ufuncs import matrix_product
+from loopwright.numpy._operands import UnsupportedError, as_array, operand, promoted
 
 _MOST_COMPARED = 64  # knots; with more, a binary search on the host is cheaper
 

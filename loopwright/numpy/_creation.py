@@ -16,21 +16,17 @@ from loopwright.numpy._arrays import (
     snapshot,
     value_of,
 )
-from loopwright.numpy._dispatch import (
-    FUNCTIONS,
+from loopwright.numpy._dispatch import FUNCTIONS, Like, implements
+from loopwright.numpy._fallbacks import by_numpy, name_of, named_after
+from loopwright.numpy._layouts import in_order
+from loopwright.numpy._operands import (
     Function,
-    Like,
     UnsupportedError,
     as_array,
-    by_numpy,
-    implements,
     is_traced,
-    name_of,
-    named_after,
     operand,
     static,
 )
-from loopwright.numpy._layouts import in_order
 
 
 def _of_known(original: Function) -> Function:

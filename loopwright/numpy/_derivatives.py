@@ -27,7 +27,7 @@ from loopwright.numpy._arrays import (
     wrapped,
 )
 from loopwright.numpy._devices import placed
-from loopwright.numpy._dispatch import without_subclass
+from loopwright.numpy._operands import without_subclass
 from loopwright.numpy._trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
@@ -35,11 +35,12 @@ Positions = int | Sequence[int]
 
 
 def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
-    """The gradient of `f`, which returns a scalar, by its argument at the position `argnum`.
+    """A function that takes the arguments of `f`, and returns the gradient of its scalar result.
 
-    That may be an array, a float, or a nest of lists, tuples and dicts of them, and the gradient is
-    nested alike. For a list of positions, it is a list. If `f` `has_aux`, it returns (loss, more),
-    and the new function (gradient, more).
+    The gradient is by the argument at the position `argnum`. That may be an array, a float, or a
+    nest of lists, tuples, dicts and dataclasses of them, and the gradient is nested alike. For a
+    list of positions, it is a list. With `has_aux`, `f` returns `(loss, more)`, and the new
+    function `(gradient, more)`.
     """
     both = grad_and_loss(f, argnum, has_aux=has_aux)
 
@@ -52,7 +53,7 @@ def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Functi
 
 
 def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
-    """As `grad`, for a function that returns (gradient, what `f` returns)."""
+    """As `grad`, but the new function returns a pair: the gradient, and what `f` returns."""
     positions: list[Any] = list(argnum) if isinstance(argnum, list | tuple) else [argnum]
     if not callable(f) or not all(isinstance(n, numbers.Integral) for n in positions):
         raise LoopwrightError(f"expected a function and positions, got {f!r} and {argnum!r}.")
@@ -119,16 +120,20 @@ def stop_gradient(x: Any) -> Any:
 
 
 class CustomFunction:
-    """A function with derivative rules of one's own, which take the place of its body's.
+    """A decorator that lets rules of your own take the place of a function's derivatives.
 
-        @lw.custom_derivative
-        def f(x, y): ...
+    ```python
+    @lw.custom_derivative
+    def product(x, y):
+        return x * y
 
-        f.defvjp(lambda g, result, x, y: (dx, dy))
-        f.defjvp(lambda tangents, result, x, y: dresult)
+    product.defvjp(lambda g, result, x, y: (g * y, g * x))
+    product.defjvp(lambda tangents, result, x, y: tangents[0] * y + x * tangents[1])
+    ```
 
-    The rules see the positional arguments, and give or take a value for each, where None is zero.
-    Rules that are written with `loopwright.numpy` can be differentiated in turn.
+    The rules give or take a value for each positional argument, where None is zero. The body is
+    never differentiated, so it may call any library. Rules that are written with
+    `loopwright.numpy` can be differentiated in turn.
     """
 
     def __init__(self, f: Function) -> None:
@@ -137,10 +142,18 @@ class CustomFunction:
         self.rules: dict[str, Function] = {}
 
     def defvjp(self, rule: Function) -> Function:
+        """Sets the rule for `grad` and `vjp`: `rule(cotangent, result, *args, **kwargs)`.
+
+        It returns a cotangent for each argument, in a tuple unless there is only one.
+        """
         self.rules["vjp"] = rule
         return rule
 
     def defjvp(self, rule: Function) -> Function:
+        """Sets the rule for `jvp`: `rule(tangents, result, *args, **kwargs)`.
+
+        It returns the tangent of the result.
+        """
         self.rules["jvp"] = rule
         return rule
 

@@ -11,16 +11,8 @@ from loopwright import graph as G
 from loopwright.graph.composites.arithmetic import rounded_once
 from loopwright.graph.node import is_float
 from loopwright.numpy._arrays import Role, new_array, role_of
-from loopwright.numpy._dispatch import (
-    Function,
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    ours,
-    promoted,
-)
+from loopwright.numpy._dispatch import Like, implements, ours
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._reductions import fractional
 
 

@@ -23,7 +23,7 @@ from loopwright.numpy._arrays import (
     wrapped,
     writable,
 )
-from loopwright.numpy._dispatch import is_traced, mapped, operand, static
+from loopwright.numpy._operands import is_traced, mapped, operand, static
 from loopwright.numpy._views import Sliced, Taken, Transposed, View, seen
 
 _ALL = slice(None)

@@ -12,15 +12,8 @@ from loopwright import graph as G
 from loopwright.graph.node import Value
 from loopwright.numpy import _shapes
 from loopwright.numpy._arrays import BaseArray
-from loopwright.numpy._dispatch import (
-    Function,
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    promoted,
-)
+from loopwright.numpy._dispatch import Like, implements
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._reductions import along
 
 

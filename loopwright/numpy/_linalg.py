@@ -16,7 +16,8 @@ from loopwright.graph.node import Value
 from loopwright.numpy import _factorisations as f
 from loopwright.numpy import _products, _shapes
 from loopwright.numpy._arrays import known, new_array
-from loopwright.numpy._dispatch import UnsupportedError, as_array, implements, operand, ours
+from loopwright.numpy._dispatch import implements, ours
+from loopwright.numpy._operands import UnsupportedError, as_array, operand
 from loopwright.numpy._reductions import axes_of, fractional, root
 
 

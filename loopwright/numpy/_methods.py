@@ -21,8 +21,10 @@ from loopwright.numpy._arrays import (
     whole_of,
     writable,
 )
-from loopwright.numpy._dispatch import by_numpy, fall_back, is_traced, ours
+from loopwright.numpy._dispatch import ours
+from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._layouts import in_order
+from loopwright.numpy._operands import is_traced
 from loopwright.numpy._views import Transposed
 
 Method = Callable[..., Any]

@@ -18,15 +18,9 @@ from loopwright.numpy import (  # noqa: F401 (they fill FUNCTIONS)
     _ufunc_methods,
 )
 from loopwright.numpy._arrays import Role, new_array
-from loopwright.numpy._dispatch import (
-    UnsupportedError,
-    by_numpy,
-    fall_back,
-    is_traced,
-    operand,
-    ours,
-    static,
-)
+from loopwright.numpy._dispatch import ours
+from loopwright.numpy._fallbacks import by_numpy, fall_back
+from loopwright.numpy._operands import UnsupportedError, is_traced, operand, static
 from loopwright.numpy._ufunc import ufunc_for
 
 # They compute nothing from the elements of an array, so they are NumPy's own.

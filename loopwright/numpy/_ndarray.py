@@ -12,13 +12,15 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Node, Value
-from loopwright.numpy import _ufuncs  # noqa: F401 (it fills FUNCTIONS)
+from loopwright.numpy import _formulas  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy._arrays import BaseArray, Role, concrete, exported, known, new_array, peek
 from loopwright.numpy._devices import on_host
-from loopwright.numpy._dispatch import FUNCTIONS, by_numpy, fall_back, is_traced, ours
+from loopwright.numpy._dispatch import FUNCTIONS, ours
+from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._indexing import get_item, set_item
 from loopwright.numpy._methods import Methods
-from loopwright.numpy._scopes import current
+from loopwright.numpy._operands import is_traced
+from loopwright.numpy._scopes import current_trace
 from loopwright.numpy._ufunc import ufunc_for
 
 Operator = Callable[..., Any]
@@ -79,7 +81,12 @@ class _AnyArray(type):
 
 
 class ndarray(Methods, metaclass=_AnyArray):
-    """An array that acts as NumPy's does, and that `lw.grad` and `lw.jit` can follow."""
+    """An array that acts as NumPy's does, and that `lw.grad` and `lw.jit` can follow.
+
+    It has the operators, methods and attributes of `numpy.ndarray`, but is no subclass of it. Make
+    one with `np.array`, `np.zeros` and the like. `np.asarray(plain)` and `numpy.asarray(ours)`
+    convert without a copy, and `isinstance(x, np.ndarray)` holds for both kinds.
+    """
 
     __slots__ = ()
     __array_priority__ = 1.0
@@ -212,8 +219,8 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def _shown(self) -> Any:
         """The value for a person to read. No trace depends on that."""
-        value, scope = on_host(primal(peek(self))), current()
-        value = scope.trace.value(value) if scope and scope.trace else value
+        value, trace = on_host(primal(peek(self))), current_trace()
+        value = trace.value(value) if trace else value
         if self._role is Role.ARRAY or isinstance(value, Node):
             return value
         return value.item() if self._role is Role.NUMBER else value[()]
@@ -222,9 +229,9 @@ class ndarray(Methods, metaclass=_AnyArray):
         return self.dtype.kind == "f" and is_traced(self)
 
     def _selected(self, whole: Value, mask: Node) -> Selection:
-        made, scope = object.__new__(Selection), current()
+        made = object.__new__(Selection)
         made._role, made._views, made.dtype = Role.ARRAY, (), whole.dtype
-        made._pending, made._trace = (whole, mask), scope and scope.trace
+        made._pending, made._trace = (whole, mask), current_trace()
         return made
 
 
@@ -278,8 +285,8 @@ class Selection(ndarray):
         """Python comes here for the slots that are still empty."""
         if name not in ("_cell", "_shape", "shape") or self._pending is None:
             raise AttributeError(name)
-        (whole, mask), trace, scope = self._pending, self._trace, current()
-        if scope is not None and scope.trace is trace:
+        (whole, mask), trace = self._pending, self._trace
+        if current_trace() is trace:
             value = G.gather(whole, np.nonzero(known(mask)))
         else:
             value = trace.value(primal(whole))[trace.value(mask)]

@@ -10,17 +10,9 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value
 from loopwright.numpy._arrays import BaseArray, known, new_array, snapshot, wrapped
-from loopwright.numpy._dispatch import (
-    Function,
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    ours,
-    promoted,
-)
+from loopwright.numpy._dispatch import Like, implements, ours
 from loopwright.numpy._layouts import elementwise
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._reductions import along
 
 

@@ -13,16 +13,10 @@ from loopwright import graph as G
 from loopwright.graph.node import Value
 from loopwright.graph.primitives.products import contract
 from loopwright.numpy import _reductions, _shapes
-from loopwright.numpy._dispatch import (
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    promoted,
-)
+from loopwright.numpy._dispatch import Like, implements
+from loopwright.numpy._formulas import counting, matrix_product
 from loopwright.numpy._joins import stack
-from loopwright.numpy._ufuncs import counting, matrix_product
+from loopwright.numpy._operands import UnsupportedError, as_array, operand, promoted
 
 
 def _operands(*arrays: Any) -> list[Value]:

@@ -14,7 +14,8 @@ from loopwright import graph as G
 from loopwright.graph.node import Value, bind, is_float
 from loopwright.graph.primitives.reductions import SUM, working
 from loopwright.graph.primitives.views import RESHAPE
-from loopwright.numpy._dispatch import Function, Like, implements, operand
+from loopwright.numpy._dispatch import Like, implements
+from loopwright.numpy._operands import Function, operand
 
 
 def axes_of(axis: Any, rank: int) -> tuple[int, ...]:

@@ -30,6 +30,10 @@ _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 current = _current.get
 
 
+def current_trace() -> Trace | None:
+    return None if (scope := current()) is None else scope.trace
+
+
 @contextmanager
 def entered(**changes: Any) -> Iterator[None]:
     scope = (current() or Scope())._replace(**changes)

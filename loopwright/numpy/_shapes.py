@@ -15,7 +15,8 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.node import bind
 from loopwright.graph.primitives.views import WINDOWS, Window
 from loopwright.numpy._arrays import layout_of, noting_layout, strides_of, viewed
-from loopwright.numpy._dispatch import Function, Like, UnsupportedError, as_array, implements
+from loopwright.numpy._dispatch import Like, implements
+from loopwright.numpy._operands import Function, UnsupportedError, as_array
 from loopwright.numpy._reductions import axes_of
 from loopwright.numpy._views import ReadOnly, Reshaped, Transposed, stand_in
 

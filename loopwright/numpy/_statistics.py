@@ -10,15 +10,8 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.numpy import _reductions as r
-from loopwright.numpy._dispatch import (
-    Function,
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-    ours,
-)
+from loopwright.numpy._dispatch import Like, implements, ours
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand
 from loopwright.numpy._picking import ordered, where
 
 

@@ -23,18 +23,10 @@ from loopwright.numpy._arrays import (
     writable,
 )
 from loopwright.numpy._devices import current_gpu, is_for_gpu
-from loopwright.numpy._dispatch import (
-    FUNCTIONS,
-    UnsupportedError,
-    by_numpy,
-    fall_back,
-    falling_back,
-    is_traced,
-    operand,
-    weak_type,
-    written,
-)
+from loopwright.numpy._dispatch import FUNCTIONS, written
+from loopwright.numpy._fallbacks import by_numpy, fall_back, falling_back
 from loopwright.numpy._layouts import elementwise
+from loopwright.numpy._operands import UnsupportedError, is_traced, operand, weak_type
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))

@@ -10,19 +10,12 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value
+from loopwright.numpy import _formulas  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy import _reductions as r
-from loopwright.numpy import _ufuncs  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy._arrays import BaseArray, assign, new_array, value_of
-from loopwright.numpy._dispatch import (
-    FUNCTIONS,
-    Function,
-    Like,
-    UnsupportedError,
-    as_array,
-    implements,
-    operand,
-)
+from loopwright.numpy._dispatch import FUNCTIONS, Like, implements
 from loopwright.numpy._indexing import shape_through, views_for
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand
 from loopwright.numpy._views import Taken, replaced, seen
 
 

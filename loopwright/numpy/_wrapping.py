@@ -11,7 +11,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.wrapping import Wrapped
 from loopwright.graph.node import Value
 from loopwright.numpy._arrays import wrapped
-from loopwright.numpy._dispatch import UnsupportedError, operand
+from loopwright.numpy._operands import UnsupportedError, operand
 
 
 def wrap(source: Any) -> Callable[..., Any]:

@@ -1,7 +1,8 @@
 """Communication among the ranks of an MPI job, for arrays and for nests of them.
 
 All of it works under `lw.grad`, where the objective is the sum of all ranks' losses, and under
-`lw.jit`. The arrays of a nest travel as one message for each dtype. Without MPI there is one rank.
+`lw.jit`. The arrays of a nest travel as one message for each dtype, so all ranks must nest them
+alike, though a dict may have its names in any order. Without MPI there is one rank.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from loopwright.graph import collectives
 from loopwright.graph.collectives import rank, size
 from loopwright.graph.node import Value
 from loopwright.numpy._arrays import NUMBERS, BaseArray, wrapped
-from loopwright.numpy._dispatch import UnsupportedError, operand, static
+from loopwright.numpy._operands import UnsupportedError, operand, static
 from loopwright.numpy._trees import flatten
 
 __all__ = ["all_reduce", "broadcast", "gather", "rank", "recv", "send", "size"]

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import BaseArray, Role, new_array, role_of
-from loopwright.numpy._dispatch import as_array, by_numpy, is_traced, mapped, static
+from loopwright.numpy._fallbacks import by_numpy
+from loopwright.numpy._operands import as_array, is_traced, mapped, static
+from loopwright.numpy._scopes import current_trace
 
 # For each family: its standard draw, and the names and defaults of what shifts and scales that.
 _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
@@ -23,11 +24,6 @@ _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
     "rayleigh": ("rayleigh", {"scale": 1.0}, lambda z, scale: scale * z),
     "lognormal": ("normal", {"mean": 0.0, "sigma": 1.0}, lambda z, m, s: np.exp(m + s * z)),
 }
-
-
-def _trace() -> Any:
-    scope = _scopes.current()
-    return scope.trace if scope else None
 
 
 class _Source:
@@ -54,7 +50,7 @@ class _Source:
         return repr(self._plain)
 
     def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        method, trace = getattr(self._plain, name), _trace()
+        method, trace = getattr(self._plain, name), current_trace()
         if (out := kwargs.pop("out", None)) is not None:
             size = {} if name == "permuted" else {"size": out.shape}
             out[...] = self._draw(name, *args, **{**kwargs, **size})
@@ -101,7 +97,7 @@ class _Source:
         return np.take(array, self._draw("permutation", array.shape[axis]), axis)
 
     def shuffle(self, x: Any, *args: Any, **kwargs: Any) -> None:
-        trace = _trace()
+        trace = current_trace()
         if isinstance(x, BaseArray):
             array: Any = x
             axis = kwargs.get("axis", args[0] if args else 0)
@@ -142,17 +138,18 @@ def _is_exotic(name: str, args: Any, kwargs: Any) -> bool:
 
 
 class Generator(_Source):
-    """As `numpy.random.Generator`."""
+    """As `numpy.random.Generator`, with the same stream. `default_rng` makes one."""
 
     def __init__(self, bit_generator: Any) -> None:
         self._plain = np.random.Generator(bit_generator)
 
     def spawn(self, n_children: int) -> list[Generator]:
+        """New generators, whose streams are independent of this one and of each other."""
         return list(map(wrapping, self._draw("spawn", n_children)))
 
 
 class RandomState(_Source):
-    """As `numpy.random.RandomState`."""
+    """As `numpy.random.RandomState`, with the same stream."""
 
     def __init__(self, seed: Any = None) -> None:
         self._plain, self._born = _seeded(np.random.RandomState, seed)
@@ -160,7 +157,7 @@ class RandomState(_Source):
 
 def _seeded(make: Callable[[Any], Any], seed: Any) -> tuple[Any, Any]:
     """A generator, and the trace to which its numbers are constants."""
-    trace = _trace()
+    trace = current_trace()
     if isinstance(seed, np.random.BitGenerator | np.random.Generator | np.random.RandomState):
         return make(seed), None  # its state may be older than the trace
     if seed is None and trace is not None:
@@ -169,7 +166,7 @@ def _seeded(make: Callable[[Any], Any], seed: Any) -> tuple[Any, Any]:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """As `numpy.random.default_rng`."""
+    """A `Generator` with the stream of `numpy.random.default_rng(seed)`, which gives our arrays."""
     if isinstance(seed, Generator):
         return seed
     plain, born = _seeded(np.random.default_rng, getattr(seed, "_plain", seed))

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import math
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -288,3 +289,26 @@ def test_reading_what_compiled_calls_have_skipped_is_an_error(what, by_another):
     with pytest.raises(lw.LoopwrightError, match=f"reads {what} that step"):
         lw.jit(read)(X) if by_another else step(-X)
     assert (log, state) == (["step"], {"steps": 1})
+
+
+def test_an_attribute_does_not_name_the_global_of_its_name(monkeypatch):
+    layer = types.SimpleNamespace(SCALE=3.0)
+    f = lw.jit(lambda x: x * layer.SCALE)
+    for n in range(3):
+        monkeypatch.setitem(globals(), "SCALE", numpy.ones(n))
+        close(f(X), X * 3)
+    assert len(f.graphs) == 1
+
+
+def test_inner_functions_and_classes_name_globals_too(monkeypatch):
+    @lw.jit
+    def f(x):
+        class Inner:
+            scale = SCALE
+
+        return sum(x * Inner.scale * WEIGHTS for _ in range(2))
+
+    for n in range(2):
+        monkeypatch.setitem(globals(), "SCALE", n + 1.0)
+        monkeypatch.setitem(globals(), "WEIGHTS", X + n)
+        close(f(X), 2 * X * (n + 1) * (X + n))

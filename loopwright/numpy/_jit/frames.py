@@ -21,7 +21,7 @@ import numpy as np
 from loopwright.numpy._arrays import NUMBERS, BaseArray, peek
 from loopwright.numpy._derivatives import CustomFunction
 from loopwright.numpy._jit import tallies
-from loopwright.numpy._jit.inspection import fields_of, imports_in, is_library, names_in
+from loopwright.numpy._jit.inspection import fields_of, is_library, names_in
 from loopwright.numpy._jit.slots import MISSING, Attribute, Slot, identity, read
 from loopwright.numpy._jit.tallies import TALLIES, Tally
 from loopwright.numpy._jit.trace import is_supported
@@ -216,13 +216,13 @@ class Frame:
         code, variables = function.__code__, function.__globals__
         self._key.append(code)
         if not is_library(variables.get("__name__")):
-            self._is_stale |= self._habits.learn(names := names_in(code))
-            self._visit_slots(variables, sorted(names & variables.keys()), depth)
+            self._is_stale |= self._habits.learn((names := names_in(code)).all)
+            self._visit_slots(variables, [x for x in names.globals if x in variables], depth)
             if function.__defaults__ or function.__kwdefaults__:
                 self._visit_slots(function, _DEFAULTS, depth)
             if attributes := function.__dict__:
                 self._visit_slots(attributes, sorted(self._habits.names & attributes.keys()), depth)
-            for name in imports_in(code):
+            for name in names.imports:
                 self._visit(None if is_library(name) else sys.modules.get(name), depth + 1)
         elif not function.__closure__:
             return False

@@ -27,19 +27,31 @@ MOST_SIGNATURES = 64
 MOST_NODES = 50_000
 _ATTEMPTS = 5
 _CHANGES = 2  # of a number, after which it is traced
+_WRITES_AN_ALIAS = "it writes an array that shares memory with another"
 
 _tracing = threading.RLock()  # a trace puts stand-ins where other threads would find them
 
 
 class EagerWarning(UserWarning):
-    """A function under `lw.jit` runs eagerly."""
+    """A function under `lw.jit` runs eagerly. It is given once for each, and says why."""
 
 
 def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Compiles `f` when it is called, once for each signature and each path through its branches.
 
-    The signature is the shapes and dtypes of the arrays that it takes or names, and the values of
-    the other things. `options` are those of `Graph.compile`. Without `f`, it returns a decorator.
+    ```python
+    @lw.jit
+    def step(w, x):
+        w -= 0.1 * lw.grad(loss)(w, x)
+    ```
+
+    The signature is the shapes and dtypes of the arrays that `f` takes or names, and the values of
+    the other things. A compiled call writes and binds arrays as `f` does, and draws new numbers
+    from `np.random`, but skips other side effects, such as `print`. What cannot be compiled runs
+    eagerly, with an `EagerWarning`.
+
+    `options` are those of `Graph.compile`. Without `f`, it returns a decorator. The result's
+    attribute `graphs` lists what was compiled so far, to print, tune or export.
     """
     if unknown := options.keys() - {"target", "log", "threads", "exact", "progress"}:
         raise LoopwrightError(f"jit has no option {min(unknown)}. It takes those of Graph.compile.")
@@ -49,7 +61,7 @@ def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 class Jitted:
-    """`graphs` has what was compiled so far, to print, tune or export."""
+    """What `jit` returns."""
 
     def __init__(self, f: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -62,6 +74,9 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"lw.jit({self._function!r})"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _scopes.current() is not None:  # it becomes part of whatever is being traced
@@ -76,7 +91,7 @@ class Jitted:
         if not paths and frame.has_keys_by_identity():
             return self._eagerly(BY_IDENTITY, args, kwargs)
         if paths and paths[0].writes_an_alias(frame):
-            return self._eagerly("it writes an array that shares memory with another", args, kwargs)
+            return self._eagerly(_WRITES_AN_ALIAS, args, kwargs)
         if found := _taken(paths, frame):
             for tally in found[0].effects.skipped:
                 tally.skipped_by = self._name
@@ -105,7 +120,7 @@ class Jitted:
                     "writes an array that shares memory with another. Pass it a copy."
                 )
             recording.undo()
-            return self._eagerly("it writes an array that shares memory with another", args, kwargs)
+            return self._eagerly(_WRITES_AN_ALIAS, args, kwargs)
         recording.count()
         if trace.obstacle:
             self._warn(trace.obstacle)

@@ -7,22 +7,31 @@ import functools
 import sys
 import sysconfig
 from types import CodeType, MemberDescriptorType
+from typing import NamedTuple
 
+from loopwright.ir.visit import postorder
 from loopwright.numpy._jit.slots import Attribute
 
 _LIBRARIES = tuple({sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")})
 
 
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that code names, with those of the functions that it defines."""
-    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
+class Names(NamedTuple):
+    """What some code names, with that of the functions and classes that it defines."""
+
+    all: frozenset[str]  # any of which may be an attribute
+    globals: tuple[str, ...]  # in order
+    imports: tuple[str, ...]
 
 
 @functools.lru_cache(4096)
-def imports_in(code: CodeType) -> list[str]:
-    return [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
+def names_in(code: CodeType) -> Names:
+    codes = list(postorder([code], lambda x: [c for c in x.co_consts if isinstance(c, CodeType)]))
+    uses = [(x.opname, x.argval) for own in codes for x in dis.get_instructions(own)]
+    return Names(
+        frozenset(name for own in codes for name in own.co_names),
+        tuple(sorted({name for use, name in uses if "GLOBAL" in use or use == "LOAD_NAME"})),
+        tuple(name for use, name in uses if use == "IMPORT_NAME"),
+    )
 
 
 @functools.lru_cache(4096)

@@ -22,11 +22,11 @@ from loopwright.numpy._arrays import (
     viewed,
     whole_of,
 )
-from loopwright.numpy._dispatch import as_array
 from loopwright.numpy._jit import slots
 from loopwright.numpy._jit.frames import Frame
 from loopwright.numpy._jit.tallies import Tally
 from loopwright.numpy._jit.trace import Draw, Rewinder, Source
+from loopwright.numpy._operands import as_array
 from loopwright.numpy._trees import Builder
 from loopwright.numpy._views import Strides, View
 

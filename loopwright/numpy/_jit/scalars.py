@@ -11,7 +11,8 @@ import numpy as np
 
 from loopwright.graph.node import Node
 from loopwright.numpy._arrays import NUMBERS, BaseArray, Role, new_array, peek
-from loopwright.numpy._dispatch import operand, ours
+from loopwright.numpy._dispatch import ours
+from loopwright.numpy._operands import operand
 
 _NAMES = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "tanh")
 

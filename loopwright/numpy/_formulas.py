@@ -136,9 +136,9 @@ def _contraction(subscripts: str, first: int, second: int) -> Formula:
     return counting(formula)
 
 
-add = Ufunc(np.add, _on_bools(G.bitwise_or, G.add), G.add.primitive)
-multiply = Ufunc(np.multiply, _on_bools(G.bitwise_and, G.multiply), G.multiply.primitive)
-absolute = Ufunc(np.absolute, lambda x: x if x.dtype.kind in "bu" else G.abs(x), G.abs.primitive)
+Ufunc(np.add, _on_bools(G.bitwise_or, G.add), G.add.primitive)
+Ufunc(np.multiply, _on_bools(G.bitwise_and, G.multiply), G.multiply.primitive)
+Ufunc(np.absolute, lambda x: x if x.dtype.kind in "bu" else G.abs(x), G.abs.primitive)
 
 _FORMULAS: dict[str, Formula] = {
     "subtract": G.subtract,

@@ -1,0 +1,143 @@
+"""Arguments as NumPy takes them, turned into values, arrays or known numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import Traced, Value, as_value
+from loopwright.numpy._arrays import (
+    NUMBERS,
+    BaseArray,
+    Role,
+    concrete,
+    new_array,
+    peek,
+    sharing,
+    value_of,
+)
+from loopwright.numpy._devices import placed
+from loopwright.numpy._scopes import current
+
+Function = Callable[..., Any]
+
+
+class UnsupportedError(Exception):
+    """A traced implementation cannot take these arguments, so the call falls back to NumPy."""
+
+
+def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to what is in any lists, tuples, dicts and slices."""
+    if type(tree) in (list, tuple):
+        return type(tree)([mapped(function, x) for x in tree])
+    if type(tree) is dict:
+        return {key: mapped(function, x) for key, x in tree.items()}
+    if type(tree) is slice:
+        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+    return function(tree)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in it has a value that NumPy cannot take."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return not are_numbers(tree) and any(map(is_traced, tree))
+    if kind is np.ndarray or isinstance(tree, BaseArray):
+        return isinstance(peek(tree), Traced)
+    if kind is slice:
+        return is_traced((tree.start, tree.stop, tree.step))
+    return kind is dict and any(map(is_traced, tree.values()))
+
+
+def are_numbers(items: Any) -> bool:
+    """A quick test that spares a long list of data a call for each element."""
+    return len(items) > 8 and set(map(type, items)).issubset(NUMBERS)
+
+
+def static(tree: Any, purpose: str) -> Any:
+    """An argument that must be known, such as a shape or an axis."""
+    if tree is None or type(tree) in NUMBERS:
+        return tree
+
+    def known(x: Any) -> Any:
+        if type(x) is np.ndarray and is_traced(x):
+            x = new_array(peek(x))
+        if not isinstance(x, BaseArray):
+            return x
+        value = concrete(x, purpose)
+        return value.item() if x._role is Role.NUMBER else value[()]
+
+    return mapped(known, tree)
+
+
+def operand(x: Any, dtype: Any = None) -> Value:
+    """Anything that NumPy takes for an array, as a value of its own dtype, or else of `dtype`."""
+    if isinstance(x, BaseArray) and isinstance(value := peek(x), Traced):
+        if dtype is None or dtype is value.dtype:
+            return value
+    elif type(x) in (list, tuple) and is_traced(x):
+        parts = [operand(item) for item in x]
+        common = np.result_type(*(part.dtype for part in parts))
+        value = G.stack([G.cast(part, common) for part in parts])
+    elif type(x) in NUMBERS and dtype is not None:
+        return np.asarray(x, dtype)
+    elif not isinstance(value := value_of(without_subclass(x)), Traced):
+        value = placed(np.asarray(value))
+    try:
+        return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
+    except LoopwrightError:  # such as complex numbers or strings
+        raise UnsupportedError from None
+
+
+def without_subclass(x: Any) -> Any:
+    """`x`, unless it would mean something else as a plain array."""
+    if isinstance(x, np.matrix):
+        raise LoopwrightError(
+            "a numpy.matrix would lose its own rules for `*` and for shapes here.\n"
+            "  Take np.asarray of it, and multiply matrices with `@`."
+        )
+    if is_subclass(x) and np.ma.is_masked(x):
+        raise LoopwrightError(
+            "a masked array would lose its mask here.\n  Use np.where with its mask, or its "
+            "method filled."
+        )
+    return x
+
+
+def as_array(x: Any) -> Any:
+    """Anything that NumPy takes for an array, as one of ours. A Python number gets its dtype."""
+    if isinstance(x, BaseArray):
+        return new_array(peek(x), Role.SCALAR) if x._role is Role.NUMBER else x
+    if is_traced(x):
+        return new_array(operand(x))
+    if isinstance(x, np.matrix) and current() is not None:
+        without_subclass(x)
+    is_own = (value := value_of(x)) is not x or type(x) in (list, tuple, *NUMBERS)
+    return (new_array if is_own else sharing)(np.asarray(value))
+
+
+def weak_type(x: Any) -> Any:
+    """The dtype of `x`, or else `int` or `float` for a Python number, which gives way to others."""
+    if isinstance(x, BaseArray):
+        is_weak = x._role is Role.NUMBER and x.dtype.kind != "b"
+        return (float if x.dtype.kind == "f" else int) if is_weak else x.dtype
+    if type(x) in (int, float):
+        return type(x)
+    return x.dtype if isinstance(x, np.ndarray | np.generic) else operand(x).dtype
+
+
+def promoted(*arrays: Any) -> list[Value]:
+    """The operands as values of one dtype, by NumPy's rules."""
+    dtype, *others = types = list(map(weak_type, arrays))
+    if isinstance(dtype, type) or any(other is not dtype for other in others):
+        dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in types))
+    return [operand(x, dtype) for x in arrays]
+
+
+def is_subclass(x: Any) -> bool:
+    """Such as a masked array, which would lose its mask as one of ours."""
+    return isinstance(x, np.ndarray) and type(x) is not np.ndarray
