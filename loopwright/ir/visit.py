@@ -84,6 +84,13 @@ def unconditional(*roots: Expr) -> Iterator[Expr]:
     return postorder(roots, lambda node: node.operands[: 1 if isinstance(node, Select) else None])
 
 
+def extents_indexed_by(var: Var, found: Iterable[Expr]) -> list[Expr]:
+    """The extent of each dimension that a load among `found` indexes with just `var`."""
+    elements = (node for node in found if isinstance(node, Load))
+    pairs = (pair for x in elements for pair in zip(x.indices, x.source.extents, strict=True))
+    return [extent for index, extent in pairs if index is var]
+
+
 def rebuild(node: Expr, operands: list[Expr]) -> Expr:
     """`node` over other operands, found without a look-up if they are the same ones."""
     return node if all(map(operator.is_, operands, node.operands)) else node.with_operands(operands)

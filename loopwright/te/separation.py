@@ -18,6 +18,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, spatial_axis
 from loopwright.ir.visit import (
     Recursion,
+    extents_indexed_by,
     nodes,
     postorder,
     rebuild,
@@ -157,13 +158,9 @@ class _Separator:
 
 def _within_its_tensor(step: _Range, node: Reduce) -> _Range:
     """A range that is read from data can be no wider than a dimension that it indexes."""
-    for load in unconditional(*node.values) if (step.begin + step.extent).reads else ():
-        for index, extent in (
-            zip(load.indices, load.source.extents, strict=True) if isinstance(load, Load) else ()
-        ):
-            if index is step.var:
-                return _Range(step.var, ZERO, extent)
-    return step
+    is_data = (step.begin + step.extent).reads
+    extents = extents_indexed_by(step.var, unconditional(*node.values)) if is_data else []
+    return _Range(step.var, ZERO, extents[0]) if extents else step
 
 
 def _axes(path: _Path) -> set[Axis]:

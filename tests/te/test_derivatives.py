@@ -141,6 +141,25 @@ def test_through_reducers_of_ones_own_and_ranges_that_vary():
     check(te.compute((4,), segment), [X], values={starts: np.array([0, 2, 2, 3, 5])}, run=natively)
 
 
+def test_a_guarded_load_does_not_shorten_a_range_that_is_read_from_data():
+    A, B, N = tensor(3), tensor(8), te.placeholder((1,), "int32")
+    k = te.reduce_axis((0, N[0]))
+
+    def padded(X):
+        return te.if_then_else(k < X.shape[0], X[k], te.const(0, X.dtype))
+
+    def gradient_by_b(term, count):
+        (found,) = te.gradient(te.compute((), lambda: te.sum(term, axis=k)), B)
+        return plainly([A, B, N, found], np.ones(3), np.ones(8), [count]).tolist()
+
+    for term in (padded(A) + B[k], padded(A) + padded(B)):
+        assert gradient_by_b(term, 6) == [1] * 6 + [0] * 2
+    assert gradient_by_b(padded(A) + padded(B), 0) == [0] * 8
+    assert gradient_by_b(padded(B), 20) == [1] * 8
+    with pytest.raises(lw.LoopwrightError, match="out of range"):
+        gradient_by_b(padded(A) + B[0], 6)
+
+
 def test_through_scans():
     X, W, first = tensor(5, 3), tensor(3, 3), tensor(1, 3)
     check(ops.sin(ops.cumsum(X, 1)), [X], run=natively)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, ZERO, Axis, Const, Expr, Load, Op, Reduce, Select, Source
+from loopwright.ir.expr import ONE, ZERO, Apply, Axis, Const, Expr, Load, Op, Reduce, Select, Source
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -24,7 +25,7 @@ from loopwright.ir.tensor import (
     operations,
     outside_cells,
 )
-from loopwright.ir.visit import loads, substitute
+from loopwright.ir.visit import extents_indexed_by, loads, substitute, unconditional
 from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
@@ -85,7 +86,9 @@ class _Domain:
         ranges += zip(node.axes, node.begins, node.extents, strict=True) if node is not None else ()  # type: ignore[arg-type]
         for axis, start, extent in ranges:
             begin, end = (substitute(x, self.point) for x in (start, start + extent))
-            low, high = self._bounds(begin, end) or _bounds_by_use(name, axis, node)
+            if (bounds := self._bounds(begin, end)) is None:
+                bounds, begin, end = _bounds_by_use(name, axis, node, begin, end)
+            low, high = bounds
             self.axes.append(Axis(INDEX, axis.name, ZERO, Linear.of(high - low).expr(), True))
             self.point[axis] = value = self.axes[-1] + low
             if (begin + end).reads or not (begin + end).variables.isdisjoint(self.axes):
@@ -94,23 +97,32 @@ class _Domain:
     def _bounds(self, begin: Expr, end: Expr) -> tuple[Expr, Expr] | None:
         if begin.reads or end.reads:
             return None
-        low, high = (
-            least(Linear.of(begin), self.axes, Scope()),
-            greatest(Linear.of(end), self.axes, Scope()),
-        )
+        low = least(Linear.of(begin), self.axes, Scope())
+        high = greatest(Linear.of(end), self.axes, Scope())
         return (low.expr(), high.expr()) if low and high else None
 
 
-def _bounds_by_use(name: str, axis: Axis, node: Reduce | None) -> tuple[Expr, Expr]:
-    """A range that is read from data can be no wider than a dimension that it indexes."""
-    for load in loads(*node.values) if node is not None else ():
-        for index, extent in zip(load.indices, load.source.extents, strict=True):
-            if index is axis:
-                return ZERO, extent
-    raise LoopwrightError(
-        f"the gradient of {name} needs a bound on {axis.name}, whose range is read from data.\n"
-        "  Sum over a fixed range, with where=."
-    )
+def _bounds_by_use(
+    name: str, axis: Axis, node: Reduce | None, begin: Expr, end: Expr
+) -> tuple[tuple[Expr, Expr], Expr, Expr]:
+    """Bounds for a range that is read from data, and its ends.
+
+    It can be no wider than a dimension that every term indexes with it. If the terms do so only
+    under conditions, it might be, and so its ends are checked.
+    """
+    terms: Sequence[Expr] = () if node is None else node.values
+    while len(terms) == 1 and isinstance(x := terms[0], Select) and isinstance(x.otherwise, Const):
+        terms = (x.then,)  # as `where=` leaves it: a constant term adds to no gradient
+    if certain := extents_indexed_by(axis, unconditional(*terms)):
+        return (ZERO, certain[0]), begin, end
+    if not (possible := extents_indexed_by(axis, loads(*terms))):
+        raise LoopwrightError(
+            f"the gradient of {name} needs a bound on {axis.name}, whose range is read from data.\n"
+            "  Sum over a fixed range, with where=."
+        )
+    widest, has_terms = reduce(arith.maximum, dict.fromkeys(possible)), begin < end
+    first, last = (Apply(Op.CHECKED, (x, widest)) for x in (begin, end - 1))
+    return (ZERO, widest), arith.select(has_terms, first, 0), arith.select(has_terms, last + 1, 0)
 
 
 class _Reverse:
@@ -200,10 +212,8 @@ class _Reverse:
 
     def _scan(self, op: Scan) -> None:
         steps = Steps(op)
-        heads, ops = (
-            [self.of(op.outputs[n]) for n in steps.floats],
-            list(dict.fromkeys(steps.stages)),
-        )
+        heads = [self.of(op.outputs[n]) for n in steps.floats]
+        ops = list(dict.fromkeys(steps.stages))
         inner = _Reverse(steps.before)
         inner.run(ops, steps.after, steps.stand_ins)
         nothing = [stage(steps.axes(x, ONE), zero(x), f"{_name(x)}.last") for x in heads]
