@@ -103,9 +103,8 @@ class Order(NamedTuple):
     @staticmethod
     def of_lowered(lowered: Lowered) -> Order:
         given = given_constants(lowered)
-        sources = [
-            [type(x.op) for x in part.constants] for part in (lowered, lowered.prepare) if part
-        ]
+        parts = filter(None, (lowered, lowered.prepare))
+        sources = [[type(x.op) for x in part.constants] for part in parts]
         key = (
             str(lowered),
             signature_of(lowered),

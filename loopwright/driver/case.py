@@ -163,10 +163,8 @@ def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dic
     positions: dict[Any, Array | None] = {}
     for op in outside_cells(program.operations):
         if isinstance(op, Compute) and read.isdisjoint(op.outputs) and not reference.is_quick(op):
-            shape, count = (
-                reference.shape(op.output(0)),
-                max(_TERMS_CHECKED // reference.terms(op), 256),
-            )
+            shape = reference.shape(op.output(0))
+            count = max(_TERMS_CHECKED // reference.terms(op), 256)
             if math.prod(shape) > count:
                 positions.update(dict.fromkeys(op.outputs, _positions(shape, count, rng)))
     outputs = _disturbed(program, inputs, positions, 0)

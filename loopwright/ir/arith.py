@@ -78,6 +78,14 @@ def const(value: bool | int | float, dtype: DType) -> Const:
     return Const(dtype, int(value))
 
 
+def limit(dtype: DType, upper: bool, finite: bool = False) -> Const:
+    """The greatest or the least value of a type. For a float it is infinite, unless `finite`."""
+    if not dtype.is_float:
+        return const(dtype.limits[upper], dtype)
+    size = dtype.largest if finite else math.inf
+    return const(size if upper else -size, dtype)
+
+
 def convert(value: object, like: DType | None = None) -> Expr:
     """Makes `value` an expression. A Python number takes the type `like` if its kind allows."""
     if isinstance(value, Expr):

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -137,6 +137,7 @@ class Expr(metaclass=_HashConsed):
         return arith.cast(self, dtypes.parse(dtype))
 
     def equal(self, other: Operand) -> Expr:
+        """`self == other`, as a condition."""
         return arith.binary(Op.EQ, self, other)
 
     def __add__(self, other: Operand) -> Expr:
@@ -429,17 +430,34 @@ class Combiner:
         return (*self.results, *self.identity)
 
     @property
+    def plain_ops(self) -> list[Op | None]:
+        """For each result, ADD, MAX or MIN if it is just that, and else None."""
+        return list(map(plain_op, self.results, self.left, self.right))
+
+    @property
     def is_sum(self) -> bool:
-        result, operands = self.results[0], {*self.left, *self.right}
-        return (
-            isinstance(result, Apply) and result.op is Op.ADD and set(result.operands) == operands
-        )
+        return self.plain_ops == [Op.ADD]
 
     def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
         from loopwright.ir.visit import substitute
 
         operands = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
         return [substitute(result, operands) for result in self.results]
+
+
+def plain_op(result: Expr, left: Expr, right: Expr) -> Op | None:
+    """ADD, MAX or MIN, if a combiner's `result` is just that of its own two operands."""
+    if isinstance(result, Apply) and set(result.operands) == {left, right}:
+        return result.op if result.op in (Op.ADD, Op.MAX, Op.MIN) else None
+    return None
+
+
+class AxisRange(NamedTuple):
+    """`var` runs over [begin, begin + extent), whatever range it was made with."""
+
+    var: Axis
+    begin: Expr
+    extent: Expr
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -461,6 +479,10 @@ class Reduce(Expr):
         free = self.variables.union(*(x.variables for x in self.combiner.expressions))
         bound = (*self.axes, *self.combiner.left, *self.combiner.right)
         _set(self, "variables", free.difference(bound))
+
+    @property
+    def ranges(self) -> list[AxisRange]:
+        return list(map(AxisRange, self.axes, self.begins, self.extents))
 
     def result(self, index: int) -> Reduce:
         """Another element of the same reduction."""

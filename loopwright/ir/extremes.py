@@ -8,22 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import inf
-from typing import Protocol
 
 from loopwright.ir import arith
 from loopwright.ir.expr import Apply, Expr, Op, Var
 from loopwright.ir.linear import Linear
-from loopwright.ir.scope import Scope
+from loopwright.ir.scope import Range, Scope
 from loopwright.ir.simplify import simplify
-
-
-class Range(Protocol):
-    """A loop of `var` over [0, extent)."""
-
-    @property
-    def var(self) -> Var: ...
-    @property
-    def extent(self) -> Expr: ...
 
 
 def least(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
@@ -35,8 +25,7 @@ def least(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
 def greatest(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
     """An upper bound on `form` over `loops`, or None if none is found."""
     if not all(isinstance(atom, Var) for atom in form.terms):
-        for loop in loops:
-            scope = scope.loop(loop.var, loop.extent)
+        scope = scope.over(loops)
     bound: Linear | None = form
     for varying in (*reversed(loops), None):  # the last round drops what reads memory
         bound = bound and _eliminate(bound, varying, scope)

@@ -236,7 +236,7 @@ class _Printer:
     def call(self, node: Expr) -> Recursion[str]:
         if isinstance(node, Reduce):
             text = yield self.listed(node.values)
-            for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+            for axis, begin, extent in node.ranges:
                 ends = yield self.listed([begin, begin + extent])
                 text += f" for {self.name(axis)} in range({ends})"
             return f"{node.combiner.name}({text}){f'[{node.index}]' * (len(node.values) > 1)}"

@@ -139,7 +139,7 @@ class Reference:
         """Each reduce axis becomes a new leading dimension, as long as its longest range."""
         point, counted = dict(known), np.asarray(True)
         lengths: list[int] = []
-        for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+        for axis, begin, extent in node.ranges:
             first, count = self._evaluate([begin, extent], point)
             lengths.insert(0, int(np.max(np.where(counted, count, 0), initial=0)))
             steps = np.arange(lengths[0]).reshape(-1, *[1] * len(lengths))

@@ -20,11 +20,16 @@ _ANYTHING: Interval = (-inf, inf)
 _PROOF_STEPS = 3  # facts chained in one proof; the work grows exponentially with it
 
 
-class AnyLoop(Protocol):
+class Range(Protocol):
+    """A loop of `var` over [0, extent)."""
+
     @property
     def var(self) -> Var: ...
     @property
     def extent(self) -> Expr: ...
+
+
+class AnyLoop(Range, Protocol):
     @property
     def kind(self) -> LoopKind: ...
 
@@ -60,6 +65,13 @@ class Scope:
         """The scope in which `var` is in [begin, begin + extent)."""
         offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
         return self._knowing([offset, Linear.of(extent) - offset - 1])
+
+    def over(self, loops: Iterable[Range]) -> Scope:
+        """The scope inside a nest of loops, outermost first."""
+        scope = self
+        for loop in loops:
+            scope = scope.loop(loop.var, loop.extent)
+        return scope
 
     def inside(self, loop: AnyLoop) -> Scope:
         """The scope of the body of a loop."""

@@ -14,7 +14,7 @@ from loopwright.dtypes import INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce, Source, Var, as_int, index
-from loopwright.ir.visit import loads, nodes, postorder
+from loopwright.ir.visit import loads, nodes, postorder, redirect, rewrite_loads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -112,6 +112,10 @@ class Loops(Operation):
     def mapped(self, rewrite: Callable[[Expr], Expr]) -> Self:
         """The same operation, with each of its expressions rewritten."""
         return replace(self, body=tuple(map(rewrite, self.body)))
+
+    def reading(self, sources: Mapping[Source, Source]) -> Self:
+        """The same operation, with its loads redirected to other `sources`."""
+        return self.mapped(lambda value: rewrite_loads(value, redirect(sources)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -211,15 +215,26 @@ def _output_names(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}.v{n}" for n in range(count)]
 
 
+class _NoOperand:
+    """Gives arithmetic on something that still needs indices an error which says so."""
+
+    __slots__ = ()
+    __iter__ = None  # or Python would iterate by indexing, which never ends
+
+    def _refuse(self, *_: object) -> Expr:
+        return arith.convert(self)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Tensor(Source):
+class Tensor(Source, _NoOperand):
     """An output of an operation. `A[i, j]`, `A[i][j]` and `A(i, j)` all read an element."""
 
     op: Operation
     value_index: int
 
     hint_as_operand = " Read an element of it, as in A[i, j]."
-    __iter__ = None  # or Python would iterate by indexing, which never ends
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:
@@ -242,23 +257,16 @@ class Tensor(Source):
     def __getitem__(self, indices: object) -> Any:
         return _Slice(self, ())[indices]
 
-    def _refuse(self, *_: object) -> Expr:
-        return arith.convert(self)
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class _Slice:
+class _Slice(_NoOperand):
     """A tensor with its first indices given, on the way to an element."""
 
     tensor: Tensor
     indices: tuple[object, ...]
-
-    __iter__ = None
 
     @property
     def hint_as_operand(self) -> str:
@@ -269,11 +277,6 @@ class _Slice:
         if len(indices) < self.tensor.ndim:
             return _Slice(self.tensor, indices)
         return self.tensor(*indices)
-
-    def _refuse(self, *_: object) -> Expr:
-        return arith.convert(self)
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}[{', '.join(map(str, self.indices))}]"

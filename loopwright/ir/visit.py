@@ -112,6 +112,11 @@ def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
     return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, lambda e: e.reads)
 
 
+def redirect(sources: Mapping[Source, Source]) -> Callable[[Load], Load]:
+    """The rule that moves an access to the same element of the source that stands for its own."""
+    return lambda element: Load(sources.get(element.source, element.source), element.indices)
+
+
 def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replaces variables, all at once."""
     return rewrite(

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import math
 
-from loopwright import dtypes, te
+from loopwright import dtypes
 from loopwright.dtypes import FLOAT32, DType
-from loopwright.ir import Expr, Tensor
+from loopwright.ir import Expr, Tensor, arith
 
 
 def common(*tensors: Tensor | None) -> DType:
@@ -27,4 +26,4 @@ def working(dtype: DType) -> DType:
 
 def limit(dtype: DType, upper: bool) -> Expr:
     """The greatest or the least value of a type. For a float, it is an infinity."""
-    return te.const((-math.inf, math.inf)[upper] if dtype.is_float else dtype.limits[upper], dtype)
+    return arith.limit(dtype, upper)

@@ -82,10 +82,8 @@ def windows(
 ) -> list[Window]:
     """The window along each spatial dimension of `x`."""
     rank = spatial_rank(x)
-    strides, dilations = (
-        integers(stride, rank, "stride", 1),
-        integers(dilation, rank, "dilation", 1),
-    )
+    strides = integers(stride, rank, "stride", 1)
+    dilations = integers(dilation, rank, "dilation", 1)
     pairs = explicit(padding, rank)
     result = []
     for d, size in enumerate(x.shape[2:]):

@@ -209,10 +209,8 @@ def _spreads(
     x: Tensor, weight: Tensor, stride: Sizes, padding: Padding, extra: Sizes, dilation: Sizes
 ) -> list[_Spread]:
     rank = spatial_rank(x)
-    strides, dilations = (
-        integers(stride, rank, "stride", 1),
-        integers(dilation, rank, "dilation", 1),
-    )
+    strides = integers(stride, rank, "stride", 1)
+    dilations = integers(dilation, rank, "dilation", 1)
     extras, pairs = integers(extra, rank, "output_padding", 0), explicit(padding, rank)
     result = []
     for d, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):

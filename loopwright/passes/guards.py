@@ -119,7 +119,5 @@ def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
 
 def _usual_outcome(form: Linear, loops: tuple[For, ...], scope: Scope) -> Expr:
     """The outcome over most of the range: `i < 1` is usually false, and `i >= 1` true."""
-    for loop in loops:
-        scope = scope.loop(loop.var, loop.extent)
-    low, high = scope.bounds(form)
+    low, high = scope.over(loops).bounds(form)
     return FALSE if -low > high + 1 and low > float("-inf") else TRUE

@@ -38,9 +38,7 @@ from loopwright.passes.simplify import code_size, map_scoped, simplified
 from loopwright.target import Target
 
 _BUDGET = 640  # stores that one nest may grow to by peeling its outer loops
-_SHARE = (
-    8  # an outer loop is peeled for guards that control at least one part in this many of its work
-)
+_SHARE = 8  # an outer loop is peeled for guards that control one part in this many of its work
 _LARGEST_COPIED = 1024  # stores in an innermost loop that is still worth a steady copy
 
 

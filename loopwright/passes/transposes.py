@@ -99,17 +99,10 @@ def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
     """Strided accesses whose starts are neighbours, a piece at a time. The last may overlap."""
     families: dict[object, dict[int, Load]] = defaultdict(dict)
     for element in elements:
-        ramp, length = (
-            element.indices[0] if element.indices else None,
-            piece_length(element.type.bytes),
-        )
-        is_strided = isinstance(ramp, Ramp) and not ramp.reads and abs(ramp.stride) >= length
-        if (
-            isinstance(ramp, Ramp)
-            and is_strided
-            and ramp.lanes >= length
-            and ramp.lanes.bit_count() == 1
-        ):
+        ramp, length = next(iter(element.indices), None), piece_length(element.type.bytes)
+        if not isinstance(ramp, Ramp) or ramp.reads:
+            continue
+        if min(abs(ramp.stride), ramp.lanes) >= length and ramp.lanes.bit_count() == 1:
             start = Linear.of(ramp.base)
             key = (element.source, ramp.stride, ramp.lanes, frozenset(start.terms.items()))
             families[key][start.constant] = element

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from loopwright.dtypes import FLOAT32
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Load, Op, Source, Var
+from loopwright.ir.expr import Expr, Op, Source, Var
 from loopwright.ir.stmt import Buffer, Function, Stmt, block, branch
 from loopwright.ir.tensor import Constant, Tensor
-from loopwright.ir.visit import map_accesses
+from loopwright.ir.visit import map_accesses, redirect
 from loopwright.schedule.lower import Lowered
 
 
@@ -52,7 +52,7 @@ def _moved(version: Lowered, buffers: Sequence[Buffer], constants: dict[Tensor, 
     homes: dict[Source, Buffer] = dict(zip(function.buffers, buffers, strict=True))
     for tensor, buffer in zip(version.constants, function.constants, strict=True):
         homes[buffer] = constants.setdefault(tensor, buffer)
-    return map_accesses(function.body, lambda x: Load(homes.get(x.source, x.source), x.indices))
+    return map_accesses(function.body, redirect(homes))
 
 
 def _distance(point: Mapping[Var, int]) -> Expr:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Axis, Expr, Reduce, Var, as_int
+from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Reduce, Var, as_int
 from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -78,7 +78,7 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
         )
     )
     if reduction is not None:
-        ranges = list(zip(reduction.axes, reduction.begins, reduction.extents, strict=True))
+        ranges = reduction.ranges
         lengths = _rectangle(stage, ranges, point, loops, scope)
         loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
         if any(length.reads for length in lengths.values()):  # only a point that exists may read
@@ -103,7 +103,7 @@ def _auto_unrolled(stage: Stage, loops: list[Loop]) -> list[Loop]:
 
 def _rectangle(
     stage: Stage,
-    ranges: list[tuple[Axis, Expr, Expr]],
+    ranges: list[AxisRange],
     point: dict[Axis, Expr],
     spatial: list[Loop],
     scope: Scope,

@@ -89,9 +89,8 @@ def matching_order(
     node = intrinsic.definition.reduction
     assert node is not None
     own = node.combiner
-    if [x.type for x in terms] != [x.type for x in node.values] or set(combiner.identity) != set(
-        own.identity
-    ):
+    has_its_types = [x.type for x in terms] == [x.type for x in node.values]
+    if not has_its_types or set(combiner.identity) != set(own.identity):
         return None
     if not all(map(_is_alike, own.results, combiner(own.left, own.right))):
         return None

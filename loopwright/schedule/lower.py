@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import html
-from loopwright.ir.expr import TRUE, Expr, Load, Source, Var, size_variable
+from loopwright.ir.expr import TRUE, Expr, Source, Var, size_variable
 from loopwright.ir.program import Argument, Program
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Buffer, Function
 from loopwright.ir.tensor import Constant, Placeholder, Tensor
-from loopwright.ir.visit import map_accesses
+from loopwright.ir.visit import map_accesses, redirect
 from loopwright.schedule.cells import outside_error
 from loopwright.schedule.placement import Placement
 from loopwright.schedule.schedule import Schedule
@@ -84,7 +84,7 @@ def _function(
             raise LoopwrightError(f"{tensor.name} is read, but is not in the argument list.")
     hidden: dict[Source, Buffer] = {tensor: _buffer(tensor) for tensor in constants}
     if hidden:
-        body = map_accesses(body, lambda e: Load(hidden.get(e.source, e.source), e.indices))
+        body = map_accesses(body, redirect(hidden))
     params = tuple(arg if isinstance(arg, Var) else buffers[arg] for arg in args)
     outputs = tuple(buffer for tensor, buffer in buffers.items() if tensor in written)
     return Function(name, params, outputs, body, tuple(hidden.values())), constants

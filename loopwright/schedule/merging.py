@@ -11,7 +11,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, spatial_axis
 from loopwright.ir.visit import loads, nodes, rewrite, rewrite_loads, substitute, unconditional
-from loopwright.schedule.accesses import audit
+from loopwright.schedule.audit import audit
 from loopwright.schedule.stage import Stage
 
 

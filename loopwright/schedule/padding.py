@@ -50,8 +50,7 @@ def without_idle_guards(
     terms = [substitute(value, domain.point) for value in reduce.values]
     if not all(load.source in tiles for load in loads(*terms)):
         return domain
-    for loop in domain.loops:
-        scope = scope.loop(loop.var, loop.extent)
+    scope = scope.over(domain.loops)
     scope = scope.assume(simplify(domain.facts, scope))
     terms = [simplify(term, scope) for term in terms]
     if not all(proves(scope, arith.in_range(x.indices, x.source.extents)) for x in loads(*terms)):

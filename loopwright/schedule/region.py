@@ -8,9 +8,9 @@ from math import inf
 from typing import NamedTuple
 
 from loopwright.ir.expr import ZERO, Expr, Load, Source, as_int, index
-from loopwright.ir.extremes import Range, greatest, least
+from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
-from loopwright.ir.scope import Scope
+from loopwright.ir.scope import Range, Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Stmt
 from loopwright.ir.tensor import Tensor

@@ -19,20 +19,11 @@ from loopwright.schedule import relations
 from loopwright.schedule.stage import Stage, names
 
 
-def reading(op: Loops, old: Tensor, new: Tensor) -> Loops:
-    """`op` with its loads from `old` redirected to `new`."""
-
-    def redirect(load: Load) -> Load:
-        return Load(new, load.indices) if load.source is old else load
-
-    return op.mapped(lambda value: rewrite_loads(value, redirect))
-
-
 def root_ranges(op: Loops) -> dict[Axis, tuple[Expr, Expr]]:
     """The begin and the extent of each of the operation's own axes."""
     ranges = {axis: (axis.begin, axis.extent) for axis in op.axis}
     if (node := op.reduction) is not None:
-        ranges.update(zip(node.axes, zip(node.begins, node.extents, strict=True), strict=True))
+        ranges.update((axis, (begin, extent)) for axis, begin, extent in node.ranges)
     return ranges
 
 
@@ -56,9 +47,7 @@ class Layout:
         for axis, (begin, _) in roots.items():
             if axis in values:
                 self.point[axis] = substitute(begin, self.point) + values[axis]
-        self.scope = Scope()
-        for axis in self.axes:
-            self.scope = self.scope.loop(axis, axis.extent)
+        self.scope = Scope().over(self.axes)
         self.is_valid = simplify(arith.all_of(guards), self.scope)
 
 

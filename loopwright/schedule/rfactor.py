@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce
+from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce
 from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -17,11 +16,6 @@ from loopwright.ir.tensor import Compute, spatial_axis
 from loopwright.ir.visit import rewrite, substitute
 from loopwright.schedule import relations
 from loopwright.schedule.stage import Stage
-
-
-class _Box(NamedTuple):
-    var: Axis
-    extent: Expr
 
 
 def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]:
@@ -41,14 +35,12 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
     axes = list(spatial.values())
     axes.insert(position, leaves[loop])
     rest = tuple(axis for axis in leaves.values() if axis.reduces)
-    scope = Scope()
-    for axis in (*axes, *rest):
-        scope = scope.loop(axis, axis.extent)
+    scope = Scope().over([*axes, *rest])
 
     offsets, guards = relations.backward(stage.relations, leaves, extents)
     guards = [substitute(guard, spatial) for guard in guards]
     point: dict[Axis, Expr] = dict(spatial)
-    for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+    for axis, begin, extent in node.ranges:
         offset = substitute(offsets[axis], spatial)
         guards.append(offset < substitute(extent, point))
         point[axis] = substitute(begin, point) + offset
@@ -78,15 +70,15 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
 
 def _lengths(stage: Stage, node: Reduce, loop: Axis) -> Mapping[Axis, Expr]:
     """Extents for the reduce axes that depend on none of them, and give `loop` a fixed extent."""
-    boxes = [_Box(axis, axis.extent) for axis in stage.op.axis]
+    boxes = [AxisRange(axis, ZERO, axis.extent) for axis in stage.op.axis]
     shifted: dict[Axis, Expr] = {}
     exact, widest = {}, {}
-    for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+    for axis, begin, extent in node.ranges:
         length = substitute(extent, shifted)
         most = greatest(Linear.of(length), boxes, Scope())
         widest[axis] = extent if most is None else most.expr()
         exact[axis] = widest[axis] if extent.variables & shifted.keys() else extent
-        boxes.append(_Box(axis, widest[axis]))
+        boxes.append(AxisRange(axis, ZERO, widest[axis]))
         shifted[axis] = substitute(begin, shifted) + axis
 
     for lengths in (exact, widest):

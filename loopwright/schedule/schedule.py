@@ -12,7 +12,7 @@ from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
 from loopwright.ir.visit import loads, postorder
 from loopwright.schedule import cells, merging, rewrites
-from loopwright.schedule.accesses import audit
+from loopwright.schedule.audit import audit
 from loopwright.schedule.inline import Inliner
 from loopwright.schedule.rfactor import factored
 from loopwright.schedule.script import script
@@ -76,7 +76,7 @@ class Schedule:
         copy = copy_of(tensor, f"{tensor.name}.{scope}")
         self._add(copy, copy).scope = scope
         for stage in stages:
-            self._redefine(stage, rewrites.reading(stage.op, tensor, copy.output(0)))
+            self._redefine(stage, stage.op.reading({tensor: copy.output(0)}))
         return copy.output(0)
 
     @primitive

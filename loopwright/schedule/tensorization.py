@@ -110,9 +110,7 @@ class Tensorization(Reduction):
         terms: Callable[[Scope], Values],
     ) -> list[Loop]:
         """The `replaced` loops in the order of the intrinsic's axes."""
-        scope, own = place.scope, {loop.var for loop in replaced}
-        for loop in (*around, *replaced):
-            scope = scope.loop(loop.var, loop.extent)
+        scope, own = place.scope.over([*around, *replaced]), {loop.var for loop in replaced}
         advice = "Give the operands whole tiles with s.pack, in shared memory."
         for guard in place.guards:
             if guard.variables & own and (test := simplify(guard, scope)) is not TRUE:

@@ -52,10 +52,8 @@ class Target:
             raise LoopwrightError(f"unknown target {text!r}. Use {_EXAMPLE}.")
         if host is None and isinstance(given, Target):
             host = given._host
-        launcher, options = (
-            Target(host or "llvm") if host or kind == "cuda" else None,
-            _options(text),
-        )
+        launcher = Target(host or "llvm") if host or kind == "cuda" else None
+        options = _options(text)
         if launcher and launcher.gpu:
             raise LoopwrightError(f'the host must be a CPU, such as "llvm", got "{launcher}".')
         gpu = gpus.named(options.get("arch")) if kind == "cuda" else None

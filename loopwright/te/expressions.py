@@ -11,14 +11,13 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import FALSE, Apply, Call, Expr, Op, Operand, Var
 from loopwright.ir.verify import is_c_name
+from loopwright.te.tensors import valid_name
 
 
 def var(name: str = "n", dtype: object = "int32") -> Var:
     """A symbolic size, which each call takes from its arrays, or else a scalar argument."""
-    if not isinstance(name, str):
-        raise LoopwrightError(f"a name must be a string, got {name!r}.")
     element = dtypes.parse(dtype)
-    return Var(INDEX if element is INT32 else element, name)
+    return Var(INDEX if element is INT32 else element, valid_name(name))
 
 
 def const(value: bool | int | float, dtype: object = None) -> Expr:

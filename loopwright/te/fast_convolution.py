@@ -7,7 +7,7 @@ the sums are transformed back. The transforms are those of Lavin and Gray (2016)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from loopwright.ir.tensor import (
     operations,
     spatial_axis,
 )
-from loopwright.ir.visit import loads, rewrite, rewrite_loads, substitute
+from loopwright.ir.visit import loads, rewrite, substitute
 from loopwright.te.tensors import constant
 
 _FEWEST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
@@ -101,7 +101,7 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
     for op in ops:
         rewritten = op
         if isinstance(op, Loops) and any(tensor in new for tensor in op.input_tensors):
-            rewritten = op.mapped(lambda value: _reading(value, new))
+            rewritten = op.reading(new)
         if convolution := _Convolution.match(rewritten):
             rewritten = convolution.transformed(tile)
         if rewritten is not op:
@@ -112,10 +112,6 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
 
 def applies(ops: Sequence[Operation]) -> bool:
     return not any(isinstance(op, Scan) for op in ops) and any(map(_Convolution.match, ops))
-
-
-def _reading(value: Expr, new: Mapping[Source, Tensor]) -> Expr:
-    return rewrite_loads(value, lambda x: Load(new.get(x.source, x.source), x.indices))
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,13 +223,10 @@ class _Convolution:
     def _stage(self, role: str, axes: Sequence[Axis], value: Expr) -> Expr:
         """Makes `value` a stage over copies of `axes`, and returns the load that gives it."""
         own = tuple(spatial_axis(axis.name, axis.extent) for axis in axes)
-        scope = Scope()
-        for axis in own:
-            scope = scope.loop(axis, axis.extent)
         body = substitute(
             value, {axis: new + axis.begin for axis, new in zip(axes, own, strict=True)}
         )
-        op = Compute(f"{self.op.name}.{role}", own, (simplify(body, scope),))
+        op = Compute(f"{self.op.name}.{role}", own, (simplify(body, Scope().over(own)),))
         return Load(op.output(0), tuple(axis - axis.begin for axis in axes))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from loopwright import dtypes
 from loopwright.dtypes import FLOAT32, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Apply, Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
+from loopwright.ir.expr import Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
 from loopwright.ir.visit import nodes, rewrite, substitute
 
 
@@ -43,9 +42,11 @@ class Reducer:
     def _reduce(self, expr: Any, axis: Any, where: Operand | None, init: Any) -> Any:
         axes, is_tuple = self._axes(axis), isinstance(expr, list | tuple)
         given = [arith.cast(x, x.type.stored) for x in map(arith.convert, _listed(expr))]
-        combiner = self._combiner(is_tuple, *(value.type for value in given))
-        wide = (FLOAT32 if _is_half_sum(combiner, n) else x.type for n, x in enumerate(given))
-        combiner = self._combiner(is_tuple, *wide)
+        combiner = self.combiner(is_tuple, *(value.type for value in given))
+        # A sum of halves accumulates in float32: in float16, 2048 + 1 is 2048.
+        kinds = zip(given, combiner.plain_ops, strict=True)
+        wide = (FLOAT32 if op is Op.ADD and x.type.is_half else x.type for x, op in kinds)
+        combiner = self.combiner(is_tuple, *wide)
 
         values = self._like(combiner.left, given, "expr")
         if where is not None:
@@ -75,7 +76,7 @@ class Reducer:
             ordered.insert(next(later, len(ordered)), x)
         return tuple(ordered)
 
-    def _combiner(self, is_tuple: bool, *types: DType) -> Combiner:
+    def combiner(self, is_tuple: bool, *types: DType) -> Combiner:
         if (key := (is_tuple, *types)) not in self._combiners:
             left, right = (tuple(Var(dtype, name) for dtype in types) for name in "xy")
             combined = self._combine(left, right) if is_tuple else self._combine(*left, *right)
@@ -124,12 +125,8 @@ def max_value(dtype: object) -> Expr:
     return _limit(dtype, upper=True, finite=True)
 
 
-def _limit(name: object, upper: bool, finite: bool = False) -> Expr:
-    dtype = dtypes.parse(name)
-    if not dtype.is_float:
-        return arith.const(dtype.limits[upper], dtype)
-    size = dtype.largest if finite else math.inf
-    return arith.const(size if upper else -size, dtype)
+def _limit(dtype: object, upper: bool, finite: bool = False) -> Expr:
+    return arith.limit(dtypes.parse(dtype), upper, finite)
 
 
 def _without_shadows(values: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Expr, ...]:
@@ -155,13 +152,15 @@ def _is_axes(value: object) -> bool:
     return all(isinstance(x, Axis) and x.reduces for x in _listed(value))
 
 
-def _is_half_sum(combiner: Combiner, n: int) -> bool:
-    """Such a sum accumulates in float32: in float16, 2048 + 1 is 2048."""
-    result, own = combiner.results[n], {combiner.left[n], combiner.right[n]}
-    is_sum = isinstance(result, Apply) and result.op is Op.ADD and set(result.operands) == own
-    return is_sum and result.type.is_half
-
-
 sum = Reducer(operator.add, lambda dtype: 0, "sum")
+"""`te.sum(expr, axis, where=None, init=None)` adds `expr` up over one or more reduce axes.
+
+Terms count only `where` the condition holds, and `init` is one more term. Halves are added in
+float32, and rounded once.
+"""
+
 min = Reducer(arith.minimum, functools.partial(_limit, upper=True), "min")
+"""The least term, or NaN if one is. It is called as `te.sum` is, or as `te.min(a, b)`."""
+
 max = Reducer(arith.maximum, functools.partial(_limit, upper=False), "max")
+"""The greatest term, or NaN if one is. It is called as `te.sum` is, or as `te.max(a, b)`."""

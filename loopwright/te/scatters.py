@@ -62,9 +62,7 @@ def _determined(axes: Sequence[Axis], indices: Sequence[Expr]) -> set[Var]:
 
     With j under 4, `i * 4 + j` gives i, as the rest spans less than one step of it, and then j.
     """
-    scope = Scope()
-    for axis in axes:
-        scope = scope.loop(axis, axis.extent)
+    scope = Scope().over(axes)
     unknown: set[Var] = set(axes)
     for _ in axes:
         for form in map(Linear.of, indices):

@@ -7,11 +7,10 @@ its reduction uses, and repeats the conditions around it only if its loads need 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce, Select
+from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce, Select
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -27,16 +26,9 @@ from loopwright.ir.visit import (
     substitute,
     unconditional,
 )
-from loopwright.schedule.accesses import audit
+from loopwright.schedule.audit import audit
 
-
-class _Range(NamedTuple):
-    var: Axis
-    begin: Expr
-    extent: Expr
-
-
-_Path = tuple[_Range | Expr, ...]
+_Path = tuple[AxisRange | Expr, ...]
 """The axes and the conditions around a subexpression, outermost first."""
 
 
@@ -45,7 +37,7 @@ def separated(
 ) -> tuple[Expr, ...]:
     """`body` without reductions, except that a lone outermost one stays if it may `keep` one."""
     separator = _Separator(name, body)
-    path: _Path = tuple(_Range(axis, axis.begin, axis.extent) for axis in axes)
+    path: _Path = tuple(AxisRange(axis, axis.begin, axis.extent) for axis in axes)
     found = separator.outermost(body)
     reductions = {node.result(0) for node, _ in found}
     conditions = {around for _, around in found}
@@ -107,10 +99,10 @@ class _Separator:
 
     def hoist_inside(self, node: Reduce, path: _Path) -> Recursion[Reduce]:
         begins, extents, values = [], [], []
-        for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+        for axis, begin, extent in node.ranges:
             begins.append((yield self.hoist(begin, path)))
             extents.append((yield self.hoist(extent, path)))
-            path += (_Range(axis, begins[-1], extents[-1]),)
+            path += (AxisRange(axis, begins[-1], extents[-1]),)
         for value in node.values:
             values.append((yield self.hoist(value, path)))
         return node.with_operands([*begins, *extents, *values])
@@ -121,7 +113,7 @@ class _Separator:
         if audit(op).checks:
             conditions: list[Expr] = []
             for step in path:
-                if not isinstance(step, _Range):
+                if not isinstance(step, AxisRange):
                     conditions.append(step)
                 elif _varies(step) and step.var in node.variables:
                     conditions.append(arith.in_range([step.var - step.begin], [step.extent]))
@@ -130,10 +122,10 @@ class _Separator:
 
     def _over(self, node: Reduce, path: _Path) -> tuple[Compute, tuple[Expr, ...]]:
         """A stage over a box around the values that the axes of `node` take, and its indices."""
-        boxes: list[_Range] = []
+        boxes: list[AxisRange] = []
         point: dict[Expr, Expr] = {}
         axes, indices = [], []
-        for step in {x.var: x for x in path if isinstance(x, _Range)}.values():
+        for step in {x.var: x for x in path if isinstance(x, AxisRange)}.values():
             step = _within_its_tensor(step, node)
             begin = Linear.of(substitute(step.begin, point))
             end = begin + Linear.of(substitute(step.extent, point))
@@ -141,7 +133,7 @@ class _Separator:
             is_known = not (step.begin + step.extent).reads
             if is_known and low and high and not (low.expr() + high.expr()).variables & _axes(path):
                 axis = spatial_axis(step.var.name, (high - low).expr())
-                boxes.append(_Range(axis, ZERO, axis.extent))
+                boxes.append(AxisRange(axis, ZERO, axis.extent))
                 point[step.var] = low.expr() + axis
                 if step.var in node.variables:
                     axes.append(axis)
@@ -156,18 +148,18 @@ class _Separator:
         return Compute(f"{self._name}.{node.combiner.name}", tuple(axes), body), tuple(indices)
 
 
-def _within_its_tensor(step: _Range, node: Reduce) -> _Range:
+def _within_its_tensor(step: AxisRange, node: Reduce) -> AxisRange:
     """A range that is read from data can be no wider than a dimension that it indexes."""
     is_data = (step.begin + step.extent).reads
     extents = extents_indexed_by(step.var, unconditional(*node.values)) if is_data else []
-    return _Range(step.var, ZERO, extents[0]) if extents else step
+    return AxisRange(step.var, ZERO, extents[0]) if extents else step
 
 
 def _axes(path: _Path) -> set[Axis]:
-    return {step.var for step in path if isinstance(step, _Range)}
+    return {step.var for step in path if isinstance(step, AxisRange)}
 
 
-def _varies(step: _Range) -> bool:
+def _varies(step: AxisRange) -> bool:
     ends = step.begin + step.extent
     return ends.reads or any(isinstance(var, Axis) for var in ends.variables)
 

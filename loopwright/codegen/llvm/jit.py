@@ -43,9 +43,8 @@ def load(
         code = builder.link(engine, f"module{next(_numbers)}")
     library = Library([code[LIBRARY_SYMBOL]], keep_alive=(code, data))
     if unloads:
-        weakref.finalize(
-            library, lambda: ctypes.CFUNCTYPE(None)(code[UNLOAD_SYMBOL])()
-        ).atexit = False
+        unload = ctypes.CFUNCTYPE(None)(code[UNLOAD_SYMBOL])
+        weakref.finalize(library, lambda _: unload(), code).atexit = False  # holds the code
     return library
 
 

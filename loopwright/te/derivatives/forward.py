@@ -88,7 +88,7 @@ class _Forward:
     def _reduction(self, op: Compute) -> list[Expr | None]:
         node = op.reduction
         assert node is not None
-        terms, kinds = self._expressions(node.values), stages.kinds_of(node)
+        terms, kinds = self._expressions(node.values), node.combiner.plain_ops
         if None in kinds and any(t is not None for t in terms):
             return _on_dual_numbers(node, terms)
         found: list[Expr | None] = []

@@ -36,18 +36,11 @@ def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution
     if any(x.reads for x in load.indices):
         return None
     system = _System(axes)
-    for left, right in _equations(load, element, scope_of(axes)):
+    for left, right in _equations(load, element, Scope().over(axes)):
         system.add(left, right)
     solution = system.solved(element)
     work = _volume([*element, *solution.free])
     return solution if work <= _MOST_WASTE * (_volume(axes) + _volume(element)) else None
-
-
-def scope_of(axes: Sequence[Axis]) -> Scope:
-    scope = Scope()
-    for axis in axes:
-        scope = scope.loop(axis, axis.extent)
-    return scope
 
 
 def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:
@@ -83,7 +76,7 @@ class _System:
 
     def solved(self, element: Sequence[Axis]) -> Solution:
         free = [x for x in self._unknowns if x not in self._point]
-        scope = scope_of([*element, *free])
+        scope = Scope().over([*element, *free])
         ranges = [c for x in self._unknowns if x in self._point for c in (x >= 0, x < x.extent)]
         conditions = []
         for condition in (*self._conditions, *ranges):
@@ -99,7 +92,7 @@ class _System:
             return node
         if node.operands not in self._parts:
             dividend, divisor = node.operands[0], as_int(node.operands[1]) or 1
-            low, high = scope_of(self._unknowns).bounds(Linear.of(dividend))
+            low, high = Scope().over(self._unknowns).bounds(Linear.of(dividend))
             if low == -math.inf:
                 return node
             first = int(low) // divisor
@@ -133,7 +126,7 @@ class _System:
             form, step, steps = -form, -step, {x: -c for x, c in steps.items()}
         others = Linear(dict(steps.items()))
         known = (others - form.without(pivot)).expr()  # so that step * pivot + others == known
-        low, high = scope_of(list(steps)).bounds(others)
+        low, high = Scope().over(list(steps)).bounds(others)
         count = (high - low) // step + 1 if high - low < math.inf else math.inf
         if step == 1 or not steps or count >= _volume(list(steps)):
             rest = known - others.expr()

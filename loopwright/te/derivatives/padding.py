@@ -14,12 +14,13 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import TRUE, ZERO, Apply, Axis, Expr, Load, Op, as_int, index
 from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import spatial_axis
 from loopwright.ir.visit import nodes, substitute
 from loopwright.te import reductions
 from loopwright.te.derivatives.elementary import guarded
-from loopwright.te.derivatives.inversion import Solution, is_division, scope_of
+from loopwright.te.derivatives.inversion import Solution, is_division
 from loopwright.te.derivatives.stages import stage
 
 _LONG = 64  # terms, from where the second look at each element costs little
@@ -34,17 +35,15 @@ def summed_quickly(
     is_long = math.prod(as_int(x.extent) or _LONG for x in free) >= _LONG
     if condition is TRUE or not is_long or [type(x) for x in factors] != [Load, Load]:
         return None
-    scope = scope_of([*element, *free]).assume(arith.all_of(map(_is_inside, factors)))
+    scope = Scope().over([*element, *free]).assume(arith.all_of(map(_is_inside, factors)))
     if simplify(condition, scope) is not TRUE:
         return None
 
     axes, point, place = _by_phase(term, element)
-    scope = scope_of([*axes, *free])
+    scope = Scope().over([*axes, *free])
     a, b = (simplify(substitute(x, point), scope) for x in factors)
-    product = guarded((simplify(_is_inside(a), scope),), a) * guarded(
-        (simplify(_is_inside(b), scope),), b
-    )
-    quick = stage(axes, reductions.sum(product, axis=free), f"{name}.padded")(*place)
+    a, b = (guarded((simplify(_is_inside(x), scope),), x) for x in (a, b))
+    quick = stage(axes, reductions.sum(a * b, axis=free), f"{name}.padded")(*place)
 
     first, *rest = free
     again = Axis(INDEX, first.name, ZERO, arith.select(quick != quick, first.extent, ZERO), True)
@@ -81,10 +80,8 @@ def _by_phase(
             continue
         stride, shift = strides[axis]
         count = Linear.of((axis.extent + shift - 1) // stride + 1).expr()
-        phase, step = (
-            spatial_axis(f"{axis.name}.phase", index(stride)),
-            spatial_axis(axis.name, count),
-        )
+        phase = spatial_axis(f"{axis.name}.phase", index(stride))
+        step = spatial_axis(axis.name, count)
         point[axis] = step * stride + phase - shift
         outer.append((phase, (axis + shift) % stride))
         inner.append((step, (axis + shift) // stride))

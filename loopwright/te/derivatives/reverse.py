@@ -10,7 +10,20 @@ from typing import Any
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, ZERO, Apply, Axis, Const, Expr, Load, Op, Reduce, Select, Source
+from loopwright.ir.expr import (
+    ONE,
+    ZERO,
+    Apply,
+    Axis,
+    AxisRange,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Source,
+)
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -82,8 +95,8 @@ class _Domain:
         self.axes: list[Axis] = []
         self.point: dict[Expr, Expr] = {}
         self.path: Path = ()
-        ranges = [(x, ZERO, x.extent) for x in axes]
-        ranges += zip(node.axes, node.begins, node.extents, strict=True) if node is not None else ()  # type: ignore[arg-type]
+        ranges = [AxisRange(x, ZERO, x.extent) for x in axes]
+        ranges += node.ranges if node is not None else ()
         for axis, start, extent in ranges:
             begin, end = (substitute(x, self.point) for x in (start, start + extent))
             if (bounds := self._bounds(begin, end)) is None:
@@ -189,7 +202,7 @@ class _Reverse:
             self._compute(rest, heads, results)
             self.run([pure], [], [])
             return
-        domain, kinds = _Domain(op.name, op.axis, node), stages.kinds_of(node)
+        domain, kinds = _Domain(op.name, op.axis, node), node.combiner.plain_ops
         if None in kinds:
             combiner = node.combiner
             combined = combiner(node.values, combiner.right)
@@ -286,7 +299,7 @@ def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
 def _other_terms(node: Reduce) -> list[Expr]:
     """For a term of any reducer, the result of all the rest. It costs a reduction for each term."""
     fresh: dict[Expr, Expr] = {}
-    for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+    for axis, begin, extent in node.ranges:
         fresh[axis] = Axis(
             INDEX, axis.name, substitute(begin, fresh), substitute(extent, fresh), True
         )

@@ -9,7 +9,7 @@ from typing import Any
 from loopwright.dtypes import INDEX, INT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Apply, Axis, Expr, Load, Op, Reduce
+from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, plain_op
 from loopwright.ir.tensor import Compute, Scatter, Tensor, spatial_axis
 from loopwright.ir.visit import rewrite, substitute
 from loopwright.te import reductions
@@ -76,20 +76,9 @@ def apart(op: Compute) -> tuple[Compute, Compute | None]:
     return pure, op.mapped(lambda value: rewrite(value, read))
 
 
-def kind_of(result: Expr, left: Expr, right: Expr) -> Op | None:
-    """ADD, MAX or MIN, if a combiner's `result` is just that of its own two operands."""
-    is_plain = isinstance(result, Apply) and set(result.operands) == {left, right}
-    return result.op if is_plain and result.op in (Op.ADD, Op.MAX, Op.MIN) else None  # type: ignore[attr-defined]
-
-
-def kinds_of(node: Reduce) -> list[Op | None]:
-    combiner = node.combiner
-    return list(map(kind_of, combiner.results, combiner.left, combiner.right))
-
-
 def summed(node: Reduce, term: Expr) -> Expr:
     """The sum of another term over the same ranges."""
-    combiner = reductions.sum._combiner(False, term.type)
+    combiner = reductions.sum.combiner(False, term.type)
     return Reduce(combiner, node.axes, node.begins, node.extents, (term,), 0)
 
 
@@ -108,7 +97,7 @@ Weigh = Callable[[Expr], Expr]
 def scatter_weights(op: Scatter) -> tuple[Weigh, Weigh]:
     """How much an old element counts, at the axes of the start, and how much an update does."""
     (start,), (value, *indices), result = op.starts, op.body, op.output(0)
-    kind, nothing = kind_of(op.combined, op.old, op.new), arith.const(0, result.type)
+    kind, nothing = plain_op(op.combined, op.old, op.new), arith.const(0, result.type)
     if kind is Op.ADD:
         return (lambda g: g), (lambda g: g)
     if op.combined is op.new:  # only the last update of each element counts

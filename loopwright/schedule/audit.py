@@ -21,6 +21,8 @@ from loopwright.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Axis,
+    AxisRange,
     Expr,
     Load,
     Op,
@@ -49,12 +51,6 @@ class Audit:
     checks: list[str] = field(default_factory=list)  # the loads left to run time, in words
 
 
-class _Range(NamedTuple):
-    var: Var
-    extent: Expr
-    begin: Expr
-
-
 class _Limit(NamedTuple):
     """The values that an index may take, and why."""
 
@@ -68,12 +64,12 @@ class _Place:
     """The axes around a subexpression, and the conditions under which it is evaluated."""
 
     scope: Scope
-    ranges: tuple[_Range, ...] = ()
+    ranges: tuple[AxisRange, ...] = ()
     condition: Expr = TRUE
 
-    def over(self, var: Var, begin: Expr, extent: Expr) -> _Place:
+    def over(self, var: Axis, begin: Expr, extent: Expr) -> _Place:
         scope = self.scope.loop(var, simplify(extent, self.scope), simplify(begin, self.scope))
-        return _Place(scope, (*self.ranges, _Range(var, extent, begin)), self.condition)
+        return _Place(scope, (*self.ranges, AxisRange(var, begin, extent)), self.condition)
 
 
 def audit(op: Operation, scan: Scan | None = None) -> Audit:
@@ -108,19 +104,14 @@ class _Auditor:
         for axis in self._op.reduce_axis:
             scope = scope.loop(axis, axis.extent, axis.begin)
         for node in nodes(*self._op.body):
-            if (
-                isinstance(node, Apply)
-                and node.op is Op.MUL
-                and node.type is INDEX
-                and not node.reads
-            ):
-                reach = max(map(abs, scope.bounds(Linear.of(node))))
-                if 2**62 <= reach < math.inf:
-                    self._result.faults.append(
-                        f"in {self._op.name}, `{node}` can outgrow the 64 bits of an index.\n"
-                        "  Convert an operand with .astype('int64') or the like, to make it wrap."
-                    )
-                    return
+            if not (isinstance(node, Apply) and node.op is Op.MUL and node.type is INDEX):
+                continue
+            if not node.reads and 2**62 <= max(map(abs, scope.bounds(Linear.of(node)))) < math.inf:
+                self._result.faults.append(
+                    f"in {self._op.name}, `{node}` can outgrow the 64 bits of an index.\n"
+                    "  Convert an operand with .astype('int64') or the like, to make it wrap."
+                )
+                return
 
     def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
         place = self._root if isinstance(node, Reduce) else place
@@ -197,7 +188,7 @@ def _places(node: Expr, place: _Place) -> list[_Place]:
         return [place, *branches]
     if isinstance(node, Reduce):
         outside = []
-        for axis, begin, extent in zip(node.axes, node.begins, node.extents, strict=True):
+        for axis, begin, extent in node.ranges:
             outside.append(place)
             place = place.over(axis, begin, extent)
         return [*outside, *outside, *[place] * (len(node.operands) - 2 * len(outside))]
@@ -210,7 +201,7 @@ def _counterexample(claim: Expr, load: Load, place: _Place) -> dict[Var, Expr] |
     for ends in itertools.islice(corners, _MOST_CORNERS):
         point: dict[Var, Expr] = {}
         reached = place.condition
-        for (var, extent, begin), last in zip(place.ranges, ends, strict=True):
+        for (var, begin, extent), last in zip(place.ranges, ends, strict=True):
             point[var] = simplify(substitute(begin + extent - 1 if last else begin, point), Scope())
             if extent.reads or as_int(extent) is not None or extent.variables & point.keys():
                 reached &= extent > 0
