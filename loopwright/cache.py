@@ -29,8 +29,9 @@ _SHARDS = 16  # each keeps to its share of the size, so that a write lists only 
 
 
 def folder() -> Path:
-    """`Path.expanduser` would raise for a user who has no home."""
+    """Where code and the default log are kept: LOOPWRIGHT_CACHE_DIR, or the user's cache."""
     given = os.environ.get("LOOPWRIGHT_CACHE_DIR")
+    # `Path.expanduser` would raise for a user who has no home.
     return Path(os.path.expanduser(given or platformdirs.user_cache_dir("loopwright")))  # noqa: PTH111
 
 
@@ -56,6 +57,7 @@ def remembered(key: object, make: Callable[[], T]) -> T:
 
 
 def is_on() -> bool:
+    """Whether anything is cached: LOOPWRIGHT_CACHE_MB=0 turns that off."""
     return _capacity() > 0
 
 

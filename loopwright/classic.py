@@ -135,6 +135,7 @@ _NOT_OFFERED = {
 
 
 def look_up(module: str, name: str) -> Any:
+    """The value of `module.name`, where the module itself has no such name."""
     path = f"{module}.{name}".removeprefix("loopwright.")
     _require_offered(path)
     if path in _NAMES:
@@ -149,6 +150,7 @@ def look_up(module: str, name: str) -> Any:
 
 
 def find_spec(module: str) -> ModuleSpec | None:
+    """How to import a module that has no file, if it is one of those here."""
     path = module.removeprefix("loopwright.")
     _require_offered(path)
     return ModuleSpec(module, _Loader(), is_package=True) if path in _NAMES else None

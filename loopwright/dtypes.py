@@ -30,6 +30,7 @@ class DType:
 
     @property
     def name(self) -> str:
+        """The name of one lane's type, such as "float32"."""
         return self.kind if self.kind in ("bool", "index") else f"{self.kind}{self.bits}"
 
     @property
@@ -43,6 +44,7 @@ class DType:
 
     @property
     def is_half(self) -> bool:
+        """Whether it is float16 or bfloat16."""
         return self.is_float and self.bits == 16
 
     @property
@@ -51,6 +53,7 @@ class DType:
 
     @property
     def scalar(self) -> DType:
+        """The type of one lane."""
         return self.vector(1)
 
     @property
@@ -72,9 +75,11 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """NumPy's dtype for one lane. An index is an int64 there."""
         return _numpy_type("int64" if self.kind == "index" else self.name)
 
     def vector(self, lanes: int) -> DType:
+        """The same element type, with that many lanes."""
         return _intern(self.kind, self.bits, lanes)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from loopwright.errors import LoopwrightError
 
 
 def as_path(given: object) -> Path:
+    """A path from a user's argument, or an error that shows the argument."""
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise LoopwrightError(f"expected the path of a file, got {given!r}.")
     return Path(given)

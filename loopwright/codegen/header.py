@@ -49,6 +49,7 @@ _ON_A_GPU = """\
 
 
 def require_c_name(name: str) -> None:
+    """Refuses a kernel's name that C or C++ would not take for a function."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not is_free(name):
         raise LoopwrightError(
             f"{name!r} cannot be the name of a C function. Build the kernel with another name=, "
@@ -125,4 +126,5 @@ def _c_names(params: Sequence[Param]) -> Iterator[str]:
 
 
 def is_free(name: str) -> bool:
+    """Whether neither C, C++, their usual headers nor the runtime reserves the name."""
     return name not in _KEYWORDS and not _RESERVED.fullmatch(name)

@@ -33,6 +33,7 @@ class Parts(NamedTuple):
 
 
 def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
+    """The content of a shared library, which finds those that it calls where they are now."""
     with _workshop(parts, cc) as (folder, inputs):
         (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
         for library in parts.libraries:
@@ -51,6 +52,7 @@ def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
 
 
 def static_archive(parts: Parts, cc: Sequence[str]) -> bytes:
+    """The content of an archive, whose one member is `object_file`'s."""
     with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
         folder, member = Path(temporary), f"{parts.exports[0][:200]}.o"
         (folder / member).write_bytes(object_file(parts, cc))
@@ -59,6 +61,7 @@ def static_archive(parts: Parts, cc: Sequence[str]) -> bytes:
 
 
 def link_shared(output: Path, inputs: Sequence[str], cc: Sequence[str], folder: Path) -> None:
+    """Links `inputs`, from within `folder`. An undefined symbol is an error now, not at loading."""
     flags = ["-Wl,--no-undefined,--as-needed", "-lm", "-ldl", "-pthread"]
     _run([*cc, "-shared", "-o", str(output), *inputs, *flags], folder)
     if not output.exists():

@@ -49,6 +49,7 @@ class Backend(NamedTuple):
 
 
 def backend_of(target: Target) -> Backend:
+    """The back end for the kind of machine that `target` is."""
     if target.gpu:
         from loopwright.driver.cuda import CUDA  # a build for a CPU should not pay for the import
 

@@ -64,6 +64,8 @@ class Constants(NamedTuple):
 
 
 class Blueprint(NamedTuple):
+    """A compiled function that still lacks the values of its constants. `filled` adds them."""
+
     kernel: Kernel
     constants: Constants
 
@@ -86,6 +88,7 @@ class Blueprint(NamedTuple):
 
 
 def given_constants(lowered: Lowered | None) -> list[Constant]:
+    """The user's constants that the kernel or its preparation reads."""
     if lowered is None:
         return []
     own = [x.op for x in lowered.constants if isinstance(x.op, Constant)]

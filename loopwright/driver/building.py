@@ -149,6 +149,7 @@ def blueprint(order: Order, symbol: str, target: Target) -> Blueprint:
 
 
 def lowered_functions(inputs: Any, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
+    """Whatever `build` takes as its `inputs`, as a list of lowered functions."""
     listed = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
     if not all(isinstance(x, Lowered | Function) for x in listed):
         return [lower(inputs, args, name)]  # type: ignore[arg-type]

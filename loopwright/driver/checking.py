@@ -32,9 +32,12 @@ from loopwright.target import Target
 class Checked:
     """What a check that found nothing wrong has covered."""
 
-    compared: int  # elements of the outputs
-    tolerance: float  # relative
-    is_interpreted: bool  # to the end, and not cut short by `steps`
+    compared: int
+    """How many elements of the outputs were compared with the reference."""
+    tolerance: float
+    """The relative error that was allowed."""
+    is_interpreted: bool
+    """Whether the interpreter ran to the end, and was not cut short by `steps`."""
 
 
 def check(

@@ -27,6 +27,7 @@ _LINKERS = {".o": link.object_file, ".a": link.static_archive}
 def export(
     variants: Variants, target: Target, given: str | os.PathLike[str], cc: str | None
 ) -> None:
+    """Writes the form that the suffix asks for, and then the header beside it."""
     path = require_library_path(given)
     linker = _LINKERS.get(path.suffix, link.shared_library)
     content = linker(parts(variants, target), link.compiler(cc, target.cpu.arch))
@@ -69,6 +70,7 @@ def header_path(library: Path) -> Path:
 
 
 def parts(variants: Variants, target: Target) -> link.Parts:
+    """All that the linker needs, once the functions' names are known to be safe in C."""
     if "linux" not in target.cpu.triple:
         raise LoopwrightError(f"cannot export for {target.cpu.triple}: only Linux is supported.")
     kernels = [kernel for variant in variants for kernel in variant]

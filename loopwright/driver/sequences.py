@@ -26,6 +26,8 @@ class Place(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One call of a sequence."""
+
     kernel: Kernel
     arguments: Sequence[Place]  # for its parameters, and then for its constants
 

@@ -10,6 +10,7 @@ from loopwright.schedule import Lowered
 
 
 def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
+    """The arguments, sizes and run-time checks of the kernel, as plain data."""
     function = lowered.kernel
     params = tuple(_param(param, function) for param in function.params)
     sizes = tuple(_size(var, function) for var in function.sizes)

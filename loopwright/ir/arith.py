@@ -56,6 +56,7 @@ _MOST_FACTORS = 64
 
 
 def is_operand(value: object) -> bool:
+    """Whether `convert` takes `value`."""
     return isinstance(value, Expr | int | float | np.number | np.bool_) or _is_bfloat16(value)
 
 
@@ -101,6 +102,7 @@ def convert(value: object, like: DType | None = None) -> Expr:
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
+    """`value` as `dtype`. A constant is converted at once, if it fits."""
     if value.type is dtype:
         return value
     if isinstance(value, Const):
@@ -114,6 +116,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
+    """The bits of `value` as another type of the same width."""
     value = cast(value, value.type.stored)
     if value.type.bits != dtype.bits:
         raise LoopwrightError(f"`{value}` is {value.dtype}, which is not as wide as {dtype}.")
@@ -159,6 +162,7 @@ def unify(a: object, b: object) -> tuple[Expr, Expr]:
 
 
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
+    """`op` on two operands, in their common type. Only indices and conditions are folded."""
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)
     a, b = unify(left, right)
@@ -199,6 +203,7 @@ def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:
 
 
 def unary(op: Op, value: Operand) -> Expr:
+    """`op` on one operand. An integer becomes a float32 for a function of floats."""
     a = convert(value)
     if op in ROUNDINGS and not a.type.is_float:
         return a
@@ -263,6 +268,7 @@ def _require_type(op: Op, *operands: Expr) -> None:
 
 
 def select(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
+    """A `Select` in the common type of its branches, unless only one can be taken."""
     test = cast(convert(condition), BOOL)
     a, b = unify(then, otherwise)
     if isinstance(test, Const) or a is b:
@@ -288,6 +294,7 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
+    """The conjunction of `conditions`, which for none is true."""
     result: Expr = TRUE
     return reduce(operator.and_, conditions, result)
 

@@ -14,6 +14,7 @@ from loopwright.ir.scope import Scope
 
 
 def floordiv(form: Linear, divisor: int, scope: Scope) -> Linear:
+    """`form // divisor`, with as little as possible left under the division."""
     quotient, rest = form.divide(divisor)
     if (whole := _constant_quotient(rest, divisor, scope)) is not None:
         return quotient + whole
@@ -29,6 +30,7 @@ def floordiv(form: Linear, divisor: int, scope: Scope) -> Linear:
 
 
 def floormod(form: Linear, divisor: int, scope: Scope) -> Linear:
+    """`form % divisor`, with as little as possible left under the remainder."""
     _, rest = form.divide(divisor)
     if (whole := _constant_quotient(rest, divisor, scope)) is not None:
         return rest - whole * divisor

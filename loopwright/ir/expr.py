@@ -396,6 +396,7 @@ class Source:
     """Something with elements, in row-major order: a tensor, or the buffer that holds one."""
 
     name: str
+    """What loops and errors call it. It need not be unique."""
     type: DType
     extents: tuple[Expr, ...]
 
@@ -542,6 +543,7 @@ class Shuffle(Expr):
 
 
 def index(value: int) -> Const:
+    """`value` as a constant of the type of axes."""
     return Const(INDEX, value)
 
 

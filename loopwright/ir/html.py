@@ -7,6 +7,7 @@ from html import escape
 
 
 def code(text: str, language: str = "python") -> str:
+    """Source text, with its syntax coloured."""
     import pygments  # only a notebook should pay for the import
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import get_lexer_by_name
@@ -16,6 +17,8 @@ def code(text: str, language: str = "python") -> str:
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table whose cells keep their spaces and line breaks."""
+
     def line(tag: str, cells: Sequence[str], style: str) -> str:
         opening = f'<{tag} style="text-align:left;vertical-align:top;{style}">'
         return f"<tr>{''.join(f'{opening}{escape(cell)}</{tag}>' for cell in cells)}</tr>"

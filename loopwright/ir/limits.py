@@ -18,6 +18,7 @@ MAX_BUFFER_BYTES = 2**44  # of a temporary; sums of that many, times the threads
 
 
 def require_modest(name: str, roots: Sequence[Expr]) -> None:
+    """Refuses the expression of the stage `name` if it has over MAX_NODES parts."""
     if next(islice(nodes(*roots), MAX_NODES, None), None) is not None:
         raise LoopwrightError(
             f"the expression of {name} has over {MAX_NODES:,} distinct parts, which is the limit.\n"

@@ -46,4 +46,5 @@ def run_passes(
 
 
 def name_of(step: object) -> str:
+    """The name of a pass: that of its function, or of its class if it is an object."""
     return getattr(step, "__name__", type(step).__name__)

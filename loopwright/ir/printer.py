@@ -59,6 +59,7 @@ _DEEPEST = 50  # a subexpression that deep is named too, as Python's parser has 
 
 
 def show(node: Expr | Stmt | Function) -> str:
+    """The text of an expression, a statement or a function."""
     printer = _Printer()
     if isinstance(node, Expr):
         return "; ".join(printer.line("{}", node))

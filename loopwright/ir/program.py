@@ -64,6 +64,7 @@ class Program:
     """The arguments of a kernel, in order, and so everything that its outputs are computed from."""
 
     args: tuple[Argument, ...]
+    """The tensors and scalars, in the order of a call."""
 
     def __init__(self, args: Sequence[Argument]) -> None:
         if not isinstance(args, list | tuple) or not all(isinstance(x, Argument) for x in args):
@@ -84,10 +85,12 @@ class Program:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
+        """The arguments that are not scalars."""
         return tuple(arg for arg in self.args if isinstance(arg, Tensor))
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The tensors among the arguments that the kernel writes."""
         return tuple(tensor for tensor in self.tensors if not isinstance(tensor.op, Placeholder))
 
     @cached_property
@@ -110,7 +113,7 @@ class Program:
         return tuple(var for var in dict.fromkeys(found) if not isinstance(var, expr.Axis))
 
     def to_json(self, data: bool = True) -> str:
-        """Without `data`, the constants read back as zeros."""
+        """The program as versioned JSON. Without `data`, the constants read back as zeros."""
         return json.dumps(self._encode(True, data))
 
     def _encode(self, names: bool, data: bool) -> dict[str, Any]:
@@ -127,6 +130,7 @@ class Program:
 
     @staticmethod
     def from_json(text: str) -> Program:
+        """Reads what `to_json` wrote, in this release or an earlier one."""
         try:
             document = json.loads(text.lstrip("\ufeff"))
             if document["version"] != FORMAT_VERSION:

@@ -30,6 +30,8 @@ class Range(Protocol):
 
 
 class AnyLoop(Range, Protocol):
+    """A `For`, or a loop that lowering has yet to build."""
+
     @property
     def kind(self) -> LoopKind: ...
 

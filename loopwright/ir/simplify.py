@@ -35,6 +35,7 @@ def simplify(expr: Expr, scope: Scope) -> Expr:
 
 
 def proves(scope: Scope, condition: Expr) -> bool:
+    """Whether `condition` can be shown to hold in `scope`. False may mean that it is unknown."""
     return simplify(condition, scope) is TRUE
 
 

@@ -29,14 +29,18 @@ class Buffer(Source):
 
     @property
     def is_shared(self) -> bool:
+        """Whether all the threads of a GPU's block see the same one."""
         return self.memory in (Memory.SHARED, Memory.DOUBLE)
 
     @property
     def size(self) -> Expr:
+        """How many elements it has."""
         return product(self.extents)
 
 
 class LoopKind(Enum):
+    """How the iterations of a `For` run. Each value is the word that the loop prints with."""
+
     SERIAL = "range"
     PARALLEL = "parallel"
     VECTORIZED = "vectorized"
@@ -123,6 +127,8 @@ class If(Stmt):
 
 
 class Role(StrEnum):
+    """What a `Section` is to a GPU."""
+
     KERNEL = "kernel"  # one launch
     COOPERATIVE = "cooperative"  # the same for all threads of a block, which do it once, together
     ACROSS_THREADS = "across_threads"  # loops over threads, which combine what each has reduced
@@ -140,6 +146,7 @@ class Section(Stmt):
 
     @property
     def is_intrinsic(self) -> bool:
+        """Whether the role is the name of an intrinsic."""
         return self.role not in tuple(Role)
 
 
@@ -189,6 +196,7 @@ class Function:
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
+        """The params that are not scalars."""
         return tuple(param for param in self.params if isinstance(param, Buffer))
 
     @property
@@ -229,4 +237,5 @@ def branch(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
 
 
 def section(role: str, body: Stmt) -> Stmt:
+    """A `Section`, unless there is nothing to do."""
     return NOTHING if body is NOTHING else Section(role, body)

@@ -32,15 +32,18 @@ class Operation:
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
+        """The tensors that it defines."""
         extents, types = self._layout()
         names = _output_names(self.name, len(types))
         return tuple(Tensor(names[i], dtype, extents, self, i) for i, dtype in enumerate(types))
 
     @property
     def num_outputs(self) -> int:
+        """How many tensors it defines."""
         return len(self.outputs)
 
     def output(self, position: int) -> Tensor:
+        """One of `outputs`."""
         if not 0 <= position < len(self.outputs):
             raise LoopwrightError(
                 f"{self.name} has {len(self.outputs)} outputs, not {position + 1}."
@@ -232,20 +235,25 @@ class Tensor(Source, _NoOperand):
     """An output of an operation. `A[i, j]`, `A[i][j]` and `A(i, j)` all read an element."""
 
     op: Operation
+    """The operation that defines it."""
     value_index: int
+    """Which of that operation's outputs it is."""
 
     hint_as_operand = " Read an element of it, as in A[i, j]."
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:
+        """The extents: an int for each constant one, and an expression for each symbolic one."""
         return tuple(n if (size := as_int(n)) is None else _Extent(size) for n in self.extents)
 
     @property
     def dtype(self) -> str:
+        """The name of the elements' type, such as "float32"."""
         return self.type.name
 
     @property
     def ndim(self) -> int:
+        """How many dimensions it has."""
         return len(self.extents)
 
     def __call__(self, *indices: object) -> Expr:
@@ -283,6 +291,7 @@ class _Slice(_NoOperand):
 
 
 def spatial_axis(name: str, extent: Expr) -> Axis:
+    """An axis over [0, extent) whose iterations are independent."""
     return Axis(INDEX, name, ZERO, extent, False)
 
 
@@ -292,6 +301,7 @@ def operations(outputs: Iterable[Operation]) -> Sequence[Operation]:
 
 
 def copy_of(tensor: Tensor, name: str) -> Compute:
+    """An operation that reads each element of `tensor`, over new axes."""
     axes = tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(tensor.extents))
     return Compute(name, axes, (Load(tensor, axes),))
 

@@ -71,11 +71,13 @@ def nodes(*roots: Expr) -> Iterator[Expr]:
 
 
 def loads(*roots: Expr) -> Iterator[Load]:
+    """Each load once, after those that its indices need."""
     reading = postorder(roots, lambda node: node.operands if node.reads else ())
     return (node for node in reading if isinstance(node, Load))
 
 
 def is_check(node: Expr) -> bool:
+    """Whether `node` is `checked(i, n)`, and so can fail the call."""
     return isinstance(node, Apply) and node.op is Op.CHECKED
 
 
@@ -109,6 +111,7 @@ def rewrite(
 
 
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
+    """Replaces each load by what `rule` gives for it, those in indices first."""
     return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, lambda e: e.reads)
 
 
@@ -127,6 +130,7 @@ def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
 
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements directly inside `stmt`."""
     match stmt:
         case For() | Section():
             return (stmt.body,)

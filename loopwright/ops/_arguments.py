@@ -49,6 +49,7 @@ def _require_as_annotated(parameter: inspect.Parameter, given: Any) -> None:
 
 
 def require_tensor(value: object, what: str) -> None:
+    """Refuses anything else. `what` names it in the error."""
     if isinstance(value, np.ndarray):
         raise LoopwrightError(f"{what} must be a tensor, got an array. Wrap it in te.constant.")
     if not isinstance(value, Tensor):
@@ -62,6 +63,7 @@ def require_rank(x: Tensor, least: int, layout: str, most: int | None = None) ->
 
 
 def described(x: Tensor) -> str:
+    """A tensor as errors speak of it."""
     return f"{x.name} of shape {x.shape}"
 
 
@@ -72,6 +74,7 @@ def listed(value: object) -> tuple[Any, ...]:
 
 
 def integer(value: object, what: str, least: int | None = None) -> int:
+    """`value` as an int, if it is an integer and no bool. `what` names it in the error."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise LoopwrightError(f"{what} must be an integer, got {value!r}.")
     if least is not None and value < least:
@@ -106,4 +109,5 @@ def per_dimension(value: object, rank: int, what: str) -> tuple[Any, ...]:
 
 
 def integers(value: object, rank: int, what: str, least: int) -> tuple[int, ...]:
+    """An integer for each of `rank` dimensions. A single one serves them all."""
     return tuple(integer(item, what, least) for item in per_dimension(value, rank, what))

@@ -30,6 +30,7 @@ def extent(value: object, what: str = "an extent") -> Extent:
 
 
 def as_shape(value: object) -> Shape:
+    """One extent or a sequence of them, each in its simplest form."""
     return tuple(map(extent, listed(value)))
 
 
@@ -39,6 +40,7 @@ def surely(condition: bool | Expr) -> bool:
 
 
 def same(a: Extent, b: Extent) -> bool:
+    """Whether two extents are equal at every call."""
     return surely(a == b) or _factors(a) == _factors(b)
 
 
@@ -107,6 +109,7 @@ def mismatch(a: Extent, b: Extent) -> str:
 
 
 def require_broadcasts(x: Tensor, shape: Shape) -> None:
+    """Refuses `x` unless it broadcasts to exactly `shape`."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.ndim > len(shape) or not all(same(a, 1) or same(a, b) for a, b in pairs):
         raise LoopwrightError(f"{described(x)} does not broadcast to {shape}.")

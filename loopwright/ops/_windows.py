@@ -51,6 +51,7 @@ class Window:
 
 
 def spatial_rank(x: Tensor) -> int:
+    """How many dimensions follow the batch and the channels. It must be from 1 to 3."""
     require_rank(x, 3, "(batch, channels) and 1 to 3 spatial ones", most=5)
     return x.ndim - 2
 

@@ -38,10 +38,14 @@ def elementwise(
 
 
 class Unary(Protocol):
+    """An operator on each element of one operand."""
+
     def __call__(self, x: Tensor | Operand, *, name: str = ...) -> Tensor: ...
 
 
 class Binary(Protocol):
+    """An operator on each pair of elements of two operands, broadcast together."""
+
     def __call__(self, a: Tensor | Operand, b: Tensor | Operand, *, name: str = ...) -> Tensor: ...
 
 

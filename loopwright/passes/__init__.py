@@ -28,6 +28,7 @@ from loopwright.target import Target
 __all__ = ["CPU_PASSES", "GPU_PASSES", "Pass", "insert"]
 
 Pass = Callable[[Function, Target], Function]
+"""A pass takes a function and a target, and returns a function that means the same."""
 
 CPU_PASSES: tuple[Pass, ...] = (
     fit_vectors,
@@ -40,6 +41,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     unroll,  # late, so the passes above see small code
     transpose_tiles,  # after unrolling, which puts the rows of a tile side by side
 )
+"""The pipeline for a CPU, in order."""
 
 GPU_PASSES: tuple[Pass, ...] = (
     require_bindings,
@@ -56,6 +58,7 @@ GPU_PASSES: tuple[Pass, ...] = (
     contain_checks,  # after all that simplifies, which trusts a checked index
     plan_storage,
 )
+"""The pipeline for a GPU, in order."""
 
 
 def insert(

@@ -44,6 +44,7 @@ def tanh(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
+    """With x = 2 ** n * (1 + f), and 1 + f within a factor of sqrt(2) of 1."""
     is_subnormal = x < 2.0**-126
     bits = bitcast(select(is_subnormal, x * 2.0**23, x), INT32)
     exponent = (bits - 0x3F3504F3) >> 23  # those are the bits of sqrt(1/2)
@@ -55,6 +56,7 @@ def log(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
+    """One polynomial below 1, and another up to 4, from where the answer rounds to 1."""
     size = minimum(abs(x), 4)
     near = size + size * _polynomial(size * size, coefficients.ERF_NEAR)
     root = _polynomial(size - 1, coefficients.ERF_FAR)

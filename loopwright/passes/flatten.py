@@ -13,6 +13,7 @@ from loopwright.target import Target
 
 
 def flatten(function: Function, target: Target) -> Function:
+    """Gives every access one index, its offset in row-major order."""
     body = map_accesses(function.body, _flat)
     return replace(function, body=simplified(body, Scope.of_shapes(function.buffers)))
 

@@ -94,6 +94,7 @@ def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
 
 
 def steady_test(guards: Guards, scope: Scope) -> Expr:
+    """The condition under which all of `guards` have their usual outcome."""
     forms = (form for guard in guards.values() for form in guard.steady)
     test = arith.all_of(())
     for form in forms:

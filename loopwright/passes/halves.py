@@ -18,6 +18,7 @@ from loopwright.target import Target
 
 
 def widen_halves(function: Function, target: Target) -> Function:
+    """Leaves no arithmetic on halves, and only the conversions that the target has."""
     native = (FLOAT16, BFLOAT16) if target.gpu else (FLOAT16,) * target.converts_float16
 
     def widen(node: Expr) -> Expr:

@@ -26,6 +26,8 @@ _FLOAT32 = {
 
 
 def expand_math(function: Function, target: Target) -> Function:
+    """Leaves no elementary function, power, or float `//` or `%` that the target lacks."""
+
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Section):
             return map_expressions(stmt, lambda e: rewrite(e, _expand_in_kernel))

@@ -43,6 +43,7 @@ _LARGEST_COPIED = 1024  # stores in an innermost loop that is still worth a stea
 
 
 def partition_loops(function: Function, target: Target) -> Function:
+    """Trims, peels and versions loops, so that their steady state has no guards."""
     scope = Scope.of_shapes(function.buffers)
     return replace(function, body=_partition(_trim(function.body, scope), scope, _BUDGET))
 

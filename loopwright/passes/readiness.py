@@ -16,6 +16,7 @@ _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 
 
 def require_ready(function: Function, target: Target) -> None:
+    """Refuses a function that the LLVM emitter cannot take, and names the missing pass."""
     refuse_leftovers(_leftovers(function, target))
 
 
@@ -29,6 +30,7 @@ def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:
 
 
 def require_unbound(function: Function, target: Target) -> None:
+    """Refuses a function that was scheduled for a GPU."""
     if any(isinstance(stmt, Section | Barrier) for stmt in statements(function.body)):
         raise ScheduleError(
             f'{function.name} is bound or tensorized for a GPU, and the target is "{target}".\n'

@@ -31,6 +31,7 @@ from loopwright.target import Target
 
 
 def simplify(function: Function) -> Function:
+    """The function with its indices and conditions in normal form."""
     return replace(function, body=simplified(function.body, Scope.of_shapes(function.buffers)))
 
 
@@ -41,6 +42,7 @@ def unroll(function: Function, target: Target) -> Function:
 
 
 def simplified(stmt: Stmt, scope: Scope) -> Stmt:
+    """The same for a statement, given what is known around it."""
     return _walk(stmt, scope, {}, unrolling=False)
 
 
@@ -67,6 +69,7 @@ def code_size(stmt: Stmt) -> int:
 
 
 def require_small(loop: For) -> None:
+    """Refuses an unrolled loop that would be too much code."""
     if (size := code_size(loop)) > MAX_UNROLLED_STORES:
         raise ScheduleError(
             f"unrolling {loop.var.name} and the loops in it would write out {size:,} statements, "

@@ -39,6 +39,7 @@ TOO_MANY_BYTES = 16 * MAX_BUFFER_BYTES  # more than the address space, so asking
 
 
 def plan_storage(function: Function, target: Target) -> Function:
+    """Gives each buffer its place, and the function its workspace."""
     planner = _Planner(is_for_gpu=bool(target.gpu))
     body = planner.visit(function.body, per_thread=False)
     return replace(function, body=body, workspace=tuple(planner.slots))

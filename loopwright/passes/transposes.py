@@ -23,6 +23,8 @@ _LONGEST_PIECE = 8  # elements
 
 
 def transpose_tiles(function: Function, target: Target) -> Function:
+    """Replaces neighbouring strided accesses by contiguous ones and shuffles."""
+
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, If) and stmt.condition.type.lanes > 1:
             return stmt
@@ -39,6 +41,7 @@ def transpose_tiles(function: Function, target: Target) -> Function:
 
 
 def piece_length(element_bytes: int) -> int:
+    """How many neighbours make a block that can be transposed in registers."""
     return min(PIECE_BYTES // element_bytes, _LONGEST_PIECE)
 
 

@@ -47,6 +47,8 @@ from loopwright.target import Target
 
 
 def vectorize(function: Function, target: Target) -> Function:
+    """Turns each vectorized loop into statements on vectors."""
+
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
             return _Vectorizer(stmt).stmt(stmt.body)

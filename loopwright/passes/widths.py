@@ -28,6 +28,8 @@ _MOST_UNROLLED = 8  # vectors; a register tile is never wider
 
 
 def fit_vectors(function: Function, target: Target) -> Function:
+    """Leaves only vectorized loops of a constant extent that suits the target's registers."""
+
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, visit)
         if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:

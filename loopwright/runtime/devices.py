@@ -37,6 +37,7 @@ class Device:
             streams.wait_for_device(self.id)
 
     def create_stream(self) -> Stream:
+        """A new stream on this GPU, for a call's `stream=`."""
         if self.kind != "cuda":
             raise LoopwrightError(f"only a GPU has streams, and this is {self}.")
         return Stream(self.id)

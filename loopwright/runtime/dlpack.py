@@ -60,6 +60,8 @@ class _DLManagedTensorVersioned(ctypes.Structure):
 
 
 class Unpacked(NamedTuple):
+    """Where the elements of a DLPack tensor are, for as long as `capsule` lives."""
+
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes

@@ -10,6 +10,8 @@ _SHARED_OBJECT = 3
 
 
 class Elf(NamedTuple):
+    """What the header and the list of sections say of a file."""
+
     architecture: str
     is_shared: bool
     sections: dict[str, range]  # the addresses of each, from where the file is loaded

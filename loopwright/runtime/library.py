@@ -60,6 +60,7 @@ class Library:
 
 
 def open_library(path: Path) -> Library:
+    """Loads the library that is in a file now, whatever was there before."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -68,6 +69,7 @@ def open_library(path: Path) -> Library:
 
 
 def library_of(content: bytes, name: str) -> Library:
+    """Loads a library, once for each content. `name` stands for it in errors."""
     digest = hashlib.sha256(content).digest()
     if digest not in _opened:
         listed, symbols = _find_tables(content, name)

@@ -27,10 +27,12 @@ class NDArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each dimension."""
         return self._data.shape
 
     @property
     def dtype(self) -> str:
+        """The name of the elements' type, such as "float32"."""
         return self._data.dtype.name
 
     def numpy(self) -> Array[Any]:
@@ -38,6 +40,7 @@ class NDArray:
         return self._data.copy()
 
     def asnumpy(self) -> Array[Any]:
+        """The same as `numpy`."""
         return self.numpy()
 
     def copyfrom(self, source: ArrayLike) -> NDArray:

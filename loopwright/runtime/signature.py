@@ -54,6 +54,8 @@ class Size(NamedTuple):
 
 
 class Signature(NamedTuple):
+    """What a call must pass to one function. Its `sizes` follow from the arrays."""
+
     name: str
     params: tuple[Param, ...]
     sizes: tuple[Size, ...]
@@ -71,11 +73,13 @@ class Signature(NamedTuple):
 
 
 def manifest(signatures: Sequence[Signature]) -> str:
+    """The JSON text in which a library describes its functions."""
     document = {"format": "loopwright library", "version": FORMAT_VERSION, "functions": signatures}
     return json.dumps(document)
 
 
 def read_manifest(text: bytes) -> list[Signature]:
+    """The inverse of `manifest`, for this format version and every earlier one."""
     document = json.loads(text)
     if document["version"] not in (1, FORMAT_VERSION):
         raise LoopwrightError(

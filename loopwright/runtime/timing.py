@@ -11,28 +11,34 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds per call. `results` has the mean of each batch of calls."""
+    """What `time_evaluator` measured. Every figure is in seconds per call."""
 
     results: tuple[float, ...]
+    """The mean of each batch of calls."""
 
     @property
     def mean(self) -> float:
+        """The mean of the batches."""
         return statistics.fmean(self.results)
 
     @property
     def median(self) -> float:
+        """The median of the batches."""
         return statistics.median(self.results)
 
     @property
     def min(self) -> float:
+        """The fastest batch."""
         return min(self.results)
 
     @property
     def max(self) -> float:
+        """The slowest batch."""
         return max(self.results)
 
     @property
     def std(self) -> float:
+        """The standard deviation among the batches."""
         return statistics.pstdev(self.results)
 
     def __str__(self) -> str:

@@ -39,6 +39,7 @@ def scans_of_operations(
 
 
 def outside_error(op: Operation, scan: Scan, consequence: str) -> LoopwrightError:
+    """The error for a use of `op` from outside the scan that it belongs to."""
     return LoopwrightError(
         f"{op.name} exists only inside {scan.name}, so {consequence}.\n"
         "  Use a tensor that te.scan returns. To keep more, give the scan one more state."

@@ -23,6 +23,8 @@ _MOST_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run int
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Loop:
+    """A loop that is yet to be built. `var` counts from 0 through the stage's `axis`."""
+
     axis: Axis
     var: Var
     extent: Expr

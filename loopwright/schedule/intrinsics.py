@@ -59,6 +59,7 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
 
 
 def named(name: str) -> Intrinsic:
+    """The intrinsic that a trace or a `Section` speaks of."""
     for intrinsic in (_product(dtype, *shape) for dtype in _OLDEST for shape in _SHAPES):
         if intrinsic.name == name:
             return intrinsic

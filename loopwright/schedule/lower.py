@@ -39,6 +39,7 @@ class Lowered:
 
 
 def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
+    """The loops of `schedule`, as a function of `args`. They are not simplified yet."""
     program = Program(args)
     own: dict[Argument, Tensor] = {tensor: schedule.own(tensor) for tensor in program.outputs}
     program = Program([own.get(arg, arg) for arg in program.args])

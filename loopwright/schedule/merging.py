@@ -28,6 +28,8 @@ def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
 
 
 def merged(producer: Stage, reader: Compute) -> Compute:
+    """`reader`, with the reduction of `producer` in place of its load."""
+
     def expand(load: Load) -> Expr:
         if load.source not in producer.tensors:
             return load

@@ -53,6 +53,8 @@ _Hoist = Callable[[Iterable[Stage]], None]
 
 
 class Placement:
+    """Lowers the stages of one schedule. It starts at `root`."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self.sites = Sites(schedule)

@@ -28,6 +28,8 @@ Region = tuple[Span, ...]
 
 
 class Access(NamedTuple):
+    """A load or a store, as seen from somewhere around it."""
+
     element: Load
     loops: tuple[Range, ...]  # those between the access and the place where the region is wanted
 
@@ -47,6 +49,7 @@ class Footprint(defaultdict[Source, list[Access]]):
 
 
 def whole(source: Source) -> Region:
+    """The region that is all of `source`."""
     return tuple(Span(ZERO, extent) for extent in source.extents)
 
 

@@ -26,6 +26,7 @@ class Schedule:
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = tuple(dict.fromkeys(outputs))
         self.trace = Trace(self)
+        """The primitives applied so far. `trace.steps` is plain data that `replay` takes."""
         self._stages: dict[Operation, Stage] = {}
         ops = operations(self.outputs)
         scans = cells.scans_of_operations(ops, self.outputs)

@@ -14,6 +14,8 @@ from loopwright.schedule.stage import Stage, names
 
 
 class Sites:
+    """The stages with loops of their own: at the root, in a scan's step, or in another's loop."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.stages = schedule.stages
         self.rank = {stage: n for n, stage in enumerate(self.stages)}  # producers come lower
@@ -50,6 +52,7 @@ class Sites:
 
 
 def refuse_stray_read(stage: Stage) -> NoReturn:
+    """Raises the error for an attached stage that is read outside its loop."""
     assert stage.site
     parent, axis = stage.site
     _refuse(

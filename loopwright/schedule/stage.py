@@ -50,9 +50,15 @@ class Stage:
     Only `op`, `name`, `loops` and the primitives are public.
     """
 
+    op: Any
+    """The current definition, whose `axis` and `reduce_axis` the loops start from."""
+    loops: list[Axis]
+    """The current loops, outermost first."""
+
     def __init__(self, schedule: Schedule, origin: Operation, op: Operation) -> None:
         self.schedule = schedule
         self.name = origin.name
+        """That of the operation."""
         self.tensors = origin.outputs
         self.scope = "global"
         self.site: Site | None = None
@@ -62,8 +68,8 @@ class Stage:
 
     def restart(self, op: Operation) -> None:
         """Gives the stage a new definition, with its plain loops."""
-        self.op: Any = op
-        self.loops: list[Axis] = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
+        self.op = op
+        self.loops = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
         self.relations: list[Relation] = []
         self.kinds: dict[Axis, LoopKind] = {}
         self.lookaheads: list[Lookahead] = []
@@ -440,6 +446,7 @@ class Stage:
 
 
 def require_scope(scope: str) -> None:
+    """Refuses a name that is no scope of memory."""
     if scope == "warp":
         raise ScheduleError("the warp scope is not offered. Use 'shared' or 'local'.")
     if scope not in _SCOPES:
@@ -447,6 +454,7 @@ def require_scope(scope: str) -> None:
 
 
 def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str:
+    """The names of `things`, as errors list them."""
     return separator.join(thing.name for thing in things)
 
 

@@ -35,6 +35,8 @@ from loopwright.target.gpus import WARP
 
 
 class Tensorization(Reduction):
+    """The reduction of a stage that is tensorized. The other arguments are a `Reduction`'s."""
+
     def __init__(self, stage: Stage, *rest: Any) -> None:
         super().__init__(*rest)
         assert stage.tensorized

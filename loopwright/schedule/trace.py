@@ -59,6 +59,8 @@ def primitive(method: Method) -> Method:
 def call_text(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], show: Callable[[Any], str]
 ) -> str:
+    """A call as Python would spell it, with `show` giving the text of each value."""
+
     def text(value: Any) -> str:
         return f"[{', '.join(map(text, value))}]" if type(value) in (list, tuple) else show(value)
 
@@ -89,6 +91,7 @@ class Trace:
                 self._known[kind].append(thing)
 
     def encode(self, value: Any) -> Any:
+        """An argument of a primitive as plain data."""
         match value:
             case None | bool() | str():
                 return value
@@ -106,6 +109,7 @@ class Trace:
         return "schedule" if value is self._schedule else dict(self._numbers[value])
 
     def decode(self, value: Any) -> Any:
+        """The inverse of `encode`, for this schedule."""
         match value:
             case list():
                 return [self.decode(item) for item in value]

@@ -66,6 +66,8 @@ define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
 
 @dataclass(frozen=True)
 class Cpu:
+    """One model of CPU, or one level of an architecture."""
+
     triple: str
     name: str
     features: str  # in LLVM's form, beyond those that `name` implies
@@ -89,12 +91,14 @@ class Cpu:
 
 
 def arch_of(triple: str) -> str:
+    """The architecture, such as "aarch64", in a triple or in the system's name for a machine."""
     arch = triple.split("-")[0]
     return "aarch64" if arch == "arm64" else arch
 
 
 @cache
 def host() -> Cpu:
+    """This machine's CPU."""
     import llvmlite.binding as llvm
 
     features = llvm.get_host_cpu_features()
@@ -105,6 +109,7 @@ def host() -> Cpu:
 
 @cache
 def named(triple: str, name: str, features: str) -> Cpu:
+    """The CPU that LLVM knows by that name, with `features` added or taken away."""
     return remembered(("cpu", triple, name, features), lambda: _probed(triple, name, features))
 
 

@@ -21,6 +21,8 @@ _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
 
 class Kind(NamedTuple):
+    """A kind of target, whose `name` is "llvm" or "cuda"."""
+
     name: str
 
 
@@ -78,14 +80,17 @@ class Target:
 
     @property
     def kind(self) -> Kind:
+        """Its `name` is "llvm" or "cuda"."""
         return Kind("cuda" if self.gpu else "llvm")
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The families that it belongs to: ("cpu",), or ("cuda", "gpu")."""
         return ("cuda", "gpu") if self.gpu else ("cpu",)
 
     @property
     def host(self) -> Target:
+        """The CPU that launches a GPU's kernels. For a CPU, it is the target itself."""
         return self._host or self
 
     @property
@@ -100,6 +105,7 @@ class Target:
 
     @property
     def vector_bytes(self) -> int:
+        """The width of a vector register, or of a GPU's widest load."""
         features = () if self.gpu else self.cpu.vector_features
         return 64 if "avx512f" in features else 32 if "avx" in features else 16
 
@@ -110,14 +116,17 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
+        """Whether the CPU has a fused multiply-add."""
         return self.cpu.arch == "aarch64" or "fma" in self.cpu.vector_features
 
     @property
     def converts_float16(self) -> bool:
+        """Whether it has instructions to convert between float16 and float32."""
         return bool(self.gpu) or self.cpu.arch == "aarch64" or "f16c" in self.cpu.vector_features
 
     @property
     def runs_here(self) -> bool:
+        """Whether this machine can run its code."""
         host = cpus.host()
         is_ours = self.cpu.arch == host.arch and self.cpu.vector_features <= host.vector_features
         return is_ours and (self.gpu is None or self.gpu.arch <= gpus.present())

@@ -111,6 +111,7 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
 
 
 def applies(ops: Sequence[Operation]) -> bool:
+    """Whether `winograd` would find something to rewrite among `ops`."""
     return not any(isinstance(op, Scan) for op in ops) and any(map(_Convolution.match, ops))
 
 

@@ -79,6 +79,7 @@ def reduce_axis(dom: Sequence[Extent], name: str = "rv") -> Axis:
 
 
 def valid_name(name: object) -> str:
+    """`name`, if it is a string."""
     if not isinstance(name, str):
         raise LoopwrightError(f"a name must be a string, got {name!r}.")
     return name
@@ -120,6 +121,7 @@ def _axis_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
 
 
 def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axis, ...]:
+    """The axes over `shape`, named after the parameters of `function`."""
     extents = _extents(shape, valid_name(name))
     return tuple(map(spatial_axis, _axis_names(function, len(extents), name), extents))
 

@@ -29,6 +29,7 @@ def calls_in(functions: Iterable[Function]) -> list[Call]:
 
 
 def declaration(node: Call) -> str:
+    """It is `nobuiltin`, or LLVM would take a user's `exp` for the C library's."""
     params = ", ".join(type_of(x.type.scalar) + extension(x.type) for x in node.operands)
     return f"declare {type_of(node.type.scalar)} @{node.function}({params}) nounwind nobuiltin"
 

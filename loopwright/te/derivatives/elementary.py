@@ -28,6 +28,7 @@ def total(terms: Sequence[Expr]) -> Expr:
 
 
 def guarded(path: Path, value: Expr, otherwise: Expr | None = None) -> Expr:
+    """`value` where the whole path holds, and else `otherwise` or zero."""
     for condition in reversed(path):
         value = arith.select(condition, value, zero(value) if otherwise is None else otherwise)
     return value

@@ -144,6 +144,7 @@ class _System:
 
 
 def is_division(node: Expr) -> bool:
+    """Whether it is the quotient or the remainder of an index by a positive constant."""
     match node:
         case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
             return node.type is INDEX and divisor > 0

@@ -18,6 +18,7 @@ from loopwright.te.tensors import compute, own_body
 
 
 def listed(tensors: Any, what: str) -> list[Tensor]:
+    """A float tensor or a sequence of them, as a list. `what` names it in the error."""
     items = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
     for x in items:
         if not isinstance(x, Tensor):
@@ -28,6 +29,7 @@ def listed(tensors: Any, what: str) -> list[Tensor]:
 
 
 def require_alike(seeds: Sequence[Tensor], tensors: Sequence[Tensor], what: str) -> None:
+    """Refuses `seeds` unless each has the shape and the type of its tensor."""
     if len(seeds) != len(tensors):
         raise LoopwrightError(f"expected a {what} for each of {len(tensors)} tensors.")
     for seed, x in zip(seeds, tensors, strict=True):
@@ -45,6 +47,7 @@ def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
 
 
 def filled(like: Tensor, number: int, name: str, dtype: Any = None) -> Tensor:
+    """A tensor of the shape of `like`, with `number` everywhere."""
     value = arith.const(number, dtype or like.type)
     return compute(like.shape, lambda *_: value, name)  # type: ignore[no-any-return]
 
