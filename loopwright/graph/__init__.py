@@ -1,7 +1,11 @@
 """Whole models: a graph of typed nodes, and the functions that build one.
 
-Each function takes nodes, NumPy arrays and numbers. Given no node, it returns an array.
+Each function takes nodes, NumPy arrays and numbers. Given no node, it returns an array. Operands
+broadcast as in NumPy, and promote as in `te`.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from loopwright.graph import collectives
 from loopwright.graph.composites.arithmetic import (
@@ -115,122 +119,52 @@ from loopwright.graph.primitives.reductions import argmax, argmin, cumsum, max, 
 from loopwright.graph.primitives.views import broadcast_to, reshape, strided_slice, transpose
 from loopwright.graph.verify import verify
 
-__all__ = [
-    "Graph",
-    "Node",
-    "abs",
-    "add",
-    "along_axis",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "attention",
-    "avg_pool",
-    "batch_norm",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_to",
-    "cast",
-    "ceil",
-    "clip",
-    "collectives",
-    "concatenate",
-    "constant",
-    "conv",
-    "conv_transpose",
-    "cos",
-    "cosh",
-    "cumprod",
-    "cumsum",
-    "divide",
-    "einsum",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flip",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "full",
-    "gather",
-    "gelu",
-    "gradient",
-    "greater",
-    "greater_equal",
-    "host",
-    "input",
-    "invert",
-    "isinf",
-    "isnan",
-    "jvp",
-    "kernel",
-    "layer_norm",
-    "left_shift",
-    "less",
-    "less_equal",
-    "log",
-    "log1p",
-    "log_softmax",
-    "logsumexp",
-    "matmul",
-    "max",
-    "max_pool",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "mod",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "not_equal",
-    "overlap_add",
-    "pad",
-    "power",
-    "prod",
-    "relu",
+if TYPE_CHECKING:
+    from loopwright.graph.executable import Executable
+    from loopwright.graph.profile import Profile
+    from loopwright.graph.tuning import GraphTuning
+
+__all__ = [  # noqa: RUF022  the reference shows them in this order
+    # graphs
+    "Graph", "Node", "input", "constant", "verify", "gradient", "jvp", "Executable", "Profile",
+    "GraphTuning",
+    # arithmetic
+    "add", "subtract", "multiply", "divide", "floor_divide", "trunc_divide", "mod", "fmod", "power",
+    "negative", "abs", "sign", "maximum", "minimum", "clip", "floor", "ceil", "round", "trunc",
+    "cast", "bitcast",
+    # comparisons and bits
+    "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf",
+    "where", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
+    # elementary functions and activations
+    "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tan", "arcsin", "arccos",
+    "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf", "sigmoid",
+    "relu", "gelu", "silu", "softplus",
+    # shapes
+    "full", "reshape", "expand_dims", "squeeze", "transpose", "moveaxis", "broadcast_to",
+    "strided_slice", "slice_along", "flip", "split", "concatenate", "stack", "pad", "tile",
     "repeat",
-    "reshape",
-    "right_shift",
-    "rms_norm",
-    "round",
-    "rsqrt",
-    "scatter",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "sinh",
-    "slice_along",
-    "softmax",
-    "softplus",
-    "split",
-    "sqrt",
-    "squeeze",
-    "stack",
-    "strided_slice",
-    "subtract",
-    "sum",
-    "take",
-    "tan",
-    "tanh",
-    "tile",
-    "transpose",
-    "trunc",
-    "trunc_divide",
-    "var",
-    "verify",
-    "where",
-    "windows",
-]
+    # indices
+    "take", "gather", "scatter", "along_axis", "argsort",
+    # reductions
+    "sum", "prod", "max", "min", "mean", "var", "argmax", "argmin", "cumsum", "cumprod",
+    "logsumexp",
+    # products and windows
+    "matmul", "einsum", "conv", "conv_transpose", "max_pool", "avg_pool", "windows", "overlap_add",
+    # rows
+    "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "attention",
+    # calls
+    "kernel", "host", "collectives",
+]  # fmt: skip
+
+# These load the compiler, which building a graph does not need.
+_LAZY = {"Executable": "executable", "GraphTuning": "tuning", "Profile": "profile"}
+
+
+def _load(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+if not TYPE_CHECKING:  # so that a misspelt name is still a type error
+    __getattr__ = _load

@@ -52,7 +52,9 @@ class Executable:
     ) -> None:
         """`options` are those that `Graph.compile` was given."""
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
+        """The `shape` and `dtype` of each input, by name and in order."""
         self.outputs = {name: type_of(x) for name, x in graph.outputs.items()}
+        """The same for each output."""
         self._names, self._steps = list(graph.inputs), steps
         self._segments = [x for x in steps if isinstance(x, Segment)]
         self._only = self._segments[0] if len(steps) == len(self._segments) == 1 else None
@@ -61,16 +63,11 @@ class Executable:
     @property
     def graph(self) -> Graph:
         """What it computes, as the passes left it."""
-        if not hasattr(self, "_graph"):
-            raise LoopwrightError(
-                "a model with open shapes or control flow is not one graph.\n"
-                "  Give lw.from_onnx the shapes of its inputs."
-            )
         return self._graph
 
     @property
     def is_all_on_gpu(self) -> bool:
-        """Only such an executable takes arrays that are on a GPU, and leaves its outputs there."""
+        """Whether it takes arrays that are on a GPU, and leaves its outputs there."""
         return self._only is not None and bool(self._only.target.gpu)
 
     def __reduce__(self) -> Any:
@@ -129,7 +126,7 @@ class Executable:
 
     @property
     def peak_live_bytes(self) -> int:
-        """The most bytes of those values that are needed at once."""
+        """The most bytes of those values that are needed at once: a floor for `arena_bytes`."""
         return max((x.live_bytes for x in self._segments), default=0)
 
     @property

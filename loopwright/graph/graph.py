@@ -12,7 +12,18 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.effects import claim, deferring, has_effects, in_turn, perform
-from loopwright.graph.node import INPUT, Array, Node, Value, as_node, bind, bind_call, type_of
+from loopwright.graph.node import (
+    INPUT,
+    Array,
+    Node,
+    Traced,
+    Value,
+    as_list,
+    as_node,
+    bind,
+    bind_call,
+    type_of,
+)
 from loopwright.ir.visit import postorder
 from loopwright.runtime.dlpack import host_view
 
@@ -28,7 +39,10 @@ Names = str | Sequence[str] | None
 
 
 class Graph:
-    """`outputs` is a value, a list of them, or a dict that names them. A graph never changes.
+    """A model: named inputs and outputs, and the nodes between them. A graph never changes.
+
+    `Graph(inputs, outputs, name="model")` takes a list of nodes from `input`. `outputs` is a value,
+    a list of them, or a dict that names them.
 
     It holds only the nodes that the outputs need, so there is no dead code to remove, and the calls
     with `effects`, such as collectives. By default, those are the ones that were made on its inputs
@@ -47,13 +61,15 @@ class Graph:
         ):
             raise LoopwrightError(f"expected a list of nodes from graph.input, got {inputs!r}.")
         if not isinstance(outputs, Mapping):
-            listed = outputs if isinstance(outputs, list | tuple) else [outputs]
-            outputs = {f"output{n}": value for n, value in enumerate(listed)}
+            outputs = {f"output{n}": value for n, value in enumerate(as_list(outputs))}
         if not isinstance(name, str) or not name:
             raise LoopwrightError(f"a graph's name must be a string, got {name!r}.")
         self.name = name
+        """The name of an exported function, unless another is given."""
         self.inputs: Mapping[str, Node] = {x.params["name"]: x for x in inputs}
+        """The node of each input, in order."""
         self.outputs: Mapping[str, Node] = {str(key): as_node(x) for key, x in outputs.items()}
+        """The node of each output, in order."""
         if len(self.inputs) < len(inputs):
             raise LoopwrightError(f"the inputs of a graph need different names, got {inputs}.")
         if not all(isinstance(x, Node) and has_effects(x) for x in effects or ()):
@@ -134,7 +150,10 @@ class Graph:
         exact: bool = False,
         progress: bool = False,
     ) -> Executable:
-        """Native code for the graph. Each kernel gets its schedule as in `lw.compile`."""
+        """Native code for the graph. Each kernel gets its schedule as in `lw.compile`.
+
+        That is the best in `log`, or else the analytic model's pick. `progress` shows a bar.
+        """
         from loopwright.graph.compiling import Options, compile_graph
 
         return compile_graph(self, Options.of(target, log, threads, exact, progress))
@@ -157,6 +176,9 @@ class Graph:
 
         The records go to `log`, where `compile` finds them. `inputs` are typical ones, which a
         model with open shapes needs. The other options are those of `autotune.tune`.
+
+        A profile says where the time goes. If compiling for it would take over half the budget,
+        estimates do. At least one schedule is measured, however small the budget.
         """
         from loopwright.graph.compiling import Options
         from loopwright.graph.tuning import tune_graphs
@@ -267,7 +289,7 @@ def as_array(value: Any, name: str) -> Array:
 
 def checked(node: Node, given: Any) -> Value:
     name = node.params["name"]
-    value = given if hasattr(given, "record") else as_array(given, name)
+    value = given if isinstance(given, Traced) else as_array(given, name)
     if type_of(value) != type_of(node):
         raise LoopwrightError(f"the input {name} must be {type_of(node)}, got {type_of(value)}.")
     return value

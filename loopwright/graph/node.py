@@ -111,10 +111,12 @@ class Traced:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -146,13 +148,18 @@ Value: TypeAlias = Array | Traced
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node(Traced):
-    """One primitive, applied to the nodes before it. It has no state, and never changes."""
+    """A value in a graph: one primitive, applied to the nodes before it. It never changes.
+
+    Python's operators and basic indexing give new nodes, apart from `==`, for which see `equal`.
+    """
 
     primitive: Primitive
     operands: tuple[Node, ...]
     params: Mapping[str, Any]
     shape: Shape
+    """The extent of each dimension, as integers."""
     dtype: np.dtype[Any]
+    """The type of the elements, as a NumPy dtype."""
     depth: int  # the longest way here from an input or a constant, not counting views
 
     @staticmethod
@@ -229,7 +236,7 @@ CONSTANT = Primitive("constant", Kind.SOURCE, lambda array: type_of(array), lamb
 
 
 def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:
-    """A value that each run passes in."""
+    """A node for an array that each run passes in, by `name` or by position."""
     if not isinstance(name, str):
         raise LoopwrightError(f"the name of an input must be a string, got {name!r}.")
     return Node.of(INPUT, (), {"name": name, "type": Type(valid_shape(shape), valid_dtype(dtype))})
@@ -301,21 +308,9 @@ def valid_shape(shape: Any) -> Shape:
     return extents
 
 
-def one_axis(axis: Any, rank: int) -> int:
-    """The position of `axis`, which may count from the end."""
-    if not (isinstance(axis, int | np.integer) and -rank <= axis < rank):
-        raise LoopwrightError(f"axis {axis} is out of range for {rank} dimensions.")
-    return int(axis) % rank
-
-
-def some_axes(axes: Any, rank: int) -> tuple[int, ...]:
-    """The positions of `axes`, in the order given. None stands for all of them."""
-    if axes is None:
-        return tuple(range(rank))
-    positions = tuple(one_axis(axis, rank) for axis in integers(axes, "the axes"))
-    if len(set(positions)) < len(positions):
-        raise LoopwrightError(f"the axes {axes} name one dimension twice.")
-    return positions
+def as_list(value: Any) -> list[Any]:
+    """The items of a list or a tuple, or else `value` alone."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

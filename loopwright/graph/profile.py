@@ -22,9 +22,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """It prints as a table, the costliest kernel first."""
+    """What `Executable.profile` gives. It prints as a table."""
 
     rows: Sequence[Row]
+    """Each has a `kernel`, its `calls`, their `seconds` and `is_tuned`, the costliest first."""
 
     @staticmethod
     def of(launches: Sequence[Launch], seconds: Iterable[float]) -> Profile:
@@ -36,7 +37,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        """Of one run."""
+        """The time of one run."""
         return sum(row.seconds for row in self.rows)
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from loopwright.graph import memory
 from loopwright.graph.fusion import Group, storage
 from loopwright.graph.kernels import Compiled, Kernels
 from loopwright.graph.memory import Lifetime
-from loopwright.graph.node import CONSTANT, Array, Node
+from loopwright.graph.node import CONSTANT, Array, Node, as_list
 from loopwright.graph.outputs import Allocator
 from loopwright.graph.planning import Task
 from loopwright.graph.programs import Definition, title
@@ -110,8 +110,7 @@ class Segment:
 
     def __call__(self, *arrays: Any) -> list[Any]:
         if self.target.gpu:  # the results are then of the inputs' library, and on their device
-            results = self.module(*arrays)
-            return list(results) if isinstance(results, tuple) else [results]
+            return as_list(self.module(*arrays))
         results = self._allocated()
         self.module(*arrays, *results)
         return results

@@ -69,8 +69,8 @@ def described(x: Tensor) -> str:
 
 def listed(value: object) -> tuple[Any, ...]:
     """The items of a sequence, or else `value` alone."""
-    is_array = isinstance(value, np.ndarray) and value.ndim
-    return tuple(value) if is_array or isinstance(value, list | tuple | range) else (value,)  # type: ignore[arg-type]
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return tuple(value) if isinstance(value, list | tuple | range) else (value,)
 
 
 def integer(value: object, what: str, least: int | None = None) -> int:

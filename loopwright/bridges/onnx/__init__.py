@@ -1,12 +1,9 @@
-"""Imports ONNX models.
+"""Imports ONNX models. It needs the `onnx` extra, which loads only when a name here is used."""
 
-    files      bytes and folders to messages and arrays
-    reading    messages to a checked `Body` of steps, each with its converter from `operators`
-    tracing    steps to graph nodes, as far as their shapes are known
-    running    the rest: stretches that are traced on first use, and host steps between them
-
-The `onnx` package loads only when a name here is used.
-"""
+# files      bytes and folders to messages and arrays
+# reading    messages to a checked `Body` of steps, each with its converter from `operators`
+# tracing    steps to graph nodes, as far as their shapes are known
+# running    the rest: stretches that are traced on first use, and host steps between them
 
 from __future__ import annotations
 

@@ -25,20 +25,26 @@ class Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs, by position or by name. `inputs` is a list, a dict, or the only array."""
-        given = [inputs] if isinstance(inputs, np.ndarray) else inputs
+        given = [inputs] if isinstance(inputs, np.ndarray | np.generic) else inputs
         return self._outputs(*self.executable.run(given))
 
 
 class Backend(base.Backend):
-    """Its options are `shapes`, as in `from_onnx`, and `log`, `threads` and `exact`."""
+    """ONNX's standard interface to a runtime, as `onnx.backend.test` and other tools take it.
+
+    Its options are `shapes`, as in `from_onnx`, and `log`, `threads` and `exact`, as in
+    `Graph.compile`. It ignores any others.
+    """
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """True for "CPU", and for "CUDA" or "CUDA:0" if this machine has a GPU."""
         kind, _, index = device.partition(":")
         return kind in _TARGETS and index in ("", "0") and (kind == "CPU" or cuda().exist)
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether the model can be imported and the device is here. It compiles nothing."""
         try:
             import_model(model, kwargs.get("shapes"), trainable=())
         except LoopwrightError:
@@ -47,6 +53,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+        """Compiles the model. The result has `run(inputs)`, which is like `run_model`."""
         if not cls.supports_device(device):
             here = ", ".join(filter(cls.supports_device, _TARGETS))
             raise LoopwrightError(f"the device {device!r} is not available. Use one of: {here}.")
@@ -59,6 +66,7 @@ class Backend(base.Backend):
     def run_model(
         cls, model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
     ) -> tuple[Any, ...]:
+        """Compiles and runs once. `inputs` is a list or a dict, and the outputs have names too."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod

@@ -17,7 +17,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.compiling import Options, compile_graph
 from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, Inputs, as_array, in_order
-from loopwright.graph.node import Array, Node, type_of
+from loopwright.graph.node import Array, Node, Traced, as_list, type_of
 from loopwright.graph.profile import Profile, Row
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class OpenGraph(Graph):
 
     def evaluate(self, inputs: Inputs) -> list[Any]:
         given = in_order(inputs, list(self.inputs))
-        if not any(hasattr(x, "record") for x in given):
+        if not any(isinstance(x, Traced) for x in given):
             return self.run_with(self._in_numpy, given)
         try:
             return list(trace(self._body, self._scope(given)))
@@ -111,7 +111,7 @@ class OpenGraph(Graph):
         """The outputs, in memory that is no input's, no constant's and no other output's."""
         scope = self._scope(in_order(inputs, list(self.inputs)))
         taken: list[Array] = [
-            x for name in self.inputs for x in _tensors(scope[name]) if x is not None
+            x for name in self.inputs for x in as_list(scope[name]) if x is not None
         ]
 
         def own(x: Any) -> Any:
@@ -151,6 +151,14 @@ class OpenExecutable(Executable):
     def __init__(self, graph: OpenGraph, options: Options) -> None:
         self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
         self._open, self._runner = graph, Runner(lambda part: compile_graph(part, options))
+
+    @property
+    def graph(self) -> Graph:
+        self._open.refuse("make one graph of")
+
+    @property
+    def is_all_on_gpu(self) -> bool:
+        return False  # values pass through NumPy between its stretches
 
     @property
     def specializations(self) -> Sequence[Executable]:
@@ -202,13 +210,9 @@ class OpenExecutable(Executable):
         return f"<Executable {self._open.name}: specialises as it runs; {count} parts compiled>"
 
 
-def _tensors(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _checked(declared: Declared, given: Any) -> Any:
     def tensor(x: Any) -> Any:
-        value = x if hasattr(x, "record") else as_array(x, declared.name)
+        value = x if isinstance(x, Traced) else as_array(x, declared.name)
         if value.dtype != declared.dtype or not declared.admits(value.shape):
             raise LoopwrightError(
                 f"the input {declared.name} must be {declared}, got {type_of(value)}."

@@ -15,7 +15,7 @@ from loopwright.bridges.onnx.operators.table import NotStatic
 from loopwright.bridges.onnx.program import Body
 from loopwright.bridges.onnx.tracing import trace_step
 from loopwright.graph.graph import upstream
-from loopwright.graph.node import INPUT, Array, Node, is_float
+from loopwright.graph.node import INPUT, Array, Node, as_list, is_float
 
 _SMALL = 16  # elements: the pads of eight dimensions
 
@@ -119,7 +119,4 @@ def _form(value: Any) -> object:
 
 
 def _nodes(values: Collection[Any]) -> Iterator[Node]:
-    for value in values:
-        yield from (
-            x for x in (value if isinstance(value, list) else [value]) if isinstance(x, Node)
-        )
+    return (x for value in values for x in as_list(value) if isinstance(x, Node))

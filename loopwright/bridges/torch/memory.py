@@ -12,6 +12,7 @@ import torch
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array
+from loopwright.graph.primitives.views import inverse
 
 
 class Lender:
@@ -71,7 +72,7 @@ def copied(x: torch.Tensor, layout: Layout) -> Array:
     (stored,) = Lender([layout])(kept)
     array = stored.copy()
     array.flags.writeable = False
-    return array.transpose(np.argsort(layout.order).tolist())
+    return array.transpose(inverse(layout.order))
 
 
 def adopter(layout: Layout) -> Callable[[Array], torch.Tensor]:

@@ -10,10 +10,15 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """A graph counts once for each set of sizes, or of frozen weights, that it was compiled for."""
+    """What the back end compiled, and what stayed in PyTorch. It prints as a summary.
+
+    A graph counts once for each set of sizes, or of frozen weights, that it was compiled for.
+    """
 
     subgraphs: int = 0
+    """How many native functions were made."""
     operators: int = 0
+    """How many ATen operators are inside them."""
     fallbacks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """For each operator that stayed in PyTorch, how many times it did so for each reason."""
 

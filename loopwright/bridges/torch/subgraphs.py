@@ -6,7 +6,6 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -17,6 +16,7 @@ from loopwright.bridges.torch.memory import Lender, adopter
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partition import Partition
 from loopwright.graph.node import Array
+from loopwright.graph.primitives.views import inverse
 
 
 class Subgraph:
@@ -62,7 +62,7 @@ class Subgraph:
         if not isinstance(held, Layout):
             return held
         self._inputs[node] = G.input(node.name, held.stored_shape, held.dtype)
-        return G.transpose(self._inputs[node], np.argsort(held.order).tolist())
+        return G.transpose(self._inputs[node], inverse(held.order))
 
     def compiled(self, options: Options, seconds: float) -> Any:
         """A function from the input tensors to a list of the outputs, after `seconds` of tuning."""

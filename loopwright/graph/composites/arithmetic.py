@@ -10,10 +10,11 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 
 from loopwright.graph.composites.shapes import pad
-from loopwright.graph.node import Value, as_value, is_float, one_axis, some_axes
+from loopwright.graph.node import Value, as_value, is_float
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions
-from loopwright.graph.primitives.reductions import Axes, working
+from loopwright.graph.primitives.reductions import working
+from loopwright.ops._arguments import Axes, one_axis, some_axes
 
 _P = ParamSpec("_P")
 

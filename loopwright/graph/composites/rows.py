@@ -12,8 +12,8 @@ from loopwright.graph.node import Value, as_value
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions as r
 from loopwright.graph.primitives.products import matmul
-from loopwright.graph.primitives.reductions import Axes
 from loopwright.graph.primitives.views import reshape
+from loopwright.ops._arguments import Axes
 
 
 @rounded_once

@@ -12,6 +12,7 @@ from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions as r
 from loopwright.graph.primitives.products import contract
 from loopwright.graph.primitives.views import WINDOWS, Window, reshape
+from loopwright.ops._arguments import per_dimension
 
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
@@ -115,10 +116,8 @@ def avg_pool(
 ) -> Value:
     """The mean of each window. What `ceil_mode` adds past the padding never counts."""
     (value,) = p.unified([x], is_fractional=True)
-    wide, pool = (
-        r.working(value.dtype),
-        _Pool(value.shape, kernel_size, stride, padding, dilation, ceil_mode),
-    )
+    wide = r.working(value.dtype)
+    pool = _Pool(value.shape, kernel_size, stride, padding, dilation, ceil_mode)
     totals = r.sum(pool.windows(p.cast(value, wide), 0), pool.taps)
     ones = full((1, 1, *value.shape[2:]), 1, wide)
     counts = r.sum(pool.windows(ones, int(count_include_pad), beyond=0), pool.taps)
@@ -165,16 +164,11 @@ def _windows(rank: int, taps: Sequence[int], stride: Sizes, dilation: Sizes) -> 
 
 
 def _each(value: Sizes, rank: int, what: str) -> tuple[int, ...]:
-    if len(items := integers(value, what)) not in (1, rank):
-        raise LoopwrightError(f"{what} needs one value, or {rank} of them, got {value!r}.")
-    return items if len(items) == rank else items * rank
+    return integers(per_dimension(value, rank, what), what)
 
 
 def _pairs(padding: Padding, rank: int) -> list[tuple[int, ...]]:
-    items: list[Any] = list(padding) if isinstance(padding, list | tuple) else [padding]
-    if len(items) not in (1, rank):
-        raise LoopwrightError(f"padding needs one value, or {rank} of them, got {padding!r}.")
-    return [_each(item, 2, "padding") for item in (items if len(items) == rank else items * rank)]
+    return [_each(item, 2, "padding") for item in per_dimension(padding, rank, "padding")]
 
 
 def _operands(x: Any, weight: Any, groups: int, is_transposed: bool) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from loopwright.graph.composites.shapes import full
 from loopwright.graph.derivatives.tracers import Forward, Mode, Tape
 from loopwright.graph.effects import deferring, listening, made_beside
 from loopwright.graph.graph import Graph, Names, replay
-from loopwright.graph.node import Node, Value, as_node, input, is_float, type_of
+from loopwright.graph.node import Node, Value, as_list, as_node, input, is_float, type_of
 from loopwright.graph.primitives.pointwise import cast
 
 
@@ -19,7 +19,7 @@ def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> An
 
     `head` defaults to ones. For a list of outputs, it is a list too.
     """
-    outputs, sources = list(map(as_node, _listed(output))), _floats(inputs)
+    outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
     heads = None if head is None else _like(outputs, head if _is_list(output) else [head], "head")
     found = _pulled(outputs, sources, heads, made_beside([*outputs, *sources]))
     return found if _is_list(inputs) else found[0]
@@ -27,7 +27,7 @@ def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> An
 
 def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
     """How `output`, or each of a list, changes as `inputs` move along `tangents`."""
-    outputs, sources = list(map(as_node, _listed(output))), _floats(inputs)
+    outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
     given = _like(sources, tangents if _is_list(inputs) else [tangents], "tangent")
     found = _pushed(outputs, sources, given, made_beside([*outputs, *sources]))
     return found if _is_list(output) else found[0]
@@ -100,7 +100,7 @@ def _derivative_inputs(graph: Graph, named: dict[str, Node]) -> list[Node]:
 def _named(nodes: Any, names: Names, what: str) -> dict[str, Node]:
     """By default, all that are floats."""
     floats = [name for name, x in nodes.items() if is_float(x.dtype)]
-    chosen = floats if names is None else _listed(names)
+    chosen = floats if names is None else as_list(names)
     if not chosen or not set(chosen) <= set(floats):
         raise LoopwrightError(
             f"a derivative needs {what}s that are floats, got {list(chosen)}. This graph has: "
@@ -110,7 +110,7 @@ def _named(nodes: Any, names: Names, what: str) -> dict[str, Node]:
 
 
 def _floats(inputs: Any) -> list[Node]:
-    for x in (listed := _listed(inputs)):
+    for x in (listed := as_list(inputs)):
         if not (isinstance(x, Node) and is_float(x.dtype)):
             raise LoopwrightError(f"a derivative is taken by nodes that are floats, got {x!r}.")
     return listed
@@ -128,7 +128,3 @@ def _like(nodes: Sequence[Node], given: Any, what: str) -> list[Value]:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if _is_list(value) else [value]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from loopwright import te
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.compiled import GraphCall
 from loopwright.graph.graph import Graph, in_order
-from loopwright.graph.node import Type, Value, type_of
+from loopwright.graph.node import Value, type_of
 from loopwright.graph.primitives.calls import KernelCall
 from loopwright.runtime import Module
 
@@ -33,7 +33,9 @@ class Wrapped:
         elif isinstance(source, list | tuple):
             self._call = KernelCall.of(source)
         elif callable(source) and not isinstance(source, te.Tensor):
-            self._kernel = functools.lru_cache(_KEPT)(functools.partial(_kernel, source))
+            self._kernel = functools.lru_cache(_KEPT)(
+                functools.partial(KernelCall.of_function, source)
+            )
         else:
             raise LoopwrightError(
                 "wrap takes a graph, an executable, a compiled module, a list of tensors such as "
@@ -60,10 +62,6 @@ class Wrapped:
 
     def __call__(self, operands: Sequence[Value]) -> Sequence[Value]:
         return (self._call or self._kernel(tuple(map(type_of, operands)))).apply(operands)
-
-
-def _kernel(definition: Callable[..., Any], types: Sequence[Type]) -> KernelCall:
-    return KernelCall.of_function(definition, types)
 
 
 def _arguments(module: Module) -> Any:

@@ -9,7 +9,14 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.node import Kind, Node, Value, bind, compact, is_float
 from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
 from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives.moves import CONCATENATE, GATHER, PAD, SCATTER, concatenate
+from loopwright.graph.primitives.moves import (
+    CONCATENATE,
+    GATHER,
+    PAD,
+    SCATTER,
+    as_slice,
+    concatenate,
+)
 from loopwright.graph.primitives.reductions import ARGMAX, ARGMIN
 from loopwright.graph.primitives.views import (
     BROADCAST,
@@ -137,14 +144,9 @@ def _slice_for_gather(node: Node) -> Value | None:
     if (array := known(indices)) is None:
         return None
     with_operands(node, np.broadcast_to(False, (*[1] * axis, x.shape[axis])), array)  # checks them
-    places = array.ravel().astype(np.int64) % x.shape[axis]
-    step = int(places[1] - places[0]) if len(places) > 1 else 1
-    if not step or (np.diff(places) != step).any():
+    if (part := as_slice(array, x.shape[axis])) is None:
         return None
-    stop = int(places[-1]) + step
-    return reshape(
-        slice_along(x, axis, int(places[0]), stop if stop >= 0 else None, step), node.shape
-    )
+    return reshape(slice_along(x, axis, part.start, part.stop, part.step), node.shape)
 
 
 RULES: tuple[Rule, ...] = (

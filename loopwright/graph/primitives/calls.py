@@ -21,6 +21,7 @@ from loopwright.graph.node import (
     Primitive,
     Type,
     Value,
+    as_list,
     as_value,
     bind_call,
     type_of,
@@ -45,7 +46,7 @@ class HostCall:
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         given = self.function(*arrays)
-        results = [np.asarray(x) for x in (given if isinstance(given, list | tuple) else [given])]
+        results = [np.asarray(x) for x in as_list(given)]
         if tuple(map(type_of, results)) != self.types:
             wanted, got = (", ".join(map(str, x)) for x in (self.types, map(type_of, results)))
             raise LoopwrightError(f"{self.name} must return {wanted}, and it returned {got}.")
@@ -79,8 +80,7 @@ class KernelCall:
     @staticmethod
     def of_function(definition: Callable[..., Any], types: Sequence[Type]) -> KernelCall:
         given = [te.placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(types)]
-        made = definition(*given)
-        return KernelCall.of([*given, *(made if isinstance(made, list | tuple) else [made])])
+        return KernelCall.of([*given, *as_list(definition(*given))])
 
     @property
     def names(self) -> list[str]:
@@ -115,8 +115,7 @@ class KernelCall:
         return bind_call(HOST, _SizedCall(self, types), operands)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        results = self._module(*arrays)
-        return results if isinstance(results, tuple) else [results]
+        return as_list(self._module(*arrays))
 
     def jvp(self, tangents: Sequence[Any], operands: Sequence[Value], results: Any) -> list[Any]:
         given, wanted = [t is not None for t in tangents], [x.type.is_float for x in self.outputs]

@@ -20,11 +20,11 @@ from loopwright.graph.node import (
     as_value,
     bind,
     broadcast_shapes,
-    one_axis,
 )
 from loopwright.graph.primitives.pointwise import cast, unified
 from loopwright.graph.primitives.views import broadcast_to
 from loopwright.ir import Expr
+from loopwright.ops._arguments import one_axis
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -89,6 +89,18 @@ def scatter(
     start = one_axis(axis, value.ndim)
     new = broadcast_to(cast(updates, value.dtype), _infer_gather(value, *places, axis=start).shape)
     return bind(SCATTER, value, new, *places, axis=start, combine=combine)
+
+
+def as_slice(indices: Array, extent: int) -> slice | None:
+    """The slice that picks the same elements, if the indices are in range and in even steps."""
+    if not indices.size or indices.min() < -extent or indices.max() >= extent:
+        return None
+    places = indices.ravel().astype(np.int64) % extent
+    step = int(places[1] - places[0]) if len(places) > 1 else 1
+    if not step or (np.diff(places) != step).any():
+        return None
+    stop = int(places[-1]) + step
+    return slice(int(places[0]), stop if stop >= 0 else None, step)
 
 
 def _indices(given: Sequence[Any]) -> list[Value]:

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class Pointwise:
     ) -> None:
         self.__name__, self._kinds, self._result = name, kinds, result
         self._arity: int = getattr(evaluate, "nin", None) or evaluate.__code__.co_argcount
+        names = ("x", "ab")[self._arity - 1]
+        self.__signature__ = Signature([Parameter(x, Parameter.POSITIONAL_ONLY) for x in names])
         self.primitive = Primitive(name, Kind.MAP, self._infer, evaluate, define)
 
     def __call__(self, *operands: Any) -> Value:
@@ -183,43 +186,81 @@ def _arctan2(y: Expr, x: Expr) -> Expr:
 
 
 add = Pointwise("add", np.add, ops.add, _NUMBERS)
+"""`a + b`."""
 subtract = Pointwise("subtract", np.subtract, ops.subtract, _NUMBERS)
+"""`a - b`."""
 multiply = Pointwise("multiply", np.multiply, ops.multiply, _NUMBERS)
+"""`a * b`."""
 divide = Pointwise("divide", np.divide, ops.divide, _FLOATS)
+"""`a / b`. That of integers is a float32."""
 floor_divide = Pointwise("floor_divide", np.floor_divide, ops.floor_divide, _NUMBERS)
+"""`a // b`: the quotient, rounded down."""
 mod = Pointwise("mod", np.mod, ops.mod, _NUMBERS)
+"""`a % b`: the remainder, with the sign of `b`."""
 fmod = Pointwise("fmod", np.fmod, _each(te.fmod), _NUMBERS)
+"""The remainder with the sign of `a`, as in C."""
 power = Pointwise("power", _power, ops.power, _NUMBERS)
+"""`a ** b`. A negative power of an integer is rounded towards zero."""
 maximum = Pointwise("maximum", np.maximum, ops.maximum, _ANY)
+"""The greater, or NaN if either is."""
 minimum = Pointwise("minimum", np.minimum, ops.minimum, _ANY)
+"""The lesser, or NaN if either is."""
 arctan2 = Pointwise("arctan2", np.arctan2, _widely(_arctan2), _FLOATS)
+"""The angle of the point `(b, a)`, from -pi to pi."""
 
 equal = Pointwise("equal", np.equal, ops.equal, _ANY, _BOOL)
+"""`a == b`."""
 not_equal = Pointwise("not_equal", np.not_equal, ops.not_equal, _ANY, _BOOL)
+"""`a != b`."""
 less = Pointwise("less", np.less, ops.less, _ANY, _BOOL)
+"""`a < b`."""
 less_equal = Pointwise("less_equal", np.less_equal, ops.less_equal, _ANY, _BOOL)
+"""`a <= b`."""
 
 bitwise_and = Pointwise("bitwise_and", np.bitwise_and, _each(operator.and_), _BITS)
+"""`a & b`, of integers or bools."""
 bitwise_or = Pointwise("bitwise_or", np.bitwise_or, _each(operator.or_), _BITS)
+"""`a | b`, of integers or bools."""
 bitwise_xor = Pointwise("bitwise_xor", np.bitwise_xor, _each(operator.xor), _BITS)
+"""`a ^ b`, of integers or bools."""
 invert = Pointwise("invert", np.invert, _each(operator.invert), _BITS)
+"""`~x`, of integers or bools."""
 left_shift = Pointwise("left_shift", np.left_shift, _each(operator.lshift), _INTEGERS)
+"""`a << b`."""
 right_shift = Pointwise("right_shift", np.right_shift, _each(operator.rshift), _INTEGERS)
+"""`a >> b`."""
 
 copy = Pointwise("copy", lambda x: x.copy(), _each(lambda x: x), _ANY)
+"""`x`, in memory of its own."""
 negative = Pointwise("negative", np.negative, ops.negative, _NUMBERS)
+"""`-x`."""
 abs = Pointwise("abs", np.abs, ops.abs, _NUMBERS)
+"""The absolute value."""
 floor = Pointwise("floor", np.floor, _each(te.floor), _FLOATS)
+"""Rounds down."""
 ceil = Pointwise("ceil", np.ceil, _each(te.ceil), _FLOATS)
+"""Rounds up."""
 round = Pointwise("round", np.rint, _each(te.round), _FLOATS)
+"""Rounds to the nearest integer, and a tie to even."""
 trunc = Pointwise("trunc", np.trunc, _each(te.trunc), _FLOATS)
+"""Rounds towards zero."""
 sqrt = Pointwise("sqrt", np.sqrt, ops.sqrt, _FLOATS)
+"""The square root."""
 exp = Pointwise("exp", np.exp, ops.exp, _FLOATS)
+"""The exponential."""
 expm1 = Pointwise("expm1", np.expm1, _widely(_expm1), _FLOATS)
+"""`exp(x) - 1`, accurate near zero."""
 log = Pointwise("log", np.log, ops.log, _FLOATS)
+"""The natural logarithm."""
 log1p = Pointwise("log1p", np.log1p, _widely(_log1p), _FLOATS)
+"""`log(1 + x)`, accurate near zero."""
 tanh = Pointwise("tanh", np.tanh, ops.tanh, _FLOATS)
+"""The hyperbolic tangent."""
 sigmoid = Pointwise("sigmoid", _sigmoid, ops.sigmoid, _FLOATS)
+"""`1 / (1 + exp(-x))`."""
 erf = Pointwise("erf", _erf, ops.erf, _FLOATS)
+"""The error function."""
 sin = Pointwise("sin", np.sin, ops.sin, _FLOATS)
+"""The sine."""
 cos = Pointwise("cos", np.cos, ops.cos, _FLOATS)
+"""The cosine."""

@@ -22,13 +22,10 @@ from loopwright.graph.node import (
     as_value,
     bind,
     is_float,
-    one_axis,
-    some_axes,
 )
 from loopwright.graph.primitives.pointwise import cast
 from loopwright.graph.primitives.views import Window, reshape, windowed_shape
-
-Axes = int | Sequence[int] | None
+from loopwright.ops._arguments import Axes, one_axis, some_axes
 
 
 def working(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -21,9 +21,9 @@ from loopwright.graph.node import (
     bind,
     broadcast_shapes,
     integers,
-    some_axes,
     valid_shape,
 )
+from loopwright.ops._arguments import some_axes
 
 
 def reshape(x: Any, shape: int | Sequence[int]) -> Value:

@@ -19,7 +19,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
 )
 from loopwright.bridges.onnx.program import Declared, Subgraph
-from loopwright.graph.node import one_axis
+from loopwright.ops._arguments import one_axis
 
 
 @converts("If")

@@ -8,7 +8,9 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require, wide
-from loopwright.graph.node import is_float, one_axis
+from loopwright.graph.node import is_float
+from loopwright.graph.primitives.moves import as_slice
+from loopwright.ops._arguments import one_axis
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -17,21 +19,12 @@ _COMBINERS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "
 
 @converts("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """A slice, where one will do, since its derivative needs no scatter."""
     d = one_axis(axis, x.ndim)
-    if isinstance(indices, np.ndarray) and (run := _as_range(indices, x.shape[d])):
+    if isinstance(indices, np.ndarray) and (run := as_slice(indices, x.shape[d])):
         picked = G.slice_along(x, d, run.start, run.stop, run.step)
         return G.reshape(picked, (*x.shape[:d], *indices.shape, *x.shape[d + 1 :]))
     return G.take(x, indices, d)
-
-
-def _as_range(indices: Tensor, extent: int) -> range | None:
-    """Indices that rise evenly make a slice, which is a view."""
-    if not indices.size or indices.min() < -extent or indices.max() >= extent:
-        return None
-    flat = indices.ravel().astype(np.int64) % extent
-    step = int(flat[1] - flat[0]) if flat.size > 1 else 1
-    is_even = step > 0 and (np.diff(flat) == step).all()
-    return range(int(flat[0]), int(flat[-1]) + 1, step) if is_even else None
 
 
 def _elements(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:

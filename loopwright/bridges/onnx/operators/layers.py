@@ -18,7 +18,8 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.graph.node import is_float, one_axis
+from loopwright.graph.node import is_float
+from loopwright.ops._arguments import one_axis
 
 
 @converts("MatMul")

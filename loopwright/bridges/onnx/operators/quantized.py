@@ -18,7 +18,7 @@ from loopwright.bridges.onnx.operators.table import (
     wide,
 )
 from loopwright.bridges.onnx.operators.windows import AutoPad, conv
-from loopwright.graph.node import one_axis
+from loopwright.ops._arguments import one_axis
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

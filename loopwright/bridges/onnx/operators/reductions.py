@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
-from loopwright.graph.node import Node, is_float, one_axis
+from loopwright.graph.node import Node, is_float
 from loopwright.graph.primitives.pointwise import CAST
 from loopwright.graph.primitives.reductions import SUM
+from loopwright.ops._arguments import one_axis
 
 
 def _real(x: Tensor) -> Tensor:
@@ -102,12 +102,9 @@ def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor
 
 @converts("CumProd")
 def cumprod(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
-    """Each round doubles the length of the products."""
     d = one_axis(number(axis), x.ndim)
     flipped = [d] * reverse
-    products = _shifted(G.flip(wide(x), flipped), d, exclusive, 1)
-    for done in range(math.ceil(math.log2(max(x.shape[d], 1)))):
-        products = products * _shifted(products, d, 2**done, 1)
+    products = G.cumprod(_shifted(G.flip(wide(x), flipped), d, exclusive, 1), d)
     return G.cast(G.flip(products, flipped), x.dtype)
 
 

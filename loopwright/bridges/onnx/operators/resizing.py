@@ -22,7 +22,8 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.graph.node import Array, is_float, some_axes, valid_shape
+from loopwright.graph.node import Array, is_float, valid_shape
+from loopwright.ops._arguments import some_axes
 
 Transformation = Literal[
     "half_pixel",

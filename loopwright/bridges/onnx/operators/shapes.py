@@ -18,7 +18,8 @@ from loopwright.bridges.onnx.operators.table import (
     number,
     require,
 )
-from loopwright.graph.node import broadcast_shapes, is_float, one_axis, some_axes, valid_shape
+from loopwright.graph.node import broadcast_shapes, is_float, valid_shape
+from loopwright.ops._arguments import one_axis, some_axes
 
 
 @converts("Constant")

@@ -10,6 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, at_least_1d, converts, require
 from loopwright.graph.node import broadcast_shapes
+from loopwright.graph.primitives.views import inverse
 
 _COMBINERS = {
     None: None,
@@ -144,4 +145,4 @@ def _index_put(site: Site, x: Any, indices: Sequence[Any], new: Any, accumulate:
     new = G.reshape(new, new.shape[max(new.ndim - rank, 0) :])  # any more are of extent 1
     combiner = _combiner(x, "add" if accumulate else None)
     written = G.scatter(G.transpose(x, order), given, new, start, combiner)
-    return G.transpose(written, np.argsort(order).tolist())
+    return G.transpose(written, inverse(order))

@@ -11,6 +11,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, axes_of, converts, require
 from loopwright.graph.node import is_float
+from loopwright.graph.primitives.views import inverse
 
 
 @converts("full full_like")
@@ -102,7 +103,7 @@ def _as_strided(
     memory = G.reshape(G.transpose(x, source.order), x.size)
     if result.is_dense:
         stored = G.reshape(G.slice_along(memory, 0, 0, math.prod(shape)), result.stored_shape)
-        return G.transpose(stored, np.argsort(result.order).tolist())
+        return G.transpose(stored, inverse(result.order))
     steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
     return G.take(memory, sum(np.ix_(*steps)))
 

@@ -13,13 +13,9 @@ from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, converts, require
 from loopwright.graph.node import Array, Shape
 from loopwright.graph.primitives.reductions import limit
+from loopwright.ops._arguments import per_dimension
 
 Sizes = Sequence[int]
-
-
-def _each(sizes: int | Sizes, rank: int) -> list[int]:
-    listed = [sizes] if isinstance(sizes, int) else list(sizes)
-    return listed * rank if len(listed) == 1 else listed
 
 
 class _Windows:
@@ -30,7 +26,7 @@ class _Windows:
     ) -> None:
         self.rank, self.sizes, self.places = len(sizes), sizes, places
         self.taps, self.stride, self.before, self.dilation = (
-            _each(x, self.rank) for x in (taps, stride or taps, padding, dilation)
+            per_dimension(x, self.rank, "sizes") for x in (taps, stride or taps, padding, dilation)
         )
         self.tap_axes = range(-self.rank, 0)
         self.spans = [(k - 1) * d + 1 for k, d in zip(self.taps, self.dilation, strict=True)]
