@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support import ROOT
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
@@ -15,9 +13,6 @@ SECONDS = 120
 
 def on_two_ranks(*args):
     """The finished process. At its own time limit, mpiexec ends the ranks as well."""
-    pytest.importorskip("mpi4py")
-    if not MPIEXEC.exists():
-        pytest.skip("it needs the mpich wheel")
     settings = {"MPIEXEC_TIMEOUT": str(SECONDS), "LOOPWRIGHT_NUM_THREADS": "1"}
     return subprocess.run(
         [MPIEXEC, "-launcher", "fork", "-n", "2", sys.executable, "-W", "error", *args],

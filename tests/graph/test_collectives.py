@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -101,13 +102,30 @@ def check_dtypes():
         assert np.isnan(C.all_reduce(own, op)).all()
 
 
+def check_unsigned_extremes():
+    for dtype in ("uint8", "uint16", "uint32", "uint64"):
+        xs = np.array([[1, np.iinfo(dtype).max], [np.iinfo(dtype).max, 1]], dtype)[: C.size()]
+        np.testing.assert_array_equal(C.all_reduce(xs[C.rank()], "max"), xs.max(0))
+        np.testing.assert_array_equal(C.all_reduce(xs[C.rank()], "min"), xs.min(0))
+
+
+def check_arrays_too_large_for_one_call():
+    xs = np.arange(C.size() * 7.0).reshape(-1, 7)
+    with mock.patch("loopwright.graph.ranks._LARGEST", 5):
+        for function, reference in CASES.values():
+            np.testing.assert_array_equal(function(xs[C.rank()]), reference(xs, C.rank()))
+
+
 def check_ties_share_a_derivative():
     graph = graph_of(lambda x: C.all_reduce(x, "max") * (C.rank() == 0), np.ones(2))
     np.testing.assert_allclose(graph.gradient().evaluate([np.ones(2)])[0], 1 / C.size())
 
 
 def check_large_messages_do_not_block_a_ring():
-    assert (ring(np.full(1 << 20, C.rank())) == (C.rank() - 1) % C.size()).all()
+    for dtype in ("int64", ml_dtypes.bfloat16):
+        C.send(x := np.full(1 << 20, C.rank(), dtype), (C.rank() + 1) % C.size())
+        x += 5
+        assert (C.recv(x, (C.rank() - 1) % C.size()) == (C.rank() - 1) % C.size()).all()
 
 
 CHECKS = [value for name, value in list(globals().items()) if name.startswith("check_")]
@@ -201,4 +219,13 @@ if __name__ == "__main__":
         C.all_reduce(np.zeros(2 + C.rank()))
     with pytest.raises(lw.LoopwrightError, match="which sent"):
         ring(np.zeros(2, ["float32", "int32"][C.rank()]))
+    from mpi4py import MPI
+
+    if C.rank():
+        assert C.recv(np.ones(1 << 20), 0).all()
+    else:
+        C.send(np.ones(1 << 20), 1)  # still on its way when MPI is told to end
+    MPI.Finalize()
+    with pytest.raises(lw.LoopwrightError, match="only between"):
+        C.all_reduce(1.0)
     print(f"passed of {C.size()}")
