@@ -19,11 +19,11 @@ _Shapes = Annotated[
 ]
 _Log = Annotated[Path | None, Option(help="Use this tuning log, not the one in the cache.")]
 _Threads = Annotated[int | None, Option(help="Use this many threads, not all.")]
-_Exact = Annotated[bool, Option("--exact", help="Take no change of algorithm.")]
+_Exact = Annotated[bool, Option("--exact", help="Never use Winograd, which changes the rounding.")]
 
 
 def compile(
-    model: Annotated[Path, Argument(metavar="MODEL.onnx")],
+    model: Annotated[Path, Argument(metavar="MODEL.onnx", help="The model to compile.")],
     output: Annotated[Path, Option("--output", "-o", help="The .so, .a or .o file to write.")],
     shapes: _Shapes = None,
     tune: Annotated[
@@ -36,7 +36,7 @@ def compile(
     threads: Annotated[int | None, Option(help="Schedule for this many threads.")] = None,
     exact: _Exact = False,
     name: Annotated[
-        str | None, Option(help="Of the C function. For libresnet.so, the default is resnet.")
+        str | None, Option(help="The C function's name. For libresnet.so, the default is resnet.")
     ] = None,
     svg: Annotated[Path | None, Option(help="Draw the optimized graph in this file.")] = None,
     cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
@@ -58,12 +58,14 @@ def compile(
     header.require_c_name(function)  # all this now, and not after minutes of work
     link.require_not_in_libc(function)
     link.compiler(cc, lw.target.Target(target).cpu.arch)
-    graph = lw.from_onnx(model, arrays.shapes(shapes or []))
+    with _status(f"Reading {model}"):
+        graph = lw.from_onnx(model, arrays.shapes(shapes or []))
     _require_static(graph)
     if tune is not None:
         print(_bare(graph.tune(target, tune, log, threads=threads, exact=exact)))
     executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
-    executable.export_library(output, cc, function)
+    with _status(f"Writing {output}"):
+        executable.export_library(output, cc, function)
     if svg:
         graph.optimized(target).to_svg(svg)
     print(_bare(executable).partition(": ")[2])
@@ -114,7 +116,8 @@ def run(
     else:
         _require_log(log)
         known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
-        graph = lw.from_onnx(model, known)
+        with _status(f"Reading {model}"):
+            graph = lw.from_onnx(model, known)
         values = arrays.completed(given, graph.inputs)
         runner = graph.compile(target, log, threads=threads, exact=exact, progress=True)
     results, times = dict(zip(runner.outputs, runner.run(values), strict=True)), []
@@ -124,7 +127,9 @@ def run(
         times.append(time.perf_counter() - start)
     for key, result in results.items():
         print(f"{key}: {arrays.summary(result)}")
-    print(f"{statistics.median(times) * 1e3:.4g} ms, the median of {repeat} runs")
+    print(
+        f"{statistics.median(times) * 1e3:.4g} ms, the median of {repeat} run{'s' * (repeat > 1)}"
+    )
     if profile:
         print(runner.profile(values, repeat))
     if output:
@@ -148,6 +153,14 @@ class _Library:
         return list(results) if isinstance(results, tuple) else [results]
 
 
+def _status(text: str) -> Any:
+    """A spinner on a terminal, since a large model takes seconds to read or to write."""
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(stderr=True).status(Text(text))
+
+
 def _is_shared_library(path: Path) -> bool:
     return bool(re.search(r"\.so(\.\d+)*$", path.name))
 
@@ -166,7 +179,11 @@ def _require_static(graph: Any) -> None:
         return
     if unknown := [x for x in graph.inputs.values() if is_open(x) and not x.is_sequence]:
         listed = "".join(f"\n  {x.name}: {x}" for x in unknown)
-        raise LoopwrightError(f"a library needs fixed shapes. Give --shape for:{listed}")
+        example = ",".join(str(n if isinstance(n, int) else 8) for n in unknown[0].shape or (8,))
+        raise LoopwrightError(
+            f"a library needs fixed shapes. Give --shape for:{listed}\n"
+            f"For example: --shape {unknown[0].name}={example}"
+        )
     graph.refuse("export")
 
 

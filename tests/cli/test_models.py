@@ -107,7 +107,10 @@ def test_a_saved_bfloat16_output_can_be_an_input(loopwright):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("compile m.onnx -o libn.so", "Give --shape for:\n  x: float32[n, 3]"),
+        (
+            "compile m.onnx -o libn.so",
+            "Give --shape for:\n  x: float32[n, 3]\nFor example: --shape x=8,3",
+        ),
         ("compile m.onnx -o libn.so --tune 100", "Give --shape for:"),
         ("compile nonzero.onnx -o libn.so --tune 100", "cannot export model: NonZero"),
         ("compile m.onnx -o libn.so --shape y=2,3", "no input 'y'. The inputs are: x."),
@@ -143,12 +146,6 @@ def test_a_mistake_is_a_clear_error_and_writes_nothing(loopwright, line, message
 
 
 def test_the_tutorial_finds_the_similar_sentence_from_python_and_from_c():
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        for name in ("tokenizer.json", "onnx/model.onnx"):
-            hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
-    except hub.errors.LocalEntryNotFoundError:
-        pytest.skip("the model cannot be downloaded")
     done = subprocess.run([sys.executable, TUTORIAL], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     from_python, from_c = (
