@@ -61,7 +61,10 @@ def run_case(name: str, in_numpy: bool = False) -> Outcome:
         for inputs, expected in case.data_sets:
             given = list(map(_array, inputs))
             outputs = executable.run(given) if executable else graph.evaluate(given)
-            if fault := _difference(outputs, list(expected), case.rtol, case.atol):
+            wanted = list(map(_array, expected))
+            if _is_random(case.model):
+                outputs, wanted = (list(map(np.zeros_like, x)) for x in (outputs, wanted))
+            if fault := _difference(outputs, wanted, case.rtol, case.atol):
                 return Outcome(name, WRONG, fault)
     except InternalError as error:
         return Outcome(name, CRASHED, repr(error))
@@ -71,6 +74,11 @@ def run_case(name: str, in_numpy: bool = False) -> Outcome:
         return Outcome(name, CRASHED, repr(error))
     kernels = executable.kernels if executable else []
     return Outcome(name, PASSED, "", any(not x.startswith("on the host") for x in kernels))
+
+
+def _is_random(model: onnx.ModelProto) -> bool:
+    """ONNX does not fix the numbers, even with a seed, so only their shape and dtype can agree."""
+    return any(re.match("Random|Bernoulli", node.op_type) for node in model.graph.node)
 
 
 def _array(value: Any) -> Any:
@@ -138,7 +146,8 @@ def table(outcomes: Sequence[Outcome]) -> str:
         "",
         "An operator is imported by a converter, from the version shown on, or by inlining the",
         "function that ONNX defines it by. A test passes without a kernel when its result follows",
-        "from shapes and pinned inputs, or comes from a host step.",
+        "from shapes and pinned inputs, or comes from a host step. Of random numbers, only the",
+        "shape and dtype are compared.",
         "",
         "| operator | imported by | tests | passed | with a kernel | reasons for refusing |",
         "|---|---|--:|--:|--:|---|",
@@ -163,7 +172,7 @@ def _reason(outcome: Outcome) -> str:
     if found := re.search(r"the element type (\w+)", outcome.detail):
         is_narrow = re.match(r"u?int[24]|float[468]_", found[1])
         return "floats under 16 bits, integers under 8" if is_narrow else f"{found[1]} tensors"
-    if found := re.search(r"unsupported operators: (.*)\.", outcome.detail):
+    if found := re.search(r"unsupported operators: (.*)\.\n", outcome.detail):
         return f"no {found[1]}"
     return outcome.detail.rpartition("': ")[2].partition(". ")[0].rstrip(".")
 

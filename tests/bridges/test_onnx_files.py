@@ -101,15 +101,15 @@ def test_all_unsupported_operators_are_listed_at_once():
             a = own.Mystery (x)
             b = own.noisy (a)
             y = If (c) <
-                then_branch = t () => (float[2] r) { r = RandomUniformLike (b) },
+                then_branch = t () => (float[2] r) { r = Multinomial (b) },
                 else_branch = e () => (float[2] r) { r = Frobnicate (b) }
             >
         }
         <domain: "own", opset_import: ["": 17]>
-        noisy (x) => (y) { y = RandomNormalLike (x) }
+        noisy (x) => (y) { y = StringNormalizer (x) }
         """)
     )
-    assert "Frobnicate, RandomNormalLike, RandomUniformLike, own.Mystery" in message
+    assert "Frobnicate, Multinomial, StringNormalizer, own.Mystery" in message
 
 
 @pytest.mark.parametrize(

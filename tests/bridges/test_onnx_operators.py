@@ -132,6 +132,44 @@ def test_a_newer_version_is_accepted_only_if_just_its_types_changed(monkeypatch)
         lw.from_onnx(one_node("Squeeze", [X], 13))
 
 
+def test_the_highest_version_of_an_opset_counts():
+    model = one_node("Softmax", [X], 13, axis=1)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx", 11))
+    np.testing.assert_allclose(lw.from_onnx(model).evaluate([X])[0].sum(1), 1, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes", "mean", "deviation"),
+    [
+        ("RandomNormalLike", {"mean": 3.0, "scale": 2.0}, 3, 2),
+        ("RandomUniformLike", {"low": 1.0, "high": 7.0}, 4, 3**0.5),
+        ("Bernoulli", {}, 0.2, 0.4),
+    ],
+)
+def test_random_operators_draw_anew_unless_they_have_a_seed(operator, attributes, mean, deviation):
+    x = np.full(100_000, 0.2, np.float32)
+    for seed in ({}, {"seed": 0.5}):
+        run = lw.from_onnx(one_node(operator, [x], 22, **attributes, **seed)).compile().run
+        (first,), (second,) = run([x]), run([x])
+        assert first.dtype == x.dtype and np.array_equal(first, second) == bool(seed)
+        assert (first.mean(), first.std()) == pytest.approx((mean, deviation), rel=0.05)
+
+
+def test_noise_is_neither_folded_nor_shared():
+    model = parsed("""
+        g () => (double[9] y) {
+            a = RandomNormal <shape = [9], dtype = 11> ()
+            b = RandomNormal <shape = [9], dtype = 11> ()
+            y = Sub (a, b)
+        }
+    """)
+    executable = lw.from_onnx(model).compile()
+    (first,), (second,) = executable.run([]), executable.run([])
+    assert first.all() and (first != second).all()
+    with pytest.raises(lw.LoopwrightError, match="RandomNormal 'a' draws random numbers"):
+        executable.export_library("never.so")
+
+
 def test_local_functions_are_inlined_with_their_attributes():
     model = parsed("""
         g (float[2, 3, 4] x) => (float[2, 3, 4] y) {
@@ -152,7 +190,7 @@ def test_local_functions_are_inlined_with_their_attributes():
 def test_the_backend_runs_models_and_nodes():
     model = one_node("Relu", [X], 14)
     assert Backend.is_compatible(model)
-    assert not Backend.is_compatible(one_node("RandomNormalLike", [X], 14))
+    assert not Backend.is_compatible(one_node("Multinomial", [X], 14))
     assert Backend.supports_device("CPU")
     np.testing.assert_array_equal(Backend.run_model(model, [X])["y0"], X.clip(0))
     node = onnx.helper.make_node("Sub", ["a", "b"], ["c"])

@@ -111,6 +111,8 @@ def _bits(dtype: np.dtype[Any]) -> int:
 def _sparse(tensor: Any, origin: Path | None) -> Array:
     values, indices = _dense(tensor.values, origin), _dense(tensor.indices, origin)
     dense = np.zeros(valid_shape(list(tensor.dims)), values.dtype)
+    if indices.min(initial=0) < 0 or indices.shape not in (values.shape, (values.size, dense.ndim)):
+        raise LoopwrightError("it needs one place for each value, counted from 0.")
     if indices.ndim == 1:
         dense.reshape(-1)[indices] = values
     else:

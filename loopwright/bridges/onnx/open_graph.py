@@ -129,7 +129,7 @@ class OpenGraph(Graph):
         way_out = (
             "Give from_onnx the shapes of the inputs as shapes=."
             if not all(x.is_fixed or x.is_sequence for x in self._body.inputs)
-            else "Run it from Python, or export a model without that from its framework."
+            else "Run it from Python, or take that step out of the model."
         )
         raise LoopwrightError(f"cannot {action} {self.name}: {self.obstacle}.\n  {way_out}")
 

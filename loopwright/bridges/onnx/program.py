@@ -54,7 +54,7 @@ class Step:
     convert: Callable[..., Any]  # from operands, with attributes by name, to a result or a tuple
     attributes: Mapping[str, Any]
     check: Callable[[Sequence[Any]], None] = lambda operands: None
-    is_loop: bool = False  # it calls its body only with arrays in hand
+    obstacle: str = ""  # why it is never traced, and runs only with arrays in hand
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

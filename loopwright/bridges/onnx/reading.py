@@ -30,7 +30,6 @@ Names = ChainMap[str, Any]
 """The names in scope, innermost first. Each has its constant, or else `_VARIES`."""
 
 _VARIES = object()
-_RANDOM = {"Bernoulli"}  # its function has a body, but one that draws random numbers
 
 
 def read_model(model: ModelProto, origin: Path | None) -> Body:
@@ -60,7 +59,8 @@ class _Reader:
     def raise_unsupported(self) -> None:
         if self.unsupported:
             raise LoopwrightError(
-                f"the model has unsupported operators: {', '.join(sorted(self.unsupported))}."
+                f"the model has unsupported operators: {', '.join(sorted(self.unsupported))}.\n"
+                "  Export it again with only those in the manual's table of ONNX operators."
             )
 
     def graph(self, graph: GraphProto, outer: Names, is_main: bool = False) -> Body:
@@ -144,8 +144,8 @@ class _Reader:
         usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
         values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
         attributes = converter.keywords(values, schema.since_version, len(outputs))
-        convert, is_loop = converter.function, converter.is_loop
-        return Step(label(node), inputs, outputs, convert, attributes, check, is_loop)
+        convert, obstacle = converter.function, converter.obstacle
+        return Step(label(node), inputs, outputs, convert, attributes, check, obstacle)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         """Inside a function, an attribute may stand for one of the caller's."""
@@ -196,7 +196,7 @@ class _Reader:
         if plain is not None:
             function = FunctionProto.FromString(schema.get_function_with_opset_version(plain))
             return self.function(function, operands, {**schemas.defaults(schema), **given})
-        if typed is None or schema.name in _RANDOM:
+        if typed is None:
             name = f"{schema.domain}.{schema.name}".lstrip(".")
             is_other_version = name in OPERATORS
             raise _Unsupported(name + f" (version {schema.since_version})" * is_other_version)
@@ -265,7 +265,8 @@ def _domain(name: str) -> str:
 
 
 def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {_domain(x.domain): x.version for x in imports}
+    """Of several versions of one domain, the highest counts."""
+    opsets = {_domain(x.domain): x.version for x in sorted(imports, key=lambda x: x.version)}
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise LoopwrightError(
             f"the model uses opset {opsets['']}, and onnx {onnx.__version__} describes those up to "

@@ -62,7 +62,7 @@ class Runner(Generic[_R]):
                 scope.update(stretch.run(scope, partial(_compute, stretch.graph, prepared, watch)))
             else:
                 step = body.steps[position]
-                inner = PINNED_IN_A_LOOP if step.is_loop else pins
+                inner = PINNED_IN_A_LOOP if step.obstacle else pins
                 scope.update(apply(step, scope, partial(self.run, watch=watch, pins=inner)))
             position = max(stretch.stop, position + 1)
             for name in [x for x in scope if body.last_reads.get(x, -1) < position]:

@@ -65,8 +65,8 @@ def apply(step: Step, scope: Mapping[str, Any], enter: Enter) -> dict[str, Any]:
 
 def trace_step(step: Step, scope: Scope) -> None:
     """Adds a step's results to `scope`, or raises `NotStatic` and leaves it as it was."""
-    if step.is_loop:
-        raise NotStatic(f"{step.label} runs its body from Python")
+    if step.obstacle:
+        raise NotStatic(f"{step.label} {step.obstacle}")
     try:
         results = apply(step, scope, trace)
     except NotStatic as obstacle:

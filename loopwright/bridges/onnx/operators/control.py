@@ -21,6 +21,8 @@ from loopwright.bridges.onnx.operators.table import (
 from loopwright.bridges.onnx.program import Declared, Subgraph
 from loopwright.ops._arguments import one_axis
 
+_LOOP = "runs its body from Python"
+
 
 @converts("If")
 def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
@@ -28,7 +30,7 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     return then_branch() if number(condition) else else_branch()
 
 
-@converts("Loop", is_loop=True)
+@converts("Loop", obstacle=_LOOP)
 def loop(
     limit: Tensor = None, condition: Tensor = None, *carried: Any, body: Subgraph
 ) -> tuple[Any, ...]:
@@ -44,7 +46,7 @@ def loop(
     return *carried, *_stacked(rounds, body.outputs[1 + count :])
 
 
-@converts("Scan", since=9, is_loop=True)
+@converts("Scan", since=9, obstacle=_LOOP)
 def scan(
     *operands: Tensor,
     body: Subgraph,
@@ -87,7 +89,7 @@ def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[Declared]) ->
     ]
 
 
-@converts("SequenceMap", is_loop=True)
+@converts("SequenceMap", obstacle=_LOOP)
 def sequence_map(first: list[Tensor], *others: Any, body: Subgraph) -> tuple[Any, ...]:
     columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
     require(all(len(x) == len(first) for x in columns), "its sequences differ in length.")

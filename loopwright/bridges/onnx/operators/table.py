@@ -44,7 +44,7 @@ class NotStatic(Exception):
 class Converter:
     function: Callable[..., Any]
     since: int = 1
-    is_loop: bool = False
+    obstacle: str = ""  # why it is never traced, and runs only with arrays in hand
 
     @cached_property
     def parameters(self) -> Mapping[str, Any]:
@@ -68,11 +68,11 @@ class Converter:
 OPERATORS: dict[str, Converter] = {}
 
 
-def converts(*names: str, since: int = 1, is_loop: bool = False) -> Callable[[_F], _F]:
+def converts(*names: str, since: int = 1, obstacle: str = "") -> Callable[[_F], _F]:
     """Enters a converter for the versions of these operators from `since` on."""
 
     def enter(function: _F) -> _F:
-        OPERATORS.update(dict.fromkeys(names, Converter(function, since, is_loop)))
+        OPERATORS.update(dict.fromkeys(names, Converter(function, since, obstacle)))
         return function
 
     return enter
