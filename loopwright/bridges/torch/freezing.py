@@ -11,6 +11,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ import torch
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
+_address = methodcaller("const_data_ptr")  # `data_ptr` would take the mark off
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _marks = weakref.WeakKeyDictionary[torch.UntypedStorage, object]()
 
 
@@ -37,13 +40,13 @@ class Snapshot:
 class _Copy:
     def __init__(self, x: torch.Tensor) -> None:
         self._place, self._mark = _place(x), _mark(x)
-        self._bytes = bytes((ctypes.c_char * _span(x)).from_address(x.const_data_ptr()))
+        self._bytes = bytes((ctypes.c_char * _span(x)).from_address(_address(x)))
 
     def is_of(self, x: torch.Tensor) -> bool:
         if _place(x) != self._place:
             return False
         if (mark := _mark(x)) is not self._mark:
-            if _memcmp(x.const_data_ptr(), self._bytes, len(self._bytes)):
+            if _memcmp(_address(x), self._bytes, len(self._bytes)):
                 return False
             self._mark = mark
         return True
@@ -54,7 +57,7 @@ def _can_freeze(x: torch.Tensor) -> bool:
 
 
 def _place(x: torch.Tensor) -> object:
-    return x._version, x.const_data_ptr(), x.shape, x.stride(), x.dtype
+    return x._version, _address(x), x.shape, x.stride(), x.dtype
 
 
 def _span(x: torch.Tensor) -> int:
@@ -66,7 +69,7 @@ def _span(x: torch.Tensor) -> int:
 def _mark(x: torch.Tensor) -> object:
     """The same object for as long as nothing can have written to the memory of `x`."""
     storage = x.untyped_storage()
-    if torch._C._is_cow_tensor(x) and (known := _marks.get(storage)):
+    if _is_marked(x) and (known := _marks.get(storage)):
         return known
     # Others can write to memory that is shared with NumPy, with a file or with another process.
     if not storage.resizable() or storage.is_shared():
