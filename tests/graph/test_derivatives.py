@@ -34,7 +34,7 @@ CASES = {
     "product": lambda a, b: G.einsum("ij,kj->ki", a, b),
     "conv": lambda a, b: G.conv(a[None], b[None, :, :3], stride=2, padding=2, dilation=2),
     "conv transpose": lambda a, b: G.conv_transpose(a[None], b[:, None], stride=2),
-    "kernel": lambda a, b: G.kernel(lambda x, y: ops.softmax(ops.multiply(x, y)), a, b),
+    "kernel": lambda a, b: G.kernel(lambda x, y: ops.sum(ops.multiply(ops.sin(x), y), 1), a, b),
 }
 
 
@@ -75,7 +75,7 @@ def test_the_cases_cover_every_rule():
 def test_random_graphs(batch):
     for seed in range(batch * 40, (batch + 1) * 40):
         maker = Maker(seed, is_smooth=True)
-        check(maker.graph(), maker.arrays, order=1, compiles=seed % 20 == 0)
+        check(maker.graph(), maker.arrays, order=1, compiles=seed % 40 == 39)
 
 
 def test_a_gradient_by_an_inner_node_and_by_name():

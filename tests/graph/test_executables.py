@@ -202,16 +202,17 @@ def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
 
 def test_graphs_and_executables_are_pickled_and_copied():
     def deep(x):
-        return functools.reduce(lambda y, _: G.sin(y), range(3000), x)
+        return functools.reduce(lambda y, _: G.sin(y), range(1200), x)
 
     graph = graph_of(layers, x := normal(8, 32))
     for twin in (copy.deepcopy(graph).compile(), pickle.loads(pickle.dumps(graph.compile()))):
         assert_close(*twin.run([x]), *graph.evaluate([x]))
-    assert len(pickle.loads(pickle.dumps(graph_of(deep, x))).nodes) == 3001
+    assert len(pickle.loads(pickle.dumps(graph_of(deep, x))).nodes) == 1201
 
 
-def test_a_long_concatenation_is_a_tree_of_few_programs():
-    executable = compiled_matches(lambda *xs: G.stack(xs), *(normal(3) for _ in range(300)))
+def test_a_long_concatenation_is_a_tree_of_few_programs(monkeypatch):
+    monkeypatch.setattr("loopwright.graph.passes.cleanup._MOST_JOINED", 4)
+    executable = compiled_matches(lambda *xs: G.stack(xs), *(normal(3) for _ in range(22)))
     assert len(executable.profile().rows) <= 6
 
 

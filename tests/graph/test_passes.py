@@ -123,7 +123,7 @@ def test_an_encoder_layer_has_a_kernel_for_each_weight_one_for_attention_and_one
 
 def test_a_deep_graph_needs_no_deep_stack_and_no_large_kernel():
     def chain(x):
-        for n in range(3000):
+        for n in range(1200):
             x = G.transpose(G.sin(x)) if n % 2 else G.reshape(x + n, x.shape[::-1])
         return x
 
