@@ -21,7 +21,7 @@ _PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
 def write(folder: Path, program: Program, inputs: Given) -> None:
     folder.mkdir()
     (folder / _PROGRAM).write_text(program.to_json())
-    np.savez(folder / _INPUTS, allow_pickle=False, **numbered(program, inputs))
+    np.savez(folder / _INPUTS, **numbered(program, inputs))
 
 
 def numbered(program: Program, inputs: Given) -> dict[str, Any]:
