@@ -57,7 +57,7 @@ class Cell:
 class BaseArray:
     """The state of an `ndarray`, which adds NumPy's methods to it."""
 
-    __slots__ = ("_cell", "_role", "_seen", "_shape", "_views", "dtype")
+    __slots__ = ("_cell", "_dtype", "_role", "_seen", "_shape", "_views")
 
     _public: type[Any]  # the class of new arrays
     _cell: Cell
@@ -65,8 +65,17 @@ class BaseArray:
     _seen: tuple[Any, Any]  # if it has views: a value of the cell, and what they make of it
     _role: Role
     _shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    _dtype: np.dtype[Any]
     _pending: Any = None  # see `Selection`
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @dtype.setter
+    def dtype(self, dtype: Any) -> None:
+        if np.dtype(dtype) != self._dtype:
+            raise AttributeError("the dtype of an array cannot change. Use view or astype.")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,7 +93,7 @@ def new_array(value: Any, role: Role = Role.ARRAY) -> Any:
     """An array of a cell of its own."""
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = Cell(value), (), role
-    array._shape, array.dtype = value.shape, value.dtype
+    array._shape, array._dtype = value.shape, value.dtype
     return array
 
 
@@ -192,7 +201,7 @@ def viewed(x: BaseArray, view: View) -> Any:
     root = settled(_own_cell(x).value)
     is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
     array._seen = (None, None) if is_copy else (root, value)
-    array._shape, array.dtype = value.shape, x.dtype
+    array._shape, array._dtype = value.shape, x.dtype
     return array
 
 

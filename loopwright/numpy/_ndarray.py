@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence, ValuesView
 from importlib import import_module
 from typing import Any
@@ -20,6 +21,7 @@ from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._indexing import get_item, set_item
 from loopwright.numpy._methods import Methods
 from loopwright.numpy._operands import is_traced
+from loopwright.numpy._printing import is_printing
 from loopwright.numpy._scopes import current_trace
 from loopwright.numpy._ufunc import ufunc_for
 
@@ -218,8 +220,14 @@ class ndarray(Methods, metaclass=_AnyArray):
         return format(self._shown(), spec)
 
     def _shown(self) -> Any:
-        """The value for a person to read. No trace depends on that."""
+        """The value as text needs it, which is for a person to read: no trace depends on that.
+
+        But an integer may be part of a name, as in `weights[f"layer{n}"]`, and so is a guard.
+        """
         value, trace = on_host(primal(peek(self))), current_trace()
+        is_integer = not self.shape and self.dtype.kind in "iub"
+        if trace and is_integer and not is_printing(sys._getframe(2)):
+            value = known(value)
         value = trace.value(value) if trace else value
         if self._role is Role.ARRAY or isinstance(value, Node):
             return value
@@ -230,7 +238,7 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def _selected(self, whole: Value, mask: Node) -> Selection:
         made = object.__new__(Selection)
-        made._role, made._views, made.dtype = Role.ARRAY, (), whole.dtype
+        made._role, made._views, made._dtype = Role.ARRAY, (), whole.dtype
         made._pending, made._trace = (whole, mask), current_trace()
         return made
 

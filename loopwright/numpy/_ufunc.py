@@ -82,8 +82,8 @@ class Ufunc:
             if isinstance(x, BaseArray) and x._role is not Role.NUMBER:
                 values.append(value := peek(x))
                 is_known = is_known and not isinstance(value, Traced)
-                is_uniform = is_uniform and (dtype is None or dtype is x.dtype)
-                dtype = x.dtype
+                is_uniform = is_uniform and (dtype is None or dtype is x._dtype)
+                dtype = x._dtype
             elif type(x) is float or type(x) is int:
                 values.append(x)
             else:

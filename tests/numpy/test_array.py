@@ -131,6 +131,11 @@ def test_a_masked_array_keeps_its_mask():
     assert np.reshape(numpy.ma.masked_less([1, -2], 0), (2, 1)).sum() == 1
 
 
+def test_a_dtype_cannot_be_assigned():
+    with pytest.raises(AttributeError, match="Use view"):
+        np.zeros(2).dtype = "i8"
+
+
 def test_scalar_types_are_dtypes_and_casts():
     x = np.zeros(2, np.float32)
     assert x.dtype == np.float32 == numpy.float32 and np.float32 != np.float64

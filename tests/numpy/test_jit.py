@@ -234,6 +234,7 @@ def test_a_result_is_freed_as_soon_as_it_is_dropped():
         gc.enable()
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape")  # as NumPy says from 2.5 on
 def test_a_shape_that_is_assigned_to_an_argument_stays():
     @lw.jit
     def f(x):
@@ -312,3 +313,14 @@ def test_inner_functions_and_classes_name_globals_too(monkeypatch):
         monkeypatch.setitem(globals(), "SCALE", n + 1.0)
         monkeypatch.setitem(globals(), "WEIGHTS", X + n)
         close(f(X), 2 * X * (n + 1) * (X + n))
+
+
+def test_an_integer_that_is_printed_picks_no_trace(capsys):
+    @lw.jit
+    def f(x, n):
+        print("step", n, f"or {n + 1:02}", [n], sep=" ")
+        return x * n
+
+    for n in range(12):
+        close(f(X, n), X * n)
+    assert capsys.readouterr().out.splitlines()[-1] == "step 2 or 03 [2]"

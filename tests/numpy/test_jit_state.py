@@ -245,6 +245,18 @@ def a_count_that_only_some_traces_read(jit):
     return [(f(X, reads), g(X)) for reads in (False, True, False, False, True)]
 
 
+@compiled
+def names_made_of_integers(jit):
+    weights = {f"layer{n}": X + n for n in range(6)}
+
+    @jit
+    def f(x, n):
+        print(n)
+        return x * weights[f"layer{n}"] + weights["layer" + str(x.argmax())]
+
+    return [f(numpy.roll(X, n // 4), n) for n in range(6)]
+
+
 @eager
 def a_log_that_is_read(jit):
     for use in (len, sum, np.sum, lambda log: log[-1]):

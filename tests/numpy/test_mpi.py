@@ -185,8 +185,7 @@ def test_a_message_holds_only_real_arrays(leaf):
 
 
 def test_the_tutorials_learn_the_digits_alike(capsys):
-    pytest.importorskip("sklearn")
-    from tutorials import digits
+    from tutorials import digits  # here, as the ranks that run this file need no scikit-learn
 
     digits.train(digits.step, digits.initial_weights())
     outputs = capsys.readouterr().out, output_of_two_ranks("tutorials/digits_mpi.py")
