@@ -184,14 +184,27 @@ def test_a_message_holds_only_real_arrays(leaf):
         mpi.all_reduce([np.ones(2), leaf])
 
 
-def test_the_tutorials_learn_the_digits_alike(capsys):
+def test_the_tutorials_learn_the_digits_alike(monkeypatch):
     from tutorials import digits  # here, as the ranks that run this file need no scikit-learn
 
-    digits.train(digits.step, digits.initial_weights())
-    outputs = capsys.readouterr().out, output_of_two_ranks("tutorials/digits_mpi.py")
-    alone, together = ([float(x) for x in re.findall(r"\d+\.\d+", text)] for text in outputs)
+    def trained(step, **settings):
+        lines = []
+        with monkeypatch.context() as patch:
+            for name, value in settings.items():
+                patch.setattr(digits, name, value)
+            digits.train(step, digits.initial_weights(), lines.append)
+        return "\n".join(lines)
+
+    step = digits.step.__wrapped__
+    outputs = (
+        trained(step, EPOCHS=1),
+        # With a rank's share of a batch and of the threads, it leaves their kernels in the cache.
+        trained(lw.jit(step, threads=1), BATCH=digits.BATCH // 2),
+        output_of_two_ranks("tutorials/digits_mpi.py"),
+    )
+    eager, alone, together = ([float(x) for x in re.findall(r"\d+\.\d+", text)] for text in outputs)
     assert min(alone[-1], together[-1]) > 95
-    assert together[0] == pytest.approx(alone[0], abs=1e-2)
+    assert together[0] == pytest.approx(eager[0], abs=1e-2)
 
 
 if __name__ == "__main__":
