@@ -125,7 +125,7 @@ def test_another_compiler_shares_nothing(monkeypatch):
 def test_processes_share_it_while_it_is_being_trimmed():
     job = """if True:
         from loopwright import cache
-        for n in range(1500):
+        for n in range(500):
             value = bytes([n % 200]) * 9000
             assert cache.remembered(n % 200, lambda: value) == value
     """

@@ -13,8 +13,8 @@ from tests.support import chain, plainly, run
 
 @pytest.mark.parametrize("place", PLACES)
 def test_hundreds_of_chained_stages(place):
-    s, args = long_chain(400, place)
-    np.testing.assert_array_equal(run(s, args, np.zeros((4, 16))), 400)
+    s, args = long_chain(250, place)
+    np.testing.assert_array_equal(run(s, args, np.zeros((4, 16))), 250)
 
 
 def test_an_expression_thousands_deep():

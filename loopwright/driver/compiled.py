@@ -64,7 +64,9 @@ class CompiledModule(Module):
             forms = '"cu", "ptx", ' * bool(self.target.gpu)
             raise LoopwrightError(f'unknown source format {fmt!r}. Use {forms}"ll" or "asm".')
         sources = (x.source for kernel in self._kernels for x in kernel.parts)
-        return "\n".join(getattr(machine.listing(x, self._chosen), _FORMS[fmt]) for x in sources)
+        if _FORMS[fmt] == "assembly":
+            return "\n".join(machine.listing(x, self._chosen).assembly for x in sources)
+        return "\n".join(machine.listing(x, self._chosen, with_assembly=False).ir for x in sources)
 
     def export_library(self, path: str | os.PathLike[str], cc: str | None = None) -> None:
         """Writes a header and a shared library or, by the suffix, an archive (.a) or an object.

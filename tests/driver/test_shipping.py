@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ import pytest
 
 import loopwright as lw
 from loopwright import autotune, te
+from tests.cli.test_commands import loopwright as run_cli
 from tests.driver.test_export import STRICT, scaling
 from tests.support import HOST, ROOT, assert_multiplies, chain, command, compiler, matmul, python
+from tutorials.deploy.kernels import blur, classify
 
 DEPLOY = ROOT / "tutorials" / "deploy"
 PRINTED = "blurred: 1.00 0.00\nodds: 0.50 0.10\n"
@@ -20,8 +23,10 @@ MULTI, ARM = "llvm -mcpu=multi", "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse
 LEVELS = "llvm -mcpu=x86-64,x86-64-v3,x86-64-v4"
 
 
-def loopwright(*words, **options):
-    return command(sys.executable, "-m", "loopwright", *words, **options)
+def loopwright(*words, cwd):
+    status, printed = run_cli(cwd, *words)
+    assert not status, printed
+    return printed
 
 
 def emulated(arch, cpu, program):
@@ -32,10 +37,20 @@ def emulated(arch, cpu, program):
     )
 
 
-def deployed(folder, target, library, arch=HOST):
-    kernels = DEPLOY / "kernels.py"
-    definitions = [f"{kernels}:blur", f"{kernels}:classify", "64", "features=256"]
-    loopwright("export", *definitions, "--target", target, "-o", library, cwd=folder)
+@cache
+def kernels(target, is_scheduled):
+    """The tutorial's two functions. Plain loops compile faster, and still show what a CPU lacks."""
+    programs = {"blur": blur(), "classify": classify(64, 256)}
+    if is_scheduled:
+        return lw.compile(programs, target)
+    lowered = [
+        lw.lower(te.create_schedule(args[-1]), args, name) for name, args in programs.items()
+    ]
+    return lw.build(lowered, target=target)
+
+
+def deployed(folder, target, library, arch=HOST, is_scheduled=True):
+    kernels(target, is_scheduled).export_library(folder / library)
     flags = ["-std=c99", *STRICT, "-I.", folder / library, "-lm", "-pthread"]
     command(compiler(arch), DEPLOY / "main.c", *flags, "-o", "main", cwd=folder)
     return folder / "main"
@@ -89,16 +104,14 @@ def test_the_best_variant_is_the_one_that_runs(tmp_path):
     ("built_for", "cpu"), [("haswell", "Nehalem"), ("skylake-avx512", "Haswell")]
 )
 def test_a_cpu_that_lacks_the_instructions_gets_an_error(tmp_path, built_for, cpu):
-    main = deployed(
-        tmp_path, f"llvm -mtriple=x86_64-linux-gnu -mcpu={built_for}", "libkernels.so", "x86_64"
-    )
+    target = f"llvm -mtriple=x86_64-linux-gnu -mcpu={built_for}"
+    main = deployed(tmp_path, target, "libkernels.so", "x86_64", is_scheduled=False)
     assert emulated("x86_64", cpu, main) == "a kernel failed with status 6\n"
 
 
 def test_another_vendors_multiply_add_is_not_taken_for_the_usual_one(tmp_path):
-    main = deployed(
-        tmp_path, "llvm -mtriple=x86_64-linux-gnu -mcpu=bdver1", "libkernels.so", "x86_64"
-    )
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=bdver1"
+    main = deployed(tmp_path, target, "libkernels.so", "x86_64", is_scheduled=False)
     assert emulated("x86_64", "Opteron_G4", main) == PRINTED
 
 

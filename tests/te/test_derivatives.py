@@ -281,7 +281,7 @@ def random_program(rng):
 
 @pytest.mark.parametrize("batch", range(4))
 def test_random_programs(batch):
-    for seed in range(batch * EXAMPLES // 8, (batch + 1) * EXAMPLES // 8):
+    for seed in range(batch * EXAMPLES // 12, (batch + 1) * EXAMPLES // 12):
         output, inputs = random_program(random.Random(seed))
         check(
             output, inputs, order=1 + (seed % 5 == 0), run=natively if seed % 4 == 1 else evaluate

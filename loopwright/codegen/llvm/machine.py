@@ -71,10 +71,10 @@ def compile_kernel(source: str, target: Target, is_exported: bool = False) -> by
     return remembered((source, chosen), compiled)
 
 
-def listing(source: str, target: Target) -> Listing:
+def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
     """What `compile_kernel` makes of `source`. It is never cached, so it can be timed."""
     with _optimised(source, _Machine.of(target, is_exported=False)) as (machine, module):
-        return Listing(str(module), machine.emit_assembly(module))
+        return Listing(str(module), machine.emit_assembly(module) if with_assembly else "")
 
 
 @contextmanager
