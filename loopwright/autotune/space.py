@@ -107,7 +107,7 @@ class _Offer(NamedTuple):
 class RuleSpace(ProgramSpace):
     """On a CPU. The first knob picks an algorithm, with one of the ways to group its stages."""
 
-    features_version = 1
+    features_version = 3
 
     @cached_property
     def _offers(self) -> list[_Offer]:

@@ -19,6 +19,7 @@ from loopwright.schedule.region import Access, covering
 
 _LINE_BYTES = 64  # a CPU with longer lines only sees some requests twice
 _LONGEST_BURST = 8
+_IN_TURN = (LoopKind.SERIAL, LoopKind.UNROLLED)
 
 
 def with_prefetch(
@@ -33,12 +34,15 @@ def with_prefetch(
         return body
     tensor, region = touched[0].element.source, covering(touched, scope)
     steps = [1] * (len(region) - 1) + [_LINE_BYTES // tensor.type.bytes]
-    counts = [arith.ceildiv(span.extent, step) for span, step in zip(region, steps, strict=False)]
+    extents = _with_rows_joined([span.extent for span in region], tensor.extents)
+    counts = [arith.ceildiv(extent, step) for extent, step in zip(extents, steps, strict=False)]
+    first = next((n for n, count in enumerate(counts) if as_int(count) != 1), 0)
 
     def hint(line: Expr) -> Prefetch:
         indices: list[Expr] = []
         for n in reversed(range(len(region))):
-            digit, line = line % counts[n] if n else line, line // counts[n]
+            digit = line % counts[n] if n > first else line if n == first else index(0)
+            line //= counts[n]
             indices.insert(0, substitute(region[n].base, {var: var + offset}) + digit * steps[n])
         return Prefetch(tensor, tuple(indices))
 
@@ -53,6 +57,17 @@ def with_prefetch(
         hints = For(line, index(each), _kind(each), hint(turn // every * each + line))
         return _inserted(body, hosts[-1], hints)
     return block([For(line, total, _kind(lines), hint(line)), body])
+
+
+def _with_rows_joined(extents: list[Expr], shape: Sequence[Expr]) -> list[Expr]:
+    """Whole rows follow each other, so they count as one long row: (2, 3, 8) of (5, 3, 8) is
+    (1, 1, 48). A hint may run past the end of a row, and then needs no division to find its place.
+    """
+    start = len(extents) - 1
+    while start > 0 and extents[start] is shape[start]:
+        start -= 1
+    joined = [*[index(1)] * (len(extents) - start - 1), arith.product(extents[start:])]
+    return [*extents[:start], *joined] if extents else []
 
 
 def _kind(count: int) -> LoopKind:
@@ -73,9 +88,11 @@ def _hosts(body: Stmt, lines: int) -> list[For]:
     hosts: list[For] = []
     for loop in max(statements_in_loops(body), key=cost)[1]:
         is_enough = 2 * prod(as_int(host.extent) or 1 for host in hosts) >= lines
-        if is_enough or loop.kind is not LoopKind.SERIAL or not as_int(loop.extent):
+        if is_enough or loop.kind not in _IN_TURN or not as_int(loop.extent):
             break
         hosts.append(loop)
+    while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # which may be a register tile
+        hosts.pop()
     return hosts
 
 

@@ -193,3 +193,23 @@ def test_an_epilogue_that_reads_its_product_twice_computes_it_once():
     space = RuleSpace(program, Machine.of(None, 2))
     loops = str(lw.lower(space.schedule(space.picks(random.Random(0))[0]), program.args))
     assert loops.count("registers(") == 1
+
+
+def picked_plan(*args):
+    space = RuleSpace(
+        te.Program(args), Machine.of("llvm -mtriple=x86_64-linux-gnu -mcpu=znver3", 2)
+    )
+    _, (placed,) = space.picks(random.Random(0))[0].identity
+    return placed.plan
+
+
+def test_a_layer_asks_for_its_weights_a_panel_ahead():
+    X = te.placeholder((100, 500))
+    assert picked_plan(X, ops.matmul(X, te.constant(integers(500, 1500)))).prefetch_panel
+
+
+@pytest.mark.parametrize("rows", [8, 16, 100])
+def test_a_wide_operand_of_few_rows_is_never_copied_whole_or_down_its_columns(rows):
+    plan = picked_plan(*matmul(rows, 1024, 4096))
+    assert not plan.axes.on_depth
+    assert plan.packing[1] != "whole"

@@ -76,7 +76,6 @@ def test_no_schedule_changes_the_answer(capsys):
     outcomes = Counter()
 
     @given(st.integers(0, 2**48))
-    @settings(max_examples=settings().max_examples * 2 // 3)
     def pair(seed):
         outcomes[try_pair(seed, note)] += 1
 
@@ -103,6 +102,6 @@ def try_rules(seed, note=print):
 
 
 @given(st.integers(0, 2**48))
-@settings(max_examples=settings().max_examples // 6)
+@settings(max_examples=settings().max_examples // 4)
 def test_whatever_the_tuner_offers_is_right(seed):
     try_rules(seed, note)

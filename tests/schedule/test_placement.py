@@ -1,5 +1,7 @@
 """The primitives that move stages, and those that add them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -150,3 +152,21 @@ def test_a_scope_decides_where_a_gpu_keeps_a_stage_and_changes_nothing_on_a_cpu(
     assert "B = allocate(" in str(lw.lower(s, [A, C]))
     with pytest.raises(lw.ScheduleError, match="Use one of: global, local, shared"):
         s[B].set_scope("texture")
+
+
+def test_a_prefetch_of_whole_rows_is_one_run_spread_through_the_innermost_serial_loop():
+    W, X = te.placeholder((4, 3, 32, 24), name="W"), te.placeholder((3, 32))
+    tap, k = te.reduce_axis((0, 3), name="tap"), te.reduce_axis((0, 32), name="k")
+    Y = te.compute((4, 24), lambda p, j: te.sum(W[p, tap, k, j] * X[tap, k], axis=[tap, k]))
+    s = te.create_schedule(Y)
+    s[Y].reorder(tap, k, Y.op.axis[1])
+    s[Y].unroll(tap)
+    s[Y].vectorize(Y.op.axis[1])
+    s[Y].prefetch(W, Y.op.axis[0], 1)
+    (hint,) = (x.strip() for x in str(lw.lower(s, [W, X, Y])).splitlines() if "prefetch" in x)
+    turns = itertools.product(range(3), range(32), range(2))
+    places = [
+        eval(hint[len("prefetch(W") : -1], {"p": 0, "tap": a, "k": b, "line": c})
+        for a, b, c in turns
+    ]
+    assert places == [[1, 0, 0, 16 * line] for line in range(192)]

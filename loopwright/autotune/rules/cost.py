@@ -6,7 +6,7 @@ the learned model predicts what it gets wrong.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import log2, prod
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from loopwright.autotune.machine import BYTES_PER_CYCLE
 from loopwright.autotune.rules.access import Access, Dimension
 from loopwright.autotune.rules.structure import Structure, Work
 from loopwright.autotune.rules.tiling import Plan, Setting
-from loopwright.autotune.rules.traffic import Homes, copy_cycles, traffic
+from loopwright.autotune.rules.traffic import WAYS, Homes, copy_cycles, traffic
 from loopwright.ir.tensor import Tensor
 from loopwright.passes.transposes import piece_length
 
@@ -23,6 +23,7 @@ _ISSUE_WIDTH = 4.5
 _LATENCY = 4.4  # of the combiner
 _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
 _BLOCK_CYCLES = 25
+_SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
 
 
@@ -56,8 +57,11 @@ def estimate(
     spills = max(tile.registers - structure.machine.target.registers, 0)
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
-    step_cycles *= tile.crowding() + 0.04 * step.loads / (step.arithmetic + 1)
-    if not structure.has_reuse:  # then more rows only compete for the cache's ways
+    loading = step.loads / (step.arithmetic + 1)
+    step_cycles *= tile.crowding() + 0.04 * loading
+    if structure.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
+        step_cycles *= 1 + max(loading - 0.8, 0) + 0.1 * plan.axes.on_depth
+    else:  # more rows only compete for the cache's ways
         step_cycles *= 1 + 0.03 * plan.rows.size
     loops = steps / max(tile.innermost_trips, 1) * (tile.innermost_trips > 1)
     rounds = plan.depth.blocks
@@ -67,6 +71,7 @@ def estimate(
     inner = plan.columns if plan.rows_outside else plan.rows
     blocks = batches / plan.batch_block * plan.columns.blocks * plan.rows.blocks
     overhead = blocks * _BLOCK_CYCLES + tiles / inner.tiles * rounds * 2
+    overhead += batches * _sharing(structure, plan, lengths) * structure.has_reuse
     if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, structure.lanes):
         overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))  # masks
     if any(shape[axis] < structure.extents[axis] for axis in plan.axes.columns[1:]):
@@ -85,13 +90,13 @@ def estimate(
         kinds[operand.uses(plan.axes.columns)] = ("no", "block", "whole").index(how)
         if how == "whole" and operand.tensor not in constants:
             size = operand.volume(structure.extents)
-            waiting = 2.5 / BYTES_PER_CYCLE[structure.machine.level(size + operand.size)]
+            waiting = 4 / BYTES_PER_CYCLE[structure.machine.level(size + operand.size)]
             packing += size * (copy_cycles(structure, plan, operand) + waiting)
     shares = (core, *moved.waiting, moved.copying, packing)
     features = [
         *(part / cycles for part in shares),
         *(log2(size + 1) for size in moved.footprints),
-        *(step.arithmetic, step.loads / (step.arithmetic + 1), sum(last), tile.registers),
+        *(step.arithmetic, loading, sum(last), tile.registers),
         *(lengths[0] / (_tiles(lengths[0], structure.lanes) * structure.lanes), log2(steps + 1)),
         *(*plan.columns, *plan.rows, *plan.depth, plan.depth.block, plan.batch_block),
         *(plan.axes.on_depth, len(plan.axes.columns), len(plan.axes.rows), plan.rows_outside),
@@ -99,6 +104,19 @@ def estimate(
         *(*kinds.values(), *hints),
     ]
     return Cost(cycles, stalled, packing, features)
+
+
+def _sharing(structure: Structure, plan: Plan, lengths: Sequence[int]) -> float:
+    """Threads that write parts of one row take cache lines from each other. It is far worse if they
+    go along the row, as the hardware then prefetches past the end of each part.
+    """
+    inner = plan.columns if plan.rows_outside else plan.rows
+    sides = zip(plan.axes[:2], (plan.columns, plan.rows), reversed(lengths), strict=True)
+    return sum(
+        rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is inner else 60)
+        for dimension, tiling, rows in sides
+        if plan.is_parallel and tiling.blocks > 1 and structure.output.stride(dimension) == 1
+    )
 
 
 def _tiles(length: int, size: int) -> float:
@@ -164,6 +182,8 @@ class _Tile:
         for operand, how in zip(self._structure.operands, self._plan.packing, strict=True):
             if how == "no" and count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
                 is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
+                if is_aliased and count > WAYS:
+                    return 2.5
                 return 1.2 if is_aliased or len(self._structure.runs(rows)) > 1 else 1
         return 1
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from loopwright.autotune.rules.fusion import Cluster, Options
@@ -58,7 +58,28 @@ class _Walk:
             (self._sweep(x, first, is_rough=True) for x in self._line(point, axes)), key=self._cost
         )
         rest = [n for n in self.knobs(stage) if self._knobs[n][1] not in ("axes", "attached")]
-        return sorted((self.descend(x, rest) for x in screened[:kept]), key=self._cost)
+        found = [self.descend(x, rest) for x in screened[:kept]]
+        if self.knobs(stage, "prefetch_panel"):
+            starts = (x for own in screened[: kept + 1] for x in self._classics(own, stage))
+            found.append(self.descend(min(starts, key=self._cost), rest))
+        return sorted(dict.fromkeys(found), key=self._cost)[:kept]
+
+    def _classics(self, point: Options, stage: int) -> Iterator[Options]:
+        """A product's two usual shapes, which no single step leads to from the safe start.
+
+        In one, a block of the columns' operand stays in the cache while the rows go by. In the
+        other, the rows' operand stays, and the columns' comes a panel ahead.
+        """
+        for rows_outside in (True, False):
+            wanted = {"rows_outside": rows_outside, "prefetch_panel": not rows_outside}
+            wanted |= {"row_blocks": 1, "depth": 256, "column_blocks": 1}
+            start = list(point)
+            for n in self.knobs(stage):
+                _, name, values = self._knobs[n]
+                value = "block" if name.startswith("pack") else wanted.get(name)
+                start[n] = values.index(value) if value in values else start[n]
+            order = ("column_blocks", "row_blocks", "pack", "tile", "depth")
+            yield self._sweep(tuple(start), (n for x in order for n in self.knobs(stage, x)), True)
 
     def descend(self, point: Options, knobs: Iterable[int], sweeps: int = 3) -> Options:
         """Sets each knob in turn to its best option, until none moves."""

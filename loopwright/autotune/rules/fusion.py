@@ -18,6 +18,7 @@ from loopwright.autotune.machine import LAUNCH_CYCLES
 from loopwright.autotune.rules import cost, tiling
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.tiling import Plan, Setting
+from loopwright.autotune.rules.traffic import MEMORY
 from loopwright.ir.expr import Apply, Const, Load, Op, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Tensor
@@ -158,7 +159,7 @@ class Cluster:
             homes = tuple(
                 level
                 if x.tensor in warm or (own.is_attached and touched[x.tensor] >= x.size)
-                else self._home
+                else self._home_of(x.tensor)
                 for x in stage.accesses
             )
             warm.update(x.tensor for x in stage.accesses)
@@ -174,6 +175,10 @@ class Cluster:
             repeats = tasks * prod(own.shape) / prod(stage.extents) if own.is_attached else 1
             group = [len(members), log2(tasks), fullness * threads, log2(sum(touched.values()) + 1)]
             yield cycles, [*each.features, *group, threads, repeats]
+
+    def _home_of(self, tensor: Tensor) -> int:
+        """Between two calls, the rest of a model pushes a kernel's weights out of every cache."""
+        return MEMORY if tensor in self._constants else self._home
 
     def _plan_of(self, n: int, options: Options, setting: Setting) -> Plan:
         knobs = zip(self.knobs[self._spans[n]], options, strict=True)

@@ -98,8 +98,7 @@ class Nest:
                     stage.schedule[packed], sizes, plan.copy_rows, how == "whole" and is_threaded
                 )
                 tensor = packed if how == "whole" else tensor
-            used = [operand.uses(dimension) for dimension, _ in self._tiled]
-            if plan.prefetch_panel and used == [True, False] and not operand.is_gathered:
+            if plan.prefetches(operand, how):
                 stage.prefetch(tensor, self._tiles[0], 1)
 
     def _site(self, operand: Access) -> Axis:

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from loopwright.autotune.rules.access import Dimension
+from loopwright.autotune.rules.access import Access, Dimension
 from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.tensor import Tensor
 
@@ -106,6 +106,20 @@ class Plan(NamedTuple):
     prefetch_panel: bool  # the next outer tile's operands
     prefetch_block: bool  # what the next block reads and writes
     is_parallel: bool
+
+    @property
+    def outer(self) -> Tiling:
+        return self.rows if self.rows_outside else self.columns
+
+    def prefetches(self, operand: Access, how: Packing) -> bool:
+        """Whether `operand` has a panel for each outer tile, and the next one is asked for.
+
+        A prefetch covers a box, which around a tile of joined axes is many times the tile.
+        """
+        outer, inner = self.axes[1::-1] if self.rows_outside else self.axes[:2]
+        is_panel = bool(inner) and operand.uses(outer) and not operand.uses(inner)
+        is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
+        return self.prefetch_panel and is_panel and is_box
 
     def counts(self, structure: Structure, shape: tuple[int, ...], *lengths: float) -> list[float]:
         """The iterations of each axis in so many columns, rows and steps of the depth."""

@@ -17,12 +17,16 @@ from loopwright.autotune.rules.tiling import Packing, Plan, Setting
 from loopwright.ir.tensor import Tensor
 
 _PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
-_WAYS = 8
+WAYS = 8
 _STREAMS = 12  # that the hardware prefetcher follows well
 _INTERLEAVING = 0.03  # what each further stream costs
 _LARGEST_COPY = 4  # times the level 2 cache
 _RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
+_MISS_CYCLES = 16  # for each line of a walk down a column
+_PREFETCHED = 0.8  # of the wait for a panel, that asking for it a tile ahead saves
+_BURST = 1.6  # what is reused arrives from memory during its first tile, with little to hide it
 
+MEMORY = 3  # the level after the caches
 Homes = Mapping[Tensor, int]
 """The level of memory in which each tensor is when the stage starts."""
 
@@ -63,10 +67,11 @@ def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) ->
     ]
     for access, how, touched in zip(accesses, packings, extents, strict=True):
         home, site = homes[access.tensor], len(levels)
+        exposed = _exposed(structure, plan, access, how, touched[1])
         if how == "block":
             site = _site(access, levels)
-            copying += _copy(structure, plan, access, levels[site], home)
-            home = 0
+            copying += _copy(structure, plan, access, levels[site], home, exposed)
+            home, exposed = 0, 1
         run = touched[1 if touched[0].runs <= _STREAMS else 0].run
         if is_transpose:  # it has no sums to wait for, and many misses in flight at once
             run = sqrt(touched[1].run * touched[2].run) * 2
@@ -78,9 +83,11 @@ def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) ->
                 if overflow <= 1 and touched[0].run < LINE_BYTES < touched[2].run:
                     slowness *= 2  # a line is evicted before the rest of it is used
                 slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _STREAMS) - 1)
-                slowness *= (
-                    1.6 if access is structure.output else 1
-                )  # it is read in, and written out
+                if access is structure.output:  # it is read in too, and a later block waits for it
+                    slowness *= 3.2 if cache and plan.depth.blocks > 1 else 1.6
+                elif cache + 1 == MEMORY and _is_reused(structure, access, levels[1 : level + 1]):
+                    slowness *= _BURST
+                slowness *= exposed if cache else 1
                 waiting[cache] += moved * slowness / BYTES_PER_CYCLE[cache + 1]
     return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
 
@@ -95,6 +102,10 @@ def copy_cycles(structure: Structure, plan: Plan, operand: Access) -> float:
     per_vector = (
         1.5 if operand.stride(vector) == 1 else 3.5 if 1 in operand.strides else structure.lanes
     )
+    if plan.axes.on_depth and operand.stride(vector) != 1:
+        # It goes down all the depth for each tile, and takes only a few elements of each line.
+        tile = plan.columns if operand.uses(plan.axes.columns) else plan.rows
+        per_vector += _MISS_CYCLES * structure.lanes / tile.size
     return (
         per_vector
         / structure.lanes
@@ -144,22 +155,36 @@ def _site(operand: Access, levels: Sequence[_Level]) -> int:
     return next(reusing, 0)
 
 
-def _copy(structure: Structure, plan: Plan, operand: Access, level: _Level, home: int) -> float:
+def _exposed(
+    structure: Structure, plan: Plan, operand: Access, how: Packing, panel: Extent
+) -> float:
+    """The share of the wait that a prefetch leaves. The hardware follows rows read in place."""
+    has_room = 2 * panel.bytes < structure.machine.capacities[1]
+    is_ahead = how != "no" and has_room and plan.prefetches(operand, how)
+    return 1 - is_ahead * _PREFETCHED * (1 - 0.3 / plan.outer.tiles)
+
+
+def _is_reused(structure: Structure, access: Access, levels: Sequence[_Level]) -> bool:
+    loops = (level.dimension for level in levels if level.dimension)
+    return access in structure.operands and not all(map(access.uses, loops))
+
+
+def _copy(
+    structure: Structure, plan: Plan, operand: Access, level: _Level, home: int, exposed: float
+) -> float:
+    """No arithmetic hides the reading, so it counts for more than a stream does."""
     source = operand.extent(level.counts)
-    reading = (
-        source.bytes
-        * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
-        / BYTES_PER_CYCLE[home]
-    )
+    slowness = 1.5 * exposed * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
+    reading = source.bytes * slowness / BYTES_PER_CYCLE[home]
     size, each = operand.volume(level.counts), copy_cycles(structure, plan, operand)
     if size > _LARGEST_COPY * structure.machine.capacities[1]:
-        each += 4 / BYTES_PER_CYCLE[3]  # each thread's own pushes the others' out to memory
+        each += 4 / BYTES_PER_CYCLE[MEMORY]  # each thread's own pushes the others' out to memory
     return level.runs * (reading + size * each)
 
 
 def _crowded(extent: Extent) -> float:
     """Runs whose pitch is a multiple of a large power of two use only a few sets of a cache."""
     alignment = min(extent.pitch & -extent.pitch, _PAGE_BYTES)
-    if extent.runs <= _WAYS - 2 or alignment <= extent.run:
+    if extent.runs <= WAYS - 2 or alignment <= extent.run:
         return extent.bytes
     return extent.runs * max(alignment, LINE_BYTES)
