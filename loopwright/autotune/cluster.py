@@ -30,6 +30,7 @@ from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
 _PATIENCE = 10.0  # seconds to wait for the scheduler, for a worker to appear, and past a deadline
+_RESTART = 45.0  # seconds to wait after losing the last station, as its nanny may bring it back
 _LONGEST_REQUEST = 1800.0
 _SURVEY_EVERY = 15.0  # seconds, so that machines can join
 _MOST_STATIONS = 256
@@ -167,8 +168,7 @@ class ClusterExecutor:
             raise _LostError from None
 
     def _require_stations(self) -> None:
-        """After a loss it waits a little, for a worker that is being started again."""
-        give_up = time.monotonic() + _PATIENCE
+        give_up = time.monotonic() + (_RESTART if self._last_loss else _PATIENCE)
         while not self._stations or time.monotonic() > self._surveyed + _SURVEY_EVERY:
             self._survey()
             if not self._stations:

@@ -22,7 +22,7 @@ class Connection:
             self._client.close()
 
     def workers(self) -> list[str]:
-        """Their addresses. `Client.scheduler_info` would list only the first few."""
+        """The addresses of those that the scheduler now has."""
         return sorted(self._wait(self._client.nthreads, self._timeout))
 
     def call(self, address: str, timeout: float, function: Callable[..., Any], *args: Any) -> Any:

@@ -127,10 +127,9 @@ def test_a_worker_that_comes_back_is_used_again_and_losing_all_keeps_the_log(tmp
             when(lambda: len(logged(log)) > before[0], lambda: lose(second))
 
         def lose(worker):
-            monkeypatch.setattr("loopwright.autotune.cluster._PATIENCE", 2)
+            monkeypatch.setattr("loopwright.autotune.cluster._RESTART", 1)
             worker.kill()
 
-        monkeypatch.setattr("loopwright.autotune.cluster._PATIENCE", 60)
         when(lambda: logged(log), restart)
         with pytest.raises(
             lw.LoopwrightError, match=r"It has none.\n.*trials so far are in the log"
