@@ -61,7 +61,7 @@ from loopwright.driver import CompiledModule
 
 A = te.placeholder((8, 8), name="A")
 k = te.reduce_axis((0, 8), name="k")
-C: te.Tensor = te.compute((8, 8), lambda i, j: te.sum(A[i, k] * A[k, j], axis=k))
+C = te.compute((8, 8), lambda i, j: te.sum(A[i, k] * A[k, j], axis=k))
 assert_type(A, te.Tensor)
 assert_type(ops.softmax(C), te.Tensor)
 
@@ -136,7 +136,8 @@ def check_types(scripts, folder):
     (folder / "names.py").write_text(revealing)
     (folder / "typed.py").write_text(TYPED)
     run(scripts / "python", "-m", "pip", "install", "mypy", folder=folder)
-    printed = run(scripts / "mypy", "--strict", "typed.py", "names.py", folder=folder)
+    run(scripts / "mypy", "--strict", "typed.py", folder=folder)
+    printed = run(scripts / "mypy", "--strict", "names.py", folder=folder)
     types = re.findall(r'Revealed type is "(.*)"', printed)
     pairs = zip(re.findall(r"\((.*)\)", revealing), types, strict=True)
     if vague := [name for name, x in pairs if x.removeprefix("builtins.") in ("Any", "object")]:
