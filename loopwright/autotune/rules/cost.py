@@ -77,7 +77,7 @@ def estimate(
     if any(shape[axis] < structure.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * structure.lanes  # parts of rows are not contiguous
 
-    moved = traffic(structure, plan, setting, homes)
+    moved = traffic(structure, plan, setting, homes, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)

@@ -230,8 +230,11 @@ def plan(structure: Structure, choice: Mapping[str, Any], setting: Setting) -> P
     unrolled = choice.get("window", 0) * (not structure.is_ragged)
     while unrolled and prod(window[-unrolled:]) > _MOST_TAPS:
         unrolled -= 1
-    if window and not axes.on_depth and depth.size < length:
-        depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
+    if window and depth.size < length:  # the depth stays a loop, so only what is inside it counts
+        inside = structure.reduced[::-1].index(structure.depth)
+        unrolled = min(unrolled, inside)
+        if inside and not axes.on_depth:
+            depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
 
     packing = tuple(
         _packing(structure, n, choice.get(f"pack{n}", "no"), axes, setting)

@@ -24,6 +24,7 @@ _LARGEST_COPY = 4  # times the level 2 cache
 _RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
 _MISS_CYCLES = 16  # for each line of a walk down a column
 _PREFETCHED = 0.8  # of the wait for a panel, that asking for it a tile ahead saves
+_OVERLAP = 4  # cycles of arithmetic that it takes to hide one of streaming
 _BURST = 1.6  # what is reused arrives from memory during its first tile, with little to hide it
 
 MEMORY = 3  # the level after the caches
@@ -45,7 +46,10 @@ class _Level(NamedTuple):
     runs: float  # how many times it runs
 
 
-def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) -> Traffic:
+def traffic(
+    structure: Structure, plan: Plan, setting: Setting, homes: Homes, busy: float
+) -> Traffic:
+    """The stage's arithmetic takes `busy` cycles."""
     levels = _levels(structure, plan, setting)
     accesses = structure.accesses
     packings: list[Packing] = [*plan.packing]
@@ -67,7 +71,8 @@ def traffic(structure: Structure, plan: Plan, setting: Setting, homes: Homes) ->
     ]
     for access, how, touched in zip(accesses, packings, extents, strict=True):
         home, site = homes[access.tensor], len(levels)
-        exposed = _exposed(structure, plan, access, how, touched[1])
+        reach = busy / (touched[-1].bytes / BYTES_PER_CYCLE[home] + 1) / _OVERLAP
+        exposed = 1 - _saved(structure, plan, access, how, touched[1]) * min(reach, 1)
         if how == "block":
             site = _site(access, levels)
             copying += _copy(structure, plan, access, levels[site], home, exposed)
@@ -155,13 +160,11 @@ def _site(operand: Access, levels: Sequence[_Level]) -> int:
     return next(reusing, 0)
 
 
-def _exposed(
-    structure: Structure, plan: Plan, operand: Access, how: Packing, panel: Extent
-) -> float:
-    """The share of the wait that a prefetch leaves. The hardware follows rows read in place."""
+def _saved(structure: Structure, plan: Plan, operand: Access, how: Packing, panel: Extent) -> float:
+    """The share of the wait that a prefetch saves. The hardware follows rows read in place."""
     has_room = 2 * panel.bytes < structure.machine.capacities[1]
     is_ahead = how != "no" and has_room and plan.prefetches(operand, how)
-    return 1 - is_ahead * _PREFETCHED * (1 - 0.3 / plan.outer.tiles)
+    return is_ahead * _PREFETCHED * (1 - 0.3 / plan.outer.tiles)
 
 
 def _is_reused(structure: Structure, access: Access, levels: Sequence[_Level]) -> bool:
