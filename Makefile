@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 
 .PHONY: test gpu fuzz lint format docs demo bench clean
 
+# Many tests start a Python of their own, which may be set to write no bytecode.
 test: $(VENV)/.pycuda
+	$(BIN)/python -m compileall -q loopwright
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 
 # On a machine with an NVIDIA GPU and the CUDA toolkit: its tests, and then the race with PyTorch.

@@ -15,7 +15,7 @@ from benchmarks.unseen import UNSEEN
 from loopwright import autotune
 
 LARGE = matmul(4096, 4096, 4096)
-ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16"), *UNSEEN]
+ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16")]
 CALLS = 20  # in each round
 
 
@@ -76,7 +76,7 @@ def main():
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Loopwright {lw.__version__}"
     )
     print("\n| workload | PyTorch, µs | untuned | tuned |\n|---|--:|--:|--:|")
-    for workload in (x for x in ROWS if any(word in x.name for word in options.rows)):
+    for workload in (x for x in ROWS + UNSEEN if any(word in x.name for word in options.rows)):
         times = race(workload, options.seconds, options.rounds, torch)
         peer = times["PyTorch"]
         ratios = (f"{peer / times[x]:.2f}x" if x in times else "" for x in ("untuned", "tuned"))

@@ -1,11 +1,8 @@
 """Ten operators that the rules were not written for, at awkward sizes, each in plain `te`."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import torch
-from torch.nn import functional
 
+from benchmarks.lazy import functional, jax, jnp, torch
 from benchmarks.workload import Workload
 from loopwright import ops, te
 

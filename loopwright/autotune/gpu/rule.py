@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from math import gcd
-from operator import is_not
 from typing import Any, Protocol
 
 from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Demand
@@ -40,15 +39,6 @@ def joinable(structure: Structure, axes: Sequence[int]) -> Dimension:
     """The last of the axes that can be fused with no division by a symbolic size."""
     symbolic = [n for n, axis in enumerate(axes) if axis in structure.symbolic]
     return tuple(axes[max(symbolic, default=0) :])
-
-
-def joined(stage: Stage, loops: Sequence[Axis]) -> Axis:
-    return loops[0] if len(loops) == 1 else stage.fuse(*loops)
-
-
-def arrange(stage: Stage, loops: Sequence[Axis]) -> None:
-    if any(map(is_not, loops, stage.loops)):
-        stage.reorder(*loops)
 
 
 def share(

@@ -14,11 +14,12 @@ from loopwright.autotune.gpu.estimate import CYCLES_PER_SECOND, Demand
 from loopwright.autotune.gpu.operands import Product
 from loopwright.autotune.gpu.products import Products
 from loopwright.autotune.gpu.rows import Rows, row_rank
-from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, arrange, joined, share
+from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, share
 from loopwright.autotune.gpu.stages import settle_stages
 from loopwright.autotune.gpu.sweeps import Sweeps
 from loopwright.autotune.gpu.transposes import Transposes
 from loopwright.autotune.machine import Machine
+from loopwright.autotune.rules.loops import arrange, joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.work import Sizes
 from loopwright.autotune.space import Candidate, Choice, ProgramSpace

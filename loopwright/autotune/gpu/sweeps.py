@@ -19,13 +19,12 @@ from loopwright.autotune.gpu.rule import (
     X,
     Y,
     aligned_lanes,
-    arrange,
     joinable,
-    joined,
     moved_bytes,
     share,
     stored_bytes,
 )
+from loopwright.autotune.rules.loops import arrange, joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor

@@ -16,6 +16,15 @@ from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
 
 
+def joined(stage: Stage, loops: Sequence[Axis]) -> Axis:
+    return loops[0] if len(loops) == 1 else stage.fuse(*loops)
+
+
+def arrange(stage: Stage, loops: Sequence[Axis]) -> None:
+    if any(map(is_not, loops, stage.loops)):
+        stage.reorder(*loops)
+
+
 class _Loops(NamedTuple):
     """What a dimension has become. Each is one loop, or none."""
 
@@ -42,7 +51,7 @@ class Nest:
             *structure.reduced,
         ]
         if any(len(dimension) > 1 for dimension in dimensions):
-            self._reorder([axes[n] for dimension in dimensions for n in dimension])
+            arrange(stage, [axes[n] for dimension in dimensions for n in dimension])
         self._columns, self._rows = self._tile(columns, plan.columns), self._tile(rows, plan.rows)
         self._depth, self._steps_of_a_block = self._tile_depth()
         self._window = {x: self._joined(x) for x in structure.reduced if x != structure.depth}
@@ -66,7 +75,7 @@ class Nest:
         self._blocks = [*outer, *self._columns.block, *self._rows.block]
         self._tiles = [x for _, loops in self._tiled for x in loops.tile]
         inside = [*self._depth.block, *self._inner_batch, *self._tiles, *self._steps, *elements]
-        self._reorder([*self._blocks, *inside, *(vector if on_depth else [])])
+        arrange(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
         for loop in (*taps, *self._depth.element, *elements):
             (stage.vectorize if vector and loop is vector[0] else stage.unroll)(loop)
         self._top: Axis | None = None
@@ -77,9 +86,7 @@ class Nest:
     def top(self) -> Axis:
         """The one loop over all the blocks."""
         if self._top is None:
-            self._top = (
-                self._blocks[0] if len(self._blocks) == 1 else self._stage.fuse(*self._blocks)
-            )
+            self._top = joined(self._stage, self._blocks)
         return self._top
 
     def feed(self, tensors: Sequence[Tensor], sizes: Sizes, is_threaded: bool) -> None:
@@ -195,9 +202,4 @@ class Nest:
         return _Loops(block, [tile], [element]), [axis]
 
     def _joined(self, dimension: Dimension) -> Axis:
-        axes = [self._axes[n] for n in dimension]
-        return axes[0] if len(axes) == 1 else self._stage.fuse(*axes)
-
-    def _reorder(self, loops: Sequence[Axis]) -> None:
-        if any(map(is_not, loops, self._stage.loops)):
-            self._stage.reorder(*loops)
+        return joined(self._stage, [self._axes[n] for n in dimension])

@@ -1,0 +1,58 @@
+"""What the launch code assumes of the CUDA driver, put to a compiler with `cuda.h`."""
+
+import re
+
+from loopwright.codegen.cuda import driver
+from loopwright.runtime import streams
+from loopwright.target import gpus
+from tests.cuda.stand_in import cuda_headers
+from tests.support import ROOT, command
+
+PRELUDE = """
+#include <cuda.h>
+#include <string_view>
+#define QUOTED(name) #name
+#define SYMBOL(name) std::string_view(QUOTED(name))
+template <class... Params> constexpr long long widths(CUresult (*)(Params...)) {
+  long long digits = 0;
+  return ((digits = 10 * digits + sizeof(Params)), ..., digits);
+}
+"""
+
+
+def assert_with_the_header(claims):
+    source = PRELUDE + "".join(f"static_assert({claim});\n" for claim in claims)
+    flags = ["-std=c++17", "-fsyntax-only", f"-I{cuda_headers()}"]
+    command("c++", *flags, "-x", "c++", "-", input=source)
+
+
+def test_each_constant_has_the_value_of_the_header():
+    ours = {
+        "CUDA_ERROR_OUT_OF_MEMORY": driver._OUT_OF_MEMORY,
+        "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": driver._DYNAMIC_SHARED_BYTES,
+        "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD": driver._RELEASE_THRESHOLD,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": gpus._MAJOR,
+        "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": gpus._MINOR,
+        "CU_EVENT_DISABLE_TIMING": streams._NO_TIMING,
+        "CU_POINTER_ATTRIBUTE_CONTEXT": streams._CONTEXT,
+        "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL": streams._DEVICE_ORDINAL,
+        "CUDA_VERSION / 1000 * 1000": driver._OLDEST_DRIVER,
+    }
+    assert_with_the_header(f"{name} == {value}" for name, value in ours.items())
+
+
+def test_each_symbol_is_the_version_that_a_c_program_would_call():
+    """The driver also keeps an old cuMemAlloc, whose sizes have 32 bits."""
+    texts = (path.read_text() for path in (ROOT / "loopwright").rglob("*.py"))
+    names = {name for text in texts for name in re.findall(r'"(cu[A-Z]\w+)"', text)}
+    assert {"cuMemAlloc_v2", "cuEventRecord"} <= names
+    assert_with_the_header(f'SYMBOL({re.sub("_v.$", "", x)}) == "{x}"' for x in names)
+
+
+def test_each_native_call_passes_arguments_of_the_declared_widths():
+    pattern = r"(%\S+) = load ptr, ptr @(cu\w+)\.at\n.*call i32 \1\((.*)\)"
+    calls = re.findall(pattern, source := driver.runtime_source())
+    assert len(calls) == len(re.findall(r"load ptr, ptr @cu\w+\.at", source)) > 20
+    widths = {"i32": "4", "i64": "8", "ptr": "8"}
+    passed = [(name, [widths[x] for x in re.findall(r"(\w+) \S", args)]) for _, name, args in calls]
+    assert_with_the_header(f"widths({name}) == {''.join(own) or 0}LL" for name, own in passed)
