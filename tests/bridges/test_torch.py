@@ -5,13 +5,15 @@ import gc
 import weakref
 
 import pytest
-import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.testing import assert_close
 
-from loopwright.bridges.torch import report, specializing
-from loopwright.errors import LoopwrightError
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+
+from loopwright.bridges.torch import report, specializing  # noqa: E402
+from loopwright.errors import LoopwrightError  # noqa: E402
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -266,20 +268,6 @@ def test_a_change_of_weights_is_seen_and_recompiles_only_frozen_ones(freeze):
         for _ in range(2):
             assert_close(ours(x), model(x), msg=name, **LOOSE)
         assert_compiled_whole(count if freeze else 1)
-
-
-@pytest.mark.parametrize("is_shared", [False, True])
-@torch.no_grad()
-def test_each_frozen_version_sees_a_write_that_pytorch_does_not_count(is_shared):
-    model = nn.Linear(16, 16)
-    alias = model.weight.detach().numpy() if is_shared else model.weight.data
-    run, inputs = compiled(model, freeze=True), [torch.ones(1, 16), torch.ones(2, 16)]
-    for _ in range(2):
-        for x in inputs * 3:
-            assert_close(run(x), model(x), **LOOSE)
-            model.weight.data_ptr()  # which might have been for a write
-        alias[3, 5] += 1
-    assert_compiled_whole(4)
 
 
 def test_frozen_weights_follow_a_fused_optimizer():

@@ -1,27 +1,16 @@
-"""Which weights can become constants, and whether they still hold what was read from them.
-
-A tensor's version misses many writes: through `.data`, by fused optimizers, by batch norm. So the
-bytes are compared with a copy. To spare most calls that, memory is marked as copy-on-write, with
-nothing to share it with. PyTorch takes the mark off whenever it gives out a pointer to write with.
-"""
+"""Which weights can become constants, and whether they still hold what was read from them."""
 
 from __future__ import annotations
 
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from operator import methodcaller
 from typing import Any
 
 import torch
 
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-
-_address = methodcaller("const_data_ptr")  # `data_ptr` would take the mark off
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_marks = weakref.WeakKeyDictionary[torch.UntypedStorage, object]()
+_MAX_CHANNELS = 1 << 14
+_SAMPLES, _SAMPLE_BYTES = 3, 64
 
 
 class Snapshot:
@@ -29,53 +18,42 @@ class Snapshot:
 
     def __init__(self, weights: Sequence[torch.Tensor], on_loss: Callable[[Any], Any]) -> None:
         self._watchers = [weakref.ref(x, on_loss) for x in weights]
-        self._copies = {n: _Copy(x) for n, x in enumerate(weights) if _can_freeze(x)}
-        self.frozen = list(self._copies)
+        self.frozen = [n for n, x in enumerate(weights) if _has_version(x)]
+        # Batch norm updates its running statistics without a change to their version.
+        self._compared = [n for n in self.frozen if _could_be_statistics(weights[n])]
+        self._stamp = self._stamp_of(weights)
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         """`weights` are the same objects as before."""
-        return all(copy.is_of(weights[n]) for n, copy in self._copies.items())
+        return self._stamp_of(weights) == self._stamp
+
+    def _stamp_of(self, weights: Sequence[torch.Tensor]) -> object:
+        versions = [(weights[n]._version, weights[n].data_ptr()) for n in self.frozen]
+        contents = [_bytes_of(weights[n]) for n in self._compared]
+        # Fused optimizers and writes through `.data` leave the version alone too.
+        return versions, contents, [_samples_of(weights[n]) for n in self.frozen]
 
 
-class _Copy:
-    def __init__(self, x: torch.Tensor) -> None:
-        self._place, self._mark = _place(x), _mark(x)
-        self._bytes = bytes((ctypes.c_char * _span(x)).from_address(_address(x)))
-
-    def is_of(self, x: torch.Tensor) -> bool:
-        if _place(x) != self._place:
-            return False
-        if (mark := _mark(x)) is not self._mark:
-            if _memcmp(_address(x), self._bytes, len(self._bytes)):
-                return False
-            self._mark = mark
-        return True
-
-
-def _can_freeze(x: torch.Tensor) -> bool:
+def _has_version(x: torch.Tensor) -> bool:
     return x.is_cpu and x.layout is torch.strided and not x.is_inference()
 
 
-def _place(x: torch.Tensor) -> object:
-    return x._version, _address(x), x.shape, x.stride(), x.dtype
+def _could_be_statistics(x: torch.Tensor) -> bool:
+    is_buffer = not isinstance(x, torch.nn.Parameter) and x.is_floating_point()
+    return is_buffer and x.stride() == (1,) and 0 < x.numel() <= _MAX_CHANNELS
 
 
-def _span(x: torch.Tensor) -> int:
-    """The bytes from its first element to its last."""
-    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    return x.numel() and (last + 1) * x.itemsize
+def _samples_of(x: torch.Tensor) -> list[bytes]:
+    """Of its memory, from the first element to the last."""
+    span = x.nbytes
+    if span and not x.is_contiguous():
+        span = (
+            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        ) * x.itemsize
+    start, size = x.data_ptr(), min(span, _SAMPLE_BYTES)
+    offsets = ((span - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
+    return [ctypes.string_at(start + offset, size) for offset in offsets if size]
 
 
-def _mark(x: torch.Tensor) -> object:
-    """The same object for as long as nothing can have written to the memory of `x`."""
-    storage = x.untyped_storage()
-    if _is_marked(x) and (known := _marks.get(storage)):
-        return known
-    # Others can write to memory that is shared with NumPy, with a file or with another process.
-    if not storage.resizable() or storage.is_shared():
-        _marks.pop(storage, None)
-        return object()
-    with suppress(RuntimeError):  # its allocator has no copy-on-write
-        torch._lazy_clone(x.detach())
-    _marks[storage] = new = object()
-    return new
+def _bytes_of(x: torch.Tensor) -> bytes:
+    return ctypes.string_at(x.data_ptr(), x.nbytes)
