@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
-    """A machine to compile for: "llvm [-mtriple=] [-mcpu=] [-mattr=]", or "cuda [-arch=]".
+    """A machine to compile for: `llvm [-mtriple=] [-mcpu=] [-mattr=]`, or `cuda [-arch=]`.
 
     Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
     GPU, or sm_80 if it has none. Inside `with target:`, it is the one that is used where none is

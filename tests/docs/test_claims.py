@@ -43,7 +43,10 @@ def test_a_log_has_the_documented_fields_and_teaches_the_model_of_another_progra
     autotune.tune(first, seconds=None, trials=2, log=log, progress=False)
     table = (ROOT / "docs" / "limits.md").read_text().partition("| field of a record")[2]
     cells = "".join(re.findall(r"^\| `[^|]+", table, re.M))
-    assert set(re.findall(r"`(\w+)`", cells)) == set(json.loads(log.read_text().splitlines()[0]))
+    assert set(re.findall(r"`(\w+)`", cells)) == {
+        *json.loads(log.read_text().splitlines()[0]),
+        "exact",
+    }
 
     with patch("loopwright.autotune.job.CostModel", wraps=CostModel) as model:
         autotune.tune(matmul(32, 8, 48), seconds=None, trials=7, log=log, progress=False)
