@@ -39,6 +39,7 @@ plugins:
             line_length: 100
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_labels: false
             show_root_toc_entry: false

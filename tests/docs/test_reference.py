@@ -1,5 +1,6 @@
 """The API reference has every public name, with a docstring."""
 
+import inspect
 import re
 from importlib import import_module
 
@@ -11,6 +12,9 @@ from tools.manual.reference import MadeFunctions
 
 TEXT = "".join(page.read_text() for page in sorted(ROOT.glob("docs/reference/*.md")))
 SHOWN = re.findall(r"^::: (\S+)", TEXT, re.M)
+
+# Their `__all__` serves the package around them.
+INTERNAL = {"loopwright.bridges.onnx.operators", "loopwright.bridges.torch.converters"}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +30,8 @@ def modules():
 
 def test_each_module_that_exports_a_name_is_shown(modules):
     shown = {modules[path][x].canonical_path for path in SHOWN for x in exports(modules[path])}
-    exported = {module[x].canonical_path for module in modules.values() for x in exports(module)}
+    public = (module for path, module in modules.items() if path not in INTERNAL)
+    exported = {module[x].canonical_path for module in public for x in exports(module)}
     assert sorted(exported - shown) == []
 
 
@@ -39,6 +44,8 @@ def test_each_public_name_has_a_docstring_of_its_own(modules, path):
     def is_described(name):
         if name not in module.members:
             return name in as_in_numpy
+        if module[name].is_module != inspect.ismodule(getattr(real, name)):
+            return False
         text = module[name].docstring.value if module[name].docstring else ""
         of_its_class = (type(getattr(real, name)).__doc__ or "").strip()
         return text and text.splitlines()[0] != of_its_class.partition("\n")[0]

@@ -15,6 +15,10 @@ class MadeFunctions(griffe.Extension):
             for name in set(module.exports or ()) & set(module.members):
                 if (member := module[name]).is_attribute:
                     _describe(member.final_target if member.is_alias else member)
+                elif member.is_module and name in member.members:
+                    # After `from .verify import verify`, the function hides its module.
+                    if not inspect.ismodule(getattr(import_module(module.path), name)):
+                        module.set_member(name, member[name])
 
 
 def _modules(module: griffe.Module) -> list[griffe.Module]:
