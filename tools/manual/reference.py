@@ -15,10 +15,13 @@ class MadeFunctions(griffe.Extension):
             for name in set(module.exports or ()) & set(module.members):
                 if (member := module[name]).is_attribute:
                     _describe(member.final_target if member.is_alias else member)
-                elif member.is_module and name in member.members:
-                    # After `from .verify import verify`, the function hides its module.
-                    if not inspect.ismodule(getattr(import_module(module.path), name)):
-                        module.set_member(name, member[name])
+                elif member.is_module and _is_hidden(member):
+                    module.set_member(name, member[name])
+
+
+def _is_hidden(module: griffe.Module) -> bool:
+    """After `from .verify import verify`, the function takes the place of its module."""
+    return not inspect.ismodule(getattr(import_module(module.parent.path), module.name))
 
 
 def _modules(module: griffe.Module) -> list[griffe.Module]:
