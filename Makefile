@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test gpu fuzz lint format docs demo bench clean
+.PHONY: test gpu fuzz lint format docs wheel demo bench clean
 
 # Many tests start a Python of their own, which may be set to write no bytecode.
 test: $(VENV)/.pycuda
@@ -32,6 +32,10 @@ format: $(VENV)/.dev
 # The manual, in build/site.
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict
+
+# Installs the wheel afresh and uses it, with each of PYTHONS, such as "python3.11 python3.13".
+wheel:
+	$(PYTHON) tools/check_wheel.py $(PYTHONS)
 
 demo: $(VENV)/.base
 	$(BIN)/python tutorials/matmul.py

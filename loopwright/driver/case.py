@@ -69,7 +69,7 @@ class Case:
             return Case(program, dict(saved))
 
     def save(self, path: Path) -> None:
-        np.savez(path, allow_pickle=False, **self._arrays)
+        np.savez(path, **self._arrays)  # type: ignore[arg-type]
 
     @property
     def compared(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
 
@@ -25,6 +25,13 @@ class Operation:
     tag: str = field(default="", kw_only=True)  # these two are the user's, and change nothing
     attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     stands_for: Operation | None = field(default=None, kw_only=True)  # if a rewrite made this one
+
+    if TYPE_CHECKING:  # so that `C.op.axis` passes, though only an operation with loops has it
+
+        @property
+        def axis(self) -> tuple[Axis, ...]: ...
+        @property
+        def reduce_axis(self) -> tuple[Axis, ...]: ...
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
         """The extents of the outputs, and the type of each."""

@@ -6,14 +6,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional as F
 
-torch = pytest.importorskip("torch")
-
-from torch.nn import functional as F  # noqa: E402
-
-from loopwright.bridges.torch import report  # noqa: E402
-from loopwright.bridges.torch.converters import CONVERTERS  # noqa: E402
-from loopwright.graph import Graph  # noqa: E402
+from loopwright.bridges.torch import report
+from loopwright.bridges.torch.converters import CONVERTERS
+from loopwright.graph import Graph
 
 aten = torch.ops.aten
 generator = torch.Generator().manual_seed(0)

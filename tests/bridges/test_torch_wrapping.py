@@ -1,15 +1,14 @@
 import numpy as np
 import pytest
+import torch
 
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import te
+from loopwright.bridges.torch import wrap
 from loopwright.graph.executable import Executable
 from tests.graph.support import graph_of
 from tests.wrapped import SOURCES, A, B
-
-torch = pytest.importorskip("torch")
-wrap = pytest.importorskip("loopwright.bridges.torch").wrap
 
 
 @pytest.fixture(autouse=True)

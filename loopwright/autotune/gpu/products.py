@@ -17,7 +17,7 @@ from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.operands import Operand, Product
 from loopwright.autotune.gpu.rule import BLOCKS, WIDEST, Own, X, Y, Z, joinable, share, stored_bytes
 from loopwright.autotune.gpu.sweeps import combining, partial_stage
-from loopwright.autotune.rules.loops import arrange, joined
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage

@@ -24,7 +24,7 @@ from loopwright.autotune.gpu.rule import (
 )
 from loopwright.autotune.gpu.sweeps import Sweep, covering_power, fold_instructions, reduce_together
 from loopwright.autotune.rules.access import Dimension
-from loopwright.autotune.rules.loops import joined
+from loopwright.autotune.rules.order import joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.expr import ONE, Axis, Const, as_int
 from loopwright.ir.visit import loads

@@ -19,7 +19,7 @@ from loopwright.autotune.gpu.stages import settle_stages
 from loopwright.autotune.gpu.sweeps import Sweeps
 from loopwright.autotune.gpu.transposes import Transposes
 from loopwright.autotune.machine import Machine
-from loopwright.autotune.rules.loops import arrange, joined
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.work import Sizes
 from loopwright.autotune.space import Candidate, Choice, ProgramSpace

@@ -24,7 +24,7 @@ from loopwright.autotune.gpu.rule import (
     share,
     stored_bytes,
 )
-from loopwright.autotune.rules.loops import arrange, joined
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import BLOCKS, Own, X, Y, share, stored_bytes
 from loopwright.autotune.rules.access import Access
-from loopwright.autotune.rules.loops import arrange, joined
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.autotune.rules.structure import Structure
 from loopwright.schedule import Stage
 from loopwright.target.gpus import WARP

@@ -71,7 +71,10 @@ class _Walk:
         other, the rows' operand stays, and the columns' comes a panel ahead.
         """
         for rows_outside in (True, False):
-            wanted = {"rows_outside": rows_outside, "prefetch_panel": not rows_outside}
+            wanted: dict[str, object] = {
+                "rows_outside": rows_outside,
+                "prefetch_panel": not rows_outside,
+            }
             wanted |= {"row_blocks": 1, "depth": 256, "column_blocks": 1}
             start = list(point)
             for n in self.knobs(stage):

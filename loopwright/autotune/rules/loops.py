@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import is_not
 from typing import NamedTuple
 
 from loopwright.autotune.rules.access import Access, Dimension
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.autotune.rules.packing import copy_quickly
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.tiling import Plan, Setting, Tiling
@@ -14,15 +14,6 @@ from loopwright.autotune.rules.work import Sizes
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
-
-
-def joined(stage: Stage, loops: Sequence[Axis]) -> Axis:
-    return loops[0] if len(loops) == 1 else stage.fuse(*loops)
-
-
-def arrange(stage: Stage, loops: Sequence[Axis]) -> None:
-    if any(map(is_not, loops, stage.loops)):
-        stage.reorder(*loops)
 
 
 class _Loops(NamedTuple):

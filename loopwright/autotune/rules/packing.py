@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loopwright.autotune.rules.access import accesses
+from loopwright.autotune.rules.order import arrange, joined
 from loopwright.autotune.rules.work import Sizes
 from loopwright.ir.expr import Axis
 from loopwright.ir.visit import loads
@@ -31,9 +32,9 @@ def copy_quickly(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: boo
         position = next(n for n, axis in enumerate(outer) if axis is neighbour)
         outer[position], rows = stage.split(neighbour, side_by_side)
         inner = [rows]
-    stage.reorder(*outer, *inner, last)
+    arrange(stage, [*outer, *inner, last])
     for axis in inner:
         stage.unroll(axis)
     stage.vectorize(last)
     if is_parallel and outer:
-        stage.parallel(stage.fuse(*outer[: max(len(outer) - 2, 1)]))
+        stage.parallel(joined(stage, outer[: max(len(outer) - 2, 1)]))
