@@ -14,6 +14,7 @@ from benchmarks import (
     peers,
     race,
     scaling,
+    shapes,
     shipping,
     suite,
     tables,
@@ -26,6 +27,7 @@ from loopwright.autotune.machine import Machine
 RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
 SECTIONS = (
     *RACES,
+    "shapes",
     "models",
     "torch",
     "training",
@@ -49,7 +51,7 @@ def main():
     parser.add_argument(
         "--seconds", type=float, default=30, help="of tuning for each row; 0 for none"
     )
-    parser.add_argument("--model-seconds", type=float, default=300, help="of tuning for a model")
+    parser.add_argument("--model-seconds", type=float, default=200, help="of tuning for a model")
     parser.add_argument("--rounds", type=int, default=15, help="of timing for each row")
     parser.add_argument("--chart", help="a file for a chart of the suite, such as docs/suite.svg")
     options = parser.parse_args()
@@ -61,13 +63,21 @@ def main():
     print(f"{machine.target.cpu.name}, {threads} threads, {bits}-bit vectors")
     ours = f"Loopwright {lw.__version__} (llvmlite {llvmlite.__version__})"
     print(ours, *peers.versions(), sep=", ")
+
+    def among(workloads):
+        return [x for x in workloads if any(word in x.name for word in options.rows)]
+
     for section in (name for name in RACES if name in options.only):
-        if chosen := [x for x in RACES[section] if any(word in x.name for word in options.rows)]:
+        if chosen := among(RACES[section]):
             results = (race.measure(x, options.seconds, rounds, threads) for x in chosen)
             table(tables.COLUMNS, tables.race_rows(results, kept := []))
             if options.chart and section == "suite":
                 tables.chart(kept, options.chart)
     others = {
+        "shapes": (
+            tables.UNTUNED_COLUMNS,
+            tables.untuned_rows(race.measure(x, 0, rounds, threads) for x in among(shapes.SHAPES)),
+        ),
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
         "training": (training.COLUMNS, training.rows(options.rows, rounds)),

@@ -15,6 +15,7 @@ COLUMNS = [
     "compile s",
     "trials",
 ]
+UNTUNED_COLUMNS = COLUMNS[:4]
 
 
 def table(columns, rows):
@@ -51,6 +52,10 @@ def race_rows(results, kept):
         for kind in ("untuned", "tuned", "exact")
     )
     yield ["**geometric mean**", "", "", *(f"**{mean:.2f}**" for mean in means), "", ""]
+
+
+def untuned_rows(results):
+    return (row[: len(UNTUNED_COLUMNS)] for row in race_rows(results, []))
 
 
 def chart(results, path):
