@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy._arrays import BaseArray, layout_of
-from loopwright.numpy._views import ReadOnly, Transposed, unless_row_major
+from loopwright.numpy._operands import operand
+from loopwright.numpy._views import ReadOnly, Transposed, stand_in, unless_row_major
 
 
 def elementwise(result: Any, operands: Sequence[Any]) -> Any:
     """A new array, with the layout that NumPy gives a function of each element of `operands`."""
     if len(result.shape) > 1 and any(map(_may_be_permuted, operands)):
-        arrays = (x for x in operands if isinstance(x, BaseArray | np.ndarray))
-        layouts = [layout_of(x) if isinstance(x, BaseArray) else x for x in arrays]
+        arrays = (x for x in operands if not np.isscalar(x))
+        whole = stand_in(result.shape)  # a mask may have widened the result
+        layouts = [*map(_layout, arrays), whole]
         types: Any = [*(x.dtype for x in layouts), result.dtype]
         walk = np.nditer([*layouts, None], ["zerosize_ok"], op_dtypes=types)
         result._cell.strides = unless_row_major(walk.operands[-1])
@@ -31,6 +33,12 @@ def in_order(copy: Any, source: Any, order: Any) -> Any:
         layout = np.empty_like(model, copy.dtype, order or "K", shape=copy.shape)
         copy._cell.strides = unless_row_major(layout)
     return copy
+
+
+def _layout(x: Any) -> Any:
+    if isinstance(x, BaseArray):
+        return layout_of(x)
+    return x if isinstance(x, np.ndarray) else np.empty(operand(x).shape, bool)
 
 
 def _may_be_permuted(x: Any) -> bool:

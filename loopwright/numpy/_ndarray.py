@@ -27,6 +27,8 @@ from loopwright.numpy._ufunc import ufunc_for
 
 Operator = Callable[..., Any]
 
+_AS_THEY_ARE = (list, tuple, str, bytes, bytearray, memoryview, range)
+
 
 def _operators(original: np.ufunc) -> tuple[Operator, Operator, Operator]:
     """The plain, the reflected and the in-place one."""
@@ -72,7 +74,7 @@ def _equality(original: np.ufunc, compare: Operator) -> Operator:
 
 def _listed(x: Any) -> Any:
     """NumPy finds our arrays in any collection, such as a deque. We look in lists and tuples."""
-    is_other = isinstance(x, Sequence | ValuesView) and type(x) not in (list, tuple, str)
+    is_other = isinstance(x, Sequence | ValuesView) and type(x) not in _AS_THEY_ARE
     return list(x) if is_other and any(isinstance(item, BaseArray) for item in x) else x
 
 

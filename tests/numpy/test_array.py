@@ -206,3 +206,7 @@ def test_a_request_for_no_copy_is_met_or_refused():
             numpy.asarray(*refused, copy=False)
     with pytest.raises(ValueError, match="1999"):
         x.__array_namespace__(api_version="1999.12")
+
+
+def test_a_buffer_is_not_searched_for_arrays():
+    assert numpy.dot(np.ones(3), memoryview(numpy.ones((3, 2)))).tolist() == [3, 3]

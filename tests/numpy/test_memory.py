@@ -129,3 +129,16 @@ def test_an_alias_may_be_made_after_the_tape_has_the_array():
 
     assert_same(lw.grad(loss)(X), X)
     assert not scale.any()
+
+
+@pytest.mark.parametrize("other", [[[[1.0]], [[2.0]]], [[1.0, 2.0]], ((1.0,), (2.0,), (3.0,))])
+def test_a_list_has_its_part_in_the_layout_of_a_result(other):
+    def f(module, x):
+        results = x.T + other, module.where(other, x.T, 0.0)
+        for y in results:
+            y.reshape(-1)[1] = 7  # it is lost if the reshape is a copy
+        return results
+
+    x = numpy.arange(6.0).reshape(2, 3)
+    for ours, theirs in zip(lw.jit(f)(np, x), f(numpy, x), strict=True):
+        assert ours.tolist() == theirs.tolist()
