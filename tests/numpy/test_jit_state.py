@@ -6,7 +6,9 @@ Each program takes a decorator and yields its results, which must not depend on 
 import collections
 import dataclasses
 import functools
+import heapq
 import itertools
+import json
 import math
 import types
 import warnings
@@ -346,3 +348,37 @@ def test_a_mask_is_never_lost(transform):
         transform(lambda x: (x * masked).sum())(X)
     with pytest.raises(lw.LoopwrightError, match="would lose its mask"):
         lw.grad(np.sum)(masked)
+
+
+@pytest.mark.filterwarnings("ignore:lw.jit runs")
+@pytest.mark.parametrize(
+    "use", [lambda x: heapq.heappush(x, -len(x)), lambda x: x.append(json.dumps(x))]
+)
+def test_a_log_can_go_to_code_that_takes_only_a_true_list(use):
+    def program(jit):
+        log = []
+
+        @jit
+        def f(x):
+            log.append(1)
+            use(log)
+            return x * np.random.rand()
+
+        np.random.seed(0)
+        return [f(X).tolist() for _ in range(3)], log
+
+    assert program(lw.jit) == program(lambda f: f)
+
+
+def test_a_type_error_beside_a_log_is_the_functions_own():
+    log = []
+
+    @lw.jit
+    def f(x, scale):
+        log.append(1)
+        return x * len(scale)
+
+    f(X, "ab")
+    with pytest.raises(TypeError, match="has no len"):
+        f(X, None)
+    assert f(X, "abc").tolist() == (X * 3).tolist()

@@ -18,7 +18,7 @@ from loopwright.numpy._arrays import strides_of
 from loopwright.numpy._jit import on_gpu
 from loopwright.numpy._jit.frames import Frame, Habits
 from loopwright.numpy._jit.paths import Path, writes_an_alias
-from loopwright.numpy._jit.recording import BY_IDENTITY, Recording
+from loopwright.numpy._jit.recording import BY_IDENTITY, Recording, RefusedLogError
 from loopwright.numpy._jit.trace import Rewinder
 from loopwright.runtime import devices
 
@@ -102,8 +102,16 @@ class Jitted:
             return self._eagerly(reason, args, kwargs)
         if not paths and len(self._paths) >= MOST_SIGNATURES:
             return self._eagerly(f"it has met {MOST_SIGNATURES} other signatures", args, kwargs)
-        with _tracing:
-            return self._traced(frame, args, kwargs, device)
+        try:
+            with _tracing:
+                return self._traced(frame, args, kwargs, device)
+        except RefusedLogError as error:
+            logs = error.logs
+        result = self._function(*args, **kwargs)  # an error of its own comes again here
+        self._habits.tallies.update(logs)
+        for log in logs:
+            log.note_read(self._name)
+        return result
 
     def _traced(self, frame: Frame, args: Any, kwargs: dict[str, Any], device: Any) -> Any:
         function = self._function

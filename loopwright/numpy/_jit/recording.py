@@ -26,6 +26,13 @@ from loopwright.numpy._trees import flatten
 BY_IDENTITY = "it keeps something under the id of an array"
 
 
+class RefusedLogError(Exception):
+    """Code such as `json` takes only a true list, and may have met the stand-in of a log."""
+
+    def __init__(self, logs: list[Tally]) -> None:
+        self.logs = logs
+
+
 class Recording:
     """Afterwards the frame is as it was, apart from lists that have grown. `effects` has the rest.
 
@@ -53,8 +60,12 @@ class Recording:
         try:
             with _scopes.entered(trace=self.trace):
                 self._call(function, before)
-        except BaseException:
+        except BaseException as error:
             self.trace.settle_leaks()
+            if isinstance(error, TypeError) and frame.logs and not self.trace.performed:
+                self._grown = [x for x in lists if isinstance(x, list)]
+                self.undo()
+                raise RefusedLogError(frame.logs) from error
             raise
         finally:
             for slot, old in zip(frame.slots, before, strict=True):
