@@ -382,3 +382,17 @@ def test_a_type_error_beside_a_log_is_the_functions_own():
     with pytest.raises(TypeError, match="has no len"):
         f(X, None)
     assert f(X, "abc").tolist() == (X * 3).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:lw.jit runs")
+def test_a_log_matches_the_pattern_of_a_list():
+    log = []
+
+    @lw.jit
+    def f(x):
+        log.append(1)
+        match log:
+            case [*items]:
+                return x * len(items)
+
+    assert [f(X)[-1] for _ in range(3)] == [2, 4, 6]

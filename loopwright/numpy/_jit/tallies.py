@@ -8,7 +8,7 @@ makes it ordinary state.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from loopwright.errors import LoopwrightError
@@ -60,6 +60,7 @@ def _reading(name: str) -> Callable[..., Any]:
     return lambda self, *args: self.__getattr__(name)(*args)
 
 
+@Sequence.register  # so that it matches the patterns of a list
 class WatchedLog:
     """Stands in for a log during a trace, and notes any use of it but adding to its end."""
 
