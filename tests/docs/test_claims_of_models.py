@@ -1,0 +1,79 @@
+"""What docs/models.md promises, and no test of a package checks."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import loopwright as lw
+from loopwright import graph as G
+from loopwright.bridges.onnx import Backend
+from loopwright.bridges.torch.options import Options
+from tests.bridges.onnx_support import parsed
+from tests.cli.test_commands import loopwright
+
+SHIFT = "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }"
+X = np.float32([10, 20])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_pytorch_model_becomes_a_c_library_through_onnx(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.ReLU()).eval()
+    # The default exporter needs onnxscript.
+    torch.onnx.export(model, (x := torch.randn(2, 32),), tmp_path / "model.onnx", dynamo=False)
+    status, printed = loopwright(tmp_path, "compile", "model.onnx", "-o", "libmodel.so")
+    assert status == 0, printed
+    result = lw.runtime.load_module(tmp_path / "libmodel.so")["model"](x.numpy())
+    np.testing.assert_allclose(result, model(x).detach(), atol=1e-5)
+
+
+def test_max_autotune_means_a_minute():
+    assert Options.of("max-autotune", None).tune == 60
+
+
+def test_an_initializer_that_is_an_input_is_a_constant_unless_it_is_trainable():
+    assert lw.from_onnx(parsed(SHIFT)).evaluate([X])[0].tolist() == [11, 22]
+    assert lw.from_onnx(parsed(SHIFT), trainable=["w"]).evaluate([X, X])[0].tolist() == [20, 40]
+
+
+def test_a_checksum_is_not_verified(tmp_path):
+    model, path = parsed(SHIFT), tmp_path / "model.onnx"
+    (tmp_path / "data").write_bytes(X.tobytes())
+    (weight,) = model.graph.initializer
+    weight.ClearField("float_data")
+    weight.data_location = onnx.TensorProto.EXTERNAL
+    weight.external_data.add(key="location", value="data")
+    weight.external_data.add(key="checksum", value="0" * 40)
+    path.write_bytes(model.SerializeToString())
+    assert lw.from_onnx(path).evaluate([X])[0].tolist() == [20, 40]
+
+
+def test_the_backend_ignores_an_unknown_option():
+    assert Backend.prepare(parsed(SHIFT), colour="red").run([X])[0].tolist() == [11, 22]
+
+
+def test_clip_keeps_an_infinity_where_it_has_no_bound():
+    model = parsed("g (float[2] x) => (float[2] y) <float low = {0}> { y = Clip(x, low) }")
+    (y,) = lw.from_onnx(model).evaluate([np.float32([-np.inf, np.inf])])
+    assert y.tolist() == [0, np.inf]
+
+
+def test_a_random_operator_makes_a_model_open():
+    graph = lw.from_onnx(parsed("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }"))
+    assert "RandomNormalLike" in graph.obstacle
+
+
+def test_run_makes_up_ones_for_integers(tmp_path):
+    onnx.save(parsed("g (int64[2] x) => (int64[2] y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    assert loopwright(tmp_path, "run", "model.onnx", "-o", "y.npz")[0] == 0
+    with np.load(tmp_path / "y.npz") as archive:
+        assert archive["y"].tolist() == [-1, -1]
+
+
+def test_a_scale_folds_even_with_exact():
+    x = G.input("x", (2, 8))
+    graph = G.Graph([x], x @ np.ones((8, 8), np.float32) * 3)
+    (title,) = graph.compile(exact=True).kernels
+    assert "multiply" not in title
+    assert "multiply" in str(G.Graph([x], x @ G.transpose(x) * 3).compile(exact=True).kernels)
