@@ -125,7 +125,7 @@ _NAMES: dict[str, dict[str, str | Callable[..., Any]]] = {
 _TUNE = "Use autotune.tune, which takes the tensors."
 _NOT_OFFERED = {
     "topi": "Use loopwright.ops, and lw.compile for a schedule.",
-    **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task", "autotune.tuner"), _TUNE),
+    **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task"), _TUNE),
     "rpc": "Export a library, and run it on the other machine.",
     "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",
     "te.decl_tensor_intrin": "Tensorize with te.wmma(), or vectorize and unroll the tile.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -96,9 +97,10 @@ def operand(x: Any, dtype: Any = None) -> Value:
 def without_subclass(x: Any) -> Any:
     """`x`, unless it would mean something else as a plain array."""
     if isinstance(x, np.matrix):
-        raise LoopwrightError(
-            "a numpy.matrix would lose its own rules for `*` and for shapes here.\n"
-            "  Take np.asarray of it, and multiply matrices with `@`."
+        warnings.warn(
+            "a numpy.matrix counts as a plain array here, and so does what is made from it, "
+            "without its rules for `*` and for shapes. Take np.asarray of it.",
+            stacklevel=2,
         )
     if is_subclass(x) and np.ma.is_masked(x):
         raise LoopwrightError(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Primitive, Traced, bind
 from loopwright.numpy._arrays import (
     NUMBERS,
@@ -131,8 +132,11 @@ class Ufunc:
             return result
         if self._original in _GROWING and _are_integers(args) and not self._fits(*args):
             return _GROWING[self._original](*map(int, args))
-        has_matrix = self._original is np.multiply and any(isinstance(x, np.matrix) for x in args)
-        if has_matrix and not is_traced(args):
+        if self._original is np.multiply and any(isinstance(x, np.matrix) for x in args):
+            if is_traced(args):
+                raise LoopwrightError(
+                    "`*` of a numpy.matrix cannot be traced. Take np.asarray of it, and use `@`."
+                )
             return by_numpy(operator.mul, args, {})  # which is a product of matrices
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):

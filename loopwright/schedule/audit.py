@@ -108,7 +108,8 @@ class _Auditor:
                 continue
             if not node.reads and 2**62 <= max(map(abs, scope.bounds(Linear.of(node)))) < math.inf:
                 self._result.faults.append(
-                    f"in {self._op.name}, `{node}` can outgrow the 64 bits of an index.\n"
+                    f"in {self._op.name}, `{node}` can outgrow the 64 bits of an index, "
+                    "whose limit is 2**62.\n"
                     "  Convert an operand with .astype('int64') or the like, to make it wrap."
                 )
                 return

@@ -20,8 +20,7 @@ X = np.float32([10, 20])
 def test_a_pytorch_model_becomes_a_c_library_through_onnx(tmp_path):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.ReLU()).eval()
-    # The default exporter needs onnxscript.
-    torch.onnx.export(model, (x := torch.randn(2, 32),), tmp_path / "model.onnx", dynamo=False)
+    torch.onnx.export(model, (x := torch.randn(2, 32),), tmp_path / "model.onnx")
     status, printed = loopwright(tmp_path, "compile", "model.onnx", "-o", "libmodel.so")
     assert status == 0, printed
     result = lw.runtime.load_module(tmp_path / "libmodel.so")["model"](x.numpy())
