@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from loopwright.codegen.llvm import jit
 from loopwright.runtime.library import valid_threads
@@ -13,8 +14,34 @@ CYCLES_PER_SECOND = 3e9  # only ratios between estimates matter
 LAUNCH_CYCLES = 5000.0  # to hand a loop to other threads and get it back, if they are awake
 LINE_BYTES = 64
 
-BYTES_PER_CYCLE = (64.0, 30.0, 24.0, 10.0)  # that one core streams from each cache, and from memory
 _USABLE = (0.9, 0.7, 0.7)  # of each cache, before what else passes through it evicts the data
+
+
+class Core(NamedTuple):
+    """Where families of CPUs differ. The defaults were fitted to timings on Zen 3."""
+
+    bytes_per_cycle: tuple[float, ...] = (64, 30, 24, 10)  # streamed from each cache, and memory
+    streams: int = 12  # that the hardware prefetcher follows well
+    exposed: float = 0.4  # of the wait for what lies beyond level 2, that no arithmetic hides
+    hides_copies: bool = True  # whether a copy too large for level 2 is read back with no wait
+    load_drag: float = 0.04  # the slowdown of a loop that has a load for each multiply-add
+    straddling: float = 0.4  # what a load costs more if it is not aligned
+    reload_cycles: float = 1.5  # to store an accumulator, and load it for the next depth block
+    transpose_cycles: float = 3.5  # for each vector of a copy that transposes
+
+
+# Fitted on Emerald Rapids. A vector is a whole cache line, shuffles take a port of the
+# multiply-adds, and the level 3 cache is spread over a large mesh.
+_XEON = Core(
+    bytes_per_cycle=(128, 48, 14, 10),
+    streams=32,
+    exposed=0.2,
+    hides_copies=False,
+    load_drag=0.1,
+    straddling=0.7,
+    reload_cycles=3,
+    transpose_cycles=7,
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +58,11 @@ class Machine:
     def capacities(self) -> tuple[float, ...]:
         """The bytes that stay in each level of cache between uses."""
         return tuple(n * share for n, share in zip(self.target.cpu.caches, _USABLE, strict=True))
+
+    @cached_property
+    def core(self) -> Core:
+        is_amd = self.target.cpu.name.startswith("znver")
+        return _XEON if self.target.vector_bytes == LINE_BYTES and not is_amd else Core()
 
     def level(self, size: float) -> int:
         """Where `size` bytes stay: 0 to 2 for the caches, and 3 for memory."""

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from math import log2, prod
 from typing import NamedTuple
 
-from loopwright.autotune.machine import BYTES_PER_CYCLE
 from loopwright.autotune.rules.access import Access, Dimension
 from loopwright.autotune.rules.structure import Structure, Work
 from loopwright.autotune.rules.tiling import Plan, Setting
@@ -48,7 +47,7 @@ class _Instructions(NamedTuple):
 def estimate(
     structure: Structure, plan: Plan, setting: Setting, homes: Homes, constants: frozenset[Tensor]
 ) -> Cost:
-    shape, tile = setting.shape, _Tile(structure, plan)
+    shape, tile, cpu = setting.shape, _Tile(structure, plan), structure.machine.core
     lengths = [prod(shape[axis] for axis in dimension) for dimension in plan.axes[:2]]
     batches = prod(shape[axis] for axis in plan.batch)
     tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
@@ -58,14 +57,15 @@ def estimate(
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
-    step_cycles *= tile.crowding() + 0.04 * loading
+    step_cycles *= tile.crowding() + cpu.load_drag * loading
     if structure.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
         step_cycles *= 1 + max(loading - 0.8, 0) + 0.1 * plan.axes.on_depth
     else:  # more rows only compete for the cache's ways
         step_cycles *= 1 + 0.03 * plan.rows.size
     loops = steps / max(tile.innermost_trips, 1) * (tile.innermost_trips > 1)
     rounds = plan.depth.blocks
-    ending = last.cycles() * (1 + sum(last) * 2e-4) + (rounds - 1) * tile.vectors * 1.5 + 0.5
+    ending = last.cycles() * (1 + sum(last) * 2e-4) + 0.5
+    ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)
 
     inner = plan.columns if plan.rows_outside else plan.rows
@@ -81,7 +81,7 @@ def estimate(
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)
-    stalled = (cached**3 + far**3) ** (1 / 3) - cached + 0.4 * far
+    stalled = (cached**3 + far**3) ** (1 / 3) - cached + cpu.exposed * far
     cycles = cached + stalled + near * (0.05 if structure.has_reuse else 0.25)
     cycles = (cycles + moved.copying + overhead) * (1 + 0.003 * sum(hints))
 
@@ -90,7 +90,7 @@ def estimate(
         kinds[operand.uses(plan.axes.columns)] = ("no", "block", "whole").index(how)
         if how == "whole" and operand.tensor not in constants:
             size = operand.volume(structure.extents)
-            waiting = 4 / BYTES_PER_CYCLE[structure.machine.level(size + operand.size)]
+            waiting = 4 / cpu.bytes_per_cycle[structure.machine.level(size + operand.size)]
             packing += size * (copy_cycles(structure, plan, operand) + waiting)
     shares = (core, *moved.waiting, moved.copying, packing)
     features = [
@@ -184,7 +184,9 @@ class _Tile:
                 is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
                 if is_aliased and count > WAYS:
                     return 2.5
-                return 1.2 if is_aliased or len(self._structure.runs(rows)) > 1 else 1
+                if not is_aliased and len(self._structure.runs(rows)) > 1:
+                    return 1 + 0.2 * count / self.vectors  # a row's vectors share its pointer
+                return 1.2 if is_aliased else 1
         return 1
 
     def ending(self) -> _Instructions:
@@ -211,7 +213,8 @@ class _Tile:
         if stride in (1, -1):
             others = (x for n, x in enumerate(access.strides) if n not in self._vector)
             is_aligned = not access.is_shifted and not any(x % lanes for x in others)
-            return _Instructions(stride < 0, 1 if is_aligned else 1.4)
+            straddling = self._structure.machine.core.straddling
+            return _Instructions(stride < 0, 1 if is_aligned else 1 + straddling)
         if stride is None and self._vector[-1:] in self._structure.periodic(access):
             return _Instructions(3, 2)
         if stride and 1 < stride <= 4 and access is not self._structure.output:

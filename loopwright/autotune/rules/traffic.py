@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from math import prod, sqrt
 from typing import NamedTuple
 
-from loopwright.autotune.machine import BYTES_PER_CYCLE, LINE_BYTES
+from loopwright.autotune.machine import LINE_BYTES
 from loopwright.autotune.rules.access import Access, Dimension, Extent
 from loopwright.autotune.rules.structure import Structure
 from loopwright.autotune.rules.tiling import Packing, Plan, Setting
@@ -18,8 +18,8 @@ from loopwright.ir.tensor import Tensor
 
 _PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
 WAYS = 8
-_STREAMS = 12  # that the hardware prefetcher follows well
 _INTERLEAVING = 0.03  # what each further stream costs
+_MOST_INTERLEAVED = 12  # streams, past which more cost no more
 _LARGEST_COPY = 4  # times the level 2 cache
 _RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
 _MISS_CYCLES = 16  # for each line of a walk down a column
@@ -51,7 +51,7 @@ def traffic(
 ) -> Traffic:
     """The stage's arithmetic takes `busy` cycles."""
     levels = _levels(structure, plan, setting)
-    accesses = structure.accesses
+    accesses, core = structure.accesses, structure.machine.core
     packings: list[Packing] = [*plan.packing]
     packings += ("no" for _ in accesses[len(packings) :])
     extents = [
@@ -71,29 +71,30 @@ def traffic(
     ]
     for access, how, touched in zip(accesses, packings, extents, strict=True):
         home, site = homes[access.tensor], len(levels)
-        reach = busy / (touched[-1].bytes / BYTES_PER_CYCLE[home] + 1) / _OVERLAP
+        reach = busy / (touched[-1].bytes / core.bytes_per_cycle[home] + 1) / _OVERLAP
         exposed = 1 - _saved(structure, plan, access, how, touched[1]) * min(reach, 1)
         if how == "block":
             site = _site(access, levels)
             copying += _copy(structure, plan, access, levels[site], home, exposed)
             home, exposed = 0, 1
-        run = touched[1 if touched[0].runs <= _STREAMS else 0].run
+        run = touched[1 if touched[0].runs <= core.streams else 0].run
         if is_transpose:  # it has no sums to wait for, and many misses in flight at once
             run = sqrt(touched[1].run * touched[2].run) * 2
         for cache, overflow in enumerate(overflows):
-            if home > cache or overflow < site - (how == "block" and cache > 0):
+            is_hidden = how == "block" and cache > 0 and core.hides_copies
+            if home > cache or overflow < site - is_hidden:
                 level = min(overflow, len(levels) - 1)
                 moved = touched[level].bytes * levels[level].runs
                 slowness = 1 + _RAMP / max(run, LINE_BYTES) * (1 if cache else 0.2)
                 if overflow <= 1 and touched[0].run < LINE_BYTES < touched[2].run:
                     slowness *= 2  # a line is evicted before the rest of it is used
-                slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _STREAMS) - 1)
+                slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _MOST_INTERLEAVED) - 1)
                 if access is structure.output:  # it is read in too, and a later block waits for it
                     slowness *= 3.2 if cache and plan.depth.blocks > 1 else 1.6
                 elif cache + 1 == MEMORY and _is_reused(structure, access, levels[1 : level + 1]):
                     slowness *= _BURST
                 slowness *= exposed if cache else 1
-                waiting[cache] += moved * slowness / BYTES_PER_CYCLE[cache + 1]
+                waiting[cache] += moved * slowness / core.bytes_per_cycle[cache + 1]
     return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
 
 
@@ -104,9 +105,8 @@ def copy_cycles(structure: Structure, plan: Plan, operand: Access) -> float:
         if operand.uses(plan.axes.columns) and not plan.axes.on_depth
         else structure.depth
     )
-    per_vector = (
-        1.5 if operand.stride(vector) == 1 else 3.5 if 1 in operand.strides else structure.lanes
-    )
+    across = structure.machine.core.transpose_cycles if 1 in operand.strides else structure.lanes
+    per_vector = 1.5 if operand.stride(vector) == 1 else across
     if plan.axes.on_depth and operand.stride(vector) != 1:
         # It goes down all the depth for each tile, and takes only a few elements of each line.
         tile = plan.columns if operand.uses(plan.axes.columns) else plan.rows
@@ -176,12 +176,14 @@ def _copy(
     structure: Structure, plan: Plan, operand: Access, level: _Level, home: int, exposed: float
 ) -> float:
     """No arithmetic hides the reading, so it counts for more than a stream does."""
-    source = operand.extent(level.counts)
+    source, core = operand.extent(level.counts), structure.machine.core
     slowness = 1.5 * exposed * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
-    reading = source.bytes * slowness / BYTES_PER_CYCLE[home]
+    reading = source.bytes * slowness / core.bytes_per_cycle[home]
     size, each = operand.volume(level.counts), copy_cycles(structure, plan, operand)
     if size > _LARGEST_COPY * structure.machine.capacities[1]:
-        each += 4 / BYTES_PER_CYCLE[MEMORY]  # each thread's own pushes the others' out to memory
+        each += (
+            4 / core.bytes_per_cycle[MEMORY]
+        )  # each thread's own pushes the others' out to memory
     return level.runs * (reading + size * each)
 
 
