@@ -7,12 +7,14 @@ by the scan's axis, so that no primitive and no loose region can make them read 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from operator import is_
 from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of
+from loopwright.ir.visit import loads
 from loopwright.schedule.rewrites import guard_reads
 
 if TYPE_CHECKING:
@@ -63,6 +65,24 @@ def past(scan: Scan, state: Tensor) -> Compute:
     element = Load(scan.output(scan.states.index(state)), axes)
     value = arith.select(axes[0] < scan.scan_axis, element, arith.const(0, state.type))
     return Compute(state.name, axes, (value,))
+
+
+def separate_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
+    """The dimensions along which each element has a recurrence of its own, such as a batch.
+
+    `updates` are the definitions of the scan's updates, with the rest of its cell inlined.
+    """
+    first, *others = scan.states
+    if not all(_has_shape_of(x, first) for x in others):
+        return []
+    inside = {*scan.states, *scan.updates}
+    reads = [(op, x) for op in updates for x in loads(*op.body) if x.source in inside]
+    dimensions = range(1, first.ndim)
+    return [n for n in dimensions if all(load.indices[n] is op.axis[n] for op, load in reads)]
+
+
+def _has_shape_of(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.ndim == other.ndim and all(map(is_, tensor.extents, other.extents))
 
 
 def scans_of_stages(stages: Iterable[Stage]) -> dict[Stage, Stage]:

@@ -31,6 +31,7 @@ from loopwright.ir.stmt import (
     Stmt,
     Store,
     block,
+    branch,
     section,
 )
 from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
@@ -109,18 +110,18 @@ class Placement:
             touched = [access for tensor in stage.tensors for access in footprint[tensor]]
             if not touched and stage not in wanted:
                 continue
-            is_partial = isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans)
             memory = kernels.memory_of(stage, scope) if self._is_in_kernel else Memory.PRIVATE
             is_shared, where = memory is not Memory.PRIVATE, scope
             if is_shared:
                 touched = [Access(x, (*scope.threads, *loops)) for x, loops in touched]
                 where = scope.uniform
-            region = wanted.get(stage) or (covering(touched, where) if is_partial else None)
+            part = self._part(stage, touched, where) if stage not in wanted else None
+            region = part if isinstance(stage.op, InPlace) else wanted.get(stage, part)
             steps.append(self._stage(stage, region, where, enqueue, is_shared))
             footprint.add(steps[-1])
             for tensor in reversed(stage.tensors):
                 if tensor not in moves:
-                    held = region if region and is_partial else whole(tensor)
+                    held = part or whole(tensor)
                     buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
                     moves[tensor] = (buffer, held)
                     allocations.append(Allocation(buffer))
@@ -134,11 +135,22 @@ class Placement:
 
         return map_accesses(block(reversed(steps), reversed(allocations)), move)
 
+    def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
+        """What `stage` has to compute for the accesses, or None if it computes everything."""
+        if isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans):
+            return covering(touched, scope)
+        is_attached_scan = isinstance(stage.op, Scan) and stage.site and not self._is_for_gpu
+        if is_attached_scan and (separate := self.sites.separate(stage)):
+            pairs = zip(covering(touched, scope), whole(stage.tensors[0]), strict=True)
+            return tuple(some if n in separate else every for n, (some, every) in enumerate(pairs))
+        return None
+
     def _stage(
         self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
     ) -> Stmt:
         kernels.require_redundant_writers(stage, scope)
-        starts, is_kernel = list(self._starts(stage)), bool(stage.bound) and not self._is_in_kernel
+        starts = list(self._starts(stage, region))
+        is_kernel = bool(stage.bound) and not self._is_in_kernel
         self._is_in_kernel |= is_kernel
         loops = self._compute(stage, region, scope, hoist)
         if is_kernel:
@@ -146,7 +158,7 @@ class Placement:
         return block(section(Role.COOPERATIVE, x) if is_shared else x for x in (*starts, loops))
 
     def _compute(self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist) -> Stmt:
-        op = stage.op
+        op, part = stage.op, region
         if region is None or isinstance(op, InPlace):
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
@@ -169,7 +181,7 @@ class Placement:
             if isinstance(op, Compute):
                 return assign(outputs, values, at.scope)
             if isinstance(op, Scan):
-                return self._step(stage, domain.point[op.scan_axis], at.scope)
+                return self._step(stage, domain.point[op.scan_axis], part, at.scope)
             element = Load(stage.tensors[0], tuple(values[1:]))
             value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
             return assign([element], [value], at.scope)
@@ -185,27 +197,34 @@ class Placement:
     def _expanded(self, stage: Stage, body: Sequence[Expr]) -> list[Expr]:
         return [substitute(value, self._times) for value in self._inline(stage.name, body)]
 
-    def _starts(self, stage: Stage) -> Iterable[Stmt]:
+    def _starts(self, stage: Stage, part: Region | None) -> Iterable[Stmt]:
         """Fills the outputs of a stage that works in place."""
         for tensor, start in zip(stage.tensors, getattr(stage.op, "starts", ()), strict=False):
-            point = {axis: Var(INDEX, axis.name) for axis in start.axis}
             (value,) = self._expanded(stage, start.body)
-            stmt: Stmt = Store(tensor, tuple(point.values()), substitute(value, point))
-            pairs = zip(point.items(), tensor.extents, strict=True)
-            extents = {var: arith.minimum(axis.extent, limit) for (axis, var), limit in pairs}
+            point: dict[Var, Expr] = {}
+            extents, guards = {}, []
+            spans = zip(start.axis, part or whole(tensor), tensor.extents, strict=True)
+            for axis, span, limit in spans:
+                var, length = Var(INDEX, axis.name), arith.minimum(axis.extent, limit)
+                point[axis], extents[var] = span.base + var, length
+                if span.extent is not limit:
+                    extents[var] = span.extent
+                    guards.append(arith.in_range([point[axis]], [length]))
+            store = Store(tensor, tuple(point.values()), substitute(value, point))
+            stmt = branch(arith.all_of(guards), store)
             if self._is_for_gpu and not self._is_in_kernel:
                 yield kernels.filling_kernel(stmt, extents)
                 continue
             for var, extent in reversed(extents.items()):
-                kind = LoopKind.VECTORIZED if isinstance(stmt, Store) else LoopKind.SERIAL
+                kind = LoopKind.VECTORIZED if not isinstance(stmt, For) else LoopKind.SERIAL
                 stmt = For(var, extent, kind, stmt)
             yield stmt
 
-    def _step(self, scan: Stage, time: Expr, scope: Scope) -> Stmt:
+    def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
         """One step of a scan. Its updates are stored straight into its outputs."""
         self._times[scan.op.scan_axis] = time
         homes = dict(zip(scan.op.updates, scan.tensors, strict=True))
-        rows = {self._schedule[x]: (Span(time, ONE), *whole(x)[1:]) for x in homes}
+        rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in homes}
         return self._place(self.sites.cells[scan], NOTHING, scope, homes, rows)
 
     def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:

@@ -7,8 +7,9 @@ from typing import NoReturn
 
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Loops
-from loopwright.schedule.cells import scans_of_stages
+from loopwright.ir.tensor import Compute, Loops
+from loopwright.schedule.cells import scans_of_stages, separate_dimensions
+from loopwright.schedule.inline import Inliner
 from loopwright.schedule.schedule import Schedule
 from loopwright.schedule.stage import Stage, names
 
@@ -26,6 +27,19 @@ class Sites:
         for stage in self.stages:
             if isinstance(stage.op, Loops) and not stage.is_inlined:
                 self._site(stage).append(stage)
+
+    def separate(self, scan: Stage) -> list[int]:
+        """The dimensions of which a scan can compute a part.
+
+        A stage in the cell may get a loose region, and read past that part, so there must be none.
+        """
+        updates = [scan.schedule[x] for x in scan.op.updates]
+        cell = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
+        if any(isinstance(x.op, Loops) and not x.is_inlined for x in cell):
+            return []
+        inline = Inliner(self.stages, of_scans=False)
+        ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
+        return separate_dimensions(scan.op, ops)
 
     def _site(self, stage: Stage) -> list[Stage]:
         scan = self.scans.get(stage)

@@ -4,6 +4,7 @@ A *cluster* is a stage and the producers that nothing else reads. Each producer 
 to the *group* that all its readers are in, or starts a group of its own. A group is one parallel
 loop, over the blocks of its last stage. So softmax, attention and a chain of stencils each come out
 as one loop over row blocks or overlapping tiles, if that is estimated or measured to be faster.
+So does a running sum, whose whole scan is attached, and runs over the rows of one block.
 """
 
 from __future__ import annotations
@@ -35,6 +36,14 @@ class Placed(NamedTuple):
     plan: Plan
 
 
+class Recurrence(NamedTuple):
+    """What is known of a stage that runs at each step of a scan."""
+
+    cell: frozenset[Tensor]  # all that changes from step to step
+    results: Sequence[Tensor]  # for an update, the scan's tensors, which keep every step
+    separate: Sequence[int]  # the axes of which it can compute a part, if it is attached
+
+
 class Estimate(NamedTuple):
     cycles: float
     stages: tuple[Placed, ...]
@@ -49,10 +58,10 @@ class Cluster:
         stages: Sequence[Structure],
         constants: frozenset[Tensor],
         home: int,
-        steps: frozenset[Tensor] | None = None,
+        recurrences: Mapping[Structure, Recurrence],
     ) -> None:
-        """`steps` is given for a stage in the cell of a scan, and has all the cell's tensors."""
-        self.stages, self._constants, self._home, self._steps = stages, constants, home, steps
+        self.stages, self._constants, self._home = stages, constants, home
+        self._recurrences = {n: recurrences[x] for n, x in enumerate(stages) if x in recurrences}
         self._machine = stages[0].machine
         self.knobs: list[tuple[int, str, tuple[Any, ...]]] = []  # stage, name, options
         self._spans: list[slice] = []
@@ -60,10 +69,14 @@ class Cluster:
             own = {"attached": (False, True)[: 2 if n else 1], **tiling.knobs(stage, constants)}
             self._spans.append(slice(len(self.knobs), len(self.knobs) + len(own)))
             self.knobs += ((n, name, options) for name, options in own.items())
-        self._reads = [list(_reads(stage, stages[:n])) for n, stage in enumerate(stages)]
+        self._reads = [list(_reads(self.results(n), stages[:n])) for n in range(len(stages))]
         self._plan, self._cost = cache(self._plan_of), cache(self._cost_of)
         self._region, self._group = cache(self._region_of), cache(self._group_of)
         self._readers = [{reader for reader, _ in reads} for reads in self._reads]
+
+    def results(self, n: int) -> Sequence[Tensor]:
+        """What the readers of stage `n` read. Attaching those attaches the stage."""
+        return self._kept(n) or self.stages[n].tensors
 
     def estimate(self, options: Options) -> Estimate:
         groups: dict[int, list[int]] = defaultdict(list)
@@ -99,27 +112,40 @@ class Cluster:
         """The bytes of each tensor in one block of a group."""
         _, setting, plan = placed[members[0]]
         shapes = [_block(self.stages[members[0]], plan, setting.shape)]
-        shapes += (placed[n].setting.shape for n in members[1:])
+        shapes += (self._over_time(n, placed[n].setting.shape) for n in members[1:])
         return {
             access.tensor: access.extent(shape).bytes
             for n, shape in zip(members, shapes, strict=True)
             for access in self.stages[n].accesses
         }
 
+    def _kept(self, n: int) -> Sequence[Tensor]:
+        return self._recurrences[n].results if n in self._recurrences else ()
+
+    def _over_time(self, n: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (self.stages[n].extents[0], *shape[1:]) if n in self._recurrences else shape
+
+    def _one_step(self, n: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """What a stage computes at a time, to give its readers a region of `shape`."""
+        if n not in self._recurrences:
+            return shape
+        separate, extents = self._recurrences[n].separate, self.stages[n].extents
+        return 1, *((shape if d in separate else extents)[d] for d in range(1, len(shape)))
+
     def _group_of(
         self, members: Sequence[int], *options: Options
     ) -> tuple[dict[int, Placed], list[tuple[float, list[float]]]]:
         root = members[0]
-        near = frozenset(x for n in members[1:] for x in self.stages[n].tensors) | (
-            self._steps or frozenset()
-        )
+        cells = (self._recurrences[n].cell for n in members if n in self._recurrences)
+        near = frozenset(x for n in members[1:] for x in self.results(n)).union(*cells)
         placed: dict[int, Placed] = {}
         blocks: dict[int, tuple[int, ...]] = {}  # the extents of each stage in one block
         for n, own in zip(members, options, strict=True):
             stage = self.stages[n]
-            shape = stage.extents if self._steps is None else (1, *stage.extents[1:])
+            shape = stage.extents
             if n != root:
                 shape = self._region(n, tuple(blocks[reader] for reader, _ in self._reads[n]))
+            shape = self._one_step(n, shape)
             setting = Setting(shape, n != root, near)
             placed[n] = Placed(root, setting, self._plan(n, own, setting))
             blocks[n] = shape if n != root else _block(stage, placed[n].plan, shape)
@@ -142,7 +168,6 @@ class Cluster:
             for x, dimension in zip((plan.columns, plan.rows), plan.axes[:2], strict=True)
         ) * prod(block[n] / setting.shape[n] for n in plan.batch)
         fullness = min(share * ceil(tasks / threads), 1)
-        times = 1 if self._steps is None else last.extents[0]
 
         touched = self._touched(members, placed)
         level = self._machine.level(sum(touched.values()))
@@ -153,7 +178,7 @@ class Cluster:
             * min(_IN_FLIGHT / (streamed + 1), 1)
             * (len(members) > 1)
         )
-        warm = set(setting.near)
+        warm = set(setting.near).difference(last.tensors if self._kept(members[0]) else ())
         for n in reversed(members):
             stage, (_, own, tiled) = self.stages[n], placed[n]
             homes = tuple(
@@ -163,6 +188,11 @@ class Cluster:
                 for x in stage.accesses
             )
             warm.update(x.tensor for x in stage.accesses)
+            times = stage.extents[0] if n in self._recurrences else 1
+            if times > 1 and own.is_attached:  # its steps are one more loop, and share cache lines
+                inner = tiled.batch_block if tiled.batch else times
+                tiled = tiled._replace(batch=(0, *tiled.batch), batch_block=inner)
+                own, times = own._replace(shape=self._over_time(n, own.shape)), 1
             each = self._cost(n, tiled, own, homes)
             cycles = (
                 (each.cycles - hidden * each.stalled)
@@ -205,10 +235,10 @@ class Cluster:
         return tuple(shape)
 
 
-def _reads(stage: Structure, readers: Sequence[Structure]) -> Iterator[tuple[int, Load]]:
+def _reads(tensors: Sequence[Tensor], readers: Sequence[Structure]) -> Iterator[tuple[int, Load]]:
     for n, reader in enumerate(readers):
         for access in (*reader.operands, *reader.others):
-            yield from ((n, load) for load in access.loads if access.tensor in stage.tensors)
+            yield from ((n, load) for load in access.loads if access.tensor in tensors)
 
 
 def _block(stage: Structure, plan: Plan, shape: tuple[int, ...]) -> tuple[int, ...]:

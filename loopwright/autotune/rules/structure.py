@@ -23,10 +23,17 @@ Work = Counter[frozenset[int]]
 
 
 class Structure:
-    """`op` is the stage's definition with everything inlined."""
+    """`op` is the stage's definition with everything inlined. If it `is_step` of a scan, its first
+    axis is time, of which it has one iteration.
+    """
 
     def __init__(
-        self, op: Compute, tensors: Sequence[Tensor], machine: Machine, sizes: Sizes
+        self,
+        op: Compute,
+        tensors: Sequence[Tensor],
+        machine: Machine,
+        sizes: Sizes,
+        is_step: bool = False,
     ) -> None:
         self.op, self.tensors, self.machine = op, tensors, machine
         node = op.reduction
@@ -43,6 +50,7 @@ class Structure:
         units = (n for n in range(self.rank, len(lengths)) if lengths[n] is ONE)
         self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
+        self.pinned |= {0} if is_step else set()
 
         terms = node.values if node is not None else ()
         inner = [x for x in loads(*terms) if not x.variables.isdisjoint(op.reduce_axis)]

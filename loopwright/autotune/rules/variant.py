@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from loopwright.autotune.machine import Machine
-from loopwright.autotune.rules.fusion import Cluster, Placed
+from loopwright.autotune.rules.fusion import Cluster, Placed, Recurrence
 from loopwright.autotune.rules.loops import Nest
 from loopwright.autotune.rules.normal import THRIFT, normalise
 from loopwright.autotune.rules.packing import copy_quickly
@@ -32,6 +32,17 @@ def variants(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> list[
     return [Variant(s, machine, sizes) for s in found]
 
 
+def _separate(sites: Sites, stage: Stage) -> list[int]:
+    """The axes along which the scan that `stage` is the one update of can go block by block.
+
+    A reduction could pack the state, and with a copy in its cell a scan is computed whole.
+    """
+    scan = sites.scans.get(stage)
+    if scan is None or scan.op.updates != stage.tensors or stage.op.reduction is not None:
+        return []
+    return sites.separate(scan)
+
+
 class Variant:
     def __init__(self, s: Schedule, machine: Machine, sizes: Sizes) -> None:
         self._base, self._sizes = s, sizes
@@ -46,24 +57,28 @@ class Variant:
         inline = Inliner(sites.stages, of_scans=False)
         members: dict[Stage, list[Structure]] = {}  # of each cluster, by its last stage
         readers: dict[Stage, set[Stage | None]] = defaultdict(set)  # the clusters that read a stage
+        timed = frozenset(tensor for stage in sites.scans for tensor in stage.tensors)
+        recurrences: dict[Structure, Recurrence] = {}
         for stage in reversed(sites.stages):
             if stage.is_inlined or stage in self._folded:
                 continue
             body, last = inline(stage.name, stage.op.expressions), None
             if isinstance(stage.op, Compute):
-                (last, *others) = readers[stage] or {None}
-                is_own = others or stage in s.output_stages or stage in sites.scans
+                scan = sites.scans.get(stage)
+                separate = _separate(sites, stage)
+                (last, *others) = readers[scan or stage] or {None}
+                is_own = others or (scan or stage) in s.output_stages or (scan and not separate)
                 if is_own or last is None or len(members[last]) == _LARGEST_CLUSTER:
                     last = stage
                 op = Compute(stage.name, stage.op.axis, tuple(body))
-                members.setdefault(last, []).append(Structure(op, stage.tensors, machine, sizes))
+                structure = Structure(op, stage.tensors, machine, sizes, is_step=bool(scan))
+                members.setdefault(last, []).append(structure)
+                if scan:
+                    results = scan.tensors if stage in s.updates else ()
+                    recurrences[structure] = Recurrence(timed, results, separate)
             for load in loads(*body):
                 readers[s[load.source]].add(None if stage in sites.scans else last)  # type: ignore[index]
-        timed = frozenset(tensor for stage in sites.scans for tensor in stage.tensors)
-        self.clusters = [
-            Cluster(stages, constants, home, timed if last in sites.scans else None)
-            for last, stages in members.items()
-        ]
+        self.clusters = [Cluster(x, constants, home, recurrences) for x in members.values()]
 
     def schedule(self, plans: Sequence[Sequence[Placed]]) -> Schedule:
         """`plans` has the stages of each cluster."""
@@ -75,11 +90,13 @@ class Variant:
 
         for cluster, placed in zip(self.clusters, plans, strict=True):
             nests: list[Nest] = []
-            for structure, (root, setting, plan) in zip(cluster.stages, placed, strict=True):
+            for n, (root, setting, plan) in enumerate(placed):
+                structure = cluster.stages[n]
                 stage = s[own(structure.tensors[0])]
                 nests.append(Nest(stage, structure, plan, setting))
                 if setting.is_attached:
-                    stage.compute_at(s[own(cluster.stages[root].tensors[0])], nests[root].top)
+                    parent = s[own(cluster.stages[root].tensors[0])]
+                    s[own(cluster.results(n)[0])].compute_at(parent, nests[root].top)
                 operands = [own(operand.tensor) for operand in structure.operands]
                 nests[-1].feed(operands, self._sizes, placed[root].plan.is_parallel)
             for n, (_, _, plan) in enumerate(placed):

@@ -1,0 +1,92 @@
+"""An attached scan runs only over the lanes that are read, if no lane reads another."""
+
+import contextlib
+import random
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import ops, te
+from loopwright.autotune.machine import Machine
+from loopwright.autotune.search import anywhere
+from loopwright.autotune.space import RuleSpace
+from tests.fuzz.schedules import random_schedule
+from tests.support import integers, run
+
+STEPS, ROWS, COLUMNS = 6, 11, 7
+
+# The row and the column of the state that a lane reads, and the part that two rows then need.
+NEIGHBOURS = {
+    "its own": (lambda i, j: (i, j), "[6, 2, 7]"),
+    "another column": (lambda i, j: (i, COLUMNS - 1 - j), "[6, 2, 7]"),
+    "another row": (lambda i, j: ((i + 1) % ROWS, j), "[6, 11, 7]"),
+}
+
+
+def recurrence(neighbour, view, rows=ROWS, is_paired=False):
+    """A second-order recurrence and a reader of it, with what NumPy gives for an input."""
+    X = te.placeholder((STEPS, rows, COLUMNS), name="X")
+    S, T = te.placeholder(X.shape), te.placeholder(X.shape)
+    First = te.compute((2, rows, COLUMNS), lambda t, i, j: X[t, i, j] * 2)
+    Other = T if is_paired else S
+    Next = te.compute(
+        X.shape, lambda t, i, j: S(t - 1, *neighbour(i, j)) - Other[t - 2, i, j] + X[t, i, j]
+    )
+    if is_paired:
+        Copy = te.compute(X.shape, lambda t, i, j: Next[t, i, j])
+        R, _ = te.scan([First, First], [Next, Copy], [S, T], name="R")
+    else:
+        R = te.scan(First, Next, S, name="R")
+    Y = te.compute((rows, COLUMNS, STEPS), lambda i, j, t: R[t, view(i, rows), j], name="Y")
+
+    def expected(x):
+        r, (i, j) = x * 2, np.indices(x.shape[1:])
+        for t in range(2, STEPS):
+            r[t] = r[t - 1][neighbour(i, j)] - r[t - 2] + x[t]
+        return r[:, view(np.arange(ROWS), ROWS)].transpose(1, 2, 0)
+
+    return [X, Y], R, expected
+
+
+@pytest.mark.parametrize(("neighbour", "part"), NEIGHBOURS.values(), ids=list(NEIGHBOURS))
+def test_an_attached_scan_computes_the_lanes_that_its_reader_depends_on(neighbour, part):
+    (X, Y), R, expected = recurrence(neighbour, lambda i, n: n - 1 - i)
+    s, x = te.create_schedule(Y.op), integers(STEPS, ROWS, COLUMNS)
+    s[R].compute_at(s[Y], s[Y].split(Y.op.axis[0], 2)[0])
+    assert f"R = allocate(float32{part})" in str(lw.lower(s, [X, Y]))
+    np.testing.assert_array_equal(run(s, [X, Y], x), expected(x))
+
+
+def try_schedules(seed):
+    rng = random.Random(seed)
+    neighbour, _ = rng.choice(list(NEIGHBOURS.values()))
+    view = rng.choice((lambda i, n: i, lambda i, n: n - 1 - i, lambda i, n: i // 3))
+    is_symbolic = neighbour is not NEIGHBOURS["another row"][0] and rng.random() < 0.3
+    args, _, expected = recurrence(
+        neighbour, view, te.var("n") if is_symbolic else ROWS, is_paired=rng.random() < 0.3
+    )
+    space, x = RuleSpace(te.Program(args), Machine.of("llvm", 2)), integers(STEPS, ROWS, COLUMNS)
+    schedules = [space.schedule(space.candidate(anywhere(space, ((0,),), rng)))]
+    with contextlib.suppress(lw.ScheduleError):
+        lw.lower(s := random_schedule(rng, args[1:]), args)
+        schedules.append(s)
+    for s in schedules:
+        got = run(s, args, x, shapes=[(ROWS, COLUMNS, STEPS)])
+        np.testing.assert_array_equal(got, expected(x), s.script())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_scans_are_right_under_random_schedules_and_the_tuners(seed):
+    try_schedules(seed)
+
+
+def test_a_running_sum_along_rows_is_one_parallel_loop_over_blocks_of_rows():
+    X, x = te.placeholder((500, 3000)), integers(500, 3000)
+    args = [X, ops.cumsum(X, 1)]
+    space = RuleSpace(te.Program(args), Machine.of("llvm", 2))
+    s = space.schedule(space.picks(random.Random(0))[0])
+    text = str(lw.lower(s, args))
+    assert text.index("parallel(") < text.index("cumsum.scan = allocate(")
+    assert "[3001, 500]" not in text
+    np.testing.assert_array_equal(run(s, args, x), x.cumsum(1))
