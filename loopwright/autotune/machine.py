@@ -23,6 +23,7 @@ class Core(NamedTuple):
     bytes_per_cycle: tuple[float, ...] = (64, 30, 24, 10)  # streamed from each cache, and memory
     streams: int = 12  # that the hardware prefetcher follows well
     exposed: float = 0.4  # of the wait for what lies beyond level 2, that no arithmetic hides
+    burst: float = 1.6  # times the wait, for what is reused: it all comes during its first tile
     hides_copies: bool = True  # whether a copy too large for level 2 is read back with no wait
     load_drag: float = 0.04  # the slowdown of a loop that has a load for each multiply-add
     straddling: float = 0.4  # what a load costs more if it is not aligned
@@ -33,9 +34,10 @@ class Core(NamedTuple):
 # Fitted on Emerald Rapids. A vector is a whole cache line, shuffles take a port of the
 # multiply-adds, and the level 3 cache is spread over a large mesh.
 _XEON = Core(
-    bytes_per_cycle=(128, 48, 14, 10),
+    bytes_per_cycle=(128, 32, 18, 10),
     streams=32,
-    exposed=0.2,
+    exposed=0.3,
+    burst=4,
     hides_copies=False,
     load_drag=0.1,
     straddling=0.7,

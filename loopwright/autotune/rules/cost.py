@@ -184,9 +184,7 @@ class _Tile:
                 is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
                 if is_aliased and count > WAYS:
                     return 2.5
-                if not is_aliased and len(self._structure.runs(rows)) > 1:
-                    return 1 + 0.2 * count / self.vectors  # a row's vectors share its pointer
-                return 1.2 if is_aliased else 1
+                return 1.2 if is_aliased or len(self._structure.runs(rows)) > 1 else 1
         return 1
 
     def ending(self) -> _Instructions:

@@ -25,7 +25,6 @@ _RAMP = 3 * LINE_BYTES  # of a run, that go by before the prefetcher helps
 _MISS_CYCLES = 16  # for each line of a walk down a column
 _PREFETCHED = 0.8  # of the wait for a panel, that asking for it a tile ahead saves
 _OVERLAP = 4  # cycles of arithmetic that it takes to hide one of streaming
-_BURST = 1.6  # what is reused arrives from memory during its first tile, with little to hide it
 
 MEMORY = 3  # the level after the caches
 Homes = Mapping[Tensor, int]
@@ -92,7 +91,7 @@ def traffic(
                 if access is structure.output:  # it is read in too, and a later block waits for it
                     slowness *= 3.2 if cache and plan.depth.blocks > 1 else 1.6
                 elif cache + 1 == MEMORY and _is_reused(structure, access, levels[1 : level + 1]):
-                    slowness *= _BURST
+                    slowness *= core.burst
                 slowness *= exposed if cache else 1
                 waiting[cache] += moved * slowness / core.bytes_per_cycle[cache + 1]
     return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
