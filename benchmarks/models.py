@@ -6,6 +6,7 @@ cache folder. Each is measured in a process of its own, so that its peak memory 
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -121,6 +122,11 @@ def export(name):
     torch.onnx.export(model.eval(), (), path, kwargs=given, input_names=list(given), verbose=False)
 
 
+def _own_peak_kb():
+    """`ru_maxrss` would start from the size of the process that launched this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def measure(name, seconds, rounds):
     path, inputs = _path(name), MODELS[name][1]
     with tempfile.TemporaryDirectory() as folder:
@@ -128,8 +134,8 @@ def measure(name, seconds, rounds):
         log, start = Path(folder, "log.jsonl"), time.perf_counter()
         graph = lw.from_onnx(path, {key: x.shape for key, x in inputs.items()})
         ours = {"untuned": graph.compile(log=log)}
-        took, whose = time.perf_counter() - start, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-        peak = sum(resource.getrusage(x).ru_maxrss for x in whose)
+        took = time.perf_counter() - start
+        peak = _own_peak_kb() + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         kernels = len(ours["untuned"].kernels), len(ours["untuned"].profile(inputs, 1).rows)
         if seconds:
             graph.tune(seconds=seconds, log=log, inputs=inputs, progress=sys.stderr.isatty())

@@ -28,7 +28,6 @@ def expected(workload, arrays, shape):
 def contenders(workload, inputs, weights, out, threads):
     """Maps each peer to a function that runs the workload, and returns its result."""
     torch.set_num_threads(threads)
-    torch.set_grad_enabled(False)
     tensors = [torch.from_numpy(array) for array in (*inputs, *weights, out)]
     on_device = [jax.device_put(array) for array in inputs]
     jitted = jax.jit(lambda *given: workload.jax(*given, *weights))
