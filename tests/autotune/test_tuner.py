@@ -37,6 +37,21 @@ def test_the_result_builds_and_its_script_makes_its_schedule(tuned):
     assert str(lw.lower(again, ARGS)) == str(lw.lower(result.schedule, result.args))
 
 
+def test_a_seed_decides_what_a_random_search_tries(tmp_path):
+    def tried(name, seed):
+        log = tmp_path / name
+        autotune.tune(ARGS, trials=2, log=log, progress=False, search="random", seed=seed)
+        return {json.dumps(record.recipe.trace) for record in Log(log).read()}
+
+    assert tried("first", 1) == tried("again", 1) != tried("other", 2)
+
+
+def test_the_analytic_search_gives_a_kernel_that_is_right(tmp_path):
+    result = autotune.tune(ARGS, trials=3, log=tmp_path / "log", progress=False, search="analytic")
+    assert (result.trials, result.failures) == (3, ())
+    assert_multiplies(result.build(), *ARGS)
+
+
 def test_compile_uses_the_winner_in_the_log(tuned):
     result, log = tuned
     module = lw.compile(ARGS, log=log, strict=True)

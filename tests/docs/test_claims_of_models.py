@@ -11,6 +11,7 @@ from loopwright.bridges.onnx import Backend
 from loopwright.bridges.torch.options import Options
 from tests.bridges.onnx_support import parsed
 from tests.cli.test_commands import loopwright
+from tests.support import integers
 
 SHIFT = "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }"
 X = np.float32([10, 20])
@@ -25,6 +26,18 @@ def test_a_pytorch_model_becomes_a_c_library_through_onnx(tmp_path):
     assert status == 0, printed
     result = lw.runtime.load_module(tmp_path / "libmodel.so")["model"](x.numpy())
     np.testing.assert_allclose(result, model(x).detach(), atol=1e-5)
+
+
+def test_the_compile_command_tunes_first_if_it_is_asked_to(tmp_path):
+    text = "g (float[64, 48] x, float[48, 80] w) => (float[64, 80] y) { y = MatMul(x, w) }"
+    (tmp_path / "model.onnx").write_bytes(parsed(text).SerializeToString())
+    options = ["-o", "libmodel.so", "--tune", "3", "--log", "log.jsonl"]
+    status, printed = loopwright(tmp_path, "compile", "model.onnx", *options)
+    assert status == 0, printed
+    assert (tmp_path / "log.jsonl").read_text()
+    x, w = integers(64, 48), integers(48, 80)
+    result = lw.runtime.load_module(tmp_path / "libmodel.so")["model"](x, w)
+    np.testing.assert_array_equal(result, x @ w)
 
 
 def test_max_autotune_means_a_minute():
