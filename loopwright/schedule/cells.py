@@ -7,7 +7,6 @@ by the scan's axis, so that no primitive and no loose region can make them read 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from operator import is_
 from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
@@ -73,16 +72,12 @@ def separate_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
     `updates` are the definitions of the scan's updates, with the rest of its cell inlined.
     """
     first, *others = scan.states
-    if not all(_has_shape_of(x, first) for x in others):
+    if any(x.extents != first.extents for x in others):
         return []
     inside = {*scan.states, *scan.updates}
     reads = [(op, x) for op in updates for x in loads(*op.body) if x.source in inside]
     dimensions = range(1, first.ndim)
     return [n for n in dimensions if all(load.indices[n] is op.axis[n] for op, load in reads)]
-
-
-def _has_shape_of(tensor: Tensor, other: Tensor) -> bool:
-    return tensor.ndim == other.ndim and all(map(is_, tensor.extents, other.extents))
 
 
 def scans_of_stages(stages: Iterable[Stage]) -> dict[Stage, Stage]:

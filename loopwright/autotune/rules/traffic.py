@@ -180,9 +180,8 @@ def _copy(
     reading = source.bytes * slowness / core.bytes_per_cycle[home]
     size, each = operand.volume(level.counts), copy_cycles(structure, plan, operand)
     if size > _LARGEST_COPY * structure.machine.capacities[1]:
-        each += (
-            4 / core.bytes_per_cycle[MEMORY]
-        )  # each thread's own pushes the others' out to memory
+        # Each thread's own pushes the others' out to memory.
+        each += 4 / core.bytes_per_cycle[MEMORY]
     return level.runs * (reading + size * each)
 
 
