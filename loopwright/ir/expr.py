@@ -66,7 +66,11 @@ class Op(Enum):
     COPYSIGN = "copysign"
     POWER = "power"
     EXP = "exp"
+    EXPM1 = "expm1"
     LOG = "log"
+    LOG1P = "log1p"
+    LOG2 = "log2"
+    LOG10 = "log10"
     TANH = "tanh"
     SIGMOID = "sigmoid"
     ERF = "erf"
@@ -78,7 +82,8 @@ class Op(Enum):
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
-TRANSCENDENTALS = frozenset({Op.EXP, Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS})
+_LOGARITHMS = frozenset({Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10})
+TRANSCENDENTALS = _LOGARITHMS | {Op.EXP, Op.EXPM1, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS}
 _FLOAT_UNARY = ROUNDINGS | TRANSCENDENTALS | {Op.SQRT, Op.ROUNDED}
 UNARY = _FLOAT_UNARY | {Op.NEG, Op.ABS, Op.NOT, Op.POPCOUNT}
 ON_FLOATS = _FLOAT_UNARY | {Op.DIV, Op.FMOD, Op.COPYSIGN, Op.POWER}

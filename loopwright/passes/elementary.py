@@ -28,6 +28,13 @@ def exp(x: Expr) -> Expr:
     return (1 + rest * _polynomial(rest, coefficients.EXP)) * scale
 
 
+def expm1(x: Expr) -> Expr:
+    """Below 0 it is -e / (e + 1), where e is that of -x, so nothing cancels on either side."""
+    rest, scale = _split_exponent(abs(_clamp(x, -20, 89)))
+    e = _expm1(rest) * scale + (minimum(scale, 2.0**127) - 1)
+    return copysign(select(x < 0, e / (e + 1), e), x)
+
+
 def sigmoid(x: Expr) -> Expr:
     """exp is scaled down last, so that a subnormal result is kept."""
     rest, scale = _split_exponent(_clamp(x, -105, 20), bias=32)
@@ -44,15 +51,24 @@ def tanh(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    """With x = 2 ** n * (1 + f), and 1 + f within a factor of sqrt(2) of 1."""
-    is_subnormal = x < 2.0**-126
-    bits = bitcast(select(is_subnormal, x * 2.0**23, x), INT32)
-    exponent = (bits - 0x3F3504F3) >> 23  # those are the bits of sqrt(1/2)
-    f = bitcast(bits - (exponent << 23), FLOAT32) - 1
-    n = cast(exponent, FLOAT32) - select(is_subnormal, 23.0, 0.0)
-    value = n * _LN2[0] + (f + (f * f * _polynomial(f, coefficients.LOG) + n * _LN2[1]))
-    special = select(x.equal(0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), value, special)
+    n, f = _split_mantissa(x)
+    return _if_positive(x, _natural_log(n, f))
+
+
+def log1p(x: Expr) -> Expr:
+    """What rounding takes from 1 + x comes back as the next term of the logarithm's series."""
+    u = 1 + x
+    n, f = _split_mantissa(u)
+    value = _natural_log(n, f) + (x - (u - 1)) / u
+    return _if_positive(u, copysign(value, x))
+
+
+def log2(x: Expr) -> Expr:
+    return _log_to_base(x, 2)
+
+
+def log10(x: Expr) -> Expr:
+    return _log_to_base(x, 10)
 
 
 def erf(x: Expr) -> Expr:
@@ -92,6 +108,39 @@ def _split_exponent(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
     shifted = (x - 0.3465735) * (1 / math.log(2)) + shifter  # just under ln 2 / 2: 0 gives n = 0
     n = shifted - shifter
     return x - n * _LN2[0] - n * _LN2[1], bitcast(bitcast(shifted, INT32) << 23, FLOAT32)
+
+
+def _split_mantissa(x: Expr) -> tuple[Expr, Expr]:
+    """n and f, where x = 2 ** n * (1 + f), and 1 + f is within a factor of sqrt(2) of 1."""
+    is_subnormal = x < 2.0**-126
+    bits = bitcast(select(is_subnormal, x * 2.0**23, x), INT32)
+    exponent = (bits - 0x3F3504F3) >> 23  # those are the bits of sqrt(1/2)
+    f = bitcast(bits - (exponent << 23), FLOAT32) - 1
+    return cast(exponent, FLOAT32) - select(is_subnormal, 23.0, 0.0), f
+
+
+def _natural_log(n: Expr, f: Expr) -> Expr:
+    return n * _LN2[0] + (f + (f * f * _polynomial(f, coefficients.LOG) + n * _LN2[1]))
+
+
+def _log_to_base(x: Expr, base: int) -> Expr:
+    """The small terms are summed first, so that a power of the base gives a whole number."""
+    n, f = _split_mantissa(x)
+    per_bit, per_nat = _in_two_parts(math.log(2, base)), _in_two_parts(1 / math.log(base))
+    small = f * (f * _polynomial(f, coefficients.LOG) * (1 / math.log(base)) + per_nat[1])
+    small = small + n * per_bit[1] if per_bit[1] else small
+    return _if_positive(x, n * per_bit[0] + (f * per_nat[0] + small))
+
+
+def _in_two_parts(value: float) -> tuple[float, float]:
+    short = round(value * 2**12) / 2**12
+    return short, value - short
+
+
+def _if_positive(x: Expr, logarithm: Expr) -> Expr:
+    """`logarithm`, or else the value that every logarithm has at `x`."""
+    special = select(x.equal(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), logarithm, special)
 
 
 def _expm1(r: Expr) -> Expr:

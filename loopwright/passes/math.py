@@ -16,7 +16,11 @@ from loopwright.target import Target
 
 _FLOAT32 = {
     Op.EXP: elementary.exp,
+    Op.EXPM1: elementary.expm1,
     Op.LOG: elementary.log,
+    Op.LOG1P: elementary.log1p,
+    Op.LOG2: elementary.log2,
+    Op.LOG10: elementary.log10,
     Op.TANH: elementary.tanh,
     Op.SIGMOID: elementary.sigmoid,
     Op.ERF: elementary.erf,

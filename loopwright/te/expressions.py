@@ -153,9 +153,29 @@ def exp(x: Operand) -> Expr:
     return arith.unary(Op.EXP, x)
 
 
+def expm1(x: Operand) -> Expr:
+    """`exp(x) - 1`, accurate near zero."""
+    return arith.unary(Op.EXPM1, x)
+
+
 def log(x: Operand) -> Expr:
     """The natural logarithm."""
     return arith.unary(Op.LOG, x)
+
+
+def log1p(x: Operand) -> Expr:
+    """`log(1 + x)`, accurate near zero."""
+    return arith.unary(Op.LOG1P, x)
+
+
+def log2(x: Operand) -> Expr:
+    """The logarithm to base 2. That of a power of 2 is exact."""
+    return arith.unary(Op.LOG2, x)
+
+
+def log10(x: Operand) -> Expr:
+    """The logarithm to base 10. That of a power of 10 is exact."""
+    return arith.unary(Op.LOG10, x)
 
 
 def tanh(x: Operand) -> Expr:

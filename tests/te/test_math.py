@@ -1,5 +1,7 @@
 import math
+from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ import loopwright as lw
 from benchmarks.accuracy import EXACT, ulps
 from loopwright import te
 from tests.support import elementwise
-from tests.te.test_arithmetic import NO_F16C
+from tests.te.test_arithmetic import FLOATS, NO_F16C
 
 SIZES = [0, 1e-45, 1e-39, 1e-20, 1, math.pi, 87.33654, 88.72283, 88.72284, 103.9, 2**20, 3e38]
 SPECIAL = np.float32([*SIZES, np.inf, np.nan])
@@ -31,6 +33,18 @@ def test_the_measure_of_error_counts_what_it_should():
     assert ulps(got, exact, may_flush=False).tolist() == [2, np.inf, 4, 0, 0, np.inf]
 
 
+@pytest.mark.parametrize("target", ["llvm", NO_F16C])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("base", [2, 10])
+def test_the_logarithm_of_a_power_of_its_base_is_whole(base, dtype, target):
+    info = ml_dtypes.finfo(dtype)
+    least = info.smallest_subnormal if base == 2 else info.smallest_normal
+    powers = {n: Fraction(base) ** n for n in range(-1074, 1024)}
+    powers = {n: float(x) for n, x in powers.items() if float(least) <= x <= float(info.max)}
+    x, function = np.array([*powers.values()]).astype(dtype), getattr(te, f"log{base}")
+    assert elementwise(function, x, target=target).tolist() == list(powers)
+
+
 def test_round_values_are_exact():
     zero, one = np.float32([[0], [1]])
     assert elementwise(lambda x: (te.exp(x), te.cos(x), 2 * te.sigmoid(x)), zero) == [1, 1, 1]
@@ -39,7 +53,7 @@ def test_round_values_are_exact():
     )
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid"])
+@pytest.mark.parametrize("name", sorted({*EXACT} - {"sin", "cos"}))
 def test_they_are_vector_code_with_no_calls(name):
     A = te.placeholder((64,))
     B = te.compute((64,), lambda i: getattr(te, name)(A[i]))

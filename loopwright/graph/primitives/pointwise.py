@@ -168,19 +168,6 @@ def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64)).astype(x.dtype)
 
 
-def _log1p(x: Expr) -> Expr:
-    """The quotient undoes the rounding of 1 + x."""
-    u = 1 + x
-    return te.if_then_else((u == 1) | (x == math.inf), x, te.log(u) * (x / (u - 1)))
-
-
-def _expm1(x: Expr) -> Expr:
-    """The quotient undoes the rounding of exp(x)."""
-    u = te.exp(x)
-    near = te.if_then_else(u == 1, x, (u - 1) * (x / te.log(u)))
-    return te.if_then_else(te.abs(x) < 1, near, u - 1)
-
-
 def _arctan2(y: Expr, x: Expr) -> Expr:
     return te.call_extern(y.type, "atan2f" if y.dtype == "float32" else "atan2", y, x)
 
@@ -248,12 +235,16 @@ sqrt = Pointwise("sqrt", np.sqrt, ops.sqrt, _FLOATS)
 """The square root."""
 exp = Pointwise("exp", np.exp, ops.exp, _FLOATS)
 """The exponential."""
-expm1 = Pointwise("expm1", np.expm1, _widely(_expm1), _FLOATS)
+expm1 = Pointwise("expm1", np.expm1, _each(te.expm1), _FLOATS)
 """`exp(x) - 1`, accurate near zero."""
 log = Pointwise("log", np.log, ops.log, _FLOATS)
 """The natural logarithm."""
-log1p = Pointwise("log1p", np.log1p, _widely(_log1p), _FLOATS)
+log1p = Pointwise("log1p", np.log1p, _each(te.log1p), _FLOATS)
 """`log(1 + x)`, accurate near zero."""
+log2 = Pointwise("log2", np.log2, _each(te.log2), _FLOATS)
+"""The logarithm to base 2. That of a power of 2 is exact."""
+log10 = Pointwise("log10", np.log10, _each(te.log10), _FLOATS)
+"""The logarithm to base 10. That of a power of 10 is exact."""
 tanh = Pointwise("tanh", np.tanh, ops.tanh, _FLOATS)
 """The hyperbolic tangent."""
 sigmoid = Pointwise("sigmoid", _sigmoid, ops.sigmoid, _FLOATS)
