@@ -78,7 +78,10 @@ def run_case(name: str, in_numpy: bool = False) -> Outcome:
 
 def _is_random(model: onnx.ModelProto) -> bool:
     """ONNX does not fix the numbers, even with a seed, so only their shape and dtype can agree."""
-    return any(re.match("Random|Bernoulli", node.op_type) for node in model.graph.node)
+    is_dropping = re.fullmatch(r"test_training_dropout(_default)?(_mask)?", model.graph.name)
+    return bool(is_dropping) or any(
+        re.match("Random|Bernoulli", x.op_type) for x in model.graph.node
+    )
 
 
 def _array(value: Any) -> Any:

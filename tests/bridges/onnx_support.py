@@ -33,10 +33,16 @@ def random(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
 
 
-def assert_as_onnx_runtime(run, model, inputs):
+def session(model):
+    """ONNX Runtime with its optimisations off, so that it runs each operator as it is written."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
+
+
+def assert_as_onnx_runtime(run, model, inputs):
+    expected = session(model).run(None, inputs)
     for got, want in zip(run(inputs), expected, strict=True):
         for a, b in zip(got, want, strict=True) if isinstance(want, list) else [(got, want)]:
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5, strict=True)

@@ -1,6 +1,7 @@
 """Operators against ONNX Runtime, and a share of ONNX's own node tests."""
 
 import random as sampling
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 import loopwright as lw
 from loopwright.bridges.onnx import Backend
 from loopwright.bridges.onnx.operators import NEWEST_OPSET, OPERATORS
+from loopwright.bridges.onnx.operators.resizing import Rounding, Transformation
 from tests.bridges.onnx_support import assert_as_onnx_runtime, one_node, parsed, random
 from tools import onnx_node_tests as node_tests
 
@@ -144,15 +146,83 @@ def test_the_highest_version_of_an_opset_counts():
         ("RandomNormalLike", {"mean": 3.0, "scale": 2.0}, 3, 2),
         ("RandomUniformLike", {"low": 1.0, "high": 7.0}, 4, 3**0.5),
         ("Bernoulli", {}, 0.2, 0.4),
+        ("Dropout", {}, 0.2, 0.4),
     ],
 )
-def test_random_operators_draw_anew_unless_they_have_a_seed(operator, attributes, mean, deviation):
+def test_random_operators_draw_anew_in_each_run(operator, attributes, mean, deviation):
     x = np.full(100_000, 0.2, np.float32)
-    for seed in ({}, {"seed": 0.5}):
-        run = lw.from_onnx(one_node(operator, [x], 22, **attributes, **seed)).compile().run
-        (first,), (second,) = run([x]), run([x])
-        assert first.dtype == x.dtype and np.array_equal(first, second) == bool(seed)
+    for seed in ({}, {"seed": 5 if operator == "Dropout" else 0.5}):
+        inputs = [x, np.float32(0.8), True] if operator == "Dropout" else [x]
+        model = one_node(operator, inputs, 22, **attributes, **seed)
+        run, again = (lw.from_onnx(model).compile().run for _ in range(2))
+        first, second = draws = [run([x])[0] for _ in range(2)]
+        assert first.dtype == x.dtype and not np.array_equal(first, second)
+        assert np.array_equal(draws, [again([x])[0] for _ in range(2)]) == bool(seed)
         assert (first.mean(), first.std()) == pytest.approx((mean, deviation), rel=0.05)
+
+
+def test_a_seeded_operator_draws_anew_in_each_iteration_and_each_shape():
+    model = parsed("""
+        g (double[n] x) => (double[3, n] y) <int64 count = {3}> {
+            y = Loop (count, "") <body = b (int64 i, bool c) => (bool d, double[n] r) {
+                d = Identity (c)
+                r = RandomUniformLike <seed = 1.0> (x)
+            }>
+        }
+    """)
+    run = lw.from_onnx(model).compile().run
+    assert len(np.unique(np.hstack([run([np.zeros(n)])[0] for n in (2, 2, 3)]))) == 21
+
+
+def test_uniform_halves_stay_below_their_upper_end():
+    x = np.zeros(100_000, np.float16)
+    (y,) = lw.from_onnx(one_node("RandomUniformLike", [x], 22, seed=0.0)).evaluate([x])
+    assert (y.min() >= 0, y.max()) == (True, 1 - 2**-11)
+
+
+@pytest.mark.parametrize("rounding", get_args(Rounding))
+@pytest.mark.parametrize("transformation", get_args(Transformation)[:5])
+def test_nearest_resize_reads_the_pixels_of_onnx_runtime(rounding, transformation):
+    x = np.arange(60, dtype=np.float32).reshape(1, 1, 1, 60)
+    how = {"nearest_mode": rounding, "coordinate_transformation_mode": transformation}
+    by_scale = [[floats(1, 1, 1, n / 10)] for n in range(1, 30)]
+    for extents in by_scale + [[None, [1, 1, 1, n]] for n in range(1, 130, 3)]:
+        model = one_node("Resize", [x, None, *extents], 19, **how)
+        assert_as_onnx_runtime(lw.from_onnx(model).evaluate, model, {"x0": x})
+
+
+@pytest.mark.parametrize("bounds", [[], [np.float32(0)], [None, np.float32(0)]])
+def test_clip_has_the_last_finite_number_for_a_bound_that_is_left_out(bounds):
+    model = one_node("Clip", [x := floats(-np.inf, np.inf, np.nan), *bounds], 13)
+    assert_as_onnx_runtime(lw.from_onnx(model).compile().run, model, {"x0": x})
+
+
+def test_a_loop_with_no_condition_input_obeys_its_body_as_in_onnx_runtime():
+    model = parsed("""
+        g (int64 count) => (int64[n] y) <int64 two = {2}> {
+            y = Loop (count, "") <body = b (int64 i, bool c) => (bool d, int64 r) {
+                d = Less (i, two)
+                r = Identity (i)
+            }>
+        }
+    """)
+    assert_as_onnx_runtime(lw.from_onnx(model).evaluate, model, {"count": np.array(9)})
+
+
+@pytest.mark.parametrize("extent", ["2", "n"])
+def test_an_initializer_that_is_an_input_is_a_default(extent):
+    model = parsed(f"""
+        g (float[{extent}] x, float[2] w, float[k] b) => (float[2] y)
+        <float[2] w = {{1, 2}}, float[1] b = {{5}}> {{
+            negated = Neg (w)
+            y = Sum (x, negated, b)
+        }}
+    """)
+    graph, x = lw.from_onnx(model), floats(10, 20)
+    runs = graph.evaluate, graph.compile().run
+    for fed in ({}, {"w": x * 3}, {"b": x * 7}, {"b": x[:1], "w": x}, {}):
+        for run in runs:
+            assert_as_onnx_runtime(run, model, {"x": x, **fed})
 
 
 def test_noise_is_neither_folded_nor_shared():

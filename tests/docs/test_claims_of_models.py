@@ -44,8 +44,9 @@ def test_max_autotune_means_a_minute():
     assert Options.of("max-autotune", None).tune == 60
 
 
-def test_an_initializer_that_is_an_input_is_a_constant_unless_it_is_trainable():
+def test_an_initializer_that_is_an_input_is_a_default_unless_it_is_trainable():
     assert lw.from_onnx(parsed(SHIFT)).evaluate([X])[0].tolist() == [11, 22]
+    assert lw.from_onnx(parsed(SHIFT)).evaluate({"x": X, "w": X})[0].tolist() == [20, 40]
     assert lw.from_onnx(parsed(SHIFT), trainable=["w"]).evaluate([X, X])[0].tolist() == [20, 40]
 
 
@@ -63,12 +64,6 @@ def test_a_checksum_is_not_verified(tmp_path):
 
 def test_the_backend_ignores_an_unknown_option():
     assert Backend.prepare(parsed(SHIFT), colour="red").run([X])[0].tolist() == [11, 22]
-
-
-def test_clip_keeps_an_infinity_where_it_has_no_bound():
-    model = parsed("g (float[2] x) => (float[2] y) <float low = {0}> { y = Clip(x, low) }")
-    (y,) = lw.from_onnx(model).evaluate([np.float32([-np.inf, np.inf])])
-    assert y.tolist() == [0, np.inf]
 
 
 def test_a_random_operator_makes_a_model_open():

@@ -4,6 +4,7 @@
 # reading    messages to a checked `Body` of steps, each with its converter from `operators`
 # tracing    steps to graph nodes, as far as their shapes are known
 # running    the rest: stretches that are traced on first use, and host steps between them
+# defaults   variants of a model, for runs that feed what it has an initializer for
 
 from __future__ import annotations
 
@@ -33,6 +34,8 @@ def from_onnx(
     `shapes` maps input names to tuples. If a shape stays open, or the model has control flow, the
     graph compiles to an executable that specialises on the inputs it meets. The weights named in
     `trainable` become further inputs, so that the graph can be differentiated by them.
+
+    An initializer that the model lists as an input is a default. A dict of inputs may override it.
     """
     graph: Graph = _module("importing").import_model(path_or_model, shapes, trainable)
     return graph

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from loopwright import graph as G
+from loopwright.bridges.onnx.defaults import with_defaults
 from loopwright.bridges.onnx.files import Source, load
 from loopwright.bridges.onnx.open_graph import OpenGraph, output_names
 from loopwright.bridges.onnx.operators.table import NotStatic, graph_type
 from loopwright.bridges.onnx.program import Body, Declared
-from loopwright.bridges.onnx.reading import read_model
+from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array, is_float, valid_shape
@@ -20,7 +26,24 @@ from loopwright.graph.node import Array, is_float, valid_shape
 def import_model(
     source: Source, shapes: Mapping[str, Sequence[int]] | None, trainable: Iterable[str]
 ) -> G.Graph:
-    body = _with_trainable(_read(source), [trainable] if isinstance(trainable, str) else trainable)
+    model, origin = load(source)
+    fed = _weights(model, origin, [trainable] if isinstance(trainable, str) else list(trainable))
+    graph = _graph(model, origin, shapes, fed)
+    if not (optional := {k: x for k, x in inputs_with_defaults(model).items() if k not in fed}):
+        return graph
+    own = copy.deepcopy(model) if model is source else model
+    return with_defaults(graph, optional, partial(_graph, own, origin, copy.copy(shapes), fed))
+
+
+def weights_of(source: Source) -> dict[str, Array]:
+    constants = _read(*load(source)).constants.items()
+    return {name: x.copy() for name, x in constants if x.ndim and is_float(x.dtype)}
+
+
+def _graph(
+    model: ModelProto, origin: Path | None, shapes: Any, *fed: Mapping[str, Declared]
+) -> G.Graph:
+    body = _read(model, origin, [x for each in fed for x in each.values()])
     body = replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
     try:
         return _static(body)
@@ -28,23 +51,15 @@ def import_model(
         return OpenGraph(body, str(obstacle))
 
 
-def weights_of(source: Source) -> dict[str, Array]:
-    constants = _read(source).constants.items()
-    return {name: x.copy() for name, x in constants if x.ndim and is_float(x.dtype)}
+def _weights(model: ModelProto, origin: Path | None, names: Sequence[str]) -> dict[str, Declared]:
+    constants = _read(model, origin).constants if names else {}
+    if missing := [name for name in names if name not in constants]:
+        raise LoopwrightError(f"the model has no weight {missing[0]!r}. See bridges.onnx.weights.")
+    return {name: Declared(name, constants[name].dtype, constants[name].shape) for name in names}
 
 
-def _with_trainable(body: Body, names: Iterable[str]) -> Body:
-    constants, inputs = dict(body.constants), list(body.inputs)
-    for name in dict.fromkeys(names):
-        if (array := constants.pop(name, None)) is None:
-            raise LoopwrightError(f"the model has no weight {name!r}. See bridges.onnx.weights.")
-        inputs.append(Declared(name, array.dtype, array.shape))
-    return replace(body, inputs=tuple(inputs), constants=constants)
-
-
-def _read(source: Source) -> Body:
-    model, origin = load(source)
-    body = read_model(model, origin)
+def _read(model: ModelProto, origin: Path | None, fed: Sequence[Declared] = ()) -> Body:
+    body = read_model(model, origin, fed)
     for x in (*body.inputs, *body.outputs):
         if not isinstance(x.name, str):
             raise LoopwrightError(f"the model is damaged: the name {x.name!r} is not text.")

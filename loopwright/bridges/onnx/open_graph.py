@@ -79,7 +79,7 @@ class OpenGraph(Graph):
         log: LogPath = None,
         *,
         threads: int | None = None,
-        exact: bool = False,
+        exact: bool = True,
         progress: bool = False,
     ) -> OpenExecutable:
         """An executable that compiles when it first meets a shape, and keeps the code."""

@@ -88,6 +88,13 @@ class Template:
     expand: Callable[[Sequence[Any]], Body]
 
 
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """The random numbers of one node. Each executable has its own generator for each stream."""
+
+    seed: float | None
+
+
 @dataclass(frozen=True)
 class Subgraph:
     """A body as a converter gets it: to call, whether that traces it or runs it."""

@@ -5,8 +5,9 @@ Nothing that it makes refers to a message, since any one of them keeps the whole
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -32,16 +33,24 @@ Names = ChainMap[str, Any]
 _VARIES = object()
 
 
-def read_model(model: ModelProto, origin: Path | None) -> Body:
+def read_model(model: ModelProto, origin: Path | None, fed: Sequence[Declared] = ()) -> Body:
+    """The values in `fed` become further inputs, in place of what the model holds for them."""
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
     reader = _Reader(_opsets(model.opset_import), origin, functions)
     try:
         check_calls(model.graph.node, functions)
-        body = reader.graph(model.graph, ChainMap(), is_main=True)
+        body = reader.graph(model.graph, ChainMap(), fed)
     except RecursionError:
         raise LoopwrightError("the model's functions and subgraphs nest too deeply.") from None
     reader.raise_unsupported()
     return body
+
+
+def inputs_with_defaults(model: ModelProto) -> dict[str, Declared]:
+    """Before IR version 4 every initializer had to be listed as an input, so that says nothing."""
+    graph = model.graph
+    held = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    return {x.name: _declared(x) for x in graph.input if x.name in held and model.ir_version >= 4}
 
 
 class _Unsupported(Exception):
@@ -63,14 +72,19 @@ class _Reader:
                 "  Export it again with only those in the manual's table of ONNX operators."
             )
 
-    def graph(self, graph: GraphProto, outer: Names, is_main: bool = False) -> Body:
+    def graph(self, graph: GraphProto, outer: Names, fed: Sequence[Declared] | None = None) -> Body:
+        """Only the main graph has `fed`."""
         weights = {x.name: to_array(x, self.origin) for x in graph.initializer}
         weights |= {x.values.name: to_array(x, self.origin) for x in graph.sparse_initializer}
-        inputs = [_declared(x) for x in graph.input if not (is_main and x.name in weights)]
+        inputs = [_declared(x) for x in graph.input if fed is None or x.name not in weights]
         if len({x.name for x in inputs}) < len(inputs):
             raise LoopwrightError(f"two inputs of the graph {graph.name!r} have the same name.")
+        inputs += fed or ()
         names = outer.new_child({**weights, **{x.name: _VARIES for x in inputs}})
-        return self._body(graph.node, inputs, list(map(_declared, graph.output)), names)
+        nodes = [
+            _without_outputs(node, {x.name for x in fed}) if fed else node for node in graph.node
+        ]
+        return self._body(nodes, inputs, list(map(_declared, graph.output)), names)
 
     def function(
         self,
@@ -254,6 +268,15 @@ def _fold(step: Step, names: Names) -> bool:
             trace_step(step, names)
             return True
     return False
+
+
+def _without_outputs(node: NodeProto, names: Collection[str]) -> NodeProto:
+    """The node, with those of its outputs under names that nothing reads."""
+    if not any(name in names for name in node.output):
+        return node
+    renamed = copy.deepcopy(node)
+    renamed.output[:] = [f"{name} (replaced)" if name in names else name for name in node.output]
+    return renamed
 
 
 def _trimmed(names: Sequence[str]) -> tuple[str, ...]:

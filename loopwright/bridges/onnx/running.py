@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from loopwright.bridges.onnx.program import Body
+import numpy as np
+
+from loopwright.bridges.onnx.program import Body, Stream
 from loopwright.bridges.onnx.stretches import Stretch, trace_stretch
 from loopwright.bridges.onnx.tracing import Scope, apply
 from loopwright.graph import Graph
@@ -43,6 +45,7 @@ class Runner(Generic[_R]):
     def __init__(self, prepare: Callable[[Graph], _R]) -> None:
         self._prepare, self._preparing, self._lock = prepare, threading.Lock(), threading.Lock()
         self._cache: WeakKeyDictionary[Body, dict[int, list[_Entry[_R]]]] = WeakKeyDictionary()
+        self._generators: dict[Stream, np.random.Generator] = {}
 
     @property
     def prepared(self) -> Sequence[_R]:
@@ -63,11 +66,20 @@ class Runner(Generic[_R]):
             else:
                 step = body.steps[position]
                 inner = PINNED_IN_A_LOOP if step.obstacle else pins
-                scope.update(apply(step, scope, partial(self.run, watch=watch, pins=inner)))
+                enter = partial(self.run, watch=watch, pins=inner)
+                scope.update(apply(step, scope, enter, self._generator))
             position = max(stretch.stop, position + 1)
             for name in [x for x in scope if body.last_reads.get(x, -1) < position]:
                 del scope[name]
         return tuple(scope[output.name] for output in body.outputs)
+
+    def _generator(self, stream: Stream) -> np.random.Generator:
+        """It is seeded once, so each run and each iteration goes on from the last."""
+        with self._lock:
+            if stream not in self._generators:
+                bits = None if stream.seed is None else int(np.float64(stream.seed).view(np.uint64))
+                self._generators[stream] = np.random.default_rng(bits)
+            return self._generators[stream]
 
     def _entry(self, body: Body, position: int, scope: Scope, pins: int) -> _Entry[_R]:
         with self._lock:

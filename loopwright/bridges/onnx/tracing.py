@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright.bridges.onnx.files import frozen
 from loopwright.bridges.onnx.operators.table import NotStatic
-from loopwright.bridges.onnx.program import Body, Step, Subgraph, Template
+from loopwright.bridges.onnx.program import Body, Step, Stream, Subgraph, Template
 from loopwright.errors import LoopwrightError
 
 Scope = MutableMapping[str, Any]
@@ -29,23 +29,32 @@ def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> 
     return {**captured, **given, **body.constants}
 
 
-def apply(step: Step, scope: Mapping[str, Any], enter: Enter) -> dict[str, Any]:
+def _no_generator(stream: Stream) -> np.random.Generator:
+    raise NotStatic("draws random numbers in Python")
+
+
+def apply(
+    step: Step,
+    scope: Mapping[str, Any],
+    enter: Enter,
+    generator: Callable[[Stream], np.random.Generator] = _no_generator,
+) -> dict[str, Any]:
     """The results of a step, by name."""
 
     def call(body: Body | Template, arguments: Sequence[Any]) -> tuple[Any, ...]:
         body = body.expand(arguments) if isinstance(body, Template) else body
         return enter(body, scope_of(body, arguments, scope))
 
+    def bound(x: Any) -> Any:
+        if isinstance(x, Body | Template):
+            return Subgraph(partial(call, x), x.outputs if isinstance(x, Body) else ())
+        return partial(generator, x) if isinstance(x, Stream) else x
+
     operands: list[Any] = [scope[name] if name else None for name in step.inputs]
-    bodies = {
-        name: Subgraph(partial(call, x), x.outputs if isinstance(x, Body) else ())
-        for name, x in step.attributes.items()
-        if isinstance(x, Body | Template)
-    }
     try:
         step.check(operands)
         with np.errstate(all="ignore"):
-            made = step.convert(*operands, **{**step.attributes, **bodies})
+            made = step.convert(*operands, **{k: bound(x) for k, x in step.attributes.items()})
     except LoopwrightError as error:
         raise type(error)(f"{step.label}: {error}") from error
     except _MISFITS as error:

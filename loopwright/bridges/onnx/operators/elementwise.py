@@ -9,14 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from loopwright import dtypes
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import (
     Tensor,
     cast,
     converts,
     graph_type,
-    number,
-    require,
     wide,
 )
 from loopwright.graph.node import is_float
@@ -125,6 +124,10 @@ def is_inf(x: Tensor, *, detect_negative: bool, detect_positive: bool) -> Tensor
 
 @converts("Clip")
 def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    """A bound that is left out is the type's last finite number, so it clips an infinity."""
+    if is_float(x.dtype):
+        largest = dtypes.parse(x.dtype).largest
+        min, max = -largest if min is None else min, largest if max is None else max
     return G.clip(x, *(G.reshape(b, ()) if hasattr(b, "shape") else b for b in (min, max)))
 
 
@@ -150,15 +153,6 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
     if dtype.kind == "b" and x.dtype.itemsize == 1:
         return G.cast(x, dtype)
     return G.bitcast(G.cast(x, "uint8") if x.dtype.kind == "b" else x, dtype)
-
-
-@converts("Dropout", since=7)
-def dropout(
-    x: Tensor, ratio: Tensor = 0.5, training: Tensor = None, *, seed: int = 0, version: int
-) -> Tensor:
-    is_random = training is not None and number(training) and (ratio is None or number(ratio))
-    require(not is_random, "random numbers are unsupported. Export the model for inference.")
-    return x, G.full(x.shape, 1, bool if version >= 10 else x.dtype)
 
 
 @converts("Gelu")

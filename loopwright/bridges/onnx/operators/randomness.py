@@ -1,57 +1,88 @@
 """Random numbers. NumPy draws them, between stretches.
 
-With a `seed`, each run draws the same numbers, as in ONNX's reference. Without, it draws new ones.
+Each run draws new ones. A `seed` fixes the sequence that a new executable goes through.
 """
 
 from __future__ import annotations
 
-from functools import partial
+from typing import Any
 
 import numpy as np
 
-from loopwright.bridges.onnx.operators.table import Tensor, converts, graph_type, require
+from loopwright import graph as G
+from loopwright.bridges.onnx.operators.table import (
+    GetGenerator,
+    Tensor,
+    converts,
+    graph_type,
+    number,
+    require,
+    wide,
+)
 from loopwright.graph.node import is_float, valid_shape
 
-_draws = partial(converts, obstacle="draws random numbers in Python")
+
+def _float_type(dtype: int, like: Tensor) -> np.dtype[Any]:
+    require(is_float(found := graph_type(dtype or like.dtype)), f"it draws floats, not {found}.")
+    return found
 
 
-def _generator(seed: float | None) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
+def _shape(shape: Tensor, like: Tensor) -> tuple[int, ...]:
+    return valid_shape(shape if like is None else like.shape)
 
 
-def _as_floats(numbers: Tensor, dtype: Tensor) -> Tensor:
-    require(is_float(found := graph_type(dtype)), f"it draws floats, and not {found}.")
-    return np.asarray(numbers, found)
-
-
-@_draws("RandomNormal")
+@converts("RandomNormal", "RandomNormalLike")
 def normal(
-    *, shape: Tensor, dtype: Tensor, mean: float, scale: float, seed: float | None = None
+    like: Tensor = None,
+    *,
+    mean: float,
+    scale: float,
+    generator: GetGenerator,
+    shape: Tensor = None,
+    dtype: int = 0,
+    seed: float | None = None,
 ) -> Tensor:
-    return _as_floats(mean + scale * _generator(seed).standard_normal(valid_shape(shape)), dtype)
+    numbers = mean + scale * generator().standard_normal(_shape(shape, like))
+    return np.asarray(numbers, _float_type(dtype, like))
 
 
-@_draws("RandomUniform")
+@converts("RandomUniform", "RandomUniformLike")
 def uniform(
-    *, shape: Tensor, dtype: Tensor, low: float, high: float, seed: float | None = None
+    like: Tensor = None,
+    *,
+    low: float,
+    high: float,
+    generator: GetGenerator,
+    shape: Tensor = None,
+    dtype: int = 0,
+    seed: float | None = None,
 ) -> Tensor:
-    return _as_floats(low + (high - low) * _generator(seed).random(valid_shape(shape)), dtype)
+    found = _float_type(dtype, like)
+    numbers = np.asarray(low + (high - low) * generator().random(_shape(shape, like)), found)
+    first, end = np.array([low, high], found)
+    return np.where(numbers == end, np.nextafter(end, first), numbers)  # rounding can reach `high`
 
 
-@_draws("RandomNormalLike")
-def normal_like(
-    x: Tensor, *, mean: float, scale: float, dtype: int = 0, seed: float | None = None
+@converts("Bernoulli")
+def bernoulli(
+    odds: Tensor, *, generator: GetGenerator, dtype: int = 0, seed: float | None = None
 ) -> Tensor:
-    return normal(shape=x.shape, dtype=dtype or x.dtype, mean=mean, scale=scale, seed=seed)
+    return np.asarray(generator().random(odds.shape) < odds, graph_type(dtype or odds.dtype))
 
 
-@_draws("RandomUniformLike")
-def uniform_like(
-    x: Tensor, *, low: float, high: float, dtype: int = 0, seed: float | None = None
+@converts("Dropout", since=7)
+def dropout(
+    x: Tensor,
+    ratio: Tensor = None,
+    training: Tensor = None,
+    *,
+    version: int,
+    generator: GetGenerator,
+    seed: int | None = None,
 ) -> Tensor:
-    return uniform(shape=x.shape, dtype=dtype or x.dtype, low=low, high=high, seed=seed)
-
-
-@_draws("Bernoulli")
-def bernoulli(odds: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
-    return np.asarray(_generator(seed).random(odds.shape) < odds, graph_type(dtype or odds.dtype))
+    is_training = training is not None and number(training)
+    if not (share := is_training and (0.5 if ratio is None else float(number(ratio)))):
+        return x, G.full(x.shape, 1, bool if version >= 10 else x.dtype)
+    require(0 < share < 1, f"its ratio must be at least 0 and less than 1, got {share}.")
+    is_kept = np.asarray(generator().random(x.shape) >= share)
+    return G.cast(G.multiply(G.multiply(wide(x), is_kept), 1 / (1 - share)), x.dtype), is_kept

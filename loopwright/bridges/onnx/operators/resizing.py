@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -36,12 +36,19 @@ Transformation = Literal[
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
-_ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+_TIE = np.float32(1e-6)  # how near a half a coordinate must be, for ONNX Runtime to call it one
+
+
+def _rounded(at: Array, rounding: Rounding) -> Array:
+    below = np.floor(at)
+    is_up = {
+        "round_prefer_floor": at - below - 0.5 > _TIE,
+        "round_prefer_ceil": at - below - 0.5 >= -_TIE,
+        "floor": False,
+        "ceil": at > below,
+    }
+    places: Array = below.astype(np.int64) + is_up[rounding]
+    return places
 
 
 @dataclass(frozen=True)
@@ -52,22 +59,33 @@ class _Axis:
     crop: Sequence[float]
 
     def sources(self, transformation: Transformation) -> Array:
-        """The coordinate in the input of each element of the output."""
-        (start, end), at, exact = self.crop, np.arange(self.new), self.old * self.scale
-        centers = (at + 0.5) / self.scale - 0.5
-        spread = at * (self.old - 1) / (self.new - 1) if self.new > 1 else np.zeros(self.new)
-        cropped = start * (self.old - 1) + spread * (end - start)
-        middle = np.full(self.new, (start + end) * (self.old - 1) / 2)
-        found = {
-            "half_pixel": centers,
-            "half_pixel_symmetric": centers + self.old / 2 * (1 - self.new / exact),
-            "pytorch_half_pixel": centers if self.new > 1 else spread,
-            "align_corners": spread,
-            "asymmetric": at / self.scale,
-            "tf_half_pixel_for_nn": centers + 0.5,
-            "tf_crop_and_resize": cropped if self.new > 1 else middle,
-        }
-        return np.round(found[transformation], 9)  # so that a tie is one, whatever division left
+        """The coordinate in the input of each element of the output.
+
+        Each step rounds to float32, as in ONNX Runtime and PyTorch. The scale is a float32 too, so
+        more precision would pick other pixels: 1 / float32(0.2) is 5 only in float32.
+        """
+        old, new, scale, start, end = np.array([self.old, self.new, self.scale, *self.crop], "f4")
+        at, is_long = np.arange(self.new, dtype=np.float32), self.new > 1
+        found: Array
+        match transformation:
+            case "asymmetric":
+                found = at / scale
+            case "tf_half_pixel_for_nn":
+                found = (at + 0.5) / scale
+            case "half_pixel_symmetric":  # ONNX Runtime has float64 for this sum alone
+                offset = old / 2 * (1 - new / (scale * old))
+                found = (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+            case "align_corners" | "pytorch_half_pixel" if not is_long:
+                found = at
+            case "align_corners":
+                found = at * (old - 1) / (new - 1)
+            case "tf_crop_and_resize" if is_long:
+                found = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+            case "tf_crop_and_resize":
+                found = at + (start + end) / 2 * (old - 1)
+            case _:
+                found = (at + 0.5) / scale - 0.5
+        return found
 
 
 @converts("Resize")
@@ -107,8 +125,8 @@ def resize(
         if is_cropping:
             outside.append(along((at < 0) | (at > axis.old - 1), d, x.ndim))
         if mode == "nearest":
-            rounding = "ceil" if version < 11 and axis.scale < 1 else nearest_mode
-            y = _nearest(y, d, _ROUNDINGS[rounding](at).astype(np.int64).clip(0, axis.old - 1))
+            rounding: Rounding = "ceil" if version < 11 and axis.scale < 1 else nearest_mode
+            y = _nearest(y, d, _rounded(at, rounding).clip(0, axis.old - 1))
         else:
             stretch = max(1 / axis.scale, 1) if antialias else 1
             a = cubic_coeff_a if mode == "cubic" else None
@@ -141,7 +159,8 @@ def _extents(
     if policy == "stretch":
         return valid_shape(ints(sizes)), factors
     factor = min(factors) if policy == "not_larger" else max(factors)
-    return valid_shape([int(n * factor + 0.5) for n in olds]), [factor] * len(olds)
+    news = [int(float(np.float32(n) * np.float32(factor)) + 0.5) for n in olds]
+    return valid_shape(news), [factor] * len(olds)
 
 
 def _nearest(x: Tensor, axis: int, places: Array) -> Tensor:

@@ -3,7 +3,8 @@
 A converter takes a node's inputs in order and its attributes by name, so an attribute that a later
 opset made an input needs no second converter. It returns a result, or a tuple of them. Its
 signature says what it accepts: an attribute that is not there is refused, and so is a value outside
-a `Literal` or a `bool`. It may also ask for `version` and for the number of `outputs`.
+a `Literal` or a `bool`. It may also ask for `version`, for the number of `outputs`, and for a
+`generator`, which starts from the attribute `seed`.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.files import numpy_type
+from loopwright.bridges.onnx.program import Stream
 from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array, Node, integers, valid_dtype
 from loopwright.graph.primitives.reductions import working
@@ -28,6 +30,8 @@ NEWEST_OPSET = 29
 Tensor: TypeAlias = Any
 """A node or an array, or None for an optional input that is left out."""
 Ints: TypeAlias = list[int] | None
+GetGenerator: TypeAlias = Callable[[], np.random.Generator]
+"""Gives the node's generator. During a trace there is none, and it raises `NotStatic`."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -61,7 +65,8 @@ class Converter:
             if legal and value not in legal:
                 listed = ", ".join(map(str, legal))
                 raise LoopwrightError(f"{name} must be one of {listed}, got {value!r}.")
-        context = {"version": version, "outputs": outputs}
+        stream = Stream(attributes.get("seed"))
+        context = {"version": version, "outputs": outputs, "generator": stream}
         return {**attributes, **{k: x for k, x in context.items() if k in self.parameters}}
 
 

@@ -1,0 +1,82 @@
+"""Inputs that have a default: the initializers that a model also lists as inputs.
+
+They are constants, so that they fold and are packed. A run that feeds some of them by name goes to
+a variant of the model, which is imported and compiled on first use with those as inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from loopwright.bridges.onnx.open_graph import OpenExecutable, OpenGraph
+from loopwright.bridges.onnx.program import Declared
+from loopwright.graph.executable import Executable
+from loopwright.graph.graph import Graph, Inputs
+
+Declarations = Mapping[str, Declared]
+
+
+def with_defaults(
+    usual: Any, optional: Declarations, variant: Callable[[Declarations], Any]
+) -> Any:
+    """A graph or an executable like `usual`. `variant` makes one that takes more inputs."""
+    return _SUBCLASSES[type(usual)](usual, optional, variant)
+
+
+class _WithDefaults:
+    def __init__(
+        self, usual: Any, optional: Declarations, variant: Callable[[Declarations], Any]
+    ) -> None:
+        vars(self).update(vars(usual))
+        self._usual, self._optional, self._variant = usual, optional, variant
+        self._variants: dict[tuple[str, ...], Any] = {(): usual}
+
+    def _taking(self, inputs: Inputs) -> Any:
+        fed = tuple(x for x in self._optional if x in inputs) if isinstance(inputs, Mapping) else ()
+        if fed not in self._variants:
+            self._variants.setdefault(fed, self._variant({x: self._optional[x] for x in fed}))
+        return self._variants[fed]
+
+    def __reduce__(self) -> Any:
+        return with_defaults, (self._usual, self._optional, self._variant)
+
+
+class _Graph(_WithDefaults, Graph):
+    def evaluate(self, inputs: Inputs) -> Any:
+        return self._taking(inputs).evaluate(inputs)
+
+    def compile(self, *args: Any, **options: Any) -> Any:
+        variant = partial(_compiled, self._variant, args, options)
+        return with_defaults(self._usual.compile(*args, **options), self._optional, variant)
+
+
+class _Executable(_WithDefaults, Executable):
+    def run(self, inputs: Inputs) -> Any:
+        return self._taking(inputs).run(inputs)
+
+    def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Any:
+        return self._taking(inputs or ()).profile(inputs, runs)
+
+
+class _OpenGraph(_Graph, OpenGraph):
+    pass
+
+
+class _OpenExecutable(_Executable, OpenExecutable):
+    pass
+
+
+_SUBCLASSES = {
+    Graph: _Graph,
+    OpenGraph: _OpenGraph,
+    Executable: _Executable,
+    OpenExecutable: _OpenExecutable,
+}
+
+
+def _compiled(
+    variant: Callable[[Declarations], Graph], args: Any, options: Any, fed: Declarations
+) -> Any:
+    return variant(fed).compile(*args, **options)
