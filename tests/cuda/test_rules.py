@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from benchmarks.gpu import ROWS
+from benchmarks.suite import SUITE, matmul
 from loopwright import ops, te
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.picking import space_of
 from loopwright.driver.case import Case
 from tests.cuda.support import automatically, call
 from tests.support import integers
+
+LARGE = matmul(4096, 4096, 4096)
+ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16")]
 
 each_row = pytest.mark.parametrize("workload", ROWS, ids=lambda workload: workload.name)
 

@@ -1,0 +1,1 @@
+"""Loopwright beside eager PyTorch and `torch.compile` on a GPU. Start reading at `rows.py`."""
