@@ -83,6 +83,14 @@ class Executable:
             given = list(map(as_array, given, self._names))
         return self._only(*given)
 
+    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """As `run`, but fills `outputs`: contiguous NumPy arrays that overlap no input."""
+        if self._only is not None and not self._only.target.gpu:
+            self._only.module(*inputs, *outputs)
+        else:
+            for output, result in zip(outputs, self.run(inputs), strict=True):
+                output[...] = result
+
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Profile:
         """Times each kernel in its place among the others: the median of `runs` runs.
 

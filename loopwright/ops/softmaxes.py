@@ -10,7 +10,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir import Expr, Tensor, arith
 from loopwright.ir.expr import Operand
 from loopwright.ops._arguments import Axes, checked, require_rank, some_axes
-from loopwright.ops._extents import Index, at, broadcast, require_broadcasts
+from loopwright.ops._extents import Index, Shape, at, broadcast, require_broadcasts
 from loopwright.ops._precision import common, floating, working
 from loopwright.ops._stages import Element, Rows, reader, stage
 from loopwright.ops.products import matmul, require_inner
@@ -49,7 +49,8 @@ def attention(
     """`softmax(q @ k.T * scale + mask) @ v`. Leading dimensions broadcast.
 
     `scale` defaults to 1 / sqrt(depth). A bool `mask` is true where a query may see a key, and if
-    `causal`, query i sees only the keys up to i. A query that sees none gives zeros.
+    `causal`, query i sees only the keys up to i. A key that is hidden so may hold anything, even
+    NaN. A query that sees none gives zeros.
     """
     require_rank(q, 2, "(..., queries, depth)")
     require_rank(k, 2, "(..., keys, depth)")
@@ -58,8 +59,14 @@ def attention(
     require_inner(k, -2, v, -2)
     broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     dtype = floating(common(q, k, v))
+    if mask is not None:
+        if not (mask.type is BOOL or mask.type.is_float):
+            raise LoopwrightError(f"mask must be bool or float, but {mask.name} is {mask.dtype}.")
+        require_broadcasts(mask, _score_shape(q, k))
+    seen, added = (mask, None) if mask is not None and mask.type is BOOL else (None, mask)
 
-    scores = _scores(q, k, mask, causal, scale, working(dtype), f"{name}.scores")
+    scores = _scores(q, k, added, scale, working(dtype), f"{name}.scores")
+    scores = _masked(scores, seen, causal, f"{name}.masked")
     rows = Rows(scores.shape, [scores.ndim - 1])
     shifted = _shifted(scores, rows, name, masked=mask is not None)
     powers, total = _exponentials(shifted, rows, name)
@@ -72,38 +79,39 @@ def attention(
     return stage(mixed.shape, lambda i: (mixed(*i) * at(factor, i[:-1])).astype(dtype), name)
 
 
+def _score_shape(q: Tensor, k: Tensor) -> Shape:
+    return (*broadcast(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
+
+
 def _scores(
-    q: Tensor,
-    k: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: Operand | None,
-    wide: DType,
-    name: str,
+    q: Tensor, k: Tensor, added: Tensor | None, scale: Operand | None, wide: DType, name: str
 ) -> Tensor:
-    shape = (*broadcast(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2])
-    if mask is not None:
-        if not (mask.type is BOOL or mask.type.is_float):
-            raise LoopwrightError(f"mask must be bool or float, but {mask.name} is {mask.dtype}.")
-        require_broadcasts(mask, shape)
     depth = q.shape[-1]
     if scale is None:
         scale = max(depth, 1) ** -0.5 if isinstance(depth, int) else te.rsqrt(depth.astype(wide))
     factor, d = arith.convert(scale, wide).astype(wide), te.reduce_axis((0, depth), "d")
 
-    # Masks are added, as a select around the sum would put a condition on each of its terms.
-    def penalty(sees: Operand) -> Expr:
-        return te.if_then_else(sees, te.const(0, wide), -math.inf)
-
     def element(index: Index) -> Expr:
         *batch, i, j = index
         term = at(q, (*batch, i, d)).astype(wide) * at(k, (*batch, j, d)).astype(wide)
         score: Expr = te.sum(term, axis=d) * factor
-        if mask is not None:
-            score += penalty(at(mask, index)) if mask.type is BOOL else at(mask, index).astype(wide)
-        return score + penalty(j <= i) if causal else score
+        return score if added is None else score + at(added, index).astype(wide)
 
-    return stage(shape, element, name)
+    return stage(_score_shape(q, k), element, name)
+
+
+def _masked(scores: Tensor, mask: Tensor | None, causal: bool, name: str) -> Tensor:
+    """A score is hidden by a select, since NaN - inf is NaN.
+
+    It has a stage of its own: around the sum, it would put a condition on each term.
+    """
+
+    def element(index: Index) -> Expr:
+        tests = [index[-1] <= index[-2]] if causal else []
+        tests += [] if mask is None else [at(mask, index)]
+        return te.if_then_else(te.all(*tests), scores(*index), -math.inf)
+
+    return stage(scores.shape, element, name) if causal or mask is not None else scores
 
 
 def _shifted(x: Tensor, rows: Rows, name: str, masked: bool = False) -> Element:

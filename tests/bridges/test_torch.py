@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import weakref
 
 import pytest
@@ -13,7 +14,9 @@ from torch.nn import functional as F  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 from loopwright.bridges.torch import report, specializing  # noqa: E402
+from loopwright.bridges.torch.options import Options  # noqa: E402
 from loopwright.errors import LoopwrightError  # noqa: E402
+from loopwright.graph import Graph  # noqa: E402
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -113,6 +116,138 @@ def test_dropout_draws_what_eager_draws_without_cutting_the_graph():
         2,
         {"aten.bernoulli.p": {"it is random": 2}},
     )
+
+
+DROPOUTS = {
+    "plain": lambda x: F.dropout(x, 0.3),
+    "in place": lambda x: F.dropout(x * 2, 0.3, inplace=True),
+    "alpha": lambda x: F.alpha_dropout(x, 0.3, training=True),
+    "of channels": lambda x: F.dropout2d(x, 0.3),
+    "after one of everything": lambda x: F.dropout(x, 1.0) + F.dropout(x, 0.5),
+    "a mask drawn in place": lambda x: x * x.clone().bernoulli_(0.5),
+    "a mask drawn anew": lambda x: x * torch.bernoulli(x, 0.5) * x.bernoulli(0.5),
+}
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x: x.mT,
+        lambda x: x.permute(3, 0, 2, 1)[:, ::2],
+        lambda x: x[:1].mT.expand(3, 4, 6, 5),
+    ],
+    ids=["transposed", "permuted and sliced", "expanded"],
+)
+def test_dropout_of_a_strided_tensor_draws_what_eager_draws(arrange):
+    def noisy(x):
+        return {name: function(x) for name, function in DROPOUTS.items()}
+
+    x, seen = arrange(torch.randn(3, 4, 5, 6)), []
+    for function in (compiled(noisy), noisy):
+        torch.manual_seed(1)
+        seen.append(function(x))
+    assert_close(*seen)
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda a, b: a // b,
+        lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+        lambda a, b: (a % (b * 2)).sum(),
+        torch.fmod,
+    ],
+)
+def test_an_integer_division_by_zero_is_an_error_as_in_eager(divide):
+    ours, a = compiled(divide), torch.tensor([4, -7])
+    assert_close(ours(a, b := torch.tensor([3, -2])), divide(a, b))
+    for function in (divide, ours):
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            function(a, torch.tensor([1, 0]))
+    assert_compiled_whole(1)
+
+
+def test_a_division_by_a_literal_zero_fails_only_for_integers():
+    ours = compiled(lambda a: a // 0)
+    assert ours(torch.ones(1)).item() == math.inf
+    with pytest.raises(LoopwrightError, match="ZeroDivisionError"):
+        ours(torch.tensor([4]))
+
+
+def test_logarithms_of_exact_powers_are_whole():
+    twos, tens = 2.0 ** torch.arange(-120, 120), torch.tensor([10.0**n for n in range(11)])
+    got = compiled(lambda x, y: (x.log2(), y.log10(), y.double().log10()))(twos, tens)
+    assert [x.tolist() for x in got] == [[*range(-120, 120)], [*range(11)], [*range(11)]]
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_key_that_a_causal_mask_hides_may_hold_anything(poison, monkeypatch):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    made, compile_graph = [], Graph.compile
+    monkeypatch.setattr(
+        Graph, "compile", lambda *x, **named: made.append(compile_graph(*x, **named)) or made[-1]
+    )
+    q, k, v = torch.randn(3, 1, 2, 20, 8).unbind()
+    k[:, :, 15, 3] = poison
+    assert_close(compiled(attend)(q, k, v)[:, :, :15], attend(q, k, v)[:, :, :15])
+    assert len(made[0].kernels) == 1
+
+
+def test_long_causal_attention_is_clean_wherever_eager_is():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    q, k, v = (torch.randn(1, 1, n, 4) for n in (600, 1100, 1100))
+    k[:, :, 1050], v[:, :, 1050], v[:, :, 590, 0] = math.nan, math.inf, math.nan
+    sources, seen = [x.requires_grad_() for x in (q, k, v)], []
+    for function in (compiled(attend), attend):
+        y = function(*sources)
+        seen.append((y, torch.autograd.grad(y, sources, torch.ones_like(y))))
+    assert seen[0][0][:, :, :512].isfinite().all()
+    assert_close(*seen, equal_nan=True, **LOOSE)
+
+
+@pytest.mark.parametrize("size", [4, 1 << 16])
+def test_a_result_can_be_resized_and_be_an_out(size):
+    ours = compiled(lambda x: x + 1)
+    for _ in range(3):
+        y = ours(torch.ones(size))
+        assert_close(y.resize_(size + 9)[:size], torch.full((size,), 2.0))
+        torch.add(torch.ones(size + 50), 2, out=y.resize_(0))
+        assert_close(y, torch.full((size + 50,), 3.0))
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda y: y, lambda y: y[5:], torch.Tensor.numpy, torch.Tensor.untyped_storage]
+)
+def test_the_memory_of_a_large_result_is_used_again_only_once_nothing_refers_to_it(keep):
+    ours, x = compiled(lambda x: x + 1), torch.zeros(1 << 16)
+    y = ours(x)
+    address, kept = y.data_ptr(), keep(y)
+    del y
+    later = {ours(x + n).data_ptr() for n in range(4)}
+    assert len(later) == 1
+    assert address not in later
+    del kept
+
+
+def test_the_report_names_code_that_dynamo_never_captured():
+    lstm = nn.LSTM(8, 8)
+    torch.compile(lambda x: lstm(x)[0], backend="loopwright")(torch.randn(5, 2, 8))
+    assert "LSTM" in str(report())
+    assert "None stayed" not in str(report(clear=True))
+
+    eager_sine = torch.compiler.disable(torch.sin)
+    torch.compile(lambda x: eager_sine(x + 1) * 2, backend="loopwright")(torch.ones(2))
+    assert (report().operators, sum(report().uncaptured.values())) == (2, 1)
+    assert "None stayed" not in str(report(clear=True))
+    assert not report().uncaptured
+
+
+def test_no_rewrite_that_changes_answers_is_on_by_default():
+    assert (Options.of(None, None).exact, Options.of("max-autotune", None).freeze) == (True, False)
 
 
 def test_what_cannot_compile_stays_in_pytorch_and_is_reported():

@@ -327,7 +327,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def in_numpy(monkeypatch):
     def interpreter(graph, *_, **__):
-        return SimpleNamespace(run=lambda xs: [np.array(y, order="C") for y in graph.evaluate(xs)])
+        return SimpleNamespace(run_into=lambda xs, ys: list(map(np.copyto, ys, graph.evaluate(xs))))
 
     monkeypatch.setattr(Graph, "compile", interpreter)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from loopwright import graph as G
 from loopwright import ops, te
 from tests.ops.support import check, normal, refused, stages, tensor
 from tests.support import automatically
@@ -77,6 +78,17 @@ def test_attention():
     causal = np.where(np.tri(4, 6, dtype=bool), scores / 8**0.5, -np.inf)
     check(lambda *x: ops.attention(*x, causal=True), arrays, softmax(causal) @ v, automatically)
     check(lambda *x: ops.attention(*x, scale=2), [*arrays, added], softmax(scores * 2 + added) @ v)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_hidden_key_may_hold_anything(poison):
+    q, k, v = normal(4, 8), normal(6, 8), normal(6, 5)
+    seen = np.tri(4, 6, dtype=bool)
+    wanted = softmax(np.where(seen, q @ k.T / 8**0.5, -np.inf)) @ v
+    k[4:] = poison
+    check(lambda *x: ops.attention(*x, causal=True), [q, k, v], wanted, automatically)
+    check(ops.attention, [q, k, v, seen], wanted, automatically)
+    np.testing.assert_allclose(G.attention(q, k, v, seen), wanted, rtol=1e-4, atol=1e-5)
 
 
 def test_a_query_that_sees_no_key_gives_zeros():

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.traceback import get_current_meta
 
 from loopwright.bridges.torch.converters import CONVERTERS, is_random
+from loopwright.graph.primitives.views import inverse
 
 aten = torch.ops.aten
 
@@ -29,12 +31,27 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
     core: Any = core_aten_decompositions()
     known = dict(core.items()) | get_decompositions(_BEYOND_CORE)
     kept = {op: rule for op, rule in known.items() if not (str(op) in CONVERTERS or is_random(op))}
-    return kept | {aten.native_dropout.default: _dropout}
+    return kept | {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
 
 
 def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
     """The mask does not read `x`, so all masks are drawn first and the graph stays whole."""
-    if not x.is_cpu or is_training is False or not 0 < rate < 1:
+    if not x.is_cpu or is_training is False:
         return NotImplemented
+    if rate == 1:  # eager dropout then draws nothing
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
     mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - rate)
-    return x * mask * (1 / (1 - rate)), mask
+    return x * (mask.to(x.dtype) / (1 - rate)), mask
+
+
+def _bernoulli(x: torch.Tensor, chance: float) -> Any:
+    """`bernoulli_`, as each kind of dropout uses it, draws in the order of memory.
+
+    Tracing turns it into `bernoulli`, which draws row by row. Only the source tells the two apart.
+    """
+    sources = get_current_meta().get("source_fn_stack") or [("", "")]
+    name = str(getattr(sources[-1][1], "__name__", sources[-1][1]))
+    order = x.dim_order()
+    if not x.is_cpu or name.partition(".")[0] == "bernoulli" or list(order) == sorted(order):
+        return NotImplemented
+    return aten.bernoulli.p(x.permute(order), chance).permute(inverse(order))

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +17,8 @@ from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array
 from loopwright.graph.primitives.views import inverse
+
+_LARGE = 1 << 17  # bytes, from where the C library may give memory back to the system
 
 
 class Lender:
@@ -33,7 +39,7 @@ class Lender:
         arrays = []
         for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
             address, array = self._last[n]
-            if x.data_ptr() != address or x.stride() != layout.strides:
+            if x.data_ptr() != address or x.stride() != layout.strides or x.is_neg():
                 x = tensors[n] = _conforming(x, layout)
                 array = self._viewers[n](x.data_ptr())
                 self._last[n] = x.data_ptr(), array
@@ -54,7 +60,7 @@ def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
     if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
         return _allocated(layout).zero_()
     is_alike = x.stride() == layout.strides or x.permute(layout.order).is_contiguous()
-    return x if is_alike else _allocated(layout).copy_(x)
+    return x if is_alike and not x.is_neg() else _allocated(layout).copy_(x)
 
 
 def _viewer(layout: Layout) -> Callable[[int], Array]:
@@ -75,20 +81,48 @@ def copied(x: torch.Tensor, layout: Layout) -> Array:
     return array.transpose(inverse(layout.order))
 
 
-def adopter(layout: Layout) -> Callable[[Array], torch.Tensor]:
-    """A function from a new array, its axes in the order of memory, to a tensor of `layout`."""
-    shape, strides, dtype = layout.packed()
-    carrier = np.dtype(np.int16) if dtype is torch.bfloat16 else layout.dtype
-    steps = tuple(n * carrier.itemsize for n in strides)
+class Allocator:
+    """Makes the tensors of one output. PyTorch owns their memory, so it can resize them.
 
-    def adopt(array: Array) -> torch.Tensor:
-        if carrier is layout.dtype:
-            return torch.from_numpy(np.ndarray(shape, carrier, array, 0, steps))
-        bits = torch.from_numpy(np.ndarray(shape, carrier, array.view(carrier), 0, steps))
-        return bits.view(dtype)
+    Fresh pages can cost more than the kernel that fills them, so a large storage that nothing
+    refers to any more is used again. Two are kept: in `y = f(x)`, the last `y` outlives the call.
+    """
 
-    if 0 in shape:
-        return lambda array: _allocated(layout)
-    if layout.is_dense or 0 in layout.strides:  # elements that differ cannot share a place
-        return adopt
-    return lambda array: _allocated(layout).copy_(adopt(array))
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._dense = layout, layout.packed()
+        self._bytes = math.prod(layout.shape) * layout.dtype.itemsize
+        self._recent: deque[torch.UntypedStorage] = deque(maxlen=2)
+        self._lock, self._viewer = threading.Lock(), _viewer(self._dense)
+        # Elements that differ cannot share a place, so an expanded result stays dense.
+        self._has_gaps = not layout.is_dense and 0 not in layout.strides
+
+    def __call__(self) -> tuple[torch.Tensor, Array]:
+        """A dense tensor, and the array through which a kernel fills it."""
+        tensor = _allocated(self._dense) if self._bytes < _LARGE else self._recycled()
+        return tensor, self._viewer(tensor.data_ptr())
+
+    def finished(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The filled tensor, with the strides that PyTorch expects."""
+        return _allocated(self._layout).copy_(tensor) if self._has_gaps else tensor
+
+    def _recycled(self) -> torch.Tensor:
+        shape, strides, dtype = self._dense
+        with self._lock:
+            for n in range(len(self._recent)):
+                if _users(self._recent, n) == _NO_USERS and self._is_as_made(self._recent[n]):
+                    hollow = torch.empty(0, dtype=dtype, device="cpu")
+                    return hollow.set_(self._recent[n], 0, shape, strides)
+            tensor = _allocated(self._dense)
+            self._recent.append(tensor.untyped_storage())
+        return tensor
+
+    def _is_as_made(self, storage: Any) -> bool:
+        return storage.nbytes() == self._bytes and storage.resizable() and not storage.is_shared()
+
+
+def _users(storages: Sequence[torch.UntypedStorage], n: int) -> tuple[int, int]:
+    """How often a storage is referred to: by tensors, and from Python."""
+    return torch._C._storage_Use_Count(storages[n]._cdata), sys.getrefcount(storages[n])
+
+
+_NO_USERS = _users([torch.empty(1, device="cpu").untyped_storage()], 0)

@@ -23,7 +23,7 @@ class Options:
     target: Target | str | None = None
     log: LogPath = None
     threads: int | None = None
-    exact: bool = False
+    exact: bool = True
     freeze: bool = False
     tune: float = 0
 

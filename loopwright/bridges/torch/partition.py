@@ -80,7 +80,7 @@ class Partition:
             return G.input(operand.name, held.shape, held.dtype) if type(held) is Layout else held
 
         try:
-            convert(node, self.held, stand_in)
+            convert(node, self.held, stand_in, [])
         except (UnsupportedError, LoopwrightError) as error:
             return str(error).rstrip(".")
         return None

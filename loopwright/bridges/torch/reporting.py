@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from torch._dynamo.utils import counters
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -21,6 +23,11 @@ class Report:
     """How many ATen operators are inside them."""
     fallbacks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """For each operator that stayed in PyTorch, how many times it did so for each reason."""
+    uncaptured: Mapping[str, int] = field(default_factory=dict)
+    """For each reason, how often Dynamo left code out of its graphs, so that it ran eagerly.
+
+    Dynamo counts these for the whole process, whatever the back end.
+    """
 
     def __repr__(self) -> str:
         rows = [
@@ -31,7 +38,13 @@ class Report:
         left = sum(sum(reasons.values()) for reasons in self.fallbacks.values())
         done = f"{_count(self.operators, 'operator')} in {_count(self.subgraphs, 'subgraph')}"
         ending = f"{left} stayed in PyTorch:" if left else "None stayed in PyTorch."
-        return "\n".join([f"Loopwright compiled {done}. {ending}", *rows])
+        if self.uncaptured:
+            ending = ending if left else ""
+            rows.append("Dynamo left code out of its graphs, and PyTorch runs that eagerly:")
+            rows += [f"  {reason} ({count})" for reason, count in self.uncaptured.items()]
+        elif not left and not self.operators:
+            ending = "Whatever ran, ran in PyTorch."
+        return "\n".join([f"Loopwright compiled {done}. {ending}".rstrip(), *rows])
 
 
 def _count(number: int, noun: str) -> str:
@@ -41,6 +54,7 @@ def _count(number: int, noun: str) -> str:
 _lock = threading.Lock()
 _totals: Counter[str] = Counter()
 _fallbacks: dict[str, Counter[str]] = {}
+_reported_breaks: Counter[str] = Counter()  # Dynamo's counts at the last clearing
 
 
 def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[str, str]]) -> None:
@@ -50,12 +64,23 @@ def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[str, str]])
             _fallbacks.setdefault(name, Counter())[reason] += 1
 
 
+def _graph_breaks() -> Counter[str]:
+    """Dynamo counts a break under one heading, and a function that it gives up under either."""
+    return Counter(counters["graph_break"]) | Counter(counters["unimplemented"])
+
+
 def report(clear: bool = False) -> Report:
     """What the back end has done in this process. With `clear`, the next report starts afresh."""
     with _lock:
         fallbacks = {name: dict(reasons) for name, reasons in _fallbacks.items()}
-        made = Report(_totals["subgraphs"], _totals["operators"], fallbacks)
+        breaks = _graph_breaks()
+        uncaptured: Counter[str] = Counter()
+        for message, count in (breaks - _reported_breaks).items():
+            uncaptured[message.partition("\n")[0]] += count
+        made = Report(_totals["subgraphs"], _totals["operators"], fallbacks, dict(uncaptured))
         if clear:
             _totals.clear()
             _fallbacks.clear()
+            _reported_breaks.clear()
+            _reported_breaks.update(breaks)
     return made

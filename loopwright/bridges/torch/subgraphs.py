@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters import convert
+from loopwright.bridges.torch.converters import Check, convert
 from loopwright.bridges.torch.layouts import Layout
-from loopwright.bridges.torch.memory import Lender, adopter
+from loopwright.bridges.torch.memory import Allocator, Lender
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partition import Partition
+from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array
 from loopwright.graph.primitives.views import inverse
 
 
+class BadValueError(LoopwrightError, RuntimeError):
+    """An operand has a value for which eager PyTorch raises a `RuntimeError` too."""
+
+
 class Subgraph:
-    """Inputs and outputs have their axes in the order of memory, so none needs a copy."""
+    """Inputs and outputs have their axes in the order of memory, so none needs a copy.
+
+    After the outputs, the graph has a bool for each check that its operators make.
+    """
 
     def __init__(
         self,
@@ -32,11 +42,13 @@ class Subgraph:
         self._partition, self._constants, self.outputs = partition, constants, outputs
         self._values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, G.Node] = {}
+        self._checks: list[Check] = []
         self.converted: list[fx.Node] = []
         for node in members:
             self._values[node] = self._convert(node)
         held = partition.held
         stored = {x.name: G.transpose(self._values[x], held[x].order) for x in outputs}
+        stored |= {f"check {n}": x.has_failed for n, x in enumerate(self._checks)}
         read = set(G.Graph(list(self._inputs.values()), stored).nodes)
         self.inputs = [x for x, own in self._inputs.items() if own in read]
         self.graph = G.Graph([self._inputs[x] for x in self.inputs], stored)
@@ -46,7 +58,7 @@ class Subgraph:
             results, position = node.args
             return self._value(results)[position]  # type: ignore[arg-type]
         self.converted.append(node)
-        return convert(node, self._partition.held, self._value)
+        return convert(node, self._partition.held, self._value, self._checks)
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:
@@ -69,12 +81,18 @@ class Subgraph:
         held, target, log = self._partition.held, options.target, options.log
         if seconds:
             self.graph.tune(target, seconds, log, threads=options.threads, exact=options.exact)
-        run = self.graph.compile(target, log, threads=options.threads, exact=options.exact).run
+        executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
         lend = Lender([held[x] for x in self.inputs])
-        adopters = [adopter(held[x]) for x in self.outputs]
+        allocators = [Allocator(held[x]) for x in self.outputs]
+        messages = [x.message for x in self._checks]
 
         def subgraph(*tensors: torch.Tensor) -> list[torch.Tensor]:
             kept = list(tensors)
-            return list(map(operator.call, adopters, run(lend(kept))))
+            results, arrays = zip(*map(operator.call, allocators), strict=True)
+            failures = [np.empty((), bool) for _ in messages]
+            executable.run_into(lend(kept), [*arrays, *failures])
+            if any(failures):
+                raise BadValueError(next(itertools.compress(messages, failures)))
+            return list(map(Allocator.finished, allocators, results))
 
         return subgraph

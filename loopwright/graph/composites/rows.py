@@ -74,16 +74,27 @@ def batch_norm(
 def attention(q: Any, k: Any, v: Any, mask: Any = None, scale: float | None = None) -> Any:
     """`softmax(q @ k.T * scale + mask) @ v`. Leading dimensions broadcast.
 
-    `scale` defaults to 1 / sqrt(depth). A bool `mask` is true where a query may see a key. A query
-    that sees none gives zeros.
+    `scale` defaults to 1 / sqrt(depth). A bool `mask` is true where a query may see a key, and a
+    key that it hides may hold anything, even NaN. A query that sees none gives zeros.
     """
-    keys, values = p.cast(k, q.dtype), p.cast(v, q.dtype)
+    scores = attention_scores(q, p.cast(k, q.dtype), mask, scale)
+    return softmax_average(scores, p.cast(v, q.dtype))
+
+
+def attention_scores(q: Any, k: Any, mask: Any, scale: float | None) -> Value:
+    """A bool mask chooses and is not added, since NaN - inf is NaN."""
     factor = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    scores = p.multiply(matmul(q, moveaxis(keys, -1, -2)), factor)
-    if mask is not None:
-        is_bool = as_value(mask).dtype.kind == "b"
-        scores = p.add(scores, p.cast(p.where(mask, 0, -math.inf) if is_bool else mask, q.dtype))
-    peak = p.maximum(r.max(scores, -1, True), -dtypes.parse(q.dtype).largest)
+    scores = p.multiply(matmul(q, moveaxis(k, -1, -2)), factor)
+    if mask is None:
+        return scores
+    if as_value(mask).dtype.kind == "b":
+        return p.where(mask, scores, -math.inf)
+    return p.add(scores, p.cast(mask, q.dtype))
+
+
+def softmax_average(scores: Any, values: Any) -> Value:
+    """`softmax(scores) @ values`, and zeros for a row of -inf."""
+    peak = p.maximum(r.max(scores, -1, True), -dtypes.parse(scores.dtype).largest)
     powers = p.exp(p.subtract(scores, peak))
     scale_back = p.divide(1, p.maximum(r.sum(powers, -1, True), 0.5))  # a sum is 0, or at least 1
     return p.multiply(matmul(powers, values), scale_back)

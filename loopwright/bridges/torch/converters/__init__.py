@@ -11,10 +11,11 @@ from loopwright.bridges.torch.converters import (  # noqa: F401
 )
 from loopwright.bridges.torch.converters.table import (
     CONVERTERS,
+    Check,
     UnsupportedError,
     convert,
     is_random,
     is_view,
 )
 
-__all__ = ["CONVERTERS", "UnsupportedError", "convert", "is_random", "is_view"]
+__all__ = ["CONVERTERS", "Check", "UnsupportedError", "convert", "is_random", "is_view"]

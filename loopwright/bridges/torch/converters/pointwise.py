@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,17 +17,18 @@ from loopwright.graph.node import is_float
 _TORCH_DTYPES = {own: theirs for theirs, own in DTYPES.items()}
 
 
+def _promoted(formula: Callable[..., Any], site: Site, *operands: Any, **options: Any) -> Any:
+    require(complex not in map(type, operands), "complex numbers are not supported")
+    promoted = [site.widened(x) if is_tensor(x) else x for x in operands]
+    with np.errstate(all="ignore"):
+        return G.cast(formula(*promoted, **options), site.dtype)
+
+
 def promoting(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a formula. It gets each tensor in the dtype that the result is computed in."""
 
     def register(formula: Callable[..., Any]) -> Callable[..., Any]:
-        @converts(names)
-        def converter(site: Site, *operands: Any, **options: Any) -> Any:
-            require(complex not in map(type, operands), "complex numbers are not supported")
-            promoted = [site.widened(x) if is_tensor(x) else x for x in operands]
-            with np.errstate(all="ignore"):
-                return G.cast(formula(*promoted, **options), site.dtype)
-
+        converts(names)(functools.partial(_promoted, formula))
         return formula
 
     return register
@@ -74,13 +74,12 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "floor": functools.partial(_whole, G.floor),
     "fmax": lambda a, b: G.where(G.isnan(a) | (b > a), b, a),
     "fmin": lambda a, b: G.where(G.isnan(a) | (b < a), b, a),
-    "fmod.Tensor fmod.Scalar": G.fmod,
     "gelu": lambda x, approximate: G.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, slope: G.where(x > 0, x, x * slope),
     "log": G.log,
-    "log10": lambda x: G.log(x) / math.log(10),
+    "log10": G.log10,
     "log1p": G.log1p,
-    "log2": lambda x: G.log(x) / math.log(2),
+    "log2": G.log2,
     "logical_and": G.bitwise_and,
     "logical_or": G.bitwise_or,
     "logical_xor": G.bitwise_xor,
@@ -90,7 +89,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "prims::fma": lambda a, b, c: a * b + c,
     "reciprocal": lambda x: G.divide(1, x),
     "relu": G.relu,
-    "remainder.Tensor remainder.Scalar": G.mod,
     "round": functools.partial(_whole, G.round),
     "rsqrt": G.rsqrt,
     "sigmoid": G.sigmoid,
@@ -118,10 +116,25 @@ def _multiply(a: Any, b: Any) -> Any:
     return (G.bitwise_and if a.dtype == bool else G.multiply)(a, b)
 
 
-@promoting("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     ways: dict[str | None, Any] = {None: G.divide, "floor": G.floor_divide, "trunc": G.trunc_divide}
     return ways[rounding_mode](a, b)
+
+
+def _division(formula: Callable[..., Any], site: Site, a: Any, b: Any, **options: Any) -> Any:
+    result = _promoted(formula, site, a, b, **options)
+    if not is_float(site.dtype) and result.size:
+        is_zero = G.equal(G.cast(b, site.dtype), 0)
+        site.forbid(is_zero, "ZeroDivisionError: an integer is divided by zero.")
+    return result
+
+
+for _names, _formula in {
+    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+    "fmod.Tensor fmod.Scalar": G.fmod,
+    "remainder.Tensor remainder.Scalar": G.mod,
+}.items():
+    converts(_names)(functools.partial(_division, _formula))
 
 
 @promoting("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")

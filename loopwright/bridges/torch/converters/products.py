@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, converts, require, wide
+from loopwright.graph.composites.rows import attention_scores, softmax_average
+
+_BLOCK = 512  # keys, as in PyTorch's kernel
 
 
 @converts("mm bmm mv dot")
@@ -33,16 +39,12 @@ class _Attention:
         self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, mask: Any, scale: Any
     ) -> None:
         require(not dropout, "it is random")
-        self._heads, self._groups = q.shape[1], k.shape[1]
+        self._heads, self._groups, self._is_causal = q.shape[1], k.shape[1], is_causal
         self.q, self.k, self.v = map(self.grouped, (q, k, v))
         self.scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-        self.mask = mask
+        self._mask = mask
         if mask is not None:
-            self.mask = self.grouped(G.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape)))
-        if is_causal:
-            is_seen = np.tri(q.shape[2], k.shape[2], dtype=bool)
-            seen = G.cast(0 if mask is None else self.mask, self.q.dtype)
-            self.mask = G.where(is_seen, seen, -math.inf)
+            self._mask = self.grouped(G.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape)))
 
     def grouped(self, x: Any) -> Any:
         batch, heads, *rest = x.shape
@@ -51,14 +53,37 @@ class _Attention:
         groups = min(heads, self._groups)
         return G.reshape(wide(x), (batch, groups, heads // groups, *rest))
 
-    def scores(self) -> Any:
-        scaled = G.multiply(G.matmul(self.q, _swapped(self.k)), self.scale)
-        return scaled if self.mask is None else G.add(scaled, G.cast(self.mask, scaled.dtype))
+    def blocks(self) -> Iterator[tuple[range, range, Any]]:
+        """Each block of queries, the keys that it reads, and the scores of those.
+
+        Like PyTorch's kernel, causal attention never reads a block of keys that is all hidden. That
+        saves up to half of the work, and keeps a NaN among their values out of the result.
+        """
+        queries, keys = range(self.q.shape[-2]), range(self.k.shape[-2])
+        starts = range(0, min(len(queries), len(keys)), _BLOCK) if self._is_causal else ()
+        for start, stop in itertools.pairwise([0, *starts[1:], None]):
+            rows = queries[start:stop]
+            columns = keys[: start + _BLOCK] if self._is_causal else keys
+            yield rows, columns, self._scores(rows, columns)
+
+    def _scores(self, rows: range, columns: range) -> Any:
+        mask = self._mask
+        for axis, part in ((-2, rows), (-1, columns)):
+            mask = mask if mask is None or mask.shape[axis] == 1 else _part(mask, part, axis)
+        scores = attention_scores(_part(self.q, rows), _part(self.k, columns), mask, self.scale)
+        if not self._is_causal:
+            return scores
+        return G.where(np.tri(len(rows), len(columns), rows.start, bool), scores, -math.inf)
 
     def per_key(self, weights: Any, rows: Any) -> Any:
         """For each key, the sum of the rows of all the queries that see it, by these weights."""
         shared = "" if self._heads == self._groups else "g"
-        return G.einsum(f"bh{shared}qk,bh{shared}qd->bhkd", weights, rows)
+        sums = G.einsum(f"bh{shared}qk,bh{shared}qd->bhkd", weights, rows)
+        return G.pad(sums, [(0, 0), (0, 0), (0, self.k.shape[-2] - sums.shape[-2]), (0, 0)])
+
+
+def _part(x: Any, places: range, axis: int = -2) -> Any:
+    return G.slice_along(x, axis, places.start, places.stop)
 
 
 def _swapped(x: Any) -> Any:
@@ -69,9 +94,12 @@ def _swapped(x: Any) -> Any:
 def _attention(site: Site, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
     """The second result is the logarithm of each softmax's divisor, or 0 if no key is seen."""
     own = _Attention(*arguments, mask=attn_mask, scale=scale)  # type: ignore[misc]
-    total = G.logsumexp(own.scores(), -1)
-    attended = G.attention(own.q, own.k, own.v, own.mask, own.scale)
-    return site.rounded(attended, G.where(G.equal(total, -math.inf), 0, total))
+    attended, totals = [], []
+    for _, columns, scores in own.blocks():
+        attended.append(softmax_average(scores, _part(own.v, columns)))
+        totals.append(G.logsumexp(scores, -1))
+    total = G.concatenate(totals, -1)
+    return site.rounded(G.concatenate(attended, -2), G.where(G.equal(total, -math.inf), 0, total))
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -89,13 +117,17 @@ def _attention_backward(
     scale: float | None,
 ) -> Any:
     own = _Attention(q, k, v, dropout, is_causal, attn_mask, scale)
-    gradient = own.grouped(gradient)
-    weights = G.exp(own.scores() - G.expand_dims(own.grouped(total), -1))
+    gradient, total = own.grouped(gradient), G.expand_dims(own.grouped(total), -1)
     expected = G.sum(gradient * own.grouped(attended), -1, True)
-    of_scores = G.subtract(G.matmul(gradient, _swapped(own.v)), expected) * weights * own.scale
-    return site.rounded(
-        G.matmul(of_scores, own.k), own.per_key(of_scores, own.q), own.per_key(weights, gradient)
-    )
+    of_q, of_k, of_v = [], [], []
+    for rows, columns, scores in own.blocks():
+        weights, head = G.exp(scores - _part(total, rows)), _part(gradient, rows)
+        of_weights = G.matmul(head, _swapped(_part(own.v, columns)))
+        of_scores = G.subtract(of_weights, _part(expected, rows)) * weights * own.scale
+        of_q.append(G.matmul(of_scores, _part(own.k, columns)))
+        of_k.append(own.per_key(of_scores, _part(own.q, rows)))
+        of_v.append(own.per_key(weights, head))
+    return site.rounded(G.concatenate(of_q, -2), *(reduce(G.add, x) for x in (of_k, of_v)))
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:

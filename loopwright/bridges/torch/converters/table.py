@@ -27,11 +27,19 @@ class UnsupportedError(Exception):
     """The operator stays in PyTorch. The message says why."""
 
 
+class Check(NamedTuple):
+    """A run raises an error with `message` if the scalar `has_failed` is true."""
+
+    has_failed: Value
+    message: str
+
+
 class Site(NamedTuple):
     """One use of an operator, as PyTorch traced it. The properties are of its first result."""
 
     operands: Sequence[Layout]
     results: Sequence[Layout]
+    checks: list[Check]
 
     @property
     def shape(self) -> Shape:
@@ -40,6 +48,12 @@ class Site(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.results[0].dtype
+
+    def forbid(self, is_bad: Any, message: str) -> None:
+        """Fails a run in which any element of `is_bad` is true."""
+        has_failed = G.max(is_bad)
+        if isinstance(has_failed, Node) or has_failed:
+            self.checks.append(Check(has_failed, message))
 
     def widened(self, x: Any) -> Any:
         """`x` in the dtype that the result is computed in, which for a half is float32."""
@@ -75,8 +89,16 @@ def is_view(operator: Any) -> bool:
     return bool(operator.is_view) or operator is torch.ops.aten._unsafe_view.default
 
 
-def convert(node: fx.Node, held: Mapping[fx.Node, Any], value_of: Callable[[fx.Node], Any]) -> Any:
-    """The value of a node, or a list of them, checked against what PyTorch expects."""
+def convert(
+    node: fx.Node,
+    held: Mapping[fx.Node, Any],
+    value_of: Callable[[fx.Node], Any],
+    checks: list[Check],
+) -> Any:
+    """The value of a node, or a list of them, of the types that PyTorch expects.
+
+    What must hold of the operands' values is added to `checks`.
+    """
     operator: Any = node.target
     operands, expected = [held[x] for x in node.all_input_nodes], held[node]
     results = expected if type(expected) is tuple else (expected,)
@@ -93,7 +115,7 @@ def convert(node: fx.Node, held: Mapping[fx.Node, Any], value_of: Callable[[fx.N
             keywords[argument.name] = value
         else:
             positional.append(value)
-    made = converter(Site(operands, results), *positional, **keywords)
+    made = converter(Site(operands, results, checks), *positional, **keywords)
     if type(expected) is not tuple:
         return _checked(made, expected)
     read = {user.args[1] for user in node.users}
