@@ -25,6 +25,11 @@ def fetch(kind: Any, function: str, *args: Any) -> int:
     return int(result.value or 0)
 
 
+def address_of(function: str) -> int:
+    """For native code to call."""
+    return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0
+
+
 def device_count() -> int:
     try:
         return fetch(c_int, "cuDeviceGetCount")

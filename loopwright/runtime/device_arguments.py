@@ -67,7 +67,7 @@ class DeviceArguments(Arguments):
         """For an array on the GPU, one with no memory that has its shape and its dtype."""
         if (view := device_view(value)) is None:
             return super()._view(position, value)
-        if not view.is_contiguous or view.address % view.dtype.itemsize:
+        if not view.is_contiguous:
             wanted = "a contiguous, aligned array, as from .contiguous() or ascontiguousarray"
             self._refuse(position, wanted, "a strided or unaligned one on the GPU")
         self._views[position] = view

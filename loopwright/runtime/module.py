@@ -15,7 +15,7 @@ from loopwright.runtime import gpu, outputs, streams
 from loopwright.runtime.arguments import MISSING, Arguments
 from loopwright.runtime.device_arguments import DeviceArguments
 from loopwright.runtime.devices import Device
-from loopwright.runtime.entry import DECLINED, fast_entry
+from loopwright.runtime.entry import DECLINED, decline, fast_entry
 from loopwright.runtime.library import Library, library_of, open_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, seconds_of, time_batches
@@ -56,7 +56,7 @@ class Module:
     def __call__(self, *args: Any, threads: int | None = None, stream: Any = None) -> Any:
         if threads is not None:
             return self.with_threads(threads)(*args, stream=stream)
-        if status := (DECLINED if stream is not None else self._entry(*args)):
+        if status := (self._entry(*args) if stream is None else self._enter(args, stream)):
             if status != DECLINED:
                 self._check(status)
             if len(args) == self.signature.input_count:
@@ -116,25 +116,33 @@ class Module:
 
         return evaluate
 
+    def _enter(self, args: Sequence[Any], stream: Any) -> int:
+        if stream is None:
+            return self._entry(*args)
+        return self._entry(*args, stream=stream) if self.signature.is_for_gpu else DECLINED
+
     def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
         params, given = self.signature.params, iter(inputs)
         args = [MISSING if param.is_output else next(given) for param in params]
-        arguments = self._arguments(args)
-        shapes = arguments.shapes
-        like = outputs.first_array([args[n] for n in shapes if not params[n].is_output])
-        finishes = {}
+        # A native entry checks the inputs itself, so outputs of a fixed shape can come first.
+        like = outputs.first_array([args[n] for n in self._input_arrays])
+        is_quick = self._fixed_shapes and outputs.is_familiar(like)
+        arguments = None if is_quick else self._arguments(args)
+        shapes = arguments.shapes if arguments else self._fixed_shapes
+        filled, finishes = list(args), {}
         for n in (n for n in shapes if params[n].is_output):
             if min(shapes[n], default=0) < 0:
                 self._check(Status.BAD_SIZE)
-            args[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
-        if stream is None and (status := self._entry(*args)) != DECLINED:
+            filled[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
+        if (status := self._enter(filled, stream)) != DECLINED:
             self._check(status)
         else:
-            arguments.add_outputs({n: args[n] for n in finishes})
+            arguments = arguments or self._arguments(args)
+            arguments.add_outputs({n: filled[n] for n in finishes})
             self._run(arguments, 1, stream)
             arguments.write_back()
-        results = tuple(finish(args[n]) for n, finish in finishes.items())
-        return results[0] if len(results) == 1 else results
+        results = [finish(filled[n]) for n, finish in finishes.items()]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _variant(self, position: int, threads: int) -> Self:
         if (position, threads) not in self._variants:
@@ -145,8 +153,13 @@ class Module:
     def _select(self, position: int, threads: int) -> None:
         self._position, self._threads = position, threads
         self._variants: dict[tuple[int, int], Self] = {}
-        self._entry: Callable[..., int] = lambda *_: DECLINED
-        if isinstance(self._library, Library) and not self._signatures[position].is_for_gpu:
+        params = list(enumerate(self.signature.params))
+        self._input_arrays = [n for n, x in params if x.shape is not None and not x.is_output]
+        shapes: dict[int, Any] = {n: x.shape for n, x in params if x.is_output}
+        is_fixed = all(isinstance(extent, int) for shape in shapes.values() for extent in shape)
+        self._fixed_shapes: dict[int, tuple[int, ...]] = shapes if is_fixed else {}
+        self._entry: Callable[..., int] = decline
+        if isinstance(self._library, Library):
             self._entry = fast_entry(self._library, position, threads)
 
     def _native(self) -> Library:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from numpy.typing import NDArray as Array
 
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
+from loopwright.runtime import streams
+from loopwright.runtime.device_views import DeviceView
 from loopwright.runtime.devices import Device, cpu
 from loopwright.runtime.gpu import Memory
 
@@ -89,9 +92,14 @@ class _OnGpu(NDArray):
     def _write(self, values: Array[Any]) -> None:
         self._memory.write(np.ascontiguousarray(values, self._data.dtype))
 
+    @cached_property
+    def _device_view(self) -> DeviceView:
+        address = self._memory.address if self._data.size else 0
+        return DeviceView(address, self.shape, self._data.dtype, True, True, streams.DEFAULT)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        address, typestr = self._memory.address if self._data.size else 0, self._data.dtype.str
+        address, typestr = self._device_view.address, self._data.dtype.str
         return {
             "version": 3,
             "shape": self.shape,

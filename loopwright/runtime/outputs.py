@@ -34,9 +34,22 @@ def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Calla
     return array, lambda written: _adopted(like.__array_namespace__(), written)
 
 
+def is_familiar(like: Any) -> bool:
+    """Whether `new_array` can follow it before anything has checked that it is a usable array."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    return (
+        isinstance(like, (np.ndarray, ndarray.NDArray))
+        or bool(torch and isinstance(like, torch.Tensor) and like.layout == torch.strided)
+        or bool(cupy and isinstance(like, cupy.ndarray))
+    )
+
+
 def first_array(values: Sequence[Any]) -> Any:
     """The one whose library the outputs take: any other's rather than NumPy's."""
-    return min(values, key=lambda x: isinstance(x, np.ndarray), default=np.empty(0))
+    for value in values:
+        if not isinstance(value, np.ndarray):
+            return value
+    return np.empty(0)
 
 
 def _adopted(namespace: Any, array: Any) -> Any:

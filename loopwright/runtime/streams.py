@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,15 +17,27 @@ DEFAULT = 0
 _LEGACY = 1  # another name for the default stream
 _NO_TIMING = 2  # a flag of events
 _CONTEXT, _DEVICE_ORDINAL = 1, 9  # attributes of pointers
+_NATIVE_CALLS = ("cuPointerGetAttributes", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+
+
+class _Driver(ctypes.Structure):
+    _fields_ = (("functions", c_void_p * len(_NATIVE_CALLS)), ("contexts", c_void_p * 64))
+
+
+NATIVE_DRIVER = _Driver()
+"""The `%driver` of `native/device.ll`. A call on a GPU that it does not list yet is declined."""
 
 
 def handle_of(stream: Any) -> int:
     """Of a stream of Loopwright, PyTorch, CuPy or PyCUDA, or of a handle as a number."""
-    handles = (getattr(stream, name, None) for name in ("handle", "cuda_stream", "ptr"))
-    standard = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else None
-    for handle in (stream, standard, *handles):
-        if isinstance(handle, numbers.Integral) and 0 <= int(handle) < 2**63:
-            return DEFAULT if handle == _LEGACY else int(handle)
+    handle = stream
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    elif type(stream) is not int:
+        for name in ("handle", "cuda_stream", "ptr"):
+            handle = getattr(stream, name, handle)
+    if isinstance(handle, (int, numbers.Integral)) and 0 <= int(handle) < 2**63:
+        return DEFAULT if handle == _LEGACY else int(handle)
     raise LoopwrightError(f"stream must be a CUDA stream or its handle, got {stream!r}.")
 
 
@@ -72,4 +85,8 @@ def wait_for_device(device: int) -> None:
 @cache
 def _primary_context(device: int) -> c_void_p:
     libcuda.require_device(device)
-    return c_void_p(libcuda.fetch(c_void_p, "cuDevicePrimaryCtxRetain", device))
+    context = libcuda.fetch(c_void_p, "cuDevicePrimaryCtxRetain", device)
+    NATIVE_DRIVER.functions[:] = list(map(libcuda.address_of, _NATIVE_CALLS))
+    if device < len(NATIVE_DRIVER.contexts):
+        NATIVE_DRIVER.contexts[device] = context
+    return c_void_p(context)

@@ -63,10 +63,27 @@ class LikeTorch(Foreign):
         return self.interface(version=2)
 
 
+class PlainTensor(Foreign):
+    """It has the name of PyTorch's own class, and the methods that a call then uses."""
+
+    is_cuda, is_sparse, requires_grad = True, False, False
+
+    def __init__(self, values, stream):
+        super().__init__(values, stream)
+        self.shape, self.dtype = values.shape, f"torch.{values.dtype}"
+        self.data_ptr, self.get_device = lambda: self.address, lambda: 0
+        self.is_contiguous, self.is_neg = lambda: True, lambda: False
+
+
+PlainTensor.__module__, PlainTensor.__name__ = "torch", "Tensor"
+
+
 def like_the_torch_module(stream):
     current = SimpleNamespace(cuda_stream=stream)
     return SimpleNamespace(
-        Tensor=LikeTorch, cuda=SimpleNamespace(current_stream=lambda device: current)
+        Tensor=LikeTorch,
+        cuda=SimpleNamespace(current_stream=lambda device: current),
+        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda device: stream),
     )
 
 

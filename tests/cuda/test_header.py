@@ -1,12 +1,15 @@
 """What the launch code assumes of the CUDA driver, put to a compiler with `cuda.h`."""
 
 import re
+from importlib import resources
+from pathlib import Path
 
+import loopwright as lw
 from loopwright.codegen.cuda import driver
 from loopwright.runtime import streams
 from loopwright.target import gpus
 from tests.cuda.stand_in import cuda_headers
-from tests.support import ROOT, command
+from tests.support import command
 
 PRELUDE = """
 #include <cuda.h>
@@ -41,9 +44,24 @@ def test_each_constant_has_the_value_of_the_header():
     assert_with_the_header(f"{name} == {value}" for name, value in ours.items())
 
 
+def test_the_native_entry_asks_what_it_means_to_of_a_pointer():
+    source = (resources.files("loopwright.codegen.llvm") / "native" / "device.ll").read_text()
+    (listed,) = re.findall(r"@pointer_attributes = .*\] \[(.*)\]", source)
+    (on_device,) = re.findall(r"%is_on_device = icmp eq i32 %kind, (\d+)", source)
+    names = ("CONTEXT", "DEVICE_ORDINAL", "MEMORY_TYPE")
+    pairs = zip(names, re.findall(r"i32 (\d+)", listed), strict=True)
+    assert_with_the_header(
+        [
+            *(f"CU_POINTER_ATTRIBUTE_{name} == {number}" for name, number in pairs),
+            f"CU_MEMORYTYPE_DEVICE == {on_device}",
+            "widths(cuPointerGetAttributes) == 4888",
+        ]
+    )
+
+
 def test_each_symbol_is_the_version_that_a_c_program_would_call():
     """The driver also keeps an old cuMemAlloc, whose sizes have 32 bits."""
-    texts = (path.read_text() for path in (ROOT / "loopwright").rglob("*.py"))
+    texts = (path.read_text() for path in Path(lw.__file__).parent.rglob("*.py"))
     names = {name for text in texts for name in re.findall(r'"(cu[A-Z]\w+)"', text)}
     assert {"cuMemAlloc_v2", "cuEventRecord"} <= names
     assert_with_the_header(f'SYMBOL({re.sub("_v.$", "", x)}) == "{x}"' for x in names)

@@ -5,7 +5,7 @@ import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -13,7 +13,15 @@ import pytest
 import loopwright as lw
 from loopwright import libcuda, te
 from loopwright.codegen.cuda.driver import runtime_source
-from tests.cuda.arrays import LikeCupy, LikeTorch, OnlyDlpack, like_the_torch_module, new_stream
+from loopwright.runtime import streams
+from tests.cuda.arrays import (
+    LikeCupy,
+    LikeTorch,
+    OnlyDlpack,
+    PlainTensor,
+    like_the_torch_module,
+    new_stream,
+)
 from tests.cuda.support import BX, BY, plain
 from tests.support import chain, integers, python
 
@@ -69,6 +77,62 @@ def test_other_libraries_arrays_need_no_copy_and_keep_their_streams_order(kind, 
     np.testing.assert_array_equal(c.read(), Y)
 
 
+@pytest.fixture
+def native_only(monkeypatch):
+    """Call it, and the careful path is gone."""
+    return lambda: monkeypatch.setattr("loopwright.runtime.module.DeviceArguments", None)
+
+
+@pytest.mark.parametrize("kind", [LikeCupy, LikeTorch, partial(lw.nd.array, device=lw.cuda())])
+def test_device_arrays_take_the_native_path_with_scalars_and_symbolic_sizes(
+    kind, native_only, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "torch", like_the_torch_module(0))
+    n, scale = te.var("n"), te.var("scale", "float32")
+    A = te.placeholder((n, 8))
+    C = te.compute((n, 8), lambda i, j: A[i, j] * scale)
+    kernel = lw.build(plain(C), [A, scale, C], "cuda")
+    kernel(kind(X), 1, kind(X))
+    native_only()
+    for stream in (None, 0):
+        kernel(kind(X[:5]), 3, c := kind(np.zeros_like(X[:5])), stream=stream)
+        np.testing.assert_array_equal(c.numpy() if hasattr(c, "numpy") else c.read(), X[:5] * 3)
+
+
+def test_a_plain_tensor_is_read_without_its_array_interface(native_only, monkeypatch):
+    stream = new_stream()
+    monkeypatch.setitem(sys.modules, "torch", like_the_torch_module(stream))
+    a, c = PlainTensor(X, stream), PlainTensor(np.zeros_like(X), stream)
+    shared_kernel()(LikeCupy(X), LikeCupy(X))
+    native_only()
+    shared_kernel()(a, c)
+    np.testing.assert_array_equal(c.read(), Y)
+
+
+def test_outputs_of_a_fixed_shape_are_returned_by_the_native_path(native_only):
+    shared_kernel()(a := lw.nd.array(X, lw.cuda()))
+    native_only()
+    np.testing.assert_array_equal(shared_kernel()(a).numpy(), Y)
+
+
+def test_memory_from_a_pool_has_no_context_and_takes_the_native_path(native_only):
+    a, c = LikeCupy(X), LikeCupy(X)
+    shared_kernel()(a, c)
+    with streams.on_device(0):
+        c.address = libcuda.fetch(c_void_p, "cuMemAllocAsync", c_size_t(X.nbytes), None)
+    assert streams.device_of(c.address) == 0
+    native_only()
+    shared_kernel()(a, c)
+    np.testing.assert_array_equal(c.read(), Y)
+
+
+def test_an_address_that_is_not_a_gpus_is_refused():
+    stray = LikeCupy(X)
+    stray.address = X.ctypes.data
+    with pytest.raises(lw.LoopwrightError, match="CUDA_ERROR_INVALID_VALUE"):
+        shared_kernel()(stray, LikeCupy(X))
+
+
 def test_arrays_on_different_streams_are_ordered_both_ways():
     a, c = LikeCupy(X, new_stream()), LikeCupy(np.zeros_like(X), new_stream())
     shared_kernel()(a, c)
@@ -97,6 +161,7 @@ def test_a_stream_of_our_own():
     np.testing.assert_array_equal(c.numpy(), Y)
 
 
+@pytest.mark.sanitized
 def test_a_view_that_starts_between_two_vectors_is_still_right():
     a, c = LikeCupy(X, offset=4), LikeCupy(np.zeros_like(X), offset=8)
     shared_kernel()(a, c)

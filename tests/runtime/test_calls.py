@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright import te
 from tests.support import integers, matmul, python
 
 a, b = integers(4, 6), integers(6, 5)
@@ -57,6 +58,13 @@ def test_a_wrong_argument_is_named_before_anything_is_written(kernel, arguments,
     with pytest.raises(lw.LoopwrightError, match=message):
         kernel(*arguments(c))
     assert (c == 7).all()
+
+
+@pytest.mark.parametrize("scale", [1j, np.complex64(1j), np.complex128(1j)])
+def test_a_complex_number_is_not_cut_down_to_a_float(scale):
+    A, by = te.placeholder((6,)), te.var("by", "float32")
+    with pytest.raises(lw.LoopwrightError, match=r"\(by\): expected a number of type float32"):
+        lw.compile([A, by, te.compute((6,), lambda i: A[i] * by)])(a[0], scale, a[0].copy())
 
 
 def test_inputs_may_be_the_same_array():

@@ -11,7 +11,7 @@ import numpy as np
 from loopwright.codegen import choice
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.context import Context
-from loopwright.runtime import dlpack, elf, entry, library
+from loopwright.runtime import dlpack, elf, entry, loader, streams
 from tests.support import command, compiler
 
 PYTHON_HEADERS = sysconfig.get_path("include")
@@ -126,14 +126,16 @@ def test_the_c_library_is_as_the_thread_pool_and_the_loader_take_it():
     words = dict(re.findall(r"@(mutex|wakeup) = internal global \[(\d+) x i64\]", native("pool")))
     (clock,) = re.findall(r"call i32 @clock_gettime\(i32 (\d+)", native("pool"))
     (advice,) = re.findall(r"call i32 @madvise\(.*i32 (\d+)\)", native("workspace"))
+    (flags,) = re.findall(r"call ptr @dlopen\(.*i32 (\d+)\)", native("affinity"))
     machines = {name: number for number, name in elf.ARCHITECTURES.items()}
     claims = [
         f"sizeof(pthread_mutex_t) <= 8 * {words['mutex']} && _Alignof(pthread_mutex_t) <= 8",
         f"sizeof(pthread_cond_t) <= 8 * {words['wakeup']} && _Alignof(pthread_cond_t) <= 8",
         f"sizeof(pthread_t) == 8 && CLOCK_MONOTONIC == {clock} && MADV_HUGEPAGE == {advice}",
         *fields_are("struct timespec", "tv_sec tv_nsec", [(0, 8), (8, 8)]),
-        f"RTLD_DI_LINKMAP == {library._LINK_MAP} && offsetof(struct link_map, l_addr) == 0",
-        f"ET_DYN == {elf._SHARED_OBJECT}",
+        f"RTLD_DI_LINKMAP == {loader._LINK_MAP} && offsetof(struct link_map, l_addr) == 0",
+        f"ET_DYN == {elf._SHARED_OBJECT} && DT_SONAME == {elf._SONAME}",
+        f"(RTLD_LAZY | RTLD_NOLOAD) == {flags}",
         *(f"EM_{name.upper()} == {number}" for name, number in machines.items()),
     ]
     headers = ["pthread.h", "time.h", "sys/mman.h", "dlfcn.h", "link.h", "elf.h"]
@@ -148,6 +150,10 @@ def test_each_feature_is_looked_for_in_the_bit_that_cpuid_reports_it_in():
         for name, ((_, bit), *_) in choice._BITS.items()
     ]
     assert_in_c(["cpuid.h"], claims, cc=compiler("x86_64"))
+
+
+def test_python_and_the_native_runtime_agree_on_the_driver():
+    assert llvm_layout("device", "driver")[-1] == ctypes_layout(streams._Driver)[-1]
 
 
 def test_generated_code_and_the_native_runtime_agree_on_the_context():

@@ -1,13 +1,16 @@
-// A stand-in for libcuda.so.1, with two GPUs. It is stricter than the real one, so that mistakes show:
+// A stand-in for libcuda.so.1, with two GPUs. It refuses what NVIDIA's documentation says that a
+// driver refuses, and is stricter still, so that mistakes show:
 //
 // - device addresses are not the host's, and each allocation belongs to one context;
 // - the work in a stream is put off until something waits for it, so a missing wait reads old data;
 // - a kernel runs from its CUDA C, in a process of its own, under the sanitizers.
 //
-// STAND_IN_FOLDER has the source of each image, under its checksum. STAND_IN_ARCH, STAND_IN_GPUS,
-// STAND_IN_VERSION and STAND_IN_FAIL, which names a function that is to fail, are read at each use.
+// STAND_IN_FOLDER has the source of each image, under its checksum. The rest are read at each use:
+// STAND_IN_ARCH, STAND_IN_GPUS, STAND_IN_VERSION, STAND_IN_FAIL, which names a function that is to
+// fail, and STAND_IN_CONTEXT_SECONDS, which is how long it takes to make a context.
 #include <cuda.h>
 #include <elf.h>
+#include <pthread.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -22,6 +25,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launch.h"
@@ -29,40 +33,59 @@
 using std::string;
 using Bytes = std::vector<char>;
 
-struct CUctx_st { int device; CUresult failure; };
 struct CUstream_st {
+  CUcontext context;
   bool is_blocking = true;
   std::deque<std::function<void()>> work;
   size_t queued = 0, finished = 0;
 };
-struct CUevent_st { CUstream stream = nullptr; size_t after = 0; std::shared_ptr<double> time; };
+struct CUctx_st { int device, references; CUresult failure; CUstream default_stream; };
+struct CUevent_st { CUcontext context; bool has_timing; CUstream stream; size_t after; std::shared_ptr<double> time; };
 struct CUfunc_st { string program, kinds; int number; unsigned threads, most_shared = 48 << 10; CUcontext context; };
 struct CUmod_st { std::map<string, CUfunc_st> functions; };
 struct CUmemPoolHandle_st { cuuint64_t threshold; };
 
 namespace {
 
-struct Allocation { Bytes bytes; CUcontext context; };
+struct Allocation { Bytes bytes; CUcontext context; bool is_pooled; };
 
 // Never destroyed, since libraries that are unloaded at exit still call in.
 auto &lock = *new std::recursive_mutex;
 auto &memory = *new std::map<CUdeviceptr, Allocation>;
 auto &streams = *new std::set<CUstream>;
-auto &default_stream = *new CUstream_st;
-CUctx_st contexts[2] = {{0, CUDA_SUCCESS}, {1, CUDA_SUCCESS}};
+auto &events = *new std::set<CUevent>;
+auto &contexts = *new std::set<CUcontext>;
+CUcontext primaries[2];
 CUmemPoolHandle_st pools[2];
 thread_local CUcontext stack[64];
 thread_local int depth;
 CUdeviceptr next_address = 0x0123ull << 48;
-bool is_initialised;
+bool is_initialised, is_forked, is_idle;
 double milliseconds;
 long modules, launches, copies;
 
 string setting(const char *name, const char *otherwise = "") { return getenv(name) ? getenv(name) : otherwise; }
 int arch() { return std::stoi(setting("STAND_IN_ARCH", "90")); }
+int version() { return std::stoi(setting("STAND_IN_VERSION", "13000")); }
+int most_shared() { return (arch() == 75 ? 64 : arch() == 80 || arch() == 87 ? 163 : arch() / 10 % 4 ? 227 : 99) << 10; }
+bool is_device(CUdevice device) { return device == 0 || device == 1; }
 CUcontext current() { return depth ? stack[depth - 1] : nullptr; }
 bool is_default(CUstream stream) { return !stream || stream == CU_STREAM_LEGACY; }
-CUstream named(CUstream stream) { return is_default(stream) ? &default_stream : stream; }
+bool is_stream(CUstream stream) { return is_default(stream) || streams.count(stream); }
+CUstream named(CUstream stream) { return is_default(stream) ? current()->default_stream : stream; }
+
+bool is_to_fail(const char *function) {
+  const char *name = is_idle ? nullptr : getenv("STAND_IN_FAIL");
+  return name && !strcmp(name, function);
+}
+
+CUcontext new_context(CUdevice device) {
+  usleep(1e6 * std::stod(setting("STAND_IN_CONTEXT_SECONDS", "0")));
+  auto context = new CUctx_st{device};
+  context->default_stream = new CUstream_st{context};
+  contexts.insert(context);
+  return context;
+}
 
 void finish(CUstream stream, size_t count = -1) {
   while (stream->finished < count && !stream->work.empty()) {
@@ -73,18 +96,20 @@ void finish(CUstream stream, size_t count = -1) {
   }
 }
 
-void finish_all() {
-  finish(&default_stream);
-  for (CUstream stream : streams) finish(stream);
+void finish_all(CUcontext context) {
+  finish(context->default_stream);
+  for (CUstream stream : streams)
+    if (stream->context == context) finish(stream);
 }
 
-CUresult queue(CUstream stream, std::function<void()> step) {
-  if (!is_default(stream) && !streams.count(stream)) return CUDA_ERROR_INVALID_HANDLE;
+CUresult queue(CUstream given, std::function<void()> step) {
+  if (!is_stream(given)) return CUDA_ERROR_INVALID_HANDLE;
+  CUstream stream = named(given);
   for (CUstream other : streams)
-    if (is_default(stream) && other->is_blocking) finish(other);
-  if (!is_default(stream) && stream->is_blocking) finish(&default_stream);
-  named(stream)->work.push_back(step);
-  ++named(stream)->queued;
+    if (is_default(given) && other->is_blocking && other->context == stream->context) finish(other);
+  if (!is_default(given) && stream->is_blocking) finish(stream->context->default_stream);
+  stream->work.push_back(step);
+  ++stream->queued;
   return CUDA_SUCCESS;
 }
 
@@ -158,10 +183,13 @@ CUresult emulate(const CUfunc_st &function, Launch launch) {
 
 #define REQUIRE(condition, failure) if (!(condition)) return CUDA_ERROR_##failure
 #define ENTER \
+  REQUIRE(is_initialised && !is_forked, NOT_INITIALIZED); \
   std::lock_guard<std::recursive_mutex> guard(lock); \
-  REQUIRE(setting("STAND_IN_FAIL") != __func__, UNKNOWN); \
-  REQUIRE(is_initialised, NOT_INITIALIZED)
-#define IN_CONTEXT ENTER; REQUIRE(current(), INVALID_CONTEXT)
+  REQUIRE(!is_to_fail(__func__), UNKNOWN)
+#define ON_STACK ENTER; REQUIRE(current(), INVALID_CONTEXT)
+// Once a kernel has failed, so does all further work in its context.
+#define IN_CONTEXT ON_STACK; if (current()->failure) return current()->failure
+#define IN_STREAM IN_CONTEXT; REQUIRE(is_stream(stream) && named(stream)->context == current(), INVALID_HANDLE)
 #define DONE return CUDA_SUCCESS
 
 // For the tests: what is held, what was done, and a way to go on after a kernel has failed.
@@ -170,9 +198,13 @@ extern "C" long stand_in_count(const char *what) {
   return counts.count(what) ? counts[what] : memory.size();
 }
 extern "C" void stand_in_recover() {
-  finish_all();
-  for (auto &context : contexts) context.failure = CUDA_SUCCESS;
+  for (CUcontext context : contexts) {
+    finish_all(context);
+    context->failure = CUDA_SUCCESS;
+  }
 }
+// An idle driver checks each launch and drops it, so that the time of a call is the caller's.
+extern "C" void stand_in_idle(bool value) { is_idle = value; }
 
 CUresult cuGetErrorName(CUresult code, const char **text) {
 #define NAME(x) if (code == x) *text = #x
@@ -180,21 +212,26 @@ CUresult cuGetErrorName(CUresult code, const char **text) {
   NAME(CUDA_ERROR_OUT_OF_MEMORY); NAME(CUDA_ERROR_NO_DEVICE); NAME(CUDA_ERROR_INVALID_VALUE);
   NAME(CUDA_ERROR_INVALID_PTX); NAME(CUDA_ERROR_INVALID_HANDLE); NAME(CUDA_ERROR_LAUNCH_FAILED);
   NAME(CUDA_ERROR_NOT_SUPPORTED); NAME(CUDA_ERROR_ILLEGAL_ADDRESS); NAME(CUDA_ERROR_INVALID_CONTEXT);
+  NAME(CUDA_ERROR_UNSUPPORTED_PTX_VERSION); NAME(CUDA_ERROR_NOT_INITIALIZED); NAME(CUDA_ERROR_INVALID_DEVICE);
+  NAME(CUDA_ERROR_INVALID_IMAGE); NAME(CUDA_ERROR_NOT_READY);
   DONE;
 }
 CUresult cuGetErrorString(CUresult code, const char **text) { return cuGetErrorName(code, text); }
 
 CUresult cuInit(unsigned flags) {
-  REQUIRE(!flags && setting("STAND_IN_GPUS") != "0", NO_DEVICE);
+  REQUIRE(!flags, INVALID_VALUE);
+  REQUIRE(setting("STAND_IN_GPUS") != "0", NO_DEVICE);
+  if (!is_initialised) pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
   is_initialised = true;
   ENTER;
   DONE;
 }
-CUresult cuDriverGetVersion(int *version) { *version = std::stoi(setting("STAND_IN_VERSION", "13000")); DONE; }
+CUresult cuDriverGetVersion(int *number) { *number = version(); DONE; }
 CUresult cuDeviceGetCount(int *count) { ENTER; *count = 2; DONE; }
-CUresult cuDeviceGet(CUdevice *device, int number) { ENTER; *device = number; DONE; }
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
+CUresult cuDeviceGet(CUdevice *device, int number) { ENTER; REQUIRE(is_device(number), INVALID_DEVICE); *device = number; DONE; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   ENTER;
+  REQUIRE(is_device(device), INVALID_DEVICE);
   bool is_major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
   REQUIRE(is_major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, INVALID_VALUE);
   *value = is_major ? arch() / 10 : arch() % 10;
@@ -203,21 +240,48 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
   ENTER;
-  REQUIRE(device == 0 || device == 1, INVALID_DEVICE);
-  *context = &contexts[device];
+  REQUIRE(is_device(device), INVALID_DEVICE);
+  if (!primaries[device]) primaries[device] = new_context(device);
+  ++(*context = primaries[device])->references;
+  DONE;
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  ENTER;
+  REQUIRE(is_device(device), INVALID_DEVICE);
+  REQUIRE(primaries[device] && primaries[device]->references, INVALID_CONTEXT);
+  if (--primaries[device]->references) DONE;
+  // The last release resets the context, and all that was in it is gone.
+  CUcontext context = std::exchange(primaries[device], nullptr);
+  contexts.erase(context);
+  context->failure = CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  for (auto held = memory.begin(); held != memory.end();) held = held->second.context == context ? memory.erase(held) : ++held;
   DONE;
 }
 CUresult cuCtxCreate(CUcontext *context, CUctxCreateParams *, unsigned, CUdevice device) {
-  return cuCtxPushCurrent(*context = new CUctx_st{device, CUDA_SUCCESS});
+  ENTER;
+  REQUIRE(is_device(device), INVALID_DEVICE);
+  return cuCtxPushCurrent(*context = new_context(device));
 }
-CUresult cuDevicePrimaryCtxRelease(CUdevice) { DONE; }
-CUresult cuCtxPushCurrent(CUcontext context) { ENTER; stack[depth++] = context; DONE; }
-CUresult cuCtxPopCurrent(CUcontext *context) { IN_CONTEXT; *context = stack[--depth]; DONE; }
-CUresult cuCtxSetCurrent(CUcontext context) { ENTER; depth += !depth; stack[depth - 1] = context; DONE; }
+CUresult cuCtxPushCurrent(CUcontext context) { ENTER; REQUIRE(contexts.count(context), INVALID_CONTEXT); stack[depth++] = context; DONE; }
+CUresult cuCtxPopCurrent(CUcontext *context) { ON_STACK; --depth; if (context) *context = stack[depth]; DONE; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+  ENTER;
+  REQUIRE(!context || contexts.count(context), INVALID_CONTEXT);
+  depth -= depth > 0;
+  if (context) stack[depth++] = context;
+  DONE;
+}
 CUresult cuCtxGetCurrent(CUcontext *context) { ENTER; *context = current(); DONE; }
-CUresult cuCtxGetDevice(CUdevice *device) { IN_CONTEXT; *device = current()->device; DONE; }
-CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { ENTER; *id = (size_t)context; DONE; }
-CUresult cuCtxSynchronize() { IN_CONTEXT; finish_all(); return current()->failure; }
+CUresult cuCtxGetDevice(CUdevice *device) { ON_STACK; *device = current()->device; DONE; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
+  ENTER;
+  if (!context) context = current();
+  REQUIRE(context, INVALID_CONTEXT);
+  REQUIRE(contexts.count(context), CONTEXT_IS_DESTROYED);
+  *id = (size_t)context;
+  DONE;
+}
+CUresult cuCtxSynchronize() { IN_CONTEXT; finish_all(current()); return current()->failure; }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
   IN_CONTEXT;
@@ -229,11 +293,16 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
 }
 CUresult cuMemFree(CUdeviceptr address) {
   IN_CONTEXT;
-  finish_all();
+  finish_all(current());
   REQUIRE(at(address, 1) && memory.erase(address), INVALID_VALUE);
   DONE;
 }
-CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) { ENTER; *pool = &pools[device]; DONE; }
+CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) {
+  ENTER;
+  REQUIRE(is_device(device), INVALID_VALUE);
+  *pool = &pools[device];
+  DONE;
+}
 CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
   ENTER;
   REQUIRE(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, INVALID_VALUE);
@@ -246,38 +315,52 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
   pool->threshold = *(cuuint64_t *)value;
   DONE;
 }
-CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream) { ENTER; return cuMemAlloc(address, size); }
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+  IN_STREAM;
+  if (CUresult failure = cuMemAlloc(address, size)) return failure;
+  memory[*address].is_pooled = true;
+  DONE;
+}
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
   REQUIRE(memory.count(address), INVALID_VALUE);
   return queue(stream, [=] { memory.erase(address); });
+}
+// Unlike the function for one attribute, this answers for a pointer that it does not know.
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address) {
+  ENTER;
+  auto found = holding(address, 1);
+  CUcontext context = found == memory.end() ? nullptr : found->second.context;
+  for (unsigned n = 0; n < count; ++n) {
+    if (attributes[n] == CU_POINTER_ATTRIBUTE_CONTEXT) *(CUcontext *)values[n] = context && !found->second.is_pooled ? context : nullptr;
+    else if (attributes[n] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)values[n] = context ? context->device : CU_DEVICE_INVALID;
+    else if (attributes[n] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *(unsigned *)values[n] = context ? CU_MEMORYTYPE_DEVICE : 0;
+    else return CUDA_ERROR_INVALID_VALUE;
+  }
+  DONE;
 }
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
   ENTER;
   REQUIRE(holding(address, 1) != memory.end(), INVALID_VALUE);
-  CUcontext context = holding(address, 1)->second.context;
-  if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT) *(CUcontext *)value = context;
-  else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)value = context->device;
-  else return CUDA_ERROR_INVALID_VALUE;
-  DONE;
+  return cuPointerGetAttributes(1, &attribute, &value, address);
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
   char *target = at(to, size);
   REQUIRE(target, INVALID_VALUE);
   ++copies;
   return queue(stream, [=, staged = Bytes((char *)from, (char *)from + size)] { memcpy(target, staged.data(), size); });
 }
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
   char *source = at(from, size);
   REQUIRE(source, INVALID_VALUE);
   ++copies;
   return queue(stream, [=] { memcpy(to, source, size); });
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
   char *target = at(to, size), *source = at(from, size);
   REQUIRE(target && source, INVALID_VALUE);
   ++copies;
@@ -290,36 +373,50 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
   return failure ? failure : wait_for(0);
 }
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
   auto *target = (unsigned *)at(to, 4 * count);
-  REQUIRE(target, INVALID_VALUE);
+  REQUIRE(target && to % 4 == 0, INVALID_VALUE);
   return queue(stream, [=] { std::fill_n(target, count, value); });
 }
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   IN_CONTEXT;
-  streams.insert(*stream = new CUstream_st);
-  (*stream)->is_blocking = flags != CU_STREAM_NON_BLOCKING;
+  REQUIRE(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
+  streams.insert(*stream = new CUstream_st{current(), flags != CU_STREAM_NON_BLOCKING});
   DONE;
 }
-CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT; finish(stream); streams.erase(stream); DONE; }
-CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; return wait_for(stream); }
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
-  IN_CONTEXT;
-  return queue(stream, [mark = *event] { finish(mark.stream, mark.after); });
+CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT; REQUIRE(streams.erase(stream), INVALID_HANDLE); finish(stream); DONE; }
+CUresult cuStreamSynchronize(CUstream stream) { IN_STREAM; return wait_for(stream); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  IN_STREAM;
+  REQUIRE(events.count(event), INVALID_HANDLE);
+  REQUIRE(!flags, INVALID_VALUE);
+  return queue(stream, [mark = *event] { if (mark.stream) finish(mark.stream, mark.after); });
 }
-CUresult cuEventCreate(CUevent *event, unsigned) { IN_CONTEXT; *event = new CUevent_st; DONE; }
-CUresult cuEventDestroy(CUevent event) { ENTER; delete event; DONE; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+  IN_CONTEXT;
+  REQUIRE(flags <= (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
+  events.insert(*event = new CUevent_st{current(), !(flags & CU_EVENT_DISABLE_TIMING)});
+  DONE;
+}
+CUresult cuEventDestroy(CUevent event) { ENTER; REQUIRE(events.erase(event), INVALID_HANDLE); delete event; DONE; }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  IN_CONTEXT;
+  IN_STREAM;
+  REQUIRE(events.count(event) && event->context == current(), INVALID_HANDLE);
   auto time = std::make_shared<double>(-1);
-  if (CUresult failure = queue(stream, [=] { *time = milliseconds; })) return failure;
-  *event = {named(stream), named(stream)->queued, time};
+  queue(stream, [=] { *time = milliseconds; });
+  *event = {event->context, event->has_timing, named(stream), named(stream)->queued, time};
   DONE;
 }
-CUresult cuEventSynchronize(CUevent event) { IN_CONTEXT; finish(event->stream, event->after); return current()->failure; }
+CUresult cuEventSynchronize(CUevent event) {
+  IN_CONTEXT;
+  REQUIRE(events.count(event), INVALID_HANDLE);
+  if (event->stream) finish(event->stream, event->after);
+  return current()->failure;
+}
 CUresult cuEventElapsedTime(float *elapsed, CUevent start, CUevent end) {
-  ENTER;
+  IN_CONTEXT;
+  for (CUevent event : {start, end}) REQUIRE(events.count(event) && event->has_timing && event->time, INVALID_HANDLE);
   REQUIRE(*start->time >= 0 && *end->time >= 0, NOT_READY);
   *elapsed = *end->time - *start->time;
   DONE;
@@ -335,7 +432,13 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   int built_for;
   REQUIRE(listing >> built_for >> program, INVALID_IMAGE);
   REQUIRE(!is_cubin || (built_for / 10 == arch() / 10 && built_for <= arch()), NO_BINARY_FOR_GPU);
-  REQUIRE(built_for <= arch(), INVALID_PTX);
+  REQUIRE(!is_cubin || (size_t)image % alignof(Elf64_Ehdr) == 0, INVALID_IMAGE);
+  if (!is_cubin) {  // CUDA 13.2 takes PTX up to 9.2
+    int major, minor;
+    REQUIRE(sscanf(strstr((const char *)image, "\n.version"), " .version %d.%d", &major, &minor) == 2, INVALID_PTX);
+    REQUIRE(1000 * (major + 4) + 10 * minor <= version(), UNSUPPORTED_PTX_VERSION);
+    REQUIRE(built_for <= arch(), INVALID_PTX);
+  }
   *module = new CUmod_st;
   CUfunc_st function{folder + program, "", 0, 0};
   function.context = current();
@@ -352,17 +455,19 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   IN_CONTEXT;
-  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 227 << 10, INVALID_VALUE);
+  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && 0 <= value && value <= most_shared(), INVALID_VALUE);
   function->most_shared = value;
   DONE;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void **params, void **extra) {
-  IN_CONTEXT;
+  IN_STREAM;
   REQUIRE(function->context == current(), INVALID_HANDLE);
-  REQUIRE(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536 && bz <= 64, INVALID_VALUE);
+  REQUIRE(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536, INVALID_VALUE);
+  REQUIRE(bx <= 1024 && by <= 1024 && bz <= 64 && bx * by * bz <= 1024, INVALID_VALUE);
   REQUIRE(bx * by * bz == function->threads && shared <= function->most_shared && !extra, INVALID_VALUE);
+  if (is_idle) DONE;
   auto launch = std::make_shared<Launch>(Launch{function->number, int(function->kinds.size()), 0, {gx, gy, gz}, {bx, by, bz}, shared});
   for (int n = 0; n < launch->argument_count; ++n) memcpy(&launch->arguments[n].bits, params[n], 8);
   ++launches;

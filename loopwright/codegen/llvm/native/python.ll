@@ -6,7 +6,8 @@
 ; library with this code in it does not depend on Python.
 ;
 ; It reads NumPy's arrays directly, through fields that are part of NumPy's ABI. The buffer
-; protocol would triple the cost of a call.
+; protocol would triple the cost of a call. A GPU's function takes each array as a bytes object that
+; holds a %record, and a stream after its last argument.
 
 %table = type {
   ptr,  ; i32 call(ptr slots, i64 threads)
@@ -14,14 +15,15 @@
   i64,  ; params
   i64,  ; sizes
   i64,  ; extents in all
-  i64   ; threads. A %param for each param follows, then for each size the extent it is.
-}
+  i64   ; threads, or -1 for a GPU
+}       ; Then a %param for each param, for each size the extent it is, and a pointer to a %driver.
 %param = type {
   i64,  ; the flags that an array must have, or 0 for an integer, or 1 for a float
   i64,  ; an array's scalar type object, or an integer's least value
   i64,  ; an array's rank, or an integer's greatest value
   i64   ; the bytes of an array's element
-}
+}       ; For a float, the last three are NumPy's complex types, which would convert with a loss.
+%record = type { ptr, i64, i64, i64 }  ; data, flags, scalar type, rank; the extents follow
 %range = type { ptr, ptr }  ; of the bytes in an array
 
 ; What follows the header of each Python object.
@@ -82,7 +84,10 @@ entry:
   %ranges = alloca %range, i64 %count
   %given = alloca i64, i64 %extents
   %expected = alloca i64, i64 %extents
-  %is_counted = icmp eq i64 %passed, %count
+  %is_for_gpu = icmp slt i64 %threads, 0
+  %streams = zext i1 %is_for_gpu to i64
+  %taken = add i64 %count, %streams
+  %is_counted = icmp eq i64 %passed, %taken
   br i1 %is_counted, label %argument, label %refuse
 argument:
   %n = phi i64 [0, %entry], [%n.next, %accepted]
@@ -92,7 +97,8 @@ argument:
   %object = load ptr, ptr %object.at
   %range = getelementptr %range, ptr %ranges, i64 %n
   %slot = getelementptr i64, ptr %slots, i64 %n
-  %shape.next = call ptr @take_argument(ptr %param, ptr %object, ptr %slot, ptr %range, ptr %shape)
+  %shape.next = call ptr @take_argument(
+      ptr %param, ptr %object, i1 %is_for_gpu, ptr %slot, ptr %range, ptr %shape)
   %is_refused = icmp eq ptr %shape.next, null
   br i1 %is_refused, label %refuse, label %accepted
 accepted:
@@ -119,10 +125,24 @@ compare:
   %is_misshapen = icmp ne i32 %difference, 0
   %is_aliased = call i1 @any_output_overlaps(ptr %params, ptr %ranges, i64 %count)
   %is_bad = or i1 %is_misshapen, %is_aliased
-  br i1 %is_bad, label %refuse, label %run
-run:
+  br i1 %is_bad, label %refuse, label %accepted_all
+accepted_all:
   %save = load ptr, ptr @PyEval_SaveThread
   %restore = load ptr, ptr @PyEval_RestoreThread
+  br i1 %is_for_gpu, label %launch, label %run
+launch:
+  %driver.at = getelementptr i64, ptr %sources, i64 %sizes
+  %driver = load ptr, ptr %driver.at
+  %last.at = getelementptr ptr, ptr %args, i64 %count
+  %last = load ptr, ptr %last.at
+  %as_integer = load ptr, ptr @PyLong_AsLongLong
+  %stream = call i64 %as_integer(ptr %last)
+  %saved = call ptr %save()
+  %outcome = call i64 @call_on_device(
+      ptr %driver, ptr %ranges, i64 %count, ptr %call, ptr %slots, i64 %stream)
+  call void %restore(ptr %saved)
+  ret i64 %outcome
+run:
   %state = call ptr %save()
   %status = call i32 %call(ptr %slots, i64 %threads)
   call void %restore(ptr %state)
@@ -136,7 +156,8 @@ refuse:
 
 ; Fills `slot` and `range`, and appends an array's extents at `shape`. Returns the new end of
 ; those, or null.
-define internal ptr @take_argument(ptr %param, ptr %object, ptr %slot, ptr %range, ptr %shape) {
+define internal ptr @take_argument(
+    ptr %param, ptr %object, i1 %is_record, ptr %slot, ptr %range, ptr %shape) {
 entry:
   %wanted = load %param, ptr %param
   %kind = extractvalue %param %wanted, 0
@@ -144,7 +165,11 @@ entry:
   %second = extractvalue %param %wanted, 2
   %element_bytes = extractvalue %param %wanted, 3
   store %range zeroinitializer, ptr %range
-  switch i64 %kind, label %identify [i64 0, label %integer  i64 1, label %float]
+  %header = load i64, ptr @header_bytes
+  %array.at = getelementptr i8, ptr %object, i64 %header
+  %type.at = getelementptr ptr, ptr %array.at, i64 -1
+  %type = load i64, ptr %type.at
+  switch i64 %kind, label %any_array [i64 0, label %integer  i64 1, label %float]
 integer:
   %as_integer = load ptr, ptr @PyLong_AsLongLong
   %whole = call i64 %as_integer(ptr %object)
@@ -154,6 +179,13 @@ integer:
   %is_outside = or i1 %is_low, %is_high
   br i1 %is_outside, label %refuse, label %scalar
 float:
+  %is_single = icmp eq i64 %type, %first
+  %is_double = icmp eq i64 %type, %second
+  %is_long = icmp eq i64 %type, %element_bytes
+  %is_short = or i1 %is_single, %is_double
+  %is_complex = or i1 %is_short, %is_long
+  br i1 %is_complex, label %refuse, label %convert
+convert:
   %as_double = load ptr, ptr @PyFloat_AsDouble
   %real = call double %as_double(ptr %object)
   store double %real, ptr %slot
@@ -164,40 +196,54 @@ scalar:
   %is_number = icmp eq ptr %error, null
   %same = select i1 %is_number, ptr %shape, ptr null
   ret ptr %same
+any_array:
+  br i1 %is_record, label %unpack, label %identify
+unpack:
+  %as_string = load ptr, ptr @PyBytes_AsString
+  %record.at = call ptr %as_string(ptr %object)
+  %record = load %record, ptr %record.at
+  %record.data = extractvalue %record %record, 0
+  %record.flags = extractvalue %record %record, 1
+  %record.type = extractvalue %record %record, 2
+  %record.rank = extractvalue %record %record, 3
+  %record.extents = getelementptr %record, ptr %record.at, i64 1
+  br label %check
 identify:
-  %header = load i64, ptr @header_bytes
-  %array.at = getelementptr i8, ptr %object, i64 %header
-  %type.at = getelementptr ptr, ptr %array.at, i64 -1
-  %type = load ptr, ptr %type.at
-  %ndarray = load ptr, ptr @ndarray
-  %is_array = icmp eq ptr %type, %ndarray
+  %ndarray = load i64, ptr @ndarray
+  %is_array = icmp eq i64 %type, %ndarray
   br i1 %is_array, label %inspect, label %refuse
 inspect:
   %array = load %array, ptr %array.at
-  %data = extractvalue %array %array, 0
+  %array.data = extractvalue %array %array, 0
   %ndim = extractvalue %array %array, 1
-  %extents = extractvalue %array %array, 2
+  %array.extents = extractvalue %array %array, 2
   %descriptor = extractvalue %array %array, 5
   %flag_bits = extractvalue %array %array, 6
   %dtype.at = getelementptr i8, ptr %descriptor, i64 %header
   %dtype = load %dtype, ptr %dtype.at
-  %scalar_type = extractvalue %dtype %dtype, 0
+  %type_object = extractvalue %dtype %dtype, 0
   %byte_order = extractvalue %dtype %dtype, 3
-  %rank = zext i32 %ndim to i64
-  %flags = zext i32 %flag_bits to i64
-  %relevant = and i64 %flags, %kind
-  %address = ptrtoint ptr %scalar_type to i64
-  %has_flags = icmp eq i64 %relevant, %kind
-  %has_type = icmp eq i64 %address, %first
-  %has_rank = icmp eq i64 %rank, %second
+  %array.rank = zext i32 %ndim to i64
+  %array.flags = zext i32 %flag_bits to i64
+  %array.type = ptrtoint ptr %type_object to i64
   %is_little = icmp ne i8 %byte_order, 62  ; '>'
-  %has_dtype = and i1 %has_type, %is_little
+  br i1 %is_little, label %check, label %refuse
+check:
+  %data = phi ptr [%record.data, %unpack], [%array.data, %inspect]
+  %flags = phi i64 [%record.flags, %unpack], [%array.flags, %inspect]
+  %scalar_type = phi i64 [%record.type, %unpack], [%array.type, %inspect]
+  %rank = phi i64 [%record.rank, %unpack], [%array.rank, %inspect]
+  %extents = phi ptr [%record.extents, %unpack], [%array.extents, %inspect]
+  %relevant = and i64 %flags, %kind
+  %has_flags = icmp eq i64 %relevant, %kind
+  %has_type = icmp eq i64 %scalar_type, %first
+  %has_rank = icmp eq i64 %rank, %second
   %has_layout = and i1 %has_flags, %has_rank
-  %is_right = and i1 %has_dtype, %has_layout
+  %is_right = and i1 %has_type, %has_layout
   br i1 %is_right, label %dimension, label %refuse
 dimension:
-  %d = phi i64 [0, %inspect], [%d.next, %measure]
-  %bytes = phi i64 [%element_bytes, %inspect], [%bytes.next, %measure]
+  %d = phi i64 [0, %check], [%d.next, %measure]
+  %bytes = phi i64 [%element_bytes, %check], [%bytes.next, %measure]
   %shape.at = getelementptr i64, ptr %shape, i64 %d
   %more = icmp slt i64 %d, %rank
   br i1 %more, label %measure, label %accept
