@@ -14,6 +14,9 @@ _REPORT = re.compile(
     r"(\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
+# A driver refuses PTX that is labelled as later than itself, and NVRTC labels all with its own
+# version. Our kernels use nothing that CUDA 13.0, the oldest driver that we accept, lacks.
+_VERSION, _OLDEST_PTX = re.compile(r"^\.version \S+", re.MULTILINE), "9.0"
 
 
 class Usage(NamedTuple):
@@ -55,7 +58,8 @@ def compile_source(source: str, gpu: Gpu) -> Image:
             raise LoopwrightError(f"NVRTC could not compile the kernels ({status.name}):\n{log}")
         reports = _REPORT.findall(log)
         usage = {name: Usage(int(c), int(b), int(a)) for name, a, b, c in reports}
-        return Image(result("CUBIN"), result("PTX").rstrip(b"\0").decode(), usage)
+        ptx = _VERSION.sub(f".version {_OLDEST_PTX}", result("PTX").rstrip(b"\0").decode(), 1)
+        return Image(result("CUBIN"), ptx, usage)
     finally:
         call("DestroyProgram", program)
 
