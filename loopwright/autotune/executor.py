@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import tempfile
 import time
 from collections import deque
@@ -24,6 +23,7 @@ from loopwright.ir.program import Program
 
 _MOST_WORKERS = 8
 _BUILD_SECONDS = 60.0
+_SET_UP_SECONDS = 120.0
 _BUILDS_PER_WORKER = 400  # LLVM keeps a little memory from each
 _HOPELESS = 3  # times the best, from where the run that was checked is timing enough
 
@@ -142,8 +142,9 @@ class LocalExecutor:
                         errors[n] = error
                         del times[n]
                 rounds, took = rounds + 1, time.monotonic() - began
-        summaries = enumerate(_summaries(times, len(recipes), rounds))
-        return [Outcome(seconds, str(errors.get(n, "")) or None) for n, seconds in summaries]
+        # Only the rounds that every recipe finished count.
+        fastest = {n: min(own[:rounds], default=None) for n, own in times.items()}
+        return [Outcome(fastest.get(n), str(errors.get(n, "")) or None) for n in built]
 
     def _build(
         self, job: Assignment, recipes: Sequence[Recipe], until: float, first_slot: int = 0
@@ -189,6 +190,7 @@ class LocalExecutor:
 
 def _check(worker: WorkerProcess, slot: int, limit: float, until: float) -> float:
     """Runs a candidate once, makes sure of its answer, and returns how long it ran."""
+    worker.ask(_SET_UP_SECONDS, until, "set_up", slot)
     seconds: float = worker.ask(limit, until, "run", slot)
     worker.ask(math.inf, until, "verify", slot)
     return seconds
@@ -197,15 +199,3 @@ def _check(worker: WorkerProcess, slot: int, limit: float, until: float) -> floa
 def _run_limit(expected: float, is_a_guess: bool) -> float:
     """The seconds after which a candidate counts as hanging."""
     return 5 + min(100 * expected, 5 + 10 * expected) if is_a_guess else 1 + 30 * expected
-
-
-def _summaries(times: dict[int, list[float]], count: int, rounds: int) -> list[float | None]:
-    """Each round is scaled to the quietest. Only the rounds that every recipe finished count."""
-    if not rounds or not times:
-        return [None] * count
-    paces = [statistics.geometric_mean(x[n] for x in times.values()) for n in range(rounds)]
-    scaled = {
-        n: [t / pace * min(paces) for t, pace in zip(x, paces, strict=False)]
-        for n, x in times.items()
-    }
-    return [statistics.median(scaled[n]) if n in scaled else None for n in range(count)]

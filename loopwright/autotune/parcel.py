@@ -58,6 +58,10 @@ class Parcel:
             nd.array(x, cuda()) if isinstance(x, np.ndarray) else x for x in self.case.arguments
         ]
 
+    def outputs_on_gpu(self) -> list[tuple[nd.NDArray, Any]]:
+        """Each output there, with the case's array that it is a copy of."""
+        return [(self.on_gpu[n], self.case.arguments[n]) for n in self.case.outputs]
+
 
 def _keys(program: Program) -> list[Argument]:
     return [*program.args, *program.sizes]

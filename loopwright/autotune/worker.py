@@ -8,10 +8,11 @@ also happens if the tuner is killed.
 from __future__ import annotations
 
 import gc
+import itertools
 import json
+import math
 import os
 import queue
-import statistics
 import sys
 import threading
 import time
@@ -32,6 +33,8 @@ _TIMED_SECONDS = 0.05  # for each candidate
 _SHORTEST_BATCH = 0.002
 _FEWEST_BATCHES = 3
 _SLOW = 1.3  # times the best, from where two timings are enough
+_QUIET = 1.05  # times its own best, up to which the yardstick shows that the machine is quiet
+_LONGEST_WAIT = 4 * _TIMED_SECONDS  # for a quiet moment
 _PARCELS_KEPT = 8
 
 
@@ -57,25 +60,35 @@ class _Worker:
             args = Program.from_json(text).args
             schedule = create_schedule([args[n] for n in outputs]).replay(recipe.trace)  # type: ignore[misc]
             args = args[:count]
-        parcel.case.poison()  # loads it now, so that a run is only the candidate's time
         module = build(schedule, args, self._target)
         if spilled := spilled_bytes(module):
             raise LoopwrightError(f"its registers do not fit: each thread spills {spilled} bytes.")
         self._built[slot] = module, parcel
 
-    def run(self, slot: int) -> float:
-        """Runs a candidate once on poisoned outputs, and returns how long that took."""
+    def set_up(self, slot: int) -> None:
+        """Does what a run needs and is not the candidate's time, such as making a CUDA context."""
         module, parcel = self._built[slot]
         parcel.case.poison()
         if module.target.gpu:
-            return _run_on_gpu(module, parcel.case.arguments)
+            for copy, array in parcel.outputs_on_gpu():
+                copy.copyfrom(array)
+
+    def run(self, slot: int) -> float:
+        """Runs a candidate once, and returns how long that took."""
+        module, parcel = self._built[slot]
+        if module.target.gpu:
+            return _run_on_gpu(module, parcel.on_gpu)
         start = time.perf_counter()
         module(*parcel.case.arguments)
         return time.perf_counter() - start
 
     def verify(self, slot: int) -> None:
         """Compares the outputs of the last run with the reference."""
-        if problem := self._built[slot][1].case.mismatch():
+        module, parcel = self._built[slot]
+        if module.target.gpu:
+            for copy, array in parcel.outputs_on_gpu():
+                array[...] = copy.numpy()
+        if problem := parcel.case.mismatch():
             raise LoopwrightError(f"wrong answer: {problem}")
 
     def time(self, slot: int) -> float:
@@ -84,31 +97,33 @@ class _Worker:
         return min(_Stopwatch(module, parcel).batches(_TIMED_SECONDS / 2))
 
     def score(self, slot: int) -> float:
-        """Seconds per call, as they would be if the machine were quiet.
+        """Seconds per call, in the candidate's fastest batch.
 
         A shared machine has slow spells that outlast a trial. So the candidate takes turns with the
-        fastest one so far, and counts as that one's best time, scaled by how the two compare.
+        fastest one so far, the yardstick. If it beats that in a slow spell, it is timed for longer.
         """
         module, parcel = self._built[slot]
         watch = _Stopwatch(module, parcel)
         if parcel not in self._yardsticks:
             self._yardsticks[parcel] = watch, min(watch.batches(_TIMED_SECONDS))
             return self._yardsticks[parcel][1]
-        rival, quiet = self._yardsticks[parcel]
-        ratios, start = list[float](), time.perf_counter()
-        while len(ratios) < _FEWEST_BATCHES or time.perf_counter() - start < _TIMED_SECONDS:
-            ours, theirs = watch.batch(), rival.batch()
-            ratios.append(ours / theirs)
-            quiet = min(quiet, theirs)
-            if min(ratios) > _SLOW and (len(ratios) > 1 or ours > _TIMED_SECONDS):
+        rival, record = self._yardsticks[parcel]
+        ours, theirs, start = math.inf, math.inf, time.perf_counter()
+        for count in itertools.count(1):
+            ours, theirs = min(ours, watch.batch()), min(theirs, rival.batch())
+            if ours > _SLOW * theirs and (count > 1 or ours > _TIMED_SECONDS):
                 break
-        seconds = statistics.median(ratios) * quiet
-        self._yardsticks[parcel] = (watch, seconds) if seconds < quiet else (rival, quiet)
-        return seconds
+            is_held_back = theirs > _QUIET * record and record < ours < theirs
+            enough = _LONGEST_WAIT if is_held_back else _TIMED_SECONDS
+            if count >= _FEWEST_BATCHES and time.perf_counter() - start >= enough:
+                break
+        record = min(record, theirs)
+        self._yardsticks[parcel] = (watch, ours) if ours < record else (rival, record)
+        return ours
 
 
 def _run_on_gpu(module: CompiledModule, arguments: list[Any]) -> float:
-    """The time leaves out the copies. A fault ruins the context, and so ends the worker."""
+    """A fault ruins the context, and so ends the worker."""
     try:
         return module.time_evaluator(number=1)(*arguments).min
     except LoopwrightError as error:

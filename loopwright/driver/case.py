@@ -32,15 +32,15 @@ _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e
 
 
 class Case:
-    """`arguments` are those of a call, with room for the outputs."""
+    """`arguments` are those of a call, with room for the outputs at the positions `outputs`."""
 
     def __init__(self, program: Program, arrays: Mapping[str, Array]) -> None:
         """For argument n, `arrays` has its input, or its shape, output and any positions."""
         self._program, self._args, self._arrays = program, program.args, arrays
-        self._outputs = [n for n in range(len(self._args)) if f"output{n}" in arrays]
+        self.outputs = [n for n in range(len(self._args)) if f"output{n}" in arrays]
         self.arguments: list[Any] = []
         for n, arg in enumerate(self._args):
-            given = None if n in self._outputs else self._saved("input", n)
+            given = None if n in self.outputs else self._saved("input", n)
             array = aligned_zeros(arrays[f"shape{n}"] if given is None else given.shape, arg.type)
             array[...] = 0 if given is None else given
             self.arguments.append(array if isinstance(arg, Tensor) else array.item())
@@ -74,15 +74,15 @@ class Case:
     @property
     def compared(self) -> int:
         """How many elements `mismatch` compares."""
-        return sum(self._arrays[f"output{n}"].size for n in self._outputs)
+        return sum(self._arrays[f"output{n}"].size for n in self.outputs)
 
     def poison(self) -> None:
-        for n in self._outputs:
+        for n in self.outputs:
             _bits(self.arguments[n].reshape(-1)).fill(_POISON)
 
     def mismatch(self) -> str | None:
         """What is wrong with the outputs, if anything is."""
-        for n in self._outputs:
+        for n in self.outputs:
             tensor, flat = self._args[n], self.arguments[n].reshape(-1)
             if tensor.type.is_float and (_bits(flat) == _POISON).any():
                 return f"part of {tensor.name} was not written"
@@ -117,19 +117,19 @@ class Case:
     def _moves(self) -> dict[int, Array]:
         """How far each element moves, under a disturbance and under its opposite."""
         inputs = {
-            x: self._saved("input", n) for n, x in enumerate(self._args) if n not in self._outputs
+            x: self._saved("input", n) for n, x in enumerate(self._args) if n not in self.outputs
         }
         inputs.update(zip(self._program.sizes, self._arrays["sizes"], strict=True))
-        positions = {self._args[n]: self._arrays.get(f"positions{n}") for n in self._outputs}
+        positions = {self._args[n]: self._arrays.get(f"positions{n}") for n in self.outputs}
         runs = [_disturbed(self._program, inputs, positions, x * self.tolerance) for x in (1, -1)]
         gaps = {
             n: [_gap(_wide(run[self._args[n]]), _wide(self._saved("output", n))) for run in runs]
-            for n in self._outputs
+            for n in self.outputs
         }
         return {n: np.maximum(*pair) for n, pair in gaps.items()}
 
     def _mostly(self, test: Callable[[Array], Array]) -> bool:
-        outputs = (_wide(self._saved("output", n)) for n in self._outputs)
+        outputs = (_wide(self._saved("output", n)) for n in self.outputs)
         return any(2 * np.count_nonzero(test(values)) > values.size for values in outputs)
 
     def _saved(self, role: str, n: int) -> Array:

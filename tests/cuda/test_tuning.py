@@ -7,6 +7,7 @@ from tests.cuda.support import BX, TX, call
 from tests.support import integers, matmul
 
 
+@pytest.mark.smoke
 def test_the_tuner_finds_a_schedule_that_only_this_gpu_gets(tmp_path):
     args, log = matmul(24, 20, 40), tmp_path / "log.jsonl"
     result = autotune.tune(args, "cuda", seconds=None, trials=4, log=log, progress=False)
@@ -15,6 +16,8 @@ def test_the_tuner_finds_a_schedule_that_only_this_gpu_gets(tmp_path):
     kernel, a, b = lw.compile(args, "cuda", log=log), integers(24, 20), integers(20, 40)
     assert kernel.origin == "record"
     np.testing.assert_array_equal(call(kernel, args, a, b), a @ b)
+    kernel.export_library(tmp_path / "libtuned.so")
+    np.testing.assert_array_equal(lw.runtime.load_module(tmp_path / "libtuned.so")(a, b), a @ b)
     other = "sm_80" if kernel.target.gpu.arch != 80 else "sm_90"
     assert {lw.compile(args, x, log=log).origin for x in ("llvm", f"cuda -arch={other}")} == {
         "model"
@@ -23,6 +26,17 @@ def test_the_tuner_finds_a_schedule_that_only_this_gpu_gets(tmp_path):
         autotune.tune(args, f"cuda -arch={other}")
     result.report(tmp_path / "report.html")
     assert "threadIdx.x" in (tmp_path / "report.html").read_text()
+
+
+def test_making_a_context_is_not_part_of_a_trials_time(count, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CONTEXT_SECONDS", "7")
+    monkeypatch.setattr("loopwright.autotune.executor._run_limit", lambda *_: 6)
+    monkeypatch.setattr("loopwright.autotune.executor._MOST_WORKERS", 1)
+    A = te.placeholder((64,), name="A")
+    args = [A, te.compute((64,), lambda i: A[i] * 2)]
+    call(lw.compile(args, "cuda"), args, integers(64))  # so that the stand-in has built it
+    result = autotune.tune(args, "cuda", seconds=None, trials=1, progress=False)
+    assert (result.trials, result.failures) == (1, ())
 
 
 @autotune.template("sums of rows")
