@@ -2,17 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test gpu fuzz lint format docs wheel demo bench clean
+.PHONY: test gpu-bundle fuzz lint format docs wheel demo bench clean
 
 # Many tests start a Python of their own, which may be set to write no bytecode.
 test: $(VENV)/.pycuda
 	$(BIN)/python -m compileall -q loopwright
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
 
-# On a machine with an NVIDIA GPU and the CUDA toolkit: its tests, and then the race with PyTorch.
-gpu: $(VENV)-gpu/.made
-	$(VENV)-gpu/bin/python -m pytest tests/cuda --gpu
-	$(VENV)-gpu/bin/python -m benchmarks.gpu $(ARGS)
+# For a GPU host that has no network. Copy build/gpu there, and run `python3 gpu`.
+gpu-bundle: $(VENV)/.dev
+	$(BIN)/python -m tools.gpu_bundle $(ARGS)
 
 # The property tests, with many more examples. It takes a few hours.
 fuzz: $(VENV)/.pycuda
@@ -62,10 +61,4 @@ $(VENV)/.bench: $(VENV)/.base
 
 $(VENV)/.pycuda: $(VENV)/.dev
 	$(BIN)/python -c 'import pycuda' 2>/dev/null || $(BIN)/python -m tools.install_pycuda
-	touch $@
-
-# It has an environment of its own, as the other's PyTorch is for the CPU.
-$(VENV)-gpu/.made: setup.cfg
-	$(PYTHON) -m venv $(VENV)-gpu
-	$(VENV)-gpu/bin/python -m pip install --quiet --editable '.[dev,cuda]' torch
 	touch $@

@@ -1,10 +1,13 @@
 """The tests here run on the stand-in driver or, with `--gpu`, on this machine's own."""
 
+import faulthandler
 import gc
+import os
 import sys
 
 import pytest
 
+import loopwright as lw
 from tests.cuda import stand_in
 
 
@@ -29,6 +32,22 @@ def driver(installed, monkeypatch):
     if library:
         monkeypatch.delenv("STAND_IN_FAIL", raising=False)
         library.stand_in_recover()
+
+
+@pytest.fixture(autouse=True)
+def expendable_worker(request):
+    """On a GPU, a kernel that hangs or faults ends its worker, and the rest go on in a new one."""
+    if not (request.config.getoption("--gpu") and "PYTEST_XDIST_WORKER" in os.environ):
+        yield
+        return
+    faulthandler.dump_traceback_later(180, exit=True, file=sys.__stderr__)
+    yield
+    try:
+        lw.cuda().sync()
+    except lw.LoopwrightError:
+        if lw.cuda().exist:  # the context is ruined
+            os._exit(1)
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture

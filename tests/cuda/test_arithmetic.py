@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -216,7 +217,7 @@ def test_awkward_names_stay_names():
 def test_the_source_compiles_alone_with_nvcc(tmp_path):
     A = te.placeholder((70, 70), "bfloat16")
     modules = awkward()[0], lw.compile([A, lw.ops.softmax(lw.ops.matmul(A, A))], "cuda")
-    nvcc = Path(cuda_headers()).parent / "bin" / "nvcc"
+    nvcc = shutil.which("nvcc", path=Path(cuda_headers()).parent / "bin") or "nvcc"
     for module in modules:
         module.imported_modules[0].save(tmp_path / "kernels.cu")
         command(nvcc, "-arch=sm_80", "-cubin", "-Werror=all-warnings", "kernels.cu", cwd=tmp_path)

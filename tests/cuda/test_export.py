@@ -62,6 +62,7 @@ def library(tmp_path):
     return tmp_path / "libproject.so"
 
 
+@pytest.mark.smoke
 def test_a_c_program_passes_device_pointers_and_a_stream(library):
     got = np.array(command(library.with_name("main")).split(), "f4").reshape(3, 8)
     np.testing.assert_array_equal(got, np.arange(24).reshape(3, 8) @ W @ W)
@@ -100,6 +101,7 @@ def test_unloading_it_frees_the_gpu(library, count):
     assert (count("modules"), count("allocations")) == before
 
 
+@pytest.mark.smoke
 def test_the_tutorial_runs():
     assert (
         command(sys.executable, ROOT / "tutorials" / "gpu.py", "--size", "64").count("right, in")

@@ -29,6 +29,7 @@ from tests.support import chain, integers, matmul
 
 @pytest.mark.parametrize("doubled", [False, True])
 @pytest.mark.parametrize("sizes", [(64, 24, 32), (37, 21, 45)])
+@pytest.mark.sanitized
 def test_virtual_threads_over_shared_and_local_tiles(sizes, doubled):
     A, B, C = matmul(*sizes)
     assert_multiplies(classic_matmul(A, B, C, doubled), A, B, C)
@@ -95,6 +96,7 @@ def f(A: float32[8], B: out(float32[16])):
     assert report in capfd.readouterr().err
 
 
+@pytest.mark.sanitized
 def test_threads_that_a_tail_excludes_still_fetch_and_reach_the_barrier():
     n = te.var("n")
     A = te.placeholder((n + 2,), name="A")
@@ -119,6 +121,7 @@ def rows(shape, reducer, dtype="float32"):
 
 
 @pytest.mark.parametrize("rows_in_a_block", [1, 8])
+@pytest.mark.sanitized
 def test_the_maximum_of_negative_rows_of_eleven(rows_in_a_block):
     A, k, B = rows((1024, 11), te.max)
     s = te.create_schedule(B.op)
@@ -153,6 +156,7 @@ def test_any_number_of_threads_can_share_a_sum(width, height, dtype):
 
 
 @pytest.mark.parametrize("tags", [(TX, TY, TZ), (TZ, TX, TY), (TY, TZ, TX)])
+@pytest.mark.sanitized
 def test_an_argmax_shared_along_two_directions_breaks_ties_by_index(tags):
     def better(x, y):
         wins = (x[1] > y[1]) | ((x[1] == y[1]) & (x[0] < y[0]))
@@ -247,6 +251,7 @@ def test_an_access_is_as_wide_as_its_alignment_allows(shape, dtype, begin, width
     assert run(s, args, a.view(dtype)).tobytes() == a.view(dtype)[:, begin:].tobytes()
 
 
+@pytest.mark.sanitized
 def test_rows_of_a_symbolic_length_are_checked_before_a_wide_access():
     s, args = vectorized_copy((3, te.var("n")), "float32", 0, 4)
     kernel = lw.build(s, args, "cuda")
@@ -255,6 +260,7 @@ def test_rows_of_a_symbolic_length_are_checked_before_a_wide_access():
         np.testing.assert_array_equal(call(kernel, args, a, shapes=[a.shape]), a)
 
 
+@pytest.mark.sanitized
 def test_a_padded_tile_larger_than_static_shared_memory():
     A = te.placeholder((128, 128), name="A")
     B = te.compute((128, 128), lambda i, j: A[j, i], name="B")

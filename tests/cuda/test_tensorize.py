@@ -34,6 +34,7 @@ def test_each_shape_multiplies(dtype, shape):
     np.testing.assert_array_equal(run(s, [A, B, C], a, b), a @ b.T + 1)
 
 
+@pytest.mark.sanitized
 def test_packed_tiles_take_any_size_and_the_script_replays():
     s, args = on_tensor_cores(70)
     names = {"te": te}
