@@ -22,6 +22,7 @@ import numpy as np
 
 from loopwright import _classic_names
 from loopwright.errors import LoopwrightError
+from loopwright.files import temporary_folder, write_atomically, writing_temporaries
 
 if TYPE_CHECKING:
     from loopwright.schedule import Schedule
@@ -62,14 +63,13 @@ def _create_shared(
 ) -> None:
     """Links object files, such as those of `module.save`, into a shared library."""
     from loopwright.codegen import link
-    from loopwright.files import write_atomically
 
     paths = [
         str(Path(x).absolute())
         for x in ([objects] if isinstance(objects, str | os.PathLike) else objects)
     ]
-    with tempfile.TemporaryDirectory(prefix="loopwright-") as folder:
-        library = Path(folder) / "output"
+    with temporary_folder() as folder:
+        library = folder / "output"
         link.link_shared(library, [*paths, *(options or ())], link.compiler(cc), Path.cwd())
         write_atomically(Path(output), library.read_bytes(), 0o777)
 
@@ -78,7 +78,8 @@ class _TemporaryFolder:
     """A folder that goes when this object does."""
 
     def __init__(self) -> None:
-        self.temp_dir = tempfile.mkdtemp(prefix="loopwright-")
+        with writing_temporaries():
+            self.temp_dir = tempfile.mkdtemp(prefix="loopwright-")
         self.path = Path(self.temp_dir)
         self.remove = weakref.finalize(self, shutil.rmtree, self.temp_dir, ignore_errors=True)
 

@@ -38,6 +38,7 @@ _MEANINGS = {
     Status.NO_DRIVER: "the CUDA driver is missing or too old",
     Status.TOO_MANY_BLOCKS: "at these sizes, a GPU's grid would be too large",
     Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the library needs",
+    Status.MISSING_FUNCTION: "a function that it calls in another library was not found",
     Status.DRIVER_ERROR: "and above: the CUDA driver failed",
 }
 _ON_A_GPU = """\

@@ -9,7 +9,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from loopwright.errors import LoopwrightError
+from loopwright.files import temporary_folder, writing_temporaries
 from loopwright.target.cpus import arch_of
+
+_NO_EXECUTABLE_STACK = '.section .note.GNU-stack,"",%progbits'
 
 
 class Parts(NamedTuple):
@@ -29,15 +31,15 @@ class Parts(NamedTuple):
     c_source: str
     data: Mapping[str, NDArray[Any]]
     exports: Sequence[str]
-    libraries: Sequence[str]  # the paths of shared libraries that it calls
+    libraries: Mapping[str, str]  # for each function that it calls in a user's library, the path
 
 
 def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
-    """The content of a shared library, which finds those that it calls where they are now."""
+    """The content of a shared library."""
     with _workshop(parts, cc) as (folder, inputs):
         (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
-        for library in parts.libraries:
-            inputs += [library, "-Xlinker", f"-rpath={Path(library).parent}"]
+        for place in dict.fromkeys(Path(x).parent for x in parts.libraries.values()):
+            inputs += ["-Xlinker", f"-rpath={place}"]  # where to look for a soname
         link_shared(folder / "output", [*inputs, "-Wl,--version-script=exports"], cc, folder)
         return (folder / "output").read_bytes()
 
@@ -53,8 +55,8 @@ def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
 
 def static_archive(parts: Parts, cc: Sequence[str]) -> bytes:
     """The content of an archive, whose one member is `object_file`'s."""
-    with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
-        folder, member = Path(temporary), f"{parts.exports[0][:200]}.o"
+    with temporary_folder() as folder, writing_temporaries():
+        member = f"{parts.exports[0][:200]}.o"
         (folder / member).write_bytes(object_file(parts, cc))
         _run([_tool("ar", cc, folder), "rcsD", "output.a", member], folder)  # D: with no dates
         return (folder / "output.a").read_bytes()
@@ -103,8 +105,9 @@ def require_not_in_libc(name: str) -> None:
 @contextmanager
 def _workshop(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]]]:
     """A temporary folder with the objects and the data in it, and the names of those files."""
-    with tempfile.TemporaryDirectory(prefix="loopwright-") as temporary:
-        folder = Path(temporary)
+    with temporary_folder() as folder, writing_temporaries():
+        for name, library in parts.libraries.items():
+            _require_function(name, library, cc, folder)
         inputs = [f"part{n}.o" for n in range(len(parts.objects))]
         for name, image in zip(inputs, parts.objects, strict=True):
             (folder / name).write_bytes(image)
@@ -115,14 +118,20 @@ def _workshop(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]
         yield folder, [*inputs, "choice.o", "data.s"]
 
 
+def _require_function(name: str, library: str, cc: Sequence[str], folder: Path) -> None:
+    """An export looks for it only when it is loaded, perhaps on another machine."""
+    (folder / "check.s").write_text(f"{_NO_EXECUTABLE_STACK}\n.data\n.quad {name}\n")
+    link_shared(folder / "check", ["check.s", str(Path(library).absolute())], cc, folder)
+
+
 def _data_assembly(data: Mapping[str, NDArray[Any]], folder: Path) -> str:
     """Variants often pack a constant alike, and then it is stored once."""
     copies: dict[bytes, list[str]] = defaultdict(list)
     for symbol, array in data.items():
         copies[hashlib.sha256(array.reshape(-1).view("u1").data).digest()].append(symbol)
-    lines = ['.section .note.GNU-stack,"",%progbits', ".section .rodata"]
+    lines = [_NO_EXECUTABLE_STACK, ".section .rodata"]
     for first, *others in copies.values():
-        data[first].tofile(folder / first)
+        (folder / first).write_bytes(data[first].reshape(-1).view("u1").data)
         lines += [".balign 64", *(f".globl {symbol}\n{symbol}:" for symbol in (first, *others))]
         lines += [f'.incbin "{first}"' if data[first].size else ".byte 0"]
     return "\n".join(lines) + "\n"

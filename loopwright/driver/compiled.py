@@ -16,7 +16,6 @@ from loopwright.driver.device_code import DeviceCode
 from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
 from loopwright.runtime import Module
-from loopwright.runtime.externs import address_of
 from loopwright.runtime.ndarray import aligned_copy
 from loopwright.target import Target
 
@@ -39,8 +38,7 @@ class CompiledModule(Module):
         if chosen.host.runs_here:
             objects = exporting.objects([kernels], [chosen], is_exported=False)
             data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
-            functions = {name: address_of(name, library) for name, library in calls.items()}
-            super().__init__(signatures, jit.load(objects, data, functions, bool(target.gpu)))
+            super().__init__(signatures, jit.load(objects, data, calls, bool(target.gpu)))
         else:
             reason = (
                 f'this CPU cannot run code for "{target.host}". Export it, or build for "llvm".'

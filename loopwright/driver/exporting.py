@@ -13,9 +13,10 @@ from loopwright.codegen.choice import choice_source
 from loopwright.codegen.header import MARK, header, require_c_name
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import emit_interface
+from loopwright.codegen.resolver import resolver_source
 from loopwright.driver.backends import Kernel, backend_of
 from loopwright.errors import LoopwrightError
-from loopwright.files import as_path, write_atomically
+from loopwright.files import as_path, write_together
 from loopwright.target import Target
 
 Variants = Sequence[Sequence[Kernel]]
@@ -27,11 +28,10 @@ _LINKERS = {".o": link.object_file, ".a": link.static_archive}
 def export(
     variants: Variants, target: Target, given: str | os.PathLike[str], cc: str | None
 ) -> None:
-    """Writes the form that the suffix asks for, and then the header beside it."""
+    """Writes the form that the suffix asks for, and the header beside it."""
     path = require_library_path(given)
     linker = _LINKERS.get(path.suffix, link.shared_library)
     content = linker(parts(variants, target), link.compiler(cc, target.cpu.arch))
-    write_atomically(path, content, 0o666 if path.suffix in _LINKERS else 0o777)
     names = (
         f"{target.gpu.name} and later"
         if target.gpu
@@ -40,7 +40,8 @@ def export(
     declarations = header(
         [x.entry.signature for x in variants[0]], f"{names} ({target.cpu.triple})"
     )
-    write_atomically(header_path(path), declarations.encode(), 0o666)
+    mode = 0o666 if path.suffix in _LINKERS else 0o777
+    write_together((path, content, mode), (header_path(path), declarations.encode(), 0o666))
 
 
 def require_library_path(given: str | os.PathLike[str]) -> Path:
@@ -82,12 +83,14 @@ def parts(variants: Variants, target: Target) -> link.Parts:
             raise LoopwrightError(f"{name} is also a function that it calls. Use another name=.")
     runtime = machine.runtime_object(target.cpu.triple, target.cpu.arch, exported=True)
     cpus = [x.cpu for x in target.variants]
+    choice = choice_source([replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus)
+    libraries = {name: library for name, library in calls.items() if library}
     return link.Parts(
         [*objects(variants, target.variants, is_exported=True), runtime],
-        choice_source([replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus),
+        choice + resolver_source(libraries),
         {symbol: array for kernel in kernels for symbol, array in kernel.data.items()},
         names,
-        sorted(set(filter(None, calls.values()))),
+        libraries,
     )
 
 
@@ -101,7 +104,8 @@ def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) ->
         for kernel in kernels
         for part in kernel.parts
     ]
-    compiled.append(machine.compile_glue(emit_interface(entries, is_exported), triple))
+    resolves = any(library for kernels in variants for library in called(kernels).values())
+    compiled.append(machine.compile_glue(emit_interface(entries, is_exported, resolves), triple))
     return [*compiled, *backend_of(targets[0]).runtime_objects(triple)]
 
 

@@ -20,7 +20,7 @@ from loopwright.autotune.machine import Machine
 from loopwright.autotune.picking import Picker
 from loopwright.autotune.process import worker_environment
 from loopwright.autotune.records import Log
-from loopwright.codegen.llvm import machine
+from loopwright.codegen.llvm import jit, machine
 from loopwright.graph.kernels import Kernels
 from loopwright.ir import Program
 from loopwright.target import Target
@@ -59,7 +59,7 @@ class Crew:
         count = min(Machine.of("llvm").threads - 1, len(waiting) // _KERNELS_EACH, _MOST)
         for share in (waiting[n::count] for n in range(count if cache.is_on() else 0)):
             programs = [x.to_json(False) for x in share]
-            with tempfile.TemporaryFile("w+") as file:
+            with tempfile.TemporaryFile("w+") as file, jit.unpinned():
                 json.dump([self._settings, programs], file)
                 file.seek(0)
                 command, quiet = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL

@@ -6,7 +6,6 @@ Call it under `np.errstate(all="ignore")`: overflow and NaN are results like any
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 
 from loopwright.dtypes import DType
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Bitcast, Call, Cast, Const, Expr, Op, Select
-from loopwright.runtime.externs import address_of
+from loopwright.runtime.externs import c_function
 
 Array = NDArray[Any]
 Meaning = Callable[..., Any]
@@ -26,6 +25,13 @@ Meaning = Callable[..., Any]
 def _sigmoid(x: Any) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
+
+
+def float_power(x: Any, y: Any) -> Any:
+    """C's `pow`. NumPy may take a square root for `** 0.5`, which differs at -0.0 and -inf."""
+    if (is_root := y == 0.5).any():
+        x = np.where(is_root & ((x == 0) | np.isinf(x)), np.abs(x), x)
+    return np.power(x, y)
 
 
 def _popcount(x: Any) -> Any:
@@ -63,7 +69,7 @@ _FUNCTIONS: Mapping[Op, Meaning] = {
     Op.ROUND: np.rint,
     Op.FMOD: np.fmod,
     Op.COPYSIGN: np.copysign,
-    Op.POWER: np.power,
+    Op.POWER: float_power,
     Op.EXP: np.exp,
     Op.EXPM1: np.expm1,
     Op.LOG: np.log,
@@ -91,16 +97,21 @@ def meaning(node: Expr) -> Meaning:
             return _FUNCTIONS[op]
         case Select():
             return np.where
-        case Cast(target, value) if value.type.is_float and target.kind in ("int", "uint"):
-            return partial(_saturated, target)
-        case Cast():
-            return lambda value: value.astype(dtype)
+        case Cast(target):
+            return partial(converted, target=target)
         case Bitcast():
             return lambda value: value.view(dtype)
         case Call(_, name, library, operands):
             types = [np.ctypeslib.as_ctypes_type(x.type.numpy) for x in (node, *operands)]
-            return np.vectorize(ctypes.CFUNCTYPE(*types)(address_of(name, library)), [dtype])
+            return np.vectorize(c_function(name, library, types), [dtype])
     raise TypeError(type(node))
+
+
+def converted(values: Any, target: DType) -> Any:
+    """What `Cast` gives. Out of an integer's range, `astype` gives whatever the CPU does."""
+    if values.dtype.kind not in "iub" and target.kind in ("int", "uint", "index"):
+        return _saturated(target, values)
+    return values.astype(target.numpy)
 
 
 def _in_float64(function: Meaning, dtype: np.dtype[Any], *operands: Any) -> Any:

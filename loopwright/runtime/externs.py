@@ -1,27 +1,99 @@
-"""Finds the C functions that kernels call."""
+"""Finds the C functions that kernels call. `codegen/resolver.py` does the same for an export."""
 
 from __future__ import annotations
 
 import ctypes
-from functools import cache
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from loopwright.errors import LoopwrightError
+from loopwright.runtime.loader import SharedObject
 
 
-def address_of(name: str, library: str) -> int:
-    """Looks in `library` or, if that is "", in this process and in the C math library."""
-    for handle in (_open(library),) if library else (ctypes.CDLL(None), _open("libm.so.6")):
-        try:
-            return ctypes.cast(handle[name], ctypes.c_void_p).value or 0
-        except AttributeError:
-            continue
+class _Version(NamedTuple):
+    """Which file a path led to, and when that was last written."""
+
+    device: int
+    inode: int
+    written: int
+
+    @staticmethod
+    def at(path: str) -> _Version:
+        status = Path(path).stat()
+        return _Version(status.st_dev, status.st_ino, status.st_mtime_ns)
+
+    def overwrote(self, other: _Version) -> bool:
+        return (self.device, self.inode) == (other.device, other.inode) and self != other
+
+
+_loaded: list[_Version] = []  # once for each time that it is open
+
+
+class Extern(NamedTuple):
+    """A C function, whose `address` is valid for as long as its `owner` lives."""
+
+    address: int
+    owner: SharedObject
+
+
+def find(name: str, library: str) -> Extern:
+    """Looks in the file that is at `library` now or, if that is "", in this process and in libm."""
+    for owner in (_open(library),) if library else (SharedObject(None), SharedObject("libm.so.6")):
+        with suppress(ValueError):
+            return Extern(owner.address_of(name), owner)
     place = library or "this process or the C library.\n  Say where it is with library="
     raise LoopwrightError(f"there is no C function named {name} in {place}.")
 
 
-@cache
-def _open(library: str) -> ctypes.CDLL:
+def c_function(name: str, library: str, types: Sequence[Any]) -> Callable[..., Any]:
+    """The function, for Python to call. `types` are the ctypes of its result and parameters."""
+    address, owner = find(name, library)
+    function = ctypes.CFUNCTYPE(*types)(address)
+    vars(function)["owner"] = owner
+    return function
+
+
+def _open(library: str) -> SharedObject:
+    """The file itself and no copy: it may share state with the program, or need its neighbours."""
     try:
-        return ctypes.CDLL(library)
+        version = _Version.at(library)
     except OSError as error:
-        raise LoopwrightError(f"cannot load the library {library}: {error}") from error
+        raise LoopwrightError(f"cannot load the library {library}: {error.strerror}.") from error
+    if any(map(version.overwrote, _loaded.copy())):
+        raise LoopwrightError(
+            f"{library} was overwritten while a kernel had it loaded, which damages that code.\n"
+            "  Restart Python. To replace a library that is in use, link it anew or move a file "
+            "onto it."
+        )
+    spelling = _spelling(library, version.inode)
+    try:
+        opened = SharedObject(spelling, partial(_release, library, version))
+    except OSError as error:
+        reason = str(error).replace(spelling, library).removeprefix(f"{library}: ")
+        raise LoopwrightError(f"cannot load the library {library}: {reason}") from error
+    _loaded.append(version)
+    return opened
+
+
+def _release(library: str, version: _Version) -> bool:
+    """Whether it is safe to unload, which runs the library's code."""
+    with suppress(OSError):
+        if _Version.at(library).overwrote(version):
+            return False
+    _loaded.remove(version)
+    return True
+
+
+def _spelling(path: str, inode: int) -> str:
+    """A way to write `path` that is this file's alone: `/lib/.//./libf.so` for inode 0b101.
+
+    The loader answers a name that it has seen with the code that it saw there then. Given a new
+    name, it compares inodes, and so shares a library only if that is the same file.
+    """
+    folder, name = os.path.split(path)
+    bits = ("./" if inode >> n & 1 else "/" for n in range(inode.bit_length()))
+    return f"{folder or '.'}/{''.join(bits)}{name}"

@@ -18,26 +18,28 @@ import numbers
 import os
 import platform
 import re
-import tempfile
+import weakref
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
 from pathlib import Path
 
 from loopwright.errors import LoopwrightError
+from loopwright.files import temporary_folder, writing_temporaries
 from loopwright.runtime.elf import is_elf, read_elf
+from loopwright.runtime.loader import SharedObject
 from loopwright.runtime.signature import MANIFEST_MARK, Signature, read_manifest
 
 LIBRARY_SYMBOL = "loopwright_library"
 TABLES_SECTION = "loopwright_tables"
-_LINK_MAP = 2  # a request of dlinfo; the map starts with the address that the file was loaded at
+FAILURE_SECTION = "loopwright_failures"  # says which C function a library could not find, if any
 _MOST_THREADS = 256
 _LARGEST_COPIED = 1 << 20  # bytes; a larger file is mapped, which costs a file descriptor instead
 
-_opened: dict[bytes, Library] = {}  # by content. None is ever unloaded: calls may be in flight
+_opened: weakref.WeakValueDictionary[bytes, Library] = weakref.WeakValueDictionary()  # by content
 
 
 class Library:
-    """The functions in the tables at `addresses`."""
+    """The functions in the tables at `addresses`. Whatever runs one holds on to the library."""
 
     content: bytes | mmap.mmap = b""  # of the file, if it came from one, for pickling
 
@@ -69,32 +71,39 @@ def open_library(path: Path) -> Library:
 
 
 def library_of(content: bytes, name: str) -> Library:
-    """Loads a library, once for each content. `name` stands for it in errors."""
+    """Loads a library, until nothing refers to it. `name` stands for it in errors."""
     digest = hashlib.sha256(content).digest()
-    if digest not in _opened:
-        listed, symbols = _find_tables(content, name)
-        # The system's loader would answer a path that it has seen with the code it saw there then.
-        with tempfile.NamedTemporaryFile(prefix="loopwright-", suffix=".so") as copy:
-            copy.write(content)
-            copy.flush()
+    if library := _opened.get(digest):
+        return library
+    sections, symbols = _inspect(content, name)
+    # The system's loader would answer a path that it has seen with the code it saw there then.
+    with temporary_folder() as folder, writing_temporaries():
+        with (copy := folder / "library.so").open("w+b") as file:
+            file.write(content)
+            file.flush()
             is_large = len(content) > _LARGEST_COPIED
-            kept = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ) if is_large else content
-            try:
-                handle = ctypes.CDLL(copy.name)
-                tables = [ctypes.addressof(c_void_p.in_dll(handle, symbol)) for symbol in symbols]
-            except (OSError, ValueError) as error:
-                reason = str(error).replace(f"{copy.name}: ", "")
-                raise LoopwrightError(f"cannot load {name} on this machine: {reason}") from error
-        base = ctypes.POINTER(c_int64)()
-        ctypes.CDLL(None).dlinfo(c_void_p(handle._handle), _LINK_MAP, ctypes.byref(base))
-        tables += (c_int64.from_address(base[0] + at).value for at in listed[::8])
-        _opened[digest] = Library(tables, keep_alive=handle)
-        _opened[digest].content = kept
-    return _opened[digest]
+            kept = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else content
+        try:
+            loaded = SharedObject(str(copy))
+            tables = list(map(loaded.address_of, symbols))
+        except (OSError, ValueError) as error:
+            reason = str(error).replace(f"{copy}: ", "")
+            raise LoopwrightError(f"cannot load {name} on this machine: {reason}") from error
+    failures = sections.get(FAILURE_SECTION, range(0))
+    if text := ctypes.string_at(loaded.base + failures.start, len(failures)).strip(b"\0"):
+        reason = re.sub(r"/(\.?/)+", "/", os.fsdecode(text.partition(b"\0")[0]))  # see `externs`
+        raise LoopwrightError(f"cannot load {name} on this machine: {reason}")
+    listed = sections.get(TABLES_SECTION, range(0))
+    tables += (c_int64.from_address(loaded.base + at).value for at in listed[::8])
+    library = Library(tables, keep_alive=loaded)
+    library.content = kept
+    if not failures:  # or else it calls other libraries, which may have changed by the next time
+        _opened[digest] = library
+    return library
 
 
-def _find_tables(content: bytes, name: str) -> tuple[range, list[str]]:
-    """The section that lists them, and the symbols of any from format version 1.
+def _inspect(content: bytes, name: str) -> tuple[dict[str, range], list[str]]:
+    """The file's sections, and the symbols of any tables from format version 1.
 
     The loader crashes on a file that is cut short, and runs code in a foreign one.
     """
@@ -123,7 +132,7 @@ def _find_tables(content: bytes, name: str) -> tuple[range, list[str]]:
             raise ValueError
     except (ValueError, LookupError, TypeError):
         raise LoopwrightError(f"{name} is damaged. Export it or copy it again.") from None
-    return listed, symbols
+    return elf.sections, symbols
 
 
 def require_valid_thread_count() -> None:

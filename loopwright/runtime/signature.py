@@ -28,6 +28,7 @@ class Status(IntEnum):
     NO_DRIVER = 4
     TOO_MANY_BLOCKS = 5
     UNSUPPORTED_CPU = 6
+    MISSING_FUNCTION = 7
     DRIVER_ERROR = 1000  # and above: the CUDA driver's own code is added to it
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from loopwright.codegen.llvm.builder import Builder, Value, constant, extension, i64, type_of
+from loopwright.codegen.resolver import pointer_symbol
 from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Call
@@ -20,7 +21,7 @@ def calls_in(functions: Iterable[Function]) -> list[Call]:
     for node in nodes(*(expr for stmt in on_cpu for expr in expressions(stmt))):
         if isinstance(node, Call):
             other = first.setdefault(node.function, node)
-            if (declaration(other), other.library) != (declaration(node), node.library):
+            if (_prototype(other), other.library) != (_prototype(node), node.library):
                 raise LoopwrightError(
                     f"the calls of {node.function} differ in their types or their library: "
                     f"`{other}` and `{node}`."
@@ -29,9 +30,18 @@ def calls_in(functions: Iterable[Function]) -> list[Call]:
 
 
 def declaration(node: Call) -> str:
-    """It is `nobuiltin`, or LLVM would take a user's `exp` for the C library's."""
+    """A function from a user's library is called through a pointer, as others may have its name.
+
+    Any other is `nobuiltin`, since it need not be the C library's even if it is named `exp`.
+    """
+    if node.library:
+        return f"@{pointer_symbol(node.function)} = external constant ptr"
+    return f"declare {_prototype(node)} nounwind nobuiltin"
+
+
+def _prototype(node: Call) -> str:
     params = ", ".join(type_of(x.type.scalar) + extension(x.type) for x in node.operands)
-    return f"declare {type_of(node.type.scalar)} @{node.function}({params}) nounwind nobuiltin"
+    return f"{type_of(node.type.scalar)} @{node.function}({params})"
 
 
 def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) -> Value:
@@ -59,4 +69,7 @@ def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) 
 def _once(b: Builder, node: Call, scalars: Sequence[Value]) -> Value:
     pairs = zip(node.operands, scalars, strict=True)
     args = (Value(value.type + extension(operand.type), value.name) for operand, value in pairs)
-    return b.call(type_of(node.type.scalar), f"@{node.function}", *args)
+    callee = f"@{node.function}"
+    if node.library:
+        callee = b.value("ptr", f"load ptr, ptr @{pointer_symbol(node.function)}").name
+    return b.call(type_of(node.type.scalar), callee, *args)

@@ -10,6 +10,7 @@ from loopwright.codegen import choice
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, string, type_of
 from loopwright.codegen.llvm.context import Context
 from loopwright.codegen.llvm.expressions import Expressions
+from loopwright.codegen.resolver import FAILURE_SYMBOL
 from loopwright.dtypes import FLOAT64, INT32, INT64, DType
 from loopwright.ir.expr import Var
 from loopwright.ir.stmt import Function
@@ -44,8 +45,11 @@ Variants = Sequence[Entry]
 """One function, for each CPU that a library can pick."""
 
 
-def emit_interface(functions: Sequence[Variants], is_exported: bool) -> str:
-    """The module that defines the library's table, whose layout `runtime.library` describes."""
+def emit_interface(functions: Sequence[Variants], is_exported: bool, resolves: bool) -> str:
+    """The module that defines the library's table, whose layout `runtime.library` describes.
+
+    If an export `resolves` C functions as it is loaded, its own fail unless all those were found.
+    """
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
     parts += ["declare void @loopwright_init_context(ptr, i64)"]
     parts += [string("manifest.text", manifest([first.signature for first, *_ in functions]))]
@@ -56,13 +60,14 @@ def emit_interface(functions: Sequence[Variants], is_exported: bool) -> str:
             parts += [f"declare hidden i32 @{entry.symbol}({', '.join(types)})"]
             parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
         parts += [_slot_call(variants, is_exported), variants[0].extents]
-        parts += [_c_function(variants)] if is_exported else []
+        parts += [_c_function(variants, resolves)] if is_exported else []
         table += [f"{variants[0].symbol}.call", f"{variants[0].symbol}.extents"]
     pointers, linkage = ", ".join(f"ptr @{symbol}" for symbol in table), "private " * is_exported
     parts += [f"@{LIBRARY_SYMBOL} = {linkage}constant [{len(table)} x ptr] [{pointers}]"]
     if is_exported:
         parts += [
             f"declare hidden i32 @{choice.SYMBOL}()",
+            f"@{FAILURE_SYMBOL} = external hidden global i8" * resolves,
             f'@listed = internal global ptr @{LIBRARY_SYMBOL}, section "{TABLES_SECTION}"',
             '@llvm.used = appending global [1 x ptr] [ptr @listed], section "llvm.metadata"',
         ]
@@ -89,7 +94,7 @@ def _slot_call(variants: Variants, is_exported: bool) -> str:
     return _run(b, variants, values, _OPTION, is_exported)
 
 
-def _c_function(variants: Variants) -> str:
+def _c_function(variants: Variants, resolves: bool) -> str:
     """C passes each scalar as its signature says, which for an index may be an int32."""
     signature, scalars = variants[0].signature, variants[0].scalars
     names = [*(x.dtype for x in signature.params), *["int64"] * len(signature.sizes)]
@@ -97,6 +102,10 @@ def _c_function(variants: Variants) -> str:
     values = [Value(_type(dtype), f"%arg{n}") for n, dtype in enumerate(passed)]
     stream = [Value("ptr", "%stream")] if signature.is_for_gpu else []
     b = Builder(f"i32 @{signature.name}", [*values, *stream])
+    if resolves:
+        failure = b.value("i8", f"load i8, ptr @{FAILURE_SYMBOL}")
+        has_failed = b.compare("icmp ne", failure, Value("i8", "0"))
+        b.return_if(has_failed, constant(Status.MISSING_FUNCTION, INT32))
     for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
         values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
     return _run(b, variants, values, stream[0] if stream else i64(0), is_exported=True)

@@ -17,8 +17,7 @@ from loopwright.target import Target, cpus
 
 LOCK = threading.RLock()  # a target machine serves one compilation at a time
 
-_RUNTIME_PARTS = ("context", "workspace", "threads", "pool", "python")
-_SPIN_HINTS = {"x86_64": "@llvm.x86.sse2.pause()", "aarch64": "@llvm.aarch64.hint(i32 1)"}
+_RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python", "device")
 
 
 @cache
@@ -117,10 +116,8 @@ def compile_glue(source: str, triple: str) -> bytes:
 def runtime_object(triple: str, arch: str, exported: bool) -> bytes:
     """The thread pool, the workspaces and the entry from Python."""
     folder = resources.files(__package__) / "native"
-    parts = (*_RUNTIME_PARTS, "lifetime") if exported else _RUNTIME_PARTS
-    relax = f"define internal void @relax() {{\n  call void {_SPIN_HINTS[arch]}\n  ret void\n}}"
-    sources = [(folder / f"{part}.ll").read_text() for part in parts]
-    return compile_glue("\n".join([*sources, relax]), triple)
+    parts = (*_RUNTIME_PARTS, arch, *["lifetime"] * exported)
+    return compile_glue("\n".join((folder / f"{part}.ll").read_text() for part in parts), triple)
 
 
 def _parse(source: str, machine: Any, attributes: str = "") -> Any:

@@ -6,9 +6,11 @@
 ; `@epoch` is odd while a job is open. A worker counts itself `@inside` and only then looks whether
 ; a job is open; the caller closes the job and only then waits for those inside. So the caller
 ; never waits for a worker that is still waking up: it has done that worker's share itself.
+;
+; Workers take the caller's floating-point mode, so no result depends on which thread computed it.
 
-%share = type { i64, i64, [14 x i64] }  ; next iteration, end; alone on its cache lines
-%job = type { ptr, ptr, i64, i64 }      ; task, closure, threads, chunk
+%share = type { i64, i64, [14 x i64] }   ; next iteration, end; alone on its cache lines
+%job = type { ptr, ptr, i64, i64, i64 }  ; task, closure, threads, chunk, floating-point mode
 
 @shares = internal global [256 x %share] zeroinitializer, align 128
 @job = internal global %job zeroinitializer, align 128
@@ -24,6 +26,7 @@
 @wakeup = internal global [16 x i64] zeroinitializer
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_setaffinity_np(i64, i64, ptr)
 declare i32 @pthread_join(i64, ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -80,7 +83,9 @@ entry:
   %j1 = insertvalue %job %j0, ptr %closure, 1
   %j2 = insertvalue %job %j1, i64 %threads, 2
   %j3 = insertvalue %job %j2, i64 %chunk, 3
-  store %job %j3, ptr @job
+  %mode = call i64 @float_mode()
+  %j4 = insertvalue %job %j3, i64 %mode, 4
+  store %job %j4, ptr @job
   store atomic i32 0, ptr @status monotonic, align 4
   br label %divide
 divide:
@@ -159,6 +164,7 @@ enter:
   %is_open = trunc i64 %epoch to i1
   br i1 %is_open, label %help, label %leave
 help:
+  call void @match_float_mode()
   call void @work(i64 %thread)
   br label %leave
 leave:
@@ -166,6 +172,20 @@ leave:
   br label %idle
 exit:
   ret ptr null
+}
+
+define internal void @match_float_mode() {
+entry:
+  %wanted.at = getelementptr %job, ptr @job, i64 0, i32 4
+  %wanted = load i64, ptr %wanted.at
+  %own = call i64 @float_mode()
+  %differs = icmp ne i64 %own, %wanted
+  br i1 %differs, label %change, label %exit
+change:
+  call void @set_float_mode(i64 %wanted)
+  br label %exit
+exit:
+  ret void
 }
 
 ; Returns the epoch once it is not `seen`, or the pool is stopping. Waking a thread takes tens of
@@ -265,16 +285,40 @@ next:
   %started = load i64, ptr @started
   %thread = add i64 %started, 1
   %is_needed = icmp ult i64 %thread, %threads
-  br i1 %is_needed, label %create, label %exit
+  br i1 %is_needed, label %create, label %done
 create:
   %handle = getelementptr i64, ptr @handles, i64 %thread
   %argument = inttoptr i64 %thread to ptr
   %error = call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %argument)
   %is_running = icmp eq i32 %error, 0
-  br i1 %is_running, label %count, label %exit
+  br i1 %is_running, label %count, label %done
 count:
   store i64 %thread, ptr @started
   br label %next
+done:
+  %has_grown = icmp ne i64 %started, %before
+  br i1 %has_grown, label %spread, label %exit
+spread:
+  call void @unpin_workers(i64 %before, i64 %started)
+  br label %exit
+exit:
+  ret void
+}
+
+; A new thread has the CPUs of the one that started it, which may be pinned to one.
+define internal void @unpin_workers(i64 %after, i64 %last) {
+entry:
+  %set = alloca [128 x i64]
+  call i64 @loopwright_allowed_cpus(ptr %set)
+  br label %next
+next:
+  %previous = phi i64 [%after, %entry], [%thread, %next]
+  %thread = add i64 %previous, 1
+  %handle.at = getelementptr i64, ptr @handles, i64 %thread
+  %handle = load i64, ptr %handle.at
+  call i32 @pthread_setaffinity_np(i64 %handle, i64 1024, ptr %set)
+  %more = icmp ult i64 %thread, %last
+  br i1 %more, label %next, label %exit
 exit:
   ret void
 }

@@ -19,10 +19,10 @@ declare i32 @snprintf(ptr, i64, ptr, ...)
 declare ptr @fopen(ptr, ptr)
 declare i32 @fscanf(ptr, ptr, ...)
 declare i32 @fclose(ptr)
-declare i32 @sched_getaffinity(i32, i64, ptr)
 
 define i64 @loopwright_thread_count() {
 entry:
+  %set = alloca [128 x i64]
   %known = load atomic i64, ptr @thread_count monotonic, align 8
   %is_known = icmp ne i64 %known, 0
   br i1 %is_known, label %cached, label %look
@@ -37,7 +37,7 @@ parse:
   %is_valid = icmp sgt i64 %asked, 0
   br i1 %is_valid, label %settle, label %default
 default:
-  %cpus = call i64 @allowed_cpus()
+  %cpus = call i64 @loopwright_allowed_cpus(ptr %set)
   %quota = call i64 @cgroup_cpus()
   %usable = call i64 @llvm.smin(i64 %cpus, i64 %quota)
   br label %settle
@@ -47,26 +47,6 @@ settle:
   %count = call i64 @llvm.smin(i64 %positive, i64 256)
   store atomic i64 %count, ptr @thread_count monotonic, align 8
   ret i64 %count
-}
-
-define internal i64 @allowed_cpus() {
-entry:
-  %set = alloca [128 x i64]
-  call void @llvm.memset(ptr %set, i8 0, i64 1024, i1 false)
-  call i32 @sched_getaffinity(i32 0, i64 1024, ptr %set)
-  br label %count
-count:
-  %n = phi i64 [0, %entry], [%next, %count]
-  %so_far = phi i64 [0, %entry], [%total, %count]
-  %place = getelementptr i64, ptr %set, i64 %n
-  %word = load i64, ptr %place
-  %bits = call i64 @llvm.ctpop(i64 %word)
-  %total = add i64 %so_far, %bits
-  %next = add i64 %n, 1
-  %more = icmp ult i64 %next, 128
-  br i1 %more, label %count, label %exit
-exit:
-  ret i64 %total
 }
 
 ; The tightest quota of cgroup version 1, and of the version 2 group and each of its ancestors.
