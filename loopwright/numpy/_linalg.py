@@ -11,14 +11,16 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from loopwright import graph as G
+from loopwright.graph.derivatives.rules import root
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value
+from loopwright.numpy import _determinants, _products, _shapes, _spectra
 from loopwright.numpy import _factorisations as f
-from loopwright.numpy import _products, _shapes
 from loopwright.numpy._arrays import known, new_array
 from loopwright.numpy._dispatch import implements, ours
 from loopwright.numpy._operands import UnsupportedError, as_array, operand
-from loopwright.numpy._reductions import axes_of, fractional, root
+from loopwright.numpy._reductions import axes_of, fractional
+from loopwright.numpy._routines import flipped
 
 
 def _matrices(a: Any, is_square: bool = True, dtype: Any = None) -> Value:
@@ -59,7 +61,7 @@ def inv(a: Any) -> Any:
 
 @implements(np.linalg.det)
 def det(a: Any) -> Any:
-    return f.det(_matrices(a))
+    return _determinants.det(_matrices(a))
 
 
 @implements(np.linalg.slogdet)
@@ -70,14 +72,14 @@ def slogdet(a: Any) -> Any:
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     x = _matrices(a)
-    return f.flipped(f.cholesky(f.flipped(x))) if upper else f.cholesky(x)
+    return flipped(f.cholesky(flipped(x))) if upper else f.cholesky(x)
 
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}.")
-    return _result_class(np.linalg.eigh)(*f.eigh(_matrices(a), UPLO.upper()))
+    return _result_class(np.linalg.eigh)(*_spectra.eigh(_matrices(a), UPLO.upper()))
 
 
 @implements(np.linalg.eigvalsh)
@@ -87,7 +89,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 
 @implements(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    factors = f.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
+    factors = _spectra.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
     return _result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
 
 
@@ -106,8 +108,12 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 @implements(np.linalg.pinv)
 def pinv(a: Any, rcond: Any = None, *, rtol: Any = ...) -> Any:
-    options = {} if rtol is ... else {"rtol": rtol}
-    return f.pinv(_matrices(a, is_square=False), rcond=rcond, **options)
+    x = _matrices(a, is_square=False)
+    if rcond is not None and rtol is not ...:
+        raise ValueError("pinv takes rcond or rtol, and not both.")
+    if rtol is None:
+        rtol = max(x.shape[-2:]) * np.finfo(x.dtype).eps
+    return f.pinv(x, rcond if rcond is not None else 1e-15 if rtol is ... else rtol)
 
 
 @implements(np.linalg.lstsq, arrays=2)
@@ -119,7 +125,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
         raise LinAlgError(f"cannot fit a matrix of shape {matrix.shape} to {sides.shape}.")
     (m, n), epsilon = matrix.shape, float(np.finfo(np.float64).eps)
     cutoff = epsilon * max(m, n) if rcond is None else epsilon if rcond < 0 else float(rcond)
-    solution, values = G.matmul(f.pinv(matrix, rcond=cutoff), sides), f.svd(matrix)[1]
+    solution, values = G.matmul(f.pinv(matrix, cutoff), sides), _spectra.svd(matrix)[1]
     rank = int(known(G.sum(G.greater(values, G.multiply(G.max(primal(values)), cutoff)))))
     errors = G.subtract(sides, G.matmul(matrix, solution))
     residuals = (
@@ -138,9 +144,10 @@ def _vector_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     if order in (1, math.inf, -math.inf):
         result = (G.sum if order == 1 else G.max if order > 0 else G.min)(G.abs(x), axes, True)
         return result if x.size else G.maximum(result, 0)
-    total = G.sum(G.power(G.abs(x), float(order)), axes, True)
-    is_zero = G.equal(total, 0)
-    return G.where(is_zero, 0, G.power(G.where(is_zero, 1, total), 1 / float(order)))
+    total = G.sum(G.power(G.abs(x) if order % 2 else x, float(order)), axes, True)
+    # At 0, a power of 1.5 has a slope of 0 and no curvature, as `root` has.
+    exponents = (G.cast(n, x.dtype) for n in (1.5 if order > 0 else -1, 1 / float(order)))
+    return G.power(total, G.where(G.equal(total, 0), *exponents))
 
 
 def _matrix_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
@@ -151,7 +158,7 @@ def _matrix_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     pick = G.sum if order == "nuc" else G.max if order > 0 else G.min
     if order in ("nuc", 2, -2):
         last = G.transpose(x, [*(d for d in range(x.ndim) if d not in axes), *axes])
-        return G.expand_dims(pick(f.svd(last)[1], -1), axes)
+        return G.expand_dims(pick(_spectra.svd(last)[1], -1), axes)
     summed, picked = axes if order in (1, -1) else axes[::-1]
     return pick(G.sum(G.abs(x), summed, True), picked, True)
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopwright import graph as G
+from loopwright.graph.derivatives.rules import root
 from loopwright.graph.node import Value, bind, is_float
 from loopwright.graph.primitives.reductions import SUM, working
 from loopwright.graph.primitives.views import RESHAPE
@@ -179,12 +180,6 @@ def _spread(original: Function, finish: Function) -> Function:
         return G.cast(finish(_average(squares, axes, keepdims, where, ddof or correction)), kind)
 
     return spread
-
-
-def root(x: Value) -> Value:
-    """The square root of a sum of squares. At 0, where that has a kink, its derivative is 0."""
-    is_zero = G.equal(x, 0)
-    return G.where(is_zero, 0, G.sqrt(G.where(is_zero, 1, x)))
 
 
 var, std = _spread(np.var, lambda x: x), _spread(np.std, root)

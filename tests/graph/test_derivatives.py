@@ -1,15 +1,18 @@
 """Each rule against finite differences in float64, along random directions, to second order."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import ops
-from loopwright.graph.derivatives.rules import RULES
+from loopwright.graph.derivatives.rules import RULES, root
 from loopwright.graph.primitives.pointwise import Pointwise
 from tests.graph.support import RNG, assert_close, graph_of, normal
 from tests.graph.test_random_graphs import Maker
+from tests.powers import POINTS, assert_partial
 
 PLACES = np.array([2, 0, 2, -1])
 CASES = {
@@ -19,6 +22,7 @@ CASES = {
         if isinstance(f, Pointwise) and f.primitive in RULES
     },
     "copy": lambda a, b: G.primitives.pointwise.copy(a) * G.floor(b * 3),
+    "root": lambda a, b: root(a * a + b * b),
     "cast": lambda a, b: G.cast(G.cast(a * 4, "int32"), "float64") * b,
     "where": lambda a, b: G.where(a > b, a * a, b[:1]),
     "views": lambda a, b: G.broadcast_to(G.reshape(G.transpose(a), (2, 1, 6)), (2, 2, 6)),
@@ -76,6 +80,28 @@ def test_random_graphs(batch):
     for seed in range(batch * 40, (batch + 1) * 40):
         maker = Maker(seed, is_smooth=True)
         check(maker.graph(), maker.arrays, order=1, compiles=seed % 40 == 39)
+
+
+@pytest.mark.parametrize("of_w", [lambda w: w * w, lambda w: w**3, G.exp, G.expm1])
+def test_fusion_does_not_lose_the_winner_of_a_maximum(of_w):
+    x, w = normal(37, 37), normal(37)
+    graph = graph_of(lambda x, w: G.max(x + of_w(w), 1), x, w).gradient()
+    np.testing.assert_array_equal(
+        graph.compile().run([x, w])[0], np.eye(37)[(x + of_w(w)).argmax(1)]
+    )
+
+
+@pytest.mark.parametrize("derive", [G.gradient, G.jvp])
+def test_each_partial_derivative_of_a_power(derive):
+    operands = [G.input(name, (len(POINTS),)) for name in "xy"]
+    found = {(): G.power(*operands)}
+    for order in (1, 2, 3):
+        for *before, n in itertools.product((0, 1), repeat=order):
+            found[*before, n] = derive(found[tuple(before)], operands[n], np.ones(len(POINTS)))
+    results = G.Graph(operands, list(found.values())).evaluate(list(np.float32(POINTS).T))
+    for places, values in zip(found, results, strict=True):
+        for (x, y), value in zip(POINTS, values, strict=True):
+            assert_partial(value, x, y, places)
 
 
 def test_a_gradient_by_an_inner_node_and_by_name():

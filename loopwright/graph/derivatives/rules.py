@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright import ops
 from loopwright.errors import LoopwrightError
-from loopwright.graph.composites.arithmetic import cumprod, sign
+from loopwright.graph.composites.arithmetic import cumprod, isinf, sign
 from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, slice_along
 from loopwright.graph.node import Array, Primitive, Shape, Value, bind
 from loopwright.graph.primitives import pointwise as p
@@ -23,6 +24,7 @@ from loopwright.graph.primitives import reductions as r
 from loopwright.graph.primitives import views as v
 from loopwright.graph.primitives.moves import CONCATENATE, GATHER, PAD, SCATTER, gather, scatter
 from loopwright.graph.primitives.products import PRODUCT, labels_of
+from loopwright.graph.primitives.reductions import working
 
 Tangents = Sequence[Value | None]
 """One for each operand, where None stands for zero."""
@@ -84,10 +86,45 @@ def _share(g: Any, wins: Any, a: Value, b: Value) -> Value:
 
 
 def _by_base(g: Any, out: Value, a: Any, b: Any) -> Any:
-    """x ** 0 is flat, even at 0."""
-    if type(b) is np.ndarray and not b.ndim and b == 2:
-        return g * b * a
-    return g * b * a ** p.where(p.equal(b, 0), 1, b - 1)
+    """b * a ** (b - 1), but 0 ** 0 is flat in `a`, and that slope has no derivative by `b`."""
+    if type(b) is np.ndarray:  # so nothing differentiates this by `b`
+        is_square = not b.ndim and b == 2
+        return g * b * (a if is_square else a ** p.where(b == 0, 0, b - 1))
+    is_corner = p.bitwise_and(p.equal(b, 0), isinf(p.divide(1, a)))
+    factor = p.where(is_corner, p.sqrt(p.where(is_corner, b, 1)), b)
+    return g * factor * p.where(is_corner, a + 1, a) ** (b - 1)
+
+
+def _by_exponent(g: Any, out: Any, a: Any, b: Any) -> Any:
+    """out * log(a). At a = 0, that and its derivatives have the limits of -a ** (just under b)."""
+    if type(a) is np.ndarray and a.all():
+        return g * out * p.log(a)
+    is_edge = p.bitwise_and(p.equal(a, 0), b > 0)
+    inside = out * p.log(p.where(is_edge, 1, a))
+    if type(a) is np.ndarray:
+        return g * inside
+    under = p.multiply(b, np.nextafter(*np.array([1, 0], b.dtype)))
+    return g * p.where(is_edge, p.negative(p.power(p.where(is_edge, a, 1), under)), inside)
+
+
+def _over_squares(g: Any, a: Any, b: Any) -> Any:
+    """g * a / (a * a + b * b), scaled by a power of 2 where the squares would leave the range."""
+    x, y = (p.cast(part, working(a.dtype)) for part in (a, b))
+    size, top = p.maximum(p.abs(x), p.abs(y)), np.finfo(x.dtype).maxexp
+    far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
+    scale = p.where(p.less(far, size), 1 / step, p.where(p.less(size, 1 / far), step, 1))
+    u, w = (p.multiply(part, scale) for part in (x, y))
+    return g * p.cast(u / (u * u + w * w) * scale, a.dtype)  # type: ignore[operator]
+
+
+root = p.Pointwise("root", np.sqrt, ops.sqrt, "fV")
+"""The square root of a sum of squares. At 0 it has a kink: a slope of 0, and no curvature."""
+
+
+def _by_radicand(g: Any, out: Value, x: Value) -> Any:
+    """At 0, the slope is sqrt(0): that is 0 too, and makes any further derivative NaN."""
+    is_zero = p.equal(x, 0)
+    return g * p.where(is_zero, p.sqrt(x), p.divide(0.5, p.where(is_zero, 1, out)))
 
 
 def _linear(primitive: Primitive, transposed: Callable[..., Any]) -> Rule:
@@ -107,8 +144,9 @@ def _weighted(weights: Callable[..., Any]) -> Rule:
 
 
 def _ties(out: Value, x: Value, axes: Sequence[int]) -> Value:
-    wins = p.cast(p.equal(x, out), x.dtype)
-    return p.divide(wins, r.sum(wins, axes, True))
+    """`x` has the same bits here as in the reduction, since no two nodes are ever contracted."""
+    wins = p.cast(p.equal(x, out), working(x.dtype))
+    return p.cast(p.divide(wins, r.sum(wins, axes, True)), x.dtype)
 
 
 def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
@@ -189,11 +227,11 @@ def _scatter_weights(
         masks = p.equal(last, -1), p.equal(gather(last, indices), turns)
         kept, won = (v.reshape(mask, (*mask.shape, *[1] * after)) for mask in masks)
         return kept, won
-    kept, won = (
-        p.cast(p.equal(*y), x.dtype) for y in ((x, out), (new, gather(out, indices, axis)))
-    )
+    pairs = (x, out), (new, gather(out, indices, axis))
+    kept, won = (p.cast(p.equal(*pair), working(x.dtype)) for pair in pairs)
     ties = scatter(kept, indices, won, axis, "add")
-    return p.divide(kept, ties), p.divide(won, gather(ties, indices, axis))
+    shares = p.divide(kept, ties), p.divide(won, gather(ties, indices, axis))
+    return p.cast(shares[0], x.dtype), p.cast(shares[1], x.dtype)
 
 
 def _scaled(g: Value, weight: Any) -> Value:
@@ -220,10 +258,7 @@ _PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
     p.divide: (lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b),
     p.mod: (_same, lambda g, out, a, b: -g * p.floor_divide(a, b)),
     p.fmod: (_same, lambda g, out, a, b: -g * p.round((a - out) / b)),
-    p.power: (
-        _by_base,
-        lambda g, out, a, b: g * out * p.log(p.where(p.equal(a, 0), 1, a)),
-    ),
+    p.power: (_by_base, _by_exponent),
     p.maximum: (
         lambda g, out, a, b: _share(g, a > b, a, b),
         lambda g, out, a, b: _share(g, b > a, a, b),
@@ -233,16 +268,19 @@ _PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
         lambda g, out, a, b: _share(g, b < a, a, b),
     ),
     p.arctan2: (
-        lambda g, out, y, x: g * x / (x * x + y * y),
-        lambda g, out, y, x: -g * y / (x * x + y * y),
+        lambda g, out, y, x: _over_squares(g, x, y),
+        lambda g, out, y, x: _over_squares(-g, y, x),
     ),
     p.copy: (_same,),
     p.negative: (lambda g, out, x: -g,),
     p.abs: (lambda g, out, x: g * sign(x),),
     p.sqrt: (lambda g, out, x: g * 0.5 / out,),
+    root: (_by_radicand,),
     p.exp: (lambda g, out, x: g * out,),
     p.expm1: (lambda g, out, x: g * p.exp(x),),
     p.log: (lambda g, out, x: g / x,),
+    p.log2: (lambda g, out, x: g / x * (1 / math.log(2)),),
+    p.log10: (lambda g, out, x: g / x * (1 / math.log(10)),),
     p.log1p: (lambda g, out, x: g / (1 + x),),
     p.tanh: (lambda g, out, x: g * (1 - out * out),),
     p.sigmoid: (lambda g, out, x: g * (out * (1 - out)),),

@@ -9,11 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Cast, Expr, Load, Op, Select
+from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Cast, Const, Expr, Load, Op, Select
 from loopwright.ir.visit import postorder
 from loopwright.te import expressions as e
+from loopwright.te.derivatives.repeatable import repeatable
 
 Path = tuple[Expr, ...]
 """Conditions, each of which is evaluated only if those before it hold."""
@@ -34,17 +37,31 @@ def guarded(path: Path, value: Expr, otherwise: Expr | None = None) -> Expr:
     return value
 
 
-def _share(g: Expr, wins: Expr, a: Expr, b: Expr) -> Expr:
-    """At a tie, both sides count equally."""
-    return arith.select(wins, g, arith.select(a.equal(b), g * 0.5, zero(g)))
+def _if_greater(g: Expr, a: Expr, b: Expr) -> Expr:
+    """`g` where a > b, and half of it at a tie. The stages for the two sides must agree on that."""
+    if not (isinstance(a, Const) or isinstance(b, Const)):
+        a, b = repeatable(a), repeatable(b)
+    return arith.select(a > b, g, arith.select(a.equal(b), g * 0.5, zero(g)))
 
 
 def _signed(g: Expr, x: Expr) -> Expr:
     return arith.select(x > 0, g, arith.select(x < 0, -g, zero(g)))
 
 
-def _unless_zero(x: Expr, value: Expr) -> Expr:
-    return arith.select(x.equal(0), arith.const(1, x.type), value)
+def _by_base(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
+    """b * a ** (b - 1), but 0 ** 0 is flat in `a`, and that slope has no derivative by `b`."""
+    if isinstance(b, Const):
+        return g * b * e.power(a, arith.const(b.value - 1, b.type)) if b.value else zero(g)
+    is_corner = b.equal(0) & abs(1 / a).equal(math.inf)
+    return g * arith.select(is_corner, e.sqrt(b) / (a + 1), b * e.power(a, b - 1))
+
+
+def _by_exponent(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
+    """y * log(a). At a = 0, that and its derivatives have the limits of -a ** (just under b)."""
+    if isinstance(a, Const) and a.value:
+        return g * y * e.log(a)
+    under = b * float(np.nextafter(*np.array([1, 0], b.type.numpy)))
+    return g * arith.select(a.equal(0) & (b > 0), -e.power(a, under), y * e.log(a))
 
 
 def _same(g: Expr, *_: Expr) -> Expr:
@@ -59,18 +76,19 @@ _PARTIALS: dict[Op, tuple[Callable[..., Expr], ...]] = {
     Op.DIV: (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
     Op.MOD: (_same, lambda g, y, a, b: -g * (a // b)),
     Op.FMOD: (_same, lambda g, y, a, b: -g * e.round((a - y) / b)),
-    Op.MAX: (lambda g, y, a, b: _share(g, a > b, a, b), lambda g, y, a, b: _share(g, b > a, a, b)),
-    Op.MIN: (lambda g, y, a, b: _share(g, a < b, a, b), lambda g, y, a, b: _share(g, b < a, a, b)),
-    Op.POWER: (
-        lambda g, y, a, b: g * b * e.power(a, _unless_zero(b, b - 1)),
-        lambda g, y, a, b: g * y * e.log(_unless_zero(a, a)),
-    ),
+    Op.MAX: (lambda g, y, a, b: _if_greater(g, a, b), lambda g, y, a, b: _if_greater(g, b, a)),
+    Op.MIN: (lambda g, y, a, b: _if_greater(g, b, a), lambda g, y, a, b: _if_greater(g, a, b)),
+    Op.POWER: (_by_base, _by_exponent),
     Op.NEG: (lambda g, y, x: -g,),
     Op.ABS: (lambda g, y, x: _signed(g, x),),
     Op.ROUNDED: (_same,),
     Op.SQRT: (lambda g, y, x: g * 0.5 / y,),
     Op.EXP: (lambda g, y, x: g * y,),
+    Op.EXPM1: (lambda g, y, x: g * e.exp(x),),
     Op.LOG: (lambda g, y, x: g / x,),
+    Op.LOG1P: (lambda g, y, x: g / (1 + x),),
+    Op.LOG2: (lambda g, y, x: g / x * (1 / math.log(2)),),
+    Op.LOG10: (lambda g, y, x: g / x * (1 / math.log(10)),),
     Op.TANH: (lambda g, y, x: g * (1 - y * y),),
     Op.SIGMOID: (lambda g, y, x: g * (y * (1 - y)),),
     Op.ERF: (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * e.exp(-x * x),),

@@ -96,8 +96,8 @@ class _Forward:
             if term is None or kind is Op.ADD:
                 found.append(None if term is None else stages.summed(node, term))
             else:
-                wins, ties = stages.winners(op, n)
-                found.append(stages.summed(node, arith.select(wins, term, zero(term))) / ties)
+                wins, share = stages.winners(op, n)
+                found.append(share(stages.summed(node, arith.select(wins, term, zero(term)))))
         return found
 
     def _scatter(self, op: Scatter) -> Tensor:

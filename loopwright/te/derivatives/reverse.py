@@ -11,6 +11,7 @@ from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import (
+    COMPARISONS,
     ONE,
     ZERO,
     Apply,
@@ -23,6 +24,7 @@ from loopwright.ir.expr import (
     Reduce,
     Select,
     Source,
+    Var,
 )
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
@@ -38,13 +40,14 @@ from loopwright.ir.tensor import (
     operations,
     outside_cells,
 )
-from loopwright.ir.visit import extents_indexed_by, loads, substitute, unconditional
+from loopwright.ir.visit import extents_indexed_by, loads, rewrite, substitute, unconditional
 from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
 from loopwright.te.derivatives.padding import summed_quickly
 from loopwright.te.derivatives.recurrences import Steps
+from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.tensors import placeholder
 
@@ -212,9 +215,9 @@ class _Reverse:
         for n, seed in seeds.items():
             term: Expr = node.values[n]
             if kinds[n] is not Op.ADD:
-                wins, ties = stages.winners(op, n)
+                wins, share = stages.winners(op, n)
                 term = arith.select(wins, term, zero(term))
-                seed = Load(stage(op.axis, seed / ties, f"{op.name}.share"), op.axis)
+                seed = Load(stage(op.axis, share(seed), f"{op.name}.share"), op.axis)
             self._spread(domain, [(term, seed)], {})
 
     def _scatter(self, op: Scatter) -> None:
@@ -247,15 +250,14 @@ class _Reverse:
         domain: _Domain,
         seeds: Sequence[tuple[Expr, Expr]],
         stored: Mapping[Expr, Expr],
-        values: Mapping[Any, Expr] | None = None,
+        others: Mapping[Var, Expr] | None = None,
     ) -> None:
-        """Adds the terms of every live load in some expressions. `values` replace variables."""
+        """Adds the terms of every live load in some expressions."""
         for load, path, adjoint in adjoints(seeds, lambda x: x.source in self._live, stored):
             while (inner := self._copied(load)) is not None:
                 load, path = inner[0], path + inner[1]
-            *own, value = (
-                substitute(substitute(x, values or {}), domain.point) for x in (*path, adjoint)
-            )
+            parts = (_with_others(x, others) if others else x for x in (*path, adjoint))
+            *own, value = (substitute(x, domain.point) for x in parts)
             indices = tuple(substitute(x, domain.point) for x in load.indices)
             self._add(domain, Load(load.source, indices), (*domain.path, *own), value)
 
@@ -309,6 +311,20 @@ def _other_terms(node: Reduce) -> list[Expr]:
     values = tuple(arith.select(is_own, unit, substitute(x, fresh)) for unit, x in pairs)
     ranges = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
     return [Reduce(node.combiner, axes, *ranges, values, n) for n in range(len(values))]
+
+
+def _with_others(value: Expr, others: Mapping[Var, Expr]) -> Expr:
+    """`value`, with the result of the other terms in place of a combiner's right operands.
+
+    If the combiner compares, as that of an argmax does, all terms must agree on the winner.
+    """
+
+    def compared(node: Expr) -> Expr:
+        is_test = isinstance(node, Apply) and node.op in COMPARISONS
+        is_own = is_test and not node.variables.isdisjoint(others)
+        return repeatable(substitute(node, others)) if is_own else node
+
+    return substitute(rewrite(value, compared), others)
 
 
 def _name(tensor: Source) -> str:

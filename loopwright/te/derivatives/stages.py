@@ -6,13 +6,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.dtypes import INDEX, INT64
+from loopwright.dtypes import FLOAT32, INDEX, INT32, INT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, plain_op
 from loopwright.ir.tensor import Compute, Scatter, Tensor, spatial_axis
 from loopwright.ir.visit import rewrite, substitute
 from loopwright.te import reductions
+from loopwright.te.derivatives.repeatable import repeatable_stage
 from loopwright.te.scatters import scatter
 from loopwright.te.tensors import compute, own_body
 
@@ -85,16 +86,22 @@ def summed(node: Reduce, term: Expr) -> Expr:
     return Reduce(combiner, node.axes, node.begins, node.extents, (term,), 0)
 
 
-def winners(op: Compute, n: int) -> tuple[Expr, Expr]:
-    """For a maximum or a minimum: whether a term attains it, and how many do."""
-    node = op.reduction
-    assert node is not None
-    wins = node.values[n].equal(Load(op.output(n), op.axis))
-    ties = stage(op.axis, summed(node, arith.cast(wins, node.values[n].type)), f"{op.name}.ties")
-    return wins, arith.maximum(ties(*op.axis), 1)
-
-
 Weigh = Callable[[Expr], Expr]
+
+
+def winners(op: Compute, n: int) -> tuple[Expr, Weigh]:
+    """For a maximum or a minimum: whether a term attains it, and the share of one that does."""
+    own = repeatable_stage(op)
+    node = own.reduction
+    assert node is not None
+    wins = node.values[n].equal(Load(own.output(n), op.axis))
+    ties = stage(op.axis, summed(node, arith.cast(wins, INT32)), f"{op.name}.ties")
+    return wins, lambda g: _shared(g, arith.maximum(ties(*op.axis), 1))
+
+
+def _shared(g: Expr, count: Expr) -> Expr:
+    wide = FLOAT32 if g.type.is_half else g.type  # a half cannot hold every count
+    return arith.cast(arith.cast(g, wide) / arith.cast(count, wide), g.type)
 
 
 def scatter_weights(op: Scatter) -> tuple[Weigh, Weigh]:
@@ -118,11 +125,13 @@ def scatter_weights(op: Scatter) -> tuple[Weigh, Weigh]:
             f"{op.name} has no derivative: that needs a scatter which adds, overwrites, or takes "
             "the maximum or the minimum."
         )
-    kept, won = start.body[0].equal(result(*start.axis)), value.equal(result(*indices))
-    old = stage(start.axis, arith.cast(kept, result.type), f"{op.name}.kept")
-    update = (arith.cast(won, result.type), *indices)
+    same = repeatable_stage(op)
+    (value, *indices), result = same.body, same.output(0)
+    kept, won = same.starts[0].body[0].equal(result(*start.axis)), value.equal(result(*indices))
+    old = stage(start.axis, arith.cast(kept, INT32), f"{op.name}.kept")
+    update = (arith.cast(won, INT32), *indices)
     ties = scattered(old, op.axis, update, reductions.sum, f"{op.name}.ties")
     return (
-        lambda g: arith.select(kept, g / ties(*start.axis), nothing),
-        lambda g: arith.select(won, g / ties(*indices), nothing),
+        lambda g: arith.select(kept, _shared(g, ties(*start.axis)), nothing),
+        lambda g: arith.select(won, _shared(g, ties(*indices)), nothing),
     )

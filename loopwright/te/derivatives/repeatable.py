@@ -1,0 +1,54 @@
+"""Expressions that give the same bits wherever they are evaluated, so that they can be compared.
+
+The derivative of a maximum asks in several stages which term wins. A schedule may contract
+`x + w * w` into a multiply-add in one of them and not in another, and then no term equals the
+maximum. So those stages compare values whose products are all rounded. The same goes for each stage
+that they read, since it may be inlined into them. A stage with a reduction is never inlined.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Apply, Expr, Load, Op, Reduce
+from loopwright.ir.tensor import Compute, Loops, Operation, Tensor
+from loopwright.ir.visit import loads, postorder, rebuild, rewrite
+
+_Stage = TypeVar("_Stage", bound=Loops)
+
+_copies: WeakKeyDictionary[Operation, Compute | None] = WeakKeyDictionary()
+"""For each stage that could be inlined, its repeatable copy, or None if it needs none."""
+
+
+def repeatable(value: Expr) -> Expr:
+    """`value`, with no multiply-add for a schedule to contract."""
+    for op in postorder(_unseen(value), lambda op: _unseen(*op.body)):
+        copy = op.mapped(lambda x: rewrite(x, _rounding))
+        _copies[op] = None if _is_same(op, copy) else copy
+    return rewrite(value, _rounding)
+
+
+def repeatable_stage(op: _Stage) -> _Stage:
+    """A copy of `op` whose expressions are repeatable, or `op` itself if they are already."""
+    copy = op.mapped(repeatable)
+    return op if _is_same(op, copy) else copy
+
+
+def _unseen(*values: Expr) -> list[Compute]:
+    ops = (x.source.op for x in loads(*values) if isinstance(x.source, Tensor))
+    return [x for x in ops if isinstance(x, Compute) and x.reduction is None and x not in _copies]
+
+
+def _rounding(node: Expr) -> Expr:
+    if isinstance(node, Load) and isinstance(source := node.source, Tensor):
+        copy = _copies.get(source.op)
+        return node if copy is None else Load(copy.output(source.value_index), node.indices)
+    if isinstance(node, Reduce) or (isinstance(node, Apply) and node.op in (Op.MUL, Op.ROUNDED)):
+        return node
+    return rebuild(node, [arith.rounded(x) for x in node.operands])
+
+
+def _is_same(op: Loops, copy: Loops) -> bool:
+    return all(x is y for x, y in zip(op.expressions, copy.expressions, strict=True))
