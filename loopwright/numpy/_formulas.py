@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.composites.arithmetic import rounded_once
+from loopwright.graph.derivatives.rules import root
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Value, bind, is_float
 from loopwright.graph.primitives.products import PRODUCT
-from loopwright.numpy._reductions import root
 from loopwright.numpy._ufunc import Ufunc
 
 Formula = Callable[..., Any]
@@ -38,46 +37,72 @@ def _never(x: Value) -> Value:
 def _power(a: Value, b: Value) -> Value:
     if type(b) is np.ndarray and not b.shape and b.item() == 2:
         return bind(G.multiply.primitive, a, a)
+    if type(b) is np.ndarray and not b.shape and b.item() == 0.5:  # as NumPy does
+        return G.sqrt(a)
     if type(b) is np.ndarray and b.dtype.kind == "i" and (b < 0).any():
         raise ValueError("an integer cannot be raised to a negative power. Make it a float.")
     return G.power(a, b)
 
 
-def _snapped(y: Value) -> Value:
-    """`y`, or the integer that it misses by rounding, so that log10(1000) is 3."""
-    value = primal(y)
-    gap = G.subtract(G.round(value), value)
-    is_near = G.less_equal(G.abs(gap), G.multiply(G.abs(value), float(np.finfo(y.dtype).eps)))
-    return G.add(y, G.where(is_near, gap, 0))
+def _widely(formula: Formula, least: type = np.float32) -> Formula:
+    """A formula of several steps, in `least` or wider. Its result is rounded once."""
+
+    def rounded(*xs: Value) -> Value:
+        wide = np.promote_types(xs[0].dtype, least)
+        with np.errstate(all="ignore"):
+            return G.cast(formula(*(G.cast(x, wide) for x in xs)), xs[0].dtype)
+
+    return rounded
 
 
-def _logarithm(base: float) -> Formula:
-    return rounded_once(lambda x: _snapped(G.divide(G.log(x), math.log(base))))
+def _odd(formula: Formula) -> Formula:
+    """Extends a formula for operands from +0 up."""
+
+    def extended(x: Any) -> Value:
+        is_negative = _signbit(x)
+        size = formula(G.where(is_negative, -x, x))
+        return G.where(is_negative, -size, size)
+
+    return extended
 
 
-@rounded_once
-def _cbrt(x: Value) -> Value:
-    size = _snapped(G.power(G.abs(x), 1 / 3))
-    return G.where(G.less(x, 0), G.negative(size), size)
+def _cbrt(x: Any) -> Any:
+    """For a float64. 1 / 3 is inexact, which a step of Halley's method makes up for.
+
+    The step starts from 23 bits of the root. Those are all the bits that an exact root has.
+    """
+    rough: Any = G.power(x, 1 / 3)
+    size, start = primal(x), primal(rough)
+    bits = G.bitwise_and(G.add(G.bitcast(start, np.int64), 1 << 29), -1 << 30)
+    short: Any = G.bitcast(bits, np.float64)
+    other = G.divide(size, short * short)
+    better = short + short * G.divide(other - short, short + short + other)
+    return rough + G.where(G.greater(size, 0) & _is_finite(size), better - start, 0)
 
 
-def _log_of_sum(scale: float) -> Formula:
+def _log_of_sum(exp: Formula, scale: float) -> Formula:
     """Each branch is the whole function, so derivatives of every order are right at a tie."""
 
     def formula(a: Any, b: Any) -> Value:
         is_first = G.greater(a, b)
         high, low = G.where(is_first, a, b), G.where(is_first, b, a)
         gap = G.where(G.bitwise_and(G.isinf(a), G.equal(a, b)), 0, G.subtract(low, high))
-        return G.add(high, G.divide(G.log1p(G.exp(G.multiply(gap, scale))), scale))
+        return G.add(high, G.divide(G.log1p(exp(gap)), scale))
 
-    return formula
+    return _widely(formula)
+
+
+def _exp2(x: Value) -> Value:
+    return G.power(2, x)
 
 
 def _hypot(a: Value, b: Value) -> Value:
+    """For float64s. A power of two keeps the squares in range, and rounds nothing."""
     size = G.maximum(G.abs(primal(a)), G.abs(primal(b)))
-    scale = G.where(G.bitwise_and(G.greater(size, 0), _is_finite(size)), size, 1)
-    x, y = G.divide(a, scale), G.divide(b, scale)  # so that the squares stay in range
-    length = G.multiply(scale, root(G.add(G.multiply(x, x), G.multiply(y, y))))
+    scale = G.where(G.less(size, 2.0**-400), np.float64(2.0**600), 1)
+    scale = G.where(G.greater(size, 2.0**400), 2.0**-600, scale)
+    x, y = G.multiply(a, scale), G.multiply(b, scale)
+    length = G.divide(root(G.add(G.multiply(x, x), G.multiply(y, y))), scale)
     return G.where(G.bitwise_or(G.isinf(a), G.isinf(b)), math.inf, length)
 
 
@@ -98,16 +123,19 @@ def _ignoring_nan(choose: Formula) -> Formula:
 
 
 def _ldexp(x: Value, n: Value) -> Value:
-    """In two steps, as 2**n may be out of range where the result is not."""
-    half = G.floor_divide(n, 2)
-    for part in (half, G.subtract(n, half)):
-        x = G.multiply(x, G.power(2, G.cast(part, x.dtype)))
+    """In three steps, as 2**n may be out of range where the result is not. Only the last rounds."""
+    info, steps = np.finfo(x.dtype), list[Value]()
+    for _ in range(3):
+        steps.append(G.clip(n, info.minexp - info.nmant, info.maxexp - 1))
+        n = G.subtract(n, steps[-1])
+    for step in reversed(steps):
+        x = G.multiply(x, _exp2(G.cast(step, x.dtype)))
     return x
 
 
-def _modf(x: Value) -> tuple[Value, Value]:
-    whole = G.trunc(x)
-    return G.where(G.isinf(x), 0, G.subtract(x, whole)), whole
+@_odd
+def _fraction(x: Value) -> Value:
+    return G.where(G.isinf(x), 0, G.subtract(x, G.trunc(x)))
 
 
 def counting(product: Formula) -> Formula:
@@ -147,7 +175,7 @@ _FORMULAS: dict[str, Formula] = {
     "remainder": G.mod,
     "fmod": G.fmod,
     "divmod": lambda a, b: (G.floor_divide(a, b), G.mod(a, b)),
-    "modf": _modf,
+    "modf": lambda x: (_fraction(x), G.trunc(x)),
     "negative": G.negative,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
@@ -161,22 +189,22 @@ _FORMULAS: dict[str, Formula] = {
     "fmax": _ignoring_nan(G.maximum),
     "fmin": _ignoring_nan(G.minimum),
     "power": _power,
-    "float_power": _power,
+    "float_power": G.power,
     "square": lambda x: bind(G.multiply.primitive, x, x),
     "reciprocal": _on_floats(lambda x: G.divide(1, x), lambda x: G.trunc_divide(1, x)),
     "sqrt": G.sqrt,
-    "cbrt": _cbrt,
-    "hypot": _hypot,
+    "cbrt": _widely(_odd(_cbrt), np.float64),
+    "hypot": _widely(_hypot, np.float64),
     "ldexp": _ldexp,
     "exp": G.exp,
-    "exp2": lambda x: G.power(2, x),
+    "exp2": _exp2,
     "expm1": G.expm1,
     "log": G.log,
-    "log2": _logarithm(2),
-    "log10": _logarithm(10),
+    "log2": G.log2,
+    "log10": G.log10,
     "log1p": G.log1p,
-    "logaddexp": _log_of_sum(1.0),
-    "logaddexp2": _log_of_sum(math.log(2)),
+    "logaddexp": _log_of_sum(G.exp, 1.0),
+    "logaddexp2": _log_of_sum(_exp2, math.log(2)),
     "sin": G.sin,
     "cos": G.cos,
     "tan": G.tan,
@@ -190,10 +218,8 @@ _FORMULAS: dict[str, Formula] = {
     "arcsinh": G.arcsinh,
     "arccosh": G.arccosh,
     "arctanh": G.arctanh,
-    "deg2rad": lambda x: G.multiply(x, math.pi / 180),
-    "radians": lambda x: G.multiply(x, math.pi / 180),
-    "rad2deg": lambda x: G.multiply(x, 180 / math.pi),
-    "degrees": lambda x: G.multiply(x, 180 / math.pi),
+    **dict.fromkeys(("deg2rad", "radians"), _widely(lambda x: G.multiply(x, math.pi / 180))),
+    **dict.fromkeys(("rad2deg", "degrees"), _widely(lambda x: G.multiply(x, 180 / math.pi))),
     "floor": _on_floats(G.floor),
     "ceil": _on_floats(G.ceil),
     "trunc": _on_floats(G.trunc),

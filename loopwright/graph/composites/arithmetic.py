@@ -14,6 +14,7 @@ from loopwright.graph.node import Value, as_value, is_float
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions
 from loopwright.graph.primitives.reductions import working
+from loopwright.ops import _activations
 from loopwright.ops._arguments import Axes, one_axis, some_axes
 
 _P = ParamSpec("_P")
@@ -89,15 +90,13 @@ def rsqrt(x: Any) -> Any:
 @rounded_once
 def silu(x: Any) -> Any:
     """`x * sigmoid(x)`."""
-    return x * p.sigmoid(x)
+    return _activations.silu(p, x)
 
 
 @rounded_once
 def gelu(x: Any, approximate: bool = False) -> Any:
     """`x` times the normal distribution function of `x`: by erf, or if `approximate` by tanh."""
-    if approximate:
-        return 0.5 * x * (1 + p.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + p.erf(x * math.sqrt(0.5)))
+    return _activations.gelu(p, x, approximate)
 
 
 @rounded_once
@@ -129,28 +128,43 @@ def arctan(x: Any) -> Value:
     return p.arctan2(x, 1)
 
 
+def _size(x: Any) -> Any:
+    """`abs(x)`, but with a slope of 1 at 0, which an odd or even function of it needs there."""
+    return p.where(x < 0, -x, x)
+
+
+def _with_sign(size: Any, x: Any) -> Any:
+    return p.where(x < 0, -size, size)
+
+
+# From here on exp(-x) is nothing beside exp(x), and exp(x) / 2 is taken as exp(x - 1) * (e / 2), so
+# that only the result can overflow.
+_FAR = 40
+
+
 @rounded_once
 def sinh(x: Any) -> Any:
     """The hyperbolic sine."""
-    half = p.expm1(x / 2) - p.expm1(x / -2)  # in halves, so that only the result can overflow
-    return half * ((p.exp(x / 2) + p.exp(x / -2)) / 2)
+    is_far = (size := _size(x)) > _FAR
+    t: Any = p.expm1(p.where(is_far, size - 1, size))
+    return _with_sign(p.where(is_far, t * (math.e / 2), (t + t / (t + 1)) / 2), x)
 
 
 @rounded_once
 def cosh(x: Any) -> Any:
     """The hyperbolic cosine."""
-    up, down = p.exp(x / 2), p.exp(x / -2)
-    return up * (up / 2) + down * (down / 2)
+    is_far = (size := _size(x)) > _FAR
+    power: Any = p.exp(p.where(is_far, size - 1, size))
+    return p.where(is_far, power * (math.e / 2), (power + 1 / power) / 2)
 
 
 @rounded_once
 def arcsinh(x: Any) -> Any:
     """The inverse of the hyperbolic sine."""
-    size = p.where(x < 0, -x, x)
+    size = _size(x)
     near, far = p.minimum(size, 2e9), p.maximum(size, 0.5e9)
-    small = p.log1p(near + near * near / (1 + p.sqrt(1 + near * near)))
-    result = p.where(size < 1e9, small, p.log(far) + math.log(2))
-    return p.where(x < 0, -result, result)
+    small = p.log1p(near * (1 + near / (1 + p.sqrt(1 + near * near))))
+    return _with_sign(p.where(size < 1e9, small, p.log(far) + math.log(2)), x)
 
 
 @rounded_once
