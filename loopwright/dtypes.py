@@ -68,6 +68,11 @@ class DType:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, (1 << self.bits) - 1
 
+    def holds(self, number: int) -> bool:
+        """Whether `number` is within the limits of a type that is not a float."""
+        low, high = self.limits
+        return low <= number <= high
+
     @property
     def largest(self) -> float:
         """The greatest finite value of a float."""
@@ -142,3 +147,8 @@ def promote(a: DType, b: DType) -> DType:
     if a.is_half and b.is_half:  # neither holds the other
         return FLOAT32
     return max(a.stored, b.stored, key=lambda t: (t.is_float, t.bits, t.kind == "uint"))
+
+
+def loses_sign(a: DType, b: DType) -> bool:
+    """Whether `a` is signed, and its common type with `b` is not."""
+    return a.is_signed and b.kind == "uint" and promote(a, b) is b

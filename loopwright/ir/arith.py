@@ -50,6 +50,7 @@ _ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
     Op.OR: operator.or_,
     Op.XOR: operator.xor,
 }
+_ORDERINGS = COMPARISONS | {Op.MIN, Op.MAX}
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _NOT_ON_BOOLS = frozenset({Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.POPCOUNT})
 _MOST_FACTORS = 64
@@ -165,6 +166,8 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     """`op` on two operands, in their common type. Only indices and conditions are folded."""
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)
+    if op in _ORDERINGS and (exact := _across_ranges(op, left, right)) is not None:
+        return exact
     a, b = unify(left, right)
     if a.type is BOOL:
         op = _ON_BOOLS.get(op, op)
@@ -183,12 +186,33 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     return Apply(op, (a, b))
 
 
+def _across_ranges(op: Op, left: Operand, right: Operand) -> Expr | None:
+    """A comparison, minimum or maximum of integers that their common type may not both hold.
+
+    For example -1 is less than every uint8, although as a uint8 it is 255. None for other operands.
+    """
+    for side, (x, other) in enumerate(((left, right), (right, left))):
+        if not isinstance(other, Expr) or other.type.is_float:
+            continue
+        if isinstance(x, int | np.integer) and not other.type.holds(int(x)):
+            result = _ON_INDICES[op](*((0, int(x)) if side else (int(x), 0)))
+            if op in COMPARISONS:
+                return Const(BOOL, bool(result))
+            return other if result == 0 and other.type is not BOOL else None
+        if isinstance(x, Expr) and dtypes.loses_sign(x.type, other.type):
+            a, b = unify(left, right)
+            if op not in COMPARISONS:
+                return select(binary(Op.LT, left, right), *((a, b) if op is Op.MIN else (b, a)))
+            return binary(op, select(x < 0, side, a), select(x < 0, 1 - side, b))
+    return None
+
+
 def _widen_index(value: Operand, other: Operand) -> Operand:
     """An index that is compared with integer data keeps its value, rather than wrap to int32."""
-    is_data = isinstance(other, Expr) and other.type.kind in ("int", "uint")
-    if is_data and not isinstance(other, Const) and isinstance(value, Expr) and value.type is INDEX:
-        return cast(value, INT64)
-    return value
+    if not (isinstance(value, Expr) and value.type is INDEX and isinstance(other, Expr)):
+        return value
+    is_size = other.type is INDEX or (other.type is INT32 and isinstance(other, Const))
+    return value if is_size or other.type.is_float else cast(value, INT64)
 
 
 def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:

@@ -12,7 +12,14 @@ from loopwright.graph.composites.arithmetic import rounded_once
 from loopwright.graph.node import is_float
 from loopwright.numpy._arrays import Role, new_array, role_of
 from loopwright.numpy._dispatch import Like, implements, ours
-from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._operands import (
+    Function,
+    UnsupportedError,
+    as_array,
+    operand,
+    promoted,
+    weak_type,
+)
 from loopwright.numpy._reductions import fractional
 
 
@@ -24,10 +31,17 @@ def clip(
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype is no bound at all
         limits = np.iinfo(x.dtype)
-        low = None if type(low) is int and low <= limits.min else low
-        high = None if type(high) is int and high >= limits.max else high
+        low, high = _within(low, G.maximum, limits.min), _within(high, G.minimum, limits.max)
     x = x.copy() if low is None else ours(np.maximum)(x, low)
     return x if high is None else ours(np.minimum)(x, high)
+
+
+def _within(bound: Any, nearer: Function, limit: int) -> Any:
+    if type(bound) is int:
+        return (max if nearer is G.maximum else min)(bound, limit)
+    if role_of(bound) is Role.NUMBER and weak_type(bound) is int:
+        return new_array(nearer(operand(bound), limit), Role.NUMBER)
+    return bound
 
 
 def _rounding(original: Function) -> Function:
@@ -129,10 +143,10 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 @implements(np.array_equal, arrays=2)
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
-    x, y = promoted(as_array(a1), as_array(a2))
+    x, y = as_array(a1), as_array(a2)
     if x.shape != y.shape:
         return False
-    return _truth(G.equal(x, y) | (G.isnan(x) & G.isnan(y)) if equal_nan else G.equal(x, y))
+    return _truth(operand((x == y) | ((x != x) & (y != y)) if equal_nan else x == y))
 
 
 def _truth(tests: Any) -> Any:

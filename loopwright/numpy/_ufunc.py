@@ -31,6 +31,9 @@ from loopwright.numpy._operands import UnsupportedError, is_traced, operand, wea
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
+_COMPARISONS = frozenset(
+    (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+)
 _GROWING: dict[Any, Any] = {
     np.multiply: operator.mul,
     np.power: pow,
@@ -109,20 +112,20 @@ class Ufunc:
         if not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
             raise UnsupportedError
         types = _loop(original, kwargs.get("dtype"), *map(weak_type, args))
-        try:
+        if original in _COMPARISONS and all(kind.kind in "iu" for kind in types[:2]):
+            # An integer of any size can be compared with any other.
+            values = [x if type(x) is int else operand(x) for x in args]
+        else:
             values = list(map(operand, args, types))
-        except OverflowError:  # an integer of any size can be compared with any other
-            if types[-1].kind != "b":
-                raise
-            values = [operand(x, np.float64) for x in args]
-        if where is not True:  # so that the elements left out have a finite derivative
+        if where is not True:
             mask = operand(where)
-            values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
+            if types[-1].kind != "b":  # so that the elements left out have a finite derivative
+                values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
         if original.nout > 1:
             return tuple(self._laid_out(wrapped(x), args) for x in traced(*values))
         result = G.cast(traced(*values), types[-1])
-        if where is not True and out is not None:
-            old = operand(out[0] if type(out) is tuple else out)
+        if where is not True:
+            old = result if out is None else operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
         return written(self._laid_out(wrapped(result), args), out)
 

@@ -13,7 +13,7 @@ from loopwright.graph.node import Value
 from loopwright.numpy import _formulas  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy import _reductions as r
 from loopwright.numpy._arrays import BaseArray, assign, new_array, value_of
-from loopwright.numpy._dispatch import FUNCTIONS, Like, implements
+from loopwright.numpy._dispatch import FUNCTIONS, Like, implements, ours
 from loopwright.numpy._indexing import shape_through, views_for
 from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand
 from loopwright.numpy._views import Taken, replaced, seen
@@ -25,11 +25,16 @@ def _method(ufunc: np.ufunc, name: str, arrays: int = 1) -> Callable[[Function],
 
 
 def _log_of_sum(a: Any, axis: Any, keepdims: bool = False) -> Value:
-    x = operand(a, np.result_type(operand(a).dtype, np.float16))
+    """The greatest terms are counted apart, so that the others are not lost beside a 1."""
+    dtype = np.result_type(operand(a).dtype, np.float16)
+    x = operand(a, np.result_type(dtype, np.float32))
     axes = r.axes_of(axis, x.ndim)
     top = G.max(primal(x), axes, True)
     shift = G.where(G.isinf(top), 0, top)
-    total = G.add(G.log(G.sum(G.exp(G.subtract(x, shift)), axes, True)), shift)
+    gaps, is_top = G.subtract(x, shift), G.equal(x, top)
+    ties = G.subtract(G.sum(G.cast(is_top, np.int64), axes, True), 1)
+    rest = G.sum(G.where(is_top, G.expm1(gaps), G.exp(gaps)), axes, True)
+    total = G.cast(G.add(G.log1p(G.add(rest, ties)), shift), dtype)
     return total if keepdims else G.squeeze(total, axes)
 
 
@@ -83,6 +88,10 @@ def _at(ufunc: np.ufunc, combine: str, sign: int = 1) -> None:
             array: Any = a
             array[indices] = FUNCTIONS[ufunc](array[indices], b)
             return
+        if combine in ("maximum", "minimum") and a.dtype.kind in "iu":
+            limits = np.iinfo(a.dtype)  # an update that cannot win must not wrap to one that can
+            bounds = (limits.min, None) if ufunc is np.maximum else (None, limits.max)
+            b = ours(np.clip)(b, *bounds)
         old, terms = value_of(a), operand(b, a.dtype)
         terms = G.broadcast_to(
             G.negative(terms) if sign < 0 else terms, shape_through(views, a.shape)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from loopwright import dtypes, te
+from loopwright.dtypes import FLOAT32
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Expr, Tensor, arith
-from loopwright.ir.expr import Operand, as_int
+from loopwright.ir.expr import Op, Operand
+from loopwright.ops import _activations
 from loopwright.ops._arguments import checked, require_tensor
 from loopwright.ops._extents import Index, at, broadcast
 from loopwright.ops._precision import floating, working
@@ -59,7 +60,7 @@ def _unary(title: str, function: Callable[[Any], Operand], doc: str) -> Unary:
 
 def _binary(title: str, function: Callable[[Any, Any], Operand], doc: str) -> Binary:
     def apply(a: Tensor | Operand, b: Tensor | Operand, *, name: str = title) -> Tensor:
-        return elementwise(lambda x, y: function(*arith.unify(x, y)), a, b, name=name)
+        return elementwise(function, a, b, name=name)
 
     apply.__name__, apply.__qualname__, apply.__doc__ = title, title, doc
     return checked(apply)
@@ -76,37 +77,33 @@ def _rounded_once(formula: Callable[[Expr], Expr]) -> Callable[[Operand], Expr]:
     return apply
 
 
-def _divide(a: Expr, b: Expr) -> Expr:
-    return a.astype(floating(a.type)) / b.astype(floating(b.type))
+def _divide(a: Operand, b: Operand) -> Expr:
+    """Integers become floats at once, as their common type may not hold them both."""
+    if not any(isinstance(x, Expr) and x.type.is_float for x in (a, b)):
+        a, b = (arith.convert(x, FLOAT32).astype(FLOAT32) for x in (a, b))
+    return arith.binary(Op.DIV, a, b)
 
 
-def _power(a: Expr, b: Expr) -> Expr:
-    if a.type.is_float or as_int(b) in range(64):
-        return te.power(a, b)
-    a, b = a.astype(a.dtype), b.astype(b.dtype)
-    result, square = te.const(1, a.dtype), a
-    for bit in range(b.type.bits):
-        result *= te.if_then_else((b >> bit) & 1, square, te.const(1, a.dtype))
-        square *= square
-    return te.if_then_else((b < 0) & (te.abs(a) != 1), te.const(0, a.dtype), result)
+def _applying(op: Op, is_swapped: bool = False) -> Callable[[Operand, Operand], Expr]:
+    return lambda a, b: arith.binary(op, b, a) if is_swapped else arith.binary(op, a, b)
 
 
-add = _binary("add", operator.add, "`a + b`.")
-subtract = _binary("subtract", operator.sub, "`a - b`.")
-multiply = _binary("multiply", operator.mul, "`a * b`.")
+add = _binary("add", _applying(Op.ADD), "`a + b`.")
+subtract = _binary("subtract", _applying(Op.SUB), "`a - b`.")
+multiply = _binary("multiply", _applying(Op.MUL), "`a * b`.")
 divide = _binary("divide", _divide, "`a / b`, which for integers is a float32.")
-floor_divide = _binary("floor_divide", operator.floordiv, "`a // b`, which rounds down.")
-mod = _binary("mod", operator.mod, "`a % b`, which has the sign of `b`.")
-power = _binary("power", _power, "`a ** b`, which for integers is rounded towards zero.")
+floor_divide = _binary("floor_divide", _applying(Op.FLOORDIV), "`a // b`, which rounds down.")
+mod = _binary("mod", _applying(Op.MOD), "`a % b`, which has the sign of `b`.")
+power = _binary("power", te.power, "`a ** b`, which for integers is rounded towards zero.")
 minimum = _binary("minimum", arith.minimum, "The lesser of the two, or NaN if either is.")
 maximum = _binary("maximum", arith.maximum, "The greater of the two, or NaN if either is.")
 
-equal = _binary("equal", operator.eq, "`a == b`.")
-not_equal = _binary("not_equal", operator.ne, "`a != b`.")
-less = _binary("less", operator.lt, "`a < b`.")
-less_equal = _binary("less_equal", operator.le, "`a <= b`.")
-greater = _binary("greater", operator.gt, "`a > b`.")
-greater_equal = _binary("greater_equal", operator.ge, "`a >= b`.")
+equal = _binary("equal", _applying(Op.EQ), "`a == b`.")
+not_equal = _binary("not_equal", _applying(Op.NE), "`a != b`.")
+less = _binary("less", _applying(Op.LT), "`a < b`.")
+less_equal = _binary("less_equal", _applying(Op.LE), "`a <= b`.")
+greater = _binary("greater", _applying(Op.LT, True), "`a > b`.")
+greater_equal = _binary("greater_equal", _applying(Op.LE, True), "`a >= b`.")
 
 logical_and = _binary("logical_and", te.all, "Whether both are nonzero.")
 logical_or = _binary("logical_or", te.any, "Whether either is nonzero.")
@@ -118,14 +115,14 @@ abs = _unary("abs", te.abs, "The absolute value.")
 exp = _unary("exp", te.exp, "e to the power `x`.")
 log = _unary("log", te.log, "The natural logarithm.")
 sqrt = _unary("sqrt", te.sqrt, "The square root.")
-rsqrt = _unary("rsqrt", _rounded_once(te.rsqrt), "`1 / sqrt(x)`.")
+rsqrt = _unary("rsqrt", te.rsqrt, "`1 / sqrt(x)`.")
 tanh = _unary("tanh", te.tanh, "The hyperbolic tangent.")
 sigmoid = _unary("sigmoid", te.sigmoid, "`1 / (1 + exp(-x))`.")
 erf = _unary("erf", te.erf, "The error function.")
 sin = _unary("sin", te.sin, "The sine of an angle in radians.")
 cos = _unary("cos", te.cos, "The cosine of an angle in radians.")
 relu = _unary("relu", lambda x: arith.maximum(x, 0), "`maximum(x, 0)`.")
-silu = _unary("silu", _rounded_once(lambda x: x * te.sigmoid(x)), "`x * sigmoid(x)`.")
+silu = _unary("silu", _rounded_once(lambda x: _activations.silu(te, x)), "`x * sigmoid(x)`.")
 
 
 @checked
@@ -142,13 +139,7 @@ def gelu(x: Tensor | Operand, approximate: bool = False, *, name: str = "gelu") 
     """`x` times the normal distribution function of `x`: by erf, or if `approximate` by tanh."""
     if not isinstance(approximate, bool):  # PyTorch's "none" would count as true
         raise LoopwrightError(f"approximate must be True or False, got {approximate!r}.")
-
-    def formula(x: Expr) -> Expr:
-        if approximate:
-            return 0.5 * x * (1 + te.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-        return 0.5 * x * (1 + te.erf(x * math.sqrt(0.5)))
-
-    return elementwise(_rounded_once(formula), x, name=name)
+    return elementwise(_rounded_once(lambda x: _activations.gelu(te, x, approximate)), x, name=name)
 
 
 @checked

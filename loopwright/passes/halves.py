@@ -42,7 +42,7 @@ def convert(value: Expr, dtype: DType, native: Container[DType]) -> Expr:
     if not dtype.is_half:
         return cast(value, dtype)
     if value.type is FLOAT64 or (dtype is BFLOAT16 and not value.type.is_float):
-        value = _round_to_odd(cast(value, FLOAT64))
+        value = _round_to_odd(cast(_fit_float64(value), FLOAT64))
     value = cast(value, FLOAT32)
     if dtype in native:
         return cast(value, dtype)
@@ -74,6 +74,14 @@ def _to_float16(x: Expr, dtype: DType) -> Expr:
     kept = bitcast(size + bitcast(leading + (13 << 23), FLOAT32), INT32) & 0xFFF
     bits = select(x != x, 0x7E00, (leading >> 13) - (113 << 10) + kept)
     return bitcast(cast(bits | ((bitcast(x, INT32) >> 16) & 0x8000), UINT16), dtype)
+
+
+def _fit_float64(x: Expr) -> Expr:
+    """Drops the last 11 bits of a huge integer. The next one says if any of them was set."""
+    if x.type.is_float or x.type.bits < 64:
+        return x
+    odd = ((x | ((x & 0x7FF) + 0x7FF)) >> 11) << 11
+    return select((x > 2**53) | (x < -(2**53)), odd, x)
 
 
 def _round_to_odd(x: Expr) -> Expr:

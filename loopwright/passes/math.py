@@ -63,7 +63,7 @@ def _expand(node: Expr) -> Expr:
     if op in TRANSCENDENTALS:
         return Call(node.type, op.value, "", (x,))
     if op is Op.POWER and isinstance(y, Const) and y.value in (1, 2, 3, 4):
-        return reduce(operator.mul, [x] * int(y.value))
+        return arith.rounded(reduce(operator.mul, [x] * int(y.value)))
     if op is Op.POWER:
         return Call(node.type, "powf" if node.type is FLOAT32 else "pow", "", (x, y))
     if op in (Op.FLOORDIV, Op.MOD):

@@ -145,7 +145,10 @@ def sqrt(x: Operand) -> Expr:
 
 def rsqrt(x: Operand) -> Expr:
     """`1 / sqrt(x)`."""
-    return 1 / sqrt(x)
+    value = arith.convert(x)
+    if value.type.is_half:  # so that it is rounded once
+        return rsqrt(value.astype("float32")).astype(value.type)
+    return 1 / sqrt(value)
 
 
 def exp(x: Operand) -> Expr:

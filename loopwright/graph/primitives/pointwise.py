@@ -26,6 +26,7 @@ from loopwright.graph.node import (
     valid_dtype,
 )
 from loopwright.ir import Expr
+from loopwright.ir.evaluate import converted, float_power
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
@@ -53,6 +54,9 @@ class Pointwise:
     def __call__(self, *operands: Any) -> Value:
         if len(operands) != self._arity:
             raise LoopwrightError(f"{self} takes {self._arity} operands, got {len(operands)}.")
+        return self._apply(*operands)
+
+    def _apply(self, *operands: Any) -> Value:
         values = unified(operands, is_fractional=self._kinds == _FLOATS)
         if values[0].dtype.kind not in self._kinds:
             self._infer(*values)
@@ -68,6 +72,38 @@ class Pointwise:
 
     def __repr__(self) -> str:
         return f"graph.{self.__name__}"
+
+
+class Ordering(Pointwise):
+    """A comparison, minimum or maximum. It goes by the true values of integers of any types.
+
+    For example -1 is less than every uint8, although as a uint8 it is 255.
+    """
+
+    def _apply(self, *operands: Any) -> Value:
+        a, b = (x if type(x) in (bool, int, float) else as_value(x) for x in operands)
+        for side, (x, other) in enumerate(((a, b), (b, a))):
+            if isinstance(other, int | float) or is_float(other.dtype):
+                continue
+            if type(x) is int and not dtypes.parse(other.dtype).holds(x):
+                ranks = (0, 1 if x > 0 else -1)
+                result = self.primitive.evaluate(*(ranks if side else ranks[::-1]))
+                if self._result == _BOOL:
+                    return np.broadcast_to(result, other.shape)
+                if result == 0 and other.dtype != _BOOL:
+                    return other
+            elif not isinstance(x, int | float) and _loses_sign(x.dtype, other.dtype):
+                first, second = unified((a, b))
+                if self._result != _BOOL:
+                    is_least = self.primitive.evaluate(0, 1) == 0
+                    return where(less(a, b) if is_least else less(b, a), first, second)
+                return self(where(x < 0, side, first), where(x < 0, 1 - side, second))
+        return super()._apply(a, b)
+
+
+@functools.cache
+def _loses_sign(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
+    return dtypes.loses_sign(dtypes.parse(a), dtypes.parse(b))
 
 
 def unified(operands: Sequence[Any], is_fractional: bool = False) -> list[Value]:
@@ -125,7 +161,7 @@ CAST = Primitive(
     "cast",
     Kind.MAP,
     lambda x, dtype: Type(x.shape, dtype),
-    lambda x, dtype: x.astype(dtype),
+    lambda x, dtype: converted(x, dtypes.parse(dtype)),
     ops.cast,
 )
 BITCAST = Primitive(
@@ -154,7 +190,7 @@ def _widely(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:
 
 def _power(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
-        return np.power(a, b)
+        return float_power(a, b)
     return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
 
 
@@ -188,20 +224,20 @@ fmod = Pointwise("fmod", np.fmod, _each(te.fmod), _NUMBERS)
 """The remainder with the sign of `a`, as in C."""
 power = Pointwise("power", _power, ops.power, _NUMBERS)
 """`a ** b`. A negative power of an integer is rounded towards zero."""
-maximum = Pointwise("maximum", np.maximum, ops.maximum, _ANY)
+maximum = Ordering("maximum", np.maximum, ops.maximum, _ANY)
 """The greater, or NaN if either is."""
-minimum = Pointwise("minimum", np.minimum, ops.minimum, _ANY)
+minimum = Ordering("minimum", np.minimum, ops.minimum, _ANY)
 """The lesser, or NaN if either is."""
 arctan2 = Pointwise("arctan2", np.arctan2, _widely(_arctan2), _FLOATS)
 """The angle of the point `(b, a)`, from -pi to pi."""
 
-equal = Pointwise("equal", np.equal, ops.equal, _ANY, _BOOL)
+equal = Ordering("equal", np.equal, ops.equal, _ANY, _BOOL)
 """`a == b`."""
-not_equal = Pointwise("not_equal", np.not_equal, ops.not_equal, _ANY, _BOOL)
+not_equal = Ordering("not_equal", np.not_equal, ops.not_equal, _ANY, _BOOL)
 """`a != b`."""
-less = Pointwise("less", np.less, ops.less, _ANY, _BOOL)
+less = Ordering("less", np.less, ops.less, _ANY, _BOOL)
 """`a < b`."""
-less_equal = Pointwise("less_equal", np.less_equal, ops.less_equal, _ANY, _BOOL)
+less_equal = Ordering("less_equal", np.less_equal, ops.less_equal, _ANY, _BOOL)
 """`a <= b`."""
 
 bitwise_and = Pointwise("bitwise_and", np.bitwise_and, _each(operator.and_), _BITS)
