@@ -9,7 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, converts, require, wide
+from loopwright.bridges.onnx.operators.table import Tensor, converts, require, select, wide
+from loopwright.graph.composites.rows import softmax_average
 
 
 def _with_heads(x: Tensor, heads: Any) -> Tensor:
@@ -59,10 +60,11 @@ def attention(
         offset = past_key.shape[2]
         k, v = G.concatenate([past_key, k], 2), G.concatenate([past_value, v], 2)
     (batch, heads, rows, depth), (_, groups, columns, _) = q.shape, k.shape
-    keys, visible = np.arange(columns), []
+    keys, visible, is_filled = np.arange(columns), [], np.array(True)
     if lengths is not None:
         ends = G.reshape(lengths, (-1, 1, 1, 1))
-        offset, visible = ends - rows, [G.less(keys, ends)]
+        offset, is_filled = ends - rows, G.less(keys, ends)
+        visible.append(is_filled)
     queries = np.arange(rows)[:, None] + offset
     if (ahead := 0 if is_causal else right_window_size) >= 0:
         visible.append(G.less_equal(keys, queries + ahead))
@@ -80,14 +82,21 @@ def attention(
     require(heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
     factor = max(depth, 1) ** -0.5 if scale is None else scale
     asked, keyed, held = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
-    bias = None if bias is None else grouped(bias)
-    if softcap or outputs == 4:
-        y, stages = _in_stages(asked, keyed, held, bias, factor, softcap)
-        scores = G.reshape(stages[qk_matmul_output_mode], (batch, heads, rows, columns))
-    else:
-        y, scores = G.attention(asked, keyed, held, bias, factor), q
+    raw = G.multiply(G.matmul(asked, G.moveaxis(keyed, -1, -2)), factor)
+    capped = G.multiply(G.tanh(G.divide(raw, softcap)), softcap) if softcap else raw
+    biased, is_seeing = capped, np.array(True)
+    if bias is not None:
+        # Adding -inf hides no NaN. But the unused end of a cache may hold anything, and a query
+        # that sees no key must give zeros.
+        biased = select(grouped(is_filled), G.add(capped, grouped(bias)), -math.inf)
+        is_seeing = grouped(G.not_equal(G.max(bias, -1, True), -math.inf))
+    y = select(is_seeing, softmax_average(biased, held), 0)
     y = _like(G.reshape(y, (batch, heads, rows, v.shape[3])), query)
-    return (y, k, v, G.cast(scores, query.dtype))[:outputs]
+    if outputs < 4:
+        return (y, k, v)[:outputs]
+    stages = raw, capped, biased, select(is_seeing, G.softmax(biased), 0)
+    scores = G.reshape(stages[qk_matmul_output_mode], (batch, heads, rows, columns))
+    return (y, k, v, G.cast(scores, query.dtype))
 
 
 def _bias(mask: Tensor, visible: list[Tensor], columns: int, dtype: object) -> Tensor:
@@ -102,16 +111,6 @@ def _bias(mask: Tensor, visible: list[Tensor], columns: int, dtype: object) -> T
     if visible:
         terms.append(G.cast(G.where(reduce(G.bitwise_and, visible), 0, -math.inf), dtype))
     return reduce(G.add, terms) if terms else None
-
-
-def _in_stages(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, factor: float, softcap: float
-) -> tuple[Tensor, list[Tensor]]:
-    raw = G.multiply(G.matmul(q, G.moveaxis(k, -1, -2)), factor)
-    capped = G.multiply(G.tanh(G.divide(raw, softcap)), softcap) if softcap else raw
-    biased = capped if bias is None else G.add(capped, bias)
-    weights = G.where(G.equal(G.max(biased, -1, True), -math.inf), 0, G.softmax(biased))
-    return G.matmul(weights, v), [raw, capped, biased, weights]
 
 
 @converts("RotaryEmbedding")

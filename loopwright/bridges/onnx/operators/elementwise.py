@@ -95,9 +95,19 @@ def mean(*operands: Tensor) -> Tensor:
 def power(x: Tensor, y: Tensor) -> Tensor:
     if isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim and y.item() in (1, 2, 3):
         return G.cast(reduce(G.multiply, [wide(x)] * int(y.item())), x.dtype)
-    is_mixed = is_float(y.dtype) and not is_float(x.dtype)
-    base = G.cast(x, "float64") if is_mixed else wide(x)
+    base = wide(x)
+    if (is_float(x.dtype) or is_float(y.dtype)) and not _holds(base.dtype, y):
+        base = G.cast(x, "float64")
     return G.cast(G.power(base, G.cast(y, base.dtype)), x.dtype)
+
+
+def _holds(dtype: np.dtype[Any], exponent: Tensor) -> bool:
+    """Whether it is a float that keeps the exponent exactly. Rounding can make an odd one even."""
+    if not is_float(dtype):
+        return False
+    if isinstance(exponent, np.ndarray):
+        return np.array_equal(exponent.astype(dtype), exponent)
+    return np.can_cast(wide(exponent).dtype, dtype)
 
 
 @converts("Mod")
@@ -173,6 +183,14 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @converts("ThresholdedRelu")
 def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
     return G.where(G.greater(x, alpha), x, 0)
+
+
+@converts("Shrink")
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    """Integers are compared and moved as reals, since `lambd` and `bias` may have fractions."""
+    value = wide(x) if is_float(x.dtype) else G.cast(x, "float64")
+    above = G.where(G.greater(value, lambd), value - bias, 0)
+    return G.cast(G.where(G.less(value, -lambd), value + bias, above), x.dtype)
 
 
 @converts("Elu")

@@ -18,6 +18,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
+from loopwright.graph.composites.arithmetic import center
 from loopwright.graph.node import is_float
 from loopwright.ops._arguments import one_axis
 
@@ -78,10 +79,13 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     peak, rest = log_sum_exp(wide(x), [axis])
-    return G.cast(wide(x) - peak - rest, x.dtype)
+    shift = G.where(G.isinf(peak), np.nan, peak)  # as in Softmax, an infinity spoils its whole row
+    return G.cast(wide(x) - shift - rest, x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if not x.size:
+        return x
     places = along(np.arange(x.shape[axis]), axis, x.ndim)
     return G.cast(G.equal(G.argmax(x, axis, True), places), x.dtype)
 
@@ -118,7 +122,7 @@ def layer_norm(
 ) -> Tensor:
     value, axes = _stashed(x, stash_type), _last_axes(x, axis)
     y = G.cast(G.layer_norm(value, scale, bias, axes, epsilon), x.dtype)
-    statistics = G.mean(value, axes, True), G.rsqrt(G.var(value, axes, True) + epsilon)
+    statistics = center(value, axes), G.rsqrt(G.var(value, axes, True) + epsilon)
     return y, *(G.cast(each, graph_type(stash_type)) for each in statistics)
 
 
@@ -172,12 +176,20 @@ def batch_norm(
         require(outputs == 1, "its statistics are outputs only with training_mode=1 (opset 14).")
         return G.batch_norm(x, mean, var, scale, bias, epsilon)
     axes = [d for d in range(x.ndim) if d != 1]
-    current = G.mean(wide(x), axes), G.var(wide(x), axes)
+    current = G.reshape(center(wide(x), axes), [-1]), G.var(wide(x), axes)
     running = (
         G.cast(G.add(wide(old) * momentum, new * (1 - momentum)), old.dtype)
         for old, new in zip((mean, var), current, strict=True)
     )
     return G.batch_norm(x, *current, scale, bias, epsilon), *running
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    """Until opset 29, ONNX's function takes E[x²] - E[x]², which cancels, and only in float32."""
+    value, chosen = wide(x), axes or None
+    deviation = G.sqrt(G.var(value, chosen, True))
+    return G.cast((value - center(value, chosen)) / (deviation + epsilon), x.dtype)
 
 
 @converts("LpNormalization")

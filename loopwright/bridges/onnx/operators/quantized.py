@@ -45,15 +45,17 @@ def quantize(
     scale: Tensor,
     zero: Tensor = None,
     *,
+    version: int,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: bool = True,  # only 8-bit floats can do otherwise
 ) -> Tensor:
+    """Only from opset 23 on does ONNX ask to divide halves as halves."""
     dtype = graph_type(output_dtype or (np.dtype(np.uint8) if zero is None else zero.dtype))
     require(dtype.kind in "iu", f"it cannot quantize to {dtype}.")
-    real = graph_type(precision or scale.dtype)
+    real = graph_type(precision or (scale if version >= 23 else wide(scale)).dtype)
     ratio = G.divide(G.cast(x, real), _spread(cast(scale, real), x, axis, block_size))
     return _rounded(
         wide(ratio), None if zero is None else _spread(zero, x, axis, block_size), dtype

@@ -10,7 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.onnx.files import frozen
 from loopwright.bridges.onnx.operators import elementwise
-from loopwright.bridges.onnx.operators.table import Tensor, converts, require, wide
+from loopwright.bridges.onnx.operators.table import Tensor, converts, require, select, wide
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = list[float] | None
@@ -89,18 +89,13 @@ def _unrolled(
         ys = []
         for t in range(times)[::step]:
             new = cell(d, projected[t], *states)
-            ys.append(_while(t < ends, new[0], zeros))
-            states = tuple(_while(t < ends, *pair) for pair in zip(new, states, strict=True))
+            ys.append(select(t < ends, new[0], zeros))
+            states = tuple(select(t < ends, *pair) for pair in zip(new, states, strict=True))
         outputs.append(G.stack(ys[::step]) if ys else np.zeros((0, batch, hidden), zeros.dtype))
-        finals.append([_while(ends > 0, s, zeros) for s in states])
+        finals.append([select(ends > 0, s, zeros) for s in states])
     y = G.transpose(G.stack(outputs, 1), (2, 0, 1, 3) if layout else range(4))
     lasts = (swapped(G.stack(each)) for each in zip(*finals, strict=True))
     return tuple(G.cast(result, x.dtype) for result in (y, *lasts))
-
-
-def _while(condition: Tensor, new: Tensor, old: Tensor) -> Tensor:
-    is_sure = isinstance(condition, np.ndarray) and condition.all()
-    return new if is_sure else G.where(condition, new, old)
 
 
 def _hidden(r: Tensor, gates: int, hidden_size: int | None) -> int:

@@ -112,6 +112,8 @@ def resize(
     chosen = some_axes(axes, x.ndim)
     olds = [x.shape[d] for d in chosen]
     news, factors = _extents(olds, scales, sizes, keep_aspect_ratio_policy)
+    if list(news) == olds and not is_cropping:  # as in ONNX Runtime and PyTorch, at any scale
+        return x
     has_roi = is_cropping and roi is not None and roi.size
     crops = known(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
     along_axes = (_Axis(*each) for each in zip(olds, news, factors, crops, strict=True))

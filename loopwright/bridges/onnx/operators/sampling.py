@@ -4,26 +4,41 @@ from __future__ import annotations
 
 import itertools
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.resizing import cubic
-from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require, wide
+from loopwright.bridges.onnx.operators.table import (
+    Tensor,
+    along,
+    converts,
+    ints,
+    number,
+    require,
+    select,
+    wide,
+)
 from loopwright.graph.node import is_float
 
-Taps = list[tuple[Tensor, Tensor]]
-"""The places along one axis that a sample reads, each with its weight."""
+
+class _Tap(NamedTuple):
+    """A place along one axis that a sample reads."""
+
+    place: Tensor
+    weight: Tensor
+    is_read: Tensor  # if not, it gives 0. A weight of 0 would make NaN of an infinity
 
 
-def _interpolated(x: Tensor, images: Tensor, taps: list[Taps]) -> Tensor:
+def _interpolated(x: Tensor, images: Tensor, taps: list[list[_Tap]]) -> Tensor:
     """Samples of the images of `x` with these numbers. The channels move to axis 1 again."""
     pixels, terms = G.moveaxis(x, 1, -1), []
     for corner in itertools.product(*taps):
-        places, weights = zip(*corner, strict=True)
+        places, weights, conditions = zip(*corner, strict=True)
         weight = G.expand_dims(reduce(G.multiply, weights), -1)
-        terms.append(G.multiply(G.gather(pixels, [images, *places]), weight))
+        term = G.multiply(G.gather(pixels, [images, *places]), weight)
+        terms.append(select(G.expand_dims(reduce(G.bitwise_and, conditions), -1), term, 0))
     return G.moveaxis(reduce(G.add, terms), -1, 1)
 
 
@@ -32,7 +47,7 @@ def _index(place: Tensor, extent: int) -> Tensor:
     return G.cast(G.where(place > 0, G.minimum(place, extent - 1), 0), "int64")
 
 
-def _linear(at: Tensor) -> Taps:
+def _linear(at: Tensor) -> list[tuple[Tensor, Tensor]]:
     below = G.floor(at)
     return [(below, 1 - (at - below)), (below + 1, at - below)]
 
@@ -51,24 +66,25 @@ def grid_sample(
         f"a grid of the shape {grid.shape} does not fit the shape {x.shape}.",
     )
 
-    def taps(unit: Tensor, extent: int) -> Taps:
+    def taps(unit: Tensor, extent: int) -> list[_Tap]:
         low, span = (0, extent - 1) if align_corners else (-0.5, extent)
         at = (unit + 1) / 2 * span + low
+        at = G.round(at) if mode == "nearest" else at  # first, since a reflection turns a tie round
         if padding_mode == "reflection" and span:
             at = reflected(at, low, span)
-        found: Taps
+        found: list[tuple[Tensor, Tensor]]
         if mode == "nearest":
-            found = [(G.round(at), np.ones((), at.dtype))]
+            found = [(at, np.ones((), at.dtype))]
         elif mode.endswith("linear"):
             found = _linear(at)
         else:
             places = [G.floor(at) + n for n in range(-1, 3)]
             found = [(place, cubic(G.abs(place - at), -0.75)) for place in places]
         if padding_mode == "zeros":
-            found = [(p, G.where((p >= 0) & (p < extent), weight, 0)) for p, weight in found]
-        elif padding_mode == "reflection" and span and mode.endswith("cubic"):
+            return [_Tap(_index(p, extent), w, (p >= 0) & (p < extent)) for p, w in found]
+        if padding_mode == "reflection" and span and mode.endswith("cubic"):
             found = [(reflected(p, low, span), weight) for p, weight in found]
-        return [(_index(p, extent), weight) for p, weight in found]
+        return [_Tap(_index(p, extent), w, np.True_) for p, w in found]
 
     def reflected(at: Tensor, low: float, span: int) -> Tensor:
         return low + span - G.abs(G.mod(at - low, 2 * span) - span)
@@ -77,6 +93,21 @@ def grid_sample(
     images = along(np.arange(x.shape[0]), 0, x.ndim - 1)
     y = _interpolated(wide(x) if is_float(x.dtype) else G.cast(x, "float64"), images, along_axes)
     return G.cast(y, x.dtype)
+
+
+@converts("AffineGrid")
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: bool) -> Tensor:
+    """A lone pixel is at 0, as in PyTorch. With `align_corners`, ONNX's function divides by 0."""
+    batch, _, *extents = ints(size)
+    rank = len(extents)
+    require(
+        theta.shape == (batch, rank, rank + 1),
+        f"theta of the shape {theta.shape} does not fit the size {ints(size)}.",
+    )
+    lines = [(2 * np.arange(n) + 1 - n) / max(n - align_corners, 1) for n in extents]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(extents)], -1)
+    grid = G.einsum("nij,...j->n...i", wide(theta), G.cast(points, wide(theta).dtype))
+    return G.cast(grid, theta.dtype)
 
 
 @converts("RoiAlign")
@@ -98,7 +129,7 @@ def roi_align(
     is_centered = coordinate_transformation_mode == "half_pixel"
     corners = wide(rois) * spatial_scale - 0.5 * is_centered
 
-    def taps(column: int, bins: int, extent: int) -> Taps:
+    def taps(column: int, bins: int, extent: int) -> list[_Tap]:
         """Their shape is (regions, bins, samples)."""
         start = corners[:, column, None, None]
         size = corners[:, column + 2, None, None] - start
@@ -112,11 +143,11 @@ def roi_align(
         )
         counts = (at >= -1) & (at <= extent) & (samples < count)
         inside = _linear(G.clip(at, 0, extent - 1))
-        return [(_index(p, extent), G.where(counts, w / count, 0)) for p, w in inside]
+        return [_Tap(_index(p, extent), w / count, counts) for p, w in inside]
 
     rows, columns = taps(1, output_height, x.shape[2]), taps(0, output_width, x.shape[3])
     crossed = [
-        [(G.expand_dims(p, axes), G.expand_dims(w, axes)) for p, w in own]
+        [_Tap(*(G.expand_dims(part, axes) for part in tap)) for tap in own]
         for own, axes in ((rows, (2, 4)), (columns, (1, 3)))
     ]
     return G.cast(G.sum(_interpolated(wide(x), along(images, 0, 5), crossed), (-2, -1)), x.dtype)

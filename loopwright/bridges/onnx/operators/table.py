@@ -134,6 +134,12 @@ def wide(x: Tensor) -> Tensor:
     return G.cast(x, working(x.dtype))
 
 
+def select(condition: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
+    """As `graph.where`, but just `x` if the condition is known to hold everywhere."""
+    is_sure = isinstance(condition, np.ndarray) and condition.all()
+    return x if is_sure else G.where(condition, x, otherwise)
+
+
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """A vector, shaped to broadcast along one axis of `rank`."""
     return G.reshape(x, [x.size if d == axis else 1 for d in range(rank)])

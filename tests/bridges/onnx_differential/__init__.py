@@ -1,0 +1,13 @@
+"""Random ONNX models, compiled and compared with ONNX Runtime with its optimisations off.
+
+    python -m tests.bridges.onnx_differential --cases 20000 --seed 1
+
+A case is one model on one draw of values. A model is mostly one node, and runs on up to 4 draws.
+"""
+
+# values      arrays with edge values, in any layout
+# drawing     what a recipe draws with, and the model that is made of its draws
+# operators   a recipe for each operator, with its tolerance
+# tolerances  how near a result must be
+# departures  where ONNX Runtime is known to be wrong, and what judges in its place
+# judging     runs one model on both sides

@@ -1,0 +1,78 @@
+"""Draws one model, runs it on both sides, and compares."""
+
+import traceback
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+import loopwright as lw
+from loopwright.errors import InternalError
+from tests.bridges.onnx_differential import operators  # noqa: F401
+from tests.bridges.onnx_differential.departures import Case, settle
+from tests.bridges.onnx_differential.drawing import RECIPES, Draw
+from tests.bridges.onnx_differential.tolerances import difference
+from tests.bridges.onnx_differential.values import in_any_layout
+from tests.bridges.onnx_support import session
+
+NAMES = sorted(RECIPES)
+DRAWS = 4  # of values, for each model
+ATTEMPTS = 8  # at a model that ONNX Runtime accepts: it lacks many dtypes
+
+COMPILED, RIGHT, SETTLED, WRONG = "compiled", "right", "settled", "wrong"
+REFUSED_BY_US, REFUSED_BY_THEM = "refused by Loopwright", "refused by ONNX Runtime"
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    detail: str = ""
+
+
+def name_of(number):
+    """The recipes take turns."""
+    return NAMES[number % len(NAMES)]
+
+
+def outcomes(seed, number):
+    """What becomes of a model, and of each of its cases. It depends on nothing but these two."""
+    rng, name = np.random.default_rng([seed, number]), name_of(number)
+    for _ in range(ATTEMPTS):
+        RECIPES[name][0](draw := Draw(name, rng))
+        model, fed = draw.model()
+        varies = any(not x.is_fixed and all(x.shape) for x in fed.values())
+        feeds = [{k: x.draw(rng) for k, x in fed.items()} for _ in range(DRAWS if varies else 1)]
+        try:
+            theirs = session(model)
+            cases = [(feed, theirs.run(None, feed)) for feed in feeds]
+        except Exception as error:  # its errors have no base class of their own
+            yield Outcome(REFUSED_BY_THEM, str(error))
+        else:
+            yield from _compared(model, cases, draw.tolerance, rng)
+            return
+
+
+def _compared(model, cases, tolerance, rng):
+    text = onnx.printer.to_text(model)
+    try:
+        executable = lw.from_onnx(model).compile(threads=int(rng.integers(1, 3)))
+        yield Outcome(COMPILED)
+        for feed, expected in cases:
+            got = executable.run({k: in_any_layout(rng, x) for k, x in feed.items()})
+            verdict, detail = _verdict(model, feed, got, expected, tolerance)
+            yield Outcome(verdict, f"{detail}\n{text}\n{feed}" if verdict == WRONG else detail)
+    except Exception as error:
+        if isinstance(error, lw.LoopwrightError) and not isinstance(error, InternalError):
+            yield Outcome(REFUSED_BY_US, f"{error}\n{text}")
+        else:
+            yield Outcome(WRONG, f"{traceback.format_exc(-3)}\n{text}")
+
+
+def _verdict(model, feed, got, expected, tolerance):
+    if not (fault := difference(got, expected, tolerance)):
+        return Outcome(RIGHT)
+    if settled := settle(Case.of(model, feed, tolerance)):
+        reason, expected, tolerance = settled
+        if not (again := difference(got, expected, tolerance)):
+            return Outcome(SETTLED, reason)
+        fault += f"; by the specification, {again}"
+    return Outcome(WRONG, fault)
