@@ -5,6 +5,13 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+DOMAINS = {x.name: x.domain for x in onnx.defs.get_all_schemas()}
+
+
+def opsets(operator, opset):
+    own = [helper.make_opsetid(domain, 1)] if (domain := DOMAINS.get(operator)) else []
+    return [helper.make_opsetid("", opset), *own]
+
 
 def parsed(text, opset=17):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>{text}')
@@ -16,7 +23,7 @@ def one_node(operator, inputs, opset, outputs=1, **attributes):
     results = [f"y{n}" for n in range(outputs)]
     element = helper.np_dtype_to_tensor_dtype(inputs[0].dtype)
     graph = helper.make_graph(
-        [helper.make_node(operator, names, results, **attributes)],
+        [helper.make_node(operator, names, results, domain=DOMAINS.get(operator), **attributes)],
         "one",
         [helper.make_tensor_value_info("x0", element, inputs[0].shape)],
         [onnx.ValueInfoProto(name=name) for name in results],
@@ -26,7 +33,7 @@ def one_node(operator, inputs, opset, outputs=1, **attributes):
             if name
         ],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets(operator, opset))
 
 
 def random(*shape):

@@ -19,7 +19,7 @@ import numpy as np
 
 from tests.bridges.onnx_differential import judging
 from tests.bridges.onnx_differential.judging import (
-    COMPILED,
+    BUILT,
     REFUSED_BY_THEM,
     REFUSED_BY_US,
     RIGHT,
@@ -37,6 +37,7 @@ def options():
     parser.add_argument("--model", type=int, help="replay only the model with this number")
     parser.add_argument("--only", default="", help="a regular expression for operators")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--numpy", action="store_true", help="evaluate the graphs; compile nothing")
     parser.add_argument("--verbose", action="store_true", help="print the refusals too")
     chosen = parser.parse_args()
     if not any(re.search(chosen.only, name) for name in judging.NAMES):
@@ -44,9 +45,9 @@ def options():
     return chosen
 
 
-def judged(seed, number):
+def judged(chosen, number):
     np.set_printoptions(threshold=60, floatmode="unique")
-    return number, list(judging.outcomes(seed, number))
+    return number, list(judging.outcomes(chosen.seed, number, chosen.numpy))
 
 
 def results(chosen):
@@ -56,7 +57,7 @@ def results(chosen):
         pool = ProcessPoolExecutor(chosen.jobs, multiprocessing.get_context("fork"))
         try:
             batch = itertools.islice(numbers, BATCH * chosen.jobs)
-            yield from pool.map(partial(judged, chosen.seed), batch)
+            yield from pool.map(partial(judged, chosen), batch)
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -65,7 +66,7 @@ def main():
     chosen, counts, reasons = options(), Counter(), Counter()
     shown = (WRONG, REFUSED_BY_US, REFUSED_BY_THEM) if chosen.verbose else (WRONG,)
     is_replay = chosen.model is not None
-    for number, outcomes in [judged(chosen.seed, chosen.model)] if is_replay else results(chosen):
+    for number, outcomes in [judged(chosen, chosen.model)] if is_replay else results(chosen):
         counts.update(x.verdict for x in outcomes)
         reasons.update(x.detail for x in outcomes if x.verdict == SETTLED)
         for verdict, detail in (x for x in outcomes if x.verdict in shown):
@@ -76,9 +77,9 @@ def main():
     for reason, count in reasons.most_common():
         print(f"{count:6,} settled: {reason}")
     print(
-        f"{counts[COMPILED]:,} models compiled, {cases:,} cases: {counts[RIGHT]:,} agree with ONNX "
+        f"{counts[BUILT]:,} models, {cases:,} cases: {counts[RIGHT]:,} agree with ONNX "
         f"Runtime, {counts[SETTLED]:,} settled by the specification, {counts[WRONG]:,} wrong.\n"
-        f"Models that gave no case: {counts[REFUSED_BY_THEM]:,} {REFUSED_BY_THEM}, "
+        f"Models that gave none: {counts[REFUSED_BY_THEM]:,} {REFUSED_BY_THEM}, "
         f"{counts[REFUSED_BY_US]:,} {REFUSED_BY_US}."
     )
     return counts[WRONG] > 0

@@ -98,7 +98,9 @@ def settle(case):
 
 
 def by_reference(case):
-    """In float64, so that it rounds once."""
+    """Floats are computed in float64, so that they round once."""
+    if case.x.dtype.kind != "f":
+        return case.by(ReferenceEvaluator)
     results = case.widened(np.float64).by(ReferenceEvaluator)
     return [np.asarray(x, case.x.dtype) for x in results]
 
@@ -208,6 +210,25 @@ def half_division(case):
     """It divides halves as float32, where from opset 23 on ONNX asks for the scale's precision."""
     is_covered = case.x.dtype == np.float16 and case.opset >= 23
     return case.changed({0: case.x.clip(-6e4, 6e4)}).by(ReferenceEvaluator) if is_covered else None
+
+
+@departure("ConvInteger MatMulInteger QLinearConv QLinearMatMul")
+def saturated_pairs(case):
+    """On x86 without VNNI, it adds pairs of products of uint8 and int8 in 16 bits."""
+    places = [(0, 2), (3, 5)] if case.operator.startswith("QLinear") else [(0, 2), (1, 3)]
+    signed = [pair for pair in places if case.input(pair[0]).dtype == np.int8]
+    if len(signed) != 1:
+        return None
+    inputs = case.inputs + [None] * (4 - len(case.inputs))
+    for n in signed[0]:
+        inputs[n] = np.uint8(128 if inputs[n] is None else inputs[n].astype(int) + 128)
+    return case._replace(inputs=inputs)
+
+
+@departure("Bernoulli")
+def inverted_odds(case):
+    """It follows ONNX's function, which gives 1 with the probability that the text gives to 0."""
+    return case.changed({0: np.asarray(1 - case.x)})
 
 
 @departure("Shrink")

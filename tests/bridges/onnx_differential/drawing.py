@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
+from loopwright.bridges.onnx.operators import NEWEST_OPSET
 from tests.bridges.onnx_differential import values
 from tests.bridges.onnx_differential.tolerances import BITS
+from tests.bridges.onnx_support import DOMAINS, opsets
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 28  # those that ONNX Runtime runs
+FIRST_RUN, LAST_RUN = 7, 28  # the opsets that ONNX Runtime runs
 FLOATS = ["float32", "float64", "float16"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
@@ -47,7 +49,7 @@ def code(dtype):
 def versions(operator):
     """The opsets at which an operator changes, and then the first that cannot be drawn."""
     schemas = [x for x in defs.get_all_schemas_with_history() if x.name == operator]
-    starts = {max(x.since_version, OLDEST_OPSET) for x in schemas if not x.deprecated}
+    starts = {max(x.since_version, FIRST_RUN) for x in schemas if not x.deprecated}
     ends = [x.since_version for x in schemas if x.deprecated and x.since_version > max(starts)]
     return [*sorted(n for n in starts if n <= NEWEST_OPSET), min(ends, default=NEWEST_OPSET + 1)]
 
@@ -58,8 +60,8 @@ class Draw:
         self.tolerance = RECIPES[name][1]
         starts = versions(self.operator)
         n = max(self.ints(2, 0, len(starts) - 2))  # later versions have more to draw
-        self.opset = self.int(starts[n], starts[n + 1] - 1)
-        self.schema = defs.get_schema(self.operator, self.opset)
+        self.opset = self.int(starts[n], max(min(starts[n + 1] - 1, LAST_RUN), starts[n]))
+        self.schema = defs.get_schema(self.operator, self.opset, DOMAINS[self.operator])
         self.dtype = self.type_of(0) if self.schema.inputs else None
         self.nodes, self.tensors, self.outputs = [], {}, []
 
@@ -130,7 +132,8 @@ class Draw:
         A keyword becomes an attribute or an input, whichever this opset has, or else is dropped.
         An operand is a `Tensor`, a fixed value, the name of a result, or None.
         """
-        schema = defs.get_schema(operator or self.operator, self.opset)
+        operator = operator or self.operator
+        schema = defs.get_schema(operator, self.opset, DOMAINS[operator])
         operands, attributes = dict(enumerate(inputs)), {}
         places = {x.name: n for n, x in enumerate(schema.inputs)}
         for name, value in named.items():
@@ -142,7 +145,7 @@ class Draw:
         count = max((n + 1 for n, x in operands.items() if x is not None), default=0)
         names = [self._name(operands.get(n)) for n in range(count)]
         self.outputs = [f"y{len(self.nodes)}_{n}" for n in range(outputs)]
-        node = helper.make_node(schema.name, names, self.outputs)
+        node = helper.make_node(schema.name, names, self.outputs, domain=schema.domain)
         for name, value in attributes.items():
             kind = int(schema.attributes[name].type)
             node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
@@ -180,5 +183,5 @@ class Draw:
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
         graph = helper.make_graph(self.nodes, "drawn", inputs, outputs, held)
-        opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, ir_version=10, opset_imports=opsets), fed
+        imports = opsets(self.operator, self.opset)
+        return helper.make_model(graph, ir_version=10, opset_imports=imports), fed

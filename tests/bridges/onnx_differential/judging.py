@@ -9,8 +9,8 @@ import onnx
 import loopwright as lw
 from loopwright.errors import InternalError
 from tests.bridges.onnx_differential import operators  # noqa: F401
-from tests.bridges.onnx_differential.departures import Case, settle
-from tests.bridges.onnx_differential.drawing import RECIPES, Draw
+from tests.bridges.onnx_differential.departures import Case, by_reference, settle
+from tests.bridges.onnx_differential.drawing import LAST_RUN, RECIPES, Draw
 from tests.bridges.onnx_differential.tolerances import difference
 from tests.bridges.onnx_differential.values import in_any_layout
 from tests.bridges.onnx_support import session
@@ -19,7 +19,7 @@ NAMES = sorted(RECIPES)
 DRAWS = 4  # of values, for each model
 ATTEMPTS = 8  # at a model that ONNX Runtime accepts: it lacks many dtypes
 
-COMPILED, RIGHT, SETTLED, WRONG = "compiled", "right", "settled", "wrong"
+BUILT, RIGHT, SETTLED, WRONG = "built", "right", "settled", "wrong"
 REFUSED_BY_US, REFUSED_BY_THEM = "refused by Loopwright", "refused by ONNX Runtime"
 
 
@@ -33,8 +33,8 @@ def name_of(number):
     return NAMES[number % len(NAMES)]
 
 
-def outcomes(seed, number):
-    """What becomes of a model, and of each of its cases. It depends on nothing but these two."""
+def outcomes(seed, number, in_numpy=False):
+    """What becomes of a model, and of each of its cases. The seed and the number decide it."""
     rng, name = np.random.default_rng([seed, number]), name_of(number)
     for _ in range(ATTEMPTS):
         RECIPES[name][0](draw := Draw(name, rng))
@@ -42,22 +42,31 @@ def outcomes(seed, number):
         varies = any(not x.is_fixed and all(x.shape) for x in fed.values())
         feeds = [{k: x.draw(rng) for k, x in fed.items()} for _ in range(DRAWS if varies else 1)]
         try:
-            theirs = session(model)
-            cases = [(feed, theirs.run(None, feed)) for feed in feeds]
+            cases = list(zip(feeds, _expected(model, feeds, draw), strict=True))
         except Exception as error:  # its errors have no base class of their own
             yield Outcome(REFUSED_BY_THEM, str(error))
         else:
-            yield from _compared(model, cases, draw.tolerance, rng)
+            yield from _compared(model, cases, draw.tolerance, rng, in_numpy)
             return
 
 
-def _compared(model, cases, tolerance, rng):
+@np.errstate(all="ignore")
+def _expected(model, feeds, draw):
+    """The reference evaluator judges a version of an operator that is too new for ONNX Runtime."""
+    if draw.opset > LAST_RUN:
+        return [by_reference(Case.of(model, feed, draw.tolerance)) for feed in feeds]
+    theirs = session(model)
+    return [theirs.run(None, feed) for feed in feeds]
+
+
+def _compared(model, cases, tolerance, rng, in_numpy):
     text = onnx.printer.to_text(model)
     try:
-        executable = lw.from_onnx(model).compile(threads=int(rng.integers(1, 3)))
-        yield Outcome(COMPILED)
+        graph, threads = lw.from_onnx(model), int(rng.integers(1, 3))
+        run = graph.evaluate if in_numpy else graph.compile(threads=threads).run
+        yield Outcome(BUILT)
         for feed, expected in cases:
-            got = executable.run({k: in_any_layout(rng, x) for k, x in feed.items()})
+            got = run({k: in_any_layout(rng, x) for k, x in feed.items()})
             verdict, detail = _verdict(model, feed, got, expected, tolerance)
             yield Outcome(verdict, f"{detail}\n{text}\n{feed}" if verdict == WRONG else detail)
     except Exception as error:

@@ -3,14 +3,14 @@
 import numpy as np
 
 from tests.bridges.onnx_differential import values
-from tests.bridges.onnx_differential.drawing import FLOATS, INTEGERS, code, recipe
+from tests.bridges.onnx_differential.drawing import FLOATS, INTEGERS, LAST_RUN, code, recipe
 from tests.bridges.onnx_differential.tolerances import EQUAL, FUNCTION, NEAR_ONE, SUM
 
 
 @recipe("Abs BitwiseNot Ceil Floor Identity IsNaN Neg Not Reciprocal Round Sqrt")
 @recipe("Relu Sign", EQUAL)
 @recipe("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Sin Sinh Tan Tanh", FUNCTION)
-@recipe("Mish Sigmoid Softplus Softsign", FUNCTION)
+@recipe("Expm1 Log1p Mish Sigmoid Softplus Softsign", FUNCTION)
 @recipe("HardSwish", NEAR_ONE)
 def unary(d):
     d.node(d.tensor(d.shape()))
@@ -28,6 +28,12 @@ def activation(d):
         )
     form = d.pick(None, "none", "tanh")
     d.node(d.tensor(d.shape()), **numbers, bias=d.maybe(0.75), approximate=form)
+
+
+@recipe("GeGLU SwiGLU", SUM)
+def gated(d):
+    d.opset, x = LAST_RUN + 1, d.tensor(d.shape(), values.summable)  # ONNX Runtime lacks both
+    d.node(x, x, alpha=d.maybe(0.5), approximate=d.pick(None, "none", "tanh"))
 
 
 def operands(d, count, kind=values.anything):
@@ -138,3 +144,18 @@ def dropout(d):
         training_mode=np.True_ if is_training else d.maybe(np.False_),
         outputs=d.int(1, 2) if d.opset >= 12 else 1,
     )
+
+
+@recipe("RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+def noise(d):
+    """ONNX does not fix the generator, so each distribution has just one value."""
+    shape, value, dtype = d.shape(1), d.pick(-2.0, 0.25), code(d.pick("float32", "float64"))
+    like = [d.tensor(shape)] if d.schema.inputs else []
+    one_value = {"mean": value, "scale": 1e-30, "low": value, "high": value}
+    d.node(*like, shape=shape, dtype=d.maybe(dtype), seed=d.maybe(1.0), **one_value)
+
+
+@recipe("Bernoulli")
+def bernoulli(d):
+    dtype = d.maybe(code(d.pick(*FLOATS, *INTEGERS, "bool")))
+    d.node(d.tensor(d.shape(), values.one_of(0, 1)), dtype=dtype, seed=d.maybe(1.0))

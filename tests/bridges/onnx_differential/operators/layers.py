@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from tests.bridges.onnx_differential import values
-from tests.bridges.onnx_differential.drawing import recipe
+from tests.bridges.onnx_differential.drawing import LAST_RUN, recipe
+from tests.bridges.onnx_differential.operators.control import body
 from tests.bridges.onnx_differential.tolerances import SUM, Tolerance
 from tests.bridges.onnx_differential.values import ordinary, summable
 
@@ -36,6 +37,18 @@ def gemm(d):
     alpha, beta = (d.maybe(d.pick(1.0, 0.5, -2.0, 0.3, *more)) for more in ([], [0.0]))
     c = c if d.opset < 11 else d.maybe(c)
     d.node(a, b, c, transA=flips[0], transB=flips[1], alpha=alpha, beta=beta)
+
+
+@recipe("GroupedMatMul", SUM)
+def grouped_matmul(d):
+    m, k, n, groups, flip = d.extent(), depth(d), d.extent(), d.int(1, 4), d.flag()
+    d.node(
+        d.tensor((m, k), summable),
+        d.tensor((groups, n, k) if flip else (groups, k, n), summable),
+        d.tensor((m, d.int(0, 3)), values.between(0, groups - 1), d.type_of(2)),
+        d.maybe(d.tensor((groups, n), summable)),
+        transB=flip,
+    )
 
 
 @recipe("Einsum", SUM)
@@ -175,6 +188,19 @@ def attention(d):
         left_window_size=d.pick(None, None, d.int(0, 3)),
         right_window_size=d.pick(None, None, d.int(0, 3)),
         outputs=d.pick(3, 4) if past else 1,
+    )
+
+
+@recipe("FlexAttention", SUM)
+def flex_attention(d):
+    (batch, groups, share), (rows, columns, width, value_width) = d.ints(3, 1, 2), d.ints(4, 1, 6)
+    d.opset, d.dtype = LAST_RUN + 1, np.dtype(np.float32)  # ONNX Runtime lacks it
+    d.node(
+        d.tensor((batch, groups * share, rows, width), ordinary),
+        *(d.tensor((batch, groups, columns, n), ordinary) for n in (width, value_width)),
+        scale=d.maybe(0.3),
+        score_mod=d.maybe(body("(T s) => (T r) { r = Tanh (s) }", d)),
+        prob_mod=d.maybe(body("(T p) => (T r) { r = Mul (p, p) }", d)),
     )
 
 

@@ -96,3 +96,14 @@ def conv_between_quantizers(d):
     (image,), (weights,) = (d.node(each, d.tensor((), binary_scales, "float32")) for each in (x, w))
     (y,) = d.node(image, weights, operator="Conv")
     d.node(y, d.tensor((), scales, "float32"), np.int8(0), operator="QuantizeLinear")
+
+
+@recipe("Pack Unpack")
+def pack(d):
+    axis, word = d.axis(len(shape := d.shape(1, 3))), np.dtype(d.pick("uint8", "uint32"))
+    bits = d.int(1, 8)
+    if d.operator == "Pack":
+        codes = d.tensor(shape, values.between(0, 2**bits - 1))
+        return d.node(codes, bits=bits, axis=axis, output_type=code(word))
+    words = resized(shape, axis, math.ceil(shape[axis] * bits / (8 * word.itemsize)))
+    d.node(d.tensor(words, whole_range, word), shape[axis], bits=bits, axis=axis)

@@ -46,6 +46,12 @@ def running(d):
     d.node(x, axis, exclusive=d.flag(), reverse=d.flag())
 
 
+@recipe("LogCumSumExp", SUM)
+def running_log_sum_exp(d):
+    x = d.tensor(d.shape(1), values.with_floats([*values.SPECIAL, 100, -100]))
+    d.node(x, axis=d.maybe(d.axis(len(x.shape))))
+
+
 @recipe("TopK", EQUAL)
 def top_k(d):
     axis = d.axis(len(shape := d.shape(1)))
