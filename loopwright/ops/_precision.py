@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 
 from loopwright import dtypes
-from loopwright.dtypes import FLOAT32, DType
+from loopwright.dtypes import FLOAT32, FLOAT64, DType
 from loopwright.ir import Expr, Tensor, arith
+from loopwright.ops._extents import Extent, surely
+
+_SHORT_RUN = 64
 
 
 def common(*tensors: Tensor | None) -> DType:
@@ -22,6 +25,11 @@ def floating(dtype: DType) -> DType:
 def working(dtype: DType) -> DType:
     """The type of the intermediates, so that a half-precision result is rounded only once."""
     return FLOAT32 if dtype.is_half else dtype
+
+
+def for_running_sum(dtype: DType, length: Extent) -> DType:
+    """The type of the running total. In float32, a long one drifts."""
+    return working(dtype) if surely(length <= _SHORT_RUN) or not dtype.is_float else FLOAT64
 
 
 def limit(dtype: DType, upper: bool) -> Expr:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loopwright import te
-from loopwright.dtypes import DType
+from loopwright.dtypes import FLOAT64, DType
 from loopwright.ir import Axis, Expr, Tensor
 from loopwright.ir.expr import Operand
-from loopwright.ops._extents import Extent, Index, Shape, product, reduce_axes
+from loopwright.ops._extents import Extent, Index, Shape, product, reduce_axes, surely
 from loopwright.te.reductions import Reducer
 
 Element = Callable[[Index], Expr]
+
+_SHORT_ROW = 1024
 
 
 def stage(shape: Sequence[Extent], element: Callable[[Index], Operand], name: str) -> Tensor:
@@ -54,6 +56,10 @@ class Rows:
             return tuple(kept if d in self.axes else i for d, i in enumerate(index))
         return tuple(i for d, i in enumerate(index) if d not in self.axes)
 
+    def first(self, index: Index) -> Index:
+        """The first element of the row that an element is in."""
+        return tuple(0 if d in self.axes else i for d, i in enumerate(index))
+
     def stage(self, value: Callable[[Index, Sequence[Axis]], Expr], name: str) -> Tensor:
         """A value for each row, from an index that runs along it and the reduce axes that do."""
         axes = reduce_axes(self.extents)
@@ -78,9 +84,26 @@ class Rows:
     def mean(self, term: Element, name: str) -> Tensor:
         return self.reduce(te.sum, term, name, lambda total: total / self.length)
 
+    def center(self, term: Element, name: str) -> Tensor:
+        """A mean to subtract. Its error is all that is left of a flat row, and a norm scales it up.
+
+        A long row is added up in float64. That would make the norm of a short one 30% slower, so it
+        adds up differences from its first element, which costs at most sqrt(length) last places.
+        """
+        is_short = surely(self.length > 0) and surely(self.length <= _SHORT_ROW)
+
+        def mean(index: Index, axes: Sequence[Axis]) -> Expr:
+            value = term(index)
+            if not is_short:
+                return (over(te.sum, value.astype(FLOAT64), axes) / self.length).astype(value.type)
+            pivot = term(self.first(index))
+            return pivot + over(te.sum, value - pivot, axes) / self.length
+
+        return self.stage(mean, name)
+
     def centered(self, term: Element, name: str) -> Element:
         """`term` less the mean of its row, which becomes the stage `name`."""
-        mean = self.mean(term, name)
+        mean = self.center(term, name)
         return lambda index: term(index) - mean(*self.of(index))
 
 

@@ -11,9 +11,9 @@ from loopwright.dtypes import BOOL, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Axis, Expr, Tensor, arith
 from loopwright.ops._arguments import Axes, checked, described, one_axis, some_axes
-from loopwright.ops._extents import Index, ravel, replaced, same
-from loopwright.ops._precision import floating, limit, working
-from loopwright.ops._stages import Rows, reader, squared, stage
+from loopwright.ops._extents import Index, extent, ravel, replaced, same
+from loopwright.ops._precision import floating, for_running_sum, limit, working
+from loopwright.ops._stages import Rows, over, reader, squared, stage
 from loopwright.ops.shapes import flatten
 from loopwright.te.reductions import Reducer
 
@@ -37,13 +37,13 @@ def prod(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "p
 @checked
 def min(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "min") -> Tensor:
     """The least element, or NaN if there is one."""
-    return _reduce(te.min, x, _filled_rows(x, axis, keepdims), x.type, name)
+    return _choose(lambda i, axes: over(te.min, x(*i), axes), x, axis, keepdims, name)
 
 
 @checked
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "max") -> Tensor:
     """The greatest element, or NaN if there is one."""
-    return _reduce(te.max, x, _filled_rows(x, axis, keepdims), x.type, name)
+    return _choose(lambda i, axes: over(te.max, x(*i), axes), x, axis, keepdims, name)
 
 
 @checked
@@ -83,22 +83,25 @@ def argmax(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = 
 
     Over several axes, positions count in row-major order.
     """
-    return _position(_argmax, x, _filled_rows(x, axis, keepdims), name)
+    return _choose(partial(_position, _argmax, x), x, axis, keepdims, name)
 
 
 @checked
 def argmin(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "argmin") -> Tensor:
     """As `argmax`, for the least element."""
-    return _position(_argmin, x, _filled_rows(x, axis, keepdims), name)
+    return _choose(partial(_position, _argmin, x), x, axis, keepdims, name)
 
 
 @checked
 def cumsum(x: Tensor, axis: int | None = None, *, name: str = "cumsum") -> Tensor:
-    """The running sum along `axis`, or along all of `x` flattened. Types are as for `sum`."""
+    """The running sum along `axis`, or along all of `x` flattened. Types are as for `sum`.
+
+    A long one is added up in float64, so that it does not drift.
+    """
     if axis is None:
         x, axis = flatten(x, name=f"{name}.flat"), 0
     along, dtype = one_axis(axis, x.ndim), _total_type(x)
-    wide, others = working(dtype), replaced(x.shape, along)
+    wide, others = for_running_sum(dtype, x.shape[along]), replaced(x.shape, along)
 
     # Row t holds the sum of the first t terms, so that an empty axis needs no case of its own.
     state = te.placeholder((x.shape[along] + 1, *others), wide, f"{name}.state")
@@ -116,10 +119,19 @@ def _rows(x: Tensor, axis: Axes, keepdims: bool) -> Rows:
     return Rows(x.shape, some_axes(axis, x.ndim), keepdims)
 
 
-def _filled_rows(x: Tensor, axis: Axes, keepdims: bool) -> Rows:
+def _choose(
+    best: Callable[[Index, Sequence[Axis]], Expr], x: Tensor, axis: Axes, keepdims: bool, name: str
+) -> Tensor:
+    """An empty row has nothing to choose. If its length is symbolic, it is the call that fails."""
     if same((rows := _rows(x, axis, keepdims)).length, 0):
         raise LoopwrightError(f"{described(x)} has no element to choose along axis={axis}.")
-    return rows
+
+    def element(index: Index, axes: Sequence[Axis]) -> Expr:
+        chosen, first = best(index, axes), rows.first(index)
+        is_filled = te.all(*(size > 0 for size in rows.extents))
+        return te.if_then_else(is_filled, chosen, x(*first).astype(chosen.type))  # out of range
+
+    return rows.stage(element, name)
 
 
 def _total_type(x: Tensor) -> DType:
@@ -132,12 +144,9 @@ def _reduce(reducer: Reducer, x: Tensor, rows: Rows, dtype: DType, name: str) ->
     return rows.reduce(reducer, reader(x, working(dtype)), name, lambda total: total.astype(dtype))
 
 
-def _position(reducer: Reducer, x: Tensor, rows: Rows, name: str) -> Tensor:
-    def best(index: Index, axes: Sequence[Axis]) -> Expr:
-        position = arith.convert(ravel(axes, rows.extents)).astype(INT64)
-        return reducer((position, x(*index)), axis=axes)[0] if axes else position
-
-    return rows.stage(best, name)
+def _position(reducer: Reducer, x: Tensor, index: Index, axes: Sequence[Axis]) -> Expr:
+    position = arith.convert(ravel(axes, [extent(k.extent) for k in axes])).astype(INT64)
+    return reducer((position, x(*index)), axis=axes)[0] if axes else position
 
 
 def _better(beats: Callable[[Expr, Expr], Expr], x: _Candidate, y: _Candidate) -> _Candidate:

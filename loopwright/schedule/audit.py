@@ -67,6 +67,11 @@ class _Place:
     ranges: tuple[AxisRange, ...] = ()
     condition: Expr = TRUE
 
+    @property
+    def depends_on_sizes_alone(self) -> bool:
+        is_fixed = self.condition.variables.isdisjoint(r.var for r in self.ranges)
+        return is_fixed and not self.condition.reads
+
     def over(self, var: Axis, begin: Expr, extent: Expr) -> _Place:
         scope = self.scope.loop(var, simplify(extent, self.scope), simplify(begin, self.scope))
         return _Place(scope, (*self.ranges, AxisRange(var, begin, extent)), self.condition)
@@ -83,7 +88,7 @@ class _Auditor:
     def __init__(self, op: Loops, scan: Scan | None) -> None:
         self._op, self._scan = op, scan
         self._result = Audit(op)
-        self._done: dict[tuple[Expr, Scope, bool], Expr] = {}
+        self._done: dict[tuple[Expr, Scope, Expr | None], Expr] = {}
         self._root = _Place(Scope())
         for axis in op.axis:
             span = scan.scan_axis if scan and axis is op.axis[0] else axis
@@ -116,7 +121,7 @@ class _Auditor:
 
     def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
         place = self._root if isinstance(node, Reduce) else place
-        key = (node, place.scope, place.condition is TRUE)
+        key = (node, place.scope, place.condition if place.depends_on_sizes_alone else None)
         if not node.reads or key in self._done:
             return self._done.get(key, node)
         if isinstance(node, Select) and self._needs_no_guards(node, place):
@@ -215,7 +220,7 @@ def _requirement(index: Expr, extent: Expr, place: _Place) -> Expr | None:
     """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
     axes = {r.var for r in place.ranges}
     is_box = not any(e.reads or e.variables & axes for r in place.ranges for e in r[1:])
-    if place.condition is not TRUE or not is_box or index.reads or extent.variables & axes:
+    if not place.depends_on_sizes_alone or not is_box or index.reads or extent.variables & axes:
         return None
     shifted = substitute(index, {r.var: r.var + r.begin for r in place.ranges})
     form = Linear.of(shifted)
@@ -223,5 +228,5 @@ def _requirement(index: Expr, extent: Expr, place: _Place) -> Expr | None:
         return None
     low, high = least(form, place.ranges, Scope()), greatest(form, place.ranges, Scope())
     assert low and high
-    is_empty = ~arith.all_of(r.extent > 0 for r in place.ranges)
-    return simplify(is_empty | ((low.expr() >= 0) & (high.expr() < extent)), Scope())
+    is_reached = place.condition & arith.all_of(r.extent > 0 for r in place.ranges)
+    return simplify(~is_reached | ((low.expr() >= 0) & (high.expr() < extent)), Scope())

@@ -172,7 +172,7 @@ class Placement:
         if reduce is not None:
             if self._is_in_kernel:
                 domain = without_idle_guards(domain, reduce, self._shared_tiles(stage), scope)
-            parts = domain, outputs, body, reduce, decorate
+            parts = domain, outputs, body, reduce, decorate, self._is_in_kernel
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
         values = [substitute(value, domain.point) for value in body]

@@ -9,8 +9,8 @@ vectorized. With loops `ko, i, ki, j` and `j` vectorized, it starts at `ki`:
         for ki, for j: acc[j] += A[i, k] * B[k, j]
         for j: C[i, j] = acc[j] if ko == 0 else C[i, j] + acc[j]
 
-So blocking a reduction costs neither the registers nor a pass to clear the output, and long sums
-are added block by block, which loses less to rounding.
+So blocking a reduction costs neither the registers nor a pass to clear the output. Where `acc` or
+the running totals would take many terms in a row, `summation` gives them carries.
 
 A vectorized reduce loop in the tile is one more dimension of `acc`, which is folded in halves.
 So is a loop that is bound to threads, and of that dimension each thread holds only its own element.
@@ -29,6 +29,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
 from loopwright.ir.visit import is_check, nodes, rewrite, rewrite_loads, substitute
+from loopwright.schedule import summation
 from loopwright.schedule.domain import Domain, Loop
 from loopwright.schedule.nest import Decorate, Place, assign, bare, nest
 from loopwright.schedule.stage import MOST_REDUCED_LANES
@@ -48,11 +49,14 @@ class Reduction:
         body: Values,
         reduce: Reduce,
         decorate: Decorate,
+        is_on_gpu: bool,
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
         self._decorate, self._combine = decorate, reduce.combiner
         self._terms = [substitute(value, domain.point) for value in reduce.values]
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
+        axes = [axis for axis in domain.point if not axis.reduces]
+        self._limits = summation.limits_of(reduce, axes, is_on_gpu)
 
     def build(self, scope: Scope) -> Stmt:
         loops = self._domain.loops
@@ -87,33 +91,34 @@ class Reduction:
         if start == 0:
             return self._tile(loops, place, lambda acc: self._finish(loops, place, acc))
 
+        blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
+        is_long = summation.is_long(self._limits, _reducing(blocks), _reducing(tile))
         # Running totals live in the outputs, unless those are not the totals, or are far apart.
-        is_in_place = self._is_bare() and not self._is_scattered(loops)
-        buffers = [] if is_in_place else self._buffers("total", _spatial(loops), False)
-        totals = _elements(buffers, _spatial(loops)) if buffers else self._outputs
-        identity = self._reduce.combiner.identity
+        is_in_place = self._is_bare() and not self._is_scattered(loops) and not is_long
+        buffers = [] if is_in_place else self._buffers("total", held, False)
+        totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
-        if start is None or not self._first_block_always_runs():
-            steps.append(self._each_element(loops, place, totals, identity))
-        if start is None:
-            update = self._combine(totals, self._terms)
-            steps.append(self._each_point(loops, place, partial(_assign_at, totals, update)))
-        else:
-            blocks, tile = loops[:start], loops[start:]
-            is_first = arith.all_of(loop.var.equal(0) for loop in blocks if loop.axis.reduces)
-            is_first &= not steps
+        if start is None or is_long or not self._first_block_always_runs():
+            where = Place(place.scope, []) if is_long else place  # a carry passes over no element
+            steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
+        is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
+        is_first &= not steps
 
-            def add_block(at: Place) -> Stmt:
-                def merge(acc: Values) -> Stmt:
-                    return branch(
-                        simplify(is_first, at.scope),
-                        self._each_element(tile, at, totals, acc),
-                        self._each_element(tile, at, totals, self._combine(totals, acc)),
-                    )
+        def add_block(at: Place) -> Stmt:
+            def merge(acc: Values) -> Stmt:
+                return branch(
+                    simplify(is_first, at.scope),
+                    self._each_element(tile, at, totals, acc),
+                    self._each_element(tile, at, totals, self._combine(totals, acc)),
+                )
 
-                return self._tile(tile, at, merge)
+            if start is None:
+                return _assign_at(totals, self._combine(totals, self._terms), at)
+            return self._tile(tile, at, merge)
 
-            steps.append(nest(blocks, tile, place, self._decorate, add_block))
+        add_terms = partial(nest, blocks, tile, place, innermost=add_block)
+        summed = [*blocks, *_spatial(tile)]
+        steps.append(self._summing(is_long, totals, held, summed, place, add_terms))
         if buffers:
             steps.append(self._finish(loops, place, totals))
         return block(steps, map(Allocation, buffers))
@@ -130,7 +135,9 @@ class Reduction:
 
         identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
         steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
-        steps += [self._each_point(loops, tested, update)]
+        add_terms = partial(nest, loops, (), tested, innermost=update)
+        is_long = summation.is_long(self._limits, [x for x in loops if x not in held])
+        steps += [self._summing(is_long, acc, held, loops, place, add_terms)]
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)
             acc = [_at(element, ZERO) for element in acc]
@@ -139,6 +146,20 @@ class Reduction:
             parts, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
             steps += [self._fold_threads(parts, acc, loops, anywhere)]
         return block([*steps, use(acc)], map(Allocation, buffers))
+
+    def _summing(
+        self,
+        is_long: bool,
+        acc: Sequence[Load],
+        held: Sequence[Loop],
+        loops: Sequence[Loop],
+        place: Place,
+        add_terms: Callable[[Decorate], Stmt],
+    ) -> Stmt:
+        if not (is_long and self._limits):
+            return add_terms(self._decorate)
+        parts = acc, held, loops, place.scope, self._decorate, add_terms
+        return summation.with_carries(self._reduce, self._limits, *parts)
 
     def _overhanging(self, place: Place) -> tuple[Place, Callable[[Scope], Values]]:
         """The guards that a tile must test, and its terms in the scope past those.
@@ -235,6 +256,10 @@ class Reduction:
 
 def _spatial(loops: Sequence[Loop]) -> list[Loop]:
     return [loop for loop in loops if not loop.axis.reduces]
+
+
+def _reducing(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if loop.axis.reduces]
 
 
 def _threads(loops: Sequence[Loop]) -> list[Loop]:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import loopwright as lw
 from loopwright import ops, te
 from tests.ops.support import check, normal, refused, tensor
 from tests.support import automatically, integers, plainly, run
@@ -55,6 +56,16 @@ def test_cumsum(shape, axis):
     check(lambda x: ops.cumsum(x, axis), [x], np.cumsum(x, axis))
     symbolic = [[te.var() for _ in shape]]
     check(lambda x: ops.cumsum(x, axis), [x], np.cumsum(x, axis), automatically, symbolic)
+
+
+@pytest.mark.parametrize("name", ["max", "min", "argmax", "argmin"])
+def test_a_symbolic_axis_with_nothing_to_choose_fails_the_call(name):
+    X = tensor(te.var("rows"), te.var("n"))
+    kernel, x = lw.compile([X, getattr(ops, name)(X, 1)]), integers(3, 5)
+    np.testing.assert_array_equal(kernel(x), getattr(np, name)(x, 1))
+    assert kernel(x[:0]).shape == (0,)
+    with refused(r"has shape \(rows, n\)"):
+        kernel(x[:, :0])
 
 
 def test_bad_axes():

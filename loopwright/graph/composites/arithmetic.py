@@ -192,7 +192,7 @@ def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
 def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Any:
     """The sum of the squared differences from the mean, over their count less `ddof`."""
     count = math.prod(x.shape[d] for d in some_axes(axis, x.ndim))
-    centered = x - mean(x, axis, True)
+    centered = x - reductions.center(x, axis)
     return p.divide(reductions.sum(centered * centered, axis, keepdims), max(count - ddof, 0))
 
 

@@ -44,7 +44,7 @@ def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, axis: Axes = -1, eps: float = 1e-5
 ) -> Any:
     """Standardizes along the axes named. `weight` and `bias` broadcast to `x`."""
-    scaled = rms_norm(x - mean(x, axis, True), weight, axis, eps)
+    scaled = rms_norm(x - r.center(x, axis), weight, axis, eps)
     return scaled if bias is None else p.add(scaled, p.cast(bias, x.dtype))
 
 

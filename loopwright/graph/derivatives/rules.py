@@ -56,6 +56,10 @@ def _summed_to(g: Any, shape: Shape) -> Any:
     return v.reshape(bind(r.SUM, g, axes=axes), shape)
 
 
+def _spread_evenly(g: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    return v.broadcast_to(p.divide(g, math.prod(x.shape[d] for d in axes)), x.shape)
+
+
 @functools.lru_cache(1024)
 def _broadcast_axes(shape: Shape, old: Shape) -> tuple[int, ...]:
     added = len(shape) - len(old)
@@ -315,6 +319,7 @@ RULES: dict[Primitive, Rule] = {
     )._replace(add_into=_add_into_gathered),
     SCATTER: Rule(_scatter_forward, _scatter_backward),
     r.SUM: _linear(r.SUM, lambda g, x, axes: v.broadcast_to(g, x.shape)),
+    r.CENTER: _linear(r.CENTER, _spread_evenly),
     r.PROD: _weighted(_others),
     r.MAX: _weighted(_ties),
     r.MIN: _weighted(_ties),

@@ -1,4 +1,4 @@
-"""Primitives that combine elements. Each keeps the dtype, and halves add up in float32."""
+"""Primitives that combine elements. Each keeps the dtype, though it may add up in a wider one."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from loopwright.graph.node import (
 from loopwright.graph.primitives.pointwise import cast
 from loopwright.graph.primitives.views import Window, reshape, windowed_shape
 from loopwright.ops._arguments import Axes, one_axis, some_axes
+from loopwright.ops._precision import for_running_sum
+from loopwright.ops._stages import Rows
 
 
 def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -49,7 +51,9 @@ def _reduction(
     """The reduced axes stay, with an extent of 1."""
 
     def evaluate(x: Array, axes: tuple[int, ...]) -> Any:
-        total = ufunc.reduce(x, axes, working(x.dtype), keepdims=True, initial=identity(x.dtype))
+        # NumPy adds in pairs only along the last axis, and along any other it would drift.
+        wide = np.float64 if ufunc is np.add and is_float(x.dtype) else working(x.dtype)
+        total = ufunc.reduce(x, axes, wide, keepdims=True, initial=identity(x.dtype))
         return total.astype(x.dtype, copy=False)
 
     return Primitive(
@@ -82,17 +86,35 @@ def _position(name: str, evaluate: Callable[..., Any], define: Callable[..., Any
     )
 
 
+def _evaluate_center(x: Array, axes: tuple[int, ...]) -> Array:
+    total = np.add.reduce(x, axes, np.float64, keepdims=True)
+    mean: Array = total / math.prod(x.shape[d] for d in axes)
+    return mean.astype(x.dtype, copy=False)
+
+
+def _evaluate_cumsum(x: Array, axis: int) -> Array:
+    wide = for_running_sum(dtypes.parse(x.dtype), x.shape[axis])
+    return np.cumsum(x, axis, wide.numpy).astype(x.dtype, copy=False)
+
+
 SUM = _reduction("sum", np.add, ops.sum, lambda dtype: 0)
 PROD = _reduction("prod", np.multiply, ops.prod, lambda dtype: 1)
 MAX = _reduction("max", np.maximum, ops.max, lambda dtype: limit(dtype, upper=False))
 MIN = _reduction("min", np.minimum, ops.min, lambda dtype: limit(dtype, upper=True))
+CENTER = Primitive(
+    "center",
+    Kind.REDUCTION,
+    SUM.infer,
+    _evaluate_center,
+    lambda x, axes: Rows(x.shape, axes, True).center(lambda index: x(*index), "center"),
+)
 ARGMAX = _position("argmax", np.argmax, ops.argmax)
 ARGMIN = _position("argmin", np.argmin, ops.argmin)
 CUMSUM = Primitive(
     "cumsum",
     Kind.OPAQUE,
     lambda x, axis: Type(x.shape, x.dtype),
-    lambda x, axis: np.cumsum(x, axis, working(x.dtype)).astype(x.dtype, copy=False),
+    _evaluate_cumsum,
     lambda x, axis: _as(ops.cumsum(x, axis), x),
 )
 
@@ -111,6 +133,11 @@ def _countable(x: Any) -> Value:
 def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
     """The sum. That of bools is an int64."""
     return _reduce(SUM, _countable(x), axis, keepdims)
+
+
+def center(x: Value, axis: Axes) -> Value:
+    """The mean of float32s or float64s with its axes kept, accurate enough to subtract."""
+    return _reduce(CENTER, x, axis, True)
 
 
 def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
