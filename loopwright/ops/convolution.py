@@ -18,9 +18,7 @@ from loopwright.ops._extents import (
     ceildiv,
     extent,
     mismatch,
-    product,
     quotient,
-    ravel,
     reduce_axes,
     same,
     same_shape,
@@ -146,28 +144,35 @@ def conv_transpose(
     _require_channels(x, weight, weight.shape[0], groups)
     _require_bias(bias, outputs := extent(weight.shape[1] * groups))
     spreads = _spreads(x, weight, stride, padding, output_padding, dilation)
-    dtype, phases = common(x, weight, bias), [spread.phases for spread in spreads]
+    dtype, rank = common(x, weight, bias), len(spreads)
+    wide, depth, width = working(dtype), extent(weight.shape[0] // groups), weight.shape[1]
+    (c,) = reduce_axes([depth], "c")
 
-    by_phase = _by_phase(weight, spreads, groups, f"{name}.weight")
-    along = [spread.window for spread in spreads]
-    sums = _correlate(x, by_phase, None, along, groups, working(dtype), f"{name}.phases")
+    # Each input meets each tap once. Zeros between or around the inputs would make an infinity NaN.
+    def product_of(i: Index) -> Expr:
+        n, channel, output, taps, places = i[0], i[1] * depth + c, i[2], i[3:-rank], i[-rank:]
+        term = x(n, channel, *places).astype(wide) * weight(channel, output, *taps).astype(wide)
+        total: Expr = te.sum(term, axis=c)
+        return total
 
-    def interleaved(i: Index) -> Expr:
-        phase, places, hits = zip(*map(_Spread.origin, spreads, i[2:]), strict=True)
-        value = sums(i[0], ravel((i[1], *phase), (outputs, *phases)), *places)
-        total = te.if_then_else(te.all(*hits), value, te.const(0, sums.type))
-        return (total if bias is None else total + bias(i[1]).astype(sums.type)).astype(dtype)
+    shape = (x.shape[0], groups, width, *weight.shape[2:], *x.shape[2:])
+    products, steps = stage(shape, product_of, f"{name}.taps"), reduce_axes(_counts(spreads))
 
-    return stage((x.shape[0], outputs, *(spread.length for spread in spreads)), interleaved, name)
+    def gathered(i: Index) -> Expr:
+        taps, places, hits = zip(*map(_Spread.origin, spreads, i[2:], steps), strict=True)
+        value = products(i[0], *unravel(i[1], (groups, width)), *taps, *places)
+        total: Expr = te.sum(te.if_then_else(te.all(*hits), value, te.const(0, wide)), axis=steps)
+        return (total if bias is None else total + bias(i[1]).astype(wide)).astype(dtype)
+
+    return stage((x.shape[0], outputs, *(spread.length for spread in spreads)), gathered, name)
 
 
 @dataclass(frozen=True)
 class _Spread:
     """A dimension of `conv_transpose`: tap k of input i lands at i * stride + k * dilation.
 
-    Taps that are `phases` apart land on the same outputs, so each such set is a plain convolution
-    of the input, with no zeros put between its elements. With stride 2 and dilation 1, the even
-    taps make the even outputs, and the odd taps the odd ones.
+    The taps that land on one output are `period` apart. With stride 2 and dilation 1, the even taps
+    make the even outputs, and the odd taps the odd ones.
     """
 
     size: Extent
@@ -178,31 +183,22 @@ class _Spread:
     length: Extent  # of the output
 
     @property
-    def pitch(self) -> int:
-        """Taps land only on its multiples."""
-        return math.gcd(self.stride, self.dilation)
+    def period(self) -> int:
+        return self.stride // math.gcd(self.stride, self.dilation)
 
-    @property
-    def phases(self) -> int:
-        return self.stride // self.pitch
+    def origin(self, output: Extent, step: Extent) -> tuple[Extent, Extent, Expr]:
+        """The tap and the input that give term `step` of an output, and whether there are any."""
+        pitch, position = self.stride // self.period, output + self.before
+        first = position // pitch * pow(self.dilation // pitch, -1, self.period) % self.period
+        tap = first + step * self.period
+        place = (position - tap * self.dilation) // self.stride
+        lands = position % pitch == 0
+        return tap, place, te.all(lands, tap < self.taps, place >= 0, place < self.size)
 
-    @property
-    def window(self) -> Window:
-        """The convolution of one phase, padded so that each tap meets each input."""
-        taps, dilation = ceildiv(self.taps, self.phases), self.dilation // self.pitch
-        return Window(self.size, taps, 1, dilation, (taps - 1) * dilation, (taps - 1) * dilation)
 
-    def tap(self, phase: Extent, k: Extent) -> Extent:
-        """The tap of the weight that is tap `k` of a phase's window. It may be past the last."""
-        return phase + (self.window.taps - 1 - k) * self.phases
-
-    def origin(self, output: Extent) -> tuple[Extent, Extent, Expr]:
-        """The phase and the place that give an output, and whether there are any."""
-        window, position = self.window, output + self.before
-        step = position // self.pitch  # is place * phases + phase * window.dilation
-        phase = step * pow(window.dilation, -1, self.phases) % self.phases
-        place = step // self.phases - phase * window.dilation // self.phases
-        return phase, place, te.all(position % self.pitch == 0, place >= 0, place < window.count)
+def _counts(spreads: Sequence[_Spread]) -> list[Extent]:
+    """The most terms that an output has, along each dimension."""
+    return [ceildiv(spread.taps, spread.period) for spread in spreads]
 
 
 def _spreads(
@@ -226,21 +222,6 @@ def _spreads(
             )
         result.append(_Spread(size, taps, strides[d], dilations[d], before, length))
     return result
-
-
-def _by_phase(weight: Tensor, spreads: Sequence[_Spread], groups: int, name: str) -> Tensor:
-    """The weight of a plain convolution that has an output channel for each channel and phase."""
-    depth, width, kernel = extent(weight.shape[0] // groups), weight.shape[1], weight.shape[2:]
-    channels = (groups, width, *(spread.phases for spread in spreads))
-
-    def element(i: Index) -> Expr:
-        group, output, *phase = unravel(i[0], channels)
-        taps = list(map(_Spread.tap, spreads, phase, i[2:]))
-        exists = te.all(*(k < size for k, size in zip(taps, kernel, strict=True)))
-        value = weight(group * depth + i[1], output, *taps)
-        return te.if_then_else(exists, value, te.const(0, weight.type))
-
-    return stage((product(channels), depth, *(s.window.taps for s in spreads)), element, name)
 
 
 def _require_weight(x: Tensor, weight: Tensor, groups: int, layout: str) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import loopwright as lw
 from loopwright import ops, te
 from tests.ops.support import check, refused, stages, tensor
 from tests.support import automatically, integers, plainly
@@ -101,10 +102,17 @@ def test_conv_transpose(shape, kernel, stride, padding, extra, dilation, groups)
         check(lambda *x: ops.conv_transpose(*x, *options), arrays, expected, run, shapes)
 
 
-def test_conv_transpose_puts_no_zeros_between_its_inputs():
-    Y = ops.conv_transpose(tensor(1, 3, 8), tensor(3, 5, 4), stride=2, padding="same")
-    assert Y.shape == (1, 5, 16)
-    assert [int(k.extent) for k in stages(Y)["conv_transpose.phases"].reduce_axis] == [3, 2]
+@pytest.mark.parametrize("operand", [0, 1], ids=["input", "weight"])
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 2, 1), (3, 1, 1), (2, 3, 2)])
+def test_conv_transpose_multiplies_an_infinity_by_no_zero(operand, taps, stride, dilation):
+    x, w = arrays = np.ones((1, 2, 5), "f4"), np.ones((2, 3, taps), "f4")
+    arrays[operand][0, 0, 1] = np.inf
+    wanted = np.zeros((1, 3, 4 * stride + (taps - 1) * dilation + 1), "f4")
+    for i, k in np.ndindex(5, taps):
+        wanted[0, :, i * stride + k * dilation] += (x[0, :, i, None] * w[:, :, k]).sum(0)
+    X, W = tensor(*x.shape), tensor(*w.shape)
+    Y = ops.conv_transpose(X, W, stride=stride, dilation=dilation)
+    np.testing.assert_array_equal(lw.compile([X, W, Y])(x, w), wanted)
 
 
 POOLS = [
