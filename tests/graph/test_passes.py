@@ -68,22 +68,19 @@ def test_clean_up_keeps_nan_infinity_and_signed_zero():
         assert np.signbit(got[3]) == np.signbit(expected[3])
 
 
-def test_batch_norm_folds_into_the_weights():
-    names = primitives(optimized(residual_network(), normal(1, 3, 8, 8)))
-    assert "multiply" not in names and "subtract" not in names
+def test_a_scale_runs_in_the_epilogue_and_so_does_not_cancel():
+    x, w = np.full((4, 64), 100, "float32"), np.ones((64, 16), "float32")
+    x[:, 0] += np.arange(4) / 8
+    mean, scale = np.float32(6400), np.float32(1 / 0.03)
+    executable = graph_of(lambda x: (x @ w - mean) * scale, x).compile()
+    assert len(executable.kernels) == 1
+    np.testing.assert_allclose(*executable.run([x]), (x @ w - mean) * scale, 1e-6)
 
 
-def test_a_scale_does_not_fold_where_it_would_be_wrong_or_wasteful():
-    w, rows = normal(3, 4), normal(2, 1)
-    for function in (
-        lambda x: x @ w * rows,
-        lambda x: x @ w * np.float32(np.inf),
-        lambda x: (x * 1e-30) @ (w * 1e30) * 1e15,
-        lambda x: ((y := x @ w) * 2, y),
-    ):
-        assert primitives(optimized(function, normal(2, 3)))[-2:] == ["product", "multiply"]
-    rounded = optimized(lambda x: x @ w * 2 + 12582912 - 12582912, x := normal(2, 3))
-    assert_close(*rounded.evaluate([x]), np.rint(x @ w * 2))
+def test_batch_norm_needs_no_kernel_of_its_own():
+    for group in fuse(optimized(residual_network(), normal(1, 3, 8, 8))):
+        names = [node.primitive.name for node in group.nodes]
+        assert "subtract" not in names or "product" in names
 
 
 def test_a_convolutional_network_converts_its_layout_only_at_the_edges():

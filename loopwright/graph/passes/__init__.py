@@ -7,7 +7,6 @@ from collections.abc import Callable
 from loopwright.graph.graph import Graph
 from loopwright.graph.passes.cleanup import simplify
 from loopwright.graph.passes.layouts import choose_layouts
-from loopwright.graph.passes.scales import fold_scales
 from loopwright.graph.verify import verify
 from loopwright.ir.pipeline import run_passes
 from loopwright.target import Target
@@ -17,7 +16,6 @@ __all__: list[str] = []
 GRAPH_PASSES: tuple[Callable[[Graph, Target], Graph], ...] = (
     simplify,  # first, so that whatever can be a constant is one
     choose_layouts,
-    fold_scales,  # after the layouts, which take the views out from between a product and its scale
 )
 
 
