@@ -2,7 +2,7 @@ site_name: Loopwright
 site_description: A tensor expression and scheduling compiler
 site_dir: build/site
 use_directory_urls: false  # so that the site can be read from the disk
-watch: [README.md, CONTRIBUTING.md, loopwright, tutorials]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, loopwright, tutorials]
 hooks: [tools/manual/pages.py]
 
 theme:
@@ -62,6 +62,7 @@ nav:
   - Limits and formats: limits.md
   - Performance: performance.md
   - Architecture: architecture.md
+  - Changelog: changelog.md
   - Contributing: contributing.md
   - Tutorials:
       - A matrix product: tutorials/matmul.md

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import loopwright as lw
 from benchmarks import peers
 from benchmarks.timing import median_seconds
 from loopwright import autotune, te
+from loopwright.ir.program import Program
+from loopwright.te import fast_convolution
 from tutorials.matmul import define, schedule_by_hand
 
 
@@ -21,12 +24,12 @@ def measure(workload, seconds, rounds, threads):
         kernels = {"untuned": lw.compile(args, log=Path(folder) / "none")}
         row = {"name": workload.name, "compile": time.perf_counter() - start}
         if seconds:
-            result = autotune.tune(args, seconds=seconds, log=Path(folder) / "a", progress=False)
+            tune = partial(autotune.tune, args, seconds=seconds, progress=False)
+            result = tune(log=Path(folder) / "a")
             kernels["tuned"] = result.build()
-            row |= {"trials": result.trials, "failures": result.failures, "rewrite": result.rewrite}
-            if result.rewrite:
-                options = {"log": Path(folder) / "b", "progress": False, "exact": True}
-                kernels["exact"] = autotune.tune(args, seconds=seconds, **options).build()
+            row |= {"trials": result.trials, "failures": result.failures}
+            if fast_convolution.applies(Program(args).operations):
+                kernels["inexact"] = tune(log=Path(folder) / "b", exact=False).build()
     ours, theirs = race(workload, kernels, rounds, threads)
     peer = min(theirs, key=theirs.get)
     return row | ours | {"peer": peer, "peer seconds": theirs[peer]}

@@ -11,11 +11,12 @@ COLUMNS = [
     "its µs",
     "untuned",
     "tuned",
-    "tuned, exact",
+    "`exact=False`",
     "compile s",
     "trials",
 ]
 UNTUNED_COLUMNS = COLUMNS[:4]
+KINDS = "untuned", "tuned", "inexact"
 
 
 def table(columns, rows):
@@ -25,7 +26,7 @@ def table(columns, rows):
 
 
 def ratio(result, kind):
-    """Where no change of algorithm won, the tuned kernel is exact as it is."""
+    """Where no change of algorithm applies, `exact=False` gives the tuned kernel."""
     seconds = result.get(kind, result.get("tuned", result["untuned"]))
     return result["peer seconds"] / seconds
 
@@ -34,9 +35,7 @@ def race_rows(results, kept):
     """Rows for each result as it comes, which is also appended to `kept`, and then the means."""
     for result in results:
         kept.append(result)
-        ratios = [
-            f"{ratio(result, x):.2f}" if x in result else "" for x in ("untuned", "tuned", "exact")
-        ]
+        ratios = [f"{ratio(result, x):.2f}" if x in result else "" for x in KINDS]
         failed = len(result.get("failures", ()))
         trials = f"{result.get('trials', '')}{f', {failed} failed' * bool(failed)}"
         yield [
@@ -47,10 +46,7 @@ def race_rows(results, kept):
             f"{result['compile']:.1f}",
             trials,
         ]
-    means = (
-        statistics.geometric_mean(ratio(x, kind) for x in kept)
-        for kind in ("untuned", "tuned", "exact")
-    )
+    means = (statistics.geometric_mean(ratio(x, kind) for x in kept) for kind in KINDS)
     yield ["**geometric mean**", "", "", *(f"**{mean:.2f}**" for mean in means), "", ""]
 
 

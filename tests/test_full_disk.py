@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright import autotune, ops, te
 from loopwright import graph as G
-from loopwright import ops, te
 from loopwright.files import write_together
 from tests.support import assert_multiplies, matmul
 
@@ -84,3 +84,14 @@ def test_a_full_cache_fails_no_compilation(tmp_path, size):
     assert_multiplies(kernel, *args)
     assert executable.run([np.ones(3, "f4")])[0].tolist() == [2 + size] * 3
     assert all(0 < len(x) <= size for x in contents(tmp_path).values())
+
+
+@pytest.mark.parametrize("has_some_room", [False, True])
+def test_the_tuner_names_the_cause_and_leaves_its_log_whole(folder, has_some_room):
+    args, log = matmul(8, 8, 8), folder / "log.jsonl"
+    autotune.tune(args, trials=3, log=log, progress=False)
+    before = log.read_bytes()
+    size = len(before) + 9 if has_some_room else 0
+    with pytest.raises(lw.LoopwrightError, match="File too large"), room(size):
+        autotune.tune(args, trials=3, log=log, progress=False)
+    assert log.read_bytes() == before

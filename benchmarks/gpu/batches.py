@@ -14,8 +14,13 @@ from benchmarks.gpu.report import FAILED, READY, UNFINISHED
 
 _TURN_SECONDS = 40  # the most for checking and timing one row
 _USUAL_TURN_SECONDS = 4
+_START_SECONDS = 5  # no row is ready sooner
 _EXIT_SECONDS = 10
 _LOG_CHARACTERS = 3000
+
+# Each compiler starts with an empty cache and has one core, so that their times compare.
+_CACHES = "LOOPWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+_THREADS = "LOOPWRIGHT_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"
 
 
 async def run(outcomes, limits, options, publish):
@@ -23,40 +28,37 @@ async def run(outcomes, limits, options, publish):
 
     `limits` has the most seconds that each row may take to prepare, by name.
     """
+    end = options.end - _EXIT_SECONDS
     for first in range(0, len(outcomes), options.jobs):
         batch, now = outcomes[first : first + options.jobs], time.monotonic()
-        if now >= options.end:
+        if end - now < _START_SECONDS:
             return
         # A row that is slow to compile must leave the others the time for their turns.
-        cutoff = options.end - min(_USUAL_TURN_SECONDS * len(batch), (options.end - now) / 3)
+        cutoff = end - min(_USUAL_TURN_SECONDS * len(batch), (end - now) / 3)
         async with AsyncExitStack() as stack:
-            processes, waits = [], []
+            processes = {}
             for outcome in batch:
                 limit = now + limits[outcome.name]
                 request = [outcome.name, options.rehearse, options.rounds, min(limit, cutoff)]
-                processes.append(await stack.enter_async_context(_started(outcome, request)))
-                waits.append((limit, cutoff))
-            await asyncio.gather(*(x.follow(*y) for x, y in zip(processes, waits, strict=True)))
+                processes[await stack.enter_async_context(_started(outcome, request))] = limit
+            await asyncio.gather(*(x.follow(limit, cutoff) for x, limit in processes.items()))
             for process in processes:
-                if process.outcome.state == READY and time.monotonic() < options.end:
-                    await process.take_turn(options.end)
+                if process.outcome.state == READY and time.monotonic() < end:
+                    await process.take_turn(end)
                 publish(process.outcome)
 
 
 @asynccontextmanager
 async def _started(outcome, request):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        # Empty caches make the times to compile true, and the other cores are for the other rows.
-        caches = "LOOPWRIGHT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
-        settings = {name: str(Path(folder, name)) for name in caches} | {"TMPDIR": folder}
-        threads = "TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+        settings = {name: str(Path(folder, name)) for name in _CACHES} | {"TMPDIR": folder}
         with (log := Path(folder, "log")).open("wb") as errors:
             child = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "benchmarks.gpu.race", json.dumps(request)),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
-                env=os.environ | settings | dict.fromkeys(threads, "1"),
+                env=os.environ | settings | dict.fromkeys(_THREADS, "1"),
                 start_new_session=True,  # so that its own children can be ended with it
             )
         process = _Process(outcome, child, log)

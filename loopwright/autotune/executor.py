@@ -19,6 +19,7 @@ from loopwright.autotune.process import OutOfTimeError, TrialError, WorkerProces
 from loopwright.autotune.recipe import Recipe
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
+from loopwright.files import writing_temporaries
 from loopwright.ir.program import Program
 
 _MOST_WORKERS = 8
@@ -79,7 +80,8 @@ class LocalExecutor:
         self._folders: dict[Assignment, tuple[str, Future[None]]] = {}
 
     def __enter__(self) -> Self:
-        self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
+        with writing_temporaries():
+            self._temporary = tempfile.TemporaryDirectory(prefix="loopwright-")
         self._root = Path(self._temporary.name)
         self._workers = [WorkerProcess(self._root, self.machine) for _ in range(self._count)]
         self._threads = ThreadPoolExecutor(self._count)

@@ -12,6 +12,7 @@ import numpy as np
 from loopwright import nd
 from loopwright.driver.case import Case
 from loopwright.driver.inputs import Given
+from loopwright.files import writing_temporaries
 from loopwright.ir.program import Argument, Program
 from loopwright.runtime import cuda
 
@@ -19,9 +20,10 @@ _PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
 
 
 def write(folder: Path, program: Program, inputs: Given) -> None:
-    folder.mkdir()
-    (folder / _PROGRAM).write_text(program.to_json())
-    np.savez(folder / _INPUTS, **numbered(program, inputs))
+    with writing_temporaries():
+        folder.mkdir()
+        (folder / _PROGRAM).write_text(program.to_json())
+        np.savez(folder / _INPUTS, **numbered(program, inputs))
 
 
 def numbered(program: Program, inputs: Given) -> dict[str, Any]:
@@ -45,7 +47,9 @@ class Parcel:
     def evaluate(self, seed: int) -> None:
         with np.load(self._folder / _INPUTS) as saved:
             inputs = named(self.program, saved)
-        Case.of(self.program, inputs, seed).save(self._folder / _CASE)
+        case = Case.of(self.program, inputs, seed)
+        with writing_temporaries():
+            case.save(self._folder / _CASE)
 
     @cached_property
     def case(self) -> Case:

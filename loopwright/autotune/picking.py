@@ -32,7 +32,7 @@ def compile(
     log: LogPath = None,
     *,
     threads: int | None = None,
-    exact: bool = False,
+    exact: bool = True,
     strict: bool = False,
 ) -> CompiledModule:
     """Builds a program with an automatic schedule, and measures nothing.
@@ -48,7 +48,7 @@ def compile(
         name: The function's name, also in an exported library.
         log: A tuning log. The default is the one that `autotune.tune` writes by default.
         threads: The number of threads to schedule for and to run on. The default is all.
-        exact: Passes over the records that use `te.winograd`. The model's pick never does.
+        exact: False also takes records that use `te.winograd`. The model's pick never does.
         strict: Makes it an error that the log has no record for the program.
     """
     picker = Picker(Target(target), Log(log), threads, exact, strict)

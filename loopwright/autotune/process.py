@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from loopwright.autotune.machine import Machine
+from loopwright.codegen.llvm.jit import unpinned
+from loopwright.files import writing_temporaries
 
 
 class TrialError(Exception):
@@ -48,7 +50,9 @@ class WorkerProcess:
                 "LOOPWRIGHT_CACHE_MB": "0",  # or candidates would push out what is of use
             }
             module = ["-P", "-m", "loopwright.autotune.worker"]
-            with self._errors.open("wb") as errors:
+            with writing_temporaries():
+                errors = self._errors.open("wb")
+            with errors, unpinned():
                 self._process = subprocess.Popen(
                     [sys.executable, *module, self._machine.target.text],
                     stdin=subprocess.PIPE,

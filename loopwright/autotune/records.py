@@ -120,11 +120,16 @@ class Log:
 
     def append(self, *records: Record) -> None:
         lines = _text(records)
-        with self._locked(), self.path.open("a+b") as file:
-            if file.tell() and lines:  # a killed writer may have left half a line
+        with self._locked(), self.path.open("a+b", buffering=0) as file:
+            if (size := file.tell()) and lines:  # a killed writer may have left half a line
                 file.seek(-1, os.SEEK_END)
                 lines = b"\n" * (file.read(1) != b"\n") + lines
-            file.write(lines)
+            try:
+                while lines:
+                    lines = lines[file.write(lines) :]
+            except OSError:  # a full disk must not leave one
+                file.truncate(size)
+                raise
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

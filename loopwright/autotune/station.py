@@ -27,6 +27,7 @@ from loopwright.autotune.job import Trial
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.recipe import Recipe
 from loopwright.driver.inputs import Given
+from loopwright.files import writing_temporaries
 from loopwright.ir.program import Program
 from loopwright.target import Target, gpus
 from loopwright.target.target import are_alike
@@ -103,7 +104,8 @@ class _Station:
         self._outcomes: Iterator[Outcome | None] = iter(())
         self._timer = self._countdown()
         name = f"loopwright-{hardware().machine.encode().hex()[:80]}-{os.getuid()}.lock"
-        self._turn = filelock.FileLock(Path(tempfile.gettempdir()) / name)
+        with writing_temporaries():
+            self._turn = filelock.FileLock(Path(tempfile.gettempdir()) / name)
 
     def serve(self, method: str, *args: Any) -> Any:
         """Other runs on this machine wait, so that nothing disturbs a timing."""

@@ -36,7 +36,7 @@ def tune(
     progress: bool = True,
     *,
     threads: int | None = None,
-    exact: bool = False,
+    exact: bool = True,
     sizes: SizeList | None = None,
     inputs: Given | None = None,
     search: Search = "learned",
@@ -57,7 +57,7 @@ def tune(
         seed: Of the search and of the random inputs.
         progress: Whether to show a bar on standard error.
         threads: The number of threads to tune for. The default is all.
-        exact: Rules out changes of algorithm.
+        exact: False also tries `te.winograd`, with which a large pixel spoils its neighbours.
         sizes: Where to tune a program with symbolic sizes: `[{n: 64}, {n: 4096}]`, or
             `{n: [64, 4096]}`. A key is a `te.var` or its name.
         inputs: Arrays to run on in place of random ones, by tensor or by name.
@@ -94,7 +94,7 @@ def tune_all(
     *,
     weights: Sequence[float] | None = None,
     threads: int | None = None,
-    exact: bool = False,
+    exact: bool = True,
     sizes: SizeList | None = None,
     inputs: Given | None = None,
     search: Search = "learned",

@@ -49,3 +49,5 @@ def main() -> None:
         _app(prog_name="loopwright")
     except LoopwrightError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:  # such as a full disk behind the standard output
+        sys.exit(f"error: {error.strerror or error}.")

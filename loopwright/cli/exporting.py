@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import loopwright as lw
 from loopwright.cli.definitions import defined_by
+from loopwright.cli.options import Exact
 from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
 
@@ -35,7 +36,7 @@ def export(
         Path | None, Option(help="Take schedules from this log, not from the one in the cache.")
     ] = None,
     threads: Annotated[int | None, Option(help="Take the records for this many threads.")] = None,
-    exact: Annotated[bool, Option("--exact", help="Take no change of algorithm.")] = False,
+    exact: Exact = True,
     strict: Annotated[bool, Option("--strict", help="Fail if a kernel was not tuned.")] = False,
     cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
 ) -> None:

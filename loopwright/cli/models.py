@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import loopwright as lw
+from loopwright.cli.options import Exact
 from loopwright.cli.paths import require_separate
 from loopwright.errors import LoopwrightError
 
@@ -19,7 +20,6 @@ _Shapes = Annotated[
 ]
 _Log = Annotated[Path | None, Option(help="Use this tuning log, not the one in the cache.")]
 _Threads = Annotated[int | None, Option(help="Use this many threads, not all.")]
-_Exact = Annotated[bool, Option("--exact", help="Never use Winograd, which changes the rounding.")]
 
 
 def compile(
@@ -34,7 +34,7 @@ def compile(
     ] = "llvm",
     log: _Log = None,
     threads: Annotated[int | None, Option(help="Schedule for this many threads.")] = None,
-    exact: _Exact = False,
+    exact: Exact = True,
     name: Annotated[
         str | None, Option(help="The C function's name. For libresnet.so, the default is resnet.")
     ] = None,
@@ -92,7 +92,7 @@ def run(
     target: Annotated[str, Option(help='"llvm" or "cuda".')] = "llvm",
     log: _Log = None,
     threads: _Threads = None,
-    exact: _Exact = False,
+    exact: Exact = True,
 ) -> None:
     """Run a model, and print its outputs and its time.
 
@@ -107,9 +107,9 @@ def run(
         raise LoopwrightError(f"cannot load {model}: only a .so file runs without being linked.")
     given = arrays.load(inputs or [])
     if _is_shared_library(model):
-        if profile or shapes or log or exact or target != "llvm":
+        if profile or shapes or log or not exact or target != "llvm":
             raise LoopwrightError(
-                "--profile, --shape, --target, --log and --exact need the model, not its library."
+                "--profile, --shape, --target, --log and --no-exact need the model, not a library."
             )
         runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
         values = arrays.completed(given, runner.inputs)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import loopwright as lw
 from loopwright.cli.definitions import defined_by, parsed
+from loopwright.cli.options import Exact
 from loopwright.cli.paths import require_exportable, require_separate
 from loopwright.errors import LoopwrightError
 
@@ -34,7 +35,7 @@ def tune(
         list[str] | None,
         Option(metavar="n=64,m=8", help="Tune at these symbolic sizes. It may be repeated."),
     ] = None,
-    exact: Annotated[bool, Option("--exact", help="Try no change of algorithm.")] = False,
+    exact: Exact = True,
     seed: Annotated[int, Option(help="The seed of the search and of the test inputs.")] = 0,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Export the winner as this library.")

@@ -147,7 +147,7 @@ class Graph:
         log: LogPath = None,
         *,
         threads: int | None = None,
-        exact: bool = False,
+        exact: bool = True,
         progress: bool = False,
     ) -> Executable:
         """Native code for the graph. Each kernel gets its schedule as in `lw.compile`.
@@ -166,7 +166,7 @@ class Graph:
         *,
         trials: int | None = None,
         threads: int | None = None,
-        exact: bool = False,
+        exact: bool = True,
         progress: bool = True,
         inputs: Inputs | None = None,
         seed: int = 0,

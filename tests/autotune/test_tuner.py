@@ -147,19 +147,26 @@ def test_inputs_are_given_where_indices_come_from_data():
     assert not autotune.tune(args, trials=1, inputs=inputs, progress=False).failures
 
 
-def test_the_result_says_when_winograd_won_and_exact_turns_it_off(tmp_path):
+def test_winograd_is_tried_and_applied_only_when_asked_for(tmp_path):
     X, log = te.placeholder((1, 16, 8, 8), name="X"), tmp_path / "log"
     args = [X, ops.conv(X, te.constant(integers(16, 16, 3, 3)), padding=1)]
-    autotune.tune(args, trials=3, log=log, progress=False)
+    autotune.tune(args, trials=3, log=log, exact=False, progress=False)
     # Only a rewrite is left that works, so it wins however this machine times it.
     Log(log).rewrite(lambda records: [x for x in records if x.recipe.winograd][:1])
-    rewritten = lw.compile(args, log=log).get_source()
-    assert rewritten != lw.compile(args, log=log, exact=True).get_source()
-    result = autotune.tune(args, seconds=1e-3, log=log, progress=False)
+    assert lw.compile(args, log=log).origin == "model"
+    rewritten = lw.compile(args, log=log, exact=False).get_source()
+    result = autotune.tune(args, seconds=1e-3, log=log, exact=False, progress=False)
     assert (result.rewrite[:8], result.args) == ("Winograd", args)
     exec(result.script(), names := {})
     assert lw.build(names["schedule"](*args), args).get_source() == rewritten
-    assert autotune.tune(args, trials=1, log=log, exact=True, progress=False).rewrite is None
+
+    before = len(Log(log).read())
+    result = autotune.tune(args, trials=3, log=log, progress=False)
+    assert not any(x.recipe.winograd for x in Log(log).read()[before:])
+    x = np.ones(X.shape, "f4")
+    x[0, 0, 3, 3] = np.inf
+    is_spoiled = ~np.isfinite(result.build()(x)).all((0, 1))
+    assert is_spoiled.sum() == is_spoiled[2:5, 2:5].sum() == 9
 
 
 SCRIPT = """

@@ -135,7 +135,7 @@ def test_a_saved_bfloat16_output_can_be_an_input(loopwright):
         ("run m.onnx -i x=x.npy -o out.npy", "name a .npz file"),
         ("run m.onnx -i x=x.npy --log no.jsonl", "there is no log"),
         ("run m.onnx --shape x=9999999999999999,3", "no memory is left"),
-        ("run libn.so --target cuda", "need the model, not its library"),
+        ("run libn.so --target cuda", "need the model, not a library"),
         ("run libn.a", "only a .so file"),
     ],
 )

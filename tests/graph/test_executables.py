@@ -176,9 +176,10 @@ def test_kernels_that_share_a_winograd_schedule_keep_their_own_weights(tmp_path)
         return G.sum(x, 1)
 
     graph, log = graph_of(network, x := normal(1, 8, 8, 8)), Log(tmp_path / "log.jsonl")
-    graph.tune(seconds=None, trials=8, log=log.path, progress=False, inputs=[x])
+    graph.tune(seconds=None, trials=8, log=log.path, exact=False, progress=False, inputs=[x])
     log.rewrite(lambda records: [x for x in records if x.recipe.winograd])
-    executable = graph.compile(log=log.path)
+    assert not any(row.is_tuned for row in graph.compile(log=log.path).profile().rows)
+    executable = graph.compile(log=log.path, exact=False)
     assert any(row.is_tuned for row in executable.profile().rows)
     assert_close(*executable.run([x]), *graph.evaluate([x]))
 

@@ -1,4 +1,4 @@
-"""MkDocs hooks that put the README, CONTRIBUTING and the tutorials into the site.
+"""MkDocs hooks that put the pages at the repository's root, and the tutorials, into the site.
 
 Links are written to work in the repository, and are redirected here to the pages that they become.
 """
@@ -15,7 +15,11 @@ from mkdocs.structure.pages import Page
 ROOT = Path(__file__).parents[2]
 DOCS, TUTORIALS = ROOT / "docs", ROOT / "tutorials"
 
-_AT_THE_ROOT = {"index.md": ROOT / "README.md", "contributing.md": ROOT / "CONTRIBUTING.md"}
+_AT_THE_ROOT = {
+    "index.md": ROOT / "README.md",
+    "changelog.md": ROOT / "CHANGELOG.md",
+    "contributing.md": ROOT / "CONTRIBUTING.md",
+}
 _LANGUAGES = {".py": "python", ".c": "c", ".txt": "cmake"}
 _LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 # Printed loops are marked as text, or the formatter would rewrite them. They highlight as Python.

@@ -36,6 +36,7 @@ _WEIGHTS = {
     **dict.fromkeys((Op.MIN, Op.MAX), 2.5),
     **dict.fromkeys((Op.DIV, Op.SQRT), 7),
     **dict.fromkeys((Op.LOG, Op.TANH, Op.SIGMOID, Op.ERF), 20),
+    **dict.fromkeys((Op.EXPM1, Op.LOG1P, Op.LOG2, Op.LOG10), 20),
     **dict.fromkeys((Op.SIN, Op.COS, Op.FLOORDIV, Op.MOD), 40),
     **dict.fromkeys((Op.POWER, Op.FMOD), 100),
     Op.EXP: 11,

@@ -21,7 +21,8 @@ _OTHERS = {
 _TAKEN = re.compile(
     r"(thread|block)Idx|(block|grid)Dim|warpSize|wmma|nvcuda|(lw_|cuda).*|math_errhandling"
     r"|[A-Z][A-Z0-9_]{2,}|(M_[A-Z0-9]|[LP]_(tmp|cter|cuser)|HUGE|FP_).*"
-    r"|(exp|log|tanh|erf|sin|cos|sqrt|floor|ceil|trunc|rint|fmod|copysign|pow|fabs)f?"
+    r"|(exp|expm1|log|log1p|log2|log10|tanh|erf|sin|cos|sqrt|pow)f?"
+    r"|(floor|ceil|trunc|rint|fmod|copysign|fabs)f?"
 )
 
 
