@@ -3,6 +3,7 @@
     python -m tests.bridges.onnx_differential --cases 20000 --seed 1
 
 A case is one model on one draw of values. A model is mostly one node, and runs on up to 4 draws.
+ONNX's reference evaluator stands in for ONNX Runtime where an operator is too new for it.
 """
 
 # values      arrays with edge values, in any layout
