@@ -1,5 +1,7 @@
 """What docs/models.md promises, and no test of a package checks."""
 
+import inspect
+
 import numpy as np
 import onnx
 import pytest
@@ -78,9 +80,32 @@ def test_run_makes_up_ones_for_integers(tmp_path):
         assert archive["y"].tolist() == [-1, -1]
 
 
-def test_a_scale_folds_even_with_exact():
-    x = G.input("x", (2, 8))
-    graph = G.Graph([x], x @ np.ones((8, 8), np.float32) * 3)
-    (title,) = graph.compile(exact=True).kernels
-    assert "multiply" not in title
-    assert "multiply" in str(G.Graph([x], x @ G.transpose(x) * 3).compile(exact=True).kernels)
+def test_a_scale_after_a_product_runs_in_its_epilogue():
+    x, data = G.input("x", (1, 4)), np.float32(1e7) + np.arange(4, dtype=np.float32)[None]
+    mean, scale = np.float32(1e7), np.float32(0.7)
+    executable = G.Graph([x], (x @ np.eye(4, dtype=np.float32) - mean) * scale).compile()
+    assert len(executable.kernels) == 1
+    np.testing.assert_array_equal(executable.run([data])[0], (data - mean) * scale)
+
+
+def test_a_batch_norm_after_a_convolution_runs_in_its_epilogue():
+    x, data = G.input("x", (1, 1, 1, 4)), np.float32(1e7) + np.arange(4, dtype=np.float32)
+    y = G.conv(x, np.ones((1, 1, 1, 1), np.float32))
+    executable = G.Graph([x], G.batch_norm(y, [1e7], [1.0], [0.7], eps=0)).compile()
+    assert len(executable.kernels) == 1
+    (result,) = executable.run([data.reshape(x.shape)])
+    np.testing.assert_allclose(result.ravel(), [0, 0.7, 1.4, 2.1], rtol=1e-6)
+
+
+def test_exact_is_the_default():
+    opened = lw.from_onnx(parsed("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    for function in G.Graph.compile, G.Graph.tune, opened.compile, opened.tune:
+        assert inspect.signature(function).parameters["exact"].default is True
+    assert Options.of(None, None).exact is True
+
+
+@pytest.mark.parametrize("command", [["run"], ["compile", "-o", "libmodel.so"]])
+def test_both_commands_take_no_exact(command, tmp_path):
+    onnx.save(parsed(SHIFT), tmp_path / "model.onnx")
+    status, printed = loopwright(tmp_path, *command, "model.onnx", "--no-exact")
+    assert status == 0, printed
