@@ -164,13 +164,13 @@ def test_an_integer_division_by_zero_is_an_error_as_in_eager(divide):
     for function in (divide, ours):
         with pytest.raises(RuntimeError, match="ZeroDivisionError"):
             function(a, torch.tensor([1, 0]))
-    assert_compiled_whole(1)
+    assert list(report().fallbacks.values()) == [{"an integer was divided by zero": 1}]
 
 
 def test_a_division_by_a_literal_zero_fails_only_for_integers():
     ours = compiled(lambda a: a // 0)
     assert ours(torch.ones(1)).item() == math.inf
-    with pytest.raises(LoopwrightError, match="ZeroDivisionError"):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         ours(torch.tensor([4]))
 
 
@@ -207,6 +207,70 @@ def test_long_causal_attention_is_clean_wherever_eager_is():
         seen.append((y, torch.autograd.grad(y, sources, torch.ones_like(y))))
     assert seen[0][0][:, :, :512].isfinite().all()
     assert_close(*seen, equal_nan=True, **LOOSE)
+
+
+@pytest.mark.parametrize("poisoned", ["input", "weight"])
+@pytest.mark.parametrize(
+    ("taps", "options"),
+    [
+        (3, {"stride": 2}),
+        (3, {"stride": 1, "padding": 1}),
+        (2, {"stride": 3, "dilation": 2, "output_padding": 1, "groups": 2}),
+    ],
+)
+def test_an_infinity_in_a_transposed_convolution_reaches_only_its_own_outputs(
+    poisoned, taps, options
+):
+    def spread(x, weight):
+        return F.conv_transpose2d(x, weight, **options)
+
+    given = {"input": torch.rand(1, 2, 5, 4) + 1, "weight": torch.rand(2, 3, taps, taps) + 1}
+    given[poisoned][0, 1, 0, 1] = math.inf
+    x, weight = given.values()
+    got = compiled(spread)(x, weight)
+    assert got.isinf().any()
+    assert_close(got, spread(x.double(), weight.double()).float())
+    assert_compiled_whole(1)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.group_norm(x, 1),
+        lambda x: F.group_norm(x, 3),
+        lambda x: F.layer_norm(x, x.shape[1:]),
+        F.instance_norm,
+    ],
+    ids=["one group", "three groups", "layer", "instance"],
+)
+def test_the_norm_of_a_flat_image_is_zero(norm):
+    assert not compiled(norm)(torch.full((1, 3, 128, 128), 254.3)).any()
+    assert_compiled_whole(1)
+
+
+def test_a_long_running_sum_is_that_of_eager():
+    x = torch.full((480_000,), 0.0576)
+    assert torch.equal(compiled(lambda x: x.cumsum(0))(x), x.cumsum(0))
+    assert_compiled_whole(1)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_scale_after_a_product_does_not_cancel(freeze):
+    class Standardized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(torch.randint(1, 9, (16, 8)).float())
+            self.mean = nn.Parameter(self.w.sum(0) * 4096)
+            self.scale = nn.Parameter(torch.rand(8) * 1000 + 0.1)
+
+        def forward(self, x):
+            return (x @ self.w - self.mean) * self.scale
+
+    # Whole numbers this small make the product and the difference exact in any order.
+    model, x = Standardized(), torch.randint(4095, 4098, (5, 16)).float()
+    assert torch.equal(compiled(model, freeze=freeze)(x), model(x))
+    assert_compiled_whole(1)
 
 
 @pytest.mark.parametrize("size", [4, 1 << 16])

@@ -24,13 +24,23 @@ _BEYOND_CORE = (
     aten.upsample_trilinear3d,
 )
 
+# Their decompositions give other answers than eager PyTorch does, so they stay there.
+_UNFAITHFUL = (
+    aten.binary_cross_entropy,  # takes probabilities outside [0, 1]
+    aten.logit_backward,  # has the wrong sign at -0.0
+)
+
 
 @cache
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """An operator with a converter stays whole. So does a random one, to draw what eager draws."""
     core: Any = core_aten_decompositions()
     known = dict(core.items()) | get_decompositions(_BEYOND_CORE)
-    kept = {op: rule for op, rule in known.items() if not (str(op) in CONVERTERS or is_random(op))}
+    kept = {
+        op: rule
+        for op, rule in known.items()
+        if not (str(op) in CONVERTERS or is_random(op) or op.overloadpacket in _UNFAITHFUL)
+    }
     return kept | {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
 
 

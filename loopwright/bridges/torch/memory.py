@@ -81,6 +81,13 @@ def copied(x: torch.Tensor, layout: Layout) -> Array:
     return array.transpose(inverse(layout.order))
 
 
+def tensor_of(array: Array | None, layout: Layout) -> torch.Tensor:
+    """A copy of an array, or zeros for None."""
+    tensor = _allocated(dense := layout.packed())
+    _viewer(dense)(tensor.data_ptr())[...] = 0 if array is None else array.transpose(dense.order)
+    return tensor
+
+
 class Allocator:
     """Makes the tensors of one output. PyTorch owns their memory, so it can resize them.
 

@@ -6,7 +6,9 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch._dynamo.utils import counters
 
 
@@ -57,11 +59,17 @@ _fallbacks: dict[str, Counter[str]] = {}
 _reported_breaks: Counter[str] = Counter()  # Dynamo's counts at the last clearing
 
 
-def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[str, str]]) -> None:
+def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[Any, str]]) -> None:
+    """`fallbacks` has each operator that stayed in PyTorch, and why."""
     with _lock:
         _totals.update(subgraphs=subgraphs, operators=operators)
-        for name, reason in fallbacks:
-            _fallbacks.setdefault(name, Counter())[reason] += 1
+        for target, reason in fallbacks:
+            _fallbacks.setdefault(_name(target), Counter())[reason] += 1
+
+
+def _name(target: Any) -> str:
+    is_operator = isinstance(target, torch._ops.OpOverload)
+    return str(target).removesuffix(".default") if is_operator else str(target.__name__)
 
 
 def _graph_breaks() -> Counter[str]:

@@ -53,7 +53,7 @@ def stitch(
     reporting.record(
         len(subgraphs),
         len({node for x in subgraphs.values() for node in x.converted}),
-        [(_name(node.target), reason) for node, reason in partition.reasons.items()],
+        [(node.target, reason) for node, reason in partition.reasons.items()],
     )
     joined: Callable[..., Any] = fx.GraphModule(module, outer).forward
     return joined
@@ -74,8 +74,3 @@ def _constants(
     attributes = module.graph.find_nodes(op="get_attr")
     known = {x: operator.attrgetter(x.target)(module) for x in attributes} | dict(frozen)
     return {x: copied(own, held[x]) for x, own in known.items() if isinstance(held[x], Layout)}
-
-
-def _name(target: Any) -> str:
-    is_operator = isinstance(target, torch._ops.OpOverload)
-    return str(target).removesuffix(".default") if is_operator else str(target.__name__)

@@ -12,24 +12,21 @@ import torch
 from torch import fx
 
 from loopwright import graph as G
+from loopwright.bridges.torch import reporting
 from loopwright.bridges.torch.converters import Check, convert
 from loopwright.bridges.torch.layouts import Layout
-from loopwright.bridges.torch.memory import Allocator, Lender
+from loopwright.bridges.torch.memory import Allocator, Lender, tensor_of
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partition import Partition
-from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Array
 from loopwright.graph.primitives.views import inverse
-
-
-class BadValueError(LoopwrightError, RuntimeError):
-    """An operand has a value for which eager PyTorch raises a `RuntimeError` too."""
 
 
 class Subgraph:
     """Inputs and outputs have their axes in the order of memory, so none needs a copy.
 
-    After the outputs, the graph has a bool for each check that its operators make.
+    After the outputs, the graph has a bool for each check that its operators make. If one
+    fails, PyTorch does that run again.
     """
 
     def __init__(
@@ -84,15 +81,31 @@ class Subgraph:
         executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
         lend = Lender([held[x] for x in self.inputs])
         allocators = [Allocator(held[x]) for x in self.outputs]
-        messages = [x.message for x in self._checks]
 
         def subgraph(*tensors: torch.Tensor) -> list[torch.Tensor]:
             kept = list(tensors)
             results, arrays = zip(*map(operator.call, allocators), strict=True)
-            failures = [np.empty((), bool) for _ in messages]
+            failures = [np.empty((), bool) for _ in self._checks]
             executable.run_into(lend(kept), [*arrays, *failures])
             if any(failures):
-                raise BadValueError(next(itertools.compress(messages, failures)))
+                failed = itertools.compress(self._checks, failures)
+                reporting.record(0, 0, [(x.operator, x.reason) for x in failed])
+                for result, own in zip(results, self._in_pytorch(kept), strict=True):
+                    result.copy_(own)
             return list(map(Allocator.finished, allocators, results))
 
         return subgraph
+
+    def _in_pytorch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The outputs as eager operators give them, or else the error that those raise."""
+        values: dict[fx.Node, Any] = dict(zip(self.inputs, tensors, strict=True))
+        for node, own in self._values.items():  # each comes after its operands
+            held, target = self._partition.held[node], node.target
+            if node in self._constants or (node in self._inputs and node not in values):
+                values[node] = tensor_of(self._constants.get(node), held)
+            elif self._partition.is_number(node):
+                values[node] = own
+            elif node not in values and callable(target):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
+                values[node] = target(*args, **kwargs)
+        return [values[x] for x in self.outputs]

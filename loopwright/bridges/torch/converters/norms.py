@@ -1,4 +1,4 @@
-"""Softmax and the norms. PyTorch's own decompositions give their backward passes."""
+"""Softmax and the norms. PyTorch's own decompositions give most of their backward passes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, axes_of, converts, per_channel, wide
+from loopwright.graph.primitives.reductions import center
 
 
 @converts("_softmax")
 def _softmax(site: Site, x: Any, dim: int, half_to_float: bool) -> Any:
     return G.softmax(G.cast(x, site.dtype), axes_of(x, dim))
+
+
+@converts("_softmax_backward_data")
+def _softmax_backward(site: Site, gradient: Any, y: Any, dim: int, dtype: Any) -> Any:
+    expected = G.sum(wide(gradient) * wide(y), axes_of(y, dim), True)
+    return site.rounded(wide(y) * (wide(gradient) - expected))
 
 
 @converts("_log_softmax")
@@ -22,7 +29,7 @@ def _log_softmax(site: Site, x: Any, dim: int, half_to_float: bool) -> Any:
 
 def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
     """The mean and the reciprocal of the deviation, which the backward pass reads."""
-    return G.mean(wide(x), axes), G.rsqrt(G.add(G.var(wide(x), axes, True), eps))
+    return center(wide(x), axes), G.rsqrt(G.add(G.var(wide(x), axes, True), eps))
 
 
 @converts("native_layer_norm")

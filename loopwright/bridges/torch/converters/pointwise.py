@@ -121,18 +121,25 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return ways[rounding_mode](a, b)
 
 
+def _remainder(a: Any, b: Any) -> Any:
+    """As `G.mod`, except that a float zero has the sign of `a`."""
+    if not is_float(a.dtype):
+        return G.mod(a, b)
+    rest: Any = G.fmod(a, b)
+    return G.where(G.not_equal(rest, 0) & G.not_equal(rest < 0, b < 0), G.add(rest, b), rest)
+
+
 def _division(formula: Callable[..., Any], site: Site, a: Any, b: Any, **options: Any) -> Any:
     result = _promoted(formula, site, a, b, **options)
     if not is_float(site.dtype) and result.size:
-        is_zero = G.equal(G.cast(b, site.dtype), 0)
-        site.forbid(is_zero, "ZeroDivisionError: an integer is divided by zero.")
+        site.decline(G.equal(G.cast(b, site.dtype), 0), "an integer was divided by zero")
     return result
 
 
 for _names, _formula in {
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
     "fmod.Tensor fmod.Scalar": G.fmod,
-    "remainder.Tensor remainder.Scalar": G.mod,
+    "remainder.Tensor remainder.Scalar": _remainder,
 }.items():
     converts(_names)(functools.partial(_division, _formula))
 

@@ -8,13 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, at_least_1d, axes_of, converts, wide
+from loopwright.bridges.torch.converters.table import (
+    Site,
+    at_least_1d,
+    axes_of,
+    converted,
+    converts,
+    wide,
+)
 
 
 def _reduce(
     reduction: Callable[..., Any], site: Site, x: Any, dims: Any = None, *_: Any, **__: Any
 ) -> Any:
-    return site.rounded(reduction(G.cast(x, site.dtype), axes_of(x, dims)))
+    return site.rounded(reduction(converted(x, site.dtype), axes_of(x, dims)))
 
 
 def _position(find: Callable[..., Any], site: Site, x: Any, dim: int | None, keepdim: bool) -> Any:
@@ -47,7 +54,7 @@ def _any(site: Site, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
 
 @converts("cumsum")
 def _cumsum(site: Site, x: Any, dim: int, dtype: Any) -> Any:
-    return site.rounded(G.cumsum(at_least_1d(G.cast(x, site.dtype)), dim))
+    return site.rounded(G.cumsum(at_least_1d(converted(x, site.dtype)), dim))
 
 
 @converts("var.correction")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, axes_of, converts, require
+from loopwright.bridges.torch.converters.table import Site, axes_of, converted, converts, require
 from loopwright.graph.node import is_float
 from loopwright.graph.primitives.views import inverse
 
@@ -37,12 +37,12 @@ def _arange(site: Site, start: Any, stop: Any, step: Any, **_: Any) -> Any:
 
 @converts("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
 def _copy(site: Site, x: Any, *_: Any, **__: Any) -> Any:
-    return G.cast(x, site.dtype)
+    return converted(x, site.dtype)
 
 
 @converts("copy")
 def _overwrite(site: Site, old: Any, new: Any, non_blocking: bool) -> Any:
-    return G.broadcast_to(G.cast(new, site.dtype), site.shape)
+    return G.broadcast_to(converted(new, site.dtype), site.shape)
 
 
 @converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")

@@ -6,6 +6,7 @@ in. It sees only values: strides and aliases are settled at the edges of a subgr
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,7 @@ import torch
 from torch import fx
 
 from loopwright import graph as G
-from loopwright.bridges.torch.layouts import Foreign, Layout
+from loopwright.bridges.torch.layouts import DTYPES, Foreign, Layout
 from loopwright.graph.node import Node, Shape, Value, as_value, is_float, type_of
 from loopwright.graph.primitives.reductions import working
 
@@ -28,15 +29,17 @@ class UnsupportedError(Exception):
 
 
 class Check(NamedTuple):
-    """A run raises an error with `message` if the scalar `has_failed` is true."""
+    """A run in which the scalar `has_failed` is true is left to PyTorch, for `reason`."""
 
+    operator: Any
     has_failed: Value
-    message: str
+    reason: str
 
 
 class Site(NamedTuple):
     """One use of an operator, as PyTorch traced it. The properties are of its first result."""
 
+    operator: Any
     operands: Sequence[Layout]
     results: Sequence[Layout]
     checks: list[Check]
@@ -49,11 +52,11 @@ class Site(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         return self.results[0].dtype
 
-    def forbid(self, is_bad: Any, message: str) -> None:
-        """Fails a run in which any element of `is_bad` is true."""
-        has_failed = G.max(is_bad)
+    def decline(self, is_rare: Any, reason: str) -> None:
+        """As `require`, for values: PyTorch does any run in which any of `is_rare` is true."""
+        has_failed = G.max(is_rare)
         if isinstance(has_failed, Node) or has_failed:
-            self.checks.append(Check(has_failed, message))
+            self.checks.append(Check(self.operator, has_failed, reason))
 
     def widened(self, x: Any) -> Any:
         """`x` in the dtype that the result is computed in, which for a half is float32."""
@@ -115,7 +118,7 @@ def convert(
             keywords[argument.name] = value
         else:
             positional.append(value)
-    made = converter(Site(operands, results, checks), *positional, **keywords)
+    made = converter(Site(operator, operands, results, checks), *positional, **keywords)
     if type(expected) is not tuple:
         return _checked(made, expected)
     read = {user.args[1] for user in node.users}
@@ -144,6 +147,17 @@ def is_tensor(x: Any) -> bool:
 def wide(x: Any) -> Any:
     """A half as a float32, and anything else as it is."""
     return G.cast(x, working(x.dtype)) if is_tensor(x) and is_float(x.dtype) else x
+
+
+def converted(x: Any, dtype: np.dtype[Any]) -> Any:
+    """`x.to(dtype)`. A graph's cast of a float saturates. PyTorch's takes what the CPU gives for an
+    integer of 32 or 64 bits, and wraps that into a narrower one: -1.0 is 255 as a uint8."""
+    if not is_float(x.dtype) or dtype.kind not in "iu" or dtype == np.uint64:
+        return G.cast(x, dtype)
+    whole = torch.int32 if dtype.kind == "i" and dtype.itemsize <= 4 else torch.int64
+    overflow = torch.tensor(math.inf, device="cpu").to(whole).item()
+    fits = G.less(wide(x), float(torch.iinfo(whole).max + 1))
+    return G.cast(G.where(fits, G.cast(x, DTYPES[whole]), overflow), dtype)
 
 
 def axes_of(x: Any, dims: int | Sequence[int] | None) -> list[int]:

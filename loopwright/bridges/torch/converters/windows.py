@@ -97,6 +97,9 @@ def _convolution_backward(
         of_x = G.conv(gradient, weight, None, stride, windows.widths, dilation, groups)
     else:
         of_x = _image_gradient(gradient, weight, windows, groups)
+        if wanted[0] and max(windows.stride) == 1 and max(taps) > 1:
+            # The zeros around the gradient would spread such a weight along the border.
+            site.decline(G.invert(G.less(G.abs(weight), math.inf)), "a weight was not finite")
 
     def grouped(value: Any) -> Any:
         batch, channels, *rest = value.shape
@@ -131,12 +134,16 @@ def _max_pool(rank: int, site: Site, x: Any, *geometry: Any) -> Any:
 
 
 def _greatest(site: Site, x: Any, windows: _Windows) -> Any:
-    """The greatest element of each window, and where it first occurs in the flattened image."""
+    """The greatest element of each window, and its first place in the flattened image.
+
+    Of NaNs the last is taken, so their places are complemented, which puts that one first.
+    """
     taps = windows.of(x, limit(x.dtype, upper=False))
     peak = G.max(taps, windows.tap_axes)
-    is_peak = G.bitwise_or(G.equal(taps, windows.for_each_tap(peak)), G.isnan(taps))
-    positions = G.where(is_peak, windows.positions(), math.prod(windows.sizes))
-    return site.rounded(peak, G.min(positions, windows.tap_axes))
+    places = windows.positions()
+    peaks = G.where(G.equal(taps, windows.for_each_tap(peak)), places, math.prod(windows.sizes))
+    first = G.min(G.where(G.isnan(taps), G.invert(places), peaks), windows.tap_axes)
+    return site.rounded(peak, G.maximum(first, G.invert(first)))
 
 
 def _max_pool_backward(rank: int, site: Site, gradient: Any, x: Any, *rest: Any) -> Any:

@@ -1,0 +1,33 @@
+"""A quick sample of `python -m tests.bridges.torch_differential`, and checks of its judge."""
+
+import itertools
+from collections import Counter
+
+import pytest
+
+from loopwright import graph as G
+from loopwright.bridges.torch.converters import CONVERTERS
+from tests.bridges.torch_differential.calls import keys
+from tests.bridges.torch_differential.trials import trial
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # of PyTorch's, about its own samples
+
+
+def test_random_calls_give_what_eager_gives():
+    counts = Counter()
+    for key in itertools.islice(keys(seed=0), 50):
+        outcome = trial(key)
+        assert not outcome.wrong, f"{key} is {outcome.call}"
+        counts.update(outcome.counts)
+    assert counts["cases"] >= 200
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda y: y * (1 + 1e-3), lambda y: G.where(G.isnan(y), 0, y), lambda y: G.minimum(y, 1e30)],
+    ids=["a small error", "a lost NaN", "a lost infinity"],
+)
+def test_a_faulty_converter_is_found(spoil, monkeypatch):
+    right = CONVERTERS["aten.exp.default"]
+    monkeypatch.setitem(CONVERTERS, "aten.exp.default", lambda *x: spoil(right(*x)))
+    assert any(trial(key).wrong for key in itertools.islice(keys(0, "^exp$"), 5))

@@ -1,0 +1,37 @@
+"""Where eager PyTorch's answer is an accident of its kernels, so that another is accepted too."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Quirk(NamedTuple):
+    reason: str
+    operators: str  # matches a converted operator, or "gradients" if the graph computes any
+    excuses: Callable  # from our result and eager's to a mask
+
+
+QUIRKS = [
+    Quirk(
+        "Eager multiplies out (x - mean) * scale, and takes means by Welford's updates. Either "
+        "subtracts one infinity from another, so an infinite result may be NaN there.",
+        r"_norm|var_mean",
+        lambda got, wanted: got.isinf() & wanted.isnan(),
+    ),
+    Quirk(
+        "A backward kernel and its decomposition factor their sums differently, so what is "
+        "infinite in one may be NaN in the other.",
+        r"gradients",
+        lambda got, wanted: ~got.isfinite() & ~wanted.isfinite() & (got.isnan() | wanted.isnan()),
+    ),
+    Quirk(
+        "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "
+        "scores are NaN for one that sees no key, and gives zeros.",
+        r"flash_attention",
+        lambda got, wanted: got.isnan() & (wanted == 0),
+    ),
+]
+
+
+def quirks_of(names):
+    return [x for x in QUIRKS if any(re.search(x.operators, name) for name in names)]
