@@ -6,20 +6,25 @@ import atexit
 import os
 import sys
 import threading
+import time
 import zlib
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from loopwright.errors import LoopwrightError
+from loopwright.graph import launchers
 from loopwright.graph.node import Array, Type, is_float, type_of
 
-_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_COMM_", "MV2_COMM_", "SLURM_PROCID")
+T = TypeVar("T")
+
 _TAG = 19543  # keeps these messages apart from the program's own
+_FAREWELL_TAG = _TAG + 1
+_PATIENCE = 1.0  # seconds of waiting between looks for ranks that have left
+_CROSSING = 0.05  # seconds in which the farewells of two ranks may be on their way at once
 _LARGEST = 1 << 30  # items in one call. Before MPI 4, a count is a C int.
 
 
@@ -51,12 +56,23 @@ class World:
             )
         return message
 
+    def leave(self) -> None:
+        """This rank will communicate no more."""
+
     def _next_from(self, source: int) -> Array:
         if not self._to_self:
             raise LoopwrightError(
                 f"rank {self.rank} would wait for ever for a message from itself. Send it first."
             )
         return self._to_self.popleft()
+
+
+class _Farewell(NamedTuple):
+    """What a rank tells another as it leaves, so that the other waits for nothing more."""
+
+    collectives: int
+    sent: int  # messages to that other
+    received: int  # and from it
 
 
 class _MpiWorld(World):
@@ -68,12 +84,16 @@ class _MpiWorld(World):
         super().__init__()
         self._mpi, self._world = mpi, pkl5.Intracomm(mpi.COMM_WORLD)
         self.rank, self.size = self._world.rank, self._world.size
-        self._sending: list[Any] = []
+        self._sending: list[tuple[Any, int, int]] = []  # request, receiver, and messages so far
+        self._collectives = 0
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._gone: dict[int, _Farewell] = {}
+        self._unfinished: list[Any] = []  # calls that were given up, with the memory they may write
+        self._has_left, self._process = False, os.getpid()
         self._lock = threading.Lock()  # no two threads may test one request
-        self._report, sys.excepthook = sys.excepthook, self._abort
-        # Sends must end before MPI does: at exit, or in MPI_Finalize, which first frees COMM_SELF.
-        atexit.register(self._finish)
-        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self._finish), None)
+        # A rank leaves before MPI ends: at exit, or in MPI_Finalize, which first frees COMM_SELF.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self._on_finalize), None)
 
     @property
     def _comm(self) -> Any:
@@ -128,33 +148,102 @@ class _MpiWorld(World):
         else:
             comm, own = self._comm, x.copy()  # which MPI reads until the message has gone
             with self._lock:
-                self._sending = [request for request in self._sending if not request.test()[0]]
-                self._sending.append(comm.isend(own, to, _TAG))
+                self._sending = [x for x in self._sending if not x[0].test()[0]]
+                self._sent[to] += 1
+                self._sending.append((comm.isend(own, to, _TAG), to, self._sent[to]))
+
+    def leave(self) -> None:
+        """Raises an error if this rank has a call that can never finish, so MPI cannot either."""
+        if self._has_left or os.getpid() != self._process:  # the child of a fork is no rank
+            return
+        self._has_left = True
+        self._hear_farewells()
+        for other in set(range(self.size)) - {self.rank}:
+            # MPI may warn of a message that is never received, so one who has gone gets none.
+            if other not in self._gone or self._gone[other].sent > self._received[other]:
+                own = _Farewell(self._collectives, self._sent[other], self._received[other])
+                self._sending.append(
+                    (self._world.isend(tuple(own), other, _FAREWELL_TAG), other, 0)
+                )
+        while self._sending:
+            self._deliver(*self._sending.pop())
+        time.sleep(_CROSSING)
+        self._hear_farewells()
+        if self._unfinished:
+            raise LoopwrightError(f"rank {self.rank} left a collective call unfinished.")
+
+    def _deliver(self, request: Any, to: int, count: int) -> None:
+        self._wait(
+            lambda: request.test()[0],
+            lambda rank, farewell: rank == to and farewell.received < count,
+            "receiving a message from",
+        )
 
     def _next_from(self, source: int) -> Array:
         if source == self.rank:
             return super()._next_from(source)
-        message: Array = self._comm.recv(source=source, tag=_TAG)
+        comm = self._comm
+
+        def arrived() -> Any:
+            with self._lock:
+                matched = comm.improbe(source, _TAG)
+                self._received[source] += matched is not None
+            return matched
+
+        message: Array = self._wait(
+            arrived,
+            lambda rank, farewell: rank == source and farewell.sent <= self._received[source],
+            "sending a message to",
+        ).recv()
         return message if message.flags.writeable else message.copy()
 
     def _agree(self, call: str) -> None:
         """All ranks raise the error, so that none is left waiting."""
         digest = zlib.crc32(call.encode())
         bounds = np.array([digest, -digest], np.int64)
-        self._comm.Allreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX)
+        request = self._comm.Iallreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX)
+        self._collectives += 1
+        self._unfinished.append((request, bounds))
+        self._wait(
+            request.Test,
+            lambda _, farewell: farewell.collectives < self._collectives,
+            f"joining in {call} with",
+        )
+        self._unfinished.pop()
         if bounds[0] != -bounds[1]:
             calls = "".join(f"\n  rank {n}: {x}" for n, x in enumerate(self._comm.allgather(call)))
             raise LoopwrightError(f"the ranks must all make the same collective call.{calls}")
 
-    def _finish(self, *_: object) -> None:
-        while self._sending:
-            self._sending.pop().wait()
+    def _wait(
+        self, attempt: Callable[[], T], is_missing: Callable[[int, _Farewell], bool], doing: str
+    ) -> T:
+        """Repeats `attempt` until it succeeds, or a rank that it needs has left.
 
-    def _abort(self, *error: Any) -> None:
-        """A rank that only exits would wait in MPI_Finalize, and the others would wait for it."""
-        self._report(*error)
-        self._sending = []
-        sys.modules["mpi4py.run"].set_abort_status(1)
+        A farewell counts only at the look after the one that heard it. That leaves its rank time to
+        end the job with a status of its own.
+        """
+        due = time.monotonic() + _PATIENCE
+        while not (result := attempt()):
+            os.sched_yield()
+            if time.monotonic() > due:
+                for rank, farewell in self._gone.copy().items():
+                    if is_missing(rank, farewell):
+                        raise LoopwrightError(
+                            f"rank {rank} left the job without {doing} rank {self.rank}."
+                        )
+                self._hear_farewells()
+                due = time.monotonic() + _PATIENCE
+        return result
+
+    def _hear_farewells(self) -> None:
+        status = self._mpi.Status()
+        with self._lock:
+            while message := self._world.improbe(self._mpi.ANY_SOURCE, _FAREWELL_TAG, status):
+                self._gone[status.source] = _Farewell(*message.recv())
+
+    def _on_finalize(self, *_: object) -> None:
+        if not _left_cleanly(self):
+            self._world.Abort(1)
 
 
 def _require_running(mpi: Any) -> None:
@@ -175,23 +264,52 @@ def _bytes(x: Array) -> Array:
 @cache
 def world() -> World:
     """MPI is started only in a process that a launcher started, or that has imported it."""
-    if "mpi4py.MPI" not in sys.modules and not any(x.startswith(_LAUNCHERS) for x in os.environ):
+    launch = launchers.launch()
+    if launch is None and "mpi4py.MPI" not in sys.modules:
         return World()
-    launched = max(int(x) if x.isdigit() else 1 for x in (os.getenv(n, "") for n in _SIZES))
+    launched, evidence = launch or (1, "")
     try:
-        import mpi4py.run  # noqa: F401
-        from mpi4py import MPI
+        with launchers.watching_other_ranks():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         if launched == 1:
             return World()
         raise LoopwrightError(
             f"this process is one of {launched} ranks, but cannot load mpi4py: {error}\n"
-            "  Run pip install 'loopwright[mpi]'."
+            f"  Run pip install 'loopwright[mpi]'. The environment has {evidence}."
         ) from error
     _require_running(MPI)
     if MPI.COMM_WORLD.size == 1 < launched:
         raise LoopwrightError(
-            f"mpiexec started {launched} ranks, but mpi4py sees only this one.\n"
-            "  Use the mpiexec of the MPI library that mpi4py loads."
+            f"this process is one of {launched} ranks, but mpi4py sees only this one.\n"
+            "  Use the mpiexec of the MPI library that mpi4py loads, or give srun the --mpi= that "
+            f"it needs. The environment has {evidence}."
         )
     return _MpiWorld(MPI) if MPI.COMM_WORLD.size > 1 else World()
+
+
+def _left_cleanly(ranks: World) -> bool:
+    try:
+        ranks.leave()
+    except LoopwrightError as error:
+        print(f"loopwright: {error}", file=sys.stderr, flush=True)
+        return False
+    return True
+
+
+@atexit.register  # on import, so that it runs after the program's own, which may communicate
+def _at_exit() -> None:
+    """A rank that only exited would wait in MPI_Finalize, and the others would wait for it."""
+    traceback = getattr(sys, "last_traceback", None)  # a debugger or pytest may also set that
+    has_failed = traceback is not None and traceback.tb_frame.f_back is None
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized():
+        if has_failed:
+            launchers.report_failure()
+        return
+    if mpi.Is_finalized() or mpi.COMM_WORLD.size == 1:
+        return
+    if has_failed or (world.cache_info().currsize and not _left_cleanly(world())):
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)

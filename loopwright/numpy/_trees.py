@@ -15,10 +15,10 @@ Builder = Callable[[Iterator[Any]], Any]
 _DEEPEST = 100
 
 
-def flatten(tree: Any, sorts_names: bool = False) -> tuple[list[Any], Builder]:
-    """If it `sorts_names`, the leaves' order does not depend on how a dict of names was filled."""
+def flatten(tree: Any, sorts_keys: bool = False) -> tuple[list[Any], Builder]:
+    """If it `sorts_keys`, the leaves' order does not depend on how a dict was filled."""
     leaves: list[Any] = []
-    return leaves, _builder(tree, leaves, sorts_names, 0)
+    return leaves, _builder(tree, leaves, sorts_keys, 0)
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -46,15 +46,21 @@ def _children(tree: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _builder(tree: Any, leaves: list[Any], sorts_names: bool, depth: int) -> Builder:
+def _in_order(children: dict[Any, Any]) -> list[Any]:
+    try:
+        return sorted(children, key=lambda key: (type(key).__name__, key))
+    except TypeError:  # keys with no order, such as objects
+        return list(children)
+
+
+def _builder(tree: Any, leaves: list[Any], sorts_keys: bool, depth: int) -> Builder:
     if (children := _children(tree)) is None:
         leaves.append(tree)
         return next
     if depth > _DEEPEST:
         raise LoopwrightError(f"a nest of arrays holds itself, or is over {_DEEPEST} levels deep.")
-    is_sorted = sorts_names and all(type(key) is str for key in children)
-    keys = sorted(children) if is_sorted else children
-    parts = {key: _builder(children[key], leaves, sorts_names, depth + 1) for key in keys}
+    keys = _in_order(children) if sorts_keys else children
+    parts = {key: _builder(children[key], leaves, sorts_keys, depth + 1) for key in keys}
     kind = tree.__class__  # which a stand-in for a list gives as `list`
     if isinstance(tree, list | tuple):
         make, builders = getattr(kind, "_make", kind), list(parts.values())

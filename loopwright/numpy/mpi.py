@@ -2,7 +2,7 @@
 
 All of it works under `lw.grad`, where the objective is the sum of all ranks' losses, and under
 `lw.jit`. The arrays of a nest travel as one message for each dtype, so all ranks must nest them
-alike, though a dict may have its names in any order. Without MPI there is one rank.
+alike, though a dict may have keys that sort in any order. Without MPI there is one rank.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def gather(x: Any, root: int | None = None) -> Any:
 
 def send(x: Any, to: int) -> None:
     """Sends `x` without waiting. Messages from one rank to another arrive in order."""
-    for _, message in _messages(list(map(_value, flatten(x, sorts_names=True)[0]))):
+    for _, message in _messages(list(map(_value, flatten(x, sorts_keys=True)[0]))):
         collectives.send(message, static(to, "a rank"))
 
 
@@ -54,7 +54,7 @@ def recv(like: Any, source: int) -> Any:
 
 
 def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
-    leaves, build = flatten(tree, sorts_names=True)
+    leaves, build = flatten(tree, sorts_keys=True)
     values = list(map(_value, leaves))
     results: dict[int, Value] = {}
     for positions, message in _messages(values):

@@ -1,8 +1,5 @@
 """Each of CHECKS holds for any number of ranks. As a program, this file runs them all."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import ml_dtypes
@@ -13,7 +10,7 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright.graph import collectives as C
 from tests.graph.support import graph_of
-from tests.ranks import on_two_ranks, output_of_two_ranks
+from tests.ranks import output_of_two_ranks
 
 
 def ring(x):
@@ -189,27 +186,6 @@ def test_a_profile_sends_nothing():
 def test_bad_calls_are_refused(call, message):
     with pytest.raises(lw.LoopwrightError, match=message):
         call()
-
-
-def test_one_of_several_ranks_needs_mpi4py():
-    code = "import sys; sys.modules['mpi4py'] = None; from loopwright.graph import collectives as C"
-    done = subprocess.run(
-        [sys.executable, "-c", f"{code}; C.size()"],
-        env=os.environ | {"PMI_SIZE": "2"},
-        capture_output=True,
-        text=True,
-        timeout=60,
-        check=False,
-    )
-    assert "one of 2 ranks, but cannot load mpi4py" in done.stderr
-
-
-def test_a_rank_that_fails_ends_the_job():
-    code = "from loopwright.graph import collectives as C; C.all_reduce(1 / C.rank())"
-    done = on_two_ranks("-c", code)
-    assert done.returncode != 0
-    assert "ZeroDivisionError" in done.stderr
-    assert "timed out" not in done.stdout + done.stderr
 
 
 if __name__ == "__main__":

@@ -37,6 +37,8 @@ def check_nests():
     close(mpi.broadcast(nest, n - 1)["w"], numpy.full((2, 3), n - 1))
     named = mpi.all_reduce({name: float(ord(name)) for name in "ab"[:: -1 if r else 1]}, "max")
     assert named == {"a": 97, "b": 98} and next(iter(named)) == "ab"[r > 0]
+    mixed = mpi.all_reduce(dict([(0, 1.0), (1, 2.0), ("a", 3.0)][:: -1 if r else 1]), "max")
+    assert mixed == {0: 1, 1: 2, "a": 3}
     mpi.send(nest, (r + 1) % n)
     close(mpi.recv(nest, (r - 1) % n)["more"][0], (r - 1) % n + 0.5)
 
