@@ -10,6 +10,7 @@ decide only whether a reshape is a view.
 
 from __future__ import annotations
 
+import gc
 from enum import Enum, auto
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
 from loopwright.graph.node import Array, Node, Traced, Value, compact
+from loopwright.numpy._aliases import Original, has_other_names
 from loopwright.numpy._devices import OnDevice, current_gpu, on_host
 from loopwright.numpy._scopes import Loan, current, current_trace
 from loopwright.numpy._views import (
@@ -42,13 +44,14 @@ class Role(Enum):
 
 
 class Cell:
-    __slots__ = ("__weakref__", "is_shared", "loan", "strides", "trace", "value")
+    __slots__ = ("__weakref__", "is_shared", "loan", "original", "strides", "trace", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
         self.loan: Loan | None = None
         self.is_shared = False  # whether its memory can be written without it, and so is never lent
         self.strides: Strides = None  # of a traced value
+        self.original: Original | None = None  # of an argument that is differentiated by
         self.trace = trace = None if (scope := current()) is None else scope.trace
         if trace is not None:
             trace.cells.add(self)
@@ -130,6 +133,8 @@ def peek(x: Any) -> Any:
     scope = current()
     if isinstance(x, BaseArray):
         root = (x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)).value
+        if x._cell.original is not None:
+            x._cell.original.on_read()
         if type(root) is Tracer and not root.mode.is_open:
             root = settled(root)
         if type(root) is OnDevice and current_gpu() is None:  # outside the block, it comes home
@@ -252,14 +257,34 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
         target[...] = new
         return
     cell = _own_cell(x)
-    old, views = settled(cell.value), (*x._views, *within)
     if type(cell.value) is np.ndarray:
         if not cell.value.flags.writeable:
             raise ValueError(READ_ONLY)
         cell.strides = unless_row_major(cell.value)
+    is_seen = cell.is_shared and current_trace() is None and has_other_names(cell)
+    if is_seen and type(new) is Tracer and _is_still_seen(cell):
+        raise LoopwrightError(
+            "this array shares its memory with a plain NumPy array, which would lose the "
+            "derivative of what is written.\n  Write to a copy, made with np.array, or take "
+            "lw.stop_gradient of the value."
+        )
+    old, views = settled(cell.value), (*x._views, *within)
     if cell.trace is not None and cell in cell.trace.reshaped:
         cell.trace.needs_strides = True
-    cell.value = snapshot(replaced(views, snapshot(old) if views else old, new))
+    value = replaced(views, snapshot(old) if views else old, new)
+    if is_seen and type(value) is not Tracer:
+        cell.value[...] = on_host(value)
+    else:
+        cell.value = snapshot(value)
+
+
+def _is_still_seen(cell: Cell) -> bool:
+    """`has_other_names`, less garbage and the views that the cell's own arrays keep. It is slow."""
+    gc.collect()
+    for x in gc.get_referrers(cell):
+        if isinstance(x, BaseArray):
+            x._seen = None, None
+    return has_other_names(cell)
 
 
 def writable(x: BaseArray) -> Array | None:

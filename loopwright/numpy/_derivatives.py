@@ -16,11 +16,13 @@ from loopwright.graph.derivatives.rules import Tangents, zeros_like
 from loopwright.graph.derivatives.tracers import Forward, Mode, Tape, Tracer, primal
 from loopwright.graph.node import Traced, Value, as_value, is_float
 from loopwright.numpy import _scopes
+from loopwright.numpy._aliases import Original
 from loopwright.numpy._arrays import (
     NUMBERS,
     BaseArray,
     Role,
     new_array,
+    peek,
     role_of,
     standing_for,
     value_of,
@@ -67,8 +69,9 @@ def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) 
         with _lending() as loan:
             with _inside(tape, loan):
                 inputs = [tape.input(_differentiable(x)) for x in leaves]
-                own = dict(zip(places, build(map(standing_for, leaves, inputs)), strict=True))
-                result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
+                with _in_place_of(leaves, inputs) as arrays:
+                    own = dict(zip(places, build(arrays), strict=True))
+                    result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
                 loss = _loss(result, has_aux)
             found = tape.pull([loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
         gradients = dict(zip(places, build(_handed_over(found)), strict=True))
@@ -83,7 +86,8 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     (leaves, build), tape = flatten(primals), Tape()
     with _inside(tape, _scopes.Loan()):  # it never ends, as the function may be kept
         inputs = [tape.input(_differentiable(x)) for x in leaves]
-        result = f(*build(map(standing_for, leaves, inputs)))
+        with _in_place_of(leaves, inputs) as arrays:
+            result = f(*build(arrays))
         outputs = [_value(x, "a result") for x in flatten(result)[0]]
     result = tree_map(_after, result)
 
@@ -102,7 +106,8 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     with _lending() as loan, _inside(mode, loan):
         values = [_differentiable(x) for x in leaves]
         given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
-        result = f(*build(map(standing_for, leaves, map(mode.input, values, given))))
+        with _in_place_of(leaves, list(map(mode.input, values, given))) as arrays:
+            result = f(*build(arrays))
         outputs, rebuild = flatten(result)
         _, found = mode.close([_value(x, "a result") for x in outputs])
     return tree_map(_after, result), rebuild(_handed_over(found, given))
@@ -246,6 +251,24 @@ def _inside(mode: Mode, loan: _scopes.Loan) -> Iterator[None]:
             yield
     finally:
         mode.is_open = False
+
+
+@contextmanager
+def _in_place_of(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[Iterator[Any]]:
+    """The arrays that the function gets. Each watches for writes to the one that it stands for."""
+    arrays, watched = list(map(standing_for, leaves, tracers)), []
+    for leaf, tracer, array in zip(leaves, tracers, arrays, strict=True):
+        is_on_host = type(primal(tracer)) is np.ndarray
+        if is_on_host and role_of(leaf) is Role.ARRAY and _scopes.current_trace() is None:
+            array._cell.original = Original(functools.partial(peek, leaf), tracer.value)
+            watched.append(array._cell)
+    try:
+        yield iter(arrays)
+        for cell in watched:
+            cell.original.at_end()
+    finally:
+        for cell in watched:
+            cell.original = None
 
 
 def _value(x: Any, what: str) -> Value:

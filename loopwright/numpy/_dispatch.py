@@ -24,6 +24,7 @@ from loopwright.numpy._fallbacks import (
     name_of,
     named_after,
 )
+from loopwright.numpy._layouts import as_by
 from loopwright.numpy._operands import (
     Function,
     UnsupportedError,
@@ -38,6 +39,14 @@ Like = Any
 
 FUNCTIONS: dict[Any, Function] = {}
 """Ours, for each of NumPy's functions and ufuncs that has one."""
+
+# NumPy is not asked for the layout of these. Ours is the same, and asking would be slow, or would
+# call the user's function again.
+_LAID_OUT = {np.dot, np.inner, np.outer, np.tensordot, np.linalg.multi_dot, np.linalg.tensordot}
+_LAID_OUT |= {np.linalg.solve, np.linalg.inv, np.linalg.cholesky, np.linalg.eigh, np.linalg.svd}
+_LAID_OUT |= {np.apply_along_axis}
+# The results of these may not be row-major, even if the operands are.
+_REORDERING = {np.einsum, np.cross, np.linalg.cross, np.delete, np.linspace}
 
 
 def implements(
@@ -59,7 +68,7 @@ def implements(
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
-        writes = is_writer(name)
+        writes, model = is_writer(name), _small_einsum if original is np.einsum else original
 
         @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
@@ -82,12 +91,21 @@ def implements(
                 result = traced(*own, *args[len(places) :], **options)
             except UnsupportedError:
                 return fall_back(original, args, kwargs, name)
-            return written(_results(result), kwargs.get("out"))
+            result = _results(result)
+            if not is_view and original not in _LAID_OUT and kwargs.get("out") is None:
+                result = as_by(model, result, (args, kwargs), original in _REORDERING)
+            return written(result, kwargs.get("out"))
 
         FUNCTIONS[key or original] = function
         return function
 
     return decorate
+
+
+def _small_einsum(*args: Any, **kwargs: Any) -> Any:
+    """Two elements along each axis give the same layout, at no cost."""
+    corners = (x[(slice(2),) * x.ndim] if type(x) is np.ndarray else x for x in args)
+    return np.einsum(*corners, **kwargs)
 
 
 def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

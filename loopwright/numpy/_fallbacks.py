@@ -26,7 +26,7 @@ from loopwright.numpy._arrays import (
     writable,
 )
 from loopwright.numpy._operands import Function, are_numbers, is_traced, mapped
-from loopwright.numpy._scopes import current, current_trace
+from loopwright.numpy._scopes import current_trace
 
 _WRITERS = {
     f"numpy.{name}"
@@ -90,19 +90,25 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
 
     def result(x: Any) -> Any:
         if type(x) is not np.ndarray:
-            return type(x)(*map(result, x)) if hasattr(x, "_fields") else x
+            return x
         if id(x) in given:
             return given[id(x)]
         if x.base is None:
             return sharing(x) if id(x) in map(id, (*own, *options.values())) else new_array(x)
-        if current() is not None:
+        if current_trace() is not None:
             return new_array(x.copy("K"))
         for array in given.values():
             if np.may_share_memory(x, peek(array)):
                 share(array)
+                if not np.may_share_memory(x, peek(array)):
+                    moved.append(array)
         return sharing(x)
 
-    return mapped(result, function(*own, **options))
+    moved: list[Any] = []  # arrays that left their memory to a tape, so a view must be made anew
+    found = function(*own, **options)
+    is_named = hasattr(found, "_fields")
+    results = type(found)(*map(result, found)) if is_named else mapped(result, found)
+    return by_numpy(function, args, kwargs, writes) if moved else results
 
 
 def fall_back(

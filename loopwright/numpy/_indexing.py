@@ -23,6 +23,7 @@ from loopwright.numpy._arrays import (
     wrapped,
     writable,
 )
+from loopwright.numpy._layouts import as_by
 from loopwright.numpy._operands import is_traced, mapped, operand, static
 from loopwright.numpy._views import Sliced, Taken, Transposed, View, seen
 
@@ -51,7 +52,8 @@ def get_item(x: Any, key: Any) -> Any:
         return x._selected(value_of(x), mask)
     views, is_view = views_for(items, x.shape)
     if not is_view:
-        return wrapped(snapshot(seen(views, value_of(x))))
+        result = wrapped(snapshot(seen(views, value_of(x))))
+        return as_by(operator.getitem, result, ((x, items), {}), len(items) > 1)
     for step in views:
         x = viewed(x, step)
     return x if x.shape or any(item is ... for item in items) else wrapped(value_of(x))

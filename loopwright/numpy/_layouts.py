@@ -1,4 +1,4 @@
-"""The strides of traced results, where NumPy documents them. All others count as row-major."""
+"""The strides that NumPy would give a traced result. They decide whether a reshape is a view."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import BaseArray, layout_of
-from loopwright.numpy._operands import operand
+from loopwright.graph.node import Traced
+from loopwright.numpy._arrays import BaseArray, layout_of, new_array, peek
+from loopwright.numpy._operands import Function, mapped, operand
 from loopwright.numpy._views import ReadOnly, Transposed, stand_in, unless_row_major
 
 
@@ -33,6 +34,45 @@ def in_order(copy: Any, source: Any, order: Any) -> Any:
         layout = np.empty_like(model, copy.dtype, order or "K", shape=copy.shape)
         copy._cell.strides = unless_row_major(layout)
     return copy
+
+
+def as_by(function: Function, results: Any, arguments: tuple[Any, Any], always: bool) -> Any:
+    """`results`, each with the order of axes that NumPy's `function` gives it.
+
+    That is row-major if all the `arguments` (positional, named) are, unless it must `always` be
+    asked. It is found by calling the function, with zeros for what is traced.
+    """
+    parts = results if isinstance(results, list | tuple) else [results]
+    if not any(map(_has_an_order, parts)):
+        return results
+    given: list[Any] = []
+    mapped(given.append, arguments)
+    if not (always or any(map(_may_be_permuted, given))):
+        return results
+    cells = {x._cell for x in given if isinstance(x, BaseArray)}
+    if any(getattr(x, "_cell", None) in cells for x in parts):  # it worked in place
+        return results
+    args, kwargs = mapped(_stand_in, arguments)
+    try:
+        with np.errstate(all="ignore"):
+            models = function(*args, **kwargs)
+    except (ArithmeticError, IndexError, TypeError, ValueError):  # as for weights of zero
+        return results
+    for x, model in zip(parts, models if parts is results else [models], strict=True):
+        if _has_an_order(x):
+            x._cell, x._views = new_array(peek(x))._cell, ()
+            x._cell.strides = unless_row_major(np.empty_like(model, x.dtype, shape=x.shape))
+    return results
+
+
+def _has_an_order(x: Any) -> bool:
+    return isinstance(x, BaseArray) and len(x.shape) > 1 and isinstance(peek(x), Traced)
+
+
+def _stand_in(x: Any) -> Any:
+    if not isinstance(x, BaseArray):
+        return x
+    return layout_of(x) if x.shape else layout_of(x)[()]
 
 
 def _layout(x: Any) -> Any:

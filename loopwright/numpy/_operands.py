@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -97,10 +96,9 @@ def operand(x: Any, dtype: Any = None) -> Value:
 def without_subclass(x: Any) -> Any:
     """`x`, unless it would mean something else as a plain array."""
     if isinstance(x, np.matrix):
-        warnings.warn(
-            "a numpy.matrix counts as a plain array here, and so does what is made from it, "
-            "without its rules for `*` and for shapes. Take np.asarray of it.",
-            stacklevel=2,
+        raise LoopwrightError(
+            "a numpy.matrix would lose its rules for `*` and for shapes here.\n  Take np.asarray "
+            "of it, and multiply with `@`."
         )
     if is_subclass(x) and np.ma.is_masked(x):
         raise LoopwrightError(
@@ -118,8 +116,7 @@ def as_array(x: Any) -> Any:
         return new_array(operand(x))
     if isinstance(x, np.matrix) and current() is not None:
         without_subclass(x)
-    is_own = (value := value_of(x)) is not x or type(x) in (list, tuple, *NUMBERS)
-    return (new_array if is_own else sharing)(np.asarray(value))
+    return (new_array if type(x) in (list, tuple, *NUMBERS) else sharing)(np.asarray(x))
 
 
 def weak_type(x: Any) -> Any:

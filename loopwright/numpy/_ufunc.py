@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.errors import LoopwrightError
 from loopwright.graph.node import Primitive, Traced, bind
 from loopwright.numpy._arrays import (
     NUMBERS,
@@ -114,7 +113,7 @@ class Ufunc:
         types = _loop(original, kwargs.get("dtype"), *map(weak_type, args))
         if original in _COMPARISONS and all(kind.kind in "iu" for kind in types[:2]):
             # An integer of any size can be compared with any other.
-            values = [x if type(x) is int else operand(x) for x in args]
+            values: list[Any] = [x if type(x) is int else operand(x) for x in args]
         else:
             values = list(map(operand, args, types))
         if where is not True:
@@ -135,11 +134,8 @@ class Ufunc:
             return result
         if self._original in _GROWING and _are_integers(args) and not self._fits(*args):
             return _GROWING[self._original](*map(int, args))
-        if self._original is np.multiply and any(isinstance(x, np.matrix) for x in args):
-            if is_traced(args):
-                raise LoopwrightError(
-                    "`*` of a numpy.matrix cannot be traced. Take np.asarray of it, and use `@`."
-                )
+        has_matrix = self._original is np.multiply and any(isinstance(x, np.matrix) for x in args)
+        if has_matrix and not is_traced(args):
             return by_numpy(operator.mul, args, {})  # which is a product of matrices
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):

@@ -22,11 +22,11 @@ def unless_row_major(array: Array) -> Strides:
 
 
 def blank(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
-    """An array on which NumPy decides what is a view. Its pages are never touched."""
+    """An array on which NumPy decides what is a view. A large one takes no memory until written."""
     if strides is None or 0 in shape:
-        return np.empty(shape, dtype)
+        return np.zeros(shape, dtype)
     reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-    memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+    memory = np.zeros(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
     return np.ndarray(shape, dtype, memory, -sum(n for n in reaches if n < 0), strides)
 
 

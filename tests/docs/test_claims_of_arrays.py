@@ -106,6 +106,15 @@ def test_a_factorisation_is_differentiated_by_the_triangle_that_it_reads(use):
     numpy.testing.assert_array_equal(gradient != 0, numpy.tri(3))
 
 
+def test_a_write_to_an_argument_stays_inside_the_function():
+    def f(x):
+        x *= 2
+        return np.sum(x)
+
+    assert lw.grad(f)(x := np.array(X)).tolist() == [2, 2, 2]
+    assert x.tolist() == [3, 1, 2]
+
+
 def test_weights_are_saved_and_loaded(tmp_path):
     np.save(tmp_path / "w.npy", w := np.array(X))
     np.savez(tmp_path / "w.npz", w=w)

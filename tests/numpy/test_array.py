@@ -181,14 +181,13 @@ def test_other_libraries_take_our_arrays():
 def test_a_matrix_multiplies_as_one_or_is_refused():
     plain = numpy.array([[1.0, 2], [3, 4]])
     matrix = plain.T.view(numpy.matrix)
-    for use in (lambda x: matrix * x, lambda x: x * matrix):
+    uses = [lambda x: matrix * x, lambda x: x * matrix, lambda x: np.dot(matrix, x)]
+    for use in (*uses, lambda x: (matrix @ x) * x, lambda x: (matrix + x) ** 2):
         assert_same(use(np.array(plain)), use(plain))
         with pytest.raises(lw.LoopwrightError, match=r"numpy\.matrix"):
             lw.grad(lambda x, use=use: use(x).sum())(plain)
-    for use in (lambda x: matrix @ x, lambda x: np.dot(matrix, x)):
-        assert_same(use(np.array(plain)), use(plain))
-        with pytest.warns(UserWarning, match=r"numpy\.matrix counts as a plain array"):
-            assert_same(lw.grad(lambda x, use=use: use(x).sum())(plain), plain @ numpy.ones((2, 2)))
+    gradient = lw.grad(lambda x: (np.asarray(matrix) @ x).sum())(plain)
+    assert_same(gradient, plain @ numpy.ones((2, 2)))
 
 
 @pytest.mark.parametrize("module", [np, numpy])

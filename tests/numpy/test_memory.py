@@ -29,6 +29,8 @@ MADE = [
     *("x.T.copy()", "x.copy('F')", "np.copy(x.T)", "copy.deepcopy(x.T)", "np.array(x)"),
     *("x.T.astype('f4')", "x.astype('f4', order='C')", "np.zeros_like(x.T) + x.T"),
     *("np.full_like(x, x[0, 0, 1])", "np.asfortranarray(x)", "np.ascontiguousarray(x[1:])"),
+    *("np.concatenate([x.T, x.T])", "np.sum(x.T, 1)", "np.cumsum(x, 1)", "np.sort(x.T)"),
+    *("x[:, [1, 0, 1]]", "np.einsum('ijk,ljk->ki', x, x)", "np.delete(x, [0, 2], 2)"),
     "assigned(np.zeros(x.shape, order='F'), x)",
 ]
 SEEN = ["y.reshape(-1)", "y.T.reshape(-1)", "y.ravel()", "y.reshape(-1, y.shape[-1])"]
@@ -51,6 +53,12 @@ def test_a_reshape_is_a_view_when_numpys_is(made):
         wanted = write(given(), numpy)
         assert_same(traced(write, given()), wanted, 1e-6)
         assert_same(lw.vjp(write, given())[0], wanted, 1e-6)
+
+
+def test_a_function_of_rows_is_called_once_for_each():
+    rows = []
+    lw.vjp(lambda x: np.apply_along_axis(lambda r: rows.append(r) or r * 2, 0, x.T), cube())
+    assert len(rows) == 6
 
 
 def test_strides_pick_the_trace_only_if_they_matter():
@@ -117,6 +125,68 @@ def test_a_write_through_an_alias_does_not_spoil_a_gradient(pair):
     alias[:] = 0
     assert_same(pullback(1.0)[0], 2 * X * X)
     assert not array.any()
+
+
+PAIRS = [
+    lambda: imported(np.asarray),
+    lambda: imported(lambda x: np.asarray(x[:])),
+    lambda: imported(lambda x: np.reshape(x, (1, 3))[0]),
+    lambda: imported(np.from_dlpack),
+    lambda: exported(numpy.asarray),
+    lambda: exported(lambda x: x.view("f8")),
+]
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_shared_memory_takes_known_values_and_refuses_derivatives(pair, is_inside):
+    made = pair()
+
+    def loss(v, is_stopped):
+        array, alias = pair() if is_inside else made
+        before = np.sum(array * v)
+        array[0] = lw.stop_gradient(v) if is_stopped else v
+        alias[1] = 7
+        return before + v * (alias[0] + array[1])
+
+    assert lw.grad_and_loss(loss)(2.0, True) == (1.5 + 9, 3 + 18)
+    with pytest.raises(lw.LoopwrightError, match="shares its memory"):
+        lw.grad(loss)(2.0, False)
+
+
+@pytest.mark.parametrize("pair", PAIRS[:3] + PAIRS[4:5])
+def test_memory_whose_other_names_are_gone_takes_derivatives(pair):
+    def loss(v):
+        array = pair()[0]
+        head, tail = array[:1], array[1:]
+        tail[0] = v * v
+        return np.sum(array) + head[0]
+
+    assert lw.grad_and_loss(loss)(3.0) == (6, 12)
+
+
+def test_a_view_by_numpy_of_what_the_tape_has_follows_the_array():
+    scale = np.array(X)
+
+    def loss(x):
+        total = np.sum(x * scale)
+        scale.view("i8")[:] = 0
+        return total + np.sum(x * scale)
+
+    assert_same(lw.grad(loss)(X), X)
+
+
+@pytest.mark.parametrize("module", [numpy, np])
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_an_argument_may_not_be_read_once_the_original_has_changed(module, size):
+    def loss(x):
+        original[0] += 1
+        return np.sum(x * x)
+
+    original = module.ones(size)
+    for derive in (lw.grad(loss), lambda x: lw.vjp(loss, x), lambda x: lw.jvp(loss, (x,), (x,))):
+        with pytest.raises(lw.LoopwrightError, match="under another name"):
+            derive(original)
 
 
 def test_an_alias_may_be_made_after_the_tape_has_the_array():
