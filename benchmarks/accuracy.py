@@ -24,7 +24,7 @@ EXACT = {
 }
 
 
-def ulps(got, exact, may_flush):
+def ulps(got, exact):
     """The error of each float32 in `got`, in units of the last place of the float64 in `exact`."""
     with np.errstate(all="ignore"):
         nearest = exact.astype(np.float32)
@@ -33,7 +33,7 @@ def ulps(got, exact, may_flush):
             abs(got - exact) / np.where(exact == 0, 2.0**-149, unit), nan=np.inf, posinf=np.inf
         )
     is_right = (np.isnan(got) & np.isnan(exact)) | (np.isinf(got) & (got == nearest))
-    return np.where(is_right | (may_flush & (got == 0) & (abs(exact) < 2.0**-126)), 0, error)
+    return np.where(is_right, 0, error)
 
 
 def rows(target=None):
@@ -57,7 +57,6 @@ def _worst_in_chunk(name, target):
         is_right = te.any(
             te.isnan(got) & te.isnan(exact),
             (abs(got) == math.inf) & (got == exact.astype("float32")),
-            te.all(name == "exp", got == 0, exact < 2.0**-126),
         )
         return te.if_then_else(is_right, 0, abs(got - exact) / te.max(leading, 2.0**-126) * 2**23)
 

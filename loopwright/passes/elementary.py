@@ -23,9 +23,14 @@ _LARGEST_REDUCED = 2.0**20  # a larger angle needs more bits of pi, and goes to 
 
 
 def exp(x: Expr) -> Expr:
-    """At the ends of the clamp, the power of two is 0 and infinity, which is the right answer."""
-    rest, scale = _split_exponent(_clamp(x, -88, 89))
-    return (1 + rest * _polynomial(rest, coefficients.EXP)) * scale
+    """At the ends of the clamp, the power of two is 0 and infinity, which is the right answer.
+
+    An exponent field cannot hold a subnormal power, so below 0 a factor is taken out of it.
+    """
+    rest, power = _split_exponent(_clamp(x, -104, 89), bias=127)  # the factor has that bias too
+    factor = select(bitcast(x, INT32) < 0, const(2.0**-24, FLOAT32), 1)
+    quotient = bitcast(bitcast(power, INT32) - bitcast(factor, INT32), FLOAT32)
+    return (1 + rest * _polynomial(rest, coefficients.EXP)) * (quotient * factor)
 
 
 def expm1(x: Expr) -> Expr:

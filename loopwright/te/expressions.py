@@ -152,7 +152,7 @@ def rsqrt(x: Operand) -> Expr:
 
 
 def exp(x: Operand) -> Expr:
-    """e to the power `x`. In float32, a result that would be subnormal is 0."""
+    """e to the power `x`."""
     return arith.unary(Op.EXP, x)
 
 

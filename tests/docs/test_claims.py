@@ -14,17 +14,12 @@ from loopwright.autotune.cost_model import CostModel
 from loopwright.autotune.machine import Machine
 from loopwright.autotune.space import RuleSpace
 from tests.bridges.onnx_support import parsed
-from tests.support import ROOT, command, elementwise, matmul, plainly, sum_of
+from tests.support import ROOT, command, matmul, plainly, sum_of
 
 
 def test_a_call_releases_the_gil():
     Held = te.compute((1,), lambda _: te.call_extern("int32", "PyGILState_Check"))
     assert plainly([Held]) == [0]
-
-
-def test_exp_gives_zero_for_a_subnormal_result():
-    normal, subnormal = elementwise(te.exp, np.float32([-87, -90]))
-    assert (normal, subnormal) == (pytest.approx(np.exp(-87.0), 1e-6, 0), 0)
 
 
 def test_a_library_gives_the_same_bits_on_any_number_of_threads_and_needs_an_old_glibc(tmp_path):

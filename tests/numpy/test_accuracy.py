@@ -65,8 +65,6 @@ def assert_accurate(got, exact, name, *operands, scale=0):
     got = wide(got)
     errors = abs(got - exact) / numpy.ldexp(wide(info.eps), numpy.frexp(size)[1] - 1)
     is_right = (errors <= most) | (got == nearest) | (numpy.isnan(got) & numpy.isnan(exact))
-    if name in ("exp", "softplus", "logaddexp") and info.minexp == -126:  # exp gives no subnormals
-        is_right |= abs(got - exact) < 2.0**-126
     is_right &= (exact != 0) | (scale != 0) | (numpy.signbit(got) == numpy.signbit(exact))
     wrong = [[str(x[n]) for x in (*operands, got, exact)] for n in numpy.flatnonzero(~is_right)[:4]]
     assert not wrong, name

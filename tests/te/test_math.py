@@ -23,14 +23,14 @@ def test_float32_functions_are_within_4_ulp(name, target):
     got = elementwise(getattr(te, name), x, target=target)
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype("f8"))
-    assert ulps(got, exact, may_flush=name == "exp").max() <= 4
+    assert ulps(got, exact).max() <= 4
     np.testing.assert_array_equal(np.signbit(got[exact == 0]), np.signbit(exact[exact == 0]))
 
 
 def test_the_measure_of_error_counts_what_it_should():
     got = np.float32([1 + 2**-22, np.nan, 0, np.inf, np.nan, 0])
     exact = np.array([1, 1, 2.0**-147, 1e39, np.nan, -np.inf])
-    assert ulps(got, exact, may_flush=False).tolist() == [2, np.inf, 4, 0, 0, np.inf]
+    assert ulps(got, exact).tolist() == [2, np.inf, 4, 0, 0, np.inf]
 
 
 @pytest.mark.parametrize("target", ["llvm", NO_F16C])
@@ -43,6 +43,11 @@ def test_the_logarithm_of_a_power_of_its_base_is_whole(base, dtype, target):
     powers = {n: float(x) for n, x in powers.items() if float(least) <= x <= float(info.max)}
     x, function = np.array([*powers.values()]).astype(dtype), getattr(te, f"log{base}")
     assert elementwise(function, x, target=target).tolist() == list(powers)
+
+
+def test_exp_keeps_a_subnormal_result():
+    x = np.linspace(-105, -86, 10_001, dtype="f4")
+    assert ulps(elementwise(te.exp, x), np.exp(x.astype("f8"))).max() <= 4
 
 
 def test_round_values_are_exact():
