@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from loopwright.bridges.torch.decompositions import decompositions
+from loopwright.bridges.torch.interpolation import eager_interpolation
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.specializing import Specializer
 
@@ -39,12 +40,14 @@ def backend(
 
     # What stays in PyTorch is faster whole.
     is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
-    compiled: Callable[..., Any] = aot_autograd(
+    trace = aot_autograd(
         fw_compiler=for_training,
         inference_compiler=for_inference,
         decompositions=dict(decompositions()) if is_on_cpu else {},
         partition_fn=min_cut_rematerialization_partition,
-    )(module, examples)
+    )
+    with eager_interpolation():
+        compiled: Callable[..., Any] = trace(module, examples)
     return compiled
 
 

@@ -18,7 +18,6 @@ aten = torch.ops.aten
 _BEYOND_CORE = (
     aten.addmv,
     aten.dist,
-    aten.grid_sampler_2d,
     aten.upsample_bicubic2d,
     aten.upsample_bilinear2d,
     aten.upsample_trilinear3d,
@@ -27,6 +26,7 @@ _BEYOND_CORE = (
 # Their decompositions give other answers than eager PyTorch does, so they stay there.
 _UNFAITHFUL = (
     aten.binary_cross_entropy,  # takes probabilities outside [0, 1]
+    aten.grid_sampler_2d,  # multiplies by 0 what lies outside, which makes an infinity NaN
     aten.logit_backward,  # has the wrong sign at -0.0
 )
 

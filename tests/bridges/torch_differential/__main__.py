@@ -17,9 +17,10 @@ from tests.bridges.torch_differential.calls import keys
 from tests.bridges.torch_differential.trials import trial
 
 _SUMMARY = """\
-{cases} cases in {functions} functions that Loopwright compiled whole. Judged but not counted:
-{partial} that ran partly in PyTorch, {eager} that ran wholly there, and {untraceable} in which \
-PyTorch's own tracing departs from eager mode.
+{cases} cases, in {functions} functions that Loopwright compiled whole. Judged too, but not counted:
+  {partial} that ran partly in PyTorch, and {eager} that ran wholly there
+  {quirks} that differ by a quirk of eager's kernels
+  {untraceable} that PyTorch's own tracing changes, whatever the back end
 {wrong} wrong."""
 
 
@@ -46,7 +47,7 @@ def main():
             print(f"  replay: {parser.prog} --replay {key}", flush=True)
         if arguments.verbose:
             print(key, dict(outcome.counts), f"{counts['cases']} cases so far", flush=True)
-            print("".join(f"  untraceable {x}\n" for x in outcome.untraceable), end="")
+            print("".join(f"  {x}\n" for x in outcome.excused), end="")
         gc.collect()
         gc.freeze()  # or each collection walks through all of PyTorch again
     if not (arguments.only or arguments.replay):

@@ -35,11 +35,11 @@ class Call(NamedTuple):
     text: str
 
     @property
-    def has_gradients(self):
-        return any(x.needs_gradient for x in self.operands)
+    def gradients(self):
+        return sum(x.needs_gradient for x in self.operands)
 
     def __str__(self):
-        return f"{self.name}{self.text}{' and its gradients' * self.has_gradients}"
+        return f"{self.name}{self.text}{' and its gradients' * bool(self.gradients)}"
 
 
 def keys(seed, only=""):

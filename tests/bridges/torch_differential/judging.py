@@ -40,18 +40,18 @@ class Standard(NamedTuple):
     has_signed_zeros: bool
     takes_extremes: bool  # whether a sum overflows depends on its order, which is free
     quirks: list
+    gradients: int  # how many of the last results are gradients
 
     @staticmethod
-    def of(converted, fallbacks, has_gradients):
+    def of(converted, fallbacks, gradients):
         names = [x.split(".")[1] for x in converted]
         rounding = [x for x in names if not _EXACT.fullmatch(x)]
         combines = any(map(_COMBINES.fullmatch, rounding)) or bool(fallbacks)
-        quirks = quirks_of(names + ["gradients"] * has_gradients)
+        quirks = quirks_of(names)
         if combines or len(rounding) > 1:
-            return Standard("conditioned", False, False, quirks)
-        return Standard(
-            "rounded" if rounding else "exact", not any(map(_PICKS.match, names)), True, quirks
-        )
+            return Standard("conditioned", False, False, quirks, gradients)
+        name = "rounded" if rounding else "exact"
+        return Standard(name, not any(map(_PICKS.match, names)), True, quirks, gradients)
 
     def difference(self, eager, values, got):
         """How `got` differs from `eager(values)`, in words, or None if it does not."""
@@ -98,7 +98,8 @@ class Standard(NamedTuple):
             for rival in (theirs, *rivals):
                 bad[n] &= ~self._is_close(ours, rival, slack)
             for quirk in self.quirks:
-                bad[n] &= ~quirk.excuses(ours, theirs)
+                if n >= len(got) - self.gradients or not quirk.is_of_gradients:
+                    bad[n] &= ~quirk.excuses(ours, theirs)
         return bad
 
     def _is_close(self, got, wanted, slack=0):

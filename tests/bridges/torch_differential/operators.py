@@ -246,6 +246,23 @@ def pooling(rng):
     return (lambda name, *args: getattr(F, name)(*args)), (f"{name}_pool{rank}d", x, *rest), {}
 
 
+@operator(4)
+def interpolation(rng):
+    rank = rng.randint(1, 3)
+    x = _tensor(rng, _each(rng, 2, 1, 3) + _each(rng, rank, 2, 7), rng.choice(FLOATS))
+    mode = rng.choice(
+        ["nearest", "nearest-exact", *[["linear", "bilinear", "trilinear"][rank - 1]] * 3]
+    )
+    options = {"mode": mode, "align_corners": _flag(rng) if "linear" in mode else None}
+    if _flag(rng):
+        return F.interpolate, (x, _each(rng, rank, 1, 9)), options
+    return (
+        F.interpolate,
+        (x, None, [rng.choice([0.6, 1.1, 1.5, 2.0]) for _ in range(rank)]),
+        options,
+    )
+
+
 @operator(8)
 def product(rng):
     m, n, k = (rng.choice([0, *[1, 2, 5, 17, 40, 67] * 3]) for _ in range(3))

@@ -1,4 +1,7 @@
-"""Where eager PyTorch's answer is an accident of its kernels, so that another is accepted too."""
+"""Where eager PyTorch's answer is an accident of its kernels, so that another is accepted too.
+
+A draw that needs one of these is reported apart, and does not count as a case.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,8 +10,9 @@ from typing import NamedTuple
 
 class Quirk(NamedTuple):
     reason: str
-    operators: str  # matches a converted operator, or "gradients" if the graph computes any
+    operators: str  # matches a converted operator
     excuses: Callable  # from our result and eager's to a mask
+    is_of_gradients: bool = False
 
 
 QUIRKS = [
@@ -21,8 +25,9 @@ QUIRKS = [
     Quirk(
         "A backward kernel and its decomposition factor their sums differently, so what is "
         "infinite in one may be NaN in the other.",
-        r"gradients",
+        r"",
         lambda got, wanted: ~got.isfinite() & ~wanted.isfinite() & (got.isnan() | wanted.isnan()),
+        is_of_gradients=True,
     ),
     Quirk(
         "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "

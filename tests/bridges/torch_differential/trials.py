@@ -21,13 +21,14 @@ class Outcome:
     cases        Loopwright ran all of the call.
     partial      PyTorch ran some of it. These are judged too.
     eager        PyTorch ran all of it, as none of it converts.
+    quirks       The answers differ only as `quirks.py` allows.
     untraceable  PyTorch's own `aot_eager` departs from eager mode, and Loopwright follows it.
     """
 
     call: Call | None
     counts: Counter = field(default_factory=Counter)
     wrong: list[str] = field(default_factory=list)
-    untraceable: list[str] = field(default_factory=list)
+    excused: list[str] = field(default_factory=list)
     converters: set[str] = field(default_factory=set)
 
 
@@ -52,7 +53,7 @@ def trial(key):
         got = ours(sample)
     compiled = report()
     converted = [str(x.args[0].target) for x in convert.call_args_list]
-    standard = Standard.of(converted, compiled.fallbacks, call.has_gradients)
+    standard = Standard.of(converted, compiled.fallbacks, call.gradients)
     outcome.converters.update(converted)
 
     values = sample
@@ -62,12 +63,13 @@ def trial(key):
             got = ours(values := [x.drawn(kind, rng) for x in call.operands])
         is_partial = compiled.fallbacks | report(clear=True).fallbacks
         way = "eager" if not compiled.subgraphs else "partial" if is_partial else "cases"
-        if difference := standard.difference(eager, values, got):
-            if _is_lost_in_tracing(standard, eager, traced, values, got):
-                way = "untraceable"
-                outcome.untraceable.append(f"{kind}: {difference}")
-            else:
+        if strictly := standard._replace(quirks=[]).difference(eager, values, got):
+            difference = standard.difference(eager, values, got)
+            if difference and not _is_lost_in_tracing(standard, eager, traced, values, got):
                 outcome.wrong.append(f"{kind}: {difference}")
+            else:
+                way = "untraceable" if difference else "quirks"
+                outcome.excused.append(f"{way}, {kind}: {strictly}")
         outcome.counts[way] += 1
     return outcome
 

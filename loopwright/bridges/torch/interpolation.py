@@ -1,0 +1,69 @@
+"""Linear interpolation, traced as eager PyTorch computes it.
+
+Tracing takes it apart before any table of decompositions is asked, into `a + (b - a) * t`. That is
+NaN beside an infinity, where eager's `a * (1 - t) + b * t` is infinite.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decompositions
+from torch._prims_common import get_computation_dtype, suggest_memory_format
+
+
+@contextlib.contextmanager
+def eager_interpolation() -> Iterator[None]:
+    """Dynamo compiles under a lock, so no other back end traces meanwhile."""
+    own: Any = decompositions
+    theirs = own._upsample_linear
+    own._upsample_linear = functools.partial(_interpolated, theirs)
+    try:
+        yield
+    finally:
+        own._upsample_linear = theirs
+
+
+def _interpolated(
+    theirs: Callable[..., torch.Tensor],
+    x: torch.Tensor,
+    sizes: Sequence[int],
+    align_corners: bool,
+    scales: Sequence[float | None],
+) -> torch.Tensor:
+    if not (x.is_cpu and x.is_floating_point()):
+        return theirs(x, sizes, align_corners, scales)
+    wide = x.to(get_computation_dtype(x.dtype))
+    positions = [
+        _positions(old, new, align_corners, scale, wide).view(-1, *[1] * (len(sizes) - 1 - n))
+        for n, (old, new, scale) in enumerate(zip(x.shape[2:], sizes, scales, strict=True))
+    ]
+
+    def blended(*chosen: torch.Tensor) -> Any:
+        """Along each axis that has no index yet."""
+        if (n := len(chosen)) == len(sizes):
+            return torch.ops.aten._unsafe_index(wide, [None, None, *chosen])
+        last = x.shape[2 + n] - 1
+        low = positions[n].long().clamp(max=last)
+        high = low if sizes[n] == last + 1 else (low + 1).clamp(max=last)
+        share = (positions[n] - low).clamp(max=1)
+        return blended(*chosen, low) * (1 - share) + blended(*chosen, high) * share
+
+    result: torch.Tensor = blended().to(x.dtype)
+    return result.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _positions(
+    old: int, new: int, align_corners: bool, scale: float | None, like: torch.Tensor
+) -> torch.Tensor:
+    """Where each output lies among the inputs. An axis that keeps its size ignores the scale."""
+    steps = torch.arange(new, device=like.device).to(like.dtype)
+    if new == old:
+        return steps
+    if align_corners:
+        return steps * ((old - 1) / (new - 1) if new > 1 else 0)
+    return ((steps + 0.5) * (1 / scale if scale else old / new) - 0.5).clamp(min=0)
