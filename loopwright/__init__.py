@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from loopwright.autotune import compile
     from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
-    from loopwright.numpy._derivatives import (
+    from loopwright.runtime import cpu, cuda, device
+    from loopwright.transforms.derivatives import (
         custom_derivative,
         grad,
         grad_and_loss,
@@ -23,8 +24,7 @@ if TYPE_CHECKING:
         stop_gradient,
         vjp,
     )
-    from loopwright.numpy._jit.function import EagerWarning, jit
-    from loopwright.runtime import cpu, cuda, device
+    from loopwright.transforms.jit import EagerWarning, jit
 
 __version__ = "0.1.0"
 
@@ -67,9 +67,9 @@ _HOMES = {
     **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
     **dict.fromkeys(
         ("custom_derivative", "grad", "grad_and_loss", "jvp", "stop_gradient", "vjp"),
-        "numpy._derivatives",
+        "transforms.derivatives",
     ),
-    **dict.fromkeys(("EagerWarning", "jit"), "numpy._jit.function"),
+    **dict.fromkeys(("EagerWarning", "jit"), "transforms.jit"),
 }
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
+from loopwright.numpy._deferred import Deferred, computed
+from loopwright.numpy._devices import on_host
 
 _BUDGET = 1 << 16  # bytes of an argument to compare at its reads, in all
 _LEAST = 1 << 8  # what a comparison counts as at least
@@ -47,7 +49,8 @@ class Original:
     def on_read(self) -> None:
         if self._budget < 0:
             return
-        if (now := self._read()) is not (old := self._copy):
+        now, old = self._read(), self._copy
+        if now is not old and not (isinstance(old, Deferred) and now is old.value):
             self._budget -= max(old.size * old.dtype.itemsize, _LEAST)
             if self._budget >= 0:
                 _require_same(now, old)
@@ -57,7 +60,14 @@ class Original:
             _require_same(self._read(), self._copy)
 
 
+def _is_pending(x: Any) -> bool:
+    return isinstance(x, Deferred) and x.value is None
+
+
 def _require_same(now: Any, old: Any) -> None:
+    if now is old or (_is_pending(now) and _is_pending(old) and now.node is old.node):
+        return
+    now, old = (on_host(computed(x)) for x in (now, old))
     if isinstance(now, np.ndarray) and isinstance(old, np.ndarray):
         now, bits = np.asarray(now, old.dtype), f"u{old.itemsize}"
         if (

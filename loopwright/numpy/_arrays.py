@@ -6,11 +6,15 @@ of the cell sees it, as in NumPy.
 
 A traced value has no memory, so its cell keeps the strides that NumPy's array would have. They
 decide only whether a reshape is a view.
+
+Under `jit`, a cell may hold a deferred value. Once that has been computed, it becomes the cell's
+memory. Deferred values may also read that memory, so each write asks them to let go of it first.
 """
 
 from __future__ import annotations
 
 import gc
+import weakref
 from enum import Enum, auto
 from typing import Any
 
@@ -18,16 +22,18 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
-from loopwright.graph.node import Array, Node, Traced, Value, compact
+from loopwright.graph.node import Array, Traced, Value, compact
 from loopwright.numpy._aliases import Original, has_other_names
+from loopwright.numpy._deferred import Deferred, computed, current_recorder
 from loopwright.numpy._devices import OnDevice, current_gpu, on_host
-from loopwright.numpy._scopes import Loan, current, current_trace
+from loopwright.numpy._scopes import Loan, current
 from loopwright.numpy._views import (
     READ_ONLY,
     Reshaped,
     Strides,
     View,
     blank,
+    laid_out,
     replaced,
     seen,
     stand_in,
@@ -44,7 +50,7 @@ class Role(Enum):
 
 
 class Cell:
-    __slots__ = ("__weakref__", "is_shared", "loan", "original", "strides", "trace", "value")
+    __slots__ = ("is_shared", "loan", "original", "reader", "strides", "value")
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -52,9 +58,7 @@ class Cell:
         self.is_shared = False  # whether its memory can be written without it, and so is never lent
         self.strides: Strides = None  # of a traced value
         self.original: Original | None = None  # of an argument that is differentiated by
-        self.trace = trace = None if (scope := current()) is None else scope.trace
-        if trace is not None:
-            trace.cells.add(self)
+        self.reader: weakref.ref[Deferred] | None = None  # the one whose value is its memory
 
 
 class BaseArray:
@@ -69,7 +73,6 @@ class BaseArray:
     _role: Role
     _shape: tuple[int, ...]
     _dtype: np.dtype[Any]
-    _pending: Any = None  # see `Selection`
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,37 +128,79 @@ def wrapped(value: Any) -> Any:
     """A result as users get it. As in NumPy, one without dimensions is a scalar."""
     if value.shape:
         return new_array(value)
+    value = unless_deferred(value)
     return new_array(value, Role.SCALAR) if isinstance(value, Traced) else value[()]
 
 
+def unless_deferred(value: Any) -> Any:
+    """For a scalar, which Python code must get as NumPy's own. Only a dry run can do without."""
+    return known(value) if isinstance(value, Deferred) and not value.recorder.is_dry else value
+
+
 def peek(x: Any) -> Any:
-    """What an array holds now. Anything else stays as it is, unless a trace has to capture it."""
-    scope = current()
-    if isinstance(x, BaseArray):
-        root = (x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)).value
-        if x._cell.original is not None:
-            x._cell.original.on_read()
-        if type(root) is Tracer and not root.mode.is_open:
-            root = settled(root)
-        if type(root) is OnDevice and current_gpu() is None:  # outside the block, it comes home
-            x._cell.value = root = np.array(root)
-        if not x._views:
-            return root
-        if x._seen[0] is root:
-            return x._seen[1]
-        value = seen(x._views, root)
-        if _stays_current(value, root):
-            x._seen = root, value
-        return value
-    if scope is None or scope.trace is None or not isinstance(x, np.ndarray):
+    """What an array holds now. Anything else stays as it is."""
+    if not isinstance(x, BaseArray):
         return x
-    return x if type(x) is not np.ndarray and np.ma.is_masked(x) else scope.trace.captured(x)
+    if type(root := (cell := x._cell).value) is not np.ndarray:
+        root = _root(cell)
+    if cell.original is not None:
+        cell.original.on_read()
+    if not x._views:
+        return root
+    if x._seen[0] is root:
+        return x._seen[1]
+    value = seen(x._views, root)
+    if _stays_current(value, root):
+        x._seen = root, value
+    return value
+
+
+def _root(cell: Cell) -> Any:
+    """The value of a cell, in the form that can be used here and now."""
+    root = held = cell.value
+    if type(root) is Tracer:
+        if root.mode.is_open:
+            return root
+        root = settled(root)
+    if isinstance(root, Deferred):
+        if root.value is None and root.recorder.is_deferring():
+            return root
+        memory = _taken(root, cell.strides)
+        if cell.value is held:  # or else another thread has been quicker
+            cell.value, cell.reader = memory, weakref.ref(root) if memory is root.value else None
+        root = cell.value
+    if type(root) is OnDevice and current_gpu() is None:  # outside the block, it comes home
+        cell.value = root = np.array(root)
+    return root
+
+
+def _taken(deferred: Deferred, strides: Strides) -> Any:
+    """The value as memory for a cell. Several may hold it, and all but the first get a copy."""
+    if type(value := deferred.computed()) is not np.ndarray:
+        return value
+    if strides is not None or deferred.is_taken:
+        return laid_out(value, strides)
+    deferred.is_taken = True
+    return value
+
+
+def _recall(cell: Cell) -> None:
+    """Makes sure that no deferred value reads the memory of a cell any more."""
+    if (reference := cell.reader) is None or (reader := reference()) is None:
+        return
+    recorder = reader.recorder
+    if recorder is current_recorder():  # which may well be the last to need it
+        del reader
+        recorder.flush()
+    if (reader := reference()) is not None:
+        recorder.release(reader)
+    cell.reader = None
 
 
 def _stays_current(value: Any, root: Any) -> bool:
     """Whether a view of `root` will follow any writes to it."""
     if type(root) is not np.ndarray:
-        return True
+        return not isinstance(root, Deferred)  # whatever is kept has to be computed
     return type(value) is np.ndarray and np.may_share_memory(value, root)
 
 
@@ -164,15 +209,15 @@ def value_of(x: Any) -> Any:
     value = peek(x)
     if type(value) is not np.ndarray or (scope := current()) is None or scope.loan is None:
         return value
-    if not isinstance(x, BaseArray) or (cell := _own_cell(x)).is_shared:
+    if not isinstance(x, BaseArray) or (cell := x._cell).is_shared:
         is_frozen = not value.flags.writeable and value.base is None
-        return value if is_frozen else _duplicate(value)
+        return value if is_frozen else duplicate(value)
     if cell.loan is None or cell.loan.is_over:
         cell.loan = scope.loan
     return value
 
 
-def _duplicate(array: Array) -> Array:
+def duplicate(array: Array) -> Array:
     if array.flags.writeable:
         return array.copy("K")
     return np.broadcast_to(compact(array).copy("K"), array.shape)
@@ -180,8 +225,9 @@ def _duplicate(array: Array) -> Array:
 
 def share(x: BaseArray) -> None:
     """Comes before the memory of `x` is handed to what may write it at any time."""
+    concrete(x)  # so that it has memory
     writable(x)  # it takes back a loan
-    _own_cell(x).is_shared = True
+    x._cell.is_shared = True
 
 
 def role_of(x: Any) -> Role:
@@ -200,12 +246,12 @@ def viewed(x: BaseArray, view: View) -> Any:
     if x._role is not Role.ARRAY:
         return new_array(snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
-        return noting_layout(new_array(value))
+        return new_array(value)
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = x._cell, (*x._views, view), Role.ARRAY
-    root = settled(_own_cell(x).value)
+    root = settled(x._cell.value)
     is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
-    array._seen = (None, None) if is_copy else (root, value)
+    array._seen = (None, None) if is_copy or isinstance(root, Deferred) else (root, value)
     array._shape, array._dtype = value.shape, x.dtype
     return array
 
@@ -213,7 +259,7 @@ def viewed(x: BaseArray, view: View) -> Any:
 def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
     if type(source) is np.ndarray:
         return not np.may_share_memory(value, source)
-    if strides_of(noting_layout(x)) is None:
+    if strides_of(x) is None:
         return False
     try:
         layout_of(x).reshape(view.shape, copy=False)
@@ -240,28 +286,18 @@ def strides_of(x: Any) -> Strides:
     return unless_row_major(x) if isinstance(x, np.ndarray) else None
 
 
-def noting_layout(x: Any, is_read: bool = False) -> Any:
-    """`x`, whose layout has decided what it shares, which shows once it is written.
-
-    If the layout `is_read` by the program, it shows at once.
-    """
-    if trace := current_trace():
-        trace.reshaped.add(trace.own(x._cell))
-        trace.needs_strides |= is_read
-    return x
-
-
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
     """Broadcasts `new`, of the dtype of `x`, into its elements or into those `within` it."""
+    if has_memory := type(_root(cell := x._cell)) is np.ndarray:
+        new = unless_deferred(new)
     if not (within or isinstance(new, Traced)) and (target := writable(x)) is not None:
         target[...] = new
         return
-    cell = _own_cell(x)
     if type(cell.value) is np.ndarray:
         if not cell.value.flags.writeable:
             raise ValueError(READ_ONLY)
         cell.strides = unless_row_major(cell.value)
-    is_seen = cell.is_shared and current_trace() is None and has_other_names(cell)
+    is_seen = cell.is_shared and has_other_names(cell)
     if is_seen and type(new) is Tracer and _is_still_seen(cell):
         raise LoopwrightError(
             "this array shares its memory with a plain NumPy array, which would lose the "
@@ -269,13 +305,13 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
             "lw.stop_gradient of the value."
         )
     old, views = settled(cell.value), (*x._views, *within)
-    if cell.trace is not None and cell in cell.trace.reshaped:
-        cell.trace.needs_strides = True
+    if recorder := current_recorder():
+        recorder.note_write(cell, views, new)
     value = replaced(views, snapshot(old) if views else old, new)
     if is_seen and type(value) is not Tracer:
-        cell.value[...] = on_host(value)
+        cell.value[...] = known(value)
     else:
-        cell.value = snapshot(value)
+        cell.value, cell.reader = snapshot(unless_deferred(value) if has_memory else value), None
 
 
 def _is_still_seen(cell: Cell) -> bool:
@@ -289,9 +325,10 @@ def _is_still_seen(cell: Cell) -> bool:
 
 def writable(x: BaseArray) -> Array | None:
     """The memory of `x`, for NumPy to write into, or None if `x` is traced."""
-    cell = _own_cell(x)
-    if type(root := settled(cell.value)) is not np.ndarray:
+    if type(root := _root(cell := x._cell)) is not np.ndarray:
         return None
+    if cell.reader is not None:
+        _recall(cell)
     is_lent = cell.loan is not None and not cell.loan.is_over and root.flags.writeable
     if root is not cell.value or is_lent:
         cell.value, cell.loan = (root := root.copy("K")), None  # a tape may hold the old one
@@ -302,18 +339,13 @@ def writable(x: BaseArray) -> Array | None:
     return target if is_shared else None
 
 
-def _own_cell(x: BaseArray) -> Cell:
-    scope = current()
-    return x._cell if scope is None or scope.trace is None else scope.trace.own(x._cell)
-
-
 def snapshot(value: Any) -> Any:
     """`value`, safe from later writes."""
     return value.copy("K") if type(value) is np.ndarray else value
 
 
 def concrete(x: Any, purpose: str | None = None) -> Any:
-    """The NumPy value of an array. Under `jit`, the path that is traced then depends on it.
+    """The NumPy value of an array. Under `jit`, whatever is pending is computed for it.
 
     A `purpose` names what would lose the derivative, and makes that an error.
     """
@@ -336,8 +368,4 @@ def exported(x: BaseArray, purpose: str) -> Any:
 
 def known(value: Any) -> Any:
     """The NumPy value of a value that has no derivative."""
-    if not isinstance(value, Node):
-        return on_host(value)
-    if (trace := current_trace()) is None:
-        raise LoopwrightError("this array is being traced by lw.jit, in another thread.")
-    return trace.guarded(value)
+    return on_host(computed(value))

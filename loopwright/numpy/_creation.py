@@ -12,7 +12,6 @@ from loopwright.numpy._arrays import (
     Role,
     layout_of,
     new_array,
-    noting_layout,
     snapshot,
     value_of,
 )
@@ -90,13 +89,12 @@ def array(
     is_same = isinstance(object, BaseArray) and object._role is Role.ARRAY
     is_same = is_same and (dtype is None or dtype == object.dtype)
     if is_same and not copy and order in ("C", "F"):
-        is_same = layout_of(noting_layout(object)).flags[order]
+        is_same = layout_of(object).flags[order]
     if is_same and not copy:
         return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
     value = operand(object, dtype)
     value = snapshot(G.reshape(value, (1,) * (ndmin - value.ndim) + value.shape))
-    made = in_order(new_array(value), object, order)
-    return made if copy else noting_layout(made)
+    return in_order(new_array(value), object, order)
 
 
 @implements(np.asarray)

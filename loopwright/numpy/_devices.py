@@ -32,14 +32,13 @@ from loopwright.graph.node import (
 )
 from loopwright.graph.primitives.calls import KERNEL
 from loopwright.graph.primitives.views import RESHAPE
-from loopwright.numpy._scopes import current
 from loopwright.runtime import ndarray
 from loopwright.runtime.devices import Device, current_gpu
 
 if TYPE_CHECKING:
     from loopwright.graph.executable import Executable
 
-__all__ = ["OnDevice", "current_gpu", "is_for_gpu", "on_host", "placed", "run"]
+__all__ = ["OnDevice", "current_gpu", "is_for_gpu", "is_supported", "on_gpu", "on_host", "run"]
 
 _KEPT = 1024  # compiled primitives, and numbers on a GPU
 
@@ -107,14 +106,9 @@ class OnDevice(Traced):
         return OnDevice(Type(shape, self.dtype), host, self._memory)
 
 
-def _is_placing() -> bool:
-    """A trace keeps its constants on the host. Its graph then goes to the GPU as a whole."""
-    return current_gpu() is not None and ((scope := current()) is None or scope.trace is None)
-
-
 def is_for_gpu(args: Sequence[Any]) -> bool:
     """Whether a function of these should run on a GPU, though none of them may be there yet."""
-    return _is_placing() and any(map(_has_array, args))
+    return current_gpu() is not None and any(map(_has_array, args))
 
 
 def _has_array(x: Any) -> bool:
@@ -123,15 +117,20 @@ def _has_array(x: Any) -> bool:
     return bool(getattr(x, "shape", ())) and isinstance(getattr(x, "dtype", None), np.dtype)
 
 
-def placed(value: Any) -> Any:
+def on_gpu(value: Any) -> Any:
     """An array on the host as a value for the current GPU, if there is one."""
-    if type(value) is not np.ndarray or not value.ndim or not _is_placing():
+    if type(value) is not np.ndarray or not value.ndim or current_gpu() is None:
         return value
+    return OnDevice(type_of(value), value.copy()) if is_supported(value.dtype) else value
+
+
+@functools.lru_cache(_KEPT)
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    """Whether a kernel can take it."""
     try:
-        is_supported = parse(value.dtype).numpy == value.dtype
+        return bool(parse(dtype).numpy == dtype)
     except LoopwrightError:
-        return value
-    return OnDevice(type_of(value), value.copy()) if is_supported else value
+        return False
 
 
 def on_host(value: Any) -> Any:

@@ -15,7 +15,6 @@ from loopwright.numpy._arrays import (
     snapshot,
     wrapped,
 )
-from loopwright.numpy._devices import is_for_gpu
 from loopwright.numpy._fallbacks import (
     by_numpy,
     fall_back,
@@ -28,8 +27,10 @@ from loopwright.numpy._layouts import as_by
 from loopwright.numpy._operands import (
     Function,
     UnsupportedError,
+    can_compute,
+    eagerly,
+    is_for_numpy,
     is_subclass,
-    is_traced,
     operand,
     static,
 )
@@ -73,24 +74,31 @@ def implements(
         @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             is_shared = is_view and not (args and is_subclass(args[0]))
-            if not (
-                is_shared or is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args)
-            ):
+            is_urgent = writes or original is np.apply_along_axis or kwargs.get("out") is not None
+            if not is_shared and is_for_numpy(original, args, kwargs, is_urgent):
                 return by_numpy(original, args, kwargs, writes)
+            try:
+                return by_primitives(args, kwargs)
+            except UnsupportedError:
+                if is_urgent or not can_compute((args, kwargs)):
+                    return fall_back(original, args, kwargs, name)
+            except Exception:
+                if is_urgent or not can_compute((args, kwargs)):
+                    raise
+            return eagerly(function, args, kwargs)  # for NumPy's own result, or its own error
+
+        def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
             if len(args) > len(places) and not takes_more:
                 args, kwargs = _by_name(original, len(places), args, kwargs)
-            try:
-                if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
-                    raise UnsupportedError
-                own = [x if k else static(x, name) for x, k in zip(args, places, strict=False)]
-                options = {
-                    key: x if key in kept else static(x, name)
-                    for key, x in kwargs.items()
-                    if key != "out"
-                }
-                result = traced(*own, *args[len(places) :], **options)
-            except UnsupportedError:
-                return fall_back(original, args, kwargs, name)
+            if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
+                raise UnsupportedError
+            own = [x if k else static(x, name) for x, k in zip(args, places, strict=False)]
+            options = {
+                key: x if key in kept else static(x, name)
+                for key, x in kwargs.items()
+                if key != "out"
+            }
+            result = traced(*own, *args[len(places) :], **options)
             result = _results(result)
             if not is_view and original not in _LAID_OUT and kwargs.get("out") is None:
                 result = as_by(model, result, (args, kwargs), original in _REORDERING)

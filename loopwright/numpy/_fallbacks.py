@@ -17,6 +17,7 @@ from loopwright.numpy._arrays import (
     BaseArray,
     Role,
     assign,
+    known,
     new_array,
     peek,
     role_of,
@@ -25,19 +26,13 @@ from loopwright.numpy._arrays import (
     value_of,
     writable,
 )
-from loopwright.numpy._operands import Function, are_numbers, is_traced, mapped
-from loopwright.numpy._scopes import current_trace
+from loopwright.numpy._deferred import current_recorder
+from loopwright.numpy._operands import Function, are_numbers, compute, is_traced, mapped
 
 _WRITERS = {
     f"numpy.{name}"
     for name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 }
-
-# The shapes or dtypes of their results depend on values, so no compiled step can hold them.
-_SIZED_BY_VALUES = (
-    *("unique", "union1d", "intersect1d", "setdiff1d", "setxor1d", "trim_zeros", "roots"),
-    *("linalg.eig", "histogram_bin_edges", "real_if_close", "polydiv", "polyfit"),
-)
 
 _counts: Counter[str] = Counter()
 _lock = threading.Lock()
@@ -95,8 +90,6 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
             return given[id(x)]
         if x.base is None:
             return sharing(x) if id(x) in map(id, (*own, *options.values())) else new_array(x)
-        if current_trace() is not None:
-            return new_array(x.copy("K"))
         for array in given.values():
             if np.may_share_memory(x, peek(array)):
                 share(array)
@@ -116,6 +109,9 @@ def fall_back(
 ) -> Any:
     """Runs a function that has no version of ours. It may not lose a derivative."""
     name = name or name_of(function)
+    if recorder := current_recorder():
+        recorder.note_fallback(name)
+        compute((args, kwargs))
     with _lock:
         _counts[name] += 1
     if not is_traced((args, kwargs)):
@@ -126,17 +122,16 @@ def fall_back(
     roles = list(map(role_of, arrays))
     template = mapped(lambda x: _Place(places[id(x)]) if id(x) in places else x, (args, kwargs))
 
-    def call(*known: Any) -> Any:
+    def call(*given: Any) -> Any:
         def filled(x: Any) -> Any:
             if isinstance(x, _Place):
-                return known[x].item() if roles[x] is Role.NUMBER else known[x]
+                return given[x].item() if roles[x] is Role.NUMBER else given[x]
             return value_of(x) if isinstance(x, BaseArray) else x
 
         own, options = mapped(filled, template)
         return function(*own, **options)
 
-    call.__name__, trace = name, current_trace()
-    examples = [np.array(trace.value(primal(x)) if trace else primal(x)) for x in values]
+    examples = [np.array(known(primal(x))) for x in values]
     before, result = [x.tobytes() for x in examples], call(*examples)
     changed = [n for n, x in enumerate(examples) if x.tobytes() != before[n]]
     outputs: list[Any] = [examples[n] for n in changed]
@@ -146,11 +141,6 @@ def fall_back(
             f"{name} falls back to NumPy here, and has no derivative.\n  Use lw.stop_gradient on "
             "its arguments, or give it a rule with lw.custom_derivative."
         )
-    is_regular = not (changed or name.removeprefix("numpy.").startswith(_SIZED_BY_VALUES))
-    if trace is not None and is_regular and (steps := trace.hosted(call, values, result)):
-        return steps[0]
-    if trace is not None:
-        trace.give_up(f"{name} falls back to NumPy, and cannot be a step of a compiled function")
     for n in changed:
         assign(arrays[n], examples[n])
     return by_numpy(lambda: result, (), {})

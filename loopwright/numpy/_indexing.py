@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.node import Node, Shape, Traced, Value
+from loopwright.graph.node import Shape, Traced, Value
 from loopwright.numpy._arrays import (
     BaseArray,
     Role,
@@ -24,7 +24,7 @@ from loopwright.numpy._arrays import (
     writable,
 )
 from loopwright.numpy._layouts import as_by
-from loopwright.numpy._operands import is_traced, mapped, operand, static
+from loopwright.numpy._operands import compute, is_traced, mapped, operand, static
 from loopwright.numpy._views import Sliced, Taken, Transposed, View, seen
 
 _ALL = slice(None)
@@ -48,8 +48,8 @@ def get_item(x: Any, key: Any) -> Any:
         if all(map(_is_basic, items)):
             return get_item(x, items)
         return new_array(result)
-    if len(items) == 1 and type(mask := mask_of(items[0], x.shape)) is Node and mask.shape:
-        return x._selected(value_of(x), mask)
+    if compute((x, items)):  # its shape, or an error, depends on the values of the indices
+        return get_item(x, key)
     views, is_view = views_for(items, x.shape)
     if not is_view:
         result = wrapped(snapshot(seen(views, value_of(x))))
@@ -62,14 +62,11 @@ def get_item(x: Any, key: Any) -> Any:
 def set_item(x: Any, key: Any, new: Any) -> None:
     if x._role is not Role.ARRAY:
         raise TypeError(f"a scalar of {x.dtype} does not support item assignment")
-    if isinstance(new, BaseArray) and new._pending is not None:
-        whole, own = new._pending
-        if own is peek(key) and whole.shape == x.shape:
-            kept = G.reshape(own, own.shape + (1,) * (whole.ndim - own.ndim))
-            assign(x, G.where(kept, G.cast(whole, x.dtype), value_of(x)))
-            return
     if not (is_traced(new) or is_traced(key)) and (target := writable(x)) is not None:
         target[key if type(key) is int else mapped(_plain, key)] = peek(new)
+        return
+    if compute((x, key, new)):
+        set_item(x, key, new)
         return
     items, value = key if type(key) is tuple else (key,), operand(new, x.dtype)
     if len(items) == 1 and (mask := mask_of(items[0], x.shape)) is not None:
@@ -144,7 +141,7 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
             span = len(shape) - sum(spans)
             key += [_ALL] * span
         elif type(item) is slice:
-            key.append(_static_slice(item, axis, shape[axis], views))
+            key.append(static(item, "a slice"))
         elif is_view and _is_array(item):
             views.append(Taken((G.reshape(item, 1),), axis))
             key.append(0)
@@ -219,17 +216,3 @@ def _positions(item: Any, extents: Shape) -> list[Any]:
 def _check_bounds(index: Value, extent: int) -> None:
     if type(index) is np.ndarray and not -extent <= int(index.min()) <= int(index.max()) < extent:
         raise IndexError(f"an index is out of bounds for an axis of size {extent}.")
-
-
-def _static_slice(item: slice, axis: int, extent: int, views: list[View]) -> slice:
-    """With a traced start, as in `x[i : i + 32]`, only the length has to be known."""
-    start, step = peek(item.start), static(item.step, "a slice")
-    if not (isinstance(start, Node) and _is_position(start) and step in (None, 1)):
-        return static(item, "a slice")  # type: ignore[no-any-return]
-    if not all(n is None or operand(n).dtype.kind in "iu" for n in (item.start, item.stop)):
-        raise TypeError("the ends of a slice must be integers or None.")
-    ends = (operand(n, np.int64) for n in (item.start, extent if item.stop is None else item.stop))
-    first, last = (G.clip(G.where(n < 0, n + extent, n), 0, extent) for n in ends)
-    length = int(known(G.maximum(G.subtract(last, first), 0)))
-    views.append(Taken((G.add(first, np.arange(length)),), axis))
-    return _ALL

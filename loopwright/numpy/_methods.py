@@ -15,16 +15,16 @@ from loopwright.numpy._arrays import (
     exported,
     layout_of,
     new_array,
-    noting_layout,
     peek,
     viewed,
     whole_of,
     writable,
 )
+from loopwright.numpy._deferred import Deferred
 from loopwright.numpy._dispatch import ours
 from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._layouts import in_order
-from loopwright.numpy._operands import is_traced
+from loopwright.numpy._operands import compute, is_traced
 from loopwright.numpy._views import Transposed
 
 Method = Callable[..., Any]
@@ -39,6 +39,7 @@ def _as_function(original: Any) -> Method:
 
 def _in_place(original: Any) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        compute((self, args))
         if (target := writable(self)) is not None:
             getattr(target, original.__name__)(*args, **kwargs)
         else:
@@ -61,6 +62,14 @@ def _falling_back(name: str) -> Method:
         return fall_back(getattr(np.ndarray, name), args, kwargs, f"numpy.ndarray.{name}")
 
     return method
+
+
+def _with_memory(x: Any) -> Any:
+    """`x`, computed if it was pending, for a question about its memory."""
+    if isinstance(value := peek(x), Deferred):
+        value.computed()
+        peek(x)
+    return x
 
 
 class Methods(BaseArray):
@@ -104,15 +113,15 @@ class Methods(BaseArray):
 
     @property
     def flags(self) -> Any:
-        return layout_of(noting_layout(self, is_read=True)).flags
+        return layout_of(_with_memory(self)).flags
 
     @property
     def strides(self) -> tuple[int, ...]:
-        return layout_of(noting_layout(self, is_read=True)).strides
+        return layout_of(_with_memory(self)).strides
 
     @property
     def base(self) -> Any:
-        return whole_of(self._cell) if self._views else None
+        return whole_of(self._cell) if _with_memory(self)._views else None
 
     @property
     def data(self) -> Any:
@@ -203,7 +212,7 @@ class Methods(BaseArray):
     conj = conjugate
 
     def setflags(self, *args: Any, **kwargs: Any) -> None:
-        layout_of(self).setflags(*args, **kwargs)
+        layout_of(_with_memory(self)).setflags(*args, **kwargs)
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
         np.empty(0).to_device(device, stream=stream)
@@ -232,6 +241,7 @@ class Flat:
         return found.copy() if found.shape else found
 
     def __setitem__(self, key: Any, new: Any) -> None:
+        compute((self.base, key, new))
         if not is_traced((key, new)) and (target := writable(self.base)) is not None:
             target.flat[peek(key)] = peek(new)
             return

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence, ValuesView
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from loopwright import graph as G
-from loopwright.graph.derivatives.tracers import primal
-from loopwright.graph.node import Node, Value
 from loopwright.numpy import _formulas  # noqa: F401 (it fills FUNCTIONS)
-from loopwright.numpy._arrays import BaseArray, Role, concrete, exported, known, new_array, peek
-from loopwright.numpy._devices import on_host
+from loopwright.numpy._arrays import BaseArray, Role, concrete, exported, new_array, peek
 from loopwright.numpy._dispatch import FUNCTIONS, ours
 from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._indexing import get_item, set_item
 from loopwright.numpy._methods import Methods
 from loopwright.numpy._operands import is_traced
-from loopwright.numpy._printing import is_printing
-from loopwright.numpy._scopes import current_trace
 from loopwright.numpy._ufunc import ufunc_for
 
 Operator = Callable[..., Any]
@@ -222,86 +215,13 @@ class ndarray(Methods, metaclass=_AnyArray):
         return format(self._shown(), spec)
 
     def _shown(self) -> Any:
-        """The value as text needs it, which is for a person to read: no trace depends on that.
-
-        But an integer may be part of a name, as in `weights[f"layer{n}"]`, and so is a guard.
-        """
-        value, trace = on_host(primal(peek(self))), current_trace()
-        is_integer = not self.shape and self.dtype.kind in "iub"
-        if trace and is_integer and not is_printing(sys._getframe(2)):
-            value = known(value)
-        value = trace.value(value) if trace else value
-        if self._role is Role.ARRAY or isinstance(value, Node):
+        value = concrete(self)
+        if self._role is Role.ARRAY:
             return value
         return value.item() if self._role is Role.NUMBER else value[()]
 
     def _is_traced_float(self) -> bool:
         return self.dtype.kind == "f" and is_traced(self)
-
-    def _selected(self, whole: Value, mask: Node) -> Selection:
-        made = object.__new__(Selection)
-        made._role, made._views, made._dtype = Role.ARRAY, (), whole.dtype
-        made._pending, made._trace = (whole, mask), current_trace()
-        return made
-
-
-def _lazily(original: np.ufunc) -> tuple[Operator, ...]:
-    def lazy(eager: Operator, is_in_place: bool) -> Operator:
-        def method(self: Selection, other: Any) -> Any:
-            if self._pending is None or (spread := self._spread(other)) is None:
-                return eager(self, other)
-            result = peek(eager(self._spread(self), spread))
-            if not is_in_place:
-                return self._selected(result, self._pending[1])
-            self._pending = result, self._pending[1]
-            return self
-
-        return method
-
-    return tuple(map(lazy, _operators(original), (False, False, True)))
-
-
-class Selection(ndarray):
-    """`x[mask]` under `jit`, whose length would be a guard, and so is found only when asked for.
-
-    Until then, arithmetic with scalars is done on all of `x`, which makes `x[mask] *= 2` a `where`.
-    """
-
-    __slots__ = ("_pending", "_trace")
-
-    _pending: tuple[Value, Node] | None
-    _trace: Any
-
-    __add__, __radd__, __iadd__ = _lazily(np.add)
-    __sub__, __rsub__, __isub__ = _lazily(np.subtract)
-    __mul__, __rmul__, __imul__ = _lazily(np.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _lazily(np.divide)
-    __pow__, __rpow__, __ipow__ = _lazily(np.power)
-    __mod__, __rmod__, __imod__ = _lazily(np.remainder)
-
-    def _spread(self, x: Any) -> Any:
-        """An operand for all of the elements, or None. Ones keep the others' derivatives finite."""
-        assert self._pending is not None
-        whole, mask = self._pending
-        if type(x) is not Selection or x._pending is None:
-            return x if np.isscalar(x) else None
-        own, its_mask = x._pending
-        if its_mask is not mask or own.shape != whole.shape:
-            return None
-        kept = G.reshape(mask, mask.shape + (1,) * (own.ndim - mask.ndim))
-        return new_array(G.where(kept, own, G.cast(1, own.dtype)))
-
-    def __getattr__(self, name: str) -> Any:
-        """Python comes here for the slots that are still empty."""
-        if name not in ("_cell", "_shape", "shape") or self._pending is None:
-            raise AttributeError(name)
-        (whole, mask), trace = self._pending, self._trace
-        if current_trace() is trace:
-            value = G.gather(whole, np.nonzero(known(mask)))
-        else:
-            value = trace.value(primal(whole))[trace.value(mask)]
-        self._cell, self._shape, self._pending = new_array(value)._cell, value.shape, None
-        return getattr(self, name)
 
 
 BaseArray._public = ndarray

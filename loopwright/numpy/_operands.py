@@ -9,6 +9,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
+from loopwright.graph.derivatives.tracers import Tracer
 from loopwright.graph.node import Traced, Value, as_value
 from loopwright.numpy._arrays import (
     NUMBERS,
@@ -18,10 +19,11 @@ from loopwright.numpy._arrays import (
     new_array,
     peek,
     sharing,
-    value_of,
 )
-from loopwright.numpy._devices import placed
-from loopwright.numpy._scopes import current
+from loopwright.numpy._deferred import Deferred, current_recorder
+from loopwright.numpy._devices import OnDevice, is_for_gpu, is_supported, on_gpu
+from loopwright.numpy._placing import placed
+from loopwright.numpy._scopes import current, entered
 
 Function = Callable[..., Any]
 
@@ -46,11 +48,65 @@ def is_traced(tree: Any) -> bool:
     kind = type(tree)
     if kind is tuple or kind is list:
         return not are_numbers(tree) and any(map(is_traced, tree))
-    if kind is np.ndarray or isinstance(tree, BaseArray):
+    if isinstance(tree, BaseArray):
         return isinstance(peek(tree), Traced)
     if kind is slice:
         return is_traced((tree.start, tree.stop, tree.step))
     return kind is dict and any(map(is_traced, tree.values()))
+
+
+def is_for_numpy(function: Any, args: Any, kwargs: dict[str, Any], is_urgent: bool = False) -> bool:
+    """Whether NumPy itself makes a call. One that `is_urgent`, as a write is, is not put off."""
+    if (recorder := current_recorder()) is not None:
+        leaves = leaves_of((args, kwargs))
+        if is_urgent or not all(map(_is_ordinary, leaves)):
+            compute(leaves)
+        elif is_traced(leaves):
+            return False
+        elif isinstance(function, np.ufunc):  # any other has little to gain, and may give a view
+            size = max((x.size for x in leaves if isinstance(x, BaseArray | np.ndarray)), default=0)
+            if size > 1 and recorder.starts(function, size):
+                return False
+    return not (is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args))
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """What `mapped` would visit, less any long lists of numbers."""
+    if type(tree) is dict:
+        tree = list(tree.values())
+    elif type(tree) is slice:
+        tree = tree.start, tree.stop, tree.step
+    elif type(tree) not in (list, tuple):
+        return [tree]
+    return [] if are_numbers(tree) else [leaf for x in tree for leaf in leaves_of(x)]
+
+
+def _is_ordinary(x: Any) -> bool:
+    """Whether it means the same to a graph as to NumPy. A masked or a sparse array does not."""
+    if type(x) is np.ndarray or isinstance(x, BaseArray | np.generic):
+        return is_supported(x.dtype)
+    return x is None or x is ... or isinstance(x, int | float | str | type | np.dtype)
+
+
+def can_compute(tree: Any) -> bool:
+    """Whether a call is being recorded, and nothing else keeps NumPy from the arrays in `tree`."""
+    if (recorder := current_recorder()) is None or recorder.is_dry:
+        return False
+    return not any(type(peek(x)) is Tracer for x in leaves_of(tree))
+
+
+def compute(tree: Any) -> bool:
+    """Computes the pending arrays in `tree`, if that lets NumPy take them. Says whether it did."""
+    if not can_compute(tree):
+        return False
+    pending = [x for x in map(peek, leaves_of(tree)) if isinstance(x, Deferred)]
+    return bool([x.computed() for x in pending])
+
+
+def eagerly(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Makes a call as if there were no `jit`."""
+    with entered(recorder=None):
+        return function(*args, **kwargs)
 
 
 def are_numbers(items: Any) -> bool:
@@ -64,8 +120,6 @@ def static(tree: Any, purpose: str) -> Any:
         return tree
 
     def known(x: Any) -> Any:
-        if type(x) is np.ndarray and is_traced(x):
-            x = new_array(peek(x))
         if not isinstance(x, BaseArray):
             return x
         value = concrete(x, purpose)
@@ -77,6 +131,7 @@ def static(tree: Any, purpose: str) -> Any:
 def operand(x: Any, dtype: Any = None) -> Value:
     """Anything that NumPy takes for an array, as a value of its own dtype, or else of `dtype`."""
     if isinstance(x, BaseArray) and isinstance(value := peek(x), Traced):
+        value = placed(x) if type(value) is OnDevice else value
         if dtype is None or dtype is value.dtype:
             return value
     elif type(x) in (list, tuple) and is_traced(x):
@@ -85,8 +140,10 @@ def operand(x: Any, dtype: Any = None) -> Value:
         value = G.stack([G.cast(part, common) for part in parts])
     elif type(x) in NUMBERS and dtype is not None:
         return np.asarray(x, dtype)
-    elif not isinstance(value := value_of(without_subclass(x)), Traced):
-        value = placed(np.asarray(value))
+    elif isinstance(x, BaseArray | np.ndarray):
+        value = placed(np.asarray(without_subclass(x)) if is_subclass(x) else x)
+    else:
+        value = x if isinstance(x, Traced) else on_gpu(np.asarray(x))
     try:
         return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
     except LoopwrightError:  # such as complex numbers or strings
@@ -114,7 +171,7 @@ def as_array(x: Any) -> Any:
         return new_array(peek(x), Role.SCALAR) if x._role is Role.NUMBER else x
     if is_traced(x):
         return new_array(operand(x))
-    if isinstance(x, np.matrix) and current() is not None:
+    if isinstance(x, np.matrix) and (scope := current()) is not None and scope.modes:
         without_subclass(x)
     return (new_array if type(x) in (list, tuple, *NUMBERS) else sharing)(np.asarray(x))
 

@@ -14,7 +14,7 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.node import bind
 from loopwright.graph.primitives.views import WINDOWS, Window
-from loopwright.numpy._arrays import layout_of, noting_layout, strides_of, viewed
+from loopwright.numpy._arrays import layout_of, strides_of, viewed
 from loopwright.numpy._dispatch import Like, implements
 from loopwright.numpy._operands import Function, UnsupportedError, as_array
 from loopwright.numpy._reductions import axes_of
@@ -47,7 +47,7 @@ def ravel(a: Any, order: str = "C") -> Any:
     if order not in ("C", "F"):
         raise UnsupportedError
     x = as_array(a) if order == "C" else as_array(a).T
-    return reshape(x if strides_of(noting_layout(x)) is None else x.copy(), -1)
+    return reshape(x if strides_of(x) is None else x.copy(), -1)
 
 
 @implements(np.squeeze, is_view=True)
@@ -172,7 +172,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
     """A traced array has no memory, so each address is looked up among those of its elements."""
     array = as_array(x)
-    own = layout_of(noting_layout(array, is_read=True)).strides
+    own = layout_of(array).strides
     to = array.shape if shape is None else tuple(shape)
     if strides is None:
         strides = own if shape is None else np.empty(to, array.dtype).strides

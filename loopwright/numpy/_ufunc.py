@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.node import Primitive, Traced, bind
+from loopwright.errors import LoopwrightError
+from loopwright.graph.node import Primitive, bind
 from loopwright.numpy._arrays import (
     NUMBERS,
     BaseArray,
@@ -18,26 +19,32 @@ from loopwright.numpy._arrays import (
     new_array,
     peek,
     role_of,
-    value_of,
     wrapped,
     writable,
 )
-from loopwright.numpy._devices import current_gpu, is_for_gpu
+from loopwright.numpy._deferred import Deferred
+from loopwright.numpy._devices import OnDevice, current_gpu, is_for_gpu
 from loopwright.numpy._dispatch import FUNCTIONS, written
 from loopwright.numpy._fallbacks import by_numpy, fall_back, falling_back
 from loopwright.numpy._layouts import elementwise
-from loopwright.numpy._operands import UnsupportedError, is_traced, operand, weak_type
+from loopwright.numpy._operands import (
+    UnsupportedError,
+    can_compute,
+    compute,
+    eagerly,
+    is_for_numpy,
+    is_traced,
+    operand,
+    weak_type,
+)
+from loopwright.numpy._placing import placed
+from loopwright.numpy._scopes import current
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
 _COMPARISONS = frozenset(
     (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 )
-_GROWING: dict[Any, Any] = {
-    np.multiply: operator.mul,
-    np.power: pow,
-    np.left_shift: operator.lshift,
-}
 
 
 class Ufunc:
@@ -69,39 +76,56 @@ class Ufunc:
             args, kwargs = args[:arity], {**kwargs, "out": args[arity:]}
         if self._traced is None:
             return fall_back(original, args, kwargs)
-        if len(args) < arity or not (is_traced(args) or is_traced(kwargs) or is_for_gpu(args)):
+        if len(args) < arity or is_for_numpy(original, args, kwargs, "out" in kwargs):
             return by_numpy(original, args, kwargs)
+        return self._by_primitives(self._traced, args, kwargs)
+
+    def _by_primitives(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return self._generally(self._traced, args, kwargs)
+            return self._generally(traced, args, kwargs)
         except UnsupportedError:
-            return fall_back(original, args, kwargs)
+            if not can_compute((args, kwargs)):
+                return fall_back(self._original, args, kwargs)
+        except Exception:
+            if not can_compute((args, kwargs)):
+                raise
+        return eagerly(self, args, kwargs)  # for NumPy's own result, or its own error
 
     def _quickly(self, args: tuple[Any, ...]) -> Any:
         """The result for our arrays and Python numbers, if they are all known or share a float."""
         if len(args) != self._arity or not self._is_usual:
             return None
-        values, dtype, is_known, is_uniform = [], None, True, True
+        values, dtype, size, is_uniform = [], None, 0, True  # the size is -1 if any is traced
         for x in args:
             if isinstance(x, BaseArray) and x._role is not Role.NUMBER:
                 values.append(value := peek(x))
-                is_known = is_known and not isinstance(value, Traced)
+                if type(value) is not np.ndarray:
+                    size = -1
+                elif 0 <= size < value.size:
+                    size = value.size
                 is_uniform = is_uniform and (dtype is None or dtype is x._dtype)
                 dtype = x._dtype
             elif type(x) is float or type(x) is int:
                 values.append(x)
             else:
                 return None
-        if is_known and current_gpu() is not None:
-            return None
-        if is_known:
+        if size >= 0 and not _is_put_off(self._original, size):
+            if current_gpu() is not None:
+                return None
             result = self._original(*values)
             return new_array(result) if type(result) is np.ndarray else result
         if self._on_floats is None or not is_uniform or dtype not in _FLOATS:
             return None
-        for n, value in enumerate(values):
-            if not isinstance(value, Traced):
-                values[n] = value_of(args[n]) if value is not args[n] else np.asarray(value, dtype)
-        return self._laid_out(wrapped(self._on_floats(*values)), args)
+        try:
+            for n, value in enumerate(values):
+                if value is args[n]:
+                    values[n] = np.asarray(value, dtype)
+                elif type(value) is np.ndarray or type(value) is OnDevice:
+                    values[n] = placed(args[n])
+            result = self._on_floats(*values)
+        except (LoopwrightError, OverflowError):
+            return None  # the general way knows whose error to raise
+        return self._laid_out(wrapped(result), args)
 
     def _laid_out(self, result: Any, args: Any) -> Any:
         return result if self._original.signature else elementwise(result, args)
@@ -132,10 +156,8 @@ class Ufunc:
         """As a Python operator, which makes a Python number of Python numbers."""
         if (result := self._quickly(args)) is not None:
             return result
-        if self._original in _GROWING and _are_integers(args) and not self._fits(*args):
-            return _GROWING[self._original](*map(int, args))
         has_matrix = self._original is np.multiply and any(isinstance(x, np.matrix) for x in args)
-        if has_matrix and not is_traced(args):
+        if has_matrix and (compute(args) or not is_traced(args)):
             return by_numpy(operator.mul, args, {})  # which is a product of matrices
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):
@@ -144,15 +166,6 @@ class Ufunc:
                     x._role = Role.NUMBER
         return result
 
-    def _fits(self, a: Any, b: Any) -> bool:
-        """Whether int64 gives what Python's integers would. Under `jit`, that is a guard."""
-        a, b = a * 1.0, b * 1.0
-        with np.errstate(all="ignore"):
-            if self._original is np.multiply:
-                return bool(abs(a * b) < 2.0**62)
-            size = a**b if self._original is np.power else a * 2.0**b
-            return bool((b >= 0) & (abs(size) < 2.0**62))
-
     def in_place(self, target: Any, other: Any) -> Any:
         """As `+=` and the like, on an array."""
         is_plain = type(other) in NUMBERS or (isinstance(other, BaseArray) and other.shape)
@@ -160,6 +173,9 @@ class Ufunc:
         if is_known and (memory := writable(target)) is not None:
             self._original(memory, peek(other), out=memory)
             return target
+        is_pending = not target._views and isinstance(peek(target), Deferred)
+        if is_pending and self._traced and (is_plain or isinstance(other, BaseArray)):
+            return self._by_primitives(self._traced, (target, other), {"out": target})
         return self(target, other, out=target)
 
     def __getattr__(self, name: str) -> Any:
@@ -178,8 +194,10 @@ class Ufunc:
         return repr(self._original)
 
 
-def _are_integers(args: tuple[Any, ...]) -> bool:
-    return all(role_of(x) is Role.NUMBER and weak_type(x) is int for x in args)
+def _is_put_off(function: np.ufunc, size: int) -> bool:
+    if size < 2 or (scope := current()) is None or scope.recorder is None:
+        return False
+    return bool(scope.recorder.starts(function, size))
 
 
 def ufunc_for(original: np.ufunc) -> Any:

@@ -30,6 +30,13 @@ def blank(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
     return np.ndarray(shape, dtype, memory, -sum(n for n in reaches if n < 0), strides)
 
 
+def laid_out(array: Array, strides: Strides) -> Array:
+    """A copy with those strides."""
+    copy = blank(array.shape, array.dtype, strides)
+    copy[...] = array
+    return copy
+
+
 def stand_in(shape: Shape) -> Any:
     """An array that takes no memory, on which NumPy checks arguments and finds shapes."""
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))

@@ -29,6 +29,7 @@ def wrap(source: Any) -> Callable[..., Any]:
         return results[0] if len(results) == 1 else results
 
     function.__name__ = function.__qualname__ = inner.name
+    function.has_effects = inner.has_effects  # type: ignore[attr-defined]
     return function
 
 

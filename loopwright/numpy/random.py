@@ -1,4 +1,4 @@
-"""`numpy.random`, with NumPy's own streams. Under `jit`, each call draws afresh."""
+"""`numpy.random`, with NumPy's own streams. Some draws have derivatives by their parameters."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import BaseArray, Role, new_array, role_of
+from loopwright.numpy._arrays import BaseArray
 from loopwright.numpy._fallbacks import by_numpy
-from loopwright.numpy._operands import as_array, is_traced, mapped, static
-from loopwright.numpy._scopes import current_trace
+from loopwright.numpy._operands import as_array, compute, is_traced, static
 
 # For each family: its standard draw, and the names and defaults of what shifts and scales that.
 _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
@@ -30,7 +29,6 @@ class _Source:
     """One of NumPy's generators, whose methods take and give our arrays."""
 
     _plain: Any
-    _born: Any = None  # the trace that seeded it, to which its numbers are constants
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -50,31 +48,16 @@ class _Source:
         return repr(self._plain)
 
     def _draw(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        method, trace = getattr(self._plain, name), current_trace()
         if (out := kwargs.pop("out", None)) is not None:
             size = {} if name == "permuted" else {"size": out.shape}
             out[...] = self._draw(name, *args, **{**kwargs, **size})
             return out
         args, kwargs = static((args, kwargs), f"a parameter of random.{name}")
-        if trace is None or trace is self._born:
-            return by_numpy(method, args, kwargs)
-        args, kwargs = mapped(lambda x: x.copy() if type(x) is np.ndarray else x, (args, kwargs))
-        roles: list[Role] = []
-
-        def draw() -> Any:
-            result = method(*args, **kwargs)
-            roles[:] = [role_of(result)]
-            return result
-
-        if name in ("get_state", "bytes", "spawn") or _is_exotic(name, args, kwargs):
-            trace.give_up(f"random.{name} gives what a compiled function cannot take")
-            return by_numpy(method, args, kwargs)
-        node = trace.drawn(getattr(self._plain, "bit_generator", self._plain), draw)
-        return None if node is None else new_array(node, roles[0])
+        return by_numpy(getattr(self._plain, name), args, kwargs)
 
     def _of_family(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """A draw is a function of its parameters and of a standard draw, so it has derivatives."""
-        if not is_traced((args, kwargs)):
+        if _are_known((args, kwargs)):
             return self._draw(name, *args, **kwargs)
         standard, defaults, formula = _FAMILIES[name]
         names = [*defaults, "size"]
@@ -97,14 +80,11 @@ class _Source:
         return np.take(array, self._draw("permutation", array.shape[axis]), axis)
 
     def shuffle(self, x: Any, *args: Any, **kwargs: Any) -> None:
-        trace = current_trace()
         if isinstance(x, BaseArray):
             array: Any = x
             axis = kwargs.get("axis", args[0] if args else 0)
             array[...] = np.take(array, self._draw("permutation", x.shape[axis]), axis)
             return
-        if trace is not None and trace is not self._born:
-            trace.give_up("it shuffles a list or a plain NumPy array")
         self._plain.shuffle(x, *args, **kwargs)
 
     def choice(self, a: Any, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +94,7 @@ class _Source:
         return np.take(array, self._draw("choice", array.shape[axis], *args, **kwargs), axis)
 
     def multivariate_normal(self, mean: Any, cov: Any, size: Any = None, **options: Any) -> Any:
-        if not is_traced((mean, cov)):
+        if _are_known((mean, cov)):
             return self._draw("multivariate_normal", mean, cov, size, **options)
         center, matrix = as_array(mean), as_array(cov).astype(np.float64)
         shape = () if size is None else np.broadcast_shapes(static(size, "a size"))
@@ -131,10 +111,10 @@ class _Source:
         return self._draw("standard_normal", (*shape, len(center))) @ factor + center
 
 
-def _is_exotic(name: str, args: Any, kwargs: Any) -> bool:
-    """Whether it picks among strings or objects."""
-    picks = name in ("choice", "permutation", "permuted") and (args or kwargs)
-    return bool(picks) and np.asarray([*args, *kwargs.values()][0]).dtype.kind not in "biuf"
+def _are_known(parameters: Any) -> bool:
+    """Pending ones are computed, so that NumPy can check them."""
+    compute(parameters)
+    return not is_traced(parameters)
 
 
 class Generator(_Source):
@@ -152,26 +132,15 @@ class RandomState(_Source):
     """As `numpy.random.RandomState`, with the same stream."""
 
     def __init__(self, seed: Any = None) -> None:
-        self._plain, self._born = _seeded(np.random.RandomState, seed)
-
-
-def _seeded(make: Callable[[Any], Any], seed: Any) -> tuple[Any, Any]:
-    """A generator, and the trace to which its numbers are constants."""
-    trace = current_trace()
-    if isinstance(seed, np.random.BitGenerator | np.random.Generator | np.random.RandomState):
-        return make(seed), None  # its state may be older than the trace
-    if seed is None and trace is not None:
-        return make(None), None  # one stream of fresh entropy is as good as one for each call
-    return make(static(seed, "a seed")), trace
+        self._plain = np.random.RandomState(static(seed, "a seed"))
 
 
 def default_rng(seed: Any = None) -> Generator:
     """A `Generator` with the stream of `numpy.random.default_rng(seed)`, which gives our arrays."""
     if isinstance(seed, Generator):
         return seed
-    plain, born = _seeded(np.random.default_rng, getattr(seed, "_plain", seed))
+    plain = np.random.default_rng(static(getattr(seed, "_plain", seed), "a seed"))
     made: Generator = wrapping(plain)
-    made._born = born
     return made
 
 

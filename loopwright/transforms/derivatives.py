@@ -25,11 +25,13 @@ from loopwright.numpy._arrays import (
     peek,
     role_of,
     standing_for,
+    unless_deferred,
     value_of,
     wrapped,
 )
-from loopwright.numpy._devices import placed
+from loopwright.numpy._deferred import Deferred, current_recorder
 from loopwright.numpy._operands import without_subclass
+from loopwright.numpy._placing import placed
 from loopwright.numpy._trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
@@ -44,24 +46,34 @@ def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Functi
     list of positions, it is a list. With `has_aux`, `f` returns `(loss, more)`, and the new
     function `(gradient, more)`.
     """
-    both = grad_and_loss(f, argnum, has_aux=has_aux)
+    both = _differentiated(f, argnum, has_aux)
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         gradients, result = both(*args, **kwargs)
-        return (gradients, result[1]) if has_aux else gradients
+        return (gradients, tree_map(_after, result[1])) if has_aux else gradients
 
     return gradient
 
 
 def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
     """As `grad`, but the new function returns a pair: the gradient, and what `f` returns."""
+    both = _differentiated(f, argnum, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient_and_loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        gradients, result = both(*args, **kwargs)
+        return gradients, tree_map(_after, result)
+
+    return gradient_and_loss
+
+
+def _differentiated(f: Function, argnum: Positions, has_aux: bool) -> Function:
     positions: list[Any] = list(argnum) if isinstance(argnum, list | tuple) else [argnum]
     if not callable(f) or not all(isinstance(n, numbers.Integral) for n in positions):
         raise LoopwrightError(f"expected a function and positions, got {f!r} and {argnum!r}.")
 
-    @functools.wraps(f, updated=())
-    def gradient_and_loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if not all(-len(args) <= n < len(args) for n in positions):
             raise LoopwrightError(f"argnum is {argnum}, but {len(args)} arguments are positional.")
         places, tape = sorted({n % len(args) for n in positions}), Tape()
@@ -76,9 +88,9 @@ def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) 
             found = tape.pull([loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
         gradients = dict(zip(places, build(_handed_over(found)), strict=True))
         listed = [gradients[n % len(args)] for n in positions]
-        return listed if isinstance(argnum, list | tuple) else listed[0], tree_map(_after, result)
+        return listed if isinstance(argnum, list | tuple) else listed[0], result
 
-    return gradient_and_loss
+    return both
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
@@ -258,8 +270,7 @@ def _in_place_of(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[I
     """The arrays that the function gets. Each watches for writes to the one that it stands for."""
     arrays, watched = list(map(standing_for, leaves, tracers)), []
     for leaf, tracer, array in zip(leaves, tracers, arrays, strict=True):
-        is_on_host = type(primal(tracer)) is np.ndarray
-        if is_on_host and role_of(leaf) is Role.ARRAY and _scopes.current_trace() is None:
+        if isinstance(primal(tracer), np.ndarray | Deferred) and role_of(leaf) is Role.ARRAY:
             array._cell.original = Original(functools.partial(peek, leaf), tracer.value)
             watched.append(array._cell)
     try:
@@ -280,12 +291,15 @@ def _value(x: Any, what: str) -> Value:
 
 
 def _differentiable(x: Any) -> Value:
-    value = _value(x, "each argument to differentiate by")
+    is_array = type(x) is np.ndarray or isinstance(x, BaseArray)
+    if is_array and (recorder := current_recorder()):
+        recorder.starts(grad, x.size)
+    value = as_value(placed(x) if is_array else _value(x, "each argument to differentiate by"))
     if not is_float(value.dtype):
         raise LoopwrightError(
             f"cannot differentiate by a value of type {value.dtype}. Make it a float, as in 2.0."
         )
-    return placed(value)  # type: ignore[no-any-return]
+    return value
 
 
 def _loss(result: Any, has_aux: bool) -> Value:
@@ -318,6 +332,7 @@ def _copy_of(leaf: Any, value: Any) -> Any:
     """What takes the place of `leaf`, if it has that value."""
     if not isinstance(value, Traced | np.ndarray):
         return value
+    value = value if role_of(leaf) is Role.ARRAY else unless_deferred(value)
     if isinstance(value, Traced) or (role := role_of(leaf)) is Role.ARRAY:
         return new_array(_fresh(value), role_of(leaf))
     return value.item() if role is Role.NUMBER and not isinstance(leaf, BaseArray) else value[()]

@@ -1,0 +1,1 @@
+"""Functions of functions of arrays: `grad` and its kin, and `jit`."""

@@ -1,0 +1,128 @@
+"""The allow list: what a function may use, and still be skipped. Whatever is not here is refused.
+
+Each thing here gives a result that follows from its arguments, and changes nothing but them.
+"""
+
+from __future__ import annotations
+
+import builtins
+import cmath
+import collections
+import collections.abc
+import dis
+import functools
+import itertools
+import math
+import numbers
+import operator
+from collections.abc import Iterator
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import loopwright.numpy as ours
+from loopwright.numpy._dispatch import FUNCTIONS
+from loopwright.transforms import derivatives
+
+VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
+"""Types that cannot change, and hold nothing that can."""
+
+_BUILTINS = """
+abs all any bin bool chr classmethod complex dict divmod enumerate filter float format frozenset hex
+int isinstance issubclass iter len list map max min next object oct ord pow property range repr
+reversed round set slice sorted staticmethod str sum super tuple zip NotImplemented
+"""
+_OF_NUMPY = """
+dtype finfo iinfo errstate isscalar issubdtype promote_types generic number integer signedinteger
+unsignedinteger inexact floating complexfloating r_ c_ s_ mgrid ogrid ndindex ndarray
+"""
+_TRANSFORMS = "grad grad_and_loss vjp jvp stop_gradient custom_derivative"
+
+# Most names with underscores lead out of the sandbox. So do those of frames, and two write files.
+_SPECIAL_NAMES = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
+_OTHER_WAYS_OUT = {"gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
+_INSTRUCTIONS = {
+    "IMPORT_NAME": "imports a module",
+    "LOAD_BUILD_CLASS": "defines a class",
+    "DELETE_GLOBAL": "deletes a name",
+    "DELETE_ATTR": "deletes an attribute",
+    "MATCH_SEQUENCE": "matches a pattern",
+    "MATCH_MAPPING": "matches a pattern",
+}
+
+
+def _public(module: ModuleType) -> Iterator[Any]:
+    return (x for name, x in vars(module).items() if callable(x) and not name.startswith("_"))
+
+
+@functools.cache
+def _table() -> dict[int, tuple[Any, Any]]:
+    """By identity: each thing, and what a dry run gets for it."""
+    names = [*_OF_NUMPY.split(), *(np.dtype(code).type.__name__ for code in "?bhilqBHILQefd")]
+    pairs = [(getattr(np, name), getattr(ours, name)) for name in names]
+    pairs += [(x, y) for x, y in list(FUNCTIONS.items()) if type(x) is not tuple]
+    pure = [
+        *(getattr(builtins, name) for name in _BUILTINS.split()),
+        *(x for x in _public(builtins) if isinstance(x, type) and issubclass(x, Exception)),
+        *(x for module in (math, cmath, itertools, numbers) for x in _public(module)),
+        *(x for x in _public(operator) if x not in (operator.attrgetter, operator.methodcaller)),
+        *_public(collections.abc),
+        *(functools.reduce, functools.partial, collections.OrderedDict, SimpleNamespace),
+        tuple.__new__,  # for a named tuple
+        *(getattr(derivatives, name) for name in _TRANSFORMS.split()),
+        *(y for _, y in pairs),
+        *FUNCTIONS.values(),
+    ]
+    return {id(x): (x, y) for x, y in (*pairs, *zip(pure, pure, strict=True))}
+
+
+def pure_version(x: Any) -> Any:
+    """What a dry run gets for `x`, or None if it is not on the list. NumPy's own become ours."""
+    return _table().get(id(x), (None, None))[1]
+
+
+def makes_our_arrays(x: Any) -> bool:
+    module = getattr(x, "__module__", None) or type(x).__module__
+    return str(module).startswith("loopwright")
+
+
+def is_listed(x: Any) -> bool:
+    return id(x) in _table()
+
+
+def is_safe_name(name: str) -> bool:
+    if name.startswith("__") and name.endswith("__"):
+        return name in _SPECIAL_NAMES or name.startswith("__dataclass")
+    return name not in _OTHER_WAYS_OUT
+
+
+@functools.lru_cache(4096)
+def objection_to(code: CodeType) -> tuple[str, int] | None:
+    """What some code does that no dry run can stand for, and on which line."""
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
+        name, value, line = instruction.opname, instruction.argval, line_of(instruction, code)
+        if name in _INSTRUCTIONS:
+            return _INSTRUCTIONS[name], line
+        # Whether it has anything to catch may depend on the data.
+        if name == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
+            return "has a try statement", line_of(following, code)
+        if instruction.opcode in dis.hasname and not is_safe_name(value):
+            return f"uses {value}", line
+    inner = (objection_to(x) for x in code.co_consts if isinstance(x, CodeType))
+    return next(filter(None, inner), None)
+
+
+def first_use(code: CodeType, name: str) -> int:
+    """The line on which some code first uses a variable."""
+    for instruction in dis.get_instructions(code):
+        value = instruction.argval
+        if instruction.opname.startswith("LOAD") and name in (
+            value if type(value) is tuple else [value]
+        ):
+            return line_of(instruction, code)
+    return code.co_firstlineno
+
+
+def line_of(instruction: dis.Instruction, code: CodeType) -> int:
+    return (instruction.positions and instruction.positions.lineno) or code.co_firstlineno

@@ -1,0 +1,76 @@
+"""Keeps the time that one jitted function spends on compiling near the time that this can save."""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.executable import Executable
+from loopwright.graph.graph import Graph
+from loopwright.graph.node import Kind, Node
+
+ALLOWANCE = 6.0  # seconds that a function may spend before it has earned any
+_FOR_DERIVATIVES = 0.1  # of their cost is counted, since a derivative is a step of some long loop
+_SHOWN = 1.0  # seconds from which a terminal gets a progress bar
+
+# In seconds. Equal operations share a kernel, and so only the first pays for one.
+_EACH_NODE = 0.002
+_EACH_KIND = {
+    Kind.MAP: 0.04,
+    Kind.MOVE: 0.1,
+    Kind.REDUCTION: 0.2,
+    Kind.PRODUCT: 0.4,
+    Kind.OPAQUE: 0.3,
+}
+
+
+class EagerWarning(UserWarning):
+    """The compiler refused some work of a jitted function, which NumPy does in its place."""
+
+
+class Cost:
+    """An estimate of the seconds that compiling the nodes so far would take."""
+
+    def __init__(self) -> None:
+        self.seconds, self.has_derivative = 0.0, False
+        self._kernels: set[Hashable] = set()
+
+    def add(self, node: Node) -> None:
+        self.seconds += _EACH_NODE
+        kernel = node.primitive, node.dtype, *(x.shape for x in node.operands)
+        if kernel not in self._kernels:
+            self._kernels.add(kernel)
+            self.seconds += _EACH_KIND.get(node.kind, 0)
+
+    @property
+    def weight(self) -> float:
+        return _FOR_DERIVATIVES if self.has_derivative else 1
+
+
+class Budget:
+    """Time that runs uncompiled earns as much time to compile."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.balance, self._options = ALLOWANCE, options
+
+    def affords(self, cost: Cost) -> bool:
+        return cost.seconds * cost.weight <= self.balance
+
+    def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
+        """None if the compiler refuses the graph."""
+        is_shown = cost.seconds > _SHOWN and sys.stderr is not None and sys.stderr.isatty()
+        defaults: dict[str, Any] = {"target": "cuda" if is_for_gpu else None, "progress": is_shown}
+        start = time.perf_counter()
+        self.balance -= (deposit := cost.seconds * cost.weight)  # at once, for other threads to see
+        try:
+            return graph.compile(**defaults | self._options)
+        except LoopwrightError as error:
+            message = f"lw.jit runs a part of {graph.name} eagerly, as it did not compile: {error}"
+            warnings.warn(message, EagerWarning, stacklevel=2)
+            return None
+        finally:
+            self.balance += deposit - (time.perf_counter() - start) * cost.weight

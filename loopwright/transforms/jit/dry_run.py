@@ -1,0 +1,258 @@
+"""Runs a function on stand-ins, in a sandbox, to prove that a call of it can be replayed."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.graph.derivatives.compiled import GraphCall
+from loopwright.graph.derivatives.tracers import primal
+from loopwright.graph.graph import Graph, upstream
+from loopwright.graph.node import Kind, Node, Primitive, Value, compact, constant
+from loopwright.graph.primitives.moves import SCATTER
+from loopwright.graph.primitives.pointwise import WHERE
+from loopwright.numpy import _scopes
+from loopwright.numpy._arrays import Cell, peek, standing_for
+from loopwright.numpy._deferred import Deferred, Recorder
+from loopwright.numpy._views import Taken, View, seen
+from loopwright.transforms.jit import allowed
+from loopwright.transforms.jit.budget import Budget, Cost
+from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
+from loopwright.transforms.jit.guards import Origin
+from loopwright.transforms.jit.outcomes import Outcomes
+from loopwright.transforms.jit.replay import Replay, Write
+from loopwright.transforms.jit.sandbox import Sandbox
+
+# In a graph, a write to a part of an array costs as much as one to all of it.
+_SMALL_SHARE = 8
+_MOST_SMALL_WRITES, _MOST_WITH_A_TAPE = 16, 256
+_MOST_CONSTANT_BYTES = 1 << 26
+
+
+class _Refused(BaseException):
+    """Ends a dry run."""
+
+
+def dry_run(
+    function: Any, args: Any, kwargs: dict[str, Any], name: str, budget: Budget
+) -> Replay | str:
+    """The replay of a call, or else the line that keeps it from having one."""
+    run = _DryRun(function, args, kwargs, budget)
+    try:
+        with _scopes.entered(recorder=run), np.errstate(all="ignore"):
+            replay = run.replay(name)
+    except _Refused:
+        pass
+    except Exception as error:  # the real call will show whether it is the function's own
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [
+            Origin("", x.f_code.co_filename, n) for x, n in frames if type(x.f_globals) is not dict
+        ]
+        run.note(f"raises {error!r} in a dry run", (places or [None])[-1])
+    finally:
+        run.thread = None
+    return run.refusal or replay
+
+
+class _DryRun(Recorder):
+    is_dry = True
+
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], budget: Budget) -> None:
+        super().__init__()
+        self.refusal: str | None = None
+        self._sandbox, self._budget, self._cost = (
+            Sandbox(self, function, args, kwargs),
+            budget,
+            Cost(),
+        )
+        self._origin, self._parameters = _origins(function, args, kwargs)
+        self._inputs: dict[Node, int] = {}  # the position of the array that each stands for
+        self._stand_ins: dict[Cell, tuple[int, Any]] = {}
+        self._written: dict[Cell, dict[str, tuple[View, ...]]] = {}
+        self._checks: list[Node] = []  # what must be true, or NumPy would raise an error
+        self._calls: list[Node] = []  # they run even if unused, as they may raise one
+        self._small_writes = self._constant_bytes = 0
+
+    def replay(self, name: str) -> Replay:
+        sandbox = self._sandbox
+        result = sandbox.call(self._origin, self._parameters)
+        if sandbox.asks_for_plain_arrays and sandbox.has_our_arrays:
+            self.refuse("tells NumPy's arrays from ours")
+        outcomes = Outcomes(sandbox, self, {x: n for x, (n, _) in self._stand_ins.items()})
+        writes = [
+            Write(self._stand_ins[cell][0], views, outcomes.output(seen(views, primal(cell.value))))
+            for cell, regions in self._written.items()
+            for views in ([()] if () in regions.values() else regions.values())
+        ]
+        if any(x._views for _, x in self._stand_ins.values()):
+            self.refuse("changes the shape of an array")
+        bindings, template = outcomes.bindings(), outcomes.template(result)
+        outputs = [*map(self._node, outcomes.values), *self._calls, *self._checks]
+        used = set(upstream(outputs))
+        inputs = [x for x in self._inputs if x in used]
+        return Replay(
+            sandbox.guards,
+            Graph(inputs, outputs, name, effects=()),
+            self._cost,
+            self.device,
+            [self._inputs[x] for x in inputs],
+            list(self._inputs.values()),
+            len(self._checks),
+            writes,
+            bindings,
+            template,
+            sandbox.pure,
+        )
+
+    def note(self, reason: str, origin: Origin | None) -> None:
+        """The first refusal counts, even if something catches it."""
+        place = origin or self._sandbox.here() or self._origin
+        self.refusal = self.refusal or place.explained(reason)
+
+    def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn:
+        self.note(reason, origin)
+        raise _Refused
+
+    def stand_in(self, array: Any, position: int) -> Any:
+        node = G.input(f"input{len(self._inputs)}", array.shape, array.dtype)
+        made = standing_for(array, self._pending(node))
+        self._inputs[node], self._stand_ins[made._cell] = position, (position, made)
+        return made
+
+    def starts(self, function: Hashable, size: int) -> bool:
+        return False
+
+    def takes_inputs(self) -> bool:
+        return False
+
+    def is_deferring(self) -> bool:
+        if not super().is_deferring():
+            self.refuse("asks to hear of floating-point errors")
+        return True
+
+    def compute(self, value: Deferred) -> None:
+        self.refuse("needs the value of an array")
+
+    def flush(self) -> None:
+        """Nothing of a dry run has memory."""
+
+    def release(self, value: Deferred) -> None:
+        """Nor has anything to let go of it."""
+
+    def note_fallback(self, name: str) -> None:
+        self.refuse(f"calls {name}, which falls back to NumPy")
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+    ) -> Value:
+        node = Node.of(primitive, list(map(self._node, operands)), params)
+        if primitive in FALLIBLE:
+            for x, least, most in ranges_required(primitive, operands, params):
+                is_valid = G.min(G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most)))
+                if isinstance(is_valid, Deferred):
+                    self._checks.append(is_valid.node)
+                elif not is_valid:
+                    self.refuse("has an index out of range")
+        self._cost.add(node)
+        self._cost.has_derivative |= _has_tape()
+        if not self._budget.affords(self._cost):
+            self.refuse("has done more by here than is worth compiling as one function")
+        return self._pending(node)
+
+    def record_call(
+        self, primitive: Primitive, call: Any, operands: Sequence[Value]
+    ) -> list[Value]:
+        if call.has_effects:
+            self.refuse(f"calls {call}, which has effects")
+        if isinstance(call, GraphCall):
+            return list(call.graph.evaluate(list(operands)))
+        own = ({"call": call, "result": n} for n in range(len(call.types)))
+        results: list[Any] = [self.record(primitive, operands, params) for params in own]
+        self._calls += [x.node for x in results[:1] if primitive.kind is Kind.HOST]
+        return results
+
+    def note_write(self, cell: Cell, views: tuple[View, ...], new: Value) -> None:
+        size = seen(views, G.input("array", cell.value.shape)).size if _are_static(views) else 0
+        self._small_writes += size * _SMALL_SHARE < cell.value.size
+        if self._small_writes > (_MOST_WITH_A_TAPE if _has_tape() else _MOST_SMALL_WRITES):
+            self.refuse("writes an array a little at a time")
+        if cell not in self._stand_ins:
+            return
+        # Another thread may be writing the other elements, so only these may be stored.
+        if not _are_static(views) or _keeps_some(primal(new), primal(cell.value)):
+            self.refuse("writes an outside array through indices or a mask")
+        array = peek(self._sandbox.found[self._stand_ins[cell][0]])
+        if isinstance(array, np.ndarray) and not (array.flags.writeable and _is_apart(array)):
+            self.refuse("writes an array that is read-only, or that overlaps itself")
+        self._written.setdefault(cell, {})[repr(views)] = views
+
+    def _pending(self, node: Node) -> Deferred:
+        made = Deferred(self, node.shape, node.dtype, None)
+        made.node = node
+        return made
+
+    def _node(self, x: Any) -> Node:
+        if isinstance(x, Deferred):
+            return x.node
+        array = np.asarray(x)
+        if array.flags.writeable and (small := compact(array)).size > 1:
+            bits = small.view(f"u{small.itemsize}")
+            if (bits == bits.flat[0]).all():  # such as zeros
+                return constant(np.broadcast_to(small.flat[0], array.shape))
+            self._constant_bytes += small.nbytes
+            if self._constant_bytes > _MOST_CONSTANT_BYTES:
+                self.refuse("makes more constants than are worth keeping")
+        return constant(array)
+
+
+def _has_tape() -> bool:
+    return (scope := _scopes.current()) is not None and bool(scope.modes)
+
+
+def _are_static(views: tuple[View, ...]) -> bool:
+    return not any(type(view) is Taken for view in views)
+
+
+def _keeps_some(new: Any, old: Any) -> bool:
+    """Whether `new` is `old` with some elements replaced, which is how a masked write is recorded."""
+    if not isinstance(new, Deferred):
+        return False
+    last = _without_views(new.node)
+    kept = map(_without_views, last.operands) if last.primitive in (WHERE, SCATTER) else ()
+    return not isinstance(old, Deferred) or _without_views(old.node) in kept
+
+
+def _without_views(node: Node) -> Node:
+    while node.kind is Kind.VIEW:
+        (node,) = node.operands
+    return node
+
+
+def _is_apart(array: Any) -> bool:
+    """Whether no two elements share memory."""
+    reach = array.itemsize
+    for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if extent > 1 and stride < reach:
+            return False
+        reach += stride * (extent - 1)
+    return True
+
+
+def _origins(
+    function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Origin, dict[Any, Origin]]:
+    """Those of a function, and of each argument by position or keyword."""
+    inner = inspect.unwrap(function)
+    name, code = getattr(inner, "__name__", "the function"), getattr(inner, "__code__", None)
+    keys = {n: f"argument {n}" for n in range(len(args))} | {x: x for x in kwargs}
+    if code is None:
+        origin = Origin(name, repr(inner), 0)
+        return origin, {key: origin._replace(name=x) for key, x in keys.items()}
+    keys |= dict(enumerate(code.co_varnames[inspect.ismethod(inner) : code.co_argcount]))
+    own = {key: Origin(x, code.co_filename, allowed.first_use(code, x)) for key, x in keys.items()}
+    return Origin(name, code.co_filename, code.co_firstlineno), own

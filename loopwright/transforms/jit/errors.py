@@ -1,0 +1,28 @@
+"""Finds the errors that depend on the values of operands, which must not be put off."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.graph.node import Primitive, Value
+from loopwright.graph.primitives.moves import GATHER, SCATTER
+
+FALLIBLE = frozenset((GATHER, SCATTER, G.power.primitive))
+
+
+def ranges_required(
+    primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+) -> Iterator[tuple[Value, int, int]]:
+    """Each operand whose elements NumPy checks, with the least and the greatest that it takes."""
+    if primitive is G.power.primitive:
+        if operands[1].dtype.kind == "i" and operands[1].size:
+            yield operands[1], 0, np.iinfo(operands[1].dtype).max
+        return
+    indices = operands[1:] if primitive is GATHER else operands[2:]
+    for index, extent in zip(indices, operands[0].shape[params["axis"] :], strict=False):
+        if index.size:
+            yield index, -extent, extent - 1

@@ -1,0 +1,150 @@
+"""Reads off what a dry run has left behind, as templates from which each replay builds its own."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from loopwright.graph.derivatives.tracers import Tracer, primal, settled
+from loopwright.numpy._arrays import BaseArray, Cell, Role, new_array, strides_of, viewed, whole_of
+from loopwright.numpy._devices import is_supported, on_host
+from loopwright.numpy._views import Strides, Taken, View, laid_out, seen
+from loopwright.transforms.jit import summaries
+from loopwright.transforms.jit.sandbox import Host, Namespace, Sandbox
+
+
+class Call(NamedTuple):
+    """One replay."""
+
+    found: Sequence[Any]  # by the guards
+    outputs: Sequence[Any]  # of the graph
+    made: dict[Any, Any]  # by the templates that may be used twice
+
+
+Template = Callable[[Call], Any]
+
+
+class Binding(NamedTuple):
+    """An assignment to a variable, an attribute or an item that is outside the function."""
+
+    put: Callable[[Any, Any, Any], None]
+    holder: int
+    key: Any
+    value: Template
+
+
+class Outcomes:
+    """`values` are those that the templates need the graph to give."""
+
+    def __init__(self, sandbox: Sandbox, host: Host, inputs: Mapping[Cell, int]) -> None:
+        self.values: list[Any] = []
+        self._sandbox, self._host, self._inputs = sandbox, host, inputs
+        self._templates: dict[int, tuple[Any, Template]] = {}
+
+    def output(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def bindings(self) -> list[Binding]:
+        found = []
+        for position, items, before, put in self._sandbox.holders:
+            now, original = items(), self._sandbox.found[position]
+            is_ordered = type(now) is Namespace or list(now)[: len(before)] == list(before)
+            if not is_ordered or (type(original) is list and len(now) != len(before)):
+                origin = self._sandbox.guards.origin_at(position)
+                self._host.refuse(f"adds to {origin.name}, or takes from it", origin)
+            for key, x in now.items():
+                if before.get(key, self) is not x and key not in ("__builtins__", "__slotnames__"):
+                    found.append(Binding(put, position, self._key(key), self.template(x)))
+        return found
+
+    def template(self, x: Any) -> Template:
+        if (position := self._sandbox.positions.get(id(x))) is not None:
+            return lambda call: call.found[position]
+        if summaries.is_value(x) or summaries.is_scalar(x):
+            return lambda call: x
+        if id(x) not in self._templates:
+            self._templates[id(x)] = x, _once(self._new(x))
+        return self._templates[id(x)][1]
+
+    def _new(self, x: Any) -> Template:
+        kind = type(x)
+        if kind is Cell:
+            return self._whole(x)
+        if issubclass(kind, BaseArray):
+            return self._array(x)
+        if kind in (list, tuple):
+            items = list(map(self.template, x))
+            return lambda call: kind([item(call) for item in items])
+        if kind in (dict, OrderedDict):
+            entries = [(self._key(key), self.template(item)) for key, item in x.items()]
+            return lambda call: kind({key: item(call) for key, item in entries})
+        if kind is SimpleNamespace:
+            names = self._new(vars(x))
+            return lambda call: kind(**names(call))
+        if not self._sandbox.is_copied_class(kind):
+            self._host.refuse(f"gives back or stores a {kind.__name__} that it has made")
+        original = self.template(kind)
+        if issubclass(kind, tuple):
+            fields = self._new(tuple(tuple.__iter__(x)))
+            return lambda call: tuple.__new__(original(call), fields(call))
+        attributes = self._new(dict(vars(x)))
+        return lambda call: _instance(original(call), attributes(call))
+
+    def _key(self, key: Any) -> Any:
+        if not summaries.is_key(key):
+            self._host.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
+        return key
+
+    def _array(self, x: BaseArray) -> Template:
+        if type(settled(x._cell.value)) is Tracer or any(type(v) is Taken for v in x._views):
+            self._host.refuse("gives back or stores a view at an index that depends on data")
+        if x._role is not Role.ARRAY:
+            n, is_number = self.output(primal(x._cell.value)), x._role is Role.NUMBER
+            return lambda call: _scalar(on_host(call.outputs[n]), is_number)
+        if (position := self._inputs.get(x._cell)) is None:
+            whole = self.template(x._cell)
+        else:
+            whole = lambda call: call.found[position]  # noqa: E731
+        views = x._views
+        return (lambda call: view_of(whole(call), views)) if views else whole
+
+    def _whole(self, cell: Cell) -> Template:
+        if cell.is_shared or not is_supported(cell.value.dtype):
+            self._host.refuse("gives back or stores an array that no graph could")
+        n, strides = self.output(primal(cell.value)), strides_of(whole_of(cell))
+        is_ours = self._sandbox.has_our_arrays
+        return lambda call: _array(call.outputs[n], strides, is_ours)
+
+
+def view_of(x: Any, views: tuple[View, ...]) -> Any:
+    return functools.reduce(viewed, views, x) if isinstance(x, BaseArray) else seen(views, x)
+
+
+def _once(template: Template) -> Template:
+    def shared(call: Call) -> Any:
+        if template not in call.made:
+            call.made[template] = template(call)
+        return call.made[template]
+
+    return shared
+
+
+def _array(value: Any, strides: Strides, is_ours: bool) -> Any:
+    """A function that meets only NumPy's own arrays gives such arrays."""
+    if strides is not None:
+        value = laid_out(on_host(value), strides)
+    return new_array(value) if is_ours else on_host(value)
+
+
+def _scalar(value: Any, is_number: bool) -> Any:
+    return value.item() if is_number else value[()]
+
+
+def _instance(kind: type, attributes: dict[str, Any]) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(attributes)
+    return made

@@ -1,0 +1,203 @@
+"""The deferred tier: records a call's array operations as it runs, and computes them on demand."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.graph.node import Node, Primitive, Value, bind, bind_call, compact
+from loopwright.graph.primitives.moves import PAD
+from loopwright.graph.primitives.views import BROADCAST
+from loopwright.numpy import _scopes
+from loopwright.numpy._arrays import known
+from loopwright.numpy._deferred import Deferred, Recorder, computed, current_recorder
+from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
+from loopwright.transforms.jit.segments import Segment, Segments
+
+# A loop that never asks for a value is cut into segments, once they have so many operations.
+_LONG, _LONG_AFTER_A_TAPE = 48, 4096
+_MOST_BYTES = 1 << 28  # of inputs, which a segment keeps alive
+
+_open: weakref.WeakSet[Recording] = weakref.WeakSet()
+
+
+class Recording(Recorder):
+    """Only its own thread records. The lock is for others, who may meet its arrays meanwhile."""
+
+    def __init__(self, segments: Segments) -> None:
+        super().__init__()
+        self._segments, self._lock = segments, threading.RLock()
+        self._cut_at: Hashable = None  # the place in the program where the last cut was
+        self._start: tuple[Hashable, int, bool] | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._nodes = self._segments.nodes
+        self._pending: dict[Node, weakref.ref[Deferred]] = {}
+        self._inputs: list[Deferred] = []
+        self._input_nodes: dict[Deferred, Node] = {}
+        self._literals: list[int] = []
+        self._is_started = self._has_tape = False
+        self._room, self._bytes = _LONG, 0
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        _open.add(self)
+        try:
+            with _scopes.entered(recorder=self):
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    self.flush()
+        finally:
+            self.thread = None
+            _open.discard(self)
+
+    def starts(self, function: Hashable, size: int) -> bool:
+        start = function, size.bit_length() // 2, _has_tape()
+        if (start in self._segments.hopeless and not self.device) or not self.is_deferring():
+            return False
+        if not self._is_started:
+            self._start, self._is_started = start, True
+        return True
+
+    def takes_inputs(self) -> bool:
+        return self._is_started and self.is_deferring()
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+    ) -> Value:
+        if primitive in FALLIBLE and not self._is_valid(primitive, operands, params):
+            if primitive is G.power.primitive:
+                return np.power(*map(known, operands))  # type: ignore[no-any-return]
+            return bind(primitive, *map(known, operands), **params)  # which raises the error
+        if (scope := _scopes.current()) is not None and scope.modes:
+            self._has_tape, self._room = True, _LONG_AFTER_A_TAPE
+        else:
+            self._room -= 1
+            if self._room < 0 or (self._bytes > _MOST_BYTES and not self._has_tape):
+                self._consider_a_cut()
+        self._is_started = True
+        node = self._node(primitive, [self._operand(x) for x in operands], params)
+        if (found := self._pending.get(node)) and (made := found()) is not None:
+            return made
+        made = Deferred(self, node.shape, node.dtype, None)
+        made.node, self._pending[node] = node, weakref.ref(made)
+        return made
+
+    def record_call(
+        self, primitive: Primitive, call: Any, operands: Sequence[Value]
+    ) -> list[Value]:
+        """A call is never put off, as it may fail or have effects."""
+        results = bind_call(primitive, call, list(map(computed, operands)))
+        return [Deferred(self, x.shape, x.dtype, _own(x)) for x in results]
+
+    def compute(self, value: Deferred) -> None:
+        if self.thread in (None, threading.get_ident()):
+            self.flush()
+        with self._lock:
+            if value.value is None:  # the thread that records may be doing so right now
+                inputs = [x.value for x in self._inputs]
+                (value.value,) = Segment([value.node], inputs, (), False).in_numpy(inputs)
+
+    def flush(self) -> None:
+        with self._lock:
+            alive = [x for ref in self._pending.values() if (x := ref()) and x.value is None]
+            if alive:
+                results = self._segments.run(
+                    tuple(x.node for x in alive),
+                    [x.value for x in self._inputs],
+                    self._literals,
+                    self._start,
+                    self._has_tape,
+                    self.device,
+                )
+                for x, result in zip(alive, results, strict=True):
+                    x.value = result
+            self._clear()
+
+    def release(self, value: Deferred) -> None:
+        with self._lock:  # or native code could be reading the old memory
+            value.value, value.is_taken = value.value.copy("K"), False
+
+    def _operand(self, x: Any) -> Node:
+        if not isinstance(x, Deferred):
+            return self._literal(x)
+        if x.recorder is self and x.value is None:
+            return x.node
+        if (node := self._input_nodes.get(x)) is None:
+            x.computed()
+            getattr(x, "whole", x).recorder = self  # whose lock a writer now has to take
+            self._input_nodes[x] = node = self._input(x)
+        return node
+
+    def _literal(self, x: Any) -> Node:
+        if type(x) is not np.ndarray:  # it is on a GPU
+            return self._input(Deferred(self, x.shape, x.dtype, x))
+        small = compact(x).copy() if x.ndim else x.copy()
+        self._literals.append(len(self._inputs))
+        node = self._input(Deferred(self, small.shape, small.dtype, small))
+        return node if small.shape == x.shape else self._node(BROADCAST, [node], {"shape": x.shape})
+
+    def _input(self, x: Deferred) -> Node:
+        key = len(self._inputs), x.shape, x.dtype
+        self._inputs.append(x)
+        if (node := self._nodes.get(key)) is None:
+            node = self._nodes.setdefault(key, G.input(f"input{key[0]}", x.shape, x.dtype))
+        self._bytes += node.nbytes
+        return node
+
+    def _node(self, primitive: Primitive, operands: list[Node], params: Mapping[str, Any]) -> Node:
+        # By its text, -0.0 is not 0.0.
+        key = primitive, *operands, *(params.values() if primitive is not PAD else [repr(params)])
+        if (node := self._nodes.get(key)) is None:
+            node = self._nodes.setdefault(key, Node.of(primitive, operands, params))
+        return node
+
+    def _is_valid(
+        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
+    ) -> bool:
+        ranges = ((known(x), *ends) for x, *ends in ranges_required(primitive, operands, params))
+        return all(least <= int(x.min()) and int(x.max()) <= most for x, least, most in ranges)
+
+    def _consider_a_cut(self) -> None:
+        """Cuts are made at one place in the program, so that a loop's segments come out alike."""
+        place = _place()
+        if self._cut_at in (None, place) or self._room < -8 * _LONG or self._bytes > _MOST_BYTES:
+            self._cut_at = place
+            self.flush()
+
+
+def _has_tape() -> bool:
+    return (scope := _scopes.current()) is not None and bool(scope.modes)
+
+
+def _own(result: Any) -> Any:
+    return np.array(result, order="C") if isinstance(result, np.ndarray) else result
+
+
+def _place() -> Hashable:
+    """The instruction that each frame of this call is at."""
+    frame: FrameType | None = sys._getframe(2)
+    place = []
+    while frame is not None and frame.f_code is not Recording.call.__code__:
+        place.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return tuple(place)
+
+
+def _after_fork() -> None:
+    """The other threads are gone, and one may have held its lock."""
+    for recording in _open:
+        if recording is not current_recorder():
+            recording._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,467 @@
+"""Copies of what a function can reach, for a dry run that leaves no trace in the program.
+
+Only three kinds of thing get in: values that cannot change, what is on the allow list, and copies
+that hold only such things. Anything else becomes an `Opaque`, which ends the dry run when it is
+touched. So whatever the function does here follows from the reads that made the copies, and each of
+those leaves a guard. Globals and attributes are copied only when they are read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+
+from loopwright.numpy import _wrapping
+from loopwright.numpy._arrays import BaseArray
+from loopwright.transforms import derivatives
+from loopwright.transforms.jit import allowed, summaries
+from loopwright.transforms.jit.guards import (
+    ARGUMENTS,
+    FUNCTION,
+    KEYWORDS,
+    MISSING,
+    Getter,
+    Guard,
+    Guards,
+    Origin,
+    Summary,
+)
+
+LONGEST = 1000  # items of a list or a dict, each of which costs every call a guard
+
+# Python looks these up on the type, and so never asks `__getattribute__`.
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_PROTOCOLS = """
+getattribute setattr delattr call bool len iter next reversed contains getitem setitem delitem hash
+eq ne lt le gt ge neg pos abs invert index int float complex round trunc floor ceil repr str format
+bytes enter exit instancecheck subclasscheck array dir
+"""
+# What Python or `dataclasses` keeps about a class, and no code that is allowed can read.
+_NOTES = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
+_NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "__init_subclass__"}
+_HOOKS = ("__getattr__", "__getattribute__", "__del__")
+_FIELD = type(Origin.name)  # of a named tuple
+
+
+class Host(Protocol):
+    """The dry run that a sandbox serves."""
+
+    def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn: ...
+
+    def stand_in(self, array: Any, position: int) -> Any: ...
+
+
+class Holder(NamedTuple):
+    """A copy that the function may write to."""
+
+    position: int  # of the original
+    items: Callable[[], Mapping[Any, Any]]
+    before: dict[Any, Any]
+    put: Callable[[Any, Any, Any], None]  # into the original
+
+
+class Opaque:
+    """Stands for something that may be handed around, and nothing more."""
+
+    __slots__ = ("touch",)
+
+
+def _touch(self: Opaque, *_: object, **__: object) -> None:
+    object.__getattribute__(self, "touch")()
+
+
+for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPERATORS.split())):
+    setattr(Opaque, f"__{_name}__", _touch)
+
+
+class _Member(NamedTuple):
+    """An unknown member of a class. It may be a descriptor, so to read or write it is to touch it."""
+
+    opaque: Opaque
+
+    def __get__(self, *_: object) -> None:
+        _touch(self.opaque)
+
+    __set__ = __get__
+
+
+class Namespace(dict[str, Any]):
+    """Globals or attributes, which are copied as they are read."""
+
+    load: Callable[[str], Any]
+
+    def __missing__(self, name: str) -> Any:
+        if (found := self.load(name)) is MISSING:
+            raise KeyError(name)
+        return found
+
+
+class _Module:
+    """Its `__dict__` is a `Namespace`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+class Sandbox:
+    def __init__(self, host: Host, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.guards, self.holders = Guards(), list[Holder]()
+        self.found: list[Any] = [args, kwargs, function]  # the originals, by position
+        self.positions: dict[int, int] = {}  # of the original of each copy, by the copy's identity
+        self.pure: list[Any] = []  # the originals that are on the allow list
+        self.has_our_arrays = self.asks_for_plain_arrays = False
+        self._host, self._copies = host, dict[int, tuple[int, Any]]()
+        self._kept: list[Any] = []  # so that no identity is used twice
+
+    def call(self, origin: Origin, parameters: Mapping[Any, Origin]) -> Any:
+        """`parameters` has the origin of each argument, by position or keyword."""
+        args, kwargs = self.found[ARGUMENTS], self.found[KEYWORDS]
+        self._note(_itself, ARGUMENTS, None, origin.child("'s arguments"), len)
+        self._note(_itself, KEYWORDS, None, origin.child("'s keywords"), tuple)
+        function = self.read(_itself, FUNCTION, None, origin)
+        own = [self.read(operator.getitem, ARGUMENTS, n, parameters[n]) for n in range(len(args))]
+        named = {x: self.read(operator.getitem, KEYWORDS, x, parameters[x]) for x in kwargs}
+        return function(*own, **named)
+
+    def read(self, get: Getter, holder: int, key: Any, origin: Origin) -> Any:
+        """The copy of `get(holder, key)`, for the original at the position `holder`."""
+        x, position = get(self.found[holder], key), len(self.found)
+        if x is MISSING or summaries.is_value(x):
+            self._note(get, holder, key, origin, summaries.of_value(x), x)
+            return x
+        if (pure := self._pure_version(x)) is not None:
+            self._note(get, holder, key, origin, id, x)
+            self.pure.append(x)
+            self.positions.setdefault(id(pure), position)
+            return pure
+        if id(x) in self._copies:
+            first, copy = self._copies[id(x)]
+            self._note(get, holder, key, origin, summaries.nothing, x)
+            self.guards.same.append((position, first))
+            if type(copy) is Namespace:
+                self._host.refuse(f"uses {origin.name}, which holds attributes", origin)
+            return copy
+        summary, make = self._way_for(x)
+        self._note(get, holder, key, origin, summary, x)
+        if _has_identity(x):
+            self.guards.distinct.append(position)
+        return self._remembered(position, make(x, position, origin))
+
+    def is_copied_class(self, kind: type) -> bool:
+        return id(kind) in self.positions and self.found[self.positions[id(kind)]] is not kind
+
+    def _note(
+        self, get: Getter, holder: int, key: Any, origin: Origin, summary: Summary, x: Any = None
+    ) -> None:
+        x = get(self.found[holder], key) if x is None else x
+        self.found.append(x)
+        self.guards.add(Guard(get, holder, key, type(x), summary, summary(x)), origin)
+
+    def _remembered(self, position: int, copy: Any) -> Any:
+        """Comes before the parts of an object are copied, as they may lead back to it."""
+        original = self.found[position]
+        if _has_identity(original):
+            self._copies[id(original)] = position, copy
+        self.positions[id(copy)] = position
+        self._kept.append(copy)
+        return copy
+
+    def _pure_version(self, x: Any) -> Any:
+        if x is type or x is callable or x is getattr or x is hasattr:
+            return self._inspecting(x)
+        is_wrapped = type(x) is FunctionType and x.__globals__ is vars(_wrapping)
+        if (is_wrapped and vars(x).get("has_effects") is False) or type(x) is _FIELD:
+            return x
+        if (pure := allowed.pure_version(x)) is not None:
+            self.asks_for_plain_arrays |= x is np.ndarray
+            self.has_our_arrays |= pure is x and allowed.makes_our_arrays(x)
+        return pure
+
+    def _inspecting(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
+        """These could tell a copy from its original, or reach what no allowed code names."""
+
+        def inspect(x: Any, *rest: Any) -> Any:
+            is_disguised = type(x) in (Opaque, _Module) or isinstance(x, BaseArray)
+            if builtin in (type, callable) and (rest or is_disguised):
+                self._host.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
+            if rest and not allowed.is_safe_name(rest[0]):
+                self._host.refuse(f"uses {rest[0]}")
+            return builtin(x, *rest)
+
+        self._kept.append(inspect)
+        return inspect
+
+    def _way_for(self, x: Any) -> tuple[Summary, Callable[[Any, int, Origin], Any]]:
+        kind = type(x)
+        if summaries.is_input(x):
+            return summaries.of_array, self._array
+        if kind in (list, tuple) and len(x) <= LONGEST:
+            return len, self._sequence
+        if kind in (dict, OrderedDict) and len(x) <= LONGEST and all(map(summaries.is_key, x)):
+            return summaries.of_keys, self._dict
+        if kind is FunctionType and (not _is_ours(x) or x.__globals__ is vars(derivatives)):
+            return summaries.of_function, self._function
+        if kind is ModuleType:
+            return summaries.nothing, self._module
+        if kind is type and _can_copy(x):
+            return summaries.of_class, self._class
+        if type(kind) is type and _can_copy(kind):
+            return (
+                (len, self._named_tuple)
+                if isinstance(x, tuple)
+                else (summaries.nothing, self._instance)
+            )
+        if kind is SimpleNamespace:
+            return summaries.nothing, self._instance
+        if kind in _PARTS or hasattr(kind, "_jitted"):
+            return summaries.nothing, self._from_parts
+        return summaries.of_unknown, self._unknown
+
+    def _unknown(self, x: Any, position: int, origin: Origin) -> Opaque:
+        is_long = type(x) in (list, tuple, dict) and len(x) > LONGEST
+        what = f"has over {LONGEST:,} items" if is_long else "is not known to be pure"
+        return self._opaque(f"uses {origin.name}, which {what}")
+
+    def _opaque(self, reason: str, origin: Origin | None = None) -> Opaque:
+        opaque = Opaque()
+        object.__setattr__(opaque, "touch", lambda: self._host.refuse(reason, origin))
+        return opaque
+
+    def _array(self, x: Any, position: int, origin: Origin) -> Any:
+        self.has_our_arrays |= isinstance(x, BaseArray)
+        return self._host.stand_in(x, position)
+
+    def _items(self, position: int, keys: Any, origin: Origin) -> Iterator[Any]:
+        return (self.read(operator.getitem, position, x, origin.child(f"[{x!r}]")) for x in keys)
+
+    def _sequence(self, x: Any, position: int, origin: Origin) -> Any:
+        if type(x) is tuple:
+            return tuple(self._items(position, range(len(x)), origin))
+        copy: list[Any] = self._remembered(position, [])
+        copy += list(self._items(position, range(len(x)), origin))
+        self._hold(position, lambda: dict(enumerate(copy)), operator.setitem)
+        return copy
+
+    def _dict(self, x: Any, position: int, origin: Origin) -> Any:
+        copy = self._remembered(position, type(x)())
+        copy.update(zip(keys := list(x), self._items(position, keys, origin), strict=True))
+        self._hold(position, lambda: copy, operator.setitem)
+        return copy
+
+    def _hold(self, position: int, items: Callable[[], Mapping[Any, Any]], put: Any) -> None:
+        self.holders.append(Holder(position, items, dict(items()), put))
+
+    def _namespace(
+        self, holder: int, key: str, origin: Origin, summary: Summary = summaries.nothing
+    ) -> Namespace:
+        """For the dict that is the attribute `key` of an original."""
+        real, position = getattr(self.found[holder], key), len(self.found)
+        self._note(getattr, holder, key, origin, summary, real)
+        if id(real) in self._copies:
+            first, namespace = self._copies[id(real)]
+            self.guards.same.append((position, first))
+            if type(namespace) is not Namespace:
+                self._host.refuse(f"uses the attributes of {origin.name} as a dict", origin)
+            return namespace  # type: ignore[no-any-return]
+        self.guards.distinct.append(position)
+        namespace, before = self._remembered(position, Namespace()), {}
+        self.holders.append(Holder(position, lambda: namespace, before, operator.setitem))
+        prefix = f"{origin.name}." * (key == "__dict__")
+
+        def load(name: str) -> Any:
+            if not allowed.is_safe_name(name):  # it is Python or NumPy that asks
+                return MISSING
+            place = (self.here() or origin)._replace(name=prefix + name)
+            if (copy := self.read(_entry, position, name, place)) is not MISSING:
+                namespace[name] = before[name] = copy
+            return copy
+
+        namespace.load = load
+        return namespace  # type: ignore[no-any-return]
+
+    def here(self) -> Origin | None:
+        """The line of the function's own code that is running."""
+        frame: Any = sys._getframe(1)
+        while frame is not None and type(frame.f_globals) is not Namespace:
+            frame = frame.f_back
+        return frame and Origin("", frame.f_code.co_filename, frame.f_lineno)  # type: ignore[no-any-return]
+
+    def _module(self, x: Any, position: int, origin: Origin) -> Any:
+        copy = self._remembered(position, _Module())
+        copy.__dict__ = self._namespace(position, "__dict__", origin)
+        return copy
+
+    def _function(self, x: Any, position: int, origin: Origin) -> Any:
+        code, is_ours = x.__code__, _is_ours(x)
+        if not is_ours and (objection := allowed.objection_to(code)):
+            return self._opaque(objection[0], Origin("", code.co_filename, objection[1]))
+        self.has_our_arrays |= is_ours
+        names = x.__globals__ if is_ours else self._globals(position, origin)
+        self._note(getattr, position, "__closure__", origin, summaries.nothing)
+        closure, fresh, cells = len(self.found) - 1, [], []
+        for n, name in enumerate(code.co_freevars):
+            line = allowed.first_use(code, name)
+            place = origin if is_ours else Origin(name, code.co_filename, line)
+            is_new = id(x.__closure__[n]) not in self._copies
+            fresh += [(len(self.found), place)] * is_new
+            cells.append(self.read(operator.getitem, closure, n, place))
+        copy = self._remembered(position, FunctionType(code, names, x.__name__, None, tuple(cells)))
+        for cell, place in fresh:  # only now, since a function may find itself in its closure
+            self._fill(self._copies[id(self.found[cell])][1], cell, place)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(x, name) is not None:
+                setattr(copy, name, self.read(getattr, position, name, origin.child(f".{name}")))
+        self._note(getattr, position, "__dict__", origin, summaries.of_keys)
+        attributes = len(self.found) - 1
+        for name in filter(allowed.is_safe_name, list(vars(x))):
+            vars(copy)[name] = self.read(
+                operator.getitem, attributes, name, origin.child(f".{name}")
+            )
+        self._hold(attributes, lambda: vars(copy), operator.setitem)
+        return copy
+
+    def _globals(self, function: int, origin: Origin) -> Namespace:
+        names = self._namespace(function, "__globals__", origin)
+        if "__builtins__" not in names:
+            names["__builtins__"] = self._namespace(function, "__builtins__", origin)
+        return names
+
+    def _fill(self, cell: CellType, position: int, origin: Origin) -> None:
+        if (content := self.read(_content, position, None, origin)) is not MISSING:
+            cell.cell_contents = content
+        self._hold(position, lambda: {"cell_contents": _content(cell, None)}, setattr)
+
+    def _class(self, x: Any, position: int, origin: Origin) -> Any:
+        bases = self.read(getattr, position, "__bases__", origin)
+        if id(x) in self._copies:  # a base has led back to it
+            return self._copies[id(x)][1]
+        copy = self._remembered(
+            position, type(x.__name__, bases, {"__getattr__": _Module.__getattr__})
+        )
+        for name, member in list(vars(x).items()):
+            if name.startswith(_NOTES):
+                setattr(copy, name, member)
+            elif name not in _NOT_COPIED:
+                own = self.read(_member, position, name, origin.child(f".{name}"))
+                setattr(copy, name, _Member(own) if type(own) is Opaque else own)
+        self._hold(position, lambda: vars(copy), setattr)
+        return copy
+
+    def _instance(self, x: Any, position: int, origin: Origin) -> Any:
+        kind = self.read(_type, position, None, origin)
+        if id(x) in self._copies:
+            return self._copies[id(x)][1]
+        is_bag = kind is SimpleNamespace
+        copy = self._remembered(position, _Module() if is_bag else object.__new__(kind))
+        if not hasattr(x, "__dict__"):
+            return copy
+        attributes = self._namespace(position, "__dict__", origin, summaries.of_keys)
+        object.__setattr__(copy, "__dict__", attributes)
+        for name in list(vars(x)):  # those that Python would not come to ask for
+            if dataclasses.is_dataclass(x) or any(name in vars(base) for base in type(x).__mro__):
+                attributes.load(name)
+        return copy
+
+    def _named_tuple(self, x: Any, position: int, origin: Origin) -> Any:
+        kind = self.read(_type, position, None, origin)
+        if getattr(x, "__dict__", None) is not None:
+            return self._unknown(x, position, origin)
+        return tuple.__new__(kind, self._items(position, range(len(x)), origin))
+
+    def _from_parts(self, x: Any, position: int, origin: Origin) -> Any:
+        if hasattr(type(x), "_jitted"):
+            return self.read(getattr, position, "_jitted", origin)
+        names, make = _PARTS[type(x)]
+        return make(*(self.read(getattr, position, name, origin) for name in names))
+
+
+def _custom(function: Any, rules: Any) -> Any:
+    made = derivatives.CustomFunction(function)
+    made.rules = rules
+    return made
+
+
+_PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    CellType: ((), CellType),
+    MethodType: (("__func__", "__self__"), MethodType),
+    functools.partial: (
+        ("func", "args", "keywords"),
+        lambda f, a, k: functools.partial(f, *a, **k),
+    ),
+    staticmethod: (("__func__",), staticmethod),
+    classmethod: (("__func__",), classmethod),
+    property: (("fget", "fset"), property),
+    slice: (("start", "stop", "step"), slice),
+    derivatives.CustomFunction: (("function", "rules"), _custom),
+}
+
+
+def _has_identity(x: Any) -> bool:
+    """Whether it matters that two reads give the very same object."""
+    return type(x) not in (tuple, MethodType) and not issubclass(type(x), np.generic)
+
+
+def _is_ours(x: Any) -> bool:
+    module = x.__globals__.get("__name__") if type(x) is FunctionType else x.__module__
+    return str(module).partition(".")[0] == "loopwright"
+
+
+def _can_copy(kind: type) -> bool:
+    """Whether a class is all Python, keeps its attributes in a dict, and does not watch them."""
+    return kind not in (object, tuple) and all(
+        base in (object, tuple)
+        or (
+            base.__flags__ & _IS_MUTABLE == _HEAP_TYPE
+            and "__module__" in vars(base)
+            and base.__basicsize__ <= _PLAIN_SIZE + tuple.__basicsize__ * issubclass(base, tuple)
+            and not (
+                _is_ours(base)
+                or vars(base).get("__slots__")
+                or any(x in vars(base) for x in _HOOKS)
+            )
+        )
+        for base in kind.__mro__
+    )
+
+
+_HEAP_TYPE, _IS_MUTABLE = 1 << 9, 1 << 9 | 1 << 8  # the second bit marks a type as immutable
+_PLAIN_SIZE = type("Plain", (), {}).__basicsize__
+
+
+def _itself(x: Any, _: None) -> Any:
+    return x
+
+
+def _type(x: Any, _: None) -> type:
+    return type(x)
+
+
+def _member(kind: type, name: str) -> Any:
+    return vars(kind)[name]
+
+
+def _entry(names: dict[str, Any], name: str) -> Any:
+    """NumPy's modules and ours make some of their names at the first use."""
+    if (found := names.get(name, MISSING)) is MISSING and "__getattr__" in names:
+        if str(names.get("__name__")).partition(".")[0] not in ("numpy", "loopwright"):
+            return names["__getattr__"]  # which could give anything
+        return getattr(sys.modules[names["__name__"]], name, MISSING)
+    return found
+
+
+def _content(cell: CellType, _: None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING

@@ -1,0 +1,190 @@
+"""The recordings that one function has made, and the native code of those that keep coming."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.graph.executable import Executable
+from loopwright.graph.graph import Graph, upstream
+from loopwright.graph.node import INPUT, Kind, Node, Value, bind
+from loopwright.numpy import _devices
+from loopwright.numpy._devices import on_host
+from loopwright.runtime.devices import Device
+from loopwright.transforms.jit.budget import Budget, Cost
+
+_MOST_NODES = 100_000  # that a function remembers
+_LONGEST_LITERAL = 1024  # elements of an operand that may become a constant
+
+# Recording an operation takes a few microseconds, so that is what native code has to win back.
+FEWEST_ELEMENTS = 1 << 14  # for each operation, unless there is a tape whose time is saved too
+_FEWEST_WITH_A_TAPE = 8  # operations
+
+# Each way to start a recording has its patience, which runs down as they come to nothing.
+_PATIENCE = 64
+_FOR_A_NEW_ONE, _FOR_A_POOR_ONE = 1, 16
+
+
+class Segment:
+    """The work between two values that Python asks for, from its inputs to its `roots`.
+
+    A *literal* is an input that came from a Python number or a shape. It is a constant of the
+    native code for as long as it has always had the same value.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], values: Sequence[Any], literals: Sequence[int], has_tape: bool
+    ) -> None:
+        self._roots, nodes = roots, upstream(roots)
+        self._inputs = {x: position_of(x) for x in nodes if x.primitive is INPUT}
+        self._steps = [x for x in nodes if x.primitive is not INPUT]
+        short = (n for n in literals if values[n].size <= _LONGEST_LITERAL)
+        self._fixed = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
+        self._native: tuple[Executable, list[int], list[int], list[bytes]] | None = None
+        self._in_numpy, self._slower_runs = math.inf, 0
+        self.runs, self._is_compiling = 0, False
+
+        self.cost = Cost()
+        self.cost.has_derivative = has_tape
+        for node in self._steps:
+            self.cost.add(node)
+        work = [x for x in self._steps if x.kind is not Kind.VIEW]
+        elements = sum(max(y.size for y in (x, *x.operands)) for x in work)
+        self.is_poor = len(work) < (_FEWEST_WITH_A_TAPE if has_tape else 2) or (
+            not has_tape and elements < FEWEST_ELEMENTS * len(work)
+        )
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._native is not None
+
+    def graph(self, name: str) -> Graph:
+        inputs = sorted(self._inputs, key=position_of)
+        given = {n: self._fixed.get(n, x) for x, n in self._inputs.items()}
+        free = [x for x in inputs if position_of(x) not in self._fixed]
+        return Graph(free, self._evaluated(given), name, effects=())
+
+    def run(self, values: Sequence[Any], owner: Segments, device: Device | None) -> list[Any]:
+        self.runs += 1
+        if (native := self._native_for(values, owner, device)) is None:
+            start = time.perf_counter()
+            results = self.in_numpy(values)
+            owner.budget.balance += (took := time.perf_counter() - start)
+            self._in_numpy = min(self._in_numpy, took)
+            return results
+        executable, given = native[0], [values[n] for n in native[1]]
+        if device is not None:
+            return _devices.run(executable, given, device)
+        start = time.perf_counter()
+        results = executable.run(given)
+        self._note_time(time.perf_counter() - start)
+        return results
+
+    def in_numpy(self, values: Sequence[Any]) -> list[Any]:
+        """The roots, each in row-major memory of its own."""
+        given = {n: on_host(values[n]) for n in self._inputs.values()}
+        taken, results = set(map(id, given.values())), []
+        for x in self._evaluated(given):
+            assert isinstance(x, np.ndarray)
+            is_own = x.flags.carray and x.flags.owndata and id(x) not in taken
+            results.append(x if is_own else np.array(x, order="C"))
+            taken.add(id(x))
+        return results
+
+    def _evaluated(self, given: dict[int, Any]) -> list[Value]:
+        values = {x: given[n] for x, n in self._inputs.items()}
+        reads = Counter(x for step in self._steps for x in step.operands) + Counter(self._roots)
+        for step in self._steps:
+            values[step] = bind(
+                step.primitive, *map(values.__getitem__, step.operands), **step.params
+            )
+            for x in step.operands:
+                reads[x] -= 1
+                if not reads[x]:
+                    del values[x]
+        return [values[x] for x in self._roots]
+
+    def _native_for(self, values: Sequence[Any], owner: Segments, device: Device | None) -> Any:
+        if (native := self._native) and [values[n].tobytes() for n in native[2]] == native[3]:
+            return native
+        if self._is_compiling:  # in another thread
+            return None
+        self._native = None
+        self._fixed = {n: x for n, x in self._fixed.items() if x.tobytes() == values[n].tobytes()}
+        is_due = self.runs > 1 and not self.is_poor and owner.budget.affords(self.cost)
+        if not is_due and (device is None or self._slower_runs):  # a GPU has no NumPy
+            return None
+        self._is_compiling = True
+        try:
+            fixed, graph = self._fixed, self.graph(owner.name)
+            executable = owner.budget.compile(graph, self.cost, device is not None)
+        finally:
+            self._is_compiling = False
+        if executable is None:
+            self.is_poor, self._slower_runs = True, 1
+            return None
+        free = list(map(position_of, graph.inputs.values()))
+        self._native = native = executable, free, list(fixed), [x.tobytes() for x in fixed.values()]
+        return native if [values[n].tobytes() for n in fixed] == native[3] else None
+
+    def _note_time(self, seconds: float) -> None:
+        self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self._in_numpy) else 0
+        if self._slower_runs >= CHANCES:
+            self._native, self.is_poor = None, True
+
+
+CHANCES = 3  # runs in a row in which native code may be the slower, before it is dropped
+
+
+def is_slower(native: float, in_numpy: float) -> bool:
+    """By more than noise would explain."""
+    return native > 1.2 * in_numpy + 1e-3
+
+
+def position_of(input: Node) -> int:
+    return int(input.params["name"].removeprefix("input"))
+
+
+class Segments:
+    """Equal work is recorded as the very same `nodes`, so its roots are all the key that it needs."""
+
+    def __init__(self, name: str, budget: Budget) -> None:
+        self.name, self.budget = name, budget
+        self.nodes: dict[Hashable, Node] = {}
+        self.hopeless: set[Hashable] = set()  # the ways to start that are left to NumPy
+        self._found: dict[Hashable, Segment] = {}
+        self._wasted: Counter[Hashable] = Counter()
+
+    def run(
+        self,
+        roots: tuple[Node, ...],
+        values: Sequence[Any],
+        literals: Sequence[int],
+        start: tuple[Hashable, int, bool] | None,
+        has_tape: bool,
+        device: Device | None,
+    ) -> list[Any]:
+        key = roots, tuple(literals), device
+        if (segment := self._found.get(key)) is None:
+            segment = self._found[key] = Segment(roots, values, literals, has_tape)
+        results = segment.run(values, self, device)
+        if segment.is_compiled:
+            self._wasted[start] = 0
+        elif segment.is_poor or segment.runs == 1:
+            self._wasted[start] += _FOR_A_POOR_ONE if segment.is_poor else _FOR_A_NEW_ONE
+            if self._wasted[start] >= _PATIENCE:
+                self.hopeless.add(start)
+        if len(self.nodes) > _MOST_NODES:
+            self.nodes, self._found = {}, {}
+        return results
+
+    def graphs(self) -> list[Graph]:
+        """Those that were compiled, or else the largest."""
+        found = list(self._found.values())
+        largest = sorted(found, key=lambda x: x.cost.seconds)[-1:]
+        return [x.graph(self.name) for x in [x for x in found if x.is_compiled] or largest]

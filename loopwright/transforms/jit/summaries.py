@@ -1,0 +1,73 @@
+"""For each kind of object, what a guard compares. Its type has been compared already."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from loopwright.numpy._arrays import BaseArray, peek
+from loopwright.numpy._devices import OnDevice, is_supported
+from loopwright.transforms.jit.allowed import VALUES, is_listed
+from loopwright.transforms.jit.guards import Summary
+
+
+def is_value(x: Any) -> bool:
+    """A NumPy integer may be an extent, so it counts. A NumPy float is an input."""
+    kind = type(x)
+    if issubclass(kind, np.dtype):
+        return x.fields is None
+    return kind in VALUES or (issubclass(kind, np.integer | np.bool) and kind is x.dtype.type)
+
+
+def is_key(x: Any) -> bool:
+    return type(x) in (str, int) or (type(x) is tuple and all(map(is_key, x)))
+
+
+def is_input(x: Any) -> bool:
+    if issubclass(type(x), BaseArray):
+        return type(peek(x)) in (np.ndarray, OnDevice) and is_supported(x.dtype)
+    return is_scalar(x) or (type(x) is np.ndarray and is_supported(x.dtype))
+
+
+def is_scalar(x: Any) -> bool:
+    return issubclass(type(x), np.generic) and type(x) is x.dtype.type and is_supported(x.dtype)
+
+
+def of_value(x: Any) -> Summary:
+    """By its text, -0.0 is not 0.0, and a NaN is itself."""
+    return float.hex if type(x) is float else repr if type(x) in (complex, range) else _itself
+
+
+def of_array(x: Any) -> Hashable:
+    value = x if type(x) is np.ndarray else peek(x)
+    role = x._role if value is not x else None
+    if type(value) is not np.ndarray:
+        return type(value), role, value.shape, value.dtype
+    return role, value.shape, value.dtype, value.strides, value.flags.writeable
+
+
+def of_keys(x: dict[Any, Any]) -> Hashable:
+    return *x, *map(type, x)
+
+
+def of_function(x: Any) -> Hashable:
+    return x.__code__, x.__name__, x.__defaults__ is None, x.__kwdefaults__ is None
+
+
+def of_class(x: type) -> Hashable:
+    return x.__name__, *vars(x)
+
+
+def of_unknown(x: Any) -> Hashable:
+    """It was never touched, but may have been told from a function on the allow list by `is`."""
+    return is_listed(x)
+
+
+def nothing(x: Any) -> None:
+    return None
+
+
+def _itself(x: Any) -> Any:
+    return x
