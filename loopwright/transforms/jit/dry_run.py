@@ -219,7 +219,7 @@ def _are_static(views: tuple[View, ...]) -> bool:
 
 
 def _keeps_some(new: Any, old: Any) -> bool:
-    """Whether `new` is `old` with some elements replaced, which is how a masked write is recorded."""
+    """Whether `new` is `old` with some elements replaced, as after a masked write."""
     if not isinstance(new, Deferred):
         return False
     last = _without_views(new.node)

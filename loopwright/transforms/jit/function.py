@@ -54,7 +54,7 @@ def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 class Jitted:
-    """What `jit` returns. It has no lock: each attribute is replaced whole, and a race only costs time."""
+    """What `jit` returns. It needs no lock, as a race between threads only costs time."""
 
     _jitted: Any = None
 
@@ -134,7 +134,7 @@ class Jitted:
     def _first(
         self, replay: Replay, changed: Origin | None, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Python makes the first call, as there may be no second. That also shows it raises no error."""
+        """Python makes the first call, as there may be no second, and it may raise an error."""
         self._objection = changed if self._misses > _FREE_MISSES else None
         start = time.perf_counter()
         if self._objection or replay.device:

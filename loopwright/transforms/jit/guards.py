@@ -1,4 +1,4 @@
-"""The reads of outside state that a dry run made. A call may be replayed if they come out the same."""
+"""The reads of outside state that a dry run made. A replay needs them to come out the same."""
 
 from __future__ import annotations
 

@@ -109,7 +109,8 @@ class Recording(Recorder):
 
     def flush(self) -> None:
         with self._lock:
-            alive = [x for ref in self._pending.values() if (x := ref()) and x.value is None]
+            kept = (reference() for reference in self._pending.values())
+            alive = [x for x in kept if x is not None and x.value is None]
             if alive:
                 results = self._segments.run(
                     tuple(x.node for x in alive),

@@ -1,4 +1,4 @@
-"""The replayed tier: does all that a call would, with one run of native code and none of its Python."""
+"""The replayed tier: does all that a call would, with native code and none of its Python."""
 
 from __future__ import annotations
 

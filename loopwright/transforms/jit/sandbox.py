@@ -83,7 +83,7 @@ for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPE
 
 
 class _Member(NamedTuple):
-    """An unknown member of a class. It may be a descriptor, so to read or write it is to touch it."""
+    """An unknown member of a class. It may be a descriptor, so any use of it counts."""
 
     opaque: Opaque
 

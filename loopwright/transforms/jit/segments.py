@@ -151,7 +151,7 @@ def position_of(input: Node) -> int:
 
 
 class Segments:
-    """Equal work is recorded as the very same `nodes`, so its roots are all the key that it needs."""
+    """Equal work is recorded as the very same `nodes`, so a segment is found by its roots."""
 
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
