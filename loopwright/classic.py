@@ -91,9 +91,9 @@ class _TemporaryFolder:
 
 
 _IN_TE_AND_TIR = """
-    abs all any ceil comm_reducer const cos erf exp floor floordiv floormod fmod if_then_else isnan
-    log max max_value min min_value popcount power reinterpret round rsqrt sigmoid sin sqrt sum tanh
-    trunc truncdiv
+    abs all any ceil comm_reducer const cos erf exp expm1 floor floordiv floormod fmod if_then_else
+    isnan log log10 log1p log2 max max_value min min_value popcount power reinterpret round rsqrt
+    sigmoid sin sqrt sum tanh trunc truncdiv
 """
 _RENAMED = {
     "indexdiv": "te.floordiv",

@@ -13,7 +13,7 @@ import loopwright as lw
 from loopwright import autotune, ops, te
 from loopwright.autotune.records import Log
 from tests.cli.test_commands import loopwright
-from tests.support import assert_multiplies, automatically, elementwise, matmul, plainly
+from tests.support import assert_multiplies, elementwise, matmul, plainly
 
 
 def test_reinterpret_keeps_the_bits():
@@ -53,11 +53,15 @@ def test_a_product_of_axes_has_a_limit():
         lowered(2**22)
 
 
-def test_the_zeros_of_a_transposed_convolution_turn_an_infinity_into_nan():
-    X, W = te.placeholder((1, 1, 2)), te.placeholder((1, 1, 3))
-    args = [X, W, ops.conv_transpose(X, W, stride=2)]
-    y = automatically(args, [[[np.inf, 1]]], [[[1, 1, 1]]])
-    np.testing.assert_array_equal(y[0, 0], [np.inf, np.inf, np.inf, np.nan, 1])
+def test_the_stages_of_a_transposed_convolution():
+    Y = ops.conv_transpose(te.placeholder((1, 1, 2)), te.placeholder((1, 1, 3)), stride=2, name="Y")
+    assert [x.name for x in (*Y.op.input_tensors, Y)] == ["Y.taps", "Y"]
+
+
+def test_a_maximum_of_no_terms_is_its_identity():
+    X = te.placeholder((te.var("n"),))
+    Top = te.compute((), lambda: te.max(X[k := te.reduce_axis((0, X.shape[0]))], axis=k))
+    assert lw.compile([X, Top])(np.zeros(0, "f4")) == -np.inf
 
 
 def test_a_negative_size_is_an_error_code_in_c(tmp_path):

@@ -70,12 +70,12 @@ def test_links_lead_to_files(page):
 
 
 def test_commands_and_their_flags_exist(page):
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.M)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     for span in spans(page):
         match span.split():
             case ["make", target, *_]:
-                assert target in targets
+                assert target in targets or page.name == "CHANGELOG.md"  # which names old ones
             case ["pip", "install", package, *_]:
                 extras = re.findall(r"\w+", package.partition("[")[2])
                 assert set(extras) <= set(setup["options.extras_require"])

@@ -42,6 +42,8 @@ NUMBERS = [
     ("limits", "; {}; ", "numpy._jit.function.MOST_PATHS"),
     ("limits", "; 8; {} |", "numpy._jit.function.MOST_SIGNATURES"),
     ("primitives", "loop of up to {},", "schedule.stage.MOST_REDUCED_LANES"),
+    ("ops", "a `cumsum` of over {} terms", "ops._precision._SHORT_RUN"),
+    ("ops", "a row of over {} elements", "ops._stages._SHORT_ROW"),
     ("deployment", "its size, {} by default", "cache._DEFAULT_MEGABYTES"),
     ("models", "from opset 11 to {} ", "bridges.onnx.operators.table.NEWEST_OPSET"),
     ("models", "keeps the {} most recent", "bridges.onnx.running.KEPT"),
@@ -73,7 +75,9 @@ def test_the_shared_memory_is_that_of_each_architecture():
 
 
 def test_the_listed_functions_exist():
-    assert part("language", "The functions are", "`te.const") <= set(lw.te.__all__)
+    functions = part("language", "The functions are", "`te.const")
+    assert functions <= set(lw.te.__all__)
+    assert all(getattr(lw.tir, name) is getattr(lw.te, name) for name in functions)
     assert part("models", "| kind | functions |", "`graph.eval") <= {*lw.graph.__all__, "te"}
 
 
