@@ -87,6 +87,16 @@ def test_an_infinity_spoils_its_row_of_log_softmax_as_in_pytorch():
     np.testing.assert_array_equal(y, torch.log_softmax(torch.from_numpy(x), -1))
 
 
+@pytest.mark.parametrize(
+    ("operator", "weights", "attributes"),
+    [("LayerNormalization", 1, {}), ("BatchNormalization", 4, {"training_mode": 1})],
+)
+def test_the_mean_that_a_norm_gives_out_keeps_an_infinity(operator, weights, attributes):
+    x = image(INF, 1, 2)
+    model = one_node(operator, [x, *np.ones((weights, 1), np.float32)], 17, 3, **attributes)
+    assert compiled(model)([x])[1].item() == INF
+
+
 def test_mean_variance_normalization_does_not_cancel():
     x = image(10_000, 10_002)
     (y,) = compiled(one_node("MeanVarianceNormalization", [x], 13))([x])

@@ -199,9 +199,23 @@ def uncropped(case):
         return None
     inputs = [case.x.astype(np.float64), case.input(1), None, np.array(y.shape)[axes]]
     sized = case.changed(keep_aspect_ratio_policy=None)._replace(inputs=inputs, opset=19)
-    (real,) = sized.by(ReferenceEvaluator)
-    if y.dtype.kind == "f":
-        return Settled([real.astype(y.dtype)], case.tolerance)
+    return as_pixels(*sized.by(ReferenceEvaluator), case)
+
+
+@departure("Resize")
+def unscaled(case):
+    """With antialias, it leaves alone an axis whose scale is too near 1 to change its extent."""
+    if not case.attributes.get("antialias"):
+        return None
+    (y,) = case.by(session)
+    if y.shape == case.x.shape or not np.equal(y.shape, case.x.shape)[2:].any():
+        return None
+    return as_pixels(*case.changed({0: case.x.astype(np.float64)}).by(ReferenceEvaluator), case)
+
+
+def as_pixels(real, case):
+    if case.x.dtype.kind == "f":
+        return Settled([real.astype(case.x.dtype)], case.tolerance)
     return Settled([real], Tolerance(is_unrounded=True))
 
 
@@ -266,7 +280,7 @@ def long_spectrum(case):
     return by_reference(case) if is_covered else None
 
 
-@departure("Attention DFT Gelu GroupNormalization")
+@departure("Attention DFT Gelu GroupNormalization HardSwish")
 def single_precision(case):
     """For float64, it keeps a constant or a step in float32. Such a case is held to that."""
     is_double = case.x.dtype == np.float64

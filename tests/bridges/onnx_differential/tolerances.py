@@ -36,6 +36,7 @@ def difference(got, expected, tolerance):
         faults = (difference(*pair, tolerance) for pair in zip(got, expected, strict=True))
         return next(filter(None, faults), "")
     if tolerance.is_unrounded and got.shape == expected.shape:
+        expected = expected.clip(np.iinfo(got.dtype).min, np.iinfo(got.dtype).max)
         expected = np.where(np.abs(got - expected) < 0.501, got, expected.round().astype(got.dtype))
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"expected {expected.dtype}{list(expected.shape)}, got {got.dtype}{list(got.shape)}"

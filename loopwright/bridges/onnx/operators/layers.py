@@ -122,7 +122,7 @@ def layer_norm(
 ) -> Tensor:
     value, axes = _stashed(x, stash_type), _last_axes(x, axis)
     y = G.cast(G.layer_norm(value, scale, bias, axes, epsilon), x.dtype)
-    statistics = center(value, axes), G.rsqrt(G.var(value, axes, True) + epsilon)
+    statistics = G.mean(value, axes, True), G.rsqrt(G.var(value, axes, True) + epsilon)
     return y, *(G.cast(each, graph_type(stash_type)) for each in statistics)
 
 
@@ -176,12 +176,13 @@ def batch_norm(
         require(outputs == 1, "its statistics are outputs only with training_mode=1 (opset 14).")
         return G.batch_norm(x, mean, var, scale, bias, epsilon)
     axes = [d for d in range(x.ndim) if d != 1]
-    current = G.reshape(center(wide(x), axes), [-1]), G.var(wide(x), axes)
+    current = G.mean(wide(x), axes), G.var(wide(x), axes)
     running = (
         G.cast(G.add(wide(old) * momentum, new * (1 - momentum)), old.dtype)
         for old, new in zip((mean, var), current, strict=True)
     )
-    return G.batch_norm(x, *current, scale, bias, epsilon), *running
+    weights = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
+    return G.layer_norm(x, *weights, axes, epsilon), *running
 
 
 @converts("MeanVarianceNormalization")
