@@ -24,7 +24,7 @@ from loopwright.numpy._fallbacks import (
     name_of,
     named_after,
 )
-from loopwright.numpy._layouts import as_by
+from loopwright.numpy._layouts import as_by, on_corners
 from loopwright.numpy._operands import (
     Function,
     UnsupportedError,
@@ -68,7 +68,7 @@ def implements(
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
-        writes, model = is_writer(name), _small_einsum if original is np.einsum else original
+        writes, model = is_writer(name), on_corners(original) if original is np.einsum else original
 
         @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
@@ -100,12 +100,6 @@ def implements(
         return function
 
     return decorate
-
-
-def _small_einsum(*args: Any, **kwargs: Any) -> Any:
-    """Two elements along each axis give the same layout, at no cost."""
-    corners = (x[(slice(2),) * x.ndim] if type(x) is np.ndarray else x for x in args)
-    return np.einsum(*corners, **kwargs)
 
 
 def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

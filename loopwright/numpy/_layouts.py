@@ -65,6 +65,16 @@ def as_by(function: Function, results: Any, arguments: tuple[Any, Any], always: 
     return results
 
 
+def on_corners(product: Function) -> Function:
+    """A model of it for `as_by`. Two elements along each axis give the same layout, at no cost."""
+
+    def model(*args: Any, **kwargs: Any) -> Any:
+        corners = (x[(slice(2),) * x.ndim] if type(x) is np.ndarray else x for x in args)
+        return product(*corners, **kwargs)
+
+    return model
+
+
 def _has_an_order(x: Any) -> bool:
     return isinstance(x, BaseArray) and len(x.shape) > 1 and isinstance(peek(x), Traced)
 

@@ -25,7 +25,7 @@ from loopwright.numpy._arrays import (
 from loopwright.numpy._devices import current_gpu, is_for_gpu
 from loopwright.numpy._dispatch import FUNCTIONS, written
 from loopwright.numpy._fallbacks import by_numpy, fall_back, falling_back
-from loopwright.numpy._layouts import elementwise
+from loopwright.numpy._layouts import as_by, elementwise, on_corners
 from loopwright.numpy._operands import UnsupportedError, is_traced, operand, weak_type
 
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
@@ -104,7 +104,11 @@ class Ufunc:
         return self._laid_out(wrapped(self._on_floats(*values)), args)
 
     def _laid_out(self, result: Any, args: Any) -> Any:
-        return result if self._original.signature else elementwise(result, args)
+        if not self._original.signature:
+            return elementwise(result, args)
+        if len(result.shape) < (4 if self._original is np.matmul else 2):
+            return result  # only the order of two or more batch axes can follow the operands
+        return as_by(on_corners(self._original), result, (args, {}), False)
 
     def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)

@@ -31,6 +31,7 @@ MADE = [
     *("np.full_like(x, x[0, 0, 1])", "np.asfortranarray(x)", "np.ascontiguousarray(x[1:])"),
     *("np.concatenate([x.T, x.T])", "np.sum(x.T, 1)", "np.cumsum(x, 1)", "np.sort(x.T)"),
     *("x[:, [1, 0, 1]]", "np.einsum('ijk,ljk->ki', x, x)", "np.delete(x, [0, 2], 2)"),
+    *("np.vecdot(x, x)", "x[..., None] @ x[..., None, :]", "x @ x.mT"),
     "assigned(np.zeros(x.shape, order='F'), x)",
 ]
 SEEN = ["y.reshape(-1)", "y.T.reshape(-1)", "y.ravel()", "y.reshape(-1, y.shape[-1])"]
