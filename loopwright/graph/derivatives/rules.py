@@ -118,7 +118,7 @@ def _over_squares(g: Any, a: Any, b: Any) -> Any:
     far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
     scale = p.where(p.less(far, size), 1 / step, p.where(p.less(size, 1 / far), step, 1))
     u, w = (p.multiply(part, scale) for part in (x, y))
-    return g * p.cast(u / (u * u + w * w) * scale, a.dtype)  # type: ignore[operator]
+    return g * p.cast(u / (u * u + w * w) * scale, a.dtype)
 
 
 root = p.Pointwise("root", np.sqrt, ops.sqrt, "fV")
