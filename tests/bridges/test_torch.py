@@ -260,6 +260,14 @@ def test_the_norm_of_a_flat_image_is_zero(norm):
     assert_compiled_whole(1)
 
 
+def test_the_mean_that_a_norm_saves_keeps_an_infinity():
+    def mean(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.5, 1e-5)[1]
+
+    x = torch.tensor([[[math.inf, 1, 2], [1, 2, 3]]])
+    assert compiled(mean)(x).tolist() == [math.inf, 2]
+
+
 def test_a_long_running_sum_is_that_of_eager():
     x = torch.full((480_000,), 0.0576)
     assert torch.equal(compiled(lambda x: x.cumsum(0))(x), x.cumsum(0))

@@ -29,7 +29,9 @@ def _log_softmax(site: Site, x: Any, dim: int, half_to_float: bool) -> Any:
 
 def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
     """The mean and the reciprocal of the deviation, which the backward pass reads."""
-    return center(wide(x), axes), G.rsqrt(G.add(G.var(wide(x), axes, True), eps))
+    mean = center(wide(x), axes)  # which an infinity makes NaN
+    mean = G.where(G.isnan(mean), G.mean(wide(x), axes, True), mean)
+    return mean, G.rsqrt(G.add(G.var(wide(x), axes, True), eps))
 
 
 @converts("native_layer_norm")
