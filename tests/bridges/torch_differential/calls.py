@@ -63,7 +63,9 @@ def call_of(key):
     leaves, tree = pytree.tree_flatten((tuple(args), kwargs))
     places = [n for n, x in enumerate(leaves) if isinstance(x, torch.Tensor | Kept)]
     is_trained = rng.random() < 0.35
-    operands = [Operand.of(leaves[n], rng, is_trained) for n in places]
+    # Eager's kernel reads its weights as if they were contiguous, which `F.group_norm` sees to.
+    is_strided = name != "native_group_norm"
+    operands = [Operand.of(leaves[n], rng, is_trained, is_strided) for n in places]
 
     def filled(values):
         given = dict(zip(places, values, strict=True))

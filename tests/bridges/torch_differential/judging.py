@@ -2,7 +2,7 @@
 
 exact        It only moves, compares and picks. Each element must be eager's.
 rounded      It has one elementwise operator that rounds. Each element must be within `_ULPS` of
-             eager's, or of what eager gives in float64, or else nearer to that than eager's is.
+             eager's, or of what eager gives in float64.
 conditioned  It has more, so that terms may cancel. An element may also be off by `_ULPS` of 1, or
              (in float32 at least) of the largest operand or result. To that is added `_MARGIN`
              times what eager's own moves by when each operand moves by an ulp or two.
@@ -50,6 +50,8 @@ class Standard(NamedTuple):
         quirks = quirks_of(names)
         if combines or len(rounding) > 1:
             return Standard("conditioned", False, False, quirks, gradients)
+        if rounding == ["gelu"]:  # whose 1 + erf(x) cancels, in eager's kernel too
+            return Standard("conditioned", False, True, quirks, gradients)
         name = "rounded" if rounding else "exact"
         return Standard(name, not any(map(_PICKS.match, names)), True, quirks, gradients)
 
@@ -79,7 +81,7 @@ class Standard(NamedTuple):
     def _still_bad(self, eager, values, got, wanted, bad):
         """Eager rounds too, so other runs of it say what else is right."""
         doubles = [x.double() if x.is_floating_point() else x for x in values]
-        others = [precise := eager(doubles)]
+        others = [eager(doubles)]
         with torch.backends.mkldnn.flags(enabled=False):  # which skips the zeros of padding
             others.append(eager(values))
         if self.name == "conditioned":
@@ -97,9 +99,6 @@ class Standard(NamedTuple):
                 slack = _MARGIN * torch.stack(moves).amax(0) + ulps * _largest([theirs, *values])
             for rival in (theirs, *rivals):
                 bad[n] &= ~self._is_close(ours, rival, slack)
-            if others and others[0] is precise and precise[n].shape == ours.shape:
-                errors = [(x.double() - precise[n].double()).abs() for x in (ours, theirs)]
-                bad[n] &= ~((errors[0] < errors[1]) & theirs.isfinite())
             for quirk in self.quirks:
                 if n >= len(got) - self.gradients or not quirk.is_of_gradients:
                     bad[n] &= ~quirk.excuses(ours, theirs)

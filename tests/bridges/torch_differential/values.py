@@ -25,11 +25,13 @@ class Operand:
         self._layout, self._order = layout, order
 
     @staticmethod
-    def of(given, rng, is_trained):
+    def of(given, rng, is_trained, is_strided):
         is_kept = isinstance(given, Kept)
         sample = (given.tensor if is_kept else given).detach()
         layout = rng.choice(["contiguous"] * 4 + ["permuted"] * 2 + ["sliced", "expanded"])
-        if not sample.ndim or not sample.numel() or (is_kept and layout == "expanded"):
+        if not (is_strided and sample.ndim and sample.numel()) or (
+            is_kept and layout == "expanded"
+        ):
             layout = "contiguous"
         order = rng.sample(range(sample.ndim), sample.ndim)
         needs_gradient = is_trained and sample.is_floating_point() and not is_kept
