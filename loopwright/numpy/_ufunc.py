@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -26,11 +25,10 @@ from loopwright.numpy._deferred import Deferred
 from loopwright.numpy._devices import OnDevice, current_gpu, is_for_gpu
 from loopwright.numpy._dispatch import FUNCTIONS, written
 from loopwright.numpy._fallbacks import by_numpy, fall_back, falling_back
-from loopwright.numpy._layouts import elementwise
+from loopwright.numpy._layouts import as_by, elementwise, on_corners
 from loopwright.numpy._operands import (
     UnsupportedError,
     can_compute,
-    compute,
     eagerly,
     is_for_numpy,
     is_traced,
@@ -128,7 +126,11 @@ class Ufunc:
         return self._laid_out(wrapped(result), args)
 
     def _laid_out(self, result: Any, args: Any) -> Any:
-        return result if self._original.signature else elementwise(result, args)
+        if not self._original.signature:
+            return elementwise(result, args)
+        if len(result.shape) < (4 if self._original is np.matmul else 2):
+            return result  # only the order of two or more batch axes can follow the operands
+        return as_by(on_corners(self._original), result, (args, {}), False)
 
     def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
@@ -156,9 +158,6 @@ class Ufunc:
         """As a Python operator, which makes a Python number of Python numbers."""
         if (result := self._quickly(args)) is not None:
             return result
-        has_matrix = self._original is np.multiply and any(isinstance(x, np.matrix) for x in args)
-        if has_matrix and (compute(args) or not is_traced(args)):
-            return by_numpy(operator.mul, args, {})  # which is a product of matrices
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):
             for x in result if type(result) is tuple else (result,):

@@ -2,9 +2,50 @@
 
 import numpy
 
+from loopwright.graph.node import bind, bind_call
 from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import BaseArray, peek, standing_for
-from loopwright.numpy._jit.trace import Trace
+from loopwright.numpy._deferred import Deferred, Recorder, computed
+
+
+class Interpreter(Recorder):
+    """Arrays take the way of a dry run, by primitives alone, but each value can be asked for."""
+
+    is_dry = True
+
+    def __init__(self):
+        super().__init__()
+        self.asked = 0  # how many values the function has needed
+
+    def pending(self, value):
+        made = Deferred(self, value.shape, value.dtype, None)
+        made.node = value
+        return made
+
+    def value(self, x):
+        return x.node if isinstance(x, Deferred) else numpy.array(x)
+
+    def record(self, primitive, operands, params):
+        return self.pending(bind(primitive, *map(self.value, operands), **params))
+
+    def record_call(self, primitive, call, operands):
+        return list(map(self.pending, bind_call(primitive, call, list(map(self.value, operands)))))
+
+    def compute(self, value):
+        self.asked += 1
+        value.value = numpy.array(value.node, order="C")
+
+    def starts(self, function, size):
+        return False
+
+    def takes_inputs(self):
+        return False
+
+    def flush(self):
+        pass
+
+    def release(self, value):
+        value.value = value.value.copy()
 
 
 def leaves(result):
@@ -14,12 +55,11 @@ def leaves(result):
 
 
 def traced(function, *arrays):
-    """The leaves of the result, computed from the graph that `lw.jit` would compile."""
-    trace = Trace()
-    with _scopes.entered(trace=trace):
-        inputs = [standing_for(x, trace.input(n, x)) for n, x in enumerate(arrays)]
+    """The leaves of the result, by the primitives that `lw.jit` would compile."""
+    with _scopes.entered(recorder=(interpreter := Interpreter())):
+        inputs = [standing_for(x, interpreter.pending(numpy.array(x))) for x in arrays]
         found = [peek(x) if isinstance(x, BaseArray) else x for x in leaves(function(*inputs))]
-    return [numpy.asarray(trace.value(x)) for x in found]
+    return [numpy.asarray(computed(x)) for x in found]
 
 
 def assert_same(ours, theirs, tolerance=1e-9):

@@ -50,6 +50,8 @@ class Standard(NamedTuple):
         quirks = quirks_of(names)
         if combines or len(rounding) > 1:
             return Standard("conditioned", False, False, quirks, gradients)
+        if rounding == ["gelu"]:  # whose 1 + erf(x) cancels, in eager's kernel too
+            return Standard("conditioned", False, True, quirks, gradients)
         name = "rounded" if rounding else "exact"
         return Standard(name, not any(map(_PICKS.match, names)), True, quirks, gradients)
 
