@@ -11,11 +11,13 @@ import numpy as np
 
 from loopwright.numpy import _formulas  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy._arrays import BaseArray, Role, concrete, exported, new_array, peek
+from loopwright.numpy._devices import current_gpu
 from loopwright.numpy._dispatch import FUNCTIONS, ours
 from loopwright.numpy._fallbacks import by_numpy, fall_back
 from loopwright.numpy._indexing import get_item, set_item
 from loopwright.numpy._methods import Methods
-from loopwright.numpy._operands import is_traced
+from loopwright.numpy._operands import compute, is_subclass, is_traced, mapped
+from loopwright.numpy._scopes import current
 from loopwright.numpy._ufunc import ufunc_for
 
 Operator = Callable[..., Any]
@@ -23,14 +25,23 @@ Operator = Callable[..., Any]
 _AS_THEY_ARE = (list, tuple, str, bytes, bytearray, memoryview, range)
 
 
-def _operators(original: np.ufunc) -> tuple[Operator, Operator, Operator]:
+def _has_rules(x: Any) -> bool:
+    """Whether it is another library's array, such as a sparse one, to which NumPy may give way."""
+    is_array = hasattr(x, "__array_priority__") or hasattr(x, "__array_ufunc__")
+    return is_array and not isinstance(x, np.generic)
+
+
+def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator, Operator]:
     """The plain, the reflected and the in-place one."""
     ufunc = ufunc_for(original)
     apply = ufunc.operator
 
     def plain(self: ndarray, other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
-            return NotImplemented
+        if type(other) not in _USUAL and _has_rules(other):
+            if getattr(other, "__array_ufunc__", True) is None:
+                return NotImplemented
+            if compute(self) or not is_traced(self):
+                return by_numpy(python, (self, other), {})
         if self._role is Role.NUMBER and type(other) in (list, tuple, str):
             return NotImplemented  # as in `n * [0]`, which repeats the list
         return apply(self, other)
@@ -38,6 +49,8 @@ def _operators(original: np.ufunc) -> tuple[Operator, Operator, Operator]:
     def reflected(self: ndarray, other: Any) -> Any:
         if self._role is Role.NUMBER and type(other) in (list, tuple, str):
             return NotImplemented
+        if is_subclass(other) and (compute(self) or not is_traced(self)):
+            return by_numpy(python, (other, self), {})
         return apply(other, self)
 
     def in_place(self: ndarray, other: Any) -> Any:
@@ -53,7 +66,7 @@ def _unary(original: np.ufunc) -> Operator:
 
 def _equality(original: np.ufunc, compare: Operator) -> Operator:
     """Unlike the ufunc, it takes anything at all, such as None or a string."""
-    plain = _operators(original)[0]
+    plain = _operators(original, compare)[0]
 
     def method(self: ndarray, other: Any) -> Any:
         if other is None or isinstance(other, str | bytes) or self.dtype.kind in "SUV":
@@ -69,6 +82,10 @@ def _listed(x: Any) -> Any:
     """NumPy finds our arrays in any collection, such as a deque. We look in lists and tuples."""
     is_other = isinstance(x, Sequence | ValuesView) and type(x) not in _AS_THEY_ARE
     return list(x) if is_other and any(isinstance(item, BaseArray) for item in x) else x
+
+
+def _plain(x: Any) -> Any:
+    return np.asarray(x) if type(x) is ndarray and x._role is Role.ARRAY else x
 
 
 class _AnyArray(type):
@@ -94,23 +111,26 @@ class ndarray(Methods, metaclass=_AnyArray):
     def __class_getitem__(cls, parameters: Any) -> Any:
         return cls
 
-    __add__, __radd__, __iadd__ = _operators(np.add)
-    __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    __mul__, __rmul__, __imul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
-    __mod__, __rmod__, __imod__ = _operators(np.remainder)
-    _power, __rpow__, __ipow__ = _operators(np.power)
-    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
-    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
-    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
-    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
-    __divmod__, __rdivmod__ = _operators(np.divmod)[:2]
+    __add__, __radd__, __iadd__ = _operators(np.add, operator.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract, operator.sub)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply, operator.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide, operator.truediv)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide, operator.floordiv)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder, operator.mod)
+    _power, __rpow__, __ipow__ = _operators(np.power, operator.pow)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul, operator.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and, operator.and_)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or, operator.or_)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor, operator.xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift, operator.lshift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift, operator.rshift)
+    __divmod__, __rdivmod__ = _operators(np.divmod, divmod)[:2]
     __eq__, __ne__ = _equality(np.equal, operator.eq), _equality(np.not_equal, operator.ne)
-    __lt__, __le__ = _operators(np.less)[0], _operators(np.less_equal)[0]
-    __gt__, __ge__ = _operators(np.greater)[0], _operators(np.greater_equal)[0]
+    __lt__, __le__ = _operators(np.less, operator.lt)[0], _operators(np.less_equal, operator.le)[0]
+    __gt__, __ge__ = (
+        _operators(np.greater, operator.gt)[0],
+        _operators(np.greater_equal, operator.ge)[0],
+    )
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __getitem__, __setitem__ = get_item, set_item
@@ -203,7 +223,15 @@ class ndarray(Methods, metaclass=_AnyArray):
         return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return ours(function)(*map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()})
+        """NumPy's own functions give its own arrays if they can, for a library to pass to C."""
+        result = ours(function)(*map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()})
+        scope = current()
+        is_followed = scope and (scope.modes or (scope.recorder and scope.recorder.is_dry))
+        if is_followed or current_gpu() or result is kwargs.get("out"):
+            return result
+        if hasattr(result, "_fields"):
+            return type(result)(*map(_plain, result))
+        return mapped(_plain, result)
 
     def __repr__(self) -> str:
         return repr(self._shown())
@@ -225,3 +253,4 @@ class ndarray(Methods, metaclass=_AnyArray):
 
 
 BaseArray._public = ndarray
+_USUAL = frozenset((ndarray, np.ndarray, int, float))
