@@ -9,6 +9,7 @@ import loopwright as lw
 from benchmarks import (
     ablation,
     accuracy,
+    loops,
     models,
     overheads,
     peers,
@@ -31,6 +32,7 @@ SECTIONS = (
     "models",
     "torch",
     "training",
+    "loops",
     "gradients",
     "by-hand",
     "overheads",
@@ -81,6 +83,7 @@ def main():
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
         "training": (training.COLUMNS, training.rows(options.rows, rounds)),
+        "loops": (loops.COLUMNS, loops.rows(options.rows, rounds)),
         "gradients": (
             training.GRADIENT_COLUMNS,
             training.gradient_rows(options.rows, options.seconds, rounds),

@@ -18,7 +18,8 @@ COLUMNS = [
     "lw.jit, ms",
     "over PyTorch eager",
     "over jax.jit",
-    "first call s",
+    "with a log, over PyTorch",
+    "two calls, s",
     "eager over autograd",
 ]
 GRADIENT_COLUMNS = ["gradients of", "PyTorch, ms", "untuned", "tuned"]
@@ -98,18 +99,23 @@ STEPS = {
 }
 
 
+def step_by(loss, grad, xp, log=None):
+    """With a `log`, `lw.jit` cannot skip its Python."""
+
+    def step(params, *data):
+        gradients = grad(lambda own: loss(xp, own, *data))(params)
+        if log is not None:
+            log.append("step")
+        return [p - _RATE * g for p, g in zip(params, gradients, strict=True)]
+
+    return step
+
+
 def _contenders(loss, params, data):
     import autograd
     import autograd.numpy
     import jax
     import torch
-
-    def step_by(grad, xp):
-        def step(params, *data):
-            gradients = grad(lambda own: loss(xp, own, *data))(params)
-            return [p - _RATE * g for p, g in zip(params, gradients, strict=True)]
-
-        return step
 
     tensors = [torch.tensor(x, requires_grad=True) for x in params]
     torch_data, descent = list(map(torch.tensor, data)), torch.optim.SGD(tensors, _RATE)
@@ -119,15 +125,17 @@ def _contenders(loss, params, data):
         loss(torch, tensors, *torch_data).backward()
         descent.step()
 
-    ours, theirs = step_by(lw.grad, lw.numpy), jax.jit(step_by(jax.grad, jax.numpy))
+    ours, theirs = step_by(loss, lw.grad, lw.numpy), jax.jit(step_by(loss, jax.grad, jax.numpy))
+    logged = lw.jit(step_by(loss, lw.grad, lw.numpy, []))
     compiled, on_jax = lw.jit(ours), jax.tree.map(jax.numpy.asarray, (params, *data))
     arrays = [[lw.numpy.array(x) for x in params], *map(lw.numpy.array, data)]
     return {
         "jit": lambda: compiled(*arrays),
+        "logged": lambda: logged(*arrays),
         "jax": lambda: jax.block_until_ready(theirs(*on_jax)),
         "torch": torch_step,
         "eager": lambda: ours(*arrays),
-        "autograd": lambda: step_by(autograd.grad, autograd.numpy)(params, *data),
+        "autograd": lambda: step_by(loss, autograd.grad, autograd.numpy)(params, *data),
     }
 
 
@@ -135,16 +143,23 @@ def rows(words, rounds):
     for name in (name for name in STEPS if any(word in name for word in words)):
         loss, params, data = STEPS[name]()
         calls, start = _contenders(loss, params, data), time.perf_counter()
-        calls["jit"]()
+        calls["jit"](), calls["jit"]()
         took, wanted = time.perf_counter() - start, calls["jax"]()
-        for own in (calls["jit"](), calls["eager"]()):
+        for own in (calls[x]() for x in ("jit", "eager", "logged", "logged")):
             for new, expected, old in zip(own, map(np.asarray, wanted), params, strict=True):
                 allowed = 1e-3 * np.abs(expected - old).max() + 2e-7 * np.abs(old).max()
                 assert np.abs(np.asarray(new) - expected).max() <= allowed
         t = median_seconds(calls, rounds)
         ratios = (f"{t[peer] / t['jit']:.2f}" for peer in ("torch", "jax"))
         eager = f"{t['autograd'] / t['eager']:.2f}"
-        yield [name, f"{t['jit'] * 1e3:.2f}", *ratios, f"{took:.1f}", eager]
+        yield [
+            name,
+            f"{t['jit'] * 1e3:.2f}",
+            *ratios,
+            f"{t['torch'] / t['logged']:.2f}",
+            f"{took:.1f}",
+            eager,
+        ]
 
 
 def gradient_rows(words, seconds, rounds):

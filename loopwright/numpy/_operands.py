@@ -10,7 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer
-from loopwright.graph.node import Traced, Value, as_value
+from loopwright.graph.node import Traced, Value, as_value, is_float
 from loopwright.numpy._arrays import (
     NUMBERS,
     BaseArray,
@@ -145,9 +145,19 @@ def operand(x: Any, dtype: Any = None) -> Value:
     else:
         value = x if isinstance(x, Traced) else on_gpu(np.asarray(x))
     try:
-        return as_value(value) if dtype is None else G.cast(value, np.dtype(dtype))
+        return as_value(value) if dtype is None else _converted(as_value(value), np.dtype(dtype))
     except LoopwrightError:  # such as complex numbers or strings
         raise UnsupportedError from None
+
+
+def _converted(value: Value, dtype: np.dtype[Any]) -> Value:
+    """A kernel's cast saturates. NumPy's goes through a wide integer, so -1.0 is the uint8 255."""
+    if not is_float(value.dtype) or dtype.kind not in "iu" or dtype.name in ("int32", "int64"):
+        return G.cast(value, dtype)
+    wrapped = G.cast(G.cast(value, np.int64), dtype)
+    return (
+        G.where(G.less(value, 0), wrapped, G.cast(value, dtype)) if dtype.itemsize == 8 else wrapped
+    )
 
 
 def without_subclass(x: Any) -> Any:

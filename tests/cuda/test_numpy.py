@@ -3,7 +3,6 @@ import pytest
 
 import loopwright as lw
 import loopwright.numpy as np
-from loopwright.numpy._jit.function import EagerWarning
 from tests.graph.support import assert_close, normal
 from tests.wrapped import SOURCES, A, B
 
@@ -88,13 +87,13 @@ def test_a_compiled_loop_copies_nothing(count):
     wanted = W
     with lw.cuda(0):
         w, x = np.array(W) + 0, np.array(X) + 0
-        step(w)
+        step(w), step(w)
         launches, copies = count("launches"), count("copies")
         for _ in range(3):
             step(w)
         assert count("launches") > launches
         assert count("copies") == copies
-    for _ in range(4):
+    for _ in range(5):
         wanted = wanted - 0.1 * gradient_of_loss(wanted)
     assert_close(w, wanted)
     launches = count("launches")
@@ -120,8 +119,9 @@ def test_a_compiled_function_notices_two_views_of_what_it_writes():
 
     with lw.cuda(0):
         y = np.array(X) + 0
-        with pytest.warns(EagerWarning, match="shares memory"):
-            assert_close(f(y, y[:]), X + 1)
+        for n in (1, 2, 3):
+            assert_close(f(y, y[:]), X + n)
+        assert "shares memory" in f.explain()
 
 
 @pytest.mark.parametrize("source", ["graph", "tensors"])

@@ -125,22 +125,3 @@ def test_a_scatter_is_left_on_one_thread():
     space = RuleSpace(te.Program([Labels, Counts]), Machine.of("llvm", threads=4))
     schedules = [space.schedule(pick) for pick in space.picks(random.Random(0))]
     assert {s[Counts].nesting() for s in schedules} == {"i"}
-
-
-def test_jit_freezes_what_python_draws_and_prints(capsys):
-    @lw.jit
-    def noisy(x):
-        print("traced")
-        return x + random.random()
-
-    assert len({float(noisy(np.zeros(1))[0]) for _ in range(3)}) == 1
-    assert capsys.readouterr().out == "traced\n"
-
-
-@pytest.mark.parametrize("limit", ["MOST_SIGNATURES", "MOST_NODES"])
-def test_past_a_limit_jit_runs_eagerly_and_says_so_once(monkeypatch, limit):
-    monkeypatch.setattr(f"loopwright.numpy._jit.function.{limit}", 1)
-    doubled = lw.jit(lambda x: (x + 1) * 2)
-    with pytest.warns(lw.EagerWarning) as warnings:
-        assert [doubled(np.ones(n)).tolist() for n in (1, 2, 3)] == [[4], [4, 4], [4, 4, 4]]
-    assert len(warnings) == 1

@@ -1,5 +1,6 @@
 """Integers of any types compare by their true values, at every level. Python is the oracle."""
 
+import functools
 import itertools
 import operator
 
@@ -11,7 +12,7 @@ import loopwright.numpy
 from loopwright import graph as G
 from loopwright import ops, te
 from tests.graph.support import graph_of
-from tests.numpy.tracing import assert_same, traced
+from tests.numpy.tracing import assert_same, replayed, traced
 from tests.support import elementwise, plainly
 from tests.te.test_arithmetic import INTEGERS
 
@@ -102,14 +103,17 @@ def test_jit_on_both_64_bit_types():
         return x < y, np.array_equal(x[2:], y[2:]), np.isin(x, y), np.searchsorted(y, x)
 
     a, b = np.uint64([2**63, 5, 2**53 + 1]), np.int64([-1, 6, 2**53])
-    assert_same(lw.jit(lambda x, y: f(lw.numpy, x, y))(a, b), f(np, a, b), 0)
+    assert_same(replayed(lambda x, y: f(lw.numpy, x, y), a, b), f(np, a, b), 0)
 
 
-def test_jit_with_an_integer_that_has_become_an_input():
+def test_jit_with_a_python_integer():
     def f(np, x, n):
         return x < n, x == n, np.clip(x, -n, n)
 
-    a, compiled = np.uint8([0, 44, 255]), lw.jit(lambda x, n: f(lw.numpy, x, n))
+    a, compiled = (
+        np.uint8([0, 44, 255]),
+        functools.partial(replayed, lambda x, n: f(lw.numpy, x, n)),
+    )
     for n in (1, 2, 3, 4, 300, 256, 44):
         assert_same(compiled(a, n), f(np, a, n), 0)
 
@@ -120,4 +124,4 @@ def test_updates_at_indices_do_not_wrap_before_they_are_compared():
         return x
 
     a, b = np.int8([1, 2, 3]), np.int64([-200, -250, 0])
-    assert_same(lw.jit(lambda x, y: f(lw.numpy, x, y))(a, b), f(np, a, b), 0)
+    assert_same(replayed(lambda x, y: f(lw.numpy, x, y), a, b), f(np, a, b), 0)

@@ -9,10 +9,10 @@ import numpy
 import pytest
 import scipy.special
 
-import loopwright as lw
 import loopwright.numpy as np
 from loopwright import graph as G
 from tests.graph.support import graph_of
+from tests.numpy.tracing import replayed
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -73,7 +73,7 @@ def assert_accurate(got, exact, name, *operands, scale=0):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_one_operand(dtype):
     x = samples(dtype)
-    *results, parts = lw.jit(lambda x: [*(getattr(np, f)(x) for f in UNARY), np.modf(x)])(x)
+    *results, parts = replayed(lambda x: [*(getattr(np, f)(x) for f in UNARY), np.modf(x)], x)
     for name, got in zip(UNARY, results, strict=True):
         assert_accurate(numpy.asarray(got), getattr(numpy, name)(wide(x)), name, x)
     for got, exact in zip(parts, numpy.modf(wide(x)), strict=True):
@@ -84,7 +84,7 @@ def test_functions_of_one_operand(dtype):
 def test_functions_of_two_operands(dtype):
     a, b = pairs(dtype)
     names = [*BINARY, "logaddexp", "logaddexp2"]
-    results = lw.jit(lambda a, b: [getattr(np, name)(a, b) for name in names])(a, b)
+    results = replayed(lambda a, b: [getattr(np, name)(a, b) for name in names], a, b)
     for name, got in zip(names, results, strict=True):
         exact = getattr(numpy, name)(wide(a), wide(b))
         scale = 0
@@ -118,13 +118,12 @@ def test_exact_results_are_exact(dtype):
     a, b, c = (x * scales for x in (m * m - n * n, 2 * m * n, m * m + n * n))
     whole = rng.integers(-14, 16, 300)
 
-    @lw.jit
     def exact(cubes, a, b, whole):
         powers = np.exp2(whole)
         logs = np.log2(powers), np.logaddexp2(whole, whole) - 1
         return np.cbrt(cubes), np.hypot(a, b), powers, *logs, np.cosh(a * 0), np.arccosh(a * 0 + 1)
 
-    got = exact(*(x.astype(dtype) for x in (roots * roots * roots, a, b, whole)))
+    got = replayed(exact, *(x.astype(dtype) for x in (roots * roots * roots, a, b, whole)))
     wanted = [roots, c, 2.0**whole, whole, whole, numpy.ones(300), numpy.zeros(300)]
     numpy.testing.assert_array_equal([numpy.asarray(x) for x in got], wanted)
 
@@ -135,12 +134,12 @@ def test_ldexp_rounds_once_and_takes_any_exponent(dtype):
     reach = 2 * info.maxexp + info.nmant + 4
     n = numpy.random.default_rng(0).integers(-reach, reach, (6, len(x)), "int32")
     n[:3] = [[2**31 - 1], [-(2**31)], [reach - 8]]
-    numpy.testing.assert_array_equal(numpy.asarray(lw.jit(np.ldexp)(x, n)), numpy.ldexp(x, n))
+    numpy.testing.assert_array_equal(numpy.asarray(replayed(np.ldexp, x, n)), numpy.ldexp(x, n))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_log_of_a_sum_keeps_its_small_terms(dtype):
     inf = numpy.inf
     x = numpy.array([[0, -9, -12], [0, -50, -inf], [1, 1, 1], [-inf] * 3, [inf, inf, 0]], dtype)
-    got = lw.jit(lambda x: np.logaddexp.reduce(x, 1))(x)
+    got = replayed(lambda x: np.logaddexp.reduce(x, 1), x)
     assert_accurate(numpy.asarray(got), numpy.logaddexp.reduce(wide(x), 1), "logaddexp", x)

@@ -47,13 +47,12 @@ def test_one_that_gives_integers_needs_no_derivative():
     assert lw.grad(lambda x: x[np.searchsorted(x[1:3], 1.5)])(X).tolist() == [0, 1, 0, 0]
 
 
-def test_one_is_a_step_of_a_compiled_function():
+def test_one_runs_in_numpy_under_jit():
     compiled = lw.jit(lambda x: np.i0(x + 1) * 2)
     for x in (X, X / 2, X / 3):
         assert_same(compiled(x), numpy.i0(x + 1) * 2)
 
 
-@pytest.mark.filterwarnings("ignore:.*numpy.unique")
 def test_one_whose_shape_depends_on_values_stays_right_under_jit():
     compiled = lw.jit(lambda x: np.unique(x).sum())
     assert [float(compiled(x)) for x in (X, X * 0 + 1, X)] == [6, 1, 6]

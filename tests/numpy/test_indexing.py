@@ -8,7 +8,6 @@ from hypothesis.extra import numpy as arrays
 
 import loopwright as lw
 import loopwright.numpy as np
-from loopwright.numpy import _scopes
 from tests.numpy.tracing import assert_same, traced
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4)
@@ -120,7 +119,7 @@ def test_a_value_that_the_tape_holds_survives_a_later_write():
     assert lw.grad(f)(np.zeros(2)).tolist() == [101, 2]
 
 
-def test_masked_updates_and_traced_positions_need_no_guard_on_values():
+def test_masked_updates_and_traced_positions():
     def f(x, start):
         x[x < 0] = 0.5
         x[x > 1] *= x[0]
@@ -128,14 +127,10 @@ def test_masked_updates_and_traced_positions_need_no_guard_on_values():
         x[is_small] = 1 - x[is_small] * 3
         row = x.reshape(4, 2)[start]
         row += 1
-        window = x[start : start + 2]
-        guards.append(len(scope.trace.guards) if (scope := _scopes.current()) else None)
-        return x, window
+        return x, x[start : start + 2]
 
-    x, guards = numpy.random.default_rng(0).normal(size=8), []
-    ours = traced(lambda x, start: f(x, start[()]), x, numpy.array(1))
-    assert_same(ours, f(x.copy(), 1))
-    assert guards == [1, None]  # the length of the window
+    x = numpy.random.default_rng(0).normal(size=8)
+    assert_same(traced(lambda x, start: f(x, start[()]), x, numpy.array(1)), f(x.copy(), 1))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 import loopwright.numpy as np
-from tests.numpy.tracing import assert_same, traced
+from tests.numpy.tracing import assert_same, replayed, traced
 
 X = numpy.array([0.5, -1.0, 2.0])
 
@@ -211,5 +211,5 @@ def test_a_list_has_its_part_in_the_layout_of_a_result(other):
         return results
 
     x = numpy.arange(6.0).reshape(2, 3)
-    for ours, theirs in zip(lw.jit(f)(np, x), f(numpy, x), strict=True):
+    for ours, theirs in zip(replayed(f, np, x), f(numpy, x), strict=True):
         assert ours.tolist() == theirs.tolist()

@@ -9,7 +9,6 @@ import loopwright as lw
 import loopwright.numpy as np
 from loopwright import graph as G
 from loopwright.numpy import mpi
-from loopwright.numpy._jit.function import EagerWarning
 from tests.ranks import output_of_two_ranks
 
 
@@ -98,7 +97,7 @@ def check_ranks_train_as_one_does_on_the_whole_batch():
     compiled, step = trained(averaged, x[mine], y[mine], lw.jit)
     for got, own in zip([*eager, *compiled], wanted * 2, strict=True):
         close(got, numpy.asarray(own))
-    assert [len(graph.effects) for graph in step.graphs] == [1]
+    assert step.graphs and "is deferred" in step.explain()
 
 
 def check_a_look_at_one_rank_keeps_the_order():
@@ -111,7 +110,6 @@ def check_a_look_at_one_rank_keeps_the_order():
 
     for _ in range(2):
         close(f(np.ones(2) * (mpi.rank() + 1)), [sum(range(mpi.size() + 1)) + 1] * 2)
-    assert len(f.graphs) == 1
 
 
 def check_a_wrapped_graph_communicates_backwards():
@@ -138,7 +136,7 @@ def test_two_ranks():
 
 
 @pytest.mark.parametrize("looks", [False, True])
-def test_a_trace_that_is_repeated_sends_once(looks):
+def test_each_call_sends_once(looks):
     state, log = {"calls": 0}, []
 
     @lw.jit
@@ -156,10 +154,9 @@ def test_a_trace_that_is_repeated_sends_once(looks):
 
 
 @pytest.mark.parametrize("use", [lambda x: x if x.sum() > 0 else -x, np.unwrap])
-def test_what_would_run_on_a_guess_runs_eagerly(use):
+def test_a_function_may_communicate_and_look_at_its_data(use):
     f = lw.jit(lambda x: mpi.send(x, 0) or use(x))
-    with pytest.warns(EagerWarning, match="it communicates"):
-        f(np.ones(2))
+    f(np.ones(2))
     f(-np.ones(2))
     close([mpi.recv(numpy.zeros(2), 0) for _ in range(2)], [[1, 1], [-1, -1]])
     assert_no_message_is_left()

@@ -1,7 +1,11 @@
 """Runs functions on traced values, without the cost of compiling them."""
 
+import math
+from unittest import mock
+
 import numpy
 
+import loopwright as lw
 from loopwright.graph.node import bind, bind_call
 from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import BaseArray, peek, standing_for
@@ -12,10 +16,6 @@ class Interpreter(Recorder):
     """Arrays take the way of a dry run, by primitives alone, but each value can be asked for."""
 
     is_dry = True
-
-    def __init__(self):
-        super().__init__()
-        self.asked = 0  # how many values the function has needed
 
     def pending(self, value):
         made = Deferred(self, value.shape, value.dtype, None)
@@ -32,7 +32,6 @@ class Interpreter(Recorder):
         return list(map(self.pending, bind_call(primitive, call, list(map(self.value, operands)))))
 
     def compute(self, value):
-        self.asked += 1
         value.value = numpy.array(value.node, order="C")
 
     def starts(self, function, size):
@@ -60,6 +59,17 @@ def traced(function, *arrays):
         inputs = [standing_for(x, interpreter.pending(numpy.array(x))) for x in arrays]
         found = [peek(x) if isinstance(x, BaseArray) else x for x in leaves(function(*inputs))]
     return [numpy.asarray(computed(x)) for x in found]
+
+
+def replayed(function, *arrays):
+    """The result of `function` from native code, however long that takes to compile."""
+    with mock.patch("loopwright.transforms.jit.budget.ALLOWANCE", math.inf):
+        compiled = lw.jit(function)
+    with numpy.errstate(all="ignore"):
+        compiled(*arrays)
+    result = compiled(*arrays)
+    assert "is replayed" in compiled.explain(), compiled.explain()
+    return result
 
 
 def assert_same(ours, theirs, tolerance=1e-9):

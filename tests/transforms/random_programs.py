@@ -220,10 +220,10 @@ def check(seed, is_native):
 
 
 def difference(a, b, path=()):
-    if type(a) is type(b) and isinstance(a, list | tuple | dict) and len(a) == len(b):
-        if not (isinstance(a, tuple) and "array" in (a[0], b[0])):
-            key = next(x for x in (a if isinstance(a, dict) else range(len(a))) if a[x] != b[x])
-            return difference(a[key], b[key], (*path, key))
+    is_nest = type(a) is type(b) and isinstance(a, list | tuple | dict) and len(a) == len(b)
+    if is_nest and not (isinstance(a, tuple) and "array" in (a[0], b[0])):
+        key = next(x for x in (a if isinstance(a, dict) else range(len(a))) if a[x] != b[x])
+        return difference(a[key], b[key], (*path, key))
     return f"at {path}:\n{a}\nand in NumPy:\n{b}"
 
 

@@ -10,26 +10,33 @@ import heapq
 import itertools
 import json
 import math
+import os
+import random
+import tempfile
 import types
+import typing
 import warnings
 from math import cos
+from unittest import mock
 
 import numpy
 import pytest
+import scipy.sparse
+import sklearn.linear_model
 
 import loopwright as lw
 import loopwright.numpy as np
 
 X = numpy.linspace(-1, 2, 6)
-COMPILED, EAGER = [], []
+REPLAYED, OTHERS = [], []
 
 
-def compiled(program):
-    COMPILED.append(program)
+def replayed(program):
+    REPLAYED.append(program)
 
 
-def eager(program):
-    EAGER.append(program)
+def other(program):
+    OTHERS.append(program)
 
 
 class Layer:
@@ -37,7 +44,7 @@ class Layer:
         self.w = np.ones(6)
 
 
-@compiled
+@other
 def slots(jit):
     @dataclasses.dataclass(slots=True)
     class State:
@@ -56,7 +63,7 @@ def slots(jit):
         state.w, state.scale = state.w * 2, state.scale + 1
 
 
-@compiled
+@replayed
 def attributes_of_a_class(jit):
     class Totals:
         total = np.zeros(6)
@@ -70,7 +77,7 @@ def attributes_of_a_class(jit):
         yield Totals.total
 
 
-@compiled
+@other
 def defaults_and_partials(jit):
     w, params = numpy.ones(6), {"w": np.ones(6)}
     f = jit(lambda x, w=w, rng=numpy.random.default_rng(0): x * (w * 2) + rng.random(6))  # noqa: B008
@@ -81,7 +88,7 @@ def defaults_and_partials(jit):
         params["w"] = params["w"] + 1
 
 
-@compiled
+@other
 def containers(jit):
     class Settings(dict):
         pass
@@ -103,7 +110,7 @@ def containers(jit):
         settings.scale += 1
 
 
-@compiled
+@other
 def reflection(jit):
     model = types.SimpleNamespace(W0=np.ones(6), W1=np.ones(6))
     f = jit(lambda x: sum(x * getattr(model, f"W{n}") for n in range(2)))
@@ -113,7 +120,7 @@ def reflection(jit):
         model.W1 = model.W1 + 1
 
 
-@compiled
+@replayed
 def constructors_rules_and_attributes_of_functions(jit):
     scale, reverse = [1.0], lw.custom_derivative(lambda x: x * 1)
     reverse.defvjp(lambda g, result, x: -scale[0] * g)
@@ -126,12 +133,12 @@ def constructors_rules_and_attributes_of_functions(jit):
         return x * scaled.by
 
     functions = [jit(lambda x: Scaled(x).x), jit(scaled), jit(lw.grad(lambda x: reverse(x).sum()))]
-    for n in range(2):
-        scale[0] = scaled.by = n + 2.0
+    for n in range(4):
+        scale[0] = scaled.by = n // 2 + 2.0
         yield [f(X) for f in functions]
 
 
-@compiled
+@other
 def arrays_that_cannot_be_inputs(jit):
     waves, words = np.ones(6) * 1j, np.array(list("abcabc"))
     f = jit(lambda x: x * (words == "a") + np.abs(waves))
@@ -140,7 +147,7 @@ def arrays_that_cannot_be_inputs(jit):
         waves[:], words[1] = 2j, "a"
 
 
-@compiled
+@other
 def a_rate_that_only_one_path_uses(jit):
     state = {"rate": 1.0}
 
@@ -152,7 +159,7 @@ def a_rate_that_only_one_path_uses(jit):
     return [f(X + n * 0.2) for n in range(4)]
 
 
-@compiled
+@other
 def an_object_that_counts_its_steps(jit):
     optimizer = types.SimpleNamespace(steps=0)
 
@@ -166,7 +173,7 @@ def an_object_that_counts_its_steps(jit):
         yield optimizer.steps
 
 
-@compiled
+@other
 def integers_past_int64(jit):
     seed = [12345]
 
@@ -178,7 +185,7 @@ def integers_past_int64(jit):
     return [f(X, n) for n in range(3, 8)]
 
 
-@compiled
+@replayed
 def views_that_outlive_the_call(jit):
     state, given = {"flat": np.zeros(6)}, numpy.zeros(6)
 
@@ -194,7 +201,7 @@ def views_that_outlive_the_call(jit):
         yield state["flat"], given
 
 
-@compiled
+@other
 def a_schedule_written_with_math(jit):
     state = {"t": 0}
 
@@ -208,7 +215,7 @@ def a_schedule_written_with_math(jit):
     return [f(X.astype("f4")) for _ in range(12)]
 
 
-@compiled
+@other
 def a_count_that_is_returned(jit):
     count = 0
 
@@ -221,7 +228,7 @@ def a_count_that_is_returned(jit):
     return [f() for _ in range(4)]
 
 
-@compiled
+@other
 def a_count_in_an_argument(jit):
     @jit
     def f(x, state):
@@ -234,7 +241,7 @@ def a_count_in_an_argument(jit):
         yield state["steps"]
 
 
-@compiled
+@other
 def a_count_that_only_some_traces_read(jit):
     state = {"steps": 0}
 
@@ -247,7 +254,7 @@ def a_count_that_only_some_traces_read(jit):
     return [(f(X, reads), g(X)) for reads in (False, True, False, False, True)]
 
 
-@compiled
+@other
 def names_made_of_integers(jit):
     weights = {f"layer{n}": X + n for n in range(6)}
 
@@ -259,7 +266,7 @@ def names_made_of_integers(jit):
     return [f(numpy.roll(X, n // 4), n) for n in range(6)]
 
 
-@eager
+@other
 def a_log_that_is_read(jit):
     for use in (len, sum, np.sum, lambda log: log[-1]):
         log = [1] * (2000 if use is len else 1)
@@ -273,14 +280,14 @@ def a_log_that_is_read(jit):
         yield [f(X) for _ in range(3)]
 
 
-@eager
+@other
 def a_log_that_another_function_reads(jit):
     log = []
     f, g = jit(lambda x: log.append(1) or x + 1), jit(lambda x: x * len(log))
     return [(f(X), g(X)) for _ in range(3)]
 
 
-@eager
+@other
 def a_matrix(jit):
     matrix = numpy.arange(4.0).reshape(2, 2).view(numpy.matrix)
     f = jit(lambda x: (matrix * x, x * matrix, (matrix + x) * x))
@@ -288,21 +295,21 @@ def a_matrix(jit):
         return [f(np.array([[1.0, 2], [n, 4]])) for n in range(2)]
 
 
-@eager
+@other
 def iterators(jit):
     steps = itertools.count(1)
     f = jit(lambda x: x / next(steps))
     return [f(X) for _ in range(3)]
 
 
-@eager
+@other
 def the_random_module_of_numpy(jit):
     numpy.random.seed(0)
     f = jit(lambda x: x * numpy.random.rand(6))
     return [f(X) for _ in range(3)]
 
 
-@eager
+@other
 def state_by_identity(jit):
     params, velocities = [np.ones(6), np.zeros(6)], {}
 
@@ -317,40 +324,172 @@ def state_by_identity(jit):
         yield params
 
 
+@replayed
+def classes_with_bases_properties_and_operators(jit):
+    class Base:
+        gain = 2.0
+
+        def __call__(self, x):
+            return x @ self.w * self.gain
+
+    class Pair(typing.NamedTuple):
+        first: object
+        second: object
+
+    class Dense(Base):
+        def __init__(self):
+            self.w, self.__private, self.epoch = np.eye(6), 1.0, 0
+
+        @property
+        def bias(self):
+            return self.__private
+
+        @staticmethod
+        def squash(x):
+            return np.tanh(x)
+
+        def __call__(self, x):
+            return Pair(self.squash(super().__call__(x)) + self.bias, x)
+
+    layer = Dense()
+    f = jit(layer)
+    for n in range(8):
+        result = f(X)
+        yield result.first, result.second * (type(result) is Pair)
+        layer.epoch += 1  # which it does not read
+        layer.w += 1
+        if n == 1:
+            layer.gain = 3.0
+        if n == 3:
+            Dense.squash = staticmethod(np.sin)
+
+
+@replayed
+def state_that_is_bound_anew(jit):
+    total, layer, table = np.zeros(6), Layer(), {"w": np.ones(6)}
+
+    @jit
+    def f(x):
+        nonlocal total
+        total, layer.w, table["w"] = total + x, layer.w * 2, total
+
+    for _ in range(4):
+        f(X)
+        yield total, layer.w, table["w"]
+
+
+@replayed
+def two_names_for_one_object(jit):
+    first, second = Layer(), Layer()
+
+    @jit
+    def f(a, b):
+        a.w = a.w + 1
+        return b.w * (2 if a is b else 1)
+
+    return [f(first, x) for x in (second, second, first, first, second, first)]
+
+
+@replayed
+def a_function_that_is_replaced(jit):
+    module = types.ModuleType("settings")
+    f = jit(lambda x: module.activation(x) * getattr(module, "gain", 1))
+    for n, module.activation in enumerate([np.tanh, np.tanh, np.sin, np.sin, abs, abs, abs, abs]):
+        if n == 6:
+            module.gain = 2
+        yield f(X)
+
+
+@other
+def what_lives_outside_the_process(jit):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        path, table = f"{folder}/w.npy", [1.0] * 1001
+        functions = [
+            jit(lambda x: x * random.random()),
+            jit(lambda x: x * np.load(path)),
+            jit(lambda x: x * float(os.environ["RATE"])),
+            jit(lambda x: x * table[0]),
+            jit(lambda x: x * isinstance(table, list)),
+        ]
+        random.seed(0)
+        for n in range(4):
+            numpy.save(path, n)
+            os.environ["RATE"], table[0] = str(n), n
+            yield [f(X) for f in functions]
+
+
+@other
+def objects_of_libraries(jit):
+    matrix, model = scipy.sparse.csr_array(numpy.eye(6)), sklearn.linear_model.Ridge()
+    f, g = jit(lambda a, x: a @ np.tanh(x)), jit(lambda x: model.predict(np.tanh(x)[:, None]))
+    for n in range(4):
+        model.fit(X[:, None], X * n)
+        matrix *= 2
+        yield f(matrix, X), g(X)
+
+
+@other
+def a_cache(jit):
+    calls = itertools.count()
+    cached = functools.lru_cache(lambda n: next(calls))
+    f = jit(lambda x: x * cached(1))
+    for _ in range(4):
+        yield f(X)
+        cached.cache_clear()
+
+
+@other
+def a_write_through_another_view(jit):
+    @jit
+    def f(u, windows):
+        u += 1
+        return windows.sum(1)
+
+    for u in (np.zeros(7), numpy.zeros(7)):
+        for module in (np, numpy):
+            windows = module.lib.stride_tricks.sliding_window_view(u, 2)
+            yield [f(u, windows) for _ in range(3)]
+
+
 def check(program):
-    ours, theirs = ([numpy.array(x) for x in program(jit)] for jit in (lw.jit, lambda f: f))
+    made = []
+
+    def jit(f):
+        made.append(lw.jit(f))
+        return made[-1]
+
+    ours, theirs = ([numpy.array(x) for x in program(own)] for own in (jit, lambda f: f))
     numpy.testing.assert_allclose(ours, theirs, 1e-6, 1e-7)
+    return made
 
 
-@pytest.mark.parametrize("program", COMPILED)
+@pytest.mark.parametrize("program", REPLAYED)
+def test_a_replay_follows_it(program):
+    for f in check(program):
+        assert "is replayed" in f.explain(), f.explain()
+
+
+@pytest.mark.parametrize("program", OTHERS)
 def test_it_is_followed(program):
-    check(program)
+    assert check(program)
 
 
-@pytest.mark.parametrize("program", EAGER)
-def test_what_cannot_be_followed_runs_eagerly(program):
-    with pytest.warns(lw.EagerWarning):
-        check(program)
-
-
-def test_a_mapped_file_is_an_input(tmp_path):
+def test_a_mapped_file_is_read_afresh(tmp_path):
     data, f = numpy.memmap(tmp_path / "data", "f8", "w+", shape=6), lw.jit(lambda x: (x * 2).sum())
     for n in range(3):
         data[:] = n
         assert f(data) == 12 * n
-    assert len(f.graphs) == 1
 
 
-@pytest.mark.parametrize("transform", [lw.jit, lw.grad])
-def test_a_mask_is_never_lost(transform):
-    masked = numpy.ma.array(X, mask=X > 0)
+def test_a_mask_is_never_lost():
+    masked, f = numpy.ma.array(X, mask=X > 0), lw.jit(lambda x: (np.tanh(x) * masked).sum())
+    assert [f(X) for _ in range(3)] == pytest.approx([(numpy.tanh(X) * masked).sum()] * 3)
     with pytest.raises(lw.LoopwrightError, match="would lose its mask"):
-        transform(lambda x: (x * masked).sum())(X)
+        lw.grad(lambda x: (x * masked).sum())(X)
     with pytest.raises(lw.LoopwrightError, match="would lose its mask"):
         lw.grad(np.sum)(masked)
 
 
-@pytest.mark.filterwarnings("ignore:lw.jit runs")
 @pytest.mark.parametrize(
     "use", [lambda x: heapq.heappush(x, -len(x)), lambda x: x.append(json.dumps(x))]
 )
@@ -384,7 +523,6 @@ def test_a_type_error_beside_a_log_is_the_functions_own():
     assert f(X, "abc").tolist() == (X * 3).tolist()
 
 
-@pytest.mark.filterwarnings("ignore:lw.jit runs")
 def test_a_log_matches_the_pattern_of_a_list():
     log = []
 

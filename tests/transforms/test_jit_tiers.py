@@ -1,0 +1,175 @@
+"""Which tier a function gets, what `explain` says of it, and what is compiled."""
+
+import io
+import random
+import time
+
+import numpy
+import pytest
+
+import loopwright as lw
+import loopwright.numpy as np
+from benchmarks import loops, training
+from loopwright.transforms.jit import budget
+from tests.transforms.random_programs import interpreted
+
+X, LARGE, LOG = np.ones(3), np.linspace(0, 1, 1 << 15), []
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that would have been compiled. NumPy runs them, so no time tells against them."""
+    graphs = []
+    monkeypatch.setattr(budget.Budget, "compile", lambda *x: graphs.append(x[1]) or interpreted(*x))
+    monkeypatch.setattr("loopwright.transforms.jit.segments.CHANCES", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.replay.CHANCES", 1e9)
+    return graphs
+
+
+def prints(x):
+    y = x * 2
+    print("step")  # here
+    return y
+
+
+def calls_one_that_prints(x):
+    return prints(x) + 1
+
+
+def logs(x):
+    y = x * 2
+    LOG.append(y)  # here
+    return y
+
+
+def draws(x):
+    return x * random.random()  # here
+
+
+def reads_the_clock(x):
+    y = x + 1
+    return y * time.time()  # here
+
+
+def branches(x):
+    y = x.sum()
+    return x if y > 0 else -x  # here
+
+
+def falls_back(x):
+    y = x + 1
+    return np.unique(y)  # here
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (prints, "uses print"),
+        (calls_one_that_prints, "uses print"),
+        (logs, "adds to LOG"),
+        (draws, "uses random.random"),
+        (reads_the_clock, "uses time.time"),
+        (branches, "needs the value"),
+        (falls_back, "uses np.unique"),
+    ],
+)
+def test_explain_names_the_line(f, cause):
+    (jitted := lw.jit(f))(X)
+    text = jitted.explain()
+    assert "is deferred" in text and cause in text and __file__ in text and text.endswith("# here")
+
+
+def test_explain_names_what_keeps_changing():
+    f = lw.jit(lambda x, name: x * len(name))
+    for n in range(12):
+        f(X, "a" * n)
+    assert "reads name, which keeps changing" in f.explain()
+
+
+def test_what_is_not_run_does_not_count_and_a_first_call_may_differ(compiled, monkeypatch):
+    monkeypatch.setattr("loopwright.transforms.jit.function._DRY_SHARE", 1e9)
+    state = {"is_verbose": True}
+
+    @lw.jit
+    def f(x):
+        if state["is_verbose"]:
+            print("starting")
+            state["is_verbose"] = False
+        return x + 1
+
+    assert all(f(X)[0] == 2 for _ in range(12)) and "is replayed" in f.explain()
+
+
+@pytest.mark.parametrize("name", [x for x in training.STEPS if "1024" not in x and "512" not in x])
+def test_a_training_step_is_one_graph_in_either_tier(name, compiled):
+    loss, params, data = training.STEPS[name]()
+    arrays = [list(map(np.array, params)), *map(np.array, data)]
+    wanted = training.step_by(loss, lw.grad, np)(*arrays)
+    for log, tier in ((None, "replayed"), ([], "deferred")):
+        step = lw.jit(training.step_by(loss, lw.grad, np, log))
+        for _ in range(3):
+            for got, expected in zip(step(*arrays), wanted, strict=True):
+                numpy.testing.assert_allclose(got, expected, 1e-5, 1e-7)
+        assert f"is {tier}" in step.explain() and len(step.graphs) == 1
+    assert len(compiled) == 2 and len(log) == 3
+
+
+def test_nothing_is_compiled_for_one_call(compiled):
+    for f in map(lw.jit, (prints, lambda x: np.tanh(x) * 2)):
+        f(LARGE)
+        assert len(f.graphs) == 1
+    assert not compiled
+
+
+def test_numbers_that_change_compile_nothing_new(compiled):
+    f = lw.jit(lambda x, t: LOG.clear() or np.tanh(x * t) + 0.5)
+    for t in range(20):
+        numpy.testing.assert_allclose(f(LARGE, t / 7), numpy.tanh(LARGE * (t / 7)) + 0.5)
+    assert len(compiled) == 1 and len(compiled[0].inputs) == 2
+
+
+def test_a_number_that_changes_late_is_still_seen(compiled):
+    f = lw.jit(lambda x, t: LOG.clear() or np.abs(x * t))
+    assert [f(LARGE, t)[-1] for t in (1.0, 1.0, 1.0, 2.0, 3.0, 1.0)] == [1, 1, 1, 2, 3, 1]
+    assert [len(x.inputs) for x in compiled] == [1, 2]
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_the_body_of_a_loop_compiles_once(compiled, looks):
+    def relax(u, steps):
+        LOG.clear()
+        for _ in range(steps):
+            u = u + 0.1 * (np.cos(u) - u)
+            if looks and u[0] > 9:
+                break
+        return u
+
+    numpy.testing.assert_allclose(lw.jit(relax)(LARGE, 400), relax(LARGE, 400))
+    assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("module", [np, numpy])
+@pytest.mark.parametrize("name", loops.PROGRAMS)
+def test_loops_give_numpys_answer_and_compile_little(name, module, compiled):
+    program, make, _ = loops.PROGRAMS[name]
+    f, wanted = lw.jit(program), program(numpy, *make(24))
+    for _ in range(3):
+        numpy.testing.assert_allclose(f(np, *map(module.array, make(24))), wanted, 1e-9, 1e-12)
+    assert sum(len(x.nodes) for x in compiled) < 3000
+
+
+def test_past_its_allowance_a_function_compiles_only_what_it_has_earned(compiled, monkeypatch):
+    monkeypatch.setattr(budget, "ALLOWANCE", -1e6)
+    f = lw.jit(lambda x: np.tanh(x) * 2)
+    for _ in range(3):
+        numpy.testing.assert_allclose(f(LARGE), numpy.tanh(LARGE) * 2)
+    assert not compiled and "worth compiling" in f.explain()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkeypatch):
+    monkeypatch.setattr(budget, "_SHOWN", 0)
+    monkeypatch.setattr("sys.stderr", stream := io.StringIO())
+    stream.isatty = lambda: is_terminal
+    (f := lw.jit(lambda x: x + 1))(X), f(X)
+    assert ("Compiling" in stream.getvalue()) == is_terminal
