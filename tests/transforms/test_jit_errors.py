@@ -30,12 +30,22 @@ CASES = {
     "errstate": (strictly, ONES, 0 * ONES, FloatingPointError),
     "a filter": (warily, ONES, 0 * ONES, RuntimeWarning),
     "an index": (lambda i: np.tanh(ONES)[i], numpy.array([1]), numpy.array([2]), IndexError),
-    "an unused one": (lambda i: [np.tanh(ONES)[i + 1], 1][1], numpy.array([0]), numpy.array([1]), IndexError),
+    "an unused one": (
+        lambda i: [np.tanh(ONES)[i + 1], 1][1],
+        numpy.array([0]),
+        numpy.array([1]),
+        IndexError,
+    ),
     "a power": (lambda n: 2 ** np.negative(n), -numpy.arange(2), numpy.arange(2), ValueError),
-    "a factorisation": (lambda a: np.linalg.cholesky(a * 1) is None, EYE, -EYE, np.linalg.LinAlgError),
+    "a factorisation": (
+        lambda a: np.linalg.cholesky(a * 1) is None,
+        EYE,
+        -EYE,
+        np.linalg.LinAlgError,
+    ),
     "shapes": (lambda x: np.tanh(x) + np.tanh(ONES), ONES, numpy.ones(3), ValueError),
     "a dtype": (lambda x: np.negative(np.abs(x)), ONES, ONES > 0, TypeError),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("is_pure", [False, True])

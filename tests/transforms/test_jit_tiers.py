@@ -122,14 +122,14 @@ def test_nothing_is_compiled_for_one_call(compiled):
 
 
 def test_numbers_that_change_compile_nothing_new(compiled):
-    f = lw.jit(lambda x, t: LOG.clear() or np.tanh(x * t) + 0.5)
+    f = lw.jit(lambda x, t: LOG.append(1) or np.tanh(x * t) + 0.5)
     for t in range(20):
         numpy.testing.assert_allclose(f(LARGE, t / 7), numpy.tanh(LARGE * (t / 7)) + 0.5)
     assert len(compiled) == 1 and len(compiled[0].inputs) == 2
 
 
 def test_a_number_that_changes_late_is_still_seen(compiled):
-    f = lw.jit(lambda x, t: LOG.clear() or np.abs(x * t))
+    f = lw.jit(lambda x, t: LOG.append(1) or np.abs(x * t))
     assert [f(LARGE, t)[-1] for t in (1.0, 1.0, 1.0, 2.0, 3.0, 1.0)] == [1, 1, 1, 2, 3, 1]
     assert [len(x.inputs) for x in compiled] == [1, 2]
 
@@ -137,7 +137,7 @@ def test_a_number_that_changes_late_is_still_seen(compiled):
 @pytest.mark.parametrize("looks", [False, True])
 def test_the_body_of_a_loop_compiles_once(compiled, looks):
     def relax(u, steps):
-        LOG.clear()
+        LOG.append(1)
         for _ in range(steps):
             u = u + 0.1 * (np.cos(u) - u)
             if looks and u[0] > 9:

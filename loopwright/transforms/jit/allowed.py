@@ -11,6 +11,7 @@ import collections
 import collections.abc
 import dis
 import functools
+import inspect
 import itertools
 import math
 import numbers
@@ -100,6 +101,8 @@ def is_safe_name(name: str) -> bool:
 @functools.lru_cache(4096)
 def objection_to(code: CodeType) -> tuple[str, int] | None:
     """What some code does that no dry run can stand for, and on which line."""
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return "is asynchronous", code.co_firstlineno
     for instruction, following in itertools.pairwise(dis.get_instructions(code)):
         name, value, line = instruction.opname, instruction.argval, line_of(instruction, code)
         if name in _INSTRUCTIONS:
