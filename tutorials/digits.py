@@ -75,7 +75,7 @@ def descend(weights, speeds, gradients):
             weight += speed
 
 
-@lw.jit  # the first call compiles the loss, its gradient and the update into one native function
+@lw.jit  # compiles the loss, its gradient and the update into one native function
 def step(weights, speeds, images, labels):
     gradients, value = lw.grad_and_loss(loss)(weights, images, labels)
     descend(weights, speeds, gradients)
