@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.graph.derivatives.tracers import Tape, Tracer
 from loopwright.graph.node import Node, Primitive, Shape, Traced, Value, bind, bind_call
 from loopwright.numpy._scopes import current
 from loopwright.runtime.devices import current_gpu
@@ -84,8 +85,11 @@ class Recorder(ABC):
         """Whether an operation may be put off here and now."""
         if _error_state(None) is not self._error_state and are_float_errors_watched():
             return False
-        is_same = warnings.filters is self._filters  # a `catch_warnings` block replaces the list
-        return is_same and current_recorder() is self and current_gpu() is self.device
+        return (
+            warnings.filters is self._filters  # a `catch_warnings` block replaces the list
+            and current_recorder() is self
+            and current_gpu() is self.device
+        )
 
     @abstractmethod
     def starts(self, function: Hashable, size: int) -> bool:
@@ -116,6 +120,20 @@ class Recorder(ABC):
     @abstractmethod
     def release(self, value: Deferred) -> None:
         """Lets go of the memory of a known value, which is to be written. Any thread may ask."""
+
+    def pull(
+        self,
+        tape: Tape,
+        outputs: Sequence[Value],
+        cotangents: Sequence[Value],
+        inputs: Sequence[Tracer],
+        is_last: bool,
+    ) -> list[Value]:
+        return tape.pull(outputs, cotangents, inputs, is_last)
+
+    @abstractmethod
+    def note_tape(self) -> None:
+        """Comes before a differentiation that is inside no other."""
 
     def note_write(self, cell: Any, views: tuple[Any, ...], new: Value) -> None:  # noqa: B027
         """Comes before a write that gives a cell a new value."""

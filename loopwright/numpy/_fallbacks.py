@@ -12,7 +12,7 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer, primal
-from loopwright.graph.node import is_float
+from loopwright.graph.node import as_list, is_float
 from loopwright.numpy._arrays import (
     BaseArray,
     Role,
@@ -83,8 +83,10 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
     ]
     options = {key: mapped(target if key == "out" else plain, x) for key, x in kwargs.items()}
 
+    outs = set(map(id, as_list(kwargs["out"]))) if "out" in kwargs else ()
+
     def result(x: Any) -> Any:
-        if type(x) is not np.ndarray:
+        if type(x) is not np.ndarray or id(x) in outs:  # so `plain += ours` stays plain
             return x
         if id(x) in given:
             return given[id(x)]

@@ -80,12 +80,12 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool) -> Function:
         leaves, build = flatten([args[n] for n in places])
         with _lending() as loan:
             with _inside(tape, loan):
-                inputs = [tape.input(_differentiable(x)) for x in leaves]
+                inputs = list(map(tape.input, _differentiable(leaves)))
                 with _in_place_of(leaves, inputs) as arrays:
                     own = dict(zip(places, build(arrays), strict=True))
                     result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
                 loss = _loss(result, has_aux)
-            found = tape.pull([loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
+            found = _pulled(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
         gradients = dict(zip(places, build(_handed_over(found)), strict=True))
         listed = [gradients[n % len(args)] for n in positions]
         return listed if isinstance(argnum, list | tuple) else listed[0], result
@@ -97,7 +97,7 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """`f(*primals)`, and a function from its cotangent to a tuple of those of the primals."""
     (leaves, build), tape = flatten(primals), Tape()
     with _inside(tape, _scopes.Loan()):  # it never ends, as the function may be kept
-        inputs = [tape.input(_differentiable(x)) for x in leaves]
+        inputs = list(map(tape.input, _differentiable(leaves)))
         with _in_place_of(leaves, inputs) as arrays:
             result = f(*build(arrays))
         outputs = [_value(x, "a result") for x in flatten(result)[0]]
@@ -105,7 +105,7 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
 
     def pullback(cotangent: Any) -> Any:
         given = _seeds(outputs, like(result, cotangent, "the cotangent"), "cotangent")
-        return build(_handed_over(tape.pull(outputs, given, inputs), given))
+        return build(_handed_over(_pulled(tape, outputs, given, inputs, is_last=False), given))
 
     return result, pullback
 
@@ -116,7 +116,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
     (leaves, build), mode = flatten(primals), Forward()
     with _lending() as loan, _inside(mode, loan):
-        values = [_differentiable(x) for x in leaves]
+        values = _differentiable(leaves)
         given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
         with _in_place_of(leaves, list(map(mode.input, values, given))) as arrays:
             result = f(*build(arrays))
@@ -247,6 +247,14 @@ def _filled(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
     return flatten(tree)[1](None if x is None else wrapped(_fresh(x)) for x in own)
 
 
+def _pulled(
+    tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer], is_last: bool
+) -> list[Value]:
+    if recorder := current_recorder():
+        return recorder.pull(tape, outputs, cotangents, inputs, is_last)
+    return tape.pull(outputs, cotangents, inputs, is_last)
+
+
 @contextmanager
 def _lending() -> Iterator[_scopes.Loan]:
     try:
@@ -258,6 +266,8 @@ def _lending() -> Iterator[_scopes.Loan]:
 @contextmanager
 def _inside(mode: Mode, loan: _scopes.Loan) -> Iterator[None]:
     scope = _scopes.current() or _scopes.Scope()
+    if not scope.modes and (recorder := current_recorder()):
+        recorder.note_tape()
     try:
         with _scopes.entered(modes=(*scope.modes, mode), loan=scope.loan or loan):
             yield
@@ -290,16 +300,19 @@ def _value(x: Any, what: str) -> Value:
     return as_value(value_of(without_subclass(x)))
 
 
-def _differentiable(x: Any) -> Value:
-    is_array = type(x) is np.ndarray or isinstance(x, BaseArray)
-    if is_array and (recorder := current_recorder()):
-        recorder.starts(grad, x.size)
-    value = as_value(placed(x) if is_array else _value(x, "each argument to differentiate by"))
-    if not is_float(value.dtype):
+def _differentiable(leaves: Sequence[Any]) -> list[Value]:
+    arrays = [type(x) is np.ndarray or isinstance(x, BaseArray) for x in leaves]
+    if any(arrays) and (recorder := current_recorder()):
+        recorder.starts(grad, leaves[arrays.index(True)].size)
+    values = [
+        as_value(placed(x) if is_array else _value(x, "each argument to differentiate by"))
+        for x, is_array in zip(leaves, arrays, strict=True)
+    ]
+    if wrong := [x.dtype for x in values if not is_float(x.dtype)]:
         raise LoopwrightError(
-            f"cannot differentiate by a value of type {value.dtype}. Make it a float, as in 2.0."
+            f"cannot differentiate by a value of type {wrong[0]}. Make it a float, as in 2.0."
         )
-    return value
+    return values
 
 
 def _loss(result: Any, has_aux: bool) -> Value:

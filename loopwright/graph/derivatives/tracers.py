@@ -19,6 +19,9 @@ from loopwright.graph.node import Primitive, Traced, Value, bind, bind_call, eva
 
 _levels = itertools.count(1)
 
+Entry = tuple[Any, list[Any], Any, Sequence[Value], Any]
+"""A rule, the operands' notes, the result, the operands and the parameters. A call has none."""
+
 
 class Differentiable(Protocol):
     """A call with derivatives of its own. None stands for zero throughout."""
@@ -56,9 +59,9 @@ class Tracer(Traced):
             result = bind(primitive, *values, **params)
         if not mode.is_open or result.dtype.kind in "iub" or primitive in STEPS:
             return result
-        if primitive not in RULES:
+        if (rule := RULES.get(primitive)) is None:
             raise LoopwrightError(f"{primitive} has no derivative.")
-        return Tracer(mode, result, mode.note(RULES[primitive], notes, result, values, params))
+        return Tracer(mode, result, mode.note(rule, notes, result, values, params))
 
     def record_call(
         self, primitive: Primitive, call: Any, operands: Sequence[Value]
@@ -77,9 +80,12 @@ class Mode:
         """The value of each operand one level down, and its note or None."""
         values, notes = [], []
         for x in operands:
-            is_ours = type(x) is Tracer and x.mode is self
-            values.append(x.value if is_ours else x)
-            notes.append(x.note if is_ours else None)
+            if type(x) is Tracer and x.mode is self:
+                values.append(x.value)
+                notes.append(x.note)
+            else:
+                values.append(x)
+                notes.append(None)
         return values, notes
 
     def called(
@@ -139,24 +145,24 @@ class Tape(Mode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._entries: list[tuple[Any, ...] | None] = []
+        self.entries: list[Entry | None] = []
 
     def input(self, value: Value) -> Tracer:
-        self._entries.append(None)
-        return Tracer(self, value, len(self._entries) - 1)
+        self.entries.append(None)
+        return Tracer(self, value, len(self.entries) - 1)
 
     def note(
         self, rule: Any, notes: list[Any], result: Value, operands: list[Value], params: Any
     ) -> Any:
-        self._entries.append((rule, notes, result, operands, params))
-        return len(self._entries) - 1
+        self.entries.append((rule, notes, result, operands, params))
+        return len(self.entries) - 1
 
     def notes(
         self, call: Any, notes: list[Any], operands: list[Value], results: Any
     ) -> Sequence[Any]:
         """The entry stands at the first result, where the cotangents of all are complete."""
-        self._entries += [(call, notes, results, operands, None), *[None] * (len(results) - 1)]
-        return range(len(self._entries) - len(results), len(self._entries))
+        self.entries += [(call, notes, results, operands, None), *[None] * (len(results) - 1)]
+        return range(len(self.entries) - len(results), len(self.entries))
 
     def pull(
         self,
@@ -166,31 +172,37 @@ class Tape(Mode):
         is_last: bool = False,
     ) -> list[Value]:
         """The cotangents of `inputs`. If this `is_last`, the tape frees its values as it goes."""
-        entries, totals = self._entries, _Totals()
-        with np.errstate(all="ignore"):
-            for position, g in zip(self.unwrapped(outputs)[1], cotangents, strict=True):
-                totals.add(position, g)
-            for position in reversed(range(len(entries))):
-                if (entry := entries.pop() if is_last else entries[position]) is None:
-                    continue
-                rule, notes, result, operands, params = entry
-                if params is None:
-                    own = [totals.pop(position + n, None) for n in range(len(result))]
-                    if rule.has_effects or any(g is not None for g in own):
-                        terms = rule.vjp(own, operands, result, [x is not None for x in notes])
-                        for source, term in zip(notes, terms, strict=True):
-                            totals.add(source, term)
-                elif (g := totals.pop(position, None)) is None:
-                    continue
-                elif (
-                    rule.add_into and (total := totals.writable(notes[0], g, *operands)) is not None
-                ):
-                    rule.add_into(total, g, *operands, **params)
-                else:
-                    for n, source in enumerate(notes):
-                        if source is not None:
-                            totals.add(source, rule.backward(n, g, result, *operands, **params))
+        totals = pulled_back(self.entries, self.unwrapped(outputs)[1], cotangents, is_last)
         return [totals[x.note] if x.note in totals else zeros_like(x) for x in inputs]
+
+
+@np.errstate(all="ignore")
+def pulled_back(
+    entries: list[Entry | None], positions: Sequence[Any], cotangents: Tangents, is_last: bool
+) -> Mapping[int, Value]:
+    """The cotangent at each position of an input, from those at `positions`."""
+    totals = _Totals()
+    for position, g in zip(positions, cotangents, strict=True):
+        totals.add(position, g)
+    for position in reversed(range(len(entries))):
+        if (entry := entries.pop() if is_last else entries[position]) is None:
+            continue
+        rule, notes, result, operands, params = entry
+        if params is None:
+            own = [totals.pop(position + n, None) for n in range(len(result))]
+            if rule.has_effects or any(g is not None for g in own):
+                terms = rule.vjp(own, operands, result, [x is not None for x in notes])
+                for source, term in zip(notes, terms, strict=True):
+                    totals.add(source, term)
+        elif (g := totals.pop(position, None)) is None:
+            continue
+        elif rule.add_into and (total := totals.writable(notes[0], g, *operands)) is not None:
+            rule.add_into(total, g, *operands, **params)
+        else:
+            for n, source in enumerate(notes):
+                if source is not None:
+                    totals.add(source, rule.backward(n, g, result, *operands, **params))
+    return totals
 
 
 class _Totals(dict[int, Any]):

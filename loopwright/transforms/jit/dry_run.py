@@ -32,6 +32,7 @@ from loopwright.transforms.jit.sandbox import Sandbox
 _SMALL_SHARE = 8
 _MOST_SMALL_WRITES, _MOST_WITH_A_TAPE = 16, 256
 _MOST_CONSTANT_BYTES = 1 << 26
+_MOST_TAPES = 8
 
 
 class _Refused(BaseException):
@@ -76,7 +77,7 @@ class _DryRun(Recorder):
         self._written: dict[Cell, dict[str, tuple[View, ...]]] = {}
         self._checks: list[Node] = []  # what must be true, or NumPy would raise an error
         self._calls: list[Node] = []  # they run even if unused, as they may raise one
-        self._small_writes = self._constant_bytes = 0
+        self._small_writes = self._constant_bytes = self._tapes = 0
 
     def replay(self, name: str) -> Replay:
         sandbox = self._sandbox
@@ -143,6 +144,11 @@ class _DryRun(Recorder):
 
     def release(self, value: Deferred) -> None:
         """Nor has anything to let go of it."""
+
+    def note_tape(self) -> None:
+        self._tapes += 1
+        if self._tapes > _MOST_TAPES:
+            self.refuse("takes derivatives in a loop, whose body is better compiled once")
 
     def note_fallback(self, name: str) -> None:
         self.refuse(f"calls {name}, which falls back to NumPy")

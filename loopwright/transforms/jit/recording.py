@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
@@ -13,14 +14,15 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.graph.derivatives.tracers import Tape, Tracer, primal
 from loopwright.graph.node import Node, Primitive, Value, bind, bind_call, compact
-from loopwright.graph.primitives.moves import PAD
 from loopwright.graph.primitives.views import BROADCAST
 from loopwright.numpy import _scopes
 from loopwright.numpy._arrays import known
 from loopwright.numpy._deferred import Deferred, Recorder, computed, current_recorder
+from loopwright.transforms.jit.backward import backward_nodes, is_flat
 from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
-from loopwright.transforms.jit.segments import Segment, Segments
+from loopwright.transforms.jit.segments import Segment, Segments, key_of
 
 # A loop that never asks for a value is cut into segments, once they have so many operations.
 _LONG, _LONG_AFTER_A_TAPE = 48, 4096
@@ -85,7 +87,31 @@ class Recording(Recorder):
             if self._room < 0 or (self._bytes > _MOST_BYTES and not self._has_tape):
                 self._consider_a_cut()
         self._is_started = True
-        node = self._node(primitive, [self._operand(x) for x in operands], params)
+        return self._pending_as(self._node(primitive, tuple(map(self._operand, operands)), params))
+
+    def pull(
+        self,
+        tape: Tape,
+        outputs: Sequence[Value],
+        cotangents: Sequence[Value],
+        inputs: Sequence[Tracer],
+        is_last: bool,
+    ) -> list[Value]:
+        is_recorded = any(type(primal(x)) is Deferred for x in outputs)
+        if not (is_recorded and self.is_deferring() and is_flat(tape, cotangents)):
+            return super().pull(tape, outputs, cotangents, inputs, is_last)
+        self._is_started = self._has_tape = True
+        self._room = _LONG_AFTER_A_TAPE
+        nodes = backward_nodes(self, self._operand, self._nodes, tape, outputs, cotangents, inputs)
+        if is_last:
+            tape.entries.clear()
+        return list(map(self._pending_as, nodes))
+
+    def note_tape(self) -> None:
+        if self._has_tape:  # so each turn of a training loop is the same segment
+            self.flush()
+
+    def _pending_as(self, node: Node) -> Value:
         if (found := self._pending.get(node)) and (made := found()) is not None:
             return made
         made = Deferred(self, node.shape, node.dtype, None)
@@ -129,10 +155,10 @@ class Recording(Recorder):
             value.value, value.is_taken = value.value.copy("K"), False
 
     def _operand(self, x: Any) -> Node:
+        if type(x) is Deferred and x.value is None and x.recorder is self:
+            return x.node
         if not isinstance(x, Deferred):
             return self._literal(x)
-        if x.recorder is self and x.value is None:
-            return x.node
         if (node := self._input_nodes.get(x)) is None:
             x.computed()
             getattr(x, "whole", x).recorder = self  # whose lock a writer now has to take
@@ -145,19 +171,22 @@ class Recording(Recorder):
         small = compact(x).copy() if x.ndim else x.copy()
         self._literals.append(len(self._inputs))
         node = self._input(Deferred(self, small.shape, small.dtype, small))
-        return node if small.shape == x.shape else self._node(BROADCAST, [node], {"shape": x.shape})
+        return (
+            node if small.shape == x.shape else self._node(BROADCAST, (node,), {"shape": x.shape})
+        )
 
     def _input(self, x: Deferred) -> Node:
         key = len(self._inputs), x.shape, x.dtype
         self._inputs.append(x)
         if (node := self._nodes.get(key)) is None:
             node = self._nodes.setdefault(key, G.input(f"input{key[0]}", x.shape, x.dtype))
-        self._bytes += node.nbytes
+        self._bytes += math.prod(x.shape) * x.dtype.itemsize
         return node
 
-    def _node(self, primitive: Primitive, operands: list[Node], params: Mapping[str, Any]) -> Node:
-        # By its text, -0.0 is not 0.0.
-        key = primitive, *operands, *(params.values() if primitive is not PAD else [repr(params)])
+    def _node(
+        self, primitive: Primitive, operands: tuple[Node, ...], params: Mapping[str, Any]
+    ) -> Node:
+        key = primitive, operands, key_of(params) if params else None
         if (node := self._nodes.get(key)) is None:
             node = self._nodes.setdefault(key, Node.of(primitive, operands, params))
         return node

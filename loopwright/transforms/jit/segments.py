@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,6 +146,11 @@ def is_slower(native: float, in_numpy: float) -> bool:
     return native > 1.2 * in_numpy + 1e-3
 
 
+def key_of(params: Mapping[str, Any]) -> Hashable:
+    """A `value` to pad with goes by its text, by which -0.0 is not 0.0."""
+    return repr(params) if "value" in params else tuple(params.values())
+
+
 def position_of(input: Node) -> int:
     return int(input.params["name"].removeprefix("input"))
 
@@ -155,7 +160,7 @@ class Segments:
 
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
-        self.nodes: dict[Hashable, Node] = {}
+        self.nodes: dict[Hashable, Any] = {}
         self.hopeless: set[Hashable] = set()  # the ways to start that are left to NumPy
         self._found: dict[Hashable, Segment] = {}
         self._wasted: Counter[Hashable] = Counter()

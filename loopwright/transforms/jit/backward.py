@@ -1,0 +1,54 @@
+"""The backward pass of a recorded tape. Equal tapes have equal ones, so each is found only once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from loopwright.graph.derivatives.rules import zeros_like
+from loopwright.graph.derivatives.tracers import Entry, Tape, Tracer, pulled_back
+from loopwright.graph.graph import upstream
+from loopwright.graph.node import Node, Value, as_node
+from loopwright.numpy._deferred import Deferred, Recorder
+from loopwright.transforms.jit.segments import key_of
+
+
+def is_flat(tape: Tape, cotangents: Sequence[Value]) -> bool:
+    """Whether no other differentiation, and no rule in Python, has a part in the backward pass."""
+    return Tracer not in map(type, cotangents) and not any(
+        entry and (entry[4] is None or type(entry[2]) is Tracer) for entry in tape.entries
+    )
+
+
+def backward_nodes(
+    recorder: Recorder,
+    node_of: Callable[[Value], Node],
+    memo: dict[Hashable, Any],
+    tape: Tape,
+    outputs: Sequence[Value],
+    cotangents: Sequence[Value],
+    inputs: Sequence[Tracer],
+) -> Sequence[Node]:
+    """The cotangents of `inputs`. The rules see only nodes, so no value can sway them."""
+    positions, seeds = tape.unwrapped(outputs)[1], list(map(node_of, cotangents))
+    key: list[Hashable] = [Tape, *positions, *seeds, *[(x.note, x.shape, x.dtype) for x in inputs]]
+    entries: list[Entry | None] = []
+    for entry in tape.entries:
+        if entry is None:
+            key.append(None)
+        else:
+            rule, notes, result, operands, params = entry
+            if type(result) is Deferred and result.value is None and result.recorder is recorder:
+                node, nodes = result.node, result.node.operands
+            else:
+                node, nodes = node_of(result), tuple(map(node_of, operands))
+                key += rule, nodes, key_of(params)
+            key += node, *notes
+            entry = rule, notes, node, nodes, params
+        entries.append(entry)
+    if (found := memo.get(whole := tuple(key))) is None:
+        totals = pulled_back(entries, positions, seeds, is_last=True)
+        found = [as_node(totals[x.note] if x.note in totals else zeros_like(x)) for x in inputs]
+        memo.update(dict.fromkeys(upstream(found)))  # so that they count towards its limit
+        found = memo.setdefault(whole, found)
+    return found  # type: ignore[no-any-return]
