@@ -18,7 +18,8 @@ COLUMNS = [
     "lw.jit, ms",
     "over PyTorch eager",
     "over jax.jit",
-    "with a log, over PyTorch",
+    "log in the step",
+    "log in the loss",
     "two calls, s",
     "eager over autograd",
 ]
@@ -99,16 +100,22 @@ STEPS = {
 }
 
 
-def step_by(loss, grad, xp, log=None):
-    """With a `log`, `lw.jit` cannot skip its Python."""
-
+def step_by(loss, grad, xp):
     def step(params, *data):
         gradients = grad(lambda own: loss(xp, own, *data))(params)
-        if log is not None:
-            log.append("step")
         return [p - _RATE * g for p, g in zip(params, gradients, strict=True)]
 
     return step
+
+
+def with_a_log(function, log):
+    """The same function, whose Python `lw.jit` cannot skip."""
+
+    def logged(*args):
+        log.append("called")
+        return function(*args)
+
+    return logged
 
 
 def _contenders(loss, params, data):
@@ -126,12 +133,14 @@ def _contenders(loss, params, data):
         descent.step()
 
     ours, theirs = step_by(loss, lw.grad, lw.numpy), jax.jit(step_by(loss, jax.grad, jax.numpy))
-    logged = lw.jit(step_by(loss, lw.grad, lw.numpy, []))
+    logged = lw.jit(with_a_log(ours, []))
+    inner = lw.jit(step_by(with_a_log(loss, []), lw.grad, lw.numpy))
     compiled, on_jax = lw.jit(ours), jax.tree.map(jax.numpy.asarray, (params, *data))
     arrays = [[lw.numpy.array(x) for x in params], *map(lw.numpy.array, data)]
     return {
         "jit": lambda: compiled(*arrays),
         "logged": lambda: logged(*arrays),
+        "inner": lambda: inner(*arrays),
         "jax": lambda: jax.block_until_ready(theirs(*on_jax)),
         "torch": torch_step,
         "eager": lambda: ours(*arrays),
@@ -145,7 +154,7 @@ def rows(words, rounds):
         calls, start = _contenders(loss, params, data), time.perf_counter()
         calls["jit"](), calls["jit"]()
         took, wanted = time.perf_counter() - start, calls["jax"]()
-        for own in (calls[x]() for x in ("jit", "eager", "logged", "logged")):
+        for own in (calls[x]() for x in ("jit", "eager", *["logged", "inner"] * 3)):
             for new, expected, old in zip(own, map(np.asarray, wanted), params, strict=True):
                 allowed = 1e-3 * np.abs(expected - old).max() + 2e-7 * np.abs(old).max()
                 assert np.abs(np.asarray(new) - expected).max() <= allowed
@@ -156,7 +165,7 @@ def rows(words, rounds):
             name,
             f"{t['jit'] * 1e3:.2f}",
             *ratios,
-            f"{t['torch'] / t['logged']:.2f}",
+            *(f"{t['torch'] / t[own]:.2f}" for own in ("logged", "inner")),
             f"{took:.1f}",
             eager,
         ]

@@ -41,6 +41,7 @@ from loopwright.numpy._views import (
 )
 
 NUMBERS = (bool, int, float)
+Memory = np.ndarray
 
 
 class Role(Enum):
@@ -141,7 +142,8 @@ def peek(x: Any) -> Any:
     """What an array holds now. Anything else stays as it is."""
     if not isinstance(x, BaseArray):
         return x
-    if type(root := (cell := x._cell).value) is not np.ndarray:
+    kind = type(root := (cell := x._cell).value)
+    if kind is not Memory and not (kind is Tracer and root.mode.is_open):
         root = _root(cell)
     if cell.original is not None:
         cell.original.on_read()
@@ -334,7 +336,7 @@ def writable(x: BaseArray) -> Array | None:
         cell.value, cell.loan = (root := root.copy("K")), None  # a tape may hold the old one
     if not x._views:
         return root
-    target = peek(x)
+    target: Array = peek(x)
     is_shared = type(target) is np.ndarray and (x._seen[0] is root or not target.size)
     return target if is_shared else None
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ class Recorder(ABC):
     is_dry = False  # whether it has no values, so that writes are recorded as well
 
     def __init__(self) -> None:
-        self.thread: int | None = threading.get_ident()  # None once the call is over
+        self.thread: int | None = get_ident()  # None once the call is over
         self.device = current_gpu()
         self._error_state, self._filters = _error_state(None), warnings.filters
 
@@ -87,7 +87,9 @@ class Recorder(ABC):
             return False
         return (
             warnings.filters is self._filters  # a `catch_warnings` block replaces the list
-            and current_recorder() is self
+            and (scope := current()) is not None
+            and scope.recorder is self
+            and self.thread == get_ident()
             and current_gpu() is self.device
         )
 
@@ -131,6 +133,10 @@ class Recorder(ABC):
     ) -> list[Value]:
         return tape.pull(outputs, cotangents, inputs, is_last)
 
+    def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls a `function` that takes the gradient `of` another, inside no differentiation."""
+        return function(*args, **kwargs)
+
     @abstractmethod
     def note_tape(self) -> None:
         """Comes before a differentiation that is inside no other."""
@@ -146,4 +152,4 @@ def current_recorder() -> Recorder | None:
     """A context may be copied into another thread, or outlive the call."""
     if (scope := current()) is None or (recorder := scope.recorder) is None:
         return None
-    return recorder if recorder.thread == threading.get_ident() else None  # type: ignore[no-any-return]
+    return recorder if recorder.thread == get_ident() else None

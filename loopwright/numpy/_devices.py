@@ -125,6 +125,7 @@ def on_gpu(value: Any) -> Any:
 
 
 @functools.lru_cache(_KEPT)
+@functools.lru_cache(256)
 def is_supported(dtype: np.dtype[Any]) -> bool:
     """Whether a kernel can take it."""
     try:

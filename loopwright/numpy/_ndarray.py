@@ -22,6 +22,7 @@ from loopwright.numpy._ufunc import ufunc_for
 
 Operator = Callable[..., Any]
 
+_REPEATED = (list, tuple, str)
 _AS_THEY_ARE = (list, tuple, str, bytes, bytearray, memoryview, range)
 
 
@@ -37,17 +38,21 @@ def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator
     apply = ufunc.operator
 
     def plain(self: ndarray, other: Any) -> Any:
-        if type(other) not in _USUAL and _has_rules(other):
+        if type(other) in _USUAL:
+            return apply(self, other)
+        if _has_rules(other):
             if getattr(other, "__array_ufunc__", True) is None:
                 return NotImplemented
             if compute(self) or not is_traced(self):
                 return by_numpy(python, (self, other), {})
-        if self._role is Role.NUMBER and type(other) in (list, tuple, str):
+        if type(other) in _REPEATED and self._role is Role.NUMBER:
             return NotImplemented  # as in `n * [0]`, which repeats the list
         return apply(self, other)
 
     def reflected(self: ndarray, other: Any) -> Any:
-        if self._role is Role.NUMBER and type(other) in (list, tuple, str):
+        if type(other) in _USUAL:
+            return apply(other, self)
+        if type(other) in _REPEATED and self._role is Role.NUMBER:
             return NotImplemented
         if is_subclass(other) and (compute(self) or not is_traced(self)):
             return by_numpy(python, (other, self), {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,8 @@ def is_for_numpy(function: Any, args: Any, kwargs: dict[str, Any], is_urgent: bo
         elif is_traced(leaves):
             return False
         elif isinstance(function, np.ufunc):  # any other has little to gain, and may give a view
-            size = max((x.size for x in leaves if isinstance(x, BaseArray | np.ndarray)), default=0)
+            arrays = (x for x in leaves if isinstance(x, BaseArray | np.ndarray))
+            size = max((math.prod(x.shape) for x in arrays), default=0)
             if size > 1 and recorder.starts(function, size):
                 return False
     return not (is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args))

@@ -61,5 +61,5 @@ class _Part(Deferred):
         self.whole, self._views, self.is_taken = whole, views, True
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         return seen(self._views, self.whole.value)

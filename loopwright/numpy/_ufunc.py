@@ -14,6 +14,7 @@ from loopwright.graph.node import Primitive, bind
 from loopwright.numpy._arrays import (
     NUMBERS,
     BaseArray,
+    Memory,
     Role,
     new_array,
     peek,
@@ -38,6 +39,7 @@ from loopwright.numpy._operands import (
 from loopwright.numpy._placing import placed
 from loopwright.numpy._scopes import current
 
+_NUMBER = Role.NUMBER  # as looking it up is slow
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
 _COMPARISONS = frozenset(
@@ -90,39 +92,49 @@ class Ufunc:
         return eagerly(self, args, kwargs)  # for NumPy's own result, or its own error
 
     def _quickly(self, args: tuple[Any, ...]) -> Any:
-        """The result for our arrays and Python numbers, if they are all known or share a float."""
+        """The result for our arrays and Python numbers, if they are all known or share a float.
+
+        Nearly every operation of a training step comes through here, so it spares what calls it
+        can.
+        """
         if len(args) != self._arity or not self._is_usual:
             return None
-        values, dtype, size, is_uniform = [], None, 0, True  # the size is -1 if any is traced
+        values, dtype, size = [], None, 0  # the size is -1 if any is traced
+        is_uniform = is_row_major = True
         for x in args:
-            if isinstance(x, BaseArray) and x._role is not Role.NUMBER:
-                values.append(value := peek(x))
-                if type(value) is not np.ndarray:
-                    size = -1
-                elif 0 <= size < value.size:
-                    size = value.size
-                is_uniform = is_uniform and (dtype is None or dtype is x._dtype)
-                dtype = x._dtype
-            elif type(x) is float or type(x) is int:
+            if (kind := type(x)) is float or kind is int:
                 values.append(x)
-            else:
+                continue
+            if not isinstance(x, BaseArray) or x._role is _NUMBER:
                 return None
+            values.append(value := peek(x))
+            if type(value) is not Memory:
+                size = -1
+            elif 0 <= size < value.size:
+                size = value.size
+            if dtype is not x._dtype:
+                is_uniform, dtype = is_uniform and dtype is None, x._dtype
+            if x._views or x._cell.strides:
+                is_row_major = False
         if size >= 0 and not _is_put_off(self._original, size):
             if current_gpu() is not None:
                 return None
             result = self._original(*values)
-            return new_array(result) if type(result) is np.ndarray else result
+            return new_array(result) if type(result) is Memory else result
         if self._on_floats is None or not is_uniform or dtype not in _FLOATS:
             return None
         try:
             for n, value in enumerate(values):
-                if value is args[n]:
-                    values[n] = np.asarray(value, dtype)
-                elif type(value) is np.ndarray or type(value) is OnDevice:
+                if (kind := type(value)) is Memory or kind is OnDevice:
+                    is_row_major = is_row_major and (kind is OnDevice or value.flags.c_contiguous)
                     values[n] = placed(args[n])
+                elif kind is float or kind is int:
+                    values[n] = np.asarray(value, dtype)
             result = self._on_floats(*values)
         except (LoopwrightError, OverflowError):
             return None  # the general way knows whose error to raise
+        if is_row_major and result.shape:
+            return new_array(result)
         return self._laid_out(wrapped(result), args)
 
     def _laid_out(self, result: Any, args: Any) -> Any:

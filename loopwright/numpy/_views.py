@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,14 +79,22 @@ class Sliced(NamedTuple):
         return G.broadcast_to(new, old.shape)
 
     def _ranges(self, extents: Shape) -> tuple[Shape, tuple[range, ...]]:
-        shape = stand_in(extents)[self.key].shape
-        picks = [item for item in self.key if item is not None]
-        gap = picks.index(...)
-        picks[gap : gap + 1] = [slice(None)] * (len(extents) - len(picks) + 1)
-        return shape, tuple(
-            range(n)[pick] if type(pick) is slice else range(pick % n, pick % n + 1)
-            for pick, n in zip(picks, extents, strict=True)
-        )
+        parts = [(x.start, x.stop, x.step) if type(x) is slice else x for x in self.key]
+        return _ranges(extents, *parts)
+
+
+@functools.lru_cache(4096)
+def _ranges(extents: Shape, *parts: Any) -> tuple[Shape, tuple[range, ...]]:
+    """The shape that an index gives, and what it picks along each axis. A slice is a tuple here."""
+    key = tuple(slice(*x) if type(x) is tuple else x for x in parts)
+    shape = stand_in(extents)[key].shape
+    picks = [item for item in key if item is not None]
+    gap = picks.index(...)
+    picks[gap : gap + 1] = [slice(None)] * (len(extents) - len(picks) + 1)
+    return shape, tuple(
+        range(n)[pick] if type(pick) is slice else range(pick % n, pick % n + 1)
+        for pick, n in zip(picks, extents, strict=True)
+    )
 
 
 class Transposed(NamedTuple):

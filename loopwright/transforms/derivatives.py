@@ -50,7 +50,7 @@ def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Functi
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        gradients, result = both(*args, **kwargs)
+        gradients, result = _taken(f, both, args, kwargs)
         return (gradients, tree_map(_after, result[1])) if has_aux else gradients
 
     return gradient
@@ -62,10 +62,16 @@ def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) 
 
     @functools.wraps(f, updated=())
     def gradient_and_loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        gradients, result = both(*args, **kwargs)
+        gradients, result = _taken(f, both, args, kwargs)
         return gradients, tree_map(_after, result)
 
     return gradient_and_loss
+
+
+def _taken(of: Function, derivative: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    if (recorder := current_recorder()) and not (_scopes.current() or _scopes.Scope()).modes:
+        return recorder.derivative(of, derivative, args, kwargs)
+    return derivative(*args, **kwargs)
 
 
 def _differentiated(f: Function, argnum: Positions, has_aux: bool) -> Function:

@@ -39,7 +39,7 @@ NUMBERS = [
     ("limits", "| program | {} |", "ir.program.FORMAT_VERSION"),
     ("limits", "| exported library | {} |", "runtime.signature.FORMAT_VERSION"),
     ("limits", "is not replayed | {} |", "transforms.jit.sandbox.LONGEST"),
-    ("limits", "that one function keeps | {} |", "transforms.jit.function.MOST_REPLAYS"),
+    ("limits", "that one function keeps | {} |", "transforms.jit.tiers.MOST_REPLAYS"),
     ("primitives", "loop of up to {},", "schedule.stage.MOST_REDUCED_LANES"),
     ("ops", "a `cumsum` of over {} terms", "ops._precision._SHORT_RUN"),
     ("ops", "a row of over {} elements", "ops._stages._SHORT_ROW"),

@@ -10,6 +10,7 @@ import pytest
 import loopwright as lw
 import loopwright.numpy as np
 from benchmarks import loops, training
+from loopwright.graph.node import Kind
 from loopwright.transforms.jit import budget
 from tests.transforms.random_programs import interpreted
 
@@ -87,7 +88,7 @@ def test_explain_names_what_keeps_changing():
 
 
 def test_what_is_not_run_does_not_count_and_a_first_call_may_differ(compiled, monkeypatch):
-    monkeypatch.setattr("loopwright.transforms.jit.function._DRY_SHARE", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.tiers._DRY_SHARE", 1e9)
     state = {"is_verbose": True}
 
     @lw.jit
@@ -101,17 +102,68 @@ def test_what_is_not_run_does_not_count_and_a_first_call_may_differ(compiled, mo
 
 
 @pytest.mark.parametrize("name", [x for x in training.STEPS if "1024" not in x and "512" not in x])
-def test_a_training_step_is_one_graph_in_either_tier(name, compiled):
+@pytest.mark.parametrize("logger", [None, "step", "loss"])
+def test_the_derivative_in_a_training_step_is_one_graph_wherever_it_logs(name, logger, compiled):
     loss, params, data = training.STEPS[name]()
-    arrays = [list(map(np.array, params)), *map(np.array, data)]
+    arrays, log = [list(map(np.array, params)), *map(np.array, data)], []
     wanted = training.step_by(loss, lw.grad, np)(*arrays)
-    for log, tier in ((None, "replayed"), ([], "deferred")):
-        step = lw.jit(training.step_by(loss, lw.grad, np, log))
-        for _ in range(3):
-            for got, expected in zip(step(*arrays), wanted, strict=True):
-                numpy.testing.assert_allclose(got, expected, 1e-5, 1e-7)
-        assert f"is {tier}" in step.explain() and len(step.graphs) == 1
-    assert len(compiled) == 2 and len(log) == 3
+    loss = training.with_a_log(loss, log) if logger == "loss" else loss
+    step = training.step_by(loss, lw.grad, np)
+    step = lw.jit(training.with_a_log(step, log) if logger == "step" else step)
+    for _ in range(4):
+        for got, expected in zip(step(*arrays), wanted, strict=True):
+            numpy.testing.assert_allclose(got, expected, 1e-5, 1e-7)
+    assert ("is deferred" in step.explain()) == bool(logger) and len(log) == 4 * bool(logger)
+    assert ("is replayed" in step.explain()) == (logger != "loss")
+    assert sum(any(x.kind is Kind.PRODUCT for x in graph.nodes) for graph in compiled) == 1
+
+
+def test_large_gradients_fuse_with_their_update(compiled):
+    def step(w):
+        LOG.append(1)
+        return w - 0.1 * lw.grad(lambda w: np.sum(np.cos(w)))(w)
+
+    f, w = lw.jit(step), np.linspace(0, 1, 1 << 18)
+    for _ in range(3):
+        numpy.testing.assert_allclose(f(w), w + 0.1 * numpy.sin(w))
+    assert len(compiled) == 1
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_a_backward_pass_that_is_used_again_follows_the_numbers(looks, compiled):
+    def loss(params, rows, power):
+        LOG.append(1)
+        y = np.exp(params["scale"]) * params["table"][rows] ** power
+        return np.sum(np.tanh(y) * (-1.0 if looks and y.max() > 2 else y))
+
+    f, rng = lw.jit(lw.grad(loss)), numpy.random.default_rng(0)
+    for power in (2.0, 2.0, 2.0, 3.0, 0.0, 1.0, 2.5, 2.0):
+        params = {"table": np.array(rng.random((9, 4))), "scale": rng.random(), "idle": X}
+        got, wanted = (g(params, [0, 3, 3, int(power)], power) for g in (f, lw.grad(loss)))
+        for key in params:
+            numpy.testing.assert_allclose(got[key], wanted[key], 1e-12, 1e-15)
+
+
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_a_loop_of_derivatives_compiles_one_turn(is_pure, compiled):
+    def loss(w):
+        is_pure or LOG.append(1)
+        return np.sum(np.tanh(np.sin(w) * w) ** 2)
+
+    def descend(w):
+        for _ in range(60):
+            w = w - 0.1 * lw.grad(loss)(w)
+        return w
+
+    f = lw.jit(descend)
+    for _ in range(3):
+        numpy.testing.assert_allclose(f(X), descend(X))
+    assert 0 < sum(len(x.nodes) for x in compiled) < 50
+
+
+def test_a_long_cycle_of_numbers_is_not_compiled_for_each(compiled):
+    f = lw.jit(lambda x, n: x * n)
+    assert all(f(X, n % 50)[0] == n % 50 for n in range(300)) and not compiled
 
 
 def test_nothing_is_compiled_for_one_call(compiled):

@@ -54,7 +54,7 @@ def dry_run(
         places = [
             Origin("", x.f_code.co_filename, n) for x, n in frames if type(x.f_globals) is not dict
         ]
-        run.note(f"raises {error!r} in a dry run", (places or [None])[-1])
+        run.note(f"raises {error!r} in a dry run", places[-1] if places else None)
     finally:
         run.thread = None
     return run.refusal or replay

@@ -34,15 +34,15 @@ _open: weakref.WeakSet[Recording] = weakref.WeakSet()
 class Recording(Recorder):
     """Only its own thread records. The lock is for others, who may meet its arrays meanwhile."""
 
-    def __init__(self, segments: Segments) -> None:
+    def __init__(self, segments: Segments, derivative: Callable[..., Any]) -> None:
         super().__init__()
-        self._segments, self._lock = segments, threading.RLock()
+        self._segments, self._derivative, self._lock = segments, derivative, threading.RLock()
         self._cut_at: Hashable = None  # the place in the program where the last cut was
         self._start: tuple[Hashable, int, bool] | None = None
         self._clear()
 
     def _clear(self) -> None:
-        self._nodes = self._segments.nodes
+        self._nodes: dict[Hashable, Node] = self._segments.nodes
         self._pending: dict[Node, weakref.ref[Deferred]] = {}
         self._inputs: list[Deferred] = []
         self._input_nodes: dict[Deferred, Node] = {}
@@ -106,6 +106,12 @@ class Recording(Recorder):
         if is_last:
             tape.entries.clear()
         return list(map(self._pending_as, nodes))
+
+    def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.is_deferring():
+            return function(*args, **kwargs)
+        self.flush()  # a replay reads only what is known
+        return self._derivative(of, function, args, kwargs)
 
     def note_tape(self) -> None:
         if self._has_tape:  # so each turn of a training loop is the same segment
@@ -171,9 +177,8 @@ class Recording(Recorder):
         small = compact(x).copy() if x.ndim else x.copy()
         self._literals.append(len(self._inputs))
         node = self._input(Deferred(self, small.shape, small.dtype, small))
-        return (
-            node if small.shape == x.shape else self._node(BROADCAST, (node,), {"shape": x.shape})
-        )
+        is_whole = small.shape == x.shape
+        return node if is_whole else self._node(BROADCAST, (node,), {"shape": x.shape})
 
     def _input(self, x: Deferred) -> Node:
         key = len(self._inputs), x.shape, x.dtype
@@ -194,8 +199,10 @@ class Recording(Recorder):
     def _is_valid(
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
     ) -> bool:
-        ranges = ((known(x), *ends) for x, *ends in ranges_required(primitive, operands, params))
-        return all(least <= int(x.min()) and int(x.max()) <= most for x, least, most in ranges)
+        return all(
+            least <= int(known(x).min()) and int(known(x).max()) <= most
+            for x, least, most in ranges_required(primitive, operands, params)
+        )
 
     def _consider_a_cut(self) -> None:
         """Cuts are made at one place in the program, so that a loop's segments come out alike."""

@@ -46,6 +46,8 @@ class Replay:
     result: Template
     kept: Sequence[Any]  # what the guards know by its identity
 
+    first_call: int = 0
+    is_repeated: bool = False
     python_seconds: float = math.inf
     objection: str | None = None  # why it has been given up
     _executable: Executable | None = None

@@ -82,7 +82,8 @@ for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPE
     setattr(Opaque, f"__{_name}__", _touch)
 
 
-class _Member(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Member:
     """An unknown member of a class. It may be a descriptor, so any use of it counts."""
 
     opaque: Opaque
@@ -273,9 +274,9 @@ class Sandbox:
             self.guards.same.append((position, first))
             if type(namespace) is not Namespace:
                 self._host.refuse(f"uses the attributes of {origin.name} as a dict", origin)
-            return namespace  # type: ignore[no-any-return]
+            return namespace
         self.guards.distinct.append(position)
-        namespace, before = self._remembered(position, Namespace()), {}
+        namespace, before = self._remembered(position, Namespace()), dict[str, Any]()
         self.holders.append(Holder(position, lambda: namespace, before, operator.setitem))
         prefix = f"{origin.name}." * (key == "__dict__")
 
@@ -295,7 +296,7 @@ class Sandbox:
         frame: Any = sys._getframe(1)
         while frame is not None and type(frame.f_globals) is not Namespace:
             frame = frame.f_back
-        return frame and Origin("", frame.f_code.co_filename, frame.f_lineno)  # type: ignore[no-any-return]
+        return frame and Origin("", frame.f_code.co_filename, frame.f_lineno)
 
     def _module(self, x: Any, position: int, origin: Origin) -> Any:
         copy = self._remembered(position, _Module())

@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,15 @@ _PATIENCE = 64
 _FOR_A_NEW_ONE, _FOR_A_POOR_ONE = 1, 16
 
 
+class _Native(NamedTuple):
+    executable: Executable
+    inputs: list[int]
+    constants: dict[int, bytes]  # the literals that it was compiled for
+
+    def takes(self, values: Sequence[Any]) -> bool:
+        return all(values[n].tobytes() == x for n, x in self.constants.items())
+
+
 class Segment:
     """The work between two values that Python asks for, from its inputs to its `roots`.
 
@@ -45,7 +54,7 @@ class Segment:
         self._steps = [x for x in nodes if x.primitive is not INPUT]
         short = (n for n in literals if values[n].size <= _LONGEST_LITERAL)
         self._fixed = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
-        self._native: tuple[Executable, list[int], list[int], list[bytes]] | None = None
+        self._native: _Native | None = None
         self._in_numpy, self._slower_runs = math.inf, 0
         self.runs, self._is_compiling = 0, False
 
@@ -55,9 +64,8 @@ class Segment:
             self.cost.add(node)
         work = [x for x in self._steps if x.kind is not Kind.VIEW]
         elements = sum(max(y.size for y in (x, *x.operands)) for x in work)
-        self.is_poor = len(work) < (_FEWEST_WITH_A_TAPE if has_tape else 2) or (
-            not has_tape and elements < FEWEST_ELEMENTS * len(work)
-        )
+        is_large = len(work) > 1 and elements >= FEWEST_ELEMENTS * len(work)
+        self.is_poor = not (is_large or (has_tape and len(work) >= _FEWEST_WITH_A_TAPE))
 
     @property
     def is_compiled(self) -> bool:
@@ -77,7 +85,7 @@ class Segment:
             owner.budget.balance += (took := time.perf_counter() - start)
             self._in_numpy = min(self._in_numpy, took)
             return results
-        executable, given = native[0], [values[n] for n in native[1]]
+        executable, given = native.executable, [values[n] for n in native.inputs]
         if device is not None:
             return _devices.run(executable, given, device)
         start = time.perf_counter()
@@ -109,8 +117,10 @@ class Segment:
                     del values[x]
         return [values[x] for x in self._roots]
 
-    def _native_for(self, values: Sequence[Any], owner: Segments, device: Device | None) -> Any:
-        if (native := self._native) and [values[n].tobytes() for n in native[2]] == native[3]:
+    def _native_for(
+        self, values: Sequence[Any], owner: Segments, device: Device | None
+    ) -> _Native | None:
+        if (native := self._native) and native.takes(values):
             return native
         if self._is_compiling:  # in another thread
             return None
@@ -129,8 +139,10 @@ class Segment:
             self.is_poor, self._slower_runs = True, 1
             return None
         free = list(map(position_of, graph.inputs.values()))
-        self._native = native = executable, free, list(fixed), [x.tobytes() for x in fixed.values()]
-        return native if [values[n].tobytes() for n in fixed] == native[3] else None
+        self._native = native = _Native(
+            executable, free, {n: x.tobytes() for n, x in fixed.items()}
+        )
+        return native if native.takes(values) else None
 
     def _note_time(self, seconds: float) -> None:
         self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self._in_numpy) else 0
@@ -188,8 +200,8 @@ class Segments:
             self.nodes, self._found = {}, {}
         return results
 
-    def graphs(self) -> list[Graph]:
-        """Those that were compiled, or else the largest."""
+    def graphs(self, or_the_largest: bool) -> list[Graph]:
+        """Those that were compiled."""
         found = list(self._found.values())
-        largest = sorted(found, key=lambda x: x.cost.seconds)[-1:]
+        largest = sorted(found, key=lambda x: x.cost.seconds)[-1:] if or_the_largest else []
         return [x.graph(self.name) for x in [x for x in found if x.is_compiled] or largest]

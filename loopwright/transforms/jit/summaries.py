@@ -40,7 +40,7 @@ def of_value(x: Any) -> Summary:
     return float.hex if type(x) is float else repr if type(x) in (complex, range) else _itself
 
 
-def of_array(x: Any) -> Hashable:
+def of_array(x: Any) -> tuple[Any, ...]:
     value = x if type(x) is np.ndarray else peek(x)
     role = x._role if value is not x else None
     if type(value) is not np.ndarray:
