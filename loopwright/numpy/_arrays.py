@@ -327,7 +327,8 @@ def _is_still_seen(cell: Cell) -> bool:
 
 def writable(x: BaseArray) -> Array | None:
     """The memory of `x`, for NumPy to write into, or None if `x` is traced."""
-    if type(root := _root(cell := x._cell)) is not np.ndarray:
+    root: Array = _root(cell := x._cell)
+    if type(root) is not np.ndarray:
         return None
     if cell.reader is not None:
         _recall(cell)
@@ -336,7 +337,7 @@ def writable(x: BaseArray) -> Array | None:
         cell.value, cell.loan = (root := root.copy("K")), None  # a tape may hold the old one
     if not x._views:
         return root
-    target: Array = peek(x)
+    target = peek(x)
     is_shared = type(target) is np.ndarray and (x._seen[0] is root or not target.size)
     return target if is_shared else None
 
