@@ -23,6 +23,16 @@ def test_random_calls_give_what_eager_gives():
 
 
 @pytest.mark.parametrize(
+    "key",
+    ["put:626345561", "nn.functional.smooth_l1_loss:999353540"],
+    ids=["an index without axes", "the slope at NaN"],
+)
+def test_what_pytorchs_own_decompositions_get_wrong(key):
+    outcome = trial(key)
+    assert outcome.counts and not (outcome.wrong or outcome.excused)
+
+
+@pytest.mark.parametrize(
     "spoil",
     [lambda y: y * (1 + 1e-3), lambda y: G.where(G.isnan(y), 0, y), lambda y: G.minimum(y, 1e30)],
     ids=["a small error", "a lost NaN", "a lost infinity"],

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from loopwright.bridges.onnx.open_graph import OpenExecutable, OpenGraph
 from loopwright.bridges.onnx.program import Declared
@@ -16,13 +16,14 @@ from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, Inputs
 
 Declarations = Mapping[str, Declared]
+Model = TypeVar("Model")
 
 
 def with_defaults(
-    usual: Any, optional: Declarations, variant: Callable[[Declarations], Any]
-) -> Any:
+    usual: Model, optional: Declarations, variant: Callable[[Declarations], Model]
+) -> Model:
     """A graph or an executable like `usual`. `variant` makes one that takes more inputs."""
-    return _SUBCLASSES[type(usual)](usual, optional, variant)
+    return cast(Model, _SUBCLASSES[type(usual)](usual, optional, variant))
 
 
 class _WithDefaults:

@@ -15,6 +15,8 @@ from loopwright.graph.primitives.views import inverse
 
 aten = torch.ops.aten
 
+_MEAN = 1  # as the `reduction` of a loss
+
 _BEYOND_CORE = (
     aten.addmv,
     aten.dist,
@@ -35,13 +37,31 @@ _UNFAITHFUL = (
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """An operator with a converter stays whole. So does a random one, to draw what eager draws."""
     core: Any = core_aten_decompositions()
-    known = dict(core.items()) | get_decompositions(_BEYOND_CORE)
+    known: dict[Any, Any] = dict(core.items()) | get_decompositions(_BEYOND_CORE)
     kept = {
         op: rule
         for op, rule in known.items()
         if not (str(op) in CONVERTERS or is_random(op) or op.overloadpacket in _UNFAITHFUL)
     }
-    return kept | {aten.native_dropout.default: _dropout, aten.bernoulli.p: _bernoulli}
+    return kept | {
+        aten.native_dropout.default: _dropout,
+        aten.bernoulli.p: _bernoulli,
+        aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
+        aten.take.default: _take,
+    }
+
+
+def _smooth_l1_loss_backward(g: Any, x: Any, target: Any, reduction: int, beta: float) -> Any:
+    """PyTorch's own goes through `sign`, which makes 0 of a NaN."""
+    wide = torch.promote_types(g.dtype, torch.float32)
+    gap = x.to(wide) - target.to(wide)
+    slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
+    return (g * slope / (x.numel() if reduction == _MEAN else 1)).to(g.dtype)
+
+
+def _take(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own asks for the value of an index that has no axes."""
+    return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
 def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:

@@ -288,13 +288,27 @@ def single_precision(case):
 
 
 @departure("Attention")
+def one_causal_query(case):
+    """It lets a lone query after a past see all of the new keys, and not just the first."""
+    is_lone = case.x.shape[-2] == 1 and case.input(1).shape[-2] > 1 and case.input(4) is not None
+    if not (is_lone and case.attributes.get("is_causal")):
+        return None
+    outputs = case.by(ReferenceEvaluator)
+    if not case.attributes.get("qk_matmul_output_mode"):  # the reference caps even the raw scores
+        outputs[3:] = case.by(session)[3:]
+    return outputs
+
+
+@departure("Attention")
 def hidden_keys(case):
-    """It masks with a finite number, and at times lets NaN in from padding or into a blind row."""
+    """It masks with a finite number, and is not consistent in which NaNs a mask hides."""
     q, k, v, _, past_k, past_v, lengths = map(case.input, range(7))
     if lengths is not None:
         is_filled = np.arange(k.shape[-2])[:, None] < lengths.reshape(-1, *[1] * (k.ndim - 1))
         case = case.changed({1: np.where(is_filled, k, 0)})
     y, *rest = case.by(session)
+    if lengths is not None and case.attributes.get("is_causal"):  # a mask is added, so NaN stays
+        y = np.where(np.isnan(case.by(ReferenceEvaluator)[0]), np.nan, y)
     flat = {
         n: np.ones_like(x) for n, x in enumerate((q, k, v, None, past_k, past_v)) if x is not None
     }

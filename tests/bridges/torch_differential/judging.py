@@ -43,11 +43,11 @@ class Standard(NamedTuple):
     gradients: int  # how many of the last results are gradients
 
     @staticmethod
-    def of(converted, fallbacks, gradients):
+    def of(function, converted, fallbacks, gradients):
         names = [x.split(".")[1] for x in converted]
         rounding = [x for x in names if not _EXACT.fullmatch(x)]
         combines = any(map(_COMBINES.fullmatch, rounding)) or bool(fallbacks)
-        quirks = quirks_of(names)
+        quirks = quirks_of([function, *names])
         if combines or len(rounding) > 1:
             return Standard("conditioned", False, False, quirks, gradients)
         if rounding == ["gelu"]:  # whose 1 + erf(x) cancels, in eager's kernel too
@@ -101,7 +101,8 @@ class Standard(NamedTuple):
                 bad[n] &= ~self._is_close(ours, rival, slack)
             for quirk in self.quirks:
                 if n >= len(got) - self.gradients or not quirk.is_of_gradients:
-                    bad[n] &= ~quirk.excuses(ours, theirs)
+                    where = values[0].isnan() if quirk.is_at_nan else True
+                    bad[n] &= ~(quirk.excuses(ours, theirs) & where)
         return bad
 
     def _is_close(self, got, wanted, slack=0):

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 class Quirk(NamedTuple):
     reason: str
-    operators: str  # matches a converted operator
+    operators: str  # matches the function that is called, or a converted operator
     excuses: Callable  # from our result and eager's to a mask
     is_of_gradients: bool = False
+    is_at_nan: bool = False  # whether it holds only where the first operand is NaN
 
 
 QUIRKS = [
@@ -28,6 +29,14 @@ QUIRKS = [
         r"",
         lambda got, wanted: ~got.isfinite() & ~wanted.isfinite() & (got.isnan() | wanted.isnan()),
         is_of_gradients=True,
+    ),
+    Quirk(
+        "At NaN, a piecewise function takes one piece in eager's vector loop, and another in the "
+        "loop after it. So its slope depends on the element's place.",
+        r"hardswish|hardtanh|relu6|shrink|\b[sc]?elu",
+        lambda got, wanted: got.new_ones((), dtype=bool),
+        is_of_gradients=True,
+        is_at_nan=True,
     ),
     Quirk(
         "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "

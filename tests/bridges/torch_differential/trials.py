@@ -53,7 +53,7 @@ def trial(key):
         got = ours(sample)
     compiled = report()
     converted = [str(x.args[0].target) for x in convert.call_args_list]
-    standard = Standard.of(converted, compiled.fallbacks, call.gradients)
+    standard = Standard.of(call.name, converted, compiled.fallbacks, call.gradients)
     outcome.converters.update(converted)
 
     values = sample

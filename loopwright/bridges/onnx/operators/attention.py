@@ -60,7 +60,8 @@ def attention(
         offset = past_key.shape[2]
         k, v = G.concatenate([past_key, k], 2), G.concatenate([past_value, v], 2)
     (batch, heads, rows, depth), (_, groups, columns, _) = q.shape, k.shape
-    keys, visible, is_filled = np.arange(columns), [], np.array(True)
+    keys, visible = np.arange(columns), list[Tensor]()
+    is_filled: Tensor = np.array(True)
     if lengths is not None:
         ends = G.reshape(lengths, (-1, 1, 1, 1))
         offset, is_filled = ends - rows, G.less(keys, ends)

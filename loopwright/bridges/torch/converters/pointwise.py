@@ -136,11 +136,12 @@ def _division(formula: Callable[..., Any], site: Site, a: Any, b: Any, **options
     return result
 
 
-for _names, _formula in {
+_DIVISIONS: dict[str, Callable[..., Any]] = {
     "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
     "fmod.Tensor fmod.Scalar": G.fmod,
     "remainder.Tensor remainder.Scalar": _remainder,
-}.items():
+}
+for _names, _formula in _DIVISIONS.items():
     converts(_names)(functools.partial(_division, _formula))
 
 

@@ -61,7 +61,7 @@ class _Attention:
         """
         queries, keys = range(self.q.shape[-2]), range(self.k.shape[-2])
         starts = range(0, min(len(queries), len(keys)), _BLOCK) if self._is_causal else ()
-        for start, stop in itertools.pairwise([0, *starts[1:], None]):
+        for start, stop in itertools.pairwise([0, *starts[1:], len(queries)]):
             rows = queries[start:stop]
             columns = keys[: start + _BLOCK] if self._is_causal else keys
             yield rows, columns, self._scores(rows, columns)
