@@ -137,8 +137,7 @@ class Recorder(ABC):
         """Calls a `function` that takes the gradient `of` another, inside no differentiation."""
         return function(*args, **kwargs)
 
-    @abstractmethod
-    def note_tape(self) -> None:
+    def note_tape(self) -> None:  # noqa: B027
         """Comes before a differentiation that is inside no other."""
 
     def note_write(self, cell: Any, views: tuple[Any, ...], new: Value) -> None:  # noqa: B027
