@@ -87,7 +87,13 @@ def mask_of(item: Any, shape: Shape) -> Value | None:
 
 
 def shape_through(views: tuple[View, ...], shape: Shape) -> Shape:
-    return seen(views, G.input("array", shape)).shape  # type: ignore[no-any-return]
+    value: Value = G.input("array", shape)
+    for view in views:
+        if type(view) is Taken:
+            blanks = (G.input("index", x.shape, x.dtype) for x in view.indices)
+            view = view._replace(indices=tuple(blanks))
+        value = view(value)
+    return value.shape
 
 
 def _fitted(value: Value, shape: Shape) -> Value:

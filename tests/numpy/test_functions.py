@@ -62,7 +62,8 @@ def test_a_share_of_the_cases_compiles(share):
     functions = [function_of(case, np, INPUTS) for case in chosen]
     arrays, pure = list(map(np.array, INPUTS.values())), {}
     for case, function in zip(chosen, functions, strict=True):
-        (alone := lw.jit(function))(*arrays)
+        with numpy.errstate(all="ignore"):
+            (alone := lw.jit(function))(*arrays)
         if "needs the value" not in alone.explain():
             pure[case] = function
     results = replayed(lambda *arrays: [function(*arrays) for function in pure.values()], *arrays)

@@ -62,7 +62,7 @@ def test_a_function_of_rows_is_called_once_for_each():
     assert len(rows) == 6
 
 
-def test_strides_pick_the_trace_only_if_they_matter():
+def test_a_replay_follows_the_strides_of_each_call():
     def write(x):
         y = x * 2
         y.reshape(-1)[0] = -1
@@ -74,7 +74,7 @@ def test_strides_pick_the_trace_only_if_they_matter():
     writing, reading = lw.jit(write), lw.jit(read)
     for given in [cube, GIVEN["column-major"]] * 2:
         assert_same([writing(given()), reading(given())], [write(given()), read(given())])
-    assert (len(writing.graphs), len(reading.graphs)) == (2, 1)
+    assert (len(writing.graphs), len(reading.graphs)) == (2, 2)
 
 
 def test_as_strided_follows_the_strides_of_each_call():
@@ -82,10 +82,10 @@ def test_as_strided_follows_the_strides_of_each_call():
         return np.lib.stride_tricks.as_strided(x, (2, 2), (x.strides[-1], 8)) * 1
 
     compiled = lw.jit(pairs)
-    for given in (cube, GIVEN["column-major"]):
+    for given in [cube, GIVEN["column-major"], lambda: cube()[..., ::2]] * 2:
         assert_same(compiled(given()), pairs(given()))
     with pytest.raises(lw.LoopwrightError, match="reaches outside"):
-        compiled(cube()[..., ::2])
+        lw.vjp(pairs, cube()[..., ::2])
 
 
 def imported(make):

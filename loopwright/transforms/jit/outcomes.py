@@ -85,9 +85,12 @@ class Outcomes:
         if kind is SimpleNamespace:
             names = self._new(vars(x))
             return lambda call: kind(**names(call))
-        if not self._sandbox.is_copied_class(kind):
+        if self._sandbox.is_copied_class(kind):
+            original = self.template(kind)
+        elif issubclass(kind, tuple) and hasattr(kind, "_fields"):  # as `svd` gives
+            original = lambda call: kind  # noqa: E731
+        else:
             self._host.refuse(f"gives back or stores a {kind.__name__} that it has made")
-        original = self.template(kind)
         if issubclass(kind, tuple):
             fields = self._new(tuple(tuple.__iter__(x)))
             return lambda call: tuple.__new__(original(call), fields(call))
