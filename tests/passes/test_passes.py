@@ -83,7 +83,7 @@ def test_expand_math_multiplies_out_a_small_power():
         B[0] = power(A[0], 2.0) + power(A[1], 2.5)
         """,
         """
-        B[0] = A[0] * A[0] + extern(float32, 'powf', A[1], 2.5)
+        B[0] = rounded(A[0] * A[0]) + extern(float32, 'powf', A[1], 2.5)
         """,
     )
 

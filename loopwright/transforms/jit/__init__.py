@@ -10,6 +10,6 @@ There are two tiers, and `function.py` chooses between them for each call:
 """
 
 from loopwright.transforms.jit.budget import EagerWarning
-from loopwright.transforms.jit.function import Jitted, jit
+from loopwright.transforms.jit.function import jit
 
-__all__ = ["EagerWarning", "Jitted", "jit"]
+__all__ = ["EagerWarning", "jit"]
