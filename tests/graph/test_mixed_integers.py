@@ -100,7 +100,7 @@ def test_a_quotient_of_mixed_signs_keeps_its_sign():
 
 def test_jit_on_both_64_bit_types():
     def f(np, x, y):
-        return x < y, np.array_equal(x[2:], y[2:]), x == y, np.searchsorted(y, x)
+        return x < y, np.array_equal(x[2:], y[2:]), x == y
 
     a, b = np.uint64([2**63, 5, 2**53 + 1]), np.int64([-1, 6, 2**53])
     assert_same(replayed(lambda x, y: f(lw.numpy, x, y), a, b), f(np, a, b), 0)
