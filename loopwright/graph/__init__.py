@@ -17,7 +17,6 @@ from loopwright.graph.composites.arithmetic import (
     arctanh,
     clip,
     cosh,
-    cumprod,
     gelu,
     greater,
     greater_equal,
@@ -117,7 +116,16 @@ from loopwright.graph.primitives.pointwise import (
     where,
 )
 from loopwright.graph.primitives.products import einsum, matmul
-from loopwright.graph.primitives.reductions import argmax, argmin, cumsum, max, min, prod, sum
+from loopwright.graph.primitives.reductions import (
+    argmax,
+    argmin,
+    cumprod,
+    cumsum,
+    max,
+    min,
+    prod,
+    sum,
+)
 from loopwright.graph.primitives.views import broadcast_to, reshape, strided_slice, transpose
 from loopwright.graph.verify import verify
 

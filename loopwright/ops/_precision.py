@@ -32,6 +32,10 @@ def for_running_sum(dtype: DType, length: Extent) -> DType:
     return working(dtype) if surely(length <= _SHORT_RUN) or not dtype.is_float else FLOAT64
 
 
+def for_product(dtype: DType) -> DType:
+    return FLOAT64 if dtype.is_float else dtype
+
+
 def limit(dtype: DType, upper: bool) -> Expr:
     """The greatest or the least value of a type. For a float, it is an infinity."""
     return arith.limit(dtype, upper)

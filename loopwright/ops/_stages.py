@@ -9,7 +9,7 @@ from loopwright import te
 from loopwright.dtypes import FLOAT64, DType
 from loopwright.ir import Axis, Expr, Tensor
 from loopwright.ir.expr import Operand
-from loopwright.ops._extents import Extent, Index, Shape, product, reduce_axes, surely
+from loopwright.ops._extents import Extent, Index, Shape, product, reduce_axes, replaced, surely
 from loopwright.te.reductions import Reducer
 
 Element = Callable[[Index], Expr]
@@ -109,3 +109,26 @@ class Rows:
 
 def squared(term: Element) -> Element:
     return lambda index: term(index) * term(index)
+
+
+def running(
+    combine: Callable[[Expr, Expr], Expr],
+    identity: int,
+    x: Tensor,
+    along: int,
+    wide: DType,
+    dtype: DType,
+    name: str,
+) -> Tensor:
+    """Each element combined with those before it, in turn and in the type `wide`."""
+    # Row t holds the total of the first t terms, so that an empty axis needs no case of its own.
+    others = replaced(x.shape, along)
+    state = te.placeholder((x.shape[along] + 1, *others), wide, f"{name}.state")
+
+    def step(index: Index) -> Expr:
+        last, rest = index[0] - 1, index[1:]
+        return combine(state(last, *rest), x(*rest[:along], last, *rest[along:]).astype(wide))
+
+    first = stage((1, *others), lambda _: te.const(identity, wide), f"{name}.init")
+    totals = te.scan(first, stage(state.shape, step, f"{name}.step"), state, name=f"{name}.scan")
+    return stage(x.shape, lambda i: totals(i[along] + 1, *replaced(i, along)).astype(dtype), name)

@@ -11,9 +11,9 @@ from loopwright.dtypes import BOOL, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Axis, Expr, Tensor, arith
 from loopwright.ops._arguments import Axes, checked, described, one_axis, some_axes
-from loopwright.ops._extents import Index, extent, ravel, replaced, same
-from loopwright.ops._precision import floating, for_running_sum, limit, working
-from loopwright.ops._stages import Rows, over, reader, squared, stage
+from loopwright.ops._extents import Index, extent, ravel, same
+from loopwright.ops._precision import floating, for_product, for_running_sum, limit, working
+from loopwright.ops._stages import Rows, over, reader, running, squared
 from loopwright.ops.shapes import flatten
 from loopwright.te.reductions import Reducer
 
@@ -30,8 +30,13 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "su
 
 @checked
 def prod(x: Tensor, axis: Axes = None, keepdims: bool = False, *, name: str = "prod") -> Tensor:
-    """The product. That of integers or bools has 64 bits."""
-    return _reduce(_product, x, _rows(x, axis, keepdims), _total_type(x), name)
+    """The product. That of integers or bools has 64 bits.
+
+    Floats are multiplied in float64, since a part of the product may leave their range.
+    """
+    dtype = _total_type(x)
+    factor = reader(x, for_product(dtype))
+    return _rows(x, axis, keepdims).reduce(_product, factor, name, lambda y: y.astype(dtype))
 
 
 @checked
@@ -101,18 +106,7 @@ def cumsum(x: Tensor, axis: int | None = None, *, name: str = "cumsum") -> Tenso
     if axis is None:
         x, axis = flatten(x, name=f"{name}.flat"), 0
     along, dtype = one_axis(axis, x.ndim), _total_type(x)
-    wide, others = for_running_sum(dtype, x.shape[along]), replaced(x.shape, along)
-
-    # Row t holds the sum of the first t terms, so that an empty axis needs no case of its own.
-    state = te.placeholder((x.shape[along] + 1, *others), wide, f"{name}.state")
-
-    def step(index: Index) -> Expr:
-        last, rest = index[0] - 1, index[1:]
-        return state(last, *rest) + x(*rest[:along], last, *rest[along:]).astype(wide)
-
-    zeros = stage((1, *others), lambda _: te.const(0, wide), f"{name}.init")
-    sums = te.scan(zeros, stage(state.shape, step, f"{name}.step"), state, name=f"{name}.scan")
-    return stage(x.shape, lambda i: sums(i[along] + 1, *replaced(i, along)).astype(dtype), name)
+    return running(operator.add, 0, x, along, for_running_sum(dtype, x.shape[along]), dtype, name)
 
 
 def _rows(x: Tensor, axis: Axes, keepdims: bool) -> Rows:

@@ -55,7 +55,7 @@ def is_long(limits: Limits | None, chain: Sequence[Loop], each: Sequence[Loop] =
     if limits is None:
         return False
     if limits is _OF_CONTRACTIONS and _length(chain) == math.inf:
-        return _length(each) < _OF_SUMS.longest  # a BLAS adds up its blocks plainly too
+        return _length(each) < limits.block // 2  # a BLAS adds up its blocks plainly too
     return _length(chain) > limits.longest
 
 

@@ -109,3 +109,32 @@ def test_an_affine_grid_puts_a_lone_pixel_where_pytorch_does():
     (y,) = compiled(one_node("AffineGrid", [theta, size], 20, align_corners=1))([theta])
     expected = torch.nn.functional.affine_grid(torch.from_numpy(theta), size, align_corners=True)
     np.testing.assert_allclose(y, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("x", [[0, 0, 0], [1, 1, 0]])
+def test_log_softmax_has_its_curvature_where_logits_tie(x):
+    f, x = lw.numpy.wrap(lw.from_onnx(one_node("LogSoftmax", [np.float32(x)], 13))), np.float32(x)
+    chances = np.exp(x) / np.exp(x).sum()
+    got = lw.grad(lambda x: lw.grad(lambda x: f(x)[0])(x)[0])(x)
+    np.testing.assert_allclose(got, chances[0] * (chances - [1, 0, 0]), 1e-5)
+
+
+@pytest.mark.parametrize("operator", ["Elu", "Selu", "Celu"])
+def test_an_exponential_unit_has_its_slope_where_the_exponential_overflows(operator):
+    x = np.float32([1, 100, 1e30])
+    graph = lw.from_onnx(one_node(operator, [x], 13))
+    (slopes,) = graph.vjp().compile().run([x, np.ones_like(x)])
+    assert slopes[0] == slopes[1] == slopes[2] >= 1
+
+
+def test_a_logarithm_of_a_sum_of_exponentials_is_computed_as_it_is_written():
+    model = parsed("""
+        g (float[3, 2] x) => (float[3, 1] y) <int64[1] axes = {1}> {
+            powers = Exp (x)
+            total = ReduceSum (powers, axes)
+            y = Log (total)
+        }
+    """)
+    assert_as_onnx_runtime(
+        compiled(model), model, {"x": np.float32([[100, 0], [-200] * 2, [1, 2]])}
+    )

@@ -205,7 +205,7 @@ CASES = {
     ),
     "whole reductions": (each("sum prod mean max min argmax argmin any all var std"), X),
     "reductions": (
-        each("sum prod mean amax amin argmax argmin any all var_mean logsumexp cumsum", 1),
+        each("sum prod mean amax amin argmax argmin any all var_mean std_mean logsumexp cumsum", 1),
         CUBE,
     ),
     "extremes with positions": (lambda x: [*x.max(1), *x.min(0, True)], learned(3, 4)),

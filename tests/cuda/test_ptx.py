@@ -20,7 +20,8 @@ def programs():
 
 @pytest.mark.parametrize("arch", [gpu.name for gpu in gpus._KNOWN])
 def test_the_assembler_of_cuda_13_0_takes_it(arch):
-    assert nvjitlink.version() == (13, 0)
+    if nvjitlink.version() != (13, 0):
+        pytest.skip("it needs nvJitLink 13.0")
     for code in lw.compile(dict(programs()), f"cuda -arch={arch}").imported_modules:
         ptx, linker = code.get_source("ptx").encode(), nvjitlink.create(1, [f"-arch={arch}"])
         assert b"\n.version 9.0\n" in ptx

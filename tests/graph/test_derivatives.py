@@ -35,6 +35,7 @@ CASES = {
     },
     "reductions": lambda a, b: G.sum(a, 0) * G.max(b, 0) * G.min(a) * G.cumsum(b, 0),
     "variance": lambda a, b: G.var(a, 1) * G.var(b),
+    "cumprod": lambda a, b: G.cumprod(a * np.tri(3, 4, 2), 1) + G.cumprod(b, 0),
     "prod": lambda a, b: G.prod(a * np.tri(3, 4, 2), 1) + G.prod(b),
     "product": lambda a, b: G.einsum("ij,kj->ki", a, b),
     "conv": lambda a, b: G.conv(a[None], b[None, :, :3], stride=2, padding=2, dilation=2),

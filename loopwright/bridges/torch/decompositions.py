@@ -29,6 +29,8 @@ _BEYOND_CORE = (
 _UNFAITHFUL = (
     aten.binary_cross_entropy,  # takes probabilities outside [0, 1]
     aten.grid_sampler_2d,  # multiplies by 0 what lies outside, which makes an infinity NaN
+    aten.linspace,  # rounds integers another way
+    aten.logspace,
     aten.logit_backward,  # has the wrong sign at -0.0
 )
 

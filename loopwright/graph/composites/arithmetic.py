@@ -9,13 +9,12 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from loopwright.graph.composites.shapes import pad
 from loopwright.graph.node import Value, as_value, is_float
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions
 from loopwright.graph.primitives.reductions import working
 from loopwright.ops import _activations
-from loopwright.ops._arguments import Axes, one_axis, some_axes
+from loopwright.ops._arguments import Axes, some_axes
 
 _P = ParamSpec("_P")
 
@@ -194,13 +193,3 @@ def var(x: Any, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> A
     count = math.prod(x.shape[d] for d in some_axes(axis, x.ndim))
     centered = x - reductions.center(x, axis)
     return p.divide(reductions.sum(centered * centered, axis, keepdims), max(count - ddof, 0))
-
-
-def cumprod(x: Any, axis: int = -1) -> Value:
-    """The running product along `axis`, in steps that each double how far back it reaches."""
-    value = as_value(x)
-    along = one_axis(axis, value.ndim)
-    for step in range(max(value.shape[along] - 1, 0).bit_length()):
-        shifts = [(1 << step, -1 << step) if d == along else (0, 0) for d in range(value.ndim)]
-        value = p.multiply(value, pad(value, shifts, value=1))
-    return value

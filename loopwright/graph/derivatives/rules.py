@@ -16,7 +16,7 @@ import numpy as np
 
 from loopwright import ops
 from loopwright.errors import LoopwrightError
-from loopwright.graph.composites.arithmetic import cumprod, isinf, sign
+from loopwright.graph.composites.arithmetic import isinf, sign
 from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, slice_along
 from loopwright.graph.node import Array, Primitive, Shape, Value, bind
 from loopwright.graph.primitives import pointwise as p
@@ -28,6 +28,8 @@ from loopwright.graph.primitives.reductions import working
 
 Tangents = Sequence[Value | None]
 """One for each operand, where None stands for zero."""
+
+_SHORT_SUM = 256
 
 
 class Rule(NamedTuple):
@@ -51,7 +53,8 @@ def _summed_to(g: Any, shape: Shape) -> Any:
     if g.shape == shape:
         return g
     axes = _broadcast_axes(g.shape, shape)
-    if type(g) is np.ndarray and g.itemsize > 2:  # eager code does this for every bias
+    is_short = g.size <= _SHORT_SUM * math.prod(shape)  # NumPy adds row by row, which drifts
+    if type(g) is np.ndarray and g.itemsize > 2 and is_short:  # eager code does this for every bias
         return np.add.reduce(g, axes, keepdims=True).reshape(shape)
     return v.reshape(bind(r.SUM, g, axes=axes), shape)
 
@@ -158,8 +161,31 @@ def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
     order = [*(d for d in range(x.ndim) if d not in axes), *axes]
     moved = v.transpose(x, order)
     rows = v.reshape(moved, (out.size, math.prod(x.shape[d] for d in axes)))
-    before, after = (cumprod(pad(y, [(0, 0), (1, -1)], value=1)) for y in (rows, flip(rows, 1)))
+    before, after = (r.cumprod(_shifted(y, 1, 1, 1)) for y in (rows, flip(rows, 1)))
     return v.transpose(v.reshape(p.multiply(before, flip(after, 1)), moved.shape), v.inverse(order))
+
+
+def _shifted(x: Value, axis: int, by: int, fill: int) -> Value:
+    return pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], value=fill)
+
+
+def _recurrence(a: Any, b: Any, axis: int) -> Any:
+    """y[i] = a[i] * y[i - 1] + b[i], in steps that each double how far back it reaches."""
+    for reach in (1 << n for n in range(max(a.shape[axis] - 1, 0).bit_length())):
+        earlier = slice_along(b, axis, 0, -reach)
+        terms = p.multiply(slice_along(a, axis, reach, a.shape[axis]), earlier)
+        b = b + pad(terms, [(reach * (d == axis), 0) for d in range(a.ndim)])
+        a = a * _shifted(a, axis, reach, 1)
+    return b
+
+
+def _cumprod_forward(tangents: Any, out: Value, x: Value, axis: int) -> Any:
+    return _recurrence(x, tangents[0] * _shifted(out, axis, 1, 1), axis)
+
+
+def _cumprod_backward(n: int, g: Value, out: Value, x: Value, axis: int) -> Any:
+    later = _recurrence(_shifted(flip(x, axis), axis, 1, 1), flip(g, axis), axis)
+    return p.multiply(flip(later, axis), _shifted(out, axis, 1, 1))
 
 
 def _unslice(g: Value, x: Value, ranges: Sequence[range]) -> Value:
@@ -324,6 +350,7 @@ RULES: dict[Primitive, Rule] = {
     r.MAX: _weighted(_ties),
     r.MIN: _weighted(_ties),
     r.CUMSUM: _linear(r.CUMSUM, lambda g, x, axis: flip(r.cumsum(flip(g, axis), axis), axis)),
+    r.CUMPROD: Rule(_cumprod_forward, _cumprod_backward),
     PRODUCT: Rule(_product_forward, _product_backward),
 }
 

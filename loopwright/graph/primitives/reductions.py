@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ from loopwright.graph.primitives.pointwise import cast
 from loopwright.graph.primitives.views import Window, reshape, windowed_shape
 from loopwright.ops._arguments import Axes, one_axis, some_axes
 from loopwright.ops._precision import for_running_sum
-from loopwright.ops._stages import Rows
+from loopwright.ops._stages import Rows, running
 
 
 def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -52,7 +53,8 @@ def _reduction(
 
     def evaluate(x: Array, axes: tuple[int, ...]) -> Any:
         # NumPy adds in pairs only along the last axis, and along any other it would drift.
-        wide = np.float64 if ufunc is np.add and is_float(x.dtype) else working(x.dtype)
+        is_rounding = ufunc in (np.add, np.multiply) and is_float(x.dtype)
+        wide = np.float64 if is_rounding else working(x.dtype)
         total = ufunc.reduce(x, axes, wide, keepdims=True, initial=identity(x.dtype))
         return total.astype(x.dtype, copy=False)
 
@@ -97,6 +99,11 @@ def _evaluate_cumsum(x: Array, axis: int) -> Array:
     return np.cumsum(x, axis, wide.numpy).astype(x.dtype, copy=False)
 
 
+def _define_cumprod(x: te.Tensor, axis: int) -> te.Tensor:
+    wide = dtypes.parse(working(x.type.numpy))
+    return running(operator.mul, 1, x, axis, wide, x.type, "cumprod")
+
+
 SUM = _reduction("sum", np.add, ops.sum, lambda dtype: 0)
 PROD = _reduction("prod", np.multiply, ops.prod, lambda dtype: 1)
 MAX = _reduction("max", np.maximum, ops.max, lambda dtype: limit(dtype, upper=False))
@@ -116,6 +123,13 @@ CUMSUM = Primitive(
     lambda x, axis: Type(x.shape, x.dtype),
     _evaluate_cumsum,
     lambda x, axis: _as(ops.cumsum(x, axis), x),
+)
+CUMPROD = Primitive(
+    "cumprod",
+    Kind.OPAQUE,
+    CUMSUM.infer,
+    lambda x, axis: np.cumprod(x, axis, working(x.dtype)).astype(x.dtype, copy=False),
+    _define_cumprod,
 )
 
 
@@ -171,6 +185,12 @@ def cumsum(x: Any, axis: int = -1) -> Value:
     """The running sum along `axis`."""
     value = _countable(x)
     return bind(CUMSUM, value, axis=one_axis(axis, value.ndim))
+
+
+def cumprod(x: Any, axis: int = -1) -> Value:
+    """The running product along `axis`."""
+    value = _countable(x)
+    return bind(CUMPROD, value, axis=one_axis(axis, value.ndim))
 
 
 def _infer_overlap(x: Value, windows: tuple[Window, ...], shape: Shape) -> Type:

@@ -100,9 +100,9 @@ class Standard(NamedTuple):
             for rival in (theirs, *rivals):
                 bad[n] &= ~self._is_close(ours, rival, slack)
             for quirk in self.quirks:
-                if n >= len(got) - self.gradients or not quirk.is_of_gradients:
-                    where = values[0].isnan() if quirk.is_at_nan else True
-                    bad[n] &= ~(quirk.excuses(ours, theirs) & where)
+                applies = n >= len(got) - self.gradients or not quirk.is_of_gradients
+                if applies and (excused := bad[n] & quirk.excuses(ours, theirs)).any():
+                    bad[n] &= ~(excused & quirk.at(*values))
         return bad
 
     def _is_close(self, got, wanted, slack=0):

@@ -13,7 +13,7 @@ class Quirk(NamedTuple):
     operators: str  # matches the function that is called, or a converted operator
     excuses: Callable  # from our result and eager's to a mask
     is_of_gradients: bool = False
-    is_at_nan: bool = False  # whether it holds only where the first operand is NaN
+    at: Callable = lambda *_: True  # from the operands to where it holds
 
 
 QUIRKS = [
@@ -36,7 +36,13 @@ QUIRKS = [
         r"hardswish|hardtanh|relu6|shrink|\b[sc]?elu",
         lambda got, wanted: got.new_ones((), dtype=bool),
         is_of_gradients=True,
-        is_at_nan=True,
+        at=lambda x, *_: x.isnan(),
+    ),
+    Quirk(
+        "Eager's vector loop gives NaN for a remainder whose quotient is past the range of floats.",
+        r"remainder|fmod",
+        lambda got, wanted: got.isfinite() & wanted.isnan(),
+        at=lambda x, y=1, *_: (x / y).isinf() & x.isfinite() & (y != 0),
     ),
     Quirk(
         "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "

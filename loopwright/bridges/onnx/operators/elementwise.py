@@ -193,9 +193,14 @@ def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
     return G.cast(G.where(G.less(value, -lambd), value + bias, above), x.dtype)
 
 
+def _negative_part(x: Tensor) -> Tensor:
+    """The branch that is not chosen must not overflow, or its gradient is 0 times infinity."""
+    return G.where(G.less(x, 0), wide(x), 0)
+
+
 @converts("Elu")
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return G.cast(G.where(G.less(x, 0), G.expm1(wide(x)) * alpha, x), x.dtype)
+    return G.cast(G.where(G.less(x, 0), G.expm1(_negative_part(x)) * alpha, x), x.dtype)
 
 
 @converts("Selu")
@@ -205,7 +210,7 @@ def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
 
 @converts("Celu")
 def celu(x: Tensor, *, alpha: float) -> Tensor:
-    return G.cast(G.where(G.less(x, 0), G.expm1(wide(x) / alpha) * alpha, x), x.dtype)
+    return G.cast(G.where(G.less(x, 0), G.expm1(_negative_part(x) / alpha) * alpha, x), x.dtype)
 
 
 @converts("HardSigmoid")

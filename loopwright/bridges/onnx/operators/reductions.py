@@ -7,9 +7,9 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
-from loopwright.graph.node import Node, is_float
+from loopwright.graph.node import Node, Primitive, is_float
 from loopwright.graph.primitives.pointwise import CAST
-from loopwright.graph.primitives.reductions import SUM
+from loopwright.graph.primitives.reductions import MAX, SUM
 from loopwright.ops._arguments import one_axis
 
 
@@ -64,29 +64,30 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """
     peak = G.max(x, axes, True)
     is_peak = G.equal(x, peak)
-    others = G.sum(G.where(is_peak, 0, G.exp(x - peak)), axes, True)
+    powers = G.exp(G.where(G.bitwise_and(is_peak, G.isinf(peak)), 0, x - peak))
+    others = G.sum(G.subtract(powers, G.cast(is_peak, x.dtype)), axes, True)
     ties = G.maximum(G.sum(G.cast(is_peak, x.dtype), axes, True) - 1, 0)
     return peak, G.log1p(G.add(others, ties))
 
 
 @converts("Log")
 def log(x: Tensor) -> Tensor:
-    """The logarithm of a sum of exponentials is as exact spelled out as it is in LogSoftmax."""
+    """`log(sum(exp(y - max(y))))` is as exact spelled out as it is in LogSoftmax."""
 
-    def uncast(node: Tensor) -> Tensor:
-        is_cast = isinstance(node, Node) and node.primitive is CAST
-        return (
-            node.operands[0]
-            if is_cast and node.operands[0].dtype in (x.dtype, wide(x).dtype)
-            else node
-        )
+    def operand(node: Any, primitive: Primitive, n: int = 0) -> Any:
+        return node.operands[n] if isinstance(node, Node) and node.primitive is primitive else None
 
-    if isinstance(total := uncast(x), Node) and total.primitive is SUM:
-        powers = uncast(total.operands[0])
-        if powers.primitive is G.exp.primitive:
-            terms = log_sum_exp(wide(powers.operands[0]), total.params["axes"])
-            return G.cast(G.add(*terms), x.dtype)
-    return G.log(x)
+    def uncast(node: Any) -> Any:
+        inner = operand(node, CAST)
+        return inner if inner is not None and inner.dtype in (x.dtype, wide(x).dtype) else node
+
+    gaps = operand(uncast(operand(total := uncast(x), SUM)), G.exp.primitive)
+    peak = uncast(operand(gaps, G.subtract.primitive, 1))
+    if (y := uncast(operand(peak, MAX))) is None or y is not uncast(gaps.operands[0]):
+        return G.log(x)
+    if peak.params["axes"] != total.params["axes"]:
+        return G.log(x)
+    return G.cast(G.add(*log_sum_exp(wide(gaps), total.params["axes"])), x.dtype)
 
 
 def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:

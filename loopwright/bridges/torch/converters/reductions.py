@@ -52,20 +52,25 @@ def _any(site: Site, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
     return site.rounded(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
 
 
+def _double(x: Any) -> Any:
+    """Eager takes running sums and variances in float64."""
+    return G.cast(x, "float64") if x.dtype == "float32" else x
+
+
 @converts("cumsum")
 def _cumsum(site: Site, x: Any, dim: int, dtype: Any) -> Any:
-    return site.rounded(G.cumsum(at_least_1d(converted(x, site.dtype)), dim))
+    return site.rounded(G.cumsum(_double(at_least_1d(converted(x, site.dtype))), dim))
 
 
-@converts("var.correction")
-def _variance(site: Site, x: Any, dims: Any, correction: float | None, keepdim: bool) -> Any:
-    return site.rounded(G.var(x, axes_of(x, dims), ddof=1 if correction is None else correction))
+def _moments(is_root: bool, site: Site, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:
+    axes, x = axes_of(x, dims), _double(wide(x))
+    spread = G.var(x, axes, ddof=1 if correction is None else correction)
+    moments = G.sqrt(spread) if is_root else spread, G.mean(x, axes)
+    return site.rounded(*moments[: len(site.results)])
 
 
-@converts("var_mean.correction")
-def _variance_and_mean(site: Site, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:
-    axes, ddof = axes_of(x, dims), 1 if correction is None else correction
-    return site.rounded(G.var(x, axes, ddof=ddof), G.mean(x, axes))
+converts("var.correction var_mean.correction")(functools.partial(_moments, False))
+converts("std.correction std_mean.correction")(functools.partial(_moments, True))
 
 
 @converts("linalg_vector_norm")
