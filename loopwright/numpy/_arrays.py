@@ -29,6 +29,7 @@ from loopwright.numpy._devices import OnDevice, current_gpu, on_host
 from loopwright.numpy._scopes import Loan, current
 from loopwright.numpy._views import (
     READ_ONLY,
+    ReadOnly,
     Reshaped,
     Strides,
     View,
@@ -246,6 +247,8 @@ def viewed(x: BaseArray, view: View) -> Any:
     if type(source) is np.ndarray and type(value) is not np.ndarray:
         value = view(value_of(x))
     if x._role is not Role.ARRAY:
+        if type(view) is ReadOnly:
+            return viewed(new_array(snapshot(source)), view)
         return new_array(snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
         return new_array(value)

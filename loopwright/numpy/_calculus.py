@@ -9,12 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
-from loopwright.graph.node import Value
+from loopwright.graph.node import Value, is_float
 from loopwright.numpy import _reductions as r
 from loopwright.numpy._dispatch import Like, implements, ours
 from loopwright.numpy._formulas import matrix_product
 from loopwright.numpy._joins import concatenate
-from loopwright.numpy._operands import UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._operands import UnsupportedError, as_array, holds, operand, promoted
 
 _MOST_COMPARED = 64  # knots; with more, a binary search on the host is cheaper
 
@@ -67,12 +67,20 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     return r.sum(dx * (_part(heights, d, 1, None) + _part(heights, d, None, -1)) / 2.0, axis)
 
 
+def _require_finite(x: Value) -> None:
+    """For a formula that multiplies `x` by zeros which NumPy's does not have."""
+    if is_float(x.dtype) and not holds(G.less(G.abs(primal(x)), np.inf)):
+        raise UnsupportedError
+
+
 def _slid(long: Value, short: Value, mode: str) -> Value:
     """The correlation of a vector with one that is no longer."""
     taps = short.size
     margins = {"valid": (0, 0), "same": (taps // 2, (taps - 1) // 2), "full": (taps - 1, taps - 1)}
     if mode not in margins:
         raise ValueError(f"mode must be 'valid', 'same' or 'full', got {mode!r}.")
+    if mode != "valid":
+        _require_finite(short)
     windows = G.windows(G.pad(long, [margins[mode]]), [taps])
     return matrix_product(windows, short)  # type: ignore[no-any-return]
 
@@ -101,6 +109,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     at, knots, heights = (operand(array, np.float64) for array in (x, xp, fp))
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ValueError("xp and fp must be vectors of one length, and not empty.")
+    _require_finite(heights)
     if knots.size <= _MOST_COMPARED:
         passed = G.sum(G.less_equal(knots, G.expand_dims(primal(at), -1)), -1)
     else:

@@ -13,6 +13,7 @@ import numpy as np
 
 from loopwright.graph.derivatives.tracers import Tape, Tracer
 from loopwright.graph.node import Node, Primitive, Shape, Traced, Value, bind, bind_call
+from loopwright.numpy._devices import on_host
 from loopwright.numpy._scopes import current
 from loopwright.runtime.devices import current_gpu
 
@@ -132,6 +133,10 @@ class Recorder(ABC):
         is_last: bool,
     ) -> list[Value]:
         return tape.pull(outputs, cotangents, inputs, is_last)
+
+    def holds(self, condition: Value) -> bool:
+        """Whether a bool without axes is true."""
+        return bool(on_host(computed(condition)))
 
     def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls a `function` that takes the gradient `of` another, inside no differentiation."""

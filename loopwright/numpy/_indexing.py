@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Shape, Traced, Value
 from loopwright.numpy._arrays import (
     BaseArray,
@@ -24,7 +25,7 @@ from loopwright.numpy._arrays import (
     writable,
 )
 from loopwright.numpy._layouts import as_by
-from loopwright.numpy._operands import compute, is_traced, mapped, operand, static
+from loopwright.numpy._operands import compute, holds, is_traced, mapped, operand, static
 from loopwright.numpy._views import Sliced, Taken, Transposed, View, seen
 
 _ALL = slice(None)
@@ -69,6 +70,8 @@ def set_item(x: Any, key: Any, new: Any) -> None:
         set_item(x, key, new)
         return
     items, value = key if type(key) is tuple else (key,), operand(new, x.dtype)
+    if role_of(new) is Role.SCALAR and all(map(_is_basic, items)):
+        _check_range(operand(new), x.dtype)
     if len(items) == 1 and (mask := mask_of(items[0], x.shape)) is not None:
         rest = x.shape[mask.ndim :]
         if value.size == 1 or value.ndim <= len(rest):
@@ -78,6 +81,15 @@ def set_item(x: Any, key: Any, new: Any) -> None:
             return
     views, _ = views_for(items, x.shape)
     assign(x, _fitted(value, shape_through(views, x.shape)), views)
+
+
+def _check_range(scalar: Value, dtype: np.dtype[Any]) -> None:
+    """NumPy casts an array as it comes, but a scalar has to fit in a signed integer."""
+    if dtype.kind != "i" or np.can_cast(scalar.dtype, dtype):
+        return
+    whole, bound = G.trunc(G.cast(primal(scalar), np.float64)), float(np.iinfo(dtype).max + 1)
+    if not holds(G.bitwise_and(whole >= -bound, whole < bound)):
+        np.empty(1, dtype)[0] = known(primal(scalar))[()]
 
 
 def mask_of(item: Any, shape: Shape) -> Value | None:

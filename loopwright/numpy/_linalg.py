@@ -193,7 +193,8 @@ def cond(x: Any, p: Any = None) -> Any:
     if p not in (None, 2, -2):
         return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
     values = svdvals(x)
-    return values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
+    return G.where(operand(values[..., 0] == 0), np.inf, operand(ratio))
 
 
 @implements(np.linalg.matrix_power)

@@ -12,11 +12,13 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.derivatives.tracers import Tracer
 from loopwright.graph.node import Traced, Value, as_value, is_float
+from loopwright.graph.primitives.reductions import working
 from loopwright.numpy._arrays import (
     NUMBERS,
     BaseArray,
     Role,
     concrete,
+    known,
     new_array,
     peek,
     sharing,
@@ -27,6 +29,8 @@ from loopwright.numpy._placing import placed
 from loopwright.numpy._scopes import current, entered
 
 Function = Callable[..., Any]
+
+_LARGEST_COPY = 1 << 20  # bytes
 
 
 class UnsupportedError(Exception):
@@ -60,7 +64,7 @@ def is_for_numpy(function: Any, args: Any, kwargs: dict[str, Any], is_urgent: bo
     """Whether NumPy itself makes a call. One that `is_urgent`, as a write is, is not put off."""
     if (recorder := current_recorder()) is not None:
         leaves = leaves_of((args, kwargs))
-        if is_urgent or not all(map(_is_ordinary, leaves)):
+        if is_urgent or not all(map(_is_ordinary, leaves)) or any(map(is_costly, leaves)):
             compute(leaves)
         elif is_traced(leaves):
             return False
@@ -90,6 +94,13 @@ def _is_ordinary(x: Any) -> bool:
     return x is None or x is ... or isinstance(x, int | float | str | type | np.dtype)
 
 
+def is_costly(x: Any) -> bool:
+    """Whether putting off a read of it would take a large copy, as others may write its memory."""
+    if isinstance(x, BaseArray):
+        x = peek(x) if x._cell.is_shared else None
+    return type(x) is np.ndarray and x.nbytes > _LARGEST_COPY
+
+
 def can_compute(tree: Any) -> bool:
     """Whether a call is being recorded, and nothing else keeps NumPy from the arrays in `tree`."""
     if (recorder := current_recorder()) is None or recorder.is_dry:
@@ -103,6 +114,12 @@ def compute(tree: Any) -> bool:
         return False
     pending = [x for x in map(peek, leaves_of(tree)) if isinstance(x, Deferred)]
     return bool([x.computed() for x in pending])
+
+
+def holds(conditions: Value) -> bool:
+    """Whether all are true. A function that is replayed runs in Python again if they are not."""
+    recorder, whole = current_recorder(), G.min(conditions)
+    return recorder.holds(whole) if recorder else bool(known(whole))
 
 
 def eagerly(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -121,13 +138,13 @@ def static(tree: Any, purpose: str) -> Any:
     if tree is None or type(tree) in NUMBERS:
         return tree
 
-    def known(x: Any) -> Any:
+    def plain(x: Any) -> Any:
         if not isinstance(x, BaseArray):
             return x
         value = concrete(x, purpose)
         return value.item() if x._role is Role.NUMBER else value[()]
 
-    return mapped(known, tree)
+    return mapped(plain, tree)
 
 
 def operand(x: Any, dtype: Any = None) -> Value:
@@ -153,13 +170,18 @@ def operand(x: Any, dtype: Any = None) -> Value:
 
 
 def _converted(value: Value, dtype: np.dtype[Any]) -> Value:
-    """A kernel's cast saturates. NumPy's goes through a wide integer, so -1.0 is the uint8 255."""
-    if not is_float(value.dtype) or dtype.kind not in "iu" or dtype.name in ("int32", "int64"):
+    """A kernel's cast saturates. NumPy's takes what the CPU gives, and a narrow integer wraps."""
+    if not is_float(value.dtype) or dtype.kind not in "iu":
         return G.cast(value, dtype)
-    wrapped = G.cast(G.cast(value, np.int64), dtype)
-    return (
-        G.where(G.less(value, 0), wrapped, G.cast(value, dtype)) if dtype.itemsize == 8 else wrapped
-    )
+    whole: Any = np.dtype(np.int32 if dtype.itemsize < 4 or dtype == np.int32 else np.int64)
+    with np.errstate(invalid="ignore"):
+        for_nan, for_large = np.array([np.nan, np.inf]).astype(whole)
+    real = G.cast(value, working(value.dtype))
+    fits = G.less(real, float(np.iinfo(whole).max + 1))
+    signed = G.where(fits, G.cast(real, whole), G.where(G.isnan(real), for_nan, for_large))
+    if dtype == np.uint64:
+        return G.where(G.greater_equal(real, 0), G.cast(real, dtype), G.cast(signed, dtype))
+    return G.cast(signed, dtype)
 
 
 def without_subclass(x: Any) -> Any:

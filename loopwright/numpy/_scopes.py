@@ -27,6 +27,10 @@ _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 current = _current.get
 
 
+def is_differentiating() -> bool:
+    return (scope := current()) is not None and bool(scope.modes)
+
+
 @contextmanager
 def entered(**changes: Any) -> Iterator[None]:
     scope = (current() or Scope())._replace(**changes)

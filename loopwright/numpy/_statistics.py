@@ -11,7 +11,7 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.numpy import _reductions as r
 from loopwright.numpy._dispatch import Like, implements, ours
-from loopwright.numpy._operands import Function, UnsupportedError, as_array, operand
+from loopwright.numpy._operands import Function, UnsupportedError, as_array, holds, operand
 from loopwright.numpy._picking import ordered, where
 
 
@@ -38,6 +38,8 @@ def average(
             w = w.transpose(np.argsort(axes).tolist()).reshape(extents)
         w = w.astype(np.result_type(r.fractional(x.dtype), w.dtype))
         total = r.sum(w, axes, keepdims=keepdims)
+        if not holds(G.not_equal(operand(total), 0)):
+            raise ZeroDivisionError("the weights of an average sum to zero.")
         result = r.sum(x * w, axes, keepdims=keepdims) / total
     if not returned:
         return result

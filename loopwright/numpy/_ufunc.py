@@ -19,6 +19,7 @@ from loopwright.numpy._arrays import (
     new_array,
     peek,
     role_of,
+    snapshot,
     wrapped,
     writable,
 )
@@ -31,6 +32,7 @@ from loopwright.numpy._operands import (
     UnsupportedError,
     can_compute,
     eagerly,
+    is_costly,
     is_for_numpy,
     is_traced,
     operand,
@@ -126,6 +128,8 @@ class Ufunc:
         try:
             for n, value in enumerate(values):
                 if (kind := type(value)) is Memory or kind is OnDevice:
+                    if args[n]._cell.is_shared and is_costly(args[n]):
+                        return None
                     is_row_major = is_row_major and (kind is OnDevice or value.flags.c_contiguous)
                     values[n] = placed(args[n])
                 elif kind is float or kind is int:
@@ -164,7 +168,7 @@ class Ufunc:
         if where is not True:
             old = result if out is None else operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
-        return written(self._laid_out(wrapped(result), args), out)
+        return written(self._laid_out(wrapped(snapshot(result)), args), out)
 
     def operator(self, *args: Any) -> Any:
         """As a Python operator, which makes a Python number of Python numbers."""

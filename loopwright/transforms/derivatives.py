@@ -46,40 +46,20 @@ def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Functi
     list of positions, it is a list. With `has_aux`, `f` returns `(loss, more)`, and the new
     function `(gradient, more)`.
     """
-    both = _differentiated(f, argnum, has_aux)
-
-    @functools.wraps(f, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
-        gradients, result = _taken(f, both, args, kwargs)
-        return (gradients, tree_map(_after, result[1])) if has_aux else gradients
-
-    return gradient
+    return _differentiated(f, argnum, has_aux, has_loss=False)
 
 
 def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
     """As `grad`, but the new function returns a pair: the gradient, and what `f` returns."""
-    both = _differentiated(f, argnum, has_aux)
-
-    @functools.wraps(f, updated=())
-    def gradient_and_loss(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        gradients, result = _taken(f, both, args, kwargs)
-        return gradients, tree_map(_after, result)
-
-    return gradient_and_loss
+    return _differentiated(f, argnum, has_aux, has_loss=True)
 
 
-def _taken(of: Function, derivative: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (recorder := current_recorder()) and not (_scopes.current() or _scopes.Scope()).modes:
-        return recorder.derivative(of, derivative, args, kwargs)
-    return derivative(*args, **kwargs)
-
-
-def _differentiated(f: Function, argnum: Positions, has_aux: bool) -> Function:
+def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: bool) -> Function:
     positions: list[Any] = list(argnum) if isinstance(argnum, list | tuple) else [argnum]
     if not callable(f) or not all(isinstance(n, numbers.Integral) for n in positions):
         raise LoopwrightError(f"expected a function and positions, got {f!r} and {argnum!r}.")
 
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def derivative(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= n < len(args) for n in positions):
             raise LoopwrightError(f"argnum is {argnum}, but {len(args)} arguments are positional.")
         places, tape = sorted({n % len(args) for n in positions}), Tape()
@@ -94,9 +74,18 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool) -> Function:
             found = _pulled(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
         gradients = dict(zip(places, build(_handed_over(found)), strict=True))
         listed = [gradients[n % len(args)] for n in positions]
-        return listed if isinstance(argnum, list | tuple) else listed[0], result
+        wanted = listed if isinstance(argnum, list | tuple) else listed[0]
+        if not (has_loss or has_aux):
+            return wanted
+        return wanted, tree_map(_after, result if has_loss else result[1])
 
-    return both
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        if (recorder := current_recorder()) and not _scopes.is_differentiating():
+            return recorder.derivative(f, derivative, args, kwargs)
+        return derivative(*args, **kwargs)
+
+    return gradient
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:

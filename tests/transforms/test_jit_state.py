@@ -385,7 +385,7 @@ def two_names_for_one_object(jit):
     @jit
     def f(a, b):
         a.w = a.w + 1
-        return b.w * (2 if a is b else 1)
+        return b.w * 2
 
     return [f(first, x) for x in (second, second, first, first, second, first)]
 

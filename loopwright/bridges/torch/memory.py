@@ -52,6 +52,8 @@ def _allocated(layout: Layout) -> torch.Tensor:
 
 
 def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if x.is_floating_point() and layout.torch_dtype == torch.float32 and x.itemsize == 2:
+        x = x.float()  # a few of PyTorch's kernels give halves, where their traces do not
     if (x.shape, x.dtype, x.is_cpu) != (layout.shape, layout.torch_dtype, True):
         raise LoopwrightError(
             f"PyTorch traced a {layout.torch_dtype} tensor of shape {layout.shape} on the CPU, and "

@@ -31,7 +31,7 @@ VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes
 
 _BUILTINS = """
 abs all any bin bool chr classmethod complex dict divmod enumerate filter float format frozenset hex
-int isinstance issubclass iter len list map max min next object oct ord pow property range repr
+int issubclass iter len list map max min next object oct ord pow property range repr
 reversed round set slice sorted staticmethod str sum super tuple zip NotImplemented
 """
 _OF_NUMPY = """
@@ -43,6 +43,7 @@ _TRANSFORMS = "grad grad_and_loss vjp jvp stop_gradient custom_derivative"
 # Most names with underscores lead out of the sandbox. So do those of frames, and two write files.
 _SPECIAL_NAMES = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
 _OTHER_WAYS_OUT = {"gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
+_REVEALING = {"attrgetter", "methodcaller", "is_", "is_not"}
 _INSTRUCTIONS = {
     "IMPORT_NAME": "imports a module",
     "LOAD_BUILD_CLASS": "defines a class",
@@ -50,6 +51,7 @@ _INSTRUCTIONS = {
     "DELETE_ATTR": "deletes an attribute",
     "MATCH_SEQUENCE": "matches a pattern",
     "MATCH_MAPPING": "matches a pattern",
+    "MATCH_CLASS": "matches a pattern",
 }
 
 
@@ -67,7 +69,7 @@ def _table() -> dict[int, tuple[Any, Any]]:
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(x for x in _public(builtins) if isinstance(x, type) and issubclass(x, Exception)),
         *(x for module in (math, cmath, itertools, numbers) for x in _public(module)),
-        *(x for x in _public(operator) if x not in (operator.attrgetter, operator.methodcaller)),
+        *(x for x in _public(operator) if x.__name__ not in _REVEALING),
         *_public(collections.abc),
         *(functools.reduce, functools.partial, collections.OrderedDict, SimpleNamespace),
         tuple.__new__,  # for a named tuple
@@ -110,6 +112,8 @@ def objection_to(code: CodeType) -> tuple[str, int] | None:
         # Whether it has anything to catch may depend on the data.
         if name == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
             return "has a try statement", line_of(following, code)
+        if following.opname == "IS_OP" and (name, value) != ("LOAD_CONST", None):
+            return "uses `is`, which could tell a dry run from a real one", line
         if instruction.opcode in dis.hasname and not is_safe_name(value):
             return f"uses {value}", line
     inner = (objection_to(x) for x in code.co_consts if isinstance(x, CodeType))

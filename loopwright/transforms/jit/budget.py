@@ -14,7 +14,10 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.node import Kind, Node
 
 ALLOWANCE = 6.0  # seconds that a function may spend before it has earned any
-_FOR_DERIVATIVES = 0.1  # of their cost is counted, since a derivative is a step of some long loop
+
+# A derivative is mostly a step of some long loop, so for the first few only a share is counted.
+_CHEAP_DERIVATIVES, _SHARE = 2, 0.1
+
 _SHOWN = 1.0  # seconds from which a terminal gets a progress bar
 
 # In seconds. Equal operations share a kernel, and so only the first pays for one.
@@ -46,26 +49,26 @@ class Cost:
             self._kernels.add(kernel)
             self.seconds += _EACH_KIND.get(node.kind, 0)
 
-    @property
-    def weight(self) -> float:
-        return _FOR_DERIVATIVES if self.has_derivative else 1
-
 
 class Budget:
     """Time that runs uncompiled earns as much time to compile."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.balance, self._options = ALLOWANCE, options
+        self._balance, self._options, self._derivatives = ALLOWANCE, options, 0
+
+    def earn(self, seconds: float) -> None:
+        self._balance += seconds
 
     def affords(self, cost: Cost) -> bool:
-        return cost.seconds * cost.weight <= self.balance
+        return cost.seconds * self._weight(cost) <= self._balance
 
     def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
         """None if the compiler refuses the graph."""
         is_shown = cost.seconds > _SHOWN and sys.stderr is not None and sys.stderr.isatty()
         defaults: dict[str, Any] = {"target": "cuda" if is_for_gpu else None, "progress": is_shown}
-        start = time.perf_counter()
-        self.balance -= (deposit := cost.seconds * cost.weight)  # at once, for other threads to see
+        start, weight = time.perf_counter(), self._weight(cost)
+        self._derivatives += cost.has_derivative
+        self._balance -= (deposit := cost.seconds * weight)  # at once, for other threads to see
         try:
             return graph.compile(**defaults | self._options)
         except LoopwrightError as error:
@@ -73,4 +76,7 @@ class Budget:
             warnings.warn(message, EagerWarning, stacklevel=2)
             return None
         finally:
-            self.balance += deposit - (time.perf_counter() - start) * cost.weight
+            self._balance += deposit - (time.perf_counter() - start) * weight
+
+    def _weight(self, cost: Cost) -> float:
+        return _SHARE if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES else 1

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,13 +28,16 @@ from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
 from loopwright.transforms.jit.guards import Origin
 from loopwright.transforms.jit.outcomes import Outcomes
 from loopwright.transforms.jit.replay import Replay, Write
-from loopwright.transforms.jit.sandbox import Sandbox
+from loopwright.transforms.jit.sandbox import Namespace, Sandbox
 
 # In a graph, a write to a part of an array costs as much as one to all of it.
 _SMALL_SHARE = 8
 _MOST_SMALL_WRITES, _MOST_WITH_A_TAPE = 16, 256
 _MOST_CONSTANT_BYTES = 1 << 26
 _MOST_TAPES = 8
+
+# Lines that a dry run may take. It must end even if the function waits for another thread.
+_LINES, _LINES_FOR_A_NODE = 20_000, 20
 
 
 class _Refused(BaseException):
@@ -43,8 +48,9 @@ def dry_run(
     function: Any, args: Any, kwargs: dict[str, Any], name: str, budget: Budget
 ) -> Replay | str:
     """The replay of a call, or else the line that keeps it from having one."""
-    run = _DryRun(function, args, kwargs, budget)
+    run, debugger = _DryRun(function, args, kwargs, budget), sys.gettrace()
     try:
+        sys.settrace(run.on_call)
         with _scopes.entered(recorder=run), np.errstate(all="ignore"):
             replay = run.replay(name)
     except _Refused:
@@ -56,6 +62,7 @@ def dry_run(
         ]
         run.note(f"raises {error!r} in a dry run", places[-1] if places else None)
     finally:
+        sys.settrace(debugger)
         run.thread = None
     return run.refusal or replay
 
@@ -78,6 +85,7 @@ class _DryRun(Recorder):
         self._checks: list[Node] = []  # what must be true, or NumPy would raise an error
         self._calls: list[Node] = []  # they run even if unused, as they may raise one
         self._small_writes = self._constant_bytes = self._tapes = 0
+        self._lines_left = _LINES
 
     def replay(self, name: str) -> Replay:
         sandbox = self._sandbox
@@ -109,6 +117,15 @@ class _DryRun(Recorder):
             template,
             sandbox.pure,
         )
+
+    def on_call(self, frame: FrameType, *_: object) -> Any:
+        return self._on_line if type(frame.f_globals) is Namespace else None
+
+    def _on_line(self, *_: object) -> Any:
+        self._lines_left -= 1
+        if self._lines_left < 0:
+            self.refuse("loops for long over values that are known")
+        return self._on_line
 
     def note(self, reason: str, origin: Origin | None) -> None:
         """The first refusal counts, even if something catches it."""
@@ -145,6 +162,13 @@ class _DryRun(Recorder):
     def release(self, value: Deferred) -> None:
         """Nor has anything to let go of it."""
 
+    def holds(self, condition: Value) -> bool:
+        """Each replay checks it."""
+        if not isinstance(condition, Deferred):
+            return super().holds(condition)
+        self._checks.append(condition.node)
+        return True
+
     def note_tape(self) -> None:
         self._tapes += 1
         if self._tapes > _MOST_TAPES:
@@ -159,13 +183,13 @@ class _DryRun(Recorder):
         node = Node.of(primitive, list(map(self._node, operands)), params)
         if primitive in FALLIBLE:
             for x, least, most in ranges_required(primitive, operands, params):
-                is_valid = G.min(G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most)))
-                if isinstance(is_valid, Deferred):
-                    self._checks.append(is_valid.node)
-                elif not is_valid:
+                if not self.holds(
+                    G.min(G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most)))
+                ):
                     self.refuse("has an index out of range")
         self._cost.add(node)
-        self._cost.has_derivative |= _has_tape()
+        self._lines_left += _LINES_FOR_A_NODE
+        self._cost.has_derivative |= _scopes.is_differentiating()
         if not self._budget.affords(self._cost):
             self.refuse("has done more by here than is worth compiling as one function")
         return self._pending(node)
@@ -185,7 +209,9 @@ class _DryRun(Recorder):
     def note_write(self, cell: Cell, views: tuple[View, ...], new: Value) -> None:
         size = seen(views, G.input("array", cell.value.shape)).size if _are_static(views) else 0
         self._small_writes += size * _SMALL_SHARE < cell.value.size
-        if self._small_writes > (_MOST_WITH_A_TAPE if _has_tape() else _MOST_SMALL_WRITES):
+        if self._small_writes > (
+            _MOST_WITH_A_TAPE if _scopes.is_differentiating() else _MOST_SMALL_WRITES
+        ):
             self.refuse("writes an array a little at a time")
         if cell not in self._stand_ins:
             return
@@ -214,10 +240,6 @@ class _DryRun(Recorder):
             if self._constant_bytes > _MOST_CONSTANT_BYTES:
                 self.refuse("makes more constants than are worth keeping")
         return constant(array)
-
-
-def _has_tape() -> bool:
-    return (scope := _scopes.current()) is not None and bool(scope.modes)
 
 
 def _are_static(views: tuple[View, ...]) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compiling import Options
@@ -17,7 +19,7 @@ from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.guards import Origin
 from loopwright.transforms.jit.recording import Recording
 from loopwright.transforms.jit.segments import Segments
-from loopwright.transforms.jit.tiers import MOST_REPLAYS, Tiers
+from loopwright.transforms.jit.tiers import Tiers
 
 _DEFAULTS: dict[str, Any] = {
     "target": None,
@@ -63,7 +65,11 @@ class Jitted:
         self._jitted, self._options = f, options
         name, self._budget = str(getattr(f, "__name__", "function")), Budget(options)
         self._tiers, self._segments = Tiers(name, self._budget), Segments(name, self._budget)
-        self._derivatives: dict[Any, Tiers] = {}  # by the code that they are taken of
+        self._callers: set[int] = set()  # the threads that are in a call
+        self._parts: Callable[[], Any] = lambda: (f, options)
+        self._parts.__module__ = self.__module__
+        self._parts.__qualname__ = f"{getattr(self, '__qualname__', '')}._parts"
+        self._derivatives = WeakKeyDictionary[Any, Tiers]()  # by the code that they are taken of
 
     @property
     def graphs(self) -> list[Graph]:
@@ -93,20 +99,26 @@ class Jitted:
         return f"lw.jit({self._jitted!r})"
 
     def __reduce__(self) -> Any:
-        """By its name if that is where it is, as a function is."""
+        """As a function is: by its name if that is where it is."""
         name = getattr(self, "__qualname__", "")
-        found: Any = functools.reduce(
-            lambda x, y: getattr(x, y, None), name.split("."), sys.modules.get(self.__module__)
-        )
-        return name if found is self else (Jitted, (self._jitted, self._options))
+        if _found(self.__module__, name) is not self:
+            return Jitted, self._parts()
+        # Workers of joblib or Dask have no script, so they are sent a script's functions whole.
+        return (_unpickled, (self._parts,)) if self.__module__ == "__main__" else name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (scope := _scopes.current()) is None:
-            return self._call(args, kwargs)
-        if scope.modes or (scope.recorder is not None and scope.recorder.is_dry):
-            return self._jitted(*args, **kwargs)  # it is a part of what is being traced
-        with _scopes.entered(recorder=None):
-            return self._call(args, kwargs)
+        scope, thread = _scopes.current(), threading.get_ident()
+        is_traced = scope and (scope.modes or (scope.recorder and scope.recorder.is_dry))
+        if is_traced or thread in self._callers:  # it is a part of a larger call
+            return self._jitted(*args, **kwargs)
+        self._callers.add(thread)
+        try:
+            if scope is None:
+                return self._call(args, kwargs)
+            with _scopes.entered(recorder=None):
+                return self._call(args, kwargs)
+        finally:
+            self._callers.discard(thread)
 
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         function = self._jitted
@@ -123,8 +135,6 @@ class Jitted:
         """It has tiers of its own, as a step with a log or a schedule mostly has a pure loss."""
         recorder, key = current_recorder(), getattr(of, "__code__", type(of))
         if (tiers := self._derivatives.get(key)) is None:
-            if len(self._derivatives) >= MOST_REPLAYS:
-                return function(*args, **kwargs)
             tiers = Tiers(f"{self._tiers.name}_derivative", self._budget, is_a_part=True)
             self._derivatives[key] = tiers
 
@@ -134,3 +144,13 @@ class Jitted:
 
         with _scopes.entered(recorder=None):
             return tiers.call(function, args, kwargs, deferred)
+
+
+def _found(module: str, name: str) -> Any:
+    parts = name.split(".")
+    return functools.reduce(lambda x, y: getattr(x, y, None), parts, sys.modules.get(module))
+
+
+def _unpickled(parts: Any) -> Any:
+    owner = _found(parts.__module__, parts.__qualname__.rpartition(".")[0])
+    return owner if getattr(owner, "_parts", None) is parts else Jitted(*parts())

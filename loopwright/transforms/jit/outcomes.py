@@ -8,8 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from loopwright.graph.derivatives.tracers import Tracer, primal, settled
-from loopwright.numpy._arrays import BaseArray, Cell, Role, new_array, strides_of, viewed, whole_of
+from loopwright.numpy._arrays import (
+    BaseArray,
+    Cell,
+    Role,
+    new_array,
+    sharing,
+    strides_of,
+    viewed,
+    whole_of,
+)
 from loopwright.numpy._devices import is_supported, on_host
 from loopwright.numpy._views import Strides, Taken, View, laid_out, seen
 from loopwright.transforms.jit import summaries
@@ -22,6 +33,7 @@ class Call(NamedTuple):
     found: Sequence[Any]  # by the guards
     outputs: Sequence[Any]  # of the graph
     made: dict[Any, Any]  # by the templates that may be used twice
+    converted: frozenset[Any]  # the templates whose arrays are to be of the other library
 
 
 Template = Callable[[Call], Any]
@@ -67,7 +79,7 @@ class Outcomes:
         if summaries.is_value(x) or summaries.is_scalar(x):
             return lambda call: x
         if id(x) not in self._templates:
-            self._templates[id(x)] = x, _once(self._new(x))
+            self._templates[id(x)] = x, _once(self._new(x), type(x) is not Cell)
         return self._templates[id(x)][1]
 
     def _new(self, x: Any) -> Template:
@@ -119,28 +131,30 @@ class Outcomes:
         if cell.is_shared or not is_supported(cell.value.dtype):
             self._host.refuse("gives back or stores an array that no graph could")
         n, strides = self.output(primal(cell.value)), strides_of(whole_of(cell))
-        is_ours = self._sandbox.has_our_arrays
-        return lambda call: _array(call.outputs[n], strides, is_ours)
+        return lambda call: _array(call.outputs[n], strides)
 
 
 def view_of(x: Any, views: tuple[View, ...]) -> Any:
     return functools.reduce(viewed, views, x) if isinstance(x, BaseArray) else seen(views, x)
 
 
-def _once(template: Template) -> Template:
+def _once(template: Template, is_seen: bool) -> Template:
     def shared(call: Call) -> Any:
         if template not in call.made:
-            call.made[template] = template(call)
+            made = template(call)
+            is_other = is_seen and template in call.converted
+            call.made[template] = _converted(made) if is_other else made
         return call.made[template]
 
     return shared
 
 
-def _array(value: Any, strides: Strides, is_ours: bool) -> Any:
-    """A function that meets only NumPy's own arrays gives such arrays."""
-    if strides is not None:
-        value = laid_out(on_host(value), strides)
-    return new_array(value) if is_ours else on_host(value)
+def _converted(array: Any) -> Any:
+    return sharing(array) if type(array) is np.ndarray else np.asarray(array)
+
+
+def _array(value: Any, strides: Strides) -> Any:
+    return new_array(value if strides is None else laid_out(on_host(value), strides))
 
 
 def _scalar(value: Any, is_number: bool) -> Any:

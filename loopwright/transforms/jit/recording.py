@@ -63,7 +63,7 @@ class Recording(Recorder):
             _open.discard(self)
 
     def starts(self, function: Hashable, size: int) -> bool:
-        start = function, size.bit_length() // 2, _has_tape()
+        start = function, size.bit_length() // 2, _scopes.is_differentiating()
         if (start in self._segments.hopeless and not self.device) or not self.is_deferring():
             return False
         if not self._is_started:
@@ -80,7 +80,7 @@ class Recording(Recorder):
             if primitive is G.power.primitive:
                 return np.power(*map(known, operands))  # type: ignore[no-any-return]
             return bind(primitive, *map(known, operands), **params)  # which raises the error
-        if (scope := _scopes.current()) is not None and scope.modes:
+        if _scopes.is_differentiating():
             self._has_tape, self._room = True, _LONG_AFTER_A_TAPE
         else:
             self._room -= 1
@@ -210,10 +210,6 @@ class Recording(Recorder):
         if self._cut_at in (None, place) or self._room < -8 * _LONG or self._bytes > _MOST_BYTES:
             self._cut_at = place
             self.flush()
-
-
-def _has_tape() -> bool:
-    return (scope := _scopes.current()) is not None and bool(scope.modes)
 
 
 def _own(result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -46,6 +47,7 @@ class Replay:
     result: Template
     kept: Sequence[Any]  # what the guards know by its identity
 
+    converted: frozenset[Template] = frozenset()
     first_call: int = 0
     is_repeated: bool = False
     python_seconds: float = math.inf
@@ -59,11 +61,11 @@ class Replay:
         if self.objection:
             return self.objection
         if self.writes and self._writes_an_alias(found):
-            return "it writes an array that shares memory with another."
+            return "It writes an array that shares memory with another."
         if not self.graph.outputs:
             return []
         if (executable := self._executable or self._compiled(budget)) is None:
-            return self.objection or "it is waiting for its turn to compile."
+            return self.objection or "It is waiting for its turn to compile."
         given = [peek(found[n]) for n in self.inputs]
         start = time.perf_counter()
         try:
@@ -72,10 +74,10 @@ class Replay:
             else:
                 outputs = _devices.run(executable, list(map(_as_value, given)), self.device)
         except Exception:  # Python will raise it as it should be, and at the right point
-            return "its last call raised an error."
+            return "Its last call raised an error."
         self._note_time(time.perf_counter() - start)
         is_valid = all(map(on_host, outputs[len(outputs) - self.checks :]))
-        return outputs if is_valid else "its last call raised an error."
+        return outputs if is_valid else "Its last call raised an error."
 
     def finish(self, found: Sequence[Any], outputs: Sequence[Any]) -> Any:
         for position, views, n in self.writes:
@@ -83,7 +85,7 @@ class Replay:
                 assign(target, outputs[n])
             else:
                 target[...] = on_host(outputs[n])
-        call = Call(found, outputs, {})
+        call = Call(found, outputs, {}, self.converted)
         for put, holder, key, value in self.bindings:
             put(found[holder], key, value(call))
         return self.result(call)
@@ -97,32 +99,33 @@ class Replay:
         finally:
             self._is_compiling = False
         if self._executable is None:
-            self.objection = "the compiler refuses its graph."
+            self.objection = "The compiler refuses its graph."
         return self._executable
 
     def _note_time(self, seconds: float) -> None:
         self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self.python_seconds) else 0
         if self._slower_runs >= CHANCES:
-            self.objection, self._executable = "as one graph, it was slower than NumPy.", None
+            self.objection, self._executable = "As one graph, it was slower than NumPy.", None
 
     def _writes_an_alias(self, found: Sequence[Any]) -> bool:
         """The graph takes its inputs to be apart."""
-        written = {x.array for x in self.writes}
-        groups: dict[int | None, list[tuple[int, Any]]] = defaultdict(list)
-        for n in self.arrays:
-            value = peek(found[n])
+        written, values = {x.array for x in self.writes}, {n: peek(found[n]) for n in self.arrays}
+        owned: dict[int | None, list[int]] = defaultdict(list)
+        for n, value in values.items():
             if type(value) is np.ndarray:
-                groups[_owner(value)].append((n, value))
+                owned[_owner(value)].append(n)
             elif isinstance(found[n], BaseArray):  # on a GPU, only views of one cell share
-                groups[id(found[n]._cell)].append((n, None))
-        unknown = groups.pop(None, [])
-        return any(
-            (n in written or m in written) and (a is None or b is None or np.may_share_memory(a, b))
-            for group in (*groups.values(), [])
-            if len(group) + len(unknown) > 1
-            for place, (n, a) in enumerate(group or unknown)
-            for m, b in (*(group or unknown)[:place], *(unknown if group else ()))
+                owned[id(found[n]._cell)].append(n)
+        unknown = owned.pop(None, [])
+        pairs = itertools.chain(
+            *(itertools.combinations(x, 2) for x in (*owned.values(), unknown) if len(x) > 1),
+            itertools.product(unknown, values.keys() - unknown),
         )
+        return any(_may_share(values[n], values[m]) for n, m in pairs if {n, m} & written)
+
+
+def _may_share(a: Any, b: Any) -> bool:
+    return type(a) is type(b) and (type(a) is not np.ndarray or np.may_share_memory(a, b))
 
 
 def _owner(array: Any) -> int | None:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 
 from loopwright.numpy import _wrapping
-from loopwright.numpy._arrays import BaseArray
+from loopwright.numpy._arrays import BaseArray, Role
 from loopwright.transforms import derivatives
 from loopwright.transforms.jit import allowed, summaries
 from loopwright.transforms.jit.guards import (
@@ -105,6 +105,10 @@ class Namespace(dict[str, Any]):
         return found
 
 
+def _unlike(*_: object) -> NoReturn:
+    raise TypeError("a copy does not compare or print as its original does")
+
+
 class _Module:
     """Its `__dict__` is a `Namespace`."""
 
@@ -113,6 +117,8 @@ class _Module:
             return vars(self)[name]
         except KeyError:
             raise AttributeError(name) from None
+
+    __eq__ = __repr__ = _unlike
 
 
 class Sandbox:
@@ -123,6 +129,7 @@ class Sandbox:
         self.pure: list[Any] = []  # the originals that are on the allow list
         self.has_our_arrays = self.asks_for_plain_arrays = False
         self._host, self._copies = host, dict[int, tuple[int, Any]]()
+        self._rebuilt: set[int] = set()  # the copies that lack the attributes of their originals
         self._kept: list[Any] = []  # so that no identity is used twice
 
     def call(self, origin: Origin, parameters: Mapping[Any, Origin]) -> Any:
@@ -179,7 +186,7 @@ class Sandbox:
         return copy
 
     def _pure_version(self, x: Any) -> Any:
-        if x is type or x is callable or x is getattr or x is hasattr:
+        if x is type or x is callable or x is getattr or x is hasattr or x is isinstance:
             return self._inspecting(x)
         is_wrapped = type(x) is FunctionType and x.__globals__ is vars(_wrapping)
         if (is_wrapped and vars(x).get("has_effects") is False) or type(x) is _FIELD:
@@ -193,12 +200,20 @@ class Sandbox:
         """These could tell a copy from its original, or reach what no allowed code names."""
 
         def inspect(x: Any, *rest: Any) -> Any:
-            is_disguised = type(x) in (Opaque, _Module) or isinstance(x, BaseArray)
-            if builtin in (type, callable) and (rest or is_disguised):
-                self._host.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
-            if rest and not allowed.is_safe_name(rest[0]):
+            is_array, is_by_name = issubclass(type(x), BaseArray), builtin in (getattr, hasattr)
+            if is_by_name and not allowed.is_safe_name(rest[0]):
                 self._host.refuse(f"uses {rest[0]}")
-            return builtin(x, *rest)
+            if is_array and x._role is not Role.ARRAY:
+                scalar = x.dtype.type().item() if x._role is Role.NUMBER else x.dtype.type()
+                if builtin is not getattr or not hasattr(scalar, rest[0]):
+                    return builtin(scalar, *rest) if builtin is not type else refuse()
+            is_disguised = type(x) in (Opaque, _Module) and not is_by_name
+            is_partial = id(x) in self._rebuilt and builtin is not callable
+            is_typed = builtin is type and (rest or is_array)
+            return refuse() if is_disguised or is_partial or is_typed else builtin(x, *rest)
+
+        def refuse() -> NoReturn:
+            self._host.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
 
         self._kept.append(inspect)
         return inspect
@@ -347,9 +362,9 @@ class Sandbox:
         bases = self.read(getattr, position, "__bases__", origin)
         if id(x) in self._copies:  # a base has led back to it
             return self._copies[id(x)][1]
-        copy = self._remembered(
-            position, type(x.__name__, bases, {"__getattr__": _Module.__getattr__})
-        )
+        hooks: dict[str, Any] = {"__getattr__": _Module.__getattr__}
+        hooks |= {"__repr__": _unlike} if x.__repr__ is object.__repr__ else {}
+        copy = self._remembered(position, type(x.__name__, bases, hooks))
         for name, member in list(vars(x).items()):
             if name.startswith(_NOTES):
                 setattr(copy, name, member)
@@ -381,10 +396,20 @@ class Sandbox:
         return tuple.__new__(kind, self._items(position, range(len(x)), origin))
 
     def _from_parts(self, x: Any, position: int, origin: Origin) -> Any:
-        if hasattr(type(x), "_jitted"):
-            return self.read(getattr, position, "_jitted", origin)
-        names, make = _PARTS[type(x)]
-        return make(*(self.read(getattr, position, name, origin) for name in names))
+        names, make = _PARTS.get(type(x), (("_jitted",), _calling))
+        copy = make(*(self.read(getattr, position, name, origin) for name in names))
+        if hasattr(copy, "__dict__") and type(x) is not MethodType:
+            self._rebuilt.add(id(copy))
+            self._hold(position, lambda: vars(copy), setattr)
+        return copy
+
+
+def _calling(function: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = function.__name__ if type(function) is FunctionType else "function"
+    return call
 
 
 def _custom(function: Any, rules: Any) -> Any:

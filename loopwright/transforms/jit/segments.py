@@ -82,7 +82,7 @@ class Segment:
         if (native := self._native_for(values, owner, device)) is None:
             start = time.perf_counter()
             results = self.in_numpy(values)
-            owner.budget.balance += (took := time.perf_counter() - start)
+            owner.budget.earn(took := time.perf_counter() - start)
             self._in_numpy = min(self._in_numpy, took)
             return results
         executable, given = native.executable, [values[n] for n in native.inputs]

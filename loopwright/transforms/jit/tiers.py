@@ -12,6 +12,7 @@ from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.dry_run import dry_run
 from loopwright.transforms.jit.guards import Origin
 from loopwright.transforms.jit.replay import Replay
+from loopwright.transforms.jit.witness import fit
 
 MOST_REPLAYS = 16  # the least recently used is dropped, as is one that so many calls do not repeat
 _FREE_MISSES = 3  # dry runs in a row that lead to no replay, after which they get rarer
@@ -29,9 +30,10 @@ class Tiers:
 
     def __init__(self, name: str, budget: Budget, is_a_part: bool = False) -> None:
         self.name, self.calls = name, 0
-        self.objection: str | Origin | None = None  # to replaying the last call
+        self.objection: str | Origin | None = None  # to replaying, or else what keeps changing
         self._budget, self._is_a_part = budget, is_a_part
         self._replays: tuple[Replay, ...] = ()
+        self._is_impure = False  # by the last dry run
         self._misses = self._next_dry_run = 0
         self._dry_seconds = 0.0  # that are still to be made up for
 
@@ -53,27 +55,29 @@ class Tiers:
             changed = changed or found
         oldest = self.calls - MOST_REPLAYS
         self._replays = tuple(x for x in self._replays if x.is_repeated or x.first_call > oldest)
+        is_restless = self._misses >= _FREE_MISSES
+        if is_restless and changed and not self._is_impure:
+            self.objection = changed
         is_due = self.calls >= self._next_dry_run and self._dry_seconds <= 0
-        if not (is_due or self._misses < _FREE_MISSES):
-            if changed and not isinstance(self.objection, str):
-                self.objection = changed
+        if (is_restless and not is_due) or not (proved := self._proved(function, args, kwargs)):
             return self._deferred(deferred)
-        if (proved := self._proved(function, args, kwargs)) is None:
+        if not isinstance(found := proved.guards.check(function, args, kwargs), list):
+            self.objection = found
             return self._deferred(deferred)
 
         # Python makes the first call, as there may be no second, and it may raise an error.
-        if self._misses <= _FREE_MISSES or not (changed or isinstance(self.objection, Origin)):
-            self.objection = None
-        elif changed:
-            self.objection = changed
-        if self.objection or device:
+        is_changing = is_restless and isinstance(self.objection, Origin)
+        objection = self.objection if is_changing else None
+        self.objection, start = "Its last call raised an error.", time.perf_counter()
+        if is_changing or device:
             result = self._deferred(deferred)
         else:
-            start = time.perf_counter()
             result = function(*args, **kwargs)
             proved.python_seconds = time.perf_counter() - start
-            self._budget.balance += proved.python_seconds
-        proved.first_call = self.calls
+            self._budget.earn(proved.python_seconds)
+        if not fit(proved, found, result):
+            objection = proved.objection = "What it gives back or stores is not as in a dry run."
+        self.objection, proved.first_call = objection, self.calls
         self._replays = (proved, *self._replays[: MOST_REPLAYS - 1])
         return result
 
@@ -81,8 +85,9 @@ class Tiers:
         start = time.perf_counter()
         proof = dry_run(function, args, kwargs, self.name, self._budget)
         if self._is_a_part and isinstance(proof, Replay) and _is_better_fused(proof.graph):
-            proof = "its results are so large that it is better fused with what reads them."
-        self._misses += _FREE_MISSES if isinstance(proof, str) else 1
+            proof = "Its results are so large that it is better fused with what reads them."
+        self._is_impure = isinstance(proof, str)
+        self._misses += _FREE_MISSES if self._is_impure else 1
         self._next_dry_run = self.calls + 2 ** min(self._misses, 20)
         self._dry_seconds = time.perf_counter() - start
         if isinstance(proof, Replay):
@@ -95,7 +100,7 @@ class Tiers:
         if self._replays[:1] != (replay,):
             self._replays = (replay, *(x for x in self._replays if x is not replay))
         if isinstance(outputs := replay.outputs(found, self._budget), str):
-            self.objection = outputs[0].upper() + outputs[1:]
+            self.objection = outputs
             return self._deferred(deferred)
         self.objection, self._misses = None, 0
         return replay.finish(found, outputs)

@@ -101,4 +101,4 @@ def _results(call, function, values):
             gradients = torch.autograd.grad(ends, sources, heads, materialize_grads=True)
     except Exception as error:
         return error
-    return [x.detach() for x in (*results, *tensors, *gradients)]
+    return [x.detach().to_dense() for x in (*results, *tensors, *gradients)]
