@@ -11,6 +11,7 @@ from loopwright import graph as G
 from loopwright.graph.derivatives.tracers import primal
 from loopwright.graph.node import Shape, Traced, Value
 from loopwright.numpy._arrays import (
+    NUMBERS,
     BaseArray,
     Role,
     assign,
@@ -29,13 +30,14 @@ from loopwright.numpy._operands import compute, holds, is_traced, mapped, operan
 from loopwright.numpy._views import Sliced, Taken, Transposed, View, seen
 
 _ALL = slice(None)
+_SCALARS = frozenset((*NUMBERS, *np.sctypeDict.values()))
 
 
 def get_item(x: Any, key: Any) -> Any:
     value = peek(x)
-    if type(key) is int and type(value) is np.ndarray and value.ndim == 1:
-        return value[key]
     items = key if type(key) is tuple else (key,)
+    if type(value) is np.ndarray and len(items) == value.ndim and _are_ints(items):
+        return value[key]
     if all(map(_is_basic, items)):
         if ... in items:
             return viewed(x, Sliced(items))
@@ -63,13 +65,17 @@ def get_item(x: Any, key: Any) -> Any:
 def set_item(x: Any, key: Any, new: Any) -> None:
     if x._role is not Role.ARRAY:
         raise TypeError(f"a scalar of {x.dtype} does not support item assignment")
+    items = key if type(key) is tuple else (key,)
+    if type(new) in _SCALARS and _are_ints(items) and (target := writable(x)) is not None:
+        target[key] = new
+        return
     if not (is_traced(new) or is_traced(key)) and (target := writable(x)) is not None:
-        target[key if type(key) is int else mapped(_plain, key)] = peek(new)
+        target[mapped(_plain, key)] = peek(new)
         return
     if compute((x, key, new)):
         set_item(x, key, new)
         return
-    items, value = key if type(key) is tuple else (key,), operand(new, x.dtype)
+    value = operand(new, x.dtype)
     if role_of(new) is Role.SCALAR and all(map(_is_basic, items)):
         _check_range(operand(new), x.dtype)
     if len(items) == 1 and (mask := mask_of(items[0], x.shape)) is not None:
@@ -115,6 +121,11 @@ def _fitted(value: Value, shape: Shape) -> Value:
     if any(n != 1 for n in value.shape[:extra]) or any(n not in (1, m) for n, m in pairs):
         raise ValueError(f"cannot assign values of shape {value.shape} to the shape {shape}.")
     return G.reshape(value, value.shape[extra:])
+
+
+def _are_ints(items: tuple[Any, ...]) -> bool:
+    """A quick test, for loops over elements."""
+    return {int}.issuperset(map(type, items))
 
 
 def _is_basic(item: Any) -> bool:

@@ -55,12 +55,13 @@ class Budget:
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._balance, self._options, self._derivatives = ALLOWANCE, options, 0
+        self._overrun = 0.0  # the most seconds by which a compilation has passed its estimate
 
     def earn(self, seconds: float) -> None:
         self._balance += seconds
 
     def affords(self, cost: Cost) -> bool:
-        return cost.seconds * self._weight(cost) <= self._balance
+        return (cost.seconds + self._overrun) * self._weight(cost) <= self._balance
 
     def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
         """None if the compiler refuses the graph."""
@@ -76,7 +77,9 @@ class Budget:
             warnings.warn(message, EagerWarning, stacklevel=2)
             return None
         finally:
-            self._balance += deposit - (time.perf_counter() - start) * weight
+            took = time.perf_counter() - start
+            self._balance += deposit - took * weight
+            self._overrun = max(self._overrun, min(took - cost.seconds, ALLOWANCE / 2))
 
     def _weight(self, cost: Cost) -> float:
         return _SHARE if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES else 1

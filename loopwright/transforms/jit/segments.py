@@ -21,7 +21,8 @@ from loopwright.transforms.jit.budget import Budget, Cost
 _MOST_NODES = 100_000  # that a function remembers
 _LONGEST_LITERAL = 1024  # elements of an operand that may become a constant
 
-# Recording an operation takes a few microseconds, so that is what native code has to win back.
+_TO_RECORD = 15e-6  # seconds for each operation and input, which native code has to win back
+_BRIEF = 0.01  # seconds
 FEWEST_ELEMENTS = 1 << 14  # for each operation, unless there is a tape whose time is saved too
 _FEWEST_WITH_A_TAPE = 8  # operations
 
@@ -80,11 +81,7 @@ class Segment:
     def run(self, values: Sequence[Any], owner: Segments, device: Device | None) -> list[Any]:
         self.runs += 1
         if (native := self._native_for(values, owner, device)) is None:
-            start = time.perf_counter()
-            results = self.in_numpy(values)
-            owner.budget.earn(took := time.perf_counter() - start)
-            self._in_numpy = min(self._in_numpy, took)
-            return results
+            return self._timed_in_numpy(values, owner)
         executable, given = native.executable, [values[n] for n in native.inputs]
         if device is not None:
             return _devices.run(executable, given, device)
@@ -102,6 +99,13 @@ class Segment:
             is_own = x.flags.carray and x.flags.owndata and id(x) not in taken
             results.append(x if is_own else np.array(x, order="C"))
             taken.add(id(x))
+        return results
+
+    def _timed_in_numpy(self, values: Sequence[Any], owner: Segments) -> list[Any]:
+        start = time.perf_counter()
+        results = self.in_numpy(values)
+        owner.budget.earn(took := time.perf_counter() - start)
+        self._in_numpy = min(self._in_numpy, took)
         return results
 
     def _evaluated(self, given: dict[int, Any]) -> list[Value]:
@@ -129,6 +133,8 @@ class Segment:
         is_due = self.runs > 1 and not self.is_poor and owner.budget.affords(self.cost)
         if not is_due and (device is None or self._slower_runs):  # a GPU has no NumPy
             return None
+        if device is None and self._in_numpy < _BRIEF:
+            self._timed_in_numpy(values, owner)  # its first run was a cold one
         self._is_compiling = True
         try:
             fixed, graph = self._fixed, self.graph(owner.name)
@@ -145,7 +151,12 @@ class Segment:
         return native if native.takes(values) else None
 
     def _note_time(self, seconds: float) -> None:
-        self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self._in_numpy) else 0
+        if self.cost.has_derivative:  # whose tape takes as long in NumPy as recording does
+            has_lost = is_slower(seconds, self._in_numpy)
+        else:
+            recording = _TO_RECORD * (len(self._steps) + len(self._inputs))
+            has_lost = seconds + recording > self._in_numpy
+        self._slower_runs = self._slower_runs + 1 if has_lost else 0
         if self._slower_runs >= CHANCES:
             self._native, self.is_poor = None, True
 
