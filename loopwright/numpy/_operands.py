@@ -62,7 +62,7 @@ def is_traced(tree: Any) -> bool:
 
 def is_for_numpy(function: Any, args: Any, kwargs: dict[str, Any], is_urgent: bool = False) -> bool:
     """Whether NumPy itself makes a call. One that `is_urgent`, as a write is, is not put off."""
-    if (recorder := current_recorder()) is not None:
+    if (recorder := current_recorder()) and (type(function) is np.ufunc or recorder.takes_inputs()):
         leaves = leaves_of((args, kwargs))
         if is_urgent or not all(map(_is_ordinary, leaves)) or any(map(is_costly, leaves)):
             compute(leaves)

@@ -57,6 +57,7 @@ class Segment:
         self._fixed = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
         self._native: _Native | None = None
         self._in_numpy, self._slower_runs = math.inf, 0
+        self._recording = _TO_RECORD * len(nodes)
         self.runs, self._is_compiling = 0, False
 
         self.cost = Cost()
@@ -71,6 +72,11 @@ class Segment:
     @property
     def is_compiled(self) -> bool:
         return self._native is not None
+
+    @property
+    def can_wait(self) -> bool:
+        """Whether it costs little to go on recording it until there is time to compile it."""
+        return self.runs > 1 and (self.cost.has_derivative or self._in_numpy > 5 * self._recording)
 
     def graph(self, name: str) -> Graph:
         inputs = sorted(self._inputs, key=position_of)
@@ -154,8 +160,7 @@ class Segment:
         if self.cost.has_derivative:  # whose tape takes as long in NumPy as recording does
             has_lost = is_slower(seconds, self._in_numpy)
         else:
-            recording = _TO_RECORD * (len(self._steps) + len(self._inputs))
-            has_lost = seconds + recording > self._in_numpy
+            has_lost = seconds + self._recording > self._in_numpy
         self._slower_runs = self._slower_runs + 1 if has_lost else 0
         if self._slower_runs >= CHANCES:
             self._native, self.is_poor = None, True
@@ -203,7 +208,7 @@ class Segments:
         results = segment.run(values, self, device)
         if segment.is_compiled:
             self._wasted[start] = 0
-        elif segment.is_poor or segment.runs == 1:
+        elif segment.is_poor or not segment.can_wait:
             self._wasted[start] += _FOR_A_POOR_ONE if segment.is_poor else _FOR_A_NEW_ONE
             if self._wasted[start] >= _PATIENCE:
                 self.hopeless.add(start)
