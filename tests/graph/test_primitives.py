@@ -136,6 +136,7 @@ def test_an_index_out_of_range_fails_the_run(index):
         ("conv_transpose", (4, 1, 3, 4), {"stride": (4, 3), "dilation": 2, "groups": 4}),
         ("max_pool", None, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
         ("avg_pool", None, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+        ("avg_pool", None, {"kernel_size": 40, "stride": 40, "ceil_mode": True}),
         ("avg_pool", None, {"kernel_size": (2, 3), "padding": 1, "count_include_pad": False}),
     ],
 )

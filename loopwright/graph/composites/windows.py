@@ -140,11 +140,17 @@ class _Pool:
         self._along = _windows(len(shape), _each(kernel, rank, "the kernel"), steps, dilation)
         self._padding, self.taps = _pairs(padding, rank), range(-rank, 0)
         self._beyond = []  # for a last window that is partial, unless it is all padding
+        along = []
         for window, (before, after) in zip(self._along, self._padding, strict=True):
             room = before + shape[window.axis] + after - window.span
             more = -room % window.stride
             is_useful = room + more < before + shape[window.axis]
+            if ceil_mode and is_useful and room < 0 == room + more:  # a lone window is cut short
+                extent = room + window.span
+                window, more = window._replace(taps=-(-extent // window.dilation), stride=extent), 0
+            along.append(window)
             self._beyond.append(more if ceil_mode and is_useful else 0)
+        self._along = tuple(along)
 
     def windows(self, x: Value, border: Any, beyond: Any = None) -> Value:
         padded = pad(x, [(0, 0), (0, 0), *self._padding], value=border)
