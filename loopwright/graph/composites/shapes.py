@@ -148,3 +148,8 @@ def argsort(x: Any, axis: int = -1, descending: bool = False) -> Value:
 
     positions: Value = host(argsort, [value], [(value.shape, "int64")])
     return positions
+
+
+def shifted(x: Value, axis: int, by: int, fill: int) -> Value:
+    """Each element moves `by` places on, and `fill` takes those that are left."""
+    return pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], value=fill)

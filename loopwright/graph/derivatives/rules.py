@@ -17,7 +17,7 @@ import numpy as np
 from loopwright import ops
 from loopwright.errors import LoopwrightError
 from loopwright.graph.composites.arithmetic import isinf, sign
-from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, slice_along
+from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, shifted, slice_along
 from loopwright.graph.node import Array, Primitive, Shape, Value, bind
 from loopwright.graph.primitives import pointwise as p
 from loopwright.graph.primitives import reductions as r
@@ -161,12 +161,8 @@ def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
     order = [*(d for d in range(x.ndim) if d not in axes), *axes]
     moved = v.transpose(x, order)
     rows = v.reshape(moved, (out.size, math.prod(x.shape[d] for d in axes)))
-    before, after = (r.cumprod(_shifted(y, 1, 1, 1)) for y in (rows, flip(rows, 1)))
+    before, after = (r.cumprod(shifted(y, 1, 1, 1)) for y in (rows, flip(rows, 1)))
     return v.transpose(v.reshape(p.multiply(before, flip(after, 1)), moved.shape), v.inverse(order))
-
-
-def _shifted(x: Value, axis: int, by: int, fill: int) -> Value:
-    return pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], value=fill)
 
 
 def _recurrence(a: Any, b: Any, axis: int) -> Any:
@@ -175,17 +171,17 @@ def _recurrence(a: Any, b: Any, axis: int) -> Any:
         earlier = slice_along(b, axis, 0, -reach)
         terms = p.multiply(slice_along(a, axis, reach, a.shape[axis]), earlier)
         b = b + pad(terms, [(reach * (d == axis), 0) for d in range(a.ndim)])
-        a = a * _shifted(a, axis, reach, 1)
+        a = a * shifted(a, axis, reach, 1)
     return b
 
 
 def _cumprod_forward(tangents: Any, out: Value, x: Value, axis: int) -> Any:
-    return _recurrence(x, tangents[0] * _shifted(out, axis, 1, 1), axis)
+    return _recurrence(x, tangents[0] * shifted(out, axis, 1, 1), axis)
 
 
 def _cumprod_backward(n: int, g: Value, out: Value, x: Value, axis: int) -> Any:
-    later = _recurrence(_shifted(flip(x, axis), axis, 1, 1), flip(g, axis), axis)
-    return p.multiply(flip(later, axis), _shifted(out, axis, 1, 1))
+    later = _recurrence(shifted(flip(x, axis), axis, 1, 1), flip(g, axis), axis)
+    return p.multiply(flip(later, axis), shifted(out, axis, 1, 1))
 
 
 def _unslice(g: Value, x: Value, ranges: Sequence[range]) -> Value:

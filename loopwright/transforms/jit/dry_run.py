@@ -24,11 +24,12 @@ from loopwright.numpy._deferred import Deferred, Recorder
 from loopwright.numpy._views import Taken, View, seen
 from loopwright.transforms.jit import allowed
 from loopwright.transforms.jit.budget import Budget, Cost
+from loopwright.transforms.jit.copies import Namespace
 from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
 from loopwright.transforms.jit.guards import Origin
 from loopwright.transforms.jit.outcomes import Outcomes
 from loopwright.transforms.jit.replay import Replay, Write
-from loopwright.transforms.jit.sandbox import Namespace, Sandbox
+from loopwright.transforms.jit.sandbox import Sandbox
 
 # In a graph, a write to a part of an array costs as much as one to all of it.
 _SMALL_SHARE = 8

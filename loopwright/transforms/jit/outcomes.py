@@ -24,7 +24,8 @@ from loopwright.numpy._arrays import (
 from loopwright.numpy._devices import is_supported, on_host
 from loopwright.numpy._views import Strides, Taken, View, laid_out, seen
 from loopwright.transforms.jit import summaries
-from loopwright.transforms.jit.sandbox import Host, Namespace, Sandbox
+from loopwright.transforms.jit.copies import Namespace
+from loopwright.transforms.jit.sandbox import Host, Sandbox
 
 
 class Call(NamedTuple):

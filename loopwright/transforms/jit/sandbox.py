@@ -23,6 +23,7 @@ from loopwright.numpy import _wrapping
 from loopwright.numpy._arrays import BaseArray, Role
 from loopwright.transforms import derivatives
 from loopwright.transforms.jit import allowed, summaries
+from loopwright.transforms.jit.copies import Attributes, Member, Namespace, Opaque, unlike
 from loopwright.transforms.jit.guards import (
     ARGUMENTS,
     FUNCTION,
@@ -37,13 +38,6 @@ from loopwright.transforms.jit.guards import (
 
 LONGEST = 1000  # items of a list or a dict, each of which costs every call a guard
 
-# Python looks these up on the type, and so never asks `__getattribute__`.
-_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
-_PROTOCOLS = """
-getattribute setattr delattr call bool len iter next reversed contains getitem setitem delitem hash
-eq ne lt le gt ge neg pos abs invert index int float complex round trunc floor ceil repr str format
-bytes enter exit instancecheck subclasscheck array dir
-"""
 # What Python or `dataclasses` keeps about a class, and no code that is allowed can read.
 _NOTES = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "__init_subclass__"}
@@ -66,59 +60,6 @@ class Holder(NamedTuple):
     items: Callable[[], Mapping[Any, Any]]
     before: dict[Any, Any]
     put: Callable[[Any, Any, Any], None]  # into the original
-
-
-class Opaque:
-    """Stands for something that may be handed around, and nothing more."""
-
-    __slots__ = ("touch",)
-
-
-def _touch(self: Opaque, *_: object, **__: object) -> None:
-    object.__getattribute__(self, "touch")()
-
-
-for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPERATORS.split())):
-    setattr(Opaque, f"__{_name}__", _touch)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Member:
-    """An unknown member of a class. It may be a descriptor, so any use of it counts."""
-
-    opaque: Opaque
-
-    def __get__(self, *_: object) -> None:
-        _touch(self.opaque)
-
-    __set__ = __get__
-
-
-class Namespace(dict[str, Any]):
-    """Globals or attributes, which are copied as they are read."""
-
-    load: Callable[[str], Any]
-
-    def __missing__(self, name: str) -> Any:
-        if (found := self.load(name)) is MISSING:
-            raise KeyError(name)
-        return found
-
-
-def _unlike(*_: object) -> NoReturn:
-    raise TypeError("a copy does not compare or print as its original does")
-
-
-class _Module:
-    """Its `__dict__` is a `Namespace`."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return vars(self)[name]
-        except KeyError:
-            raise AttributeError(name) from None
-
-    __eq__ = __repr__ = _unlike
 
 
 class Sandbox:
@@ -207,7 +148,7 @@ class Sandbox:
                 scalar = x.dtype.type().item() if x._role is Role.NUMBER else x.dtype.type()
                 if builtin is not getattr or not hasattr(scalar, rest[0]):
                     return builtin(scalar, *rest) if builtin is not type else refuse()
-            is_disguised = type(x) in (Opaque, _Module) and not is_by_name
+            is_disguised = type(x) in (Opaque, Attributes) and not is_by_name
             is_partial = id(x) in self._rebuilt and builtin is not callable
             is_typed = builtin is type and (rest or is_array)
             return refuse() if is_disguised or is_partial or is_typed else builtin(x, *rest)
@@ -314,7 +255,7 @@ class Sandbox:
         return frame and Origin("", frame.f_code.co_filename, frame.f_lineno)
 
     def _module(self, x: Any, position: int, origin: Origin) -> Any:
-        copy = self._remembered(position, _Module())
+        copy = self._remembered(position, Attributes())
         copy.__dict__ = self._namespace(position, "__dict__", origin)
         return copy
 
@@ -362,15 +303,15 @@ class Sandbox:
         bases = self.read(getattr, position, "__bases__", origin)
         if id(x) in self._copies:  # a base has led back to it
             return self._copies[id(x)][1]
-        hooks: dict[str, Any] = {"__getattr__": _Module.__getattr__}
-        hooks |= {"__repr__": _unlike} if x.__repr__ is object.__repr__ else {}
+        hooks: dict[str, Any] = {"__getattr__": Attributes.__getattr__}
+        hooks |= {"__repr__": unlike} if x.__repr__ is object.__repr__ else {}
         copy = self._remembered(position, type(x.__name__, bases, hooks))
         for name, member in list(vars(x).items()):
             if name.startswith(_NOTES):
                 setattr(copy, name, member)
             elif name not in _NOT_COPIED:
                 own = self.read(_member, position, name, origin.child(f".{name}"))
-                setattr(copy, name, _Member(own) if type(own) is Opaque else own)
+                setattr(copy, name, Member(own) if type(own) is Opaque else own)
         self._hold(position, lambda: vars(copy), setattr)
         return copy
 
@@ -379,7 +320,7 @@ class Sandbox:
         if id(x) in self._copies:
             return self._copies[id(x)][1]
         is_bag = kind is SimpleNamespace
-        copy = self._remembered(position, _Module() if is_bag else object.__new__(kind))
+        copy = self._remembered(position, Attributes() if is_bag else object.__new__(kind))
         if not hasattr(x, "__dict__"):
             return copy
         attributes = self._namespace(position, "__dict__", origin, summaries.of_keys)

@@ -7,6 +7,7 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
+from loopwright.graph.composites.shapes import shifted
 from loopwright.graph.node import Node, Primitive, is_float
 from loopwright.graph.primitives.pointwise import CAST
 from loopwright.graph.primitives.reductions import MAX, SUM
@@ -90,22 +91,18 @@ def log(x: Tensor) -> Tensor:
     return G.cast(G.add(*log_sum_exp(wide(gaps), total.params["axes"])), x.dtype)
 
 
-def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
-    return G.pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], value=fill)
-
-
 @converts("CumSum")
 def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
     d = one_axis(number(axis), x.ndim)
     flipped = [d] * reverse
-    return G.flip(G.cumsum(_shifted(G.flip(x, flipped), d, exclusive, 0), d), flipped)
+    return G.flip(G.cumsum(shifted(G.flip(x, flipped), d, exclusive, 0), d), flipped)
 
 
 @converts("CumProd")
 def cumprod(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
     d = one_axis(number(axis), x.ndim)
     flipped = [d] * reverse
-    products = G.cumprod(_shifted(G.flip(wide(x), flipped), d, exclusive, 1), d)
+    products = G.cumprod(shifted(G.flip(wide(x), flipped), d, exclusive, 1), d)
     return G.cast(G.flip(products, flipped), x.dtype)
 
 

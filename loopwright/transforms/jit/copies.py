@@ -1,0 +1,70 @@
+"""What a sandbox has in place of the program's own objects."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from loopwright.transforms.jit.guards import MISSING
+
+# Python looks these up on the type, and so never asks `__getattribute__`.
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_PROTOCOLS = """
+getattribute setattr delattr call bool len iter next reversed contains getitem setitem delitem hash
+eq ne lt le gt ge neg pos abs invert index int float complex round trunc floor ceil repr str format
+bytes enter exit instancecheck subclasscheck array dir
+"""
+
+
+class Opaque:
+    """Stands for something that may be handed around, and nothing more."""
+
+    __slots__ = ("touch",)
+
+
+def _touch(self: Opaque, *_: object, **__: object) -> None:
+    object.__getattribute__(self, "touch")()
+
+
+for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPERATORS.split())):
+    setattr(Opaque, f"__{_name}__", _touch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """An unknown member of a class. It may be a descriptor, so any use of it counts."""
+
+    opaque: Opaque
+
+    def __get__(self, *_: object) -> None:
+        _touch(self.opaque)
+
+    __set__ = __get__
+
+
+class Namespace(dict[str, Any]):
+    """Globals or attributes, which are copied as they are read."""
+
+    load: Callable[[str], Any]
+
+    def __missing__(self, name: str) -> Any:
+        if (found := self.load(name)) is MISSING:
+            raise KeyError(name)
+        return found
+
+
+def unlike(*_: object) -> NoReturn:
+    raise TypeError("a copy does not compare or print as its original does")
+
+
+class Attributes:
+    """A module or the like. Its `__dict__` is a `Namespace`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    __eq__ = __repr__ = unlike
