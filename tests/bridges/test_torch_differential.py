@@ -24,10 +24,16 @@ def test_random_calls_give_what_eager_gives():
 
 @pytest.mark.parametrize(
     "key",
-    ["put:626345561", "nn.functional.smooth_l1_loss:999353540"],
-    ids=["an index without axes", "the slope at NaN"],
+    [
+        pytest.param("put:626345561", id="an index without axes"),
+        pytest.param("nn.functional.smooth_l1_loss:999353540", id="the slope at NaN"),
+        pytest.param("linspace.tensor_overload:161263351", id="evenly spaced integers"),
+        pytest.param("_batch_norm_with_update:174836108", id="a half that is traced as a float"),
+        pytest.param("any_with_number:695685501", id="a half modulo a number"),
+        pytest.param("any_with_number:653221187", id="a huge odd exponent"),
+    ],
 )
-def test_what_pytorchs_own_decompositions_get_wrong(key):
+def test_corners(key):
     outcome = trial(key)
     assert outcome.counts and not (outcome.wrong or outcome.excused)
 

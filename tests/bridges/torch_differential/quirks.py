@@ -45,6 +45,19 @@ QUIRKS = [
         at=lambda x, y=1, *_: (x / y).isinf() & x.isfinite() & (y != 0),
     ),
     Quirk(
+        "Eager's vector loop halves exp(x), which overflows a little before sinh and cosh do.",
+        r"^(sinh|cosh)$",
+        lambda got, wanted: wanted.isinf() & (got * 2 == wanted) & got.isfinite(),
+    ),
+    Quirk(
+        "A backward pass multiplies by the zero weights of the hidden keys in each block that it "
+        "reads. So how far a NaN spreads among them depends on the size of eager's blocks.",
+        r"flash_attention_for_cpu_backward",
+        lambda got, wanted: got.isnan() != wanted.isnan(),
+        is_of_gradients=True,
+        at=lambda q, k, v, *_: q.shape[-2] > 32 and not all(x.isfinite().all() for x in (q, k, v)),
+    ),
+    Quirk(
         "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "
         "scores are NaN for one that sees no key, and gives zeros.",
         r"flash_attention",

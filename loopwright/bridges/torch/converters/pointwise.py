@@ -136,17 +136,22 @@ def _division(formula: Callable[..., Any], site: Site, a: Any, b: Any, **options
     return result
 
 
-_DIVISIONS: dict[str, Callable[..., Any]] = {
-    "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
-    "fmod.Tensor fmod.Scalar": G.fmod,
-    "remainder.Tensor remainder.Scalar": _remainder,
-}
-for _names, _formula in _DIVISIONS.items():
-    converts(_names)(functools.partial(_division, _formula))
+def _modulo(formula: Callable[..., Any], site: Site, a: Any, b: Any) -> Any:
+    """Unlike a quotient, it takes a number in the precision of a half."""
+    return _division(formula, site, a, G.cast(b, site.dtype) if is_float(site.dtype) else b)
+
+
+converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")(
+    functools.partial(_division, _divide)
+)
+converts("fmod.Tensor fmod.Scalar")(functools.partial(_modulo, G.fmod))
+converts("remainder.Tensor remainder.Scalar")(functools.partial(_modulo, _remainder))
 
 
 @promoting("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
 def _power(base: Any, exponent: Any) -> Any:
+    if not is_tensor(exponent) and abs(exponent) > 1 << 24 and is_float(base.dtype):
+        base = G.cast(base, "float64")  # as a float32, an odd exponent would become even
     if is_tensor(exponent) or abs(exponent) not in (0.5, 1, 2, 3, 4):
         return G.power(base, exponent)
     if exponent < 0:
