@@ -126,12 +126,14 @@ def not_finite(case):
 
 @departure("LayerNormalization")
 def running_mean(case):
-    """The Mean output of a row with an infinity is NaN, as it is updated element by element."""
-    if case.outputs == 1 or not np.isinf(case.x).any():
+    """It updates a mean element by element, which makes NaN of an infinity, and rounds a zero."""
+    if not (np.isinf(case.x).any() or np.isinf(case.input(1)).any()):
         return None
-    y, mean, *rest = case.by(session)
-    rows = case.x.reshape(mean.size, -1).astype(np.float64)
-    return [y, rows.mean(1).reshape(mean.shape).astype(mean.dtype), *rest]
+    y, *statistics = case.by(session)
+    axes = tuple(range(case.attributes.get("axis", -1) % case.x.ndim, case.x.ndim))
+    mean = case.x.astype(np.float64).mean(axes, keepdims=True)
+    y = np.where((case.x == mean) & np.isinf(case.input(1)), np.nan, y)
+    return [y, *(mean.astype(x.dtype) for x in statistics[:1]), *statistics[1:]]
 
 
 @departure("Clip")

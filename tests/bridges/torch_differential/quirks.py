@@ -42,7 +42,7 @@ QUIRKS = [
         "Eager's vector loop gives NaN for a remainder whose quotient is past the range of floats.",
         r"remainder|fmod",
         lambda got, wanted: got.isfinite() & wanted.isnan(),
-        at=lambda x, y=1, *_: (x / y).isinf() & x.isfinite() & (y != 0),
+        at=lambda x, y=1, *_: ((x / y).isinf() | (y / x).isinf()) & (x * y != 0),
     ),
     Quirk(
         "Eager's vector loop halves exp(x), which overflows a little before sinh and cosh do.",
@@ -56,6 +56,13 @@ QUIRKS = [
         lambda got, wanted: got.isnan() != wanted.isnan(),
         is_of_gradients=True,
         at=lambda q, k, v, *_: q.shape[-2] > 32 and not all(x.isfinite().all() for x in (q, k, v)),
+    ),
+    Quirk(
+        "With one key, the gradients of queries and keys are only what rounding leaves of a zero.",
+        r"flash_attention_for_cpu_backward",
+        lambda got, wanted: (wanted == 0) & (got.abs() <= 4 * wanted.abs().max()),
+        is_of_gradients=True,
+        at=lambda q, k, *_: k.shape[-2] == 1,
     ),
     Quirk(
         "In a row shorter than a vector, eager's maximum drops NaN. It then takes a query whose "

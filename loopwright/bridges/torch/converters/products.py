@@ -99,7 +99,8 @@ def _attention(site: Site, *arguments: Any, attn_mask: Any, scale: float | None)
         attended.append(softmax_average(scores, _part(own.v, columns)))
         totals.append(G.logsumexp(scores, -1))
     total = G.concatenate(totals, -1)
-    return site.rounded(G.concatenate(attended, -2), G.where(G.equal(total, -math.inf), 0, total))
+    total = G.where(G.isinf(total), G.where(G.less(total, 0), 0, np.float32("nan")), total)
+    return site.rounded(G.concatenate(attended, -2), total)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
