@@ -20,7 +20,7 @@ QUIRKS = [
     Quirk(
         "Eager multiplies out (x - mean) * scale, and takes means by Welford's updates. Either "
         "subtracts one infinity from another, so an infinite result may be NaN there.",
-        r"_norm|var_mean",
+        r"_norm|var_mean|std_mean",
         lambda got, wanted: got.isinf() & wanted.isnan(),
     ),
     Quirk(
