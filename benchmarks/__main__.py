@@ -23,7 +23,7 @@ from benchmarks import (
     unseen,
 )
 from benchmarks.tables import table
-from loopwright.autotune.machine import Machine
+from loopwright.autotune.analysis.machine import Machine
 
 RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
 SECTIONS = (

@@ -142,7 +142,7 @@ def measure(name, seconds, rounds):
             ours["tuned"] = graph.compile(log=log)
     import onnxruntime
 
-    from loopwright.autotune.machine import Machine
+    from loopwright.autotune.analysis.machine import Machine
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = Machine.of("llvm").threads

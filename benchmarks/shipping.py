@@ -16,7 +16,7 @@ import loopwright as lw
 from benchmarks.suite import SUITE
 from benchmarks.timing import median_seconds
 from loopwright import autotune
-from loopwright.autotune.executor import LocalExecutor, Outcome
+from loopwright.autotune.measure.executor import LocalExecutor, Outcome
 
 COLUMNS = ["workload", "multi-variant library over JIT", "cold build, ms", "warm build, ms"]
 ROWS = (

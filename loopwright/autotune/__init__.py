@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from loopwright import _classic_names
-from loopwright.autotune.config import Config
-from loopwright.autotune.picking import compile
-from loopwright.autotune.result import TuningResult
-from loopwright.autotune.templates import Template, apply_history_best, get_config, template
+from loopwright.autotune.report.result import TuningResult
+from loopwright.autotune.search.config import Config
+from loopwright.autotune.search.picking import compile
+from loopwright.autotune.search.templates import Template, apply_history_best, get_config, template
 from loopwright.autotune.tuner import tune, tune_all
 
 __all__ = [

@@ -11,14 +11,14 @@ from typing import Any, get_args
 import numpy as np
 
 from loopwright import libcuda
-from loopwright.autotune.budget import Budget
-from loopwright.autotune.executor import Executor, LocalExecutor
-from loopwright.autotune.job import Job, Search
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.progress import progress_bar
-from loopwright.autotune.records import Log, LogPath, Record
-from loopwright.autotune.result import TuningResult
-from loopwright.autotune.tasks import SizeList, Tunable, require_used, spaces_of
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.database.records import Log, LogPath, Record
+from loopwright.autotune.measure.executor import Executor, LocalExecutor
+from loopwright.autotune.report.progress import progress_bar
+from loopwright.autotune.report.result import TuningResult
+from loopwright.autotune.search.budget import Budget
+from loopwright.autotune.search.job import Job, Search
+from loopwright.autotune.search.tasks import SizeList, Tunable, require_used, spaces_of
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Argument
@@ -159,7 +159,7 @@ def _executor(
     cluster: Any, target: Target, threads: int | None, seed: int
 ) -> AbstractContextManager[Executor]:
     if cluster is not None:
-        from loopwright.autotune.cluster import ClusterExecutor  # it imports asyncio
+        from loopwright.autotune.measure.cluster import ClusterExecutor  # it imports asyncio
 
         return ClusterExecutor(cluster, target, threads, seed)
     if target.gpu:

@@ -44,9 +44,9 @@ def export(
 
     For example: loopwright export kernels.py:matmul 512 768 kernels.py:blur -o libmine.so
     """
-    from loopwright.autotune.picking import Picker
-    from loopwright.autotune.records import Log
-    from loopwright.autotune.templates import TemplateTask
+    from loopwright.autotune.database.records import Log
+    from loopwright.autotune.search.picking import Picker
+    from loopwright.autotune.search.templates import TemplateTask
     from loopwright.driver.building import Order
     from loopwright.driver.exporting import header_path
 

@@ -21,8 +21,8 @@ def info(
     """Show the target, the toolchain, and which extras are installed."""
     import llvmlite.binding as llvm
 
-    from loopwright.autotune.machine import Machine
-    from loopwright.autotune.records import Log
+    from loopwright.autotune.analysis.machine import Machine
+    from loopwright.autotune.database.records import Log
     from loopwright.codegen.cuda import nvrtc
     from loopwright.target import Target, gpus
 

@@ -14,7 +14,7 @@ from loopwright.cli.paths import require_log
 from loopwright.errors import LoopwrightError
 
 if TYPE_CHECKING:
-    from loopwright.autotune.records import Log, Record
+    from loopwright.autotune.database.records import Log, Record
 
 app = typer.Typer(help="List, prune and merge tuning logs.", no_args_is_help=True)
 
@@ -28,7 +28,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a log: progress, predictions, roofline, schedules and failures."""
-    from loopwright.autotune.report import write_report
+    from loopwright.autotune.report.page import write_report
 
     source, records = _read(log)
     page = output or source.path.with_name(f"{source.path.name.removesuffix('.jsonl')}.html")
@@ -39,7 +39,7 @@ def report(
 @app.command("list")
 def list_tasks(log: _Log = None) -> None:
     """Show each task in a log, with its trials and its best time."""
-    from loopwright.autotune.records import by_task, ranked, trials_of
+    from loopwright.autotune.database.records import by_task, ranked, trials_of
 
     heads = ("task", "workload", "target", "threads", "trials", "failed", "best ms", "GFLOPS")
     table = Table(*heads, box=None, pad_edge=False)
@@ -65,7 +65,7 @@ def best(
     ] = False,
 ) -> None:
     """Keep only the best record of each task, which is all that lw.compile needs."""
-    from loopwright.autotune.records import Log, best_of
+    from loopwright.autotune.database.records import Log, best_of
 
     if (output is not None) == in_place:
         raise LoopwrightError("give either --output FILE or --in-place.")
@@ -83,7 +83,7 @@ def merge(
     output: Annotated[Path, Option("--output", "-o", help="The log to add their records to.")],
 ) -> None:
     """Join logs into one, with each record once."""
-    from loopwright.autotune.records import Log
+    from loopwright.autotune.database.records import Log
 
     records = [record for path in logs for record in _read(path)[1]]
     Log(output).rewrite(lambda present: _distinct([*present, *records]))
@@ -91,7 +91,7 @@ def merge(
 
 
 def _read(path: Path | None) -> "tuple[Log, list[Record]]":
-    from loopwright.autotune.records import Log
+    from loopwright.autotune.database.records import Log
 
     require_log((log := Log(path)).path)
     if not (records := log.read()):

@@ -172,7 +172,7 @@ def _require_log(log: Path | None) -> None:
 
 def _require_static(graph: Any) -> None:
     """Only one graph with fixed shapes can be exported, which is best known before tuning."""
-    from loopwright.bridges.onnx.open_graph import OpenGraph
+    from loopwright.bridges.onnx.dynamic_graph import OpenGraph
     from loopwright.cli.arrays import is_open
 
     if not isinstance(graph, OpenGraph):

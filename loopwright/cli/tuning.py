@@ -53,7 +53,7 @@ def tune(
 
     For example: loopwright tune kernels.py:matmul 512 768 --seconds 20 -o libmatmul.so
     """
-    from loopwright.autotune.records import require_no_log
+    from loopwright.autotune.database.records import require_no_log
     from loopwright.driver.exporting import header_path
 
     source, colon, function = definition.rpartition(":")

@@ -14,7 +14,7 @@ from loopwright.codegen.llvm.kernel import emit_kernel
 from loopwright.driver.device_code import DeviceCode
 from loopwright.ir.stmt import Function
 from loopwright.passes import CPU_PASSES, Pass
-from loopwright.passes.readiness import require_ready
+from loopwright.passes.verify_lowered import require_ready
 from loopwright.target import Target
 
 Data = dict[str, NDArray[Any]]

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from loopwright.cache import remembered
+from loopwright.driver.artifacts import Blueprint, given_constants
 from loopwright.driver.backends import Kernel, backend_of
-from loopwright.driver.blueprints import Blueprint, given_constants
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
 from loopwright.errors import LoopwrightError
@@ -22,7 +22,7 @@ from loopwright.ir.visit import nodes
 from loopwright.passes import Pass
 from loopwright.passes.simplify import simplify
 from loopwright.schedule import Lowered, Schedule
-from loopwright.schedule.lower import lower as lower_schedule
+from loopwright.schedule.lowering.lower import lower as lower_schedule
 from loopwright.target import Target
 
 DEFAULT_NAME = "default_function"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopwright.driver.blueprints import (
+from loopwright.driver.artifacts import (
     FIRST_SYMBOL,
     Blueprint,
     Constants,

@@ -17,7 +17,7 @@ from loopwright.driver.backends import Backend, Data, Kernel
 from loopwright.driver.device_code import DeviceCode
 from loopwright.ir.stmt import Function
 from loopwright.passes import GPU_PASSES
-from loopwright.passes.gpu.readiness import require_launchable
+from loopwright.passes.gpu.verify_lowered import require_launchable
 from loopwright.target import Target
 
 

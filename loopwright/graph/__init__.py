@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from loopwright.graph import collectives
+from loopwright.graph.autodiff.transforms import gradient, jvp
 from loopwright.graph.composites.arithmetic import (
     arccos,
     arccosh,
@@ -66,12 +67,12 @@ from loopwright.graph.composites.windows import (
     overlap_add,
     windows,
 )
-from loopwright.graph.derivatives.transforms import gradient, jvp
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import Node, constant, input
-from loopwright.graph.primitives.calls import host, kernel
-from loopwright.graph.primitives.moves import concatenate, gather, scatter
-from loopwright.graph.primitives.pointwise import (
+from loopwright.graph.ir.node import Node, constant, input
+from loopwright.graph.ir.verify import verify
+from loopwright.graph.ops.calls import host, kernel
+from loopwright.graph.ops.moves import concatenate, gather, scatter
+from loopwright.graph.ops.pointwise import (
     abs,
     add,
     arctan2,
@@ -115,8 +116,8 @@ from loopwright.graph.primitives.pointwise import (
     trunc,
     where,
 )
-from loopwright.graph.primitives.products import einsum, matmul
-from loopwright.graph.primitives.reductions import (
+from loopwright.graph.ops.products import einsum, matmul
+from loopwright.graph.ops.reductions import (
     argmax,
     argmin,
     cumprod,
@@ -126,13 +127,12 @@ from loopwright.graph.primitives.reductions import (
     prod,
     sum,
 )
-from loopwright.graph.primitives.views import broadcast_to, reshape, strided_slice, transpose
-from loopwright.graph.verify import verify
+from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose
 
 if TYPE_CHECKING:
-    from loopwright.graph.executable import Executable
-    from loopwright.graph.profile import Profile
-    from loopwright.graph.tuning import GraphTuning
+    from loopwright.graph.compile.tuning import GraphTuning
+    from loopwright.graph.runtime.executable import Executable
+    from loopwright.graph.runtime.profile import Profile
 
 __all__ = [  # noqa: RUF022  the reference shows them in this order
     # graphs
@@ -167,7 +167,11 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
 ]  # fmt: skip
 
 # These load the compiler, which building a graph does not need.
-_LAZY = {"Executable": "executable", "GraphTuning": "tuning", "Profile": "profile"}
+_LAZY = {
+    "Executable": "runtime.executable",
+    "GraphTuning": "compile.tuning",
+    "Profile": "runtime.profile",
+}
 
 
 def _load(name: str) -> Any:

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.derivatives.rules import Tangents, zeros_like
-from loopwright.graph.effects import perform
-from loopwright.graph.node import Array, Type, Value, as_value, is_float, type_of
-from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives.views import strided_slice
-from loopwright.graph.ranks import world
+from loopwright.graph.autodiff.rules import Tangents, zeros_like
+from loopwright.graph.distributed.ranks import world
+from loopwright.graph.ir.effects import perform
+from loopwright.graph.ir.node import Array, Type, Value, as_value, is_float, type_of
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops.views import strided_slice
 
 __all__ = ["all_reduce", "broadcast", "gather", "rank", "recv", "send", "size"]
 

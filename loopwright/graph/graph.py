@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.effects import claim, deferring, has_effects, in_turn, perform
-from loopwright.graph.node import (
+from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn, perform
+from loopwright.graph.ir.node import (
     INPUT,
     Array,
     Node,
@@ -28,9 +28,9 @@ from loopwright.ir.visit import postorder
 from loopwright.runtime.dlpack import host_view
 
 if TYPE_CHECKING:
-    from loopwright.autotune.records import LogPath
-    from loopwright.graph.executable import Executable
-    from loopwright.graph.tuning import GraphTuning
+    from loopwright.autotune.database.records import LogPath
+    from loopwright.graph.compile.tuning import GraphTuning
+    from loopwright.graph.runtime.executable import Executable
     from loopwright.target import Target
 
 Inputs = Mapping[str, Any] | Sequence[Any]
@@ -113,19 +113,19 @@ class Graph:
 
         `inputs` and `outputs` name those that take part. By default, all floats do.
         """
-        from loopwright.graph.derivatives.transforms import backward_graph
+        from loopwright.graph.autodiff.transforms import backward_graph
 
         return backward_graph(self, inputs, outputs, takes_heads=False)
 
     def vjp(self, inputs: Names = None, outputs: Names = None) -> Graph:
         """As `gradient`, with one more input `d_y` for each output y, which weighs its elements."""
-        from loopwright.graph.derivatives.transforms import backward_graph
+        from loopwright.graph.autodiff.transforms import backward_graph
 
         return backward_graph(self, inputs, outputs, takes_heads=True)
 
     def jvp(self, inputs: Names = None, outputs: Names = None) -> Graph:
         """A graph that also takes a tangent `d_x` for each input x, and gives each `d_y`."""
-        from loopwright.graph.derivatives.transforms import forward_graph
+        from loopwright.graph.autodiff.transforms import forward_graph
 
         return forward_graph(self, inputs, outputs)
 
@@ -154,7 +154,7 @@ class Graph:
 
         That is the best in `log`, or else the analytic model's pick. `progress` shows a bar.
         """
-        from loopwright.graph.compiling import Options, compile_graph
+        from loopwright.graph.compile.compiling import Options, compile_graph
 
         return compile_graph(self, Options.of(target, log, threads, exact, progress))
 
@@ -180,8 +180,8 @@ class Graph:
         A profile says where the time goes. If compiling for it would take over half the budget,
         estimates do. At least one schedule is measured, however small the budget.
         """
-        from loopwright.graph.compiling import Options
-        from loopwright.graph.tuning import tune_graphs
+        from loopwright.graph.compile.compiling import Options
+        from loopwright.graph.compile.tuning import tune_graphs
 
         options = Options.of(target, log, threads, exact, progress)
         return tune_graphs(lambda: self._parts(inputs), options, seconds, trials, seed, cluster)
@@ -192,7 +192,7 @@ class Graph:
 
     def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
         """A picture of the graph, which is also written to `path` if that is given."""
-        from loopwright.graph.picture import picture
+        from loopwright.graph.ir.picture import picture
 
         return picture(self, path)
 
@@ -207,7 +207,7 @@ class Graph:
         return self.to_svg()
 
     def __repr__(self) -> str:
-        from loopwright.graph.printer import show
+        from loopwright.graph.ir.printer import show
 
         return show(self)
 

@@ -8,10 +8,10 @@ import types as _types
 import numpy as _numpy
 
 from loopwright.numpy import fft, lib, linalg, mpi, random
-from loopwright.numpy._fallbacks import fallbacks
+from loopwright.numpy._core.fallbacks import fallbacks
+from loopwright.numpy._core.ndarray import ndarray
+from loopwright.numpy._core.wrapping import wrap
 from loopwright.numpy._namespace import mirroring as _mirroring
-from loopwright.numpy._ndarray import ndarray
-from loopwright.numpy._wrapping import wrap
 
 __all__ = ["fallbacks", "fft", "lib", "linalg", "mpi", "ndarray", "random", "wrap"]
 __all__ += sorted(

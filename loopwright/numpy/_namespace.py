@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy import (  # noqa: F401 (they fill FUNCTIONS)
-    _calculus,
-    _creation,
-    _elementwise,
-    _joins,
-    _linalg,
-    _statistics,
-    _ufunc_methods,
+from loopwright.numpy._core.arrays import Role, new_array
+from loopwright.numpy._core.dispatch import ours
+from loopwright.numpy._core.fallbacks import by_numpy, fall_back
+from loopwright.numpy._core.operands import UnsupportedError, is_traced, operand, static
+from loopwright.numpy._core.ufunc import ufunc_for
+from loopwright.numpy._routines import (  # noqa: F401 (they fill FUNCTIONS)
+    calculus,
+    creation,
+    elementwise,
+    joins,
+    linalg,
+    statistics,
+    ufunc_methods,
 )
-from loopwright.numpy._arrays import Role, new_array
-from loopwright.numpy._dispatch import ours
-from loopwright.numpy._fallbacks import by_numpy, fall_back
-from loopwright.numpy._operands import UnsupportedError, is_traced, operand, static
-from loopwright.numpy._ufunc import ufunc_for
 
 # They compute nothing from the elements of an array, so they are NumPy's own.
 _SETTINGS = {
@@ -79,7 +79,7 @@ class _Subscripted:
         if self._original not in (np.r_, np.c_) or not is_traced(key):
             return by_numpy(make, [static(key, self._name)], {})
         try:
-            return _joins.joined_by_key(self._original, key)
+            return joins.joined_by_key(self._original, key)
         except UnsupportedError:
             return fall_back(make, [key], {}, self._name)
 

@@ -17,10 +17,10 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph import collectives
 from loopwright.graph.collectives import rank, size
-from loopwright.graph.node import Value
-from loopwright.numpy._arrays import NUMBERS, BaseArray, wrapped
-from loopwright.numpy._operands import UnsupportedError, operand, static
-from loopwright.numpy._trees import flatten
+from loopwright.graph.ir.node import Value
+from loopwright.numpy._core.arrays import NUMBERS, BaseArray, wrapped
+from loopwright.numpy._core.operands import UnsupportedError, operand, static
+from loopwright.numpy._core.trees import flatten
 
 __all__ = ["all_reduce", "broadcast", "gather", "rank", "recv", "send", "size"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import BaseArray
-from loopwright.numpy._fallbacks import by_numpy
-from loopwright.numpy._operands import as_array, compute, is_traced, static
+from loopwright.numpy._core.arrays import BaseArray
+from loopwright.numpy._core.fallbacks import by_numpy
+from loopwright.numpy._core.operands import as_array, compute, is_traced, static
 
 # For each family: its standard draw, and the names and defaults of what shifts and scales that.
 _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {

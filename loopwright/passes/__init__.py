@@ -10,12 +10,12 @@ from loopwright.passes.gpu.barriers import insert_barriers
 from loopwright.passes.gpu.binding import bind_threads
 from loopwright.passes.gpu.checks import contain_checks
 from loopwright.passes.gpu.convergence import converge
-from loopwright.passes.gpu.doubling import double_buffers
+from loopwright.passes.gpu.double_buffer import double_buffers
 from loopwright.passes.gpu.legality import require_bindings
 from loopwright.passes.gpu.steps import absorb_steps
 from loopwright.passes.gpu.vectors import widen_accesses
 from loopwright.passes.gpu.virtual import interleave_virtual_threads
-from loopwright.passes.halves import widen_halves
+from loopwright.passes.legalize_fp16 import widen_halves
 from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll

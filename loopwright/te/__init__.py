@@ -3,8 +3,8 @@
 from loopwright import _classic_names
 from loopwright.ir import Program, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.intrinsics import wmma
-from loopwright.schedule.threads import thread_axis
+from loopwright.schedule.primitives.intrinsics import wmma
+from loopwright.schedule.primitives.threads import thread_axis
 from loopwright.te.derivatives.forward import jvp
 from loopwright.te.derivatives.reverse import gradient
 from loopwright.te.expressions import (

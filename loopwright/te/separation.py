@@ -26,7 +26,7 @@ from loopwright.ir.visit import (
     substitute,
     unconditional,
 )
-from loopwright.schedule.audit import audit
+from loopwright.schedule.primitives.bounds_check import audit
 
 _Path = tuple[AxisRange | Expr, ...]
 """The axes and the conditions around a subexpression, outermost first."""

@@ -12,12 +12,12 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
-from loopwright.graph.derivatives.rules import Tangents, zeros_like
-from loopwright.graph.derivatives.tracers import Forward, Mode, Tape, Tracer, primal
-from loopwright.graph.node import Traced, Value, as_value, is_float
-from loopwright.numpy import _scopes
-from loopwright.numpy._aliases import Original
-from loopwright.numpy._arrays import (
+from loopwright.graph.autodiff.rules import Tangents, zeros_like
+from loopwright.graph.autodiff.tracers import Forward, Mode, Tape, Tracer, primal
+from loopwright.graph.ir.node import Traced, Value, as_value, is_float
+from loopwright.numpy._core import scopes as _scopes
+from loopwright.numpy._core.aliases import Original
+from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
     Role,
@@ -29,10 +29,10 @@ from loopwright.numpy._arrays import (
     value_of,
     wrapped,
 )
-from loopwright.numpy._deferred import Deferred, current_recorder
-from loopwright.numpy._operands import without_subclass
-from loopwright.numpy._placing import placed
-from loopwright.numpy._trees import flatten, like, tree_map
+from loopwright.numpy._core.deferred import Deferred, current_recorder
+from loopwright.numpy._core.operands import without_subclass
+from loopwright.numpy._core.placing import placed
+from loopwright.numpy._core.trees import flatten, like, tree_map
 
 Function = Callable[..., Any]
 Positions = int | Sequence[int]

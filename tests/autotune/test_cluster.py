@@ -63,7 +63,7 @@ def stations(client):
     """How many runs each worker is serving."""
 
     def count():
-        from loopwright.autotune import station
+        from loopwright.autotune.measure import remote_runner as station
 
         return len(station._stations)
 
@@ -127,7 +127,7 @@ def test_a_worker_that_comes_back_is_used_again_and_losing_all_keeps_the_log(tmp
             when(lambda: len(logged(log)) > before[0], lambda: lose(second))
 
         def lose(worker):
-            monkeypatch.setattr("loopwright.autotune.cluster._RESTART", 1)
+            monkeypatch.setattr("loopwright.autotune.measure.cluster._RESTART", 1)
             worker.kill()
 
         when(lambda: logged(log), restart)
@@ -167,7 +167,9 @@ def test_the_command_tunes_over_tls_on_only_the_workers_that_fit(tmp_path, monke
         command(sys.executable, "-m", "loopwright", "tune", kernel, *words, cwd=tmp_path)
         assert {record["threads"] for record in logged(tmp_path / "log.jsonl")} == {3}
 
-        client.run(exec, "import sys; sys.modules['loopwright.autotune.station'] = None")
+        client.run(
+            exec, "import sys; sys.modules['loopwright.autotune.measure.remote_runner'] = None"
+        )
         with pytest.raises(lw.LoopwrightError, match=r"1 x .*ModuleNotFoundError"):
             autotune.tune(ARGS, cluster=client)
     with pytest.raises(lw.LoopwrightError, match="the client is not connected"):

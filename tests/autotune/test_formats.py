@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
 from loopwright import autotune, te
-from loopwright.autotune.records import Log, ranked
-from loopwright.autotune.report import write_report
+from loopwright.autotune.database.records import Log, ranked
+from loopwright.autotune.report.page import write_report
 from tests.support import assert_multiplies, call, matmul
 
 STORED = Path(__file__).parent / "stored"
@@ -111,7 +111,7 @@ def test_a_template_takes_its_recorded_knobs(here):
 
 
 def test_the_report_rebuilds_each_schedule_from_the_stored_program(tmp_path, monkeypatch):
-    monkeypatch.setattr("loopwright.autotune.charts._svg", lambda *_: "")
+    monkeypatch.setattr("loopwright.autotune.report.charts._svg", lambda *_: "")
     write_report(Log(LOG).read(), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert (page.count("create_schedule"), "a failed trial" in page) == (4, True)

@@ -8,9 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
 from loopwright import ops, te
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.search import anywhere
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.search.evolution import anywhere
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.case import Case
 from tests.support import automatically, integers, matmul, python, run, sum_of
 

@@ -5,11 +5,11 @@ import pytest
 
 import loopwright as lw
 from loopwright import autotune, te
-from loopwright.autotune import executor
-from loopwright.autotune.cost_model import CostModel
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.records import Guess, Record
-from loopwright.autotune.templates import TemplateSpace
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.cost.learned import CostModel
+from loopwright.autotune.database.records import Guess, Record
+from loopwright.autotune.measure import executor
+from loopwright.autotune.search.templates import TemplateSpace
 from tests.support import assert_multiplies, call, matmul
 
 

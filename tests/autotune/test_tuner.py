@@ -12,10 +12,10 @@ import pytest
 
 import loopwright as lw
 from loopwright import autotune, ops, te
-from loopwright.autotune import executor
-from loopwright.autotune.process import WorkerProcess
-from loopwright.autotune.recipe import Recipe
-from loopwright.autotune.records import About, Log, Record, Task, best_of, ranked
+from loopwright.autotune.database.recipe import Recipe
+from loopwright.autotune.database.records import About, Log, Record, Task, best_of, ranked
+from loopwright.autotune.measure import executor
+from loopwright.autotune.measure.process import WorkerProcess
 from tests.support import ROOT, assert_multiplies, call, integers, matmul, python
 
 ARGS = matmul(48, 50, 70)
@@ -255,4 +255,6 @@ def test_a_list_of_tensors_is_not_taken_for_a_list_of_tasks():
 
 def test_compiling_imports_nothing_that_only_tuning_needs():
     loaded = python("import loopwright as lw; lw.compile; print(*sys.modules)").split()
-    assert not {"loopwright.autotune.cluster", "rich", "xgboost", "matplotlib"} & set(loaded)
+    assert not {"loopwright.autotune.measure.cluster", "rich", "xgboost", "matplotlib"} & set(
+        loaded
+    )

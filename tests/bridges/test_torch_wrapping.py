@@ -6,7 +6,7 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright import te
 from loopwright.bridges.torch import wrap
-from loopwright.graph.executable import Executable
+from loopwright.graph.runtime.executable import Executable
 from tests.graph.support import graph_of
 from tests.wrapped import SOURCES, A, B
 

@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import cli
-from loopwright.autotune.records import Log
+from loopwright.autotune.database.records import Log
 from tests.driver.test_inspection import Page
 from tests.support import assert_multiplies, matmul
 

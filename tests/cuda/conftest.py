@@ -29,7 +29,7 @@ def driver(installed, monkeypatch):
     if library:
         monkeypatch.setattr(sys, "path", [environment["STAND_IN_FOLDER"], *sys.path])  # for workers
         # Its first launch of a kernel runs a C++ compiler, which is no hang.
-        monkeypatch.setattr("loopwright.autotune.executor._run_limit", lambda *_: 120)
+        monkeypatch.setattr("loopwright.autotune.measure.executor._run_limit", lambda *_: 120)
     yield library
     if library:
         monkeypatch.delenv("STAND_IN_FAIL", raising=False)

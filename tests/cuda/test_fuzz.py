@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import loopwright as lw
 from loopwright import ops, te
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.picking import space_of
-from loopwright.autotune.search import anywhere
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.search.evolution import anywhere
+from loopwright.autotune.search.picking import space_of
 from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Scan
 from tests.cuda.support import BX, BY, BZ, TX, TY, TZ, VTHREAD, call, run

@@ -10,8 +10,8 @@ import pytest
 import loopwright as lw
 from benchmarks.suite import SUITE, matmul
 from loopwright import ops, te
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.picking import space_of
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.search.picking import space_of
 from loopwright.driver.case import Case
 from tests.cuda.support import automatically, call
 from tests.support import integers

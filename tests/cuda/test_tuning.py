@@ -30,8 +30,8 @@ def test_the_tuner_finds_a_schedule_that_only_this_gpu_gets(tmp_path):
 
 def test_making_a_context_is_not_part_of_a_trials_time(count, monkeypatch):
     monkeypatch.setenv("STAND_IN_CONTEXT_SECONDS", "7")
-    monkeypatch.setattr("loopwright.autotune.executor._run_limit", lambda *_: 6)
-    monkeypatch.setattr("loopwright.autotune.executor._MOST_WORKERS", 1)
+    monkeypatch.setattr("loopwright.autotune.measure.executor._run_limit", lambda *_: 6)
+    monkeypatch.setattr("loopwright.autotune.measure.executor._MOST_WORKERS", 1)
     A = te.placeholder((64,), name="A")
     args = [A, te.compute((64,), lambda i: A[i] * 2)]
     call(lw.compile(args, "cuda"), args, integers(64))  # so that the stand-in has built it

@@ -10,9 +10,9 @@ import pytest
 
 import loopwright as lw
 from loopwright import autotune, te
-from loopwright.autotune.cost_model import CostModel
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.cost.learned import CostModel
+from loopwright.autotune.search.space import RuleSpace
 from tests.bridges.onnx_support import parsed
 from tests.support import ROOT, command, matmul, plainly, sum_of
 
@@ -43,7 +43,7 @@ def test_a_log_has_the_documented_fields_and_teaches_the_model_of_another_progra
         "exact",
     }
 
-    with patch("loopwright.autotune.job.CostModel", wraps=CostModel) as model:
+    with patch("loopwright.autotune.search.job.CostModel", wraps=CostModel) as model:
         autotune.tune(matmul(32, 8, 48), seconds=None, trials=7, log=log, progress=False)
     _, borrowed, _ = model.call_args.args
     assert {record.task.workload for record in borrowed} == {te.Program(first).key}

@@ -11,7 +11,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import autotune, ops, te
-from loopwright.autotune.records import Log
+from loopwright.autotune.database.records import Log
 from tests.cli.test_commands import loopwright
 from tests.support import assert_multiplies, elementwise, matmul, plainly
 

@@ -6,8 +6,8 @@ from loopwright import te
 from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Loops
-from loopwright.schedule.merging import hoisted, obstacle_to_merging
-from loopwright.schedule.relations import Fuse
+from loopwright.schedule.primitives.merging import hoisted, obstacle_to_merging
+from loopwright.schedule.primitives.relations import Fuse
 
 
 def random_schedule(rng, outputs):

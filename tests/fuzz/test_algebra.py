@@ -12,7 +12,7 @@ from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.schedule.domain import Loop
+from loopwright.schedule.lowering.domain import Loop
 
 VARIABLES = x, y, z = [te.var(name) for name in "xyz"]
 MEANINGS = {

@@ -108,7 +108,7 @@ def check_unsigned_extremes():
 
 def check_arrays_too_large_for_one_call():
     xs = np.arange(C.size() * 7.0).reshape(-1, 7)
-    with mock.patch("loopwright.graph.ranks._LARGEST", 5):
+    with mock.patch("loopwright.graph.distributed.ranks._LARGEST", 5):
         for function, reference in CASES.values():
             np.testing.assert_array_equal(function(xs[C.rank()]), reference(xs, C.rank()))
 

@@ -8,8 +8,8 @@ import pytest
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import ops
-from loopwright.graph.derivatives.rules import RULES, root
-from loopwright.graph.primitives.pointwise import Pointwise
+from loopwright.graph.autodiff.rules import RULES, root
+from loopwright.graph.ops.pointwise import Pointwise
 from tests.graph.support import RNG, assert_close, graph_of, normal
 from tests.graph.test_random_graphs import Maker
 from tests.powers import POINTS, assert_partial

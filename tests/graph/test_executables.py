@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import loopwright as lw
 from loopwright import graph as G
-from loopwright.autotune.records import Log
-from loopwright.driver.blueprints import Blueprint
-from loopwright.graph import crew, memory
-from loopwright.graph.kernels import Kernels
+from loopwright.autotune.database.records import Log
+from loopwright.driver.artifacts import Blueprint
+from loopwright.graph.compile import memory
+from loopwright.graph.compile import pool as crew
+from loopwright.graph.compile.kernels import Kernels
 from tests.graph.support import (
     assert_close,
     compiled_matches,

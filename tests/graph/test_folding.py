@@ -9,7 +9,7 @@ import pytest
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import te
-from loopwright.graph.primitives import pointwise
+from loopwright.graph.ops import pointwise
 from loopwright.ir.evaluate import meaning
 from loopwright.ir.expr import TRANSCENDENTALS, Var
 from loopwright.ir.visit import postorder, substitute

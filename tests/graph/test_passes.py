@@ -6,7 +6,7 @@ import pytest
 
 from loopwright import graph as G
 from loopwright.errors import InternalError
-from loopwright.graph.fusion import fuse
+from loopwright.graph.compile.fusion import fuse
 from tests.graph.support import (
     assert_close,
     encoder_layer,

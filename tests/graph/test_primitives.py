@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import te
-from loopwright.graph.primitives import pointwise
+from loopwright.graph.ops import pointwise
 from tests.graph.support import assert_close, compiled_matches, graph_of, normal
 
 POINTWISE = [x for x in vars(pointwise).values() if isinstance(x, pointwise.Pointwise)]

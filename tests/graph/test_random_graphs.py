@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loopwright import graph as G
-from loopwright.graph.fusion import fuse
+from loopwright.graph.compile.fusion import fuse
 from tests.graph.support import assert_close
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))

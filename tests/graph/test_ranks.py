@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import loopwright as lw
-from loopwright.graph import ranks
+from loopwright.graph.distributed import ranks
 from tests.ranks import on_two_ranks, output_of_two_ranks
 
 BATCH_SCRIPT = {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}

@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 import loopwright.numpy as np
-from loopwright.numpy._dispatch import FUNCTIONS
+from loopwright.numpy._core.dispatch import FUNCTIONS
 from tests.numpy.cases import DIFFERENTIABLE, INPUTS, OTHERS
 from tests.numpy.tracing import assert_same, leaves, replayed, traced
 

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import loopwright.numpy as np
-from loopwright.numpy._arrays import Role
+from loopwright.numpy._core.arrays import Role
 from tests.numpy.tracing import assert_same, traced
 
 IS_OLD = numpy.lib.NumpyVersion(numpy.__version__) < "2.3.0"

@@ -6,10 +6,10 @@ from unittest import mock
 import numpy
 
 import loopwright as lw
-from loopwright.graph.node import bind, bind_call
-from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import BaseArray, peek, standing_for
-from loopwright.numpy._deferred import Deferred, Recorder, computed
+from loopwright.graph.ir.node import bind, bind_call
+from loopwright.numpy._core import scopes as _scopes
+from loopwright.numpy._core.arrays import BaseArray, peek, standing_for
+from loopwright.numpy._core.deferred import Deferred, Recorder, computed
 
 
 class Interpreter(Recorder):

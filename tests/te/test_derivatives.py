@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import ops, te
-from loopwright.autotune.rules.work import Sizes
+from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.reference import Reference
 from loopwright.ir.tensor import Compute, Placeholder, Scatter, operations
 from tests.support import plainly

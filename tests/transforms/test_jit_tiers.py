@@ -10,7 +10,7 @@ import pytest
 import loopwright as lw
 import loopwright.numpy as np
 from benchmarks import loops, training
-from loopwright.graph.node import Kind
+from loopwright.graph.ir.node import Kind
 from loopwright.transforms.jit import budget
 from tests.transforms.random_programs import interpreted
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loopwright.autotune.analysis.access import Access, Dimension, accesses
+from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.rule import WIDEST, aligned_lanes, joinable
-from loopwright.autotune.rules.access import Access, Dimension, accesses
-from loopwright.autotune.rules.structure import Structure
-from loopwright.autotune.rules.work import Sizes
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.visit import loads, rewrite_loads
-from loopwright.schedule import intrinsics
-from loopwright.schedule.intrinsics import Intrinsic
+from loopwright.schedule.primitives import intrinsics
+from loopwright.schedule.primitives.intrinsics import Intrinsic
 from loopwright.target.gpus import Gpu
 
 _MOST_STAGED = 4

@@ -13,16 +13,16 @@ from collections.abc import Mapping, Sequence
 from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
+from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.gpu.elementwise import combining, partial_stage
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.operands import Operand, Product
 from loopwright.autotune.gpu.rule import BLOCKS, WIDEST, Own, X, Y, Z, joinable, share, stored_bytes
-from loopwright.autotune.gpu.sweeps import combining, partial_stage
-from loopwright.autotune.rules.order import arrange, joined
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
-from loopwright.schedule.intrinsics import Intrinsic
-from loopwright.schedule.threads import ThreadAxis
+from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.primitives.threads import ThreadAxis
 from loopwright.target.gpus import WARP, Gpu
 
 _FRAGMENT = 16

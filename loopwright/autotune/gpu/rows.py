@@ -10,6 +10,15 @@ from collections.abc import Mapping, Sequence
 from math import ceil, prod
 from typing import Any
 
+from loopwright.autotune.analysis.access import Dimension
+from loopwright.autotune.analysis.order import joined
+from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.gpu.elementwise import (
+    Sweep,
+    covering_power,
+    fold_instructions,
+    reduce_together,
+)
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import (
     BLOCKS,
@@ -22,10 +31,6 @@ from loopwright.autotune.gpu.rule import (
     share,
     stored_bytes,
 )
-from loopwright.autotune.gpu.sweeps import Sweep, covering_power, fold_instructions, reduce_together
-from loopwright.autotune.rules.access import Dimension
-from loopwright.autotune.rules.order import joined
-from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.expr import ONE, Axis, Const, as_int
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from math import gcd
 from typing import Any, Protocol
 
+from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.structure import Structure
 from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Demand
-from loopwright.autotune.rules.access import Access, Dimension
-from loopwright.autotune.rules.structure import Structure
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
-from loopwright.schedule.threads import ThreadAxis, thread_axis
+from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
 BLOCKS = thread_axis("blockIdx.x")  # the only direction that is long enough for any size
 X, Y, Z = (thread_axis(f"threadIdx.{direction}") for direction in "xyz")

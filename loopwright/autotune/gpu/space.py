@@ -10,25 +10,25 @@ from functools import cache, cached_property
 from math import log2
 from typing import Any, NamedTuple
 
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.work import Sizes
+from loopwright.autotune.gpu.elementwise import Sweeps
 from loopwright.autotune.gpu.estimate import CYCLES_PER_SECOND, Demand
 from loopwright.autotune.gpu.operands import Product
 from loopwright.autotune.gpu.products import Products
 from loopwright.autotune.gpu.rows import Rows, row_rank
 from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, share
 from loopwright.autotune.gpu.stages import settle_stages
-from loopwright.autotune.gpu.sweeps import Sweeps
 from loopwright.autotune.gpu.transposes import Transposes
-from loopwright.autotune.machine import Machine
-from loopwright.autotune.rules.order import arrange, joined
-from loopwright.autotune.rules.structure import Structure
-from loopwright.autotune.rules.work import Sizes
-from loopwright.autotune.space import Candidate, Choice, ProgramSpace
+from loopwright.autotune.search.space import Candidate, Choice, ProgramSpace
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.inline import Inliner
-from loopwright.schedule.lower import foldable
-from loopwright.schedule.sites import Sites
+from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.lower import foldable
+from loopwright.schedule.primitives.inline import Inliner
 from loopwright.target.gpus import Gpu
 
 _PICKS = 6

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from loopwright.autotune.rules.normal import FREE_REPEATS, hoist_operands, inline, merge_epilogues
-from loopwright.autotune.rules.work import Sizes, weighted
+from loopwright.autotune.analysis.normalize import (
+    FREE_REPEATS,
+    hoist_operands,
+    inline,
+    merge_epilogues,
+)
+from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.ir.expr import Cast, Expr, Load
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
-from loopwright.schedule.lower import foldable
-from loopwright.schedule.sites import Sites
+from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.lower import foldable
 
 _MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
 _TILE = 64  # outputs that share one copy of an operand of a product

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
+from loopwright.autotune.analysis.access import Access
+from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.structure import Structure
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import BLOCKS, Own, X, Y, share, stored_bytes
-from loopwright.autotune.rules.access import Access
-from loopwright.autotune.rules.order import arrange, joined
-from loopwright.autotune.rules.structure import Structure
 from loopwright.schedule import Stage
 from loopwright.target.gpus import WARP
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from loopwright.bridges.onnx.open_graph import OpenExecutable, OpenGraph
+from loopwright.bridges.onnx.dynamic_graph import OpenExecutable, OpenGraph
 from loopwright.bridges.onnx.program import Declared
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, Inputs
+from loopwright.graph.runtime.executable import Executable
 
 Declarations = Mapping[str, Declared]
 Model = TypeVar("Model")

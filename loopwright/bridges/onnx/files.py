@@ -14,7 +14,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helpe
 
 from loopwright.errors import LoopwrightError
 from loopwright.files import as_path
-from loopwright.graph.node import Array, valid_shape
+from loopwright.graph.ir.node import Array, valid_shape
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 

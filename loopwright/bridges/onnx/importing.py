@@ -13,14 +13,14 @@ from onnx import ModelProto
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.defaults import with_defaults
+from loopwright.bridges.onnx.dynamic_graph import OpenGraph, output_names
 from loopwright.bridges.onnx.files import Source, load
-from loopwright.bridges.onnx.open_graph import OpenGraph, output_names
 from loopwright.bridges.onnx.operators.table import NotStatic, graph_type
 from loopwright.bridges.onnx.program import Body, Declared
 from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import Array, is_float, valid_shape
+from loopwright.graph.ir.node import Array, is_float, valid_shape
 
 
 def import_model(

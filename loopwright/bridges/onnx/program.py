@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.graph.node import Array
+from loopwright.graph.ir.node import Array
 
 
 @dataclass(frozen=True)

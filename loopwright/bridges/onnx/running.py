@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from loopwright.bridges.onnx.partitions import Stretch, trace_stretch
 from loopwright.bridges.onnx.program import Body, Stream
-from loopwright.bridges.onnx.stretches import Stretch, trace_stretch
 from loopwright.bridges.onnx.tracing import Scope, apply
 from loopwright.graph import Graph
-from loopwright.graph.node import Array
+from loopwright.graph.ir.node import Array
 
 KEPT = 16
 """Stretches kept for each position. Each may hold its own packed copy of the weights."""

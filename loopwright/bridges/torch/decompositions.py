@@ -11,7 +11,7 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.traceback import get_current_meta
 
 from loopwright.bridges.torch.converters import CONVERTERS, is_random
-from loopwright.graph.primitives.views import inverse
+from loopwright.graph.ops.views import inverse
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from sympy import sympify
 from torch import fx
 
 from loopwright import dtypes
-from loopwright.graph.node import Shape
+from loopwright.graph.ir.node import Shape
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 DTYPES = {getattr(torch, name): dtypes.parse(name).numpy for name in _NAMES.split()}

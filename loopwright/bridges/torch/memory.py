@@ -15,8 +15,8 @@ import torch
 
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import Array
-from loopwright.graph.primitives.views import inverse
+from loopwright.graph.ir.node import Array
+from loopwright.graph.ops.views import inverse
 
 _LARGE = 1 << 17  # bytes, from where the C library may give memory back to the system
 

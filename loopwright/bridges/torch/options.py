@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from loopwright.errors import LoopwrightError
 
 if TYPE_CHECKING:
-    from loopwright.autotune.records import LogPath
+    from loopwright.autotune.database.records import LogPath
     from loopwright.target import Target
 
 # The seconds of tuning that each of PyTorch's modes stands for.

@@ -15,7 +15,7 @@ from loopwright.bridges.torch.memory import copied
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partition import Partition
 from loopwright.bridges.torch.subgraphs import Subgraph
-from loopwright.graph.node import Array
+from loopwright.graph.ir.node import Array
 
 
 def stitch(

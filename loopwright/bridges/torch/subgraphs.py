@@ -18,8 +18,8 @@ from loopwright.bridges.torch.layouts import Layout
 from loopwright.bridges.torch.memory import Allocator, Lender, tensor_of
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partition import Partition
-from loopwright.graph.node import Array
-from loopwright.graph.primitives.views import inverse
+from loopwright.graph.ir.node import Array
+from loopwright.graph.ops.views import inverse
 
 
 class Subgraph:

@@ -9,8 +9,8 @@ import torch
 
 from loopwright.bridges.torch.layouts import DTYPES
 from loopwright.errors import LoopwrightError
-from loopwright.graph.derivatives.wrapping import Wrapped
-from loopwright.graph.node import Array, Primitive, Traced, Value
+from loopwright.graph.ir.node import Array, Primitive, Traced, Value
+from loopwright.graph.wrapping import Wrapped
 from loopwright.runtime.dlpack import host_view
 
 

@@ -35,8 +35,8 @@ from loopwright.ir.visit import (
 )
 from loopwright.passes.gpu import tiles
 from loopwright.passes.gpu.launches import Launch, label
-from loopwright.passes.gpu.readiness import shared_bytes
-from loopwright.schedule import intrinsics
+from loopwright.passes.gpu.verify_lowered import shared_bytes
+from loopwright.schedule.primitives import intrinsics
 from loopwright.target.gpus import STATIC_SHARED_BYTES, WARP
 
 

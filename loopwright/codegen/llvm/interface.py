@@ -14,7 +14,7 @@ from loopwright.codegen.resolver import FAILURE_SYMBOL
 from loopwright.dtypes import FLOAT64, INT32, INT64, DType
 from loopwright.ir.expr import Var
 from loopwright.ir.stmt import Function
-from loopwright.passes import halves
+from loopwright.passes import legalize_fp16 as halves
 from loopwright.runtime.library import LIBRARY_SYMBOL, TABLES_SECTION
 from loopwright.runtime.signature import Signature, Status, manifest
 

@@ -9,10 +9,10 @@ from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from loopwright.graph.node import Value, as_value, is_float
-from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives import reductions
-from loopwright.graph.primitives.reductions import working
+from loopwright.graph.ir.node import Value, as_value, is_float
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops import reductions
+from loopwright.graph.ops.reductions import working
 from loopwright.ops import _activations
 from loopwright.ops._arguments import Axes, some_axes
 

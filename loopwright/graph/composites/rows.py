@@ -8,11 +8,11 @@ from typing import Any
 from loopwright import dtypes
 from loopwright.graph.composites.arithmetic import mean, rounded_once, rsqrt
 from loopwright.graph.composites.shapes import moveaxis
-from loopwright.graph.node import Value, as_value
-from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives import reductions as r
-from loopwright.graph.primitives.products import matmul
-from loopwright.graph.primitives.views import reshape
+from loopwright.graph.ir.node import Value, as_value
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops import reductions as r
+from loopwright.graph.ops.products import matmul
+from loopwright.graph.ops.views import reshape
 from loopwright.ops._arguments import Axes
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import Value, as_value, bind, integers
-from loopwright.graph.primitives.calls import host
-from loopwright.graph.primitives.moves import PAD, concatenate, gather
-from loopwright.graph.primitives.pointwise import cast
-from loopwright.graph.primitives.views import broadcast_to, reshape, strided_slice, transpose
+from loopwright.graph.ir.node import Value, as_value, bind, integers
+from loopwright.graph.ops.calls import host
+from loopwright.graph.ops.moves import PAD, concatenate, gather
+from loopwright.graph.ops.pointwise import cast
+from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose
 from loopwright.ops._arguments import one_axis, some_axes
 
 _BORDERS = ("constant", "edge", "reflect", "symmetric", "wrap")

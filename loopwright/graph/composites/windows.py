@@ -7,11 +7,11 @@ from typing import Any
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.composites.shapes import full, pad
-from loopwright.graph.node import Shape, Value, as_value, bind, integers, valid_shape
-from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives import reductions as r
-from loopwright.graph.primitives.products import contract
-from loopwright.graph.primitives.views import WINDOWS, Window, reshape
+from loopwright.graph.ir.node import Shape, Value, as_value, bind, integers, valid_shape
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops import reductions as r
+from loopwright.graph.ops.products import contract
+from loopwright.graph.ops.views import WINDOWS, Window, reshape
 from loopwright.ops._arguments import per_dimension
 
 Sizes = int | Sequence[int]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from loopwright.graph.graph import Graph
+from loopwright.graph.ir.verify import verify
 from loopwright.graph.passes.cleanup import simplify
 from loopwright.graph.passes.layouts import choose_layouts
-from loopwright.graph.verify import verify
 from loopwright.ir.pipeline import run_passes
 from loopwright.target import Target
 

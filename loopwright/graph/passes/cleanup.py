@@ -6,10 +6,9 @@ import numpy as np
 
 from loopwright.graph.composites.shapes import slice_along
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import Kind, Node, Value, bind, compact, is_float
-from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
-from loopwright.graph.primitives import pointwise as p
-from loopwright.graph.primitives.moves import (
+from loopwright.graph.ir.node import Kind, Node, Value, bind, compact, is_float
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops.moves import (
     CONCATENATE,
     GATHER,
     PAD,
@@ -17,8 +16,8 @@ from loopwright.graph.primitives.moves import (
     as_slice,
     concatenate,
 )
-from loopwright.graph.primitives.reductions import ARGMAX, ARGMIN
-from loopwright.graph.primitives.views import (
+from loopwright.graph.ops.reductions import ARGMAX, ARGMIN
+from loopwright.graph.ops.views import (
     BROADCAST,
     RESHAPE,
     SLICE,
@@ -29,6 +28,7 @@ from loopwright.graph.primitives.views import (
     strided_slice,
     transpose,
 )
+from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
 from loopwright.target import Target
 
 _MOST_JOINED = 16

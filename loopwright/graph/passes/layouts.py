@@ -16,13 +16,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import Kind, Node, Shape, Value, bind
-from loopwright.graph.passes import cleanup
-from loopwright.graph.passes.rewriting import known, rewritten, with_operands
-from loopwright.graph.primitives.moves import CONCATENATE, GATHER, PAD
-from loopwright.graph.primitives.products import PRODUCT, contract, labels_of
-from loopwright.graph.primitives.reductions import ARGMAX, ARGMIN
-from loopwright.graph.primitives.views import (
+from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind
+from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD
+from loopwright.graph.ops.products import PRODUCT, contract, labels_of
+from loopwright.graph.ops.reductions import ARGMAX, ARGMIN
+from loopwright.graph.ops.views import (
     BROADCAST,
     RESHAPE,
     SLICE,
@@ -33,6 +31,8 @@ from loopwright.graph.primitives.views import (
     runs,
     transpose,
 )
+from loopwright.graph.passes import cleanup
+from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.target import Target
 
 

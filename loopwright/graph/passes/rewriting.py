@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from loopwright.graph.effects import has_effects
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
+from loopwright.graph.ir.effects import has_effects
+from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
 from loopwright.ir.visit import postorder
 
 Rule = Callable[[Node], Value | None]

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 import loopwright.numpy as ours
-from loopwright.numpy._dispatch import FUNCTIONS
+from loopwright.numpy._core.dispatch import FUNCTIONS
 from loopwright.transforms import derivatives
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from loopwright.graph.derivatives.rules import zeros_like
-from loopwright.graph.derivatives.tracers import Entry, Tape, Tracer, pulled_back
+from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.autodiff.tracers import Entry, Tape, Tracer, pulled_back
 from loopwright.graph.graph import upstream
-from loopwright.graph.node import Node, Value, as_node
-from loopwright.numpy._deferred import Deferred, Recorder
+from loopwright.graph.ir.node import Node, Value, as_node
+from loopwright.numpy._core.deferred import Deferred, Recorder
 from loopwright.transforms.jit.segments import key_of
 
 

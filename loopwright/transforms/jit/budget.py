@@ -9,9 +9,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph
-from loopwright.graph.node import Kind, Node
+from loopwright.graph.ir.node import Kind, Node
+from loopwright.graph.runtime.executable import Executable
 
 ALLOWANCE = 6.0  # seconds that a function may spend before it has earned any
 

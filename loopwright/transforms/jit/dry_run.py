@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.derivatives.compiled import GraphCall
-from loopwright.graph.derivatives.tracers import primal
+from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.graph import Graph, upstream
-from loopwright.graph.node import Kind, Node, Primitive, Value, compact, constant
-from loopwright.graph.primitives.moves import SCATTER
-from loopwright.graph.primitives.pointwise import WHERE
-from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import Cell, peek, standing_for
-from loopwright.numpy._deferred import Deferred, Recorder
-from loopwright.numpy._views import Taken, View, seen
+from loopwright.graph.ir.node import Kind, Node, Primitive, Value, compact, constant
+from loopwright.graph.nested import GraphCall
+from loopwright.graph.ops.moves import SCATTER
+from loopwright.graph.ops.pointwise import WHERE
+from loopwright.numpy._core import scopes as _scopes
+from loopwright.numpy._core.arrays import Cell, peek, standing_for
+from loopwright.numpy._core.deferred import Deferred, Recorder
+from loopwright.numpy._core.views import Taken, View, seen
 from loopwright.transforms.jit import allowed
 from loopwright.transforms.jit.budget import Budget, Cost
 from loopwright.transforms.jit.copies import Namespace

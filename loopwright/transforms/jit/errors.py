@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.node import Primitive, Value
-from loopwright.graph.primitives.moves import GATHER, SCATTER
+from loopwright.graph.ir.node import Primitive, Value
+from loopwright.graph.ops.moves import GATHER, SCATTER
 
 FALLIBLE = frozenset((GATHER, SCATTER, G.power.primitive))
 

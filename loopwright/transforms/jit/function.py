@@ -11,10 +11,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compiling import Options
+from loopwright.graph.compile.compiling import Options
 from loopwright.graph.graph import Graph
-from loopwright.numpy import _scopes
-from loopwright.numpy._deferred import are_float_errors_watched, current_recorder
+from loopwright.numpy._core import scopes as _scopes
+from loopwright.numpy._core.deferred import are_float_errors_watched, current_recorder
 from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.guards import Origin
 from loopwright.transforms.jit.recording import Recording

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.graph.derivatives.tracers import Tracer, primal, settled
-from loopwright.numpy._arrays import (
+from loopwright.graph.autodiff.tracers import Tracer, primal, settled
+from loopwright.numpy._core.arrays import (
     BaseArray,
     Cell,
     Role,
@@ -21,8 +21,8 @@ from loopwright.numpy._arrays import (
     viewed,
     whole_of,
 )
-from loopwright.numpy._devices import is_supported, on_host
-from loopwright.numpy._views import Strides, Taken, View, laid_out, seen
+from loopwright.numpy._core.devices import is_supported, on_host
+from loopwright.numpy._core.views import Strides, Taken, View, laid_out, seen
 from loopwright.transforms.jit import summaries
 from loopwright.transforms.jit.copies import Namespace
 from loopwright.transforms.jit.sandbox import Host, Sandbox

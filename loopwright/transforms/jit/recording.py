@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.derivatives.tracers import Tape, Tracer, primal
-from loopwright.graph.node import Node, Primitive, Value, bind, bind_call, compact
-from loopwright.graph.primitives.views import BROADCAST
-from loopwright.numpy import _scopes
-from loopwright.numpy._arrays import known
-from loopwright.numpy._deferred import Deferred, Recorder, computed, current_recorder
+from loopwright.graph.autodiff.tracers import Tape, Tracer, primal
+from loopwright.graph.ir.node import Node, Primitive, Value, bind, bind_call, compact
+from loopwright.graph.ops.views import BROADCAST
+from loopwright.numpy._core import scopes as _scopes
+from loopwright.numpy._core.arrays import known
+from loopwright.numpy._core.deferred import Deferred, Recorder, computed, current_recorder
 from loopwright.transforms.jit.backward import backward_nodes, is_flat
 from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
 from loopwright.transforms.jit.segments import Segment, Segments, key_of

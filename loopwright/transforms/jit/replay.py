@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph
-from loopwright.numpy import _devices
-from loopwright.numpy._arrays import BaseArray, assign, peek
-from loopwright.numpy._devices import on_host
-from loopwright.numpy._views import View
+from loopwright.graph.runtime.executable import Executable
+from loopwright.numpy._core import devices as _devices
+from loopwright.numpy._core.arrays import BaseArray, assign, peek
+from loopwright.numpy._core.devices import on_host
+from loopwright.numpy._core.views import View
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import Budget, Cost
 from loopwright.transforms.jit.guards import Guards

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
-from loopwright.numpy import _wrapping
-from loopwright.numpy._arrays import BaseArray, Role
+from loopwright.numpy._core import wrapping as _wrapping
+from loopwright.numpy._core.arrays import BaseArray, Role
 from loopwright.transforms import derivatives
 from loopwright.transforms.jit import allowed, summaries
 from loopwright.transforms.jit.copies import Attributes, Member, Namespace, Opaque, unlike

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.graph.executable import Executable
 from loopwright.graph.graph import Graph, upstream
-from loopwright.graph.node import INPUT, Kind, Node, Value, bind
-from loopwright.numpy import _devices
-from loopwright.numpy._devices import on_host
+from loopwright.graph.ir.node import INPUT, Kind, Node, Value, bind
+from loopwright.graph.runtime.executable import Executable
+from loopwright.numpy._core import devices as _devices
+from loopwright.numpy._core.devices import on_host
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import Budget, Cost
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import BaseArray, peek
-from loopwright.numpy._devices import OnDevice, is_supported
+from loopwright.numpy._core.arrays import BaseArray, peek
+from loopwright.numpy._core.devices import OnDevice, is_supported
 from loopwright.transforms.jit.allowed import VALUES, is_listed
 from loopwright.transforms.jit.guards import Summary
 

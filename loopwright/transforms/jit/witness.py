@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._arrays import BaseArray, peek
+from loopwright.numpy._core.arrays import BaseArray, peek
 from loopwright.transforms.jit.outcomes import Call
 from loopwright.transforms.jit.replay import Replay
 

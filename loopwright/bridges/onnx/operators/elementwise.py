@@ -18,7 +18,7 @@ from loopwright.bridges.onnx.operators.table import (
     graph_type,
     wide,
 )
-from loopwright.graph.node import is_float
+from loopwright.graph.ir.node import is_float
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": G.abs,

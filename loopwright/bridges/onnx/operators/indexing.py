@@ -8,8 +8,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require, wide
-from loopwright.graph.node import is_float
-from loopwright.graph.primitives.moves import as_slice
+from loopwright.graph.ir.node import is_float
+from loopwright.graph.ops.moves import as_slice
 from loopwright.ops._arguments import one_axis
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]

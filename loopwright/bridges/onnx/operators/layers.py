@@ -18,8 +18,8 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.graph.node import is_float
-from loopwright.graph.primitives.reductions import center
+from loopwright.graph.ir.node import is_float
+from loopwright.graph.ops.reductions import center
 from loopwright.ops._arguments import one_axis
 
 

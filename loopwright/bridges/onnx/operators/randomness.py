@@ -19,7 +19,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.graph.node import is_float, valid_shape
+from loopwright.graph.ir.node import is_float, valid_shape
 
 
 def _float_type(dtype: int, like: Tensor) -> np.dtype[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
 from loopwright.graph.composites.shapes import shifted
-from loopwright.graph.node import Node, Primitive, is_float
-from loopwright.graph.primitives.pointwise import CAST
-from loopwright.graph.primitives.reductions import MAX, SUM
+from loopwright.graph.ir.node import Node, Primitive, is_float
+from loopwright.graph.ops.pointwise import CAST
+from loopwright.graph.ops.reductions import MAX, SUM
 from loopwright.ops._arguments import one_axis
 
 

@@ -22,7 +22,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.graph.node import Array, is_float, valid_shape
+from loopwright.graph.ir.node import Array, is_float, valid_shape
 from loopwright.ops._arguments import some_axes
 
 Transformation = Literal[

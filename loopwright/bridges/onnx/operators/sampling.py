@@ -20,7 +20,7 @@ from loopwright.bridges.onnx.operators.table import (
     select,
     wide,
 )
-from loopwright.graph.node import is_float
+from loopwright.graph.ir.node import is_float
 
 
 class _Tap(NamedTuple):

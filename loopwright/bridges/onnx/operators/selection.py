@@ -8,7 +8,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, number, on_host, require, wide
-from loopwright.graph.node import Array
+from loopwright.graph.ir.node import Array
 
 _REASON = "has a shape that depends on its data"
 

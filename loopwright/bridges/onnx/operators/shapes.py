@@ -18,7 +18,7 @@ from loopwright.bridges.onnx.operators.table import (
     number,
     require,
 )
-from loopwright.graph.node import broadcast_shapes, is_float, valid_shape
+from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
 from loopwright.ops._arguments import one_axis, some_axes
 
 

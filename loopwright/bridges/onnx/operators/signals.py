@@ -8,7 +8,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Tensor, converts, number, require, wide
-from loopwright.graph.node import Array
+from loopwright.graph.ir.node import Array
 from loopwright.ops._arguments import one_axis
 
 _LONGEST_PRODUCT = 1024

@@ -21,8 +21,8 @@ from loopwright import graph as G
 from loopwright.bridges.onnx.files import numpy_type
 from loopwright.bridges.onnx.program import Stream
 from loopwright.errors import LoopwrightError
-from loopwright.graph.node import Array, Node, integers, valid_dtype
-from loopwright.graph.primitives.reductions import working
+from loopwright.graph.ir.node import Array, Node, integers, valid_dtype
+from loopwright.graph.ops.reductions import working
 
 NEWEST_OPSET = 29
 """The converters were written against the operators up to this opset."""

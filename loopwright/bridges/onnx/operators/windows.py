@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.operators.table import Ints, Tensor, converts, ints, require, wide
-from loopwright.graph.primitives.reductions import limit
+from loopwright.graph.ops.reductions import limit
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 

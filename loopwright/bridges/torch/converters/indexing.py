@@ -9,8 +9,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, at_least_1d, converts, require
-from loopwright.graph.node import broadcast_shapes
-from loopwright.graph.primitives.views import inverse
+from loopwright.graph.ir.node import broadcast_shapes
+from loopwright.graph.ops.views import inverse
 
 _COMBINERS = {
     None: None,

@@ -8,7 +8,7 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, axes_of, converts, per_channel, wide
-from loopwright.graph.primitives.reductions import center
+from loopwright.graph.ops.reductions import center
 
 
 @converts("_softmax")

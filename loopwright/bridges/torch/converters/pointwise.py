@@ -12,7 +12,7 @@ import torch
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, converts, is_tensor, require
 from loopwright.bridges.torch.layouts import DTYPES
-from loopwright.graph.node import is_float
+from loopwright.graph.ir.node import is_float
 
 _TORCH_DTYPES = {own: theirs for theirs, own in DTYPES.items()}
 

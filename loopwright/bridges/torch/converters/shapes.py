@@ -10,8 +10,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, axes_of, converted, converts, require
-from loopwright.graph.node import is_float
-from loopwright.graph.primitives.views import inverse
+from loopwright.graph.ir.node import is_float
+from loopwright.graph.ops.views import inverse
 
 
 @converts("full full_like")

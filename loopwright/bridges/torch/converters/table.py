@@ -16,8 +16,8 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.torch.layouts import DTYPES, Foreign, Layout
-from loopwright.graph.node import Node, Shape, Value, as_value, is_float, type_of
-from loopwright.graph.primitives.reductions import working
+from loopwright.graph.ir.node import Node, Shape, Value, as_value, is_float, type_of
+from loopwright.graph.ops.reductions import working
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Any])
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.table import Site, converts, require
-from loopwright.graph.node import Array, Shape
-from loopwright.graph.primitives.reductions import limit
+from loopwright.graph.ir.node import Array, Shape
+from loopwright.graph.ops.reductions import limit
 from loopwright.ops._arguments import per_dimension
 
 Sizes = Sequence[int]

@@ -1,0 +1,206 @@
+"""What the rules know of one stage. None of it comes from a name or a tag."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import groupby
+from math import prod
+
+from loopwright.autotune.analysis.access import Access, Dimension, accesses
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.work import Sizes, weighted
+from loopwright.dtypes import INDEX
+from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
+from loopwright.ir.tensor import Compute, Tensor
+from loopwright.ir.visit import loads, nodes
+
+_LONGEST_CASE, _MOST_CASES = 8, 64
+
+Work = Counter[frozenset[int]]
+"""The cost of the arithmetic that depends on just these axes, and is shared along the others."""
+
+
+class Structure:
+    """`op` is the stage's definition with everything inlined. If it `is_step` of a scan, its first
+    axis is time, of which it has one iteration.
+    """
+
+    def __init__(
+        self,
+        op: Compute,
+        tensors: Sequence[Tensor],
+        machine: Machine,
+        sizes: Sizes,
+        is_step: bool = False,
+    ) -> None:
+        self.op, self.tensors, self.machine = op, tensors, machine
+        node = op.reduction
+        self.axes = (*op.axis, *op.reduce_axis)
+        lengths = (*(axis.extent for axis in op.axis), *(node.extents if node is not None else ()))
+        self.extents = tuple(map(sizes, lengths))
+        self.symbolic = {n for n, length in enumerate(lengths) if as_int(length) is None}
+        self.rank = len(op.axis)
+        self.cases = tuple(n for n, axis in enumerate(op.axis) if axis in case_axes(op))
+
+        # A range that depends on other axes is ragged. One that is read from data pins those.
+        ends = [*node.begins, *node.extents] if node is not None else []
+        self.is_ragged = any(x.reads or self._positions(x.variables) for x in ends)
+        units = (n for n in range(self.rank, len(lengths)) if lengths[n] is ONE)
+        self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
+        self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
+        self.pinned |= {0} if is_step else set()
+
+        terms = node.values if node is not None else ()
+        inner = [x for x in loads(*terms) if not x.variables.isdisjoint(op.reduce_axis)]
+        outer = [x for x in loads(*op.body) if x not in set(inner)]
+        self.operands = accesses(inner, self.axes, sizes)  # read at each step of the reduction
+        self.others = accesses(outer, self.axes, sizes)  # read once for each element
+        (self.output,) = accesses([Load(tensors[0], op.axis)], self.axes, sizes)
+        self.final_work = self._work(op.body)
+        self.step_work: Work = Counter()
+        if node is not None:
+            self.step_work = self._work(node.combiner(node.combiner.left, terms))
+        self._periodic: dict[Access, list[Dimension]] = {}
+        self.totals = len(terms)
+        widths = (
+            4 if x.type.is_half else x.type.bytes for x in nodes(*op.body) if x.type is not INDEX
+        )
+        self.element_bytes = max(widths, default=4)
+        self.lanes = machine.target.vector_bytes // self.element_bytes
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.operands, *self.others, self.output]
+
+    def length(self, dimension: Dimension) -> int:
+        return prod(self.extents[axis] for axis in dimension)
+
+    @cached_property
+    def spatial(self) -> list[int]:
+        """The spatial axes that are worth tiling."""
+        fixed = {*self.cases, *self.pinned}
+        return [n for n in range(self.rank) if self.extents[n] > 1 and n not in fixed]
+
+    @cached_property
+    def reduced(self) -> list[Dimension]:
+        """The reduce axes in the order of the largest operand's memory, joined if they can be."""
+        axes = [n for n in range(self.rank, len(self.axes)) if n not in self.trivial]
+        if self.is_ragged or not self.operands:
+            return [(axis,) for axis in axes]
+        by_size = sorted(self.operands, key=lambda x: (-x.volume(self.extents), x.strides))
+        return self.runs(sorted(axes, key=lambda n: [-abs(x.strides[n]) for x in by_size]))
+
+    @cached_property
+    def depth(self) -> Dimension:
+        """The reduce dimension that is blocked. The others make the *window*."""
+        if self.is_ragged:
+            return self.reduced[-1]
+        return max(reversed(self.reduced), key=self.length, default=())
+
+    def periodic(self, access: Access) -> list[Dimension]:
+        """The axes along which `access` repeats a pattern of neighbours from vector to vector."""
+        if access not in self._periodic:
+            parts = list(nodes(*access.loads[0].indices))
+            odd = {
+                var
+                for x in parts
+                if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL)
+                if x.op not in (Op.FLOORDIV, Op.MOD) or self.lanes % (as_int(x.operands[1]) or 3)
+                for var in x.variables
+            }
+            is_data = any(x.reads for x in parts)
+            near = (n for n in access.irregular if access.strides[n] == 1 and not is_data)
+            self._periodic[access] = [(n,) for n in near if self.axes[n] not in odd]
+        return self._periodic[access]
+
+    def runs(self, axes: Sequence[int]) -> list[Dimension]:
+        """Joins each axis to the next, if every access steps through both as through one."""
+        runs: list[Dimension] = []
+        for axis in axes:
+            if runs and self._continues(runs[-1][-1], axis):
+                runs[-1] += (axis,)
+            else:
+                runs.append((axis,))
+        return runs
+
+    @cached_property
+    def families(self) -> list[Dimension]:
+        """The spatial axes that the same operands depend on, such as the pixels of an image."""
+
+        def users(axis: int) -> list[bool]:
+            return [operand.uses((axis,)) for operand in self.operands]
+
+        fixed = [axis for axis in self.spatial if axis not in self.symbolic]
+        groups = [tuple(group) for _, group in groupby(sorted(fixed, key=users), users)]
+        return [x for group in groups for x in (group, group[-2:]) if self.has_reuse and len(x) > 1]
+
+    @cached_property
+    def has_reuse(self) -> bool:
+        """Whether neighbouring outputs share an operand."""
+        return any(not x.uses((axis,)) for x in self.operands for axis in self.spatial)
+
+    @cached_property
+    def can_pack(self) -> list[bool]:
+        return [
+            bool(self.depth)
+            and not self.is_ragged
+            and any(not x.uses((axis,)) for axis in self.spatial)
+            and self.is_alone(x)
+            for x in self.operands
+        ]
+
+    def is_alone(self, access: Access) -> bool:
+        """Whether the access is one load that its axes determine, and they determine no other."""
+        load, own = access.loads[0], set(self.axes)
+        rivals = (x for x in loads(*self.op.body) if x.source is load.source and x is not load)
+        is_data = any(index.reads for index in load.indices)
+        return not is_data and not any(x.variables & own <= load.variables for x in rivals)
+
+    def _continues(self, outer: int, inner: int) -> bool:
+        """A condition on an axis keeps it apart: on a joined one, it could not be partitioned."""
+        return (
+            inner not in self.symbolic
+            and self._tested.isdisjoint((outer, inner))
+            and all(
+                x.irregular.isdisjoint((outer, inner))
+                and x.strides[outer] == x.strides[inner] * self.extents[inner]
+                for x in self.accesses
+            )
+        )
+
+    @cached_property
+    def _tested(self) -> frozenset[int]:
+        """The axes that are used other than in an index."""
+        values = (
+            x for x in nodes(*self.op.body) if x.type is not INDEX and not isinstance(x, Load)
+        )
+        used = (y for x in values for y in x.operands if y.type is INDEX)
+        return self._positions(var for index in used for var in index.variables)
+
+    def _positions(self, variables: Iterable[Var]) -> frozenset[int]:
+        given = set(variables)
+        return frozenset(n for n, axis in enumerate(self.axes) if axis in given)
+
+    def _work(self, roots: Sequence[Expr]) -> Work:
+        node, work = self.op.reduction, Work()
+        for part, weight in weighted(*roots).items():
+            is_total = node is not None and not part.variables.isdisjoint(node.combiner.left)
+            work[self._positions(self.axes if is_total else part.variables)] += weight  # type: ignore[assignment]
+        return work
+
+
+def case_axes(op: Compute) -> set[Axis]:
+    """Short axes whose values pick among expressions. Unrolled, they leave only the one picked."""
+    found = set()
+    for node in nodes(*op.body) if op.reduction is None else ():
+        match node:
+            case Select(Apply(Op.EQ, (Axis() as axis, Const()))) if axis in set(op.axis):
+                found.add(axis)
+    lengths = [as_int(axis.extent) or _MOST_CASES for axis in found]
+    return (
+        found
+        if max(lengths, default=0) <= _LONGEST_CASE and prod(lengths) <= _MOST_CASES
+        else set()
+    )

@@ -1,0 +1,56 @@
+"""Learns what the analytic estimate gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.autotune.database.records import Record
+from loopwright.autotune.search.space import Candidate
+
+_FEWEST_RECORDS = 6
+_ROUNDS = 60
+_SETTINGS = {
+    "max_depth": 4,
+    "eta": 0.12,
+    "subsample": 0.8,
+    "colsample_bylevel": 0.6,
+    "min_child_weight": 0.5,
+    "tree_method": "exact",
+    "nthread": 1,  # idle OpenMP threads spin, and would disturb the next measurement
+    "verbosity": 0,
+}
+
+
+class CostModel:
+    """Boosted trees that predict the logarithm of measured over estimated time.
+
+    With few records it is the estimate alone. Records of other workloads count too, for less.
+    """
+
+    def __init__(self, own: Sequence[Record], others: Sequence[Record], seed: int) -> None:
+        self._trees: Any = None
+        if len(own) + len(others) < _FEWEST_RECORDS:
+            return
+        import xgboost  # takes half a second, which only tuning should pay
+
+        records = [*own, *others]
+        seconds = np.array([record.seconds for record in records], np.float64)
+        errors = np.log(seconds / [record.guess.estimate for record in records])
+        # Being right about fast schedules matters most.
+        weights = np.full(len(records), 0.2)
+        weights[: len(own)] = (
+            seconds[: len(own)].min(initial=np.inf) / seconds[: len(own)]
+        ) ** 2 + 0.05
+        features = np.array([record.guess.features for record in records], np.float32)
+        data = xgboost.DMatrix(features, label=errors, weight=weights, nthread=1)
+        self._trees = xgboost.train({**_SETTINGS, "seed": seed}, data, _ROUNDS)
+
+    def __call__(self, candidates: Sequence[Candidate]) -> Sequence[float]:
+        estimates = np.array([candidate.estimate for candidate in candidates])
+        if self._trees is not None and candidates:
+            features = np.array([candidate.features for candidate in candidates], np.float32)
+            estimates *= np.exp(self._trees.inplace_predict(features))
+        return list(estimates)

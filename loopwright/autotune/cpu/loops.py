@@ -1,0 +1,196 @@
+"""Carries out a plan with the public primitives. It uses none that would change nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.work import Sizes
+from loopwright.autotune.cpu.packing import copy_quickly
+from loopwright.autotune.cpu.tiling import Plan, Setting, Tiling
+from loopwright.ir.expr import Axis
+from loopwright.ir.tensor import Tensor
+from loopwright.schedule import Stage
+
+
+class _Loops(NamedTuple):
+    """What a dimension has become. Each is one loop, or none."""
+
+    block: list[Axis]
+    tile: list[Axis]
+    element: list[Axis]
+
+
+class Nest:
+    """Making one schedules the loops of `stage`, as the picture in `tiling` shows them."""
+
+    def __init__(self, stage: Stage, structure: Structure, plan: Plan, setting: Setting) -> None:
+        self._stage, self._structure, self._plan, self._setting = stage, structure, plan, setting
+        self._axes = axes = (*stage.op.axis, *stage.op.reduce_axis)
+        columns, rows, on_depth = plan.axes
+        self._batch = [
+            n for n in range(structure.rank) if n not in (*columns, *rows, *structure.cases)
+        ]
+        dimensions = [
+            *((n,) for n in (*self._batch, *structure.cases)),
+            rows,
+            columns,
+            *((n,) for n in structure.trivial),
+            *structure.reduced,
+        ]
+        if any(len(dimension) > 1 for dimension in dimensions):
+            arrange(stage, [axes[n] for dimension in dimensions for n in dimension])
+        self._columns, self._rows = self._tile(columns, plan.columns), self._tile(rows, plan.rows)
+        self._depth, self._steps_of_a_block = self._tile_depth()
+        self._window = {x: self._joined(x) for x in structure.reduced if x != structure.depth}
+        outer, self._inner_batch = self._split_batch()
+
+        pairs = [(rows, self._rows), (columns, self._columns)][:: 1 if plan.rows_outside else -1]
+        self._tiled = [(dimension, loops) for dimension, loops in pairs if dimension]
+        taps = list(self._window.values())[len(self._window) - plan.unrolled_window :]
+        self._steps = [axes[n] for n in structure.trivial] + [
+            x
+            for dimension in structure.reduced
+            for x in (
+                [self._window[dimension]]
+                if dimension in self._window
+                else self._depth.tile + self._depth.element * (not on_depth)
+            )
+        ]
+        cases = [axes[n] for n in structure.cases]
+        elements = [*cases, *self._rows.element, *self._columns.element]
+        vector = (self._depth if on_depth else self._columns).element
+        self._blocks = [*outer, *self._columns.block, *self._rows.block]
+        self._tiles = [x for _, loops in self._tiled for x in loops.tile]
+        inside = [*self._depth.block, *self._inner_batch, *self._tiles, *self._steps, *elements]
+        arrange(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
+        for loop in (*taps, *self._depth.element, *elements):
+            (stage.vectorize if vector and loop is vector[0] else stage.unroll)(loop)
+        self._top: Axis | None = None
+        if plan.is_parallel:
+            stage.parallel(self.top)
+
+    @property
+    def top(self) -> Axis:
+        """The one loop over all the blocks."""
+        if self._top is None:
+            self._top = joined(self._stage, self._blocks)
+        return self._top
+
+    def feed(self, tensors: Sequence[Tensor], sizes: Sizes, is_threaded: bool) -> None:
+        """Packs and prefetches the operands, which in this schedule are `tensors`."""
+        plan, stage = self._plan, self._stage
+        if plan.prefetch_output and self._tiles:
+            stage.prefetch(stage.tensors[0], self._tiles[-1], 0)
+        for operand, tensor, how in zip(
+            self._structure.operands, tensors, plan.packing, strict=True
+        ):
+            if how != "no":
+                packed = stage.schedule.pack(tensor, stage.tensors[0], self._layout(operand))
+                if how == "block":
+                    stage.schedule[packed].compute_at(stage, self._site(operand))
+                copy_quickly(
+                    stage.schedule[packed], sizes, plan.copy_rows, how == "whole" and is_threaded
+                )
+                tensor = packed if how == "whole" else tensor
+            if plan.prefetches(operand, how):
+                stage.prefetch(tensor, self._tiles[0], 1)
+
+    def _site(self, operand: Access) -> Axis:
+        """As deep as a copy can go without being made twice."""
+        loops = [
+            (self._structure.depth, self._depth.block),
+            (self._plan.batch[-1:], self._inner_batch),
+        ]
+        passed: list[Axis] = []
+        for dimension, own in (*loops, *((x, tiled.tile) for x, tiled in self._tiled)):
+            if own and not operand.uses(dimension) and dimension != self._structure.depth:
+                break
+            passed += own
+        return passed[-1] if passed else self.top
+
+    def _layout(self, operand: Access) -> list[Axis]:
+        """The axes of a packed operand: those of its loops, in the order in which they run."""
+        structure, (columns, rows, on_depth) = self._structure, self._plan.axes
+        named = {n for n, axis in enumerate(structure.axes) if axis in operand.loads[0].variables}
+
+        def own(dimension: Dimension, loops: list[Axis]) -> list[Axis]:
+            return loops if named.intersection(dimension) else []
+
+        steps = [
+            x
+            for dimension in structure.reduced
+            for x in own(
+                dimension,
+                [self._window[dimension]] if dimension in self._window else self._steps_of_a_block,
+            )
+        ]
+        across, along = own(rows, self._rows.element), own(columns, self._columns.element)
+        # Rows are read one scalar at a time, so they may keep their direction, and copy as vectors.
+        keeps_rows = on_depth or (not along and operand.stride(structure.reduced[-1]) == 1)
+        return [
+            *(self._axes[n] for n in (*structure.trivial, *self._batch) if n in named),
+            *(*own(columns, self._columns.block), *own(rows, self._rows.block)),
+            *own(structure.depth, self._depth.block),
+            *(x for dimension, loops in self._tiled for x in own(dimension, loops.tile)),
+            *([*across, *along, *steps] if keeps_rows else [*steps, *across, *along]),
+        ]
+
+    def _split_batch(self) -> tuple[list[Axis], list[Axis]]:
+        """The batch loops outside a block, and the one inside it, if any."""
+        outer, plan = [self._axes[n] for n in self._batch], self._plan
+        if plan.batch_block == 1:
+            return outer, []
+        position = self._batch.index(plan.batch[-1])
+        is_whole = plan.batch_block == self._setting.shape[plan.batch[-1]]
+        if is_whole and not self._needs_blocks(plan.batch[-1:]):
+            return outer[:position] + outer[position + 1 :], [outer[position]]
+        outer[position], inner = self._stage.split(outer[position], plan.batch_block)
+        return outer, [inner]
+
+    def _needs_blocks(self, dimension: Dimension) -> bool:
+        """A symbolic extent may turn out longer than it was planned for."""
+        is_depth = dimension == self._structure.depth
+        is_free = not (self._structure.is_ragged if is_depth else self._setting.is_attached)
+        return is_free and not self._structure.symbolic.isdisjoint(dimension)
+
+    def _tile(self, dimension: Dimension, tiling: Tiling) -> _Loops:
+        if not dimension:
+            return _Loops([], [], [])
+        axis, element = self._joined(dimension), []
+        is_exact = self._structure.symbolic.isdisjoint(dimension) and all(
+            self._setting.shape[n] == self._structure.extents[n] for n in dimension
+        )
+        if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_exact:
+            return _Loops([], [], [axis])
+        if tiling.size > 1:
+            axis, inner = self._stage.split(axis, tiling.size)
+            element = [inner]
+        if tiling.blocks == 1 and not self._needs_blocks(dimension):
+            return _Loops([], [axis], element)
+        if tiling.tiles == 1:
+            return _Loops([axis], [], element)
+        block, tile = self._stage.split(axis, tiling.tiles)
+        return _Loops([block], [tile], element)
+
+    def _tile_depth(self) -> tuple[_Loops, list[Axis]]:
+        """Blocks are split off first, so that a pack can have a block's steps as one axis."""
+        dimension, tiling = self._structure.depth, self._plan.depth
+        if not dimension:
+            return _Loops([], [], []), []
+        axis, block = self._joined(dimension), []
+        if tiling.blocks > 1 or self._needs_blocks(dimension):
+            outer, axis = self._stage.split(axis, tiling.block)
+            block = [outer]
+        if tiling.size == 1:
+            return _Loops(block, [axis], []), [axis]
+        if tiling.tiles == 1 and self._structure.symbolic.isdisjoint(dimension):
+            return _Loops(block, [], [axis]), [axis]
+        tile, element = self._stage.split(axis, tiling.size)
+        return _Loops(block, [tile], [element]), [axis]
+
+    def _joined(self, dimension: Dimension) -> Axis:
+        return joined(self._stage, [self._axes[n] for n in dimension])

@@ -1,0 +1,40 @@
+"""Schedules the stages that only copy: those that `pack` adds, and those folded at build time."""
+
+from __future__ import annotations
+
+from loopwright.autotune.analysis.access import accesses
+from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.work import Sizes
+from loopwright.ir.expr import Axis
+from loopwright.ir.visit import loads
+from loopwright.schedule import Stage
+
+_TRANSPOSED_ROWS = 8
+
+
+def copy_quickly(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: bool) -> None:
+    """Writes whole vectors, and reads the source as nearly in order as that allows."""
+    axes, inner = stage.op.axis, list[Axis]()
+    if not axes or stage.op.reduction is not None:
+        return
+    *outer, last = axes
+    sources = accesses(loads(*stage.op.body), axes, sizes)
+    strides = {
+        axis: max((abs(x.strides[n]) for x in sources), default=0) for n, axis in enumerate(axes)
+    }
+    neighbour = outer[-1] if outer else None
+    outer.sort(key=lambda axis: -strides[axis])
+    if neighbour is not None and strides[last] > 1 and strides[outer[-1]] == 1:
+        neighbour, side_by_side = outer[-1], _TRANSPOSED_ROWS
+    elif neighbour is not None and neighbour is outer[-1]:
+        neighbour = None
+    if neighbour is not None and side_by_side > 1:
+        position = next(n for n, axis in enumerate(outer) if axis is neighbour)
+        outer[position], rows = stage.split(neighbour, side_by_side)
+        inner = [rows]
+    arrange(stage, [*outer, *inner, last])
+    for axis in inner:
+        stage.unroll(axis)
+    stage.vectorize(last)
+    if is_parallel and outer:
+        stage.parallel(joined(stage, outer[: max(len(outer) - 2, 1)]))

@@ -1,0 +1,270 @@
+"""The one loop nest that every stage gets, and the decisions that are open in it.
+
+Two spatial dimensions make the register tile: `columns` run along vectors, and `rows` across them.
+
+    parallel for batch axes, column block, row block:      # producers may be attached here
+        for depth block:                                   # of the longest reduce dimension
+            for the rest of the innermost batch axis:
+                for outer tile:                            # rows or columns
+                    for inner tile:                        # the other
+                        for depth and window:
+                            unrolled cases, unrolled rows, vectorized columns
+
+A matrix product or a convolution has all of it. An elementwise stage has no depth. A transpose has
+its rows along what its source has contiguous. A sum along rows is vectorized `on_depth` instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.structure import Structure
+from loopwright.ir.tensor import Tensor
+
+Packing = Literal["no", "block", "whole"]
+"""An operand is read where it is, copied block by block as it is needed, or copied beforehand."""
+
+Knobs = dict[str, tuple[Any, ...]]
+"""Each decision with its options. Neighbouring options are alike, and the first is a safe start."""
+
+_BLOCK_COUNTS = (
+    1,
+    2,
+    3,
+    4,
+    6,
+    8,
+    12,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    512,
+    1024,
+    4096,
+    2**20,
+)
+_BATCH_BLOCKS = (1, 2, 4, 8, 16, 32, 2**20)
+_DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
+_MOST_TAPS = 49  # of a window that is unrolled
+
+
+class Tiling(NamedTuple):
+    """A dimension as `blocks` of `tiles` of `size` elements. The last ones may overhang."""
+
+    blocks: int
+    tiles: int
+    size: int
+
+    @staticmethod
+    def of(extent: int, size: int, blocks: int) -> Tiling:
+        """Blocks of equal length, as near to `blocks` of them as whole tiles allow."""
+        size = min(size, extent)
+        count = -(-extent // size)
+        tiles = -(-count // blocks)
+        return Tiling(-(-count // tiles), tiles, size)
+
+    @property
+    def block(self) -> int:
+        return self.tiles * self.size
+
+
+class Axes(NamedTuple):
+    columns: Dimension
+    rows: Dimension
+    on_depth: bool
+
+
+class Setting(NamedTuple):
+    """Where a stage runs."""
+
+    shape: tuple[int, ...]  # the extent of each axis there
+    is_attached: bool  # so that it has no blocks and no threads of its own
+    near: frozenset[Tensor]  # what is computed inside the same block, or step of a scan
+
+
+class Plan(NamedTuple):
+    axes: Axes
+    columns: Tiling
+    rows: Tiling
+    depth: Tiling  # a tile is the part that is unrolled, or vectorized
+    batch: Dimension  # the other spatial axes that have more than one iteration
+    batch_block: int  # iterations of the last of them, inside a block
+    unrolled_window: int  # how many of the innermost dimensions of the window
+    rows_outside: bool
+    packing: tuple[Packing, ...]  # for each operand
+    copy_rows: int  # how many runs of an operand a copy reads side by side
+    prefetch_output: bool
+    prefetch_panel: bool  # the next outer tile's operands
+    prefetch_block: bool  # what the next block reads and writes
+    is_parallel: bool
+
+    @property
+    def outer(self) -> Tiling:
+        return self.rows if self.rows_outside else self.columns
+
+    def prefetches(self, operand: Access, how: Packing) -> bool:
+        """Whether `operand` has a panel for each outer tile, and the next one is asked for.
+
+        A prefetch covers a box, which around a tile of joined axes is many times the tile.
+        """
+        outer, inner = self.axes[1::-1] if self.rows_outside else self.axes[:2]
+        is_panel = bool(inner) and operand.uses(outer) and not operand.uses(inner)
+        is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
+        return self.prefetch_panel and is_panel and is_box
+
+    def counts(self, structure: Structure, shape: tuple[int, ...], *lengths: float) -> list[float]:
+        """The iterations of each axis in so many columns, rows and steps of the depth."""
+        counts: list[float] = list(shape)
+        for axis in self.batch:
+            counts[axis] = 1
+        for dimension, length in zip((*self.axes[:2], structure.depth), lengths, strict=True):
+            for axis in reversed(dimension):
+                counts[axis] = min(max(length, 1), shape[axis])
+                length /= shape[axis]
+        return counts
+
+
+def knobs(structure: Structure, constants: frozenset[Tensor]) -> Knobs:
+    longest = max(map(structure.length, structure.runs(structure.spatial)), default=1)
+    counts = tuple(count for count in _BLOCK_COUNTS if count < 2 * longest or count == 2**20)
+    options: Knobs = {"axes": tuple(_axes(structure)), "tile": tuple(_tiles(structure))}
+    for n, operand in enumerate(structure.operands):
+        if structure.can_pack[n]:
+            is_free = operand.tensor in constants
+            options[f"pack{n}"] = ("whole", "no") if is_free else ("no", "block", "whole")
+    options["is_parallel"] = (True, False) if structure.machine.threads > 1 else (False,)
+    options |= {"row_blocks": counts, "column_blocks": counts}
+    options["batch_block"] = _BATCH_BLOCKS if len(structure.spatial) > 1 else (1,)
+    options |= {"rows_outside": (True, False), "prefetch_block": (False, True)}
+    if structure.depth:
+        depth = structure.length(structure.depth)
+        options["depth"] = tuple(x for x in _DEPTHS if x < 2 * depth) or _DEPTHS[-1:]
+        options["unroll"] = (4, 8, 1, 2)
+        options["window"] = tuple(range(min(len(structure.reduced), 3)))
+    if structure.has_reuse:
+        options["copy_rows"] = (4, 8, 1)
+        options |= dict.fromkeys(("prefetch_output", "prefetch_panel"), (False, True))
+    return options
+
+
+def _axes(structure: Structure) -> Iterator[Axes]:
+    singles = [(axis,) for axis in structure.spatial]
+    runs = structure.runs(structure.spatial)
+    dimensions = list(dict.fromkeys([*runs, *singles]))
+
+    def suits_vectors(dimension: Dimension) -> bool:
+        pairs = zip(structure.operands, structure.can_pack, strict=True)
+        packable = [can for operand, can in pairs if operand.uses(dimension)]
+        is_near = (x.stride(dimension) in (1, -1) for x in structure.accesses)
+        is_wide = structure.length(dimension) >= structure.lanes / 2
+        return any(is_near) or (is_wide and bool(packable) and all(packable))
+
+    def suits_rows(rows: Dimension, columns: Dimension) -> bool:
+        """Rows pay if they share vectors, or can be transposed into them."""
+        for access in (x for x in structure.accesses if x.uses(columns)):
+            stride = access.stride(rows)
+            overlaps = stride and sum(x == stride for x in access.strides) > 1
+            if stride in (0, 1) or overlaps:
+                return True
+        return False
+
+    for columns in list(filter(suits_vectors, reversed(dimensions))) or runs[-1:] or [()]:
+        others = [
+            x for x in (*reversed(dimensions), *structure.families) if set(x).isdisjoint(columns)
+        ]
+        useful = [x for x in others if suits_rows(x, columns)] or others[:1]
+        for rows in dict.fromkeys([*useful, ()]) if not structure.cases else [()]:
+            yield Axes(columns, rows, False)
+    if any(x.stride(structure.depth) in (1, -1) for x in structure.operands):
+        last = [(), *runs[-2:]] if structure.has_reuse else [(), *singles[-1:]]
+        pairs = dict.fromkeys((c, r) for c in last for r in last if set(c).isdisjoint(r))
+        yield from (Axes(c, r, True) for c, r in pairs if r or not c)
+
+
+def _tiles(structure: Structure) -> Iterator[tuple[int, int]]:
+    """(rows, vectors). Those of a reduction leave registers for the operands."""
+    registers = structure.machine.target.registers
+    for vectors in (1,) if structure.cases else (2, 3, 4, 5, 6, 8, 1):
+        if not structure.depth:
+            rows = (1,) if structure.cases else (1, 2, 4, 8, 16)
+            yield from (
+                (n, vectors) for n in rows if vectors.bit_count() == 1 and n * vectors <= 32
+            )
+            continue
+        for count in range(1, 15):
+            held = count * vectors * structure.totals
+            if held + vectors * (count > 1) + 1 <= registers or count == vectors == 1:
+                yield count, vectors
+
+
+def plan(structure: Structure, choice: Mapping[str, Any], setting: Setting) -> Plan:
+    """Many choices give the same plan, which is measured once."""
+    axes, (height, vectors) = choice["axes"], choice["tile"]
+    shape, is_root = setting.shape, not setting.is_attached
+
+    def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
+        return Tiling.of(prod(shape[axis] for axis in dimension), size, blocks if is_root else 1)
+
+    columns = tiled(
+        axes.columns, vectors * (1 if axes.on_depth else structure.lanes), choice["column_blocks"]
+    )
+    rows = tiled(axes.rows, height, choice["row_blocks"])
+    taken = {*axes.columns, *axes.rows, *structure.cases}
+    batch = tuple(n for n in range(structure.rank) if n not in taken and shape[n] > 1)
+    last = shape[batch[-1]] if batch else 1
+    batch_block = min(choice["batch_block"], last) if is_root else last
+
+    length, per_step = structure.length(structure.depth), structure.lanes if axes.on_depth else 1
+    blocks = 1 if structure.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
+    depth = Tiling.of(length, min(choice.get("unroll", 1) * per_step, 128), blocks)
+    window = [structure.length(x) for x in structure.reduced if x != structure.depth]
+    unrolled = choice.get("window", 0) * (not structure.is_ragged)
+    while unrolled and prod(window[-unrolled:]) > _MOST_TAPS:
+        unrolled -= 1
+    if window and depth.size < length:  # the depth stays a loop, so only what is inside it counts
+        inside = structure.reduced[::-1].index(structure.depth)
+        unrolled = min(unrolled, inside)
+        if inside and not axes.on_depth:
+            depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
+
+    packing = tuple(
+        _packing(structure, n, choice.get(f"pack{n}", "no"), axes, setting)
+        for n in range(len(structure.operands))
+    )
+    rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
+    tasks = columns.blocks * rows.blocks * prod(shape[n] for n in batch) / batch_block
+    return Plan(
+        axes,
+        columns,
+        rows,
+        depth,
+        batch,
+        batch_block,
+        unrolled,
+        rows_outside,
+        packing,
+        copy_rows=choice["copy_rows"] if set(packing) - {"no"} else 1,
+        prefetch_output=choice.get("prefetch_output", False) and is_root,
+        prefetch_panel=choice.get("prefetch_panel", False)
+        and (rows if rows_outside else columns).tiles > 1,
+        prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,
+        is_parallel=choice["is_parallel"] and is_root and tasks > 1,
+    )
+
+
+def _packing(structure: Structure, n: int, asked: Packing, axes: Axes, setting: Setting) -> Packing:
+    """A copy is laid out in tiles from the start of each axis, so it cannot serve a part of one."""
+    operand = structure.operands[n]
+    tiled = (axis for x in axes[:2] if operand.uses(x) for axis in x)
+    if any(setting.shape[axis] < structure.extents[axis] for axis in tiled):
+        return "no"
+    return "block" if asked == "whole" and operand.tensor in setting.near else asked

@@ -1,0 +1,1 @@
+"""The tuning log, and the schedules that it stores."""

@@ -1,0 +1,50 @@
+"""A schedule as plain data, which goes to workers and into logs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from loopwright import te
+from loopwright.ir.program import Program
+from loopwright.ir.tensor import Tensor
+from loopwright.schedule import Schedule, create_schedule
+from loopwright.schedule.primitives.trace import Step
+
+
+class Recipe(NamedTuple):
+    """How to make a schedule of a program again."""
+
+    trace: list[Step]
+    winograd: int = 0  # the tile of the rewrite that comes first, if there is one
+    config: Mapping[str, str] | None = None  # the value of each knob of a template, as text
+    fingerprint: str | None = None  # the key of the program that those gave
+    # A template's knobs may change its program. This is that program as JSON, the number of
+    # its tensors that are arguments, and the positions of the schedule's outputs. Logs omit it.
+    program: tuple[str, int, Sequence[int]] | None = None
+    error: str | None = None  # why the template made no schedule
+
+    @property
+    def logged(self) -> Recipe:
+        """Without the fields that only a worker needs."""
+        return self._replace(program=None, error=None)
+
+    @property
+    def rewrite(self) -> str | None:
+        return f"Winograd F({self.winograd}, 3)" if self.winograd else None
+
+    def schedule(self, program: Program) -> Schedule:
+        return create_schedule(rewritten(program, self.winograd)).replay(self.trace)
+
+    def script(self, schedule: Schedule, program: Program) -> str:
+        """The source of a function from the program's tensors to the schedule."""
+        outputs = [f"{{{n}}}" for n, x in enumerate(program.tensors) if x in program.outputs]
+        names = outputs[0] if len(outputs) == 1 else f"[{', '.join(outputs)}]"
+        opening = [f"{names} = te.winograd({names}, tile={self.winograd})"] if self.winograd else []
+        return f"from loopwright import te\n\n\n{schedule.script(program.tensors, opening)}"
+
+
+@lru_cache(maxsize=4)  # it transforms the weights, which each trial would do again
+def rewritten(program: Program, winograd: int) -> Sequence[Tensor]:
+    return te.winograd(program.outputs, winograd) if winograd else program.outputs

@@ -1,0 +1,301 @@
+"""The tuning log: one JSON record to a line, appended as each trial ends. It holds only data."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from loopwright import cache
+from loopwright.autotune.database.recipe import Recipe
+from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
+
+FORMAT_VERSION = 1
+
+_OTHER_FILES = (".py", ".ipynb", ".c", ".h", ".so", ".onnx", ".html", ".md")
+_RECORD = re.compile(rb'^(\xef\xbb\xbf)?[ \t]*\{.*"workload"', re.MULTILINE)
+_DECODING_ERRORS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
+_MOST_LISTED = 5  # numbers of lines in a warning
+
+LogPath = str | os.PathLike[str] | None
+
+
+class Task(NamedTuple):
+    """A record applies only to the task that it was measured for."""
+
+    workload: str
+    target: str
+    threads: int
+    sizes: tuple[int, ...] = ()  # the symbolic ones, in the program's order
+
+    @property
+    def machine(self) -> tuple[str, int]:
+        return self.target, self.threads
+
+
+class About(NamedTuple):
+    """What a person wants to know of a task."""
+
+    name: str
+    flops: int
+    bytes: int
+    program: str | None = None  # as JSON, without constants; on the first record of a run
+
+    def gflops(self, seconds: float) -> float:
+        return self.flops / seconds / 1e9
+
+
+class Guess(NamedTuple):
+    """What the search knew of a schedule. The recipe does not depend on any of it."""
+
+    version: int = 0
+    choice: Sequence[Sequence[int]] = ()
+    estimate: float = 1.0  # seconds, by the analytic model
+    predicted: float = 1.0  # and by the learned one
+    features: Sequence[float] = ()
+
+
+class Record(NamedTuple):
+    """One line of the log: a trial, or the winner of a run."""
+
+    task: Task
+    about: About
+    recipe: Recipe
+    seconds: float | None  # None if the trial failed
+    error: str | None = None
+    is_winner: bool = False  # it beat the other finalists of a run, when they were timed again
+    guess: Guess = Guess()
+    is_exact: bool = False  # those finals were closed to rewrites
+
+    def as_winner(self, exact: bool) -> Record:
+        return self._replace(is_winner=True, is_exact=exact)
+
+
+class Log:
+    """A file of records that several processes may share. It need not exist yet."""
+
+    def __init__(self, path: LogPath) -> None:
+        if path is None:
+            path = cache.folder() / "tuning.jsonl"
+        if not isinstance(path, str | os.PathLike):
+            raise LoopwrightError(f"log must be a path or None, got {path!r}.")
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111
+
+    def read(self) -> list[Record]:
+        """Every record that can be read. The lines that cannot are named in a warning."""
+        return [line for line in self._parsed() if isinstance(line, Record)]
+
+    def rewrite(self, change: Callable[[list[Record]], Sequence[Record]]) -> None:
+        """Replaces the records as one step. Lines that cannot be read are kept as they are."""
+        self.require_writable()
+        with self._locked():
+            lines = self._parsed()
+            records = change([line for line in lines if isinstance(line, Record)])
+            unread = b"".join(line + b"\n" for line in lines if isinstance(line, bytes))
+            write_atomically(self.path.resolve(), unread + _text(records), 0o666)
+
+    def require_writable(self) -> None:
+        """Creates the log if need be, and refuses a file that holds something else."""
+        content = self._content().removeprefix(codecs.BOM_UTF8).strip()
+        if self.path.suffix in _OTHER_FILES or (content and not _RECORD.search(content)):
+            raise LoopwrightError(f"{self.path} is not a tuning log. Name a file such as f.jsonl.")
+        self.append()
+
+    def append(self, *records: Record) -> None:
+        lines = _text(records)
+        with self._locked(), self.path.open("a+b", buffering=0) as file:
+            if (size := file.tell()) and lines:  # a killed writer may have left half a line
+                file.seek(-1, os.SEEK_END)
+                lines = b"\n" * (file.read(1) != b"\n") + lines
+            try:
+                while lines:
+                    lines = lines[file.write(lines) :]
+            except OSError:  # a full disk must not leave one
+                file.truncate(size)
+                raise
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The lock is a file of its own, as `rewrite` replaces the log's."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(f"{self.path.resolve()}.lock"):
+                yield
+        except OSError as error:
+            raise LoopwrightError(f"cannot write the log {self.path}: {error.strerror}.") from error
+
+    def _parsed(self) -> list[Record | bytes]:
+        """Each line as a record, or else as it is. There is one warning for each kind of fault."""
+        lines: list[Record | bytes] = []
+        skipped: dict[str, list[int]] = {}
+        for number, line in enumerate(self._content().splitlines(), 1):
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    lines.append(_decode(json.loads(text)))
+            except _DECODING_ERRORS as error:
+                reason = str(error) if isinstance(error, _OtherVersionError) else "it is damaged"
+                skipped.setdefault(reason, []).append(number)
+                lines.append(line)
+        for reason, (first, *others) in skipped.items():
+            listed = ", ".join(map(str, others[:_MOST_LISTED]))
+            listed += f" and {len(others) - _MOST_LISTED} more" * (len(others) > _MOST_LISTED)
+            rest = f" The same goes for line{'s' * (len(others) > 1)} {listed}." * bool(others)
+            warnings.warn(f"{self.path}, line {first}: skipped, as {reason}.{rest}", stacklevel=3)
+        return lines
+
+    def _content(self) -> bytes:
+        try:
+            content = self.path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return b""
+        except OSError as error:
+            raise LoopwrightError(f"cannot read the log {self.path}: {error.strerror}.") from error
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise LoopwrightError(f"the log {self.path} is in UTF-16. Save it as UTF-8.")
+        return content
+
+
+def require_no_log(path: Path) -> None:
+    """For the path of a report. A log that is damaged or of another version is one too."""
+    with suppress(OSError):  # the write will say what is wrong
+        if path.suffix == ".jsonl" or (path.is_file() and _RECORD.search(path.read_bytes())):
+            raise LoopwrightError(f"{path} is a tuning log. Name another file for the report.")
+
+
+def ranked(records: Sequence[Record], task: Task, exact: bool = False) -> list[Record]:
+    """The successful records of `task`, the one to trust most first.
+
+    The fastest of many noisy trials is partly lucky, so a winner outranks the records before it,
+    except those that could not enter its finals. With `exact`, rewrites are left out.
+    """
+    own: list[Record] = []
+    for record in (x for x in records if x.task == task and not (exact and x.recipe.winograd)):
+        if record.seconds is None:  # a failure overrules what the same recipe did before
+            own = [x for x in own if x.recipe != record.recipe]
+        else:
+            own.append(record)
+    winners = [n for n, record in enumerate(own) if record.is_winner]
+    last = max(winners, default=0)
+    last_open = max((n for n in winners if not own[n].is_exact), default=0)
+
+    def rank(n: int) -> tuple[bool, float | None]:
+        return n < (last_open if own[n].recipe.winograd else last), own[n].seconds
+
+    return [own[n] for n in sorted(range(len(own)), key=rank)]
+
+
+def trials_of(records: Sequence[Record]) -> list[Record]:
+    """A winner repeats one of the trials, unless pruning has left only winners."""
+    return [record for record in records if not record.is_winner] or list(records)
+
+
+def program_of(records: Sequence[Record]) -> str | None:
+    """The JSON of a task's program, which only some of its records hold."""
+    return next((x.about.program for x in records if x.about.program), None)
+
+
+def by_task(records: Sequence[Record]) -> dict[Task, list[Record]]:
+    groups: dict[Task, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.task, []).append(record)
+    return groups
+
+
+def best_of(records: Sequence[Record]) -> list[Record]:
+    """The records that `lw.compile` can pick, with and without `exact`, each with its program."""
+    kept = []
+    for task, own in by_task(records).items():
+        program = program_of(own)
+        firsts = [x for exact in (True, False) for x in ranked(own, task, exact)[:1]]
+        for record in firsts[-1:] if firsts and firsts[0] is firsts[-1] else firsts:
+            kept.append(
+                record._replace(about=record.about._replace(program=program), is_winner=True)
+            )
+    return kept
+
+
+class _OtherVersionError(ValueError):
+    pass
+
+
+def _text(records: Sequence[Record]) -> bytes:
+    return "".join(json.dumps(_encode(x), separators=(",", ":")) + "\n" for x in records).encode()
+
+
+def _encode(record: Record) -> dict[str, Any]:
+    features = [float(f"{x:.5g}") for x in record.guess.features]
+    return {
+        "version": FORMAT_VERSION,
+        **record.task._asdict(),
+        "seconds": record.seconds,
+        "error": record.error,
+        "winner": record.is_winner,
+        **({"exact": True} if record.is_exact else {}),
+        "winograd": record.recipe.winograd,
+        "config": record.recipe.config,
+        "fingerprint": record.recipe.fingerprint,
+        "trace": record.recipe.trace,
+        "about": record.about._asdict(),
+        "search": record.guess._replace(features=features)._asdict(),
+    }
+
+
+def _decode(row: Any) -> Record:
+    if row["version"] != FORMAT_VERSION:
+        raise _OtherVersionError(
+            f"its format version is {row['version']!r}, and this release reads {FORMAT_VERSION}"
+        )
+    about, search, config = row["about"], row["search"], row["config"]
+    guess = Guess(
+        int(search["version"]),
+        tuple(tuple(map(int, options)) for options in search["choice"]),
+        float(search["estimate"]),
+        float(search["predicted"]),
+        tuple(map(float, search["features"])),
+    )
+    record = Record(
+        Task(
+            str(row["workload"]),
+            str(row["target"]),
+            int(row["threads"]),
+            tuple(map(int, row["sizes"])),
+        ),
+        About(
+            str(about["name"]),
+            int(about["flops"]),
+            int(about["bytes"]),
+            about["program"] and str(about["program"]),
+        ),
+        Recipe(
+            list(row["trace"]),
+            int(row["winograd"]),
+            config and {k: str(v) for k, v in config.items()},
+            row["fingerprint"] and str(row["fingerprint"]),
+        ),
+        None if row["seconds"] is None else float(row["seconds"]),
+        row["error"] and str(row["error"]),
+        bool(row["winner"]),
+        guess,
+        bool(row.get("exact")),
+    )
+    times = (guess.estimate, guess.predicted, 1 if record.seconds is None else record.seconds)
+    if not all(0 < x < math.inf for x in times) or not all(abs(x) < 1e38 for x in guess.features):
+        raise ValueError(row)
+    return record

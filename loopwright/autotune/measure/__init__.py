@@ -1,0 +1,1 @@
+"""Builds and times candidate schedules, on this machine or on a cluster."""

@@ -1,0 +1,42 @@
+"""The progress bar of a tuning run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from loopwright.autotune.database.records import About
+from loopwright.autotune.report.formatting import counted, speed
+
+OnProgress = Callable[[float, int, About, float | None], None]
+"""Takes the fraction of the budget that is spent, the trials made, a task and its best time."""
+
+
+@contextmanager
+def progress_bar(is_shown: bool) -> Iterator[OnProgress]:
+    """Draws on standard error, and only when told to: a thread of its own would disturb timings."""
+    if not is_shown:
+        yield lambda *_: None
+        return
+    from rich.console import Console  # which `lw.compile` and the workers need not import
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        *([BarColumn()] if console.is_terminal or console.is_jupyter else []),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+    )
+    with Progress(
+        *columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    ) as bar:
+        task = bar.add_task("Tuning", total=1, status="starting")
+
+        def show(spent: float, trials: int, about: About, best: float | None) -> None:
+            status = counted(trials, "trial")
+            status += f", best {speed(best, about.gflops(best))}" if best else ""
+            title = f"Tuning {about.name}"
+            bar.update(task, description=title, completed=spent, status=status, refresh=True)
+
+        yield show

@@ -1,0 +1,1 @@
+"""Decides which schedules to measure, or picks one without measuring."""

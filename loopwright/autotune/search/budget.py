@@ -1,0 +1,106 @@
+"""Spends one budget on several jobs: trials where they gain the most, and then the finals."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Sequence
+
+from loopwright.autotune.database.records import Record
+from loopwright.autotune.measure.executor import Executor
+from loopwright.autotune.report.progress import OnProgress
+from loopwright.autotune.search.job import Job
+from loopwright.errors import LoopwrightError
+
+_FIRST_TRIES = 4  # of a job that has no result, however late it is
+_SHORTEST_TRIAL = 0.1  # seconds
+_FINALISTS = 6
+_FINALS_SHARE = 0.13  # of the time
+_LONGEST_FINALS = 10.0  # seconds, for each job
+
+
+class Budget:
+    """A limit on time, on trials, or on both. The clock starts when it is made."""
+
+    def __init__(self, seconds: float | None, trials: int | None) -> None:
+        self._start = time.monotonic()
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds > 0):
+            raise LoopwrightError(f"seconds must be a positive number or None, got {seconds!r}.")
+        if trials is not None and not (isinstance(trials, numbers.Integral) and trials > 0):
+            raise LoopwrightError(f"trials must be a positive integer or None, got {trials!r}.")
+        if trials is None and seconds in (None, math.inf):
+            raise LoopwrightError("tuning needs a limit: give seconds=, trials= or both.")
+        self._seconds: float = seconds or math.inf
+        self._trials: float = trials or math.inf
+        self._end: float = self._start + self._seconds
+
+    def spend(self, jobs: Sequence[Job], executor: Executor, show: OnProgress) -> list[Record]:
+        """Returns the winner of each job.
+
+        There is nothing to return for a job until one of its trials has worked. So its first few
+        go one at a time and have no deadline, and the budget is overrun by no more than those.
+        """
+        longest_finals = _LONGEST_FINALS * len(jobs)
+        reserve = min(_FINALS_SHARE * self._seconds, longest_finals)
+        if not self._search(jobs, executor, show, self._end - reserve):
+            now = time.monotonic()
+            self._end = min(self._end, now + min((now - self._start) / 4, longest_finals))
+        winners = []
+        for n, job in enumerate(jobs):
+            now = time.monotonic()
+            winners.append(_finals(job, executor, now + (self._end - now) / (len(jobs) - n)))
+        show(1, sum(len(job.made) for job in jobs), jobs[-1].about, winners[-1].seconds)
+        return winners
+
+    def _search(
+        self, jobs: Sequence[Job], executor: Executor, show: OnProgress, until: float
+    ) -> bool:
+        """Returns whether it was the time that ran out."""
+        made = 0
+        while open_jobs := [job for job in jobs if not job.is_exhausted]:
+            began, left = time.monotonic(), self._trials - made
+            tries = _FIRST_TRIES if left > 0 else 1
+            if needy := [x for x in open_jobs if len(x.made) < tries and x.best == math.inf]:
+                job, count, deadline = min(needy, key=lambda x: len(x.made)), 1, math.inf
+            elif left <= 0 or began + _SHORTEST_TRIAL > until:
+                return left > 0
+            else:
+                job, deadline = max(open_jobs, key=Job.promise), (until + self._end) / 2
+                count = int(min(left, _batch(job, executor.width, until - began)))
+            executor.prepare(job)
+            trials = job.next_trials(count)
+            for trial, outcome in zip(trials, executor.measure(job, trials, deadline), strict=True):
+                if outcome is not None:
+                    job.record(trial, *outcome)
+                    made += 1
+                spent = max((time.monotonic() - self._start) / self._seconds, made / self._trials)
+                show(spent, made, job.about, job.best if job.best < math.inf else None)
+            job.spent += time.monotonic() - began
+        return False
+
+
+def _batch(job: Job, width: int, seconds: float) -> float:
+    """A job's trials so far say how long one takes, and so how many more there is time for."""
+    fitting = seconds * len(job.made) / job.spent if job.made else width // 4
+    return min(width, max(fitting, 2))
+
+
+def _finals(job: Job, executor: Executor, until: float) -> Record:
+    """Times the best schedules again, in turn, so that noise does not pick the winner."""
+    if job.best < math.inf and (left := until - time.monotonic()) > 0:
+        each = job.spent / max(len(job.made), 1) + _SHORTEST_TRIAL + 8 * job.best
+        finalists = job.finalists(int(min(max(left / (1.5 * each), 1), _FINALISTS)))
+        outcomes = executor.compare(job, [job.space.portable(x.recipe) for x in finalists], until)
+        results = [
+            record._replace(about=job.about, seconds=seconds, error=error, is_winner=False)
+            for record, (seconds, error) in zip(finalists, outcomes, strict=True)
+        ]
+        for failed in (record for record in results if record.error):
+            job.keep(failed)
+        if len(timed := [record for record in results if record.seconds]) > 1:
+            job.keep(winner := min(timed, key=lambda x: x.seconds or 0).as_winner(job.exact))
+            return winner
+    for record in job.finalists(1):  # there was no contest, so the log's order stands
+        return record
+    raise job.failure()

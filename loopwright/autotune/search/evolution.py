@@ -1,0 +1,71 @@
+"""Searches a space by what a model says of it. Nothing here builds or runs a kernel."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Container, Hashable, Sequence
+
+from loopwright.autotune.search.space import Candidate, Choice, Space
+
+_POPULATION = 64
+_GENERATIONS = 4
+
+Predict = Callable[[Sequence[Candidate]], Sequence[float]]
+"""Gives the seconds that each candidate is expected to take."""
+
+
+def evolve(
+    space: Space,
+    parents: Sequence[Candidate],
+    predict: Predict,
+    measured: Container[Hashable],
+    rng: random.Random,
+) -> list[tuple[float, Candidate]]:
+    """Breeds from `parents`. Returns those not yet `measured` with their scores, best first."""
+    scored: dict[Hashable, tuple[float, Candidate]] = {}
+    population = list(parents)
+    for _ in range(_GENERATIONS):
+        children = {_mutate(space, _cross(population, rng), rng): None for _ in range(_POPULATION)}
+        found = {x.identity: x for x in map(space.candidate, children)}
+        fresh = [x for identity, x in found.items() if identity not in scored]
+        scored.update(
+            (x.identity, (score, x)) for x, score in zip(fresh, predict(fresh), strict=True)
+        )
+        ranked = sorted(scored.values(), key=lambda pair: pair[0])
+        population = [*parents, *(candidate for _, candidate in ranked[: _POPULATION // 6])]
+    return [pair for pair in ranked if pair[1].identity not in measured]
+
+
+def anywhere(space: Space, like: Choice, rng: random.Random) -> Choice:
+    """A choice at random, from the same part of the space as `like`."""
+    return (like[0], *(tuple(map(rng.randrange, sizes)) for sizes in space.knobs(like)[1:]))
+
+
+def fits(space: Space, choice: Choice) -> bool:
+    """Whether a choice from a record is one of this space."""
+    try:
+        groups = zip(choice, space.knobs(choice), strict=True)
+        return all(0 <= n < size for a, b in groups for n, size in zip(a, b, strict=True))
+    except (ValueError, IndexError):
+        return False
+
+
+def _cross(population: Sequence[Candidate], rng: random.Random) -> Choice:
+    mother, father = (rng.choice(population).choice for _ in range(2))
+    if rng.random() < 0.7 or mother[0] != father[0]:
+        return mother
+    pairs = zip(mother, father, strict=True)
+    return tuple(tuple(map(rng.choice, zip(a, b, strict=True))) for a, b in pairs)
+
+
+def _mutate(space: Space, choice: Choice, rng: random.Random) -> Choice:
+    """Turns one knob or a few, mostly by a single notch."""
+    groups, sizes = [list(options) for options in choice], space.knobs(choice)
+    knobs = [(g, k) for g in range(1, len(sizes)) for k, size in enumerate(sizes[g]) if size > 1]
+    while knobs:
+        g, k = rng.choice(knobs)
+        step = rng.choice((-1, 1)) if rng.random() < 0.7 else rng.randrange(sizes[g][k])
+        groups[g][k] = (groups[g][k] + step) % sizes[g][k]
+        if rng.random() < 0.4:
+            break
+    return tuple(map(tuple, groups))

@@ -1,0 +1,170 @@
+"""The search of one task: what to measure next, and what has come of the trials so far."""
+
+from __future__ import annotations
+
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from loopwright.autotune.cost.learned import CostModel
+from loopwright.autotune.database.recipe import Recipe
+from loopwright.autotune.database.records import About, Guess, Log, Record, ranked
+from loopwright.autotune.search.evolution import anywhere, evolve, fits
+from loopwright.autotune.search.space import Candidate, Space, flops, realised, task_of, traffic
+from loopwright.driver.inputs import Given
+from loopwright.errors import LoopwrightError
+
+Search = Literal["learned", "analytic", "random"]
+
+_FIRST_PICKS = 6  # of the analytic model's, before the learned one has its say
+_ROUND = 8  # trials between two fits of the model, at least
+_PARENTS = 6
+_MOST_BORROWED = 1000  # records of other workloads that the model learns from
+_RECENT = 16  # trials over which progress is judged
+_DRAWS = 200  # at random, before a space counts as exhausted
+
+
+class Trial(NamedTuple):
+    recipe: Recipe
+    guess: Guess
+
+
+class Job:
+    """`history` is all that the log holds. It grows as this job and its siblings measure."""
+
+    def __init__(
+        self,
+        space: Space,
+        inputs: Given,
+        weight: float | None,
+        log: Log,
+        history: list[Record],
+        seed: int,
+        search: Search,
+        exact: bool,
+    ) -> None:
+        """A `weight` of None makes every relative gain worth the same."""
+        self.space, self.inputs, self.task = space, inputs, task_of(space)
+        self.program, self._round = space.program, _ROUND
+        self._weight, self._log, self._history = weight, log, history
+        self._rng, self._search, self.exact = random.Random(seed), search, exact
+        names = ", ".join(tensor.name for tensor in space.program.outputs)
+        sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
+        self.about = About(names + sizes, flops(space), traffic(space))
+        self.made: list[Record] = []
+        self.failures: list[str] = []
+        self.spent = 0.0  # seconds
+        self.is_exhausted = False
+        self._seen: set[Hashable] = {_text(x.recipe) for x in history if x.task == self.task}
+        self._trials = self._proposals()
+
+    def ranked(self) -> list[Record]:
+        return ranked(self._history, self.task, self.exact)
+
+    @property
+    def best(self) -> float:
+        """The shortest time so far, which is infinite until something has worked."""
+        return min((record.seconds or math.inf for record in self.ranked()), default=math.inf)
+
+    def next_trials(self, count: int) -> list[Trial]:
+        self._round = max(count, _ROUND)  # the model learns nothing in the middle of a batch
+        trials = list(islice(self._trials, count))
+        self.is_exhausted = len(trials) < count
+        return trials
+
+    def record(self, trial: Trial, seconds: float | None, error: str | None) -> None:
+        is_first = not self.made and trial.recipe.config is None
+        about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
+        self.made.append(
+            Record(self.task, about, trial.recipe.logged, seconds, error, False, trial.guess)
+        )
+        self.keep(self.made[-1])
+
+    def keep(self, record: Record) -> None:
+        self._log.append(record)
+        self._history.append(record)
+        self.failures += [record.error] if record.error else []
+
+    def promise(self) -> float:
+        """The weighted seconds of a call that one more second of tuning is likely to save.
+
+        That is the rate of the latest trials, and a hope that fades as trials go by.
+        """
+        if not self.made or (best := self.best) == math.inf:
+            return math.inf if len(self.made) < _ROUND else 0
+        earlier = [x.seconds for x in self.made[: max(len(self.made) - _RECENT, 1)] if x.seconds]
+        gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / len(self.made) ** 1.5
+        worth = 1 if self._weight is None else self._weight * best
+        return float(worth * gain * len(self.made) / self.spent)
+
+    def finalists(self, count: int) -> list[Record]:
+        """The reigning winner, and the fastest of the rest."""
+        ranking = self.ranked()
+        champion = [record for record in ranking if record.is_winner][:1]
+        fastest = sorted(ranking, key=lambda record: record.seconds or 0)
+        distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *fastest)}
+        return [x for x, *_ in islice(realised(self.space, list(distinct.values())), count)]
+
+    def failure(self) -> LoopwrightError:
+        errors = Counter(x.error for x in self._history if x.task == self.task and x.error)
+        causes = "".join(f"\n  {count} x {error}" for error, count in errors.most_common(5))
+        return LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
+
+    def _proposals(self) -> Iterator[Trial]:
+        """The candidates whose schedules have not been tried, in this run or in the log."""
+        for predicted, candidate in self._candidates():
+            self._seen.add(candidate.identity)
+            version, (choice, _, estimate, features) = self.space.features_version, candidate
+            guess = Guess(version, choice, estimate, predicted, features)
+            recipe = self.space.recipe(candidate)
+            if (text := _text(recipe)) not in self._seen:
+                self._seen.add(text)
+                yield Trial(recipe, guess)
+
+    def _candidates(self) -> Iterator[tuple[float, Candidate]]:
+        """Each with its predicted time: the picks, then what breeding finds, then any at all."""
+        space, rng = self.space, self._rng
+        picks = space.picks(rng)
+        if self._search != "random":
+            yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
+        while self._search != "random":
+            own, others = self._lessons(len(picks[0].features))
+            lessons = (own, others) if self._search == "learned" else ((), ())
+            model = CostModel(*lessons, rng.randrange(2**31))
+            fastest = sorted(own, key=lambda record: record.seconds or 0)
+            choices = (tuple(map(tuple, record.guess.choice)) for record in fastest)
+            best = islice((choice for choice in choices if fits(space, choice)), _PARENTS)
+            parents = [*map(space.candidate, best), rng.choice(picks)]
+            if not (ranking := evolve(space, parents, model, self._seen, rng)):
+                break
+            # The model's favourites are much alike, so some trials go further down its list.
+            half = self._round // 2
+            favourites, rest = ranking[:half], ranking[half : 16 * half]
+            yield from favourites
+            yield from rng.sample(rest, min(len(rest), half))
+        misses = 0
+        while misses < _DRAWS:
+            candidate = space.candidate(anywhere(space, rng.choice(picks).choice, rng))
+            misses = misses + 1 if candidate.identity in self._seen else 0
+            if not misses:
+                yield candidate.estimate, candidate
+
+    def _lessons(self, width: int) -> tuple[Sequence[Record], Sequence[Record]]:
+        """The records that the model can learn from: those of this task, and of others."""
+        version = self.space.features_version
+        usable = [
+            record
+            for record in self._history
+            if record.seconds and not record.is_winner and record.task.machine == self.task.machine
+            if (record.guess.version, len(record.guess.features)) == (version, width)
+        ]
+        others = [record for record in usable if record.task != self.task and version]
+        return [x for x in usable if x.task == self.task], others[-_MOST_BORROWED:]
+
+
+def _text(recipe: Recipe) -> str:
+    return json.dumps(recipe.logged)

@@ -1,0 +1,171 @@
+"""Picks a schedule without measuring anything."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.database.records import Log, LogPath, Record, Task, ranked
+from loopwright.autotune.gpu.space import GpuSpace
+from loopwright.autotune.report.formatting import counted
+from loopwright.autotune.search.config import Config
+from loopwright.autotune.search.space import Candidate, RuleSpace, realised, task_of
+from loopwright.autotune.search.templates import TemplateTask
+from loopwright.cache import remembered
+from loopwright.driver import CompiledModule, build, lower
+from loopwright.driver.building import DEFAULT_NAME, Order, build_all
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Var
+from loopwright.ir.program import Argument, Program
+from loopwright.schedule.lowering import dispatch
+from loopwright.target import Target
+from loopwright.target.target import are_alike
+
+_MOST_BUILT = 4  # picks for a GPU, in search of one that does not spill
+
+
+def compile(
+    args: Sequence[Argument] | Mapping[str, Sequence[Argument]],
+    target: Target | str | None = None,
+    name: str = DEFAULT_NAME,
+    log: LogPath = None,
+    *,
+    threads: int | None = None,
+    exact: bool = True,
+    strict: bool = False,
+) -> CompiledModule:
+    """Builds a program with an automatic schedule, and measures nothing.
+
+    The schedule is the best one in the log for this program, target and thread count, or else the
+    analytic model's pick. The module's `origin` says which: "record" or "model". If the program
+    was tuned at several sizes, each call runs the schedule of the nearest.
+
+    Args:
+        args: The kernel's inputs and outputs, in the order that a call gives them. A dict from
+            names to such lists makes a module of several functions.
+        target: What to compile for. The default is this CPU.
+        name: The function's name, also in an exported library.
+        log: A tuning log. The default is the one that `autotune.tune` writes by default.
+        threads: The number of threads to schedule for and to run on. The default is all.
+        exact: False also takes records that use `te.winograd`. The model's pick never does.
+        strict: Makes it an error that the log has no record for the program.
+    """
+    picker = Picker(Target(target), Log(log), threads, exact, strict)
+    programs = args if isinstance(args, Mapping) and args else {name: args}
+    module = picker.build([picker.orders(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
+    module.arguments = {key: tuple(own) for key, own in programs.items()}
+    return module
+
+
+class Picker:
+    """Picks the schedules for one module: of each function, for each variant of its target."""
+
+    def __init__(
+        self,
+        target: Target,
+        log: Log,
+        threads: int | None,
+        exact: bool,
+        strict: bool,
+        records: Sequence[Record] | None = None,
+    ) -> None:
+        """`records` are used in place of those in the log."""
+        self._target, self._log = target, log
+        self._records = log.read() if records is None else records
+        self._threads, self._exact, self._strict = threads, exact, strict
+        self._machines = [Machine.of(variant, threads) for variant in target.variants]
+        self.origins: dict[str, list[str]] = {}  # of each function, for each variant
+
+    def orders(self, args: Sequence[Argument], name: str) -> list[Order]:
+        program = Program(args)
+        spaces = [space_of(program, machine) for machine in self._machines]
+        recorded = [self._recorded(space, name) for space in spaces]
+        self._note(name, program.key, recorded)
+        pairs = zip(recorded, spaces, strict=True)
+        return [order or _estimated(space, name) for order, space in pairs]
+
+    def orders_of_template(self, task: TemplateTask, name: str) -> list[Order]:
+        configs = [task.recorded(self._records, machine) for machine in self._machines]
+        self._note(name, task.key, configs)
+        pairs = zip(configs, self._machines, strict=True)
+        return [Order.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
+
+    def _note(self, name: str, workload: str, recorded: Sequence[object]) -> None:
+        self.origins[name] = ["model" if x is None else "record" for x in recorded]
+        if self._strict and "record" not in self.origins[name]:
+            machine = self._machines[-1]
+            tuned = {x.task.machine for x in self._records if x.task.workload == workload}
+            others = sorted(tuned - {(machine.target.key, machine.threads)})
+            raise LoopwrightError(
+                f"{self._log.path} has no record of this program for {machine.target.key} and "
+                f"{counted(machine.threads, 'thread')}."
+                + "".join(f"\n  It has some for {x} and {counted(n, 'thread')}." for x, n in others)
+                + f"\n  Tune {name}, or do without the strict option."
+            )
+
+    def build(self, functions: Sequence[Sequence[Order]]) -> CompiledModule:
+        module = build_all(list(zip(*functions, strict=True)), self._target)
+        here = self._target.variants.index(self._target.best_here)
+        module.origin = (
+            "record" if all(x[here] == "record" for x in self.origins.values()) else "model"
+        )
+        return module.with_threads(self._threads)
+
+    def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> Order | None:
+        task, program, found = self._nearest_task(space), space.program, []
+        own = (x.task for x in self._records if x.task.workload == task.workload)
+        for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
+            usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
+            if len(sizes) == len(program.sizes) and (best := next(realised(space, usable), None)):
+                found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
+        if len(found) < 2:
+            return Order.of_schedule(found[0][0], program.args, name) if found else None
+        versions = [lower(schedule, program.args, name) for schedule, _ in found]
+        return Order.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
+
+    def _nearest_task(self, space: RuleSpace | GpuSpace) -> Task:
+        """Code for another machine has no thread count here, and a variant stands for many CPUs.
+
+        Each then takes what the latest record has, among those that are right in all else.
+        """
+        task, target = task_of(space), space.machine.target
+        is_here = target.cpu == Target("llvm").cpu
+        any_threads = self._threads is None and not is_here
+        any_cpu = len(self._target.variants) > 1 and (target.cpu.is_generic or is_here)
+
+        def is_near(other: Task) -> bool:
+            is_alike = any_cpu and are_alike(other.target, task.target)
+            is_ours = other.workload == task.workload and (other.target == task.target or is_alike)
+            return is_ours and (any_threads or other.threads == task.threads)
+
+        near = (x.task for x in reversed(self._records) if x.seconds and is_near(x.task))
+        return max(
+            near, key=lambda x: (x.target == task.target, x.threads == task.threads), default=task
+        )
+
+
+def _estimated(space: RuleSpace | GpuSpace, name: str) -> Order:
+    key = "pick", space.key, space.machine.target.identity, space.machine.threads
+    schedule, args = space.realise(remembered(key, lambda: space.recipe(_best_pick(space, name))))
+    return Order.of_schedule(schedule, args, name)
+
+
+def _best_pick(space: RuleSpace | GpuSpace, name: str) -> Candidate:
+    """On a GPU, the first whose kernels keep their registers, or else the one that spills least."""
+    picks, target = space.picks(random.Random(0))[:_MOST_BUILT], space.machine.target
+    spills: list[int] = []
+    while target.gpu and len(spills) < len(picks) and all(spills):
+        schedule, args = space.realise(space.recipe(picks[len(spills)]))
+        spills.append(spilled_bytes(build(schedule, args, target, name=name)))
+    return picks[spills.index(min(spills)) if spills else 0]
+
+
+def spilled_bytes(module: CompiledModule) -> int:
+    return sum(x.spilled_bytes for code in module.imported_modules for x in code.usage.values())
+
+
+def space_of(
+    program: Program, machine: Machine, sizes: Mapping[Var, int] | None = None, exact: bool = True
+) -> RuleSpace | GpuSpace:
+    return (GpuSpace if machine.target.gpu else RuleSpace)(program, machine, sizes, exact)

@@ -1,0 +1,96 @@
+"""From a task as the user gives it, with its sizes and inputs, to the spaces to search."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.search.picking import space_of
+from loopwright.autotune.search.space import Space
+from loopwright.autotune.search.templates import Template, TemplateSpace, TemplateTask
+from loopwright.driver import lower
+from loopwright.driver.inputs import Given, converted
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Var
+from loopwright.ir.program import Argument, Program
+from loopwright.schedule import create_schedule
+
+Tunable = Sequence[Argument] | TemplateTask
+SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
+
+
+def spaces_of(
+    task: Tunable,
+    machine: Machine,
+    sizes: SizeList | None,
+    inputs: Given,
+    exact: bool,
+    is_shared: bool,
+) -> list[tuple[Space, Given]]:
+    """A space for each set of sizes, with its inputs. If `is_shared`, some are for other tasks."""
+    if isinstance(task, Template):
+        raise LoopwrightError(f"give the template its arguments, as in {task.name}.task(...).")
+    template = TemplateSpace(task, machine) if isinstance(task, TemplateTask) else None
+    program = template.program if template else Program(task)  # type: ignore[arg-type]
+    if program.outputs and not template:
+        lower(create_schedule(program.outputs), program.args)  # one error, and not many trials
+    own = {*program.args, *program.sizes}
+    if isinstance(inputs, Mapping):  # a template's tensors can only be named
+        named = {x.name: x for x in (*program.sizes, *program.args)}
+        inputs = {named.get(key, key): value for key, value in inputs.items()}
+    if is_shared and isinstance(inputs, Mapping):
+        inputs = {key: value for key, value in inputs.items() if key in own}
+    given = converted(inputs, own.difference(program.outputs))
+    points = _points(program, sizes, given)
+    if not template:
+        return [
+            (space_of(program, machine, x, exact), dict([*given.items(), *x.items()]))
+            for x in points
+        ]
+    if len(points) > 1:
+        raise LoopwrightError("a template is tuned at one size. Make a task for each.")
+    template.sizes = points[0]
+    return [(template, dict([*given.items(), *points[0].items()]))]
+
+
+def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict[Var, int]]:
+    """The sizes to tune at. A size may be named by its variable or by its name."""
+    if isinstance(sizes, Mapping):
+        lines = (np.atleast_1d(np.asarray(line, object)) for line in sizes.values())
+        sizes = [dict(zip(sizes, values, strict=True)) for values in itertools.product(*lines)]
+    if not isinstance(sizes, list | tuple | None) or not all(
+        isinstance(x, Mapping) for x in sizes or ()
+    ):
+        raise LoopwrightError(
+            f"sizes must be a list such as [{{n: 64}}, {{n: 4096}}], got {sizes!r}."
+        )
+    points = {}
+    for listed in sizes or [{}]:
+        point = {}
+        for var in program.sizes:
+            size = listed.get(
+                var, listed.get(var.name, given[var].item() if var in given else None)
+            )
+            if size is None:
+                raise LoopwrightError(
+                    f"cannot time a program without a size for {var.name}.\n"
+                    f"  List the sizes to tune at, as in sizes={{{var.name}: [64, 4096]}}, "
+                    f"or with --size {var.name}=64 on the command line."
+                )
+            if not (isinstance(size, numbers.Integral) and int(size) >= 0):
+                raise LoopwrightError(f"{var.name} must be an integer from 0 up, got {size!r}.")
+            point[var] = int(size)
+        points[tuple(point.values())] = point
+    return list(points.values())
+
+
+def require_used(programs: Sequence[Program], inputs: Given | None, sizes: SizeList | None) -> None:
+    known = {key for x in programs for arg in (*x.args, *x.sizes) for key in (arg, arg.name)}
+    for keys in (inputs or {}, *([sizes] if isinstance(sizes, Mapping) else sizes or ())):
+        if strays := [key for key in keys if key not in known]:
+            raise LoopwrightError(f"{strays[0]!r} is not an input or a symbolic size of any task.")

@@ -1,0 +1,227 @@
+"""A model that is no single static graph, and the executable that specialises it as it runs."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from loopwright.bridges.onnx.operators.table import NotStatic
+from loopwright.bridges.onnx.program import Body, Declared
+from loopwright.bridges.onnx.running import Runner, Watcher
+from loopwright.bridges.onnx.tracing import scope_of, trace
+from loopwright.errors import LoopwrightError
+from loopwright.graph.compile.compiling import Options, compile_graph
+from loopwright.graph.graph import Graph, Inputs, as_array, in_order
+from loopwright.graph.ir.node import Array, Node, Traced, as_list, type_of
+from loopwright.graph.runtime.executable import Executable
+from loopwright.graph.runtime.profile import Profile, Row
+
+if TYPE_CHECKING:
+    from loopwright.autotune.database.records import LogPath
+    from loopwright.target import Target
+
+
+def output_names(body: Body) -> list[str]:
+    """A model may give one value twice. The second is then `name.1`."""
+    names, seen = [], Counter[str]()
+    for x in body.outputs:
+        names.append(f"{x.name}.{seen[x.name]}" if seen[x.name] else x.name)
+        seen[x.name] += 1
+    return names
+
+
+class _InNumPy(NamedTuple):
+    graph: Graph
+
+    def run(self, inputs: Inputs) -> list[Any]:
+        return self.graph.evaluate(inputs)
+
+
+class OpenGraph(Graph):
+    """A model with open shapes or with control flow. `obstacle` is the first sign of that.
+
+    Its `inputs` and `outputs` are not nodes, but have a `dtype` and a `shape` as nodes do.
+    """
+
+    def __init__(self, body: Body, obstacle: str) -> None:
+        self.name, self.obstacle, self._body = "model", obstacle, body
+        self.inputs: Mapping[str, Any] = {x.name: x for x in body.inputs}
+        self.outputs: Mapping[str, Any] = dict(zip(output_names(body), body.outputs, strict=True))
+        self._in_numpy = Runner(_InNumPy)
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        self.refuse("list the nodes of")
+
+    def with_outputs(self, outputs: object) -> Graph:
+        self.refuse("replace the outputs of")
+
+    def evaluate(self, inputs: Inputs) -> list[Any]:
+        given = in_order(inputs, list(self.inputs))
+        if not any(isinstance(x, Traced) for x in given):
+            return self.run_with(self._in_numpy, given)
+        try:
+            return list(trace(self._body, self._scope(given)))
+        except NotStatic as obstacle:
+            raise LoopwrightError(f"cannot apply {self.name} to nodes: {obstacle}.") from None
+
+    def optimized(self, target: Target | str | None = None) -> Graph:
+        """The graph itself: the passes run on each stretch once its shapes are known."""
+        return self
+
+    def compile(
+        self,
+        target: Target | str | None = None,
+        log: LogPath = None,
+        *,
+        threads: int | None = None,
+        exact: bool = True,
+        progress: bool = False,
+    ) -> OpenExecutable:
+        """An executable that compiles when it first meets a shape, and keeps the code."""
+        return OpenExecutable(self, Options.of(target, log, threads, exact, progress))
+
+    def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
+        if inputs is None:
+            raise LoopwrightError(
+                f"tuning needs fixed shapes, but {self.obstacle}.\n"
+                "  Pass typical inputs as inputs=, or give from_onnx the shapes as shapes=."
+            )
+        parts: dict[Graph, list[Array]] = {}
+
+        def note(graph: Graph, _: object, arrays: list[Array]) -> None:
+            parts.setdefault(graph, arrays)
+
+        self.run_with(self._in_numpy, inputs, note)
+        return list(parts.items())
+
+    def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
+        self.refuse("draw")
+
+    def _repr_svg_(self) -> Any:
+        return None  # so that a notebook shows the text
+
+    def run_with(
+        self, runner: Runner[Any], inputs: Inputs, watch: Watcher | None = None
+    ) -> list[Any]:
+        """The outputs, in memory that is no input's, no constant's and no other output's."""
+        scope = self._scope(in_order(inputs, list(self.inputs)))
+        taken: list[Array] = [
+            x for name in self.inputs for x in as_list(scope[name]) if x is not None
+        ]
+
+        def own(x: Any) -> Any:
+            if not isinstance(x, np.ndarray):
+                return x and list(map(own, x))
+            is_plain = x.flags.writeable and x.flags.c_contiguous
+            if not is_plain or any(np.may_share_memory(x, other) for other in taken):
+                return x.copy()
+            taken.append(x)
+            return x
+
+        return list(map(own, runner.run(self._body, scope, watch)))
+
+    def refuse(self, action: str) -> NoReturn:
+        way_out = (
+            "Give from_onnx the shapes of the inputs as shapes=."
+            if not all(x.is_fixed or x.is_sequence for x in self._body.inputs)
+            else "Run it from Python, or take that step out of the model."
+        )
+        raise LoopwrightError(f"cannot {action} {self.name}: {self.obstacle}.\n  {way_out}")
+
+    def _scope(self, given: Sequence[Any]) -> dict[str, Any]:
+        return scope_of(self._body, list(map(_checked, self._body.inputs, given)), {})
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {x}" for name, x in own.items())
+            for own in (self.inputs, self.outputs)
+        )
+        steps = len(self._body.steps)
+        return f"graph {self.name}({inputs}) -> ({outputs})\n  {steps} steps; {self.obstacle}"
+
+
+class OpenExecutable(Executable):
+    """A sequence goes in and out as a list of arrays, and an empty optional as None."""
+
+    def __init__(self, graph: OpenGraph, options: Options) -> None:
+        self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
+        self._open, self._runner = graph, Runner(lambda part: compile_graph(part, options))
+
+    @property
+    def graph(self) -> Graph:
+        self._open.refuse("make one graph of")
+
+    @property
+    def is_all_on_gpu(self) -> bool:
+        return False  # values pass through NumPy between its stretches
+
+    @property
+    def specializations(self) -> Sequence[Executable]:
+        """The static parts that have been compiled, and are still kept."""
+        return self._runner.prepared
+
+    def run(self, inputs: Inputs) -> list[Any]:
+        return self._open.run_with(self._runner, inputs)
+
+    def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Profile:
+        """Times the kernels of a run on `inputs`. The Python between them is not counted."""
+        if inputs is None:
+            raise LoopwrightError(f"a profile needs typical inputs, since {self._open.obstacle}.")
+        arguments: dict[Executable, list[Array]] = {}
+        counts = Counter[Executable]()
+
+        def note(_: Graph, part: Executable, arrays: list[Array]) -> None:
+            arguments.setdefault(part, arrays)
+            counts[part] += 1
+
+        self._open.run_with(self._runner, inputs, note)
+        rows: dict[tuple[str, str], Row] = {}
+        for part, count in counts.items():
+            for row in part.profile(arguments[part], runs).rows:
+                old = rows.get((row.kernel, row.key), row._replace(calls=0, seconds=0))
+                calls, seconds = old.calls + count * row.calls, old.seconds + count * row.seconds
+                rows[row.kernel, row.key] = row._replace(calls=calls, seconds=seconds)
+        return Profile(sorted(rows.values(), key=lambda row: -row.seconds))
+
+    def export_library(
+        self, path: str | os.PathLike[str], cc: str | None = None, name: str | None = None
+    ) -> None:
+        self._open.refuse("export")
+
+    @property
+    def kernels(self) -> list[str]:
+        return [title for part in self.specializations for title in part.kernels]
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((part.arena_bytes for part in self.specializations), default=0)
+
+    @property
+    def peak_live_bytes(self) -> int:
+        return max((part.peak_live_bytes for part in self.specializations), default=0)
+
+    def __repr__(self) -> str:
+        count = len(self.specializations)
+        return f"<Executable {self._open.name}: specialises as it runs; {count} parts compiled>"
+
+
+def _checked(declared: Declared, given: Any) -> Any:
+    def tensor(x: Any) -> Any:
+        value = x if isinstance(x, Traced) else as_array(x, declared.name)
+        if value.dtype != declared.dtype or not declared.admits(value.shape):
+            raise LoopwrightError(
+                f"the input {declared.name} must be {declared}, got {type_of(value)}."
+            )
+        return value
+
+    if given is None and declared.is_optional:
+        return None
+    if declared.is_sequence and not isinstance(given, list | tuple):
+        got = type(given).__name__
+        raise LoopwrightError(f"the input {declared.name} must be a list of arrays, got {got}.")
+    return list(map(tensor, given)) if declared.is_sequence else tensor(given)

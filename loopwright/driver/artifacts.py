@@ -1,0 +1,141 @@
+"""Compiles one function. The code is kept apart from its constants' values, so it can be cached."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.driver.backends import Kernel, backend_of
+from loopwright.driver.compiled import CompiledModule
+from loopwright.driver.signatures import signature_of
+from loopwright.dtypes import DType
+from loopwright.errors import LoopwrightError
+from loopwright.ir.pipeline import Step, run_passes
+from loopwright.ir.stmt import Function
+from loopwright.ir.tensor import Constant
+from loopwright.ir.verify import verify
+from loopwright.passes import Pass
+from loopwright.passes.gpu.legality import unbound
+from loopwright.passes.verify_lowered import require_unbound
+from loopwright.runtime.ndarray import aligned_zeros
+from loopwright.schedule import Lowered
+from loopwright.target import Target
+
+FIRST_SYMBOL = "loopwright_kernel0"
+
+
+class Constants(NamedTuple):
+    """How the constants of a kernel follow from the arrays that the program was given."""
+
+    layouts: Sequence[tuple[tuple[int, ...], DType]]
+    origins: Sequence[int | None]  # the position of a given array, or None for one that is computed
+    prepare: Blueprint | None  # computes those
+
+    @staticmethod
+    def of(lowered: Lowered, given: Sequence[Constant]) -> Constants:
+        positions: dict[object, int] = {op: n for n, op in enumerate(given)}
+        layouts = [(tuple(map(int, x.shape)), x.type) for x in lowered.constants]  # type: ignore[arg-type]
+        origins = [
+            positions[x.op] if isinstance(x.op, Constant) else None for x in lowered.constants
+        ]
+        if (prepare := lowered.prepare) is None:
+            return Constants(layouts, origins, None)
+        prepare = replace(prepare, kernel=unbound(prepare.kernel))
+        return Constants(
+            layouts, origins, Blueprint.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
+        )
+
+    def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
+        """Runs the stages that depend only on constants. That happens here, whatever the target."""
+        arrays, computed = [aligned_zeros(*layout) for layout in self.layouts], []
+        for array, origin in zip(arrays, self.origins, strict=True):
+            if origin is None:
+                computed.append(array)
+            else:
+                array[...] = given[origin].array
+        if self.prepare:
+            CompiledModule([[self.prepare.filled(given)]], Target("llvm"))(*computed)
+        return arrays
+
+
+class Blueprint(NamedTuple):
+    """A compiled function that still lacks the values of its constants. `filled` adds them."""
+
+    kernel: Kernel
+    constants: Constants
+
+    @staticmethod
+    def of(
+        lowered: Lowered,
+        given: Sequence[Constant],
+        symbol: str,
+        target: Target,
+        passes: Sequence[Pass] | None = None,
+    ) -> Blueprint:
+        function = lowered.kernel
+        for step in pipeline(lowered, target, passes):
+            function = step.result
+        return Blueprint(emit(lowered, function, symbol, target), Constants.of(lowered, given))
+
+    def filled(self, given: Sequence[Constant]) -> Kernel:
+        values = zip(self.kernel.entry.constants, self.constants.values(given), strict=True)
+        return self.kernel._replace(data=self.kernel.data | dict(values))
+
+
+def given_constants(lowered: Lowered | None) -> list[Constant]:
+    """The user's constants that the kernel or its preparation reads."""
+    if lowered is None:
+        return []
+    own = [x.op for x in lowered.constants if isinstance(x.op, Constant)]
+    return [*own, *given_constants(lowered.prepare)]
+
+
+def pipeline(
+    lowered: Lowered, target: Target, passes: Sequence[Pass] | None
+) -> Iterator[Step[Function]]:
+    """Runs the passes, and gives the function after each."""
+    function = lowered.kernel
+    if lowered.unwritten:
+        raise LoopwrightError(
+            f"{function.name} would leave its argument {lowered.unwritten[0]} unwritten, since the "
+            "schedule inlines it or attaches it to a loop.\n"
+            "  Take it out of the argument list, or call compute_root on its stage."
+        )
+    if not function.outputs:
+        raise LoopwrightError(
+            f"{function.name} would write nothing: add its output to the argument list."
+        )
+    if passes is not None and not (isinstance(passes, list | tuple) and all(map(_is_pass, passes))):
+        raise LoopwrightError(f"passes must be a list of f(function, target), got {passes!r}.")
+    backend = backend_of(target)
+    if not target.gpu:
+        require_unbound(function, target)
+    # The standard pipeline is checked once, at its end. Any other is checked after each pass.
+    check = verify if passes else lambda _: None
+    for step in run_passes(function, backend.passes if passes is None else passes, target, check):
+        function = step.result
+        yield step
+    if not passes:
+        verify(function)
+    if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
+        raise LoopwrightError("a pass may not change the parameters of a function.")
+    backend.require_ready(function, target)
+
+
+def _is_pass(step: Any) -> bool:
+    try:
+        inspect.signature(step).bind("function", "target")
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def emit(lowered: Lowered, function: Function, symbol: str, target: Target) -> Kernel:
+    """`function` is what the passes made of `lowered`. The kernel still lacks its constants."""
+    signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
+    return backend_of(target).emit(function, Entry.of(function, signature, symbol), target)

@@ -1,0 +1,354 @@
+"""The derivative of each primitive, forwards and backwards.
+
+Rules are written with the public builders, so they serve arrays, nodes and other tracers alike, and
+derivatives of derivatives come free. Where a function has a kink, both sides count equally.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loopwright import ops
+from loopwright.errors import LoopwrightError
+from loopwright.graph.composites.arithmetic import isinf, sign
+from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, shifted, slice_along
+from loopwright.graph.ir.node import Array, Primitive, Shape, Value, bind
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops import reductions as r
+from loopwright.graph.ops import views as v
+from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD, SCATTER, gather, scatter
+from loopwright.graph.ops.products import PRODUCT, labels_of
+from loopwright.graph.ops.reductions import working
+
+Tangents = Sequence[Value | None]
+"""One for each operand, where None stands for zero."""
+
+_SHORT_SUM = 256
+
+
+class Rule(NamedTuple):
+    """Both functions then take the result, the operands, and the parameters by name."""
+
+    forward: Callable[..., Any]  # from the tangents to that of the result
+    backward: Callable[..., Any]  # from an operand's position and the result's cotangent to its own
+    add_into: Callable[..., None] | None = None  # in NumPy: (total, g, ...) touches only g's places
+
+
+def zeros_like(x: Value) -> Value:
+    return full(x.shape, 0, x.dtype)
+
+
+def _total(terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def _summed_to(g: Any, shape: Shape) -> Any:
+    """Undoes broadcasting."""
+    if g.shape == shape:
+        return g
+    axes = _broadcast_axes(g.shape, shape)
+    is_short = g.size <= _SHORT_SUM * math.prod(shape)  # NumPy adds row by row, which drifts
+    if type(g) is np.ndarray and g.itemsize > 2 and is_short:  # eager code does this for every bias
+        return np.add.reduce(g, axes, keepdims=True).reshape(shape)
+    return v.reshape(bind(r.SUM, g, axes=axes), shape)
+
+
+def _spread_evenly(g: Value, x: Value, axes: tuple[int, ...]) -> Value:
+    return v.broadcast_to(p.divide(g, math.prod(x.shape[d] for d in axes)), x.shape)
+
+
+@functools.lru_cache(1024)
+def _broadcast_axes(shape: Shape, old: Shape) -> tuple[int, ...]:
+    added = len(shape) - len(old)
+    return tuple(d for d, n in enumerate(shape) if d < added or old[d - added] != n)
+
+
+def _pointwise(*partials: Callable[..., Any] | None) -> Rule:
+    """Each partial takes (g, result, *operands), and gives g times that derivative."""
+
+    def forward(tangents: Tangents, out: Value, *operands: Value, **_: Any) -> Value:
+        pairs = ((f, t) for f, t in zip(partials, tangents, strict=True) if f and t is not None)
+        total = _total(f(t, out, *operands) for f, t in pairs)
+        return v.broadcast_to(p.cast(total, out.dtype), out.shape)
+
+    def backward(n: int, g: Value, out: Value, *operands: Value, **_: Any) -> Any:
+        own = _summed_to(partials[n](g, out, *operands), operands[n].shape)  # type: ignore[misc]
+        return own if own.dtype == operands[n].dtype else p.cast(own, operands[n].dtype)
+
+    return Rule(forward, backward)
+
+
+def _same(g: Value, *_: Value) -> Value:
+    return g
+
+
+def _share(g: Any, wins: Any, a: Value, b: Value) -> Value:
+    return p.where(wins, g, p.where(p.equal(a, b), g * 0.5, 0))
+
+
+def _by_base(g: Any, out: Value, a: Any, b: Any) -> Any:
+    """b * a ** (b - 1), but 0 ** 0 is flat in `a`, and that slope has no derivative by `b`."""
+    if type(b) is np.ndarray:  # so nothing differentiates this by `b`
+        is_square = not b.ndim and b == 2
+        return g * b * (a if is_square else a ** p.where(b == 0, 0, b - 1))
+    is_corner = p.bitwise_and(p.equal(b, 0), isinf(p.divide(1, a)))
+    factor = p.where(is_corner, p.sqrt(p.where(is_corner, b, 1)), b)
+    return g * factor * p.where(is_corner, a + 1, a) ** (b - 1)
+
+
+def _by_exponent(g: Any, out: Any, a: Any, b: Any) -> Any:
+    """out * log(a). At a = 0, that and its derivatives have the limits of -a ** (just under b)."""
+    if type(a) is np.ndarray and a.all():
+        return g * out * p.log(a)
+    is_edge = p.bitwise_and(p.equal(a, 0), b > 0)
+    inside = out * p.log(p.where(is_edge, 1, a))
+    if type(a) is np.ndarray:
+        return g * inside
+    under = p.multiply(b, np.nextafter(*np.array([1, 0], b.dtype)))
+    return g * p.where(is_edge, p.negative(p.power(p.where(is_edge, a, 1), under)), inside)
+
+
+def _over_squares(g: Any, a: Any, b: Any) -> Any:
+    """g * a / (a * a + b * b), scaled by a power of 2 where the squares would leave the range."""
+    x, y = (p.cast(part, working(a.dtype)) for part in (a, b))
+    size, top = p.maximum(p.abs(x), p.abs(y)), np.finfo(x.dtype).maxexp
+    far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
+    scale = p.where(p.less(far, size), 1 / step, p.where(p.less(size, 1 / far), step, 1))
+    u, w = (p.multiply(part, scale) for part in (x, y))
+    return g * p.cast(u / (u * u + w * w) * scale, a.dtype)
+
+
+root = p.Pointwise("root", np.sqrt, ops.sqrt, "fV")
+"""The square root of a sum of squares. At 0 it has a kink: a slope of 0, and no curvature."""
+
+
+def _by_radicand(g: Any, out: Value, x: Value) -> Any:
+    """At 0, the slope is sqrt(0): that is 0 too, and makes any further derivative NaN."""
+    is_zero = p.equal(x, 0)
+    return g * p.where(is_zero, p.sqrt(x), p.divide(0.5, p.where(is_zero, 1, out)))
+
+
+def _linear(primitive: Primitive, transposed: Callable[..., Any]) -> Rule:
+    """For one that is linear in its first operand. `transposed` takes (g, *operands, **params)."""
+    return Rule(
+        lambda tangents, out, x, *rest, **params: bind(primitive, tangents[0], *rest, **params),
+        lambda n, g, out, *operands, **params: transposed(g, *operands, **params),
+    )
+
+
+def _weighted(weights: Callable[..., Any]) -> Rule:
+    """For a reduction whose derivative by each element is `weights(result, x, axes)`."""
+    return Rule(
+        lambda tangents, out, x, axes: r.sum(tangents[0] * weights(out, x, axes), axes, True),
+        lambda n, g, out, x, axes: g * weights(out, x, axes),
+    )
+
+
+def _ties(out: Value, x: Value, axes: Sequence[int]) -> Value:
+    """`x` has the same bits here as in the reduction, since no two nodes are ever contracted."""
+    wins = p.cast(p.equal(x, out), working(x.dtype))
+    return p.cast(p.divide(wins, r.sum(wins, axes, True)), x.dtype)
+
+
+def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
+    """The product of all the other elements. It divides by none, as any may be zero."""
+    order = [*(d for d in range(x.ndim) if d not in axes), *axes]
+    moved = v.transpose(x, order)
+    rows = v.reshape(moved, (out.size, math.prod(x.shape[d] for d in axes)))
+    before, after = (r.cumprod(shifted(y, 1, 1, 1)) for y in (rows, flip(rows, 1)))
+    return v.transpose(v.reshape(p.multiply(before, flip(after, 1)), moved.shape), v.inverse(order))
+
+
+def _recurrence(a: Any, b: Any, axis: int) -> Any:
+    """y[i] = a[i] * y[i - 1] + b[i], in steps that each double how far back it reaches."""
+    for reach in (1 << n for n in range(max(a.shape[axis] - 1, 0).bit_length())):
+        earlier = slice_along(b, axis, 0, -reach)
+        terms = p.multiply(slice_along(a, axis, reach, a.shape[axis]), earlier)
+        b = b + pad(terms, [(reach * (d == axis), 0) for d in range(a.ndim)])
+        a = a * shifted(a, axis, reach, 1)
+    return b
+
+
+def _cumprod_forward(tangents: Any, out: Value, x: Value, axis: int) -> Any:
+    return _recurrence(x, tangents[0] * shifted(out, axis, 1, 1), axis)
+
+
+def _cumprod_backward(n: int, g: Value, out: Value, x: Value, axis: int) -> Any:
+    later = _recurrence(shifted(flip(x, axis), axis, 1, 1), flip(g, axis), axis)
+    return p.multiply(flip(later, axis), shifted(out, axis, 1, 1))
+
+
+def _unslice(g: Value, x: Value, ranges: Sequence[range]) -> Value:
+    if not g.size:
+        return zeros_like(x)
+    widths = []
+    for d, own in enumerate(ranges):
+        if len(own) > 1 and own.step < 0:
+            g, own = flip(g, d), own[::-1]
+        if len(own) > 1 and own.step > 1:
+            gaps = [(0, (own.step - 1) * (n == d + 1)) for n in range(g.ndim + 1)]
+            spaced = pad(expand_dims(g, d + 1), gaps)
+            g = v.reshape(spaced, (*g.shape[:d], len(own) * own.step, *g.shape[d + 1 :]))
+        widths.append((own.start, x.shape[d] - own.start - g.shape[d]))
+    return pad(g, widths)
+
+
+def _add_into_slice(total: Array, g: Array, x: Array, ranges: Sequence[range]) -> None:
+    total[v.as_slices(ranges)] += g
+
+
+def _add_into_gathered(total: Array, g: Array, x: Array, *indices: Array, axis: int) -> None:
+    np.add.at(total, (*[slice(None)] * axis, *indices), g)  # type: ignore[arg-type]
+
+
+def _concatenate_forward(tangents: Tangents, out: Value, *parts: Value, axis: int) -> Value:
+    filled = (zeros_like(x) if t is None else t for t, x in zip(tangents, parts, strict=True))
+    return bind(CONCATENATE, *filled, axis=axis)
+
+
+def _concatenate_backward(n: int, g: Value, out: Value, *parts: Value, axis: int) -> Value:
+    start = sum(x.shape[axis] for x in parts[:n])
+    return slice_along(g, axis, start, start + parts[n].shape[axis])
+
+
+def _product_forward(tangents: Tangents, out: Value, a: Value, b: Value, subscripts: str) -> Any:
+    pairs = ((tangents[0], b), (a, tangents[1]))
+    return _total(
+        bind(PRODUCT, x, y, subscripts=subscripts)
+        for x, y in pairs
+        if x is not None and y is not None
+    )
+
+
+def _product_backward(n: int, g: Value, out: Value, a: Value, b: Value, subscripts: str) -> Value:
+    operands = (a, g) if n else (g, b)
+    return bind(PRODUCT, *operands, subscripts=_adjoint_subscripts(subscripts)[n])
+
+
+@functools.lru_cache(1024)
+def _adjoint_subscripts(subscripts: str) -> tuple[str, str]:
+    left, right, result = labels_of(subscripts)
+    return f"{result},{right}->{left}", f"{left},{result}->{right}"
+
+
+def _scatter_weights(
+    out: Value, x: Value, new: Value, *indices: Value, axis: int, combine: str | None
+) -> tuple[Any, Any]:
+    """The derivative by each old element and by each update. A bool is a 0 that drops a term."""
+    if combine == "add":
+        return True, True
+    if combine == "multiply":
+        raise LoopwrightError("a scatter that multiplies has no derivative.")
+    if combine is None:  # only the last update of each place counts
+        extents, after = x.shape[axis : axis + len(indices)], x.ndim - axis - len(indices)
+        places = new.shape[axis : new.ndim - after]
+        turns = np.arange(math.prod(places)).reshape(places)
+        last = scatter(full(extents, -1), indices, turns)
+        masks = p.equal(last, -1), p.equal(gather(last, indices), turns)
+        kept, won = (v.reshape(mask, (*mask.shape, *[1] * after)) for mask in masks)
+        return kept, won
+    pairs = (x, out), (new, gather(out, indices, axis))
+    kept, won = (p.cast(p.equal(*pair), working(x.dtype)) for pair in pairs)
+    ties = scatter(kept, indices, won, axis, "add")
+    shares = p.divide(kept, ties), p.divide(won, gather(ties, indices, axis))
+    return p.cast(shares[0], x.dtype), p.cast(shares[1], x.dtype)
+
+
+def _scaled(g: Value, weight: Any) -> Value:
+    if weight is True:
+        return g
+    return p.where(weight, g, 0) if weight.dtype.kind == "b" else p.multiply(g, weight)
+
+
+def _scatter_forward(tangents: Tangents, out: Value, *operands: Value, **params: Any) -> Value:
+    triples = zip(tangents, operands, _scatter_weights(out, *operands, **params), strict=False)
+    old, new = (zeros_like(x) if t is None else _scaled(t, weight) for t, x, weight in triples)
+    return scatter(old, operands[2:], new, params["axis"], "add")
+
+
+def _scatter_backward(n: int, g: Value, out: Value, *operands: Value, **params: Any) -> Value:
+    own = gather(g, operands[2:], params["axis"]) if n else g
+    return _scaled(own, _scatter_weights(out, *operands, **params)[n])
+
+
+_PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
+    p.add: (_same, _same),
+    p.subtract: (_same, lambda g, out, a, b: -g),
+    p.multiply: (lambda g, out, a, b: g * b, lambda g, out, a, b: g * a),
+    p.divide: (lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b),
+    p.mod: (_same, lambda g, out, a, b: -g * p.floor_divide(a, b)),
+    p.fmod: (_same, lambda g, out, a, b: -g * p.round((a - out) / b)),
+    p.power: (_by_base, _by_exponent),
+    p.maximum: (
+        lambda g, out, a, b: _share(g, a > b, a, b),
+        lambda g, out, a, b: _share(g, b > a, a, b),
+    ),
+    p.minimum: (
+        lambda g, out, a, b: _share(g, a < b, a, b),
+        lambda g, out, a, b: _share(g, b < a, a, b),
+    ),
+    p.arctan2: (
+        lambda g, out, y, x: _over_squares(g, x, y),
+        lambda g, out, y, x: _over_squares(-g, y, x),
+    ),
+    p.copy: (_same,),
+    p.negative: (lambda g, out, x: -g,),
+    p.abs: (lambda g, out, x: g * sign(x),),
+    p.sqrt: (lambda g, out, x: g * 0.5 / out,),
+    root: (_by_radicand,),
+    p.exp: (lambda g, out, x: g * out,),
+    p.expm1: (lambda g, out, x: g * p.exp(x),),
+    p.log: (lambda g, out, x: g / x,),
+    p.log2: (lambda g, out, x: g / x * (1 / math.log(2)),),
+    p.log10: (lambda g, out, x: g / x * (1 / math.log(10)),),
+    p.log1p: (lambda g, out, x: g / (1 + x),),
+    p.tanh: (lambda g, out, x: g * (1 - out * out),),
+    p.sigmoid: (lambda g, out, x: g * (out * (1 - out)),),
+    p.erf: (lambda g, out, x: g * (2 / math.sqrt(math.pi)) * p.exp(-x * x),),
+    p.sin: (lambda g, out, x: g * p.cos(x),),
+    p.cos: (lambda g, out, x: -g * p.sin(x),),
+}
+
+RULES: dict[Primitive, Rule] = {
+    **{function.primitive: _pointwise(*partials) for function, partials in _PARTIALS.items()},
+    p.CAST: _pointwise(_same),
+    p.WHERE: _pointwise(
+        None, lambda g, out, c, a, b: p.where(c, g, 0), lambda g, out, c, a, b: p.where(c, 0, g)
+    ),
+    v.RESHAPE: _linear(v.RESHAPE, lambda g, x, shape: v.reshape(g, x.shape)),
+    v.TRANSPOSE: _linear(v.TRANSPOSE, lambda g, x, axes: v.transpose(g, v.inverse(axes))),
+    v.BROADCAST: _linear(v.BROADCAST, lambda g, x, shape: _summed_to(g, x.shape)),
+    v.SLICE: _linear(v.SLICE, _unslice)._replace(add_into=_add_into_slice),
+    v.WINDOWS: _linear(
+        v.WINDOWS, lambda g, x, windows: bind(r.OVERLAP_ADD, g, windows=windows, shape=x.shape)
+    ),
+    r.OVERLAP_ADD: _linear(
+        r.OVERLAP_ADD, lambda g, x, windows, shape: bind(v.WINDOWS, g, windows=windows)
+    ),
+    PAD: Rule(
+        lambda tangents, out, x, widths, value: pad(tangents[0], widths),
+        lambda n, g, out, x, widths, value: pad(g, [(-a, -b) for a, b in widths]),
+    ),
+    CONCATENATE: Rule(_concatenate_forward, _concatenate_backward),
+    GATHER: _linear(
+        GATHER, lambda g, x, *indices, axis: scatter(zeros_like(x), indices, g, axis, "add")
+    )._replace(add_into=_add_into_gathered),
+    SCATTER: Rule(_scatter_forward, _scatter_backward),
+    r.SUM: _linear(r.SUM, lambda g, x, axes: v.broadcast_to(g, x.shape)),
+    r.CENTER: _linear(r.CENTER, _spread_evenly),
+    r.PROD: _weighted(_others),
+    r.MAX: _weighted(_ties),
+    r.MIN: _weighted(_ties),
+    r.CUMSUM: _linear(r.CUMSUM, lambda g, x, axis: flip(r.cumsum(flip(g, axis), axis), axis)),
+    r.CUMPROD: Rule(_cumprod_forward, _cumprod_backward),
+    PRODUCT: Rule(_product_forward, _product_backward),
+}
+
+STEPS = frozenset(f.primitive for f in (p.floor, p.ceil, p.round, p.trunc, p.floor_divide))
+"""Their derivative is zero wherever there is one, as is that of whatever gives integers."""

@@ -1,0 +1,130 @@
+"""Derivatives of nodes and of whole graphs, as more nodes. They replay the nodes on tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.autodiff.tracers import Forward, Mode, Tape
+from loopwright.graph.composites.shapes import full
+from loopwright.graph.graph import Graph, Names, replay
+from loopwright.graph.ir.effects import deferring, listening, made_beside
+from loopwright.graph.ir.node import Node, Value, as_list, as_node, input, is_float, type_of
+from loopwright.graph.ops.pointwise import cast
+
+
+def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> Any:
+    """The gradient of `sum(output * head)` by each of `inputs`, which may be any nodes.
+
+    `head` defaults to ones. For a list of outputs, it is a list too.
+    """
+    outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
+    heads = None if head is None else _like(outputs, head if _is_list(output) else [head], "head")
+    found = _pulled(outputs, sources, heads, made_beside([*outputs, *sources]))
+    return found if _is_list(inputs) else found[0]
+
+
+def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
+    """How `output`, or each of a list, changes as `inputs` move along `tangents`."""
+    outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
+    given = _like(sources, tangents if _is_list(inputs) else [tangents], "tangent")
+    found = _pushed(outputs, sources, given, made_beside([*outputs, *sources]))
+    return found if _is_list(output) else found[0]
+
+
+def backward_graph(graph: Graph, inputs: Names, outputs: Names, takes_heads: bool) -> Graph:
+    sources, results = (
+        _named(graph.inputs, inputs, "input"),
+        _named(graph.outputs, outputs, "output"),
+    )
+    heads, effects = _derivative_inputs(graph, results) if takes_heads else [], list(graph.effects)
+    with listening(journal=effects):
+        found = _pulled([*results.values()], [*sources.values()], heads or None, graph.effects)
+    named = {f"d_{name}": x for name, x in zip(sources, found, strict=True)}
+    return Graph([*graph.inputs.values(), *heads], named, f"{graph.name}_backward", effects)
+
+
+def forward_graph(graph: Graph, inputs: Names, outputs: Names) -> Graph:
+    sources, results = (
+        _named(graph.inputs, inputs, "input"),
+        _named(graph.outputs, outputs, "output"),
+    )
+    tangents, effects = _derivative_inputs(graph, sources), list(graph.effects)
+    with listening(journal=effects):
+        found = _pushed([*results.values()], [*sources.values()], tangents, graph.effects)
+    named = {f"d_{name}": x for name, x in zip(results, found, strict=True)}
+    return Graph([*graph.inputs.values(), *tangents], named, f"{graph.name}_tangent", effects)
+
+
+def _pulled(
+    outputs: list[Node], sources: list[Node], heads: Sequence[Value] | None, effects: Sequence[Node]
+) -> list[Node]:
+    tape, given = Tape(), heads or [full(x.shape, 1, x.dtype) for x in outputs]
+    tracers = {x: tape.input(x) for x in sources}
+    with listening(modes=()), deferring([*outputs, *sources]):
+        results = _replayed(tape, outputs, tracers, effects)
+        tape.is_open = False
+        return list(map(as_node, tape.pull(results, given, [tracers[x] for x in sources])))
+
+
+def _pushed(
+    outputs: list[Node], sources: list[Node], tangents: Sequence[Value], effects: Sequence[Node]
+) -> list[Node]:
+    mode = Forward()
+    tracers = {x: mode.input(x, t) for x, t in zip(sources, tangents, strict=True)}
+    with listening(modes=()), deferring([*outputs, *sources]):
+        return list(map(as_node, mode.close(_replayed(mode, outputs, tracers, effects))[1]))
+
+
+def _replayed(
+    mode: Mode, outputs: list[Node], tracers: Mapping[Node, Value], effects: Sequence[Node]
+) -> list[Value]:
+    """A call with effects is not made again: its derivatives go with the node that it has."""
+
+    def attached(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        values, notes = mode.unwrapped(operands)
+        return mode.called(node.params["call"], notes, values, [node])
+
+    return replay([*effects, *outputs], tracers, attached)[len(effects) :]
+
+
+def _derivative_inputs(graph: Graph, named: dict[str, Node]) -> list[Node]:
+    """They are named d_x, with as many more underscores as it takes to be new."""
+    prefix = "d_"
+    while any(prefix + name in graph.inputs for name in named):
+        prefix += "_"
+    return [input(prefix + name, x.shape, x.dtype) for name, x in named.items()]
+
+
+def _named(nodes: Any, names: Names, what: str) -> dict[str, Node]:
+    """By default, all that are floats."""
+    floats = [name for name, x in nodes.items() if is_float(x.dtype)]
+    chosen = floats if names is None else as_list(names)
+    if not chosen or not set(chosen) <= set(floats):
+        raise LoopwrightError(
+            f"a derivative needs {what}s that are floats, got {list(chosen)}. This graph has: "
+            f"{', '.join(floats) or 'none'}."
+        )
+    return {name: nodes[name] for name in chosen}
+
+
+def _floats(inputs: Any) -> list[Node]:
+    for x in (listed := as_list(inputs)):
+        if not (isinstance(x, Node) and is_float(x.dtype)):
+            raise LoopwrightError(f"a derivative is taken by nodes that are floats, got {x!r}.")
+    return listed
+
+
+def _like(nodes: Sequence[Node], given: Any, what: str) -> list[Value]:
+    if not _is_list(given) or len(given) != len(nodes):
+        raise LoopwrightError(f"expected a list with a {what} for each of {len(nodes)} nodes.")
+    values = [cast(y, x.dtype) for x, y in zip(nodes, given, strict=True)]
+    for x, y in zip(nodes, values, strict=True):
+        if x.shape != y.shape:
+            raise LoopwrightError(f"the {what} of {x} must have its shape, got {type_of(y)}.")
+    return values
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)

@@ -1,0 +1,1 @@
+"""Compiles a graph: cuts it into kernels, plans their memory, and builds or tunes them."""

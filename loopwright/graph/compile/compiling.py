@@ -1,0 +1,113 @@
+"""From a plan to an executable: native segments, and the host steps between them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from loopwright.autotune.database.records import Log, LogPath, Record
+from loopwright.autotune.search.picking import Picker
+from loopwright.graph.compile.fusion import Group, storage
+from loopwright.graph.compile.kernels import Kernels
+from loopwright.graph.compile.planning import Plan, Task
+from loopwright.graph.compile.pool import Crew
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.node import CONSTANT
+from loopwright.graph.runtime.executable import Executable, HostStep
+from loopwright.graph.runtime.segments import Run, Segment
+from loopwright.runtime.library import valid_threads
+from loopwright.target import Target
+
+
+class Options(NamedTuple):
+    target: Target
+    log: Log
+    threads: int | None
+    exact: bool
+    progress: bool
+
+    @staticmethod
+    def of(
+        target: Target | str | None, log: LogPath, threads: int | None, exact: bool, progress: bool
+    ) -> Options:
+        valid_threads(threads)
+        return Options(Target(target), Log(log), threads, exact, progress)
+
+
+class OutOfTime(Exception):
+    """A compilation passed its deadline. The kernels that it finished are in the cache."""
+
+
+def compile_graph(graph: Graph, options: Options) -> Executable:
+    return compile_plan(Plan.of(graph, options.target), options)
+
+
+def compile_plan(
+    plan: Plan, options: Options, records: Sequence[Record] | None = None, until: float = math.inf
+) -> Executable:
+    """`records` are used in place of those in the log. `until` is a time of `time.monotonic`."""
+    graph, (target, log, threads, exact, progress) = plan.graph, options
+    known = log.read() if records is None else records
+    tasks = [x for x in plan.steps if isinstance(x, Task)]
+    kernels = {
+        x: Kernels(x, Picker(x, log, threads, exact, False, known))
+        for x in {task.target for task in tasks}
+    }
+    shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
+    crew = Crew(shared, (target.text, str(log.path), threads, exact))
+    steps: list[Segment | HostStep] = []
+    with crew, _counting(len(tasks), progress) as count:
+
+        def advance(task: Task) -> None:
+            count()
+            crew.advance(task.definition.program)
+            if time.monotonic() > until and task is not tasks[-1]:
+                raise OutOfTime
+
+        for run in _runs(plan):
+            if isinstance(run, Run):
+                steps.append(Segment(graph.name, run, kernels[run.target], threads, advance))
+            else:
+                steps.append(HostStep(run))
+    given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
+    return Executable(graph, steps, given)
+
+
+def _runs(plan: Plan) -> Iterator[Run | Group]:
+    """Kernels in a row for one target make a run. Between runs, values pass through Python."""
+    graph, groups = plan.graph, [x.group if isinstance(x, Task) else x for x in plan.steps]
+    last_read = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
+    last_read |= dict.fromkeys(map(storage, graph.outputs.values()), len(groups))
+    names, end = {x: name for name, x in graph.inputs.items()}, 0
+    for _, alike in itertools.groupby(plan.steps, lambda x: isinstance(x, Task) and x.target):
+        steps = list(alike)
+        tasks, end = [x for x in steps if isinstance(x, Task)], end + len(steps)
+        if not tasks:
+            yield from groups[end - len(steps) : end]
+        elif len(tasks) == len(groups):
+            yield Run(tasks, list(graph.inputs.items()), list(graph.outputs.items()))
+        else:
+            made = dict.fromkeys(x for task in tasks for x in task.group.outputs)
+            read = dict.fromkeys(storage(x) for task in tasks for x in task.group.inputs)
+            passed = (x for x in read if x not in made and x.primitive is not CONSTANT)
+            inputs = [(names.get(x, "value"), x) for x in passed]
+            yield Run(tasks, inputs, [("result", x) for x in made if last_read[x] >= end])
+
+
+@contextmanager
+def _counting(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each kernel."""
+    if not is_shown:
+        yield lambda: None
+        return
+    columns = ("Compiling kernels", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        yield functools.partial(bar.advance, bar.add_task("", total=total))

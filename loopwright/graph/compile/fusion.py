@@ -1,0 +1,151 @@
+"""Cuts a graph into kernels, by deciding which values are stored.
+
+Any other node is computed inside the one kernel that needs it, and a view inside each. A kernel is
+a chain of maps, a product with its epilogue, a group of maps and reductions such as a norm, or two
+products with such a group between them, as in attention. The tuner's rules schedule what is inside.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.node import CONSTANT, Kind, Node
+from loopwright.graph.ops.moves import PAD
+from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, runs
+from loopwright.ir.visit import postorder
+
+_LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
+
+
+class Group(NamedTuple):
+    """The nodes of one kernel or host step, in order, and the values that it reads and stores."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.outputs[0].kind is Kind.HOST
+
+
+def storage(node: Node) -> Node:
+    """The value whose memory a stored node has. A reshape needs none of its own."""
+    while node.primitive is RESHAPE:
+        (node,) = node.operands
+    return node
+
+
+def fuse(graph: Graph) -> list[Group]:
+    """The groups, each after those that it reads."""
+    stored = _cuts(graph)
+    owners: dict[Node, set[Node]] = {}  # the stored nodes whose kernels compute a node
+    sizes: Counter[Node] = Counter()
+    for node in reversed(graph.nodes):
+        own = set() if node in stored else set().union(*(owners[x] for x in graph.readers[node]))
+        if node.kind not in (Kind.VIEW, Kind.SOURCE) and len(own) == 1:
+            is_full = sizes[owner := next(iter(own))] + _weight(node) > _LARGEST
+            sizes[owner] += 0 if is_full else _weight(node)
+            own = set() if is_full else own
+        if node in stored or (len(own) != 1 and node.kind is not Kind.VIEW):
+            stored.add(node)
+            own, sizes[node] = {node}, _weight(node)
+        owners[node] = own
+    results: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node in stored and node.kind is not Kind.SOURCE:
+            is_call = "call" in node.params
+            results[(node.params["call"], node.operands) if is_call else node].append(node)
+    return [_group(outputs, stored) for outputs in results.values()]
+
+
+def _weight(node: Node) -> int:
+    """As so many plain nodes."""
+    if node.kind is Kind.MOVE:
+        return 2 + 2 * len(node.operands)
+    return 10 if node.kind is Kind.REDUCTION else 1
+
+
+def _group(outputs: Sequence[Node], stored: set[Node]) -> Group:
+    def is_read(node: Node) -> bool:
+        source = storage(node)
+        return node not in outputs and (source in stored or source.kind is Kind.SOURCE)
+
+    found = list(postorder(outputs, lambda x: () if is_read(x) else x.operands))
+    return Group([x for x in found if not is_read(x)], list(filter(is_read, found)), outputs)
+
+
+def _cuts(graph: Graph) -> set[Node]:
+    """The nodes that are stored even if only one kernel reads them."""
+    stored = {storage(x) for x in graph.outputs.values()}
+    between = _between_products(graph, stored)
+    products: dict[Node, int] = {}  # for a node in an epilogue, the position of its product
+
+    def store(node: Node) -> None:
+        stored.update({storage(node)} - between)
+
+    for position, node in enumerate(graph.nodes):
+        if node.kind in (Kind.OPAQUE, Kind.HOST):
+            stored.add(node)
+        for x in node.operands:
+            if "call" in node.params or _merges_axes(node):
+                store(x)
+            elif node.kind in (Kind.PRODUCT, Kind.OPAQUE):
+                store(_under_views(x, stored))
+        open_ones = [x for x in node.operands if x in products and storage(x) not in stored]
+        latest = max((products[x] for x in open_ones), default=None)
+        for x in open_ones:
+            if products[x] == latest and _is_one_for_one(node, x):
+                products[node] = products[x]
+            else:
+                store(x)
+        if node.kind is Kind.PRODUCT:
+            products[node] = position
+    return stored
+
+
+def _merges_axes(node: Node) -> bool:
+    """Such a reshape would take divisions inside a kernel, and costs nothing between two."""
+    if node.primitive is not RESHAPE or not node.size:
+        return False
+    return any(len(old) > 1 for old, _ in runs(node.operands[0].shape, node.shape))
+
+
+def _under_views(node: Node, stored: set[Node]) -> Node:
+    while node not in stored and (node.kind is Kind.VIEW or node.primitive is PAD):
+        (node,) = node.operands
+    return node
+
+
+def _is_one_for_one(node: Node, operand: Node) -> bool:
+    """Whether each element takes one of the operand's, at indices that need no arithmetic."""
+    extents = [[n for n in x.shape if n != 1] for x in (node, operand)]
+    is_plain = node.kind is Kind.MAP or node.primitive is RESHAPE
+    return node.primitive is TRANSPOSE or (is_plain and extents[0] == extents[1])
+
+
+def _between_products(graph: Graph, outputs: set[Node]) -> set[Node]:
+    """The values from a product up to a second one that alone takes them, with reductions on the
+    way. They are as large as attention's scores, and need only exist a few rows at a time."""
+    found: set[Node] = set()
+    seconds: set[Node] = set()
+    for first in graph.nodes:
+        has_weights = any(x.primitive is CONSTANT for x in first.operands)
+        if first.kind is not Kind.PRODUCT or has_weights or first in seconds:
+            continue
+        region, exits = [first], set[Node]()
+        for node in region:
+            for reader in graph.readers[node] if len(region) <= _LARGEST // 2 else ():
+                if reader.kind not in (Kind.MAP, Kind.VIEW) or reader.size != first.size:
+                    exits.add(reader)
+                elif reader not in region:
+                    region.append(reader)
+        others = [x for x in exits if x.kind is not Kind.REDUCTION]
+        is_closed = len(region) <= _LARGEST // 2 and outputs.isdisjoint(region)
+        if is_closed and len(exits) > 1 and [x.kind for x in others] == [Kind.PRODUCT]:
+            found.update(region)
+            seconds.update(others)
+    return found

@@ -1,0 +1,94 @@
+"""Compiles the kernel of each group. Groups with the same program share their code."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from loopwright.autotune.search.picking import Picker
+from loopwright.driver.artifacts import Blueprint
+from loopwright.driver.backends import Kernel
+from loopwright.driver.building import Order, blueprint
+from loopwright.graph.compile.programs import Definition
+from loopwright.graph.ir.node import Array
+from loopwright.ir import Load, Program
+from loopwright.ir.tensor import Constant
+from loopwright.ir.visit import map_accesses
+from loopwright.schedule import Lowered
+from loopwright.target import Target
+
+_NAME = "kernel"
+
+
+class Compiled(NamedTuple):
+    """For each variant of the target, the code, and the packed weights that it takes last."""
+
+    variants: Sequence[tuple[Kernel, Sequence[Array]]]
+    is_tuned: bool
+
+
+class _Code(NamedTuple):
+    blueprints: Sequence[Blueprint]
+    sources: Sequence[Sequence[int]] | None  # which of a definition's weights each one is given
+    is_tuned: bool
+
+
+class Kernels:
+    def __init__(self, target: Target, picker: Picker) -> None:
+        self.target, self._picker = target, picker
+        self._code: dict[Hashable, _Code] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+
+    def compile(self, definition: Definition, overwrites: int | None) -> Compiled:
+        """The kernel may be told that its result `overwrites` the argument at that position."""
+        key = definition.program.key, overwrites
+        if (instance := (key, *definition.weights.values())) not in self._compiled:
+            if key not in self._code:
+                self._code[key] = self._build(definition, overwrites)
+            code = self._code[key]
+            pairs = zip(code.blueprints, self._given(definition, code), strict=True)
+            variants = [(x.kernel, x.constants.values(given)) for x, given in pairs]
+            self._compiled[instance] = Compiled(variants, code.is_tuned)
+        return self._compiled[instance]
+
+    def blueprints(
+        self, program: Program, overwrites: int | None = None
+    ) -> tuple[Sequence[Order], list[Blueprint]]:
+        """For each variant of the target. A kernel's symbol follows from what it does."""
+        orders, made = self._picker.orders(program.args, _NAME), []
+        for order, variant in zip(orders, self.target.variants, strict=True):
+            order = order if overwrites is None else _in_place(order, overwrites)
+            identity = ascii((program.key, order.key, variant.identity))
+            symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+            made.append(blueprint(order, symbol, variant))
+        return orders, made
+
+    def _build(self, definition: Definition, overwrites: int | None) -> _Code:
+        orders, blueprints = self.blueprints(definition.program, overwrites)
+        own = list(definition.weights)
+        is_direct = all(x in own for order in orders for x in order.given)
+        sources = [list(map(own.index, order.given)) for order in orders] if is_direct else None
+        return _Code(blueprints, sources, "model" not in self._picker.origins[_NAME])
+
+    def _given(self, definition: Definition, code: _Code) -> list[Sequence[Constant]]:
+        """A rewrite such as Winograd's makes constants of its own, and so has to run again."""
+        if code.sources is None:
+            return [order.given for order in self._picker.orders(definition.program.args, _NAME)]
+        own = list(definition.weights)
+        return [[own[n] for n in positions] for positions in code.sources]
+
+
+def _in_place(order: Order, position: int) -> Order:
+    """The kernel reads that argument from its output, so no pass can take the two to be apart."""
+
+    def lower() -> Lowered:
+        lowered = order.lower()
+        old, (new,) = lowered.kernel.params[position], lowered.kernel.outputs
+        body = map_accesses(
+            lowered.kernel.body, lambda x: Load(new, x.indices) if x.source is old else x
+        )
+        return replace(lowered, kernel=replace(lowered.kernel, body=body))
+
+    return Order((order.key, "in place", position), order.given, lower)

@@ -1,0 +1,56 @@
+"""A graph as it will run: its kernels and host steps in order, and the program of each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loopwright.graph.compile.fusion import Group, fuse, storage
+from loopwright.graph.compile.programs import Definition, define
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.node import Kind, Node
+from loopwright.graph.ops.pointwise import copy
+from loopwright.ir import Call, nodes
+from loopwright.target import Target
+
+
+class Task(NamedTuple):
+    """A group that is a kernel, with its program and the target that runs it."""
+
+    group: Group
+    definition: Definition
+    target: Target
+
+
+class Plan(NamedTuple):
+    """Each of `steps` is a kernel, or a group that runs in Python."""
+
+    graph: Graph
+    steps: Sequence[Task | Group]
+
+    @staticmethod
+    def of(graph: Graph, target: Target) -> Plan:
+        optimized = _with_own_outputs(graph.optimized(target))
+        return Plan(optimized, [x if x.is_on_host else _task(x, target) for x in fuse(optimized)])
+
+    def tasks_for(self, target: Target) -> list[Task]:
+        return [x for x in self.steps if isinstance(x, Task) and x.target == target]
+
+
+def _task(group: Group, target: Target) -> Task:
+    """A GPU cannot call a C function, so it leaves such a kernel to the CPU."""
+    definition = define(group, is_for_cpu=not target.gpu)
+    parts = (x for op in definition.program.operations for x in nodes(*op.expressions))
+    if target.gpu and any(isinstance(x, Call) for x in parts):
+        return _task(group, target.host)
+    return Task(group, definition, target)
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    """Each output gets memory that is no input's, no constant's and no other output's."""
+    outputs, taken = [], set[Node]()
+    for node in graph.outputs.values():
+        is_shared = storage(node) in taken or storage(node).kind is Kind.SOURCE
+        outputs.append(Node.of(copy.primitive, [node], {}) if is_shared else node)
+        taken.add(storage(node))
+    return graph.with_outputs(outputs)

@@ -1,0 +1,1 @@
+"""The MPI layer under `graph.collectives`."""

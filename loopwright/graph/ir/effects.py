@@ -1,0 +1,109 @@
+"""Calls with effects, such as sending a message. Each runs once, in its turn, even if unused.
+
+So every differentiation that is open hears of each one, whatever its operands, and so does the
+graph that is being built. Such a call has one result. As a node, it gets a serial number.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from loopwright.graph.autodiff.tracers import Mode, Tracer, primal
+from loopwright.graph.ir.node import INPUT, Node, Value, as_node, bind_call
+from loopwright.graph.ops.calls import HOST
+from loopwright.ir.visit import postorder
+
+
+class Listeners(NamedTuple):
+    modes: tuple[Mode, ...] = ()
+    journal: list[Node] | None = None  # if there is one, calls go there and do not run
+
+
+_listeners: ContextVar[Listeners] = ContextVar("listeners", default=Listeners())  # noqa: B039
+_serials = itertools.count()
+
+# The calls that no graph has taken yet, each with the inputs that tell which graph it is for.
+_loose: dict[Node, frozenset[Node]] = {}
+_lock = threading.Lock()
+
+listeners = _listeners.get
+
+
+@contextmanager
+def listening(**changes: Any) -> Iterator[None]:
+    token = _listeners.set(listeners()._replace(**changes))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+def has_effects(node: Node) -> bool:
+    return "call" in node.params and bool(node.params["call"].has_effects)
+
+
+def in_turn(nodes: Iterable[Node]) -> list[Node]:
+    """Those that have effects, in the order in which they were made."""
+    return sorted(filter(has_effects, nodes), key=lambda x: x.params["call"].serial)
+
+
+def perform(call: Any, operands: Sequence[Value]) -> Sequence[Value]:
+    """Makes a call with effects: now if all is known and nothing is being built, else as nodes."""
+    modes = {x for x in listeners().modes if x.is_open}
+    modes.update(x.mode for x in operands if type(x) is Tracer)
+    if modes:
+        mode = max(modes, key=lambda x: x.level)
+        values, notes = mode.unwrapped(operands)
+        with listening(modes=tuple(modes - {mode})), deferring(values):
+            return mode.called(call, notes, values, perform(call, values))
+    with deferring(operands):
+        if (journal := listeners().journal) is None:
+            return bind_call(HOST, call, operands)
+        numbered = copy.copy(call)
+        numbered.serial = next(_serials)
+        journal.append(Node.of(HOST, list(map(as_node, operands)), {"call": numbered, "result": 0}))
+        return journal[-1:]
+
+
+@contextmanager
+def deferring(values: Iterable[Value]) -> Iterator[None]:
+    """If any of `values` is a node, the calls that are made meanwhile belong to its graph."""
+    nodes = [x for x in map(primal, values) if isinstance(x, Node)]
+    if listeners().journal is not None or not nodes:
+        yield
+        return
+    with listening(journal=(journal := list[Node]())):
+        yield
+    if journal:
+        inputs = _inputs(nodes)
+        with _lock:
+            _loose.update(dict.fromkeys(journal, inputs))
+
+
+def made_beside(nodes: Sequence[Node]) -> list[Node]:
+    """The calls so far that will be in one graph with `nodes`."""
+    if (journal := listeners().journal) is not None:
+        return list(journal)
+    inputs = _inputs(nodes) if _loose else frozenset()
+    with _lock:
+        return [x for x, own in _loose.items() if not own.isdisjoint(inputs)]
+
+
+def claim(inputs: Iterable[Node]) -> list[Node]:
+    """Takes the calls that were made on `inputs`, for the graph that has those."""
+    given = frozenset(inputs)
+    with _lock:
+        taken = [x for x, own in _loose.items() if own and own <= given]
+        for x in taken:
+            del _loose[x]
+    return taken
+
+
+def _inputs(nodes: Sequence[Node]) -> frozenset[Node]:
+    return frozenset(x for x in postorder(nodes, lambda x: x.operands) if x.primitive is INPUT)

@@ -1,0 +1,92 @@
+"""A graph as one native call, whose derivatives are native calls too."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from loopwright.graph.autodiff.rules import Tangents
+from loopwright.graph.autodiff.tracers import Tracer, primal
+from loopwright.graph.graph import Graph, checked
+from loopwright.graph.ir.effects import Listeners, listeners
+from loopwright.graph.ir.node import Array, Node, Value, bind_call, is_float, type_of
+from loopwright.graph.ops.calls import HOST
+
+if TYPE_CHECKING:
+    from loopwright.graph.runtime.executable import Executable
+
+
+class GraphCall:
+    """Each derivative is compiled when it is first needed. `options` go to `Graph.compile`."""
+
+    has_effects = False
+
+    def __init__(self, graph: Graph, **options: Any) -> None:
+        graph.nodes  # noqa: B018  a model with open shapes refuses this, and says what to do
+        self.graph, self.names, self._options = graph, list(graph.inputs), options
+        self._executables: dict[str | None, Executable] = {}
+        self.types = tuple(map(type_of, graph.outputs.values()))
+        self._derived: dict[Hashable, GraphCall] = {}
+
+    @staticmethod
+    def of_executable(executable: Executable) -> GraphCall:
+        """It runs that very executable, and its derivatives are compiled as that was."""
+        call = GraphCall(executable.graph, **executable.options)
+        call._executables[None] = executable
+        return call
+
+    def executable(self, is_for_gpu: bool = False) -> Executable:
+        """`is_for_gpu` counts only if the options name no target."""
+        target = "cuda" if is_for_gpu and "target" not in self._options else None
+        if target not in self._executables:
+            options: dict[str, Any] = {"target": target, **self._options}
+            self._executables[target] = self.graph.compile(**options)
+        return self._executables[target]
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        return self.executable().run(arrays)
+
+    def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
+        """Among nodes, the graph is inlined. So is one with effects that a tape must hear of."""
+        for node, x in zip(self.graph.inputs.values(), operands, strict=True):
+            checked(node, x)
+        is_heard = any(type(x) is Tracer for x in operands) or listeners() != Listeners()
+        if (self.graph.effects and is_heard) or any(isinstance(primal(x), Node) for x in operands):
+            return self.graph.evaluate(list(operands))
+        return bind_call(HOST, self, operands)
+
+    def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Tangents) -> Tangents:
+        given, wanted = [t is not None for t in tangents], [is_float(x.dtype) for x in self.types]
+        found = self._derivative("jvp", given, wanted).apply([*operands, *_present(tangents)])
+        return _spread(found, wanted)
+
+    def vjp(
+        self,
+        cotangents: Tangents,
+        operands: Sequence[Value],
+        results: Tangents,
+        wanted: Sequence[bool],
+    ) -> Tangents:
+        call = self._derivative("vjp", wanted, [g is not None for g in cotangents])
+        return _spread(call.apply([*operands, *_present(cotangents)]), wanted)
+
+    def _derivative(self, mode: str, inputs: Sequence[bool], outputs: Sequence[bool]) -> GraphCall:
+        if (key := (mode, *inputs, *outputs)) not in self._derived:
+            names = (
+                [name for name, is_used in zip(named, used, strict=True) if is_used]
+                for named, used in ((self.graph.inputs, inputs), (self.graph.outputs, outputs))
+            )
+            self._derived[key] = GraphCall(getattr(self.graph, mode)(*names), **self._options)
+        return self._derived[key]
+
+    def __repr__(self) -> str:
+        return self.graph.name
+
+
+def _present(values: Tangents) -> list[Value]:
+    return [x for x in values if x is not None]
+
+
+def _spread(values: Sequence[Value], places: Sequence[bool]) -> Tangents:
+    rest = iter(values)
+    return [next(rest) if is_taken else None for is_taken in places]

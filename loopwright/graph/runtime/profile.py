@@ -1,0 +1,48 @@
+"""Where the time of a run goes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from loopwright.graph.runtime.segments import Launch
+
+
+class Row(NamedTuple):
+    """One distinct kernel, or host step."""
+
+    kernel: str
+    calls: int
+    seconds: float  # of all its calls
+    is_tuned: bool
+    key: str  # the workload, as a tuning log names it
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """What `Executable.profile` gives. It prints as a table."""
+
+    rows: Sequence[Row]
+    """Each has a `kernel`, its `calls`, their `seconds` and `is_tuned`, the costliest first."""
+
+    @staticmethod
+    def of(launches: Sequence[Launch], seconds: Iterable[float]) -> Profile:
+        times: dict[Launch, list[float]] = defaultdict(list)
+        for launch, own in zip(launches, seconds, strict=True):
+            times[launch].append(float(own))
+        rows = (Row(x.title, len(own), sum(own), x.is_tuned, x.key) for x, own in times.items())
+        return Profile(sorted(rows, key=lambda row: -row.seconds))
+
+    @property
+    def seconds(self) -> float:
+        """The time of one run."""
+        return sum(row.seconds for row in self.rows)
+
+    def __repr__(self) -> str:
+        total, lines = self.seconds, ["      ms  share  calls  tuned  kernel"]
+        for kernel, calls, seconds, is_tuned, _ in self.rows:
+            share, tuned = seconds / (total or 1), "yes" if is_tuned else "no"
+            lines.append(f"{seconds * 1e3:8.3f} {share:6.1%} {calls:6} {tuned:>6}  {kernel}")
+        return "\n".join([*lines, f"{total * 1e3:8.3f}  in all"])

@@ -1,0 +1,1 @@
+"""The array type, its views, and how a NumPy call is dispatched."""

@@ -1,0 +1,153 @@
+"""How a NumPy function runs: by NumPy itself on known values, and by primitives on traced ones."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright.graph.ir.node import Traced
+from loopwright.numpy._core.arrays import (
+    BaseArray,
+    assign,
+    snapshot,
+    wrapped,
+)
+from loopwright.numpy._core.fallbacks import (
+    by_numpy,
+    fall_back,
+    falling_back,
+    is_writer,
+    name_of,
+    named_after,
+)
+from loopwright.numpy._core.layouts import as_by, on_corners
+from loopwright.numpy._core.operands import (
+    Function,
+    UnsupportedError,
+    can_compute,
+    eagerly,
+    is_for_numpy,
+    is_subclass,
+    operand,
+    static,
+)
+
+Like = Any
+"""The annotation of a parameter that may be traced."""
+
+FUNCTIONS: dict[Any, Function] = {}
+"""Ours, for each of NumPy's functions and ufuncs that has one."""
+
+# NumPy is not asked for the layout of these. Ours is the same, and asking would be slow, or would
+# call the user's function again.
+_LAID_OUT = {np.dot, np.inner, np.outer, np.tensordot, np.linalg.multi_dot, np.linalg.tensordot}
+_LAID_OUT |= {np.linalg.solve, np.linalg.inv, np.linalg.cholesky, np.linalg.eigh, np.linalg.svd}
+_LAID_OUT |= {np.apply_along_axis}
+# The results of these may not be row-major, even if the operands are.
+_REORDERING = {np.einsum, np.cross, np.linalg.cross, np.delete, np.linspace}
+
+
+def implements(
+    original: Any, *, arrays: int = 1, is_view: bool = False, key: Any = None, name: str = ""
+) -> Callable[[Function], Function]:
+    """Makes our version of a NumPy function, from what it does when an argument is traced.
+
+    That gets its first `arrays` parameters as they were given, and every other one as a known
+    value, unless it is annotated `Like`. It returns values or arrays, alone or in a tuple or a
+    list. Arguments that do not fit its signature make the call fall back, and `out=` is handled
+    here. If the result `is_view` of an argument, it must share the cell, so known values go the
+    same way as traced ones.
+    """
+    name = name or name_of(original)
+
+    def decorate(traced: Function) -> Function:
+        parameters = inspect.signature(traced).parameters.values()
+        kept = {x.name for n, x in enumerate(parameters) if n < arrays or "Like" in x.annotation}
+        places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
+        takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
+        writes, model = is_writer(name), on_corners(original) if original is np.einsum else original
+
+        @named_after(original)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            is_shared = is_view and not (args and is_subclass(args[0]))
+            is_urgent = writes or original is np.apply_along_axis or kwargs.get("out") is not None
+            if not is_shared and is_for_numpy(original, args, kwargs, is_urgent):
+                return by_numpy(original, args, kwargs, writes)
+            try:
+                return by_primitives(args, kwargs)
+            except UnsupportedError:
+                if is_urgent or not can_compute((args, kwargs)):
+                    return fall_back(original, args, kwargs, name)
+            except Exception:
+                if is_urgent or not can_compute((args, kwargs)):
+                    raise
+            return eagerly(function, args, kwargs)  # for NumPy's own result, or its own error
+
+        def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
+            if len(args) > len(places) and not takes_more:
+                args, kwargs = _by_name(original, len(places), args, kwargs)
+            if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
+                raise UnsupportedError
+            own = [x if k else static(x, name) for x, k in zip(args, places, strict=False)]
+            options = {
+                key: x if key in kept else static(x, name)
+                for key, x in kwargs.items()
+                if key != "out"
+            }
+            result = traced(*own, *args[len(places) :], **options)
+            result = _results(result)
+            if not is_view and original not in _LAID_OUT and kwargs.get("out") is None:
+                result = as_by(model, result, (args, kwargs), original in _REORDERING)
+            return written(result, kwargs.get("out"))
+
+        FUNCTIONS[key or original] = function
+        return function
+
+    return decorate
+
+
+def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The arguments, with those after the first `count` named as NumPy names them, if it does."""
+    try:
+        parameters = list(inspect.signature(original).parameters.values())[count : len(args)]
+    except ValueError:
+        return args, kwargs
+    names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+    if len(names) < len(args) - count or not kwargs.keys().isdisjoint(names):
+        return args, kwargs
+    return args[:count], {**dict(zip(names, args[count:], strict=True)), **kwargs}
+
+
+def ours(original: Any) -> Function:
+    """Our version of a NumPy function, or else one that falls back to it."""
+    return FUNCTIONS.get(original) or falling_back(original)
+
+
+def written(result: Any, out: Any) -> Any:
+    """`result`, or else `out` once it has been assigned that."""
+    if out is None:
+        return result
+    (target,) = out if isinstance(out, tuple) else (out,)
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(f"cannot cast a result from {result.dtype} to {target.dtype} in place.")
+    if np.broadcast_shapes(result.shape, target.shape) != target.shape:
+        raise ValueError(f"a result of shape {result.shape} does not fit in {target.shape}.")
+    if isinstance(target, BaseArray):
+        assign(target, operand(result, target.dtype))
+    else:
+        target[...] = result
+    return target
+
+
+def _results(result: Any) -> Any:
+    if isinstance(result, BaseArray):
+        return result
+    if isinstance(result, Traced | np.ndarray):
+        return wrapped(snapshot(result))
+    if hasattr(result, "_fields"):
+        return type(result)(*map(_results, result))
+    return type(result)(map(_results, result)) if type(result) in (list, tuple) else result

@@ -1,0 +1,256 @@
+"""The attributes and methods that NumPy's arrays have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright.numpy._core.arrays import (
+    BaseArray,
+    Role,
+    concrete,
+    exported,
+    layout_of,
+    new_array,
+    peek,
+    viewed,
+    whole_of,
+    writable,
+)
+from loopwright.numpy._core.deferred import Deferred
+from loopwright.numpy._core.dispatch import ours
+from loopwright.numpy._core.fallbacks import by_numpy, fall_back
+from loopwright.numpy._core.layouts import in_order
+from loopwright.numpy._core.operands import compute, is_traced
+from loopwright.numpy._core.views import Transposed
+
+Method = Callable[..., Any]
+
+
+def _as_function(original: Any) -> Method:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return ours(original)(self, *args, **kwargs)
+
+    return method
+
+
+def _in_place(original: Any) -> Method:
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        compute((self, args))
+        if (target := writable(self)) is not None:
+            getattr(target, original.__name__)(*args, **kwargs)
+        else:
+            self[...] = ours(original)(self, *args, **kwargs)
+
+    return method
+
+
+def _leaving(name: str) -> Method:
+    """A method whose result is no array of ours, and so cannot have a derivative."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(concrete(self, f".{name}()"), name)(*args, **kwargs)
+
+    return method
+
+
+def _falling_back(name: str) -> Method:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return fall_back(getattr(np.ndarray, name), args, kwargs, f"numpy.ndarray.{name}")
+
+    return method
+
+
+def _with_memory(x: Any) -> Any:
+    """`x`, computed if it was pending, for a question about its memory."""
+    if isinstance(value := peek(x), Deferred):
+        value.computed()
+        peek(x)
+    return x
+
+
+class Methods(BaseArray):
+    __slots__ = ()
+
+    all, any = _as_function(np.all), _as_function(np.any)
+    argmax, argmin = _as_function(np.argmax), _as_function(np.argmin)
+    argsort, argpartition = _as_function(np.argsort), _as_function(np.argpartition)
+    max, min = _as_function(np.max), _as_function(np.min)
+    sum, prod = _as_function(np.sum), _as_function(np.prod)
+    cumsum, cumprod = _as_function(np.cumsum), _as_function(np.cumprod)
+    mean, var, std = _as_function(np.mean), _as_function(np.var), _as_function(np.std)
+    dot, trace, diagonal = _as_function(np.dot), _as_function(np.trace), _as_function(np.diagonal)
+    take, put, choose = _as_function(np.take), _as_function(np.put), _as_function(np.choose)
+    ravel, squeeze = _as_function(np.ravel), _as_function(np.squeeze)
+    swapaxes, repeat = _as_function(np.swapaxes), _as_function(np.repeat)
+    nonzero, searchsorted = _as_function(np.nonzero), _as_function(np.searchsorted)
+    round = _as_function(np.round)
+    sort, partition = _in_place(np.sort), _in_place(np.partition)
+    item, tolist, tobytes = _leaving("item"), _leaving("tolist"), _leaving("tobytes")
+    tofile, dump, dumps = _leaving("tofile"), _leaving("dump"), _leaving("dumps")
+    byteswap, getfield = _falling_back("byteswap"), _falling_back("getfield")
+
+    device = "cpu"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def flags(self) -> Any:
+        return layout_of(_with_memory(self)).flags
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return layout_of(_with_memory(self)).strides
+
+    @property
+    def base(self) -> Any:
+        return whole_of(self._cell) if _with_memory(self)._views else None
+
+    @property
+    def data(self) -> Any:
+        return exported(self, ".data").data
+
+    @property
+    def ctypes(self) -> Any:
+        return exported(self, ".ctypes").ctypes
+
+    @property
+    def T(self) -> Any:
+        return viewed(self, Transposed(tuple(range(len(self.shape) - 1, -1, -1))))
+
+    @property
+    def mT(self) -> Any:
+        return ours(np.matrix_transpose)(self)
+
+    @property
+    def real(self) -> Any:
+        return ours(np.real)(self)
+
+    @real.setter
+    def real(self: Any, new: Any) -> None:
+        self.real[...] = new
+
+    @property
+    def imag(self) -> Any:
+        return ours(np.imag)(self)
+
+    @imag.setter
+    def imag(self: Any, new: Any) -> None:
+        self.imag[...] = new
+
+    @property
+    def flat(self) -> Flat:
+        return Flat(self)
+
+    @flat.setter
+    def flat(self, new: Any) -> None:
+        Flat(self)[:] = new
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return ours(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return ours(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def copy(self, order: Any = "C") -> Any:
+        value = peek(self)
+        if type(value) is np.ndarray:
+            return new_array(value.copy(order), self._role)
+        return in_order(new_array(value, self._role), self, order)
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        value = peek(self)
+        is_known = type(value) is np.ndarray
+        return new_array(value.__deepcopy__(memo), self._role) if is_known else self.copy("K")
+
+    def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Any:
+        if not is_traced(self):
+            return by_numpy(np.ndarray.astype, (self, dtype, *args), {**kwargs, "copy": copy})
+        np.empty(0, self.dtype).astype(dtype, *args, **kwargs)  # NumPy checks `casting`
+        if (order := args[0] if args else kwargs.get("order", "K")) != "K":
+            return ours(np.array)(self, dtype, copy=copy or None, order=order)
+        return ours(np.astype)(self, dtype, copy=copy)
+
+    def view(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _falling_back("view")(self, *args, **kwargs) if args or kwargs else self[...]
+
+    def fill(self: Any, value: Any) -> None:
+        self[...] = value
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return ours(np.clip)(self, min, max, out=out)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return ours(np.compress)(condition, self, axis)
+
+    def conjugate(self) -> Any:
+        return ours(np.conjugate)(self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
+
+    def setflags(self, *args: Any, **kwargs: Any) -> None:
+        layout_of(_with_memory(self)).setflags(*args, **kwargs)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        np.empty(0).to_device(device, stream=stream)
+        return self
+
+    def is_integer(self) -> bool:
+        if self._role is Role.ARRAY:
+            raise TypeError("is_integer() is for scalars.")
+        return bool(ours(np.equal)(ours(np.remainder)(self, 1), 0))
+
+
+class Flat:
+    """`x.flat`: the elements in row-major order, to read and to write."""
+
+    def __init__(self, array: Any) -> None:
+        self.base = array
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Any:
+        return iter(self.base.reshape(-1))
+
+    def __getitem__(self, key: Any) -> Any:
+        found = self.base.reshape(-1)[key]
+        return found.copy() if found.shape else found
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        compute((self.base, key, new))
+        if not is_traced((key, new)) and (target := writable(self.base)) is not None:
+            target.flat[peek(key)] = peek(new)
+            return
+        line = self.base.flatten()
+        line[key] = ours(np.resize)(new, line[key].shape)
+        self.base[...] = line.reshape(self.base.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.base.reshape(-1, copy=copy), dtype, copy=None if copy else copy)
+
+    def copy(self) -> Any:
+        return self.base.flatten()

@@ -1,0 +1,49 @@
+"""`wrap`: compiled kernels and graphs as functions of arrays, with derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import Value
+from loopwright.graph.wrapping import Wrapped
+from loopwright.numpy._core.arrays import wrapped
+from loopwright.numpy._core.operands import UnsupportedError, operand
+
+
+def wrap(source: Any) -> Callable[..., Any]:
+    """A function from the inputs of `source` to its output, or to a tuple of its outputs.
+
+    `source` is a `Graph`, an `Executable`, a compiled module, a list of tensors such as
+    `lw.compile` takes, or a function from tensors to tensors. The function and its derivatives run
+    as native code. Under `lw.jit`, they become part of what that compiles.
+    """
+    inner = Wrapped(source)
+
+    def function(*args: Any, **named: Any) -> Any:
+        operands = [_operand(x, inner.name) for x in inner.arranged(args, named)]
+        results = tuple(wrapped(_own(x, operands)) for x in inner(operands))
+        return results[0] if len(results) == 1 else results
+
+    function.__name__ = function.__qualname__ = inner.name
+    function.has_effects = inner.has_effects  # type: ignore[attr-defined]
+    return function
+
+
+def _operand(x: Any, name: str) -> Value:
+    try:
+        return operand(x)
+    except (UnsupportedError, ValueError):
+        raise LoopwrightError(f"{name} takes arrays of real numbers or bools, got {x!r}.") from None
+
+
+def _own(result: Value, operands: list[Value]) -> Value:
+    """A graph that goes node by node may hand back a constant, or one of its inputs."""
+    if not isinstance(result, np.ndarray):
+        return result
+    arrays = (x for x in operands if isinstance(x, np.ndarray))
+    is_shared = not result.flags.writeable or any(np.may_share_memory(result, x) for x in arrays)
+    return result.copy() if is_shared else result

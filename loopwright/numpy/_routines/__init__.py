@@ -1,0 +1,1 @@
+"""NumPy's functions, written for traced arrays."""

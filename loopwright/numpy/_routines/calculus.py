@@ -1,0 +1,149 @@
+"""Differences, integrals, convolutions, interpolation and polynomials."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from loopwright import graph as G
+from loopwright.graph.autodiff.tracers import primal
+from loopwright.graph.ir.node import Value, is_float
+from loopwright.numpy._core.dispatch import Like, implements, ours
+from loopwright.numpy._core.formulas import matrix_product
+from loopwright.numpy._core.operands import UnsupportedError, as_array, holds, operand, promoted
+from loopwright.numpy._routines import reductions as r
+from loopwright.numpy._routines.joins import concatenate
+
+_MOST_COMPARED = 64  # knots; with more, a binary search on the host is cheaper
+
+
+def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
+    return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), slice(start, stop))]
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Like = None, append: Like = None) -> Any:
+    x = as_array(a)
+    if n < 0:
+        raise ValueError(f"the order of a difference must be 0 or more, got {n}.")
+    d = normalize_axis_index(axis, x.ndim)
+    if n and (prepend is not None or append is not None):
+        parts = [as_array(part) for part in (prepend, x, append) if part is not None]
+        edge = (*x.shape[:d], 1, *x.shape[d + 1 :])
+        x = concatenate([p if p.ndim else ours(np.broadcast_to)(p, edge) for p in parts], d)
+    for _ in range(n):
+        after, before = _part(x, d, 1, None), _part(x, d, None, -1)
+        x = after != before if x.dtype.kind == "b" else after - before
+    return x
+
+
+@implements(np.gradient)
+def gradient(f: Any, *varargs: Like, axis: Any = None, edge_order: int = 1) -> Any:
+    x = as_array(f)
+    x, axes = x.astype(r.fractional(x.dtype)), r.axes_of(axis, x.ndim)
+    steps = (varargs or (1.0,)) * (len(axes) if len(varargs) < 2 else 1)
+    if edge_order != 1 or any(as_array(step).ndim for step in steps):
+        raise UnsupportedError
+    results = []
+    for d, step in zip(axes, steps, strict=True):
+        if x.shape[d] < 2:
+            raise ValueError(f"a gradient needs 2 elements along axis {d} of {x.shape}.")
+        first, last = diff(_part(x, d, 0, 2), 1, d), diff(_part(x, d, -2, None), 1, d)
+        middle = (_part(x, d, 2, None) - _part(x, d, None, -2)) / 2
+        results.append((concatenate([first, middle, last], d) / step).astype(x.dtype))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@implements(np.trapezoid, arrays=3)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    heights = as_array(y)
+    d = normalize_axis_index(axis, heights.ndim)
+    if x is not None and (places := as_array(x)).ndim == 1:
+        dx = diff(places).reshape(-1, *[1] * (heights.ndim - d - 1))
+    elif x is not None:
+        dx = diff(places, 1, axis)
+    return r.sum(dx * (_part(heights, d, 1, None) + _part(heights, d, None, -1)) / 2.0, axis)
+
+
+def _require_finite(x: Value) -> None:
+    """For a formula that multiplies `x` by zeros which NumPy's does not have."""
+    if is_float(x.dtype) and not holds(G.less(G.abs(primal(x)), np.inf)):
+        raise UnsupportedError
+
+
+def _slid(long: Value, short: Value, mode: str) -> Value:
+    """The correlation of a vector with one that is no longer."""
+    taps = short.size
+    margins = {"valid": (0, 0), "same": (taps // 2, (taps - 1) // 2), "full": (taps - 1, taps - 1)}
+    if mode not in margins:
+        raise ValueError(f"mode must be 'valid', 'same' or 'full', got {mode!r}.")
+    if mode != "valid":
+        _require_finite(short)
+    windows = G.windows(G.pad(long, [margins[mode]]), [taps])
+    return matrix_product(windows, short)  # type: ignore[no-any-return]
+
+
+def _signals(a: Any, v: Any) -> list[Value]:
+    values = promoted(as_array(a), as_array(v))
+    if any(x.ndim > 1 or not x.size for x in values):
+        raise ValueError("expected two vectors that are not empty.")
+    return [G.reshape(x, x.size) for x in values]
+
+
+@implements(np.convolve, arrays=2)
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    long, short = sorted(_signals(a, v), key=lambda x: -x.size)
+    return _slid(long, G.flip(short), mode)
+
+
+@implements(np.correlate, arrays=2)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    x, y = _signals(a, v)
+    return _slid(x, y, mode) if x.size >= y.size else G.flip(_slid(y, x, mode))
+
+
+@implements(np.interp, arrays=5)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    at, knots, heights = (operand(array, np.float64) for array in (x, xp, fp))
+    if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
+        raise ValueError("xp and fp must be vectors of one length, and not empty.")
+    _require_finite(heights)
+    if knots.size <= _MOST_COMPARED:
+        passed = G.sum(G.less_equal(knots, G.expand_dims(primal(at), -1)), -1)
+    else:
+        passed = G.host(_knots_passed, [primal(knots), primal(at)], [(at.shape, np.int64)])
+    low = G.clip(G.subtract(passed, 1), 0, max(knots.size - 2, 0))
+    high = G.minimum(G.add(low, 1), knots.size - 1)
+    x0, x1, y0, y1 = (G.take(array, i) for array in (knots, heights) for i in (low, high))
+    is_before, is_after = G.less(at, x0), G.greater(at, x1)
+    is_flat = G.equal(x0, x1)
+    inside = G.where(is_before | is_after, x0, at)  # so that an infinite x makes no NaN
+    share = G.divide(G.subtract(inside, x0), G.where(is_flat, 1, G.subtract(x1, x0)))
+    result = G.where(is_flat, y1, G.add(y0, G.multiply(share, G.subtract(y1, y0))))
+    result = G.where(is_before, y0 if left is None else operand(left, np.float64), result)
+    return G.where(is_after, y1 if right is None else operand(right, np.float64), result)
+
+
+def _knots_passed(knots: Any, at: Any) -> Any:
+    return np.searchsorted(knots, at, "right").astype(np.int64)
+
+
+@implements(np.polyval, arrays=2)
+def polyval(p: Any, x: Any) -> Any:
+    at = as_array(x)
+    result = ours(np.zeros_like)(at)
+    for coefficient in as_array(p):
+        result = result * at + coefficient
+    return result
+
+
+@implements(np.vander)
+def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
+    if (value := operand(x)).ndim != 1:
+        raise ValueError(f"vander takes a vector, got the shape {value.shape}.")
+    value, count = G.cast(value, np.result_type(value.dtype, int)), value.size if N is None else N
+    repeated = G.broadcast_to(G.expand_dims(value, 1), (value.size, count))
+    powers = G.cumprod(G.where(np.arange(count) == 0, 1, repeated), 1)
+    return powers if increasing else G.flip(powers, 1)

@@ -1,0 +1,126 @@
+"""LAPACK's solvers and factorisations, with derivatives to any order."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright import graph as G
+from loopwright.graph.autodiff.tracers import primal
+from loopwright.graph.ir.node import Array, Type, Value, bind_call, type_of
+from loopwright.graph.ops.calls import HOST, HostCall
+from loopwright.numpy._routines.lapack import call, flipped, missing
+
+
+class _Solve(HostCall):
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        (da, db), (x,) = tangents, results
+        change = db if da is None else -(da @ x) if db is None else db - da @ x
+        return [solve(operands[0], change)]
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        gb = solve(flipped(operands[0]), cotangents[0])
+        return [-(gb @ flipped(results[0])) if wanted[0] else None, gb]
+
+
+def _lower(x: Any, k: int = 0) -> Any:
+    return G.where(np.tri(x.shape[-1], k=k, dtype=bool), x, 0)
+
+
+def mirrored(x: Any) -> Any:
+    """The symmetric matrix that LAPACK sees, which reads only the lower triangle."""
+    return G.where(np.tri(x.shape[-1], dtype=bool), x, flipped(x))
+
+
+def solve(a: Value, b: Value) -> Any:
+    """Both are stacks of matrices, with the same leading extents."""
+    call = _Solve("numpy.linalg.solve", np.linalg.solve, (Type(b.shape, b.dtype),))
+    return bind_call(HOST, call, [a, b])[0]
+
+
+def inv(a: Value) -> Any:
+    return call("inv", np.linalg.inv, lambda da, a, y: [-(y @ da @ y)], a, a.shape[-2:])[0]
+
+
+def slogdet(a: Value) -> Sequence[Any]:
+    def rule(da: Any, a: Value, *_: Any) -> list[Any]:
+        return [None, G.sum(flipped(inv(a)) * da, (-2, -1))]
+
+    return call("slogdet", np.linalg.slogdet, rule, a, (), ())
+
+
+def cholesky(a: Value) -> Any:
+    def rule(da: Any, a: Value, factor: Any) -> list[Any]:
+        inner = solve(factor, flipped(solve(factor, mirrored(da))))
+        return [factor @ ((_lower(inner) + _lower(inner, -1)) * 0.5)]
+
+    return call("cholesky", np.linalg.cholesky, rule, a, a.shape[-2:])[0]
+
+
+def _qr_rule(da: Any, a: Value, q: Any, r: Any) -> list[Any]:
+    """The leading square of `r` decides how `q` turns."""
+    k = q.shape[-1]
+    square, own = (G.slice_along(x, -1, 0, k) for x in (r, da))
+    scaled = flipped(solve(flipped(square), flipped(own)))
+    inner = flipped(q) @ scaled
+    turn = _lower(inner, -1) - flipped(_lower(inner, -1))
+    return [q @ (turn - inner) + scaled, flipped(q) @ da - turn @ r]
+
+
+def qr(a: Value, is_complete: bool = False) -> Sequence[Any]:
+    m, n = a.shape[-2:]
+    if is_complete and m > n:
+        rule = missing("qr with mode='complete', of a tall matrix,", "Pass mode='reduced'.")
+        return call("qr", lambda x: np.linalg.qr(x, "complete"), rule, a, (m, m), (m, n))
+    return call("qr", np.linalg.qr, _qr_rule, a, (m, min(m, n)), (min(m, n), n))
+
+
+def pinv(a: Value, cutoff: Any) -> Any:
+    """Singular values up to `cutoff` times the largest count as 0, also after a small change."""
+
+    def rule(da: Any, a: Any, p: Any) -> list[Any]:
+        solver = _Truncation("numpy.linalg.pinv", functools.partial(_turn, cutoff), (type_of(a),))
+        kept = solver.apply(da, p, a - a @ p @ a, primal(a))
+        across = flipped(kept)
+        left, right = p @ flipped(p) @ across, across @ flipped(p) @ p
+        return [(left - left @ a @ p) + (right - p @ (a @ right)) - p @ kept @ p]
+
+    return call("pinv", lambda x: np.linalg.pinv(x, cutoff), rule, a, a.shape[:-3:-1])[0]
+
+
+class _Truncation(HostCall):
+    """How the part of `a` that the cutoff keeps changes, as `a` changes by `b`.
+
+    It stays orthogonal to the rest, `n`. So with `p` as the pseudoinverse, the change z solves
+    z = b + p.T z.T n + n z.T p.T, an equation that is its own adjoint. `a` only helps to solve it.
+    """
+
+    def apply(self, b: Value, p: Value, n: Value, a: Value) -> Any:
+        return bind_call(HOST, self, [b, p, n, a])[0]
+
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        (db, dp, dn, _), (_, p, n, a), (z,) = tangents, operands, results
+        pairs = ((x, y) for x, y in ((dp, n), (p, dn)) if x is not None and y is not None)
+        terms = [flipped(z @ x) @ y + y @ flipped(x @ z) for x, y in pairs]
+        change = functools.reduce(operator.add, terms if db is None else [*terms, db])
+        return [self.apply(change, p, n, a)]
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        (_, p, n, a), (z,) = operands, results
+        g = self.apply(cotangents[0], p, n, a)
+        gp = flipped(z) @ n @ flipped(g) + flipped(g) @ n @ flipped(z) if wanted[1] else None
+        return [g, gp, z @ p @ g + g @ p @ z if wanted[2] else None, None]
+
+
+def _turn(cutoff: Any, b: Array, p: Array, n: Array, a: Array) -> Any:
+    """Among the singular vectors, each kept value and each dropped one share two unknowns."""
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    is_kept = s > np.asarray(cutoff)[..., None] * s[..., :1]
+    dropped, inverse = np.where(is_kept, 0, s), 1 / np.where(is_kept, s, np.inf)
+    ratio = dropped[..., None] * inverse[..., None, :]
+    ratio, inner = ratio + ratio.mT, u.mT @ b @ vh.mT
+    return b + u @ (ratio * (inner.mT + ratio * inner) / (1 - ratio * ratio)) @ vh

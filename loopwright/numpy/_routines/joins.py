@@ -1,0 +1,182 @@
+"""Functions that join, repeat and pad arrays."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from loopwright import graph as G
+from loopwright.graph.ir.node import Value
+from loopwright.numpy._core.arrays import BaseArray
+from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._routines import shapes as _shapes
+from loopwright.numpy._routines.reductions import along
+
+
+def _common(arrays: Any, dtype: Any = None) -> list[Value]:
+    if dtype is None:
+        return promoted(*map(as_array, arrays))
+    return [operand(x, dtype) for x in arrays]
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
+    parts = _common(arrays, dtype)
+    if axis is None:
+        return G.concatenate([G.reshape(x, x.size) for x in parts])
+    return G.concatenate(parts, normalize_axis_index(axis, parts[0].ndim))
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
+    parts = _common(arrays, dtype)
+    return G.stack(parts, normalize_axis_index(axis, parts[0].ndim + 1))
+
+
+@implements(np.vstack)
+def vstack(tup: Any, *, dtype: Any = None) -> Any:
+    return concatenate([_shapes.atleast_2d(x) for x in tup], 0, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, *, dtype: Any = None) -> Any:
+    parts = [_shapes.atleast_1d(x) for x in tup]
+    return concatenate(parts, int(parts[0].ndim > 1), dtype=dtype)
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Any:
+    return concatenate([_shapes.atleast_3d(x) for x in tup], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Any:
+    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(as_array, tup)], 1)
+
+
+@implements(np.append, arrays=2)
+def append(arr: Any, values: Any, axis: int | None = None) -> Any:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(x: Any) -> int:
+        return 1 + depth(x[0]) if type(x) is list else 0
+
+    def rank(x: Any) -> int:
+        return max(map(rank, x)) if type(x) is list else int(as_array(x).ndim)
+
+    def joined(x: Any, levels: int) -> Any:
+        if (type(x) is list) != (levels > 0):
+            raise ValueError("the lists of a block must be nested equally deep.")
+        if levels:
+            return concatenate([joined(part, levels - 1) for part in x], -levels)
+        array = as_array(x)
+        return array.reshape((1,) * (total - array.ndim) + array.shape)
+
+    total = max(depth(arrays), rank(arrays))
+    return joined(arrays, depth(arrays)).copy()
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Any:
+    return G.tile(operand(A), reps)
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+    x, d = along(a, axis)
+    if np.ndim(repeats) or repeats < 0:
+        return G.take(x, np.repeat(np.arange(x.shape[d]), repeats), d)
+    return G.repeat(x, int(repeats), d)
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Like, axis: Any = None) -> Any:
+    x = operand(a)
+    result = G.reshape(x, x.size) if axis is None else x
+    axes = normalize_axis_tuple(0 if axis is None else axis, result.ndim, allow_duplicate=True)
+    shifts = G.reshape(operand(shift, np.int64), -1)
+    for i, d in np.broadcast(range(shifts.size), axes):
+        if not (extent := result.shape[d]):
+            continue
+        if type(shifts) is np.ndarray:
+            cut = -int(shifts[i]) % extent
+            result = G.concatenate(G.split(result, [cut, extent - cut], d)[::-1], d)
+        else:
+            result = G.take(result, G.mod(G.subtract(np.arange(extent), shifts[i]), extent), d)
+    return G.reshape(result, x.shape)
+
+
+@implements(np.pad)
+def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Like = 0) -> Any:
+    x = operand(array)
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or type(pad_width) is dict:
+        raise UnsupportedError
+    widths = np.broadcast_to(pad_width, (x.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"pad_width must be made of integers from 0 up, got {pad_width}.")
+    border = operand(constant_values, x.dtype)
+    if mode != "constant" or (type(border) is np.ndarray and not border.shape):
+        return G.pad(x, widths.tolist(), mode, border)
+    border = G.broadcast_to(border, (x.ndim, 2))
+    for d, pair in enumerate(widths.tolist()):
+        before, after = (
+            G.broadcast_to(G.strided_slice(border, (d, side)), (*x.shape[:d], n, *x.shape[d + 1 :]))
+            for side, n in enumerate(pair)
+        )
+        x = G.concatenate([before, x, after], d)
+    return x
+
+
+def rearranged(function: Function, *values: Value) -> Value:
+    """For a function that only moves elements: NumPy moves their numbers, which are then read."""
+    starts = itertools.accumulate((x.size for x in values), initial=0)
+    numbers = (n + np.arange(x.size).reshape(x.shape) for n, x in zip(starts, values, strict=False))
+    return G.take(G.concatenate([G.reshape(x, x.size) for x in values]), function(*numbers))
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    x, d = along(arr, axis)
+    return G.take(x, np.delete(np.arange(x.shape[d]), obj), d)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Like, axis: int | None = None) -> Any:
+    x = operand(arr)
+    return rearranged(lambda old, new: np.insert(old, obj, new, axis), x, operand(values, x.dtype))
+
+
+@implements(np.resize)
+def resize(a: Any, new_shape: Any) -> Any:
+    if not (x := operand(a)).size:
+        return np.zeros(new_shape, x.dtype)
+    return rearranged(lambda numbers: np.resize(numbers, new_shape), x)
+
+
+@implements(np.apply_along_axis, arrays=3)
+def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Like) -> Any:
+    d = normalize_axis_index(axis, (x := as_array(arr)).ndim)
+    rows = _shapes.moveaxis(x, d, -1)
+    results = stack([func1d(rows[index], *args) for index in np.ndindex(rows.shape[:-1])])
+    added = range(results.ndim - 1)
+    results = results.reshape(rows.shape[:-1] + results.shape[1:])
+    return _shapes.moveaxis(results, [x.ndim - 1 + n for n in added], [d + n for n in added])
+
+
+def joined_by_key(original: Any, key: Any) -> Any:
+    """`r_[key]` or `c_[key]`, where the key has traced arrays."""
+    items = key if type(key) is tuple else (key,)
+    if any(isinstance(x, str) for x in items):
+        raise UnsupportedError
+    parts = [as_array(np.r_[x]) if type(x) is slice else x for x in items]
+    arrays = [x if isinstance(x, BaseArray) or np.isscalar(x) else as_array(x) for x in parts]
+    dtype = promoted(*arrays)[0].dtype
+    lines = [_shapes.atleast_1d(as_array(x).astype(dtype)) for x in arrays]
+    return concatenate(lines) if original is np.r_ else column_stack(lines)

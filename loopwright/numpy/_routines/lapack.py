@@ -1,0 +1,54 @@
+"""Host calls on stacks of matrices, whose derivatives follow from a rule for tangents."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright import graph as G
+from loopwright.errors import LoopwrightError
+from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.autodiff.tracers import Tape
+from loopwright.graph.ir.node import Shape, Type, Value, bind_call
+from loopwright.graph.ops.calls import HOST, HostCall
+
+Rule = Callable[..., Sequence[Any]]
+"""From the tangent of a matrix, the matrix and the results, to the tangents of the results."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routine(HostCall):
+    """The rule is linear in the tangent, so a tape of it gives the rule for cotangents."""
+
+    rule: Rule
+
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        return self.rule(*tangents, *operands, *results)
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        tape = Tape()
+        tangent = tape.input(zeros_like(operands[0]))
+        outputs = self.rule(tangent, *operands, *results)
+        tape.is_open = False
+        return tape.pull(outputs, cotangents, [tangent], is_last=True)
+
+
+def call(name: str, function: Any, rule: Rule, a: Value, *shapes: Shape) -> Sequence[Any]:
+    """`shapes` are those of the results for one matrix."""
+    return bind_call(HOST, Routine(f"numpy.linalg.{name}", function, types(a, *shapes), rule), [a])
+
+
+def types(a: Value, *shapes: Shape) -> tuple[Type, ...]:
+    return tuple(Type((*a.shape[:-2], *shape), a.dtype) for shape in shapes)
+
+
+def missing(what: str, way_out: str) -> Rule:
+    def rule(*_: Any) -> Any:
+        raise LoopwrightError(f"numpy.linalg.{what} has no derivative. {way_out}")
+
+    return rule
+
+
+def flipped(x: Any) -> Any:
+    return G.moveaxis(x, -1, -2)

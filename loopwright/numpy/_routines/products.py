@@ -1,0 +1,147 @@
+"""Sums of products, and the diagonals and triangles of matrices."""
+
+from __future__ import annotations
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from loopwright import graph as G
+from loopwright.graph.ir.node import Value
+from loopwright.graph.ops.products import contract
+from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.formulas import counting, matrix_product
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._routines import reductions as _reductions
+from loopwright.numpy._routines import shapes as _shapes
+from loopwright.numpy._routines.joins import stack
+
+
+def _operands(*arrays: Any) -> list[Value]:
+    """These functions make arrays of Python numbers first, so those do not give way."""
+    return promoted(*map(as_array, arrays))
+
+
+def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
+    first, second = normalize_axis_tuple(these, x.ndim), normalize_axis_tuple(those, y.ndim)
+    if [x.shape[d] for d in first] != [y.shape[d] for d in second]:
+        raise ValueError(f"axes {first} of {x.shape} do not match axes {second} of {y.shape}.")
+    left = list(range(x.ndim))
+    right = [first[second.index(d)] if d in second else x.ndim + d for d in range(y.ndim)]
+    kept = [n for n in (*left, *right) if n not in first]
+
+    def product(a: Value, b: Value) -> Value:
+        if first:
+            return contract(a, left, b, right, kept)
+        return G.multiply(G.reshape(a, a.shape + (1,) * b.ndim), b)
+
+    return counting(product)(x, y)  # type: ignore[no-any-return]
+
+
+@implements(np.dot, arrays=2)
+def dot(a: Any, b: Any) -> Any:
+    x, y = _operands(a, b)
+    if x.ndim == y.ndim == 2:
+        return matrix_product(x, y)
+    return _contracted(x, y, *((-1, -min(y.ndim, 2)) if x.ndim and y.ndim else ((), ())))
+
+
+@implements(np.inner, arrays=2)
+def inner(a: Any, b: Any) -> Any:
+    x, y = _operands(a, b)
+    return _contracted(x, y, *((-1, -1) if x.ndim and y.ndim else ((), ())))
+
+
+@implements(np.vdot, arrays=2)
+def vdot(a: Any, b: Any) -> Any:
+    x, y = (G.reshape(x, x.size) for x in _operands(a, b))
+    return _contracted(x, y, 0, 0)
+
+
+@implements(np.outer, arrays=2)
+def outer(a: Any, b: Any) -> Any:
+    x, y = (G.reshape(x, x.size) for x in _operands(a, b))
+    return _contracted(x, y, (), ())
+
+
+@implements(np.tensordot, arrays=2)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    x, y = _operands(a, b)
+    return _contracted(x, y, *(axes if np.iterable(axes) else (range(-axes, 0), range(axes))))
+
+
+@implements(np.einsum, arrays=0)
+def einsum(*operands: Like, dtype: Any = None, optimize: Any = False) -> Any:
+    if isinstance(operands[0], str):
+        subscripts, arrays = operands[0], operands[1:]
+    else:  # each operand is followed by a list of its labels
+        letters = string.ascii_uppercase + string.ascii_lowercase
+        lists = [*operands[1::2], *operands[-1:][: len(operands) % 2]]
+        words = ["".join("..." if n is ... else letters[n] for n in own) for own in lists]
+        arrays = operands[: len(operands) // 2 * 2 : 2]
+        subscripts = "->".join([",".join(words[: len(arrays)]), *words[len(arrays) :]])
+    values = _operands(*arrays) if dtype is None else [operand(x, dtype) for x in arrays]
+    return counting(lambda *xs: G.einsum(subscripts.replace(" ", ""), *xs))(*values)
+
+
+@implements(np.kron, arrays=2)
+def kron(a: Any, b: Any) -> Any:
+    x, y = as_array(a), as_array(b)
+    rank = max(x.ndim, y.ndim)
+    first, second = ((1,) * (rank - z.ndim) + z.shape for z in (x, y))
+    slow = x.reshape([n for extent in first for n in (extent, 1)])
+    fast = y.reshape([n for extent in second for n in (1, extent)])
+    return (slow * fast).reshape(list(map(math.prod, zip(first, second, strict=True))))
+
+
+@implements(np.cross, arrays=2)
+def cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = _shapes.unstack(a, axis=axisa), _shapes.unstack(b, axis=axisb)
+    if len(u) == len(v) == 2:
+        return u[0] * v[1] - u[1] * v[0]
+    if not len(u) == len(v) == 3:
+        raise UnsupportedError
+    return stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], axisc)
+
+
+@implements(np.trace)
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return _reductions.sum(_shapes.diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@implements(np.diag, is_view=True)
+def diag(v: Any, k: int = 0) -> Any:
+    if (x := as_array(v)).ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, got the shape {x.shape}.")
+    return diagflat(x, k) if x.ndim == 1 else _shapes.diagonal(x, k)
+
+
+@implements(np.diagflat)
+def diagflat(v: Any, k: int = 0) -> Any:
+    x = G.reshape(value := operand(v), value.size)
+    row = G.pad(x, [(max(k, 0), max(-k, 0))])
+    return G.where(np.eye(row.size, k=k, dtype=bool), row, np.zeros((), x.dtype))
+
+
+def _triangle(m: Any, k: int, is_lower: bool) -> Value:
+    x = operand(m)
+    rows, columns = (x.shape * 2)[-2:]  # a vector stands for each row of a square
+    mask = np.tri(rows, columns, k - (not is_lower), bool)
+    return G.where(mask if is_lower else ~mask, x, np.zeros((), x.dtype))
+
+
+@implements(np.tril)
+def tril(m: Any, k: int = 0) -> Any:
+    return _triangle(m, k, is_lower=True)
+
+
+@implements(np.triu)
+def triu(m: Any, k: int = 0) -> Any:
+    return _triangle(m, k, is_lower=False)

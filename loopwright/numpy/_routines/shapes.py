@@ -1,0 +1,233 @@
+"""Functions whose results are views: they share the elements of their argument."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.stride_tricks import as_strided as _as_strided
+from numpy.lib.stride_tricks import sliding_window_view as _sliding_window_view
+
+from loopwright import graph as G
+from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import bind
+from loopwright.graph.ops.views import WINDOWS, Window
+from loopwright.numpy._core.arrays import layout_of, strides_of, viewed
+from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.operands import Function, UnsupportedError, as_array
+from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, stand_in
+from loopwright.numpy._routines.reductions import axes_of
+
+
+def _reshaped(x: Any, function: Function, *args: Any) -> Any:
+    return viewed(x, Reshaped(function(stand_in(x.shape), *args).shape))
+
+
+def _transposed(a: Any, function: Function, *args: Any) -> Any:
+    """Axis d of the probe has the stride d, so NumPy's result shows where each went."""
+    x = as_array(a)
+    probe = np.ndarray((1,) * x.ndim, bool, b"\0", 0, range(x.ndim))
+    return viewed(x, Transposed(function(probe, *args).strides))
+
+
+@implements(np.reshape, is_view=True)
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
+    x = as_array(a)
+    if order == "F":
+        return reshape(x.T, stand_in(x.shape).reshape(shape).shape[::-1], copy=copy).T
+    if order != "C" or copy is False:
+        raise UnsupportedError
+    return _reshaped(x.copy() if copy else x, np.ndarray.reshape, shape)
+
+
+@implements(np.ravel, is_view=True)
+def ravel(a: Any, order: str = "C") -> Any:
+    if order not in ("C", "F"):
+        raise UnsupportedError
+    x = as_array(a) if order == "C" else as_array(a).T
+    return reshape(x if strides_of(x) is None else x.copy(), -1)
+
+
+@implements(np.squeeze, is_view=True)
+def squeeze(a: Any, axis: Any = None) -> Any:
+    return _reshaped(as_array(a), np.squeeze, axis)
+
+
+@implements(np.expand_dims, is_view=True)
+def expand_dims(a: Any, axis: Any) -> Any:
+    return _reshaped(as_array(a), np.expand_dims, axis)
+
+
+def _at_least(original: Function) -> Function:
+    @implements(original, is_view=True)
+    def at_least(*arys: Like) -> Any:
+        results = tuple(_reshaped(as_array(x), original) for x in arys)
+        return results[0] if len(results) == 1 else results
+
+    return at_least
+
+
+atleast_1d, atleast_2d, atleast_3d = map(_at_least, (np.atleast_1d, np.atleast_2d, np.atleast_3d))
+
+
+@implements(np.transpose, is_view=True)
+def transpose(a: Any, axes: Any = None) -> Any:
+    return _transposed(a, np.transpose, axes)
+
+
+@implements(np.matrix_transpose, is_view=True)
+def matrix_transpose(x: Any) -> Any:
+    return _transposed(x, np.matrix_transpose)
+
+
+@implements(np.swapaxes, is_view=True)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+    return _transposed(a, np.swapaxes, axis1, axis2)
+
+
+@implements(np.moveaxis, is_view=True)
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
+    return _transposed(a, np.moveaxis, source, destination)
+
+
+@implements(np.rollaxis, is_view=True)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
+    return _transposed(a, np.rollaxis, axis, start)
+
+
+@implements(np.flip, is_view=True)
+def flip(m: Any, axis: Any = None) -> Any:
+    x = as_array(m)
+    axes = axes_of(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if d in axes else 1) for d in range(x.ndim))]
+
+
+@implements(np.flipud, is_view=True)
+def flipud(m: Any) -> Any:
+    return flip(m, 0)
+
+
+@implements(np.fliplr, is_view=True)
+def fliplr(m: Any) -> Any:
+    return flip(m, 1)
+
+
+@implements(np.rot90, is_view=True)
+def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
+    x = as_array(m)[...]
+    first, second = normalize_axis_tuple(axes, x.ndim)
+    for _ in range(k % 4):
+        x = swapaxes(flip(x, second), first, second)
+    return x
+
+
+@implements(np.broadcast_to, is_view=True)
+def broadcast_to(array: Any, shape: Any) -> Any:
+    x = as_array(array)
+    to = np.broadcast_to(stand_in(x.shape), shape).shape
+    return viewed(x, ReadOnly(lambda y: np.broadcast_to(y, to), lambda y: G.broadcast_to(y, to)))
+
+
+@implements(np.broadcast_arrays, is_view=True)
+def broadcast_arrays(*args: Like) -> Any:
+    arrays = list(map(as_array, args))
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))
+    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
+
+
+@implements(np.diagonal, is_view=True)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    x = as_array(a)
+    count = stand_in(x.shape).diagonal(offset, axis1, axis2).shape[-1]
+
+    def traced(y: Any) -> Any:
+        """A strided slice of the flattened matrix, whose derivative needs no scatter."""
+        *batch, rows, columns = y.shape
+        start = offset if offset >= 0 else -offset * columns
+        line = G.slice_along(G.reshape(y, (*batch, rows * columns)), -1, start, None, columns + 1)
+        return G.slice_along(line, -1, 0, count)
+
+    last = moveaxis(x, (axis1, axis2), (-2, -1))
+    return viewed(last, ReadOnly(lambda y: y.diagonal(offset, -2, -1), traced))
+
+
+@implements(_sliding_window_view, is_view=True)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+    def known(y: Any) -> Any:
+        return _sliding_window_view(y, window_shape, axis)
+
+    def traced(y: Any) -> Any:
+        axes = range(y.ndim) if axis is None else normalize_axis_tuple(axis, y.ndim, None, True)
+        for d, taps in zip(axes, np.atleast_1d(window_shape), strict=True):
+            y = bind(WINDOWS, y, windows=(Window(d, int(taps)),))
+        return y
+
+    known(stand_in((array := as_array(x)).shape))
+    return viewed(array, ReadOnly(known, traced))
+
+
+@implements(_as_strided)
+def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
+    """A traced array has no memory, so each address is looked up among those of its elements."""
+    array = as_array(x)
+    own = layout_of(array).strides
+    to = array.shape if shape is None else tuple(shape)
+    if strides is None:
+        strides = own if shape is None else np.empty(to, array.dtype).strides
+    known, wanted = _addresses(array.shape, own).ravel(), _addresses(to, strides)
+    if not np.isin(wanted, known).all():
+        raise LoopwrightError(f"as_strided reaches outside an array of shape {array.shape}.")
+    order = np.argsort(known)
+    positions = order[np.searchsorted(known, wanted, sorter=order)]
+
+    def traced(y: Any) -> Any:
+        return G.take(G.reshape(y, y.size), positions)
+
+    return viewed(array, ReadOnly(lambda y: np.broadcast_to(traced(y), to), traced))
+
+
+def _addresses(shape: Any, strides: Any) -> Any:
+    terms = zip(np.indices(shape, sparse=True), strides, strict=True)
+    return np.broadcast_to(sum(index * stride for index, stride in terms), shape)
+
+
+def _splitting(original: Function) -> Function:
+    @implements(original, is_view=True)
+    def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+        x = as_array(ary)
+        d = normalize_axis_index(axis, x.ndim)
+        if np.ndim(indices_or_sections):
+            ends = [None, *map(int, indices_or_sections), None]
+        else:
+            parts = original(stand_in((x.shape[d],)), indices_or_sections)
+            ends = list(itertools.accumulate(map(len, parts), initial=0))
+        return [x[(*[slice(None)] * d, slice(*pair))] for pair in itertools.pairwise(ends)]
+
+    return split
+
+
+split, array_split = _splitting(np.split), _splitting(np.array_split)
+
+
+@implements(np.hsplit, is_view=True)
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return split(ary, indices_or_sections, int(np.ndim(ary) > 1))
+
+
+@implements(np.vsplit, is_view=True)
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    if np.ndim(ary) < 2:
+        raise ValueError("vsplit needs an array of 2 dimensions or more.")
+    return split(ary, indices_or_sections, 0)
+
+
+@implements(np.dsplit, is_view=True)
+def dsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return split(ary, indices_or_sections, 2)
+
+
+@implements(np.unstack, is_view=True)
+def unstack(x: Any, *, axis: int = 0) -> Any:
+    return tuple(moveaxis(x, axis, 0))

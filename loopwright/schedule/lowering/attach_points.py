@@ -1,0 +1,84 @@
+"""Sorts a schedule's stages by where they are computed, and checks that those places exist."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NoReturn
+
+from loopwright.errors import ScheduleError
+from loopwright.ir.expr import Axis
+from loopwright.ir.tensor import Compute, Loops
+from loopwright.schedule.primitives.inline import Inliner
+from loopwright.schedule.primitives.scan_body import scans_of_stages, separate_dimensions
+from loopwright.schedule.primitives.schedule import Schedule
+from loopwright.schedule.primitives.stage import Stage, names
+
+
+class Sites:
+    """The stages with loops of their own: at the root, in a scan's step, or in another's loop."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.stages = schedule.stages
+        self.rank = {stage: n for n, stage in enumerate(self.stages)}  # producers come lower
+        self.scans = scans_of_stages(self.stages)
+        self.roots: list[Stage] = []
+        self.cells: dict[Stage, list[Stage]] = defaultdict(list)  # the roots of each scan's step
+        self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
+        for stage in self.stages:
+            if isinstance(stage.op, Loops) and not stage.is_inlined:
+                self._site(stage).append(stage)
+
+    def separate(self, scan: Stage) -> list[int]:
+        """The dimensions of which a scan can compute a part.
+
+        A stage in the cell may get a loose region, and read past that part, so there must be none.
+        """
+        updates = [scan.schedule[x] for x in scan.op.updates]
+        cell = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
+        if any(isinstance(x.op, Loops) and not x.is_inlined for x in cell):
+            return []
+        inline = Inliner(self.stages, of_scans=False)
+        ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
+        return separate_dimensions(scan.op, ops)
+
+    def _site(self, stage: Stage) -> list[Stage]:
+        scan = self.scans.get(stage)
+        if stage.site is None:
+            return self.cells[scan] if scan else self.roots
+        parent, axis = stage.site
+        loops = parent.loops_from(axis)  # if the axis was split since, the inner part counts
+        if parent.is_inlined or not loops:
+            fate = "was inlined" if parent.is_inlined else "has had its loops replaced"
+            _refuse(
+                stage,
+                f"{parent.name} {fate} since.",
+                f"Attach {stage.name} to a loop that exists now, or call compute_root.",
+            )
+        if parent is scan and loops[-1] is parent.loops[-1]:
+            return self.cells[parent]
+        if scan and self.scans.get(parent) is not scan:
+            _refuse(
+                stage,
+                f"{stage.name} changes with each step of {scan.name}, and that loop is outside.",
+                "Attach it to the scan's last loop or to one of its stages, or call compute_root.",
+            )
+        return self.attached[parent, loops[-1]]
+
+
+def refuse_stray_read(stage: Stage) -> NoReturn:
+    """Raises the error for an attached stage that is read outside its loop."""
+    assert stage.site
+    parent, axis = stage.site
+    _refuse(
+        stage,
+        f"{stage.name} is also read outside that loop, where it would not exist.",
+        f"Stages that read {stage.name}: {names(stage.schedule.readers(stage))}",
+        f"Attach every reader inside {parent.name}.{axis.name}, attach {stage.name} further out, "
+        "or give each reader its own copy with cache_read.",
+    )
+
+
+def _refuse(stage: Stage, *lines: str) -> NoReturn:
+    assert stage.site
+    call = f"{stage.name}.compute_at({stage.site.stage.name}, {stage.site.axis.name})"
+    raise ScheduleError(f"{call}: " + "\n  ".join(lines))

@@ -1,0 +1,143 @@
+"""Turns a stage's splits and fuses into loops, the index values that they give, and guards."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Reduce, Var, as_int
+from loopwright.ir.extremes import greatest
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import LoopKind
+from loopwright.ir.visit import substitute
+from loopwright.schedule.lowering.region import Region
+from loopwright.schedule.primitives import relations
+from loopwright.schedule.primitives.relations import Fuse
+from loopwright.schedule.primitives.stage import Stage
+
+_MOST_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run into a limit
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Loop:
+    """A loop that is yet to be built. `var` counts from 0 through the stage's `axis`."""
+
+    axis: Axis
+    var: Var
+    extent: Expr
+    kind: LoopKind
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Domain:
+    """Where all `guards` hold, `loops` reach each point of the region exactly once.
+
+    A guard may read memory only where the guards before it hold.
+    """
+
+    loops: list[Loop]
+    point: dict[Axis, Expr]  # each axis of the operation, in terms of the loops
+    guards: list[Expr]
+    facts: Expr  # true inside the loops, though the algebra may not see it
+    values: dict[Axis, Expr]  # also of each axis between those and the loops, counted from 0
+
+
+def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
+    """The domain of `stage` over `region`. `reduction` is the stage's own, after inlining."""
+    variables = {axis: Var(INDEX, axis.name) for axis in stage.loops}
+    extents: dict[Axis, Expr] = {}
+    point: dict[Axis, Expr] = {}
+    guards: list[Expr] = []
+    facts: list[Expr] = []
+    values: dict[Axis, Expr] = {}
+
+    def resolve(begins: dict[Axis, Expr], roots: dict[Axis, Expr]) -> list[Loop]:
+        lengths = {axis: simplify(arith.maximum(n, 0), scope) for axis, n in roots.items()}
+        extents.update(relations.all_extents(stage.relations, lengths))
+        known = {axis: var for axis, var in variables.items() if axis in extents}
+        found, split_guards = relations.backward(stage.relations, known, extents)
+        values.update(found)
+        point.update({axis: begin + values[axis] for axis, begin in begins.items()})
+        guards.extend(guard for guard in split_guards if not any(guard is g for g in guards))
+        for fuse in (x for x in stage.relations if isinstance(x, Fuse) and x.new[0] in known):
+            if as_int(extents[fuse.new[0]]) is None:
+                facts.extend(arith.in_range([values[x]], [extents[x]]) for x in fuse.old)
+        return [
+            Loop(axis, var, simplify(extents[axis], scope), stage.kinds.get(axis, LoopKind.SERIAL))
+            for axis, var in known.items()
+        ]
+
+    spans = dict(zip(stage.op.axis, region, strict=True))
+    loops = resolve({x: s.base for x, s in spans.items()}, {x: s.extent for x, s in spans.items()})
+    guards += arith.conjuncts(
+        arith.all_of(
+            arith.in_range([point[axis]], [axis.extent])
+            for axis, span in spans.items()
+            if span.base is not axis.begin or span.extent is not axis.extent
+        )
+    )
+    if reduction is not None:
+        ranges = reduction.ranges
+        lengths = _rectangle(stage, ranges, point, loops, scope)
+        loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
+        if any(length.reads for length in lengths.values()):  # only a point that exists may read
+            guards += (axis.extent > 0 for axis in stage.op.axis)
+        for axis, begin, extent in ranges:
+            if (extent := substitute(extent, point)) is not lengths[axis]:
+                guards.append(point[axis] < extent)
+            point[axis] += substitute(begin, point)
+    return Domain(_auto_unrolled(stage, loops), point, guards, arith.all_of(facts), values)
+
+
+def _auto_unrolled(stage: Stage, loops: list[Loop]) -> list[Loop]:
+    for axis, budget in stage.unroll_budgets.items():
+        steps = 1
+        for n in reversed(range(stage.position(stage.loops_from(axis)[0]), len(loops))):
+            if loops[n].kind is not LoopKind.VECTORIZED:
+                steps *= as_int(loops[n].extent) or budget + 1
+            if steps <= min(budget, _MOST_AUTO_UNROLLED) and loops[n].kind is LoopKind.SERIAL:
+                loops[n] = replace(loops[n], kind=LoopKind.UNROLLED)
+    return loops
+
+
+def _rectangle(
+    stage: Stage,
+    ranges: list[AxisRange],
+    point: dict[Axis, Expr],
+    spatial: list[Loop],
+    scope: Scope,
+) -> dict[Axis, Expr]:
+    """An extent for each reduce axis that its loops can have, whatever their order.
+
+    One that depends on other axes is replaced by the most that it can be. A guard makes up the
+    difference, and partitioning shortens the loop again wherever the order allows.
+    """
+    around: list[Loop] = list(spatial)
+    point = dict(point)
+    lengths = {}
+    for axis, begin, extent in ranges:
+        length = substitute(extent, point)
+        if not length.reads and as_int(length) is None:
+            most = greatest(Linear.of(simplify(length, scope)), around, scope)
+            if most is None and extent.variables.isdisjoint(x for x, *_ in ranges):
+                most = greatest(Linear.of(extent), stage.op.axis, Scope())
+            length = length if most is None else most.expr()
+        first = stage.position(stage.loops_from(axis)[0])
+        inner = {loop.axis for loop in spatial if stage.position(loop.axis) > first}
+        late = [
+            x for x in around if x.var in length.variables and (x.axis.reduces or x.axis in inner)
+        ]
+        if late:
+            culprit = late[0].axis
+            stage.refuse(
+                f"the extent of {axis.name}, `{extent}`, is known only at run time, and cannot be "
+                f"worked out before {culprit.name} is.",
+                f"Reorder the loops of {axis.name} inside {culprit.name}.",
+            )
+        lengths[axis] = length
+        around.append(Loop(axis, Var(INDEX, axis.name), length, LoopKind.SERIAL))
+        point[axis] = substitute(begin, point) + around[-1].var
+    return lengths

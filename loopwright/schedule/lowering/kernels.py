@@ -1,0 +1,57 @@
+"""Where a GPU runs a stage: as a kernel, or inside one, in shared or private memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr, Var, as_int, index
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import BLOCKS, THREADS, For, LoopKind, Memory, Role, Stmt, branch, section
+from loopwright.ir.tensor import Scan
+from loopwright.ir.visit import map_expressions, substitute
+from loopwright.schedule.primitives.stage import Stage
+
+_FILLING_THREADS = 256
+
+
+def memory_of(stage: Stage, scope: Scope) -> Memory:
+    """For a stage that is attached inside a kernel. With no scope of its own, its place decides."""
+    for axis in stage.bound:
+        if stage.kinds[axis] in BLOCKS:
+            raise ScheduleError(
+                f"{stage.name} is attached inside a kernel, so it cannot bind {axis.name} to "
+                f"{stage.kinds[axis].value}.\n  Bind it to threads, or call compute_root."
+            )
+    if isinstance(stage.op, Scan):
+        raise ScheduleError(f"{stage.name} cannot run inside a kernel. Call compute_root on it.")
+    taken = {loop.kind for loop in scope.threads}
+    threads = (x for x in stage.bound if stage.kinds[x] in THREADS)
+    is_divided = any(not x.reduces or stage.kinds[x] in taken for x in threads)
+    if stage.scope == "local" or (stage.scope == "global" and taken and not is_divided):
+        return Memory.PRIVATE
+    return Memory.DOUBLE if stage.is_double_buffered else Memory.SHARED
+
+
+def require_redundant_writers(stage: Stage, scope: Scope) -> None:
+    """A predicate may pick among threads that have the same element, and not among the others."""
+    counts = {kind: 1 for kind in THREADS if kind not in (loop.kind for loop in scope.threads)}
+    counts |= {stage.kinds[x]: (as_int(x.extent) or 1) * x.reduces for x in stage.bound}
+    for kind, thread in stage.writers.items():
+        if not 0 <= thread < counts.get(kind, 0):
+            stage.refuse_predicate(f"{kind.value} == {thread}")
+
+
+def filling_kernel(store: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
+    """A kernel that runs `store` with one thread for each point."""
+    part, thread = Var(INDEX, "part"), Var(INDEX, "thread")
+    total, rest = arith.product(extents.values()), part * _FILLING_THREADS + thread
+    is_inside, point = rest < total, {}
+    for n, (var, extent) in reversed(list(enumerate(extents.items()))):
+        point[var], rest = rest % extent if n else rest, rest // extent
+    body = branch(is_inside, map_expressions(store, lambda e: substitute(e, point)))
+    threads = For(thread, index(_FILLING_THREADS), LoopKind.THREAD_X, body)
+    blocks = arith.ceildiv(total, _FILLING_THREADS)
+    return section(Role.KERNEL, For(part, blocks, LoopKind.BLOCK_X, threads))

@@ -1,0 +1,112 @@
+"""Builds the loop nest of one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from loopwright.ir import arith
+from loopwright.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Source
+from loopwright.ir.extremes import greatest
+from loopwright.ir.linear import at_least_zero, slack
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import NOTHING, Allocation, Buffer, For, Stmt, Store, block, branch
+from loopwright.schedule.lowering.domain import Loop
+
+Decorate = Callable[[Loop, Stmt, Scope], Stmt]
+"""Adds to the body of a loop whatever was attached to that loop."""
+
+
+def bare(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+    """The `Decorate` that adds nothing."""
+    return body
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
+    """A point on the way into a nest: what is known there, and the guards still to be tested."""
+
+    scope: Scope
+    guards: Sequence[Expr]
+
+
+def nest(
+    loops: Sequence[Loop],
+    later: Sequence[Loop],
+    place: Place,
+    decorate: Decorate,
+    innermost: Callable[[Place], Stmt],
+) -> Stmt:
+    """Wraps `loops` around what `innermost` builds, which may open the loops in `later`.
+
+    Each guard goes just inside the last loop that it depends on. Further out, a weaker form of it
+    skips tiles that are wholly out of range.
+    """
+
+    def enter(depth: int, place: Place) -> Stmt:
+        inner = [*loops[depth:], *later]
+        outer = loops[depth - 1] if depth else None
+        tests, place = _test(place, outer, inner)
+        if any(test is FALSE for test in tests):
+            return NOTHING
+        if depth == len(loops):
+            body = innermost(place)
+        elif loops[depth].extent is ZERO:
+            body = NOTHING
+        else:
+            loop = loops[depth]
+            body = enter(depth + 1, Place(place.scope.inside(loop), place.guards))
+            body = NOTHING if body is NOTHING else For(loop.var, loop.extent, loop.kind, body)
+        # A test that reads memory may need a producer that is attached here.
+        free = [test for test in tests if not test.reads]
+        for test in reversed(tests):
+            body = branch(test, body) if test.reads else body
+        return branch(arith.all_of(free), decorate(outer, body, place.scope) if outer else body)
+
+    return enter(0, place)
+
+
+def _test(place: Place, outer: Loop | None, inner: Sequence[Loop]) -> tuple[list[Expr], Place]:
+    """The conditions to test between `outer` and the `inner` loops, and the place past them."""
+    scope, tests = place.scope, []
+    waiting: list[Expr] = []
+    unbound = {loop.var for loop in inner}
+    for guard in place.guards:
+        if guard.variables.isdisjoint(unbound) and not (guard.reads and waiting):
+            test = simplify(guard, scope)
+        else:
+            waiting.append(guard)
+            test = _weaken(guard, outer, inner, scope)
+        if test is not TRUE:
+            tests.append(test)
+            scope = scope if test.reads else scope.assume(test)
+    return tests, Place(scope, waiting)
+
+
+def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:
+    """A condition that holds if `guard` holds anywhere in the `inner` loops."""
+    if outer is None or outer.kind.is_expanded or outer.kind.is_in_block:
+        return TRUE  # the others that run in step with this iteration would not skip it
+    if outer.var not in guard.variables or guard.reads:
+        return TRUE
+    form = slack(guard)
+    most = form and greatest(form, inner, scope)
+    return TRUE if most is None else simplify(at_least_zero(most), scope)
+
+
+def assign(targets: Sequence[Load], values: Sequence[Expr], scope: Scope) -> Stmt:
+    """Stores `values` in `targets` as if all at once."""
+    if len(targets) == 1:
+        return _store(targets[0].source, targets[0].indices, values[0], scope)
+    held = [Buffer("next", value.type, (), is_accumulator=True) for value in values]
+    saves = [_store(buffer, (), value, scope) for buffer, value in zip(held, values, strict=True)]
+    writes = [
+        _store(target.source, target.indices, Load(buffer, ()), scope)
+        for target, buffer in zip(targets, held, strict=True)
+    ]
+    return block([*saves, *writes], map(Allocation, held))
+
+
+def _store(target: Source, indices: Sequence[Expr], value: Expr, scope: Scope) -> Stmt:
+    return Store(target, tuple(simplify(i, scope) for i in indices), simplify(value, scope))

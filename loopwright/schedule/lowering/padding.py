@@ -1,0 +1,83 @@
+"""Makes the loop over a packed tile in shared memory a plain one, as an intrinsic requires.
+
+`pack` fills the last tile up with zeros, and 0 * 0 adds nothing to a sum. So that loop can run to
+its end, with no test in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from loopwright.ir import arith
+from loopwright.ir.evaluate import meaning
+from loopwright.ir.expr import Const, Expr, Load, Reduce, Source
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import proves, simplify
+from loopwright.ir.tensor import Compute
+from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
+from loopwright.schedule.lowering.domain import Domain
+from loopwright.schedule.primitives import relations
+from loopwright.schedule.primitives.rewrites import root_ranges
+from loopwright.schedule.primitives.stage import Stage
+
+
+def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list[Expr]:
+    """A pack is read at `i // 8, i % 8`. Those are loops, however hard the algebra finds that.
+
+    The stage must be computed whole, so that its loops are as long as `pack` took them to be.
+    """
+    ranges = root_ranges(stage.op)
+    if any(n.reads or n.variables & ranges.keys() for _, n in ranges.values()):
+        return list(body)
+    extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in ranges.items()})
+    offsets = {axis: axis - begin for axis, (begin, _) in ranges.items()}
+    spelled = relations.forward(stage.relations, offsets, extents)
+    known = {x: domain.values[axis] for axis, x in spelled.items() if x.operands}
+
+    def direct(load: Load) -> Load:
+        return Load(load.source, tuple(known.get(index, index) for index in load.indices))
+
+    return [rewrite_loads(value, direct) for value in body]
+
+
+def without_idle_guards(
+    domain: Domain, reduce: Reduce, tiles: Mapping[Source, Compute], scope: Scope
+) -> Domain:
+    """`tiles` has the definitions of the operands that may be padded."""
+    terms = [substitute(value, domain.point) for value in reduce.values]
+    if not all(load.source in tiles for load in loads(*terms)):
+        return domain
+    scope = scope.over(domain.loops)
+    scope = scope.assume(simplify(domain.facts, scope))
+    terms = [simplify(term, scope) for term in terms]
+    if not all(proves(scope, arith.in_range(x.indices, x.source.extents)) for x in loads(*terms)):
+        return domain
+
+    def element(load: Load) -> Expr:
+        op = tiles[load.source]
+        return substitute(op.body[0], dict(zip(op.axis, load.indices, strict=True)))
+
+    expanded = [simplify(rewrite_loads(term, element), scope) for term in terms]
+    reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
+
+    def is_idle(guard: Expr) -> bool:
+        if guard.reads or guard.variables.isdisjoint(reducing):
+            return False
+        outside = scope.assume(simplify(~guard, scope))
+        pairs = zip(expanded, reduce.combiner.identity, strict=True)
+        return all(_folded(simplify(term, outside)) is identity for term, identity in pairs)
+
+    return replace(domain, guards=[guard for guard in domain.guards if not is_idle(guard)])
+
+
+def _folded(expr: Expr) -> Expr:
+    if expr.reads or expr.variables:
+        return expr
+    values: dict[Expr, object] = {}
+    with np.errstate(all="ignore"):
+        for node in nodes(expr):
+            values[node] = meaning(node)(*(values[x] for x in node.operands))
+    return Const(expr.type, np.asarray(values[expr]).item())

@@ -1,0 +1,271 @@
+"""Puts the nests of a schedule's stages together.
+
+Consumers are lowered first, against tensors. Wherever producers are attached, the accesses just
+emitted give each producer's region. The producer is lowered over that region, the region gets a
+buffer, and the accesses move to the buffer.
+
+A stage in a GPU's shared memory is lowered as if each thread computed all that the block needs.
+That is right as it stands, and the passes then have the threads do it once, together.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import ONE, Axis, Expr, Load, Reduce, Source, Var, as_int, index
+from loopwright.ir.limits import MAX_LOOP_DEPTH
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import (
+    NOTHING,
+    Allocation,
+    Buffer,
+    For,
+    LoopKind,
+    Memory,
+    Role,
+    Stmt,
+    Store,
+    block,
+    branch,
+    section,
+)
+from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
+from loopwright.ir.visit import map_accesses, nodes, substitute
+from loopwright.schedule.lowering import kernels
+from loopwright.schedule.lowering.attach_points import Sites, refuse_stray_read
+from loopwright.schedule.lowering.domain import Domain, Loop, unfold
+from loopwright.schedule.lowering.nest import Decorate, Place, assign, nest
+from loopwright.schedule.lowering.padding import indexed_by_loops, without_idle_guards
+from loopwright.schedule.lowering.prefetch import with_prefetch
+from loopwright.schedule.lowering.reduction import Reduction
+from loopwright.schedule.lowering.region import Access, Footprint, Region, Span, covering, whole
+from loopwright.schedule.lowering.tensorization import Tensorization
+from loopwright.schedule.primitives.inline import Inliner
+from loopwright.schedule.primitives.schedule import Schedule
+from loopwright.schedule.primitives.stage import Stage
+
+_Hoist = Callable[[Iterable[Stage]], None]
+"""Hands stages to the place around the one being lowered."""
+
+
+class Placement:
+    """Lowers the stages of one schedule. It starts at `root`."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self.sites = Sites(schedule)
+        self._inline = Inliner(self.sites.stages)
+        self._times: dict[Axis, Expr] = {}  # the current step of each scan around
+        self._depth = 0
+        self._is_for_gpu = any(stage.bound for stage in self.sites.stages)
+        self._is_in_kernel = False
+
+    def root(
+        self,
+        wanted: Sequence[Tensor],
+        homes: Mapping[Tensor, Buffer],
+        skip: set[Stage],
+        scope: Scope,
+    ) -> tuple[Stmt, tuple[Tensor, ...]]:
+        """Computes the `wanted` tensors, using the stages that are not in `skip`.
+
+        A tensor is stored in its buffer in `homes`, if it has one. Tensors that are read, have no
+        home and are not computed here are left as they are, and returned.
+        """
+        roots = [stage for stage in self.sites.roots if stage not in skip]
+        regions = {self._schedule[tensor]: whole(tensor) for tensor in wanted}
+        body = self._place(roots, NOTHING, scope, homes, regions)
+        left = [tensor for tensor in Footprint().add(body) if isinstance(tensor, Tensor)]
+        for tensor in left:
+            if self._schedule[tensor].site:
+                refuse_stray_read(self._schedule[tensor])
+        return body, tuple(left)
+
+    def _place(
+        self,
+        stages: Sequence[Stage],
+        body: Stmt,
+        scope: Scope,
+        homes: Mapping[Tensor, Source],
+        wanted: Mapping[Stage, Region],
+    ) -> Stmt:
+        """Puts before `body` those of `stages` that it needs or that are `wanted`."""
+        pending: list[int] = []
+
+        def enqueue(more: Iterable[Stage]) -> None:
+            for stage in more:
+                heapq.heappush(pending, -self.sites.rank[stage])
+
+        enqueue(stages)
+        footprint = Footprint().add(body)
+        moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in homes.items()}
+        steps, allocations = [body], []
+        while pending:
+            stage = self.sites.stages[-heapq.heappop(pending)]
+            touched = [access for tensor in stage.tensors for access in footprint[tensor]]
+            if not touched and stage not in wanted:
+                continue
+            memory = kernels.memory_of(stage, scope) if self._is_in_kernel else Memory.PRIVATE
+            is_shared, where = memory is not Memory.PRIVATE, scope
+            if is_shared:
+                touched = [Access(x, (*scope.threads, *loops)) for x, loops in touched]
+                where = scope.uniform
+            part = self._part(stage, touched, where) if stage not in wanted else None
+            region = part if isinstance(stage.op, InPlace) else wanted.get(stage, part)
+            steps.append(self._stage(stage, region, where, enqueue, is_shared))
+            footprint.add(steps[-1])
+            for tensor in reversed(stage.tensors):
+                if tensor not in moves:
+                    held = part or whole(tensor)
+                    buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
+                    moves[tensor] = (buffer, held)
+                    allocations.append(Allocation(buffer))
+
+        def move(element: Load) -> Load:
+            if element.source not in moves:
+                return element
+            buffer, region = moves[element.source]
+            offsets = (i - span.base for i, span in zip(element.indices, region, strict=True))
+            return Load(buffer, tuple(offsets))
+
+        return map_accesses(block(reversed(steps), reversed(allocations)), move)
+
+    def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
+        """What `stage` has to compute for the accesses, or None if it computes everything."""
+        if isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans):
+            return covering(touched, scope)
+        is_attached_scan = isinstance(stage.op, Scan) and stage.site and not self._is_for_gpu
+        if is_attached_scan and (separate := self.sites.separate(stage)):
+            pairs = zip(covering(touched, scope), whole(stage.tensors[0]), strict=True)
+            return tuple(some if n in separate else every for n, (some, every) in enumerate(pairs))
+        return None
+
+    def _stage(
+        self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
+    ) -> Stmt:
+        kernels.require_redundant_writers(stage, scope)
+        starts = list(self._starts(stage, region))
+        is_kernel = bool(stage.bound) and not self._is_in_kernel
+        self._is_in_kernel |= is_kernel
+        loops = self._compute(stage, region, scope, hoist)
+        if is_kernel:
+            self._is_in_kernel, loops = False, section(Role.KERNEL, loops)
+        return block(section(Role.COOPERATIVE, x) if is_shared else x for x in (*starts, loops))
+
+    def _compute(self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist) -> Stmt:
+        op, part = stage.op, region
+        if region is None or isinstance(op, InPlace):
+            region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
+        body = self._expanded(stage, op.body)
+        domain = unfold(stage, _reduction_in(body), region, scope)
+        if self._is_in_kernel and stage.site is None and stage not in self.sites.scans:
+            body = indexed_by_loops(body, stage, domain)
+        reduce = _reduction_in(body)
+        decorate = self._decorator(stage, domain, hoist)
+        point = tuple(domain.point[axis] for axis in op.axis)
+        outputs = [Load(tensor, point) for tensor in stage.tensors]
+        if reduce is not None:
+            if self._is_in_kernel:
+                domain = without_idle_guards(domain, reduce, self._shared_tiles(stage), scope)
+            parts = domain, outputs, body, reduce, decorate, self._is_in_kernel
+            nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
+            return nests.build(scope)
+        values = [substitute(value, domain.point) for value in body]
+
+        def innermost(at: Place) -> Stmt:
+            if isinstance(op, Compute):
+                return assign(outputs, values, at.scope)
+            if isinstance(op, Scan):
+                return self._step(stage, domain.point[op.scan_axis], part, at.scope)
+            element = Load(stage.tensors[0], tuple(values[1:]))
+            value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
+            return assign([element], [value], at.scope)
+
+        return nest(domain.loops, (), Place(scope, domain.guards), decorate, innermost)
+
+    def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
+        shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
+        return {
+            x.tensors[0]: x.op for x in shared if isinstance(x.op, Compute) and not x.op.reduce_axis
+        }
+
+    def _expanded(self, stage: Stage, body: Sequence[Expr]) -> list[Expr]:
+        return [substitute(value, self._times) for value in self._inline(stage.name, body)]
+
+    def _starts(self, stage: Stage, part: Region | None) -> Iterable[Stmt]:
+        """Fills the outputs of a stage that works in place."""
+        for tensor, start in zip(stage.tensors, getattr(stage.op, "starts", ()), strict=False):
+            (value,) = self._expanded(stage, start.body)
+            point: dict[Var, Expr] = {}
+            extents, guards = {}, []
+            spans = zip(start.axis, part or whole(tensor), tensor.extents, strict=True)
+            for axis, span, limit in spans:
+                var, length = Var(INDEX, axis.name), arith.minimum(axis.extent, limit)
+                point[axis], extents[var] = span.base + var, length
+                if span.extent is not limit:
+                    extents[var] = span.extent
+                    guards.append(arith.in_range([point[axis]], [length]))
+            store = Store(tensor, tuple(point.values()), substitute(value, point))
+            stmt = branch(arith.all_of(guards), store)
+            if self._is_for_gpu and not self._is_in_kernel:
+                yield kernels.filling_kernel(stmt, extents)
+                continue
+            for var, extent in reversed(extents.items()):
+                kind = LoopKind.VECTORIZED if not isinstance(stmt, For) else LoopKind.SERIAL
+                stmt = For(var, extent, kind, stmt)
+            yield stmt
+
+    def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
+        """One step of a scan. Its updates are stored straight into its outputs."""
+        self._times[scan.op.scan_axis] = time
+        homes = dict(zip(scan.op.updates, scan.tensors, strict=True))
+        rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in homes}
+        return self._place(self.sites.cells[scan], NOTHING, scope, homes, rows)
+
+    def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
+        # What is attached to a loop that runs once may as well come before the stage. That keeps
+        # a long chain flat, even if each of its stages is attached to the next.
+        once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
+        once = [] if self._is_in_kernel else once
+        hoist(x for axis in once for x in self.sites.attached.get((stage, axis), ()))
+        outside = self._depth
+        if outside + len(domain.loops) > MAX_LOOP_DEPTH:
+            raise ScheduleError(
+                f"the loops of {stage.name} nest over {MAX_LOOP_DEPTH} deep, which is the limit.\n"
+                "  Attach a chain of stages to one loop, not to each other."
+            )
+
+        def decorate(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+            depth = stage.position(loop.axis) + 1
+            if depth > len(once) and (producers := self.sites.attached.get((stage, loop.axis))):
+                self._depth = outside + depth
+                body = self._place(producers, body, scope, {}, {})
+                self._depth = outside
+            for tensor, axis, offset in stage.lookaheads:
+                if stage.loops_from(axis)[-1] is loop.axis:
+                    touched = Footprint().add(body)[tensor]
+                    body = with_prefetch(body, touched, loop.var, offset, scope)
+            return body
+
+        return decorate
+
+
+def _reduction_in(body: Sequence[Expr]) -> Reduce | None:
+    return next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
+
+
+def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:
+    """The extents of the stage's buffer, padded as `storage_align` asks wherever that can be."""
+    extents = [span.extent for span in region]
+    for n in reversed(range(len(extents) - 1) if stage.alignments else ()):
+        factor, offset = stage.alignments.get(stage.op.axis[n], (1, 0))
+        length, inner = as_int(extents[n + 1]), as_int(arith.product(extents[n + 2 :]))
+        if length is not None and inner is not None:
+            fits = (x for x in range(length, length + factor) if x * inner % factor == offset)
+            extents[n + 1] = index(next(fits, length))
+    return tuple(extents)

@@ -1,0 +1,102 @@
+"""Builds the hints that prefetch what a later iteration will touch.
+
+A burst of many hints stalls, as a CPU tracks only so many misses. So they are spread through the
+busiest loop of the iteration where there is one, and arrive while that computes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import For, LoopKind, Prefetch, Stmt, Store, block
+from loopwright.ir.visit import map_parts, nodes, statements_in_loops, substitute
+from loopwright.schedule.lowering.region import Access, covering
+
+_LINE_BYTES = 64  # a CPU with longer lines only sees some requests twice
+_LONGEST_BURST = 8
+_IN_TURN = (LoopKind.SERIAL, LoopKind.UNROLLED)
+
+
+def with_prefetch(
+    body: Stmt, touched: Sequence[Access], var: Var, offset: int, scope: Scope
+) -> Stmt:
+    """`body`, asking for each cache line that `touched` will cover when `var` is `offset` more.
+
+    Where a gathered access will go is not known yet, and its region is all that it could reach.
+    """
+    touched = [x for x in touched if not any(i.reads for i in x.element.indices)]
+    if not touched:
+        return body
+    tensor, region = touched[0].element.source, covering(touched, scope)
+    steps = [1] * (len(region) - 1) + [_LINE_BYTES // tensor.type.bytes]
+    extents = _with_rows_joined([span.extent for span in region], tensor.extents)
+    counts = [arith.ceildiv(extent, step) for extent, step in zip(extents, steps, strict=False)]
+    first = next((n for n, count in enumerate(counts) if as_int(count) != 1), 0)
+
+    def hint(line: Expr) -> Prefetch:
+        indices: list[Expr] = []
+        for n in reversed(range(len(region))):
+            digit = line % counts[n] if n > first else line if n == first else index(0)
+            line //= counts[n]
+            indices.insert(0, substitute(region[n].base, {var: var + offset}) + digit * steps[n])
+        return Prefetch(tensor, tuple(indices))
+
+    line, total = Var(INDEX, "line"), arith.product(counts)
+    lines = as_int(total) or _LONGEST_BURST + 1
+    if offset and lines > _LONGEST_BURST and as_int(total) and (hosts := _hosts(body, lines)):
+        turn: Expr = index(0)
+        for host in hosts:
+            turn = turn * host.extent + host.var
+        turns = prod(as_int(host.extent) or 1 for host in hosts)
+        each, every = -(-lines // turns), max(turns // lines, 1)
+        hints = For(line, index(each), _kind(each), hint(turn // every * each + line))
+        return _inserted(body, hosts[-1], hints)
+    return block([For(line, total, _kind(lines), hint(line)), body])
+
+
+def _with_rows_joined(extents: list[Expr], shape: Sequence[Expr]) -> list[Expr]:
+    """Whole rows follow each other, so they count as one long row: (2, 3, 8) of (5, 3, 8) is
+    (1, 1, 48). A hint may run past the end of a row, and then needs no division to find its place.
+    """
+    start = len(extents) - 1
+    while start > 0 and extents[start] is shape[start]:
+        start -= 1
+    joined = [*[index(1)] * (len(extents) - start - 1), arith.product(extents[start:])]
+    return [*extents[:start], *joined] if extents else []
+
+
+def _kind(count: int) -> LoopKind:
+    return LoopKind.UNROLLED if count <= 2 * _LONGEST_BURST else LoopKind.SERIAL
+
+
+def _hosts(body: Stmt, lines: int) -> list[For]:
+    """The outer loops of the costliest store, as many as it takes to run about `lines` times."""
+
+    def cost(found: tuple[Stmt, tuple[For, ...]]) -> int:
+        stmt, loops = found
+        parts = nodes(stmt.value) if isinstance(stmt, Store) else ()
+        each = sum(
+            20 if isinstance(x, Apply) and x.op in TRANSCENDENTALS else x.reads for x in parts
+        )
+        return each * prod(as_int(loop.extent) or 1 for loop in loops)
+
+    hosts: list[For] = []
+    for loop in max(statements_in_loops(body), key=cost)[1]:
+        is_enough = 2 * prod(as_int(host.extent) or 1 for host in hosts) >= lines
+        if is_enough or loop.kind not in _IN_TURN or not as_int(loop.extent):
+            break
+        hosts.append(loop)
+    while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # which may be a register tile
+        hosts.pop()
+    return hosts
+
+
+def _inserted(stmt: Stmt, host: For, hints: Stmt) -> Stmt:
+    if stmt is host:
+        return For(host.var, host.extent, host.kind, block([hints, host.body]))
+    return map_parts(stmt, lambda child: _inserted(child, host, hints))

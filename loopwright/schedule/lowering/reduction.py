@@ -1,0 +1,305 @@
+"""Builds the loops of a reduction, with its innermost part accumulated in registers.
+
+The *tile* starts at the outermost reduce loop inside which every spatial loop is unrolled or
+vectorized. With loops `ko, i, ki, j` and `j` vectorized, it starts at `ki`:
+
+    for ko, for i:
+        acc = registers(float32[16])
+        for j: acc[j] = 0
+        for ki, for j: acc[j] += A[i, k] * B[k, j]
+        for j: C[i, j] = acc[j] if ko == 0 else C[i, j] + acc[j]
+
+So blocking a reduction costs neither the registers nor a pass to clear the output. Where `acc` or
+the running totals would take many terms in a row, `summation` gives them carries.
+
+A vectorized reduce loop in the tile is one more dimension of `acc`, which is folded in halves.
+So is a loop that is bound to threads, and of that dimension each thread holds only its own element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from loopwright.ir import arith
+from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, index
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
+from loopwright.ir.visit import is_check, nodes, rewrite, rewrite_loads, substitute
+from loopwright.schedule.lowering import summation
+from loopwright.schedule.lowering.domain import Domain, Loop
+from loopwright.schedule.lowering.nest import Decorate, Place, assign, bare, nest
+from loopwright.schedule.primitives.stage import MOST_REDUCED_LANES
+
+_LARGEST_TILE = 512  # elements: 32 registers of 16 lanes
+
+Values = Sequence[Expr]
+
+
+class Reduction:
+    """`body`, which holds `reduce`, gives the values to store in `outputs` over `domain`."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        outputs: Sequence[Load],
+        body: Values,
+        reduce: Reduce,
+        decorate: Decorate,
+        is_on_gpu: bool,
+    ) -> None:
+        self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
+        self._decorate, self._combine = decorate, reduce.combiner
+        self._terms = [substitute(value, domain.point) for value in reduce.values]
+        self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
+        axes = [axis for axis in domain.point if not axis.reduces]
+        self._limits = summation.limits_of(reduce, axes, is_on_gpu)
+
+    def build(self, scope: Scope) -> Stmt:
+        loops = self._domain.loops
+        first = next((n for n, loop in enumerate(loops) if loop.axis.reduces), len(loops))
+        outer, inner = loops[:first], loops[first:]
+        return self._each_output(outer, inner, scope, partial(self._reduce_over, inner))
+
+    def _each_output(
+        self,
+        outer: Sequence[Loop],
+        inner: Sequence[Loop],
+        scope: Scope,
+        do: Callable[[Place], Stmt],
+    ) -> Stmt:
+        # An element with no terms is stored all the same, so the terms' guards stay inside it.
+        of_elements = self._spatial(self._domain.guards)
+        of_terms = [guard for guard in self._domain.guards if guard not in set(of_elements)]
+
+        def element(at: Place) -> Stmt:
+            return do(Place(at.scope, [*at.guards, *of_terms]))
+
+        return nest(outer, inner, Place(scope, of_elements), self._decorate, element)
+
+    def _reduce_over(self, loops: Sequence[Loop], place: Place) -> Stmt:
+        """All that happens from the first reduce loop on."""
+        start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
+        lanes = _lanes(loops[start:]) if start is not None else []
+        loops = [
+            replace(x, kind=LoopKind.SERIAL) if _is_across_lanes(x) and x not in lanes else x
+            for x in loops
+        ]
+        if start == 0:
+            return self._tile(loops, place, lambda acc: self._finish(loops, place, acc))
+
+        blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
+        is_long = summation.is_long(self._limits, _reducing(blocks), _reducing(tile))
+        # Running totals live in the outputs, unless those are not the totals, or are far apart.
+        is_in_place = self._is_bare() and not self._is_scattered(loops) and not is_long
+        buffers = [] if is_in_place else self._buffers("total", held, False)
+        totals = _elements(buffers, held) if buffers else self._outputs
+        steps = []
+        if start is None or is_long or not self._first_block_always_runs():
+            where = Place(place.scope, []) if is_long else place  # a carry passes over no element
+            steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
+        is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
+        is_first &= not steps
+
+        def add_block(at: Place) -> Stmt:
+            def merge(acc: Values) -> Stmt:
+                return branch(
+                    simplify(is_first, at.scope),
+                    self._each_element(tile, at, totals, acc),
+                    self._each_element(tile, at, totals, self._combine(totals, acc)),
+                )
+
+            if start is None:
+                return _assign_at(totals, self._combine(totals, self._terms), at)
+            return self._tile(tile, at, merge)
+
+        add_terms = partial(nest, blocks, tile, place, innermost=add_block)
+        summed = [*blocks, *_spatial(tile)]
+        steps.append(self._summing(is_long, totals, held, summed, place, add_terms))
+        if buffers:
+            steps.append(self._finish(loops, place, totals))
+        return block(steps, map(Allocation, buffers))
+
+    def _tile(self, loops: Sequence[Loop], place: Place, use: Callable[[Values], Stmt]) -> Stmt:
+        """Reduces over `loops` into accumulators, and gives them to `use`."""
+        held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
+        buffers = self._buffers("acc", held, True)
+        acc = _elements(buffers, held)
+        tested, terms = self._overhanging(place)
+
+        def update(at: Place) -> Stmt:
+            return assign(acc, self._combine(acc, terms(at.scope)), at.scope)
+
+        identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
+        steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
+        add_terms = partial(nest, loops, (), tested, innermost=update)
+        is_long = summation.is_long(self._limits, [x for x in loops if x not in held])
+        steps += [self._summing(is_long, acc, held, loops, place, add_terms)]
+        if _lanes(loops):
+            steps += self._fold(acc, held, anywhere)
+            acc = [_at(element, ZERO) for element in acc]
+        if _threads(loops):
+            totals = self._buffers("total", _spatial(loops), True)
+            parts, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
+            steps += [self._fold_threads(parts, acc, loops, anywhere)]
+        return block([*steps, use(acc)], map(Allocation, buffers))
+
+    def _summing(
+        self,
+        is_long: bool,
+        acc: Sequence[Load],
+        held: Sequence[Loop],
+        loops: Sequence[Loop],
+        place: Place,
+        add_terms: Callable[[Decorate], Stmt],
+    ) -> Stmt:
+        if not (is_long and self._limits):
+            return add_terms(self._decorate)
+        parts = acc, held, loops, place.scope, self._decorate, add_terms
+        return summation.with_carries(self._reduce, self._limits, *parts)
+
+    def _overhanging(self, place: Place) -> tuple[Place, Callable[[Scope], Values]]:
+        """The guards that a tile must test, and its terms in the scope past those.
+
+        Where a tile overhangs the output, its spare accumulators do their work all the same and are
+        thrown away. So the loop that matters is tested only where a load would go out of range.
+        """
+        overhang = self._spatial(place.guards) if self._can_overhang(place) else []
+
+        def terms(scope: Scope) -> Values:
+            if not overhang:
+                return self._terms
+            scope = scope.assume(simplify(self._domain.facts, scope))
+            exact = scope.assume(simplify(arith.all_of(overhang), scope))
+            safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
+            return [simplify(term, scope) for term in safe]
+
+        return Place(place.scope, [x for x in place.guards if x not in set(overhang)]), terms
+
+    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: Place) -> Iterator[Stmt]:
+        """Combines the lanes, which are the last of `held`, into the first."""
+        *spatial, lanes = held
+        count = as_int(lanes.extent) or 0
+        while count > 1:
+            kept = 1 << (count - 1).bit_length() - 1
+            values = self._combine(acc, [_at(x, lanes.var + kept) for x in acc])
+            loops = [*spatial, replace(lanes, extent=index(count - kept))]
+            yield self._each_point(loops, place, partial(_assign_at, acc, values))
+            count = kept
+
+    def _fold_threads(
+        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], place: Place
+    ) -> Stmt:
+        """Adds each thread's part to the total, and then gives each thread that total."""
+        add = partial(_assign_at, totals, self._combine(totals, parts))
+
+        def hand_back(at: Place) -> Stmt:
+            return block(assign([x], [y], at.scope) for x, y in zip(parts, totals, strict=True))
+
+        def element(at: Place) -> Stmt:
+            steps = (nest(_threads(loops), (), at, bare, step) for step in (add, hand_back))
+            across = section(Role.ACROSS_THREADS, block(steps))
+            return block([_assign_at(totals, self._reduce.combiner.identity, at), across])
+
+        return nest(_spatial(loops), (), place, bare, element)
+
+    def _finish(self, loops: Sequence[Loop], place: Place, totals: Values) -> Stmt:
+        return self._each_element(loops, place, self._outputs, self._results(totals))
+
+    def _results(self, totals: Values) -> Values:
+        """The body, given the totals of the reduction in it."""
+
+        def resolve(node: Expr) -> Expr:
+            return totals[node.index] if isinstance(node, Reduce) else node
+
+        return [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
+
+    def _each_point(self, loops: Sequence[Loop], place: Place, do: Callable[[Place], Stmt]) -> Stmt:
+        return nest(loops, (), place, self._decorate, do)
+
+    def _each_element(
+        self, loops: Sequence[Loop], place: Place, targets: Sequence[Load], values: Values
+    ) -> Stmt:
+        """Assigns in a nest of just the spatial ones among `loops`."""
+        place = Place(place.scope, self._spatial(place.guards))
+        return self._each_point(_spatial(loops), place, partial(_assign_at, targets, values))
+
+    def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
+        extents = tuple(loop.extent for loop in loops)
+        name = f"{self._outputs[0].source.name}.{role}"
+        return [Buffer(name, term.type, extents, is_accumulator) for term in self._terms]
+
+    def _spatial(self, guards: Values) -> list[Expr]:
+        return [guard for guard in guards if guard.variables.isdisjoint(self._reducing)]
+
+    def _is_bare(self) -> bool:
+        results = [x.index if isinstance(x, Reduce) else None for x in self._body]
+        return results == list(range(len(self._terms)))
+
+    def _is_scattered(self, loops: Sequence[Loop]) -> bool:
+        """Whether the lanes of a vector of outputs are in different rows."""
+        last = loops[-1]
+        is_vector = last.kind is LoopKind.VECTORIZED and not last.axis.reduces
+        return is_vector and not any(last.var in i.variables for i in self._outputs[0].indices[-1:])
+
+    def _first_block_always_runs(self) -> bool:
+        return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
+
+    def _can_overhang(self, place: Place) -> bool:
+        """Whether the terms can be evaluated for elements that do not exist, without failing."""
+        checks = (isinstance(x, Call) or is_check(x) for x in nodes(*self._terms))
+        return not any(checks) and not any(guard.reads for guard in place.guards)
+
+
+def _spatial(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if not loop.axis.reduces]
+
+
+def _reducing(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if loop.axis.reduces]
+
+
+def _threads(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if loop.axis.reduces and loop.kind.is_bound]
+
+
+def _is_across_lanes(loop: Loop) -> bool:
+    return loop.axis.reduces and loop.kind is LoopKind.VECTORIZED
+
+
+def _lanes(loops: Sequence[Loop]) -> list[Loop]:
+    """The reduce loop whose iterations keep totals of their own, if there is one."""
+    short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MOST_REDUCED_LANES]
+    return list(filter(_is_across_lanes, short))[-1:]
+
+
+def _at(element: Load, lane: Expr) -> Load:
+    return Load(element.source, (*element.indices[:-1], lane))
+
+
+def _assign_at(targets: Sequence[Load], values: Values, place: Place) -> Stmt:
+    return assign(targets, values, place.scope)
+
+
+def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
+    return [Load(buffer, tuple(loop.var for loop in loops)) for buffer in buffers]
+
+
+def _tile_start(loops: Sequence[Loop]) -> int | None:
+    for start, loop in enumerate(loops):
+        inside = [x for x in _spatial(loops[start:]) if not x.kind.is_bound] + _lanes(loops[start:])
+        sizes = [
+            as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None for x in inside
+        ]
+        known = [size for size in sizes if size is not None]
+        if loop.axis.reduces and len(known) == len(sizes) and prod(known) <= _LARGEST_TILE:
+            return start
+    return None if loops else 0
+
+
+def _or_zero(load: Load) -> Expr:
+    inside = arith.in_range(load.indices, load.source.extents)
+    return arith.select(inside, load, arith.const(0, load.type))

@@ -1,0 +1,127 @@
+"""Keeps a long sum of floats from drifting, whatever its loops are.
+
+A float32 accumulator that has reached 2**24 no longer feels a term of 1. So every few dozen terms
+it is emptied into a *carry*, and keeps only what the carry had no room for:
+
+    for k in range(n):
+        if k % 32 == 31:
+            carry, acc = carry + acc, acc - ((carry + acc) - carry)
+        acc += A[k]
+    acc += carry
+
+That is Kahan's summation of blocks of terms. Its error is that of one block, at any length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, as_int
+from loopwright.ir.scope import Scope
+from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Stmt, block, branch
+from loopwright.ir.visit import loads
+from loopwright.schedule.lowering.domain import Loop
+from loopwright.schedule.lowering.nest import Decorate, Place, assign, bare, nest
+
+
+class Limits(NamedTuple):
+    """In terms that one accumulator takes in a row."""
+
+    longest: int  # with no carry
+    block: int  # between two carries
+
+
+_OF_SUMS = Limits(64, 32)  # about as in NumPy's pairwise sum
+_OF_CONTRACTIONS = Limits(8192, 512)  # about as in a BLAS, since they have no cycles to spare
+
+
+def limits_of(reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> Limits | None:
+    """For a stage with these spatial axes. None if it is to have no carries."""
+    if not _summed(reduce) or None in reduce.combiner.plain_ops:  # one total may read another
+        return None
+    operands = [x for x in loads(*reduce.values) if x.type.is_float]
+    operands = [x for x in operands if not x.variables.isdisjoint(reduce.axes)]
+    long = {axis for axis in axes if as_int(axis.extent) != 1}
+    if len(operands) < 2 or all(long <= x.variables for x in operands):
+        return _OF_SUMS
+    return None if is_on_gpu else _OF_CONTRACTIONS  # there, its tile takes all the registers
+
+
+def is_long(limits: Limits | None, chain: Sequence[Loop], each: Sequence[Loop] = ()) -> bool:
+    """Whether an accumulator that `chain` adds to needs a carry. A term is a sum over `each`."""
+    if limits is None:
+        return False
+    if limits is _OF_CONTRACTIONS and _length(chain) == math.inf:
+        return _length(each) < limits.block // 2  # a BLAS adds up its blocks plainly too
+    return _length(chain) > limits.longest
+
+
+def with_carries(
+    reduce: Reduce,
+    limits: Limits,
+    acc: Sequence[Load],
+    held: Sequence[Loop],
+    loops: Sequence[Loop],
+    scope: Scope,
+    decorate: Decorate,
+    add_terms: Callable[[Decorate], Stmt],
+) -> Stmt:
+    """`add_terms` builds `loops`, which add to `acc`. That has one element per point of `held`."""
+    chain = [x for x in loops if x.axis.reduces and x not in held]
+    depth = next(n for n in reversed(range(len(chain))) if _length(chain[n:]) > limits.block)
+    cut, period = chain[depth], int(limits.block // _length(chain[depth + 1 :]))
+    inside = [x for x in held if loops.index(x) > loops.index(cut)]
+
+    sums = [acc[n] for n in _summed(reduce)]
+    extents = tuple(loop.extent for loop in held)
+    buffers = [Buffer(f"{x.source.name}.carry", x.type, extents, _is_small(x)) for x in sums]
+    carries = [Load(buffer, x.indices) for buffer, x in zip(buffers, sums, strict=True)]
+
+    def each(over: Sequence[Loop], scope: Scope, do: Callable[[Load, Load, Scope], Stmt]) -> Stmt:
+        def element(at: Place) -> Stmt:
+            return block(do(*pair, at.scope) for pair in zip(carries, sums, strict=True))
+
+        return nest(over, (), Place(scope, []), bare, element)
+
+    def carrying(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+        body = decorate(loop, body, scope)
+        if loop.var is not cut.var or body is NOTHING:
+            return body
+        # An inner loop may end before its period does, so it carries as it begins.
+        is_due = (loop.var % period).equal(0 if depth else period - 1)
+        return block([branch(is_due, each(inside, scope, _carry)), body])
+
+    steps = [each(held, scope, _clear), add_terms(carrying), each(held, scope, _join)]
+    return block(steps, map(Allocation, buffers))
+
+
+def _clear(carry: Load, acc: Load, scope: Scope) -> Stmt:
+    return assign([carry], [arith.const(0, carry.type)], scope)
+
+
+def _carry(carry: Load, acc: Load, scope: Scope) -> Stmt:
+    total: Expr = carry + acc
+    rest = acc - (total - carry)  # which is NaN once the total is infinite
+    return assign([carry, acc], [total, arith.select(abs(total) < math.inf, rest, 0)], scope)
+
+
+def _join(carry: Load, acc: Load, scope: Scope) -> Stmt:
+    return assign([acc], [carry + acc], scope)
+
+
+def _summed(reduce: Reduce) -> list[int]:
+    """The positions of the totals that are sums of floats."""
+    pairs = enumerate(zip(reduce.combiner.plain_ops, reduce.values, strict=True))
+    return [n for n, (op, value) in pairs if op is Op.ADD and value.type.is_float]
+
+
+def _is_small(acc: Load) -> bool:
+    return isinstance(acc.source, Buffer) and acc.source.is_accumulator
+
+
+def _length(loops: Sequence[Loop]) -> float:
+    counts = [as_int(loop.extent) for loop in loops]
+    return math.inf if None in counts else math.prod(filter(None, counts))

@@ -1,0 +1,145 @@
+"""Builds a reduction whose innermost loops are an intrinsic's.
+
+    acc = registers(float32[2, 16, 16])
+    for f: with wmma(): for i, j: acc[f, i, j] = 0
+    for ko, f: with wmma(): for i, j, k: acc[f, i, j] += A[...] * B[...]
+    for f:
+        with wmma(): for i, j: tile[i, j] = acc[f, i, j]
+        for lane in threadIdx.x(32), for e: C[...] = tile[...]
+
+Only the intrinsic knows which thread holds which accumulator. So each tile passes through shared
+memory, from where ordinary loops apply the epilogue and the guards of a tail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+from loopwright.dtypes import INDEX
+from loopwright.errors import ScheduleError
+from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, Load, Var, as_int, index
+from loopwright.ir.printer import show_definition
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block, section
+from loopwright.ir.visit import substitute
+from loopwright.schedule.lowering.domain import Loop
+from loopwright.schedule.lowering.nest import Place, assign, bare, nest
+from loopwright.schedule.lowering.reduction import Reduction, Values
+from loopwright.schedule.primitives.intrinsics import matching_order
+from loopwright.schedule.primitives.stage import Stage, names
+from loopwright.target.gpus import WARP
+
+
+class Tensorization(Reduction):
+    """The reduction of a stage that is tensorized. The other arguments are a `Reduction`'s."""
+
+    def __init__(self, stage: Stage, *rest: Any) -> None:
+        super().__init__(*rest)
+        assert stage.tensorized
+        self._stage, (self._axis, self._intrinsic) = stage, stage.tensorized
+
+    def build(self, scope: Scope) -> Stmt:
+        start = self._stage.position(self._stage.loops_from(self._axis)[0])
+        loops = self._domain.loops
+        around, replaced = loops[:start], [replace(x, kind=LoopKind.SERIAL) for x in loops[start:]]
+        self._require_plain(loops[start:], around)
+        first = next((n for n, loop in enumerate(around) if loop.axis.reduces), len(around))
+        tile = partial(self._warp_tile, around[first:], replaced)
+        return self._each_output(around[:first], [*around[first:], *replaced], scope, tile)
+
+    def _warp_tile(self, around: Sequence[Loop], replaced: Sequence[Loop], place: Place) -> Stmt:
+        tested, terms = self._overhanging(place)
+        inner = self._matched(around, replaced, tested, terms)
+        tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
+        (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
+        acc = Load(buffer, tuple(x.var for x in (*tiles, rows, columns)))
+        staged = Buffer(
+            f"{self._stage.name}.tile", buffer.type, buffer.extents[-2:], memory=Memory.WARP
+        )
+
+        def step(
+            loops: Sequence[Loop], to: Load, value: Callable[[Scope], Expr], at: Place
+        ) -> Stmt:
+            def store(at: Place) -> Stmt:
+                return assign([to], [value(at.scope)], at.scope)
+
+            return section(self._intrinsic.name, nest(loops, (), Place(at.scope, []), bare, store))
+
+        def finish(at: Place) -> Stmt:
+            spill = step(inner[:2], Load(staged, (rows.var, columns.var)), lambda _: acc, at)
+            return block([spill, self._epilogue(staged, rows, columns, at)])
+
+        reset = partial(step, inner[:2], acc, lambda _: self._reduce.combiner.identity[0])
+        update = partial(step, inner, acc, lambda scope: self._combine([acc], terms(scope))[0])
+        steps = [
+            nest(tiles, (), Place(place.scope, []), bare, reset),
+            nest(around, inner, tested, self._decorate, update),
+            nest(
+                tiles,
+                inner,
+                Place(place.scope, self._spatial(place.guards)),
+                self._decorate,
+                finish,
+            ),
+        ]
+        return block(steps, map(Allocation, (buffer, staged)))
+
+    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, place: Place) -> Stmt:
+        """Each lane stores a run of neighbours."""
+        each = (as_int(staged.size) or 0) // WARP
+        lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
+        element = Loop(columns.axis, Var(INDEX, "element"), index(each), LoopKind.VECTORIZED)
+        offset = lane.var * each + element.var
+        point = {rows.var: offset // columns.extent, columns.var: offset % columns.extent}
+        (output,) = (
+            Load(x.source, tuple(substitute(i, point) for i in x.indices)) for x in self._outputs
+        )
+        values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
+        inside = Place(place.scope, [substitute(guard, point) for guard in place.guards])
+        return nest(
+            [lane, element], (), inside, bare, lambda at: assign([output], values, at.scope)
+        )
+
+    def _matched(
+        self,
+        around: Sequence[Loop],
+        replaced: Sequence[Loop],
+        place: Place,
+        terms: Callable[[Scope], Values],
+    ) -> list[Loop]:
+        """The `replaced` loops in the order of the intrinsic's axes."""
+        scope, own = place.scope.over([*around, *replaced]), {loop.var for loop in replaced}
+        advice = "Give the operands whole tiles with s.pack, in shared memory."
+        for guard in place.guards:
+            if guard.variables & own and (test := simplify(guard, scope)) is not TRUE:
+                self._refuse(f"the loops would have to test `{test}`.", advice)
+        axes = {x.var: Axis(INDEX, x.var.name, ZERO, x.extent, x.axis.reduces) for x in replaced}
+        given = [substitute(simplify(term, scope), axes) for term in terms(scope)]
+        order = matching_order(self._intrinsic, list(axes.values()), self._combine, given)
+        if order is None or len(self._outputs) > 1:
+            wanted = ", ".join(f"{x.name} < {x.extent}" for x in self._intrinsic.axes)
+            ranges = ", ".join(f"{x.var.name} < {x.extent}" for x in replaced)
+            self._refuse(
+                "the loops do not do what the intrinsic does.",
+                f"It does {show_definition(self._intrinsic.definition)}, with {wanted}.",
+                f"They do {self._combine.name}({', '.join(map(str, given))}), with {ranges}.",
+                f"If that has a test in it: {advice[0].lower()}{advice[1:]}",
+            )
+        return [replaced[n] for n in order]
+
+    def _require_plain(self, replaced: Sequence[Loop], around: Sequence[Loop]) -> None:
+        stage = self._stage
+        sites = (x.site for x in stage.schedule.stages if x.site and x.site.stage is stage)
+        taken = {stage.loops_from(site.axis)[-1] for site in sites}
+        if busy := [x.axis for x in replaced if x.kind.is_bound or x.axis in taken]:
+            self._refuse(f"it replaces {names(busy)}, so nothing can be bound or attached there.")
+        if shared := [x.axis for x in around if x.axis.reduces and x.kind.is_bound]:
+            self._refuse(f"warps cannot share {names(shared)}.", "Use s.rfactor on that loop.")
+
+    def _refuse(self, *lines: str) -> NoReturn:
+        call = f"{self._stage.name}.tensorize({self._axis.name}, {self._intrinsic.name})"
+        raise ScheduleError(f"{call}: " + "\n  ".join(lines))

@@ -1,0 +1,56 @@
+"""Substitutes inlined stages into the stages that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loopwright.errors import ScheduleError
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr, Load, Source
+from loopwright.ir.limits import MAX_NODES
+from loopwright.ir.linear import Linear
+from loopwright.ir.tensor import Scan
+from loopwright.ir.visit import Recursion, rebuild, run, substitute
+from loopwright.schedule.primitives.scan_body import past
+from loopwright.schedule.primitives.stage import Stage
+
+
+class Inliner:
+    """Expands from the reader down, so a chain of n inlined stages costs n steps, not n * n."""
+
+    def __init__(self, stages: Sequence[Stage], of_scans: bool = True) -> None:
+        """`of_scans` also replaces each state of a scan by the rows that it stands for."""
+        inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
+        scans = (stage.tensors[0].op for stage in stages if of_scans)
+        inlined += (((x,), past(op, x)) for op in scans if isinstance(op, Scan) for x in op.states)
+        self._definitions: dict[Source, tuple[tuple[Expr, ...], Expr]] = {
+            tensor: (op.axis, arith.rounded(value))
+            for tensors, op in inlined
+            for tensor, value in zip(tensors, op.body, strict=True)
+        }
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, name: str, body: Sequence[Expr]) -> Sequence[Expr]:
+        self._name, self._done = name, {}
+        return [run(self._expand(value)) for value in body] if self._definitions else body
+
+    def _expand(self, node: Expr) -> Recursion[Expr]:
+        if not node.reads or node in self._done:
+            return self._done.get(node, node)
+        operands = []
+        for operand in node.operands:
+            operands.append((yield self._expand(operand)))
+        if isinstance(node, Load) and node.source in self._definitions:
+            axes, value = self._definitions[node.source]
+            # In normal form, the paths through a chain of stencils meet again: i + 1 - 1 is i.
+            point = {axis: Linear.of(i).expr() for axis, i in zip(axes, operands, strict=True)}
+            result: Expr = yield self._expand(substitute(value, point))
+        else:
+            result = rebuild(node, operands)
+        self._done[node] = self._done[result] = result
+        if len(self._done) > MAX_NODES:
+            raise ScheduleError(
+                f"inlining into {self._name} gives an expression of over {MAX_NODES:,} distinct "
+                "parts, which is the limit.\n  Call compute_root on some of the inlined stages."
+            )
+        return result

@@ -1,0 +1,88 @@
+"""The new definitions that `merge` and `hoist` give: one joins stages, one parts them."""
+
+from __future__ import annotations
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import Axis, Expr, Load
+from loopwright.ir.extremes import greatest, least
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import Compute, Tensor, spatial_axis
+from loopwright.ir.visit import loads, nodes, rewrite, rewrite_loads, substitute, unconditional
+from loopwright.schedule.primitives.bounds_check import audit
+from loopwright.schedule.primitives.stage import Stage
+
+
+def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
+    """Why a reduction cannot become part of `reader`, if it cannot."""
+    reads = [load for load in loads(*reader.body) if load.source in producer.tensors]
+    if reader.reduction is not None:
+        return f"{reader.name} has a reduction of its own"
+    if len({load.indices for load in reads}) != 1:
+        return f"{reader.name} must read {producer.name} at one place"
+    if set(reads).isdisjoint(unconditional(*reader.body)):
+        return f"{reader.name} reads {producer.name} only under a condition"
+    return None
+
+
+def merged(producer: Stage, reader: Compute) -> Compute:
+    """`reader`, with the reduction of `producer` in place of its load."""
+
+    def expand(load: Load) -> Expr:
+        if load.source not in producer.tensors:
+            return load
+        value = producer.op.body[producer.tensors.index(load.source)]
+        return arith.rounded(
+            substitute(value, dict(zip(producer.op.axis, load.indices, strict=True)))
+        )
+
+    return reader.mapped(lambda value: rewrite_loads(value, expand))
+
+
+def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
+    """A stage for the largest part of `op` that follows from where it reads `tensor`, and `op`
+    rewritten to read that stage."""
+    axes = {*op.axis, *op.reduce_axis}
+    roots = op.body if op.reduction is None else op.reduction.values
+    for load in (x for x in loads(*roots) if x.source is tensor):
+        around: set[Expr] = {load}
+        parts = []
+        for node in nodes(*roots):
+            if not around.isdisjoint(node.operands) and node.variables & axes <= load.variables:
+                around.add(node)
+                parts += [node] if node.type is not INDEX else []
+        for part in reversed(parts):
+            if found := _over_indices(op, part, load):
+                return found[0], _replacing(op, part, found[1])
+    return None
+
+
+def _replacing(op: Compute, old: Expr, new: Expr) -> Compute:
+    return op.mapped(lambda value: rewrite(value, lambda node: new if node is old else node))
+
+
+def _over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] | None:
+    """`value` as a stage over the range of each index of `load`, if it depends on nothing else."""
+    ranges = (*op.axis, *op.reduce_axis)
+    if any(x.begin.variables or x.extent.reads or x.extent.variables & set(ranges) for x in ranges):
+        return None
+    point: dict[Expr, Expr] = {}
+    axes, indices = [], []
+    for n, index in enumerate(load.indices):
+        form, others = Linear.of(index), load.indices[:n] + load.indices[n + 1 :]
+        free = [
+            x for x in ranges if form.stride(x) == 1 and not any(x in i.variables for i in others)
+        ]
+        from_zero = Linear.of(substitute(index, {x: x + x.begin for x in ranges}))
+        low, high = least(from_zero, ranges, Scope()), greatest(from_zero, ranges, Scope())
+        if free and low and high and not index.reads:
+            axes.append(spatial_axis(f"ax{n}", (high - low + 1).expr()))
+            indices.append((form - low).expr())
+            point[free[0]] = axes[-1] + (low - form.without(free[0])).expr()
+    body = simplify(substitute(value, point), Scope())
+    if any(isinstance(var, Axis) for var in body.variables.difference(axes)):
+        return None
+    stage = Compute(f"{load.source.name}.hoisted", tuple(axes), (body,))
+    return None if audit(stage).checks else (stage, Load(stage.output(0), tuple(indices)))

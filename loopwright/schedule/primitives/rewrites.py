@@ -1,0 +1,152 @@
+"""The new definitions that `cache_read`, `cache_write` and `pack` give to stages.
+
+Each is a rewrite from tensors to tensors that keeps every value, and speaks only of a stage's own
+axes, never of its loops. So it stays right whatever is done to the loops afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Axis, Expr, Load, Reduce
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import Compute, Loops, Tensor, spatial_axis
+from loopwright.ir.visit import loads, nodes, postorder, rewrite_loads, substitute
+from loopwright.schedule.primitives import relations
+from loopwright.schedule.primitives.stage import Stage, names
+
+
+def root_ranges(op: Loops) -> dict[Axis, tuple[Expr, Expr]]:
+    """The begin and the extent of each of the operation's own axes."""
+    ranges = {axis: (axis.begin, axis.extent) for axis in op.axis}
+    if (node := op.reduction) is not None:
+        ranges.update((axis, (begin, extent)) for axis, begin, extent in node.ranges)
+    return ranges
+
+
+class Layout:
+    """A tensor's worth of new axes, one for each of the given `loops` of a stage."""
+
+    def __init__(self, stage: Stage, loops: Sequence[Axis], suffix: str = "") -> None:
+        roots = root_ranges(stage.op)
+        extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in roots.items()})
+        self.axes = tuple(spatial_axis(loop.name + suffix, extents[loop]) for loop in loops)
+
+        # The new indices, given the stage's own axes.
+        offsets = {axis: axis - begin for axis, (begin, _) in roots.items()}
+        values = relations.forward(stage.relations, offsets, extents)
+        self.indices = tuple(values[loop] for loop in loops)
+
+        # The stage's own axes, as far as the new ones determine them, and when they are in range.
+        known = dict(zip(loops, self.axes, strict=True))
+        values, guards = relations.backward(stage.relations, known, extents)
+        self.point: dict[Axis, Expr] = {}
+        for axis, (begin, _) in roots.items():
+            if axis in values:
+                self.point[axis] = substitute(begin, self.point) + values[axis]
+        self.scope = Scope().over(self.axes)
+        self.is_valid = simplify(arith.all_of(guards), self.scope)
+
+
+def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
+    """A cache that does the work of `stage`, and the copy that the stage becomes."""
+    op: Compute = stage.op
+    layout = Layout(stage, [loop for loop in stage.loops if not loop.reduces], ".c")
+    point = {axis: layout.point[axis] for axis in op.axis}
+
+    def guard(value: Expr) -> Expr:  # the spare elements of a last tile must not read out of range
+        return arith.select(layout.is_valid, value, arith.const(0, value.type))
+
+    def on_new_axes(value: Expr) -> Expr:
+        return guard_reads(substitute(value, point), guard)
+
+    cache = Compute(name, layout.axes, tuple(map(on_new_axes, op.body)))
+    return cache, replace(op, body=tuple(Load(out, layout.indices) for out in cache.outputs))
+
+
+def guard_reads(root: Expr, guard: Callable[[Expr], Expr]) -> Expr:
+    """Applies `guard` to the largest parts of `root` that read memory and hold no reduction."""
+    done: dict[Expr, Expr] = {}
+    for node in nodes(root):
+        if isinstance(node, Reduce) or any(operand in done for operand in node.operands):
+            operands = [done[x] if x in done else guard(x) if x.reads else x for x in node.operands]
+            done[node] = node.with_operands(operands)
+    return done[root] if root in done else guard(root)
+
+
+def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tuple[Compute, Loops]:
+    """A copy of `tensor` that is indexed by `axes`, and the stage's `op` rewritten to read it."""
+    roots = frozenset((*op.axis, *op.reduce_axis))
+    _require_axes(stage, axes, roots)
+    layout = Layout(stage, axes)
+    for axis in layout.axes:
+        if axis.extent.reads or axis.extent.variables & roots:
+            stage.refuse(f"the extent of {axis.name} varies, so it cannot be a dimension.")
+    known = {x for x, value in layout.point.items() if not (value.variables & roots or value.reads)}
+    load = _determined_load(stage, op, tensor, roots - known)
+    outside = postorder(op.body, lambda x: () if isinstance(x, Reduce) else x.operands)
+    reducing = [axis for axis in axes if axis.reduces and isinstance(op, Compute)]
+    if reducing and load in set(outside):
+        stage.refuse(
+            f"`{load}` is read outside the reduction, where {names(reducing)} has no value.",
+            f"Leave out {names(reducing)}.",
+        )
+    element = substitute(load, layout.point)
+    inside = arith.in_range(element.operands, tensor.extents)
+    inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))
+    value = simplify(arith.select(inside, element, arith.const(0, tensor.type)), layout.scope)
+    pack = Compute(f"{tensor.name}.packed", layout.axes, (value,))
+
+    def redirect(other: Load) -> Load:
+        return Load(pack.output(0), layout.indices) if other is load else other
+
+    return pack, replace(op, body=tuple(rewrite_loads(x, redirect) for x in op.body))
+
+
+def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) -> None:
+    if not isinstance(axes, list | tuple) or not all(isinstance(axis, Axis) for axis in axes):
+        stage.refuse(f"expected a list of axes of {stage.name}, got {axes!r}.")
+    own = roots.union(*(relation.new for relation in stage.relations))
+    for position, axis in enumerate(axes):
+        if axis not in own:
+            stage.refuse(f"{axis.name} is not an axis of {stage.name}.")
+        if any(other is axis for other in axes[:position]):
+            stage.refuse(f"{axis.name} is given twice.")
+    given = set(axes)
+    for relation in stage.relations:
+        if not given.isdisjoint(relation.old):
+            if repeated := [axis for axis in relation.new if axis in set(axes)]:
+                stage.refuse(f"{names(repeated)} is given along with an axis that it came from.")
+            given.update(relation.new)
+
+
+def _determined_load(stage: Stage, op: Loops, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
+    """The one load of `tensor` that does not depend on the `unknown` axes."""
+    candidates = [load for load in loads(*op.body) if load.source is tensor]
+    if not candidates:
+        stage.refuse(f"the loops of {stage.name} do not read {tensor.name}.")
+    determined = [load for load in candidates if not load.variables & unknown]
+    if not determined:
+        load = candidates[0]
+        missing = [
+            x for x in (*stage.op.axis, *stage.op.reduce_axis) if x in load.variables & unknown
+        ]
+        stage.refuse(
+            f"these axes do not determine {names(missing)}, which `{load}` depends on.",
+            f"Give {names(missing)}, or every loop that it has become.",
+        )
+    if len(determined) > 1:
+        stage.refuse(
+            f"{stage.name} reads both `{determined[0]}` and `{determined[1]}`, "
+            "and one pack serves one load.",
+            "Use cache_read, which serves them all.",
+        )
+    if any(index.reads for index in determined[0].indices):
+        stage.refuse(
+            f"`{determined[0]}` is checked at run time, so it cannot be read ahead.",
+            "Make that load a stage of its own, and pack the stage.",
+        )
+    return determined[0]

@@ -1,0 +1,95 @@
+"""The new definitions that `rfactor` gives: partial results along one loop, and their total."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from loopwright.dtypes import INDEX
+from loopwright.ir import arith
+from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce
+from loopwright.ir.extremes import greatest
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.tensor import Compute, spatial_axis
+from loopwright.ir.visit import rewrite, substitute
+from loopwright.schedule.primitives import relations
+from loopwright.schedule.primitives.stage import Stage
+
+
+def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]:
+    """A stage with `loop` as its dimension `position`, and `stage` as a reduction over that."""
+    op: Compute = stage.op
+    node = op.reduction
+    assert node is not None
+    lengths = _lengths(stage, node, loop)
+    extents = relations.all_extents(stage.relations, lengths)
+
+    spatial = {axis: spatial_axis(axis.name, axis.extent) for axis in op.axis}
+    leaves = {
+        leaf: Axis(INDEX, leaf.name, ZERO, substitute(extents[leaf], spatial), leaf is not loop)
+        for leaf in stage.loops
+        if leaf.reduces
+    }
+    axes = list(spatial.values())
+    axes.insert(position, leaves[loop])
+    rest = tuple(axis for axis in leaves.values() if axis.reduces)
+    scope = Scope().over([*axes, *rest])
+
+    offsets, guards = relations.backward(stage.relations, leaves, extents)
+    guards = [substitute(guard, spatial) for guard in guards]
+    point: dict[Axis, Expr] = dict(spatial)
+    for axis, begin, extent in node.ranges:
+        offset = substitute(offsets[axis], spatial)
+        guards.append(offset < substitute(extent, point))
+        point[axis] = substitute(begin, point) + offset
+
+    def term(value: Expr, identity: Expr) -> Expr:
+        value = substitute(value, point)
+        for guard in reversed(guards):
+            value = arith.select(guard, value, identity)
+        return simplify(value, scope)
+
+    terms = tuple(map(term, node.values, node.combiner.identity))
+    inner = Reduce(
+        node.combiner, rest, (ZERO,) * len(rest), tuple(x.extent for x in rest), terms, 0
+    )
+    body = tuple(map(inner.result, range(len(terms)))) if rest else terms
+    partial = Compute(f"{stage.name}.rf", tuple(axes), body)
+
+    across = Axis(INDEX, f"{loop.name}.v", ZERO, leaves[loop].extent, True)
+    indices = (*op.axis[:position], across, *op.axis[position:])
+    parts = tuple(Load(output, indices) for output in partial.outputs)
+    total = Reduce(node.combiner, (across,), (ZERO,), (across.extent,), parts, 0)
+    body = tuple(
+        rewrite(x, lambda e: total.result(e.index) if isinstance(e, Reduce) else e) for x in op.body
+    )
+    return partial, replace(op, body=body)
+
+
+def _lengths(stage: Stage, node: Reduce, loop: Axis) -> Mapping[Axis, Expr]:
+    """Extents for the reduce axes that depend on none of them, and give `loop` a fixed extent."""
+    boxes = [AxisRange(axis, ZERO, axis.extent) for axis in stage.op.axis]
+    shifted: dict[Axis, Expr] = {}
+    exact, widest = {}, {}
+    for axis, begin, extent in node.ranges:
+        length = substitute(extent, shifted)
+        most = greatest(Linear.of(length), boxes, Scope())
+        widest[axis] = extent if most is None else most.expr()
+        exact[axis] = widest[axis] if extent.variables & shifted.keys() else extent
+        boxes.append(AxisRange(axis, ZERO, widest[axis]))
+        shifted[axis] = substitute(begin, shifted) + axis
+
+    for lengths in (exact, widest):
+        lengths = {axis: simplify(arith.maximum(n, 0), Scope()) for axis, n in lengths.items()}
+        size = relations.all_extents(stage.relations, lengths)[loop]
+        is_fixed = not size.reads and size.variables.isdisjoint(box.var for box in boxes)
+        if is_fixed and all(n.variables.isdisjoint(node.axes) for n in lengths.values()):
+            break
+    else:
+        stage.refuse(
+            f"the extent of {loop.name}, or of a loop that it depends on, is read from data.",
+            "Split the axis with factor=, and factor the inner part.",
+        )
+    return lengths

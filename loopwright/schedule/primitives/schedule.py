@@ -1,0 +1,249 @@
+"""A schedule: the stages of a program, and the primitives that add stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from loopwright.errors import ScheduleError
+from loopwright.ir import html
+from loopwright.ir.expr import Axis
+from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
+from loopwright.ir.visit import loads, postorder
+from loopwright.schedule.primitives import merging, rewrites
+from loopwright.schedule.primitives import scan_body as cells
+from loopwright.schedule.primitives.bounds_check import audit
+from loopwright.schedule.primitives.inline import Inliner
+from loopwright.schedule.primitives.rfactor import factored
+from loopwright.schedule.primitives.script import script
+from loopwright.schedule.primitives.stage import Stage, names, require_scope
+from loopwright.schedule.primitives.trace import Step, Trace, primitive
+
+
+class Schedule:
+    """How a program is computed. `s[tensor]` gives the stage that computes a tensor."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self.trace = Trace(self)
+        """The primitives applied so far. `trace.steps` is plain data that `replay` takes."""
+        self._stages: dict[Operation, Stage] = {}
+        ops = operations(self.outputs)
+        scans = cells.scans_of_operations(ops, self.outputs)
+        self.audits = {op: audit(op, scans.get(op)) for op in ops}
+        for op, scan in scans.items():
+            self.audits.setdefault(op, audit(op))  # a state that nothing reads
+            if isinstance(checked := self.audits[op].op, Compute):
+                self.audits[op].op = cells.in_time(checked, scan)
+        for op, result in self.audits.items():
+            self._add(op, result.op)
+        self.updates = {self[x] for scan in scans.values() for x in scan.updates}
+        self.output_stages = tuple(self[op] for op in self.outputs)
+
+    def __getitem__(self, key: Tensor | Operation | Stage) -> Stage:
+        if isinstance(key, Stage) and key.schedule is self:
+            return key
+        op = key.op if isinstance(key, Tensor) else key
+        if not isinstance(op, Operation):
+            raise ScheduleError(f"expected a tensor or an operation, got {key!r}.")
+        if op not in self._stages:
+            raise ScheduleError(
+                f"{op.name} is not part of this schedule.\n  Its stages: {names(self.stages)}"
+            )
+        return self._stages[op]
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The stages that the outputs need, producers first."""
+        return list(postorder(self.output_stages, Stage.producers))
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [reader for reader in self.stages if stage in reader.producers()]
+
+    @primitive
+    def cache_read(
+        self, tensor: Tensor, scope: str, readers: Sequence[Tensor | Operation] | Tensor
+    ) -> Tensor:
+        """Adds a stage that copies `tensor`, and makes `readers` read the copy.
+
+        On a CPU the scope changes nothing: storage follows from a buffer's size and place.
+        """
+        tensor = self.own(tensor)
+        require_scope(scope)
+        listed = readers if isinstance(readers, list | tuple) else [readers]
+        stages = [self._reader(tensor, reader) for reader in listed]  # type: ignore[arg-type]
+        if not stages:
+            raise ScheduleError("name at least one reader.")
+        copy = copy_of(tensor, f"{tensor.name}.{scope}")
+        self._add(copy, copy).scope = scope
+        for stage in stages:
+            self._redefine(stage, stage.op.reading({tensor: copy.output(0)}))
+        return copy.output(0)
+
+    @primitive
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+        """Moves the computation of `tensor` to a new stage, and leaves its own stage as a copy.
+
+        The new stage keeps the reduce axes, and its layout is the old stage's spatial loops.
+        It returns the new tensor, or one for each output of a tuple.
+        """
+        stage = self[tensor[0] if isinstance(tensor, list | tuple) and tensor else tensor]  # type: ignore[index]
+        stage.require_compute()
+        stage.require_loops([])
+        require_scope(scope)
+        cache, copy = rewrites.write_through(stage, f"{stage.name}.{scope}")
+        self._add(cache, cache).scope = scope
+        self._redefine(stage, copy)
+        stage.restart(copy)
+        return cache.outputs if len(cache.outputs) > 1 else cache.output(0)
+
+    @primitive
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
+        """Gives each iteration of the reduce loop `axis` a partial result, in a new stage.
+
+        There the loop is dimension `factor_axis`, and so can be parallel or vectorized. The old
+        stage starts afresh, and combines the partial results. It returns the new tensor, or one
+        for each value that is reduced.
+        """
+        stage = self[tensor]
+        stage.require_compute()
+        stage.require_loops([axis])
+        if not axis.reduces:
+            loops = names((x for x in stage.loops if x.reduces), " or ")
+            stage.refuse(f"{axis.name} is not a reduce loop.", loops and f"Factor {loops}.")
+        slots = len(stage.op.axis) + 1
+        position = stage.count("factor_axis", factor_axis, least=-slots, most=slots - 1) % slots
+        partial, total = factored(stage, axis, position)
+        self._add(partial, partial)
+        self._redefine(stage, total)
+        stage.restart(total)
+        return partial.outputs if len(partial.outputs) > 1 else partial.output(0)
+
+    @primitive
+    def pack(self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis]) -> Tensor:
+        """Adds a copy of `tensor` that is indexed by `axes`, and makes `reader` read the copy.
+
+        The axes are loops of the reader, or axes that its loops were split or fused from. They must
+        determine the element that is read. With j split into jo and ji, `s.pack(B, C, [jo, k, ji])`
+        turns `B[k, j]` into `B.packed[jo, k, ji]`. Tiles are whole, and filled up with zeros.
+        """
+        tensor = self.own(tensor)
+        stage, op = self._reading(tensor, reader)
+        packed, rewritten = rewrites.packed(stage, op, tensor, axes)
+        self._add(packed, packed)
+        self._redefine(stage, rewritten)
+        return packed.output(0)
+
+    @primitive
+    def merge(self, tensor: Tensor, reader: Tensor | Operation) -> None:
+        """Computes the reduction `tensor` as part of an elementwise `reader`, its epilogue.
+
+        The reader starts afresh, and gains the reduce axes, found at `s[reader].op.reduce_axis`.
+        """
+        producer = self[tensor]
+        producer.require_compute()
+        self[reader].require_compute()
+        read = (x for x in producer.tensors if x in self[reader].op.input_tensors)
+        stage, op = self._reading(next(read, self.own(tensor)), reader)
+        stage.require_loops([])
+        if any(x.is_inlined and producer in x.upstream() for x in stage.producers()):
+            # As in x * sigmoid(x): a read left behind would have the reduction run twice.
+            op = replace(op, body=tuple(Inliner(self.stages, of_scans=False)(op.name, op.body)))
+        if obstacle := merging.obstacle_to_merging(producer, op):
+            stage.refuse(f"{obstacle}.", f"Attach {producer.name} with compute_at instead.")
+        self._redefine(stage, merging.merged(producer, op))
+        stage.restart(stage.op)
+
+    @primitive
+    def hoist(self, tensor: Tensor, reader: Tensor | Operation) -> Tensor:
+        """Moves the work that `reader` does on an element of `tensor` alone to a new stage.
+
+        That is the largest expression around the load which depends only on the load's indices,
+        such as a conversion or the test for padding. It is then done once, and not at each reuse.
+        """
+        tensor = self.own(tensor)
+        self[reader].require_compute()
+        stage, op = self._reading(tensor, reader)
+        if (found := merging.hoisted(op, tensor)) is None:
+            stage.refuse(
+                f"{stage.name} does nothing to {tensor.name} that depends only on its indices.",
+                "Write that part as a te.compute of its own.",
+            )
+        self._add(found[0], found[0])
+        self._redefine(stage, found[1])
+        return found[0].output(0)
+
+    def replay(self, steps: Sequence[Step]) -> Schedule:
+        """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
+        for call in self.trace.calls(steps):
+            try:
+                call()
+            except TypeError as error:
+                raise ScheduleError(f"the trace does not fit this program: {error}") from error
+        return self
+
+    def script(self, params: Sequence[Tensor] = (), opening: Sequence[str] = ()) -> str:
+        """The source of a function that makes this schedule, given `params` and the outputs.
+
+        Its first lines are `opening`, in which `{0}`, `{1}` and so on stand for its parameters.
+        """
+        own = [self.own(x) if x.op in self._stages else x for x in params]
+        given = {tensor.op for tensor in own}
+        rest = [op.output(0) for op in self.outputs if op not in given]
+        return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
+
+    def _add(self, origin: Operation, op: Operation) -> Stage:
+        stage = self._stages[origin] = self._stages[op] = Stage(self, origin, op)
+        self._stages[origin.stands_for or origin] = stage
+        self.trace.register(stage)
+        return stage
+
+    def _redefine(self, stage: Stage, op: Loops) -> None:
+        stage.op = op
+        self._stages[op] = stage
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """The tensor as readers know it, even if it is from before a rewrite, or a later `op`."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"expected a tensor, got {tensor!r}.")
+        return self[tensor].tensors[tensor.value_index]
+
+    def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
+        """The reader's stage and definition, expanded if it reads `tensor` through inlined ones."""
+        stage = self[reader]
+        if isinstance(stage.op, Compute) and any(x.is_inlined for x in stage.producers()):
+            body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)
+            if any(
+                x.source in self[tensor].tensors for x in {*loads(*body)} - {*loads(*stage.op.body)}
+            ):
+                return stage, replace(stage.op, body=tuple(body))
+        return self._reader(tensor, reader), stage.op
+
+    def _reader(self, tensor: Tensor, reader: Tensor | Operation) -> Stage:
+        stage = self[reader]
+        if isinstance(stage.op, Scan) and tensor in stage.op.updates:
+            raise ScheduleError(f"{tensor.name} is stored straight into {stage.name}, not read.")
+        if tensor not in stage.op.input_tensors:
+            raise ScheduleError(
+                f"{stage.name} does not read {tensor.name}.\n"
+                f"  {stage.name} reads: {names(stage.op.input_tensors) or 'nothing'}\n"
+                f"  Stages that read {tensor.name}: {names(self.readers(self[tensor])) or 'none'}"
+            )
+        return stage
+
+    def __repr__(self) -> str:
+        return "\n".join(map(repr, self.stages))
+
+    def _repr_html_(self) -> str:
+        rows = [(x.name, x.place(), x.nesting(), x.definition()) for x in self.stages]
+        return html.table(("stage", "computed", "loops", "definition"), rows)
+
+
+def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
+    """The plain schedule for these outputs: each stage in turn, its loops in the order written."""
+    listed: Sequence[object] = ops if isinstance(ops, list | tuple) else [ops]
+    outputs = [op.op if isinstance(op, Tensor) else op for op in listed]
+    if not outputs or not all(isinstance(op, Operation) for op in outputs):
+        raise ScheduleError(f"create_schedule takes an operation such as C.op, got {ops!r}.")
+    return Schedule([op for op in outputs if isinstance(op, Operation)])

@@ -1,0 +1,142 @@
+"""The record of a schedule's primitives: plain data that replays onto a fresh schedule.
+
+A step is `[primitive, receiver, args, kwargs]`. Stages and axes are numbered in the order in which
+the schedule met them, so a trace does not depend on names:
+
+    ["split", {"stage": 2}, [{"axis": 0}], {"factor": 6}]
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from loopwright.errors import ScheduleError
+from loopwright.ir.expr import Axis, Const
+from loopwright.ir.tensor import Operation, Tensor
+from loopwright.schedule.primitives import intrinsics
+from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
+
+if TYPE_CHECKING:
+    from loopwright.schedule.primitives.schedule import Schedule
+
+Step = list[Any]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def primitive(method: Method) -> Method:
+    """Marks a method of a stage or schedule as a primitive: it is recorded, and can be replayed.
+
+    A primitive checks before it changes anything, so one that is refused leaves no mark.
+    """
+
+    @functools.wraps(method)
+    def recorded(receiver: Any, *args: Any, **kwargs: Any) -> Any:
+        schedule = getattr(receiver, "schedule", receiver)
+        trace: Trace = schedule.trace
+        if trace.is_recording:  # another primitive is using this one
+            return method(receiver, *args, **kwargs)
+        trace.is_recording = True
+        try:
+            result = method(receiver, *args, **kwargs)
+        except ScheduleError as error:
+            owner = "s" if receiver is schedule else receiver.name
+            call = call_text(method.__name__, args, kwargs, _name)
+            raise ScheduleError(f"{owner}.{call}: {error}") from None
+        finally:
+            trace.is_recording = False
+        named = {key: trace.encode(value) for key, value in kwargs.items()}
+        trace.steps.append([method.__name__, trace.encode(receiver), trace.encode(args), named])
+        return result
+
+    recorded.is_primitive = True  # type: ignore[attr-defined]
+    return cast(Method, recorded)
+
+
+def call_text(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], show: Callable[[Any], str]
+) -> str:
+    """A call as Python would spell it, with `show` giving the text of each value."""
+
+    def text(value: Any) -> str:
+        return f"[{', '.join(map(text, value))}]" if type(value) in (list, tuple) else show(value)
+
+    parts = [*map(text, args), *(f"{key}={text(value)}" for key, value in kwargs.items())]
+    return f"{name}({', '.join(parts)})"
+
+
+def _name(value: Any) -> str:
+    return str(getattr(value, "name", None) or repr(value))
+
+
+class Trace:
+    """The primitives that were applied to one schedule. `steps` is ready for `json.dumps`."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.steps: list[Step] = []
+        self.is_recording = False
+        self._schedule = schedule
+        self._numbers: dict[object, dict[str, int]] = {}
+        self._known: dict[str, list[Any]] = {"axis": [], "stage": []}
+
+    def register(self, *things: object) -> None:
+        """Numbers new stages and axes."""
+        for thing in things:
+            if thing not in self._numbers:
+                kind = "axis" if isinstance(thing, Axis) else "stage"
+                self._numbers[thing] = {kind: len(self._known[kind])}
+                self._known[kind].append(thing)
+
+    def encode(self, value: Any) -> Any:
+        """An argument of a primitive as plain data."""
+        match value:
+            case None | bool() | str():
+                return value
+            case numbers.Integral() | Const():
+                return operator.index(value)
+            case ThreadAxis():
+                return {"thread": value.thread_tag}
+            case intrinsics.Intrinsic():
+                return {"intrinsic": value.name}
+            case list() | tuple():
+                return [self.encode(item) for item in value]
+            case Tensor() | Operation():
+                position = value.value_index if isinstance(value, Tensor) else 0
+                return {**self._numbers[self._schedule[value]], "output": position}
+        return "schedule" if value is self._schedule else dict(self._numbers[value])
+
+    def decode(self, value: Any) -> Any:
+        """The inverse of `encode`, for this schedule."""
+        match value:
+            case list():
+                return [self.decode(item) for item in value]
+            case {"stage": int(stage), "output": int(position)}:
+                return self._known["stage"][stage].tensors[position]
+            case {"stage": int(stage)}:
+                return self._known["stage"][stage]
+            case {"axis": int(axis)}:
+                return self._known["axis"][axis]
+            case {"thread": str(tag)}:
+                return thread_axis(tag)
+            case {"intrinsic": str(name)}:
+                return intrinsics.named(name)
+        return value
+
+    def calls(self, steps: Sequence[Step]) -> Iterator[functools.partial[Any]]:
+        """The steps as calls on this schedule. Each must be made before the next is taken."""
+        for number, step in enumerate(steps, 1):
+            try:
+                name, owner, args, kwargs = step
+                receiver = self._schedule if owner == "schedule" else self.decode(owner)
+                method = getattr(receiver, name)
+                if not method.is_primitive:
+                    raise AttributeError(name)
+                named = {key: self.decode(value) for key, value in kwargs.items()}
+                yield functools.partial(method, *self.decode(args), **named)
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise ScheduleError(
+                    f"step {number} of the trace, {step!r}, does not fit this program."
+                ) from None
