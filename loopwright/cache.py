@@ -35,7 +35,7 @@ def folder() -> Path:
     return Path(os.path.expanduser(given or platformdirs.user_cache_dir("loopwright")))  # noqa: PTH111
 
 
-def remembered(key: object, make: Callable[[], T]) -> T:
+def disk_cached(key: object, make: Callable[[], T]) -> T:
     """What `make` gave when this compiler last met a key with the same `repr`."""
     if not (room := _capacity() // _SHARDS):
         return make()

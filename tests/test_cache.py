@@ -95,11 +95,11 @@ def test_a_damaged_entry_is_made_again(damage):
 
 def test_it_keeps_to_its_size_and_drops_what_was_used_longest_ago(monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_CACHE_MB", "1")
-    cache.remembered("favourite", lambda: "kept")
+    cache.disk_cached("favourite", lambda: "kept")
     for n in range(300):
-        cache.remembered(n, lambda: bytes(10_000))
-        assert cache.remembered("favourite", lambda: "lost") == "kept"
-    cache.remembered("huge", lambda: bytes(2 << 20))
+        cache.disk_cached(n, lambda: bytes(10_000))
+        assert cache.disk_cached("favourite", lambda: "lost") == "kept"
+    cache.disk_cached("huge", lambda: bytes(2 << 20))
     assert 1 << 19 < sum(path.stat().st_size for path in entries()) <= 1 << 20
 
 
@@ -117,9 +117,9 @@ def test_it_can_be_turned_off_and_need_not_be_writable(monkeypatch, tmp_path):
 
 
 def test_another_compiler_shares_nothing(monkeypatch):
-    assert cache.remembered("key", lambda: 1) == cache.remembered("key", lambda: 2) == 1
+    assert cache.disk_cached("key", lambda: 1) == cache.disk_cached("key", lambda: 2) == 1
     monkeypatch.setattr(cache, "_compiler", lambda: b"another")
-    assert cache.remembered("key", lambda: 2) == 2
+    assert cache.disk_cached("key", lambda: 2) == 2
 
 
 def test_processes_share_it_while_it_is_being_trimmed():

@@ -47,7 +47,7 @@ def export(
     from loopwright.autotune.database.records import Log
     from loopwright.autotune.search.picking import Picker
     from loopwright.autotune.search.templates import TemplateTask
-    from loopwright.driver.building import Order
+    from loopwright.driver.building import BuildRequest
     from loopwright.driver.exporting import header_path
 
     wanted, chosen = _split(definitions), lw.target.Target(target)
@@ -61,9 +61,11 @@ def export(
         if isinstance(made, TemplateTask):
             functions.append(picker.orders_of_template(made, name))
         elif schedule is None:
-            functions.append(picker.orders(made, name))
+            functions.append(picker.requests(made, name))
         else:
-            functions.append([Order.of_schedule(schedule, made, name)] * len(chosen.variants))
+            functions.append(
+                [BuildRequest.of_schedule(schedule, made, name)] * len(chosen.variants)
+            )
     picker.build(functions).export_library(output, cc)
     words = {"record": "tuned", "model": "not tuned"}
     for name, *_ in wanted:

@@ -34,7 +34,7 @@ class Constants(NamedTuple):
 
     layouts: Sequence[tuple[tuple[int, ...], DType]]
     origins: Sequence[int | None]  # the position of a given array, or None for one that is computed
-    prepare: Blueprint | None  # computes those
+    prepare: KernelArtifact | None  # computes those
 
     @staticmethod
     def of(lowered: Lowered, given: Sequence[Constant]) -> Constants:
@@ -47,7 +47,7 @@ class Constants(NamedTuple):
             return Constants(layouts, origins, None)
         prepare = replace(prepare, kernel=unbound(prepare.kernel))
         return Constants(
-            layouts, origins, Blueprint.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
+            layouts, origins, KernelArtifact.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
         )
 
     def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
@@ -63,7 +63,7 @@ class Constants(NamedTuple):
         return arrays
 
 
-class Blueprint(NamedTuple):
+class KernelArtifact(NamedTuple):
     """A compiled function that still lacks the values of its constants. `filled` adds them."""
 
     kernel: Kernel
@@ -76,11 +76,11 @@ class Blueprint(NamedTuple):
         symbol: str,
         target: Target,
         passes: Sequence[Pass] | None = None,
-    ) -> Blueprint:
+    ) -> KernelArtifact:
         function = lowered.kernel
         for step in pipeline(lowered, target, passes):
             function = step.result
-        return Blueprint(emit(lowered, function, symbol, target), Constants.of(lowered, given))
+        return KernelArtifact(emit(lowered, function, symbol, target), Constants.of(lowered, given))
 
     def filled(self, given: Sequence[Constant]) -> Kernel:
         values = zip(self.kernel.entry.constants, self.constants.values(given), strict=True)

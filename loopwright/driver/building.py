@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from loopwright.cache import remembered
-from loopwright.driver.artifacts import Blueprint, given_constants
+from loopwright.cache import disk_cached
+from loopwright.driver.artifacts import KernelArtifact, given_constants
 from loopwright.driver.backends import Kernel, backend_of
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.signatures import signature_of
@@ -65,16 +65,16 @@ def build(
     """
     machine = Target(target, target_host)
     if isinstance(inputs, Schedule):
-        orders = [Order.of_schedule(inputs, args, name)]  # type: ignore[arg-type]
+        requests = [BuildRequest.of_schedule(inputs, args, name)]  # type: ignore[arg-type]
     else:
-        orders = list(map(Order.of_lowered, lowered_functions(inputs, args, name)))
-    module = build_all([orders] * len(machine.variants), machine, passes)
-    if args is not None and len(orders) == 1:
+        requests = list(map(BuildRequest.of_lowered, lowered_functions(inputs, args, name)))
+    module = build_all([requests] * len(machine.variants), machine, passes)
+    if args is not None and len(requests) == 1:
         module.arguments = {module.entry_name: tuple(args)}
     return module
 
 
-class Order(NamedTuple):
+class BuildRequest(NamedTuple):
     """A function to build. The `key` says all that its code depends on, and is quick to make."""
 
     key: object
@@ -82,7 +82,7 @@ class Order(NamedTuple):
     lower: Callable[[], Lowered]
 
     @staticmethod
-    def of_schedule(schedule: Schedule, args: Sequence[Argument], name: str) -> Order:
+    def of_schedule(schedule: Schedule, args: Sequence[Argument], name: str) -> BuildRequest:
         program, outputs = Program(args), [op.output(0) for op in schedule.outputs]
         known = {x: schedule.own(x) for x in program.outputs}
         own = [known.get(arg, arg) for arg in program.args]  # type: ignore[arg-type]
@@ -97,11 +97,11 @@ class Order(NamedTuple):
             [_by_age(extent) for tensor in program.tensors for extent in tensor.extents],
             name,
         )
-        given = [op for op in schedule.audits if isinstance(op, Constant)]
-        return Order(key, given, lambda: lower(schedule, args, name))
+        given = [op for op in schedule.bounds_checks if isinstance(op, Constant)]
+        return BuildRequest(key, given, lambda: lower(schedule, args, name))
 
     @staticmethod
-    def of_lowered(lowered: Lowered) -> Order:
+    def of_lowered(lowered: Lowered) -> BuildRequest:
         given = given_constants(lowered)
         parts = filter(None, (lowered, lowered.prepare))
         sources = [[type(x.op) for x in part.constants] for part in parts]
@@ -112,7 +112,7 @@ class Order(NamedTuple):
             sources,
             list(map(given.index, given)),
         )
-        return Order(key, given, lambda: lowered)
+        return BuildRequest(key, given, lambda: lowered)
 
 
 def _by_age(extent: Expr) -> list[int]:
@@ -122,29 +122,33 @@ def _by_age(extent: Expr) -> list[int]:
 
 
 def build_all(
-    orders: Sequence[Sequence[Order]], target: Target, passes: Sequence[Pass] | None = None
+    requests: Sequence[Sequence[BuildRequest]], target: Target, passes: Sequence[Pass] | None = None
 ) -> CompiledModule:
-    """`orders` has the same functions for each of the target's variants."""
+    """`requests` has the same functions for each of the target's variants."""
     numbers = itertools.count()
     variants = [
-        [_kernel(order, f"loopwright_kernel{next(numbers)}", variant, passes) for order in own]
-        for variant, own in zip(target.variants, orders, strict=True)
+        [_kernel(request, f"loopwright_kernel{next(numbers)}", variant, passes) for request in own]
+        for variant, own in zip(target.variants, requests, strict=True)
     ]
     return CompiledModule(variants, target)
 
 
-def _kernel(order: Order, symbol: str, target: Target, passes: Sequence[Pass] | None) -> Kernel:
+def _kernel(
+    request: BuildRequest, symbol: str, target: Target, passes: Sequence[Pass] | None
+) -> Kernel:
     if passes is not None:  # nothing can say what those depend on
-        return Blueprint.of(order.lower(), order.given, symbol, target, passes).filled(order.given)
-    return blueprint(order, symbol, target).filled(order.given)
+        return KernelArtifact.of(request.lower(), request.given, symbol, target, passes).filled(
+            request.given
+        )
+    return artifact(request, symbol, target).filled(request.given)
 
 
-def blueprint(order: Order, symbol: str, target: Target) -> Blueprint:
+def artifact(request: BuildRequest, symbol: str, target: Target) -> KernelArtifact:
     """From the cache, if it is there."""
     tools = target.identity, Target("llvm").identity, backend_of(target).tool_version()
-    return remembered(
-        (order.key, symbol, *tools),
-        lambda: Blueprint.of(order.lower(), order.given, symbol, target),
+    return disk_cached(
+        (request.key, symbol, *tools),
+        lambda: KernelArtifact.of(request.lower(), request.given, symbol, target),
     )
 
 

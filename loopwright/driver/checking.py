@@ -9,8 +9,8 @@ from typing import Any
 
 from loopwright.driver.artifacts import (
     FIRST_SYMBOL,
-    Blueprint,
     Constants,
+    KernelArtifact,
     emit,
     given_constants,
     pipeline,
@@ -63,7 +63,7 @@ def check(
     machine, lowered = Target(target).best_here, lower(schedule, args, DEFAULT_NAME)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
     code, given = emit(lowered, stages[-1], FIRST_SYMBOL, machine), given_constants(lowered)
-    kernel = Blueprint(code, Constants.of(lowered, given)).filled(given)
+    kernel = KernelArtifact(code, Constants.of(lowered, given)).filled(given)
     case = Case.of(Program(args), inputs, seed)
 
     function = lowered.kernel

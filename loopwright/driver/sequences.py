@@ -18,25 +18,25 @@ from loopwright.schedule import Lowered
 from loopwright.target import Target
 
 
-class Place(NamedTuple):
+class ArgumentAddress(NamedTuple):
     """Where an argument of a call is: in a parameter, in a constant, or else in the arena."""
 
     base: Buffer | NDArray[Any] | None
     offset: int = 0  # in bytes
 
 
-class Step(NamedTuple):
+class SequenceStep(NamedTuple):
     """One call of a sequence."""
 
     kernel: Kernel
-    arguments: Sequence[Place]  # for its parameters, and then for its constants
+    arguments: Sequence[ArgumentAddress]  # for its parameters, and then for its constants
 
 
 def sequence(
     name: str,
     inputs: Sequence[Buffer],
     outputs: Sequence[Buffer],
-    steps: Sequence[Step],
+    steps: Sequence[SequenceStep],
     arena_bytes: int,
     target: Target,
     symbol: str,

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.rules import Tangents, zeros_like
+from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.distributed.ranks import world
 from loopwright.graph.ir.effects import perform
 from loopwright.graph.ir.node import Array, Type, Value, as_value, is_float, type_of
+from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.views import strided_slice
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from loopwright.graph.autodiff.rules import Tangents
-from loopwright.graph.autodiff.tracers import Tracer, primal
-from loopwright.graph.graph import Graph, checked
+from loopwright.graph.graph import Graph
 from loopwright.graph.ir.effects import Listeners, listeners
-from loopwright.graph.ir.node import Array, Node, Value, bind_call, is_float, type_of
-from loopwright.graph.ops.calls import HOST
+from loopwright.graph.ir.inputs import checked_input
+from loopwright.graph.ir.node import HOST, Array, Node, Value, bind_call, is_float, type_of
+from loopwright.graph.ir.tracers import Tangents, Tracer, primal
 
 if TYPE_CHECKING:
     from loopwright.graph.runtime.executable import Executable
@@ -31,7 +30,7 @@ class GraphCall:
     @staticmethod
     def of_executable(executable: Executable) -> GraphCall:
         """It runs that very executable, and its derivatives are compiled as that was."""
-        call = GraphCall(executable.graph, **executable.options)
+        call = GraphCall(cast(Graph, executable.graph), **executable.options)
         call._executables[None] = executable
         return call
 
@@ -49,7 +48,7 @@ class GraphCall:
     def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
         """Among nodes, the graph is inlined. So is one with effects that a tape must hear of."""
         for node, x in zip(self.graph.inputs.values(), operands, strict=True):
-            checked(node, x)
+            checked_input(node, x)
         is_heard = any(type(x) is Tracer for x in operands) or listeners() != Listeners()
         if (self.graph.effects and is_heard) or any(isinstance(primal(x), Node) for x in operands):
             return self.graph.evaluate(list(operands))

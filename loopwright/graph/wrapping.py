@@ -8,7 +8,8 @@ from typing import Any
 
 from loopwright import te
 from loopwright.errors import LoopwrightError
-from loopwright.graph.graph import Graph, in_order
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.inputs import in_order
 from loopwright.graph.ir.node import Value, type_of
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.calls import KernelCall

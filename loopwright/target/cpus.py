@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from loopwright.cache import remembered
+from loopwright.cache import disk_cached
 from loopwright.errors import LoopwrightError
 
 _TYPICAL_CACHES = (32 << 10, 512 << 10, 32 << 20)
@@ -110,7 +110,7 @@ def host() -> Cpu:
 @cache
 def named(triple: str, name: str, features: str) -> Cpu:
     """The CPU that LLVM knows by that name, with `features` added or taken away."""
-    return remembered(("cpu", triple, name, features), lambda: _probed(triple, name, features))
+    return disk_cached(("cpu", triple, name, features), lambda: _probed(triple, name, features))
 
 
 def _probed(triple: str, name: str, features: str) -> Cpu:

@@ -12,9 +12,10 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.rules import Tangents, zeros_like
-from loopwright.graph.autodiff.tracers import Forward, Mode, Tape, Tracer, primal
+from loopwright.graph.autodiff.modes import Forward, Tape
+from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
+from loopwright.graph.ir.tracers import Mode, Tangents, Tracer, primal
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.aliases import Original
 from loopwright.numpy._core.arrays import (
@@ -187,7 +188,7 @@ class CustomFunction:
                 "must be a positional argument."
             )
         call = _CustomCall(self, build(map(_copy_of, leaves, operands)), kwargs, result)
-        return rebuild(map(_copy_of, outputs, mode.called(call, notes, operands, results)))
+        return rebuild(map(_copy_of, outputs, mode.wrap_results(call, notes, operands, results)))
 
 
 custom_derivative = CustomFunction

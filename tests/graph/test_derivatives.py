@@ -19,9 +19,9 @@ CASES = {
     **{
         name: lambda a, b, f=f: f(*(a, b[0])[: f._arity])
         for name, f in vars(G).items()
-        if isinstance(f, Pointwise) and f.primitive in RULES
+        if isinstance(f, Pointwise) and RULES.get(f.primitive)
     },
-    "copy": lambda a, b: G.primitives.pointwise.copy(a) * G.floor(b * 3),
+    "copy": lambda a, b: G.ops.pointwise.copy(a) * G.floor(b * 3),
     "root": lambda a, b: root(a * a + b * b),
     "cast": lambda a, b: G.cast(G.cast(a * 4, "int32"), "float64") * b,
     "where": lambda a, b: G.where(a > b, a * a, b[:1]),
@@ -74,7 +74,9 @@ def test_each_rule(name):
 
 def test_the_cases_cover_every_rule():
     graphs = [graph_of(case, *arguments()) for case in CASES.values()]
-    assert {node.primitive for graph in graphs for node in graph.nodes} >= set(RULES)
+    assert {node.primitive for graph in graphs for node in graph.nodes} >= set(
+        filter(RULES.get, RULES)
+    )
 
 
 @pytest.mark.parametrize("batch", range(4))

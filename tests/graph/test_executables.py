@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import loopwright as lw
 from loopwright import graph as G
 from loopwright.autotune.database.records import Log
-from loopwright.driver.artifacts import Blueprint
+from loopwright.driver.artifacts import KernelArtifact
 from loopwright.graph.compile import memory
 from loopwright.graph.compile import pool as crew
 from loopwright.graph.compile.kernels import Kernels
@@ -41,8 +41,10 @@ def layers(x):
 
 def test_identical_kernels_compile_once_and_keep_their_own_weights(monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_CACHE_MB", "0")
-    names, build = [], Blueprint.of
-    monkeypatch.setattr(Blueprint, "of", lambda x, *a: names.append(x.kernel.name) or build(x, *a))
+    names, build = [], KernelArtifact.of
+    monkeypatch.setattr(
+        KernelArtifact, "of", lambda x, *a: names.append(x.kernel.name) or build(x, *a)
+    )
     executable = compiled_matches(layers, normal(8, 32))
     assert names.count("kernel") == 1
     (row,) = executable.profile().rows
@@ -192,11 +194,13 @@ def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
     graph, built = graph_of(function, x := normal(4, 8)), []
     monkeypatch.setattr(crew, "_PATIENCE", 0)
     monkeypatch.setattr(crew, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
-    advance, build = crew.Crew.advance, Blueprint.of
+    advance, build = crew.Crew.advance, KernelArtifact.of
     monkeypatch.setattr(
         crew.Crew, "advance", lambda x, y: [advance(x, y), *(p.wait() for p in x._processes)]
     )
-    monkeypatch.setattr(Blueprint, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a))
+    monkeypatch.setattr(
+        KernelArtifact, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a)
+    )
     for got, wanted in zip(graph.compile().run([x]), graph.evaluate([x]), strict=True):
         assert_close(got, wanted)
     assert built.count("kernel") == 2

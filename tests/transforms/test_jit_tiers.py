@@ -115,7 +115,7 @@ def test_the_derivative_in_a_training_step_is_one_graph_wherever_it_logs(name, l
             numpy.testing.assert_allclose(got, expected, 1e-5, 1e-7)
     assert ("is deferred" in step.explain()) == bool(logger) and len(log) == 4 * bool(logger)
     assert ("is replayed" in step.explain()) == (logger != "loss")
-    assert sum(any(x.kind is Kind.PRODUCT for x in graph.nodes) for graph in compiled) == 1
+    assert sum(any(x.kind is Kind.CONTRACTION for x in graph.nodes) for graph in compiled) == 1
 
 
 def test_large_gradients_fuse_with_their_update(compiled):

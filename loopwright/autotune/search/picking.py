@@ -12,9 +12,9 @@ from loopwright.autotune.report.formatting import counted
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.space import Candidate, RuleSpace, realised, task_of
 from loopwright.autotune.search.templates import TemplateTask
-from loopwright.cache import remembered
+from loopwright.cache import disk_cached
 from loopwright.driver import CompiledModule, build, lower
-from loopwright.driver.building import DEFAULT_NAME, Order, build_all
+from loopwright.driver.building import DEFAULT_NAME, BuildRequest, build_all
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
@@ -53,7 +53,7 @@ def compile(
     """
     picker = Picker(Target(target), Log(log), threads, exact, strict)
     programs = args if isinstance(args, Mapping) and args else {name: args}
-    module = picker.build([picker.orders(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
+    module = picker.build([picker.requests(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
     module.arguments = {key: tuple(own) for key, own in programs.items()}
     return module
 
@@ -77,19 +77,19 @@ class Picker:
         self._machines = [Machine.of(variant, threads) for variant in target.variants]
         self.origins: dict[str, list[str]] = {}  # of each function, for each variant
 
-    def orders(self, args: Sequence[Argument], name: str) -> list[Order]:
+    def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
         program = Program(args)
         spaces = [space_of(program, machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
         self._note(name, program.key, recorded)
         pairs = zip(recorded, spaces, strict=True)
-        return [order or _estimated(space, name) for order, space in pairs]
+        return [request or _estimated(space, name) for request, space in pairs]
 
-    def orders_of_template(self, task: TemplateTask, name: str) -> list[Order]:
+    def orders_of_template(self, task: TemplateTask, name: str) -> list[BuildRequest]:
         configs = [task.recorded(self._records, machine) for machine in self._machines]
         self._note(name, task.key, configs)
         pairs = zip(configs, self._machines, strict=True)
-        return [Order.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
+        return [BuildRequest.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
 
     def _note(self, name: str, workload: str, recorded: Sequence[object]) -> None:
         self.origins[name] = ["model" if x is None else "record" for x in recorded]
@@ -104,7 +104,7 @@ class Picker:
                 + f"\n  Tune {name}, or do without the strict option."
             )
 
-    def build(self, functions: Sequence[Sequence[Order]]) -> CompiledModule:
+    def build(self, functions: Sequence[Sequence[BuildRequest]]) -> CompiledModule:
         module = build_all(list(zip(*functions, strict=True)), self._target)
         here = self._target.variants.index(self._target.best_here)
         module.origin = (
@@ -112,7 +112,7 @@ class Picker:
         )
         return module.with_threads(self._threads)
 
-    def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> Order | None:
+    def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> BuildRequest | None:
         task, program, found = self._nearest_task(space), space.program, []
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
@@ -120,9 +120,9 @@ class Picker:
             if len(sizes) == len(program.sizes) and (best := next(realised(space, usable), None)):
                 found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
         if len(found) < 2:
-            return Order.of_schedule(found[0][0], program.args, name) if found else None
+            return BuildRequest.of_schedule(found[0][0], program.args, name) if found else None
         versions = [lower(schedule, program.args, name) for schedule, _ in found]
-        return Order.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
+        return BuildRequest.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
 
     def _nearest_task(self, space: RuleSpace | GpuSpace) -> Task:
         """Code for another machine has no thread count here, and a variant stands for many CPUs.
@@ -145,10 +145,10 @@ class Picker:
         )
 
 
-def _estimated(space: RuleSpace | GpuSpace, name: str) -> Order:
+def _estimated(space: RuleSpace | GpuSpace, name: str) -> BuildRequest:
     key = "pick", space.key, space.machine.target.identity, space.machine.threads
-    schedule, args = space.realise(remembered(key, lambda: space.recipe(_best_pick(space, name))))
-    return Order.of_schedule(schedule, args, name)
+    schedule, args = space.realise(disk_cached(key, lambda: space.recipe(_best_pick(space, name))))
+    return BuildRequest.of_schedule(schedule, args, name)
 
 
 def _best_pick(space: RuleSpace | GpuSpace, name: str) -> Candidate:

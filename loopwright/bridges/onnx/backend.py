@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from loopwright.bridges.onnx.importing import import_model
 from loopwright.errors import LoopwrightError
-from loopwright.graph.graph import in_order
+from loopwright.graph.ir.inputs import in_order
 from loopwright.graph.runtime.executable import Executable
 from loopwright.runtime import cuda
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar, cast
 
 from loopwright.bridges.onnx.dynamic_graph import OpenExecutable, OpenGraph
 from loopwright.bridges.onnx.program import Declared
-from loopwright.graph.graph import Graph, Inputs
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.inputs import Inputs
 from loopwright.graph.runtime.executable import Executable
 
 Declarations = Mapping[str, Declared]

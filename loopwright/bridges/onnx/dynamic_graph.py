@@ -14,8 +14,9 @@ from loopwright.bridges.onnx.program import Body, Declared
 from loopwright.bridges.onnx.running import Runner, Watcher
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.compiling import Options, compile_graph
-from loopwright.graph.graph import Graph, Inputs, as_array, in_order
+from loopwright.graph.compile.compiling import CompileOptions, compile_graph
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.inputs import Inputs, as_array, in_order
 from loopwright.graph.ir.node import Array, Node, Traced, as_list, type_of
 from loopwright.graph.runtime.executable import Executable
 from loopwright.graph.runtime.profile import Profile, Row
@@ -57,7 +58,7 @@ class OpenGraph(Graph):
     def nodes(self) -> Sequence[Node]:
         self.refuse("list the nodes of")
 
-    def with_outputs(self, outputs: object) -> Graph:
+    def with_outputs(self, outputs: object) -> NoReturn:
         self.refuse("replace the outputs of")
 
     def evaluate(self, inputs: Inputs) -> list[Any]:
@@ -83,7 +84,7 @@ class OpenGraph(Graph):
         progress: bool = False,
     ) -> OpenExecutable:
         """An executable that compiles when it first meets a shape, and keeps the code."""
-        return OpenExecutable(self, Options.of(target, log, threads, exact, progress))
+        return OpenExecutable(self, CompileOptions.of(target, log, threads, exact, progress))
 
     def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
         if inputs is None:
@@ -148,7 +149,7 @@ class OpenGraph(Graph):
 class OpenExecutable(Executable):
     """A sequence goes in and out as a list of arrays, and an empty optional as None."""
 
-    def __init__(self, graph: OpenGraph, options: Options) -> None:
+    def __init__(self, graph: OpenGraph, options: CompileOptions) -> None:
         self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
         self._open, self._runner = graph, Runner(lambda part: compile_graph(part, options))
 

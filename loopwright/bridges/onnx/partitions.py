@@ -14,7 +14,7 @@ from loopwright.bridges.onnx.files import frozen
 from loopwright.bridges.onnx.operators.table import NotStatic
 from loopwright.bridges.onnx.program import Body
 from loopwright.bridges.onnx.tracing import trace_step
-from loopwright.graph.graph import upstream
+from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Array, Node, as_list, is_float
 
 _SMALL = 16  # elements: the pads of eight dimensions

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from loopwright.cache import remembered
+from loopwright.cache import disk_cached
 from loopwright.errors import InternalError
 from loopwright.target import Target, cpus
 
@@ -67,7 +67,7 @@ def compile_kernel(source: str, target: Target, is_exported: bool = False) -> by
         with _optimised(source, chosen) as (machine, module):
             return bytes(machine.emit_object(module))
 
-    return remembered((source, chosen), compiled)
+    return disk_cached((source, chosen), compiled)
 
 
 def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
@@ -109,7 +109,7 @@ def compile_glue(source: str, triple: str) -> bytes:
             machine = target_machine(triple, opt=1)
             return bytes(machine.emit_object(_parse(source, machine)))
 
-    return remembered((source, triple), compiled)
+    return disk_cached((source, triple), compiled)
 
 
 @cache

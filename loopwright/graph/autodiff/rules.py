@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,15 +19,13 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.composites.arithmetic import isinf, sign
 from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, shifted, slice_along
 from loopwright.graph.ir.node import Array, Primitive, Shape, Value, bind
+from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops import reductions as r
 from loopwright.graph.ops import views as v
 from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD, SCATTER, gather, scatter
 from loopwright.graph.ops.products import PRODUCT, labels_of
 from loopwright.graph.ops.reductions import working
-
-Tangents = Sequence[Value | None]
-"""One for each operand, where None stands for zero."""
 
 _SHORT_SUM = 256
 
@@ -315,7 +313,17 @@ _PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
     p.cos: (lambda g, out, x: -g * p.sin(x),),
 }
 
-RULES: dict[Primitive, Rule] = {
+
+class _Rules(dict[Primitive, Rule | None]):
+    def __missing__(self, primitive: Primitive) -> NoReturn:
+        raise LoopwrightError(f"{primitive} has no derivative.")
+
+
+RULES = _Rules()
+"""None marks a step function, whose derivative is zero wherever it has one."""
+
+RULES |= {
+    **{f.primitive: None for f in (p.floor, p.ceil, p.round, p.trunc, p.floor_divide)},
     **{function.primitive: _pointwise(*partials) for function, partials in _PARTIALS.items()},
     p.CAST: _pointwise(_same),
     p.WHERE: _pointwise(
@@ -349,6 +357,3 @@ RULES: dict[Primitive, Rule] = {
     r.CUMPROD: Rule(_cumprod_forward, _cumprod_backward),
     PRODUCT: Rule(_product_forward, _product_backward),
 }
-
-STEPS = frozenset(f.primitive for f in (p.floor, p.ceil, p.round, p.trunc, p.floor_divide))
-"""Their derivative is zero wherever there is one, as is that of whatever gives integers."""

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.tracers import Forward, Mode, Tape
+from loopwright.graph.autodiff.modes import Forward, Tape
 from loopwright.graph.composites.shapes import full
-from loopwright.graph.graph import Graph, Names, replay
+from loopwright.graph.ir.dataflow import AnyGraph, Dataflow, replay
 from loopwright.graph.ir.effects import deferring, listening, made_beside
 from loopwright.graph.ir.node import Node, Value, as_list, as_node, input, is_float, type_of
+from loopwright.graph.ir.tracers import Mode
 from loopwright.graph.ops.pointwise import cast
+
+Names = str | Sequence[str] | None
 
 
 def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> Any:
@@ -33,7 +36,7 @@ def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
     return found if _is_list(output) else found[0]
 
 
-def backward_graph(graph: Graph, inputs: Names, outputs: Names, takes_heads: bool) -> Graph:
+def backward_graph(graph: AnyGraph, inputs: Names, outputs: Names, takes_heads: bool) -> AnyGraph:
     sources, results = (
         _named(graph.inputs, inputs, "input"),
         _named(graph.outputs, outputs, "output"),
@@ -42,10 +45,10 @@ def backward_graph(graph: Graph, inputs: Names, outputs: Names, takes_heads: boo
     with listening(journal=effects):
         found = _pulled([*results.values()], [*sources.values()], heads or None, graph.effects)
     named = {f"d_{name}": x for name, x in zip(sources, found, strict=True)}
-    return Graph([*graph.inputs.values(), *heads], named, f"{graph.name}_backward", effects)
+    return type(graph)([*graph.inputs.values(), *heads], named, f"{graph.name}_backward", effects)
 
 
-def forward_graph(graph: Graph, inputs: Names, outputs: Names) -> Graph:
+def forward_graph(graph: AnyGraph, inputs: Names, outputs: Names) -> AnyGraph:
     sources, results = (
         _named(graph.inputs, inputs, "input"),
         _named(graph.outputs, outputs, "output"),
@@ -54,7 +57,7 @@ def forward_graph(graph: Graph, inputs: Names, outputs: Names) -> Graph:
     with listening(journal=effects):
         found = _pushed([*results.values()], [*sources.values()], tangents, graph.effects)
     named = {f"d_{name}": x for name, x in zip(results, found, strict=True)}
-    return Graph([*graph.inputs.values(), *tangents], named, f"{graph.name}_tangent", effects)
+    return type(graph)([*graph.inputs.values(), *tangents], named, f"{graph.name}_tangent", effects)
 
 
 def _pulled(
@@ -83,13 +86,13 @@ def _replayed(
     """A call with effects is not made again: its derivatives go with the node that it has."""
 
     def attached(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        values, notes = mode.unwrapped(operands)
-        return mode.called(node.params["call"], notes, values, [node])
+        values, payloads = mode.unwrapped(operands)
+        return mode.wrap_results(node.params["call"], payloads, values, [node])
 
     return replay([*effects, *outputs], tracers, attached)[len(effects) :]
 
 
-def _derivative_inputs(graph: Graph, named: dict[str, Node]) -> list[Node]:
+def _derivative_inputs(graph: Dataflow, named: dict[str, Node]) -> list[Node]:
     """They are named d_x, with as many more underscores as it takes to be new."""
     prefix = "d_"
     while any(prefix + name in graph.inputs for name in named):

@@ -15,19 +15,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
-from loopwright.graph.compile.fusion import Group, storage
+from loopwright.graph.compile.fusion import Group
 from loopwright.graph.compile.kernels import Kernels
-from loopwright.graph.compile.planning import Plan, Task
+from loopwright.graph.compile.planning import ExecutionPlan, KernelTask
 from loopwright.graph.compile.pool import Crew
-from loopwright.graph.graph import Graph
+from loopwright.graph.compile.programs import title
+from loopwright.graph.compile.segments import SegmentPlan, compile_segment
+from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT
+from loopwright.graph.ops.views import storage
 from loopwright.graph.runtime.executable import Executable, HostStep
-from loopwright.graph.runtime.segments import Run, Segment
+from loopwright.graph.runtime.segments import Segment
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
 
-class Options(NamedTuple):
+class CompileOptions(NamedTuple):
     target: Target
     log: Log
     threads: int | None
@@ -37,26 +40,29 @@ class Options(NamedTuple):
     @staticmethod
     def of(
         target: Target | str | None, log: LogPath, threads: int | None, exact: bool, progress: bool
-    ) -> Options:
+    ) -> CompileOptions:
         valid_threads(threads)
-        return Options(Target(target), Log(log), threads, exact, progress)
+        return CompileOptions(Target(target), Log(log), threads, exact, progress)
 
 
 class OutOfTime(Exception):
     """A compilation passed its deadline. The kernels that it finished are in the cache."""
 
 
-def compile_graph(graph: Graph, options: Options) -> Executable:
-    return compile_plan(Plan.of(graph, options.target), options)
+def compile_graph(graph: Dataflow, options: CompileOptions) -> Executable:
+    return compile_plan(ExecutionPlan.of(graph, options.target), options)
 
 
 def compile_plan(
-    plan: Plan, options: Options, records: Sequence[Record] | None = None, until: float = math.inf
+    plan: ExecutionPlan,
+    options: CompileOptions,
+    records: Sequence[Record] | None = None,
+    until: float = math.inf,
 ) -> Executable:
     """`records` are used in place of those in the log. `until` is a time of `time.monotonic`."""
     graph, (target, log, threads, exact, progress) = plan.graph, options
     known = log.read() if records is None else records
-    tasks = [x for x in plan.steps if isinstance(x, Task)]
+    tasks = [x for x in plan.steps if isinstance(x, KernelTask)]
     kernels = {
         x: Kernels(x, Picker(x, log, threads, exact, False, known))
         for x in {task.target for task in tasks}
@@ -66,40 +72,41 @@ def compile_plan(
     steps: list[Segment | HostStep] = []
     with crew, _counting(len(tasks), progress) as count:
 
-        def advance(task: Task) -> None:
+        def advance(task: KernelTask) -> None:
             count()
             crew.advance(task.definition.program)
             if time.monotonic() > until and task is not tasks[-1]:
                 raise OutOfTime
 
-        for run in _runs(plan):
-            if isinstance(run, Run):
-                steps.append(Segment(graph.name, run, kernels[run.target], threads, advance))
+        for part in _segmented(plan):
+            if isinstance(part, SegmentPlan):
+                own = kernels[part.tasks[0].target]
+                steps.append(compile_segment(graph.name, part, own, threads, advance))
             else:
-                steps.append(HostStep(run))
+                steps.append(HostStep(part.outputs, title(part)))
     given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
     return Executable(graph, steps, given)
 
 
-def _runs(plan: Plan) -> Iterator[Run | Group]:
-    """Kernels in a row for one target make a run. Between runs, values pass through Python."""
-    graph, groups = plan.graph, [x.group if isinstance(x, Task) else x for x in plan.steps]
+def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | Group]:
+    """Groups consecutive kernels for one target. Between segments, values pass through Python."""
+    graph, groups = plan.graph, [x.group if isinstance(x, KernelTask) else x for x in plan.steps]
     last_read = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
     last_read |= dict.fromkeys(map(storage, graph.outputs.values()), len(groups))
     names, end = {x: name for name, x in graph.inputs.items()}, 0
-    for _, alike in itertools.groupby(plan.steps, lambda x: isinstance(x, Task) and x.target):
+    for _, alike in itertools.groupby(plan.steps, lambda x: isinstance(x, KernelTask) and x.target):
         steps = list(alike)
-        tasks, end = [x for x in steps if isinstance(x, Task)], end + len(steps)
+        tasks, end = [x for x in steps if isinstance(x, KernelTask)], end + len(steps)
         if not tasks:
             yield from groups[end - len(steps) : end]
         elif len(tasks) == len(groups):
-            yield Run(tasks, list(graph.inputs.items()), list(graph.outputs.items()))
+            yield SegmentPlan(tasks, list(graph.inputs.items()), list(graph.outputs.items()))
         else:
             made = dict.fromkeys(x for task in tasks for x in task.group.outputs)
             read = dict.fromkeys(storage(x) for task in tasks for x in task.group.inputs)
             passed = (x for x in read if x not in made and x.primitive is not CONSTANT)
             inputs = [(names.get(x, "value"), x) for x in passed]
-            yield Run(tasks, inputs, [("result", x) for x in made if last_read[x] >= end])
+            yield SegmentPlan(tasks, inputs, [("result", x) for x in made if last_read[x] >= end])
 
 
 @contextmanager

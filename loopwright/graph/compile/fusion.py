@@ -11,10 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node
 from loopwright.graph.ops.moves import PAD
-from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, runs
+from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, runs, storage
 from loopwright.ir.visit import postorder
 
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
@@ -32,14 +32,7 @@ class Group(NamedTuple):
         return self.outputs[0].kind is Kind.HOST
 
 
-def storage(node: Node) -> Node:
-    """The value whose memory a stored node has. A reshape needs none of its own."""
-    while node.primitive is RESHAPE:
-        (node,) = node.operands
-    return node
-
-
-def fuse(graph: Graph) -> list[Group]:
+def fuse(graph: Dataflow) -> list[Group]:
     """The groups, each after those that it reads."""
     stored = _cuts(graph)
     owners: dict[Node, set[Node]] = {}  # the stored nodes whose kernels compute a node
@@ -64,7 +57,7 @@ def fuse(graph: Graph) -> list[Group]:
 
 def _weight(node: Node) -> int:
     """As so many plain nodes."""
-    if node.kind is Kind.MOVE:
+    if node.kind is Kind.INJECTIVE:
         return 2 + 2 * len(node.operands)
     return 10 if node.kind is Kind.REDUCTION else 1
 
@@ -78,7 +71,7 @@ def _group(outputs: Sequence[Node], stored: set[Node]) -> Group:
     return Group([x for x in found if not is_read(x)], list(filter(is_read, found)), outputs)
 
 
-def _cuts(graph: Graph) -> set[Node]:
+def _cuts(graph: Dataflow) -> set[Node]:
     """The nodes that are stored even if only one kernel reads them."""
     stored = {storage(x) for x in graph.outputs.values()}
     between = _between_products(graph, stored)
@@ -93,7 +86,7 @@ def _cuts(graph: Graph) -> set[Node]:
         for x in node.operands:
             if "call" in node.params or _merges_axes(node):
                 store(x)
-            elif node.kind in (Kind.PRODUCT, Kind.OPAQUE):
+            elif node.kind in (Kind.CONTRACTION, Kind.OPAQUE):
                 store(_under_views(x, stored))
         open_ones = [x for x in node.operands if x in products and storage(x) not in stored]
         latest = max((products[x] for x in open_ones), default=None)
@@ -102,7 +95,7 @@ def _cuts(graph: Graph) -> set[Node]:
                 products[node] = products[x]
             else:
                 store(x)
-        if node.kind is Kind.PRODUCT:
+        if node.kind is Kind.CONTRACTION:
             products[node] = position
     return stored
 
@@ -123,29 +116,29 @@ def _under_views(node: Node, stored: set[Node]) -> Node:
 def _is_one_for_one(node: Node, operand: Node) -> bool:
     """Whether each element takes one of the operand's, at indices that need no arithmetic."""
     extents = [[n for n in x.shape if n != 1] for x in (node, operand)]
-    is_plain = node.kind is Kind.MAP or node.primitive is RESHAPE
+    is_plain = node.kind is Kind.ELEMENTWISE or node.primitive is RESHAPE
     return node.primitive is TRANSPOSE or (is_plain and extents[0] == extents[1])
 
 
-def _between_products(graph: Graph, outputs: set[Node]) -> set[Node]:
+def _between_products(graph: Dataflow, outputs: set[Node]) -> set[Node]:
     """The values from a product up to a second one that alone takes them, with reductions on the
     way. They are as large as attention's scores, and need only exist a few rows at a time."""
     found: set[Node] = set()
     seconds: set[Node] = set()
     for first in graph.nodes:
         has_weights = any(x.primitive is CONSTANT for x in first.operands)
-        if first.kind is not Kind.PRODUCT or has_weights or first in seconds:
+        if first.kind is not Kind.CONTRACTION or has_weights or first in seconds:
             continue
         region, exits = [first], set[Node]()
         for node in region:
             for reader in graph.readers[node] if len(region) <= _LARGEST // 2 else ():
-                if reader.kind not in (Kind.MAP, Kind.VIEW) or reader.size != first.size:
+                if reader.kind not in (Kind.ELEMENTWISE, Kind.VIEW) or reader.size != first.size:
                     exits.add(reader)
                 elif reader not in region:
                     region.append(reader)
         others = [x for x in exits if x.kind is not Kind.REDUCTION]
         is_closed = len(region) <= _LARGEST // 2 and outputs.isdisjoint(region)
-        if is_closed and len(exits) > 1 and [x.kind for x in others] == [Kind.PRODUCT]:
+        if is_closed and len(exits) > 1 and [x.kind for x in others] == [Kind.CONTRACTION]:
             found.update(region)
             seconds.update(others)
     return found

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loopwright.autotune.search.picking import Picker
-from loopwright.driver.artifacts import Blueprint
+from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.backends import Kernel
-from loopwright.driver.building import Order, blueprint
+from loopwright.driver.building import BuildRequest, artifact
 from loopwright.graph.compile.programs import Definition
 from loopwright.graph.ir.node import Array
 from loopwright.ir import Load, Program
@@ -30,7 +30,7 @@ class Compiled(NamedTuple):
 
 
 class _Code(NamedTuple):
-    blueprints: Sequence[Blueprint]
+    artifacts: Sequence[KernelArtifact]
     sources: Sequence[Sequence[int]] | None  # which of a definition's weights each one is given
     is_tuned: bool
 
@@ -48,47 +48,51 @@ class Kernels:
             if key not in self._code:
                 self._code[key] = self._build(definition, overwrites)
             code = self._code[key]
-            pairs = zip(code.blueprints, self._given(definition, code), strict=True)
+            pairs = zip(code.artifacts, self._given(definition, code), strict=True)
             variants = [(x.kernel, x.constants.values(given)) for x, given in pairs]
             self._compiled[instance] = Compiled(variants, code.is_tuned)
         return self._compiled[instance]
 
-    def blueprints(
+    def artifacts(
         self, program: Program, overwrites: int | None = None
-    ) -> tuple[Sequence[Order], list[Blueprint]]:
+    ) -> tuple[Sequence[BuildRequest], list[KernelArtifact]]:
         """For each variant of the target. A kernel's symbol follows from what it does."""
-        orders, made = self._picker.orders(program.args, _NAME), []
-        for order, variant in zip(orders, self.target.variants, strict=True):
-            order = order if overwrites is None else _in_place(order, overwrites)
-            identity = ascii((program.key, order.key, variant.identity))
+        requests, made = self._picker.requests(program.args, _NAME), []
+        for request, variant in zip(requests, self.target.variants, strict=True):
+            request = request if overwrites is None else _in_place(request, overwrites)
+            identity = ascii((program.key, request.key, variant.identity))
             symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-            made.append(blueprint(order, symbol, variant))
-        return orders, made
+            made.append(artifact(request, symbol, variant))
+        return requests, made
 
     def _build(self, definition: Definition, overwrites: int | None) -> _Code:
-        orders, blueprints = self.blueprints(definition.program, overwrites)
+        requests, artifacts = self.artifacts(definition.program, overwrites)
         own = list(definition.weights)
-        is_direct = all(x in own for order in orders for x in order.given)
-        sources = [list(map(own.index, order.given)) for order in orders] if is_direct else None
-        return _Code(blueprints, sources, "model" not in self._picker.origins[_NAME])
+        is_direct = all(x in own for request in requests for x in request.given)
+        sources = (
+            [list(map(own.index, request.given)) for request in requests] if is_direct else None
+        )
+        return _Code(artifacts, sources, "model" not in self._picker.origins[_NAME])
 
     def _given(self, definition: Definition, code: _Code) -> list[Sequence[Constant]]:
         """A rewrite such as Winograd's makes constants of its own, and so has to run again."""
         if code.sources is None:
-            return [order.given for order in self._picker.orders(definition.program.args, _NAME)]
+            return [
+                request.given for request in self._picker.requests(definition.program.args, _NAME)
+            ]
         own = list(definition.weights)
         return [[own[n] for n in positions] for positions in code.sources]
 
 
-def _in_place(order: Order, position: int) -> Order:
+def _in_place(request: BuildRequest, position: int) -> BuildRequest:
     """The kernel reads that argument from its output, so no pass can take the two to be apart."""
 
     def lower() -> Lowered:
-        lowered = order.lower()
+        lowered = request.lower()
         old, (new,) = lowered.kernel.params[position], lowered.kernel.outputs
         body = map_accesses(
             lowered.kernel.body, lambda x: Load(new, x.indices) if x.source is old else x
         )
         return replace(lowered, kernel=replace(lowered.kernel, body=body))
 
-    return Order((order.key, "in place", position), order.given, lower)
+    return BuildRequest((request.key, "in place", position), request.given, lower)

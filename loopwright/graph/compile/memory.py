@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwright.graph.compile.fusion import Group, storage
+from loopwright.graph.compile.fusion import Group
 from loopwright.graph.ir.node import Kind, Node
+from loopwright.graph.ops.views import storage
 
 _ALIGNMENT = 64
 
@@ -51,7 +52,7 @@ def overwritable(group: Group) -> Sequence[Node]:
     A reduction or a product rules that out, as its partial results may pass through the output.
     """
     result = group.outputs[0]
-    if any(node.kind is not Kind.MAP for node in group.nodes):
+    if any(node.kind is not Kind.ELEMENTWISE for node in group.nodes):
         return []
     sources = [storage(x) for x in group.inputs]
     alike = (x for x in group.inputs if (x.shape, x.dtype) == (result.shape, result.dtype))

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopwright.graph.compile.fusion import Group, fuse, storage
+from loopwright.graph.compile.fusion import Group, fuse
 from loopwright.graph.compile.programs import Definition, define
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
 from loopwright.graph.ir.node import Kind, Node
 from loopwright.graph.ops.pointwise import copy
+from loopwright.graph.ops.views import storage
+from loopwright.graph.passes import optimize
 from loopwright.ir import Call, nodes
 from loopwright.target import Target
 
 
-class Task(NamedTuple):
+class KernelTask(NamedTuple):
     """A group that is a kernel, with its program and the target that runs it."""
 
     group: Group
@@ -22,31 +24,33 @@ class Task(NamedTuple):
     target: Target
 
 
-class Plan(NamedTuple):
+class ExecutionPlan(NamedTuple):
     """Each of `steps` is a kernel, or a group that runs in Python."""
 
-    graph: Graph
-    steps: Sequence[Task | Group]
+    graph: Dataflow
+    steps: Sequence[KernelTask | Group]
 
     @staticmethod
-    def of(graph: Graph, target: Target) -> Plan:
-        optimized = _with_own_outputs(graph.optimized(target))
-        return Plan(optimized, [x if x.is_on_host else _task(x, target) for x in fuse(optimized)])
+    def of(graph: Dataflow, target: Target) -> ExecutionPlan:
+        optimized = _with_own_outputs(optimize(graph, target))
+        return ExecutionPlan(
+            optimized, [x if x.is_on_host else _task(x, target) for x in fuse(optimized)]
+        )
 
-    def tasks_for(self, target: Target) -> list[Task]:
-        return [x for x in self.steps if isinstance(x, Task) and x.target == target]
+    def tasks_for(self, target: Target) -> list[KernelTask]:
+        return [x for x in self.steps if isinstance(x, KernelTask) and x.target == target]
 
 
-def _task(group: Group, target: Target) -> Task:
+def _task(group: Group, target: Target) -> KernelTask:
     """A GPU cannot call a C function, so it leaves such a kernel to the CPU."""
     definition = define(group, is_for_cpu=not target.gpu)
     parts = (x for op in definition.program.operations for x in nodes(*op.expressions))
     if target.gpu and any(isinstance(x, Call) for x in parts):
         return _task(group, target.host)
-    return Task(group, definition, target)
+    return KernelTask(group, definition, target)
 
 
-def _with_own_outputs(graph: Graph) -> Graph:
+def _with_own_outputs(graph: AnyGraph) -> AnyGraph:
     """Each output gets memory that is no input's, no constant's and no other output's."""
     outputs, taken = [], set[Node]()
     for node in graph.outputs.values():

@@ -75,8 +75,8 @@ def _work() -> None:
     target = Target(text)
     kernels = Kernels(target, Picker(target, Log(log), threads, exact, False))
     for program in map(Program.from_json, programs):
-        for blueprint, variant in zip(kernels.blueprints(program)[1], target.variants, strict=True):
-            machine.compile_kernel(blueprint.kernel.source, variant)
+        for artifact, variant in zip(kernels.artifacts(program)[1], target.variants, strict=True):
+            machine.compile_kernel(artifact.kernel.source, variant)
 
 
 if __name__ == "__main__":

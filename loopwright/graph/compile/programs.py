@@ -9,8 +9,7 @@ import numpy as np
 
 from loopwright import ops, te
 from loopwright.graph.compile.fusion import Group
-from loopwright.graph.ir.node import CONSTANT, Array, Kind, Node, compact, constant, type_of
-from loopwright.graph.ops.calls import KERNEL
+from loopwright.graph.ir.node import CONSTANT, KERNEL, Array, Kind, Node, compact, constant, type_of
 from loopwright.graph.ops.views import SLICE
 from loopwright.ir import Expr, Load, Program
 from loopwright.ir.tensor import Compute, Constant
@@ -52,7 +51,7 @@ class _Writer:
         self.weights: dict[Constant, Node] = {}
         self._views: set[te.Tensor] = set()
         # A GPU stages its operands anyway, and copies an argument whole if it is not aligned.
-        products = (x for x in group.nodes if x.kind is Kind.PRODUCT and is_for_cpu)
+        products = (x for x in group.nodes if x.kind is Kind.CONTRACTION and is_for_cpu)
         self._packed = {x for product in products for x in product.operands}
         self._movable = set(group.inputs if is_for_cpu else ())
 
@@ -68,12 +67,12 @@ class _Writer:
         else:
             operands = [self._operand(x, node) for x in node.operands]
         tensor = node.primitive.define(*operands, **params)
-        is_product = node.kind is Kind.PRODUCT
+        is_product = node.kind is Kind.CONTRACTION
         self.tensors[node] = _seeing_through(tensor, self._views) if is_product else tensor
         self._views.update([tensor] if node.kind is Kind.VIEW else [])
 
     def _operand(self, node: Node, reader: Node) -> te.Tensor | Expr:
-        if node.primitive is CONSTANT and reader.kind is Kind.MAP and not node.ndim:
+        if node.primitive is CONSTANT and reader.kind is Kind.ELEMENTWISE and not node.ndim:
             return _number(node.params["array"])
         if node not in self.tensors:
             is_constant = node.primitive is CONSTANT
@@ -119,7 +118,7 @@ def title(group: Group) -> str:
     """What a kernel does, and what it gives, as in "pad, product, add: float32[1, 56, 56, 64]"."""
     steps = [x for x in group.nodes if x.kind is not Kind.VIEW] or group.nodes
     names = list(dict.fromkeys(str(x.params.get("call", x.primitive)) for x in steps))
-    products = (x for x in steps if x.kind is Kind.PRODUCT)
+    products = (x for x in steps if x.kind is Kind.CONTRACTION)
     operands = "".join(f" of {list(x.operands[1].shape)}" for x in list(products)[:1])
     text = ", ".join(name + operands * (name == "product") for name in names)
     return f"{text}: {type_of(group.outputs[0])}"

@@ -23,9 +23,10 @@ from loopwright.autotune.search import space
 from loopwright.autotune.search.budget import Budget
 from loopwright.autotune.search.picking import space_of
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.compiling import Options, OutOfTime, compile_plan
-from loopwright.graph.compile.planning import Plan
-from loopwright.graph.graph import Graph, Inputs
+from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, compile_plan
+from loopwright.graph.compile.planning import ExecutionPlan
+from loopwright.graph.ir.dataflow import Dataflow
+from loopwright.graph.ir.inputs import Inputs
 from loopwright.graph.runtime.executable import Executable
 from loopwright.ir import Program
 from loopwright.schedule import create_schedule
@@ -59,13 +60,13 @@ class GraphTuning:
 
 
 class _Part(NamedTuple):
-    plan: Plan
+    plan: ExecutionPlan
     inputs: Inputs | None
 
 
 def tune_graphs(
-    graphs: Callable[[], Sequence[tuple[Graph, Inputs | None]]],
-    options: Options,
+    graphs: Callable[[], Sequence[tuple[Dataflow, Inputs | None]]],
+    options: CompileOptions,
     seconds: float | None,
     trials: int | None,
     seed: int,
@@ -75,7 +76,7 @@ def tune_graphs(
     options.log.require_writable()
     start, (target, log, threads, exact, progress) = time.monotonic(), options
     end, profiled_by = (start + (seconds or math.inf) * share for share in (1, _PROFILE_SHARE))
-    parts = [_Part(Plan.of(graph, target), inputs) for graph, inputs in graphs()]
+    parts = [_Part(ExecutionPlan.of(graph, target), inputs) for graph, inputs in graphs()]
     tasks = (x for part in parts for x in part.plan.tasks_for(target))
     called = [x.definition.program for x in tasks]
     programs, calls = {x.key: x for x in called}, Counter(x.key for x in called)
@@ -108,7 +109,7 @@ def tune_graphs(
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
-def _profile(parts: Sequence[_Part], options: Options, until: float) -> Mapping[str, float]:
+def _profile(parts: Sequence[_Part], options: CompileOptions, until: float) -> Mapping[str, float]:
     """The seconds that each kernel takes of a run. Without them, kernels are timed only alone."""
     try:
         executables = _compiled(parts, options, None, until)
@@ -124,17 +125,17 @@ def _profile(parts: Sequence[_Part], options: Options, until: float) -> Mapping[
 
 def _checks_indices(program: Program) -> bool:
     """Made-up data may be out of range there. Such kernels mostly wait for memory anyway."""
-    return any(audit.checks for audit in create_schedule(program.outputs).audits.values())
+    return any(audit.checks for audit in create_schedule(program.outputs).bounds_checks.values())
 
 
-def _guess(program: Program, options: Options) -> float:
+def _guess(program: Program, options: CompileOptions) -> float:
     """Seconds on a nominal machine, where this one cannot measure."""
     own = space_of(program, Machine.of(options.target, options.threads))
     return max(space.flops(own) / 1e11, space.traffic(own) / 1e10)
 
 
 def _compiled(
-    parts: Sequence[_Part], options: Options, records: Sequence[Record] | None, until: float
+    parts: Sequence[_Part], options: CompileOptions, records: Sequence[Record] | None, until: float
 ) -> list[Executable]:
     return [compile_plan(part.plan, options, records, until) for part in parts]
 
@@ -158,7 +159,7 @@ def _contest(
 
 
 def _finals(
-    parts: Sequence[_Part], options: Options, keys: set[str], seconds: float, until: float
+    parts: Sequence[_Part], options: CompileOptions, keys: set[str], seconds: float, until: float
 ) -> float:
     """Logs the winners, and returns the seconds of a run with them. It took `seconds` before."""
     machine, records = Machine.of(options.target, options.threads), options.log.read()

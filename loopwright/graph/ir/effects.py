@@ -14,9 +14,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from loopwright.graph.autodiff.tracers import Mode, Tracer, primal
-from loopwright.graph.ir.node import INPUT, Node, Value, as_node, bind_call
-from loopwright.graph.ops.calls import HOST
+from loopwright.graph.ir.node import HOST, INPUT, Node, Value, as_node, bind_call
+from loopwright.graph.ir.tracers import Mode, Tracer, primal
 from loopwright.ir.visit import postorder
 
 
@@ -59,9 +58,9 @@ def perform(call: Any, operands: Sequence[Value]) -> Sequence[Value]:
     modes.update(x.mode for x in operands if type(x) is Tracer)
     if modes:
         mode = max(modes, key=lambda x: x.level)
-        values, notes = mode.unwrapped(operands)
+        values, payloads = mode.unwrapped(operands)
         with listening(modes=tuple(modes - {mode})), deferring(values):
-            return mode.called(call, notes, values, perform(call, values))
+            return mode.wrap_results(call, payloads, values, perform(call, values))
     with deferring(operands):
         if (journal := listeners().journal) is None:
             return bind_call(HOST, call, operands)

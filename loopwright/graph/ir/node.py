@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
-from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,11 +38,11 @@ class Kind(Enum):
     """All that fusion knows of a primitive."""
 
     SOURCE = auto()  # an input or a constant
-    MAP = auto()  # each element follows from the operands' at the same place
-    VIEW = auto()  # each element is one of the operand's, so a reader can go straight there
-    MOVE = auto()  # the same, but it takes a test or a look-up to find it
+    ELEMENTWISE = auto()  # each element follows from the operands' at the same index
+    VIEW = auto()  # each element is the operand's at an affine index, so readers inline it
+    INJECTIVE = auto()  # each element is an operand's, found by a test or a look-up
     REDUCTION = auto()
-    PRODUCT = auto()
+    CONTRACTION = auto()  # a sum of products
     OPAQUE = auto()  # a kernel of its own
     HOST = auto()  # runs in Python, between native segments
 
@@ -75,14 +74,13 @@ def _primitive(name: str) -> Primitive:
     return _primitives[name]
 
 
-@cache
-def _builders() -> Any:
-    return import_module("loopwright.graph")  # which is built on this module
+OPERATORS: dict[str, Callable[..., Any]] = {}
+"""The functions behind Python's operators, by name. `graph.ops` defines them and fills this in."""
 
 
 def _operator(name: str, is_swapped: bool = False) -> Callable[..., Value]:
     def apply(*operands: Any) -> Value:
-        result: Value = getattr(_builders(), name)(*operands[:: -1 if is_swapped else 1])
+        result: Value = OPERATORS[name](*operands[:: -1 if is_swapped else 1])
         return result
 
     return apply
@@ -202,7 +200,7 @@ def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
 
 def evaluate(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
     """`bind`, for operands that are all known."""
-    if (kind := primitive.kind) is Kind.MOVE or kind is Kind.OPAQUE:  # NumPy checks the others
+    if (kind := primitive.kind) is Kind.INJECTIVE or kind is Kind.OPAQUE:  # NumPy checks the others
         valid_shape(primitive.infer(*operands, **params).shape)
     return (_evaluated if kind is Kind.VIEW else _quietly)(primitive, operands, params)
 
@@ -233,6 +231,19 @@ def _no_value(name: str, type: Type) -> Array:
 
 INPUT = Primitive("input", Kind.SOURCE, lambda name, type: type, _no_value)
 CONSTANT = Primitive("constant", Kind.SOURCE, lambda array: type_of(array), lambda array: array)
+
+
+def _call(name: str, kind: Kind) -> Primitive:
+    """A call has a node for each result. Nodes with the same call and operands run together."""
+    return Primitive(
+        name,
+        kind,
+        lambda *operands, call, result: call.types[result],
+        lambda *arrays, call, result: call(*arrays)[result],
+    )
+
+
+KERNEL, HOST = _call("kernel", Kind.OPAQUE), _call("host", Kind.HOST)
 
 
 def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:

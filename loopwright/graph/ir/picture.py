@@ -9,18 +9,18 @@ from statistics import fmean
 from typing import NamedTuple
 
 from loopwright.files import as_path, write_atomically
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, INPUT, Kind, type_of
 from loopwright.graph.ir.printer import constant_text, params_of
 
 _WIDTH, _HEIGHT, _GAP, _LONGEST = 200, 40, 24, 28
 _COLOURS = {
     Kind.SOURCE: "#e2e8f0",
-    Kind.MAP: "#dcfce7",
+    Kind.ELEMENTWISE: "#dcfce7",
     Kind.VIEW: "#f8fafc",
-    Kind.MOVE: "#fef9c3",
+    Kind.INJECTIVE: "#fef9c3",
     Kind.REDUCTION: "#fae8ff",
-    Kind.PRODUCT: "#bfdbfe",
+    Kind.CONTRACTION: "#bfdbfe",
     Kind.OPAQUE: "#fed7aa",
     Kind.HOST: "#fecaca",
 }
@@ -34,7 +34,7 @@ class _Box(NamedTuple):
     sources: list[int]
 
 
-def picture(graph: Graph, path: str | os.PathLike[str] | None) -> str:
+def picture(graph: Dataflow, path: str | os.PathLike[str] | None) -> str:
     boxes = _boxes(graph)
     rows: list[int] = []
     members: dict[int, list[int]] = defaultdict(list)
@@ -62,7 +62,7 @@ def picture(graph: Graph, path: str | os.PathLike[str] | None) -> str:
     return "\n".join(lines)
 
 
-def _boxes(graph: Graph) -> list[_Box]:
+def _boxes(graph: Dataflow) -> list[_Box]:
     drawn = dict.fromkeys([*graph.inputs.values(), *graph.nodes])
     numbers = {x: n for n, x in enumerate(x for x in drawn if x.primitive is not CONSTANT)}
     boxes = []

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node, type_of
-from loopwright.graph.ops.views import Window
 
 
-def show(graph: Graph) -> str:
+def show(graph: Dataflow) -> str:
     names = {node: _identifier(name) for name, node in graph.inputs.items()}
     inputs = ", ".join(f"{name}: {type_of(node)}" for node, name in names.items())
     lines = [f"graph {_identifier(graph.name)}({inputs}):"]
@@ -38,12 +37,9 @@ def _operand(node: Node, names: Mapping[Node, str]) -> str:
 
 def _text(value: Any) -> str:
     match value:
-        case Window(axis, taps, stride, dilation):
-            steps = f" stride {stride}" * (stride > 1) + f" dilation {dilation}" * (dilation > 1)
-            return f"{taps} along {axis}{steps}"
         case range():
             return f"{value.start}:{value.stop}" + f":{value.step}" * (value.step != 1)
-        case tuple():
+        case tuple() if type(value) is tuple:
             return f"({', '.join(map(_text, value))})"
     return str(value)
 

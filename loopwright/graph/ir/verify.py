@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from loopwright.errors import InternalError, LoopwrightError
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import Node, type_of
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Dataflow) -> None:
     """Raises an error at the first node that is not well formed."""
     for node in graph.nodes:
         if not all(isinstance(x, Node) for x in node.operands):

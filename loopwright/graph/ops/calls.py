@@ -16,9 +16,9 @@ import numpy as np
 from loopwright import te
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
+    HOST,
+    KERNEL,
     Array,
-    Kind,
-    Primitive,
     Type,
     Value,
     as_list,
@@ -176,18 +176,6 @@ def _type(tensor: te.Tensor, sizes: Mapping[Var, Expr] | None = None) -> Type:
             "  Pass a function of tensors, which is called with the operands' shapes."
         )
     return Type(valid_shape(shape), tensor.type.numpy)
-
-
-def _call(name: str, kind: Kind) -> Primitive:
-    return Primitive(
-        name,
-        kind,
-        lambda *operands, call, result: call.types[result],
-        lambda *arrays, call, result: call(*arrays)[result],
-    )
-
-
-KERNEL, HOST = _call("kernel", Kind.OPAQUE), _call("host", Kind.HOST)
 
 
 def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Any) -> Any:

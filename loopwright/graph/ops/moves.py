@@ -180,21 +180,21 @@ def _define_scatter(
 
 PAD = Primitive(
     "pad",
-    Kind.MOVE,
+    Kind.INJECTIVE,
     _infer_pad,
     _evaluate_pad,
     lambda x, widths, value: ops.pad(x, widths, value=te.const(value, x.type)),
 )
 CONCATENATE = Primitive(
     "concatenate",
-    Kind.MOVE,
+    Kind.INJECTIVE,
     _infer_concatenate,
     lambda *parts, axis: np.concatenate(parts, axis),
     lambda *parts, axis: ops.concatenate(parts, axis),
 )
 GATHER = Primitive(
     "gather",
-    Kind.MOVE,
+    Kind.INJECTIVE,
     _infer_gather,
     lambda x, *indices, axis: x[_key(x.shape, indices, axis)],
     _define_gather,

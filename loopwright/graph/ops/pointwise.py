@@ -49,7 +49,7 @@ class Pointwise:
         self._arity: int = getattr(evaluate, "nin", None) or evaluate.__code__.co_argcount
         names = ("x", "ab")[self._arity - 1]
         self.__signature__ = Signature([Parameter(x, Parameter.POSITIONAL_ONLY) for x in names])
-        self.primitive = Primitive(name, Kind.MAP, self._infer, evaluate, define)
+        self.primitive = Primitive(name, Kind.ELEMENTWISE, self._infer, evaluate, define)
 
     def __call__(self, *operands: Any) -> Value:
         if len(operands) != self._arity:
@@ -159,19 +159,19 @@ def _infer_where(condition: Value, a: Value, b: Value) -> Type:
 
 CAST = Primitive(
     "cast",
-    Kind.MAP,
+    Kind.ELEMENTWISE,
     lambda x, dtype: Type(x.shape, dtype),
     lambda x, dtype: converted(x, dtypes.parse(dtype)),
     ops.cast,
 )
 BITCAST = Primitive(
     "bitcast",
-    Kind.MAP,
+    Kind.ELEMENTWISE,
     _infer_bitcast,
     lambda x, dtype: x.view(dtype),
     lambda x, dtype: ops.elementwise(functools.partial(te.reinterpret, dtype), x),
 )
-WHERE = Primitive("where", Kind.MAP, _infer_where, np.where, ops.where)
+WHERE = Primitive("where", Kind.ELEMENTWISE, _infer_where, np.where, ops.where)
 
 
 def _each(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:

@@ -82,7 +82,7 @@ def _evaluate(a: Array, b: Array, subscripts: str) -> Any:
 
 PRODUCT = Primitive(
     "product",
-    Kind.PRODUCT,
+    Kind.CONTRACTION,
     _infer,
     _evaluate,
     lambda a, b, subscripts: ops.einsum(subscripts, a, b),

@@ -13,6 +13,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
     Array,
     Kind,
+    Node,
     Primitive,
     Shape,
     Type,
@@ -40,6 +41,13 @@ def _infer_reshape(x: Value, shape: Shape) -> Type:
     if min(shape, default=0) < 0 or math.prod(shape) != x.size:
         raise LoopwrightError(f"cannot reshape {x.shape}, of {x.size} elements, to {shape}.")
     return Type(shape, x.dtype)
+
+
+def storage(node: Node) -> Node:
+    """The node whose memory holds `node`: itself, or what it is a reshape of."""
+    while node.primitive is RESHAPE:
+        (node,) = node.operands
+    return node
 
 
 def runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -138,6 +146,11 @@ class Window(NamedTuple):
 
     def places(self, extent: int) -> int:
         return (extent - self.span) // self.stride + 1
+
+    def __str__(self) -> str:
+        stride = f" stride {self.stride}" * (self.stride > 1)
+        dilation = f" dilation {self.dilation}" * (self.dilation > 1)
+        return f"{self.taps} along {self.axis}{stride}{dilation}"
 
 
 def windowed_shape(shape: Shape, windows: Sequence[Window]) -> Shape:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from loopwright.graph.composites.shapes import slice_along
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.node import Kind, Node, Value, bind, compact, is_float
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.moves import (
@@ -34,7 +34,7 @@ from loopwright.target import Target
 _MOST_JOINED = 16
 
 
-def simplify(graph: Graph, target: Target) -> Graph:
+def simplify(graph: AnyGraph, target: Target) -> AnyGraph:
     return rewritten(graph, RULES)
 
 
@@ -77,7 +77,7 @@ def _join_twins(node: Node) -> Value | None:
 
 def _broadcast_last(node: Node) -> Value | None:
     """A map broadcasts by itself, so it needs no operand to be spread out beforehand."""
-    if node.kind is not Kind.MAP:
+    if node.kind is not Kind.ELEMENTWISE:
         return None
     operands: list[Value] = list(node.operands)
     for n, x in enumerate(node.operands):

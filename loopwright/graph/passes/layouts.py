@@ -15,7 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind
 from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD
 from loopwright.graph.ops.products import PRODUCT, contract, labels_of
@@ -36,7 +36,7 @@ from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.target import Target
 
 
-def choose_layouts(graph: Graph, target: Target) -> Graph:
+def choose_layouts(graph: AnyGraph, target: Target) -> AnyGraph:
     rules = (_absorb, _channels_last, _sink_transposition, _reshape_first, _sink_reshape)
     return rewritten(graph, (*cleanup.RULES, *rules))
 
@@ -102,7 +102,7 @@ def _is_worth_sinking(node: Node, moved: Node) -> bool:
         return moved is node.operands[0] and [x.ndim for x in node.operands[1:]] == [1]
     unlike = (x for x in node.operands if (x.primitive, x.params) != (TRANSPOSE, moved.params))
     sizes = [x.size for x in unlike if known(x) is None]
-    if node.kind is Kind.MAP:
+    if node.kind is Kind.ELEMENTWISE:
         return max(sizes, default=0) < moved.size == node.size
     if node.primitive is CONCATENATE:
         return 2 * sum(sizes) < sum(x.size for x in node.operands if known(x) is None)
@@ -136,7 +136,7 @@ def _reshape_first(node: Node) -> Value | None:
 
 def _sink_reshape(node: Node) -> Value | None:
     """The latest of the largest operands decides, so that an epilogue has its product's shape."""
-    if not ((is_map := node.kind is Kind.MAP) or node.kind is Kind.REDUCTION):
+    if not ((is_map := node.kind is Kind.ELEMENTWISE) or node.kind is Kind.REDUCTION):
         return None
     if (first := max(node.operands, key=lambda x: (x.size, x.depth))).primitive is not RESHAPE:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.effects import has_effects
 from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
 from loopwright.ir.visit import postorder
@@ -18,7 +18,7 @@ Rule = Callable[[Node], Value | None]
 _SAMPLE = 256  # elements, by which constants are told apart before they are compared in full
 
 
-def rewritten(graph: Graph, rules: Sequence[Rule]) -> Graph:
+def rewritten(graph: AnyGraph, rules: Sequence[Rule]) -> AnyGraph:
     return graph.with_outputs(map(_Rewriter(rules), graph.outputs.values()))
 
 

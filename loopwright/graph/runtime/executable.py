@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,19 +11,21 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.fusion import Group, storage
-from loopwright.graph.compile.programs import title
-from loopwright.graph.graph import Graph, Inputs, as_array, checked, in_order
+from loopwright.graph.ir.dataflow import Dataflow
+from loopwright.graph.ir.inputs import Inputs, as_array, checked_input, in_order
 from loopwright.graph.ir.node import CONSTANT, Array, Node, type_of
-from loopwright.graph.runtime.profile import Profile
-from loopwright.graph.runtime.segments import Launch, Segment
+from loopwright.graph.ops.views import storage
+from loopwright.graph.runtime.profile import KernelInfo, Profile
+from loopwright.graph.runtime.segments import Segment
 
 
 class HostStep:
-    def __init__(self, group: Group) -> None:
-        first = group.outputs[0]
-        self.inputs, self.outputs, self._call = first.operands, group.outputs, first.params["call"]
-        self.launches = [Launch(f"on the host, {title(group)}", "", False)]
+    """A call of Python between two segments. `outputs` are the nodes of its results."""
+
+    def __init__(self, outputs: Sequence[Node], title: str) -> None:
+        first = outputs[0]
+        self.inputs, self.outputs, self._call = first.operands, outputs, first.params["call"]
+        self.kernels = [KernelInfo(f"on the host, {title}", "", False)]
 
     def __call__(self, *arrays: Array) -> list[Array]:
         views = [x.view() for x in arrays]
@@ -48,7 +50,7 @@ class Executable:
     """
 
     def __init__(
-        self, graph: Graph, steps: Sequence[Segment | HostStep], options: Mapping[str, Any]
+        self, graph: Dataflow, steps: Sequence[Segment | HostStep], options: Mapping[str, Any]
     ) -> None:
         """`options` are those that `Graph.compile` was given."""
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
@@ -61,7 +63,7 @@ class Executable:
         self._graph, self.options = graph, options
 
     @property
-    def graph(self) -> Graph:
+    def graph(self) -> Dataflow:
         """What it computes, as the passes left it."""
         return self._graph
 
@@ -72,7 +74,7 @@ class Executable:
 
     def __reduce__(self) -> Any:
         """It is compiled again when it is unpickled, from the cache if that has it."""
-        return functools.partial(Graph.compile, **self.options), (self.graph,)
+        return operator.methodcaller("compile", **self.options), (self.graph,)
 
     def run(self, inputs: Inputs) -> list[Any]:
         """The outputs, in order, as new arrays. `inputs` is a dict by name, or a list in order."""
@@ -109,7 +111,7 @@ class Executable:
         for _ in range(runs + 1):  # the first warms up
             rounds.append([])
             self._through_steps(given, timed)
-        return Profile.of(self._launches, np.median(rounds[1:], axis=0))
+        return Profile.of(self._kernel_infos, np.median(rounds[1:], axis=0))
 
     def export_library(
         self, path: str | os.PathLike[str], cc: str | None = None, name: str | None = None
@@ -125,27 +127,29 @@ class Executable:
     @property
     def kernels(self) -> list[str]:
         """What each kernel or host step does, in the order in which they run."""
-        return [x.title for x in self._launches]
+        return [x.title for x in self._kernel_infos]
 
     @property
     def arena_bytes(self) -> int:
         """The memory that a run takes for the values between its kernels."""
-        return max((x.arena_bytes for x in self._segments), default=0)
+        return max((x.code.arena_bytes for x in self._segments), default=0)
 
     @property
     def peak_live_bytes(self) -> int:
         """The most bytes of those values that are needed at once: a floor for `arena_bytes`."""
-        return max((x.live_bytes for x in self._segments), default=0)
+        return max((x.code.live_bytes for x in self._segments), default=0)
 
     @property
-    def _launches(self) -> list[Launch]:
-        return [x for step in self._steps for x in step.launches]
+    def _kernel_infos(self) -> list[KernelInfo]:
+        return [x for step in self._steps for x in step.kernels]
 
     def _through_steps(
         self, given: Sequence[Any], run: Callable[[Any, Sequence[Array]], Sequence[Array]]
     ) -> list[Array]:
         nodes = self._graph.inputs.values()
-        values: dict[Node, Any] = {x: checked(x, y) for x, y in zip(nodes, given, strict=True)}
+        values: dict[Node, Any] = {
+            x: checked_input(x, y) for x, y in zip(nodes, given, strict=True)
+        }
 
         def value(node: Node) -> Array:
             source = storage(node)
@@ -164,18 +168,18 @@ class Executable:
         return list(map(value, self._graph.outputs.values()))
 
     def _obstacle(self) -> str:
-        hosted = [x.launches[0].title for x in self._steps if isinstance(x, HostStep)]
+        hosted = [x.kernels[0].title for x in self._steps if isinstance(x, HostStep)]
         if hosted:
             return f"it has a step that runs in Python ({hosted[0]})"
-        on_cpu = [x.launches[0].title for x in self._segments if not x.target.gpu]
+        on_cpu = [x.kernels[0].title for x in self._segments if not x.target.gpu]
         return f"a part falls back to the CPU ({on_cpu[0]})" if on_cpu else "it has no outputs"
 
     def __repr__(self) -> str:
-        launches = [x for segment in self._segments for x in segment.launches]
-        distinct = {x.key: x.is_tuned for x in launches}
-        hosted = len(self._launches) - len(launches)
+        native = [x for segment in self._segments for x in segment.kernels]
+        distinct = {x.key: x.is_tuned for x in native}
+        hosted = len(self._kernel_infos) - len(native)
         return (
-            f"<Executable {self._graph.name}: {len(launches)} kernels, {len(distinct)} distinct, "
+            f"<Executable {self._graph.name}: {len(native)} kernels, {len(distinct)} distinct, "
             f"{sum(distinct.values())} tuned{f', {hosted} host steps' * bool(hosted)}; "
             f"an arena of {self.arena_bytes:,} bytes>"
         )

@@ -7,7 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from loopwright.graph.runtime.segments import Launch
+
+class KernelInfo(NamedTuple):
+    """Describes one kernel call or host step of an executable."""
+
+    title: str
+    key: str  # of its program
+    is_tuned: bool
 
 
 class Row(NamedTuple):
@@ -28,10 +34,10 @@ class Profile:
     """Each has a `kernel`, its `calls`, their `seconds` and `is_tuned`, the costliest first."""
 
     @staticmethod
-    def of(launches: Sequence[Launch], seconds: Iterable[float]) -> Profile:
-        times: dict[Launch, list[float]] = defaultdict(list)
-        for launch, own in zip(launches, seconds, strict=True):
-            times[launch].append(float(own))
+    def of(kernels: Sequence[KernelInfo], seconds: Iterable[float]) -> Profile:
+        times: dict[KernelInfo, list[float]] = defaultdict(list)
+        for kernel, own in zip(kernels, seconds, strict=True):
+            times[kernel].append(float(own))
         rows = (Row(x.title, len(own), sum(own), x.is_tuned, x.key) for x, own in times.items())
         return Profile(sorted(rows, key=lambda row: -row.seconds))
 

@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.tracers import Tracer, primal, settled
 from loopwright.graph.ir.node import Array, Traced, Value, compact
+from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
 from loopwright.numpy._core.aliases import Original, has_other_names
 from loopwright.numpy._core.deferred import Deferred, computed, current_recorder
 from loopwright.numpy._core.devices import OnDevice, current_gpu, on_host
@@ -164,7 +164,7 @@ def _root(cell: Cell) -> Any:
     if type(root) is Tracer:
         if root.mode.is_open:
             return root
-        root = settled(root)
+        root = unwrap_closed(root)
     if isinstance(root, Deferred):
         if root.value is None and root.recorder.is_deferring():
             return root
@@ -254,7 +254,7 @@ def viewed(x: BaseArray, view: View) -> Any:
         return new_array(value)
     array = object.__new__(BaseArray._public)
     array._cell, array._views, array._role = x._cell, (*x._views, view), Role.ARRAY
-    root = settled(x._cell.value)
+    root = unwrap_closed(x._cell.value)
     is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
     array._seen = (None, None) if is_copy or isinstance(root, Deferred) else (root, value)
     array._shape, array._dtype = value.shape, x.dtype
@@ -275,7 +275,7 @@ def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
 
 def layout_of(x: BaseArray) -> Array:
     """An array with the strides and flags of `x`."""
-    if type(root := settled(x._cell.value)) is not np.ndarray:
+    if type(root := unwrap_closed(x._cell.value)) is not np.ndarray:
         root = blank(root.shape, root.dtype, x._cell.strides)
     for view in x._views:
         root = view(root)
@@ -285,7 +285,7 @@ def layout_of(x: BaseArray) -> Array:
 
 def strides_of(x: Any) -> Strides:
     if isinstance(x, BaseArray):
-        if not (x._views or type(settled(x._cell.value)) is np.ndarray):
+        if not (x._views or type(unwrap_closed(x._cell.value)) is np.ndarray):
             return x._cell.strides
         x = layout_of(x)
     return unless_row_major(x) if isinstance(x, np.ndarray) else None
@@ -309,7 +309,7 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
             "derivative of what is written.\n  Write to a copy, made with np.array, or take "
             "lw.stop_gradient of the value."
         )
-    old, views = settled(cell.value), (*x._views, *within)
+    old, views = unwrap_closed(cell.value), (*x._views, *within)
     if recorder := current_recorder():
         recorder.note_write(cell, views, new)
     value = replaced(views, snapshot(old) if views else old, new)

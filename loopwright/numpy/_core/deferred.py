@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.graph.autodiff.tracers import Tape, Tracer
+from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.ir.node import Node, Primitive, Shape, Traced, Value, bind, bind_call
+from loopwright.graph.ir.tracers import Tracer
 from loopwright.numpy._core.devices import on_host
 from loopwright.numpy._core.scopes import current
 from loopwright.runtime.devices import current_gpu

@@ -17,6 +17,7 @@ from loopwright.dtypes import parse
 from loopwright.errors import LoopwrightError
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import (
+    KERNEL,
     Array,
     Kind,
     Node,
@@ -30,7 +31,6 @@ from loopwright.graph.ir.node import (
     type_of,
 )
 from loopwright.graph.nested import GraphCall
-from loopwright.graph.ops.calls import KERNEL
 from loopwright.graph.ops.views import RESHAPE
 from loopwright.runtime import ndarray
 from loopwright.runtime.devices import Device, current_gpu

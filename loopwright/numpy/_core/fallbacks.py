@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.tracers import Tracer, primal
 from loopwright.graph.ir.node import as_list, is_float
+from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.numpy._core.arrays import (
     BaseArray,
     Role,

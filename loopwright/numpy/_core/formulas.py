@@ -10,8 +10,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.graph.autodiff.rules import root
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Value, bind, is_float
+from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.products import PRODUCT
 from loopwright.numpy._core.ufunc import Ufunc
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Shape, Traced, Value
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,

@@ -10,8 +10,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.tracers import Tracer
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
+from loopwright.graph.ir.tracers import Tracer
 from loopwright.graph.ops.reductions import working
 from loopwright.numpy._core.arrays import (
     NUMBERS,

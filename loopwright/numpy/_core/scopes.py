@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from loopwright.graph.autodiff.tracers import Mode
 from loopwright.graph.ir.effects import listening
+from loopwright.graph.ir.tracers import Mode
 
 
 class Loan:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Value, is_float
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.dispatch import Like, implements, ours
 from loopwright.numpy._core.formulas import matrix_product
 from loopwright.numpy._core.operands import UnsupportedError, as_array, holds, operand, promoted

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.ir.node import Array, Value, bind_call, type_of
-from loopwright.graph.ops.calls import HOST, HostCall
+from loopwright.graph.ir.node import HOST, Array, Value, bind_call, type_of
+from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._routines.lapack import call
 
 

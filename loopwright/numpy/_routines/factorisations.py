@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
-from loopwright.graph.ir.node import Array, Type, Value, bind_call, type_of
-from loopwright.graph.ops.calls import HOST, HostCall
+from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call, type_of
+from loopwright.graph.ir.tracers import primal
+from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._routines.lapack import call, flipped, missing
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
+from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.autodiff.rules import zeros_like
-from loopwright.graph.autodiff.tracers import Tape
-from loopwright.graph.ir.node import Shape, Type, Value, bind_call
-from loopwright.graph.ops.calls import HOST, HostCall
+from loopwright.graph.ir.node import HOST, Shape, Type, Value, bind_call
+from loopwright.graph.ops.calls import HostCall
 
 Rule = Callable[..., Sequence[Any]]
 """From the tangent of a matrix, the matrix and the results, to the tangents of the results."""

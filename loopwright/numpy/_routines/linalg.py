@@ -12,8 +12,8 @@ from numpy.linalg import LinAlgError
 
 from loopwright import graph as G
 from loopwright.graph.autodiff.rules import root
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Value
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import known, new_array
 from loopwright.numpy._core.dispatch import implements, ours
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Value
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import BaseArray, known, new_array, snapshot, wrapped
 from loopwright.numpy._core.dispatch import Like, implements, ours
 from loopwright.numpy._core.layouts import elementwise

@@ -17,9 +17,9 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.rules import zeros_like
-from loopwright.graph.autodiff.tracers import Tracer, primal
-from loopwright.graph.ir.node import Array, Type, Value, bind_call
-from loopwright.graph.ops.calls import HOST, HostCall
+from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call
+from loopwright.graph.ir.tracers import Tracer, primal
+from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._routines.factorisations import mirrored
 from loopwright.numpy._routines.lapack import Routine, call, flipped, missing, types
 

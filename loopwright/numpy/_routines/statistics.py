@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.dispatch import Like, implements, ours
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, holds, operand
 from loopwright.numpy._routines import reductions as r

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
 from loopwright.graph.ir.node import Value
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import BaseArray, assign, new_array, value_of
 from loopwright.numpy._core.dispatch import FUNCTIONS, Like, implements, ours
 from loopwright.numpy._core.indexing import shape_through, views_for

@@ -43,7 +43,7 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     program = Program(args)
     own: dict[Argument, Tensor] = {tensor: schedule.own(tensor) for tensor in program.outputs}
     program = Program([own.get(arg, arg) for arg in program.args])
-    for audit in schedule.audits.values():
+    for audit in schedule.bounds_checks.values():
         if audit.faults:
             raise LoopwrightError(audit.faults[0])
     _require_bound(schedule, program)
@@ -60,7 +60,7 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     kernel, constants = _function(name, placement, program.args, wanted, folded)
     kernel = replace(kernel, requires=_requirements(schedule, program))
 
-    checks = tuple(check for audit in schedule.audits.values() for check in audit.checks)
+    checks = tuple(check for audit in schedule.bounds_checks.values() for check in audit.checks)
     prepare = None
     if computed := [tensor for tensor in constants if not isinstance(tensor.op, Constant)]:
         preparation = _function(f"{name}.prepare", placement, computed, computed, set())
@@ -115,7 +115,7 @@ def foldable(sites: Sites) -> set[Stage]:
 
 def _requirements(schedule: Schedule, program: Program) -> tuple[Expr, ...]:
     scope = Scope.of_shapes(program.tensors)
-    conditions = (c for audit in schedule.audits.values() for c in audit.requires)
+    conditions = (c for audit in schedule.bounds_checks.values() for c in audit.requires)
     simple = dict.fromkeys(simplify(condition, scope) for condition in conditions)
     return tuple(condition for condition in simple if condition is not TRUE)
 
@@ -124,7 +124,7 @@ def _require_bound(schedule: Schedule, program: Program) -> None:
     """Checks that a call gives every scalar: as an argument, or as an extent of one."""
     extents = (size_variable(extent) for tensor in program.tensors for extent in tensor.extents)
     given = {value for value in (*program.args, *extents) if isinstance(value, Var)}
-    for op in (*schedule.audits, *(tensor.op for tensor in program.tensors)):
+    for op in (*schedule.bounds_checks, *(tensor.op for tensor in program.tensors)):
         for var in op.scalars:
             if var not in given:
                 raise LoopwrightError(

@@ -31,12 +31,12 @@ class Schedule:
         self._stages: dict[Operation, Stage] = {}
         ops = operations(self.outputs)
         scans = cells.scans_of_operations(ops, self.outputs)
-        self.audits = {op: audit(op, scans.get(op)) for op in ops}
+        self.bounds_checks = {op: audit(op, scans.get(op)) for op in ops}
         for op, scan in scans.items():
-            self.audits.setdefault(op, audit(op))  # a state that nothing reads
-            if isinstance(checked := self.audits[op].op, Compute):
-                self.audits[op].op = cells.in_time(checked, scan)
-        for op, result in self.audits.items():
+            self.bounds_checks.setdefault(op, audit(op))  # a state that nothing reads
+            if isinstance(checked := self.bounds_checks[op].op, Compute):
+                self.bounds_checks[op].op = cells.in_time(checked, scan)
+        for op, result in self.bounds_checks.items():
             self._add(op, result.op)
         self.updates = {self[x] for scan in scans.values() for x in scan.updates}
         self.output_stages = tuple(self[op] for op in self.outputs)

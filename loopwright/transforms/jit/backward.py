@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from loopwright.graph.autodiff.modes import Entry, Tape, pulled_back
 from loopwright.graph.autodiff.rules import zeros_like
-from loopwright.graph.autodiff.tracers import Entry, Tape, Tracer, pulled_back
-from loopwright.graph.graph import upstream
+from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import Node, Value, as_node
+from loopwright.graph.ir.tracers import Tracer
 from loopwright.numpy._core.deferred import Deferred, Recorder
 from loopwright.transforms.jit.segments import key_of
 
@@ -31,24 +32,31 @@ def backward_nodes(
 ) -> Sequence[Node]:
     """The cotangents of `inputs`. The rules see only nodes, so no value can sway them."""
     positions, seeds = tape.unwrapped(outputs)[1], list(map(node_of, cotangents))
-    key: list[Hashable] = [Tape, *positions, *seeds, *[(x.note, x.shape, x.dtype) for x in inputs]]
+    key: list[Hashable] = [
+        Tape,
+        *positions,
+        *seeds,
+        *[(x.payload, x.shape, x.dtype) for x in inputs],
+    ]
     entries: list[Entry | None] = []
     for entry in tape.entries:
         if entry is None:
             key.append(None)
         else:
-            rule, notes, result, operands, params = entry
+            rule, payloads, result, operands, params = entry
             if type(result) is Deferred and result.value is None and result.recorder is recorder:
                 node, nodes = result.node, result.node.operands
             else:
                 node, nodes = node_of(result), tuple(map(node_of, operands))
                 key += rule, nodes, key_of(params)
-            key += node, *notes
-            entry = rule, notes, node, nodes, params
+            key += node, *payloads
+            entry = rule, payloads, node, nodes, params
         entries.append(entry)
     if (found := memo.get(whole := tuple(key))) is None:
         totals = pulled_back(entries, positions, seeds, is_last=True)
-        found = [as_node(totals[x.note] if x.note in totals else zeros_like(x)) for x in inputs]
+        found = [
+            as_node(totals[x.payload] if x.payload in totals else zeros_like(x)) for x in inputs
+        ]
         memo.update(dict.fromkeys(upstream(found)))  # so that they count towards its limit
         found = memo.setdefault(whole, found)
     return found  # type: ignore[no-any-return]

@@ -23,10 +23,10 @@ _SHOWN = 1.0  # seconds from which a terminal gets a progress bar
 # In seconds. Equal operations share a kernel, and so only the first pays for one.
 _EACH_NODE = 0.002
 _EACH_KIND = {
-    Kind.MAP: 0.04,
-    Kind.MOVE: 0.1,
+    Kind.ELEMENTWISE: 0.04,
+    Kind.INJECTIVE: 0.1,
     Kind.REDUCTION: 0.2,
-    Kind.PRODUCT: 0.4,
+    Kind.CONTRACTION: 0.4,
     Kind.OPAQUE: 0.3,
 }
 

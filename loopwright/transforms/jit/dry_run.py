@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import primal
-from loopwright.graph.graph import Graph, upstream
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import Kind, Node, Primitive, Value, compact, constant
+from loopwright.graph.ir.tracers import primal
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.moves import SCATTER
 from loopwright.graph.ops.pointwise import WHERE

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.compiling import Options
+from loopwright.graph.compile.compiling import CompileOptions
 from loopwright.graph.graph import Graph
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.deferred import are_float_errors_watched, current_recorder
@@ -51,7 +51,9 @@ def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
     if f is not None and not callable(f):
         raise LoopwrightError(f"jit takes a function, got {f!r}.")
     if options:
-        Options.of(**_DEFAULTS | options)  # a bad one is an error now, and not at some later call
+        CompileOptions.of(
+            **_DEFAULTS | options
+        )  # a bad one is an error now, and not at some later call
     return functools.partial(jit, **options) if f is None else Jitted(f, options)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.graph.autodiff.tracers import Tracer, primal, settled
+from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
 from loopwright.numpy._core.arrays import (
     BaseArray,
     Cell,
@@ -116,7 +116,7 @@ class Outcomes:
         return key
 
     def _array(self, x: BaseArray) -> Template:
-        if type(settled(x._cell.value)) is Tracer or any(type(v) is Taken for v in x._views):
+        if type(unwrap_closed(x._cell.value)) is Tracer or any(type(v) is Taken for v in x._views):
             self._host.refuse("gives back or stores a view at an index that depends on data")
         if x._role is not Role.ARRAY:
             n, is_number = self.output(primal(x._cell.value)), x._role is Role.NUMBER

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.tracers import Tape, Tracer, primal
+from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.ir.node import Node, Primitive, Value, bind, bind_call, compact
+from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.arrays import known

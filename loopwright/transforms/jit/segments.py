@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.graph.graph import Graph, upstream
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Kind, Node, Value, bind
 from loopwright.graph.runtime.executable import Executable
 from loopwright.numpy._core import devices as _devices
