@@ -4,14 +4,18 @@ Names load on first use, so a program that only calls an exported library import
 """
 
 import sys
-from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError, ScheduleError
+from loopwright.not_offered import raise_missing, require_offered
+from loopwright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from loopwright import autotune, graph, ir, nd, numpy, ops, passes, runtime, target, te
+    from loopwright import contrib as contrib
+    from loopwright import testing as testing
+    from loopwright import tir as tir
     from loopwright.autotune import compile
     from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
@@ -26,7 +30,9 @@ if TYPE_CHECKING:
     )
     from loopwright.transforms.jit import EagerWarning, jit
 
-__version__ = "0.1.0"
+    gpu = cuda
+
+TVMError = LoopwrightError
 
 __all__ = [
     "EagerWarning",
@@ -60,7 +66,8 @@ __all__ = [
     "vjp",
 ]
 
-_HOMES = {
+# The module that defines each function and class. The other names are modules themselves.
+_DEFINED_IN = {
     "compile": "autotune",
     "from_onnx": "bridges.onnx",
     **dict.fromkeys(("build", "check", "explain", "lower"), "driver"),
@@ -71,32 +78,35 @@ _HOMES = {
     ),
     **dict.fromkeys(("EagerWarning", "jit"), "transforms.jit"),
 }
+_TVM_MODULES = ("contrib", "testing", "tir")
 
 
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        return _classic_names(__name__)(name)
-    module = import_module(f"loopwright.{_HOMES.get(name, name)}")
-    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+def _load(name: str) -> object:
+    """Imports the public `name`, on its first use."""
+    if name == "gpu":  # TVM's older spelling
+        return _load("cuda")
+    if name not in __all__ and name not in _TVM_MODULES:
+        raise_missing(__name__, name)
+    module = import_module(f"loopwright.{_DEFINED_IN.get(name, name)}")
+    globals()[name] = value = getattr(module, name) if name in _DEFINED_IN else module
     return value
+
+
+if not TYPE_CHECKING:
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
-def _classic_names(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, for the names that only `loopwright.classic` knows."""
-    return lambda name: import_module("loopwright.classic").look_up(module, name)
-
-
-class _ClassicModules:
-    """Lets `import loopwright.testing` and the like find their modules in `loopwright.classic`."""
+class _NotOffered:
+    """Gives `import loopwright.topi` the error that names what to use instead."""
 
     @staticmethod
-    def find_spec(name: str, *_: object) -> Any:
-        is_ours = name.startswith("loopwright.")
-        return import_module("loopwright.classic").find_spec(name) if is_ours else None
+    def find_spec(name: str, *_: object) -> None:
+        if name.startswith("loopwright."):
+            require_offered(name)
 
 
-sys.meta_path.append(_ClassicModules)
+sys.meta_path.append(_NotOffered)

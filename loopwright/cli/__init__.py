@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from loopwright import __version__
 from loopwright.cli import exporting, info, logs, models, tuning
 from loopwright.errors import LoopwrightError
+from loopwright.version import __version__
 
 __all__ = ["main"]
 

@@ -10,7 +10,8 @@ from typing import Annotated
 
 from typer import Option
 
-from loopwright import __version__, cache
+from loopwright import cache
+from loopwright.version import __version__
 
 _FOR_DEVELOPERS = ("dev", "bench", "docs")  # extras
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from loopwright import __version__
 from loopwright.codegen import link
 from loopwright.codegen.llvm import jit, machine
 from loopwright.driver import device_code, exporting
@@ -18,6 +17,7 @@ from loopwright.files import write_atomically
 from loopwright.runtime import Module
 from loopwright.runtime.ndarray import aligned_copy
 from loopwright.target import Target
+from loopwright.version import __version__
 
 _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
 

@@ -1,11 +1,15 @@
 """Calls and times compiled kernels. It needs NumPy, and no compiler."""
 
-from loopwright import _classic_names
+from typing import TYPE_CHECKING, Any
+
 from loopwright.runtime.devices import Device, cpu, cuda, device
 from loopwright.runtime.gpu import Stream
 from loopwright.runtime.module import Module, load_module
 from loopwright.runtime.ndarray import NDArray
 from loopwright.runtime.timing import Timing
+
+if TYPE_CHECKING:
+    from loopwright.ir.expr import Expr
 
 __all__ = [
     "Device",
@@ -19,4 +23,19 @@ __all__ = [
     "load_module",
 ]
 
-__getattr__ = _classic_names(__name__)
+
+# TVM keeps these two builders of expressions in its runtime. They load the compiler when called.
+def const(value: float, dtype: object = None) -> "Expr":
+    """The same as `te.const`."""
+    from loopwright.te import expressions
+
+    return expressions.const(value, dtype)
+
+
+def convert(value: object) -> Any:
+    """Converts a number, or each number of a list, to an expression. Returns the rest as it is."""
+    from loopwright.ir import arith
+
+    if isinstance(value, list | tuple):
+        return list(map(convert, value))
+    return arith.convert(value) if arith.is_operand(value) else value

@@ -1,10 +1,14 @@
 """Tensor expressions: the language in which operators are written."""
 
-from loopwright import _classic_names
+from functools import partial
+from typing import TYPE_CHECKING
+
 from loopwright.ir import Program, Tensor
+from loopwright.not_offered import raise_missing
 from loopwright.schedule import Schedule, Stage, create_schedule
 from loopwright.schedule.primitives.intrinsics import wmma
 from loopwright.schedule.primitives.threads import thread_axis
+from loopwright.te import schedule as schedule
 from loopwright.te.derivatives.forward import jvp
 from loopwright.te.derivatives.reverse import gradient
 from loopwright.te.expressions import (
@@ -104,4 +108,9 @@ __all__ = [
     "wmma",
 ]
 
-__getattr__ = _classic_names(__name__)
+# TVM's other spellings.
+size_var = var
+indexdiv, indexmod, truncmod, nearbyint = floordiv, floormod, fmod, round
+
+if not TYPE_CHECKING:
+    __getattr__ = partial(raise_missing, __name__)

@@ -17,7 +17,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from loopwright import __version__
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.measure import remote_runner as station
@@ -29,6 +28,7 @@ from loopwright.autotune.search.job import Trial
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
+from loopwright.version import __version__
 
 _PATIENCE = 10.0  # seconds to wait for the scheduler, for a worker to appear, and past a deadline
 _RESTART = 45.0  # seconds to wait after losing the last station, as its nanny may bring it back

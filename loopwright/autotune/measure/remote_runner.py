@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from loopwright import __version__
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.measure import task_bundle as parcel
@@ -31,6 +30,7 @@ from loopwright.files import writing_temporaries
 from loopwright.ir.program import Program
 from loopwright.target import Target, gpus
 from loopwright.target.target import are_alike
+from loopwright.version import __version__
 
 _IDLE_SECONDS = 600.0  # after which the tuner is taken to be gone
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # which containers on one machine share

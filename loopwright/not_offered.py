@@ -1,0 +1,32 @@
+"""The parts of TVM's API that Loopwright lacks, and the error that names what to use instead."""
+
+from typing import NoReturn
+
+from loopwright.errors import LoopwrightError
+
+_TUNE = "Use autotune.tune, which takes the tensors."
+_ADVICE = {
+    "topi": "Use loopwright.ops, and lw.compile for a schedule.",
+    **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task"), _TUNE),
+    "rpc": "Export a library, and run it on the other machine.",
+    "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",
+    "te.decl_tensor_intrin": "Tensorize with te.wmma(), or vectorize and unroll the tile.",
+    "tir.ir_builder": "Use te.scan or te.scatter, or write the loops as text for ir.parse.",
+    "tir.decl_buffer": "Pass the tensors themselves: a call takes arrays of any layout.",
+}
+
+
+def require_offered(name: str) -> None:
+    """Raises if `name`, such as "loopwright.topi", is a part of TVM that Loopwright lacks."""
+    path = name.removeprefix("loopwright.")
+    if path in _ADVICE:
+        raise LoopwrightError(f"Loopwright does not offer {path}. {_ADVICE[path]}")
+
+
+def raise_missing(module: str, name: str) -> NoReturn:
+    """Raises the error for an attribute that `module` lacks. A module's `__getattr__` calls this.
+
+    Define `__getattr__` under `if not TYPE_CHECKING`, or type checkers accept any misspelt name.
+    """
+    require_offered(f"{module}.{name}")
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
