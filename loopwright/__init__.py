@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
     from loopwright.runtime import cpu, cuda, device
-    from loopwright.transforms.derivatives import (
+    from loopwright.transforms.grad import (
         custom_derivative,
         grad,
         grad_and_loss,
@@ -74,7 +74,7 @@ _DEFINED_IN = {
     **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
     **dict.fromkeys(
         ("custom_derivative", "grad", "grad_and_loss", "jvp", "stop_gradient", "vjp"),
-        "transforms.derivatives",
+        "transforms.grad",
     ),
     **dict.fromkeys(("EagerWarning", "jit"), "transforms.jit"),
 }

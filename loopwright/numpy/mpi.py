@@ -20,7 +20,7 @@ from loopwright.graph.collectives import rank, size
 from loopwright.graph.ir.node import Value
 from loopwright.numpy._core.arrays import NUMBERS, BaseArray, wrapped
 from loopwright.numpy._core.operands import UnsupportedError, operand, static
-from loopwright.numpy._core.trees import flatten
+from loopwright.numpy._core.pytrees import flatten
 
 __all__ = ["all_reduce", "broadcast", "gather", "rank", "recv", "send", "size"]
 

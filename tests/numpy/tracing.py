@@ -9,7 +9,7 @@ import loopwright as lw
 from loopwright.graph.ir.node import bind, bind_call
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.arrays import BaseArray, peek, standing_for
-from loopwright.numpy._core.deferred import Deferred, Recorder, computed
+from loopwright.numpy._core.tracing import Deferred, Recorder, computed
 
 
 class Interpreter(Recorder):

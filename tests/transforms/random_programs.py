@@ -19,7 +19,8 @@ import numpy
 
 import loopwright as lw
 import loopwright.numpy as ours
-from loopwright.transforms.jit import budget, recording, segments
+from loopwright.transforms.jit import budget
+from loopwright.transforms.jit.deferred import recording, segments
 
 CALLS = 6
 DTYPES = ["float64", "float32", "float32", "int64", "int32"]

@@ -22,8 +22,8 @@ def compiled(monkeypatch):
     """The graphs that would have been compiled. NumPy runs them, so no time tells against them."""
     graphs = []
     monkeypatch.setattr(budget.Budget, "compile", lambda *x: graphs.append(x[1]) or interpreted(*x))
-    monkeypatch.setattr("loopwright.transforms.jit.segments.CHANCES", 1e9)
-    monkeypatch.setattr("loopwright.transforms.jit.replay.CHANCES", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.deferred.segments.CHANCES", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.replayed.replay.CHANCES", 1e9)
     return graphs
 
 

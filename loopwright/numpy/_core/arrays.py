@@ -23,10 +23,10 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Traced, Value, compact
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
-from loopwright.numpy._core.aliases import Original, has_other_names
-from loopwright.numpy._core.deferred import Deferred, computed, current_recorder
 from loopwright.numpy._core.devices import OnDevice, current_gpu, on_host
 from loopwright.numpy._core.scopes import Loan, current
+from loopwright.numpy._core.storage import Original, has_other_names
+from loopwright.numpy._core.tracing import Deferred, computed, current_recorder
 from loopwright.numpy._core.views import (
     READ_ONLY,
     ReadOnly,

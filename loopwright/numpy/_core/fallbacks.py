@@ -26,8 +26,8 @@ from loopwright.numpy._core.arrays import (
     value_of,
     writable,
 )
-from loopwright.numpy._core.deferred import current_recorder
 from loopwright.numpy._core.operands import Function, are_numbers, compute, is_traced, mapped
+from loopwright.numpy._core.tracing import current_recorder
 
 _WRITERS = {
     f"numpy.{name}"

@@ -20,11 +20,11 @@ from loopwright.numpy._core.arrays import (
     whole_of,
     writable,
 )
-from loopwright.numpy._core.deferred import Deferred
 from loopwright.numpy._core.dispatch import ours
 from loopwright.numpy._core.fallbacks import by_numpy, fall_back
 from loopwright.numpy._core.layouts import in_order
 from loopwright.numpy._core.operands import compute, is_traced
+from loopwright.numpy._core.tracing import Deferred
 from loopwright.numpy._core.views import Transposed
 
 Method = Callable[..., Any]

@@ -23,10 +23,10 @@ from loopwright.numpy._core.arrays import (
     peek,
     sharing,
 )
-from loopwright.numpy._core.deferred import Deferred, current_recorder
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu, is_supported, on_gpu
 from loopwright.numpy._core.placing import placed
 from loopwright.numpy._core.scopes import current, entered
+from loopwright.numpy._core.tracing import Deferred, current_recorder
 
 Function = Callable[..., Any]
 

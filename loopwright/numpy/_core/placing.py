@@ -10,8 +10,8 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value, compact
 from loopwright.numpy._core.arrays import BaseArray, Cell, duplicate, peek, value_of
-from loopwright.numpy._core.deferred import Deferred, Recorder, current_recorder
 from loopwright.numpy._core.devices import OnDevice, is_supported, on_gpu
+from loopwright.numpy._core.tracing import Deferred, Recorder, current_recorder
 from loopwright.numpy._core.views import View, seen
 
 

@@ -23,7 +23,6 @@ from loopwright.numpy._core.arrays import (
     wrapped,
     writable,
 )
-from loopwright.numpy._core.deferred import Deferred
 from loopwright.numpy._core.devices import OnDevice, current_gpu, is_for_gpu
 from loopwright.numpy._core.dispatch import FUNCTIONS, written
 from loopwright.numpy._core.fallbacks import by_numpy, fall_back, falling_back
@@ -40,6 +39,7 @@ from loopwright.numpy._core.operands import (
 )
 from loopwright.numpy._core.placing import placed
 from loopwright.numpy._core.scopes import current
+from loopwright.numpy._core.tracing import Deferred
 
 _NUMBER = Role.NUMBER  # as looking it up is slow
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))

@@ -12,7 +12,7 @@ from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.dispatch import Like, implements, ours
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, holds, operand
 from loopwright.numpy._routines import reductions as r
-from loopwright.numpy._routines.picking import ordered, where
+from loopwright.numpy._routines.selection import ordered, where
 
 
 @implements(np.average)

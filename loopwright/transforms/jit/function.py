@@ -14,11 +14,11 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions
 from loopwright.graph.graph import Graph
 from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.deferred import are_float_errors_watched, current_recorder
+from loopwright.numpy._core.tracing import are_float_errors_watched, current_recorder
 from loopwright.transforms.jit.budget import Budget
-from loopwright.transforms.jit.guards import Origin
-from loopwright.transforms.jit.recording import Recording
-from loopwright.transforms.jit.segments import Segments
+from loopwright.transforms.jit.deferred.recording import Recording
+from loopwright.transforms.jit.deferred.segments import Segments
+from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.tiers import Tiers
 
 _DEFAULTS: dict[str, Any] = {

@@ -9,10 +9,10 @@ from typing import Any
 from loopwright.graph.graph import Graph
 from loopwright.runtime.devices import current_gpu
 from loopwright.transforms.jit.budget import Budget
-from loopwright.transforms.jit.dry_run import dry_run
-from loopwright.transforms.jit.guards import Origin
-from loopwright.transforms.jit.replay import Replay
-from loopwright.transforms.jit.witness import fit
+from loopwright.transforms.jit.replayed.dry_run import dry_run
+from loopwright.transforms.jit.replayed.guards import Origin
+from loopwright.transforms.jit.replayed.replay import Replay
+from loopwright.transforms.jit.replayed.witness import fit
 
 MOST_REPLAYS = 16  # the least recently used is dropped, as is one that so many calls do not repeat
 _FREE_MISSES = 3  # dry runs in a row that lead to no replay, after which they get rarer

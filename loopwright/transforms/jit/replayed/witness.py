@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy._core.arrays import BaseArray, peek
-from loopwright.transforms.jit.outcomes import Call
-from loopwright.transforms.jit.replay import Replay
+from loopwright.transforms.jit.replayed.replay import Replay
+from loopwright.transforms.jit.replayed.templates import Call
 
 
 def fit(replay: Replay, found: Sequence[Any], result: Any) -> bool:

@@ -23,9 +23,9 @@ from loopwright.numpy._core.arrays import (
 )
 from loopwright.numpy._core.devices import is_supported, on_host
 from loopwright.numpy._core.views import Strides, Taken, View, laid_out, seen
-from loopwright.transforms.jit import summaries
-from loopwright.transforms.jit.copies import Namespace
-from loopwright.transforms.jit.sandbox import Host, Sandbox
+from loopwright.transforms.jit.replayed import fingerprints
+from loopwright.transforms.jit.replayed.proxies import Namespace
+from loopwright.transforms.jit.replayed.sandbox import Host, Sandbox
 
 
 class Call(NamedTuple):
@@ -77,7 +77,7 @@ class Outcomes:
     def template(self, x: Any) -> Template:
         if (position := self._sandbox.positions.get(id(x))) is not None:
             return lambda call: call.found[position]
-        if summaries.is_value(x) or summaries.is_scalar(x):
+        if fingerprints.is_value(x) or fingerprints.is_scalar(x):
             return lambda call: x
         if id(x) not in self._templates:
             self._templates[id(x)] = x, _once(self._new(x), type(x) is not Cell)
@@ -111,7 +111,7 @@ class Outcomes:
         return lambda call: _instance(original(call), attributes(call))
 
     def _key(self, key: Any) -> Any:
-        if not summaries.is_key(key):
+        if not fingerprints.is_key(key):
             self._host.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
         return key
 

@@ -24,7 +24,7 @@ import numpy as np
 
 import loopwright.numpy as ours
 from loopwright.numpy._core.dispatch import FUNCTIONS
-from loopwright.transforms import derivatives
+from loopwright.transforms import grad
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
 """Types that cannot change, and hold nothing that can."""
@@ -73,7 +73,7 @@ def _table() -> dict[int, tuple[Any, Any]]:
         *_public(collections.abc),
         *(functools.reduce, functools.partial, collections.OrderedDict, SimpleNamespace),
         tuple.__new__,  # for a named tuple
-        *(getattr(derivatives, name) for name in _TRANSFORMS.split()),
+        *(getattr(grad, name) for name in _TRANSFORMS.split()),
         *(y for _, y in pairs),
         *FUNCTIONS.values(),
     ]

@@ -9,8 +9,8 @@ import numpy as np
 
 from loopwright.numpy._core.arrays import BaseArray, peek
 from loopwright.numpy._core.devices import OnDevice, is_supported
-from loopwright.transforms.jit.allowed import VALUES, is_listed
-from loopwright.transforms.jit.guards import Summary
+from loopwright.transforms.jit.replayed.allow_list import VALUES, is_listed
+from loopwright.transforms.jit.replayed.guards import Summary
 
 
 def is_value(x: Any) -> bool:

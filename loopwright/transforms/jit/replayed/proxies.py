@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from loopwright.transforms.jit.guards import MISSING
+from loopwright.transforms.jit.replayed.guards import MISSING
 
 # Python looks these up on the type, and so never asks `__getattribute__`.
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"

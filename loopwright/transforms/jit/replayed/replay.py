@@ -20,9 +20,9 @@ from loopwright.numpy._core.devices import on_host
 from loopwright.numpy._core.views import View
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import Budget, Cost
-from loopwright.transforms.jit.guards import Guards
-from loopwright.transforms.jit.outcomes import Binding, Call, Template, view_of
-from loopwright.transforms.jit.segments import CHANCES, is_slower
+from loopwright.transforms.jit.deferred.segments import CHANCES, is_slower
+from loopwright.transforms.jit.replayed.guards import Guards
+from loopwright.transforms.jit.replayed.templates import Binding, Call, Template, view_of
 
 
 class Write(NamedTuple):

@@ -21,16 +21,16 @@ from loopwright.graph.ops.moves import SCATTER
 from loopwright.graph.ops.pointwise import WHERE
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.arrays import Cell, peek, standing_for
-from loopwright.numpy._core.deferred import Deferred, Recorder
+from loopwright.numpy._core.tracing import Deferred, Recorder
 from loopwright.numpy._core.views import Taken, View, seen
-from loopwright.transforms.jit import allowed
 from loopwright.transforms.jit.budget import Budget, Cost
-from loopwright.transforms.jit.copies import Namespace
-from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
-from loopwright.transforms.jit.guards import Origin
-from loopwright.transforms.jit.outcomes import Outcomes
-from loopwright.transforms.jit.replay import Replay, Write
-from loopwright.transforms.jit.sandbox import Sandbox
+from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
+from loopwright.transforms.jit.replayed import allow_list
+from loopwright.transforms.jit.replayed.guards import Origin
+from loopwright.transforms.jit.replayed.proxies import Namespace
+from loopwright.transforms.jit.replayed.replay import Replay, Write
+from loopwright.transforms.jit.replayed.sandbox import Sandbox
+from loopwright.transforms.jit.replayed.templates import Outcomes
 
 # In a graph, a write to a part of an array costs as much as one to all of it.
 _SMALL_SHARE = 8
@@ -284,5 +284,7 @@ def _origins(
         origin = Origin(name, repr(inner), 0)
         return origin, {key: origin._replace(name=x) for key, x in keys.items()}
     keys |= dict(enumerate(code.co_varnames[inspect.ismethod(inner) : code.co_argcount]))
-    own = {key: Origin(x, code.co_filename, allowed.first_use(code, x)) for key, x in keys.items()}
+    own = {
+        key: Origin(x, code.co_filename, allow_list.first_use(code, x)) for key, x in keys.items()
+    }
     return Origin(name, code.co_filename, code.co_firstlineno), own

@@ -17,7 +17,6 @@ from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
 from loopwright.graph.ir.tracers import Mode, Tangents, Tracer, primal
 from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.aliases import Original
 from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
@@ -30,10 +29,11 @@ from loopwright.numpy._core.arrays import (
     value_of,
     wrapped,
 )
-from loopwright.numpy._core.deferred import Deferred, current_recorder
 from loopwright.numpy._core.operands import without_subclass
 from loopwright.numpy._core.placing import placed
-from loopwright.numpy._core.trees import flatten, like, tree_map
+from loopwright.numpy._core.pytrees import flatten, like, tree_map
+from loopwright.numpy._core.storage import Original
+from loopwright.numpy._core.tracing import Deferred, current_recorder
 
 Function = Callable[..., Any]
 Positions = int | Sequence[int]

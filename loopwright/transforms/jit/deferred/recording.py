@@ -20,10 +20,10 @@ from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
 from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.arrays import known
-from loopwright.numpy._core.deferred import Deferred, Recorder, computed, current_recorder
-from loopwright.transforms.jit.backward import backward_nodes, is_flat
-from loopwright.transforms.jit.errors import FALLIBLE, ranges_required
-from loopwright.transforms.jit.segments import Segment, Segments, key_of
+from loopwright.numpy._core.tracing import Deferred, Recorder, computed, current_recorder
+from loopwright.transforms.jit.deferred.backward import backward_nodes, is_flat
+from loopwright.transforms.jit.deferred.segments import Segment, Segments, key_of
+from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
 
 # A loop that never asks for a value is cut into segments, once they have so many operations.
 _LONG, _LONG_AFTER_A_TAPE = 48, 4096

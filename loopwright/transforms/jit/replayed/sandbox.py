@@ -21,10 +21,9 @@ import numpy as np
 
 from loopwright.numpy._core import wrapping as _wrapping
 from loopwright.numpy._core.arrays import BaseArray, Role
-from loopwright.transforms import derivatives
-from loopwright.transforms.jit import allowed, summaries
-from loopwright.transforms.jit.copies import Attributes, Member, Namespace, Opaque, unlike
-from loopwright.transforms.jit.guards import (
+from loopwright.transforms import grad
+from loopwright.transforms.jit.replayed import allow_list, fingerprints
+from loopwright.transforms.jit.replayed.guards import (
     ARGUMENTS,
     FUNCTION,
     KEYWORDS,
@@ -35,6 +34,7 @@ from loopwright.transforms.jit.guards import (
     Origin,
     Summary,
 )
+from loopwright.transforms.jit.replayed.proxies import Attributes, Member, Namespace, Opaque, unlike
 
 LONGEST = 1000  # items of a list or a dict, each of which costs every call a guard
 
@@ -86,8 +86,8 @@ class Sandbox:
     def read(self, get: Getter, holder: int, key: Any, origin: Origin) -> Any:
         """The copy of `get(holder, key)`, for the original at the position `holder`."""
         x, position = get(self.found[holder], key), len(self.found)
-        if x is MISSING or summaries.is_value(x):
-            self._note(get, holder, key, origin, summaries.of_value(x), x)
+        if x is MISSING or fingerprints.is_value(x):
+            self._note(get, holder, key, origin, fingerprints.of_value(x), x)
             return x
         if (pure := self._pure_version(x)) is not None:
             self._note(get, holder, key, origin, id, x)
@@ -96,7 +96,7 @@ class Sandbox:
             return pure
         if id(x) in self._copies:
             first, copy = self._copies[id(x)]
-            self._note(get, holder, key, origin, summaries.nothing, x)
+            self._note(get, holder, key, origin, fingerprints.nothing, x)
             self.guards.same.append((position, first))
             if type(copy) is Namespace:
                 self._host.refuse(f"uses {origin.name}, which holds attributes", origin)
@@ -132,9 +132,9 @@ class Sandbox:
         is_wrapped = type(x) is FunctionType and x.__globals__ is vars(_wrapping)
         if (is_wrapped and vars(x).get("has_effects") is False) or type(x) is _FIELD:
             return x
-        if (pure := allowed.pure_version(x)) is not None:
+        if (pure := allow_list.pure_version(x)) is not None:
             self.asks_for_plain_arrays |= x is np.ndarray
-            self.has_our_arrays |= pure is x and allowed.makes_our_arrays(x)
+            self.has_our_arrays |= pure is x and allow_list.makes_our_arrays(x)
         return pure
 
     def _inspecting(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +142,7 @@ class Sandbox:
 
         def inspect(x: Any, *rest: Any) -> Any:
             is_array, is_by_name = issubclass(type(x), BaseArray), builtin in (getattr, hasattr)
-            if is_by_name and not allowed.is_safe_name(rest[0]):
+            if is_by_name and not allow_list.is_safe_name(rest[0]):
                 self._host.refuse(f"uses {rest[0]}")
             if is_array and x._role is not Role.ARRAY:
                 scalar = x.dtype.type().item() if x._role is Role.NUMBER else x.dtype.type()
@@ -161,29 +161,29 @@ class Sandbox:
 
     def _way_for(self, x: Any) -> tuple[Summary, Callable[[Any, int, Origin], Any]]:
         kind = type(x)
-        if summaries.is_input(x):
-            return summaries.of_array, self._array
+        if fingerprints.is_input(x):
+            return fingerprints.of_array, self._array
         if kind in (list, tuple) and len(x) <= LONGEST:
             return len, self._sequence
-        if kind in (dict, OrderedDict) and len(x) <= LONGEST and all(map(summaries.is_key, x)):
-            return summaries.of_keys, self._dict
-        if kind is FunctionType and (not _is_ours(x) or x.__globals__ is vars(derivatives)):
-            return summaries.of_function, self._function
+        if kind in (dict, OrderedDict) and len(x) <= LONGEST and all(map(fingerprints.is_key, x)):
+            return fingerprints.of_keys, self._dict
+        if kind is FunctionType and (not _is_ours(x) or x.__globals__ is vars(grad)):
+            return fingerprints.of_function, self._function
         if kind is ModuleType:
-            return summaries.nothing, self._module
+            return fingerprints.nothing, self._module
         if kind is type and _can_copy(x):
-            return summaries.of_class, self._class
+            return fingerprints.of_class, self._class
         if type(kind) is type and _can_copy(kind):
             return (
                 (len, self._named_tuple)
                 if isinstance(x, tuple)
-                else (summaries.nothing, self._instance)
+                else (fingerprints.nothing, self._instance)
             )
         if kind is SimpleNamespace:
-            return summaries.nothing, self._instance
+            return fingerprints.nothing, self._instance
         if kind in _PARTS or hasattr(kind, "_jitted"):
-            return summaries.nothing, self._from_parts
-        return summaries.of_unknown, self._unknown
+            return fingerprints.nothing, self._from_parts
+        return fingerprints.of_unknown, self._unknown
 
     def _unknown(self, x: Any, position: int, origin: Origin) -> Opaque:
         is_long = type(x) in (list, tuple, dict) and len(x) > LONGEST
@@ -220,7 +220,7 @@ class Sandbox:
         self.holders.append(Holder(position, items, dict(items()), put))
 
     def _namespace(
-        self, holder: int, key: str, origin: Origin, summary: Summary = summaries.nothing
+        self, holder: int, key: str, origin: Origin, summary: Summary = fingerprints.nothing
     ) -> Namespace:
         """For the dict that is the attribute `key` of an original."""
         real, position = getattr(self.found[holder], key), len(self.found)
@@ -237,7 +237,7 @@ class Sandbox:
         prefix = f"{origin.name}." * (key == "__dict__")
 
         def load(name: str) -> Any:
-            if not allowed.is_safe_name(name):  # it is Python or NumPy that asks
+            if not allow_list.is_safe_name(name):  # it is Python or NumPy that asks
                 return MISSING
             place = (self.here() or origin)._replace(name=prefix + name)
             if (copy := self.read(_entry, position, name, place)) is not MISSING:
@@ -261,14 +261,14 @@ class Sandbox:
 
     def _function(self, x: Any, position: int, origin: Origin) -> Any:
         code, is_ours = x.__code__, _is_ours(x)
-        if not is_ours and (objection := allowed.objection_to(code)):
+        if not is_ours and (objection := allow_list.objection_to(code)):
             return self._opaque(objection[0], Origin("", code.co_filename, objection[1]))
         self.has_our_arrays |= is_ours
         names = x.__globals__ if is_ours else self._globals(position, origin)
-        self._note(getattr, position, "__closure__", origin, summaries.nothing)
+        self._note(getattr, position, "__closure__", origin, fingerprints.nothing)
         closure, fresh, cells = len(self.found) - 1, [], []
         for n, name in enumerate(code.co_freevars):
-            line = allowed.first_use(code, name)
+            line = allow_list.first_use(code, name)
             place = origin if is_ours else Origin(name, code.co_filename, line)
             is_new = id(x.__closure__[n]) not in self._copies
             fresh += [(len(self.found), place)] * is_new
@@ -279,9 +279,9 @@ class Sandbox:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(x, name) is not None:
                 setattr(copy, name, self.read(getattr, position, name, origin.child(f".{name}")))
-        self._note(getattr, position, "__dict__", origin, summaries.of_keys)
+        self._note(getattr, position, "__dict__", origin, fingerprints.of_keys)
         attributes = len(self.found) - 1
-        for name in filter(allowed.is_safe_name, list(vars(x))):
+        for name in filter(allow_list.is_safe_name, list(vars(x))):
             vars(copy)[name] = self.read(
                 operator.getitem, attributes, name, origin.child(f".{name}")
             )
@@ -323,7 +323,7 @@ class Sandbox:
         copy = self._remembered(position, Attributes() if is_bag else object.__new__(kind))
         if not hasattr(x, "__dict__"):
             return copy
-        attributes = self._namespace(position, "__dict__", origin, summaries.of_keys)
+        attributes = self._namespace(position, "__dict__", origin, fingerprints.of_keys)
         object.__setattr__(copy, "__dict__", attributes)
         for name in list(vars(x)):  # those that Python would not come to ask for
             if dataclasses.is_dataclass(x) or any(name in vars(base) for base in type(x).__mro__):
@@ -354,7 +354,7 @@ def _calling(function: Any) -> Any:
 
 
 def _custom(function: Any, rules: Any) -> Any:
-    made = derivatives.CustomFunction(function)
+    made = grad.CustomFunction(function)
     made.rules = rules
     return made
 
@@ -370,7 +370,7 @@ _PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
     classmethod: (("__func__",), classmethod),
     property: (("fget", "fset"), property),
     slice: (("start", "stop", "step"), slice),
-    derivatives.CustomFunction: (("function", "rules"), _custom),
+    grad.CustomFunction: (("function", "rules"), _custom),
 }
 
 

@@ -10,8 +10,8 @@ from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import Node, Value, as_node
 from loopwright.graph.ir.tracers import Tracer
-from loopwright.numpy._core.deferred import Deferred, Recorder
-from loopwright.transforms.jit.segments import key_of
+from loopwright.numpy._core.tracing import Deferred, Recorder
+from loopwright.transforms.jit.deferred.segments import key_of
 
 
 def is_flat(tape: Tape, cotangents: Sequence[Value]) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.numpy._core.deferred import Deferred, computed
 from loopwright.numpy._core.devices import on_host
+from loopwright.numpy._core.tracing import Deferred, computed
 
 _BUDGET = 1 << 16  # bytes of an argument to compare at its reads, in all
 _LEAST = 1 << 8  # what a comparison counts as at least

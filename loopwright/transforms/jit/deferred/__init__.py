@@ -1,0 +1,1 @@
+"""The deferred tier: Python runs as usual, and its array operations are recorded and fused."""
