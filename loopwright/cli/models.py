@@ -46,7 +46,7 @@ def compile(
     For example: loopwright compile model.onnx -o libmodel.so --shape x=1,3,224,224 --tune 300
     """
     from loopwright.cli import arrays
-    from loopwright.codegen import header, link
+    from loopwright.codegen.export import header, link
     from loopwright.driver.exporting import header_path, require_library_path
 
     require_library_path(output)

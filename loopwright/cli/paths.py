@@ -21,7 +21,7 @@ def require_separate(inputs: Sequence[Path | None], outputs: Sequence[Path | Non
 
 def require_exportable(library: Path, names: Sequence[str], target: str, cc: str | None) -> None:
     """The library's path and its functions' names are good, and there is a compiler to link it."""
-    from loopwright.codegen import header, link
+    from loopwright.codegen.export import header, link
     from loopwright.driver.exporting import require_library_path
     from loopwright.target import Target
 

@@ -14,7 +14,7 @@ def create_shared(
     cc: str | None = None,
 ) -> None:
     """Links object files, such as those of `module.save`, into a shared library."""
-    from loopwright.codegen import link  # so that `contrib.utils` loads no compiler
+    from loopwright.codegen.export import link
 
     paths = [
         str(Path(x).absolute())

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.driver.backends import Kernel, backend_of
+from loopwright.driver.backends import backend_of
 from loopwright.driver.compiled import CompiledModule
-from loopwright.driver.signatures import signature_of
+from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.dtypes import DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir.pipeline import Step, run_passes
@@ -124,7 +124,7 @@ def pipeline(
         verify(function)
     if function.params != lowered.kernel.params or function.constants != lowered.kernel.constants:
         raise LoopwrightError("a pass may not change the parameters of a function.")
-    backend.require_ready(function, target)
+    backend.verify_lowered(function, target)
 
 
 def _is_pass(step: Any) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from loopwright.cache import disk_cached
 from loopwright.driver.artifacts import KernelArtifact, given_constants
-from loopwright.driver.backends import Kernel, backend_of
+from loopwright.driver.backends import backend_of
 from loopwright.driver.compiled import CompiledModule
-from loopwright.driver.signatures import signature_of
+from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Expr, Var, size_variable
 from loopwright.ir.program import Argument, Program
@@ -140,10 +140,10 @@ def _kernel(
         return KernelArtifact.of(request.lower(), request.given, symbol, target, passes).filled(
             request.given
         )
-    return artifact(request, symbol, target).filled(request.given)
+    return cached_artifact(request, symbol, target).filled(request.given)
 
 
-def artifact(request: BuildRequest, symbol: str, target: Target) -> KernelArtifact:
+def cached_artifact(request: BuildRequest, symbol: str, target: Target) -> KernelArtifact:
     """From the cache, if it is there."""
     tools = target.identity, Target("llvm").identity, backend_of(target).tool_version()
     return disk_cached(

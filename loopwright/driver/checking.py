@@ -19,7 +19,7 @@ from loopwright.driver.building import DEFAULT_NAME, lower
 from loopwright.driver.case import Case
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.inputs import Given
-from loopwright.driver.signatures import signature_of
+from loopwright.driver.kernels import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.program import Argument, Program

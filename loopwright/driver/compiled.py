@@ -8,10 +8,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from loopwright.codegen import link
+from loopwright.codegen.export import link
 from loopwright.codegen.llvm import jit, machine
-from loopwright.driver import device_code, exporting
-from loopwright.driver.device_code import DeviceCode
+from loopwright.driver import exporting
+from loopwright.driver.kernels import DEVICE_FORMATS, DeviceCode
 from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
 from loopwright.runtime import Module
@@ -56,7 +56,7 @@ class CompiledModule(Module):
 
     def get_source(self, fmt: str = "ll") -> str:
         """Optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's kernels as "cu" or "ptx"."""
-        if self.target.gpu and fmt in device_code.FORMS:
+        if self.target.gpu and fmt in DEVICE_FORMATS:
             return "\n".join(code.get_source(fmt) for code in self.imported_modules)
         if fmt not in _FORMS:
             forms = '"cu", "ptx", ' * bool(self.target.gpu)

@@ -10,18 +10,14 @@ from loopwright.codegen.cuda import nvrtc
 from loopwright.codegen.cuda.driver import WAIT, runtime_source
 from loopwright.codegen.cuda.host import around_launches, emit_host
 from loopwright.codegen.cuda.source import emit_source
-from loopwright.codegen.llvm import machine
+from loopwright.codegen.llvm import machine, sequence
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.codegen.llvm.sequence import Plan, emit_sequence
-from loopwright.driver.backends import Backend, Data, Kernel
-from loopwright.driver.device_code import DeviceCode
+from loopwright.driver.kernels import Data, DeviceCode, Kernel
 from loopwright.ir.stmt import Function
-from loopwright.passes import GPU_PASSES
-from loopwright.passes.gpu.verify_lowered import require_launchable
 from loopwright.target import Target
 
 
-def _emit(function: Function, entry: Entry, target: Target) -> Kernel:
+def emit(function: Function, entry: Entry, target: Target) -> Kernel:
     assert target.gpu
     source = emit_source(function)
     image = nvrtc.compile_source(source.text, target.gpu)
@@ -29,11 +25,13 @@ def _emit(function: Function, entry: Entry, target: Target) -> Kernel:
     return Kernel(entry, host, _embedded(image, entry.symbol), (), DeviceCode(source.text, image))
 
 
-def _emit_sequence(function: Function, entry: Entry, plan: Plan, target: Target) -> Kernel:
+def emit_sequence(
+    function: Function, entry: Entry, plan: sequence.SequencePlan, target: Target
+) -> Kernel:
     assert target.gpu
     source = emit_source(function)  # it has no kernels of its own, only the constants
     image = nvrtc.compile_source(source.text, target.gpu)
-    launches = emit_sequence(f"{entry.symbol}.launches", plan, WAIT)
+    launches = sequence.emit_sequence(f"{entry.symbol}.launches", plan, WAIT)
     callees = list(dict.fromkeys(call.symbol for call in plan.calls))
     host = around_launches(function, entry.symbol, source, entry.constants, launches, callees)
     return Kernel(entry, host, _embedded(image, entry.symbol))
@@ -45,10 +43,5 @@ def _embedded(image: nvrtc.Image, symbol: str) -> Data:
 
 
 @cache
-def _runtime_objects(triple: str) -> tuple[bytes]:
+def runtime_objects(triple: str) -> tuple[bytes]:
     return (machine.compile_glue(runtime_source(), triple),)
-
-
-CUDA = Backend(
-    GPU_PASSES, require_launchable, _emit, _emit_sequence, _runtime_objects, nvrtc.version
-)

@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from loopwright.codegen import link
-from loopwright.codegen.choice import choice_source
-from loopwright.codegen.header import MARK, header, require_c_name
+from loopwright.codegen.export import link
+from loopwright.codegen.export.cpu_dispatch import dispatch_source
+from loopwright.codegen.export.header import MARK, header, require_c_name
+from loopwright.codegen.export.resolver import resolver_source
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import emit_interface
-from loopwright.codegen.resolver import resolver_source
-from loopwright.driver.backends import Kernel, backend_of
+from loopwright.driver.backends import backend_of
+from loopwright.driver.kernels import Kernel
 from loopwright.errors import LoopwrightError
 from loopwright.files import as_path, write_together
 from loopwright.target import Target
@@ -83,7 +84,9 @@ def parts(variants: Variants, target: Target) -> link.Parts:
             raise LoopwrightError(f"{name} is also a function that it calls. Use another name=.")
     runtime = machine.runtime_object(target.cpu.triple, target.cpu.arch, exported=True)
     cpus = [x.cpu for x in target.variants]
-    choice = choice_source([replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus)
+    choice = dispatch_source(
+        [replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus
+    )
     libraries = {name: library for name, library in calls.items() if library}
     return link.Parts(
         [*objects(variants, target.variants, is_exported=True), runtime],

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from loopwright import dtypes
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.codegen.llvm.sequence import Call, Plan
-from loopwright.driver.backends import Kernel, backend_of
-from loopwright.driver.signatures import signature_of
+from loopwright.codegen.llvm.sequence import KernelCall, SequencePlan
+from loopwright.driver.backends import backend_of
+from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.ir.expr import index
 from loopwright.ir.stmt import NOTHING, Buffer, Function
 from loopwright.schedule import Lowered
@@ -32,7 +32,7 @@ class SequenceStep(NamedTuple):
     arguments: Sequence[ArgumentAddress]  # for its parameters, and then for its constants
 
 
-def sequence(
+def link_sequence(
     name: str,
     inputs: Sequence[Buffer],
     outputs: Sequence[Buffer],
@@ -49,7 +49,7 @@ def sequence(
     function = Function(name, (*inputs, *outputs), tuple(outputs), NOTHING, constants)
     positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}
     calls = [
-        Call(kernel.entry.symbol, [(positions.get(id(base)), offset) for base, offset in own])
+        KernelCall(kernel.entry.symbol, [(positions.get(id(base)), offset) for base, offset in own])
         for kernel, own in steps
     ]
     callees = tuple({step.kernel.entry.symbol: step.kernel for step in steps}.values())
@@ -57,7 +57,7 @@ def sequence(
     signature = signature_of(Lowered(function, (), checks), "cuda" if target.gpu else "cpu")
     entry = Entry.of(function, signature, symbol)
     stamps = {} if clock is None else {f"{symbol}_clock": clock}
-    plan = Plan(len(positions), calls, arena_bytes, next(iter(stamps), None))
+    plan = SequencePlan(len(positions), calls, arena_bytes, next(iter(stamps), None))
     kernel = backend_of(target).emit_sequence(function, entry, plan, target)
 
     data = dict(zip(entry.constants, arrays, strict=True))

@@ -10,12 +10,12 @@ from loopwright.passes.gpu.barriers import insert_barriers
 from loopwright.passes.gpu.binding import bind_threads
 from loopwright.passes.gpu.checks import contain_checks
 from loopwright.passes.gpu.convergence import converge
-from loopwright.passes.gpu.double_buffer import double_buffers
+from loopwright.passes.gpu.double_buffer import double_buffer
 from loopwright.passes.gpu.legality import require_bindings
-from loopwright.passes.gpu.steps import absorb_steps
+from loopwright.passes.gpu.scan_loops import sink_scan_loops
 from loopwright.passes.gpu.vectors import widen_accesses
-from loopwright.passes.gpu.virtual import interleave_virtual_threads
-from loopwright.passes.legalize_fp16 import widen_halves
+from loopwright.passes.gpu.virtual_threads import interleave_virtual_threads
+from loopwright.passes.legalize_fp16 import legalize_fp16
 from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
@@ -34,7 +34,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks
     flatten,  # after partitioning, which reads guards off each dimension
-    widen_halves,
+    legalize_fp16,
     expand_math,  # after widening, so halves share the float32 functions
     vectorize,  # after flattening, where fused loops turn out to be contiguous
     plan_storage,  # after vectorizing, which widens the buffers inside a vector loop
@@ -47,12 +47,12 @@ GPU_PASSES: tuple[Pass, ...] = (
     require_bindings,
     interleave_virtual_threads,
     bind_threads,  # from here on, a kernel is the code of one thread
-    absorb_steps,
+    sink_scan_loops,
     converge,
-    double_buffers,  # after converging, so that every thread reaches its barriers
+    double_buffer,  # after converging, so that every thread reaches its barriers
     insert_barriers,
     flatten,
-    widen_halves,
+    legalize_fp16,
     expand_math,
     widen_accesses,  # after flattening, where fused loops turn out to be contiguous
     contain_checks,  # after all that simplifies, which trusts a checked index

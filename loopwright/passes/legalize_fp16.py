@@ -17,7 +17,7 @@ from loopwright.ir.visit import map_expressions, rewrite
 from loopwright.target import Target
 
 
-def widen_halves(function: Function, target: Target) -> Function:
+def legalize_fp16(function: Function, target: Target) -> Function:
     """Leaves no arithmetic on halves, and only the conversions that the target has."""
     native = (FLOAT16, BFLOAT16) if target.gpu else (FLOAT16,) * target.converts_float16
 

@@ -14,7 +14,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.visit import substitute
 
-_MOST_RUNS = 4
+_MAX_RUNS = 4
 
 
 def patterned(load: Load, var: Var, lanes: int) -> Expr | None:
@@ -30,7 +30,7 @@ def patterned(load: Load, var: Var, lanes: int) -> Expr | None:
     for lane in sorted(range(lanes), key=lambda n: places[n].constant):
         at = places[lane].constant
         runs[next((start for start in runs if at - start < lanes), at)].append(lane)
-    if len(runs) > min(_MOST_RUNS, lanes // 2):
+    if len(runs) > min(_MAX_RUNS, lanes // 2):
         return None
 
     result: Expr | None = None

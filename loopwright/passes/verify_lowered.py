@@ -15,7 +15,7 @@ from loopwright.target import Target
 _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 
 
-def require_ready(function: Function, target: Target) -> None:
+def verify_lowered(function: Function, target: Target) -> None:
     """Refuses a function that the LLVM emitter cannot take, and names the missing pass."""
     refuse_leftovers(_leftovers(function, target))
 
@@ -51,8 +51,8 @@ def _leftovers(function: Function, target: Target) -> Iterator[tuple[Expr | str,
             case Load(_, indices) if len(indices) != 1:
                 yield node, "flatten"
             case Apply(op, (x, *_)) if x.type.is_half or (op in _EXPANDED and x.type.is_float):
-                yield node, "widen_halves" if x.type.is_half else "expand_math"
+                yield node, "legalize_fp16" if x.type.is_half else "expand_math"
             case Cast(dtype, x) if dtype.is_half or x.type.is_half:
                 is_native = {dtype.scalar, x.type.scalar} == {FLOAT16, FLOAT32}
                 if not (is_native and target.converts_float16):
-                    yield node, "widen_halves"
+                    yield node, "legalize_fp16"

@@ -24,7 +24,7 @@ from loopwright.ir.visit import (
 from loopwright.passes.simplify import require_small, simplified
 from loopwright.target import Target
 
-_MOST_UNROLLED = 8  # vectors; a register tile is never wider
+_MAX_UNROLLED = 8  # vectors; a register tile is never wider
 
 
 def fit_vectors(function: Function, target: Target) -> Function:
@@ -85,7 +85,7 @@ def _gains_from_interleaving(body: Stmt) -> bool:
 
 
 def _plain_kind(count: int | None) -> LoopKind:
-    return LoopKind.UNROLLED if count and count <= _MOST_UNROLLED else LoopKind.SERIAL
+    return LoopKind.UNROLLED if count and count <= _MAX_UNROLLED else LoopKind.SERIAL
 
 
 def _lanes_keep_step(loop: For) -> bool:

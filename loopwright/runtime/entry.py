@@ -30,7 +30,7 @@ _CPYTHON = (
     "PyEval_RestoreThread",
 )
 _METH_FASTCALL = 0x80
-_MOST_PARAMS = 1024  # the native entry keeps what it knows of each on the stack
+_MAX_PARAMS = 1024  # the native entry keeps what it knows of each on the stack
 _INTEGER, _FLOAT = 0, 1
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
 _INPUT, _OUTPUT = _C_CONTIGUOUS | _ALIGNED, _C_CONTIGUOUS | _ALIGNED | _WRITEABLE
@@ -50,7 +50,7 @@ def fast_entry(library: Library, position: int, threads: int) -> Callable[..., i
     """The entry for one function. For a GPU, it also takes `stream=`."""
     signature = library.signatures[position]
     params = signature.params
-    if len(params) > _MOST_PARAMS:
+    if len(params) > _MAX_PARAMS:
         return decline
     ranks = [len(param.shape or ()) for param in params]
     words = [*library.addresses(position), len(params), len(signature.sizes), sum(ranks)]

@@ -32,7 +32,7 @@ from loopwright.runtime.signature import MANIFEST_MARK, Signature, read_manifest
 LIBRARY_SYMBOL = "loopwright_library"
 TABLES_SECTION = "loopwright_tables"
 FAILURE_SECTION = "loopwright_failures"  # says which C function a library could not find, if any
-_MOST_THREADS = 256
+_MAX_THREADS = 256
 _LARGEST_COPIED = 1 << 20  # bytes; a larger file is mapped, which costs a file descriptor instead
 
 _opened: weakref.WeakValueDictionary[bytes, Library] = weakref.WeakValueDictionary()  # by content
@@ -138,9 +138,9 @@ def _inspect(content: bytes, name: str) -> tuple[dict[str, range], list[str]]:
 def require_valid_thread_count() -> None:
     """Native code ignores a value that it cannot use. From Python, we can do better."""
     text = os.environ.get("LOOPWRIGHT_NUM_THREADS", "").strip()
-    if text and not (text.isascii() and text.isdigit() and 1 <= int(text) <= _MOST_THREADS):
+    if text and not (text.isascii() and text.isdigit() and 1 <= int(text) <= _MAX_THREADS):
         raise LoopwrightError(
-            f"LOOPWRIGHT_NUM_THREADS must be a number from 1 to {_MOST_THREADS}, got {text!r}."
+            f"LOOPWRIGHT_NUM_THREADS must be a number from 1 to {_MAX_THREADS}, got {text!r}."
         )
 
 
@@ -148,8 +148,8 @@ def valid_threads(threads: object) -> int:
     """The count that native code takes, where 0 is the default."""
     if threads is None:
         return 0
-    if not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MOST_THREADS):
+    if not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MAX_THREADS):
         raise LoopwrightError(
-            f"threads must be from 1 to {_MOST_THREADS}, or None, got {threads!r}."
+            f"threads must be from 1 to {_MAX_THREADS}, or None, got {threads!r}."
         )
     return int(threads)

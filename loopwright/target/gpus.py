@@ -9,8 +9,8 @@ from loopwright import libcuda
 from loopwright.errors import LoopwrightError
 
 WARP = 32
-MOST_THREADS = 1024  # in a block
-MOST_ALONG = {
+MAX_THREADS = 1024  # in a block
+MAX_EXTENTS = {
     "blockIdx.x": 2**31 - 1,
     "blockIdx.y": 65535,
     "blockIdx.z": 65535,
@@ -19,7 +19,7 @@ MOST_ALONG = {
     "threadIdx.z": 64,
 }
 STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more when it is launched
-MOST_LOCAL_BYTES = 512 << 10  # of one thread
+MAX_LOCAL_BYTES = 512 << 10  # of one thread
 
 _MAJOR, _MINOR = 75, 76  # the driver's numbers for these attributes of a device
 

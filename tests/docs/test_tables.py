@@ -34,7 +34,7 @@ NUMBERS = [
     ("limits", "nested loops | {} |", "ir.limits.MAX_LOOP_DEPTH"),
     ("limits", "writes out | {} |", "ir.limits.MAX_UNROLLED_STORES"),
     ("limits", "temporary buffer | {} |", "ir.limits.MAX_BUFFER_BYTES"),
-    ("limits", "threadIdx.z | {};", "target.gpus.MOST_THREADS"),
+    ("limits", "threadIdx.z | {};", "target.gpus.MAX_THREADS"),
     ("limits", "| tuning log | {} |", "autotune.records.FORMAT_VERSION"),
     ("limits", "| program | {} |", "ir.program.FORMAT_VERSION"),
     ("limits", "| exported library | {} |", "runtime.signature.FORMAT_VERSION"),

@@ -64,9 +64,9 @@ def test_flatten_undoes_a_fuse():
     )
 
 
-def test_widen_halves_rounds_each_result():
+def test_legalize_fp16_rounds_each_result():
     assert_rewrites(
-        passes.widen_halves,
+        passes.legalize_fp16,
         """
         B[0] = float32(H[0] * float16(3.0))
         """,

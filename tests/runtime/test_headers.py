@@ -8,7 +8,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import numpy as np
 
-from loopwright.codegen import choice
+from loopwright.codegen.export import cpu_dispatch
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.context import Context
 from loopwright.runtime import dlpack, elf, entry, loader, streams
@@ -147,7 +147,7 @@ def test_each_feature_is_looked_for_in_the_bit_that_cpuid_reports_it_in():
     spellings = {"cx16": "CMPXCHG16B", "sahf": "LAHF_LM", "lzcnt": "ABM"}
     claims = [
         f"bit_{spellings.get(name, name.upper().replace('.', '_'))} == 1u << {bit}"
-        for name, ((_, bit), *_) in choice._BITS.items()
+        for name, ((_, bit), *_) in cpu_dispatch._BITS.items()
     ]
     assert_in_c(["cpuid.h"], claims, cc=compiler("x86_64"))
 

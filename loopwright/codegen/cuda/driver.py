@@ -19,7 +19,7 @@ from loopwright import libcuda
 from loopwright.codegen.llvm.builder import Builder, Value, i64, string
 from loopwright.codegen.llvm.context import Context as Common
 from loopwright.runtime.signature import Status
-from loopwright.target.gpus import MOST_ALONG
+from loopwright.target.gpus import MAX_EXTENTS
 
 
 class Context(IntEnum):
@@ -375,7 +375,7 @@ def _launch(used: dict[str, None]) -> _Function:
     for extent in grid:
         b.return_if(b.is_zero(extent, "sle"), i32(Status.OK))
     for extent, direction in zip(grid, "xyz", strict=True):
-        is_too_long = b.compare("icmp sgt", extent, i64(MOST_ALONG[f"blockIdx.{direction}"]))
+        is_too_long = b.compare("icmp sgt", extent, i64(MAX_EXTENTS[f"blockIdx.{direction}"]))
         b.return_if(is_too_long, i32(Status.TOO_MANY_BLOCKS))
     kernel = b.load("ptr", b.word(b.word(b.get(Context.STATE), State.HANDLES), position))
     blocks = [b.convert("trunc", extent, "i32") for extent in grid]

@@ -33,7 +33,7 @@ from loopwright.ir.visit import (
     sources_written,
     statements,
 )
-from loopwright.passes.gpu import tiles
+from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, label
 from loopwright.passes.gpu.verify_lowered import shared_bytes
 from loopwright.schedule.primitives import intrinsics
@@ -73,9 +73,9 @@ class _Writer:
             (x.source, x.type.lanes * x.type.bytes) for x in accesses(stmt) if x.type.lanes > 1
         ]
         if isinstance(stmt, Section):
-            step, axes = tiles.step_of(stmt), intrinsics.named(stmt.role).axes
+            step, axes = wmma.match_wmma(stmt), intrinsics.named(stmt.role).axes
             self._fragments[step.accumulator.source] = [as_int(x.extent) or 1 for x in axes]
-            needs += ((tile.source, tiles.ALIGNMENT) for tile in step.tiles)
+            needs += ((tile.source, wmma.ALIGNMENT) for tile in step.tiles)
         for source, size in needs:
             self._alignments[source] = max(self._alignments.get(source, 0), size)
 
@@ -124,7 +124,7 @@ class _Writer:
         return f"{'const ' * (not is_written)}{type_of(param.type)} *__restrict__ {name}"
 
     def _shared(self, scope: Scope, is_dynamic: bool) -> Iterator[str]:
-        aligned, offset = f"__align__({tiles.ALIGNMENT})", 0
+        aligned, offset = f"__align__({wmma.ALIGNMENT})", 0
         if is_dynamic:
             yield f"extern __shared__ {aligned} unsigned char lw_shared[];"
         for buffer in (x for x in self._own if x.memory is not Memory.PRIVATE):
@@ -196,7 +196,7 @@ class _Writer:
         yield from [*indented(self._suite(loop.body, scope.loop(loop.var, loop.extent))), "}"]
 
     def _intrinsic(self, section: Section, scope: Scope) -> list[str]:
-        acc, operands = tiles.step_of(section)
+        acc, operands = wmma.match_wmma(section)
         which = simplify(acc.start // index(prod(self._fragments[acc.source][:2])), scope)
         listed = [self._at(acc.source), *(f"&{self._at(x.source)}, {x.pitch}" for x in operands)]
         layouts = ", ".join(f"wmma::{'row' if x.is_row_major else 'col'}_major" for x in operands)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from loopwright.codegen.header import is_free
+from loopwright.codegen.export.header import is_free
 from loopwright.dtypes import BFLOAT16, BOOL, FLOAT32, DType, parse
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}

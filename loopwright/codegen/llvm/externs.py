@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from loopwright.codegen.export.resolver import pointer_symbol
 from loopwright.codegen.llvm.builder import Builder, Value, constant, extension, i64, type_of
-from loopwright.codegen.resolver import pointer_symbol
 from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Call

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from loopwright import dtypes
-from loopwright.codegen import choice
+from loopwright.codegen.export import cpu_dispatch
+from loopwright.codegen.export.resolver import FAILURE_SYMBOL
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, string, type_of
 from loopwright.codegen.llvm.context import Context
 from loopwright.codegen.llvm.expressions import Expressions
-from loopwright.codegen.resolver import FAILURE_SYMBOL
 from loopwright.dtypes import FLOAT64, INT32, INT64, DType
 from loopwright.ir.expr import Var
 from loopwright.ir.stmt import Function
-from loopwright.passes import legalize_fp16 as halves
+from loopwright.passes.legalize_fp16 import convert
 from loopwright.runtime.library import LIBRARY_SYMBOL, TABLES_SECTION
 from loopwright.runtime.signature import Signature, Status, manifest
 
@@ -66,7 +66,7 @@ def emit_interface(functions: Sequence[Variants], is_exported: bool, resolves: b
     parts += [f"@{LIBRARY_SYMBOL} = {linkage}constant [{len(table)} x ptr] [{pointers}]"]
     if is_exported:
         parts += [
-            f"declare hidden i32 @{choice.SYMBOL}()",
+            f"declare hidden i32 @{cpu_dispatch.SYMBOL}()",
             f"@{FAILURE_SYMBOL} = external hidden global i8" * resolves,
             f'@listed = internal global ptr @{LIBRARY_SYMBOL}, section "{TABLES_SECTION}"',
             '@llvm.used = appending global [1 x ptr] [ptr @listed], section "llvm.metadata"',
@@ -120,7 +120,7 @@ def _run(
         b.store_word(option, context, Context.STREAM)
     else:
         b.call("void", "@loopwright_init_context", context, option)
-    chosen = b.call("i32", f"@{choice.SYMBOL}") if is_exported else constant(0, INT32)
+    chosen = b.call("i32", f"@{cpu_dispatch.SYMBOL}") if is_exported else constant(0, INT32)
     for n, entry in enumerate(variants):
         run, other = b.labels("run", "other")
         b.branch(b.compare("icmp eq", chosen, constant(n, INT32)), run, other)
@@ -161,4 +161,4 @@ def _from_slot(b: Builder, scalar: DType | None, position: int) -> Value:
 def _converted(b: Builder, value: Value, source: DType, target: DType) -> Value:
     exprs, given = Expressions(b, frozenset()), Var(source, "given")
     exprs.values[given] = value
-    return exprs.emit(halves.convert(given, target, native=()))
+    return exprs.emit(convert(given, target, native=()))

@@ -14,9 +14,9 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from loopwright.codegen.export.resolver import pointer_symbol
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import RUNTIME_SYMBOLS, UNLOAD_SYMBOL
-from loopwright.codegen.resolver import pointer_symbol
 from loopwright.runtime.externs import find
 from loopwright.runtime.library import LIBRARY_SYMBOL, Library, require_valid_thread_count
 from loopwright.target import Target

@@ -15,26 +15,26 @@ _ARENA = Value("ptr", "%arena")
 _MONOTONIC = Value("i32", "1")
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """An argument is so many bytes past one of the caller's own, by position, or else the arena."""
 
     symbol: str
     arguments: Sequence[tuple[int | None, int]]
 
 
-class Plan(NamedTuple):
+class SequencePlan(NamedTuple):
     """What a sequence does, over so many `pointers` and an arena.
 
     With a `clock`, the array of that symbol gets a timespec before the first call and after each.
     """
 
     pointers: int
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
     arena_bytes: int
     clock: str | None = None
 
 
-def emit_sequence(symbol: str, plan: Plan, wait: str | None = None) -> str:
+def emit_sequence(symbol: str, plan: SequencePlan, wait: str | None = None) -> str:
     """The kernel stops at the first call that fails.
 
     Before it reads the clock, it calls the function `wait` to make sure that the work is done.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from loopwright.autotune.search.picking import Picker
 from loopwright.driver.artifacts import KernelArtifact
-from loopwright.driver.backends import Kernel
-from loopwright.driver.building import BuildRequest, artifact
+from loopwright.driver.building import BuildRequest, cached_artifact
+from loopwright.driver.kernels import Kernel
 from loopwright.graph.compile.programs import Definition
 from loopwright.graph.ir.node import Array
 from loopwright.ir import Load, Program
@@ -62,7 +62,7 @@ class Kernels:
             request = request if overwrites is None else _in_place(request, overwrites)
             identity = ascii((program.key, request.key, variant.identity))
             symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-            made.append(artifact(request, symbol, variant))
+            made.append(cached_artifact(request, symbol, variant))
         return requests, made
 
     def _build(self, definition: Definition, overwrites: int | None) -> _Code:

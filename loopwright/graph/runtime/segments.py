@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.driver import CompiledModule
-from loopwright.driver.sequences import SequenceStep, sequence
+from loopwright.driver.sequences import SequenceStep, link_sequence
 from loopwright.graph.ir.node import Array, Node, as_list
 from loopwright.graph.runtime.outputs import Allocator
 from loopwright.graph.runtime.profile import KernelInfo
@@ -50,7 +50,7 @@ class Segment:
         code, variants = self.code, []
         for n, (steps, target) in enumerate(zip(code.variants, self.target.variants, strict=True)):
             layout = code.inputs, code.outputs, steps, code.arena_bytes, target
-            variants.append([sequence(name, *layout, f"loopwright_graph{n}", clock)])
+            variants.append([link_sequence(name, *layout, f"loopwright_graph{n}", clock)])
         return CompiledModule(variants, self.target).with_threads(self._threads)
 
     def __call__(self, *arrays: Any) -> list[Any]:

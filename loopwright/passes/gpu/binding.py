@@ -33,7 +33,7 @@ from loopwright.passes.gpu.launches import Launch, label, map_kernels, results
 from loopwright.passes.gpu.ownership import divided_buffers, keep_own_elements
 from loopwright.passes.gpu.shuffles import across_threads
 from loopwright.target import Target
-from loopwright.target.gpus import MOST_ALONG, MOST_THREADS, WARP
+from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS, WARP
 
 Kinds = Set[LoopKind]
 
@@ -61,18 +61,18 @@ def _launch(kernel: Stmt) -> Launch:
                 f"in {name}, {loop.var.name} is bound to {tag}, but its extent, `{extent}`, is not "
                 f"known {when}.\n  Split it with factor=, and bind the inner part."
             )
-        if (as_int(extent) or 0) > MOST_ALONG[tag]:
+        if (as_int(extent) or 0) > MAX_EXTENTS[tag]:
             raise ScheduleError(
                 f"in {name}, {loop.var.name} has {as_int(extent):,} iterations, and the limit of "
-                f"{tag} is {MOST_ALONG[tag]:,}.\n  Split it, and bind one part."
+                f"{tag} is {MAX_EXTENTS[tag]:,}.\n  Split it, and bind one part."
             )
         known = extents.setdefault(loop.kind, extent)
         extents[loop.kind] = known if known is extent else arith.maximum(known, extent)
     launch = Launch({kind: Var(INDEX, kind.value) for kind in extents}, extents, kernel)
-    if launch.threads > MOST_THREADS:
+    if launch.threads > MAX_THREADS:
         raise ScheduleError(
             f"{name} would have {' x '.join(map(str, launch.block))} = {launch.threads:,} "
-            f"threads in a block, and the limit is {MOST_THREADS:,}.\n"
+            f"threads in a block, and the limit is {MAX_THREADS:,}.\n"
             "  Bind shorter loops to threads."
         )
     if uses_warps and launch.block[0] != WARP:

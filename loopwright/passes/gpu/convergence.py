@@ -23,7 +23,7 @@ from loopwright.ir.stmt import (
     block,
 )
 from loopwright.ir.visit import allocated, children, loads, map_parts
-from loopwright.passes.gpu.distribution import Distribution, Guards, guarded
+from loopwright.passes.gpu.guard_sinking import Guards, GuardSinker, guarded
 from loopwright.passes.gpu.launches import Launch, has_role, label, map_launches
 from loopwright.target import Target
 
@@ -56,7 +56,7 @@ def _converged(launch: Launch) -> Stmt:
             return map_parts(part, distribute)
         return part if needs_all(part) else guarded(part, guards)
 
-    distribute = Distribution(varies, lambda x: isinstance(x, Section) or not needs_all(x), finish)
+    distribute = GuardSinker(varies, lambda x: isinstance(x, Section) or not needs_all(x), finish)
     return _merged(distribute(launch.body))
 
 

@@ -47,10 +47,10 @@ from loopwright.ir.visit import (
 from loopwright.passes.gpu.launches import has_role, map_launches, results
 from loopwright.target import Target
 
-_MOST_AHEAD = 256  # bytes that a thread holds of one tile
+_MAX_PREFETCHED_BYTES = 256  # bytes that a thread holds of one tile
 
 
-def double_buffers(function: Function, target: Target) -> Function:
+def double_buffer(function: Function, target: Target) -> Function:
     def visit(stmt: Stmt, is_repeated: bool) -> Stmt:
         stmt = map_parts(stmt, lambda child: visit(child, is_repeated or isinstance(stmt, For)))
         if isinstance(stmt, For) and isinstance(stmt.body, Block):
@@ -111,7 +111,7 @@ def _in_two(fetch: Stmt) -> tuple[Stmt, Stmt, Buffer | None]:
     count = as_int(arith.product(loop.extent for loop in loops))
     if others or not isinstance(store, Store) or store.target in sources_read(fetch):
         return fetch, NOTHING, None
-    if not count or count * store.value.type.bytes > _MOST_AHEAD:
+    if not count or count * store.value.type.bytes > _MAX_PREFETCHED_BYTES:
         return fetch, NOTHING, None
     ahead = Buffer(f"{store.target.name}.ahead", store.value.type, tuple(x.extent for x in loops))
     element = Load(ahead, tuple(loop.var for loop in loops))

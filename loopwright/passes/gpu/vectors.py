@@ -45,7 +45,7 @@ from loopwright.passes.simplify import map_scoped, simplified
 from loopwright.passes.widths import cut
 from loopwright.target import Target
 
-_MOST_LANES = 16
+_MAX_LANES = 16
 
 
 def widen_accesses(function: Function, target: Target) -> Function:
@@ -91,7 +91,7 @@ class _Widener:
         stores = [x for x in inside if isinstance(x, Store)]
         if len(stores) != 1 or any(isinstance(x, For) for x in inside):
             return _scalar(stmt)
-        if (as_int(stmt.extent) or _MOST_LANES + 1) > _MOST_LANES:
+        if (as_int(stmt.extent) or _MAX_LANES + 1) > _MAX_LANES:
             lanes = self._most_bytes // min(x.type.bytes for x in accesses(stores[0]))
             return self.visit(simplified(cut(stmt, lanes), scope), scope)
         guarded = self._checked(stmt)
@@ -163,5 +163,5 @@ def _piece(element: Load, var: Var, start: int, width: int) -> Load:
 def _scalar(stmt: Stmt) -> Stmt:
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
         return map_parts(stmt, _scalar)
-    is_short = (as_int(stmt.extent) or _MOST_LANES + 1) <= _MOST_LANES
+    is_short = (as_int(stmt.extent) or _MAX_LANES + 1) <= _MAX_LANES
     return replace(stmt, kind=LoopKind.UNROLLED if is_short else LoopKind.SERIAL)

@@ -19,16 +19,16 @@ from loopwright.ir.stmt import (
     Store,
 )
 from loopwright.ir.visit import accesses, all_nodes, allocated, children, statements
-from loopwright.passes.gpu import tiles
+from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, has_role, kernels, label
 from loopwright.passes.simplify import require_small
 from loopwright.passes.verify_lowered import refuse_leftovers
 from loopwright.schedule.primitives import intrinsics
 from loopwright.target import Target
-from loopwright.target.gpus import MOST_LOCAL_BYTES, WARP, Gpu
+from loopwright.target.gpus import MAX_LOCAL_BYTES, WARP, Gpu
 
 
-def require_launchable(function: Function, target: Target) -> None:
+def verify_launchable(function: Function, target: Target) -> None:
     assert target.gpu
     refuse_leftovers(_leftovers(function.body))
     for kernel in kernels(function):
@@ -52,7 +52,7 @@ def shared_bytes(buffer: Buffer, launch: Launch) -> int:
     """The room that a buffer takes in a block's shared memory."""
     copies = {Memory.PRIVATE: 0, Memory.WARP: launch.threads // WARP}.get(buffer.memory, 1)
     size = max(as_int(buffer.size) or 0, 1) * buffer.type.bytes * copies
-    return size + -size % tiles.ALIGNMENT
+    return size + -size % wmma.ALIGNMENT
 
 
 def _require_memory(launch: Launch, gpu: Gpu) -> None:
@@ -68,7 +68,7 @@ def _require_memory(launch: Launch, gpu: Gpu) -> None:
     local = {x: (as_int(x.size) or 0) * x.type.bytes for x in buffers if x not in shared}
     for sizes, limit, where in (
         (shared, gpu.shared_bytes, "shared memory in a block"),
-        (local, MOST_LOCAL_BYTES, "local memory in a thread"),
+        (local, MAX_LOCAL_BYTES, "local memory in a thread"),
     ):
         if sum(sizes.values()) > limit:
             largest = max(sizes, key=sizes.__getitem__)
@@ -81,7 +81,7 @@ def _require_memory(launch: Launch, gpu: Gpu) -> None:
 def _require_intrinsic(section: Section, private: set[Buffer], gpu: Gpu) -> None:
     if gpu.arch < (oldest := intrinsics.named(section.role).oldest_arch):
         raise ScheduleError(f"{section.role} needs sm_{oldest} or later, not {gpu.name}.")
-    for tile in tiles.step_of(section).tiles:
+    for tile in wmma.match_wmma(section).tiles:
         if tile.source in private:
             raise ScheduleError(
                 f"{section.role} is run by a whole warp, so it cannot read {tile.source.name}, "
@@ -115,7 +115,7 @@ def _leftovers_in_kernel(body: Stmt) -> Iterator[tuple[Expr | Stmt, str]]:
     for node in all_nodes(body):
         match node:
             case Apply(_, (x, *_)) if x.type.is_half:
-                yield node, "widen_halves"
+                yield node, "legalize_fp16"
             case Apply(Op.SIGMOID | Op.POWER | Op.FLOORDIV | Op.MOD) if node.type.is_float:
                 yield node, "expand_math"
 

@@ -58,7 +58,7 @@ __attribute__((visibility("hidden"))) int loopwright_variant(void) {
 _ELSEWHERE = '__attribute__((visibility("hidden"))) int loopwright_variant(void) { return 0; }\n'
 
 
-def choice_source(cpus: Sequence[Cpu]) -> str:
+def dispatch_source(cpus: Sequence[Cpu]) -> str:
     """Defines a function that gives the position of the first of `cpus` that fits, or -1."""
     if cpus[0].arch != "x86_64":
         return _ELSEWHERE

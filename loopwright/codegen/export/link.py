@@ -36,7 +36,7 @@ class Parts(NamedTuple):
 
 def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
     """The content of a shared library."""
-    with _workshop(parts, cc) as (folder, inputs):
+    with _build_folder(parts, cc) as (folder, inputs):
         (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
         for place in dict.fromkeys(Path(x).parent for x in parts.libraries.values()):
             inputs += ["-Xlinker", f"-rpath={place}"]  # where to look for a soname
@@ -46,7 +46,7 @@ def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
 
 def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
     """One object, which can be linked beside others since its runtime is local to it."""
-    with _workshop(parts, cc) as (folder, inputs):
+    with _build_folder(parts, cc) as (folder, inputs):
         _run([*cc, "-r", "-nostdlib", "-o", "output", *inputs], folder)
         kept = (f"--keep-global-symbol={name}" for name in parts.exports)
         _run([_tool("objcopy", cc, folder), *kept, "output"], folder)
@@ -103,7 +103,7 @@ def require_not_in_libc(name: str) -> None:
 
 
 @contextmanager
-def _workshop(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]]]:
+def _build_folder(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]]]:
     """A temporary folder with the objects and the data in it, and the names of those files."""
     with temporary_folder() as folder, writing_temporaries():
         for name, library in parts.libraries.items():

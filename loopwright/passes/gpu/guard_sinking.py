@@ -21,7 +21,7 @@ Guards = Sequence[Expr]
 
 
 @dataclass(frozen=True)
-class Distribution:
+class GuardSinker:
     varies: Callable[[Expr], bool]  # a guard that does is pushed down; a loop that does stays whole
     is_whole: Callable[[Stmt], bool]
     finish: Callable[[Stmt, Guards], Stmt]

@@ -17,7 +17,7 @@ from loopwright.passes.gpu.launches import Launch
 from loopwright.target import Target
 
 
-def absorb_steps(function: Function, target: Target) -> Function:
+def sink_scan_loops(function: Function, target: Target) -> Function:
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Section):
             return stmt

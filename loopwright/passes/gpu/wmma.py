@@ -24,7 +24,7 @@ class Tile(NamedTuple):
     is_row_major: bool
 
 
-class Step(NamedTuple):
+class WmmaOp(NamedTuple):
     """With two `tiles`, it adds their product to the accumulator. With one, it stores it there.
     With none, it clears it."""
 
@@ -32,19 +32,19 @@ class Step(NamedTuple):
     tiles: Sequence[Tile]
 
 
-def step_of(section: Section) -> Step:
+def match_wmma(section: Section) -> WmmaOp:
     """`section` is flattened, and has its loops in the order of the intrinsic's axes."""
     match list(statements(section.body)):
         case [For(i), For(j), Store(target, indices, Load() as acc)]:
-            return Step(_tile(acc, i, j), [_operand(section, Load(target, indices), i, j)])
+            return WmmaOp(_tile(acc, i, j), [_operand(section, Load(target, indices), i, j)])
         case [For(i), For(j), Store(target, indices)]:
-            return Step(_tile(Load(target, indices), i, j), [])
+            return WmmaOp(_tile(Load(target, indices), i, j), [])
         case [For(i), For(j), For(k), Store(target, indices, value)]:
             factors = [x for x in loads(value) if k in x.variables]
             a, b = ([x for x in factors if var in x.variables] for var in (i, j))
             if len(a) == len(b) == 1:
                 tiles = [_operand(section, a[0], i, k), _operand(section, b[0], k, j)]
-                return Step(_tile(Load(target, indices), i, j), tiles)
+                return WmmaOp(_tile(Load(target, indices), i, j), tiles)
     raise ScheduleError(f"these loops are no step of {section.role}:\n{section}")
 
 

@@ -23,7 +23,7 @@ from loopwright.ir.visit import (
     map_parts,
     statements,
 )
-from loopwright.passes.gpu.distribution import Distribution, Guards, guarded
+from loopwright.passes.gpu.guard_sinking import Guards, GuardSinker, guarded
 from loopwright.passes.gpu.launches import has_role, map_kernels, results
 from loopwright.target import Target
 
@@ -62,7 +62,7 @@ def _interleaved(loop: For) -> Stmt:
 
     # A buffer that differs makes its readers differ, so this goes on until no more are found.
     while True:
-        known, body = len(copied), Distribution(varies, _is_whole, finish)(loop.body)
+        known, body = len(copied), GuardSinker(varies, _is_whole, finish)(loop.body)
         if len(copied) == known:
             return map_buffers(body, copied, move)
 

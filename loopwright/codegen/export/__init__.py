@@ -1,0 +1,1 @@
+"""What an exported library needs besides its kernels: the C header, C glue code, and linking."""

@@ -1,0 +1,103 @@
+"""The part of a compiled module that runs on a GPU."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.dtypes import INDEX
+from loopwright.errors import LoopwrightError
+from loopwright.files import write_atomically
+from loopwright.ir.expr import Var, as_int, size_variable
+from loopwright.ir.stmt import Buffer, Function
+from loopwright.runtime.signature import Param, Signature, Size
+from loopwright.schedule import Lowered
+
+if TYPE_CHECKING:
+    from loopwright.codegen.cuda.nvrtc import Image, Usage
+
+DEVICE_FORMATS = ("cu", "cuda", "ptx")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeviceCode:
+    """The kernels of one function."""
+
+    _source: str
+    _image: Image
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        """For each kernel, by name, its `registers`, `spilled_bytes` and `stack_bytes`."""
+        return dict(self._image.usage)
+
+    def get_source(self, fmt: str = "cu") -> str:
+        """CUDA C ("cu"), which nvcc compiles as it stands, or PTX ("ptx")."""
+        if fmt not in ("", *DEVICE_FORMATS):
+            raise LoopwrightError(f'unknown source format {fmt!r}. Use "cu" or "ptx".')
+        return self._image.ptx if fmt == "ptx" else self._source
+
+    def save(self, path: str | os.PathLike[str], fmt: str = "") -> None:
+        """Writes a .cu, .ptx or .cubin file, by `fmt` or the suffix."""
+        form = fmt or Path(path).suffix[1:]
+        if form not in ("cubin", *DEVICE_FORMATS):
+            raise LoopwrightError(f"cannot save as {str(path)!r}. Name a .cu, .ptx or .cubin file.")
+        content = self._image.cubin if form == "cubin" else self.get_source(form).encode()
+        write_atomically(Path(path), content, 0o666)
+
+    def __repr__(self) -> str:
+        kernels = (f"{name}: {x.registers} registers" for name, x in self.usage.items())
+        return f"<DeviceCode {'; '.join(kernels)}>"
+
+
+Data = dict[str, NDArray[Any]]
+"""What is linked beside the code, by symbol."""
+
+
+class Kernel(NamedTuple):
+    """One compiled function, as plain data."""
+
+    entry: Entry
+    source: str  # LLVM IR, not yet optimised
+    data: Data
+    calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
+    device_code: DeviceCode | None = None
+    callees: tuple[Kernel, ...] = ()  # their data and C functions are among its own
+
+    @property
+    def parts(self) -> tuple[Kernel, ...]:
+        """Each is compiled on its own."""
+        return (self, *self.callees)
+
+
+def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
+    """The arguments, sizes and run-time checks of the kernel, as plain data."""
+    function = lowered.kernel
+    params = tuple(_param(param, function) for param in function.params)
+    sizes = tuple(_size(var, function) for var in function.sizes)
+    return Signature(function.name, params, sizes, lowered.checks, device)
+
+
+def _param(param: Buffer | Var, function: Function) -> Param:
+    if isinstance(param, Var):
+        is_size = any(param in n.variables for buffer in function.buffers for n in buffer.extents)
+        return Param(
+            param.name, "int64" if is_size and param.type is INDEX else param.dtype, None, False
+        )
+    shape = tuple(str(n) if (size := as_int(n)) is None else size for n in param.extents)
+    return Param(param.name, param.type.name, shape, param in function.outputs)
+
+
+def _size(var: Var, function: Function) -> Size:
+    return next(
+        Size(var.name, position, dimension)
+        for position, param in enumerate(function.params)
+        if isinstance(param, Buffer)
+        for dimension, extent in enumerate(param.extents)
+        if size_variable(extent) is var
+    )
