@@ -10,7 +10,7 @@ import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.search.space import RuleSpace
+from loopwright.autotune.space import RuleSpace
 from loopwright.driver.case import Case
 from tests.support import automatically, integers, matmul, python, run, sum_of
 

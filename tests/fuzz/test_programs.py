@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import loopwright as lw
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.search.space import RuleSpace
+from loopwright.autotune.space import RuleSpace
 from loopwright.driver.artifacts import Constants, given_constants
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.reference import Reference

@@ -10,7 +10,7 @@ import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.search.space import RuleSpace
+from loopwright.autotune.space import RuleSpace
 from tests.fuzz.schedules import random_schedule
 from tests.support import integers, run
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from loopwright.autotune.analysis.access import accesses
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.structure import case_axes
+from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import Axis, Const, Expr, Load, Op, as_int

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.autotune.database.records import Record
-from loopwright.autotune.search.space import Candidate
+from loopwright.autotune.space import Candidate
 
 _FEWEST_RECORDS = 6
 _ROUNDS = 60

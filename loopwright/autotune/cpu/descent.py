@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
-from loopwright.autotune.cpu.fusion import Cluster, Options
+from loopwright.autotune.cpu.fusion import FusionGroup, Options
 
 _FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # enough to compare the axes by
 _BLOCK_KNOBS = ("row_blocks", "column_blocks", "batch_block")
 _KEPT = 2  # choices of axes that get a full descent
 
 
-def optima(cluster: Cluster) -> list[Options]:
+def optima(cluster: FusionGroup) -> list[Options]:
     """Local optima, the best first: the stages apart, other axes for each, and the stages fused."""
     cost = cache(lambda options: cluster.estimate(options).cycles)
     walk = _Walk(cluster, cost)
@@ -41,7 +41,7 @@ def optima(cluster: Cluster) -> list[Options]:
 
 
 class _Walk:
-    def __init__(self, cluster: Cluster, cost: Callable[[Options], float]) -> None:
+    def __init__(self, cluster: FusionGroup, cost: Callable[[Options], float]) -> None:
         self._knobs, self._cost = cluster.knobs, cost
 
     def knobs(self, stage: int | None, *names: str) -> list[int]:

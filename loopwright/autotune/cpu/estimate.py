@@ -11,7 +11,7 @@ from math import log2, prod
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.structure import Structure, Work
+from loopwright.autotune.analysis.stage import StageAnalysis, Work
 from loopwright.autotune.cpu.tiling import Plan, Setting
 from loopwright.autotune.cpu.traffic import WAYS, Homes, copy_cycles, traffic
 from loopwright.ir.tensor import Tensor
@@ -45,20 +45,24 @@ class _Instructions(NamedTuple):
 
 
 def estimate(
-    structure: Structure, plan: Plan, setting: Setting, homes: Homes, constants: frozenset[Tensor]
+    analysis: StageAnalysis,
+    plan: Plan,
+    setting: Setting,
+    homes: Homes,
+    constants: frozenset[Tensor],
 ) -> Cost:
-    shape, tile, cpu = setting.shape, _Tile(structure, plan), structure.machine.core
+    shape, tile, cpu = setting.shape, _Tile(analysis, plan), analysis.machine.core
     lengths = [prod(shape[axis] for axis in dimension) for dimension in plan.axes[:2]]
     batches = prod(shape[axis] for axis in plan.batch)
     tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
     step, last = tile.step(), tile.ending()
-    steps = prod(map(structure.length, structure.reduced)) / tile.terms if structure.depth else 0
-    spills = max(tile.registers - structure.machine.target.registers, 0)
+    steps = prod(map(analysis.length, analysis.reduced)) / tile.terms if analysis.depth else 0
+    spills = max(tile.registers - analysis.machine.target.registers, 0)
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
     step_cycles *= tile.crowding() + cpu.load_drag * loading
-    if structure.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
+    if analysis.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
         step_cycles *= 1 + max(loading - 0.8, 0) + 0.1 * plan.axes.on_depth
     else:  # more rows only compete for the cache's ways
         step_cycles *= 1 + 0.03 * plan.rows.size
@@ -71,42 +75,42 @@ def estimate(
     inner = plan.columns if plan.rows_outside else plan.rows
     blocks = batches / plan.batch_block * plan.columns.blocks * plan.rows.blocks
     overhead = blocks * _BLOCK_CYCLES + tiles / inner.tiles * rounds * 2
-    overhead += batches * _sharing(structure, plan, lengths) * structure.has_reuse
-    if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, structure.lanes):
+    overhead += batches * _sharing(analysis, plan, lengths) * analysis.has_reuse
+    if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, analysis.lanes):
         overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))  # masks
-    if any(shape[axis] < structure.extents[axis] for axis in plan.axes.columns[1:]):
-        overhead += core * structure.lanes  # parts of rows are not contiguous
+    if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
+        overhead += core * analysis.lanes  # parts of rows are not contiguous
 
-    moved = traffic(structure, plan, setting, homes, core)
+    moved = traffic(analysis, plan, setting, homes, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)
     stalled = (cached**3 + far**3) ** (1 / 3) - cached + cpu.exposed * far
-    cycles = cached + stalled + near * (0.05 if structure.has_reuse else 0.25)
+    cycles = cached + stalled + near * (0.05 if analysis.has_reuse else 0.25)
     cycles = (cycles + moved.copying + overhead) * (1 + 0.003 * sum(hints))
 
     packing, kinds = 0.0, {True: 0, False: 0}
-    for operand, how in zip(structure.operands, plan.packing, strict=True):
+    for operand, how in zip(analysis.operands, plan.packing, strict=True):
         kinds[operand.uses(plan.axes.columns)] = ("no", "block", "whole").index(how)
         if how == "whole" and operand.tensor not in constants:
-            size = operand.volume(structure.extents)
-            waiting = 4 / cpu.bytes_per_cycle[structure.machine.level(size + operand.size)]
-            packing += size * (copy_cycles(structure, plan, operand) + waiting)
+            size = operand.volume(analysis.extents)
+            waiting = 4 / cpu.bytes_per_cycle[analysis.machine.level(size + operand.size)]
+            packing += size * (copy_cycles(analysis, plan, operand) + waiting)
     shares = (core, *moved.waiting, moved.copying, packing)
     features = [
         *(part / cycles for part in shares),
         *(log2(size + 1) for size in moved.footprints),
         *(step.arithmetic, loading, sum(last), tile.registers),
-        *(lengths[0] / (_tiles(lengths[0], structure.lanes) * structure.lanes), log2(steps + 1)),
+        *(lengths[0] / (_tiles(lengths[0], analysis.lanes) * analysis.lanes), log2(steps + 1)),
         *(*plan.columns, *plan.rows, *plan.depth, plan.depth.block, plan.batch_block),
         *(plan.axes.on_depth, len(plan.axes.columns), len(plan.axes.rows), plan.rows_outside),
-        *(structure.output.stride(plan.axes.columns) == 1, plan.unrolled_window, plan.copy_rows),
+        *(analysis.output.stride(plan.axes.columns) == 1, plan.unrolled_window, plan.copy_rows),
         *(*kinds.values(), *hints),
     ]
     return Cost(cycles, stalled, packing, features)
 
 
-def _sharing(structure: Structure, plan: Plan, lengths: Sequence[int]) -> float:
+def _sharing(analysis: StageAnalysis, plan: Plan, lengths: Sequence[int]) -> float:
     """Threads that write parts of one row take cache lines from each other. It is far worse if they
     go along the row, as the hardware then prefetches past the end of each part.
     """
@@ -115,7 +119,7 @@ def _sharing(structure: Structure, plan: Plan, lengths: Sequence[int]) -> float:
     return sum(
         rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is inner else 60)
         for dimension, tiling, rows in sides
-        if plan.is_parallel and tiling.blocks > 1 and structure.output.stride(dimension) == 1
+        if plan.is_parallel and tiling.blocks > 1 and analysis.output.stride(dimension) == 1
     )
 
 
@@ -128,19 +132,19 @@ def _tiles(length: int, size: int) -> float:
 class _Tile:
     """Counts the instructions of the straight-line code in the innermost loop, and after it."""
 
-    def __init__(self, structure: Structure, plan: Plan) -> None:
-        self._structure, self._plan = structure, plan
-        lanes, (columns, rows, on_depth) = structure.lanes, plan.axes
-        window = [x for x in structure.reduced if x != structure.depth]
+    def __init__(self, analysis: StageAnalysis, plan: Plan) -> None:
+        self._analysis, self._plan = analysis, plan
+        lanes, (columns, rows, on_depth) = analysis.lanes, plan.axes
+        window = [x for x in analysis.reduced if x != analysis.depth]
         taps = window[len(window) - plan.unrolled_window :]
 
         # How many copies of an instruction there are along each dimension that it depends on.
-        self._vector = structure.depth if on_depth else columns
+        self._vector = analysis.depth if on_depth else columns
         self._spatial: dict[Dimension, int] = {
-            (axis,): structure.extents[axis] for axis in structure.cases
+            (axis,): analysis.extents[axis] for axis in analysis.cases
         }
         self._spatial |= {rows: plan.rows.size, columns: plan.columns.size}
-        self._reduced = {x: structure.length(x) for x in taps} | {structure.depth: plan.depth.size}
+        self._reduced = {x: analysis.length(x) for x in taps} | {analysis.depth: plan.depth.size}
         self.terms = prod(self._reduced.values())
         (self._reduced if on_depth else self._spatial)[self._vector] = -(
             -(plan.depth if on_depth else plan.columns).size // lanes
@@ -152,23 +156,23 @@ class _Tile:
         self.chain = prod(self._reduced.values()) / totals  # updates of one accumulator in a step
         self._totals = totals
 
-        rolled = [x for x in structure.reduced if x not in taps]
-        trips = [structure.length(x) if x != structure.depth else plan.depth.tiles for x in rolled]
+        rolled = [x for x in analysis.reduced if x not in taps]
+        trips = [analysis.length(x) if x != analysis.depth else plan.depth.tiles for x in rolled]
         self.innermost_trips = next((n for n in reversed(trips) if n > 1), 1)
-        is_plain = sum(structure.step_work.values()) <= 1 and structure.machine.target.has_fma
-        held = self._spatial[columns] * (plan.rows.size > 1) * structure.has_reuse
-        self.registers = self.vectors * totals * structure.totals + held + (1 if is_plain else 2)
+        is_plain = sum(analysis.step_work.values()) <= 1 and analysis.machine.target.has_fma
+        held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
+        self.registers = self.vectors * totals * analysis.totals + held + (1 if is_plain else 2)
         self.registers += 2 * (self._ragged > 0)
-        pairs = zip(structure.operands, plan.packing, strict=True)
+        pairs = zip(analysis.operands, plan.packing, strict=True)
         if any(how == "no" and x.stride(self._vector) not in (0, 1, -1) for x, how in pairs):
             self.registers += 4  # to shuffle in
-        if any(self._overlap(x) > 1 for x in structure.operands):
+        if any(self._overlap(x) > 1 for x in analysis.operands):
             self.registers += max(self._spatial.values()) // 2  # what is loaded once, and kept
 
     def step(self) -> _Instructions:
         copies = self._spatial | self._reduced
-        arithmetic, loads = _arithmetic(self._structure.step_work, copies), 0.0
-        for operand, how in zip(self._structure.operands, self._plan.packing, strict=True):
+        arithmetic, loads = _arithmetic(self._analysis.step_work, copies), 0.0
+        for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
             each = self._moving(operand, copies) if how == "no" else _Instructions(0, 1)
             if operand.uses(self._vector):
@@ -179,43 +183,43 @@ class _Tile:
     def crowding(self) -> float:
         """Many rows read in place may fall on one set of the cache, or each need a pointer."""
         rows, count = self._plan.axes.rows, self._plan.rows.size
-        for operand, how in zip(self._structure.operands, self._plan.packing, strict=True):
+        for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
             if how == "no" and count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
                 is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
                 if is_aliased and count > WAYS:
                     return 2.5
-                return 1.2 if is_aliased or len(self._structure.runs(rows)) > 1 else 1
+                return 1.2 if is_aliased or len(self._analysis.runs(rows)) > 1 else 1
         return 1
 
     def ending(self) -> _Instructions:
-        structure, copies = self._structure, self._spatial
-        arithmetic, loads = _arithmetic(structure.final_work, copies), 0.0
+        analysis, copies = self._analysis, self._spatial
+        arithmetic, loads = _arithmetic(analysis.final_work, copies), 0.0
         if self._plan.axes.on_depth:
-            folds = self._totals + 3 * log2(structure.lanes)
-            arithmetic += self.vectors * folds * structure.totals + 2 * folds
-            return _Instructions(arithmetic, self.vectors * len(structure.others), self.vectors)
-        for access in structure.others:
+            folds = self._totals + 3 * log2(analysis.lanes)
+            arithmetic += self.vectors * folds * analysis.totals + 2 * folds
+            return _Instructions(arithmetic, self.vectors * len(analysis.others), self.vectors)
+        for access in analysis.others:
             count, each = _copies(access, copies), self._moving(access, copies)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
-        count = self.vectors * len(structure.tensors)
-        each = self._moving(structure.output, copies)
+        count = self.vectors * len(analysis.tensors)
+        each = self._moving(analysis.output, copies)
         return _Instructions(
             arithmetic + count * each.arithmetic * 1.3, loads, count * (each.loads + self._ragged)
         )
 
     def _moving(self, access: Access, copies: Mapping[Dimension, int]) -> _Instructions:
         """What it takes to load or store one vector of `access`."""
-        lanes, stride = self._structure.lanes, access.stride(self._vector)
+        lanes, stride = self._analysis.lanes, access.stride(self._vector)
         if stride == 0:
             return _Instructions(0, 1)
         if stride in (1, -1):
             others = (x for n, x in enumerate(access.strides) if n not in self._vector)
             is_aligned = not access.is_shifted and not any(x % lanes for x in others)
-            straddling = self._structure.machine.core.straddling
+            straddling = self._analysis.machine.core.straddling
             return _Instructions(stride < 0, 1 if is_aligned else 1 + straddling)
-        if stride is None and self._vector[-1:] in self._structure.periodic(access):
+        if stride is None and self._vector[-1:] in self._analysis.periodic(access):
             return _Instructions(3, 2)
-        if stride and 1 < stride <= 4 and access is not self._structure.output:
+        if stride and 1 < stride <= 4 and access is not self._analysis.output:
             return _Instructions(stride, stride)
         piece = piece_length(access.tensor.type.bytes)
         across = [n for x, n in copies.items() if x != self._vector and access.stride(x) == 1]

@@ -16,7 +16,7 @@ from math import ceil, log2, prod
 from typing import Any, NamedTuple
 
 from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu import estimate as cost
 from loopwright.autotune.cpu import tiling
 from loopwright.autotune.cpu.tiling import Plan, Setting
@@ -51,15 +51,15 @@ class Estimate(NamedTuple):
     parts: Sequence[tuple[float, list[float]]]  # each stage's cycles and features
 
 
-class Cluster:
+class FusionGroup:
     """`stages` has each reader before its producers. Tensors from outside are at level `home`."""
 
     def __init__(
         self,
-        stages: Sequence[Structure],
+        stages: Sequence[StageAnalysis],
         constants: frozenset[Tensor],
         home: int,
-        recurrences: Mapping[Structure, Recurrence],
+        recurrences: Mapping[StageAnalysis, Recurrence],
     ) -> None:
         self.stages, self._constants, self._home = stages, constants, home
         self._recurrences = {n: recurrences[x] for n, x in enumerate(stages) if x in recurrences}
@@ -236,13 +236,15 @@ class Cluster:
         return tuple(shape)
 
 
-def _reads(tensors: Sequence[Tensor], readers: Sequence[Structure]) -> Iterator[tuple[int, Load]]:
+def _reads(
+    tensors: Sequence[Tensor], readers: Sequence[StageAnalysis]
+) -> Iterator[tuple[int, Load]]:
     for n, reader in enumerate(readers):
         for access in (*reader.operands, *reader.others):
             yield from ((n, load) for load in access.loads if access.tensor in tensors)
 
 
-def _block(stage: Structure, plan: Plan, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _block(stage: StageAnalysis, plan: Plan, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The extent of each axis in one block. A block of joined axes needs the inner ones whole."""
     block = list(shape)
     for axis in plan.batch:

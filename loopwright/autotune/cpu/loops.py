@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.order import arrange, joined
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.cpu.packing import copy_quickly
 from loopwright.autotune.cpu.tiling import Plan, Setting, Tiling
@@ -27,40 +27,40 @@ class _Loops(NamedTuple):
 class Nest:
     """Making one schedules the loops of `stage`, as the picture in `tiling` shows them."""
 
-    def __init__(self, stage: Stage, structure: Structure, plan: Plan, setting: Setting) -> None:
-        self._stage, self._structure, self._plan, self._setting = stage, structure, plan, setting
+    def __init__(self, stage: Stage, analysis: StageAnalysis, plan: Plan, setting: Setting) -> None:
+        self._stage, self._analysis, self._plan, self._setting = stage, analysis, plan, setting
         self._axes = axes = (*stage.op.axis, *stage.op.reduce_axis)
         columns, rows, on_depth = plan.axes
         self._batch = [
-            n for n in range(structure.rank) if n not in (*columns, *rows, *structure.cases)
+            n for n in range(analysis.rank) if n not in (*columns, *rows, *analysis.cases)
         ]
         dimensions = [
-            *((n,) for n in (*self._batch, *structure.cases)),
+            *((n,) for n in (*self._batch, *analysis.cases)),
             rows,
             columns,
-            *((n,) for n in structure.trivial),
-            *structure.reduced,
+            *((n,) for n in analysis.trivial),
+            *analysis.reduced,
         ]
         if any(len(dimension) > 1 for dimension in dimensions):
             arrange(stage, [axes[n] for dimension in dimensions for n in dimension])
         self._columns, self._rows = self._tile(columns, plan.columns), self._tile(rows, plan.rows)
         self._depth, self._steps_of_a_block = self._tile_depth()
-        self._window = {x: self._joined(x) for x in structure.reduced if x != structure.depth}
+        self._window = {x: self._joined(x) for x in analysis.reduced if x != analysis.depth}
         outer, self._inner_batch = self._split_batch()
 
         pairs = [(rows, self._rows), (columns, self._columns)][:: 1 if plan.rows_outside else -1]
         self._tiled = [(dimension, loops) for dimension, loops in pairs if dimension]
         taps = list(self._window.values())[len(self._window) - plan.unrolled_window :]
-        self._steps = [axes[n] for n in structure.trivial] + [
+        self._steps = [axes[n] for n in analysis.trivial] + [
             x
-            for dimension in structure.reduced
+            for dimension in analysis.reduced
             for x in (
                 [self._window[dimension]]
                 if dimension in self._window
                 else self._depth.tile + self._depth.element * (not on_depth)
             )
         ]
-        cases = [axes[n] for n in structure.cases]
+        cases = [axes[n] for n in analysis.cases]
         elements = [*cases, *self._rows.element, *self._columns.element]
         vector = (self._depth if on_depth else self._columns).element
         self._blocks = [*outer, *self._columns.block, *self._rows.block]
@@ -86,7 +86,7 @@ class Nest:
         if plan.prefetch_output and self._tiles:
             stage.prefetch(stage.tensors[0], self._tiles[-1], 0)
         for operand, tensor, how in zip(
-            self._structure.operands, tensors, plan.packing, strict=True
+            self._analysis.operands, tensors, plan.packing, strict=True
         ):
             if how != "no":
                 packed = stage.schedule.pack(tensor, stage.tensors[0], self._layout(operand))
@@ -102,27 +102,27 @@ class Nest:
     def _site(self, operand: Access) -> Axis:
         """As deep as a copy can go without being made twice."""
         loops = [
-            (self._structure.depth, self._depth.block),
+            (self._analysis.depth, self._depth.block),
             (self._plan.batch[-1:], self._inner_batch),
         ]
         passed: list[Axis] = []
         for dimension, own in (*loops, *((x, tiled.tile) for x, tiled in self._tiled)):
-            if own and not operand.uses(dimension) and dimension != self._structure.depth:
+            if own and not operand.uses(dimension) and dimension != self._analysis.depth:
                 break
             passed += own
         return passed[-1] if passed else self.top
 
     def _layout(self, operand: Access) -> list[Axis]:
         """The axes of a packed operand: those of its loops, in the order in which they run."""
-        structure, (columns, rows, on_depth) = self._structure, self._plan.axes
-        named = {n for n, axis in enumerate(structure.axes) if axis in operand.loads[0].variables}
+        analysis, (columns, rows, on_depth) = self._analysis, self._plan.axes
+        named = {n for n, axis in enumerate(analysis.axes) if axis in operand.loads[0].variables}
 
         def own(dimension: Dimension, loops: list[Axis]) -> list[Axis]:
             return loops if named.intersection(dimension) else []
 
         steps = [
             x
-            for dimension in structure.reduced
+            for dimension in analysis.reduced
             for x in own(
                 dimension,
                 [self._window[dimension]] if dimension in self._window else self._steps_of_a_block,
@@ -130,11 +130,11 @@ class Nest:
         ]
         across, along = own(rows, self._rows.element), own(columns, self._columns.element)
         # Rows are read one scalar at a time, so they may keep their direction, and copy as vectors.
-        keeps_rows = on_depth or (not along and operand.stride(structure.reduced[-1]) == 1)
+        keeps_rows = on_depth or (not along and operand.stride(analysis.reduced[-1]) == 1)
         return [
-            *(self._axes[n] for n in (*structure.trivial, *self._batch) if n in named),
+            *(self._axes[n] for n in (*analysis.trivial, *self._batch) if n in named),
             *(*own(columns, self._columns.block), *own(rows, self._rows.block)),
-            *own(structure.depth, self._depth.block),
+            *own(analysis.depth, self._depth.block),
             *(x for dimension, loops in self._tiled for x in own(dimension, loops.tile)),
             *([*across, *along, *steps] if keeps_rows else [*steps, *across, *along]),
         ]
@@ -153,16 +153,16 @@ class Nest:
 
     def _needs_blocks(self, dimension: Dimension) -> bool:
         """A symbolic extent may turn out longer than it was planned for."""
-        is_depth = dimension == self._structure.depth
-        is_free = not (self._structure.is_ragged if is_depth else self._setting.is_attached)
-        return is_free and not self._structure.symbolic.isdisjoint(dimension)
+        is_depth = dimension == self._analysis.depth
+        is_free = not (self._analysis.is_ragged if is_depth else self._setting.is_attached)
+        return is_free and not self._analysis.symbolic.isdisjoint(dimension)
 
     def _tile(self, dimension: Dimension, tiling: Tiling) -> _Loops:
         if not dimension:
             return _Loops([], [], [])
         axis, element = self._joined(dimension), []
-        is_exact = self._structure.symbolic.isdisjoint(dimension) and all(
-            self._setting.shape[n] == self._structure.extents[n] for n in dimension
+        is_exact = self._analysis.symbolic.isdisjoint(dimension) and all(
+            self._setting.shape[n] == self._analysis.extents[n] for n in dimension
         )
         if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_exact:
             return _Loops([], [], [axis])
@@ -178,7 +178,7 @@ class Nest:
 
     def _tile_depth(self) -> tuple[_Loops, list[Axis]]:
         """Blocks are split off first, so that a pack can have a block's steps as one axis."""
-        dimension, tiling = self._structure.depth, self._plan.depth
+        dimension, tiling = self._analysis.depth, self._plan.depth
         if not dimension:
             return _Loops([], [], []), []
         axis, block = self._joined(dimension), []
@@ -187,7 +187,7 @@ class Nest:
             block = [outer]
         if tiling.size == 1:
             return _Loops(block, [axis], []), [axis]
-        if tiling.tiles == 1 and self._structure.symbolic.isdisjoint(dimension):
+        if tiling.tiles == 1 and self._analysis.symbolic.isdisjoint(dimension):
             return _Loops(block, [], [axis]), [axis]
         tile, element = self._stage.split(axis, tiling.size)
         return _Loops(block, [tile], [element]), [axis]

@@ -21,7 +21,7 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.ir.tensor import Tensor
 
 Packing = Literal["no", "block", "whole"]
@@ -121,56 +121,58 @@ class Plan(NamedTuple):
         is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
         return self.prefetch_panel and is_panel and is_box
 
-    def counts(self, structure: Structure, shape: tuple[int, ...], *lengths: float) -> list[float]:
+    def counts(
+        self, analysis: StageAnalysis, shape: tuple[int, ...], *lengths: float
+    ) -> list[float]:
         """The iterations of each axis in so many columns, rows and steps of the depth."""
         counts: list[float] = list(shape)
         for axis in self.batch:
             counts[axis] = 1
-        for dimension, length in zip((*self.axes[:2], structure.depth), lengths, strict=True):
+        for dimension, length in zip((*self.axes[:2], analysis.depth), lengths, strict=True):
             for axis in reversed(dimension):
                 counts[axis] = min(max(length, 1), shape[axis])
                 length /= shape[axis]
         return counts
 
 
-def knobs(structure: Structure, constants: frozenset[Tensor]) -> Knobs:
-    longest = max(map(structure.length, structure.runs(structure.spatial)), default=1)
+def knobs(analysis: StageAnalysis, constants: frozenset[Tensor]) -> Knobs:
+    longest = max(map(analysis.length, analysis.runs(analysis.spatial)), default=1)
     counts = tuple(count for count in _BLOCK_COUNTS if count < 2 * longest or count == 2**20)
-    options: Knobs = {"axes": tuple(_axes(structure)), "tile": tuple(_tiles(structure))}
-    for n, operand in enumerate(structure.operands):
-        if structure.can_pack[n]:
+    options: Knobs = {"axes": tuple(_axes(analysis)), "tile": tuple(_tiles(analysis))}
+    for n, operand in enumerate(analysis.operands):
+        if analysis.can_pack[n]:
             is_free = operand.tensor in constants
             options[f"pack{n}"] = ("whole", "no") if is_free else ("no", "block", "whole")
-    options["is_parallel"] = (True, False) if structure.machine.threads > 1 else (False,)
+    options["is_parallel"] = (True, False) if analysis.machine.threads > 1 else (False,)
     options |= {"row_blocks": counts, "column_blocks": counts}
-    options["batch_block"] = _BATCH_BLOCKS if len(structure.spatial) > 1 else (1,)
+    options["batch_block"] = _BATCH_BLOCKS if len(analysis.spatial) > 1 else (1,)
     options |= {"rows_outside": (True, False), "prefetch_block": (False, True)}
-    if structure.depth:
-        depth = structure.length(structure.depth)
+    if analysis.depth:
+        depth = analysis.length(analysis.depth)
         options["depth"] = tuple(x for x in _DEPTHS if x < 2 * depth) or _DEPTHS[-1:]
         options["unroll"] = (4, 8, 1, 2)
-        options["window"] = tuple(range(min(len(structure.reduced), 3)))
-    if structure.has_reuse:
+        options["window"] = tuple(range(min(len(analysis.reduced), 3)))
+    if analysis.has_reuse:
         options["copy_rows"] = (4, 8, 1)
         options |= dict.fromkeys(("prefetch_output", "prefetch_panel"), (False, True))
     return options
 
 
-def _axes(structure: Structure) -> Iterator[Axes]:
-    singles = [(axis,) for axis in structure.spatial]
-    runs = structure.runs(structure.spatial)
+def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
+    singles = [(axis,) for axis in analysis.spatial]
+    runs = analysis.runs(analysis.spatial)
     dimensions = list(dict.fromkeys([*runs, *singles]))
 
     def suits_vectors(dimension: Dimension) -> bool:
-        pairs = zip(structure.operands, structure.can_pack, strict=True)
+        pairs = zip(analysis.operands, analysis.can_pack, strict=True)
         packable = [can for operand, can in pairs if operand.uses(dimension)]
-        is_near = (x.stride(dimension) in (1, -1) for x in structure.accesses)
-        is_wide = structure.length(dimension) >= structure.lanes / 2
+        is_near = (x.stride(dimension) in (1, -1) for x in analysis.accesses)
+        is_wide = analysis.length(dimension) >= analysis.lanes / 2
         return any(is_near) or (is_wide and bool(packable) and all(packable))
 
     def suits_rows(rows: Dimension, columns: Dimension) -> bool:
         """Rows pay if they share vectors, or can be transposed into them."""
-        for access in (x for x in structure.accesses if x.uses(columns)):
+        for access in (x for x in analysis.accesses if x.uses(columns)):
             stride = access.stride(rows)
             overlaps = stride and sum(x == stride for x in access.strides) > 1
             if stride in (0, 1) or overlaps:
@@ -179,34 +181,34 @@ def _axes(structure: Structure) -> Iterator[Axes]:
 
     for columns in list(filter(suits_vectors, reversed(dimensions))) or runs[-1:] or [()]:
         others = [
-            x for x in (*reversed(dimensions), *structure.families) if set(x).isdisjoint(columns)
+            x for x in (*reversed(dimensions), *analysis.families) if set(x).isdisjoint(columns)
         ]
         useful = [x for x in others if suits_rows(x, columns)] or others[:1]
-        for rows in dict.fromkeys([*useful, ()]) if not structure.cases else [()]:
+        for rows in dict.fromkeys([*useful, ()]) if not analysis.cases else [()]:
             yield Axes(columns, rows, False)
-    if any(x.stride(structure.depth) in (1, -1) for x in structure.operands):
-        last = [(), *runs[-2:]] if structure.has_reuse else [(), *singles[-1:]]
+    if any(x.stride(analysis.depth) in (1, -1) for x in analysis.operands):
+        last = [(), *runs[-2:]] if analysis.has_reuse else [(), *singles[-1:]]
         pairs = dict.fromkeys((c, r) for c in last for r in last if set(c).isdisjoint(r))
         yield from (Axes(c, r, True) for c, r in pairs if r or not c)
 
 
-def _tiles(structure: Structure) -> Iterator[tuple[int, int]]:
+def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
     """(rows, vectors). Those of a reduction leave registers for the operands."""
-    registers = structure.machine.target.registers
-    for vectors in (1,) if structure.cases else (2, 3, 4, 5, 6, 8, 1):
-        if not structure.depth:
-            rows = (1,) if structure.cases else (1, 2, 4, 8, 16)
+    registers = analysis.machine.target.registers
+    for vectors in (1,) if analysis.cases else (2, 3, 4, 5, 6, 8, 1):
+        if not analysis.depth:
+            rows = (1,) if analysis.cases else (1, 2, 4, 8, 16)
             yield from (
                 (n, vectors) for n in rows if vectors.bit_count() == 1 and n * vectors <= 32
             )
             continue
         for count in range(1, 15):
-            held = count * vectors * structure.totals
+            held = count * vectors * analysis.totals
             if held + vectors * (count > 1) + 1 <= registers or count == vectors == 1:
                 yield count, vectors
 
 
-def plan(structure: Structure, choice: Mapping[str, Any], setting: Setting) -> Plan:
+def plan(analysis: StageAnalysis, choice: Mapping[str, Any], setting: Setting) -> Plan:
     """Many choices give the same plan, which is measured once."""
     axes, (height, vectors) = choice["axes"], choice["tile"]
     shape, is_root = setting.shape, not setting.is_attached
@@ -215,30 +217,30 @@ def plan(structure: Structure, choice: Mapping[str, Any], setting: Setting) -> P
         return Tiling.of(prod(shape[axis] for axis in dimension), size, blocks if is_root else 1)
 
     columns = tiled(
-        axes.columns, vectors * (1 if axes.on_depth else structure.lanes), choice["column_blocks"]
+        axes.columns, vectors * (1 if axes.on_depth else analysis.lanes), choice["column_blocks"]
     )
     rows = tiled(axes.rows, height, choice["row_blocks"])
-    taken = {*axes.columns, *axes.rows, *structure.cases}
-    batch = tuple(n for n in range(structure.rank) if n not in taken and shape[n] > 1)
+    taken = {*axes.columns, *axes.rows, *analysis.cases}
+    batch = tuple(n for n in range(analysis.rank) if n not in taken and shape[n] > 1)
     last = shape[batch[-1]] if batch else 1
     batch_block = min(choice["batch_block"], last) if is_root else last
 
-    length, per_step = structure.length(structure.depth), structure.lanes if axes.on_depth else 1
-    blocks = 1 if structure.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
+    length, per_step = analysis.length(analysis.depth), analysis.lanes if axes.on_depth else 1
+    blocks = 1 if analysis.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
     depth = Tiling.of(length, min(choice.get("unroll", 1) * per_step, 128), blocks)
-    window = [structure.length(x) for x in structure.reduced if x != structure.depth]
-    unrolled = choice.get("window", 0) * (not structure.is_ragged)
+    window = [analysis.length(x) for x in analysis.reduced if x != analysis.depth]
+    unrolled = choice.get("window", 0) * (not analysis.is_ragged)
     while unrolled and prod(window[-unrolled:]) > _MOST_TAPS:
         unrolled -= 1
     if window and depth.size < length:  # the depth stays a loop, so only what is inside it counts
-        inside = structure.reduced[::-1].index(structure.depth)
+        inside = analysis.reduced[::-1].index(analysis.depth)
         unrolled = min(unrolled, inside)
         if inside and not axes.on_depth:
             depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
 
     packing = tuple(
-        _packing(structure, n, choice.get(f"pack{n}", "no"), axes, setting)
-        for n in range(len(structure.operands))
+        _packing(analysis, n, choice.get(f"pack{n}", "no"), axes, setting)
+        for n in range(len(analysis.operands))
     )
     rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
     tasks = columns.blocks * rows.blocks * prod(shape[n] for n in batch) / batch_block
@@ -261,10 +263,12 @@ def plan(structure: Structure, choice: Mapping[str, Any], setting: Setting) -> P
     )
 
 
-def _packing(structure: Structure, n: int, asked: Packing, axes: Axes, setting: Setting) -> Packing:
+def _packing(
+    analysis: StageAnalysis, n: int, asked: Packing, axes: Axes, setting: Setting
+) -> Packing:
     """A copy is laid out in tiles from the start of each axis, so it cannot serve a part of one."""
-    operand = structure.operands[n]
+    operand = analysis.operands[n]
     tiled = (axis for x in axes[:2] if operand.uses(x) for axis in x)
-    if any(setting.shape[axis] < structure.extents[axis] for axis in tiled):
+    if any(setting.shape[axis] < analysis.extents[axis] for axis in tiled):
         return "no"
     return "block" if asked == "whole" and operand.tensor in setting.near else asked

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension, Extent
 from loopwright.autotune.analysis.machine import LINE_BYTES
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu.tiling import Packing, Plan, Setting
 from loopwright.ir.tensor import Tensor
 
@@ -46,11 +46,11 @@ class _Level(NamedTuple):
 
 
 def traffic(
-    structure: Structure, plan: Plan, setting: Setting, homes: Homes, busy: float
+    analysis: StageAnalysis, plan: Plan, setting: Setting, homes: Homes, busy: float
 ) -> Traffic:
     """The stage's arithmetic takes `busy` cycles."""
-    levels = _levels(structure, plan, setting)
-    accesses, core = structure.accesses, structure.machine.core
+    levels = _levels(analysis, plan, setting)
+    accesses, core = analysis.accesses, analysis.machine.core
     packings: list[Packing] = [*plan.packing]
     packings += ("no" for _ in accesses[len(packings) :])
     extents = [
@@ -62,19 +62,19 @@ def traffic(
     ]
     footprints = [sum(map(_crowded, column)) for column in zip(*extents, strict=True)]
     strides = (x.stride(plan.axes.columns) for x in accesses)
-    is_transpose = not structure.depth and any(x not in (0, 1, -1) for x in strides)
+    is_transpose = not analysis.depth and any(x not in (0, 1, -1) for x in strides)
     waiting, copying = [0.0, 0.0, 0.0], 0.0
     overflows = [
         next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
-        for capacity in structure.machine.capacities
+        for capacity in analysis.machine.capacities
     ]
     for access, how, touched in zip(accesses, packings, extents, strict=True):
         home, site = homes[access.tensor], len(levels)
         reach = busy / (touched[-1].bytes / core.bytes_per_cycle[home] + 1) / _OVERLAP
-        exposed = 1 - _saved(structure, plan, access, how, touched[1]) * min(reach, 1)
+        exposed = 1 - _saved(analysis, plan, access, how, touched[1]) * min(reach, 1)
         if how == "block":
             site = _site(access, levels)
-            copying += _copy(structure, plan, access, levels[site], home, exposed)
+            copying += _copy(analysis, plan, access, levels[site], home, exposed)
             home, exposed = 0, 1
         run = touched[1 if touched[0].runs <= core.streams else 0].run
         if is_transpose:  # it has no sums to wait for, and many misses in flight at once
@@ -88,37 +88,37 @@ def traffic(
                 if overflow <= 1 and touched[0].run < LINE_BYTES < touched[2].run:
                     slowness *= 2  # a line is evicted before the rest of it is used
                 slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _MOST_INTERLEAVED) - 1)
-                if access is structure.output:  # it is read in too, and a later block waits for it
+                if access is analysis.output:  # it is read in too, and a later block waits for it
                     slowness *= 3.2 if cache and plan.depth.blocks > 1 else 1.6
-                elif cache + 1 == MEMORY and _is_reused(structure, access, levels[1 : level + 1]):
+                elif cache + 1 == MEMORY and _is_reused(analysis, access, levels[1 : level + 1]):
                     slowness *= core.burst
                 slowness *= exposed if cache else 1
                 waiting[cache] += moved * slowness / core.bytes_per_cycle[cache + 1]
     return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
 
 
-def copy_cycles(structure: Structure, plan: Plan, operand: Access) -> float:
+def copy_cycles(analysis: StageAnalysis, plan: Plan, operand: Access) -> float:
     """To copy a byte of `operand`, apart from waiting for memory."""
     vector = (
         plan.axes.columns
         if operand.uses(plan.axes.columns) and not plan.axes.on_depth
-        else structure.depth
+        else analysis.depth
     )
-    across = structure.machine.core.transpose_cycles if 1 in operand.strides else structure.lanes
+    across = analysis.machine.core.transpose_cycles if 1 in operand.strides else analysis.lanes
     per_vector = 1.5 if operand.stride(vector) == 1 else across
     if plan.axes.on_depth and operand.stride(vector) != 1:
         # It goes down all the depth for each tile, and takes only a few elements of each line.
         tile = plan.columns if operand.uses(plan.axes.columns) else plan.rows
-        per_vector += _MISS_CYCLES * structure.lanes / tile.size
+        per_vector += _MISS_CYCLES * analysis.lanes / tile.size
     return (
         per_vector
-        / structure.lanes
+        / analysis.lanes
         / operand.tensor.type.bytes
         * (1.02 if plan.copy_rows == 1 else 1)
     )
 
 
-def _levels(structure: Structure, plan: Plan, setting: Setting) -> list[_Level]:
+def _levels(analysis: StageAnalysis, plan: Plan, setting: Setting) -> list[_Level]:
     """From one tile out to the whole stage. The loops of the batch axes come last, as one."""
     shape, (columns, rows, _) = setting.shape, plan.axes
     lengths: dict[str, float] = {
@@ -129,10 +129,10 @@ def _levels(structure: Structure, plan: Plan, setting: Setting) -> list[_Level]:
     }
     whole = {"c": prod(shape[n] for n in columns), "r": prod(shape[n] for n in rows)}
     whole |= {
-        "d": structure.length(structure.depth),
+        "d": analysis.length(analysis.depth),
         "b": shape[plan.batch[-1]] if plan.batch else 1,
     }
-    dimensions = {"c": columns, "r": rows, "d": structure.depth, "b": plan.batch[-1:]}
+    dimensions = {"c": columns, "r": rows, "d": analysis.depth, "b": plan.batch[-1:]}
     tiles = [("c", plan.columns.block), ("r", plan.rows.block)][:: 1 if plan.rows_outside else -1]
     growth = [("b", 1), *tiles, ("b", plan.batch_block), *((x, whole[x]) for x in "drcb")]
     outer = prod(shape[n] for n in plan.batch[:-1])
@@ -142,7 +142,7 @@ def _levels(structure: Structure, plan: Plan, setting: Setting) -> list[_Level]:
         if length == lengths[name] and len(levels) > 3:
             continue
         lengths[name] = length
-        counts = plan.counts(structure, shape, lengths["c"], lengths["r"], lengths["d"])
+        counts = plan.counts(analysis, shape, lengths["c"], lengths["r"], lengths["d"])
         for axis in dimensions["b"]:
             counts[axis] = lengths["b"]
         runs = outer * prod(max(whole[x] / lengths[x], 1) for x in whole)
@@ -159,27 +159,29 @@ def _site(operand: Access, levels: Sequence[_Level]) -> int:
     return next(reusing, 0)
 
 
-def _saved(structure: Structure, plan: Plan, operand: Access, how: Packing, panel: Extent) -> float:
+def _saved(
+    analysis: StageAnalysis, plan: Plan, operand: Access, how: Packing, panel: Extent
+) -> float:
     """The share of the wait that a prefetch saves. The hardware follows rows read in place."""
-    has_room = 2 * panel.bytes < structure.machine.capacities[1]
+    has_room = 2 * panel.bytes < analysis.machine.capacities[1]
     is_ahead = how != "no" and has_room and plan.prefetches(operand, how)
     return is_ahead * _PREFETCHED * (1 - 0.3 / plan.outer.tiles)
 
 
-def _is_reused(structure: Structure, access: Access, levels: Sequence[_Level]) -> bool:
+def _is_reused(analysis: StageAnalysis, access: Access, levels: Sequence[_Level]) -> bool:
     loops = (level.dimension for level in levels if level.dimension)
-    return access in structure.operands and not all(map(access.uses, loops))
+    return access in analysis.operands and not all(map(access.uses, loops))
 
 
 def _copy(
-    structure: Structure, plan: Plan, operand: Access, level: _Level, home: int, exposed: float
+    analysis: StageAnalysis, plan: Plan, operand: Access, level: _Level, home: int, exposed: float
 ) -> float:
     """No arithmetic hides the reading, so it counts for more than a stream does."""
-    source, core = operand.extent(level.counts), structure.machine.core
+    source, core = operand.extent(level.counts), analysis.machine.core
     slowness = 1.5 * exposed * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
     reading = source.bytes * slowness / core.bytes_per_cycle[home]
-    size, each = operand.volume(level.counts), copy_cycles(structure, plan, operand)
-    if size > _LARGEST_COPY * structure.machine.capacities[1]:
+    size, each = operand.volume(level.counts), copy_cycles(analysis, plan, operand)
+    if size > _LARGEST_COPY * analysis.machine.capacities[1]:
         # Each thread's own pushes the others' out to memory.
         each += 4 / core.bytes_per_cycle[MEMORY]
     return level.runs * (reading + size * each)

@@ -12,7 +12,7 @@ from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
 from loopwright.autotune.analysis.order import arrange, joined
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import (
     BLOCKS,
@@ -45,18 +45,18 @@ class Sweep(NamedTuple):
 
 
 class Sweeps:
-    def __init__(self, structure: Structure, is_timed: bool) -> None:
+    def __init__(self, analysis: StageAnalysis, is_timed: bool) -> None:
         """A stage that `is_timed` computes one row for each step of a scan."""
-        self._structure = structure
-        self._across = joinable(structure, range(is_timed, structure.rank))
-        reduced = range(structure.rank, len(structure.axes))
-        self._along = () if structure.is_ragged and reduced[1:] else joinable(structure, reduced)
+        self._analysis = analysis
+        self._across = joinable(analysis, range(is_timed, analysis.rank))
+        reduced = range(analysis.rank, len(analysis.axes))
+        self._along = () if analysis.is_ragged and reduced[1:] else joinable(analysis, reduced)
         outside = [n for n in reduced if n not in self._along]
-        self._outer = max(outside, key=structure.extents.__getitem__, default=None)
-        self._count = structure.length(tuple(range(is_timed, structure.rank)))
-        self._steps = structure.length(tuple(reduced))
-        self._times = structure.extents[0] if is_timed else 1
-        can_part = self._along and not (structure.is_ragged or is_timed)
+        self._outer = max(outside, key=analysis.extents.__getitem__, default=None)
+        self._count = analysis.length(tuple(range(is_timed, analysis.rank)))
+        self._steps = analysis.length(tuple(reduced))
+        self._times = analysis.extents[0] if is_timed else 1
+        can_part = self._along and not (analysis.is_ragged or is_timed)
         self.knobs: Mapping[str, Sequence[Any]] = {
             "along": (False, True) if self._along else (False,),
             "threads": (256, 128, 512),
@@ -66,41 +66,41 @@ class Sweeps:
         }
 
     def plan(self, choice: Mapping[str, Any]) -> Sweep:
-        structure, is_along = self._structure, choice["along"]
-        width, depth = map(structure.length, (self._across, self._along))
-        narrowest = min(x.tensor.type.bytes for x in structure.accesses)
-        lanes = 1 if structure.is_ragged else min(choice["lanes"], WIDEST // narrowest)
+        analysis, is_along = self._analysis, choice["along"]
+        width, depth = map(analysis.length, (self._across, self._along))
+        narrowest = min(x.tensor.type.bytes for x in analysis.accesses)
+        lanes = 1 if analysis.is_ragged else min(choice["lanes"], WIDEST // narrowest)
         if is_along:
             lanes = max(
-                (aligned_lanes(structure, x, self._along, lanes) for x in structure.operands),
+                (aligned_lanes(analysis, x, self._along, lanes) for x in analysis.operands),
                 default=1,
             )
-        elif len(runs := structure.runs(structure.spatial)) != 1:
-            lanes = gcd(lanes, structure.length(runs[-1]) if runs else 1)
+        elif len(runs := analysis.runs(analysis.spatial)) != 1:
+            lanes = gcd(lanes, analysis.length(runs[-1]) if runs else 1)
         lanes = min(lanes, covering_power(depth if is_along else width))
         terms = min(choice["terms"], covering_power(ceil(depth / (lanes if is_along else 1))))
         terms = min(terms, choice["threads"] // (1 if is_along else min(covering_power(width), 8)))
         outputs = min(choice["threads"] // terms, ceil(width / (1 if is_along else lanes)))
         if self._outer is not None:
-            parts = min(choice["parts"], structure.extents[self._outer])
+            parts = min(choice["parts"], analysis.extents[self._outer])
             return Sweep(is_along, outputs, terms, lanes, parts)
         parts = min(choice["parts"], max(depth // (terms * (lanes if is_along else 1)), 1))
-        if structure.symbolic.isdisjoint(self._along) and parts > 1:
+        if analysis.symbolic.isdisjoint(self._along) and parts > 1:
             parts = ceil(depth / self._part_length(Sweep(is_along, outputs, terms, lanes, parts)))
         return Sweep(is_along, outputs, terms, lanes, parts)
 
     def demands(self, plan: Sweep) -> list[Demand]:
-        structure, is_along = self._structure, plan.is_along
-        width, direction = structure.length(self._across), self._along if is_along else self._across
+        analysis, is_along = self._analysis, plan.is_along
+        width, direction = analysis.length(self._across), self._along if is_along else self._across
         each = 1 if is_along else plan.lanes  # outputs of a thread
         blocks = self._count // width * ceil(width / (plan.outputs * each)) * plan.parts
         steps = ceil(self._steps / plan.parts / plan.terms / (plan.lanes if is_along else 1))
         run = (plan.terms if is_along else plan.outputs) * plan.lanes  # of neighbours, in a block
-        neighbours = min(run / min(structure.length(direction), WARP), 1) ** 0.6
+        neighbours = min(run / min(analysis.length(direction), WARP), 1) ** 0.6
 
         def loads(accesses: Any) -> float:
             return sum(
-                len(x.loads) * 3 * plan.lanes / aligned_lanes(structure, x, direction, plan.lanes)
+                len(x.loads) * 3 * plan.lanes / aligned_lanes(analysis, x, direction, plan.lanes)
                 for x in accesses
             )
 
@@ -112,14 +112,14 @@ class Sweeps:
             )
 
         instructions = (
-            steps * (sum(structure.step_work.values()) * plan.lanes + loads(structure.operands))
-            + sum(structure.final_work.values()) * each
-            + loads([*structure.others, structure.output])
+            steps * (sum(analysis.step_work.values()) * plan.lanes + loads(analysis.operands))
+            + sum(analysis.final_work.values()) * each
+            + loads([*analysis.others, analysis.output])
             + 20
             + each * fold_instructions(plan.terms, is_along)
         )
-        cached = traffic(structure.operands, self._count * self._steps) + traffic(
-            [*structure.others, structure.output], self._count
+        cached = traffic(analysis.operands, self._count * self._steps) + traffic(
+            [*analysis.others, analysis.output], self._count
         )
         trips = 1 + (steps / _IN_FLIGHT if steps > _LONGEST_UNROLLED else steps / 16)
         first = Demand(
@@ -128,12 +128,12 @@ class Sweeps:
             instructions,
             trips,
             cached / 2,
-            stored_bytes(structure) / self._times / max(neighbours, 0.5),
+            stored_bytes(analysis) / self._times / max(neighbours, 0.5),
         )
-        return [first, *combining(structure, plan.parts)]
+        return [first, *combining(analysis, plan.parts)]
 
     def apply(self, stage: Stage, plan: Sweep, own: Own) -> None:
-        rank, across = self._structure.rank, len(self._across)
+        rank, across = self._analysis.rank, len(self._across)
         if plan.parts == 1:
             return sweep(stage, plan, across, len(self._along))
         reduced = joined(stage, stage.op.reduce_axis[self._along[0] - rank :])
@@ -148,7 +148,7 @@ class Sweeps:
 
     def _part_length(self, plan: Sweep) -> int:
         step = plan.terms * (plan.lanes if plan.is_along else 1)
-        return ceil(self._structure.length(self._along) / plan.parts / step) * step
+        return ceil(self._analysis.length(self._along) / plan.parts / step) * step
 
 
 def sweep(stage: Stage, plan: Sweep, across: int, along: int) -> None:
@@ -192,10 +192,10 @@ def partial_stage(stage: Stage, part: Axis, across: int) -> Stage:
     return stage.schedule[partial if isinstance(partial, Tensor) else partial[0]]
 
 
-def combining(structure: Structure, parts: int) -> list[Demand]:
+def combining(analysis: StageAnalysis, parts: int) -> list[Demand]:
     """The second kernel, if there are parts."""
-    count = structure.length(tuple(range(structure.rank)))
-    plan, size = _combination(count, parts), structure.output.size * (2 * parts + 1)
+    count = analysis.length(tuple(range(analysis.rank)))
+    plan, size = _combination(count, parts), analysis.output.size * (2 * parts + 1)
     steps, threads = ceil(parts / plan.terms), plan.outputs * plan.terms
     second = Demand(
         ceil(count / plan.outputs), threads, 30 + 4 * steps, 1 + steps / 16, size, size / 2

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.rule import WIDEST, aligned_lanes, joinable
 from loopwright.ir.expr import Expr, Load
@@ -33,47 +33,47 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    structure: Structure  # before inlining, so that a padded or transformed operand is one load
+    analysis: StageAnalysis  # before inlining, so that a padded or transformed operand is one load
     sides: tuple[Dimension, Dimension]
     depth: Dimension
     operands: Sequence[Operand]
 
     @staticmethod
-    def of(structure: Structure, expand: Callable[[Expr], Expr], sizes: Sizes) -> Product | None:
+    def of(analysis: StageAnalysis, expand: Callable[[Expr], Expr], sizes: Sizes) -> Product | None:
         """`expand` inlines what is to be."""
-        depth = tuple(range(structure.rank, len(structure.axes)))
-        packable = [x for x, can in zip(structure.operands, structure.can_pack, strict=True) if can]
+        depth = tuple(range(analysis.rank, len(analysis.axes)))
+        packable = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
         families: dict[frozenset[Access], list[int]] = defaultdict(list)
-        for n in structure.spatial:
+        for n in analysis.spatial:
             families[
-                frozenset(x for x in packable if structure.axes[n] in x.loads[0].variables)
+                frozenset(x for x in packable if analysis.axes[n] in x.loads[0].variables)
             ].append(n)
         pairs = [
-            (joinable(structure, families[x]), joinable(structure, families[y]))
+            (joinable(analysis, families[x]), joinable(analysis, families[y]))
             for x in families
             for y in families
             if x and y and x.isdisjoint(y) and families[x][-1] < families[y][-1]
         ]
-        if not pairs or joinable(structure, depth) != depth:
+        if not pairs or joinable(analysis, depth) != depth:
             return None
-        sides = max(pairs, key=lambda pair: min(map(structure.length, pair)))
+        sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
         operands = [
-            _operand(structure, x, side, (sides[side], depth), expand, sizes)
+            _operand(analysis, x, side, (sides[side], depth), expand, sizes)
             for side in range(2)
             for x in packable
-            if structure.axes[sides[side][-1]] in x.loads[0].variables
+            if analysis.axes[sides[side][-1]] in x.loads[0].variables
         ]
-        return Product(structure, sides, depth, operands[:_MOST_STAGED])
+        return Product(analysis, sides, depth, operands[:_MOST_STAGED])
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Rows, columns and depth."""
-        rows, columns, depth = map(self.structure.length, (*self.sides, self.depth))
+        rows, columns, depth = map(self.analysis.length, (*self.sides, self.depth))
         return rows, columns, depth
 
     def intrinsic(self, gpu: Gpu) -> Intrinsic | None:
         """The one that could do its work, if there is one."""
-        node, first = self.structure.op.reduction, self.operands[0].access.tensor
+        node, first = self.analysis.op.reduction, self.operands[0].access.tensor
         if node is None or not first.type.is_half or [x.side for x in self.operands] != [0, 1]:
             return None
         found = intrinsics.wmma(first.type)
@@ -90,7 +90,7 @@ class Product:
         fits = (
             min(self.shape) >= 16
             and gpu.arch >= found.oldest_arch
-            and len(self.structure.tensors) == 1
+            and len(self.analysis.tensors) == 1
         )
         return (
             found
@@ -100,20 +100,20 @@ class Product:
 
 
 def _operand(
-    structure: Structure,
+    analysis: StageAnalysis,
     access: Access,
     side: int,
     directions: tuple[Dimension, Dimension],
     expand: Callable[[Expr], Expr],
     sizes: Sizes,
 ) -> Operand:
-    sources = accesses(loads(expand(access.loads[0])), structure.axes, sizes)
+    sources = accesses(loads(expand(access.loads[0])), analysis.axes, sizes)
     source = max(sources, key=lambda x: x.size, default=access)
 
     def distance(direction: Dimension) -> tuple[float, int]:
-        last = next((n for n in reversed(direction) if structure.extents[n] > 1), direction[-1])
-        return abs(source.strides[last]) or float("inf"), -structure.extents[last]
+        last = next((n for n in reversed(direction) if analysis.extents[n] > 1), direction[-1])
+        return abs(source.strides[last]) or float("inf"), -analysis.extents[last]
 
     nearest = min(directions, key=distance)
-    lanes = aligned_lanes(structure, source, nearest, WIDEST // access.tensor.type.bytes)
+    lanes = aligned_lanes(analysis, source, nearest, WIDEST // access.tensor.type.bytes)
     return Operand(access, side, nearest is directions[1], lanes)

@@ -52,14 +52,14 @@ class Tiling(NamedTuple):
 class Products:
     def __init__(self, product: Product, gpu: Gpu, intrinsic: Intrinsic | None) -> None:
         self._product, self._gpu, self._intrinsic = product, gpu, intrinsic
-        self._structure, depth = product.structure, product.shape[2]
+        self._analysis, depth = product.analysis, product.shape[2]
         tiles = (4, 2, 1) if intrinsic else (8, 4, 2, 1)
         workers = (
             ((2, 2), (4, 2), (2, 4), (1, 4), (4, 1), (1, 1))
             if intrinsic
             else ((16, 16), (8, 16), (16, 8), (8, 8), (4, 32))
         )
-        is_fixed = self._structure.symbolic.isdisjoint(product.depth)
+        is_fixed = self._analysis.symbolic.isdisjoint(product.depth)
         self.knobs: Mapping[str, Sequence[Any]] = {
             "rows": tiles,
             "columns": tiles,
@@ -93,9 +93,9 @@ class Products:
         return plan
 
     def demands(self, plan: Tiling) -> list[Demand]:
-        structure, (height, width, depth) = self._structure, self._product.shape
+        analysis, (height, width, depth) = self._analysis, self._product.shape
         rows, columns = sides = plan.rows, plan.columns
-        batch = structure.length(tuple(range(structure.rank))) // (height * width) * plan.parts
+        batch = analysis.length(tuple(range(analysis.rank))) // (height * width) * plan.parts
         blocks = batch * ceil(height / rows.size) * ceil(width / columns.size)
         threads, turns = (
             prod(n for _, n in self._threads(plan)),
@@ -109,30 +109,30 @@ class Products:
             steps = rows.runs * columns.runs + rows.runs + columns.runs
             step, operands = steps * _FRAGMENT_STEP / _FRAGMENT, 4 * (rows.runs + columns.runs)
         else:
-            step = outputs * sum(structure.step_work.values()) + _SHARED_LOAD * (
+            step = outputs * sum(analysis.step_work.values()) + _SHARED_LOAD * (
                 rows.runs + columns.runs
             )
             operands = 2 * (rows.runs * rows.length + columns.runs * columns.length)
-        finishing = outputs * (sum(structure.final_work.values()) + 3) + 40
-        words = ceil(structure.element_bytes / 4)
+        finishing = outputs * (sum(analysis.final_work.values()) + 3) + 40
+        words = ceil(analysis.element_bytes / 4)
         first = Demand(
             blocks,
             threads,
             turns * (plan.depth * step + fetching + (15 if plan.is_doubled else 30)) + finishing,
             1 + turns * (0.3 if plan.is_doubled else 1),
-            blocks * turns * fetched + structure.output.size,
-            stored_bytes(structure),
-            (outputs * structure.totals + operands) * words + ceil(fetched / threads / 4) * 2 + 24,
+            blocks * turns * fetched + analysis.output.size,
+            stored_bytes(analysis),
+            (outputs * analysis.totals + operands) * words + ceil(fetched / threads / 4) * 2 + 24,
             self._shared_bytes(plan),
         )
-        return [first, *combining(structure, plan.parts)]
+        return [first, *combining(analysis, plan.parts)]
 
     def apply(self, stage: Stage, plan: Tiling, own: Own) -> None:
-        structure = self._structure
+        analysis = self._analysis
         if plan.parts > 1:
             part, _ = stage.split(joined(stage, stage.op.reduce_axis), nparts=plan.parts)
-            stage = partial_stage(stage, part, len(joinable(structure, range(structure.rank))))
-        shift = len(stage.op.axis) - structure.rank
+            stage = partial_stage(stage, part, len(joinable(analysis, range(analysis.rank))))
+        shift = len(stage.op.axis) - analysis.rank
         groups = [[stage.op.axis[n + shift] for n in side] for side in self._product.sides]
         batch = [x for x in stage.op.axis if x not in {*groups[0], *groups[1]}]
         arrange(stage, [*batch, *groups[0], *groups[1]])
@@ -150,7 +150,7 @@ class Products:
             used = [
                 x
                 for n, x in enumerate(stage.op.axis)
-                if x in set(batch) and (n < shift or structure.axes[n - shift] in variables)
+                if x in set(batch) and (n < shift or analysis.axes[n - shift] in variables)
             ]
             layout = [inside, step] if self._intrinsic and operand.runs_deep else [step, inside]
             copies.append(_packed(stage, own(operand.access.tensor), [*used, block, turn, *layout]))

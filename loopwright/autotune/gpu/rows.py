@@ -12,7 +12,7 @@ from typing import Any
 
 from loopwright.autotune.analysis.access import Dimension
 from loopwright.autotune.analysis.order import joined
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.elementwise import (
     Sweep,
     covering_power,
@@ -38,7 +38,7 @@ from loopwright.schedule import Stage
 _LONGEST_UNROLLED = 8  # vectors of a row that one thread writes
 
 
-def row_rank(reader: Structure, statistic: Structure) -> int | None:
+def row_rank(reader: StageAnalysis, statistic: StageAnalysis) -> int | None:
     """How many leading axes of `reader` pick the one element of `statistic` that it reads."""
     places = {x.indices for x in loads(*reader.op.body) if x.source in statistic.tensors}
     if len(places) != 1 or statistic.is_ragged:
@@ -56,11 +56,11 @@ def row_rank(reader: Structure, statistic: Structure) -> int | None:
 
 
 class Rows:
-    def __init__(self, last: Structure, rank: int, statistics: Sequence[Structure]) -> None:
+    def __init__(self, last: StageAnalysis, rank: int, statistics: Sequence[StageAnalysis]) -> None:
         """The first `rank` axes of `last` pick a row."""
         self._last, self._rank, self._statistics = last, rank, statistics
         self._rows = joinable(last, range(rank))
-        self._passes: list[tuple[Structure, Dimension]] = [
+        self._passes: list[tuple[StageAnalysis, Dimension]] = [
             (last, joinable(last, range(rank, last.rank)))
         ]
         self._passes += (

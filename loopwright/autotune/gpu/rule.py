@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any, Protocol
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Demand
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Tensor
@@ -35,9 +35,9 @@ class Rule(Protocol):
     def apply(self, stage: Stage, plan: Any, own: Own) -> None: ...
 
 
-def joinable(structure: Structure, axes: Sequence[int]) -> Dimension:
+def joinable(analysis: StageAnalysis, axes: Sequence[int]) -> Dimension:
     """The last of the axes that can be fused with no division by a symbolic size."""
-    symbolic = [n for n, axis in enumerate(axes) if axis in structure.symbolic]
+    symbolic = [n for n, axis in enumerate(axes) if axis in analysis.symbolic]
     return tuple(axes[max(symbolic, default=0) :])
 
 
@@ -54,19 +54,19 @@ def share(
     return [loop, *reversed(parts)]
 
 
-def aligned_lanes(structure: Structure, access: Access, along: Dimension, most: int) -> int:
+def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, most: int) -> int:
     """How many neighbours along the axes one wide load can take, wherever it is in the stage."""
     if access.is_shifted or access.irregular:
         return 1
     run, inside = 1, list[int]()
-    for axis in reversed([n for n in along if structure.extents[n] > 1]):
+    for axis in reversed([n for n in along if analysis.extents[n] > 1]):
         if access.strides[axis] != run:
             break
-        run, inside = run * structure.extents[axis], [*inside, axis]
+        run, inside = run * analysis.extents[axis], [*inside, axis]
     others = (
-        x for n, x in enumerate(access.strides) if n not in inside and structure.extents[n] > 1
+        x for n, x in enumerate(access.strides) if n not in inside and analysis.extents[n] > 1
     )
-    is_all = bool(inside) and run == structure.length(along)  # then only the last vector is partial
+    is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
     return gcd(most, WIDEST // access.tensor.type.bytes, *others, 0 if is_all else run)
 
 
@@ -76,5 +76,5 @@ def moved_bytes(access: Access, along: Dimension) -> int:
     return min(stride * size, SECTOR_BYTES)
 
 
-def stored_bytes(*structures: Structure) -> int:
-    return sum({x.tensor: x.size for structure in structures for x in structure.accesses}.values())
+def stored_bytes(*analyses: StageAnalysis) -> int:
+    return sum({x.tensor: x.size for analysis in analyses for x in analysis.accesses}.values())

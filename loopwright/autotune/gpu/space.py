@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.order import arrange, joined
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.elementwise import Sweeps
 from loopwright.autotune.gpu.estimate import CYCLES_PER_SECOND, Demand
@@ -22,7 +22,7 @@ from loopwright.autotune.gpu.rows import Rows, row_rank
 from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, share
 from loopwright.autotune.gpu.stages import settle_stages
 from loopwright.autotune.gpu.transposes import Transposes
-from loopwright.autotune.search.space import Candidate, Choice, ProgramSpace
+from loopwright.autotune.space import Candidate, Choice, ProgramSpace
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage, create_schedule
@@ -146,62 +146,62 @@ def _variants(s: Schedule, machine: Machine, sizes: Sizes) -> list[list[_Kernel]
         foldable(sites).difference(s.output_stages),
         Inliner(sites.stages, of_scans=False),
     )
-    structures: dict[Stage, Structure] = {}
+    analyses: dict[Stage, StageAnalysis] = {}
     readers: dict[Stage, list[Stage]] = defaultdict(list)
     for stage in (x for x in reversed(sites.stages) if not x.is_inlined and x not in folded):
         body = inline(stage.name, stage.op.expressions)
         if isinstance(stage.op, Compute):
             op = Compute(stage.name, stage.op.axis, tuple(body))
-            structures[stage] = Structure(op, stage.tensors, machine, sizes)
+            analyses[stage] = StageAnalysis(op, stage.tensors, machine, sizes)
         for producer in dict.fromkeys(s[load.source] for load in loads(*body)):  # type: ignore[index]
             readers[producer].append(stage)
 
     def rules(stage: Stage) -> Iterator[Rule]:
-        yield Sweeps(structures[stage], stage in sites.scans)
+        yield Sweeps(analyses[stage], stage in sites.scans)
         if stage in sites.scans:
             return
-        if transposes := Transposes.of(structures[stage]):
+        if transposes := Transposes.of(analyses[stage]):
             yield transposes
-        written = Structure(stage.op, stage.tensors, machine, sizes)
+        written = StageAnalysis(stage.op, stage.tensors, machine, sizes)
         if product := Product.of(written, lambda x: inline(stage.name, [x])[0], sizes):
             yield Products(product, gpu, None)
             if intrinsic := product.intrinsic(gpu):
                 yield Products(product, gpu, intrinsic)
 
-    apart = {stage: _Kernel(stage, list(rules(stage)), gpu) for stage in structures}
-    free = {x: structure for x, structure in structures.items() if x not in sites.scans}
+    apart = {stage: _Kernel(stage, list(rules(stage)), gpu) for stage in analyses}
+    free = {x: analysis for x, analysis in analyses.items() if x not in sites.scans}
     fused = dict(apart)
     for last, (rank, members) in _row_groups(free, readers, s.output_stages).items():
-        if any(structures[x].totals for x in members):
+        if any(analyses[x].totals for x in members):
             fused[last] = _Kernel(
-                last, [Rows(structures[last], rank, [structures[x] for x in members])], gpu
+                last, [Rows(analyses[last], rank, [analyses[x] for x in members])], gpu
             )
             fused = {stage: kernel for stage, kernel in fused.items() if stage not in members}
     return [list(x.values()) for x in ((fused, apart) if len(fused) < len(apart) else (apart,))]
 
 
 def _row_groups(
-    structures: Mapping[Stage, Structure],
+    analyses: Mapping[Stage, StageAnalysis],
     readers: Mapping[Stage, Sequence[Stage]],
     outputs: Sequence[Stage],
 ) -> dict[Stage, tuple[int, list[Stage]]]:
     """For each stage with statistics of its rows that nothing else reads, its `row_rank` and those.
 
-    `structures` has each reader before its producers.
+    `analyses` has each reader before its producers.
     """
     groups: dict[Stage, tuple[int, list[Stage]]] = {}
     homes: dict[Stage, Stage] = {}
-    for stage, structure in structures.items():
+    for stage, analysis in analyses.items():
         last, *others = {homes.get(x, x) for x in readers.get(stage, ())} or {stage}
-        if others or stage in outputs or last not in structures or structures[last].totals:
+        if others or stage in outputs or last not in analyses or analyses[last].totals:
             continue
-        ranks = {x: row_rank(structures[x], structure) for x in readers[stage]}
+        ranks = {x: row_rank(analyses[x], analysis) for x in readers[stage]}
         rank, members = groups.get(last, (ranks.get(last), []))
-        is_fitting = all(n == (rank if x is last else structures[x].rank) for x, n in ranks.items())
+        is_fitting = all(n == (rank if x is last else analyses[x].rank) for x, n in ranks.items())
         if (
             is_fitting
             and rank is not None
-            and rank < structures[last].rank
+            and rank < analyses[last].rank
             and len(members) < _LONGEST_GROUP
         ):
             groups[last], homes[stage] = (rank, [*members, stage]), last

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from loopwright.autotune.analysis.access import Access
 from loopwright.autotune.analysis.order import arrange, joined
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import BLOCKS, Own, X, Y, share, stored_bytes
 from loopwright.schedule import Stage
@@ -31,10 +31,10 @@ class Tile(NamedTuple):
 
 class Transposes:
     def __init__(
-        self, structure: Structure, down: int, across: int, crossing: list[Access]
+        self, analysis: StageAnalysis, down: int, across: int, crossing: list[Access]
     ) -> None:
         """The `crossing` accesses are contiguous along the axis `down`."""
-        self._structure, self._axes, self._crossing = structure, (down, across), crossing
+        self._analysis, self._axes, self._crossing = analysis, (down, across), crossing
         self.knobs: Mapping[str, Sequence[Any]] = {
             "rows": (32, 64),
             "columns": (32, 64),
@@ -42,16 +42,16 @@ class Transposes:
         }
 
     @staticmethod
-    def of(structure: Structure) -> Transposes | None:
-        long = [n for n in range(structure.rank) if structure.extents[n] >= _SHORTEST]
-        for down in () if structure.totals else reversed(long[:-1]):
-            far = (x for x in structure.others if abs(x.strides[long[-1]]) >= _SHORTEST)
-            if crossing := [x for x in far if abs(x.strides[down]) == 1 and structure.is_alone(x)]:
-                return Transposes(structure, down, long[-1], crossing[:_MOST_TILES])
+    def of(analysis: StageAnalysis) -> Transposes | None:
+        long = [n for n in range(analysis.rank) if analysis.extents[n] >= _SHORTEST]
+        for down in () if analysis.totals else reversed(long[:-1]):
+            far = (x for x in analysis.others if abs(x.strides[long[-1]]) >= _SHORTEST)
+            if crossing := [x for x in far if abs(x.strides[down]) == 1 and analysis.is_alone(x)]:
+                return Transposes(analysis, down, long[-1], crossing[:_MOST_TILES])
         return None
 
     def plan(self, choice: Mapping[str, Any]) -> Tile:
-        height, width = (self._structure.extents[n] for n in self._axes)
+        height, width = (self._analysis.extents[n] for n in self._axes)
         is_large = sum(x.tensor.type.bytes for x in self._crossing) > 8
         rows, columns = (
             min(WARP if is_large else choice["rows"], height),
@@ -60,15 +60,13 @@ class Transposes:
         return Tile(rows, columns, (min(choice["warps"], rows), min(WARP, columns)))
 
     def demands(self, plan: Tile) -> list[Demand]:
-        structure, threads = self._structure, plan.threads[0] * plan.threads[1]
-        height, width = (structure.extents[n] for n in self._axes)
-        batch = structure.length(tuple(range(structure.rank))) // (height * width)
+        analysis, threads = self._analysis, plan.threads[0] * plan.threads[1]
+        height, width = (analysis.extents[n] for n in self._axes)
+        batch = analysis.length(tuple(range(analysis.rank))) // (height * width)
         blocks = batch * ceil(height / plan.rows) * ceil(width / plan.columns)
-        each, size = plan.rows * plan.columns / threads, stored_bytes(structure)
+        each, size = plan.rows * plan.columns / threads, stored_bytes(analysis)
         work = (
-            sum(structure.final_work.values())
-            + 3 * len(structure.accesses)
-            + 4 * len(self._crossing)
+            sum(analysis.final_work.values()) + 3 * len(analysis.accesses) + 4 * len(self._crossing)
         )
         shared = plan.rows * plan.columns * sum(x.tensor.type.bytes for x in self._crossing)
         return [Demand(blocks, threads, 30 + each * work, 1 + each / 16, size, size, 32, shared)]
@@ -81,7 +79,7 @@ class Transposes:
         arrange(stage, [*(axes[n] for n in batch), *tiles, rows, columns])
         staged = []
         for access in self._crossing:
-            used = [axes[n] for n in batch if self._structure.axes[n] in access.loads[0].variables]
+            used = [axes[n] for n in batch if self._analysis.axes[n] in access.loads[0].variables]
             staged.append(
                 s[s.pack(own(access.tensor), stage.tensors[0], [*used, *tiles, columns, rows])]
             )

@@ -19,11 +19,11 @@ from typing import Any, Self
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
+from loopwright.autotune.formatting import counted
 from loopwright.autotune.measure import remote_runner as station
 from loopwright.autotune.measure import task_bundle as parcel
 from loopwright.autotune.measure.connection import Connection
 from loopwright.autotune.measure.executor import Assignment, Outcome
-from loopwright.autotune.report.formatting import counted
 from loopwright.autotune.search.job import Trial
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.library import valid_threads

@@ -16,9 +16,9 @@ from loopwright.autotune.database.records import (
     require_no_log,
     trials_of,
 )
+from loopwright.autotune.formatting import duration
 from loopwright.autotune.measure import roofline
 from loopwright.autotune.report import charts
-from loopwright.autotune.report.formatting import duration
 from loopwright.errors import LoopwrightError
 from loopwright.files import as_path, write_atomically
 from loopwright.ir import html

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from loopwright.autotune.database.records import About
-from loopwright.autotune.report.formatting import counted, speed
+from loopwright.autotune.formatting import counted, speed
 
 OnProgress = Callable[[float, int, About, float | None], None]
 """Takes the fraction of the budget that is spent, the trials made, a task and its best time."""

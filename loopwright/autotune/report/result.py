@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Record
-from loopwright.autotune.report.formatting import counted, speed
+from loopwright.autotune.formatting import counted, speed
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME
 from loopwright.ir.expr import Var

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Container, Hashable, Sequence
 
-from loopwright.autotune.search.space import Candidate, Choice, Space
+from loopwright.autotune.space import Candidate, Choice, Space
 
 _POPULATION = 64
 _GENERATIONS = 4

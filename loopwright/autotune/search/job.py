@@ -14,7 +14,7 @@ from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import About, Guess, Log, Record, ranked
 from loopwright.autotune.search.evolution import anywhere, evolve, fits
-from loopwright.autotune.search.space import Candidate, Space, flops, realised, task_of, traffic
+from loopwright.autotune.space import Candidate, Space, flops, realised, task_of, traffic
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 

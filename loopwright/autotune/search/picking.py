@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log, LogPath, Record, Task, ranked
+from loopwright.autotune.formatting import counted
 from loopwright.autotune.gpu.space import GpuSpace
-from loopwright.autotune.report.formatting import counted
 from loopwright.autotune.search.config import Config
-from loopwright.autotune.search.space import Candidate, RuleSpace, realised, task_of
 from loopwright.autotune.search.templates import TemplateTask
+from loopwright.autotune.space import Candidate, RuleSpace, realised, task_of
 from loopwright.cache import disk_cached
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME, BuildRequest, build_all

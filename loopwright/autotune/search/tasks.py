@@ -11,8 +11,8 @@ import numpy as np
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.picking import space_of
-from loopwright.autotune.search.space import Space
 from loopwright.autotune.search.templates import Template, TemplateSpace, TemplateTask
+from loopwright.autotune.space import Space
 from loopwright.driver import lower
 from loopwright.driver.inputs import Given, converted
 from loopwright.errors import LoopwrightError

@@ -20,7 +20,7 @@ from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, LogPath, Record, by_task, ranked
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.search.space import Candidate, Choice
+from loopwright.autotune.space import Candidate, Choice
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program

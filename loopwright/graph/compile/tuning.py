@@ -16,10 +16,9 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
-from loopwright.autotune import tune_all
+from loopwright.autotune import space, tune_all
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Record, by_task, ranked
-from loopwright.autotune.search import space
 from loopwright.autotune.search.budget import Budget
 from loopwright.autotune.search.picking import space_of
 from loopwright.errors import LoopwrightError

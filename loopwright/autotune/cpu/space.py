@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.normalize import THRIFT, normalise
-from loopwright.autotune.analysis.structure import Structure
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.cpu.fusion import Cluster, Placed, Recurrence
+from loopwright.autotune.cpu.fusion import FusionGroup, Placed, Recurrence
 from loopwright.autotune.cpu.loops import Nest
 from loopwright.autotune.cpu.packing import copy_quickly
 from loopwright.ir.tensor import Compute, Scatter, Tensor
@@ -55,10 +55,10 @@ class Variant:
         home = max(machine.level(size / machine.threads), 3 * (machine.level(size) == 3))
 
         inline = Inliner(sites.stages, of_scans=False)
-        members: dict[Stage, list[Structure]] = {}  # of each cluster, by its last stage
+        members: dict[Stage, list[StageAnalysis]] = {}  # of each cluster, by its last stage
         readers: dict[Stage, set[Stage | None]] = defaultdict(set)  # the clusters that read a stage
         timed = frozenset(tensor for stage in sites.scans for tensor in stage.tensors)
-        recurrences: dict[Structure, Recurrence] = {}
+        recurrences: dict[StageAnalysis, Recurrence] = {}
         for stage in reversed(sites.stages):
             if stage.is_inlined or stage in self._folded:
                 continue
@@ -71,14 +71,14 @@ class Variant:
                 if is_own or last is None or len(members[last]) == _LARGEST_CLUSTER:
                     last = stage
                 op = Compute(stage.name, stage.op.axis, tuple(body))
-                structure = Structure(op, stage.tensors, machine, sizes, is_step=bool(scan))
-                members.setdefault(last, []).append(structure)
+                analysis = StageAnalysis(op, stage.tensors, machine, sizes, is_step=bool(scan))
+                members.setdefault(last, []).append(analysis)
                 if scan:
                     results = scan.tensors if stage in s.updates else ()
-                    recurrences[structure] = Recurrence(timed, results, separate)
+                    recurrences[analysis] = Recurrence(timed, results, separate)
             for load in loads(*body):
                 readers[s[load.source]].add(None if stage in sites.scans else last)  # type: ignore[index]
-        self.clusters = [Cluster(x, constants, home, recurrences) for x in members.values()]
+        self.clusters = [FusionGroup(x, constants, home, recurrences) for x in members.values()]
 
     def schedule(self, plans: Sequence[Sequence[Placed]]) -> Schedule:
         """`plans` has the stages of each cluster."""
@@ -91,13 +91,13 @@ class Variant:
         for cluster, placed in zip(self.clusters, plans, strict=True):
             nests: list[Nest] = []
             for n, (root, setting, plan) in enumerate(placed):
-                structure = cluster.stages[n]
-                stage = s[own(structure.tensors[0])]
-                nests.append(Nest(stage, structure, plan, setting))
+                analysis = cluster.stages[n]
+                stage = s[own(analysis.tensors[0])]
+                nests.append(Nest(stage, analysis, plan, setting))
                 if setting.is_attached:
                     parent = s[own(cluster.stages[root].tensors[0])]
                     s[own(cluster.results(n)[0])].compute_at(parent, nests[root].top)
-                operands = [own(operand.tensor) for operand in structure.operands]
+                operands = [own(operand.tensor) for operand in analysis.operands]
                 nests[-1].feed(operands, self._sizes, placed[root].plan.is_parallel)
             for n, (_, _, plan) in enumerate(placed):
                 for tensor in (

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from loopwright.autotune.analysis import work
 from loopwright.autotune.analysis.machine import CYCLES_PER_SECOND, Machine
 from loopwright.autotune.cpu.descent import optima
-from loopwright.autotune.cpu.variant import Variant, variants
+from loopwright.autotune.cpu.space import Variant, variants
 from loopwright.autotune.database.recipe import Recipe, rewritten
 from loopwright.autotune.database.records import Record, Task
 from loopwright.errors import LoopwrightError

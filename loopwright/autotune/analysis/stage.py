@@ -22,7 +22,7 @@ Work = Counter[frozenset[int]]
 """The cost of the arithmetic that depends on just these axes, and is shared along the others."""
 
 
-class Structure:
+class StageAnalysis:
     """`op` is the stage's definition with everything inlined. If it `is_step` of a scan, its first
     axis is time, of which it has one iteration.
     """
