@@ -30,7 +30,7 @@ from rich.console import Console
 from rich.progress import track
 
 import loopwright as lw
-from loopwright.bridges.onnx.operators import OPERATORS
+from loopwright.bridges.onnx.converters import CONVERTERS
 from loopwright.errors import InternalError
 
 TABLE = Path(__file__).parent.parent / "docs" / "onnx-operators.md"
@@ -138,7 +138,7 @@ def operator_of(name: str) -> str:
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
-    by_operator: dict[str, list[Outcome]] = defaultdict(list, {name: [] for name in OPERATORS})
+    by_operator: dict[str, list[Outcome]] = defaultdict(list, {name: [] for name in CONVERTERS})
     for outcome in outcomes:
         by_operator[operator_of(outcome.name)].append(outcome)
     lines = [
@@ -159,8 +159,8 @@ def table(outcomes: Sequence[Outcome]) -> str:
         passed = [x for x in own if x.verdict == PASSED]
         has_function = any("_expanded" not in x.name for x in passed)
         how = (
-            f"converter, {OPERATORS[name].since}"
-            if name in OPERATORS
+            f"converter, {CONVERTERS[name].since}"
+            if name in CONVERTERS
             else "function" * has_function
         )
         reasons = "; ".join(dict.fromkeys(_reason(x) for x in own if x.verdict != PASSED))

@@ -172,10 +172,10 @@ def _require_log(log: Path | None) -> None:
 
 def _require_static(graph: Any) -> None:
     """Only one graph with fixed shapes can be exported, which is best known before tuning."""
-    from loopwright.bridges.onnx.dynamic_graph import OpenGraph
+    from loopwright.bridges.onnx.dynamic_graph import DynamicGraph
     from loopwright.cli.arrays import is_open
 
-    if not isinstance(graph, OpenGraph):
+    if not isinstance(graph, DynamicGraph):
         return
     if unknown := [x for x in graph.inputs.values() if is_open(x) and not x.is_sequence]:
         listed = "".join(f"\n  {x.name}: {x}" for x in unknown)

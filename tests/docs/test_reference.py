@@ -14,7 +14,7 @@ TEXT = "".join(page.read_text() for page in sorted(ROOT.glob("docs/reference/*.m
 SHOWN = re.findall(r"^::: (\S+)", TEXT, re.M)
 
 # Their `__all__` serves the package around them.
-INTERNAL = {"loopwright.bridges.onnx.operators", "loopwright.bridges.torch.converters"}
+INTERNAL = {"loopwright.bridges.onnx.converters", "loopwright.bridges.torch.converters"}
 
 
 @pytest.fixture(scope="module")

@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from loopwright.bridges.onnx.dynamic_graph import OpenExecutable, OpenGraph
-from loopwright.bridges.onnx.program import Declared
+from loopwright.bridges.onnx.dynamic_graph import DynamicExecutable, DynamicGraph
+from loopwright.bridges.onnx.program import ValueInfo
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.inputs import Inputs
 from loopwright.graph.runtime.executable import Executable
 
-Declarations = Mapping[str, Declared]
+Declarations = Mapping[str, ValueInfo]
 Model = TypeVar("Model")
 
 
@@ -62,19 +62,19 @@ class _Executable(_WithDefaults, Executable):
         return self._taking(inputs or ()).profile(inputs, runs)
 
 
-class _OpenGraph(_Graph, OpenGraph):
+class _DynamicGraph(_Graph, DynamicGraph):
     pass
 
 
-class _OpenExecutable(_Executable, OpenExecutable):
+class _DynamicExecutable(_Executable, DynamicExecutable):
     pass
 
 
 _SUBCLASSES = {
     Graph: _Graph,
-    OpenGraph: _OpenGraph,
+    DynamicGraph: _DynamicGraph,
     Executable: _Executable,
-    OpenExecutable: _OpenExecutable,
+    DynamicExecutable: _DynamicExecutable,
 }
 
 

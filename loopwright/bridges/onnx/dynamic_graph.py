@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from loopwright.bridges.onnx.operators.table import NotStatic
-from loopwright.bridges.onnx.program import Body, Declared
-from loopwright.bridges.onnx.running import Runner, Watcher
+from loopwright.bridges.onnx.converters.registry import NotStatic
+from loopwright.bridges.onnx.program import Body, ValueInfo
+from loopwright.bridges.onnx.running import Observer, PartitionRunner
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions, compile_graph
@@ -42,7 +42,7 @@ class _InNumPy(NamedTuple):
         return self.graph.evaluate(inputs)
 
 
-class OpenGraph(Graph):
+class DynamicGraph(Graph):
     """A model with open shapes or with control flow. `obstacle` is the first sign of that.
 
     Its `inputs` and `outputs` are not nodes, but have a `dtype` and a `shape` as nodes do.
@@ -52,7 +52,7 @@ class OpenGraph(Graph):
         self.name, self.obstacle, self._body = "model", obstacle, body
         self.inputs: Mapping[str, Any] = {x.name: x for x in body.inputs}
         self.outputs: Mapping[str, Any] = dict(zip(output_names(body), body.outputs, strict=True))
-        self._in_numpy = Runner(_InNumPy)
+        self._in_numpy = PartitionRunner(_InNumPy)
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -82,9 +82,9 @@ class OpenGraph(Graph):
         threads: int | None = None,
         exact: bool = True,
         progress: bool = False,
-    ) -> OpenExecutable:
+    ) -> DynamicExecutable:
         """An executable that compiles when it first meets a shape, and keeps the code."""
-        return OpenExecutable(self, CompileOptions.of(target, log, threads, exact, progress))
+        return DynamicExecutable(self, CompileOptions.of(target, log, threads, exact, progress))
 
     def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
         if inputs is None:
@@ -107,7 +107,7 @@ class OpenGraph(Graph):
         return None  # so that a notebook shows the text
 
     def run_with(
-        self, runner: Runner[Any], inputs: Inputs, watch: Watcher | None = None
+        self, runner: PartitionRunner[Any], inputs: Inputs, observe: Observer | None = None
     ) -> list[Any]:
         """The outputs, in memory that is no input's, no constant's and no other output's."""
         scope = self._scope(in_order(inputs, list(self.inputs)))
@@ -124,7 +124,7 @@ class OpenGraph(Graph):
             taken.append(x)
             return x
 
-        return list(map(own, runner.run(self._body, scope, watch)))
+        return list(map(own, runner.run(self._body, scope, observe)))
 
     def refuse(self, action: str) -> NoReturn:
         way_out = (
@@ -142,16 +142,16 @@ class OpenGraph(Graph):
             ", ".join(f"{name}: {x}" for name, x in own.items())
             for own in (self.inputs, self.outputs)
         )
-        steps = len(self._body.steps)
-        return f"graph {self.name}({inputs}) -> ({outputs})\n  {steps} steps; {self.obstacle}"
+        operations = len(self._body.operations)
+        return f"graph {self.name}({inputs}) -> ({outputs})\n  {operations} steps; {self.obstacle}"
 
 
-class OpenExecutable(Executable):
+class DynamicExecutable(Executable):
     """A sequence goes in and out as a list of arrays, and an empty optional as None."""
 
-    def __init__(self, graph: OpenGraph, options: CompileOptions) -> None:
+    def __init__(self, graph: DynamicGraph, options: CompileOptions) -> None:
         self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
-        self._open, self._runner = graph, Runner(lambda part: compile_graph(part, options))
+        self._open, self._runner = graph, PartitionRunner(lambda part: compile_graph(part, options))
 
     @property
     def graph(self) -> Graph:
@@ -211,7 +211,7 @@ class OpenExecutable(Executable):
         return f"<Executable {self._open.name}: specialises as it runs; {count} parts compiled>"
 
 
-def _checked(declared: Declared, given: Any) -> Any:
+def _checked(declared: ValueInfo, given: Any) -> Any:
     def tensor(x: Any) -> Any:
         value = x if isinstance(x, Traced) else as_array(x, declared.name)
         if value.dtype != declared.dtype or not declared.admits(value.shape):

@@ -70,7 +70,7 @@ def numpy_type(code: int) -> np.dtype[Any]:
         ) from None
 
 
-def frozen(array: Array) -> Array:
+def read_only(array: Array) -> Array:
     """A view that a graph takes as a constant without copying it."""
     view = array.view()
     view.flags.writeable = False
@@ -81,7 +81,7 @@ def to_array(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Ar
     is_sparse = isinstance(tensor, SparseTensorProto)
     name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
     try:
-        return frozen(_sparse(tensor, origin) if is_sparse else _dense(tensor, origin))
+        return read_only(_sparse(tensor, origin) if is_sparse else _dense(tensor, origin))
     except (LoopwrightError, ValueError, TypeError, IndexError, MemoryError) as error:
         raise LoopwrightError(f"cannot read the tensor {name!r}: {error}") from error
 

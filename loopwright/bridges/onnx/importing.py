@@ -12,11 +12,11 @@ from typing import Any
 from onnx import ModelProto
 
 from loopwright import graph as G
+from loopwright.bridges.onnx.converters.registry import NotStatic, graph_type
 from loopwright.bridges.onnx.defaults import with_defaults
-from loopwright.bridges.onnx.dynamic_graph import OpenGraph, output_names
+from loopwright.bridges.onnx.dynamic_graph import DynamicGraph, output_names
 from loopwright.bridges.onnx.files import Source, load
-from loopwright.bridges.onnx.operators.table import NotStatic, graph_type
-from loopwright.bridges.onnx.program import Body, Declared
+from loopwright.bridges.onnx.program import Body, ValueInfo
 from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
@@ -41,24 +41,24 @@ def weights_of(source: Source) -> dict[str, Array]:
 
 
 def _graph(
-    model: ModelProto, origin: Path | None, shapes: Any, *fed: Mapping[str, Declared]
+    model: ModelProto, origin: Path | None, shapes: Any, *fed: Mapping[str, ValueInfo]
 ) -> G.Graph:
     body = _read(model, origin, [x for each in fed for x in each.values()])
     body = replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
     try:
         return _static(body)
     except NotStatic as obstacle:
-        return OpenGraph(body, str(obstacle))
+        return DynamicGraph(body, str(obstacle))
 
 
-def _weights(model: ModelProto, origin: Path | None, names: Sequence[str]) -> dict[str, Declared]:
+def _weights(model: ModelProto, origin: Path | None, names: Sequence[str]) -> dict[str, ValueInfo]:
     constants = _read(model, origin).constants if names else {}
     if missing := [name for name in names if name not in constants]:
         raise LoopwrightError(f"the model has no weight {missing[0]!r}. See bridges.onnx.weights.")
-    return {name: Declared(name, constants[name].dtype, constants[name].shape) for name in names}
+    return {name: ValueInfo(name, constants[name].dtype, constants[name].shape) for name in names}
 
 
-def _read(model: ModelProto, origin: Path | None, fed: Sequence[Declared] = ()) -> Body:
+def _read(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ()) -> Body:
     body = read_model(model, origin, fed)
     for x in (*body.inputs, *body.outputs):
         if not isinstance(x.name, str):
@@ -84,7 +84,7 @@ def _static(body: Body) -> G.Graph:
     return G.Graph(inputs, outputs)
 
 
-def _with_shapes(inputs: Sequence[Declared], shapes: Any) -> tuple[Declared, ...]:
+def _with_shapes(inputs: Sequence[ValueInfo], shapes: Any) -> tuple[ValueInfo, ...]:
     """A symbolic extent that `shapes` fixes in one input is fixed in them all."""
     if not isinstance(shapes, Mapping):
         raise LoopwrightError(f"shapes must map input names to tuples, got {shapes!r}.")

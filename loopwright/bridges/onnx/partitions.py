@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.files import frozen
-from loopwright.bridges.onnx.operators.table import NotStatic
+from loopwright.bridges.onnx.converters.registry import NotStatic
+from loopwright.bridges.onnx.files import read_only
 from loopwright.bridges.onnx.program import Body
-from loopwright.bridges.onnx.tracing import trace_step
+from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Array, Node, as_list, is_float
 
-_SMALL = 16  # elements: the pads of eight dimensions
+_MAX_SHAPE_ELEMENTS = 16  # elements: the pads of eight dimensions
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class Partition:
     """It holds for values with its `forms`, of which those in `pins` also have the same bytes.
 
     If it stops where it starts, the step there runs on the host.
@@ -59,7 +59,7 @@ class Stretch:
         return {name: value(x) for name, x in self.results.items()}
 
 
-def trace_stretch(body: Body, start: int, scope: Mapping[str, Any], may_pin: bool) -> Stretch:
+def trace_partition(body: Body, start: int, scope: Mapping[str, Any], may_pin: bool) -> Partition:
     pinned: set[str] = set()
     while True:
         given, made, stop, needed = _trace(body, start, scope, pinned)
@@ -67,10 +67,12 @@ def trace_stretch(body: Body, start: int, scope: Mapping[str, Any], may_pin: boo
         if not (may_pin and names):
             break
         pinned |= names
-    read = dict.fromkeys(x for step in body.steps[start : max(stop, start + 1)] for x in step.reads)
+    read = dict.fromkeys(
+        x for operation in body.operations[start : max(stop, start + 1)] for x in operation.reads
+    )
     results = {name: x for name, x in made.items() if body.last_reads.get(name, -1) >= stop}
     outputs = list(dict.fromkeys(x for x in _nodes(results.values()) if x.primitive is not INPUT))
-    return Stretch(
+    return Partition(
         stop,
         {name: _form(scope[name]) for name in read if name not in made},
         {name: scope[name].tobytes() for name in pinned if name in read},
@@ -87,28 +89,29 @@ def _trace(
     """What was read and what was made, where it stopped, and the value that would take it on."""
     given: dict[str, Any] = {}
     made: dict[str, Any] = {}
-    for position, step in enumerate(body.steps[start:], start):
-        for name in (x for x in step.reads if x not in made and x not in given):
+    for position, operation in enumerate(body.operations[start:], start):
+        for name in (x for x in operation.reads if x not in made and x not in given):
             if isinstance(value := scope[name], list):  # its length would have to be in the key
                 return given, made, position, None
             if value is None or name in body.constants:
                 given[name] = value
             elif name in pinned:
-                given[name] = frozen(value.copy())
+                given[name] = read_only(value.copy())
             else:
                 given[name] = G.input(name, value.shape, value.dtype)
         try:
-            trace_step(step, ChainMap(made, given))
+            trace_operation(operation, ChainMap(made, given))
         except NotStatic as obstacle:
             return given, made, position, obstacle.needed
-    return given, made, len(body.steps), None
+    return given, made, len(body.operations), None
 
 
 def _to_pin(needed: Node) -> set[str]:
     """The inputs that decide a value, if they look like shapes rather than like data."""
     inputs = [x for x in upstream([needed]) if x.primitive is INPUT]
     if all(
-        x.ndim < 2 and x.size <= _SMALL and (x is needed or not is_float(x.dtype)) for x in inputs
+        x.ndim < 2 and x.size <= _MAX_SHAPE_ELEMENTS and (x is needed or not is_float(x.dtype))
+        for x in inputs
     ):
         return {x.params["name"] for x in inputs}
     return set()

@@ -16,7 +16,7 @@ from loopwright.graph.ir.node import Array
 
 
 @dataclass(frozen=True)
-class Declared:
+class ValueInfo:
     """What a model says of an input or an output. None is whatever it leaves unsaid.
 
     An extent is a number, or else the name of a symbolic one, or None.
@@ -45,7 +45,7 @@ class Declared:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Operation:
     """One node. An operand or a result that it leaves out has the name ""."""
 
     label: str
@@ -68,28 +68,28 @@ class Step:
 class Body:
     """A graph or a function. Each step follows those that it reads, and the outputs need it."""
 
-    inputs: tuple[Declared, ...]
-    outputs: tuple[Declared, ...]
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
     constants: Mapping[str, Array]
-    steps: tuple[Step, ...]
+    operations: tuple[Operation, ...]
     captures: tuple[str, ...]
 
     @cached_property
     def last_reads(self) -> Mapping[str, int]:
         """The last position at which each name is read. Outputs are read after every step."""
-        found = {name: n for n, step in enumerate(self.steps) for name in step.reads}
-        return found | {output.name: len(self.steps) for output in self.outputs}
+        found = {name: n for n, operation in enumerate(self.operations) for name in operation.reads}
+        return found | {output.name: len(self.operations) for output in self.outputs}
 
 
 @dataclass(frozen=True, eq=False)
-class Template:
+class TypedFunction:
     """A function whose body depends on the types of its operands."""
 
     expand: Callable[[Sequence[Any]], Body]
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class RandomStream:
     """The random numbers of one node. Each executable has its own generator for each stream."""
 
     seed: float | None
@@ -100,7 +100,7 @@ class Subgraph:
     """A body as a converter gets it: to call, whether that traces it or runs it."""
 
     call: Callable[[Sequence[Any]], tuple[Any, ...]]
-    outputs: tuple[Declared, ...] = ()
+    outputs: tuple[ValueInfo, ...] = ()
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         return self.call(arguments)

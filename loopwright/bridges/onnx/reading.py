@@ -18,13 +18,13 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from loopwright.bridges.onnx import schemas
+from loopwright.bridges.onnx.converters import CONVERTERS, NEWEST_OPSET, Converter
+from loopwright.bridges.onnx.converters.registry import NotStatic
 from loopwright.bridges.onnx.files import numpy_type, to_array
-from loopwright.bridges.onnx.operators import NEWEST_OPSET, OPERATORS, Converter
-from loopwright.bridges.onnx.operators.table import NotStatic
 from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, in_order, label
-from loopwright.bridges.onnx.program import Body, Declared, Step, Subgraph, Template
+from loopwright.bridges.onnx.program import Body, Operation, Subgraph, TypedFunction, ValueInfo
 from loopwright.bridges.onnx.schemas import Schema
-from loopwright.bridges.onnx.tracing import trace_step
+from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.errors import LoopwrightError
 
 Names = ChainMap[str, Any]
@@ -33,7 +33,7 @@ Names = ChainMap[str, Any]
 _VARIES = object()
 
 
-def read_model(model: ModelProto, origin: Path | None, fed: Sequence[Declared] = ()) -> Body:
+def read_model(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ()) -> Body:
     """The values in `fed` become further inputs, in place of what the model holds for them."""
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
     reader = _Reader(_opsets(model.opset_import), origin, functions)
@@ -46,11 +46,11 @@ def read_model(model: ModelProto, origin: Path | None, fed: Sequence[Declared] =
     return body
 
 
-def inputs_with_defaults(model: ModelProto) -> dict[str, Declared]:
+def inputs_with_defaults(model: ModelProto) -> dict[str, ValueInfo]:
     """Before IR version 4 every initializer had to be listed as an input, so that says nothing."""
     graph = model.graph
     held = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
-    return {x.name: _declared(x) for x in graph.input if x.name in held and model.ir_version >= 4}
+    return {x.name: _value_info(x) for x in graph.input if x.name in held and model.ir_version >= 4}
 
 
 class _Unsupported(Exception):
@@ -72,11 +72,13 @@ class _Reader:
                 "  Export it again with only those in the manual's table of ONNX operators."
             )
 
-    def graph(self, graph: GraphProto, outer: Names, fed: Sequence[Declared] | None = None) -> Body:
+    def graph(
+        self, graph: GraphProto, outer: Names, fed: Sequence[ValueInfo] | None = None
+    ) -> Body:
         """Only the main graph has `fed`."""
         weights = {x.name: to_array(x, self.origin) for x in graph.initializer}
         weights |= {x.values.name: to_array(x, self.origin) for x in graph.sparse_initializer}
-        inputs = [_declared(x) for x in graph.input if fed is None or x.name not in weights]
+        inputs = [_value_info(x) for x in graph.input if fed is None or x.name not in weights]
         if len({x.name for x in inputs}) < len(inputs):
             raise LoopwrightError(f"two inputs of the graph {graph.name!r} have the same name.")
         inputs += fed or ()
@@ -84,7 +86,7 @@ class _Reader:
         nodes = [
             _without_outputs(node, {x.name for x in fed}) if fed else node for node in graph.node
         ]
-        return self._body(nodes, inputs, list(map(_declared, graph.output)), names)
+        return self._body(nodes, inputs, list(map(_value_info, graph.output)), names)
 
     def function(
         self,
@@ -101,41 +103,41 @@ class _Reader:
             arguments={**{x.name: x for x in function.attribute_proto}, **attributes},
         )
         names = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
-        inputs = list(map(Declared, function.input[: len(operands)]))
-        outputs = list(map(Declared, function.output))
+        inputs = list(map(ValueInfo, function.input[: len(operands)]))
+        outputs = list(map(ValueInfo, function.output))
         return inner._body(function.node, inputs, outputs, ChainMap(names))
 
     def _body(
         self,
         nodes: Sequence[NodeProto],
-        inputs: Sequence[Declared],
-        outputs: Sequence[Declared],
+        inputs: Sequence[ValueInfo],
+        outputs: Sequence[ValueInfo],
         names: Names,
     ) -> Body:
-        steps = []
+        operations = []
         for node in in_order(nodes, names.maps[0]):
-            step = None
+            operation = None
             try:
-                step = self._step(node, names)
+                operation = self._operation(node, names)
             except _Unsupported as operator:
                 self.unsupported.add(str(operator))
             except LoopwrightError as error:
                 raise LoopwrightError(f"{label(node)}: {error}") from error
-            if step is None or self.unsupported or not _fold(step, names):
+            if operation is None or self.unsupported or not _fold(operation, names):
                 names.update(dict.fromkeys(filter(None, node.output), _VARIES))
-                steps += [step] if step else []
+                operations += [operation] if operation else []
         if missing := [x.name for x in outputs if x.name not in names]:
             raise LoopwrightError(f"nothing in the model computes the output {missing[0]!r}.")
         needed, kept = dict.fromkeys(x.name for x in outputs), []
-        for step in reversed(steps):
-            if any(name in needed for name in step.outputs):
-                needed.update(dict.fromkeys(step.reads))
-                kept.append(step)
+        for operation in reversed(operations):
+            if any(name in needed for name in operation.outputs):
+                needed.update(dict.fromkeys(operation.reads))
+                kept.append(operation)
         constants = {name: names[name] for name in needed if names[name] is not _VARIES}
         captures = [name for name in needed if name not in constants and name not in names.maps[0]]
         return Body(tuple(inputs), tuple(outputs), constants, tuple(kept[::-1]), tuple(captures))
 
-    def _step(self, node: NodeProto, names: Names) -> Step:
+    def _operation(self, node: NodeProto, names: Names) -> Operation:
         if missing := [name for name in node.input if name and name not in names]:
             raise LoopwrightError(f"nothing in the model computes its input {missing[0]!r}.")
         inputs, outputs = _trimmed(node.input), _trimmed(node.output)
@@ -146,7 +148,7 @@ class _Reader:
             if unknown := given.keys() - formals:
                 raise LoopwrightError(f"its function has no attribute {min(unknown)!r}.")
             body = self.function(local, operands, given)
-            return Step(label(node), inputs, outputs, _call, {"body": body})
+            return Operation(label(node), inputs, outputs, _call, {"body": body})
         bodies = {k: self.graph(x.g, names) for k, x in given.items() if x.type == x.GRAPH}
         schema, opset = self._schema(node)
         schemas.check_counts(node, schema)
@@ -154,12 +156,12 @@ class _Reader:
         check = schemas.operand_check(schema)
         if (converter := _converter(schema)) is None:
             function = self._definition(node, schema, opset, operands, given)
-            return Step(label(node), inputs, outputs, _call, {"body": function}, check)
+            return Operation(label(node), inputs, outputs, _call, {"body": function}, check)
         usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
         values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
         attributes = converter.keywords(values, schema.since_version, len(outputs))
         convert, obstacle = converter.function, converter.obstacle
-        return Step(label(node), inputs, outputs, convert, attributes, check, obstacle)
+        return Operation(label(node), inputs, outputs, convert, attributes, check, obstacle)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         """Inside a function, an attribute may stand for one of the caller's."""
@@ -178,7 +180,7 @@ class _Reader:
         if attribute.type == attribute.STRINGS:
             return [x.decode(errors="replace") for x in value]
         if attribute.type == attribute.TYPE_PROTO:
-            return _declared(onnx.ValueInfoProto(type=value))
+            return _value_info(onnx.ValueInfoProto(type=value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _schema(self, node: NodeProto) -> tuple[Schema, int]:
@@ -186,7 +188,7 @@ class _Reader:
         if (opset := self.opsets.get(domain)) is None and not domain:
             raise LoopwrightError("the model does not say which opset of ONNX it uses.")
         if opset is None or (schema := schemas.find_schema(node.op_type, opset, domain)) is None:
-            is_early = not domain and node.op_type in OPERATORS
+            is_early = not domain and node.op_type in CONVERTERS
             name = f"{domain}.{node.op_type}" if domain else str(node.op_type)
             raise _Unsupported(f"{name} (at opset {opset})" if is_early else name)
         return schema, opset
@@ -198,7 +200,7 @@ class _Reader:
         opset: int,
         operands: Sequence[Any],
         given: Mapping[str, AttributeProto],
-    ) -> Body | Template:
+    ) -> Body | TypedFunction:
         """The function that ONNX defines an operator by."""
         plain, typed = (
             max((n for n in versions if n <= opset), default=min(versions, default=None))
@@ -212,16 +214,18 @@ class _Reader:
             return self.function(function, operands, {**schemas.defaults(schema), **given})
         if typed is None:
             name = f"{schema.domain}.{schema.name}".lstrip(".")
-            is_other_version = name in OPERATORS
+            is_other_version = name in CONVERTERS
             raise _Unsupported(name + f" (version {schema.since_version})" * is_other_version)
         call = NodeProto(op_type=node.op_type, input=node.input, output=node.output)
         for name, attribute in given.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
-        return _template(schema, typed, call, _Reader(self.opsets, self.origin))
+        return _typed_function(schema, typed, call, _Reader(self.opsets, self.origin))
 
 
-def _template(schema: Schema, version: int, call: NodeProto, reader: _Reader) -> Template:
+def _typed_function(
+    schema: Schema, version: int, call: NodeProto, reader: _Reader
+) -> TypedFunction:
     @lru_cache(16)
     def expand(types: tuple[Any, ...]) -> Body:
         messages = [helper.make_tensor_type_proto(*x) if x else onnx.TypeProto() for x in types]
@@ -247,11 +251,11 @@ def _template(schema: Schema, version: int, call: NodeProto, reader: _Reader) ->
     def type_of(x: Any) -> tuple[int, tuple[int, ...]] | None:
         return None if x is None else (helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
 
-    return Template(lambda operands: expand(tuple(map(type_of, operands))))
+    return TypedFunction(lambda operands: expand(tuple(map(type_of, operands))))
 
 
 def _converter(schema: Schema) -> Converter | None:
-    converter = None if schema.domain else OPERATORS.get(schema.name)
+    converter = None if schema.domain else CONVERTERS.get(schema.name)
     if converter is None or schema.since_version < converter.since:
         return None
     is_new = schema.since_version > NEWEST_OPSET
@@ -262,10 +266,10 @@ def _call(*operands: Any, body: Subgraph) -> tuple[Any, ...]:
     return body(*operands)
 
 
-def _fold(step: Step, names: Names) -> bool:
-    if all(names[name] is not _VARIES for name in step.reads):
+def _fold(operation: Operation, names: Names) -> bool:
+    if all(names[name] is not _VARIES for name in operation.reads):
         with suppress(NotStatic):
-            trace_step(step, names)
+            trace_operation(operation, names)
             return True
     return False
 
@@ -298,7 +302,7 @@ def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
-def _declared(value: onnx.ValueInfoProto) -> Declared:
+def _value_info(value: onnx.ValueInfoProto) -> ValueInfo:
     kind = value.type
     if is_optional := kind.HasField("optional_type"):
         kind = kind.optional_type.elem_type
@@ -316,4 +320,4 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
         for x in tensor.shape.dim
     )
     shape = extents if tensor.HasField("shape") else None
-    return Declared(value.name, dtype, shape, is_sequence, is_optional)
+    return ValueInfo(value.name, dtype, shape, is_sequence, is_optional)

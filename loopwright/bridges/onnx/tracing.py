@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.bridges.onnx.files import frozen
-from loopwright.bridges.onnx.operators.table import NotStatic
-from loopwright.bridges.onnx.program import Body, Step, Stream, Subgraph, Template
+from loopwright.bridges.onnx.converters.registry import NotStatic
+from loopwright.bridges.onnx.files import read_only
+from loopwright.bridges.onnx.program import Body, Operation, RandomStream, Subgraph, TypedFunction
 from loopwright.errors import LoopwrightError
 
 Scope = MutableMapping[str, Any]
@@ -18,7 +18,14 @@ Enter = Callable[[Body, Scope], tuple[Any, ...]]
 """Gives the outputs of a body, from a scope that holds its inputs."""
 
 # What a converter or NumPy raises when a damaged model gives it operands of the wrong form.
-_MISFITS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+_BAD_OPERAND_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    TypeError,
+    ValueError,
+)
 
 
 def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,63 +36,68 @@ def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> 
     return {**captured, **given, **body.constants}
 
 
-def _no_generator(stream: Stream) -> np.random.Generator:
+def _no_generator(stream: RandomStream) -> np.random.Generator:
     raise NotStatic("draws random numbers in Python")
 
 
 def apply(
-    step: Step,
+    operation: Operation,
     scope: Mapping[str, Any],
     enter: Enter,
-    generator: Callable[[Stream], np.random.Generator] = _no_generator,
+    generator: Callable[[RandomStream], np.random.Generator] = _no_generator,
 ) -> dict[str, Any]:
     """The results of a step, by name."""
 
-    def call(body: Body | Template, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        body = body.expand(arguments) if isinstance(body, Template) else body
+    def call(body: Body | TypedFunction, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        body = body.expand(arguments) if isinstance(body, TypedFunction) else body
         return enter(body, scope_of(body, arguments, scope))
 
     def bound(x: Any) -> Any:
-        if isinstance(x, Body | Template):
+        if isinstance(x, Body | TypedFunction):
             return Subgraph(partial(call, x), x.outputs if isinstance(x, Body) else ())
-        return partial(generator, x) if isinstance(x, Stream) else x
+        return partial(generator, x) if isinstance(x, RandomStream) else x
 
-    operands: list[Any] = [scope[name] if name else None for name in step.inputs]
+    operands: list[Any] = [scope[name] if name else None for name in operation.inputs]
     try:
-        step.check(operands)
+        operation.check(operands)
         with np.errstate(all="ignore"):
-            made = step.convert(*operands, **{k: bound(x) for k, x in step.attributes.items()})
+            made = operation.convert(
+                *operands, **{k: bound(x) for k, x in operation.attributes.items()}
+            )
     except LoopwrightError as error:
-        raise type(error)(f"{step.label}: {error}") from error
-    except _MISFITS as error:
+        raise type(error)(f"{operation.label}: {error}") from error
+    except _BAD_OPERAND_ERRORS as error:
         shapes = ", ".join(str(x.shape) for x in operands if hasattr(x, "shape")) or "none"
         raise LoopwrightError(
-            f"{step.label}: its attributes and operands (shapes: {shapes}) do not fit: {error}."
+            f"{operation.label}: its attributes and operands (shapes: {shapes}) "
+            f"do not fit: {error}."
         ) from error
     results = made if isinstance(made, tuple) else (made,)
-    if len(results) < len(step.outputs):
-        raise LoopwrightError(f"{step.label} has {len(results)} outputs, not {len(step.outputs)}.")
+    if len(results) < len(operation.outputs):
+        raise LoopwrightError(
+            f"{operation.label} has {len(results)} outputs, not {len(operation.outputs)}."
+        )
     return {
         name: np.asarray(x) if isinstance(x, np.generic) else x
-        for name, x in zip(step.outputs, results, strict=False)
+        for name, x in zip(operation.outputs, results, strict=False)
         if name
     }
 
 
-def trace_step(step: Step, scope: Scope) -> None:
+def trace_operation(operation: Operation, scope: Scope) -> None:
     """Adds a step's results to `scope`, or raises `NotStatic` and leaves it as it was."""
-    if step.obstacle:
-        raise NotStatic(f"{step.label} {step.obstacle}")
+    if operation.obstacle:
+        raise NotStatic(f"{operation.label} {operation.obstacle}")
     try:
-        results = apply(step, scope, trace)
+        results = apply(operation, scope, trace)
     except NotStatic as obstacle:
-        raise NotStatic(f"{step.label} {obstacle}", obstacle.needed) from None
+        raise NotStatic(f"{operation.label} {obstacle}", obstacle.needed) from None
     scope.update(
-        {name: frozen(x) if isinstance(x, np.ndarray) else x for name, x in results.items()}
+        {name: read_only(x) if isinstance(x, np.ndarray) else x for name, x in results.items()}
     )
 
 
 def trace(body: Body, scope: Scope) -> tuple[Any, ...]:
-    for step in body.steps:
-        trace_step(step, scope)
+    for operation in body.operations:
+        trace_operation(operation, scope)
     return tuple(scope[output.name] for output in body.outputs)

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 _MEAN = 1  # as the `reduction` of a loss
 
-_BEYOND_CORE = (
+_NON_CORE = (
     aten.addmv,
     aten.dist,
     aten.upsample_bicubic2d,
@@ -26,7 +26,7 @@ _BEYOND_CORE = (
 )
 
 # Their decompositions give other answers than eager PyTorch does, so they stay there.
-_UNFAITHFUL = (
+_INEXACT = (
     aten.binary_cross_entropy,  # takes probabilities outside [0, 1]
     aten.grid_sampler_2d,  # multiplies by 0 what lies outside, which makes an infinity NaN
     aten.linspace,  # rounds integers another way
@@ -39,11 +39,11 @@ _UNFAITHFUL = (
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """An operator with a converter stays whole. So does a random one, to draw what eager draws."""
     core: Any = core_aten_decompositions()
-    known: dict[Any, Any] = dict(core.items()) | get_decompositions(_BEYOND_CORE)
+    known: dict[Any, Any] = dict(core.items()) | get_decompositions(_NON_CORE)
     kept = {
         op: rule
         for op, rule in known.items()
-        if not (str(op) in CONVERTERS or is_random(op) or op.overloadpacket in _UNFAITHFUL)
+        if not (str(op) in CONVERTERS or is_random(op) or op.overloadpacket in _INEXACT)
     }
     return kept | {
         aten.native_dropout.default: _dropout,

@@ -13,7 +13,7 @@ _MAX_CHANNELS = 1 << 14
 _SAMPLES, _SAMPLE_BYTES = 3, 64
 
 
-class Snapshot:
+class WeightGuard:
     """It keeps no weight alive. When one goes, and so frees its id, `on_loss` is called."""
 
     def __init__(self, weights: Sequence[torch.Tensor], on_loss: Callable[[Any], Any]) -> None:

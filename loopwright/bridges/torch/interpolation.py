@@ -20,23 +20,23 @@ from torch._prims_common import get_computation_dtype, suggest_memory_format
 def eager_interpolation() -> Iterator[None]:
     """Dynamo compiles under a lock, so no other back end traces meanwhile."""
     own: Any = decompositions
-    theirs = own._upsample_linear
-    own._upsample_linear = functools.partial(_interpolated, theirs)
+    original = own._upsample_linear
+    own._upsample_linear = functools.partial(_interpolated, original)
     try:
         yield
     finally:
-        own._upsample_linear = theirs
+        own._upsample_linear = original
 
 
 def _interpolated(
-    theirs: Callable[..., torch.Tensor],
+    original: Callable[..., torch.Tensor],
     x: torch.Tensor,
     sizes: Sequence[int],
     align_corners: bool,
     scales: Sequence[float | None],
 ) -> torch.Tensor:
     if not (x.is_cpu and x.is_floating_point()):
-        return theirs(x, sizes, align_corners, scales)
+        return original(x, sizes, align_corners, scales)
     wide = x.to(get_computation_dtype(x.dtype))
     positions = [
         _positions(old, new, align_corners, scale, wide).view(-1, *[1] * (len(sizes) - 1 - n))

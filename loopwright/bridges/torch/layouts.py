@@ -54,13 +54,13 @@ class Layout(NamedTuple):
         return self if self.is_dense else self._replace(strides=strides)
 
 
-class Foreign(NamedTuple):
+class Opaque(NamedTuple):
     """A value that only PyTorch can hold."""
 
     reason: str
 
 
-class Source(NamedTuple):
+class SymbolSource(NamedTuple):
     """Where a call has the value of a symbol: in an argument, or in one of its sizes or strides."""
 
     position: int
@@ -72,17 +72,17 @@ class Source(NamedTuple):
         return given if self.method is None else getattr(given, self.method)(self.axis)
 
 
-def symbols(graph: fx.Graph) -> dict[Any, Source]:
+def symbols(graph: fx.Graph) -> dict[Any, SymbolSource]:
     """The symbolic expressions that the arguments fix."""
 
-    def parts(position: int, value: Any) -> Iterator[tuple[Any, Source]]:
-        yield value, Source(position)
+    def parts(position: int, value: Any) -> Iterator[tuple[Any, SymbolSource]]:
+        yield value, SymbolSource(position)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             for method in ("size", "stride"):
                 for axis, item in enumerate(getattr(value, method)()):
-                    yield item, Source(position, method, axis)
+                    yield item, SymbolSource(position, method, axis)
 
-    found: dict[Any, Source] = {}
+    found: dict[Any, SymbolSource] = {}
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
         for item, source in parts(position, node.meta.get("val")):
             if type(item) in _SYMBOLIC and item.node.expr.free_symbols:
@@ -90,8 +90,8 @@ def symbols(graph: fx.Graph) -> dict[Any, Source]:
     return found
 
 
-def describe(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
-    """A `Layout`, a `Foreign`, a number or None for each node, or a tuple of those."""
+def infer_metadata(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
+    """A `Layout`, a `Opaque`, a number or None for each node, or a tuple of those."""
     numbers = {symbol: sympify(value) for symbol, value in known.items()}
     solved: dict[Any, Any] = {}
 
@@ -101,19 +101,19 @@ def describe(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
         if (expr := value.node.expr) not in solved:
             solved[expr] = expr.xreplace(numbers)
         if solved[expr].free_symbols:
-            return Foreign("it takes or gives a number that depends on the data")
+            return Opaque("it takes or gives a number that depends on the data")
         return _SYMBOLIC[type(value)](solved[expr])
 
-    def tensor(value: torch.Tensor) -> Layout | Foreign:
+    def tensor(value: torch.Tensor) -> Layout | Opaque:
         if not value.is_cpu:
-            return Foreign(f"a tensor is on {value.device.type}, not on the CPU")
+            return Opaque(f"a tensor is on {value.device.type}, not on the CPU")
         if value.layout != torch.strided or value.is_nested or value.is_neg():
-            return Foreign("a tensor is not a plain strided one")
+            return Opaque("a tensor is not a plain strided one")
         if value.dtype not in DTYPES:
-            return Foreign(f"{value.dtype} is not supported")
+            return Opaque(f"{value.dtype} is not supported")
         shape, strides = (tuple(map(scalar, sizes)) for sizes in (value.shape, value.stride()))
-        if any(isinstance(n, Foreign) for n in shape + strides):
-            return Foreign("a shape depends on the data")
+        if any(isinstance(n, Opaque) for n in shape + strides):
+            return Opaque("a shape depends on the data")
         return Layout(shape, strides, value.dtype)
 
     def anything(value: Any) -> Any:
@@ -123,6 +123,6 @@ def describe(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
             return tuple(map(anything, value))
         if value is None or type(value) in (*_SYMBOLIC, bool, int, float):
             return scalar(value)
-        return Foreign("it takes or gives something other than tensors and numbers")
+        return Opaque("it takes or gives something other than tensors and numbers")
 
     return {node: anything(node.meta.get("val", ...)) for node in graph.nodes}

@@ -21,7 +21,7 @@ from loopwright.graph.ops.views import inverse
 _LARGE = 1 << 17  # bytes, from where the C library may give memory back to the system
 
 
-class Lender:
+class ArrayViewer:
     """Shows tensors of known layouts as arrays whose axes are in the order of memory.
 
     It goes by address. `Tensor.numpy` is slower, lacks bfloat16, and would leave the caller's
@@ -74,16 +74,16 @@ def _viewer(layout: Layout) -> Callable[[int], Array]:
     return lambda address: np.ndarray(shape, dtype, memory.from_address(address))  # type: ignore[arg-type]
 
 
-def copied(x: torch.Tensor, layout: Layout) -> Array:
+def to_constant(x: torch.Tensor, layout: Layout) -> Array:
     """The elements of a tensor, in an array of its shape that nothing can change."""
     kept = [x.detach()]
-    (stored,) = Lender([layout])(kept)
+    (stored,) = ArrayViewer([layout])(kept)
     array = stored.copy()
     array.flags.writeable = False
     return array.transpose(inverse(layout.order))
 
 
-def tensor_of(array: Array | None, layout: Layout) -> torch.Tensor:
+def to_tensor(array: Array | None, layout: Layout) -> torch.Tensor:
     """A copy of an array, or zeros for None."""
     tensor = _allocated(dense := layout.packed())
     _viewer(dense)(tensor.data_ptr())[...] = 0 if array is None else array.transpose(dense.order)

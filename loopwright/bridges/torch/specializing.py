@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from loopwright.bridges.torch.freezing import Snapshot
-from loopwright.bridges.torch.layouts import describe, symbols
+from loopwright.bridges.torch.freezing import WeightGuard
+from loopwright.bridges.torch.layouts import infer_metadata, symbols
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.stitching import stitch
 
@@ -22,7 +22,7 @@ MAX_VERSIONS = 32
 @dataclass(slots=True)
 class _Version:
     function: Callable[..., Any]
-    snapshot: Snapshot
+    snapshot: WeightGuard
     last_use: int
 
 
@@ -54,11 +54,11 @@ class Specializer:
         graph, versions = self._module.graph, self._versions
         if (version := versions.get(key)) and version.snapshot.holds(weights):
             return version  # another thread came first
-        held = describe(graph, dict(zip(self._symbols, sizes, strict=True)))
-        snapshot = Snapshot(weights, lambda _: versions.pop(key, None))
+        meta = infer_metadata(graph, dict(zip(self._symbols, sizes, strict=True)))
+        snapshot = WeightGuard(weights, lambda _: versions.pop(key, None))
         placeholders = graph.find_nodes(op="placeholder")
         frozen = {placeholders[self._weights[n]]: weights[n] for n in snapshot.frozen}
-        function = stitch(self._module, held, frozen, self._options, self._seconds)
+        function = stitch(self._module, meta, frozen, self._options, self._seconds)
         self._seconds = 0
         versions[key] = version = _Version(function, snapshot, next(self._clock))
         if len(uses := {k: x.last_use for k, x in versions.copy().items()}) > MAX_VERSIONS:

@@ -11,35 +11,35 @@ from torch import fx
 
 from loopwright.bridges.torch import reporting
 from loopwright.bridges.torch.layouts import Layout
-from loopwright.bridges.torch.memory import copied
+from loopwright.bridges.torch.memory import to_constant
 from loopwright.bridges.torch.options import Options
-from loopwright.bridges.torch.partition import Partition
+from loopwright.bridges.torch.partitioning import Partitioning
 from loopwright.bridges.torch.subgraphs import Subgraph
 from loopwright.graph.ir.node import Array
 
 
 def stitch(
     module: fx.GraphModule,
-    held: Mapping[fx.Node, Any],
+    meta: Mapping[fx.Node, Any],
     frozen: Mapping[fx.Node, torch.Tensor],
     options: Options,
     seconds: float,
 ) -> Callable[..., Any]:
     """A function that does what `module` does. The subgraphs share the `seconds` of tuning."""
-    partition = Partition(module.graph, held)
-    subgraphs = _subgraphs(partition, _constants(module, held, frozen))
+    partitioning = Partitioning(module.graph, meta)
+    subgraphs = _subgraphs(partitioning, _constants(module, meta, frozen))
     operators = sum(len(x.converted) for x in subgraphs.values())
     outer = fx.Graph()
     made = {x: outer.placeholder(x.name) for x in module.graph.find_nodes(op="placeholder")}
 
     def value(node: fx.Node) -> Any:
-        if partition.is_number(node):
-            return held[node]
+        if partitioning.is_number(node):
+            return meta[node]
         if node not in made:
             made[node] = outer.node_copy(node, value)
         return made[node]
 
-    for stage, members in partition.stages.items():
+    for stage, members in partitioning.stages.items():
         if stage % 2 == 0:
             for node in members:
                 value(node)
@@ -53,24 +53,26 @@ def stitch(
     reporting.record(
         len(subgraphs),
         len({node for x in subgraphs.values() for node in x.converted}),
-        [(node.target, reason) for node, reason in partition.reasons.items()],
+        [(node.target, reason) for node, reason in partitioning.reasons.items()],
     )
     joined: Callable[..., Any] = fx.GraphModule(module, outer).forward
     return joined
 
 
-def _subgraphs(partition: Partition, constants: Mapping[fx.Node, Array]) -> dict[int, Subgraph]:
+def _subgraphs(
+    partitioning: Partitioning, constants: Mapping[fx.Node, Array]
+) -> dict[int, Subgraph]:
     found = {}
-    for stage, members in partition.stages.items():
-        if stage % 2 and (outputs := partition.outputs(stage)):
-            found[stage] = Subgraph(partition, members, outputs, constants)
+    for stage, members in partitioning.stages.items():
+        if stage % 2 and (outputs := partitioning.outputs(stage)):
+            found[stage] = Subgraph(partitioning, members, outputs, constants)
     return found
 
 
 def _constants(
-    module: fx.GraphModule, held: Mapping[fx.Node, Any], frozen: Mapping[fx.Node, torch.Tensor]
+    module: fx.GraphModule, meta: Mapping[fx.Node, Any], frozen: Mapping[fx.Node, torch.Tensor]
 ) -> dict[fx.Node, Array]:
     """The frozen weights, and the tensors that the traced code made from literals."""
     attributes = module.graph.find_nodes(op="get_attr")
     known = {x: operator.attrgetter(x.target)(module) for x in attributes} | dict(frozen)
-    return {x: copied(own, held[x]) for x, own in known.items() if isinstance(held[x], Layout)}
+    return {x: to_constant(own, meta[x]) for x, own in known.items() if isinstance(meta[x], Layout)}

@@ -13,11 +13,11 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.torch import reporting
-from loopwright.bridges.torch.converters import Check, convert
+from loopwright.bridges.torch.converters import RuntimeCheck, convert
 from loopwright.bridges.torch.layouts import Layout
-from loopwright.bridges.torch.memory import Allocator, Lender, tensor_of
+from loopwright.bridges.torch.memory import Allocator, ArrayViewer, to_tensor
 from loopwright.bridges.torch.options import Options
-from loopwright.bridges.torch.partition import Partition
+from loopwright.bridges.torch.partitioning import Partitioning
 from loopwright.graph.ir.node import Array
 from loopwright.graph.ops.views import inverse
 
@@ -31,20 +31,20 @@ class Subgraph:
 
     def __init__(
         self,
-        partition: Partition,
+        partitioning: Partitioning,
         members: Sequence[fx.Node],
         outputs: Sequence[fx.Node],
         constants: Mapping[fx.Node, Array],
     ) -> None:
-        self._partition, self._constants, self.outputs = partition, constants, outputs
+        self._partitioning, self._constants, self.outputs = partitioning, constants, outputs
         self._values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, G.Node] = {}
-        self._checks: list[Check] = []
+        self._checks: list[RuntimeCheck] = []
         self.converted: list[fx.Node] = []
         for node in members:
             self._values[node] = self._convert(node)
-        held = partition.held
-        stored = {x.name: G.transpose(self._values[x], held[x].order) for x in outputs}
+        meta = partitioning.meta
+        stored = {x.name: G.transpose(self._values[x], meta[x].order) for x in outputs}
         stored |= {f"check {n}": x.has_failed for n, x in enumerate(self._checks)}
         read = set(G.Graph(list(self._inputs.values()), stored).nodes)
         self.inputs = [x for x, own in self._inputs.items() if own in read]
@@ -55,7 +55,7 @@ class Subgraph:
             results, position = node.args
             return self._value(results)[position]  # type: ignore[arg-type]
         self.converted.append(node)
-        return convert(node, self._partition.held, self._value, self._checks)
+        return convert(node, self._partitioning.meta, self._value, self._checks)
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self._values:
@@ -63,30 +63,30 @@ class Subgraph:
         return self._values[node]
 
     def _outside(self, node: fx.Node) -> Any:
-        held = self._partition.held[node]
-        if node in self._partition.repeated:
+        meta = self._partitioning.meta[node]
+        if node in self._partitioning.inlined:
             return self._convert(node)
         if node in self._constants:
             return G.constant(self._constants[node])
-        if not isinstance(held, Layout):
-            return held
-        self._inputs[node] = G.input(node.name, held.stored_shape, held.dtype)
-        return G.transpose(self._inputs[node], inverse(held.order))
+        if not isinstance(meta, Layout):
+            return meta
+        self._inputs[node] = G.input(node.name, meta.stored_shape, meta.dtype)
+        return G.transpose(self._inputs[node], inverse(meta.order))
 
     def compiled(self, options: Options, seconds: float) -> Any:
         """A function from the input tensors to a list of the outputs, after `seconds` of tuning."""
-        held, target, log = self._partition.held, options.target, options.log
+        meta, target, log = self._partitioning.meta, options.target, options.log
         if seconds:
             self.graph.tune(target, seconds, log, threads=options.threads, exact=options.exact)
         executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
-        lend = Lender([held[x] for x in self.inputs])
-        allocators = [Allocator(held[x]) for x in self.outputs]
+        as_arrays = ArrayViewer([meta[x] for x in self.inputs])
+        allocators = [Allocator(meta[x]) for x in self.outputs]
 
         def subgraph(*tensors: torch.Tensor) -> list[torch.Tensor]:
             kept = list(tensors)
             results, arrays = zip(*map(operator.call, allocators), strict=True)
             failures = [np.empty((), bool) for _ in self._checks]
-            executable.run_into(lend(kept), [*arrays, *failures])
+            executable.run_into(as_arrays(kept), [*arrays, *failures])
             if any(failures):
                 failed = itertools.compress(self._checks, failures)
                 reporting.record(0, 0, [(x.operator, x.reason) for x in failed])
@@ -100,10 +100,10 @@ class Subgraph:
         """The outputs as eager operators give them, or else the error that those raise."""
         values: dict[fx.Node, Any] = dict(zip(self.inputs, tensors, strict=True))
         for node, own in self._values.items():  # each comes after its operands
-            held, target = self._partition.held[node], node.target
+            meta, target = self._partitioning.meta[node], node.target
             if node in self._constants or (node in self._inputs and node not in values):
-                values[node] = tensor_of(self._constants.get(node), held)
-            elif self._partition.is_number(node):
+                values[node] = to_tensor(self._constants.get(node), meta)
+            elif self._partitioning.is_number(node):
                 values[node] = own
             elif node not in values and callable(target):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
-from loopwright.bridges.onnx.operators import NEWEST_OPSET
+from loopwright.bridges.onnx.converters import NEWEST_OPSET
 from tests.bridges.onnx_differential import values
 from tests.bridges.onnx_differential.tolerances import BITS
 from tests.bridges.onnx_support import DOMAINS, opsets

@@ -9,13 +9,13 @@ from loopwright.bridges.torch.converters import (  # noqa: F401
     shapes,
     windows,
 )
-from loopwright.bridges.torch.converters.table import (
+from loopwright.bridges.torch.converters.registry import (
     CONVERTERS,
-    Check,
+    RuntimeCheck,
     UnsupportedError,
     convert,
     is_random,
     is_view,
 )
 
-__all__ = ["CONVERTERS", "Check", "UnsupportedError", "convert", "is_random", "is_view"]
+__all__ = ["CONVERTERS", "RuntimeCheck", "UnsupportedError", "convert", "is_random", "is_view"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, at_least_1d, converts, require
+from loopwright.bridges.torch.converters.registry import OpCall, at_least_1d, converts, require
 from loopwright.graph.ir.node import broadcast_shapes
 from loopwright.graph.ops.views import inverse
 
@@ -29,27 +29,27 @@ def _from_start(index: Any, extent: int) -> Any:
 
 
 @converts("embedding")
-def _embedding(site: Site, table: Any, index: Any, *_: Any) -> Any:
+def _embedding(op: OpCall, table: Any, index: Any, *_: Any) -> Any:
     return G.take(table, _from_start(index, table.shape[0]))
 
 
 @converts("embedding_dense_backward")
 def _embedding_backward(
-    site: Site, gradient: Any, index: Any, rows: int, padding: int, by_frequency: bool
+    op: OpCall, gradient: Any, index: Any, rows: int, padding: int, by_frequency: bool
 ) -> Any:
-    terms = site.widened(gradient)
+    terms = op.promote(gradient)
     if by_frequency:
         counts = G.scatter(G.full((rows, 1), 0, terms.dtype), [index], 1, combine="add")
         terms = terms / G.take(counts, index)
     if padding >= 0:
         terms = G.where(G.expand_dims(G.equal(index, padding), -1), 0, terms)
-    return site.rounded(G.scatter(G.full(site.shape, 0, terms.dtype), [index], terms, 0, "add"))
+    return op.as_results(G.scatter(G.full(op.shape, 0, terms.dtype), [index], terms, 0, "add"))
 
 
 @converts("index_select")
-def _index_select(site: Site, x: Any, dim: int, index: Any) -> Any:
+def _index_select(op: OpCall, x: Any, dim: int, index: Any) -> Any:
     x = at_least_1d(x)
-    return site.rounded(G.take(x, _from_start(index, x.shape[dim]), dim))
+    return op.as_results(G.take(x, _from_start(index, x.shape[dim]), dim))
 
 
 def _along(x: Any, dim: int, index: Any) -> list[Any]:
@@ -57,35 +57,35 @@ def _along(x: Any, dim: int, index: Any) -> list[Any]:
 
 
 @converts("gather")
-def _gather(site: Site, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
+def _gather(op: OpCall, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
     x = at_least_1d(x)
-    return site.rounded(G.gather(x, _along(x, dim, index)))
+    return op.as_results(G.gather(x, _along(x, dim, index)))
 
 
 @converts("scatter.src scatter.value scatter.value_reduce")
-def _scatter(site: Site, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
+def _scatter(op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
     """`new` may be larger than `index`."""
     require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
     x = at_least_1d(x)
     if getattr(new, "ndim", 0):
         new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
-    return site.rounded(G.scatter(x, _along(x, dim, index), new, 0, _combiner(x, reduce)))
+    return op.as_results(G.scatter(x, _along(x, dim, index), new, 0, _combiner(x, reduce)))
 
 
 @converts("scatter_add")
-def _scatter_add(site: Site, x: Any, dim: int, index: Any, new: Any) -> Any:
-    return _scatter(site, x, dim, index, new, "add")
+def _scatter_add(op: OpCall, x: Any, dim: int, index: Any, new: Any) -> Any:
+    return _scatter(op, x, dim, index, new, "add")
 
 
 @converts("scatter_reduce.two")
 def _scatter_reduce(
-    site: Site, x: Any, dim: int, index: Any, new: Any, reduce: str, include_self: bool
+    op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str, include_self: bool
 ) -> Any:
     if not include_self:
         require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
         is_idempotent = reduce in ("amax", "amin")
-        x = _scatter(site, x, dim, index, new if is_idempotent else int(reduce == "prod"))
-    return _scatter(site, x, dim, index, new, reduce)
+        x = _scatter(op, x, dim, index, new if is_idempotent else int(reduce == "prod"))
+    return _scatter(op, x, dim, index, new, reduce)
 
 
 def _combiner(x: Any, reduce: str | None) -> str | None:
@@ -109,7 +109,7 @@ def _is_mask(index: Any) -> bool:
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
-def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
+def _index(op: OpCall, x: Any, indices: Sequence[Any]) -> Any:
     order, given, start = _adjacent(x, indices)
     x = G.transpose(x, order)
     if (factors := _repetitions(x.shape[start:], given)) is None:
@@ -133,7 +133,7 @@ def _repetitions(extents: Sequence[int], indices: Sequence[Any]) -> list[int] | 
 
 
 @converts("index_put")
-def _index_put(site: Site, x: Any, indices: Sequence[Any], new: Any, accumulate: bool) -> Any:
+def _index_put(op: OpCall, x: Any, indices: Sequence[Any], new: Any, accumulate: bool) -> Any:
     *before, last = indices
     new = G.cast(new, x.dtype)
     if last is not None and _is_mask(last) and all(i is None for i in before) and new.size == 1:

@@ -7,24 +7,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, axes_of, converts, per_channel, wide
+from loopwright.bridges.torch.converters.registry import (
+    OpCall,
+    axes_of,
+    converts,
+    per_channel,
+    wide,
+)
 from loopwright.graph.ops.reductions import center
 
 
 @converts("_softmax")
-def _softmax(site: Site, x: Any, dim: int, half_to_float: bool) -> Any:
-    return G.softmax(G.cast(x, site.dtype), axes_of(x, dim))
+def _softmax(op: OpCall, x: Any, dim: int, half_to_float: bool) -> Any:
+    return G.softmax(G.cast(x, op.dtype), axes_of(x, dim))
 
 
 @converts("_softmax_backward_data")
-def _softmax_backward(site: Site, gradient: Any, y: Any, dim: int, dtype: Any) -> Any:
+def _softmax_backward(op: OpCall, gradient: Any, y: Any, dim: int, dtype: Any) -> Any:
     expected = G.sum(wide(gradient) * wide(y), axes_of(y, dim), True)
-    return site.rounded(wide(y) * (wide(gradient) - expected))
+    return op.as_results(wide(y) * (wide(gradient) - expected))
 
 
 @converts("_log_softmax")
-def _log_softmax(site: Site, x: Any, dim: int, half_to_float: bool) -> Any:
-    return G.log_softmax(G.cast(x, site.dtype), axes_of(x, dim))
+def _log_softmax(op: OpCall, x: Any, dim: int, half_to_float: bool) -> Any:
+    return G.log_softmax(G.cast(x, op.dtype), axes_of(x, dim))
 
 
 def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
@@ -36,15 +42,15 @@ def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
 
 @converts("native_layer_norm")
 def _layer_norm(
-    site: Site, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
+    op: OpCall, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> Any:
     axes = range(-len(shape), 0)
-    return site.rounded(G.layer_norm(x, weight, bias, axes, eps), *_statistics(x, axes, eps))
+    return op.as_results(G.layer_norm(x, weight, bias, axes, eps), *_statistics(x, axes, eps))
 
 
 @converts("native_group_norm")
 def _group_norm(
-    site: Site,
+    op: OpCall,
     x: Any,
     weight: Any,
     bias: Any,
@@ -57,15 +63,15 @@ def _group_norm(
     shape = (groups, channels // groups)
     scale, shift = (p if p is None else G.reshape(p, (*shape, 1)) for p in (weight, bias))
     x = G.reshape(x, (batch, *shape, area))
-    return site.rounded(G.layer_norm(x, scale, shift, (2, 3), eps), *_statistics(x, (2, 3), eps))
+    return op.as_results(G.layer_norm(x, scale, shift, (2, 3), eps), *_statistics(x, (2, 3), eps))
 
 
 @converts("_native_batch_norm_legit_no_training")
 def _batch_norm(
-    site: Site, x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float
+    op: OpCall, x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float
 ) -> Any:
     """On the CPU, the statistics that it saves are empty."""
-    unused = (G.full(y.shape, 0, y.dtype) if 0 in y.shape else None for y in site.results[1:3])
+    unused = (G.full(y.shape, 0, y.dtype) if 0 in y.shape else None for y in op.results[1:3])
     return G.batch_norm(x, mean, var, weight, bias, eps), *unused
 
 
@@ -77,14 +83,14 @@ def _by_batch(x: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any
 
 @converts("_native_batch_norm_legit.no_stats")
 def _untracked_batch_norm(
-    site: Site, x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+    op: OpCall, x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> Any:
-    return site.rounded(*_by_batch(x, weight, bias, eps))
+    return op.as_results(*_by_batch(x, weight, bias, eps))
 
 
 @converts("_native_batch_norm_legit_functional")
 def _tracked_batch_norm(
-    site: Site,
+    op: OpCall,
     x: Any,
     weight: Any,
     bias: Any,
@@ -96,11 +102,11 @@ def _tracked_batch_norm(
 ) -> Any:
     """Its last two results are the new running statistics, of which the variance is unbiased."""
     if not training:
-        return *_batch_norm(site, x, weight, bias, mean, var, momentum, eps), mean, var
+        return *_batch_norm(op, x, weight, bias, mean, var, momentum, eps), mean, var
     axes, count = [0, *range(2, x.ndim)], math.prod(x.shape[2:]) * x.shape[0]
     found = G.mean(wide(x), axes), G.multiply(G.var(wide(x), axes), count / max(count - 1, 1))
     running = (
         wide(old) * (1 - momentum) + G.multiply(new, momentum)
         for old, new in zip((mean, var), found, strict=True)
     )
-    return site.rounded(*_by_batch(x, weight, bias, eps), *running)
+    return op.as_results(*_by_batch(x, weight, bias, eps), *running)

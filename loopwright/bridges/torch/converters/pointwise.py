@@ -10,18 +10,18 @@ import numpy as np
 import torch
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, converts, is_tensor, require
+from loopwright.bridges.torch.converters.registry import OpCall, converts, is_tensor, require
 from loopwright.bridges.torch.layouts import DTYPES
 from loopwright.graph.ir.node import is_float
 
-_TORCH_DTYPES = {own: theirs for theirs, own in DTYPES.items()}
+_TORCH_DTYPES = {own: original for original, own in DTYPES.items()}
 
 
-def _promoted(formula: Callable[..., Any], site: Site, *operands: Any, **options: Any) -> Any:
+def _promoted(formula: Callable[..., Any], op: OpCall, *operands: Any, **options: Any) -> Any:
     require(complex not in map(type, operands), "complex numbers are not supported")
-    promoted = [site.widened(x) if is_tensor(x) else x for x in operands]
+    promoted = [op.promote(x) if is_tensor(x) else x for x in operands]
     with np.errstate(all="ignore"):
-        return G.cast(formula(*promoted, **options), site.dtype)
+        return G.cast(formula(*promoted, **options), op.dtype)
 
 
 def promoting(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -129,16 +129,16 @@ def _remainder(a: Any, b: Any) -> Any:
     return G.where(G.not_equal(rest, 0) & G.not_equal(rest < 0, b < 0), G.add(rest, b), rest)
 
 
-def _division(formula: Callable[..., Any], site: Site, a: Any, b: Any, **options: Any) -> Any:
-    result = _promoted(formula, site, a, b, **options)
-    if not is_float(site.dtype) and result.size:
-        site.decline(G.equal(G.cast(b, site.dtype), 0), "an integer was divided by zero")
+def _division(formula: Callable[..., Any], op: OpCall, a: Any, b: Any, **options: Any) -> Any:
+    result = _promoted(formula, op, a, b, **options)
+    if not is_float(op.dtype) and result.size:
+        op.fall_back_if(G.equal(G.cast(b, op.dtype), 0), "an integer was divided by zero")
     return result
 
 
-def _modulo(formula: Callable[..., Any], site: Site, a: Any, b: Any) -> Any:
+def _modulo(formula: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
     """Unlike a quotient, it takes a number in the precision of a half."""
-    return _division(formula, site, a, G.cast(b, site.dtype) if is_float(site.dtype) else b)
+    return _division(formula, op, a, G.cast(b, op.dtype) if is_float(op.dtype) else b)
 
 
 converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")(
@@ -171,21 +171,21 @@ def _elu(x: Any, alpha: float, scale: float, input_scale: float) -> Any:
 
 
 @converts("where.self")
-def _where(site: Site, condition: Any, a: Any, b: Any) -> Any:
-    return G.where(condition, G.cast(a, site.dtype), G.cast(b, site.dtype))
+def _where(op: OpCall, condition: Any, a: Any, b: Any) -> Any:
+    return G.where(condition, G.cast(a, op.dtype), G.cast(b, op.dtype))
 
 
 @converts("isnan")
-def _isnan(site: Site, x: Any) -> Any:
+def _isnan(op: OpCall, x: Any) -> Any:
     return G.isnan(x)
 
 
 @converts("isinf")
-def _isinf(site: Site, x: Any) -> Any:
+def _isinf(op: OpCall, x: Any) -> Any:
     return G.isinf(x) if is_float(x.dtype) else G.full(x.shape, False)
 
 
-def _compare(test: Callable[..., Any], site: Site, a: Any, b: Any) -> Any:
+def _compare(test: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
     """The result says nothing of the common dtype, and so PyTorch is asked for it."""
     alike = (
         torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if is_tensor(x) else x

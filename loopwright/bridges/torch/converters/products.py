@@ -11,25 +11,25 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, converts, require, wide
+from loopwright.bridges.torch.converters.registry import OpCall, converts, require, wide
 from loopwright.graph.composites.rows import attention_scores, softmax_average
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
 
 
 @converts("mm bmm mv dot")
-def _product(site: Site, a: Any, b: Any) -> Any:
+def _product(op: OpCall, a: Any, b: Any) -> Any:
     return G.matmul(a, b)
 
 
 @converts("addmm baddbmm")
-def _biased_product(site: Site, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
+def _biased_product(op: OpCall, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
     """A `beta` of 0 ignores the bias, even where it is NaN."""
     product = wide(G.matmul(a, b))
     product = product if alpha == 1 else product * G.cast(alpha, product.dtype)
     if beta != 0:
         product = product + (wide(bias) if beta == 1 else wide(bias) * G.cast(beta, product.dtype))
-    return site.rounded(product)
+    return op.as_results(product)
 
 
 class _Attention:
@@ -91,7 +91,7 @@ def _swapped(x: Any) -> Any:
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(site: Site, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
+def _attention(op: OpCall, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
     """The second result is the logarithm of each softmax's divisor, or 0 if no key is seen."""
     own = _Attention(*arguments, mask=attn_mask, scale=scale)  # type: ignore[misc]
     attended, totals = [], []
@@ -100,12 +100,12 @@ def _attention(site: Site, *arguments: Any, attn_mask: Any, scale: float | None)
         totals.append(G.logsumexp(scores, -1))
     total = G.concatenate(totals, -1)
     total = G.where(G.isinf(total), G.where(G.less(total, 0), 0, np.float32("nan")), total)
-    return site.rounded(G.concatenate(attended, -2), total)
+    return op.as_results(G.concatenate(attended, -2), total)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
-    site: Site,
+    op: OpCall,
     gradient: Any,
     q: Any,
     k: Any,
@@ -128,7 +128,7 @@ def _attention_backward(
         of_q.append(G.matmul(of_scores, _part(own.k, columns)))
         of_k.append(own.per_key(of_scores, _part(own.q, rows)))
         of_v.append(own.per_key(weights, head))
-    return site.rounded(G.concatenate(of_q, -2), *(reduce(G.add, x) for x in (of_k, of_v)))
+    return op.as_results(G.concatenate(of_q, -2), *(reduce(G.add, x) for x in (of_k, of_v)))
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
@@ -137,7 +137,7 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
 
 @converts("_transformer_encoder_layer_fwd")
 def _encoder_layer(
-    site: Site,
+    op: OpCall,
     x: Any,
     width: int,
     heads: int,

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import (
-    Site,
+from loopwright.bridges.torch.converters.registry import (
+    OpCall,
     at_least_1d,
     axes_of,
     converted,
@@ -19,19 +19,19 @@ from loopwright.bridges.torch.converters.table import (
 
 
 def _reduce(
-    reduction: Callable[..., Any], site: Site, x: Any, dims: Any = None, *_: Any, **__: Any
+    reduction: Callable[..., Any], op: OpCall, x: Any, dims: Any = None, *_: Any, **__: Any
 ) -> Any:
-    return site.rounded(reduction(converted(x, site.dtype), axes_of(x, dims)))
+    return op.as_results(reduction(converted(x, op.dtype), axes_of(x, dims)))
 
 
-def _position(find: Callable[..., Any], site: Site, x: Any, dim: int | None, keepdim: bool) -> Any:
-    return site.rounded(find(G.reshape(x, x.size)) if dim is None else find(at_least_1d(x), dim))
+def _position(find: Callable[..., Any], op: OpCall, x: Any, dim: int | None, keepdim: bool) -> Any:
+    return op.as_results(find(G.reshape(x, x.size)) if dim is None else find(at_least_1d(x), dim))
 
 
 def _extreme(
-    reduction: Callable[..., Any], find: Callable[..., Any], site: Site, x: Any, dim: int, _: bool
+    reduction: Callable[..., Any], find: Callable[..., Any], op: OpCall, x: Any, dim: int, _: bool
 ) -> Any:
-    return site.rounded(reduction(at_least_1d(x), dim), find(at_least_1d(x), dim))
+    return op.as_results(reduction(at_least_1d(x), dim), find(at_least_1d(x), dim))
 
 
 converts("sum.dim_IntList")(functools.partial(_reduce, G.sum))
@@ -47,9 +47,9 @@ converts("min.dim")(functools.partial(_extreme, G.min, G.argmin))
 
 
 @converts("any any.dim any.dims")
-def _any(site: Site, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
+def _any(op: OpCall, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
     """Here an empty list of dims does mean none."""
-    return site.rounded(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
+    return op.as_results(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
 
 
 def _double(x: Any) -> Any:
@@ -58,15 +58,15 @@ def _double(x: Any) -> Any:
 
 
 @converts("cumsum")
-def _cumsum(site: Site, x: Any, dim: int, dtype: Any) -> Any:
-    return site.rounded(G.cumsum(_double(at_least_1d(converted(x, site.dtype))), dim))
+def _cumsum(op: OpCall, x: Any, dim: int, dtype: Any) -> Any:
+    return op.as_results(G.cumsum(_double(at_least_1d(converted(x, op.dtype))), dim))
 
 
-def _moments(is_root: bool, site: Site, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:
+def _moments(is_root: bool, op: OpCall, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:
     axes, x = axes_of(x, dims), _double(wide(x))
     spread = G.var(x, axes, ddof=1 if correction is None else correction)
     moments = G.sqrt(spread) if is_root else spread, G.mean(x, axes)
-    return site.rounded(*moments[: len(site.results)])
+    return op.as_results(*moments[: len(op.results)])
 
 
 converts("var.correction var_mean.correction")(functools.partial(_moments, False))
@@ -74,13 +74,13 @@ converts("std.correction std_mean.correction")(functools.partial(_moments, True)
 
 
 @converts("linalg_vector_norm")
-def _norm(site: Site, x: Any, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
-    sizes: Any = G.abs(wide(G.cast(x, site.dtype)))
+def _norm(op: OpCall, x: Any, order: float, dims: Any, keepdim: bool, dtype: Any) -> Any:
+    sizes: Any = G.abs(wide(G.cast(x, op.dtype)))
     axes = axes_of(x, dims)
     if math.isinf(order):
-        return site.rounded((G.max if order > 0 else G.min)(sizes, axes))
+        return op.as_results((G.max if order > 0 else G.min)(sizes, axes))
     if order in (0, 1):
-        return site.rounded(G.sum(sizes if order else G.not_equal(sizes, 0), axes))
+        return op.as_results(G.sum(sizes if order else G.not_equal(sizes, 0), axes))
     if order == 2:
-        return site.rounded(G.sqrt(G.sum(sizes * sizes, axes)))
-    return site.rounded(G.power(G.sum(G.power(sizes, order), axes), 1 / order))
+        return op.as_results(G.sqrt(G.sum(sizes * sizes, axes)))
+    return op.as_results(G.power(G.sum(G.power(sizes, order), axes), 1 / order))

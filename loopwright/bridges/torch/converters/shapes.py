@@ -9,95 +9,101 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, axes_of, converted, converts, require
+from loopwright.bridges.torch.converters.registry import (
+    OpCall,
+    axes_of,
+    converted,
+    converts,
+    require,
+)
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.views import inverse
 
 
 @converts("full full_like")
-def _full(site: Site, like: Any, value: Any, **_: Any) -> Any:
-    return G.full(site.shape, value, site.dtype)
+def _full(op: OpCall, like: Any, value: Any, **_: Any) -> Any:
+    return G.full(op.shape, value, op.dtype)
 
 
 @converts("scalar_tensor")
-def _scalar(site: Site, value: Any, **_: Any) -> Any:
-    return G.cast(value, site.dtype)
+def _scalar(op: OpCall, value: Any, **_: Any) -> Any:
+    return G.cast(value, op.dtype)
 
 
 @converts("empty.memory_format empty_permuted empty_strided new_empty_strided")
-def _empty(site: Site, *_: Any, **__: Any) -> Any:
-    return G.full(site.shape, 0, site.dtype)
+def _empty(op: OpCall, *_: Any, **__: Any) -> Any:
+    return G.full(op.shape, 0, op.dtype)
 
 
 @converts("arange.start_step")
-def _arange(site: Site, start: Any, stop: Any, step: Any, **_: Any) -> Any:
-    counts = np.arange(site.shape[0], dtype=np.float64 if is_float(site.dtype) else np.int64)
-    return G.cast(start + counts * step, site.dtype)
+def _arange(op: OpCall, start: Any, stop: Any, step: Any, **_: Any) -> Any:
+    counts = np.arange(op.shape[0], dtype=np.float64 if is_float(op.dtype) else np.int64)
+    return G.cast(start + counts * step, op.dtype)
 
 
 @converts("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
-def _copy(site: Site, x: Any, *_: Any, **__: Any) -> Any:
-    return converted(x, site.dtype)
+def _copy(op: OpCall, x: Any, *_: Any, **__: Any) -> Any:
+    return converted(x, op.dtype)
 
 
 @converts("copy")
-def _overwrite(site: Site, old: Any, new: Any, non_blocking: bool) -> Any:
-    return G.broadcast_to(converted(new, site.dtype), site.shape)
+def _overwrite(op: OpCall, old: Any, new: Any, non_blocking: bool) -> Any:
+    return G.broadcast_to(converted(new, op.dtype), op.shape)
 
 
 @converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
-def _reshape(site: Site, x: Any, *_: Any) -> Any:
-    return G.reshape(x, site.shape)
+def _reshape(op: OpCall, x: Any, *_: Any) -> Any:
+    return G.reshape(x, op.shape)
 
 
 @converts("view.dtype")
-def _bitcast(site: Site, x: Any, dtype: Any) -> Any:
-    return G.bitcast(x, site.dtype)
+def _bitcast(op: OpCall, x: Any, dtype: Any) -> Any:
+    return G.bitcast(x, op.dtype)
 
 
 @converts("expand")
-def _expand(site: Site, x: Any, size: Any, implicit: bool) -> Any:
-    return G.broadcast_to(x, site.shape)
+def _expand(op: OpCall, x: Any, size: Any, implicit: bool) -> Any:
+    return G.broadcast_to(x, op.shape)
 
 
 @converts("permute")
-def _permute(site: Site, x: Any, dims: Sequence[int]) -> Any:
+def _permute(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
     return G.transpose(x, list(dims))
 
 
 @converts("select.int")
-def _select(site: Site, x: Any, dim: int, index: int) -> Any:
+def _select(op: OpCall, x: Any, dim: int, index: int) -> Any:
     return G.strided_slice(x, (*[slice(None)] * (dim % x.ndim), index))
 
 
 @converts("slice.Tensor")
-def _slice(site: Site, x: Any, dim: int, start: int | None, stop: int | None, step: int) -> Any:
+def _slice(op: OpCall, x: Any, dim: int, start: int | None, stop: int | None, step: int) -> Any:
     return G.slice_along(x, dim, start, stop, step)
 
 
 @converts("split_with_sizes")
-def _split(site: Site, x: Any, sizes: Sequence[int], dim: int) -> Any:
+def _split(op: OpCall, x: Any, sizes: Sequence[int], dim: int) -> Any:
     return G.split(x, list(sizes), dim)
 
 
 @converts("diagonal")
-def _diagonal(site: Site, x: Any, offset: int, first: int, second: int) -> Any:
-    pair, steps = axes_of(x, [first, second]), np.arange(site.shape[-1])
+def _diagonal(op: OpCall, x: Any, offset: int, first: int, second: int) -> Any:
+    pair, steps = axes_of(x, [first, second]), np.arange(op.shape[-1])
     moved = G.transpose(x, [*(d for d in range(x.ndim) if d not in pair), *pair])
     return G.gather(moved, [steps + max(-offset, 0), steps + max(offset, 0)], -2)
 
 
 @converts("unfold")
-def _unfold(site: Site, x: Any, dim: int, size: int, step: int) -> Any:
+def _unfold(op: OpCall, x: Any, dim: int, size: int, step: int) -> Any:
     return G.moveaxis(G.windows(G.moveaxis(x, dim, -1), [size], step), -2, dim % x.ndim)
 
 
 @converts("as_strided")
 def _as_strided(
-    site: Site, x: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None
+    op: OpCall, x: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Any:
     """A graph has only the elements of `x`, so the view may not reach the rest of their storage."""
-    source, result = site.operands[0], site.results[0]
+    source, result = op.operands[0], op.results[0]
     reach = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     require(offset is None and source.is_dense and reach < x.size, "it depends on the storage")
     memory = G.reshape(G.transpose(x, source.order), x.size)
@@ -109,19 +115,19 @@ def _as_strided(
 
 
 @converts("cat")
-def _concatenate(site: Site, parts: Sequence[Any], dim: int) -> Any:
+def _concatenate(op: OpCall, parts: Sequence[Any], dim: int) -> Any:
     """An empty part may have any rank."""
-    filled = [G.cast(x, site.dtype) for x in parts if x.size]
-    return G.concatenate(filled, dim) if filled else G.full(site.shape, 0, site.dtype)
+    filled = [G.cast(x, op.dtype) for x in parts if x.size]
+    return G.concatenate(filled, dim) if filled else G.full(op.shape, 0, op.dtype)
 
 
 @converts("repeat")
-def _tile(site: Site, x: Any, counts: Sequence[int]) -> Any:
+def _tile(op: OpCall, x: Any, counts: Sequence[int]) -> Any:
     return G.tile(x, list(counts))
 
 
 @converts("flip")
-def _flip(site: Site, x: Any, dims: Sequence[int]) -> Any:
+def _flip(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
     return G.flip(x, axes_of(x, dims)) if dims else x
 
 
@@ -132,34 +138,34 @@ def _widths(x: Any, flat: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @converts("constant_pad_nd")
-def _pad(site: Site, x: Any, widths: Sequence[int], value: Any) -> Any:
+def _pad(op: OpCall, x: Any, widths: Sequence[int], value: Any) -> Any:
     return G.pad(x, _widths(x, widths), value=value)
 
 
 @converts("reflection_pad1d reflection_pad2d reflection_pad3d")
-def _reflect(site: Site, x: Any, widths: Sequence[int]) -> Any:
+def _reflect(op: OpCall, x: Any, widths: Sequence[int]) -> Any:
     return G.pad(x, _widths(x, widths), "reflect")
 
 
 @converts("replication_pad1d replication_pad2d replication_pad3d")
-def _replicate(site: Site, x: Any, widths: Sequence[int]) -> Any:
+def _replicate(op: OpCall, x: Any, widths: Sequence[int]) -> Any:
     return G.pad(x, _widths(x, widths), "edge")
 
 
 @converts("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def _replicate_backward(site: Site, gradient: Any, x: Any, widths: Sequence[int]) -> Any:
-    total = site.widened(gradient)
+def _replicate_backward(op: OpCall, gradient: Any, x: Any, widths: Sequence[int]) -> Any:
+    total = op.promote(gradient)
     for axis, (before, after) in enumerate(_widths(x, widths)):
         if before or after:
             sources = np.clip(np.arange(total.shape[axis]) - before, 0, x.shape[axis] - 1)
             zeros = G.full((*x.shape[: axis + 1], *total.shape[axis + 1 :]), 0, total.dtype)
             total = G.scatter(zeros, [sources], total, axis, "add")
-    return site.rounded(total)
+    return op.as_results(total)
 
 
 @converts("slice_scatter")
 def _slice_scatter(
-    site: Site, x: Any, new: Any, dim: int, start: int | None, stop: int | None, step: int
+    op: OpCall, x: Any, new: Any, dim: int, start: int | None, stop: int | None, step: int
 ) -> Any:
     places = range(x.shape[dim])[start:stop:step]
     if not places:
@@ -167,10 +173,10 @@ def _slice_scatter(
     if step > 1:
         return G.scatter(x, [np.array(places)], new, dim)
     parts = G.slice_along(x, dim, 0, places.start), new, G.slice_along(x, dim, places.stop, None)
-    return _concatenate(site, parts, dim)
+    return _concatenate(op, parts, dim)
 
 
 @converts("select_scatter")
-def _select_scatter(site: Site, x: Any, new: Any, dim: int, index: int) -> Any:
+def _select_scatter(op: OpCall, x: Any, new: Any, dim: int, index: int) -> Any:
     start = index % x.shape[dim]
-    return _slice_scatter(site, x, G.expand_dims(new, dim), dim, start, start + 1, 1)
+    return _slice_scatter(op, x, G.expand_dims(new, dim), dim, start, start + 1, 1)

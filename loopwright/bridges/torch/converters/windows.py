@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.table import Site, converts, require
+from loopwright.bridges.torch.converters.registry import OpCall, converts, require
 from loopwright.graph.ir.node import Array, Shape
 from loopwright.graph.ops.reductions import limit
 from loopwright.ops._arguments import per_dimension
@@ -58,7 +58,7 @@ class _Windows:
 
 @converts("convolution")
 def _convolution(
-    site: Site,
+    op: OpCall,
     x: Any,
     weight: Any,
     bias: Any,
@@ -76,7 +76,7 @@ def _convolution(
 
 @converts("convolution_backward")
 def _convolution_backward(
-    site: Site,
+    op: OpCall,
     gradient: Any,
     x: Any,
     weight: Any,
@@ -99,7 +99,7 @@ def _convolution_backward(
         of_x = _image_gradient(gradient, weight, windows, groups)
         if wanted[0] and max(windows.stride) == 1 and max(taps) > 1:
             # The zeros around the gradient would spread such a weight along the border.
-            site.decline(G.invert(G.less(G.abs(weight), math.inf)), "a weight was not finite")
+            op.fall_back_if(G.invert(G.less(G.abs(weight), math.inf)), "a weight was not finite")
 
     def grouped(value: Any) -> Any:
         batch, channels, *rest = value.shape
@@ -129,11 +129,11 @@ def _image_gradient(gradient: Any, weight: Any, windows: _Windows, groups: int) 
     return G.conv(gradient, mirrored, None, 1, widths, windows.dilation, groups)
 
 
-def _max_pool(rank: int, site: Site, x: Any, *geometry: Any) -> Any:
-    return _greatest(site, x, _Windows(x.shape[-rank:], site.shape[-rank:], *geometry[:4]))
+def _max_pool(rank: int, op: OpCall, x: Any, *geometry: Any) -> Any:
+    return _greatest(op, x, _Windows(x.shape[-rank:], op.shape[-rank:], *geometry[:4]))
 
 
-def _greatest(site: Site, x: Any, windows: _Windows) -> Any:
+def _greatest(op: OpCall, x: Any, windows: _Windows) -> Any:
     """The greatest element of each window, and its first place in the flattened image.
 
     Of NaNs the last is taken, so their places are complemented, which puts that one first.
@@ -143,10 +143,10 @@ def _greatest(site: Site, x: Any, windows: _Windows) -> Any:
     places = windows.positions()
     peaks = G.where(G.equal(taps, windows.for_each_tap(peak)), places, math.prod(windows.sizes))
     first = G.min(G.where(G.isnan(taps), G.invert(places), peaks), windows.tap_axes)
-    return site.rounded(peak, G.maximum(first, G.invert(first)))
+    return op.as_results(peak, G.maximum(first, G.invert(first)))
 
 
-def _max_pool_backward(rank: int, site: Site, gradient: Any, x: Any, *rest: Any) -> Any:
+def _max_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, *rest: Any) -> Any:
     windows = _Windows(x.shape[-rank:], gradient.shape[-rank:], *rest[:4])
     return _to_chosen(gradient, rest[-1], windows)
 
@@ -165,13 +165,13 @@ def _tiles(sizes: Shape, places: Shape) -> _Windows | None:
     return _Windows(sizes, places, taps, taps, [0], 1)
 
 
-def _adaptive_max_pool(rank: int, site: Site, x: Any, size: Any) -> Any:
-    windows: Any = _tiles(x.shape[-rank:], site.shape[-rank:])
+def _adaptive_max_pool(rank: int, op: OpCall, x: Any, size: Any) -> Any:
+    windows: Any = _tiles(x.shape[-rank:], op.shape[-rank:])
     require(windows, "its windows differ in size")
-    return _greatest(site, x, windows)
+    return _greatest(op, x, windows)
 
 
-def _adaptive_max_pool_backward(rank: int, site: Site, gradient: Any, x: Any, chosen: Any) -> Any:
+def _adaptive_max_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, chosen: Any) -> Any:
     windows: Any = _tiles(x.shape[-rank:], gradient.shape[-rank:])
     require(windows, "its windows differ in size")
     return _to_chosen(gradient, chosen, windows)
@@ -191,19 +191,19 @@ def _divisors(windows: _Windows, counts_padding: bool, override: int | None) -> 
     return int(total.max()) if total.min() == total.max() else total
 
 
-def _average_pool(rank: int, site: Site, x: Any, *geometry: Any) -> Any:
+def _average_pool(rank: int, op: OpCall, x: Any, *geometry: Any) -> Any:
     taps, stride, padding, _, *counting = geometry
-    windows = _Windows(x.shape[-rank:], site.shape[-rank:], taps, stride, padding, 1)
-    totals = G.sum(windows.of(site.widened(x)), windows.tap_axes)
+    windows = _Windows(x.shape[-rank:], op.shape[-rank:], taps, stride, padding, 1)
+    totals = G.sum(windows.of(op.promote(x)), windows.tap_axes)
     require(totals.dtype.kind == "f", "only floats are averaged")
-    return site.rounded(G.divide(totals, site.widened(_divisors(windows, *counting))))
+    return op.as_results(G.divide(totals, op.promote(_divisors(windows, *counting))))
 
 
-def _average_pool_backward(rank: int, site: Site, gradient: Any, x: Any, *geometry: Any) -> Any:
+def _average_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, *geometry: Any) -> Any:
     taps, stride, padding, _, *counting = geometry
     windows = _Windows(x.shape[-rank:], gradient.shape[-rank:], taps, stride, padding, 1)
-    shares = G.divide(site.widened(gradient), site.widened(_divisors(windows, *counting)))
-    return site.rounded(windows.added_back(windows.for_each_tap(shares)))
+    shares = G.divide(op.promote(gradient), op.promote(_divisors(windows, *counting)))
+    return op.as_results(windows.added_back(windows.for_each_tap(shares)))
 
 
 def _shares(size: int, places: int) -> Array:
@@ -223,26 +223,26 @@ def _banded(x: Any, axis: int, matrix: Array) -> Any:
     return G.sum(G.where(weights != 0, terms, 0), axis)
 
 
-def _adaptive_average_pool(rank: int, site: Site, x: Any, size: Any) -> Any:
-    require(x.size and math.prod(site.shape), "a tensor is empty")
-    if windows := _tiles(x.shape[-rank:], site.shape[-rank:]):
+def _adaptive_average_pool(rank: int, op: OpCall, x: Any, size: Any) -> Any:
+    require(x.size and math.prod(op.shape), "a tensor is empty")
+    if windows := _tiles(x.shape[-rank:], op.shape[-rank:]):
         return G.mean(windows.of(x), windows.tap_axes)
-    x = site.widened(x)
+    x = op.promote(x)
     for axis in range(-rank, 0):
-        x = _banded(x, axis, _shares(x.shape[axis], site.shape[axis]))
-    return site.rounded(x)
+        x = _banded(x, axis, _shares(x.shape[axis], op.shape[axis]))
+    return op.as_results(x)
 
 
-def _adaptive_average_pool_backward(rank: int, site: Site, gradient: Any, x: Any) -> Any:
+def _adaptive_average_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any) -> Any:
     require(x.size and gradient.size, "a tensor is empty")
-    gradient = site.widened(gradient)
+    gradient = op.promote(gradient)
     for axis in range(-rank, 0):
         factor, rest = divmod(x.shape[axis], gradient.shape[axis])
         if rest:
             gradient = _banded(gradient, axis, _shares(x.shape[axis], gradient.shape[axis]).T)
         else:
             gradient = G.repeat(gradient / factor, factor, axis)
-    return site.rounded(gradient)
+    return op.as_results(gradient)
 
 
 _POOLS: dict[str, Any] = {

@@ -8,15 +8,15 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     Ints,
     Tensor,
     converts,
     graph_type,
     ints,
-    known,
     number,
     require,
+    static_value,
 )
 from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
 from loopwright.ops._arguments import one_axis, some_axes
@@ -163,8 +163,8 @@ def pad(
     if isinstance(value, G.Node):
         is_inside = G.pad(G.full(x.shape, True), widths)
         return G.where(is_inside, G.pad(x, widths), G.reshape(value, ()))
-    is_given = value is not None and known(value).size
-    return G.pad(x, widths, value=known(value).reshape(()) if is_given else 0)
+    is_given = value is not None and static_value(value).size
+    return G.pad(x, widths, value=static_value(value).reshape(()) if is_given else 0)
 
 
 @converts("DepthToSpace")

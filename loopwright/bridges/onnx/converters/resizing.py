@@ -11,15 +11,15 @@ from typing import Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.indexing import gather
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.indexing import gather
+from loopwright.bridges.onnx.converters.registry import (
     Ints,
     Tensor,
     along,
     converts,
     ints,
-    known,
     require,
+    static_value,
     wide,
 )
 from loopwright.graph.ir.node import Array, is_float, valid_shape
@@ -115,7 +115,7 @@ def resize(
     if list(news) == olds and not is_cropping:  # as in ONNX Runtime and PyTorch, at any scale
         return x
     has_roi = is_cropping and roi is not None and roi.size
-    crops = known(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
+    crops = static_value(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
     along_axes = (_Axis(*each) for each in zip(olds, news, factors, crops, strict=True))
     y = x if mode == "nearest" else wide(x) if is_float(x.dtype) else G.cast(x, "float32")
     outside = []
@@ -143,7 +143,7 @@ def resize(
 
 @converts("Upsample", since=7)
 def upsample(x: Tensor, scales: Tensor, *, mode: Literal["nearest", "linear"]) -> Tensor:
-    return resize(x, known(scales), mode=mode, version=10)
+    return resize(x, static_value(scales), mode=mode, version=10)
 
 
 def _extents(
@@ -153,7 +153,7 @@ def _extents(
     has_scales, has_sizes = (x is not None and x.size > 0 for x in (scales, sizes))
     require(has_scales != has_sizes, "it needs either scales or sizes.")
     if has_scales:
-        factors = known(scales).tolist()
+        factors = static_value(scales).tolist()
         require(min(factors) > 0, f"its scales must be positive, got {factors}.")
         news = [int(np.float32(n) * np.float32(f)) for n, f in zip(olds, factors, strict=True)]
         return valid_shape(news), factors

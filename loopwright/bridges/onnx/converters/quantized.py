@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     Ints,
     Tensor,
     along,
@@ -17,7 +17,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
-from loopwright.bridges.onnx.operators.windows import AutoPad, conv
+from loopwright.bridges.onnx.converters.windows import AutoPad, conv
 from loopwright.ops._arguments import one_axis
 
 

@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.resizing import cubic
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     Tensor,
     along,
     converts,
@@ -20,6 +19,7 @@ from loopwright.bridges.onnx.operators.table import (
     select,
     wide,
 )
+from loopwright.bridges.onnx.converters.resizing import cubic
 from loopwright.graph.ir.node import is_float
 
 

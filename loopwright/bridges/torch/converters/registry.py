@@ -1,6 +1,6 @@
 """How a converter is registered and called, and what converters share.
 
-A converter takes a `Site` and then the arguments of the operator's schema, with the defaults filled
+A converter takes an `OpCall` and then the arguments of the operator's schema, with defaults filled
 in. It sees only values: strides and aliases are settled at the edges of a subgraph.
 """
 
@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from loopwright import graph as G
-from loopwright.bridges.torch.layouts import DTYPES, Foreign, Layout
+from loopwright.bridges.torch.layouts import DTYPES, Layout, Opaque
 from loopwright.graph.ir.node import Node, Shape, Value, as_value, is_float, type_of
 from loopwright.graph.ops.reductions import working
 
@@ -28,7 +28,7 @@ class UnsupportedError(Exception):
     """The operator stays in PyTorch. The message says why."""
 
 
-class Check(NamedTuple):
+class RuntimeCheck(NamedTuple):
     """A run in which the scalar `has_failed` is true is left to PyTorch, for `reason`."""
 
     operator: Any
@@ -36,13 +36,13 @@ class Check(NamedTuple):
     reason: str
 
 
-class Site(NamedTuple):
+class OpCall(NamedTuple):
     """One use of an operator, as PyTorch traced it. The properties are of its first result."""
 
     operator: Any
     operands: Sequence[Layout]
     results: Sequence[Layout]
-    checks: list[Check]
+    checks: list[RuntimeCheck]
 
     @property
     def shape(self) -> Shape:
@@ -52,17 +52,17 @@ class Site(NamedTuple):
     def dtype(self) -> np.dtype[Any]:
         return self.results[0].dtype
 
-    def decline(self, is_rare: Any, reason: str) -> None:
+    def fall_back_if(self, is_rare: Any, reason: str) -> None:
         """As `require`, for values: PyTorch does any run in which any of `is_rare` is true."""
         has_failed = G.max(is_rare)
         if isinstance(has_failed, Node) or has_failed:
-            self.checks.append(Check(self.operator, has_failed, reason))
+            self.checks.append(RuntimeCheck(self.operator, has_failed, reason))
 
-    def widened(self, x: Any) -> Any:
+    def promote(self, x: Any) -> Any:
         """`x` in the dtype that the result is computed in, which for a half is float32."""
         return None if x is None else G.cast(x, working(self.dtype))
 
-    def rounded(self, *values: Any) -> Any:
+    def as_results(self, *values: Any) -> Any:
         """Each result in its own dtype and shape, from as many elements."""
         made = [
             x if x is None or own is None else G.reshape(G.cast(x, own.dtype), own.shape)
@@ -94,20 +94,20 @@ def is_view(operator: Any) -> bool:
 
 def convert(
     node: fx.Node,
-    held: Mapping[fx.Node, Any],
+    meta: Mapping[fx.Node, Any],
     value_of: Callable[[fx.Node], Any],
-    checks: list[Check],
+    checks: list[RuntimeCheck],
 ) -> Any:
     """The value of a node, or a list of them, of the types that PyTorch expects.
 
     What must hold of the operands' values is added to `checks`.
     """
     operator: Any = node.target
-    operands, expected = [held[x] for x in node.all_input_nodes], held[node]
+    operands, expected = [meta[x] for x in node.all_input_nodes], meta[node]
     results = expected if type(expected) is tuple else (expected,)
     require(not isinstance(operator, torch._ops.HigherOrderOperator), "it holds a graph of its own")
-    if foreign := [x for x in (*operands, *results) if isinstance(x, Foreign)]:
-        raise UnsupportedError(foreign[0].reason)
+    if opaque := [x for x in (*operands, *results) if isinstance(x, Opaque)]:
+        raise UnsupportedError(opaque[0].reason)
     if (converter := CONVERTERS.get(str(operator))) is None:
         raise UnsupportedError("it is random" if is_random(operator) else "it has no converter")
     given, named = fx.node.map_arg((node.args, node.kwargs), value_of)
@@ -118,7 +118,7 @@ def convert(
             keywords[argument.name] = value
         else:
             positional.append(value)
-    made = converter(Site(operator, operands, results, checks), *positional, **keywords)
+    made = converter(OpCall(operator, operands, results, checks), *positional, **keywords)
     if type(expected) is not tuple:
         return _checked(made, expected)
     read = {user.args[1] for user in node.users}

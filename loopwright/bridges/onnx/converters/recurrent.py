@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.files import frozen
-from loopwright.bridges.onnx.operators import elementwise
-from loopwright.bridges.onnx.operators.table import Tensor, converts, require, select, wide
+from loopwright.bridges.onnx.converters import elementwise
+from loopwright.bridges.onnx.converters.registry import Tensor, converts, require, select, wide
+from loopwright.bridges.onnx.files import read_only
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Floats = list[float] | None
@@ -212,5 +212,5 @@ def lstm(
 def _each_direction(x: Tensor) -> list[Any]:
     """Read-only, so that every step shares the one array."""
     whole = wide(x)
-    shared = frozen(whole) if isinstance(whole, np.ndarray) else whole
+    shared = read_only(whole) if isinstance(whole, np.ndarray) else whole
     return [shared[d] for d in range(x.shape[0])]

@@ -19,35 +19,35 @@ from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
 
 # Tracing has already checked what these check.
-_SETTLED = ("aten._assert_tensor_metadata.default",)
+_ALREADY_CHECKED = ("aten._assert_tensor_metadata.default",)
 
 
-class Partition:
-    def __init__(self, graph: fx.Graph, held: Mapping[fx.Node, Any]) -> None:
-        self.held = held
+class Partitioning:
+    def __init__(self, graph: fx.Graph, meta: Mapping[fx.Node, Any]) -> None:
+        self.meta = meta
         self._stage_of: dict[fx.Node, int] = {}
-        self.repeated: set[fx.Node] = set()
+        self.inlined: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}
         earliest: dict[fx.Node, int] = {}
         last_effect = 0
         for node in graph.nodes:
             stage = max((earliest.get(x, 0) for x in node.all_input_nodes), default=0)
-            if node.op != "call_function" or self.is_number(node) or self._is_settled(node):
+            if node.op != "call_function" or self.is_number(node) or self._is_already_checked(node):
                 continue
             if node.target is operator.getitem:
-                if node.args[0] in self.repeated:
-                    self.repeated.add(node)
+                if node.args[0] in self.inlined:
+                    self.inlined.add(node)
             elif reason := self._obstacle(node):
                 self.reasons[node] = reason
                 stage += stage % 2
                 if is_random(node.target) or node.is_impure():  # these keep their order
                     stage = last_effect = max(stage, last_effect)
             elif is_view(node.target) or all(map(self.is_number, node.all_input_nodes)):
-                self.repeated.add(node)
+                self.inlined.add(node)
             else:
                 stage += 1 - stage % 2
             earliest[node] = stage
-            if node not in self.repeated:
+            if node not in self.inlined:
                 self._stage_of[node] = stage
         self.stages: dict[int, list[fx.Node]] = {n: [] for n in sorted({*self._stage_of.values()})}
         for node, stage in self._stage_of.items():
@@ -58,29 +58,29 @@ class Partition:
 
         def is_read_later(node: fx.Node) -> bool:
             return any(
-                is_read_later(x) if x in self.repeated else self._stage_of.get(x, stage) != stage
+                is_read_later(x) if x in self.inlined else self._stage_of.get(x, stage) != stage
                 for x in node.users
             ) or any(x.op == "output" for x in node.users)
 
         return list(filter(is_read_later, self.stages[stage]))
 
     def is_number(self, node: fx.Node) -> bool:
-        return isinstance(self.held[node], int | float)
+        return isinstance(self.meta[node], int | float)
 
-    def _is_settled(self, node: fx.Node) -> bool:
+    def _is_already_checked(self, node: fx.Node) -> bool:
         if str(node.target) == "aten._assert_scalar.default":
-            return all(self.held[x] is True for x in node.all_input_nodes)
-        return str(node.target) in _SETTLED
+            return all(self.meta[x] is True for x in node.all_input_nodes)
+        return str(node.target) in _ALREADY_CHECKED
 
     def _obstacle(self, node: fx.Node) -> str | None:
         """Why the node cannot be compiled, which only trying can tell."""
 
-        def stand_in(operand: fx.Node) -> Any:
-            held = self.held[operand]
-            return G.input(operand.name, held.shape, held.dtype) if type(held) is Layout else held
+        def placeholder(operand: fx.Node) -> Any:
+            meta = self.meta[operand]
+            return G.input(operand.name, meta.shape, meta.dtype) if type(meta) is Layout else meta
 
         try:
-            convert(node, self.held, stand_in, [])
+            convert(node, self.meta, placeholder, [])
         except (UnsupportedError, LoopwrightError) as error:
             return str(error).rstrip(".")
         return None

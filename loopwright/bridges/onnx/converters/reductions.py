@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, converts, ints, number, require, wide
+from loopwright.bridges.onnx.converters.registry import (
+    Tensor,
+    converts,
+    ints,
+    number,
+    require,
+    wide,
+)
 from loopwright.graph.composites.shapes import shifted
 from loopwright.graph.ir.node import Node, Primitive, is_float
 from loopwright.graph.ops.pointwise import CAST

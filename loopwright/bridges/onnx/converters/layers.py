@@ -8,9 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.reductions import log_sum_exp
-from loopwright.bridges.onnx.operators.shapes import flatten
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.reductions import log_sum_exp
+from loopwright.bridges.onnx.converters.registry import (
     Tensor,
     along,
     converts,
@@ -18,6 +17,7 @@ from loopwright.bridges.onnx.operators.table import (
     require,
     wide,
 )
+from loopwright.bridges.onnx.converters.shapes import flatten
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.reductions import center
 from loopwright.ops._arguments import one_axis

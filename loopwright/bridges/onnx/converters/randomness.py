@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     GetGenerator,
     Tensor,
     converts,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, converts, require, select, wide
+from loopwright.bridges.onnx.converters.registry import Tensor, converts, require, select, wide
 from loopwright.graph.composites.rows import softmax_average
 
 

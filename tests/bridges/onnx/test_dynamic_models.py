@@ -41,7 +41,7 @@ LOOP = parsed("""
 
 
 def test_each_shape_is_compiled_once_and_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(running, "KEPT", 2)
+    monkeypatch.setattr(running, "MAX_VERSIONS", 2)
     executable, seen = lw.from_onnx(ROWS).compile(), []
     for rows in (1, 2, 1, 3):
         assert_as_onnx_runtime(executable.run, ROWS, {"x": random(rows, 3)})
@@ -62,7 +62,7 @@ def test_a_value_that_keeps_changing_stops_being_compiled_for():
     executable, start = lw.from_onnx(SLICED).compile(), np.zeros(1, np.int64)
     for start[0] in [*range(12), 0]:
         assert_as_onnx_runtime(executable.run, SLICED, {"x": random(20), "start": start})
-    assert len(executable.specializations) <= running.PINNED + 2
+    assert len(executable.specializations) <= running.MAX_VALUE_VERSIONS + 2
 
 
 def test_if_follows_its_data():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     Ints,
     Tensor,
     converts,
@@ -18,7 +18,7 @@ from loopwright.bridges.onnx.operators.table import (
     on_host,
     require,
 )
-from loopwright.bridges.onnx.program import Declared, Subgraph
+from loopwright.bridges.onnx.program import Subgraph, ValueInfo
 from loopwright.ops._arguments import one_axis
 
 _LOOP = "runs its body from Python"
@@ -77,7 +77,7 @@ def scan(
     return *state, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in made)
 
 
-def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[Declared]) -> list[Tensor]:
+def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo]) -> list[Tensor]:
     """With no rounds, only the model's declarations say what the results would have been."""
     if rounds:
         return [np.stack(column) for column in zip(*rounds, strict=True)]
@@ -153,7 +153,7 @@ def split_to_sequence(
 
 
 @converts("Optional")
-def optional(x: Any = None, *, type: Declared | None = None) -> Any:
+def optional(x: Any = None, *, type: ValueInfo | None = None) -> Any:
     """None has no type, and needs none."""
     return x
 

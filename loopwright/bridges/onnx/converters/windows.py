@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Ints, Tensor, converts, ints, require, wide
+from loopwright.bridges.onnx.converters.registry import Ints, Tensor, converts, ints, require, wide
 from loopwright.graph.ops.reductions import limit
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators import OPERATORS
+from loopwright.bridges.onnx.converters import CONVERTERS
 from tests.bridges.onnx_differential.judging import NAMES, RIGHT, SETTLED, WRONG, outcomes
 
 PARTS = {"Optional", "SequenceConstruct"}  # they make the inputs of other recipes
@@ -25,7 +25,7 @@ def drawn(name, rounds, in_numpy):
 def test_every_operator_that_can_be_imported_has_a_recipe():
     schemas = onnx.defs.get_all_schemas()
     functions = {x.name for x in schemas if x.has_function or x.has_context_dependent_function}
-    assert {*OPERATORS, *functions} == PARTS.union(*(name.split("+") for name in NAMES))
+    assert {*CONVERTERS, *functions} == PARTS.union(*(name.split("+") for name in NAMES))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -50,6 +50,6 @@ def test_a_compiled_model_agrees_with_onnx_runtime(name):
     ],
 )
 def test_a_planted_fault_is_found(name, fault, monkeypatch):
-    monkeypatch.setitem(OPERATORS, name, dataclasses.replace(OPERATORS[name], function=fault))
+    monkeypatch.setitem(CONVERTERS, name, dataclasses.replace(CONVERTERS[name], function=fault))
     with np.errstate(all="ignore"):
         assert any(" differ, first at " in x for x in wrong(drawn(name, 6, in_numpy=True)))

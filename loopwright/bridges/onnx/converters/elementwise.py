@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright import dtypes
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import (
+from loopwright.bridges.onnx.converters.registry import (
     Tensor,
     cast,
     converts,

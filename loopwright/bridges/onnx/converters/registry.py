@@ -19,7 +19,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.files import numpy_type
-from loopwright.bridges.onnx.program import Stream
+from loopwright.bridges.onnx.program import RandomStream
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Node, integers, valid_dtype
 from loopwright.graph.ops.reductions import working
@@ -65,25 +65,25 @@ class Converter:
             if legal and value not in legal:
                 listed = ", ".join(map(str, legal))
                 raise LoopwrightError(f"{name} must be one of {listed}, got {value!r}.")
-        stream = Stream(attributes.get("seed"))
+        stream = RandomStream(attributes.get("seed"))
         context = {"version": version, "outputs": outputs, "generator": stream}
         return {**attributes, **{k: x for k, x in context.items() if k in self.parameters}}
 
 
-OPERATORS: dict[str, Converter] = {}
+CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*names: str, since: int = 1, obstacle: str = "") -> Callable[[_F], _F]:
     """Enters a converter for the versions of these operators from `since` on."""
 
     def enter(function: _F) -> _F:
-        OPERATORS.update(dict.fromkeys(names, Converter(function, since, obstacle)))
+        CONVERTERS.update(dict.fromkeys(names, Converter(function, since, obstacle)))
         return function
 
     return enter
 
 
-def known(x: Any) -> Array:
+def static_value(x: Any) -> Array:
     """The value of an operand that decides a shape, or what is computed."""
     if isinstance(x, Node):
         raise NotStatic("needs the value of an operand that is only known at run time", x)
@@ -92,13 +92,13 @@ def known(x: Any) -> Array:
 
 def ints(x: Any) -> list[int]:
     """An attribute or a known operand as a list, which is empty if it is left out."""
-    return [] if x is None else list(integers(known(x).ravel(), "an operand"))
+    return [] if x is None else list(integers(static_value(x).ravel(), "an operand"))
 
 
 def number(x: Any) -> Any:
-    if known(x).size != 1:
+    if static_value(x).size != 1:
         raise LoopwrightError(f"expected one number, got a tensor of the shape {x.shape}.")
-    return known(x).item()
+    return static_value(x).item()
 
 
 def on_host(reason: str, *operands: Tensor) -> None:

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, converts, number, on_host, require, wide
+from loopwright.bridges.onnx.converters.registry import (
+    Tensor,
+    converts,
+    number,
+    on_host,
+    require,
+    wide,
+)
 from loopwright.graph.ir.node import Array
 
 _REASON = "has a shape that depends on its data"

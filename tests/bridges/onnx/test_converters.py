@@ -9,8 +9,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.bridges.onnx import Backend
-from loopwright.bridges.onnx.operators import NEWEST_OPSET, OPERATORS
-from loopwright.bridges.onnx.operators.resizing import Rounding, Transformation
+from loopwright.bridges.onnx.converters import CONVERTERS, NEWEST_OPSET
+from loopwright.bridges.onnx.converters.resizing import Rounding, Transformation
 from tests.bridges.onnx_support import assert_as_onnx_runtime, one_node, parsed, random
 from tools import onnx_node_tests as node_tests
 
@@ -118,7 +118,7 @@ def test_a_share_of_the_node_tests_passes_or_is_refused(count, in_numpy):
 def test_converters_take_every_attribute_from_opset_11_on():
     missing = {
         (name, attribute)
-        for name, converter in OPERATORS.items()
+        for name, converter in CONVERTERS.items()
         for opset in range(11, min(NEWEST_OPSET, onnx.defs.onnx_opset_version()) + 1)
         if onnx.defs.has(name, opset)
         for attribute in onnx.defs.get_schema(name, opset).attributes

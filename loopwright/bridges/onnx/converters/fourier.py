@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, converts, number, require, wide
+from loopwright.bridges.onnx.converters.registry import Tensor, converts, number, require, wide
 from loopwright.graph.ir.node import Array
 from loopwright.ops._arguments import one_axis
 
-_LONGEST_PRODUCT = 1024
+_MAX_MATMUL_FRAME = 1024
 
 
 def _transform(
@@ -57,5 +57,5 @@ def stft(
     signal = G.reshape(wide(x), (*x.shape, 1)[:3])
     frames = G.windows(G.moveaxis(signal, 1, -1), [count], number(step))
     frames = frames if window is None else G.multiply(frames, wide(window))
-    y = _transform(G.moveaxis(frames, 1, -1), count, False, onesided, count <= _LONGEST_PRODUCT)
+    y = _transform(G.moveaxis(frames, 1, -1), count, False, onesided, count <= _MAX_MATMUL_FRAME)
     return G.cast(y, x.dtype)

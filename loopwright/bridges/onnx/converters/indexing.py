@@ -7,7 +7,14 @@ from typing import Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.operators.table import Tensor, along, converts, number, require, wide
+from loopwright.bridges.onnx.converters.registry import (
+    Tensor,
+    along,
+    converts,
+    number,
+    require,
+    wide,
+)
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.moves import as_slice
 from loopwright.ops._arguments import one_axis
