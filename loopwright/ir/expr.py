@@ -3,29 +3,29 @@
 Nodes are immutable and hash-consed: building the same expression twice gives the same object, so
 `is` compares structure. Variables are the exception, and are equal only to themselves.
 
-The constructors here take operands as they are. `arith`, and the Python operators, which call it,
-also convert numbers and promote types.
+The first part of this module defines the nodes, whose constructors take operands as they are. The
+second says what Python's operators build: they also convert numbers and promote types.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import reduce
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from loopwright import dtypes
-from loopwright.dtypes import BOOL, INDEX, DType
+from loopwright.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
-
-if TYPE_CHECKING:
-    from loopwright.ir.linear import Linear
+from loopwright.ir.printer import Precedence, Printer, Text
 
 Operand: TypeAlias = "Expr | bool | int | float | np.number[Any] | np.bool_"
 
@@ -89,6 +89,17 @@ UNARY = _FLOAT_UNARY | {Op.NEG, Op.ABS, Op.NOT, Op.POPCOUNT}
 ON_FLOATS = _FLOAT_UNARY | {Op.DIV, Op.FMOD, Op.COPYSIGN, Op.POWER}
 ON_INTEGERS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR, Op.POPCOUNT, Op.CHECKED})
 
+_INFIX = {
+    **dict.fromkeys(COMPARISONS, Precedence.COMPARE),
+    **dict.fromkeys((Op.ADD, Op.SUB), Precedence.SUM),
+    **dict.fromkeys((Op.MUL, Op.DIV, Op.FLOORDIV, Op.MOD), Precedence.TERM),
+    **dict.fromkeys((Op.SHL, Op.SHR), Precedence.SHIFT),
+    Op.OR: Precedence.BIT_OR,
+    Op.XOR: Precedence.BIT_XOR,
+    Op.AND: Precedence.BIT_AND,
+}
+_LOGICAL = {Op.OR: ("or", Precedence.OR), Op.AND: ("and", Precedence.AND)}
+
 _table: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 _serials = itertools.count()
 
@@ -105,6 +116,16 @@ class _HashConsed(type):
         return node
 
 
+def _method(op: Op) -> Callable[[Expr, Operand], Expr]:
+    """The method for `self op other`."""
+    return lambda self, other: binary(op, self, other)
+
+
+def _reflected(op: Op) -> Callable[[Expr, Operand], Expr]:
+    """The method for `other op self`."""
+    return lambda self, other: binary(op, other, self)
+
+
 class Expr(metaclass=_HashConsed):
     """A value. Evaluating one has no effect, except that `checked` can fail the call."""
 
@@ -114,7 +135,7 @@ class Expr(metaclass=_HashConsed):
     operands: tuple[Expr, ...]
     variables: frozenset[Var]  # the free ones; `sorted_variables` gives them in a fixed order
     reads: bool  # whether it loads, checks or calls, and so may only run where the program does
-    form: Linear | None  # `Linear.of` caches its answer here
+    form: object  # where `Linear.of` caches its answer; None until then
 
     def _derive(self, dtype: DType, operands: tuple[Expr, ...], *, reads: bool = False) -> None:
         variables: frozenset[Var] = frozenset()
@@ -139,106 +160,49 @@ class Expr(metaclass=_HashConsed):
 
     def astype(self, dtype: object) -> Expr:
         """Converts the value, as NumPy's `astype` does."""
-        return arith.cast(self, dtypes.parse(dtype))
+        return cast(self, dtypes.parse(dtype))
 
     def equal(self, other: Operand) -> Expr:
         """`self == other`, as a condition."""
-        return arith.binary(Op.EQ, self, other)
+        return binary(Op.EQ, self, other)
 
-    def __add__(self, other: Operand) -> Expr:
-        return arith.binary(Op.ADD, self, other)
-
-    def __radd__(self, other: int | float) -> Expr:
-        return arith.binary(Op.ADD, other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return arith.binary(Op.SUB, self, other)
-
-    def __rsub__(self, other: int | float) -> Expr:
-        return arith.binary(Op.SUB, other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return arith.binary(Op.MUL, self, other)
-
-    def __rmul__(self, other: int | float) -> Expr:
-        return arith.binary(Op.MUL, other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return arith.binary(Op.DIV, self, other)
-
-    def __rtruediv__(self, other: int | float) -> Expr:
-        return arith.binary(Op.DIV, other, self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return arith.binary(Op.FLOORDIV, self, other)
-
-    def __rfloordiv__(self, other: int) -> Expr:
-        return arith.binary(Op.FLOORDIV, other, self)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return arith.binary(Op.MOD, self, other)
-
-    def __rmod__(self, other: int) -> Expr:
-        return arith.binary(Op.MOD, other, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return arith.binary(Op.AND, self, other)
-
-    def __or__(self, other: Operand) -> Expr:
-        return arith.binary(Op.OR, self, other)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return arith.binary(Op.XOR, self, other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __lshift__(self, other: Operand) -> Expr:
-        return arith.binary(Op.SHL, self, other)
-
-    def __rlshift__(self, other: int) -> Expr:
-        return arith.binary(Op.SHL, other, self)
-
-    def __rshift__(self, other: Operand) -> Expr:
-        return arith.binary(Op.SHR, self, other)
-
-    def __rrshift__(self, other: int) -> Expr:
-        return arith.binary(Op.SHR, other, self)
+    __add__, __radd__ = _method(Op.ADD), _reflected(Op.ADD)
+    __sub__, __rsub__ = _method(Op.SUB), _reflected(Op.SUB)
+    __mul__, __rmul__ = _method(Op.MUL), _reflected(Op.MUL)
+    __truediv__, __rtruediv__ = _method(Op.DIV), _reflected(Op.DIV)
+    __floordiv__, __rfloordiv__ = _method(Op.FLOORDIV), _reflected(Op.FLOORDIV)
+    __mod__, __rmod__ = _method(Op.MOD), _reflected(Op.MOD)
+    __lshift__, __rlshift__ = _method(Op.SHL), _reflected(Op.SHL)
+    __rshift__, __rrshift__ = _method(Op.SHR), _reflected(Op.SHR)
+    __lt__, __gt__ = _method(Op.LT), _reflected(Op.LT)
+    __le__, __ge__ = _method(Op.LE), _reflected(Op.LE)
+    __and__ = __rand__ = _method(Op.AND)
+    __or__ = __ror__ = _method(Op.OR)
+    __xor__ = __rxor__ = _method(Op.XOR)
 
     def __pow__(self, other: Operand) -> Expr:
-        return arith.power(self, other)
+        return power(self, other)
 
     def __rpow__(self, other: int | float) -> Expr:
-        return arith.power(other, self)
+        return power(other, self)
 
     def __pos__(self) -> Expr:
         return self
 
     def __neg__(self) -> Expr:
-        return arith.unary(Op.NEG, self)
+        return unary(Op.NEG, self)
 
     def __abs__(self) -> Expr:
-        return arith.unary(Op.ABS, self)
+        return unary(Op.ABS, self)
 
     def __invert__(self) -> Expr:
-        return arith.unary(Op.NOT, self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return arith.binary(Op.LT, self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return arith.binary(Op.LE, self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return arith.binary(Op.LT, other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return arith.binary(Op.LE, other, self)
+        return unary(Op.NOT, self)
 
     def __eq__(self, other: Any) -> Expr:  # type: ignore[override]
-        return arith.binary(Op.EQ, self, other) if arith.is_operand(other) else NotImplemented
+        return binary(Op.EQ, self, other) if is_operand(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Expr:  # type: ignore[override]
-        return arith.binary(Op.NE, self, other) if arith.is_operand(other) else NotImplemented
+        return binary(Op.NE, self, other) if is_operand(other) else NotImplemented
 
     __hash__ = object.__hash__
     __array_ufunc__ = None  # so that `np.float32(2) * x` comes here, and makes no object array
@@ -257,9 +221,10 @@ class Expr(metaclass=_HashConsed):
         )
 
     def __repr__(self) -> str:
-        from loopwright.ir.printer import show
+        return "; ".join(Printer().line("{}", self))
 
-        return show(self)
+    def _print(self, printer: Printer) -> Text:
+        raise NotImplementedError
 
 
 _set = object.__setattr__
@@ -281,6 +246,15 @@ class Const(Expr):
     def __index__(self) -> int:
         return int(operator.index(self.value))  # type: ignore[arg-type]
 
+    def _digits(self) -> str:
+        return str(self.type.numpy.type(self.value) if self.type.is_float else self.value)
+
+    def _print(self, printer: Printer) -> Text:
+        if self.type not in (BOOL, INDEX, FLOAT32):  # the types of bare numbers, as in `te`
+            return printer.call(str(self.type), self._digits())
+        text = self._digits()
+        return Text(text, Precedence.SIGN if text.startswith("-") else Precedence.ATOM)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Var(Expr):
@@ -294,6 +268,9 @@ class Var(Expr):
         self._derive(self.type, ())
         _set(self, "variables", frozenset((self,)))
         _set(self, "serial", next(_serials))
+
+    def _print(self, printer: Printer) -> Text:
+        return Text(printer.name(self))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -330,6 +307,11 @@ class Cast(Expr):
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Cast(self.type.vector(operands[0].type.lanes), operands[0])
 
+    def _print(self, printer: Printer) -> Text:
+        if isinstance(x := self.value, Const):  # `float32(1.0)` would parse as a constant
+            return printer.call(self.type.name, f"{x.type}({x._digits()})")
+        return printer.call(self.type.name, x)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Bitcast(Expr):
@@ -343,6 +325,9 @@ class Bitcast(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Bitcast(self.type.vector(operands[0].type.lanes), operands[0])
+
+    def _print(self, printer: Printer) -> Text:
+        return printer.call("bitcast", self.type.name, self.value)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -364,6 +349,10 @@ class Call(Expr):
         lanes = operands[0].type.lanes if operands else 1
         return Call(self.type.vector(lanes), self.function, self.library, tuple(operands))
 
+    def _print(self, printer: Printer) -> Text:
+        library = [f"library={self.library!r}"] if self.library else []
+        return printer.call("extern", self.type.name, repr(self.function), *self.operands, *library)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Apply(Expr):
@@ -380,6 +369,21 @@ class Apply(Expr):
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Apply(self.op, tuple(operands))
 
+    def _print(self, printer: Printer) -> Text:
+        op, a = self.op, self.operands[0]
+        if op in _INFIX:
+            symbol, level = op.value, _INFIX[op]
+            if a.type is BOOL:
+                symbol, level = _LOGICAL.get(op, (symbol, level))
+            left = printer.operand(a, level + (level is Precedence.COMPARE))
+            return Text(f"{left} {symbol} {printer.operand(self.operands[1], level + 1)}", level)
+        if op is Op.NOT and a.type is BOOL:
+            return Text(f"not {printer.operand(a, Precedence.NOT)}", Precedence.NOT)
+        if op is Op.NOT or (op is Op.NEG and not isinstance(a, Const)):
+            sign = "-" if op is Op.NEG else "~"
+            return Text(sign + printer.operand(a, Precedence.ATOM), Precedence.SIGN)
+        return printer.call(op.value, *self.operands)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Select(Expr):
@@ -394,6 +398,10 @@ class Select(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Select(*operands)
+
+    def _print(self, printer: Printer) -> Text:
+        test, then = (printer.operand(x, Precedence.OR) for x in (self.condition, self.then))
+        return Text(f"{then} if {test} else {printer.operand(self.otherwise)}", Precedence.SELECT)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -420,6 +428,9 @@ class Load(Expr):
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Load(self.source, tuple(operands))
 
+    def _print(self, printer: Printer) -> Text:
+        return Text(printer.name(self.source) + printer.subscript(self.indices))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Combiner:
@@ -443,12 +454,6 @@ class Combiner:
     @property
     def is_sum(self) -> bool:
         return self.plain_ops == [Op.ADD]
-
-    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
-        from loopwright.ir.visit import substitute
-
-        operands = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
-        return [substitute(result, operands) for result in self.results]
 
 
 def plain_op(result: Expr, left: Expr, right: Expr) -> Op | None:
@@ -499,6 +504,13 @@ class Reduce(Expr):
         begins, extents, values = flat[:rank], flat[rank : 2 * rank], flat[2 * rank :]
         return Reduce(self.combiner, self.axes, begins, extents, values, self.index)
 
+    def _print(self, printer: Printer) -> Text:
+        text = printer.listed(self.values)
+        for axis, begin, extent in self.ranges:
+            ends = printer.listed([begin, begin + extent])
+            text += f" for {printer.name(axis)} in range({ends})"
+        return Text(f"{self.combiner.name}({text})" + f"[{self.index}]" * (len(self.values) > 1))
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Ramp(Expr):
@@ -514,6 +526,9 @@ class Ramp(Expr):
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Ramp(operands[0], self.stride, self.lanes)
 
+    def _print(self, printer: Printer) -> Text:
+        return printer.call("ramp", self.base, self.stride, self.lanes)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Broadcast(Expr):
@@ -527,6 +542,9 @@ class Broadcast(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Broadcast(operands[0], self.lanes)
+
+    def _print(self, printer: Printer) -> Text:
+        return printer.call("broadcast", self.value, self.lanes)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -545,6 +563,9 @@ class Shuffle(Expr):
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         return Shuffle(operands[0], operands[1], self.picks)
+
+    def _print(self, printer: Printer) -> Text:
+        return printer.call("shuffle", self.first, self.second, *self.picks)
 
 
 def index(value: int) -> Const:
@@ -571,5 +592,224 @@ def as_int(expr: Expr) -> int | None:
 TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)
 ZERO, ONE = index(0), index(1)
 
-# `arith` builds these nodes, and their operators call it, so it can only be imported now.
-from loopwright.ir import arith  # noqa: E402
+
+# What Python's operators build. `arith` offers these functions too, with the other builders.
+
+ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.FLOORDIV: lambda a, b: a // b if b else 0,
+    Op.MOD: lambda a, b: a % b if b else 0,
+    Op.MIN: min,
+    Op.MAX: max,
+    Op.LT: operator.lt,
+    Op.LE: operator.le,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+}
+_ORDERINGS = COMPARISONS | {Op.MIN, Op.MAX}
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+_NOT_ON_BOOLS = frozenset({Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.POPCOUNT})
+_MOST_FACTORS = 64
+
+
+def is_operand(value: object) -> bool:
+    """Whether `convert` takes `value`."""
+    return isinstance(value, Expr | int | float | np.number | np.bool_) or _is_bfloat16(value)
+
+
+def _is_bfloat16(value: object) -> bool:
+    return isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+
+
+def const(value: bool | int | float, dtype: DType) -> Const:
+    """The constant of `dtype` nearest to `value`. An integer must fit."""
+    if dtype is BOOL:
+        return Const(BOOL, bool(value))
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            is_huge = isinstance(value, int) and abs(value) >= 2**1023
+            number = (math.inf if value > 0 else -math.inf) if is_huge else float(value)
+            return Const(dtype, float(dtype.numpy.type(number)))
+    low, high = dtype.limits
+    if not low <= value <= high:
+        raise LoopwrightError(f"{value} does not fit in {dtype}, which holds {low} to {high}.")
+    return Const(dtype, int(value))
+
+
+def convert(value: object, like: DType | None = None) -> Expr:
+    """Makes `value` an expression. A Python number takes the type `like` if its kind allows."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return Const(BOOL, bool(value))
+    if isinstance(value, int | np.integer):
+        return const(int(value), INDEX if like in (None, BOOL) else like)
+    if isinstance(value, float | np.floating) or _is_bfloat16(value):
+        return const(float(value), like if like and like.is_float else FLOAT32)  # type: ignore[arg-type]
+    hint = getattr(value, "hint_as_operand", "")
+    raise LoopwrightError(f"expected an expression or a number, got {value!r}.{hint}")
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    """`value` as `dtype`. A constant is converted at once, if it fits."""
+    if value.type is dtype:
+        return value
+    if isinstance(value, Const):
+        number = value.value
+        if dtype is BOOL or (value.type.is_float and dtype.is_float):
+            return const(number, dtype)
+        low, high = (-(2**53), 2**53) if dtype.is_float else dtype.limits
+        if low <= number <= high:
+            return const(number, dtype)
+    return Cast(dtype, value)
+
+
+def unify(a: object, b: object) -> tuple[Expr, Expr]:
+    """Converts two operands to their common type."""
+    x = convert(a, b.type if isinstance(b, Expr) else None)
+    y = convert(b, a.type if isinstance(a, Expr) else None)
+    if x.type is y.type:
+        return x, y
+    common = dtypes.promote(x.type, y.type)
+    # Users know axes as int32, so `i + te.const(1, "int32")` is as much an index as `i + 1`.
+    if {x.type, y.type} == {INDEX, INT32} and isinstance(x if x.type is INT32 else y, Const):
+        common = INDEX
+    return cast(x, common), cast(y, common)
+
+
+def binary(op: Op, left: Operand, right: Operand) -> Expr:
+    """`op` on two operands, in their common type. Only indices and conditions are folded."""
+    if op in COMPARISONS:
+        left, right = _widen_index(left, right), _widen_index(right, left)
+    if op in _ORDERINGS and (exact := _across_ranges(op, left, right)) is not None:
+        return exact
+    a, b = unify(left, right)
+    if a.type is BOOL:
+        op = _ON_BOOLS.get(op, op)
+    _require_type(op, a, b)
+    if a.type is INDEX and op in (Op.SHL, Op.SHR):
+        if (count := as_int(b)) is not None and 0 <= count < 62:
+            return binary(Op.MUL if op is Op.SHL else Op.FLOORDIV, a, 1 << count)
+        a, b = cast(a, INT32), cast(b, INT32)
+    if a.type is INDEX:
+        return _fold_indices(op, a, b)
+    if a.type is BOOL and op in (Op.AND, Op.OR):
+        neutral = TRUE if op is Op.AND else FALSE
+        for x, y in ((a, b), (b, a)):
+            if isinstance(x, Const) or x is y:
+                return y if x is neutral else x
+    return Apply(op, (a, b))
+
+
+def _across_ranges(op: Op, left: Operand, right: Operand) -> Expr | None:
+    """A comparison, minimum or maximum of integers that their common type may not both hold.
+
+    For example -1 is less than every uint8, although as a uint8 it is 255. None for other operands.
+    """
+    for side, (x, other) in enumerate(((left, right), (right, left))):
+        if not isinstance(other, Expr) or other.type.is_float:
+            continue
+        if isinstance(x, int | np.integer) and not other.type.holds(int(x)):
+            result = ON_INDICES[op](*((0, int(x)) if side else (int(x), 0)))
+            if op in COMPARISONS:
+                return Const(BOOL, bool(result))
+            return other if result == 0 and other.type is not BOOL else None
+        if isinstance(x, Expr) and dtypes.loses_sign(x.type, other.type):
+            a, b = unify(left, right)
+            if op not in COMPARISONS:
+                return select(binary(Op.LT, left, right), *((a, b) if op is Op.MIN else (b, a)))
+            return binary(op, select(x < 0, side, a), select(x < 0, 1 - side, b))
+    return None
+
+
+def _widen_index(value: Operand, other: Operand) -> Operand:
+    """An index that is compared with integer data keeps its value, rather than wrap to int32."""
+    if not (isinstance(value, Expr) and value.type is INDEX and isinstance(other, Expr)):
+        return value
+    is_size = other.type is INDEX or (other.type is INT32 and isinstance(other, Const))
+    return value if is_size or other.type.is_float else cast(value, INT64)
+
+
+def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:
+    if isinstance(a, Const) and isinstance(b, Const) and op in ON_INDICES:
+        value = ON_INDICES[op](a.value, b.value)
+        return Const(BOOL, bool(value)) if op in COMPARISONS else index(value)
+    if (b is ZERO and op in (Op.ADD, Op.SUB)) or (b is ONE and op in (Op.MUL, Op.FLOORDIV)):
+        return a
+    if (a is ZERO and op is Op.ADD) or (a is ONE and op is Op.MUL):
+        return b
+    return Apply(op, (a, b))
+
+
+def unary(op: Op, value: Operand) -> Expr:
+    """`op` on one operand. An integer becomes a float32 for a function of floats."""
+    a = convert(value)
+    if op in ROUNDINGS and not a.type.is_float:
+        return a
+    if op in ON_FLOATS and not a.type.is_float:
+        a = cast(a, FLOAT32)
+    if op is Op.POPCOUNT:
+        a = cast(a, a.type.stored)
+    _require_type(op, a)
+    if op is Op.NOT and a.type is BOOL:
+        return _negate(a)
+    if a.type is INDEX:
+        return {Op.NEG: ZERO - a, Op.NOT: -1 - a, Op.ABS: binary(Op.MAX, a, ZERO - a)}[op]
+    return a if op is Op.ABS and a.type.kind in ("uint", "bool") else Apply(op, (a,))
+
+
+def power(base: Operand, exponent: Operand) -> Expr:
+    """Integers wrap. To a negative power, they give the true value rounded towards zero."""
+    a, b = unify(base, exponent)
+    if a.type.is_float:
+        return a * a if isinstance(b, Const) and b.value == 2 else Apply(Op.POWER, (a, b))
+    if (count := as_int(b)) is not None and 0 <= count <= _MOST_FACTORS:
+        one: Expr = const(1, a.type)
+        return reduce(operator.mul, [a] * count, one)
+    a, b = (cast(x, INT32 if x.type is BOOL else x.type.stored) for x in (a, b))
+    result: Expr = const(1, a.type)
+    square = a
+    for bit in range(b.type.bits):
+        result, square = select((b >> bit) & 1, result * square, result), square * square
+    return select((b < 0) & (abs(a) != 1), 0, result)
+
+
+def _negate(condition: Expr) -> Expr:
+    """`not condition`, as the opposite comparison where there is one."""
+    match condition:
+        case Const(_, value):
+            return Const(BOOL, not value)
+        case Apply(Op.NOT, (inner,)):
+            return inner
+        case Apply(Op.EQ | Op.NE as op, operands):
+            return Apply(Op.NE if op is Op.EQ else Op.EQ, operands)
+        case Apply(Op.LT | Op.LE as op, (a, b)) if not a.type.is_float:  # NaN is in no order
+            return Apply(Op.LE if op is Op.LT else Op.LT, (b, a))
+    return Apply(Op.NOT, (condition,))
+
+
+def _require_type(op: Op, *operands: Expr) -> None:
+    dtype = operands[0].type
+    if op is Op.DIV and not dtype.is_float:
+        problem = "divides two integers. Use // to round down, or .astype('float32') first."
+    elif op in ON_INTEGERS and dtype.is_float:
+        problem = f"needs integers, not {dtype}."
+    elif op in _NOT_ON_BOOLS and dtype is BOOL:
+        problem = "is not defined on bool. Use .astype('int32') first."
+    else:
+        return
+    raise LoopwrightError(f"`{Apply(op, operands)}` {problem}")
+
+
+def select(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
+    """A `Select` in the common type of its branches, unless only one can be taken."""
+    test = cast(convert(condition), BOOL)
+    a, b = unify(then, otherwise)
+    if isinstance(test, Const) or a is b:
+        return a if test is TRUE else b
+    return Select(test, a, b)

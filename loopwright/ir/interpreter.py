@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from loopwright.errors import LoopwrightError
+from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import Array, Meaning, meaning
 from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Shuffle, Source, Var
 from loopwright.ir.stmt import (
@@ -29,7 +30,7 @@ from loopwright.ir.stmt import (
     Stmt,
     Store,
 )
-from loopwright.ir.visit import is_check, postorder
+from loopwright.ir.visit import is_check
 
 _EAGER_OPERANDS: dict[type, int] = {Select: 1, Shuffle: 0}
 

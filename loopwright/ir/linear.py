@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from loopwright.dtypes import INDEX
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Const, Expr, Op, Var, index
-from loopwright.ir.visit import postorder
 
 
 @dataclass(slots=True)
@@ -22,11 +22,14 @@ class Linear:
 
     @staticmethod
     def of(expr: Expr) -> Linear:
-        if expr.form is None:
-            for node in postorder((expr,), _unread_summands):
-                object.__setattr__(node, "form", _read(node))
-        assert expr.form is not None
-        return expr.form
+        """The normal form of an index. It is computed once for each node, and cached there."""
+        if isinstance(form := expr.form, Linear):
+            return form
+        for node in postorder((expr,), _unread_summands):
+            form = _read(node)
+            object.__setattr__(node, "form", form)
+        assert isinstance(form, Linear)
+        return form
 
     def __add__(self, other: Linear | int) -> Linear:
         if isinstance(other, int):

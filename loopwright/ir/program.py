@@ -17,6 +17,7 @@ from loopwright import dtypes
 from loopwright.dtypes import INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import expr
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Expr, Op, Var
 from loopwright.ir.tensor import (
     Compute,
@@ -30,7 +31,6 @@ from loopwright.ir.tensor import (
     operations,
 )
 from loopwright.ir.verify import is_well_typed
-from loopwright.ir.visit import postorder
 
 FORMAT_VERSION = 1
 

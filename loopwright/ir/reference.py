@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import Array, meaning
 from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Source, Var, as_int
 from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
-from loopwright.ir.visit import postorder
 
 _CHUNK = 1 << 20  # terms evaluated at once
 _LARGEST_FACTOR = 1 << 25  # elements in one operand of einsum

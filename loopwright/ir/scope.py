@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 
 from loopwright.dtypes import INDEX
 from loopwright.ir.arith import conjuncts
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Cast, Expr, Op, Select, Source, Var
 from loopwright.ir.linear import Linear, slack
 from loopwright.ir.stmt import LoopKind
-from loopwright.ir.visit import postorder
 
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included, and each is an int or an infinity."""

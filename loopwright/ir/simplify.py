@@ -7,6 +7,7 @@ from math import gcd
 
 from loopwright.dtypes import BOOL, INDEX
 from loopwright.ir import arith
+from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.division import floordiv, floormod, recombine
 from loopwright.ir.expr import (
     COMPARISONS,
@@ -23,7 +24,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.linear import Linear, at_least_zero, slack
 from loopwright.ir.scope import Scope
-from loopwright.ir.visit import Recursion, postorder, rebuild, run
+from loopwright.ir.visit import rebuild
 
 
 def simplify(expr: Expr, scope: Scope) -> Expr:

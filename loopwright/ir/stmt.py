@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, StrEnum
 
 from loopwright.ir import html
 from loopwright.ir.arith import product
-from loopwright.ir.expr import FALSE, TRUE, Expr, Source, Var, sorted_variables
+from loopwright.ir.expr import FALSE, TRUE, Expr, Load, Source, Var, sorted_variables
+from loopwright.ir.printer import Names, Printer
 
 
 class Memory(Enum):
@@ -79,12 +80,13 @@ class Stmt:
     __slots__ = ()
 
     def __repr__(self) -> str:
-        from loopwright.ir.printer import show
-
-        return show(self)
+        return "\n".join(self._print(Printer()))
 
     def _repr_html_(self) -> str:
         return html.code(repr(self))
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -95,6 +97,9 @@ class Store(Stmt):
     indices: tuple[Expr, ...]
     value: Expr
 
+    def _print(self, printer: Printer) -> Iterator[str]:
+        yield from printer.line("{} = {}", Load(self.target, self.indices), self.value)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Prefetch(Stmt):
@@ -102,6 +107,9 @@ class Prefetch(Stmt):
 
     target: Source
     indices: tuple[Expr, ...]
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        yield from printer.line("prefetch({})", Load(self.target, self.indices))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -116,6 +124,11 @@ class For(Stmt):
     kind: LoopKind
     body: Stmt
 
+    def _print(self, printer: Printer) -> Iterator[str]:
+        head = f"for {printer.name(self.var)} in {self.kind.value}({{}}):"
+        yield from printer.line(head, self.extent)
+        yield from _indented(self.body, printer)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class If(Stmt):
@@ -124,6 +137,13 @@ class If(Stmt):
     condition: Expr
     then: Stmt
     otherwise: Stmt
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        yield from printer.line("if {}:", self.condition)
+        yield from _indented(self.then, printer)
+        if self.otherwise is not NOTHING:
+            yield "else:"
+            yield from _indented(self.otherwise, printer)
 
 
 class Role(StrEnum):
@@ -149,10 +169,17 @@ class Section(Stmt):
         """Whether the role is the name of an intrinsic."""
         return self.role not in tuple(Role)
 
+    def _print(self, printer: Printer) -> Iterator[str]:
+        yield f"with {self.role}():"
+        yield from _indented(self.body, printer)
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Barrier(Stmt):
     """Waits for all threads of the block, and makes what they stored visible."""
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        yield "barrier()"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -169,6 +196,21 @@ class Block(Stmt):
 
     body: tuple[Stmt, ...]
     allocations: tuple[Allocation, ...] = ()
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        for allocation in self.allocations:
+            buffer = allocation.buffer
+            verb = "registers" if buffer.is_accumulator else buffer.memory.value
+            name, shape = printer.name(buffer), printer.shape(buffer.type, buffer.extents)
+            slot = "" if allocation.slot is None else f", slot{allocation.slot}"
+            yield f"{name} = {verb}({shape}{slot})"
+        for position, child in enumerate(self.body, 1):
+            # An allocation lasts to the end of the suite that it is in.
+            if isinstance(child, Block) and position < len(self.body):
+                yield "with block():"
+                yield from _indented(child, printer)
+            else:
+                yield from child._print(printer)
 
 
 NOTHING = Block(())
@@ -207,12 +249,33 @@ class Function:
         return tuple(var for var in dict.fromkeys(found) if var not in listed)
 
     def __repr__(self) -> str:
-        from loopwright.ir.printer import show
-
-        return show(self)
+        return "\n".join(self._print(Printer()))
 
     def _repr_html_(self) -> str:
         return html.code(repr(self))
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        params = [self._declare(x, printer) for x in (*self.params, *self.constants)]
+        if self.sizes:
+            params += ["*", *(self._declare(size, printer) for size in self.sizes)]
+        yield f"def {Names()(self, self.name)}({', '.join(params)}):"
+        head = [text for test in self.requires for text in printer.line("assert {}", test)]
+        for position, slot in enumerate(self.workspace):
+            each = ", per_thread=True" * slot.per_thread
+            head += printer.line(f"slot{position} = workspace({{}}{each})", slot.bytes)
+        yield from (f"    {text}" for text in head)
+        yield from _indented(self.body, printer)
+
+    def _declare(self, param: Buffer | Var, printer: Printer) -> str:
+        if isinstance(param, Var):
+            return f"{printer.name(param)}: {param.type}"
+        role = "out" if param in self.outputs else "const" * (param in self.constants)
+        shape = printer.shape(param.type, param.extents)
+        return f"{printer.name(param)}: {f'{role}({shape})' if role else shape}"
+
+
+def _indented(stmt: Stmt, printer: Printer) -> Iterator[str]:
+    return (f"    {line}" for line in list(stmt._print(printer)) or ["pass"])
 
 
 def block(statements: Iterable[Stmt], allocations: Iterable[Allocation] = ()) -> Stmt:

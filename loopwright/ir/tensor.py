@@ -13,8 +13,10 @@ from loopwright import dtypes
 from loopwright.dtypes import INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce, Source, Var, as_int, index
-from loopwright.ir.visit import loads, nodes, postorder, redirect, rewrite_loads
+from loopwright.ir.printer import Printer
+from loopwright.ir.visit import loads, nodes, redirect, rewrite_loads, substitute
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -305,6 +307,23 @@ def spatial_axis(name: str, extent: Expr) -> Axis:
 def operations(outputs: Iterable[Operation]) -> Sequence[Operation]:
     """Every operation that `outputs` need, producers first."""
     return list(postorder(outputs, lambda op: (tensor.op for tensor in op.input_tensors)))
+
+
+def show_definition(op: Operation) -> str:
+    """What an operation computes, with a line for each output."""
+    printer, lines = Printer(), list[str]()
+    for n, tensor in enumerate(op.outputs):
+        if isinstance(op, Compute):
+            lines += printer.line("{} = {}", Load(tensor, op.axis), op.body[n])
+        elif isinstance(op, Scatter):
+            element = Load(tensor, op.body[1:])
+            value = substitute(op.combined, {op.old: element, op.new: op.body[0]})
+            lines += printer.line("{} = {}", element, value)
+        elif isinstance(op, Scan):
+            lines += [f"{printer.name(tensor)}[t] = {printer.name(op.updates[n])}[t]"]
+        else:
+            lines += [f"{printer.name(tensor)}: {printer.shape(tensor.type, tensor.extents)}"]
+    return "\n".join(lines)
 
 
 def copy_of(tensor: Tensor, name: str) -> Compute:

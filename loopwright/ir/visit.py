@@ -1,13 +1,17 @@
-"""Traversals. Those over expressions visit a shared node once, and work at any depth."""
+"""Traverses and rewrites expressions and statements.
+
+A walk over an expression visits a shared node once, and works at any depth.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
-from loopwright.ir.expr import Apply, Expr, Load, Op, Select, Source, Var
+from loopwright.ir.dag import postorder
+from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Select, Source, Var
 from loopwright.ir.stmt import (
     NOTHING,
     Barrier,
@@ -23,44 +27,6 @@ from loopwright.ir.stmt import (
     branch,
     section,
 )
-
-T = TypeVar("T")
-
-Recursion: TypeAlias = Generator["Recursion[Any]", Any, T]
-"""A recursive function written as a generator: `x = yield f(y)` stands for `x = f(y)`."""
-
-
-def run(call: Recursion[T]) -> T:
-    """Runs a recursion on a stack of its own, so that its depth is not Python's concern."""
-    stack: list[Recursion[Any]] = [call]
-    result: Any = None
-    while stack:
-        try:
-            stack.append(stack[-1].send(result))
-            result = None
-        except StopIteration as done:
-            stack.pop()
-            result = done.value
-    return result  # type: ignore[no-any-return]
-
-
-def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:
-    """Each node of a DAG once, after its children."""
-    seen: set[T] = set()
-    path: list[T] = []
-    pending = [iter(roots)]
-    while pending:
-        for node in pending[-1]:
-            if node not in seen:
-                seen.add(node)
-                path.append(node)
-                pending.append(iter(children(node)))
-                break
-        else:
-            pending.pop()
-            if path:
-                yield path.pop()
-
 
 _operands = operator.attrgetter("operands")
 
@@ -127,6 +93,12 @@ def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
         lambda node: values.get(node, node) if isinstance(node, Var) else node,
         lambda node: not values.keys().isdisjoint(node.variables),
     )
+
+
+def combine(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+    """Applies a reduction's combiner to two tuples of values."""
+    operands = dict(zip((*combiner.left, *combiner.right), (*left, *right), strict=True))
+    return [substitute(result, operands) for result in combiner.results]
 
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:

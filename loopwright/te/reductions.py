@@ -12,7 +12,7 @@ from loopwright.dtypes import FLOAT32, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
-from loopwright.ir.visit import nodes, rewrite, substitute
+from loopwright.ir.visit import combine, nodes, rewrite, substitute
 
 
 class Reducer:
@@ -57,7 +57,7 @@ class Reducer:
         node = Reduce(combiner, axes, begins, extents, values, 0)
         totals: Sequence[Expr] = [node.result(n) for n in range(len(values))]
         if init is not None:
-            totals = combiner(self._like(combiner.left, init, "init"), totals)
+            totals = combine(combiner, self._like(combiner.left, init, "init"), totals)
         results = self._like(given, totals, "fcombine")
         return results if is_tuple else results[0]
 

@@ -10,19 +10,17 @@ from collections.abc import Sequence
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
+from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce, Select
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, spatial_axis
 from loopwright.ir.visit import (
-    Recursion,
     extents_indexed_by,
     nodes,
-    postorder,
     rebuild,
     rewrite,
-    run,
     substitute,
     unconditional,
 )

@@ -10,9 +10,10 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright import te
 from loopwright.graph.ops import pointwise
+from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import meaning
 from loopwright.ir.expr import TRANSCENDENTALS, Var
-from loopwright.ir.visit import postorder, substitute
+from loopwright.ir.visit import substitute
 from tests.support import elementwise
 from tests.te.test_arithmetic import FLOATS, INTEGERS, awkward
 

@@ -14,7 +14,7 @@ from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
 from loopwright.ir.tensor import Compute, Tensor
-from loopwright.ir.visit import loads, nodes
+from loopwright.ir.visit import combine, loads, nodes
 
 _LONGEST_CASE, _MOST_CASES = 8, 64
 
@@ -61,7 +61,7 @@ class StageAnalysis:
         self.final_work = self._work(op.body)
         self.step_work: Work = Counter()
         if node is not None:
-            self.step_work = self._work(node.combiner(node.combiner.left, terms))
+            self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         self._periodic: dict[Access, list[Dimension]] = {}
         self.totals = len(terms)
         widths = (

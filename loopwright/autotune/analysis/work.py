@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from math import prod
 
 from loopwright.dtypes import INDEX
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import (
     Apply,
     Axis,
@@ -26,7 +27,7 @@ from loopwright.ir.expr import (
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import postorder, substitute
+from loopwright.ir.visit import substitute
 
 _ASSUMED_SIZE = 1024  # of a symbolic size that the user has not listed
 _ASSUMED_RANGE = 16  # of a range that is read from data

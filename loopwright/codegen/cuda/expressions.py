@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from loopwright.codegen.cuda.spelling import Identifiers, literal, type_of
 from loopwright.dtypes import BFLOAT16, BOOL, FLOAT32, INDEX, INT32, DType
+from loopwright.ir.dag import Recursion, run
 from loopwright.ir.expr import (
     COMPARISONS,
     Apply,
@@ -27,7 +28,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
-from loopwright.ir.visit import Recursion, nodes, run, unconditional
+from loopwright.ir.visit import nodes, unconditional
 
 FAILED = "lw_failed"  # the kernel's parameter through which it reports a failed check
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from loopwright.codegen.llvm import arithmetic, externs, memory
 from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, type_of
 from loopwright.dtypes import BOOL
+from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import (
     Apply,
     Bitcast,
@@ -26,7 +27,7 @@ from loopwright.ir.expr import (
     as_int,
 )
 from loopwright.ir.stmt import Buffer
-from loopwright.ir.visit import Recursion, is_check, postorder, run
+from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
 _SCALARS = Source("any scalar", BOOL, ())

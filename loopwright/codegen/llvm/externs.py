@@ -8,9 +8,10 @@ from loopwright.codegen.export.resolver import pointer_symbol
 from loopwright.codegen.llvm.builder import Builder, Value, constant, extension, i64, type_of
 from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Call
 from loopwright.ir.stmt import Function, Section
-from loopwright.ir.visit import children, expressions, nodes, postorder
+from loopwright.ir.visit import children, expressions, nodes
 
 
 def calls_in(functions: Iterable[Function]) -> list[Call]:

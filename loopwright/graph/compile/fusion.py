@@ -15,7 +15,7 @@ from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node
 from loopwright.graph.ops.moves import PAD
 from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, runs, storage
-from loopwright.ir.visit import postorder
+from loopwright.ir.dag import postorder
 
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
 

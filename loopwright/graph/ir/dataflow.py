@@ -11,7 +11,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn, perform
 from loopwright.graph.ir.inputs import Inputs, checked_input, in_order
 from loopwright.graph.ir.node import INPUT, Node, Value, as_list, as_node, bind, bind_call
-from loopwright.ir.visit import postorder
+from loopwright.ir.dag import postorder
 
 
 class Dataflow:

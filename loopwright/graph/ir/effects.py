@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from loopwright.graph.ir.node import HOST, INPUT, Node, Value, as_node, bind_call
 from loopwright.graph.ir.tracers import Mode, Tracer, primal
-from loopwright.ir.visit import postorder
+from loopwright.ir.dag import postorder
 
 
 class Listeners(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.effects import has_effects
 from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
-from loopwright.ir.visit import postorder
+from loopwright.ir.dag import postorder
 
 Rule = Callable[[Node], Value | None]
 """Gives an equal value that is simpler, or None. The node's operands are as simple as they get."""

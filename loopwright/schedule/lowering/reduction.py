@@ -28,7 +28,7 @@ from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, inde
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
-from loopwright.ir.visit import is_check, nodes, rewrite, rewrite_loads, substitute
+from loopwright.ir.visit import combine, is_check, nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.lowering import summation
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, Place, assign, bare, nest
@@ -52,7 +52,7 @@ class Reduction:
         is_on_gpu: bool,
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
-        self._decorate, self._combine = decorate, reduce.combiner
+        self._decorate, self._combine = decorate, partial(combine, reduce.combiner)
         self._terms = [substitute(value, domain.point) for value in reduce.values]
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
         axes = [axis for axis in domain.point if not axis.reduces]

@@ -21,10 +21,10 @@ from typing import Any, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, Load, Var, as_int, index
-from loopwright.ir.printer import show_definition
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block, section
+from loopwright.ir.tensor import show_definition
 from loopwright.ir.visit import substitute
 from loopwright.schedule.lowering.domain import Loop
 from loopwright.schedule.lowering.nest import Place, assign, bare, nest
@@ -119,14 +119,15 @@ class Tensorization(Reduction):
                 self._refuse(f"the loops would have to test `{test}`.", advice)
         axes = {x.var: Axis(INDEX, x.var.name, ZERO, x.extent, x.axis.reduces) for x in replaced}
         given = [substitute(simplify(term, scope), axes) for term in terms(scope)]
-        order = matching_order(self._intrinsic, list(axes.values()), self._combine, given)
+        combiner = self._reduce.combiner
+        order = matching_order(self._intrinsic, list(axes.values()), combiner, given)
         if order is None or len(self._outputs) > 1:
             wanted = ", ".join(f"{x.name} < {x.extent}" for x in self._intrinsic.axes)
             ranges = ", ".join(f"{x.var.name} < {x.extent}" for x in replaced)
             self._refuse(
                 "the loops do not do what the intrinsic does.",
                 f"It does {show_definition(self._intrinsic.definition)}, with {wanted}.",
-                f"They do {self._combine.name}({', '.join(map(str, given))}), with {ranges}.",
+                f"They do {combiner.name}({', '.join(map(str, given))}), with {ranges}.",
                 f"If that has a test in it: {advice[0].lower()}{advice[1:]}",
             )
         return [replaced[n] for n in order]

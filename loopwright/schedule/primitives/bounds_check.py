@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
+from loopwright.ir.dag import Recursion, run
 from loopwright.ir.expr import (
     FALSE,
     TRUE,
@@ -36,7 +37,7 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
-from loopwright.ir.visit import Recursion, loads, nodes, rebuild, run, substitute
+from loopwright.ir.visit import loads, nodes, rebuild, substitute
 
 _MOST_CORNERS = 256  # tried in the search for a point that is out of range
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
+from loopwright.ir.dag import Recursion, run
 from loopwright.ir.expr import Expr, Load, Source
 from loopwright.ir.limits import MAX_NODES
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Scan
-from loopwright.ir.visit import Recursion, rebuild, run, substitute
+from loopwright.ir.visit import rebuild, substitute
 from loopwright.schedule.primitives.scan_body import past
 from loopwright.schedule.primitives.stage import Stage
 

@@ -26,7 +26,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Placeholder, spatial_axis
-from loopwright.ir.visit import rewrite, substitute
+from loopwright.ir.visit import combine, rewrite, substitute
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
 _OLDEST = {FLOAT16: 75, BFLOAT16: 80}
@@ -93,7 +93,7 @@ def matching_order(
     has_its_types = [x.type for x in terms] == [x.type for x in node.values]
     if not has_its_types or set(combiner.identity) != set(own.identity):
         return None
-    if not all(map(_is_alike, own.results, combiner(own.left, own.right))):
+    if not all(map(_is_alike, own.results, combine(combiner, own.left, own.right))):
         return None
     for order in permutations(range(len(loops))) if len(loops) == len(intrinsic.axes) else ():
         given = {axis: loops[n] for axis, n in zip(intrinsic.axes, order, strict=True)}

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from loopwright.ir import arith
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Axis, Expr, Load, Reduce
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Loops, Tensor, spatial_axis
-from loopwright.ir.visit import loads, nodes, postorder, rewrite_loads, substitute
+from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
 from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.stage import Stage, names
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
-from loopwright.ir.visit import loads, postorder
+from loopwright.ir.visit import loads
 from loopwright.schedule.primitives import merging, rewrites
 from loopwright.schedule.primitives import scan_body as cells
 from loopwright.schedule.primitives.bounds_check import audit

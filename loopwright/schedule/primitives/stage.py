@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import ZERO, Axis, Expr, as_int
-from loopwright.ir.printer import show_definition
 from loopwright.ir.stmt import THREADS, LoopKind
-from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor
-from loopwright.ir.visit import postorder
+from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
 from loopwright.schedule.primitives.intrinsics import Intrinsic
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads

@@ -13,8 +13,8 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Cast, Const, Expr, Load, Op, Select
-from loopwright.ir.visit import postorder
 from loopwright.te import expressions as e
 from loopwright.te.derivatives.repeatable import repeatable
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from loopwright.ir import arith
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Expr, Load, Op, Reduce
 from loopwright.ir.tensor import Compute, Loops, Operation, Tensor
-from loopwright.ir.visit import loads, postorder, rebuild, rewrite
+from loopwright.ir.visit import loads, rebuild, rewrite
 
 _Stage = TypeVar("_Stage", bound=Loops)
 

@@ -40,7 +40,14 @@ from loopwright.ir.tensor import (
     operations,
     outside_cells,
 )
-from loopwright.ir.visit import extents_indexed_by, loads, rewrite, substitute, unconditional
+from loopwright.ir.visit import (
+    combine,
+    extents_indexed_by,
+    loads,
+    rewrite,
+    substitute,
+    unconditional,
+)
 from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
@@ -208,7 +215,7 @@ class _Reverse:
         domain, kinds = _Domain(op.name, op.axis, node), node.combiner.plain_ops
         if None in kinds:
             combiner = node.combiner
-            combined = combiner(node.values, combiner.right)
+            combined = combine(combiner, node.values, combiner.right)
             others = dict(zip(combiner.right, _other_terms(node), strict=True))
             self._spread(domain, [(combined[n], g) for n, g in seeds.items()], {}, others)
             return
