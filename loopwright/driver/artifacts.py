@@ -15,7 +15,7 @@ from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.dtypes import DType
 from loopwright.errors import LoopwrightError
-from loopwright.ir.pipeline import Step, run_passes
+from loopwright.ir.pipeline import PassResult, run_passes
 from loopwright.ir.stmt import Function
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
@@ -97,7 +97,7 @@ def given_constants(lowered: Lowered | None) -> list[Constant]:
 
 def pipeline(
     lowered: Lowered, target: Target, passes: Sequence[Pass] | None
-) -> Iterator[Step[Function]]:
+) -> Iterator[PassResult[Function]]:
     """Runs the passes, and gives the function after each."""
     function = lowered.kernel
     if lowered.unwritten:

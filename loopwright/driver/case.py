@@ -20,7 +20,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir.evaluate import Array
 from loopwright.ir.program import Program
 from loopwright.ir.reference import Reference
-from loopwright.ir.tensor import Compute, Tensor, outside_cells
+from loopwright.ir.tensor import Compute, Tensor, top_level_ops
 from loopwright.ir.visit import nodes
 from loopwright.runtime.ndarray import aligned_zeros
 
@@ -161,7 +161,7 @@ def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dic
     reference = Reference(inputs)
     read = {tensor for op in program.operations for tensor in op.input_tensors}
     positions: dict[Any, Array | None] = {}
-    for op in outside_cells(program.operations):
+    for op in top_level_ops(program.operations):
         if isinstance(op, Compute) and read.isdisjoint(op.outputs) and not reference.is_quick(op):
             shape = reference.shape(op.output(0))
             count = max(_TERMS_CHECKED // reference.terms(op), 256)
@@ -188,7 +188,7 @@ def _disturbed(
     """The flat outputs, when each element that is read is off by about that share."""
     reference, rng = Reference(inputs), np.random.default_rng(0)
     outputs: dict[Any, Array] = {}
-    for op in outside_cells(program.operations):
+    for op in top_level_ops(program.operations):
         sample = next((positions[x] for x in op.outputs if x in positions), None)
         if isinstance(op, Compute) and sample is not None:
             outputs.update(zip(op.outputs, reference.at(op, sample), strict=True))

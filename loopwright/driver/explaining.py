@@ -11,7 +11,7 @@ from loopwright.driver.artifacts import FIRST_SYMBOL, emit, pipeline
 from loopwright.driver.building import DEFAULT_NAME, lowered_functions
 from loopwright.errors import LoopwrightError
 from loopwright.ir import html
-from loopwright.ir.pipeline import Step
+from loopwright.ir.pipeline import PassResult
 from loopwright.ir.program import Argument
 from loopwright.ir.stmt import Function
 from loopwright.passes import Pass
@@ -23,7 +23,7 @@ from loopwright.target import Target
 class Explanation:
     """`explanation["vectorize"]` is the function after that pass. It prints as a table of times."""
 
-    steps: tuple[Step[Function], ...]
+    steps: tuple[PassResult[Function], ...]
     """Each has a `name`, its `seconds` and the function that is its `result`. "lower" is first."""
     llvm: str
     """The optimised LLVM IR. For a GPU, it is the code that launches the kernels."""
@@ -74,7 +74,7 @@ def explain(
     lowered, *others = lowered_functions(inputs, args, name)
     if others:
         raise LoopwrightError("explain takes one function at a time.")
-    steps = [Step("lower", time.perf_counter() - start, lowered.kernel)]
+    steps = [PassResult("lower", time.perf_counter() - start, lowered.kernel)]
     steps += pipeline(lowered, chosen, passes)
     start = time.perf_counter()
     kernel = emit(lowered, steps[-1].result, FIRST_SYMBOL, chosen)

@@ -17,7 +17,7 @@ MAX_UNROLLED_STORES = 8192  # in one nest; LLVM takes seconds over that many
 MAX_BUFFER_BYTES = 2**44  # of a temporary; sums of that many, times the threads, do not overflow
 
 
-def require_modest(name: str, roots: Sequence[Expr]) -> None:
+def require_few_nodes(name: str, roots: Sequence[Expr]) -> None:
     """Refuses the expression of the stage `name` if it has over MAX_NODES parts."""
     if next(islice(nodes(*roots), MAX_NODES, None), None) is not None:
         raise LoopwrightError(

@@ -14,7 +14,7 @@ Context = TypeVar("Context")
 
 
 @dataclass(frozen=True)
-class Step(Generic[Unit]):
+class PassResult(Generic[Unit]):
     """What one pass left, and how long it took."""
 
     name: str
@@ -27,7 +27,7 @@ def run_passes(
     passes: Sequence[Callable[[Unit, Context], Unit]],
     context: Context,
     verify: Callable[[Unit], None],
-) -> Iterator[Step[Unit]]:
+) -> Iterator[PassResult[Unit]]:
     """Runs each pass on the result of the one before, and blames the first to leave bad IR."""
     kind = type(unit)
     for step in passes:
@@ -42,7 +42,7 @@ def run_passes(
             verify(unit)
         except InternalError as error:
             raise InternalError(f"after the pass {name_of(step)}: {error}") from None
-        yield Step(name_of(step), seconds, unit)
+        yield PassResult(name_of(step), seconds, unit)
 
 
 def name_of(step: object) -> str:

@@ -67,13 +67,13 @@ class Reference:
         self.arrays[op.output(0)] = flat.reshape(result.shape)
 
     def _scan(self, op: Scan) -> None:
-        for tensor in (*op.states, *(x for inner in op.cell for x in inner.outputs)):
+        for tensor in (*op.states, *(x for inner in op.body_ops for x in inner.outputs)):
             self.arrays[tensor] = np.zeros(self.shape(tensor), tensor.type.numpy)
         first, count = self._lengths([op.scan_axis.begin, op.scan_axis.extent])
         for state, start in zip(op.states, op.starts, strict=True):
             self.arrays[state][:first] = self._whole(start)[0][: len(self.arrays[state])]
         for time in range(first, first + count):
-            for inner in op.cell:
+            for inner in op.body_ops:
                 assert isinstance(inner, Compute)
                 row = self.arrays[inner.output(0)].shape[1:]
                 values = self.at(inner, time * math.prod(row) + np.arange(math.prod(row)))

@@ -26,7 +26,7 @@ class Operation:
     name: str
     tag: str = field(default="", kw_only=True)  # these two are the user's, and change nothing
     attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    stands_for: Operation | None = field(default=None, kw_only=True)  # if a rewrite made this one
+    replaces: Operation | None = field(default=None, kw_only=True)  # if a rewrite made this one
 
     if TYPE_CHECKING:  # so that `C.op.axis` passes, though only an operation with loops has it
 
@@ -206,7 +206,7 @@ class Scan(InPlace):
         return (*super().input_tensors, *self.updates)
 
     @cached_property
-    def cell(self) -> Sequence[Operation]:
+    def body_ops(self) -> Sequence[Operation]:
         """The updates and the operations between them and the states, producers first."""
         inside = {tensor.op for tensor in (*self.states, *self.updates)}
         for op in (upstream := operations(update.op for update in self.updates)):
@@ -332,8 +332,8 @@ def copy_of(tensor: Tensor, name: str) -> Compute:
     return Compute(name, axes, (Load(tensor, axes),))
 
 
-def outside_cells(ops: Sequence[Operation]) -> list[Operation]:
+def top_level_ops(ops: Sequence[Operation]) -> list[Operation]:
     """Those of `ops` that run on their own, and not as part of a scan."""
     scans = [op for op in ops if isinstance(op, Scan)]
-    inside = {op for scan in scans for op in (*scan.cell, *(state.op for state in scan.states))}
+    inside = {op for scan in scans for op in (*scan.body_ops, *(state.op for state in scan.states))}
     return [op for op in ops if op not in inside]

@@ -105,7 +105,7 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
         if convolution := _Convolution.match(rewritten):
             rewritten = convolution.transformed(tile)
         if rewritten is not op:
-            new.update(zip(op.outputs, replace(rewritten, stands_for=op).outputs, strict=True))
+            new.update(zip(op.outputs, replace(rewritten, replaces=op).outputs, strict=True))
     results = [new.get(tensor, tensor) for tensor in listed]
     return results[0] if isinstance(outputs, Tensor) else results
 

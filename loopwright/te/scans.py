@@ -80,12 +80,12 @@ def _same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
 
 def _require_plain_cell(op: Scan, inits: Sequence[Tensor]) -> None:
     length = op.states[0].extents[0]
-    for inner in op.cell:
+    for inner in op.body_ops:
         if not isinstance(inner, Compute) or not inner.axis or inner.axis[0].extent is not length:
             raise LoopwrightError(
                 f"{inner.name} lies between the state of {op.name} and its update, so it must be a "
                 f"te.compute whose dimension 0 is time, of extent {length}."
             )
-    timed = {*op.cell, *(state.op for state in op.states)}
+    timed = {*op.body_ops, *(state.op for state in op.states)}
     if early := [x for x in operations(init.op for init in inits) if x in timed]:
         raise LoopwrightError(f"the init of {op.name} reads {early[0].name}, which comes after it.")

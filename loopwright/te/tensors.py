@@ -15,10 +15,10 @@ from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, as_int, sorted_variables
-from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_modest
+from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_few_nodes
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Constant, Placeholder, Tensor, spatial_axis
-from loopwright.te.separation import separated
+from loopwright.te.nested_reductions import separated
 
 Extent = int | float | Expr
 Shape = Sequence[Extent] | Extent
@@ -128,7 +128,7 @@ def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axi
 
 def own_body(name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool) -> tuple[Expr, ...]:
     """Checks a body, and moves its reductions out, apart from one if it may `keep` one."""
-    require_modest(name, body)
+    require_few_nodes(name, body)
     own = set(axes)
     for value in body:
         for var in sorted_variables(value):

@@ -42,14 +42,14 @@ def random_gpu_schedule(rng, outputs):
 
 def bind(rng, stage, limits):
     around, parent = [], stage
-    while parent.site:
-        parent, axis = parent.site
+    while parent.attach_point:
+        parent, axis = parent.attach_point
         around += (parent.kinds.get(x) for x in parent.loops[: parent.position(axis) + 1])
-    if stage.site:
+    if stage.attach_point:
         stage.set_scope(rng.choice(("shared", "shared", "global", "local")))
         if rng.random() < 0.4:
             stage.double_buffer()
-    tags = [TX, TY, TZ, VTHREAD, VTHREAD] + [BX, BY, BZ] * (not stage.site)
+    tags = [TX, TY, TZ, VTHREAD, VTHREAD] + [BX, BY, BZ] * (not stage.attach_point)
     tags = [tag for tag in tags if stage.scope != "local" or tag.kind not in around]
     for tag in rng.sample(tags, rng.randint(0, len(tags))):
         can_reduce = tag in limits and isinstance(stage.op, Compute)
@@ -60,7 +60,7 @@ def bind(rng, stage, limits):
             if (as_int(loop.extent) or 10**6) > limit:
                 loop = stage.split(loop, limit)[1]
             stage.bind(loop, tag)
-    if not (stage.site or stage.bound):
+    if not (stage.attach_point or stage.bound):
         stage.bind(stage.fuse(), rng.choice((BX, TX)))
     for loop in stage.loops[-2:]:
         is_short = (as_int(loop.extent) or 99) <= 8 and isinstance(stage.op, Compute)

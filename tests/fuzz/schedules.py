@@ -163,8 +163,8 @@ def loops_around(s, reader, producer):
         if is_ragged(reader) or not in_terms_only:
             count = next((n for n, x in enumerate(reader.loops) if x.reduces), count)
     sites = [(reader, n) for n in range(count)]
-    while reader.site:
-        reader, axis = reader.site
+    while reader.attach_point:
+        reader, axis = reader.attach_point
         sites += [(reader, n) for n in range(reader.position(axis) + 1)]
     return sites
 

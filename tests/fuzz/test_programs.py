@@ -14,7 +14,7 @@ from loopwright.autotune.space import RuleSpace
 from loopwright.driver.artifacts import Constants, given_constants
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.reference import Reference
-from loopwright.ir.tensor import outside_cells
+from loopwright.ir.tensor import top_level_ops
 from tests.fuzz.programs import RandomProgram
 from tests.fuzz.schedules import random_schedule
 from tests.support import call, poisoned, run
@@ -41,7 +41,7 @@ def try_pair(seed, note=print):
         {x: n for x, n in sizes.items() if isinstance(x, lw.ir.Var)}
         | dict(zip(args, inputs, strict=False))
     )
-    for op in outside_cells(lw.te.Program(args).operations):
+    for op in top_level_ops(lw.te.Program(args).operations):
         reference.run(op)
     assert_right([reference.arrays[x] for x in args[len(inputs) :]], "the reference")
 

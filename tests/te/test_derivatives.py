@@ -31,7 +31,7 @@ def evaluate(outputs, values):
 
 def inside_scans(outputs):
     ops_ = operations(x.op for x in outputs)
-    return set(ops_) - set(lw.ir.tensor.outside_cells(ops_))
+    return set(ops_) - set(lw.ir.tensor.top_level_ops(ops_))
 
 
 def natively(outputs, values):

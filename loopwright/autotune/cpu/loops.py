@@ -14,6 +14,7 @@ from loopwright.autotune.cpu.tiling import Plan, Setting, Tiling
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
+from loopwright.schedule.primitives.schedule import schedule_of
 
 
 class _Loops(NamedTuple):
@@ -89,7 +90,7 @@ class Nest:
             self._analysis.operands, tensors, plan.packing, strict=True
         ):
             if how != "no":
-                packed = stage.schedule.pack(tensor, stage.tensors[0], self._layout(operand))
+                packed = schedule_of(stage).pack(tensor, stage.tensors[0], self._layout(operand))
                 if how == "block":
                     stage.schedule[packed].compute_at(stage, self._site(operand))
                 copy_quickly(

@@ -15,7 +15,7 @@ from loopwright.autotune.cpu.packing import copy_quickly
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.lower import foldable
 from loopwright.schedule.primitives.inline import Inliner
 
@@ -32,7 +32,7 @@ def variants(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> list[
     return [Variant(s, machine, sizes) for s in found]
 
 
-def _separate(sites: Sites, stage: Stage) -> list[int]:
+def _separate(sites: AttachPoints, stage: Stage) -> list[int]:
     """The axes along which the scan that `stage` is the one update of can go block by block.
 
     A reduction could pack the state, and with a copy in its cell a scan is computed whole.
@@ -46,7 +46,7 @@ def _separate(sites: Sites, stage: Stage) -> list[int]:
 class Variant:
     def __init__(self, s: Schedule, machine: Machine, sizes: Sizes) -> None:
         self._base, self._sizes = s, sizes
-        sites = Sites(s)
+        sites = AttachPoints(s)
         self._positions = sites.rank  # a replay of the trace gives the stages in this order
         self._folded = foldable(sites).difference(s.output_stages)
         constants = frozenset(tensor for stage in self._folded for tensor in stage.tensors)

@@ -10,13 +10,13 @@ from loopwright import te
 from loopwright.ir.program import Program
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Schedule, create_schedule
-from loopwright.schedule.primitives.trace import Step
+from loopwright.schedule.primitives.trace import TraceStep
 
 
 class Recipe(NamedTuple):
     """How to make a schedule of a program again."""
 
-    trace: list[Step]
+    trace: list[TraceStep]
     winograd: int = 0  # the tile of the rewrite that comes first, if there is one
     config: Mapping[str, str] | None = None  # the value of each knob of a template, as text
     fingerprint: str | None = None  # the key of the program that those gave

@@ -29,6 +29,7 @@ from loopwright.autotune.gpu.rule import (
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
+from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.target.gpus import WARP
 
 _LONGEST_UNROLLED = 64  # steps of a reduction
@@ -186,7 +187,7 @@ def reduce_together(stage: Stage, plan: Sweep, along: int) -> list[Axis]:
 
 def partial_stage(stage: Stage, part: Axis, across: int) -> Stage:
     """Gives each `part` of a reduction a result of its own, and schedules their combination."""
-    partial: Tensor | tuple[Tensor, ...] = stage.schedule.rfactor(stage.tensors[0], part)
+    partial: Tensor | tuple[Tensor, ...] = schedule_of(stage).rfactor(stage.tensors[0], part)
     count = prod(as_int(axis.extent) or _BLOCK for axis in stage.op.axis)
     sweep(stage, _combination(count, as_int(part.extent) or 1), across, 1)
     return stage.schedule[partial if isinstance(partial, Tensor) else partial[0]]

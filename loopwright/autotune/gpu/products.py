@@ -22,6 +22,7 @@ from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.schedule.primitives.threads import ThreadAxis
 from loopwright.target.gpus import WARP, Gpu
 
@@ -226,7 +227,7 @@ class Products:
 
 def _packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
     """`pack` would look inside an inlined operand that reads `tensor` too, so that steps aside."""
-    s = stage.schedule
+    s = schedule_of(stage)
     views = [
         x
         for x in stage.producers()

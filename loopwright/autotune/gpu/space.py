@@ -26,7 +26,7 @@ from loopwright.autotune.space import Candidate, Choice, ProgramSpace
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.lower import foldable
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.target.gpus import Gpu
@@ -140,7 +140,7 @@ class GpuSpace(ProgramSpace):
 
 
 def _variants(s: Schedule, machine: Machine, sizes: Sizes) -> list[list[_Kernel]]:
-    sites, gpu = Sites(s), machine.target.gpu
+    sites, gpu = AttachPoints(s), machine.target.gpu
     assert gpu
     folded, inline = (
         foldable(sites).difference(s.output_stages),

@@ -12,7 +12,7 @@ from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.ir.expr import Cast, Expr, Load
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
-from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.lower import foldable
 
 _MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
@@ -21,7 +21,7 @@ _TILE = 64  # outputs that share one copy of an operand of a product
 
 def settle_stages(s: Schedule, sizes: Sizes) -> None:
     hoist_operands(s, sizes, _is_more_than_widening)
-    folded = foldable(Sites(s))
+    folded = foldable(AttachPoints(s))
 
     def should_inline(stage: Stage, evaluations: int, places: int) -> bool:
         if stage.op.reduction is not None or stage in folded:

@@ -16,6 +16,7 @@ from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Demand
 from loopwright.autotune.gpu.rule import BLOCKS, Own, X, Y, share, stored_bytes
 from loopwright.schedule import Stage
+from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.target.gpus import WARP
 
 _SHORTEST = 4  # of either axis; below it, a sector holds both directions anyway
@@ -72,7 +73,7 @@ class Transposes:
         return [Demand(blocks, threads, 30 + each * work, 1 + each / 16, size, size, 32, shared)]
 
     def apply(self, stage: Stage, plan: Tile, own: Own) -> None:
-        s, axes = stage.schedule, stage.op.axis
+        s, axes = schedule_of(stage), stage.op.axis
         down, across = (axes[n] for n in self._axes)
         batch = [n for n in range(len(axes)) if n not in self._axes]
         *tiles, rows, columns = stage.tile(down, across, plan.rows, plan.columns)

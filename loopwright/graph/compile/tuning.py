@@ -124,7 +124,7 @@ def _profile(parts: Sequence[_Part], options: CompileOptions, until: float) -> M
 
 def _checks_indices(program: Program) -> bool:
     """Made-up data may be out of range there. Such kernels mostly wait for memory anyway."""
-    return any(audit.checks for audit in create_schedule(program.outputs).bounds_checks.values())
+    return any(result.checks for result in create_schedule(program.outputs).bounds_checks.values())
 
 
 def _guess(program: Program, options: CompileOptions) -> float:

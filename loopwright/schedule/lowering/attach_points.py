@@ -14,7 +14,7 @@ from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage, names
 
 
-class Sites:
+class AttachPoints:
     """The stages with loops of their own: at the root, in a scan's step, or in another's loop."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -22,7 +22,9 @@ class Sites:
         self.rank = {stage: n for n, stage in enumerate(self.stages)}  # producers come lower
         self.scans = scans_of_stages(self.stages)
         self.roots: list[Stage] = []
-        self.cells: dict[Stage, list[Stage]] = defaultdict(list)  # the roots of each scan's step
+        self.scan_bodies: dict[Stage, list[Stage]] = defaultdict(
+            list
+        )  # the roots of each scan's step
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
         for stage in self.stages:
             if isinstance(stage.op, Loops) and not stage.is_inlined:
@@ -43,9 +45,9 @@ class Sites:
 
     def _site(self, stage: Stage) -> list[Stage]:
         scan = self.scans.get(stage)
-        if stage.site is None:
-            return self.cells[scan] if scan else self.roots
-        parent, axis = stage.site
+        if stage.attach_point is None:
+            return self.scan_bodies[scan] if scan else self.roots
+        parent, axis = stage.attach_point
         loops = parent.loops_from(axis)  # if the axis was split since, the inner part counts
         if parent.is_inlined or not loops:
             fate = "was inlined" if parent.is_inlined else "has had its loops replaced"
@@ -55,7 +57,7 @@ class Sites:
                 f"Attach {stage.name} to a loop that exists now, or call compute_root.",
             )
         if parent is scan and loops[-1] is parent.loops[-1]:
-            return self.cells[parent]
+            return self.scan_bodies[parent]
         if scan and self.scans.get(parent) is not scan:
             _refuse(
                 stage,
@@ -67,8 +69,8 @@ class Sites:
 
 def refuse_stray_read(stage: Stage) -> NoReturn:
     """Raises the error for an attached stage that is read outside its loop."""
-    assert stage.site
-    parent, axis = stage.site
+    assert stage.attach_point
+    parent, axis = stage.attach_point
     _refuse(
         stage,
         f"{stage.name} is also read outside that loop, where it would not exist.",
@@ -79,6 +81,8 @@ def refuse_stray_read(stage: Stage) -> NoReturn:
 
 
 def _refuse(stage: Stage, *lines: str) -> NoReturn:
-    assert stage.site
-    call = f"{stage.name}.compute_at({stage.site.stage.name}, {stage.site.axis.name})"
+    assert stage.attach_point
+    call = (
+        f"{stage.name}.compute_at({stage.attach_point.stage.name}, {stage.attach_point.axis.name})"
+    )
     raise ScheduleError(f"{call}: " + "\n  ".join(lines))

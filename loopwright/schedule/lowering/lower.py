@@ -14,7 +14,7 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Buffer, Function
 from loopwright.ir.tensor import Constant, Placeholder, Tensor
 from loopwright.ir.visit import map_accesses, redirect
-from loopwright.schedule.lowering.attach_points import Sites
+from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.placement import Placement
 from loopwright.schedule.primitives.scan_body import outside_error
 from loopwright.schedule.primitives.schedule import Schedule
@@ -43,24 +43,26 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
     program = Program(args)
     own: dict[Argument, Tensor] = {tensor: schedule.own(tensor) for tensor in program.outputs}
     program = Program([own.get(arg, arg) for arg in program.args])
-    for audit in schedule.bounds_checks.values():
-        if audit.faults:
-            raise LoopwrightError(audit.faults[0])
+    for result in schedule.bounds_checks.values():
+        if result.faults:
+            raise LoopwrightError(result.faults[0])
     _require_bound(schedule, program)
     outputs = {tensor: schedule[tensor] for tensor in program.outputs}
-    stored = [tensor for tensor, stage in outputs.items() if not (stage.site or stage.is_inlined)]
+    stored = [
+        tensor for tensor, stage in outputs.items() if not (stage.attach_point or stage.is_inlined)
+    ]
     unwritten = tuple(tensor.name for tensor in outputs if tensor not in stored)
     placement = Placement(schedule)
     for tensor, stage in outputs.items():
-        if scan := placement.sites.scans.get(stage):
+        if scan := placement.attach_points.scans.get(stage):
             raise outside_error(tensor.op, scan.op, "it cannot be an argument")
 
     wanted = [*stored, *(stage.tensors[0] for stage in schedule.output_stages)]
-    folded = foldable(placement.sites).difference(schedule[tensor] for tensor in wanted)
+    folded = foldable(placement.attach_points).difference(schedule[tensor] for tensor in wanted)
     kernel, constants = _function(name, placement, program.args, wanted, folded)
     kernel = replace(kernel, requires=_requirements(schedule, program))
 
-    checks = tuple(check for audit in schedule.bounds_checks.values() for check in audit.checks)
+    checks = tuple(check for result in schedule.bounds_checks.values() for check in result.checks)
     prepare = None
     if computed := [tensor for tensor in constants if not isinstance(tensor.op, Constant)]:
         preparation = _function(f"{name}.prepare", placement, computed, computed, set())
@@ -95,7 +97,7 @@ def _buffer(tensor: Tensor) -> Buffer:
     return Buffer(tensor.name, tensor.type, tensor.extents)
 
 
-def foldable(sites: Sites) -> set[Stage]:
+def foldable(sites: AttachPoints) -> set[Stage]:
     """The stages that read constants and nothing that a call supplies."""
     from_call = set(sites.scans)
     from_constant: set[Stage] = set()
@@ -115,7 +117,7 @@ def foldable(sites: Sites) -> set[Stage]:
 
 def _requirements(schedule: Schedule, program: Program) -> tuple[Expr, ...]:
     scope = Scope.of_shapes(program.tensors)
-    conditions = (c for audit in schedule.bounds_checks.values() for c in audit.requires)
+    conditions = (c for result in schedule.bounds_checks.values() for c in result.requires)
     simple = dict.fromkeys(simplify(condition, scope) for condition in conditions)
     return tuple(condition for condition in simple if condition is not TRUE)
 

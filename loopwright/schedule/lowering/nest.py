@@ -24,7 +24,7 @@ def bare(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Place:
+class NestState:
     """A point on the way into a nest: what is known there, and the guards still to be tested."""
 
     scope: Scope
@@ -34,9 +34,9 @@ class Place:
 def nest(
     loops: Sequence[Loop],
     later: Sequence[Loop],
-    place: Place,
+    place: NestState,
     decorate: Decorate,
-    innermost: Callable[[Place], Stmt],
+    innermost: Callable[[NestState], Stmt],
 ) -> Stmt:
     """Wraps `loops` around what `innermost` builds, which may open the loops in `later`.
 
@@ -44,7 +44,7 @@ def nest(
     skips tiles that are wholly out of range.
     """
 
-    def enter(depth: int, place: Place) -> Stmt:
+    def enter(depth: int, place: NestState) -> Stmt:
         inner = [*loops[depth:], *later]
         outer = loops[depth - 1] if depth else None
         tests, place = _test(place, outer, inner)
@@ -56,7 +56,7 @@ def nest(
             body = NOTHING
         else:
             loop = loops[depth]
-            body = enter(depth + 1, Place(place.scope.inside(loop), place.guards))
+            body = enter(depth + 1, NestState(place.scope.inside(loop), place.guards))
             body = NOTHING if body is NOTHING else For(loop.var, loop.extent, loop.kind, body)
         # A test that reads memory may need a producer that is attached here.
         free = [test for test in tests if not test.reads]
@@ -67,7 +67,9 @@ def nest(
     return enter(0, place)
 
 
-def _test(place: Place, outer: Loop | None, inner: Sequence[Loop]) -> tuple[list[Expr], Place]:
+def _test(
+    place: NestState, outer: Loop | None, inner: Sequence[Loop]
+) -> tuple[list[Expr], NestState]:
     """The conditions to test between `outer` and the `inner` loops, and the place past them."""
     scope, tests = place.scope, []
     waiting: list[Expr] = []
@@ -81,7 +83,7 @@ def _test(place: Place, outer: Loop | None, inner: Sequence[Loop]) -> tuple[list
         if test is not TRUE:
             tests.append(test)
             scope = scope if test.reads else scope.assume(test)
-    return tests, Place(scope, waiting)
+    return tests, NestState(scope, waiting)
 
 
 def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:

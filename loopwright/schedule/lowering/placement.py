@@ -37,9 +37,9 @@ from loopwright.ir.stmt import (
 from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
 from loopwright.ir.visit import map_accesses, nodes, substitute
 from loopwright.schedule.lowering import kernels
-from loopwright.schedule.lowering.attach_points import Sites, refuse_stray_read
+from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
 from loopwright.schedule.lowering.domain import Domain, Loop, unfold
-from loopwright.schedule.lowering.nest import Decorate, Place, assign, nest
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.lowering.padding import indexed_by_loops, without_idle_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
 from loopwright.schedule.lowering.reduction import Reduction
@@ -58,11 +58,11 @@ class Placement:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self.sites = Sites(schedule)
-        self._inline = Inliner(self.sites.stages)
+        self.attach_points = AttachPoints(schedule)
+        self._inline = Inliner(self.attach_points.stages)
         self._times: dict[Axis, Expr] = {}  # the current step of each scan around
         self._depth = 0
-        self._is_for_gpu = any(stage.bound for stage in self.sites.stages)
+        self._is_for_gpu = any(stage.bound for stage in self.attach_points.stages)
         self._is_in_kernel = False
 
     def root(
@@ -77,12 +77,12 @@ class Placement:
         A tensor is stored in its buffer in `homes`, if it has one. Tensors that are read, have no
         home and are not computed here are left as they are, and returned.
         """
-        roots = [stage for stage in self.sites.roots if stage not in skip]
+        roots = [stage for stage in self.attach_points.roots if stage not in skip]
         regions = {self._schedule[tensor]: whole(tensor) for tensor in wanted}
         body = self._place(roots, NOTHING, scope, homes, regions)
         left = [tensor for tensor in Footprint().add(body) if isinstance(tensor, Tensor)]
         for tensor in left:
-            if self._schedule[tensor].site:
+            if self._schedule[tensor].attach_point:
                 refuse_stray_read(self._schedule[tensor])
         return body, tuple(left)
 
@@ -99,14 +99,14 @@ class Placement:
 
         def enqueue(more: Iterable[Stage]) -> None:
             for stage in more:
-                heapq.heappush(pending, -self.sites.rank[stage])
+                heapq.heappush(pending, -self.attach_points.rank[stage])
 
         enqueue(stages)
         footprint = Footprint().add(body)
         moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in homes.items()}
         steps, allocations = [body], []
         while pending:
-            stage = self.sites.stages[-heapq.heappop(pending)]
+            stage = self.attach_points.stages[-heapq.heappop(pending)]
             touched = [access for tensor in stage.tensors for access in footprint[tensor]]
             if not touched and stage not in wanted:
                 continue
@@ -137,10 +137,14 @@ class Placement:
 
     def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
         """What `stage` has to compute for the accesses, or None if it computes everything."""
-        if isinstance(stage.op, Compute) and (stage.site or stage in self.sites.scans):
+        if isinstance(stage.op, Compute) and (
+            stage.attach_point or stage in self.attach_points.scans
+        ):
             return covering(touched, scope)
-        is_attached_scan = isinstance(stage.op, Scan) and stage.site and not self._is_for_gpu
-        if is_attached_scan and (separate := self.sites.separate(stage)):
+        is_attached_scan = (
+            isinstance(stage.op, Scan) and stage.attach_point and not self._is_for_gpu
+        )
+        if is_attached_scan and (separate := self.attach_points.separate(stage)):
             pairs = zip(covering(touched, scope), whole(stage.tensors[0]), strict=True)
             return tuple(some if n in separate else every for n, (some, every) in enumerate(pairs))
         return None
@@ -163,7 +167,11 @@ class Placement:
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
         domain = unfold(stage, _reduction_in(body), region, scope)
-        if self._is_in_kernel and stage.site is None and stage not in self.sites.scans:
+        if (
+            self._is_in_kernel
+            and stage.attach_point is None
+            and stage not in self.attach_points.scans
+        ):
             body = indexed_by_loops(body, stage, domain)
         reduce = _reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
@@ -177,7 +185,7 @@ class Placement:
             return nests.build(scope)
         values = [substitute(value, domain.point) for value in body]
 
-        def innermost(at: Place) -> Stmt:
+        def innermost(at: NestState) -> Stmt:
             if isinstance(op, Compute):
                 return assign(outputs, values, at.scope)
             if isinstance(op, Scan):
@@ -186,7 +194,7 @@ class Placement:
             value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
             return assign([element], [value], at.scope)
 
-        return nest(domain.loops, (), Place(scope, domain.guards), decorate, innermost)
+        return nest(domain.loops, (), NestState(scope, domain.guards), decorate, innermost)
 
     def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
         shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
@@ -225,14 +233,14 @@ class Placement:
         self._times[scan.op.scan_axis] = time
         homes = dict(zip(scan.op.updates, scan.tensors, strict=True))
         rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in homes}
-        return self._place(self.sites.cells[scan], NOTHING, scope, homes, rows)
+        return self._place(self.attach_points.scan_bodies[scan], NOTHING, scope, homes, rows)
 
     def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
         # What is attached to a loop that runs once may as well come before the stage. That keeps
         # a long chain flat, even if each of its stages is attached to the next.
         once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
         once = [] if self._is_in_kernel else once
-        hoist(x for axis in once for x in self.sites.attached.get((stage, axis), ()))
+        hoist(x for axis in once for x in self.attach_points.attached.get((stage, axis), ()))
         outside = self._depth
         if outside + len(domain.loops) > MAX_LOOP_DEPTH:
             raise ScheduleError(
@@ -242,11 +250,13 @@ class Placement:
 
         def decorate(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
             depth = stage.position(loop.axis) + 1
-            if depth > len(once) and (producers := self.sites.attached.get((stage, loop.axis))):
+            if depth > len(once) and (
+                producers := self.attach_points.attached.get((stage, loop.axis))
+            ):
                 self._depth = outside + depth
                 body = self._place(producers, body, scope, {}, {})
                 self._depth = outside
-            for tensor, axis, offset in stage.lookaheads:
+            for tensor, axis, offset in stage.prefetches:
                 if stage.loops_from(axis)[-1] is loop.axis:
                     touched = Footprint().add(body)[tensor]
                     body = with_prefetch(body, touched, loop.var, offset, scope)

@@ -31,7 +31,7 @@ from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, 
 from loopwright.ir.visit import combine, is_check, nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.lowering import summation
 from loopwright.schedule.lowering.domain import Domain, Loop
-from loopwright.schedule.lowering.nest import Decorate, Place, assign, bare, nest
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, bare, nest
 from loopwright.schedule.primitives.stage import MOST_REDUCED_LANES
 
 _LARGEST_TILE = 512  # elements: 32 registers of 16 lanes
@@ -69,18 +69,18 @@ class Reduction:
         outer: Sequence[Loop],
         inner: Sequence[Loop],
         scope: Scope,
-        do: Callable[[Place], Stmt],
+        do: Callable[[NestState], Stmt],
     ) -> Stmt:
         # An element with no terms is stored all the same, so the terms' guards stay inside it.
         of_elements = self._spatial(self._domain.guards)
         of_terms = [guard for guard in self._domain.guards if guard not in set(of_elements)]
 
-        def element(at: Place) -> Stmt:
-            return do(Place(at.scope, [*at.guards, *of_terms]))
+        def element(at: NestState) -> Stmt:
+            return do(NestState(at.scope, [*at.guards, *of_terms]))
 
-        return nest(outer, inner, Place(scope, of_elements), self._decorate, element)
+        return nest(outer, inner, NestState(scope, of_elements), self._decorate, element)
 
-    def _reduce_over(self, loops: Sequence[Loop], place: Place) -> Stmt:
+    def _reduce_over(self, loops: Sequence[Loop], place: NestState) -> Stmt:
         """All that happens from the first reduce loop on."""
         start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
         lanes = _lanes(loops[start:]) if start is not None else []
@@ -99,12 +99,14 @@ class Reduction:
         totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
         if start is None or is_long or not self._first_block_always_runs():
-            where = Place(place.scope, []) if is_long else place  # a carry passes over no element
+            where = (
+                NestState(place.scope, []) if is_long else place
+            )  # a carry passes over no element
             steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
         is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
         is_first &= not steps
 
-        def add_block(at: Place) -> Stmt:
+        def add_block(at: NestState) -> Stmt:
             def merge(acc: Values) -> Stmt:
                 return branch(
                     simplify(is_first, at.scope),
@@ -123,17 +125,17 @@ class Reduction:
             steps.append(self._finish(loops, place, totals))
         return block(steps, map(Allocation, buffers))
 
-    def _tile(self, loops: Sequence[Loop], place: Place, use: Callable[[Values], Stmt]) -> Stmt:
+    def _tile(self, loops: Sequence[Loop], place: NestState, use: Callable[[Values], Stmt]) -> Stmt:
         """Reduces over `loops` into accumulators, and gives them to `use`."""
         held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
         buffers = self._buffers("acc", held, True)
         acc = _elements(buffers, held)
         tested, terms = self._overhanging(place)
 
-        def update(at: Place) -> Stmt:
+        def update(at: NestState) -> Stmt:
             return assign(acc, self._combine(acc, terms(at.scope)), at.scope)
 
-        identity, anywhere = self._reduce.combiner.identity, Place(place.scope, [])
+        identity, anywhere = self._reduce.combiner.identity, NestState(place.scope, [])
         steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
         add_terms = partial(nest, loops, (), tested, innermost=update)
         is_long = summation.is_long(self._limits, [x for x in loops if x not in held])
@@ -153,7 +155,7 @@ class Reduction:
         acc: Sequence[Load],
         held: Sequence[Loop],
         loops: Sequence[Loop],
-        place: Place,
+        place: NestState,
         add_terms: Callable[[Decorate], Stmt],
     ) -> Stmt:
         if not (is_long and self._limits):
@@ -161,7 +163,7 @@ class Reduction:
         parts = acc, held, loops, place.scope, self._decorate, add_terms
         return summation.with_carries(self._reduce, self._limits, *parts)
 
-    def _overhanging(self, place: Place) -> tuple[Place, Callable[[Scope], Values]]:
+    def _overhanging(self, place: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
         """The guards that a tile must test, and its terms in the scope past those.
 
         Where a tile overhangs the output, its spare accumulators do their work all the same and are
@@ -177,9 +179,9 @@ class Reduction:
             safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
             return [simplify(term, scope) for term in safe]
 
-        return Place(place.scope, [x for x in place.guards if x not in set(overhang)]), terms
+        return NestState(place.scope, [x for x in place.guards if x not in set(overhang)]), terms
 
-    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: Place) -> Iterator[Stmt]:
+    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: NestState) -> Iterator[Stmt]:
         """Combines the lanes, which are the last of `held`, into the first."""
         *spatial, lanes = held
         count = as_int(lanes.extent) or 0
@@ -191,22 +193,22 @@ class Reduction:
             count = kept
 
     def _fold_threads(
-        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], place: Place
+        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], place: NestState
     ) -> Stmt:
         """Adds each thread's part to the total, and then gives each thread that total."""
         add = partial(_assign_at, totals, self._combine(totals, parts))
 
-        def hand_back(at: Place) -> Stmt:
+        def hand_back(at: NestState) -> Stmt:
             return block(assign([x], [y], at.scope) for x, y in zip(parts, totals, strict=True))
 
-        def element(at: Place) -> Stmt:
+        def element(at: NestState) -> Stmt:
             steps = (nest(_threads(loops), (), at, bare, step) for step in (add, hand_back))
             across = section(Role.ACROSS_THREADS, block(steps))
             return block([_assign_at(totals, self._reduce.combiner.identity, at), across])
 
         return nest(_spatial(loops), (), place, bare, element)
 
-    def _finish(self, loops: Sequence[Loop], place: Place, totals: Values) -> Stmt:
+    def _finish(self, loops: Sequence[Loop], place: NestState, totals: Values) -> Stmt:
         return self._each_element(loops, place, self._outputs, self._results(totals))
 
     def _results(self, totals: Values) -> Values:
@@ -217,14 +219,16 @@ class Reduction:
 
         return [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
 
-    def _each_point(self, loops: Sequence[Loop], place: Place, do: Callable[[Place], Stmt]) -> Stmt:
+    def _each_point(
+        self, loops: Sequence[Loop], place: NestState, do: Callable[[NestState], Stmt]
+    ) -> Stmt:
         return nest(loops, (), place, self._decorate, do)
 
     def _each_element(
-        self, loops: Sequence[Loop], place: Place, targets: Sequence[Load], values: Values
+        self, loops: Sequence[Loop], place: NestState, targets: Sequence[Load], values: Values
     ) -> Stmt:
         """Assigns in a nest of just the spatial ones among `loops`."""
-        place = Place(place.scope, self._spatial(place.guards))
+        place = NestState(place.scope, self._spatial(place.guards))
         return self._each_point(_spatial(loops), place, partial(_assign_at, targets, values))
 
     def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
@@ -248,7 +252,7 @@ class Reduction:
     def _first_block_always_runs(self) -> bool:
         return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
 
-    def _can_overhang(self, place: Place) -> bool:
+    def _can_overhang(self, place: NestState) -> bool:
         """Whether the terms can be evaluated for elements that do not exist, without failing."""
         checks = (isinstance(x, Call) or is_check(x) for x in nodes(*self._terms))
         return not any(checks) and not any(guard.reads for guard in place.guards)
@@ -280,7 +284,7 @@ def _at(element: Load, lane: Expr) -> Load:
     return Load(element.source, (*element.indices[:-1], lane))
 
 
-def _assign_at(targets: Sequence[Load], values: Values, place: Place) -> Stmt:
+def _assign_at(targets: Sequence[Load], values: Values, place: NestState) -> Stmt:
     return assign(targets, values, place.scope)
 
 

@@ -24,7 +24,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Stmt, block, branch
 from loopwright.ir.visit import loads
 from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import Decorate, Place, assign, bare, nest
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, bare, nest
 
 
 class Limits(NamedTuple):
@@ -81,10 +81,10 @@ def with_carries(
     carries = [Load(buffer, x.indices) for buffer, x in zip(buffers, sums, strict=True)]
 
     def each(over: Sequence[Loop], scope: Scope, do: Callable[[Load, Load, Scope], Stmt]) -> Stmt:
-        def element(at: Place) -> Stmt:
+        def element(at: NestState) -> Stmt:
             return block(do(*pair, at.scope) for pair in zip(carries, sums, strict=True))
 
-        return nest(over, (), Place(scope, []), bare, element)
+        return nest(over, (), NestState(scope, []), bare, element)
 
     def carrying(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
         body = decorate(loop, body, scope)

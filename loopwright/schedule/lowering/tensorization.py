@@ -27,7 +27,7 @@ from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block
 from loopwright.ir.tensor import show_definition
 from loopwright.ir.visit import substitute
 from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import Place, assign, bare, nest
+from loopwright.schedule.lowering.nest import NestState, assign, bare, nest
 from loopwright.schedule.lowering.reduction import Reduction, Values
 from loopwright.schedule.primitives.intrinsics import matching_order
 from loopwright.schedule.primitives.stage import Stage, names
@@ -51,7 +51,9 @@ class Tensorization(Reduction):
         tile = partial(self._warp_tile, around[first:], replaced)
         return self._each_output(around[:first], [*around[first:], *replaced], scope, tile)
 
-    def _warp_tile(self, around: Sequence[Loop], replaced: Sequence[Loop], place: Place) -> Stmt:
+    def _warp_tile(
+        self, around: Sequence[Loop], replaced: Sequence[Loop], place: NestState
+    ) -> Stmt:
         tested, terms = self._overhanging(place)
         inner = self._matched(around, replaced, tested, terms)
         tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
@@ -62,33 +64,35 @@ class Tensorization(Reduction):
         )
 
         def step(
-            loops: Sequence[Loop], to: Load, value: Callable[[Scope], Expr], at: Place
+            loops: Sequence[Loop], to: Load, value: Callable[[Scope], Expr], at: NestState
         ) -> Stmt:
-            def store(at: Place) -> Stmt:
+            def store(at: NestState) -> Stmt:
                 return assign([to], [value(at.scope)], at.scope)
 
-            return section(self._intrinsic.name, nest(loops, (), Place(at.scope, []), bare, store))
+            return section(
+                self._intrinsic.name, nest(loops, (), NestState(at.scope, []), bare, store)
+            )
 
-        def finish(at: Place) -> Stmt:
+        def finish(at: NestState) -> Stmt:
             spill = step(inner[:2], Load(staged, (rows.var, columns.var)), lambda _: acc, at)
             return block([spill, self._epilogue(staged, rows, columns, at)])
 
         reset = partial(step, inner[:2], acc, lambda _: self._reduce.combiner.identity[0])
         update = partial(step, inner, acc, lambda scope: self._combine([acc], terms(scope))[0])
         steps = [
-            nest(tiles, (), Place(place.scope, []), bare, reset),
+            nest(tiles, (), NestState(place.scope, []), bare, reset),
             nest(around, inner, tested, self._decorate, update),
             nest(
                 tiles,
                 inner,
-                Place(place.scope, self._spatial(place.guards)),
+                NestState(place.scope, self._spatial(place.guards)),
                 self._decorate,
                 finish,
             ),
         ]
         return block(steps, map(Allocation, (buffer, staged)))
 
-    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, place: Place) -> Stmt:
+    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, place: NestState) -> Stmt:
         """Each lane stores a run of neighbours."""
         each = (as_int(staged.size) or 0) // WARP
         lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
@@ -99,7 +103,7 @@ class Tensorization(Reduction):
             Load(x.source, tuple(substitute(i, point) for i in x.indices)) for x in self._outputs
         )
         values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
-        inside = Place(place.scope, [substitute(guard, point) for guard in place.guards])
+        inside = NestState(place.scope, [substitute(guard, point) for guard in place.guards])
         return nest(
             [lane, element], (), inside, bare, lambda at: assign([output], values, at.scope)
         )
@@ -108,7 +112,7 @@ class Tensorization(Reduction):
         self,
         around: Sequence[Loop],
         replaced: Sequence[Loop],
-        place: Place,
+        place: NestState,
         terms: Callable[[Scope], Values],
     ) -> list[Loop]:
         """The `replaced` loops in the order of the intrinsic's axes."""
@@ -134,7 +138,11 @@ class Tensorization(Reduction):
 
     def _require_plain(self, replaced: Sequence[Loop], around: Sequence[Loop]) -> None:
         stage = self._stage
-        sites = (x.site for x in stage.schedule.stages if x.site and x.site.stage is stage)
+        sites = (
+            x.attach_point
+            for x in stage.schedule.stages
+            if x.attach_point and x.attach_point.stage is stage
+        )
         taken = {stage.loops_from(site.axis)[-1] for site in sites}
         if busy := [x.axis for x in replaced if x.kind.is_bound or x.axis in taken]:
             self._refuse(f"it replaces {names(busy)}, so nothing can be bound or attached there.")

@@ -43,7 +43,7 @@ _MOST_CORNERS = 256  # tried in the search for a point that is out of range
 
 
 @dataclass
-class Audit:
+class BoundsCheck:
     """`op` is safe to run, provided that `faults` is empty and each of `requires` holds."""
 
     op: Operation
@@ -61,7 +61,7 @@ class _Limit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Place:
+class _Context:
     """The axes around a subexpression, and the conditions under which it is evaluated."""
 
     scope: Scope
@@ -73,29 +73,29 @@ class _Place:
         is_fixed = self.condition.variables.isdisjoint(r.var for r in self.ranges)
         return is_fixed and not self.condition.reads
 
-    def over(self, var: Axis, begin: Expr, extent: Expr) -> _Place:
+    def over(self, var: Axis, begin: Expr, extent: Expr) -> _Context:
         scope = self.scope.loop(var, simplify(extent, self.scope), simplify(begin, self.scope))
-        return _Place(scope, (*self.ranges, AxisRange(var, begin, extent)), self.condition)
+        return _Context(scope, (*self.ranges, AxisRange(var, begin, extent)), self.condition)
 
 
-def audit(op: Operation, scan: Scan | None = None) -> Audit:
+def check_bounds(op: Operation, scan: Scan | None = None) -> BoundsCheck:
     """`scan` is the one whose cell `op` is in, if any."""
     if not isinstance(op, Loops):
-        return Audit(op)
-    return _Auditor(op, scan).audit()
+        return BoundsCheck(op)
+    return _BoundsChecker(op, scan).check_bounds()
 
 
-class _Auditor:
+class _BoundsChecker:
     def __init__(self, op: Loops, scan: Scan | None) -> None:
         self._op, self._scan = op, scan
-        self._result = Audit(op)
+        self._result = BoundsCheck(op)
         self._done: dict[tuple[Expr, Scope, Expr | None], Expr] = {}
-        self._root = _Place(Scope())
+        self._root = _Context(Scope())
         for axis in op.axis:
             span = scan.scan_axis if scan and axis is op.axis[0] else axis
             self._root = self._root.over(axis, span.begin, span.extent)
 
-    def audit(self) -> Audit:
+    def check_bounds(self) -> BoundsCheck:
         op, body = self._op, [run(self._visit(value, self._root)) for value in self._op.body]
         if isinstance(op, Scatter):
             body[1:] = self._secure(Load(op.output(0), op.body[1:]), body[1:], self._root)
@@ -120,7 +120,7 @@ class _Auditor:
                 )
                 return
 
-    def _visit(self, node: Expr, place: _Place) -> Recursion[Expr]:
+    def _visit(self, node: Expr, place: _Context) -> Recursion[Expr]:
         place = self._root if isinstance(node, Reduce) else place
         key = (node, place.scope, place.condition if place.depends_on_sizes_alone else None)
         if not node.reads or key in self._done:
@@ -135,13 +135,13 @@ class _Auditor:
         self._done[key] = rebuild(node, operands)
         return self._done[key]
 
-    def _needs_no_guards(self, node: Select, place: _Place) -> bool:
+    def _needs_no_guards(self, node: Select, place: _Context) -> bool:
         """A short cut, as a look into each branch of nested selects repeats what they share."""
         inside = (arith.in_range(load.indices, load.source.extents) for load in loads(node))
         is_plain = self._scan is None and self._op.reduction is None
         return is_plain and all(proves(place.scope, condition) for condition in inside)
 
-    def _secure(self, load: Load, indices: Sequence[Expr], place: _Place) -> list[Expr]:
+    def _secure(self, load: Load, indices: Sequence[Expr], place: _Context) -> list[Expr]:
         source = load.source
         shape = f"{source.name} has shape ({_listed(source.extents)})"
         limits = [_Limit(ZERO, extent, shape) for extent in source.extents]
@@ -149,13 +149,13 @@ class _Auditor:
             now, first = self._op.axis[0], self._scan.scan_axis.begin
             if source in self._scan.states:
                 limits[0] = _Limit(ZERO, now, f"{source.name} has only the rows before {now.name}")
-            elif source.op in self._scan.cell:
+            elif source.op in self._scan.body_ops:
                 rows = f"{source.name} has only the rows from {first} to {now.name}"
                 limits[0] = _Limit(first, now + 1 - first, rows)
         pairs = zip(indices, limits, strict=True)
         return [self._limit(load, index, limit, place) for index, limit in pairs]
 
-    def _limit(self, load: Load, index: Expr, limit: _Limit, place: _Place) -> Expr:
+    def _limit(self, load: Load, index: Expr, limit: _Limit, place: _Context) -> Expr:
         offset, (begin, extent, reason) = index - limit.begin, limit
         inside = arith.in_range([offset], [extent])
         if proves(place.scope, inside) or any(proves(Scope(), r.extent <= 0) for r in place.ranges):
@@ -181,11 +181,11 @@ def _listed(extents: Sequence[Expr]) -> str:
     return ", ".join(map(str, extents)) + "," * (len(extents) == 1)
 
 
-def _places(node: Expr, place: _Place) -> list[_Place]:
+def _places(node: Expr, place: _Context) -> list[_Context]:
     """Where each operand of `node` is evaluated."""
     if isinstance(node, Select):
         branches = [
-            _Place(
+            _Context(
                 place.scope.assume(simplify(test, place.scope)),
                 place.ranges,
                 place.condition & test,
@@ -202,7 +202,7 @@ def _places(node: Expr, place: _Place) -> list[_Place]:
     return [place] * len(node.operands)
 
 
-def _counterexample(claim: Expr, load: Load, place: _Place) -> dict[Var, Expr] | None:
+def _counterexample(claim: Expr, load: Load, place: _Context) -> dict[Var, Expr] | None:
     """A corner of the domain that is reached, and where `claim` is false whatever the data."""
     corners = itertools.product((False, True), repeat=len(place.ranges))
     for ends in itertools.islice(corners, _MOST_CORNERS):
@@ -217,7 +217,7 @@ def _counterexample(claim: Expr, load: Load, place: _Place) -> dict[Var, Expr] |
     return None
 
 
-def _requirement(index: Expr, extent: Expr, place: _Place) -> Expr | None:
+def _requirement(index: Expr, extent: Expr, place: _Context) -> Expr | None:
     """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
     axes = {r.var for r in place.ranges}
     is_box = not any(e.reads or e.variables & axes for r in place.ranges for e in r[1:])

@@ -11,7 +11,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, spatial_axis
 from loopwright.ir.visit import loads, nodes, rewrite, rewrite_loads, substitute, unconditional
-from loopwright.schedule.primitives.bounds_check import audit
+from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
 
 
@@ -85,4 +85,4 @@ def _over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] 
     if any(isinstance(var, Axis) for var in body.variables.difference(axes)):
         return None
     stage = Compute(f"{load.source.name}.hoisted", tuple(axes), (body,))
-    return None if audit(stage).checks else (stage, Load(stage.output(0), tuple(indices)))
+    return None if check_bounds(stage).checks else (stage, Load(stage.output(0), tuple(indices)))

@@ -7,7 +7,6 @@ by the scan's axis, so that no primitive and no loose region can make them read 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
@@ -15,9 +14,7 @@ from loopwright.ir.expr import Expr, Load
 from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of
 from loopwright.ir.visit import loads
 from loopwright.schedule.primitives.rewrites import guard_reads
-
-if TYPE_CHECKING:
-    from loopwright.schedule.primitives.stage import Stage
+from loopwright.schedule.primitives.stage import Stage
 
 
 def scans_of_operations(
@@ -26,7 +23,7 @@ def scans_of_operations(
     """Maps each operation in a cell, and each state, to its scan. Nothing else may read them."""
     owners: dict[Operation, Scan] = {}
     for scan in (op for op in ops if isinstance(op, Scan)):
-        for op in (*scan.cell, *(state.op for state in scan.states)):
+        for op in (*scan.body_ops, *(state.op for state in scan.states)):
             if owners.setdefault(op, scan) is not scan:
                 raise LoopwrightError(f"{op.name} is part of two scans. Give each its own.")
     for op in ops:

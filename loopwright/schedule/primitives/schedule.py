@@ -8,59 +8,34 @@ from typing import Any
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
-from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Compute, Loops, Operation, Scan, Tensor, copy_of, operations
+from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of, operations
 from loopwright.ir.visit import loads
-from loopwright.schedule.primitives import merging, rewrites
-from loopwright.schedule.primitives import scan_body as cells
-from loopwright.schedule.primitives.bounds_check import audit
+from loopwright.schedule.primitives import merging, rewrites, scan_body
+from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.rfactor import factored
 from loopwright.schedule.primitives.script import script
-from loopwright.schedule.primitives.stage import Stage, names, require_scope
-from loopwright.schedule.primitives.trace import Step, Trace, primitive
+from loopwright.schedule.primitives.stage import Stage, StageGraph, names, require_scope
+from loopwright.schedule.primitives.trace import TraceStep, primitive
 
 
-class Schedule:
+class Schedule(StageGraph):
     """How a program is computed. `s[tensor]` gives the stage that computes a tensor."""
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
-        self.outputs = tuple(dict.fromkeys(outputs))
-        self.trace = Trace(self)
-        """The primitives applied so far. `trace.steps` is plain data that `replay` takes."""
-        self._stages: dict[Operation, Stage] = {}
+        super().__init__(outputs)
         ops = operations(self.outputs)
-        scans = cells.scans_of_operations(ops, self.outputs)
-        self.bounds_checks = {op: audit(op, scans.get(op)) for op in ops}
+        scans = scan_body.scans_of_operations(ops, self.outputs)
+        self.bounds_checks = {op: check_bounds(op, scans.get(op)) for op in ops}
         for op, scan in scans.items():
-            self.bounds_checks.setdefault(op, audit(op))  # a state that nothing reads
+            self.bounds_checks.setdefault(op, check_bounds(op))  # a state that nothing reads
             if isinstance(checked := self.bounds_checks[op].op, Compute):
-                self.bounds_checks[op].op = cells.in_time(checked, scan)
+                self.bounds_checks[op].op = scan_body.in_time(checked, scan)
         for op, result in self.bounds_checks.items():
             self._add(op, result.op)
         self.updates = {self[x] for scan in scans.values() for x in scan.updates}
         self.output_stages = tuple(self[op] for op in self.outputs)
-
-    def __getitem__(self, key: Tensor | Operation | Stage) -> Stage:
-        if isinstance(key, Stage) and key.schedule is self:
-            return key
-        op = key.op if isinstance(key, Tensor) else key
-        if not isinstance(op, Operation):
-            raise ScheduleError(f"expected a tensor or an operation, got {key!r}.")
-        if op not in self._stages:
-            raise ScheduleError(
-                f"{op.name} is not part of this schedule.\n  Its stages: {names(self.stages)}"
-            )
-        return self._stages[op]
-
-    @property
-    def stages(self) -> list[Stage]:
-        """The stages that the outputs need, producers first."""
-        return list(postorder(self.output_stages, Stage.producers))
-
-    def readers(self, stage: Stage) -> list[Stage]:
-        return [reader for reader in self.stages if stage in reader.producers()]
 
     @primitive
     def cache_read(
@@ -175,7 +150,7 @@ class Schedule:
         self._redefine(stage, found[1])
         return found[0].output(0)
 
-    def replay(self, steps: Sequence[Step]) -> Schedule:
+    def replay(self, steps: Sequence[TraceStep]) -> Schedule:
         """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
         for call in self.trace.calls(steps):
             try:
@@ -193,22 +168,6 @@ class Schedule:
         given = {tensor.op for tensor in own}
         rest = [op.output(0) for op in self.outputs if op not in given]
         return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
-
-    def _add(self, origin: Operation, op: Operation) -> Stage:
-        stage = self._stages[origin] = self._stages[op] = Stage(self, origin, op)
-        self._stages[origin.stands_for or origin] = stage
-        self.trace.register(stage)
-        return stage
-
-    def _redefine(self, stage: Stage, op: Loops) -> None:
-        stage.op = op
-        self._stages[op] = stage
-
-    def own(self, tensor: Tensor) -> Tensor:
-        """The tensor as readers know it, even if it is from before a rewrite, or a later `op`."""
-        if not isinstance(tensor, Tensor):
-            raise ScheduleError(f"expected a tensor, got {tensor!r}.")
-        return self[tensor].tensors[tensor.value_index]
 
     def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
         """The reader's stage and definition, expanded if it reads `tensor` through inlined ones."""
@@ -239,6 +198,12 @@ class Schedule:
     def _repr_html_(self) -> str:
         rows = [(x.name, x.place(), x.nesting(), x.definition()) for x in self.stages]
         return html.table(("stage", "computed", "loops", "definition"), rows)
+
+
+def schedule_of(stage: Stage) -> Schedule:
+    """Returns the schedule that `stage` is in, for a caller that needs to add stages to it."""
+    assert isinstance(stage.schedule, Schedule)
+    return stage.schedule
 
 
 def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from loopwright.ir.expr import Axis
 from loopwright.ir.printer import Names
 from loopwright.ir.tensor import Tensor, operations
 from loopwright.schedule.primitives.intrinsics import Intrinsic
-from loopwright.schedule.primitives.stage import Stage
+from loopwright.schedule.primitives.stage import Stage, StageGraph
 from loopwright.schedule.primitives.threads import ThreadAxis
-from loopwright.schedule.primitives.trace import Step, call_text
-
-if TYPE_CHECKING:
-    from loopwright.schedule.primitives.schedule import Schedule
+from loopwright.schedule.primitives.trace import TraceStep, call_text
 
 
 def script(
-    fresh: Schedule, steps: Sequence[Step], params: Sequence[Tensor], opening: Sequence[str]
+    fresh: StageGraph, steps: Sequence[TraceStep], params: Sequence[Tensor], opening: Sequence[str]
 ) -> str:
     """Replays `steps` on `fresh`, writing down each call, and each name just before its use."""
     writer = _Writer(fresh, params, opening)
@@ -30,7 +27,7 @@ def script(
 
 class _Writer:
     def __init__(
-        self, schedule: Schedule, params: Sequence[Tensor], opening: Sequence[str]
+        self, schedule: StageGraph, params: Sequence[Tensor], opening: Sequence[str]
     ) -> None:
         self._schedule = schedule
         self._names = Names(reserved=("s", "te", "schedule"))

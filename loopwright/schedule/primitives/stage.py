@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
@@ -17,23 +17,20 @@ from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tenso
 from loopwright.schedule.primitives.intrinsics import Intrinsic
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
-from loopwright.schedule.primitives.trace import primitive
-
-if TYPE_CHECKING:
-    from loopwright.schedule.primitives.schedule import Schedule
+from loopwright.schedule.primitives.trace import Trace, primitive
 
 MOST_REDUCED_LANES = 128
 _SCOPES = ("global", "local", "shared")
 
 
-class Site(NamedTuple):
+class AttachPoint(NamedTuple):
     """The body of one loop of one stage."""
 
     stage: Stage
     axis: Axis
 
 
-class Lookahead(NamedTuple):
+class PrefetchRequest(NamedTuple):
     """A request to prefetch what iteration `axis + offset` touches of `tensor`."""
 
     tensor: Tensor
@@ -54,13 +51,13 @@ class Stage:
     loops: list[Axis]
     """The current loops, outermost first."""
 
-    def __init__(self, schedule: Schedule, origin: Operation, op: Operation) -> None:
+    def __init__(self, schedule: StageGraph, origin: Operation, op: Operation) -> None:
         self.schedule = schedule
         self.name = origin.name
         """That of the operation."""
         self.tensors = origin.outputs
         self.scope = "global"
-        self.site: Site | None = None
+        self.attach_point: AttachPoint | None = None
         self.is_inlined = False
         self.is_double_buffered = False
         self.restart(op)
@@ -71,7 +68,7 @@ class Stage:
         self.loops = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
         self.relations: list[Relation] = []
         self.kinds: dict[Axis, LoopKind] = {}
-        self.lookaheads: list[Lookahead] = []
+        self.prefetches: list[PrefetchRequest] = []
         self.unroll_budgets: dict[Axis, int] = {}
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.tensorized: tuple[Axis, Intrinsic] | None = None
@@ -221,7 +218,7 @@ class Stage:
                 f"Stages that read {self.name}: {readers}",
             )
         parent.require_loops([axis])
-        self.site, self.is_inlined = Site(parent, axis), False
+        self.attach_point, self.is_inlined = AttachPoint(parent, axis), False
 
     @primitive
     def compute_inline(self) -> None:
@@ -233,12 +230,12 @@ class Stage:
                 f"{self.name} is a reduction, so it needs loops of its own.",
                 "Use compute_at on its reader's innermost loop.",
             )
-        self.site, self.is_inlined = None, True
+        self.attach_point, self.is_inlined = None, True
 
     @primitive
     def compute_root(self) -> None:
         """Computes the whole stage before its readers start. This is the default."""
-        self.site, self.is_inlined = None, False
+        self.attach_point, self.is_inlined = None, False
 
     @primitive
     def prefetch(self, tensor: Tensor, axis: Axis, offset: int) -> None:
@@ -252,7 +249,7 @@ class Stage:
         source = self.schedule[tensor]
         if not isinstance(tensor, Tensor) or source not in self.upstream():
             self.refuse(f"{self.name} does not depend on {source.name}.")
-        self.lookaheads.append(Lookahead(source.tensors[tensor.value_index], axis, offset))
+        self.prefetches.append(PrefetchRequest(source.tensors[tensor.value_index], axis, offset))
 
     @primitive
     def set_scope(self, scope: str) -> None:
@@ -427,7 +424,11 @@ class Stage:
     def place(self) -> str:
         if not isinstance(self.op, Loops) or self.is_inlined:
             return "inlined" if self.is_inlined else "input"
-        return f"at {self.site.stage.name}.{self.site.axis.name}" if self.site else "at the root"
+        return (
+            f"at {self.attach_point.stage.name}.{self.attach_point.axis.name}"
+            if self.attach_point
+            else "at the root"
+        )
 
     def nesting(self) -> str:
         loops = [] if self.is_inlined else self.loops
@@ -441,7 +442,56 @@ class Stage:
     def __repr__(self) -> str:
         if not isinstance(self.op, Loops) or self.is_inlined:
             return f"{self.name}: {self.place()}"
-        return f"{self.name}{f' {self.place()}' if self.site else ''}: {self.nesting()}"
+        return f"{self.name}{f' {self.place()}' if self.attach_point else ''}: {self.nesting()}"
+
+
+class StageGraph:
+    """The stages of one program, found by tensor. `Schedule` adds the primitives that make more."""
+
+    output_stages: tuple[Stage, ...]
+    updates: set[Stage]  # the stages that are the updates of scans
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self.outputs = tuple(dict.fromkeys(outputs))
+        self.trace = Trace(self)
+        """The primitives applied so far. `trace.steps` is plain data that `replay` takes."""
+        self._stages: dict[Operation, Stage] = {}
+
+    def __getitem__(self, key: Tensor | Operation | Stage) -> Stage:
+        if isinstance(key, Stage) and key.schedule is self:
+            return key
+        op = key.op if isinstance(key, Tensor) else key
+        if not isinstance(op, Operation):
+            raise ScheduleError(f"expected a tensor or an operation, got {key!r}.")
+        if op not in self._stages:
+            raise ScheduleError(
+                f"{op.name} is not part of this schedule.\n  Its stages: {names(self.stages)}"
+            )
+        return self._stages[op]
+
+    @property
+    def stages(self) -> list[Stage]:
+        """The stages that the outputs need, producers first."""
+        return list(postorder(self.output_stages, Stage.producers))
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [reader for reader in self.stages if stage in reader.producers()]
+
+    def _add(self, origin: Operation, op: Operation) -> Stage:
+        stage = self._stages[origin] = self._stages[op] = Stage(self, origin, op)
+        self._stages[origin.replaces or origin] = stage
+        self.trace.register(stage)
+        return stage
+
+    def _redefine(self, stage: Stage, op: Loops) -> None:
+        stage.op = op
+        self._stages[op] = stage
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """The tensor as readers know it, even if it is from before a rewrite, or a later `op`."""
+        if not isinstance(tensor, Tensor):
+            raise ScheduleError(f"expected a tensor, got {tensor!r}.")
+        return self[tensor].tensors[tensor.value_index]
 
 
 def require_scope(scope: str) -> None:

@@ -12,7 +12,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis, Const
@@ -20,10 +20,7 @@ from loopwright.ir.tensor import Operation, Tensor
 from loopwright.schedule.primitives import intrinsics
 from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
-if TYPE_CHECKING:
-    from loopwright.schedule.primitives.schedule import Schedule
-
-Step = list[Any]
+TraceStep = list[Any]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -72,11 +69,17 @@ def _name(value: Any) -> str:
     return str(getattr(value, "name", None) or repr(value))
 
 
+class _StageLookup(Protocol):
+    """What a trace needs of its schedule: `s[tensor]`."""
+
+    def __getitem__(self, key: Tensor | Operation) -> object: ...
+
+
 class Trace:
     """The primitives that were applied to one schedule. `steps` is ready for `json.dumps`."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, schedule: _StageLookup) -> None:
+        self.steps: list[TraceStep] = []
         self.is_recording = False
         self._schedule = schedule
         self._numbers: dict[object, dict[str, int]] = {}
@@ -125,7 +128,7 @@ class Trace:
                 return intrinsics.named(name)
         return value
 
-    def calls(self, steps: Sequence[Step]) -> Iterator[functools.partial[Any]]:
+    def calls(self, steps: Sequence[TraceStep]) -> Iterator[functools.partial[Any]]:
         """The steps as calls on this schedule. Each must be made before the next is taken."""
         for number, step in enumerate(steps, 1):
             try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from loopwright.ir.expr import Axis, Expr, Load, Source
-from loopwright.ir.tensor import Compute, Scan, Scatter, Tensor, copy_of, operations, outside_cells
+from loopwright.ir.tensor import Compute, Scan, Scatter, Tensor, copy_of, operations, top_level_ops
 from loopwright.ir.visit import rewrite_loads, substitute
 from loopwright.te.derivatives.stages import scattered, stage
 from loopwright.te.scans import scan
@@ -34,8 +34,8 @@ def batched(
         body = (substitute(moved(x), dict(zip(batch, own, strict=True))) for x in op.body)
         return Compute(op.name, (*op.axis, *own), tuple(body)).outputs
 
-    for op in outside_cells(operations(x.op for x in tensors)):
-        parts = (op, *(op.cell if isinstance(op, Scan) else ()))
+    for op in top_level_ops(operations(x.op for x in tensors)):
+        parts = (op, *(op.body_ops if isinstance(op, Scan) else ()))
         if not any(x is stand_in or x in new for part in parts for x in part.input_tensors):
             continue
         if isinstance(op, Scatter):
@@ -45,7 +45,7 @@ def batched(
         elif isinstance(op, Scan):
             extents = [x.extent for x in batch]
             new |= {x: placeholder([*x.shape, *extents], x.type, x.name) for x in op.states}
-            for inner in op.cell:
+            for inner in op.body_ops:
                 new.update(zip(inner.outputs, widened(inner), strict=True))  # type: ignore[arg-type]
             inits = [widened(start)[0] for start in op.starts]
             found = scan(inits, [new[x] for x in op.updates], [new[x] for x in op.states])

@@ -15,13 +15,13 @@ from loopwright.ir.tensor import (
     Tensor,
     copy_of,
     operations,
-    outside_cells,
+    top_level_ops,
 )
 from loopwright.te import reductions
 from loopwright.te.derivatives import stages
 from loopwright.te.derivatives.elementary import tangents as tangents_of
 from loopwright.te.derivatives.elementary import zero
-from loopwright.te.derivatives.recurrences import Steps
+from loopwright.te.derivatives.recurrences import StepFunction
 from loopwright.te.derivatives.stages import stage
 
 
@@ -33,7 +33,7 @@ def jvp(output: Any, inputs: Tensor | Sequence[Tensor], tangents: Tensor | Seque
     outputs, sources = stages.listed(output, "the output"), stages.listed(inputs, "the inputs")
     stages.require_alike(seeds := stages.listed(tangents, "the tangents"), sources, "tangent")
     forward = _Forward(dict(zip(sources, seeds, strict=True)))
-    forward.run(outside_cells(operations(x.op for x in outputs)))
+    forward.run(top_level_ops(operations(x.op for x in outputs)))
     found = [forward.of(x) for x in outputs]
     own = [
         copy_of(x, x.name).output(0) if x in (*seeds, *found[:n]) else x
@@ -51,7 +51,7 @@ class _Forward:
 
     def run(self, ops: Sequence[Operation]) -> None:
         for op in ops:
-            reads = (x.input_tensors for x in (op, *(op.cell if isinstance(op, Scan) else ())))
+            reads = (x.input_tensors for x in (op, *(op.body_ops if isinstance(op, Scan) else ())))
             if not any(x in self._tangents for own in reads for x in own):
                 continue
             for tensor, found in zip(op.outputs, self._stage(op), strict=True):
@@ -109,7 +109,7 @@ class _Forward:
         return stages.scattered(base, op.axis, (new, *op.body[1:]), reductions.sum, name)
 
     def _scan(self, op: Scan) -> list[Tensor | None]:
-        steps, found = Steps(op), list[Tensor | None]([None] * len(op.states))
+        steps, found = StepFunction(op), list[Tensor | None]([None] * len(op.states))
         self._tangents.update(zip(steps.before, steps.stand_ins, strict=True))
         self.run(list(dict.fromkeys(steps.stages)))
         starts = [

@@ -21,7 +21,7 @@ from loopwright.te.tensors import placeholder
 Reader = Callable[[Sequence[Expr]], Expr]
 
 
-class Steps:
+class StepFunction:
     """Row u of `after` follows from row u of `before`, for the states that are floats."""
 
     def __init__(self, op: Scan) -> None:
@@ -34,7 +34,7 @@ class Steps:
         for state, result in zip(op.states, op.outputs, strict=True):
             u, *rest = axes = self.axes(state)
             new[state] = stage(axes, result(u + self.first - 1, *rest), f"{result.name}.before")
-        for inner in op.cell:
+        for inner in op.body_ops:
             assert isinstance(inner, Compute)
             u, *rest = axes = (spatial_axis("u", self.count), *inner.axis[1:])
             readers = {x: self._reader(y, u, x in op.states) for x, y in new.items()}

@@ -38,7 +38,7 @@ from loopwright.ir.tensor import (
     Tensor,
     copy_of,
     operations,
-    outside_cells,
+    top_level_ops,
 )
 from loopwright.ir.visit import (
     combine,
@@ -53,7 +53,7 @@ from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
 from loopwright.te.derivatives.padding import summed_quickly
-from loopwright.te.derivatives.recurrences import Steps
+from loopwright.te.derivatives.recurrences import StepFunction
 from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.tensors import placeholder
@@ -72,7 +72,7 @@ def gradient(output: Any, inputs: Tensor | Sequence[Tensor], head: Any = None) -
         return _for_many_heads(outputs[0], sources, *heads[:1])
     stages.require_alike(heads, outputs, "head")
     reverse = _Reverse(sources)
-    reverse.run(outside_cells(operations(x.op for x in outputs)), outputs, heads)
+    reverse.run(top_level_ops(operations(x.op for x in outputs)), outputs, heads)
     found = list(map(reverse.of, sources))
     return [
         copy_of(x, _name(y)).output(0) if x in (*heads, *found[:n]) else x
@@ -162,7 +162,7 @@ class _Reverse:
     ) -> None:
         self._through.update(ops)
         for op in ops:
-            parts = (op, *(op.cell if isinstance(op, Scan) else ()))
+            parts = (op, *(op.body_ops if isinstance(op, Scan) else ()))
             if any(x in self._live for part in parts for x in part.input_tensors):
                 self._live.update(x for x in op.outputs if x.type.is_float)
         for output, head in zip(outputs, heads, strict=True):
@@ -234,7 +234,7 @@ class _Reverse:
         self._spread(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
 
     def _scan(self, op: Scan) -> None:
-        steps = Steps(op)
+        steps = StepFunction(op)
         heads = [self.of(op.outputs[n]) for n in steps.floats]
         ops = list(dict.fromkeys(steps.stages))
         inner = _Reverse(steps.before)

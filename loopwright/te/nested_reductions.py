@@ -24,7 +24,7 @@ from loopwright.ir.visit import (
     substitute,
     unconditional,
 )
-from loopwright.schedule.primitives.bounds_check import audit
+from loopwright.schedule.primitives.bounds_check import check_bounds
 
 _Path = tuple[AxisRange | Expr, ...]
 """The axes and the conditions around a subexpression, outermost first."""
@@ -108,7 +108,7 @@ class _Separator:
     def _stage(self, node: Reduce, path: _Path) -> Sequence[Expr]:
         """Makes the stage, and returns the loads of its results."""
         op, indices = self._over(node, path)
-        if audit(op).checks:
+        if check_bounds(op).checks:
             conditions: list[Expr] = []
             for step in path:
                 if not isinstance(step, AxisRange):
