@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy._core.arrays import Role, new_array
-from loopwright.numpy._core.dispatch import ours
-from loopwright.numpy._core.fallbacks import by_numpy, fall_back
+from loopwright.numpy._core.dispatch import override_of
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.operands import UnsupportedError, is_traced, operand, static
 from loopwright.numpy._core.ufunc import ufunc_for
 from loopwright.numpy._routines import (  # noqa: F401 (they fill FUNCTIONS)
@@ -38,7 +38,7 @@ class _ScalarType(type):
 
     def __call__(cls, *args: Any) -> Any:
         if not is_traced(args):
-            return by_numpy(cls.dtype.type, args, {})
+            return call_numpy(cls.dtype.type, args, {})
         value = operand(*args, cls.dtype)  # type: ignore[call-arg]
         return new_array(value, Role.ARRAY if value.shape else Role.SCALAR)
 
@@ -77,7 +77,7 @@ class _Subscripted:
     def __getitem__(self, key: Any) -> Any:
         make = self._original.__getitem__
         if self._original not in (np.r_, np.c_) or not is_traced(key):
-            return by_numpy(make, [static(key, self._name)], {})
+            return call_numpy(make, [static(key, self._name)], {})
         try:
             return joins.joined_by_key(self._original, key)
         except UnsupportedError:
@@ -92,7 +92,7 @@ def _counterpart(module: ModuleType, name: str) -> Any:
         return _SCALAR_TYPES.get(found, found)
     if name in ("r_", "c_", "mgrid", "ogrid"):
         return _Subscripted(name)
-    return ours(found) if callable(found) and name not in _SETTINGS else found
+    return override_of(found) if callable(found) and name not in _SETTINGS else found
 
 
 def mirroring(module: ModuleType, namespace: dict[str, Any]) -> Callable[[str], Any]:

@@ -18,7 +18,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph import collectives
 from loopwright.graph.collectives import rank, size
 from loopwright.graph.ir.node import Value
-from loopwright.numpy._core.arrays import NUMBERS, BaseArray, wrapped
+from loopwright.numpy._core.arrays import NUMBERS, BaseArray, as_result
 from loopwright.numpy._core.operands import UnsupportedError, operand, static
 from loopwright.numpy._core.pytrees import flatten
 
@@ -66,7 +66,7 @@ def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
             end = start + math.prod(values[n].shape)
             part = G.slice_along(answer, answer.ndim - 1, start, end)
             results[n], start = G.reshape(part, (*answer.shape[:-1], *values[n].shape)), end
-    return build(wrapped(_own(results[n])) for n in range(len(values)))
+    return build(as_result(_own(results[n])) for n in range(len(values)))
 
 
 def _messages(values: Sequence[Value]) -> Iterator[tuple[list[int], Value]]:

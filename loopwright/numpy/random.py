@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy._core.arrays import BaseArray
-from loopwright.numpy._core.fallbacks import by_numpy
-from loopwright.numpy._core.operands import as_array, compute, is_traced, static
+from loopwright.numpy._core.fallbacks import call_numpy
+from loopwright.numpy._core.operands import as_array, compute_pending, is_traced, static
 
 # For each family: its standard draw, and the names and defaults of what shifts and scales that.
 _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
@@ -53,7 +53,7 @@ class _Source:
             out[...] = self._draw(name, *args, **{**kwargs, **size})
             return out
         args, kwargs = static((args, kwargs), f"a parameter of random.{name}")
-        return by_numpy(getattr(self._plain, name), args, kwargs)
+        return call_numpy(getattr(self._plain, name), args, kwargs)
 
     def _of_family(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """A draw is a function of its parameters and of a standard draw, so it has derivatives."""
@@ -113,7 +113,7 @@ class _Source:
 
 def _are_known(parameters: Any) -> bool:
     """Pending ones are computed, so that NumPy can check them."""
-    compute(parameters)
+    compute_pending(parameters)
     return not is_traced(parameters)
 
 

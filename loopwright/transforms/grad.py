@@ -16,24 +16,31 @@ from loopwright.graph.autodiff.modes import Forward, Tape
 from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
 from loopwright.graph.ir.tracers import Mode, Tangents, Tracer, primal
-from loopwright.numpy._core import scopes as _scopes
 from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
     Role,
+    as_result,
+    forced,
     new_array,
     peek,
     role_of,
-    standing_for,
-    unless_deferred,
+    tracer_like,
     value_of,
-    wrapped,
 )
 from loopwright.numpy._core.operands import without_subclass
-from loopwright.numpy._core.placing import placed
+from loopwright.numpy._core.placement import placed
 from loopwright.numpy._core.pytrees import flatten, like, tree_map
 from loopwright.numpy._core.storage import Original
-from loopwright.numpy._core.tracing import Deferred, current_recorder
+from loopwright.numpy._core.tracing import (
+    Borrow,
+    Deferred,
+    TraceState,
+    current_recorder,
+    current_state,
+    is_differentiating,
+    updated_state,
+)
 
 Function = Callable[..., Any]
 Positions = int | Sequence[int]
@@ -65,8 +72,8 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
             raise LoopwrightError(f"argnum is {argnum}, but {len(args)} arguments are positional.")
         places, tape = sorted({n % len(args) for n in positions}), Tape()
         leaves, build = flatten([args[n] for n in places])
-        with _lending() as loan:
-            with _inside(tape, loan):
+        with _borrowing() as borrow:
+            with _inside(tape, borrow):
                 inputs = list(map(tape.input, _differentiable(leaves)))
                 with _in_place_of(leaves, inputs) as arrays:
                     own = dict(zip(places, build(arrays), strict=True))
@@ -82,7 +89,7 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        if (recorder := current_recorder()) and not _scopes.is_differentiating():
+        if (recorder := current_recorder()) and not is_differentiating():
             return recorder.derivative(f, derivative, args, kwargs)
         return derivative(*args, **kwargs)
 
@@ -92,7 +99,7 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """`f(*primals)`, and a function from its cotangent to a tuple of those of the primals."""
     (leaves, build), tape = flatten(primals), Tape()
-    with _inside(tape, _scopes.Loan()):  # it never ends, as the function may be kept
+    with _inside(tape, Borrow()):  # it never ends, as the function may be kept
         inputs = list(map(tape.input, _differentiable(leaves)))
         with _in_place_of(leaves, inputs) as arrays:
             result = f(*build(arrays))
@@ -111,7 +118,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     if not (isinstance(primals, list | tuple) and isinstance(tangents, list | tuple)):
         raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
     (leaves, build), mode = flatten(primals), Forward()
-    with _lending() as loan, _inside(mode, loan):
+    with _borrowing() as borrow, _inside(mode, borrow):
         values = _differentiable(leaves)
         given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
         with _in_place_of(leaves, list(map(mode.input, values, given))) as arrays:
@@ -177,8 +184,8 @@ class CustomFunction:
             return self.function(*args, **kwargs)
         mode = max(tracers, key=lambda x: x.level).mode
         operands, notes = mode.unwrapped(values)
-        below = (x for x in (_scopes.current() or _scopes.Scope()).modes if x.level < mode.level)
-        with _scopes.entered(modes=tuple(below)):
+        below = (x for x in (current_state() or TraceState()).modes if x.level < mode.level)
+        with updated_state(modes=tuple(below)):
             result = self(*build(map(_copy_of, leaves, operands)), **kwargs)
         outputs, rebuild = flatten(result)
         results = [_value(x, f"a result of {self.name}") for x in outputs]
@@ -240,7 +247,7 @@ def _filled(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
     """The seeds, nested as `tree`, with zeros for the floats that have none."""
     zeros = (zeros_like(x) if hasattr(x, "dtype") and is_float(x.dtype) else None for x in values)
     own = (zero if seed is None else seed for zero, seed in zip(zeros, seeds, strict=True))
-    return flatten(tree)[1](None if x is None else wrapped(_fresh(x)) for x in own)
+    return flatten(tree)[1](None if x is None else as_result(_fresh(x)) for x in own)
 
 
 def _pulled(
@@ -252,20 +259,20 @@ def _pulled(
 
 
 @contextmanager
-def _lending() -> Iterator[_scopes.Loan]:
+def _borrowing() -> Iterator[Borrow]:
     try:
-        yield (loan := _scopes.Loan())
+        yield (borrow := Borrow())
     finally:
-        loan.is_over = True
+        borrow.is_over = True
 
 
 @contextmanager
-def _inside(mode: Mode, loan: _scopes.Loan) -> Iterator[None]:
-    scope = _scopes.current() or _scopes.Scope()
-    if not scope.modes and (recorder := current_recorder()):
+def _inside(mode: Mode, borrow: Borrow) -> Iterator[None]:
+    state = current_state() or TraceState()
+    if not state.modes and (recorder := current_recorder()):
         recorder.note_tape()
     try:
-        with _scopes.entered(modes=(*scope.modes, mode), loan=scope.loan or loan):
+        with updated_state(modes=(*state.modes, mode), borrow=state.borrow or borrow):
             yield
     finally:
         mode.is_open = False
@@ -274,18 +281,18 @@ def _inside(mode: Mode, loan: _scopes.Loan) -> Iterator[None]:
 @contextmanager
 def _in_place_of(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[Iterator[Any]]:
     """The arrays that the function gets. Each watches for writes to the one that it stands for."""
-    arrays, watched = list(map(standing_for, leaves, tracers)), []
+    arrays, watched = list(map(tracer_like, leaves, tracers)), []
     for leaf, tracer, array in zip(leaves, tracers, arrays, strict=True):
         if isinstance(primal(tracer), np.ndarray | Deferred) and role_of(leaf) is Role.ARRAY:
-            array._cell.original = Original(functools.partial(peek, leaf), tracer.value)
-            watched.append(array._cell)
+            array._storage.original = Original(functools.partial(peek, leaf), tracer.value)
+            watched.append(array._storage)
     try:
         yield iter(arrays)
-        for cell in watched:
-            cell.original.at_end()
+        for storage in watched:
+            storage.original.at_end()
     finally:
-        for cell in watched:
-            cell.original = None
+        for storage in watched:
+            storage.original = None
 
 
 def _value(x: Any, what: str) -> Value:
@@ -299,7 +306,7 @@ def _value(x: Any, what: str) -> Value:
 def _differentiable(leaves: Sequence[Any]) -> list[Value]:
     arrays = [type(x) is np.ndarray or isinstance(x, BaseArray) for x in leaves]
     if any(arrays) and (recorder := current_recorder()):
-        recorder.starts(grad, leaves[arrays.index(True)].size)
+        recorder.should_record(grad, leaves[arrays.index(True)].size)
     values = [
         as_value(placed(x) if is_array else _value(x, "each argument to differentiate by"))
         for x, is_array in zip(leaves, arrays, strict=True)
@@ -341,7 +348,7 @@ def _copy_of(leaf: Any, value: Any) -> Any:
     """What takes the place of `leaf`, if it has that value."""
     if not isinstance(value, Traced | np.ndarray):
         return value
-    value = value if role_of(leaf) is Role.ARRAY else unless_deferred(value)
+    value = value if role_of(leaf) is Role.ARRAY else forced(value)
     if isinstance(value, Traced) or (role := role_of(leaf)) is Role.ARRAY:
         return new_array(_fresh(value), role_of(leaf))
     return value.item() if role is Role.NUMBER and not isinstance(leaf, BaseArray) else value[()]
@@ -360,4 +367,4 @@ def _handed_over(values: Sequence[Any], others: Sequence[Any] = ()) -> Iterator[
             is_own = value.flags.writeable and getattr(owner, "size", -1) == value.size
             value = value if is_own and id(owner) not in seen else value.copy()
             seen.add(id(owner))
-        yield wrapped(value)
+        yield as_result(value)

@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 import loopwright.numpy as np
-from loopwright.numpy._core.dispatch import FUNCTIONS
+from loopwright.numpy._core.dispatch import OVERRIDES
 from tests.numpy.cases import DIFFERENTIABLE, INPUTS, OTHERS
 from tests.numpy.tracing import assert_same, leaves, replayed, traced
 
@@ -110,11 +110,11 @@ def functions_in(cases):
         owner, _, name = path.rpartition(".")
         is_method = owner and isinstance(ufunc := eval(f"numpy.{owner}"), numpy.ufunc)
         found.add((ufunc, name) if is_method else eval(f"numpy.{path}"))
-    return found & FUNCTIONS.keys()
+    return found & OVERRIDES.keys()
 
 
 def test_the_table_has_every_function():
-    ours = {key for key, f in FUNCTIONS.items() if getattr(f, "_traced", True) is not None}
+    ours = {key for key, f in OVERRIDES.items() if getattr(f, "_traced", True) is not None}
     assert not ours - functions_in(CASES)
 
 

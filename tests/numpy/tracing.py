@@ -7,9 +7,8 @@ import numpy
 
 import loopwright as lw
 from loopwright.graph.ir.node import bind, bind_call
-from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.arrays import BaseArray, peek, standing_for
-from loopwright.numpy._core.tracing import Deferred, Recorder, computed
+from loopwright.numpy._core.arrays import BaseArray, peek, tracer_like
+from loopwright.numpy._core.tracing import Deferred, Recorder, computed, updated_state
 
 
 class Interpreter(Recorder):
@@ -34,10 +33,10 @@ class Interpreter(Recorder):
     def compute(self, value):
         value.value = numpy.array(value.node, order="C")
 
-    def starts(self, function, size):
+    def should_record(self, function, size):
         return False
 
-    def takes_inputs(self):
+    def is_recording(self):
         return False
 
     def flush(self):
@@ -55,15 +54,15 @@ def leaves(result):
 
 def traced(function, *arrays):
     """The leaves of the result, by the primitives that `lw.jit` would compile."""
-    with _scopes.entered(recorder=(interpreter := Interpreter())):
-        inputs = [standing_for(x, interpreter.pending(numpy.array(x))) for x in arrays]
+    with updated_state(recorder=(interpreter := Interpreter())):
+        inputs = [tracer_like(x, interpreter.pending(numpy.array(x))) for x in arrays]
         found = [peek(x) if isinstance(x, BaseArray) else x for x in leaves(function(*inputs))]
     return [numpy.asarray(computed(x)) for x in found]
 
 
 def replayed(function, *arrays):
     """The result of `function` from native code, however long that takes to compile."""
-    with mock.patch("loopwright.transforms.jit.budget.ALLOWANCE", math.inf):
+    with mock.patch("loopwright.transforms.jit.budget.INITIAL_SECONDS", math.inf):
         compiled = lw.jit(function)
     with numpy.errstate(all="ignore"):
         compiled(*arrays)

@@ -207,9 +207,9 @@ def check(seed, is_native):
     source = Writer(seed).program()
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", lw.EagerWarning)
-        stack.enter_context(mock.patch.object(segments, "FEWEST_ELEMENTS", 0))
-        stack.enter_context(mock.patch.object(segments, "_PATIENCE", 64 if seed % 4 == 0 else 1e9))
-        stack.enter_context(mock.patch.object(recording, "_LONG", 48 if seed % 2 else 3))
+        stack.enter_context(mock.patch.object(segments, "MIN_ELEMENTS", 0))
+        stack.enter_context(mock.patch.object(segments, "_MAX_PENALTY", 1e9 if seed % 4 else 64))
+        stack.enter_context(mock.patch.object(recording, "_MAX_OPS", 48 if seed % 2 else 3))
         if not is_native:
             stack.enter_context(mock.patch.object(budget.Budget, "compile", interpreted))
         wanted, _ = history(source, seed, numpy, lambda f: f, lambda x: x)

@@ -22,8 +22,8 @@ def compiled(monkeypatch):
     """The graphs that would have been compiled. NumPy runs them, so no time tells against them."""
     graphs = []
     monkeypatch.setattr(budget.Budget, "compile", lambda *x: graphs.append(x[1]) or interpreted(*x))
-    monkeypatch.setattr("loopwright.transforms.jit.deferred.segments.CHANCES", 1e9)
-    monkeypatch.setattr("loopwright.transforms.jit.replayed.replay.CHANCES", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.deferred.segments.MAX_SLOW_RUNS", 1e9)
+    monkeypatch.setattr("loopwright.transforms.jit.replayed.replay.MAX_SLOW_RUNS", 1e9)
     return graphs
 
 
@@ -211,7 +211,7 @@ def test_loops_give_numpys_answer_and_compile_little(name, module, compiled):
 
 
 def test_past_its_allowance_a_function_compiles_only_what_it_has_earned(compiled, monkeypatch):
-    monkeypatch.setattr(budget, "ALLOWANCE", -1e6)
+    monkeypatch.setattr(budget, "INITIAL_SECONDS", -1e6)
     f = lw.jit(lambda x: np.tanh(x) * 2)
     for _ in range(3):
         numpy.testing.assert_allclose(f(LARGE), numpy.tanh(LARGE) * 2)
@@ -220,7 +220,7 @@ def test_past_its_allowance_a_function_compiles_only_what_it_has_earned(compiled
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_a_long_compilation_shows_its_progress_on_a_terminal(is_terminal, monkeypatch):
-    monkeypatch.setattr(budget, "_SHOWN", 0)
+    monkeypatch.setattr(budget, "_PROGRESS_SECONDS", 0)
     monkeypatch.setattr("sys.stderr", stream := io.StringIO())
     stream.isatty = lambda: is_terminal
     (f := lw.jit(lambda x: x + 1))(X), f(X)

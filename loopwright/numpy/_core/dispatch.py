@@ -11,34 +11,34 @@ import numpy as np
 from loopwright.graph.ir.node import Traced
 from loopwright.numpy._core.arrays import (
     BaseArray,
+    as_result,
     assign,
     snapshot,
-    wrapped,
 )
 from loopwright.numpy._core.fallbacks import (
-    by_numpy,
+    call_numpy,
     fall_back,
     falling_back,
     is_writer,
     name_of,
     named_after,
 )
-from loopwright.numpy._core.layouts import as_by, on_corners
+from loopwright.numpy._core.layouts import layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import (
     Function,
     UnsupportedError,
     can_compute,
     eagerly,
-    is_for_numpy,
     is_subclass,
     operand,
+    runs_in_numpy,
     static,
 )
 
-Like = Any
+ArrayLike = Any
 """The annotation of a parameter that may be traced."""
 
-FUNCTIONS: dict[Any, Function] = {}
+OVERRIDES: dict[Any, Function] = {}
 """Ours, for each of NumPy's functions and ufuncs that has one."""
 
 # NumPy is not asked for the layout of these. Ours is the same, and asking would be slow, or would
@@ -69,21 +69,26 @@ def implements(
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
-        writes, model = is_writer(name), on_corners(original) if original is np.einsum else original
+        writes, model = (
+            is_writer(name),
+            on_small_slices(original) if original is np.einsum else original,
+        )
 
         @named_after(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             is_shared = is_view and not (args and is_subclass(args[0]))
-            is_urgent = writes or original is np.apply_along_axis or kwargs.get("out") is not None
-            if not is_shared and is_for_numpy(original, args, kwargs, is_urgent):
-                return by_numpy(original, args, kwargs, writes)
+            must_run_now = (
+                writes or original is np.apply_along_axis or kwargs.get("out") is not None
+            )
+            if not is_shared and runs_in_numpy(original, args, kwargs, must_run_now):
+                return call_numpy(original, args, kwargs, writes)
             try:
                 return by_primitives(args, kwargs)
             except UnsupportedError:
-                if is_urgent or not can_compute((args, kwargs)):
+                if must_run_now or not can_compute((args, kwargs)):
                     return fall_back(original, args, kwargs, name)
             except Exception:
-                if is_urgent or not can_compute((args, kwargs)):
+                if must_run_now or not can_compute((args, kwargs)):
                     raise
             return eagerly(function, args, kwargs)  # for NumPy's own result, or its own error
 
@@ -101,10 +106,10 @@ def implements(
             result = traced(*own, *args[len(places) :], **options)
             result = _results(result)
             if not is_view and original not in _LAID_OUT and kwargs.get("out") is None:
-                result = as_by(model, result, (args, kwargs), original in _REORDERING)
-            return written(result, kwargs.get("out"))
+                result = layout_from_numpy(model, result, (args, kwargs), original in _REORDERING)
+            return write_out(result, kwargs.get("out"))
 
-        FUNCTIONS[key or original] = function
+        OVERRIDES[key or original] = function
         return function
 
     return decorate
@@ -122,12 +127,12 @@ def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tu
     return args[:count], {**dict(zip(names, args[count:], strict=True)), **kwargs}
 
 
-def ours(original: Any) -> Function:
+def override_of(original: Any) -> Function:
     """Our version of a NumPy function, or else one that falls back to it."""
-    return FUNCTIONS.get(original) or falling_back(original)
+    return OVERRIDES.get(original) or falling_back(original)
 
 
-def written(result: Any, out: Any) -> Any:
+def write_out(result: Any, out: Any) -> Any:
     """`result`, or else `out` once it has been assigned that."""
     if out is None:
         return result
@@ -147,7 +152,7 @@ def _results(result: Any) -> Any:
     if isinstance(result, BaseArray):
         return result
     if isinstance(result, Traced | np.ndarray):
-        return wrapped(snapshot(result))
+        return as_result(snapshot(result))
     if hasattr(result, "_fields"):
         return type(result)(*map(_results, result))
     return type(result)(map(_results, result)) if type(result) in (list, tuple) else result

@@ -17,16 +17,22 @@ from loopwright.numpy._core.arrays import (
     BaseArray,
     Role,
     assign,
-    known,
     new_array,
     peek,
     role_of,
     share,
-    sharing,
+    shared_array,
+    to_numpy,
     value_of,
     writable,
 )
-from loopwright.numpy._core.operands import Function, are_numbers, compute, is_traced, mapped
+from loopwright.numpy._core.operands import (
+    Function,
+    are_numbers,
+    compute_pending,
+    is_traced,
+    map_nested,
+)
 from loopwright.numpy._core.tracing import current_recorder
 
 _WRITERS = {
@@ -59,7 +65,7 @@ def falling_back(original: Any, name: str | None = None) -> Function:
     return function
 
 
-def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool = False) -> Any:
+def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool = False) -> Any:
     """Calls NumPy on known values. Unless it `writes` its first argument, it writes only `out`."""
     given: dict[int, Any] = {}
 
@@ -78,10 +84,10 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
     own = [
         x
         if type(x) is list and are_numbers(x)
-        else mapped(target if writes and not n else plain, x)
+        else map_nested(target if writes and not n else plain, x)
         for n, x in enumerate(args)
     ]
-    options = {key: mapped(target if key == "out" else plain, x) for key, x in kwargs.items()}
+    options = {key: map_nested(target if key == "out" else plain, x) for key, x in kwargs.items()}
 
     outs = set(map(id, as_list(kwargs["out"]))) if "out" in kwargs else ()
 
@@ -91,19 +97,19 @@ def by_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool
         if id(x) in given:
             return given[id(x)]
         if x.base is None:
-            return sharing(x) if id(x) in map(id, (*own, *options.values())) else new_array(x)
+            return shared_array(x) if id(x) in map(id, (*own, *options.values())) else new_array(x)
         for array in given.values():
             if np.may_share_memory(x, peek(array)):
                 share(array)
                 if not np.may_share_memory(x, peek(array)):
                     moved.append(array)
-        return sharing(x)
+        return shared_array(x)
 
     moved: list[Any] = []  # arrays that left their memory to a tape, so a view must be made anew
     found = function(*own, **options)
     is_named = hasattr(found, "_fields")
-    results = type(found)(*map(result, found)) if is_named else mapped(result, found)
-    return by_numpy(function, args, kwargs, writes) if moved else results
+    results = type(found)(*map(result, found)) if is_named else map_nested(result, found)
+    return call_numpy(function, args, kwargs, writes) if moved else results
 
 
 def fall_back(
@@ -113,16 +119,16 @@ def fall_back(
     name = name or name_of(function)
     if recorder := current_recorder():
         recorder.note_fallback(name)
-        compute((args, kwargs))
+        compute_pending((args, kwargs))
     with _lock:
         _counts[name] += 1
     if not is_traced((args, kwargs)):
-        return by_numpy(function, args, kwargs, is_writer(name))
+        return call_numpy(function, args, kwargs, is_writer(name))
     arrays: list[Any] = []
-    mapped(lambda x: arrays.append(x) if _is_operand(x) else None, (args, kwargs))
+    map_nested(lambda x: arrays.append(x) if _is_operand(x) else None, (args, kwargs))
     values, places = [value_of(x) for x in arrays], {id(x): n for n, x in enumerate(arrays)}
     roles = list(map(role_of, arrays))
-    template = mapped(lambda x: _Place(places[id(x)]) if id(x) in places else x, (args, kwargs))
+    template = map_nested(lambda x: _Place(places[id(x)]) if id(x) in places else x, (args, kwargs))
 
     def call(*given: Any) -> Any:
         def filled(x: Any) -> Any:
@@ -130,14 +136,14 @@ def fall_back(
                 return given[x].item() if roles[x] is Role.NUMBER else given[x]
             return value_of(x) if isinstance(x, BaseArray) else x
 
-        own, options = mapped(filled, template)
+        own, options = map_nested(filled, template)
         return function(*own, **options)
 
-    examples = [np.array(known(primal(x))) for x in values]
+    examples = [np.array(to_numpy(primal(x))) for x in values]
     before, result = [x.tobytes() for x in examples], call(*examples)
     changed = [n for n, x in enumerate(examples) if x.tobytes() != before[n]]
     outputs: list[Any] = [examples[n] for n in changed]
-    mapped(outputs.append, tuple(result) if isinstance(result, tuple) else result)
+    map_nested(outputs.append, tuple(result) if isinstance(result, tuple) else result)
     if any(type(x) is Tracer for x in values) and not all(map(_has_no_derivative, outputs)):
         raise LoopwrightError(
             f"{name} falls back to NumPy here, and has no derivative.\n  Use lw.stop_gradient on "
@@ -145,7 +151,7 @@ def fall_back(
         )
     for n in changed:
         assign(arrays[n], examples[n])
-    return by_numpy(lambda: result, (), {})
+    return call_numpy(lambda: result, (), {})
 
 
 def _is_operand(x: Any) -> bool:

@@ -138,7 +138,7 @@ def _fraction(x: Value) -> Value:
     return G.where(G.isinf(x), 0, G.subtract(x, G.trunc(x)))
 
 
-def counting(product: Formula) -> Formula:
+def allowing_bools(product: Formula) -> Formula:
     """A sum of products of bools says whether it has any term."""
 
     def formula(*xs: Value) -> Any:
@@ -152,7 +152,7 @@ def counting(product: Formula) -> Formula:
 def matrix_product(a: Value, b: Value) -> Any:
     if len(a.shape) == len(b.shape) == 2 and a.shape[1] == b.shape[0] and a.dtype.kind == "f":
         return bind(PRODUCT, a, b, subscripts="ab,bc->ac")
-    return counting(G.matmul)(a, b)
+    return allowing_bools(G.matmul)(a, b)
 
 
 def _contraction(subscripts: str, first: int, second: int) -> Formula:
@@ -161,7 +161,7 @@ def _contraction(subscripts: str, first: int, second: int) -> Formula:
             raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit {subscripts}.")
         return G.einsum(subscripts, a, b)
 
-    return counting(formula)
+    return allowing_bools(formula)
 
 
 Ufunc(np.add, _on_bools(G.bitwise_or, G.add), G.add.primitive)

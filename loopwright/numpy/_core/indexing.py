@@ -14,20 +14,27 @@ from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
     Role,
+    as_result,
     assign,
-    known,
     new_array,
     peek,
     role_of,
     snapshot,
+    to_numpy,
     value_of,
     viewed,
-    wrapped,
     writable,
 )
-from loopwright.numpy._core.layouts import as_by
-from loopwright.numpy._core.operands import compute, holds, is_traced, mapped, operand, static
-from loopwright.numpy._core.views import Sliced, Taken, Transposed, View, seen
+from loopwright.numpy._core.layouts import layout_from_numpy
+from loopwright.numpy._core.operands import (
+    all_true,
+    compute_pending,
+    is_traced,
+    map_nested,
+    operand,
+    static,
+)
+from loopwright.numpy._core.views import Sliced, Taken, Transposed, View, apply_views
 
 _ALL = slice(None)
 _SCALARS = frozenset((*NUMBERS, *np.sctypeDict.values()))
@@ -42,24 +49,24 @@ def get_item(x: Any, key: Any) -> Any:
         if ... in items:
             return viewed(x, Sliced(items))
         view = Sliced((*items, ...))
-        return wrapped(view(value)) if _is_element(items, x.shape) else viewed(x, view)
+        return as_result(view(value)) if _is_element(items, x.shape) else viewed(x, view)
     if type(value) is np.ndarray and not is_traced(items):
-        result = value[plain := mapped(_plain, key)]
+        result = value[plain := map_nested(_plain, key)]
         if type(result) is not np.ndarray:
             return result
         items = plain if type(plain) is tuple else (plain,)
         if all(map(_is_basic, items)):
             return get_item(x, items)
         return new_array(result)
-    if compute((x, items)):  # its shape, or an error, depends on the values of the indices
+    if compute_pending((x, items)):  # its shape, or an error, depends on the values of the indices
         return get_item(x, key)
     views, is_view = views_for(items, x.shape)
     if not is_view:
-        result = wrapped(snapshot(seen(views, value_of(x))))
-        return as_by(operator.getitem, result, ((x, items), {}), len(items) > 1)
+        result = as_result(snapshot(apply_views(views, value_of(x))))
+        return layout_from_numpy(operator.getitem, result, ((x, items), {}), len(items) > 1)
     for step in views:
         x = viewed(x, step)
-    return x if x.shape or any(item is ... for item in items) else wrapped(value_of(x))
+    return x if x.shape or any(item is ... for item in items) else as_result(value_of(x))
 
 
 def set_item(x: Any, key: Any, new: Any) -> None:
@@ -70,9 +77,9 @@ def set_item(x: Any, key: Any, new: Any) -> None:
         target[key] = new
         return
     if not (is_traced(new) or is_traced(key)) and (target := writable(x)) is not None:
-        target[mapped(_plain, key)] = peek(new)
+        target[map_nested(_plain, key)] = peek(new)
         return
-    if compute((x, key, new)):
+    if compute_pending((x, key, new)):
         set_item(x, key, new)
         return
     value = operand(new, x.dtype)
@@ -94,8 +101,8 @@ def _check_range(scalar: Value, dtype: np.dtype[Any]) -> None:
     if dtype.kind != "i" or np.can_cast(scalar.dtype, dtype):
         return
     whole, bound = G.trunc(G.cast(primal(scalar), np.float64)), float(np.iinfo(dtype).max + 1)
-    if not holds(G.bitwise_and(whole >= -bound, whole < bound)):
-        np.empty(1, dtype)[0] = known(primal(scalar))[()]
+    if not all_true(G.bitwise_and(whole >= -bound, whole < bound)):
+        np.empty(1, dtype)[0] = to_numpy(primal(scalar))[()]
 
 
 def mask_of(item: Any, shape: Shape) -> Value | None:
@@ -238,7 +245,7 @@ def _positions(item: Any, extents: Shape) -> list[Any]:
     if index.dtype.kind == "b":
         if index.shape != extents:
             raise IndexError(f"a mask of shape {index.shape} cannot index the extents {extents}.")
-        return list(np.nonzero(np.atleast_1d(known(index))))
+        return list(np.nonzero(np.atleast_1d(to_numpy(index))))
     return [index]
 
 

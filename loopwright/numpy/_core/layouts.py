@@ -9,34 +9,36 @@ import numpy as np
 
 from loopwright.graph.ir.node import Traced
 from loopwright.numpy._core.arrays import BaseArray, layout_of, new_array, peek
-from loopwright.numpy._core.operands import Function, mapped, operand
-from loopwright.numpy._core.views import ReadOnly, Transposed, stand_in, unless_row_major
+from loopwright.numpy._core.operands import Function, map_nested, operand
+from loopwright.numpy._core.views import ReadOnly, Transposed, dummy, unless_row_major
 
 
-def elementwise(result: Any, operands: Sequence[Any]) -> Any:
+def elementwise_layout(result: Any, operands: Sequence[Any]) -> Any:
     """A new array, with the layout that NumPy gives a function of each element of `operands`."""
     if len(result.shape) > 1 and any(map(_may_be_permuted, operands)):
         arrays = (x for x in operands if not np.isscalar(x))
-        whole = stand_in(result.shape)  # a mask may have widened the result
+        whole = dummy(result.shape)  # a mask may have widened the result
         layouts = [*map(_layout, arrays), whole]
         types: Any = [*(x.dtype for x in layouts), result.dtype]
         walk = np.nditer([*layouts, None], ["zerosize_ok"], op_dtypes=types)
-        result._cell.strides = unless_row_major(walk.operands[-1])
+        result._storage.strides = unless_row_major(walk.operands[-1])
     return result
 
 
-def in_order(copy: Any, source: Any, order: Any) -> Any:
+def copy_layout(copy: Any, source: Any, order: Any) -> Any:
     """A new array, with the layout that NumPy gives a copy of `source` in that `order`."""
     if order == "F":
-        copy._cell.strides = unless_row_major(np.empty(copy.shape, copy.dtype, "F"))
+        copy._storage.strides = unless_row_major(np.empty(copy.shape, copy.dtype, "F"))
     elif order != "C" and _may_be_permuted(source):
         model = layout_of(source) if isinstance(source, BaseArray) else source
         layout = np.empty_like(model, copy.dtype, order or "K", shape=copy.shape)
-        copy._cell.strides = unless_row_major(layout)
+        copy._storage.strides = unless_row_major(layout)
     return copy
 
 
-def as_by(function: Function, results: Any, arguments: tuple[Any, Any], always: bool) -> Any:
+def layout_from_numpy(
+    function: Function, results: Any, arguments: tuple[Any, Any], always: bool
+) -> Any:
     """`results`, each with the order of axes that NumPy's `function` gives it.
 
     That is row-major if all the `arguments` (positional, named) are, unless it must `always` be
@@ -46,13 +48,13 @@ def as_by(function: Function, results: Any, arguments: tuple[Any, Any], always: 
     if not any(map(_has_an_order, parts)):
         return results
     given: list[Any] = []
-    mapped(given.append, arguments)
+    map_nested(given.append, arguments)
     if not (always or any(map(_may_be_permuted, given))):
         return results
-    cells = {x._cell for x in given if isinstance(x, BaseArray)}
-    if any(getattr(x, "_cell", None) in cells for x in parts):  # it worked in place
+    storages = {x._storage for x in given if isinstance(x, BaseArray)}
+    if any(getattr(x, "_storage", None) in storages for x in parts):  # it worked in place
         return results
-    args, kwargs = mapped(_stand_in, arguments)
+    args, kwargs = map_nested(_zeros_for, arguments)
     try:
         with np.errstate(all="ignore"):
             models = function(*args, **kwargs)
@@ -60,12 +62,12 @@ def as_by(function: Function, results: Any, arguments: tuple[Any, Any], always: 
         return results
     for x, model in zip(parts, models if parts is results else [models], strict=True):
         if _has_an_order(x):
-            x._cell, x._views = new_array(peek(x))._cell, ()
-            x._cell.strides = unless_row_major(np.empty_like(model, x.dtype, shape=x.shape))
+            x._storage, x._views = new_array(peek(x))._storage, ()
+            x._storage.strides = unless_row_major(np.empty_like(model, x.dtype, shape=x.shape))
     return results
 
 
-def on_corners(product: Function) -> Function:
+def on_small_slices(product: Function) -> Function:
     """A model of it for `as_by`. Two elements along each axis give the same layout, at no cost."""
 
     def model(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +81,7 @@ def _has_an_order(x: Any) -> bool:
     return isinstance(x, BaseArray) and len(x.shape) > 1 and isinstance(peek(x), Traced)
 
 
-def _stand_in(x: Any) -> Any:
+def _zeros_for(x: Any) -> Any:
     if not isinstance(x, BaseArray):
         return x
     return layout_of(x) if x.shape else layout_of(x)[()]
@@ -97,5 +99,7 @@ def _may_be_permuted(x: Any) -> bool:
         return type(x) is np.ndarray and not x.flags.c_contiguous
     if x._views and any(type(view) in (Transposed, ReadOnly) for view in x._views):
         return True
-    root = x._cell.value
-    return not root.flags.c_contiguous if type(root) is np.ndarray else x._cell.strides is not None
+    root = x._storage.value
+    return (
+        not root.flags.c_contiguous if type(root) is np.ndarray else x._storage.strides is not None
+    )

@@ -11,19 +11,19 @@ import numpy as np
 from loopwright.numpy._core.arrays import (
     BaseArray,
     Role,
+    base_array,
     concrete,
     exported,
     layout_of,
     new_array,
     peek,
     viewed,
-    whole_of,
     writable,
 )
-from loopwright.numpy._core.dispatch import ours
-from loopwright.numpy._core.fallbacks import by_numpy, fall_back
-from loopwright.numpy._core.layouts import in_order
-from loopwright.numpy._core.operands import compute, is_traced
+from loopwright.numpy._core.dispatch import override_of
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back
+from loopwright.numpy._core.layouts import copy_layout
+from loopwright.numpy._core.operands import compute_pending, is_traced
 from loopwright.numpy._core.tracing import Deferred
 from loopwright.numpy._core.views import Transposed
 
@@ -32,23 +32,23 @@ Method = Callable[..., Any]
 
 def _as_function(original: Any) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return ours(original)(self, *args, **kwargs)
+        return override_of(original)(self, *args, **kwargs)
 
     return method
 
 
 def _in_place(original: Any) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> None:
-        compute((self, args))
+        compute_pending((self, args))
         if (target := writable(self)) is not None:
             getattr(target, original.__name__)(*args, **kwargs)
         else:
-            self[...] = ours(original)(self, *args, **kwargs)
+            self[...] = override_of(original)(self, *args, **kwargs)
 
     return method
 
 
-def _leaving(name: str) -> Method:
+def _on_numpy_value(name: str) -> Method:
     """A method whose result is no array of ours, and so cannot have a derivative."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,8 +89,16 @@ class Methods(BaseArray):
     nonzero, searchsorted = _as_function(np.nonzero), _as_function(np.searchsorted)
     round = _as_function(np.round)
     sort, partition = _in_place(np.sort), _in_place(np.partition)
-    item, tolist, tobytes = _leaving("item"), _leaving("tolist"), _leaving("tobytes")
-    tofile, dump, dumps = _leaving("tofile"), _leaving("dump"), _leaving("dumps")
+    item, tolist, tobytes = (
+        _on_numpy_value("item"),
+        _on_numpy_value("tolist"),
+        _on_numpy_value("tobytes"),
+    )
+    tofile, dump, dumps = (
+        _on_numpy_value("tofile"),
+        _on_numpy_value("dump"),
+        _on_numpy_value("dumps"),
+    )
     byteswap, getfield = _falling_back("byteswap"), _falling_back("getfield")
 
     device = "cpu"
@@ -121,7 +129,7 @@ class Methods(BaseArray):
 
     @property
     def base(self) -> Any:
-        return whole_of(self._cell) if _with_memory(self)._views else None
+        return base_array(self._storage) if _with_memory(self)._views else None
 
     @property
     def data(self) -> Any:
@@ -137,11 +145,11 @@ class Methods(BaseArray):
 
     @property
     def mT(self) -> Any:
-        return ours(np.matrix_transpose)(self)
+        return override_of(np.matrix_transpose)(self)
 
     @property
     def real(self) -> Any:
-        return ours(np.real)(self)
+        return override_of(np.real)(self)
 
     @real.setter
     def real(self: Any, new: Any) -> None:
@@ -149,7 +157,7 @@ class Methods(BaseArray):
 
     @property
     def imag(self) -> Any:
-        return ours(np.imag)(self)
+        return override_of(np.imag)(self)
 
     @imag.setter
     def imag(self: Any, new: Any) -> None:
@@ -164,10 +172,10 @@ class Methods(BaseArray):
         Flat(self)[:] = new
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return ours(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
+        return override_of(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
-        return ours(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+        return override_of(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()
@@ -176,7 +184,7 @@ class Methods(BaseArray):
         value = peek(self)
         if type(value) is np.ndarray:
             return new_array(value.copy(order), self._role)
-        return in_order(new_array(value, self._role), self, order)
+        return copy_layout(new_array(value, self._role), self, order)
 
     def __copy__(self) -> Any:
         return self.copy("K")
@@ -188,11 +196,11 @@ class Methods(BaseArray):
 
     def astype(self, dtype: Any, *args: Any, copy: bool = True, **kwargs: Any) -> Any:
         if not is_traced(self):
-            return by_numpy(np.ndarray.astype, (self, dtype, *args), {**kwargs, "copy": copy})
+            return call_numpy(np.ndarray.astype, (self, dtype, *args), {**kwargs, "copy": copy})
         np.empty(0, self.dtype).astype(dtype, *args, **kwargs)  # NumPy checks `casting`
         if (order := args[0] if args else kwargs.get("order", "K")) != "K":
-            return ours(np.array)(self, dtype, copy=copy or None, order=order)
-        return ours(np.astype)(self, dtype, copy=copy)
+            return override_of(np.array)(self, dtype, copy=copy or None, order=order)
+        return override_of(np.astype)(self, dtype, copy=copy)
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _falling_back("view")(self, *args, **kwargs) if args or kwargs else self[...]
@@ -201,13 +209,13 @@ class Methods(BaseArray):
         self[...] = value
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
-        return ours(np.clip)(self, min, max, out=out)
+        return override_of(np.clip)(self, min, max, out=out)
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
-        return ours(np.compress)(condition, self, axis)
+        return override_of(np.compress)(condition, self, axis)
 
     def conjugate(self) -> Any:
-        return ours(np.conjugate)(self) if self.dtype.kind == "c" else self
+        return override_of(np.conjugate)(self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
@@ -221,7 +229,7 @@ class Methods(BaseArray):
     def is_integer(self) -> bool:
         if self._role is Role.ARRAY:
             raise TypeError("is_integer() is for scalars.")
-        return bool(ours(np.equal)(ours(np.remainder)(self, 1), 0))
+        return bool(override_of(np.equal)(override_of(np.remainder)(self, 1), 0))
 
 
 class Flat:
@@ -241,12 +249,12 @@ class Flat:
         return found.copy() if found.shape else found
 
     def __setitem__(self, key: Any, new: Any) -> None:
-        compute((self.base, key, new))
+        compute_pending((self.base, key, new))
         if not is_traced((key, new)) and (target := writable(self.base)) is not None:
             target.flat[peek(key)] = peek(new)
             return
         line = self.base.flatten()
-        line[key] = ours(np.resize)(new, line[key].shape)
+        line[key] = override_of(np.resize)(new, line[key].shape)
         self.base[...] = line.reshape(self.base.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 from loopwright.numpy._core import formulas  # noqa: F401 (it fills FUNCTIONS)
 from loopwright.numpy._core.arrays import BaseArray, Role, concrete, exported, new_array, peek
 from loopwright.numpy._core.devices import current_gpu
-from loopwright.numpy._core.dispatch import FUNCTIONS, ours
-from loopwright.numpy._core.fallbacks import by_numpy, fall_back
+from loopwright.numpy._core.dispatch import OVERRIDES, override_of
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.indexing import get_item, set_item
 from loopwright.numpy._core.methods import Methods
-from loopwright.numpy._core.operands import compute, is_subclass, is_traced, mapped
-from loopwright.numpy._core.scopes import current
+from loopwright.numpy._core.operands import compute_pending, is_subclass, is_traced, map_nested
+from loopwright.numpy._core.tracing import current_state
 from loopwright.numpy._core.ufunc import ufunc_for
 
 Operator = Callable[..., Any]
@@ -26,7 +26,7 @@ _REPEATED = (list, tuple, str)
 _AS_THEY_ARE = (list, tuple, str, bytes, bytearray, memoryview, range)
 
 
-def _has_rules(x: Any) -> bool:
+def _is_foreign_array(x: Any) -> bool:
     """Whether it is another library's array, such as a sparse one, to which NumPy may give way."""
     is_array = hasattr(x, "__array_priority__") or hasattr(x, "__array_ufunc__")
     return is_array and not isinstance(x, np.generic)
@@ -40,11 +40,11 @@ def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator
     def plain(self: ndarray, other: Any) -> Any:
         if type(other) in _USUAL:
             return apply(self, other)
-        if _has_rules(other):
+        if _is_foreign_array(other):
             if getattr(other, "__array_ufunc__", True) is None:
                 return NotImplemented
-            if compute(self) or not is_traced(self):
-                return by_numpy(python, (self, other), {})
+            if compute_pending(self) or not is_traced(self):
+                return call_numpy(python, (self, other), {})
         if type(other) in _REPEATED and self._role is Role.NUMBER:
             return NotImplemented  # as in `n * [0]`, which repeats the list
         return apply(self, other)
@@ -54,8 +54,8 @@ def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator
             return apply(other, self)
         if type(other) in _REPEATED and self._role is Role.NUMBER:
             return NotImplemented
-        if is_subclass(other) and (compute(self) or not is_traced(self)):
-            return by_numpy(python, (other, self), {})
+        if is_subclass(other) and (compute_pending(self) or not is_traced(self)):
+            return call_numpy(python, (other, self), {})
         return apply(other, self)
 
     def in_place(self: ndarray, other: Any) -> Any:
@@ -111,7 +111,7 @@ class ndarray(Methods, metaclass=_AnyArray):
     __array_priority__ = 1.0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return by_numpy(np.ndarray, args, kwargs)
+        return call_numpy(np.ndarray, args, kwargs)
 
     def __class_getitem__(cls, parameters: Any) -> Any:
         return cls
@@ -149,7 +149,7 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def __pow__(self, other: Any) -> Any:
         is_square = type(other) is int and other == 2 and self._role is Role.ARRAY
-        return FUNCTIONS[np.square](self) if is_square else self._power(other)
+        return OVERRIDES[np.square](self) if is_square else self._power(other)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -160,7 +160,7 @@ class ndarray(Methods, metaclass=_AnyArray):
         return (self[n] for n in range(len(self)))
 
     def __contains__(self, item: Any) -> bool:
-        return bool(ours(np.any)(self == item))
+        return bool(override_of(np.any)(self == item))
 
     def __bool__(self) -> bool:
         is_test = self.dtype.kind != "b" and self.size == 1 and is_traced(self)
@@ -172,7 +172,7 @@ class ndarray(Methods, metaclass=_AnyArray):
         return int(concrete(self))
 
     def __int__(self) -> int:
-        return int(concrete(ours(np.trunc)(self) if self._is_traced_float() else self))
+        return int(concrete(override_of(np.trunc)(self) if self._is_traced_float() else self))
 
     def __float__(self) -> float:
         return float(concrete(self, "float()"))
@@ -190,10 +190,10 @@ class ndarray(Methods, metaclass=_AnyArray):
         return int(self)
 
     def __floor__(self) -> int:
-        return int(ours(np.floor)(self))
+        return int(override_of(np.floor)(self))
 
     def __ceil__(self) -> int:
-        return int(ours(np.ceil)(self))
+        return int(override_of(np.ceil)(self))
 
     def __hash__(self) -> int:
         if self._role is Role.ARRAY:
@@ -221,22 +221,24 @@ class ndarray(Methods, metaclass=_AnyArray):
         return import_module("loopwright.numpy")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if ufunc in FUNCTIONS:
-            return getattr(FUNCTIONS[ufunc], method)(*args, **kwargs)
+        if ufunc in OVERRIDES:
+            return getattr(OVERRIDES[ufunc], method)(*args, **kwargs)
         name = ufunc.__name__ + f".{method}" * (method != "__call__")
         prefix = "numpy." * (getattr(np, ufunc.__name__, None) is ufunc)
         return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy's own functions give its own arrays if they can, for a library to pass to C."""
-        result = ours(function)(*map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()})
-        scope = current()
-        is_followed = scope and (scope.modes or (scope.recorder and scope.recorder.is_dry))
+        result = override_of(function)(
+            *map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()}
+        )
+        state = current_state()
+        is_followed = state and (state.modes or (state.recorder and state.recorder.is_dry))
         if is_followed or current_gpu() or result is kwargs.get("out"):
             return result
         if hasattr(result, "_fields"):
             return type(result)(*map(_plain, result))
-        return mapped(_plain, result)
+        return map_nested(_plain, result)
 
     def __repr__(self) -> str:
         return repr(self._shown())

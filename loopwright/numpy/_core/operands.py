@@ -18,15 +18,14 @@ from loopwright.numpy._core.arrays import (
     BaseArray,
     Role,
     concrete,
-    known,
     new_array,
     peek,
-    sharing,
+    shared_array,
+    to_numpy,
 )
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu, is_supported, on_gpu
-from loopwright.numpy._core.placing import placed
-from loopwright.numpy._core.scopes import current, entered
-from loopwright.numpy._core.tracing import Deferred, current_recorder
+from loopwright.numpy._core.placement import placed
+from loopwright.numpy._core.tracing import Deferred, current_recorder, current_state, updated_state
 
 Function = Callable[..., Any]
 
@@ -37,14 +36,14 @@ class UnsupportedError(Exception):
     """A traced implementation cannot take these arguments, so the call falls back to NumPy."""
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_nested(function: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `function` to what is in any lists, tuples, dicts and slices."""
     if type(tree) in (list, tuple):
-        return type(tree)([mapped(function, x) for x in tree])
+        return type(tree)([map_nested(function, x) for x in tree])
     if type(tree) is dict:
-        return {key: mapped(function, x) for key, x in tree.items()}
+        return {key: map_nested(function, x) for key, x in tree.items()}
     if type(tree) is slice:
-        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+        return slice(*map_nested(function, (tree.start, tree.stop, tree.step)))
     return function(tree)
 
 
@@ -60,18 +59,20 @@ def is_traced(tree: Any) -> bool:
     return kind is dict and any(map(is_traced, tree.values()))
 
 
-def is_for_numpy(function: Any, args: Any, kwargs: dict[str, Any], is_urgent: bool = False) -> bool:
+def runs_in_numpy(
+    function: Any, args: Any, kwargs: dict[str, Any], must_run_now: bool = False
+) -> bool:
     """Whether NumPy itself makes a call. One that `is_urgent`, as a write is, is not put off."""
-    if (recorder := current_recorder()) and (type(function) is np.ufunc or recorder.takes_inputs()):
+    if (recorder := current_recorder()) and (type(function) is np.ufunc or recorder.is_recording()):
         leaves = leaves_of((args, kwargs))
-        if is_urgent or not all(map(_is_ordinary, leaves)) or any(map(is_costly, leaves)):
-            compute(leaves)
+        if must_run_now or not all(map(_is_ordinary, leaves)) or any(map(is_costly, leaves)):
+            compute_pending(leaves)
         elif is_traced(leaves):
             return False
         elif isinstance(function, np.ufunc):  # any other has little to gain, and may give a view
             arrays = (x for x in leaves if isinstance(x, BaseArray | np.ndarray))
             size = max((math.prod(x.shape) for x in arrays), default=0)
-            if size > 1 and recorder.starts(function, size):
+            if size > 1 and recorder.should_record(function, size):
                 return False
     return not (is_traced(args) or (kwargs and is_traced(kwargs)) or is_for_gpu(args))
 
@@ -97,7 +98,7 @@ def _is_ordinary(x: Any) -> bool:
 def is_costly(x: Any) -> bool:
     """Whether putting off a read of it would take a large copy, as others may write its memory."""
     if isinstance(x, BaseArray):
-        x = peek(x) if x._cell.is_shared else None
+        x = peek(x) if x._storage.is_shared else None
     return type(x) is np.ndarray and x.nbytes > _LARGEST_COPY
 
 
@@ -108,7 +109,7 @@ def can_compute(tree: Any) -> bool:
     return not any(type(peek(x)) is Tracer for x in leaves_of(tree))
 
 
-def compute(tree: Any) -> bool:
+def compute_pending(tree: Any) -> bool:
     """Computes the pending arrays in `tree`, if that lets NumPy take them. Says whether it did."""
     if not can_compute(tree):
         return False
@@ -116,15 +117,15 @@ def compute(tree: Any) -> bool:
     return bool([x.computed() for x in pending])
 
 
-def holds(conditions: Value) -> bool:
+def all_true(conditions: Value) -> bool:
     """Whether all are true. A function that is replayed runs in Python again if they are not."""
     recorder, whole = current_recorder(), G.min(conditions)
-    return recorder.holds(whole) if recorder else bool(known(whole))
+    return recorder.is_true(whole) if recorder else bool(to_numpy(whole))
 
 
 def eagerly(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Makes a call as if there were no `jit`."""
-    with entered(recorder=None):
+    with updated_state(recorder=None):
         return function(*args, **kwargs)
 
 
@@ -144,7 +145,7 @@ def static(tree: Any, purpose: str) -> Any:
         value = concrete(x, purpose)
         return value.item() if x._role is Role.NUMBER else value[()]
 
-    return mapped(plain, tree)
+    return map_nested(plain, tree)
 
 
 def operand(x: Any, dtype: Any = None) -> Value:
@@ -205,9 +206,9 @@ def as_array(x: Any) -> Any:
         return new_array(peek(x), Role.SCALAR) if x._role is Role.NUMBER else x
     if is_traced(x):
         return new_array(operand(x))
-    if isinstance(x, np.matrix) and (scope := current()) is not None and scope.modes:
+    if isinstance(x, np.matrix) and (state := current_state()) is not None and state.modes:
         without_subclass(x)
-    return (new_array if type(x) in (list, tuple, *NUMBERS) else sharing)(np.asarray(x))
+    return (new_array if type(x) in (list, tuple, *NUMBERS) else shared_array)(np.asarray(x))
 
 
 def weak_type(x: Any) -> Any:

@@ -17,23 +17,23 @@ _BUDGET = 1 << 16  # bytes of an argument to compare at its reads, in all
 _LEAST = 1 << 8  # what a comparison counts as at least
 
 
-def has_other_names(cell: Any) -> bool:
+def has_aliases(storage: Any) -> bool:
     """Whether anything but `cell` can reach the memory of its `value`.
 
     The counts of references are set against those of a like array that has no other names.
     """
-    if type(cell.value) is not np.ndarray:
+    if type(storage.value) is not np.ndarray:
         return False
-    if cell.value.base is None:
-        return _references(cell) != _references(SimpleNamespace(value=np.empty(0)))
-    if type(cell.value.base) is not np.ndarray or not cell.value.base.flags.owndata:
+    if storage.value.base is None:
+        return _references(storage) != _references(SimpleNamespace(value=np.empty(0)))
+    if type(storage.value.base) is not np.ndarray or not storage.value.base.flags.owndata:
         return True
-    return _references(cell) != _references(SimpleNamespace(value=np.empty(1)[:]))
+    return _references(storage) != _references(SimpleNamespace(value=np.empty(1)[:]))
 
 
-def _references(cell: Any) -> tuple[int, int]:
-    is_view = cell.value.base is not None
-    return sys.getrefcount(cell.value), sys.getrefcount(cell.value.base) if is_view else 0
+def _references(storage: Any) -> tuple[int, int]:
+    is_view = storage.value.base is not None
+    return sys.getrefcount(storage.value), sys.getrefcount(storage.value.base) if is_view else 0
 
 
 class Original:

@@ -2,33 +2,65 @@
 
 from __future__ import annotations
 
-import contextvars
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright.graph.autodiff.modes import Tape
+from loopwright.graph.ir.effects import listening
 from loopwright.graph.ir.node import Node, Primitive, Shape, Traced, Value, bind, bind_call
-from loopwright.graph.ir.tracers import Tracer
+from loopwright.graph.ir.tracers import Mode, Tracer
 from loopwright.numpy._core.devices import on_host
-from loopwright.numpy._core.scopes import current
 from loopwright.runtime.devices import current_gpu
+
+
+class Borrow:
+    """While it lasts, a tape may hold the arrays that were lent, so they are copied on writing."""
+
+    is_over = False
+
+
+class TraceState(NamedTuple):
+    modes: tuple[Mode, ...] = ()  # the outermost first
+    borrow: Borrow | None = None
+    recorder: Recorder | None = None
+
+
+_current: ContextVar[TraceState | None] = ContextVar("trace_state", default=None)
+current_state = _current.get
+
+
+def is_differentiating() -> bool:
+    return (state := current_state()) is not None and bool(state.modes)
+
+
+@contextmanager
+def updated_state(**changes: Any) -> Iterator[None]:
+    state = (current_state() or TraceState())._replace(**changes)
+    token = _current.set(state)
+    try:
+        with listening(modes=state.modes):
+            yield
+    finally:
+        _current.reset(token)
 
 
 class Deferred(Traced):
     """It is *pending*, as a `node` of its recorder, until it has a `value`. That never changes."""
 
-    __slots__ = ("__weakref__", "dtype", "is_taken", "node", "recorder", "shape", "value")
+    __slots__ = ("__weakref__", "dtype", "is_owned", "node", "recorder", "shape", "value")
 
     node: Node
 
     def __init__(self, recorder: Recorder, shape: Shape, dtype: np.dtype[Any], value: Any) -> None:
         self.recorder, self.shape, self.dtype, self.value = recorder, shape, dtype, value
-        self.is_taken = False  # whether an array has the memory of the value as its own
+        self.is_owned = False  # whether an array has the memory of the value as its own
 
     def computed(self) -> Any:
         if self.value is None:
@@ -56,9 +88,9 @@ def computed(value: Any) -> Any:
     return value.computed() if isinstance(value, Deferred) else value
 
 
-def _error_state_variable() -> contextvars.ContextVar[Any]:
+def _error_state_variable() -> ContextVar[Any]:
     """Where `np.errstate` keeps its settings. It is far quicker to read than `np.geterr`."""
-    (context := contextvars.Context()).run(np.seterr, all="ignore")
+    (context := Context()).run(np.seterr, all="ignore")
     (variable,) = context
     return variable
 
@@ -89,18 +121,18 @@ class Recorder(ABC):
             return False
         return (
             warnings.filters is self._filters  # a `catch_warnings` block replaces the list
-            and (scope := current()) is not None
-            and scope.recorder is self
+            and (state := current_state()) is not None
+            and state.recorder is self
             and self.thread == get_ident()
             and current_gpu() is self.device
         )
 
     @abstractmethod
-    def starts(self, function: Hashable, size: int) -> bool:
+    def should_record(self, function: Hashable, size: int) -> bool:
         """Whether to record a call whose operands are all known. `size` is that of the largest."""
 
     @abstractmethod
-    def takes_inputs(self) -> bool:
+    def is_recording(self) -> bool:
         """Whether known operands should now be handed over as `Deferred` values."""
 
     @abstractmethod
@@ -135,7 +167,7 @@ class Recorder(ABC):
     ) -> list[Value]:
         return tape.pull(outputs, cotangents, inputs, is_last)
 
-    def holds(self, condition: Value) -> bool:
+    def is_true(self, condition: Value) -> bool:
         """Whether a bool without axes is true."""
         return bool(on_host(computed(condition)))
 
@@ -146,7 +178,7 @@ class Recorder(ABC):
     def note_tape(self) -> None:  # noqa: B027
         """Comes before a differentiation that is inside no other."""
 
-    def note_write(self, cell: Any, views: tuple[Any, ...], new: Value) -> None:  # noqa: B027
+    def note_write(self, storage: Any, views: tuple[Any, ...], new: Value) -> None:  # noqa: B027
         """Comes before a write that gives a cell a new value."""
 
     def note_fallback(self, name: str) -> None:  # noqa: B027
@@ -155,6 +187,6 @@ class Recorder(ABC):
 
 def current_recorder() -> Recorder | None:
     """A context may be copied into another thread, or outlive the call."""
-    if (scope := current()) is None or (recorder := scope.recorder) is None:
+    if (state := current_state()) is None or (recorder := state.recorder) is None:
         return None
     return recorder if recorder.thread == get_ident() else None

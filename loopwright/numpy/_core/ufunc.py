@@ -16,30 +16,29 @@ from loopwright.numpy._core.arrays import (
     BaseArray,
     Memory,
     Role,
+    as_result,
     new_array,
     peek,
     role_of,
     snapshot,
-    wrapped,
     writable,
 )
 from loopwright.numpy._core.devices import OnDevice, current_gpu, is_for_gpu
-from loopwright.numpy._core.dispatch import FUNCTIONS, written
-from loopwright.numpy._core.fallbacks import by_numpy, fall_back, falling_back
-from loopwright.numpy._core.layouts import as_by, elementwise, on_corners
+from loopwright.numpy._core.dispatch import OVERRIDES, write_out
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back, falling_back
+from loopwright.numpy._core.layouts import elementwise_layout, layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import (
     UnsupportedError,
     can_compute,
     eagerly,
     is_costly,
-    is_for_numpy,
     is_traced,
     operand,
+    runs_in_numpy,
     weak_type,
 )
-from loopwright.numpy._core.placing import placed
-from loopwright.numpy._core.scopes import current
-from loopwright.numpy._core.tracing import Deferred
+from loopwright.numpy._core.placement import placed
+from loopwright.numpy._core.tracing import Deferred, current_state
 
 _NUMBER = Role.NUMBER  # as looking it up is slow
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
@@ -68,23 +67,23 @@ class Ufunc:
         on_floats = partial(bind, primitive) if primitive else traced
         self._on_floats = on_floats if takes_floats else None
         self._is_usual = traced is not None and original.nout == 1
-        FUNCTIONS[original] = self
+        OVERRIDES[original] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._quickly(args)) is not None:
+        if not kwargs and (result := self._fast_path(args)) is not None:
             return result
         original, arity = self._original, self._arity
         if len(args) > arity:
             args, kwargs = args[:arity], {**kwargs, "out": args[arity:]}
         if self._traced is None:
             return fall_back(original, args, kwargs)
-        if len(args) < arity or is_for_numpy(original, args, kwargs, "out" in kwargs):
-            return by_numpy(original, args, kwargs)
+        if len(args) < arity or runs_in_numpy(original, args, kwargs, "out" in kwargs):
+            return call_numpy(original, args, kwargs)
         return self._by_primitives(self._traced, args, kwargs)
 
     def _by_primitives(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            return self._generally(traced, args, kwargs)
+            return self._general_path(traced, args, kwargs)
         except UnsupportedError:
             if not can_compute((args, kwargs)):
                 return fall_back(self._original, args, kwargs)
@@ -93,7 +92,7 @@ class Ufunc:
                 raise
         return eagerly(self, args, kwargs)  # for NumPy's own result, or its own error
 
-    def _quickly(self, args: tuple[Any, ...]) -> Any:
+    def _fast_path(self, args: tuple[Any, ...]) -> Any:
         """The result for our arrays and Python numbers, if they are all known or share a float.
 
         Nearly every operation of a training step comes through here, so it spares what calls it
@@ -116,9 +115,9 @@ class Ufunc:
                 size = value.size
             if dtype is not x._dtype:
                 is_uniform, dtype = is_uniform and dtype is None, x._dtype
-            if x._views or x._cell.strides:
+            if x._views or x._storage.strides:
                 is_row_major = False
-        if size >= 0 and not _is_put_off(self._original, size):
+        if size >= 0 and not _starts_recording(self._original, size):
             if current_gpu() is not None:
                 return None
             result = self._original(*values)
@@ -128,7 +127,7 @@ class Ufunc:
         try:
             for n, value in enumerate(values):
                 if (kind := type(value)) is Memory or kind is OnDevice:
-                    if args[n]._cell.is_shared and is_costly(args[n]):
+                    if args[n]._storage.is_shared and is_costly(args[n]):
                         return None
                     is_row_major = is_row_major and (kind is OnDevice or value.flags.c_contiguous)
                     values[n] = placed(args[n])
@@ -139,16 +138,16 @@ class Ufunc:
             return None  # the general way knows whose error to raise
         if is_row_major and result.shape:
             return new_array(result)
-        return self._laid_out(wrapped(result), args)
+        return self._laid_out(as_result(result), args)
 
     def _laid_out(self, result: Any, args: Any) -> Any:
         if not self._original.signature:
-            return elementwise(result, args)
+            return elementwise_layout(result, args)
         if len(result.shape) < (4 if self._original is np.matmul else 2):
             return result  # only the order of two or more batch axes can follow the operands
-        return as_by(on_corners(self._original), result, (args, {}), False)
+        return layout_from_numpy(on_small_slices(self._original), result, (args, {}), False)
 
-    def _generally(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _general_path(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
         if not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
             raise UnsupportedError
@@ -163,16 +162,16 @@ class Ufunc:
             if types[-1].kind != "b":  # so that the elements left out have a finite derivative
                 values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
         if original.nout > 1:
-            return tuple(self._laid_out(wrapped(x), args) for x in traced(*values))
+            return tuple(self._laid_out(as_result(x), args) for x in traced(*values))
         result = G.cast(traced(*values), types[-1])
         if where is not True:
             old = result if out is None else operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
-        return written(self._laid_out(wrapped(snapshot(result)), args), out)
+        return write_out(self._laid_out(as_result(snapshot(result)), args), out)
 
     def operator(self, *args: Any) -> Any:
         """As a Python operator, which makes a Python number of Python numbers."""
-        if (result := self._quickly(args)) is not None:
+        if (result := self._fast_path(args)) is not None:
             return result
         result = self(*args)
         if all(role_of(x) is Role.NUMBER for x in args):
@@ -200,7 +199,7 @@ class Ufunc:
         if not callable(found := getattr(self._original, name)) or name == "resolve_dtypes":
             return found
         title = f"numpy.{self.__name__}.{name}"
-        return FUNCTIONS.get((self._original, name)) or falling_back(found, title)
+        return OVERRIDES.get((self._original, name)) or falling_back(found, title)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ufunc_for, (self._original,)
@@ -209,14 +208,14 @@ class Ufunc:
         return repr(self._original)
 
 
-def _is_put_off(function: np.ufunc, size: int) -> bool:
-    if size < 2 or (scope := current()) is None or scope.recorder is None:
+def _starts_recording(function: np.ufunc, size: int) -> bool:
+    if size < 2 or (state := current_state()) is None or state.recorder is None:
         return False
-    return bool(scope.recorder.starts(function, size))
+    return bool(state.recorder.should_record(function, size))
 
 
 def ufunc_for(original: np.ufunc) -> Any:
-    return FUNCTIONS.get(original) or Ufunc(original)
+    return OVERRIDES.get(original) or Ufunc(original)
 
 
 @cache

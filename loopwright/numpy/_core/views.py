@@ -22,7 +22,7 @@ def unless_row_major(array: Array) -> Strides:
     return None if array.flags.c_contiguous else array.strides
 
 
-def blank(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
+def strided_zeros(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
     """An array on which NumPy decides what is a view. A large one takes no memory until written."""
     if strides is None or 0 in shape:
         return np.zeros(shape, dtype)
@@ -31,14 +31,14 @@ def blank(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
     return np.ndarray(shape, dtype, memory, -sum(n for n in reaches if n < 0), strides)
 
 
-def laid_out(array: Array, strides: Strides) -> Array:
+def strided_copy(array: Array, strides: Strides) -> Array:
     """A copy with those strides."""
-    copy = blank(array.shape, array.dtype, strides)
+    copy = strided_zeros(array.shape, array.dtype, strides)
     copy[...] = array
     return copy
 
 
-def stand_in(shape: Shape) -> Any:
+def dummy(shape: Shape) -> Any:
     """An array that takes no memory, on which NumPy checks arguments and finds shapes."""
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
 
@@ -87,7 +87,7 @@ class Sliced(NamedTuple):
 def _ranges(extents: Shape, *parts: Any) -> tuple[Shape, tuple[range, ...]]:
     """The shape that an index gives, and what it picks along each axis. A slice is a tuple here."""
     key = tuple(slice(*x) if type(x) is tuple else x for x in parts)
-    shape = stand_in(extents)[key].shape
+    shape = dummy(extents)[key].shape
     picks = [item for item in key if item is not None]
     gap = picks.index(...)
     picks[gap : gap + 1] = [slice(None)] * (len(extents) - len(picks) + 1)
@@ -152,13 +152,13 @@ View = Sliced | Transposed | Reshaped | Taken | ReadOnly
 """`view.put(old, new)` is `old`, with `new` broadcast into the elements that the view picks."""
 
 
-def seen(views: tuple[View, ...], value: Any) -> Any:
+def apply_views(views: tuple[View, ...], value: Any) -> Any:
     for view in views:
         value = view(value)
     return value
 
 
-def replaced(views: tuple[View, ...], old: Value, new: Value) -> Value:
+def write_through(views: tuple[View, ...], old: Value, new: Value) -> Value:
     """`old`, with `new` in the elements that a chain of views picks."""
     if not views:
         return G.broadcast_to(new, old.shape)

@@ -10,7 +10,7 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Value
 from loopwright.graph.wrapping import Wrapped
-from loopwright.numpy._core.arrays import wrapped
+from loopwright.numpy._core.arrays import as_result
 from loopwright.numpy._core.operands import UnsupportedError, operand
 
 
@@ -25,7 +25,7 @@ def wrap(source: Any) -> Callable[..., Any]:
 
     def function(*args: Any, **named: Any) -> Any:
         operands = [_operand(x, inner.name) for x in inner.arranged(args, named)]
-        results = tuple(wrapped(_own(x, operands)) for x in inner(operands))
+        results = tuple(as_result(_own(x, operands)) for x in inner(operands))
         return results[0] if len(results) == 1 else results
 
     function.__name__ = function.__qualname__ = inner.name

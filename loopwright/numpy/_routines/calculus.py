@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value, is_float
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.dispatch import Like, implements, ours
+from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
 from loopwright.numpy._core.formulas import matrix_product
-from loopwright.numpy._core.operands import UnsupportedError, as_array, holds, operand, promoted
+from loopwright.numpy._core.operands import UnsupportedError, all_true, as_array, operand, promoted
 from loopwright.numpy._routines import reductions as r
 from loopwright.numpy._routines.joins import concatenate
 
@@ -24,7 +24,9 @@ def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Like = None, append: Like = None) -> Any:
+def diff(
+    a: Any, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Any:
     x = as_array(a)
     if n < 0:
         raise ValueError(f"the order of a difference must be 0 or more, got {n}.")
@@ -32,7 +34,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Like = None, append: Like 
     if n and (prepend is not None or append is not None):
         parts = [as_array(part) for part in (prepend, x, append) if part is not None]
         edge = (*x.shape[:d], 1, *x.shape[d + 1 :])
-        x = concatenate([p if p.ndim else ours(np.broadcast_to)(p, edge) for p in parts], d)
+        x = concatenate([p if p.ndim else override_of(np.broadcast_to)(p, edge) for p in parts], d)
     for _ in range(n):
         after, before = _part(x, d, 1, None), _part(x, d, None, -1)
         x = after != before if x.dtype.kind == "b" else after - before
@@ -40,7 +42,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Like = None, append: Like 
 
 
 @implements(np.gradient)
-def gradient(f: Any, *varargs: Like, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(f: Any, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1) -> Any:
     x = as_array(f)
     x, axes = x.astype(r.fractional(x.dtype)), r.axes_of(axis, x.ndim)
     steps = (varargs or (1.0,)) * (len(axes) if len(varargs) < 2 else 1)
@@ -69,7 +71,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 def _require_finite(x: Value) -> None:
     """For a formula that multiplies `x` by zeros which NumPy's does not have."""
-    if is_float(x.dtype) and not holds(G.less(G.abs(primal(x)), np.inf)):
+    if is_float(x.dtype) and not all_true(G.less(G.abs(primal(x)), np.inf)):
         raise UnsupportedError
 
 
@@ -133,7 +135,7 @@ def _knots_passed(knots: Any, at: Any) -> Any:
 @implements(np.polyval, arrays=2)
 def polyval(p: Any, x: Any) -> Any:
     at = as_array(x)
-    result = ours(np.zeros_like)(at)
+    result = override_of(np.zeros_like)(at)
     for coefficient in as_array(p):
         result = result * at + coefficient
     return result

@@ -15,9 +15,9 @@ from loopwright.numpy._core.arrays import (
     snapshot,
     value_of,
 )
-from loopwright.numpy._core.dispatch import FUNCTIONS, Like, implements
-from loopwright.numpy._core.fallbacks import by_numpy, name_of, named_after
-from loopwright.numpy._core.layouts import in_order
+from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements
+from loopwright.numpy._core.fallbacks import call_numpy, name_of, named_after
+from loopwright.numpy._core.layouts import copy_layout
 from loopwright.numpy._core.operands import (
     Function,
     UnsupportedError,
@@ -33,9 +33,9 @@ def _of_known(original: Function) -> Function:
 
     @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        return by_numpy(original, *static((args, kwargs), name_of(original)))
+        return call_numpy(original, *static((args, kwargs), name_of(original)))
 
-    FUNCTIONS[original] = function
+    OVERRIDES[original] = function
     return function
 
 
@@ -68,9 +68,9 @@ def _of_type(original: Function) -> None:
 
     @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        return by_numpy(original, list(map(blank, args)), static(kwargs, name_of(original)))
+        return call_numpy(original, list(map(blank, args)), static(kwargs, name_of(original)))
 
-    FUNCTIONS[original] = function
+    OVERRIDES[original] = function
 
 
 _OF_TYPE: tuple[Function, ...] = (
@@ -94,7 +94,7 @@ def array(
         return object[(None,) * (ndmin - object.ndim)] if ndmin > object.ndim else object
     value = operand(object, dtype)
     value = snapshot(G.reshape(value, (1,) * (ndmin - value.ndim) + value.shape))
-    return in_order(new_array(value), object, order)
+    return copy_layout(new_array(value), object, order)
 
 
 @implements(np.asarray)
@@ -119,7 +119,7 @@ def asfortranarray(a: Any, dtype: Any = None) -> Any:
 
 @implements(np.copy)
 def copy(a: Any, order: Any = "K") -> Any:
-    return in_order(new_array(value_of(a) if isinstance(a, BaseArray) else operand(a)), a, order)
+    return copy_layout(new_array(value_of(a) if isinstance(a, BaseArray) else operand(a)), a, order)
 
 
 @implements(np.astype)
@@ -127,19 +127,21 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if not copy and x.dtype == dtype:
         return x
     is_array = not isinstance(x, BaseArray) or x._role is Role.ARRAY
-    return in_order(new_array(operand(x, dtype), Role.ARRAY if is_array else Role.SCALAR), x, "K")
+    return copy_layout(
+        new_array(operand(x, dtype), Role.ARRAY if is_array else Role.SCALAR), x, "K"
+    )
 
 
 @implements(np.full, arrays=0)
-def full(shape: Any, fill_value: Like, dtype: Any = None, order: str = "C") -> Any:
-    return in_order(new_array(_filled(shape, operand(fill_value, dtype))), None, order)
+def full(shape: Any, fill_value: ArrayLike, dtype: Any = None, order: str = "C") -> Any:
+    return copy_layout(new_array(_filled(shape, operand(fill_value, dtype))), None, order)
 
 
 @implements(np.full_like)
-def full_like(a: Any, fill_value: Like, dtype: Any = None, *, shape: Any = None) -> Any:
+def full_like(a: Any, fill_value: ArrayLike, dtype: Any = None, *, shape: Any = None) -> Any:
     model = as_array(a)
     value = operand(fill_value, model.dtype if dtype is None else dtype)
-    return in_order(new_array(_filled(model.shape if shape is None else shape, value)), a, "K")
+    return copy_layout(new_array(_filled(model.shape if shape is None else shape, value)), a, "K")
 
 
 def _filled(shape: Any, value: Any) -> Any:
@@ -156,7 +158,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    kind = FUNCTIONS[np.result_type](
+    kind = OVERRIDES[np.result_type](
         *(x if np.isscalar(x) else as_array(x) for x in (start, stop)), 1.0
     )
     first, last = operand(start, kind), operand(stop, kind)
@@ -172,14 +174,16 @@ def linspace(
 
 
 @implements(np.logspace, arrays=2)
-def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Like = 10.0) -> Any:
+def logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: ArrayLike = 10.0
+) -> Any:
     if np.ndim(base):
         raise UnsupportedError
     return base ** linspace(start, stop, num, endpoint)
 
 
 @implements(np.meshgrid, arrays=0)
-def meshgrid(*xi: Like, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
+def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     values = list(map(operand, xi))
     grids = np.meshgrid(*(np.empty(x.size, bool) for x in values), sparse=True, indexing=indexing)
     shape = np.broadcast_shapes(*(grid.shape for grid in grids))

@@ -11,7 +11,7 @@ from loopwright import graph as G
 from loopwright.graph.composites.arithmetic import rounded_once
 from loopwright.graph.ir.node import is_float
 from loopwright.numpy._core.arrays import Role, new_array, role_of
-from loopwright.numpy._core.dispatch import Like, implements, ours
+from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
 from loopwright.numpy._core.operands import (
     Function,
     UnsupportedError,
@@ -25,15 +25,15 @@ from loopwright.numpy._routines.reductions import fractional
 
 @implements(np.clip, arrays=3)
 def clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Like = None, max: Like = None
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: ArrayLike = None, max: ArrayLike = None
 ) -> Any:
     x = as_array(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype is no bound at all
         limits = np.iinfo(x.dtype)
         low, high = _within(low, G.maximum, limits.min), _within(high, G.minimum, limits.max)
-    x = x.copy() if low is None else ours(np.maximum)(x, low)
-    return x if high is None else ours(np.minimum)(x, high)
+    x = x.copy() if low is None else override_of(np.maximum)(x, low)
+    return x if high is None else override_of(np.minimum)(x, high)
 
 
 def _within(bound: Any, nearer: Function, limit: int) -> Any:
@@ -65,7 +65,7 @@ round, around = _rounding(np.round), _rounding(np.around)
 
 @implements(np.fix)
 def fix(x: Any) -> Any:
-    return ours(np.trunc)(x)
+    return override_of(np.trunc)(x)
 
 
 @rounded_once
@@ -89,7 +89,11 @@ def sinc(x: Any) -> Any:
 
 @implements(np.nan_to_num)
 def nan_to_num(
-    x: Any, copy: bool = True, nan: Like = 0.0, posinf: Like = None, neginf: Like = None
+    x: Any,
+    copy: bool = True,
+    nan: ArrayLike = 0.0,
+    posinf: ArrayLike = None,
+    neginf: ArrayLike = None,
 ) -> Any:
     value = operand(x)
     if is_float(value.dtype):

@@ -13,7 +13,7 @@ from loopwright import graph as G
 from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call, type_of
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.calls import HostCall
-from loopwright.numpy._routines.lapack import call, flipped, missing
+from loopwright.numpy._routines.lapack import call, missing, transposed
 
 
 class _Solve(HostCall):
@@ -23,17 +23,17 @@ class _Solve(HostCall):
         return [solve(operands[0], change)]
 
     def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
-        gb = solve(flipped(operands[0]), cotangents[0])
-        return [-(gb @ flipped(results[0])) if wanted[0] else None, gb]
+        gb = solve(transposed(operands[0]), cotangents[0])
+        return [-(gb @ transposed(results[0])) if wanted[0] else None, gb]
 
 
 def _lower(x: Any, k: int = 0) -> Any:
     return G.where(np.tri(x.shape[-1], k=k, dtype=bool), x, 0)
 
 
-def mirrored(x: Any) -> Any:
+def symmetrized(x: Any) -> Any:
     """The symmetric matrix that LAPACK sees, which reads only the lower triangle."""
-    return G.where(np.tri(x.shape[-1], dtype=bool), x, flipped(x))
+    return G.where(np.tri(x.shape[-1], dtype=bool), x, transposed(x))
 
 
 def solve(a: Value, b: Value) -> Any:
@@ -48,14 +48,14 @@ def inv(a: Value) -> Any:
 
 def slogdet(a: Value) -> Sequence[Any]:
     def rule(da: Any, a: Value, *_: Any) -> list[Any]:
-        return [None, G.sum(flipped(inv(a)) * da, (-2, -1))]
+        return [None, G.sum(transposed(inv(a)) * da, (-2, -1))]
 
     return call("slogdet", np.linalg.slogdet, rule, a, (), ())
 
 
 def cholesky(a: Value) -> Any:
     def rule(da: Any, a: Value, factor: Any) -> list[Any]:
-        inner = solve(factor, flipped(solve(factor, mirrored(da))))
+        inner = solve(factor, transposed(solve(factor, symmetrized(da))))
         return [factor @ ((_lower(inner) + _lower(inner, -1)) * 0.5)]
 
     return call("cholesky", np.linalg.cholesky, rule, a, a.shape[-2:])[0]
@@ -65,10 +65,10 @@ def _qr_rule(da: Any, a: Value, q: Any, r: Any) -> list[Any]:
     """The leading square of `r` decides how `q` turns."""
     k = q.shape[-1]
     square, own = (G.slice_along(x, -1, 0, k) for x in (r, da))
-    scaled = flipped(solve(flipped(square), flipped(own)))
-    inner = flipped(q) @ scaled
-    turn = _lower(inner, -1) - flipped(_lower(inner, -1))
-    return [q @ (turn - inner) + scaled, flipped(q) @ da - turn @ r]
+    scaled = transposed(solve(transposed(square), transposed(own)))
+    inner = transposed(q) @ scaled
+    turn = _lower(inner, -1) - transposed(_lower(inner, -1))
+    return [q @ (turn - inner) + scaled, transposed(q) @ da - turn @ r]
 
 
 def qr(a: Value, is_complete: bool = False) -> Sequence[Any]:
@@ -85,8 +85,8 @@ def pinv(a: Value, cutoff: Any) -> Any:
     def rule(da: Any, a: Any, p: Any) -> list[Any]:
         solver = _Truncation("numpy.linalg.pinv", functools.partial(_turn, cutoff), (type_of(a),))
         kept = solver.apply(da, p, a - a @ p @ a, primal(a))
-        across = flipped(kept)
-        left, right = p @ flipped(p) @ across, across @ flipped(p) @ p
+        across = transposed(kept)
+        left, right = p @ transposed(p) @ across, across @ transposed(p) @ p
         return [(left - left @ a @ p) + (right - p @ (a @ right)) - p @ kept @ p]
 
     return call("pinv", lambda x: np.linalg.pinv(x, cutoff), rule, a, a.shape[:-3:-1])[0]
@@ -105,14 +105,18 @@ class _Truncation(HostCall):
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         (db, dp, dn, _), (_, p, n, a), (z,) = tangents, operands, results
         pairs = ((x, y) for x, y in ((dp, n), (p, dn)) if x is not None and y is not None)
-        terms = [flipped(z @ x) @ y + y @ flipped(x @ z) for x, y in pairs]
+        terms = [transposed(z @ x) @ y + y @ transposed(x @ z) for x, y in pairs]
         change = functools.reduce(operator.add, terms if db is None else [*terms, db])
         return [self.apply(change, p, n, a)]
 
     def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
         (_, p, n, a), (z,) = operands, results
         g = self.apply(cotangents[0], p, n, a)
-        gp = flipped(z) @ n @ flipped(g) + flipped(g) @ n @ flipped(z) if wanted[1] else None
+        gp = (
+            transposed(z) @ n @ transposed(g) + transposed(g) @ n @ transposed(z)
+            if wanted[1]
+            else None
+        )
         return [g, gp, z @ p @ g + g @ p @ z if wanted[2] else None, None]
 
 

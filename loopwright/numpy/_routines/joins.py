@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.numpy._core.arrays import BaseArray
-from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.dispatch import ArrayLike, implements
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._routines import shapes as _shapes
 from loopwright.numpy._routines.reductions import along
@@ -97,7 +97,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 
 @implements(np.roll)
-def roll(a: Any, shift: Like, axis: Any = None) -> Any:
+def roll(a: Any, shift: ArrayLike, axis: Any = None) -> Any:
     x = operand(a)
     result = G.reshape(x, x.size) if axis is None else x
     axes = normalize_axis_tuple(0 if axis is None else axis, result.ndim, allow_duplicate=True)
@@ -114,7 +114,9 @@ def roll(a: Any, shift: Like, axis: Any = None) -> Any:
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Like = 0) -> Any:
+def pad(
+    array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: ArrayLike = 0
+) -> Any:
     x = operand(array)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or type(pad_width) is dict:
         raise UnsupportedError
@@ -148,7 +150,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
 
 
 @implements(np.insert)
-def insert(arr: Any, obj: Any, values: Like, axis: int | None = None) -> Any:
+def insert(arr: Any, obj: Any, values: ArrayLike, axis: int | None = None) -> Any:
     x = operand(arr)
     return rearranged(lambda old, new: np.insert(old, obj, new, axis), x, operand(values, x.dtype))
 
@@ -161,7 +163,7 @@ def resize(a: Any, new_shape: Any) -> Any:
 
 
 @implements(np.apply_along_axis, arrays=3)
-def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: Like) -> Any:
+def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: ArrayLike) -> Any:
     d = normalize_axis_index(axis, (x := as_array(arr)).ndim)
     rows = _shapes.moveaxis(x, d, -1)
     results = stack([func1d(rows[index], *args) for index in np.ndindex(rows.shape[:-1])])

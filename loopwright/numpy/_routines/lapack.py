@@ -50,5 +50,5 @@ def missing(what: str, way_out: str) -> Rule:
     return rule
 
 
-def flipped(x: Any) -> Any:
+def transposed(x: Any) -> Any:
     return G.moveaxis(x, -1, -2)

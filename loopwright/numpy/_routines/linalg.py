@@ -14,15 +14,15 @@ from loopwright import graph as G
 from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import known, new_array
-from loopwright.numpy._core.dispatch import implements, ours
+from loopwright.numpy._core.arrays import new_array, to_numpy
+from loopwright.numpy._core.dispatch import implements, override_of
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
 from loopwright.numpy._routines import determinants as _determinants
 from loopwright.numpy._routines import factorisations as f
 from loopwright.numpy._routines import products as _products
 from loopwright.numpy._routines import shapes as _shapes
-from loopwright.numpy._routines import spectra as _spectra
-from loopwright.numpy._routines.lapack import flipped
+from loopwright.numpy._routines import spectral
+from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.reductions import axes_of, fractional
 
 
@@ -75,14 +75,14 @@ def slogdet(a: Any) -> Any:
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     x = _matrices(a)
-    return flipped(f.cholesky(flipped(x))) if upper else f.cholesky(x)
+    return transposed(f.cholesky(transposed(x))) if upper else f.cholesky(x)
 
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}.")
-    return _result_class(np.linalg.eigh)(*_spectra.eigh(_matrices(a), UPLO.upper()))
+    return _result_class(np.linalg.eigh)(*spectral.eigh(_matrices(a), UPLO.upper()))
 
 
 @implements(np.linalg.eigvalsh)
@@ -92,7 +92,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 
 @implements(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    factors = _spectra.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
+    factors = spectral.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
     return _result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
 
 
@@ -128,8 +128,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
         raise LinAlgError(f"cannot fit a matrix of shape {matrix.shape} to {sides.shape}.")
     (m, n), epsilon = matrix.shape, float(np.finfo(np.float64).eps)
     cutoff = epsilon * max(m, n) if rcond is None else epsilon if rcond < 0 else float(rcond)
-    solution, values = G.matmul(f.pinv(matrix, cutoff), sides), _spectra.svd(matrix)[1]
-    rank = int(known(G.sum(G.greater(values, G.multiply(G.max(primal(values)), cutoff)))))
+    solution, values = G.matmul(f.pinv(matrix, cutoff), sides), spectral.svd(matrix)[1]
+    rank = int(to_numpy(G.sum(G.greater(values, G.multiply(G.max(primal(values)), cutoff)))))
     errors = G.subtract(sides, G.matmul(matrix, solution))
     residuals = (
         G.reshape(G.sum(G.multiply(errors, errors), 0), -1) if rank == n < m else np.empty(0)
@@ -161,7 +161,7 @@ def _matrix_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     pick = G.sum if order == "nuc" else G.max if order > 0 else G.min
     if order in ("nuc", 2, -2):
         last = G.transpose(x, [*(d for d in range(x.ndim) if d not in axes), *axes])
-        return G.expand_dims(pick(_spectra.svd(last)[1], -1), axes)
+        return G.expand_dims(pick(spectral.svd(last)[1], -1), axes)
     summed, picked = axes if order in (1, -1) else axes[::-1]
     return pick(G.sum(G.abs(x), summed, True), picked, True)
 
@@ -239,12 +239,12 @@ def multi_dot(arrays: Any) -> Any:
 
 @implements(np.linalg.matmul, arrays=2)
 def matmul(x1: Any, x2: Any) -> Any:
-    return ours(np.matmul)(x1, x2)
+    return override_of(np.matmul)(x1, x2)
 
 
 @implements(np.linalg.vecdot, arrays=2)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
-    return ours(np.vecdot)(*(_shapes.moveaxis(x, axis, -1) for x in (x1, x2)))
+    return override_of(np.vecdot)(*(_shapes.moveaxis(x, axis, -1) for x in (x1, x2)))
 
 
 @implements(np.linalg.outer, arrays=2)

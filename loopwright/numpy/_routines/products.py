@@ -12,8 +12,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ops.products import contract
-from loopwright.numpy._core.dispatch import Like, implements
-from loopwright.numpy._core.formulas import counting, matrix_product
+from loopwright.numpy._core.dispatch import ArrayLike, implements
+from loopwright.numpy._core.formulas import allowing_bools, matrix_product
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._routines import reductions as _reductions
 from loopwright.numpy._routines import shapes as _shapes
@@ -38,7 +38,7 @@ def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
             return contract(a, left, b, right, kept)
         return G.multiply(G.reshape(a, a.shape + (1,) * b.ndim), b)
 
-    return counting(product)(x, y)  # type: ignore[no-any-return]
+    return allowing_bools(product)(x, y)  # type: ignore[no-any-return]
 
 
 @implements(np.dot, arrays=2)
@@ -74,7 +74,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 @implements(np.einsum, arrays=0)
-def einsum(*operands: Like, dtype: Any = None, optimize: Any = False) -> Any:
+def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> Any:
     if isinstance(operands[0], str):
         subscripts, arrays = operands[0], operands[1:]
     else:  # each operand is followed by a list of its labels
@@ -84,7 +84,7 @@ def einsum(*operands: Like, dtype: Any = None, optimize: Any = False) -> Any:
         arrays = operands[: len(operands) // 2 * 2 : 2]
         subscripts = "->".join([",".join(words[: len(arrays)]), *words[len(arrays) :]])
     values = _operands(*arrays) if dtype is None else [operand(x, dtype) for x in arrays]
-    return counting(lambda *xs: G.einsum(subscripts.replace(" ", ""), *xs))(*values)
+    return allowing_bools(lambda *xs: G.einsum(subscripts.replace(" ", ""), *xs))(*values)
 
 
 @implements(np.kron, arrays=2)

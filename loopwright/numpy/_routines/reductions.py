@@ -15,7 +15,7 @@ from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ops.reductions import SUM, working
 from loopwright.graph.ops.views import RESHAPE
-from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.dispatch import ArrayLike, implements
 from loopwright.numpy._core.operands import Function, operand
 
 
@@ -63,8 +63,8 @@ def _total(original: Function, reduce: Function, combine: Function, identity: in
         dtype: Any = None,
         *,
         keepdims: bool = False,
-        initial: Like = None,
-        where: Like = True,
+        initial: ArrayLike = None,
+        where: ArrayLike = True,
     ) -> Any:
         x = _terms(a, dtype, where, identity)
         result = reduce(x, axes_of(axis, x.ndim), keepdims)
@@ -82,8 +82,8 @@ def _extreme(original: Function, reduce: Function, combine: Function) -> Functio
         axis: Any = None,
         *,
         keepdims: bool = False,
-        initial: Like = None,
-        where: Like = True,
+        initial: ArrayLike = None,
+        where: ArrayLike = True,
     ) -> Any:
         x = operand(a)
         axes = axes_of(axis, x.ndim)
@@ -109,7 +109,7 @@ def _position(original: Function, reduce: Function) -> Function:
 
 def _truth(original: Function, reduce: Function, identity: bool) -> Function:
     @implements(original)
-    def truth(a: Any, axis: Any = None, *, keepdims: bool = False, where: Like = True) -> Any:
+    def truth(a: Any, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = True) -> Any:
         x = _terms(a, bool, where, identity)
         return reduce(x, axes_of(axis, x.ndim), keepdims)
 
@@ -153,7 +153,7 @@ def _samples(a: Any, dtype: Any) -> tuple[Value, np.dtype[Any]]:
 
 @implements(np.mean)
 def mean(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Like = True
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: ArrayLike = True
 ) -> Any:
     x, kind = _samples(a, dtype)
     result = _average(x, axes_of(axis, x.ndim), keepdims, where)
@@ -169,7 +169,7 @@ def _spread(original: Function, finish: Function) -> Function:
         *,
         ddof: float = 0,
         keepdims: bool = False,
-        where: Like = True,
+        where: ArrayLike = True,
         correction: float = 0,
     ) -> Any:
         x, kind = _samples(a, dtype)

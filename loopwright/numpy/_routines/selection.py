@@ -9,9 +9,9 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import BaseArray, known, new_array, snapshot, wrapped
-from loopwright.numpy._core.dispatch import Like, implements, ours
-from loopwright.numpy._core.layouts import elementwise
+from loopwright.numpy._core.arrays import BaseArray, as_result, new_array, snapshot, to_numpy
+from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.layouts import elementwise_layout
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._routines.reductions import along
 
@@ -21,7 +21,7 @@ def _found(original: Function) -> Function:
 
     @implements(original)
     def found(a: Any) -> Any:
-        return original(known(operand(a, bool)))
+        return original(to_numpy(operand(a, bool)))
 
     return found
 
@@ -36,7 +36,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None or y is None:
         raise ValueError("where takes both x and y, or neither.")
     chosen = G.where(operand(condition), *promoted(x, y))
-    return elementwise(wrapped(snapshot(chosen)), (condition, x, y))
+    return elementwise_layout(as_result(snapshot(chosen)), (condition, x, y))
 
 
 @implements(np.select, arrays=3)
@@ -122,9 +122,9 @@ def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
 @implements(np.bincount, arrays=2)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     bins = operand(x)
-    if bins.ndim != 1 or bins.dtype.kind not in "iu" or known(G.max(G.less(bins, 0))):
+    if bins.ndim != 1 or bins.dtype.kind not in "iu" or to_numpy(G.max(G.less(bins, 0))):
         raise ValueError("bincount takes a vector of integers from 0 up.")
-    length = int(known(G.maximum(G.add(G.max(G.cast(bins, np.intp)), 1), minlength)))
+    length = int(to_numpy(G.maximum(G.add(G.max(G.cast(bins, np.intp)), 1), minlength)))
     terms = np.ones((), np.intp) if weights is None else operand(weights, np.float64)
     return G.scatter(np.zeros(length, terms.dtype), [bins], terms, 0, "add")
 
@@ -136,11 +136,11 @@ def _target(a: Any) -> Any:
 
 
 @implements(np.copyto, arrays=2)
-def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Like = True) -> None:
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: ArrayLike = True) -> None:
     target = _target(dst)
     if not np.can_cast(kind := promoted(src, target)[0].dtype, target.dtype, casting):
         raise TypeError(f"cannot cast from {kind} to {target.dtype} by the rule {casting!r}.")
-    target[...] = src if where is True else ours(np.where)(where, src, target)
+    target[...] = src if where is True else override_of(np.where)(where, src, target)
 
 
 @implements(np.put, arrays=3)
@@ -150,7 +150,7 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
 
 @implements(np.putmask, arrays=3)
 def putmask(a: Any, mask: Any, values: Any) -> None:
-    new = ours(np.resize)(values, _target(a).shape)
+    new = override_of(np.resize)(values, _target(a).shape)
     a[...] = where(as_array(mask).reshape(a.shape), as_array(new).astype(a.dtype), a)
 
 
@@ -167,4 +167,4 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     marks = np.zeros(_target(a).shape, bool)
     np.fill_diagonal(marks, True, wrap)
-    a[new_array(marks)] = val if np.isscalar(val) else ours(np.resize)(val, int(marks.sum()))
+    a[new_array(marks)] = val if np.isscalar(val) else override_of(np.resize)(val, int(marks.sum()))

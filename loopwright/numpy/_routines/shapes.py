@@ -15,14 +15,14 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import bind
 from loopwright.graph.ops.views import WINDOWS, Window
 from loopwright.numpy._core.arrays import layout_of, strides_of, viewed
-from loopwright.numpy._core.dispatch import Like, implements
+from loopwright.numpy._core.dispatch import ArrayLike, implements
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array
-from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, stand_in
+from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, dummy
 from loopwright.numpy._routines.reductions import axes_of
 
 
 def _reshaped(x: Any, function: Function, *args: Any) -> Any:
-    return viewed(x, Reshaped(function(stand_in(x.shape), *args).shape))
+    return viewed(x, Reshaped(function(dummy(x.shape), *args).shape))
 
 
 def _transposed(a: Any, function: Function, *args: Any) -> Any:
@@ -36,7 +36,7 @@ def _transposed(a: Any, function: Function, *args: Any) -> Any:
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     x = as_array(a)
     if order == "F":
-        return reshape(x.T, stand_in(x.shape).reshape(shape).shape[::-1], copy=copy).T
+        return reshape(x.T, dummy(x.shape).reshape(shape).shape[::-1], copy=copy).T
     if order != "C" or copy is False:
         raise UnsupportedError
     return _reshaped(x.copy() if copy else x, np.ndarray.reshape, shape)
@@ -62,7 +62,7 @@ def expand_dims(a: Any, axis: Any) -> Any:
 
 def _at_least(original: Function) -> Function:
     @implements(original, is_view=True)
-    def at_least(*arys: Like) -> Any:
+    def at_least(*arys: ArrayLike) -> Any:
         results = tuple(_reshaped(as_array(x), original) for x in arys)
         return results[0] if len(results) == 1 else results
 
@@ -126,12 +126,12 @@ def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 @implements(np.broadcast_to, is_view=True)
 def broadcast_to(array: Any, shape: Any) -> Any:
     x = as_array(array)
-    to = np.broadcast_to(stand_in(x.shape), shape).shape
+    to = np.broadcast_to(dummy(x.shape), shape).shape
     return viewed(x, ReadOnly(lambda y: np.broadcast_to(y, to), lambda y: G.broadcast_to(y, to)))
 
 
 @implements(np.broadcast_arrays, is_view=True)
-def broadcast_arrays(*args: Like) -> Any:
+def broadcast_arrays(*args: ArrayLike) -> Any:
     arrays = list(map(as_array, args))
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
     return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
@@ -140,7 +140,7 @@ def broadcast_arrays(*args: Like) -> Any:
 @implements(np.diagonal, is_view=True)
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     x = as_array(a)
-    count = stand_in(x.shape).diagonal(offset, axis1, axis2).shape[-1]
+    count = dummy(x.shape).diagonal(offset, axis1, axis2).shape[-1]
 
     def traced(y: Any) -> Any:
         """A strided slice of the flattened matrix, whose derivative needs no scatter."""
@@ -164,7 +164,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
             y = bind(WINDOWS, y, windows=(Window(d, int(taps)),))
         return y
 
-    known(stand_in((array := as_array(x)).shape))
+    known(dummy((array := as_array(x)).shape))
     return viewed(array, ReadOnly(known, traced))
 
 
@@ -201,7 +201,7 @@ def _splitting(original: Function) -> Function:
         if np.ndim(indices_or_sections):
             ends = [None, *map(int, indices_or_sections), None]
         else:
-            parts = original(stand_in((x.shape[d],)), indices_or_sections)
+            parts = original(dummy((x.shape[d],)), indices_or_sections)
             ends = list(itertools.accumulate(map(len, parts), initial=0))
         return [x[(*[slice(None)] * d, slice(*pair))] for pair in itertools.pairwise(ends)]
 

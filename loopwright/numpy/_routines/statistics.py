@@ -9,8 +9,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.dispatch import Like, implements, ours
-from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, holds, operand
+from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.operands import Function, UnsupportedError, all_true, as_array, operand
 from loopwright.numpy._routines import reductions as r
 from loopwright.numpy._routines.selection import ordered, where
 
@@ -19,7 +19,7 @@ from loopwright.numpy._routines.selection import ordered, where
 def average(
     a: Any,
     axis: Any = None,
-    weights: Like = None,
+    weights: ArrayLike = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
@@ -38,7 +38,7 @@ def average(
             w = w.transpose(np.argsort(axes).tolist()).reshape(extents)
         w = w.astype(np.result_type(r.fractional(x.dtype), w.dtype))
         total = r.sum(w, axes, keepdims=keepdims)
-        if not holds(G.not_equal(operand(total), 0)):
+        if not all_true(G.not_equal(operand(total), 0)):
             raise ZeroDivisionError("the weights of an average sum to zero.")
         result = r.sum(x * w, axes, keepdims=keepdims) / total
     if not returned:
@@ -141,7 +141,7 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     if not (matrix := cov(x, y, rowvar)).ndim:
         return matrix / matrix
-    spread = ours(np.sqrt)(matrix.diagonal())
+    spread = override_of(np.sqrt)(matrix.diagonal())
     value = operand(matrix / spread[:, None] / spread)
     rounding = G.subtract(G.clip(primal(value), -1, 1), primal(value))  # it has no derivative
     return G.add(value, rounding)

@@ -11,10 +11,10 @@ from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import BaseArray, assign, new_array, value_of
-from loopwright.numpy._core.dispatch import FUNCTIONS, Like, implements, ours
+from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements, override_of
 from loopwright.numpy._core.indexing import shape_through, views_for
 from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand
-from loopwright.numpy._core.views import Taken, replaced, seen
+from loopwright.numpy._core.views import Taken, apply_views, write_through
 from loopwright.numpy._routines import reductions as r
 
 
@@ -45,8 +45,8 @@ def _reduce(ufunc: np.ufunc, reduction: Function, options: set[str]) -> None:
         dtype: Any = None,
         *,
         keepdims: bool = False,
-        initial: Like = None,
-        where: Like = None,
+        initial: ArrayLike = None,
+        where: ArrayLike = None,
     ) -> Any:
         named = {"dtype": dtype, "initial": initial, "where": where}
         given = {key: x for key, x in named.items() if x is not None}
@@ -66,7 +66,7 @@ def _accumulate(ufunc: np.ufunc, running: Function | None = None) -> None:
         for n in range(max(x.shape[d] - 1, 0).bit_length()):  # each doubles how far back it reaches
             step = 1 << n
             pair = (new_array(G.slice_along(x, d, *ends)) for ends in ((0, -step), (step, None)))
-            x = G.concatenate([G.slice_along(x, d, 0, step), value_of(FUNCTIONS[ufunc](*pair))], d)
+            x = G.concatenate([G.slice_along(x, d, 0, step), value_of(OVERRIDES[ufunc](*pair))], d)
         return x
 
 
@@ -74,7 +74,7 @@ def _outer(ufunc: np.ufunc) -> None:
     @_method(ufunc, "outer", arrays=2)
     def outer(a: Any, b: Any, *, dtype: Any = None) -> Any:
         x, y = as_array(a), as_array(b)
-        return FUNCTIONS[ufunc](x.reshape(x.shape + (1,) * y.ndim), y, dtype=dtype)
+        return OVERRIDES[ufunc](x.reshape(x.shape + (1,) * y.ndim), y, dtype=dtype)
 
 
 def _at(ufunc: np.ufunc, combine: str, sign: int = 1) -> None:
@@ -85,18 +85,18 @@ def _at(ufunc: np.ufunc, combine: str, sign: int = 1) -> None:
         views, _ = views_for(indices if type(indices) is tuple else (indices,), a.shape)
         if type(last := views[-1]) is not Taken:
             array: Any = a
-            array[indices] = FUNCTIONS[ufunc](array[indices], b)
+            array[indices] = OVERRIDES[ufunc](array[indices], b)
             return
         if combine in ("maximum", "minimum") and a.dtype.kind in "iu":
             limits = np.iinfo(a.dtype)  # an update that cannot win must not wrap to one that can
             bounds = (limits.min, None) if ufunc is np.maximum else (None, limits.max)
-            b = ours(np.clip)(b, *bounds)
+            b = override_of(np.clip)(b, *bounds)
         old, terms = value_of(a), operand(b, a.dtype)
         terms = G.broadcast_to(
             G.negative(terms) if sign < 0 else terms, shape_through(views, a.shape)
         )
-        new = G.scatter(seen(views[:-1], old), last.indices, terms, last.axis, combine)
-        assign(a, replaced(views[:-1], old, new))
+        new = G.scatter(apply_views(views[:-1], old), last.indices, terms, last.axis, combine)
+        assign(a, write_through(views[:-1], old, new))
 
 
 _reduce(np.add, r.sum, {"dtype", "initial", "where"})
@@ -114,6 +114,6 @@ for _ufunc in (np.maximum, np.minimum, np.logaddexp, np.logical_and, np.logical_
 for _ufunc in (np.add, np.multiply, np.maximum, np.minimum):
     _at(_ufunc, _ufunc.__name__)
 _at(np.subtract, "add", -1)
-for _ufunc in [f for f in FUNCTIONS if isinstance(f, np.ufunc)]:
+for _ufunc in [f for f in OVERRIDES if isinstance(f, np.ufunc)]:
     if (_ufunc.nin, _ufunc.nout, _ufunc.signature) == (2, 1, None):
         _outer(_ufunc)

@@ -13,16 +13,16 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Kind, Node
 from loopwright.graph.runtime.executable import Executable
 
-ALLOWANCE = 6.0  # seconds that a function may spend before it has earned any
+INITIAL_SECONDS = 6.0  # seconds that a function may spend before it has earned any
 
 # A derivative is mostly a step of some long loop, so for the first few only a share is counted.
-_CHEAP_DERIVATIVES, _SHARE = 2, 0.1
+_CHEAP_DERIVATIVES, _DERIVATIVE_WEIGHT = 2, 0.1
 
-_SHOWN = 1.0  # seconds from which a terminal gets a progress bar
+_PROGRESS_SECONDS = 1.0  # seconds from which a terminal gets a progress bar
 
 # In seconds. Equal operations share a kernel, and so only the first pays for one.
-_EACH_NODE = 0.002
-_EACH_KIND = {
+_SECONDS_PER_NODE = 0.002
+_SECONDS_PER_KERNEL = {
     Kind.ELEMENTWISE: 0.04,
     Kind.INJECTIVE: 0.1,
     Kind.REDUCTION: 0.2,
@@ -43,18 +43,18 @@ class Cost:
         self._kernels: set[Hashable] = set()
 
     def add(self, node: Node) -> None:
-        self.seconds += _EACH_NODE
+        self.seconds += _SECONDS_PER_NODE
         kernel = node.primitive, node.dtype, *(x.shape for x in node.operands)
         if kernel not in self._kernels:
             self._kernels.add(kernel)
-            self.seconds += _EACH_KIND.get(node.kind, 0)
+            self.seconds += _SECONDS_PER_KERNEL.get(node.kind, 0)
 
 
 class Budget:
     """Time that runs uncompiled earns as much time to compile."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._balance, self._options, self._derivatives = ALLOWANCE, options, 0
+        self._balance, self._options, self._derivatives = INITIAL_SECONDS, options, 0
         self._overrun = 0.0  # the most seconds by which a compilation has passed its estimate
 
     def earn(self, seconds: float) -> None:
@@ -65,7 +65,9 @@ class Budget:
 
     def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
         """None if the compiler refuses the graph."""
-        is_shown = cost.seconds > _SHOWN and sys.stderr is not None and sys.stderr.isatty()
+        is_shown = (
+            cost.seconds > _PROGRESS_SECONDS and sys.stderr is not None and sys.stderr.isatty()
+        )
         defaults: dict[str, Any] = {"target": "cuda" if is_for_gpu else None, "progress": is_shown}
         start, weight = time.perf_counter(), self._weight(cost)
         self._derivatives += cost.has_derivative
@@ -79,7 +81,11 @@ class Budget:
         finally:
             took = time.perf_counter() - start
             self._balance += deposit - took * weight
-            self._overrun = max(self._overrun, min(took - cost.seconds, ALLOWANCE / 2))
+            self._overrun = max(self._overrun, min(took - cost.seconds, INITIAL_SECONDS / 2))
 
     def _weight(self, cost: Cost) -> float:
-        return _SHARE if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES else 1
+        return (
+            _DERIVATIVE_WEIGHT
+            if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES
+            else 1
+        )

@@ -13,13 +13,17 @@ from weakref import WeakKeyDictionary
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions
 from loopwright.graph.graph import Graph
-from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.tracing import are_float_errors_watched, current_recorder
+from loopwright.numpy._core.tracing import (
+    are_float_errors_watched,
+    current_recorder,
+    current_state,
+    updated_state,
+)
 from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.deferred.recording import Recording
 from loopwright.transforms.jit.deferred.segments import Segments
 from loopwright.transforms.jit.replayed.guards import Origin
-from loopwright.transforms.jit.tiers import Tiers
+from loopwright.transforms.jit.tiers import TierSelector
 
 _DEFAULTS: dict[str, Any] = {
     "target": None,
@@ -66,12 +70,14 @@ class Jitted:
         functools.update_wrapper(self, f, updated=())
         self._jitted, self._options = f, options
         name, self._budget = str(getattr(f, "__name__", "function")), Budget(options)
-        self._tiers, self._segments = Tiers(name, self._budget), Segments(name, self._budget)
+        self._tiers, self._segments = TierSelector(name, self._budget), Segments(name, self._budget)
         self._callers: set[int] = set()  # the threads that are in a call
         self._parts: Callable[[], Any] = lambda: (f, options)
         self._parts.__module__ = self.__module__
         self._parts.__qualname__ = f"{getattr(self, '__qualname__', '')}._parts"
-        self._derivatives = WeakKeyDictionary[Any, Tiers]()  # by the code that they are taken of
+        self._derivatives = WeakKeyDictionary[
+            Any, TierSelector
+        ]()  # by the code that they are taken of
 
     @property
     def graphs(self) -> list[Graph]:
@@ -82,15 +88,15 @@ class Jitted:
 
     def explain(self) -> str:
         """Which tier the last call was in, and what kept it from the faster one."""
-        name, objection = self._tiers.name, self._tiers.objection
-        if not (self._tiers.calls or objection):
+        name, blocker = self._tiers.name, self._tiers.blocker
+        if not (self._tiers.calls or blocker):
             return f"{name} has not been called yet."
-        if objection is None:
+        if blocker is None:
             return f"{name} is replayed: it is proved pure, so calls skip its Python."
-        if isinstance(objection, Origin):
-            objection = objection.explained(f"reads {objection.name}, which keeps changing")
-        lines = [f"{name} is deferred: its Python runs on every call.", objection]
-        if any(x.objection is None for x in list(self._derivatives.values())):
+        if isinstance(blocker, Origin):
+            blocker = blocker.explained(f"reads {blocker.name}, which keeps changing")
+        lines = [f"{name} is deferred: its Python runs on every call.", blocker]
+        if any(x.blocker is None for x in list(self._derivatives.values())):
             lines.append("A derivative that it takes is proved pure, and is replayed.")
         return "\n  ".join(lines)
 
@@ -109,15 +115,15 @@ class Jitted:
         return (_unpickled, (self._parts,)) if self.__module__ == "__main__" else name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        scope, thread = _scopes.current(), threading.get_ident()
-        is_traced = scope and (scope.modes or (scope.recorder and scope.recorder.is_dry))
+        state, thread = current_state(), threading.get_ident()
+        is_traced = state and (state.modes or (state.recorder and state.recorder.is_dry))
         if is_traced or thread in self._callers:  # it is a part of a larger call
             return self._jitted(*args, **kwargs)
         self._callers.add(thread)
         try:
-            if scope is None:
+            if state is None:
                 return self._call(args, kwargs)
-            with _scopes.entered(recorder=None):
+            with updated_state(recorder=None):
                 return self._call(args, kwargs)
         finally:
             self._callers.discard(thread)
@@ -125,7 +131,7 @@ class Jitted:
     def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         function = self._jitted
         if are_float_errors_watched():
-            self._tiers.objection = "It was asked to report floating-point errors, as NumPy does."
+            self._tiers.blocker = "It was asked to report floating-point errors, as NumPy does."
             return function(*args, **kwargs)
 
         def deferred() -> Any:
@@ -137,14 +143,14 @@ class Jitted:
         """It has tiers of its own, as a step with a log or a schedule mostly has a pure loss."""
         recorder, key = current_recorder(), getattr(of, "__code__", type(of))
         if (tiers := self._derivatives.get(key)) is None:
-            tiers = Tiers(f"{self._tiers.name}_derivative", self._budget, is_a_part=True)
+            tiers = TierSelector(f"{self._tiers.name}_derivative", self._budget, is_nested=True)
             self._derivatives[key] = tiers
 
         def deferred() -> Any:
-            with _scopes.entered(recorder=recorder):
+            with updated_state(recorder=recorder):
                 return function(*args, **kwargs)
 
-        with _scopes.entered(recorder=None):
+        with updated_state(recorder=None):
             return tiers.call(function, args, kwargs, deferred)
 
 

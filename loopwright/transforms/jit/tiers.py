@@ -12,26 +12,26 @@ from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.replayed.dry_run import dry_run
 from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.replayed.replay import Replay
-from loopwright.transforms.jit.replayed.witness import fit
+from loopwright.transforms.jit.replayed.validation import matches_real_call
 
-MOST_REPLAYS = 16  # the least recently used is dropped, as is one that so many calls do not repeat
+MAX_REPLAYS = 16  # the least recently used is dropped, as is one that so many calls do not repeat
 _FREE_MISSES = 3  # dry runs in a row that lead to no replay, after which they get rarer
 _DRY_SHARE = 0.05  # of a function's time that they may then take
 
 # Recording a node takes about as long as a round trip of so many bytes through memory.
-_BYTES_FOR_A_NODE = 1 << 15
+_BYTES_PER_NODE = 1 << 15
 
 
-class Tiers:
+class TierSelector:
     """It needs no lock, as a race between threads only costs time.
 
     If the function `is_a_part` of a deferred one, a replay keeps it from fusing with the rest.
     """
 
-    def __init__(self, name: str, budget: Budget, is_a_part: bool = False) -> None:
+    def __init__(self, name: str, budget: Budget, is_nested: bool = False) -> None:
         self.name, self.calls = name, 0
-        self.objection: str | Origin | None = None  # to replaying, or else what keeps changing
-        self._budget, self._is_a_part = budget, is_a_part
+        self.blocker: str | Origin | None = None  # to replaying, or else what keeps changing
+        self._budget, self._is_nested = budget, is_nested
         self._replays: tuple[Replay, ...] = ()
         self._is_impure = False  # by the last dry run
         self._misses = self._next_dry_run = 0
@@ -53,38 +53,38 @@ class Tiers:
             if isinstance(found := replay.guards.check(function, args, kwargs), list):
                 return self._replayed(replay, found, deferred)
             changed = changed or found
-        oldest = self.calls - MOST_REPLAYS
+        oldest = self.calls - MAX_REPLAYS
         self._replays = tuple(x for x in self._replays if x.is_repeated or x.first_call > oldest)
-        is_restless = self._misses >= _FREE_MISSES
-        if is_restless and changed and not self._is_impure:
-            self.objection = changed
+        is_backing_off = self._misses >= _FREE_MISSES
+        if is_backing_off and changed and not self._is_impure:
+            self.blocker = changed
         is_due = self.calls >= self._next_dry_run and self._dry_seconds <= 0
-        if (is_restless and not is_due) or not (proved := self._proved(function, args, kwargs)):
+        if (is_backing_off and not is_due) or not (proved := self._proved(function, args, kwargs)):
             return self._deferred(deferred)
         if not isinstance(found := proved.guards.check(function, args, kwargs), list):
-            self.objection = found
+            self.blocker = found
             return self._deferred(deferred)
 
         # Python makes the first call, as there may be no second, and it may raise an error.
-        is_changing = is_restless and isinstance(self.objection, Origin)
-        objection = self.objection if is_changing else None
-        self.objection, start = "Its last call raised an error.", time.perf_counter()
+        is_changing = is_backing_off and isinstance(self.blocker, Origin)
+        blocker = self.blocker if is_changing else None
+        self.blocker, start = "Its last call raised an error.", time.perf_counter()
         if is_changing or device:
             result = self._deferred(deferred)
         else:
             result = function(*args, **kwargs)
             proved.python_seconds = time.perf_counter() - start
             self._budget.earn(proved.python_seconds)
-        if not fit(proved, found, result):
-            objection = proved.objection = "What it gives back or stores is not as in a dry run."
-        self.objection, proved.first_call = objection, self.calls
-        self._replays = (proved, *self._replays[: MOST_REPLAYS - 1])
+        if not matches_real_call(proved, found, result):
+            blocker = proved.blocker = "What it gives back or stores is not as in a dry run."
+        self.blocker, proved.first_call = blocker, self.calls
+        self._replays = (proved, *self._replays[: MAX_REPLAYS - 1])
         return result
 
     def _proved(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Replay | None:
         start = time.perf_counter()
         proof = dry_run(function, args, kwargs, self.name, self._budget)
-        if self._is_a_part and isinstance(proof, Replay) and _is_better_fused(proof.graph):
+        if self._is_nested and isinstance(proof, Replay) and _is_better_fused(proof.graph):
             proof = "Its results are so large that it is better fused with what reads them."
         self._is_impure = isinstance(proof, str)
         self._misses += _FREE_MISSES if self._is_impure else 1
@@ -92,7 +92,7 @@ class Tiers:
         self._dry_seconds = time.perf_counter() - start
         if isinstance(proof, Replay):
             return proof
-        self.objection = proof
+        self.blocker = proof
         return None
 
     def _replayed(self, replay: Replay, found: list[Any], deferred: Callable[[], Any]) -> Any:
@@ -100,9 +100,9 @@ class Tiers:
         if self._replays[:1] != (replay,):
             self._replays = (replay, *(x for x in self._replays if x is not replay))
         if isinstance(outputs := replay.outputs(found, self._budget), str):
-            self.objection = outputs
+            self.blocker = outputs
             return self._deferred(deferred)
-        self.objection, self._misses = None, 0
+        self.blocker, self._misses = None, 0
         return replay.finish(found, outputs)
 
     def _deferred(self, deferred: Callable[[], Any]) -> Any:
@@ -114,4 +114,4 @@ class Tiers:
 
 
 def _is_better_fused(graph: Graph) -> bool:
-    return sum(x.nbytes for x in graph.outputs.values()) > _BYTES_FOR_A_NODE * len(graph.nodes)
+    return sum(x.nbytes for x in graph.outputs.values()) > _BYTES_PER_NODE * len(graph.nodes)

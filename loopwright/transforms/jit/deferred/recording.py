@@ -18,16 +18,22 @@ from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.ir.node import Node, Primitive, Value, bind, bind_call, compact
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
-from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.arrays import known
-from loopwright.numpy._core.tracing import Deferred, Recorder, computed, current_recorder
+from loopwright.numpy._core.arrays import to_numpy
+from loopwright.numpy._core.tracing import (
+    Deferred,
+    Recorder,
+    computed,
+    current_recorder,
+    is_differentiating,
+    updated_state,
+)
 from loopwright.transforms.jit.deferred.backward import backward_nodes, is_flat
 from loopwright.transforms.jit.deferred.segments import Segment, Segments, key_of
 from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
 
 # A loop that never asks for a value is cut into segments, once they have so many operations.
-_LONG, _LONG_AFTER_A_TAPE = 48, 4096
-_MOST_BYTES = 1 << 28  # of inputs, which a segment keeps alive
+_MAX_OPS, _MAX_OPS_WITH_TAPE = 48, 4096
+_MAX_INPUT_BYTES = 1 << 28  # of inputs, which a segment keeps alive
 
 _open: weakref.WeakSet[Recording] = weakref.WeakSet()
 
@@ -49,12 +55,12 @@ class Recording(Recorder):
         self._input_nodes: dict[Deferred, Node] = {}
         self._literals: list[int] = []
         self._is_started = self._has_tape = False
-        self._room, self._bytes = _LONG, 0
+        self._ops_left, self._bytes = _MAX_OPS, 0
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         _open.add(self)
         try:
-            with _scopes.entered(recorder=self):
+            with updated_state(recorder=self):
                 try:
                     return function(*args, **kwargs)
                 finally:
@@ -63,15 +69,15 @@ class Recording(Recorder):
             self.thread = None
             _open.discard(self)
 
-    def starts(self, function: Hashable, size: int) -> bool:
-        start = function, size.bit_length() // 2, _scopes.is_differentiating()
-        if (start in self._segments.hopeless and not self.device) or not self.is_deferring():
+    def should_record(self, function: Hashable, size: int) -> bool:
+        start = function, size.bit_length() // 2, is_differentiating()
+        if (start in self._segments.abandoned and not self.device) or not self.is_deferring():
             return False
         if not self._is_started:
             self._start, self._is_started = start, True
         return True
 
-    def takes_inputs(self) -> bool:
+    def is_recording(self) -> bool:
         return self._is_started and self.is_deferring()
 
     def record(
@@ -79,13 +85,13 @@ class Recording(Recorder):
     ) -> Value:
         if primitive in FALLIBLE and not self._is_valid(primitive, operands, params):
             if primitive is G.power.primitive:
-                return np.power(*map(known, operands))  # type: ignore[no-any-return]
-            return bind(primitive, *map(known, operands), **params)  # which raises the error
-        if _scopes.is_differentiating():
-            self._has_tape, self._room = True, _LONG_AFTER_A_TAPE
+                return np.power(*map(to_numpy, operands))  # type: ignore[no-any-return]
+            return bind(primitive, *map(to_numpy, operands), **params)  # which raises the error
+        if is_differentiating():
+            self._has_tape, self._ops_left = True, _MAX_OPS_WITH_TAPE
         else:
-            self._room -= 1
-            if self._room < 0 or (self._bytes > _MOST_BYTES and not self._has_tape):
+            self._ops_left -= 1
+            if self._ops_left < 0 or (self._bytes > _MAX_INPUT_BYTES and not self._has_tape):
                 self._consider_a_cut()
         self._is_started = True
         return self._pending_as(self._node(primitive, tuple(map(self._operand, operands)), params))
@@ -102,7 +108,7 @@ class Recording(Recorder):
         if not (is_recorded and self.is_deferring() and is_flat(tape, cotangents)):
             return super().pull(tape, outputs, cotangents, inputs, is_last)
         self._is_started = self._has_tape = True
-        self._room = _LONG_AFTER_A_TAPE
+        self._ops_left = _MAX_OPS_WITH_TAPE
         nodes = backward_nodes(self, self._operand, self._nodes, tape, outputs, cotangents, inputs)
         if is_last:
             tape.entries.clear()
@@ -159,7 +165,7 @@ class Recording(Recorder):
 
     def release(self, value: Deferred) -> None:
         with self._lock:  # or native code could be reading the old memory
-            value.value, value.is_taken = value.value.copy("K"), False
+            value.value, value.is_owned = value.value.copy("K"), False
 
     def _operand(self, x: Any) -> Node:
         if type(x) is Deferred and x.value is None and x.recorder is self:
@@ -201,14 +207,18 @@ class Recording(Recorder):
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
     ) -> bool:
         return all(
-            least <= int(known(x).min()) and int(known(x).max()) <= most
+            least <= int(to_numpy(x).min()) and int(to_numpy(x).max()) <= most
             for x, least, most in ranges_required(primitive, operands, params)
         )
 
     def _consider_a_cut(self) -> None:
         """Cuts are made at one place in the program, so that a loop's segments come out alike."""
-        place = _place()
-        if self._cut_at in (None, place) or self._room < -8 * _LONG or self._bytes > _MOST_BYTES:
+        place = _call_site()
+        if (
+            self._cut_at in (None, place)
+            or self._ops_left < -8 * _MAX_OPS
+            or self._bytes > _MAX_INPUT_BYTES
+        ):
             self._cut_at = place
             self.flush()
 
@@ -217,7 +227,7 @@ def _own(result: Any) -> Any:
     return np.array(result, order="C") if isinstance(result, np.ndarray) else result
 
 
-def _place() -> Hashable:
+def _call_site() -> Hashable:
     """The instruction that each frame of this call is at."""
     frame: FrameType | None = sys._getframe(2)
     place = []

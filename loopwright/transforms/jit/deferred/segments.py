@@ -19,20 +19,22 @@ from loopwright.numpy._core.devices import on_host
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import Budget, Cost
 
-_MOST_NODES = 100_000  # that a function remembers
-_LONGEST_LITERAL = 1024  # elements of an operand that may become a constant
+_MAX_NODES = 100_000  # that a function remembers
+_MAX_LITERAL_SIZE = 1024  # elements of an operand that may become a constant
 
-_TO_RECORD = 15e-6  # seconds for each operation and input, which native code has to win back
-_BRIEF = 0.01  # seconds
-FEWEST_ELEMENTS = 1 << 14  # for each operation, unless there is a tape whose time is saved too
-_FEWEST_WITH_A_TAPE = 8  # operations
+_RECORDING_SECONDS = (
+    15e-6  # seconds for each operation and input, which native code has to win back
+)
+_SHORT_RUN_SECONDS = 0.01  # seconds
+MIN_ELEMENTS = 1 << 14  # for each operation, unless there is a tape whose time is saved too
+_MIN_OPS_WITH_TAPE = 8  # operations
 
 # Each way to start a recording has its patience, which runs down as they come to nothing.
-_PATIENCE = 64
-_FOR_A_NEW_ONE, _FOR_A_POOR_ONE = 1, 16
+_MAX_PENALTY = 64
+_NEW_PENALTY, _UNPROFITABLE_PENALTY = 1, 16
 
 
-class _Native(NamedTuple):
+class _NativeCode(NamedTuple):
     executable: Executable
     inputs: list[int]
     constants: dict[int, bytes]  # the literals that it was compiled for
@@ -54,11 +56,11 @@ class Segment:
         self._roots, nodes = roots, upstream(roots)
         self._inputs = {x: position_of(x) for x in nodes if x.primitive is INPUT}
         self._steps = [x for x in nodes if x.primitive is not INPUT]
-        short = (n for n in literals if values[n].size <= _LONGEST_LITERAL)
-        self._fixed = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
-        self._native: _Native | None = None
-        self._in_numpy, self._slower_runs = math.inf, 0
-        self._recording = _TO_RECORD * len(nodes)
+        short = (n for n in literals if values[n].size <= _MAX_LITERAL_SIZE)
+        self._constants = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
+        self._native: _NativeCode | None = None
+        self._numpy_seconds, self._slower_runs = math.inf, 0
+        self._recording_seconds = _RECORDING_SECONDS * len(nodes)
         self.runs, self._is_compiling = 0, False
 
         self.cost = Cost()
@@ -67,8 +69,8 @@ class Segment:
             self.cost.add(node)
         work = [x for x in self._steps if x.kind is not Kind.VIEW]
         elements = sum(max(y.size for y in (x, *x.operands)) for x in work)
-        is_large = len(work) > 1 and elements >= FEWEST_ELEMENTS * len(work)
-        self.is_poor = not (is_large or (has_tape and len(work) >= _FEWEST_WITH_A_TAPE))
+        is_large = len(work) > 1 and elements >= MIN_ELEMENTS * len(work)
+        self.is_unprofitable = not (is_large or (has_tape and len(work) >= _MIN_OPS_WITH_TAPE))
 
     @property
     def is_compiled(self) -> bool:
@@ -77,12 +79,14 @@ class Segment:
     @property
     def can_wait(self) -> bool:
         """Whether it costs little to go on recording it until there is time to compile it."""
-        return self.runs > 1 and (self.cost.has_derivative or self._in_numpy > 5 * self._recording)
+        return self.runs > 1 and (
+            self.cost.has_derivative or self._numpy_seconds > 5 * self._recording_seconds
+        )
 
     def graph(self, name: str) -> Graph:
         inputs = sorted(self._inputs, key=position_of)
-        given = {n: self._fixed.get(n, x) for x, n in self._inputs.items()}
-        free = [x for x in inputs if position_of(x) not in self._fixed]
+        given = {n: self._constants.get(n, x) for x, n in self._inputs.items()}
+        free = [x for x in inputs if position_of(x) not in self._constants]
         return Graph(free, self._evaluated(given), name, effects=())
 
     def run(self, values: Sequence[Any], owner: Segments, device: Device | None) -> list[Any]:
@@ -112,7 +116,7 @@ class Segment:
         start = time.perf_counter()
         results = self.in_numpy(values)
         owner.budget.earn(took := time.perf_counter() - start)
-        self._in_numpy = min(self._in_numpy, took)
+        self._numpy_seconds = min(self._numpy_seconds, took)
         return results
 
     def _evaluated(self, given: dict[int, Any]) -> list[Value]:
@@ -130,44 +134,46 @@ class Segment:
 
     def _native_for(
         self, values: Sequence[Any], owner: Segments, device: Device | None
-    ) -> _Native | None:
+    ) -> _NativeCode | None:
         if (native := self._native) and native.takes(values):
             return native
         if self._is_compiling:  # in another thread
             return None
         self._native = None
-        self._fixed = {n: x for n, x in self._fixed.items() if x.tobytes() == values[n].tobytes()}
-        is_due = self.runs > 1 and not self.is_poor and owner.budget.affords(self.cost)
+        self._constants = {
+            n: x for n, x in self._constants.items() if x.tobytes() == values[n].tobytes()
+        }
+        is_due = self.runs > 1 and not self.is_unprofitable and owner.budget.affords(self.cost)
         if not is_due and (device is None or self._slower_runs):  # a GPU has no NumPy
             return None
-        if device is None and self._in_numpy < _BRIEF:
+        if device is None and self._numpy_seconds < _SHORT_RUN_SECONDS:
             self._timed_in_numpy(values, owner)  # its first run was a cold one
         self._is_compiling = True
         try:
-            fixed, graph = self._fixed, self.graph(owner.name)
+            fixed, graph = self._constants, self.graph(owner.name)
             executable = owner.budget.compile(graph, self.cost, device is not None)
         finally:
             self._is_compiling = False
         if executable is None:
-            self.is_poor, self._slower_runs = True, 1
+            self.is_unprofitable, self._slower_runs = True, 1
             return None
         free = list(map(position_of, graph.inputs.values()))
-        self._native = native = _Native(
+        self._native = native = _NativeCode(
             executable, free, {n: x.tobytes() for n, x in fixed.items()}
         )
         return native if native.takes(values) else None
 
     def _note_time(self, seconds: float) -> None:
         if self.cost.has_derivative:  # whose tape takes as long in NumPy as recording does
-            has_lost = is_slower(seconds, self._in_numpy)
+            has_lost = is_slower(seconds, self._numpy_seconds)
         else:
-            has_lost = seconds + self._recording > self._in_numpy
+            has_lost = seconds + self._recording_seconds > self._numpy_seconds
         self._slower_runs = self._slower_runs + 1 if has_lost else 0
-        if self._slower_runs >= CHANCES:
-            self._native, self.is_poor = None, True
+        if self._slower_runs >= MAX_SLOW_RUNS:
+            self._native, self.is_unprofitable = None, True
 
 
-CHANCES = 3  # runs in a row in which native code may be the slower, before it is dropped
+MAX_SLOW_RUNS = 3  # runs in a row in which native code may be the slower, before it is dropped
 
 
 def is_slower(native: float, in_numpy: float) -> bool:
@@ -190,9 +196,9 @@ class Segments:
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
         self.nodes: dict[Hashable, Any] = {}
-        self.hopeless: set[Hashable] = set()  # the ways to start that are left to NumPy
+        self.abandoned: set[Hashable] = set()  # the ways to start that are left to NumPy
         self._found: dict[Hashable, Segment] = {}
-        self._wasted: Counter[Hashable] = Counter()
+        self._penalties: Counter[Hashable] = Counter()
 
     def run(
         self,
@@ -208,12 +214,14 @@ class Segments:
             segment = self._found[key] = Segment(roots, values, literals, has_tape)
         results = segment.run(values, self, device)
         if segment.is_compiled:
-            self._wasted[start] = 0
-        elif segment.is_poor or not segment.can_wait:
-            self._wasted[start] += _FOR_A_POOR_ONE if segment.is_poor else _FOR_A_NEW_ONE
-            if self._wasted[start] >= _PATIENCE:
-                self.hopeless.add(start)
-        if len(self.nodes) > _MOST_NODES:
+            self._penalties[start] = 0
+        elif segment.is_unprofitable or not segment.can_wait:
+            self._penalties[start] += (
+                _UNPROFITABLE_PENALTY if segment.is_unprofitable else _NEW_PENALTY
+            )
+            if self._penalties[start] >= _MAX_PENALTY:
+                self.abandoned.add(start)
+        if len(self.nodes) > _MAX_NODES:
             self.nodes, self._found = {}, {}
         return results
 

@@ -22,8 +22,8 @@ from typing import Any
 
 import numpy as np
 
-import loopwright.numpy as ours
-from loopwright.numpy._core.dispatch import FUNCTIONS
+import loopwright.numpy as lnp
+from loopwright.numpy._core.dispatch import OVERRIDES
 from loopwright.transforms import grad
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
@@ -41,9 +41,9 @@ unsignedinteger inexact floating complexfloating r_ c_ s_ mgrid ogrid ndindex nd
 _TRANSFORMS = "grad grad_and_loss vjp jvp stop_gradient custom_derivative"
 
 # Most names with underscores lead out of the sandbox. So do those of frames, and two write files.
-_SPECIAL_NAMES = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
-_OTHER_WAYS_OUT = {"gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
-_REVEALING = {"attrgetter", "methodcaller", "is_", "is_not"}
+_SAFE_DUNDERS = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
+_UNSAFE_NAMES = {"gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
+_UNSAFE_OPERATORS = {"attrgetter", "methodcaller", "is_", "is_not"}
 _INSTRUCTIONS = {
     "IMPORT_NAME": "imports a module",
     "LOAD_BUILD_CLASS": "defines a class",
@@ -63,19 +63,19 @@ def _public(module: ModuleType) -> Iterator[Any]:
 def _table() -> dict[int, tuple[Any, Any]]:
     """By identity: each thing, and what a dry run gets for it."""
     names = [*_OF_NUMPY.split(), *(np.dtype(code).type.__name__ for code in "?bhilqBHILQefd")]
-    pairs = [(getattr(np, name), getattr(ours, name)) for name in names]
-    pairs += [(x, y) for x, y in list(FUNCTIONS.items()) if type(x) is not tuple]
+    pairs = [(getattr(np, name), getattr(lnp, name)) for name in names]
+    pairs += [(x, y) for x, y in list(OVERRIDES.items()) if type(x) is not tuple]
     pure = [
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(x for x in _public(builtins) if isinstance(x, type) and issubclass(x, Exception)),
         *(x for module in (math, cmath, itertools, numbers) for x in _public(module)),
-        *(x for x in _public(operator) if x.__name__ not in _REVEALING),
+        *(x for x in _public(operator) if x.__name__ not in _UNSAFE_OPERATORS),
         *_public(collections.abc),
         *(functools.reduce, functools.partial, collections.OrderedDict, SimpleNamespace),
         tuple.__new__,  # for a named tuple
         *(getattr(grad, name) for name in _TRANSFORMS.split()),
         *(y for _, y in pairs),
-        *FUNCTIONS.values(),
+        *OVERRIDES.values(),
     ]
     return {id(x): (x, y) for x, y in (*pairs, *zip(pure, pure, strict=True))}
 
@@ -96,12 +96,12 @@ def is_listed(x: Any) -> bool:
 
 def is_safe_name(name: str) -> bool:
     if name.startswith("__") and name.endswith("__"):
-        return name in _SPECIAL_NAMES or name.startswith("__dataclass")
-    return name not in _OTHER_WAYS_OUT
+        return name in _SAFE_DUNDERS or name.startswith("__dataclass")
+    return name not in _UNSAFE_NAMES
 
 
 @functools.lru_cache(4096)
-def objection_to(code: CodeType) -> tuple[str, int] | None:
+def find_blocker(code: CodeType) -> tuple[str, int] | None:
     """What some code does that no dry run can stand for, and on which line."""
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return "is asynchronous", code.co_firstlineno
@@ -116,7 +116,7 @@ def objection_to(code: CodeType) -> tuple[str, int] | None:
             return "uses `is`, which could tell a dry run from a real one", line
         if instruction.opcode in dis.hasname and not is_safe_name(value):
             return f"uses {value}", line
-    inner = (objection_to(x) for x in code.co_consts if isinstance(x, CodeType))
+    inner = (find_blocker(x) for x in code.co_consts if isinstance(x, CodeType))
     return next(filter(None, inner), None)
 
 

@@ -19,10 +19,9 @@ from loopwright.graph.ir.tracers import primal
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.moves import SCATTER
 from loopwright.graph.ops.pointwise import WHERE
-from loopwright.numpy._core import scopes as _scopes
-from loopwright.numpy._core.arrays import Cell, peek, standing_for
-from loopwright.numpy._core.tracing import Deferred, Recorder
-from loopwright.numpy._core.views import Taken, View, seen
+from loopwright.numpy._core.arrays import Storage, peek, tracer_like
+from loopwright.numpy._core.tracing import Deferred, Recorder, is_differentiating, updated_state
+from loopwright.numpy._core.views import Taken, View, apply_views
 from loopwright.transforms.jit.budget import Budget, Cost
 from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
 from loopwright.transforms.jit.replayed import allow_list
@@ -30,16 +29,16 @@ from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.replayed.proxies import Namespace
 from loopwright.transforms.jit.replayed.replay import Replay, Write
 from loopwright.transforms.jit.replayed.sandbox import Sandbox
-from loopwright.transforms.jit.replayed.templates import Outcomes
+from loopwright.transforms.jit.replayed.templates import TemplateBuilder
 
 # In a graph, a write to a part of an array costs as much as one to all of it.
 _SMALL_SHARE = 8
-_MOST_SMALL_WRITES, _MOST_WITH_A_TAPE = 16, 256
-_MOST_CONSTANT_BYTES = 1 << 26
-_MOST_TAPES = 8
+_MAX_SMALL_WRITES, _MAX_SMALL_WRITES_WITH_TAPE = 16, 256
+_MAX_CONSTANT_BYTES = 1 << 26
+_MAX_TAPES = 8
 
 # Lines that a dry run may take. It must end even if the function waits for another thread.
-_LINES, _LINES_FOR_A_NODE = 20_000, 20
+_LINES, _LINES_PER_NODE = 20_000, 20
 
 
 class _Refused(BaseException):
@@ -53,7 +52,7 @@ def dry_run(
     run, debugger = _DryRun(function, args, kwargs, budget), sys.gettrace()
     try:
         sys.settrace(run.on_call)
-        with _scopes.entered(recorder=run), np.errstate(all="ignore"):
+        with updated_state(recorder=run), np.errstate(all="ignore"):
             replay = run.replay(name)
     except _Refused:
         pass
@@ -82,8 +81,8 @@ class _DryRun(Recorder):
         )
         self._origin, self._parameters = _origins(function, args, kwargs)
         self._inputs: dict[Node, int] = {}  # the position of the array that each stands for
-        self._stand_ins: dict[Cell, tuple[int, Any]] = {}
-        self._written: dict[Cell, dict[str, tuple[View, ...]]] = {}
+        self._tracers: dict[Storage, tuple[int, Any]] = {}
+        self._written: dict[Storage, dict[str, tuple[View, ...]]] = {}
         self._checks: list[Node] = []  # what must be true, or NumPy would raise an error
         self._calls: list[Node] = []  # they run even if unused, as they may raise one
         self._small_writes = self._constant_bytes = self._tapes = 0
@@ -94,16 +93,20 @@ class _DryRun(Recorder):
         result = sandbox.call(self._origin, self._parameters)
         if sandbox.asks_for_plain_arrays and sandbox.has_our_arrays:
             self.refuse("tells NumPy's arrays from ours")
-        outcomes = Outcomes(sandbox, self, {x: n for x, (n, _) in self._stand_ins.items()})
+        builder = TemplateBuilder(sandbox, self, {x: n for x, (n, _) in self._tracers.items()})
         writes = [
-            Write(self._stand_ins[cell][0], views, outcomes.output(seen(views, primal(cell.value))))
-            for cell, regions in self._written.items()
+            Write(
+                self._tracers[storage][0],
+                views,
+                builder.output(apply_views(views, primal(storage.value))),
+            )
+            for storage, regions in self._written.items()
             for views in ([()] if () in regions.values() else regions.values())
         ]
-        if any(x._views for _, x in self._stand_ins.values()):
+        if any(x._views for _, x in self._tracers.values()):
             self.refuse("changes the shape of an array")
-        bindings, template = outcomes.bindings(), outcomes.template(result)
-        outputs = [*map(self._node, outcomes.values), *self._calls, *self._checks]
+        assignments, template = builder.assignments(), builder.template(result)
+        outputs = [*map(self._node, builder.values), *self._calls, *self._checks]
         used = set(upstream(outputs))
         inputs = [x for x in self._inputs if x in used]
         return Replay(
@@ -115,7 +118,7 @@ class _DryRun(Recorder):
             list(self._inputs.values()),
             len(self._checks),
             writes,
-            bindings,
+            assignments,
             template,
             sandbox.pure,
         )
@@ -138,16 +141,16 @@ class _DryRun(Recorder):
         self.note(reason, origin)
         raise _Refused
 
-    def stand_in(self, array: Any, position: int) -> Any:
+    def tracer_for(self, array: Any, position: int) -> Any:
         node = G.input(f"input{len(self._inputs)}", array.shape, array.dtype)
-        made = standing_for(array, self._pending(node))
-        self._inputs[node], self._stand_ins[made._cell] = position, (position, made)
+        made = tracer_like(array, self._pending(node))
+        self._inputs[node], self._tracers[made._storage] = position, (position, made)
         return made
 
-    def starts(self, function: Hashable, size: int) -> bool:
+    def should_record(self, function: Hashable, size: int) -> bool:
         return False
 
-    def takes_inputs(self) -> bool:
+    def is_recording(self) -> bool:
         return False
 
     def is_deferring(self) -> bool:
@@ -164,16 +167,16 @@ class _DryRun(Recorder):
     def release(self, value: Deferred) -> None:
         """Nor has anything to let go of it."""
 
-    def holds(self, condition: Value) -> bool:
+    def is_true(self, condition: Value) -> bool:
         """Each replay checks it."""
         if not isinstance(condition, Deferred):
-            return super().holds(condition)
+            return super().is_true(condition)
         self._checks.append(condition.node)
         return True
 
     def note_tape(self) -> None:
         self._tapes += 1
-        if self._tapes > _MOST_TAPES:
+        if self._tapes > _MAX_TAPES:
             self.refuse("takes derivatives in a loop, whose body is better compiled once")
 
     def note_fallback(self, name: str) -> None:
@@ -185,13 +188,13 @@ class _DryRun(Recorder):
         node = Node.of(primitive, list(map(self._node, operands)), params)
         if primitive in FALLIBLE:
             for x, least, most in ranges_required(primitive, operands, params):
-                if not self.holds(
+                if not self.is_true(
                     G.min(G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most)))
                 ):
                     self.refuse("has an index out of range")
         self._cost.add(node)
-        self._lines_left += _LINES_FOR_A_NODE
-        self._cost.has_derivative |= _scopes.is_differentiating()
+        self._lines_left += _LINES_PER_NODE
+        self._cost.has_derivative |= is_differentiating()
         if not self._budget.affords(self._cost):
             self.refuse("has done more by here than is worth compiling as one function")
         return self._pending(node)
@@ -208,22 +211,26 @@ class _DryRun(Recorder):
         self._calls += [x.node for x in results[:1] if primitive.kind is Kind.HOST]
         return results
 
-    def note_write(self, cell: Cell, views: tuple[View, ...], new: Value) -> None:
-        size = seen(views, G.input("array", cell.value.shape)).size if _are_static(views) else 0
-        self._small_writes += size * _SMALL_SHARE < cell.value.size
+    def note_write(self, storage: Storage, views: tuple[View, ...], new: Value) -> None:
+        size = (
+            apply_views(views, G.input("array", storage.value.shape)).size
+            if _are_static(views)
+            else 0
+        )
+        self._small_writes += size * _SMALL_SHARE < storage.value.size
         if self._small_writes > (
-            _MOST_WITH_A_TAPE if _scopes.is_differentiating() else _MOST_SMALL_WRITES
+            _MAX_SMALL_WRITES_WITH_TAPE if is_differentiating() else _MAX_SMALL_WRITES
         ):
             self.refuse("writes an array a little at a time")
-        if cell not in self._stand_ins:
+        if storage not in self._tracers:
             return
         # Another thread may be writing the other elements, so only these may be stored.
-        if not _are_static(views) or _keeps_some(primal(new), primal(cell.value)):
+        if not _are_static(views) or _is_masked_write(primal(new), primal(storage.value)):
             self.refuse("writes an outside array through indices or a mask")
-        array = peek(self._sandbox.found[self._stand_ins[cell][0]])
-        if isinstance(array, np.ndarray) and not (array.flags.writeable and _is_apart(array)):
+        array = peek(self._sandbox.found[self._tracers[storage][0]])
+        if isinstance(array, np.ndarray) and not (array.flags.writeable and _has_no_overlap(array)):
             self.refuse("writes an array that is read-only, or that overlaps itself")
-        self._written.setdefault(cell, {})[repr(views)] = views
+        self._written.setdefault(storage, {})[repr(views)] = views
 
     def _pending(self, node: Node) -> Deferred:
         made = Deferred(self, node.shape, node.dtype, None)
@@ -239,7 +246,7 @@ class _DryRun(Recorder):
             if (bits == bits.flat[0]).all():  # such as zeros
                 return constant(np.broadcast_to(small.flat[0], array.shape))
             self._constant_bytes += small.nbytes
-            if self._constant_bytes > _MOST_CONSTANT_BYTES:
+            if self._constant_bytes > _MAX_CONSTANT_BYTES:
                 self.refuse("makes more constants than are worth keeping")
         return constant(array)
 
@@ -248,7 +255,7 @@ def _are_static(views: tuple[View, ...]) -> bool:
     return not any(type(view) is Taken for view in views)
 
 
-def _keeps_some(new: Any, old: Any) -> bool:
+def _is_masked_write(new: Any, old: Any) -> bool:
     """Whether `new` is `old` with some elements replaced, as after a masked write."""
     if not isinstance(new, Deferred):
         return False
@@ -263,7 +270,7 @@ def _without_views(node: Node) -> Node:
     return node
 
 
-def _is_apart(array: Any) -> bool:
+def _has_no_overlap(array: Any) -> bool:
     """Whether no two elements share memory."""
     reach = array.itemsize
     for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):

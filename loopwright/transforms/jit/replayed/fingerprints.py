@@ -10,7 +10,7 @@ import numpy as np
 from loopwright.numpy._core.arrays import BaseArray, peek
 from loopwright.numpy._core.devices import OnDevice, is_supported
 from loopwright.transforms.jit.replayed.allow_list import VALUES, is_listed
-from loopwright.transforms.jit.replayed.guards import Summary
+from loopwright.transforms.jit.replayed.guards import Fingerprint
 
 
 def is_value(x: Any) -> bool:
@@ -35,7 +35,7 @@ def is_scalar(x: Any) -> bool:
     return issubclass(type(x), np.generic) and type(x) is x.dtype.type and is_supported(x.dtype)
 
 
-def of_value(x: Any) -> Summary:
+def of_value(x: Any) -> Fingerprint:
     """By its text, -0.0 is not 0.0, and a NaN is itself."""
     return float.hex if type(x) is float else repr if type(x) in (complex, range) else _itself
 

@@ -12,7 +12,7 @@ ARGUMENTS, KEYWORDS, FUNCTION = range(3)
 """The positions of the objects from which all reads start."""
 
 Getter = Callable[[Any, Any], Any]
-Summary = Callable[[Any], Hashable]
+Fingerprint = Callable[[Any], Hashable]
 """All that a dry run can have learnt from an object, without further reads."""
 
 
@@ -36,7 +36,7 @@ class Guard(NamedTuple):
     holder: int  # the position of what is read from
     key: Any
     kind: type
-    summary: Summary
+    fingerprint: Fingerprint
     expected: Hashable
 
 
@@ -56,8 +56,8 @@ class Guards:
     def check(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | Origin:
         """The object at each position, or else the first thing that is not as it was."""
         found = [args, kwargs, function]
-        for get, holder, key, kind, summary, expected in self._guards:
-            if type(x := get(found[holder], key)) is not kind or summary(x) != expected:
+        for get, holder, key, kind, fingerprint, expected in self._guards:
+            if type(x := get(found[holder], key)) is not kind or fingerprint(x) != expected:
                 return self.origin_at(len(found))
             found.append(x)
         for n, other in self.same:

@@ -32,7 +32,7 @@ for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPE
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class OpaqueMember:
     """An unknown member of a class. It may be a descriptor, so any use of it counts."""
 
     opaque: Opaque
@@ -54,11 +54,11 @@ class Namespace(dict[str, Any]):
         return found
 
 
-def unlike(*_: object) -> NoReturn:
+def not_comparable(*_: object) -> NoReturn:
     raise TypeError("a copy does not compare or print as its original does")
 
 
-class Attributes:
+class ModuleProxy:
     """A module or the like. Its `__dict__` is a `Namespace`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -67,4 +67,4 @@ class Attributes:
         except KeyError:
             raise AttributeError(name) from None
 
-    __eq__ = __repr__ = unlike
+    __eq__ = __repr__ = not_comparable

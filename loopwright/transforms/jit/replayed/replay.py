@@ -20,9 +20,9 @@ from loopwright.numpy._core.devices import on_host
 from loopwright.numpy._core.views import View
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import Budget, Cost
-from loopwright.transforms.jit.deferred.segments import CHANCES, is_slower
+from loopwright.transforms.jit.deferred.segments import MAX_SLOW_RUNS, is_slower
 from loopwright.transforms.jit.replayed.guards import Guards
-from loopwright.transforms.jit.replayed.templates import Binding, Call, Template, view_of
+from loopwright.transforms.jit.replayed.templates import Assignment, ReplayState, Template, view_of
 
 
 class Write(NamedTuple):
@@ -43,7 +43,7 @@ class Replay:
     arrays: Sequence[int]
     checks: int  # how many outputs, at the end, have to be true
     writes: Sequence[Write]
-    bindings: Sequence[Binding]
+    assignments: Sequence[Assignment]
     result: Template
     kept: Sequence[Any]  # what the guards know by its identity
 
@@ -51,21 +51,21 @@ class Replay:
     first_call: int = 0
     is_repeated: bool = False
     python_seconds: float = math.inf
-    objection: str | None = None  # why it has been given up
+    blocker: str | None = None  # why it has been given up
     _executable: Executable | None = None
     _is_compiling: bool = False
     _slower_runs: int = 0
 
     def outputs(self, found: Sequence[Any], budget: Budget) -> Sequence[Any] | str:
         """Those of the graph, or else why Python has to make this call."""
-        if self.objection:
-            return self.objection
+        if self.blocker:
+            return self.blocker
         if self.writes and self._writes_an_alias(found):
             return "It writes an array that shares memory with another."
         if not self.graph.outputs:
             return []
         if (executable := self._executable or self._compiled(budget)) is None:
-            return self.objection or "It is waiting for its turn to compile."
+            return self.blocker or "It is waiting for its turn to compile."
         given = [peek(found[n]) for n in self.inputs]
         start = time.perf_counter()
         try:
@@ -85,8 +85,8 @@ class Replay:
                 assign(target, outputs[n])
             else:
                 target[...] = on_host(outputs[n])
-        call = Call(found, outputs, {}, self.converted)
-        for put, holder, key, value in self.bindings:
+        call = ReplayState(found, outputs, {}, self.converted)
+        for put, holder, key, value in self.assignments:
             put(found[holder], key, value(call))
         return self.result(call)
 
@@ -99,13 +99,13 @@ class Replay:
         finally:
             self._is_compiling = False
         if self._executable is None:
-            self.objection = "The compiler refuses its graph."
+            self.blocker = "The compiler refuses its graph."
         return self._executable
 
     def _note_time(self, seconds: float) -> None:
         self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self.python_seconds) else 0
-        if self._slower_runs >= CHANCES:
-            self.objection, self._executable = "As one graph, it was slower than NumPy.", None
+        if self._slower_runs >= MAX_SLOW_RUNS:
+            self.blocker, self._executable = "As one graph, it was slower than NumPy.", None
 
     def _writes_an_alias(self, found: Sequence[Any]) -> bool:
         """The graph takes its inputs to be apart."""
@@ -115,7 +115,7 @@ class Replay:
             if type(value) is np.ndarray:
                 owned[_owner(value)].append(n)
             elif isinstance(found[n], BaseArray):  # on a GPU, only views of one cell share
-                owned[id(found[n]._cell)].append(n)
+                owned[id(found[n]._storage)].append(n)
         unknown = owned.pop(None, [])
         pairs = itertools.chain(
             *(itertools.combinations(x, 2) for x in (*owned.values(), unknown) if len(x) > 1),

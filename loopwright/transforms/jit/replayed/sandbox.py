@@ -28,32 +28,38 @@ from loopwright.transforms.jit.replayed.guards import (
     FUNCTION,
     KEYWORDS,
     MISSING,
+    Fingerprint,
     Getter,
     Guard,
     Guards,
     Origin,
-    Summary,
 )
-from loopwright.transforms.jit.replayed.proxies import Attributes, Member, Namespace, Opaque, unlike
+from loopwright.transforms.jit.replayed.proxies import (
+    ModuleProxy,
+    Namespace,
+    Opaque,
+    OpaqueMember,
+    not_comparable,
+)
 
-LONGEST = 1000  # items of a list or a dict, each of which costs every call a guard
+MAX_ITEMS = 1000  # items of a list or a dict, each of which costs every call a guard
 
 # What Python or `dataclasses` keeps about a class, and no code that is allowed can read.
-_NOTES = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
+_METADATA = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "__init_subclass__"}
 _HOOKS = ("__getattr__", "__getattribute__", "__del__")
 _FIELD = type(Origin.name)  # of a named tuple
 
 
-class Host(Protocol):
+class DryRun(Protocol):
     """The dry run that a sandbox serves."""
 
     def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn: ...
 
-    def stand_in(self, array: Any, position: int) -> Any: ...
+    def tracer_for(self, array: Any, position: int) -> Any: ...
 
 
-class Holder(NamedTuple):
+class MutableCopy(NamedTuple):
     """A copy that the function may write to."""
 
     position: int  # of the original
@@ -63,21 +69,21 @@ class Holder(NamedTuple):
 
 
 class Sandbox:
-    def __init__(self, host: Host, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        self.guards, self.holders = Guards(), list[Holder]()
+    def __init__(self, run: DryRun, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.guards, self.mutable_copies = Guards(), list[MutableCopy]()
         self.found: list[Any] = [args, kwargs, function]  # the originals, by position
         self.positions: dict[int, int] = {}  # of the original of each copy, by the copy's identity
         self.pure: list[Any] = []  # the originals that are on the allow list
         self.has_our_arrays = self.asks_for_plain_arrays = False
-        self._host, self._copies = host, dict[int, tuple[int, Any]]()
+        self._run, self._copies = run, dict[int, tuple[int, Any]]()
         self._rebuilt: set[int] = set()  # the copies that lack the attributes of their originals
         self._kept: list[Any] = []  # so that no identity is used twice
 
     def call(self, origin: Origin, parameters: Mapping[Any, Origin]) -> Any:
         """`parameters` has the origin of each argument, by position or keyword."""
         args, kwargs = self.found[ARGUMENTS], self.found[KEYWORDS]
-        self._note(_itself, ARGUMENTS, None, origin.child("'s arguments"), len)
-        self._note(_itself, KEYWORDS, None, origin.child("'s keywords"), tuple)
+        self._add_guard(_itself, ARGUMENTS, None, origin.child("'s arguments"), len)
+        self._add_guard(_itself, KEYWORDS, None, origin.child("'s keywords"), tuple)
         function = self.read(_itself, FUNCTION, None, origin)
         own = [self.read(operator.getitem, ARGUMENTS, n, parameters[n]) for n in range(len(args))]
         named = {x: self.read(operator.getitem, KEYWORDS, x, parameters[x]) for x in kwargs}
@@ -87,22 +93,22 @@ class Sandbox:
         """The copy of `get(holder, key)`, for the original at the position `holder`."""
         x, position = get(self.found[holder], key), len(self.found)
         if x is MISSING or fingerprints.is_value(x):
-            self._note(get, holder, key, origin, fingerprints.of_value(x), x)
+            self._add_guard(get, holder, key, origin, fingerprints.of_value(x), x)
             return x
         if (pure := self._pure_version(x)) is not None:
-            self._note(get, holder, key, origin, id, x)
+            self._add_guard(get, holder, key, origin, id, x)
             self.pure.append(x)
             self.positions.setdefault(id(pure), position)
             return pure
         if id(x) in self._copies:
             first, copy = self._copies[id(x)]
-            self._note(get, holder, key, origin, fingerprints.nothing, x)
+            self._add_guard(get, holder, key, origin, fingerprints.nothing, x)
             self.guards.same.append((position, first))
             if type(copy) is Namespace:
-                self._host.refuse(f"uses {origin.name}, which holds attributes", origin)
+                self._run.refuse(f"uses {origin.name}, which holds attributes", origin)
             return copy
-        summary, make = self._way_for(x)
-        self._note(get, holder, key, origin, summary, x)
+        fingerprint, make = self._copier_for(x)
+        self._add_guard(get, holder, key, origin, fingerprint, x)
         if _has_identity(x):
             self.guards.distinct.append(position)
         return self._remembered(position, make(x, position, origin))
@@ -110,12 +116,18 @@ class Sandbox:
     def is_copied_class(self, kind: type) -> bool:
         return id(kind) in self.positions and self.found[self.positions[id(kind)]] is not kind
 
-    def _note(
-        self, get: Getter, holder: int, key: Any, origin: Origin, summary: Summary, x: Any = None
+    def _add_guard(
+        self,
+        get: Getter,
+        holder: int,
+        key: Any,
+        origin: Origin,
+        fingerprint: Fingerprint,
+        x: Any = None,
     ) -> None:
         x = get(self.found[holder], key) if x is None else x
         self.found.append(x)
-        self.guards.add(Guard(get, holder, key, type(x), summary, summary(x)), origin)
+        self.guards.add(Guard(get, holder, key, type(x), fingerprint, fingerprint(x)), origin)
 
     def _remembered(self, position: int, copy: Any) -> Any:
         """Comes before the parts of an object are copied, as they may lead back to it."""
@@ -143,29 +155,29 @@ class Sandbox:
         def inspect(x: Any, *rest: Any) -> Any:
             is_array, is_by_name = issubclass(type(x), BaseArray), builtin in (getattr, hasattr)
             if is_by_name and not allow_list.is_safe_name(rest[0]):
-                self._host.refuse(f"uses {rest[0]}")
+                self._run.refuse(f"uses {rest[0]}")
             if is_array and x._role is not Role.ARRAY:
                 scalar = x.dtype.type().item() if x._role is Role.NUMBER else x.dtype.type()
                 if builtin is not getattr or not hasattr(scalar, rest[0]):
                     return builtin(scalar, *rest) if builtin is not type else refuse()
-            is_disguised = type(x) in (Opaque, Attributes) and not is_by_name
+            is_disguised = type(x) in (Opaque, ModuleProxy) and not is_by_name
             is_partial = id(x) in self._rebuilt and builtin is not callable
             is_typed = builtin is type and (rest or is_array)
             return refuse() if is_disguised or is_partial or is_typed else builtin(x, *rest)
 
         def refuse() -> NoReturn:
-            self._host.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
+            self._run.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
 
         self._kept.append(inspect)
         return inspect
 
-    def _way_for(self, x: Any) -> tuple[Summary, Callable[[Any, int, Origin], Any]]:
+    def _copier_for(self, x: Any) -> tuple[Fingerprint, Callable[[Any, int, Origin], Any]]:
         kind = type(x)
         if fingerprints.is_input(x):
             return fingerprints.of_array, self._array
-        if kind in (list, tuple) and len(x) <= LONGEST:
+        if kind in (list, tuple) and len(x) <= MAX_ITEMS:
             return len, self._sequence
-        if kind in (dict, OrderedDict) and len(x) <= LONGEST and all(map(fingerprints.is_key, x)):
+        if kind in (dict, OrderedDict) and len(x) <= MAX_ITEMS and all(map(fingerprints.is_key, x)):
             return fingerprints.of_keys, self._dict
         if kind is FunctionType and (not _is_ours(x) or x.__globals__ is vars(grad)):
             return fingerprints.of_function, self._function
@@ -186,18 +198,18 @@ class Sandbox:
         return fingerprints.of_unknown, self._unknown
 
     def _unknown(self, x: Any, position: int, origin: Origin) -> Opaque:
-        is_long = type(x) in (list, tuple, dict) and len(x) > LONGEST
-        what = f"has over {LONGEST:,} items" if is_long else "is not known to be pure"
+        is_long = type(x) in (list, tuple, dict) and len(x) > MAX_ITEMS
+        what = f"has over {MAX_ITEMS:,} items" if is_long else "is not known to be pure"
         return self._opaque(f"uses {origin.name}, which {what}")
 
     def _opaque(self, reason: str, origin: Origin | None = None) -> Opaque:
         opaque = Opaque()
-        object.__setattr__(opaque, "touch", lambda: self._host.refuse(reason, origin))
+        object.__setattr__(opaque, "touch", lambda: self._run.refuse(reason, origin))
         return opaque
 
     def _array(self, x: Any, position: int, origin: Origin) -> Any:
         self.has_our_arrays |= isinstance(x, BaseArray)
-        return self._host.stand_in(x, position)
+        return self._run.tracer_for(x, position)
 
     def _items(self, position: int, keys: Any, origin: Origin) -> Iterator[Any]:
         return (self.read(operator.getitem, position, x, origin.child(f"[{x!r}]")) for x in keys)
@@ -207,33 +219,37 @@ class Sandbox:
             return tuple(self._items(position, range(len(x)), origin))
         copy: list[Any] = self._remembered(position, [])
         copy += list(self._items(position, range(len(x)), origin))
-        self._hold(position, lambda: dict(enumerate(copy)), operator.setitem)
+        self._track_writes(position, lambda: dict(enumerate(copy)), operator.setitem)
         return copy
 
     def _dict(self, x: Any, position: int, origin: Origin) -> Any:
         copy = self._remembered(position, type(x)())
         copy.update(zip(keys := list(x), self._items(position, keys, origin), strict=True))
-        self._hold(position, lambda: copy, operator.setitem)
+        self._track_writes(position, lambda: copy, operator.setitem)
         return copy
 
-    def _hold(self, position: int, items: Callable[[], Mapping[Any, Any]], put: Any) -> None:
-        self.holders.append(Holder(position, items, dict(items()), put))
+    def _track_writes(
+        self, position: int, items: Callable[[], Mapping[Any, Any]], put: Any
+    ) -> None:
+        self.mutable_copies.append(MutableCopy(position, items, dict(items()), put))
 
     def _namespace(
-        self, holder: int, key: str, origin: Origin, summary: Summary = fingerprints.nothing
+        self, holder: int, key: str, origin: Origin, fingerprint: Fingerprint = fingerprints.nothing
     ) -> Namespace:
         """For the dict that is the attribute `key` of an original."""
         real, position = getattr(self.found[holder], key), len(self.found)
-        self._note(getattr, holder, key, origin, summary, real)
+        self._add_guard(getattr, holder, key, origin, fingerprint, real)
         if id(real) in self._copies:
             first, namespace = self._copies[id(real)]
             self.guards.same.append((position, first))
             if type(namespace) is not Namespace:
-                self._host.refuse(f"uses the attributes of {origin.name} as a dict", origin)
+                self._run.refuse(f"uses the attributes of {origin.name} as a dict", origin)
             return namespace
         self.guards.distinct.append(position)
         namespace, before = self._remembered(position, Namespace()), dict[str, Any]()
-        self.holders.append(Holder(position, lambda: namespace, before, operator.setitem))
+        self.mutable_copies.append(
+            MutableCopy(position, lambda: namespace, before, operator.setitem)
+        )
         prefix = f"{origin.name}." * (key == "__dict__")
 
         def load(name: str) -> Any:
@@ -255,17 +271,17 @@ class Sandbox:
         return frame and Origin("", frame.f_code.co_filename, frame.f_lineno)
 
     def _module(self, x: Any, position: int, origin: Origin) -> Any:
-        copy = self._remembered(position, Attributes())
+        copy = self._remembered(position, ModuleProxy())
         copy.__dict__ = self._namespace(position, "__dict__", origin)
         return copy
 
     def _function(self, x: Any, position: int, origin: Origin) -> Any:
         code, is_ours = x.__code__, _is_ours(x)
-        if not is_ours and (objection := allow_list.objection_to(code)):
-            return self._opaque(objection[0], Origin("", code.co_filename, objection[1]))
+        if not is_ours and (blocker := allow_list.find_blocker(code)):
+            return self._opaque(blocker[0], Origin("", code.co_filename, blocker[1]))
         self.has_our_arrays |= is_ours
         names = x.__globals__ if is_ours else self._globals(position, origin)
-        self._note(getattr, position, "__closure__", origin, fingerprints.nothing)
+        self._add_guard(getattr, position, "__closure__", origin, fingerprints.nothing)
         closure, fresh, cells = len(self.found) - 1, [], []
         for n, name in enumerate(code.co_freevars):
             line = allow_list.first_use(code, name)
@@ -279,13 +295,13 @@ class Sandbox:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(x, name) is not None:
                 setattr(copy, name, self.read(getattr, position, name, origin.child(f".{name}")))
-        self._note(getattr, position, "__dict__", origin, fingerprints.of_keys)
+        self._add_guard(getattr, position, "__dict__", origin, fingerprints.of_keys)
         attributes = len(self.found) - 1
         for name in filter(allow_list.is_safe_name, list(vars(x))):
             vars(copy)[name] = self.read(
                 operator.getitem, attributes, name, origin.child(f".{name}")
             )
-        self._hold(attributes, lambda: vars(copy), operator.setitem)
+        self._track_writes(attributes, lambda: vars(copy), operator.setitem)
         return copy
 
     def _globals(self, function: int, origin: Origin) -> Namespace:
@@ -297,22 +313,22 @@ class Sandbox:
     def _fill(self, cell: CellType, position: int, origin: Origin) -> None:
         if (content := self.read(_content, position, None, origin)) is not MISSING:
             cell.cell_contents = content
-        self._hold(position, lambda: {"cell_contents": _content(cell, None)}, setattr)
+        self._track_writes(position, lambda: {"cell_contents": _content(cell, None)}, setattr)
 
     def _class(self, x: Any, position: int, origin: Origin) -> Any:
         bases = self.read(getattr, position, "__bases__", origin)
         if id(x) in self._copies:  # a base has led back to it
             return self._copies[id(x)][1]
-        hooks: dict[str, Any] = {"__getattr__": Attributes.__getattr__}
-        hooks |= {"__repr__": unlike} if x.__repr__ is object.__repr__ else {}
+        hooks: dict[str, Any] = {"__getattr__": ModuleProxy.__getattr__}
+        hooks |= {"__repr__": not_comparable} if x.__repr__ is object.__repr__ else {}
         copy = self._remembered(position, type(x.__name__, bases, hooks))
         for name, member in list(vars(x).items()):
-            if name.startswith(_NOTES):
+            if name.startswith(_METADATA):
                 setattr(copy, name, member)
             elif name not in _NOT_COPIED:
                 own = self.read(_member, position, name, origin.child(f".{name}"))
-                setattr(copy, name, Member(own) if type(own) is Opaque else own)
-        self._hold(position, lambda: vars(copy), setattr)
+                setattr(copy, name, OpaqueMember(own) if type(own) is Opaque else own)
+        self._track_writes(position, lambda: vars(copy), setattr)
         return copy
 
     def _instance(self, x: Any, position: int, origin: Origin) -> Any:
@@ -320,7 +336,7 @@ class Sandbox:
         if id(x) in self._copies:
             return self._copies[id(x)][1]
         is_bag = kind is SimpleNamespace
-        copy = self._remembered(position, Attributes() if is_bag else object.__new__(kind))
+        copy = self._remembered(position, ModuleProxy() if is_bag else object.__new__(kind))
         if not hasattr(x, "__dict__"):
             return copy
         attributes = self._namespace(position, "__dict__", origin, fingerprints.of_keys)
@@ -341,7 +357,7 @@ class Sandbox:
         copy = make(*(self.read(getattr, position, name, origin) for name in names))
         if hasattr(copy, "__dict__") and type(x) is not MethodType:
             self._rebuilt.add(id(copy))
-            self._hold(position, lambda: vars(copy), setattr)
+            self._track_writes(position, lambda: vars(copy), setattr)
         return copy
 
 

@@ -13,22 +13,22 @@ import numpy as np
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
 from loopwright.numpy._core.arrays import (
     BaseArray,
-    Cell,
     Role,
+    Storage,
+    base_array,
     new_array,
-    sharing,
+    shared_array,
     strides_of,
     viewed,
-    whole_of,
 )
 from loopwright.numpy._core.devices import is_supported, on_host
-from loopwright.numpy._core.views import Strides, Taken, View, laid_out, seen
+from loopwright.numpy._core.views import Strides, Taken, View, apply_views, strided_copy
 from loopwright.transforms.jit.replayed import fingerprints
 from loopwright.transforms.jit.replayed.proxies import Namespace
-from loopwright.transforms.jit.replayed.sandbox import Host, Sandbox
+from loopwright.transforms.jit.replayed.sandbox import DryRun, Sandbox
 
 
-class Call(NamedTuple):
+class ReplayState(NamedTuple):
     """One replay."""
 
     found: Sequence[Any]  # by the guards
@@ -37,10 +37,10 @@ class Call(NamedTuple):
     converted: frozenset[Any]  # the templates whose arrays are to be of the other library
 
 
-Template = Callable[[Call], Any]
+Template = Callable[[ReplayState], Any]
 
 
-class Binding(NamedTuple):
+class Assignment(NamedTuple):
     """An assignment to a variable, an attribute or an item that is outside the function."""
 
     put: Callable[[Any, Any, Any], None]
@@ -49,29 +49,29 @@ class Binding(NamedTuple):
     value: Template
 
 
-class Outcomes:
+class TemplateBuilder:
     """`values` are those that the templates need the graph to give."""
 
-    def __init__(self, sandbox: Sandbox, host: Host, inputs: Mapping[Cell, int]) -> None:
+    def __init__(self, sandbox: Sandbox, run: DryRun, inputs: Mapping[Storage, int]) -> None:
         self.values: list[Any] = []
-        self._sandbox, self._host, self._inputs = sandbox, host, inputs
+        self._sandbox, self._run, self._inputs = sandbox, run, inputs
         self._templates: dict[int, tuple[Any, Template]] = {}
 
     def output(self, value: Any) -> int:
         self.values.append(value)
         return len(self.values) - 1
 
-    def bindings(self) -> list[Binding]:
+    def assignments(self) -> list[Assignment]:
         found = []
-        for position, items, before, put in self._sandbox.holders:
+        for position, items, before, put in self._sandbox.mutable_copies:
             now, original = items(), self._sandbox.found[position]
             is_ordered = type(now) is Namespace or list(now)[: len(before)] == list(before)
             if not is_ordered or (type(original) is list and len(now) != len(before)):
                 origin = self._sandbox.guards.origin_at(position)
-                self._host.refuse(f"adds to {origin.name}, or takes from it", origin)
+                self._run.refuse(f"adds to {origin.name}, or takes from it", origin)
             for key, x in now.items():
                 if before.get(key, self) is not x and key not in ("__builtins__", "__slotnames__"):
-                    found.append(Binding(put, position, self._key(key), self.template(x)))
+                    found.append(Assignment(put, position, self._key(key), self.template(x)))
         return found
 
     def template(self, x: Any) -> Template:
@@ -80,12 +80,12 @@ class Outcomes:
         if fingerprints.is_value(x) or fingerprints.is_scalar(x):
             return lambda call: x
         if id(x) not in self._templates:
-            self._templates[id(x)] = x, _once(self._new(x), type(x) is not Cell)
+            self._templates[id(x)] = x, _once(self._new(x), type(x) is not Storage)
         return self._templates[id(x)][1]
 
     def _new(self, x: Any) -> Template:
         kind = type(x)
-        if kind is Cell:
+        if kind is Storage:
             return self._whole(x)
         if issubclass(kind, BaseArray):
             return self._array(x)
@@ -103,7 +103,7 @@ class Outcomes:
         elif issubclass(kind, tuple) and hasattr(kind, "_fields"):  # as `svd` gives
             original = lambda call: kind  # noqa: E731
         else:
-            self._host.refuse(f"gives back or stores a {kind.__name__} that it has made")
+            self._run.refuse(f"gives back or stores a {kind.__name__} that it has made")
         if issubclass(kind, tuple):
             fields = self._new(tuple(tuple.__iter__(x)))
             return lambda call: tuple.__new__(original(call), fields(call))
@@ -112,35 +112,37 @@ class Outcomes:
 
     def _key(self, key: Any) -> Any:
         if not fingerprints.is_key(key):
-            self._host.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
+            self._run.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
         return key
 
     def _array(self, x: BaseArray) -> Template:
-        if type(unwrap_closed(x._cell.value)) is Tracer or any(type(v) is Taken for v in x._views):
-            self._host.refuse("gives back or stores a view at an index that depends on data")
+        if type(unwrap_closed(x._storage.value)) is Tracer or any(
+            type(v) is Taken for v in x._views
+        ):
+            self._run.refuse("gives back or stores a view at an index that depends on data")
         if x._role is not Role.ARRAY:
-            n, is_number = self.output(primal(x._cell.value)), x._role is Role.NUMBER
+            n, is_number = self.output(primal(x._storage.value)), x._role is Role.NUMBER
             return lambda call: _scalar(on_host(call.outputs[n]), is_number)
-        if (position := self._inputs.get(x._cell)) is None:
-            whole = self.template(x._cell)
+        if (position := self._inputs.get(x._storage)) is None:
+            whole = self.template(x._storage)
         else:
             whole = lambda call: call.found[position]  # noqa: E731
         views = x._views
         return (lambda call: view_of(whole(call), views)) if views else whole
 
-    def _whole(self, cell: Cell) -> Template:
-        if cell.is_shared or not is_supported(cell.value.dtype):
-            self._host.refuse("gives back or stores an array that no graph could")
-        n, strides = self.output(primal(cell.value)), strides_of(whole_of(cell))
+    def _whole(self, storage: Storage) -> Template:
+        if storage.is_shared or not is_supported(storage.value.dtype):
+            self._run.refuse("gives back or stores an array that no graph could")
+        n, strides = self.output(primal(storage.value)), strides_of(base_array(storage))
         return lambda call: _array(call.outputs[n], strides)
 
 
 def view_of(x: Any, views: tuple[View, ...]) -> Any:
-    return functools.reduce(viewed, views, x) if isinstance(x, BaseArray) else seen(views, x)
+    return functools.reduce(viewed, views, x) if isinstance(x, BaseArray) else apply_views(views, x)
 
 
 def _once(template: Template, is_seen: bool) -> Template:
-    def shared(call: Call) -> Any:
+    def shared(call: ReplayState) -> Any:
         if template not in call.made:
             made = template(call)
             is_other = is_seen and template in call.converted
@@ -151,11 +153,11 @@ def _once(template: Template, is_seen: bool) -> Template:
 
 
 def _converted(array: Any) -> Any:
-    return sharing(array) if type(array) is np.ndarray else np.asarray(array)
+    return shared_array(array) if type(array) is np.ndarray else np.asarray(array)
 
 
 def _array(value: Any, strides: Strides) -> Any:
-    return new_array(value if strides is None else laid_out(on_host(value), strides))
+    return new_array(value if strides is None else strided_copy(on_host(value), strides))
 
 
 def _scalar(value: Any, is_number: bool) -> Any:

@@ -9,57 +9,65 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value, compact
-from loopwright.numpy._core.arrays import BaseArray, Cell, duplicate, peek, value_of
+from loopwright.numpy._core.arrays import BaseArray, Storage, peek, private_copy, value_of
 from loopwright.numpy._core.devices import OnDevice, is_supported, on_gpu
 from loopwright.numpy._core.tracing import Deferred, Recorder, current_recorder
-from loopwright.numpy._core.views import View, seen
+from loopwright.numpy._core.views import View, apply_views
 
 
 def placed(x: Any) -> Any:
     """The value of `x` as an operand. No later write to `x` will change what is made of it."""
-    if (recorder := current_recorder()) is None or not recorder.takes_inputs():
+    if (recorder := current_recorder()) is None or not recorder.is_recording():
         return on_gpu(value_of(x))
     if type(value := peek(x)) is OnDevice:
         return Deferred(recorder, value.shape, value.dtype, value)
     if type(value) is not np.ndarray or not value.ndim or not is_supported(value.dtype):
         return value_of(x)
-    if not isinstance(x, BaseArray) or x._cell.is_shared or type(x._cell.value) is not np.ndarray:
+    if (
+        not isinstance(x, BaseArray)
+        or x._storage.is_shared
+        or type(x._storage.value) is not np.ndarray
+    ):
         # We would not hear of a write to it.
         is_frozen = not value.flags.writeable and value.base is None
-        return _input(recorder, value if is_frozen else duplicate(value))
-    whole = _reader(recorder, x._cell)
+        return _input(recorder, value if is_frozen else private_copy(value))
+    whole = _reader(recorder, x._storage)
     if not x._views:
         return whole
     # A row is an input of its own, so that a loop over rows records the same thing in each turn.
     if value.flags.c_contiguous or not whole.value.flags.c_contiguous:
-        return _Part(whole, x._views, value)
-    return seen(x._views, whole)
+        return _DeferredView(whole, x._views, value)
+    return apply_views(x._views, whole)
 
 
 def _input(recorder: Recorder, array: Any) -> Value:
     if (small := compact(array)).size < array.size:  # a broadcast could be huge in full
         return G.broadcast_to(_input(recorder, small), array.shape)
     made = Deferred(recorder, array.shape, array.dtype, array)
-    made.is_taken = True
+    made.is_owned = True
     return made
 
 
-def _reader(recorder: Recorder, cell: Cell) -> Deferred:
-    if cell.reader is None or (found := cell.reader()) is None or found.value is not cell.value:
-        found = Deferred(recorder, cell.value.shape, cell.value.dtype, cell.value)
-        found.is_taken, cell.reader = True, weakref.ref(found)
+def _reader(recorder: Recorder, storage: Storage) -> Deferred:
+    if (
+        storage.reader is None
+        or (found := storage.reader()) is None
+        or found.value is not storage.value
+    ):
+        found = Deferred(recorder, storage.value.shape, storage.value.dtype, storage.value)
+        found.is_owned, storage.reader = True, weakref.ref(found)
     return found
 
 
-class _Part(Deferred):
+class _DeferredView(Deferred):
     """A view of a known value, which follows that value if it moves to other memory."""
 
     __slots__ = ("_views", "whole")
 
     def __init__(self, whole: Deferred, views: tuple[View, ...], like: Any) -> None:
         self.recorder, self.shape, self.dtype = whole.recorder, like.shape, like.dtype
-        self.whole, self._views, self.is_taken = whole, views, True
+        self.whole, self._views, self.is_owned = whole, views, True
 
     @property
     def value(self) -> Any:
-        return seen(self._views, self.whole.value)
+        return apply_views(self._views, self.whole.value)

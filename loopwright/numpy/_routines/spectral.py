@@ -20,8 +20,8 @@ from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.calls import HostCall
-from loopwright.numpy._routines.factorisations import mirrored
-from loopwright.numpy._routines.lapack import Routine, call, flipped, missing, types
+from loopwright.numpy._routines.factorisations import symmetrized
+from loopwright.numpy._routines.lapack import Routine, call, missing, transposed, types
 
 _PLACES = {
     "numpy.linalg.eigh": "at repeated eigenvalues",
@@ -33,7 +33,7 @@ def eigh(a: Value, side: Any) -> Sequence[Any]:
     name = "numpy.linalg.eigh"
 
     def rule(da: Any, a: Value, w: Any, v: Any) -> list[Any]:
-        inner = flipped(v) @ mirrored(da if side == "L" else flipped(da)) @ v
+        inner = transposed(v) @ symmetrized(da if side == "L" else transposed(da)) @ v
         inner = inner * _first_order_only(name, w, _is_repeated(w))
         return [_of_values(inner, w), v @ (_over_gaps(w) * inner)]
 
@@ -59,17 +59,17 @@ def svd(a: Value, is_full: bool = False) -> Sequence[Any]:
 
 
 def _svd_rule(da: Any, a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
-    (m, n), v = a.shape[-2:], flipped(vh)
+    (m, n), v = a.shape[-2:], transposed(vh)
     is_kink = _is_repeated(s) | (_is_zero(s) & (m != n))
-    inner = flipped(u) @ da @ v * _first_order_only("numpy.linalg.svd", s, is_kink)
+    inner = transposed(u) @ da @ v * _first_order_only("numpy.linalg.svd", s, is_kink)
     gaps, sums = _over_gaps(s), _inverted(_row(s) + _column(s), _are_tied(s))
     right, left = inner * (_row(s) * sums), (_column(s) * sums) * inner
-    du, dv = u @ (gaps * (right + flipped(right))), v @ (gaps * (left + flipped(left)))
+    du, dv = u @ (gaps * (right + transposed(right))), v @ (gaps * (left + transposed(left)))
     if m > n:
         du = du + (da @ v - u @ inner) * _row(_inverted(s, _is_zero(s)))
     elif m < n:
-        dv = dv + (flipped(da) @ u - v @ flipped(inner)) * _row(_inverted(s, _is_zero(s)))
-    return [du, G.where(is_kink & G.equal(s, 0), 0, _of_values(inner, s)), flipped(dv)]
+        dv = dv + (transposed(da) @ u - v @ transposed(inner)) * _row(_inverted(s, _is_zero(s)))
+    return [du, G.where(is_kink & G.equal(s, 0), 0, _of_values(inner, s)), transposed(dv)]
 
 
 def _svd_free(a: Value, u: Any, s: Any, vh: Any) -> list[Any]:

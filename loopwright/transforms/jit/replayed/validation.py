@@ -14,15 +14,15 @@ import numpy as np
 
 from loopwright.numpy._core.arrays import BaseArray, peek
 from loopwright.transforms.jit.replayed.replay import Replay
-from loopwright.transforms.jit.replayed.templates import Call
+from loopwright.transforms.jit.replayed.templates import ReplayState
 
 
-def fit(replay: Replay, found: Sequence[Any], result: Any) -> bool:
+def matches_real_call(replay: Replay, found: Sequence[Any], result: Any) -> bool:
     """Notes which arrays are plain. Says whether a replay then leaves things of the same kinds."""
     blanks = [np.zeros(x.shape, x.dtype) for x in replay.graph.outputs.values()]
-    call = Call(found, blanks, {}, frozenset())
+    call = ReplayState(found, blanks, {}, frozenset())
     pairs = [(replay.result(call), result)]
-    for put, holder, key, value in replay.bindings:
+    for put, holder, key, value in replay.assignments:
         get = getattr if put is setattr else operator.getitem
         try:
             pairs.append((value(call), get(found[holder], key)))
