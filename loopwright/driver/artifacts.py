@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from loopwright.codegen.llvm.interface import Entry
-from loopwright.driver.backends import backend_of
+from loopwright.driver.backends import backend_of, emit
 from loopwright.driver.compiled import CompiledModule
-from loopwright.driver.kernels import Kernel, signature_of
+from loopwright.driver.kernels import Kernel
 from loopwright.dtypes import DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir.pipeline import PassResult, run_passes
@@ -46,9 +45,8 @@ class Constants(NamedTuple):
         if (prepare := lowered.prepare) is None:
             return Constants(layouts, origins, None)
         prepare = replace(prepare, kernel=unbound(prepare.kernel))
-        return Constants(
-            layouts, origins, KernelArtifact.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
-        )
+        artifact = KernelArtifact.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
+        return Constants(layouts, origins, artifact)
 
     def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
         """Runs the stages that depend only on constants. That happens here, whatever the target."""
@@ -133,9 +131,3 @@ def _is_pass(step: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
-
-
-def emit(lowered: Lowered, function: Function, symbol: str, target: Target) -> Kernel:
-    """`function` is what the passes made of `lowered`. The kernel still lacks its constants."""
-    signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
-    return backend_of(target).emit(function, Entry.of(function, signature, symbol), target)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loopwright.cache import disk_cached
 from loopwright.driver.artifacts import KernelArtifact, given_constants
 from loopwright.driver.backends import backend_of
 from loopwright.driver.compiled import CompiledModule
-from loopwright.driver.kernels import Kernel, signature_of
+from loopwright.driver.kernels import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Expr, Var, size_variable
 from loopwright.ir.program import Argument, Program
@@ -125,34 +125,29 @@ def build_all(
     requests: Sequence[Sequence[BuildRequest]], target: Target, passes: Sequence[Pass] | None = None
 ) -> CompiledModule:
     """`requests` has the same functions for each of the target's variants."""
-    numbers = itertools.count()
+    symbols = (f"loopwright_kernel{n}" for n in itertools.count())
     variants = [
-        [_kernel(request, f"loopwright_kernel{next(numbers)}", variant, passes) for request in own]
+        [cached_artifact(x, next(symbols), variant, passes).filled(x.given) for x in own]
         for variant, own in zip(target.variants, requests, strict=True)
     ]
     return CompiledModule(variants, target)
 
 
-def _kernel(
-    request: BuildRequest, symbol: str, target: Target, passes: Sequence[Pass] | None
-) -> Kernel:
-    if passes is not None:  # nothing can say what those depend on
-        return KernelArtifact.of(request.lower(), request.given, symbol, target, passes).filled(
-            request.given
-        )
-    return cached_artifact(request, symbol, target).filled(request.given)
+def cached_artifact(
+    request: BuildRequest, symbol: str, target: Target, passes: Sequence[Pass] | None = None
+) -> KernelArtifact:
+    """Compiles one function, or finds it in the disk cache."""
 
+    def compiled() -> KernelArtifact:
+        return KernelArtifact.of(request.lower(), request.given, symbol, target, passes)
 
-def cached_artifact(request: BuildRequest, symbol: str, target: Target) -> KernelArtifact:
-    """From the cache, if it is there."""
+    if passes is not None:  # no key could cover what a user's passes depend on
+        return compiled()
     tools = target.identity, Target("llvm").identity, backend_of(target).tool_version()
-    return disk_cached(
-        (request.key, symbol, *tools),
-        lambda: KernelArtifact.of(request.lower(), request.given, symbol, target),
-    )
+    return disk_cached((request.key, symbol, *tools), compiled)
 
 
-def lowered_functions(inputs: Any, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
+def lowered_functions(inputs: object, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
     """Whatever `build` takes as its `inputs`, as a list of lowered functions."""
     listed = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
     if not all(isinstance(x, Lowered | Function) for x in listed):

@@ -11,10 +11,10 @@ from loopwright.driver.artifacts import (
     FIRST_SYMBOL,
     Constants,
     KernelArtifact,
-    emit,
     given_constants,
     pipeline,
 )
+from loopwright.driver.backends import emit
 from loopwright.driver.building import DEFAULT_NAME, lower
 from loopwright.driver.case import Case
 from loopwright.driver.compiled import CompiledModule
@@ -68,9 +68,8 @@ def check(
 
     function = lowered.kernel
     values: dict[Any, Any] = dict(zip(function.params, case.arguments, strict=True))
-    values.update(
-        zip(function.constants, map(kernel.data.get, kernel.entry.constants), strict=True)
-    )
+    constants = map(kernel.data.get, kernel.entry.constants)
+    values.update(zip(function.constants, constants, strict=True))
     for var, size in zip(function.sizes, signature_of(lowered).sizes, strict=True):
         values[var] = case.arguments[size.param].shape[size.dimension]
     is_interpreted = True

@@ -8,7 +8,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from loopwright.codegen.export import link
 from loopwright.codegen.llvm import jit, machine
 from loopwright.driver import exporting
 from loopwright.driver.kernels import DEVICE_FORMATS, DeviceCode
@@ -83,8 +82,7 @@ class CompiledModule(Module):
                 f"cannot save as {str(path)!r}. Name a .o, .ll or .s file, or use export_library."
             )
         if form == "o":
-            parts = exporting.parts(self._all_kernels, self.target)
-            content = link.object_file(parts, link.compiler(cc, self.target.cpu.arch))
+            content = exporting.linked(self._all_kernels, self.target, ".o", cc)
         else:
             content = self.get_source(form).encode()
         write_atomically(Path(path), content, 0o666)

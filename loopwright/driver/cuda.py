@@ -7,39 +7,26 @@ from functools import cache
 import numpy as np
 
 from loopwright.codegen.cuda import nvrtc
-from loopwright.codegen.cuda.driver import WAIT, runtime_source
-from loopwright.codegen.cuda.host import around_launches, emit_host
+from loopwright.codegen.cuda.driver import runtime_source
+from loopwright.codegen.cuda.host import emit_host
 from loopwright.codegen.cuda.source import emit_source
-from loopwright.codegen.llvm import machine, sequence
+from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import Entry
-from loopwright.driver.kernels import Data, DeviceCode, Kernel
+from loopwright.codegen.llvm.sequence import SequencePlan
+from loopwright.driver.kernels import DeviceCode, Kernel
 from loopwright.ir.stmt import Function
 from loopwright.target import Target
 
 
-def emit(function: Function, entry: Entry, target: Target) -> Kernel:
+def emit(function: Function, entry: Entry, target: Target, plan: SequencePlan | None) -> Kernel:
+    """Compiles the device code, and emits the host code that embeds and launches it."""
     assert target.gpu
-    source = emit_source(function)
+    source = emit_source(function)  # a sequence has no kernels of its own, so this is empty for one
     image = nvrtc.compile_source(source.text, target.gpu)
-    host = emit_host(function, entry.symbol, source, entry.constants)
-    return Kernel(entry, host, _embedded(image, entry.symbol), (), DeviceCode(source.text, image))
-
-
-def emit_sequence(
-    function: Function, entry: Entry, plan: sequence.SequencePlan, target: Target
-) -> Kernel:
-    assert target.gpu
-    source = emit_source(function)  # it has no kernels of its own, only the constants
-    image = nvrtc.compile_source(source.text, target.gpu)
-    launches = sequence.emit_sequence(f"{entry.symbol}.launches", plan, WAIT)
-    callees = list(dict.fromkeys(call.symbol for call in plan.calls))
-    host = around_launches(function, entry.symbol, source, entry.constants, launches, callees)
-    return Kernel(entry, host, _embedded(image, entry.symbol))
-
-
-def _embedded(image: nvrtc.Image, symbol: str) -> Data:
     images = {"cubin": image.cubin, "ptx": image.ptx.encode() + b"\0"}
-    return {f"{symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
+    data = {f"{entry.symbol}_{kind}": np.frombuffer(x, np.uint8) for kind, x in images.items()}
+    device_code = None if plan else DeviceCode(source.text, image)
+    return Kernel(entry, emit_host(function, entry, source, plan), data, (), device_code)
 
 
 @cache

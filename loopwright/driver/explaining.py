@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwright.codegen.llvm import machine
-from loopwright.driver.artifacts import FIRST_SYMBOL, emit, pipeline
+from loopwright.driver.artifacts import FIRST_SYMBOL, pipeline
+from loopwright.driver.backends import emit
 from loopwright.driver.building import DEFAULT_NAME, lowered_functions
 from loopwright.errors import LoopwrightError
 from loopwright.ir import html

@@ -31,16 +31,11 @@ def export(
 ) -> None:
     """Writes the form that the suffix asks for, and the header beside it."""
     path = require_library_path(given)
-    linker = _LINKERS.get(path.suffix, link.shared_library)
-    content = linker(parts(variants, target), link.compiler(cc, target.cpu.arch))
-    names = (
-        f"{target.gpu.name} and later"
-        if target.gpu
-        else ", ".join(x.cpu.name for x in target.variants)
-    )
-    declarations = header(
-        [x.entry.signature for x in variants[0]], f"{names} ({target.cpu.triple})"
-    )
+    content = linked(variants, target, path.suffix, cc)
+    cpus = ", ".join(x.cpu.name for x in target.variants)
+    machines = f"{target.gpu.name} and later" if target.gpu else cpus
+    signatures = [x.entry.signature for x in variants[0]]
+    declarations = header(signatures, f"{machines} ({target.cpu.triple})")
     mode = 0o666 if path.suffix in _LINKERS else 0o777
     write_together((path, content, mode), (header_path(path), declarations.encode(), 0o666))
 
@@ -71,8 +66,8 @@ def header_path(library: Path) -> Path:
     return library.with_name(f"{stem}.h") if versioned else library.with_suffix(".h")
 
 
-def parts(variants: Variants, target: Target) -> link.Parts:
-    """All that the linker needs, once the functions' names are known to be safe in C."""
+def linked(variants: Variants, target: Target, suffix: str, cc: str | None) -> bytes:
+    """Returns the content of an object (".o"), an archive (".a") or else a shared library."""
     if "linux" not in target.cpu.triple:
         raise LoopwrightError(f"cannot export for {target.cpu.triple}: only Linux is supported.")
     kernels = [kernel for variant in variants for kernel in variant]
@@ -84,17 +79,17 @@ def parts(variants: Variants, target: Target) -> link.Parts:
             raise LoopwrightError(f"{name} is also a function that it calls. Use another name=.")
     runtime = machine.runtime_object(target.cpu.triple, target.cpu.arch, exported=True)
     cpus = [x.cpu for x in target.variants]
-    choice = dispatch_source(
-        [replace(cpus[0], vector_features=frozenset())] if target.gpu else cpus
-    )
+    if target.gpu:  # launching kernels needs no vector instructions
+        cpus = [replace(cpus[0], vector_features=frozenset())]
     libraries = {name: library for name, library in calls.items() if library}
-    return link.Parts(
+    parts = link.Parts(
         [*objects(variants, target.variants, is_exported=True), runtime],
-        choice + resolver_source(libraries),
+        dispatch_source(cpus) + resolver_source(libraries),
         {symbol: array for kernel in kernels for symbol, array in kernel.data.items()},
         names,
         libraries,
     )
+    return _LINKERS.get(suffix, link.shared_library)(parts, link.compiler(cc, target.cpu.arch))
 
 
 def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) -> list[bytes]:

@@ -55,16 +55,12 @@ class DeviceCode:
         return f"<DeviceCode {'; '.join(kernels)}>"
 
 
-Data = dict[str, NDArray[Any]]
-"""What is linked beside the code, by symbol."""
-
-
 class Kernel(NamedTuple):
     """One compiled function, as plain data."""
 
     entry: Entry
     source: str  # LLVM IR, not yet optimised
-    data: Data
+    data: dict[str, NDArray[Any]]  # the arrays that are linked beside the code, by symbol
     calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
     device_code: DeviceCode | None = None
     callees: tuple[Kernel, ...] = ()  # their data and C functions are among its own

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from loopwright import dtypes
-from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.sequence import KernelCall, SequencePlan
-from loopwright.driver.backends import backend_of
-from loopwright.driver.kernels import Kernel, signature_of
+from loopwright.driver.backends import emit
+from loopwright.driver.kernels import Kernel
 from loopwright.ir.expr import index
 from loopwright.ir.stmt import NOTHING, Buffer, Function
 from loopwright.schedule import Lowered
@@ -54,13 +53,11 @@ def link_sequence(
     ]
     callees = tuple({step.kernel.entry.symbol: step.kernel for step in steps}.values())
     checks = tuple(dict.fromkeys(x for callee in callees for x in callee.entry.signature.checks))
-    signature = signature_of(Lowered(function, (), checks), "cuda" if target.gpu else "cpu")
-    entry = Entry.of(function, signature, symbol)
     stamps = {} if clock is None else {f"{symbol}_clock": clock}
     plan = SequencePlan(len(positions), calls, arena_bytes, next(iter(stamps), None))
-    kernel = backend_of(target).emit_sequence(function, entry, plan, target)
+    kernel = emit(Lowered(function, (), checks), function, symbol, target, plan)
 
-    data = dict(zip(entry.constants, arrays, strict=True))
+    data = dict(zip(kernel.entry.constants, arrays, strict=True))
     data |= {key: array for callee in callees for key, array in callee.data.items()}
     externs = tuple(x for callee in callees for x in callee.calls)
     return kernel._replace(data=data | stamps | kernel.data, calls=externs, callees=callees)

@@ -8,21 +8,21 @@ from loopwright.ir.stmt import Function
 from loopwright.passes.flatten import flatten
 from loopwright.passes.gpu.barriers import insert_barriers
 from loopwright.passes.gpu.binding import bind_threads
-from loopwright.passes.gpu.checks import contain_checks
 from loopwright.passes.gpu.convergence import converge
 from loopwright.passes.gpu.double_buffer import double_buffer
+from loopwright.passes.gpu.index_checks import contain_checks
 from loopwright.passes.gpu.legality import require_bindings
 from loopwright.passes.gpu.scan_loops import sink_scan_loops
-from loopwright.passes.gpu.vectors import widen_accesses
 from loopwright.passes.gpu.virtual_threads import interleave_virtual_threads
+from loopwright.passes.gpu.wide_accesses import widen_accesses
 from loopwright.passes.legalize_fp16 import legalize_fp16
 from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
 from loopwright.passes.storage import plan_storage
 from loopwright.passes.transposes import transpose_tiles
+from loopwright.passes.vector_widths import fit_vectors
 from loopwright.passes.vectorize import vectorize
-from loopwright.passes.widths import fit_vectors
 from loopwright.target import Target
 
 __all__ = ["CPU_PASSES", "GPU_PASSES", "Pass", "insert"]

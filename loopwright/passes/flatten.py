@@ -5,17 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from loopwright.ir.expr import ZERO, Expr, Load
-from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import Function
 from loopwright.ir.visit import map_accesses
-from loopwright.passes.simplify import simplified
+from loopwright.passes.simplify import simplify
 from loopwright.target import Target
 
 
 def flatten(function: Function, target: Target) -> Function:
     """Gives every access one index, its offset in row-major order."""
-    body = map_accesses(function.body, _flat)
-    return replace(function, body=simplified(body, Scope.of_shapes(function.buffers)))
+    return simplify(replace(function, body=map_accesses(function.body, _flat)))
 
 
 def _flat(element: Load) -> Load:

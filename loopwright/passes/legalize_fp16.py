@@ -46,7 +46,7 @@ def convert(value: Expr, dtype: DType, native: Container[DType]) -> Expr:
     value = cast(value, FLOAT32)
     if dtype in native:
         return cast(value, dtype)
-    return _to_bfloat16(value) if dtype is BFLOAT16 else _to_float16(value, dtype)
+    return _to_bfloat16(value) if dtype is BFLOAT16 else _to_float16(value)
 
 
 def _widen(half: Expr, native: Container[DType]) -> Expr:
@@ -67,13 +67,13 @@ def _to_bfloat16(x: Expr) -> Expr:
     return bitcast(cast(select(x != x, 0x7FC0, nearest >> 16), UINT16), BFLOAT16)
 
 
-def _to_float16(x: Expr, dtype: DType) -> Expr:
+def _to_float16(x: Expr) -> Expr:
     """Adding 2 ** 13 times the leading bit makes the CPU round to the 11 bits that are kept."""
     size = minimum(abs(x), 65536)
     leading = bitcast(maximum(size, 2.0**-14), INT32) & 0x7F800000
     kept = bitcast(size + bitcast(leading + (13 << 23), FLOAT32), INT32) & 0xFFF
     bits = select(x != x, 0x7E00, (leading >> 13) - (113 << 10) + kept)
-    return bitcast(cast(bits | ((bitcast(x, INT32) >> 16) & 0x8000), UINT16), dtype)
+    return bitcast(cast(bits | ((bitcast(x, INT32) >> 16) & 0x8000), UINT16), FLOAT16)
 
 
 def _fit_float64(x: Expr) -> Expr:

@@ -42,7 +42,7 @@ from loopwright.ir.stmt import (
     block,
 )
 from loopwright.ir.visit import map_parts, nodes, rebuild, unconditional
-from loopwright.passes.patterns import patterned
+from loopwright.passes.shuffled_loads import patterned
 from loopwright.target import Target
 
 

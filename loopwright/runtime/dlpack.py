@@ -103,10 +103,8 @@ def unpack(value: Any, **options: int) -> Unpacked:
 
 def host_view(value: Any) -> np.ndarray[Any, Any]:
     """A NumPy array over the memory of `value`, or else a read-only copy."""
-    return _bfloat16_view(value) if holds_bfloat16(value) else _numpy_view(value)
-
-
-def _numpy_view(value: Any) -> np.ndarray[Any, Any]:
+    if holds_bfloat16(value):
+        return _bfloat16_view(value)
     try:
         return np.from_dlpack(value, copy=False)
     except TypeError:  # it is from before the option, and before flags that could tell of a copy

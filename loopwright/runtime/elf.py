@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 ARCHITECTURES = {62: "x86_64", 183: "aarch64"}
@@ -19,6 +17,7 @@ class Elf(NamedTuple):
     architecture: str
     is_shared: bool
     sections: dict[str, range]  # the addresses of each, from where the file is loaded
+    soname: str | None  # None also if the section table was stripped
 
 
 def is_elf(content: bytes) -> bool:
@@ -26,24 +25,22 @@ def is_elf(content: bytes) -> bool:
 
 
 def read_elf(content: bytes) -> Elf:
-    """Raises `ValueError` if the file ends too soon. Its list of sections comes last."""
-    with _bounded():
+    """Parses a file. Raises `ValueError` if it is truncated, as its section table comes last."""
+    try:
         kind, machine = struct.unpack_from("<16xHH", content)
-        sections = {name: x for name, (x, _) in _sections(content).items()}
-    return Elf(ARCHITECTURES.get(machine, f"machine {machine}"), kind == _SHARED_OBJECT, sections)
+        sections = _sections(content)
+        soname = _soname(content, sections) if ".dynamic" in sections else None
+    except (struct.error, LookupError, OverflowError) as error:
+        raise ValueError from error
+    architecture = ARCHITECTURES.get(machine, f"machine {machine}")
+    addresses = {name: x for name, (x, _) in sections.items()}
+    return Elf(architecture, kind == _SHARED_OBJECT, addresses, soname)
 
 
-def read_soname(content: bytes) -> str | None:
-    """The name by which others ask for a shared library. Any other file raises `ValueError`."""
-    if not (is_elf(content) and read_elf(content).is_shared):
-        raise ValueError
-    sections = _sections(content)
-    if ".dynamic" not in sections:  # the list of sections may be stripped
-        return None
-    with _bounded():
-        (addresses, start), (_, strings) = sections[".dynamic"], sections[".dynstr"]
-        tags = dict(struct.iter_unpack("<qQ", content[start : start + len(addresses)]))
-        return _string(content, strings + tags[_SONAME]) if _SONAME in tags else None
+def _soname(content: bytes, sections: dict[str, tuple[range, int]]) -> str | None:
+    (addresses, start), (_, strings) = sections[".dynamic"], sections[".dynstr"]
+    tags = dict(struct.iter_unpack("<qQ", content[start : start + len(addresses)]))
+    return _string(content, strings + tags[_SONAME]) if _SONAME in tags else None
 
 
 def _sections(content: bytes) -> dict[str, tuple[range, int]]:
@@ -58,11 +55,3 @@ def _sections(content: bytes) -> dict[str, tuple[range, int]]:
 
 def _string(content: bytes, at: int) -> str:
     return os.fsdecode(content[at : content.index(0, at)])
-
-
-@contextmanager
-def _bounded() -> Iterator[None]:
-    try:
-        yield
-    except (struct.error, LookupError, OverflowError) as error:
-        raise ValueError from error

@@ -53,7 +53,7 @@ def fast_entry(library: Library, position: int, threads: int) -> Callable[..., i
     if len(params) > _MAX_PARAMS:
         return decline
     ranks = [len(param.shape or ()) for param in params]
-    words = [*library.addresses(position), len(params), len(signature.sizes), sum(ranks)]
+    words = [*library.addresses[position], len(params), len(signature.sizes), sum(ranks)]
     words += [_ON_A_GPU if signature.is_for_gpu else threads]
     words += (word for param in params for word in _describe(param))
     words += (sum(ranks[: size.param]) + size.dimension for size in signature.sizes)

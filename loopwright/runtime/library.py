@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import json
 import mmap
 import numbers
 import os
@@ -21,7 +20,6 @@ import re
 import weakref
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
-from pathlib import Path
 
 from loopwright.errors import LoopwrightError
 from loopwright.files import temporary_folder, writing_temporaries
@@ -47,35 +45,22 @@ class Library:
         require_valid_thread_count()
         self._keep_alive = keep_alive
         self.signatures: list[Signature] = []
-        self._functions: list[tuple[int, int]] = []
+        self.addresses: list[tuple[int, int]] = []  # of each function's `call` and `extents`
         for address in addresses:
             table = ctypes.cast(address, ctypes.POINTER(c_void_p))
             for n, signature in enumerate(read_manifest(ctypes.string_at(table[0]))):
                 self.signatures.append(signature)
-                self._functions.append((table[3 + 2 * n], table[4 + 2 * n]))
+                self.addresses.append((table[3 + 2 * n], table[4 + 2 * n]))
         self.python_address: int = table[1]
         self.repeat = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int64, c_int64)(table[2])
 
-    def addresses(self, position: int) -> tuple[int, int]:
-        """Those of `call` and `extents` for one function."""
-        return self._functions[position]
 
-
-def open_library(path: Path) -> Library:
-    """Loads the library that is in a file now, whatever was there before."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise LoopwrightError(f"cannot read {path}: {error.strerror}.") from error
-    return library_of(content, str(path))
-
-
-def library_of(content: bytes, name: str) -> Library:
+def load_library(content: bytes, name: str) -> Library:
     """Loads a library, until nothing refers to it. `name` stands for it in errors."""
     digest = hashlib.sha256(content).digest()
     if library := _opened.get(digest):
         return library
-    sections, symbols = _inspect(content, name)
+    sections = _inspect(content, name)
     # The system's loader would answer a path that it has seen with the code it saw there then.
     with temporary_folder() as folder, writing_temporaries():
         with (copy := folder / "library.so").open("w+b") as file:
@@ -85,7 +70,6 @@ def library_of(content: bytes, name: str) -> Library:
             kept = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else content
         try:
             loaded = SharedObject(str(copy))
-            tables = list(map(loaded.address_of, symbols))
         except (OSError, ValueError) as error:
             reason = str(error).replace(f"{copy}: ", "")
             raise LoopwrightError(f"cannot load {name} on this machine: {reason}") from error
@@ -94,7 +78,7 @@ def library_of(content: bytes, name: str) -> Library:
         reason = re.sub(r"/(\.?/)+", "/", os.fsdecode(text.partition(b"\0")[0]))  # see `externs`
         raise LoopwrightError(f"cannot load {name} on this machine: {reason}")
     listed = sections.get(TABLES_SECTION, range(0))
-    tables += (c_int64.from_address(loaded.base + at).value for at in listed[::8])
+    tables = [c_int64.from_address(loaded.base + at).value for at in listed[::8]]
     library = Library(tables, keep_alive=loaded)
     library.content = kept
     if not failures:  # or else it calls other libraries, which may have changed by the next time
@@ -102,8 +86,8 @@ def library_of(content: bytes, name: str) -> Library:
     return library
 
 
-def _inspect(content: bytes, name: str) -> tuple[dict[str, range], list[str]]:
-    """The file's sections, and the symbols of any tables from format version 1.
+def _inspect(content: bytes, name: str) -> dict[str, range]:
+    """Returns the file's sections, after checking that it is a whole library for this machine.
 
     The loader crashes on a file that is cut short, and runs code in a foreign one.
     """
@@ -126,13 +110,11 @@ def _inspect(content: bytes, name: str) -> tuple[dict[str, range], list[str]]:
         )
     listed = elf.sections.get(TABLES_SECTION, range(0))
     try:
-        firsts = [(json.loads(text)["version"], read_manifest(text)[0].name) for text in manifests]
-        symbols = [f"{LIBRARY_SYMBOL}_{first}" for version, first in firsts if version == 1]
-        if len(symbols) + len(listed) // 8 != len(manifests):
+        if not all(map(read_manifest, manifests)) or len(listed) // 8 != len(manifests):
             raise ValueError
     except (ValueError, LookupError, TypeError):
         raise LoopwrightError(f"{name} is damaged. Export it or copy it again.") from None
-    return elf.sections, symbols
+    return elf.sections
 
 
 def require_valid_thread_count() -> None:

@@ -16,7 +16,7 @@ from loopwright.runtime.arguments import MISSING, Arguments
 from loopwright.runtime.device_arguments import DeviceArguments
 from loopwright.runtime.devices import Device
 from loopwright.runtime.entry import DECLINED, decline, fast_entry
-from loopwright.runtime.library import Library, library_of, open_library, valid_threads
+from loopwright.runtime.library import Library, load_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, seconds_of, time_batches
 
@@ -169,13 +169,13 @@ class Module:
 
     def _arguments(self, args: Sequence[Any], device: int = 0) -> Arguments:
         signature = self.signature
-        _, extents = self._native().addresses(self._position)
+        _, extents = self._native().addresses[self._position]
         if signature.is_for_gpu:
             return DeviceArguments(signature, extents, args, device)
         return Arguments(signature, extents, args)
 
     def _run(self, arguments: Arguments, times: int, stream: Any = None) -> None:
-        call, _ = self._native().addresses(self._position)
+        call, _ = self._native().addresses[self._position]
         repeat = partial(self._native().repeat, call, arguments.slots.ctypes.data)
         if isinstance(arguments, DeviceArguments):
             with arguments.queue(stream) as handle:
@@ -213,10 +213,14 @@ class Module:
 
 def load_module(path: str | os.PathLike[str]) -> Module:
     """Loads a library that `export_library` wrote. It runs native code, so trust the file."""
-    library = open_library(as_path(path))
+    try:
+        content = (file := as_path(path)).read_bytes()
+    except OSError as error:
+        raise LoopwrightError(f"cannot read {file}: {error.strerror}.") from error
+    library = load_library(content, str(file))
     return Module(library.signatures, library)
 
 
 def _unpickled(content: bytes, name: str, threads: int | None) -> Module:
-    library = library_of(content, "a pickled library")
+    library = load_library(content, "a pickled library")
     return Module(library.signatures, library)[name].with_threads(threads)

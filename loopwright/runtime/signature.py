@@ -10,10 +10,7 @@ from typing import NamedTuple
 from loopwright.errors import LoopwrightError
 
 FORMAT_VERSION = 2
-"""Covers the manifest, the library's table and the table that `entry` hands to native code.
-
-Version 1 is the same, without a function's `device`, and with its table as a visible symbol.
-"""
+"""Covers the manifest, the library's table and the table that `entry` hands to native code."""
 
 MANIFEST_MARK = b'{"format": "loopwright library"'
 
@@ -80,12 +77,13 @@ def manifest(signatures: Sequence[Signature]) -> str:
 
 
 def read_manifest(text: bytes) -> list[Signature]:
-    """The inverse of `manifest`, for this format version and every earlier one."""
+    """Parses the text that `manifest` wrote. Refuses any other format version."""
     document = json.loads(text)
-    if document["version"] not in (1, FORMAT_VERSION):
+    if (version := document["version"]) != FORMAT_VERSION:
+        remedy = "Upgrade Loopwright" if version > FORMAT_VERSION else "Export it again"
         raise LoopwrightError(
-            f"the library has format version {document['version']}, and this release of Loopwright "
-            f"reads up to version {FORMAT_VERSION}. Upgrade Loopwright."
+            f"the library has format version {version}, and this release of Loopwright "
+            f"reads only version {FORMAT_VERSION}. {remedy}."
         )
     return [
         Signature(
@@ -93,7 +91,7 @@ def read_manifest(text: bytes) -> list[Signature]:
             tuple(Param(n, t, s if s is None else tuple(s), out) for n, t, s, out in params),
             tuple(Size(*size) for size in sizes),
             tuple(checks),
-            *device,
+            device,
         )
-        for name, params, sizes, checks, *device in document["functions"]
+        for name, params, sizes, checks, device in document["functions"]
     ]

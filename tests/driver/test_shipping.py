@@ -288,37 +288,20 @@ def test_a_file_that_cannot_be_loaded_says_why(tmp_path):
     lw.build(lowered, target=f"llvm -mtriple={other}-linux-gnu").export_library(
         tmp_path / "other.so"
     )
-    (tmp_path / "new.so").write_bytes(
-        (tmp_path / "lib.so").read_bytes().replace(b'"version": 2', b'"version": 9')
-    )
+    content = (tmp_path / "lib.so").read_bytes()
+    (tmp_path / "old.so").write_bytes(content.replace(b'"version": 2', b'"version": 1'))
+    (tmp_path / "new.so").write_bytes(content.replace(b'"version": 2', b'"version": 9'))
     command("cc", "-shared", "-x", "c", "-", "-o", tmp_path / "foreign.so", input="int f;")
     for name, message in {
         "lib.a": "is a static archive",
         "lib.o": "is an object",
         "other.so": f"is for {other}",
-        "new.so": "format version 9",
+        "old.so": "format version 1.*Export it again",
+        "new.so": "format version 9.*Upgrade Loopwright",
         "foreign.so": "not a library that Loopwright exported",
     }.items():
         with pytest.raises(lw.LoopwrightError, match=message):
             lw.runtime.load_module(tmp_path / name)
-
-
-def test_a_library_of_format_version_1_still_loads(tmp_path):
-    source = r"""
-        #include <stdint.h>
-        static int call(float **slots, int64_t threads) { *slots[1] = 2 * *slots[0]; return 0; }
-        static void extents(void *slots, int64_t *out) { out[0] = out[1] = 1; }
-        static void *python(void) { return 0; }
-        static int repeat(int (*f)(float **, int64_t), float **slots) { return f(slots, 0); }
-        const void *loopwright_library_f[] = {
-            "{\"format\": \"loopwright library\", \"version\": 1, \"functions\": [[\"f\", "
-            "[[\"A\", \"float32\", [1], false], [\"B\", \"float32\", [1], true]], [], []]]}",
-            python, repeat, call, extents};
-    """
-    command("cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "old.so", input=source)
-    a, b = np.float32([[4], [0]])
-    lw.runtime.load_module(tmp_path / "old.so").time_evaluator(number=1)(a, b)
-    assert b == 8
 
 
 def test_export_uses_the_log_a_given_schedule_and_names(tmp_path):

@@ -10,13 +10,14 @@ are skipped, except those that give something back.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import cache
 
 from loopwright import libcuda
-from loopwright.codegen.llvm.builder import Builder, Value, i64, string
+from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string
+from loopwright.codegen.llvm.context import CONTEXT, NULL, OK
 from loopwright.codegen.llvm.context import Context as Common
 from loopwright.runtime.signature import Status
 from loopwright.target.gpus import MAX_EXTENTS
@@ -54,16 +55,7 @@ class State(IntEnum):
     HANDLES = 5  # from here on: the kernels, then the constants
 
 
-DECLARATIONS = """
-declare hidden void @loopwright_cuda_begin(ptr, ptr, ptr)
-declare hidden ptr @loopwright_cuda_align(ptr, ptr, i64, i64, i1)
-declare hidden void @loopwright_cuda_restore(ptr, ptr, ptr, i64, i1)
-declare hidden void @loopwright_cuda_clear_flag(ptr)
-declare hidden i32 @loopwright_cuda_launch(ptr, i64, i64, i64, i64, i32, i32, i32, i32, ptr)
-declare hidden i32 @loopwright_cuda_end(ptr, i32)
-declare hidden void @loopwright_cuda_wait(ptr)
-declare hidden void @loopwright_cuda_unload(ptr)
-"""
+CONTEXT_TYPE = f"[{max(Context) + 1} x i64]"
 WAIT = "@loopwright_cuda_wait"
 _LIBC = """
 @lock = internal global [8 x i64] zeroinitializer
@@ -75,7 +67,8 @@ declare void @free(ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 """
-NULL, _CONTEXT = Value("ptr", "null"), Value("ptr", "%context")
+_Body = Callable[..., Value | None]
+_DEFINITIONS: list[tuple[str, list[str], bool, _Body]] = []
 
 # From cuda.h.
 _OUT_OF_MEMORY = 2
@@ -86,30 +79,42 @@ _OLDEST_DRIVER = 13000
 _KEPT_BYTES = 256 << 20  # by default, the pool gives all back whenever anything waits for the GPU
 
 
-def i32(value: int) -> Value:
-    return Value("i32", str(int(value)))
-
-
 @cache
 def runtime_source() -> str:
+    """Returns the runtime as one LLVM module."""
     used: dict[str, None] = {}
-    parts = (_begin, _load, _acquire, _release, _align, _restore, _clear_flag, _launch, _end)
-    functions = [part(used) for part in (*parts, _wait, _unload, _free_state)]
-    functions.append(_find_driver(used))
+    functions = []
+    for head, types, takes_context, body in _DEFINITIONS:
+        params = [Value(x, f"%p{n}") for n, x in enumerate(types)]
+        b = _Function(head, params, takes_context, used)
+        functions.append(b.finish(body(b, *params)))
     table = [f"@{x}.at = internal global ptr null\n{string(f'{x}.name', x)}" for x in used]
-    return "\n".join(
-        [_LIBC, string("driver.name", libcuda.NAME), *table, *(b.text() for b in functions)]
+    return "\n".join([_LIBC, string("driver.name", libcuda.NAME), *table, *functions])
+
+
+def runtime_declarations() -> str:
+    """Returns the declarations that a module needs to call the runtime."""
+    return "\n" + "".join(
+        f"declare {head}({', '.join(['ptr'] * takes_context + types)})\n"
+        for head, types, takes_context, _ in _DEFINITIONS
+        if head.startswith("hidden")
     )
 
 
-class _Function(Builder):
-    """Its first parameter is the context, unless it `owns` one."""
+def _defines(head: str, types: str = "", takes_context: bool = True) -> Callable[[_Body], None]:
+    """Adds a function to the runtime. The decorated one writes its body, and returns its result."""
+    return lambda body: _DEFINITIONS.append((head, types.split(), takes_context, body))
 
-    def __init__(self, used: dict[str, None], head: str, params: str, owns: bool = False) -> None:
-        self.params = [Value(x, f"%p{n}") for n, x in enumerate(params.split())]
-        super().__init__(head, self.params if owns else [_CONTEXT, *self.params])
-        self._used = used
-        self.context = self.zeros(f"[{max(Context) + 1} x i64]") if owns else _CONTEXT
+
+class _Function(Builder):
+    """A function of the runtime. Its first parameter is the context, or else it makes its own."""
+
+    def __init__(
+        self, head: str, params: list[Value], takes_context: bool, used: dict[str, None]
+    ) -> None:
+        super().__init__(head, [CONTEXT] * takes_context + params)
+        self.used = used  # the driver's functions that the runtime calls so far
+        self.context = CONTEXT if takes_context else self.zeros(CONTEXT_TYPE)
 
     def zeros(self, type: str) -> Value:
         self.do(f"store {type} zeroinitializer, {(place := self.alloca(type))}")
@@ -117,12 +122,6 @@ class _Function(Builder):
 
     def get(self, field: Context) -> Value:
         return self.load_word("i32" if field is Context.STATUS else "ptr", self.context, field)
-
-    def word(self, array: Value, position: int | Value) -> Value:
-        return self.offset(array, "i64", i64(position) if isinstance(position, int) else position)
-
-    def load(self, type: str, place: Value) -> Value:
-        return self.value(type, f"load {type}, {place}")
 
     def is_zero(self, value: Value, predicate: str = "eq") -> Value:
         return self.compare(f"icmp {predicate}", value, Value(value.type, "zeroinitializer"))
@@ -147,7 +146,7 @@ class _Function(Builder):
 
     def attempt(self, function: str, *args: Value) -> Value:
         """Calls the driver, and returns its result for the caller to check."""
-        self._used[function] = None
+        self.used[function] = None
         return self.call("i32", self.load("ptr", Value("ptr", f"@{function}.at")).name, *args)
 
     def give_back(self, function: str, *args: Value) -> None:
@@ -168,10 +167,6 @@ class _Function(Builder):
         """The result that the driver stores through a pointer, or zero."""
         self.driver(function, *before, place := self.zeros(type), *args)
         return self.load(type, place)
-
-    def done(self, result: Value | None = None) -> _Function:
-        self.do(f"ret {result or 'void'}")
-        return self
 
     @contextmanager
     def items(self, program: Value, listed: Program) -> Iterator[tuple[Value, Value, Value]]:
@@ -198,34 +193,10 @@ class _Function(Builder):
         self.begin(after)
 
 
-def _find_driver(used: dict[str, None]) -> _Function:
-    b, is_ready = _Function(used, "internal void @find_driver", ""), Value("ptr", "@is_ready")
-    used.update(cuInit=None, cuDriverGetVersion=None)
-    with b.locked(), b.when(b.is_zero(b.load("i64", is_ready))):
-        library = b.call("ptr", "@dlopen", Value("ptr", "@driver.name"), i32(1))  # RTLD_LAZY
-        with b.when(b.is_zero(library)):
-            b.fail(i32(Status.NO_DRIVER))
-        for name in used:
-            with b.if_well():
-                address = b.call("ptr", "@dlsym", library, Value("ptr", f"@{name}.name"))
-                b.do(f"store {address}, ptr @{name}.at")
-                with b.when(b.is_zero(address)):
-                    b.fail(i32(Status.NO_DRIVER))
-        with b.when(
-            b.compare("icmp slt", b.fetch("i32", "cuDriverGetVersion"), i32(_OLDEST_DRIVER))
-        ):
-            b.fail(i32(Status.NO_DRIVER))
-        b.driver("cuInit", i32(0))
-        with b.if_well():
-            b.do(f"store i64 1, {is_ready}")
-    return b.done()
-
-
-def _begin(used: dict[str, None]) -> _Function:
+@_defines("hidden void @loopwright_cuda_begin", "ptr ptr")
+def _begin(b: _Function, program: Value, stream: Value) -> None:
     """Fills in a context for a program and a stream."""
-    b = _Function(used, "hidden void @loopwright_cuda_begin", "ptr ptr")
-    program, stream = b.params
-    b.do(f"store [{max(Context) + 1} x i64] zeroinitializer, {b.context}")
+    b.do(f"store {CONTEXT_TYPE} zeroinitializer, {b.context}")
     b.store_word(Value("ptr", "@acquire"), b.context, Context.ACQUIRE)
     b.store_word(Value("ptr", "@release"), b.context, Context.RELEASE)
     b.store_word(stream, b.context, Context.STREAM)
@@ -240,12 +211,10 @@ def _begin(used: dict[str, None]) -> _Function:
             b.store_word(b.select(is_ours, state, b.get(Context.STATE)), b.context, Context.STATE)
         with b.when(b.is_zero(b.get(Context.STATE))):
             b.call("void", "@load", b.context, program, current, number)
-    return b.done()
 
 
-def _load(used: dict[str, None]) -> _Function:
-    b = _Function(used, "internal void @load", "ptr ptr i64")
-    program, current, number = b.params
+@_defines("internal void @load", "ptr ptr i64")
+def _load(b: _Function, program: Value, current: Value, number: Value) -> None:
     counts = (
         b.load_word("i64", program, x) for x in (Program.KERNEL_COUNT, Program.CONSTANT_COUNT)
     )
@@ -262,13 +231,13 @@ def _load(used: dict[str, None]) -> _Function:
             b.driver("cuModuleLoadData", module, ptx)
         with b.items(program, Program.KERNELS) as (name, size, position):
             kernel = b.fetch("ptr", "cuModuleGetFunction", b.load("ptr", module), name)
-            b.do(f"store {kernel}, {b.word(state, position)}")
+            b.store_word(kernel, state, position)
             with b.when(b.is_set(size)):
                 most = b.convert("trunc", size, "i32")
                 b.driver("cuFuncSetAttribute", kernel, i32(_DYNAMIC_SHARED_BYTES), most)
         with b.items(program, Program.CONSTANTS) as (data, size, position), b.when(b.is_set(size)):
             memory = b.fetch("ptr", "cuMemAlloc_v2", size)
-            b.do(f"store {memory}, {b.word(state, position)}")
+            b.store_word(memory, state, position)
             b.driver("cuMemcpyHtoDAsync_v2", memory, data, size, stream)
             b.driver("cuStreamSynchronize", stream)  # since later calls may use any stream
         with b.when(b.is_set(b.get(Context.STATUS))):
@@ -277,27 +246,95 @@ def _load(used: dict[str, None]) -> _Function:
             b.store_word(b.load_word("ptr", program, Program.STATES), state, State.NEXT)
             b.store_word(state, program, Program.STATES)
             b.store_word(state, b.context, Context.STATE)
-    return b.done()
 
 
-def _free_state(used: dict[str, None]) -> _Function:
-    b = _Function(used, "internal void @free_state", "ptr ptr")
-    program, state = b.params
-    with (
-        b.items(program, Program.CONSTANTS) as (_, _, position),
-        b.when(b.is_set(memory := b.load("ptr", b.word(state, position)))),
-    ):
-        b.give_back("cuMemFree_v2", memory)
-    with b.when(b.is_set(module := b.load_word("ptr", state, State.MODULE))):
-        b.give_back("cuModuleUnload", module)
-    b.call("void", "@free", state)
-    return b.done()
+@_defines("internal ptr @acquire", "i64")
+def _acquire(b: _Function, wanted: Value) -> Value:
+    memory = b.zeros("ptr")
+    with b.if_well():
+        state = b.get(Context.STATE)
+        with b.locked(), b.when(b.is_zero(b.load_word("i64", state, State.HAS_POOL))):
+            pool = b.fetch("ptr", "cuDeviceGetMemPool", b.fetch("i32", "cuCtxGetDevice"))
+            threshold = (pool, i32(_RELEASE_THRESHOLD), kept := b.zeros("i64"))
+            b.driver("cuMemPoolGetAttribute", *threshold)
+            b.store_word(
+                b.call("i64", "@llvm.umax", b.load("i64", kept), i64(_KEPT_BYTES)), kept, 0
+            )
+            b.driver("cuMemPoolSetAttribute", *threshold)
+            b.store_word(i64(1), state, State.HAS_POOL)
+        size = b.call("i64", "@llvm.umax", wanted, i64(1))
+        b.driver("cuMemAllocAsync", memory, size, b.get(Context.STREAM))
+    return b.select(b.is_zero(b.get(Context.STATUS)), b.load("ptr", memory), NULL)
 
 
-def _unload(used: dict[str, None]) -> _Function:
+@_defines("internal void @release", "ptr")
+def _release(b: _Function, memory: Value) -> None:
+    with b.when(b.is_set(memory)):
+        b.give_back("cuMemFreeAsync", memory, b.get(Context.STREAM))
+
+
+@_defines("hidden ptr @loopwright_cuda_align", "ptr i64 i64 i1")
+def _align(b: _Function, given: Value, size: Value, alignment: Value, is_output: Value) -> Value:
+    """An argument as it is, or else an aligned stand-in for it."""
+    b.return_if(b.is_zero(b.binary("urem", b.convert("ptrtoint", given, "i64"), alignment)), given)
+    copy = b.call("ptr", "@acquire", b.context, size)
+    with b.when(b.is_zero(is_output)):
+        b.driver("cuMemcpyDtoDAsync_v2", copy, given, size, b.get(Context.STREAM))
+    return copy
+
+
+@_defines("hidden void @loopwright_cuda_restore", "ptr ptr i64 i1")
+def _restore(b: _Function, given: Value, copy: Value, size: Value, is_output: Value) -> None:
+    with b.when(b.compare("icmp ne", given, copy)):
+        with b.when(is_output):
+            b.driver("cuMemcpyDtoDAsync_v2", given, copy, size, b.get(Context.STREAM))
+        b.call("void", "@release", b.context, copy)
+
+
+@_defines("hidden void @loopwright_cuda_clear_flag")
+def _clear_flag(b: _Function) -> None:
+    b.store_word(flag := b.call("ptr", "@acquire", b.context, i64(4)), b.context, Context.FLAG)
+    b.driver("cuMemsetD32Async", flag, i32(0), i64(1), b.get(Context.STREAM))
+
+
+@_defines("hidden i32 @loopwright_cuda_launch", "i64 i64 i64 i64 i32 i32 i32 i32 ptr")
+def _launch(b: _Function, *arguments: Value) -> Value:
+    position, *grid, x, y, z, shared, params = arguments
+    for extent in grid:
+        b.return_if(b.is_zero(extent, "sle"), OK)
+    for extent, direction in zip(grid, "xyz", strict=True):
+        is_too_long = b.compare("icmp sgt", extent, i64(MAX_EXTENTS[f"blockIdx.{direction}"]))
+        b.return_if(is_too_long, i32(Status.TOO_MANY_BLOCKS))
+    kernel = b.load_word("ptr", b.word(b.get(Context.STATE), State.HANDLES), position)
+    blocks = [b.convert("trunc", extent, "i32") for extent in grid]
+    b.driver(
+        "cuLaunchKernel", kernel, *blocks, x, y, z, shared, b.get(Context.STREAM), params, NULL
+    )
+    return b.get(Context.STATUS)
+
+
+@_defines("hidden i32 @loopwright_cuda_end", "i32")
+def _end(b: _Function, status: Value) -> Value:
+    """The status of the call. If it checks indices, that has to wait for its kernels."""
+    b.fail(status)
+    with b.when(b.is_set(flag := b.get(Context.FLAG))):
+        failed, stream = b.zeros("i32"), b.get(Context.STREAM)
+        b.driver("cuMemcpyDtoHAsync_v2", failed, flag, i64(4), stream)
+        b.driver("cuStreamSynchronize", stream)
+        with b.when(b.is_set(b.load("i32", failed))):
+            b.fail(i32(Status.INDEX_OUT_OF_RANGE))
+        b.call("void", "@release", b.context, flag)
+    return b.get(Context.STATUS)
+
+
+@_defines(f"hidden void {WAIT}")
+def _wait(b: _Function) -> None:
+    b.driver("cuStreamSynchronize", b.get(Context.STREAM))
+
+
+@_defines("hidden void @loopwright_cuda_unload", "ptr", takes_context=False)
+def _unload(b: _Function, program: Value) -> None:
     """A context that has gone, or been reset, took its share of a program with it."""
-    b = _Function(used, "hidden void @loopwright_cuda_unload", "ptr", owns=True)
-    (program,) = b.params
     with b.chain(b.load_word("ptr", program, Program.STATES)) as state:
         b.store_word(i32(0), b.context, Context.STATUS)
         owner = b.load_word("ptr", state, State.CONTEXT)
@@ -312,94 +349,38 @@ def _unload(used: dict[str, None]) -> _Function:
             b.call("void", "@free_state", b.context, program, state)
             b.give_back("cuCtxPopCurrent_v2", b.alloca("ptr"))
     b.store_word(NULL, program, Program.STATES)
-    return b.done()
 
 
-def _acquire(used: dict[str, None]) -> _Function:
-    b = _Function(used, "internal ptr @acquire", "i64")
-    memory = b.zeros("ptr")
-    with b.if_well():
-        state = b.get(Context.STATE)
-        with b.locked(), b.when(b.is_zero(b.load_word("i64", state, State.HAS_POOL))):
-            pool = b.fetch("ptr", "cuDeviceGetMemPool", b.fetch("i32", "cuCtxGetDevice"))
-            threshold = (pool, i32(_RELEASE_THRESHOLD), kept := b.zeros("i64"))
-            b.driver("cuMemPoolGetAttribute", *threshold)
-            b.store_word(
-                b.call("i64", "@llvm.umax", b.load("i64", kept), i64(_KEPT_BYTES)), kept, 0
-            )
-            b.driver("cuMemPoolSetAttribute", *threshold)
-            b.store_word(i64(1), state, State.HAS_POOL)
-        size = b.call("i64", "@llvm.umax", b.params[0], i64(1))
-        b.driver("cuMemAllocAsync", memory, size, b.get(Context.STREAM))
-    return b.done(b.select(b.is_zero(b.get(Context.STATUS)), b.load("ptr", memory), NULL))
+@_defines("internal void @free_state", "ptr ptr")
+def _free_state(b: _Function, program: Value, state: Value) -> None:
+    with (
+        b.items(program, Program.CONSTANTS) as (_, _, position),
+        b.when(b.is_set(memory := b.load_word("ptr", state, position))),
+    ):
+        b.give_back("cuMemFree_v2", memory)
+    with b.when(b.is_set(module := b.load_word("ptr", state, State.MODULE))):
+        b.give_back("cuModuleUnload", module)
+    b.call("void", "@free", state)
 
 
-def _release(used: dict[str, None]) -> _Function:
-    b = _Function(used, "internal void @release", "ptr")
-    with b.when(b.is_set(b.params[0])):
-        b.give_back("cuMemFreeAsync", b.params[0], b.get(Context.STREAM))
-    return b.done()
-
-
-def _align(used: dict[str, None]) -> _Function:
-    """An argument as it is, or else an aligned stand-in for it."""
-    b = _Function(used, "hidden ptr @loopwright_cuda_align", "ptr i64 i64 i1")
-    given, size, alignment, is_output = b.params
-    b.return_if(b.is_zero(b.binary("urem", b.convert("ptrtoint", given, "i64"), alignment)), given)
-    copy = b.call("ptr", "@acquire", b.context, size)
-    with b.when(b.is_zero(is_output)):
-        b.driver("cuMemcpyDtoDAsync_v2", copy, given, size, b.get(Context.STREAM))
-    return b.done(copy)
-
-
-def _restore(used: dict[str, None]) -> _Function:
-    b = _Function(used, "hidden void @loopwright_cuda_restore", "ptr ptr i64 i1")
-    given, copy, size, is_output = b.params
-    with b.when(b.compare("icmp ne", given, copy)):
-        with b.when(is_output):
-            b.driver("cuMemcpyDtoDAsync_v2", given, copy, size, b.get(Context.STREAM))
-        b.call("void", "@release", b.context, copy)
-    return b.done()
-
-
-def _clear_flag(used: dict[str, None]) -> _Function:
-    b = _Function(used, "hidden void @loopwright_cuda_clear_flag", "")
-    b.store_word(flag := b.call("ptr", "@acquire", b.context, i64(4)), b.context, Context.FLAG)
-    b.driver("cuMemsetD32Async", flag, i32(0), i64(1), b.get(Context.STREAM))
-    return b.done()
-
-
-def _launch(used: dict[str, None]) -> _Function:
-    b = _Function(used, "hidden i32 @loopwright_cuda_launch", "i64 i64 i64 i64 i32 i32 i32 i32 ptr")
-    position, *grid, x, y, z, shared, params = b.params
-    for extent in grid:
-        b.return_if(b.is_zero(extent, "sle"), i32(Status.OK))
-    for extent, direction in zip(grid, "xyz", strict=True):
-        is_too_long = b.compare("icmp sgt", extent, i64(MAX_EXTENTS[f"blockIdx.{direction}"]))
-        b.return_if(is_too_long, i32(Status.TOO_MANY_BLOCKS))
-    kernel = b.load("ptr", b.word(b.word(b.get(Context.STATE), State.HANDLES), position))
-    blocks = [b.convert("trunc", extent, "i32") for extent in grid]
-    b.driver(
-        "cuLaunchKernel", kernel, *blocks, x, y, z, shared, b.get(Context.STREAM), params, NULL
-    )
-    return b.done(b.get(Context.STATUS))
-
-
-def _wait(used: dict[str, None]) -> _Function:
-    b = _Function(used, f"hidden void {WAIT}", "")
-    b.driver("cuStreamSynchronize", b.get(Context.STREAM))
-    return b.done()
-
-
-def _end(used: dict[str, None]) -> _Function:
-    """The status of the call. If it checks indices, that has to wait for its kernels."""
-    b = _Function(used, "hidden i32 @loopwright_cuda_end", "i32")
-    b.fail(b.params[0])
-    with b.when(b.is_set(flag := b.get(Context.FLAG))):
-        failed, stream = b.zeros("i32"), b.get(Context.STREAM)
-        b.driver("cuMemcpyDtoHAsync_v2", failed, flag, i64(4), stream)
-        b.driver("cuStreamSynchronize", stream)
-        with b.when(b.is_set(b.load("i32", failed))):
-            b.fail(i32(Status.INDEX_OUT_OF_RANGE))
-        b.call("void", "@release", b.context, flag)
-    return b.done(b.get(Context.STATUS))
+@_defines("internal void @find_driver")  # last, when all the calls of the driver are known
+def _find_driver(b: _Function) -> None:
+    is_ready = Value("ptr", "@is_ready")
+    b.used.update(cuInit=None, cuDriverGetVersion=None)
+    with b.locked(), b.when(b.is_zero(b.load("i64", is_ready))):
+        library = b.call("ptr", "@dlopen", Value("ptr", "@driver.name"), i32(1))  # RTLD_LAZY
+        with b.when(b.is_zero(library)):
+            b.fail(i32(Status.NO_DRIVER))
+        for name in b.used:
+            with b.if_well():
+                address = b.call("ptr", "@dlsym", library, Value("ptr", f"@{name}.name"))
+                b.do(f"store {address}, ptr @{name}.at")
+                with b.when(b.is_zero(address)):
+                    b.fail(i32(Status.NO_DRIVER))
+        with b.when(
+            b.compare("icmp slt", b.fetch("i32", "cuDriverGetVersion"), i32(_OLDEST_DRIVER))
+        ):
+            b.fail(i32(Status.NO_DRIVER))
+        b.driver("cuInit", i32(0))
+        with b.if_well():
+            b.do(f"store i64 1, {is_ready}")

@@ -6,68 +6,55 @@ from the LLVM back end, in which each kernel is a launch. `symbol.unload` frees 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from loopwright.codegen.cuda.driver import DECLARATIONS, Context, State, i32
+from loopwright.codegen.cuda.driver import CONTEXT_TYPE, WAIT, Context, State, runtime_declarations
 from loopwright.codegen.cuda.source import DeviceSource
-from loopwright.codegen.llvm.builder import Builder, Value, i64, string
+from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string
+from loopwright.codegen.llvm.context import CONTEXT, OK
 from loopwright.codegen.llvm.expressions import Expressions
-from loopwright.codegen.llvm.kernel import emit_kernel, parameter_type
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.codegen.llvm.kernel import emit_kernel, parameters
+from loopwright.codegen.llvm.sequence import SequencePlan, emit_sequence
 from loopwright.ir.expr import Var, as_int
-from loopwright.ir.stmt import Buffer, Function, Section
+from loopwright.ir.stmt import Function, Section
 
 
 def emit_host(
-    function: Function, symbol: str, source: DeviceSource, constants: Sequence[str]
+    function: Function, entry: Entry, source: DeviceSource, plan: SequencePlan | None
 ) -> str:
-    """It refers to the data `symbol_cubin`, `symbol_ptx`, and the `constants`."""
-    positions = {section: n for n, section in enumerate(source.kernels)}
+    """Returns the host's LLVM module. With a `plan`, it calls other functions and has no kernels.
 
-    def launch(exprs: Expressions, section: Section, context: Value) -> Value:
+    It must be linked with the data `SYMBOL_cubin` and `SYMBOL_ptx`, and with the constants.
+    """
+    symbol, positions = entry.symbol, {section: n for n, section in enumerate(source.kernels)}
+
+    def launch(exprs: Expressions, section: Section) -> Value:
         b, kernel = exprs.b, source.kernels[section]
         values = [exprs.emit(x) if isinstance(x, Var) else exprs.buffers[x] for x in kernel.params]
-        values += [b.load_word("ptr", context, Context.FLAG)] if kernel.checks else []
+        values += [b.load_word("ptr", CONTEXT, Context.FLAG)] if kernel.checks else []
         slots, pointers = (b.alloca(f"[{len(values)} x i64]") for _ in range(2))
         for n, value in enumerate(values):
             b.store_word(b.convert("zext", value, "i8") if value.type == "i1" else value, slots, n)
-            b.store_word(b.offset(slots, "i64", i64(n)), pointers, n)
-        grid, sizes = (
-            map(exprs.emit, kernel.launch.grid),
-            (*kernel.launch.block, kernel.dynamic_bytes),
-        )
+            b.store_word(b.word(slots, n), pointers, n)
+        grid = map(exprs.emit, kernel.launch.grid)
+        sizes = map(i32, (*kernel.launch.block, kernel.dynamic_bytes))
         which = i64(positions[section])
-        return b.call(
-            "i32", "@loopwright_cuda_launch", context, which, *grid, *map(i32, sizes), pointers
-        )
+        return b.call("i32", "@loopwright_cuda_launch", CONTEXT, which, *grid, *sizes, pointers)
 
-    launches = emit_kernel(function, f"{symbol}.launches", launch)
-    return around_launches(function, symbol, source, constants, launches)
-
-
-def around_launches(
-    function: Function,
-    symbol: str,
-    source: DeviceSource,
-    constants: Sequence[str],
-    launches: str,
-    callees: Sequence[str] = (),
-) -> str:
-    """The module, given the text of `symbol.launches`. Its `callees` are unloaded with it."""
+    name = f"{symbol}.launches"
+    launches = emit_sequence(name, plan, WAIT) if plan else emit_kernel(function, name, launch)
+    callees = dict.fromkeys(call.symbol for call in plan.calls) if plan else {}
     unload = Builder(f"hidden void @{symbol}.unload", [])
     unload.call("void", "@loopwright_cuda_unload", Value("ptr", "@program"))
     for callee in callees:
         unload.call("void", f"@{callee}.unload")
-    unload.do("ret void")
-    declarations = [DECLARATIONS, *(f"declare hidden void @{x}.unload()" for x in callees)]
-    program, entry = _program(function, symbol, source, constants), _entry(function, symbol, source)
-    return "\n".join([*declarations, program, entry, launches, unload.text()])
+    declared = [runtime_declarations(), *(f"declare hidden void @{x}.unload()" for x in callees)]
+    defined = [_program(function, entry, source), _entry(function, symbol, source), launches]
+    return "\n".join([*declared, *defined, unload.finish()])
 
 
-def _program(
-    function: Function, symbol: str, source: DeviceSource, constants: Sequence[str]
-) -> str:
+def _program(function: Function, entry: Entry, source: DeviceSource) -> str:
     """The description of the device code, as `driver.Program` lays it out."""
-    kernels = source.kernels.values()
+    symbol, constants, kernels = entry.symbol, entry.constants, source.kernels.values()
     sizes = (as_int(buffer.size * buffer.type.bytes) for buffer in function.constants)
     lines = [
         f"@{x} = external constant i8" for x in (f"{symbol}_cubin", f"{symbol}_ptx", *constants)
@@ -86,12 +73,9 @@ def _program(
 
 
 def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
-    everything: list[Buffer | Var] = [*function.params, *function.sizes, *function.constants]
-    given = {x: Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(everything)}
-    outer = Value("ptr", "%outer")
+    given, outer = parameters(function), Value("ptr", "%outer")
     b = Builder(f"hidden i32 @{symbol}", [*given.values(), outer])
-    exprs, context = Expressions(b, frozenset()), b.alloca(f"[{max(Context) + 1} x i64]")
-    exprs.values.update({x: value for x, value in given.items() if isinstance(x, Var)})
+    exprs, context = Expressions(b, given), b.alloca(CONTEXT_TYPE)
 
     def runtime(type: str, name: str, *args: Value) -> Value:
         return b.call(type, f"@loopwright_cuda_{name}", context, *args)
@@ -100,15 +84,14 @@ def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
         return b.load_word("i32", context, Context.STATUS)
 
     runtime("void", "begin", Value("ptr", "@program"), b.load_word("ptr", outer, Context.STREAM))
-    b.return_if(b.compare("icmp ne", status(), i32(0)), status())
+    b.return_if(b.compare("icmp ne", status(), OK), status())
     passed, state = dict(given), b.load_word("ptr", context, Context.STATE)
     for n, buffer in enumerate(function.constants, State.HANDLES + len(source.kernels)):
         passed[buffer] = b.load_word("ptr", state, n)
     to_restore = []
     for buffer in function.buffers:
-        if alignment := max(
-            (x.alignments.get(buffer, 0) for x in source.kernels.values()), default=0
-        ):
+        needs = (kernel.alignments.get(buffer, 0) for kernel in source.kernels.values())
+        if alignment := max(needs, default=0):
             size = exprs.emit(buffer.size * buffer.type.bytes)
             is_output = Value("i1", str(int(buffer in function.outputs)))
             passed[buffer] = runtime("ptr", "align", given[buffer], size, i64(alignment), is_output)
@@ -118,5 +101,4 @@ def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
     result = b.call("i32", f"@{symbol}.launches", *passed.values(), context)
     for arguments in to_restore:
         runtime("void", "restore", *arguments)
-    b.do(f"ret {runtime('i32', 'end', result)}")
-    return b.text()
+    return b.finish(runtime("i32", "end", result))

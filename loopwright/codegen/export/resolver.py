@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from loopwright.errors import LoopwrightError
-from loopwright.runtime.elf import read_soname
+from loopwright.runtime.elf import is_elf, read_elf
 from loopwright.runtime.library import FAILURE_SECTION
 
 FAILURE_SYMBOL = "loopwright_failure"
@@ -83,7 +83,9 @@ def resolver_source(libraries: Mapping[str, str]) -> str:
 
 def _soname(library: Path) -> str:
     try:
-        return read_soname(library.read_bytes()) or library.name
+        if not (is_elf(content := library.read_bytes()) and (elf := read_elf(content)).is_shared):
+            raise ValueError
+        return elf.soname or library.name
     except OSError as error:
         raise LoopwrightError(f"cannot read the library {library}: {error.strerror}.") from error
     except ValueError:

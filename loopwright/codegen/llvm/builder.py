@@ -55,6 +55,10 @@ def constants(values: Sequence[int], dtype: DType) -> Value:
     return Value(type_of(dtype.vector(len(values))), f"<{items}>")
 
 
+def i32(value: int) -> Value:
+    return Value("i32", str(int(value)))
+
+
 def i64(value: int) -> Value:
     return Value("i64", str(int(value)))
 
@@ -102,6 +106,9 @@ class Builder:
         element = a.type[a.type.index("x") + 2 : -1]
         return self.value(vector_of(element, len(picks)), f"shufflevector {a}, {b}, {listed}")
 
+    def any_lane(self, mask: Value) -> Value:
+        return self.call("i1", "@llvm.vector.reduce.or", mask)
+
     def convert(self, opcode: str, value: Value, type: str) -> Value:
         return self.value(type, f"{opcode} {value} to {type}")
 
@@ -115,12 +122,18 @@ class Builder:
     def offset(self, pointer: Value, element: str, index: Value) -> Value:
         return self.value("ptr", f"getelementptr {element}, {pointer}, {index}")
 
-    def load_word(self, type: str, array: Value, position: int) -> Value:
-        """Reads from an array of 8-byte slots."""
-        return self.value(type, f"load {type}, {self.offset(array, 'i64', i64(position))}")
+    def load(self, type: str, pointer: Value) -> Value:
+        return self.value(type, f"load {type}, {pointer}")
 
-    def store_word(self, value: Value, array: Value, position: int) -> None:
-        self.do(f"store {value}, {self.offset(array, 'i64', i64(position))}")
+    def word(self, array: Value, position: int | Value) -> Value:
+        """Returns a pointer into an array of 8-byte slots."""
+        return self.offset(array, "i64", i64(position) if isinstance(position, int) else position)
+
+    def load_word(self, type: str, array: Value, position: int | Value) -> Value:
+        return self.load(type, self.word(array, position))
+
+    def store_word(self, value: Value, array: Value, position: int | Value) -> None:
+        self.do(f"store {value}, {self.word(array, position)}")
 
     def alloca(self, type: str, alignment: int = 8) -> Value:
         name = f"%v{next(self._numbers)}"
@@ -148,11 +161,11 @@ class Builder:
         self.do(f"br {condition}, label %{then}, label %{otherwise}")
         return self.label
 
-    def return_if(self, condition: Value, status: Value) -> None:
+    def return_if(self, condition: Value, result: Value) -> None:
         leave, stay = self.labels("fail", "pass")
         self.branch(condition, leave, stay)
         self.begin(leave)
-        self.do(f"ret {status}")
+        self.do(f"ret {result}")
         self.begin(stay)
 
     @contextmanager
@@ -180,5 +193,7 @@ class Builder:
         self.branch(self.compare("icmp slt", following, end), body, after)
         self.begin(after)
 
-    def text(self) -> str:
+    def finish(self, result: Value | None = None) -> str:
+        """Ends the function with a `ret` of `result`, and returns its text."""
+        self.do(f"ret {result or 'void'}")
         return "\n".join([self._head, "entry:", *self._allocas, *self._lines, "}\n"])

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from loopwright.codegen.llvm.builder import Builder, Value, constant
-from loopwright.dtypes import INT32
+from loopwright.codegen.llvm.builder import Builder, Value, i32
 from loopwright.runtime.signature import Status
 
 CONTEXT = Value("ptr", "%context")
 NULL = Value("ptr", "null")
+OK = i32(Status.OK)
 
 
 class Context(IntEnum):
@@ -26,7 +26,7 @@ class Context(IntEnum):
 def with_workspace(b: Builder, size: Value, run: Callable[[Value], Value]) -> Value:
     """Emits `run` on `size` bytes that are borrowed from the context, and returns its status."""
     workspace = b.call("ptr", b.load_word("ptr", CONTEXT, Context.ACQUIRE).name, CONTEXT, size)
-    b.return_if(b.compare("icmp eq", workspace, NULL), constant(Status.OUT_OF_MEMORY, INT32))
+    b.return_if(b.compare("icmp eq", workspace, NULL), i32(Status.OUT_OF_MEMORY))
     status = run(workspace)
     b.call("void", b.load_word("ptr", CONTEXT, Context.RELEASE).name, CONTEXT, workspace)
     return status

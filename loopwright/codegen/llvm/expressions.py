@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 
 from loopwright.codegen.llvm import arithmetic, externs, memory
-from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, type_of
+from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i32, type_of
 from loopwright.dtypes import BOOL
 from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import (
@@ -24,6 +24,7 @@ from loopwright.ir.expr import (
     Select,
     Shuffle,
     Source,
+    Var,
     as_int,
 )
 from loopwright.ir.stmt import Buffer
@@ -35,13 +36,19 @@ _LARGE_TILE = 10  # vectors
 
 
 class Expressions:
-    """Emits into one function. `values` must hold the variables, and `buffers` the addresses."""
+    """Emits expressions into one function, given the value of each variable and buffer."""
 
-    def __init__(self, builder: Builder, inputs: Set[Source]) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        bound: Mapping[Source | Var, Value],
+        inputs: Set[Source] = frozenset(),
+    ) -> None:
         self.b = builder
         self.inputs = inputs  # buffers that nothing writes during the call
-        self.buffers: dict[Source, Value] = {}
+        self.buffers = {x: value for x, value in bound.items() if not isinstance(x, Var)}
         self.values: ChainMap[Expr, Value] = ChainMap()
+        self.values.update((x, value) for x, value in bound.items() if isinstance(x, Var))
         self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may outdate
         self._sources: dict[Expr, frozenset[Source]] = {}  # the buffers that each of those reads
         self._readers: dict[Source, list[Expr]] = defaultdict(list)
@@ -97,9 +104,6 @@ class Expressions:
     def active(self, condition: Value) -> Value:
         """The lanes that are active, and for which `condition` holds."""
         return condition if self._mask is None else self.b.binary("and", self._mask, condition)
-
-    def any(self, mask: Value) -> Value:
-        return self.b.call("i1", "@llvm.vector.reduce.or", mask)
 
     def _emit(self, node: Expr) -> Recursion[Value]:
         known = self._read if node.reads else self.values
@@ -186,8 +190,8 @@ class Expressions:
     def _check(self, node: Expr, index: Value, extent: Value) -> Value:
         negative = self.b.compare("icmp slt", index, constant(0, node.type))
         outside = self.b.binary("or", negative, self.b.compare("icmp sge", index, extent))
-        failed = outside if node.type.lanes == 1 else self.any(self.active(outside))
-        self.b.return_if(failed, Value("i32", str(Status.INDEX_OUT_OF_RANGE.value)))
+        failed = outside if node.type.lanes == 1 else self.b.any_lane(self.active(outside))
+        self.b.return_if(failed, i32(Status.INDEX_OUT_OF_RANGE))
         return index
 
     def _select(self, node: Select) -> Recursion[Value]:
@@ -232,7 +236,7 @@ class Expressions:
         """A scalar load is in range if some lane wants it, and may not be if none does."""
         assert self._mask is not None
         wanted, merge = self.b.labels("wanted", "merge")
-        skipped = self.b.branch(self.any(self._mask), wanted, merge)
+        skipped = self.b.branch(self.b.any_lane(self._mask), wanted, merge)
         self.b.begin(wanted)
         with self.region(self._mask):
             loaded = ((yield self._node(node)), self.b.jump(merge))

@@ -54,7 +54,7 @@ def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) 
     b.do(f"store {constant(0, node.type)}, {held}")
     mask = mask or constant(True, BOOL.vector(node.type.lanes))
     with (
-        b.when(b.call("i1", "@llvm.vector.reduce.or", mask)),
+        b.when(b.any_lane(mask)),
         b.loop(i64(0), i64(node.type.lanes)) as lane,
         b.when(b.value("i1", f"extractelement {mask}, {lane}")),
     ):
@@ -62,9 +62,9 @@ def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) 
             b.value(type_of(operand.type.scalar), f"extractelement {vector}, {lane}")
             for operand, vector in zip(node.operands, operands, strict=True)
         ]
-        item, before = _once(b, node, scalars), b.value(result, f"load {result}, {held}")
+        item, before = _once(b, node, scalars), b.load(result, held)
         b.do(f"store {b.value(result, f'insertelement {before}, {item}, {lane}')}, {held}")
-    return b.value(result, f"load {result}, {held}")
+    return b.load(result, held)
 
 
 def _once(b: Builder, node: Call, scalars: Sequence[Value]) -> Value:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from loopwright import dtypes
 from loopwright.codegen.export import cpu_dispatch
 from loopwright.codegen.export.resolver import FAILURE_SYMBOL
-from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, string, type_of
+from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string, type_of
 from loopwright.codegen.llvm.context import Context
 from loopwright.codegen.llvm.expressions import Expressions
-from loopwright.dtypes import FLOAT64, INT32, INT64, DType
+from loopwright.dtypes import FLOAT64, INT64, DType
 from loopwright.ir.expr import Var
 from loopwright.ir.stmt import Function
 from loopwright.passes.legalize_fp16 import convert
@@ -81,8 +81,7 @@ def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
     b = Builder(f"{'internal ' * is_exported}void @{UNLOAD_SYMBOL}", [])
     for symbol in symbols:
         b.call("void", symbol)
-    b.do("ret void")
-    lines = [*(f"declare hidden void {symbol}()" for symbol in symbols), b.text()]
+    lines = [*(f"declare hidden void {symbol}()" for symbol in symbols), b.finish()]
     item = f"{{i32, ptr, ptr}} {{i32 65535, ptr @{UNLOAD_SYMBOL}, ptr null}}"
     destructors = f"@llvm.global_dtors = appending global [1 x {{i32, ptr, ptr}}] [{item}]"
     return "\n".join([*lines, destructors * is_exported])
@@ -105,7 +104,7 @@ def _c_function(variants: Variants, resolves: bool) -> str:
     if resolves:
         failure = b.value("i8", f"load i8, ptr @{FAILURE_SYMBOL}")
         has_failed = b.compare("icmp ne", failure, Value("i8", "0"))
-        b.return_if(has_failed, constant(Status.MISSING_FUNCTION, INT32))
+        b.return_if(has_failed, i32(Status.MISSING_FUNCTION))
     for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
         values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
     return _run(b, variants, values, stream[0] if stream else i64(0), is_exported=True)
@@ -120,30 +119,28 @@ def _run(
         b.store_word(option, context, Context.STREAM)
     else:
         b.call("void", "@loopwright_init_context", context, option)
-    chosen = b.call("i32", f"@{cpu_dispatch.SYMBOL}") if is_exported else constant(0, INT32)
+    chosen = b.call("i32", f"@{cpu_dispatch.SYMBOL}") if is_exported else i32(0)
     for n, entry in enumerate(variants):
         run, other = b.labels("run", "other")
-        b.branch(b.compare("icmp eq", chosen, constant(n, INT32)), run, other)
+        b.branch(b.compare("icmp eq", chosen, i32(n)), run, other)
         b.begin(run)
         constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
         b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
         b.begin(other)
-    b.do(f"ret {constant(Status.UNSUPPORTED_CPU, INT32)}")
-    return b.text()
+    return b.finish(i32(Status.UNSUPPORTED_CPU))
 
 
 def _extents(function: Function, symbol: str) -> str:
     out = Value("ptr", "%out")
     b = Builder(f"internal void @{symbol}.extents", [_SLOTS, out])
-    exprs = Expressions(b, frozenset())
-    for position, argument in enumerate((*function.params, *function.sizes)):
-        if isinstance(argument, Var):
-            exprs.values[argument] = _from_slot(b, argument.type, position)
+    arguments = enumerate((*function.params, *function.sizes))
+    exprs = Expressions(
+        b, {x: _from_slot(b, x.type, n) for n, x in arguments if isinstance(x, Var)}
+    )
     extents = (extent for buffer in function.buffers for extent in buffer.extents)
     for position, extent in enumerate(extents):
         b.store_word(exprs.emit(extent), out, position)
-    b.do("ret void")
-    return b.text()
+    return b.finish()
 
 
 def _type(scalar: DType | None) -> str:
@@ -159,6 +156,5 @@ def _from_slot(b: Builder, scalar: DType | None, position: int) -> Value:
 
 
 def _converted(b: Builder, value: Value, source: DType, target: DType) -> Value:
-    exprs, given = Expressions(b, frozenset()), Var(source, "given")
-    exprs.values[given] = value
-    return exprs.emit(convert(given, target, native=()))
+    given = Var(source, "given")
+    return Expressions(b, {given: value}).emit(convert(given, target, native=()))

@@ -34,19 +34,16 @@ def load(
     If the code `unloads`, it is told when the library goes.
     """
     externs = {name: find(name, library) for name, library in calls.items()}
-    functions = {name: x.address for name, x in externs.items() if not calls[name]}
     pointers = ((name, x.address) for name, x in externs.items() if calls[name])
     data = {**data, **{pointer_symbol(name): np.array([x], np.uintp) for name, x in pointers}}
+    addresses = {symbol: array.ctypes.data for symbol, array in data.items()}
+    addresses |= {name: x.address for name, x in externs.items() if not calls[name]}
     with machine.LOCK:
         engine, runtime = _engine()
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(LIBRARY_SYMBOL)
         for image in objects:
             builder.add_object_img(image)
-        for symbol in RUNTIME_SYMBOLS:
-            builder.import_symbol(symbol, runtime[symbol])
-        for symbol, array in data.items():
-            builder.import_symbol(symbol, array.ctypes.data)
-        for symbol, address in functions.items():
+        for symbol, address in ({x: runtime[x] for x in RUNTIME_SYMBOLS} | addresses).items():
             builder.import_symbol(symbol, address)
         if unloads:
             builder.export_symbol(UNLOAD_SYMBOL)

@@ -9,14 +9,14 @@ separately, and one can call another by passing its context on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from loopwright.codegen.llvm import externs
-from loopwright.codegen.llvm.builder import Builder, Value, constant, i64, type_of
-from loopwright.codegen.llvm.context import CONTEXT, NULL, Context, with_workspace
+from loopwright.codegen.llvm.builder import Builder, Value, constant, i32, i64, type_of
+from loopwright.codegen.llvm.context import CONTEXT, NULL, OK, Context, with_workspace
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.memory import element_type
-from loopwright.dtypes import BOOL, INT32
+from loopwright.dtypes import BOOL
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, sorted_variables
 from loopwright.ir.stmt import (
@@ -33,21 +33,24 @@ from loopwright.ir.stmt import (
     Stmt,
     Store,
 )
-from loopwright.ir.visit import expressions, loads, statements
+from loopwright.ir.visit import allocated, expressions, loads, statements
 from loopwright.passes.storage import TOO_MANY_BYTES
 from loopwright.runtime.signature import Status
 
 _WORKSPACE = Value("ptr", "%workspace")
-_OK = Value("i32", "0")
 _LOOPS_IN_A_PART = 16
 
 
-def parameter_type(param: Buffer | Var) -> str:
-    return "ptr" if isinstance(param, Buffer) else type_of(param.type)
+def parameters(function: Function) -> dict[Source | Var, Value]:
+    """Returns the LLVM parameters of a kernel, in order, except the context."""
+    listed = enumerate((*function.params, *function.sizes, *function.constants))
+    return {
+        x: Value(type_of(x.type) if isinstance(x, Var) else "ptr", f"%arg{n}") for n, x in listed
+    }
 
 
-Launcher = Callable[[Expressions, Section, Value], Value]
-"""Emits the launch of a GPU's kernel, given the context, and returns its status."""
+Launcher = Callable[[Expressions, Section], Value]
+"""Emits the launch of a GPU's kernel, and returns its status."""
 
 
 def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None) -> str:
@@ -63,10 +66,7 @@ class _Kernel:
         self.function, self.symbol, self.launch = function, symbol, launch
         self.inputs = frozenset((*function.buffers, *function.constants)) - set(function.outputs)
         self.tasks: list[Builder] = []
-        everything = (*function.params, *function.sizes, *function.constants)
-        self.params: dict[Source | Var, Value] = {
-            x: Value(parameter_type(x), f"%arg{n}") for n, x in enumerate(everything)
-        }
+        self.params = parameters(function)
 
         # The workspace holds the shared slots, then a set of the other slots for each thread.
         self.offsets: list[Expr] = []
@@ -79,19 +79,16 @@ class _Kernel:
     def text(self) -> str:
         params = [*self.params.values(), CONTEXT, _WORKSPACE]
         exclusive = [Value("ptr noalias", x.name) if x.type == "ptr" else x for x in params]
-        body = _Statements(self, Builder(f"internal i32 @{self.symbol}.body", exclusive))
-        body.bind(self.params)
-        body.emit(self.function.body)
-        body.b.do(f"ret {_OK}")
-        return "\n".join(builder.text() for builder in (self._entry(), body.b, *self.tasks))
+        body = Builder(f"internal i32 @{self.symbol}.body", exclusive)
+        _Statements(self, body, self.params).emit(self.function.body)
+        return "\n".join([self._entry(), *(b.finish(OK) for b in (body, *self.tasks))])
 
-    def _entry(self) -> Builder:
+    def _entry(self) -> str:
         b = Builder(f"hidden i32 @{self.symbol}", [*self.params.values(), CONTEXT])
-        e = _Statements(self, b)
-        e.bind(self.params)
+        exprs = Expressions(b, self.params, self.inputs)
 
         def require(condition: Expr, status: Status) -> None:
-            b.return_if(e.exprs.emit(~condition), constant(status, INT32))
+            b.return_if(exprs.emit(~condition), i32(status))
 
         extents = dict.fromkeys(n for x in self.function.buffers for n in x.extents if n.variables)
         for extent in extents:
@@ -102,31 +99,23 @@ class _Kernel:
         def run(workspace: Value) -> Value:
             return b.call("i32", f"@{self.symbol}.body", *self.params.values(), CONTEXT, workspace)
 
-        if self.function.workspace:
-            shared, each = map(e.exprs.emit, self.totals)
-            threads = b.load_word("i64", CONTEXT, Context.THREADS)
-            status = with_workspace(b, b.binary("add", shared, b.binary("mul", each, threads)), run)
-        else:
-            status = run(NULL)
-        b.do(f"ret {status}")
-        return b
+        if not self.function.workspace:
+            return b.finish(run(NULL))
+        shared, each = map(exprs.emit, self.totals)
+        threads = b.load_word("i64", CONTEXT, Context.THREADS)
+        size = b.binary("add", shared, b.binary("mul", each, threads))
+        return b.finish(with_workspace(b, size, run))
 
 
 class _Statements:
     """Emits statements into one LLVM function: the kernel's body, or a parallel loop's task."""
 
-    def __init__(self, kernel: _Kernel, builder: Builder, thread: Value | None = None) -> None:
-        self.kernel, self.b, self.thread = kernel, builder, thread
-        self.exprs = Expressions(builder, kernel.inputs)
+    def __init__(self, kernel: _Kernel, b: Builder, bound: Mapping[Source | Var, Value]) -> None:
+        self.kernel, self.b = kernel, b
+        self.exprs = Expressions(b, bound, kernel.inputs)
+        self.thread: Value | None = None  # the thread's number, inside a parallel loop
         self.workspace = _WORKSPACE
         self._stack: dict[Buffer, Value] = {}
-
-    def bind(self, values: dict[Source | Var, Value]) -> None:
-        for key, value in values.items():
-            if isinstance(key, Var):
-                self.exprs.values[key] = value
-            else:
-                self.exprs.buffers[key] = value
 
     def emit(self, stmt: Stmt) -> None:
         match stmt:
@@ -135,10 +124,10 @@ class _Statements:
             case Prefetch(target, (offset,)):
                 buffer, element = self.exprs.buffers[target], element_type(target.type)
                 pointer = self.b.offset(buffer, element, self.exprs.emit(offset))
-                read, keep, data = (Value("i32", flag) for flag in "031")
+                read, keep, data = map(i32, (0, 3, 1))
                 self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
             case Section() if self.kernel.launch:
-                self._require_ok(self.kernel.launch(self.exprs, stmt, CONTEXT))
+                self._require_ok(self.kernel.launch(self.exprs, stmt))
             case For(kind=LoopKind.PARALLEL) if self.thread is None and not self.kernel.launch:
                 self._parallel(stmt)
             case For():
@@ -167,7 +156,7 @@ class _Statements:
         for taken, arm in ((condition, stmt.then), (negated, stmt.otherwise)):
             if arm is not NOTHING:
                 mask = self.exprs.active(taken)
-                with b.when(self.exprs.any(mask)), self.exprs.region(mask):
+                with b.when(b.any_lane(mask)), self.exprs.region(mask):
                     self.emit(arm)
 
     def _arm(self, label: str, stmt: Stmt, merge: str) -> None:
@@ -211,18 +200,18 @@ class _Statements:
         begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
         name, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
         task._loop(loop, begin, end)
-        task.b.do(f"ret {_OK}")
         launch = self.b.load_word("ptr", CONTEXT, Context.PARALLEL_FOR)
         count = self.exprs.emit(loop.extent)
-        self._call(launch.name, CONTEXT, Value("ptr", name), closure, count)
+        self._require_ok(
+            self.b.call("i32", launch.name, CONTEXT, Value("ptr", name), closure, count)
+        )
 
     def _part(self, stmt: Block) -> None:
         """Moves part of a long block to a function, as LLVM is slow on very long ones."""
         passed = CONTEXT if self.thread is None else self.thread
         name, closure, part = self._outlined(stmt, [passed], self.thread)
         part.emit(stmt)
-        part.b.do(f"ret {_OK}")
-        self._call(name, closure, passed)
+        self._require_ok(self.b.call("i32", name, closure, passed))
 
     def _outlined(
         self, stmt: Stmt, params: Sequence[Value], thread: Value | None
@@ -236,16 +225,14 @@ class _Statements:
         given = Value("ptr", "%closure")
         b = Builder(f"internal i32 {name}", [given, *params], "noinline")
         self.kernel.tasks.append(b)
-        inner = _Statements(self.kernel, b, thread)
-        inner.workspace = b.load_word("ptr", given, 0)
-        inner.bind({x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)})
+        workspace = b.load_word("ptr", given, 0)
+        bound = {x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)}
+        inner = _Statements(self.kernel, b, bound)
+        inner.workspace, inner.thread = workspace, thread
         return name, closure, inner
 
-    def _call(self, callee: str, *args: Value) -> None:
-        self._require_ok(self.b.call("i32", callee, *args))
-
     def _require_ok(self, status: Value) -> None:
-        self.b.return_if(self.b.compare("icmp ne", status, _OK), status)
+        self.b.return_if(self.b.compare("icmp ne", status, OK), status)
         self.exprs.forget_memory()
 
     def _captured(self, root: Stmt) -> dict[Source | Var, Value]:
@@ -254,11 +241,7 @@ class _Statements:
         roots = [*self.kernel.totals, *(expr for stmt in inside for expr in expressions(stmt))]
         used: list[Source] = [load.source for load in loads(*roots)]
         used += (stmt.target for stmt in inside if isinstance(stmt, Store | Prefetch))
-        own = {x.buffer for stmt in inside if isinstance(stmt, Block) for x in stmt.allocations}
-        values = self.exprs.values
+        own, values = set(allocated(root)), self.exprs.values
         variables = (var for expr in roots for var in sorted_variables(expr) if var in values)
         captured: dict[Source | Var, Value] = {var: values[var] for var in variables}
-        captured.update(
-            {source: self.exprs.buffers[source] for source in used if source not in own}
-        )
-        return captured
+        return captured | {x: self.exprs.buffers[x] for x in used if x not in own}

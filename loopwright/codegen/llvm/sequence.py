@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from loopwright.codegen.llvm.builder import Builder, Value, constant, i64
-from loopwright.codegen.llvm.context import CONTEXT, with_workspace
-from loopwright.dtypes import INT32
-from loopwright.runtime.signature import Status
+from loopwright.codegen.llvm.builder import Builder, Value, i32, i64
+from loopwright.codegen.llvm.context import CONTEXT, OK, with_workspace
 
 _ARENA = Value("ptr", "%arena")
-_MONOTONIC = Value("i32", "1")
+_MONOTONIC = i32(1)  # CLOCK_MONOTONIC
 
 
 class KernelCall(NamedTuple):
@@ -57,17 +55,15 @@ def emit_sequence(symbol: str, plan: SequencePlan, wait: str | None = None) -> s
             for position, offset in call.arguments
         )
         status = body.call("i32", f"@{call.symbol}", *pointers, CONTEXT)
-        body.return_if(body.compare("icmp ne", status, constant(Status.OK, INT32)), status)
+        body.return_if(body.compare("icmp ne", status, OK), status)
         stamp(n)
-    body.do(f"ret {constant(Status.OK, INT32)}")
 
     b = Builder(f"hidden i32 @{symbol}", [*params, CONTEXT])
     run = partial(b.call, "i32", f"@{symbol}.body", *params, CONTEXT)
     status = with_workspace(b, i64(arena_bytes), run)
-    b.do(f"ret {status}")
 
     arities = {call.symbol: len(call.arguments) + 1 for call in calls}
     lines = [f"declare hidden i32 @{x}({', '.join(['ptr'] * n)})" for x, n in arities.items()]
     if clock is not None:
         lines += [f"@{clock} = external global i8", "declare i32 @clock_gettime(i32, ptr)"]
-    return "\n".join([*lines, b.text(), body.text()])
+    return "\n".join([*lines, b.finish(status), body.finish(OK)])

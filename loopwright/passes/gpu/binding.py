@@ -29,9 +29,9 @@ from loopwright.ir.stmt import (
     section,
 )
 from loopwright.ir.visit import allocated, children, map_parts, statements, substitute
+from loopwright.passes.gpu.allreduce import across_threads
 from loopwright.passes.gpu.launches import Launch, label, map_kernels, results
-from loopwright.passes.gpu.ownership import divided_buffers, keep_own_elements
-from loopwright.passes.gpu.shuffles import across_threads
+from loopwright.passes.gpu.private_buffers import divided_buffers, keep_own_elements
 from loopwright.target import Target
 from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS, WARP
 

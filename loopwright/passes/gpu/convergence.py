@@ -53,11 +53,11 @@ def _converged(launch: Launch) -> Stmt:
                 "  Attach the shared stage, or the reduction across threads, outside that loop."
             )
         if has_role(part, Role.COOPERATIVE):
-            return map_parts(part, distribute)
+            return map_parts(part, sink)
         return part if needs_all(part) else guarded(part, guards)
 
-    distribute = GuardSinker(varies, lambda x: isinstance(x, Section) or not needs_all(x), finish)
-    return _merged(distribute(launch.body))
+    sink = GuardSinker(varies, lambda x: isinstance(x, Section) or not needs_all(x), finish)
+    return _merged(sink(launch.body))
 
 
 def _merged(stmt: Stmt) -> Stmt:

@@ -10,7 +10,7 @@ from loopwright.ir.expr import Expr, Load, Source, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.stmt import For, Section, Store
 from loopwright.ir.visit import loads, statements
-from loopwright.passes.gpu.vectors import known_factor
+from loopwright.passes.gpu.wide_accesses import known_factor
 
 ALIGNMENT, _PITCH_ALIGNMENT = 32, 16  # bytes, of the start of a tile and of each line in it
 

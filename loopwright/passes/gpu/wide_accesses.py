@@ -42,7 +42,7 @@ from loopwright.ir.visit import (
 from loopwright.passes.gpu.launches import has_role
 from loopwright.passes.guards import steady_version
 from loopwright.passes.simplify import map_scoped, simplified
-from loopwright.passes.widths import cut
+from loopwright.passes.vector_widths import cut
 from loopwright.target import Target
 
 _MAX_LANES = 16

@@ -11,7 +11,6 @@ from dataclasses import replace
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
-from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import Buffer, For, Function, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (
     accesses,
@@ -21,7 +20,7 @@ from loopwright.ir.visit import (
     statements,
     substitute,
 )
-from loopwright.passes.simplify import require_small, simplified
+from loopwright.passes.simplify import require_small, simplify
 from loopwright.target import Target
 
 _MAX_UNROLLED = 8  # vectors; a register tile is never wider
@@ -38,8 +37,7 @@ def fit_vectors(function: Function, target: Target) -> Function:
             require_small(stmt)
         return stmt
 
-    body = simplified(visit(function.body), Scope.of_shapes(function.buffers))
-    return replace(function, body=body)
+    return simplify(replace(function, body=visit(function.body)))
 
 
 def _fit(loop: For, target: Target) -> Stmt:
