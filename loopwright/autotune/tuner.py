@@ -115,7 +115,7 @@ def tune_all(
             spaces = spaces_of(task, executor.machine, sizes, inputs or {}, exact, is_shared)
             worth = weight if is_shared else None
             groups.append([Job(*x, worth, source, history, seed, search, exact) for x in spaces])
-        require_used([job.program for group in groups for job in group], inputs, sizes)
+        require_used([job.space.program for group in groups for job in group], inputs, sizes)
         # Tasks that are the same program are tuned once.
         jobs = {job.task: job for group in reversed(groups) for job in group}
         with progress_bar(progress) as show:

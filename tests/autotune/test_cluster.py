@@ -59,13 +59,13 @@ def running(folder, flags=(), **options):
             process.wait()
 
 
-def stations(client):
+def runners(client):
     """How many runs each worker is serving."""
 
     def count():
-        from loopwright.autotune.measure import remote_runner as station
+        from loopwright.autotune.measure import remote_runner
 
-        return len(station._stations)
+        return len(remote_runner._runners)
 
     return client.run(count, on_error="ignore")
 
@@ -84,20 +84,20 @@ def when(condition, action):
     return thread
 
 
-def test_each_machine_has_one_station_and_a_lost_one_loses_no_trial(tmp_path):
+def test_each_machine_has_one_runner_and_a_lost_one_loses_no_trial(tmp_path):
     log, seen = tmp_path / "log.jsonl", []
     with running(tmp_path) as (cluster, client):
         workers = [cluster.add_worker(machine) for machine in "aab"]
         client.wait_for_workers(3, timeout=60)
         pids = client.run(os.getpid)
 
-        def kill_a_station():
-            serving = stations(client)
+        def kill_a_runner():
+            serving = runners(client)
             seen.extend([sum(serving.values()), logged(log)])
             victim = next(pids[address] for address, count in serving.items() if count)
             next(worker for worker in workers if worker.pid == victim).kill()
 
-        watcher = when(lambda: len(logged(log)) >= 2, kill_a_station)
+        watcher = when(lambda: len(logged(log)) >= 2, kill_a_runner)
         result = autotune.tune(
             ARGS, seconds=None, trials=14, log=log, progress=False, cluster=client
         )
@@ -106,7 +106,7 @@ def test_each_machine_has_one_station_and_a_lost_one_loses_no_trial(tmp_path):
         assert (result.trials, result.failures) == (14, ())
         assert logged(log)[: len(seen[1])] == seen[1]
         assert sum(not record["winner"] for record in logged(log)) == 14
-        assert set(stations(client).values()) == {0}
+        assert set(runners(client).values()) == {0}
     assert_multiplies(result.build(), *ARGS)
     assert lw.compile(ARGS, log=log, threads=1).origin == "record"
 

@@ -15,7 +15,7 @@ from loopwright import autotune, ops, te
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import About, Log, Record, Task, best_of, ranked
 from loopwright.autotune.measure import executor
-from loopwright.autotune.measure.process import WorkerProcess
+from loopwright.autotune.measure.pool import WorkerProcess
 from tests.support import ROOT, assert_multiplies, call, integers, matmul, python
 
 ARGS = matmul(48, 50, 70)

@@ -15,8 +15,7 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright.autotune.database.records import Log
 from loopwright.driver.artifacts import KernelArtifact
-from loopwright.graph.compile import memory
-from loopwright.graph.compile import pool as crew
+from loopwright.graph.compile import memory, pool
 from loopwright.graph.compile.kernels import Kernels
 from tests.graph.support import (
     assert_close,
@@ -192,12 +191,16 @@ def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
         return [G.relu(x @ normal(8, n)) for n in range(1, 7)]
 
     graph, built = graph_of(function, x := normal(4, 8)), []
-    monkeypatch.setattr(crew, "_PATIENCE", 0)
-    monkeypatch.setattr(crew, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
-    advance, build = crew.Crew.advance, KernelArtifact.of
-    monkeypatch.setattr(
-        crew.Crew, "advance", lambda x, y: [advance(x, y), *(p.wait() for p in x._processes)]
-    )
+    monkeypatch.setattr(pool, "_DELAY", 0)
+    monkeypatch.setattr(pool, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
+    advance, build = pool.CompilePool.advance, KernelArtifact.of
+
+    def advance_and_wait(compile_pool, program):
+        advance(compile_pool, program)
+        while compile_pool._workers:
+            compile_pool._workers.pop().receive(300, float("inf"))
+
+    monkeypatch.setattr(pool.CompilePool, "advance", advance_and_wait)
     monkeypatch.setattr(
         KernelArtifact, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a)
     )

@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from loopwright import te
-from loopwright.ir.program import Program
+from loopwright.errors import LoopwrightError
+from loopwright.ir.program import Argument, Program
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Schedule, create_schedule
 from loopwright.schedule.primitives.trace import TraceStep
@@ -36,6 +37,16 @@ class Recipe(NamedTuple):
 
     def schedule(self, program: Program) -> Schedule:
         return create_schedule(rewritten(program, self.winograd)).replay(self.trace)
+
+    def instantiate(self, program: Program) -> tuple[Schedule, Sequence[Argument]]:
+        """Returns the schedule and the kernel's arguments. A template's recipe has its own."""
+        if self.error:
+            raise LoopwrightError(self.error)
+        if self.program is None:
+            return self.schedule(program), program.args
+        text, count, outputs = self.program
+        args = Program.from_json(text).args
+        return create_schedule([args[n] for n in outputs]).replay(self.trace), args[:count]  # type: ignore[misc]
 
     def script(self, schedule: Schedule, program: Program) -> str:
         """The source of a function from the program's tensors to the schedule."""

@@ -1,8 +1,8 @@
-"""Measures recipes on the machines of a Dask cluster.
+"""Measures candidates on the machines of a Dask cluster.
 
-One worker of each machine whose hardware fits is a *station*, and any others there stand by. Each
-outcome comes back as it is measured, so a station that is lost owes only what it had not finished,
-and that goes to another.
+On each machine that fits the target, one Dask worker hosts a remote runner, and any others stay
+idle. Each outcome comes back as soon as it is measured. If a runner is lost, only its unfinished
+trials go to another.
 """
 
 from __future__ import annotations
@@ -20,57 +20,57 @@ from typing import Any, Self
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.formatting import counted
-from loopwright.autotune.measure import remote_runner as station
-from loopwright.autotune.measure import task_bundle as parcel
 from loopwright.autotune.measure.connection import Connection
-from loopwright.autotune.measure.executor import Assignment, Outcome
-from loopwright.autotune.search.job import Trial
+from loopwright.autotune.measure.executor import Outcome, Trial
+from loopwright.autotune.measure.remote_runner import Hardware, hardware, serve
+from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 from loopwright.version import __version__
 
-_PATIENCE = 10.0  # seconds to wait for the scheduler, for a worker to appear, and past a deadline
-_RESTART = 45.0  # seconds to wait after losing the last station, as its nanny may bring it back
+_TIMEOUT = 10.0  # seconds to wait for the scheduler, for a worker to appear, and past a deadline
+_RESTART = 45.0  # seconds to wait after losing the last runner, as Dask may restart it
 _LONGEST_REQUEST = 1800.0
-_SURVEY_EVERY = 15.0  # seconds, so that machines can join
-_MOST_STATIONS = 256
-_MOST_LOSSES = 3  # of one machine with no trial finished between them, before it is given up
+_DISCOVER_EVERY = 15.0  # seconds, so that machines can join
+_MOST_RUNNERS = 256
+_MOST_LOSSES = 3  # a machine is given up after this many, with no trial finished between them
 
 
 class _LostError(Exception):
-    """A station did not answer."""
+    """A remote runner did not answer."""
 
 
 @dataclass(eq=False)
-class _Station:
+class _Runner:
+    """The tuner's handle on one remote runner."""
+
     machine: str
     address: str
     width: int = 0
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
-    jobs: set[int] = field(default_factory=set)  # those that it has learnt
+    tasks: set[TaskBundle] = field(default_factory=set)  # the tasks that it has been sent
 
 
 class ClusterExecutor:
-    """An `Executor` whose stations are open as long as its `with` block."""
+    """The `Executor` for a cluster. Its runners stay open as long as its `with` block."""
 
     def __init__(self, cluster: Any, target: Target, threads: int | None, seed: int) -> None:
         self._cluster, self._target, self._seed = cluster, target, seed
         self._threads = valid_threads(threads)
-        self._stations: dict[str, _Station] = {}  # by machine
-        self._workers: dict[str, station.Hardware | str] = {}  # by address
+        self._runners: dict[str, _Runner] = {}  # by machine
+        self._workers: dict[str, Hardware | str] = {}  # by address
         self._losses, self._last_loss = Counter[str](), ""
-        self._jobs: dict[Assignment, tuple[int, str, dict[str, Any]]] = {}
-        self._surveyed = -math.inf
+        self._discovered = -math.inf
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            self._dask = Connection(self._cluster, _PATIENCE)
+            self._dask = Connection(self._cluster, _TIMEOUT)
             exits.callback(self._dask.close)
-            self._pool = ThreadPoolExecutor(_MOST_STATIONS)
+            self._pool = ThreadPoolExecutor(_MOST_RUNNERS)
             exits.callback(self._pool.shutdown, wait=False, cancel_futures=True)
-            exits.callback(self._close_stations)
-            self._require_stations()
+            exits.callback(self._close_runners)
+            self._require_runners()
             self._exits = exits.pop_all()
         self.machine = Machine.of(self._target, self._threads)
         return self
@@ -80,25 +80,23 @@ class ClusterExecutor:
 
     @property
     def width(self) -> int:
-        return sum(x.width for x in self._stations.values()) or 1
+        return sum(x.width for x in self._runners.values()) or 1
 
-    def prepare(self, job: Assignment) -> None:
-        if job not in self._jobs:
-            inputs = parcel.numbered(job.program, job.inputs)
-            self._jobs[job] = len(self._jobs), job.program.to_json(), inputs
+    def prepare(self, task: TaskBundle) -> None:
+        """Does nothing: each runner prepares a task when it gets its first trials."""
 
     def measure(
-        self, job: Assignment, trials: Sequence[Trial], until: float
+        self, task: TaskBundle, trials: Sequence[Trial], until: float
     ) -> Iterator[Outcome | None]:
-        """If the cluster fails as a whole, that is raised once the finished trials are given."""
+        """Yields outcomes in order. If all runners are lost, yields what finished, then raises."""
         done: dict[int, Outcome | None] = {}
         given = 0
         try:
             while waiting := [n for n in range(len(trials)) if n not in done]:
-                self._require_stations()
-                shares = self._shares(waiting)
+                self._require_runners()
+                shares = self._distribute(waiting)
                 running = [
-                    self._pool.submit(self._work, x, job, own, trials, until, done)
+                    self._pool.submit(self._measure_on, x, task, own, trials, until, done)
                     for x, own in shares
                 ]
                 for future in running:
@@ -110,69 +108,68 @@ class ClusterExecutor:
             yield from (done.get(n) for n in range(given, len(trials)))
             raise
 
-    def compare(self, job: Assignment, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
-        for chosen in list(self._stations.values()):
+    def compare(self, task: TaskBundle, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
+        for runner in list(self._runners.values()):
             with suppress(_LostError):
-                outcomes: list[Outcome] = self._ask_about(chosen, "compare", job, recipes, until)
+                outcomes: list[Outcome] = self._call_on_task(
+                    runner, "compare", task, recipes, until
+                )
                 return outcomes
         return [Outcome(None)] * len(recipes)
 
-    def _shares(self, waiting: Sequence[int]) -> list[tuple[_Station, list[int]]]:
-        """The stations take turns, each until it has as many as it builds at once."""
-        stations = list(self._stations.values())
-        turns = (
-            x
-            for level in range(max(x.width for x in stations))
-            for x in stations
-            if level < x.width
-        )
-        shares: dict[_Station, list[int]] = {}
-        for chosen, n in zip(turns, waiting, strict=False):
-            shares.setdefault(chosen, []).append(n)
+    def _distribute(self, waiting: Sequence[int]) -> list[tuple[_Runner, list[int]]]:
+        """Deals the trials to the runners in turn, up to the number that each builds at once."""
+        runners = list(self._runners.values())
+        rounds = range(max(x.width for x in runners))
+        turns = (x for n in rounds for x in runners if n < x.width)
+        shares: dict[_Runner, list[int]] = {}
+        for runner, n in zip(turns, waiting, strict=False):
+            shares.setdefault(runner, []).append(n)
         return list(shares.items())
 
-    def _work(
+    def _measure_on(
         self,
-        chosen: _Station,
-        job: Assignment,
+        runner: _Runner,
+        task: TaskBundle,
         own: Sequence[int],
         trials: Sequence[Trial],
         until: float,
         done: dict[int, Outcome | None],
     ) -> None:
         with suppress(_LostError):
-            done[own[0]] = self._ask_about(chosen, "begin", job, [trials[n] for n in own], until)
-            self._losses[chosen.machine] = 0
+            batch = [trials[n] for n in own]
+            done[own[0]] = self._call_on_task(runner, "start", task, batch, until)
+            self._losses[runner.machine] = 0
             for n in own[1:]:
-                done[n] = self._ask(chosen, until, "proceed")
+                done[n] = self._call(runner, until, "next_outcome")
 
-    def _ask_about(
-        self, chosen: _Station, method: str, job: Assignment, items: Sequence[Any], until: float
+    def _call_on_task(
+        self, runner: _Runner, method: str, task: TaskBundle, items: Sequence[Any], until: float
     ) -> Any:
-        self.prepare(job)
-        number, *description = self._jobs[job]
-        if number not in chosen.jobs:
-            self._ask(chosen, math.inf, "learn", number, *description)
-            chosen.jobs.add(number)
-        return self._ask(chosen, until, method, number, job.best, items, until - time.monotonic())
+        if task not in runner.tasks:
+            self._call(runner, math.inf, "add_task", id(task), *task.serialize())
+            runner.tasks.add(task)
+        return self._call(
+            runner, until, method, id(task), task.best, items, until - time.monotonic()
+        )
 
-    def _ask(self, chosen: _Station, until: float, *request: Any) -> Any:
-        timeout = min(max(until - time.monotonic(), 0) + 6 * _PATIENCE, _LONGEST_REQUEST)
+    def _call(self, runner: _Runner, until: float, *request: Any) -> Any:
+        timeout = min(max(until - time.monotonic(), 0) + 6 * _TIMEOUT, _LONGEST_REQUEST)
         try:
-            return self._dask.call(chosen.address, timeout, station.serve, chosen.key, *request)
+            return self._dask.call(runner.address, timeout, serve, runner.key, *request)
         except OSError as error:
-            # The next survey asks it again, as it may come back at the same address.
-            self._stations.pop(chosen.machine, None)
-            self._workers.pop(chosen.address, None)
-            self._losses[chosen.machine] += 1
-            self._last_loss, self._surveyed = f"{chosen.address}: {error!r}", -math.inf
+            # `_discover` will ask it again, as it may come back at the same address.
+            self._runners.pop(runner.machine, None)
+            self._workers.pop(runner.address, None)
+            self._losses[runner.machine] += 1
+            self._last_loss, self._discovered = f"{runner.address}: {error!r}", -math.inf
             raise _LostError from None
 
-    def _require_stations(self) -> None:
-        give_up = time.monotonic() + (_RESTART if self._last_loss else _PATIENCE)
-        while not self._stations or time.monotonic() > self._surveyed + _SURVEY_EVERY:
-            self._survey()
-            if not self._stations:
+    def _require_runners(self) -> None:
+        give_up = time.monotonic() + (_RESTART if self._last_loss else _TIMEOUT)
+        while not self._runners or time.monotonic() > self._discovered + _DISCOVER_EVERY:
+            self._discover()
+            if not self._runners:
                 if time.monotonic() > give_up or (self._workers and not self._last_loss):
                     raise self._failure(self._lack_of_workers())
                 time.sleep(0.2)
@@ -188,8 +185,8 @@ class ClusterExecutor:
         loss = f"\n  The trials so far are in the log. The last worker lost was {self._last_loss}"
         return LoopwrightError(cause + loss * bool(self._last_loss))
 
-    def _survey(self) -> None:
-        """Opens a station on each machine that fits and has none."""
+    def _discover(self) -> None:
+        """Lists the workers, and opens a runner on each machine that fits and has none."""
         try:
             present = self._dask.workers()
         except OSError as error:
@@ -199,35 +196,36 @@ class ClusterExecutor:
         fitting = {
             address: x
             for address, x in self._workers.items()
-            if isinstance(x, station.Hardware) and self._losses[x.machine] < _MOST_LOSSES
+            if isinstance(x, Hardware) and self._losses[x.machine] < _MOST_LOSSES
             if x.version == __version__ and x.can_time(self._target) and x.threads >= self._threads
         }
         self._threads = self._threads or min((x.threads for x in fitting.values()), default=0)
-        fresh = {x.machine: at for at, x in fitting.items() if x.machine not in self._stations}
-        self._surveyed = time.monotonic()
+        fresh = {x.machine: at for at, x in fitting.items() if x.machine not in self._runners}
+        self._discovered = time.monotonic()
         list(self._pool.map(self._open, fresh, fresh.values()))
 
-    def _hardware(self, address: str) -> station.Hardware | str | None:
-        """Or why it does not say, or None if it has left. Asking once, a mute one delays once."""
+    def _hardware(self, address: str) -> Hardware | str | None:
+        """Returns a worker's hardware, the error from asking for it, or None if it has left.
+
+        The answer is kept, so that a worker that does not respond delays the run only once.
+        """
         try:
-            return self._workers.get(address) or self._dask.call(
-                address, 6 * _PATIENCE, station.hardware
-            )
+            return self._workers.get(address) or self._dask.call(address, 6 * _TIMEOUT, hardware)
         except ConnectionError:
             return None
         except Exception as error:  # it may lack Loopwright, or have any other release
             return repr(error)
 
     def _open(self, machine: str, address: str) -> None:
-        gpu, fresh = self._target.gpu, _Station(machine, address)
+        gpu, fresh = self._target.gpu, _Runner(machine, address)
         text = f"cuda -arch={gpu.name}" if gpu else self._target.text
         with suppress(_LostError):
-            fresh.width = self._ask(fresh, 0, "open", text, self._threads, self._seed)
-            self._stations[machine] = fresh
+            fresh.width = self._call(fresh, 0, "open", text, self._threads, self._seed)
+            self._runners[machine] = fresh
 
-    def _close_stations(self) -> None:
-        def close(chosen: _Station) -> None:
+    def _close_runners(self) -> None:
+        def close(runner: _Runner) -> None:
             with suppress(OSError):  # one that cannot be reached closes itself in time
-                self._dask.call(chosen.address, _PATIENCE, station.serve, chosen.key, "close")
+                self._dask.call(runner.address, _TIMEOUT, serve, runner.key, "close")
 
-        list(self._pool.map(close, list(self._stations.values())))
+        list(self._pool.map(close, list(self._runners.values())))

@@ -1,4 +1,4 @@
-"""Calls functions on single workers of a Dask cluster. All that is assumed of Dask is here."""
+"""Calls functions on single workers of a Dask cluster. No other module uses Dask."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from loopwright.errors import LoopwrightError
 
 
 class Connection:
-    """Its methods raise `OSError` if the worker or the scheduler is gone, or takes too long."""
+    """A Dask client. Its methods raise `OSError` if a worker or the scheduler is gone or slow."""
 
     def __init__(self, cluster: Any, timeout: float) -> None:
         """`cluster` is a scheduler's address, a client, or an object such as a `LocalCluster`."""
@@ -22,21 +22,21 @@ class Connection:
             self._client.close()
 
     def workers(self) -> list[str]:
-        """The addresses of those that the scheduler now has."""
+        """Returns the addresses of the workers that the scheduler has now."""
         return sorted(self._wait(self._client.nthreads, self._timeout))
 
     def call(self, address: str, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
-        """Runs `function` in the event loop of that worker, and passes on what it raises.
+        """Runs `function` in the event loop of one worker, and returns or raises what it does.
 
-        A task would not do, as one for a worker that has gone waits for ever. Nor would one call
-        for all workers, which answers only when the slowest has.
+        It is not submitted as a Dask task, because a task for a lost worker waits for ever. Nor is
+        it one call on all workers, which would answer only when the slowest has.
         """
 
         async def watched() -> Any:
             answer = asyncio.ensure_future(self._client.run(function, *args, workers=[address]))
             try:
                 while not (await asyncio.wait([answer], timeout=1))[0]:
-                    # The scheduler knows at once, yet would try to reach it for half a minute.
+                    # The scheduler sees a worker leave at once, but `run` retries for 30 s.
                     self._require_scheduler()
                     if not await self._client.nthreads([address]):
                         raise ConnectionError("the worker has left")

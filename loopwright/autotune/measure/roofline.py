@@ -1,4 +1,4 @@
-"""Measures what this machine can do at best: its arithmetic, and its last cache and its memory."""
+"""Measures this machine's peak arithmetic rate, and the bandwidth of its last cache and memory."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ def measured(threads: int) -> Roof:
 
 
 def _terms_a_second(machine: Machine, width: int, elements: int) -> float:
-    """Of sums in `width` accumulators: of that many `elements`, or with none, of products."""
+    """Times a sum into `width` accumulators, and returns the terms that it adds in a second.
+
+    The terms are the `elements` of an array, or products that stay in registers if that is 0.
+    """
     parts = 4 * machine.threads
     steps = max(elements // (parts * width), 1) if elements else 1 << 15
     shape = (parts, steps, width) if elements else (steps,)
@@ -49,9 +52,5 @@ def _terms_a_second(machine: Machine, width: int, elements: int) -> float:
     s[Sums].vectorize(piece)
     kernel = build(s, [A, Sums], machine.target).with_threads(machine.threads)
     arrays = np.ones(shape, np.float32), np.empty((parts, width), np.float32)
-    return (
-        parts
-        * steps
-        * width
-        / kernel.time_evaluator(repeat=8, number=1, min_repeat_ms=5)(*arrays).min
-    )
+    seconds = kernel.time_evaluator(repeat=8, number=1, min_repeat_ms=5)(*arrays).min
+    return parts * steps * width / seconds

@@ -1,129 +1,120 @@
-"""The process that builds and times candidates, so that one that crashes takes nothing with it.
-
-It is started as `python -m loopwright.autotune.measure.worker TARGET`, and answers each line of
-JSON on its standard input with one on its standard output. It exits when its input closes, which
-also happens if the tuner is killed.
-"""
+"""Builds, checks and times candidates inside a worker process, where a crash harms nothing else."""
 
 from __future__ import annotations
 
-import gc
 import itertools
-import json
 import math
 import os
-import queue
 import sys
-import threading
 import time
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopwright.autotune.database.recipe import Recipe
-from loopwright.autotune.measure.task_bundle import Parcel
-from loopwright.autotune.search.picking import spilled_bytes
+from loopwright.autotune.formatting import error_text
+from loopwright.autotune.measure.task_bundle import SavedBundle
 from loopwright.driver import CompiledModule, build
 from loopwright.errors import LoopwrightError
-from loopwright.ir.program import Program
 from loopwright.runtime import cuda
-from loopwright.schedule import create_schedule
 
 _TIMED_SECONDS = 0.05  # for each candidate
 _SHORTEST_BATCH = 0.002
 _FEWEST_BATCHES = 3
-_SLOW = 1.3  # times the best, from where two timings are enough
-_QUIET = 1.05  # times its own best, up to which the yardstick shows that the machine is quiet
+_SLOW = 1.3  # a candidate this many times slower than the best gets only two batches
+_QUIET = 1.05  # the machine is quiet if the baseline runs within this factor of its best time
 _LONGEST_WAIT = 4 * _TIMED_SECONDS  # for a quiet moment
-_PARCELS_KEPT = 8
+_BUNDLES_KEPT = 8
 
 
-class _Worker:
+class TrialWorker:
+    """The service in each of the tuner's workers. It keeps built candidates in numbered slots."""
+
     def __init__(self, target: str) -> None:
         self._target = target
-        self._parcel = lru_cache(_PARCELS_KEPT)(Parcel)
-        self._yardsticks: WeakKeyDictionary[Parcel, tuple[_Stopwatch, float]] = WeakKeyDictionary()
-        self._built: dict[int, tuple[CompiledModule, Parcel]] = {}
+        self._bundle = lru_cache(_BUNDLES_KEPT)(SavedBundle)
+        self._baselines = WeakKeyDictionary[SavedBundle, tuple[_Stopwatch, float]]()
+        self._built: dict[int, tuple[CompiledModule, SavedBundle]] = {}
 
     def prepare(self, folder: str, seed: int) -> None:
-        self._parcel(folder).evaluate(seed)
+        self._bundle(folder).evaluate(seed)
 
     def build(self, folder: str, slot: int, fields: list[Any]) -> None:
+        """Builds the recipe with these `fields` into `slot`, for the task bundle in `folder`."""
         self._built.pop(slot, None)
-        parcel, recipe = self._parcel(folder), Recipe(*fields)
-        if recipe.error:
-            raise LoopwrightError(recipe.error)
-        if recipe.program is None:
-            schedule, args = recipe.schedule(parcel.program), parcel.program.args
-        else:
-            text, count, outputs = recipe.program
-            args = Program.from_json(text).args
-            schedule = create_schedule([args[n] for n in outputs]).replay(recipe.trace)  # type: ignore[misc]
-            args = args[:count]
-        module = build(schedule, args, self._target)
-        if spilled := spilled_bytes(module):
-            raise LoopwrightError(f"its registers do not fit: each thread spills {spilled} bytes.")
-        self._built[slot] = module, parcel
+        try:
+            bundle = self._bundle(folder)
+            module = build(*Recipe(*fields).instantiate(bundle.program), self._target)
+            if size := spilled_bytes(module):
+                raise LoopwrightError(f"its registers do not fit: each thread spills {size} bytes.")
+        except Exception as error:
+            raise LoopwrightError(f"did not build: {error_text(error)}") from error
+        self._built[slot] = module, bundle
 
     def set_up(self, slot: int) -> None:
-        """Does what a run needs and is not the candidate's time, such as making a CUDA context."""
-        module, parcel = self._built[slot]
-        parcel.case.poison()
+        """Fills the outputs with wrong values. Creating a CUDA context happens here, untimed."""
+        module, bundle = self._built[slot]
+        bundle.case.poison()
         if module.target.gpu:
-            for copy, array in parcel.outputs_on_gpu():
-                copy.copyfrom(array)
+            for n in bundle.case.outputs:
+                bundle.on_gpu[n].copyfrom(bundle.case.arguments[n])
 
     def run(self, slot: int) -> float:
         """Runs a candidate once, and returns how long that took."""
-        module, parcel = self._built[slot]
+        module, bundle = self._built[slot]
         if module.target.gpu:
-            return _run_on_gpu(module, parcel.on_gpu)
+            return _run_on_gpu(module, bundle.on_gpu)
         start = time.perf_counter()
-        module(*parcel.case.arguments)
+        module(*bundle.case.arguments)
         return time.perf_counter() - start
 
     def verify(self, slot: int) -> None:
         """Compares the outputs of the last run with the reference."""
-        module, parcel = self._built[slot]
+        module, bundle = self._built[slot]
         if module.target.gpu:
-            for copy, array in parcel.outputs_on_gpu():
-                array[...] = copy.numpy()
-        if problem := parcel.case.mismatch():
+            for n in bundle.case.outputs:
+                bundle.case.arguments[n][...] = bundle.on_gpu[n].numpy()
+        if problem := bundle.case.mismatch():
             raise LoopwrightError(f"wrong answer: {problem}")
 
     def time(self, slot: int) -> float:
-        """Seconds per call, from a few batches."""
-        module, parcel = self._built[slot]
-        return min(_Stopwatch(module, parcel).batches(_TIMED_SECONDS / 2))
+        """Returns the seconds per call in the fastest of a few batches."""
+        module, bundle = self._built[slot]
+        return min(_Stopwatch(module, bundle).batches(_TIMED_SECONDS / 2))
 
     def score(self, slot: int) -> float:
-        """Seconds per call, in the candidate's fastest batch.
+        """Returns the seconds per call in the candidate's fastest batch.
 
-        A shared machine has slow spells that outlast a trial. So the candidate takes turns with the
-        fastest one so far, the yardstick. If it beats that in a slow spell, it is timed for longer.
+        A shared machine has slow spells that outlast a trial. So the candidate alternates with the
+        baseline, the fastest one so far. If it wins during a slow spell, it is timed for longer.
         """
-        module, parcel = self._built[slot]
-        watch = _Stopwatch(module, parcel)
-        if parcel not in self._yardsticks:
-            self._yardsticks[parcel] = watch, min(watch.batches(_TIMED_SECONDS))
-            return self._yardsticks[parcel][1]
-        rival, record = self._yardsticks[parcel]
+        module, bundle = self._built[slot]
+        watch = _Stopwatch(module, bundle)
+        if bundle not in self._baselines:
+            self._baselines[bundle] = watch, min(watch.batches(_TIMED_SECONDS))
+            return self._baselines[bundle][1]
+        baseline, record = self._baselines[bundle]
         ours, theirs, start = math.inf, math.inf, time.perf_counter()
         for count in itertools.count(1):
-            ours, theirs = min(ours, watch.batch()), min(theirs, rival.batch())
+            ours, theirs = min(ours, watch.batch()), min(theirs, baseline.batch())
             if ours > _SLOW * theirs and (count > 1 or ours > _TIMED_SECONDS):
                 break
-            is_held_back = theirs > _QUIET * record and record < ours < theirs
-            enough = _LONGEST_WAIT if is_held_back else _TIMED_SECONDS
+            is_disturbed = theirs > _QUIET * record and record < ours < theirs
+            enough = _LONGEST_WAIT if is_disturbed else _TIMED_SECONDS
             if count >= _FEWEST_BATCHES and time.perf_counter() - start >= enough:
                 break
         record = min(record, theirs)
-        self._yardsticks[parcel] = (watch, ours) if ours < record else (rival, record)
+        self._baselines[bundle] = (watch, ours) if ours < record else (baseline, record)
         return ours
 
 
+def spilled_bytes(module: CompiledModule) -> int:
+    """Returns the bytes of registers that the module's GPU kernels spill in each thread."""
+    return sum(x.spilled_bytes for code in module.imported_modules for x in code.usage.values())
+
+
 def _run_on_gpu(module: CompiledModule, arguments: list[Any]) -> float:
-    """A fault ruins the context, and so ends the worker."""
+    """Times one call. A fault ruins the CUDA context, so the worker then exits."""
     try:
         return module.time_evaluator(number=1)(*arguments).min
     except LoopwrightError as error:
@@ -136,15 +127,14 @@ def _run_on_gpu(module: CompiledModule, arguments: list[Any]) -> float:
 
 
 class _Stopwatch:
-    def __init__(self, module: CompiledModule, parcel: Parcel) -> None:
+    def __init__(self, module: CompiledModule, bundle: SavedBundle) -> None:
         self._module, self._number = module, 1
-        self._arguments = parcel.on_gpu if module.target.gpu else parcel.case.arguments
+        self._arguments = bundle.on_gpu if module.target.gpu else bundle.case.arguments
 
     def batch(self) -> float:
-        """Seconds per call, over enough calls to be measured well."""
-        timer = self._module.time_evaluator(
-            number=self._number, min_repeat_ms=_SHORTEST_BATCH * 700
-        )
+        """Returns the seconds per call, over enough calls to be measured well."""
+        shortest_ms = _SHORTEST_BATCH * 700
+        timer = self._module.time_evaluator(number=self._number, min_repeat_ms=shortest_ms)
         seconds = timer(*self._arguments).min
         self._number = int(_SHORTEST_BATCH / seconds) + 1
         return seconds
@@ -154,31 +144,3 @@ class _Stopwatch:
         while time.perf_counter() - start < seconds:
             times.append(self.batch())
         return times
-
-
-def main(target: str) -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # so that nothing else can print into the answers
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def listen() -> None:  # a kernel that hangs has released the GIL, so this still runs
-        for line in sys.stdin:
-            requests.put(line)
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    worker = _Worker(target)
-    gc.freeze()  # or each collection during a build would go through all that was imported
-    while True:
-        method, *args = json.loads(requests.get())
-        answer: dict[str, Any]
-        try:
-            answer = {"value": getattr(worker, method)(*args)}
-        except Exception as error:
-            text = str(error) if isinstance(error, LoopwrightError) else repr(error)
-            answer = {"error": f"did not build: {text}" if method == "build" else text}
-        print(json.dumps(answer), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from loopwright.autotune.database.records import About
 from loopwright.autotune.formatting import counted, speed
-
-OnProgress = Callable[[float, int, About, float | None], None]
-"""Takes the fraction of the budget that is spent, the trials made, a task and its best time."""
+from loopwright.autotune.search.budget import OnProgress
 
 
 @contextmanager

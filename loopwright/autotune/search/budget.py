@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import numbers
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from loopwright.autotune.database.records import Record
+from loopwright.autotune.database.records import About, Record
 from loopwright.autotune.measure.executor import Executor
-from loopwright.autotune.report.progress import OnProgress
 from loopwright.autotune.search.job import Job
 from loopwright.errors import LoopwrightError
 
@@ -18,6 +17,9 @@ _SHORTEST_TRIAL = 0.1  # seconds
 _FINALISTS = 6
 _FINALS_SHARE = 0.13  # of the time
 _LONGEST_FINALS = 10.0  # seconds, for each job
+
+OnProgress = Callable[[float, int, About, float | None], None]
+"""Takes the fraction of the budget spent, the number of trials, a task and its best time."""
 
 
 class Budget:
@@ -68,9 +70,10 @@ class Budget:
             else:
                 job, deadline = max(open_jobs, key=Job.promise), (until + self._end) / 2
                 count = int(min(left, _batch(job, executor.width, until - began)))
-            executor.prepare(job)
+            executor.prepare(job.bundle)
             trials = job.next_trials(count)
-            for trial, outcome in zip(trials, executor.measure(job, trials, deadline), strict=True):
+            outcomes = executor.measure(job.bundle, trials, deadline)
+            for trial, outcome in zip(trials, outcomes, strict=True):
                 if outcome is not None:
                     job.record(trial, *outcome)
                     made += 1
@@ -91,7 +94,8 @@ def _finals(job: Job, executor: Executor, until: float) -> Record:
     if job.best < math.inf and (left := until - time.monotonic()) > 0:
         each = job.spent / max(len(job.made), 1) + _SHORTEST_TRIAL + 8 * job.best
         finalists = job.finalists(int(min(max(left / (1.5 * each), 1), _FINALISTS)))
-        outcomes = executor.compare(job, [job.space.portable(x.recipe) for x in finalists], until)
+        recipes = [job.space.portable(x.recipe) for x in finalists]
+        outcomes = executor.compare(job.bundle, recipes, until)
         results = [
             record._replace(about=job.about, seconds=seconds, error=error, is_winner=False)
             for record, (seconds, error) in zip(finalists, outcomes, strict=True)

@@ -8,11 +8,13 @@ import random
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import About, Guess, Log, Record, ranked
+from loopwright.autotune.measure.executor import Trial
+from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.autotune.search.evolution import anywhere, evolve, fits
 from loopwright.autotune.space import Candidate, Space, flops, realised, task_of, traffic
 from loopwright.driver.inputs import Given
@@ -26,11 +28,6 @@ _PARENTS = 6
 _MOST_BORROWED = 1000  # records of other workloads that the model learns from
 _RECENT = 16  # trials over which progress is judged
 _DRAWS = 200  # at random, before a space counts as exhausted
-
-
-class Trial(NamedTuple):
-    recipe: Recipe
-    guess: Guess
 
 
 class Job:
@@ -48,8 +45,7 @@ class Job:
         exact: bool,
     ) -> None:
         """A `weight` of None makes every relative gain worth the same."""
-        self.space, self.inputs, self.task = space, inputs, task_of(space)
-        self.program, self._round = space.program, _ROUND
+        self.space, self.task, self._round = space, task_of(space), _ROUND
         self._weight, self._log, self._history = weight, log, history
         self._rng, self._search, self.exact = random.Random(seed), search, exact
         names = ", ".join(tensor.name for tensor in space.program.outputs)
@@ -61,6 +57,7 @@ class Job:
         self.is_exhausted = False
         self._seen: set[Hashable] = {_text(x.recipe) for x in history if x.task == self.task}
         self._trials = self._proposals()
+        self.bundle = TaskBundle(space.program, inputs, self.best)
 
     def ranked(self) -> list[Record]:
         return ranked(self._history, self.task, self.exact)
@@ -87,6 +84,7 @@ class Job:
     def keep(self, record: Record) -> None:
         self._log.append(record)
         self._history.append(record)
+        self.bundle.best = self.best
         self.failures += [record.error] if record.error else []
 
     def promise(self) -> float:

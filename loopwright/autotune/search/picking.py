@@ -9,6 +9,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log, LogPath, Record, Task, ranked
 from loopwright.autotune.formatting import counted
 from loopwright.autotune.gpu.space import GpuSpace
+from loopwright.autotune.measure.worker import spilled_bytes
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.templates import TemplateTask
 from loopwright.autotune.space import Candidate, RuleSpace, realised, task_of
@@ -159,10 +160,6 @@ def _best_pick(space: RuleSpace | GpuSpace, name: str) -> Candidate:
         schedule, args = space.realise(space.recipe(picks[len(spills)]))
         spills.append(spilled_bytes(build(schedule, args, target, name=name)))
     return picks[spills.index(min(spills)) if spills else 0]
-
-
-def spilled_bytes(module: CompiledModule) -> int:
-    return sum(x.spilled_bytes for code in module.imported_modules for x in code.usage.values())
 
 
 def space_of(

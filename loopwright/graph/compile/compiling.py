@@ -18,7 +18,7 @@ from loopwright.autotune.search.picking import Picker
 from loopwright.graph.compile.fusion import Group
 from loopwright.graph.compile.kernels import Kernels
 from loopwright.graph.compile.planning import ExecutionPlan, KernelTask
-from loopwright.graph.compile.pool import Crew
+from loopwright.graph.compile.pool import CompilePool
 from loopwright.graph.compile.programs import title
 from loopwright.graph.compile.segments import SegmentPlan, compile_segment
 from loopwright.graph.ir.dataflow import Dataflow
@@ -68,13 +68,13 @@ def compile_plan(
         for x in {task.target for task in tasks}
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
-    crew = Crew(shared, (target.text, str(log.path), threads, exact))
+    pool = CompilePool(shared, (target.text, str(log.path), threads, exact))
     steps: list[Segment | HostStep] = []
-    with crew, _counting(len(tasks), progress) as count:
+    with pool, _counting(len(tasks), progress) as count:
 
         def advance(task: KernelTask) -> None:
             count()
-            crew.advance(task.definition.program)
+            pool.advance(task.definition.program)
             if time.monotonic() > until and task is not tasks[-1]:
                 raise OutOfTime
 

@@ -1,83 +1,71 @@
-"""Compiles kernels on the other cores, from the last back, as this process starts at the first.
+"""Compiles a graph's kernels in worker processes, when compiling takes long enough to repay them.
 
-The processes share nothing with it but the cache of compiled code, so whatever they do not finish
-is simply not found there. Each runs this module on a list of programs.
+The main process goes through the kernels from the first, and the workers from the last. They share
+only the disk cache, so the main process simply compiles whatever the workers have not finished.
 """
 
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from loopwright import cache
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log
-from loopwright.autotune.measure.process import worker_environment
+from loopwright.autotune.measure.pool import WorkerProcess, worker_pool
 from loopwright.autotune.search.picking import Picker
-from loopwright.codegen.llvm import jit, machine
+from loopwright.codegen.llvm import machine
+from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.kernels import Kernels
 from loopwright.ir import Program
 from loopwright.target import Target
 
-_PATIENCE = 1.5  # seconds of compiling, before it is worth starting a process
-_KERNELS_EACH = 4  # at least
-_MOST = 7
+_DELAY = 1.5  # seconds of compiling before workers are worth starting
+_FEWEST_KERNELS = 4  # for each worker
+_MOST_WORKERS = 7
 
 
-class Crew:
-    """`settings` are the target, the path of the log, the threads and whether to be exact."""
+class CompilePool(ExitStack):
+    """Compiles `programs` ahead, in a `with` block. `settings` are `CompileWorker`'s arguments."""
 
-    def __init__(self, programs: Sequence[Program], settings: Sequence[Any]) -> None:
+    def __init__(self, programs: Sequence[Program], settings: Sequence[object]) -> None:
+        super().__init__()
         self._waiting, self._settings = {x.key: x for x in programs}, settings
         self._start: float | None = time.monotonic()
-        self._processes: list[subprocess.Popen[bytes]] = []
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.kill()
-            process.wait()
+        self._workers: list[WorkerProcess] = []
 
     def advance(self, program: Program) -> None:
-        """This process has compiled `program`."""
+        """Notes that the main process has compiled `program`, and starts workers if it is time."""
         self._waiting.pop(program.key, None)
-        if self._start is not None and time.monotonic() - self._start > _PATIENCE:
+        if self._start is not None and time.monotonic() - self._start > _DELAY:
             self._start = None
-            with suppress(OSError):
-                self._hire()
+            with suppress(OSError, LoopwrightError):  # the main process can do without them
+                self._start_workers()
 
-    def _hire(self) -> None:
-        waiting = list(self._waiting.values())[:0:-1]  # but for the one that this process does next
-        count = min(Machine.of("llvm").threads - 1, len(waiting) // _KERNELS_EACH, _MOST)
-        for share in (waiting[n::count] for n in range(count if cache.is_on() else 0)):
-            programs = [x.to_json(False) for x in share]
-            with tempfile.TemporaryFile("w+") as file, jit.unpinned():
-                json.dump([self._settings, programs], file)
-                file.seek(0)
-                command, quiet = [sys.executable, "-P", "-m", __name__], subprocess.DEVNULL
-                self._processes.append(
-                    subprocess.Popen(
-                        command, stdin=file, stdout=quiet, stderr=quiet, env=worker_environment()
-                    )
-                )
+    def _start_workers(self) -> None:
+        waiting = list(self._waiting.values())[:0:-1]  # all but the main process's next kernel
+        count = min(Machine.of("llvm").threads - 1, len(waiting) // _FEWEST_KERNELS, _MOST_WORKERS)
+        if count and cache.is_on():
+            pool = worker_pool(count, CompileWorker, self._settings, {})
+            self._workers, folder = self.enter_context(pool)
+            for n, worker in enumerate(self._workers):
+                file = folder / f"programs{n}.json"  # a pipe would block until the worker is up
+                file.write_text(json.dumps([x.to_json(False) for x in waiting[n::count]]))
+                worker.send("compile", str(file))
 
 
-def _work() -> None:
-    (text, log, threads, exact), programs = json.load(sys.stdin)
-    target = Target(text)
-    kernels = Kernels(target, Picker(target, Log(log), threads, exact, False))
-    for program in map(Program.from_json, programs):
-        for artifact, variant in zip(kernels.artifacts(program)[1], target.variants, strict=True):
-            machine.compile_kernel(artifact.kernel.source, variant)
+class CompileWorker:
+    """The service in each worker process. It compiles programs into the disk cache."""
 
+    def __init__(self, target: str, log: str, threads: int | None, exact: bool) -> None:
+        chosen = Target(target)
+        self._kernels = Kernels(chosen, Picker(chosen, Log(log), threads, exact, False))
 
-if __name__ == "__main__":
-    _work()
+    def compile(self, file: str) -> None:
+        for program in map(Program.from_json, json.loads(Path(file).read_text())):
+            _, artifacts = self._kernels.artifacts(program)
+            for artifact, variant in zip(artifacts, self._kernels.target.variants, strict=True):
+                machine.compile_kernel(artifact.kernel.source, variant)
