@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
-# It follows the README's example, and so has that one's names.
+# This is appended to the README's example, and uses its variables.
 LOAD_AND_CALL = """
 import sys
 import loopwright as lw
@@ -90,7 +90,7 @@ for module in (lw, lw.te, lw.ops, lw.autotune, lw.runtime, lw.graph):
 
 
 def run(*words, folder):
-    """Nothing of the clone or of the user's cache is within reach. It returns what was printed."""
+    """Runs a command, isolated from the clone and the user's cache, and returns its output."""
     env = {key: x for key, x in os.environ.items() if key not in ("PYTHONPATH", "MYPYPATH")}
     env["LOOPWRIGHT_CACHE_DIR"] = str(folder / "cache")
     done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
@@ -100,7 +100,7 @@ def run(*words, folder):
 
 
 def build_wheel(folder):
-    """From a copy, as what earlier builds left in the clone could hide a file that is missing."""
+    """Builds the wheel from a copy, as leftovers of earlier builds could hide a missing file."""
     source = folder / "source"
     package = shutil.copytree(
         ROOT / "loopwright", source / "loopwright", ignore=shutil.ignore_patterns("__pycache__")

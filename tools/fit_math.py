@@ -16,7 +16,7 @@ erf, erfc = np.vectorize(math.erf), np.vectorize(math.erfc)
 
 
 def minimax(basis, wanted):
-    """The combination with the least largest error, by Lawson's reweighted least squares."""
+    """Returns the coefficients with the least maximum error, by Lawson's algorithm."""
     emphasis = np.ones(len(wanted))
     for _ in range(300):
         root = np.sqrt(emphasis)
@@ -27,7 +27,7 @@ def minimax(basis, wanted):
 
 
 def fit(low, high, terms, value, weight, dtype=np.float32):
-    """A polynomial near `value`. Each coefficient is rounded before the later ones are fitted."""
+    """Fits a polynomial to `value`. Each coefficient is rounded before the next ones are fitted."""
     x = (low + high) / 2 + (high - low) / 2 * np.cos((np.arange(4000) + 0.5) * np.pi / 4000)
     basis = np.vander(x, terms, increasing=True) * weight(x)[:, None]
     wanted, found = value(x) * weight(x), []

@@ -32,7 +32,7 @@ LACKING = (
     "nvidia-cuda-crt==13.0.*",
     "nvidia-cuda-runtime==13.0.*",
 )
-# What such a host has, besides Loopwright's own requirements.
+# What such a host already has, besides Loopwright's own requirements. `--all` adds these.
 USUAL = (
     "cuda-bindings==13.0.*",
     "cuda-pathfinder",

@@ -50,7 +50,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the part is ended too
     python = install(sorted(options.wheels.glob("*.whl")), options.env.resolve())
     with tempfile.TemporaryDirectory() as scratch, (report / "report.md").open("a", 1) as summary:
-        # The user's tuning log and cache stay out of it.
+        # A scratch cache, so that the user's tuning log and cache play no part.
         settings = {"PYTHONUNBUFFERED": "1", "LOOPWRIGHT_CACHE_DIR": f"{scratch}/cache"}
         env = driver_env = os.environ | settings
         if options.stand_in:
@@ -86,7 +86,7 @@ def parse_options():
 
 
 def install(wheels, folder):
-    """Returns the Python of an environment that has the wheels, and behind them the host's own."""
+    """Returns the Python of a venv that has the wheels, and falls back on the host's packages."""
     digest = hashlib.sha256(sys.prefix.encode() + b"".join(map(Path.read_bytes, wheels)))
     folder /= digest.hexdigest()[:12]
     python, mark = folder / "bin" / "python", folder / "installed"
@@ -122,7 +122,7 @@ def commands_of(part, python, report, is_stand_in):
     if part == "benchmark":
         benchmark = [python, "-m", "benchmarks.gpu", "--report", report / "benchmark.md"]
         return [benchmark + ["--rehearse"] * is_stand_in]
-    if is_stand_in:  # it runs each kernel under sanitizers of its own
+    if is_stand_in:  # the stand-in driver already runs each kernel under sanitizers
         return [[*pytest, "-m", "sanitized"]]
     # Loading a cubin is allowed to fail, as the PTX is tried next.
     flags = ["--error-exitcode=1", "--report-api-errors=no", "--target-processes=all"]

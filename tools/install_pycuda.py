@@ -1,6 +1,6 @@
 """Installs PyCUDA on a machine with no GPU and no CUDA toolkit, for the tests.
 
-PyCUDA links against the driver, so this makes a library with the driver's names and no content.
+PyCUDA links against the driver, so this builds a stub library that has the driver's symbols.
 The headers are those of the `nvrtc` extra. Run it as `python -m tools.install_pycuda`.
 """
 
@@ -23,7 +23,7 @@ extern "C" CUresult cuProfilerStart(), cuProfilerStop();
 
 
 def configured_source(folder):
-    """Fetches PyCUDA into `folder`, and returns a path that pip can build while that lasts."""
+    """Fetches and configures PyCUDA in `folder`, and returns the path for pip to build."""
     (folder / "names.c").write_text(unsupported_functions())
     (folder / "cudaProfiler.h").write_text(PROFILER)
     link = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so", "names.c"]

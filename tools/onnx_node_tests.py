@@ -77,7 +77,7 @@ def run_case(name: str, in_numpy: bool = False) -> Outcome:
 
 
 def _is_random(model: onnx.ModelProto) -> bool:
-    """ONNX does not fix the numbers, even with a seed, so only their shape and dtype can agree."""
+    """Whether the model draws random numbers. ONNX leaves those open, so only types can agree."""
     is_dropping = re.fullmatch(r"test_training_dropout(_default)?(_mask)?", model.graph.name)
     return bool(is_dropping) or any(
         re.match("Random|Bernoulli", x.op_type) for x in model.graph.node
@@ -93,7 +93,7 @@ def _array(value: Any) -> Any:
 
 
 def _difference(got: Any, expected: Any, rtol: float, atol: float) -> str:
-    """Empty if they agree, by the tolerances of ONNX's own runner."""
+    """Describes how two results differ, by the tolerances of ONNX's runner. It is "" if not."""
     want = _array(expected)
     if isinstance(want, list) and isinstance(got, list) and len(got) == len(want):
         return " ".join(
@@ -112,7 +112,7 @@ def _difference(got: Any, expected: Any, rtol: float, atol: float) -> str:
 
 
 def run_all(names: Sequence[str], jobs: int, in_numpy: bool) -> Iterator[Outcome]:
-    """When a worker dies, the first unfinished test runs again alone, and then the rest."""
+    """Runs the tests in workers. If one dies, the first unfinished test is retried alone."""
     size, context = _BATCH * jobs, multiprocessing.get_context("fork")
     batches = [names[n : n + size] for n in range(0, len(names), size)]
     while batches:
@@ -131,7 +131,7 @@ def run_all(names: Sequence[str], jobs: int, in_numpy: bool) -> Iterator[Outcome
 
 
 def operator_of(name: str) -> str:
-    """An expanded test counts for the operator whose function it spells out."""
+    """Returns the operator that a test is for. An expanded test counts as its original does."""
     own = cases().get(re.sub(r"_expanded(_ver\d+)?$", "", name), cases()[name])
     node = own.model.graph.node[0]
     return f"{node.domain}.{node.op_type}".lstrip(".")

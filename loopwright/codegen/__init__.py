@@ -1,3 +1,1 @@
-"""Loop IR to machine code, C headers and shared libraries."""
-
-__all__: list[str] = []
+"""Generates machine code from loop IR, and writes C headers and libraries for it."""

@@ -1,4 +1,4 @@
-"""Takes a schedule all the way to a module that can be called and exported."""
+"""Compiles a schedule to a module that can be called and exported: `lower`, `build` and more."""
 
 from loopwright.driver.building import build, lower
 from loopwright.driver.checking import Checked, check

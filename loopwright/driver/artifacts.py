@@ -1,4 +1,7 @@
-"""Compiles one function. The code is kept apart from its constants' values, so it can be cached."""
+"""Compiles one function to a `KernelArtifact`: its code, without the values of its constants.
+
+Leaving the values out lets the disk cache serve every program that differs only in its weights.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,11 @@ FIRST_SYMBOL = "loopwright_kernel0"
 
 
 class Constants(NamedTuple):
-    """How the constants of a kernel follow from the arrays that the program was given."""
+    """How to get a kernel's constants, such as packed weights, from the arrays the user gave."""
 
     layouts: Sequence[tuple[tuple[int, ...], DType]]
     origins: Sequence[int | None]  # the position of a given array, or None for one that is computed
-    prepare: KernelArtifact | None  # computes those
+    prepare: KernelArtifact | None  # the kernel that fills the computed ones
 
     @staticmethod
     def of(lowered: Lowered, given: Sequence[Constant]) -> Constants:
@@ -49,7 +52,7 @@ class Constants(NamedTuple):
         return Constants(layouts, origins, artifact)
 
     def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
-        """Runs the stages that depend only on constants. That happens here, whatever the target."""
+        """Returns the arrays. Computed ones are made on this CPU, whatever the target."""
         arrays, computed = [aligned_zeros(*layout) for layout in self.layouts], []
         for array, origin in zip(arrays, self.origins, strict=True):
             if origin is None:
@@ -86,7 +89,7 @@ class KernelArtifact(NamedTuple):
 
 
 def given_constants(lowered: Lowered | None) -> list[Constant]:
-    """The user's constants that the kernel or its preparation reads."""
+    """Returns the user's constants that the kernel reads, directly or through computed ones."""
     if lowered is None:
         return []
     own = [x.op for x in lowered.constants if isinstance(x.op, Constant)]
@@ -96,7 +99,7 @@ def given_constants(lowered: Lowered | None) -> list[Constant]:
 def pipeline(
     lowered: Lowered, target: Target, passes: Sequence[Pass] | None
 ) -> Iterator[PassResult[Function]]:
-    """Runs the passes, and gives the function after each."""
+    """Runs and verifies the passes, and yields the result of each."""
     function = lowered.kernel
     if lowered.unwritten:
         raise LoopwrightError(
@@ -125,7 +128,7 @@ def pipeline(
     backend.verify_lowered(function, target)
 
 
-def _is_pass(step: Any) -> bool:
+def _is_pass(step: Pass) -> bool:
     try:
         inspect.signature(step).bind("function", "target")
     except (TypeError, ValueError):

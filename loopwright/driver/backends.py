@@ -1,4 +1,4 @@
-"""A back end is a pipeline, a check of what that leaves, and an emitter. The CPU's is here."""
+"""Picks the back end for a target: its passes, their verifier, and its code generator."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from loopwright.target import Target
 
 
 class Backend(NamedTuple):
-    """All that the driver does differently for one kind of target."""
+    """Everything that the driver does differently for a CPU and for a GPU."""
 
     passes: Sequence[Pass]
     verify_lowered: Callable[[Function, Target], None]
@@ -28,7 +28,7 @@ class Backend(NamedTuple):
 
 
 def backend_of(target: Target) -> Backend:
-    """The back end for the kind of machine that `target` is."""
+    """Returns the back end for `target`."""
     if not target.gpu:
         return Backend(CPU_PASSES, verify_lowered, _emit_for_cpu)
     # Imported here, so that a build for a CPU does not pay for the CUDA code generator.

@@ -1,11 +1,11 @@
-"""`lower` and `build`."""
+"""Implements `lower`, which turns a schedule into loops, and `build`, which compiles them."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopwright.cache import disk_cached
 from loopwright.driver.artifacts import KernelArtifact, given_constants
@@ -34,9 +34,9 @@ def lower(
     name: str = DEFAULT_NAME,
     simple_mode: bool = False,
 ) -> Lowered:
-    """The loops that `schedule` describes, as a function of `args`. The result prints as text.
+    """Returns the loops that `schedule` describes, as a function of `args` that prints as text.
 
-    `simple_mode` changes nothing: the loops are always as simple as they can be.
+    `simple_mode` is accepted for TVM's sake and ignored: the loops are always simplified.
     """
     if not isinstance(schedule, Schedule):
         raise LoopwrightError(f"expected a schedule from te.create_schedule, got {schedule!r}.")
@@ -75,10 +75,10 @@ def build(
 
 
 class BuildRequest(NamedTuple):
-    """A function to build. The `key` says all that its code depends on, and is quick to make."""
+    """A function to build, with a cache key that can be made without lowering it."""
 
-    key: object
-    given: Sequence[Constant]
+    key: object  # everything that the code depends on, except the target
+    given: Sequence[Constant]  # the user's constants, whose values are not in the key
     lower: Callable[[], Lowered]
 
     @staticmethod
@@ -94,7 +94,7 @@ class BuildRequest(NamedTuple):
             [schedule.trace.encode(x) for x in known.values()],
             schedule.trace.steps,
             [stage.writers for stage in schedule.stages],
-            [_by_age(extent) for tensor in program.tensors for extent in tensor.extents],
+            [_creation_order(extent) for tensor in program.tensors for extent in tensor.extents],
             name,
         )
         given = [op for op in schedule.bounds_checks if isinstance(op, Constant)]
@@ -115,8 +115,8 @@ class BuildRequest(NamedTuple):
         return BuildRequest(key, given, lambda: lowered)
 
 
-def _by_age(extent: Expr) -> list[int]:
-    """The sizes in one extent are passed oldest first, which a program's text does not show."""
+def _creation_order(extent: Expr) -> list[int]:
+    """Orders an extent's sizes by creation, which sets their order in a call but is not in JSON."""
     serials = [node.serial for node in nodes(extent) if isinstance(node, Var)]
     return sorted(range(len(serials)), key=serials.__getitem__)
 
@@ -124,7 +124,7 @@ def _by_age(extent: Expr) -> list[int]:
 def build_all(
     requests: Sequence[Sequence[BuildRequest]], target: Target, passes: Sequence[Pass] | None = None
 ) -> CompiledModule:
-    """`requests` has the same functions for each of the target's variants."""
+    """Builds a module. `requests` has one list of functions for each variant of the target."""
     symbols = (f"loopwright_kernel{n}" for n in itertools.count())
     variants = [
         [cached_artifact(x, next(symbols), variant, passes).filled(x.given) for x in own]
@@ -148,8 +148,8 @@ def cached_artifact(
 
 
 def lowered_functions(inputs: object, args: Sequence[Argument] | None, name: str) -> list[Lowered]:
-    """Whatever `build` takes as its `inputs`, as a list of lowered functions."""
-    listed = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
+    """Converts the `inputs` of `build` to a list of lowered functions."""
+    listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
     if not all(isinstance(x, Lowered | Function) for x in listed):
         return [lower(inputs, args, name)]  # type: ignore[arg-type]
     if not isinstance(args, list | tuple | None):

@@ -1,8 +1,9 @@
-"""A test case for a program: its inputs, and the outputs that the reference gives for them.
+"""A test case for a program: its inputs, and the outputs that the NumPy reference gives for them.
 
-An output is right if it is near the reference, as a share of its own size and of a typical one's.
-Where terms cancel, or a float decides an integer, rounding can move it further than that. So one
-that fails is given the room by which the reference itself moves when every tensor is disturbed.
+An output element passes if its error is small, relative to its own size and to a typical element's.
+Where terms cancel, or a float decides an integer, rounding can cause a larger error. So an element
+that fails gets a second chance: it may also differ by as much as the reference itself changes when
+every tensor is perturbed by the tolerance.
 """
 
 from __future__ import annotations
@@ -24,18 +25,21 @@ from loopwright.ir.tensor import Compute, Tensor, top_level_ops
 from loopwright.ir.visit import nodes
 from loopwright.runtime.ndarray import aligned_zeros
 
-_TERMS_CHECKED = 1 << 22  # of an output that is too slow to evaluate whole
+_TERMS_CHECKED = 1 << 22  # the terms to evaluate for an output that is only sampled
 _POISON = -91  # as the bits of any float, a NaN that no arithmetic makes
 
-# By the narrowest float in the program.
+# The relative error that is allowed, by the narrowest float in the program.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-10}
 
 
 class Case:
-    """`arguments` are those of a call, with room for the outputs at the positions `outputs`."""
+    """The `arguments` of a test call. Those at the positions in `outputs` are for it to write."""
 
     def __init__(self, program: Program, arrays: Mapping[str, Array]) -> None:
-        """For argument n, `arrays` has its input, or its shape, output and any positions."""
+        """For argument n, `arrays` has `input{n}`, or `shape{n}`, `output{n}` and `positions{n}`.
+
+        The positions are there only if the output is sampled.
+        """
         self._program, self._args, self._arrays = program, program.args, arrays
         self.outputs = [n for n in range(len(self._args)) if f"output{n}" in arrays]
         self.arguments: list[Any] = []
@@ -50,7 +54,7 @@ class Case:
 
     @staticmethod
     def of(program: Program, given: Given | None, seed: int) -> Case:
-        """Inputs that are not `given` are random, and positive if that keeps the outputs finite."""
+        """Makes a case. Inputs not `given` are random, and positive if outputs need that."""
         for signed in (True, False):
             rng = np.random.default_rng(seed)
             case = Case(program, _evaluated(program, complete(program, given, rng, signed), rng))
@@ -77,11 +81,12 @@ class Case:
         return sum(self._arrays[f"output{n}"].size for n in self.outputs)
 
     def poison(self) -> None:
+        """Fills the outputs with a marker, by which `mismatch` spots unwritten elements."""
         for n in self.outputs:
             _bits(self.arguments[n].reshape(-1)).fill(_POISON)
 
     def mismatch(self) -> str | None:
-        """What is wrong with the outputs, if anything is."""
+        """Returns a description of the first error in the outputs, or None."""
         for n in self.outputs:
             tensor, flat = self._args[n], self.arguments[n].reshape(-1)
             if tensor.type.is_float and (_bits(flat) == _POISON).any():
@@ -97,7 +102,7 @@ class Case:
         return None
 
     def _wrong(self, n: int, got: Array, wanted: Array) -> Array:
-        """The positions of the elements that are."""
+        """Returns the positions at which `got` is too far from `wanted`, in output `n`."""
         wrong = np.flatnonzero(_bits(got) != _bits(wanted))
         if not wrong.size or not self.tolerance:
             return wrong
@@ -107,21 +112,21 @@ class Case:
             room = self.tolerance * (np.nan_to_num(abs(exact), posinf=0) + 4 * _typical(wanted))
         if (gap <= room).all() and is_float:
             return wrong[:0]
-        moves = self._moves[n]
+        moves = self._sensitivity[n]
         is_wrong = gap > room + 2 * moves[wrong] + 8 * _typical(moves) * is_float
-        # Now and then, an element on the edge between two integers is not moved over it.
-        is_bad_luck = not is_float and is_wrong.sum() <= math.ceil(np.count_nonzero(moves) / 500)
-        return np.asarray(wrong[is_wrong & (gap > is_bad_luck)])
+        # The perturbation misses a few integers that rounding can flip, so a few may be off by 1.
+        is_borderline = not is_float and is_wrong.sum() <= math.ceil(np.count_nonzero(moves) / 500)
+        return np.asarray(wrong[is_wrong & (gap > is_borderline)])
 
     @cached_property
-    def _moves(self) -> dict[int, Array]:
-        """How far each element moves, under a disturbance and under its opposite."""
+    def _sensitivity(self) -> dict[int, Array]:
+        """How far each output element moves when the tensors are perturbed, in either direction."""
         inputs = {
             x: self._saved("input", n) for n, x in enumerate(self._args) if n not in self.outputs
         }
         inputs.update(zip(self._program.sizes, self._arrays["sizes"], strict=True))
         positions = {self._args[n]: self._arrays.get(f"positions{n}") for n in self.outputs}
-        runs = [_disturbed(self._program, inputs, positions, x * self.tolerance) for x in (1, -1)]
+        runs = [_perturbed(self._program, inputs, positions, x * self.tolerance) for x in (1, -1)]
         gaps = {
             n: [_gap(_wide(run[self._args[n]]), _wide(self._saved("output", n))) for run in runs]
             for n in self.outputs
@@ -133,7 +138,7 @@ class Case:
         return any(2 * np.count_nonzero(test(values)) > values.size for values in outputs)
 
     def _saved(self, role: str, n: int) -> Array:
-        return self._arrays[f"{role}{n}"].view(self._args[n].type.numpy)  # a file forgets bfloat16
+        return self._arrays[f"{role}{n}"].view(self._args[n].type.numpy)  # .npz loses bfloat16
 
 
 def _bits(values: Array) -> Array:
@@ -150,14 +155,14 @@ def _gap(a: Array, b: Array) -> Array:
 
 
 def _typical(values: Array) -> float:
-    """The median of the distinct sizes, so that the value which fills a mask counts only once."""
+    """Returns the median of the distinct magnitudes, so that a mask's fill value counts once."""
     sizes = np.unique(abs(_wide(values[:: values.size // 4099 + 1])))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0
 
 
 def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dict[str, Array]:
-    """The arrays of a case. An output that is slow to evaluate is sampled."""
+    """Runs the reference, and returns the arrays of a `Case`. A slow output is only sampled."""
     reference = Reference(inputs)
     read = {tensor for op in program.operations for tensor in op.input_tensors}
     positions: dict[Any, Array | None] = {}
@@ -167,25 +172,23 @@ def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dic
             count = max(_TERMS_CHECKED // reference.terms(op), 256)
             if math.prod(shape) > count:
                 positions.update(dict.fromkeys(op.outputs, _positions(shape, count, rng)))
-    outputs = _disturbed(program, inputs, positions, 0)
+    outputs = _perturbed(program, inputs, positions, 0)
     arrays = {"sizes": np.array([inputs[var] for var in program.sizes], np.int64)}
     for n, arg in enumerate(program.args):
         if not isinstance(arg, Tensor) or arg in inputs:
             arrays[f"input{n}"] = inputs[arg]
             continue
-        arrays |= {
-            f"shape{n}": np.array(reference.shape(arg), np.int64),
-            f"output{n}": outputs[arg],
-        }
+        arrays[f"shape{n}"] = np.array(reference.shape(arg), np.int64)
+        arrays[f"output{n}"] = outputs[arg]
         if (sample := positions.get(arg)) is not None:
             arrays[f"positions{n}"] = sample
     return arrays
 
 
-def _disturbed(
+def _perturbed(
     program: Program, inputs: Given, positions: Mapping[Any, Array | None], share: float
 ) -> dict[Any, Array]:
-    """The flat outputs, when each element that is read is off by about that share."""
+    """Returns the flat outputs, with a relative error of about `share` added to each tensor."""
     reference, rng = Reference(inputs), np.random.default_rng(0)
     outputs: dict[Any, Array] = {}
     for op in top_level_ops(program.operations):
@@ -204,11 +207,10 @@ def _disturbed(
 
 
 def _positions(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array:
-    """Random elements, many of them near the ends of their axes, where tails go wrong."""
+    """Picks random flat positions, many of them near the ends of axes, where tails go wrong."""
     indices = []
     for extent in shape:
         near_an_end = rng.integers(-min(8, extent), min(2, extent), count) % extent
-        indices.append(
-            np.where(rng.random(count) < 0.3, near_an_end, rng.integers(0, extent, count))
-        )
+        is_near = rng.random(count) < 0.3
+        indices.append(np.where(is_near, near_an_end, rng.integers(0, extent, count)))
     return np.asarray(np.ravel_multi_index(indices, shape))

@@ -1,4 +1,4 @@
-"""`check`: tests a schedule with the interpreter, and its native code against the reference."""
+"""Implements `check`, which tests a schedule in the interpreter, and its code against NumPy."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from loopwright.target import Target
 
 @dataclass(frozen=True)
 class Checked:
-    """What a check that found nothing wrong has covered."""
+    """The result of a `check` that passed. It says how much was checked."""
 
     compared: int
     """How many elements of the outputs were compared with the reference."""
@@ -52,11 +52,11 @@ def check(
     """Raises an error if the loops of `schedule` misbehave, or if the kernel's answer is wrong.
 
     The interpreter looks for accesses out of range, reads of unwritten memory and races, for up to
-    `steps` loop iterations. It runs the loops as lowered and, given `passes`, as those leave them.
+    `steps` loop iterations. It runs the lowered loops and, if you give `passes`, also their result.
     Then the native kernel is compared with a NumPy evaluation of the definition. For a GPU, only
-    the loops as lowered are interpreted, and the kernel runs only if the GPU is there.
+    the lowered loops are interpreted, and the kernel runs only if this machine has the GPU.
 
-    `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are made up.
+    `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are generated.
     """
     if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
         raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")

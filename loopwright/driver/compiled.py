@@ -1,4 +1,4 @@
-"""What `build` returns: a runtime module that also has its source, and can be exported."""
+"""The module that `build` returns. Beyond being called, it shows its source and can be exported."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class CompiledModule(Module):
     """Native functions for one target. They can be called if this machine can run that target."""
 
     origin = "schedule"
-    """Whose loops these are: "schedule" or, from `lw.compile`, "record" or "model"."""
+    """Who chose the loops: the user's "schedule", a tuning "record" or the cost "model"."""
 
     arguments: Mapping[str, Any] = MappingProxyType({})  # each function's tensors, for derivatives
 
@@ -39,10 +39,8 @@ class CompiledModule(Module):
             data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
             super().__init__(signatures, jit.load(objects, data, calls, bool(target.gpu)))
         else:
-            reason = (
-                f'this CPU cannot run code for "{target.host}". Export it, or build for "llvm".'
-            )
-            super().__init__(signatures, reason)
+            why = f'this CPU cannot run code for "{target.host}". Export it, or build for "llvm".'
+            super().__init__(signatures, why)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.entry_name, self._threads or None, self.origin
@@ -54,23 +52,22 @@ class CompiledModule(Module):
         return [x.device_code for kernel in self._kernels for x in kernel.parts if x.device_code]
 
     def get_source(self, fmt: str = "ll") -> str:
-        """Optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's kernels as "cu" or "ptx"."""
+        """Returns optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's "cu" or "ptx"."""
         if self.target.gpu and fmt in DEVICE_FORMATS:
             return "\n".join(code.get_source(fmt) for code in self.imported_modules)
         if fmt not in _FORMS:
             forms = '"cu", "ptx", ' * bool(self.target.gpu)
             raise LoopwrightError(f'unknown source format {fmt!r}. Use {forms}"ll" or "asm".')
         sources = (x.source for kernel in self._kernels for x in kernel.parts)
-        if _FORMS[fmt] == "assembly":
-            return "\n".join(machine.listing(x, self._chosen).assembly for x in sources)
-        return "\n".join(machine.listing(x, self._chosen, with_assembly=False).ir for x in sources)
+        listings = (machine.listing(x, self._chosen, _FORMS[fmt] == "assembly") for x in sources)
+        return "\n".join(x.assembly or x.ir for x in listings)
 
     def export_library(self, path: str | os.PathLike[str], cc: str | None = None) -> None:
         """Writes a header and a shared library or, by the suffix, an archive (.a) or an object.
 
-        It holds its constants and its thread pool, and needs only the C library. It is linked by
-        `cc`, or else by the compiler that CC names, or by the usual one for the target. One for a
-        GPU holds the device code too, and finds the driver when it is first called.
+        The library holds its constants and its thread pool, and needs only the C library. It is
+        linked by `cc`, or else by $CC, or else by the usual compiler for the target. A library for
+        a GPU also holds the device code, and finds the CUDA driver when it is first called.
         """
         exporting.export(self._all_kernels, self.target, path, cc)
 

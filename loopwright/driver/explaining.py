@@ -1,4 +1,4 @@
-"""`explain`: what the compiler did, pass by pass."""
+"""Implements `explain`, which shows the IR after each pass and how long the pass took."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ from loopwright.target import Target
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
-    """`explanation["vectorize"]` is the function after that pass. It prints as a table of times."""
+    """The result of `explain`. `explanation["vectorize"]` is the function after that pass.
+
+    It prints as a table of times.
+    """
 
     steps: tuple[PassResult[Function], ...]
-    """Each has a `name`, its `seconds` and the function that is its `result`. "lower" is first."""
+    """Lowering, then each pass. A step has a `name`, its `seconds` and its `result`, a function."""
     llvm: str
     """The optimised LLVM IR. For a GPU, it is the code that launches the kernels."""
     assembly: str
@@ -42,12 +45,9 @@ class Explanation:
         return results[name]
 
     def _rows(self) -> list[tuple[str, float, str, str]]:
-        return [
-            *((step.name, step.seconds, str(step.result), "python") for step in self.steps),
-            ("CUDA", self.llvm_seconds, self.cuda, "cuda")
-            if self.cuda
-            else ("LLVM", self.llvm_seconds, self.llvm, "llvm"),
-        ]
+        rows = [(step.name, step.seconds, str(step.result), "python") for step in self.steps]
+        name = "CUDA" if self.cuda else "LLVM"
+        return [*rows, (name, self.llvm_seconds, self.cuda or self.llvm, name.lower())]
 
     def __repr__(self) -> str:
         return "\n".join(

@@ -21,7 +21,7 @@ from loopwright.files import as_path, write_together
 from loopwright.target import Target
 
 Variants = Sequence[Sequence[Kernel]]
-"""The same functions, for each variant of a target."""
+"""A module's kernels: one list of the same functions for each variant of its target."""
 
 _LINKERS = {".o": link.object_file, ".a": link.static_archive}
 
@@ -29,7 +29,7 @@ _LINKERS = {".o": link.object_file, ".a": link.static_archive}
 def export(
     variants: Variants, target: Target, given: str | os.PathLike[str], cc: str | None
 ) -> None:
-    """Writes the form that the suffix asks for, and the header beside it."""
+    """Writes the kind of library that the path's suffix asks for, and its header beside it."""
     path = require_library_path(given)
     content = linked(variants, target, path.suffix, cc)
     cpus = ", ".join(x.cpu.name for x in target.variants)
@@ -41,13 +41,10 @@ def export(
 
 
 def require_library_path(given: str | os.PathLike[str]) -> Path:
-    """Neither the library nor its header may take the place of something that a person wrote."""
+    """Returns the path, unless the library or its header would overwrite a user's own file."""
     path = as_path(given)
-    if (
-        path.suffix in (".h", ".tar", ".py", ".c", ".jsonl")
-        or not path.name
-        or str(given)[-1] == "/"
-    ):
+    is_folder = not path.name or str(given)[-1] == "/"
+    if is_folder or path.suffix in (".h", ".tar", ".py", ".c", ".jsonl"):
         raise LoopwrightError(
             f"cannot export to {str(given)!r}: name a file such as libf.so, libf.a or f.o."
         )
@@ -61,7 +58,7 @@ def require_library_path(given: str | os.PathLike[str]) -> Path:
 
 
 def header_path(library: Path) -> Path:
-    """libf.h, for libf.so and for libf.so.1.2 alike."""
+    """Returns the header's path: libf.h, for libf.so and for libf.so.1.2 alike."""
     stem, versioned, _ = library.name.rpartition(".so.")
     return library.with_name(f"{stem}.h") if versioned else library.with_suffix(".h")
 
@@ -93,7 +90,7 @@ def linked(variants: Variants, target: Target, suffix: str, cc: str | None) -> b
 
 
 def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) -> list[bytes]:
-    """The kernels, and the ways into them."""
+    """Compiles the kernels and their entry points to object files."""
     triple = targets[0].cpu.triple
     entries = [[x.entry for x in own] for own in zip(*variants, strict=True)]
     compiled = [
@@ -108,7 +105,7 @@ def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) ->
 
 
 def called(kernels: Sequence[Kernel]) -> dict[str, str]:
-    """The library of each C function."""
+    """Maps each external C function that `kernels` call to its library."""
     libraries: dict[str, str] = {}
     for name, library in (call for kernel in kernels for call in kernel.calls):
         if libraries.setdefault(name, library) != library:

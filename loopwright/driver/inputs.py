@@ -1,4 +1,4 @@
-"""Makes up the inputs of a program that the user has not given."""
+"""Generates random inputs for a program, where the user has given none."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from loopwright.ir.tensor import Placeholder, Scatter
 from loopwright.ir.visit import loads, nodes
 
 Given = Mapping[Any, Any]
-"""An array for an input tensor, or a number for a symbolic size or a scalar argument."""
+"""Maps input tensors to arrays, and symbolic sizes and scalar arguments to numbers."""
 
-_SIZES = (19, 23, 13, 37)  # of symbolic sizes: they differ, and divide by nothing
+_SIZES = (19, 23, 13, 37)  # for symbolic sizes: distinct primes, so that every split has a tail
 
 
 def complete(
     program: Program, given: Given | None, rng: np.random.Generator, signed: bool = True
 ) -> dict[Argument, Array]:
-    """A value for every input, scalar and size of `program`."""
+    """Returns a value for every input, scalar and size of `program`."""
     placeholders = [tensor for tensor in program.tensors if isinstance(tensor.op, Placeholder)]
     sizes = [size_variable(extent) for tensor in program.tensors for extent in tensor.extents]
     scalars = [x for x in dict.fromkeys((*sizes, *program.args)) if isinstance(x, Var)]
@@ -51,7 +51,7 @@ def complete(
 
 
 def converted(given: Given, wanted: set[Argument]) -> dict[Argument, Array]:
-    """The given values as arrays, and the sizes that follow from their shapes."""
+    """Returns the given values as arrays, with the sizes that follow from their shapes."""
     if not isinstance(given, Mapping):
         raise LoopwrightError("inputs must be a dict, such as {A: array, n: 100}.")
     values: dict[Argument, Array] = {}
@@ -71,7 +71,7 @@ def converted(given: Given, wanted: set[Argument]) -> dict[Argument, Array]:
 
 
 def _index_limits(program: Program, reference: Reference) -> dict[Source, int]:
-    """For each tensor that indices are read from, a bound that is likely to keep them in range."""
+    """Maps each tensor that holds indices to a bound that is likely to keep them in range."""
     limits: dict[Source, int] = {}
 
     def limit(index: Expr, extent: int) -> None:
@@ -95,7 +95,7 @@ def _index_limits(program: Program, reference: Reference) -> dict[Source, int]:
 def _random(
     dtype: DType, shape: tuple[int, ...], limit: int | None, rng: np.random.Generator
 ) -> Array:
-    """Floats are multiples of 1/64, so that most sums of products are exact in any order."""
+    """Returns a random array. Floats are multiples of 1/64, so most sums are exact in any order."""
     if dtype.is_float:
         return np.asarray(rng.integers(-64, 65, shape, np.int8) / np.float32(64), dtype.numpy)
     low, high = (0, limit - 1) if limit else (max(dtype.limits[0], -4), 4)

@@ -1,4 +1,4 @@
-"""The part of a compiled module that runs on a GPU."""
+"""The generated code of one function as plain data, which the cache stores and pickling sends."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ DEVICE_FORMATS = ("cu", "cuda", "ptx")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DeviceCode:
-    """The kernels of one function."""
+    """The GPU kernels of one function, as in `module.imported_modules`."""
 
     _source: str
     _image: Image
@@ -37,7 +37,7 @@ class DeviceCode:
         return dict(self._image.usage)
 
     def get_source(self, fmt: str = "cu") -> str:
-        """CUDA C ("cu"), which nvcc compiles as it stands, or PTX ("ptx")."""
+        """Returns CUDA C ("cu"), which nvcc compiles as it stands, or PTX ("ptx")."""
         if fmt not in ("", *DEVICE_FORMATS):
             raise LoopwrightError(f'unknown source format {fmt!r}. Use "cu" or "ptx".')
         return self._image.ptx if fmt == "ptx" else self._source
@@ -56,23 +56,23 @@ class DeviceCode:
 
 
 class Kernel(NamedTuple):
-    """One compiled function, as plain data."""
+    """One function's generated code, and the data that is linked with it."""
 
     entry: Entry
     source: str  # LLVM IR, not yet optimised
     data: dict[str, NDArray[Any]]  # the arrays that are linked beside the code, by symbol
     calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
     device_code: DeviceCode | None = None
-    callees: tuple[Kernel, ...] = ()  # their data and C functions are among its own
+    callees: tuple[Kernel, ...] = ()  # of a sequence; `data` and `calls` include theirs
 
     @property
     def parts(self) -> tuple[Kernel, ...]:
-        """Each is compiled on its own."""
+        """This kernel and those that it calls. LLVM compiles each of them separately."""
         return (self, *self.callees)
 
 
 def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
-    """The arguments, sizes and run-time checks of the kernel, as plain data."""
+    """Returns the arguments, sizes and run-time checks of the kernel, as plain data."""
     function = lowered.kernel
     params = tuple(_param(param, function) for param in function.params)
     sizes = tuple(_size(var, function) for var in function.sizes)
@@ -82,9 +82,8 @@ def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
 def _param(param: Buffer | Var, function: Function) -> Param:
     if isinstance(param, Var):
         is_size = any(param in n.variables for buffer in function.buffers for n in buffer.extents)
-        return Param(
-            param.name, "int64" if is_size and param.type is INDEX else param.dtype, None, False
-        )
+        dtype = "int64" if is_size and param.type is INDEX else param.dtype
+        return Param(param.name, dtype, None, False)
     shape = tuple(str(n) if (size := as_int(n)) is None else size for n in param.extents)
     return Param(param.name, param.type.name, shape, param in function.outputs)
 

@@ -41,9 +41,9 @@ def link_sequence(
     symbol: str,
     clock: NDArray[Any] | None = None,
 ) -> Kernel:
-    """A `clock` gets the seconds and nanoseconds before the first step, and after each."""
-    places = [x.base for step in steps for x in step.arguments]
-    arrays = list({id(x): x for x in places if not isinstance(x, Buffer | None)}.values())
+    """Returns a kernel that runs `steps` in order. A `clock` gets timestamps around each step."""
+    bases = [x.base for step in steps for x in step.arguments]
+    arrays = list({id(x): x for x in bases if not isinstance(x, Buffer | None)}.values())
     constants = tuple(Buffer("constant", dtypes.parse(x.dtype), (index(x.size),)) for x in arrays)
     function = Function(name, (*inputs, *outputs), tuple(outputs), NOTHING, constants)
     positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}

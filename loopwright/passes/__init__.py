@@ -1,4 +1,4 @@
-"""Passes from loop IR to loop IR. Each takes a function and a target, and returns a function."""
+"""The passes that turn a schedule's loops into code that a back end can emit, and their order."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,9 +33,9 @@ Pass = Callable[[Function, Target], Function]
 CPU_PASSES: tuple[Pass, ...] = (
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks
-    flatten,  # after partitioning, which reads guards off each dimension
+    flatten,  # after partitioning, which needs the index of each dimension
     legalize_fp16,
-    expand_math,  # after widening, so halves share the float32 functions
+    expand_math,  # after legalize_fp16, so 16-bit floats use the float32 functions
     vectorize,  # after flattening, where fused loops turn out to be contiguous
     plan_storage,  # after vectorizing, which widens the buffers inside a vector loop
     unroll,  # late, so the passes above see small code
@@ -49,13 +49,13 @@ GPU_PASSES: tuple[Pass, ...] = (
     bind_threads,  # from here on, a kernel is the code of one thread
     sink_scan_loops,
     converge,
-    double_buffer,  # after converging, so that every thread reaches its barriers
+    double_buffer,  # after converge, so that every thread reaches its barriers
     insert_barriers,
     flatten,
     legalize_fp16,
     expand_math,
     widen_accesses,  # after flattening, where fused loops turn out to be contiguous
-    contain_checks,  # after all that simplifies, which trusts a checked index
+    contain_checks,  # after the last simplification, which takes a checked index to be in range
     plan_storage,
 )
 """The pipeline for a GPU, in order."""
@@ -64,7 +64,10 @@ GPU_PASSES: tuple[Pass, ...] = (
 def insert(
     step: Pass, after: str | None = None, passes: Sequence[Pass] = CPU_PASSES
 ) -> tuple[Pass, ...]:
-    """A pipeline for `build(passes=...)`, with `step` first, or else `after` the pass so named."""
+    """Returns `passes` with `step` added, for `build(passes=...)`.
+
+    The new pass goes after the one named `after`, or else first.
+    """
     names = list(map(name_of, passes))
     if after is not None and after not in names:
         raise LoopwrightError(f"no pass is named {after!r}. The passes are: {', '.join(names)}.")

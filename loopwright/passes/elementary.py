@@ -1,4 +1,4 @@
-"""The elementary functions of a float32, as arithmetic without branches, so that it vectorizes.
+"""Float32 exp, log, tanh and the like, written as arithmetic without branches so they vectorize.
 
 NaN needs no test of its own: it passes through every clamp and polynomial.
 """
@@ -13,19 +13,20 @@ from loopwright.ir.arith import bitcast, cast, const, maximum, minimum, select
 from loopwright.ir.expr import Apply, Call, Expr, Op
 from loopwright.passes import coefficients
 
-# Adding one of these to a small number rounds it to a whole one, which the low bits then hold.
+# Adding one of these to a small float rounds it to an integer, which is left in the low bits.
 _SHIFTER, _SHIFTER64 = 1.5 * 2**23, 1.5 * 2**52
 
-# A constant in two parts. The first is so short that its product with a count is exact.
+# Each has a high and a low part. The high part is short, so its product with an integer is exact.
 _LN2 = (0.693359375, math.log(2) - 0.693359375)
 _PI = (3.141592651605606, 1.984187159361081e-09)
 _LARGEST_REDUCED = 2.0**20  # a larger angle needs more bits of pi, and goes to the C library
 
 
 def exp(x: Expr) -> Expr:
-    """At the ends of the clamp, the power of two is 0 and infinity, which is the right answer.
+    """Computes exp(x). At the ends of the clamp it gives 0 and infinity, which is right.
 
-    An exponent field cannot hold a subnormal power, so below 0 a factor is taken out of it.
+    The exponent field cannot hold a subnormal power of two, so for x < 0 the power is built 2 ** 24
+    too large, and then scaled down.
     """
     rest, power = _split_exponent(_clamp(x, -104, 89), bias=127)  # the factor has that bias too
     factor = select(bitcast(x, INT32) < 0, const(2.0**-24, FLOAT32), 1)
@@ -34,21 +35,21 @@ def exp(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    """Below 0 it is -e / (e + 1), where e is that of -x, so nothing cancels on either side."""
+    """Computes exp(x) - 1. For x < 0 it is -e / (e + 1), with e = expm1(-x), so nothing cancels."""
     rest, scale = _split_exponent(abs(_clamp(x, -20, 89)))
     e = _expm1(rest) * scale + (minimum(scale, 2.0**127) - 1)
     return copysign(select(x < 0, e / (e + 1), e), x)
 
 
 def sigmoid(x: Expr) -> Expr:
-    """exp is scaled down last, so that a subnormal result is kept."""
+    """Computes e / (e + 1), with e = exp(x) scaled down last so that a subnormal result is kept."""
     rest, scale = _split_exponent(_clamp(x, -105, 20), bias=32)
     e = (_expm1(rest) * scale + scale) * 2.0**-32
     return e / (e + 1)
 
 
 def tanh(x: Expr) -> Expr:
-    """By way of exp(2|x|) - 1, whose terms are all positive, so nothing cancels near 0."""
+    """Computes e / (e + 2), with e = expm1(2|x|), so that nothing cancels near 0."""
     size = minimum(abs(x), 10)
     rest, scale = _split_exponent(size + size)
     e = _expm1(rest) * scale + (scale - 1)
@@ -61,7 +62,7 @@ def log(x: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """What rounding takes from 1 + x comes back as the next term of the logarithm's series."""
+    """Computes log(1 + x), with a first-order correction for the rounding of 1 + x."""
     u = 1 + x
     n, f = _split_mantissa(u)
     value = _natural_log(n, f) + (x - (u - 1)) / u
@@ -77,7 +78,7 @@ def log10(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    """One polynomial below 1, and another up to 4, from where the answer rounds to 1."""
+    """Computes erf(x) by one polynomial below 1 and another up to 4, where erf rounds to 1."""
     size = minimum(abs(x), 4)
     near = size + size * _polynomial(size * size, coefficients.ERF_NEAR)
     root = _polynomial(size - 1, coefficients.ERF_FAR)
@@ -97,7 +98,7 @@ def copysign(size: Expr, sign: Expr) -> Expr:
 
 
 def _sine(angle: Expr, phase: float) -> Expr:
-    """sin(angle + phase * pi). Near a multiple of pi, only float64 keeps enough of the rest."""
+    """Computes sin(angle + phase * pi). It works in float64, to stay accurate near its zeros."""
     x = cast(angle, FLOAT64)
     shifted = (x * (1 / math.pi) + phase if phase else x * (1 / math.pi)) + _SHIFTER64
     turns = shifted - _SHIFTER64 - phase
@@ -108,7 +109,7 @@ def _sine(angle: Expr, phase: float) -> Expr:
 
 
 def _split_exponent(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
-    """r in [0, ln 2] and 2 ** (n + bias), where x = n * ln 2 + r."""
+    """Returns r and 2 ** (n + bias), such that x = n * ln 2 + r and r is in [0, ln 2]."""
     shifter = _SHIFTER + 127 + bias  # the low bits become the exponent field
     shifted = (x - 0.3465735) * (1 / math.log(2)) + shifter  # just under ln 2 / 2: 0 gives n = 0
     n = shifted - shifter
@@ -116,7 +117,7 @@ def _split_exponent(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
 
 
 def _split_mantissa(x: Expr) -> tuple[Expr, Expr]:
-    """n and f, where x = 2 ** n * (1 + f), and 1 + f is within a factor of sqrt(2) of 1."""
+    """Returns n and f, such that x = 2 ** n * (1 + f) and 1 + f is in [sqrt(1/2), sqrt(2)]."""
     is_subnormal = x < 2.0**-126
     bits = bitcast(select(is_subnormal, x * 2.0**23, x), INT32)
     exponent = (bits - 0x3F3504F3) >> 23  # those are the bits of sqrt(1/2)
@@ -129,7 +130,7 @@ def _natural_log(n: Expr, f: Expr) -> Expr:
 
 
 def _log_to_base(x: Expr, base: int) -> Expr:
-    """The small terms are summed first, so that a power of the base gives a whole number."""
+    """Computes log(x, base). Small terms are summed first, so a power of the base is exact."""
     n, f = _split_mantissa(x)
     per_bit, per_nat = _in_two_parts(math.log(2, base)), _in_two_parts(1 / math.log(base))
     small = f * (f * _polynomial(f, coefficients.LOG) * (1 / math.log(base)) + per_nat[1])
@@ -143,7 +144,7 @@ def _in_two_parts(value: float) -> tuple[float, float]:
 
 
 def _if_positive(x: Expr, logarithm: Expr) -> Expr:
-    """`logarithm`, or else the value that every logarithm has at `x`."""
+    """Returns `logarithm` for a positive, finite `x`, and else the -inf, NaN or inf that is due."""
     special = select(x.equal(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), logarithm, special)
 

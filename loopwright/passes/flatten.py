@@ -12,7 +12,7 @@ from loopwright.target import Target
 
 
 def flatten(function: Function, target: Target) -> Function:
-    """Gives every access one index, its offset in row-major order."""
+    """Gives every access a single index: its offset in row-major order."""
     return simplify(replace(function, body=map_accesses(function.body, _flat)))
 
 

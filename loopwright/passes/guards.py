@@ -1,4 +1,8 @@
-"""Finds the guards in a piece of code, and the conditions under which they are not needed."""
+"""Finds the guards in a piece of code, and when they can be dropped. `partition.py` uses this.
+
+A guard is a comparison of indices, such as `i < n` at a tail or `i >= 1` at padding. It is *steady*
+where it has its usual outcome in every iteration of the loops inside.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +28,16 @@ from loopwright.ir.visit import (
 from loopwright.passes.simplify import simplified
 
 _SHORT = 7  # a serial loop of this extent, such as a window's, counts as part of the code around it
-_MANY = 1024  # iterations, of a loop that is longer or of unknown length
+_MANY = 1024  # the trip count assumed for a loop that is longer, or of unknown length
 
 
 @dataclass(slots=True, eq=False)
 class Guard:
-    """An inequality of indices, which gives `outcome` throughout if each of `steady` is >= 0."""
+    """One guard. It always evaluates to `outcome` where every form in `steady` is >= 0."""
 
     outcome: Expr
     steady: list[Linear]
-    work: int = 0  # under its control
+    work: int = 0  # roughly how many stores it controls
 
     @property
     def variables(self) -> set[Var]:
@@ -47,14 +51,14 @@ Guards = Mapping[Expr, Guard]
 
 
 def is_long(stmt: Stmt) -> bool:
-    """Whether `stmt` is a loop that deserves a steady state of its own."""
+    """Whether `stmt` is a loop that runs long enough to be partitioned on its own."""
     if not isinstance(stmt, For) or stmt.kind.is_expanded:
         return False
     return stmt.kind is LoopKind.PARALLEL or (as_int(stmt.extent) or _SHORT + 1) > _SHORT
 
 
 def work(stmt: Stmt) -> int:
-    """Roughly how many stores `stmt` runs, a vector counting as one."""
+    """Estimates how many stores `stmt` runs. A vector store counts as one."""
     inside = 1 if isinstance(stmt, Store) else sum(map(work, children(stmt)))
     return inside * _trips(stmt) if isinstance(stmt, For) else inside
 
@@ -66,9 +70,9 @@ def _trips(loop: For) -> int:
 
 
 def find_guards(root: Stmt, scope: Scope) -> Guards:
-    """The guards in `root` that can be steady, less those that depend on a long loop inside it."""
+    """Returns the guards in `root` that can be steady, and depend on no long loop inside it."""
     guards: dict[Expr, Guard] = {}
-    hopeless = set()
+    excluded = set()
     for stmt, loops in statements_in_loops(root):
         for condition, form in _inequalities(stmt):
             if condition not in guards:
@@ -76,16 +80,16 @@ def find_guards(root: Stmt, scope: Scope) -> Guards:
             guard = guards[condition]
             guard.work += work(stmt) * prod(map(_trips, loops))
             steady = least(form if guard.outcome is TRUE else -form - 1, loops, scope)
-            is_owned = any(is_long(loop) and loop.var in condition.variables for loop in loops)
-            if is_owned or steady is None or scope.is_nonnegative(-steady - 1):
-                hopeless.add(condition)
+            is_inner = any(is_long(loop) and loop.var in condition.variables for loop in loops)
+            if is_inner or steady is None or scope.is_nonnegative(-steady - 1):
+                excluded.add(condition)
             elif steady not in guard.steady:
                 guard.steady.append(steady)
-    return {condition: guard for condition, guard in guards.items() if condition not in hopeless}
+    return {condition: guard for condition, guard in guards.items() if condition not in excluded}
 
 
 def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
-    """`stmt` with each of `guards` replaced by its outcome."""
+    """Returns `stmt` with each of `guards` replaced by its usual outcome."""
 
     def decide(node: Expr) -> Expr:
         return guards[node].outcome if node in guards else node
@@ -94,7 +98,7 @@ def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
 
 
 def steady_test(guards: Guards, scope: Scope) -> Expr:
-    """The condition under which all of `guards` have their usual outcome."""
+    """Returns the condition under which all of `guards` have their usual outcome."""
     forms = (form for guard in guards.values() for form in guard.steady)
     test = arith.all_of(())
     for form in forms:
@@ -103,12 +107,12 @@ def steady_test(guards: Guards, scope: Scope) -> Expr:
 
 
 def steady_version(loop: For, scope: Scope) -> tuple[Expr, Stmt] | None:
-    """A condition, and what `loop` comes to where that holds, if it has guards to lose."""
+    """Returns a condition and a copy of `loop` without guards that is valid under it, or None."""
     guards = find_guards(loop, scope)
     test = steady_test(guards, scope)
-    return (
-        (test, without(guards, loop, scope.assume(test))) if guards and test is not FALSE else None
-    )
+    if not guards or test is FALSE:
+        return None
+    return test, without(guards, loop, scope.assume(test))
 
 
 def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
@@ -119,6 +123,6 @@ def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
 
 
 def _usual_outcome(form: Linear, loops: tuple[For, ...], scope: Scope) -> Expr:
-    """The outcome over most of the range: `i < 1` is usually false, and `i >= 1` true."""
+    """Returns the outcome over most of the range: `i < 1` is usually false, and `i >= 1` true."""
     low, high = scope.over(loops).bounds(form)
     return FALSE if -low > high + 1 and low > float("-inf") else TRUE

@@ -1,7 +1,7 @@
 """Does arithmetic on float16 and bfloat16 in float32, and rounds each result, as NumPy does.
 
-Afterwards a half is only ever moved or converted. Where the CPU has no instruction to convert one,
-that is done on its bits, as an exported library has no runtime library to call.
+Afterwards a 16-bit float (a "half") is only moved or converted. If the CPU has no instruction for a
+conversion, it is done with integer operations, as an exported library has no runtime to call.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from loopwright.target import Target
 
 
 def legalize_fp16(function: Function, target: Target) -> Function:
-    """Leaves no arithmetic on halves, and only the conversions that the target has."""
+    """Removes arithmetic on 16-bit floats, and every conversion that the target lacks."""
     native = (FLOAT16, BFLOAT16) if target.gpu else (FLOAT16,) * target.converts_float16
 
     def widen(node: Expr) -> Expr:
@@ -34,7 +34,7 @@ def legalize_fp16(function: Function, target: Target) -> Function:
 
 
 def convert(value: Expr, dtype: DType, native: Container[DType]) -> Expr:
-    """`value` as `dtype`. The target has instructions to convert the `native` halves."""
+    """Converts `value` to `dtype`. `native` lists the 16-bit floats that the target converts."""
     if value.type is dtype:
         return value
     if value.type.is_half:
@@ -68,7 +68,7 @@ def _to_bfloat16(x: Expr) -> Expr:
 
 
 def _to_float16(x: Expr) -> Expr:
-    """Adding 2 ** 13 times the leading bit makes the CPU round to the 11 bits that are kept."""
+    """Rounds to float16. Adding 2 ** 13 times the leading bit makes the CPU round to 11 bits."""
     size = minimum(abs(x), 65536)
     leading = bitcast(maximum(size, 2.0**-14), INT32) & 0x7F800000
     kept = bitcast(size + bitcast(leading + (13 << 23), FLOAT32), INT32) & 0xFFF
@@ -77,7 +77,7 @@ def _to_float16(x: Expr) -> Expr:
 
 
 def _fit_float64(x: Expr) -> Expr:
-    """Drops the last 11 bits of a huge integer. The next one says if any of them was set."""
+    """Makes a huge integer exact in float64, by folding its low 11 bits into a sticky bit."""
     if x.type.is_float or x.type.bits < 64:
         return x
     odd = ((x | ((x & 0x7FF) + 0x7FF)) >> 11) << 11
@@ -85,7 +85,7 @@ def _fit_float64(x: Expr) -> Expr:
 
 
 def _round_to_odd(x: Expr) -> Expr:
-    """A float32 that rounds to the same half as `x`: its last bit says if anything was lost."""
+    """Narrows a float64 to float32 with a sticky last bit, so that rounding it again is right."""
     nearest = cast(x, FLOAT32)
     back = cast(nearest, FLOAT64)
     truncated = bitcast(nearest, INT32) - cast(abs(back) > abs(x), INT32)

@@ -8,7 +8,7 @@ inside. From the outside in, each loop is
   bounds are constants, which gives edges that know their exact size;
 - versioned, if it is innermost, on the guards that it does not change: `if steady: ... else: ...`.
 
-Copies draw on a budget of code size. Whatever guards are left become branches or masks.
+The copies are limited by a budget of code size. Any guards that are left become branches or masks.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ from loopwright.passes.simplify import code_size, map_scoped, simplified
 from loopwright.target import Target
 
 _BUDGET = 640  # stores that one nest may grow to by peeling its outer loops
-_SHARE = 8  # an outer loop is peeled for guards that control one part in this many of its work
-_LARGEST_COPIED = 1024  # stores in an innermost loop that is still worth a steady copy
+_SHARE = 8  # an outer loop is peeled if its guards control at least 1 / _SHARE of its work
+_LARGEST_COPIED = 1024  # the most stores in an innermost loop that gets a steady copy
 
 
 def partition_loops(function: Function, target: Target) -> Function:
@@ -63,7 +63,7 @@ def _trim(stmt: Stmt, scope: Scope) -> Stmt:
 
 
 def _bounding_forms(loop: For, scope: Scope) -> list[Linear]:
-    """Forms that are at least 0 in each iteration of `loop` that does anything."""
+    """Returns linear forms that are >= 0 in every iteration of `loop` that does anything."""
     inside = scope.loop(loop.var, loop.extent)
     forms, between, stmt = [], [], loop.body
     while True:
@@ -108,7 +108,7 @@ def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
 
 
 def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
-    """Gives an innermost loop a steady copy. The rest keeps its guards, and is not copied again."""
+    """Gives an innermost loop a copy without guards. The original handles the other cases."""
     unchanged = {c: g for c, g in guards.items() if loop.var not in g.variables}
     moving = {c: g for c, g in guards.items() if c not in unchanged and g.is_affine(loop.var)}
     test = steady_test(unchanged, scope)
@@ -122,7 +122,7 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
 
 
 def _rolled(stmt: Stmt) -> Stmt:
-    """An edge runs seldom, so its reduce loops are not worth the time that unrolling takes."""
+    """Keeps the reduction loops of an edge rolled. It seldom runs, so unrolling would not pay."""
     stmt = map_parts(stmt, _rolled)
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
         return stmt
@@ -132,7 +132,7 @@ def _rolled(stmt: Stmt) -> Stmt:
 
 
 def _peel(loop: For, guards: Guards, scope: Scope) -> tuple[Stmt, Stmt, Stmt]:
-    """The iterations of `loop` before, during and after those in which `guards` are steady."""
+    """Splits `loop` into the iterations before, while and after `guards` are steady."""
     begin, end = _solve((form for guard in guards.values() for form in guard.steady), loop, scope)
     begin = simplify(arith.minimum(begin, arith.maximum(loop.extent, 0)), scope)
     end = simplify(arith.maximum(begin, end), scope)
@@ -145,7 +145,7 @@ def _peel(loop: For, guards: Guards, scope: Scope) -> tuple[Stmt, Stmt, Stmt]:
 
 
 def _solve(forms: Iterable[Linear], loop: For, scope: Scope) -> tuple[Expr, Expr]:
-    """The range of iterations in which every form is at least 0. It may end before it begins."""
+    """Returns the range of iterations in which every form is >= 0. It may end before it begins."""
     begin: Expr = ZERO
     end = loop.extent
     for form in forms:
@@ -158,7 +158,7 @@ def _solve(forms: Iterable[Linear], loop: For, scope: Scope) -> tuple[Expr, Expr
 
 
 def _part(loop: For, begin: Expr, end: Expr, scope: Scope) -> Stmt:
-    """Iterations [begin, end) of `loop`."""
+    """Returns iterations [begin, end) of `loop`, as a loop from 0."""
     var = Var(INDEX, loop.var.name)
     body = map_expressions(loop.body, lambda expr: substitute(expr, {loop.var: begin + var}))
     return simplified(For(var, end - begin, loop.kind, body), scope)

@@ -1,4 +1,4 @@
-"""Simplifies every expression where it stands, and drops the loops and branches that vanish.
+"""Simplifies each expression in its scope, and drops the loops and branches that then vanish.
 
 Unrolling is the same walk: it visits a loop's body once for each value of its variable.
 """
@@ -31,7 +31,7 @@ from loopwright.target import Target
 
 
 def simplify(function: Function) -> Function:
-    """The function with its indices and conditions in normal form."""
+    """Returns the function with its indices and conditions in normal form."""
     return replace(function, body=simplified(function.body, Scope.of_shapes(function.buffers)))
 
 
@@ -42,12 +42,12 @@ def unroll(function: Function, target: Target) -> Function:
 
 
 def simplified(stmt: Stmt, scope: Scope) -> Stmt:
-    """The same for a statement, given what is known around it."""
+    """Simplifies one statement. `scope` is what the loops and guards around it imply."""
     return _walk(stmt, scope, {}, unrolling=False)
 
 
 def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -> Stmt:
-    """Rebuilds `stmt` from the images of its children, each visited with the scope that it has."""
+    """Rebuilds `stmt` by calling `visit` on each child, with the scope that holds inside it."""
     if isinstance(stmt, If):
         then = visit(stmt.then, scope.assume(stmt.condition))
         return branch(stmt.condition, then, visit(stmt.otherwise, scope.assume(~stmt.condition)))
@@ -56,12 +56,12 @@ def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -
 
 
 def _within(stmt: Stmt, scope: Scope) -> Scope:
-    """Every thread takes part in a cooperative section, whatever guards are around it."""
+    """Returns the scope inside `stmt`. In a cooperative section, guards on threads do not hold."""
     return scope.uniform if isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE else scope
 
 
 def code_size(stmt: Stmt) -> int:
-    """How many stores `stmt` will have once it is unrolled."""
+    """Returns how many stores `stmt` will have once it is unrolled."""
     size = 1 if isinstance(stmt, Store) else sum(map(code_size, children(stmt)))
     if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
         return size * (as_int(stmt.extent) or 1)

@@ -1,8 +1,8 @@
 """Decides where each buffer lives: on the stack if it is small, else in a slot of the workspace.
 
-A slot is taken from a buffer's first use in its block to its last, and is then free for another,
-so a long chain of stages needs two slots, not one for each stage. For a GPU, the workspace is in
-its memory, and has every buffer that passes from one kernel to another.
+A buffer holds its slot from its first use to its last, and the slot is then reused. So a long chain
+of stages needs only two slots. On a GPU, the workspace is in device memory, and holds every buffer
+that passes from one kernel to another.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ TOO_MANY_BYTES = 16 * MAX_BUFFER_BYTES  # more than the address space, so asking
 
 
 def plan_storage(function: Function, target: Target) -> Function:
-    """Gives each buffer its place, and the function its workspace."""
+    """Assigns each buffer to the stack or to a slot, and records the slots in the function."""
     planner = _Planner(is_for_gpu=bool(target.gpu))
     body = planner.visit(function.body, per_thread=False)
     return replace(function, body=body, workspace=tuple(planner.slots))
@@ -96,17 +96,17 @@ class _Planner:
         return buffer in self._on_stack
 
     def _take(self, size: Expr, per_thread: bool) -> int:
-        """The free slot that is nearest in size, grown if need be, or else a new one."""
+        """Returns the free slot that is nearest in size, grown if need be, or else a new one."""
         candidates = [n for n in self._free if self.slots[n].per_thread == per_thread]
         if not candidates:
             self.slots.append(Slot(size, per_thread))
             return len(self.slots) - 1
 
-        def misfit(n: int) -> float:
+        def distance(n: int) -> float:
             gap = 0 if self.slots[n].bytes is size else as_int(self.slots[n].bytes - size)
             return math.inf if gap is None else abs(gap)
 
-        best = min(candidates, key=misfit)
+        best = min(candidates, key=distance)
         self._free.remove(best)
         if self.slots[best].bytes is not size:
             self.slots[best] = Slot(arith.maximum(self.slots[best].bytes, size), per_thread)
@@ -114,7 +114,7 @@ class _Planner:
 
 
 def _bytes(buffer: Buffer, alignment: int) -> Expr:
-    """The size in whole cache lines. A symbolic one that is over the limit is TOO_MANY_BYTES."""
+    """Returns a buffer's size, rounded up. A symbolic size over the limit gives TOO_MANY_BYTES."""
     factors = [index(buffer.type.bytes), *(arith.maximum(n, 0) for n in buffer.extents)]
     size = arith.ceildiv(arith.product(factors), alignment) * alignment
     if (known := as_int(size)) is None:

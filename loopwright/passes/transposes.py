@@ -1,8 +1,9 @@
 """Turns runs of strided vector accesses into contiguous ones, transposed in registers.
 
-Four strided loads of float32 whose first lanes are neighbours, `A[ramp(x + n, stride, lanes)]` for
-n in 0..3, read 16 contiguous bytes for each lane. Those pieces are loaded instead, and every 4 x 4
-block is transposed where it lies, which all SIMD instruction sets do well. Stores go the other way.
+Take four strided loads of float32, `A[ramp(x + n, stride, lanes)]` for n in 0..3. Together they
+read 16 contiguous bytes, a *piece*, for each lane. The pieces are loaded instead, and each 4 x 4
+block is transposed by shuffles, which every SIMD instruction set does well. Stores go the other
+way.
 """
 
 from __future__ import annotations
@@ -41,12 +42,12 @@ def transpose_tiles(function: Function, target: Target) -> Function:
 
 
 def piece_length(element_bytes: int) -> int:
-    """How many neighbours make a block that can be transposed in registers."""
+    """Returns the side of the square block of elements that is transposed in registers."""
     return min(PIECE_BYTES // element_bytes, _LONGEST_PIECE)
 
 
 def _with_loads(stores: Sequence[Store]) -> list[Store]:
-    """The loads that are replaced all run anyway, and nothing changes what they read meanwhile."""
+    """Rewrites the strided loads that always run, from buffers that `stores` do not write."""
     written = {store.target for store in stores}
     certain = unconditional(*(store.value for store in stores))
     found = (x for x in certain if isinstance(x, Load) and x.source not in written)
@@ -87,19 +88,19 @@ def _may_reorder(target: Source, run: Sequence[Store]) -> bool:
     ramps = [store.indices[0] for store in run]
     if any(x.source is target for x in loads(*(store.value for store in run))):
         return False
-    places = []
+    offsets = []
     for ramp in ramps:
         if not isinstance(ramp, Ramp) or not isinstance(ramps[0], Ramp):
             return False
         gap = Linear.of(ramp.base) - Linear.of(ramps[0].base)
         if gap.terms:
             return False
-        places += [gap.constant + lane * ramp.stride for lane in range(ramp.lanes)]
-    return len(set(places)) == len(places)
+        offsets += [gap.constant + lane * ramp.stride for lane in range(ramp.lanes)]
+    return len(set(offsets)) == len(offsets)
 
 
 def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
-    """Strided accesses whose starts are neighbours, a piece at a time. The last may overlap."""
+    """Groups strided accesses with consecutive starts into tiles. The last two may overlap."""
     families: dict[object, dict[int, Load]] = defaultdict(dict)
     for element in elements:
         ramp, length = next(iter(element.indices), None), piece_length(element.type.bytes)
@@ -118,7 +119,7 @@ def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
 
 
 def _pieces(tile: Sequence[Load]) -> list[Load]:
-    """For each lane, the contiguous elements that it has in `tile`."""
+    """Returns one contiguous access for each lane, which covers that lane's elements in `tile`."""
     (ramp,) = tile[0].indices
     assert isinstance(ramp, Ramp)
     starts = (Linear.of(ramp.base) + lane * ramp.stride for lane in range(ramp.lanes))

@@ -27,7 +27,7 @@ _MAX_UNROLLED = 8  # vectors; a register tile is never wider
 
 
 def fit_vectors(function: Function, target: Target) -> Function:
-    """Leaves only vectorized loops of a constant extent that suits the target's registers."""
+    """Splits each vectorized loop into vectors of a constant width that suits the target."""
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, visit)
@@ -42,18 +42,18 @@ def fit_vectors(function: Function, target: Target) -> Function:
 
 def _fit(loop: For, target: Target) -> Stmt:
     count = as_int(loop.extent)
-    if not _lanes_keep_step(loop):
+    if not _runs_in_lockstep(loop):
         return replace(loop, kind=_plain_kind(count))
     lanes = target.vector_bytes // _widest_element(loop.body)
     if _gains_from_interleaving(loop.body):
         lanes *= next((n for n in (4, 3, 2) if count and count % (n * lanes) == 0), 1)
     if count is not None and count <= lanes:
         return loop
-    return cut(loop, lanes)
+    return split_into_vectors(loop, lanes)
 
 
-def cut(loop: For, lanes: int) -> Stmt:
-    """A vectorized loop as a loop over vectors of that many lanes, and one for the rest."""
+def split_into_vectors(loop: For, lanes: int) -> Stmt:
+    """Splits a vectorized loop into a loop over vectors of `lanes` lanes, and a remainder."""
     count, vector = as_int(loop.extent), Var(INDEX, f"{loop.var.name}.vector")
 
     def vector_loop(start: Expr, width: int) -> Stmt:
@@ -71,10 +71,11 @@ def cut(loop: For, lanes: int) -> Stmt:
 
 
 def _gains_from_interleaving(body: Stmt) -> bool:
-    """The math functions are long chains of dependent steps. LLVM cuts a vector that is too wide
-    into registers step by step, which interleaves the chains, so that the CPU can overlap them.
+    """Whether `body` runs faster on vectors that are several registers wide.
 
-    But an accumulator stays in registers only if every access to it has the width of one.
+    A math function is a long chain of dependent steps. LLVM splits a wide vector step by step,
+    which interleaves several chains so that the CPU can overlap them. But an accumulator stays in
+    registers only if every access to it is one register wide.
     """
     touched = (x.source for stmt in statements(body) for x in accesses(stmt))
     if any(isinstance(buffer, Buffer) and buffer.is_accumulator for buffer in touched):
@@ -86,7 +87,7 @@ def _plain_kind(count: int | None) -> LoopKind:
     return LoopKind.UNROLLED if count and count <= _MAX_UNROLLED else LoopKind.SERIAL
 
 
-def _lanes_keep_step(loop: For) -> bool:
+def _runs_in_lockstep(loop: For) -> bool:
     """Whether every lane runs the same inner loops, and none of those is a vector loop itself."""
     return not any(
         inner.kind is LoopKind.VECTORIZED
@@ -98,6 +99,6 @@ def _lanes_keep_step(loop: For) -> bool:
 
 
 def _widest_element(body: Stmt) -> int:
-    """In bytes. Halves are computed in float32."""
+    """Returns the bytes of the widest data type. A 16-bit float counts as a float32."""
     data = (node.type for node in all_nodes(body) if node.type is not INDEX)
     return max((4 if dtype.is_half else dtype.bytes for dtype in data), default=1)

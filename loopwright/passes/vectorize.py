@@ -1,8 +1,8 @@
 """Replaces each vectorized loop by one run of its body on vectors.
 
 The loop's variable becomes a ramp, and whatever depends on it becomes a vector. A condition that
-does is a mask, which the nodes already allow for. A buffer allocated in the loop gets a copy for
-each lane.
+depends on it becomes a mask, which `If` and `Select` accept as they are. A buffer that is allocated
+in the loop gets a copy for each lane.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ from loopwright.ir.stmt import (
     block,
 )
 from loopwright.ir.visit import map_parts, nodes, rebuild, unconditional
-from loopwright.passes.shuffled_loads import patterned
+from loopwright.passes.shuffled_loads import as_shuffled_loads
 from loopwright.target import Target
 
 
@@ -94,10 +94,10 @@ class _Vectorizer:
 
     def expr(self, root: Expr) -> Expr:
         done: dict[Expr, Expr] = {self._var: Ramp(ZERO, 1, self._lanes)}
-        for node in () if self._is_masked else unconditional(root):
-            is_plain = isinstance(node, Load) and node.source not in self._widened
-            if is_plain and (vector := patterned(node, self._var, self._lanes)) is not None:  # type: ignore[arg-type]
-                done[node] = vector
+        certain = () if self._is_masked else unconditional(root)
+        for load in (x for x in certain if isinstance(x, Load) and x.source not in self._widened):
+            if (vector := as_shuffled_loads(load, self._var, self._lanes)) is not None:
+                done[load] = vector
         for node in nodes(root):
             if node not in done:
                 done[node] = self._node(node, [done[x] for x in node.operands])
@@ -131,7 +131,7 @@ class _Vectorizer:
 
 
 def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
-    """Keeps linear indices as ramps, so that contiguous accesses can be recognised."""
+    """Applies `op` to linear indices, keeping them ramps so that contiguous accesses show."""
     if a.type.scalar is not INDEX or not all(
         isinstance(x, Ramp) or x.type is INDEX for x in (a, b)
     ):
@@ -142,7 +142,7 @@ def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
     if op is Op.MUL and (factor := as_int(a) or as_int(b)):
         return Ramp(x * y, (s + t) * factor, lanes)
     if op in COMPARISONS and (reach := abs(s - t) * lanes + 1) < 2**31:
-        # The lanes differ by little, so with the gap clamped, half the bits decide the mask.
+        # The lanes differ by little, so with the gap clamped the mask can be computed in 32 bits.
         gap = arith.cast(arith.maximum(arith.minimum(y - x, reach), -reach), INT32)
         return Apply(op, (Ramp(Const(INT32, 0), s - t, lanes), Broadcast(gap, lanes)))
     return None

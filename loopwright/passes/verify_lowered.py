@@ -1,4 +1,4 @@
-"""Checks that a schedule, or a pipeline of the user's, has left nothing that a CPU cannot run."""
+"""Checks that the passes have left nothing that the CPU back end cannot emit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def verify_lowered(function: Function, target: Target) -> None:
 
 
 def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:
-    """Each is a part that cannot be emitted, with the name of the pass that removes it."""
+    """Raises an error for the first leftover: a piece of IR, and the pass that removes it."""
     for part, remedy in leftovers:
         raise LoopwrightError(
             f"the passes left `{str(part).splitlines()[0]}`, which cannot be emitted.\n"

@@ -26,7 +26,7 @@ __all__ = [
 
 # TVM keeps these two builders of expressions in its runtime. They load the compiler when called.
 def const(value: float, dtype: object = None) -> "Expr":
-    """The same as `te.const`."""
+    """Returns a constant expression, as `te.const` does."""
     from loopwright.te import expressions
 
     return expressions.const(value, dtype)

@@ -1,4 +1,7 @@
-"""The careful way to call a kernel: says what is wrong with an argument, or else converts it."""
+"""The slow path of a call: it converts each argument, or explains what is wrong with it.
+
+It runs only when the native fast path, in `entry.py`, has declined the arguments.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +31,8 @@ MISSING = object()
 class Arguments:
     """The arguments of one call, checked, and laid out in `slots` as native code takes them.
 
-    An array that is strided, unaligned or byte-swapped is copied. `write_back` undoes that.
-    If outputs are MISSING, it only works out the `shapes`, and waits for `add_outputs`.
+    An array that is strided, unaligned or byte-swapped is copied, and `write_back` copies outputs
+    back. If the outputs are MISSING, this only works out their `shapes`: call `add_outputs` next.
     """
 
     def __init__(self, signature: Signature, extents_address: int, values: Sequence[Any]) -> None:
@@ -72,15 +75,12 @@ class Arguments:
 
     def write_back(self) -> None:
         for position, array in self._passed.items():
-            given = self._given[position]
-            if (
-                self._signature.params[position].is_output
-                and array.ctypes.data != given.ctypes.data
-            ):
+            given, is_output = self._given[position], self._signature.params[position].is_output
+            if is_output and array.ctypes.data != given.ctypes.data:
                 given[...] = array
 
     def _scalar(self, position: int, param: Param, value: Any) -> int:
-        """The bits of the slot: those of a float64, or of a 64-bit integer."""
+        """Returns the bits of a scalar's slot: those of a float64, or of a 64-bit integer."""
         dtype = dtypes.parse(param.dtype)
         try:
             number = _as_float(value) if dtype.is_float else _as_integer(value)
@@ -102,10 +102,8 @@ class Arguments:
             array = self._view(position, value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             wanted = f"a {param.dtype} array of shape {param.shape_text}"
-            reason = f" ({error})" * (
-                hasattr(value, "__dlpack__") or "__cuda_array_interface__" in dir(value)
-            )
-            self._refuse(position, wanted, type(value).__name__ + reason)
+            is_array = hasattr(value, "__dlpack__") or "__cuda_array_interface__" in dir(value)
+            self._refuse(position, wanted, type(value).__name__ + f" ({error})" * is_array)
         if array.dtype.name != param.dtype:
             self._refuse(position, f"dtype {param.dtype}", array.dtype.name)
         if array.ndim != len(param.shape or ()):
@@ -124,7 +122,7 @@ class Arguments:
             self.slots[position] = self._given[param].shape[dimension]
 
     def _other_source(self, position: int, name: str) -> tuple[int, int]:
-        """A dimension of an input that is just this size, found by trying two odd values for it."""
+        """Finds an input's dimension that equals a size, by trying two unlikely values for it."""
         trials = []
         for value in (1_000_003, 77_777_777_777):
             slots = self.slots.copy()
@@ -140,7 +138,7 @@ class Arguments:
         return min(sources)
 
     def _shapes(self, slots: Array) -> dict[int, tuple[int, ...]]:
-        """Of each array, as they follow from the scalars and sizes."""
+        """Returns the shape that each array must have, given the scalars and sizes in `slots`."""
         ranks = {
             n: len(x.shape) for n, x in enumerate(self._signature.params) if x.shape is not None
         }
@@ -172,7 +170,7 @@ class Arguments:
         raise LoopwrightError(f"{self._signature.name}: {argument}: expected {wanted}, got {got}.")
 
     def _view(self, position: int, value: Any) -> Array:
-        """A NumPy array over the memory of `value`."""
+        """Returns a NumPy array over the memory of `value`."""
         if device_view(value) is not None:
             self._refuse(
                 position, 'an array on the CPU, as the target is not "cuda"', "one on a GPU"
@@ -195,7 +193,7 @@ class Arguments:
 
 
 def _as_float(value: Any) -> float:
-    """As the native entry converts it. `float` would also parse a string."""
+    """Converts a number as the native entry does. `float()` would also parse a string."""
     if isinstance(value, np.complexfloating):
         raise TypeError
     return math.ldexp(value, 0)

@@ -1,4 +1,4 @@
-"""The arguments of a call on a GPU, and the stream that it belongs on."""
+"""The slow path of a call on a GPU: it checks and copies the arguments, and picks the stream."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from loopwright.runtime.signature import Signature
 
 
 class DeviceArguments(Arguments):
-    """An array on the GPU is passed as it is. One on the CPU is copied there, and back."""
+    """Passes an array on the GPU as it is. One on the CPU is copied there, and back if written."""
 
     def __init__(
         self, signature: Signature, extents_address: int, values: Sequence[Any], device: int = 0
     ) -> None:
-        """`device` is used if no array is on one."""
+        """`device` is the GPU to use if none of the arrays is on one."""
         self.device = device
         self._views: dict[int, DeviceView] = {}
         self._copies: dict[int, ndarray.NDArray] = {}
@@ -30,19 +30,16 @@ class DeviceArguments(Arguments):
 
     @contextmanager
     def queue(self, stream: Any) -> Iterator[int]:
-        """Gives the stream to launch on. With none given, it is that of the arrays' library.
+        """Yields the stream to launch on: `stream`, or else that of the arrays' library.
 
-        It then waits for the other arrays' streams, and they wait for it. An array whose stream is
-        unknown is waited for here.
+        In the second case, the launch is ordered with the streams of all the arrays, both ways. If
+        an array's stream is unknown, this waits for the GPU before the launch and after it.
         """
         params = self._signature.params
         views = [self._views[n] for n in sorted(self._views, key=lambda n: not params[n].is_output)]
         known = dict.fromkeys(view.stream for view in views if view.stream is not None)
-        chosen = (
-            next(filter(None, known), streams.DEFAULT)
-            if stream is None
-            else streams.handle_of(stream)
-        )
+        default = next(filter(None, known), streams.DEFAULT)
+        chosen = default if stream is None else streams.handle_of(stream)
         others = [other for other in known if other != chosen and stream is None]
         must_wait = any(view.stream is None for view in views)
         with streams.on_device(self.device):
@@ -64,7 +61,7 @@ class DeviceArguments(Arguments):
                 self._given[position][...] = copy.numpy()
 
     def _view(self, position: int, value: Any) -> Array:
-        """For an array on the GPU, one with no memory that has its shape and its dtype."""
+        """Returns a NumPy view. For an array on the GPU, it is a dummy of that shape and dtype."""
         if (view := device_view(value)) is None:
             return super()._view(position, value)
         if not view.is_contiguous:
@@ -86,12 +83,12 @@ class DeviceArguments(Arguments):
         return max(a.address, b.address) < min(a.address + a.bytes, b.address + b.bytes)
 
     def _pass_arrays(self) -> None:
-        homes = {streams.device_of(view.address) for view in self._views.values() if view.bytes}
-        if len(homes) > 1:
+        devices = {streams.device_of(view.address) for view in self._views.values() if view.bytes}
+        if len(devices) > 1:
             raise LoopwrightError(
-                f"{self._signature.name}: the arrays must be on one GPU, not on {sorted(homes)}."
+                f"{self._signature.name}: the arrays must be on one GPU, not on {sorted(devices)}."
             )
-        self.device = min(homes, default=self.device)
+        self.device = min(devices, default=self.device)
         for position, array in self._given.items():
             view = self._views.get(position)
             if view is None:

@@ -30,7 +30,7 @@ class DeviceView:
     is_writable: bool
     stream: int | None  # the one that its library queues work on, if that is known
     capsule: object = None  # keeps the memory alive, where the array itself may not
-    record: bytes = b""  # the same for a native entry, once one has been given it
+    record: bytes = b""  # caches this view as `entry.py` packs it for native code
 
     @property
     def bytes(self) -> int:
@@ -38,7 +38,7 @@ class DeviceView:
 
 
 def device_view(value: Any) -> DeviceView | None:
-    """None for anything that is not on a GPU."""
+    """Describes the memory of an array on a GPU. Returns None for anything else."""
     kind: type = type(value)
     return _reader(kind)(value)
 
@@ -74,7 +74,7 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
 
 
 def _from_tensor(tensor: Any) -> DeviceView | None:
-    """PyTorch's interface and its stream objects are made in Python, at several times this cost."""
+    """Reads a PyTorch tensor directly. Its array interface would cost several times as much."""
     if not tensor.is_cuda or tensor.is_sparse or tensor.requires_grad or not tensor.is_contiguous():
         return _from_protocols(tensor)
     if tensor.is_neg():
@@ -92,7 +92,7 @@ def _described(
     element: object,  # a typestr, or PyTorch's dtype
     stream: int | None,
 ) -> DeviceView:
-    """Allocators hand out the same addresses again and again, so most calls hit the cache."""
+    """Makes a view. Allocators reuse the same addresses, so most calls hit this cache."""
     name = str(element).removeprefix("torch.")
     dtype = dtypes.BFLOAT16.numpy if name == "bfloat16" else np.dtype(name)
     address, shape = int(address or 0), tuple(map(int, shape))
@@ -102,7 +102,7 @@ def _described(
 
 
 def _from_dlpack(value: Any) -> DeviceView:
-    # The default stream then waits for the array's own.
+    # `stream=1` asks the array's library to make the default stream wait for the array's own.
     address, shape, strides, dtype, is_writable, capsule = dlpack.unpack(value, stream=1)
     is_contiguous = _is_contiguous(address, shape, strides, dtype)
     return DeviceView(address, shape, dtype, is_contiguous, is_writable, None, capsule)

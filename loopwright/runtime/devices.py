@@ -1,4 +1,4 @@
-"""The places where kernels run."""
+"""The devices that kernels run on: the CPU, and each GPU."""
 
 from __future__ import annotations
 
@@ -21,23 +21,23 @@ _entered: ContextVar[tuple[Device, ...]] = ContextVar("devices", default=())
 
 @dataclass(frozen=True)
 class Device:
-    """Inside `with device:`, the operations of `loopwright.numpy` run on it."""
+    """A CPU or a GPU. Inside `with device:`, the operations of `loopwright.numpy` run on it."""
 
     kind: str
     id: int = 0
 
     @property
     def exist(self) -> bool:
-        """Whether kernels can run on it here."""
+        """Whether this machine has the device."""
         return self.kind == "cpu" or self.id in range(libcuda.device_count())
 
     def sync(self) -> None:
-        """Waits for the work that was started on it. A call on a CPU returns when it is done."""
+        """Waits for the work queued on a GPU. On a CPU, calls are synchronous already."""
         if self.kind == "cuda":
             streams.wait_for_device(self.id)
 
     def create_stream(self) -> Stream:
-        """A new stream on this GPU, for a call's `stream=`."""
+        """Returns a new stream on this GPU, for a call's `stream=`."""
         if self.kind != "cuda":
             raise LoopwrightError(f"only a GPU has streams, and this is {self}.")
         return Stream(self.id)
@@ -56,23 +56,23 @@ class Device:
 
 
 def current_gpu() -> Device | None:
-    """The device of the innermost `with`, if that is a GPU."""
+    """Returns the device of the innermost `with device:` block if it is a GPU, or else None."""
     entered = _entered.get()
     return entered[-1] if entered and entered[-1].kind == "cuda" else None
 
 
 def cpu(id: int = 0) -> Device:
-    """This machine's CPU, with all its cores."""
+    """Returns this machine's CPU, with all its cores."""
     return Device("cpu", id)
 
 
 def cuda(id: int = 0) -> Device:
-    """One of this machine's NVIDIA GPUs."""
+    """Returns one of this machine's NVIDIA GPUs."""
     return Device("cuda", id)
 
 
 def device(kind: Device | Target | str, id: int = 0) -> Device:
-    """The device of a kind, such as "cpu", or the one that runs code for a target."""
+    """Returns the device of a kind, such as "cpu", or the one that runs code for a target."""
     if isinstance(kind, Device):
         return kind
     name = str(kind).strip().partition(" ")[0]

@@ -3,20 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import (
-    POINTER,
-    PYFUNCTYPE,
-    c_char_p,
-    c_int,
-    c_int32,
-    c_int64,
-    c_uint8,
-    c_uint16,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-    py_object,
-)
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -31,62 +17,65 @@ _BOOL = 6
 _VERSION = (1, 0)  # later minor versions only add kinds of element and of device
 _READ_ONLY, _IS_COPIED = 1, 2
 
-_has_name = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_pointer_in = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+_CAPSULE = (ctypes.py_object, ctypes.c_char_p)  # the arguments: a capsule, and its name
+_has_name = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE)(("PyCapsule_IsValid", ctypes.pythonapi))
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, *_CAPSULE)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _DLTensor(ctypes.Structure):
     _fields_ = (
-        ("data", c_void_p),
-        ("device", c_int32 * 2),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
 class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
-        ("version", c_uint32 * 2),
-        ("manager_ctx", c_void_p),
-        ("deleter", c_void_p),
-        ("flags", c_uint64),
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
         ("dl_tensor", _DLTensor),
     )
 
 
 class Unpacked(NamedTuple):
-    """Where the elements of a DLPack tensor are, for as long as `capsule` lives."""
+    """The memory of a DLPack tensor. It is valid for as long as `capsule` lives."""
 
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in bytes
     dtype: np.dtype[Any]
-    is_writable: bool  # so that its owner sees what is written
-    capsule: object  # it is left unused, so it frees the tensor when it goes
+    is_writable: bool  # False also for a copy, as the owner would not see the writes
+    capsule: object  # we never consume it, so it frees the tensor when it is collected
 
 
 def holds_bfloat16(value: object) -> bool:
-    """For an array of any library. Neither NumPy's DLPack nor a typestr can say so."""
+    """Whether an array of any library is of bfloat16, which NumPy's protocols cannot express."""
     return str(getattr(value, "dtype", "")).endswith("bfloat16")
 
 
 def unpack(value: Any, **options: int) -> Unpacked:
-    """The tensor that `value.__dlpack__(**options)` gives, in either of DLPack's two forms."""
+    """Reads the tensor that `value.__dlpack__(**options)` gives, versioned or not."""
     try:
         capsule = value.__dlpack__(max_version=_VERSION, **options)
-    except TypeError:  # it is from before there were versions
+    except TypeError:  # an older producer, which takes no max_version
         capsule = value.__dlpack__(**options)
     if _has_name(capsule, b"dltensor_versioned"):
         held = _DLManagedTensorVersioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
         if held.version[0] != _VERSION[0]:
             raise BufferError(f"it has version {held.version[0]} of DLPack")
         tensor, is_writable = held.dl_tensor, not held.flags & (_READ_ONLY | _IS_COPIED)
-    else:  # that form has no flags. JAX's arrays have `at`, for want of assignment
+    else:  # this form has no read-only flag, but JAX's immutable arrays are known by their `at`
         tensor = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
         is_writable = not hasattr(value, "at")
     name = "bool" if tensor.code == _BOOL else f"{_KINDS.get(tensor.code, 'unknown')}{tensor.bits}"
@@ -102,12 +91,12 @@ def unpack(value: Any, **options: int) -> Unpacked:
 
 
 def host_view(value: Any) -> np.ndarray[Any, Any]:
-    """A NumPy array over the memory of `value`, or else a read-only copy."""
+    """Returns a NumPy array over the memory of `value`, or failing that a read-only copy."""
     if holds_bfloat16(value):
         return _bfloat16_view(value)
     try:
         return np.from_dlpack(value, copy=False)
-    except TypeError:  # it is from before the option, and before flags that could tell of a copy
+    except TypeError:  # an older producer, which has neither `copy=` nor the flag that marks a copy
         return np.from_dlpack(value)
     except BufferError:
         copy = np.from_dlpack(value)

@@ -1,4 +1,4 @@
-"""Reads what must be known of a shared library before the system's loader is given it."""
+"""Parses enough of an ELF file to check a shared library before the system's loader sees it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ _SONAME = 14
 
 
 class Elf(NamedTuple):
-    """What the header and the list of sections say of a file."""
+    """What the header and the section table say about a file."""
 
     architecture: str
     is_shared: bool
-    sections: dict[str, range]  # the addresses of each, from where the file is loaded
+    sections: dict[str, range]  # the addresses of each, relative to the load address
     soname: str | None  # None also if the section table was stripped
 
 
@@ -44,7 +44,7 @@ def _soname(content: bytes, sections: dict[str, tuple[range, int]]) -> str | Non
 
 
 def _sections(content: bytes) -> dict[str, tuple[range, int]]:
-    """The addresses of each, and its offset in the file."""
+    """Returns the addresses of each section, and its offset in the file."""
     start, size, count, names = struct.unpack_from("<40xQ10xHHH", content)
     rows = [struct.unpack_from("<I12xQQQ24x", content, start + n * size) for n in range(count)]
     return {

@@ -1,4 +1,7 @@
-"""Makes a built-in function of the native entry, which checks and calls with no Python between."""
+"""The fast path of a call: a CPython built-in function that checks and calls in native code.
+
+The native code is `codegen/llvm/native/python.ll`. This module builds the table that it reads.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _CPYTHON = (
     "PyEval_RestoreThread",
 )
 _METH_FASTCALL = 0x80
-_MAX_PARAMS = 1024  # the native entry keeps what it knows of each on the stack
+_MAX_PARAMS = 1024  # the native entry keeps a record of each on the stack
 _INTEGER, _FLOAT = 0, 1
 _C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400  # NumPy's flags
 _INPUT, _OUTPUT = _C_CONTIGUOUS | _ALIGNED, _C_CONTIGUOUS | _ALIGNED | _WRITEABLE
@@ -47,7 +50,7 @@ class _MethodDef(ctypes.Structure):
 
 
 def fast_entry(library: Library, position: int, threads: int) -> Callable[..., int]:
-    """The entry for one function. For a GPU, it also takes `stream=`."""
+    """Returns the built-in that calls one function of a library. On a GPU it takes `stream=`."""
     signature = library.signatures[position]
     params = signature.params
     if len(params) > _MAX_PARAMS:
@@ -65,12 +68,12 @@ def fast_entry(library: Library, position: int, threads: int) -> Callable[..., i
 
 
 def decline(*args: Any, stream: Any = None) -> int:
-    """The entry of a function that has no native one."""
+    """Serves as the fast path of a function that has none, by declining every call."""
     return DECLINED
 
 
 def _on_device_arrays(entry: Callable[..., int], params: Sequence[Param]) -> Callable[..., int]:
-    """Hands each array over as a `%record`. It declines a call in which streams must be ordered."""
+    """Wraps `entry` to pass each array as a `%record`. It declines arrays on different streams."""
     arrays, count = [n for n, param in enumerate(params) if param.shape is not None], len(params)
 
     def call(*args: Any, stream: Any = None) -> int:
@@ -113,7 +116,7 @@ def _describe(param: Param) -> tuple[int, int, int, int]:
 
 
 def _method(python_address: int) -> bytes:
-    """A `PyMethodDef`. As bytes, it is safe from the collector while its function is in a cycle."""
+    """Returns a `PyMethodDef`, as bytes so that the cycle collector cannot clear it too early."""
     functions = [ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p) for name in _CPYTHON]
     facts = [object.__basicsize__, id(np.ndarray), *functions]
     entry = CFUNCTYPE(c_void_p, *[c_void_p] * len(facts))(python_address)(*facts)

@@ -1,4 +1,4 @@
-"""Finds the C functions that kernels call. `codegen/resolver.py` does the same for an export."""
+"""Finds the C functions that JIT kernels call. `codegen/export/resolver.py` does it for exports."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from loopwright.runtime.loader import SharedObject
 
 
 class _Version(NamedTuple):
-    """Which file a path led to, and when that was last written."""
+    """Identifies a file, and the time when it was last written."""
 
     device: int
     inode: int
@@ -41,7 +41,7 @@ class Extern(NamedTuple):
 
 
 def find(name: str, library: str) -> Extern:
-    """Looks in the file that is at `library` now or, if that is "", in this process and in libm."""
+    """Finds a function in the file now at `library` or, if that is "", in this process and libm."""
     for owner in (_open(library),) if library else (SharedObject(None), SharedObject("libm.so.6")):
         with suppress(ValueError):
             return Extern(owner.address_of(name), owner)
@@ -50,7 +50,7 @@ def find(name: str, library: str) -> Extern:
 
 
 def c_function(name: str, library: str, types: Sequence[Any]) -> Callable[..., Any]:
-    """The function, for Python to call. `types` are the ctypes of its result and parameters."""
+    """Returns a C function that Python can call. `types` has its result and parameter ctypes."""
     address, owner = find(name, library)
     function = ctypes.CFUNCTYPE(*types)(address)
     vars(function)["owner"] = owner
@@ -58,7 +58,7 @@ def c_function(name: str, library: str, types: Sequence[Any]) -> Callable[..., A
 
 
 def _open(library: str) -> SharedObject:
-    """The file itself and no copy: it may share state with the program, or need its neighbours."""
+    """Loads the file itself, not a copy: it may share state with the program, or use $ORIGIN."""
     try:
         version = _Version.at(library)
     except OSError as error:
@@ -80,7 +80,7 @@ def _open(library: str) -> SharedObject:
 
 
 def _release(library: str, version: _Version) -> bool:
-    """Whether it is safe to unload, which runs the library's code."""
+    """Forgets a library, and returns whether it is safe to unload, which runs its code."""
     with suppress(OSError):
         if _Version.at(library).overwrote(version):
             return False
@@ -89,10 +89,10 @@ def _release(library: str, version: _Version) -> bool:
 
 
 def _spelling(path: str, inode: int) -> str:
-    """A way to write `path` that is this file's alone: `/lib/.//./libf.so` for inode 0b101.
+    """Spells `path` in a way that is unique to the file: `/lib/.//./libf.so` for inode 0b101.
 
-    The loader answers a name that it has seen with the code that it saw there then. Given a new
-    name, it compares inodes, and so shares a library only if that is the same file.
+    For a path that it has seen, the system's loader returns the old code even if the file was
+    replaced. For a new spelling it compares inodes, so it reuses a library only if that is right.
     """
     folder, name = os.path.split(path)
     bits = ("./" if inode >> n & 1 else "/" for n in range(inode.bit_length()))

@@ -1,6 +1,6 @@
-"""A GPU's primary context, memory, streams and events, through PyCUDA.
+"""Manages memory, streams and events on a GPU, through PyCUDA.
 
-The context is current only while it is used, so other libraries in the process see no change.
+The GPU's primary context is current only during each operation, so other libraries see no change.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from loopwright.errors import LoopwrightError
 
 
 class Memory:
-    """Bytes on a GPU. A copy to or from them first waits for all that GPU's work."""
+    """An allocation on a GPU. A copy to or from it first waits for all the work on that GPU."""
 
     def __init__(self, device: int, size: int) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class Memory:
             pycuda.Context.synchronize()
             if source.size:
                 pycuda.memcpy_htod(self._allocation, source.reshape(-1).view("u1"))
-            pycuda.Context.synchronize()  # the call returns once it has taken the data, no later
+            pycuda.Context.synchronize()  # the copy may return before the data has arrived
 
     def read_into(self, target: NDArray[Any]) -> None:
         with _current(self._device) as pycuda:
@@ -58,7 +58,7 @@ class Stream:
 
 
 def seconds_of(device: int, work: Callable[[], None]) -> float:
-    """How long the GPU takes over the `work` that is queued on its default stream."""
+    """Returns how long the GPU takes over what `work` queues on its default stream."""
     with _current(device) as pycuda:
         pycuda.Context.synchronize()
         start, end = pycuda.Event(), pycuda.Event()
@@ -86,10 +86,10 @@ def _current(device: int) -> Iterator[Any]:
 
 
 def _when_dropped(owner: object, device: int, free: Callable[[], None]) -> None:
-    """PyCUDA would not free anything from a thread in which its context is not current."""
+    """Calls `free` when `owner` is collected, with the context current, as PyCUDA requires."""
 
     def finish() -> None:
-        with suppress(LoopwrightError), _current(device):  # a failed context has lost it already
+        with suppress(LoopwrightError), _current(device):  # a failed context has freed it already
             free()
 
     weakref.finalize(owner, finish)

@@ -1,4 +1,4 @@
-"""Native code in this process, from the JIT or from a file. Both show the same table of pointers:
+"""Loads an exported library, and reads the table of pointers that it and JIT code both have:
 
     manifest, python, repeat, then (call, extents) for each function
 
@@ -37,7 +37,7 @@ _opened: weakref.WeakValueDictionary[bytes, Library] = weakref.WeakValueDictiona
 
 
 class Library:
-    """The functions in the tables at `addresses`. Whatever runs one holds on to the library."""
+    """The native functions in the tables at `addresses`. The code stays loaded while this lives."""
 
     content: bytes | mmap.mmap = b""  # of the file, if it came from one, for pickling
 
@@ -56,12 +56,12 @@ class Library:
 
 
 def load_library(content: bytes, name: str) -> Library:
-    """Loads a library, until nothing refers to it. `name` stands for it in errors."""
+    """Loads a library from its bytes, until nothing refers to it. `name` is for error messages."""
     digest = hashlib.sha256(content).digest()
     if library := _opened.get(digest):
         return library
     sections = _inspect(content, name)
-    # The system's loader would answer a path that it has seen with the code it saw there then.
+    # A private copy, since for a path that it has seen, the system's loader returns the old code.
     with temporary_folder() as folder, writing_temporaries():
         with (copy := folder / "library.so").open("w+b") as file:
             file.write(content)
@@ -81,7 +81,7 @@ def load_library(content: bytes, name: str) -> Library:
     tables = [c_int64.from_address(loaded.base + at).value for at in listed[::8]]
     library = Library(tables, keep_alive=loaded)
     library.content = kept
-    if not failures:  # or else it calls other libraries, which may have changed by the next time
+    if not failures:  # one that calls other libraries is not reused, as those may change
         _opened[digest] = library
     return library
 
@@ -89,7 +89,7 @@ def load_library(content: bytes, name: str) -> Library:
 def _inspect(content: bytes, name: str) -> dict[str, range]:
     """Returns the file's sections, after checking that it is a whole library for this machine.
 
-    The loader crashes on a file that is cut short, and runs code in a foreign one.
+    The system's loader would crash on a truncated file, and run the code of a foreign one.
     """
     foreign = LoopwrightError(f"{name} is not a library that Loopwright exported.")
     if content.startswith(b"!<arch>") and MANIFEST_MARK in content:
@@ -118,7 +118,7 @@ def _inspect(content: bytes, name: str) -> dict[str, range]:
 
 
 def require_valid_thread_count() -> None:
-    """Native code ignores a value that it cannot use. From Python, we can do better."""
+    """Refuses a bad LOOPWRIGHT_NUM_THREADS, which native code would silently ignore."""
     text = os.environ.get("LOOPWRIGHT_NUM_THREADS", "").strip()
     if text and not (text.isascii() and text.isdigit() and 1 <= int(text) <= _MAX_THREADS):
         raise LoopwrightError(
@@ -127,7 +127,7 @@ def require_valid_thread_count() -> None:
 
 
 def valid_threads(threads: object) -> int:
-    """The count that native code takes, where 0 is the default."""
+    """Checks a `threads=` argument. Returns the count for native code, where 0 is the default."""
     if threads is None:
         return 0
     if not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= _MAX_THREADS):

@@ -1,4 +1,4 @@
-"""Shared libraries, as the system's loader holds them."""
+"""Wraps the system's dynamic loader, so that a shared library can be unloaded again."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ _libc = ctypes.CDLL(None)
 
 
 class SharedObject:
-    """It stays loaded for as long as this object lives, and for good unless it then `may_unload`.
+    """A loaded shared library or, for the name None, the process itself.
 
-    The name None stands for the process.
+    It is unloaded when this object is collected, if `may_unload()` is then true.
     """
 
     def __init__(self, name: str | None, may_unload: Callable[[], bool] = lambda: True) -> None:
@@ -25,11 +25,11 @@ class SharedObject:
 
     @property
     def base(self) -> int:
-        """The address that the file's own addresses count from."""
+        """The address at which the file was loaded."""
         link_map = ctypes.POINTER(c_int64)()
         _libc.dlinfo(c_void_p(self._handle._handle), _LINK_MAP, ctypes.byref(link_map))
         return int(link_map[0])
 
     def address_of(self, symbol: str) -> int:
-        """Raises `ValueError` if neither this library nor one that it needs has the symbol."""
+        """Returns a symbol's address here or in a dependency, or else raises `ValueError`."""
         return ctypes.addressof(c_void_p.in_dll(self._handle, symbol))

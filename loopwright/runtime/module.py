@@ -22,11 +22,11 @@ from loopwright.runtime.timing import Timing, seconds_of, time_batches
 
 
 class Module:
-    """`module(a, b, c)` calls the first function, and `module[name]` gives any other.
+    """Compiled functions. `module(a, b, c)` calls the first, and `module[name]` gives any other.
 
-    Contiguous arrays are passed with no copy, and outputs are written in place. A call releases
-    the GIL, and several threads may call at once. A call that leaves out all the outputs allocates
-    them, and returns the one, or a tuple. A module can be pickled.
+    Contiguous arrays are passed with no copy, and outputs are written in place. A call that leaves
+    out all the outputs allocates them, and returns the single output or a tuple. A call releases
+    the GIL, and several threads may call at once. A module can be pickled.
 
     On a GPU, a call queues its work on `stream=`, or else on the current stream of its arrays'
     library, and returns. Arrays on the CPU are copied there and back.
@@ -45,7 +45,7 @@ class Module:
 
     @property
     def signature(self) -> Signature:
-        """Its `params` have the `name`, `dtype`, `shape` and `is_output` of each argument."""
+        """The signature. Each of its `params` has a `name`, `dtype`, `shape` and `is_output`."""
         return self._signatures[self._position]
 
     @property
@@ -53,7 +53,7 @@ class Module:
         """The source of the device code, which only a module from `build` has."""
         return []
 
-    def __call__(self, *args: Any, threads: int | None = None, stream: Any = None) -> Any:
+    def __call__(self, *args: object, threads: int | None = None, stream: object = None) -> Any:
         if threads is not None:
             return self.with_threads(threads)(*args, stream=stream)
         if status := (self._entry(*args) if stream is None else self._enter(args, stream)):
@@ -81,7 +81,7 @@ class Module:
         return self._variant(names.index(name), self._threads)
 
     def with_threads(self, threads: int | None) -> Self:
-        """The same module, whose calls use that many threads, or with None the default number."""
+        """Returns the same module with calls on that many threads. None means the default."""
         return self._variant(self._position, valid_threads(threads))
 
     def time_evaluator(
@@ -124,9 +124,9 @@ class Module:
     def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
         params, given = self.signature.params, iter(inputs)
         args = [MISSING if param.is_output else next(given) for param in params]
-        # A native entry checks the inputs itself, so outputs of a fixed shape can come first.
+        # The fast path checks the inputs itself, so outputs of a fixed shape need no slow path.
         like = outputs.first_array([args[n] for n in self._input_arrays])
-        is_quick = self._fixed_shapes and outputs.is_familiar(like)
+        is_quick = self._fixed_shapes and outputs.is_known_array(like)
         arguments = None if is_quick else self._arguments(args)
         shapes = arguments.shapes if arguments else self._fixed_shapes
         filled, finishes = list(args), {}

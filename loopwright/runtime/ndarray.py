@@ -1,4 +1,4 @@
-"""An array that knows its device. On a CPU it is never needed: kernels take NumPy's."""
+"""`NDArray`, an array on a CPU or a GPU, and helpers that allocate aligned NumPy arrays."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import operator
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +23,7 @@ _CACHE_LINE = 64
 
 
 class NDArray:
-    """Made by `nd.array` and `nd.empty`."""
+    """An array on a device, from `nd.array` or `nd.empty`. On a CPU, NumPy's serve as well."""
 
     def __init__(self, data: Array[Any], device: Device) -> None:
         self._data, self.device = data, device
@@ -39,15 +39,15 @@ class NDArray:
         return self._data.dtype.name
 
     def numpy(self) -> Array[Any]:
-        """A copy of the elements."""
+        """Returns a copy of the elements as a NumPy array."""
         return self._data.copy()
 
     def asnumpy(self) -> Array[Any]:
-        """The same as `numpy`."""
+        """Returns a copy of the elements, as `numpy` does. It is TVM's older name."""
         return self.numpy()
 
     def copyfrom(self, source: ArrayLike) -> NDArray:
-        """Takes the elements of an array of the same shape, and returns this one."""
+        """Copies in the elements of an array of the same shape, and returns this array."""
         values = np.asarray(source)
         if values.shape != self.shape:
             raise LoopwrightError(f"cannot copy shape {values.shape} into shape {self.shape}.")
@@ -79,7 +79,7 @@ class NDArray:
 
 
 class _OnGpu(NDArray):
-    """`_data` has only the shape and the dtype. CuPy and PyTorch can use the memory in place."""
+    """An array that CuPy and PyTorch can use in place. `_data` holds only its shape and dtype."""
 
     def __init__(self, like: Array[Any], device: Device) -> None:
         super().__init__(like, device)
@@ -120,37 +120,41 @@ class _OnGpu(NDArray):
         return 2, self.device.id
 
 
-def empty(shape: Any, dtype: object = "float32", device: Device | None = None) -> NDArray:
-    """A new array, whose elements are yet to be written."""
+def empty(
+    shape: SupportsIndex | Iterable[SupportsIndex],
+    dtype: object = "float32",
+    device: Device | None = None,
+) -> NDArray:
+    """Returns a new array, whose elements are yet to be written."""
     device = device or cpu()
     if not isinstance(device, Device):
         raise LoopwrightError(f"expected a device such as lw.cuda(0), got {device!r}.")
     if device.kind == "cuda":
-        return _OnGpu(_hollow(shape, dtypes.parse(dtype)), device)
+        return _OnGpu(_dummy(shape, dtypes.parse(dtype)), device)
     return NDArray(aligned_zeros(shape, dtypes.parse(dtype)), device)
 
 
 def array(arr: ArrayLike, device: Device | None = None) -> NDArray:
-    """A copy of `arr` on `device`, which is the CPU by default."""
+    """Returns a copy of `arr` on `device`, which is the CPU by default."""
     values = np.asarray(arr)
     return empty(values.shape, values.dtype, device).copyfrom(values)
 
 
 def aligned_zeros(shape: Any, dtype: dtypes.DType) -> Array[Any]:
-    """Starts on a cache line, so that no vector load of a packed panel straddles two."""
-    like = _hollow(shape, dtype)
+    """Returns zeros that start on a cache line, so that no vector load straddles two lines."""
+    like = _dummy(shape, dtype)
     return aligned_empty(like.shape, like.dtype, like.nbytes, np.zeros)
 
 
 def aligned_copy(array: Array[Any]) -> Array[Any]:
-    """A contiguous copy that starts on a cache line."""
+    """Returns a contiguous copy that starts on a cache line."""
     copy = aligned_empty(array.shape, array.dtype, array.nbytes)
     copy[...] = array
     return copy
 
 
 def aligned_empty(shape: Any, dtype: Any, nbytes: int, allocate: Any = np.empty) -> Array[Any]:
-    """Starts on a cache line. The shape is not checked, so this takes a microsecond."""
+    """Allocates an array that starts on a cache line. For speed, the shape is not checked."""
     try:
         memory = allocate(nbytes + _CACHE_LINE, np.uint8)
         start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _CACHE_LINE
@@ -159,8 +163,8 @@ def aligned_empty(shape: Any, dtype: Any, nbytes: int, allocate: Any = np.empty)
         raise LoopwrightError(f"out of memory for a {dtype} array of shape {shape}.") from None
 
 
-def _hollow(shape: Any, dtype: dtypes.DType) -> Array[Any]:
-    """An array of that shape which takes no memory."""
+def _dummy(shape: Any, dtype: dtypes.DType) -> Array[Any]:
+    """Checks `shape`, and returns an array of that shape which takes no memory."""
     try:
         extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         return np.broadcast_to(np.zeros((), dtype.numpy), extents)

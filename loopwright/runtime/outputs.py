@@ -1,4 +1,4 @@
-"""Allocates the outputs that a call leaves out, as arrays of the library that its inputs are of."""
+"""Allocates the outputs that a call leaves out, in the same array library as its inputs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from loopwright.runtime.devices import cuda
 
 
 def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Callable[[Any], Any]]:
-    """An array for a kernel to write, and what makes the result of it afterwards."""
+    """Returns an array for a kernel to write, and a function that turns it into the result."""
     torch, cupy, element = sys.modules.get("torch"), sys.modules.get("cupy"), dtypes.parse(dtype)
     if torch and isinstance(like, torch.Tensor):
         return like.new_empty(shape, dtype=getattr(torch, dtype)), _same
@@ -31,11 +31,11 @@ def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Calla
     array = ndarray.aligned_empty(shape, element.numpy, math.prod(shape) * element.bytes)
     if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
         return array, _same
-    return array, lambda written: _adopted(like.__array_namespace__(), written)
+    return array, lambda written: _to_namespace(like.__array_namespace__(), written)
 
 
-def is_familiar(like: Any) -> bool:
-    """Whether `new_array` can follow it before anything has checked that it is a usable array."""
+def is_known_array(like: Any) -> bool:
+    """Whether `like` is of a known array type, so `new_array` can imitate it without checks."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     return (
         isinstance(like, (np.ndarray, ndarray.NDArray))
@@ -45,15 +45,15 @@ def is_familiar(like: Any) -> bool:
 
 
 def first_array(values: Sequence[Any]) -> Any:
-    """The one whose library the outputs take: any other's rather than NumPy's."""
+    """Returns the input that the outputs should imitate: the first that is not NumPy's, if any."""
     for value in values:
         if not isinstance(value, np.ndarray):
             return value
     return np.empty(0)
 
 
-def _adopted(namespace: Any, array: Any) -> Any:
-    """JAX cannot write its arrays, so it is handed a finished one, if it keeps the dtype."""
+def _to_namespace(namespace: Any, array: Any) -> Any:
+    """Converts a finished output for a library such as JAX, unless that would change its dtype."""
     result = (namespace.asarray if dlpack.holds_bfloat16(array) else namespace.from_dlpack)(array)
     return result if result.dtype == array.dtype else array
 

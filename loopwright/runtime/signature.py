@@ -1,4 +1,4 @@
-"""What a kernel takes and returns, and the manifest in which a library records that."""
+"""Describes a kernel's arguments and status codes, and the manifest that records them in a file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Status(IntEnum):
 
 
 class Param(NamedTuple):
-    """An array or, with no shape, a scalar. A symbolic extent is given as its text."""
+    """One parameter: an array or, if `shape` is None, a scalar. A symbolic extent is a string."""
 
     name: str
     dtype: str
@@ -71,7 +71,7 @@ class Signature(NamedTuple):
 
 
 def manifest(signatures: Sequence[Signature]) -> str:
-    """The JSON text in which a library describes its functions."""
+    """Returns the JSON text in which a library describes its functions."""
     document = {"format": "loopwright library", "version": FORMAT_VERSION, "functions": signatures}
     return json.dumps(document)
 

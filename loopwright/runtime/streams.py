@@ -1,4 +1,7 @@
-"""What a call needs of the CUDA driver. Other libraries' arrays come without PyCUDA."""
+"""The CUDA driver calls that a launch needs: contexts, streams and their order.
+
+It uses ctypes, so that calling a kernel on another library's arrays does not need PyCUDA.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ NATIVE_DRIVER = _Driver()
 
 
 def handle_of(stream: Any) -> int:
-    """Of a stream of Loopwright, PyTorch, CuPy or PyCUDA, or of a handle as a number."""
+    """Returns the handle of a Loopwright, PyTorch, CuPy or PyCUDA stream, or checks a raw one."""
     handle = stream
     if hasattr(stream, "__cuda_stream__"):
         handle = stream.__cuda_stream__()[1]
@@ -42,7 +45,7 @@ def handle_of(stream: Any) -> int:
 
 
 def device_of(address: int) -> int:
-    """Memory from a pool has no context, and serves any."""
+    """Returns the GPU that has `address`, which must be in its primary context or in a pool."""
     device = libcuda.fetch(c_int, "cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address))
     context = libcuda.fetch(c_void_p, "cuPointerGetAttribute", _CONTEXT, c_void_p(address))
     if context not in (0, _primary_context(device).value):
@@ -64,7 +67,7 @@ def on_device(device: int) -> Iterator[None]:
 
 
 def order(first: int, then: int) -> None:
-    """What is queued on `then` from now on waits for what is in `first`."""
+    """Makes all later work on the stream `then` wait for the work now in the stream `first`."""
     event = c_void_p(libcuda.fetch(c_void_p, "cuEventCreate", _NO_TIMING))
     try:
         libcuda.call("cuEventRecord", event, c_void_p(first))

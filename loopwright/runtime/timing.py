@@ -53,7 +53,7 @@ def seconds_of(work: Callable[[], None]) -> float:
 
 
 def time_batches(batch: Callable[[int], float], number: int, repeat: int, least: float) -> Timing:
-    """Takes the seconds of `batch(number)` `repeat` times, with more calls if under `least`."""
+    """Times `repeat` batches of `number` calls. A batch grows until it lasts `least` seconds."""
     batch(1)  # starts the threads, and touches the memory
     results: list[float] = []
     while len(results) < repeat:

@@ -1,4 +1,4 @@
-"""What a machine is: a CPU's instructions, registers and caches, or a GPU's limits."""
+"""Describes the machine to compile for: a CPU's instructions and caches, or a GPU's limits."""
 
 from loopwright.target.target import Target
 

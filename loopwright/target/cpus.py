@@ -1,4 +1,4 @@
-"""Finds out about CPUs: this one from the system, and any other from LLVM."""
+"""Describes CPUs. The system tells us about this one, and LLVM about any other."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from loopwright.errors import LoopwrightError
 
 _TYPICAL_CACHES = (32 << 10, 512 << 10, 32 << 20)
 
-# LLVM cannot list the features of a CPU, but the code that it picks gives them away.
-_SIGNS = {
+# LLVM cannot list a CPU's features, so we look for these patterns in the assembly of `_PROBE`.
+_FEATURE_PATTERNS = {
     "sse4.2": "pcmpgtq|vpcomgtq",
     "avx": "%ymm",
     "avx2": "vpaddd\t%ymm",
@@ -24,8 +24,8 @@ _SIGNS = {
     "avx512f": "%zmm",
     "avx512bw": "vpaddw\t%zmm",
 }
-# What else an x86 CPU has, if it has one of those.
-_COMPANIONS = {
+# The other features that an x86 CPU has whenever it has one of those.
+_IMPLIED_FEATURES = {
     "sse4.2": ("sse3", "ssse3", "sse4.1", "popcnt", "cx16", "sahf"),
     "avx2": ("bmi", "bmi2", "lzcnt", "movbe"),
     "avx512f": ("avx512cd",),
@@ -66,7 +66,7 @@ define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
 
 @dataclass(frozen=True)
 class Cpu:
-    """One model of CPU, or one level of an architecture."""
+    """One model of CPU, such as znver4, or one level of an architecture, such as x86-64-v3."""
 
     triple: str
     name: str
@@ -80,51 +80,49 @@ class Cpu:
 
     @property
     def is_generic(self) -> bool:
-        """Whether it is a level of the architecture, which many CPUs have, and no CPU itself."""
+        """Whether it is a level of the architecture, such as x86-64-v3, and not a real model."""
         return self.name.startswith(BASELINES[self.arch])
 
     @property
     def portable_features(self) -> list[str]:
-        """What code for another machine may use beyond the baseline. Each can be tested for."""
-        more = (x for feature in self.vector_features for x in _COMPANIONS.get(feature, ()))
+        """The features that exported code may use. A library can test for each with CPUID."""
+        more = (x for feature in self.vector_features for x in _IMPLIED_FEATURES.get(feature, ()))
         return sorted({*self.vector_features, *more})
 
 
 def arch_of(triple: str) -> str:
-    """The architecture, such as "aarch64", in a triple or in the system's name for a machine."""
+    """Returns the architecture, such as "aarch64", of a triple or of `platform.machine()`."""
     arch = triple.split("-")[0]
     return "aarch64" if arch == "arm64" else arch
 
 
 @cache
 def host() -> Cpu:
-    """This machine's CPU."""
+    """Returns this machine's CPU."""
     import llvmlite.binding as llvm
 
     features = llvm.get_host_cpu_features()
-    present = frozenset(name for name in _SIGNS if features.get(name))
+    present = frozenset(name for name in _FEATURE_PATTERNS if features.get(name))
     name = llvm.get_host_cpu_name()
     return Cpu(llvm.get_process_triple(), name, features.flatten(), present, _host_caches())
 
 
 @cache
 def named(triple: str, name: str, features: str) -> Cpu:
-    """The CPU that LLVM knows by that name, with `features` added or taken away."""
+    """Returns the CPU that LLVM knows as `name`, with `features` added or taken away."""
     return disk_cached(("cpu", triple, name, features), lambda: _probed(triple, name, features))
 
 
 def _probed(triple: str, name: str, features: str) -> Cpu:
-    """Asks LLVM in another process, since it aborts on a CPU that it does not know."""
+    """Compiles `_PROBE` in another process, since LLVM aborts on a CPU that it does not know."""
     command = [sys.executable, "-P", "-c", _PROBE, triple, name, features]
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
     if probe.returncode or "not a recognized" in probe.stderr:
         lines = probe.stderr.strip().splitlines() or ["no reason given"]
         reason = next((line for line in lines if "not a recognized" in line), lines[-1])
         raise LoopwrightError(f"LLVM cannot compile for {name} on {triple}: {reason}")
-    present = frozenset(
-        feature for feature, sign in _SIGNS.items() if re.search(sign, probe.stdout)
-    )
-    return Cpu(triple, name, features, present)
+    present = (x for x, pattern in _FEATURE_PATTERNS.items() if re.search(pattern, probe.stdout))
+    return Cpu(triple, name, features, frozenset(present))
 
 
 def _host_caches() -> tuple[int, ...]:

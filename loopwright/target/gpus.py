@@ -18,20 +18,20 @@ MAX_EXTENTS = {
     "threadIdx.y": 1024,
     "threadIdx.z": 64,
 }
-STATIC_SHARED_BYTES = 48 << 10  # a kernel must ask for any more when it is launched
+STATIC_SHARED_BYTES = 48 << 10  # more than this must be dynamic shared memory
 MAX_LOCAL_BYTES = 512 << 10  # of one thread
 
 _MAJOR, _MINOR = 75, 76  # the driver's numbers for these attributes of a device
 
 
 class Gpu(NamedTuple):
-    """An architecture. The last three numbers are a typical card's, and only guide estimates."""
+    """A GPU architecture. The last three fields are a typical card's, and only guide estimates."""
 
     arch: int  # 90 for sm_90
     shared_bytes: int  # the most that one block can have
     multiprocessors: int
     lanes: int  # float32 multiply-adds that one multiprocessor starts in a cycle
-    bytes_per_cycle: int  # from memory, in all
+    bytes_per_cycle: int  # the memory bandwidth of the whole card
 
     @property
     def name(self) -> str:
@@ -55,7 +55,7 @@ _WITHOUT_A_GPU = "sm_80"  # its PTX runs on everything later
 
 
 def named(name: str | None) -> Gpu:
-    """With no name, the architecture of this machine's first GPU, or the latest before it."""
+    """Returns the architecture `name`, or for None the newest that this machine's GPU 0 runs."""
     if name is None:
         if not (here := present()):
             return named(_WITHOUT_A_GPU)
@@ -68,7 +68,7 @@ def named(name: str | None) -> Gpu:
 
 
 def present() -> int:
-    """The architecture of this machine's first GPU, or 0."""
+    """Returns the architecture of this machine's first GPU, such as 90, or 0 if there is none."""
     if not libcuda.device_count():
         return 0
     major, minor = (libcuda.fetch(c_int, "cuDeviceGetAttribute", x, 0) for x in (_MAJOR, _MINOR))

@@ -31,11 +31,12 @@ class Target:
     """A machine to compile for: `llvm [-mtriple=] [-mcpu=] [-mattr=]`, or `cuda [-arch=]`.
 
     Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
-    GPU, or sm_80 if it has none. Inside `with target:`, it is the one that is used where none is
-    given. `host` is the CPU that launches a GPU's kernels. On a CPU, it changes nothing.
+    GPU, or sm_80 if it has none. Inside `with target:`, it is the default target. `host` is the CPU
+    that launches a GPU's kernels, and is ignored if the target is a CPU.
 
-    Several CPUs, as in -mcpu=haswell,znver4, give code with a variant for each. -mcpu=multi is any
-    x86-64 CPU, with variants for AVX2 and AVX-512. The one at this CPU's level is tuned for it.
+    A list of CPUs, as in -mcpu=haswell,znver4, gives code with a variant for each. -mcpu=multi runs
+    on any x86-64 CPU, and has variants for AVX2 and AVX-512. The variant at this CPU's level is
+    tuned for this CPU.
     """
 
     text: str
@@ -75,17 +76,17 @@ class Target:
 
     @staticmethod
     def current() -> Target | None:
-        """The target of the innermost `with` around the caller."""
+        """Returns the target of the innermost `with target:` block, or None."""
         return next(reversed(_entered.get()), None)
 
     @property
     def kind(self) -> Kind:
-        """Its `name` is "llvm" or "cuda"."""
+        """The kind of target. `target.kind.name` is "llvm" or "cuda", as in TVM."""
         return Kind("cuda" if self.gpu else "llvm")
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The families that it belongs to: ("cpu",), or ("cuda", "gpu")."""
+        """TVM's names for its family: ("cpu",), or ("cuda", "gpu")."""
         return ("cuda", "gpu") if self.gpu else ("cpu",)
 
     @property
@@ -95,23 +96,23 @@ class Target:
 
     @property
     def variants(self) -> tuple[Target, ...]:
-        """A target for each of its CPUs, the most capable first. `cpu` is that of the last."""
+        """One target for each of its CPUs, the most capable first. `self.cpu` is the last one's."""
         return self._variants or (self,)
 
     @property
     def best_here(self) -> Target:
-        """The variant that this machine would run, or else the last."""
+        """The most capable variant that this machine can run, or else the last."""
         return next((x for x in self.variants[:-1] if x.runs_here), self.variants[-1])
 
     @property
     def vector_bytes(self) -> int:
-        """The width of a vector register, or of a GPU's widest load."""
+        """The width in bytes of a vector register, or of a GPU's widest load."""
         features = () if self.gpu else self.cpu.vector_features
         return 64 if "avx512f" in features else 32 if "avx" in features else 16
 
     @property
     def registers(self) -> int:
-        """How many vector registers there are."""
+        """The number of vector registers."""
         return 32 if self.cpu.arch == "aarch64" or self.vector_bytes == 64 else 16
 
     @property
@@ -133,14 +134,14 @@ class Target:
 
     @property
     def key(self) -> str:
-        """Tells apart the machines that need different tuning records."""
+        """The name under which tuning records are stored, such as "x86_64 znver3 256"."""
         if self.gpu:
             return f"cuda {self.gpu.name}"
         return f"{self.cpu.arch} {self.cpu.name} {self.vector_bytes * 8}"
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """All that the code for it depends on, the same in every process."""
+        """Everything about it that generated code depends on, for use in a cache key."""
         cpu = self.cpu
         return cpu.triple, cpu.name, cpu.features, sorted(cpu.vector_features), cpu.caches, self.gpu
 
@@ -152,7 +153,7 @@ class Target:
 
 
 def are_alike(key: str, other: str) -> bool:
-    """Whether the keys of two CPUs agree in architecture and vector width, whatever the model."""
+    """Whether two CPUs' `Target.key` agree in architecture and vector width, whatever the model."""
     return key.split()[::2] == other.split()[::2]
 
 

@@ -1,1 +1,1 @@
-"""What the manual needs beside MkDocs. `python -m tools.manual` brings its outputs up to date."""
+"""Helpers that build and test the manual. `python -m tools.manual` refreshes its output blocks."""

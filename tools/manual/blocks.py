@@ -46,7 +46,7 @@ def blocks(text: str) -> list[Block]:
 
 
 def refreshed(page: Path) -> str:
-    """The page with its real outputs. It runs in the current folder, which should be empty."""
+    """Runs a page in the current folder, and returns its text with fresh output blocks."""
     text, parts, done, printed = page.read_text(), [], 0, ""
     namespace: dict[str, Any] = {"__name__": "__main__"}
     for block in blocks(text):

@@ -51,7 +51,7 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
 
 def _page_of(path: Path) -> str:
-    """Tutorials share a page if they share a folder, or a name but for its suffix."""
+    """Returns a file's page in the site. Tutorials with the same folder or stem share one."""
     if path.is_relative_to(TUTORIALS):
         return f"tutorials/{Path(path.relative_to(TUTORIALS).parts[0]).stem}.md"
     pages = {source: page for page, source in _AT_THE_ROOT.items()}

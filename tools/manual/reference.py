@@ -20,7 +20,7 @@ class MadeFunctions(griffe.Extension):
 
 
 def _is_hidden(module: griffe.Module) -> bool:
-    """After `from .verify import verify`, the function takes the place of its module."""
+    """Whether a function shadows the module, as after `from .verify import verify`."""
     return not inspect.ismodule(getattr(import_module(module.parent.path), module.name))
 
 

@@ -1,3 +1,1 @@
-"""The GPU back end: each kernel as CUDA C, which NVRTC compiles, and LLVM code to launch them."""
-
-__all__: list[str] = []
+"""The GPU back end. It writes each kernel as CUDA C for NVRTC, and the launch code as LLVM IR."""

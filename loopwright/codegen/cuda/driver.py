@@ -1,17 +1,17 @@
-"""The native runtime of a GPU's functions, as LLVM IR: it finds the CUDA driver, and calls it.
+"""Generates the LLVM IR through which a GPU function finds and calls the CUDA driver.
 
-A call runs in the thread's current context or, if it has none, in the primary one of GPU 0. The
-first call in a context loads the kernels and the constants, and keeps them in a *state*. Workspaces
-are allocated in the order of the stream, from the device's own pool, which all functions share.
+A call runs in the thread's current CUDA context, or else in GPU 0's primary context. The first call
+in a CUDA context loads the kernels and constants, and keeps their handles in a `State`. Workspaces
+are allocated in stream order, from the device's default memory pool.
 
-Every call of the driver is checked. The first failure is kept in the context, and all later calls
-are skipped, except those that give something back.
+Every driver call is checked. The first failure is kept in the call's `Context`, and all later
+driver calls are skipped, except those that free something.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from functools import cache
 
@@ -24,7 +24,7 @@ from loopwright.target.gpus import MAX_EXTENTS
 
 
 class Context(IntEnum):
-    """The words of a call's context. The first five are as on a CPU."""
+    """The layout, in 8-byte words, of a call's context. The first five words are as on a CPU."""
 
     ACQUIRE = Common.ACQUIRE
     RELEASE = Common.RELEASE
@@ -35,7 +35,7 @@ class Context(IntEnum):
 
 
 class Program(IntEnum):
-    """The words that describe a function's device code. Each list has two words to an item."""
+    """The layout of the record of a function's device code. Each item of a list is two words."""
 
     STATES = 0
     CUBIN = 1
@@ -47,6 +47,8 @@ class Program(IntEnum):
 
 
 class State(IntEnum):
+    """The layout of a linked-list node that holds a program's handles in one CUDA context."""
+
     NEXT = 0
     CONTEXT_ID = 1  # unlike a context's address, it is never used again
     CONTEXT = 2
@@ -76,7 +78,7 @@ _DYNAMIC_SHARED_BYTES = 8
 _RELEASE_THRESHOLD = 4
 
 _OLDEST_DRIVER = 13000
-_KEPT_BYTES = 256 << 20  # by default, the pool gives all back whenever anything waits for the GPU
+_KEPT_BYTES = 256 << 20  # by default, the pool frees all its memory at each synchronization
 
 
 @cache
@@ -129,10 +131,8 @@ class _Function(Builder):
     def is_set(self, value: Value) -> Value:
         return self.is_zero(value, "ne")
 
-    @contextmanager
-    def if_well(self) -> Iterator[None]:
-        with self.when(self.is_zero(self.get(Context.STATUS))):
-            yield
+    def if_ok(self) -> AbstractContextManager[None]:
+        return self.when(self.is_zero(self.get(Context.STATUS)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -141,7 +141,7 @@ class _Function(Builder):
         self.call("i32", "@pthread_mutex_unlock", Value("ptr", "@lock"))
 
     def fail(self, status: Value) -> None:
-        with self.if_well():
+        with self.if_ok():
             self.store_word(status, self.context, Context.STATUS)
 
     def attempt(self, function: str, *args: Value) -> Value:
@@ -149,8 +149,8 @@ class _Function(Builder):
         self.used[function] = None
         return self.call("i32", self.load("ptr", Value("ptr", f"@{function}.at")).name, *args)
 
-    def give_back(self, function: str, *args: Value) -> None:
-        """Calls the driver even after a failure."""
+    def always_call(self, function: str, *args: Value) -> None:
+        """Calls the driver even after an earlier failure, and records a new failure."""
         code = self.attempt(function, *args)
         with self.when(self.is_set(code)):
             is_full = self.compare("icmp eq", code, i32(_OUT_OF_MEMORY))
@@ -158,19 +158,19 @@ class _Function(Builder):
             self.fail(self.select(is_full, i32(Status.OUT_OF_MEMORY), other))
 
     def driver(self, function: str, *args: Value) -> None:
-        with self.if_well():
-            self.give_back(function, *args)
+        with self.if_ok():
+            self.always_call(function, *args)
 
     def fetch(
         self, type: str, function: str, *args: Value, before: tuple[Value, ...] = ()
     ) -> Value:
-        """The result that the driver stores through a pointer, or zero."""
+        """Calls the driver, and returns what it stored through its output pointer, or else zero."""
         self.driver(function, *before, place := self.zeros(type), *args)
         return self.load(type, place)
 
     @contextmanager
-    def items(self, program: Value, listed: Program) -> Iterator[tuple[Value, Value, Value]]:
-        """For each kernel or constant: its pointer, its bytes, and its position in a state."""
+    def each_item(self, program: Value, listed: Program) -> Iterator[tuple[Value, Value, Value]]:
+        """Loops over the kernels or constants, giving a pointer, a size and a word of `State`."""
         kernels = self.load_word("i64", program, Program.KERNEL_COUNT)
         skipped = i64(0) if listed is Program.KERNELS else kernels
         with self.loop(i64(0), self.load_word("i64", program, listed - 1)) as n:
@@ -179,8 +179,8 @@ class _Function(Builder):
             yield self.load_word("ptr", item, 0), self.load_word("i64", item, 1), position
 
     @contextmanager
-    def chain(self, first: Value) -> Iterator[Value]:
-        """Repeats what is written inside for each state in a list. It may free that state."""
+    def each_state(self, first: Value) -> Iterator[Value]:
+        """Loops over a linked list of states. The body may free the state that it is given."""
         cursor, (test, body, after) = self.alloca("ptr"), self.labels("test", "state", "after")
         self.do(f"store {first}, {cursor}")
         self.jump(test)
@@ -205,8 +205,8 @@ def _begin(b: _Function, program: Value, stream: Value) -> None:
         b.driver("cuCtxSetCurrent", b.fetch("ptr", "cuDevicePrimaryCtxRetain", i32(0)))
     current = b.fetch("ptr", "cuCtxGetCurrent")
     number = b.fetch("i64", "cuCtxGetId", before=(current,))
-    with b.if_well(), b.locked():
-        with b.chain(b.load_word("ptr", program, Program.STATES)) as state:
+    with b.if_ok(), b.locked():
+        with b.each_state(b.load_word("ptr", program, Program.STATES)) as state:
             is_ours = b.compare("icmp eq", b.load_word("i64", state, State.CONTEXT_ID), number)
             b.store_word(b.select(is_ours, state, b.get(Context.STATE)), b.context, Context.STATE)
         with b.when(b.is_zero(b.get(Context.STATE))):
@@ -215,6 +215,7 @@ def _begin(b: _Function, program: Value, stream: Value) -> None:
 
 @_defines("internal void @load", "ptr ptr i64")
 def _load(b: _Function, program: Value, current: Value, number: Value) -> None:
+    """Loads a program into the current CUDA context, and adds the new state to its list."""
     counts = (
         b.load_word("i64", program, x) for x in (Program.KERNEL_COUNT, Program.CONSTANT_COUNT)
     )
@@ -222,27 +223,30 @@ def _load(b: _Function, program: Value, current: Value, number: Value) -> None:
     state = b.call("ptr", "@calloc", words, i64(8))
     with b.when(b.is_zero(state)):
         b.fail(i32(Status.OUT_OF_MEMORY))
-    with b.if_well():
+    with b.if_ok():
         b.store_word(current, state, State.CONTEXT)
         b.store_word(number, state, State.CONTEXT_ID)
         module, stream = b.word(state, State.MODULE), b.get(Context.STREAM)
         cubin, ptx = (b.load_word("ptr", program, x) for x in (Program.CUBIN, Program.PTX))
-        with b.when(b.is_set(b.attempt("cuModuleLoadData", module, cubin))):  # for another GPU
+        with b.when(b.is_set(b.attempt("cuModuleLoadData", module, cubin))):  # not this GPU's
             b.driver("cuModuleLoadData", module, ptx)
-        with b.items(program, Program.KERNELS) as (name, size, position):
+        with b.each_item(program, Program.KERNELS) as (name, size, position):
             kernel = b.fetch("ptr", "cuModuleGetFunction", b.load("ptr", module), name)
             b.store_word(kernel, state, position)
             with b.when(b.is_set(size)):
                 most = b.convert("trunc", size, "i32")
                 b.driver("cuFuncSetAttribute", kernel, i32(_DYNAMIC_SHARED_BYTES), most)
-        with b.items(program, Program.CONSTANTS) as (data, size, position), b.when(b.is_set(size)):
+        with (
+            b.each_item(program, Program.CONSTANTS) as (data, size, position),
+            b.when(b.is_set(size)),
+        ):
             memory = b.fetch("ptr", "cuMemAlloc_v2", size)
             b.store_word(memory, state, position)
             b.driver("cuMemcpyHtoDAsync_v2", memory, data, size, stream)
             b.driver("cuStreamSynchronize", stream)  # since later calls may use any stream
         with b.when(b.is_set(b.get(Context.STATUS))):
             b.call("void", "@free_state", b.context, program, state)
-        with b.if_well():
+        with b.if_ok():
             b.store_word(b.load_word("ptr", program, Program.STATES), state, State.NEXT)
             b.store_word(state, program, Program.STATES)
             b.store_word(state, b.context, Context.STATE)
@@ -251,15 +255,14 @@ def _load(b: _Function, program: Value, current: Value, number: Value) -> None:
 @_defines("internal ptr @acquire", "i64")
 def _acquire(b: _Function, wanted: Value) -> Value:
     memory = b.zeros("ptr")
-    with b.if_well():
+    with b.if_ok():
         state = b.get(Context.STATE)
         with b.locked(), b.when(b.is_zero(b.load_word("i64", state, State.HAS_POOL))):
             pool = b.fetch("ptr", "cuDeviceGetMemPool", b.fetch("i32", "cuCtxGetDevice"))
             threshold = (pool, i32(_RELEASE_THRESHOLD), kept := b.zeros("i64"))
             b.driver("cuMemPoolGetAttribute", *threshold)
-            b.store_word(
-                b.call("i64", "@llvm.umax", b.load("i64", kept), i64(_KEPT_BYTES)), kept, 0
-            )
+            raised = b.call("i64", "@llvm.umax", b.load("i64", kept), i64(_KEPT_BYTES))
+            b.store_word(raised, kept, 0)
             b.driver("cuMemPoolSetAttribute", *threshold)
             b.store_word(i64(1), state, State.HAS_POOL)
         size = b.call("i64", "@llvm.umax", wanted, i64(1))
@@ -270,12 +273,12 @@ def _acquire(b: _Function, wanted: Value) -> Value:
 @_defines("internal void @release", "ptr")
 def _release(b: _Function, memory: Value) -> None:
     with b.when(b.is_set(memory)):
-        b.give_back("cuMemFreeAsync", memory, b.get(Context.STREAM))
+        b.always_call("cuMemFreeAsync", memory, b.get(Context.STREAM))
 
 
 @_defines("hidden ptr @loopwright_cuda_align", "ptr i64 i64 i1")
 def _align(b: _Function, given: Value, size: Value, alignment: Value, is_output: Value) -> Value:
-    """An argument as it is, or else an aligned stand-in for it."""
+    """Returns an argument's pointer if it is aligned, and otherwise that of an aligned copy."""
     b.return_if(b.is_zero(b.binary("urem", b.convert("ptrtoint", given, "i64"), alignment)), given)
     copy = b.call("ptr", "@acquire", b.context, size)
     with b.when(b.is_zero(is_output)):
@@ -285,6 +288,7 @@ def _align(b: _Function, given: Value, size: Value, alignment: Value, is_output:
 
 @_defines("hidden void @loopwright_cuda_restore", "ptr ptr i64 i1")
 def _restore(b: _Function, given: Value, copy: Value, size: Value, is_output: Value) -> None:
+    """Undoes `_align`: copies an output back, and frees the copy."""
     with b.when(b.compare("icmp ne", given, copy)):
         with b.when(is_output):
             b.driver("cuMemcpyDtoDAsync_v2", given, copy, size, b.get(Context.STREAM))
@@ -315,7 +319,7 @@ def _launch(b: _Function, *arguments: Value) -> Value:
 
 @_defines("hidden i32 @loopwright_cuda_end", "i32")
 def _end(b: _Function, status: Value) -> Value:
-    """The status of the call. If it checks indices, that has to wait for its kernels."""
+    """Returns the call's status. If it checks indices, this first waits for its kernels."""
     b.fail(status)
     with b.when(b.is_set(flag := b.get(Context.FLAG))):
         failed, stream = b.zeros("i32"), b.get(Context.STREAM)
@@ -334,8 +338,8 @@ def _wait(b: _Function) -> None:
 
 @_defines("hidden void @loopwright_cuda_unload", "ptr", takes_context=False)
 def _unload(b: _Function, program: Value) -> None:
-    """A context that has gone, or been reset, took its share of a program with it."""
-    with b.chain(b.load_word("ptr", program, Program.STATES)) as state:
+    """Frees a program's states. If a CUDA context was destroyed or reset, its memory is gone."""
+    with b.each_state(b.load_word("ptr", program, Program.STATES)) as state:
         b.store_word(i32(0), b.context, Context.STATUS)
         owner = b.load_word("ptr", state, State.CONTEXT)
         number = b.fetch("i64", "cuCtxGetId", before=(owner,))
@@ -344,22 +348,22 @@ def _unload(b: _Function, program: Value) -> None:
         b.driver("cuCtxPushCurrent_v2", owner)
         with b.when(b.is_set(b.get(Context.STATUS))):
             b.call("void", "@free", state)
-        with b.if_well():
+        with b.if_ok():
             b.driver("cuCtxSynchronize")
             b.call("void", "@free_state", b.context, program, state)
-            b.give_back("cuCtxPopCurrent_v2", b.alloca("ptr"))
+            b.always_call("cuCtxPopCurrent_v2", b.alloca("ptr"))
     b.store_word(NULL, program, Program.STATES)
 
 
 @_defines("internal void @free_state", "ptr ptr")
 def _free_state(b: _Function, program: Value, state: Value) -> None:
     with (
-        b.items(program, Program.CONSTANTS) as (_, _, position),
+        b.each_item(program, Program.CONSTANTS) as (_, _, position),
         b.when(b.is_set(memory := b.load_word("ptr", state, position))),
     ):
-        b.give_back("cuMemFree_v2", memory)
+        b.always_call("cuMemFree_v2", memory)
     with b.when(b.is_set(module := b.load_word("ptr", state, State.MODULE))):
-        b.give_back("cuModuleUnload", module)
+        b.always_call("cuModuleUnload", module)
     b.call("void", "@free", state)
 
 
@@ -372,15 +376,14 @@ def _find_driver(b: _Function) -> None:
         with b.when(b.is_zero(library)):
             b.fail(i32(Status.NO_DRIVER))
         for name in b.used:
-            with b.if_well():
+            with b.if_ok():
                 address = b.call("ptr", "@dlsym", library, Value("ptr", f"@{name}.name"))
                 b.do(f"store {address}, ptr @{name}.at")
                 with b.when(b.is_zero(address)):
                     b.fail(i32(Status.NO_DRIVER))
-        with b.when(
-            b.compare("icmp slt", b.fetch("i32", "cuDriverGetVersion"), i32(_OLDEST_DRIVER))
-        ):
+        version = b.fetch("i32", "cuDriverGetVersion")
+        with b.when(b.compare("icmp slt", version, i32(_OLDEST_DRIVER))):
             b.fail(i32(Status.NO_DRIVER))
         b.driver("cuInit", i32(0))
-        with b.if_well():
+        with b.if_ok():
             b.do(f"store i64 1, {is_ready}")

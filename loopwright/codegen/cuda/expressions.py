@@ -1,6 +1,6 @@
-"""Writes the expressions of one statement, with lines before it for the parts that get a name.
+"""Writes expressions as CUDA C. Long or repeated parts become temporaries before the statement.
 
-An index is an `int` wherever its range is known to fit, as a GPU has no 64-bit arithmetic.
+An index is an `int` wherever its range is known to fit, as 64-bit arithmetic is slow on a GPU.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _INFIX = {
     **dict.fromkeys(COMPARISONS, _COMPARE),
 }
 _MATH = {Op.ABS: "fabs", Op.ROUND: "rint"}  # the rest have the names of their operations
-_WORTH_A_NAME, _LONGEST = 24, 400  # characters, of a part that is repeated, and of any part
+_WORTH_A_NAME, _LONGEST = 24, 400  # a repeated part, or any part, that is longer gets a name
 
 
 class Text(NamedTuple):
@@ -57,7 +57,7 @@ def fits_int(index: Expr, scope: Scope) -> bool:
 
 
 class Expressions:
-    """`lines` must come before the code of the `roots`."""
+    """Writes the `roots` of one statement. `lines` gets the temporaries that must precede it."""
 
     def __init__(
         self, roots: Sequence[Expr], variables: Mapping[Var, Text], names: Identifiers, scope: Scope
@@ -134,7 +134,7 @@ class Expressions:
 
     def _select(self, node: Select) -> Recursion[Text]:
         condition: Text = yield self._text(node.condition)
-        # What both branches need is written first, or a chain of selects would double at each.
+        # What both branches need is written first, or nested selects would grow exponentially.
         needed = set(unconditional(node.then))
         for shared in [x for x in unconditional(node.otherwise) if x in needed]:
             yield self._text(shared)
@@ -185,7 +185,7 @@ def _on_data(op: Op, operands: Sequence[Expr], parts: Sequence[Text]) -> Text:
         return Text(f"!{a.within(_SIGN)}", _SIGN)
     if dtype is BOOL and op is Op.XOR:
         return _infix("!=", _COMPARE, a, b)
-    if dtype is BOOL and not operands[1].reads:  # or else a check in it could be skipped
+    if dtype is BOOL and not operands[1].reads:  # short-circuiting could skip an index check
         return _infix(op.value * 2, _AND if op is Op.AND else _OR, a, b)
     if op in (Op.AND, Op.OR, Op.XOR, Op.NOT):
         text = Text(f"~{a.within(_SIGN)}", _SIGN) if op is Op.NOT else _infix(op.value, _BITS, a, b)
@@ -200,7 +200,7 @@ def _on_data(op: Op, operands: Sequence[Expr], parts: Sequence[Text]) -> Text:
 
 
 def _cast(value: Text, source: DType, target: DType) -> Text:
-    """A half comes here only on its way to or from float32."""
+    """Writes a cast. After `legalize_fp16`, a 16-bit float converts only to or from float32."""
     if source.is_half:
         return _call("__bfloat162float" if source is BFLOAT16 else "__half2float", [value])
     if target.is_half:
@@ -209,8 +209,6 @@ def _cast(value: Text, source: DType, target: DType) -> Text:
         return _call("lw_saturate", [value, *(Text(literal(x, target)) for x in target.limits)])
     if target is INDEX and (source is INT32 or source.bits < 32):
         return (value if source is INT32 else _converted(value, INT32))._replace(is_narrow=True)
-    return (
-        value._replace(is_narrow=False)
-        if value.is_narrow and target is INT32
-        else _converted(value, target)
-    )
+    if value.is_narrow and target is INT32:
+        return value._replace(is_narrow=False)
+    return _converted(value, target)

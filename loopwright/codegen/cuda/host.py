@@ -1,7 +1,8 @@
-"""Emits the CPU's side of a GPU function, with the signature and the context that any kernel has.
+"""Emits the host side of a GPU function, as an LLVM kernel with the usual signature.
 
-`symbol` sets up the device, and calls `symbol.launches`: the function's own loops and workspace,
-from the LLVM back end, in which each kernel is a launch. `symbol.unload` frees the device again.
+It defines three functions. `SYMBOL.launches` has the function's own loops and workspace, with a
+launch in place of each kernel. `SYMBOL` sets up the device and calls that. `SYMBOL.unload` frees
+what the function holds on the device.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def emit_host(
 
 
 def _program(function: Function, entry: Entry, source: DeviceSource) -> str:
-    """The description of the device code, as `driver.Program` lays it out."""
+    """Returns the globals that describe the device code, laid out as `driver.Program` says."""
     symbol, constants, kernels = entry.symbol, entry.constants, source.kernels.values()
     sizes = (as_int(buffer.size * buffer.type.bytes) for buffer in function.constants)
     lines = [

@@ -1,4 +1,4 @@
-"""Writes one kernel as a `__global__` function."""
+"""Writes one kernel as a `__global__` function in CUDA C."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ from loopwright.target.gpus import STATIC_SHARED_BYTES, WARP
 
 @dataclass(frozen=True, eq=False)
 class DeviceKernel:
-    """Its parameters are `params`, and then, if it `checks`, a pointer to the flag of failure."""
+    """The CUDA C of one kernel, and what the host must know to launch it."""
 
     name: str
     source: str
     launch: Launch
     params: Sequence[Source | Var]
-    checks: bool
+    checks: bool  # whether it checks indices, and so takes a pointer to a failure flag last
     dynamic_bytes: int  # of shared memory, which each launch must ask for
     alignments: Mapping[Source, int]  # in bytes, for the buffers that need more than an element's
 
@@ -98,10 +98,9 @@ class _Writer:
             return " x ".join(x for x in map(_comment, extents) if x != "1") or "1"
 
         sizes = f"{shown(launch.grid)} blocks of {shown(launch.block)} threads"
+        sizes += f", with {dynamic_bytes} bytes of dynamic shared memory" if dynamic_bytes else ""
         head = [
-            f"// {_comment(label(launch.body))}: {sizes}"
-            + f", with {dynamic_bytes} bytes of dynamic shared memory." * bool(dynamic_bytes)
-            + "." * (not dynamic_bytes),
+            f"// {_comment(label(launch.body))}: {sizes}.",
             f'extern "C" __global__ void __launch_bounds__({launch.threads}) {name}(',
             ",\n".join(f"    {param}" for param in listed) + ") {",
         ]
@@ -154,7 +153,7 @@ class _Writer:
         if shape := self._fragments.get(buffer):
             return f"lw_fragment<{', '.join(map(str, shape))}> {name}[{count // prod(shape[:2])}];"
         aligned = f"__align__({self._alignments[buffer]}) " if buffer in self._alignments else ""
-        # A thread that a guard keeps from a reduction still takes part in its shuffles.
+        # An accumulator is zeroed, as even a thread that a guard excludes joins its shuffles.
         return f"{aligned}{type_of(buffer.type)} {name}[{count}]{' = {}' * buffer.is_accumulator};"
 
     def _stmt(self, stmt: Stmt, scope: Scope) -> Iterator[str]:
@@ -163,7 +162,7 @@ class _Writer:
                 template = f"lw_copy<{lanes}>(&{self._at(target)}, &{self._at(source)});"
                 yield from self._line(template, scope, to, start)
             case Store(target, (offset,), value):
-                # Through a private buffer, the compiler could fuse two stages' arithmetic.
+                # Or else NVRTC could fuse a multiply in this stage with an add in the next.
                 value = arith.rounded(value) if target in self._own else value
                 yield from self._line(f"{self._at(target)} = {{}};", scope, offset, value)
             case Barrier():
@@ -186,10 +185,9 @@ class _Writer:
 
     def _loop(self, loop: For, scope: Scope) -> Iterator[str]:
         name, is_narrow = self._names(loop.var, loop.var.name), fits_int(loop.extent, scope)
-        head = (
-            f"for ({'int' if is_narrow else 'long long'} {name} = 0; {name} < {{}}; ++{name}) {{{{"
-        )
-        *before, head = self._line(head, scope, loop.extent)
+        counter = "int" if is_narrow else "long long"
+        template = f"for ({counter} {name} = 0; {name} < {{}}; ++{name}) {{{{"
+        *before, head = self._line(template, scope, loop.extent)
         is_unrolled = loop.kind is LoopKind.UNROLLED and as_int(loop.extent) is not None
         self._variables[loop.var] = Text(name, is_narrow=is_narrow)
         yield from [*before, *["#pragma unroll"] * is_unrolled, head]
@@ -200,10 +198,8 @@ class _Writer:
         which = simplify(acc.start // index(prod(self._fragments[acc.source][:2])), scope)
         listed = [self._at(acc.source), *(f"&{self._at(x.source)}, {x.pitch}" for x in operands)]
         layouts = ", ".join(f"wmma::{'row' if x.is_row_major else 'col'}_major" for x in operands)
-        function = ("wmma::fill_fragment", "lw_unpack", f"lw_multiply_add<{layouts}>")[
-            len(operands)
-        ]
-        template = f"{function}({', '.join(listed + ['0.0f'] * (not operands))});"
+        functions = ("wmma::fill_fragment", "lw_unpack", f"lw_multiply_add<{layouts}>")
+        template = f"{functions[len(operands)]}({', '.join(listed + ['0.0f'] * (not operands))});"
         return self._line(template, scope, which, *(x.start for x in operands))
 
     def _at(self, source: Source) -> str:
@@ -216,5 +212,5 @@ class _Writer:
 
 
 def _comment(thing: object) -> str:
-    """Users' names, with nothing that could end a comment or continue it on the next line."""
+    """Makes a user's name safe in a `//` comment: nothing in it may end or continue the line."""
     return "".join(c if " " <= c <= "~" and c not in "\\?" else "_" for c in str(thing))

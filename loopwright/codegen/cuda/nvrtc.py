@@ -14,13 +14,13 @@ _REPORT = re.compile(
     r"(\d+) bytes spill stores.*?Used (\d+) registers",
     re.DOTALL,
 )
-# A driver refuses PTX that is labelled as later than itself, and NVRTC labels all with its own
-# version. Our kernels use nothing that CUDA 13.0, the oldest driver that we accept, lacks.
+# NVRTC labels PTX with its own version, and an older driver refuses that. Our kernels need only
+# CUDA 13.0, the oldest driver that we accept, so we relabel the PTX with that release's version.
 _VERSION, _OLDEST_PTX = re.compile(r"^\.version \S+", re.MULTILINE), "9.0"
 
 
 class Usage(NamedTuple):
-    """What the compiler reports of one kernel, for each thread."""
+    """The registers and local memory that each thread of a kernel uses, as NVRTC reports them."""
 
     registers: int
     spilled_bytes: int  # of registers that did not fit
@@ -47,7 +47,7 @@ def compile_source(source: str, gpu: Gpu) -> Image:
         call(f"Get{kind}", program, content)
         return bytes(content)
 
-    # From its cache, NVRTC would give no report.
+    # NVRTC's cache is off, as a hit would not report the register usage.
     options = [f"-arch={gpu.name}", "-std=c++17", "--ptxas-options=-v", "--no-cache"]
     options += (f"-I{folder}" for folder in folders)
     program = call("CreateProgram", source.encode(), b"kernels.cu", 0, [], [])
@@ -74,7 +74,7 @@ def version() -> str | None:
 
 @cache
 def _toolchain() -> tuple[Any, list[str]]:
-    """The bindings, and the folders of the headers for halves and for tensor cores."""
+    """Returns NVRTC's bindings, and the folders with the fp16 and tensor-core headers."""
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import find_nvidia_header_directory

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from loopwright.codegen.cuda.kernel import DeviceKernel, emit_kernel
 from loopwright.codegen.cuda.spelling import Identifiers
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import For, Function, Role, Section, Stmt
-from loopwright.ir.visit import children
+from loopwright.ir.stmt import Function, Role, Stmt
+from loopwright.ir.visit import statements_in_loops
+from loopwright.passes.gpu.launches import has_role
 
 _HEADERS = {
     r"__half|2half|as_half": "#include <cuda_fp16.h>",
@@ -28,17 +29,11 @@ class DeviceSource(NamedTuple):
 
 def emit_source(function: Function) -> DeviceSource:
     kernels: dict[Stmt, DeviceKernel] = {}
-    name = Identifiers()
-
-    def visit(stmt: Stmt, scope: Scope) -> None:
-        if isinstance(stmt, Section) and stmt.role == Role.KERNEL:
+    name, scope = Identifiers(), Scope.of_shapes(function.buffers)
+    for stmt, loops in statements_in_loops(function.body):
+        if has_role(stmt, Role.KERNEL) and stmt not in kernels:
             wanted = f"{function.name[:40]}_kernel{len(kernels)}"
-            kernels[stmt] = kernels.get(stmt) or emit_kernel(stmt, name(stmt, wanted), scope)
-            return
-        for child in children(stmt):
-            visit(child, scope.loop(stmt.var, stmt.extent) if isinstance(stmt, For) else scope)
-
-    visit(function.body, Scope.of_shapes(function.buffers))
+            kernels[stmt] = emit_kernel(stmt, name(stmt, wanted), scope.over(loops))
     code = "\n".join(kernel.source for kernel in kernels.values())
     for helper, paragraph in reversed(_helpers().items()):  # each uses only those before it
         code = f"{paragraph}\n\n{code}" if re.search(rf"\b{helper}\b", code) else code
@@ -48,7 +43,6 @@ def emit_source(function: Function) -> DeviceSource:
 
 @cache
 def _helpers() -> dict[str, str]:
-    _, *paragraphs = (
-        (resources.files(__package__) / "helpers.cuh").read_text().strip().split("\n\n")
-    )
+    text = (resources.files(__package__) / "helpers.cuh").read_text()
+    _, *paragraphs = text.strip().split("\n\n")
     return {re.findall(r"lw_\w+", paragraph)[0]: paragraph for paragraph in paragraphs}

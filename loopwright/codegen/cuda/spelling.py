@@ -1,4 +1,4 @@
-"""Names, types and literals, as CUDA C spells them."""
+"""Spells names, types and literals in CUDA C."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _TAKEN = re.compile(
 
 
 class Identifiers:
-    """Gives each object its own name, as near to the one that it asks for as is safe."""
+    """Gives each object a unique C identifier, as close to the name that it asks for as is safe."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._given: dict[object, str] = {}
@@ -46,7 +46,7 @@ class Identifiers:
 
 
 def _shortened(name: str) -> str:
-    """i.j.fused.outer.inner becomes i.j.oi."""
+    """Abbreviates a loop's name: `i.j.fused.outer.inner` becomes `i.j.oi`."""
     parts = re.compile(r"(\.(outer|inner)){2,}")
     return parts.sub(
         lambda x: "." + "".join(re.findall(r"\.(.)", x[0])), name.replace(".fused", "")
@@ -56,13 +56,12 @@ def _shortened(name: str) -> str:
 def type_of(dtype: DType) -> str:
     if dtype.name in _OTHERS:
         return _OTHERS[dtype.name]
-    return ("signed " * (dtype.bits == 8) if dtype.is_signed else "unsigned ") + _INTEGERS[
-        dtype.bits
-    ]
+    sign = "signed " * (dtype.bits == 8) if dtype.is_signed else "unsigned "
+    return sign + _INTEGERS[dtype.bits]
 
 
 def literal(value: bool | int | float, dtype: DType) -> str:
-    """It has exactly that value and that type."""
+    """Returns a C expression with exactly that value and that type."""
     if dtype is BOOL:
         return "true" if value else "false"
     if dtype.is_float:
@@ -78,5 +77,5 @@ def literal(value: bool | int | float, dtype: DType) -> str:
     if dtype.bits < 32:
         return f"({type_of(dtype)}){value}"
     suffix = "u" * (not dtype.is_signed) + "LL" * (dtype.bits == 64)
-    is_least = dtype.is_signed and value == dtype.limits[0]  # whose negation does not fit
+    is_least = dtype.is_signed and value == dtype.limits[0]  # C reads -n as -(n), which overflows
     return f"({value + 1}{suffix} - 1)" if is_least else f"{value}{suffix}"

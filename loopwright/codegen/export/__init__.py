@@ -1,1 +1,1 @@
-"""What an exported library needs besides its kernels: the C header, C glue code, and linking."""
+"""Makes what an exported library needs besides its kernels: a C header, C glue, and the link."""

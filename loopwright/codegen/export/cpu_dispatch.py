@@ -1,4 +1,4 @@
-"""The C with which an exported library picks the best of its variants that the CPU can run."""
+"""Writes the C code with which an exported library picks the best variant that the CPU can run."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from loopwright.target.cpus import Cpu
 
 SYMBOL = "loopwright_variant"
 
-# The word and the bit in which each feature is reported. Word 3 has the registers that the system
-# saves: without those, the instructions trap even on a CPU that has them.
+# The (word, bit) pairs that each feature needs. Words 0 to 2 come from CPUID. Word 3 says which
+# registers the OS saves: without those, the instructions trap even on a CPU that has them.
 _BITS = {
     "sse3": [(0, 0)],
     "ssse3": [(0, 9)],
@@ -59,7 +59,7 @@ _ELSEWHERE = '__attribute__((visibility("hidden"))) int loopwright_variant(void)
 
 
 def dispatch_source(cpus: Sequence[Cpu]) -> str:
-    """Defines a function that gives the position of the first of `cpus` that fits, or -1."""
+    """Returns a C function that gives the index of the first of `cpus` that fits, or -1."""
     if cpus[0].arch != "x86_64":
         return _ELSEWHERE
     rows = []

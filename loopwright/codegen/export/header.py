@@ -59,7 +59,7 @@ def require_c_name(name: str) -> None:
 
 
 def header(signatures: Sequence[Signature], target: str) -> str:
-    """Valid C99 and C++. It may be included twice, as it only declares."""
+    """Returns a header that is valid C99 and C++. It only declares, so it may be included twice."""
     codes = "\n".join(f"#define LOOPWRIGHT_{x.name} {x.value} /* {_MEANINGS[x]} */" for x in Status)
     functions = "\n\n".join(map(_declaration, signatures))
     return f"""\
@@ -127,5 +127,5 @@ def _c_names(params: Sequence[Param]) -> Iterator[str]:
 
 
 def is_free(name: str) -> bool:
-    """Whether neither C, C++, their usual headers nor the runtime reserves the name."""
+    """Whether `name` is safe in C and C++: no keyword, usual header or our runtime reserves it."""
     return name not in _KEYWORDS and not _RESERVED.fullmatch(name)

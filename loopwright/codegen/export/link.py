@@ -25,17 +25,17 @@ _NO_EXECUTABLE_STACK = '.section .note.GNU-stack,"",%progbits'
 
 
 class Parts(NamedTuple):
-    """What goes into an export. Only `exports` are visible from outside it."""
+    """The inputs of the linker. Only the symbols in `exports` are visible in the result."""
 
     objects: Sequence[bytes]
     c_source: str
     data: Mapping[str, NDArray[Any]]
     exports: Sequence[str]
-    libraries: Mapping[str, str]  # for each function that it calls in a user's library, the path
+    libraries: Mapping[str, str]  # the path of the user's library that has each external function
 
 
 def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
-    """The content of a shared library."""
+    """Links a shared library, and returns its content."""
     with _build_folder(parts, cc) as (folder, inputs):
         (folder / "exports").write_text(f"{{ global: {'; '.join(parts.exports)}; local: *; }};\n")
         for place in dict.fromkeys(Path(x).parent for x in parts.libraries.values()):
@@ -45,7 +45,7 @@ def shared_library(parts: Parts, cc: Sequence[str]) -> bytes:
 
 
 def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
-    """One object, which can be linked beside others since its runtime is local to it."""
+    """Links one object file. Its runtime's symbols are local, so several can share a program."""
     with _build_folder(parts, cc) as (folder, inputs):
         _run([*cc, "-r", "-nostdlib", "-o", "output", *inputs], folder)
         kept = (f"--keep-global-symbol={name}" for name in parts.exports)
@@ -54,7 +54,7 @@ def object_file(parts: Parts, cc: Sequence[str]) -> bytes:
 
 
 def static_archive(parts: Parts, cc: Sequence[str]) -> bytes:
-    """The content of an archive, whose one member is `object_file`'s."""
+    """Returns the content of an archive whose only member is what `object_file` makes."""
     with temporary_folder() as folder, writing_temporaries():
         member = f"{parts.exports[0][:200]}.o"
         (folder / member).write_bytes(object_file(parts, cc))
@@ -71,7 +71,7 @@ def link_shared(output: Path, inputs: Sequence[str], cc: Sequence[str], folder: 
 
 
 def compiler(cc: str | None, arch: str | None = None) -> list[str]:
-    """The command `cc`, or else that of CC, or the usual one, whichever links for `arch`."""
+    """Returns the command of a C compiler for `arch`: `cc`, or else $CC, or else the usual one."""
     if not isinstance(cc, str | None):
         raise LoopwrightError(f"cc must be the command of a C compiler, got {cc!r}.")
     is_cross = arch not in (None, arch_of(platform.machine()))
@@ -95,7 +95,7 @@ def compiler(cc: str | None, arch: str | None = None) -> list[str]:
 
 
 def require_not_in_libc(name: str) -> None:
-    """A library that defined `free` or `exp` would replace it for the whole program."""
+    """Refuses a name such as `free` or `exp`, which would replace libc's for the whole program."""
     if hasattr(ctypes.CDLL("libm.so.6"), name):  # the look-up goes on into libc
         raise LoopwrightError(
             f"the C library already defines {name}. Build the kernel with another name=."
@@ -104,7 +104,7 @@ def require_not_in_libc(name: str) -> None:
 
 @contextmanager
 def _build_folder(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[str]]]:
-    """A temporary folder with the objects and the data in it, and the names of those files."""
+    """Writes the linker's inputs to a temporary folder, and yields it with their names."""
     with temporary_folder() as folder, writing_temporaries():
         for name, library in parts.libraries.items():
             _require_function(name, library, cc, folder)
@@ -119,13 +119,13 @@ def _build_folder(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[
 
 
 def _require_function(name: str, library: str, cc: Sequence[str], folder: Path) -> None:
-    """An export looks for it only when it is loaded, perhaps on another machine."""
+    """Checks now that `library` defines `name`, as an export looks only when it is loaded."""
     (folder / "check.s").write_text(f"{_NO_EXECUTABLE_STACK}\n.data\n.quad {name}\n")
     link_shared(folder / "check", ["check.s", str(Path(library).absolute())], cc, folder)
 
 
 def _data_assembly(data: Mapping[str, NDArray[Any]], folder: Path) -> str:
-    """Variants often pack a constant alike, and then it is stored once."""
+    """Returns assembly that embeds the arrays. Equal ones, as variants often have, are shared."""
     copies: dict[bytes, list[str]] = defaultdict(list)
     for symbol, array in data.items():
         copies[hashlib.sha256(array.reshape(-1).view("u1").data).digest()].append(symbol)

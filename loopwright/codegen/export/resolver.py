@@ -1,8 +1,8 @@
-"""The C with which an export finds the functions that it calls in the user's libraries.
+"""Writes the C code with which an export finds the functions that it calls in users' libraries.
 
-Left to the system's loader, a call would go to the first library in the process with the right
-soname, or to the first function with the right name. So an export opens each library by its path
-as it is loaded, and its kernels call through pointers. `runtime/externs.py` is this for the JIT.
+The system's loader would pick the first library in the process with the right soname, or the first
+function with the right name. So an export opens each library by its path when it is loaded, and its
+kernels call through pointers. `runtime/externs.py` does the same for the JIT.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from loopwright.runtime.elf import is_elf, read_elf
 from loopwright.runtime.library import FAILURE_SECTION
 
 FAILURE_SYMBOL = "loopwright_failure"
-"""Text that says which function is missing. It is empty if none is."""
+"""A C string in the export that says which function is missing. It is empty if none is."""
 
 _SOURCE = f"""
 #include <dlfcn.h>
@@ -64,12 +64,12 @@ __attribute__((destructor(101))) static void release(void) {{
 
 
 def pointer_symbol(function: str) -> str:
-    """The variable that holds the address of a function from a user's library."""
+    """Returns the name of the variable that holds the address of an external function."""
     return f"loopwright_extern_{function}"
 
 
 def resolver_source(libraries: Mapping[str, str]) -> str:
-    """`libraries` has the path for each function. With none, there is nothing to resolve."""
+    """Returns the C code. `libraries` maps each external function to its library's path."""
     if not libraries:
         return ""
     pointers, rows = [], []

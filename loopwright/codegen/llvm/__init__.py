@@ -1,3 +1,1 @@
-"""The CPU back end: loop IR as LLVM IR, and the native runtime that kernels run on."""
-
-__all__: list[str] = []
+"""The CPU back end. It writes loop IR as LLVM IR. `native/` is the runtime that kernels use."""

@@ -1,4 +1,4 @@
-"""Operations and casts as LLVM instructions. None of them can trap or is undefined on any input."""
+"""Emits operations and casts as LLVM instructions that never trap and are never undefined."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
 
 
 def _extreme(b: Builder, predicate: str, dtype: DType, x: Value, y: Value) -> Value:
-    """A minimum or maximum that keeps NaN. Against a constant, it is one instruction on x86."""
+    """Emits a min or max that keeps NaN. Against a constant, it is one instruction on x86."""
     if not y.name.startswith("%"):
         x, y = y, x
     better, is_nan = b.select(b.compare(predicate, x, y), x, y), b.compare("fcmp uno", x, x)
@@ -89,7 +89,10 @@ def _shift(b: Builder, op: Op, dtype: DType, x: Value, count: Value) -> Value:
 
 
 def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
-    """NumPy's quotient and remainder. With a constant divisor, the special cases fold away."""
+    """Emits NumPy's `x
+
+    y` and `x % y`. With a constant divisor, the special cases fold away.
+    """
     zero, one = constant(0, dtype), constant(1, dtype)
     by_zero = b.compare("icmp eq", y, zero)
     if not dtype.is_signed:
@@ -110,7 +113,7 @@ def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]
 
 
 def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int) -> Value:
-    """The quotient or remainder of a signed integer by a positive constant."""
+    """Emits the floor quotient or the remainder of a signed integer by a positive constant."""
     top = constant(dtype.bits - 1, dtype)
     if divisor.bit_count() == 1:
         quotient = b.binary("ashr", x, constant(divisor.bit_length() - 1, dtype))
@@ -124,7 +127,7 @@ def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int)
 
 
 def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
-    """A half comes here only as a float16, to or from float32, on a CPU that converts those."""
+    """Emits a cast. After `legalize_fp16`, a float16 converts only to or from float32."""
     result = type_of(target)
     if target.kind == "bool":
         return b.compare("fcmp une" if source.is_float else "icmp ne", value, constant(0, source))

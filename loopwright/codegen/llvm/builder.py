@@ -12,7 +12,7 @@ from loopwright.dtypes import INT32, DType
 
 
 class Value(NamedTuple):
-    """An operand. In an f-string it reads as LLVM wants a typed one: `i64 %3`."""
+    """An LLVM operand. It prints with its type, as in `i64 %3`."""
 
     type: str
     name: str
@@ -22,7 +22,7 @@ class Value(NamedTuple):
 
 
 def type_of(dtype: DType) -> str:
-    """A half is held as its bits, since it is only ever moved or converted."""
+    """Returns the LLVM type. A 16-bit float is an `i16`, since it is only moved or converted."""
     scalar = {32: "float", 64: "double"}.get(dtype.bits * dtype.is_float, f"i{dtype.bits}")
     return vector_of(scalar, dtype.lanes)
 
@@ -32,12 +32,12 @@ def vector_of(scalar: str, lanes: int) -> str:
 
 
 def extension(dtype: DType) -> str:
-    """The attribute with which C passes a narrow integer."""
+    """Returns the parameter attribute with which C passes an integer of under 32 bits."""
     return "" if dtype.bits >= 32 else " signext" if dtype.is_signed else " zeroext"
 
 
 def constant(value: bool | int | float, dtype: DType) -> Value:
-    """`value` in every lane of `dtype`."""
+    """Returns a constant with `value` in every lane of `dtype`."""
     if dtype.is_half:
         text = str(dtype.numpy.type(value).view("int16"))
     elif dtype.is_float:
@@ -64,16 +64,16 @@ def i64(value: int) -> Value:
 
 
 def string(name: str, text: str) -> str:
-    """A private global that holds `text` as a C string."""
+    """Returns the definition of a private global that holds `text` as a C string."""
     data = text.encode() + b"\0"
     escaped = "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data)
     return f'@{name} = private constant [{len(data)} x i8] c"{escaped}"'
 
 
 class Builder:
-    """One function. LLVM declares intrinsics on first use, so they need no declaration here.
+    """Writes one LLVM function. Intrinsics need no declaration, as LLVM adds one on first use.
 
-    `machine` defines the attributes that all functions have, as #0.
+    Every function has the attribute group #0, which `machine.py` defines.
     """
 
     def __init__(self, head: str, params: Sequence[Value], attributes: str = "") -> None:
@@ -170,7 +170,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        """Runs what is written inside only if `condition` holds."""
+        """Emits an `if`: the code written in the block runs only if `condition` holds."""
         then, after = self.labels("then", "after")
         self.branch(condition, then, after)
         self.begin(then)
@@ -180,7 +180,7 @@ class Builder:
 
     @contextmanager
     def loop(self, begin: Value, end: Value) -> Iterator[Value]:
-        """Repeats what is written inside for a counter in [begin, end)."""
+        """Emits a loop around the code written in the block, with a counter in [begin, end)."""
         body, latch, after = self.labels("loop", "latch", "after")
         before = self.branch(self.compare("icmp slt", begin, end), body, after)
         self.begin(body)

@@ -1,4 +1,4 @@
-"""The context that a kernel runs in, as generated code sees it. `native/context.ll` fills one."""
+"""The context: the record through which a kernel gets threads and memory from the runtime."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ OK = i32(Status.OK)
 
 
 class Context(IntEnum):
-    """Its words. A GPU's context has more after these."""
+    """The layout of a context, in 8-byte words. It must match `native/context.ll`."""
 
     PARALLEL_FOR = 0
     ACQUIRE = 1
@@ -24,7 +24,7 @@ class Context(IntEnum):
 
 
 def with_workspace(b: Builder, size: Value, run: Callable[[Value], Value]) -> Value:
-    """Emits `run` on `size` bytes that are borrowed from the context, and returns its status."""
+    """Emits `run` between acquiring and releasing `size` bytes, and returns its status."""
     workspace = b.call("ptr", b.load_word("ptr", CONTEXT, Context.ACQUIRE).name, CONTEXT, size)
     b.return_if(b.compare("icmp eq", workspace, NULL), i32(Status.OUT_OF_MEMORY))
     status = run(workspace)

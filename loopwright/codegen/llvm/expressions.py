@@ -1,4 +1,4 @@
-"""Emits expressions, each once per region of code, under the mask of the lanes that are active."""
+"""Emits expressions as LLVM IR, reusing common subexpressions and masking inactive lanes."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from loopwright.ir.stmt import Buffer
 from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
-_SCALARS = Source("any scalar", BOOL, ())
-_LARGE_TILE = 10  # vectors
+_SCALARS = Source("any scalar", BOOL, ())  # a key under which to forget every scalar load at once
+_LARGE_TILE = 10  # an accumulator of this many vectors leaves no register to spare
 
 
 class Expressions:
@@ -49,31 +49,31 @@ class Expressions:
         self.buffers = {x: value for x, value in bound.items() if not isinstance(x, Var)}
         self.values: ChainMap[Expr, Value] = ChainMap()
         self.values.update((x, value) for x, value in bound.items() if isinstance(x, Var))
-        self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may outdate
+        self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may invalidate
         self._sources: dict[Expr, frozenset[Source]] = {}  # the buffers that each of those reads
         self._readers: dict[Source, list[Expr]] = defaultdict(list)
-        self._updated: set[Expr] = set()  # the parts of a large tile, since its round began
-        self._is_crowded = False
+        self._updated: set[Expr] = set()  # the vectors of a large tile updated in this pass over it
+        self._in_large_tile = False
         self._mask: Value | None = None
-        self._may_be_idle = False  # whether the mask might have no lane in it
+        self._may_be_empty = False  # whether the mask might have no lane in it
 
     @property
-    def can_be_left(self) -> bool:
-        """Whether code here could go to another function, which a mask would not follow."""
+    def can_outline(self) -> bool:
+        """Whether code here may move to its own function. Under a mask it may not."""
         return self._mask is None
 
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
 
     def store(self, element: Load, value: Expr) -> None:
-        # A large tile leaves no register to keep a scalar from one of its updates to the next.
-        self._is_crowded = _updates_a_large_tile(element, value)
-        if self._is_crowded and element in self._updated:
+        # Each pass over a large tile reloads its scalars, as keeping them would spill the tile.
+        self._in_large_tile = _updates_a_large_tile(element, value)
+        if self._in_large_tile and element in self._updated:
             self._updated.clear()
             self._forget(_SCALARS)
-        self._updated.update([element] * self._is_crowded)
+        self._updated.update([element] * self._in_large_tile)
         at, stored = run(self._address(element)), self.emit(value)
-        self._is_crowded = False
+        self._in_large_tile = False
         mask = self._mask if element.type.lanes > 1 else None
         if mask is not None and _is_in_registers(element):
             # A masked store would force the buffer into memory.
@@ -92,17 +92,17 @@ class Expressions:
             known.clear()
 
     @contextmanager
-    def region(self, mask: Value | None = None, may_be_idle: bool = False) -> Iterator[None]:
-        """Code that does not always run, or runs only for the lanes in `mask`."""
-        saved = self.values, self._read, self._mask, self._may_be_idle
+    def region(self, mask: Value | None = None, may_be_empty: bool = False) -> Iterator[None]:
+        """Opens a scope for code that does not always run, or runs only for the lanes in `mask`."""
+        saved = self.values, self._read, self._mask, self._may_be_empty
         self.values, self._read = self.values.new_child(), self._read.new_child()
         if mask is not None:
-            self._mask, self._may_be_idle = mask, may_be_idle
+            self._mask, self._may_be_empty = mask, may_be_empty
         yield
-        self.values, self._read, self._mask, self._may_be_idle = saved
+        self.values, self._read, self._mask, self._may_be_empty = saved
 
     def active(self, condition: Value) -> Value:
-        """The lanes that are active, and for which `condition` holds."""
+        """Returns the mask of the lanes that are active and for which `condition` holds."""
         return condition if self._mask is None else self.b.binary("and", self._mask, condition)
 
     def _emit(self, node: Expr) -> Recursion[Value]:
@@ -110,7 +110,7 @@ class Expressions:
         for level in known.maps:
             if node in level:
                 return level[node]
-        if node.reads and node.type.lanes == 1 and self._may_be_idle:
+        if node.reads and node.type.lanes == 1 and self._may_be_empty:
             value: Value = yield self._if_any_lane(node)
         else:
             value = yield self._node(node)
@@ -147,9 +147,13 @@ class Expressions:
             case Bitcast(_, operand):
                 return b.convert("bitcast", (yield self._emit(operand)), result)
             case Shuffle(first, second, picks):
-                saved, self._mask, self._may_be_idle = (self._mask, self._may_be_idle), None, False
+                saved, self._mask, self._may_be_empty = (
+                    (self._mask, self._may_be_empty),
+                    None,
+                    False,
+                )
                 sides = (yield self._emit(first)), (yield self._emit(second))
-                self._mask, self._may_be_idle = saved
+                self._mask, self._may_be_empty = saved
                 return b.shuffle(*sides, picks)
             case Call():
                 operands = []
@@ -159,8 +163,8 @@ class Expressions:
             case Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
                 at = yield self._address(node)
-                if self._is_crowded and node.type.lanes == 1 and node.type.is_float:
-                    return memory.load_afresh(b, at)
+                if self._in_large_tile and node.type.lanes == 1 and node.type.is_float:
+                    return memory.load_volatile(b, at)
                 return memory.load(b, at, self._mask if is_masked else None, source in self.inputs)
             case Select():
                 selected: Value = yield self._select(node)
@@ -197,7 +201,7 @@ class Expressions:
     def _select(self, node: Select) -> Recursion[Value]:
         b = self.b
         condition = yield self._emit(node.condition)
-        # What both branches need is emitted first, or a chain of selects would double at each.
+        # What both branches need is emitted first, or nested selects would grow exponentially.
         needed = set(self._pending(node.then, certain=True))
         for shared in [x for x in self._pending(node.otherwise, certain=True) if x in needed]:
             yield self._emit(shared)
@@ -208,7 +212,7 @@ class Expressions:
         if node.condition.type is not BOOL:
             negated = b.binary("xor", condition, constant(True, node.condition.type))
             for taken, arm in ((condition, node.then), (negated, node.otherwise)):
-                with self.region(self.active(taken), may_be_idle=True):
+                with self.region(self.active(taken), may_be_empty=True):
                     arms.append((yield self._emit(arm)))
             return b.select(condition, *arms)
         yes, no, merge = b.labels("then", "else", "merge")
@@ -221,7 +225,7 @@ class Expressions:
         return b.phi(*arms)
 
     def _pending(self, *roots: Expr, certain: bool) -> Iterator[Expr]:
-        """The parts that read and are not emitted yet. The `certain` ones are in no branch."""
+        """Yields the parts that read memory and are not emitted yet; if `certain`, in no branch."""
 
         def is_new(node: Expr) -> bool:
             return node.reads and node not in self._read
@@ -233,7 +237,7 @@ class Expressions:
         return postorder(filter(is_new, roots), parts)
 
     def _if_any_lane(self, node: Expr) -> Recursion[Value]:
-        """A scalar load is in range if some lane wants it, and may not be if none does."""
+        """Emits a scalar load that runs only if a lane is active. Else it may be out of range."""
         assert self._mask is not None
         wanted, merge = self.b.labels("wanted", "merge")
         skipped = self.b.branch(self.b.any_lane(self._mask), wanted, merge)
@@ -267,7 +271,7 @@ def _is_guarded(node: Expr) -> bool:
 
 
 def _product_in(node: Apply) -> tuple[Expr, Expr, Expr] | None:
-    """The x, y and z of a float sum or difference that can be written `x * y + z`."""
+    """Returns x, y and z if a float sum or difference can be written as `x * y + z`."""
     if not node.type.is_float or node.op not in (Op.ADD, Op.SUB):
         return None
     left, right = node.operands

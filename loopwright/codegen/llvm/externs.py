@@ -1,4 +1,4 @@
-"""Calls to C functions."""
+"""Emits calls to external C functions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from loopwright.ir.visit import children, expressions, nodes
 
 
 def calls_in(functions: Iterable[Function]) -> list[Call]:
-    """One call of each C function that the CPU makes."""
+    """Returns one call of each C function that runs on the CPU. All calls of one must agree."""
     first: dict[str, Call] = {}
     bodies = (function.body for function in functions)
     on_cpu = postorder(bodies, lambda stmt: () if isinstance(stmt, Section) else children(stmt))
@@ -31,9 +31,9 @@ def calls_in(functions: Iterable[Function]) -> list[Call]:
 
 
 def declaration(node: Call) -> str:
-    """A function from a user's library is called through a pointer, as others may have its name.
+    """Declares a C function. One in a user's library is a pointer, as its name may not be unique.
 
-    Any other is `nobuiltin`, since it need not be the C library's even if it is named `exp`.
+    Any other is `nobuiltin`, since even one named `exp` need not be the C library's.
     """
     if node.library:
         return f"@{pointer_symbol(node.function)} = external constant ptr"
@@ -46,7 +46,7 @@ def _prototype(node: Call) -> str:
 
 
 def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) -> Value:
-    """Calls the function once for each lane in `mask`, or for all. The other lanes are zero."""
+    """Emits a call for each lane in `mask`, or for every lane. The other lanes get zero."""
     if node.type.lanes == 1:
         return _once(b, node, operands)
     result = type_of(node.type)

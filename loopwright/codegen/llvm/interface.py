@@ -1,4 +1,4 @@
-"""Emits the ways into a library's kernels: the table that Python reads, and the C functions."""
+"""Emits a library's entry points: the table that Python reads, and the exported C functions."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SLOTS, _OPTION = Value("ptr", "%slots"), Value("i64", "%option")
 
 
 class Entry(NamedTuple):
-    """A compiled kernel, with the symbols that it and its constants are linked by. It has no IR."""
+    """What the entry points must know of a compiled kernel. It is plain data, with no loop IR."""
 
     signature: Signature
     symbol: str
@@ -41,14 +41,15 @@ class Entry(NamedTuple):
         return Entry(signature, symbol, constants, scalars, _extents(function, symbol))
 
 
-Variants = Sequence[Entry]
-"""One function, for each CPU that a library can pick."""
+EntryVariants = Sequence[Entry]
+"""The versions of one function: one for each CPU that the library can pick."""
 
 
-def emit_interface(functions: Sequence[Variants], is_exported: bool, resolves: bool) -> str:
-    """The module that defines the library's table, whose layout `runtime.library` describes.
+def emit_interface(functions: Sequence[EntryVariants], is_exported: bool, resolves: bool) -> str:
+    """Returns the LLVM module with the library's table, which `runtime/library.py` describes.
 
-    If an export `resolves` C functions as it is loaded, its own fail unless all those were found.
+    `resolves` says that the export looks up external functions when it is loaded. Its C functions
+    then fail unless all of those were found.
     """
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
     parts += ["declare void @loopwright_init_context(ptr, i64)"]
@@ -75,7 +76,7 @@ def emit_interface(functions: Sequence[Variants], is_exported: bool, resolves: b
 
 
 def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
-    """Frees what the functions hold on a GPU. An exported library does so as it is unloaded."""
+    """Emits the function that frees the GPU's resources. In an export, it is a destructor."""
     if not (symbols := [f"@{x.symbol}.unload" for x in entries if x.signature.is_for_gpu]):
         return ""
     b = Builder(f"{'internal ' * is_exported}void @{UNLOAD_SYMBOL}", [])
@@ -87,14 +88,14 @@ def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
     return "\n".join([*lines, destructors * is_exported])
 
 
-def _slot_call(variants: Variants, is_exported: bool) -> str:
+def _slot_call(variants: EntryVariants, is_exported: bool) -> str:
     b = Builder(f"internal i32 @{variants[0].symbol}.call", [_SLOTS, _OPTION])
     values = [_from_slot(b, dtype, n) for n, dtype in enumerate(variants[0].scalars)]
     return _run(b, variants, values, _OPTION, is_exported)
 
 
-def _c_function(variants: Variants, resolves: bool) -> str:
-    """C passes each scalar as its signature says, which for an index may be an int32."""
+def _c_function(variants: EntryVariants, resolves: bool) -> str:
+    """Emits the exported C function. It converts scalars, as C may pass an index as an int32."""
     signature, scalars = variants[0].signature, variants[0].scalars
     names = [*(x.dtype for x in signature.params), *["int64"] * len(signature.sizes)]
     passed = [dtype and dtypes.parse(name) for dtype, name in zip(scalars, names, strict=True)]
@@ -111,9 +112,13 @@ def _c_function(variants: Variants, resolves: bool) -> str:
 
 
 def _run(
-    b: Builder, variants: Variants, arguments: Sequence[Value], option: Value, is_exported: bool
+    b: Builder,
+    variants: EntryVariants,
+    arguments: Sequence[Value],
+    option: Value,
+    is_exported: bool,
 ) -> str:
-    """`option` is the stream on a GPU, and else the number of threads."""
+    """Ends `b` by calling the best variant. `option` is the stream, or the number of threads."""
     context = b.alloca(f"[{len(Context)} x i64]")
     if variants[0].signature.is_for_gpu:
         b.store_word(option, context, Context.STREAM)
@@ -148,7 +153,7 @@ def _type(scalar: DType | None) -> str:
 
 
 def _from_slot(b: Builder, scalar: DType | None, position: int) -> Value:
-    """A slot holds a pointer, an int64 or a float64."""
+    """Loads an argument from its slot, which holds a pointer, an int64 or a float64."""
     if scalar is None:
         return b.load_word("ptr", _SLOTS, position)
     held = FLOAT64 if scalar.is_float else INT64

@@ -29,9 +29,10 @@ _numbers = itertools.count()
 def load(
     objects: Sequence[bytes], data: Mapping[str, Any], calls: Mapping[str, str], unloads: bool
 ) -> Library:
-    """Links `objects` to the arrays in `data` and to C functions, whose libraries `calls` has.
+    """Links `objects` into this process, against the arrays in `data` and external functions.
 
-    If the code `unloads`, it is told when the library goes.
+    `calls` maps each of those functions to its library. If `unloads`, the code has an unload
+    function, which is called when the library is dropped.
     """
     externs = {name: find(name, library) for name, library in calls.items()}
     pointers = ((name, x.address) for name, x in externs.items() if calls[name])
@@ -51,12 +52,12 @@ def load(
     library = Library([code[LIBRARY_SYMBOL]], keep_alive=(code, data, externs))
     if unloads:
         unload = ctypes.CFUNCTYPE(None)(code[UNLOAD_SYMBOL])
-        weakref.finalize(library, lambda _: unload(), code).atexit = False  # holds the code
+        weakref.finalize(library, lambda _: unload(), code).atexit = False  # keeps it loaded
     return library
 
 
 def thread_count() -> int:
-    """How many threads a kernel's parallel loops use in this process."""
+    """Returns how many threads a kernel's parallel loops use in this process."""
     require_valid_thread_count()
     with machine.LOCK:
         _, runtime = _engine()
@@ -65,7 +66,7 @@ def thread_count() -> int:
 
 @contextmanager
 def unpinned() -> Iterator[None]:
-    """Gives this thread all the CPUs of the process, for a child process to inherit."""
+    """Lets this thread use all the CPUs of the process, so that a child process inherits them."""
     with machine.LOCK:
         _, runtime = _engine()
     words, before = (ctypes.c_uint64 * 128)(), os.sched_getaffinity(0)

@@ -3,8 +3,8 @@
     i32 kernel(params..., sizes..., constants..., ptr context)
 
 A kernel returns a `Status`. It owns no globals and names no symbol of the runtime: threads and
-memory come through the context, whose layout `context` gives. So kernels compile
-separately, and one can call another by passing its context on.
+memory come through the context (see `context.py`). So kernels compile separately, and one can call
+another by passing its context on.
 """
 
 from __future__ import annotations
@@ -54,13 +54,13 @@ Launcher = Callable[[Expressions, Section], Value]
 
 
 def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None) -> str:
-    """The LLVM module that defines `function` under the name `symbol`."""
+    """Returns the LLVM module that defines `function` under the name `symbol`."""
     declarations = map(externs.declaration, externs.calls_in([function]))
     return "\n".join([*declarations, _Kernel(function, symbol, launch).text()])
 
 
 class _Kernel:
-    """The kernel proper takes the workspace, and a body that can fail anywhere does the work."""
+    """Emits a kernel as an entry that holds the workspace, and a body that may return anywhere."""
 
     def __init__(self, function: Function, symbol: str, launch: Launcher | None) -> None:
         self.function, self.symbol, self.launch = function, symbol, launch
@@ -149,8 +149,11 @@ class _Statements:
         if stmt.condition.type is BOOL:
             yes, no, merge = b.labels("then", "else", "merge")
             b.branch(condition, yes, no)
-            self._arm(yes, stmt.then, merge)
-            self._arm(no, stmt.otherwise, merge)
+            for label, arm in ((yes, stmt.then), (no, stmt.otherwise)):
+                b.begin(label)
+                with self.exprs.region():
+                    self.emit(arm)
+                b.jump(merge)
             b.begin(merge)
             return
         for taken, arm in ((condition, stmt.then), (negated, stmt.otherwise)):
@@ -159,12 +162,6 @@ class _Statements:
                 with b.when(b.any_lane(mask)), self.exprs.region(mask):
                     self.emit(arm)
 
-    def _arm(self, label: str, stmt: Stmt, merge: str) -> None:
-        self.b.begin(label)
-        with self.exprs.region():
-            self.emit(stmt)
-        self.b.jump(merge)
-
     def _block(self, body: Sequence[Stmt], allocations: Sequence[Allocation]) -> None:
         for allocation in allocations:
             self.exprs.buffers[allocation.buffer] = self._allocate(allocation)
@@ -172,7 +169,7 @@ class _Statements:
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.start", pointer)
         is_long = sum(isinstance(child, For) for child in body) > 2 * _LOOPS_IN_A_PART
-        if is_long and self.exprs.can_be_left:
+        if is_long and self.exprs.can_outline:
             for start in range(0, len(body), _LOOPS_IN_A_PART):
                 self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
         else:
@@ -207,7 +204,7 @@ class _Statements:
         )
 
     def _part(self, stmt: Block) -> None:
-        """Moves part of a long block to a function, as LLVM is slow on very long ones."""
+        """Moves part of a long block to its own function, as LLVM is slow on long functions."""
         passed = CONTEXT if self.thread is None else self.thread
         name, closure, part = self._outlined(stmt, [passed], self.thread)
         part.emit(stmt)
@@ -216,7 +213,7 @@ class _Statements:
     def _outlined(
         self, stmt: Stmt, params: Sequence[Value], thread: Value | None
     ) -> tuple[str, Value, _Statements]:
-        """Starts a function for `stmt`. It takes a closure, which is filled here, and `params`."""
+        """Starts a function for `stmt`, taking a closure and `params`, and fills the closure."""
         captured = self._captured(stmt)
         closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
         for position, value in enumerate((self.workspace, *captured.values())):
@@ -236,7 +233,7 @@ class _Statements:
         self.exprs.forget_memory()
 
     def _captured(self, root: Stmt) -> dict[Source | Var, Value]:
-        """The variables and buffers from outside that `root` needs."""
+        """Returns the variables and buffers that `root` uses and does not define."""
         inside = list(statements(root))
         roots = [*self.kernel.totals, *(expr for stmt in inside for expr in expressions(stmt))]
         used: list[Source] = [load.source for load in loads(*roots)]

@@ -30,7 +30,7 @@ def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2)
 
 
 class _Machine(NamedTuple):
-    """What LLVM is told of a target."""
+    """The settings of an LLVM target machine."""
 
     triple: str
     cpu: str = ""
@@ -39,9 +39,9 @@ class _Machine(NamedTuple):
 
     @staticmethod
     def of(target: Target, is_exported: bool) -> _Machine:
-        """Only code for this CPU, in this process, may use all that the CPU has.
+        """Picks the settings. Only JIT code for this CPU may use every feature that it has.
 
-        Any other is tuned for its CPU, but keeps to the features that a library can test for.
+        Other code is tuned for its CPU, but keeps to the features that a library can test for.
         """
         cpu = target.cpu
         if target.gpu:  # a launch needs nothing special
@@ -60,7 +60,7 @@ class Listing(NamedTuple):
 
 
 def compile_kernel(source: str, target: Target, is_exported: bool = False) -> bytes:
-    """The optimised object for `source`, from the cache if it is there."""
+    """Optimises and compiles `source` to an object file, or finds that in the cache."""
     chosen = _Machine.of(target, is_exported)
 
     def compiled() -> bytes:
@@ -71,14 +71,14 @@ def compile_kernel(source: str, target: Target, is_exported: bool = False) -> by
 
 
 def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
-    """What `compile_kernel` makes of `source`. It is never cached, so it can be timed."""
+    """Returns what `compile_kernel` makes of `source`, as text. It bypasses the cache."""
     with _optimised(source, _Machine.of(target, is_exported=False)) as (machine, module):
         return Listing(str(module), machine.emit_assembly(module) if with_assembly else "")
 
 
 @contextmanager
 def _optimised(source: str, chosen: _Machine) -> Iterator[tuple[Any, Any]]:
-    """LLVM's target machine and the module, with the lock held."""
+    """Yields LLVM's target machine and the optimised module, with the lock held."""
     with LOCK:
         machine = target_machine(chosen.triple, chosen.cpu, chosen.features)
         module = _parse(source, machine, f'"tune-cpu"="{chosen.tuning}"' * bool(chosen.tuning))
@@ -94,7 +94,7 @@ def _optimised(source: str, chosen: _Machine) -> Iterator[tuple[Any, Any]]:
 
 
 def _free(manager: Any) -> None:
-    """llvmlite never frees a pass manager: its first base class hides the method that would."""
+    """Frees a pass manager. llvmlite leaks it, as its first base class hides `_dispose`."""
     bases = (vars(base) for base in type(manager).__mro__ if base is not llvm.ffi.ObjectRef)
     if dispose := next((x["_dispose"] for x in bases if "_dispose" in x), None):
         dispose(manager)
@@ -114,7 +114,7 @@ def compile_glue(source: str, triple: str) -> bytes:
 
 @cache
 def runtime_object(triple: str, arch: str, exported: bool) -> bytes:
-    """The thread pool, the workspaces and the entry from Python."""
+    """Compiles `native/`: the thread pool, the workspaces and the entry from Python."""
     folder = resources.files(__package__) / "native"
     parts = (*_RUNTIME_PARTS, arch, *["lifetime"] * exported)
     return compile_glue("\n".join((folder / f"{part}.ll").read_text() for part in parts), triple)
@@ -124,7 +124,7 @@ def _parse(source: str, machine: Any, attributes: str = "") -> Any:
     head = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
     head += f"attributes #0 = {{ nounwind {attributes} }}\n"
     try:
-        # A context of its own is freed with the module, so a long tuning run does not grow.
+        # A fresh LLVM context is freed with the module, so a long tuning run does not leak.
         module = llvm.parse_assembly(head + source, llvm.create_context())
         module.verify()  # LLVM aborts the process on a bad module that gets any further
     except RuntimeError as error:

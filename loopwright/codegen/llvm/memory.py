@@ -1,4 +1,4 @@
-"""Loads and stores as LLVM instructions: scalar, contiguous, strided or scattered, and masked."""
+"""Emits loads and stores: scalar, contiguous, strided or scattered, with or without a mask."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WIDEST_GAP = 4  # the largest stride that is loaded as whole vectors
 
 
 class Address(NamedTuple):
-    """Elements `offset` of `buffer`. With a `stride`, the offset is that of the first lane only."""
+    """The elements of `buffer` at `offset`. With a `stride`, `offset` is the first lane's only."""
 
     buffer: Value
     offset: Value
@@ -45,10 +45,10 @@ def _in_memory(dtype: DType) -> DType:
 
 
 def load(b: Builder, at: Address, mask: Value | None, is_input: bool) -> Value:
-    """Reads the lanes in `mask`, or all of them. The others are zero.
+    """Emits a load of the lanes in `mask`, or of all lanes. The others are zero.
 
-    LLVM takes an invariant load's memory to be constant for ever. That is safe for an input only
-    because a kernel is optimised alone, and never together with the one that wrote the input.
+    An input is loaded as invariant, which tells LLVM that it never changes. That is safe only
+    because each kernel is optimised alone, and never together with the one that wrote its input.
     """
     value = _load(b, at, mask, ", !invariant.load !{}" if is_input else "")
     if at.stored is not at.dtype:
@@ -56,8 +56,8 @@ def load(b: Builder, at: Address, mask: Value | None, is_input: bool) -> Value:
     return value
 
 
-def load_afresh(b: Builder, at: Address) -> Value:
-    """Reads a scalar in such a way that LLVM will not reuse an earlier read, and spill for it."""
+def load_volatile(b: Builder, at: Address) -> Value:
+    """Emits a scalar load that LLVM cannot replace by an earlier one, held in a register."""
     pointer = b.offset(at.buffer, at.element, at.offset)
     return b.value(at.element, f"load volatile {at.element}, {pointer}, align {at.dtype.bytes}")
 
@@ -85,7 +85,7 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
 
 
 def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
-    """Picks the lanes out of whole vectors. The last is moved back, to end at the last lane."""
+    """Emits a strided load as whole vectors and shuffles. It reads nothing past the last lane."""
     lanes, last = at.dtype.lanes, (at.dtype.lanes - 1) * stride
     result = Value(type_of(at.stored), "poison")
     for start in (min(n, last - lanes + 1) for n in range(0, last + 1, lanes)):
@@ -97,7 +97,7 @@ def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
 
 
 def store(b: Builder, at: Address, value: Value, mask: Value | None) -> None:
-    """Writes the lanes in `mask`, or all of them, in order."""
+    """Emits a store of the lanes in `mask`, or of all lanes, in order."""
     lanes, alignment = at.dtype.lanes, at.dtype.bytes
     if value.type != type_of(at.stored):
         value = b.convert("zext", value, type_of(at.stored))
@@ -117,7 +117,7 @@ def store(b: Builder, at: Address, value: Value, mask: Value | None) -> None:
 
 
 def _pointers(b: Builder, at: Address, contiguous: str, scattered: str) -> tuple[str, Value]:
-    """Which masked intrinsic reaches `at`, and its pointer operand."""
+    """Returns the name of the masked intrinsic that suits `at`, and its pointer operand."""
     lanes, aligned = at.dtype.lanes, f" align {at.dtype.bytes}"
     base, offsets = at.buffer, at.offset
     if at.stride is not None:

@@ -1,4 +1,4 @@
-"""Emits a kernel that calls other kernels in turn, over one arena from its context."""
+"""Emits a kernel that calls other kernels in turn, with their temporaries in one arena."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ _MONOTONIC = i32(1)  # CLOCK_MONOTONIC
 
 
 class KernelCall(NamedTuple):
-    """An argument is so many bytes past one of the caller's own, by position, or else the arena."""
+    """One call. An argument is a parameter's position (None for the arena) and a byte offset."""
 
     symbol: str
     arguments: Sequence[tuple[int | None, int]]
 
 
 class SequencePlan(NamedTuple):
-    """What a sequence does, over so many `pointers` and an arena.
+    """The calls of a sequence, which takes `pointers` arguments and allocates an arena.
 
-    With a `clock`, the array of that symbol gets a timespec before the first call and after each.
+    If `clock` names an array, a timespec is written to it before the first call and after each.
     """
 
     pointers: int
@@ -33,9 +33,9 @@ class SequencePlan(NamedTuple):
 
 
 def emit_sequence(symbol: str, plan: SequencePlan, wait: str | None = None) -> str:
-    """The kernel stops at the first call that fails.
+    """Returns the LLVM module of a sequence, which stops at the first call that fails.
 
-    Before it reads the clock, it calls the function `wait` to make sure that the work is done.
+    Before it reads the clock, it calls the function named `wait`, so that a GPU's work is done.
     """
     count, calls, arena_bytes, clock = plan
     params = [Value("ptr", f"%arg{n}") for n in range(count)]

@@ -1,6 +1,4 @@
-"""The passes for a GPU. They turn loops that any order could run into the code of one thread.
+"""The passes for a GPU. They turn a function's loops into the code that one thread runs.
 
-Up to `bind_threads`, a function still means what it would if its loops ran in turn.
+Before `bind_threads`, a function is still correct if its loops simply run in sequence.
 """
-
-__all__: list[str] = []

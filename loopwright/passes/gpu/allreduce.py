@@ -1,9 +1,9 @@
-"""Combines the totals of several threads, and gives each of them the result.
+"""Lowers a reduction across threads: it combines their totals, and gives each the result.
 
-A *row* is the threads that differ only in threadIdx.x. Shuffles first gather each *segment*, the
-part of a row that is in one warp, into its first thread. If that is not all, the segments meet in
-shared memory. Rows may have any length, so they may straddle warps, and the last warp may be
-partial.
+A *row* is the threads that differ only in threadIdx.x, and a *segment* is the part of a row in one
+warp. Warp shuffles first reduce each segment into its first thread. If there are several segments,
+they are then combined through shared memory. Rows may have any length, so they may straddle warps,
+and the last warp may be partial.
 """
 
 from __future__ import annotations
@@ -36,23 +36,24 @@ from loopwright.target.gpus import WARP
 _UINT32 = dtypes.parse("uint32")
 
 
-def across_threads(
-    launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, hand_back: Stmt
-) -> Stmt:
-    """`add` combines a thread's parts into its totals, and `hand_back` copies the other way.
+def allreduce(launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, copy_back: Stmt) -> Stmt:
+    """Returns the code that reduces the totals of the threads within `extents`.
 
-    `extents` says which threads take part. The totals of the others stay the identity.
+    `add` combines a partial result into a thread's totals, and `copy_back` copies the totals to the
+    partial result. The totals of threads outside `extents` stay the identity.
     """
     counts = {kind: as_int(extent) or 0 for kind, extent in extents.items()}
-    team = _Team(launch, counts, add, [x for x in statements(hand_back) if isinstance(x, Store)])
+    reduction = _AllReduce(
+        launch, counts, add, [x for x in statements(copy_back) if isinstance(x, Store)]
+    )
     steps = [branch(arith.all_of(launch.position(x) < n for x, n in counts.items()), add)]
-    steps += team.gather_segments() if LoopKind.THREAD_X in counts else []
-    is_done = set(counts) == {LoopKind.THREAD_X} and not team.spans_warps
-    steps += [team.broadcast() if is_done else team.meet_in_shared_memory()]
+    steps += reduction.reduce_segments() if LoopKind.THREAD_X in counts else []
+    is_done = set(counts) == {LoopKind.THREAD_X} and not reduction.spans_warps
+    steps += [reduction.broadcast() if is_done else reduction.combine_in_shared_memory()]
     return section(Role.ACROSS_THREADS, block(steps))
 
 
-class _Team:
+class _AllReduce:
     def __init__(
         self, launch: Launch, counts: Mapping[LoopKind, int], add: Stmt, copies: Sequence[Store]
     ) -> None:
@@ -63,7 +64,7 @@ class _Team:
         self._lane = launch.thread % WARP
         self.spans_warps = WARP % self._width != 0 and launch.threads > WARP
 
-    def gather_segments(self) -> list[Stmt]:
+    def reduce_segments(self) -> list[Stmt]:
         is_regular = self._width % WARP == 0 or WARP % self._width == 0
         steps = []
         for power in reversed(range((min(self._counts[LoopKind.THREAD_X], WARP) - 1).bit_length())):
@@ -82,7 +83,7 @@ class _Team:
             _assign(self._totals, (self._shuffle("__shfl_sync", x, first) for x in self._totals))
         )
 
-    def meet_in_shared_memory(self) -> Stmt:
+    def combine_in_shared_memory(self) -> Stmt:
         launch, counts = self._launch, self._counts
         _, y, z = map(launch.position, THREADS)
         is_writer: Expr = TRUE
@@ -119,7 +120,7 @@ class _Team:
         )
 
     def _shuffle(self, function: str, total: Expr, where: Expr) -> Expr:
-        """The total of another lane. The mask names just the lanes that the warp has."""
+        """Reads `total` from another lane. The mask names only the lanes that this warp has."""
         whole, rest = divmod(self._launch.threads, WARP)
         full, partial = (arith.const((1 << lanes) - 1, _UINT32) for lanes in (WARP, rest or WARP))
         mask = arith.select(self._launch.thread < whole * WARP, full, partial)

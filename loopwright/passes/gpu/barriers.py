@@ -1,8 +1,8 @@
-"""Puts a barrier wherever a thread could otherwise meet another at a shared buffer.
+"""Inserts the barriers that keep the threads of a block from racing on shared memory.
 
-Only cooperative sections write shared memory, and in one, each element belongs to one thread. So a
-barrier is needed before a read of what a section wrote since the last one, and before a section
-that writes what was used since then. After `converge`, every thread reaches these places.
+Only cooperative sections write shared memory, and in one of those each element has one writer. So a
+barrier is needed before reading what was written since the last barrier, and before writing what
+was read or written since then. After `converge`, every thread reaches these points.
 """
 
 from __future__ import annotations
@@ -25,12 +25,12 @@ from loopwright.ir.stmt import (
     branch,
 )
 from loopwright.ir.visit import allocated, children, expressions, loads, sources_read
-from loopwright.passes.gpu.launches import Launch, map_launches, results
+from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
 from loopwright.target import Target
 
 
 class _Pending(NamedTuple):
-    """What has happened to shared buffers since the last barrier."""
+    """The shared buffers that have been read and written since the last barrier."""
 
     read: frozenset[Source] = frozenset()
     written: frozenset[Source] = frozenset()
@@ -40,29 +40,28 @@ class _Pending(NamedTuple):
 
 
 def insert_barriers(function: Function, target: Target) -> Function:
+    """Puts a barrier between each two conflicting accesses to a shared buffer."""
     return map_launches(function, lambda x: _Inserter(x).visit(x.body, _Pending())[0])
 
 
 class _Inserter:
     def __init__(self, launch: Launch) -> None:
         self._shared = frozenset(buffer for buffer in allocated(launch.body) if buffer.is_shared)
-        self._is_plain = cache(self._has_no_meeting)
+        self._is_plain = cache(self._has_no_sync)
         self.visit = cache(self._visit)  # or nested loops would take exponential time
 
-    def _has_no_meeting(self, stmt: Stmt) -> bool:
-        is_meeting = isinstance(stmt, Barrier) or (
-            isinstance(stmt, Section) and not stmt.is_intrinsic
-        )
-        return not is_meeting and all(map(self._is_plain, children(stmt)))
+    def _has_no_sync(self, stmt: Stmt) -> bool:
+        is_sync = isinstance(stmt, Barrier) or (isinstance(stmt, Section) and not stmt.is_intrinsic)
+        return not is_sync and all(map(self._is_plain, children(stmt)))
 
     def _visit(self, stmt: Stmt, before: _Pending) -> tuple[Stmt, _Pending]:
+        """Returns `stmt` with its barriers, and the accesses that are pending after it."""
         if isinstance(stmt, Barrier):
             return stmt, _Pending()
         is_plain = self._is_plain(stmt)
         own = sources_read(stmt) if is_plain else {x.source for x in loads(*expressions(stmt))}
-        is_cooperative = isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE
         read = self._shared & own
-        written = self._shared & results(stmt) if is_cooperative else frozenset()
+        written = self._shared & results(stmt) if has_role(stmt, Role.COOPERATIVE) else frozenset()
         must_wait = (read | written) & before.written or written & before.read
         now = (_Pending() if must_wait else before).joined(_Pending(frozenset(read)))
         inside, after = (stmt, now) if is_plain else self._parts(stmt, now)

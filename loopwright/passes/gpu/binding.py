@@ -1,8 +1,8 @@
-"""Replaces the bound loops of each kernel by one launch, in which each thread takes an iteration.
+"""Replaces the bound loops of each kernel by one launch, in which each thread runs one iteration.
 
-A launch is as large as its longest loop in each direction, and a shorter loop becomes a guard.
-Code that is under no loop of some direction runs in every thread if it computes something private,
-and otherwise only in the first.
+Along each thread axis, such as threadIdx.x, the launch is as large as the longest loop bound to it.
+A shorter loop becomes a guard. Code outside every loop of some axis runs in all threads if it
+writes private memory, and otherwise only in the first thread along that axis.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ from loopwright.ir.stmt import (
     section,
 )
 from loopwright.ir.visit import allocated, children, map_parts, statements, substitute
-from loopwright.passes.gpu.allreduce import across_threads
-from loopwright.passes.gpu.launches import Launch, label, map_kernels, results
+from loopwright.passes.gpu.allreduce import allreduce
+from loopwright.passes.gpu.launches import Launch, has_role, label, map_kernels, results
 from loopwright.passes.gpu.private_buffers import divided_buffers, keep_own_elements
 from loopwright.target import Target
 from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS, WARP
@@ -39,6 +39,8 @@ Kinds = Set[LoopKind]
 
 
 def bind_threads(function: Function, target: Target) -> Function:
+    """Turns each kernel into one launch, around the code that a single thread runs."""
+
     def bind(kernel: Stmt) -> Stmt:
         launch = _launch(kernel)
         body = _Binder(launch).visit(kernel, set(launch.variables), set(), {})
@@ -48,6 +50,7 @@ def bind_threads(function: Function, target: Target) -> Function:
 
 
 def _launch(kernel: Stmt) -> Launch:
+    """Works out the grid and the block of a kernel, and refuses those that a GPU cannot launch."""
     loops = [stmt for stmt in statements(kernel) if isinstance(stmt, For)]
     inside, name = {loop.var for loop in loops}, label(kernel)
     uses_warps = any(isinstance(x, Section) and x.is_intrinsic for x in statements(kernel))
@@ -90,14 +93,14 @@ class _Binder:
         self._kinds_in = cache(self._find_kinds)
 
     def visit(self, stmt: Stmt, free: Kinds, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
-        """Nothing has yet picked a position along the `free` directions. Loops have the `taken`."""
+        """Binds `stmt`. Outer loops use the `taken` axes, and nothing restricts the `free`."""
         launch = self._launch
-        if isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE:
+        if has_role(stmt, Role.COOPERATIVE):
             threads = launch.variables.keys() & set(THREADS)
             return section(stmt.role, self.visit(stmt.body, threads, set(), values))
-        if idle := self._idle(stmt, free):
-            is_first = (var.equal(0) for kind, var in launch.variables.items() if kind in idle)
-            return branch(arith.all_of(is_first), self.visit(stmt, free - idle, taken, values))
+        if redundant := self._redundant_axes(stmt, free):
+            is_first = (var.equal(0) for kind, var in launch.variables.items() if kind in redundant)
+            return branch(arith.all_of(is_first), self.visit(stmt, free - redundant, taken, values))
         if clash := self._own_kinds(stmt) & taken:
             advice = 'Attach the inner stage further out, or make it "shared".'
             if isinstance(stmt, Section):
@@ -111,7 +114,7 @@ class _Binder:
             inner = free - {stmt.kind}, taken | {stmt.kind}, {**values, stmt.var: var}
             is_inside = TRUE if extent is launch.extents[stmt.kind] else var < extent
             return branch(is_inside, self.visit(stmt.body, *inner))
-        if isinstance(stmt, Section) and stmt.role == Role.ACROSS_THREADS:
+        if has_role(stmt, Role.ACROSS_THREADS):
             return self._across(stmt, taken, values)
         if isinstance(stmt, Prefetch):
             return NOTHING
@@ -122,19 +125,19 @@ class _Binder:
     def _across(self, stmt: Section, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
         if not self._kinds_in(stmt):
             return self.visit(stmt.body, set(), taken, values)
-        add, hand_back = map(Launch.of, children(stmt.body))
+        add, copy_back = map(Launch.of, children(stmt.body))
         point = {**values, **{var: self._launch.variables[x] for x, var in add.variables.items()}}
-        steps = (self.visit(part.body, set(), taken, point) for part in (add, hand_back))
-        return across_threads(self._launch, add.extents, *steps)
+        steps = (self.visit(part.body, set(), taken, point) for part in (add, copy_back))
+        return allreduce(self._launch, add.extents, *steps)
 
-    def _idle(self, stmt: Stmt, free: Kinds) -> Kinds:
-        """The directions along which `stmt` would only write the same thing again."""
-        if not (idle := free - self._kinds_in(stmt)):
-            return idle
+    def _redundant_axes(self, stmt: Stmt, free: Kinds) -> Kinds:
+        """Returns the free axes along which all threads would write the same thing in `stmt`."""
+        if not (redundant := free - self._kinds_in(stmt)):
+            return redundant
         are_shared = [self._inner[buffer] for buffer in results(stmt) if buffer in self._inner]
         if not all(are_shared):
             return set()
-        return idle - set(BLOCKS) if are_shared else idle
+        return redundant - set(BLOCKS) if are_shared else redundant
 
     def _find_kinds(self, stmt: Stmt) -> Kinds:
         return self._own_kinds(stmt).union(*map(self._kinds_in, children(stmt)))

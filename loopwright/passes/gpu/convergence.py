@@ -1,7 +1,8 @@
-"""Takes what all threads of a block must do together out of the guards that only some pass.
+"""Moves the code that all threads of a block must run together out of divergent guards.
 
-The guards go down to the statements beside it. A cooperative section was lowered without relying
-on them, and a thread that they exclude from a reduction is in a row whose result nobody stores.
+That code is cooperative sections and reductions across threads. The guards sink onto the statements
+around it. This is safe: a cooperative section was lowered without relying on them, and a thread
+that they exclude from a reduction is in a row whose result is never stored.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from loopwright.ir.stmt import (
     block,
 )
 from loopwright.ir.visit import allocated, children, loads, map_parts
-from loopwright.passes.gpu.guard_sinking import Guards, GuardSinker, guarded
+from loopwright.passes.gpu.guard_sinking import Conditions, GuardSinker, guarded
 from loopwright.passes.gpu.launches import Launch, has_role, label, map_launches
 from loopwright.target import Target
 
@@ -31,6 +32,7 @@ _TOGETHER = (Role.COOPERATIVE, Role.ACROSS_THREADS)
 
 
 def converge(function: Function, target: Target) -> Function:
+    """Sinks divergent guards, so that all the threads of a block reach each barrier and shuffle."""
     return map_launches(function, _converged)
 
 
@@ -45,7 +47,7 @@ def _converged(launch: Launch) -> Stmt:
     def varies(expr: Expr) -> bool:
         return bool(expr.variables & threads) or any(x.source in private for x in loads(expr))
 
-    def finish(part: Stmt, guards: Guards) -> Stmt:
+    def finish(part: Stmt, guards: Conditions) -> Stmt:
         if isinstance(part, For) and needs_all(part):
             raise ScheduleError(
                 f"in {label(launch.body)}, threads may run {part.var.name} a different number of "
@@ -61,7 +63,7 @@ def _converged(launch: Launch) -> Stmt:
 
 
 def _merged(stmt: Stmt) -> Stmt:
-    """Neighbours under the same guard share it again."""
+    """Merges consecutive `If` statements that have the same condition."""
     stmt = map_parts(stmt, _merged)
     if not isinstance(stmt, Block):
         return stmt

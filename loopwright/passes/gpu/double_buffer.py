@@ -7,7 +7,7 @@
         use(tile[k % 2])            # ...this
         tile[(k + 1) % 2] = ahead
 
-A fetch that depends on anything else in the iteration stays as it is.
+A fetch that reads anything else that the iteration writes is left as it is.
 """
 
 from __future__ import annotations
@@ -47,10 +47,12 @@ from loopwright.ir.visit import (
 from loopwright.passes.gpu.launches import has_role, map_launches, results
 from loopwright.target import Target
 
-_MAX_PREFETCHED_BYTES = 256  # bytes that a thread holds of one tile
+_MAX_PREFETCHED_BYTES = 256  # of one tile, in one thread's registers
 
 
 def double_buffer(function: Function, target: Target) -> Function:
+    """Software-pipelines each loop that allocates a double-buffered tile."""
+
     def visit(stmt: Stmt, is_repeated: bool) -> Stmt:
         stmt = map_parts(stmt, lambda child: visit(child, is_repeated or isinstance(stmt, For)))
         if isinstance(stmt, For) and isinstance(stmt.body, Block):
@@ -70,7 +72,7 @@ def _pipelined(loop: For, body: Block, is_repeated: bool) -> Stmt:
         is_alone = all(results(fetch).isdisjoint(results(x)) for x in body.body if x is not fetch)
         return is_flat and is_alone and results(fetch) <= wanted and needed.isdisjoint(changing)
 
-    sections = (x for x in body.body if isinstance(x, Section) and has_role(x, Role.COOPERATIVE))
+    sections = (x for x in body.body if has_role(x, Role.COOPERATIVE))
     if not wanted or not (fetches := list(filter(can_run_early, sections))):
         return loop
     early = {buffer for fetch in fetches for buffer in results(fetch)}
@@ -87,7 +89,7 @@ def _pipelined(loop: For, body: Block, is_repeated: bool) -> Stmt:
         return map_accesses(map_expressions(stmt, lambda e: substitute(e, {loop.var: step})), move)
 
     following = loop.var + 1
-    starts, ends, registers = zip(*(_in_two(fetch.body) for fetch in fetches), strict=True)
+    starts, ends, registers = zip(*(_split_fetch(fetch.body) for fetch in fetches), strict=True)
     steps = [
         Barrier(),
         branch(following < loop.extent, at(block(starts), following)),
@@ -103,8 +105,11 @@ def _pipelined(loop: For, body: Block, is_repeated: bool) -> Stmt:
     )
 
 
-def _in_two(fetch: Stmt) -> tuple[Stmt, Stmt, Buffer | None]:
-    """A fetch as its loads and its stores, and the registers between, if it is a small copy."""
+def _split_fetch(fetch: Stmt) -> tuple[Stmt, Stmt, Buffer | None]:
+    """Splits a fetch into its loads and its stores, and returns the registers between them too.
+
+    Only a small, plain copy is split. Any other fetch is returned whole, with no registers.
+    """
     parts = list(statements(fetch))
     loops = [x for x in parts if isinstance(x, For)]
     store, *others = (x for x in parts if not isinstance(x, For | If) and x is not NOTHING)

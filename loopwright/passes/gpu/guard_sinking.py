@@ -1,10 +1,8 @@
 """Pushes guards down through a piece of code, so that the loops in it no longer depend on them.
 
-    if c:                       for k:
-        for k: fetch; use   ->      if c: fetch
-                                    if c: use
-
-The caller then decides what becomes of each part and its guards.
+if c:                       for k:
+    for k: fetch; use   ->      if c: fetch
+                                if c: use
 """
 
 from __future__ import annotations
@@ -17,16 +15,18 @@ from loopwright.ir.expr import Expr
 from loopwright.ir.stmt import NOTHING, For, If, Stmt, block, branch
 from loopwright.ir.visit import map_parts
 
-Guards = Sequence[Expr]
+Conditions = Sequence[Expr]
 
 
 @dataclass(frozen=True)
 class GuardSinker:
-    varies: Callable[[Expr], bool]  # a guard that does is pushed down; a loop that does stays whole
-    is_whole: Callable[[Stmt], bool]
-    finish: Callable[[Stmt, Guards], Stmt]
+    """Sinks the guards for which `varies` holds. A loop whose extent varies is not entered."""
 
-    def __call__(self, stmt: Stmt, guards: Guards = ()) -> Stmt:
+    varies: Callable[[Expr], bool]
+    is_whole: Callable[[Stmt], bool]  # whether to stop at this statement
+    finish: Callable[[Stmt, Conditions], Stmt]  # rewrites it, given the guards that reached it
+
+    def __call__(self, stmt: Stmt, guards: Conditions = ()) -> Stmt:
         if stmt is NOTHING:
             return stmt
         if self.is_whole(stmt) or (isinstance(stmt, For) and self._moves(stmt.extent, guards)):
@@ -36,17 +36,18 @@ class GuardSinker:
             return block(self._arm(condition, arm, guards) for condition, arm in arms)
         return map_parts(stmt, lambda child: self(child, guards))
 
-    def _arm(self, condition: Expr, arm: Stmt, guards: Guards) -> Stmt:
+    def _arm(self, condition: Expr, arm: Stmt, guards: Conditions) -> Stmt:
         parts = list(arith.conjuncts(condition))
         staying = arith.all_of(x for x in parts if not self._moves(x, guards))
         return branch(staying, self(arm, [*guards, *(x for x in parts if self._moves(x, guards))]))
 
-    def _moves(self, expr: Expr, guards: Guards) -> bool:
-        """What reads memory may be in range only where the guards before it hold."""
+    def _moves(self, expr: Expr, guards: Conditions) -> bool:
+        """Whether `expr` must sink. A load may be in range only under the earlier guards."""
         return self.varies(expr) or (expr.reads and bool(guards))
 
 
-def guarded(stmt: Stmt, guards: Guards) -> Stmt:
+def guarded(stmt: Stmt, guards: Conditions) -> Stmt:
+    """Puts `stmt` under `guards`. Those that read memory go innermost, in their order."""
     for guard in reversed([x for x in guards if x.reads]):
         stmt = branch(guard, stmt)
     return branch(arith.all_of(x for x in guards if not x.reads), stmt)

@@ -1,7 +1,8 @@
-"""Keeps a failed index check from becoming a stray access.
+"""Keeps a failed index check on a GPU from becoming an out-of-bounds access.
 
-A thread cannot leave, as others may wait for it. So `checked` reports the failure and gives 0,
-which is in range unless the dimension is empty. Where it might be, the access itself is tested.
+A thread cannot return early, as others may wait for it at a barrier. So `checked` reports the
+failure and gives index 0, which is in range unless the dimension is empty. Where it might be empty,
+this pass guards the access itself.
 """
 
 from __future__ import annotations
@@ -15,21 +16,23 @@ from loopwright.target import Target
 
 
 def contain_checks(function: Function, target: Target) -> Function:
+    """Guards each access whose checked index is into a dimension that may be empty."""
+
     def load(element: Load) -> Expr:
         return arith.select(_is_safe(element), element, arith.const(0, element.type.scalar))
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(
-            stmt, visit, lambda e: rewrite_loads(e, lambda x: load(x) if _may_stray(x) else x)
+            stmt, visit, lambda e: rewrite_loads(e, lambda x: load(x) if _may_be_empty(x) else x)
         )
-        if isinstance(stmt, Store) and _may_stray(element := Load(stmt.target, stmt.indices)):
+        if isinstance(stmt, Store) and _may_be_empty(element := Load(stmt.target, stmt.indices)):
             return branch(_is_safe(element), stmt)
         return stmt
 
     return map_kernels(function, visit)
 
 
-def _may_stray(element: Load) -> bool:
+def _may_be_empty(element: Load) -> bool:
     checks = filter(is_check, nodes(*(i for i in element.indices if i.reads)))
     return any((as_int(check.operands[1]) or 0) <= 0 for check in checks)
 

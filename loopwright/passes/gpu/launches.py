@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
+from typing import TypeGuard
 
 from loopwright.ir.expr import ONE, ZERO, Expr, Source, Var, as_int
 from loopwright.ir.stmt import (
@@ -18,12 +19,12 @@ from loopwright.ir.stmt import (
     Stmt,
     section,
 )
-from loopwright.ir.visit import allocated, map_parts, sources_written, statements
+from loopwright.ir.visit import allocated, map_parts, sources_written
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A kernel after `bind_threads`: one loop for each direction, around what each thread runs."""
+    """A kernel after `bind_threads`: one loop for each thread axis, around one thread's code."""
 
     variables: Mapping[LoopKind, Var]
     extents: Mapping[LoopKind, Expr]
@@ -59,23 +60,18 @@ class Launch:
 
     @property
     def thread(self) -> Expr:
-        """The number of a thread in its block. Each run of 32 is a warp."""
+        """The linear index of a thread in its block. Each run of 32 is a warp."""
         x, y, z = map(self.position, THREADS)
         return (z * self.block[1] + y) * self.block[0] + x
 
 
-def has_role(stmt: Stmt, *roles: Role) -> bool:
+def has_role(stmt: Stmt, *roles: Role) -> TypeGuard[Section]:
     return isinstance(stmt, Section) and stmt.role in roles
-
-
-def kernels(function: Function) -> list[Section]:
-    found = (x for x in statements(function.body) if isinstance(x, Section))
-    return [x for x in found if x.role == Role.KERNEL]
 
 
 def map_kernels(function: Function, change: Callable[[Stmt], Stmt]) -> Function:
     def visit(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Section) and stmt.role == Role.KERNEL:
+        if has_role(stmt, Role.KERNEL):
             return section(Role.KERNEL, change(stmt.body))
         return map_parts(stmt, visit)
 
@@ -83,15 +79,15 @@ def map_kernels(function: Function, change: Callable[[Stmt], Stmt]) -> Function:
 
 
 def map_launches(function: Function, change: Callable[[Launch], Stmt]) -> Function:
-    """Replaces what each thread of each kernel runs."""
+    """Replaces the per-thread code of each kernel by what `change` returns for its launch."""
     return map_kernels(function, lambda body: (x := Launch.of(body)).around(change(x)))
 
 
 def results(stmt: Stmt) -> set[Source]:
-    """The buffers that `stmt` writes and that outlast it."""
+    """Returns the buffers that `stmt` writes and does not allocate itself."""
     return sources_written(stmt).difference(allocated(stmt))
 
 
 def label(kernel: Stmt) -> str:
-    """The name of the stage that a kernel computes."""
+    """Returns the name of the stage that a kernel computes, for messages."""
     return min((buffer.name for buffer in results(kernel)), default="a kernel")

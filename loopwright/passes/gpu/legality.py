@@ -1,4 +1,4 @@
-"""Refuses what is right as loops, but that no GPU could run, or that only a GPU could."""
+"""Refuses a schedule that no GPU could run, and turns a GPU's loops into plain ones for a CPU."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from loopwright.target import Target
 
 
 def require_bindings(function: Function, target: Target) -> Function:
+    """Refuses a store outside every kernel, and a shared stage that reads a private buffer."""
+
     def on_host(stmt: Stmt, loops: tuple[For, ...]) -> None:
         if has_role(stmt, Role.KERNEL):
             return _in_kernel(stmt, frozenset(), is_in_threads=False)
@@ -33,12 +35,12 @@ def require_bindings(function: Function, target: Target) -> Function:
 
 
 def _in_kernel(stmt: Stmt, private: Set[Source], is_in_threads: bool) -> None:
-    """`private` has the buffers around that hold something else in each thread."""
+    """Checks the code of a kernel. `private` has the enclosing buffers that differ by thread."""
     if has_role(stmt, Role.COOPERATIVE):
-        if strays := sorted(buffer.name for buffer in sources_read(stmt) & private):
+        if names := sorted(buffer.name for buffer in sources_read(stmt) & private):
             raise ScheduleError(
-                f"{label(stmt)} is shared, so it cannot read {strays[0]}, which each thread has "
-                f'for itself.\n  Give {strays[0]} the scope "shared", inline it, or attach it to '
+                f"{label(stmt)} is shared, so it cannot read {names[0]}, which each thread has "
+                f'for itself.\n  Give {names[0]} the scope "shared", inline it, or attach it to '
                 f"a loop of {label(stmt)}."
             )
         is_in_threads = False
@@ -51,7 +53,7 @@ def _in_kernel(stmt: Stmt, private: Set[Source], is_in_threads: bool) -> None:
 
 
 def unbound(function: Function) -> Function:
-    """The same function for a CPU, which runs the blocks and the threads in turn."""
+    """Returns the function with every bound loop made serial, so that a CPU can run it."""
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, visit)

@@ -1,4 +1,4 @@
-"""A private buffer whose elements are shared out among threads keeps only each thread's own.
+"""Shrinks a private buffer that threads divide among them to the elements of one thread.
 
 `acc[threadIdx.x, j]` becomes `acc[0, j]`, provided that no thread reads another's element.
 """
@@ -21,7 +21,7 @@ Divided = Mapping[Buffer, Set[LoopKind]]
 
 
 def divided_buffers(kernel: Stmt) -> Divided:
-    """The bound loops that are between each private buffer's allocation and a store to it."""
+    """Maps each private buffer to the thread axes bound between its allocation and its stores."""
     found: dict[Buffer, set[LoopKind]] = defaultdict(set)
 
     def visit(stmt: Stmt, since: Mapping[Source, frozenset[LoopKind]]) -> None:
@@ -66,6 +66,7 @@ def keep_own_elements(body: Stmt, divided: Divided, launch: Launch) -> Stmt:
 def _own_dimensions(
     buffer: Buffer, kinds: Set[LoopKind], uses: list[tuple[Load, Scope]], launch: Launch
 ) -> set[int]:
+    """Returns the dimensions that a thread indexes by its position, the same way in every use."""
     along = {launch.variables[kind] for kind in kinds}
     owners = {n: i for x, _ in uses for n, i in enumerate(x.indices) if i.variables & along}
     is_plain = all(i.variables <= set(launch.variables.values()) for i in owners.values())

@@ -20,7 +20,7 @@ from loopwright.ir.stmt import (
 )
 from loopwright.ir.visit import accesses, all_nodes, allocated, children, statements
 from loopwright.passes.gpu import wmma
-from loopwright.passes.gpu.launches import Launch, has_role, kernels, label
+from loopwright.passes.gpu.launches import Launch, has_role, label
 from loopwright.passes.simplify import require_small
 from loopwright.passes.verify_lowered import refuse_leftovers
 from loopwright.schedule.primitives import intrinsics
@@ -31,7 +31,7 @@ from loopwright.target.gpus import MAX_LOCAL_BYTES, WARP, Gpu
 def verify_launchable(function: Function, target: Target) -> None:
     assert target.gpu
     refuse_leftovers(_leftovers(function.body))
-    for kernel in kernels(function):
+    for kernel in (x for x in statements(function.body) if has_role(x, Role.KERNEL)):
         launch = Launch.of(kernel.body)
         _require_memory(launch, target.gpu)
         private = {x for x in allocated(kernel) if x.memory is Memory.PRIVATE}
@@ -49,7 +49,7 @@ def verify_launchable(function: Function, target: Target) -> None:
 
 
 def shared_bytes(buffer: Buffer, launch: Launch) -> int:
-    """The room that a buffer takes in a block's shared memory."""
+    """Returns the bytes that a buffer takes in a block's shared memory, with its padding."""
     copies = {Memory.PRIVATE: 0, Memory.WARP: launch.threads // WARP}.get(buffer.memory, 1)
     size = max(as_int(buffer.size) or 0, 1) * buffer.type.bytes * copies
     return size + -size % wmma.ALIGNMENT
@@ -90,9 +90,9 @@ def _require_intrinsic(section: Section, private: set[Buffer], gpu: Gpu) -> None
 
 
 def _leftovers(stmt: Stmt) -> Iterator[tuple[Expr | Stmt | str, str]]:
-    """Of code that the host runs."""
+    """Yields what cannot be emitted in the host's code, each with the pass that removes it."""
     if has_role(stmt, Role.KERNEL):
-        yield from _leftovers_in_kernel(Launch.of(children(stmt)[0]).body)
+        yield from _leftovers_in_kernel(Launch.of(stmt.body).body)
         return
     if list(accesses(stmt)) or (isinstance(stmt, For) and stmt.kind.is_bound):
         yield stmt, "require_bindings"

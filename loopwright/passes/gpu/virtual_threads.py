@@ -6,7 +6,7 @@
             fetch(k)          ->        for v in unrolled(2): a[v, ...] += ...
             a[...] += ...
 
-What is the same for all of them runs once, and a buffer that is not gets a copy for each.
+Code that is the same for all virtual threads runs once. A buffer that differs gets a copy for each.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ from loopwright.ir.visit import (
     map_parts,
     statements,
 )
-from loopwright.passes.gpu.guard_sinking import Guards, GuardSinker, guarded
+from loopwright.passes.gpu.guard_sinking import Conditions, GuardSinker, guarded
 from loopwright.passes.gpu.launches import has_role, map_kernels, results
 from loopwright.target import Target
 
 
 def interleave_virtual_threads(function: Function, target: Target) -> Function:
+    """Replaces each "vthread" loop by unrolled loops around the statements that depend on it."""
+
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, visit)
         if not (isinstance(stmt, For) and stmt.kind is LoopKind.VIRTUAL):
@@ -48,7 +50,7 @@ def _interleaved(loop: For) -> Stmt:
     def move(element: Load) -> tuple[Expr, ...]:
         return (loop.var, *element.indices)
 
-    def finish(part: Stmt, guards: Guards) -> Stmt:
+    def finish(part: Stmt, guards: Conditions) -> Stmt:
         if has_role(part, Role.COOPERATIVE):
             return part
         written = results(part)
@@ -60,7 +62,7 @@ def _interleaved(loop: For) -> Stmt:
             copied[buffer] = replace(buffer, extents=(loop.extent, *buffer.extents))
         return For(loop.var, loop.extent, LoopKind.UNROLLED, guarded(part, guards))
 
-    # A buffer that differs makes its readers differ, so this goes on until no more are found.
+    # Copying a buffer makes its readers differ too, so repeat until no new buffer is copied.
     while True:
         known, body = len(copied), GuardSinker(varies, _is_whole, finish)(loop.body)
         if len(copied) == known:

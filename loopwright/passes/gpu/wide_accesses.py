@@ -4,8 +4,8 @@
         B[i + n] = A[i + n] * 2   ->  for n in unrolled(4): B.lanes[n] = A.lanes[n] * 2
                                       B[i:i + 4] = B.lanes[0:4]
 
-A wide access must be aligned. Its offset is proved to be, given a test of the symbolic sizes if
-need be, and the launch sees to the start of each argument. Anything else stays scalar.
+A wide access must be aligned. This pass proves that of its offset, under a run-time test of the
+symbolic sizes if need be, and the launch aligns each argument. Any other access stays scalar.
 """
 
 from __future__ import annotations
@@ -42,13 +42,14 @@ from loopwright.ir.visit import (
 from loopwright.passes.gpu.launches import has_role
 from loopwright.passes.guards import steady_version
 from loopwright.passes.simplify import map_scoped, simplified
-from loopwright.passes.vector_widths import cut
+from loopwright.passes.vector_widths import split_into_vectors
 from loopwright.target import Target
 
 _MAX_LANES = 16
 
 
 def widen_accesses(function: Function, target: Target) -> Function:
+    """Replaces each vectorized loop by aligned wide copies around scalar arithmetic."""
     sizes = [x for x in (*function.params, *function.sizes) if isinstance(x, Var)]
 
     def visit(stmt: Stmt, scope: Scope) -> Stmt:
@@ -61,7 +62,7 @@ def widen_accesses(function: Function, target: Target) -> Function:
 
 
 def known_factor(expr: Expr, factors: Mapping[Var, int]) -> int:
-    """A number that divides every value of an index, given some that divide its variables."""
+    """Returns a number that always divides `expr`, given `factors` that divide its variables."""
     form = Linear.of(expr)
     parts = [form.constant]
     for atom, c in form.terms.items():
@@ -93,25 +94,27 @@ class _Widener:
             return _scalar(stmt)
         if (as_int(stmt.extent) or _MAX_LANES + 1) > _MAX_LANES:
             lanes = self._most_bytes // min(x.type.bytes for x in accesses(stores[0]))
-            return self.visit(simplified(cut(stmt, lanes), scope), scope)
-        guarded = self._checked(stmt)
+            return self.visit(simplified(split_into_vectors(stmt, lanes), scope), scope)
+        guarded = self._versioned(stmt)
         if version := steady_version(stmt, scope):
-            steady = self._checked(version[1])
+            steady = self._versioned(version[1])
             if self._gain(steady) > self._gain(guarded):
                 return branch(version[0], steady, guarded)
         return guarded
 
-    def _checked(self, loop: Stmt) -> Stmt:
-        """Rows of a symbolic length are aligned if that length is a multiple of the lanes."""
+    def _versioned(self, loop: Stmt) -> Stmt:
+        """Widens `loop`, with a version for symbolic sizes that are multiples of its lanes."""
         if not isinstance(loop, For) or not isinstance(loop.body, Store):
             return _scalar(loop)
         used = {var for x in accesses(loop.body) for var in x.variables}
         factors = {size: as_int(loop.extent) or 1 for size in self._sizes if size in used}
         proved = self._widened(loop, loop.body, {})
-        hopeful = self._widened(loop, loop.body, factors) if factors else proved
-        if self._gain(hopeful) <= self._gain(proved):
+        if_aligned = self._widened(loop, loop.body, factors) if factors else proved
+        if self._gain(if_aligned) <= self._gain(proved):
             return proved
-        return branch(arith.all_of((x % n).equal(0) for x, n in factors.items()), hopeful, proved)
+        return branch(
+            arith.all_of((x % n).equal(0) for x, n in factors.items()), if_aligned, proved
+        )
 
     def _widened(self, loop: For, store: Store, factors: Mapping[Var, int]) -> Stmt:
         output, lanes = Load(store.target, store.indices), as_int(loop.extent) or 0
@@ -139,17 +142,13 @@ class _Widener:
 
     @staticmethod
     def _gain(stmt: Stmt) -> int:
-        """How many accesses the wide ones in `stmt` save."""
+        """Returns how many accesses the wide ones in `stmt` save."""
         own, touched = allocated(stmt), (x for inner in statements(stmt) for x in accesses(inner))
         return sum(x.type.lanes - 1 for x in touched if x.source not in own)
 
     def _width(self, element: Load, loop: For, factors: Mapping[Var, int]) -> int:
-        form = Linear.of(element.indices[0])
-        if (
-            element.source in self._private
-            or element.indices[0].reads
-            or form.stride(loop.var) != 1
-        ):
+        form = Linear.of(offset := element.indices[0])
+        if element.source in self._private or offset.reads or form.stride(loop.var) != 1:
             return 1
         start = known_factor(form.without(loop.var).expr(), factors)
         return gcd(start, as_int(loop.extent) or 1, self._most_bytes // element.type.bytes)

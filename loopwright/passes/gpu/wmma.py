@@ -1,4 +1,4 @@
-"""Reads the operands of an intrinsic off the loops that it replaces."""
+"""Finds the operands of a tensor-core (WMMA) operation in the loops that it replaces."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ ALIGNMENT, _PITCH_ALIGNMENT = 32, 16  # bytes, of the start of a tile and of eac
 
 
 class Tile(NamedTuple):
-    """A matrix in memory. Its lines, which are rows or columns, are `pitch` elements apart."""
+    """A matrix in memory, whose contiguous rows or columns start `pitch` elements apart."""
 
     source: Source
     start: Expr
@@ -25,15 +25,14 @@ class Tile(NamedTuple):
 
 
 class WmmaOp(NamedTuple):
-    """With two `tiles`, it adds their product to the accumulator. With one, it stores it there.
-    With none, it clears it."""
+    """One operation on an accumulator. The number of `tiles` says which."""
 
     accumulator: Tile
-    tiles: Sequence[Tile]
+    tiles: Sequence[Tile]  # none: clear it; one: store it there; two: add their product to it
 
 
 def match_wmma(section: Section) -> WmmaOp:
-    """`section` is flattened, and has its loops in the order of the intrinsic's axes."""
+    """Recognises the operation in a flattened section, whose loops are in the intrinsic's order."""
     match list(statements(section.body)):
         case [For(i), For(j), Store(target, indices, Load() as acc)]:
             return WmmaOp(_tile(acc, i, j), [_operand(section, Load(target, indices), i, j)])
@@ -49,7 +48,7 @@ def match_wmma(section: Section) -> WmmaOp:
 
 
 def _tile(element: Load, row: Var, column: Var) -> Tile:
-    """A pitch of 0 says that the lines are not contiguous."""
+    """Describes the matrix that `element` sweeps. The pitch is 0 if neither axis is contiguous."""
     form = Linear.of(element.indices[0])
     down, across = form.stride(row) or 0, form.stride(column) or 0
     start = form.without(row).without(column).expr()

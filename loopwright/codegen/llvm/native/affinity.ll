@@ -1,8 +1,8 @@
 ; The CPUs that this process may run on.
 ;
-; Linux keeps a set for each thread, and none for the process. So it is the caller's set and the
-; main thread's. But under OMP_PROC_BIND and the like, OpenMP confines the main thread to its first
-; "place" as soon as it is loaded. Then only OpenMP still knows of the other CPUs.
+; Linux keeps a set for each thread, and none for the process. We use the union of the caller's
+; and the main thread's. But under OMP_PROC_BIND and the like, OpenMP confines the main thread to
+; its first "place" as soon as it is loaded. Then only OpenMP still knows of the other CPUs.
 
 @binding_variables = private constant [4 x [18 x i8]] [
   [18 x i8] c"OMP_PROC_BIND\00\00\00\00\00",
@@ -108,7 +108,7 @@ exit:
   ret void
 }
 
-; If the main thread is anywhere but on the first place, the program put it there, and that stands.
+; Adds OpenMP's places only if the main thread is on the first. Otherwise the program pinned it.
 define internal void @add_places(ptr %set, ptr %main, ptr %library) {
 entry:
   %first = alloca [128 x i64]

@@ -60,7 +60,8 @@ refuse:
   ret i64 -1
 }
 
-; Null unless the pointer is to a GPU's memory, which is of that context or, from a pool, of none.
+; Returns the primary context of the GPU that `pointer` is on. Returns null for host memory, and for
+; memory of another context. Memory from a pool has no context, and is accepted.
 define internal ptr @primary_context_of(ptr %driver, ptr %pointer) {
 entry:
   %context.at = alloca ptr

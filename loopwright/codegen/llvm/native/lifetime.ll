@@ -1,4 +1,4 @@
-; Ties the runtime of an exported library to its loading and unloading. Under the JIT, Python does.
+; Ties the runtime of an exported library to its loading and unloading. The JIT does this in Python.
 
 @llvm.global_ctors = appending global [1 x { i32, ptr, ptr }] [{ i32, ptr, ptr } { i32 65535, ptr @on_load, ptr null }]
 @llvm.global_dtors = appending global [1 x { i32, ptr, ptr }] [{ i32, ptr, ptr } { i32 65535, ptr @loopwright_shut_down, ptr null }]

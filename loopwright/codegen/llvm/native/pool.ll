@@ -189,7 +189,7 @@ exit:
 }
 
 ; Returns the epoch once it is not `seen`, or the pool is stopping. Waking a thread takes tens of
-; microseconds, so it spins for 300 before it sleeps.
+; microseconds, so it spins for 300 microseconds before it sleeps.
 define internal i64 @await_change(i64 %seen) {
 entry:
   %since = call i64 @nanoseconds()
@@ -246,7 +246,7 @@ exit:
   ret void
 }
 
-; One step of a spin. Now and then it gives way, in case the awaited thread needs this core.
+; One step of a spin. Now and then it yields, in case the awaited thread needs this core.
 define internal i1 @back_off(i64 %spins) {
 entry:
   call void @relax()
@@ -305,7 +305,7 @@ exit:
   ret void
 }
 
-; A new thread has the CPUs of the one that started it, which may be pinned to one.
+; Gives new workers all the allowed CPUs. They inherit the caller's, which may be pinned to one.
 define internal void @unpin_workers(i64 %after, i64 %last) {
 entry:
   %set = alloca [128 x i64]
@@ -333,7 +333,7 @@ define void @loopwright_after_fork() {
   ret void
 }
 
-; Before the code is unloaded. The pool stays busy from here on, so a late call runs serially.
+; Stops the workers before the code is unloaded. The pool stays busy, so a late call runs serially.
 define void @loopwright_shut_down() {
 entry:
   call void @free_spare_blocks()
