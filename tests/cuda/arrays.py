@@ -11,13 +11,13 @@ from loopwright.runtime import streams
 
 
 def new_stream():
-    """One that does not wait for the default stream, as PyTorch's do not."""
+    """A stream that, like PyTorch's, does not wait for the default stream."""
     with streams.on_device(0):
         return libcuda.fetch(c_void_p, "cuStreamCreate", 1)
 
 
 class Foreign:
-    """Its data arrives through its stream, and `read` waits for that stream alone."""
+    """A GPU array that is filled through its stream. `read` waits for that stream alone."""
 
     def __init__(self, values, stream=0, offset=0, device=0):
         self.values, self.stream, self.device = values, stream, device
@@ -64,7 +64,7 @@ class LikeTorch(Foreign):
 
 
 class PlainTensor(Foreign):
-    """It has the name of PyTorch's own class, and the methods that a call then uses."""
+    """A fake `torch.Tensor`, with that class's name and the methods that a call uses."""
 
     is_cuda, is_sparse, requires_grad = True, False, False
 

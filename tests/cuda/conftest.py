@@ -28,7 +28,7 @@ def driver(installed, monkeypatch):
         monkeypatch.setenv(name, value)
     if library:
         monkeypatch.setattr(sys, "path", [environment["STAND_IN_FOLDER"], *sys.path])  # for workers
-        # Its first launch of a kernel runs a C++ compiler, which is no hang.
+        # The stand-in runs a C++ compiler at a kernel's first launch. That is not a hang.
         monkeypatch.setattr("loopwright.autotune.measure.executor._run_limit", lambda *_: 120)
     yield library
     if library:

@@ -1,4 +1,4 @@
-"""What the launch code assumes of the CUDA driver, put to a compiler with `cuda.h`."""
+"""A C++ compiler checks the launch code's assumptions about the CUDA driver against `cuda.h`."""
 
 import re
 from importlib import resources

@@ -50,7 +50,7 @@ def test_the_picks_for_the_full_and_for_a_reduced_size_match_numpy_at_the_reduce
     programs = (te.Program(x.program()) for x in (workload, reduced(workload)))
     full, small = (space_of(program, Machine.of("cuda")) for program in programs)
     choices = [space.picks(random.Random(0))[0].choice for space in (full, small)]
-    # A reduced depth has fewer ways to be parted.
+    # A shorter reduction has fewer ways to be split.
     knobs = small.knobs(choices[0])
     choices[0] = tuple(
         tuple(min(n, size - 1) for n, size in zip(*x, strict=True))

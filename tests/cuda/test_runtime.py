@@ -79,7 +79,7 @@ def test_other_libraries_arrays_need_no_copy_and_keep_their_streams_order(kind, 
 
 @pytest.fixture
 def native_only(monkeypatch):
-    """Call it, and the careful path is gone."""
+    """Returns a function that disables the slow path, so that only the native one can serve."""
     return lambda: monkeypatch.setattr("loopwright.runtime.module.DeviceArguments", None)
 
 

@@ -283,7 +283,7 @@ def test_each_stage_at_the_root_is_a_kernel():
 
 
 @pytest.mark.parametrize(("shift", "launches"), [(0, 1), (1, 4)])
-def test_a_scan_is_a_launch_for_each_step_only_if_its_threads_meet(shift, launches, count):
+def test_a_scan_is_a_launch_for_each_step_only_if_its_columns_interact(shift, launches, count):
     X = te.placeholder((te.var("m"), 70), name="X")
     State = te.placeholder(X.shape)
     First = te.compute((1, 70), lambda _, i: X[0, i])

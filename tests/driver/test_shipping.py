@@ -30,7 +30,7 @@ def loopwright(*words, cwd):
 
 
 def emulated(arch, cpu, program):
-    """What the program prints, whatever its status."""
+    """Runs a program under QEMU, and returns what it prints, even if it exits with status 1."""
     root = [] if arch == HOST else ["-L", f"/usr/{arch}-linux-gnu"]
     return command(
         "sh", "-c", '"$@"; [ $? -lt 2 ]', "-", f"qemu-{arch}", "-cpu", cpu, *root, program

@@ -16,7 +16,7 @@ from loopwright.runtime import dlpack, streams
 from tests.support import chain, integers, matmul, python
 
 
-def doubling(dtype="float32"):
+def times_two(dtype="float32"):
     A = te.placeholder((te.var("n"), 3), dtype, name="A")
     return lw.compile([A, te.compute(A.shape, lambda i, j: A[i, j] * 2, name="B")])
 
@@ -25,7 +25,7 @@ def doubling(dtype="float32"):
 OTHER_LIBRARY = """
     import numpy as np, pytest, loopwright as lw
     from loopwright.runtime.arguments import Arguments
-    from tests.runtime.test_arrays import doubling
+    from tests.runtime.test_arrays import times_two
     passed, init = [], Arguments._pass_arrays
     def noting(self):
         init(self)
@@ -38,7 +38,7 @@ def test_pytorch_tensors_go_in_with_no_copy_and_come_out():
     job = """
     import torch
     for dtype in ("float32", "bfloat16", "int64"):
-        kernel, a = doubling(dtype), torch.arange(12).reshape(4, 3).to(getattr(torch, dtype))
+        kernel, a = times_two(dtype), torch.arange(12).reshape(4, 3).to(getattr(torch, dtype))
         b = torch.empty_like(a)
         assert kernel(a, b) is None and torch.equal(b, a * 2)
         assert passed == [a.data_ptr(), b.data_ptr()]
@@ -46,11 +46,11 @@ def test_pytorch_tensors_go_in_with_no_copy_and_come_out():
         kernel(a[:3], (turned := torch.empty_like(a[:3])).T)
         assert torch.equal(turned.T, a[:3] * 2)
     negated = torch.complex(torch.ones(2, 3), torch.ones(2, 3)).conj().imag
-    assert (doubling()(negated) == -2).all()
+    assert (times_two()(negated) == -2).all()
     with pytest.raises(lw.LoopwrightError, match="a broadcast one"):
-        doubling()(torch.ones(2, 3), torch.ones(3).expand(2, 3))
+        times_two()(torch.ones(2, 3), torch.ones(3).expand(2, 3))
     with pytest.raises(lw.LoopwrightError, match="detach"):
-        doubling()(torch.ones(4, 3, requires_grad=True))
+        times_two()(torch.ones(4, 3, requires_grad=True))
     print("right")
     """
     assert python(OTHER_LIBRARY + job) == "right\n"
@@ -60,7 +60,7 @@ def test_jax_arrays_go_in_with_no_copy_and_are_never_written():
     job = """
     import jax, jax.numpy as jnp
     for dtype in ("float32", "bfloat16"):
-        kernel, a = doubling(dtype), jnp.arange(12, dtype=dtype).reshape(4, 3)
+        kernel, a = times_two(dtype), jnp.arange(12, dtype=dtype).reshape(4, 3)
         b = kernel(a)
         assert passed[0] == a.unsafe_buffer_pointer()
         assert isinstance(b, jax.Array) and b.dtype == dtype and (b == a * 2).all()
@@ -92,7 +92,7 @@ class Exporter:
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", "float32"), ("bfloat16", "uint16")])
 def test_dlpack_writes_only_where_the_owner_will_see_it(dtype, bits):
-    kernel, a = doubling(dtype), integers(2, 3).astype(dtypes.parse(dtype).numpy)
+    kernel, a = times_two(dtype), integers(2, 3).astype(dtypes.parse(dtype).numpy)
     b = np.zeros_like(a)
     kernel(Exporter(a.view(bits), dtype, copies=True), Exporter(b.view(bits), dtype))
     np.testing.assert_array_equal(b, a + a)
@@ -105,7 +105,7 @@ def test_dlpack_writes_only_where_the_owner_will_see_it(dtype, bits):
 def test_bfloat16_on_another_kind_of_device_is_not_read_as_the_hosts():
     on_metal = Exporter(np.zeros((2, 3), "uint16"), "bfloat16", device=8)
     with pytest.raises(lw.LoopwrightError, match="on another device"):
-        doubling("bfloat16")(on_metal)
+        times_two("bfloat16")(on_metal)
 
 
 def test_a_scalar_means_the_same_whatever_the_layout_of_the_arrays():
@@ -163,7 +163,7 @@ def test_a_call_without_its_outputs_returns_them():
     Sums = te.compute((m + 1,), lambda i: scale * i)
     kernel, a, b = lw.compile([C, A, Sums, scale, B]), integers(4, 5), integers(5, 6)
     np.testing.assert_equal(kernel(a, 0.5, b), (a @ b, np.arange(5) / 2))
-    assert isinstance(doubling()(lw.nd.array(a[:, :3])), lw.nd.NDArray)
+    assert isinstance(times_two()(lw.nd.array(a[:, :3])), lw.nd.NDArray)
     with pytest.raises(lw.LoopwrightError, match=r"argument 5 \(B\): expected shape"):
         kernel(a, 0.5, b.T)
 

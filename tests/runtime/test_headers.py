@@ -1,4 +1,4 @@
-"""What the runtime assumes of other projects, put to a C compiler with their own headers."""
+"""A C compiler checks the runtime's assumptions about CPython, NumPy, DLPack and glibc."""
 
 import re
 import sysconfig
