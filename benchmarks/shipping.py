@@ -97,6 +97,6 @@ def _measure_nothing():
     os.environ["LOOPWRIGHT_MACHINE"] = str(os.getpid())
     LocalExecutor.__enter__, LocalExecutor.__exit__ = lambda self: self, lambda *_: None
     LocalExecutor.measure = lambda _, job, trials, until: (
-        Outcome(x.guess.estimate) for x in trials
+        Outcome(x.prediction.estimate) for x in trials
     )
     LocalExecutor.compare = lambda _, job, recipes, until: [Outcome(None)] * len(recipes)

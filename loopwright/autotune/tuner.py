@@ -182,7 +182,7 @@ def _result(
     job: Job, winner: Record, history: Sequence[Record], threads: int | None
 ) -> TuningResult:
     assert winner.seconds
-    schedule, args = job.space.realise(winner.recipe)
+    schedule, args = job.space.instantiate(winner.recipe)
     return TuningResult(
         schedule,
         list(args),

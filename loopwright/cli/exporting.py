@@ -59,7 +59,7 @@ def export(
         with chosen:
             schedule, made = defined_by(path, function, arguments)
         if isinstance(made, TemplateTask):
-            functions.append(picker.orders_of_template(made, name))
+            functions.append(picker.template_requests(made, name))
         elif schedule is None:
             functions.append(picker.requests(made, name))
         else:

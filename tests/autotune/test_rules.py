@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.case import Case
 from tests.support import automatically, integers, matmul, python, run, sum_of
 
@@ -63,7 +63,7 @@ def test_random_points_of_the_space_are_right(define):
     inputs = [integers(*tensor.shape, dtype=tensor.dtype) for tensor in args[:-1]]
     space, rng = space_of(args), random.Random(0)
     for _ in range(6):
-        s = space.schedule(space.candidate(anywhere(space, ((0,),), rng)))
+        s = space.schedule(space.candidate(random_choice(space, ((0,),), rng)))
         np.testing.assert_array_equal(run(s, args, *inputs), expected(*inputs), s.script())
 
 
@@ -181,7 +181,7 @@ def test_a_table_that_is_gathered_from_is_not_prefetched_whole():
     picks = space.picks(rng)
     for candidate in (
         *picks,
-        *(space.candidate(anywhere(space, picks[0].choice, rng)) for _ in range(40)),
+        *(space.candidate(random_choice(space, picks[0].choice, rng)) for _ in range(40)),
     ):
         assert "prefetch(table" not in space.schedule(candidate).script(program.tensors)
 

@@ -7,7 +7,7 @@ import loopwright as lw
 from loopwright import autotune, te
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.cost.learned import CostModel
-from loopwright.autotune.database.records import Guess, Record
+from loopwright.autotune.database.records import Prediction, Record
 from loopwright.autotune.measure import executor
 from loopwright.autotune.search.templates import TemplateSpace
 from tests.support import assert_multiplies, call, matmul
@@ -64,7 +64,7 @@ def test_the_model_learns_from_listed_splits_of_any_length_under_the_target():
     )
     both = [space.candidate(((), (n,))) for n in range(2)]
     records = [
-        Record(None, None, None, seconds, guess=Guess(features=x.features))
+        Record(None, None, None, seconds, prediction=Prediction(features=x.features))
         for x, seconds in zip(both, (2.0, 3.0), strict=True)
     ]
     np.testing.assert_allclose(CostModel(records * 8, (), seed=0)(both), [2, 3], rtol=0.02)

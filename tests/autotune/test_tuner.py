@@ -13,7 +13,7 @@ import pytest
 import loopwright as lw
 from loopwright import autotune, ops, te
 from loopwright.autotune.database.recipe import Recipe
-from loopwright.autotune.database.records import About, Log, Record, Task, best_of, ranked
+from loopwright.autotune.database.records import Log, Record, Task, TaskInfo, best_of, ranked
 from loopwright.autotune.measure import executor
 from loopwright.autotune.measure.pool import WorkerProcess
 from tests.support import ROOT, assert_multiplies, call, integers, matmul, python
@@ -223,7 +223,7 @@ def test_a_winner_outranks_only_what_could_enter_its_finals(tmp_path):
     log, task = Log(tmp_path / "log.jsonl"), Task("workload", "llvm", 1)
 
     def best_after(tile, seconds, exact):
-        log.append(Record(task, About("C", 1, 1), Recipe([], tile), seconds).as_winner(exact))
+        log.append(Record(task, TaskInfo("C", 1, 1), Recipe([], tile), seconds).as_winner(exact))
         bests = [
             [ranked(records, task, x)[0].seconds for x in (False, True)]
             for records in (log.read(), best_of(log.read()))

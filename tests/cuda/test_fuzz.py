@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.search.picking import space_of
+from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Scan
 from tests.cuda.support import BX, BY, BZ, TX, TY, TZ, VTHREAD, call, run
@@ -102,10 +102,10 @@ def try_pair(seed, note=print):
 
 def offered(rng, args, note):
     """The model's pick, or a random point of the tuner's space."""
-    space = space_of(te.Program(args), Machine.of("cuda"))
+    space = RuleSpace(te.Program(args), Machine.of("cuda"))
     candidate = rng.choice(space.picks(rng))
     if rng.random() < 0.8:
-        candidate = space.candidate(anywhere(space, candidate.choice, rng))
+        candidate = space.candidate(random_choice(space, candidate.choice, rng))
     s = space.schedule(candidate)
     note("\n".join([*(stage.definition() for stage in s.stages), str(candidate.identity)]))
     return s

@@ -11,7 +11,7 @@ import loopwright as lw
 from benchmarks.suite import SUITE, matmul
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.picking import space_of
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.case import Case
 from tests.cuda.support import automatically, call
 from tests.support import integers
@@ -48,7 +48,7 @@ def reduced(workload):
 @each_row
 def test_the_picks_for_the_full_and_for_a_reduced_size_match_numpy_at_the_reduced_one(workload):
     programs = (te.Program(x.program()) for x in (workload, reduced(workload)))
-    full, small = (space_of(program, Machine.of("cuda")) for program in programs)
+    full, small = (RuleSpace(program, Machine.of("cuda")) for program in programs)
     choices = [space.picks(random.Random(0))[0].choice for space in (full, small)]
     # A shorter reduction has fewer ways to be split.
     knobs = small.knobs(choices[0])

@@ -12,7 +12,7 @@ import loopwright as lw
 from loopwright import autotune, te
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.cost.learned import CostModel
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.search.space import RuleSpace
 from tests.bridges.onnx_support import parsed
 from tests.support import ROOT, command, matmul, plainly, sum_of
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import loopwright as lw
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.artifacts import Constants, given_constants
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.reference import Reference
@@ -93,7 +93,7 @@ def try_rules(seed, note=print):
         program = RandomProgram(rng)
     space = RuleSpace(lw.te.Program(program.args), Machine.of("llvm", threads=2))
     candidate = space.picks(rng)[0] if rng.random() < 0.2 else None
-    s = space.schedule(candidate or space.candidate(anywhere(space, ((0,),), rng)))
+    s = space.schedule(candidate or space.candidate(random_choice(space, ((0,),), rng)))
     note("\n".join([*(stage.definition() for stage in s.stages), s.script()]))
     inputs, wanted = ([x.array for x in values] for values in (program.inputs, program.outputs))
     got = run(s, program.args, *inputs, shapes=[array.shape for array in wanted])

@@ -9,8 +9,8 @@ import pytest
 import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.space import RuleSpace
+from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.space import RuleSpace
 from tests.fuzz.schedules import random_schedule
 from tests.support import integers, run
 
@@ -67,7 +67,7 @@ def try_schedules(seed):
         neighbour, view, te.var("n") if is_symbolic else ROWS, is_paired=rng.random() < 0.3
     )
     space, x = RuleSpace(te.Program(args), Machine.of("llvm", 2)), integers(STEPS, ROWS, COLUMNS)
-    schedules = [space.schedule(space.candidate(anywhere(space, ((0,),), rng)))]
+    schedules = [space.schedule(space.candidate(random_choice(space, ((0,),), rng)))]
     with contextlib.suppress(lw.ScheduleError):
         lw.lower(s := random_schedule(rng, args[1:]), args)
         schedules.append(s)

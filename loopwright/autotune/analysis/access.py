@@ -1,4 +1,4 @@
-"""How a stage's loads move through memory as its axes advance."""
+"""Describes a stage's memory accesses: the stride along each axis, and the footprint of a tile."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Tensor
 
 Dimension = tuple[int, ...]
-"""The positions of axes that act as one, outermost first. The spatial axes are numbered first."""
+"""Axes that are treated as one loop, by position, outermost first. Spatial axes come first."""
 
 
-class Extent(NamedTuple):
-    """The memory that some iterations touch: `runs` of contiguous bytes, a `pitch` apart."""
+class Footprint(NamedTuple):
+    """The memory that some iterations touch: `runs` runs of `run` bytes, `pitch` bytes apart."""
 
     run: float
     runs: float
@@ -28,37 +28,38 @@ class Extent(NamedTuple):
 
     @property
     def bytes(self) -> float:
+        """The bytes of the cache lines that it occupies, on average."""
         return self.runs * max(self.run + LINE_BYTES / 2 * (self.run % LINE_BYTES > 0), LINE_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """The loads of one tensor that move together, such as the taps of a stencil."""
+    """The loads of one tensor that have the same strides, such as the taps of a stencil."""
 
     tensor: Tensor
     loads: tuple[Load, ...]
     strides: tuple[int, ...]  # in elements, for each axis; 0 if it does not depend on that axis
     irregular: frozenset[int]  # the axes whose stride is only a guess
-    is_shifted: bool  # whether it starts off the beginning of a row
+    is_shifted: bool  # whether its last index has a constant offset, which misaligns vectors
     size: int  # of the tensor, in bytes
-    _steps: Sequence[tuple[int, int]]  # (stride, axis) from small to large; -n for n taps
+    _steps: Sequence[tuple[int, int]]  # (stride, axis) by stride; an axis of -n stands for n taps
 
     def stride(self, dimension: Dimension) -> int | None:
-        """The step along the axes, or None if it is not a constant."""
+        """Returns the stride along `dimension`, or None if that is not a constant."""
         if not self.irregular.isdisjoint(dimension):
             return None
         return self.strides[dimension[-1]] if dimension else 0
 
     @property
     def is_gathered(self) -> bool:
-        """Whether data decides where it reads."""
+        """Whether an index is itself loaded from a tensor, as in `X[Where[i]]`."""
         return any(index.reads for load in self.loads for index in load.indices)
 
     def uses(self, dimension: Dimension) -> bool:
         return any(self.strides[axis] for axis in dimension)
 
-    def extent(self, counts: Sequence[float]) -> Extent:
-        """What `counts[n]` iterations of each axis n touch. Axes that overlap add up."""
+    def footprint(self, counts: Sequence[float]) -> Footprint:
+        """Returns the memory that `counts[n]` iterations of each axis n touch."""
         size = self.tensor.type.bytes
         run, runs, pitch, step, span = 1.0, 1.0, 0, 0, 1.0
         for stride, axis in self._steps:
@@ -71,10 +72,10 @@ class Access:
                 span += stride / step * (count - 1)
             else:
                 runs, pitch, step, span = runs * span, pitch or stride, stride, count
-        return Extent(run * size, runs * span, pitch * size)
+        return Footprint(run * size, runs * span, pitch * size)
 
     def volume(self, counts: Sequence[float]) -> float:
-        """The bytes of those iterations in a packed copy, where nothing overlaps."""
+        """Returns the bytes of a packed copy of those iterations, where overlaps are repeated."""
         total: float = self.tensor.type.bytes
         for _, axis in self._steps:
             total *= counts[axis] if axis >= 0 else 1
@@ -82,6 +83,7 @@ class Access:
 
 
 def accesses(loads: Iterable[Load], axes: Sequence[Axis], sizes: Sizes) -> list[Access]:
+    """Groups `loads` by their tensor and their strides along `axes`."""
     scope = Scope()
     for axis in axes:
         scope = scope.loop(axis, sizes.fixed(axis.extent), axis.begin)
@@ -97,14 +99,13 @@ def accesses(loads: Iterable[Load], axes: Sequence[Axis], sizes: Sizes) -> list[
         for pitch, along in zip(_pitches(tensor, sizes), zip(*shifts, strict=True), strict=True):
             steps.append((pitch, -min(max(along) - min(along) + 1, len(taps))))
         is_shifted = any(shift[-1] for shift in shifts if shift)
-        size = sizes.bytes(tensor)
-        found.append(
-            Access(tensor, tuple(taps), strides, irregular, is_shifted, size, sorted(steps))
-        )
+        size, steps = sizes.bytes(tensor), sorted(steps)
+        found.append(Access(tensor, tuple(taps), strides, irregular, is_shifted, size, steps))
     return found
 
 
 def _pitches(tensor: Tensor, sizes: Sizes) -> list[int]:
+    """Returns the row-major stride of each dimension, in elements."""
     pitches = [1]
     for extent in reversed(tensor.extents):
         pitches.insert(0, pitches[0] * sizes(extent))
@@ -114,7 +115,10 @@ def _pitches(tensor: Tensor, sizes: Sizes) -> list[int]:
 def _strides(
     load: Load, axes: Sequence[Axis], sizes: Sizes, scope: Scope
 ) -> tuple[tuple[int, ...], frozenset[int]]:
-    """They are read off the flat offset, in which the quotients of a reshape cancel."""
+    """Returns the load's stride along each axis, and the axes for which that is only a guess.
+
+    Strides are read from the flat offset, because the divisions of a reshape cancel there.
+    """
     assert isinstance(load.source, Tensor)
     pitches = list(zip(_pitches(load.source, sizes), load.indices, strict=True))
     offset: Expr = ZERO

@@ -1,4 +1,7 @@
-"""What the rules know of one stage. None of it comes from a name or a tag."""
+"""Analyses one stage from its index expressions: its axes, accesses, arithmetic and reuse.
+
+Nothing here looks at an operator's name or tag.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,14 @@ from loopwright.ir.visit import combine, loads, nodes
 _LONGEST_CASE, _MOST_CASES = 8, 64
 
 Work = Counter[frozenset[int]]
-"""The cost of the arithmetic that depends on just these axes, and is shared along the others."""
+"""The cost of a stage's arithmetic, keyed by the set of axes that it depends on."""
 
 
 class StageAnalysis:
-    """`op` is the stage's definition with everything inlined. If it `is_step` of a scan, its first
-    axis is time, of which it has one iteration.
+    """What the rules know about one stage. Axes are numbered, the spatial ones first.
+
+    `op` is the stage's definition after inlining. With `pins_time`, the stage is one step of a
+    scan, and its first axis is never tiled.
     """
 
     def __init__(
@@ -33,7 +38,7 @@ class StageAnalysis:
         tensors: Sequence[Tensor],
         machine: Machine,
         sizes: Sizes,
-        is_step: bool = False,
+        pins_time: bool = False,
     ) -> None:
         self.op, self.tensors, self.machine = op, tensors, machine
         node = op.reduction
@@ -42,15 +47,18 @@ class StageAnalysis:
         self.extents = tuple(map(sizes, lengths))
         self.symbolic = {n for n, length in enumerate(lengths) if as_int(length) is None}
         self.rank = len(op.axis)
+        self.elements = prod(self.extents[: self.rank])
+        self.reduce_axes = tuple(range(self.rank, len(self.axes)))
         self.cases = tuple(n for n, axis in enumerate(op.axis) if axis in case_axes(op))
 
-        # A range that depends on other axes is ragged. One that is read from data pins those.
+        # A reduce range is ragged if it depends on other axes or on data. If it is read from data,
+        # the axes that it depends on are pinned: they cannot be tiled.
         ends = [*node.begins, *node.extents] if node is not None else []
         self.is_ragged = any(x.reads or self._positions(x.variables) for x in ends)
-        units = (n for n in range(self.rank, len(lengths)) if lengths[n] is ONE)
+        units = (n for n in self.reduce_axes if lengths[n] is ONE)
         self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
-        self.pinned |= {0} if is_step else set()
+        self.pinned |= {0} if pins_time else set()
 
         terms = node.values if node is not None else ()
         inner = [x for x in loads(*terms) if not x.variables.isdisjoint(op.reduce_axis)]
@@ -58,16 +66,15 @@ class StageAnalysis:
         self.operands = accesses(inner, self.axes, sizes)  # read at each step of the reduction
         self.others = accesses(outer, self.axes, sizes)  # read once for each element
         (self.output,) = accesses([Load(tensors[0], op.axis)], self.axes, sizes)
-        self.final_work = self._work(op.body)
-        self.step_work: Work = Counter()
+        self.final_work = self._work(op.body)  # done once for each element
+        self.step_work: Work = Counter()  # done at each step of the reduction
         if node is not None:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
+        self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
         self._periodic: dict[Access, list[Dimension]] = {}
-        self.totals = len(terms)
-        widths = (
-            4 if x.type.is_half else x.type.bytes for x in nodes(*op.body) if x.type is not INDEX
-        )
-        self.element_bytes = max(widths, default=4)
+        self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
+        types = (x.type for x in nodes(*op.body) if x.type is not INDEX)
+        self.element_bytes = max((4 if x.is_half else x.bytes for x in types), default=4)
         self.lanes = machine.target.vector_bytes // self.element_bytes
 
     @cached_property
@@ -85,8 +92,8 @@ class StageAnalysis:
 
     @cached_property
     def reduced(self) -> list[Dimension]:
-        """The reduce axes in the order of the largest operand's memory, joined if they can be."""
-        axes = [n for n in range(self.rank, len(self.axes)) if n not in self.trivial]
+        """The reduce axes, fused where possible, in the memory order of the largest operand."""
+        axes = [n for n in self.reduce_axes if n not in self.trivial]
         if self.is_ragged or not self.operands:
             return [(axis,) for axis in axes]
         by_size = sorted(self.operands, key=lambda x: (-x.volume(self.extents), x.strides))
@@ -94,13 +101,22 @@ class StageAnalysis:
 
     @cached_property
     def depth(self) -> Dimension:
-        """The reduce dimension that is blocked. The others make the *window*."""
+        """The reduce dimension that is split into blocks: the longest, or the last if ragged."""
         if self.is_ragged:
             return self.reduced[-1]
         return max(reversed(self.reduced), key=self.length, default=())
 
+    @cached_property
+    def window(self) -> list[Dimension]:
+        """The reduce dimensions other than the depth, such as the taps of a convolution."""
+        return [x for x in self.reduced if x != self.depth]
+
+    def indexed_by(self, access: Access) -> frozenset[int]:
+        """Returns the axes that appear in the indices of `access`."""
+        return self._positions(access.loads[0].variables)
+
     def periodic(self, access: Access) -> list[Dimension]:
-        """The axes along which `access` repeats a pattern of neighbours from vector to vector."""
+        """Returns the axes along which every vector of `access` has one pattern, like `i // 2`."""
         if access not in self._periodic:
             parts = list(nodes(*access.loads[0].indices))
             odd = {
@@ -115,8 +131,13 @@ class StageAnalysis:
             self._periodic[access] = [(n,) for n in near if self.axes[n] not in odd]
         return self._periodic[access]
 
+    def fusable(self, axes: Sequence[int]) -> Dimension:
+        """Returns the longest tail of `axes` that fuses with no division by a symbolic size."""
+        symbolic = [n for n, axis in enumerate(axes) if axis in self.symbolic]
+        return tuple(axes[max(symbolic, default=0) :])
+
     def runs(self, axes: Sequence[int]) -> list[Dimension]:
-        """Joins each axis to the next, if every access steps through both as through one."""
+        """Groups neighbouring `axes` that every access steps through as if they were one axis."""
         runs: list[Dimension] = []
         for axis in axes:
             if runs and self._continues(runs[-1][-1], axis):
@@ -127,7 +148,7 @@ class StageAnalysis:
 
     @cached_property
     def families(self) -> list[Dimension]:
-        """The spatial axes that the same operands depend on, such as the pixels of an image."""
+        """Sets of spatial axes that index the same operands, like an image's rows and columns."""
 
         def users(axis: int) -> list[bool]:
             return [operand.uses((axis,)) for operand in self.operands]
@@ -143,6 +164,7 @@ class StageAnalysis:
 
     @cached_property
     def can_pack(self) -> list[bool]:
+        """For each operand, whether it is reused and can be copied into a tiled layout."""
         return [
             bool(self.depth)
             and not self.is_ragged
@@ -152,14 +174,16 @@ class StageAnalysis:
         ]
 
     def is_alone(self, access: Access) -> bool:
-        """Whether the access is one load that its axes determine, and they determine no other."""
+        """Whether `pack` can single out the access: it is no gather, and no other load of its
+        tensor uses only its axes.
+        """
         load, own = access.loads[0], set(self.axes)
         rivals = (x for x in loads(*self.op.body) if x.source is load.source and x is not load)
         is_data = any(index.reads for index in load.indices)
         return not is_data and not any(x.variables & own <= load.variables for x in rivals)
 
     def _continues(self, outer: int, inner: int) -> bool:
-        """A condition on an axis keeps it apart: on a joined one, it could not be partitioned."""
+        """Whether two axes can be fused. A tested axis cannot, or its loop would not partition."""
         return (
             inner not in self.symbolic
             and self._tested.isdisjoint((outer, inner))
@@ -172,11 +196,9 @@ class StageAnalysis:
 
     @cached_property
     def _tested(self) -> frozenset[int]:
-        """The axes that are used other than in an index."""
-        values = (
-            x for x in nodes(*self.op.body) if x.type is not INDEX and not isinstance(x, Load)
-        )
-        used = (y for x in values for y in x.operands if y.type is INDEX)
+        """The axes that are used outside an index, such as in a condition."""
+        values = (x for x in nodes(*self.op.body) if x.type is not INDEX)
+        used = (y for x in values if not isinstance(x, Load) for y in x.operands if y.type is INDEX)
         return self._positions(var for index in used for var in index.variables)
 
     def _positions(self, variables: Iterable[Var]) -> frozenset[int]:
@@ -192,15 +214,15 @@ class StageAnalysis:
 
 
 def case_axes(op: Compute) -> set[Axis]:
-    """Short axes whose values pick among expressions. Unrolled, they leave only the one picked."""
+    """Returns the short axes that only select among expressions, as in `select(c == 0, a, b)`.
+
+    Unrolling them removes the selects.
+    """
     found = set()
     for node in nodes(*op.body) if op.reduction is None else ():
         match node:
             case Select(Apply(Op.EQ, (Axis() as axis, Const()))) if axis in set(op.axis):
                 found.add(axis)
     lengths = [as_int(axis.extent) or _MOST_CASES for axis in found]
-    return (
-        found
-        if max(lengths, default=0) <= _LONGEST_CASE and prod(lengths) <= _MOST_CASES
-        else set()
-    )
+    is_short = max(lengths, default=0) <= _LONGEST_CASE and prod(lengths) <= _MOST_CASES
+    return found if is_short else set()

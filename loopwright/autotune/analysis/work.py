@@ -1,4 +1,4 @@
-"""How much arithmetic an expression is, and how long a loop is likely to be."""
+"""Counts the arithmetic in an expression, and guesses the extents that are not constant."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from loopwright.ir.visit import substitute
 _ASSUMED_SIZE = 1024  # of a symbolic size that the user has not listed
 _ASSUMED_RANGE = 16  # of a range that is read from data
 
-# In multiply-adds. Whatever is not here counts as one.
+# The cost of each operation in multiply-adds. Any other costs one.
 _WEIGHTS = {
     **dict.fromkeys((Op.MIN, Op.MAX), 2.5),
     **dict.fromkeys((Op.DIV, Op.SQRT), 7),
@@ -46,21 +46,21 @@ _WEIGHTS = {
 
 
 class Sizes:
-    """Gives each extent a number: the one that it has at the sizes listed, or a likely one."""
+    """Turns an extent into a number, from the `known` symbolic sizes or else from a guess."""
 
     def __init__(self, known: Mapping[Var, int]) -> None:
         self._known = known
 
     def __call__(self, extent: Expr) -> int:
         size = as_int(extent)
-        if isinstance(extent, Select) and extent.condition.reads:  # data switches on an exception
+        if isinstance(extent, Select) and extent.condition.reads:  # the longer case is rare
             size = min(self(extent.then), self(extent.otherwise))
         if size is None and not extent.reads:
             size = as_int(self.fixed(substitute(extent, self._middles(extent))))
         return _ASSUMED_RANGE if size is None else max(size, 1)
 
     def fixed(self, expr: Expr) -> Expr:
-        """`expr` with numbers for the sizes in it."""
+        """Returns `expr` with a number in place of each symbolic size."""
         sizes = (x for x in expr.variables if not isinstance(x, Axis) and not x.type.is_float)
         values = {x: Const(x.type, self._known.get(x, _ASSUMED_SIZE)) for x in sizes}
         return simplify(substitute(expr, values), Scope())
@@ -72,12 +72,13 @@ class Sizes:
         return prod(map(self, source.extents)) * source.type.bytes
 
     def _middles(self, extent: Expr) -> dict[Var, Expr]:
+        """Maps each axis in `extent` to its middle, so that a triangle gets its average extent."""
         axes = (x for x in sorted_variables(extent) if isinstance(x, Axis))
         return {axis: index(self(axis.extent) // 2) for axis in axes}
 
 
 def data_operations(*roots: Expr) -> list[Expr]:
-    """The nodes that do arithmetic on data, as opposed to indices, outside any reduction."""
+    """Returns the nodes that compute on data and not on indices. It does not enter reductions."""
 
     def parts(node: Expr) -> tuple[Expr, ...]:
         return () if isinstance(node, Load | Reduce) else node.operands
@@ -90,13 +91,13 @@ def data_operations(*roots: Expr) -> list[Expr]:
 
 
 def weighted(*roots: Expr) -> dict[Expr, float]:
-    """Each of the `data_operations` with its cost. A product that a sum absorbs has none."""
+    """Returns the cost of each of the `data_operations`. The product in a multiply-add is free."""
     weights: dict[Expr, float] = {}
     for node in data_operations(*roots):
-        weights[node] = (
-            200 if isinstance(node, Call) else _WEIGHTS.get(getattr(node, "op", Op.ADD), 1)
-        )
+        weights[node] = _WEIGHTS.get(node.op, 1) if isinstance(node, Apply) else 1
         match node:
+            case Call():
+                weights[node] = 200
             case Apply(Op.POWER, (_, Const(_, 1 | 2 | 3 | 4 as count))):
                 weights[node] = count - 1
         if isinstance(node, Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float:
@@ -106,7 +107,7 @@ def weighted(*roots: Expr) -> dict[Expr, float]:
 
 
 def flops(op: Compute, sizes: Sizes) -> int:
-    """Operations on data, where a multiply-add counts as two and any function as one."""
+    """Counts the operations of a stage. A multiply-add counts as two, and any function as one."""
     each = len(data_operations(*op.body))
     if (node := op.reduction) is not None:
         terms = len(data_operations(*node.values)) + len(node.values)
@@ -115,7 +116,7 @@ def flops(op: Compute, sizes: Sizes) -> int:
 
 
 def _is_about_indices(node: Expr) -> bool:
-    """A select on indices is decided when loops are partitioned or unrolled."""
+    """Whether a node only computes or tests indices, which partitioning or unrolling removes."""
     if isinstance(node, Select):
         return not node.condition.reads
     return not node.reads and all(x.type is INDEX or x.dtype == "bool" for x in node.operands)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.autotune.analysis.sketch import Candidate
 from loopwright.autotune.database.records import Record
-from loopwright.autotune.space import Candidate
 
 _FEWEST_RECORDS = 6
 _ROUNDS = 60
@@ -38,13 +38,13 @@ class CostModel:
 
         records = [*own, *others]
         seconds = np.array([record.seconds for record in records], np.float64)
-        errors = np.log(seconds / [record.guess.estimate for record in records])
+        errors = np.log(seconds / [record.prediction.estimate for record in records])
         # Being right about fast schedules matters most.
         weights = np.full(len(records), 0.2)
         weights[: len(own)] = (
             seconds[: len(own)].min(initial=np.inf) / seconds[: len(own)]
         ) ** 2 + 0.05
-        features = np.array([record.guess.features for record in records], np.float32)
+        features = np.array([record.prediction.features for record in records], np.float32)
         data = xgboost.DMatrix(features, label=errors, weight=weights, nthread=1)
         self._trees = xgboost.train({**_SETTINGS, "seed": seed}, data, _ROUNDS)
 

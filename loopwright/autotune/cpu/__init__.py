@@ -1,11 +1,13 @@
-"""Rules that read the structure of index expressions, and offer schedules for it.
+"""The tuning rules for CPUs. They read only index expressions, never an operator's name.
 
-normal      first settles which stages there are: what is inlined, merged, hoisted or factored
-structure   reads a stage: its strides, its arithmetic, the axes that can act as one
-tiling      lists the ways to tile one stage, which cover products, maps and row reductions
-fusion      lists which stages run inside the blocks of another
-cost        estimates a tiling, with `traffic` for its use of the caches
-loops       carries a tiling out with the public primitives, and `packing` its copies
+To add a rule that always pays, call it from `normalize`. To add a choice for the search to make,
+give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `estimate`.
+
+    normalize   decides which stages there are: what is inlined, merged, hoisted or factored
+    sketches    divides those stages into fusion groups; the search starts here
+    fusion      decides which stages of a group run inside the blocks of another
+    tiling      lists the knobs of one stage's loop nest, and turns their values into a plan
+    loops       applies a plan with schedule primitives; `packing` does so for its copies
+    estimate    the analytic cost model; `traffic` is its model of the caches
+    descent     finds the knob values with the lowest estimate
 """
-
-__all__: list[str] = []

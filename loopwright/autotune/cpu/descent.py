@@ -1,50 +1,57 @@
-"""Finds the options of a cluster that the estimate likes best, without measuring anything."""
+"""Minimizes a fusion group's estimated cost by coordinate descent over its knobs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
-from loopwright.autotune.cpu.fusion import FusionGroup, Options
+from loopwright.autotune.analysis.sketch import Knobs, Options
 
 _FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # enough to compare the axes by
 _BLOCK_KNOBS = ("row_blocks", "column_blocks", "batch_block")
-_KEPT = 2  # choices of axes that get a full descent
+_KEPT = 2  # how many choices of axes get a full descent
 
 
-def optima(cluster: FusionGroup) -> list[Options]:
-    """Local optima, the best first: the stages apart, other axes for each, and the stages fused."""
-    cost = cache(lambda options: cluster.estimate(options).cycles)
-    walk = _Walk(cluster, cost)
-    apart: Options = (0,) * len(cluster.knobs)
-    rivals: list[tuple[int, Options]] = []
-    for stage in range(len(cluster.stages)):
-        apart, *others = walk.best_axes(apart, stage)
-        rivals += ((stage, other) for other in others)
-    found = [apart]
-    for stage, other in rivals:
-        own = set(walk.knobs(stage))
-        found.append(tuple((other if n in own else apart)[n] for n in range(len(apart))))
+def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Options]:
+    """Returns local optima, the best first, given each stage's knobs.
 
-    attachments = walk.knobs(None, "attached")[1:]
+    They are: the stages unfused, that with the second-best axes for a stage, and the stages fused.
+    """
+    descent = _Descent(stages, cost)
+    unfused: Options = (0,) * sum(map(len, stages))
+    runners_up: list[tuple[int, Options]] = []
+    for stage in range(len(stages)):
+        unfused, *others = descent.best_axes(unfused, stage)
+        runners_up += ((stage, other) for other in others)
+    found = [unfused]
+    for stage, other in runners_up:
+        own = set(descent.knobs(stage))
+        found.append(tuple((other if n in own else unfused)[n] for n in range(len(unfused))))
+
+    attachments = descent.knobs(None, "attached")[1:]
     if attachments:
-        starts = (
-            tuple(1 if n in attachments else x for n, x in enumerate(y)) for y in found[:_KEPT]
-        )
-        fused = [walk.descend(x, walk.knobs(0, *_BLOCK_KNOBS, "tile")) for x in starts]
+        starts = (tuple(1 if n in attachments else x for n, x in enumerate(y)) for y in found)
+        blocking = descent.knobs(0, *_BLOCK_KNOBS, "tile")
+        fused = [descent.descend(x, blocking) for x in islice(starts, _KEPT)]
         best = min(fused, key=cost)
-        for stage in range(1, len(cluster.stages)):  # small regions may want other axes
-            best = walk.best_axes(best, stage, kept=1)[0]
-        found += [*fused, best, walk.descend(min(best, apart, key=cost), range(len(apart)), 2)]
+        for stage in range(1, len(stages)):  # small regions may want other axes
+            best = descent.best_axes(best, stage, kept=1)[0]
+        found += [
+            *fused,
+            best,
+            descent.descend(min(best, unfused, key=cost), range(len(unfused)), 2),
+        ]
     found.sort(key=cost)
     return list(dict.fromkeys(found))
 
 
-class _Walk:
-    def __init__(self, cluster: FusionGroup, cost: Callable[[Options], float]) -> None:
-        self._knobs, self._cost = cluster.knobs, cost
+class _Descent:
+    def __init__(self, stages: Sequence[Knobs], cost: Callable[[Options], float]) -> None:
+        self._knobs = [(n, *knob) for n, knobs in enumerate(stages) for knob in knobs.items()]
+        self._cost = cost
 
     def knobs(self, stage: int | None, *names: str) -> list[int]:
+        """Returns the indices of the knobs that start with `names`, in one stage or in all."""
         return [
             n
             for n, (owner, name, _) in enumerate(self._knobs)
@@ -52,30 +59,26 @@ class _Walk:
         ]
 
     def best_axes(self, point: Options, stage: int, kept: int = _KEPT) -> list[Options]:
-        """The axes go with the tile and the packing, so each choice is tried with its own."""
+        """Returns the best points over a stage's `axes` knob, retuning its other knobs for each."""
         (axes,), first = self.knobs(stage, "axes"), self.knobs(stage, *_FIRST_KNOBS)
-        screened = sorted(
-            (self._sweep(x, first, is_rough=True) for x in self._line(point, axes)), key=self._cost
-        )
+        screened = [self._sweep(x, first, is_rough=True) for x in self._line(point, axes)]
+        screened.sort(key=self._cost)
         rest = [n for n in self.knobs(stage) if self._knobs[n][1] not in ("axes", "attached")]
         found = [self.descend(x, rest) for x in screened[:kept]]
         if self.knobs(stage, "prefetch_panel"):
-            starts = (x for own in screened[: kept + 1] for x in self._classics(own, stage))
+            starts = (x for own in screened[: kept + 1] for x in self._gemm_orders(own, stage))
             found.append(self.descend(min(starts, key=self._cost), rest))
         return sorted(dict.fromkeys(found), key=self._cost)[:kept]
 
-    def _classics(self, point: Options, stage: int) -> Iterator[Options]:
-        """A product's two usual shapes, which no single step leads to from the safe start.
+    def _gemm_orders(self, point: Options, stage: int) -> Iterator[Options]:
+        """Yields the two usual loop orders of a matrix product, which no single step reaches.
 
         In one, a block of the columns' operand stays in the cache while the rows go by. In the
-        other, the rows' operand stays, and the columns' comes a panel ahead.
+        other, the rows' operand stays, and the columns' operand is prefetched a panel ahead.
         """
         for rows_outside in (True, False):
-            wanted: dict[str, object] = {
-                "rows_outside": rows_outside,
-                "prefetch_panel": not rows_outside,
-            }
-            wanted |= {"row_blocks": 1, "depth": 256, "column_blocks": 1}
+            wanted = {"row_blocks": 1, "depth": 256, "column_blocks": 1}
+            wanted |= {"rows_outside": rows_outside, "prefetch_panel": not rows_outside}
             start = list(point)
             for n in self.knobs(stage):
                 _, name, values = self._knobs[n]
@@ -98,6 +101,7 @@ class _Walk:
         return point
 
     def _line(self, point: Options, knob: int, is_rough: bool = False) -> list[Options]:
+        """Returns `point` with each value of one knob, or with a sample of them if `is_rough`."""
         _, name, values = self._knobs[knob]
         options: Iterable[int] = range(0, len(values), 3 if is_rough and len(values) > 6 else 1)
         if is_rough and name == "tile":  # the tallest of each width, and a few that are not

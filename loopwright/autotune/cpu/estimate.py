@@ -1,7 +1,7 @@
-"""Estimates the time of a stage's plan from first principles, without lowering it.
+"""The analytic cost model for CPUs: estimates the cycles of a `LoopPlan` without lowering it.
 
-The estimate ranks plans before anything is measured. Its parts are also the features from which
-the learned model predicts what it gets wrong.
+It ranks plans before anything is measured. Its terms are also the features of the learned model, so
+raise `features_version` in `search.space` when they change.
 """
 
 from __future__ import annotations
@@ -12,23 +12,23 @@ from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.stage import StageAnalysis, Work
-from loopwright.autotune.cpu.tiling import Plan, Setting
-from loopwright.autotune.cpu.traffic import WAYS, Homes, copy_cycles, traffic
+from loopwright.autotune.cpu.tiling import LoopPlan, Placement
+from loopwright.autotune.cpu.traffic import WAYS, Residence, copy_cycles, traffic
 from loopwright.ir.tensor import Tensor
 from loopwright.passes.transposes import piece_length
 
 _PORTS = 2  # for vector arithmetic, and as many for loads
 _ISSUE_WIDTH = 4.5
-_LATENCY = 4.4  # of the combiner
+_LATENCY = 4.4  # cycles, of one update of an accumulator
 _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
 _BLOCK_CYCLES = 25
 _SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
 
 
-class Cost(NamedTuple):
+class StageCost(NamedTuple):
     cycles: float  # on one thread
-    stalled: float  # of those, waiting for what lies beyond the level 2 cache
+    stalled: float  # the part of those spent waiting for the level 3 cache or for memory
     packing: float  # cycles, for the copies that are made once beforehand
     features: list[float]
 
@@ -39,19 +39,20 @@ class _Instructions(NamedTuple):
     stores: float = 0
 
     def cycles(self, floor: float = 0) -> float:
-        """Limits that are close to each other add up a little."""
+        """Returns a smooth maximum of the port limits and `floor`: close limits add up a little."""
         limits = (self.arithmetic / _PORTS, self.loads / _PORTS, self.stores, floor)
         return sum(x**6 for x in (*limits, sum(self) / _ISSUE_WIDTH)) ** (1 / 6)  # type: ignore[no-any-return]
 
 
 def estimate(
     analysis: StageAnalysis,
-    plan: Plan,
-    setting: Setting,
-    homes: Homes,
+    plan: LoopPlan,
+    placement: Placement,
+    residence: Residence,
     constants: frozenset[Tensor],
-) -> Cost:
-    shape, tile, cpu = setting.shape, _Tile(analysis, plan), analysis.machine.core
+) -> StageCost:
+    """Adds up the arithmetic of the register tiles, loop overheads, and waiting for memory."""
+    shape, tile, cpu = placement.shape, _RegisterTile(analysis, plan), analysis.machine.core
     lengths = [prod(shape[axis] for axis in dimension) for dimension in plan.axes[:2]]
     batches = prod(shape[axis] for axis in plan.batch)
     tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
@@ -61,7 +62,7 @@ def estimate(
     step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
-    step_cycles *= tile.crowding() + cpu.load_drag * loading
+    step_cycles *= tile.cache_conflicts() + cpu.load_drag * loading
     if analysis.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
         step_cycles *= 1 + max(loading - 0.8, 0) + 0.1 * plan.axes.on_depth
     else:  # more rows only compete for the cache's ways
@@ -72,16 +73,15 @@ def estimate(
     ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)
 
-    inner = plan.columns if plan.rows_outside else plan.rows
     blocks = batches / plan.batch_block * plan.columns.blocks * plan.rows.blocks
-    overhead = blocks * _BLOCK_CYCLES + tiles / inner.tiles * rounds * 2
-    overhead += batches * _sharing(analysis, plan, lengths) * analysis.has_reuse
+    overhead = blocks * _BLOCK_CYCLES + tiles / plan.inner.tiles * rounds * 2
+    overhead += batches * _false_sharing(analysis, plan, lengths) * analysis.has_reuse
     if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, analysis.lanes):
         overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))  # masks
     if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * analysis.lanes  # parts of rows are not contiguous
 
-    moved = traffic(analysis, plan, setting, homes, core)
+    moved = traffic(analysis, plan, placement, residence, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)
@@ -107,81 +107,79 @@ def estimate(
         *(analysis.output.stride(plan.axes.columns) == 1, plan.unrolled_window, plan.copy_rows),
         *(*kinds.values(), *hints),
     ]
-    return Cost(cycles, stalled, packing, features)
+    return StageCost(cycles, stalled, packing, features)
 
 
-def _sharing(analysis: StageAnalysis, plan: Plan, lengths: Sequence[int]) -> float:
-    """Threads that write parts of one row take cache lines from each other. It is far worse if they
-    go along the row, as the hardware then prefetches past the end of each part.
+def _false_sharing(analysis: StageAnalysis, plan: LoopPlan, lengths: Sequence[int]) -> float:
+    """Returns the cycles lost when threads write parts of one row, and so share cache lines.
+
+    It is far worse if they move along the row, as the hardware then prefetches past each part's
+    end.
     """
-    inner = plan.columns if plan.rows_outside else plan.rows
     sides = zip(plan.axes[:2], (plan.columns, plan.rows), reversed(lengths), strict=True)
     return sum(
-        rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is inner else 60)
+        rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is plan.inner else 60)
         for dimension, tiling, rows in sides
         if plan.is_parallel and tiling.blocks > 1 and analysis.output.stride(dimension) == 1
     )
 
 
 def _tiles(length: int, size: int) -> float:
-    """A last tile that is not full costs most of a full one."""
+    """Counts the tiles in `length`. A partial last tile costs most of a full one."""
     whole, rest = divmod(length, size)
     return whole + (0.7 + 0.4 * rest / size if rest else 0)
 
 
-class _Tile:
-    """Counts the instructions of the straight-line code in the innermost loop, and after it."""
+class _RegisterTile:
+    """Counts the registers and instructions of the innermost loop, and of the code after it."""
 
-    def __init__(self, analysis: StageAnalysis, plan: Plan) -> None:
+    def __init__(self, analysis: StageAnalysis, plan: LoopPlan) -> None:
         self._analysis, self._plan = analysis, plan
         lanes, (columns, rows, on_depth) = analysis.lanes, plan.axes
-        window = [x for x in analysis.reduced if x != analysis.depth]
-        taps = window[len(window) - plan.unrolled_window :]
+        taps = analysis.window[len(analysis.window) - plan.unrolled_window :]
 
         # How many copies of an instruction there are along each dimension that it depends on.
         self._vector = analysis.depth if on_depth else columns
-        self._spatial: dict[Dimension, int] = {
-            (axis,): analysis.extents[axis] for axis in analysis.cases
-        }
+        self._spatial: dict[Dimension, int] = {(n,): analysis.extents[n] for n in analysis.cases}
         self._spatial |= {rows: plan.rows.size, columns: plan.columns.size}
         self._reduced = {x: analysis.length(x) for x in taps} | {analysis.depth: plan.depth.size}
         self.terms = prod(self._reduced.values())
-        (self._reduced if on_depth else self._spatial)[self._vector] = -(
-            -(plan.depth if on_depth else plan.columns).size // lanes
-        )
         whole, rest = divmod((plan.depth if on_depth else plan.columns).size, lanes)
+        (self._reduced if on_depth else self._spatial)[self._vector] = whole + (rest > 0)
         self._ragged = max(rest.bit_count() - 1, 0) / (whole + 1)  # 7 lanes move as 4, 2 and 1
         self.vectors = prod(self._spatial.values())
-        totals = self._reduced[self._vector] if on_depth else 1
+        self._totals = totals = self._reduced[self._vector] if on_depth else 1
         self.chain = prod(self._reduced.values()) / totals  # updates of one accumulator in a step
-        self._totals = totals
 
         rolled = [x for x in analysis.reduced if x not in taps]
         trips = [analysis.length(x) if x != analysis.depth else plan.depth.tiles for x in rolled]
         self.innermost_trips = next((n for n in reversed(trips) if n > 1), 1)
-        is_plain = sum(analysis.step_work.values()) <= 1 and analysis.machine.target.has_fma
+        is_plain = analysis.step_cost <= 1 and analysis.machine.target.has_fma
         held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
-        self.registers = self.vectors * totals * analysis.totals + held + (1 if is_plain else 2)
+        self.registers = (
+            self.vectors * totals * analysis.accumulators + held + (1 if is_plain else 2)
+        )
         self.registers += 2 * (self._ragged > 0)
         pairs = zip(analysis.operands, plan.packing, strict=True)
         if any(how == "no" and x.stride(self._vector) not in (0, 1, -1) for x, how in pairs):
-            self.registers += 4  # to shuffle in
+            self.registers += 4  # for shuffling strided loads
         if any(self._overlap(x) > 1 for x in analysis.operands):
-            self.registers += max(self._spatial.values()) // 2  # what is loaded once, and kept
+            self.registers += max(self._spatial.values()) // 2  # loaded vectors that rows share
 
     def step(self) -> _Instructions:
+        """Returns the instructions of one iteration of the innermost reduce loop."""
         copies = self._spatial | self._reduced
         arithmetic, loads = _arithmetic(self._analysis.step_work, copies), 0.0
         for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
-            each = self._moving(operand, copies) if how == "no" else _Instructions(0, 1)
+            each = self._vector_access(operand, copies) if how == "no" else _Instructions(0, 1)
             if operand.uses(self._vector):
                 each = _Instructions(each.arithmetic + self._ragged, each.loads + self._ragged)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         return _Instructions(arithmetic, loads)
 
-    def crowding(self) -> float:
-        """Many rows read in place may fall on one set of the cache, or each need a pointer."""
+    def cache_conflicts(self) -> float:
+        """Returns the slowdown from many unpacked rows that share a cache set or need pointers."""
         rows, count = self._plan.axes.rows, self._plan.rows.size
         for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
             if how == "no" and count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
@@ -192,23 +190,23 @@ class _Tile:
         return 1
 
     def ending(self) -> _Instructions:
+        """Returns the instructions that finish a tile: its epilogue and its stores."""
         analysis, copies = self._analysis, self._spatial
         arithmetic, loads = _arithmetic(analysis.final_work, copies), 0.0
         if self._plan.axes.on_depth:
             folds = self._totals + 3 * log2(analysis.lanes)
-            arithmetic += self.vectors * folds * analysis.totals + 2 * folds
+            arithmetic += self.vectors * folds * analysis.accumulators + 2 * folds
             return _Instructions(arithmetic, self.vectors * len(analysis.others), self.vectors)
         for access in analysis.others:
-            count, each = _copies(access, copies), self._moving(access, copies)
+            count, each = _copies(access, copies), self._vector_access(access, copies)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         count = self.vectors * len(analysis.tensors)
-        each = self._moving(analysis.output, copies)
-        return _Instructions(
-            arithmetic + count * each.arithmetic * 1.3, loads, count * (each.loads + self._ragged)
-        )
+        each = self._vector_access(analysis.output, copies)
+        stores = count * (each.loads + self._ragged)
+        return _Instructions(arithmetic + count * each.arithmetic * 1.3, loads, stores)
 
-    def _moving(self, access: Access, copies: Mapping[Dimension, int]) -> _Instructions:
-        """What it takes to load or store one vector of `access`."""
+    def _vector_access(self, access: Access, copies: Mapping[Dimension, int]) -> _Instructions:
+        """Returns the instructions that load or store one vector of `access`."""
         lanes, stride = self._analysis.lanes, access.stride(self._vector)
         if stride == 0:
             return _Instructions(0, 1)
@@ -229,7 +227,7 @@ class _Tile:
         return _Instructions(lanes * (1.5 if stride else 4), lanes)
 
     def _overlap(self, access: Access) -> float:
-        """How many times over the unrolled rows and taps load each element."""
+        """Returns how many times the unrolled rows and taps would load each element."""
         rows, count = self._plan.axes.rows, self._plan.rows.size
         stride = access.stride(rows) if access.uses(self._vector) else 0
         for dimension, taps in self._reduced.items():

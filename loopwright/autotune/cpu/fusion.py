@@ -1,10 +1,9 @@
-"""Decides which stages run inside the blocks of a later one, with their results still in cache.
+"""Decides which stages run inside the blocks of a later stage, while their results are in cache.
 
-A *cluster* is a stage and the producers that nothing else reads. Each producer is either attached,
-to the *group* that all its readers are in, or starts a group of its own. A group is one parallel
-loop, over the blocks of its last stage. So softmax, attention and a chain of stencils each come out
-as one loop over row blocks or overlapping tiles, if that is estimated or measured to be faster.
-So does a running sum, whose whole scan is attached, and runs over the rows of one block.
+A *fusion group* is a stage and the producers that nothing else reads. Each producer is either a
+*root*, with a parallel loop of its own, or is *attached* to the root that all its readers run in.
+So softmax, attention or a chain of stencils can become one loop over row blocks or overlapping
+tiles. So can a running sum: its whole scan is attached, and runs over the rows of one block.
 """
 
 from __future__ import annotations
@@ -12,134 +11,154 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 from math import ceil, log2, prod
 from typing import Any, NamedTuple
 
 from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
+from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.cpu import estimate as cost
+from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.cpu import tiling
-from loopwright.autotune.cpu.tiling import Plan, Setting
+from loopwright.autotune.cpu.descent import optima
+from loopwright.autotune.cpu.estimate import StageCost, estimate
+from loopwright.autotune.cpu.loops import LoopNest
+from loopwright.autotune.cpu.tiling import LoopPlan, Placement
 from loopwright.autotune.cpu.traffic import MEMORY
 from loopwright.ir.expr import Apply, Const, Load, Op, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Tensor
 
-_IN_FLIGHT = 8 << 10  # bytes
-
-Options = tuple[int, ...]
-"""For each knob of a cluster, the position of the option that is taken."""
+_IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
+_LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
 
 
-class Placed(NamedTuple):
-    root: int  # the last stage of its group, by position in the cluster
-    setting: Setting
-    plan: Plan
+class PlacedStage(NamedTuple):
+    root: int  # the position in the group of the stage that it is attached to, or its own
+    placement: Placement
+    plan: LoopPlan
 
 
-class Recurrence(NamedTuple):
-    """What is known of a stage that runs at each step of a scan."""
+class ScanStep(NamedTuple):
+    """Describes a stage that runs at each step of a scan."""
 
-    cell: frozenset[Tensor]  # all that changes from step to step
+    body: frozenset[Tensor]  # the tensors that change from step to step
     results: Sequence[Tensor]  # for an update, the scan's tensors, which keep every step
-    separate: Sequence[int]  # the axes of which it can compute a part, if it is attached
-
-
-class Estimate(NamedTuple):
-    cycles: float
-    stages: tuple[Placed, ...]
-    parts: Sequence[tuple[float, list[float]]]  # each stage's cycles and features
+    separable: Sequence[int]  # the axes along which it can compute just a part, if it is attached
 
 
 class FusionGroup:
-    """`stages` has each reader before its producers. Tensors from outside are at level `home`."""
+    """The CPU's `StageGroup`. Methods name a stage by its position `n` in `stages`.
+
+    Each reader comes before its producers. Tensors from outside start in the cache level `home`.
+    """
 
     def __init__(
         self,
         stages: Sequence[StageAnalysis],
         constants: frozenset[Tensor],
         home: int,
-        recurrences: Mapping[StageAnalysis, Recurrence],
+        scan_steps: Mapping[StageAnalysis, ScanStep],
+        sizes: Sizes,
     ) -> None:
-        self.stages, self._constants, self._home = stages, constants, home
-        self._recurrences = {n: recurrences[x] for n, x in enumerate(stages) if x in recurrences}
+        self.stages, self._constants, self._home, self._sizes = stages, constants, home, sizes
+        self._scan_steps = {n: scan_steps[x] for n, x in enumerate(stages) if x in scan_steps}
         self._machine = stages[0].machine
-        self.knobs: list[tuple[int, str, tuple[Any, ...]]] = []  # stage, name, options
-        self._spans: list[slice] = []
-        for n, stage in enumerate(stages):
-            own = {"attached": (False, True)[: 2 if n else 1], **tiling.knobs(stage, constants)}
-            self._spans.append(slice(len(self.knobs), len(self.knobs) + len(own)))
-            self.knobs += ((n, name, options) for name, options in own.items())
-        self._reads = [list(_reads(self.results(n), stages[:n])) for n in range(len(stages))]
+        self._knobs: list[Knobs] = [
+            {"attached": (False, True) if n else (False,), **tiling.knobs(stage, constants)}
+            for n, stage in enumerate(stages)
+        ]
+        self.knob_sizes = [len(values) for knobs in self._knobs for values in knobs.values()]
+        self._spans = [slice(*x) for x in pairwise(accumulate(map(len, self._knobs), initial=0))]
+        self._reads = [list(_reads(self._results(n), stages[:n])) for n in range(len(stages))]
         self._plan, self._cost = cache(self._plan_of), cache(self._cost_of)
-        self._region, self._group = cache(self._region_of), cache(self._group_of)
+        self._region, self._nest = cache(self._region_of), cache(self._nest_of)
         self._readers = [{reader for reader, _ in reads} for reads in self._reads]
 
-    def results(self, n: int) -> Sequence[Tensor]:
-        """What the readers of stage `n` read. Attaching those attaches the stage."""
-        return self._kept(n) or self.stages[n].tensors
+    @property
+    def ranking(self) -> list[Options]:
+        return optima(self._knobs, cache(lambda x: sum(n for n, _ in self.estimate(x)[1])))
 
-    def estimate(self, options: Options) -> Estimate:
-        groups: dict[int, list[int]] = defaultdict(list)
+    def estimate(self, options: Options) -> tuple[tuple[PlacedStage, ...], Costs]:
+        nests: dict[int, list[int]] = defaultdict(list)  # each root, then the stages attached to it
         roots: list[int] = []
         for n, span in enumerate(self._spans):
             around = {roots[reader] for reader in self._readers[n]}
             roots.append(around.pop() if n and options[span.start] and len(around) == 1 else n)
-            groups[roots[n]].append(n)
-        placed: dict[int, Placed] = {}
-        parts: list[tuple[float, list[float]]] = []
-        for members in groups.values():
-            own, costs = self._group(tuple(members), *(options[self._spans[n]] for n in members))
+            nests[roots[n]].append(n)
+        placed: dict[int, PlacedStage] = {}
+        costs: list[tuple[float, Sequence[float]]] = []
+        for members in nests.values():
+            own, own_costs = self._nest(tuple(members), *(options[self._spans[n]] for n in members))
             placed |= own
-            parts += costs
-        stages = tuple(placed[n] for n in range(len(roots)))
-        return Estimate(sum(cycles for cycles, _ in parts), stages, parts)
+            costs += own_costs
+        return tuple(placed[n] for n in range(len(roots))), costs
 
-    def streamed(self, root: int, placed: Sequence[Placed], most: int) -> list[Tensor]:
-        """The tensors outside a group of which each block touches a part, of up to `most` bytes.
+    def apply(self, options: Options, replay: Replay) -> None:
+        placed, _ = self.estimate(options)
+        stages = [replay.stage(x.tensors[0]) for x in self.stages]
+        nests: list[LoopNest] = []
+        for n, (root, placement, plan) in enumerate(placed):
+            nests.append(LoopNest(stages[n], self.stages[n], plan, placement))
+            if placement.is_attached:
+                replay.stage(self._results(n)[0]).compute_at(stages[root], nests[root].top)
+            nests[n].pack_and_prefetch(replay, self._sizes, placed[root].plan.is_parallel)
+        for n, (_, _, plan) in enumerate(placed):
+            for tensor in self._streamed(n, placed) if plan.prefetch_block else ():
+                stages[n].prefetch(replay.tensor(tensor), nests[n].top, 1)
 
-        Where data decides which part, a prefetch would have to ask for the whole tensor.
+    def _results(self, n: int) -> Sequence[Tensor]:
+        """Returns what the readers of stage `n` read: its own tensors, or those of its scan."""
+        return self._scan_results(n) or self.stages[n].tensors
+
+    def _streamed(self, root: int, placed: Sequence[PlacedStage]) -> list[Tensor]:
+        """Returns the outside tensors worth prefetching: each block touches a small part of them.
+
+        A gathered tensor is left out, because a prefetch would have to cover all of it.
         """
-        touched = self._touched(
-            [n for n, x in enumerate(placed) if x.root == root], dict(enumerate(placed))
-        )
+        members = [n for n, x in enumerate(placed) if x.root == root]
+        touched = self._touched(members, dict(enumerate(placed)))
         sizes = {x.tensor: x.size for stage in self.stages for x in stage.accesses}
         gathered = {x.tensor for stage in self.stages for x in stage.accesses if x.is_gathered}
-        unsuited = {*placed[root].setting.near, *self._constants, *gathered}
+        unsuited = {*placed[root].placement.local, *self._constants, *gathered}
         outside = (x for x in touched if x not in unsuited)
-        return [x for x in outside if touched[x] <= min(most, sizes[x] / 8)]
+        return [x for x in outside if touched[x] <= min(_LARGEST_PREFETCH, sizes[x] / 8)]
 
-    def _touched(self, members: Sequence[int], placed: Mapping[int, Placed]) -> dict[Tensor, float]:
-        """The bytes of each tensor in one block of a group."""
-        _, setting, plan = placed[members[0]]
-        shapes = [_block(self.stages[members[0]], plan, setting.shape)]
-        shapes += (self._over_time(n, placed[n].setting.shape) for n in members[1:])
+    def _touched(
+        self, members: Sequence[int], placed: Mapping[int, PlacedStage]
+    ) -> dict[Tensor, float]:
+        """Returns the bytes of each tensor that one block of the root `members[0]` touches."""
+        _, placement, plan = placed[members[0]]
+        shapes = [_block(self.stages[members[0]], plan, placement.shape)]
+        shapes += (self._over_time(n, placed[n].placement.shape) for n in members[1:])
         return {
-            access.tensor: access.extent(shape).bytes
+            access.tensor: access.footprint(shape).bytes
             for n, shape in zip(members, shapes, strict=True)
             for access in self.stages[n].accesses
         }
 
-    def _kept(self, n: int) -> Sequence[Tensor]:
-        return self._recurrences[n].results if n in self._recurrences else ()
+    def _scan_results(self, n: int) -> Sequence[Tensor]:
+        return self._scan_steps[n].results if n in self._scan_steps else ()
 
     def _over_time(self, n: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (self.stages[n].extents[0], *shape[1:]) if n in self._recurrences else shape
+        """Returns `shape` with all the steps of the stage's scan, if it is in one."""
+        return (self.stages[n].extents[0], *shape[1:]) if n in self._scan_steps else shape
 
     def _one_step(self, n: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """What a stage computes at a time, to give its readers a region of `shape`."""
-        if n not in self._recurrences:
+        """Returns the extents that a stage computes at a time, to give its readers `shape`."""
+        if n not in self._scan_steps:
             return shape
-        separate, extents = self._recurrences[n].separate, self.stages[n].extents
-        return 1, *((shape if d in separate else extents)[d] for d in range(1, len(shape)))
+        separable, extents = self._scan_steps[n].separable, self.stages[n].extents
+        return 1, *((shape if d in separable else extents)[d] for d in range(1, len(shape)))
 
-    def _group_of(
+    def _nest_of(
         self, members: Sequence[int], *options: Options
-    ) -> tuple[dict[int, Placed], list[tuple[float, list[float]]]]:
+    ) -> tuple[dict[int, PlacedStage], Costs]:
+        """Plans and estimates the root `members[0]` and the stages that are attached to it."""
         root = members[0]
-        cells = (self._recurrences[n].cell for n in members if n in self._recurrences)
-        near = frozenset(x for n in members[1:] for x in self.results(n)).union(*cells)
-        placed: dict[int, Placed] = {}
+        bodies = (self._scan_steps[n].body for n in members if n in self._scan_steps)
+        local = frozenset(x for n in members[1:] for x in self._results(n)).union(*bodies)
+        placed: dict[int, PlacedStage] = {}
         blocks: dict[int, tuple[int, ...]] = {}  # the extents of each stage in one block
         for n, own in zip(members, options, strict=True):
             stage = self.stages[n]
@@ -147,60 +166,52 @@ class FusionGroup:
             if n != root:
                 shape = self._region(n, tuple(blocks[reader] for reader, _ in self._reads[n]))
             shape = self._one_step(n, shape)
-            setting = Setting(shape, n != root, near)
-            placed[n] = Placed(root, setting, self._plan(n, own, setting))
+            placement = Placement(shape, n != root, local)
+            placed[n] = PlacedStage(root, placement, self._plan(n, own, placement))
             blocks[n] = shape if n != root else _block(stage, placed[n].plan, shape)
         return placed, list(self._costs(members, placed))
 
     def _costs(
-        self, members: Sequence[int], placed: Mapping[int, Placed]
+        self, members: Sequence[int], placed: Mapping[int, PlacedStage]
     ) -> Iterator[tuple[float, list[float]]]:
-        last, (_, setting, plan) = self.stages[members[0]], placed[members[0]]
-        block = _block(last, plan, setting.shape)
-        tasks = (
-            plan.columns.blocks
-            * plan.rows.blocks
-            * prod(ceil(setting.shape[n] / block[n]) for n in plan.batch)
-        )
+        last, (_, placement, plan) = self.stages[members[0]], placed[members[0]]
+        block = _block(last, plan, placement.shape)
+        batches = prod(ceil(placement.shape[n] / block[n]) for n in plan.batch)
+        tasks = plan.columns.blocks * plan.rows.blocks * batches
         threads = self._machine.threads if plan.is_parallel else 1
         # The busiest thread has whole blocks, and some of them may be fuller than the average.
         share = prod(
-            min(x.block / prod(setting.shape[n] for n in dimension), 1)
+            min(x.block / prod(placement.shape[n] for n in dimension), 1)
             for x, dimension in zip((plan.columns, plan.rows), plan.axes[:2], strict=True)
-        ) * prod(block[n] / setting.shape[n] for n in plan.batch)
+        ) * prod(block[n] / placement.shape[n] for n in plan.batch)
         fullness = min(share * ceil(tasks / threads), 1)
 
         touched = self._touched(members, placed)
         level = self._machine.level(sum(touched.values()))
-        # What a small block reads and writes is on its way while the block's other stages compute.
-        streamed = sum(size for tensor, size in touched.items() if tensor not in setting.near)
-        hidden = (
-            (0.9 if plan.prefetch_block else 0.6)
-            * min(_IN_FLIGHT / (streamed + 1), 1)
-            * (len(members) > 1)
+        # A small block's memory traffic overlaps with the arithmetic of its other stages.
+        streamed = sum(size for tensor, size in touched.items() if tensor not in placement.local)
+        overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(members) > 1)
+        hidden = (0.9 if plan.prefetch_block else 0.6) * overlap
+        warm = set(placement.local).difference(
+            last.tensors if self._scan_results(members[0]) else ()
         )
-        warm = set(setting.near).difference(last.tensors if self._kept(members[0]) else ())
         for n in reversed(members):
             stage, (_, own, tiled) = self.stages[n], placed[n]
-            homes = tuple(
+            residence = tuple(
                 level
                 if x.tensor in warm or (own.is_attached and touched[x.tensor] >= x.size)
                 else self._home_of(x.tensor)
                 for x in stage.accesses
             )
             warm.update(x.tensor for x in stage.accesses)
-            times = stage.extents[0] if n in self._recurrences else 1
+            times = stage.extents[0] if n in self._scan_steps else 1
             if times > 1 and own.is_attached:  # its steps are one more loop, and share cache lines
                 inner = tiled.batch_block if tiled.batch else times
                 tiled = tiled._replace(batch=(0, *tiled.batch), batch_block=inner)
                 own, times = own._replace(shape=self._over_time(n, own.shape)), 1
-            each = self._cost(n, tiled, own, homes)
-            cycles = (
-                (each.cycles - hidden * each.stalled)
-                * (tasks if own.is_attached else 1)
-                * max(fullness, 1 / threads)
-                * times
-            )
+            each = self._cost(n, tiled, own, residence)
+            serial = (each.cycles - hidden * each.stalled) * (tasks if own.is_attached else 1)
+            cycles = serial * max(fullness, 1 / threads) * times
             cycles += each.packing / threads + LAUNCH_CYCLES * (each.packing > 0 and threads > 1)
             cycles += LAUNCH_CYCLES * tiled.is_parallel * times
             repeats = tasks * prod(own.shape) / prod(stage.extents) if own.is_attached else 1
@@ -208,29 +219,29 @@ class FusionGroup:
             yield cycles, [*each.features, *group, threads, repeats]
 
     def _home_of(self, tensor: Tensor) -> int:
-        """Between two calls, the rest of a model pushes a kernel's weights out of every cache."""
+        """Returns a tensor's cache level. Weights are in memory, as other layers evict them."""
         return MEMORY if tensor in self._constants else self._home
 
-    def _plan_of(self, n: int, options: Options, setting: Setting) -> Plan:
-        knobs = zip(self.knobs[self._spans[n]], options, strict=True)
-        choice = {name: values[position] for (_, name, values), position in knobs}
-        return tiling.plan(self.stages[n], choice, setting)
+    def _plan_of(self, n: int, options: Options, placement: Placement) -> LoopPlan:
+        return tiling.plan(self.stages[n], chosen(self._knobs[n], options), placement)
 
-    def _cost_of(self, n: int, plan: Plan, setting: Setting, homes: Sequence[int]) -> cost.Cost:
+    def _cost_of(
+        self, n: int, plan: LoopPlan, placement: Placement, residence: Sequence[int]
+    ) -> StageCost:
         stage = self.stages[n]
-        places = {access.tensor: home for access, home in zip(stage.accesses, homes, strict=True)}
-        return cost.estimate(stage, plan, setting, places, self._constants)
+        places = {
+            access.tensor: home for access, home in zip(stage.accesses, residence, strict=True)
+        }
+        return estimate(stage, plan, placement, places, self._constants)
 
     def _region_of(self, n: int, blocks: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-        """The extents of stage `n` that its readers need, given their own."""
+        """Returns the extents of stage `n` that its readers need, given their own `blocks`."""
         shape = list(self.stages[n].extents)
         for d in range(self.stages[n].rank):
             ends = []
             for (reader, load), block in zip(self._reads[n], blocks, strict=True):
-                form, counts = (
-                    Linear.of(load.indices[d]),
-                    dict(zip(self.stages[reader].axes, block, strict=True)),
-                )
+                form = Linear.of(load.indices[d])
+                counts = dict(zip(self.stages[reader].axes, block, strict=True))
                 ends += [form.constant, form.constant + _span(form, counts) - 1]
             shape[d] = int(min(max(ends) - min(ends) + 1, shape[d]))
         return tuple(shape)
@@ -244,8 +255,8 @@ def _reads(
             yield from ((n, load) for load in access.loads if access.tensor in tensors)
 
 
-def _block(stage: StageAnalysis, plan: Plan, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The extent of each axis in one block. A block of joined axes needs the inner ones whole."""
+def _block(stage: StageAnalysis, plan: LoopPlan, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the extent of each axis in one block. Of fused axes, the inner ones count whole."""
     block = list(shape)
     for axis in plan.batch:
         block[axis] = plan.batch_block if axis == plan.batch[-1] else 1
@@ -257,7 +268,7 @@ def _block(stage: StageAnalysis, plan: Plan, shape: tuple[int, ...]) -> tuple[in
 
 
 def _span(form: Linear, counts: Mapping[Any, int]) -> float:
-    """How many values `form` spans while each axis takes `counts` of its own."""
+    """Returns the length of the range that `form` covers while each axis takes `counts` values."""
     total = 1.0
     for atom, c in form.terms.items():
         match atom:

@@ -1,40 +1,40 @@
-"""Carries out a plan with the public primitives. It uses none that would change nothing."""
+"""Applies a `LoopPlan` to a stage with the public schedule primitives."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.loops import fuse, reorder
+from loopwright.autotune.analysis.sketch import Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.cpu.packing import copy_quickly
-from loopwright.autotune.cpu.tiling import Plan, Setting, Tiling
+from loopwright.autotune.cpu.packing import schedule_copy
+from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.schedule import schedule_of
 
 
 class _Loops(NamedTuple):
-    """What a dimension has become. Each is one loop, or none."""
+    """The loops that a dimension was split into. Each list has one loop or none."""
 
     block: list[Axis]
     tile: list[Axis]
     element: list[Axis]
 
 
-class Nest:
-    """Making one schedules the loops of `stage`, as the picture in `tiling` shows them."""
+class LoopNest:
+    """The loops of a stage. Creating it schedules `stage` into the nest that `tiling` shows."""
 
-    def __init__(self, stage: Stage, analysis: StageAnalysis, plan: Plan, setting: Setting) -> None:
-        self._stage, self._analysis, self._plan, self._setting = stage, analysis, plan, setting
+    def __init__(
+        self, stage: Stage, analysis: StageAnalysis, plan: LoopPlan, placement: Placement
+    ) -> None:
+        self._stage, self._analysis, self._plan, self._placement = stage, analysis, plan, placement
         self._axes = axes = (*stage.op.axis, *stage.op.reduce_axis)
         columns, rows, on_depth = plan.axes
-        self._batch = [
-            n for n in range(analysis.rank) if n not in (*columns, *rows, *analysis.cases)
-        ]
+        tiled = (*columns, *rows, *analysis.cases)
+        self._batch = [n for n in range(analysis.rank) if n not in tiled]
         dimensions = [
             *((n,) for n in (*self._batch, *analysis.cases)),
             rows,
@@ -43,31 +43,25 @@ class Nest:
             *analysis.reduced,
         ]
         if any(len(dimension) > 1 for dimension in dimensions):
-            arrange(stage, [axes[n] for dimension in dimensions for n in dimension])
+            reorder(stage, [axes[n] for dimension in dimensions for n in dimension])
         self._columns, self._rows = self._tile(columns, plan.columns), self._tile(rows, plan.rows)
         self._depth, self._steps_of_a_block = self._tile_depth()
-        self._window = {x: self._joined(x) for x in analysis.reduced if x != analysis.depth}
+        self._window = {x: self._fuse(x) for x in analysis.window}
         outer, self._inner_batch = self._split_batch()
 
         pairs = [(rows, self._rows), (columns, self._columns)][:: 1 if plan.rows_outside else -1]
         self._tiled = [(dimension, loops) for dimension, loops in pairs if dimension]
         taps = list(self._window.values())[len(self._window) - plan.unrolled_window :]
-        self._steps = [axes[n] for n in analysis.trivial] + [
-            x
-            for dimension in analysis.reduced
-            for x in (
-                [self._window[dimension]]
-                if dimension in self._window
-                else self._depth.tile + self._depth.element * (not on_depth)
-            )
-        ]
+        steps = [axes[n] for n in analysis.trivial]
+        depth = self._depth.tile + self._depth.element * (not on_depth)
+        steps += (x for _, loops in self._reduce_loops(depth) for x in loops)
         cases = [axes[n] for n in analysis.cases]
         elements = [*cases, *self._rows.element, *self._columns.element]
         vector = (self._depth if on_depth else self._columns).element
         self._blocks = [*outer, *self._columns.block, *self._rows.block]
         self._tiles = [x for _, loops in self._tiled for x in loops.tile]
-        inside = [*self._depth.block, *self._inner_batch, *self._tiles, *self._steps, *elements]
-        arrange(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
+        inside = [*self._depth.block, *self._inner_batch, *self._tiles, *steps, *elements]
+        reorder(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
         for loop in (*taps, *self._depth.element, *elements):
             (stage.vectorize if vector and loop is vector[0] else stage.unroll)(loop)
         self._top: Axis | None = None
@@ -76,59 +70,48 @@ class Nest:
 
     @property
     def top(self) -> Axis:
-        """The one loop over all the blocks."""
+        """The outermost loop, over all blocks. It is fused on first use."""
         if self._top is None:
-            self._top = joined(self._stage, self._blocks)
+            self._top = fuse(self._stage, self._blocks)
         return self._top
 
-    def feed(self, tensors: Sequence[Tensor], sizes: Sizes, is_threaded: bool) -> None:
-        """Packs and prefetches the operands, which in this schedule are `tensors`."""
+    def pack_and_prefetch(self, replay: Replay, sizes: Sizes, is_threaded: bool) -> None:
+        """Adds the copies and the prefetches that the plan asks for."""
         plan, stage = self._plan, self._stage
         if plan.prefetch_output and self._tiles:
             stage.prefetch(stage.tensors[0], self._tiles[-1], 0)
-        for operand, tensor, how in zip(
-            self._analysis.operands, tensors, plan.packing, strict=True
-        ):
+        for operand, how in zip(self._analysis.operands, plan.packing, strict=True):
+            tensor = replay.tensor(operand.tensor)
             if how != "no":
                 packed = schedule_of(stage).pack(tensor, stage.tensors[0], self._layout(operand))
+                copy = stage.schedule[packed]
                 if how == "block":
-                    stage.schedule[packed].compute_at(stage, self._site(operand))
-                copy_quickly(
-                    stage.schedule[packed], sizes, plan.copy_rows, how == "whole" and is_threaded
-                )
+                    copy.compute_at(stage, self._copy_loop(operand))
+                schedule_copy(copy, sizes, plan.copy_rows, how == "whole" and is_threaded)
                 tensor = packed if how == "whole" else tensor
             if plan.prefetches(operand, how):
                 stage.prefetch(tensor, self._tiles[0], 1)
 
-    def _site(self, operand: Access) -> Axis:
-        """As deep as a copy can go without being made twice."""
-        loops = [
-            (self._analysis.depth, self._depth.block),
-            (self._plan.batch[-1:], self._inner_batch),
-        ]
+    def _copy_loop(self, operand: Access) -> Axis:
+        """Returns the innermost loop at which copying the operand copies nothing twice."""
+        depth = self._analysis.depth
+        loops = [(depth, self._depth.block), (self._plan.batch[-1:], self._inner_batch)]
         passed: list[Axis] = []
         for dimension, own in (*loops, *((x, tiled.tile) for x, tiled in self._tiled)):
-            if own and not operand.uses(dimension) and dimension != self._analysis.depth:
+            if own and not operand.uses(dimension) and dimension != depth:
                 break
             passed += own
         return passed[-1] if passed else self.top
 
     def _layout(self, operand: Access) -> list[Axis]:
-        """The axes of a packed operand: those of its loops, in the order in which they run."""
+        """Returns the axes of a packed operand: the loops that index it, in the order they run."""
         analysis, (columns, rows, on_depth) = self._analysis, self._plan.axes
-        named = {n for n, axis in enumerate(analysis.axes) if axis in operand.loads[0].variables}
+        named = analysis.indexed_by(operand)
 
         def own(dimension: Dimension, loops: list[Axis]) -> list[Axis]:
             return loops if named.intersection(dimension) else []
 
-        steps = [
-            x
-            for dimension in analysis.reduced
-            for x in own(
-                dimension,
-                [self._window[dimension]] if dimension in self._window else self._steps_of_a_block,
-            )
-        ]
+        steps = [x for pair in self._reduce_loops(self._steps_of_a_block) for x in own(*pair)]
         across, along = own(rows, self._rows.element), own(columns, self._columns.element)
         # Rows are read one scalar at a time, so they may keep their direction, and copy as vectors.
         keeps_rows = on_depth or (not along and operand.stride(analysis.reduced[-1]) == 1)
@@ -140,30 +123,35 @@ class Nest:
             *([*across, *along, *steps] if keeps_rows else [*steps, *across, *along]),
         ]
 
+    def _reduce_loops(self, depth: list[Axis]) -> list[tuple[Dimension, list[Axis]]]:
+        """Returns each reduce dimension with its loops, taking `depth` for those of the depth."""
+        window = self._window
+        return [(x, [window[x]] if x in window else depth) for x in self._analysis.reduced]
+
     def _split_batch(self) -> tuple[list[Axis], list[Axis]]:
-        """The batch loops outside a block, and the one inside it, if any."""
+        """Returns the batch loops outside a block, and the one inside it, if any."""
         outer, plan = [self._axes[n] for n in self._batch], self._plan
         if plan.batch_block == 1:
             return outer, []
         position = self._batch.index(plan.batch[-1])
-        is_whole = plan.batch_block == self._setting.shape[plan.batch[-1]]
+        is_whole = plan.batch_block == self._placement.shape[plan.batch[-1]]
         if is_whole and not self._needs_blocks(plan.batch[-1:]):
             return outer[:position] + outer[position + 1 :], [outer[position]]
         outer[position], inner = self._stage.split(outer[position], plan.batch_block)
         return outer, [inner]
 
     def _needs_blocks(self, dimension: Dimension) -> bool:
-        """A symbolic extent may turn out longer than it was planned for."""
+        """Whether a dimension needs a block loop in case its symbolic extent exceeds the guess."""
         is_depth = dimension == self._analysis.depth
-        is_free = not (self._analysis.is_ragged if is_depth else self._setting.is_attached)
+        is_free = not (self._analysis.is_ragged if is_depth else self._placement.is_attached)
         return is_free and not self._analysis.symbolic.isdisjoint(dimension)
 
     def _tile(self, dimension: Dimension, tiling: Tiling) -> _Loops:
         if not dimension:
             return _Loops([], [], [])
-        axis, element = self._joined(dimension), []
+        axis, element = self._fuse(dimension), []
         is_exact = self._analysis.symbolic.isdisjoint(dimension) and all(
-            self._setting.shape[n] == self._analysis.extents[n] for n in dimension
+            self._placement.shape[n] == self._analysis.extents[n] for n in dimension
         )
         if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_exact:
             return _Loops([], [], [axis])
@@ -178,11 +166,11 @@ class Nest:
         return _Loops([block], [tile], element)
 
     def _tile_depth(self) -> tuple[_Loops, list[Axis]]:
-        """Blocks are split off first, so that a pack can have a block's steps as one axis."""
+        """Splits the depth. Also returns the steps of a block as one axis, for `pack` to use."""
         dimension, tiling = self._analysis.depth, self._plan.depth
         if not dimension:
             return _Loops([], [], []), []
-        axis, block = self._joined(dimension), []
+        axis, block = self._fuse(dimension), []
         if tiling.blocks > 1 or self._needs_blocks(dimension):
             outer, axis = self._stage.split(axis, tiling.block)
             block = [outer]
@@ -193,5 +181,5 @@ class Nest:
         tile, element = self._stage.split(axis, tiling.size)
         return _Loops(block, [tile], [element]), [axis]
 
-    def _joined(self, dimension: Dimension) -> Axis:
-        return joined(self._stage, [self._axes[n] for n in dimension])
+    def _fuse(self, dimension: Dimension) -> Axis:
+        return fuse(self._stage, [self._axes[n] for n in dimension])

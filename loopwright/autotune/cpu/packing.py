@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from loopwright.autotune.analysis.access import accesses
-from loopwright.autotune.analysis.order import arrange, joined
+from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.expr import Axis
 from loopwright.ir.visit import loads
@@ -12,8 +12,11 @@ from loopwright.schedule import Stage
 _TRANSPOSED_ROWS = 8
 
 
-def copy_quickly(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: bool) -> None:
-    """Writes whole vectors, and reads the source as nearly in order as that allows."""
+def schedule_copy(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: bool) -> None:
+    """Makes a copy write whole vectors, and read its source as nearly in order as that allows.
+
+    It reads `side_by_side` rows of the source at once, or 8 if it transposes.
+    """
     axes, inner = stage.op.axis, list[Axis]()
     if not axes or stage.op.reduction is not None:
         return
@@ -32,9 +35,9 @@ def copy_quickly(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: boo
         position = next(n for n, axis in enumerate(outer) if axis is neighbour)
         outer[position], rows = stage.split(neighbour, side_by_side)
         inner = [rows]
-    arrange(stage, [*outer, *inner, last])
+    reorder(stage, [*outer, *inner, last])
     for axis in inner:
         stage.unroll(axis)
     stage.vectorize(last)
     if is_parallel and outer:
-        stage.parallel(joined(stage, outer[: max(len(outer) - 2, 1)]))
+        stage.parallel(fuse(stage, outer[: max(len(outer) - 2, 1)]))

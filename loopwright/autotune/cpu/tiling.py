@@ -1,4 +1,4 @@
-"""The one loop nest that every stage gets, and the decisions that are open in it.
+"""Defines the loop nest that every stage gets on a CPU, its knobs, and the plan that they give.
 
 Two spatial dimensions make the register tile: `columns` run along vectors, and `rows` across them.
 
@@ -10,8 +10,8 @@ Two spatial dimensions make the register tile: `columns` run along vectors, and 
                         for depth and window:
                             unrolled cases, unrolled rows, vectorized columns
 
-A matrix product or a convolution has all of it. An elementwise stage has no depth. A transpose has
-its rows along what its source has contiguous. A sum along rows is vectorized `on_depth` instead.
+A matrix product or a convolution uses all of it. An elementwise stage has no depth. A transpose
+takes its source's contiguous axis as rows. A sum along rows vectorizes the depth (`on_depth`).
 """
 
 from __future__ import annotations
@@ -21,44 +21,22 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.sketch import Knobs
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.ir.tensor import Tensor
 
 Packing = Literal["no", "block", "whole"]
-"""An operand is read where it is, copied block by block as it is needed, or copied beforehand."""
+"""Whether an operand is read in place, copied block by block as needed, or copied beforehand."""
 
-Knobs = dict[str, tuple[Any, ...]]
-"""Each decision with its options. Neighbouring options are alike, and the first is a safe start."""
-
-_BLOCK_COUNTS = (
-    1,
-    2,
-    3,
-    4,
-    6,
-    8,
-    12,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    512,
-    1024,
-    4096,
-    2**20,
-)
-_BATCH_BLOCKS = (1, 2, 4, 8, 16, 32, 2**20)
+_BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
+_UNLIMITED = 2**20
+_BATCH_BLOCKS = (1, 2, 4, 8, 16, 32, _UNLIMITED)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
 _MOST_TAPS = 49  # of a window that is unrolled
 
 
 class Tiling(NamedTuple):
-    """A dimension as `blocks` of `tiles` of `size` elements. The last ones may overhang."""
+    """A dimension split into `blocks` of `tiles` of `size` elements. The last may overhang."""
 
     blocks: int
     tiles: int
@@ -66,7 +44,7 @@ class Tiling(NamedTuple):
 
     @staticmethod
     def of(extent: int, size: int, blocks: int) -> Tiling:
-        """Blocks of equal length, as near to `blocks` of them as whole tiles allow."""
+        """Returns equal blocks, as near to `blocks` of them as whole tiles allow."""
         size = min(size, extent)
         count = -(-extent // size)
         tiles = -(-count // blocks)
@@ -78,27 +56,31 @@ class Tiling(NamedTuple):
 
 
 class Axes(NamedTuple):
+    """The dimensions of the register tile."""
+
     columns: Dimension
     rows: Dimension
-    on_depth: bool
+    on_depth: bool  # whether vectors run along the depth, and not along the columns
 
 
-class Setting(NamedTuple):
-    """Where a stage runs."""
+class Placement(NamedTuple):
+    """Where a stage is computed, and how much of it at a time."""
 
     shape: tuple[int, ...]  # the extent of each axis there
-    is_attached: bool  # so that it has no blocks and no threads of its own
-    near: frozenset[Tensor]  # what is computed inside the same block, or step of a scan
+    is_attached: bool  # inside another stage's block, so with no blocks or threads of its own
+    local: frozenset[Tensor]  # the tensors computed in the same block, or the same step of a scan
 
 
-class Plan(NamedTuple):
+class LoopPlan(NamedTuple):
+    """Every decision about one stage's loop nest."""
+
     axes: Axes
     columns: Tiling
     rows: Tiling
     depth: Tiling  # a tile is the part that is unrolled, or vectorized
     batch: Dimension  # the other spatial axes that have more than one iteration
-    batch_block: int  # iterations of the last of them, inside a block
-    unrolled_window: int  # how many of the innermost dimensions of the window
+    batch_block: int  # how many iterations of the last batch axis a block has
+    unrolled_window: int  # how many of the window's innermost dimensions are unrolled
     rows_outside: bool
     packing: tuple[Packing, ...]  # for each operand
     copy_rows: int  # how many runs of an operand a copy reads side by side
@@ -111,10 +93,14 @@ class Plan(NamedTuple):
     def outer(self) -> Tiling:
         return self.rows if self.rows_outside else self.columns
 
-    def prefetches(self, operand: Access, how: Packing) -> bool:
-        """Whether `operand` has a panel for each outer tile, and the next one is asked for.
+    @property
+    def inner(self) -> Tiling:
+        return self.columns if self.rows_outside else self.rows
 
-        A prefetch covers a box, which around a tile of joined axes is many times the tile.
+    def prefetches(self, operand: Access, how: Packing) -> bool:
+        """Whether the operand's next panel, the part that the next outer tile reads, is prefetched.
+
+        A prefetch covers a box, and the box around a tile of fused axes is many times the tile.
         """
         outer, inner = self.axes[1::-1] if self.rows_outside else self.axes[:2]
         is_panel = bool(inner) and operand.uses(outer) and not operand.uses(inner)
@@ -124,7 +110,7 @@ class Plan(NamedTuple):
     def counts(
         self, analysis: StageAnalysis, shape: tuple[int, ...], *lengths: float
     ) -> list[float]:
-        """The iterations of each axis in so many columns, rows and steps of the depth."""
+        """Returns the iterations of each axis in a box of so many columns, rows and depth steps."""
         counts: list[float] = list(shape)
         for axis in self.batch:
             counts[axis] = 1
@@ -136,8 +122,9 @@ class Plan(NamedTuple):
 
 
 def knobs(analysis: StageAnalysis, constants: frozenset[Tensor]) -> Knobs:
+    """Returns the knobs of a stage's loop nest."""
     longest = max(map(analysis.length, analysis.runs(analysis.spatial)), default=1)
-    counts = tuple(count for count in _BLOCK_COUNTS if count < 2 * longest or count == 2**20)
+    counts = (*(count for count in _BLOCK_COUNTS if count < 2 * longest), _UNLIMITED)
     options: Knobs = {"axes": tuple(_axes(analysis)), "tile": tuple(_tiles(analysis))}
     for n, operand in enumerate(analysis.operands):
         if analysis.can_pack[n]:
@@ -159,6 +146,7 @@ def knobs(analysis: StageAnalysis, constants: frozenset[Tensor]) -> Knobs:
 
 
 def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
+    """Yields the choices of columns and rows that are worth trying."""
     singles = [(axis,) for axis in analysis.spatial]
     runs = analysis.runs(analysis.spatial)
     dimensions = list(dict.fromkeys([*runs, *singles]))
@@ -171,7 +159,7 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
         return any(is_near) or (is_wide and bool(packable) and all(packable))
 
     def suits_rows(rows: Dimension, columns: Dimension) -> bool:
-        """Rows pay if they share vectors, or can be transposed into them."""
+        """Whether these rows share loaded vectors, or can be transposed into them."""
         for access in (x for x in analysis.accesses if x.uses(columns)):
             stride = access.stride(rows)
             overlaps = stride and sum(x == stride for x in access.strides) > 1
@@ -179,10 +167,9 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
                 return True
         return False
 
+    possible_rows = (*reversed(dimensions), *analysis.families)
     for columns in list(filter(suits_vectors, reversed(dimensions))) or runs[-1:] or [()]:
-        others = [
-            x for x in (*reversed(dimensions), *analysis.families) if set(x).isdisjoint(columns)
-        ]
+        others = [x for x in possible_rows if set(x).isdisjoint(columns)]
         useful = [x for x in others if suits_rows(x, columns)] or others[:1]
         for rows in dict.fromkeys([*useful, ()]) if not analysis.cases else [()]:
             yield Axes(columns, rows, False)
@@ -193,32 +180,30 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
 
 
 def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
-    """(rows, vectors). Those of a reduction leave registers for the operands."""
+    """Yields tile shapes as (rows, vectors). A reduction leaves registers for its operands."""
     registers = analysis.machine.target.registers
     for vectors in (1,) if analysis.cases else (2, 3, 4, 5, 6, 8, 1):
         if not analysis.depth:
             rows = (1,) if analysis.cases else (1, 2, 4, 8, 16)
-            yield from (
-                (n, vectors) for n in rows if vectors.bit_count() == 1 and n * vectors <= 32
-            )
+            if vectors.bit_count() == 1:
+                yield from ((n, vectors) for n in rows if n * vectors <= 32)
             continue
         for count in range(1, 15):
-            held = count * vectors * analysis.totals
+            held = count * vectors * analysis.accumulators
             if held + vectors * (count > 1) + 1 <= registers or count == vectors == 1:
                 yield count, vectors
 
 
-def plan(analysis: StageAnalysis, choice: Mapping[str, Any], setting: Setting) -> Plan:
-    """Many choices give the same plan, which is measured once."""
+def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placement) -> LoopPlan:
+    """Turns knob values into a plan. Many values give the same plan, which is measured once."""
     axes, (height, vectors) = choice["axes"], choice["tile"]
-    shape, is_root = setting.shape, not setting.is_attached
+    shape, is_root = placement.shape, not placement.is_attached
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
         return Tiling.of(prod(shape[axis] for axis in dimension), size, blocks if is_root else 1)
 
-    columns = tiled(
-        axes.columns, vectors * (1 if axes.on_depth else analysis.lanes), choice["column_blocks"]
-    )
+    width = vectors * (1 if axes.on_depth else analysis.lanes)
+    columns = tiled(axes.columns, width, choice["column_blocks"])
     rows = tiled(axes.rows, height, choice["row_blocks"])
     taken = {*axes.columns, *axes.rows, *analysis.cases}
     batch = tuple(n for n in range(analysis.rank) if n not in taken and shape[n] > 1)
@@ -228,7 +213,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], setting: Setting) -
     length, per_step = analysis.length(analysis.depth), analysis.lanes if axes.on_depth else 1
     blocks = 1 if analysis.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
     depth = Tiling.of(length, min(choice.get("unroll", 1) * per_step, 128), blocks)
-    window = [analysis.length(x) for x in analysis.reduced if x != analysis.depth]
+    window = list(map(analysis.length, analysis.window))
     unrolled = choice.get("window", 0) * (not analysis.is_ragged)
     while unrolled and prod(window[-unrolled:]) > _MOST_TAPS:
         unrolled -= 1
@@ -239,12 +224,12 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], setting: Setting) -
             depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
 
     packing = tuple(
-        _packing(analysis, n, choice.get(f"pack{n}", "no"), axes, setting)
+        _packing(analysis, n, choice.get(f"pack{n}", "no"), axes, placement)
         for n in range(len(analysis.operands))
     )
     rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
     tasks = columns.blocks * rows.blocks * prod(shape[n] for n in batch) / batch_block
-    return Plan(
+    return LoopPlan(
         axes,
         columns,
         rows,
@@ -264,11 +249,14 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], setting: Setting) -
 
 
 def _packing(
-    analysis: StageAnalysis, n: int, asked: Packing, axes: Axes, setting: Setting
+    analysis: StageAnalysis, n: int, asked: Packing, axes: Axes, placement: Placement
 ) -> Packing:
-    """A copy is laid out in tiles from the start of each axis, so it cannot serve a part of one."""
+    """Returns how operand `n` is packed, which is `asked` if the placement allows that.
+
+    A copy is tiled from the start of each axis, so it cannot serve a part of a tiled axis.
+    """
     operand = analysis.operands[n]
     tiled = (axis for x in axes[:2] if operand.uses(x) for axis in x)
-    if any(setting.shape[axis] < analysis.extents[axis] for axis in tiled):
+    if any(placement.shape[axis] < analysis.extents[axis] for axis in tiled):
         return "no"
-    return "block" if asked == "whole" and operand.tensor in setting.near else asked
+    return "block" if asked == "whole" and operand.tensor in placement.local else asked

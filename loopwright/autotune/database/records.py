@@ -50,7 +50,7 @@ class Task(NamedTuple):
         return self.target, self.threads
 
 
-class About(NamedTuple):
+class TaskInfo(NamedTuple):
     """What a person wants to know of a task."""
 
     name: str
@@ -62,7 +62,7 @@ class About(NamedTuple):
         return self.flops / seconds / 1e9
 
 
-class Guess(NamedTuple):
+class Prediction(NamedTuple):
     """What the search knew of a schedule. The recipe does not depend on any of it."""
 
     version: int = 0
@@ -76,12 +76,12 @@ class Record(NamedTuple):
     """One line of the log: a trial, or the winner of a run."""
 
     task: Task
-    about: About
+    about: TaskInfo
     recipe: Recipe
     seconds: float | None  # None if the trial failed
     error: str | None = None
     is_winner: bool = False  # it beat the other finalists of a run, when they were timed again
-    guess: Guess = Guess()
+    prediction: Prediction = Prediction()
     is_exact: bool = False  # those finals were closed to rewrites
 
     def as_winner(self, exact: bool) -> Record:
@@ -240,7 +240,7 @@ def _text(records: Sequence[Record]) -> bytes:
 
 
 def _encode(record: Record) -> dict[str, Any]:
-    features = [float(f"{x:.5g}") for x in record.guess.features]
+    features = [float(f"{x:.5g}") for x in record.prediction.features]
     return {
         "version": FORMAT_VERSION,
         **record.task._asdict(),
@@ -253,7 +253,7 @@ def _encode(record: Record) -> dict[str, Any]:
         "fingerprint": record.recipe.fingerprint,
         "trace": record.recipe.trace,
         "about": record.about._asdict(),
-        "search": record.guess._replace(features=features)._asdict(),
+        "search": record.prediction._replace(features=features)._asdict(),
     }
 
 
@@ -263,7 +263,7 @@ def _decode(row: Any) -> Record:
             f"its format version is {row['version']!r}, and this release reads {FORMAT_VERSION}"
         )
     about, search, config = row["about"], row["search"], row["config"]
-    guess = Guess(
+    prediction = Prediction(
         int(search["version"]),
         tuple(tuple(map(int, options)) for options in search["choice"]),
         float(search["estimate"]),
@@ -277,7 +277,7 @@ def _decode(row: Any) -> Record:
             int(row["threads"]),
             tuple(map(int, row["sizes"])),
         ),
-        About(
+        TaskInfo(
             str(about["name"]),
             int(about["flops"]),
             int(about["bytes"]),
@@ -292,10 +292,16 @@ def _decode(row: Any) -> Record:
         None if row["seconds"] is None else float(row["seconds"]),
         row["error"] and str(row["error"]),
         bool(row["winner"]),
-        guess,
+        prediction,
         bool(row.get("exact")),
     )
-    times = (guess.estimate, guess.predicted, 1 if record.seconds is None else record.seconds)
-    if not all(0 < x < math.inf for x in times) or not all(abs(x) < 1e38 for x in guess.features):
+    times = (
+        prediction.estimate,
+        prediction.predicted,
+        1 if record.seconds is None else record.seconds,
+    )
+    if not all(0 < x < math.inf for x in times) or not all(
+        abs(x) < 1e38 for x in prediction.features
+    ):
         raise ValueError(row)
     return record

@@ -1,12 +1,14 @@
-"""Rules that schedule a program for a GPU. As on a CPU, they read only the index expressions.
+"""The tuning rules for GPUs. They read only index expressions, never an operator's name.
 
-stages      first settles which stages there are: what is inlined, merged or hoisted
-space       lists the rules that may make a kernel of each
-products    a reduction whose outputs share operands: tiles in shared memory, and tensor cores
-sweeps      any stage, with its threads along whichever axis is contiguous
-rows        row reductions and their reader, in one kernel
-transposes  a stage that reads along one axis and writes along another
-estimate    what a launch is likely to cost
+To add a way to make a kernel, write a `Rule` in a file of its own, and list it in `_rules` in
+`sketches`. To add a rewrite that always pays, call it from `normalize`.
+
+    normalize    decides which stages there are: what is inlined, merged or hoisted
+    sketches     lists the rules that apply to each stage; the search starts here
+    rule         the interface of a rule, and helpers that several rules use
+    elementwise  the rule for any stage, with threads along whichever axis is contiguous
+    products     the rule for matrix products and convolutions, which `operands` recognizes
+    rows         the rule for row reductions and their reader in one kernel, such as softmax
+    transposes   the rule for a stage that reads along one axis and writes along another
+    estimate     the analytic cost model
 """
-
-__all__: list[str] = []

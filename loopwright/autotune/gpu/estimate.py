@@ -1,4 +1,4 @@
-"""What a launch is likely to cost. Its constants are typical figures, not measured ones."""
+"""The analytic cost model for GPUs. Its constants are typical figures, not measured ones."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from loopwright.target.gpus import WARP, Gpu
 
-CYCLES_PER_SECOND = 1.6e9
 MOST_REGISTERS = 200  # of the 255 that a thread can have, as the estimate of them is rough
-SECTOR_BYTES = 32  # what memory moves, however little of it is wanted
+SECTOR_BYTES = 32  # the smallest transfer from memory
 _LAUNCH_CYCLES = 3000
 _ROUND_TRIP_CYCLES = 450
 _CACHE_SPEEDUP = 2.5  # of the level 2 cache, over memory
@@ -17,20 +16,20 @@ _INTAKE = 48  # bytes that one multiprocessor receives in a cycle
 _RESIDENT_THREADS, _RESIDENT_BLOCKS, _REGISTER_FILE = 1536, 16, 65536
 
 
-class Demand(NamedTuple):
-    """What a kernel asks of the GPU."""
+class Launch(NamedTuple):
+    """The resources that one kernel launch uses, which are also the learned model's features."""
 
     blocks: int
     threads: int  # in a block
-    instructions: float  # of one thread, as multiply-adds
-    round_trips: float  # to memory, that one thread waits for in turn
-    cache_bytes: float  # that the blocks load and store, in all
-    memory_bytes: float  # the distinct ones among those
+    instructions: float  # of one thread, in multiply-adds
+    round_trips: float  # how many memory latencies one thread waits for
+    cache_bytes: float  # all that the blocks load and store
+    memory_bytes: float  # the same, counting each address once
     registers: int = 32
     shared_bytes: int = 0
 
     def cycles(self, gpu: Gpu) -> float:
-        """The slowest resource counts in full. The others overlap with it, but never perfectly."""
+        """Estimates the time. The slowest resource counts in full, and the others in part."""
         warps, each = ceil(self.threads / WARP), ceil(self.blocks / gpu.multiprocessors)
         resident = min(
             _RESIDENT_THREADS // (warps * WARP),
@@ -39,15 +38,14 @@ class Demand(NamedTuple):
             _RESIDENT_BLOCKS,
         )
         waves = ceil(each / max(resident, 1))
-        limits = (
-            each * warps * self.instructions * WARP / gpu.lanes,
-            waves * (self.round_trips * _ROUND_TRIP_CYCLES + self.instructions),
-            max(
-                self.memory_bytes / gpu.bytes_per_cycle,
-                self.cache_bytes / gpu.bytes_per_cycle / _CACHE_SPEEDUP,
-                self.cache_bytes / self.blocks * each / _INTAKE,
-            ),
+        arithmetic = each * warps * self.instructions * WARP / gpu.lanes
+        latency = waves * (self.round_trips * _ROUND_TRIP_CYCLES + self.instructions)
+        bandwidth = max(
+            self.memory_bytes / gpu.bytes_per_cycle,
+            self.cache_bytes / gpu.bytes_per_cycle / _CACHE_SPEEDUP,
+            self.cache_bytes / self.blocks * each / _INTAKE,
         )
+        limits = arithmetic, latency, bandwidth
         spills = 10 if self.registers > MOST_REGISTERS else 1
         return _LAUNCH_CYCLES + (0.75 * max(limits) + 0.25 * sum(limits)) * spills
 

@@ -1,10 +1,10 @@
-"""The rules for a product. A block stages tiles of the operands in shared memory, and then either
+"""The rule for a product. A block copies tiles of the operands to shared memory, and then either
 
-- each thread keeps a tile of outputs in registers, in runs of up to four, a whole row of threads
-  apart, so that a warp's wide loads from shared memory meet in no bank; or
-- each warp keeps a tile of fragments, which the tensor cores update.
+- each thread accumulates a tile of outputs in registers, as runs of up to four elements that are a
+  whole row of threads apart, so that a warp's vector loads have no bank conflicts; or
+- each warp accumulates a tile of fragments on the tensor cores.
 
-Tiles are packed, and so filled up with zeros: no shape puts a test into the loop that multiplies.
+The copies are padded with zeros, so the inner loop has no bounds checks, whatever the shape.
 """
 
 from __future__ import annotations
@@ -13,11 +13,20 @@ from collections.abc import Mapping, Sequence
 from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
-from loopwright.autotune.analysis.order import arrange, joined
-from loopwright.autotune.gpu.elementwise import combining, partial_stage
-from loopwright.autotune.gpu.estimate import Demand
+from loopwright.autotune.analysis.loops import fuse, reorder
+from loopwright.autotune.analysis.sketch import Knobs, Replay
+from loopwright.autotune.gpu.elementwise import combining_launch, partial_stage
+from loopwright.autotune.gpu.estimate import Launch
 from loopwright.autotune.gpu.operands import Operand, Product
-from loopwright.autotune.gpu.rule import BLOCKS, WIDEST, Own, X, Y, Z, joinable, share, stored_bytes
+from loopwright.autotune.gpu.rule import (
+    BLOCKS,
+    WIDEST_LOAD,
+    X,
+    Y,
+    Z,
+    split_for_threads,
+    stored_bytes,
+)
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
@@ -28,10 +37,12 @@ from loopwright.target.gpus import WARP, Gpu
 
 _FRAGMENT = 16
 _SHARED_LOAD, _FRAGMENT_STEP = 4, 16  # what each costs, in multiply-adds
+_WARP_GRIDS = ((2, 2), (4, 2), (2, 4), (1, 4), (4, 1), (1, 1))
+_THREAD_GRIDS = ((16, 16), (8, 16), (16, 8), (8, 8), (4, 32))
 
 
 class Side(NamedTuple):
-    """A block's tile along the rows or the columns: `runs` times `workers` runs of `length`."""
+    """A block's tile along rows or columns. Each of `workers` has `runs` runs of `length`."""
 
     runs: int
     workers: int  # threads, or warps
@@ -42,127 +53,104 @@ class Side(NamedTuple):
         return prod(self)
 
 
-class Tiling(NamedTuple):
-    rows: Side
-    columns: Side
-    depth: int
-    is_doubled: bool
-    parts: int
+class ProductPlan(NamedTuple):
+    sides: tuple[Side, ...]  # the rows, then the columns
+    depth: int  # the steps of the reduction that are in shared memory at a time
+    is_double_buffered: bool
+    parts: int  # blocks that share a reduction, as in split-K
 
 
-class Products:
+class ProductRule:
     def __init__(self, product: Product, gpu: Gpu, intrinsic: Intrinsic | None) -> None:
         self._product, self._gpu, self._intrinsic = product, gpu, intrinsic
         self._analysis, depth = product.analysis, product.shape[2]
         tiles = (4, 2, 1) if intrinsic else (8, 4, 2, 1)
-        workers = (
-            ((2, 2), (4, 2), (2, 4), (1, 4), (4, 1), (1, 1))
-            if intrinsic
-            else ((16, 16), (8, 16), (16, 8), (8, 8), (4, 32))
-        )
         is_fixed = self._analysis.symbolic.isdisjoint(product.depth)
-        self.knobs: Mapping[str, Sequence[Any]] = {
+        self.knobs: Knobs = {
             "rows": tiles,
             "columns": tiles,
-            "workers": workers,
+            "workers": _WARP_GRIDS if intrinsic else _THREAD_GRIDS,
             "depth": (32, 16, 64) if intrinsic else (8, 16, 32),
-            "doubled": (True, False),
+            "double_buffer": (True, False),
             "parts": (1, *(n for n in (2, 4, 8, 16, 32, 64) if is_fixed and depth % (16 * n) == 0)),
         }
 
-    def plan(self, choice: Mapping[str, Any]) -> Tiling:
+    def plan(self, choice: Mapping[str, Any]) -> ProductPlan:
         *lengths, depth = self._product.shape
-        sides = []
-        for length, each, workers in zip(
-            lengths, (choice["rows"], choice["columns"]), choice["workers"], strict=True
-        ):
+        sides, parts, tile = [], choice["parts"], (choice["rows"], choice["columns"])
+        for length, each, workers in zip(lengths, tile, choice["workers"], strict=True):
             run = _FRAGMENT if self._intrinsic else min(each, 4, length)
             workers = min(workers, ceil(length / run))
             runs = each if self._intrinsic else ceil(each / 4)
             sides.append(Side(min(runs, ceil(length / run / workers)), workers, run))
         step, grain = choice["depth"], _FRAGMENT if self._intrinsic else 1
-        step = min(step, ceil(depth / choice["parts"] / grain) * grain)
-        plan = Tiling(
-            sides[0],
-            sides[1],
-            step,
-            choice["doubled"] and step * choice["parts"] < depth,
-            choice["parts"],
-        )
+        step = min(step, ceil(depth / parts / grain) * grain)
+        is_double_buffered = choice["double_buffer"] and step * parts < depth
+        plan = ProductPlan(tuple(sides), step, is_double_buffered, parts)
         while self._shared_bytes(plan) > self._gpu.shared_bytes * 0.8:
             plan = plan._replace(depth=ceil(plan.depth / 2 / grain) * grain)
         return plan
 
-    def demands(self, plan: Tiling) -> list[Demand]:
+    def launches(self, plan: ProductPlan) -> list[Launch]:
         analysis, (height, width, depth) = self._analysis, self._product.shape
-        rows, columns = sides = plan.rows, plan.columns
-        batch = analysis.length(tuple(range(analysis.rank))) // (height * width) * plan.parts
+        rows, columns = plan.sides
+        batch = analysis.elements // (height * width) * plan.parts
         blocks = batch * ceil(height / rows.size) * ceil(width / columns.size)
-        threads, turns = (
-            prod(n for _, n in self._threads(plan)),
-            ceil(depth / plan.parts / plan.depth),
-        )
-        tiles = [(x, sides[x.side].size * plan.depth) for x in self._product.operands]
+        threads = prod(n for _, n in self._threads(plan))
+        rounds = ceil(depth / plan.parts / plan.depth)
+        tiles = [(x, plan.sides[x.side].size * plan.depth) for x in self._product.operands]
         fetching = sum(ceil(n / threads) * (2 + 8 / self._lanes(x, plan)) for x, n in tiles)
-        fetched = sum(n * x.access.tensor.type.bytes for x, n in tiles)
+        fetched = self._tile_bytes(plan)
         outputs = rows.size * columns.size // threads
         if self._intrinsic:
             steps = rows.runs * columns.runs + rows.runs + columns.runs
             step, operands = steps * _FRAGMENT_STEP / _FRAGMENT, 4 * (rows.runs + columns.runs)
         else:
-            step = outputs * sum(analysis.step_work.values()) + _SHARED_LOAD * (
-                rows.runs + columns.runs
-            )
+            step = outputs * analysis.step_cost + _SHARED_LOAD * (rows.runs + columns.runs)
             operands = 2 * (rows.runs * rows.length + columns.runs * columns.length)
-        finishing = outputs * (sum(analysis.final_work.values()) + 3) + 40
+        finishing = outputs * (analysis.final_cost + 3) + 40
         words = ceil(analysis.element_bytes / 4)
-        first = Demand(
+        barriers, waits = (15, 0.3) if plan.is_double_buffered else (30, 1)
+        accumulators = outputs * analysis.accumulators
+        first = Launch(
             blocks,
             threads,
-            turns * (plan.depth * step + fetching + (15 if plan.is_doubled else 30)) + finishing,
-            1 + turns * (0.3 if plan.is_doubled else 1),
-            blocks * turns * fetched + analysis.output.size,
+            rounds * (plan.depth * step + fetching + barriers) + finishing,
+            1 + rounds * waits,
+            blocks * rounds * fetched + analysis.output.size,
             stored_bytes(analysis),
-            (outputs * analysis.totals + operands) * words + ceil(fetched / threads / 4) * 2 + 24,
+            (accumulators + operands) * words + ceil(fetched / threads / 4) * 2 + 24,
             self._shared_bytes(plan),
         )
-        return [first, *combining(analysis, plan.parts)]
+        return [first, *combining_launch(analysis, plan.parts)]
 
-    def apply(self, stage: Stage, plan: Tiling, own: Own) -> None:
+    def apply(self, stage: Stage, plan: ProductPlan, replay: Replay) -> None:
         analysis = self._analysis
         if plan.parts > 1:
-            part, _ = stage.split(joined(stage, stage.op.reduce_axis), nparts=plan.parts)
-            stage = partial_stage(stage, part, len(joinable(analysis, range(analysis.rank))))
+            part, _ = stage.split(fuse(stage, stage.op.reduce_axis), nparts=plan.parts)
+            stage = partial_stage(stage, part, len(analysis.fusable(range(analysis.rank))))
         shift = len(stage.op.axis) - analysis.rank
         groups = [[stage.op.axis[n + shift] for n in side] for side in self._product.sides]
         batch = [x for x in stage.op.axis if x not in {*groups[0], *groups[1]}]
-        arrange(stage, [*batch, *groups[0], *groups[1]])
-        sides = plan.rows, plan.columns
-        tiled = [
-            _whole_tiles(stage, joined(stage, x), side)
-            for x, side in zip(groups, sides, strict=True)
-        ]
+        reorder(stage, [*batch, *groups[0], *groups[1]])
+        tiled = [_whole_tiles(stage, fuse(stage, groups[n]), plan.sides[n]) for n in range(2)]
         steps = (plan.depth // _FRAGMENT, _FRAGMENT) if self._intrinsic else (plan.depth,)
-        turn, step = _whole_tiles(stage, joined(stage, stage.op.reduce_axis), steps)
+        depth_block, step = _whole_tiles(stage, fuse(stage, stage.op.reduce_axis), steps)
 
         copies = []
         for operand in self._product.operands:
-            (block, inside), variables = tiled[operand.side], operand.access.loads[0].variables
-            used = [
-                x
-                for n, x in enumerate(stage.op.axis)
-                if x in set(batch) and (n < shift or analysis.axes[n - shift] in variables)
-            ]
-            layout = [inside, step] if self._intrinsic and operand.runs_deep else [step, inside]
-            copies.append(_packed(stage, own(operand.access.tensor), [*used, block, turn, *layout]))
+            (block, inside), indexed = tiled[operand.side], analysis.indexed_by(operand.access)
+            axes = enumerate(stage.op.axis, -shift)  # the axis over the parts has the number -1
+            used = [x for n, x in axes if x in set(batch) and (n < 0 or n in indexed)]
+            layout = [inside, step] if self._intrinsic and operand.along_depth else [step, inside]
+            tensor = replay.tensor(operand.access.tensor)
+            copies.append(_packed(stage, tensor, [*used, block, depth_block, *layout]))
 
         blocks = [*batch, *(block for block, _ in tiled)]
-        runs, workers, elements = zip(
-            *(_split(stage, x, side) for (_, x), side in zip(tiled, sides, strict=True)),
-            strict=True,
-        )
+        splits = [_split(stage, tiled[n][1], plan.sides[n]) for n in range(2)]
+        runs, workers, elements = zip(*splits, strict=True)
         step, *innermost = stage.split(step, _FRAGMENT) if self._intrinsic else (step,)
-        stage.reorder(*blocks, *workers, turn, step, *runs, *elements, *innermost)
+        stage.reorder(*blocks, *workers, depth_block, step, *runs, *elements, *innermost)
         stage.bind(stage.fuse(*blocks), BLOCKS)
         for loop, (thread, _) in zip(workers, self._threads(plan), strict=False):
             stage.bind(loop, thread)
@@ -174,65 +162,56 @@ class Products:
             stage.unroll(elements[0])
             stage.vectorize(elements[1])
         for operand, copy in zip(self._product.operands, copies, strict=True):
-            copy.compute_at(stage, turn)
-            self._fetch(copy, operand, plan)
+            copy.compute_at(stage, depth_block)
+            self._schedule_copy(copy, operand, plan)
 
-    def _fetch(self, copy: Stage, operand: Operand, plan: Tiling) -> None:
-        """Padding keeps apart in the banks the lines that a warp touches at once."""
+    def _schedule_copy(self, copy: Stage, operand: Operand, plan: ProductPlan) -> None:
+        """Schedules an operand's copy to shared memory, padded to avoid bank conflicts."""
         copy.set_scope("shared")
         slow, fast = copy.op.axis[-2:]
-        is_turned, vector = (
-            operand.runs_deep and not self._intrinsic,
-            WIDEST // copy.tensors[0].type.bytes,
-        )
-        if is_turned or self._intrinsic:
+        is_transposed = operand.along_depth and not self._intrinsic
+        vector = WIDEST_LOAD // copy.tensors[0].type.bytes
+        if is_transposed or self._intrinsic:
             copy.storage_align(slow, 2 * vector, vector)
-        if is_turned:  # a sector of each row at a time, which the padding spreads over all banks
+        if is_transposed:  # read one sector of each row at a time; the padding spreads their banks
             sectors = copy.split(slow, 2 * vector) if plan.depth % (2 * vector) == 0 else (slow,)
             copy.reorder(*sectors[:-1], fast, sectors[-1])
-        rest, *_ = share(
-            copy,
-            copy.fuse(*copy.loops[len(copy.op.axis) - 2 :]),
-            self._threads(plan),
-            self._lanes(operand, plan),
-        )
+        tile = copy.fuse(*copy.loops[len(copy.op.axis) - 2 :])
+        rest, *_ = split_for_threads(copy, tile, self._threads(plan), self._lanes(operand, plan))
         copy.unroll(rest)
-        if plan.is_doubled:
+        if plan.is_double_buffered:
             copy.double_buffer()
 
-    def _threads(self, plan: Tiling) -> list[tuple[ThreadAxis, int]]:
-        counts = plan.rows.workers, plan.columns.workers
-        return (
-            [(Z, counts[0]), (Y, counts[1]), (X, WARP)]
-            if self._intrinsic
-            else [(Y, counts[0]), (X, counts[1])]
-        )
+    def _threads(self, plan: ProductPlan) -> list[tuple[ThreadAxis, int]]:
+        down, across = (side.workers for side in plan.sides)
+        return [(Z, down), (Y, across), (X, WARP)] if self._intrinsic else [(Y, down), (X, across)]
 
-    def _lanes(self, operand: Operand, plan: Tiling) -> int:
-        """No wider than leaves every thread something to fetch."""
-        size = (plan.rows, plan.columns)[operand.side].size
+    def _lanes(self, operand: Operand, plan: ProductPlan) -> int:
+        """Returns the vector width of a copy, narrow enough to give every thread some work."""
+        size = plan.sides[operand.side].size
         each = max(size * plan.depth // prod(n for _, n in self._threads(plan)), 1)
-        return gcd(
-            operand.lanes, plan.depth if operand.runs_deep else size, 1 << each.bit_length() - 1
-        )
+        contiguous = plan.depth if operand.along_depth else size
+        return gcd(operand.lanes, contiguous, 1 << each.bit_length() - 1)
 
-    def _shared_bytes(self, plan: Tiling) -> int:
-        sides = plan.rows, plan.columns
-        sizes = (
-            sides[x.side].size * plan.depth * x.access.tensor.type.bytes
-            for x in self._product.operands
+    def _tile_bytes(self, plan: ProductPlan) -> int:
+        each = (
+            plan.sides[x.side].size * x.access.tensor.type.bytes for x in self._product.operands
         )
-        return sum(sizes) * (1 + plan.is_doubled) * 9 // 8
+        return sum(each) * plan.depth
+
+    def _shared_bytes(self, plan: ProductPlan) -> int:
+        return self._tile_bytes(plan) * (1 + plan.is_double_buffered) * 9 // 8  # with padding
 
 
 def _packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
-    """`pack` would look inside an inlined operand that reads `tensor` too, so that steps aside."""
+    """Packs `tensor` for `stage`, and returns the copy.
+
+    Inlined stages that also read `tensor` are un-inlined meanwhile, or `pack` would rewrite them
+    too.
+    """
     s = schedule_of(stage)
-    views = [
-        x
-        for x in stage.producers()
-        if x.is_inlined and x is not s[tensor] and s[tensor] in x.upstream()
-    ]
+    inlined = (x for x in stage.producers() if x.is_inlined and x is not s[tensor])
+    views = [x for x in inlined if s[tensor] in x.upstream()]
     for view in views:
         view.compute_root()
     packed = s.pack(tensor, stage.tensors[0], axes)
@@ -242,7 +221,7 @@ def _packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
 
 
 def _whole_tiles(stage: Stage, loop: Axis, factors: Sequence[int]) -> tuple[Axis, Axis]:
-    """Splits off the product of `factors`, even from a shorter loop, where `split` would not."""
+    """Splits off a tile of the product of `factors`, even from a loop that is shorter than that."""
     if (as_int(loop.extent) or prod(factors)) >= prod(factors):
         return stage.split(loop, prod(factors))
     parts: list[Axis] = []

@@ -1,50 +1,46 @@
-"""What every rule offers, and the steps that several of them take."""
+"""The interface of a GPU rule, and the helpers that several rules use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd
 from typing import Any, Protocol
 
 from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Demand
+from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Launch
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
 BLOCKS = thread_axis("blockIdx.x")  # the only direction that is long enough for any size
 X, Y, Z = (thread_axis(f"threadIdx.{direction}") for direction in "xyz")
-WIDEST = 16  # bytes in one load
-
-Own = Callable[[Tensor], Tensor]
-"""Gives, for a tensor that a rule knows, the same one in the schedule that is being made."""
+WIDEST_LOAD = 16  # bytes in one load
 
 
 class Rule(Protocol):
-    """One way to make a kernel of a stage."""
+    """One way to make a kernel of a stage. Each rule has its own hashable type of plan."""
 
-    knobs: Mapping[str, Sequence[Any]]
+    knobs: Knobs
 
     def plan(self, choice: Mapping[str, Any]) -> Any:
-        """The options, cut down to what fits. Choices with one schedule give equal plans."""
+        """Turns knob values into a plan that fits. Values with one schedule give equal plans."""
 
-    def demands(self, plan: Any) -> list[Demand]: ...
+    def launches(self, plan: Any) -> list[Launch]:
+        """Returns the resources that each kernel launch of the plan uses."""
 
-    def apply(self, stage: Stage, plan: Any, own: Own) -> None: ...
-
-
-def joinable(analysis: StageAnalysis, axes: Sequence[int]) -> Dimension:
-    """The last of the axes that can be fused with no division by a symbolic size."""
-    symbolic = [n for n, axis in enumerate(axes) if axis in analysis.symbolic]
-    return tuple(axes[max(symbolic, default=0) :])
+    def apply(self, stage: Stage, plan: Any, replay: Replay) -> None:
+        """Schedules `stage`. `replay` maps the tensors of the analysis to its schedule's."""
 
 
-def share(
+def split_for_threads(
     stage: Stage, loop: Axis, threads: Sequence[tuple[ThreadAxis, int]], lanes: int
 ) -> list[Axis]:
-    """Splits a loop into the rest, a loop for each of `threads`, and a vector, less any of 1."""
+    """Splits `loop` into an outer loop, a bound loop for each of `threads`, and a vector.
+
+    Returns them outermost first. A thread loop or a vector of length 1 is left out.
+    """
     parts = []
     for thread, count in reversed([*threads, (None, lanes)]):
         if count > 1:
@@ -55,26 +51,26 @@ def share(
 
 
 def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, most: int) -> int:
-    """How many neighbours along the axes one wide load can take, wherever it is in the stage."""
+    """Returns how many elements along the axes one aligned vector load can take, up to `most`."""
     if access.is_shifted or access.irregular:
         return 1
     run, inside = 1, list[int]()
-    for axis in reversed([n for n in along if analysis.extents[n] > 1]):
+    long = [n for n, extent in enumerate(analysis.extents) if extent > 1]
+    for axis in reversed([n for n in along if n in long]):
         if access.strides[axis] != run:
             break
         run, inside = run * analysis.extents[axis], [*inside, axis]
-    others = (
-        x for n, x in enumerate(access.strides) if n not in inside and analysis.extents[n] > 1
-    )
+    others = (access.strides[n] for n in long if n not in inside)
     is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
-    return gcd(most, WIDEST // access.tensor.type.bytes, *others, 0 if is_all else run)
+    return gcd(most, WIDEST_LOAD // access.tensor.type.bytes, *others, 0 if is_all else run)
 
 
 def moved_bytes(access: Access, along: Dimension) -> int:
-    """What each element costs, when neighbouring threads take neighbours along the axes."""
+    """Returns the bytes fetched for each element, when adjacent threads step along the axes."""
     stride, size = abs(access.strides[along[-1]]) if along else 0, access.tensor.type.bytes
     return min(stride * size, SECTOR_BYTES)
 
 
 def stored_bytes(*analyses: StageAnalysis) -> int:
+    """Returns the total size of the distinct tensors that the stages read and write."""
     return sum({x.tensor: x.size for analysis in analyses for x in analysis.accesses}.values())

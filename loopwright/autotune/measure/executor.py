@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
-from loopwright.autotune.database.records import Guess
+from loopwright.autotune.database.records import Prediction
 from loopwright.autotune.measure.pool import DeadlineError, WorkerError, WorkerProcess, worker_pool
 from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.autotune.measure.worker import TrialWorker
@@ -27,7 +27,7 @@ _HOPELESS = 3  # a candidate this many times slower than the best is timed by it
 
 class Trial(NamedTuple):
     recipe: Recipe
-    guess: Guess
+    prediction: Prediction
 
 
 class Outcome(NamedTuple):
@@ -92,7 +92,9 @@ class LocalExecutor:
         built = self._build(task, recipes, until)
         for n, trial in enumerate(trials):
             best = task.best
-            limit = _run_limit(trial.guess.estimate if best == math.inf else best, best == math.inf)
+            limit = _run_limit(
+                trial.prediction.estimate if best == math.inf else best, best == math.inf
+            )
             try:
                 worker = built[n]
                 if isinstance(worker, WorkerProcess) and n not in worker.slots:  # it has died since

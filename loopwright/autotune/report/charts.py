@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
 
-from loopwright.autotune.database.records import About, Record
+from loopwright.autotune.database.records import Record, TaskInfo
 from loopwright.autotune.measure.roofline import Roof
 
 _MAIN, _SECOND, _FAINT = "#1f6fb2", "#d9822b", "#9aa5ad"
@@ -33,19 +33,19 @@ def predictions(trials: Sequence[Record]) -> str:
     axes = _axes("Predicted against measured", "measured ms", "predicted ms")
     timed = [record for record in trials if record.seconds]
     measured = [(record.seconds or 0) * 1e3 for record in timed]
-    if timed[0].guess.version:
+    if timed[0].prediction.version:
         axes.plot(
             measured,
-            [x.guess.estimate * 1e3 for x in timed],
+            [x.prediction.estimate * 1e3 for x in timed],
             "x",
             color=_SECOND,
             ms=4,
             label="analytic",
         )
     learned = [
-        (t, x.guess.predicted * 1e3)
+        (t, x.prediction.predicted * 1e3)
         for t, x in zip(measured, timed, strict=True)
-        if x.guess.predicted != x.guess.estimate
+        if x.prediction.predicted != x.prediction.estimate
     ]
     if learned:
         axes.plot(*zip(*learned, strict=True), ".", color=_MAIN, label="learned")
@@ -54,7 +54,7 @@ def predictions(trials: Sequence[Record]) -> str:
     return _svg(axes, "xy")
 
 
-def roofline(about: About, seconds: float, roof: Roof) -> str:
+def roofline(about: TaskInfo, seconds: float, roof: Roof) -> str:
     axes = _axes("This machine's roofline", "operations for each byte", "GFLOPS")
     intensity = max(about.flops, 1) / max(about.bytes, 1)
     span = np.geomspace(min(intensity / 4, 0.1), max(intensity * 4, 100), 200)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from loopwright.autotune.database.records import About
+from loopwright.autotune.database.records import TaskInfo
 from loopwright.autotune.formatting import counted, speed
 from loopwright.autotune.search.budget import OnProgress
 
@@ -31,7 +31,7 @@ def progress_bar(is_shown: bool) -> Iterator[OnProgress]:
     ) as bar:
         task = bar.add_task("Tuning", total=1, status="starting")
 
-        def show(spent: float, trials: int, about: About, best: float | None) -> None:
+        def show(spent: float, trials: int, about: TaskInfo, best: float | None) -> None:
             status = counted(trials, "trial")
             status += f", best {speed(best, about.gflops(best))}" if best else ""
             title = f"Tuning {about.name}"

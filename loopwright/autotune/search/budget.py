@@ -7,7 +7,7 @@ import numbers
 import time
 from collections.abc import Callable, Sequence
 
-from loopwright.autotune.database.records import About, Record
+from loopwright.autotune.database.records import Record, TaskInfo
 from loopwright.autotune.measure.executor import Executor
 from loopwright.autotune.search.job import Job
 from loopwright.errors import LoopwrightError
@@ -18,7 +18,7 @@ _FINALISTS = 6
 _FINALS_SHARE = 0.13  # of the time
 _LONGEST_FINALS = 10.0  # seconds, for each job
 
-OnProgress = Callable[[float, int, About, float | None], None]
+OnProgress = Callable[[float, int, TaskInfo, float | None], None]
 """Takes the fraction of the budget spent, the number of trials, a task and its best time."""
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Container, Hashable, Sequence
 
-from loopwright.autotune.space import Candidate, Choice, Space
+from loopwright.autotune.analysis.sketch import Candidate, Choice
+from loopwright.autotune.search.space import Space
 
 _POPULATION = 64
 _GENERATIONS = 4
@@ -36,7 +37,7 @@ def evolve(
     return [pair for pair in ranked if pair[1].identity not in measured]
 
 
-def anywhere(space: Space, like: Choice, rng: random.Random) -> Choice:
+def random_choice(space: Space, like: Choice, rng: random.Random) -> Choice:
     """A choice at random, from the same part of the space as `like`."""
     return (like[0], *(tuple(map(rng.randrange, sizes)) for sizes in space.knobs(like)[1:]))
 

@@ -10,13 +10,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
+from loopwright.autotune.analysis.sketch import Candidate
 from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.database.recipe import Recipe
-from loopwright.autotune.database.records import About, Guess, Log, Record, ranked
+from loopwright.autotune.database.records import Log, Prediction, Record, TaskInfo, ranked
 from loopwright.autotune.measure.executor import Trial
 from loopwright.autotune.measure.task_bundle import TaskBundle
-from loopwright.autotune.search.evolution import anywhere, evolve, fits
-from loopwright.autotune.space import Candidate, Space, flops, realised, task_of, traffic
+from loopwright.autotune.search.evolution import evolve, fits, random_choice
+from loopwright.autotune.search.space import Space, flops, instantiated, task_of, traffic
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 
@@ -50,7 +51,7 @@ class Job:
         self._rng, self._search, self.exact = random.Random(seed), search, exact
         names = ", ".join(tensor.name for tensor in space.program.outputs)
         sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
-        self.about = About(names + sizes, flops(space), traffic(space))
+        self.about = TaskInfo(names + sizes, flops(space), traffic(space))
         self.made: list[Record] = []
         self.failures: list[str] = []
         self.spent = 0.0  # seconds
@@ -77,7 +78,7 @@ class Job:
         is_first = not self.made and trial.recipe.config is None
         about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
         self.made.append(
-            Record(self.task, about, trial.recipe.logged, seconds, error, False, trial.guess)
+            Record(self.task, about, trial.recipe.logged, seconds, error, False, trial.prediction)
         )
         self.keep(self.made[-1])
 
@@ -105,7 +106,7 @@ class Job:
         champion = [record for record in ranking if record.is_winner][:1]
         fastest = sorted(ranking, key=lambda record: record.seconds or 0)
         distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *fastest)}
-        return [x for x, *_ in islice(realised(self.space, list(distinct.values())), count)]
+        return [x for x, *_ in islice(instantiated(self.space, list(distinct.values())), count)]
 
     def failure(self) -> LoopwrightError:
         errors = Counter(x.error for x in self._history if x.task == self.task and x.error)
@@ -117,11 +118,11 @@ class Job:
         for predicted, candidate in self._candidates():
             self._seen.add(candidate.identity)
             version, (choice, _, estimate, features) = self.space.features_version, candidate
-            guess = Guess(version, choice, estimate, predicted, features)
+            prediction = Prediction(version, choice, estimate, predicted, features)
             recipe = self.space.recipe(candidate)
             if (text := _text(recipe)) not in self._seen:
                 self._seen.add(text)
-                yield Trial(recipe, guess)
+                yield Trial(recipe, prediction)
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
         """Each with its predicted time: the picks, then what breeding finds, then any at all."""
@@ -134,7 +135,7 @@ class Job:
             lessons = (own, others) if self._search == "learned" else ((), ())
             model = CostModel(*lessons, rng.randrange(2**31))
             fastest = sorted(own, key=lambda record: record.seconds or 0)
-            choices = (tuple(map(tuple, record.guess.choice)) for record in fastest)
+            choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
             best = islice((choice for choice in choices if fits(space, choice)), _PARENTS)
             parents = [*map(space.candidate, best), rng.choice(picks)]
             if not (ranking := evolve(space, parents, model, self._seen, rng)):
@@ -146,7 +147,7 @@ class Job:
             yield from rng.sample(rest, min(len(rest), half))
         misses = 0
         while misses < _DRAWS:
-            candidate = space.candidate(anywhere(space, rng.choice(picks).choice, rng))
+            candidate = space.candidate(random_choice(space, rng.choice(picks).choice, rng))
             misses = misses + 1 if candidate.identity in self._seen else 0
             if not misses:
                 yield candidate.estimate, candidate
@@ -158,7 +159,7 @@ class Job:
             record
             for record in self._history
             if record.seconds and not record.is_winner and record.task.machine == self.task.machine
-            if (record.guess.version, len(record.guess.features)) == (version, width)
+            if (record.prediction.version, len(record.prediction.features)) == (version, width)
         ]
         others = [record for record in usable if record.task != self.task and version]
         return [x for x in usable if x.task == self.task], others[-_MOST_BORROWED:]

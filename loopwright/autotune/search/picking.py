@@ -6,18 +6,17 @@ import random
 from collections.abc import Mapping, Sequence
 
 from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.sketch import Candidate
 from loopwright.autotune.database.records import Log, LogPath, Record, Task, ranked
 from loopwright.autotune.formatting import counted
-from loopwright.autotune.gpu.space import GpuSpace
 from loopwright.autotune.measure.worker import spilled_bytes
 from loopwright.autotune.search.config import Config
+from loopwright.autotune.search.space import RuleSpace, instantiated, task_of
 from loopwright.autotune.search.templates import TemplateTask
-from loopwright.autotune.space import Candidate, RuleSpace, realised, task_of
 from loopwright.cache import disk_cached
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME, BuildRequest, build_all
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule.lowering import dispatch
 from loopwright.target import Target
@@ -80,13 +79,13 @@ class Picker:
 
     def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
         program = Program(args)
-        spaces = [space_of(program, machine) for machine in self._machines]
+        spaces = [RuleSpace(program, machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
         self._note(name, program.key, recorded)
         pairs = zip(recorded, spaces, strict=True)
         return [request or _estimated(space, name) for request, space in pairs]
 
-    def orders_of_template(self, task: TemplateTask, name: str) -> list[BuildRequest]:
+    def template_requests(self, task: TemplateTask, name: str) -> list[BuildRequest]:
         configs = [task.recorded(self._records, machine) for machine in self._machines]
         self._note(name, task.key, configs)
         pairs = zip(configs, self._machines, strict=True)
@@ -113,19 +112,21 @@ class Picker:
         )
         return module.with_threads(self._threads)
 
-    def _recorded(self, space: RuleSpace | GpuSpace, name: str) -> BuildRequest | None:
+    def _recorded(self, space: RuleSpace, name: str) -> BuildRequest | None:
         task, program, found = self._nearest_task(space), space.program, []
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
             usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
-            if len(sizes) == len(program.sizes) and (best := next(realised(space, usable), None)):
+            if len(sizes) == len(program.sizes) and (
+                best := next(instantiated(space, usable), None)
+            ):
                 found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
         if len(found) < 2:
             return BuildRequest.of_schedule(found[0][0], program.args, name) if found else None
         versions = [lower(schedule, program.args, name) for schedule, _ in found]
         return BuildRequest.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
 
-    def _nearest_task(self, space: RuleSpace | GpuSpace) -> Task:
+    def _nearest_task(self, space: RuleSpace) -> Task:
         """Code for another machine has no thread count here, and a variant stands for many CPUs.
 
         Each then takes what the latest record has, among those that are right in all else.
@@ -146,23 +147,19 @@ class Picker:
         )
 
 
-def _estimated(space: RuleSpace | GpuSpace, name: str) -> BuildRequest:
+def _estimated(space: RuleSpace, name: str) -> BuildRequest:
     key = "pick", space.key, space.machine.target.identity, space.machine.threads
-    schedule, args = space.realise(disk_cached(key, lambda: space.recipe(_best_pick(space, name))))
+    schedule, args = space.instantiate(
+        disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
+    )
     return BuildRequest.of_schedule(schedule, args, name)
 
 
-def _best_pick(space: RuleSpace | GpuSpace, name: str) -> Candidate:
+def _best_pick(space: RuleSpace, name: str) -> Candidate:
     """On a GPU, the first whose kernels keep their registers, or else the one that spills least."""
     picks, target = space.picks(random.Random(0))[:_MOST_BUILT], space.machine.target
     spills: list[int] = []
     while target.gpu and len(spills) < len(picks) and all(spills):
-        schedule, args = space.realise(space.recipe(picks[len(spills)]))
+        schedule, args = space.instantiate(space.recipe(picks[len(spills)]))
         spills.append(spilled_bytes(build(schedule, args, target, name=name)))
     return picks[spills.index(min(spills)) if spills else 0]
-
-
-def space_of(
-    program: Program, machine: Machine, sizes: Mapping[Var, int] | None = None, exact: bool = True
-) -> RuleSpace | GpuSpace:
-    return (GpuSpace if machine.target.gpu else RuleSpace)(program, machine, sizes, exact)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.search.picking import space_of
+from loopwright.autotune.search.space import RuleSpace, Space
 from loopwright.autotune.search.templates import Template, TemplateSpace, TemplateTask
-from loopwright.autotune.space import Space
 from loopwright.driver import lower
 from loopwright.driver.inputs import Given, converted
 from loopwright.errors import LoopwrightError
@@ -49,7 +48,7 @@ def spaces_of(
     points = _points(program, sizes, given)
     if not template:
         return [
-            (space_of(program, machine, x, exact), dict([*given.items(), *x.items()]))
+            (RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()]))
             for x in points
         ]
     if len(points) > 1:

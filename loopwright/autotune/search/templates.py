@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.sketch import Candidate, Choice
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, LogPath, Record, by_task, ranked
 from loopwright.autotune.search.config import Config
-from loopwright.autotune.search.evolution import anywhere
-from loopwright.autotune.space import Candidate, Choice
+from loopwright.autotune.search.evolution import random_choice
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
@@ -171,7 +171,7 @@ class TemplateSpace:
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         default: Choice = ((), (0,) * len(self._options))
-        starts = [default, *(anywhere(self, default, rng) for _ in range(_RANDOM_STARTS))]
+        starts = [default, *(random_choice(self, default, rng) for _ in range(_RANDOM_STARTS))]
         return list(map(self.candidate, starts))
 
     def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
@@ -207,7 +207,7 @@ class TemplateSpace:
             return Recipe([], 0, config.values, error=str(error))
         return Recipe(schedule.trace.steps, 0, config.values, Program(args).key, program)
 
-    def realise(self, recipe: Recipe) -> Made:
+    def instantiate(self, recipe: Recipe) -> Made:
         schedule, args = self._run(Config(recipe.config))
         if Program(args).key != recipe.fingerprint:
             raise LoopwrightError("the template has changed since, and gives another program.")

@@ -16,11 +16,10 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
-from loopwright.autotune import space, tune_all
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Record, by_task, ranked
+from loopwright.autotune.search import space, tune_all
 from loopwright.autotune.search.budget import Budget
-from loopwright.autotune.search.picking import space_of
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, compile_plan
 from loopwright.graph.compile.planning import ExecutionPlan
@@ -129,7 +128,7 @@ def _checks_indices(program: Program) -> bool:
 
 def _guess(program: Program, options: CompileOptions) -> float:
     """Seconds on a nominal machine, where this one cannot measure."""
-    own = space_of(program, Machine.of(options.target, options.threads))
+    own = space.RuleSpace(program, Machine.of(options.target, options.threads))
     return max(space.flops(own) / 1e11, space.traffic(own) / 1e10)
 
 
@@ -189,7 +188,7 @@ def _entrants(records: Sequence[Record], exact: bool) -> list[Record]:
     of_algorithm = {x.recipe.winograd: x for x in reversed(ranking)}
     pick = min(
         (x for x in ranking if not x.recipe.winograd),
-        key=lambda x: x.guess.estimate,
+        key=lambda x: x.prediction.estimate,
         default=ranking[0],
     )
     found: list[Record] = []

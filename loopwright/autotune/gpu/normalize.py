@@ -1,13 +1,8 @@
-"""Settles which stages a program has. On a GPU, arithmetic is cheaper than a launch."""
+"""Decides which stages a program has on a GPU, where recomputing is cheaper than a launch."""
 
 from __future__ import annotations
 
-from loopwright.autotune.analysis.normalize import (
-    FREE_REPEATS,
-    hoist_operands,
-    inline,
-    merge_epilogues,
-)
+from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.ir.expr import Cast, Expr, Load
 from loopwright.ir.visit import loads
@@ -19,8 +14,8 @@ _MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
 _TILE = 64  # outputs that share one copy of an operand of a product
 
 
-def settle_stages(s: Schedule, sizes: Sizes) -> None:
-    hoist_operands(s, sizes, _is_more_than_widening)
+def normalize(s: Schedule, sizes: Sizes) -> None:
+    rewrites.hoist_operands(s, sizes, _is_more_than_widening)
     folded = foldable(AttachPoints(s))
 
     def should_inline(stage: Stage, evaluations: int, places: int) -> bool:
@@ -29,19 +24,17 @@ def settle_stages(s: Schedule, sizes: Sizes) -> None:
         repeats = max(evaluations / sizes.volume(stage.op.axis), places)
         cost, reads = sum(weighted(*stage.op.body).values()), len(list(loads(*stage.op.body)))
         is_cheap = cost * repeats <= _MOST_WORK and reads * repeats <= _MOST_LOADS
-        return repeats <= FREE_REPEATS or is_cheap or (not cost and reads <= 1)
+        return repeats <= rewrites.FREE_REPEATS or is_cheap or (not cost and reads <= 1)
 
     def reuse(reader: Stage, load: Load) -> int:
-        if not getattr(reader.op, "reduce_axis", ()) or load.variables.isdisjoint(
-            reader.op.reduce_axis
-        ):
+        if load.variables.isdisjoint(getattr(reader.op, "reduce_axis", ())):
             return 1
         return min(sizes.volume(x for x in reader.op.axis if x not in load.variables), _TILE)
 
-    inline(s, sizes, should_inline, reuse)
-    merge_epilogues(s, sizes)
+    rewrites.inline(s, sizes, should_inline, reuse)
+    rewrites.merge_epilogues(s, sizes)
 
 
 def _is_more_than_widening(value: Expr) -> bool:
-    """A narrow operand is better staged as it is, and tensor cores need it so."""
+    """Whether `value` is more than a cast of a load. Tensor cores need narrow operands uncast."""
     return not (isinstance(value, Cast) and isinstance(value.value, Load))

@@ -1,4 +1,4 @@
-"""Joins and orders loops, with no primitive where that would change nothing."""
+"""Fuses and reorders loops, and leaves out of the trace any call that would change nothing."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
 
 
-def joined(stage: Stage, loops: Sequence[Axis]) -> Axis:
+def fuse(stage: Stage, loops: Sequence[Axis]) -> Axis:
     return loops[0] if len(loops) == 1 else stage.fuse(*loops)
 
 
-def arrange(stage: Stage, loops: Sequence[Axis]) -> None:
+def reorder(stage: Stage, loops: Sequence[Axis]) -> None:
     if any(map(is_not, loops, stage.loops)):
         stage.reorder(*loops)

@@ -1,16 +1,17 @@
-"""Settles which stages a program has, so that the way in which it was written stops mattering."""
+"""Rewrites that add and remove stages, so that it stops mattering how a program was written.
+
+Each target's `normalize` calls them, with its own policy for inlining.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
 
-from loopwright.autotune.analysis.access import accesses
-from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.stage import case_axes
-from loopwright.autotune.analysis.work import Sizes, weighted
+from loopwright.autotune.analysis.work import Sizes
 from loopwright.dtypes import INDEX
-from loopwright.ir.expr import Axis, Const, Expr, Load, Op, as_int
+from loopwright.ir.expr import Axis, Const, Expr, Load, Op
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads, nodes
 from loopwright.schedule import Schedule, Stage
@@ -18,38 +19,28 @@ from loopwright.schedule.primitives import merging
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.scan_body import scans_of_stages
 
-FREE_REPEATS = 1.25  # times that each element may be computed, whatever it costs
-_CHEAP_REPEATS = 3  # and times, if it is cheap
-THRIFT = (2, 6)  # what counts as cheap: where inlining always pays, and where it is worth a try
-_MOST_DIVISIONS = 2  # deep, in an index; more cost more to simplify and to run than a copy does
+FREE_REPEATS = 1.25  # how many times inlining may recompute each element, whatever it costs
+_MOST_DIVISIONS = 2  # nested in an index; more cost more to simplify and to run than a copy does
 _WORTH_HOISTING = 4  # uses of each element
-_FEW_OUTPUTS, _LONG = 4096, 1 << 16  # terms in all
-
 
 Policy = Callable[[Stage, int, int], bool]
 """Whether to inline a stage, given how often it would be evaluated, and in how many places."""
-
-
-def normalise(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
-    hoist_operands(s, sizes)
-    inline(s, sizes, lambda stage, n, places: _should_inline(stage.op, n, places, sizes, cheap))
-    merge_epilogues(s, sizes)
-    timed = scans_of_stages(s.stages)
-    for stage in _reductions(s):
-        if stage not in timed and machine.threads > 1:
-            _factor(s, stage, machine, sizes)
 
 
 def _reductions(s: Schedule) -> list[Stage]:
     return [x for x in s.stages if isinstance(x.op, Compute) and x.op.reduction is not None]
 
 
+def reductions_outside_scans(s: Schedule) -> list[Stage]:
+    scans = scans_of_stages(s.stages)
+    return [x for x in _reductions(s) if x not in scans]
+
+
 def hoist_operands(
     s: Schedule, sizes: Sizes, is_wanted: Callable[[Expr], bool] = lambda _: True
 ) -> None:
-    """Work on one operand, such as padding or a conversion, is done once and not at each reuse."""
-    timed = scans_of_stages(s.stages)
-    for stage in (x for x in _reductions(s) if x not in timed):
+    """Gives work on one operand of a reduction, such as padding, its own stage, so it runs once."""
+    for stage in reductions_outside_scans(s):
         for tensor in stage.op.input_tensors:
             while (found := merging.hoisted(stage.op, tensor)) and is_wanted(found[0].body[0]):
                 if sizes.volume(stage.loops) < _WORTH_HOISTING * sizes.volume(found[0].axis):
@@ -60,13 +51,14 @@ def hoist_operands(
 def inline(
     s: Schedule, sizes: Sizes, policy: Policy, reuse: Callable[[Stage, Load], int] = lambda *_: 1
 ) -> None:
-    """From the outputs back, so that each stage knows how often it would really be evaluated.
+    """Inlines the stages that `policy` accepts.
 
+    It goes from the outputs back, so it knows how often each stage would really be evaluated.
     `reuse` says how many of a reader's uses of an element one evaluation would serve.
     """
     evaluations: dict[Stage, int] = defaultdict(int)
     places: dict[Stage, int] = defaultdict(int)
-    layers: dict[Stage, int] = defaultdict(int)  # of division, in the indices that it is read at
+    layers: dict[Stage, int] = defaultdict(int)  # how deep divisions nest in its indices
     for stage in reversed(s.stages):
         is_free = isinstance(stage.op, Compute) and stage not in {*s.output_stages, *s.updates}
         divides = any(
@@ -85,22 +77,8 @@ def inline(
             layers[producer] = max(layers[producer], layers[stage] + divides)
 
 
-def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:
-    if op.reduction is not None or case_axes(op):
-        return False
-    repeats, reads = evaluations / sizes.volume(op.axis), list(loads(*op.body))
-    if places == 1 and repeats <= FREE_REPEATS:
-        return True
-    if all(isinstance(value, Load | Const) for value in op.body):
-        views = accesses(reads, op.axis, sizes)
-        keeps_rows = all(view.strides[-1:] in ((), (0,), (1,)) for view in views)
-        return not any(view.irregular for view in views) and (places == 1 or keeps_rows)
-    cost = sum(weighted(*op.body).values())
-    return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
-
-
 def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
-    """A reduction joins its one reader, if that takes its elements one for one."""
+    """Merges each reduction into its only reader, if that reads it element by element."""
     expand = Inliner(s.stages, of_scans=False)
     readers: dict[Stage, dict[Stage, Compute]] = defaultdict(dict)
     for stage in (x for x in s.stages if not x.is_inlined):
@@ -121,21 +99,3 @@ def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
         is_once = sizes.volume(op.axis) <= sizes.volume(stage.op.axis)
         if is_plain and is_once and not merging.obstacle_to_merging(stage, op):
             s.merge(stage.tensors[0], reader.tensors[0])
-
-
-def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
-    """Too few outputs cannot keep the threads busy, so each takes a part of the terms."""
-    op: Compute = stage.op
-    outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
-    own = {*op.axis, *op.reduce_axis}
-    is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
-    if not is_box or outputs > _FEW_OUTPUTS or terms < 64 * outputs or outputs * terms < _LONG:
-        return
-    counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
-    operands = accesses(loads(*op.body), op.reduce_axis, sizes)
-    long = [n for n, axis in enumerate(op.reduce_axis) if sizes(axis.extent) >= counts[0]]
-    if long:
-        axis = op.reduce_axis[max(long, key=lambda n: sum(abs(x.strides[n]) for x in operands))]
-        even = (count for count in counts if (as_int(axis.extent) or 1) % count == 0)
-        parts, _ = stage.split(axis, nparts=next(even, counts[0]))
-        s.rfactor(stage.tensors[0], parts)

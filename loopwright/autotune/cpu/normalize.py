@@ -1,0 +1,62 @@
+"""Decides which stages a program has on a CPU. A rule that needs no search goes in `normalize`."""
+
+from __future__ import annotations
+
+from loopwright.autotune.analysis import rewrites
+from loopwright.autotune.analysis.access import accesses
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.stage import case_axes
+from loopwright.autotune.analysis.work import Sizes, weighted
+from loopwright.ir.expr import Const, Load, as_int
+from loopwright.ir.tensor import Compute
+from loopwright.ir.visit import loads
+from loopwright.schedule import Schedule, Stage
+
+_CHEAP_REPEATS = 3  # how many times inlining may recompute each element of a cheap stage
+_FEW_OUTPUTS, _MANY_TERMS = 4096, 1 << 16  # the limits for splitting a reduction among threads
+
+
+def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
+    """Hoists, inlines, merges and factors. A stage is cheap up to `cheap` operations and loads."""
+    rewrites.hoist_operands(s, sizes)
+    rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
+    rewrites.merge_epilogues(s, sizes)
+    for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
+        _factor(s, stage, machine, sizes)
+
+
+def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:
+    if op.reduction is not None or case_axes(op):
+        return False
+    repeats, reads = evaluations / sizes.volume(op.axis), list(loads(*op.body))
+    if places == 1 and repeats <= rewrites.FREE_REPEATS:
+        return True
+    if all(isinstance(value, Load | Const) for value in op.body):
+        views = accesses(reads, op.axis, sizes)
+        keeps_rows = all(view.strides[-1:] in ((), (0,), (1,)) for view in views)
+        return not any(view.irregular for view in views) and (places == 1 or keeps_rows)
+    cost = sum(weighted(*op.body).values())
+    return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
+
+
+def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
+    """Splits a long reduction among the threads, if it has too few outputs to keep them busy."""
+    op: Compute = stage.op
+    outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
+    own = {*op.axis, *op.reduce_axis}
+    is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
+    if (
+        not is_box
+        or outputs > _FEW_OUTPUTS
+        or terms < 64 * outputs
+        or outputs * terms < _MANY_TERMS
+    ):
+        return
+    counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
+    operands = accesses(loads(*op.body), op.reduce_axis, sizes)
+    long = [n for n, axis in enumerate(op.reduce_axis) if sizes(axis.extent) >= counts[0]]
+    if long:
+        axis = op.reduce_axis[max(long, key=lambda n: sum(abs(x.strides[n]) for x in operands))]
+        even = (count for count in counts if (as_int(axis.extent) or 1) % count == 0)
+        parts, _ = stage.split(axis, nparts=next(even, counts[0]))
+        s.rfactor(stage.tensors[0], parts)

@@ -1,0 +1,77 @@
+"""Lists the sketches of a program on a CPU: its normalized stages, divided into fusion groups."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.program import ProgramAnalysis
+from loopwright.autotune.analysis.sketch import Replay, Sketch
+from loopwright.autotune.analysis.stage import StageAnalysis
+from loopwright.autotune.analysis.work import Sizes
+from loopwright.autotune.cpu.fusion import FusionGroup, ScanStep
+from loopwright.autotune.cpu.normalize import normalize
+from loopwright.autotune.cpu.packing import schedule_copy
+from loopwright.ir.tensor import Compute, Scatter, Tensor
+from loopwright.schedule import Stage, create_schedule
+
+_CHEAP = (2, 6)  # the costs of a stage up to which inlining always pays, and is worth a try
+_LARGEST_GROUP = 8  # stages; the time to search a group grows with the square of its size
+
+
+def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
+    """Yields a sketch for each distinct set of stages that normalizing can leave."""
+    traces = []
+    for cheap in _CHEAP:
+        normalize(s := create_schedule(outputs), machine, sizes, cheap)
+        if s.trace.steps not in traces:
+            traces.append(s.trace.steps)
+            program = ProgramAnalysis(s, machine, sizes)
+            yield Sketch(program, _fusion_groups(program), _finish)
+
+
+def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
+    s, machine, scans = program.schedule, program.machine, program.scans
+    members: dict[Stage, list[StageAnalysis]] = defaultdict(list)  # by the group's last stage
+    group_of: dict[Stage, Stage] = {}  # omits scan bodies, as nothing is attached inside one
+    scan_steps: dict[StageAnalysis, ScanStep] = {}
+    bodies = frozenset(tensor for stage in scans for tensor in stage.tensors)
+    for stage, analysis in program.stages.items():
+        scan, separable = scans.get(stage), _separable(program, stage)
+        last, *others = {group_of.get(x) for x in program.readers[scan or stage]} or {None}
+        is_alone = others or (scan or stage) in s.output_stages or (scan and not separable)
+        if is_alone or last is None or len(members[last]) == _LARGEST_GROUP:
+            last = stage
+        members[last].append(analysis)
+        if scan:
+            results = scan.tensors if stage in s.updates else ()
+            scan_steps[analysis] = ScanStep(bodies, results, separable)
+        else:
+            group_of[stage] = last
+
+    constants = frozenset(tensor for stage in program.folded for tensor in stage.tensors)
+    stored = (x for stage in s.stages if not stage.is_inlined for x in stage.tensors)
+    size = sum(map(program.sizes.bytes, stored))
+    home = max(machine.level(size / machine.threads), 3 * (machine.level(size) == 3))
+    return [FusionGroup(x, constants, home, scan_steps, program.sizes) for x in members.values()]
+
+
+def _separable(program: ProgramAnalysis, stage: Stage) -> list[int]:
+    """Returns the axes along which a scan can run block by block, if `stage` is its only update.
+
+    A reduction has none: it could pack the state, and a scan with a copy in its body runs whole.
+    """
+    scan = program.scans.get(stage)
+    if scan is None or scan.op.updates != stage.tensors or stage.op.reduction is not None:
+        return []
+    return program.points.separate(scan)
+
+
+def _finish(program: ProgramAnalysis, replay: Replay) -> None:
+    """Schedules the stages that are folded at build time, and the scatters."""
+    for original, stage in replay.stages.items():
+        if original in program.folded and isinstance(stage.op, Compute) and not stage.is_inlined:
+            schedule_copy(stage, program.sizes, 1, is_parallel=False)
+        elif isinstance(stage.op, Scatter) and stage.loops and not stage.loops[-1].reduces:
+            stage.vectorize(stage.loops[-1])

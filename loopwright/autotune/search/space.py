@@ -1,0 +1,153 @@
+"""Defines a search space, and builds the one that the rules offer for a program."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, zip_longest
+from math import log2
+from typing import Protocol
+
+from loopwright.autotune.analysis import work
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch
+from loopwright.autotune.cpu.sketches import cpu_sketches
+from loopwright.autotune.database.recipe import Recipe, rewritten
+from loopwright.autotune.database.records import Record, Task
+from loopwright.autotune.gpu.sketches import gpu_sketches
+from loopwright.errors import LoopwrightError
+from loopwright.ir.expr import Var
+from loopwright.ir.program import Argument, Program
+from loopwright.ir.tensor import Compute
+from loopwright.schedule import Schedule
+from loopwright.te import fast_convolution
+
+_LIKELY_BITS = 22  # log2 of the guessed product of a tensor's symbolic extents, on a GPU
+
+
+class Space(Protocol):
+    """The schedules of one task, as knobs for the search to set."""
+
+    machine: Machine
+    program: Program  # the definition that every candidate is checked against
+    sizes: Mapping[Var, int]
+    key: str  # names the workload in the log
+    features_version: int  # tasks with the same version train one model; 0 shares with none
+
+    def picks(self, rng: random.Random) -> list[Candidate]:
+        """Returns the candidates to start from, the most promising first."""
+
+    def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
+        """Returns how many values each knob has, by group, in the sketch that `choice` picks."""
+
+    def candidate(self, choice: Choice) -> Candidate: ...
+
+    def recipe(self, candidate: Candidate) -> Recipe: ...
+
+    def portable(self, recipe: Recipe) -> Recipe:
+        """Adds to a recipe from a log whatever a worker needs to build it."""
+
+    def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
+        """Returns the schedule and the kernel's arguments of a recipe, which may be from a log."""
+
+
+class RuleSpace:
+    """The `Space` of the schedules that the CPU's or the GPU's rules offer for a program."""
+
+    def __init__(
+        self,
+        program: Program,
+        machine: Machine,
+        sizes: Mapping[Var, int] | None = None,
+        exact: bool = True,
+    ) -> None:
+        if not program.outputs:
+            raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
+        self.program, self.machine, self.sizes, self._exact = program, machine, sizes or {}, exact
+        self.key, self._is_gpu = program.key, bool(machine.target.gpu)
+        self.features_version = 2 if self._is_gpu else 3
+
+    @cached_property
+    def _sketches(self) -> list[tuple[int, Sketch]]:
+        """Each sketch, after the tile size of the Winograd rewrite that it is for, or 0."""
+        program, machine = self.program, self.machine
+        if self._is_gpu:  # GPU workloads are large, so guess sizes that fill the device
+            ranks = (sum(bool(n.variables) for n in x.extents) for x in program.tensors)
+            likely = max(1 << _LIKELY_BITS // max(*ranks, 1), 1024)
+            sizes = work.Sizes(dict.fromkeys(program.sizes, likely) | dict(self.sizes))
+            return [(0, x) for x in gpu_sketches(program.outputs, machine, sizes)]
+        is_allowed = not self._exact and fast_convolution.applies(program.operations)
+        tiles, sizes = (0, *fast_convolution.TILES) if is_allowed else (0,), work.Sizes(self.sizes)
+        return [(n, x) for n in tiles for x in cpu_sketches(rewritten(program, n), machine, sizes)]
+
+    def picks(self, rng: random.Random) -> list[Candidate]:
+        """Ranks each group alone, as their times add up. Pick k takes the k-th best of each."""
+        rankings = []
+        for n, (_, sketch) in enumerate(self._sketches):
+            found = [group.ranking for group in sketch.groups]
+            count = max(map(len, found), default=1)
+            choices = (((n,), *(x[min(k, len(x) - 1)] for x in found)) for k in range(count))
+            rankings.append(list(map(self.candidate, choices)))
+        if self._is_gpu:
+            return sorted(chain(*rankings), key=lambda x: x.estimate)
+        rankings.sort(key=lambda ranking: ranking[0].estimate)  # then each sketch's best is early
+        return [x for row in zip_longest(*rankings) for x in row if x is not None]
+
+    def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
+        _, sketch = self._sketches[choice[0][0]]
+        return [[len(self._sketches)], *(group.knob_sizes for group in sketch.groups)]
+
+    def candidate(self, choice: Choice) -> Candidate:
+        (n,), *options = choice
+        tile, sketch = self._sketches[n]
+        estimates = [x.estimate(own) for x, own in zip(sketch.groups, options, strict=True)]
+        costs = [cost for _, own in estimates for cost in own]
+        total = sum(cycles for cycles, _ in costs) + 1
+        # Average the features by share of the time, so that every program has equally many.
+        columns = zip(*([cycles / total * x for x in row] for cycles, row in costs), strict=True)
+        features = [*map(sum, columns), *([] if self._is_gpu else [tile]), len(costs), log2(total)]
+        identity = (n, *(plan for plan, _ in estimates))
+        return Candidate(choice, identity, total / self.machine.cycles_per_second, features)
+
+    def schedule(self, candidate: Candidate) -> Schedule:
+        (n,), *options = candidate.choice
+        return self._sketches[n][1].schedule(options)
+
+    def recipe(self, candidate: Candidate) -> Recipe:
+        tile, _ = self._sketches[candidate.choice[0][0]]
+        return Recipe(self.schedule(candidate).trace.steps, tile)
+
+    def portable(self, recipe: Recipe) -> Recipe:
+        return recipe
+
+    def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
+        return recipe.instantiate(self.program)
+
+
+def task_of(space: Space) -> Task:
+    sizes = tuple(space.sizes[var] for var in space.program.sizes if var in space.sizes)
+    return Task(space.key, space.machine.target.key, space.machine.threads, sizes)
+
+
+def instantiated(
+    space: Space, records: Sequence[Record]
+) -> Iterator[tuple[Record, Schedule, Sequence[Argument]]]:
+    """Yields each record with its schedule and arguments. One that does not fit gives a warning."""
+    for record in records:
+        try:
+            yield record, *space.instantiate(record.recipe)
+        except LoopwrightError as error:
+            warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)
+
+
+def flops(space: Space) -> int:
+    sizes = work.Sizes(space.sizes)
+    return sum(work.flops(op, sizes) for op in space.program.operations if isinstance(op, Compute))
+
+
+def traffic(space: Space) -> int:
+    """Returns the bytes that any schedule must read or write: the arguments and the constants."""
+    inputs = (x for op in space.program.operations if not op.input_tensors for x in op.outputs)
+    return sum(map(work.Sizes(space.sizes).bytes, {*inputs, *space.program.outputs}))
