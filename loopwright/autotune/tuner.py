@@ -1,4 +1,4 @@
-"""`tune` and `tune_all`: from what the user gives to jobs, and from their winners to results."""
+"""The entry points `tune` and `tune_all`: they make jobs of the tasks, and run the search."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def tune(
     """Searches for the fastest schedule of a program, by building, checking and timing candidates.
 
     It stops after `seconds` or after `trials`, whichever comes first, or when no schedule is left.
-    Only the first trial that works may end later, as there is no result without it.
+    It runs past those limits only until one trial works, as there is no result before that.
 
     Args:
         args: The kernel's inputs and outputs, as `lw.build` takes them, or a template's task.
@@ -54,14 +54,14 @@ def tune(
         trials: The limit on candidates, or None.
         log: The file that each trial is added to, where `lw.compile` and later runs find it. The
             default is in the cache folder.
-        seed: Of the search and of the random inputs.
+        seed: The seed of the search and of the random inputs.
         progress: Whether to show a bar on standard error.
         threads: The number of threads to tune for. The default is all.
-        exact: False also tries `te.winograd`, with which a large pixel spoils its neighbours.
+        exact: False also tries `te.winograd`, which loses accuracy next to very large values.
         sizes: Where to tune a program with symbolic sizes: `[{n: 64}, {n: 4096}]`, or
             `{n: [64, 4096]}`. A key is a `te.var` or its name.
         inputs: Arrays to run on in place of random ones, by tensor or by name.
-        search: "learned", or else "analytic" or "random" to compare it with.
+        search: What guides the search: "learned", or for comparison "analytic" or "random".
         cluster: A Dask client or a scheduler's address. Its workers that have the target's
             hardware then do the measuring, and this machine needs none of it.
     """
@@ -100,13 +100,13 @@ def tune_all(
     search: Search = "learned",
     cluster: Any = None,
 ) -> list[TuningResult]:
-    """As `tune`, with one budget for all of `tasks`. It goes where it saves the most time.
+    """Tunes several tasks as `tune` does, spending one budget where it saves the most time.
 
-    `weights` says how often each task is called. Each task takes what it has a use for from
-    `sizes` and `inputs`. The results are in the order of the tasks.
+    `weights` says how often each task is called. `sizes` and `inputs` are shared: each task takes
+    the entries that name its own sizes and tensors. The results are in the order of the tasks.
     """
     budget, chosen, source = Budget(seconds, trials), Target(target), Log(log)
-    weights = _require_options(tasks, weights, chosen, seed, search)
+    weights = _check_options(tasks, weights, chosen, seed, search)
     source.require_writable()
     history, is_shared = source.read(), len(tasks) > 1
     with _executor(cluster, chosen, threads, seed) as executor:
@@ -122,16 +122,17 @@ def tune_all(
             spent = budget.spend(list(jobs.values()), executor, show)
         winners = dict(zip(jobs, spent, strict=True))
     results = [[_result(x, winners[x.task], history, threads) for x in group] for group in groups]
-    return [_joined(parts) for parts in results]
+    return [_merged_result(parts) for parts in results]
 
 
-def _require_options(
+def _check_options(
     tasks: Sequence[Tunable],
     weights: Sequence[float] | None,
     target: Target,
     seed: int,
     search: str,
 ) -> Sequence[float]:
+    """Raises if an option is invalid, and returns the weights as a list."""
     if not isinstance(tasks, list | tuple) or not tasks or isinstance(tasks[0], Argument):
         raise LoopwrightError(
             f"tune_all takes a list of argument lists, such as [[A, B], [C, D]], got {tasks!r}."
@@ -148,9 +149,8 @@ def _require_options(
             f"search must be one of {', '.join(get_args(Search))}, got {search!r}."
         )
     weights = [1.0] * len(tasks) if weights is None else np.atleast_1d(weights).tolist()
-    if len(weights) != len(tasks) or not all(
-        isinstance(x, int | float) and 0 < x < math.inf for x in weights
-    ):
+    are_positive = all(isinstance(x, int | float) and 0 < x < math.inf for x in weights)
+    if len(weights) != len(tasks) or not are_positive:
         raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
     return list(weights)
 
@@ -191,14 +191,15 @@ def _result(
         job.space.sizes,
         winner.seconds,
         job.about.gflops(winner.seconds),
-        len(job.made),
+        len(job.records),
         tuple(job.failures),
         _recipe=winner.recipe,
         _records=tuple(record for record in history if record.task == job.task),
     )
 
 
-def _joined(parts: Sequence[TuningResult]) -> TuningResult:
+def _merged_result(parts: Sequence[TuningResult]) -> TuningResult:
+    """Combines one task's results at several sizes into one."""
     if len(parts) == 1:
         return parts[0]
     return replace(

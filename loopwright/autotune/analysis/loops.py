@@ -1,4 +1,4 @@
-"""Fuses and reorders loops, and leaves out of the trace any call that would change nothing."""
+"""Helpers around the loop primitives. `fuse` and `reorder` skip a call that would do nothing."""
 
 from __future__ import annotations
 
@@ -16,3 +16,12 @@ def fuse(stage: Stage, loops: Sequence[Axis]) -> Axis:
 def reorder(stage: Stage, loops: Sequence[Axis]) -> None:
     if any(map(is_not, loops, stage.loops)):
         stage.reorder(*loops)
+
+
+def split(stage: Stage, loop: Axis, factors: Sequence[int]) -> list[Axis]:
+    """Splits an inner loop off `loop` for each of `factors`. Returns all, the outermost first."""
+    parts: list[Axis] = []
+    for factor in reversed(factors):
+        loop, inner = stage.split(loop, factor)
+        parts.insert(0, inner)
+    return [loop, *parts]

@@ -53,7 +53,7 @@ class Replay:
 class StageGroup(Protocol):
     """Stages that are tuned together: a fusion group on a CPU, or one kernel on a GPU."""
 
-    knob_sizes: Sequence[int]
+    knob_sizes: list[int]  # how many values each knob has
 
     @property
     def ranking(self) -> Sequence[Options]:
@@ -79,6 +79,6 @@ class Sketch(NamedTuple):
         return replay.schedule
 
 
-def chosen(knobs: Knobs, options: Options) -> Mapping[str, Any]:
+def chosen(knobs: Mapping[str, Sequence[Any]], options: Options) -> Mapping[str, Any]:
     """Returns the value that `options` picks for each knob. Any further options are ignored."""
     return {name: values[n] for (name, values), n in zip(knobs.items(), options, strict=False)}

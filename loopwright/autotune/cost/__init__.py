@@ -1,1 +1,1 @@
-"""The learned cost model."""
+"""The learned cost model. The analytic models are `cpu.estimate` and `gpu.estimate`."""

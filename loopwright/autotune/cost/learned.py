@@ -1,4 +1,4 @@
-"""Learns what the analytic estimate gets wrong."""
+"""The learned cost model: XGBoost trees that correct the analytic estimate."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ _SETTINGS = {
 
 
 class CostModel:
-    """Boosted trees that predict the logarithm of measured over estimated time.
+    """Predicts the seconds of candidates, by learning the log of measured over estimated time.
 
-    With few records it is the estimate alone. Records of other workloads count too, for less.
+    With too few records it returns the estimates. The records of `others` tasks have less weight
+    than the task's `own`.
     """
 
     def __init__(self, own: Sequence[Record], others: Sequence[Record], seed: int) -> None:
@@ -40,10 +41,8 @@ class CostModel:
         seconds = np.array([record.seconds for record in records], np.float64)
         errors = np.log(seconds / [record.prediction.estimate for record in records])
         # Being right about fast schedules matters most.
-        weights = np.full(len(records), 0.2)
-        weights[: len(own)] = (
-            seconds[: len(own)].min(initial=np.inf) / seconds[: len(own)]
-        ) ** 2 + 0.05
+        weights, own_seconds = np.full(len(records), 0.2), seconds[: len(own)]
+        weights[: len(own)] = (own_seconds.min(initial=np.inf) / own_seconds) ** 2 + 0.05
         features = np.array([record.prediction.features for record in records], np.float32)
         data = xgboost.DMatrix(features, label=errors, weight=weights, nthread=1)
         self._trees = xgboost.train({**_SETTINGS, "seed": seed}, data, _ROUNDS)

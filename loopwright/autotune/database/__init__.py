@@ -1,1 +1,1 @@
-"""The tuning log, and the schedules that it stores."""
+"""The tuning log (`records`), and the form in which it stores a schedule (`recipe`)."""

@@ -1,4 +1,4 @@
-"""A schedule as plain data, which goes to workers and into logs."""
+"""`Recipe`: a schedule as plain data, to send to workers and to store in logs."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from loopwright.schedule.primitives.trace import TraceStep
 
 
 class Recipe(NamedTuple):
-    """How to make a schedule of a program again."""
+    """All that is needed to make a schedule of a program again."""
 
     trace: list[TraceStep]
-    winograd: int = 0  # the tile of the rewrite that comes first, if there is one
+    winograd: int = 0  # the tile size of a Winograd rewrite to apply before the trace, or 0
     config: Mapping[str, str] | None = None  # the value of each knob of a template, as text
-    fingerprint: str | None = None  # the key of the program that those gave
+    fingerprint: str | None = None  # the key of the program that the template gave with those
     # A template's knobs may change its program. This is that program as JSON, the number of
     # its tensors that are arguments, and the positions of the schedule's outputs. Logs omit it.
     program: tuple[str, int, Sequence[int]] | None = None
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
     @property
     def logged(self) -> Recipe:
-        """Without the fields that only a worker needs."""
+        """The recipe without the fields that only a worker needs."""
         return self._replace(program=None, error=None)
 
     @property
@@ -49,13 +49,14 @@ class Recipe(NamedTuple):
         return create_schedule([args[n] for n in outputs]).replay(self.trace), args[:count]  # type: ignore[misc]
 
     def script(self, schedule: Schedule, program: Program) -> str:
-        """The source of a function from the program's tensors to the schedule."""
+        """Returns the source of a function from the program's tensors to the schedule."""
         outputs = [f"{{{n}}}" for n, x in enumerate(program.tensors) if x in program.outputs]
         names = outputs[0] if len(outputs) == 1 else f"[{', '.join(outputs)}]"
         opening = [f"{names} = te.winograd({names}, tile={self.winograd})"] if self.winograd else []
         return f"from loopwright import te\n\n\n{schedule.script(program.tensors, opening)}"
 
 
-@lru_cache(maxsize=4)  # it transforms the weights, which each trial would do again
+@lru_cache(maxsize=4)  # or every trial would transform the weights again
 def rewritten(program: Program, winograd: int) -> Sequence[Tensor]:
+    """Returns the program's outputs, after the Winograd rewrite if `winograd` is not 0."""
     return te.winograd(program.outputs, winograd) if winograd else program.outputs

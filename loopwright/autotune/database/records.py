@@ -1,4 +1,7 @@
-"""The tuning log: one JSON record to a line, appended as each trial ends. It holds only data."""
+"""The tuning log: a file with one JSON record on each line, appended as each trial ends.
+
+A record holds only data, so reading a log runs no code.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ from loopwright.files import write_atomically
 
 FORMAT_VERSION = 1
 
-_OTHER_FILES = (".py", ".ipynb", ".c", ".h", ".so", ".onnx", ".html", ".md")
+_OTHER_FILES = (".py", ".ipynb", ".c", ".h", ".so", ".onnx", ".html", ".md")  # never taken as logs
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?[ \t]*\{.*"workload"', re.MULTILINE)
 _DECODING_ERRORS = (
     ValueError,
@@ -32,13 +35,13 @@ _DECODING_ERRORS = (
     OverflowError,
     RecursionError,
 )
-_MOST_LISTED = 5  # numbers of lines in a warning
+_MOST_LISTED = 5  # line numbers in a warning
 
 LogPath = str | os.PathLike[str] | None
 
 
 class Task(NamedTuple):
-    """A record applies only to the task that it was measured for."""
+    """What a record was measured for: a program, a machine and sizes. It applies to no other."""
 
     workload: str
     target: str
@@ -51,7 +54,7 @@ class Task(NamedTuple):
 
 
 class TaskInfo(NamedTuple):
-    """What a person wants to know of a task."""
+    """The facts about a task that reports show."""
 
     name: str
     flops: int
@@ -63,12 +66,12 @@ class TaskInfo(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What the search knew of a schedule. The recipe does not depend on any of it."""
+    """What the search knew of a schedule before measuring it. The learned model trains on it."""
 
-    version: int = 0
+    version: int = 0  # the space's `features_version`
     choice: Sequence[Sequence[int]] = ()
     estimate: float = 1.0  # seconds, by the analytic model
-    predicted: float = 1.0  # and by the learned one
+    predicted: float = 1.0  # seconds, by the learned model
     features: Sequence[float] = ()
 
 
@@ -82,7 +85,7 @@ class Record(NamedTuple):
     error: str | None = None
     is_winner: bool = False  # it beat the other finalists of a run, when they were timed again
     prediction: Prediction = Prediction()
-    is_exact: bool = False  # those finals were closed to rewrites
+    is_exact: bool = False  # it won with exact=True, so it did not compete with Winograd
 
     def as_winner(self, exact: bool) -> Record:
         return self._replace(is_winner=True, is_exact=exact)
@@ -99,7 +102,7 @@ class Log:
         self.path = Path(os.path.expanduser(path))  # noqa: PTH111
 
     def read(self) -> list[Record]:
-        """Every record that can be read. The lines that cannot are named in a warning."""
+        """Returns every record that can be read, and warns about the lines that cannot."""
         return [line for line in self._parsed() if isinstance(line, Record)]
 
     def rewrite(self, change: Callable[[list[Record]], Sequence[Record]]) -> None:
@@ -127,13 +130,13 @@ class Log:
             try:
                 while lines:
                     lines = lines[file.write(lines) :]
-            except OSError:  # a full disk must not leave one
+            except OSError:  # a full disk must not leave half a line
                 file.truncate(size)
                 raise
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The lock is a file of its own, as `rewrite` replaces the log's."""
+        """Holds the log's lock. That is a separate file, because `rewrite` replaces the log."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(f"{self.path.resolve()}.lock"):
@@ -142,7 +145,7 @@ class Log:
             raise LoopwrightError(f"cannot write the log {self.path}: {error.strerror}.") from error
 
     def _parsed(self) -> list[Record | bytes]:
-        """Each line as a record, or else as it is. There is one warning for each kind of fault."""
+        """Returns each line as a record, or as bytes if it is unreadable. Warns once per reason."""
         lines: list[Record | bytes] = []
         skipped: dict[str, list[int]] = {}
         for number, line in enumerate(self._content().splitlines(), 1):
@@ -173,17 +176,17 @@ class Log:
 
 
 def require_no_log(path: Path) -> None:
-    """For the path of a report. A log that is damaged or of another version is one too."""
+    """Raises if writing a report to `path` would overwrite a log, even a damaged one."""
     with suppress(OSError):  # the write will say what is wrong
         if path.suffix == ".jsonl" or (path.is_file() and _RECORD.search(path.read_bytes())):
             raise LoopwrightError(f"{path} is a tuning log. Name another file for the report.")
 
 
 def ranked(records: Sequence[Record], task: Task, exact: bool = False) -> list[Record]:
-    """The successful records of `task`, the one to trust most first.
+    """Returns the successful records of `task`, the best first.
 
-    The fastest of many noisy trials is partly lucky, so a winner outranks the records before it,
-    except those that could not enter its finals. With `exact`, rewrites are left out.
+    The fastest of many noisy trials is partly lucky, so a winner outranks all earlier records that
+    could have competed with it. With `exact`, Winograd records are left out.
     """
     own: list[Record] = []
     for record in (x for x in records if x.task == task and not (exact and x.recipe.winograd)):
@@ -202,12 +205,12 @@ def ranked(records: Sequence[Record], task: Task, exact: bool = False) -> list[R
 
 
 def trials_of(records: Sequence[Record]) -> list[Record]:
-    """A winner repeats one of the trials, unless pruning has left only winners."""
+    """Returns the records without the winners, which repeat trials, unless that leaves none."""
     return [record for record in records if not record.is_winner] or list(records)
 
 
 def program_of(records: Sequence[Record]) -> str | None:
-    """The JSON of a task's program, which only some of its records hold."""
+    """Returns the JSON of a task's program, which only some of its records hold."""
     return next((x.about.program for x in records if x.about.program), None)
 
 
@@ -219,15 +222,13 @@ def by_task(records: Sequence[Record]) -> dict[Task, list[Record]]:
 
 
 def best_of(records: Sequence[Record]) -> list[Record]:
-    """The records that `lw.compile` can pick, with and without `exact`, each with its program."""
+    """Returns the records that `lw.compile` can pick, with or without `exact`, with programs."""
     kept = []
     for task, own in by_task(records).items():
-        program = program_of(own)
         firsts = [x for exact in (True, False) for x in ranked(own, task, exact)[:1]]
         for record in firsts[-1:] if firsts and firsts[0] is firsts[-1] else firsts:
-            kept.append(
-                record._replace(about=record.about._replace(program=program), is_winner=True)
-            )
+            about = record.about._replace(program=program_of(own))
+            kept.append(record._replace(about=about, is_winner=True))
     return kept
 
 
@@ -270,19 +271,10 @@ def _decode(row: Any) -> Record:
         float(search["predicted"]),
         tuple(map(float, search["features"])),
     )
+    sizes, program = tuple(map(int, row["sizes"])), about["program"] and str(about["program"])
     record = Record(
-        Task(
-            str(row["workload"]),
-            str(row["target"]),
-            int(row["threads"]),
-            tuple(map(int, row["sizes"])),
-        ),
-        TaskInfo(
-            str(about["name"]),
-            int(about["flops"]),
-            int(about["bytes"]),
-            about["program"] and str(about["program"]),
-        ),
+        Task(str(row["workload"]), str(row["target"]), int(row["threads"]), sizes),
+        TaskInfo(str(about["name"]), int(about["flops"]), int(about["bytes"]), program),
         Recipe(
             list(row["trace"]),
             int(row["winograd"]),

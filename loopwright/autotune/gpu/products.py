@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil, gcd, prod
 from typing import Any, NamedTuple
 
-from loopwright.autotune.analysis.loops import fuse, reorder
+from loopwright.autotune.analysis.loops import fuse, reorder, split
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.gpu.elementwise import combining_launch, partial_stage
 from loopwright.autotune.gpu.estimate import Launch
@@ -147,7 +147,7 @@ class ProductRule:
             copies.append(_packed(stage, tensor, [*used, block, depth_block, *layout]))
 
         blocks = [*batch, *(block for block, _ in tiled)]
-        splits = [_split(stage, tiled[n][1], plan.sides[n]) for n in range(2)]
+        splits = [split(stage, tiled[n][1], plan.sides[n][1:]) for n in range(2)]
         runs, workers, elements = zip(*splits, strict=True)
         step, *innermost = stage.split(step, _FRAGMENT) if self._intrinsic else (step,)
         stage.reorder(*blocks, *workers, depth_block, step, *runs, *elements, *innermost)
@@ -224,13 +224,5 @@ def _whole_tiles(stage: Stage, loop: Axis, factors: Sequence[int]) -> tuple[Axis
     """Splits off a tile of the product of `factors`, even from a loop that is shorter than that."""
     if (as_int(loop.extent) or prod(factors)) >= prod(factors):
         return stage.split(loop, prod(factors))
-    parts: list[Axis] = []
-    for factor in reversed(factors):
-        loop, inner = stage.split(loop, factor)
-        parts.insert(0, inner)
+    loop, *parts = split(stage, loop, factors)
     return loop, stage.fuse(*parts)
-
-
-def _split(stage: Stage, loop: Axis, side: Side) -> tuple[Axis, Axis, Axis]:
-    rest, element = stage.split(loop, side.length)
-    return (*stage.split(rest, side.workers), element)

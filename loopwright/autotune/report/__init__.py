@@ -1,1 +1,1 @@
-"""What a user sees of a tuning run: its progress, its result and its report."""
+"""What a user sees of a tuning run: its progress bar, its result and its HTML report."""

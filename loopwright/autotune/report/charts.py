@@ -1,9 +1,8 @@
-"""The pictures of a tuning report, as SVG. None of them holds the user's text."""
+"""Draws the charts of a tuning report as SVG. They hold no user text, so need no escaping."""
 
 from __future__ import annotations
 
 import io
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +21,7 @@ def progress(trials: Sequence[Record]) -> str:
     timed = [(n, record.seconds * 1e3) for n, record in enumerate(trials, 1) if record.seconds]
     numbers, times = zip(*timed, strict=True)
     axes.plot(numbers, times, ".", color=_FAINT, label="each trial")
-    axes.step(
-        numbers, list(itertools.accumulate(times, min)), where="post", color=_MAIN, label="best"
-    )
+    axes.step(numbers, np.minimum.accumulate(times), where="post", color=_MAIN, label="best")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     return _svg(axes, "y")
 
@@ -32,23 +29,12 @@ def progress(trials: Sequence[Record]) -> str:
 def predictions(trials: Sequence[Record]) -> str:
     axes = _axes("Predicted against measured", "measured ms", "predicted ms")
     timed = [record for record in trials if record.seconds]
-    measured = [(record.seconds or 0) * 1e3 for record in timed]
-    if timed[0].prediction.version:
-        axes.plot(
-            measured,
-            [x.prediction.estimate * 1e3 for x in timed],
-            "x",
-            color=_SECOND,
-            ms=4,
-            label="analytic",
-        )
-    learned = [
-        (t, x.prediction.predicted * 1e3)
-        for t, x in zip(measured, timed, strict=True)
-        if x.prediction.predicted != x.prediction.estimate
-    ]
-    if learned:
-        axes.plot(*zip(*learned, strict=True), ".", color=_MAIN, label="learned")
+    rows = [(x.seconds, x.prediction.estimate, x.prediction.predicted) for x in timed]
+    measured, analytic, learned = np.array(rows).T * 1e3
+    if timed[0].prediction.version:  # a template has no analytic estimate
+        axes.plot(measured, analytic, "x", color=_SECOND, ms=4, label="analytic")
+    if (is_learned := learned != analytic).any():
+        axes.plot(measured[is_learned], learned[is_learned], ".", color=_MAIN, label="learned")
     ends = [min(measured), max(measured)]
     axes.plot(ends, ends, color=_FAINT, lw=1, label="exact")
     return _svg(axes, "xy")
@@ -58,10 +44,8 @@ def roofline(about: TaskInfo, seconds: float, roof: Roof) -> str:
     axes = _axes("This machine's roofline", "operations for each byte", "GFLOPS")
     intensity = max(about.flops, 1) / max(about.bytes, 1)
     span = np.geomspace(min(intensity / 4, 0.1), max(intensity * 4, 100), 200)
-    for label, rate, style in (
-        ("memory", roof.memory_bytes, "-"),
-        ("last cache", roof.cache_bytes, "--"),
-    ):
+    limits = ("memory", roof.memory_bytes, "-"), ("last cache", roof.cache_bytes, "--")
+    for label, rate, style in limits:
         axes.plot(span, np.minimum(span * rate, roof.flops) / 1e9, style, color=_FAINT, label=label)
     axes.plot(intensity, max(about.flops, 1) / seconds / 1e9, "o", color=_MAIN, label="best")
     return _svg(axes, "xy")
@@ -75,6 +59,7 @@ def _axes(title: str, x: str, y: str) -> Any:
 
 
 def _svg(axes: Any, logarithmic: str) -> str:
+    """Returns a chart as SVG, with a log scale on the axes named in `logarithmic`, such as "xy"."""
     for name in logarithmic:
         axes.set(**{f"{name}scale": "log"})
         axis = getattr(axes, f"{name}axis")
@@ -86,7 +71,6 @@ def _svg(axes: Any, logarithmic: str) -> str:
     axes.legend(frameon=False, fontsize=9)
     text = io.StringIO()
     with rc_context({"svg.fonttype": "none"}):
-        axes.figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        omitted = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        axes.figure.savefig(text, format="svg", metadata=omitted)
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,4 +1,4 @@
-"""The tuning report: one HTML file, which loads nothing and runs nothing."""
+"""Writes the tuning report: one self-contained HTML file with no scripts."""
 
 from __future__ import annotations
 

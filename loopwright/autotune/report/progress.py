@@ -12,7 +12,7 @@ from loopwright.autotune.search.budget import OnProgress
 
 @contextmanager
 def progress_bar(is_shown: bool) -> Iterator[OnProgress]:
-    """Draws on standard error, and only when told to: a thread of its own would disturb timings."""
+    """Yields a function that redraws the bar. A refresh thread would disturb the timings."""
     if not is_shown:
         yield lambda *_: None
         return

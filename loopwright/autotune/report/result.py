@@ -1,4 +1,4 @@
-"""What tuning returns."""
+"""`TuningResult`, which `tune` returns."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class TuningResult:
     """
 
     schedule: Schedule
-    """The winner."""
+    """The fastest schedule."""
     args: list[Argument]
     """The kernel's arguments. For a template, they are those that the winning knobs gave."""
     target: Target
-    """What it was tuned for."""
+    """The target that it was tuned for."""
     threads: int | None
     """The `threads` that `tune` was given."""
     sizes: Mapping[Var, int]
@@ -39,11 +39,11 @@ class TuningResult:
     seconds: float
     """The time of one call."""
     gflops: float
-    """Billions of operations a second, counted from the definition, also if a rewrite won."""
+    """Billions of operations a second, counted from the definition even if Winograd won."""
     trials: int
     """How many candidates this run tried, the failed ones included."""
     failures: tuple[str, ...]
-    """Why each of those failed."""
+    """The error of each candidate that failed."""
     parts: tuple[TuningResult, ...] = ()
     """A result for each set of sizes, if there were several."""
     _recipe: Recipe = field(kw_only=True)
@@ -51,7 +51,7 @@ class TuningResult:
 
     @property
     def rewrite(self) -> str | None:
-        """The change of algorithm that won, if one did."""
+        """The algorithm that replaced the written one, such as "Winograd F(4, 3)", or None."""
         return self._recipe.rewrite
 
     @property
@@ -60,7 +60,7 @@ class TuningResult:
         return self._recipe.config
 
     def lower(self, name: str = DEFAULT_NAME) -> Lowered:
-        """The loops of the winner, as `lw.lower` gives them."""
+        """Returns the loops of the best schedule, as `lw.lower` does."""
         parts = self.parts or (self,)
         versions = [lower(part.schedule, part.args, name) for part in parts]
         return dispatch.nearest(versions, [part.sizes for part in parts])
@@ -70,7 +70,7 @@ class TuningResult:
         return build(self.lower(name), self.args, self.target).with_threads(self.threads)
 
     def script(self) -> str:
-        """The schedule as the source of a Python function, to read, paste and edit."""
+        """Returns the schedule as the source of a Python function, to read, paste and edit."""
         return self._recipe.script(self.schedule, Program(self.args))
 
     def report(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,8 @@
-"""Spends one budget on several jobs: trials where they gain the most, and then the finals."""
+"""Divides a budget of time or trials among jobs, and then runs each job's finals.
+
+The *finals* time the best few schedules again, side by side, so that noise does not pick the
+winner.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from loopwright.autotune.measure.executor import Executor
 from loopwright.autotune.search.job import Job
 from loopwright.errors import LoopwrightError
 
-_FIRST_TRIES = 4  # of a job that has no result, however late it is
+_FIRST_TRIES = 4  # trials that a job with no result gets, even past the deadline
 _SHORTEST_TRIAL = 0.1  # seconds
 _FINALISTS = 6
 _FINALS_SHARE = 0.13  # of the time
@@ -38,10 +42,10 @@ class Budget:
         self._end: float = self._start + self._seconds
 
     def spend(self, jobs: Sequence[Job], executor: Executor, show: OnProgress) -> list[Record]:
-        """Returns the winner of each job.
+        """Tunes the jobs, and returns the winner of each.
 
-        There is nothing to return for a job until one of its trials has worked. So its first few
-        go one at a time and have no deadline, and the budget is overrun by no more than those.
+        A job has no result until one trial works, so its first few trials run one at a time with no
+        deadline. Only those can overrun the budget.
         """
         longest_finals = _LONGEST_FINALS * len(jobs)
         reserve = min(_FINALS_SHARE * self._seconds, longest_finals)
@@ -52,24 +56,24 @@ class Budget:
         for n, job in enumerate(jobs):
             now = time.monotonic()
             winners.append(_finals(job, executor, now + (self._end - now) / (len(jobs) - n)))
-        show(1, sum(len(job.made) for job in jobs), jobs[-1].about, winners[-1].seconds)
+        show(1, sum(len(job.records) for job in jobs), jobs[-1].about, winners[-1].seconds)
         return winners
 
     def _search(
         self, jobs: Sequence[Job], executor: Executor, show: OnProgress, until: float
     ) -> bool:
-        """Returns whether it was the time that ran out."""
+        """Gives trials to the job with the most to gain. Returns whether the time ran out."""
         made = 0
         while open_jobs := [job for job in jobs if not job.is_exhausted]:
             began, left = time.monotonic(), self._trials - made
             tries = _FIRST_TRIES if left > 0 else 1
-            if needy := [x for x in open_jobs if len(x.made) < tries and x.best == math.inf]:
-                job, count, deadline = min(needy, key=lambda x: len(x.made)), 1, math.inf
+            if unsolved := [x for x in open_jobs if len(x.records) < tries and x.best == math.inf]:
+                job, count, deadline = min(unsolved, key=lambda x: len(x.records)), 1, math.inf
             elif left <= 0 or began + _SHORTEST_TRIAL > until:
                 return left > 0
             else:
-                job, deadline = max(open_jobs, key=Job.promise), (until + self._end) / 2
-                count = int(min(left, _batch(job, executor.width, until - began)))
+                job, deadline = max(open_jobs, key=Job.expected_gain), (until + self._end) / 2
+                count = int(min(left, _batch_size(job, executor.width, until - began)))
             executor.prepare(job.bundle)
             trials = job.next_trials(count)
             outcomes = executor.measure(job.bundle, trials, deadline)
@@ -83,16 +87,16 @@ class Budget:
         return False
 
 
-def _batch(job: Job, width: int, seconds: float) -> float:
-    """A job's trials so far say how long one takes, and so how many more there is time for."""
-    fitting = seconds * len(job.made) / job.spent if job.made else width // 4
+def _batch_size(job: Job, width: int, seconds: float) -> float:
+    """Returns how many trials fit in `seconds`, judging by the job's trials so far."""
+    fitting = seconds * len(job.records) / job.spent if job.records else width // 4
     return min(width, max(fitting, 2))
 
 
 def _finals(job: Job, executor: Executor, until: float) -> Record:
-    """Times the best schedules again, in turn, so that noise does not pick the winner."""
+    """Times a job's best schedules again, logs the winner, and returns it."""
     if job.best < math.inf and (left := until - time.monotonic()) > 0:
-        each = job.spent / max(len(job.made), 1) + _SHORTEST_TRIAL + 8 * job.best
+        each = job.spent / max(len(job.records), 1) + _SHORTEST_TRIAL + 8 * job.best
         finalists = job.finalists(int(min(max(left / (1.5 * each), 1), _FINALISTS)))
         recipes = [job.space.portable(x.recipe) for x in finalists]
         outcomes = executor.compare(job.bundle, recipes, until)

@@ -1,4 +1,4 @@
-"""The knobs that a template defines, and the value that each has in one run of it."""
+"""`Config`: the knobs that a template defines, and their values in one run of the template."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from loopwright.autotune.analysis.loops import split
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
@@ -19,13 +20,13 @@ _MOST_OPTIONS = 200_000  # of one knob
 
 @dataclass(frozen=True)
 class Knob:
-    """An option of `define_knob`. Its text goes in the log, and its `numbers` to the model."""
+    """An option of `define_knob`. The log stores its text, and the model sees its `numbers`."""
 
     val: Any
     position: int
 
     def __str__(self) -> str:
-        """An object that shows its address is known by its position."""
+        """Returns the value's `repr`, or its position if that has an address, which would vary."""
         return f"#{self.position}" if " at 0x" in repr(self.val) else repr(self.val)
 
     @property
@@ -42,11 +43,7 @@ class Split:
 
     def apply(self, schedule: Schedule, tensor: Tensor, axis: Axis) -> list[Axis]:
         """Splits `axis`, and returns the parts, outermost first."""
-        parts: list[Axis] = []
-        for factor in reversed(self.size[1:]):
-            axis, inner = schedule[tensor].split(axis, factor)
-            parts.insert(0, inner)
-        return [axis, *parts]
+        return split(schedule[tensor], axis, self.size[1:])
 
     def __str__(self) -> str:
         return str(self.size)
@@ -82,9 +79,10 @@ Option = Knob | Split | Reorder
 
 
 class Config:
-    """The knobs of one run of a template, which `get_config` gives.
+    """The knobs of one run of a template, as `get_config` returns them.
 
-    `cfg[name]` is the value of a knob. One that no record or search has set has its first option.
+    `cfg[name]` is the value of a knob. A knob that no record or search has set has its first
+    option.
     """
 
     def __init__(self, chosen: Mapping[str, str] | None = None) -> None:
@@ -95,7 +93,7 @@ class Config:
         self._values: dict[str, Option] = {}
 
     def define_knob(self, name: str, candidates: Sequence[Any]) -> None:
-        """`cfg[name].val` is one of `candidates`."""
+        """Defines a knob whose value, `cfg[name].val`, is one of `candidates`."""
         self._define(name, map(Knob, candidates, itertools.count()))
 
     def define_split(
@@ -109,10 +107,11 @@ class Config:
         filter: Callable[[Split], bool] = lambda _: True,
         candidate: Sequence[Sequence[int]] = (),
     ) -> list[object]:
-        """`cfg[name]` splits a loop of this length in `num_outputs` parts.
+        """Defines a knob that splits a loop, given as an axis or a length, into `num_outputs`.
 
-        Those inside divide it ("factors"), are powers of two ("power2"), are either ("verbose"), or
-        are listed ("candidate"). It returns a token for each part, to give to `define_reorder`.
+        The `policy` says what the inner extents are: divisors of the length ("factors"), powers of
+        two ("power2"), either ("verbose"), or the lists in `candidate` ("candidate"). Returns a
+        token for each part, to give to `define_reorder`.
         """
         length = as_int(axis.extent) if isinstance(axis, Axis) else axis
         length = int(length) if isinstance(length, numbers.Integral) else length
@@ -129,7 +128,7 @@ class Config:
                 f"the policy of {name} must be factors, power2, verbose or candidate."
             )
         splits = (Split([-(-length // math.prod(sizes)), *sizes]) for sizes in inner)
-        self._define(name, (split for split in splits if filter(split)))
+        self._define(name, (x for x in splits if filter(x)))
         return [object() for _ in range(num_outputs)]
 
     def define_reorder(
@@ -140,7 +139,7 @@ class Config:
         *,
         candidate: Sequence[Sequence[Any]] = (),
     ) -> None:
-        """`cfg[name]` has "all" the orders of loops, the "identity", or each "candidate"."""
+        """Defines a knob that orders loops: in "all" ways, the "identity", or each "candidate"."""
         positions = {id(axis): n for n, axis in enumerate(axes)}
         if policy == "candidate" and all(id(x) in positions for order in candidate for x in order):
             self._define(name, (Reorder([positions[id(x)] for x in order]) for order in candidate))
@@ -154,11 +153,11 @@ class Config:
             )
 
     def add_flop(self, count: float) -> None:
-        """For templates from AutoTVM. It is ignored, as the definition gives the count."""
+        """Does nothing. AutoTVM templates call it, but the count comes from the definition."""
 
     @staticmethod
     def axis(axis: Any) -> Any:
-        """For templates from AutoTVM. It returns the axis or the length as it is."""
+        """Returns the axis or the length unchanged. AutoTVM templates call it."""
         return axis
 
     reduce_axis = axis
@@ -187,6 +186,7 @@ class Config:
 
 
 def _parts(length: int, count: int, policy: str, largest: float) -> Iterator[Sequence[int]]:
+    """Yields each tuple of `count` inner extents that `policy` allows for a loop of `length`."""
     if not count:
         yield ()
         return

@@ -1,4 +1,4 @@
-"""Searches a space by what a model says of it. Nothing here builds or runs a kernel."""
+"""Evolutionary search, guided by a cost model. Nothing here builds or runs a kernel."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _POPULATION = 64
 _GENERATIONS = 4
 
 Predict = Callable[[Sequence[Candidate]], Sequence[float]]
-"""Gives the seconds that each candidate is expected to take."""
+"""Returns the seconds that each candidate is expected to take."""
 
 
 def evolve(
@@ -22,28 +22,27 @@ def evolve(
     measured: Container[Hashable],
     rng: random.Random,
 ) -> list[tuple[float, Candidate]]:
-    """Breeds from `parents`. Returns those not yet `measured` with their scores, best first."""
+    """Breeds from `parents`. Returns the unmeasured candidates with their scores, best first."""
     scored: dict[Hashable, tuple[float, Candidate]] = {}
     population = list(parents)
     for _ in range(_GENERATIONS):
         children = {_mutate(space, _cross(population, rng), rng): None for _ in range(_POPULATION)}
         found = {x.identity: x for x in map(space.candidate, children)}
         fresh = [x for identity, x in found.items() if identity not in scored]
-        scored.update(
-            (x.identity, (score, x)) for x, score in zip(fresh, predict(fresh), strict=True)
-        )
+        for candidate, score in zip(fresh, predict(fresh), strict=True):
+            scored[candidate.identity] = score, candidate
         ranked = sorted(scored.values(), key=lambda pair: pair[0])
         population = [*parents, *(candidate for _, candidate in ranked[: _POPULATION // 6])]
     return [pair for pair in ranked if pair[1].identity not in measured]
 
 
 def random_choice(space: Space, like: Choice, rng: random.Random) -> Choice:
-    """A choice at random, from the same part of the space as `like`."""
+    """Returns a random choice in the same sketch as `like`."""
     return (like[0], *(tuple(map(rng.randrange, sizes)) for sizes in space.knobs(like)[1:]))
 
 
-def fits(space: Space, choice: Choice) -> bool:
-    """Whether a choice from a record is one of this space."""
+def is_valid(space: Space, choice: Choice) -> bool:
+    """Whether a choice from a record is a point of this space."""
     try:
         groups = zip(choice, space.knobs(choice), strict=True)
         return all(0 <= n < size for a, b in groups for n, size in zip(a, b, strict=True))
@@ -60,7 +59,7 @@ def _cross(population: Sequence[Candidate], rng: random.Random) -> Choice:
 
 
 def _mutate(space: Space, choice: Choice, rng: random.Random) -> Choice:
-    """Turns one knob or a few, mostly by a single notch."""
+    """Changes one knob or a few, usually to a neighbouring value."""
     groups, sizes = [list(options) for options in choice], space.knobs(choice)
     knobs = [(g, k) for g in range(1, len(sizes)) for k, size in enumerate(sizes[g]) if size > 1]
     while knobs:

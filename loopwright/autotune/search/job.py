@@ -1,4 +1,4 @@
-"""The search of one task: what to measure next, and what has come of the trials so far."""
+"""The search for one task: what to measure next, and the results so far."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, Prediction, Record, TaskInfo, ranked
 from loopwright.autotune.measure.executor import Trial
 from loopwright.autotune.measure.task_bundle import TaskBundle
-from loopwright.autotune.search.evolution import evolve, fits, random_choice
+from loopwright.autotune.search.evolution import evolve, is_valid, random_choice
 from loopwright.autotune.search.space import Space, flops, instantiated, task_of, traffic
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 
 Search = Literal["learned", "analytic", "random"]
 
-_FIRST_PICKS = 6  # of the analytic model's, before the learned one has its say
+_FIRST_PICKS = 6  # trials of the analytic model's picks, before the learned model is used
 _ROUND = 8  # trials between two fits of the model, at least
 _PARENTS = 6
 _MOST_BORROWED = 1000  # records of other workloads that the model learns from
 _RECENT = 16  # trials over which progress is judged
-_DRAWS = 200  # at random, before a space counts as exhausted
+_DRAWS = 200  # random draws in a row that find nothing new, before a space counts as exhausted
 
 
 class Job:
-    """`history` is all that the log holds. It grows as this job and its siblings measure."""
+    """Searches one space. `history` mirrors the log, and all the jobs of a run append to it."""
 
     def __init__(
         self,
@@ -45,14 +45,14 @@ class Job:
         search: Search,
         exact: bool,
     ) -> None:
-        """A `weight` of None makes every relative gain worth the same."""
+        """`weight` is how often the task is called. With None, only relative gains count."""
         self.space, self.task, self._round = space, task_of(space), _ROUND
         self._weight, self._log, self._history = weight, log, history
         self._rng, self._search, self.exact = random.Random(seed), search, exact
         names = ", ".join(tensor.name for tensor in space.program.outputs)
         sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
         self.about = TaskInfo(names + sizes, flops(space), traffic(space))
-        self.made: list[Record] = []
+        self.records: list[Record] = []  # the trials of this run
         self.failures: list[str] = []
         self.spent = 0.0  # seconds
         self.is_exhausted = False
@@ -75,12 +75,12 @@ class Job:
         return trials
 
     def record(self, trial: Trial, seconds: float | None, error: str | None) -> None:
-        is_first = not self.made and trial.recipe.config is None
+        """Logs a trial's outcome. A run's first record also stores the program, for reports."""
+        is_first = not self.records and trial.recipe.config is None
         about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
-        self.made.append(
-            Record(self.task, about, trial.recipe.logged, seconds, error, False, trial.prediction)
-        )
-        self.keep(self.made[-1])
+        recipe, prediction = trial.recipe.logged, trial.prediction
+        self.records.append(Record(self.task, about, recipe, seconds, error, False, prediction))
+        self.keep(self.records[-1])
 
     def keep(self, record: Record) -> None:
         self._log.append(record)
@@ -88,20 +88,22 @@ class Job:
         self.bundle.best = self.best
         self.failures += [record.error] if record.error else []
 
-    def promise(self) -> float:
-        """The weighted seconds of a call that one more second of tuning is likely to save.
+    def expected_gain(self) -> float:
+        """Returns the weighted time per call that one more second of tuning is likely to save.
 
-        That is the rate of the latest trials, and a hope that fades as trials go by.
+        It is the rate of gain in the latest trials, plus an exploration bonus that fades.
         """
-        if not self.made or (best := self.best) == math.inf:
-            return math.inf if len(self.made) < _ROUND else 0
-        earlier = [x.seconds for x in self.made[: max(len(self.made) - _RECENT, 1)] if x.seconds]
-        gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / len(self.made) ** 1.5
+        if not self.records or (best := self.best) == math.inf:
+            return math.inf if len(self.records) < _ROUND else 0
+        earlier = [
+            x.seconds for x in self.records[: max(len(self.records) - _RECENT, 1)] if x.seconds
+        ]
+        gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / len(self.records) ** 1.5
         worth = 1 if self._weight is None else self._weight * best
-        return float(worth * gain * len(self.made) / self.spent)
+        return float(worth * gain * len(self.records) / self.spent)
 
     def finalists(self, count: int) -> list[Record]:
-        """The reigning winner, and the fastest of the rest."""
+        """Returns the records to time again: the last winner, and the fastest of the others."""
         ranking = self.ranked()
         champion = [record for record in ranking if record.is_winner][:1]
         fastest = sorted(ranking, key=lambda record: record.seconds or 0)
@@ -114,7 +116,7 @@ class Job:
         return LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
 
     def _proposals(self) -> Iterator[Trial]:
-        """The candidates whose schedules have not been tried, in this run or in the log."""
+        """Yields the trials whose schedules have not been tried, in this run or in the log."""
         for predicted, candidate in self._candidates():
             self._seen.add(candidate.identity)
             version, (choice, _, estimate, features) = self.space.features_version, candidate
@@ -125,18 +127,18 @@ class Job:
                 yield Trial(recipe, prediction)
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
-        """Each with its predicted time: the picks, then what breeding finds, then any at all."""
+        """Yields candidates and their predicted times: picks, then evolved and random ones."""
         space, rng = self.space, self._rng
         picks = space.picks(rng)
         if self._search != "random":
             yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
         while self._search != "random":
-            own, others = self._lessons(len(picks[0].features))
-            lessons = (own, others) if self._search == "learned" else ((), ())
-            model = CostModel(*lessons, rng.randrange(2**31))
+            own, others = self._training_records(len(picks[0].features))
+            training = (own, others) if self._search == "learned" else ((), ())
+            model = CostModel(*training, rng.randrange(2**31))
             fastest = sorted(own, key=lambda record: record.seconds or 0)
             choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
-            best = islice((choice for choice in choices if fits(space, choice)), _PARENTS)
+            best = islice((choice for choice in choices if is_valid(space, choice)), _PARENTS)
             parents = [*map(space.candidate, best), rng.choice(picks)]
             if not (ranking := evolve(space, parents, model, self._seen, rng)):
                 break
@@ -152,8 +154,8 @@ class Job:
             if not misses:
                 yield candidate.estimate, candidate
 
-    def _lessons(self, width: int) -> tuple[Sequence[Record], Sequence[Record]]:
-        """The records that the model can learn from: those of this task, and of others."""
+    def _training_records(self, width: int) -> tuple[Sequence[Record], Sequence[Record]]:
+        """Returns this task's and other tasks' records that have `width` compatible features."""
         version = self.space.features_version
         usable = [
             record

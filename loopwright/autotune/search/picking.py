@@ -1,4 +1,4 @@
-"""Picks a schedule without measuring anything."""
+"""`lw.compile`: takes a schedule from the log or from the analytic model, and measures nothing."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from loopwright.schedule.lowering import dispatch
 from loopwright.target import Target
 from loopwright.target.target import are_alike
 
-_MOST_BUILT = 4  # picks for a GPU, in search of one that does not spill
+_MOST_BUILT = 4  # how many picks to build on a GPU, in search of one that does not spill
 
 
 def compile(
@@ -59,7 +59,7 @@ def compile(
 
 
 class Picker:
-    """Picks the schedules for one module: of each function, for each variant of its target."""
+    """Picks the schedules of one module: one for each function and each variant of the target."""
 
     def __init__(
         self,
@@ -70,28 +70,30 @@ class Picker:
         strict: bool,
         records: Sequence[Record] | None = None,
     ) -> None:
-        """`records` are used in place of those in the log."""
+        """If `records` are given, they are used in place of those in the log."""
         self._target, self._log = target, log
         self._records = log.read() if records is None else records
         self._threads, self._exact, self._strict = threads, exact, strict
         self._machines = [Machine.of(variant, threads) for variant in target.variants]
-        self.origins: dict[str, list[str]] = {}  # of each function, for each variant
+        self.origins: dict[str, list[str]] = {}  # "record" or "model", by function and variant
 
     def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
+        """Returns what to build for a program, for each variant of the target."""
         program = Program(args)
         spaces = [RuleSpace(program, machine) for machine in self._machines]
         recorded = [self._recorded(space, name) for space in spaces]
-        self._note(name, program.key, recorded)
+        self._note_origins(name, program.key, recorded)
         pairs = zip(recorded, spaces, strict=True)
         return [request or _estimated(space, name) for request, space in pairs]
 
     def template_requests(self, task: TemplateTask, name: str) -> list[BuildRequest]:
         configs = [task.recorded(self._records, machine) for machine in self._machines]
-        self._note(name, task.key, configs)
+        self._note_origins(name, task.key, configs)
         pairs = zip(configs, self._machines, strict=True)
         return [BuildRequest.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
 
-    def _note(self, name: str, workload: str, recorded: Sequence[object]) -> None:
+    def _note_origins(self, name: str, workload: str, recorded: Sequence[object]) -> None:
+        """Notes where the schedules came from. With `strict`, raises if none is from the log."""
         self.origins[name] = ["model" if x is None else "record" for x in recorded]
         if self._strict and "record" not in self.origins[name]:
             machine = self._machines[-1]
@@ -107,12 +109,12 @@ class Picker:
     def build(self, functions: Sequence[Sequence[BuildRequest]]) -> CompiledModule:
         module = build_all(list(zip(*functions, strict=True)), self._target)
         here = self._target.variants.index(self._target.best_here)
-        module.origin = (
-            "record" if all(x[here] == "record" for x in self.origins.values()) else "model"
-        )
+        is_tuned = all(x[here] == "record" for x in self.origins.values())
+        module.origin = "record" if is_tuned else "model"
         return module.with_threads(self._threads)
 
     def _recorded(self, space: RuleSpace, name: str) -> BuildRequest | None:
+        """Returns the best recorded schedule, or a dispatch among those tuned at several sizes."""
         task, program, found = self._nearest_task(space), space.program, []
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
@@ -127,9 +129,10 @@ class Picker:
         return BuildRequest.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
 
     def _nearest_task(self, space: RuleSpace) -> Task:
-        """Code for another machine has no thread count here, and a variant stands for many CPUs.
+        """Returns the logged task whose records to use, which may be for a similar machine.
 
-        Each then takes what the latest record has, among those that are right in all else.
+        When cross-compiling, any thread count will do. A variant of a multi-CPU target takes any
+        CPU that is alike. An exact match comes first, and then the latest record.
         """
         task, target = task_of(space), space.machine.target
         is_here = target.cpu == Target("llvm").cpu
@@ -141,13 +144,12 @@ class Picker:
             is_ours = other.workload == task.workload and (other.target == task.target or is_alike)
             return is_ours and (any_threads or other.threads == task.threads)
 
-        near = (x.task for x in reversed(self._records) if x.seconds and is_near(x.task))
-        return max(
-            near, key=lambda x: (x.target == task.target, x.threads == task.threads), default=task
-        )
+        near = [x.task for x in reversed(self._records) if x.seconds and is_near(x.task)] or [task]
+        return max(near, key=lambda x: (x.target == task.target, x.threads == task.threads))
 
 
 def _estimated(space: RuleSpace, name: str) -> BuildRequest:
+    """Returns the analytic model's pick, which is cached on disk."""
     key = "pick", space.key, space.machine.target.identity, space.machine.threads
     schedule, args = space.instantiate(
         disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
@@ -156,7 +158,7 @@ def _estimated(space: RuleSpace, name: str) -> BuildRequest:
 
 
 def _best_pick(space: RuleSpace, name: str) -> Candidate:
-    """On a GPU, the first whose kernels keep their registers, or else the one that spills least."""
+    """Returns the first pick. On a GPU, it is the first that spills no registers, or the fewest."""
     picks, target = space.picks(random.Random(0))[:_MOST_BUILT], space.machine.target
     spills: list[int] = []
     while target.gpu and len(spills) < len(picks) and all(spills):

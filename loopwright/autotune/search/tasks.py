@@ -1,4 +1,4 @@
-"""From a task as the user gives it, with its sizes and inputs, to the spaces to search."""
+"""Checks a user's task, sizes and inputs, and turns them into the spaces to search."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ def spaces_of(
     exact: bool,
     is_shared: bool,
 ) -> list[tuple[Space, Given]]:
-    """A space for each set of sizes, with its inputs. If `is_shared`, some are for other tasks."""
+    """Returns a space and its inputs for each set of sizes.
+
+    If `is_shared`, `inputs` may also have entries for other tasks, which are ignored.
+    """
     if isinstance(task, Template):
         raise LoopwrightError(f"give the template its arguments, as in {task.name}.task(...).")
     template = TemplateSpace(task, machine) if isinstance(task, TemplateTask) else None
     program = template.program if template else Program(task)  # type: ignore[arg-type]
     if program.outputs and not template:
-        lower(create_schedule(program.outputs), program.args)  # one error, and not many trials
+        lower(create_schedule(program.outputs), program.args)  # fail now, not in every trial
     own = {*program.args, *program.sizes}
     if isinstance(inputs, Mapping):  # a template's tensors can only be named
         named = {x.name: x for x in (*program.sizes, *program.args)}
@@ -46,25 +49,21 @@ def spaces_of(
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
     points = _points(program, sizes, given)
-    if not template:
-        return [
-            (RuleSpace(program, machine, x, exact), dict([*given.items(), *x.items()]))
-            for x in points
-        ]
-    if len(points) > 1:
-        raise LoopwrightError("a template is tuned at one size. Make a task for each.")
-    template.sizes = points[0]
-    return [(template, dict([*given.items(), *points[0].items()]))]
+    if template:
+        if len(points) > 1:
+            raise LoopwrightError("a template is tuned at one size. Make a task for each.")
+        template.sizes = points[0]
+    spaces = (template or RuleSpace(program, machine, x, exact) for x in points)
+    return [(x, dict([*given.items(), *x.sizes.items()])) for x in spaces]
 
 
 def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict[Var, int]]:
-    """The sizes to tune at. A size may be named by its variable or by its name."""
+    """Returns the sets of sizes to tune at. A size may be keyed by its variable or by its name."""
     if isinstance(sizes, Mapping):
         lines = (np.atleast_1d(np.asarray(line, object)) for line in sizes.values())
         sizes = [dict(zip(sizes, values, strict=True)) for values in itertools.product(*lines)]
-    if not isinstance(sizes, list | tuple | None) or not all(
-        isinstance(x, Mapping) for x in sizes or ()
-    ):
+    is_list = isinstance(sizes, list | tuple | None)
+    if not is_list or not all(isinstance(x, Mapping) for x in sizes or ()):
         raise LoopwrightError(
             f"sizes must be a list such as [{{n: 64}}, {{n: 4096}}], got {sizes!r}."
         )
@@ -72,9 +71,8 @@ def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict
     for listed in sizes or [{}]:
         point = {}
         for var in program.sizes:
-            size = listed.get(
-                var, listed.get(var.name, given[var].item() if var in given else None)
-            )
+            default = given[var].item() if var in given else None
+            size = listed.get(var, listed.get(var.name, default))
             if size is None:
                 raise LoopwrightError(
                     f"cannot time a program without a size for {var.name}.\n"
@@ -89,6 +87,7 @@ def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict
 
 
 def require_used(programs: Sequence[Program], inputs: Given | None, sizes: SizeList | None) -> None:
+    """Raises if `inputs` or `sizes` has a key that belongs to none of the programs."""
     known = {key for x in programs for arg in (*x.args, *x.sizes) for key in (arg, arg.name)}
     for keys in (inputs or {}, *([sizes] if isinstance(sizes, Mapping) else sizes or ())):
         if strays := [key for key in keys if key not in known]:

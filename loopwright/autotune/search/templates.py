@@ -1,4 +1,4 @@
-"""Templates: spaces that users write themselves, as a function from knobs to a schedule."""
+"""Templates: search spaces that users write themselves, as functions from knobs to a schedule."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Candidate, Choice
+from loopwright.autotune.analysis.sketch import Candidate, Choice, chosen
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, LogPath, Record, by_task, ranked
+from loopwright.autotune.formatting import error_text
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.evolution import random_choice
 from loopwright.errors import LoopwrightError
@@ -27,17 +28,17 @@ from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule
 from loopwright.target import Target
 
-_ATTEMPTS = 50  # at a configuration in which the template runs
+_ATTEMPTS = 50  # to find a configuration in which the template does not raise
 _RANDOM_STARTS = 7
-_LONGEST_SWITCH = 8  # options of a knob that may decide which other knobs there are
+_LONGEST_SWITCH = 8  # a knob with up to this many options may decide which other knobs exist
 
-Made = tuple[Schedule, Sequence[Argument]]
+ScheduleAndArgs = tuple[Schedule, Sequence[Argument]]
 
 _config: ContextVar[Config | None] = ContextVar("config", default=None)
 _history: ContextVar[Sequence[Record]] = ContextVar("history", default=())
 
 
-def template(name: str) -> Callable[[Callable[..., Made]], Template]:
+def template(name: str) -> Callable[[Callable[..., ScheduleAndArgs]], Template]:
     """Decorates a function that returns `(schedule, tensors)`, and has knobs from `get_config`.
 
     Its records are keyed by `name` and by the `repr` of its arguments.
@@ -48,13 +49,13 @@ def template(name: str) -> Callable[[Callable[..., Made]], Template]:
 
 
 def get_config() -> Config:
-    """Inside a template, the knobs of this run. Elsewhere, every knob has its default."""
+    """Returns the knobs of the running template. Outside one, every knob has its default."""
     return _config.get() or Config()
 
 
 @contextmanager
 def apply_history_best(log: LogPath) -> Iterator[None]:
-    """Inside it, a template that is called takes its knobs from its best record in `log`."""
+    """Makes templates called in this block take their knobs from their best record in `log`."""
     token = _history.set([*_history.get(), *Log(log).read()])
     try:
         yield
@@ -69,18 +70,18 @@ class Template:
     option, or inside `apply_history_best` that of the best record.
     """
 
-    def __init__(self, name: str, function: Callable[..., Made]) -> None:
+    def __init__(self, name: str, function: Callable[..., ScheduleAndArgs]) -> None:
         functools.update_wrapper(self, function)
         self.name, self.function = name, function
 
     def task(self, *args: Any, **kwargs: Any) -> TemplateTask:
-        """What `autotune.tune` takes, to search the knobs for these arguments."""
+        """Returns the task that `autotune.tune` takes to search the knobs for these arguments."""
         return TemplateTask(self, args, kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Made:
+    def __call__(self, *args: Any, **kwargs: Any) -> ScheduleAndArgs:
         task = self.task(*args, **kwargs)
-        chosen = task.recorded(_history.get(), Machine.of(None)) if _history.get() else None
-        return task.run(Config(chosen))
+        values = task.recorded(_history.get(), Machine.of(None)) if _history.get() else None
+        return task.run(Config(values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ class TemplateTask:
 
     @property
     def key(self) -> str:
-        """The same however the arguments are passed, and in every process."""
+        """The task's key in the log. It is the same however the arguments are passed."""
         try:
             bound = inspect.signature(self.template.function).bind(*self.args, **self.kwargs)
         except TypeError as error:
@@ -104,7 +105,7 @@ class TemplateTask:
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def recorded(self, records: Sequence[Record], machine: Machine) -> Mapping[str, str] | None:
-        """The best knobs. The thread count is not known until a call, so any other will do too."""
+        """Returns the best recorded knobs, for the machine's thread count or else for another."""
         wanted = self.key, machine.target.key
         own = by_task([x for x in records if (x.task.workload, x.task.target) == wanted])
         for key in sorted(own, key=lambda x: x.threads == machine.threads)[::-1]:
@@ -112,17 +113,16 @@ class TemplateTask:
                 return best[0].recipe.config
         return None
 
-    def run(self, config: Config, target: Target | None = None) -> Made:
-        """The function sees `target` as `Target.current()`, when it is tuned and when exported."""
+    def run(self, config: Config, target: Target | None = None) -> ScheduleAndArgs:
+        """Calls the function, with `config` as its knobs and `target` as `Target.current()`."""
         token = _config.set(config)
         try:
             with target or nullcontext():
                 made = self.template.function(*self.args, **self.kwargs)
         finally:
             _config.reset(token)
-        if not (
-            isinstance(made, list | tuple) and len(made) == 2 and isinstance(made[0], Schedule)
-        ):
+        is_pair = isinstance(made, list | tuple) and len(made) == 2
+        if not (is_pair and isinstance(made[0], Schedule)):
             raise LoopwrightError(
                 f"the template {self.template.name} must return (schedule, tensors), got {made!r}."
             )
@@ -130,7 +130,7 @@ class TemplateTask:
 
 
 class TemplateSpace:
-    """The first configuration that runs gives the knobs, and the program to agree with."""
+    """The `Space` of a template. Its first successful run gives the program to check against."""
 
     features_version = 0
 
@@ -157,15 +157,12 @@ class TemplateSpace:
         """Finds the knobs that are defined only when another has a certain value."""
         pending = [(name, start) for name in self._options]
         for name, values in pending:
-            for option in (
-                self._options[name] if len(self._options[name]) <= _LONGEST_SWITCH else ()
-            ):
+            is_switch = len(self._options[name]) <= _LONGEST_SWITCH
+            for option in self._options[name] if is_switch else ():
                 config = Config({**values, name: str(option)})
                 with suppress(Exception):  # that is reported when the search comes to it
                     self._run(config)
-                new = {
-                    x: options for x, options in config.options.items() if x not in self._options
-                }
+                new = {x: own for x, own in config.options.items() if x not in self._options}
                 self._options |= new
                 pending += ((x, config.values) for x in new)
 
@@ -178,7 +175,7 @@ class TemplateSpace:
         return [[], [len(options) for options in self._options.values()]]
 
     def candidate(self, choice: Choice) -> Candidate:
-        values = [options[n] for options, n in zip(self._options.values(), choice[1], strict=True)]
+        values = chosen(self._options, choice[1]).values()
         features = [0.0, *choice[1]]
         for value, width in zip(values, self._widths, strict=True):
             features += [*value.numbers, *[0] * (width - len(value.numbers))]
@@ -186,14 +183,12 @@ class TemplateSpace:
 
     @functools.cached_property
     def _widths(self) -> list[int]:
-        """The model needs rows of one length, and listed splits may differ in their parts."""
+        """The number of features of each knob. Options that have fewer are padded with zeros."""
         return [max(len(x.numbers) for x in options) for options in self._options.values()]
 
     def recipe(self, candidate: Candidate) -> Recipe:
-        pairs = zip(self._options.items(), candidate.choice[1], strict=True)
-        return self.portable(
-            Recipe([], config={name: str(options[n]) for (name, options), n in pairs})
-        )
+        values = chosen(self._options, candidate.choice[1]).items()
+        return self.portable(Recipe([], config={name: str(value) for name, value in values}))
 
     def portable(self, recipe: Recipe) -> Recipe:
         config = Config(recipe.config)
@@ -207,15 +202,14 @@ class TemplateSpace:
             return Recipe([], 0, config.values, error=str(error))
         return Recipe(schedule.trace.steps, 0, config.values, Program(args).key, program)
 
-    def instantiate(self, recipe: Recipe) -> Made:
+    def instantiate(self, recipe: Recipe) -> ScheduleAndArgs:
         schedule, args = self._run(Config(recipe.config))
         if Program(args).key != recipe.fingerprint:
             raise LoopwrightError("the template has changed since, and gives another program.")
         return schedule, args
 
-    def _run(self, config: Config) -> Made:
+    def _run(self, config: Config) -> ScheduleAndArgs:
         try:
             return self._task.run(config, self.machine.target)
         except Exception as error:
-            reason = str(error) if isinstance(error, LoopwrightError) else repr(error)
-            raise LoopwrightError(f"the template raised: {reason}") from error
+            raise LoopwrightError(f"the template raised: {error_text(error)}") from error

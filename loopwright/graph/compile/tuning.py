@@ -16,9 +16,10 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
+from loopwright.autotune import tune_all
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Record, by_task, ranked
-from loopwright.autotune.search import space, tune_all
+from loopwright.autotune.search import space
 from loopwright.autotune.search.budget import Budget
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, compile_plan
