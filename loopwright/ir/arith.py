@@ -23,6 +23,7 @@ from loopwright.ir.expr import (
     Cast,
     Const,
     Expr,
+    Load,
     Op,
     Operand,
     binary,
@@ -45,11 +46,13 @@ __all__ = [
     "conjuncts",
     "const",
     "convert",
+    "in_bounds",
     "in_range",
     "is_operand",
     "limit",
     "maximum",
     "minimum",
+    "or_zero",
     "power",
     "product",
     "rounded",
@@ -106,6 +109,11 @@ def rounded(value: Expr) -> Expr:
     return Apply(Op.ROUNDED, (value,)) if is_product else value
 
 
+def or_zero(condition: Expr, value: Expr) -> Expr:
+    """Returns `value` where the condition holds. Elsewhere it is zero, and reads nothing."""
+    return select(condition, value, const(0, value.type))
+
+
 def minimum(a: Operand, b: Operand) -> Expr:
     return binary(Op.MIN, a, b)
 
@@ -132,6 +140,11 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 def in_range(indices: Iterable[Expr], extents: Iterable[Expr]) -> Expr:
     """The condition that each index is in [0, extent)."""
     return all_of((i >= 0) & (i < n) for i, n in zip(indices, extents, strict=True))
+
+
+def in_bounds(load: Load) -> Expr:
+    """Returns the condition that `load` reads an element that exists."""
+    return in_range(load.indices, load.source.extents)
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:

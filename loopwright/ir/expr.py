@@ -491,6 +491,17 @@ class Reduce(Expr):
         bound = (*self.axes, *self.combiner.left, *self.combiner.right)
         _set(self, "variables", free.difference(bound))
 
+    @staticmethod
+    def over(combiner: Combiner, axes: Sequence[Axis], values: Sequence[Expr]) -> Reduce:
+        """Returns element 0 of the reduction over the axes' own ranges."""
+        begins, extents = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
+        return Reduce(combiner, tuple(axes), begins, extents, tuple(values), 0)
+
+    @property
+    def results(self) -> tuple[Reduce, ...]:
+        """Every element of the same reduction."""
+        return tuple(map(self.result, range(len(self.values))))
+
     @property
     def ranges(self) -> list[AxisRange]:
         return list(map(AxisRange, self.axes, self.begins, self.extents))
@@ -614,7 +625,7 @@ ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
 _ORDERINGS = COMPARISONS | {Op.MIN, Op.MAX}
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _NOT_ON_BOOLS = frozenset({Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.POPCOUNT})
-_MOST_FACTORS = 64
+_MAX_FACTORS = 64
 
 
 def is_operand(value: object) -> bool:
@@ -686,7 +697,7 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     """`op` on two operands, in their common type. Only indices and conditions are folded."""
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)
-    if op in _ORDERINGS and (exact := _across_ranges(op, left, right)) is not None:
+    if op in _ORDERINGS and (exact := _compare_by_value(op, left, right)) is not None:
         return exact
     a, b = unify(left, right)
     if a.type is BOOL:
@@ -706,7 +717,7 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
     return Apply(op, (a, b))
 
 
-def _across_ranges(op: Op, left: Operand, right: Operand) -> Expr | None:
+def _compare_by_value(op: Op, left: Operand, right: Operand) -> Expr | None:
     """A comparison, minimum or maximum of integers that their common type may not both hold.
 
     For example -1 is less than every uint8, although as a uint8 it is 255. None for other operands.
@@ -768,7 +779,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
     a, b = unify(base, exponent)
     if a.type.is_float:
         return a * a if isinstance(b, Const) and b.value == 2 else Apply(Op.POWER, (a, b))
-    if (count := as_int(b)) is not None and 0 <= count <= _MOST_FACTORS:
+    if (count := as_int(b)) is not None and 0 <= count <= _MAX_FACTORS:
         one: Expr = const(1, a.type)
         return reduce(operator.mul, [a] * count, one)
     a, b = (cast(x, INT32 if x.type is BOOL else x.type.stored) for x in (a, b))

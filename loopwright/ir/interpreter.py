@@ -58,7 +58,7 @@ class _Memory:
 
 
 @dataclass
-class _Team:
+class _ConcurrentLoop:
     """The iterations of a loop that may run at once, and the first to touch or write each place."""
 
     loop: For
@@ -81,8 +81,8 @@ class _Interpreter:
                 given = None if key in function.outputs else value.reshape(-1)
                 self._memory[key] = _Memory(value.shape, {}, given)
         self._loops: list[Var] = []
-        self._teams: list[_Team] = []
-        self._plans: dict[Expr, list[tuple[Expr, Meaning | None]]] = {}
+        self._concurrent: list[_ConcurrentLoop] = []
+        self._orders: dict[Expr, list[tuple[Expr, Meaning | None]]] = {}
         self._stmt = function.body
         self._is_combining = False
 
@@ -109,7 +109,7 @@ class _Interpreter:
                     for lane in _lanes(value, active)
                 ]
                 for point, element in stores:
-                    memory, offset = self._touch(target, point, is_write=True)
+                    memory, offset = self._access(target, point, is_write=True)
                     memory.data[offset] = element
             case For():
                 self._loop(stmt, active)
@@ -132,22 +132,22 @@ class _Interpreter:
                     self._do(child, active)
 
     def _loop(self, loop: For, active: Sequence[int] | None) -> None:
-        team, count = _Team(loop), int(self._evaluate(loop.extent))
-        teams, loops = self._teams, self._loops
+        tracked, count = _ConcurrentLoop(loop), int(self._evaluate(loop.extent))
+        around, loops = self._concurrent, self._loops
         self._loops = [*loops, loop.var]
         if loop.kind not in (LoopKind.SERIAL, LoopKind.UNROLLED) and not self._is_combining:
-            self._teams = [*teams, team]
+            self._concurrent = [*around, tracked]
         for n in range(count):
             self._steps -= 1
             if self._steps < 0:
                 raise TooLongError(f"{self._function.name} runs too long to interpret.")
-            self._scalars[loop.var], team.now = np.int64(n), n
+            self._scalars[loop.var], tracked.now = np.int64(n), n
             self._do(loop.body, active)
-        self._teams, self._loops = teams, loops
+        self._concurrent, self._loops = around, loops
 
     def _evaluate(self, root: Expr, lane: int = 0) -> Any:
         values = self._scalars.copy()
-        pending = [iter(self._plan(root))]
+        pending = [iter(self._order(root))]
         while pending:
             for node, function in pending[-1]:
                 if node in values:
@@ -157,7 +157,7 @@ class _Interpreter:
                 elif isinstance(node, Select):
                     arm = node.then if values[node.condition] else node.otherwise
                     if arm not in values:
-                        pending.append(iter([*self._plan(arm), (node, None)]))
+                        pending.append(iter([*self._order(arm), (node, None)]))
                         break
                     values[node] = values[arm]
                 elif isinstance(node, Shuffle):
@@ -169,17 +169,17 @@ class _Interpreter:
                 pending.pop()
         return values[root]
 
-    def _plan(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
+    def _order(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
         """The nodes to evaluate in turn, without the operands that only some lanes need."""
-        if root not in self._plans:
+        if root not in self._orders:
             order = postorder((root,), lambda x: x.operands[: _EAGER_OPERANDS.get(type(x))])
-            self._plans[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]
-        return self._plans[root]
+            self._orders[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]
+        return self._orders[root]
 
     def _special(self, node: Expr, operands: list[Any], lane: int) -> Any:
         match node:
             case Load(source):
-                memory, offset = self._touch(source, operands, is_write=False)
+                memory, offset = self._access(source, operands, is_write=False)
                 return memory.data[offset] if memory.given is None else memory.given[offset]
             case Ramp(_, stride):
                 return operands[0] + np.int64(lane * stride).astype(node.type.numpy)
@@ -187,7 +187,7 @@ class _Interpreter:
                 self._fail(f"an index is out of range: {operands[0]} is not in [0, {operands[1]})")
         return operands[0]
 
-    def _touch(self, source: Source, point: list[Any], is_write: bool) -> tuple[_Memory, int]:
+    def _access(self, source: Source, point: list[Any], is_write: bool) -> tuple[_Memory, int]:
         memory, offset, indices = self._memory[source], 0, list(map(int, point))
         verb = "writes" if is_write else "reads"
         limits = memory.shape if len(indices) == len(memory.shape) else (math.prod(memory.shape),)
@@ -199,17 +199,17 @@ class _Interpreter:
             if not is_write and offset not in memory.data:
                 self._fail(f"it reads {source.name}{indices}, which nothing has written")
             place = (memory, offset)
-            for team in self._teams:
-                rival = (team.touched if is_write else team.written).get(place, team.now)
-                if rival != team.now:
+            for tracked in self._concurrent:
+                rival = (tracked.touched if is_write else tracked.written).get(place, tracked.now)
+                if rival != tracked.now:
                     self._fail(
                         f"a race: it {verb} {source.name}{indices}, which iteration {rival} of the "
-                        f"{team.loop.kind.value} loop {team.loop.var.name} also "
+                        f"{tracked.loop.kind.value} loop {tracked.loop.var.name} also "
                         f"{'uses' if is_write else 'writes'}"
                     )
-                team.touched.setdefault(place, team.now)
+                tracked.touched.setdefault(place, tracked.now)
                 if is_write:
-                    team.written.setdefault(place, team.now)
+                    tracked.written.setdefault(place, tracked.now)
         return memory, offset
 
     def _fail(self, fault: str) -> NoReturn:

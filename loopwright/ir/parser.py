@@ -141,13 +141,8 @@ class _Parser:
     def _buffer(self, name: str, shape: ast.AST, verb: str = "allocate") -> Buffer:
         if not isinstance(shape, ast.Subscript):
             _refuse(shape, "expected a type and a shape, such as float32[4, n]")
-        fields = (
-            _name(name),
-            _type(shape.value),
-            self._indices(shape),
-            verb == "registers",
-            _MEMORIES[verb],
-        )
+        dtype, extents = _type(shape.value), self._indices(shape)
+        fields = (_name(name), dtype, extents, verb == "registers", _MEMORIES[verb])
         self._scope[name] = buffer = self._buffers.setdefault(fields, Buffer(*fields))
         return buffer
 

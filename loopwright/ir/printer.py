@@ -16,8 +16,8 @@ from typing import NamedTuple, Protocol
 
 from loopwright.ir.dag import postorder
 
-_WORTH_A_NAME = 24  # nodes in a repeated subexpression; naming it keeps a DAG's text linear
-_DEEPEST = 50  # a subexpression that deep is named too, as Python's parser has its limits
+_MIN_NAMED_SIZE = 24  # nodes in a repeated subexpression; naming it keeps a DAG's text linear
+_MAX_DEPTH = 50  # a subexpression that deep is named too, as Python's parser has its limits
 
 
 class Precedence(IntEnum):
@@ -99,8 +99,8 @@ class Printer:
         for node in ordered:
             sizes[node] = 1 + sum(sizes[x] for x in node.operands)
             depths[node] = 1 + max((depths[x] for x in node.operands), default=0)
-            is_repeated = uses[node] > 1 and sizes[node] >= _WORTH_A_NAME
-            if (is_repeated or depths[node] > _DEEPEST) and node not in set(roots):
+            is_repeated = uses[node] > 1 and sizes[node] >= _MIN_NAMED_SIZE
+            if (is_repeated or depths[node] > _MAX_DEPTH) and node not in set(roots):
                 text = self.operand(node)
                 self._texts[node] = Text(name := self._names(node, "t"))
                 lines.append(f"{name} = {text}")

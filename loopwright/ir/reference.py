@@ -14,7 +14,7 @@ from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Source, 
 from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
 
 _CHUNK = 1 << 20  # terms evaluated at once
-_LARGEST_FACTOR = 1 << 25  # elements in one operand of einsum
+_MAX_FACTOR = 1 << 25  # elements in one operand of einsum
 
 _Values = Mapping[Expr, Array]
 
@@ -184,7 +184,7 @@ class Reference:
         counts = [max(int(n), 0) for n in self._evaluate(node.extents, {})]
         lengths = dict(zip((*op.axis, *node.axes), (*shape, *counts), strict=True))
         sizes = (math.prod(n for x, n in lengths.items() if x in f.variables) for f in factors)
-        return factors if max(sizes) <= _LARGEST_FACTOR and len(axes) < 32 else None
+        return factors if max(sizes) <= _MAX_FACTOR and len(axes) < 32 else None
 
     def _by_einsum(self, op: Loops, shape: tuple[int, ...]) -> list[Array] | None:
         if (factors := self._factors(op, shape)) is None:

@@ -16,7 +16,7 @@ from loopwright.ir.stmt import LoopKind
 Interval: TypeAlias = tuple[float, float]
 """Both ends are included, and each is an int or an infinity."""
 
-_ANYTHING: Interval = (-inf, inf)
+_UNBOUNDED: Interval = (-inf, inf)
 _PROOF_STEPS = 3  # facts chained in one proof; the work grows exponentially with it
 
 
@@ -61,12 +61,12 @@ class Scope:
     def of_shapes(sources: Iterable[Source]) -> Scope:
         """The scope of a call: it was given these arrays, so none has a negative extent."""
         forms = (Linear.of(extent) for source in sources for extent in source.extents)
-        return Scope()._knowing([form for form in forms if form.terms])
+        return Scope()._with_facts([form for form in forms if form.terms])
 
     def loop(self, var: Var, extent: Expr, begin: Expr | None = None) -> Scope:
         """The scope in which `var` is in [begin, begin + extent)."""
         offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
-        return self._knowing([offset, Linear.of(extent) - offset - 1])
+        return self._with_facts([offset, Linear.of(extent) - offset - 1])
 
     def over(self, loops: Iterable[Range]) -> Scope:
         """The scope inside a nest of loops, outermost first."""
@@ -91,16 +91,16 @@ class Scope:
                     facts += [Linear.of(a) - Linear.of(b), Linear.of(b) - Linear.of(a)]
                 case _ if fact := slack(part):
                     facts.append(fact)
-        return self._knowing(facts) if facts else self
+        return self._with_facts(facts) if facts else self
 
-    def _knowing(self, facts: list[Linear]) -> Scope:
+    def _with_facts(self, facts: list[Linear]) -> Scope:
         inner = Scope()
         inner._limits = self._limits.copy()
         inner._facts = self._facts
         if self._uniform or any(atom.reads for fact in facts for atom in fact.terms):
             own = {loop.var for loop in self.threads}
             common = [x for x in facts if not any(a.reads or a.variables & own for a in x.terms)]
-            inner.threads, inner._uniform = self.threads, self.uniform._knowing(common)
+            inner.threads, inner._uniform = self.threads, self.uniform._with_facts(common)
         for fact in facts:
             if len(fact.terms) > 1 and fact not in inner._facts:
                 inner._facts += (fact,)
@@ -108,7 +108,7 @@ class Scope:
                 # c * atom >= -rest, so the most that the rest can be limits the atom.
                 rest = self._sum(fact.without(atom))[1]
                 if rest != inf:
-                    low, high = inner._limits.get(atom, _ANYTHING)
+                    low, high = inner._limits.get(atom, _UNBOUNDED)
                     inner._limits[atom] = (
                         (max(low, -(rest // c)), high) if c > 0 else (low, min(high, rest // -c))
                     )
@@ -178,7 +178,7 @@ class Scope:
     def _interval(self, root: Expr) -> Interval:
         for atom in postorder((root,), self._unbounded_atoms_in):
             low, high = self._from_operands(atom)
-            floor, ceiling = self._limits.get(atom, _ANYTHING)
+            floor, ceiling = self._limits.get(atom, _UNBOUNDED)
             self._intervals[atom] = (max(low, floor), min(high, ceiling))
         return self._intervals[root]
 
@@ -195,7 +195,7 @@ class Scope:
                 return min(x[0], y[0]), max(x[1], y[1])
             case Cast(_, value) if not value.type.is_float and value.type.bits < 64:
                 return value.type.limits
-        return _ANYTHING
+        return _UNBOUNDED
 
 
 def _apply(op: Op, a: Interval, b: Interval) -> Interval:
@@ -219,4 +219,4 @@ def _apply(op: Op, a: Interval, b: Interval) -> Interval:
             return 0, min(high for low, high in (a, b) if low >= 0)
         case Op.CHECKED:
             return 0, max(b[1] - 1, 0)
-    return _ANYTHING
+    return _UNBOUNDED

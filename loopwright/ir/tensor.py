@@ -111,7 +111,7 @@ class Loops(Operation):
 
     @cached_property
     def reduction(self) -> Reduce | None:
-        return next((node for node in nodes(*self.body) if isinstance(node, Reduce)), None)
+        return reduction_in(self.body)
 
     @property
     def reduce_axis(self) -> tuple[Axis, ...]:
@@ -140,6 +140,10 @@ class Compute(Loops):
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
         return tuple(axis.extent for axis in self.axis), tuple(value.type for value in self.body)
+
+    def at(self, indices: Sequence[Expr], output: int = 0) -> Expr:
+        """Returns the expression for one element of an output."""
+        return substitute(self.body[output], dict(zip(self.axis, indices, strict=True)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -173,6 +177,10 @@ class Scatter(InPlace):
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
         return self.starts[0]._layout()
+
+    def combine(self, old: Expr, new: Expr) -> Expr:
+        """Returns what an element that holds `old` becomes, given the update `new`."""
+        return substitute(self.combined, {self.old: old, self.new: new})
 
     @cached_property
     def scalars(self) -> list[Var]:
@@ -304,6 +312,22 @@ def spatial_axis(name: str, extent: Expr) -> Axis:
     return Axis(INDEX, name, ZERO, extent, False)
 
 
+def axes_over(extents: Iterable[Expr]) -> tuple[Axis, ...]:
+    """Returns a new spatial axis for each extent, named ax0, ax1 and so on."""
+    return tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(extents))
+
+
+def reduction_in(body: Sequence[Expr]) -> Reduce | None:
+    """Returns the reduction in the body of a stage, if it has one."""
+    return next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
+
+
+def all_inputs(op: Operation) -> list[Tensor]:
+    """Returns the tensors that `op` reads. For a scan, that includes what its body reads."""
+    parts = (op, *op.body_ops) if isinstance(op, Scan) else (op,)
+    return [tensor for part in parts for tensor in part.input_tensors]
+
+
 def operations(outputs: Iterable[Operation]) -> Sequence[Operation]:
     """Every operation that `outputs` need, producers first."""
     return list(postorder(outputs, lambda op: (tensor.op for tensor in op.input_tensors)))
@@ -317,8 +341,7 @@ def show_definition(op: Operation) -> str:
             lines += printer.line("{} = {}", Load(tensor, op.axis), op.body[n])
         elif isinstance(op, Scatter):
             element = Load(tensor, op.body[1:])
-            value = substitute(op.combined, {op.old: element, op.new: op.body[0]})
-            lines += printer.line("{} = {}", element, value)
+            lines += printer.line("{} = {}", element, op.combine(element, op.body[0]))
         elif isinstance(op, Scan):
             lines += [f"{printer.name(tensor)}[t] = {printer.name(op.updates[n])}[t]"]
         else:
@@ -328,7 +351,7 @@ def show_definition(op: Operation) -> str:
 
 def copy_of(tensor: Tensor, name: str) -> Compute:
     """An operation that reads each element of `tensor`, over new axes."""
-    axes = tuple(spatial_axis(f"ax{n}", extent) for n, extent in enumerate(tensor.extents))
+    axes = axes_over(tensor.extents)
     return Compute(name, axes, (Load(tensor, axes),))
 
 

@@ -28,7 +28,7 @@ from loopwright.ir.expr import (
 from loopwright.ir.stmt import Block, For, Function, If, Prefetch, Stmt, Store
 from loopwright.ir.visit import children, expressions, nodes
 
-_MOST_LANES = 1024
+_MAX_LANES = 1024
 _ON_BOOLS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, *COMPARISONS})
 
 
@@ -66,9 +66,9 @@ def is_well_typed(node: Expr) -> bool:
             is_plain = all(x.type.lanes == dtype.lanes and not x.type.is_half for x in operands)
             return is_plain and not dtype.is_half and is_c_name(function)
         case Ramp(base, _, lanes):
-            return base.type.is_signed and base.type.lanes == 1 and 1 < lanes <= _MOST_LANES
+            return base.type.is_signed and base.type.lanes == 1 and 1 < lanes <= _MAX_LANES
         case Broadcast(value, lanes):
-            return value.type.lanes == 1 and 1 < lanes <= _MOST_LANES
+            return value.type.lanes == 1 and 1 < lanes <= _MAX_LANES
         case Shuffle(first, second, picks):
             is_inside = all(0 <= pick < 2 * first.type.lanes for pick in picks)
             return first.type is second.type and is_inside and min(first.type.lanes, len(picks)) > 1

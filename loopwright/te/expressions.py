@@ -81,7 +81,9 @@ def floormod(a: Operand, b: Operand) -> Expr:
 def truncdiv(a: Operand, b: Operand) -> Expr:
     """The quotient rounded towards zero, as in C."""
     x, y = arith.unify(a, b)
-    return trunc(x / y) if x.type.is_float else arith.select(_differ(x, y), x // y + 1, x // y)
+    if x.type.is_float:
+        return trunc(x / y)
+    return arith.select(_roundings_differ(x, y), x // y + 1, x // y)
 
 
 def fmod(a: Operand, b: Operand) -> Expr:
@@ -89,10 +91,10 @@ def fmod(a: Operand, b: Operand) -> Expr:
     x, y = arith.unify(a, b)
     if x.type.is_float:
         return Apply(Op.FMOD, (x, y))
-    return arith.select(_differ(x, y), x % y - y, x % y)
+    return arith.select(_roundings_differ(x, y), x % y - y, x % y)
 
 
-def _differ(x: Expr, y: Expr) -> Expr:
+def _roundings_differ(x: Expr, y: Expr) -> Expr:
     """Whether rounding the quotient down and rounding it towards zero do."""
     return (((x < 0) & (y > 0)) | ((x > 0) & (y < 0))) & (x % y != 0)
 

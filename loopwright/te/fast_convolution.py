@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from loopwright.ir.tensor import (
 from loopwright.ir.visit import loads, rewrite, substitute
 from loopwright.te.tensors import constant
 
-_FEWEST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
+_MIN_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
 
 _Transform = Callable[..., Sequence[Expr]]
 
@@ -81,7 +81,11 @@ _ALGORITHMS = {
 TILES = tuple(_ALGORITHMS)
 
 
-def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
+@overload
+def winograd(outputs: Tensor, tile: int = 4) -> Tensor: ...
+@overload
+def winograd(outputs: Sequence[Tensor], tile: int = 4) -> list[Tensor]: ...
+def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Tensor | list[Tensor]:
     """`outputs`, with each 3 x 3 convolution by constant weights computed in tiles of 2 or 4.
 
     This changes the rounding: in float32, by about 1e-6 of the largest output for a tile of 2, and
@@ -95,7 +99,7 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Any:
     if not applies(ops):
         raise LoopwrightError(
             "te.winograd found no float sum over a 3 x 3 window of stride 1, with constant weights "
-            f"and at least {_FEWEST_CHANNELS} channels in and out."
+            f"and at least {_MIN_CHANNELS} channels in and out."
         )
     new: dict[Source, Tensor] = {}
     for op in ops:
@@ -144,7 +148,7 @@ class _Convolution:
                 counts = (
                     arith.product(x.extent for x in xs) for xs in (found.depth, found.filters)
                 )
-                return found if min(as_int(n) or 0 for n in counts) >= _FEWEST_CHANNELS else None
+                return found if min(as_int(n) or 0 for n in counts) >= _MIN_CHANNELS else None
         return None
 
     @property
@@ -170,33 +174,21 @@ class _Convolution:
         pixel = substitute(self.image, {y: py, r: r.begin, x: px, q: q.begin})
         pixel = arith.select((py < y.extent + 2) & (px < x.extent + 2), pixel, 0.0)
         image = self._stage("image", [*batch, py, px, *depth], pixel)
-        corner = (ty * tile, tx * tile)
-        inputs = self._stage(
-            "inputs",
-            [*batch, ty, tx, a, b, *depth],
-            _both_ways(
-                algorithm.inputs,
-                side,
-                a,
-                b,
-                lambda m, n: substitute(image, {py: corner[0] + m, px: corner[1] + n}),
-            ),
-        )
+
+        def patch(m: int, n: int) -> Expr:
+            return substitute(image, {py: ty * tile + m, px: tx * tile + n})
+
+        value = _transform_2d(algorithm.inputs, side, a, b, patch)
+        inputs = self._stage("inputs", [*batch, ty, tx, a, b, *depth], value)
         weights = self._weights(algorithm.weights, [*groups, a, b, *depth, *filters], len(groups))
-        ranges = tuple(k.begin for k in depth), tuple(k.extent for k in depth)
-        total = Reduce(self.node.combiner, tuple(depth), *ranges, (inputs * weights,), 0)
+        total = Reduce.over(self.node.combiner, depth, [inputs * weights])
         products = self._stage("products", [*batch, ty, tx, a, b, *filters], total)
-        tiles = self._stage(
-            "tiles",
-            [*batch, ty, i, tx, j, *filters],
-            _both_ways(
-                algorithm.outputs,
-                side,
-                i,
-                j,
-                lambda m, n: substitute(products, {a: index(m), b: index(n)}),
-            ),
-        )
+
+        def product(m: int, n: int) -> Expr:
+            return substitute(products, {a: index(m), b: index(n)})
+
+        value = _transform_2d(algorithm.outputs, side, i, j, product)
+        tiles = self._stage("tiles", [*batch, ty, i, tx, j, *filters], value)
         result = substitute(tiles, {ty: y // tile, i: y % tile, tx: x // tile, j: x % tile})
         return self.op.mapped(
             lambda value: rewrite(value, lambda e: result if e is self.node else e)
@@ -231,7 +223,7 @@ class _Convolution:
         return Load(op.output(0), tuple(axis - axis.begin for axis in axes))
 
 
-def _both_ways(
+def _transform_2d(
     transform: _Transform, side: int, row: Axis, column: Axis, element: Callable[[int, int], Expr]
 ) -> Expr:
     """Element (row, column) of a square of `element`s, transformed down and then across."""

@@ -30,20 +30,20 @@ _Path = tuple[AxisRange | Expr, ...]
 """The axes and the conditions around a subexpression, outermost first."""
 
 
-def separated(
+def hoist_reductions(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
     """`body` without reductions, except that a lone outermost one stays if it may `keep` one."""
-    separator = _Separator(name, body)
+    hoister = _Hoister(name, body)
     path: _Path = tuple(AxisRange(axis, axis.begin, axis.extent) for axis in axes)
-    found = separator.outermost(body)
+    found = hoister.outermost(body)
     reductions = {node.result(0) for node, _ in found}
     conditions = {around for _, around in found}
     if not keep or len(reductions) != 1 or (len(conditions) > 1 and () not in conditions):
-        return tuple(run(separator.hoist(value, path)) for value in body)
+        return tuple(run(hoister.hoist(value, path)) for value in body)
     around = () if () in conditions else conditions.pop()
     old = reductions.pop()
-    new = _restricted(run(separator.hoist_inside(old, (*path, *around))), around)
+    new = _restricted(run(hoister.hoist_inside(old, (*path, *around))), around)
 
     def swap(node: Expr) -> Expr:
         is_old = isinstance(node, Reduce) and node.result(0) is old
@@ -52,7 +52,7 @@ def separated(
     return tuple(body if new is old else (rewrite(value, swap) for value in body))
 
 
-class _Separator:
+class _Hoister:
     def __init__(self, name: str, body: Sequence[Expr]) -> None:
         self._name = name
         self._holding: set[Expr] = set()  # the nodes with a reduction in them
@@ -142,7 +142,7 @@ class _Separator:
                     f"{step.var.name}, whose range is read from data.\n"
                     "  Give the inner reduction a te.compute of its own, and read that."
                 )
-        body = tuple(substitute(node.result(n), point) for n in range(len(node.values)))
+        body = tuple(substitute(result, point) for result in node.results)
         return Compute(f"{self._name}.{node.combiner.name}", tuple(axes), body), tuple(indices)
 
 

@@ -14,6 +14,8 @@ from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Combiner, Expr, Load, Op, Operand, Reduce, Var
 from loopwright.ir.visit import combine, nodes, rewrite, substitute
 
+Axes = Axis | Sequence[Axis]
+
 
 class Reducer:
     """`reducer(expr, axis, where=None, init=None)` combines `expr` over one or more reduce axes.
@@ -30,7 +32,12 @@ class Reducer:
         self._combiners: dict[tuple[object, ...], Combiner] = {}
 
     def __call__(
-        self, expr: Any, *rest: Any, axis: Any = None, where: Any = None, init: Any = None
+        self,
+        expr: Any,
+        *rest: Any,
+        axis: Axes | None = None,
+        where: Operand | None = None,
+        init: Any = None,
     ) -> Any:
         if axis is not None or not rest or _is_axes(rest[0]):
             given = dict(zip(("axis", "where", "init"), rest, strict=False))
@@ -52,16 +59,13 @@ class Reducer:
         if where is not None:
             pairs = zip(values, combiner.identity, strict=True)
             values = tuple(arith.select(where, value, identity) for value, identity in pairs)
-        values = _without_shadows(values, axes)
-        begins, extents = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
-        node = Reduce(combiner, axes, begins, extents, values, 0)
-        totals: Sequence[Expr] = [node.result(n) for n in range(len(values))]
+        totals: Sequence[Expr] = Reduce.over(combiner, axes, _without_shadows(values, axes)).results
         if init is not None:
             totals = combine(combiner, self._like(combiner.left, init, "init"), totals)
         results = self._like(given, totals, "fcombine")
         return results if is_tuple else results[0]
 
-    def _axes(self, axis: Any) -> tuple[Axis, ...]:
+    def _axes(self, axis: object) -> tuple[Axis, ...]:
         axes = tuple(_listed(axis))
         for x in axes:
             if not (isinstance(x, Axis) and x.reduces):

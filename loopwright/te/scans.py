@@ -49,7 +49,7 @@ def scan(
         x if _is_own(x, updates) else copy_of(x, f"{name}.next").output(0) for x in updates
     )
     op = Scan(valid_name(name), (time,), (), starts, states, steps, tag=tag)
-    _require_plain_cell(op, inits)
+    _require_valid_body(op, inits)
     return op.outputs if len(states) > 1 else op.output(0)
 
 
@@ -78,7 +78,7 @@ def _same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
     return all(x is y for x, y in zip(a, b, strict=True))
 
 
-def _require_plain_cell(op: Scan, inits: Sequence[Tensor]) -> None:
+def _require_valid_body(op: Scan, inits: Sequence[Tensor]) -> None:
     length = op.states[0].extents[0]
     for inner in op.body_ops:
         if not isinstance(inner, Compute) or not inner.axis or inner.axis[0].extent is not length:

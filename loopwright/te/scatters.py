@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Expr, Load, Reduce, Var
+from loopwright.ir.expr import Axis, Expr, Load, Operand, Reduce, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Scatter, Tensor, copy_of
 from loopwright.ir.visit import nodes, substitute
-from loopwright.te.tensors import Shape, axes_for, own_body
+from loopwright.te.tensors import Shape, axes_for, checked_body
+
+Combine = Callable[[Expr, Expr], Operand]
 
 
 def scatter(
     base: Tensor,
     shape: Shape,
-    fscatter: Callable[..., Any],
-    combiner: Callable[[Expr, Expr], Any] | None = None,
+    fscatter: Callable[..., Sequence[object]],
+    combiner: Combine | None = None,
     name: str = "scatter",
 ) -> Tensor:
     """A copy of `base` with one update for each point of `shape`, applied in row-major order.
@@ -35,7 +36,7 @@ def scatter(
     if combiner is not None and not callable(combiner):
         raise LoopwrightError(f"the combiner of {name} must be a function, got {combiner!r}.")
     axes = axes_for(shape, fscatter, name)
-    body = own_body(name, axes, _update(fscatter(*axes), base, name), keep=False)
+    body = checked_body(name, axes, _update(fscatter(*axes), base, name), keep=False)
 
     old, new = Var(base.type, "old"), Var(base.type, "new")
     combined = arith.cast(arith.convert(combiner(old, new) if combiner else new), base.type)
@@ -49,7 +50,7 @@ def scatter(
     return Scatter(name, tuple(marked.values()), body, (start,), old, new, combined).output(0)
 
 
-def _update(given: Any, base: Tensor, name: str) -> list[Expr]:
+def _update(given: object, base: Tensor, name: str) -> list[Expr]:
     if not isinstance(given, list | tuple) or len(given) != 2:
         raise LoopwrightError(f"the function of {name} must give (indices, value), got {given!r}.")
     indices, value = given

@@ -18,7 +18,7 @@ from loopwright.ir.expr import Axis, Expr, as_int, sorted_variables
 from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_few_nodes
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Constant, Placeholder, Tensor, spatial_axis
-from loopwright.te.nested_reductions import separated
+from loopwright.te.nested_reductions import hoist_reductions
 
 Extent = int | float | Expr
 Shape = Sequence[Extent] | Extent
@@ -62,7 +62,7 @@ def compute(
     axes = axes_for(shape, fcompute, name)
     given = fcompute(*axes)
     values = map(arith.convert, given if isinstance(given, list | tuple) and given else [given])
-    body = own_body(name, axes, [arith.cast(x, x.type.stored) for x in values], keep=True)
+    body = checked_body(name, axes, [arith.cast(x, x.type.stored) for x in values], keep=True)
     outputs = Compute(name, axes, body, tag=tag, attrs=dict(attrs or {})).outputs
     return outputs if len(outputs) > 1 else outputs[0]
 
@@ -126,7 +126,9 @@ def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axi
     return tuple(map(spatial_axis, _axis_names(function, len(extents), name), extents))
 
 
-def own_body(name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool) -> tuple[Expr, ...]:
+def checked_body(
+    name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
+) -> tuple[Expr, ...]:
     """Checks a body, and moves its reductions out, apart from one if it may `keep` one."""
     require_few_nodes(name, body)
     own = set(axes)
@@ -137,4 +139,4 @@ def own_body(name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool) 
                 raise LoopwrightError(
                     f"{name} uses the axis {var.name}, which is not one of its own.{advice}"
                 )
-    return separated(name, axes, body, keep)
+    return hoist_reductions(name, axes, body, keep)

@@ -9,7 +9,7 @@ from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Compute, Loops
 from loopwright.schedule.primitives.inline import Inliner
-from loopwright.schedule.primitives.scan_body import scans_of_stages, separate_dimensions
+from loopwright.schedule.primitives.scan_body import independent_dimensions, scans_of_stages
 from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage, names
 
@@ -41,7 +41,7 @@ class AttachPoints:
             return []
         inline = Inliner(self.stages, of_scans=False)
         ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
-        return separate_dimensions(scan.op, ops)
+        return independent_dimensions(scan.op, ops)
 
     def _site(self, stage: Stage) -> list[Stage]:
         scan = self.scans.get(stage)

@@ -49,10 +49,10 @@ def _preparation(versions: Sequence[Lowered], wanted: Mapping[Tensor, Buffer]) -
 def _moved(version: Lowered, buffers: Sequence[Buffer], constants: dict[Tensor, Buffer]) -> Stmt:
     """The body of `version` on other buffers. Its constants are added to `constants` if new."""
     function = version.kernel
-    homes: dict[Source, Buffer] = dict(zip(function.buffers, buffers, strict=True))
+    storage: dict[Source, Buffer] = dict(zip(function.buffers, buffers, strict=True))
     for tensor, buffer in zip(version.constants, function.constants, strict=True):
-        homes[buffer] = constants.setdefault(tensor, buffer)
-    return map_accesses(function.body, redirect(homes))
+        storage[buffer] = constants.setdefault(tensor, buffer)
+    return map_accesses(function.body, redirect(storage))
 
 
 def _distance(point: Mapping[Var, int]) -> Expr:

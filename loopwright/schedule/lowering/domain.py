@@ -18,7 +18,7 @@ from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.relations import Fuse
 from loopwright.schedule.primitives.stage import Stage
 
-_MOST_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run into a limit
+_MAX_AUTO_UNROLLED = 512  # steps; the pragma is a hint, and should not run into a limit
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,7 +45,7 @@ class Domain:
     values: dict[Axis, Expr]  # also of each axis between those and the loops, counted from 0
 
 
-def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
+def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
     """The domain of `stage` over `region`. `reduction` is the stage's own, after inlining."""
     variables = {axis: Var(INDEX, axis.name) for axis in stage.loops}
     extents: dict[Axis, Expr] = {}
@@ -81,7 +81,7 @@ def unfold(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope)
     )
     if reduction is not None:
         ranges = reduction.ranges
-        lengths = _rectangle(stage, ranges, point, loops, scope)
+        lengths = _rectangular_extents(stage, ranges, point, loops, scope)
         loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
         if any(length.reads for length in lengths.values()):  # only a point that exists may read
             guards += (axis.extent > 0 for axis in stage.op.axis)
@@ -98,12 +98,12 @@ def _auto_unrolled(stage: Stage, loops: list[Loop]) -> list[Loop]:
         for n in reversed(range(stage.position(stage.loops_from(axis)[0]), len(loops))):
             if loops[n].kind is not LoopKind.VECTORIZED:
                 steps *= as_int(loops[n].extent) or budget + 1
-            if steps <= min(budget, _MOST_AUTO_UNROLLED) and loops[n].kind is LoopKind.SERIAL:
+            if steps <= min(budget, _MAX_AUTO_UNROLLED) and loops[n].kind is LoopKind.SERIAL:
                 loops[n] = replace(loops[n], kind=LoopKind.UNROLLED)
     return loops
 
 
-def _rectangle(
+def _rectangular_extents(
     stage: Stage,
     ranges: list[AxisRange],
     point: dict[Axis, Expr],

@@ -80,8 +80,8 @@ def _function(
     """A function that computes the `wanted` tensors, and the tensors that it takes as constants."""
     buffers = {arg: _buffer(arg) for arg in args if isinstance(arg, Tensor)}
     written = set(wanted)
-    homes = {t: b for t, b in buffers.items() if t in written or isinstance(t.op, Placeholder)}
-    body, constants = placement.root(wanted, homes, folded, Scope.of_shapes(buffers))
+    storage = {t: b for t, b in buffers.items() if t in written or isinstance(t.op, Placeholder)}
+    body, constants = placement.root(wanted, storage, folded, Scope.of_shapes(buffers))
     for tensor in constants:
         if isinstance(tensor.op, Placeholder):
             raise LoopwrightError(f"{tensor.name} is read, but is not in the argument list.")

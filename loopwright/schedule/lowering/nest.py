@@ -18,7 +18,7 @@ Decorate = Callable[[Loop, Stmt, Scope], Stmt]
 """Adds to the body of a loop whatever was attached to that loop."""
 
 
-def bare(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+def undecorated(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
     """The `Decorate` that adds nothing."""
     return body
 
@@ -34,7 +34,7 @@ class NestState:
 def nest(
     loops: Sequence[Loop],
     later: Sequence[Loop],
-    place: NestState,
+    state: NestState,
     decorate: Decorate,
     innermost: Callable[[NestState], Stmt],
 ) -> Stmt:
@@ -44,37 +44,37 @@ def nest(
     skips tiles that are wholly out of range.
     """
 
-    def enter(depth: int, place: NestState) -> Stmt:
+    def enter(depth: int, state: NestState) -> Stmt:
         inner = [*loops[depth:], *later]
         outer = loops[depth - 1] if depth else None
-        tests, place = _test(place, outer, inner)
+        tests, state = _test(state, outer, inner)
         if any(test is FALSE for test in tests):
             return NOTHING
         if depth == len(loops):
-            body = innermost(place)
+            body = innermost(state)
         elif loops[depth].extent is ZERO:
             body = NOTHING
         else:
             loop = loops[depth]
-            body = enter(depth + 1, NestState(place.scope.inside(loop), place.guards))
+            body = enter(depth + 1, NestState(state.scope.inside(loop), state.guards))
             body = NOTHING if body is NOTHING else For(loop.var, loop.extent, loop.kind, body)
         # A test that reads memory may need a producer that is attached here.
         free = [test for test in tests if not test.reads]
         for test in reversed(tests):
             body = branch(test, body) if test.reads else body
-        return branch(arith.all_of(free), decorate(outer, body, place.scope) if outer else body)
+        return branch(arith.all_of(free), decorate(outer, body, state.scope) if outer else body)
 
-    return enter(0, place)
+    return enter(0, state)
 
 
 def _test(
-    place: NestState, outer: Loop | None, inner: Sequence[Loop]
+    state: NestState, outer: Loop | None, inner: Sequence[Loop]
 ) -> tuple[list[Expr], NestState]:
     """The conditions to test between `outer` and the `inner` loops, and the place past them."""
-    scope, tests = place.scope, []
+    scope, tests = state.scope, []
     waiting: list[Expr] = []
     unbound = {loop.var for loop in inner}
-    for guard in place.guards:
+    for guard in state.guards:
         if guard.variables.isdisjoint(unbound) and not (guard.reads and waiting):
             test = simplify(guard, scope)
         else:

@@ -19,8 +19,7 @@ from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
 from loopwright.schedule.lowering.domain import Domain
-from loopwright.schedule.primitives import relations
-from loopwright.schedule.primitives.rewrites import root_ranges
+from loopwright.schedule.primitives.rewrites import derived_axes, root_ranges
 from loopwright.schedule.primitives.stage import Stage
 
 
@@ -32,10 +31,8 @@ def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list
     ranges = root_ranges(stage.op)
     if any(n.reads or n.variables & ranges.keys() for _, n in ranges.values()):
         return list(body)
-    extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in ranges.items()})
-    offsets = {axis: axis - begin for axis, (begin, _) in ranges.items()}
-    spelled = relations.forward(stage.relations, offsets, extents)
-    known = {x: domain.values[axis] for axis, x in spelled.items() if x.operands}
+    _, values = derived_axes(stage)
+    known = {x: domain.values[axis] for axis, x in values.items() if x.operands}
 
     def direct(load: Load) -> Load:
         return Load(load.source, tuple(known.get(index, index) for index in load.indices))
@@ -43,7 +40,7 @@ def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list
     return [rewrite_loads(value, direct) for value in body]
 
 
-def without_idle_guards(
+def without_redundant_guards(
     domain: Domain, reduce: Reduce, tiles: Mapping[Source, Compute], scope: Scope
 ) -> Domain:
     """`tiles` has the definitions of the operands that may be padded."""
@@ -53,24 +50,21 @@ def without_idle_guards(
     scope = scope.over(domain.loops)
     scope = scope.assume(simplify(domain.facts, scope))
     terms = [simplify(term, scope) for term in terms]
-    if not all(proves(scope, arith.in_range(x.indices, x.source.extents)) for x in loads(*terms)):
+    if not all(proves(scope, arith.in_bounds(x)) for x in loads(*terms)):
         return domain
 
-    def element(load: Load) -> Expr:
-        op = tiles[load.source]
-        return substitute(op.body[0], dict(zip(op.axis, load.indices, strict=True)))
-
-    expanded = [simplify(rewrite_loads(term, element), scope) for term in terms]
+    inlined = (rewrite_loads(term, lambda x: tiles[x.source].at(x.indices)) for term in terms)
+    expanded = [simplify(term, scope) for term in inlined]
     reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
 
-    def is_idle(guard: Expr) -> bool:
+    def is_redundant(guard: Expr) -> bool:
         if guard.reads or guard.variables.isdisjoint(reducing):
             return False
         outside = scope.assume(simplify(~guard, scope))
         pairs = zip(expanded, reduce.combiner.identity, strict=True)
         return all(_folded(simplify(term, outside)) is identity for term, identity in pairs)
 
-    return replace(domain, guards=[guard for guard in domain.guards if not is_idle(guard)])
+    return replace(domain, guards=[guard for guard in domain.guards if not is_redundant(guard)])
 
 
 def _folded(expr: Expr) -> Expr:

@@ -17,7 +17,7 @@ from itertools import takewhile
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, Axis, Expr, Load, Reduce, Source, Var, as_int, index
+from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import (
@@ -34,13 +34,13 @@ from loopwright.ir.stmt import (
     branch,
     section,
 )
-from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor
-from loopwright.ir.visit import map_accesses, nodes, substitute
+from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor, reduction_in
+from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
-from loopwright.schedule.lowering.domain import Domain, Loop, unfold
+from loopwright.schedule.lowering.domain import Domain, Loop, domain_of
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
-from loopwright.schedule.lowering.padding import indexed_by_loops, without_idle_guards
+from loopwright.schedule.lowering.padding import indexed_by_loops, without_redundant_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
 from loopwright.schedule.lowering.reduction import Reduction
 from loopwright.schedule.lowering.region import Access, Footprint, Region, Span, covering, whole
@@ -68,18 +68,18 @@ class Placement:
     def root(
         self,
         wanted: Sequence[Tensor],
-        homes: Mapping[Tensor, Buffer],
+        storage: Mapping[Tensor, Buffer],
         skip: set[Stage],
         scope: Scope,
     ) -> tuple[Stmt, tuple[Tensor, ...]]:
         """Computes the `wanted` tensors, using the stages that are not in `skip`.
 
-        A tensor is stored in its buffer in `homes`, if it has one. Tensors that are read, have no
+        A tensor is stored in its buffer in `storage`, if it has one. Tensors that are read, have no
         home and are not computed here are left as they are, and returned.
         """
         roots = [stage for stage in self.attach_points.roots if stage not in skip]
         regions = {self._schedule[tensor]: whole(tensor) for tensor in wanted}
-        body = self._place(roots, NOTHING, scope, homes, regions)
+        body = self._place(roots, NOTHING, scope, storage, regions)
         left = [tensor for tensor in Footprint().add(body) if isinstance(tensor, Tensor)]
         for tensor in left:
             if self._schedule[tensor].attach_point:
@@ -91,7 +91,7 @@ class Placement:
         stages: Sequence[Stage],
         body: Stmt,
         scope: Scope,
-        homes: Mapping[Tensor, Source],
+        storage: Mapping[Tensor, Source],
         wanted: Mapping[Stage, Region],
     ) -> Stmt:
         """Puts before `body` those of `stages` that it needs or that are `wanted`."""
@@ -103,7 +103,7 @@ class Placement:
 
         enqueue(stages)
         footprint = Footprint().add(body)
-        moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in homes.items()}
+        moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in storage.items()}
         steps, allocations = [body], []
         while pending:
             stage = self.attach_points.stages[-heapq.heappop(pending)]
@@ -166,20 +166,20 @@ class Placement:
         if region is None or isinstance(op, InPlace):
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
-        domain = unfold(stage, _reduction_in(body), region, scope)
+        domain = domain_of(stage, reduction_in(body), region, scope)
         if (
             self._is_in_kernel
             and stage.attach_point is None
             and stage not in self.attach_points.scans
         ):
             body = indexed_by_loops(body, stage, domain)
-        reduce = _reduction_in(body)
+        reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
         point = tuple(domain.point[axis] for axis in op.axis)
         outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None:
             if self._is_in_kernel:
-                domain = without_idle_guards(domain, reduce, self._shared_tiles(stage), scope)
+                domain = without_redundant_guards(domain, reduce, self._shared_tiles(stage), scope)
             parts = domain, outputs, body, reduce, decorate, self._is_in_kernel
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
@@ -191,8 +191,7 @@ class Placement:
             if isinstance(op, Scan):
                 return self._step(stage, domain.point[op.scan_axis], part, at.scope)
             element = Load(stage.tensors[0], tuple(values[1:]))
-            value = substitute(op.combined, {op.old: element, op.new: arith.rounded(values[0])})
-            return assign([element], [value], at.scope)
+            return assign([element], [op.combine(element, arith.rounded(values[0]))], at.scope)
 
         return nest(domain.loops, (), NestState(scope, domain.guards), decorate, innermost)
 
@@ -231,9 +230,9 @@ class Placement:
     def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
         """One step of a scan. Its updates are stored straight into its outputs."""
         self._times[scan.op.scan_axis] = time
-        homes = dict(zip(scan.op.updates, scan.tensors, strict=True))
-        rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in homes}
-        return self._place(self.attach_points.scan_bodies[scan], NOTHING, scope, homes, rows)
+        storage = dict(zip(scan.op.updates, scan.tensors, strict=True))
+        rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in storage}
+        return self._place(self.attach_points.scan_bodies[scan], NOTHING, scope, storage, rows)
 
     def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
         # What is attached to a loop that runs once may as well come before the stage. That keeps
@@ -263,10 +262,6 @@ class Placement:
             return body
 
         return decorate
-
-
-def _reduction_in(body: Sequence[Expr]) -> Reduce | None:
-    return next((node for node in nodes(*body) if isinstance(node, Reduce)), None)
 
 
 def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:

@@ -18,8 +18,8 @@ from loopwright.ir.visit import map_parts, nodes, statements_in_loops, substitut
 from loopwright.schedule.lowering.region import Access, covering
 
 _LINE_BYTES = 64  # a CPU with longer lines only sees some requests twice
-_LONGEST_BURST = 8
-_IN_TURN = (LoopKind.SERIAL, LoopKind.UNROLLED)
+_MAX_BURST = 8
+_SEQUENTIAL = (LoopKind.SERIAL, LoopKind.UNROLLED)
 
 
 def with_prefetch(
@@ -47,8 +47,8 @@ def with_prefetch(
         return Prefetch(tensor, tuple(indices))
 
     line, total = Var(INDEX, "line"), arith.product(counts)
-    lines = as_int(total) or _LONGEST_BURST + 1
-    if offset and lines > _LONGEST_BURST and as_int(total) and (hosts := _hosts(body, lines)):
+    lines = as_int(total) or _MAX_BURST + 1
+    if offset and lines > _MAX_BURST and as_int(total) and (hosts := _host_loops(body, lines)):
         turn: Expr = index(0)
         for host in hosts:
             turn = turn * host.extent + host.var
@@ -71,10 +71,10 @@ def _with_rows_joined(extents: list[Expr], shape: Sequence[Expr]) -> list[Expr]:
 
 
 def _kind(count: int) -> LoopKind:
-    return LoopKind.UNROLLED if count <= 2 * _LONGEST_BURST else LoopKind.SERIAL
+    return LoopKind.UNROLLED if count <= 2 * _MAX_BURST else LoopKind.SERIAL
 
 
-def _hosts(body: Stmt, lines: int) -> list[For]:
+def _host_loops(body: Stmt, lines: int) -> list[For]:
     """The outer loops of the costliest store, as many as it takes to run about `lines` times."""
 
     def cost(found: tuple[Stmt, tuple[For, ...]]) -> int:
@@ -88,7 +88,7 @@ def _hosts(body: Stmt, lines: int) -> list[For]:
     hosts: list[For] = []
     for loop in max(statements_in_loops(body), key=cost)[1]:
         is_enough = 2 * prod(as_int(host.extent) or 1 for host in hosts) >= lines
-        if is_enough or loop.kind not in _IN_TURN or not as_int(loop.extent):
+        if is_enough or loop.kind not in _SEQUENTIAL or not as_int(loop.extent):
             break
         hosts.append(loop)
     while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # which may be a register tile

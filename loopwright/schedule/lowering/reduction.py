@@ -31,10 +31,10 @@ from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, 
 from loopwright.ir.visit import combine, is_check, nodes, rewrite, rewrite_loads, substitute
 from loopwright.schedule.lowering import summation
 from loopwright.schedule.lowering.domain import Domain, Loop
-from loopwright.schedule.lowering.nest import Decorate, NestState, assign, bare, nest
-from loopwright.schedule.primitives.stage import MOST_REDUCED_LANES
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, undecorated
+from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
-_LARGEST_TILE = 512  # elements: 32 registers of 16 lanes
+_MAX_TILE = 512  # elements: 32 registers of 16 lanes
 
 Values = Sequence[Expr]
 
@@ -80,7 +80,7 @@ class Reduction:
 
         return nest(outer, inner, NestState(scope, of_elements), self._decorate, element)
 
-    def _reduce_over(self, loops: Sequence[Loop], place: NestState) -> Stmt:
+    def _reduce_over(self, loops: Sequence[Loop], state: NestState) -> Stmt:
         """All that happens from the first reduce loop on."""
         start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
         lanes = _lanes(loops[start:]) if start is not None else []
@@ -89,18 +89,18 @@ class Reduction:
             for x in loops
         ]
         if start == 0:
-            return self._tile(loops, place, lambda acc: self._finish(loops, place, acc))
+            return self._tile(loops, state, lambda acc: self._finish(loops, state, acc))
 
         blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
         is_long = summation.is_long(self._limits, _reducing(blocks), _reducing(tile))
         # Running totals live in the outputs, unless those are not the totals, or are far apart.
-        is_in_place = self._is_bare() and not self._is_scattered(loops) and not is_long
+        is_in_place = self._has_no_epilogue() and not self._is_scattered(loops) and not is_long
         buffers = [] if is_in_place else self._buffers("total", held, False)
         totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
         if start is None or is_long or not self._first_block_always_runs():
             where = (
-                NestState(place.scope, []) if is_long else place
+                NestState(state.scope, []) if is_long else state
             )  # a carry passes over no element
             steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
         is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
@@ -118,28 +118,28 @@ class Reduction:
                 return _assign_at(totals, self._combine(totals, self._terms), at)
             return self._tile(tile, at, merge)
 
-        add_terms = partial(nest, blocks, tile, place, innermost=add_block)
+        add_terms = partial(nest, blocks, tile, state, innermost=add_block)
         summed = [*blocks, *_spatial(tile)]
-        steps.append(self._summing(is_long, totals, held, summed, place, add_terms))
+        steps.append(self._summing(is_long, totals, held, summed, state, add_terms))
         if buffers:
-            steps.append(self._finish(loops, place, totals))
+            steps.append(self._finish(loops, state, totals))
         return block(steps, map(Allocation, buffers))
 
-    def _tile(self, loops: Sequence[Loop], place: NestState, use: Callable[[Values], Stmt]) -> Stmt:
+    def _tile(self, loops: Sequence[Loop], state: NestState, use: Callable[[Values], Stmt]) -> Stmt:
         """Reduces over `loops` into accumulators, and gives them to `use`."""
         held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
         buffers = self._buffers("acc", held, True)
         acc = _elements(buffers, held)
-        tested, terms = self._overhanging(place)
+        tested, terms = self._guards_and_terms(state)
 
         def update(at: NestState) -> Stmt:
             return assign(acc, self._combine(acc, terms(at.scope)), at.scope)
 
-        identity, anywhere = self._reduce.combiner.identity, NestState(place.scope, [])
+        identity, anywhere = self._reduce.combiner.identity, NestState(state.scope, [])
         steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
         add_terms = partial(nest, loops, (), tested, innermost=update)
         is_long = summation.is_long(self._limits, [x for x in loops if x not in held])
-        steps += [self._summing(is_long, acc, held, loops, place, add_terms)]
+        steps += [self._summing(is_long, acc, held, loops, state, add_terms)]
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)
             acc = [_at(element, ZERO) for element in acc]
@@ -155,21 +155,21 @@ class Reduction:
         acc: Sequence[Load],
         held: Sequence[Loop],
         loops: Sequence[Loop],
-        place: NestState,
+        state: NestState,
         add_terms: Callable[[Decorate], Stmt],
     ) -> Stmt:
         if not (is_long and self._limits):
             return add_terms(self._decorate)
-        parts = acc, held, loops, place.scope, self._decorate, add_terms
+        parts = acc, held, loops, state.scope, self._decorate, add_terms
         return summation.with_carries(self._reduce, self._limits, *parts)
 
-    def _overhanging(self, place: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
+    def _guards_and_terms(self, state: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
         """The guards that a tile must test, and its terms in the scope past those.
 
         Where a tile overhangs the output, its spare accumulators do their work all the same and are
         thrown away. So the loop that matters is tested only where a load would go out of range.
         """
-        overhang = self._spatial(place.guards) if self._can_overhang(place) else []
+        overhang = self._spatial(state.guards) if self._can_overhang(state) else []
 
         def terms(scope: Scope) -> Values:
             if not overhang:
@@ -179,9 +179,9 @@ class Reduction:
             safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
             return [simplify(term, scope) for term in safe]
 
-        return NestState(place.scope, [x for x in place.guards if x not in set(overhang)]), terms
+        return NestState(state.scope, [x for x in state.guards if x not in set(overhang)]), terms
 
-    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], place: NestState) -> Iterator[Stmt]:
+    def _fold(self, acc: Sequence[Load], held: Sequence[Loop], state: NestState) -> Iterator[Stmt]:
         """Combines the lanes, which are the last of `held`, into the first."""
         *spatial, lanes = held
         count = as_int(lanes.extent) or 0
@@ -189,11 +189,11 @@ class Reduction:
             kept = 1 << (count - 1).bit_length() - 1
             values = self._combine(acc, [_at(x, lanes.var + kept) for x in acc])
             loops = [*spatial, replace(lanes, extent=index(count - kept))]
-            yield self._each_point(loops, place, partial(_assign_at, acc, values))
+            yield self._each_point(loops, state, partial(_assign_at, acc, values))
             count = kept
 
     def _fold_threads(
-        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], place: NestState
+        self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], state: NestState
     ) -> Stmt:
         """Adds each thread's part to the total, and then gives each thread that total."""
         add = partial(_assign_at, totals, self._combine(totals, parts))
@@ -202,14 +202,14 @@ class Reduction:
             return block(assign([x], [y], at.scope) for x, y in zip(parts, totals, strict=True))
 
         def element(at: NestState) -> Stmt:
-            steps = (nest(_threads(loops), (), at, bare, step) for step in (add, hand_back))
+            steps = (nest(_threads(loops), (), at, undecorated, step) for step in (add, hand_back))
             across = section(Role.ACROSS_THREADS, block(steps))
             return block([_assign_at(totals, self._reduce.combiner.identity, at), across])
 
-        return nest(_spatial(loops), (), place, bare, element)
+        return nest(_spatial(loops), (), state, undecorated, element)
 
-    def _finish(self, loops: Sequence[Loop], place: NestState, totals: Values) -> Stmt:
-        return self._each_element(loops, place, self._outputs, self._results(totals))
+    def _finish(self, loops: Sequence[Loop], state: NestState, totals: Values) -> Stmt:
+        return self._each_element(loops, state, self._outputs, self._results(totals))
 
     def _results(self, totals: Values) -> Values:
         """The body, given the totals of the reduction in it."""
@@ -220,16 +220,16 @@ class Reduction:
         return [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
 
     def _each_point(
-        self, loops: Sequence[Loop], place: NestState, do: Callable[[NestState], Stmt]
+        self, loops: Sequence[Loop], state: NestState, do: Callable[[NestState], Stmt]
     ) -> Stmt:
-        return nest(loops, (), place, self._decorate, do)
+        return nest(loops, (), state, self._decorate, do)
 
     def _each_element(
-        self, loops: Sequence[Loop], place: NestState, targets: Sequence[Load], values: Values
+        self, loops: Sequence[Loop], state: NestState, targets: Sequence[Load], values: Values
     ) -> Stmt:
         """Assigns in a nest of just the spatial ones among `loops`."""
-        place = NestState(place.scope, self._spatial(place.guards))
-        return self._each_point(_spatial(loops), place, partial(_assign_at, targets, values))
+        state = NestState(state.scope, self._spatial(state.guards))
+        return self._each_point(_spatial(loops), state, partial(_assign_at, targets, values))
 
     def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
         extents = tuple(loop.extent for loop in loops)
@@ -239,7 +239,7 @@ class Reduction:
     def _spatial(self, guards: Values) -> list[Expr]:
         return [guard for guard in guards if guard.variables.isdisjoint(self._reducing)]
 
-    def _is_bare(self) -> bool:
+    def _has_no_epilogue(self) -> bool:
         results = [x.index if isinstance(x, Reduce) else None for x in self._body]
         return results == list(range(len(self._terms)))
 
@@ -252,10 +252,10 @@ class Reduction:
     def _first_block_always_runs(self) -> bool:
         return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
 
-    def _can_overhang(self, place: NestState) -> bool:
+    def _can_overhang(self, state: NestState) -> bool:
         """Whether the terms can be evaluated for elements that do not exist, without failing."""
         checks = (isinstance(x, Call) or is_check(x) for x in nodes(*self._terms))
-        return not any(checks) and not any(guard.reads for guard in place.guards)
+        return not any(checks) and not any(guard.reads for guard in state.guards)
 
 
 def _spatial(loops: Sequence[Loop]) -> list[Loop]:
@@ -276,7 +276,7 @@ def _is_across_lanes(loop: Loop) -> bool:
 
 def _lanes(loops: Sequence[Loop]) -> list[Loop]:
     """The reduce loop whose iterations keep totals of their own, if there is one."""
-    short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MOST_REDUCED_LANES]
+    short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MAX_REDUCED_LANES]
     return list(filter(_is_across_lanes, short))[-1:]
 
 
@@ -284,8 +284,8 @@ def _at(element: Load, lane: Expr) -> Load:
     return Load(element.source, (*element.indices[:-1], lane))
 
 
-def _assign_at(targets: Sequence[Load], values: Values, place: NestState) -> Stmt:
-    return assign(targets, values, place.scope)
+def _assign_at(targets: Sequence[Load], values: Values, state: NestState) -> Stmt:
+    return assign(targets, values, state.scope)
 
 
 def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
@@ -299,11 +299,10 @@ def _tile_start(loops: Sequence[Loop]) -> int | None:
             as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None for x in inside
         ]
         known = [size for size in sizes if size is not None]
-        if loop.axis.reduces and len(known) == len(sizes) and prod(known) <= _LARGEST_TILE:
+        if loop.axis.reduces and len(known) == len(sizes) and prod(known) <= _MAX_TILE:
             return start
     return None if loops else 0
 
 
 def _or_zero(load: Load) -> Expr:
-    inside = arith.in_range(load.indices, load.source.extents)
-    return arith.select(inside, load, arith.const(0, load.type))
+    return arith.or_zero(arith.in_bounds(load), load)

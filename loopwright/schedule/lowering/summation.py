@@ -24,7 +24,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Stmt, block, branch
 from loopwright.ir.visit import loads
 from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import Decorate, NestState, assign, bare, nest
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, undecorated
 
 
 class Limits(NamedTuple):
@@ -34,8 +34,8 @@ class Limits(NamedTuple):
     block: int  # between two carries
 
 
-_OF_SUMS = Limits(64, 32)  # about as in NumPy's pairwise sum
-_OF_CONTRACTIONS = Limits(8192, 512)  # about as in a BLAS, since they have no cycles to spare
+_SUM_LIMITS = Limits(64, 32)  # about as in NumPy's pairwise sum
+_CONTRACTION_LIMITS = Limits(8192, 512)  # about as in a BLAS, since they have no cycles to spare
 
 
 def limits_of(reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> Limits | None:
@@ -46,15 +46,15 @@ def limits_of(reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> Limits |
     operands = [x for x in operands if not x.variables.isdisjoint(reduce.axes)]
     long = {axis for axis in axes if as_int(axis.extent) != 1}
     if len(operands) < 2 or all(long <= x.variables for x in operands):
-        return _OF_SUMS
-    return None if is_on_gpu else _OF_CONTRACTIONS  # there, its tile takes all the registers
+        return _SUM_LIMITS
+    return None if is_on_gpu else _CONTRACTION_LIMITS  # there, its tile takes all the registers
 
 
 def is_long(limits: Limits | None, chain: Sequence[Loop], each: Sequence[Loop] = ()) -> bool:
     """Whether an accumulator that `chain` adds to needs a carry. A term is a sum over `each`."""
     if limits is None:
         return False
-    if limits is _OF_CONTRACTIONS and _length(chain) == math.inf:
+    if limits is _CONTRACTION_LIMITS and _length(chain) == math.inf:
         return _length(each) < limits.block // 2  # a BLAS adds up its blocks plainly too
     return _length(chain) > limits.longest
 
@@ -84,7 +84,7 @@ def with_carries(
         def element(at: NestState) -> Stmt:
             return block(do(*pair, at.scope) for pair in zip(carries, sums, strict=True))
 
-        return nest(over, (), NestState(scope, []), bare, element)
+        return nest(over, (), NestState(scope, []), undecorated, element)
 
     def carrying(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
         body = decorate(loop, body, scope)

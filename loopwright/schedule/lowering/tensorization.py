@@ -27,7 +27,7 @@ from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block
 from loopwright.ir.tensor import show_definition
 from loopwright.ir.visit import substitute
 from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import NestState, assign, bare, nest
+from loopwright.schedule.lowering.nest import NestState, assign, nest, undecorated
 from loopwright.schedule.lowering.reduction import Reduction, Values
 from loopwright.schedule.primitives.intrinsics import matching_order
 from loopwright.schedule.primitives.stage import Stage, names
@@ -52,9 +52,9 @@ class Tensorization(Reduction):
         return self._each_output(around[:first], [*around[first:], *replaced], scope, tile)
 
     def _warp_tile(
-        self, around: Sequence[Loop], replaced: Sequence[Loop], place: NestState
+        self, around: Sequence[Loop], replaced: Sequence[Loop], state: NestState
     ) -> Stmt:
-        tested, terms = self._overhanging(place)
+        tested, terms = self._guards_and_terms(state)
         inner = self._matched(around, replaced, tested, terms)
         tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
         (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
@@ -70,7 +70,7 @@ class Tensorization(Reduction):
                 return assign([to], [value(at.scope)], at.scope)
 
             return section(
-                self._intrinsic.name, nest(loops, (), NestState(at.scope, []), bare, store)
+                self._intrinsic.name, nest(loops, (), NestState(at.scope, []), undecorated, store)
             )
 
         def finish(at: NestState) -> Stmt:
@@ -79,20 +79,15 @@ class Tensorization(Reduction):
 
         reset = partial(step, inner[:2], acc, lambda _: self._reduce.combiner.identity[0])
         update = partial(step, inner, acc, lambda scope: self._combine([acc], terms(scope))[0])
+        outputs = NestState(state.scope, self._spatial(state.guards))
         steps = [
-            nest(tiles, (), NestState(place.scope, []), bare, reset),
+            nest(tiles, (), NestState(state.scope, []), undecorated, reset),
             nest(around, inner, tested, self._decorate, update),
-            nest(
-                tiles,
-                inner,
-                NestState(place.scope, self._spatial(place.guards)),
-                self._decorate,
-                finish,
-            ),
+            nest(tiles, inner, outputs, self._decorate, finish),
         ]
         return block(steps, map(Allocation, (buffer, staged)))
 
-    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, place: NestState) -> Stmt:
+    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, state: NestState) -> Stmt:
         """Each lane stores a run of neighbours."""
         each = (as_int(staged.size) or 0) // WARP
         lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
@@ -103,22 +98,22 @@ class Tensorization(Reduction):
             Load(x.source, tuple(substitute(i, point) for i in x.indices)) for x in self._outputs
         )
         values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
-        inside = NestState(place.scope, [substitute(guard, point) for guard in place.guards])
+        inside = NestState(state.scope, [substitute(guard, point) for guard in state.guards])
         return nest(
-            [lane, element], (), inside, bare, lambda at: assign([output], values, at.scope)
+            [lane, element], (), inside, undecorated, lambda at: assign([output], values, at.scope)
         )
 
     def _matched(
         self,
         around: Sequence[Loop],
         replaced: Sequence[Loop],
-        place: NestState,
+        state: NestState,
         terms: Callable[[Scope], Values],
     ) -> list[Loop]:
         """The `replaced` loops in the order of the intrinsic's axes."""
-        scope, own = place.scope.over([*around, *replaced]), {loop.var for loop in replaced}
+        scope, own = state.scope.over([*around, *replaced]), {loop.var for loop in replaced}
         advice = "Give the operands whole tiles with s.pack, in shared memory."
-        for guard in place.guards:
+        for guard in state.guards:
             if guard.variables & own and (test := simplify(guard, scope)) is not TRUE:
                 self._refuse(f"the loops would have to test `{test}`.", advice)
         axes = {x.var: Axis(INDEX, x.var.name, ZERO, x.extent, x.axis.reduces) for x in replaced}

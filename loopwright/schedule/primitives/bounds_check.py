@@ -39,7 +39,7 @@ from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
 from loopwright.ir.visit import loads, nodes, rebuild, substitute
 
-_MOST_CORNERS = 256  # tried in the search for a point that is out of range
+_MAX_CORNERS = 256  # tried in the search for a point that is out of range
 
 
 @dataclass
@@ -77,12 +77,16 @@ class _Context:
         scope = self.scope.loop(var, simplify(extent, self.scope), simplify(begin, self.scope))
         return _Context(scope, (*self.ranges, AxisRange(var, begin, extent)), self.condition)
 
+    def assume(self, test: Expr) -> _Context:
+        scope = self.scope.assume(simplify(test, self.scope))
+        return _Context(scope, self.ranges, self.condition & test)
+
 
 def check_bounds(op: Operation, scan: Scan | None = None) -> BoundsCheck:
     """`scan` is the one whose cell `op` is in, if any."""
     if not isinstance(op, Loops):
         return BoundsCheck(op)
-    return _BoundsChecker(op, scan).check_bounds()
+    return _BoundsChecker(op, scan).run()
 
 
 class _BoundsChecker:
@@ -95,10 +99,10 @@ class _BoundsChecker:
             span = scan.scan_axis if scan and axis is op.axis[0] else axis
             self._root = self._root.over(axis, span.begin, span.extent)
 
-    def check_bounds(self) -> BoundsCheck:
+    def run(self) -> BoundsCheck:
         op, body = self._op, [run(self._visit(value, self._root)) for value in self._op.body]
         if isinstance(op, Scatter):
-            body[1:] = self._secure(Load(op.output(0), op.body[1:]), body[1:], self._root)
+            body[1:] = self._checked_indices(Load(op.output(0), op.body[1:]), body[1:], self._root)
         self._require_exact()
         if any(new is not old for new, old in zip(body, op.body, strict=True)):
             self._result.op = replace(op, body=tuple(body))
@@ -120,28 +124,29 @@ class _BoundsChecker:
                 )
                 return
 
-    def _visit(self, node: Expr, place: _Context) -> Recursion[Expr]:
-        place = self._root if isinstance(node, Reduce) else place
-        key = (node, place.scope, place.condition if place.depends_on_sizes_alone else None)
+    def _visit(self, node: Expr, context: _Context) -> Recursion[Expr]:
+        context = self._root if isinstance(node, Reduce) else context
+        key = (node, context.scope, context.condition if context.depends_on_sizes_alone else None)
         if not node.reads or key in self._done:
             return self._done.get(key, node)
-        if isinstance(node, Select) and self._needs_no_guards(node, place):
+        if isinstance(node, Select) and self._needs_no_guards(node, context):
             return node
         operands = []
-        for operand, where in zip(node.operands, _places(node, place), strict=True):
+        for operand, where in zip(node.operands, _operand_contexts(node, context), strict=True):
             operands.append((yield self._visit(operand, where)))
         if isinstance(node, Load):
-            operands = self._secure(node, operands, place)
+            operands = self._checked_indices(node, operands, context)
         self._done[key] = rebuild(node, operands)
         return self._done[key]
 
-    def _needs_no_guards(self, node: Select, place: _Context) -> bool:
+    def _needs_no_guards(self, node: Select, context: _Context) -> bool:
         """A short cut, as a look into each branch of nested selects repeats what they share."""
-        inside = (arith.in_range(load.indices, load.source.extents) for load in loads(node))
         is_plain = self._scan is None and self._op.reduction is None
-        return is_plain and all(proves(place.scope, condition) for condition in inside)
+        return is_plain and all(proves(context.scope, arith.in_bounds(x)) for x in loads(node))
 
-    def _secure(self, load: Load, indices: Sequence[Expr], place: _Context) -> list[Expr]:
+    def _checked_indices(
+        self, load: Load, indices: Sequence[Expr], context: _Context
+    ) -> list[Expr]:
         source = load.source
         shape = f"{source.name} has shape ({_listed(source.extents)})"
         limits = [_Limit(ZERO, extent, shape) for extent in source.extents]
@@ -153,16 +158,18 @@ class _BoundsChecker:
                 rows = f"{source.name} has only the rows from {first} to {now.name}"
                 limits[0] = _Limit(first, now + 1 - first, rows)
         pairs = zip(indices, limits, strict=True)
-        return [self._limit(load, index, limit, place) for index, limit in pairs]
+        return [self._limit(load, index, limit, context) for index, limit in pairs]
 
-    def _limit(self, load: Load, index: Expr, limit: _Limit, place: _Context) -> Expr:
+    def _limit(self, load: Load, index: Expr, limit: _Limit, context: _Context) -> Expr:
         offset, (begin, extent, reason) = index - limit.begin, limit
         inside = arith.in_range([offset], [extent])
-        if proves(place.scope, inside) or any(proves(Scope(), r.extent <= 0) for r in place.ranges):
+        if proves(context.scope, inside) or any(
+            proves(Scope(), r.extent <= 0) for r in context.ranges
+        ):
             return index
         if (check := f"`{load}` in {self._op.name}, where {reason}") not in self._result.checks:
             self._result.checks.append(check)
-        if (point := _counterexample(inside, load, place)) is not None:
+        if (point := _counterexample(inside, load, context)) is not None:
             element = simplify(substitute(load, point), Scope())
             at = ", ".join(f"{var.name} = {value}" for var, value in point.items())
             verb = "writes" if load.source in self._op.outputs else "reads"
@@ -171,7 +178,7 @@ class _BoundsChecker:
                 f"{element}, and {reason}.\n"
                 "  Correct the index, or guard it with te.if_then_else."
             )
-        elif (requirement := _requirement(offset, extent, place)) is not None:
+        elif (requirement := _requirement(offset, extent, context)) is not None:
             self._result.requires.append(requirement)
             return index
         return Apply(Op.CHECKED, (offset, extent)) + begin
@@ -181,34 +188,26 @@ def _listed(extents: Sequence[Expr]) -> str:
     return ", ".join(map(str, extents)) + "," * (len(extents) == 1)
 
 
-def _places(node: Expr, place: _Context) -> list[_Context]:
+def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:
     """Where each operand of `node` is evaluated."""
     if isinstance(node, Select):
-        branches = [
-            _Context(
-                place.scope.assume(simplify(test, place.scope)),
-                place.ranges,
-                place.condition & test,
-            )
-            for test in (node.condition, ~node.condition)
-        ]
-        return [place, *branches]
+        return [context, context.assume(node.condition), context.assume(~node.condition)]
     if isinstance(node, Reduce):
         outside = []
         for axis, begin, extent in node.ranges:
-            outside.append(place)
-            place = place.over(axis, begin, extent)
-        return [*outside, *outside, *[place] * (len(node.operands) - 2 * len(outside))]
-    return [place] * len(node.operands)
+            outside.append(context)
+            context = context.over(axis, begin, extent)
+        return [*outside, *outside, *[context] * (len(node.operands) - 2 * len(outside))]
+    return [context] * len(node.operands)
 
 
-def _counterexample(claim: Expr, load: Load, place: _Context) -> dict[Var, Expr] | None:
+def _counterexample(claim: Expr, load: Load, context: _Context) -> dict[Var, Expr] | None:
     """A corner of the domain that is reached, and where `claim` is false whatever the data."""
-    corners = itertools.product((False, True), repeat=len(place.ranges))
-    for ends in itertools.islice(corners, _MOST_CORNERS):
+    corners = itertools.product((False, True), repeat=len(context.ranges))
+    for ends in itertools.islice(corners, _MAX_CORNERS):
         point: dict[Var, Expr] = {}
-        reached = place.condition
-        for (var, begin, extent), last in zip(place.ranges, ends, strict=True):
+        reached = context.condition
+        for (var, begin, extent), last in zip(context.ranges, ends, strict=True):
             point[var] = simplify(substitute(begin + extent - 1 if last else begin, point), Scope())
             if extent.reads or as_int(extent) is not None or extent.variables & point.keys():
                 reached &= extent > 0
@@ -217,17 +216,17 @@ def _counterexample(claim: Expr, load: Load, place: _Context) -> dict[Var, Expr]
     return None
 
 
-def _requirement(index: Expr, extent: Expr, place: _Context) -> Expr | None:
+def _requirement(index: Expr, extent: Expr, context: _Context) -> Expr | None:
     """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
-    axes = {r.var for r in place.ranges}
-    is_box = not any(e.reads or e.variables & axes for r in place.ranges for e in r[1:])
-    if not place.depends_on_sizes_alone or not is_box or index.reads or extent.variables & axes:
+    axes = {r.var for r in context.ranges}
+    is_box = not any(e.reads or e.variables & axes for r in context.ranges for e in r[1:])
+    if not context.depends_on_sizes_alone or not is_box or index.reads or extent.variables & axes:
         return None
-    shifted = substitute(index, {r.var: r.var + r.begin for r in place.ranges})
+    shifted = substitute(index, {r.var: r.var + r.begin for r in context.ranges})
     form = Linear.of(shifted)
     if any(form.stride(var) is None for var in axes):
         return None
-    low, high = least(form, place.ranges, Scope()), greatest(form, place.ranges, Scope())
+    low, high = least(form, context.ranges, Scope()), greatest(form, context.ranges, Scope())
     assert low and high
-    is_reached = place.condition & arith.all_of(r.extent > 0 for r in place.ranges)
+    is_reached = context.condition & arith.all_of(r.extent > 0 for r in context.ranges)
     return simplify(~is_reached | ((low.expr() >= 0) & (high.expr() < extent)), Scope())

@@ -12,7 +12,7 @@ from loopwright.ir.limits import MAX_NODES
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Scan
 from loopwright.ir.visit import rebuild, substitute
-from loopwright.schedule.primitives.scan_body import past
+from loopwright.schedule.primitives.scan_body import state_definition
 from loopwright.schedule.primitives.stage import Stage
 
 
@@ -23,7 +23,12 @@ class Inliner:
         """`of_scans` also replaces each state of a scan by the rows that it stands for."""
         inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
         scans = (stage.tensors[0].op for stage in stages if of_scans)
-        inlined += (((x,), past(op, x)) for op in scans if isinstance(op, Scan) for x in op.states)
+        inlined += (
+            ((x,), state_definition(op, x))
+            for op in scans
+            if isinstance(op, Scan)
+            for x in op.states
+        )
         self._definitions: dict[Source, tuple[tuple[Expr, ...], Expr]] = {
             tensor: (op.axis, arith.rounded(value))
             for tensors, op in inlined

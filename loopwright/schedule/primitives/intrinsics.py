@@ -29,7 +29,7 @@ from loopwright.ir.tensor import Compute, Placeholder, spatial_axis
 from loopwright.ir.visit import combine, rewrite, substitute
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
-_OLDEST = {FLOAT16: 75, BFLOAT16: 80}
+_MIN_ARCH = {FLOAT16: 75, BFLOAT16: 80}
 
 
 class Intrinsic(NamedTuple):
@@ -50,7 +50,11 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
     `shape` is (rows, columns, depth): (16, 16, 16), (32, 8, 16) or (8, 32, 16).
     """
     element = dtypes.parse(dtype)
-    if element not in _OLDEST or not isinstance(shape, list | tuple) or tuple(shape) not in _SHAPES:
+    if (
+        element not in _MIN_ARCH
+        or not isinstance(shape, list | tuple)
+        or tuple(shape) not in _SHAPES
+    ):
         raise ScheduleError(
             f"there is no WMMA of {element} with shape {shape!r}. It takes float16 or bfloat16, "
             f"and the shapes {', '.join(map(str, _SHAPES))}."
@@ -60,7 +64,7 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
 
 def named(name: str) -> Intrinsic:
     """The intrinsic that a trace or a `Section` speaks of."""
-    for intrinsic in (_product(dtype, *shape) for dtype in _OLDEST for shape in _SHAPES):
+    for intrinsic in (_product(dtype, *shape) for dtype in _MIN_ARCH for shape in _SHAPES):
         if intrinsic.name == name:
             return intrinsic
     raise ScheduleError(f"there is no intrinsic named {name!r}.")
@@ -75,9 +79,9 @@ def _product(dtype: DType, rows: int, columns: int, depth: int) -> Intrinsic:
     x, y = Var(FLOAT32, "x"), Var(FLOAT32, "y")
     add = Combiner("sum", (x,), (y,), (x + y,), (arith.const(0, FLOAT32),))
     term = A[i, k].astype(FLOAT32) * B[k, j].astype(FLOAT32)
-    total = Reduce(add, (k,), (ZERO,), (k.extent,), (term,), 0)
+    total = Reduce.over(add, [k], [term])
     name = f"wmma_{dtype}_{rows}x{columns}x{depth}"
-    return Intrinsic(name, Compute("C", (i, j), (total,)), _OLDEST[dtype])
+    return Intrinsic(name, Compute("C", (i, j), (total,)), _MIN_ARCH[dtype])
 
 
 def matching_order(

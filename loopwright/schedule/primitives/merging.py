@@ -33,10 +33,7 @@ def merged(producer: Stage, reader: Compute) -> Compute:
     def expand(load: Load) -> Expr:
         if load.source not in producer.tensors:
             return load
-        value = producer.op.body[producer.tensors.index(load.source)]
-        return arith.rounded(
-            substitute(value, dict(zip(producer.op.axis, load.indices, strict=True)))
-        )
+        return arith.rounded(producer.op.at(load.indices, producer.tensors.index(load.source)))
 
     return reader.mapped(lambda value: rewrite_loads(value, expand))
 

@@ -6,8 +6,9 @@ axes, never of its loops. So it stays right whatever is done to the loops afterw
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
@@ -28,24 +29,27 @@ def root_ranges(op: Loops) -> dict[Axis, tuple[Expr, Expr]]:
     return ranges
 
 
+def derived_axes(stage: Stage) -> tuple[dict[Axis, Expr], dict[Axis, Expr]]:
+    """Returns the extent of every axis of a stage, and its value in terms of the root axes."""
+    roots = root_ranges(stage.op)
+    extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in roots.items()})
+    offsets = {axis: axis - begin for axis, (begin, _) in roots.items()}
+    return extents, relations.forward(stage.relations, offsets, extents)
+
+
 class Layout:
     """A tensor's worth of new axes, one for each of the given `loops` of a stage."""
 
     def __init__(self, stage: Stage, loops: Sequence[Axis], suffix: str = "") -> None:
-        roots = root_ranges(stage.op)
-        extents = relations.all_extents(stage.relations, {x: n for x, (_, n) in roots.items()})
+        extents, values = derived_axes(stage)
         self.axes = tuple(spatial_axis(loop.name + suffix, extents[loop]) for loop in loops)
-
-        # The new indices, given the stage's own axes.
-        offsets = {axis: axis - begin for axis, (begin, _) in roots.items()}
-        values = relations.forward(stage.relations, offsets, extents)
-        self.indices = tuple(values[loop] for loop in loops)
+        self.indices = tuple(values[loop] for loop in loops)  # in terms of the root axes
 
         # The stage's own axes, as far as the new ones determine them, and when they are in range.
         known = dict(zip(loops, self.axes, strict=True))
         values, guards = relations.backward(stage.relations, known, extents)
         self.point: dict[Axis, Expr] = {}
-        for axis, (begin, _) in roots.items():
+        for axis, (begin, _) in root_ranges(stage.op).items():
             if axis in values:
                 self.point[axis] = substitute(begin, self.point) + values[axis]
         self.scope = Scope().over(self.axes)
@@ -57,19 +61,15 @@ def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
     op: Compute = stage.op
     layout = Layout(stage, [loop for loop in stage.loops if not loop.reduces], ".c")
     point = {axis: layout.point[axis] for axis in op.axis}
-
-    def guard(value: Expr) -> Expr:  # the spare elements of a last tile must not read out of range
-        return arith.select(layout.is_valid, value, arith.const(0, value.type))
-
-    def on_new_axes(value: Expr) -> Expr:
-        return guard_reads(substitute(value, point), guard)
-
-    cache = Compute(name, layout.axes, tuple(map(on_new_axes, op.body)))
+    # The spare elements of a last tile must not read out of range.
+    body = tuple(guard_reads(substitute(value, point), layout.is_valid) for value in op.body)
+    cache = Compute(name, layout.axes, body)
     return cache, replace(op, body=tuple(Load(out, layout.indices) for out in cache.outputs))
 
 
-def guard_reads(root: Expr, guard: Callable[[Expr], Expr]) -> Expr:
+def guard_reads(root: Expr, condition: Expr) -> Expr:
     """Applies `guard` to the largest parts of `root` that read memory and hold no reduction."""
+    guard = partial(arith.or_zero, condition)
     done: dict[Expr, Expr] = {}
     for node in nodes(root):
         if isinstance(node, Reduce) or any(operand in done for operand in node.operands):
@@ -98,7 +98,7 @@ def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tup
     element = substitute(load, layout.point)
     inside = arith.in_range(element.operands, tensor.extents)
     inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))
-    value = simplify(arith.select(inside, element, arith.const(0, tensor.type)), layout.scope)
+    value = simplify(arith.or_zero(inside, element), layout.scope)
     pack = Compute(f"{tensor.name}.packed", layout.axes, (value,))
 
     def redirect(other: Load) -> Load:

@@ -52,16 +52,12 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
         return simplify(value, scope)
 
     terms = tuple(map(term, node.values, node.combiner.identity))
-    inner = Reduce(
-        node.combiner, rest, (ZERO,) * len(rest), tuple(x.extent for x in rest), terms, 0
-    )
-    body = tuple(map(inner.result, range(len(terms)))) if rest else terms
+    body = Reduce.over(node.combiner, rest, terms).results if rest else terms
     partial = Compute(f"{stage.name}.rf", tuple(axes), body)
 
     across = Axis(INDEX, f"{loop.name}.v", ZERO, leaves[loop].extent, True)
     indices = (*op.axis[:position], across, *op.axis[position:])
-    parts = tuple(Load(output, indices) for output in partial.outputs)
-    total = Reduce(node.combiner, (across,), (ZERO,), (across.extent,), parts, 0)
+    total = Reduce.over(node.combiner, [across], [Load(x, indices) for x in partial.outputs])
     body = tuple(
         rewrite(x, lambda e: total.result(e.index) if isinstance(e, Reduce) else e) for x in op.body
     )

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Load
-from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of
+from loopwright.ir.expr import Load
+from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, axes_over
 from loopwright.ir.visit import loads
 from loopwright.schedule.primitives.rewrites import guard_reads
 from loopwright.schedule.primitives.stage import Stage
@@ -44,26 +44,21 @@ def outside_error(op: Operation, scan: Scan, consequence: str) -> LoopwrightErro
     )
 
 
-def in_time(op: Compute, scan: Scan) -> Compute:
+def guarded_by_time(op: Compute, scan: Scan) -> Compute:
     """`op`, reading nothing in the rows before the first step or after the current one."""
     row, now = op.axis[0], scan.scan_axis
     is_live = (now.begin <= row) & (row <= now)
-
-    def guard(value: Expr) -> Expr:
-        return arith.select(is_live, value, arith.const(0, value.type))
-
-    return op.mapped(lambda value: guard_reads(value, guard))
+    return op.mapped(lambda value: guard_reads(value, is_live))
 
 
-def past(scan: Scan, state: Tensor) -> Compute:
+def state_definition(scan: Scan, state: Tensor) -> Compute:
     """What a state stands for: the rows of the scan's result that are written so far."""
-    axes = copy_of(state, state.name).axis
+    axes = axes_over(state.extents)
     element = Load(scan.output(scan.states.index(state)), axes)
-    value = arith.select(axes[0] < scan.scan_axis, element, arith.const(0, state.type))
-    return Compute(state.name, axes, (value,))
+    return Compute(state.name, axes, (arith.or_zero(axes[0] < scan.scan_axis, element),))
 
 
-def separate_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
+def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
     """The dimensions along which each element has a recurrence of its own, such as a batch.
 
     `updates` are the definitions of the scan's updates, with the rest of its cell inlined.

@@ -31,7 +31,7 @@ class Schedule(StageGraph):
         for op, scan in scans.items():
             self.bounds_checks.setdefault(op, check_bounds(op))  # a state that nothing reads
             if isinstance(checked := self.bounds_checks[op].op, Compute):
-                self.bounds_checks[op].op = scan_body.in_time(checked, scan)
+                self.bounds_checks[op].op = scan_body.guarded_by_time(checked, scan)
         for op, result in self.bounds_checks.items():
             self._add(op, result.op)
         self.updates = {self[x] for scan in scans.values() for x in scan.updates}
@@ -174,9 +174,8 @@ class Schedule(StageGraph):
         stage = self[reader]
         if isinstance(stage.op, Compute) and any(x.is_inlined for x in stage.producers()):
             body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)
-            if any(
-                x.source in self[tensor].tensors for x in {*loads(*body)} - {*loads(*stage.op.body)}
-            ):
+            exposed = set(loads(*body)).difference(loads(*stage.op.body))
+            if any(x.source in self[tensor].tensors for x in exposed):
                 return stage, replace(stage.op, body=tuple(body))
         return self._reader(tensor, reader), stage.op
 

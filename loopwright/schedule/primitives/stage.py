@@ -19,7 +19,7 @@ from loopwright.schedule.primitives.relations import Fuse, Relation, Split, spli
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
 from loopwright.schedule.primitives.trace import Trace, primitive
 
-MOST_REDUCED_LANES = 128
+MAX_REDUCED_LANES = 128
 _SCOPES = ("global", "local", "shared")
 
 
@@ -93,8 +93,8 @@ class Stage:
         outer = _derived(f"{axis.name}.outer", extents[0], axis.reduces)
         inner = _derived(f"{axis.name}.inner", extents[1], axis.reduces)
         if kind := self.kinds.pop(axis, None):
-            heirs = {LoopKind.PARALLEL: [outer], LoopKind.VECTORIZED: [inner]}
-            self.kinds.update(dict.fromkeys(heirs.get(kind, [outer, inner]), kind))
+            derived = {LoopKind.PARALLEL: [outer], LoopKind.VECTORIZED: [inner]}
+            self.kinds.update(dict.fromkeys(derived.get(kind, [outer, inner]), kind))
         self._derive(Split((axis,), (outer, inner), size, sizes_inner))
         return outer, inner
 
@@ -331,7 +331,7 @@ class Stage:
             ways = [f"{verb} {spatial}"] if spatial else []
             if isinstance(self.op, Compute):
                 clash = f"all combine into {self.name}[{names(self.op.axis)}]"
-                lanes = f"vectorize an inner part of up to {MOST_REDUCED_LANES}"
+                lanes = f"vectorize an inner part of up to {MAX_REDUCED_LANES}"
                 then = lanes if is_vector else f"use s.rfactor({self.name}, ...)"
                 ways += [f"split {axis.name} and {then}"]
             else:
@@ -379,8 +379,10 @@ class Stage:
             if not isinstance(axis, Axis):
                 self.refuse(f"expected an axis, got {axis!r}.")
             if axis not in loops:
-                heirs = self.loops_from(axis)
-                fate = f"has become {names(heirs)}" if heirs else f"is not a loop of {self.name}"
+                derived = self.loops_from(axis)
+                fate = (
+                    f"has become {names(derived)}" if derived else f"is not a loop of {self.name}"
+                )
                 self.refuse(f"{axis.name} {fate}.")
         if len(set(axes)) < len(axes):
             self.refuse("an axis is given twice.")
@@ -509,7 +511,7 @@ def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str
 
 def _is_short(axis: Axis) -> bool:
     extent = as_int(axis.extent)
-    return extent is not None and extent <= MOST_REDUCED_LANES
+    return extent is not None and extent <= MAX_REDUCED_LANES
 
 
 def _derived(name: str, extent: Expr, reduces: bool) -> Axis:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
@@ -31,7 +30,7 @@ class ThreadAxis(Var):
         return self.kind.value
 
 
-def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> ThreadAxis:
+def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis:
     """What `bind` takes: "blockIdx.x", "threadIdx.x", their y and z, or "vthread".
 
     A range may come before the tag. It changes nothing: a launch is as large as its loops need.

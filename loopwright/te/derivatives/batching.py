@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from loopwright.ir.expr import Axis, Expr, Load, Source
-from loopwright.ir.tensor import Compute, Scan, Scatter, Tensor, copy_of, operations, top_level_ops
+from loopwright.ir.tensor import (
+    Compute,
+    Scan,
+    Scatter,
+    Tensor,
+    all_inputs,
+    axes_over,
+    operations,
+    top_level_ops,
+)
 from loopwright.ir.visit import rewrite_loads, substitute
 from loopwright.te.derivatives.stages import scattered, stage
 from loopwright.te.scans import scan
@@ -13,7 +22,7 @@ from loopwright.te.tensors import placeholder
 
 
 def batched(
-    tensors: Sequence[Tensor], stand_in: Tensor, batch: Sequence[Axis], value: Callable[..., Expr]
+    tensors: Sequence[Tensor], seed: Tensor, batch: Sequence[Axis], value: Callable[..., Expr]
 ) -> list[Tensor]:
     """`tensors`, with the `batch` axes in front. The stand-in's elements are `value(*indices)`.
 
@@ -23,25 +32,24 @@ def batched(
 
     def moved(expr: Expr) -> Expr:
         def read(x: Load) -> Expr:
-            if x.source is stand_in:
+            if x.source is seed:
                 return value(*x.indices)
             return new[x.source](*x.indices, *batch) if x.source in new else x
 
         return rewrite_loads(expr, read)
 
     def widened(op: Compute) -> Sequence[Tensor]:
-        own = copy_of(placeholder([x.extent for x in batch]), "").axis
+        own = axes_over(x.extent for x in batch)
         body = (substitute(moved(x), dict(zip(batch, own, strict=True))) for x in op.body)
         return Compute(op.name, (*op.axis, *own), tuple(body)).outputs
 
     for op in top_level_ops(operations(x.op for x in tensors)):
-        parts = (op, *(op.body_ops if isinstance(op, Scan) else ()))
-        if not any(x is stand_in or x in new for part in parts for x in part.input_tensors):
+        if not any(x is seed or x in new for x in all_inputs(op)):
             continue
         if isinstance(op, Scatter):
-            update, combined = [*map(moved, op.body), *batch], _combiner(op)
+            update = [*map(moved, op.body), *batch]
             (base,) = widened(op.starts[0])
-            new[op.output(0)] = scattered(base, [*op.axis, *batch], update, combined, op.name)
+            new[op.output(0)] = scattered(base, [*op.axis, *batch], update, op.combine, op.name)
         elif isinstance(op, Scan):
             extents = [x.extent for x in batch]
             new |= {x: placeholder([*x.shape, *extents], x.type, x.name) for x in op.states}
@@ -52,10 +60,6 @@ def batched(
             new.update(zip(op.outputs, found if len(inits) > 1 else [found], strict=True))
         elif isinstance(op, Compute):
             new.update(zip(op.outputs, widened(op), strict=True))
-    axes = [copy_of(x, "").axis for x in tensors]
+    axes = [axes_over(x.extents) for x in tensors]
     pairs = zip(tensors, axes, strict=True)
     return [stage([*batch, *own], moved(x(*own)), x.name) for x, own in pairs]
-
-
-def _combiner(op: Scatter) -> Callable[[Expr, Expr], Expr]:
-    return lambda old, new: substitute(op.combined, {op.old: old, op.new: new})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import overload
 
 from loopwright.ir import arith
 from loopwright.ir.expr import ONE, Combiner, Expr, Load, Op, Reduce, Source, Var
@@ -13,6 +13,8 @@ from loopwright.ir.tensor import (
     Scan,
     Scatter,
     Tensor,
+    all_inputs,
+    axes_over,
     copy_of,
     operations,
     top_level_ops,
@@ -23,9 +25,14 @@ from loopwright.te.derivatives.elementary import tangents as tangents_of
 from loopwright.te.derivatives.elementary import zero
 from loopwright.te.derivatives.recurrences import StepFunction
 from loopwright.te.derivatives.stages import stage
+from loopwright.te.scans import Tensors
 
 
-def jvp(output: Any, inputs: Tensor | Sequence[Tensor], tangents: Tensor | Sequence[Tensor]) -> Any:
+@overload
+def jvp(output: Tensor, inputs: Tensors, tangents: Tensors) -> Tensor: ...
+@overload
+def jvp(output: Sequence[Tensor], inputs: Tensors, tangents: Tensors) -> list[Tensor]: ...
+def jvp(output: Tensors, inputs: Tensors, tangents: Tensors) -> Tensor | list[Tensor]:
     """The tensor that says how `output` changes as each of `inputs` moves along its tangent.
 
     For a list of outputs, it is a list.
@@ -51,12 +58,11 @@ class _Forward:
 
     def run(self, ops: Sequence[Operation]) -> None:
         for op in ops:
-            reads = (x.input_tensors for x in (op, *(op.body_ops if isinstance(op, Scan) else ())))
-            if not any(x in self._tangents for own in reads for x in own):
+            if not any(x in self._tangents for x in all_inputs(op)):
                 continue
             for tensor, found in zip(op.outputs, self._stage(op), strict=True):
                 if found is not None and (seed := self._seeds.get(tensor)):  # it moves as well
-                    axes = copy_of(tensor, "").axis
+                    axes = axes_over(tensor.extents)
                     found = stage(axes, found(*axes) + seed(*axes), _name(tensor))
                 if found is not None:
                     self._tangents[tensor] = found
@@ -70,7 +76,7 @@ class _Forward:
         if op.reduction is None:
             values = self._expressions(op.body)
         else:
-            pure, rest = stages.apart(op)
+            pure, rest = stages.split_reduction(op)
             if rest is not None:
                 self.run([pure])
                 return self._stage(rest)
@@ -110,7 +116,7 @@ class _Forward:
 
     def _scan(self, op: Scan) -> list[Tensor | None]:
         steps, found = StepFunction(op), list[Tensor | None]([None] * len(op.states))
-        self._tangents.update(zip(steps.before, steps.stand_ins, strict=True))
+        self._tangents.update(zip(steps.before, steps.placeholders, strict=True))
         self.run(list(dict.fromkeys(steps.stages)))
         starts = [
             self._stage(op.starts[n])[0] or self.of(op.starts[n].output(0)) for n in steps.floats
@@ -120,12 +126,12 @@ class _Forward:
             for x in starts
         ]
         carried = (
-            steps.tied(inits, list(map(self.of, steps.after)), [None] * len(inits), False)
+            steps.as_scan(inits, list(map(self.of, steps.after)), [None] * len(inits), False)
             if inits
             else []
         )
         for n, start, rows in zip(steps.floats, starts, carried, strict=True):
-            t, *rest = axes = copy_of(op.outputs[n], "").axis
+            t, *rest = axes = axes_over(op.outputs[n].extents)
             value = arith.select(t < steps.first, start(*axes), rows(t - steps.first + 1, *rest))
             found[n] = stage(axes, value, _name(op.outputs[n]))
         return found

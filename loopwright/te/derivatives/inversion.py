@@ -19,7 +19,7 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.visit import nodes, rewrite, substitute
 
 _ASSUMED_SIZE = 1000  # of a symbolic extent
-_MOST_WASTE = 16  # times the work of a scatter, which a gather can still make up for in speed
+_MAX_WASTE = 16  # times the work of a scatter, which a gather can still make up for in speed
 
 
 class Solution(NamedTuple):
@@ -40,7 +40,7 @@ def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution
         system.add(left, right)
     solution = system.solved(element)
     work = _volume([*element, *solution.free])
-    return solution if work <= _MOST_WASTE * (_volume(axes) + _volume(element)) else None
+    return solution if work <= _MAX_WASTE * (_volume(axes) + _volume(element)) else None
 
 
 def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:

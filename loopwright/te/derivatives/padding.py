@@ -26,9 +26,7 @@ from loopwright.te.derivatives.stages import stage
 _LONG = 64  # terms, from where the second look at each element costs little
 
 
-def summed_quickly(
-    term: Expr, solution: Solution, element: Sequence[Axis], name: str
-) -> Expr | None:
+def padded_sum(term: Expr, solution: Solution, element: Sequence[Axis], name: str) -> Expr | None:
     """The sum of `term` where the solution's condition holds, or None if this does not suit it."""
     free, condition = solution.free, solution.condition
     factors = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Axis, Expr, Load, Source, as_int
 from loopwright.ir.linear import Linear
-from loopwright.ir.tensor import Compute, Scan, Tensor, copy_of, operations, spatial_axis
+from loopwright.ir.tensor import Compute, Scan, Tensor, axes_over, copy_of, operations, spatial_axis
 from loopwright.ir.visit import rewrite_loads, substitute
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.scans import scan
@@ -44,12 +44,12 @@ class StepFunction:
         self.floats = [n for n, x in enumerate(op.states) if x.type.is_float]
         self.before = [new[op.states[n]] for n in self.floats]
         self.after = [new[op.updates[n]] for n in self.floats]
-        self.stand_ins = [placeholder(x.shape, x.type, x.name) for x in self.before]
+        self.placeholders = [placeholder(x.shape, x.type, x.name) for x in self.before]
         self.stages = [x.op for n, x in enumerate(new.values()) if n >= len(op.states)]
 
     def axes(self, like: Tensor, count: Expr | None = None) -> tuple[Axis, ...]:
         time = spatial_axis("u", self.count if count is None else count)
-        return (time, *copy_of(like, "").axis[1:])
+        return (time, *axes_over(like.extents)[1:])
 
     def _reader(self, tensor: Tensor, u: Axis, is_state: bool) -> Reader:
         def read(indices: Sequence[Expr]) -> Expr:
@@ -62,7 +62,7 @@ class StepFunction:
 
         return read
 
-    def tied(
+    def as_scan(
         self,
         inits: Sequence[Tensor],
         updates: Sequence[Tensor],
@@ -74,10 +74,10 @@ class StepFunction:
         Row 0 is the init. Row t is step t - 1 of the update or, if it `is_reversed`, count - t.
         """
         length = Linear.of(self.count + 1).expr()
-        states = [placeholder((length, *x.shape[1:]), x.type, x.name) for x in self.stand_ins]
+        states = [placeholder((length, *x.shape[1:]), x.type, x.name) for x in self.placeholders]
         copies = [copy_of(x, f"{x.name}.next") for x in updates]
-        new: dict[Source, Tensor] = dict(zip(self.stand_ins, states, strict=True))
-        more: dict[Source, Reader | None] = dict(zip(self.stand_ins, extras, strict=True))
+        new: dict[Source, Tensor] = dict(zip(self.placeholders, states, strict=True))
+        more: dict[Source, Reader | None] = dict(zip(self.placeholders, extras, strict=True))
         for op in operations(copies):
             if op not in copies and not any(x in new for x in op.input_tensors):
                 continue

@@ -36,6 +36,8 @@ from loopwright.ir.tensor import (
     Scan,
     Scatter,
     Tensor,
+    all_inputs,
+    axes_over,
     copy_of,
     operations,
     top_level_ops,
@@ -52,14 +54,15 @@ from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
-from loopwright.te.derivatives.padding import summed_quickly
+from loopwright.te.derivatives.padding import padded_sum
 from loopwright.te.derivatives.recurrences import StepFunction
 from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
+from loopwright.te.scans import Tensors
 from loopwright.te.tensors import placeholder
 
 
-def gradient(output: Any, inputs: Tensor | Sequence[Tensor], head: Any = None) -> list[Tensor]:
+def gradient(output: Tensors, inputs: Tensors, head: Tensors | None = None) -> list[Tensor]:
     """A list with the gradient of `sum(output * head)` by each of `inputs`.
 
     `head` has the output's shape, and any dimensions in front of that come in front of each result.
@@ -86,7 +89,7 @@ def _for_many_heads(
     if head is None and not output.ndim:
         return gradient(output, sources, stages.filled(output, 1, f"{output.name}.head"))
     count = output.ndim if head is None else head.ndim - output.ndim
-    batch = copy_of(head or output, "").axis[:count]
+    batch = axes_over((head or output).extents[:count])
     one = placeholder(head.shape[count:] if head else output.shape, (head or output).type, "head")
 
     def element(*index: Expr) -> Expr:
@@ -162,8 +165,7 @@ class _Reverse:
     ) -> None:
         self._through.update(ops)
         for op in ops:
-            parts = (op, *(op.body_ops if isinstance(op, Scan) else ()))
-            if any(x in self._live for part in parts for x in part.input_tensors):
+            if any(x in self._live for x in all_inputs(op)):
                 self._live.update(x for x in op.outputs if x.type.is_float)
         for output, head in zip(outputs, heads, strict=True):
             self._terms[output].append(head(*self._element(output)))
@@ -192,20 +194,19 @@ class _Reverse:
 
     def _element(self, tensor: Any) -> tuple[Axis, ...]:
         if tensor not in self._axes:
-            self._axes[tensor] = (
-                tensor.op if isinstance(tensor.op, Compute) else copy_of(tensor, "")
-            ).axis
+            op = tensor.op
+            self._axes[tensor] = op.axis if isinstance(op, Compute) else axes_over(tensor.extents)
         return self._axes[tensor]
 
     def _compute(self, op: Compute, heads: Mapping[int, Tensor], results: Sequence[Tensor]) -> None:
         seeds = {n: Load(head, op.axis) for n, head in heads.items()}
         if (node := op.reduction) is None:
             stored = {x: Load(y, op.axis) for x, y in zip(op.body, results, strict=True)}
-            self._spread(
+            self._backpropagate(
                 _Domain(op.name, op.axis), [(op.body[n], g) for n, g in seeds.items()], stored
             )
             return
-        pure, rest = stages.apart(op)
+        pure, rest = stages.split_reduction(op)
         if rest is not None:
             if any(x in self._live for x in pure.input_tensors):
                 self._live.update(x for x in pure.outputs if x.type.is_float)
@@ -217,7 +218,7 @@ class _Reverse:
             combiner = node.combiner
             combined = combine(combiner, node.values, combiner.right)
             others = dict(zip(combiner.right, _other_terms(node), strict=True))
-            self._spread(domain, [(combined[n], g) for n, g in seeds.items()], {}, others)
+            self._backpropagate(domain, [(combined[n], g) for n, g in seeds.items()], {}, others)
             return
         for n, seed in seeds.items():
             term: Expr = node.values[n]
@@ -225,23 +226,25 @@ class _Reverse:
                 wins, share = stages.winners(op, n)
                 term = arith.select(wins, term, zero(term))
                 seed = Load(stage(op.axis, share(seed), f"{op.name}.share"), op.axis)
-            self._spread(domain, [(term, seed)], {})
+            self._backpropagate(domain, [(term, seed)], {})
 
     def _scatter(self, op: Scatter) -> None:
         (start,), (value, *indices), head = op.starts, op.body, self.of(op.output(0))
         old, new = stages.scatter_weights(op)
-        self._spread(_Domain(op.name, start.axis), [(start.body[0], old(head(*start.axis)))], {})
-        self._spread(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
+        self._backpropagate(
+            _Domain(op.name, start.axis), [(start.body[0], old(head(*start.axis)))], {}
+        )
+        self._backpropagate(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
 
     def _scan(self, op: Scan) -> None:
         steps = StepFunction(op)
         heads = [self.of(op.outputs[n]) for n in steps.floats]
         ops = list(dict.fromkeys(steps.stages))
         inner = _Reverse(steps.before)
-        inner.run(ops, steps.after, steps.stand_ins)
+        inner.run(ops, steps.after, steps.placeholders)
         nothing = [stage(steps.axes(x, ONE), zero(x), f"{_name(x)}.last") for x in heads]
         extras = [lambda i, x=x: x(i[0] + steps.first, *i[1:]) for x in heads]
-        carried = steps.tied(nothing, list(map(inner.of, steps.before)), extras, True)
+        carried = steps.as_scan(nothing, list(map(inner.of, steps.before)), extras, True)
         totals = []
         for n, head, later in zip(steps.floats, heads, carried, strict=True):
             u, *rest = axes = steps.axes(head)
@@ -249,10 +252,10 @@ class _Reverse:
             totals.append(stage(axes, value, f"{head.name}.total"))
             t, *rest = (start := op.starts[n]).axis
             seed = head(t, *rest) + guarded((t.equal(steps.first - 1),), later(steps.count, *rest))
-            self._spread(_Domain(op.name, start.axis), [(start.body[0], seed)], {})
+            self._backpropagate(_Domain(op.name, start.axis), [(start.body[0], seed)], {})
         self.run(ops, steps.after, totals)
 
-    def _spread(
+    def _backpropagate(
         self,
         domain: _Domain,
         seeds: Sequence[tuple[Expr, Expr]],
@@ -290,7 +293,7 @@ class _Reverse:
         if solution := inversion.solve(load, domain.axes, self._element(load.source)):
             term = simplify(substitute(guarded(path, value), solution.point), solution.scope)
             free, element = solution.free, self._element(load.source)
-            if (whole := summed_quickly(term, solution, element, _name(load.source))) is None:
+            if (whole := padded_sum(term, solution, element, _name(load.source))) is None:
                 whole = guarded((solution.condition,), term)
                 whole = reductions.sum(whole, axis=free) if free else whole
             self._terms[load.source].append(whole)
@@ -305,19 +308,17 @@ def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
     return list(map(id, parts)) == list(map(id, (*axes, *(x.extent for x in axes))))
 
 
-def _other_terms(node: Reduce) -> list[Expr]:
+def _other_terms(node: Reduce) -> Sequence[Expr]:
     """For a term of any reducer, the result of all the rest. It costs a reduction for each term."""
-    fresh: dict[Expr, Expr] = {}
+    fresh: dict[Axis, Axis] = {}
     for axis, begin, extent in node.ranges:
         fresh[axis] = Axis(
             INDEX, axis.name, substitute(begin, fresh), substitute(extent, fresh), True
         )
-    axes: tuple[Any, ...] = tuple(fresh.values())
     is_own = arith.all_of(old.equal(new) for old, new in fresh.items())
     pairs = zip(node.combiner.identity, node.values, strict=True)
     values = tuple(arith.select(is_own, unit, substitute(x, fresh)) for unit, x in pairs)
-    ranges = tuple(x.begin for x in axes), tuple(x.extent for x in axes)
-    return [Reduce(node.combiner, axes, *ranges, values, n) for n in range(len(values))]
+    return Reduce.over(node.combiner, list(fresh.values()), values).results
 
 
 def _with_others(value: Expr, others: Mapping[Var, Expr]) -> Expr:

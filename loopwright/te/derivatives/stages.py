@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.dtypes import FLOAT32, INDEX, INT32, INT64
+from loopwright.dtypes import FLOAT32, INDEX, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, plain_op
@@ -14,13 +14,13 @@ from loopwright.ir.tensor import Compute, Scatter, Tensor, spatial_axis
 from loopwright.ir.visit import rewrite, substitute
 from loopwright.te import reductions
 from loopwright.te.derivatives.repeatable import repeatable_stage
-from loopwright.te.scatters import scatter
-from loopwright.te.tensors import compute, own_body
+from loopwright.te.scatters import Combine, scatter
+from loopwright.te.tensors import checked_body, compute
 
 
-def listed(tensors: Any, what: str) -> list[Tensor]:
+def listed(tensors: object, what: str) -> list[Tensor]:
     """A float tensor or a sequence of them, as a list. `what` names it in the error."""
-    items = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    items: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
     for x in items:
         if not isinstance(x, Tensor):
             raise LoopwrightError(f"{what} must be a tensor or a list of tensors, got {x!r}.")
@@ -41,20 +41,21 @@ def require_alike(seeds: Sequence[Tensor], tensors: Sequence[Tensor], what: str)
 
 def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
     """`value` over new axes in place of `axes`."""
-
     own = tuple(spatial_axis(x.name, x.extent) for x in axes)
-    body = own_body(name, own, [substitute(value, dict(zip(axes, own, strict=True)))], keep=True)
+    body = checked_body(
+        name, own, [substitute(value, dict(zip(axes, own, strict=True)))], keep=True
+    )
     return Compute(name, own, body).output(0)
 
 
-def filled(like: Tensor, number: int, name: str, dtype: Any = None) -> Tensor:
+def filled(like: Tensor, number: int, name: str, dtype: DType | None = None) -> Tensor:
     """A tensor of the shape of `like`, with `number` everywhere."""
     value = arith.const(number, dtype or like.type)
     return compute(like.shape, lambda *_: value, name)  # type: ignore[no-any-return]
 
 
 def scattered(
-    base: Tensor, axes: Sequence[Axis], update: Sequence[Expr], combiner: Any, name: str
+    base: Tensor, axes: Sequence[Axis], update: Sequence[Expr], combiner: Combine | None, name: str
 ) -> Tensor:
     """`update` is (value, *indices), at each point of `axes`."""
 
@@ -65,11 +66,11 @@ def scattered(
     return scatter(base, [x.extent for x in axes], at, combiner, name)
 
 
-def apart(op: Compute) -> tuple[Compute, Compute | None]:
+def split_reduction(op: Compute) -> tuple[Compute, Compute | None]:
     """A stage that is only the reduction of `op`, and one for the rest if there is any."""
     node = op.reduction
     assert node is not None
-    results = tuple(node.result(n) for n in range(len(node.values)))
+    results = node.results
     if len(op.body) == len(results) and all(map(operator.is_, op.body, results)):
         return op, None
     pure = Compute(f"{op.name}.{node.combiner.name}", op.axis, results)
