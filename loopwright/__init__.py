@@ -101,7 +101,7 @@ def __dir__() -> list[str]:
 
 
 class _NotOffered:
-    """Gives `import loopwright.topi` the error that names what to use instead."""
+    """Gives `import loopwright.topi` an error that names the replacement. It loads no module."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:

@@ -1,8 +1,8 @@
-"""The cache of compiled code, on disk.
+"""The on-disk cache of compiled code.
 
-An entry is one file, which appears whole or not at all, so processes share the cache with no lock.
-It starts with a checksum, and one that fails that is made again. A cache that cannot be written is
-just no cache. Like the code in it, the folder is trusted.
+Each entry is one file, written atomically, so processes share the cache without a lock. An entry
+that fails its checksum is rebuilt, and a failure to write is ignored. Entries are pickles that hold
+native code, so the folder must be trusted.
 """
 
 from __future__ import annotations
@@ -25,18 +25,18 @@ from loopwright.files import write_atomically
 T = TypeVar("T")
 
 _DEFAULT_MEGABYTES = 512
-_SHARDS = 16  # each keeps to its share of the size, so that a write lists only one
+_SHARDS = 16  # subfolders, each with its share of the size, so that a write scans only one
 
 
 def folder() -> Path:
-    """Where code and the default log are kept: LOOPWRIGHT_CACHE_DIR, or the user's cache."""
+    """Returns the folder for code and the default log, which LOOPWRIGHT_CACHE_DIR overrides."""
     given = os.environ.get("LOOPWRIGHT_CACHE_DIR")
     # `Path.expanduser` would raise for a user who has no home.
     return Path(os.path.expanduser(given or platformdirs.user_cache_dir("loopwright")))  # noqa: PTH111
 
 
 def disk_cached(key: object, make: Callable[[], T]) -> T:
-    """What `make` gave when this compiler last met a key with the same `repr`."""
+    """Returns `make()`, from the cache if this compiler has seen a key with the same `repr`."""
     if not (room := _capacity() // _SHARDS):
         return make()
     name = hashlib.sha256(ascii((_compiler(), key)).encode()).hexdigest()
@@ -45,7 +45,7 @@ def disk_cached(key: object, make: Callable[[], T]) -> T:
         content = path.read_bytes()
         if content[:32] == _checksum(name, content[32:]):
             with suppress(OSError):
-                os.utime(path)  # the entries that were used longest ago go first
+                os.utime(path)  # `_trim` evicts the least recently used entries
             return pickle.loads(content[32:])  # type: ignore[no-any-return]
     value = make()
     if len(content := pickle.dumps(value)) + 32 <= room:
@@ -57,7 +57,7 @@ def disk_cached(key: object, make: Callable[[], T]) -> T:
 
 
 def is_on() -> bool:
-    """Whether anything is cached: LOOPWRIGHT_CACHE_MB=0 turns that off."""
+    """Whether the cache is enabled. LOOPWRIGHT_CACHE_MB=0 disables it."""
     return _capacity() > 0
 
 
@@ -86,7 +86,7 @@ def _capacity() -> int:
 
 @cache
 def _compiler() -> bytes:
-    """A version number alone would miss the edits in a checkout."""
+    """Returns a fingerprint of the package's files. A version number would miss local edits."""
     import llvmlite
 
     digest = hashlib.sha256(f"{sys.version_info[:2]} {llvmlite.__version__}".encode())

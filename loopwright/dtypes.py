@@ -58,7 +58,7 @@ class DType:
 
     @property
     def stored(self) -> DType:
-        """The type that a value of this type has as data."""
+        """The type in which a value is stored: int32 for an index, else the type itself."""
         return INT32 if self is INDEX else self
 
     @property
@@ -75,7 +75,7 @@ class DType:
 
     @property
     def largest(self) -> float:
-        """The greatest finite value of a float."""
+        """The greatest finite value of a float type."""
         return float.fromhex("0x1.fep127" if self.kind == "bfloat" else _LARGEST[self.bits])
 
     @property
@@ -84,7 +84,7 @@ class DType:
         return _numpy_type("int64" if self.kind == "index" else self.name)
 
     def vector(self, lanes: int) -> DType:
-        """The same element type, with that many lanes."""
+        """Returns the same element type with that many lanes."""
         return _intern(self.kind, self.bits, lanes)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -141,7 +141,10 @@ def parse(dtype: object) -> DType:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """A float beats an integer, then the wider type wins, then the unsigned one."""
+    """Returns the common type of two operands.
+
+    A float beats an integer, then the wider type wins, then the unsigned one.
+    """
     if a is b:
         return a
     if a.is_half and b.is_half:  # neither holds the other

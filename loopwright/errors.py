@@ -4,7 +4,7 @@ __all__ = ["InternalError", "LoopwrightError", "ScheduleError"]
 
 
 class LoopwrightError(Exception):
-    """The base of every error raised on purpose. The message names the cause."""
+    """The base class of Loopwright's errors. The message names the cause."""
 
 
 class ScheduleError(LoopwrightError):

@@ -1,4 +1,4 @@
-"""Writes files so that no reader sees one half written, and a failure is a clear error."""
+"""Writes files atomically, and turns a failure to write into a clear error."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ from loopwright.errors import LoopwrightError
 
 
 def as_path(given: object) -> Path:
-    """A path from a user's argument, or an error that shows the argument."""
+    """Converts a user's argument to a path, or raises an error that shows the argument."""
     if not isinstance(given, str | os.PathLike) or "\0" in str(given):
         raise LoopwrightError(f"expected the path of a file, got {given!r}.")
     return Path(given)
@@ -22,11 +22,11 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
 
 
 def write_together(*files: tuple[Path, bytes, int]) -> None:
-    """As `write_atomically`, but no file is replaced unless there is room for them all."""
+    """Writes each (path, content, mode) atomically. None is replaced until all are written."""
     with ExitStack() as cleanup:
         staged = []
         for path, content, mode in files:
-            file = Path(os.path.realpath(as_path(path)))  # a link stays one
+            file = Path(os.path.realpath(as_path(path)))  # write through a symlink, and keep it
             temporary = file.parent / f".loopwright-{os.urandom(8).hex()}"
             cleanup.callback(_remove, temporary)
             with _writing(path):
@@ -44,7 +44,7 @@ def write_together(*files: tuple[Path, bytes, int]) -> None:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """A private folder that goes with the block. Write to it within `writing_temporaries`."""
+    """Yields a private folder, and deletes it afterwards. Write in `writing_temporaries`."""
     with writing_temporaries():
         folder = tempfile.TemporaryDirectory(prefix="loopwright-", ignore_cleanup_errors=True)
     with folder as name:
@@ -53,7 +53,7 @@ def temporary_folder() -> Iterator[Path]:
 
 @contextmanager
 def writing_temporaries() -> Iterator[None]:
-    """Turns a failure to write, as on a full disk, into an error that shows the way out."""
+    """Turns a failure to write, as on a full disk, into an error that suggests TMPDIR."""
     try:
         yield
     except OSError as error:

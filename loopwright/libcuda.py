@@ -1,4 +1,4 @@
-"""Calls the CUDA driver, which is found when it is first needed. Every call is checked."""
+"""Calls the CUDA driver through ctypes. It loads on first use, and every call is checked."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ NAME = "libcuda.so.1"
 
 
 def call(function: str, *args: Any) -> None:
-    """An int is passed as a C int, so anything wider must come as a ctypes value."""
+    """Calls a driver function. An int is passed as a C int, so wrap anything wider in ctypes."""
     if code := getattr(_driver(), function)(*args):
         raise LoopwrightError(f"the CUDA driver failed in {function}: {describe(code)}")
 
@@ -26,7 +26,7 @@ def fetch(kind: Any, function: str, *args: Any) -> int:
 
 
 def address_of(function: str) -> int:
-    """For native code to call."""
+    """Returns the address of a driver function, for native code to call."""
     return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0
 
 
@@ -44,6 +44,7 @@ def require_device(number: int) -> None:
 
 
 def describe(code: int) -> str:
+    """Returns the driver's name and description of an error code."""
     name, meaning = c_char_p(), c_char_p()
     library = ctypes.CDLL(NAME)
     if library.cuGetErrorName(code, byref(name)) or library.cuGetErrorString(code, byref(meaning)):

@@ -1,4 +1,4 @@
-"""Arrays on a device."""
+"""Arrays on a CPU or a GPU, as in TVM's `tvm.nd`."""
 
 from loopwright.runtime.ndarray import NDArray, array, empty
 

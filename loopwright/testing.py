@@ -9,6 +9,6 @@ __all__ = ["assert_allclose"]
 def assert_allclose(
     actual: ArrayLike, desired: ArrayLike, rtol: float = 1e-7, atol: float = 1e-7
 ) -> None:
-    """NumPy's `assert_allclose`, but with a default `atol`, and the shapes must be equal."""
+    """Asserts that two arrays have the same shape and close values. `atol` is not 0 by default."""
     np.testing.assert_equal(np.shape(actual), np.shape(desired))
     np.testing.assert_allclose(np.asarray(actual), np.asarray(desired), rtol, atol)

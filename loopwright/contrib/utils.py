@@ -18,6 +18,7 @@ class TempDirectory:
         self.remove = weakref.finalize(self, shutil.rmtree, self.temp_dir, ignore_errors=True)
 
     def relpath(self, name: str) -> str:
+        """Returns the path of the file `name` in the folder."""
         return str(self.path / name)
 
     def listdir(self) -> list[str]:

@@ -1,6 +1,8 @@
-"""The compiler's data: expressions, tensors and loops, with the tools that every level shares.
+"""The intermediate representation: expressions, tensors and loops, and the tools that read them.
 
-The names here are what a pass of your own needs.
+This module exports what a pass of your own needs. `expr`, `tensor` and `stmt` define the nodes.
+`linear`, `scope` and `simplify` reason about indices. `reference` and `interpreter` run a program
+without compiling it, to check the compiler.
 """
 
 from loopwright.ir.expr import (

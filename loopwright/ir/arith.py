@@ -64,7 +64,7 @@ __all__ = [
 
 
 def limit(dtype: DType, upper: bool, finite: bool = False) -> Const:
-    """The greatest or the least value of a type. For a float it is infinite, unless `finite`."""
+    """Returns the greatest or the least value of a type: for a float infinity, unless `finite`."""
     if not dtype.is_float:
         return const(dtype.limits[upper], dtype)
     size = dtype.largest if finite else math.inf
@@ -72,7 +72,7 @@ def limit(dtype: DType, upper: bool, finite: bool = False) -> Const:
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
-    """The bits of `value` as another type of the same width."""
+    """Reinterprets the bits of `value` as another type of the same width."""
     value = cast(value, value.type.stored)
     if value.type.bits != dtype.bits:
         raise LoopwrightError(f"`{value}` is {value.dtype}, which is not as wide as {dtype}.")
@@ -80,7 +80,7 @@ def bitcast(value: Expr, dtype: DType) -> Expr:
 
 
 def to_index(value: object, what: str) -> Expr:
-    """Makes an integer of any type an index. `what` names it in the error."""
+    """Converts an integer of any type to an index. `what` names it in the error."""
     expr = convert(value)
     if expr.type.is_float or expr.type is BOOL:
         raise LoopwrightError(f"{what} must be an integer, but `{expr}` is {expr.dtype}.")
@@ -104,7 +104,7 @@ def _as_index(root: Expr) -> Expr:
 
 
 def rounded(value: Expr) -> Expr:
-    """`value`, safe from being contracted into a multiply-add with whatever uses it."""
+    """Returns `value`, marked so that it is never contracted into a multiply-add."""
     is_product = isinstance(value, Apply) and value.op is Op.MUL and value.type.is_float
     return Apply(Op.ROUNDED, (value,)) if is_product else value
 
@@ -132,13 +132,13 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    """The conjunction of `conditions`, which for none is true."""
+    """Returns the conjunction of `conditions`, which is true if there are none."""
     result: Expr = TRUE
     return reduce(operator.and_, conditions, result)
 
 
 def in_range(indices: Iterable[Expr], extents: Iterable[Expr]) -> Expr:
-    """The condition that each index is in [0, extent)."""
+    """Returns the condition that each index is in [0, extent)."""
     return all_of((i >= 0) & (i < n) for i, n in zip(indices, extents, strict=True))
 
 
@@ -148,7 +148,7 @@ def in_bounds(load: Load) -> Expr:
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:
-    """The simplest conditions that all hold exactly when `condition` does."""
+    """Yields the parts of a conjunction. For example `a & ~(b | c)` gives a, ~b and ~c."""
     pending = [condition]
     while pending:
         match pending.pop():

@@ -26,7 +26,7 @@ def run(call: Recursion[T]) -> T:
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:
-    """Each node of a DAG once, after its children."""
+    """Yields each node of a DAG once, after its children."""
     seen: set[T] = set()
     path: list[T] = []
     pending = [iter(roots)]

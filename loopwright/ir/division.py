@@ -1,4 +1,4 @@
-"""Floor division and remainder of linear forms by a positive constant.
+"""Simplifies floor division and remainder of linear forms by a positive constant.
 
 The rules hold for negative values too. They exist so that splits and fuses cancel: with `j` in
 [0, 16), `(i * 16 + j) // 16` is `i`, and `(f // 6) * 6 + f % 6` is `f`.
@@ -14,7 +14,7 @@ from loopwright.ir.scope import Scope
 
 
 def floordiv(form: Linear, divisor: int, scope: Scope) -> Linear:
-    """`form // divisor`, with as little as possible left under the division."""
+    """Returns `form // divisor`, with as many terms as possible moved out of the division."""
     quotient, rest = form.divide(divisor)
     if (whole := _constant_quotient(rest, divisor, scope)) is not None:
         return quotient + whole
@@ -30,7 +30,7 @@ def floordiv(form: Linear, divisor: int, scope: Scope) -> Linear:
 
 
 def floormod(form: Linear, divisor: int, scope: Scope) -> Linear:
-    """`form % divisor`, with as little as possible left under the remainder."""
+    """Returns `form % divisor`, with as many terms as possible moved out of the remainder."""
     _, rest = form.divide(divisor)
     if (whole := _constant_quotient(rest, divisor, scope)) is not None:
         return rest - whole * divisor
@@ -39,13 +39,13 @@ def floormod(form: Linear, divisor: int, scope: Scope) -> Linear:
         return low.plus(floormod(high, divisor // base, scope), base)
     for atom, c in rest.terms.items():
         if (inner := _by_constant(atom, Op.MOD)) and inner[1] * c % divisor == 0:
-            # x % a differs from x by a multiple of a, which this remainder cannot see.
+            # x % a differs from x by a multiple of a, which does not change this remainder.
             return floormod(rest.without(atom).plus(inner[0], c), divisor, scope)
     return Linear.of(Apply(Op.MOD, (rest.expr(), index(divisor))))
 
 
 def recombine(form: Linear, scope: Scope) -> Linear:
-    """Puts quotients and remainders back together, wherever that leaves fewer terms to divide."""
+    """Rewrites `(x // d) * d + x % d` to `x`, wherever it occurs in `form`."""
     for atom, c in form.terms.items():
         if inner := _by_constant(atom, Op.MOD):
             x, divisor = inner
@@ -65,7 +65,7 @@ def _constant_quotient(form: Linear, divisor: int, scope: Scope) -> int | None:
 
 
 def _split_digits(form: Linear, divisor: int, scope: Scope) -> tuple[Linear, int, Linear] | None:
-    """Writes `form` as `high * base + low`, with low in [0, base), for a factor of `divisor`."""
+    """Writes `form` as `high * base + low`, where base divides `divisor` and 0 <= low < base."""
     bases = {gcd(c, divisor) for c in form.terms.values()} - {1, divisor}
     for base in sorted(bases, reverse=True):
         high, low = form.divide(base)

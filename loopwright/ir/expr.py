@@ -31,7 +31,7 @@ Operand: TypeAlias = "Expr | bool | int | float | np.number[Any] | np.bool_"
 
 
 class Op(Enum):
-    """What `Apply` can do. Data follows NumPy: integers wrap, floats obey IEEE 754."""
+    """The operations of `Apply`. Data follows NumPy: integers wrap, and floats obey IEEE 754."""
 
     ADD = "+"
     SUB = "-"
@@ -56,7 +56,7 @@ class Op(Enum):
     POPCOUNT = "popcount"  # of the two's complement bits
     CHECKED = "checked"  # checked(i, n) is i, and fails the call unless 0 <= i < n
     # On floats only.
-    ROUNDED = "rounded"  # its operand, a product that no multiply-add may absorb
+    ROUNDED = "rounded"  # the identity; it keeps a product from being fused into a multiply-add
     SQRT = "sqrt"
     FLOOR = "floor"
     CEIL = "ceil"
@@ -105,10 +105,12 @@ _serials = itertools.count()
 
 
 class _HashConsed(type):
+    """The metaclass that makes a constructor return the existing node with the same fields."""
+
     def __call__(cls, *fields: Any) -> Any:
         if issubclass(cls, Var):
             return super().__call__(*fields)
-        # As keys, 0.0 equals -0.0 and a NaN equals nothing. Their texts behave.
+        # A constant's key holds its text, because 0.0 equals -0.0 and a NaN equals nothing.
         key = (cls, fields[0], repr(fields[1])) if cls is Const else (cls, *fields)
         node = _table.get(key)
         if node is None:
@@ -117,12 +119,12 @@ class _HashConsed(type):
 
 
 def _method(op: Op) -> Callable[[Expr, Operand], Expr]:
-    """The method for `self op other`."""
+    """Returns the method that builds `self op other`."""
     return lambda self, other: binary(op, self, other)
 
 
 def _reflected(op: Op) -> Callable[[Expr, Operand], Expr]:
-    """The method for `other op self`."""
+    """Returns the method that builds `other op self`."""
     return lambda self, other: binary(op, other, self)
 
 
@@ -134,10 +136,11 @@ class Expr(metaclass=_HashConsed):
     type: DType
     operands: tuple[Expr, ...]
     variables: frozenset[Var]  # the free ones; `sorted_variables` gives them in a fixed order
-    reads: bool  # whether it loads, checks or calls, and so may only run where the program does
+    reads: bool  # whether it loads, checks or calls; if so, it must stay under its guards
     form: object  # where `Linear.of` caches its answer; None until then
 
     def _derive(self, dtype: DType, operands: tuple[Expr, ...], *, reads: bool = False) -> None:
+        """Sets the attributes that follow from a new node's operands."""
         variables: frozenset[Var] = frozenset()
         for operand in operands:
             reads = reads or operand.reads
@@ -150,12 +153,12 @@ class Expr(metaclass=_HashConsed):
         _set(self, "form", None)
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        """The same kind of node over other operands."""
+        """Returns the same kind of node over other operands."""
         return self
 
     @property
     def dtype(self) -> str:
-        """The name of the type that this value has as data."""
+        """The name of the value's type. An index reports "int32", which is what it is stored as."""
         return self.type.stored.name
 
     def astype(self, dtype: object) -> Expr:
@@ -163,7 +166,7 @@ class Expr(metaclass=_HashConsed):
         return cast(self, dtypes.parse(dtype))
 
     def equal(self, other: Operand) -> Expr:
-        """`self == other`, as a condition."""
+        """Returns the condition `self == other`."""
         return binary(Op.EQ, self, other)
 
     __add__, __radd__ = _method(Op.ADD), _reflected(Op.ADD)
@@ -232,7 +235,7 @@ _set = object.__setattr__
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Const(Expr):
-    """A scalar that `type` holds exactly."""
+    """A scalar constant. `type` can represent `value` exactly."""
 
     type: DType
     value: bool | int | float
@@ -258,7 +261,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Var(Expr):
-    """A scalar bound by a loop, a reduction or a call. The name is only for people."""
+    """A scalar variable, bound by a loop, a reduction or a call. Its name need not be unique."""
 
     type: DType
     name: str
@@ -277,7 +280,8 @@ class Var(Expr):
 class Axis(Var):
     """A variable that runs over [begin, begin + extent): a dimension of a stage, or a loop.
 
-    It `reduces` if its iterations may touch the same element, so that they cannot run at once.
+    `reduces` is true if its iterations may update the same element, so that they cannot run in
+    parallel.
     """
 
     begin: Expr
@@ -290,7 +294,7 @@ class Axis(Var):
 
     @property
     def dom(self) -> SimpleNamespace:
-        """The range, as `min` and `extent`."""
+        """The range, with TVM's attributes `min` and `extent`."""
         return SimpleNamespace(min=self.begin, extent=self.extent)
 
 
@@ -334,7 +338,7 @@ class Bitcast(Expr):
 class Call(Expr):
     """Calls a C function without side effects, once for each lane.
 
-    `library` is the path of the shared library that has it, or "" for one that is loaded already.
+    `library` is the path of the shared library that defines it, or "" if it is loaded already.
     """
 
     type: DType
@@ -387,7 +391,10 @@ class Apply(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Select(Expr):
-    """Each lane evaluates only the branch that it takes, so `condition` can guard a load."""
+    """`then` where `condition` holds, else `otherwise`.
+
+    Each lane evaluates only the branch that it takes, so the condition can guard a load.
+    """
 
     condition: Expr
     then: Expr
@@ -406,10 +413,10 @@ class Select(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Source:
-    """Something with elements, in row-major order: a tensor, or the buffer that holds one."""
+    """What a `Load` reads: a tensor, or the buffer that holds one. Elements are row-major."""
 
     name: str
-    """What loops and errors call it. It need not be unique."""
+    """The name in printed loops and in errors. It need not be unique."""
     type: DType
     extents: tuple[Expr, ...]
 
@@ -434,7 +441,10 @@ class Load(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Combiner:
-    """An associative, commutative function of two tuples, `left` and `right`, and its identity."""
+    """A reduction's function, with its identity. It must be associative and commutative.
+
+    `results` combines two tuples of values, which the variables `left` and `right` stand for.
+    """
 
     name: str
     left: tuple[Var, ...]
@@ -448,7 +458,7 @@ class Combiner:
 
     @property
     def plain_ops(self) -> list[Op | None]:
-        """For each result, ADD, MAX or MIN if it is just that, and else None."""
+        """For each result, ADD, MAX or MIN if it is just that operation, or else None."""
         return list(map(plain_op, self.results, self.left, self.right))
 
     @property
@@ -457,14 +467,14 @@ class Combiner:
 
 
 def plain_op(result: Expr, left: Expr, right: Expr) -> Op | None:
-    """ADD, MAX or MIN, if a combiner's `result` is just that of its own two operands."""
+    """Returns ADD, MAX or MIN if `result` is just that operation on `left` and `right`."""
     if isinstance(result, Apply) and set(result.operands) == {left, right}:
         return result.op if result.op in (Op.ADD, Op.MAX, Op.MIN) else None
     return None
 
 
 class AxisRange(NamedTuple):
-    """`var` runs over [begin, begin + extent), whatever range it was made with."""
+    """An axis with the range [begin, begin + extent), which overrides the axis's own."""
 
     var: Axis
     begin: Expr
@@ -475,7 +485,7 @@ class AxisRange(NamedTuple):
 class Reduce(Expr):
     """Combines `values` over `axes`, in any order, and gives element `index` of the result.
 
-    `begins` and `extents` restate the axes' ranges as operands, where rewrites can reach them.
+    `begins` and `extents` repeat the axes' ranges as operands, so that rewrites can change them.
     """
 
     combiner: Combiner
@@ -507,7 +517,7 @@ class Reduce(Expr):
         return list(map(AxisRange, self.axes, self.begins, self.extents))
 
     def result(self, index: int) -> Reduce:
-        """Another element of the same reduction."""
+        """Returns element `index` of the same reduction."""
         return Reduce(self.combiner, self.axes, self.begins, self.extents, self.values, index)
 
     def with_operands(self, operands: Sequence[Expr]) -> Reduce:
@@ -560,9 +570,9 @@ class Broadcast(Expr):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shuffle(Expr):
-    """Lane n is lane `picks[n]` of the two vectors, which are alike, laid end to end.
+    """Picks lanes from two vectors of one type: lane n is lane `picks[n]` of their concatenation.
 
-    Every lane of both is evaluated, whatever mask is around it.
+    Every lane of both vectors is evaluated, even under a mask.
     """
 
     first: Expr
@@ -580,23 +590,23 @@ class Shuffle(Expr):
 
 
 def index(value: int) -> Const:
-    """`value` as a constant of the type of axes."""
+    """Returns `value` as a constant of the index type."""
     return Const(INDEX, value)
 
 
 def sorted_variables(expr: Expr) -> list[Var]:
-    """The free variables, oldest first."""
+    """Returns the free variables of `expr`, in the order in which they were created."""
     return sorted(expr.variables, key=lambda var: var.serial)
 
 
 def size_variable(extent: Expr) -> Var | None:
-    """The variable that `extent` gives a value to, if it is just that variable."""
+    """Returns the variable that `extent` consists of, if any. A call reads it from a shape."""
     value = extent.value if isinstance(extent, Cast) else extent
     return value if isinstance(value, Var) and value.type.bits == INDEX.bits else None
 
 
 def as_int(expr: Expr) -> int | None:
-    """The value of an integer constant, or None for anything else."""
+    """Returns the value of an integer constant, or None for anything else."""
     return expr.value if isinstance(expr, Const) and isinstance(expr.value, int) else None
 
 
@@ -625,11 +635,11 @@ ON_INDICES: dict[Op, Callable[[Any, Any], int]] = {
 _ORDERINGS = COMPARISONS | {Op.MIN, Op.MAX}
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _NOT_ON_BOOLS = frozenset({Op.SUB, Op.NEG, Op.FLOORDIV, Op.MOD, Op.SHL, Op.SHR, Op.POPCOUNT})
-_MAX_FACTORS = 64
+_MAX_FACTORS = 64  # an integer power up to this is written out as a product
 
 
 def is_operand(value: object) -> bool:
-    """Whether `convert` takes `value`."""
+    """Whether `value` is an expression or a number."""
     return isinstance(value, Expr | int | float | np.number | np.bool_) or _is_bfloat16(value)
 
 
@@ -638,7 +648,7 @@ def _is_bfloat16(value: object) -> bool:
 
 
 def const(value: bool | int | float, dtype: DType) -> Const:
-    """The constant of `dtype` nearest to `value`. An integer must fit."""
+    """Returns the constant of `dtype` nearest to `value`. It refuses an integer out of range."""
     if dtype is BOOL:
         return Const(BOOL, bool(value))
     if dtype.is_float:
@@ -653,7 +663,7 @@ def const(value: bool | int | float, dtype: DType) -> Const:
 
 
 def convert(value: object, like: DType | None = None) -> Expr:
-    """Makes `value` an expression. A Python number takes the type `like` if its kind allows."""
+    """Converts `value` to an expression. A number takes the type `like`, if its kind allows."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, bool | np.bool_):
@@ -667,7 +677,7 @@ def convert(value: object, like: DType | None = None) -> Expr:
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
-    """`value` as `dtype`. A constant is converted at once, if it fits."""
+    """Converts `value` to `dtype`. A constant that fits is folded."""
     if value.type is dtype:
         return value
     if isinstance(value, Const):
@@ -694,7 +704,7 @@ def unify(a: object, b: object) -> tuple[Expr, Expr]:
 
 
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
-    """`op` on two operands, in their common type. Only indices and conditions are folded."""
+    """Applies `op` to two operands, in their common type. It folds only indices and conditions."""
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)
     if op in _ORDERINGS and (exact := _compare_by_value(op, left, right)) is not None:
@@ -718,9 +728,10 @@ def binary(op: Op, left: Operand, right: Operand) -> Expr:
 
 
 def _compare_by_value(op: Op, left: Operand, right: Operand) -> Expr | None:
-    """A comparison, minimum or maximum of integers that their common type may not both hold.
+    """Builds a comparison, minimum or maximum of integers that no common type holds.
 
-    For example -1 is less than every uint8, although as a uint8 it is 255. None for other operands.
+    For example -1 is less than every uint8, although as a uint8 it is 255. Returns None for
+    operands that need no such care.
     """
     for side, (x, other) in enumerate(((left, right), (right, left))):
         if not isinstance(other, Expr) or other.type.is_float:
@@ -739,7 +750,7 @@ def _compare_by_value(op: Op, left: Operand, right: Operand) -> Expr | None:
 
 
 def _widen_index(value: Operand, other: Operand) -> Operand:
-    """An index that is compared with integer data keeps its value, rather than wrap to int32."""
+    """Converts an index to int64 if it is compared with integer data, so that it cannot wrap."""
     if not (isinstance(value, Expr) and value.type is INDEX and isinstance(other, Expr)):
         return value
     is_size = other.type is INDEX or (other.type is INT32 and isinstance(other, Const))
@@ -758,7 +769,7 @@ def _fold_indices(op: Op, a: Expr, b: Expr) -> Expr:
 
 
 def unary(op: Op, value: Operand) -> Expr:
-    """`op` on one operand. An integer becomes a float32 for a function of floats."""
+    """Applies `op` to one operand. A function of floats converts an integer to float32 first."""
     a = convert(value)
     if op in ROUNDINGS and not a.type.is_float:
         return a
@@ -775,7 +786,7 @@ def unary(op: Op, value: Operand) -> Expr:
 
 
 def power(base: Operand, exponent: Operand) -> Expr:
-    """Integers wrap. To a negative power, they give the true value rounded towards zero."""
+    """Returns `base ** exponent`. Integers wrap, and their negative powers round towards zero."""
     a, b = unify(base, exponent)
     if a.type.is_float:
         return a * a if isinstance(b, Const) and b.value == 2 else Apply(Op.POWER, (a, b))
@@ -791,7 +802,7 @@ def power(base: Operand, exponent: Operand) -> Expr:
 
 
 def _negate(condition: Expr) -> Expr:
-    """`not condition`, as the opposite comparison where there is one."""
+    """Returns `not condition`, as the opposite comparison where there is one."""
     match condition:
         case Const(_, value):
             return Const(BOOL, not value)
@@ -799,7 +810,7 @@ def _negate(condition: Expr) -> Expr:
             return inner
         case Apply(Op.EQ | Op.NE as op, operands):
             return Apply(Op.NE if op is Op.EQ else Op.EQ, operands)
-        case Apply(Op.LT | Op.LE as op, (a, b)) if not a.type.is_float:  # NaN is in no order
+        case Apply(Op.LT | Op.LE as op, (a, b)) if not a.type.is_float:  # NaN fails both < and >=
             return Apply(Op.LE if op is Op.LT else Op.LT, (b, a))
     return Apply(Op.NOT, (condition,))
 
@@ -818,7 +829,7 @@ def _require_type(op: Op, *operands: Expr) -> None:
 
 
 def select(condition: Operand, then: Operand, otherwise: Operand) -> Expr:
-    """A `Select` in the common type of its branches, unless only one can be taken."""
+    """Returns a `Select` in the common type of its branches. A constant condition is folded."""
     test = cast(convert(condition), BOOL)
     a, b = unify(then, otherwise)
     if isinstance(test, Const) or a is b:

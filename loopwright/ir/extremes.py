@@ -1,7 +1,7 @@
-"""The least and greatest values of an index over some loops, in terms of everything else.
+"""Symbolic bounds: the least and greatest values of an index over some loops.
 
-Over `j` in [0, 16), `i * 16 + j` is at least `i * 16` and at most `i * 16 + 15`. The results read
-no memory, so they can be evaluated anywhere outside those loops.
+Over `j` in [0, 16), `i * 16 + j` is at least `i * 16` and at most `i * 16 + 15`. The bounds read no
+memory, so they can be evaluated anywhere outside those loops.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from loopwright.ir.simplify import simplify
 
 
 def least(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
-    """A lower bound on `form` over `loops`, which nest in this order inside `scope`."""
+    """Returns a lower bound on `form` over `loops`, which nest in this order inside `scope`."""
     bound = greatest(-form, loops, scope)
     return bound and -bound
 
 
 def greatest(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | None:
-    """An upper bound on `form` over `loops`, or None if none is found."""
+    """Returns an upper bound on `form` over `loops`, or None if none is found."""
     if not all(isinstance(atom, Var) for atom in form.terms):
         scope = scope.over(loops)
     bound: Linear | None = form
@@ -33,7 +33,7 @@ def greatest(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | Non
 
 
 def _eliminate(form: Linear, loop: Range | None, scope: Scope) -> Linear | None:
-    """An upper bound on `form` that is free of the loop's variable."""
+    """Returns an upper bound on `form` that is free of the loop's variable, or else of loads."""
     total = Linear({}, form.constant)
     for atom, c in form.terms.items():
         varies = loop.var in atom.variables if loop is not None else atom.reads
@@ -58,7 +58,7 @@ def _extreme(atom: Expr, upper: bool, loop: Range | None, scope: Scope) -> Linea
 
 
 def _is_increasing(atom: Apply, loop: Range | None, scope: Scope) -> bool:
-    """Whether the atom never falls when an operand that varies rises."""
+    """Whether the atom is nondecreasing in each operand that varies."""
     if atom.op in (Op.MIN, Op.MAX):
         return True
     if atom.op not in (Op.MUL, Op.FLOORDIV):

@@ -1,4 +1,4 @@
-"""HTML for notebooks. Whatever is passed in is text, and is escaped."""
+"""Builds the HTML that notebooks display. Arguments are plain text, and are escaped."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from html import escape
 
 
 def code(text: str, language: str = "python") -> str:
-    """Source text, with its syntax coloured."""
+    """Returns source text with syntax highlighting."""
     import pygments  # only a notebook should pay for the import
     from pygments.formatters import HtmlFormatter
     from pygments.lexers import get_lexer_by_name
@@ -17,7 +17,7 @@ def code(text: str, language: str = "python") -> str:
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A table whose cells keep their spaces and line breaks."""
+    """Returns a table whose cells keep their spaces and line breaks."""
 
     def line(tag: str, cells: Sequence[str], style: str) -> str:
         opening = f'<{tag} style="text-align:left;vertical-align:top;{style}">'
@@ -28,5 +28,5 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def folded(summary: str, content: str) -> str:
-    """`content`, which is HTML already, behind a line to click on."""
+    """Returns a collapsed section titled `summary`. `content` is HTML, and is not escaped."""
     return f"<details><summary>{escape(summary)}</summary>{content}</details>"

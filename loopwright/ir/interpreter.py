@@ -1,8 +1,8 @@
-"""Runs loop IR one element at a time, and reports what native code would get away with.
+"""Interprets loop IR one element at a time, to find the faults that native code would not report.
 
-That is an access out of range, a read of memory that nothing wrote, an output left unwritten, and
-two iterations of a parallel, vectorized or bound loop that meet at an element. It takes its
-arithmetic from `evaluate`, and so shares none with the simplifier.
+The faults are an access out of range, a read of uninitialized memory, an output left unwritten, and
+a race between iterations of a parallel, vectorized or bound loop. Its arithmetic comes from
+`evaluate`, so it does not share the simplifier's bugs.
 """
 
 from __future__ import annotations
@@ -59,7 +59,10 @@ class _Memory:
 
 @dataclass
 class _ConcurrentLoop:
-    """The iterations of a loop that may run at once, and the first to touch or write each place."""
+    """The race detector's record of one loop whose iterations may run at once.
+
+    `touched` and `written` map each element to the first iteration that accessed or wrote it.
+    """
 
     loop: For
     now: int = 0
@@ -100,7 +103,7 @@ class _Interpreter:
                 flat[offset] = memory.data[offset]
 
     def _do(self, stmt: Stmt, active: Sequence[int] | None) -> None:
-        """`active` has the lanes that a vector condition around `stmt` leaves, if there is one."""
+        """Runs a statement. Under a vector condition, `active` lists the enabled lanes."""
         self._stmt = stmt
         match stmt:
             case Store(target, indices, value):
@@ -170,7 +173,7 @@ class _Interpreter:
         return values[root]
 
     def _order(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
-        """The nodes to evaluate in turn, without the operands that only some lanes need."""
+        """Returns the nodes in order of evaluation, without the operands that are lazy."""
         if root not in self._orders:
             order = postorder((root,), lambda x: x.operands[: _EAGER_OPERANDS.get(type(x))])
             self._orders[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]
@@ -188,6 +191,7 @@ class _Interpreter:
         return operands[0]
 
     def _access(self, source: Source, point: list[Any], is_write: bool) -> tuple[_Memory, int]:
+        """Checks one access, records it, and returns its memory and flat offset."""
         memory, offset, indices = self._memory[source], 0, list(map(int, point))
         verb = "writes" if is_write else "reads"
         limits = memory.shape if len(indices) == len(memory.shape) else (math.prod(memory.shape),)

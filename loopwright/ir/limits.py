@@ -1,4 +1,4 @@
-"""The largest programs that the compiler takes. Each limit is far above real use."""
+"""The limits on the size of a program. Each is far above real use."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ MAX_ELEMENTS = 2**56  # so that a size in bytes, and any address, fits in 64 bit
 MAX_NODES = 100_000  # distinct subexpressions of one stage, with those that are inlined into it
 MAX_LOOP_DEPTH = 100
 MAX_UNROLLED_STORES = 8192  # in one nest; LLVM takes seconds over that many
-MAX_BUFFER_BYTES = 2**44  # of a temporary; sums of that many, times the threads, do not overflow
+MAX_BUFFER_BYTES = 2**44  # of one temporary, so that the workspace's total size cannot overflow
 
 
 def require_few_nodes(name: str, roots: Sequence[Expr]) -> None:
-    """Refuses the expression of the stage `name` if it has over MAX_NODES parts."""
+    """Raises if the expression of the stage `name` has over MAX_NODES distinct nodes."""
     if next(islice(nodes(*roots), MAX_NODES, None), None) is not None:
         raise LoopwrightError(
             f"the expression of {name} has over {MAX_NODES:,} distinct parts, which is the limit.\n"

@@ -22,7 +22,7 @@ class Linear:
 
     @staticmethod
     def of(expr: Expr) -> Linear:
-        """The normal form of an index. It is computed once for each node, and cached there."""
+        """Returns the normal form of an index. It is cached on the node."""
         if isinstance(form := expr.form, Linear):
             return form
         for node in postorder((expr,), _unread_summands):
@@ -47,7 +47,7 @@ class Linear:
         return self * -1
 
     def plus(self, other: Linear, factor: int) -> Linear:
-        """`self + other * factor`."""
+        """Returns `self + other * factor`."""
         terms = self.terms.copy()
         for atom, c in other.terms.items():
             terms[atom] = total = terms.get(atom, 0) + c * factor
@@ -59,7 +59,7 @@ class Linear:
         return Linear({a: c for a, c in self.terms.items() if a is not atom}, self.constant)
 
     def divide(self, divisor: int) -> tuple[Linear, Linear]:
-        """Gives q and r with `self == q * divisor + r`. Each term goes whole to one of them."""
+        """Returns q and r with `self == q * divisor + r`. q has the terms that divide exactly."""
         q, r = divmod(self.constant, divisor)
         return (
             Linear({a: c // divisor for a, c in self.terms.items() if c % divisor == 0}, q),
@@ -67,13 +67,13 @@ class Linear:
         )
 
     def stride(self, var: Var) -> int | None:
-        """How much the value grows when `var` does by one, if that is a constant."""
+        """Returns how much the value grows when `var` grows by one, or None if that varies."""
         if any(var in atom.variables for atom in self.terms if atom is not var):
             return None
         return self.terms.get(var, 0)
 
     def expr(self) -> Expr:
-        """The canonical expression: added terms first, and the largest strides first."""
+        """Returns the form as a canonical expression: positive terms first, the largest first."""
         terms = sorted(self.terms.items(), key=_rank)
         constant = self.constant
         result: Expr
@@ -115,7 +115,10 @@ def _read(node: Expr) -> Linear:
 
 
 def slack(condition: Expr) -> Linear | None:
-    """For an inequality of indices, the form that is at least 0 exactly when it holds."""
+    """Turns an inequality of indices into a form that is at least 0 exactly when it holds.
+
+    For example `i < n` gives `n - i - 1`. Any other condition gives None.
+    """
     match condition:
         case Apply(Op.LT | Op.LE as op, (a, b)) if a.type is INDEX:
             return Linear.of(b) - Linear.of(a) - int(op is Op.LT)
@@ -123,7 +126,7 @@ def slack(condition: Expr) -> Linear | None:
 
 
 def at_least_zero(form: Linear) -> Expr:
-    """The inverse of `slack`, in the way people write it: `i + j < n`, or `1 <= i`."""
+    """Returns `form >= 0` as people write it, such as `i + j < n`. It inverts `slack`."""
     below = Linear({atom: -c for atom, c in form.terms.items() if c < 0})
     above = Linear({atom: c for atom, c in form.terms.items() if c > 0})
     if below.terms:

@@ -1,4 +1,4 @@
-"""Reads loop IR back from the text that the printer writes. The text is parsed, and never run."""
+"""Parses the text that the printer writes back into loop IR. The text is never executed."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ from loopwright.ir.stmt import (
 )
 from loopwright.ir.verify import is_well_typed, verify
 
-# Names such as `i.outer` have dots, which Python does not allow everywhere. It allows this one.
+# Python allows no dot in a name such as `i.outer`, so a middle dot replaces it while parsing.
 _DOT = "\N{MIDDLE DOT}"
 _STRING_OR_NAME = re.compile(r"""(['"])(?:\\.|(?!\1)[^\\\n])*\1|(?<![\w.])[^\W\d][\w.]*""")
 
@@ -78,7 +78,7 @@ _BARE_TYPES = {bool: BOOL, int: INDEX, float: FLOAT32}
 
 
 def parse(text: str) -> Function:
-    """The function that prints as `text`."""
+    """Parses the printed form of a function."""
     if not isinstance(text, str):
         raise LoopwrightError(f"expected the text of a function, got {text!r}.")
     source = textwrap.dedent(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")))
@@ -147,7 +147,7 @@ class _Parser:
         return buffer
 
     def _suite(self, lines: Sequence[ast.stmt], **bound: Var) -> Stmt:
-        """An allocation that follows a statement starts a block inside the one so far."""
+        """Parses an indented suite. An allocation that follows a statement opens a nested block."""
         self._scope = self._scope.new_child(dict(bound))
         blocks: list[tuple[list[Stmt], list[Allocation]]] = [([], [])]
         for line in lines:

@@ -15,7 +15,7 @@ Context = TypeVar("Context")
 
 @dataclass(frozen=True)
 class PassResult(Generic[Unit]):
-    """What one pass left, and how long it took."""
+    """The IR after one pass, and how long the pass took."""
 
     name: str
     seconds: float
@@ -28,7 +28,7 @@ def run_passes(
     context: Context,
     verify: Callable[[Unit], None],
 ) -> Iterator[PassResult[Unit]]:
-    """Runs each pass on the result of the one before, and blames the first to leave bad IR."""
+    """Runs the passes in order, and verifies after each, so that an error names the faulty pass."""
     kind = type(unit)
     for step in passes:
         start = time.perf_counter()
@@ -46,5 +46,5 @@ def run_passes(
 
 
 def name_of(step: object) -> str:
-    """The name of a pass: that of its function, or of its class if it is an object."""
+    """Returns the name of a pass: that of its function, or of its class if it is an object."""
     return getattr(step, "__name__", type(step).__name__)

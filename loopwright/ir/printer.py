@@ -16,8 +16,8 @@ from typing import NamedTuple, Protocol
 
 from loopwright.ir.dag import postorder
 
-_MIN_NAMED_SIZE = 24  # nodes in a repeated subexpression; naming it keeps a DAG's text linear
-_MAX_DEPTH = 50  # a subexpression that deep is named too, as Python's parser has its limits
+_MIN_NAMED_SIZE = 24  # a repeated subexpression this large gets a name, to keep the text short
+_MAX_DEPTH = 50  # a deeper one gets a name too, because Python's parser limits nesting
 
 
 class Precedence(IntEnum):
@@ -53,7 +53,7 @@ _operands = operator.attrgetter("operands")
 
 
 class Names:
-    """Gives each object its own name, as near to the one it asks for as Python allows."""
+    """Gives each object a unique Python identifier, close to the name that it asks for."""
 
     def __init__(self, reserved: Sequence[str] = ()) -> None:
         self._given: dict[object, str] = {}
@@ -87,7 +87,7 @@ class Printer:
         return self._names(owner, owner.name)
 
     def line(self, template: str, *roots: Node) -> list[str]:
-        """`template` filled with `roots`, after lines that name their repeated or deep parts.
+        """Returns `template` filled with `roots`, after lines that name repeated or deep parts.
 
         A name is only an abbreviation: its expression is evaluated where the name is used.
         """
@@ -108,14 +108,14 @@ class Printer:
         return [*lines, template.format(*map(self.operand, roots))]
 
     def shape(self, dtype: object, extents: Sequence[Node]) -> str:
-        """The type of an array, such as `float32[n, 4]`."""
+        """Returns the type of an array as text, such as `float32[n, 4]`."""
         self._texts = {}
         for node in postorder(extents, _operands):  # operands first, so that any depth works
             self._texts[node] = node._print(self)
         return f"{dtype}{self.subscript(extents)}"
 
     def operand(self, node: Node, context: int = Precedence.SELECT) -> str:
-        """The text of `node`, in parentheses if it binds less tightly than `context`."""
+        """Returns the text of `node`, in parentheses if it binds less tightly than `context`."""
         text, precedence = self._texts.get(node) or node._print(self)
         return f"({text})" if precedence < context else text
 

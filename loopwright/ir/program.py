@@ -1,4 +1,4 @@
-"""A tensor program as data: a flat JSON list of nodes, and the workload key that is its hash."""
+"""A tensor program, its JSON form, and the workload key that identifies it in tuning logs."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ _KIND_OF = {cls: kind for kind, (cls, _) in _KINDS.items()}
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The arguments of a kernel, in order, and so everything that its outputs are computed from."""
+    """A kernel's argument list, and through it every operation that the outputs need."""
 
     args: tuple[Argument, ...]
     """The tensors and scalars, in the order of a call."""
@@ -100,7 +100,7 @@ class Program:
 
     @cached_property
     def key(self) -> str:
-        """The workload key. It ignores names and the contents of constants."""
+        """The workload key: a hash of the program, without names or the values of constants."""
         return hashlib.sha256(json.dumps(self._encode(False, False)).encode()).hexdigest()[:32]
 
     @cached_property
@@ -113,7 +113,7 @@ class Program:
         return tuple(var for var in dict.fromkeys(found) if not isinstance(var, expr.Axis))
 
     def to_json(self, data: bool = True) -> str:
-        """The program as versioned JSON. Without `data`, the constants read back as zeros."""
+        """Returns the program as versioned JSON. Without `data`, constants read back as zeros."""
         return json.dumps(self._encode(True, data))
 
     def _encode(self, names: bool, data: bool) -> dict[str, Any]:

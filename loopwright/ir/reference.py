@@ -1,4 +1,7 @@
-"""What a tensor program should give, by NumPy. Sums are taken in float64, or else pairwise."""
+"""Evaluates a tensor program with NumPy, as the reference to check compiled kernels against.
+
+For accuracy, sums are taken in float64, or else pairwise.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _Values = Mapping[Expr, Array]
 
 
 class Reference:
-    """Evaluates operations in turn. `given` has the inputs, and the values of any scalars."""
+    """Evaluates operations one at a time. `given` maps inputs to arrays and scalars to numbers."""
 
     def __init__(self, given: Mapping[Any, Any]) -> None:
         values = {key: np.asarray(value, key.type.numpy) for key, value in given.items()}
@@ -33,7 +36,7 @@ class Reference:
         return self._lengths(source.extents)
 
     def run(self, op: Operation) -> None:
-        """Adds the outputs of `op` to `arrays`. A scan runs the operations of its cell itself."""
+        """Evaluates `op`, and adds its outputs to `arrays`. A scan evaluates its own body."""
         if isinstance(op, Constant):
             self.arrays[op.output(0)] = op.array
         elif isinstance(op, Compute):
@@ -84,16 +87,16 @@ class Reference:
         self.arrays.update(zip(op.outputs, (self.arrays[x] for x in op.states), strict=True))
 
     def terms(self, op: Loops) -> int:
-        """About how many terms each element of `op` has."""
+        """Estimates the number of terms that are reduced for each element of `op`."""
         extents = op.reduction.extents if op.reduction is not None else ()
         return math.prod(max(as_int(extent) or 64, 1) for extent in extents)
 
     def is_quick(self, op: Compute) -> bool:
-        """Whether `run` does much better on `op` than one term at a time."""
+        """Whether `run` can use `np.einsum` for `op`, which is much faster than term by term."""
         return self._factors(op, self.shape(op.output(0))) is not None
 
     def at(self, op: Loops, positions: Array) -> list[Array]:
-        """The elements of each output at these positions in row-major order."""
+        """Evaluates each output of `op` at these flat, row-major positions."""
         shape = self._lengths([axis.extent for axis in op.axis])
         results = [np.empty(len(positions), value.type.numpy) for value in op.body]
         step = max(_CHUNK // self.terms(op), 1)
@@ -128,7 +131,7 @@ class Reference:
         return [values[root] for root in roots]
 
     def _load(self, load: Load, indices: list[Array]) -> Array:
-        """Both branches of a select are evaluated here, so an index may be out of range."""
+        """Reads elements. It clips indices, as both branches of a select are evaluated here."""
         array = self.arrays[load.source]
         if not array.size:
             return np.zeros((), array.dtype)
@@ -136,7 +139,7 @@ class Reference:
         return np.asarray(array[inside])
 
     def _reduce(self, node: Reduce, known: _Values) -> list[Array]:
-        """Each reduce axis becomes a new leading dimension, as long as its longest range."""
+        """Evaluates a reduction. Each axis becomes a new dimension, padded with the identity."""
         point, counted = dict(known), np.asarray(True)
         lengths: list[int] = []
         for axis, begin, extent in node.ranges:
@@ -169,7 +172,7 @@ class Reference:
         return [x[0] for x in rows]
 
     def _factors(self, op: Loops, shape: tuple[int, ...]) -> list[Expr] | None:
-        """The factors of the term, if `op` is a float sum of products over a box."""
+        """Returns the factors of the term, if `op` is a float sum of products over fixed ranges."""
         node = op.reduction
         if node is None or len(node.values) > 1 or not node.type.is_float:
             return None

@@ -1,4 +1,4 @@
-"""What is known about indices at one place in a program, and the bounds that follow from it."""
+"""Range analysis: what is known about indices at a point in a program, and their bounds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from loopwright.ir.linear import Linear, slack
 from loopwright.ir.stmt import LoopKind
 
 Interval: TypeAlias = tuple[float, float]
-"""Both ends are included, and each is an int or an infinity."""
+"""A closed interval. Each end is an int or an infinity."""
 
 _UNBOUNDED: Interval = (-inf, inf)
 _PROOF_STEPS = 3  # facts chained in one proof; the work grows exponentially with it
@@ -37,53 +37,53 @@ class AnyLoop(Range, Protocol):
 
 
 class Scope:
-    """The ranges of the loops around a place, narrowed by the guards that lead to it.
+    """The facts that hold at one point: the ranges of the enclosing loops, and the guards.
 
-    A scope never changes. `loop` and `assume` give the scopes inside it.
+    A scope is immutable. `loop` and `assume` return the scopes nested in it.
     """
 
     __slots__ = ("_facts", "_intervals", "_limits", "_uniform", "simplified", "threads")
 
     def __init__(self) -> None:
-        self._limits: dict[Expr, Interval] = {}  # what is known of single atoms
+        self._limits: dict[Expr, Interval] = {}  # the known bounds of single atoms
         self._facts: tuple[Linear, ...] = ()  # forms of several atoms that are at least 0
         self._intervals: dict[Expr, Interval] = {}  # cache
         self.simplified: dict[Expr, Expr] = {}  # the simplifier's cache
-        self.threads: tuple[AnyLoop, ...] = ()  # the loops around, over the threads of a block
+        self.threads: tuple[AnyLoop, ...] = ()  # the enclosing loops that are bound to threads
         self._uniform: Scope | None = None
 
     @property
     def uniform(self) -> Scope:
-        """What holds for every thread of the block, even one that a guard keeps from here."""
+        """The facts that hold for every thread of the block, even those that a guard excludes."""
         return self._uniform or self
 
     @staticmethod
     def of_shapes(sources: Iterable[Source]) -> Scope:
-        """The scope of a call: it was given these arrays, so none has a negative extent."""
+        """Returns the scope of a function that takes these arrays: no extent is negative."""
         forms = (Linear.of(extent) for source in sources for extent in source.extents)
         return Scope()._with_facts([form for form in forms if form.terms])
 
     def loop(self, var: Var, extent: Expr, begin: Expr | None = None) -> Scope:
-        """The scope in which `var` is in [begin, begin + extent)."""
+        """Returns the inner scope in which `var` is in [begin, begin + extent)."""
         offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
         return self._with_facts([offset, Linear.of(extent) - offset - 1])
 
     def over(self, loops: Iterable[Range]) -> Scope:
-        """The scope inside a nest of loops, outermost first."""
+        """Returns the scope inside a nest of loops, given outermost first."""
         scope = self
         for loop in loops:
             scope = scope.loop(loop.var, loop.extent)
         return scope
 
     def inside(self, loop: AnyLoop) -> Scope:
-        """The scope of the body of a loop."""
+        """Returns the scope of a loop's body. Unlike `loop`, it keeps track of GPU threads."""
         inner = self.loop(loop.var, loop.extent)
         if loop.kind.is_in_block:
             inner.threads, inner._uniform = (*self.threads, loop), self.uniform
         return inner
 
     def assume(self, condition: Expr) -> Scope:
-        """The scope in which `condition` holds. Only what it says about indices is kept."""
+        """Returns the inner scope in which `condition` holds. Only facts about indices are kept."""
         facts = []
         for part in conjuncts(condition):
             match part:
@@ -94,6 +94,7 @@ class Scope:
         return self._with_facts(facts) if facts else self
 
     def _with_facts(self, facts: list[Linear]) -> Scope:
+        """Returns the inner scope in which each of `facts` is at least 0."""
         inner = Scope()
         inner._limits = self._limits.copy()
         inner._facts = self._facts
@@ -105,7 +106,7 @@ class Scope:
             if len(fact.terms) > 1 and fact not in inner._facts:
                 inner._facts += (fact,)
             for atom, c in fact.terms.items():
-                # c * atom >= -rest, so the most that the rest can be limits the atom.
+                # c * atom >= -rest, so an upper bound on the rest bounds the atom.
                 rest = self._sum(fact.without(atom))[1]
                 if rest != inf:
                     low, high = inner._limits.get(atom, _UNBOUNDED)
@@ -115,13 +116,13 @@ class Scope:
         return inner
 
     def bounds(self, form: Linear) -> Interval:
-        """An interval that holds every value of `form`."""
+        """Returns an interval that holds every value of `form`."""
         if not self._facts and all(isinstance(atom, Var) for atom in form.terms):
             return self._sum(form)
         return self._least(form, _PROOF_STEPS, inf), -self._least(-form, _PROOF_STEPS, inf)
 
     def rough_bounds(self, form: Linear) -> Interval:
-        """As `bounds`, term by term, which is quicker."""
+        """Bounds `form` term by term, which is quicker and looser than `bounds`."""
         return self._sum(form)
 
     def is_nonnegative(self, form: Linear) -> bool:
@@ -129,7 +130,7 @@ class Scope:
         return self._least(form, _PROOF_STEPS, 0) >= 0
 
     def _least(self, form: Linear, steps: int, enough: float) -> float:
-        """A lower bound, sought until it is `enough`.
+        """Returns a lower bound on `form`. The search stops once the bound reaches `enough`.
 
         Subtracting a fact can only lower a form, and may cancel terms that intervals overrate:
         with `n - i - 1 >= 0` known, `n - i` is at least `(n - i) - (n - i - 1)`, which is 1.
@@ -151,6 +152,7 @@ class Scope:
         return best
 
     def _facts_about(self, form: Linear) -> Iterator[Linear]:
+        """Yields the known facts, and those that the atoms imply, such as `min(a, b) <= a`."""
         yield from self._facts
         for atom in form.terms:
             if not isinstance(atom, Apply) or len(atom.operands) != 2:

@@ -1,4 +1,4 @@
-"""Brings indices and the conditions on them to normal form. Arithmetic on data is left alone."""
+"""Simplifies indices and the conditions on them. Arithmetic on data is left alone."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from loopwright.ir.visit import rebuild
 
 
 def simplify(expr: Expr, scope: Scope) -> Expr:
-    """An expression with the same value as `expr` wherever what `scope` knows is true."""
+    """Returns a simpler expression that equals `expr` wherever the facts of `scope` hold."""
     if isinstance(expr, Const):
         return expr
     known = scope.simplified.get(expr)
@@ -66,7 +66,7 @@ def _select(expr: Select, scope: Scope) -> Recursion[Expr]:
     if isinstance(condition, Const):
         taken: Expr = yield _simplify(expr.then if condition is TRUE else expr.otherwise, scope)
         return taken
-    # A table of cases shares its parts among the branches, which one scope simplifies only once.
+    # The branches of `i == 0`, `i == 1`... often share parts. One scope simplifies those only once.
     is_case = isinstance(condition, Apply) and condition.op is Op.EQ
     then = yield _simplify(expr.then, scope if is_case else scope.assume(condition))
     otherwise = yield _simplify(expr.otherwise, scope if is_case else scope.assume(~condition))
@@ -74,7 +74,7 @@ def _select(expr: Select, scope: Scope) -> Recursion[Expr]:
 
 
 def _node(expr: Expr, scope: Scope) -> Expr:
-    """Simplifies a node whose operands are simple already."""
+    """Simplifies a node whose operands are already simplified."""
     match expr:
         case Var() if expr.type is INDEX:
             low, high = scope.bounds(Linear.of(expr))
@@ -108,7 +108,7 @@ def _arithmetic(op: Op, a: Expr, b: Expr, scope: Scope) -> Expr:
 
 
 def _extreme(op: Op, a: Expr, b: Expr, scope: Scope) -> Expr:
-    """Keeps the candidates that can win: min(min(n, i + 1), i) is min(n, i)."""
+    """Drops the operands of a min or max that cannot win: min(min(n, i + 1), i) is min(n, i)."""
 
     def beats(x: Expr, y: Expr) -> bool:
         gap = Linear.of(y) - Linear.of(x)

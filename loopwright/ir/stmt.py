@@ -13,11 +13,11 @@ from loopwright.ir.printer import Names, Printer
 
 
 class Memory(Enum):
-    """Whose a buffer is, inside a GPU's kernel."""
+    """The memory space of a buffer in a GPU kernel. Each value is the word that it prints with."""
 
     PRIVATE = "allocate"  # each thread has its own
-    SHARED = "shared"  # one for the block
-    DOUBLE = "double_buffered"  # the same, and the next iteration's is filled ahead of time
+    SHARED = "shared"  # one copy for all the threads of a block
+    DOUBLE = "double_buffered"  # shared, with a second copy that is filled for the next iteration
     WARP = "per_warp"
 
 
@@ -30,12 +30,12 @@ class Buffer(Source):
 
     @property
     def is_shared(self) -> bool:
-        """Whether all the threads of a GPU's block see the same one."""
+        """Whether the buffer is in a GPU's shared memory."""
         return self.memory in (Memory.SHARED, Memory.DOUBLE)
 
     @property
     def size(self) -> Expr:
-        """How many elements it has."""
+        """The number of elements."""
         return product(self.extents)
 
 
@@ -56,17 +56,17 @@ class LoopKind(Enum):
 
     @property
     def is_bound(self) -> bool:
-        """Whether the loop is shared among a GPU's blocks, threads or virtual threads."""
+        """Whether the loop is bound to a GPU's blocks, threads or virtual threads."""
         return self in BLOCKS or self.is_in_block
 
     @property
     def is_in_block(self) -> bool:
-        """Whether the iterations all see the same shared memory."""
+        """Whether the loop is bound to threads or virtual threads, which share memory."""
         return self in THREADS or self is LoopKind.VIRTUAL
 
     @property
     def is_expanded(self) -> bool:
-        """Whether the loop becomes straight-line code."""
+        """Whether the loop is vectorized or unrolled, and so becomes straight-line code."""
         return self in (LoopKind.VECTORIZED, LoopKind.UNROLLED)
 
 
@@ -75,7 +75,7 @@ THREADS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
 
 
 class Stmt:
-    """Something that a function does."""
+    """The base class of statements."""
 
     __slots__ = ()
 
@@ -103,7 +103,7 @@ class Store(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Prefetch(Stmt):
-    """Asks for an element's cache line. It is only a hint, so the indices may be out of range."""
+    """Prefetches an element's cache line. It is only a hint, so the indices may be out of range."""
 
     target: Source
     indices: tuple[Expr, ...]
@@ -147,18 +147,18 @@ class If(Stmt):
 
 
 class Role(StrEnum):
-    """What a `Section` is to a GPU."""
+    """How a GPU runs the body of a `Section`."""
 
-    KERNEL = "kernel"  # one launch
-    COOPERATIVE = "cooperative"  # the same for all threads of a block, which do it once, together
-    ACROSS_THREADS = "across_threads"  # loops over threads, which combine what each has reduced
+    KERNEL = "kernel"  # as one kernel launch
+    COOPERATIVE = "cooperative"  # once for the block, with its threads sharing the work
+    ACROSS_THREADS = "across_threads"  # as a reduction of the threads' partial results
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Section(Stmt):
-    """Means the same as its body. The role says how a GPU carries that out.
+    """Marks a statement for a GPU. It means the same as its body, and `role` says how to run it.
 
-    Any role that is not a `Role` names an intrinsic, which a warp runs in place of the loops.
+    A role that is not a `Role` names an intrinsic, which a warp runs in place of the loops.
     """
 
     role: str
@@ -176,7 +176,7 @@ class Section(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Barrier(Stmt):
-    """Waits for all threads of the block, and makes what they stored visible."""
+    """Waits for all threads of the block, and makes their stores visible to each other."""
 
     def _print(self, printer: Printer) -> Iterator[str]:
         yield "barrier()"
@@ -184,7 +184,7 @@ class Barrier(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Allocation:
-    """Gives `buffer` undefined contents, in a slot of the workspace or, by default, the stack."""
+    """Allocates `buffer`, uninitialized, in a slot of the workspace or by default on the stack."""
 
     buffer: Buffer
     slot: int | None = None
@@ -218,7 +218,7 @@ NOTHING = Block(())
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Slot:
-    """A part of a call's workspace. If it is `per_thread`, each thread has its own."""
+    """A part of a call's workspace, the memory for temporaries. It may be one for each thread."""
 
     bytes: Expr
     per_thread: bool
@@ -243,7 +243,7 @@ class Function:
 
     @property
     def sizes(self) -> tuple[Var, ...]:
-        """The symbolic extents that are not params themselves, in order of first appearance."""
+        """The variables in the buffers' extents that are not params, in order of first use."""
         found = (var for b in self.buffers for n in b.extents for var in sorted_variables(n))
         listed = set(self.params)
         return tuple(var for var in dict.fromkeys(found) if var not in listed)
@@ -279,7 +279,7 @@ def _indented(stmt: Stmt, printer: Printer) -> Iterator[str]:
 
 
 def block(statements: Iterable[Stmt], allocations: Iterable[Allocation] = ()) -> Stmt:
-    """A flat sequence: nested blocks that allocate nothing dissolve into it."""
+    """Returns the statements as one. Nested blocks that allocate nothing are flattened."""
     flat: list[Stmt] = []
     for statement in statements:
         if isinstance(statement, Block) and not statement.allocations:
@@ -293,12 +293,12 @@ def block(statements: Iterable[Stmt], allocations: Iterable[Allocation] = ()) ->
 
 
 def branch(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
-    """An `If`, unless the condition is constant or there is nothing to do."""
+    """Returns an `If`, or just one branch if the condition is constant or the two are the same."""
     if condition is TRUE or then is otherwise:
         return then
     return otherwise if condition is FALSE else If(condition, then, otherwise)
 
 
 def section(role: str, body: Stmt) -> Stmt:
-    """A `Section`, unless there is nothing to do."""
+    """Returns a `Section`, or nothing if the body is empty."""
     return NOTHING if body is NOTHING else Section(role, body)

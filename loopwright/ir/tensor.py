@@ -1,4 +1,7 @@
-"""Tensor IR: what a program computes, with no word on the order. Scheduling never changes it."""
+"""Tensor IR: the operations that define a program's tensors, without saying in what order.
+
+Scheduling never changes these objects.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,12 @@ from loopwright.ir.visit import loads, nodes, redirect, rewrite_loads, substitut
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation:
-    """Defines one tensor, or several."""
+    """The definition of one tensor, or of several that are computed together."""
 
     name: str
-    tag: str = field(default="", kw_only=True)  # these two are the user's, and change nothing
+    tag: str = field(default="", kw_only=True)  # the compiler ignores `tag` and `attrs`
     attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    replaces: Operation | None = field(default=None, kw_only=True)  # if a rewrite made this one
+    replaces: Operation | None = field(default=None, kw_only=True)  # the original, after a rewrite
 
     if TYPE_CHECKING:  # so that `C.op.axis` passes, though only an operation with loops has it
 
@@ -36,7 +39,7 @@ class Operation:
         def reduce_axis(self) -> tuple[Axis, ...]: ...
 
     def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        """The extents of the outputs, and the type of each."""
+        """Returns the extents that the outputs share, and the type of each."""
         raise NotImplementedError
 
     @cached_property
@@ -48,11 +51,11 @@ class Operation:
 
     @property
     def num_outputs(self) -> int:
-        """How many tensors it defines."""
+        """The number of tensors that it defines."""
         return len(self.outputs)
 
     def output(self, position: int) -> Tensor:
-        """One of `outputs`."""
+        """Returns `outputs[position]`."""
         if not 0 <= position < len(self.outputs):
             raise LoopwrightError(
                 f"{self.name} has {len(self.outputs)} outputs, not {position + 1}."
@@ -122,17 +125,17 @@ class Loops(Operation):
         return self.body
 
     def mapped(self, rewrite: Callable[[Expr], Expr]) -> Self:
-        """The same operation, with each of its expressions rewritten."""
+        """Returns a copy of the operation, with `rewrite` applied to each of its expressions."""
         return replace(self, body=tuple(map(rewrite, self.body)))
 
     def reading(self, sources: Mapping[Source, Source]) -> Self:
-        """The same operation, with its loads redirected to other `sources`."""
+        """Returns a copy of the operation that reads `sources[x]` wherever this one reads x."""
         return self.mapped(lambda value: rewrite_loads(value, redirect(sources)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Compute(Loops):
-    """Output n has the value `body[n]` at each point of `axis`.
+    """The operation of `te.compute`: output n has the value `body[n]` at each point of `axis`.
 
     The body holds at most one reduction, which may have several results and may sit inside a
     larger expression. It is evaluated at every point, even if it sits in a branch of a `Select`.
@@ -148,7 +151,7 @@ class Compute(Loops):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InPlace(Loops):
-    """Each output starts as the result of its operation in `starts`, and the loops change it.
+    """An operation that initializes each output from `starts`, and then updates it in its loops.
 
     The iterations of an axis that `reduces` must run in order.
     """
@@ -166,9 +169,10 @@ class InPlace(Loops):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scatter(InPlace):
-    """At each point, `body` is (value, *indices): that element becomes `combined`.
+    """The operation of `te.scatter`. At each point of `axis`, `body` gives (value, *indices).
 
-    `combined` speaks of what the element holds as `old`, and of the value as `new`.
+    The element at those indices becomes `combined`, an expression in which `old` stands for the
+    element and `new` for the value.
     """
 
     old: Var
@@ -215,7 +219,7 @@ class Scan(InPlace):
 
     @cached_property
     def body_ops(self) -> Sequence[Operation]:
-        """The updates and the operations between them and the states, producers first."""
+        """The scan body: the updates, and the operations between the states and them, in order."""
         inside = {tensor.op for tensor in (*self.states, *self.updates)}
         for op in (upstream := operations(update.op for update in self.updates)):
             if any(tensor.op in inside for tensor in op.input_tensors):
@@ -224,7 +228,7 @@ class Scan(InPlace):
 
 
 class _Extent(int):
-    """An int that also has the `value` of a constant expression."""
+    """A constant extent. It is an int that also has `.value`, as TVM's constants do."""
 
     @property
     def value(self) -> int:
@@ -236,7 +240,7 @@ def _output_names(name: str, count: int) -> list[str]:
 
 
 class _NoOperand:
-    """Gives arithmetic on something that still needs indices an error which says so."""
+    """Makes arithmetic on a whole tensor, such as `A + 1`, raise an error that asks for indices."""
 
     __slots__ = ()
     __iter__ = None  # or Python would iterate by indexing, which never ends
@@ -254,7 +258,7 @@ class Tensor(Source, _NoOperand):
     op: Operation
     """The operation that defines it."""
     value_index: int
-    """Which of that operation's outputs it is."""
+    """Its position among that operation's outputs."""
 
     hint_as_operand = " Read an element of it, as in A[i, j]."
 
@@ -270,7 +274,7 @@ class Tensor(Source, _NoOperand):
 
     @property
     def ndim(self) -> int:
-        """How many dimensions it has."""
+        """The number of dimensions."""
         return len(self.extents)
 
     def __call__(self, *indices: object) -> Expr:
@@ -288,7 +292,7 @@ class Tensor(Source, _NoOperand):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class _Slice(_NoOperand):
-    """A tensor with its first indices given, on the way to an element."""
+    """A tensor with only its first indices given, such as the `A[i]` of `A[i][j]`."""
 
     tensor: Tensor
     indices: tuple[object, ...]
@@ -308,7 +312,7 @@ class _Slice(_NoOperand):
 
 
 def spatial_axis(name: str, extent: Expr) -> Axis:
-    """An axis over [0, extent) whose iterations are independent."""
+    """Returns a new axis over [0, extent) whose iterations are independent."""
     return Axis(INDEX, name, ZERO, extent, False)
 
 
@@ -329,12 +333,12 @@ def all_inputs(op: Operation) -> list[Tensor]:
 
 
 def operations(outputs: Iterable[Operation]) -> Sequence[Operation]:
-    """Every operation that `outputs` need, producers first."""
+    """Returns every operation that `outputs` need, producers first."""
     return list(postorder(outputs, lambda op: (tensor.op for tensor in op.input_tensors)))
 
 
 def show_definition(op: Operation) -> str:
-    """What an operation computes, with a line for each output."""
+    """Returns the definition of an operation as text, with a line for each output."""
     printer, lines = Printer(), list[str]()
     for n, tensor in enumerate(op.outputs):
         if isinstance(op, Compute):
@@ -350,13 +354,13 @@ def show_definition(op: Operation) -> str:
 
 
 def copy_of(tensor: Tensor, name: str) -> Compute:
-    """An operation that reads each element of `tensor`, over new axes."""
+    """Returns an operation that copies `tensor`."""
     axes = axes_over(tensor.extents)
     return Compute(name, axes, (Load(tensor, axes),))
 
 
 def top_level_ops(ops: Sequence[Operation]) -> list[Operation]:
-    """Those of `ops` that run on their own, and not as part of a scan."""
+    """Returns the operations in `ops` that are neither a state nor in the body of a scan."""
     scans = [op for op in ops if isinstance(op, Scan)]
     inside = {op for scan in scans for op in (*scan.body_ops, *(state.op for state in scan.states))}
     return [op for op in ops if op not in inside]

@@ -78,7 +78,7 @@ def is_well_typed(node: Expr) -> bool:
 
 
 def is_c_name(name: str) -> bool:
-    """Whether it is an identifier of C that the runtime does not keep for itself."""
+    """Whether `name` is a C identifier that the runtime does not reserve."""
     return name.isascii() and name.isidentifier() and not name.startswith("loopwright_")
 
 

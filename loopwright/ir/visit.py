@@ -32,12 +32,12 @@ _operands = operator.attrgetter("operands")
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
-    """Each subexpression once, operands first."""
+    """Yields each subexpression once, operands first."""
     return postorder(roots, _operands)
 
 
 def loads(*roots: Expr) -> Iterator[Load]:
-    """Each load once, after those that its indices need."""
+    """Yields each load once. A load in an index comes before the load that it indexes."""
     reading = postorder(roots, lambda node: node.operands if node.reads else ())
     return (node for node in reading if isinstance(node, Load))
 
@@ -48,26 +48,26 @@ def is_check(node: Expr) -> bool:
 
 
 def unconditional(*roots: Expr) -> Iterator[Expr]:
-    """The subexpressions that are in no branch of a select, operands first."""
+    """Yields the subexpressions that are always evaluated: those outside a select's branches."""
     return postorder(roots, lambda node: node.operands[: 1 if isinstance(node, Select) else None])
 
 
 def extents_indexed_by(var: Var, found: Iterable[Expr]) -> list[Expr]:
-    """The extent of each dimension that a load among `found` indexes with just `var`."""
+    """Returns the extent of each dimension that a load in `found` indexes with just `var`."""
     elements = (node for node in found if isinstance(node, Load))
     pairs = (pair for x in elements for pair in zip(x.indices, x.source.extents, strict=True))
     return [extent for index, extent in pairs if index is var]
 
 
 def rebuild(node: Expr, operands: list[Expr]) -> Expr:
-    """`node` over other operands, found without a look-up if they are the same ones."""
+    """Returns `node.with_operands(operands)`, with a shortcut for unchanged operands."""
     return node if all(map(operator.is_, operands, node.operands)) else node.with_operands(operands)
 
 
 def rewrite(
     root: Expr, rule: Callable[[Expr], Expr], within: Callable[[Expr], object] = lambda _: True
 ) -> Expr:
-    """Applies `rule` from the leaves up. A subexpression that is not `within` stays as it is."""
+    """Applies `rule` to each node, leaves first. It skips a subtree for which `within` is false."""
     if not within(root):
         return root
     done: dict[Expr, Expr] = {}
@@ -82,12 +82,12 @@ def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
 
 
 def redirect(sources: Mapping[Source, Source]) -> Callable[[Load], Load]:
-    """The rule that moves an access to the same element of the source that stands for its own."""
+    """Returns a rule that makes a load of x read the same element of `sources[x]`."""
     return lambda element: Load(sources.get(element.source, element.source), element.indices)
 
 
 def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
-    """Replaces variables, all at once."""
+    """Replaces each variable that is a key of `values`, all at once."""
     return rewrite(
         root,
         lambda node: values.get(node, node) if isinstance(node, Var) else node,
@@ -102,7 +102,7 @@ def combine(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -> 
 
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
-    """The statements directly inside `stmt`."""
+    """Returns the statements directly inside `stmt`."""
     match stmt:
         case For() | Section():
             return (stmt.body,)
@@ -114,7 +114,7 @@ def children(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def expressions(stmt: Stmt) -> tuple[Expr, ...]:
-    """The expressions of `stmt` itself, without those of the statements inside it."""
+    """Returns the expressions of `stmt` itself, without those of the statements inside it."""
     match stmt:
         case Store():
             return (*stmt.indices, stmt.value)
@@ -128,7 +128,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
 
 
 def statements(root: Stmt) -> Iterator[Stmt]:
-    """`root` and every statement inside it, in the order of the text."""
+    """Yields `root` and every statement inside it, in the order in which they print."""
     pending = [root]
     while pending:
         stmt = pending.pop()
@@ -137,14 +137,14 @@ def statements(root: Stmt) -> Iterator[Stmt]:
 
 
 def all_nodes(root: Stmt) -> Iterator[Expr]:
-    """Each subexpression of each statement in `root`, once."""
+    """Yields each subexpression of each statement in `root`, once."""
     return nodes(*(expr for stmt in statements(root) for expr in expressions(stmt)))
 
 
 def statements_in_loops(
     root: Stmt, loops: tuple[For, ...] = ()
 ) -> Iterator[tuple[Stmt, tuple[For, ...]]]:
-    """As `statements`, each with the loops of `root` that are around it, outermost first."""
+    """Yields each statement in `root`, with its enclosing loops, outermost first."""
     pending = [(root, loops)]
     while pending:
         stmt, around = pending.pop()
@@ -156,7 +156,7 @@ def statements_in_loops(
 def map_parts(
     stmt: Stmt, on_stmt: Callable[[Stmt], Stmt], on_expr: Callable[[Expr], Expr] = lambda e: e
 ) -> Stmt:
-    """Rebuilds `stmt` from the images of its own children and expressions."""
+    """Rebuilds `stmt`, applying `on_stmt` to its children and `on_expr` to its own expressions."""
     match stmt:
         case Store(target, indices, value):
             return Store(target, tuple(map(on_expr, indices)), on_expr(value))
@@ -177,7 +177,7 @@ def map_parts(
 
 
 def map_expressions(stmt: Stmt, on_expr: Callable[[Expr], Expr]) -> Stmt:
-    """Applies `on_expr` to every expression in `stmt`, however deep the statement."""
+    """Applies `on_expr` to every expression in `stmt` and in the statements inside it."""
     return map_parts(stmt, lambda child: map_expressions(child, on_expr), on_expr)
 
 
@@ -193,7 +193,7 @@ def map_accesses(stmt: Stmt, move: Callable[[Load], Load]) -> Stmt:
 
 
 def accesses(stmt: Stmt) -> Iterator[Load]:
-    """The elements that `stmt` itself loads or stores."""
+    """Yields the elements that `stmt` itself loads or stores, each as a `Load`."""
     yield from loads(*expressions(stmt))
     if isinstance(stmt, Store):
         yield Load(stmt.target, stmt.indices)
@@ -208,7 +208,7 @@ def sources_written(root: Stmt) -> set[Source]:
 
 
 def allocated(root: Stmt) -> list[Buffer]:
-    """The buffers that `root` allocates, each once, in the order of the text."""
+    """Returns the buffers that `root` allocates, each once, in the order in which they print."""
     blocks = (stmt for stmt in statements(root) if isinstance(stmt, Block))
     return list(dict.fromkeys(x.buffer for stmt in blocks for x in stmt.allocations))
 

@@ -1,4 +1,4 @@
-"""Schedules: stages, their primitives and the trace of those, and how they become loops."""
+"""Schedules. `primitives` has what a user calls, and `lowering` turns the result into loops."""
 
 from loopwright.schedule.lowering.lower import Lowered
 from loopwright.schedule.primitives.schedule import Schedule, create_schedule

@@ -1,4 +1,4 @@
-"""Builders for the expressions that have no Python operator."""
+"""The functions on expressions that have no Python operator, such as `te.exp` and `te.all`."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from loopwright.te.tensors import valid_name
 
 
 def var(name: str = "n", dtype: object = "int32") -> Var:
-    """A symbolic size, which each call takes from its arrays, or else a scalar argument."""
+    """Declares a symbolic size, which each call reads from its arrays, or a scalar argument."""
     element = dtypes.parse(dtype)
     return Var(INDEX if element is INT32 else element, valid_name(name))
 
 
 def const(value: bool | int | float, dtype: object = None) -> Expr:
-    """A number as an expression. Without `dtype`, it is an int32 or a float32."""
+    """Converts a number to an expression. Without `dtype`, it is an int32 or a float32."""
     if isinstance(value, Expr) or not arith.is_operand(value):
         raise LoopwrightError(f"te.const takes a number, got {value!r}.")
     return arith.convert(value) if dtype is None else arith.const(value, dtypes.parse(dtype))
 
 
 def if_then_else(cond: Operand, t: Operand, f: Operand) -> Expr:
-    """`t` where `cond` holds, else `f`. Only that branch is evaluated, so it can guard a load."""
+    """Returns `t` where `cond` holds, else `f`. It evaluates only one, so it can guard a load."""
     return arith.select(cond, t, f)
 
 
@@ -46,7 +46,7 @@ def any(*conditions: Operand) -> Expr:
 
 
 def reinterpret(dtype: object, x: Operand) -> Expr:
-    """The bits of `x` as another type of the same width."""
+    """Reinterprets the bits of `x` as another type of the same width."""
     return arith.bitcast(arith.convert(x), dtypes.parse(dtype))
 
 
@@ -69,17 +69,17 @@ def call_extern(
 
 
 def floordiv(a: Operand, b: Operand) -> Expr:
-    """`a // b`."""
+    """Returns `a // b`."""
     return arith.binary(Op.FLOORDIV, a, b)
 
 
 def floormod(a: Operand, b: Operand) -> Expr:
-    """`a % b`."""
+    """Returns `a % b`."""
     return arith.binary(Op.MOD, a, b)
 
 
 def truncdiv(a: Operand, b: Operand) -> Expr:
-    """The quotient rounded towards zero, as in C."""
+    """Returns the quotient rounded towards zero, as in C."""
     x, y = arith.unify(a, b)
     if x.type.is_float:
         return trunc(x / y)
@@ -87,7 +87,7 @@ def truncdiv(a: Operand, b: Operand) -> Expr:
 
 
 def fmod(a: Operand, b: Operand) -> Expr:
-    """The remainder with the sign of `a`, as in C."""
+    """Returns the remainder with the sign of `a`, as in C."""
     x, y = arith.unify(a, b)
     if x.type.is_float:
         return Apply(Op.FMOD, (x, y))
@@ -95,12 +95,12 @@ def fmod(a: Operand, b: Operand) -> Expr:
 
 
 def _roundings_differ(x: Expr, y: Expr) -> Expr:
-    """Whether rounding the quotient down and rounding it towards zero do."""
+    """Returns the condition that `x / y` rounds down and towards zero to different values."""
     return (((x < 0) & (y > 0)) | ((x > 0) & (y < 0))) & (x % y != 0)
 
 
 def power(x: Operand, y: Operand) -> Expr:
-    """`x ** y`."""
+    """Returns `x ** y`."""
     return arith.power(x, y)
 
 
@@ -111,12 +111,12 @@ def isnan(x: Operand) -> Expr:
 
 
 def abs(x: Operand) -> Expr:
-    """The absolute value."""
+    """Returns the absolute value."""
     return arith.unary(Op.ABS, x)
 
 
 def popcount(x: Operand) -> Expr:
-    """How many bits of an integer are set."""
+    """Counts the bits of an integer that are set."""
     return arith.unary(Op.POPCOUNT, x)
 
 
@@ -141,12 +141,12 @@ def round(x: Operand) -> Expr:
 
 
 def sqrt(x: Operand) -> Expr:
-    """The square root, correctly rounded."""
+    """Returns the square root, correctly rounded."""
     return arith.unary(Op.SQRT, x)
 
 
 def rsqrt(x: Operand) -> Expr:
-    """`1 / sqrt(x)`."""
+    """Returns `1 / sqrt(x)`."""
     value = arith.convert(x)
     if value.type.is_half:  # so that it is rounded once
         return rsqrt(value.astype("float32")).astype(value.type)
@@ -154,55 +154,55 @@ def rsqrt(x: Operand) -> Expr:
 
 
 def exp(x: Operand) -> Expr:
-    """e to the power `x`."""
+    """Returns e to the power `x`."""
     return arith.unary(Op.EXP, x)
 
 
 def expm1(x: Operand) -> Expr:
-    """`exp(x) - 1`, accurate near zero."""
+    """Returns `exp(x) - 1`, accurately near zero."""
     return arith.unary(Op.EXPM1, x)
 
 
 def log(x: Operand) -> Expr:
-    """The natural logarithm."""
+    """Returns the natural logarithm."""
     return arith.unary(Op.LOG, x)
 
 
 def log1p(x: Operand) -> Expr:
-    """`log(1 + x)`, accurate near zero."""
+    """Returns `log(1 + x)`, accurately near zero."""
     return arith.unary(Op.LOG1P, x)
 
 
 def log2(x: Operand) -> Expr:
-    """The logarithm to base 2. That of a power of 2 is exact."""
+    """Returns the logarithm to base 2. It is exact for a power of 2."""
     return arith.unary(Op.LOG2, x)
 
 
 def log10(x: Operand) -> Expr:
-    """The logarithm to base 10. That of a power of 10 is exact."""
+    """Returns the logarithm to base 10. It is exact for a power of 10."""
     return arith.unary(Op.LOG10, x)
 
 
 def tanh(x: Operand) -> Expr:
-    """The hyperbolic tangent."""
+    """Returns the hyperbolic tangent."""
     return arith.unary(Op.TANH, x)
 
 
 def sigmoid(x: Operand) -> Expr:
-    """`1 / (1 + exp(-x))`, without overflow on the way."""
+    """Returns `1 / (1 + exp(-x))`, without intermediate overflow."""
     return arith.unary(Op.SIGMOID, x)
 
 
 def erf(x: Operand) -> Expr:
-    """The error function."""
+    """Returns the error function of `x`."""
     return arith.unary(Op.ERF, x)
 
 
 def sin(x: Operand) -> Expr:
-    """The sine of an angle in radians."""
+    """Returns the sine of an angle in radians."""
     return arith.unary(Op.SIN, x)
 
 
 def cos(x: Operand) -> Expr:
-    """The cosine of an angle in radians."""
+    """Returns the cosine of an angle in radians."""
     return arith.unary(Op.COS, x)

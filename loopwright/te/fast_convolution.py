@@ -1,4 +1,4 @@
-"""`te.winograd`: a change of algorithm for sliding windows of 3 x 3 with constant weights.
+"""Defines `te.winograd`, which rewrites 3 x 3 convolutions to Winograd's algorithm.
 
 A tile of m x m outputs needs (m + 2) ** 2 products for each channel, in place of 9 * m * m. The
 inputs and the weights are transformed, multiplied point by point and summed over the channels, and
@@ -40,7 +40,7 @@ _Transform = Callable[..., Sequence[Expr]]
 
 
 class _Algorithm(NamedTuple):
-    """In one dimension. The brackets make the sums that rows have in common the same nodes."""
+    """The three transforms along one dimension. Brackets mark the sums that rows share."""
 
     inputs: _Transform
     weights: _Transform
@@ -86,11 +86,11 @@ def winograd(outputs: Tensor, tile: int = 4) -> Tensor: ...
 @overload
 def winograd(outputs: Sequence[Tensor], tile: int = 4) -> list[Tensor]: ...
 def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Tensor | list[Tensor]:
-    """`outputs`, with each 3 x 3 convolution by constant weights computed in tiles of 2 or 4.
+    """Returns `outputs`, with each 3 x 3 convolution by constant weights in Winograd's form.
 
-    This changes the rounding: in float32, by about 1e-6 of the largest output for a tile of 2, and
-    2e-5 for 4. An infinity can turn the rest of its tile to NaN. Schedule the new tensors. The old
-    ones stay valid as keys of that schedule, and as arguments.
+    `tile` is 2 or 4. This changes the rounding: in float32, by about 1e-6 of the largest output for
+    a tile of 2, and 2e-5 for 4. An infinity can turn the rest of its tile to NaN. Schedule the new
+    tensors. The old ones stay valid as keys of that schedule, and as arguments.
     """
     listed: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     if tile not in TILES or not all(isinstance(x, Tensor) for x in listed):
@@ -121,7 +121,7 @@ def applies(ops: Sequence[Operation]) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class _Convolution:
-    """The sum of `image * weight`, where the image depends on y + r and on x + q."""
+    """A matched convolution: the sum of `image * weight`, with the image read at y + r, x + q."""
 
     op: Compute
     node: Reduce
@@ -160,7 +160,7 @@ class _Convolution:
         return [x for x in self.op.axis if x in self.weight.variables - self.image.variables]
 
     def transformed(self, tile: int) -> Compute:
-        """Every new tensor has its channels last, so that the transforms are vector code."""
+        """Returns the operation in Winograd's form. Channels come last, so that it vectorizes."""
         algorithm, side = _ALGORITHMS[tile], tile + 2
         (y, r), (x, q) = self.pairs
         depth, filters = self.depth, self.filters
@@ -195,7 +195,7 @@ class _Convolution:
         )
 
     def _weights(self, transform: _Transform, axes: Sequence[Axis], position: int) -> Expr:
-        """They are transformed here and now, in float64. The window is at `position` of `axes`."""
+        """Transforms the weights now, in float64. The window's axes are at `position` in `axes`."""
         window = [r for _, r in self.pairs]
         plain = self._stage(
             "weights", [*window, *axes[:position], *axes[position + 2 :]], self.weight
@@ -226,7 +226,7 @@ class _Convolution:
 def _transform_2d(
     transform: _Transform, side: int, row: Axis, column: Axis, element: Callable[[int, int], Expr]
 ) -> Expr:
-    """Element (row, column) of a square of `element`s, transformed down and then across."""
+    """Returns element (row, column) of a square, after `transform` on its columns and its rows."""
     down = [_case(row, transform(*(element(m, n) for m in range(side)))) for n in range(side)]
     return _case(column, transform(*down))
 

@@ -1,4 +1,4 @@
-"""Leaves at most one reduction in a stage, by giving the others stages of their own.
+"""Leaves at most one reduction in a stage, by hoisting the others to stages of their own.
 
 `te.sum(A[i, k], k) / te.max(B[k], k)` becomes `S[i] / M[()]`. A new stage has only the axes that
 its reduction uses, and repeats the conditions around it only if its loads need them.
@@ -33,7 +33,7 @@ _Path = tuple[AxisRange | Expr, ...]
 def hoist_reductions(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
-    """`body` without reductions, except that a lone outermost one stays if it may `keep` one."""
+    """Returns `body` with loads in place of reductions. With `keep`, a lone outermost one stays."""
     hoister = _Hoister(name, body)
     path: _Path = tuple(AxisRange(axis, axis.begin, axis.extent) for axis in axes)
     found = hoister.outermost(body)
@@ -63,7 +63,7 @@ class _Hoister:
         self._stages: dict[tuple[Expr, _Path], Sequence[Expr]] = {}
 
     def outermost(self, body: Sequence[Expr]) -> list[tuple[Reduce, tuple[Expr, ...]]]:
-        """The reductions that are in no other, each with the conditions that lead to it."""
+        """Returns the reductions that are inside no other, each with the conditions around it."""
 
         def parts(item: tuple[Expr, tuple[Expr, ...]]) -> list[tuple[Expr, tuple[Expr, ...]]]:
             node, around = item
@@ -79,7 +79,7 @@ class _Hoister:
         return [(node, around) for node, around in items if isinstance(node, Reduce)]
 
     def hoist(self, node: Expr, path: _Path) -> Recursion[Expr]:
-        """`node` with a load in place of each reduction."""
+        """Returns `node` with a load in place of each reduction."""
         if node not in self._holding or (node, path) in self._done:
             return self._done.get((node, path), node)
         operands: list[Expr] = []
@@ -106,7 +106,7 @@ class _Hoister:
         return node.with_operands([*begins, *extents, *values])
 
     def _stage(self, node: Reduce, path: _Path) -> Sequence[Expr]:
-        """Makes the stage, and returns the loads of its results."""
+        """Makes a stage for a reduction, and returns the loads of its results."""
         op, indices = self._over(node, path)
         if check_bounds(op).checks:
             conditions: list[Expr] = []
@@ -119,7 +119,7 @@ class _Hoister:
         return [Load(output, indices) for output in op.outputs]
 
     def _over(self, node: Reduce, path: _Path) -> tuple[Compute, tuple[Expr, ...]]:
-        """A stage over a box around the values that the axes of `node` take, and its indices."""
+        """Returns a stage for `node` over a box around its free axes, and the indices to read."""
         boxes: list[AxisRange] = []
         point: dict[Expr, Expr] = {}
         axes, indices = [], []
@@ -147,7 +147,7 @@ class _Hoister:
 
 
 def _within_its_tensor(step: AxisRange, node: Reduce) -> AxisRange:
-    """A range that is read from data can be no wider than a dimension that it indexes."""
+    """Bounds a range that is read from data by the extent of a dimension that it indexes."""
     is_data = (step.begin + step.extent).reads
     extents = extents_indexed_by(step.var, unconditional(*node.values)) if is_data else []
     return AxisRange(step.var, ZERO, extents[0]) if extents else step
@@ -163,7 +163,7 @@ def _varies(step: AxisRange) -> bool:
 
 
 def _restricted(node: Reduce, conditions: Sequence[Expr]) -> Reduce:
-    """A reduction that equals `node` where the conditions hold, and elsewhere reads nothing."""
+    """Returns a reduction that equals `node` where the conditions hold, and else reads nothing."""
 
     def guard(value: Expr, otherwise: Expr) -> Expr:
         for condition in reversed(conditions if value.reads else ()):

@@ -1,4 +1,4 @@
-"""Builders for reductions."""
+"""Reductions: `te.sum`, `te.min`, `te.max`, and `te.comm_reducer` to define others."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ Axes = Axis | Sequence[Axis]
 class Reducer:
     """`reducer(expr, axis, where=None, init=None)` combines `expr` over one or more reduce axes.
 
-    Terms count only `where` the condition holds, and `init` is one more term. `expr` may be a
-    tuple, and the result is then one too. Given values and no axis, it combines those:
-    `te.max(a, b)` is the greater of the two.
+    Terms count only `where` the condition holds, and `init` is one more term. If `expr` is a tuple,
+    so is the result. Given several values and no axis, it combines the values: `te.max(a, b)` is
+    the greater of the two.
     """
 
     def __init__(
@@ -81,6 +81,7 @@ class Reducer:
         return tuple(ordered)
 
     def combiner(self, is_tuple: bool, *types: DType) -> Combiner:
+        """Returns the reducer's function and identity as IR, for values of these types."""
         if (key := (is_tuple, *types)) not in self._combiners:
             left, right = (tuple(Var(dtype, name) for dtype in types) for name in "xy")
             combined = self._combine(left, right) if is_tuple else self._combine(*left, *right)
@@ -95,7 +96,7 @@ class Reducer:
         return self._combiners[key]
 
     def _like(self, models: Sequence[Expr], values: Any, source: str) -> tuple[Expr, ...]:
-        """`values`, with the types of `models`."""
+        """Converts `values` to the types of `models`. `source` names them in the error."""
         if len(listed := _listed(values)) != len(models) or not models:
             raise LoopwrightError(
                 f"{self.name} reduces {len(models)} values, but {source} gives {len(listed)}."
@@ -110,7 +111,7 @@ class Reducer:
 def comm_reducer(
     fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
 ) -> Reducer:
-    """A reducer like `te.sum`. Schedules rely on `fcombine` to be associative and commutative.
+    """Defines a reducer like `te.sum`. `fcombine` must be associative and commutative.
 
     `fcombine(x, y)` gets two values, or two tuples. `fidentity` gets the name of each dtype.
     """
@@ -120,12 +121,12 @@ def comm_reducer(
 
 
 def min_value(dtype: object) -> Expr:
-    """The least value of a type. For a float, it is the least finite one."""
+    """Returns the least value of a type. For a float, that is the least finite one."""
     return _limit(dtype, upper=False, finite=True)
 
 
 def max_value(dtype: object) -> Expr:
-    """The greatest value of a type. For a float, it is the greatest finite one."""
+    """Returns the greatest value of a type. For a float, that is the greatest finite one."""
     return _limit(dtype, upper=True, finite=True)
 
 
@@ -134,7 +135,7 @@ def _limit(dtype: object, upper: bool, finite: bool = False) -> Expr:
 
 
 def _without_shadows(values: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Expr, ...]:
-    """Gives the reductions inside `values` axes of their own, if they run over any of `axes`."""
+    """Gives new axes to any reduction inside `values` that also runs over one of `axes`."""
     fresh = {x: Axis(x.type, x.name, x.begin, x.extent, True) for x in axes}
 
     def rename(node: Expr) -> Expr:
@@ -164,7 +165,7 @@ float32, and rounded once.
 """
 
 min = Reducer(arith.minimum, functools.partial(_limit, upper=True), "min")
-"""The least term, or NaN if one is. It is called as `te.sum` is, or as `te.min(a, b)`."""
+"""Returns the least term, or NaN if any is NaN. Call it like `te.sum`, or as `te.min(a, b)`."""
 
 max = Reducer(arith.maximum, functools.partial(_limit, upper=False), "max")
-"""The greatest term, or NaN if one is. It is called as `te.sum` is, or as `te.max(a, b)`."""
+"""Returns the greatest term, or NaN if any is NaN. Call it like `te.sum`, or as `te.max(a, b)`."""

@@ -1,4 +1,4 @@
-"""`te.scan`: recurrences."""
+"""Defines `te.scan`, which computes a recurrence."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ def scan(
     name: str = "scan",
     tag: str = "",
 ) -> Any:
-    """A recurrence along dimension 0, which is time. Given lists, it returns a tensor for each.
+    """Defines a recurrence along dimension 0, which is time. Given lists, it returns a tuple.
 
-    The first rows are `init`. Each later row t is row t of `update`, which reads the rows before
-    it through the placeholder. `inputs` is not needed: they are found from the updates.
+    The first rows are `init`. Each later row t is row t of `update`, which reads the rows before t
+    through the placeholder `state`. `inputs` is accepted for TVM's sake, and ignored.
     """
     inits, updates, states = map(_listed, (init, update, state))
     if not len(inits) == len(updates) == len(states):

@@ -1,4 +1,4 @@
-"""`te.scatter`: writes at indices that are computed, or read from data."""
+"""Defines `te.scatter`, which writes at indices that are computed or read from data."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def scatter(
     combiner: Combine | None = None,
     name: str = "scatter",
 ) -> Tensor:
-    """A copy of `base` with one update for each point of `shape`, applied in row-major order.
+    """Returns a copy of `base` with one update for each point of `shape`, in row-major order.
 
     `fscatter(i, j, ...)` gives `(indices, value)`. The element at those indices becomes `value`,
     or `combiner(element, value)`. A histogram of `X` is
@@ -59,9 +59,10 @@ def _update(given: object, base: Tensor, name: str) -> list[Expr]:
 
 
 def _determined(axes: Sequence[Axis], indices: Sequence[Expr]) -> set[Var]:
-    """The axes whose values follow from the indices, so that their iterations cannot collide.
+    """Returns the axes whose values follow from the indices, so their iterations cannot collide.
 
-    With j under 4, `i * 4 + j` gives i, as the rest spans less than one step of it, and then j.
+    With j in [0, 4), `i * 4 + j` determines i, because j spans less than one step of i. With i
+    known, it determines j too.
     """
     scope = Scope().over(axes)
     unknown: set[Var] = set(axes)

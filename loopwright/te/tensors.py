@@ -1,4 +1,4 @@
-"""Builders for tensors and their axes."""
+"""The functions that declare tensors and axes: `placeholder`, `constant`, `compute` and others."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ Shape = Sequence[Extent] | Extent
 
 
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "placeholder") -> Tensor:
-    """A tensor that each call of the kernel passes in."""
+    """Declares an input: a tensor that each call of the kernel passes in."""
     element = dtypes.parse("float32" if dtype is None else dtype)
     return Placeholder(valid_name(name), element, _extents(shape, name)).output(0)
 
 
 def constant(array: ArrayLike, name: str = "constant") -> Tensor:
-    """A tensor that is known at build time: a copy of `array`, which calls do not pass in.
+    """Declares a tensor that holds a copy of `array`. It is built into the kernel.
 
     Stages that depend only on constants run once, during the build.
     """
@@ -52,10 +52,11 @@ def compute(
     tag: str = "",
     attrs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """The tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`, or one for each of a tuple.
+    """Defines the tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`.
 
-    The axes take their names from the function's parameters. If the body has several reductions,
-    or one inside another, the others become stages that it reads.
+    If `fcompute` returns a tuple, the result is a tuple of tensors. The axes are named after its
+    parameters. A stage holds one reduction, so any others, nested ones included, become stages of
+    their own.
     """
     if not isinstance(attrs, Mapping | None):
         raise LoopwrightError(f"the attrs of {name} must be a dict, got {attrs!r}.")
@@ -68,7 +69,7 @@ def compute(
 
 
 def reduce_axis(dom: Sequence[Extent], name: str = "rv") -> Axis:
-    """An axis to reduce over. `dom` is (begin, end), and the end is not included."""
+    """Declares an axis to reduce over. `dom` is (begin, end), and the end is not included."""
     if not isinstance(dom, list | tuple) or len(dom) != 2:
         raise LoopwrightError(f"the range of {name} must be (begin, end), got {dom!r}.")
     begin, end = (_index(bound, f"each end of {name}") for bound in dom)
@@ -79,7 +80,7 @@ def reduce_axis(dom: Sequence[Extent], name: str = "rv") -> Axis:
 
 
 def valid_name(name: object) -> str:
-    """`name`, if it is a string."""
+    """Returns `name`, or raises if it is not a string."""
     if not isinstance(name, str):
         raise LoopwrightError(f"a name must be a string, got {name!r}.")
     return name
@@ -121,7 +122,7 @@ def _axis_names(function: Callable[..., Any], rank: int, name: str) -> list[str]
 
 
 def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axis, ...]:
-    """The axes over `shape`, named after the parameters of `function`."""
+    """Returns new axes over `shape`, named after the parameters of `function`."""
     extents = _extents(shape, valid_name(name))
     return tuple(map(spatial_axis, _axis_names(function, len(extents), name), extents))
 
@@ -129,7 +130,7 @@ def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axi
 def checked_body(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
-    """Checks a body, and moves its reductions out, apart from one if it may `keep` one."""
+    """Checks a stage's body, and moves its reductions to new stages. With `keep`, one may stay."""
     require_few_nodes(name, body)
     own = set(axes)
     for value in body:

@@ -13,8 +13,13 @@ from tools.manual.reference import MadeFunctions
 TEXT = "".join(page.read_text() for page in sorted(ROOT.glob("docs/reference/*.md")))
 SHOWN = re.findall(r"^::: (\S+)", TEXT, re.M)
 
-# Their `__all__` serves the package around them.
-INTERNAL = {"loopwright.bridges.onnx.converters", "loopwright.bridges.torch.converters"}
+# Their `__all__` serves the package around them, or holds the spellings that docs/tvm.md lists.
+INTERNAL = {
+    "loopwright.bridges.onnx.converters",
+    "loopwright.bridges.torch.converters",
+    "loopwright.ir.arith",
+    *(f"loopwright.{name}" for name in ("contrib", "te.schedule", "testing", "tir")),
+}
 
 
 @pytest.fixture(scope="module")

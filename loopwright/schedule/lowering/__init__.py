@@ -1,1 +1,1 @@
-"""Turns a schedule into loops."""
+"""Turns a schedule into loop IR. Start at `lower`, which drives `placement` for the stages."""

@@ -1,4 +1,4 @@
-"""Sorts a schedule's stages by where they are computed, and checks that those places exist."""
+"""Groups a schedule's stages by attach point, and checks that each attach point exists."""
 
 from __future__ import annotations
 
@@ -15,25 +15,24 @@ from loopwright.schedule.primitives.stage import Stage, names
 
 
 class AttachPoints:
-    """The stages with loops of their own: at the root, in a scan's step, or in another's loop."""
+    """Where each stage is computed: at the root, in a scan's body, or in another stage's loop."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.stages = schedule.stages
         self.rank = {stage: n for n, stage in enumerate(self.stages)}  # producers come lower
         self.scans = scans_of_stages(self.stages)
         self.roots: list[Stage] = []
-        self.scan_bodies: dict[Stage, list[Stage]] = defaultdict(
-            list
-        )  # the roots of each scan's step
+        self.scan_bodies: dict[Stage, list[Stage]] = defaultdict(list)
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
         for stage in self.stages:
             if isinstance(stage.op, Loops) and not stage.is_inlined:
-                self._site(stage).append(stage)
+                self._group_of(stage).append(stage)
 
     def separate(self, scan: Stage) -> list[int]:
-        """The dimensions of which a scan can compute a part.
+        """Returns the dimensions along which a scan can be computed in parts.
 
-        A stage in the cell may get a loose region, and read past that part, so there must be none.
+        There are none unless the rest of its body is inlined into the updates. A stored stage may
+        get too large a region, and read outside the part.
         """
         updates = [scan.schedule[x] for x in scan.op.updates]
         cell = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
@@ -43,7 +42,8 @@ class AttachPoints:
         ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
         return independent_dimensions(scan.op, ops)
 
-    def _site(self, stage: Stage) -> list[Stage]:
+    def _group_of(self, stage: Stage) -> list[Stage]:
+        """Returns the list that `stage` belongs in."""
         scan = self.scans.get(stage)
         if stage.attach_point is None:
             return self.scan_bodies[scan] if scan else self.roots

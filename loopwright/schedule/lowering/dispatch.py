@@ -16,7 +16,7 @@ from loopwright.schedule.lowering.lower import Lowered
 
 
 def nearest(versions: Sequence[Lowered], sizes: Sequence[Mapping[Var, int]]) -> Lowered:
-    """Runs the version whose `sizes` are nearest, by ratio, to those of the call."""
+    """Returns a kernel that runs the version whose `sizes` are nearest, by ratio, to the call's."""
     if len(versions) == 1:
         return versions[0]
     first, distances = versions[0].kernel, list(map(_distance, sizes))
@@ -47,7 +47,7 @@ def _preparation(versions: Sequence[Lowered], wanted: Mapping[Tensor, Buffer]) -
 
 
 def _moved(version: Lowered, buffers: Sequence[Buffer], constants: dict[Tensor, Buffer]) -> Stmt:
-    """The body of `version` on other buffers. Its constants are added to `constants` if new."""
+    """Returns the body of `version` on other buffers, and adds its new constants to `constants`."""
     function = version.kernel
     storage: dict[Source, Buffer] = dict(zip(function.buffers, buffers, strict=True))
     for tensor, buffer in zip(version.constants, function.constants, strict=True):

@@ -33,20 +33,21 @@ class Loop:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Domain:
-    """Where all `guards` hold, `loops` reach each point of the region exactly once.
+    """The iteration domain of a stage: its loops, and the guards that they need.
 
-    A guard may read memory only where the guards before it hold.
+    Where all `guards` hold, `loops` reach each point of the region exactly once. A guard may read
+    memory only where the guards before it hold.
     """
 
     loops: list[Loop]
     point: dict[Axis, Expr]  # each axis of the operation, in terms of the loops
     guards: list[Expr]
-    facts: Expr  # true inside the loops, though the algebra may not see it
-    values: dict[Axis, Expr]  # also of each axis between those and the loops, counted from 0
+    facts: Expr  # holds inside the loops, although the simplifier may be unable to prove it
+    values: dict[Axis, Expr]  # every axis, intermediate ones too, counted from 0
 
 
 def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
-    """The domain of `stage` over `region`. `reduction` is the stage's own, after inlining."""
+    """Returns the domain of `stage` over `region`. `reduction` is its own, after inlining."""
     variables = {axis: Var(INDEX, axis.name) for axis in stage.loops}
     extents: dict[Axis, Expr] = {}
     point: dict[Axis, Expr] = {}
@@ -110,10 +111,10 @@ def _rectangular_extents(
     spatial: list[Loop],
     scope: Scope,
 ) -> dict[Axis, Expr]:
-    """An extent for each reduce axis that its loops can have, whatever their order.
+    """Returns an extent for each reduce axis that is valid in any order of the loops.
 
-    One that depends on other axes is replaced by the most that it can be. A guard makes up the
-    difference, and partitioning shortens the loop again wherever the order allows.
+    An extent that depends on other axes is replaced by its upper bound, and a guard skips the extra
+    iterations. Loop partitioning shortens the loop again where the order allows.
     """
     around: list[Loop] = list(spatial)
     point = dict(point)

@@ -1,4 +1,4 @@
-"""Where a GPU runs a stage: as a kernel, or inside one, in shared or private memory."""
+"""Decides how a GPU runs a stage: as its own kernel, or inside one, in shared or private memory."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ _FILLING_THREADS = 256
 
 
 def memory_of(stage: Stage, scope: Scope) -> Memory:
-    """For a stage that is attached inside a kernel. With no scope of its own, its place decides."""
+    """Returns the memory space of a stage that is attached inside a kernel.
+
+    Without `set_scope`, it is private if the stage is inside a loop over threads and does not
+    divide its own work among them. Otherwise it is shared.
+    """
     for axis in stage.bound:
         if stage.kinds[axis] in BLOCKS:
             raise ScheduleError(
@@ -36,7 +40,7 @@ def memory_of(stage: Stage, scope: Scope) -> Memory:
 
 
 def require_redundant_writers(stage: Stage, scope: Scope) -> None:
-    """A predicate may pick among threads that have the same element, and not among the others."""
+    """Refuses a store predicate unless it picks among threads that store the same element."""
     counts = {kind: 1 for kind in THREADS if kind not in (loop.kind for loop in scope.threads)}
     counts |= {stage.kinds[x]: (as_int(x.extent) or 1) * x.reduces for x in stage.bound}
     for kind, thread in stage.writers.items():
@@ -45,7 +49,7 @@ def require_redundant_writers(stage: Stage, scope: Scope) -> None:
 
 
 def filling_kernel(store: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
-    """A kernel that runs `store` with one thread for each point."""
+    """Returns a kernel that runs `store` with one thread for each point of `extents`."""
     part, thread = Var(INDEX, "part"), Var(INDEX, "thread")
     total, rest = arith.product(extents.values()), part * _FILLING_THREADS + thread
     is_inside, point = rest < total, {}

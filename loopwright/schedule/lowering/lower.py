@@ -26,7 +26,7 @@ class Lowered:
     """A scheduled program as loops. It prints as text, and `build` takes it."""
 
     kernel: Function
-    constants: tuple[Tensor, ...]  # what each of the kernel's constants holds
+    constants: tuple[Tensor, ...]  # the tensor in each of the kernel's constant buffers
     checks: tuple[str, ...]  # the loads that can be out of range at run time
     prepare: Lowered | None = None  # computes, in order, the constants that are not plain arrays
     unwritten: tuple[str, ...] = ()  # arguments that the schedule inlines or attaches
@@ -39,7 +39,7 @@ class Lowered:
 
 
 def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
-    """The loops of `schedule`, as a function of `args`. They are not simplified yet."""
+    """Lowers `schedule` to a function of `args`. The loops are not simplified yet."""
     program = Program(args)
     own: dict[Argument, Tensor] = {tensor: schedule.own(tensor) for tensor in program.outputs}
     program = Program([own.get(arg, arg) for arg in program.args])
@@ -77,7 +77,7 @@ def _function(
     wanted: Sequence[Tensor],
     folded: set[Stage],
 ) -> tuple[Function, tuple[Tensor, ...]]:
-    """A function that computes the `wanted` tensors, and the tensors that it takes as constants."""
+    """Returns a function that computes the `wanted` tensors, and the constants that it reads."""
     buffers = {arg: _buffer(arg) for arg in args if isinstance(arg, Tensor)}
     written = set(wanted)
     storage = {t: b for t, b in buffers.items() if t in written or isinstance(t.op, Placeholder)}
@@ -98,7 +98,7 @@ def _buffer(tensor: Tensor) -> Buffer:
 
 
 def foldable(sites: AttachPoints) -> set[Stage]:
-    """The stages that read constants and nothing that a call supplies."""
+    """Returns the stages that depend only on constants, and so can run during the build."""
     from_call = set(sites.scans)
     from_constant: set[Stage] = set()
     for stage in sites.stages:

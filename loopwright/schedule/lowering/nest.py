@@ -15,17 +15,17 @@ from loopwright.ir.stmt import NOTHING, Allocation, Buffer, For, Stmt, Store, bl
 from loopwright.schedule.lowering.domain import Loop
 
 Decorate = Callable[[Loop, Stmt, Scope], Stmt]
-"""Adds to the body of a loop whatever was attached to that loop."""
+"""Adds the stages and prefetches that are attached to a loop to that loop's body."""
 
 
 def undecorated(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
-    """The `Decorate` that adds nothing."""
+    """Returns `body` as it is, for loops that nothing is attached to."""
     return body
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class NestState:
-    """A point on the way into a nest: what is known there, and the guards still to be tested."""
+    """The state at one depth of a loop nest: what is known, and the guards not yet tested."""
 
     scope: Scope
     guards: Sequence[Expr]
@@ -70,7 +70,7 @@ def nest(
 def _test(
     state: NestState, outer: Loop | None, inner: Sequence[Loop]
 ) -> tuple[list[Expr], NestState]:
-    """The conditions to test between `outer` and the `inner` loops, and the place past them."""
+    """Returns the conditions to test between `outer` and `inner`, and the state inside them."""
     scope, tests = state.scope, []
     waiting: list[Expr] = []
     unbound = {loop.var for loop in inner}
@@ -87,9 +87,9 @@ def _test(
 
 
 def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:
-    """A condition that holds if `guard` holds anywhere in the `inner` loops."""
+    """Returns a condition free of the `inner` loops that holds if `guard` ever does in them."""
     if outer is None or outer.kind.is_expanded or outer.kind.is_in_block:
-        return TRUE  # the others that run in step with this iteration would not skip it
+        return TRUE  # the iterations run in lockstep, so one cannot skip ahead
     if outer.var not in guard.variables or guard.reads:
         return TRUE
     form = slack(guard)
@@ -98,7 +98,7 @@ def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope
 
 
 def assign(targets: Sequence[Load], values: Sequence[Expr], scope: Scope) -> Stmt:
-    """Stores `values` in `targets` as if all at once."""
+    """Stores `values` in `targets`. Every value is computed before any is stored."""
     if len(targets) == 1:
         return _store(targets[0].source, targets[0].indices, values[0], scope)
     held = [Buffer("next", value.type, (), is_accumulator=True) for value in values]

@@ -1,7 +1,7 @@
-"""Makes the loop over a packed tile in shared memory a plain one, as an intrinsic requires.
+"""Removes the guards from a loop over a packed tile in shared memory, as an intrinsic requires.
 
-`pack` fills the last tile up with zeros, and 0 * 0 adds nothing to a sum. So that loop can run to
-its end, with no test in it.
+`pack` pads the last tile with zeros, and 0 * 0 adds nothing to a sum. So that loop can run to its
+end without a test.
 """
 
 from __future__ import annotations
@@ -24,9 +24,10 @@ from loopwright.schedule.primitives.stage import Stage
 
 
 def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list[Expr]:
-    """A pack is read at `i // 8, i % 8`. Those are loops, however hard the algebra finds that.
+    """Replaces a packed load's indices, such as `i // 8, i % 8`, by the loops that they equal.
 
-    The stage must be computed whole, so that its loops are as long as `pack` took them to be.
+    The simplifier cannot always prove that. The stage must be computed whole, so that its loops are
+    as long as `pack` assumed.
     """
     ranges = root_ranges(stage.op)
     if any(n.reads or n.variables & ranges.keys() for _, n in ranges.values()):
@@ -43,7 +44,10 @@ def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list
 def without_redundant_guards(
     domain: Domain, reduce: Reduce, tiles: Mapping[Source, Compute], scope: Scope
 ) -> Domain:
-    """`tiles` has the definitions of the operands that may be padded."""
+    """Drops each guard outside which the terms are the reduction's identity anyway.
+
+    `tiles` has the definitions of the operands that may be padded.
+    """
     terms = [substitute(value, domain.point) for value in reduce.values]
     if not all(load.source in tiles for load in loads(*terms)):
         return domain

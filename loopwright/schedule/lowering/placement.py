@@ -1,11 +1,11 @@
-"""Puts the nests of a schedule's stages together.
+"""Lowers each stage to a loop nest, and puts the nests together at their attach points.
 
-Consumers are lowered first, against tensors. Wherever producers are attached, the accesses just
-emitted give each producer's region. The producer is lowered over that region, the region gets a
-buffer, and the accesses move to the buffer.
+Consumers are lowered first, with loads of tensors. At each attach point, the accesses just emitted
+give the region of each producer. The producer is lowered over that region, the region gets a
+buffer, and the accesses are redirected to the buffer.
 
 A stage in a GPU's shared memory is lowered as if each thread computed all that the block needs.
-That is right as it stands, and the passes then have the threads do it once, together.
+That is correct as it stands. Later passes make the threads share the work.
 """
 
 from __future__ import annotations
@@ -50,17 +50,17 @@ from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage
 
 _Hoist = Callable[[Iterable[Stage]], None]
-"""Hands stages to the place around the one being lowered."""
+"""Moves stages out to the attach point of the stage that is being lowered."""
 
 
 class Placement:
-    """Lowers the stages of one schedule. It starts at `root`."""
+    """Lowers the stages of one schedule. The entry point is `root`."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self.attach_points = AttachPoints(schedule)
         self._inline = Inliner(self.attach_points.stages)
-        self._times: dict[Axis, Expr] = {}  # the current step of each scan around
+        self._times: dict[Axis, Expr] = {}  # the current time step of each enclosing scan
         self._depth = 0
         self._is_for_gpu = any(stage.bound for stage in self.attach_points.stages)
         self._is_in_kernel = False
@@ -72,10 +72,10 @@ class Placement:
         skip: set[Stage],
         scope: Scope,
     ) -> tuple[Stmt, tuple[Tensor, ...]]:
-        """Computes the `wanted` tensors, using the stages that are not in `skip`.
+        """Returns the loops that compute the `wanted` tensors, without the stages in `skip`.
 
-        A tensor is stored in its buffer in `storage`, if it has one. Tensors that are read, have no
-        home and are not computed here are left as they are, and returned.
+        A tensor is stored in its buffer in `storage`, if it has one. The second result lists the
+        tensors that the loops read, but that have no buffer and are not computed here.
         """
         roots = [stage for stage in self.attach_points.roots if stage not in skip]
         regions = {self._schedule[tensor]: whole(tensor) for tensor in wanted}
@@ -94,7 +94,7 @@ class Placement:
         storage: Mapping[Tensor, Source],
         wanted: Mapping[Stage, Region],
     ) -> Stmt:
-        """Puts before `body` those of `stages` that it needs or that are `wanted`."""
+        """Returns `body`, preceded by those of `stages` that it reads or that are `wanted`."""
         pending: list[int] = []
 
         def enqueue(more: Iterable[Stage]) -> None:
@@ -136,7 +136,7 @@ class Placement:
         return map_accesses(block(reversed(steps), reversed(allocations)), move)
 
     def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
-        """What `stage` has to compute for the accesses, or None if it computes everything."""
+        """Returns the region of `stage` that the accesses need, or None for all of it."""
         if isinstance(stage.op, Compute) and (
             stage.attach_point or stage in self.attach_points.scans
         ):
@@ -205,7 +205,7 @@ class Placement:
         return [substitute(value, self._times) for value in self._inline(stage.name, body)]
 
     def _starts(self, stage: Stage, part: Region | None) -> Iterable[Stmt]:
-        """Fills the outputs of a stage that works in place."""
+        """Yields the loops that initialize the outputs of a scan or a scatter."""
         for tensor, start in zip(stage.tensors, getattr(stage.op, "starts", ()), strict=False):
             (value,) = self._expanded(stage, start.body)
             point: dict[Var, Expr] = {}
@@ -228,13 +228,14 @@ class Placement:
             yield stmt
 
     def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
-        """One step of a scan. Its updates are stored straight into its outputs."""
+        """Lowers one time step of a scan. Its updates are stored straight into its outputs."""
         self._times[scan.op.scan_axis] = time
         storage = dict(zip(scan.op.updates, scan.tensors, strict=True))
         rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in storage}
         return self._place(self.attach_points.scan_bodies[scan], NOTHING, scope, storage, rows)
 
     def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
+        """Returns the function that adds attached stages and prefetches to the stage's loops."""
         # What is attached to a loop that runs once may as well come before the stage. That keeps
         # a long chain flat, even if each of its stages is attached to the next.
         once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
@@ -265,7 +266,7 @@ class Placement:
 
 
 def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:
-    """The extents of the stage's buffer, padded as `storage_align` asks wherever that can be."""
+    """Returns the extents of the stage's buffer. Constant ones are padded for `storage_align`."""
     extents = [span.extent for span in region]
     for n in reversed(range(len(extents) - 1) if stage.alignments else ()):
         factor, offset = stage.alignments.get(stage.op.axis[n], (1, 0))

@@ -1,7 +1,7 @@
 """Builds the hints that prefetch what a later iteration will touch.
 
-A burst of many hints stalls, as a CPU tracks only so many misses. So they are spread through the
-busiest loop of the iteration where there is one, and arrive while that computes.
+A burst of hints stalls, because a CPU tracks only a few misses at once. So they are spread through
+the iteration's busiest loop, if it has one, and the data arrives while that computes.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _SEQUENTIAL = (LoopKind.SERIAL, LoopKind.UNROLLED)
 def with_prefetch(
     body: Stmt, touched: Sequence[Access], var: Var, offset: int, scope: Scope
 ) -> Stmt:
-    """`body`, asking for each cache line that `touched` will cover when `var` is `offset` more.
+    """Returns `body`, with prefetches of the lines that `touched` covers at `var + offset`.
 
-    Where a gathered access will go is not known yet, and its region is all that it could reach.
+    An access whose index is read from data is skipped, since its address is not known yet.
     """
     touched = [x for x in touched if not any(i.reads for i in x.element.indices)]
     if not touched:
@@ -60,8 +60,9 @@ def with_prefetch(
 
 
 def _with_rows_joined(extents: list[Expr], shape: Sequence[Expr]) -> list[Expr]:
-    """Whole rows follow each other, so they count as one long row: (2, 3, 8) of (5, 3, 8) is
-    (1, 1, 48). A hint may run past the end of a row, and then needs no division to find its place.
+    """Merges whole rows, which are contiguous: (2, 3, 8) of (5, 3, 8) becomes (1, 1, 48).
+
+    A prefetch may run past the end of a row, so its address then needs no division.
     """
     start = len(extents) - 1
     while start > 0 and extents[start] is shape[start]:
@@ -75,7 +76,7 @@ def _kind(count: int) -> LoopKind:
 
 
 def _host_loops(body: Stmt, lines: int) -> list[For]:
-    """The outer loops of the costliest store, as many as it takes to run about `lines` times."""
+    """Returns enough of the costliest store's outer loops to run about `lines` times in all."""
 
     def cost(found: tuple[Stmt, tuple[For, ...]]) -> int:
         stmt, loops = found
@@ -91,7 +92,7 @@ def _host_loops(body: Stmt, lines: int) -> list[For]:
         if is_enough or loop.kind not in _SEQUENTIAL or not as_int(loop.extent):
             break
         hosts.append(loop)
-    while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # which may be a register tile
+    while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # it may be part of a register tile
         hosts.pop()
     return hosts
 

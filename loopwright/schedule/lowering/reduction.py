@@ -9,11 +9,11 @@ vectorized. With loops `ko, i, ki, j` and `j` vectorized, it starts at `ki`:
         for ki, for j: acc[j] += A[i, k] * B[k, j]
         for j: C[i, j] = acc[j] if ko == 0 else C[i, j] + acc[j]
 
-So blocking a reduction costs neither the registers nor a pass to clear the output. Where `acc` or
-the running totals would take many terms in a row, `summation` gives them carries.
+A blocked reduction thus stays in registers, and needs no pass to clear the output. Where `acc` or
+the running totals would add many terms in a row, `summation` makes the sum a compensated one.
 
-A vectorized reduce loop in the tile is one more dimension of `acc`, which is folded in halves.
-So is a loop that is bound to threads, and of that dimension each thread holds only its own element.
+A vectorized reduce loop in the tile adds a dimension to `acc`, which a tree reduction combines at
+the end. So does a reduce loop that is bound to threads, and each thread holds one element of that.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ Values = Sequence[Expr]
 
 
 class Reduction:
-    """`body`, which holds `reduce`, gives the values to store in `outputs` over `domain`."""
+    """Lowers a stage whose `body` holds `reduce`, and is stored in `outputs` over `domain`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Reduction:
         return nest(outer, inner, NestState(scope, of_elements), self._decorate, element)
 
     def _reduce_over(self, loops: Sequence[Loop], state: NestState) -> Stmt:
-        """All that happens from the first reduce loop on."""
+        """Builds the nest from the first reduce loop inwards."""
         start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
         lanes = _lanes(loops[start:]) if start is not None else []
         loops = [
@@ -93,15 +93,13 @@ class Reduction:
 
         blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
         is_long = summation.is_long(self._limits, _reducing(blocks), _reducing(tile))
-        # Running totals live in the outputs, unless those are not the totals, or are far apart.
+        # Running totals live in the outputs, unless an epilogue, a stride or a carry prevents it.
         is_in_place = self._has_no_epilogue() and not self._is_scattered(loops) and not is_long
         buffers = [] if is_in_place else self._buffers("total", held, False)
         totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
         if start is None or is_long or not self._first_block_always_runs():
-            where = (
-                NestState(state.scope, []) if is_long else state
-            )  # a carry passes over no element
+            where = NestState(state.scope, []) if is_long else state  # carries ignore the guards
             steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
         is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
         is_first &= not steps
@@ -126,7 +124,7 @@ class Reduction:
         return block(steps, map(Allocation, buffers))
 
     def _tile(self, loops: Sequence[Loop], state: NestState, use: Callable[[Values], Stmt]) -> Stmt:
-        """Reduces over `loops` into accumulators, and gives them to `use`."""
+        """Reduces over `loops` into accumulators, and passes them to `use`."""
         held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
         buffers = self._buffers("acc", held, True)
         acc = _elements(buffers, held)
@@ -164,10 +162,10 @@ class Reduction:
         return summation.with_carries(self._reduce, self._limits, *parts)
 
     def _guards_and_terms(self, state: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
-        """The guards that a tile must test, and its terms in the scope past those.
+        """Returns the guards that a tile must test, and a function that gives its terms in a scope.
 
-        Where a tile overhangs the output, its spare accumulators do their work all the same and are
-        thrown away. So the loop that matters is tested only where a load would go out of range.
+        Where a tile overhangs the output, its spare accumulators are computed anyway, and
+        discarded. So the hot loop tests only the loads that would go out of range.
         """
         overhang = self._spatial(state.guards) if self._can_overhang(state) else []
 
@@ -182,7 +180,7 @@ class Reduction:
         return NestState(state.scope, [x for x in state.guards if x not in set(overhang)]), terms
 
     def _fold(self, acc: Sequence[Load], held: Sequence[Loop], state: NestState) -> Iterator[Stmt]:
-        """Combines the lanes, which are the last of `held`, into the first."""
+        """Combines the vector lanes, the last loop of `held`, into lane 0 by a tree reduction."""
         *spatial, lanes = held
         count = as_int(lanes.extent) or 0
         while count > 1:
@@ -212,7 +210,7 @@ class Reduction:
         return self._each_element(loops, state, self._outputs, self._results(totals))
 
     def _results(self, totals: Values) -> Values:
-        """The body, given the totals of the reduction in it."""
+        """Returns the stage's values, with `totals` in place of its reduction."""
 
         def resolve(node: Expr) -> Expr:
             return totals[node.index] if isinstance(node, Reduce) else node
@@ -227,7 +225,7 @@ class Reduction:
     def _each_element(
         self, loops: Sequence[Loop], state: NestState, targets: Sequence[Load], values: Values
     ) -> Stmt:
-        """Assigns in a nest of just the spatial ones among `loops`."""
+        """Stores `values` in `targets`, in a nest of only the spatial loops among `loops`."""
         state = NestState(state.scope, self._spatial(state.guards))
         return self._each_point(_spatial(loops), state, partial(_assign_at, targets, values))
 
@@ -275,7 +273,7 @@ def _is_across_lanes(loop: Loop) -> bool:
 
 
 def _lanes(loops: Sequence[Loop]) -> list[Loop]:
-    """The reduce loop whose iterations keep totals of their own, if there is one."""
+    """Returns the vectorized reduce loop whose lanes keep separate totals, as a list of 0 or 1."""
     short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MAX_REDUCED_LANES]
     return list(filter(_is_across_lanes, short))[-1:]
 
@@ -293,6 +291,7 @@ def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load
 
 
 def _tile_start(loops: Sequence[Loop]) -> int | None:
+    """Returns the position of the loop at which the register tile starts, if one fits."""
     for start, loop in enumerate(loops):
         inside = [x for x in _spatial(loops[start:]) if not x.kind.is_bound] + _lanes(loops[start:])
         sizes = [

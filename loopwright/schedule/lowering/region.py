@@ -1,4 +1,4 @@
-"""The part of a tensor that a piece of code touches, read off the accesses that it really makes."""
+"""Bounds inference: finds the region of a tensor that some code touches, from its accesses."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ Region = tuple[Span, ...]
 
 
 class Access(NamedTuple):
-    """A load or a store, as seen from somewhere around it."""
+    """A load or a store, with the loops between it and the point where the region is needed."""
 
     element: Load
-    loops: tuple[Range, ...]  # those between the access and the place where the region is wanted
+    loops: tuple[Range, ...]
 
 
 class Footprint(defaultdict[Source, list[Access]]):
@@ -49,12 +49,12 @@ class Footprint(defaultdict[Source, list[Access]]):
 
 
 def whole(source: Source) -> Region:
-    """The region that is all of `source`."""
+    """Returns the region that is all of `source`."""
     return tuple(Span(ZERO, extent) for extent in source.extents)
 
 
 def covering(touched: Sequence[Access], scope: Scope) -> Region:
-    """A box around the accesses. Its extents are constant, or else those of the tensor."""
+    """Returns a box around the accesses. Each extent is constant, or else that of the tensor."""
     everything = whole(touched[0].element.source)
     return tuple(_span(touched, n, scope, span) for n, span in enumerate(everything))
 

@@ -1,7 +1,7 @@
-"""Keeps a long sum of floats from drifting, whatever its loops are.
+"""Compensated summation, which keeps a long sum of floats accurate under any schedule.
 
-A float32 accumulator that has reached 2**24 no longer feels a term of 1. So every few dozen terms
-it is emptied into a *carry*, and keeps only what the carry had no room for:
+Adding 1 to a float32 accumulator that has reached 2**24 changes nothing. So every few dozen terms
+the accumulator is added to a *carry*, and keeps only the rounding error of that addition:
 
     for k in range(n):
         if k % 32 == 31:
@@ -9,7 +9,7 @@ it is emptied into a *carry*, and keeps only what the carry had no room for:
         acc += A[k]
     acc += carry
 
-That is Kahan's summation of blocks of terms. Its error is that of one block, at any length.
+This is Kahan summation over blocks of terms. At any length, its error is that of one block.
 """
 
 from __future__ import annotations
@@ -28,18 +28,18 @@ from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest,
 
 
 class Limits(NamedTuple):
-    """In terms that one accumulator takes in a row."""
+    """How many terms one accumulator may add in a row."""
 
-    longest: int  # with no carry
+    longest: int  # in a sum that has no carry
     block: int  # between two carries
 
 
 _SUM_LIMITS = Limits(64, 32)  # about as in NumPy's pairwise sum
-_CONTRACTION_LIMITS = Limits(8192, 512)  # about as in a BLAS, since they have no cycles to spare
+_CONTRACTION_LIMITS = Limits(8192, 512)  # about as in a BLAS, since contractions are compute-bound
 
 
 def limits_of(reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> Limits | None:
-    """For a stage with these spatial axes. None if it is to have no carries."""
+    """Returns the limits for a stage with these spatial axes, or None if it gets no carries."""
     if not _summed(reduce) or None in reduce.combiner.plain_ops:  # one total may read another
         return None
     operands = [x for x in loads(*reduce.values) if x.type.is_float]
@@ -47,11 +47,11 @@ def limits_of(reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> Limits |
     long = {axis for axis in axes if as_int(axis.extent) != 1}
     if len(operands) < 2 or all(long <= x.variables for x in operands):
         return _SUM_LIMITS
-    return None if is_on_gpu else _CONTRACTION_LIMITS  # there, its tile takes all the registers
+    return None if is_on_gpu else _CONTRACTION_LIMITS  # a GPU has no registers to spare
 
 
 def is_long(limits: Limits | None, chain: Sequence[Loop], each: Sequence[Loop] = ()) -> bool:
-    """Whether an accumulator that `chain` adds to needs a carry. A term is a sum over `each`."""
+    """Whether a sum over the loops `chain` needs a carry. Each term is itself a sum over `each`."""
     if limits is None:
         return False
     if limits is _CONTRACTION_LIMITS and _length(chain) == math.inf:
@@ -69,7 +69,10 @@ def with_carries(
     decorate: Decorate,
     add_terms: Callable[[Decorate], Stmt],
 ) -> Stmt:
-    """`add_terms` builds `loops`, which add to `acc`. That has one element per point of `held`."""
+    """Builds a compensated sum into `acc`, which has one element for each point of `held`.
+
+    `add_terms` builds `loops`, which add the terms to `acc`.
+    """
     chain = [x for x in loops if x.axis.reduces and x not in held]
     depth = next(n for n in reversed(range(len(chain))) if _length(chain[n:]) > limits.block)
     cut, period = chain[depth], int(limits.block // _length(chain[depth + 1 :]))
@@ -113,7 +116,7 @@ def _join(carry: Load, acc: Load, scope: Scope) -> Stmt:
 
 
 def _summed(reduce: Reduce) -> list[int]:
-    """The positions of the totals that are sums of floats."""
+    """Returns the positions of the totals that are sums of floats."""
     pairs = enumerate(zip(reduce.combiner.plain_ops, reduce.values, strict=True))
     return [n for n, (op, value) in pairs if op is Op.ADD and value.type.is_float]
 

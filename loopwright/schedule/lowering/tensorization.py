@@ -1,4 +1,4 @@
-"""Builds a reduction whose innermost loops are an intrinsic's.
+"""Builds a reduction whose innermost loops are replaced by an intrinsic.
 
     acc = registers(float32[2, 16, 16])
     for f: with wmma(): for i, j: acc[f, i, j] = 0
@@ -35,7 +35,7 @@ from loopwright.target.gpus import WARP
 
 
 class Tensorization(Reduction):
-    """The reduction of a stage that is tensorized. The other arguments are a `Reduction`'s."""
+    """Lowers the reduction of a tensorized stage. The other arguments are those of `Reduction`."""
 
     def __init__(self, stage: Stage, *rest: Any) -> None:
         super().__init__(*rest)
@@ -88,7 +88,7 @@ class Tensorization(Reduction):
         return block(steps, map(Allocation, (buffer, staged)))
 
     def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, state: NestState) -> Stmt:
-        """Each lane stores a run of neighbours."""
+        """Stores a tile from shared memory. Each lane of the warp stores consecutive elements."""
         each = (as_int(staged.size) or 0) // WARP
         lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
         element = Loop(columns.axis, Var(INDEX, "element"), index(each), LoopKind.VECTORIZED)
@@ -110,7 +110,7 @@ class Tensorization(Reduction):
         state: NestState,
         terms: Callable[[Scope], Values],
     ) -> list[Loop]:
-        """The `replaced` loops in the order of the intrinsic's axes."""
+        """Returns the `replaced` loops in the order of the intrinsic's axes, or refuses them."""
         scope, own = state.scope.over([*around, *replaced]), {loop.var for loop in replaced}
         advice = "Give the operands whole tiles with s.pack, in shared memory."
         for guard in state.guards:

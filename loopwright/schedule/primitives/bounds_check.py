@@ -1,9 +1,9 @@
-"""Makes sure that no load of an operation goes out of range, before any schedule touches it.
+"""Checks that no load of an operation goes out of range, before any primitive is applied.
 
-Most loads are proved to be in range. Of the rest, one that can be shown to go out of range is an
-error; one that depends only on symbolic sizes becomes a requirement on them, tested once per call;
-any other gets `checked` indices. Primitives and lowering keep loads in range, so they never look
-at this again.
+Most loads are proved to be in range. One that is proved to go out of range is an error. One that
+depends only on symbolic sizes becomes a requirement on them, tested once for each call. Any other
+gets `checked` indices, which are tested at run time. Primitives and lowering keep loads in range,
+so the check is never repeated.
 """
 
 from __future__ import annotations
@@ -44,16 +44,16 @@ _MAX_CORNERS = 256  # tried in the search for a point that is out of range
 
 @dataclass
 class BoundsCheck:
-    """`op` is safe to run, provided that `faults` is empty and each of `requires` holds."""
+    """The result of the check. `op` is safe to run if `faults` is empty and `requires` holds."""
 
     op: Operation
     faults: list[str] = field(default_factory=list)
     requires: list[Expr] = field(default_factory=list)
-    checks: list[str] = field(default_factory=list)  # the loads left to run time, in words
+    checks: list[str] = field(default_factory=list)  # descriptions of the loads tested at run time
 
 
 class _Limit(NamedTuple):
-    """The values that an index may take, and why."""
+    """The range that an index must be in, and the reason to give in an error."""
 
     begin: Expr
     extent: Expr
@@ -83,7 +83,7 @@ class _Context:
 
 
 def check_bounds(op: Operation, scan: Scan | None = None) -> BoundsCheck:
-    """`scan` is the one whose cell `op` is in, if any."""
+    """Checks the loads of `op`. If `op` is in the body of a scan, pass that as `scan`."""
     if not isinstance(op, Loops):
         return BoundsCheck(op)
     return _BoundsChecker(op, scan).run()
@@ -109,7 +109,7 @@ class _BoundsChecker:
         return self._result
 
     def _require_exact(self) -> None:
-        """The algebra takes indices for true integers, which native code has only 64 bits for."""
+        """Reports a product of indices that can overflow 64 bits, since proofs assume none does."""
         scope = self._root.scope
         for axis in self._op.reduce_axis:
             scope = scope.loop(axis, axis.extent, axis.begin)
@@ -140,7 +140,7 @@ class _BoundsChecker:
         return self._done[key]
 
     def _needs_no_guards(self, node: Select, context: _Context) -> bool:
-        """A short cut, as a look into each branch of nested selects repeats what they share."""
+        """Whether every load is in range under any condition, so no branch needs a visit."""
         is_plain = self._scan is None and self._op.reduction is None
         return is_plain and all(proves(context.scope, arith.in_bounds(x)) for x in loads(node))
 
@@ -161,6 +161,7 @@ class _BoundsChecker:
         return [self._limit(load, index, limit, context) for index, limit in pairs]
 
     def _limit(self, load: Load, index: Expr, limit: _Limit, context: _Context) -> Expr:
+        """Returns `index`, wrapped in `checked` unless it is known to be within `limit`."""
         offset, (begin, extent, reason) = index - limit.begin, limit
         inside = arith.in_range([offset], [extent])
         if proves(context.scope, inside) or any(
@@ -189,7 +190,7 @@ def _listed(extents: Sequence[Expr]) -> str:
 
 
 def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:
-    """Where each operand of `node` is evaluated."""
+    """Returns the context in which each operand of `node` is evaluated."""
     if isinstance(node, Select):
         return [context, context.assume(node.condition), context.assume(~node.condition)]
     if isinstance(node, Reduce):
@@ -202,7 +203,7 @@ def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:
 
 
 def _counterexample(claim: Expr, load: Load, context: _Context) -> dict[Var, Expr] | None:
-    """A corner of the domain that is reached, and where `claim` is false whatever the data."""
+    """Returns a reachable corner of the domain where `claim` is false, whatever the data."""
     corners = itertools.product((False, True), repeat=len(context.ranges))
     for ends in itertools.islice(corners, _MAX_CORNERS):
         point: dict[Var, Expr] = {}
@@ -217,7 +218,7 @@ def _counterexample(claim: Expr, load: Load, context: _Context) -> dict[Var, Exp
 
 
 def _requirement(index: Expr, extent: Expr, context: _Context) -> Expr | None:
-    """The exact condition on symbolic sizes for `index` to stay in range, if there is one."""
+    """Returns the exact condition on symbolic sizes for `index` to be in range, if there is one."""
     axes = {r.var for r in context.ranges}
     is_box = not any(e.reads or e.variables & axes for r in context.ranges for e in r[1:])
     if not context.depends_on_sizes_alone or not is_box or index.reads or extent.variables & axes:

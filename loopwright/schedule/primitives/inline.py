@@ -17,10 +17,13 @@ from loopwright.schedule.primitives.stage import Stage
 
 
 class Inliner:
-    """Expands from the reader down, so a chain of n inlined stages costs n steps, not n * n."""
+    """Replaces the loads of inlined stages by their definitions.
+
+    It expands from the reader down, so a chain of n inlined stages costs n steps, not n * n. With
+    `of_scans`, it also replaces each state of a scan by the scan's earlier rows.
+    """
 
     def __init__(self, stages: Sequence[Stage], of_scans: bool = True) -> None:
-        """`of_scans` also replaces each state of a scan by the rows that it stands for."""
         inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
         scans = (stage.tensors[0].op for stage in stages if of_scans)
         inlined += (
@@ -48,7 +51,7 @@ class Inliner:
             operands.append((yield self._expand(operand)))
         if isinstance(node, Load) and node.source in self._definitions:
             axes, value = self._definitions[node.source]
-            # In normal form, the paths through a chain of stencils meet again: i + 1 - 1 is i.
+            # Normalizing i + 1 - 1 to i lets a chain of stencils share its subexpressions.
             point = {axis: Linear.of(i).expr() for axis, i in zip(axes, operands, strict=True)}
             result: Expr = yield self._expand(substitute(value, point))
         else:

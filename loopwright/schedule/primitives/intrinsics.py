@@ -1,4 +1,4 @@
-"""Instructions that do the work of a whole loop nest, and the check that a nest is that work."""
+"""Tensor intrinsics, which do the work of a whole loop nest, and how a nest is matched to one."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Intrinsic(NamedTuple):
 
 
 def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intrinsic:
-    """The tensor cores' matrix product, of halves with a float32 sum, for `tensorize`.
+    """Returns the tensor cores' matrix product for `tensorize`. It sums halves in float32.
 
     `shape` is (rows, columns, depth): (16, 16, 16), (32, 8, 16) or (8, 32, 16).
     """
@@ -63,7 +63,7 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
 
 
 def named(name: str) -> Intrinsic:
-    """The intrinsic that a trace or a `Section` speaks of."""
+    """Returns the intrinsic that a trace or a `Section` refers to by `name`."""
     for intrinsic in (_product(dtype, *shape) for dtype in _MIN_ARCH for shape in _SHAPES):
         if intrinsic.name == name:
             return intrinsic
@@ -87,9 +87,10 @@ def _product(dtype: DType, rows: int, columns: int, depth: int) -> Intrinsic:
 def matching_order(
     intrinsic: Intrinsic, loops: Sequence[Axis], combiner: Combiner, terms: Sequence[Expr]
 ) -> Sequence[int] | None:
-    """For each axis of the intrinsic, the position of the loop that it is, if they do the same.
+    """Matches a reduction against an intrinsic. Returns the position in `loops` of each axis.
 
-    The `loops` are the variables of `terms`. Operands may have any layout with constant strides.
+    Returns None if they compute different things. The `loops` are the variables of `terms`.
+    Operands may have any layout with constant strides.
     """
     node = intrinsic.definition.reduction
     assert node is not None
@@ -109,7 +110,7 @@ def matching_order(
 
 
 def _contracted(term: Expr) -> Expr:
-    """A multiply-add does not round its product, so a product of halves may as well be wide."""
+    """Rewrites `float32(a * b)` on halves to `float32(a) * float32(b)`, as a multiply-add may."""
 
     def widen(node: Expr) -> Expr:
         match node:
@@ -121,6 +122,7 @@ def _contracted(term: Expr) -> Expr:
 
 
 def _is_alike(wanted: Expr, given: Expr, loops: Sequence[Axis] = ()) -> bool:
+    """Whether two expressions match, up to commuted operands and the layouts of loads."""
     if type(wanted) is not type(given) or wanted.type is not given.type:
         return False
     if isinstance(wanted, Load):

@@ -1,4 +1,4 @@
-"""The new definitions that `merge` and `hoist` give: one joins stages, one parts them."""
+"""The rewrites behind `merge`, which joins two stages, and `hoist`, which splits one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from loopwright.schedule.primitives.stage import Stage
 
 
 def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
-    """Why a reduction cannot become part of `reader`, if it cannot."""
+    """Returns the reason why `producer` cannot be merged into `reader`, or None if it can."""
     reads = [load for load in loads(*reader.body) if load.source in producer.tensors]
     if reader.reduction is not None:
         return f"{reader.name} has a reduction of its own"
@@ -28,7 +28,7 @@ def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
 
 
 def merged(producer: Stage, reader: Compute) -> Compute:
-    """`reader`, with the reduction of `producer` in place of its load."""
+    """Returns `reader`, with the reduction of `producer` in place of its load."""
 
     def expand(load: Load) -> Expr:
         if load.source not in producer.tensors:
@@ -39,8 +39,10 @@ def merged(producer: Stage, reader: Compute) -> Compute:
 
 
 def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
-    """A stage for the largest part of `op` that follows from where it reads `tensor`, and `op`
-    rewritten to read that stage."""
+    """Moves the largest part of `op` that depends only on a load of `tensor` to a new stage.
+
+    Returns that stage and `op` rewritten to read it, or None if there is no such part.
+    """
     axes = {*op.axis, *op.reduce_axis}
     roots = op.body if op.reduction is None else op.reduction.values
     for load in (x for x in loads(*roots) if x.source is tensor):
@@ -61,7 +63,10 @@ def _replacing(op: Compute, old: Expr, new: Expr) -> Compute:
 
 
 def _over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] | None:
-    """`value` as a stage over the range of each index of `load`, if it depends on nothing else."""
+    """Returns a stage for `value` that is indexed as `load` is, and the load that reads it.
+
+    Returns None if `value` depends on the axes in any other way.
+    """
     ranges = (*op.axis, *op.reduce_axis)
     if any(x.begin.variables or x.extent.reads or x.extent.variables & set(ranges) for x in ranges):
         return None

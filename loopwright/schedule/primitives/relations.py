@@ -1,7 +1,8 @@
-"""How loops derive from a stage's axes. Values here count from 0, whatever an axis's `begin`.
+"""Splits and fuses: the relations that derive a stage's loops from its axes.
 
-A relation turns its `old` axes into its `new` ones. It says how long the new ones are, and
-converts values in both directions. Reading new values back can overshoot, so it also gives guards.
+A relation turns its `old` axes into its `new` ones. It gives the extents of the new ones, and
+converts values in both directions. A split that does not divide its loop overshoots, so converting
+back also gives guards. Values here count from 0, whatever an axis's `begin`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ Values = Mapping[Axis, Expr]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Split:
-    """old = outer * (extent of inner) + inner. `size` fixes the extent of one of the two."""
+    """A split: old = outer * (extent of inner) + inner. `size` is the extent of one of the two."""
 
     old: tuple[Axis]
     new: tuple[Axis, Axis]
@@ -38,7 +39,7 @@ class Split:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fuse:
-    """The new axis counts through the old ones in row-major order."""
+    """A fuse: the new axis counts through the old ones in row-major order."""
 
     old: tuple[Axis, ...]
     new: tuple[Axis]
@@ -64,7 +65,7 @@ Relation = Split | Fuse
 
 
 def split_extents(extent: Expr, size: int, sizes_inner: bool) -> tuple[Expr, Expr]:
-    """The extents of the outer and inner loop. Neither is longer than the loop that they split."""
+    """Returns the extents of the outer and inner loop. Neither exceeds a constant `extent`."""
     if (known := as_int(extent)) is not None:
         size = max(min(size, known), 1)
     other = arith.ceildiv(extent, size)
@@ -72,7 +73,7 @@ def split_extents(extent: Expr, size: int, sizes_inner: bool) -> tuple[Expr, Exp
 
 
 def all_extents(relations: Sequence[Relation], roots: Values) -> dict[Axis, Expr]:
-    """The extent of every axis that derives from `roots`, which maps axes to their extents."""
+    """Returns the extent of every axis that derives from `roots`, which maps axes to extents."""
     extents = dict(roots)
     for relation in relations:
         if all(axis in extents for axis in relation.old):
@@ -81,7 +82,7 @@ def all_extents(relations: Sequence[Relation], roots: Values) -> dict[Axis, Expr
 
 
 def forward(relations: Sequence[Relation], roots: Values, extents: Values) -> dict[Axis, Expr]:
-    """The value of every axis that derives from those in `roots`."""
+    """Returns the value of every axis that derives from `roots`, which maps axes to values."""
     values = dict(roots)
     for relation in relations:
         if all(axis in values for axis in relation.old):
@@ -92,7 +93,7 @@ def forward(relations: Sequence[Relation], roots: Values, extents: Values) -> di
 def backward(
     relations: Sequence[Relation], known: Values, extents: Values
 ) -> tuple[dict[Axis, Expr], list[Expr]]:
-    """The value of every axis that those in `known` determine, and the guards that they need.
+    """Returns the value of every axis that those in `known` determine, and the guards needed.
 
     Each split gets a guard of its own. One on the root alone would not do: if 30 is split by 7 and
     the inner part by 3, then inner values 7 and 8 are in range for the root, but count twice.

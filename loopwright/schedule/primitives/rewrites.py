@@ -1,7 +1,8 @@
-"""The new definitions that `cache_read`, `cache_write` and `pack` give to stages.
+"""The rewrites behind `cache_write` and `pack`.
 
-Each is a rewrite from tensors to tensors that keeps every value, and speaks only of a stage's own
-axes, never of its loops. So it stays right whatever is done to the loops afterwards.
+Each rewrites tensors to tensors and keeps every value. The result mentions only a stage's root
+axes, those of its definition, and never its loops. So it stays correct whatever is done to the
+loops afterwards.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from loopwright.schedule.primitives.stage import Stage, names
 
 
 def root_ranges(op: Loops) -> dict[Axis, tuple[Expr, Expr]]:
-    """The begin and the extent of each of the operation's own axes."""
+    """Maps each spatial and reduce axis of `op` to its begin and its extent."""
     ranges = {axis: (axis.begin, axis.extent) for axis in op.axis}
     if (node := op.reduction) is not None:
         ranges.update((axis, (begin, extent)) for axis, begin, extent in node.ranges)
@@ -38,14 +39,14 @@ def derived_axes(stage: Stage) -> tuple[dict[Axis, Expr], dict[Axis, Expr]]:
 
 
 class Layout:
-    """A tensor's worth of new axes, one for each of the given `loops` of a stage."""
+    """The axes of a new tensor that has one dimension for each of the given `loops` of a stage."""
 
     def __init__(self, stage: Stage, loops: Sequence[Axis], suffix: str = "") -> None:
         extents, values = derived_axes(stage)
         self.axes = tuple(spatial_axis(loop.name + suffix, extents[loop]) for loop in loops)
         self.indices = tuple(values[loop] for loop in loops)  # in terms of the root axes
 
-        # The stage's own axes, as far as the new ones determine them, and when they are in range.
+        # `point` gives the root axes in terms of the new ones. They are in range where `is_valid`.
         known = dict(zip(loops, self.axes, strict=True))
         values, guards = relations.backward(stage.relations, known, extents)
         self.point: dict[Axis, Expr] = {}
@@ -57,7 +58,7 @@ class Layout:
 
 
 def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
-    """A cache that does the work of `stage`, and the copy that the stage becomes."""
+    """Returns a cache that does the work of `stage`, and the copy that the stage becomes."""
     op: Compute = stage.op
     layout = Layout(stage, [loop for loop in stage.loops if not loop.reduces], ".c")
     point = {axis: layout.point[axis] for axis in op.axis}
@@ -68,7 +69,10 @@ def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
 
 
 def guard_reads(root: Expr, condition: Expr) -> Expr:
-    """Applies `guard` to the largest parts of `root` that read memory and hold no reduction."""
+    """Makes each largest part of `root` that reads memory zero, unless `condition` holds.
+
+    A reduction is not wrapped. Its operands are.
+    """
     guard = partial(arith.or_zero, condition)
     done: dict[Expr, Expr] = {}
     for node in nodes(root):
@@ -79,7 +83,7 @@ def guard_reads(root: Expr, condition: Expr) -> Expr:
 
 
 def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tuple[Compute, Loops]:
-    """A copy of `tensor` that is indexed by `axes`, and the stage's `op` rewritten to read it."""
+    """Returns a copy of `tensor` that is indexed by `axes`, and `op` rewritten to read it."""
     roots = frozenset((*op.axis, *op.reduce_axis))
     _require_axes(stage, axes, roots)
     layout = Layout(stage, axes)
@@ -125,7 +129,7 @@ def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) ->
 
 
 def _determined_load(stage: Stage, op: Loops, tensor: Tensor, unknown: frozenset[Axis]) -> Load:
-    """The one load of `tensor` that does not depend on the `unknown` axes."""
+    """Returns the one load of `tensor` that does not depend on the `unknown` axes."""
     candidates = [load for load in loads(*op.body) if load.source is tensor]
     if not candidates:
         stage.refuse(f"the loops of {stage.name} do not read {tensor.name}.")

@@ -1,4 +1,4 @@
-"""The new definitions that `rfactor` gives: partial results along one loop, and their total."""
+"""The rewrite behind `rfactor`: a stage of partial results along one loop, and their total."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from loopwright.schedule.primitives.stage import Stage
 
 
 def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]:
-    """A stage with `loop` as its dimension `position`, and `stage` as a reduction over that."""
+    """Returns a stage that has `loop` as dimension `position`, and `stage` as a reduction of it."""
     op: Compute = stage.op
     node = op.reduction
     assert node is not None
@@ -65,7 +65,7 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
 
 
 def _lengths(stage: Stage, node: Reduce, loop: Axis) -> Mapping[Axis, Expr]:
-    """Extents for the reduce axes that depend on none of them, and give `loop` a fixed extent."""
+    """Returns extents for the reduce axes that depend on no reduce axis, so `loop`'s is fixed."""
     boxes = [AxisRange(axis, ZERO, axis.extent) for axis in stage.op.axis]
     shifted: dict[Axis, Expr] = {}
     exact, widest = {}, {}

@@ -1,4 +1,4 @@
-"""The cell of a scan: the stages that run once for each step of time.
+"""The body of a scan: the stages that run once for each time step.
 
 They are ordinary stages, computed over the rows that one step needs. Their definitions are guarded
 by the scan's axis, so that no primitive and no loose region can make them read a future row.
@@ -20,7 +20,7 @@ from loopwright.schedule.primitives.stage import Stage
 def scans_of_operations(
     ops: Sequence[Operation], outputs: Sequence[Operation]
 ) -> dict[Operation, Scan]:
-    """Maps each operation in a cell, and each state, to its scan. Nothing else may read them."""
+    """Maps each state and body operation to its scan, and refuses reads from outside the scan."""
     owners: dict[Operation, Scan] = {}
     for scan in (op for op in ops if isinstance(op, Scan)):
         for op in (*scan.body_ops, *(state.op for state in scan.states)):
@@ -37,7 +37,7 @@ def scans_of_operations(
 
 
 def outside_error(op: Operation, scan: Scan, consequence: str) -> LoopwrightError:
-    """The error for a use of `op` from outside the scan that it belongs to."""
+    """Returns the error for a use of `op` from outside the scan that it belongs to."""
     return LoopwrightError(
         f"{op.name} exists only inside {scan.name}, so {consequence}.\n"
         "  Use a tensor that te.scan returns. To keep more, give the scan one more state."
@@ -45,23 +45,23 @@ def outside_error(op: Operation, scan: Scan, consequence: str) -> LoopwrightErro
 
 
 def guarded_by_time(op: Compute, scan: Scan) -> Compute:
-    """`op`, reading nothing in the rows before the first step or after the current one."""
+    """Returns `op`, guarded to read nothing before the first step or after the current one."""
     row, now = op.axis[0], scan.scan_axis
     is_live = (now.begin <= row) & (row <= now)
     return op.mapped(lambda value: guard_reads(value, is_live))
 
 
 def state_definition(scan: Scan, state: Tensor) -> Compute:
-    """What a state stands for: the rows of the scan's result that are written so far."""
+    """Defines a state as the rows of the scan's result that are written so far, and else zero."""
     axes = axes_over(state.extents)
     element = Load(scan.output(scan.states.index(state)), axes)
     return Compute(state.name, axes, (arith.or_zero(axes[0] < scan.scan_axis, element),))
 
 
 def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
-    """The dimensions along which each element has a recurrence of its own, such as a batch.
+    """Returns the dimensions along which no element reads another's state, such as a batch.
 
-    `updates` are the definitions of the scan's updates, with the rest of its cell inlined.
+    `updates` are the definitions of the scan's updates, with the rest of its body inlined.
     """
     first, *others = scan.states
     if any(x.extents != first.extents for x in others):
@@ -73,7 +73,7 @@ def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
 
 
 def scans_of_stages(stages: Iterable[Stage]) -> dict[Stage, Stage]:
-    """Maps each stage that depends on the time of a scan to the scan's stage."""
+    """Maps each stage that depends on a scan's time step to the scan's stage."""
     stages = list(stages)
     scans = [stage for stage in stages if isinstance(stage.op, Scan)]
     by_time = {scan.op.scan_axis: scan for scan in scans}

@@ -59,10 +59,10 @@ class Schedule(StageGraph):
 
     @primitive
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
-        """Moves the computation of `tensor` to a new stage, and leaves its own stage as a copy.
+        """Moves the computation of `tensor` to a new stage, and makes the old stage copy from it.
 
-        The new stage keeps the reduce axes, and its layout is the old stage's spatial loops.
-        It returns the new tensor, or one for each output of a tuple.
+        The new stage keeps the reduce axes, and has one dimension for each spatial loop of the old
+        stage. Returns the new tensor, or one for each output of a tuple.
         """
         stage = self[tensor[0] if isinstance(tensor, list | tuple) and tensor else tensor]  # type: ignore[index]
         stage.require_compute()
@@ -78,9 +78,9 @@ class Schedule(StageGraph):
     def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
         """Gives each iteration of the reduce loop `axis` a partial result, in a new stage.
 
-        There the loop is dimension `factor_axis`, and so can be parallel or vectorized. The old
-        stage starts afresh, and combines the partial results. It returns the new tensor, or one
-        for each value that is reduced.
+        In the new stage the loop is the spatial dimension `factor_axis`, so it can be parallel or
+        vectorized. The old stage combines the partial results, and its loops are reset. Returns the
+        new tensor, or one for each value that is reduced.
         """
         stage = self[tensor]
         stage.require_compute()
@@ -102,7 +102,7 @@ class Schedule(StageGraph):
 
         The axes are loops of the reader, or axes that its loops were split or fused from. They must
         determine the element that is read. With j split into jo and ji, `s.pack(B, C, [jo, k, ji])`
-        turns `B[k, j]` into `B.packed[jo, k, ji]`. Tiles are whole, and filled up with zeros.
+        turns `B[k, j]` into `B.packed[jo, k, ji]`. A partial tile is padded with zeros.
         """
         tensor = self.own(tensor)
         stage, op = self._reading(tensor, reader)
@@ -113,9 +113,9 @@ class Schedule(StageGraph):
 
     @primitive
     def merge(self, tensor: Tensor, reader: Tensor | Operation) -> None:
-        """Computes the reduction `tensor` as part of an elementwise `reader`, its epilogue.
+        """Fuses the reduction `tensor` into an elementwise `reader`, which becomes its epilogue.
 
-        The reader starts afresh, and gains the reduce axes, found at `s[reader].op.reduce_axis`.
+        The reader's loops are reset, and it gains the reduce axes, at `s[reader].op.reduce_axis`.
         """
         producer = self[tensor]
         producer.require_compute()
@@ -124,7 +124,7 @@ class Schedule(StageGraph):
         stage, op = self._reading(next(read, self.own(tensor)), reader)
         stage.require_loops([])
         if any(x.is_inlined and producer in x.upstream() for x in stage.producers()):
-            # As in x * sigmoid(x): a read left behind would have the reduction run twice.
+            # In x * sigmoid(x), a read through an inlined stage would run the reduction twice.
             op = replace(op, body=tuple(Inliner(self.stages, of_scans=False)(op.name, op.body)))
         if obstacle := merging.obstacle_to_merging(producer, op):
             stage.refuse(f"{obstacle}.", f"Attach {producer.name} with compute_at instead.")
@@ -160,7 +160,7 @@ class Schedule(StageGraph):
         return self
 
     def script(self, params: Sequence[Tensor] = (), opening: Sequence[str] = ()) -> str:
-        """The source of a function that makes this schedule, given `params` and the outputs.
+        """Returns the source of a function that makes this schedule from `params` and the outputs.
 
         Its first lines are `opening`, in which `{0}`, `{1}` and so on stand for its parameters.
         """
@@ -170,7 +170,7 @@ class Schedule(StageGraph):
         return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
 
     def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
-        """The reader's stage and definition, expanded if it reads `tensor` through inlined ones."""
+        """Returns the reader's stage and definition, expanding inlined readers of `tensor`."""
         stage = self[reader]
         if isinstance(stage.op, Compute) and any(x.is_inlined for x in stage.producers()):
             body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)
@@ -206,7 +206,7 @@ def schedule_of(stage: Stage) -> Schedule:
 
 
 def create_schedule(ops: Operation | Tensor | Sequence[Operation | Tensor]) -> Schedule:
-    """The plain schedule for these outputs: each stage in turn, its loops in the order written."""
+    """Returns the default schedule: each stage in turn, with its loops in the order written."""
     listed: Sequence[object] = ops if isinstance(ops, list | tuple) else [ops]
     outputs = [op.op if isinstance(op, Tensor) else op for op in listed]
     if not outputs or not all(isinstance(op, Operation) for op in outputs):

@@ -18,7 +18,7 @@ from loopwright.schedule.primitives.trace import TraceStep, call_text
 def script(
     fresh: StageGraph, steps: Sequence[TraceStep], params: Sequence[Tensor], opening: Sequence[str]
 ) -> str:
-    """Replays `steps` on `fresh`, writing down each call, and each name just before its use."""
+    """Replays `steps` on the empty schedule `fresh`, and returns the calls as a Python function."""
     writer = _Writer(fresh, params, opening)
     for call in fresh.trace.calls(steps):
         writer.write(call)
@@ -26,6 +26,8 @@ def script(
 
 
 class _Writer:
+    """Writes the lines of a script. It names each tensor and axis just before its first use."""
+
     def __init__(
         self, schedule: StageGraph, params: Sequence[Tensor], opening: Sequence[str]
     ) -> None:
@@ -86,7 +88,7 @@ class _Writer:
         self.lines.append(f"{f'({targets},)' if len(axes) == 1 else targets} = {owner}.op.{group}")
 
     def _look_up_tensor(self, tensor: Tensor) -> None:
-        """Walks from the nearest tensor that has a name, through the inputs of its operation."""
+        """Writes the lines that reach `tensor` from the nearest tensor that has a name."""
         path = [tensor]
         while not (named := [t for t in path[-1].op.outputs if t in self._defined]):
             read = next(t for t in path[-1].op.outputs if t in self._reader)

@@ -1,4 +1,4 @@
-"""A stage: one operation, the loops that compute it, and where those loops go."""
+"""Defines a stage, with the primitives that shape and place its loops, and the graph of stages."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SCOPES = ("global", "local", "shared")
 
 
 class AttachPoint(NamedTuple):
-    """The body of one loop of one stage."""
+    """Where `compute_at` puts a stage: in the body of one loop of another stage."""
 
     stage: Stage
     axis: Axis
@@ -54,7 +54,7 @@ class Stage:
     def __init__(self, schedule: StageGraph, origin: Operation, op: Operation) -> None:
         self.schedule = schedule
         self.name = origin.name
-        """That of the operation."""
+        """The name of the operation."""
         self.tensors = origin.outputs
         self.scope = "global"
         self.attach_point: AttachPoint | None = None
@@ -63,7 +63,7 @@ class Stage:
         self.restart(op)
 
     def restart(self, op: Operation) -> None:
-        """Gives the stage a new definition, with its plain loops."""
+        """Gives the stage a new definition, and resets its loops to that definition's axes."""
         self.op = op
         self.loops = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
         self.relations: list[Relation] = []
@@ -140,7 +140,7 @@ class Stage:
 
     @primitive
     def reorder(self, *axes: Axis) -> None:
-        """Puts the given loops in this order, in the places that they hold. The rest stay put."""
+        """Permutes the given loops into this order. The other loops keep their positions."""
         self.require_loops(axes)
         loops = list(self.loops)
         for position, axis in zip(sorted(map(self.position, axes)), axes, strict=True):
@@ -155,27 +155,29 @@ class Stage:
 
     @primitive
     def vectorize(self, axis: Axis) -> None:
-        """Runs the iterations of a loop, of any extent, in the lanes of SIMD registers.
+        """Runs the iterations of a loop in the lanes of SIMD registers.
 
-        A reduce loop may have up to 128. Each lane keeps its own total until the end.
+        A spatial loop may have any extent. A reduce loop may have up to 128 iterations, and each
+        lane keeps its own total until the end.
         """
         self._annotate(axis, LoopKind.VECTORIZED)
 
     @primitive
     def unroll(self, axis: Axis) -> None:
-        """Writes out each iteration of a loop."""
+        """Unrolls a loop fully."""
         self._annotate(axis, LoopKind.UNROLLED)
 
     @primitive
     def parallel(self, axis: Axis) -> None:
-        """Shares the iterations of a loop among threads."""
+        """Runs the iterations of a loop on several threads."""
         self._annotate(axis, LoopKind.PARALLEL)
 
     @primitive
     def bind(self, axis: Axis, thread: ThreadAxis) -> None:
-        """Shares the iterations of a loop among a GPU's blocks, threads or virtual threads.
+        """Binds a loop to a GPU's blocks, threads or virtual threads.
 
-        A reduce loop can be bound to threads. Each keeps its own total, and they combine those.
+        A reduce loop can be bound to threads. Each thread keeps its own total, and the totals are
+        combined at the end.
         """
         self.require_loops([axis])
         if not isinstance(thread, ThreadAxis):
@@ -195,7 +197,8 @@ class Stage:
     def tensorize(self, axis: Axis, intrinsic: Intrinsic) -> None:
         """Replaces a loop and those inside it by an intrinsic, such as `te.wmma()`.
 
-        Lowering checks them against its definition. Its warp takes the whole of threadIdx.x.
+        Lowering checks that the loops match the intrinsic's definition. The warp that runs it uses
+        all of threadIdx.x.
         """
         self.require_loops([axis])
         self.require_compute()
@@ -239,7 +242,7 @@ class Stage:
 
     @primitive
     def prefetch(self, tensor: Tensor, axis: Axis, offset: int) -> None:
-        """In each iteration of `axis`, prefetches what the one `offset` later touches of `tensor`.
+        """Prefetches the part of `tensor` that `axis` will touch `offset` iterations later.
 
         The tensor may be this stage's own, or one that a producer attached inside the loop reads.
         A load whose index is read from data, or checked at run time, is left out.
@@ -280,11 +283,15 @@ class Stage:
 
     @primitive
     def pragma(self, axis: Axis, name: str, value: int | bool | None = None) -> None:
-        """With "auto_unroll_max_step", unrolls the loops in `axis`, up to `value` steps."""
+        """Sets a pragma on a loop.
+
+        "auto_unroll_max_step" unrolls the loops from `axis` inwards, up to `value` steps in all.
+        "unroll_explicit" is accepted, and changes nothing.
+        """
         self.require_loops([axis])
         if name == "auto_unroll_max_step":
             self.unroll_budgets[axis] = self.count(name, value, least=0)
-        elif name != "unroll_explicit" or not isinstance(value, int):  # unrolling always is
+        elif name != "unroll_explicit" or not isinstance(value, int):
             self.refuse(
                 "the pragmas are 'auto_unroll_max_step' and 'unroll_explicit', with a number."
             )
@@ -292,7 +299,7 @@ class Stage:
     def set_store_predicate(self, predicate: Expr | bool) -> None:
         """Picks one of the threads that would store the same element, as in `tx.var == 0`.
 
-        One of them does in any case, so this changes nothing.
+        Lowering already lets only one of them store, so this exists only for TVM's programs.
         """
         picks = list(picked_threads(arith.convert(predicate)))
         if None in picks or len(dict(filter(None, picks))) < len(picks):
@@ -319,7 +326,7 @@ class Stage:
             )
 
     def _annotate(self, axis: Axis, kind: LoopKind) -> None:
-        """A loop has one kind, so the last annotation stands."""
+        """Sets the kind of a loop, replacing any earlier one. It refuses one that would race."""
         self.require_loops([axis])
         is_vector = kind is LoopKind.VECTORIZED
         is_divisible = kind in THREADS or (is_vector and _is_short(axis))
@@ -354,7 +361,7 @@ class Stage:
         return next(n for n, loop in enumerate(self.loops) if loop is axis)
 
     def loops_from(self, axis: Axis) -> list[Axis]:
-        """The loops that `axis` has become, outermost first."""
+        """Returns the loops that `axis` has been split or fused into, outermost first."""
         derived = {axis}
         for relation in self.relations:
             if not derived.isdisjoint(relation.old):
@@ -365,12 +372,13 @@ class Stage:
         return [self.schedule[tensor] for tensor in self.op.input_tensors]
 
     def upstream(self) -> Iterable[Stage]:
-        """This stage and all that it depends on, the nearest first."""
+        """Yields this stage and all that it depends on, its producers first. Some come twice."""
         yield self
         yield from self.producers()
         yield from postorder((self,), Stage.producers)
 
     def require_loops(self, axes: Sequence[Axis]) -> None:
+        """Refuses unless `axes` are distinct loops that the stage has now."""
         self.require_computed()
         if self.is_inlined:
             self.refuse(f"{self.name} is inlined, so it has no loops.", "Call compute_root first.")
@@ -409,6 +417,7 @@ class Stage:
             )
 
     def count(self, what: str, value: Any, least: int = 1, most: int = 2**56) -> int:
+        """Returns the integer argument `value`, or refuses it if it is out of range."""
         try:
             number = operator.index(value)
         except TypeError:
@@ -419,7 +428,7 @@ class Stage:
         return number
 
     def refuse(self, reason: str, advice: str = "") -> NoReturn:
-        """Raises the error of a primitive. The trace puts the call in front of it."""
+        """Raises a `ScheduleError`. The `primitive` decorator prefixes it with the call."""
         loops = f"Loops of {self.name}: {names(self.loops)}" if self.loops else ""
         raise ScheduleError("\n  ".join(filter(None, (reason, loops, advice))))
 
@@ -490,14 +499,18 @@ class StageGraph:
         self._stages[op] = stage
 
     def own(self, tensor: Tensor) -> Tensor:
-        """The tensor as readers know it, even if it is from before a rewrite, or a later `op`."""
+        """Returns the version of `tensor` that other stages read.
+
+        The argument may be from before a rewrite such as `te.winograd`, or an output of a stage's
+        later definition.
+        """
         if not isinstance(tensor, Tensor):
             raise ScheduleError(f"expected a tensor, got {tensor!r}.")
         return self[tensor].tensors[tensor.value_index]
 
 
 def require_scope(scope: str) -> None:
-    """Refuses a name that is no scope of memory."""
+    """Refuses a name that is not a memory scope."""
     if scope == "warp":
         raise ScheduleError("the warp scope is not offered. Use 'shared' or 'local'.")
     if scope not in _SCOPES:
@@ -505,7 +518,7 @@ def require_scope(scope: str) -> None:
 
 
 def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str:
-    """The names of `things`, as errors list them."""
+    """Joins the names of `things`, for an error message."""
     return separator.join(thing.name for thing in things)
 
 

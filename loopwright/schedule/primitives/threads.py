@@ -1,4 +1,4 @@
-"""The blocks and threads of a GPU, as what loops are bound to."""
+"""Thread axes: the GPU blocks and threads that `bind` assigns loops to."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TAGS = {kind.value: kind for kind in LoopKind if kind.is_bound}
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class ThreadAxis(Var):
-    """One direction of the grid or of a block. Two with the same tag mean the same."""
+    """One dimension of a GPU's grid or block. Two with the same tag are interchangeable."""
 
     kind: LoopKind
 
@@ -31,9 +31,9 @@ class ThreadAxis(Var):
 
 
 def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis:
-    """What `bind` takes: "blockIdx.x", "threadIdx.x", their y and z, or "vthread".
+    """Returns an axis for `bind`: "blockIdx.x", "threadIdx.x", their y and z, or "vthread".
 
-    A range may come before the tag. It changes nothing: a launch is as large as its loops need.
+    As in TVM, a range may come before the tag. It is ignored: the loops decide the launch's size.
     """
     tag = dom if isinstance(dom, str) else tag
     known = (
@@ -45,7 +45,7 @@ def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis
 
 
 def picked_threads(predicate: Expr) -> Iterator[tuple[LoopKind, int] | None]:
-    """The thread that each part of `tx == 0 and ty == 0` picks, or None for any other part."""
+    """Yields (axis kind, thread) for each part of `tx == 0 and ty == 0`, or None for any other."""
     for part in arith.conjuncts(predicate):
         match part:
             case Apply(

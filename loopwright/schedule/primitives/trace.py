@@ -1,4 +1,4 @@
-"""The record of a schedule's primitives: plain data that replays onto a fresh schedule.
+"""Records the primitives applied to a schedule, as plain data that replays onto a fresh one.
 
 A step is `[primitive, receiver, args, kwargs]`. Stages and axes are numbered in the order in which
 the schedule met them, so a trace does not depend on names:
@@ -27,7 +27,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def primitive(method: Method) -> Method:
     """Marks a method of a stage or schedule as a primitive: it is recorded, and can be replayed.
 
-    A primitive checks before it changes anything, so one that is refused leaves no mark.
+    A primitive must check its arguments before it changes anything, so that a refused call leaves
+    the schedule as it was.
     """
 
     @functools.wraps(method)
@@ -56,7 +57,7 @@ def primitive(method: Method) -> Method:
 def call_text(
     name: str, args: Sequence[Any], kwargs: dict[str, Any], show: Callable[[Any], str]
 ) -> str:
-    """A call as Python would spell it, with `show` giving the text of each value."""
+    """Returns a call as Python source. `show` gives the text of each argument."""
 
     def text(value: Any) -> str:
         return f"[{', '.join(map(text, value))}]" if type(value) in (list, tuple) else show(value)
@@ -86,7 +87,7 @@ class Trace:
         self._known: dict[str, list[Any]] = {"axis": [], "stage": []}
 
     def register(self, *things: object) -> None:
-        """Numbers new stages and axes."""
+        """Assigns the next numbers to new stages and axes."""
         for thing in things:
             if thing not in self._numbers:
                 kind = "axis" if isinstance(thing, Axis) else "stage"
@@ -94,7 +95,7 @@ class Trace:
                 self._known[kind].append(thing)
 
     def encode(self, value: Any) -> Any:
-        """An argument of a primitive as plain data."""
+        """Converts an argument of a primitive to plain data."""
         match value:
             case None | bool() | str():
                 return value
@@ -112,7 +113,7 @@ class Trace:
         return "schedule" if value is self._schedule else dict(self._numbers[value])
 
     def decode(self, value: Any) -> Any:
-        """The inverse of `encode`, for this schedule."""
+        """Converts the result of `encode` back to an object of this schedule."""
         match value:
             case list():
                 return [self.decode(item) for item in value]
@@ -129,7 +130,7 @@ class Trace:
         return value
 
     def calls(self, steps: Sequence[TraceStep]) -> Iterator[functools.partial[Any]]:
-        """The steps as calls on this schedule. Each must be made before the next is taken."""
+        """Yields the steps as calls. Make each call before taking the next, which may need it."""
         for number, step in enumerate(steps, 1):
             try:
                 name, owner, args, kwargs = step

@@ -1,14 +1,14 @@
-"""Derivatives of index expressions, as ordinary tensors.
+"""Differentiates tensor expressions. The derivatives are ordinary tensors.
 
-batching    many heads at once, as for a Jacobian
-elementary  the derivative of each operation, and of a whole expression in either direction
-inversion   turns "each point adds to the element that it read" into a sum for each element
-forward     `te.jvp`, stage by stage
-padding     lets a long guarded sum run as fast as a plain one
-repeatable  values that no schedule rounds differently, to find the winner of a maximum
-reverse     `te.gradient`, stage by stage
-stages      what both need to know of reductions and scatters
-recurrences the same for scans
+forward     forward mode, `te.jvp`
+reverse     reverse mode, `te.gradient`
+elementary  differentiates one expression, in either mode
+stages      the rules for reductions and scatters that both modes share
+recurrences the rule for scans
+inversion   solves a load's indices, so that its adjoint is a gather and not a scatter
+padding     removes the guards from a long sum in an adjoint
+batching    computes the gradients for many heads at once, as a Jacobian needs
+repeatable  keeps a value's rounding the same in every stage, to find the winner of a maximum
 """
 
 __all__: list[str] = []

@@ -24,9 +24,10 @@ from loopwright.te.tensors import placeholder
 def batched(
     tensors: Sequence[Tensor], seed: Tensor, batch: Sequence[Axis], value: Callable[..., Expr]
 ) -> list[Tensor]:
-    """`tensors`, with the `batch` axes in front. The stand-in's elements are `value(*indices)`.
+    """Recomputes `tensors` with `value(*indices)` in place of the placeholder `seed`.
 
-    On the way the batch comes last, where it disturbs neither a scan's time nor a scatter's order.
+    `value` depends on the `batch` axes, which come first in the results. In the intermediate stages
+    they come last, where they disturb neither a scan's time nor a scatter's order.
     """
     new: dict[Source, Tensor] = {}
 

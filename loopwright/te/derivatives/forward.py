@@ -1,4 +1,4 @@
-"""`te.jvp`: a tangent for each stage, from those of the stages that it reads."""
+"""Forward mode, `te.jvp`. Each stage gets a tangent from those of the stages that it reads."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def jvp(output: Tensor, inputs: Tensors, tangents: Tensors) -> Tensor: ...
 @overload
 def jvp(output: Sequence[Tensor], inputs: Tensors, tangents: Tensors) -> list[Tensor]: ...
 def jvp(output: Tensors, inputs: Tensors, tangents: Tensors) -> Tensor | list[Tensor]:
-    """The tensor that says how `output` changes as each of `inputs` moves along its tangent.
+    """Returns the Jacobian-vector product: how `output` changes as `inputs` move along `tangents`.
 
-    For a list of outputs, it is a list.
+    Given a list of outputs, it returns a list.
     """
     outputs, sources = stages.listed(output, "the output"), stages.listed(inputs, "the inputs")
     stages.require_alike(seeds := stages.listed(tangents, "the tangents"), sources, "tangent")
@@ -61,7 +61,7 @@ class _Forward:
             if not any(x in self._tangents for x in all_inputs(op)):
                 continue
             for tensor, found in zip(op.outputs, self._stage(op), strict=True):
-                if found is not None and (seed := self._seeds.get(tensor)):  # it moves as well
+                if found is not None and (seed := self._seeds.get(tensor)):  # it is an input too
                     axes = axes_over(tensor.extents)
                     found = stage(axes, found(*axes) + seed(*axes), _name(tensor))
                 if found is not None:
@@ -138,7 +138,7 @@ class _Forward:
 
 
 def _on_dual_numbers(node: Reduce, terms: Sequence[Expr | None]) -> list[Expr | None]:
-    """Any reducer also combines (value, tangent) pairs, by the derivative of its function."""
+    """Differentiates a custom reducer, by reducing (value, tangent) pairs with its derivative."""
     old, floats = node.combiner, [n for n, x in enumerate(node.values) if x.type.is_float]
     left, right = ({x[n]: Var(x[n].type, "d") for n in floats} for x in (old.left, old.right))
     moved = tangents_of([old.results[n] for n in floats], {**left, **right}.get)  # type: ignore[arg-type]

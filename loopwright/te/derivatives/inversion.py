@@ -19,20 +19,26 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.visit import nodes, rewrite, substitute
 
 _ASSUMED_SIZE = 1000  # of a symbolic extent
-_MAX_WASTE = 16  # times the work of a scatter, which a gather can still make up for in speed
+_MAX_WASTE = 16  # a gather may do this many times the work of a scatter, and still be faster
 
 
 class Solution(NamedTuple):
-    """For each value of the `free` axes at which the condition holds, the stage is at `point`."""
+    """The points of a stage that read one element.
+
+    There is one, `point`, for each value of the `free` axes at which `condition` holds.
+    """
 
     point: dict[Expr, Expr]
     free: Sequence[Axis]
     condition: Expr
-    scope: Scope  # all that is known there
+    scope: Scope  # the facts that hold at those points
 
 
 def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution | None:
-    """`axes` run from 0, and are marked as reducing. None means that a scatter would do better."""
+    """Finds the values of `axes` at which `load` reads `element`, or None if a scatter is cheaper.
+
+    `axes` must run from 0, and be marked as reducing.
+    """
     if any(x.reads for x in load.indices):
         return None
     system = _System(axes)
@@ -44,7 +50,10 @@ def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution
 
 
 def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:
-    """The divisions of a reshape cancel in the flat offset, which then says it all."""
+    """Returns the equations `index == element`.
+
+    The divided indices of a reshape become one equation on the flat offset, where they cancel.
+    """
     pairs = [(simplify(i, scope), x) for i, x in zip(load.indices, element, strict=True)]
     divided = [d for d, (i, _) in enumerate(pairs) if any(map(is_division, nodes(i)))]
     if len(divided) < 2:
@@ -87,7 +96,7 @@ class _System:
         return Solution(point, free, condition, scope)
 
     def _without_division(self, node: Expr, pending: list[tuple[Expr, Expr]]) -> Expr:
-        """`e // c` and `e % c` become unknowns q and r, with `e == q * c + r`."""
+        """Replaces `e // c` and `e % c` by new unknowns q and r, with `e == q * c + r`."""
         if not is_division(node) or not (node.variables & set(self._unknowns)):
             return node
         if node.operands not in self._parts:
@@ -115,7 +124,7 @@ class _System:
         return self._unknowns[-1]
 
     def _solve(self, form: Linear, fixed: frozenset[Expr] = frozenset()) -> None:
-        """Makes `form` zero, by the unknown that spans the most of it."""
+        """Solves `form == 0` for the unknown whose term has the widest range."""
         open_ones = [x for x in self._unknowns if x not in self._point and x not in fixed]
         steps = {x: c for x in open_ones if (c := form.stride(x))}
         if not steps:
@@ -144,7 +153,7 @@ class _System:
 
 
 def is_division(node: Expr) -> bool:
-    """Whether it is the quotient or the remainder of an index by a positive constant."""
+    """Whether `node` is the quotient or the remainder of an index by a positive constant."""
     match node:
         case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
             return node.type is INDEX and divisor > 0

@@ -1,4 +1,4 @@
-"""Gives a long sum of guarded products, as in a convolution's adjoint, the speed of a plain one.
+"""Makes a long sum of guarded products, as in a convolution's adjoint, as fast as a plain sum.
 
 A guard around each product keeps the sum out of a register tile. Padding both factors with zeros
 gives the same sum, unless a zero meets an infinity or a NaN, and then it gives NaN. So only an
@@ -23,11 +23,11 @@ from loopwright.te.derivatives.elementary import guarded
 from loopwright.te.derivatives.inversion import Solution, is_division
 from loopwright.te.derivatives.stages import stage
 
-_LONG = 64  # terms, from where the second look at each element costs little
+_LONG = 64  # with this many terms, the extra test of each element for NaN costs little
 
 
 def padded_sum(term: Expr, solution: Solution, element: Sequence[Axis], name: str) -> Expr | None:
-    """The sum of `term` where the solution's condition holds, or None if this does not suit it."""
+    """Returns the sum of `term` where the solution's condition holds, or None if it cannot pad."""
     free, condition = solution.free, solution.condition
     factors = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()
     is_long = math.prod(as_int(x.extent) or _LONG for x in free) >= _LONG
@@ -61,7 +61,7 @@ def _is_inside(load: Expr) -> Expr:
 def _by_phase(
     term: Expr, element: Sequence[Axis]
 ) -> tuple[list[Axis], dict[Expr, Expr], list[Expr]]:
-    """Where a stride leaves `(i + c) // s`, the quotient and the remainder become axes.
+    """Splits each axis that `term` uses as `(i + c) // s` into a quotient and a remainder axis.
 
     Returns the new axes, the old ones in terms of those, and the new in terms of the old.
     """

@@ -1,8 +1,8 @@
-"""Differentiates a scan by way of its step.
+"""Differentiates a scan through its step function.
 
-Once the scan has run, each step is an ordinary function of the row before it, and all the steps are
-ordinary stages that do not mix their rows. The derivative of those is tied into a scan again, which
-runs forwards for tangents and backwards for adjoints.
+Once the scan has run, its rows are known, so all its steps can be written as ordinary stages that
+map each row to the next. The derivative of those stages is then made into a scan again, which runs
+forwards for tangents and backwards for adjoints.
 """
 
 from __future__ import annotations
@@ -22,7 +22,10 @@ Reader = Callable[[Sequence[Expr]], Expr]
 
 
 class StepFunction:
-    """Row u of `after` follows from row u of `before`, for the states that are floats."""
+    """All the steps of a scan as ordinary stages: row u of `after` follows from row u of `before`.
+
+    Those two lists have a tensor for each float state. `placeholders` stand for their derivatives.
+    """
 
     def __init__(self, op: Scan) -> None:
         self.name, self.first, self.count = op.name, op.scan_axis.begin, op.scan_axis.extent
@@ -69,9 +72,9 @@ class StepFunction:
         extras: Sequence[Reader | None],
         is_reversed: bool,
     ) -> list[Tensor]:
-        """The scan in which each stand-in is the last row of its state, plus any extra.
+        """Returns a scan of `updates`. A placeholder is its state's last row, plus any extra.
 
-        Row 0 is the init. Row t is step t - 1 of the update or, if it `is_reversed`, count - t.
+        Row 0 is the init. Row t is step t - 1 of the update or, if `is_reversed`, step count - t.
         """
         length = Linear.of(self.count + 1).expr()
         states = [placeholder((length, *x.shape[1:]), x.type, x.name) for x in self.placeholders]

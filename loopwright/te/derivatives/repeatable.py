@@ -1,4 +1,4 @@
-"""Expressions that give the same bits wherever they are evaluated, so that they can be compared.
+"""Makes an expression give the same bits in every stage, so that its values can be compared.
 
 The derivative of a maximum asks in several stages which term wins. A schedule may contract
 `x + w * w` into a multiply-add in one of them and not in another, and then no term equals the
@@ -24,7 +24,7 @@ _copies: WeakKeyDictionary[Operation, Compute | None] = WeakKeyDictionary()
 
 
 def repeatable(value: Expr) -> Expr:
-    """`value`, with no multiply-add for a schedule to contract."""
+    """Returns `value` with every product rounded, so that no schedule can contract one."""
     for op in postorder(_unseen(value), lambda op: _unseen(*op.body)):
         copy = op.mapped(lambda x: rewrite(x, _rounding))
         _copies[op] = None if _is_same(op, copy) else copy
@@ -32,7 +32,7 @@ def repeatable(value: Expr) -> Expr:
 
 
 def repeatable_stage(op: _Stage) -> _Stage:
-    """A copy of `op` whose expressions are repeatable, or `op` itself if they are already."""
+    """Returns a copy of `op` whose expressions are repeatable, or `op` if they are already."""
     copy = op.mapped(repeatable)
     return op if _is_same(op, copy) else copy
 

@@ -1,4 +1,4 @@
-"""`te.gradient`: from the last stage back, each load adds a term to the adjoint of its tensor."""
+"""Reverse mode, `te.gradient`. From the last stage back, each load adds to its tensor's adjoint."""
 
 from __future__ import annotations
 
@@ -63,11 +63,12 @@ from loopwright.te.tensors import placeholder
 
 
 def gradient(output: Tensors, inputs: Tensors, head: Tensors | None = None) -> list[Tensor]:
-    """A list with the gradient of `sum(output * head)` by each of `inputs`.
+    """Returns a list of the gradients of `sum(output * head)`, one for each of `inputs`.
 
-    `head` has the output's shape, and any dimensions in front of that come in front of each result.
-    Without it, the results are Jacobians, of the output's shape and then the input's. Several
-    outputs need a list of heads. An input may be any tensor that the output is computed from.
+    `head` has the output's shape. If it has more dimensions in front, each result has them too.
+    Without `head`, the results are Jacobians, whose shape is the output's followed by the input's.
+    Several outputs need a list of heads. An input may be any tensor that the output is computed
+    from.
     """
     outputs, sources = stages.listed(output, "the output"), stages.listed(inputs, "the inputs")
     heads = [] if head is None else stages.listed(head, "head")
@@ -102,7 +103,7 @@ def _for_many_heads(
 
 
 class _Domain:
-    """The points of a stage, as a box of axes from 0, and the `path` of those really in it."""
+    """A box of axes from 0 around a stage's domain. `path` holds at the points in the domain."""
 
     def __init__(self, name: str, axes: Sequence[Axis], node: Reduce | None = None) -> None:
         self.axes: list[Axis] = []
@@ -131,10 +132,10 @@ class _Domain:
 def _bounds_by_use(
     name: str, axis: Axis, node: Reduce | None, begin: Expr, end: Expr
 ) -> tuple[tuple[Expr, Expr], Expr, Expr]:
-    """Bounds for a range that is read from data, and its ends.
+    """Returns bounds for a range that is read from data, and the range's begin and end.
 
-    It can be no wider than a dimension that every term indexes with it. If the terms do so only
-    under conditions, it might be, and so its ends are checked.
+    The range cannot be wider than a dimension that every term indexes with it. If the terms do so
+    only under conditions, it could be, so its ends are checked at run time.
     """
     terms: Sequence[Expr] = () if node is None else node.values
     while len(terms) == 1 and isinstance(x := terms[0], Select) and isinstance(x.otherwise, Const):
@@ -152,6 +153,8 @@ def _bounds_by_use(
 
 
 class _Reverse:
+    """Accumulates adjoints. A tensor is *live* if it depends on one of `sources`."""
+
     def __init__(self, sources: Sequence[Tensor]) -> None:
         self._sources, self._live = set(sources), set[Source](sources)
         self._axes: dict[Tensor, tuple[Axis, ...]] = {}
@@ -181,7 +184,7 @@ class _Reverse:
                 self._compute(op, {x.value_index: self.of(x) for x in own}, op.outputs)
 
     def of(self, tensor: Tensor) -> Tensor:
-        """The adjoint, once all that read the tensor have added their terms."""
+        """Returns the adjoint of `tensor`. Every reader must have added its terms already."""
         if tensor not in self._adjoints:
             axes, terms, name = self._element(tensor), self._terms[tensor], _name(tensor)
             value = total(terms) if terms else zero(tensor)
@@ -262,7 +265,7 @@ class _Reverse:
         stored: Mapping[Expr, Expr],
         others: Mapping[Var, Expr] | None = None,
     ) -> None:
-        """Adds the terms of every live load in some expressions."""
+        """Propagates each (expression, adjoint) of `seeds` to the live tensors that it loads."""
         for load, path, adjoint in adjoints(seeds, lambda x: x.source in self._live, stored):
             while (inner := self._copied(load)) is not None:
                 load, path = inner[0], path + inner[1]
@@ -272,7 +275,10 @@ class _Reverse:
             self._add(domain, Load(load.source, indices), (*domain.path, *own), value)
 
     def _copied(self, load: Load) -> tuple[Load, Path] | None:
-        """What a load stands for, if its stage only pads or shifts. That then needs no adjoint."""
+        """Looks through a stage that only pads or shifts, so that it needs no adjoint.
+
+        Returns the load that the stage makes and the conditions on it, or None for any other stage.
+        """
         op = getattr(load.source, "op", None)
         if load.source in self._sources or op not in self._through or not isinstance(op, Compute):
             return None
@@ -290,6 +296,7 @@ class _Reverse:
         return Load(value.source, indices), tuple(substitute(x, point) for x in path)
 
     def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
+        """Adds `value` to the adjoint of what `load` reads, by a gather or else a scatter."""
         if solution := inversion.solve(load, domain.axes, self._element(load.source)):
             term = simplify(substitute(guarded(path, value), solution.point), solution.scope)
             free, element = solution.free, self._element(load.source)
@@ -303,13 +310,13 @@ class _Reverse:
 
 
 def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
-    """Whether `value` is a tensor of just these extents, read at these axes."""
+    """Whether `value` is just `T[axes]`, for a tensor T with the extents of `axes`."""
     parts = (*value.indices, *value.source.extents) if isinstance(value, Load) else (value,)
     return list(map(id, parts)) == list(map(id, (*axes, *(x.extent for x in axes))))
 
 
 def _other_terms(node: Reduce) -> Sequence[Expr]:
-    """For a term of any reducer, the result of all the rest. It costs a reduction for each term."""
+    """Returns the reduction of all terms but the current one. That costs a reduction for each."""
     fresh: dict[Axis, Axis] = {}
     for axis, begin, extent in node.ranges:
         fresh[axis] = Axis(
@@ -322,7 +329,7 @@ def _other_terms(node: Reduce) -> Sequence[Expr]:
 
 
 def _with_others(value: Expr, others: Mapping[Var, Expr]) -> Expr:
-    """`value`, with the result of the other terms in place of a combiner's right operands.
+    """Returns `value`, with the result of the other terms as the combiner's right operands.
 
     If the combiner compares, as that of an argmax does, all terms must agree on the winner.
     """

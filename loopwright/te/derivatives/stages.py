@@ -1,4 +1,4 @@
-"""What both directions need to know of stages: reductions, scatters, and how to make new ones."""
+"""What forward and reverse mode share: stage builders, and rules for reductions and scatters."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from loopwright.te.tensors import checked_body, compute
 
 
 def listed(tensors: object, what: str) -> list[Tensor]:
-    """A float tensor or a sequence of them, as a list. `what` names it in the error."""
+    """Returns a float tensor, or a sequence of them, as a list. `what` names it in the error."""
     items: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
     for x in items:
         if not isinstance(x, Tensor):
@@ -40,7 +40,7 @@ def require_alike(seeds: Sequence[Tensor], tensors: Sequence[Tensor], what: str)
 
 
 def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
-    """`value` over new axes in place of `axes`."""
+    """Returns the tensor that holds `value` at each point of `axes`. It gets axes of its own."""
     own = tuple(spatial_axis(x.name, x.extent) for x in axes)
     body = checked_body(
         name, own, [substitute(value, dict(zip(axes, own, strict=True)))], keep=True
@@ -49,7 +49,7 @@ def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
 
 
 def filled(like: Tensor, number: int, name: str, dtype: DType | None = None) -> Tensor:
-    """A tensor of the shape of `like`, with `number` everywhere."""
+    """Returns a tensor of the shape of `like`, filled with `number`."""
     value = arith.const(number, dtype or like.type)
     return compute(like.shape, lambda *_: value, name)  # type: ignore[no-any-return]
 
@@ -57,7 +57,7 @@ def filled(like: Tensor, number: int, name: str, dtype: DType | None = None) -> 
 def scattered(
     base: Tensor, axes: Sequence[Axis], update: Sequence[Expr], combiner: Combine | None, name: str
 ) -> Tensor:
-    """`update` is (value, *indices), at each point of `axes`."""
+    """Returns a scatter into `base`. `update` gives (value, *indices) at each point of `axes`."""
 
     def at(*index: Axis) -> tuple[list[Expr], Expr]:
         value, *indices = (substitute(x, dict(zip(axes, index, strict=True))) for x in update)
@@ -67,7 +67,7 @@ def scattered(
 
 
 def split_reduction(op: Compute) -> tuple[Compute, Compute | None]:
-    """A stage that is only the reduction of `op`, and one for the rest if there is any."""
+    """Splits `op` into a stage for its reduction alone, and one for its epilogue if it has one."""
     node = op.reduction
     assert node is not None
     results = node.results
@@ -82,7 +82,7 @@ def split_reduction(op: Compute) -> tuple[Compute, Compute | None]:
 
 
 def summed(node: Reduce, term: Expr) -> Expr:
-    """The sum of another term over the same ranges."""
+    """Returns the sum of `term` over the ranges of `node`."""
     combiner = reductions.sum.combiner(False, term.type)
     return Reduce(combiner, node.axes, node.begins, node.extents, (term,), 0)
 
@@ -91,7 +91,10 @@ Weigh = Callable[[Expr], Expr]
 
 
 def winners(op: Compute, n: int) -> tuple[Expr, Weigh]:
-    """For a maximum or a minimum: whether a term attains it, and the share of one that does."""
+    """Returns the condition that a term attains the maximum or minimum `n` of `op`.
+
+    The second result divides a derivative equally among the terms that tie.
+    """
     own = repeatable_stage(op)
     node = own.reduction
     assert node is not None
@@ -106,7 +109,10 @@ def _shared(g: Expr, count: Expr) -> Expr:
 
 
 def scatter_weights(op: Scatter) -> tuple[Weigh, Weigh]:
-    """How much an old element counts, at the axes of the start, and how much an update does."""
+    """Returns two functions that scale a derivative by an input's effect on a scatter's result.
+
+    The first is for an initial element, at the axes of the start. The second is for an update.
+    """
     (start,), (value, *indices), result = op.starts, op.body, op.output(0)
     kind, nothing = plain_op(op.combined, op.old, op.new), arith.const(0, result.type)
     if kind is Op.ADD:
