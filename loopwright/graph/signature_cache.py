@@ -31,7 +31,8 @@ class SignatureCache(Generic[T]):
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity, self._clock = capacity, itertools.count()
+        self._capacity = capacity
+        self._clock, self._additions = itertools.count(), itertools.count()
         self._entries: dict[Hashable, tuple[_Entry[T], ...]] = {}  # the most recently used first
         self._building: dict[tuple[int, Hashable], threading.Event] = {}
 
@@ -66,6 +67,8 @@ class SignatureCache(Generic[T]):
         """Keeps `value` ahead of the other values of `signature`, and returns it."""
         entry = _Entry(value, next(self._clock))
         self._entries[signature] = (entry, *self._entries.get(signature, ()))
+        if next(self._additions) < self._capacity:  # it cannot be full yet, so skip the sort
+            return value
         kept = [(key, x) for key, entries in self._entries.copy().items() for x in entries]
         for key, stale in sorted(kept, key=lambda pair: -pair[1].last_use)[self._capacity :]:
             self._keep(key, tuple(x for x in self._entries.get(key, ()) if x is not stale))

@@ -1,6 +1,7 @@
-"""NumPy's interface, for programs that `lw.grad` differentiates and `lw.jit` compiles.
+"""A drop-in replacement for NumPy, whose programs `lw.grad` differentiates and `lw.jit` compiles.
 
-Every name of NumPy is here. One that has no version of ours calls NumPy, and `fallbacks` counts it.
+Every name of NumPy is here. A function with no implementation in Loopwright falls back to NumPy,
+and `fallbacks` counts those calls.
 """
 
 import types as _types

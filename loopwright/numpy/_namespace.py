@@ -1,4 +1,4 @@
-"""What each name of NumPy stands for here."""
+"""Builds the public modules, by mapping each name in a NumPy module to its counterpart here."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ import numpy as np
 from loopwright.numpy._core.arrays import Role, new_array
 from loopwright.numpy._core.dispatch import override_of
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
-from loopwright.numpy._core.operands import UnsupportedError, is_traced, operand, static
+from loopwright.numpy._core.operands import UnsupportedError, operand, static
+from loopwright.numpy._core.placement import is_traced
 from loopwright.numpy._core.ufunc import ufunc_for
-from loopwright.numpy._routines import (  # noqa: F401 (they fill FUNCTIONS)
+from loopwright.numpy._routines import (  # noqa: F401 (they fill OVERRIDES)
     calculus,
     creation,
     elementwise,
@@ -23,7 +24,7 @@ from loopwright.numpy._routines import (  # noqa: F401 (they fill FUNCTIONS)
     ufunc_methods,
 )
 
-# They compute nothing from the elements of an array, so they are NumPy's own.
+# These never read an array's elements, so NumPy's own functions are exported unchanged.
 _SETTINGS = {
     *("seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "get_include"),
     *("set_printoptions", "get_printoptions", "printoptions", "show_config", "show_runtime"),
@@ -32,7 +33,7 @@ _SETTINGS = {
 
 
 class _ScalarType(type):
-    """The class of `float32` and the like, which NumPy takes for dtypes and which cast arrays."""
+    """The metaclass of `float32` and the like. Such a class is a dtype, and a call casts."""
 
     dtype: np.dtype[Any]
 
@@ -69,7 +70,7 @@ _SCALAR_TYPES = {
 
 
 class _Subscripted:
-    """`r_`, `c_`, `mgrid` or `ogrid`."""
+    """Wraps `r_`, `c_`, `mgrid` or `ogrid`, which are indexed instead of called."""
 
     def __init__(self, name: str) -> None:
         self._name, self._original = f"numpy.{name}", getattr(np, name)
@@ -96,7 +97,7 @@ def _counterpart(module: ModuleType, name: str) -> Any:
 
 
 def mirroring(module: ModuleType, namespace: dict[str, Any]) -> Callable[[str], Any]:
-    """The `__getattr__` of a module of ours, with these globals, that stands for one of NumPy's."""
+    """Returns a module-level `__getattr__` that fills `namespace` from NumPy's `module`."""
 
     def look_up(name: str) -> Any:
         if name.startswith("_") and name != "__version__":

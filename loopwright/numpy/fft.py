@@ -1,4 +1,4 @@
-"""`numpy.fft`, whose functions all fall back to NumPy."""
+"""Mirrors `numpy.fft`. Every function falls back to NumPy, and so has no derivative."""
 
 import numpy.fft as _original
 

@@ -1,4 +1,4 @@
-"""`numpy.linalg`. Under `jit`, factorisations run in LAPACK, between native segments."""
+"""Mirrors `numpy.linalg`. Factorisations run in LAPACK, also under `lw.jit`."""
 
 import numpy.linalg as _original
 

@@ -1,8 +1,8 @@
-"""Communication among the ranks of an MPI job, for arrays and for nests of them.
+"""MPI communication for arrays and pytrees (nested lists, tuples, dicts and dataclasses).
 
-All of it works under `lw.grad`, where the objective is the sum of all ranks' losses, and under
-`lw.jit`. The arrays of a nest travel as one message for each dtype, so all ranks must nest them
-alike, though a dict may have keys that sort in any order. Without MPI there is one rank.
+Everything works under `lw.jit` and under `lw.grad`, where the objective is the sum of all ranks'
+losses. A pytree travels as one message per dtype, so it must have the same structure on every rank.
+A dict may be filled in any order if its keys can be sorted. Without MPI there is one rank.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ __all__ = ["all_reduce", "broadcast", "gather", "rank", "recv", "send", "size"]
 
 
 def all_reduce(x: Any, op: str = "sum") -> Any:
-    """The "sum", "mean", "max" or "min" of each element over all ranks, on each of them."""
-    for leaf in flatten(x)[0]:  # before any part is on its way
+    """Returns the elementwise "sum", "mean", "max" or "min" over all ranks, on every rank."""
+    for leaf in flatten(x)[0]:  # check everything before sending anything
         collectives.check_reduction(op, _value(leaf).dtype)
     return _exchanged(x, lambda message: collectives.all_reduce(message, op))
 
 
 def broadcast(x: Any, root: int = 0) -> Any:
-    """The `x` of rank `root`, on every rank. On the others, `x` gives only shapes and dtypes."""
+    """Returns rank `root`'s `x` on every rank. Elsewhere `x` only gives the shapes and dtypes."""
     return _exchanged(x, lambda message: collectives.broadcast(message, static(root, "a rank")))
 
 
 def gather(x: Any, root: int | None = None) -> Any:
-    """Each array of each rank, along a new first axis. Given a `root`, the others get zeros."""
+    """Stacks every rank's `x` along a new first axis. Given a `root`, other ranks get zeros."""
     return _exchanged(x, lambda message: collectives.gather(message, static(root, "a rank")))
 
 
@@ -49,11 +49,12 @@ def send(x: Any, to: int) -> None:
 
 
 def recv(like: Any, source: int) -> Any:
-    """What rank `source` sends next, which must have the nesting, shapes and dtypes of `like`."""
+    """Returns the next message from `source`, which must match `like` in structure and types."""
     return _exchanged(like, lambda message: collectives.recv(message, static(source, "a rank")))
 
 
 def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
+    """Packs `tree` into messages, calls `exchange` on each, and unpacks the answers."""
     leaves, build = flatten(tree, sorts_keys=True)
     values = list(map(_value, leaves))
     results: dict[int, Value] = {}
@@ -70,16 +71,14 @@ def _exchanged(tree: Any, exchange: Callable[[Value], Value]) -> Any:
 
 
 def _messages(values: Sequence[Value]) -> Iterator[tuple[list[int], Value]]:
-    """An array that is alone of its dtype keeps its shape, so that ranks can compare it."""
+    """Yields (positions, message) for each dtype. A lone array keeps its shape, to be checked."""
     for dtype in dict.fromkeys(x.dtype for x in values):
         positions = [n for n, x in enumerate(values) if x.dtype == dtype]
         if len(positions) == 1:
             yield positions, values[positions[0]]
         else:
-            yield (
-                positions,
-                G.concatenate([G.reshape(values[n], values[n].size) for n in positions]),
-            )
+            flat = [G.reshape(values[n], values[n].size) for n in positions]
+            yield positions, G.concatenate(flat)
 
 
 def _value(leaf: Any) -> Value:
@@ -92,5 +91,5 @@ def _value(leaf: Any) -> Value:
 
 
 def _own(value: Value) -> Value:
-    """A tape may hold the message, so an array that its owner may write is not a part of it."""
+    """Copies a known value, since the user may write it while a tape still holds the message."""
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,4 +1,4 @@
-"""`numpy.random`, with NumPy's own streams. Some draws have derivatives by their parameters."""
+"""Mirrors `numpy.random`, with the same streams. Some draws are differentiable by parameter."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.fallbacks import call_numpy
-from loopwright.numpy._core.operands import as_array, compute_pending, is_traced, static
+from loopwright.numpy._core.operands import as_array, static
+from loopwright.numpy._core.placement import compute_pending, is_traced
 
-# For each family: its standard draw, and the names and defaults of what shifts and scales that.
+# Reparameterized distributions: name -> (standard draw, parameters with defaults, formula).
 _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
     "normal": ("normal", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
     "laplace": ("laplace", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
@@ -26,7 +27,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
 
 
 class _Source:
-    """One of NumPy's generators, whose methods take and give our arrays."""
+    """Wraps a NumPy generator, so that its methods take and return Loopwright arrays."""
 
     _plain: Any
 
@@ -56,7 +57,7 @@ class _Source:
         return call_numpy(getattr(self._plain, name), args, kwargs)
 
     def _of_family(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A draw is a function of its parameters and of a standard draw, so it has derivatives."""
+        """Draws as `formula(standard draw, *parameters)`, which is differentiable."""
         if _are_known((args, kwargs)):
             return self._draw(name, *args, **kwargs)
         standard, defaults, formula = _FAMILIES[name]
@@ -112,31 +113,31 @@ class _Source:
 
 
 def _are_known(parameters: Any) -> bool:
-    """Pending ones are computed, so that NumPy can check them."""
+    """Whether no parameter is traced. Pending ones are computed, so that NumPy checks them."""
     compute_pending(parameters)
     return not is_traced(parameters)
 
 
 class Generator(_Source):
-    """As `numpy.random.Generator`, with the same stream. `default_rng` makes one."""
+    """Works like `numpy.random.Generator`, with the same stream. `default_rng` makes one."""
 
     def __init__(self, bit_generator: Any) -> None:
         self._plain = np.random.Generator(bit_generator)
 
     def spawn(self, n_children: int) -> list[Generator]:
-        """New generators, whose streams are independent of this one and of each other."""
+        """Returns new generators, independent of this one and of each other."""
         return list(map(wrapping, self._draw("spawn", n_children)))
 
 
 class RandomState(_Source):
-    """As `numpy.random.RandomState`, with the same stream."""
+    """Works like `numpy.random.RandomState`, with the same stream."""
 
     def __init__(self, seed: Any = None) -> None:
         self._plain = np.random.RandomState(static(seed, "a seed"))
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A `Generator` with the stream of `numpy.random.default_rng(seed)`, which gives our arrays."""
+    """Returns a `Generator` with the same stream as `numpy.random.default_rng(seed)`."""
     if isinstance(seed, Generator):
         return seed
     plain = np.random.default_rng(static(getattr(seed, "_plain", seed), "a seed"))
@@ -145,7 +146,7 @@ def default_rng(seed: Any = None) -> Generator:
 
 
 def wrapping(generator: Any) -> Any:
-    """Ours for one of NumPy's, with the same state."""
+    """Wraps a NumPy `Generator` or `RandomState`. The two share their state."""
     made = object.__new__(
         RandomState if isinstance(generator, np.random.RandomState) else Generator
     )

@@ -1,3 +1,3 @@
-"""`numpy.testing`, which takes our arrays as it is."""
+"""Re-exports `numpy.testing`, which accepts Loopwright arrays unchanged."""
 
 from numpy.testing import *  # noqa: F403

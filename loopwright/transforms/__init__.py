@@ -1,1 +1,1 @@
-"""Functions of functions of arrays: `grad` and its kin, and `jit`."""
+"""Function transformations for NumPy programs: differentiation (`grad`) and compilation (`jit`)."""

@@ -1,10 +1,10 @@
-"""`grad`, `vjp`, `jvp`, and rules of one's own: derivatives of functions of nests of arrays."""
+"""`grad`, `vjp`, `jvp` and custom derivative rules, for Python functions of arrays and pytrees."""
 
 from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from loopwright.graph.autodiff.modes import Forward, Tape
 from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
 from loopwright.graph.ir.tracers import Mode, Tangents, Tracer, primal
+from loopwright.numpy._core.access import peek, value_of
 from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
@@ -23,15 +24,12 @@ from loopwright.numpy._core.arrays import (
     as_result,
     forced,
     new_array,
-    peek,
     role_of,
     tracer_like,
-    value_of,
 )
-from loopwright.numpy._core.operands import without_subclass
+from loopwright.numpy._core.operands import check_subclass
 from loopwright.numpy._core.placement import placed
-from loopwright.numpy._core.pytrees import flatten, like, tree_map
-from loopwright.numpy._core.storage import Original
+from loopwright.numpy._core.pytrees import Function, flatten, flatten_like, tree_map
 from loopwright.numpy._core.tracing import (
     Borrow,
     Deferred,
@@ -41,24 +39,24 @@ from loopwright.numpy._core.tracing import (
     is_differentiating,
     updated_state,
 )
+from loopwright.transforms.aliasing import AliasCheck
 
-Function = Callable[..., Any]
 Positions = int | Sequence[int]
 
 
 def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
-    """A function that takes the arguments of `f`, and returns the gradient of its scalar result.
+    """Returns a function that takes the arguments of `f`, and gives its scalar result's gradient.
 
-    The gradient is by the argument at the position `argnum`. That may be an array, a float, or a
-    nest of lists, tuples, dicts and dataclasses of them, and the gradient is nested alike. For a
-    list of positions, it is a list. With `has_aux`, `f` returns `(loss, more)`, and the new
-    function `(gradient, more)`.
+    The gradient is with respect to the argument at position `argnum`. That may be an array, a
+    float, or nested lists, tuples, dicts and dataclasses of them, and the gradient has the same
+    structure. A list of positions gives a list of gradients. With `has_aux`, `f` returns `(loss,
+    more)`, and the new function returns `(gradient, more)`.
     """
     return _differentiated(f, argnum, has_aux, has_loss=False)
 
 
 def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
-    """As `grad`, but the new function returns a pair: the gradient, and what `f` returns."""
+    """Like `grad`, but the new function returns a pair: the gradient, and what `f` returns."""
     return _differentiated(f, argnum, has_aux, has_loss=True)
 
 
@@ -73,19 +71,19 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
         places, tape = sorted({n % len(args) for n in positions}), Tape()
         leaves, build = flatten([args[n] for n in places])
         with _borrowing() as borrow:
-            with _inside(tape, borrow):
+            with _differentiating(tape, borrow):
                 inputs = list(map(tape.input, _differentiable(leaves)))
-                with _in_place_of(leaves, inputs) as arrays:
+                with _traced_arguments(leaves, inputs) as arrays:
                     own = dict(zip(places, build(arrays), strict=True))
                     result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
                 loss = _loss(result, has_aux)
-            found = _pulled(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
-        gradients = dict(zip(places, build(_handed_over(found)), strict=True))
+            found = _backward(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
+        gradients = dict(zip(places, build(_as_user_arrays(found)), strict=True))
         listed = [gradients[n % len(args)] for n in positions]
         wanted = listed if isinstance(argnum, list | tuple) else listed[0]
         if not (has_loss or has_aux):
             return wanted
-        return wanted, tree_map(_after, result if has_loss else result[1])
+        return wanted, tree_map(_untraced, result if has_loss else result[1])
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -97,39 +95,39 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
-    """`f(*primals)`, and a function from its cotangent to a tuple of those of the primals."""
+    """Returns `f(*primals)`, and a function from its cotangent to a tuple of the primals' ones."""
     (leaves, build), tape = flatten(primals), Tape()
-    with _inside(tape, Borrow()):  # it never ends, as the function may be kept
+    with _differentiating(tape, Borrow()):  # the borrow never ends, as `pullback` may be kept
         inputs = list(map(tape.input, _differentiable(leaves)))
-        with _in_place_of(leaves, inputs) as arrays:
+        with _traced_arguments(leaves, inputs) as arrays:
             result = f(*build(arrays))
         outputs = [_value(x, "a result") for x in flatten(result)[0]]
-    result = tree_map(_after, result)
+    result = tree_map(_untraced, result)
 
     def pullback(cotangent: Any) -> Any:
-        given = _seeds(outputs, like(result, cotangent, "the cotangent"), "cotangent")
-        return build(_handed_over(_pulled(tape, outputs, given, inputs, is_last=False), given))
+        given = _seeds(outputs, flatten_like(result, cotangent, "the cotangent"), "cotangent")
+        return build(_as_user_arrays(_backward(tape, outputs, given, inputs, is_last=False), given))
 
     return result, pullback
 
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`f(*primals)`, and how that changes as the primals move along `tangents`. Both are tuples."""
+    """Returns `f(*primals)` and its derivative along `tangents`, a tuple with one per primal."""
     if not (isinstance(primals, list | tuple) and isinstance(tangents, list | tuple)):
         raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
     (leaves, build), mode = flatten(primals), Forward()
-    with _borrowing() as borrow, _inside(mode, borrow):
+    with _borrowing() as borrow, _differentiating(mode, borrow):
         values = _differentiable(leaves)
-        given = _seeds(values, like(primals, tangents, "the tangents"), "tangent")
-        with _in_place_of(leaves, list(map(mode.input, values, given))) as arrays:
+        given = _seeds(values, flatten_like(primals, tangents, "the tangents"), "tangent")
+        with _traced_arguments(leaves, list(map(mode.input, values, given))) as arrays:
             result = f(*build(arrays))
         outputs, rebuild = flatten(result)
         _, found = mode.close([_value(x, "a result") for x in outputs])
-    return tree_map(_after, result), rebuild(_handed_over(found, given))
+    return tree_map(_untraced, result), rebuild(_as_user_arrays(found, given))
 
 
 def stop_gradient(x: Any) -> Any:
-    """The value of an array, or of each in a nest, as a constant for every derivative."""
+    """Returns `x`, an array or a pytree, as a constant that no derivative flows through."""
 
     def stopped(leaf: Any) -> Any:
         if not isinstance(leaf, BaseArray):
@@ -140,7 +138,7 @@ def stop_gradient(x: Any) -> Any:
 
 
 class CustomFunction:
-    """A decorator that lets rules of your own take the place of a function's derivatives.
+    """A decorator that replaces a function's derivatives with rules of your own.
 
     ```python
     @lw.custom_derivative
@@ -164,7 +162,7 @@ class CustomFunction:
     def defvjp(self, rule: Function) -> Function:
         """Sets the rule for `grad` and `vjp`: `rule(cotangent, result, *args, **kwargs)`.
 
-        It returns a cotangent for each argument, in a tuple unless there is only one.
+        The rule returns a cotangent for each argument, in a tuple unless there is only one.
         """
         self.rules["vjp"] = rule
         return rule
@@ -202,17 +200,19 @@ custom_derivative = CustomFunction
 
 
 class _CustomCall:
+    """One call of a `CustomFunction`, as a tape or forward mode sees it."""
+
     has_effects = False
 
     def __init__(self, function: CustomFunction, args: Any, kwargs: Any, result: Any) -> None:
         self._function, self._args, self._kwargs, self._result = function, args, kwargs, result
 
     def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Any) -> Tangents:
-        found = self._by_rule("jvp", _filled(self._args, operands, tangents))
-        return self._checked(results, like(self._result, found, "what a jvp rule returns"))
+        found = self._by_rule("jvp", _with_zeros(self._args, operands, tangents))
+        return self._checked(results, flatten_like(self._result, found, "what a jvp rule returns"))
 
     def vjp(self, cotangents: Tangents, operands: Any, results: Any, wanted: Any) -> Tangents:
-        found = self._by_rule("vjp", _filled(self._result, results, cotangents))
+        found = self._by_rule("vjp", _with_zeros(self._result, results, cotangents))
         is_bare = len(self._args) == 1 and not (isinstance(found, tuple) and len(found) == 1)
         each = (found,) if is_bare else found
         if not isinstance(each, list | tuple) or len(each) != len(self._args):
@@ -223,7 +223,7 @@ class _CustomCall:
         leaves = [
             leaf
             for arg, own in zip(self._args, each, strict=True)
-            for leaf in like(
+            for leaf in flatten_like(
                 arg, tree_map(lambda _: None, arg) if own is None else own, "a cotangent"
             )
         ]
@@ -243,14 +243,14 @@ class _CustomCall:
         return [None if y is None else _seeds([x], [y], what)[0] for x, y in pairs]
 
 
-def _filled(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
-    """The seeds, nested as `tree`, with zeros for the floats that have none."""
+def _with_zeros(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
+    """Returns `seeds` in the structure of `tree`, with zeros for the floats that have none."""
     zeros = (zeros_like(x) if hasattr(x, "dtype") and is_float(x.dtype) else None for x in values)
     own = (zero if seed is None else seed for zero, seed in zip(zeros, seeds, strict=True))
     return flatten(tree)[1](None if x is None else as_result(_fresh(x)) for x in own)
 
 
-def _pulled(
+def _backward(
     tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer], is_last: bool
 ) -> list[Value]:
     if recorder := current_recorder():
@@ -267,7 +267,7 @@ def _borrowing() -> Iterator[Borrow]:
 
 
 @contextmanager
-def _inside(mode: Mode, borrow: Borrow) -> Iterator[None]:
+def _differentiating(mode: Mode, borrow: Borrow) -> Iterator[None]:
     state = current_state() or TraceState()
     if not state.modes and (recorder := current_recorder()):
         recorder.note_tape()
@@ -279,20 +279,20 @@ def _inside(mode: Mode, borrow: Borrow) -> Iterator[None]:
 
 
 @contextmanager
-def _in_place_of(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[Iterator[Any]]:
-    """The arrays that the function gets. Each watches for writes to the one that it stands for."""
-    arrays, watched = list(map(tracer_like, leaves, tracers)), []
+def _traced_arguments(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[Iterator[Any]]:
+    """Yields the arrays that the function gets for `leaves`, each with an `AliasCheck`."""
+    arrays, checks = list(map(tracer_like, leaves, tracers)), {}
     for leaf, tracer, array in zip(leaves, tracers, arrays, strict=True):
         if isinstance(primal(tracer), np.ndarray | Deferred) and role_of(leaf) is Role.ARRAY:
-            array._storage.original = Original(functools.partial(peek, leaf), tracer.value)
-            watched.append(array._storage)
+            checks[array._storage] = check = AliasCheck(functools.partial(peek, leaf), tracer.value)
+            array._storage.on_read = check.on_read
     try:
         yield iter(arrays)
-        for storage in watched:
-            storage.original.at_end()
+        for check in checks.values():
+            check.at_end()
     finally:
-        for storage in watched:
-            storage.original = None
+        for storage in checks:
+            storage.on_read = None
 
 
 def _value(x: Any, what: str) -> Value:
@@ -300,7 +300,7 @@ def _value(x: Any, what: str) -> Value:
         return np.asarray(x)
     if not isinstance(x, BaseArray | np.ndarray | np.generic):
         raise LoopwrightError(f"{what} must be an array or a number, got {x!r}.")
-    return as_value(value_of(without_subclass(x)))
+    return as_value(value_of(check_subclass(x)))
 
 
 def _differentiable(leaves: Sequence[Any]) -> list[Value]:
@@ -331,6 +331,7 @@ def _loss(result: Any, has_aux: bool) -> Value:
 
 
 def _seeds(values: Sequence[Value], given: Sequence[Any], what: str) -> list[Value]:
+    """Checks the user's tangents or cotangents against `values`, and casts them to match."""
     seeds = []
     for x, y in zip(values, given, strict=True):
         if (seed := _value(y, f"a {what}")).shape != x.shape:
@@ -339,13 +340,13 @@ def _seeds(values: Sequence[Value], given: Sequence[Any], what: str) -> list[Val
     return seeds
 
 
-def _after(leaf: Any) -> Any:
-    """A result, now that its derivative has been taken."""
+def _untraced(leaf: Any) -> Any:
+    """Returns a result without the tracers of the differentiation that has just ended."""
     return _copy_of(leaf, value_of(leaf)) if isinstance(leaf, BaseArray) else leaf
 
 
 def _copy_of(leaf: Any, value: Any) -> Any:
-    """What takes the place of `leaf`, if it has that value."""
+    """Returns a copy of `value` as the kind of object that `leaf` is: array, scalar or number."""
     if not isinstance(value, Traced | np.ndarray):
         return value
     value = value if role_of(leaf) is Role.ARRAY else forced(value)
@@ -358,8 +359,8 @@ def _fresh(value: Any) -> Any:
     return value if isinstance(value, Traced) else np.array(value)
 
 
-def _handed_over(values: Sequence[Any], others: Sequence[Any] = ()) -> Iterator[Any]:
-    """Derivatives as arrays that users may write. Only those that share memory are copied."""
+def _as_user_arrays(values: Sequence[Any], others: Sequence[Any] = ()) -> Iterator[Any]:
+    """Wraps derivatives as writable arrays. Only read-only or aliased ones are copied."""
     seen = {id(x if getattr(x, "base", None) is None else x.base) for x in others}
     for value in values:
         if type(value) is np.ndarray:

@@ -33,6 +33,18 @@ def test_a_copy_keeps_its_derivative():
     assert lw.grad(lambda x: copy.deepcopy({"x": x})["x"] * copy.copy(x))(3.0) == 6
 
 
+def test_an_array_that_release_0_1_pickled_still_loads():
+    stored = (
+        b"cloopwright.numpy._arrays\nnew_array\np0\n(cnumpy._core.multiarray\n_reconstruct\np1\n(c"
+        b"numpy\nndarray\np2\n(I0\ntp3\nc_codecs\nencode\np4\n(Vb\np5\nVlatin1\np6\ntp7\nRp8\ntp9\n"
+        b"Rp10\n(I1\n(I2\ntp11\ncnumpy\ndtype\np12\n(Vi1\np13\nI00\nI01\ntp14\nRp15\n(I3\nV|\np16\n"
+        b"NNNI-1\nI-1\nI0\ntp17\nbI00\ng4\n(V\x01\x02\np18\ng6\ntp19\nRp20\ntp21\nbc"
+        b"loopwright.numpy._arrays\nRole\np22\n(I1\ntp23\nRp24\ntp25\nRp26\n."
+    )
+    x = pickle.loads(stored)
+    assert type(x) is np.ndarray and x.dtype == "int8" and x.tolist() == [1, 2]
+
+
 def test_functions_and_scalar_types_can_be_pickled():
     for x in (np.tanh, np.sum, np.zeros, np.float32, np.linalg.norm, np.unique):
         assert round_trip(x) is x

@@ -65,7 +65,7 @@ def test_symbolic_sizes_follow_each_call():
 
 def test_named_inputs_and_several_outputs():
     x, i = G.input("x", (3,), "float64"), G.input("i", (2,), "int64")
-    f = np.wrap(G.Graph([x, i], [G.take(x * x, i), G.argmax(x, 0)]))
+    f = np.wrap(G.Graph([x, i], [G.take(x * x, i, 0), G.argmax(x, 0)]))
     values, places = numpy.array([1.0, 3, 2]), numpy.array([2, 2])
     picked, best = f(i=places, x=values)
     assert (list(picked), best) == ([4, 4], 1)

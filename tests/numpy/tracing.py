@@ -7,7 +7,8 @@ import numpy
 
 import loopwright as lw
 from loopwright.graph.ir.node import bind, bind_call
-from loopwright.numpy._core.arrays import BaseArray, peek, tracer_like
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import BaseArray, tracer_like
 from loopwright.numpy._core.tracing import Deferred, Recorder, computed, updated_state
 
 
@@ -17,8 +18,8 @@ class Interpreter(Recorder):
     is_dry = True
 
     def pending(self, value):
-        made = Deferred(self, value.shape, value.dtype, None)
-        made.node = value
+        made = Deferred(self, value)
+        made.node, made.value = value, None
         return made
 
     def value(self, x):
@@ -32,15 +33,6 @@ class Interpreter(Recorder):
 
     def compute(self, value):
         value.value = numpy.array(value.node, order="C")
-
-    def should_record(self, function, size):
-        return False
-
-    def is_recording(self):
-        return False
-
-    def flush(self):
-        pass
 
     def release(self, value):
         value.value = value.value.copy()

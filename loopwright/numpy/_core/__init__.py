@@ -1,1 +1,1 @@
-"""The array type, its views, and how a NumPy call is dispatched."""
+"""The array type, its views and storage, and the dispatch of NumPy calls."""

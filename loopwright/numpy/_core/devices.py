@@ -1,7 +1,6 @@
-"""Values on a GPU. Inside `with lw.cuda():`, each primitive that is applied to one runs there.
+"""Values on a GPU. Inside `with lw.cuda():`, each primitive applied to one runs as a GPU kernel.
 
-Copies are made when they are first needed, in either direction. A value never changes, so a copy
-stays good.
+Data is copied to or from the GPU on first use. Values are immutable, so a copy never goes stale.
 """
 
 from __future__ import annotations
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loopwright import graph as G
 from loopwright.dtypes import parse
 from loopwright.errors import LoopwrightError
 from loopwright.graph.graph import Graph
@@ -22,12 +22,10 @@ from loopwright.graph.ir.node import (
     Kind,
     Node,
     Primitive,
-    Shape,
     Traced,
     Type,
     Value,
     bind,
-    input,
     type_of,
 )
 from loopwright.graph.nested import GraphCall
@@ -38,22 +36,20 @@ from loopwright.runtime.devices import Device, current_gpu
 if TYPE_CHECKING:
     from loopwright.graph.runtime.executable import Executable
 
-__all__ = ["OnDevice", "current_gpu", "is_for_gpu", "is_supported", "on_gpu", "on_host", "run"]
-
-_KEPT = 1024  # compiled primitives, and numbers on a GPU
+_CACHE_SIZE = 1024  # of each cache below
 
 
 class OnDevice(Traced):
-    """It has a `host` array that nothing will write, or `memory` on a GPU, or both."""
+    """A value that is held in an immutable `host` array, in GPU `memory`, or in both."""
 
     __slots__ = ("_host", "_memory", "dtype", "shape")
-    level = -1  # tapes and traces record first, and so need not know of devices
+    level = -1  # below tracers and recordings, which therefore need not know about devices
 
     def __init__(self, type: Type, host: Array | None = None, memory: Any = None) -> None:
         (self.shape, self.dtype), self._host, self._memory = type, host, memory
 
     def on_gpu(self, device: Device) -> Any:
-        """What a kernel on `device` takes."""
+        """Returns the value as a kernel argument on `device`, uploading it if necessary."""
         if self._memory is None or self._memory.device != device:
             self._memory = _uploaded(self.on_host(), device)
         memory = self._memory
@@ -63,7 +59,7 @@ class OnDevice(Traced):
         return SimpleNamespace(__cuda_array_interface__=interface, dtype=self.dtype, owner=memory)
 
     def on_host(self) -> Array:
-        """The elements, to read only."""
+        """Returns the elements as a read-only NumPy array."""
         if self._host is None:
             self._host = self._memory.numpy().reshape(self.shape)
         return np.broadcast_to(self._host, self.shape)
@@ -79,9 +75,11 @@ class OnDevice(Traced):
         if (device := current_gpu()) is None:
             return bind(primitive, *map(on_host, operands), **params)
         if primitive is RESHAPE:
-            return self._reshaped(primitive.infer(self, **params).shape)
+            result = primitive.infer(self, **params)
+            host = None if self._host is None else self._host.reshape(result.shape)
+            return OnDevice(result, host, self._memory)
         types = tuple(map(type_of, operands))
-        # By its text, -0.0 is not 0.0.
+        # The key includes `repr(params)`, because -0.0 == 0.0.
         executable = _compiled(primitive, types, tuple(params.items()), repr(params))
         if executable is None:
             return _adopted(bind(primitive, *map(on_host, operands), **params))
@@ -90,7 +88,7 @@ class OnDevice(Traced):
     def record_call(
         self, primitive: Primitive, call: Any, operands: Sequence[Value]
     ) -> list[Value]:
-        """What has been built already runs where it was built for."""
+        """Runs a call. A module that is already built runs on the target it was built for."""
         if (device := current_gpu()) is None:
             return list(call(*map(on_host, operands)))
         if primitive is KERNEL and call.module is None:
@@ -101,13 +99,9 @@ class OnDevice(Traced):
             return list(map(_adopted, call(*(_argument(x, device) for x in operands))))
         return list(map(_adopted, call(*map(on_host, operands))))
 
-    def _reshaped(self, shape: Shape) -> OnDevice:
-        host = None if self._host is None else self._host.reshape(shape)
-        return OnDevice(Type(shape, self.dtype), host, self._memory)
-
 
 def is_for_gpu(args: Sequence[Any]) -> bool:
-    """Whether a function of these should run on a GPU, though none of them may be there yet."""
+    """Whether a call should run on a GPU: one is current, and an argument is an array."""
     return current_gpu() is not None and any(map(_has_array, args))
 
 
@@ -118,16 +112,15 @@ def _has_array(x: Any) -> bool:
 
 
 def on_gpu(value: Any) -> Any:
-    """An array on the host as a value for the current GPU, if there is one."""
+    """Wraps a host array as an `OnDevice` if a GPU is current. Other values pass through."""
     if type(value) is not np.ndarray or not value.ndim or current_gpu() is None:
         return value
     return OnDevice(type_of(value), value.copy()) if is_supported(value.dtype) else value
 
 
-@functools.lru_cache(_KEPT)
-@functools.lru_cache(256)
+@functools.lru_cache(_CACHE_SIZE)
 def is_supported(dtype: np.dtype[Any]) -> bool:
-    """Whether a kernel can take it."""
+    """Whether compiled kernels accept this dtype."""
     try:
         return bool(parse(dtype).numpy == dtype)
     except LoopwrightError:
@@ -139,7 +132,7 @@ def on_host(value: Any) -> Any:
 
 
 def run(executable: Executable, operands: Sequence[Value], device: Device) -> list[Value]:
-    """One that has parts for the CPU takes its operands from the host."""
+    """Runs `executable` for a GPU. If part of it runs on the CPU, operands come from the host."""
     if not executable.is_all_on_gpu:
         return list(map(_adopted, executable.run(list(map(on_host, operands)))))
     return list(map(_adopted, executable.run([_argument(x, device) for x in operands])))
@@ -161,17 +154,17 @@ def _uploaded(array: Array, device: Device) -> ndarray.NDArray:
     return _number(array.tobytes(), array.dtype, device)
 
 
-@functools.lru_cache(_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _number(data: bytes, dtype: np.dtype[Any], device: Device) -> ndarray.NDArray:
-    """A loop has the same few numbers in every turn, and each copy would wait for the GPU."""
+    """Uploads a scalar. It is cached, since loops reuse scalars and each upload has to wait."""
     return ndarray.array(np.frombuffer(data, dtype).reshape(()), device)
 
 
-@functools.lru_cache(_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _compiled(
     primitive: Primitive, types: Sequence[Type], params: Any, _text: Hashable
 ) -> Executable | None:
-    """None where a GPU has nothing to do, or cannot do it."""
+    """Compiles one primitive for the GPU. Returns None if it is empty or cannot run there."""
     inputs = _inputs(types)
     node = Node.of(primitive, inputs, dict(params))
     if primitive.kind is Kind.HOST or not all(x.size for x in (node, *inputs)):
@@ -180,11 +173,11 @@ def _compiled(
     return executable if executable.is_all_on_gpu else None
 
 
-@functools.lru_cache(_KEPT)
+@functools.lru_cache(_CACHE_SIZE)
 def _compiled_kernel(call: Any) -> Executable:
     inputs = _inputs([Type(x.shape, x.type.numpy) for x in call.inputs])
     return Graph(inputs, list(call.apply(inputs)), "kernel").compile("cuda")
 
 
 def _inputs(types: Sequence[Type]) -> list[Node]:
-    return [input(f"x{n}", *type) for n, type in enumerate(types)]
+    return [G.input(f"x{n}", *type) for n, type in enumerate(types)]

@@ -1,4 +1,4 @@
-"""How a NumPy function runs: by NumPy itself on known values, and by primitives on traced ones."""
+"""Overrides of NumPy functions, which call NumPy on known values and primitives on traced ones."""
 
 from __future__ import annotations
 
@@ -9,12 +9,8 @@ from typing import Any
 import numpy as np
 
 from loopwright.graph.ir.node import Traced
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    as_result,
-    assign,
-    snapshot,
-)
+from loopwright.numpy._core.access import assign
+from loopwright.numpy._core.arrays import BaseArray, as_result
 from loopwright.numpy._core.fallbacks import (
     call_numpy,
     fall_back,
@@ -24,28 +20,23 @@ from loopwright.numpy._core.fallbacks import (
     named_after,
 )
 from loopwright.numpy._core.layouts import layout_from_numpy, on_small_slices
-from loopwright.numpy._core.operands import (
-    Function,
-    UnsupportedError,
-    can_compute,
-    eagerly,
-    is_subclass,
-    operand,
-    runs_in_numpy,
-    static,
-)
+from loopwright.numpy._core.operands import UnsupportedError, is_subclass, operand, static
+from loopwright.numpy._core.placement import can_compute, runs_in_numpy
+from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._core.storage import snapshot
+from loopwright.numpy._core.tracing import updated_state
 
 ArrayLike = Any
-"""The annotation of a parameter that may be traced."""
+"""Marks a parameter that may be traced. `implements` looks for this annotation."""
 
 OVERRIDES: dict[Any, Function] = {}
-"""Ours, for each of NumPy's functions and ufuncs that has one."""
+"""Maps each NumPy function, ufunc or (ufunc, method name) to its override."""
 
-# NumPy is not asked for the layout of these. Ours is the same, and asking would be slow, or would
-# call the user's function again.
-_LAID_OUT = {np.dot, np.inner, np.outer, np.tensordot, np.linalg.multi_dot, np.linalg.tensordot}
-_LAID_OUT |= {np.linalg.solve, np.linalg.inv, np.linalg.cholesky, np.linalg.eigh, np.linalg.svd}
-_LAID_OUT |= {np.apply_along_axis}
+# These skip `layout_from_numpy`. Their layout already matches NumPy's, and asking would be slow or
+# would call the user's function again.
+_SAME_LAYOUT = {np.dot, np.inner, np.outer, np.tensordot, np.linalg.multi_dot, np.linalg.tensordot}
+_SAME_LAYOUT |= {np.linalg.solve, np.linalg.inv, np.linalg.cholesky, np.linalg.eigh, np.linalg.svd}
+_SAME_LAYOUT |= {np.apply_along_axis}
 # The results of these may not be row-major, even if the operands are.
 _REORDERING = {np.einsum, np.cross, np.linalg.cross, np.delete, np.linspace}
 
@@ -53,19 +44,23 @@ _REORDERING = {np.einsum, np.cross, np.linalg.cross, np.delete, np.linspace}
 def implements(
     original: Any, *, arrays: int = 1, is_view: bool = False, key: Any = None, name: str = ""
 ) -> Callable[[Function], Function]:
-    """Makes our version of a NumPy function, from what it does when an argument is traced.
+    """Returns a decorator that registers an override, given its implementation for traced arrays.
 
-    That gets its first `arrays` parameters as they were given, and every other one as a known
-    value, unless it is annotated `Like`. It returns values or arrays, alone or in a tuple or a
-    list. Arguments that do not fit its signature make the call fall back, and `out=` is handled
-    here. If the result `is_view` of an argument, it must share the cell, so known values go the
-    same way as traced ones.
+    The implementation gets its first `arrays` parameters, and any annotated `ArrayLike`, as they
+    were passed. It gets all others as concrete values. It returns values or arrays, alone or in a
+    tuple or a list. Arguments that do not fit its signature make the call fall back to NumPy, and
+    `out=` is handled here.
+
+    Set `is_view` if the result must share an argument's storage. The implementation then runs on
+    known values too.
     """
     name = name or name_of(original)
 
     def decorate(traced: Function) -> Function:
         parameters = inspect.signature(traced).parameters.values()
-        kept = {x.name for n, x in enumerate(parameters) if n < arrays or "Like" in x.annotation}
+        kept = {
+            x.name for n, x in enumerate(parameters) if n < arrays or "ArrayLike" in x.annotation
+        }
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
@@ -82,15 +77,7 @@ def implements(
             )
             if not is_shared and runs_in_numpy(original, args, kwargs, must_run_now):
                 return call_numpy(original, args, kwargs, writes)
-            try:
-                return by_primitives(args, kwargs)
-            except UnsupportedError:
-                if must_run_now or not can_compute((args, kwargs)):
-                    return fall_back(original, args, kwargs, name)
-            except Exception:
-                if must_run_now or not can_compute((args, kwargs)):
-                    raise
-            return eagerly(function, args, kwargs)  # for NumPy's own result, or its own error
+            return trace_call(by_primitives, function, original, name, args, kwargs, must_run_now)
 
         def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
             if len(args) > len(places) and not takes_more:
@@ -103,11 +90,12 @@ def implements(
                 for key, x in kwargs.items()
                 if key != "out"
             }
-            result = traced(*own, *args[len(places) :], **options)
-            result = _results(result)
-            if not is_view and original not in _LAID_OUT and kwargs.get("out") is None:
-                result = layout_from_numpy(model, result, (args, kwargs), original in _REORDERING)
-            return write_out(result, kwargs.get("out"))
+            result = _results(traced(*own, *args[len(places) :], **options))
+            if (out := kwargs.get("out")) is not None:
+                return write_out(result, out)
+            if is_view or original in _SAME_LAYOUT:
+                return result
+            return layout_from_numpy(model, result, (args, kwargs), original in _REORDERING)
 
         OVERRIDES[key or original] = function
         return function
@@ -115,8 +103,34 @@ def implements(
     return decorate
 
 
+def trace_call(
+    by_primitives: Function,
+    override: Function,
+    original: Function,
+    name: str | None,
+    args: Any,
+    kwargs: dict[str, Any],
+    must_run_now: bool = False,
+) -> Any:
+    """Calls `by_primitives(args, kwargs)`, and hands the call to NumPy if that fails.
+
+    Under `jit`, any failure repeats the call on computed values, to get NumPy's own result or
+    error. Under `grad`, only unsupported arguments fall back.
+    """
+    try:
+        return by_primitives(args, kwargs)
+    except UnsupportedError:
+        if must_run_now or not can_compute((args, kwargs)):
+            return fall_back(original, args, kwargs, name)
+    except Exception:
+        if must_run_now or not can_compute((args, kwargs)):
+            raise
+    with updated_state(recorder=None):
+        return override(*args, **kwargs)
+
+
 def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """The arguments, with those after the first `count` named as NumPy names them, if it does."""
+    """Turns the positional arguments after the first `count` into keywords, by NumPy's names."""
     try:
         parameters = list(inspect.signature(original).parameters.values())[count : len(args)]
     except ValueError:
@@ -128,12 +142,12 @@ def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tu
 
 
 def override_of(original: Any) -> Function:
-    """Our version of a NumPy function, or else one that falls back to it."""
+    """Returns the override of a NumPy function, or else a function that falls back to it."""
     return OVERRIDES.get(original) or falling_back(original)
 
 
 def write_out(result: Any, out: Any) -> Any:
-    """`result`, or else `out` once it has been assigned that."""
+    """Assigns `result` to the `out=` argument and returns that. Without one, returns `result`."""
     if out is None:
         return result
     (target,) = out if isinstance(out, tuple) else (out,)

@@ -1,4 +1,4 @@
-"""Calls of NumPy itself: on known values, and for what has no version of ours."""
+"""Calls into NumPy itself: for known values, and for functions that have no override."""
 
 from __future__ import annotations
 
@@ -13,27 +13,11 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import as_list, is_float
 from loopwright.graph.ir.tracers import Tracer, primal
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    Role,
-    assign,
-    new_array,
-    peek,
-    role_of,
-    share,
-    shared_array,
-    to_numpy,
-    value_of,
-    writable,
-)
-from loopwright.numpy._core.operands import (
-    Function,
-    are_numbers,
-    compute_pending,
-    is_traced,
-    map_nested,
-)
-from loopwright.numpy._core.tracing import current_recorder
+from loopwright.numpy._core.access import assign, peek, share, value_of, writable
+from loopwright.numpy._core.arrays import BaseArray, Role, as_scalar, new_array, shared_array
+from loopwright.numpy._core.placement import compute_pending, is_traced
+from loopwright.numpy._core.pytrees import Function, are_numbers, leaves_of, map_nested, map_results
+from loopwright.numpy._core.tracing import current_recorder, to_numpy
 
 _WRITERS = {
     f"numpy.{name}"
@@ -45,10 +29,9 @@ _lock = threading.Lock()
 
 
 def fallbacks(clear: bool = False) -> dict[str, int]:
-    """How often each function that has no version of ours was called, by its name in NumPy.
+    """Returns how many calls fell back to NumPy, by function name. `clear` resets the counts.
 
-    Such a call gives NumPy's result, but has no derivative, and runs in Python under `lw.jit`. With
-    `clear`, the counts start afresh.
+    Such a call gives NumPy's result, but has no derivative, and runs in Python under `lw.jit`.
     """
     with _lock:
         counts = dict(_counts)
@@ -58,6 +41,8 @@ def fallbacks(clear: bool = False) -> dict[str, int]:
 
 
 def falling_back(original: Any, name: str | None = None) -> Function:
+    """Returns a function that is named after `original`, and always falls back to it."""
+
     @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
         return fall_back(original, args, kwargs, name)
@@ -66,7 +51,10 @@ def falling_back(original: Any, name: str | None = None) -> Function:
 
 
 def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool = False) -> Any:
-    """Calls NumPy on known values. Unless it `writes` its first argument, it writes only `out`."""
+    """Calls a NumPy function on known arrays, unwrapping its arguments and wrapping its results.
+
+    The function may write to `out=`, and to its first argument if `writes` is set.
+    """
     given: dict[int, Any] = {}
 
     def plain(x: Any, is_written: bool = False) -> Any:
@@ -74,7 +62,7 @@ def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bo
             return x
         array: Any = writable(x) if is_written else peek(x)
         if x._role is not Role.ARRAY:
-            return array.item() if x._role is Role.NUMBER else array[()]
+            return as_scalar(array, x._role)
         given[id(array)] = x
         return array
 
@@ -92,7 +80,7 @@ def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bo
     outs = set(map(id, as_list(kwargs["out"]))) if "out" in kwargs else ()
 
     def result(x: Any) -> Any:
-        if type(x) is not np.ndarray or id(x) in outs:  # so `plain += ours` stays plain
+        if type(x) is not np.ndarray or id(x) in outs:  # `plain += x` must stay plain
             return x
         if id(x) in given:
             return given[id(x)]
@@ -105,17 +93,18 @@ def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bo
                     moved.append(array)
         return shared_array(x)
 
-    moved: list[Any] = []  # arrays that left their memory to a tape, so a view must be made anew
-    found = function(*own, **options)
-    is_named = hasattr(found, "_fields")
-    results = type(found)(*map(result, found)) if is_named else map_nested(result, found)
+    moved: list[Any] = []  # arrays that `share` copied, so that the result views stale memory
+    results = map_results(result, function(*own, **options))
     return call_numpy(function, args, kwargs, writes) if moved else results
 
 
 def fall_back(
     function: Function, args: Any, kwargs: dict[str, Any], name: str | None = None
 ) -> Any:
-    """Runs a function that has no version of ours. It may not lose a derivative."""
+    """Runs a function that has no override. Raises an error if that would lose a derivative.
+
+    If an argument is traced, NumPy gets copies, and the ones that it changes are assigned back.
+    """
     name = name or name_of(function)
     if recorder := current_recorder():
         recorder.note_fallback(name)
@@ -124,43 +113,33 @@ def fall_back(
         _counts[name] += 1
     if not is_traced((args, kwargs)):
         return call_numpy(function, args, kwargs, is_writer(name))
-    arrays: list[Any] = []
-    map_nested(lambda x: arrays.append(x) if _is_operand(x) else None, (args, kwargs))
-    values, places = [value_of(x) for x in arrays], {id(x): n for n, x in enumerate(arrays)}
-    roles = list(map(role_of, arrays))
-    template = map_nested(lambda x: _Place(places[id(x)]) if id(x) in places else x, (args, kwargs))
+    arrays = {id(x): x for x in leaves_of((args, kwargs)) if _is_operand(x)}
+    values = {key: value_of(x) for key, x in arrays.items()}
+    copies = {key: np.array(to_numpy(primal(x))) for key, x in values.items()}
+    before = {key: x.tobytes() for key, x in copies.items()}
 
-    def call(*given: Any) -> Any:
-        def filled(x: Any) -> Any:
-            if isinstance(x, _Place):
-                return given[x].item() if roles[x] is Role.NUMBER else given[x]
-            return value_of(x) if isinstance(x, BaseArray) else x
+    def plain(x: Any) -> Any:
+        if id(x) in copies:
+            return copies[id(x)].item() if x._role is Role.NUMBER else copies[id(x)]
+        return value_of(x) if isinstance(x, BaseArray) else x
 
-        own, options = map_nested(filled, template)
-        return function(*own, **options)
-
-    examples = [np.array(to_numpy(primal(x))) for x in values]
-    before, result = [x.tobytes() for x in examples], call(*examples)
-    changed = [n for n, x in enumerate(examples) if x.tobytes() != before[n]]
-    outputs: list[Any] = [examples[n] for n in changed]
+    result = function(*map_nested(plain, args), **map_nested(plain, kwargs))
+    changed = {key: x for key, x in copies.items() if x.tobytes() != before[key]}
+    outputs = list(changed.values())
     map_nested(outputs.append, tuple(result) if isinstance(result, tuple) else result)
-    if any(type(x) is Tracer for x in values) and not all(map(_has_no_derivative, outputs)):
+    if Tracer in map(type, values.values()) and not all(map(_has_no_derivative, outputs)):
         raise LoopwrightError(
             f"{name} falls back to NumPy here, and has no derivative.\n  Use lw.stop_gradient on "
             "its arguments, or give it a rule with lw.custom_derivative."
         )
-    for n in changed:
-        assign(arrays[n], examples[n])
+    for key, x in changed.items():
+        assign(arrays[key], x)
     return call_numpy(lambda: result, (), {})
 
 
 def _is_operand(x: Any) -> bool:
-    """A known array counts too, as the call may write into it what is traced."""
+    """Whether `fall_back` copies `x`. A known array counts, since the call may write into it."""
     return is_traced(x) or (isinstance(x, BaseArray) and x.dtype.char in "?bhilqBHILQefd")
-
-
-class _Place(int):
-    """The position of an array among those that a call takes."""
 
 
 def _has_no_derivative(result: Any) -> bool:
@@ -174,12 +153,15 @@ def name_of(function: Any) -> str:
 
 
 def is_writer(name: str) -> bool:
-    """Whether the function of that name writes its first argument."""
+    """Whether the NumPy function with this name writes its first argument."""
     return name in _WRITERS or name.endswith(".at")
 
 
 def named_after(original: Any) -> Callable[[Function], Function]:
-    """Gives a function the name and the documentation of NumPy's, in our module, for `pickle`."""
+    """Returns a decorator that copies the name and docstring of a NumPy function.
+
+    `__module__` is set to the mirroring module here, so that `pickle` finds the function.
+    """
 
     def decorate(function: Function) -> Function:
         functools.update_wrapper(function, original, updated=())

@@ -1,9 +1,8 @@
-"""What each of NumPy's universal functions does with traced values."""
+"""The formula of each NumPy ufunc in terms of graph functions, for use on traced values."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,19 @@ from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.products import PRODUCT
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.ufunc import Ufunc
 
-Formula = Callable[..., Any]
 
-
-def _on_bools(logical: Formula, arithmetic: Formula) -> Formula:
+def _on_bools(logical: Function, arithmetic: Function) -> Function:
     return lambda a, b: (logical if a.dtype.kind == "b" else arithmetic)(a, b)
 
 
-def _logical(bitwise: Formula) -> Formula:
+def _logical(bitwise: Function) -> Function:
     return lambda *xs: bitwise(*(G.cast(x, bool) for x in xs))
 
 
-def _on_floats(formula: Formula, otherwise: Formula = lambda x: x) -> Formula:
+def _on_floats(formula: Function, otherwise: Function = lambda x: x) -> Function:
     return lambda x: formula(x) if is_float(x.dtype) else otherwise(x)
 
 
@@ -44,8 +42,8 @@ def _power(a: Value, b: Value) -> Value:
     return G.power(a, b)
 
 
-def _widely(formula: Formula, least: type = np.float32) -> Formula:
-    """A formula of several steps, in `least` or wider. Its result is rounded once."""
+def rounded_once(formula: Function, least: type = np.float32) -> Function:
+    """Wraps `formula` to compute in the dtype `least` or wider, and round only its result."""
 
     def rounded(*xs: Value) -> Value:
         wide = np.promote_types(xs[0].dtype, least)
@@ -55,8 +53,8 @@ def _widely(formula: Formula, least: type = np.float32) -> Formula:
     return rounded
 
 
-def _odd(formula: Formula) -> Formula:
-    """Extends a formula for operands from +0 up."""
+def _odd(formula: Function) -> Function:
+    """Extends a formula for x >= +0 to an odd function: f(-x) = -f(x)."""
 
     def extended(x: Any) -> Value:
         is_negative = _signbit(x)
@@ -67,9 +65,9 @@ def _odd(formula: Formula) -> Formula:
 
 
 def _cbrt(x: Any) -> Any:
-    """For a float64. 1 / 3 is inexact, which a step of Halley's method makes up for.
+    """Returns the cube root of a float64 >= 0. A Halley step corrects for 1 / 3 being inexact.
 
-    The step starts from 23 bits of the root. Those are all the bits that an exact root has.
+    The step starts from the root rounded to 23 bits. An exact root has no more, so it stays exact.
     """
     rough: Any = G.power(x, 1 / 3)
     size, start = primal(x), primal(rough)
@@ -80,8 +78,8 @@ def _cbrt(x: Any) -> Any:
     return rough + G.where(G.greater(size, 0) & _is_finite(size), better - start, 0)
 
 
-def _log_of_sum(exp: Formula, scale: float) -> Formula:
-    """Each branch is the whole function, so derivatives of every order are right at a tie."""
+def _log_of_sum(exp: Function, scale: float) -> Function:
+    """Builds `logaddexp`. Each branch is the whole function, so derivatives are right at ties."""
 
     def formula(a: Any, b: Any) -> Value:
         is_first = G.greater(a, b)
@@ -89,7 +87,7 @@ def _log_of_sum(exp: Formula, scale: float) -> Formula:
         gap = G.where(G.bitwise_and(G.isinf(a), G.equal(a, b)), 0, G.subtract(low, high))
         return G.add(high, G.divide(G.log1p(exp(gap)), scale))
 
-    return _widely(formula)
+    return rounded_once(formula)
 
 
 def _exp2(x: Value) -> Value:
@@ -97,7 +95,7 @@ def _exp2(x: Value) -> Value:
 
 
 def _hypot(a: Value, b: Value) -> Value:
-    """For float64s. A power of two keeps the squares in range, and rounds nothing."""
+    """Returns `hypot` of float64s. Scaling by a power of two keeps the squares in range."""
     size = G.maximum(G.abs(primal(a)), G.abs(primal(b)))
     scale = G.where(G.less(size, 2.0**-400), np.float64(2.0**600), 1)
     scale = G.where(G.greater(size, 2.0**400), 2.0**-600, scale)
@@ -118,12 +116,12 @@ def _copysign(a: Value, b: Value) -> Value:
     return G.where(G.equal(_signbit(a), _signbit(b)), a, G.negative(a))
 
 
-def _ignoring_nan(choose: Formula) -> Formula:
+def _ignoring_nan(choose: Function) -> Function:
     return lambda a, b: choose(G.where(G.isnan(a), b, a), G.where(G.isnan(b), a, b))
 
 
 def _ldexp(x: Value, n: Value) -> Value:
-    """In three steps, as 2**n may be out of range where the result is not. Only the last rounds."""
+    """Returns x * 2**n in three steps, as 2**n alone may be out of range. Only the last rounds."""
     info, steps = np.finfo(x.dtype), list[Value]()
     for _ in range(3):
         steps.append(G.clip(n, info.minexp - info.nmant, info.maxexp - 1))
@@ -138,8 +136,8 @@ def _fraction(x: Value) -> Value:
     return G.where(G.isinf(x), 0, G.subtract(x, G.trunc(x)))
 
 
-def allowing_bools(product: Formula) -> Formula:
-    """A sum of products of bools says whether it has any term."""
+def allowing_bools(product: Function) -> Function:
+    """Extends a sum of products to bools, where it says whether any product is true."""
 
     def formula(*xs: Value) -> Any:
         if xs[0].dtype.kind != "b":
@@ -155,7 +153,7 @@ def matrix_product(a: Value, b: Value) -> Any:
     return allowing_bools(G.matmul)(a, b)
 
 
-def _contraction(subscripts: str, first: int, second: int) -> Formula:
+def _contraction(subscripts: str, first: int, second: int) -> Function:
     def formula(a: Value, b: Value) -> Value:
         if a.shape[first:][:1] != b.shape[second:][:1]:
             raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit {subscripts}.")
@@ -168,15 +166,18 @@ Ufunc(np.add, _on_bools(G.bitwise_or, G.add), G.add.primitive)
 Ufunc(np.multiply, _on_bools(G.bitwise_and, G.multiply), G.multiply.primitive)
 Ufunc(np.absolute, lambda x: x if x.dtype.kind in "bu" else G.abs(x), G.abs.primitive)
 
-_FORMULAS: dict[str, Formula] = {
-    "subtract": G.subtract,
-    "divide": G.divide,
-    "floor_divide": G.floor_divide,
+# These mean the same as the graph functions with the same names.
+_AS_IN_GRAPH = """
+subtract divide floor_divide fmod negative maximum minimum sqrt exp expm1 log log2 log10 log1p sin
+cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh equal not_equal less
+less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
+"""
+
+_FORMULAS: dict[str, Function] = {
+    **{name: getattr(G, name) for name in _AS_IN_GRAPH.split()},
     "remainder": G.mod,
-    "fmod": G.fmod,
     "divmod": lambda a, b: (G.floor_divide(a, b), G.mod(a, b)),
     "modf": lambda x: (_fraction(x), G.trunc(x)),
-    "negative": G.negative,
     "positive": lambda x: x,
     "conjugate": lambda x: x,
     "fabs": G.abs,
@@ -184,42 +185,20 @@ _FORMULAS: dict[str, Formula] = {
     "signbit": _signbit,
     "copysign": _copysign,
     "heaviside": lambda x, at: G.where(G.equal(x, 0), at, G.maximum(G.sign(primal(x)), 0)),
-    "maximum": G.maximum,
-    "minimum": G.minimum,
     "fmax": _ignoring_nan(G.maximum),
     "fmin": _ignoring_nan(G.minimum),
     "power": _power,
     "float_power": G.power,
     "square": lambda x: bind(G.multiply.primitive, x, x),
     "reciprocal": _on_floats(lambda x: G.divide(1, x), lambda x: G.trunc_divide(1, x)),
-    "sqrt": G.sqrt,
-    "cbrt": _widely(_odd(_cbrt), np.float64),
-    "hypot": _widely(_hypot, np.float64),
+    "cbrt": rounded_once(_odd(_cbrt), np.float64),
+    "hypot": rounded_once(_hypot, np.float64),
     "ldexp": _ldexp,
-    "exp": G.exp,
     "exp2": _exp2,
-    "expm1": G.expm1,
-    "log": G.log,
-    "log2": G.log2,
-    "log10": G.log10,
-    "log1p": G.log1p,
     "logaddexp": _log_of_sum(G.exp, 1.0),
     "logaddexp2": _log_of_sum(_exp2, math.log(2)),
-    "sin": G.sin,
-    "cos": G.cos,
-    "tan": G.tan,
-    "arcsin": G.arcsin,
-    "arccos": G.arccos,
-    "arctan": G.arctan,
-    "arctan2": G.arctan2,
-    "sinh": G.sinh,
-    "cosh": G.cosh,
-    "tanh": G.tanh,
-    "arcsinh": G.arcsinh,
-    "arccosh": G.arccosh,
-    "arctanh": G.arctanh,
-    **dict.fromkeys(("deg2rad", "radians"), _widely(lambda x: G.multiply(x, math.pi / 180))),
-    **dict.fromkeys(("rad2deg", "degrees"), _widely(lambda x: G.multiply(x, 180 / math.pi))),
+    **dict.fromkeys(("deg2rad", "radians"), rounded_once(lambda x: G.multiply(x, math.pi / 180))),
+    **dict.fromkeys(("rad2deg", "degrees"), rounded_once(lambda x: G.multiply(x, 180 / math.pi))),
     "floor": _on_floats(G.floor),
     "ceil": _on_floats(G.ceil),
     "trunc": _on_floats(G.trunc),
@@ -227,22 +206,10 @@ _FORMULAS: dict[str, Formula] = {
     "isnan": _on_floats(G.isnan, _never),
     "isinf": _on_floats(G.isinf, _never),
     "isfinite": _on_floats(_is_finite, lambda x: ~_never(x)),
-    "equal": G.equal,
-    "not_equal": G.not_equal,
-    "less": G.less,
-    "less_equal": G.less_equal,
-    "greater": G.greater,
-    "greater_equal": G.greater_equal,
     "logical_and": _logical(G.bitwise_and),
     "logical_or": _logical(G.bitwise_or),
     "logical_xor": _logical(G.bitwise_xor),
     "logical_not": _logical(G.invert),
-    "bitwise_and": G.bitwise_and,
-    "bitwise_or": G.bitwise_or,
-    "bitwise_xor": G.bitwise_xor,
-    "invert": G.invert,
-    "left_shift": G.left_shift,
-    "right_shift": G.right_shift,
     "matmul": matrix_product,
     "vecdot": _contraction("...i,...i->...", -1, -1),
     "matvec": _contraction("...ij,...j->...i", -1, -1),

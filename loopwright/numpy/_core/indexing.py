@@ -1,4 +1,4 @@
-"""`x[key]` and `x[key] = value`."""
+"""Implements `x[key]` and `x[key] = value`, for basic and advanced indices."""
 
 from __future__ import annotations
 
@@ -10,31 +10,15 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Shape, Traced, Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import (
-    NUMBERS,
-    BaseArray,
-    Role,
-    as_result,
-    assign,
-    new_array,
-    peek,
-    role_of,
-    snapshot,
-    to_numpy,
-    value_of,
-    viewed,
-    writable,
-)
+from loopwright.numpy._core.access import assign, peek, value_of, viewed, writable
+from loopwright.numpy._core.arrays import NUMBERS, BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.layouts import layout_from_numpy
-from loopwright.numpy._core.operands import (
-    all_true,
-    compute_pending,
-    is_traced,
-    map_nested,
-    operand,
-    static,
-)
-from loopwright.numpy._core.views import Sliced, Taken, Transposed, View, apply_views
+from loopwright.numpy._core.operands import operand, static
+from loopwright.numpy._core.placement import all_true, compute_pending, is_traced
+from loopwright.numpy._core.pytrees import map_nested
+from loopwright.numpy._core.storage import snapshot
+from loopwright.numpy._core.tracing import to_numpy
+from loopwright.numpy._core.views import Sliced, Taken, Transposed, View, apply_views, shape_through
 
 _ALL = slice(None)
 _SCALARS = frozenset((*NUMBERS, *np.sctypeDict.values()))
@@ -97,7 +81,7 @@ def set_item(x: Any, key: Any, new: Any) -> None:
 
 
 def _check_range(scalar: Value, dtype: np.dtype[Any]) -> None:
-    """NumPy casts an array as it comes, but a scalar has to fit in a signed integer."""
+    """Raises NumPy's error if a scalar does not fit a signed `dtype`. Arrays are not checked."""
     if dtype.kind != "i" or np.can_cast(scalar.dtype, dtype):
         return
     whole, bound = G.trunc(G.cast(primal(scalar), np.float64)), float(np.iinfo(dtype).max + 1)
@@ -106,23 +90,13 @@ def _check_range(scalar: Value, dtype: np.dtype[Any]) -> None:
 
 
 def mask_of(item: Any, shape: Shape) -> Value | None:
-    """The value of an index that is a mask over the leading axes."""
+    """Returns the value of `item` if it is a boolean mask over the leading axes, or else None."""
     is_mask = isinstance(item, BaseArray | np.ndarray) and item.dtype.kind == "b"
     return operand(item) if is_mask and item.shape == shape[: len(item.shape)] else None
 
 
-def shape_through(views: tuple[View, ...], shape: Shape) -> Shape:
-    value: Value = G.input("array", shape)
-    for view in views:
-        if type(view) is Taken:
-            blanks = (G.input("index", x.shape, x.dtype) for x in view.indices)
-            view = view._replace(indices=tuple(blanks))
-        value = view(value)
-    return value.shape
-
-
 def _fitted(value: Value, shape: Shape) -> Value:
-    """`value` without the leading axes of extent 1 that an assignment ignores."""
+    """Drops the extra leading axes of extent 1, and checks that `value` broadcasts to `shape`."""
     extra = max(value.ndim - len(shape), 0)
     pairs = zip(value.shape[::-1], shape[::-1], strict=False)
     if any(n != 1 for n in value.shape[:extra]) or any(n not in (1, m) for n, m in pairs):
@@ -131,7 +105,7 @@ def _fitted(value: Value, shape: Shape) -> Value:
 
 
 def _are_ints(items: tuple[Any, ...]) -> bool:
-    """A quick test, for loops over elements."""
+    """Whether all items are Python integers. It is a fast path for loops over elements."""
     return {int}.issuperset(map(type, items))
 
 
@@ -156,7 +130,7 @@ def _plain(item: Any) -> Any:
 
 
 def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], bool]:
-    """The steps that make up an index, and whether NumPy's result would be a view."""
+    """Converts an index to a chain of views, and says whether NumPy's result would be a view."""
     items = [_item(x) for x in given]
     spans = [_span(x) for x in items]
     if sum(spans) > len(shape):
@@ -171,8 +145,8 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
     key: list[Any] = []  # the basic index, which keeps the axes that arrays index
     indices: dict[int, Any] = {}  # by the axis that `key` leaves
     extents: dict[int, int] = {}
-    turns, axis = [], 0
-    for turn, (item, span) in enumerate(zip(items, spans, strict=True)):
+    slots, axis = [], 0
+    for slot, (item, span) in enumerate(zip(items, spans, strict=True)):
         if item is ...:
             span = len(shape) - sum(spans)
             key += [_ALL] * span
@@ -184,7 +158,7 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
         elif is_view or item is None:
             key.append(item)
         else:
-            turns.append(turn)
+            slots.append(slot)
             for index in _positions(item, shape[axis : axis + span]):
                 indices[len(key)] = index
                 if span == 1:
@@ -203,7 +177,7 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
         else:
             for d, extent in extents.items():
                 _check_bounds(indices[d], extent)
-        if is_apart := turns[-1] - turns[0] >= len(turns):  # so their axes come first
+        if is_apart := slots[-1] - slots[0] >= len(slots):  # NumPy then puts their axes first
             rank = len(key) + (0 if gaps else len(shape) - axis)
             views.append(Transposed((*indices, *(d for d in range(rank) if d not in indices))))
         views.append(Taken(tuple(indices.values()), 0 if is_apart else min(indices)))
@@ -211,7 +185,7 @@ def views_for(given: tuple[Any, ...], shape: Shape) -> tuple[tuple[View, ...], b
 
 
 def _item(x: Any) -> Any:
-    """An integer, a slice, None, an ellipsis, or a value of integers or bools."""
+    """Normalizes an index item to an int, a slice, None, `...`, or a value of integers or bools."""
     if x is None or x is ... or type(x) is slice:
         return x
     if not isinstance(x, BaseArray | np.ndarray | np.bool | bool) and hasattr(x, "__index__"):
@@ -233,14 +207,14 @@ def _is_position(item: Value) -> bool:
 
 
 def _span(item: Any) -> int:
-    """How many axes it indexes."""
+    """Returns how many axes an index item consumes."""
     if item is None or item is ...:
         return 0
     return item.ndim if _is_array(item) and item.dtype.kind == "b" else 1
 
 
 def _positions(item: Any, extents: Shape) -> list[Any]:
-    """An array of integers for each axis. A bool without axes indexes a new one."""
+    """Returns an integer index array for each axis that `item` covers. A 0-d bool adds an axis."""
     index = np.asarray(item) if type(item) is int else item
     if index.dtype.kind == "b":
         if index.shape != extents:

@@ -1,4 +1,4 @@
-"""The strides that NumPy would give a traced result. They decide whether a reshape is a view."""
+"""Gives traced results the strides that NumPy would, which decide whether a reshape is a view."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from loopwright.graph.ir.node import Traced
-from loopwright.numpy._core.arrays import BaseArray, layout_of, new_array, peek
-from loopwright.numpy._core.operands import Function, map_nested, operand
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import BaseArray, layout_of, new_array
+from loopwright.numpy._core.operands import operand
+from loopwright.numpy._core.pytrees import Function, map_nested
 from loopwright.numpy._core.views import ReadOnly, Transposed, dummy, unless_row_major
 
 
 def elementwise_layout(result: Any, operands: Sequence[Any]) -> Any:
-    """A new array, with the layout that NumPy gives a function of each element of `operands`."""
+    """Gives `result` the layout of an elementwise NumPy function of `operands`, and returns it."""
     if len(result.shape) > 1 and any(map(_may_be_permuted, operands)):
         arrays = (x for x in operands if not np.isscalar(x))
         whole = dummy(result.shape)  # a mask may have widened the result
@@ -26,7 +28,7 @@ def elementwise_layout(result: Any, operands: Sequence[Any]) -> Any:
 
 
 def copy_layout(copy: Any, source: Any, order: Any) -> Any:
-    """A new array, with the layout that NumPy gives a copy of `source` in that `order`."""
+    """Gives `copy` the layout of NumPy's copy of `source` in that `order`, and returns it."""
     if order == "F":
         copy._storage.strides = unless_row_major(np.empty(copy.shape, copy.dtype, "F"))
     elif order != "C" and _may_be_permuted(source):
@@ -39,10 +41,10 @@ def copy_layout(copy: Any, source: Any, order: Any) -> Any:
 def layout_from_numpy(
     function: Function, results: Any, arguments: tuple[Any, Any], always: bool
 ) -> Any:
-    """`results`, each with the order of axes that NumPy's `function` gives it.
+    """Gives `results` the layouts that NumPy's `function` would, and returns them.
 
-    That is row-major if all the `arguments` (positional, named) are, unless it must `always` be
-    asked. It is found by calling the function, with zeros for what is traced.
+    It calls `function` on `arguments`, a pair (args, kwargs), with zeros for the traced arrays. If
+    they are all row-major the results are assumed to be too, unless `always` is set.
     """
     parts = results if isinstance(results, list | tuple) else [results]
     if not any(map(_has_an_order, parts)):
@@ -58,7 +60,12 @@ def layout_from_numpy(
     try:
         with np.errstate(all="ignore"):
             models = function(*args, **kwargs)
-    except (ArithmeticError, IndexError, TypeError, ValueError):  # as for weights of zero
+    except (
+        ArithmeticError,
+        IndexError,
+        TypeError,
+        ValueError,
+    ):  # zeros may be invalid, as weights are
         return results
     for x, model in zip(parts, models if parts is results else [models], strict=True):
         if _has_an_order(x):
@@ -68,7 +75,7 @@ def layout_from_numpy(
 
 
 def on_small_slices(product: Function) -> Function:
-    """A model of it for `as_by`. Two elements along each axis give the same layout, at no cost."""
+    """Wraps `product` to run on two elements per axis, which gives the same layout cheaply."""
 
     def model(*args: Any, **kwargs: Any) -> Any:
         corners = (x[(slice(2),) * x.ndim] if type(x) is np.ndarray else x for x in args)
@@ -94,7 +101,7 @@ def _layout(x: Any) -> Any:
 
 
 def _may_be_permuted(x: Any) -> bool:
-    """A quick test for whether the axes may lie in memory in another order."""
+    """Whether `x` might not be row-major. The test is quick, and may give false positives."""
     if not isinstance(x, BaseArray):
         return type(x) is np.ndarray and not x.flags.c_contiguous
     if x._views and any(type(view) in (Transposed, ReadOnly) for view in x._views):

@@ -1,43 +1,31 @@
-"""The attributes and methods that NumPy's arrays have."""
+"""The attributes and methods of `numpy.ndarray`, for Loopwright arrays."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    Role,
-    base_array,
-    concrete,
-    exported,
-    layout_of,
-    new_array,
-    peek,
-    viewed,
-    writable,
-)
+from loopwright.numpy._core.access import concrete, exported, peek, viewed, writable
+from loopwright.numpy._core.arrays import BaseArray, Role, base_array, layout_of, new_array
 from loopwright.numpy._core.dispatch import override_of
-from loopwright.numpy._core.fallbacks import call_numpy, fall_back
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back, falling_back
 from loopwright.numpy._core.layouts import copy_layout
-from loopwright.numpy._core.operands import compute_pending, is_traced
+from loopwright.numpy._core.placement import compute_pending, is_traced
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.tracing import Deferred
-from loopwright.numpy._core.views import Transposed
-
-Method = Callable[..., Any]
+from loopwright.numpy._core.views import Reshaped, Transposed, dummy
 
 
-def _as_function(original: Any) -> Method:
+def _as_function(original: Any) -> Function:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return override_of(original)(self, *args, **kwargs)
 
     return method
 
 
-def _in_place(original: Any) -> Method:
+def _in_place(original: Any) -> Function:
     def method(self: Any, *args: Any, **kwargs: Any) -> None:
         compute_pending((self, args))
         if (target := writable(self)) is not None:
@@ -48,8 +36,8 @@ def _in_place(original: Any) -> Method:
     return method
 
 
-def _on_numpy_value(name: str) -> Method:
-    """A method whose result is no array of ours, and so cannot have a derivative."""
+def _on_numpy_value(name: str) -> Function:
+    """Returns a method such as `tolist`, whose result is not an array and so has no derivative."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(concrete(self, f".{name}()"), name)(*args, **kwargs)
@@ -57,15 +45,8 @@ def _on_numpy_value(name: str) -> Method:
     return method
 
 
-def _falling_back(name: str) -> Method:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return fall_back(getattr(np.ndarray, name), args, kwargs, f"numpy.ndarray.{name}")
-
-    return method
-
-
 def _with_memory(x: Any) -> Any:
-    """`x`, computed if it was pending, for a question about its memory."""
+    """Returns `x`, after computing it if it is pending, so that its memory can be inspected."""
     if isinstance(value := peek(x), Deferred):
         value.computed()
         peek(x)
@@ -99,9 +80,17 @@ class Methods(BaseArray):
         _on_numpy_value("dump"),
         _on_numpy_value("dumps"),
     )
-    byteswap, getfield = _falling_back("byteswap"), _falling_back("getfield")
+    byteswap = falling_back(np.ndarray.byteswap, "numpy.ndarray.byteswap")
+    getfield = falling_back(np.ndarray.getfield, "numpy.ndarray.getfield")
 
     device = "cpu"
+
+    @BaseArray.shape.setter  # type: ignore[attr-defined, untyped-decorator]
+    def shape(self, shape: Any) -> None:
+        other = viewed(self, Reshaped(dummy(self._shape).reshape(shape).shape))
+        if other._storage is not self._storage:
+            raise AttributeError("this shape needs a copy of the elements. Use reshape.")
+        self._views, self._view_cache, self._shape = other._views, other._view_cache, other._shape
 
     @property
     def ndim(self) -> int:
@@ -203,7 +192,9 @@ class Methods(BaseArray):
         return override_of(np.astype)(self, dtype, copy=copy)
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _falling_back("view")(self, *args, **kwargs) if args or kwargs else self[...]
+        if args or kwargs:
+            return fall_back(np.ndarray.view, (self, *args), kwargs, "numpy.ndarray.view")
+        return self[...]
 
     def fill(self: Any, value: Any) -> None:
         self[...] = value
@@ -233,7 +224,7 @@ class Methods(BaseArray):
 
 
 class Flat:
-    """`x.flat`: the elements in row-major order, to read and to write."""
+    """The type of `x.flat`, which reads and writes the elements in row-major order."""
 
     def __init__(self, array: Any) -> None:
         self.base = array

@@ -1,44 +1,45 @@
-"""`ndarray`: Python's operators, and the protocols that other libraries take arrays by."""
+"""`ndarray`: Python's operators, and the protocols through which other libraries take arrays."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._core import formulas  # noqa: F401 (it fills FUNCTIONS)
-from loopwright.numpy._core.arrays import BaseArray, Role, concrete, exported, new_array, peek
-from loopwright.numpy._core.devices import current_gpu
+from loopwright.numpy._core import formulas  # noqa: F401 (it fills OVERRIDES)
+from loopwright.numpy._core.access import concrete, exported, peek
+from loopwright.numpy._core.arrays import BaseArray, Role, as_scalar, new_array
 from loopwright.numpy._core.dispatch import OVERRIDES, override_of
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.indexing import get_item, set_item
 from loopwright.numpy._core.methods import Methods
-from loopwright.numpy._core.operands import compute_pending, is_subclass, is_traced, map_nested
-from loopwright.numpy._core.tracing import current_state
+from loopwright.numpy._core.operands import is_subclass
+from loopwright.numpy._core.placement import compute_pending, is_traced
+from loopwright.numpy._core.pytrees import Function, map_results
+from loopwright.numpy._core.tracing import is_tracing
 from loopwright.numpy._core.ufunc import ufunc_for
-
-Operator = Callable[..., Any]
+from loopwright.runtime.devices import current_gpu
 
 _REPEATED = (list, tuple, str)
-_AS_THEY_ARE = (list, tuple, str, bytes, bytearray, memoryview, range)
+_NOT_SEARCHED = (list, tuple, str, bytes, bytearray, memoryview, range)
 
 
 def _is_foreign_array(x: Any) -> bool:
-    """Whether it is another library's array, such as a sparse one, to which NumPy may give way."""
+    """Whether `x` is another library's array, such as a sparse one, that NumPy may defer to."""
     is_array = hasattr(x, "__array_priority__") or hasattr(x, "__array_ufunc__")
     return is_array and not isinstance(x, np.generic)
 
 
-def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator, Operator]:
-    """The plain, the reflected and the in-place one."""
+def _operators(original: np.ufunc, python: Function) -> tuple[Function, Function, Function]:
+    """Returns the plain, reflected and in-place methods of an operator, such as `+`."""
     ufunc = ufunc_for(original)
     apply = ufunc.operator
 
     def plain(self: ndarray, other: Any) -> Any:
-        if type(other) in _USUAL:
+        if type(other) in _COMMON_OPERANDS:
             return apply(self, other)
         if _is_foreign_array(other):
             if getattr(other, "__array_ufunc__", True) is None:
@@ -50,7 +51,7 @@ def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator
         return apply(self, other)
 
     def reflected(self: ndarray, other: Any) -> Any:
-        if type(other) in _USUAL:
+        if type(other) in _COMMON_OPERANDS:
             return apply(other, self)
         if type(other) in _REPEATED and self._role is Role.NUMBER:
             return NotImplemented
@@ -64,13 +65,13 @@ def _operators(original: np.ufunc, python: Operator) -> tuple[Operator, Operator
     return plain, reflected, in_place
 
 
-def _unary(original: np.ufunc) -> Operator:
+def _unary(original: np.ufunc) -> Function:
     apply = ufunc_for(original).operator
     return lambda self: apply(self)
 
 
-def _equality(original: np.ufunc, compare: Operator) -> Operator:
-    """Unlike the ufunc, it takes anything at all, such as None or a string."""
+def _equality(original: np.ufunc, compare: Function) -> Function:
+    """Returns `__eq__` or `__ne__`. Unlike the ufunc, it takes anything, even None."""
     plain = _operators(original, compare)[0]
 
     def method(self: ndarray, other: Any) -> Any:
@@ -84,8 +85,8 @@ def _equality(original: np.ufunc, compare: Operator) -> Operator:
 
 
 def _listed(x: Any) -> Any:
-    """NumPy finds our arrays in any collection, such as a deque. We look in lists and tuples."""
-    is_other = isinstance(x, Sequence | ValuesView) and type(x) not in _AS_THEY_ARE
+    """Turns a collection of arrays, such as a deque, into a list, which dispatch can search."""
+    is_other = isinstance(x, Sequence | ValuesView) and type(x) not in _NOT_SEARCHED
     return list(x) if is_other and any(isinstance(item, BaseArray) for item in x) else x
 
 
@@ -95,16 +96,16 @@ def _plain(x: Any) -> Any:
 
 class _AnyArray(type):
     def __instancecheck__(cls, x: object) -> bool:
-        """Arrays that come from other libraries pass `isinstance(x, np.ndarray)`, as they did."""
+        """Makes `isinstance(x, np.ndarray)` true for plain NumPy arrays too."""
         return super().__instancecheck__(x) or (cls is ndarray and isinstance(x, np.ndarray))
 
 
 class ndarray(Methods, metaclass=_AnyArray):
-    """An array that acts as NumPy's does, and that `lw.grad` and `lw.jit` can follow.
+    """An array that behaves like NumPy's, and that `lw.grad` and `lw.jit` can trace.
 
-    It has the operators, methods and attributes of `numpy.ndarray`, but is no subclass of it. Make
-    one with `np.array`, `np.zeros` and the like. `np.asarray(plain)` and `numpy.asarray(ours)`
-    convert without a copy, and `isinstance(x, np.ndarray)` holds for both kinds.
+    It has the operators, methods and attributes of `numpy.ndarray`, but is not a subclass of it.
+    Make one with `np.array`, `np.zeros` and the like. `np.asarray` and `numpy.asarray` convert
+    between the two kinds without a copy, and `isinstance(x, np.ndarray)` holds for both.
     """
 
     __slots__ = ()
@@ -132,17 +133,15 @@ class ndarray(Methods, metaclass=_AnyArray):
     __divmod__, __rdivmod__ = _operators(np.divmod, divmod)[:2]
     __eq__, __ne__ = _equality(np.equal, operator.eq), _equality(np.not_equal, operator.ne)
     __lt__, __le__ = _operators(np.less, operator.lt)[0], _operators(np.less_equal, operator.le)[0]
-    __gt__, __ge__ = (
-        _operators(np.greater, operator.gt)[0],
-        _operators(np.greater_equal, operator.ge)[0],
-    )
+    __gt__ = _operators(np.greater, operator.gt)[0]
+    __ge__ = _operators(np.greater_equal, operator.ge)[0]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
     __getitem__, __setitem__ = get_item, set_item
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance(rate, float)` still holds for a number that is traced."""
+        """Reports the imitated type, so that `isinstance(rate, float)` holds for a traced float."""
         if self._role is Role.ARRAY:
             return ndarray
         return type(self.dtype.type().item()) if self._role is Role.NUMBER else self.dtype.type
@@ -172,7 +171,8 @@ class ndarray(Methods, metaclass=_AnyArray):
         return int(concrete(self))
 
     def __int__(self) -> int:
-        return int(concrete(override_of(np.trunc)(self) if self._is_traced_float() else self))
+        has_derivative = self.dtype.kind == "f" and is_traced(self)
+        return int(concrete(override_of(np.trunc)(self) if has_derivative else self))
 
     def __float__(self) -> float:
         return float(concrete(self, "float()"))
@@ -186,8 +186,7 @@ class ndarray(Methods, metaclass=_AnyArray):
             result._role = Role.NUMBER
         return int(result) if digits is None and not self.shape else result
 
-    def __trunc__(self) -> int:
-        return int(self)
+    __trunc__ = __int__
 
     def __floor__(self) -> int:
         return int(override_of(np.floor)(self))
@@ -202,9 +201,6 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return new_array, (concrete(self, "pickling"), self._role)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return self.__reduce__()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         convert = concrete if copy or (dtype is not None and dtype != self.dtype) else exported
@@ -228,17 +224,13 @@ class ndarray(Methods, metaclass=_AnyArray):
         return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """NumPy's own functions give its own arrays if they can, for a library to pass to C."""
+        """Handles a call of NumPy's own function. Returns plain arrays, for C code, if it can."""
         result = override_of(function)(
             *map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()}
         )
-        state = current_state()
-        is_followed = state and (state.modes or (state.recorder and state.recorder.is_dry))
-        if is_followed or current_gpu() or result is kwargs.get("out"):
+        if is_tracing() or current_gpu() or result is kwargs.get("out"):
             return result
-        if hasattr(result, "_fields"):
-            return type(result)(*map(_plain, result))
-        return map_nested(_plain, result)
+        return map_results(_plain, result)
 
     def __repr__(self) -> str:
         return repr(self._shown())
@@ -250,14 +242,8 @@ class ndarray(Methods, metaclass=_AnyArray):
         return format(self._shown(), spec)
 
     def _shown(self) -> Any:
-        value = concrete(self)
-        if self._role is Role.ARRAY:
-            return value
-        return value.item() if self._role is Role.NUMBER else value[()]
-
-    def _is_traced_float(self) -> bool:
-        return self.dtype.kind == "f" and is_traced(self)
+        return concrete(self) if self._role is Role.ARRAY else as_scalar(concrete(self), self._role)
 
 
 BaseArray._public = ndarray
-_USUAL = frozenset((ndarray, np.ndarray, int, float))
+_COMMON_OPERANDS = frozenset((ndarray, np.ndarray, int, float))

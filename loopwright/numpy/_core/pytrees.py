@@ -1,4 +1,8 @@
-"""Nests of lists, tuples, dicts and dataclasses, as a list of leaves and a way to rebuild them."""
+"""Pytrees: nested lists, tuples, dicts and dataclasses, whose leaves are arrays or other objects.
+
+`flatten` and `tree_map` are for users' data. `map_nested` and `leaves_of` are faster, and are for
+the arguments of NumPy calls: they enter only exact lists, tuples, dicts and slices.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loopwright.errors import LoopwrightError
+from loopwright.numpy._core.arrays import NUMBERS
 
+Function = Callable[..., Any]
 Builder = Callable[[Iterator[Any]], Any]
-"""Makes a nest of the same structure, taking its leaves from an iterator."""
+"""Rebuilds a pytree with the same structure, taking its leaves from an iterator."""
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 
 
 def flatten(tree: Any, sorts_keys: bool = False) -> tuple[list[Any], Builder]:
-    """If it `sorts_keys`, the leaves' order does not depend on how a dict was filled."""
+    """Returns the leaves and a `Builder`. With `sorts_keys`, a dict is read in key order."""
     leaves: list[Any] = []
     return leaves, _builder(tree, leaves, sorts_keys, 0)
 
@@ -26,14 +32,14 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return build(map(function, leaves))
 
 
-def like(model: Any, tree: Any, what: str) -> list[Any]:
-    """The leaves of `tree`, in the order of those of `model`, whose structure it must have."""
+def flatten_like(model: Any, tree: Any, what: str) -> list[Any]:
+    """Returns the leaves of `tree` in the order of `model`'s. The structures must match."""
     if (own := _children(model)) is None:
         return [tree]
     other = _children(tree)
     if other is None or set(own) != set(other):
         raise LoopwrightError(f"{what} must be nested as {tree_map(lambda _: ..., model)}.")
-    return [leaf for key in own for leaf in like(own[key], other[key], what)]
+    return [leaf for key in own for leaf in flatten_like(own[key], other[key], what)]
 
 
 def _children(tree: Any) -> dict[Any, Any] | None:
@@ -57,17 +63,19 @@ def _builder(tree: Any, leaves: list[Any], sorts_keys: bool, depth: int) -> Buil
     if (children := _children(tree)) is None:
         leaves.append(tree)
         return next
-    if depth > _DEEPEST:
-        raise LoopwrightError(f"a nest of arrays holds itself, or is over {_DEEPEST} levels deep.")
+    if depth > _MAX_DEPTH:
+        raise LoopwrightError(
+            f"a nest of arrays holds itself, or is over {_MAX_DEPTH} levels deep."
+        )
     keys = _in_order(children) if sorts_keys else children
     parts = {key: _builder(children[key], leaves, sorts_keys, depth + 1) for key in keys}
-    kind = tree.__class__  # which a stand-in for a list gives as `list`
+    kind = tree.__class__  # not `type(tree)`, so that a proxy of a list is rebuilt as a list
     if isinstance(tree, list | tuple):
         make, builders = getattr(kind, "_make", kind), list(parts.values())
         return lambda rest: make([build(rest) for build in builders])
     empty, put = copy.copy(tree), kind.__setitem__ if isinstance(tree, dict) else object.__setattr__
     for key in parts:
-        put(empty, key, None)  # or it would keep the old leaves alive
+        put(empty, key, None)  # so that the builder does not keep the old leaves alive
 
     def rebuilt(rest: Iterator[Any]) -> Any:
         made = copy.copy(empty)
@@ -76,3 +84,37 @@ def _builder(tree: Any, leaves: list[Any], sorts_keys: bool, depth: int) -> Buil
         return made
 
     return rebuilt
+
+
+def map_nested(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to everything inside nested lists, tuples, dicts and slices."""
+    if type(tree) in (list, tuple):
+        return type(tree)([map_nested(function, x) for x in tree])
+    if type(tree) is dict:
+        return {key: map_nested(function, x) for key, x in tree.items()}
+    if type(tree) is slice:
+        return slice(*map_nested(function, (tree.start, tree.stop, tree.step)))
+    return function(tree)
+
+
+def map_results(function: Function, results: Any) -> Any:
+    """Like `map_nested`, but `results` may also be a named tuple, such as `svd` returns."""
+    if hasattr(results, "_fields"):
+        return type(results)(*map(function, results))
+    return map_nested(function, results)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """Returns what `map_nested` would visit, but skips long lists of numbers."""
+    if type(tree) is dict:
+        tree = list(tree.values())
+    elif type(tree) is slice:
+        tree = tree.start, tree.stop, tree.step
+    elif type(tree) not in (list, tuple):
+        return [tree]
+    return [] if are_numbers(tree) else [leaf for x in tree for leaf in leaves_of(x)]
+
+
+def are_numbers(items: Any) -> bool:
+    """Whether `items` is a long list of Python numbers, which need not be visited one by one."""
+    return len(items) > 8 and set(map(type, items)).issubset(NUMBERS)

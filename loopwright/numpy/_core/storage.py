@@ -1,26 +1,44 @@
-"""Memory that has more than one name under `grad`. Plain memory cannot hold a derivative."""
+"""`Storage`, the mutable box that an array shares with its views, and helpers for its memory."""
 
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from loopwright.errors import LoopwrightError
-from loopwright.numpy._core.devices import on_host
-from loopwright.numpy._core.tracing import Deferred, computed
-
-_BUDGET = 1 << 16  # bytes of an argument to compare at its reads, in all
-_LEAST = 1 << 8  # what a comparison counts as at least
+from loopwright.graph.ir.node import Array, compact
+from loopwright.numpy._core.tracing import Borrow, Deferred
+from loopwright.numpy._core.views import Strides
 
 
-def has_aliases(storage: Any) -> bool:
-    """Whether anything but `cell` can reach the memory of its `value`.
+class Storage:
+    """Holds the current value of an array and all its views.
 
-    The counts of references are set against those of a like array that has no other names.
+    While the value is a NumPy array, writes go straight into it. A traced value is immutable, so a
+    write replaces it. Either way every view sees the write, as in NumPy.
+
+    Under `jit` the value may be `Deferred`. Once computed, it becomes the storage's memory.
+    """
+
+    __slots__ = ("borrow", "is_shared", "on_read", "reader", "strides", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.borrow: Borrow | None = None  # set if a tape has a reference to the memory
+        self.is_shared = False  # whether a plain NumPy array may write the memory unnoticed
+        self.strides: Strides = None  # what NumPy's strides would be, if the value is traced
+        self.on_read: Callable[[], None] | None = None  # `grad` uses it to check for aliasing
+        self.reader: weakref.ref[Deferred] | None = None  # a recorded input that reads the memory
+
+
+def has_aliases(storage: Storage) -> bool:
+    """Whether anything other than `storage` can reach the memory of its value.
+
+    This compares reference counts with those of a fresh array, which is known to have no alias.
     """
     if type(storage.value) is not np.ndarray:
         return False
@@ -36,47 +54,13 @@ def _references(storage: Any) -> tuple[int, int]:
     return sys.getrefcount(storage.value), sys.getrefcount(storage.value.base) if is_view else 0
 
 
-class Original:
-    """The caller's array, while a function that is being differentiated has a traced copy of it.
-
-    If the function changes the one and then reads the other, it would miss the change. So reads
-    compare the two. Once that has cost enough, there is only one more comparison, at the end.
-    """
-
-    def __init__(self, read: Callable[[], Any], copy: Any) -> None:
-        self._read, self._copy, self._budget = read, copy, _BUDGET
-
-    def on_read(self) -> None:
-        if self._budget < 0:
-            return
-        now, old = self._read(), self._copy
-        if now is not old and not (isinstance(old, Deferred) and now is old.value):
-            self._budget -= max(old.size * old.dtype.itemsize, _LEAST)
-            if self._budget >= 0:
-                _require_same(now, old)
-
-    def at_end(self) -> None:
-        if self._budget < 0:
-            _require_same(self._read(), self._copy)
+def snapshot(value: Any) -> Any:
+    """Returns a copy of a NumPy array. Other values are immutable, and are returned as they are."""
+    return value.copy("K") if type(value) is np.ndarray else value
 
 
-def _is_pending(x: Any) -> bool:
-    return isinstance(x, Deferred) and x.value is None
-
-
-def _require_same(now: Any, old: Any) -> None:
-    if now is old or (_is_pending(now) and _is_pending(old) and now.node is old.node):
-        return
-    now, old = (on_host(computed(x)) for x in (now, old))
-    if isinstance(now, np.ndarray) and isinstance(old, np.ndarray):
-        now, bits = np.asarray(now, old.dtype), f"u{old.itemsize}"
-        if (
-            now.tobytes() == old.tobytes()
-            if old.nbytes <= _BUDGET
-            else np.array_equal(now.view(bits), old.view(bits))
-        ):
-            return
-    raise LoopwrightError(
-        "an array was written under another name, while a function was being differentiated by "
-        "it.\n  Write through the function's argument, or pass a copy."
-    )
+def private_copy(array: Array) -> Array:
+    """Returns an array that nothing else can write. A broadcast is copied without expanding it."""
+    if array.flags.writeable:
+        return array.copy("K")
+    return array if array.base is None else np.broadcast_to(compact(array).copy("K"), array.shape)

@@ -1,4 +1,4 @@
-"""Values whose computation `lw.jit` puts off, and what the arrays need of whoever records them."""
+"""The thread's tracing state, and the interface through which `lw.jit` records array operations."""
 
 from __future__ import annotations
 
@@ -14,20 +14,22 @@ import numpy as np
 
 from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.ir.effects import listening
-from loopwright.graph.ir.node import Node, Primitive, Shape, Traced, Value, bind, bind_call
+from loopwright.graph.ir.node import Node, Primitive, Traced, Value, bind, bind_call
 from loopwright.graph.ir.tracers import Mode, Tracer
 from loopwright.numpy._core.devices import on_host
 from loopwright.runtime.devices import current_gpu
 
 
 class Borrow:
-    """While it lasts, a tape may hold the arrays that were lent, so they are copied on writing."""
+    """The period in which a tape may refer to array memory. A write during it copies first."""
 
     is_over = False
 
 
 class TraceState(NamedTuple):
-    modes: tuple[Mode, ...] = ()  # the outermost first
+    """What is active in this thread: differentiations, and a recording by `lw.jit`."""
+
+    modes: tuple[Mode, ...] = ()  # the open differentiations, outermost first
     borrow: Borrow | None = None
     recorder: Recorder | None = None
 
@@ -40,8 +42,15 @@ def is_differentiating() -> bool:
     return (state := current_state()) is not None and bool(state.modes)
 
 
+def is_tracing() -> bool:
+    """Whether the thread is inside a differentiation or a dry run, where arrays have no memory."""
+    state = current_state()
+    return bool(state and (state.modes or (state.recorder and state.recorder.is_dry)))
+
+
 @contextmanager
 def updated_state(**changes: Any) -> Iterator[None]:
+    """Runs a `with` block with some fields of the `TraceState` replaced."""
     state = (current_state() or TraceState())._replace(**changes)
     token = _current.set(state)
     try:
@@ -52,15 +61,23 @@ def updated_state(**changes: Any) -> Iterator[None]:
 
 
 class Deferred(Traced):
-    """It is *pending*, as a `node` of its recorder, until it has a `value`. That never changes."""
+    """A value in a `jit` recording, made from a graph node or from a known array.
+
+    It is *pending* while it has only a `node`. Once `value` is set, its elements never change.
+    """
 
     __slots__ = ("__weakref__", "dtype", "is_owned", "node", "recorder", "shape", "value")
 
     node: Node
+    value: Any
 
-    def __init__(self, recorder: Recorder, shape: Shape, dtype: np.dtype[Any], value: Any) -> None:
-        self.recorder, self.shape, self.dtype, self.value = recorder, shape, dtype, value
-        self.is_owned = False  # whether an array has the memory of the value as its own
+    def __init__(self, recorder: Recorder, source: Any, is_owned: bool = False) -> None:
+        self.recorder, self.shape, self.dtype = recorder, source.shape, source.dtype
+        self.is_owned = is_owned  # whether some array uses the memory of `value` as its storage
+        if type(source) is Node:
+            self.node, self.value = source, None
+        else:
+            self.value = source
 
     def computed(self) -> Any:
         if self.value is None:
@@ -88,8 +105,13 @@ def computed(value: Any) -> Any:
     return value.computed() if isinstance(value, Deferred) else value
 
 
+def to_numpy(value: Any) -> Any:
+    """Returns a value as a NumPy array, computing it or fetching it from a GPU if need be."""
+    return on_host(computed(value))
+
+
 def _error_state_variable() -> ContextVar[Any]:
-    """Where `np.errstate` keeps its settings. It is far quicker to read than `np.geterr`."""
+    """Finds the variable behind `np.errstate`, which is far faster to read than `np.geterr`."""
     (context := Context()).run(np.seterr, all="ignore")
     (variable,) = context
     return variable
@@ -99,16 +121,16 @@ _error_state = _error_state_variable().get
 
 
 def are_float_errors_watched() -> bool:
-    """Whether the program has asked to hear of an overflow or the like, as only NumPy tells it."""
+    """Whether the user asked for floating-point errors to be reported. Only NumPy can do that."""
     if not {"ignore", "warn"}.issuperset(np.geterr().values()):
         return True
     return any(x[0] == "error" and x[2] is RuntimeWarning for x in warnings.filters)
 
 
 class Recorder(ABC):
-    """Takes down the array operations of one call, in the thread that makes it."""
+    """Records the array operations of one jitted call. Each tier of `jit` has a subclass."""
 
-    is_dry = False  # whether it has no values, so that writes are recorded as well
+    is_dry = False  # whether this is a dry run, which has no values and records writes too
 
     def __init__(self) -> None:
         self.thread: int | None = get_ident()  # None once the call is over
@@ -116,7 +138,7 @@ class Recorder(ABC):
         self._error_state, self._filters = _error_state(None), warnings.filters
 
     def is_deferring(self) -> bool:
-        """Whether an operation may be put off here and now."""
+        """Whether operations may be deferred: thread, device and error settings are unchanged."""
         if _error_state(None) is not self._error_state and are_float_errors_watched():
             return False
         return (
@@ -127,13 +149,13 @@ class Recorder(ABC):
             and current_gpu() is self.device
         )
 
-    @abstractmethod
     def should_record(self, function: Hashable, size: int) -> bool:
-        """Whether to record a call whose operands are all known. `size` is that of the largest."""
+        """Whether to record a call on known arrays, the largest of which has `size` elements."""
+        return False
 
-    @abstractmethod
     def is_recording(self) -> bool:
-        """Whether known operands should now be handed over as `Deferred` values."""
+        """Whether known operands should be wrapped as `Deferred` inputs now."""
+        return False
 
     @abstractmethod
     def record(
@@ -147,15 +169,13 @@ class Recorder(ABC):
 
     @abstractmethod
     def compute(self, value: Deferred) -> None:
-        """Gives a pending value its `value`. Any thread may ask."""
+        """Computes a pending value. Any thread may call this."""
 
-    @abstractmethod
-    def flush(self) -> None:
-        """Computes all that is pending."""
+    def flush(self) -> None:  # noqa: B027
+        """Computes every pending value."""
 
-    @abstractmethod
-    def release(self, value: Deferred) -> None:
-        """Lets go of the memory of a known value, which is to be written. Any thread may ask."""
+    def release(self, value: Deferred) -> None:  # noqa: B027
+        """Gives `value` a private copy of memory that is about to be written. It is thread-safe."""
 
     def pull(
         self,
@@ -165,28 +185,29 @@ class Recorder(ABC):
         inputs: Sequence[Tracer],
         is_last: bool,
     ) -> list[Value]:
+        """Runs the backward pass of `tape`, and returns the cotangents of `inputs`."""
         return tape.pull(outputs, cotangents, inputs, is_last)
 
     def is_true(self, condition: Value) -> bool:
-        """Whether a bool without axes is true."""
-        return bool(on_host(computed(condition)))
+        """Whether a 0-d boolean value is true."""
+        return bool(to_numpy(condition))
 
     def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls a `function` that takes the gradient `of` another, inside no differentiation."""
+        """Calls `function`, the gradient of `of`. Only an outermost `grad` comes here."""
         return function(*args, **kwargs)
 
     def note_tape(self) -> None:  # noqa: B027
-        """Comes before a differentiation that is inside no other."""
+        """Is called before an outermost differentiation starts."""
 
     def note_write(self, storage: Any, views: tuple[Any, ...], new: Value) -> None:  # noqa: B027
-        """Comes before a write that gives a cell a new value."""
+        """Is called before a write replaces the value of a `Storage`."""
 
     def note_fallback(self, name: str) -> None:  # noqa: B027
-        """Comes before a call of a NumPy function that has no version of ours."""
+        """Is called before a NumPy function without an override runs."""
 
 
 def current_recorder() -> Recorder | None:
-    """A context may be copied into another thread, or outlive the call."""
+    """Returns this thread's recorder, ignoring one inherited through a copied `Context`."""
     if (state := current_state()) is None or (recorder := state.recorder) is None:
         return None
     return recorder if recorder.thread == get_ident() else None

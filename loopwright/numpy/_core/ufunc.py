@@ -1,8 +1,7 @@
-"""A universal function: NumPy's dtype rules around a formula on values, and its methods."""
+"""`Ufunc`, the override of a NumPy ufunc: NumPy's dtype rules around a formula on graph values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Primitive, bind
+from loopwright.numpy._core.access import peek, writable
 from loopwright.numpy._core.arrays import (
     NUMBERS,
     BaseArray,
@@ -18,29 +18,20 @@ from loopwright.numpy._core.arrays import (
     Role,
     as_result,
     new_array,
-    peek,
     role_of,
-    snapshot,
-    writable,
 )
-from loopwright.numpy._core.devices import OnDevice, current_gpu, is_for_gpu
-from loopwright.numpy._core.dispatch import OVERRIDES, write_out
+from loopwright.numpy._core.devices import OnDevice, is_for_gpu
+from loopwright.numpy._core.dispatch import OVERRIDES, trace_call, write_out
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back, falling_back
 from loopwright.numpy._core.layouts import elementwise_layout, layout_from_numpy, on_small_slices
-from loopwright.numpy._core.operands import (
-    UnsupportedError,
-    can_compute,
-    eagerly,
-    is_costly,
-    is_traced,
-    operand,
-    runs_in_numpy,
-    weak_type,
-)
-from loopwright.numpy._core.placement import placed
+from loopwright.numpy._core.operands import UnsupportedError, operand, weak_type
+from loopwright.numpy._core.placement import is_costly, is_traced, placed, runs_in_numpy
+from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import Deferred, current_state
+from loopwright.runtime.devices import current_gpu
 
-_NUMBER = Role.NUMBER  # as looking it up is slow
+_NUMBER = Role.NUMBER  # looking up a member of an enum is slow
 _FLOATS = frozenset(map(np.dtype, ("float32", "float64")))
 _OPTIONS = frozenset(("out", "dtype", "where"))
 _COMPARISONS = frozenset(
@@ -49,16 +40,14 @@ _COMPARISONS = frozenset(
 
 
 class Ufunc:
-    """`traced` gets values of the dtypes that NumPy's own loop would. Without it, calls fall back.
+    """Overrides the ufunc `original`, and registers itself in `OVERRIDES`.
 
-    A `primitive` must be the same function on floats, and is a short cut for them.
+    `traced` is the formula. Its operands have the dtypes that NumPy's inner loop would use. Without
+    it, every call falls back. `primitive` is a shortcut that must equal `traced` on floats.
     """
 
     def __init__(
-        self,
-        original: np.ufunc,
-        traced: Callable[..., Any] | None = None,
-        primitive: Primitive | None = None,
+        self, original: np.ufunc, traced: Function | None = None, primitive: Primitive | None = None
     ) -> None:
         self._original, self._traced, self._arity = original, traced, original.nin
         self.__name__, self.__doc__ = original.__name__, original.__doc__
@@ -66,7 +55,7 @@ class Ufunc:
         takes_floats = {c * original.nin for c in "fd"} <= {x.split("-")[0] for x in original.types}
         on_floats = partial(bind, primitive) if primitive else traced
         self._on_floats = on_floats if takes_floats else None
-        self._is_usual = traced is not None and original.nout == 1
+        self._has_fast_path = traced is not None and original.nout == 1
         OVERRIDES[original] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,26 +68,15 @@ class Ufunc:
             return fall_back(original, args, kwargs)
         if len(args) < arity or runs_in_numpy(original, args, kwargs, "out" in kwargs):
             return call_numpy(original, args, kwargs)
-        return self._by_primitives(self._traced, args, kwargs)
-
-    def _by_primitives(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return self._general_path(traced, args, kwargs)
-        except UnsupportedError:
-            if not can_compute((args, kwargs)):
-                return fall_back(self._original, args, kwargs)
-        except Exception:
-            if not can_compute((args, kwargs)):
-                raise
-        return eagerly(self, args, kwargs)  # for NumPy's own result, or its own error
+        return trace_call(self._general_path, self, original, None, args, kwargs)
 
     def _fast_path(self, args: tuple[Any, ...]) -> Any:
-        """The result for our arrays and Python numbers, if they are all known or share a float.
+        """Returns the result if the operands are all known, or share a float dtype. Else None.
 
-        Nearly every operation of a training step comes through here, so it spares what calls it
-        can.
+        It takes only Loopwright arrays and Python numbers. Nearly every operation of a training
+        step comes through here, so it makes as few Python calls as it can.
         """
-        if len(args) != self._arity or not self._is_usual:
+        if len(args) != self._arity or not self._has_fast_path:
             return None
         values, dtype, size = [], None, 0  # the size is -1 if any is traced
         is_uniform = is_row_major = True
@@ -135,23 +113,23 @@ class Ufunc:
                     values[n] = np.asarray(value, dtype)
             result = self._on_floats(*values)
         except (LoopwrightError, OverflowError):
-            return None  # the general way knows whose error to raise
+            return None  # the general path raises NumPy's own error
         if is_row_major and result.shape:
             return new_array(result)
-        return self._laid_out(as_result(result), args)
+        return self._with_layout(as_result(result), args)
 
-    def _laid_out(self, result: Any, args: Any) -> Any:
+    def _with_layout(self, result: Any, args: Any) -> Any:
         if not self._original.signature:
             return elementwise_layout(result, args)
         if len(result.shape) < (4 if self._original is np.matmul else 2):
             return result  # only the order of two or more batch axes can follow the operands
         return layout_from_numpy(on_small_slices(self._original), result, (args, {}), False)
 
-    def _general_path(self, traced: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _general_path(self, args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
-        if not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
+        if self._traced is None or not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
             raise UnsupportedError
-        types = _loop(original, kwargs.get("dtype"), *map(weak_type, args))
+        types = _loop_dtypes(original, kwargs.get("dtype"), *map(weak_type, args))
         if original in _COMPARISONS and all(kind.kind in "iu" for kind in types[:2]):
             # An integer of any size can be compared with any other.
             values: list[Any] = [x if type(x) is int else operand(x) for x in args]
@@ -159,18 +137,18 @@ class Ufunc:
             values = list(map(operand, args, types))
         if where is not True:
             mask = operand(where)
-            if types[-1].kind != "b":  # so that the elements left out have a finite derivative
+            if types[-1].kind != "b":  # ones keep the derivative of masked elements finite
                 values = [G.where(mask, x, G.cast(1, x.dtype)) for x in values]
         if original.nout > 1:
-            return tuple(self._laid_out(as_result(x), args) for x in traced(*values))
-        result = G.cast(traced(*values), types[-1])
+            return tuple(self._with_layout(as_result(x), args) for x in self._traced(*values))
+        result = G.cast(self._traced(*values), types[-1])
         if where is not True:
             old = result if out is None else operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
-        return write_out(self._laid_out(as_result(snapshot(result)), args), out)
+        return write_out(self._with_layout(as_result(snapshot(result)), args), out)
 
     def operator(self, *args: Any) -> Any:
-        """As a Python operator, which makes a Python number of Python numbers."""
+        """Applies the ufunc as a Python operator, so that Python numbers give a Python number."""
         if (result := self._fast_path(args)) is not None:
             return result
         result = self(*args)
@@ -181,7 +159,7 @@ class Ufunc:
         return result
 
     def in_place(self, target: Any, other: Any) -> Any:
-        """As `+=` and the like, on an array."""
+        """Applies the ufunc as an augmented assignment, such as `target += other`."""
         is_plain = type(other) in NUMBERS or (isinstance(other, BaseArray) and other.shape)
         is_known = is_plain and not (is_traced(other) or is_for_gpu((target,)))
         if is_known and (memory := writable(target)) is not None:
@@ -189,11 +167,12 @@ class Ufunc:
             return target
         is_pending = not target._views and isinstance(peek(target), Deferred)
         if is_pending and self._traced and (is_plain or isinstance(other, BaseArray)):
-            return self._by_primitives(self._traced, (target, other), {"out": target})
+            args, kwargs = (target, other), {"out": target}
+            return trace_call(self._general_path, self, self._original, None, args, kwargs)
         return self(target, other, out=target)
 
     def __getattr__(self, name: str) -> Any:
-        """A method such as `reduce` is in FUNCTIONS under (ufunc, its name), or falls back."""
+        """Returns the override of a method such as `reduce`, or else one that falls back."""
         if name.startswith("_"):
             raise AttributeError(name)
         if not callable(found := getattr(self._original, name)) or name == "resolve_dtypes":
@@ -219,8 +198,9 @@ def ufunc_for(original: np.ufunc) -> Any:
 
 
 @cache
-def _loop(ufunc: np.ufunc, dtype: Any, *types: Any) -> tuple[np.dtype[Any], ...]:
+def _loop_dtypes(ufunc: np.ufunc, dtype: Any, *types: Any) -> tuple[np.dtype[Any], ...]:
+    """Returns the operand and result dtypes of the inner loop that NumPy would choose."""
     signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
     if ufunc.nin == 1 or all(isinstance(kind, type) for kind in types):
-        types = tuple(map(np.dtype, types))  # there is no other operand to give way to
+        types = tuple(map(np.dtype, types))  # no operand has a dtype for them to adopt
     return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)

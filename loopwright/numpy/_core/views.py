@@ -1,4 +1,8 @@
-"""Ways to pick or rearrange elements. Each takes any value, and gives NumPy's view of an array."""
+"""The views that an array can apply to its storage: slices, transposes, reshapes and gathers.
+
+Calling a view reads through it. On a NumPy array that gives NumPy's view, and on a traced value it
+applies graph primitives.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from loopwright.graph.ops.views import RESHAPE, SLICE, TRANSPOSE, inverse
 READ_ONLY = "assignment destination is read-only"
 
 Strides = tuple[int, ...] | None
-"""In bytes. None stands for row-major order."""
+"""Strides in bytes. None means row-major order."""
 
 
 def unless_row_major(array: Array) -> Strides:
@@ -23,7 +27,7 @@ def unless_row_major(array: Array) -> Strides:
 
 
 def strided_zeros(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -> Array:
-    """An array on which NumPy decides what is a view. A large one takes no memory until written."""
+    """Returns zeros with the given strides. A large array takes no memory until it is written."""
     if strides is None or 0 in shape:
         return np.zeros(shape, dtype)
     reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
@@ -32,14 +36,14 @@ def strided_zeros(shape: Shape, dtype: np.dtype[Any], strides: Strides = None) -
 
 
 def strided_copy(array: Array, strides: Strides) -> Array:
-    """A copy with those strides."""
+    """Returns a copy of `array` with the given strides."""
     copy = strided_zeros(array.shape, array.dtype, strides)
     copy[...] = array
     return copy
 
 
 def dummy(shape: Shape) -> Any:
-    """An array that takes no memory, on which NumPy checks arguments and finds shapes."""
+    """Returns an array with no memory, on which NumPy can check arguments and infer shapes."""
     return np.ndarray(shape, bool, b"\0", 0, (0,) * len(shape))
 
 
@@ -54,7 +58,7 @@ class Sliced(NamedTuple):
         return Reshaped(shape)(x if is_whole else bind(SLICE, x, ranges=ranges))
 
     def put(self, old: Value, new: Value) -> Value:
-        """By padding and choosing, which fuse with their neighbours as a scatter would not."""
+        """Writes with `pad` and `where`, which, unlike a scatter, fuse with their neighbours."""
         shape, ranges = self._ranges(old.shape)
         if 0 in shape:
             return old
@@ -85,7 +89,7 @@ class Sliced(NamedTuple):
 
 @functools.lru_cache(4096)
 def _ranges(extents: Shape, *parts: Any) -> tuple[Shape, tuple[range, ...]]:
-    """The shape that an index gives, and what it picks along each axis. A slice is a tuple here."""
+    """Returns a basic index's result shape and its range on each axis. Slices come as tuples."""
     key = tuple(slice(*x) if type(x) is tuple else x for x in parts)
     shape = dummy(extents)[key].shape
     picks = [item for item in key if item is not None]
@@ -123,7 +127,7 @@ class Reshaped(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """Arrays of indices into the axes from `axis` on. It also stands for a slice that is traced."""
+    """A gather: arrays of indices into the axes from `axis` on, or one traced integer index."""
 
     indices: tuple[Value, ...]
     axis: int
@@ -136,7 +140,7 @@ class Taken(NamedTuple):
 
 
 class ReadOnly(NamedTuple):
-    """A view that may repeat elements, such as a broadcast."""
+    """A view that may repeat elements, such as a broadcast, and so cannot be written."""
 
     known: Callable[[Any], Any]
     traced: Callable[[Any], Any]
@@ -149,7 +153,7 @@ class ReadOnly(NamedTuple):
 
 
 View = Sliced | Transposed | Reshaped | Taken | ReadOnly
-"""`view.put(old, new)` is `old`, with `new` broadcast into the elements that the view picks."""
+"""`view.put(old, new)` returns `old` with `new` broadcast into the elements that the view picks."""
 
 
 def apply_views(views: tuple[View, ...], value: Any) -> Any:
@@ -159,7 +163,7 @@ def apply_views(views: tuple[View, ...], value: Any) -> Any:
 
 
 def write_through(views: tuple[View, ...], old: Value, new: Value) -> Value:
-    """`old`, with `new` in the elements that a chain of views picks."""
+    """Returns `old` with `new` written into the elements that a chain of views picks."""
     if not views:
         return G.broadcast_to(new, old.shape)
     olds = [old]
@@ -168,3 +172,14 @@ def write_through(views: tuple[View, ...], old: Value, new: Value) -> Value:
     for view in reversed(views):
         new = view.put(olds.pop(), new)
     return new
+
+
+def shape_through(views: tuple[View, ...], shape: Shape) -> Shape:
+    """Returns the shape that a chain of views gives an array of `shape`."""
+    value: Value = G.input("array", shape)
+    for view in views:
+        if type(view) is Taken:
+            blanks = (G.input("index", x.shape, x.dtype) for x in view.indices)
+            view = view._replace(indices=tuple(blanks))
+        value = view(value)
+    return value.shape

@@ -1,9 +1,9 @@
-"""`wrap`: compiled kernels and graphs as functions of arrays, with derivatives."""
+"""`np.wrap`, which turns compiled kernels and graphs into differentiable functions of arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +12,21 @@ from loopwright.graph.ir.node import Value
 from loopwright.graph.wrapping import Wrapped
 from loopwright.numpy._core.arrays import as_result
 from loopwright.numpy._core.operands import UnsupportedError, operand
+from loopwright.numpy._core.pytrees import Function
+
+if TYPE_CHECKING:
+    from loopwright.graph import Graph
+    from loopwright.graph.runtime.executable import Executable
+    from loopwright.runtime import Module
+    from loopwright.te import Tensor
 
 
-def wrap(source: Any) -> Callable[..., Any]:
-    """A function from the inputs of `source` to its output, or to a tuple of its outputs.
+def wrap(source: Graph | Executable | Module | Sequence[Tensor] | Function) -> Function:
+    """Returns a function from the inputs of `source` to its output, or to a tuple of its outputs.
 
     `source` is a `Graph`, an `Executable`, a compiled module, a list of tensors such as
     `lw.compile` takes, or a function from tensors to tensors. The function and its derivatives run
-    as native code. Under `lw.jit`, they become part of what that compiles.
+    as native code. Under `lw.jit`, they are compiled along with the rest.
     """
     inner = Wrapped(source)
 
@@ -41,7 +48,7 @@ def _operand(x: Any, name: str) -> Value:
 
 
 def _own(result: Value, operands: list[Value]) -> Value:
-    """A graph that goes node by node may hand back a constant, or one of its inputs."""
+    """Copies a result that is a constant of the graph, or that shares memory with an input."""
     if not isinstance(result, np.ndarray):
         return result
     arrays = (x for x in operands if isinstance(x, np.ndarray))

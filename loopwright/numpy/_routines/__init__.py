@@ -1,1 +1,1 @@
-"""NumPy's functions, written for traced arrays."""
+"""The overrides of NumPy's functions for traced arrays, grouped by subject."""

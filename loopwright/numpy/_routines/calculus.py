@@ -12,11 +12,12 @@ from loopwright.graph.ir.node import Value, is_float
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
 from loopwright.numpy._core.formulas import matrix_product
-from loopwright.numpy._core.operands import UnsupportedError, all_true, as_array, operand, promoted
+from loopwright.numpy._core.operands import UnsupportedError, as_array, common_values, operand
+from loopwright.numpy._core.placement import all_true
 from loopwright.numpy._routines import reductions as r
 from loopwright.numpy._routines.joins import concatenate
 
-_MOST_COMPARED = 64  # knots; with more, a binary search on the host is cheaper
+_MAX_LINEAR_SEARCH = 64  # knots of `interp`; with more, a binary search in NumPy is cheaper
 
 
 def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
@@ -70,13 +71,13 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
 
 
 def _require_finite(x: Value) -> None:
-    """For a formula that multiplies `x` by zeros which NumPy's does not have."""
+    """Falls back unless `x` is finite. It guards formulas that add `0 * x` where NumPy does not."""
     if is_float(x.dtype) and not all_true(G.less(G.abs(primal(x)), np.inf)):
         raise UnsupportedError
 
 
-def _slid(long: Value, short: Value, mode: str) -> Value:
-    """The correlation of a vector with one that is no longer."""
+def _correlation(long: Value, short: Value, mode: str) -> Value:
+    """Returns the correlation of the vector `long` with `short`, which must not be longer."""
     taps = short.size
     margins = {"valid": (0, 0), "same": (taps // 2, (taps - 1) // 2), "full": (taps - 1, taps - 1)}
     if mode not in margins:
@@ -88,7 +89,7 @@ def _slid(long: Value, short: Value, mode: str) -> Value:
 
 
 def _signals(a: Any, v: Any) -> list[Value]:
-    values = promoted(as_array(a), as_array(v))
+    values = common_values(a, v)
     if any(x.ndim > 1 or not x.size for x in values):
         raise ValueError("expected two vectors that are not empty.")
     return [G.reshape(x, x.size) for x in values]
@@ -97,13 +98,13 @@ def _signals(a: Any, v: Any) -> list[Value]:
 @implements(np.convolve, arrays=2)
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     long, short = sorted(_signals(a, v), key=lambda x: -x.size)
-    return _slid(long, G.flip(short), mode)
+    return _correlation(long, G.flip(short), mode)
 
 
 @implements(np.correlate, arrays=2)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
     x, y = _signals(a, v)
-    return _slid(x, y, mode) if x.size >= y.size else G.flip(_slid(y, x, mode))
+    return _correlation(x, y, mode) if x.size >= y.size else G.flip(_correlation(y, x, mode))
 
 
 @implements(np.interp, arrays=5)
@@ -112,13 +113,13 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     if knots.ndim != 1 or knots.shape != heights.shape or not knots.size:
         raise ValueError("xp and fp must be vectors of one length, and not empty.")
     _require_finite(heights)
-    if knots.size <= _MOST_COMPARED:
+    if knots.size <= _MAX_LINEAR_SEARCH:
         passed = G.sum(G.less_equal(knots, G.expand_dims(primal(at), -1)), -1)
     else:
         passed = G.host(_knots_passed, [primal(knots), primal(at)], [(at.shape, np.int64)])
     low = G.clip(G.subtract(passed, 1), 0, max(knots.size - 2, 0))
     high = G.minimum(G.add(low, 1), knots.size - 1)
-    x0, x1, y0, y1 = (G.take(array, i) for array in (knots, heights) for i in (low, high))
+    x0, x1, y0, y1 = (G.take(array, i, 0) for array in (knots, heights) for i in (low, high))
     is_before, is_after = G.less(at, x0), G.greater(at, x1)
     is_flat = G.equal(x0, x1)
     inside = G.where(is_before | is_after, x0, at)  # so that an infinite x makes no NaN

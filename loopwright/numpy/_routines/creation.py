@@ -7,79 +7,52 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    Role,
-    layout_of,
-    new_array,
-    snapshot,
-    value_of,
-)
+from loopwright.numpy._core.access import value_of
+from loopwright.numpy._core.arrays import BaseArray, Role, layout_of, new_array
 from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements
 from loopwright.numpy._core.fallbacks import call_numpy, name_of, named_after
 from loopwright.numpy._core.layouts import copy_layout
-from loopwright.numpy._core.operands import (
-    Function,
-    UnsupportedError,
-    as_array,
-    is_traced,
-    operand,
-    static,
-)
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, static
+from loopwright.numpy._core.placement import is_traced
+from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._core.storage import snapshot
 
 
-def _of_known(original: Function) -> Function:
-    """For a function whose arguments decide the shape of its result, and so must be known."""
-
-    @named_after(original)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return call_numpy(original, *static((args, kwargs), name_of(original)))
-
-    OVERRIDES[original] = function
-    return function
+def _without_elements(x: Any) -> Any:
+    """Replaces a traced array by a known one with the same shape, dtype and strides."""
+    if not is_traced(x):
+        return x
+    if isinstance(x, BaseArray) and x._role is Role.NUMBER:
+        return x.dtype.type().item()
+    return layout_of(as_array(x))
 
 
-_OF_KNOWN: tuple[Function, ...] = (
-    *(np.zeros, np.ones, np.empty, np.eye, np.identity, np.tri, np.arange, np.indices),
-    *(np.tril_indices, np.triu_indices, np.diag_indices, np.ix_),
-    *(
-        np.fromiter,
-        np.from_dlpack,
-        np.hanning,
-        np.hamming,
-        np.blackman,
-        np.bartlett,
-        np.broadcast_shapes,
-    ),
-)
-for _original in _OF_KNOWN:
-    _of_known(_original)
-
-
-def _of_type(original: Function) -> None:
-    """For a function that reads only the shapes and dtypes of arrays."""
-
-    def blank(x: Any) -> Any:
-        if not is_traced(x):
-            return x
-        if isinstance(x, BaseArray) and x._role is Role.NUMBER:
-            return x.dtype.type().item()
-        return layout_of(as_array(x))
+def _always_in_numpy(original: Function, reads_elements: bool) -> None:
+    """Overrides a function that NumPy can always run, once its arguments are made known."""
+    name = name_of(original)
 
     @named_after(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        return call_numpy(original, list(map(blank, args)), static(kwargs, name_of(original)))
+        given = static(args, name) if reads_elements else list(map(_without_elements, args))
+        return call_numpy(original, given, static(kwargs, name))
 
     OVERRIDES[original] = function
 
 
-_OF_TYPE: tuple[Function, ...] = (
-    *(np.zeros_like, np.ones_like, np.empty_like, np.shape, np.ndim, np.size, np.result_type),
-    *(np.iscomplexobj, np.isrealobj, np.tril_indices_from, np.triu_indices_from),
-    np.diag_indices_from,
-)
-for _original in _OF_TYPE:
-    _of_type(_original)
+# The values of their arguments decide the shape of the result, so they must be static.
+_CONSTRUCTORS = """
+zeros ones empty eye identity tri arange indices tril_indices triu_indices diag_indices ix_ fromiter
+from_dlpack hanning hamming blackman bartlett broadcast_shapes
+"""
+# These read only the shapes and dtypes of their arguments.
+_METADATA_READERS = """
+zeros_like ones_like empty_like shape ndim size result_type iscomplexobj isrealobj tril_indices_from
+triu_indices_from diag_indices_from
+"""
+for _name in _CONSTRUCTORS.split():
+    _always_in_numpy(getattr(np, _name), reads_elements=True)
+for _name in _METADATA_READERS.split():
+    _always_in_numpy(getattr(np, _name), reads_elements=False)
 
 
 @implements(np.array)

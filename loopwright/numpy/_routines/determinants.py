@@ -1,4 +1,4 @@
-"""`det`, with derivatives of every order at every matrix, singular ones included."""
+"""The determinant, with derivatives of every order at every matrix, singular ones included."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def det(a: Value) -> Any:
 
 
 def _cofactors(a: Value, *directions: Value) -> Any:
-    """The gradient of the determinant, differentiated once along each of `directions`."""
+    """Returns the gradient of the determinant, differentiated once along each of `directions`."""
     routine = _Cofactors("numpy.linalg.det", _evaluate, (type_of(a),))
     return bind_call(HOST, routine, [a, *directions])[0]
 
 
 class _Cofactors(HostCall):
-    """Derivatives commute, so a cotangent is one more direction, as a tangent is."""
+    """The host call behind `_cofactors`. A tangent or a cotangent just adds one more direction."""
 
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         terms = (_along(t, n, operands) for n, t in enumerate(tangents) if t is not None)
@@ -41,7 +41,7 @@ class _Cofactors(HostCall):
 
 
 def _along(change: Value, n: int, operands: Sequence[Value]) -> Any:
-    """The derivative by operand n. The result is linear in each but the first."""
+    """Returns the derivative by operand n along `change`. All but operand 0 enter linearly."""
     return _cofactors(*(x for m, x in enumerate(operands) if m != n or not n), change)
 
 
@@ -59,10 +59,10 @@ def _evaluate(a: Array, *directions: Array) -> Array:
 
 
 def _of_diagonal(s: Array, directions: Sequence[Array]) -> Any:
-    """The derivative of the adjugate at diag(s), without dividing by a small singular value.
+    """Returns the adjugate's derivative at diag(s), without dividing by a small singular value.
 
-    With z added to the k smallest, it is a polynomial of degree k in z. So its value at 0 is its
-    mean over k + 1 points on a circle, and there the matrix is far from singular.
+    With z added to the k smallest values, the result is a polynomial of degree k in z. Its value at
+    0 is therefore its mean over k + 1 points on a circle, where the matrix is far from singular.
     """
     k = len(directions) + 1
     large, small = s[..., :-k], s[..., -k:]
@@ -78,8 +78,11 @@ def _of_diagonal(s: Array, directions: Sequence[Array]) -> Any:
 
 
 def _over_determinant(inverse: Array, directions: Sequence[Array]) -> Any:
-    """The same over det(A), for a diagonal A with that inverse, by the product rule on
-    A adj(A) = det(A) I. `found` has the derivative along each subset of the directions."""
+    """Returns the adjugate's derivative divided by det(A), for a diagonal A with that `inverse`.
+
+    It applies the product rule to A adj(A) = det(A) I. `found` has the derivative along each subset
+    of the directions.
+    """
     eye, count = np.eye(inverse.shape[-1]), len(directions)
     found = {frozenset[int](): inverse[..., None] * eye}
     for size in range(1, count + 1):

@@ -1,4 +1,4 @@
-"""Functions of each element that are not universal functions, and comparisons of whole arrays."""
+"""Elementwise functions that are not ufuncs, such as `clip`, and comparisons of whole arrays."""
 
 from __future__ import annotations
 
@@ -8,18 +8,12 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.composites.arithmetic import rounded_once
 from loopwright.graph.ir.node import is_float
 from loopwright.numpy._core.arrays import Role, new_array, role_of
 from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
-from loopwright.numpy._core.operands import (
-    Function,
-    UnsupportedError,
-    as_array,
-    operand,
-    promoted,
-    weak_type,
-)
+from loopwright.numpy._core.formulas import rounded_once
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted, weak_type
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._routines.reductions import fractional
 
 
@@ -70,7 +64,7 @@ def fix(x: Any) -> Any:
 
 @rounded_once
 def _sinc(x: Any) -> Any:
-    """Near 0 it is a series, as the derivatives of the quotient cancel there."""
+    """Computes sinc. Near 0 it uses a series, since the quotient's derivatives cancel there."""
     angle = x * math.pi
     is_near = abs(angle) < 0.5
     near, far = G.where(is_near, angle, 0), G.where(is_near, 1, angle)
@@ -154,6 +148,6 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
 
 
 def _truth(tests: Any) -> Any:
-    """Whether all hold: a Python bool, or what stands for one."""
+    """Returns whether all `tests` hold, as a Python bool or as a traced value that imitates one."""
     value = G.min(tests)
     return bool(value) if type(value) is np.ndarray else new_array(value, Role.NUMBER)

@@ -1,4 +1,4 @@
-"""LAPACK's solvers and factorisations, with derivatives to any order."""
+"""Solvers and factorisations that run in LAPACK, with derivatives of any order."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def _lower(x: Any, k: int = 0) -> Any:
 
 
 def symmetrized(x: Any) -> Any:
-    """The symmetric matrix that LAPACK sees, which reads only the lower triangle."""
+    """Returns the symmetric matrix that LAPACK sees when it reads only the lower triangle."""
     return G.where(np.tri(x.shape[-1], dtype=bool), x, transposed(x))
 
 
 def solve(a: Value, b: Value) -> Any:
-    """Both are stacks of matrices, with the same leading extents."""
+    """Solves a x = b. Both are stacks of matrices, with the same batch shape."""
     call = _Solve("numpy.linalg.solve", np.linalg.solve, (Type(b.shape, b.dtype),))
     return bind_call(HOST, call, [a, b])[0]
 
@@ -62,7 +62,7 @@ def cholesky(a: Value) -> Any:
 
 
 def _qr_rule(da: Any, a: Value, q: Any, r: Any) -> list[Any]:
-    """The leading square of `r` decides how `q` turns."""
+    """Returns the tangents of q and r. That of q depends only on the leading square of r."""
     k = q.shape[-1]
     square, own = (G.slice_along(x, -1, 0, k) for x in (r, da))
     scaled = transposed(solve(transposed(square), transposed(own)))
@@ -80,10 +80,15 @@ def qr(a: Value, is_complete: bool = False) -> Sequence[Any]:
 
 
 def pinv(a: Value, cutoff: Any) -> Any:
-    """Singular values up to `cutoff` times the largest count as 0, also after a small change."""
+    """Returns the pseudoinverse. Singular values up to `cutoff` times the largest count as 0.
+
+    The derivative assumes that they still do after a small change of `a`.
+    """
 
     def rule(da: Any, a: Any, p: Any) -> list[Any]:
-        solver = _Truncation("numpy.linalg.pinv", functools.partial(_turn, cutoff), (type_of(a),))
+        solver = _Truncation(
+            "numpy.linalg.pinv", functools.partial(_solve_truncation, cutoff), (type_of(a),)
+        )
         kept = solver.apply(da, p, a - a @ p @ a, primal(a))
         across = transposed(kept)
         left, right = p @ transposed(p) @ across, across @ transposed(p) @ p
@@ -93,10 +98,10 @@ def pinv(a: Value, cutoff: Any) -> Any:
 
 
 class _Truncation(HostCall):
-    """How the part of `a` that the cutoff keeps changes, as `a` changes by `b`.
+    """The tangent z of the truncated matrix (the part of `a` above the cutoff), given a tangent b.
 
-    It stays orthogonal to the rest, `n`. So with `p` as the pseudoinverse, the change z solves
-    z = b + p.T z.T n + n z.T p.T, an equation that is its own adjoint. `a` only helps to solve it.
+    The truncated matrix stays orthogonal to the dropped part n. So with p as the pseudoinverse, z
+    solves z = b + p.T z.T n + n z.T p.T, which is self-adjoint. `a` is only used to solve it.
     """
 
     def apply(self, b: Value, p: Value, n: Value, a: Value) -> Any:
@@ -120,8 +125,8 @@ class _Truncation(HostCall):
         return [g, gp, z @ p @ g + g @ p @ z if wanted[2] else None, None]
 
 
-def _turn(cutoff: Any, b: Array, p: Array, n: Array, a: Array) -> Any:
-    """Among the singular vectors, each kept value and each dropped one share two unknowns."""
+def _solve_truncation(cutoff: Any, b: Array, p: Array, n: Array, a: Array) -> Any:
+    """Solves `_Truncation`'s equation. In the SVD's basis it splits into 2 by 2 systems."""
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     is_kept = s > np.asarray(cutoff)[..., None] * s[..., :1]
     dropped, inverse = np.where(is_kept, 0, s), 1 / np.where(is_kept, s, np.inf)

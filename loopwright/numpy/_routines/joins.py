@@ -12,20 +12,21 @@ from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.dispatch import ArrayLike, implements
-from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._core.operands import (
+    UnsupportedError,
+    as_array,
+    common_values,
+    operand,
+    promoted,
+)
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._routines import shapes as _shapes
 from loopwright.numpy._routines.reductions import along
 
 
-def _common(arrays: Any, dtype: Any = None) -> list[Value]:
-    if dtype is None:
-        return promoted(*map(as_array, arrays))
-    return [operand(x, dtype) for x in arrays]
-
-
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
-    parts = _common(arrays, dtype)
+    parts = common_values(*arrays, dtype=dtype)
     if axis is None:
         return G.concatenate([G.reshape(x, x.size) for x in parts])
     return G.concatenate(parts, normalize_axis_index(axis, parts[0].ndim))
@@ -33,7 +34,7 @@ def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Any:
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
-    parts = _common(arrays, dtype)
+    parts = common_values(*arrays, dtype=dtype)
     return G.stack(parts, normalize_axis_index(axis, parts[0].ndim + 1))
 
 
@@ -137,10 +138,10 @@ def pad(
 
 
 def rearranged(function: Function, *values: Value) -> Value:
-    """For a function that only moves elements: NumPy moves their numbers, which are then read."""
+    """Traces a `function` that only moves elements, by running it on indices and then gathering."""
     starts = itertools.accumulate((x.size for x in values), initial=0)
     numbers = (n + np.arange(x.size).reshape(x.shape) for n, x in zip(starts, values, strict=False))
-    return G.take(G.concatenate([G.reshape(x, x.size) for x in values]), function(*numbers))
+    return G.take(G.concatenate([G.reshape(x, x.size) for x in values]), function(*numbers), 0)
 
 
 @implements(np.delete)
@@ -173,7 +174,7 @@ def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: ArrayLike) ->
 
 
 def joined_by_key(original: Any, key: Any) -> Any:
-    """`r_[key]` or `c_[key]`, where the key has traced arrays."""
+    """Implements `r_[key]` and `c_[key]` for a key that holds traced arrays."""
     items = key if type(key) is tuple else (key,)
     if any(isinstance(x, str) for x in items):
         raise UnsupportedError

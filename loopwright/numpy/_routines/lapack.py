@@ -1,4 +1,4 @@
-"""Host calls on stacks of matrices, whose derivatives follow from a rule for tangents."""
+"""Wraps a LAPACK routine as a differentiable host call, given only its forward-mode rule."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from loopwright.graph.ir.node import HOST, Shape, Type, Value, bind_call
 from loopwright.graph.ops.calls import HostCall
 
 Rule = Callable[..., Sequence[Any]]
-"""From the tangent of a matrix, the matrix and the results, to the tangents of the results."""
+"""`rule(tangent, matrix, *results)` returns the tangents of the results."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Routine(HostCall):
-    """The rule is linear in the tangent, so a tape of it gives the rule for cotangents."""
+    """A host call with a `rule` for tangents. Running that on a tape transposes it, for `vjp`."""
 
     rule: Rule
 
@@ -35,7 +35,7 @@ class Routine(HostCall):
 
 
 def call(name: str, function: Any, rule: Rule, a: Value, *shapes: Shape) -> Sequence[Any]:
-    """`shapes` are those of the results for one matrix."""
+    """Applies `function` to the stack of matrices `a`. `shapes` are its results' for one matrix."""
     return bind_call(HOST, Routine(f"numpy.linalg.{name}", function, types(a, *shapes), rule), [a])
 
 
@@ -44,6 +44,8 @@ def types(a: Value, *shapes: Shape) -> tuple[Type, ...]:
 
 
 def missing(what: str, way_out: str) -> Rule:
+    """Returns a rule that raises an error, for a routine with no derivative."""
+
     def rule(*_: Any) -> Any:
         raise LoopwrightError(f"numpy.linalg.{what} has no derivative. {way_out}")
 

@@ -1,4 +1,4 @@
-"""The functions of `numpy.linalg`."""
+"""The overrides of the functions of `numpy.linalg`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from loopwright import graph as G
 from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import new_array, to_numpy
+from loopwright.numpy._core.arrays import new_array
 from loopwright.numpy._core.dispatch import implements, override_of
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
+from loopwright.numpy._core.tracing import to_numpy
 from loopwright.numpy._routines import determinants as _determinants
 from loopwright.numpy._routines import factorisations as f
 from loopwright.numpy._routines import products as _products
@@ -41,7 +42,7 @@ def _common_type(*arrays: Any) -> np.dtype[Any]:
 
 @functools.cache
 def _result_class(function: Any) -> Any:
-    """NumPy's named tuple, which has no public name."""
+    """Returns the named tuple class that `function` returns, which has no public name."""
     return type(function(np.eye(1)))
 
 
@@ -121,7 +122,7 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = ...) -> Any:
 
 @implements(np.linalg.lstsq, arrays=2)
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
-    """The shape of the residuals depends on the rank, so that must be known."""
+    """Solves by the pseudoinverse. The rank is computed now, as it decides the residuals' shape."""
     dtype = _common_type(a, b)
     matrix, sides = _matrices(a, False, np.float64), operand(b, np.float64)
     if matrix.ndim != 2 or sides.ndim not in (1, 2) or sides.shape[0] != matrix.shape[0]:
@@ -213,7 +214,7 @@ def matrix_power(a: Any, n: int) -> Any:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Any) -> Any:
-    """The order of the products is the one with the fewest multiplications."""
+    """Multiplies the matrices in the order that takes the fewest multiplications."""
     parts = list(map(as_array, arrays))
     if len(parts) < 2:
         raise ValueError("multi_dot takes two arrays or more.")
@@ -223,7 +224,7 @@ def multi_dot(arrays: Any) -> Any:
 
     @functools.cache
     def cheapest(i: int, j: int) -> tuple[int, int]:
-        """The cost of the product of parts[i:j], and where to split it."""
+        """Returns the cost of the product of parts[i:j], and where to split it."""
         costs = (
             (cheapest(i, k)[0] + cheapest(k, j)[0] + extents[i] * extents[k] * extents[j], k)
             for k in range(i + 1, j)

@@ -14,15 +14,11 @@ from loopwright.graph.ir.node import Value
 from loopwright.graph.ops.products import contract
 from loopwright.numpy._core.dispatch import ArrayLike, implements
 from loopwright.numpy._core.formulas import allowing_bools, matrix_product
-from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._core.operands import UnsupportedError, as_array, common_values, operand
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._routines import reductions as _reductions
 from loopwright.numpy._routines import shapes as _shapes
 from loopwright.numpy._routines.joins import stack
-
-
-def _operands(*arrays: Any) -> list[Value]:
-    """These functions make arrays of Python numbers first, so those do not give way."""
-    return promoted(*map(as_array, arrays))
 
 
 def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
@@ -43,7 +39,7 @@ def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
 
 @implements(np.dot, arrays=2)
 def dot(a: Any, b: Any) -> Any:
-    x, y = _operands(a, b)
+    x, y = common_values(a, b)
     if x.ndim == y.ndim == 2:
         return matrix_product(x, y)
     return _contracted(x, y, *((-1, -min(y.ndim, 2)) if x.ndim and y.ndim else ((), ())))
@@ -51,25 +47,25 @@ def dot(a: Any, b: Any) -> Any:
 
 @implements(np.inner, arrays=2)
 def inner(a: Any, b: Any) -> Any:
-    x, y = _operands(a, b)
+    x, y = common_values(a, b)
     return _contracted(x, y, *((-1, -1) if x.ndim and y.ndim else ((), ())))
 
 
 @implements(np.vdot, arrays=2)
 def vdot(a: Any, b: Any) -> Any:
-    x, y = (G.reshape(x, x.size) for x in _operands(a, b))
+    x, y = (G.reshape(x, x.size) for x in common_values(a, b))
     return _contracted(x, y, 0, 0)
 
 
 @implements(np.outer, arrays=2)
 def outer(a: Any, b: Any) -> Any:
-    x, y = (G.reshape(x, x.size) for x in _operands(a, b))
+    x, y = (G.reshape(x, x.size) for x in common_values(a, b))
     return _contracted(x, y, (), ())
 
 
 @implements(np.tensordot, arrays=2)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
-    x, y = _operands(a, b)
+    x, y = common_values(a, b)
     return _contracted(x, y, *(axes if np.iterable(axes) else (range(-axes, 0), range(axes))))
 
 
@@ -83,7 +79,7 @@ def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> An
         words = ["".join("..." if n is ... else letters[n] for n in own) for own in lists]
         arrays = operands[: len(operands) // 2 * 2 : 2]
         subscripts = "->".join([",".join(words[: len(arrays)]), *words[len(arrays) :]])
-    values = _operands(*arrays) if dtype is None else [operand(x, dtype) for x in arrays]
+    values = common_values(*arrays, dtype=dtype)
     return allowing_bools(lambda *xs: G.einsum(subscripts.replace(" ", ""), *xs))(*values)
 
 
@@ -130,18 +126,14 @@ def diagflat(v: Any, k: int = 0) -> Any:
     return G.where(np.eye(row.size, k=k, dtype=bool), row, np.zeros((), x.dtype))
 
 
-def _triangle(m: Any, k: int, is_lower: bool) -> Value:
-    x = operand(m)
-    rows, columns = (x.shape * 2)[-2:]  # a vector stands for each row of a square
-    mask = np.tri(rows, columns, k - (not is_lower), bool)
-    return G.where(mask if is_lower else ~mask, x, np.zeros((), x.dtype))
+def _triangle(original: Function, is_lower: bool) -> None:
+    @implements(original)
+    def triangle(m: Any, k: int = 0) -> Any:
+        x = operand(m)
+        rows, columns = (x.shape * 2)[-2:]  # a vector is repeated as each row of a square matrix
+        mask = np.tri(rows, columns, k - (not is_lower), bool)
+        return G.where(mask if is_lower else ~mask, x, np.zeros((), x.dtype))
 
 
-@implements(np.tril)
-def tril(m: Any, k: int = 0) -> Any:
-    return _triangle(m, k, is_lower=True)
-
-
-@implements(np.triu)
-def triu(m: Any, k: int = 0) -> Any:
-    return _triangle(m, k, is_lower=False)
+_triangle(np.tril, is_lower=True)
+_triangle(np.triu, is_lower=False)

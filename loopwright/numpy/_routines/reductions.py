@@ -1,4 +1,4 @@
-"""Functions that combine the elements along axes."""
+"""Reductions and cumulative functions along axes, such as `sum`, `argmax`, `var` and `cumsum`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ops.reductions import SUM, working
 from loopwright.graph.ops.views import RESHAPE
 from loopwright.numpy._core.dispatch import ArrayLike, implements
-from loopwright.numpy._core.operands import Function, operand
+from loopwright.numpy._core.operands import operand
+from loopwright.numpy._core.pytrees import Function
 
 
 def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
@@ -24,7 +25,7 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def along(a: Any, axis: int | None, dtype: Any = None) -> tuple[Value, int]:
-    """The value and the position of one axis. None stands for the flattened array."""
+    """Returns `a` as a value, and `axis` as a position from 0. An axis of None flattens `a`."""
     x = operand(a, dtype)
     if axis is None or not x.ndim:
         x = G.reshape(x, x.size)
@@ -32,6 +33,7 @@ def along(a: Any, axis: int | None, dtype: Any = None) -> tuple[Value, int]:
 
 
 def fractional(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns `dtype` if it is a float, or else float64."""
     return dtype if is_float(dtype) else np.dtype(np.float64)
 
 
@@ -47,7 +49,7 @@ def _terms(a: Any, dtype: Any, where: Any = True, identity: int = 0) -> Value:
 
 
 def _summed(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    """`G.sum` for axes that have been checked, as every loss ends in one."""
+    """Is a faster `G.sum` for axes that are already checked. Nearly every loss ends in a sum."""
     if x.dtype.kind == "b" or not axes:
         return G.sum(x, axes, keepdims)
     total = bind(SUM, x, axes=tuple(sorted(axes)))
@@ -144,7 +146,7 @@ def _average(x: Value, axes: tuple[int, ...], keepdims: bool, where: Any, ddof: 
 
 
 def _samples(a: Any, dtype: Any) -> tuple[Value, np.dtype[Any]]:
-    """The value in the dtype to work in, and the dtype of the result."""
+    """Returns `a` cast to the dtype to compute in, and the dtype of the result."""
     x = operand(a)
     kind = fractional(x.dtype) if dtype is None else np.dtype(dtype)
     wide = working(fractional(kind))

@@ -1,4 +1,4 @@
-"""Functions that pick elements by a test, by indices or by their order, or put them somewhere."""
+"""Functions that select or assign elements by a condition, by indices or by sorted order."""
 
 from __future__ import annotations
 
@@ -9,15 +9,18 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import BaseArray, as_result, new_array, snapshot, to_numpy
+from loopwright.numpy._core.arrays import BaseArray, as_result, new_array
 from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
 from loopwright.numpy._core.layouts import elementwise_layout
-from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
+from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._core.storage import snapshot
+from loopwright.numpy._core.tracing import to_numpy
 from loopwright.numpy._routines.reductions import along
 
 
 def _found(original: Function) -> Function:
-    """The length of its result depends on which elements are nonzero, so that must be known."""
+    """Overrides a function like `nonzero`. Its result's shape depends on data, so NumPy runs it."""
 
     @implements(original)
     def found(a: Any) -> Any:
@@ -113,7 +116,7 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None)
 
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
-    """An array in order is partitioned at every position."""
+    """Sorts the array, since a sorted array is partitioned at every position."""
     x, d = along(a, axis)
     np.partition(np.zeros(x.shape[d], bool), kth)  # NumPy checks `kth`
     return ordered(x, d)

@@ -1,4 +1,4 @@
-"""Functions whose results are views: they share the elements of their argument."""
+"""Functions that return views, such as `reshape`, `transpose` and `split`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import bind
 from loopwright.graph.ops.views import WINDOWS, Window
-from loopwright.numpy._core.arrays import layout_of, strides_of, viewed
+from loopwright.numpy._core.access import viewed
+from loopwright.numpy._core.arrays import layout_of, strides_of
 from loopwright.numpy._core.dispatch import ArrayLike, implements
-from loopwright.numpy._core.operands import Function, UnsupportedError, as_array
+from loopwright.numpy._core.operands import UnsupportedError, as_array
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, dummy
 from loopwright.numpy._routines.reductions import axes_of
 
@@ -26,7 +28,7 @@ def _reshaped(x: Any, function: Function, *args: Any) -> Any:
 
 
 def _transposed(a: Any, function: Function, *args: Any) -> Any:
-    """Axis d of the probe has the stride d, so NumPy's result shows where each went."""
+    """Applies a permuting `function`, by calling it on a probe whose axis d has the stride d."""
     x = as_array(a)
     probe = np.ndarray((1,) * x.ndim, bool, b"\0", 0, range(x.ndim))
     return viewed(x, Transposed(function(probe, *args).strides))
@@ -143,7 +145,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     count = dummy(x.shape).diagonal(offset, axis1, axis2).shape[-1]
 
     def traced(y: Any) -> Any:
-        """A strided slice of the flattened matrix, whose derivative needs no scatter."""
+        """Takes a strided slice of the flattened matrix, whose derivative needs no scatter."""
         *batch, rows, columns = y.shape
         start = offset if offset >= 0 else -offset * columns
         line = G.slice_along(G.reshape(y, (*batch, rows * columns)), -1, start, None, columns + 1)
@@ -170,7 +172,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
 @implements(_as_strided)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
-    """A traced array has no memory, so each address is looked up among those of its elements."""
+    """Gathers the elements whose byte offsets match, since a traced array has no memory."""
     array = as_array(x)
     own = layout_of(array).strides
     to = array.shape if shape is None else tuple(shape)
@@ -183,7 +185,7 @@ def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: boo
     positions = order[np.searchsorted(known, wanted, sorter=order)]
 
     def traced(y: Any) -> Any:
-        return G.take(G.reshape(y, y.size), positions)
+        return G.take(G.reshape(y, y.size), positions, 0)
 
     return viewed(array, ReadOnly(lambda y: np.broadcast_to(traced(y), to), traced))
 

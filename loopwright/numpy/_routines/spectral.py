@@ -1,8 +1,8 @@
-"""`eigh` and `svd`, and what becomes of their derivatives where values are repeated.
+"""`eigh` and `svd`, with derivatives that are refused where repeated values leave them undefined.
 
-Such values meet in a kink, and any basis of their space will do for their vectors. So the values
-have a first derivative only, and those vectors have none. A smooth function of them, such as a
-matrix's square root, does have one, but no rule can find it from theirs. It is refused.
+Repeated eigenvalues or singular values meet in a kink, so they have only a first derivative. Their
+vectors are *free*: any basis of the subspace will do, so they have no derivative. A smooth function
+of both, such as a matrix square root, does have one, but the chain rule cannot find it.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def _svd_rule(da: Any, a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
 
 
 def _svd_free(a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
-    """On the long side, the vector of a zero may be any that is orthogonal to the others."""
+    """Finds the free singular vectors. On the long side, those of a zero value are free too."""
     (m, n), is_repeated, is_zero = a.shape[-2:], _is_repeated(s), _is_zero(s)
     return [
         (0, _row, is_repeated | (is_zero & (m > n))),
@@ -83,12 +83,12 @@ def _svd_free(a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Decomposition(Routine):
-    """The tangent of a free vector is NaN, and a gradient that needs one is an error."""
+    """`eigh` or `svd`. A free vector's tangent is NaN, and a gradient through one is an error."""
 
-    values: int  # their position among the results
+    values: int  # the position of the eigenvalues or singular values among the results
     free: Callable[..., Any]
-    """From the matrix and the results, a triple for each result that holds vectors: its position,
-    how it lines up with the values, and which of its vectors the matrix leaves free."""
+    """`free(matrix, *results)` returns a triple for each result that holds vectors: its position,
+    `_row` or `_column` to broadcast the values against it, and a mask of its free vectors."""
 
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         found = super().jvp(tangents, operands, results)
@@ -101,21 +101,21 @@ class _Decomposition(Routine):
         of_values = cotangents[self.values]
         for n, spread, is_free in self.free(*operands, *results):
             if cotangents[n] is not None:
-                is_used = _counts(cotangents[n])
+                is_used = _matters(cotangents[n])
                 if of_values is not None:  # in v * w with w = 0, only w has a cotangent
-                    is_used = is_used | spread(_counts(of_values))
+                    is_used = is_used | spread(_matters(of_values))
                 problem = f"the vectors of {self.name} have no derivative {_PLACES[self.name]}"
                 found = found + _zero_unless(is_used & spread(is_free), problem, found.dtype)
         return [found]
 
 
-def _counts(cotangent: Value) -> Any:
-    """A zero counts too if it is being differentiated."""
+def _matters(cotangent: Value) -> Any:
+    """Returns where a cotangent matters: where it is nonzero, or everywhere if it is a tracer."""
     return G.not_equal(cotangent, 0) | (type(cotangent) is Tracer)
 
 
 def _first_order_only(name: str, values: Value, is_kink: Value) -> Any:
-    """1, as a factor for a rule. Differentiating it is an error if any value is at a kink."""
+    """Returns a factor of 1 whose derivative raises an error if any value is at a kink."""
     one = np.ones((), values.dtype)
     routine = _FirstOrderOnly(name, lambda *_: one.copy(), (Type((), one.dtype),))
     return bind_call(HOST, routine, [values, is_kink])[0]
@@ -131,7 +131,7 @@ class _FirstOrderOnly(HostCall):
 
 
 def _zero_unless(is_refused: Value, problem: str, dtype: np.dtype[Any]) -> Any:
-    """The check is a step of its own, so that a compiled function makes it on each call."""
+    """Returns 0, or raises `problem`. It is a host call, so compiled code checks on each run."""
 
     def check(flags: Array) -> Array:
         if flags.any():
@@ -145,7 +145,7 @@ def _zero_unless(is_refused: Value, problem: str, dtype: np.dtype[Any]) -> Any:
 
 
 def _noise(values: Any) -> Any:
-    """How far LAPACK's rounding may move a value. NumPy runs it in float64."""
+    """Returns how far LAPACK's rounding may move a value. NumPy runs LAPACK in float64."""
     precision = 8 * math.sqrt(values.shape[-1]) * float(np.finfo(np.float64).eps)
     return G.multiply(G.max(G.abs(values), -1, True), precision)
 
@@ -155,7 +155,7 @@ def _is_zero(values: Value) -> Any:
 
 
 def _are_tied(values: Value) -> Any:
-    """For each pair, whether they differ by no more than rounding."""
+    """Returns a matrix that says which pairs of values differ by no more than rounding."""
     own = primal(values)
     slack = G.abs(own) * (8 * float(np.finfo(own.dtype).eps)) + _noise(own) / 2
     return G.less_equal(G.abs(_row(own) - _column(own)), _row(slack) + _column(slack))
@@ -166,7 +166,7 @@ def _is_repeated(values: Value) -> Any:
 
 
 def _of_values(inner: Any, values: Value) -> Any:
-    """The diagonal. Equal values share theirs, as the terms of a maximum do."""
+    """Returns the values' tangents: the diagonal of `inner`, averaged over equal values."""
     diagonal = G.sum(G.where(np.eye(inner.shape[-1], dtype=bool), inner, 0), -1)
     is_equal = G.equal(_row(values), _column(values))
     count = G.cast(G.sum(is_equal, -1), inner.dtype)

@@ -10,7 +10,9 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
-from loopwright.numpy._core.operands import Function, UnsupportedError, all_true, as_array, operand
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
+from loopwright.numpy._core.placement import all_true
+from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._routines import reductions as r
 from loopwright.numpy._routines.selection import ordered, where
 
@@ -46,7 +48,7 @@ def average(
     return result, G.broadcast_to(operand(total, result.dtype), result.shape)
 
 
-def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool) -> Any:
+def _quantiles(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     x = operand(a)
     axes = r.axes_of(axis, x.ndim)
     rest = [d for d in range(x.ndim) if d not in axes]
@@ -59,26 +61,25 @@ def _quantiles(a: Any, q: Any, axis: Any, keepdims: bool) -> Any:
     lines = G.reshape(G.transpose(x, [*axes, *rest]), (count, *(x.shape[d] for d in rest)))
     lines = ordered(G.cast(lines, kind), 0)
     place = fractions * (count - 1)
-    low, high = (G.take(lines, np.asarray(f(place), np.intp)) for f in (np.floor, np.ceil))
+    low, high = (G.take(lines, np.asarray(f(place), np.intp), 0) for f in (np.floor, np.ceil))
     share = np.asarray(place % 1, kind).reshape(place.shape + (1,) * len(rest))
     result = G.where(share == 0, low, G.add(G.multiply(low, 1 - share), G.multiply(high, share)))
     result = G.where(G.isnan(G.strided_slice(primal(lines), -1)), math.nan, result)
     return G.expand_dims(result, [place.ndim + d for d in axes]) if keepdims else result
 
 
+implements(np.quantile)(_quantiles)
+
+
 @implements(np.median)
 def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, 0.5, axis, keepdims)
-
-
-@implements(np.quantile)
-def quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, q, axis, keepdims)
+    return _quantiles(a, 0.5, axis, keepdims=keepdims)
 
 
 @implements(np.percentile)
 def percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, q / 100 if type(q) in (int, float) else np.divide(q, 100), axis, keepdims)
+    fraction = q / 100 if type(q) in (int, float) else np.divide(q, 100)
+    return _quantiles(a, fraction, axis, keepdims=keepdims)
 
 
 def _is_number(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`reduce`, `accumulate`, `outer` and `at`, for the universal functions that have them."""
+"""The ufunc methods `reduce`, `accumulate`, `outer` and `at`, for traced arrays."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import BaseArray, assign, new_array, value_of
+from loopwright.numpy._core.access import assign, value_of
+from loopwright.numpy._core.arrays import BaseArray, new_array
 from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements, override_of
-from loopwright.numpy._core.indexing import shape_through, views_for
-from loopwright.numpy._core.operands import Function, UnsupportedError, as_array, operand
-from loopwright.numpy._core.views import Taken, apply_views, write_through
+from loopwright.numpy._core.indexing import views_for
+from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
+from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._core.views import Taken, apply_views, shape_through, write_through
 from loopwright.numpy._routines import reductions as r
 
 
@@ -24,7 +26,7 @@ def _method(ufunc: np.ufunc, name: str, arrays: int = 1) -> Callable[[Function],
 
 
 def _log_of_sum(a: Any, axis: Any, keepdims: bool = False) -> Value:
-    """The greatest terms are counted apart, so that the others are not lost beside a 1."""
+    """Implements `logaddexp.reduce`. It uses log1p, so small terms survive beside the largest."""
     dtype = np.result_type(operand(a).dtype, np.float16)
     x = operand(a, np.result_type(dtype, np.float32))
     axes = r.axes_of(axis, x.ndim)

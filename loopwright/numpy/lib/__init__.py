@@ -1,4 +1,4 @@
-"""`numpy.lib`."""
+"""Mirrors `numpy.lib`."""
 
 import numpy.lib as _original
 

@@ -1,4 +1,4 @@
-"""`numpy.lib.stride_tricks`."""
+"""Mirrors `numpy.lib.stride_tricks`."""
 
 import numpy.lib.stride_tricks as _original
 

@@ -1,4 +1,4 @@
-"""Keeps the time that one jitted function spends on compiling near the time that this can save."""
+"""Limits the time that a jitted function spends compiling to about the time that this can save."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Kind, Node
 from loopwright.graph.runtime.executable import Executable
 
-INITIAL_SECONDS = 6.0  # seconds that a function may spend before it has earned any
+INITIAL_SECONDS = 6.0  # a function's starting balance
+MAX_SLOW_RUNS = 3  # native code is dropped after losing to NumPy this many times in a row
 
-# A derivative is mostly a step of some long loop, so for the first few only a share is counted.
+# A derivative is usually a step of a long training loop, so the first few are charged less.
 _CHEAP_DERIVATIVES, _DERIVATIVE_WEIGHT = 2, 0.1
 
-_PROGRESS_SECONDS = 1.0  # seconds from which a terminal gets a progress bar
+_PROGRESS_SECONDS = 1.0  # a longer compilation shows a progress bar on a terminal
 
-# In seconds. Equal operations share a kernel, and so only the first pays for one.
+# Estimates of compile time. Equal operations share a kernel, so only the first pays for one.
 _SECONDS_PER_NODE = 0.002
 _SECONDS_PER_KERNEL = {
     Kind.ELEMENTWISE: 0.04,
@@ -32,11 +33,11 @@ _SECONDS_PER_KERNEL = {
 
 
 class EagerWarning(UserWarning):
-    """The compiler refused some work of a jitted function, which NumPy does in its place."""
+    """Warns that part of a jitted function did not compile, and runs in NumPy instead."""
 
 
 class Cost:
-    """An estimate of the seconds that compiling the nodes so far would take."""
+    """An estimate of the seconds needed to compile the nodes that have been added."""
 
     def __init__(self) -> None:
         self.seconds, self.has_derivative = 0.0, False
@@ -51,11 +52,11 @@ class Cost:
 
 
 class Budget:
-    """Time that runs uncompiled earns as much time to compile."""
+    """A balance of seconds to spend on compiling. Each second run in NumPy earns one more."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._balance, self._options, self._derivatives = INITIAL_SECONDS, options, 0
-        self._overrun = 0.0  # the most seconds by which a compilation has passed its estimate
+        self._overrun = 0.0  # the most seconds by which a compilation has exceeded its estimate
 
     def earn(self, seconds: float) -> None:
         self._balance += seconds
@@ -64,14 +65,14 @@ class Budget:
         return (cost.seconds + self._overrun) * self._weight(cost) <= self._balance
 
     def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
-        """None if the compiler refuses the graph."""
+        """Compiles `graph` and charges the time. Warns and returns None if it does not compile."""
         is_shown = (
             cost.seconds > _PROGRESS_SECONDS and sys.stderr is not None and sys.stderr.isatty()
         )
         defaults: dict[str, Any] = {"target": "cuda" if is_for_gpu else None, "progress": is_shown}
         start, weight = time.perf_counter(), self._weight(cost)
         self._derivatives += cost.has_derivative
-        self._balance -= (deposit := cost.seconds * weight)  # at once, for other threads to see
+        self._balance -= (deposit := cost.seconds * weight)  # up front, for other threads to see
         try:
             return graph.compile(**defaults | self._options)
         except LoopwrightError as error:
@@ -89,3 +90,8 @@ class Budget:
             if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES
             else 1
         )
+
+
+def is_slower(native: float, in_numpy: float) -> bool:
+    """Whether native code took longer than NumPy, by more than timing noise."""
+    return native > 1.2 * in_numpy + 1e-3

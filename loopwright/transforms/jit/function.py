@@ -1,4 +1,4 @@
-"""`jit` itself, and the function that it returns."""
+"""The `jit` decorator, and the callable that it returns."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from inspect import signature
 from types import MethodType
-from typing import Any
+from typing import Any, overload
 from weakref import WeakKeyDictionary
 
 from loopwright.errors import LoopwrightError
@@ -17,6 +18,7 @@ from loopwright.numpy._core.tracing import (
     are_float_errors_watched,
     current_recorder,
     current_state,
+    is_tracing,
     updated_state,
 )
 from loopwright.transforms.jit.budget import Budget
@@ -25,17 +27,16 @@ from loopwright.transforms.jit.deferred.segments import Segments
 from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.tiers import TierSelector
 
-_DEFAULTS: dict[str, Any] = {
-    "target": None,
-    "log": None,
-    "threads": None,
-    "exact": True,
-    "progress": False,
-}
+# The options of `Graph.compile`, with their defaults.
+_DEFAULTS = {x.name: x.default for x in list(signature(Graph.compile).parameters.values())[1:]}
 
 
+@overload
+def jit(f: Callable[..., Any], **options: Any) -> Jitted: ...
+@overload
+def jit(f: None = None, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """A faster `f`, with the same results, writes, side effects and errors.
+    """Returns a faster `f`, with the same results, writes, side effects and errors.
 
     ```python
     @lw.jit
@@ -43,9 +44,9 @@ def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
         w -= 0.1 * lw.grad(loss)(w, x)
     ```
 
-    Array operations are fused and compiled once they have come twice. If `f` is proved pure, its
-    Python is skipped as well. `options` are those of `Graph.compile`. Without `f`, it returns a
-    decorator.
+    Array operations are fused and compiled the second time that they run. If `f` is proved pure,
+    its Python is skipped as well. `options` are those of `Graph.compile`. Without `f`, this returns
+    a decorator.
 
     The result's `explain()` says whether Python is skipped, and if not, which line is the cause.
     Its `graphs` lists the array work that was recorded, to print, tune or export.
@@ -55,14 +56,12 @@ def jit(f: Callable[..., Any] | None = None, **options: Any) -> Any:
     if f is not None and not callable(f):
         raise LoopwrightError(f"jit takes a function, got {f!r}.")
     if options:
-        CompileOptions.of(
-            **_DEFAULTS | options
-        )  # a bad one is an error now, and not at some later call
+        CompileOptions.of(**_DEFAULTS | options)  # reports a bad option now, not at a later call
     return functools.partial(jit, **options) if f is None else Jitted(f, options)
 
 
 class Jitted:
-    """What `jit` returns."""
+    """A jitted function, as `jit` returns it."""
 
     _jitted: Any = None
 
@@ -75,19 +74,17 @@ class Jitted:
         self._parts: Callable[[], Any] = lambda: (f, options)
         self._parts.__module__ = self.__module__
         self._parts.__qualname__ = f"{getattr(self, '__qualname__', '')}._parts"
-        self._derivatives = WeakKeyDictionary[
-            Any, TierSelector
-        ]()  # by the code that they are taken of
+        self._derivatives = WeakKeyDictionary[Any, TierSelector]()  # by differentiated code
 
     @property
     def graphs(self) -> list[Graph]:
-        """That of each call which was proved pure, and of the deferred work that was compiled."""
+        """The graph of each call that was proved pure, and of each compiled deferred segment."""
         proved = (self._tiers, *self._derivatives.values())
         graphs = [x for tiers in proved for x in tiers.graphs()]
         return graphs + self._segments.graphs(or_the_largest=not graphs)
 
     def explain(self) -> str:
-        """Which tier the last call was in, and what kept it from the faster one."""
+        """Says which tier the last call ran in, and what kept it from being replayed."""
         name, blocker = self._tiers.name, self._tiers.blocker
         if not (self._tiers.calls or blocker):
             return f"{name} has not been called yet."
@@ -107,40 +104,39 @@ class Jitted:
         return f"lw.jit({self._jitted!r})"
 
     def __reduce__(self) -> Any:
-        """As a function is: by its name if that is where it is."""
+        """Pickles by name, as a plain function does, or by value if the name leads elsewhere."""
         name = getattr(self, "__qualname__", "")
         if _found(self.__module__, name) is not self:
             return Jitted, self._parts()
-        # Workers of joblib or Dask have no script, so they are sent a script's functions whole.
+        # joblib and Dask workers cannot import `__main__`, so cloudpickle sends `_parts` by value.
         return (_unpickled, (self._parts,)) if self.__module__ == "__main__" else name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state, thread = current_state(), threading.get_ident()
-        is_traced = state and (state.modes or (state.recorder and state.recorder.is_dry))
-        if is_traced or thread in self._callers:  # it is a part of a larger call
-            return self._jitted(*args, **kwargs)
-        self._callers.add(thread)
-        try:
-            if state is None:
-                return self._call(args, kwargs)
-            with updated_state(recorder=None):
-                return self._call(args, kwargs)
-        finally:
-            self._callers.discard(thread)
-
-    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        function = self._jitted
-        if are_float_errors_watched():
-            self._tiers.blocker = "It was asked to report floating-point errors, as NumPy does."
+        state, thread, function = current_state(), threading.get_ident(), self._jitted
+        if thread in self._callers or (state and is_tracing()):  # it is part of a larger call
             return function(*args, **kwargs)
 
         def deferred() -> Any:
             return Recording(self._segments, self._derivative).call(function, args, kwargs)
 
-        return self._tiers.call(function, args, kwargs, deferred)
+        self._callers.add(thread)
+        try:
+            if are_float_errors_watched():
+                self._tiers.blocker = "It was asked to report floating-point errors, as NumPy does."
+                with updated_state(recorder=None):
+                    return function(*args, **kwargs)
+            if state is None:
+                return self._tiers.call(function, args, kwargs, deferred)
+            with updated_state(recorder=None):
+                return self._tiers.call(function, args, kwargs, deferred)
+        finally:
+            self._callers.discard(thread)
 
     def _derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """It has tiers of its own, as a step with a log or a schedule mostly has a pure loss."""
+        """Runs a gradient inside a deferred call. It may be replayed though its caller is not.
+
+        A training step is often impure only because it logs, while its loss is pure.
+        """
         recorder, key = current_recorder(), getattr(of, "__code__", type(of))
         if (tiers := self._derivatives.get(key)) is None:
             tiers = TierSelector(f"{self._tiers.name}_derivative", self._budget, is_nested=True)

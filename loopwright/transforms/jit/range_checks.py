@@ -1,4 +1,4 @@
-"""Finds the errors that depend on the values of operands, which must not be put off."""
+"""The range checks that NumPy makes on indices and exponents, which `jit` must not defer."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ FALLIBLE = frozenset((GATHER, SCATTER, G.power.primitive))
 def ranges_required(
     primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
 ) -> Iterator[tuple[Value, int, int]]:
-    """Each operand whose elements NumPy checks, with the least and the greatest that it takes."""
+    """Yields (operand, minimum, maximum) for each operand whose elements NumPy checks."""
     if primitive is G.power.primitive:
         if operands[1].dtype.kind == "i" and operands[1].size:
             yield operands[1], 0, np.iinfo(operands[1].dtype).max

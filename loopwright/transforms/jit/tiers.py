@@ -1,4 +1,4 @@
-"""Chooses the tier for each call of one function, from how its earlier calls went."""
+"""Chooses the tier for each call of a jitted function, from how its earlier calls went."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwright.graph.graph import Graph
+from loopwright.graph.signature_cache import SignatureCache
 from loopwright.runtime.devices import current_gpu
 from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.replayed.dry_run import dry_run
@@ -14,47 +15,60 @@ from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.replayed.replay import Replay
 from loopwright.transforms.jit.replayed.validation import matches_real_call
 
-MAX_REPLAYS = 16  # the least recently used is dropped, as is one that so many calls do not repeat
-_FREE_MISSES = 3  # dry runs in a row that lead to no replay, after which they get rarer
-_DRY_SHARE = 0.05  # of a function's time that they may then take
+MAX_REPLAYS = 16  # per function. One that is not used again within this many calls is dropped too
+_FREE_MISSES = 3  # fruitless dry runs in a row, after which they back off exponentially
+_DRY_SHARE = 0.05  # the share of a function's time that dry runs may then take
 
-# Recording a node takes about as long as a round trip of so many bytes through memory.
+# Recording a node takes about as long as writing this many bytes and reading them back.
 _BYTES_PER_NODE = 1 << 15
 
 
 class TierSelector:
-    """It needs no lock, as a race between threads only costs time.
+    """Holds a function's replays, and decides when to try another dry run.
 
-    If the function `is_a_part` of a deferred one, a replay keeps it from fusing with the rest.
+    It needs no lock, since a race between threads only costs time. `is_nested` marks a gradient
+    inside a deferred call. Replaying that keeps it from fusing with the rest of the call.
     """
 
     def __init__(self, name: str, budget: Budget, is_nested: bool = False) -> None:
         self.name, self.calls = name, 0
-        self.blocker: str | Origin | None = None  # to replaying, or else what keeps changing
+        self.blocker: str | Origin | None = None  # why it is deferred, or which read keeps changing
         self._budget, self._is_nested = budget, is_nested
-        self._replays: tuple[Replay, ...] = ()
-        self._is_impure = False  # by the last dry run
+        self._replays = SignatureCache[Replay](MAX_REPLAYS)  # by device; guards check the rest
+        self._is_impure = False  # according to the last dry run
         self._misses = self._next_dry_run = 0
-        self._dry_seconds = 0.0  # that are still to be made up for
+        self._dry_seconds = 0.0  # dry-run time that deferred calls have not yet paid off
 
     def graphs(self) -> list[Graph]:
-        replays = sorted(self._replays, key=lambda x: x.first_call)
+        replays = sorted(self._replays.values(), key=lambda x: x.first_call)
         return [x.graph for x in replays if x.graph.outputs]
 
     def call(
         self, function: Any, args: Any, kwargs: dict[str, Any], deferred: Callable[[], Any]
     ) -> Any:
-        """`deferred` makes the call in that tier."""
-        device, changed = current_gpu(), None
+        """Calls `function` in the best tier. `deferred()` makes the call in the deferred tier."""
+        checks: list[Any] = []  # what the guards of each replay that was tried gave
         self.calls += 1
-        for replay in self._replays:
-            if replay.device != device:
-                continue
-            if isinstance(found := replay.guards.check(function, args, kwargs), list):
-                return self._replayed(replay, found, deferred)
-            changed = changed or found
-        oldest = self.calls - MAX_REPLAYS
-        self._replays = tuple(x for x in self._replays if x.is_repeated or x.first_call > oldest)
+
+        def passes(replay: Replay) -> bool:
+            checks.append(replay.guards.check(function, args, kwargs))
+            return type(checks[-1]) is list
+
+        if (replay := self._replays.find(current_gpu(), passes)) is None:
+            return self._on_miss(function, args, kwargs, deferred, checks[0] if checks else None)
+        replay.is_repeated = True
+        if isinstance(outputs := replay.outputs(checks[-1], self._budget), str):
+            self.blocker = outputs
+            return self._deferred(deferred)
+        self.blocker, self._misses = None, 0
+        return replay.finish(checks[-1], outputs)
+
+    def _on_miss(
+        self, function: Any, args: Any, kwargs: Any, deferred: Callable[[], Any], changed: Any
+    ) -> Any:
+        """Makes a call that no replay fits. `changed` is the first read whose guard failed."""
+        device, oldest = current_gpu(), self.calls - MAX_REPLAYS
+        self._replays.discard(device, lambda x: not x.is_repeated and x.first_call <= oldest)
         is_backing_off = self._misses >= _FREE_MISSES
         if is_backing_off and changed and not self._is_impure:
             self.blocker = changed
@@ -78,10 +92,11 @@ class TierSelector:
         if not matches_real_call(proved, found, result):
             blocker = proved.blocker = "What it gives back or stores is not as in a dry run."
         self.blocker, proved.first_call = blocker, self.calls
-        self._replays = (proved, *self._replays[: MAX_REPLAYS - 1])
+        self._replays.add(device, proved)
         return result
 
     def _proved(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Replay | None:
+        """Makes a dry run, and returns its replay. If there is none, it notes why and backs off."""
         start = time.perf_counter()
         proof = dry_run(function, args, kwargs, self.name, self._budget)
         if self._is_nested and isinstance(proof, Replay) and _is_better_fused(proof.graph):
@@ -94,16 +109,6 @@ class TierSelector:
             return proof
         self.blocker = proof
         return None
-
-    def _replayed(self, replay: Replay, found: list[Any], deferred: Callable[[], Any]) -> Any:
-        replay.is_repeated = True
-        if self._replays[:1] != (replay,):
-            self._replays = (replay, *(x for x in self._replays if x is not replay))
-        if isinstance(outputs := replay.outputs(found, self._budget), str):
-            self.blocker = outputs
-            return self._deferred(deferred)
-        self.blocker, self._misses = None, 0
-        return replay.finish(found, outputs)
 
     def _deferred(self, deferred: Callable[[], Any]) -> Any:
         start = time.perf_counter()

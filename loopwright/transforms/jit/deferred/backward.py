@@ -1,4 +1,4 @@
-"""The backward pass of a recorded tape. Equal tapes have equal ones, so each is found only once."""
+"""Builds the backward pass of a recorded tape as graph nodes, once for each distinct tape."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from loopwright.transforms.jit.deferred.segments import key_of
 
 
 def is_flat(tape: Tape, cotangents: Sequence[Value]) -> bool:
-    """Whether no other differentiation, and no rule in Python, has a part in the backward pass."""
+    """Whether the backward pass involves no outer differentiation and no call with its own rule."""
     return Tracer not in map(type, cotangents) and not any(
         entry and (entry[4] is None or type(entry[2]) is Tracer) for entry in tape.entries
     )
@@ -30,7 +30,10 @@ def backward_nodes(
     cotangents: Sequence[Value],
     inputs: Sequence[Tracer],
 ) -> Sequence[Node]:
-    """The cotangents of `inputs`. The rules see only nodes, so no value can sway them."""
+    """Returns the cotangents of `inputs` as nodes, from `memo` if an equal tape has been seen.
+
+    That is safe because the derivative rules see only nodes, so they cannot depend on values.
+    """
     positions, seeds = tape.unwrapped(outputs)[1], list(map(node_of, cotangents))
     key: list[Hashable] = [
         Tape,
@@ -57,6 +60,8 @@ def backward_nodes(
         found = [
             as_node(totals[x.payload] if x.payload in totals else zeros_like(x)) for x in inputs
         ]
-        memo.update(dict.fromkeys(upstream(found)))  # so that they count towards its limit
+        memo.update(
+            dict.fromkeys(upstream(found))
+        )  # so that they count towards the memo's size limit
         found = memo.setdefault(whole, found)
     return found  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The deferred tier: records a call's array operations as it runs, and computes them on demand."""
+"""Records the array operations of one call while its Python runs, and computes them on demand."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from loopwright.graph.autodiff.modes import Tape
 from loopwright.graph.ir.node import Node, Primitive, Value, bind, bind_call, compact
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
-from loopwright.numpy._core.arrays import to_numpy
 from loopwright.numpy._core.tracing import (
     Deferred,
     Recorder,
     computed,
     current_recorder,
     is_differentiating,
+    to_numpy,
     updated_state,
 )
 from loopwright.transforms.jit.deferred.backward import backward_nodes, is_flat
 from loopwright.transforms.jit.deferred.segments import Segment, Segments, key_of
 from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
 
-# A loop that never asks for a value is cut into segments, once they have so many operations.
+# A loop that never asks for a value is cut into segments, once they have this many operations.
 _MAX_OPS, _MAX_OPS_WITH_TAPE = 48, 4096
 _MAX_INPUT_BYTES = 1 << 28  # of inputs, which a segment keeps alive
 
@@ -39,13 +39,16 @@ _open: weakref.WeakSet[Recording] = weakref.WeakSet()
 
 
 class Recording(Recorder):
-    """Only its own thread records. The lock is for others, who may meet its arrays meanwhile."""
+    """The recorder of the deferred tier. Its pending operations form the next segment.
+
+    Only one thread records. The lock is for other threads, which may use its arrays meanwhile.
+    """
 
     def __init__(self, segments: Segments, derivative: Callable[..., Any]) -> None:
         super().__init__()
         self._segments, self._derivative, self._lock = segments, derivative, threading.RLock()
-        self._cut_at: Hashable = None  # the place in the program where the last cut was
-        self._start: tuple[Hashable, int, bool] | None = None
+        self._cut_at: Hashable = None  # the call site of the last cut
+        self._start: tuple[Hashable, int, bool] | None = None  # the call that began the recording
         self._clear()
 
     def _clear(self) -> None:
@@ -121,28 +124,27 @@ class Recording(Recorder):
         return self._derivative(of, function, args, kwargs)
 
     def note_tape(self) -> None:
-        if self._has_tape:  # so each turn of a training loop is the same segment
+        if self._has_tape:  # so that each iteration of a training loop is the same segment
             self.flush()
 
     def _pending_as(self, node: Node) -> Value:
         if (found := self._pending.get(node)) and (made := found()) is not None:
             return made
-        made = Deferred(self, node.shape, node.dtype, None)
-        made.node, self._pending[node] = node, weakref.ref(made)
+        self._pending[node] = weakref.ref(made := Deferred(self, node))
         return made
 
     def record_call(
         self, primitive: Primitive, call: Any, operands: Sequence[Value]
     ) -> list[Value]:
-        """A call is never put off, as it may fail or have effects."""
+        """Runs a call at once. It is never deferred, since it may fail or have side effects."""
         results = bind_call(primitive, call, list(map(computed, operands)))
-        return [Deferred(self, x.shape, x.dtype, _own(x)) for x in results]
+        return [Deferred(self, x.copy() if isinstance(x, np.ndarray) else x) for x in results]
 
     def compute(self, value: Deferred) -> None:
         if self.thread in (None, threading.get_ident()):
             self.flush()
         with self._lock:
-            if value.value is None:  # the thread that records may be doing so right now
+            if value.value is None:  # the recording thread may be busy, so compute just this value
                 inputs = [x.value for x in self._inputs]
                 (value.value,) = Segment([value.node], inputs, (), False).in_numpy(inputs)
 
@@ -164,7 +166,7 @@ class Recording(Recorder):
             self._clear()
 
     def release(self, value: Deferred) -> None:
-        with self._lock:  # or native code could be reading the old memory
+        with self._lock:  # otherwise native code could still be reading the old memory
             value.value, value.is_owned = value.value.copy("K"), False
 
     def _operand(self, x: Any) -> Node:
@@ -174,16 +176,16 @@ class Recording(Recorder):
             return self._literal(x)
         if (node := self._input_nodes.get(x)) is None:
             x.computed()
-            getattr(x, "whole", x).recorder = self  # whose lock a writer now has to take
+            getattr(x, "whole", x).recorder = self  # a writer must now take this recording's lock
             self._input_nodes[x] = node = self._input(x)
         return node
 
     def _literal(self, x: Any) -> Node:
         if type(x) is not np.ndarray:  # it is on a GPU
-            return self._input(Deferred(self, x.shape, x.dtype, x))
+            return self._input(Deferred(self, x))
         small = compact(x).copy() if x.ndim else x.copy()
         self._literals.append(len(self._inputs))
-        node = self._input(Deferred(self, small.shape, small.dtype, small))
+        node = self._input(Deferred(self, small))
         is_whole = small.shape == x.shape
         return node if is_whole else self._node(BROADCAST, (node,), {"shape": x.shape})
 
@@ -212,7 +214,7 @@ class Recording(Recorder):
         )
 
     def _consider_a_cut(self) -> None:
-        """Cuts are made at one place in the program, so that a loop's segments come out alike."""
+        """Ends a long segment, always at one call site, so that a loop gives equal segments."""
         place = _call_site()
         if (
             self._cut_at in (None, place)
@@ -223,12 +225,8 @@ class Recording(Recorder):
             self.flush()
 
 
-def _own(result: Any) -> Any:
-    return np.array(result, order="C") if isinstance(result, np.ndarray) else result
-
-
 def _call_site() -> Hashable:
-    """The instruction that each frame of this call is at."""
+    """Identifies the running instruction, in every frame of the jitted call."""
     frame: FrameType | None = sys._getframe(2)
     place = []
     while frame is not None and frame.f_code is not Recording.call.__code__:
@@ -238,7 +236,7 @@ def _call_site() -> Hashable:
 
 
 def _after_fork() -> None:
-    """The other threads are gone, and one may have held its lock."""
+    """Replaces the locks of other threads' recordings, which a forked child could never take."""
     for recording in _open:
         if recording is not current_recorder():
             recording._lock = threading.RLock()

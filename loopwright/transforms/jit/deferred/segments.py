@@ -1,4 +1,4 @@
-"""The recordings that one function has made, and the native code of those that keep coming."""
+"""Runs the segments that a function records, and compiles the ones that keep recurring."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Kind, Node, Value, bind
 from loopwright.graph.runtime.executable import Executable
+from loopwright.graph.signature_cache import SignatureCache
 from loopwright.numpy._core import devices as _devices
 from loopwright.numpy._core.devices import on_host
 from loopwright.runtime.devices import Device
-from loopwright.transforms.jit.budget import Budget, Cost
+from loopwright.transforms.jit.budget import MAX_SLOW_RUNS, Budget, Cost, is_slower
 
-_MAX_NODES = 100_000  # that a function remembers
-_MAX_LITERAL_SIZE = 1024  # elements of an operand that may become a constant
+_MAX_NODES = 100_000  # past this, a function forgets its nodes and segments
+_MAX_LITERAL_SIZE = 1024  # a literal with more elements never becomes a constant
 
-_RECORDING_SECONDS = (
-    15e-6  # seconds for each operation and input, which native code has to win back
-)
-_SHORT_RUN_SECONDS = 0.01  # seconds
-MIN_ELEMENTS = 1 << 14  # for each operation, unless there is a tape whose time is saved too
-_MIN_OPS_WITH_TAPE = 8  # operations
+_RECORDING_SECONDS = 15e-6  # per operation or input; native code has to win this back
+_SHORT_RUN_SECONDS = 0.01  # a shorter first run is timed again, as it was cold
+MIN_ELEMENTS = 1 << 14  # per operation, for a segment without a tape to be worth compiling
+_MIN_OPS_WITH_TAPE = 8  # the same threshold for a segment with a tape, in operations
 
-# Each way to start a recording has its patience, which runs down as they come to nothing.
+# A call that starts a recording is penalized each time that the recording stays uncompiled. At the
+# maximum, such calls are left to NumPy.
 _MAX_PENALTY = 64
 _NEW_PENALTY, _UNPROFITABLE_PENALTY = 1, 16
 
@@ -44,10 +44,10 @@ class _NativeCode(NamedTuple):
 
 
 class Segment:
-    """The work between two values that Python asks for, from its inputs to its `roots`.
+    """The operations that are pending when Python needs a value, from inputs to `roots`.
 
-    A *literal* is an input that came from a Python number or a shape. It is a constant of the
-    native code for as long as it has always had the same value.
+    A *literal* is an input that came from a Python number or a shape. It is compiled in as a
+    constant for as long as it has had the same value on every run.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Segment:
         self._steps = [x for x in nodes if x.primitive is not INPUT]
         short = (n for n in literals if values[n].size <= _MAX_LITERAL_SIZE)
         self._constants = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
-        self._native: _NativeCode | None = None
+        self.native: _NativeCode | None = None
         self._numpy_seconds, self._slower_runs = math.inf, 0
         self._recording_seconds = _RECORDING_SECONDS * len(nodes)
         self.runs, self._is_compiling = 0, False
@@ -73,12 +73,8 @@ class Segment:
         self.is_unprofitable = not (is_large or (has_tape and len(work) >= _MIN_OPS_WITH_TAPE))
 
     @property
-    def is_compiled(self) -> bool:
-        return self._native is not None
-
-    @property
     def can_wait(self) -> bool:
-        """Whether it costs little to go on recording it until there is time to compile it."""
+        """Whether it is cheap to keep recording this until the budget allows compiling it."""
         return self.runs > 1 and (
             self.cost.has_derivative or self._numpy_seconds > 5 * self._recording_seconds
         )
@@ -91,7 +87,9 @@ class Segment:
 
     def run(self, values: Sequence[Any], owner: Segments, device: Device | None) -> list[Any]:
         self.runs += 1
-        if (native := self._native_for(values, owner, device)) is None:
+        if not ((native := self.native) and native.takes(values)):
+            native = self._compiled(values, owner, device)
+        if native is None:
             return self._timed_in_numpy(values, owner)
         executable, given = native.executable, [values[n] for n in native.inputs]
         if device is not None:
@@ -102,7 +100,7 @@ class Segment:
         return results
 
     def in_numpy(self, values: Sequence[Any]) -> list[Any]:
-        """The roots, each in row-major memory of its own."""
+        """Computes the roots in NumPy. Each result is row-major, and owns its memory."""
         given = {n: on_host(values[n]) for n in self._inputs.values()}
         taken, results = set(map(id, given.values())), []
         for x in self._evaluated(given):
@@ -123,31 +121,29 @@ class Segment:
         values = {x: given[n] for x, n in self._inputs.items()}
         reads = Counter(x for step in self._steps for x in step.operands) + Counter(self._roots)
         for step in self._steps:
-            values[step] = bind(
-                step.primitive, *map(values.__getitem__, step.operands), **step.params
-            )
+            operands = map(values.__getitem__, step.operands)
+            values[step] = bind(step.primitive, *operands, **step.params)
             for x in step.operands:
                 reads[x] -= 1
                 if not reads[x]:
                     del values[x]
         return [values[x] for x in self._roots]
 
-    def _native_for(
+    def _compiled(
         self, values: Sequence[Any], owner: Segments, device: Device | None
     ) -> _NativeCode | None:
-        if (native := self._native) and native.takes(values):
-            return native
+        """Compiles for the current literals. Returns None if that is not worthwhile yet."""
         if self._is_compiling:  # in another thread
             return None
-        self._native = None
+        self.native = None
         self._constants = {
             n: x for n, x in self._constants.items() if x.tobytes() == values[n].tobytes()
         }
         is_due = self.runs > 1 and not self.is_unprofitable and owner.budget.affords(self.cost)
-        if not is_due and (device is None or self._slower_runs):  # a GPU has no NumPy
+        if not is_due and (device is None or self._slower_runs):  # a GPU compiles at once
             return None
         if device is None and self._numpy_seconds < _SHORT_RUN_SECONDS:
-            self._timed_in_numpy(values, owner)  # its first run was a cold one
+            self._timed_in_numpy(values, owner)
         self._is_compiling = True
         try:
             fixed, graph = self._constants, self.graph(owner.name)
@@ -158,31 +154,22 @@ class Segment:
             self.is_unprofitable, self._slower_runs = True, 1
             return None
         free = list(map(position_of, graph.inputs.values()))
-        self._native = native = _NativeCode(
-            executable, free, {n: x.tobytes() for n, x in fixed.items()}
-        )
+        constants = {n: x.tobytes() for n, x in fixed.items()}
+        self.native = native = _NativeCode(executable, free, constants)
         return native if native.takes(values) else None
 
     def _note_time(self, seconds: float) -> None:
-        if self.cost.has_derivative:  # whose tape takes as long in NumPy as recording does
-            has_lost = is_slower(seconds, self._numpy_seconds)
+        if self.cost.has_derivative:  # a tape costs NumPy about as much time as recording
+            is_slow = is_slower(seconds, self._numpy_seconds)
         else:
-            has_lost = seconds + self._recording_seconds > self._numpy_seconds
-        self._slower_runs = self._slower_runs + 1 if has_lost else 0
+            is_slow = seconds + self._recording_seconds > self._numpy_seconds
+        self._slower_runs = self._slower_runs + 1 if is_slow else 0
         if self._slower_runs >= MAX_SLOW_RUNS:
-            self._native, self.is_unprofitable = None, True
-
-
-MAX_SLOW_RUNS = 3  # runs in a row in which native code may be the slower, before it is dropped
-
-
-def is_slower(native: float, in_numpy: float) -> bool:
-    """By more than noise would explain."""
-    return native > 1.2 * in_numpy + 1e-3
+            self.native, self.is_unprofitable = None, True
 
 
 def key_of(params: Mapping[str, Any]) -> Hashable:
-    """A `value` to pad with goes by its text, by which -0.0 is not 0.0."""
+    """Returns a hashable key for `params`. A pad `value` goes by its repr, because -0.0 == 0.0."""
     return repr(params) if "value" in params else tuple(params.values())
 
 
@@ -191,13 +178,16 @@ def position_of(input: Node) -> int:
 
 
 class Segments:
-    """Equal work is recorded as the very same `nodes`, so a segment is found by its roots."""
+    """The segments of one jitted function.
+
+    `nodes` interns every recorded node, so equal work has identical roots, which key the cache.
+    """
 
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
         self.nodes: dict[Hashable, Any] = {}
-        self.abandoned: set[Hashable] = set()  # the ways to start that are left to NumPy
-        self._found: dict[Hashable, Segment] = {}
+        self.abandoned: set[Hashable] = set()  # the calls that no longer start a recording
+        self._segments = SignatureCache[Segment](_MAX_NODES)
         self._penalties: Counter[Hashable] = Counter()
 
     def run(
@@ -210,10 +200,10 @@ class Segments:
         device: Device | None,
     ) -> list[Any]:
         key = roots, tuple(literals), device
-        if (segment := self._found.get(key)) is None:
-            segment = self._found[key] = Segment(roots, values, literals, has_tape)
+        if (segment := self._segments.find(key)) is None:
+            segment = self._segments.add(key, Segment(roots, values, literals, has_tape))
         results = segment.run(values, self, device)
-        if segment.is_compiled:
+        if segment.native:
             self._penalties[start] = 0
         elif segment.is_unprofitable or not segment.can_wait:
             self._penalties[start] += (
@@ -222,11 +212,11 @@ class Segments:
             if self._penalties[start] >= _MAX_PENALTY:
                 self.abandoned.add(start)
         if len(self.nodes) > _MAX_NODES:
-            self.nodes, self._found = {}, {}
+            self.nodes, self._segments = {}, SignatureCache(_MAX_NODES)
         return results
 
     def graphs(self, or_the_largest: bool) -> list[Graph]:
-        """Those that were compiled."""
-        found = list(self._found.values())
+        """Returns the compiled segments' graphs, or failing that the largest one's, if asked."""
+        found = self._segments.values()
         largest = sorted(found, key=lambda x: x.cost.seconds)[-1:] if or_the_largest else []
-        return [x.graph(self.name) for x in [x for x in found if x.is_compiled] or largest]
+        return [x.graph(self.name) for x in [x for x in found if x.native] or largest]

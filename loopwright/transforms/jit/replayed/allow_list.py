@@ -1,6 +1,6 @@
-"""The allow list: what a function may use, and still be skipped. Whatever is not here is refused.
+"""The allow list: what a replayed function may use. Anything else keeps the function deferred.
 
-Each thing here gives a result that follows from its arguments, and changes nothing but them.
+Each entry's result depends only on its arguments, and it changes nothing but its arguments.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from loopwright.numpy._core.dispatch import OVERRIDES
 from loopwright.transforms import grad
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
-"""Types that cannot change, and hold nothing that can."""
+"""The types that are deeply immutable."""
 
 _BUILTINS = """
 abs all any bin bool chr classmethod complex dict divmod enumerate filter float format frozenset hex
@@ -40,7 +40,7 @@ unsignedinteger inexact floating complexfloating r_ c_ s_ mgrid ogrid ndindex nd
 """
 _TRANSFORMS = "grad grad_and_loss vjp jvp stop_gradient custom_derivative"
 
-# Most names with underscores lead out of the sandbox. So do those of frames, and two write files.
+# Most dunder names would let code escape the sandbox. So would frames, and writing files.
 _SAFE_DUNDERS = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
 _UNSAFE_NAMES = {"gi_frame", "cr_frame", "ag_frame", "tofile", "dump"}
 _UNSAFE_OPERATORS = {"attrgetter", "methodcaller", "is_", "is_not"}
@@ -61,7 +61,7 @@ def _public(module: ModuleType) -> Iterator[Any]:
 
 @functools.cache
 def _table() -> dict[int, tuple[Any, Any]]:
-    """By identity: each thing, and what a dry run gets for it."""
+    """Maps the id of each allowed object to (that object, what a dry run gets for it)."""
     names = [*_OF_NUMPY.split(), *(np.dtype(code).type.__name__ for code in "?bhilqBHILQefd")]
     pairs = [(getattr(np, name), getattr(lnp, name)) for name in names]
     pairs += [(x, y) for x, y in list(OVERRIDES.items()) if type(x) is not tuple]
@@ -81,7 +81,10 @@ def _table() -> dict[int, tuple[Any, Any]]:
 
 
 def pure_version(x: Any) -> Any:
-    """What a dry run gets for `x`, or None if it is not on the list. NumPy's own become ours."""
+    """Returns what a dry run gets for `x`, or None if `x` is not allowed.
+
+    A NumPy function is replaced by its override.
+    """
     return _table().get(id(x), (None, None))[1]
 
 
@@ -102,14 +105,14 @@ def is_safe_name(name: str) -> bool:
 
 @functools.lru_cache(4096)
 def find_blocker(code: CodeType) -> tuple[str, int] | None:
-    """What some code does that no dry run can stand for, and on which line."""
+    """Returns (reason, line) for the first construct in `code` that a dry run cannot allow."""
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return "is asynchronous", code.co_firstlineno
     for instruction, following in itertools.pairwise(dis.get_instructions(code)):
         name, value, line = instruction.opname, instruction.argval, line_of(instruction, code)
         if name in _INSTRUCTIONS:
             return _INSTRUCTIONS[name], line
-        # Whether it has anything to catch may depend on the data.
+        # Whether an exception is raised may depend on data, which a dry run does not have.
         if name == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
             return "has a try statement", line_of(following, code)
         if following.opname == "IS_OP" and (name, value) != ("LOAD_CONST", None):
@@ -121,7 +124,7 @@ def find_blocker(code: CodeType) -> tuple[str, int] | None:
 
 
 def first_use(code: CodeType, name: str) -> int:
-    """The line on which some code first uses a variable."""
+    """Returns the line on which `code` first loads the variable `name`."""
     for instruction in dis.get_instructions(code):
         value = instruction.argval
         if instruction.opname.startswith("LOAD") and name in (

@@ -1,13 +1,13 @@
-"""Runs a function on stand-ins, in a sandbox, to prove that a call of it can be replayed."""
+"""Runs a function on tracers in a sandbox, to prove that calls like this one can be replayed."""
 
 from __future__ import annotations
 
-import inspect
+import math
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -19,92 +19,82 @@ from loopwright.graph.ir.tracers import primal
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.moves import SCATTER
 from loopwright.graph.ops.pointwise import WHERE
-from loopwright.numpy._core.arrays import Storage, peek, tracer_like
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import tracer_like
+from loopwright.numpy._core.storage import Storage
 from loopwright.numpy._core.tracing import Deferred, Recorder, is_differentiating, updated_state
-from loopwright.numpy._core.views import Taken, View, apply_views
+from loopwright.numpy._core.views import Taken, View, apply_views, shape_through
 from loopwright.transforms.jit.budget import Budget, Cost
 from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
-from loopwright.transforms.jit.replayed import allow_list
 from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.replayed.proxies import Namespace
 from loopwright.transforms.jit.replayed.replay import Replay, Write
-from loopwright.transforms.jit.replayed.sandbox import Sandbox
+from loopwright.transforms.jit.replayed.sandbox import Refused, Sandbox
 from loopwright.transforms.jit.replayed.templates import TemplateBuilder
 
-# In a graph, a write to a part of an array costs as much as one to all of it.
-_SMALL_SHARE = 8
+# In a graph, writing part of an array costs as much as writing all of it, so small writes are few.
+_SMALL_SHARE = 8  # a write is small if it covers less than 1/8 of the array
 _MAX_SMALL_WRITES, _MAX_SMALL_WRITES_WITH_TAPE = 16, 256
 _MAX_CONSTANT_BYTES = 1 << 26
 _MAX_TAPES = 8
 
-# Lines that a dry run may take. It must end even if the function waits for another thread.
+# How many lines a dry run may execute. It must end even if the function waits for another thread.
 _LINES, _LINES_PER_NODE = 20_000, 20
-
-
-class _Refused(BaseException):
-    """Ends a dry run."""
 
 
 def dry_run(
     function: Any, args: Any, kwargs: dict[str, Any], name: str, budget: Budget
 ) -> Replay | str:
-    """The replay of a call, or else the line that keeps it from having one."""
+    """Returns the `Replay` of a call, or else a message with the line that prevents one."""
     run, debugger = _DryRun(function, args, kwargs, budget), sys.gettrace()
     try:
         sys.settrace(run.on_call)
         with updated_state(recorder=run), np.errstate(all="ignore"):
             replay = run.replay(name)
-    except _Refused:
+    except Refused:
         pass
     except Exception as error:  # the real call will show whether it is the function's own
         frames = traceback.walk_tb(error.__traceback__)
         places = [
             Origin("", x.f_code.co_filename, n) for x, n in frames if type(x.f_globals) is not dict
         ]
-        run.note(f"raises {error!r} in a dry run", places[-1] if places else None)
+        run.sandbox.note_refusal(f"raises {error!r} in a dry run", places[-1] if places else None)
     finally:
         sys.settrace(debugger)
         run.thread = None
-    return run.refusal or replay
+    return run.sandbox.refusal or replay
 
 
 class _DryRun(Recorder):
+    """The recorder of a dry run. It builds one graph, and refuses if Python needs a value."""
+
     is_dry = True
 
     def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], budget: Budget) -> None:
         super().__init__()
-        self.refusal: str | None = None
-        self._sandbox, self._budget, self._cost = (
-            Sandbox(self, function, args, kwargs),
-            budget,
-            Cost(),
-        )
-        self._origin, self._parameters = _origins(function, args, kwargs)
-        self._inputs: dict[Node, int] = {}  # the position of the array that each stands for
+        self.sandbox = Sandbox(function, args, kwargs, self._tracer_for)
+        self._budget, self._cost = budget, Cost()
+        self._inputs: dict[Node, int] = {}  # each input's position in `sandbox.found`
         self._tracers: dict[Storage, tuple[int, Any]] = {}
         self._written: dict[Storage, dict[str, tuple[View, ...]]] = {}
         self._checks: list[Node] = []  # what must be true, or NumPy would raise an error
-        self._calls: list[Node] = []  # they run even if unused, as they may raise one
+        self._calls: list[Node] = []  # host calls, which run even if unused, since they may raise
         self._small_writes = self._constant_bytes = self._tapes = 0
         self._lines_left = _LINES
 
     def replay(self, name: str) -> Replay:
-        sandbox = self._sandbox
-        result = sandbox.call(self._origin, self._parameters)
+        sandbox = self.sandbox
+        result = sandbox.call()
         if sandbox.asks_for_plain_arrays and sandbox.has_our_arrays:
-            self.refuse("tells NumPy's arrays from ours")
-        builder = TemplateBuilder(sandbox, self, {x: n for x, (n, _) in self._tracers.items()})
-        writes = [
-            Write(
-                self._tracers[storage][0],
-                views,
-                builder.output(apply_views(views, primal(storage.value))),
-            )
-            for storage, regions in self._written.items()
-            for views in ([()] if () in regions.values() else regions.values())
-        ]
+            sandbox.refuse("tells NumPy's arrays from ours")
+        builder = TemplateBuilder(sandbox, {x: n for x, (n, _) in self._tracers.items()})
+        writes = []
+        for storage, regions in self._written.items():
+            for views in [()] if () in regions.values() else regions.values():
+                output = builder.output(apply_views(views, primal(storage.value)))
+                writes.append(Write(self._tracers[storage][0], views, output))
         if any(x._views for _, x in self._tracers.values()):
-            self.refuse("changes the shape of an array")
+            sandbox.refuse("changes the shape of an array")
         assignments, template = builder.assignments(), builder.template(result)
         outputs = [*map(self._node, builder.values), *self._calls, *self._checks]
         used = set(upstream(outputs))
@@ -124,51 +114,31 @@ class _DryRun(Recorder):
         )
 
     def on_call(self, frame: FrameType, *_: object) -> Any:
+        """Is the `sys.settrace` hook, which counts the lines of sandboxed code."""
         return self._on_line if type(frame.f_globals) is Namespace else None
 
     def _on_line(self, *_: object) -> Any:
         self._lines_left -= 1
         if self._lines_left < 0:
-            self.refuse("loops for long over values that are known")
+            self.sandbox.refuse("loops for long over values that are known")
         return self._on_line
 
-    def note(self, reason: str, origin: Origin | None) -> None:
-        """The first refusal counts, even if something catches it."""
-        place = origin or self._sandbox.here() or self._origin
-        self.refusal = self.refusal or place.explained(reason)
-
-    def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn:
-        self.note(reason, origin)
-        raise _Refused
-
-    def tracer_for(self, array: Any, position: int) -> Any:
+    def _tracer_for(self, array: Any, position: int) -> Any:
         node = G.input(f"input{len(self._inputs)}", array.shape, array.dtype)
-        made = tracer_like(array, self._pending(node))
+        made = tracer_like(array, Deferred(self, node))
         self._inputs[node], self._tracers[made._storage] = position, (position, made)
         return made
 
-    def should_record(self, function: Hashable, size: int) -> bool:
-        return False
-
-    def is_recording(self) -> bool:
-        return False
-
     def is_deferring(self) -> bool:
         if not super().is_deferring():
-            self.refuse("asks to hear of floating-point errors")
+            self.sandbox.refuse("asks to hear of floating-point errors")
         return True
 
     def compute(self, value: Deferred) -> None:
-        self.refuse("needs the value of an array")
-
-    def flush(self) -> None:
-        """Nothing of a dry run has memory."""
-
-    def release(self, value: Deferred) -> None:
-        """Nor has anything to let go of it."""
+        self.sandbox.refuse("needs the value of an array")
 
     def is_true(self, condition: Value) -> bool:
-        """Each replay checks it."""
+        """Assumes that a traced condition holds, and adds it to what each replay checks."""
         if not isinstance(condition, Deferred):
             return super().is_true(condition)
         self._checks.append(condition.node)
@@ -177,10 +147,10 @@ class _DryRun(Recorder):
     def note_tape(self) -> None:
         self._tapes += 1
         if self._tapes > _MAX_TAPES:
-            self.refuse("takes derivatives in a loop, whose body is better compiled once")
+            self.sandbox.refuse("takes derivatives in a loop, whose body is better compiled once")
 
     def note_fallback(self, name: str) -> None:
-        self.refuse(f"calls {name}, which falls back to NumPy")
+        self.sandbox.refuse(f"calls {name}, which falls back to NumPy")
 
     def record(
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
@@ -188,22 +158,21 @@ class _DryRun(Recorder):
         node = Node.of(primitive, list(map(self._node, operands)), params)
         if primitive in FALLIBLE:
             for x, least, most in ranges_required(primitive, operands, params):
-                if not self.is_true(
-                    G.min(G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most)))
-                ):
-                    self.refuse("has an index out of range")
+                is_in_range = G.bitwise_and(G.less_equal(least, x), G.less_equal(x, most))
+                if not self.is_true(G.min(is_in_range)):
+                    self.sandbox.refuse("has an index out of range")
         self._cost.add(node)
         self._lines_left += _LINES_PER_NODE
         self._cost.has_derivative |= is_differentiating()
         if not self._budget.affords(self._cost):
-            self.refuse("has done more by here than is worth compiling as one function")
-        return self._pending(node)
+            self.sandbox.refuse("has done more by here than is worth compiling as one function")
+        return Deferred(self, node)
 
     def record_call(
         self, primitive: Primitive, call: Any, operands: Sequence[Value]
     ) -> list[Value]:
         if call.has_effects:
-            self.refuse(f"calls {call}, which has effects")
+            self.sandbox.refuse(f"calls {call}, which has effects")
         if isinstance(call, GraphCall):
             return list(call.graph.evaluate(list(operands)))
         own = ({"call": call, "result": n} for n in range(len(call.types)))
@@ -212,30 +181,20 @@ class _DryRun(Recorder):
         return results
 
     def note_write(self, storage: Storage, views: tuple[View, ...], new: Value) -> None:
-        size = (
-            apply_views(views, G.input("array", storage.value.shape)).size
-            if _are_static(views)
-            else 0
-        )
+        size = math.prod(shape_through(views, storage.value.shape)) if _are_static(views) else 0
         self._small_writes += size * _SMALL_SHARE < storage.value.size
-        if self._small_writes > (
-            _MAX_SMALL_WRITES_WITH_TAPE if is_differentiating() else _MAX_SMALL_WRITES
-        ):
-            self.refuse("writes an array a little at a time")
+        limit = _MAX_SMALL_WRITES_WITH_TAPE if is_differentiating() else _MAX_SMALL_WRITES
+        if self._small_writes > limit:
+            self.sandbox.refuse("writes an array a little at a time")
         if storage not in self._tracers:
             return
         # Another thread may be writing the other elements, so only these may be stored.
         if not _are_static(views) or _is_masked_write(primal(new), primal(storage.value)):
-            self.refuse("writes an outside array through indices or a mask")
-        array = peek(self._sandbox.found[self._tracers[storage][0]])
+            self.sandbox.refuse("writes an outside array through indices or a mask")
+        array = peek(self.sandbox.found[self._tracers[storage][0]])
         if isinstance(array, np.ndarray) and not (array.flags.writeable and _has_no_overlap(array)):
-            self.refuse("writes an array that is read-only, or that overlaps itself")
+            self.sandbox.refuse("writes an array that is read-only, or that overlaps itself")
         self._written.setdefault(storage, {})[repr(views)] = views
-
-    def _pending(self, node: Node) -> Deferred:
-        made = Deferred(self, node.shape, node.dtype, None)
-        made.node = node
-        return made
 
     def _node(self, x: Any) -> Node:
         if isinstance(x, Deferred):
@@ -247,7 +206,7 @@ class _DryRun(Recorder):
                 return constant(np.broadcast_to(small.flat[0], array.shape))
             self._constant_bytes += small.nbytes
             if self._constant_bytes > _MAX_CONSTANT_BYTES:
-                self.refuse("makes more constants than are worth keeping")
+                self.sandbox.refuse("makes more constants than are worth keeping")
         return constant(array)
 
 
@@ -271,27 +230,10 @@ def _without_views(node: Node) -> Node:
 
 
 def _has_no_overlap(array: Any) -> bool:
-    """Whether no two elements share memory."""
+    """Whether no two elements of `array` share memory."""
     reach = array.itemsize
     for stride, extent in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if extent > 1 and stride < reach:
             return False
         reach += stride * (extent - 1)
     return True
-
-
-def _origins(
-    function: Callable[..., Any], args: Any, kwargs: Any
-) -> tuple[Origin, dict[Any, Origin]]:
-    """Those of a function, and of each argument by position or keyword."""
-    inner = inspect.unwrap(function)
-    name, code = getattr(inner, "__name__", "the function"), getattr(inner, "__code__", None)
-    keys = {n: f"argument {n}" for n in range(len(args))} | {x: x for x in kwargs}
-    if code is None:
-        origin = Origin(name, repr(inner), 0)
-        return origin, {key: origin._replace(name=x) for key, x in keys.items()}
-    keys |= dict(enumerate(code.co_varnames[inspect.ismethod(inner) : code.co_argcount]))
-    own = {
-        key: Origin(x, code.co_filename, allow_list.first_use(code, x)) for key, x in keys.items()
-    }
-    return Origin(name, code.co_filename, code.co_firstlineno), own

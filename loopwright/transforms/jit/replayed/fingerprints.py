@@ -1,4 +1,7 @@
-"""For each kind of object, what a guard compares. Its type has been compared already."""
+"""Classifies what a dry run reads, and gives the fingerprint that a guard compares for each kind.
+
+A guard compares the object's type first, so a fingerprint need not include that.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._core.arrays import BaseArray, peek
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.devices import OnDevice, is_supported
 from loopwright.transforms.jit.replayed.allow_list import VALUES, is_listed
 from loopwright.transforms.jit.replayed.guards import Fingerprint
 
 
 def is_value(x: Any) -> bool:
-    """A NumPy integer may be an extent, so it counts. A NumPy float is an input."""
+    """Whether `x` is guarded by value. A NumPy integer is, since it may be used as an extent."""
     kind = type(x)
     if issubclass(kind, np.dtype):
         return x.fields is None
@@ -26,6 +30,7 @@ def is_key(x: Any) -> bool:
 
 
 def is_input(x: Any) -> bool:
+    """Whether `x` becomes an input of the graph, as arrays and NumPy floats do."""
     if issubclass(type(x), BaseArray):
         return type(peek(x)) in (np.ndarray, OnDevice) and is_supported(x.dtype)
     return is_scalar(x) or (type(x) is np.ndarray and is_supported(x.dtype))
@@ -36,7 +41,7 @@ def is_scalar(x: Any) -> bool:
 
 
 def of_value(x: Any) -> Fingerprint:
-    """By its text, -0.0 is not 0.0, and a NaN is itself."""
+    """Returns the fingerprint function for `x`. Floats go by text, to handle -0.0 and NaN."""
     return float.hex if type(x) is float else repr if type(x) in (complex, range) else _itself
 
 
@@ -61,7 +66,7 @@ def of_class(x: type) -> Hashable:
 
 
 def of_unknown(x: Any) -> Hashable:
-    """It was never touched, but may have been told from a function on the allow list by `is`."""
+    """Checks that an unused object is still not on the allow list, which `is` could detect."""
     return is_listed(x)
 
 

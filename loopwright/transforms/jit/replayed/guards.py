@@ -1,4 +1,4 @@
-"""The reads of outside state that a dry run made. A replay needs them to come out the same."""
+"""Guards, which check that the outside state read by a dry run is the same before each replay."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ ARGUMENTS, KEYWORDS, FUNCTION = range(3)
 
 Getter = Callable[[Any, Any], Any]
 Fingerprint = Callable[[Any], Hashable]
-"""All that a dry run can have learnt from an object, without further reads."""
+"""Returns all that a dry run can have learnt from an object without making another guarded read."""
 
 
 class Origin(NamedTuple):
-    """How the program names something, and where."""
+    """The name of an object in the user's program, and the line that uses it, for messages."""
 
     name: str
     file: str
@@ -32,8 +32,10 @@ class Origin(NamedTuple):
 
 
 class Guard(NamedTuple):
+    """Requires `get(found[holder], key)` to have the type `kind` and the `expected` fingerprint."""
+
     get: Getter
-    holder: int  # the position of what is read from
+    holder: int  # the position of the object to read from
     key: Any
     kind: type
     fingerprint: Fingerprint
@@ -41,20 +43,23 @@ class Guard(NamedTuple):
 
 
 class Guards:
-    """Each guard finds an object, which takes the next position."""
+    """The guards of one replay, in order. The object that each one reads is appended to `found`.
+
+    An object's *position* is its index in that list, which is how the rest of this tier names it.
+    """
 
     def __init__(self) -> None:
         self._guards: list[Guard] = []
         self._origins: list[Origin] = []
-        self.distinct: list[int] = []  # objects that the dry run took to be different ones
-        self.same: list[tuple[int, int]] = []
+        self.distinct: list[int] = []  # positions that must hold different objects
+        self.same: list[tuple[int, int]] = []  # pairs of positions that must hold one object
 
     def add(self, guard: Guard, origin: Origin) -> None:
         self._guards.append(guard)
         self._origins.append(origin)
 
     def check(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | Origin:
-        """The object at each position, or else the first thing that is not as it was."""
+        """Returns the object at each position, or else the `Origin` of the first failed guard."""
         found = [args, kwargs, function]
         for get, holder, key, kind, fingerprint, expected in self._guards:
             if type(x := get(found[holder], key)) is not kind or fingerprint(x) != expected:

@@ -1,4 +1,4 @@
-"""What a sandbox has in place of the program's own objects."""
+"""The proxy objects that a sandbox gives a function in place of the program's own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ bytes enter exit instancecheck subclasscheck array dir
 
 
 class Opaque:
-    """Stands for something that may be handed around, and nothing more."""
+    """Replaces an object that is not allowed. It may be passed around, but any use ends the run."""
 
     __slots__ = ("touch",)
 
@@ -33,7 +33,7 @@ for _name in (*_PROTOCOLS.split(), *(x + y for x in ("", "r", "i") for y in _OPE
 
 @dataclasses.dataclass(frozen=True)
 class OpaqueMember:
-    """An unknown member of a class. It may be a descriptor, so any use of it counts."""
+    """An opaque class attribute. It might be a descriptor, so even reading it counts as a use."""
 
     opaque: Opaque
 
@@ -44,7 +44,7 @@ class OpaqueMember:
 
 
 class Namespace(dict[str, Any]):
-    """Globals or attributes, which are copied as they are read."""
+    """A dict of globals or attributes, whose entries are copied into the sandbox on first read."""
 
     load: Callable[[str], Any]
 
@@ -59,7 +59,7 @@ def not_comparable(*_: object) -> NoReturn:
 
 
 class ModuleProxy:
-    """A module or the like. Its `__dict__` is a `Namespace`."""
+    """Replaces a module or a `SimpleNamespace`. Its `__dict__` is a `Namespace`."""
 
     def __getattr__(self, name: str) -> Any:
         try:

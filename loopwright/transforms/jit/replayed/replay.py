@@ -1,4 +1,4 @@
-"""The replayed tier: does all that a call would, with native code and none of its Python."""
+"""Repeats the results and side effects of a call with native code, without running its Python."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ import numpy as np
 from loopwright.graph.graph import Graph
 from loopwright.graph.runtime.executable import Executable
 from loopwright.numpy._core import devices as _devices
-from loopwright.numpy._core.arrays import BaseArray, assign, peek
+from loopwright.numpy._core.access import assign, peek
+from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.devices import on_host
 from loopwright.numpy._core.views import View
 from loopwright.runtime.devices import Device
-from loopwright.transforms.jit.budget import Budget, Cost
-from loopwright.transforms.jit.deferred.segments import MAX_SLOW_RUNS, is_slower
+from loopwright.transforms.jit.budget import MAX_SLOW_RUNS, Budget, Cost, is_slower
 from loopwright.transforms.jit.replayed.guards import Guards
 from loopwright.transforms.jit.replayed.templates import Assignment, ReplayState, Template, view_of
 
 
 class Write(NamedTuple):
+    """A write of a graph output into an array from outside the function."""
+
     array: int  # its position among what the guards find
     views: tuple[View, ...]
     output: int
@@ -33,21 +35,24 @@ class Write(NamedTuple):
 
 @dataclass(eq=False)
 class Replay:
-    """Nothing is changed until the graph has run, so Python can still take the call over."""
+    """The outcome of a successful dry run: guards, a graph, and the side effects to apply.
+
+    Nothing is changed until the graph has run, so after an error Python can still make the call.
+    """
 
     guards: Guards
     graph: Graph
     cost: Cost
     device: Device | None
-    inputs: Sequence[int]  # positions, as are the `arrays`, which also has those it does not read
-    arrays: Sequence[int]
+    inputs: Sequence[int]  # the position of each graph input among what the guards find
+    arrays: Sequence[int]  # the positions of all outside arrays, even those the graph does not read
     checks: int  # how many outputs, at the end, have to be true
     writes: Sequence[Write]
     assignments: Sequence[Assignment]
     result: Template
-    kept: Sequence[Any]  # what the guards know by its identity
+    kept: Sequence[Any]  # keeps alive the objects that are guarded by id
 
-    converted: frozenset[Template] = frozenset()
+    converted: frozenset[Template] = frozenset()  # see `ReplayState`
     first_call: int = 0
     is_repeated: bool = False
     python_seconds: float = math.inf
@@ -57,7 +62,7 @@ class Replay:
     _slower_runs: int = 0
 
     def outputs(self, found: Sequence[Any], budget: Budget) -> Sequence[Any] | str:
-        """Those of the graph, or else why Python has to make this call."""
+        """Runs the graph and returns its outputs, or else why Python must make the call."""
         if self.blocker:
             return self.blocker
         if self.writes and self._writes_an_alias(found):
@@ -72,14 +77,18 @@ class Replay:
             if self.device is None:
                 outputs = executable.run(given)
             else:
-                outputs = _devices.run(executable, list(map(_as_value, given)), self.device)
-        except Exception:  # Python will raise it as it should be, and at the right point
+                outputs = _devices.run(executable, given, self.device)
+        except Exception:  # Python will raise the proper error, at the proper point
             return "Its last call raised an error."
-        self._note_time(time.perf_counter() - start)
+        is_slow = is_slower(time.perf_counter() - start, self.python_seconds)
+        self._slower_runs = self._slower_runs + 1 if is_slow else 0
+        if self._slower_runs >= MAX_SLOW_RUNS:
+            self.blocker, self._executable = "As one graph, it was slower than NumPy.", None
         is_valid = all(map(on_host, outputs[len(outputs) - self.checks :]))
         return outputs if is_valid else "Its last call raised an error."
 
     def finish(self, found: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        """Applies the writes and assignments, and returns the function's result."""
         for position, views, n in self.writes:
             if isinstance(target := view_of(found[position], views), BaseArray):
                 assign(target, outputs[n])
@@ -102,19 +111,14 @@ class Replay:
             self.blocker = "The compiler refuses its graph."
         return self._executable
 
-    def _note_time(self, seconds: float) -> None:
-        self._slower_runs = self._slower_runs + 1 if is_slower(seconds, self.python_seconds) else 0
-        if self._slower_runs >= MAX_SLOW_RUNS:
-            self.blocker, self._executable = "As one graph, it was slower than NumPy.", None
-
     def _writes_an_alias(self, found: Sequence[Any]) -> bool:
-        """The graph takes its inputs to be apart."""
+        """Whether a written array may overlap another one. The graph assumes that none does."""
         written, values = {x.array for x in self.writes}, {n: peek(found[n]) for n in self.arrays}
         owned: dict[int | None, list[int]] = defaultdict(list)
         for n, value in values.items():
             if type(value) is np.ndarray:
                 owned[_owner(value)].append(n)
-            elif isinstance(found[n], BaseArray):  # on a GPU, only views of one cell share
+            elif isinstance(found[n], BaseArray):  # on a GPU, only views of one storage overlap
                 owned[id(found[n]._storage)].append(n)
         unknown = owned.pop(None, [])
         pairs = itertools.chain(
@@ -129,13 +133,9 @@ def _may_share(a: Any, b: Any) -> bool:
 
 
 def _owner(array: Any) -> int | None:
-    """The identity of the array that owns the memory, if one does."""
+    """Returns the id of the array that owns the memory, or None if no array does."""
     while type(base := array.base) in (np.ndarray, memoryview):
         array = base if type(base) is np.ndarray else base.obj
         if type(array) is not np.ndarray:
             return None
     return id(array) if base is None and array.flags.owndata else None
-
-
-def _as_value(x: Any) -> Any:
-    return np.asarray(x) if isinstance(x, np.generic) else x

@@ -1,26 +1,28 @@
-"""Copies of what a function can reach, for a dry run that leaves no trace in the program.
+"""Gives a dry run copies of what its function can reach, so that the program is left untouched.
 
-Only three kinds of thing get in: values that cannot change, what is on the allow list, and copies
-that hold only such things. Anything else becomes an `Opaque`, which ends the dry run when it is
-touched. So whatever the function does here follows from the reads that made the copies, and each of
-those leaves a guard. Globals and attributes are copied only when they are read.
+Only three kinds of object get in: immutable values, entries of the allow list, and copies that hold
+only such objects. Anything else becomes an `Opaque`, which ends the dry run when it is used. So the
+function's behaviour here depends only on the reads that made the copies, and each read leaves a
+guard. Globals and attributes are copied lazily, when they are first read.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from inspect import ismethod, unwrap
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from loopwright.numpy._core import wrapping as _wrapping
 from loopwright.numpy._core.arrays import BaseArray, Role
+from loopwright.numpy._core.pytrees import Function
 from loopwright.transforms import grad
 from loopwright.transforms.jit.replayed import allow_list, fingerprints
 from loopwright.transforms.jit.replayed.guards import (
@@ -44,43 +46,52 @@ from loopwright.transforms.jit.replayed.proxies import (
 
 MAX_ITEMS = 1000  # items of a list or a dict, each of which costs every call a guard
 
-# What Python or `dataclasses` keeps about a class, and no code that is allowed can read.
+# Class metadata of Python and `dataclasses`. Allowed code cannot read it, so it needs no guard.
 _METADATA = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "__init_subclass__"}
 _HOOKS = ("__getattr__", "__getattribute__", "__del__")
 _FIELD = type(Origin.name)  # of a named tuple
 
 
-class DryRun(Protocol):
-    """The dry run that a sandbox serves."""
-
-    def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn: ...
-
-    def tracer_for(self, array: Any, position: int) -> Any: ...
+class Refused(BaseException):
+    """Ends a dry run. It is not an `Exception`, so that `except Exception` does not catch it."""
 
 
 class MutableCopy(NamedTuple):
-    """A copy that the function may write to."""
+    """A copy that the function may write to. Comparing `items()` with `before` finds the writes."""
 
     position: int  # of the original
     items: Callable[[], Mapping[Any, Any]]
     before: dict[Any, Any]
-    put: Callable[[Any, Any, Any], None]  # into the original
+    put: Callable[[Any, Any, Any], None]  # writes one item into the original
 
 
 class Sandbox:
-    def __init__(self, run: DryRun, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """The copies of one dry run. `tracer_for(array, position)` gives the copy of an array."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, tracer_for: Function) -> None:
         self.guards, self.mutable_copies = Guards(), list[MutableCopy]()
         self.found: list[Any] = [args, kwargs, function]  # the originals, by position
-        self.positions: dict[int, int] = {}  # of the original of each copy, by the copy's identity
+        self.positions: dict[int, int] = {}  # id of a copy -> position of its original
         self.pure: list[Any] = []  # the originals that are on the allow list
         self.has_our_arrays = self.asks_for_plain_arrays = False
-        self._run, self._copies = run, dict[int, tuple[int, Any]]()
+        self.refusal: str | None = None  # why the dry run cannot become a replay
+        self._tracer_for, self._copies = tracer_for, dict[int, tuple[int, Any]]()
+        self._origin, self._parameters = _origins(function, args, kwargs)
         self._rebuilt: set[int] = set()  # the copies that lack the attributes of their originals
-        self._kept: list[Any] = []  # so that no identity is used twice
+        self._kept: list[Any] = []  # keeps the copies alive, so that no id is reused
 
-    def call(self, origin: Origin, parameters: Mapping[Any, Origin]) -> Any:
-        """`parameters` has the origin of each argument, by position or keyword."""
+    def note_refusal(self, reason: str, origin: Origin | None) -> None:
+        """Keeps the first reason, so that it counts even if something catches `Refused`."""
+        self.refusal = self.refusal or (origin or self._here() or self._origin).explained(reason)
+
+    def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn:
+        self.note_refusal(reason, origin)
+        raise Refused
+
+    def call(self) -> Any:
+        """Calls a copy of the function on copies of its arguments."""
+        origin, parameters = self._origin, self._parameters
         args, kwargs = self.found[ARGUMENTS], self.found[KEYWORDS]
         self._add_guard(_itself, ARGUMENTS, None, origin.child("'s arguments"), len)
         self._add_guard(_itself, KEYWORDS, None, origin.child("'s keywords"), tuple)
@@ -90,7 +101,7 @@ class Sandbox:
         return function(*own, **named)
 
     def read(self, get: Getter, holder: int, key: Any, origin: Origin) -> Any:
-        """The copy of `get(holder, key)`, for the original at the position `holder`."""
+        """Guards `get(found[holder], key)`, and returns the sandbox's copy of that object."""
         x, position = get(self.found[holder], key), len(self.found)
         if x is MISSING or fingerprints.is_value(x):
             self._add_guard(get, holder, key, origin, fingerprints.of_value(x), x)
@@ -105,7 +116,7 @@ class Sandbox:
             self._add_guard(get, holder, key, origin, fingerprints.nothing, x)
             self.guards.same.append((position, first))
             if type(copy) is Namespace:
-                self._run.refuse(f"uses {origin.name}, which holds attributes", origin)
+                self.refuse(f"uses {origin.name}, which holds attributes", origin)
             return copy
         fingerprint, make = self._copier_for(x)
         self._add_guard(get, holder, key, origin, fingerprint, x)
@@ -130,7 +141,7 @@ class Sandbox:
         self.guards.add(Guard(get, holder, key, type(x), fingerprint, fingerprint(x)), origin)
 
     def _remembered(self, position: int, copy: Any) -> Any:
-        """Comes before the parts of an object are copied, as they may lead back to it."""
+        """Registers a copy. Call it before copying an object's parts, which may refer to it."""
         original = self.found[position]
         if _has_identity(original):
             self._copies[id(original)] = position, copy
@@ -150,12 +161,12 @@ class Sandbox:
         return pure
 
     def _inspecting(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
-        """These could tell a copy from its original, or reach what no allowed code names."""
+        """Wraps a builtin such as `type` or `getattr`, to refuse what would expose the sandbox."""
 
         def inspect(x: Any, *rest: Any) -> Any:
             is_array, is_by_name = issubclass(type(x), BaseArray), builtin in (getattr, hasattr)
             if is_by_name and not allow_list.is_safe_name(rest[0]):
-                self._run.refuse(f"uses {rest[0]}")
+                self.refuse(f"uses {rest[0]}")
             if is_array and x._role is not Role.ARRAY:
                 scalar = x.dtype.type().item() if x._role is Role.NUMBER else x.dtype.type()
                 if builtin is not getattr or not hasattr(scalar, rest[0]):
@@ -166,12 +177,13 @@ class Sandbox:
             return refuse() if is_disguised or is_partial or is_typed else builtin(x, *rest)
 
         def refuse() -> NoReturn:
-            self._run.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
+            self.refuse(f"asks for {builtin.__name__}() of an array or an outside object")
 
         self._kept.append(inspect)
         return inspect
 
     def _copier_for(self, x: Any) -> tuple[Fingerprint, Callable[[Any, int, Origin], Any]]:
+        """Returns the fingerprint function for `x`, and the method that copies it."""
         kind = type(x)
         if fingerprints.is_input(x):
             return fingerprints.of_array, self._array
@@ -185,13 +197,9 @@ class Sandbox:
             return fingerprints.nothing, self._module
         if kind is type and _can_copy(x):
             return fingerprints.of_class, self._class
-        if type(kind) is type and _can_copy(kind):
-            return (
-                (len, self._named_tuple)
-                if isinstance(x, tuple)
-                else (fingerprints.nothing, self._instance)
-            )
-        if kind is SimpleNamespace:
+        if kind is SimpleNamespace or (type(kind) is type and _can_copy(kind)):
+            if isinstance(x, tuple):
+                return len, self._named_tuple
             return fingerprints.nothing, self._instance
         if kind in _PARTS or hasattr(kind, "_jitted"):
             return fingerprints.nothing, self._from_parts
@@ -204,12 +212,12 @@ class Sandbox:
 
     def _opaque(self, reason: str, origin: Origin | None = None) -> Opaque:
         opaque = Opaque()
-        object.__setattr__(opaque, "touch", lambda: self._run.refuse(reason, origin))
+        object.__setattr__(opaque, "touch", lambda: self.refuse(reason, origin))
         return opaque
 
     def _array(self, x: Any, position: int, origin: Origin) -> Any:
         self.has_our_arrays |= isinstance(x, BaseArray)
-        return self._run.tracer_for(x, position)
+        return self._tracer_for(x, position)
 
     def _items(self, position: int, keys: Any, origin: Origin) -> Iterator[Any]:
         return (self.read(operator.getitem, position, x, origin.child(f"[{x!r}]")) for x in keys)
@@ -236,14 +244,14 @@ class Sandbox:
     def _namespace(
         self, holder: int, key: str, origin: Origin, fingerprint: Fingerprint = fingerprints.nothing
     ) -> Namespace:
-        """For the dict that is the attribute `key` of an original."""
+        """Returns a lazy copy of the dict that is the attribute `key` of `found[holder]`."""
         real, position = getattr(self.found[holder], key), len(self.found)
         self._add_guard(getattr, holder, key, origin, fingerprint, real)
         if id(real) in self._copies:
             first, namespace = self._copies[id(real)]
             self.guards.same.append((position, first))
             if type(namespace) is not Namespace:
-                self._run.refuse(f"uses the attributes of {origin.name} as a dict", origin)
+                self.refuse(f"uses the attributes of {origin.name} as a dict", origin)
             return namespace
         self.guards.distinct.append(position)
         namespace, before = self._remembered(position, Namespace()), dict[str, Any]()
@@ -253,9 +261,9 @@ class Sandbox:
         prefix = f"{origin.name}." * (key == "__dict__")
 
         def load(name: str) -> Any:
-            if not allow_list.is_safe_name(name):  # it is Python or NumPy that asks
+            if not allow_list.is_safe_name(name):  # only Python or NumPy can be asking
                 return MISSING
-            place = (self.here() or origin)._replace(name=prefix + name)
+            place = (self._here() or origin)._replace(name=prefix + name)
             if (copy := self.read(_entry, position, name, place)) is not MISSING:
                 namespace[name] = before[name] = copy
             return copy
@@ -263,8 +271,8 @@ class Sandbox:
         namespace.load = load
         return namespace  # type: ignore[no-any-return]
 
-    def here(self) -> Origin | None:
-        """The line of the function's own code that is running."""
+    def _here(self) -> Origin | None:
+        """Returns the line of sandboxed code that is running, if any."""
         frame: Any = sys._getframe(1)
         while frame is not None and type(frame.f_globals) is not Namespace:
             frame = frame.f_back
@@ -298,9 +306,8 @@ class Sandbox:
         self._add_guard(getattr, position, "__dict__", origin, fingerprints.of_keys)
         attributes = len(self.found) - 1
         for name in filter(allow_list.is_safe_name, list(vars(x))):
-            vars(copy)[name] = self.read(
-                operator.getitem, attributes, name, origin.child(f".{name}")
-            )
+            place = origin.child(f".{name}")
+            vars(copy)[name] = self.read(operator.getitem, attributes, name, place)
         self._track_writes(attributes, lambda: vars(copy), operator.setitem)
         return copy
 
@@ -317,7 +324,7 @@ class Sandbox:
 
     def _class(self, x: Any, position: int, origin: Origin) -> Any:
         bases = self.read(getattr, position, "__bases__", origin)
-        if id(x) in self._copies:  # a base has led back to it
+        if id(x) in self._copies:  # copying a base class has copied it already
             return self._copies[id(x)][1]
         hooks: dict[str, Any] = {"__getattr__": ModuleProxy.__getattr__}
         hooks |= {"__repr__": not_comparable} if x.__repr__ is object.__repr__ else {}
@@ -341,7 +348,7 @@ class Sandbox:
             return copy
         attributes = self._namespace(position, "__dict__", origin, fingerprints.of_keys)
         object.__setattr__(copy, "__dict__", attributes)
-        for name in list(vars(x)):  # those that Python would not come to ask for
+        for name in list(vars(x)):  # load now what Python would find without `__getattr__`
             if dataclasses.is_dataclass(x) or any(name in vars(base) for base in type(x).__mro__):
                 attributes.load(name)
         return copy
@@ -361,6 +368,23 @@ class Sandbox:
         return copy
 
 
+def _origins(
+    function: Callable[..., Any], args: Any, kwargs: Any
+) -> tuple[Origin, dict[Any, Origin]]:
+    """Returns the `Origin` of a function, and that of each argument by position or keyword."""
+    inner = unwrap(function)
+    name, code = getattr(inner, "__name__", "the function"), getattr(inner, "__code__", None)
+    keys = {n: f"argument {n}" for n in range(len(args))} | {x: x for x in kwargs}
+    if code is None:
+        origin = Origin(name, repr(inner), 0)
+        return origin, {key: origin._replace(name=x) for key, x in keys.items()}
+    keys |= dict(enumerate(code.co_varnames[ismethod(inner) : code.co_argcount]))
+    own = {
+        key: Origin(x, code.co_filename, allow_list.first_use(code, x)) for key, x in keys.items()
+    }
+    return Origin(name, code.co_filename, code.co_firstlineno), own
+
+
 def _calling(function: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -378,10 +402,7 @@ def _custom(function: Any, rules: Any) -> Any:
 _PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
     CellType: ((), CellType),
     MethodType: (("__func__", "__self__"), MethodType),
-    functools.partial: (
-        ("func", "args", "keywords"),
-        lambda f, a, k: functools.partial(f, *a, **k),
-    ),
+    partial: (("func", "args", "keywords"), lambda f, args, named: partial(f, *args, **named)),
     staticmethod: (("__func__",), staticmethod),
     classmethod: (("__func__",), classmethod),
     property: (("fget", "fset"), property),
@@ -391,7 +412,7 @@ _PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
 
 
 def _has_identity(x: Any) -> bool:
-    """Whether it matters that two reads give the very same object."""
+    """Whether the program could notice that two reads give the very same object."""
     return type(x) not in (tuple, MethodType) and not issubclass(type(x), np.generic)
 
 
@@ -401,7 +422,7 @@ def _is_ours(x: Any) -> bool:
 
 
 def _can_copy(kind: type) -> bool:
-    """Whether a class is all Python, keeps its attributes in a dict, and does not watch them."""
+    """Whether a class is pure Python, keeps its attributes in a dict, and has no `_HOOKS`."""
     return kind not in (object, tuple) and all(
         base in (object, tuple)
         or (
@@ -435,7 +456,7 @@ def _member(kind: type, name: str) -> Any:
 
 
 def _entry(names: dict[str, Any], name: str) -> Any:
-    """NumPy's modules and ours make some of their names at the first use."""
+    """Looks up a name, including those that NumPy's and Loopwright's modules create lazily."""
     if (found := names.get(name, MISSING)) is MISSING and "__getattr__" in names:
         if str(names.get("__name__")).partition(".")[0] not in ("numpy", "loopwright"):
             return names["__getattr__"]  # which could give anything

@@ -1,4 +1,7 @@
-"""Reads off what a dry run has left behind, as templates from which each replay builds its own."""
+"""Turns a dry run's result and assignments into templates, from which each replay builds its own.
+
+A template is a function from a `ReplayState` to an object, such as a tuple of the graph's outputs.
+"""
 
 from __future__ import annotations
 
@@ -11,30 +14,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
+from loopwright.numpy._core.access import viewed
 from loopwright.numpy._core.arrays import (
     BaseArray,
     Role,
-    Storage,
+    as_scalar,
     base_array,
     new_array,
     shared_array,
     strides_of,
-    viewed,
 )
 from loopwright.numpy._core.devices import is_supported, on_host
+from loopwright.numpy._core.storage import Storage
 from loopwright.numpy._core.views import Strides, Taken, View, apply_views, strided_copy
 from loopwright.transforms.jit.replayed import fingerprints
 from loopwright.transforms.jit.replayed.proxies import Namespace
-from loopwright.transforms.jit.replayed.sandbox import DryRun, Sandbox
+from loopwright.transforms.jit.replayed.sandbox import Sandbox
 
 
 class ReplayState(NamedTuple):
-    """One replay."""
+    """What the templates build from, during one replay."""
 
-    found: Sequence[Any]  # by the guards
-    outputs: Sequence[Any]  # of the graph
-    made: dict[Any, Any]  # by the templates that may be used twice
-    converted: frozenset[Any]  # the templates whose arrays are to be of the other library
+    found: Sequence[Any]  # the objects that the guards found
+    outputs: Sequence[Any]  # the graph's outputs
+    made: dict[Any, Any]  # what each template has built so far
+    converted: frozenset[Any]  # templates whose arrays switch between NumPy and Loopwright
 
 
 Template = Callable[[ReplayState], Any]
@@ -50,11 +54,11 @@ class Assignment(NamedTuple):
 
 
 class TemplateBuilder:
-    """`values` are those that the templates need the graph to give."""
+    """Makes the templates of a dry run. `values` collects what the graph must output for them."""
 
-    def __init__(self, sandbox: Sandbox, run: DryRun, inputs: Mapping[Storage, int]) -> None:
+    def __init__(self, sandbox: Sandbox, inputs: Mapping[Storage, int]) -> None:
         self.values: list[Any] = []
-        self._sandbox, self._run, self._inputs = sandbox, run, inputs
+        self._sandbox, self._inputs = sandbox, inputs
         self._templates: dict[int, tuple[Any, Template]] = {}
 
     def output(self, value: Any) -> int:
@@ -62,13 +66,14 @@ class TemplateBuilder:
         return len(self.values) - 1
 
     def assignments(self) -> list[Assignment]:
+        """Returns the assignments that the function made to copies of outside objects."""
         found = []
         for position, items, before, put in self._sandbox.mutable_copies:
             now, original = items(), self._sandbox.found[position]
             is_ordered = type(now) is Namespace or list(now)[: len(before)] == list(before)
             if not is_ordered or (type(original) is list and len(now) != len(before)):
                 origin = self._sandbox.guards.origin_at(position)
-                self._run.refuse(f"adds to {origin.name}, or takes from it", origin)
+                self._sandbox.refuse(f"adds to {origin.name}, or takes from it", origin)
             for key, x in now.items():
                 if before.get(key, self) is not x and key not in ("__builtins__", "__slotnames__"):
                     found.append(Assignment(put, position, self._key(key), self.template(x)))
@@ -103,7 +108,7 @@ class TemplateBuilder:
         elif issubclass(kind, tuple) and hasattr(kind, "_fields"):  # as `svd` gives
             original = lambda call: kind  # noqa: E731
         else:
-            self._run.refuse(f"gives back or stores a {kind.__name__} that it has made")
+            self._sandbox.refuse(f"gives back or stores a {kind.__name__} that it has made")
         if issubclass(kind, tuple):
             fields = self._new(tuple(tuple.__iter__(x)))
             return lambda call: tuple.__new__(original(call), fields(call))
@@ -112,17 +117,17 @@ class TemplateBuilder:
 
     def _key(self, key: Any) -> Any:
         if not fingerprints.is_key(key):
-            self._run.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
+            self._sandbox.refuse(f"uses a {type(key).__name__} as the key of a dict that it leaves")
         return key
 
     def _array(self, x: BaseArray) -> Template:
         if type(unwrap_closed(x._storage.value)) is Tracer or any(
             type(v) is Taken for v in x._views
         ):
-            self._run.refuse("gives back or stores a view at an index that depends on data")
+            self._sandbox.refuse("gives back or stores a view at an index that depends on data")
         if x._role is not Role.ARRAY:
-            n, is_number = self.output(primal(x._storage.value)), x._role is Role.NUMBER
-            return lambda call: _scalar(on_host(call.outputs[n]), is_number)
+            n, role = self.output(primal(x._storage.value)), x._role
+            return lambda call: as_scalar(on_host(call.outputs[n]), role)
         if (position := self._inputs.get(x._storage)) is None:
             whole = self.template(x._storage)
         else:
@@ -132,7 +137,7 @@ class TemplateBuilder:
 
     def _whole(self, storage: Storage) -> Template:
         if storage.is_shared or not is_supported(storage.value.dtype):
-            self._run.refuse("gives back or stores an array that no graph could")
+            self._sandbox.refuse("gives back or stores an array that no graph could")
         n, strides = self.output(primal(storage.value)), strides_of(base_array(storage))
         return lambda call: _array(call.outputs[n], strides)
 
@@ -141,11 +146,13 @@ def view_of(x: Any, views: tuple[View, ...]) -> Any:
     return functools.reduce(viewed, views, x) if isinstance(x, BaseArray) else apply_views(views, x)
 
 
-def _once(template: Template, is_seen: bool) -> Template:
+def _once(template: Template, is_visible: bool) -> Template:
+    """Makes a template build its object once per replay, so that shared references stay shared."""
+
     def shared(call: ReplayState) -> Any:
         if template not in call.made:
             made = template(call)
-            is_other = is_seen and template in call.converted
+            is_other = is_visible and template in call.converted
             call.made[template] = _converted(made) if is_other else made
         return call.made[template]
 
@@ -158,10 +165,6 @@ def _converted(array: Any) -> Any:
 
 def _array(value: Any, strides: Strides) -> Any:
     return new_array(value if strides is None else strided_copy(on_host(value), strides))
-
-
-def _scalar(value: Any, is_number: bool) -> Any:
-    return value.item() if is_number else value[()]
 
 
 def _instance(kind: type, attributes: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
-"""Holds a replay against the first call, which Python has made.
+"""Checks a new replay against the first call, which Python has made.
 
-A dry run has only our arrays, so it cannot tell which results are NumPy's own, and its views are
-models. The real call shows both.
+A dry run has only Loopwright arrays, so it cannot tell which results are plain NumPy arrays, and it
+only models which results are views. The real call shows both.
 """
 
 from __future__ import annotations
@@ -12,13 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._core.arrays import BaseArray, peek
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import BaseArray
 from loopwright.transforms.jit.replayed.replay import Replay
 from loopwright.transforms.jit.replayed.templates import ReplayState
 
 
 def matches_real_call(replay: Replay, found: Sequence[Any], result: Any) -> bool:
-    """Notes which arrays are plain. Says whether a replay then leaves things of the same kinds."""
+    """Whether a replay would return and assign objects with the structure of the real call's.
+
+    It also sets `replay.converted`, so that each array comes out as the kind that the real call
+    gave.
+    """
     blanks = [np.zeros(x.shape, x.dtype) for x in replay.graph.outputs.values()]
     call = ReplayState(found, blanks, {}, frozenset())
     pairs = [(replay.result(call), result)]
@@ -29,7 +34,7 @@ def matches_real_call(replay: Replay, found: Sequence[Any], result: Any) -> bool
         except (AttributeError, LookupError, ValueError):  # another thread has removed it
             return False
     outside, seen = set(map(id, found)), dict[int, Any]()
-    for made, real in pairs:  # which grow as it goes
+    for made, real in pairs:  # `pairs` grows during the loop
         if made is real or seen.get(id(made), pairs) is real:
             continue
         if not _is_array(made):
@@ -60,7 +65,7 @@ def _is_read_only(value: Any) -> bool:
 
 
 def _parts(made: Any, real: Any) -> list[tuple[Any, Any]] | None:
-    """The pairs of what two objects hold, or None if they are not alike."""
+    """Pairs up the items of two objects. Returns None if their types or keys differ."""
     if type(made) is not type(real):
         return None
     own, other = _items(made), _items(real)

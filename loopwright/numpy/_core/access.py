@@ -1,0 +1,243 @@
+"""Reads, writes and views of arrays: NumPy's mutable semantics on top of immutable traced values.
+
+A tape or a `jit` recording may still need an array's old memory, so each write first copies that
+memory or has the recording release it.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+
+from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import Array, Traced, Value
+from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
+from loopwright.numpy._core.arrays import (
+    BaseArray,
+    Memory,
+    Role,
+    forced,
+    layout_of,
+    new_array,
+    strides_of,
+)
+from loopwright.numpy._core.devices import OnDevice
+from loopwright.numpy._core.storage import Storage, has_aliases, private_copy, snapshot
+from loopwright.numpy._core.tracing import Deferred, current_recorder, current_state, to_numpy
+from loopwright.numpy._core.views import (
+    READ_ONLY,
+    ReadOnly,
+    Reshaped,
+    Strides,
+    View,
+    apply_views,
+    strided_copy,
+    unless_row_major,
+    write_through,
+)
+from loopwright.runtime.devices import current_gpu
+
+
+def peek(x: Any) -> Any:
+    """Returns the current value of an array, without a copy. Other objects pass through."""
+    if not isinstance(x, BaseArray):
+        return x
+    kind = type(root := (storage := x._storage).value)
+    if kind is not Memory and not (kind is Tracer and root.mode.is_open):
+        root = _root(storage)
+    if storage.on_read is not None:
+        storage.on_read()
+    if not x._views:
+        return root
+    if x._view_cache[0] is root:
+        return x._view_cache[1]
+    value = apply_views(x._views, root)
+    if _stays_current(value, root):
+        x._view_cache = root, value
+    return value
+
+
+def value_of(x: Any) -> Any:
+    """Like `peek`, but a tape may keep the result: under `grad`, no later write will change it.
+
+    The tape borrows the array's memory, which is then copied on write. If a plain NumPy array
+    shares that memory, it is copied now.
+    """
+    value = peek(x)
+    if type(value) is not np.ndarray or (state := current_state()) is None or state.borrow is None:
+        return value
+    if not isinstance(x, BaseArray) or (storage := x._storage).is_shared:
+        return private_copy(value)
+    if storage.borrow is None or storage.borrow.is_over:
+        storage.borrow = state.borrow
+    return value
+
+
+def concrete(x: Any, purpose: str | None = None) -> Any:
+    """Returns the NumPy value of an array, computing it if it is pending.
+
+    If `purpose` is given, such as "float()", an array with a derivative raises an error naming it.
+    """
+    if not isinstance(x, BaseArray):
+        return x
+    value = peek(x)
+    if purpose and type(value) is Tracer:
+        raise LoopwrightError(
+            f"{purpose} would lose the derivative of an array.\n"
+            "  Use the functions of loopwright.numpy, or take lw.stop_gradient of it first."
+        )
+    return to_numpy(primal(value))
+
+
+def exported(x: BaseArray, purpose: str) -> Any:
+    """Like `concrete`, for a receiver that will share the memory and may write it."""
+    share(x)
+    return concrete(x, purpose)
+
+
+def share(x: BaseArray) -> None:
+    """Marks the memory of `x` as shared, before it goes to code that may write it at any time."""
+    concrete(x)  # computes a pending value, so that there is memory to share
+    writable(x)  # copies memory that a tape has borrowed
+    x._storage.is_shared = True
+
+
+def viewed(x: BaseArray, view: View) -> Any:
+    """Applies `view` to an array. The result shares its storage whenever NumPy's would."""
+    value = view(source := peek(x))
+    if type(source) is np.ndarray and type(value) is not np.ndarray:
+        value = view(value_of(x))
+    if x._role is not Role.ARRAY:
+        if type(view) is ReadOnly:
+            return viewed(new_array(snapshot(source)), view)
+        return new_array(snapshot(value)) if value.shape else x
+    if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
+        return new_array(value)
+    array = object.__new__(BaseArray._public)
+    array._storage, array._views, array._role = x._storage, (*x._views, view), Role.ARRAY
+    root = unwrap_closed(x._storage.value)
+    is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
+    array._view_cache = (None, None) if is_copy or isinstance(root, Deferred) else (root, value)
+    array._shape, array._dtype = value.shape, x.dtype
+    return array
+
+
+def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
+    """Does `x[...] = new`, or writes only the part that `within` picks. The dtypes must match."""
+    if has_memory := type(_root(storage := x._storage)) is np.ndarray:
+        new = forced(new)
+    if not (within or isinstance(new, Traced)) and (target := writable(x)) is not None:
+        target[...] = new
+        return
+    if type(storage.value) is np.ndarray:
+        if not storage.value.flags.writeable:
+            raise ValueError(READ_ONLY)
+        storage.strides = unless_row_major(storage.value)
+    is_aliased = storage.is_shared and has_aliases(storage)
+    if is_aliased and type(new) is Tracer and _has_live_aliases(storage):
+        raise LoopwrightError(
+            "this array shares its memory with a plain NumPy array, which would lose the "
+            "derivative of what is written.\n  Write to a copy, made with np.array, or take "
+            "lw.stop_gradient of the value."
+        )
+    old, views = unwrap_closed(storage.value), (*x._views, *within)
+    if recorder := current_recorder():
+        recorder.note_write(storage, views, new)
+    value = write_through(views, snapshot(old) if views else old, new)
+    if is_aliased and type(value) is not Tracer:
+        storage.value[...] = to_numpy(value)
+    else:
+        storage.value, storage.reader = snapshot(forced(value) if has_memory else value), None
+
+
+def writable(x: BaseArray) -> Array | None:
+    """Returns the memory of `x` for NumPy to write into, or None if `x` is traced."""
+    root: Array = _root(storage := x._storage)
+    if type(root) is not np.ndarray:
+        return None
+    if storage.reader is not None:
+        _detach_reader(storage)
+    is_borrowed = storage.borrow is not None and not storage.borrow.is_over and root.flags.writeable
+    if root is not storage.value or is_borrowed:
+        root = root.copy("K")  # copy on write, since a tape may still read the old memory
+        storage.value, storage.borrow = root, None
+    if not x._views:
+        return root
+    target = peek(x)
+    is_shared = type(target) is np.ndarray and (x._view_cache[0] is root or not target.size)
+    return target if is_shared else None
+
+
+def _root(storage: Storage) -> Any:
+    """Returns a storage's value, first resolving closed tracers, deferred and GPU values."""
+    root = held = storage.value
+    if type(root) is Tracer:
+        if root.mode.is_open:
+            return root
+        root = unwrap_closed(root)
+    if isinstance(root, Deferred):
+        if root.value is None and root.recorder.is_deferring():
+            return root
+        memory = _as_memory(root, storage.strides)
+        reader = weakref.ref(root) if memory is root.value else None
+        if storage.value is held:  # otherwise another thread got here first
+            storage.value, storage.reader = memory, reader
+        root = storage.value
+    if type(root) is OnDevice and current_gpu() is None:  # the `lw.cuda` block has ended
+        storage.value = root = np.array(root)
+    return root
+
+
+def _as_memory(deferred: Deferred, strides: Strides) -> Any:
+    """Returns a deferred value as memory. The first storage to ask owns it; later ones copy it."""
+    if type(value := deferred.computed()) is not np.ndarray:
+        return value
+    if strides is not None or deferred.is_owned:
+        return strided_copy(value, strides)
+    deferred.is_owned = True
+    return value
+
+
+def _detach_reader(storage: Storage) -> None:
+    """Ensures that no deferred value still reads the memory, which is about to be written."""
+    if (reference := storage.reader) is None or (reader := reference()) is None:
+        return
+    recorder = reader.recorder
+    if recorder is current_recorder():  # flushing often frees the reader, which saves the copy
+        del reader
+        recorder.flush()
+    if (reader := reference()) is not None:
+        recorder.release(reader)
+    storage.reader = None
+
+
+def _stays_current(value: Any, root: Any) -> bool:
+    """Whether `value`, a view of `root`, can be cached because it follows writes to `root`."""
+    if type(root) is not np.ndarray:
+        return not isinstance(root, Deferred)  # caching it would force `jit` to compute it
+    return type(value) is np.ndarray and np.may_share_memory(value, root)
+
+
+def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
+    """Whether NumPy would have to copy `x` in order to reshape it."""
+    if type(source) is np.ndarray:
+        return not np.may_share_memory(value, source)
+    if strides_of(x) is None:
+        return False
+    try:
+        layout_of(x).reshape(view.shape, copy=False)
+    except ValueError:
+        return True
+    return False
+
+
+def _has_live_aliases(storage: Storage) -> bool:
+    """A slow, exact `has_aliases`, which first drops garbage and the arrays' cached views."""
+    gc.collect()
+    for x in gc.get_referrers(storage):
+        if isinstance(x, BaseArray):
+            x._view_cache = None, None
+    return has_aliases(storage)
