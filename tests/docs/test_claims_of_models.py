@@ -68,7 +68,7 @@ def test_the_backend_ignores_an_unknown_option():
     assert Backend.prepare(parsed(SHIFT), colour="red").run([X])[0].tolist() == [11, 22]
 
 
-def test_a_random_operator_makes_a_model_open():
+def test_a_random_operator_makes_a_model_dynamic():
     graph = lw.from_onnx(parsed("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }"))
     assert "RandomNormalLike" in graph.obstacle
 
@@ -98,8 +98,8 @@ def test_a_batch_norm_after_a_convolution_runs_in_its_epilogue():
 
 
 def test_exact_is_the_default():
-    opened = lw.from_onnx(parsed("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
-    for function in G.Graph.compile, G.Graph.tune, opened.compile, opened.tune:
+    dynamic = lw.from_onnx(parsed("g (float[n] x) => (float[n] y) { y = Neg(x) }"))
+    for function in G.Graph.compile, G.Graph.tune, dynamic.compile, dynamic.tune:
         assert inspect.signature(function).parameters["exact"].default is True
     assert Options.of(None, None).exact is True
 

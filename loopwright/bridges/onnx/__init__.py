@@ -1,17 +1,20 @@
 """Imports ONNX models. It needs the `onnx` extra, which loads only when a name here is used."""
 
-# files      bytes and folders to messages and arrays
-# reading    messages to a checked `Body` of steps, each with its converter from `operators`
-# tracing    steps to graph nodes, as far as their shapes are known
-# running    the rest: stretches that are traced on first use, and host steps between them
-# defaults   variants of a model, for runs that feed what it has an initializer for
+# To support another operator, add a function to `converters/`, whose `__init__.py` shows how.
+#
+# A model passes through these modules, which `importing` drives:
+#   files          loads the protobuf message, and its tensors as arrays
+#   reading        checks it, and makes a `program.Body` of operations, each with its converter
+#   tracing        calls the converters, which build graph nodes
+#   dynamic_graph  stands in for a model that cannot be traced whole. `partitions` traces one
+#                  static part of it at a time, and `running` compiles, caches and runs the parts
+#   defaults       lets a run override an initializer that the model lists as an input
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from loopwright.bridges.onnx.backend import Backend
     from loopwright.bridges.onnx.files import Source
     from loopwright.graph import Graph
+    from loopwright.graph.ir.node import Array
 
 __all__ = ["Backend", "from_onnx", "weights"]
 
@@ -29,35 +33,41 @@ def from_onnx(
     *,
     trainable: Iterable[str] = (),
 ) -> Graph:
-    """The graph of an ONNX model, given as a path, as bytes or as a `ModelProto`.
+    """Returns the graph of an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
-    `shapes` maps input names to tuples. If a shape stays open, or the model has control flow, the
-    graph compiles to an executable that specialises on the inputs it meets. The weights named in
-    `trainable` become further inputs, so that the graph can be differentiated by them.
+    `shapes` maps input names to tuples. If a dimension stays symbolic, or the model has control
+    flow, the model is *dynamic*: its executable compiles for each new set of input shapes.
+    The weights named in `trainable` become extra inputs, so that they can have gradients.
 
     An initializer that the model lists as an input is a default. A dict of inputs may override it.
     """
-    graph: Graph = _module("importing").import_model(path_or_model, shapes, trainable)
-    return graph
+    _require_onnx()
+    from loopwright.bridges.onnx.importing import import_model
+
+    return import_model(path_or_model, shapes, trainable)
 
 
-def weights(path_or_model: Source) -> dict[str, Any]:
-    """The arrays of floats that a model holds, by name."""
-    found: dict[str, Any] = _module("importing").weights_of(path_or_model)
-    return found
+def weights(path_or_model: Source) -> dict[str, Array]:
+    """Returns a copy of each floating-point array that a model holds, by name, except scalars."""
+    _require_onnx()
+    from loopwright.bridges.onnx.importing import weights_of
+
+    return weights_of(path_or_model)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type[Backend]:
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _module("backend").Backend
+    _require_onnx()
+    from loopwright.bridges.onnx.backend import Backend
+
+    return Backend
 
 
-def _module(name: str) -> ModuleType:
+def _require_onnx() -> None:
     try:
         import_module("onnx")
     except ImportError as error:
         raise LoopwrightError(
             "reading ONNX models needs the onnx extra: pip install 'loopwright[onnx]'."
         ) from error
-    return import_module(f"{__name__}.{name}")

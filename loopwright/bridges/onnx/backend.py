@@ -1,4 +1,4 @@
-"""Loopwright behind ONNX's backend interface."""
+"""Implements `onnx.backend`, the standard interface through which tools run ONNX models."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from onnx.backend import base
 
 from loopwright.bridges.onnx.importing import import_model
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.inputs import in_order
+from loopwright.graph.ir.inputs import Inputs, in_order
+from loopwright.graph.ir.node import Array
 from loopwright.graph.runtime.executable import Executable
 from loopwright.runtime import cuda
 
@@ -19,18 +20,20 @@ _TARGETS = {"CPU": "llvm", "CUDA": "cuda"}
 
 
 class Prepared(base.BackendRep):
+    """A compiled model, as `Backend.prepare` returns it."""
+
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self._outputs = base.namedtupledict("Outputs", list(executable.outputs))
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs, by position or by name. `inputs` is a list, a dict, or the only array."""
+    def run(self, inputs: Inputs | Array, **kwargs: Any) -> tuple[Any, ...]:
+        """Returns the outputs as a named tuple. `inputs` is a list, a dict, or the only array."""
         given = [inputs] if isinstance(inputs, np.ndarray | np.generic) else inputs
         return self._outputs(*self.executable.run(given))
 
 
 class Backend(base.Backend):
-    """ONNX's standard interface to a runtime, as `onnx.backend.test` and other tools take it.
+    """ONNX's standard interface to a runtime, for `onnx.backend.test` and other tools.
 
     Its options are `shapes`, as in `from_onnx`, and `log`, `threads` and `exact`, as in
     `Graph.compile`. It ignores any others.
@@ -38,13 +41,13 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """True for "CPU", and for "CUDA" or "CUDA:0" if this machine has a GPU."""
+        """Whether `device` is "CPU", or is "CUDA" or "CUDA:0" on a machine with a GPU."""
         kind, _, index = device.partition(":")
         return kind in _TARGETS and index in ("", "0") and (kind == "CPU" or cuda().exist)
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        """Whether the model can be imported and the device is here. It compiles nothing."""
+        """Whether the model can be imported and the device is present. It compiles nothing."""
         try:
             import_model(model, kwargs.get("shapes"), trainable=())
         except LoopwrightError:
@@ -53,7 +56,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """Compiles the model. The result has `run(inputs)`, which is like `run_model`."""
+        """Compiles the model. The result's `run(inputs)` returns what `run_model` does."""
         if not cls.supports_device(device):
             here = ", ".join(filter(cls.supports_device, _TARGETS))
             raise LoopwrightError(f"the device {device!r} is not available. Use one of: {here}.")
@@ -64,16 +67,16 @@ class Backend(base.Backend):
 
     @classmethod
     def run_model(
-        cls, model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+        cls, model: ModelProto, inputs: Inputs | Array, device: str = "CPU", **kwargs: Any
     ) -> tuple[Any, ...]:
-        """Compiles and runs once. `inputs` is a list or a dict, and the outputs have names too."""
+        """Compiles the model and runs it once. Returns the outputs as a named tuple."""
         return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(
         cls,
         node: NodeProto,
-        inputs: Any,
+        inputs: Inputs,
         device: str = "CPU",
         outputs_info: Sequence[Any] | None = None,
         **kwargs: Any,

@@ -1,7 +1,7 @@
-"""Inputs that have a default: the initializers that a model also lists as inputs.
+"""Supports inputs that have a default: the initializers that a model also lists as inputs.
 
-They are constants, so that they fold and are packed. A run that feeds some of them by name goes to
-a variant of the model, which is imported and compiled on first use with those as inputs.
+They are imported as constants, so that they can be folded and packed. A run that passes some of
+them by name uses a *variant* of the model, with those as inputs. It is compiled on first use.
 """
 
 from __future__ import annotations
@@ -23,11 +23,16 @@ Model = TypeVar("Model")
 def with_defaults(
     usual: Model, optional: Declarations, variant: Callable[[Declarations], Model]
 ) -> Model:
-    """A graph or an executable like `usual`. `variant` makes one that takes more inputs."""
+    """Returns a copy of the graph or executable `usual` that also accepts the `optional` inputs.
+
+    `variant` is given those that a run passes, and returns a model that requires them.
+    """
     return cast(Model, _SUBCLASSES[type(usual)](usual, optional, variant))
 
 
 class _WithDefaults:
+    """A mixin that copies the state of `usual`, and picks the variant for each run's inputs."""
+
     def __init__(
         self, usual: Any, optional: Declarations, variant: Callable[[Declarations], Any]
     ) -> None:
@@ -35,7 +40,7 @@ class _WithDefaults:
         self._usual, self._optional, self._variant = usual, optional, variant
         self._variants: dict[tuple[str, ...], Any] = {(): usual}
 
-    def _taking(self, inputs: Inputs) -> Any:
+    def _variant_for(self, inputs: Inputs) -> Any:
         fed = tuple(x for x in self._optional if x in inputs) if isinstance(inputs, Mapping) else ()
         if fed not in self._variants:
             self._variants.setdefault(fed, self._variant({x: self._optional[x] for x in fed}))
@@ -47,7 +52,7 @@ class _WithDefaults:
 
 class _Graph(_WithDefaults, Graph):
     def evaluate(self, inputs: Inputs) -> Any:
-        return self._taking(inputs).evaluate(inputs)
+        return self._variant_for(inputs).evaluate(inputs)
 
     def compile(self, *args: Any, **options: Any) -> Any:
         variant = partial(_compiled, self._variant, args, options)
@@ -56,10 +61,10 @@ class _Graph(_WithDefaults, Graph):
 
 class _Executable(_WithDefaults, Executable):
     def run(self, inputs: Inputs) -> Any:
-        return self._taking(inputs).run(inputs)
+        return self._variant_for(inputs).run(inputs)
 
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Any:
-        return self._taking(inputs or ()).profile(inputs, runs)
+        return self._variant_for(inputs or ()).profile(inputs, runs)
 
 
 class _DynamicGraph(_Graph, DynamicGraph):

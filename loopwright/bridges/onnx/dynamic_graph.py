@@ -1,4 +1,4 @@
-"""A model that is no single static graph, and the executable that specialises it as it runs."""
+"""The `Graph` and the `Executable` of a dynamic model, which cannot be traced as one graph."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from loopwright.bridges.onnx.converters.registry import NotStatic
-from loopwright.bridges.onnx.program import Body, ValueInfo
+from loopwright.bridges.onnx.program import Body, NotStatic, ValueInfo
 from loopwright.bridges.onnx.running import Observer, PartitionRunner
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def output_names(body: Body) -> list[str]:
-    """A model may give one value twice. The second is then `name.1`."""
+    """Returns a distinct name for each output. If `y` is listed twice, the second is `y.1`."""
     names, seen = [], Counter[str]()
     for x in body.outputs:
         names.append(f"{x.name}.{seen[x.name]}" if seen[x.name] else x.name)
@@ -36,6 +35,8 @@ def output_names(body: Body) -> list[str]:
 
 
 class _InNumPy(NamedTuple):
+    """Stands in for an executable, and evaluates the graph in NumPy."""
+
     graph: Graph
 
     def run(self, inputs: Inputs) -> list[Any]:
@@ -43,7 +44,7 @@ class _InNumPy(NamedTuple):
 
 
 class DynamicGraph(Graph):
-    """A model with open shapes or with control flow. `obstacle` is the first sign of that.
+    """A model with symbolic shapes or control flow. `obstacle` says why it is not static.
 
     Its `inputs` and `outputs` are not nodes, but have a `dtype` and a `shape` as nodes do.
     """
@@ -71,7 +72,7 @@ class DynamicGraph(Graph):
             raise LoopwrightError(f"cannot apply {self.name} to nodes: {obstacle}.") from None
 
     def optimized(self, target: Target | str | None = None) -> Graph:
-        """The graph itself: the passes run on each stretch once its shapes are known."""
+        """Returns the graph itself. The passes run on each partition once its shapes are known."""
         return self
 
     def compile(
@@ -83,7 +84,7 @@ class DynamicGraph(Graph):
         exact: bool = True,
         progress: bool = False,
     ) -> DynamicExecutable:
-        """An executable that compiles when it first meets a shape, and keeps the code."""
+        """Returns an executable that compiles when it first meets a shape, and caches the code."""
         return DynamicExecutable(self, CompileOptions.of(target, log, threads, exact, progress))
 
     def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
@@ -109,28 +110,29 @@ class DynamicGraph(Graph):
     def run_with(
         self, runner: PartitionRunner[Any], inputs: Inputs, observe: Observer | None = None
     ) -> list[Any]:
-        """The outputs, in memory that is no input's, no constant's and no other output's."""
+        """Runs the model. No output shares memory with an input, a constant or another output."""
         scope = self._scope(in_order(inputs, list(self.inputs)))
         taken: list[Array] = [
             x for name in self.inputs for x in as_list(scope[name]) if x is not None
         ]
 
-        def own(x: Any) -> Any:
+        def unshared(x: Any) -> Any:
             if not isinstance(x, np.ndarray):
-                return x and list(map(own, x))
+                return x and list(map(unshared, x))
             is_plain = x.flags.writeable and x.flags.c_contiguous
             if not is_plain or any(np.may_share_memory(x, other) for other in taken):
                 return x.copy()
             taken.append(x)
             return x
 
-        return list(map(own, runner.run(self._body, scope, observe)))
+        return list(map(unshared, runner.run(self._body, scope, observe)))
 
     def refuse(self, action: str) -> NoReturn:
+        """Raises the error for an `action` that needs a static graph."""
         way_out = (
             "Give from_onnx the shapes of the inputs as shapes=."
             if not all(x.is_fixed or x.is_sequence for x in self._body.inputs)
-            else "Run it from Python, or take that step out of the model."
+            else "Run it from Python, or take that operator out of the model."
         )
         raise LoopwrightError(f"cannot {action} {self.name}: {self.obstacle}.\n  {way_out}")
 
@@ -143,36 +145,44 @@ class DynamicGraph(Graph):
             for own in (self.inputs, self.outputs)
         )
         operations = len(self._body.operations)
-        return f"graph {self.name}({inputs}) -> ({outputs})\n  {operations} steps; {self.obstacle}"
+        return (
+            f"graph {self.name}({inputs}) -> ({outputs})\n  {operations} operators; {self.obstacle}"
+        )
 
 
 class DynamicExecutable(Executable):
-    """A sequence goes in and out as a list of arrays, and an empty optional as None."""
+    """Runs a dynamic model, and compiles each of its partitions on first use.
+
+    A sequence goes in and out as a list of arrays, and an empty optional as None.
+    """
 
     def __init__(self, graph: DynamicGraph, options: CompileOptions) -> None:
         self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
-        self._open, self._runner = graph, PartitionRunner(lambda part: compile_graph(part, options))
+        self._model, self._runner = (
+            graph,
+            PartitionRunner(lambda part: compile_graph(part, options)),
+        )
 
     @property
     def graph(self) -> Graph:
-        self._open.refuse("make one graph of")
+        self._model.refuse("make one graph of")
 
     @property
     def is_all_on_gpu(self) -> bool:
-        return False  # values pass through NumPy between its stretches
+        return False  # values pass through NumPy between its partitions
 
     @property
     def specializations(self) -> Sequence[Executable]:
-        """The static parts that have been compiled, and are still kept."""
+        """The compiled partitions that are in the cache."""
         return self._runner.prepared
 
     def run(self, inputs: Inputs) -> list[Any]:
-        return self._open.run_with(self._runner, inputs)
+        return self._model.run_with(self._runner, inputs)
 
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Profile:
         """Times the kernels of a run on `inputs`. The Python between them is not counted."""
         if inputs is None:
-            raise LoopwrightError(f"a profile needs typical inputs, since {self._open.obstacle}.")
+            raise LoopwrightError(f"a profile needs typical inputs, since {self._model.obstacle}.")
         arguments: dict[Executable, list[Array]] = {}
         counts = Counter[Executable]()
 
@@ -180,7 +190,7 @@ class DynamicExecutable(Executable):
             arguments.setdefault(part, arrays)
             counts[part] += 1
 
-        self._open.run_with(self._runner, inputs, note)
+        self._model.run_with(self._runner, inputs, note)
         rows: dict[tuple[str, str], Row] = {}
         for part, count in counts.items():
             for row in part.profile(arguments[part], runs).rows:
@@ -192,7 +202,7 @@ class DynamicExecutable(Executable):
     def export_library(
         self, path: str | os.PathLike[str], cc: str | None = None, name: str | None = None
     ) -> None:
-        self._open.refuse("export")
+        self._model.refuse("export")
 
     @property
     def kernels(self) -> list[str]:
@@ -208,10 +218,12 @@ class DynamicExecutable(Executable):
 
     def __repr__(self) -> str:
         count = len(self.specializations)
-        return f"<Executable {self._open.name}: specialises as it runs; {count} parts compiled>"
+        return f"<Executable {self._model.name}: dynamic; {count} partitions compiled>"
 
 
 def _checked(declared: ValueInfo, given: Any) -> Any:
+    """Returns an input as an array, a node or a list of them, if it has the declared type."""
+
     def tensor(x: Any) -> Any:
         value = x if isinstance(x, Traced) else as_array(x, declared.name)
         if value.dtype != declared.dtype or not declared.admits(value.shape):

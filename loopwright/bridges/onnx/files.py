@@ -23,9 +23,9 @@ _LFS_ADVICE = "is a Git LFS pointer. Fetch the file itself with `git lfs pull`."
 
 
 def load(source: Source) -> tuple[ModelProto, Path | None]:
-    """The model, and its file if it came from one."""
+    """Returns the model, and its path if it came from a file."""
     if isinstance(source, ModelProto):
-        return _whole(source, "the model"), None
+        return _require_complete(source, "the model"), None
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse(bytes(source), "the model"), None
     if not isinstance(source, str | os.PathLike):
@@ -47,12 +47,12 @@ def _parse(content: bytes, what: str) -> ModelProto:
     if content.startswith(_LFS_POINTER):
         raise LoopwrightError(f"{what} {_LFS_ADVICE}")
     try:
-        return _whole(ModelProto.FromString(content), what)
+        return _require_complete(ModelProto.FromString(content), what)
     except (DecodeError, UnicodeDecodeError) as error:
         raise LoopwrightError(f"{what} is not in ONNX's binary format, or is truncated.") from error
 
 
-def _whole(model: ModelProto, what: str) -> ModelProto:
+def _require_complete(model: ModelProto, what: str) -> ModelProto:
     if not model.graph.output:
         raise LoopwrightError(f"{what} has no graph with an output: it is damaged, or is not ONNX.")
     if not model.opset_import:
@@ -61,7 +61,7 @@ def _whole(model: ModelProto, what: str) -> ModelProto:
 
 
 def numpy_type(code: int) -> np.dtype[Any]:
-    """The dtype of one of ONNX's element types, whether or not a graph can hold it."""
+    """Returns the dtype of an ONNX element type, whether or not graphs support it."""
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
@@ -71,13 +71,14 @@ def numpy_type(code: int) -> np.dtype[Any]:
 
 
 def read_only(array: Array) -> Array:
-    """A view that a graph takes as a constant without copying it."""
+    """Returns a read-only view, which a graph takes as a constant without copying it."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
 def to_array(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
+    """Returns a tensor as a read-only array. External data is found beside the file `origin`."""
     is_sparse = isinstance(tensor, SparseTensorProto)
     name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
     try:
@@ -103,7 +104,7 @@ def _dense(tensor: Any, origin: Path | None) -> Array:
 
 
 def _bits(dtype: np.dtype[Any]) -> int:
-    """Types such as int4 and float4_e2m1fn take a byte in NumPy, but are packed in a file."""
+    """Returns the bits that an element takes in a file: 4 for int4, which takes a byte in NumPy."""
     width = dtype.name.removeprefix("u").removeprefix("int").removeprefix("float").split("_")[0]
     return int(width) if width.isdigit() else 8 * dtype.itemsize
 

@@ -1,4 +1,4 @@
-"""Makes a graph of a model: a plain one if it can be traced whole, and else an open one."""
+"""Turns a model into a `Graph` if it can be traced whole, and otherwise into a `DynamicGraph`."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any
 from onnx import ModelProto
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import NotStatic, graph_type
+from loopwright.bridges.onnx.converters.operands import graph_type
 from loopwright.bridges.onnx.defaults import with_defaults
 from loopwright.bridges.onnx.dynamic_graph import DynamicGraph, output_names
 from loopwright.bridges.onnx.files import Source, load
-from loopwright.bridges.onnx.program import Body, ValueInfo
+from loopwright.bridges.onnx.program import Body, NotStatic, ValueInfo
 from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
@@ -26,6 +26,7 @@ from loopwright.graph.ir.node import Array, is_float, valid_shape
 def import_model(
     source: Source, shapes: Mapping[str, Sequence[int]] | None, trainable: Iterable[str]
 ) -> G.Graph:
+    """Implements `from_onnx`."""
     model, origin = load(source)
     fed = _weights(model, origin, [trainable] if isinstance(trainable, str) else list(trainable))
     graph = _graph(model, origin, shapes, fed)
@@ -71,11 +72,12 @@ def _read(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ())
 
 
 def _static(body: Body) -> G.Graph:
+    """Traces the whole model into one graph, or raises `NotStatic`."""
     for x in body.inputs:
         if x.is_sequence or x.is_optional:
             raise NotStatic(f"the input {x.name} is of the type {x}")
         if not x.is_fixed:
-            raise NotStatic(f"the shape of the input {x.name}, {x}, is open")
+            raise NotStatic(f"the shape of the input {x.name}, {x}, is not fixed")
     inputs = [G.input(x.name, valid_shape(x.shape), x.dtype) for x in body.inputs]
     outputs = dict(zip(output_names(body), trace(body, scope_of(body, inputs, {})), strict=True))
     for key, value in outputs.items():
@@ -85,7 +87,7 @@ def _static(body: Body) -> G.Graph:
 
 
 def _with_shapes(inputs: Sequence[ValueInfo], shapes: Any) -> tuple[ValueInfo, ...]:
-    """A symbolic extent that `shapes` fixes in one input is fixed in them all."""
+    """Applies the user's `shapes`. A symbolic extent that it fixes in one input is fixed in all."""
     if not isinstance(shapes, Mapping):
         raise LoopwrightError(f"shapes must map input names to tuples, got {shapes!r}.")
     by_name = {x.name: x for x in inputs}

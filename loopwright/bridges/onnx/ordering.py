@@ -1,4 +1,4 @@
-"""What a graph's nodes read and call, and an order that they can run in."""
+"""Sorts an ONNX graph's nodes topologically, and checks that its functions can be inlined."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _MAX_NODES = 1_000_000
 
 
 def label(node: NodeProto) -> str:
+    """Names a node for error messages, as in `Conv 'conv1'`."""
     return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
 
 
@@ -23,8 +24,8 @@ def callee(node: NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 
 
-def in_order(nodes: Sequence[NodeProto], visible: Collection[str]) -> Iterator[NodeProto]:
-    """Each node after those that it reads, and otherwise in the order of the file."""
+def sorted_nodes(nodes: Sequence[NodeProto], visible: Collection[str]) -> Iterator[NodeProto]:
+    """Yields each node after its producers, else in file order. None may write a `visible` name."""
     writers: dict[str, int] = {}
     for n, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -48,7 +49,7 @@ def in_order(nodes: Sequence[NodeProto], visible: Collection[str]) -> Iterator[N
 
 
 def check_calls(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> None:
-    """Inlining must end, and soon: 40 functions that each call the next twice would not."""
+    """Rejects recursion, and calls that inline to too many nodes, as 40 nested double calls do."""
     calls = {key: list(map(callee, _nested(x.node))) for key, x in functions.items()}
     sizes: dict[FunctionKey, int] = {}
     try:
@@ -75,6 +76,7 @@ def _nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def _reads(node: NodeProto) -> set[str]:
+    """Returns the node's inputs, and the outer names that its subgraphs read."""
     names = set(node.input)
     for graph in _subgraphs(node):
         own = {x.name for x in graph.input} | {x.name for x in graph.initializer}

@@ -1,4 +1,8 @@
-"""A stretch: the steps from one position on that make a static graph, for the values in hand."""
+"""Traces one partition of a dynamic model: the longest run of operations that is a static graph.
+
+An operator such as Reshape needs the *value* of an operand. If that follows from small inputs, the
+partition is specialized on them: they become constants, and other values need another version.
+"""
 
 from __future__ import annotations
 
@@ -10,42 +14,42 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import NotStatic
 from loopwright.bridges.onnx.files import read_only
-from loopwright.bridges.onnx.program import Body
+from loopwright.bridges.onnx.program import Body, NotStatic
 from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Array, Node, as_list, is_float
 
-_MAX_SHAPE_ELEMENTS = 16  # elements: the pads of eight dimensions
+_MAX_SHAPE_ELEMENTS = 16  # enough for the pads of eight dimensions
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """It holds for values with its `forms`, of which those in `pins` also have the same bytes.
+    """The operations of a body from some position up to `stop`, traced for particular inputs.
 
-    If it stops where it starts, the step there runs on the host.
+    If `stop` is that same position, the operation there cannot be traced, and runs on arrays.
     """
 
     stop: int
-    forms: Mapping[str, object]
-    pins: Mapping[str, bytes]
+    types: Mapping[str, object]  # the shape and dtype that each value it reads must have
+    values: Mapping[str, bytes]  # the contents of those that it is specialized on
     inputs: Mapping[str, Node]
-    results: Mapping[str, Any]  # what later steps read: nodes, arrays, lists of them and None
-    graph: G.Graph  # of the nodes among the results
-    is_cut_short: bool  # it stops at a value that it was not allowed to pin
+    results: Mapping[str, Any]  # what later operations read: nodes, arrays, lists of them and None
+    graph: G.Graph  # computes the nodes among the results
+    is_cut_short: bool  # it stops at a value that it was not allowed to specialize on
 
-    def has_forms_of(self, scope: Mapping[str, Any]) -> bool:
-        return all(_form(scope[name]) == form for name, form in self.forms.items())
+    def matches_types(self, scope: Mapping[str, Any]) -> bool:
+        return all(_type(scope[name]) == wanted for name, wanted in self.types.items())
 
-    def holds_for(self, scope: Mapping[str, Any]) -> bool:
-        is_pinned = (scope[name].tobytes() == value for name, value in self.pins.items())
-        return self.has_forms_of(scope) and all(is_pinned)
+    def matches(self, scope: Mapping[str, Any]) -> bool:
+        """Whether this version of the partition is valid for the values in `scope`."""
+        are_same = (scope[name].tobytes() == value for name, value in self.values.items())
+        return self.matches_types(scope) and all(are_same)
 
     def run(
         self, scope: Mapping[str, Any], compute: Callable[[list[Array]], list[Any]]
     ) -> dict[str, Any]:
-        """The results. `compute` runs the graph."""
+        """Returns the results by name. `compute` runs `graph` on a list of arrays."""
         arrays = {node: scope[name] for name, node in self.inputs.items()}
         if self.graph.outputs:
             computed = compute([scope[name] for name in self.graph.inputs])
@@ -59,14 +63,15 @@ class Partition:
         return {name: value(x) for name, x in self.results.items()}
 
 
-def trace_partition(body: Body, start: int, scope: Mapping[str, Any], may_pin: bool) -> Partition:
-    pinned: set[str] = set()
+def trace_partition(body: Body, start: int, scope: Mapping[str, Any], by_value: bool) -> Partition:
+    """Traces from `start` as far as possible. `by_value` lets it specialize on input values."""
+    static: set[str] = set()
     while True:
-        given, made, stop, needed = _trace(body, start, scope, pinned)
-        names = set() if needed is None else _to_pin(needed)
-        if not (may_pin and names):
+        given, made, stop, needed = _trace(body, start, scope, static)
+        names = set() if needed is None else _shape_inputs(needed)
+        if not (by_value and names):
             break
-        pinned |= names
+        static |= names
     read = dict.fromkeys(
         x for operation in body.operations[start : max(stop, start + 1)] for x in operation.reads
     )
@@ -74,8 +79,8 @@ def trace_partition(body: Body, start: int, scope: Mapping[str, Any], may_pin: b
     outputs = list(dict.fromkeys(x for x in _nodes(results.values()) if x.primitive is not INPUT))
     return Partition(
         stop,
-        {name: _form(scope[name]) for name in read if name not in made},
-        {name: scope[name].tobytes() for name in pinned if name in read},
+        {name: _type(scope[name]) for name in read if name not in made},
+        {name: scope[name].tobytes() for name in static if name in read},
         {name: x for name, x in given.items() if isinstance(x, Node) and name in read},
         results,
         G.Graph([x for x in upstream(outputs) if x.primitive is INPUT], outputs),
@@ -84,18 +89,21 @@ def trace_partition(body: Body, start: int, scope: Mapping[str, Any], may_pin: b
 
 
 def _trace(
-    body: Body, start: int, scope: Mapping[str, Any], pinned: Collection[str]
+    body: Body, start: int, scope: Mapping[str, Any], static: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any], int, Node | None]:
-    """What was read and what was made, where it stopped, and the value that would take it on."""
+    """Traces with the names in `static` as constants.
+
+    Returns the values read, those made, the position reached, and any node whose value was needed.
+    """
     given: dict[str, Any] = {}
     made: dict[str, Any] = {}
     for position, operation in enumerate(body.operations[start:], start):
         for name in (x for x in operation.reads if x not in made and x not in given):
-            if isinstance(value := scope[name], list):  # its length would have to be in the key
+            if isinstance(value := scope[name], list):  # a graph cannot take a sequence
                 return given, made, position, None
             if value is None or name in body.constants:
                 given[name] = value
-            elif name in pinned:
+            elif name in static:
                 given[name] = read_only(value.copy())
             else:
                 given[name] = G.input(name, value.shape, value.dtype)
@@ -106,8 +114,8 @@ def _trace(
     return given, made, len(body.operations), None
 
 
-def _to_pin(needed: Node) -> set[str]:
-    """The inputs that decide a value, if they look like shapes rather than like data."""
+def _shape_inputs(needed: Node) -> set[str]:
+    """Returns the inputs that `needed` depends on, if they all look like shapes and not data."""
     inputs = [x for x in upstream([needed]) if x.primitive is INPUT]
     if all(
         x.ndim < 2 and x.size <= _MAX_SHAPE_ELEMENTS and (x is needed or not is_float(x.dtype))
@@ -117,7 +125,7 @@ def _to_pin(needed: Node) -> set[str]:
     return set()
 
 
-def _form(value: Any) -> object:
+def _type(value: Any) -> object:
     return (value.shape, value.dtype) if isinstance(value, np.ndarray) else type(value)
 
 

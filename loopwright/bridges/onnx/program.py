@@ -1,4 +1,4 @@
-"""An ONNX model once it has been checked: bodies of steps that read and write names.
+"""The importer's form of a checked ONNX model: bodies of operations that read and write names.
 
 A name stands for a tensor, for a list of tensors (a sequence), or for None (an empty optional).
 """
@@ -12,14 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.graph.ir.node import Array
+from loopwright.graph.ir.node import Array, Node
+
+
+class NotStatic(Exception):
+    """An operation cannot be traced. If `needed` is set, knowing that node's value would help."""
+
+    def __init__(self, reason: str, needed: Node | None = None) -> None:
+        super().__init__(reason)
+        self.needed = needed
 
 
 @dataclass(frozen=True)
 class ValueInfo:
-    """What a model says of an input or an output. None is whatever it leaves unsaid.
+    """The declared type of an input or an output. Whatever the model does not declare is None.
 
-    An extent is a number, or else the name of a symbolic one, or None.
+    Each extent in `shape` is a number, the name of a symbolic dimension, or None.
     """
 
     name: str
@@ -46,19 +54,19 @@ class ValueInfo:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """One node. An operand or a result that it leaves out has the name ""."""
+    """One ONNX node with its converter. An omitted input or output has the name ""."""
 
     label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    convert: Callable[..., Any]  # from operands, with attributes by name, to a result or a tuple
+    convert: Callable[..., Any]  # takes the operands, and the attributes by name
     attributes: Mapping[str, Any]
     check: Callable[[Sequence[Any]], None] = lambda operands: None
-    obstacle: str = ""  # why it is never traced, and runs only with arrays in hand
+    host_only: str = ""  # if set, the reason why it is never traced, and runs on arrays
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
-        """Its operands, and the names that its subgraphs take from around them."""
+        """The names of its operands, and the outer names that its subgraphs capture."""
         bodies = [x for x in self.attributes.values() if isinstance(x, Body)]
         names = (*self.inputs, *(name for body in bodies for name in body.captures))
         return tuple(filter(None, dict.fromkeys(names)))
@@ -66,17 +74,17 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Body:
-    """A graph or a function. Each step follows those that it reads, and the outputs need it."""
+    """An ONNX graph or function. Its operations are in topological order, and none is dead."""
 
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     constants: Mapping[str, Array]
     operations: tuple[Operation, ...]
-    captures: tuple[str, ...]
+    captures: tuple[str, ...]  # the names that it reads from enclosing graphs
 
     @cached_property
     def last_reads(self) -> Mapping[str, int]:
-        """The last position at which each name is read. Outputs are read after every step."""
+        """The last position at which each name is read. Outputs count as read at the end."""
         found = {name: n for n, operation in enumerate(self.operations) for name in operation.reads}
         return found | {output.name: len(self.operations) for output in self.outputs}
 
@@ -90,14 +98,14 @@ class TypedFunction:
 
 @dataclass(frozen=True, eq=False)
 class RandomStream:
-    """The random numbers of one node. Each executable has its own generator for each stream."""
+    """Identifies the random numbers of one node. Each executable keeps a generator for it."""
 
     seed: float | None
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A body as a converter gets it: to call, whether that traces it or runs it."""
+    """A graph attribute as a converter receives it. Calling it traces or runs the body."""
 
     call: Callable[[Sequence[Any]], tuple[Any, ...]]
     outputs: tuple[ValueInfo, ...] = ()

@@ -1,6 +1,6 @@
-"""Turns a model's messages into bodies: checked, ordered, and with their constants folded.
+"""Turns a model's protobuf messages into a `Body`: checked, sorted, and with constants folded.
 
-Nothing that it makes refers to a message, since any one of them keeps the whole file in memory.
+The result refers to no message, since any one of them would keep the whole file in memory.
 """
 
 from __future__ import annotations
@@ -19,22 +19,28 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from loopwright.bridges.onnx import schemas
 from loopwright.bridges.onnx.converters import CONVERTERS, NEWEST_OPSET, Converter
-from loopwright.bridges.onnx.converters.registry import NotStatic
 from loopwright.bridges.onnx.files import numpy_type, to_array
-from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, in_order, label
-from loopwright.bridges.onnx.program import Body, Operation, Subgraph, TypedFunction, ValueInfo
+from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, label, sorted_nodes
+from loopwright.bridges.onnx.program import (
+    Body,
+    NotStatic,
+    Operation,
+    Subgraph,
+    TypedFunction,
+    ValueInfo,
+)
 from loopwright.bridges.onnx.schemas import Schema
 from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.errors import LoopwrightError
 
 Names = ChainMap[str, Any]
-"""The names in scope, innermost first. Each has its constant, or else `_VARIES`."""
+"""The names in scope, innermost first. Each maps to its constant value, or to `_VARIES`."""
 
 _VARIES = object()
 
 
 def read_model(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ()) -> Body:
-    """The values in `fed` become further inputs, in place of what the model holds for them."""
+    """Reads the main graph. The values in `fed` become extra inputs, in place of constants."""
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
     reader = _Reader(_opsets(model.opset_import), origin, functions)
     try:
@@ -47,18 +53,20 @@ def read_model(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] 
 
 
 def inputs_with_defaults(model: ModelProto) -> dict[str, ValueInfo]:
-    """Before IR version 4 every initializer had to be listed as an input, so that says nothing."""
+    """Returns the inputs that have an initializer. Before IR version 4, those are constants."""
     graph = model.graph
     held = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
     return {x.name: _value_info(x) for x in graph.input if x.name in held and model.ir_version >= 4}
 
 
 class _Unsupported(Exception):
-    """Its text names the operator."""
+    """An operator has neither a converter nor a function. The message is its name."""
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """Reads graphs and functions. It collects unsupported operators, to report them together."""
+
     opsets: Mapping[str, int]
     origin: Path | None = None
     functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
@@ -75,7 +83,7 @@ class _Reader:
     def graph(
         self, graph: GraphProto, outer: Names, fed: Sequence[ValueInfo] | None = None
     ) -> Body:
-        """Only the main graph has `fed`."""
+        """Reads a graph that can see the names in `outer`. For a subgraph, `fed` is None."""
         weights = {x.name: to_array(x, self.origin) for x in graph.initializer}
         weights |= {x.values.name: to_array(x, self.origin) for x in graph.sparse_initializer}
         inputs = [_value_info(x) for x in graph.input if fed is None or x.name not in weights]
@@ -94,7 +102,7 @@ class _Reader:
         operands: Sequence[Any],
         attributes: Mapping[str, AttributeProto],
     ) -> Body:
-        """The body for one call. An operand is a constant, `_VARIES`, or None if it is left out."""
+        """Reads a function for one call. Operands are constants, `_VARIES`, or None if omitted."""
         if len(operands) > len(function.input):
             raise LoopwrightError(f"it has {len(operands)} inputs, not {len(function.input)}.")
         inner = replace(
@@ -115,7 +123,7 @@ class _Reader:
         names: Names,
     ) -> Body:
         operations = []
-        for node in in_order(nodes, names.maps[0]):
+        for node in sorted_nodes(nodes, names.maps[0]):
             operation = None
             try:
                 operation = self._operation(node, names)
@@ -160,11 +168,11 @@ class _Reader:
         usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
         values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
         attributes = converter.keywords(values, schema.since_version, len(outputs))
-        convert, obstacle = converter.function, converter.obstacle
-        return Operation(label(node), inputs, outputs, convert, attributes, check, obstacle)
+        convert, host_only = converter.function, converter.host_only
+        return Operation(label(node), inputs, outputs, convert, attributes, check, host_only)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
-        """Inside a function, an attribute may stand for one of the caller's."""
+        """Returns the attributes by name, with references to the caller's attributes resolved."""
         if len({x.name for x in node.attribute}) < len(node.attribute):
             raise LoopwrightError("two of its attributes have the same name.")
         return {
@@ -201,7 +209,7 @@ class _Reader:
         operands: Sequence[Any],
         given: Mapping[str, AttributeProto],
     ) -> Body | TypedFunction:
-        """The function that ONNX defines an operator by."""
+        """Reads the function by which ONNX defines an operator that has no converter."""
         plain, typed = (
             max((n for n in versions if n <= opset), default=min(versions, default=None))
             for versions in (
@@ -226,6 +234,8 @@ class _Reader:
 def _typed_function(
     schema: Schema, version: int, call: NodeProto, reader: _Reader
 ) -> TypedFunction:
+    """Defers a function that ONNX can only generate once the operands' types are known."""
+
     @lru_cache(16)
     def expand(types: tuple[Any, ...]) -> Body:
         messages = [helper.make_tensor_type_proto(*x) if x else onnx.TypeProto() for x in types]
@@ -255,6 +265,7 @@ def _typed_function(
 
 
 def _converter(schema: Schema) -> Converter | None:
+    """Returns the converter for this version of an operator, unless it is too old or too new."""
     converter = None if schema.domain else CONVERTERS.get(schema.name)
     if converter is None or schema.since_version < converter.since:
         return None
@@ -267,6 +278,7 @@ def _call(*operands: Any, body: Subgraph) -> tuple[Any, ...]:
 
 
 def _fold(operation: Operation, names: Names) -> bool:
+    """Evaluates an operation into `names` if it reads only constants. Returns whether it did."""
     if all(names[name] is not _VARIES for name in operation.reads):
         with suppress(NotStatic):
             trace_operation(operation, names)
@@ -275,7 +287,7 @@ def _fold(operation: Operation, names: Names) -> bool:
 
 
 def _without_outputs(node: NodeProto, names: Collection[str]) -> NodeProto:
-    """The node, with those of its outputs under names that nothing reads."""
+    """Returns the node with any outputs in `names` renamed, so that nothing reads them."""
     if not any(name in names for name in node.output):
         return node
     renamed = copy.deepcopy(node)
@@ -292,7 +304,7 @@ def _domain(name: str) -> str:
 
 
 def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    """Of several versions of one domain, the highest counts."""
+    """Returns the opset version of each domain. If a domain is listed twice, the higher counts."""
     opsets = {_domain(x.domain): x.version for x in sorted(imports, key=lambda x: x.version)}
     if opsets.get("", 1) > (newest := onnx.defs.onnx_opset_version()):
         raise LoopwrightError(

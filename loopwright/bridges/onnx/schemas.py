@@ -11,7 +11,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from loopwright.errors import LoopwrightError
 
-Schema = Any  # `defs.OpSchema`, whose stubs leave out what functions need
+Schema = Any  # `defs.OpSchema`, whose type stubs lack the methods for functions
 
 
 @cache
@@ -70,7 +70,7 @@ def defaults(schema: Schema) -> Mapping[str, AttributeProto]:
 
 @cache
 def operand_check(schema: Schema) -> Callable[[Sequence[Any]], None]:
-    """The graph's builders promote mixed types, where ONNX calls them an error."""
+    """Returns a check of operand types. ONNX forbids mixed types, which a graph would promote."""
     formals = [(x.name, x.type_str, x.is_homogeneous, set(x.types)) for x in schema.inputs]
 
     def check(operands: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Applies steps to values. Nodes give nodes, and arrays give arrays."""
+"""Calls the converters of a body. On nodes that builds a graph, and on arrays it computes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.bridges.onnx.converters.registry import NotStatic
 from loopwright.bridges.onnx.files import read_only
-from loopwright.bridges.onnx.program import Body, Operation, RandomStream, Subgraph, TypedFunction
+from loopwright.bridges.onnx.program import (
+    Body,
+    NotStatic,
+    Operation,
+    RandomStream,
+    Subgraph,
+    TypedFunction,
+)
 from loopwright.errors import LoopwrightError
 
 Scope = MutableMapping[str, Any]
 Enter = Callable[[Body, Scope], tuple[Any, ...]]
-"""Gives the outputs of a body, from a scope that holds its inputs."""
+"""Traces or runs a nested body, given a scope that holds its inputs, and returns its outputs."""
 
 # What a converter or NumPy raises when a damaged model gives it operands of the wrong form.
 _BAD_OPERAND_ERRORS = (
@@ -29,6 +35,7 @@ _BAD_OPERAND_ERRORS = (
 
 
 def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the names that `body` starts with: its captures, inputs and constants."""
     if len(arguments) != len(body.inputs):
         raise LoopwrightError(f"its body takes {len(body.inputs)} inputs, not {len(arguments)}.")
     captured = {name: outer[name] for name in body.captures}
@@ -46,7 +53,7 @@ def apply(
     enter: Enter,
     generator: Callable[[RandomStream], np.random.Generator] = _no_generator,
 ) -> dict[str, Any]:
-    """The results of a step, by name."""
+    """Calls an operation's converter on the values in `scope`, and returns its results by name."""
 
     def call(body: Body | TypedFunction, arguments: Sequence[Any]) -> tuple[Any, ...]:
         body = body.expand(arguments) if isinstance(body, TypedFunction) else body
@@ -85,9 +92,9 @@ def apply(
 
 
 def trace_operation(operation: Operation, scope: Scope) -> None:
-    """Adds a step's results to `scope`, or raises `NotStatic` and leaves it as it was."""
-    if operation.obstacle:
-        raise NotStatic(f"{operation.label} {operation.obstacle}")
+    """Adds an operation's results to `scope`, or raises `NotStatic` and leaves it as it was."""
+    if operation.host_only:
+        raise NotStatic(f"{operation.label} {operation.host_only}")
     try:
         results = apply(operation, scope, trace)
     except NotStatic as obstacle:
@@ -98,6 +105,7 @@ def trace_operation(operation: Operation, scope: Scope) -> None:
 
 
 def trace(body: Body, scope: Scope) -> tuple[Any, ...]:
+    """Traces all of `body` and returns its outputs, or raises `NotStatic`."""
     for operation in body.operations:
         trace_operation(operation, scope)
     return tuple(scope[output.name] for output in body.outputs)

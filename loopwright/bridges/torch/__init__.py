@@ -1,4 +1,13 @@
-"""The back end of `torch.compile(model, backend="loopwright")`, a report of it, and `wrap`."""
+"""The PyTorch bridge: the back end of `torch.compile(model, backend="loopwright")`, and `wrap`."""
+
+# To support another operator, add a function to `converters/`, whose `__init__.py` shows how.
+#
+# A captured graph passes through these modules:
+#   capture       has AOTAutograd trace it to ATen operators, with our `decompositions`
+#   specializing  keeps a compiled version for each set of sizes and frozen weights
+#   partitioning  decides which operators compile, and groups them into stages
+#   subgraphs     converts and compiles one stage
+#   stitching     joins the stages, and the operators left to PyTorch, into one function
 
 from loopwright.bridges.torch.capture import backend
 from loopwright.bridges.torch.reporting import Report, report

@@ -1,4 +1,4 @@
-"""From a graph that Dynamo captured to functional ATen graphs: forward, and backward if needed."""
+"""The entry point of `torch.compile`. It has AOTAutograd trace Dynamo's graph to ATen."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile` calls with each graph. Native code is made when the graph first runs.
+    """Compiles one graph for `torch.compile`. Native code is made when the graph first runs.
 
     The options are `target`, `log`, `threads` and `exact`, as in `Graph.compile`; `tune`, the
     seconds to tune each graph for on its first run; and `freeze`, which makes constants of
@@ -38,7 +38,7 @@ def backend(
     def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return Specializer(aten, chosen, _weights() if chosen.freeze else ())
 
-    # What stays in PyTorch is faster whole.
+    # Operators on other devices stay in PyTorch, where they are faster if not decomposed.
     is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
     trace = aot_autograd(
         fw_compiler=for_training,
@@ -52,7 +52,7 @@ def backend(
 
 
 def _weights() -> list[int]:
-    """The positions of the parameters and buffers that the graph being traced does not change."""
+    """Returns the positions of the parameters and buffers that the traced graph never writes."""
     traced: Any = TracingContext.get().fw_metadata
     changed = set(traced.mutated_inp_runtime_indices)
     return [n for n in traced.static_input_indices if n not in changed]

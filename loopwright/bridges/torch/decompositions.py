@@ -1,4 +1,4 @@
-"""Which ATen operators PyTorch takes apart before the converters see them."""
+"""Chooses the ATen operators that PyTorch decomposes into simpler ones before conversion."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.traceback import get_current_meta
 
-from loopwright.bridges.torch.converters import CONVERTERS, is_random
+from loopwright.bridges.torch.converters.registry import CONVERTERS, is_random
 from loopwright.graph.ops.views import inverse
 
 aten = torch.ops.aten
 
 _MEAN = 1  # as the `reduction` of a loss
 
+# These are decomposed in addition to PyTorch's core set.
 _NON_CORE = (
     aten.addmv,
     aten.dist,
@@ -25,7 +26,7 @@ _NON_CORE = (
     aten.upsample_trilinear3d,
 )
 
-# Their decompositions give other answers than eager PyTorch does, so they stay there.
+# Their decompositions give other answers than eager PyTorch does, so they stay in PyTorch.
 _INEXACT = (
     aten.binary_cross_entropy,  # takes probabilities outside [0, 1]
     aten.grid_sampler_2d,  # multiplies by 0 what lies outside, which makes an infinity NaN
@@ -37,7 +38,7 @@ _INEXACT = (
 
 @cache
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
-    """An operator with a converter stays whole. So does a random one, to draw what eager draws."""
+    """Returns the rules by operator. Random operators, and those with a converter, stay whole."""
     core: Any = core_aten_decompositions()
     known: dict[Any, Any] = dict(core.items()) | get_decompositions(_NON_CORE)
     kept = {
@@ -54,7 +55,7 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 
 def _smooth_l1_loss_backward(g: Any, x: Any, target: Any, reduction: int, beta: float) -> Any:
-    """PyTorch's own goes through `sign`, which makes 0 of a NaN."""
+    """Replaces PyTorch's rule, which goes through `sign` and so turns NaN into 0."""
     wide = torch.promote_types(g.dtype, torch.float32)
     gap = x.to(wide) - target.to(wide)
     slope = torch.where(gap <= -beta, -1, torch.where(gap >= beta, 1, gap / beta))
@@ -62,12 +63,12 @@ def _smooth_l1_loss_backward(g: Any, x: Any, target: Any, reduction: int, beta: 
 
 
 def _take(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own asks for the value of an index that has no axes."""
+    """Replaces PyTorch's rule, which needs the value of a 0-d index during tracing."""
     return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
 
 
 def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
-    """The mask does not read `x`, so all masks are drawn first and the graph stays whole."""
+    """Draws the mask without reading `x`, so it runs first and does not split the graph."""
     if not x.is_cpu or is_training is False:
         return NotImplemented
     if rate == 1:  # eager dropout then draws nothing
@@ -77,9 +78,10 @@ def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
 
 
 def _bernoulli(x: torch.Tensor, chance: float) -> Any:
-    """`bernoulli_`, as each kind of dropout uses it, draws in the order of memory.
+    """Draws in memory order if the user's code called dropout or `bernoulli_`, as eager does.
 
-    Tracing turns it into `bernoulli`, which draws row by row. Only the source tells the two apart.
+    Tracing turns those into `bernoulli`, which draws in row-major order. Only the recorded source
+    function tells them apart.
     """
     sources = get_current_meta().get("source_fn_stack") or [("", "")]
     name = str(getattr(sources[-1][1], "__name__", sources[-1][1]))

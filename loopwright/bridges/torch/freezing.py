@@ -1,4 +1,4 @@
-"""Which weights can become constants, and whether they still hold what was read from them."""
+"""Detects changes to the weights that the `freeze` option has compiled in as constants."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _SAMPLES, _SAMPLE_BYTES = 3, 64
 
 
 class WeightGuard:
-    """It keeps no weight alive. When one goes, and so frees its id, `on_loss` is called."""
+    """Remembers the state of some weights. `frozen` lists those whose changes it can detect.
+
+    It keeps no weight alive. When one is freed, so that its id may be reused, it calls `on_loss`.
+    """
 
     def __init__(self, weights: Sequence[torch.Tensor], on_loss: Callable[[Any], Any]) -> None:
         self._watchers = [weakref.ref(x, on_loss) for x in weights]
@@ -24,7 +27,7 @@ class WeightGuard:
         self._stamp = self._stamp_of(weights)
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
-        """`weights` are the same objects as before."""
+        """Whether the weights seem unchanged. They must be the same objects as before."""
         return self._stamp_of(weights) == self._stamp
 
     def _stamp_of(self, weights: Sequence[torch.Tensor]) -> object:
@@ -44,12 +47,11 @@ def _could_be_statistics(x: torch.Tensor) -> bool:
 
 
 def _samples_of(x: torch.Tensor) -> list[bytes]:
-    """Of its memory, from the first element to the last."""
+    """Returns a few bytes from the start, the middle and the end of a tensor's memory."""
     span = x.nbytes
     if span and not x.is_contiguous():
-        span = (
-            1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        ) * x.itemsize
+        last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        span = (last + 1) * x.itemsize
     start, size = x.data_ptr(), min(span, _SAMPLE_BYTES)
     offsets = ((span - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
     return [ctypes.string_at(start + offset, size) for offset in offsets if size]

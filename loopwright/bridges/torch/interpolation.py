@@ -1,7 +1,7 @@
-"""Linear interpolation, traced as eager PyTorch computes it.
+"""Makes PyTorch trace linear interpolation with the formula that eager mode uses.
 
-Tracing takes it apart before any table of decompositions is asked, into `a + (b - a) * t`. That is
-NaN beside an infinity, where eager's `a * (1 - t) + b * t` is infinite.
+Tracing decomposes it into `a + (b - a) * t` before it consults our decompositions. That is NaN
+beside an infinity, where eager's `a * (1 - t) + b * t` is infinite.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch._prims_common import get_computation_dtype, suggest_memory_format
 
 @contextlib.contextmanager
 def eager_interpolation() -> Iterator[None]:
-    """Dynamo compiles under a lock, so no other back end traces meanwhile."""
+    """Patches PyTorch's rule for a while. Dynamo's compile lock keeps other back ends out."""
     own: Any = decompositions
     original = own._upsample_linear
     own._upsample_linear = functools.partial(_interpolated, original)
@@ -44,7 +44,7 @@ def _interpolated(
     ]
 
     def blended(*chosen: torch.Tensor) -> Any:
-        """Along each axis that has no index yet."""
+        """Interpolates along the spatial axes after those that `chosen` has indices for."""
         if (n := len(chosen)) == len(sizes):
             return torch.ops.aten._unsafe_index(wide, [None, None, *chosen])
         last = x.shape[2 + n] - 1
@@ -60,7 +60,7 @@ def _interpolated(
 def _positions(
     old: int, new: int, align_corners: bool, scale: float | None, like: torch.Tensor
 ) -> torch.Tensor:
-    """Where each output lies among the inputs. An axis that keeps its size ignores the scale."""
+    """Returns the input coordinate of each output. An axis that keeps its size ignores `scale`."""
     steps = torch.arange(new, device=like.device).to(like.dtype)
     if new == old:
         return steps

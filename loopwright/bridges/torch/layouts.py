@@ -1,4 +1,4 @@
-"""What each node of an ATen graph holds once its symbolic sizes have values."""
+"""Works out the shape, strides and dtype of each node of an ATen graph, for concrete sizes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Layout(NamedTuple):
-    """A tensor that a graph could hold. Strides count elements."""
+    """The shape, strides and dtype of a tensor that graphs support. Strides count elements."""
 
     shape: Shape
     strides: Shape
@@ -33,23 +33,24 @@ class Layout(NamedTuple):
 
     @property
     def order(self) -> list[int]:
-        """The axes from the outermost in memory. Those of extent 1 keep their places."""
+        """The axes in memory order, outermost first. Those of extent 1 are not moved."""
         long = [d for d, n in enumerate(self.shape) if n > 1 and self.is_dense]
         moved = dict(zip(long, sorted(long, key=lambda d: -self.strides[d]), strict=True))
         return [moved.get(d, d) for d in range(len(self.shape))]
 
     @property
     def stored_shape(self) -> Shape:
+        """The shape with its axes in memory order."""
         return tuple(self.shape[d] for d in self.order)
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements fill a block of memory, each with a place of its own."""
+        """Whether the elements fill a block of memory, with no gaps and no overlaps."""
         steps = sorted((s, n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1)
         return all(s == math.prod(n for _, n in steps[:d]) for d, (s, _) in enumerate(steps))
 
     def packed(self) -> Layout:
-        """This layout if it is dense, and else the row-major one."""
+        """Returns this layout if it is dense, and otherwise the row-major one."""
         strides = tuple(math.prod(self.shape[d + 1 :]) for d in range(len(self.shape)))
         return self if self.is_dense else self._replace(strides=strides)
 
@@ -61,7 +62,7 @@ class Opaque(NamedTuple):
 
 
 class SymbolSource(NamedTuple):
-    """Where a call has the value of a symbol: in an argument, or in one of its sizes or strides."""
+    """Where a symbolic size gets its value: from an argument, or from its size or stride."""
 
     position: int
     method: str | None = None
@@ -73,7 +74,7 @@ class SymbolSource(NamedTuple):
 
 
 def symbols(graph: fx.Graph) -> dict[Any, SymbolSource]:
-    """The symbolic expressions that the arguments fix."""
+    """Returns each symbolic expression that a call's arguments give a value, with its source."""
 
     def parts(position: int, value: Any) -> Iterator[tuple[Any, SymbolSource]]:
         yield value, SymbolSource(position)
@@ -91,7 +92,7 @@ def symbols(graph: fx.Graph) -> dict[Any, SymbolSource]:
 
 
 def infer_metadata(graph: fx.Graph, known: Mapping[Any, Any]) -> dict[fx.Node, Any]:
-    """A `Layout`, a `Opaque`, a number or None for each node, or a tuple of those."""
+    """Maps each node to a `Layout`, an `Opaque`, a number, None, or a tuple of those."""
     numbers = {symbol: sympify(value) for symbol, value in known.items()}
     solved: dict[Any, Any] = {}
 

@@ -1,4 +1,4 @@
-"""Tensors as arrays and arrays as tensors, over the same memory."""
+"""Passes memory between PyTorch tensors and the NumPy arrays that kernels take."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array
 from loopwright.graph.ops.views import inverse
 
-_LARGE = 1 << 17  # bytes, from where the C library may give memory back to the system
+_LARGE = 1 << 17  # from this many bytes, `free` may return memory to the system
 
 
 class ArrayViewer:
-    """Shows tensors of known layouts as arrays whose axes are in the order of memory.
+    """Views tensors of known layouts as arrays whose axes are in memory order.
 
-    It goes by address. `Tensor.numpy` is slower, lacks bfloat16, and would leave the caller's
-    tensor unable to be resized. So an array does not keep its tensor alive.
+    It uses raw addresses, so an array does not keep its tensor alive. `Tensor.numpy` is slower,
+    lacks bfloat16, and would stop the caller from resizing the tensor.
     """
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
@@ -35,7 +35,7 @@ class ArrayViewer:
         self._last: list[tuple[int, Array]] = [(-1, np.empty(0))] * len(layouts)
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[Array]:
-        """A tensor that needs a copy is replaced in `tensors`, which must outlive the arrays."""
+        """Returns the views. Copies replace tensors in the list, which must outlive the views."""
         arrays = []
         for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
             address, array = self._last[n]
@@ -52,6 +52,7 @@ def _allocated(layout: Layout) -> torch.Tensor:
 
 
 def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Returns `x` if its memory has this layout, and otherwise a copy that does."""
     if x.is_floating_point() and layout.torch_dtype == torch.float32 and x.itemsize == 2:
         x = x.float()  # a few of PyTorch's kernels give halves, where their traces do not
     if (x.shape, x.dtype, x.is_cpu) != (layout.shape, layout.torch_dtype, True):
@@ -66,7 +67,7 @@ def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def _viewer(layout: Layout) -> Callable[[int], Array]:
-    """A function from an address to the array there."""
+    """Returns a function from an address to the array there."""
     shape, dtype = layout.stored_shape, layout.dtype
     memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
     if 0 in shape:
@@ -75,7 +76,7 @@ def _viewer(layout: Layout) -> Callable[[int], Array]:
 
 
 def to_constant(x: torch.Tensor, layout: Layout) -> Array:
-    """The elements of a tensor, in an array of its shape that nothing can change."""
+    """Returns a read-only copy of a tensor, as an array of the same shape."""
     kept = [x.detach()]
     (stored,) = ArrayViewer([layout])(kept)
     array = stored.copy()
@@ -84,14 +85,14 @@ def to_constant(x: torch.Tensor, layout: Layout) -> Array:
 
 
 def to_tensor(array: Array | None, layout: Layout) -> torch.Tensor:
-    """A copy of an array, or zeros for None."""
+    """Returns a copy of an array as a tensor, or zeros for None."""
     tensor = _allocated(dense := layout.packed())
     _viewer(dense)(tensor.data_ptr())[...] = 0 if array is None else array.transpose(dense.order)
     return tensor
 
 
 class Allocator:
-    """Makes the tensors of one output. PyTorch owns their memory, so it can resize them.
+    """Allocates the tensors for one output. PyTorch owns their memory, so it can resize them.
 
     Fresh pages can cost more than the kernel that fills them, so a large storage that nothing
     refers to any more is used again. Two are kept: in `y = f(x)`, the last `y` outlives the call.
@@ -102,16 +103,16 @@ class Allocator:
         self._bytes = math.prod(layout.shape) * layout.dtype.itemsize
         self._recent: deque[torch.UntypedStorage] = deque(maxlen=2)
         self._lock, self._viewer = threading.Lock(), _viewer(self._dense)
-        # Elements that differ cannot share a place, so an expanded result stays dense.
+        # A stride of 0 cannot hold elements that differ, so an expanded result stays dense.
         self._has_gaps = not layout.is_dense and 0 not in layout.strides
 
     def __call__(self) -> tuple[torch.Tensor, Array]:
-        """A dense tensor, and the array through which a kernel fills it."""
+        """Returns a dense tensor, and the array through which a kernel fills it."""
         tensor = _allocated(self._dense) if self._bytes < _LARGE else self._recycled()
         return tensor, self._viewer(tensor.data_ptr())
 
     def finished(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The filled tensor, with the strides that PyTorch expects."""
+        """Returns the filled tensor with the strides that PyTorch expects."""
         return _allocated(self._layout).copy_(tensor) if self._has_gaps else tensor
 
     def _recycled(self) -> torch.Tensor:
@@ -130,7 +131,7 @@ class Allocator:
 
 
 def _users(storages: Sequence[torch.UntypedStorage], n: int) -> tuple[int, int]:
-    """How often a storage is referred to: by tensors, and from Python."""
+    """Counts the references to a storage: those from tensors, and those from Python."""
     return torch._C._storage_Use_Count(storages[n]._cdata), sys.getrefcount(storages[n])
 
 

@@ -1,4 +1,4 @@
-"""What `torch.compile` may be told through `mode` and `options`."""
+"""Checks the `mode` and `options` arguments of `torch.compile`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _MODES = {"default": 0, "reduce-overhead": 0, "max-autotune": 60, "max-autotune-
 
 @dataclass(frozen=True)
 class Options:
+    """The back end's options, which `backend` describes."""
+
     target: Target | str | None = None
     log: LogPath = None
     threads: int | None = None

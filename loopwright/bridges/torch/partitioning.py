@@ -1,8 +1,8 @@
 """Cuts an ATen graph into the fewest subgraphs, and the operators that stay between them.
 
 Each node gets the earliest stage that its operands allow. Odd stages compile, and even ones run in
-PyTorch. A view or a factory gets none: it is repeated wherever it is read. So no view leaves
-a subgraph, and PyTorch itself makes the strides, offsets and aliases that it expects.
+PyTorch. A view, or a factory such as `zeros`, gets no stage and is inlined wherever it is read. So
+no view leaves a subgraph, and PyTorch itself makes the strides and aliases that it expects.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters import UnsupportedError, convert, is_random, is_view
+from loopwright.bridges.torch.converters.registry import convert, is_random, is_view
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
 
@@ -23,6 +23,8 @@ _ALREADY_CHECKED = ("aten._assert_tensor_metadata.default",)
 
 
 class Partitioning:
+    """The `stages` of a graph, its `inlined` nodes, and the `reasons` for each fallback."""
+
     def __init__(self, graph: fx.Graph, meta: Mapping[fx.Node, Any]) -> None:
         self.meta = meta
         self._stage_of: dict[fx.Node, int] = {}
@@ -37,7 +39,7 @@ class Partitioning:
             if node.target is operator.getitem:
                 if node.args[0] in self.inlined:
                     self.inlined.add(node)
-            elif reason := self._obstacle(node):
+            elif reason := self._fallback_reason(node):
                 self.reasons[node] = reason
                 stage += stage % 2
                 if is_random(node.target) or node.is_impure():  # these keep their order
@@ -54,7 +56,7 @@ class Partitioning:
             self.stages[stage].append(node)
 
     def outputs(self, stage: int) -> list[fx.Node]:
-        """The nodes of a stage that are read after it, directly or through views."""
+        """Returns the nodes of a stage that are read after it, directly or through views."""
 
         def is_read_later(node: fx.Node) -> bool:
             return any(
@@ -72,8 +74,8 @@ class Partitioning:
             return all(self.meta[x] is True for x in node.all_input_nodes)
         return str(node.target) in _ALREADY_CHECKED
 
-    def _obstacle(self, node: fx.Node) -> str | None:
-        """Why the node cannot be compiled, which only trying can tell."""
+    def _fallback_reason(self, node: fx.Node) -> str | None:
+        """Tries the node's converter on placeholders. Returns why it failed, or None."""
 
         def placeholder(operand: fx.Node) -> Any:
             meta = self.meta[operand]
@@ -81,6 +83,6 @@ class Partitioning:
 
         try:
             convert(node, self.meta, placeholder, [])
-        except (UnsupportedError, LoopwrightError) as error:
+        except LoopwrightError as error:
             return str(error).rstrip(".")
         return None

@@ -1,4 +1,4 @@
-"""A tally of what was compiled, and of what stayed in PyTorch."""
+"""Counts what the back end compiled and what stayed in PyTorch, for `report`."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ _reported_breaks: Counter[str] = Counter()  # Dynamo's counts at the last cleari
 
 
 def record(subgraphs: int, operators: int, fallbacks: Iterable[tuple[Any, str]]) -> None:
-    """`fallbacks` has each operator that stayed in PyTorch, and why."""
+    """Adds to the counts. `fallbacks` has each operator that stayed in PyTorch, and why."""
     with _lock:
         _totals.update(subgraphs=subgraphs, operators=operators)
         for target, reason in fallbacks:
@@ -73,12 +73,12 @@ def _name(target: Any) -> str:
 
 
 def _graph_breaks() -> Counter[str]:
-    """Dynamo counts a break under one heading, and a function that it gives up under either."""
+    """Returns Dynamo's graph breaks by reason. It files skipped functions under either key."""
     return Counter(counters["graph_break"]) | Counter(counters["unimplemented"])
 
 
 def report(clear: bool = False) -> Report:
-    """What the back end has done in this process. With `clear`, the next report starts afresh."""
+    """Returns what the back end has done in this process. `clear` then resets the counts."""
     with _lock:
         fallbacks = {name: dict(reasons) for name, reasons in _fallbacks.items()}
         breaks = _graph_breaks()

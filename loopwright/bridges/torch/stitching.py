@@ -25,7 +25,7 @@ def stitch(
     options: Options,
     seconds: float,
 ) -> Callable[..., Any]:
-    """A function that does what `module` does. The subgraphs share the `seconds` of tuning."""
+    """Returns a function that does what `module` does. Its subgraphs share `seconds` of tuning."""
     partitioning = Partitioning(module.graph, meta)
     subgraphs = _subgraphs(partitioning, _constants(module, meta, frozen))
     operators = sum(len(x.converted) for x in subgraphs.values())
@@ -72,7 +72,7 @@ def _subgraphs(
 def _constants(
     module: fx.GraphModule, meta: Mapping[fx.Node, Any], frozen: Mapping[fx.Node, torch.Tensor]
 ) -> dict[fx.Node, Array]:
-    """The frozen weights, and the tensors that the traced code made from literals."""
+    """Returns the frozen weights, and the tensors that the traced code made from literals."""
     attributes = module.graph.find_nodes(op="get_attr")
     known = {x: operator.attrgetter(x.target)(module) for x in attributes} | dict(frozen)
     return {x: to_constant(own, meta[x]) for x, own in known.items() if isinstance(meta[x], Layout)}

@@ -1,4 +1,4 @@
-"""One stage of a partition as a `Graph`, and that graph as a function of tensors."""
+"""Converts one stage of an ATen graph to a `Graph`, and compiles it to a function of tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.torch import reporting
-from loopwright.bridges.torch.converters import RuntimeCheck, convert
+from loopwright.bridges.torch.converters.registry import RuntimeCheck, convert
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.bridges.torch.memory import Allocator, ArrayViewer, to_tensor
 from loopwright.bridges.torch.options import Options
@@ -23,10 +23,10 @@ from loopwright.graph.ops.views import inverse
 
 
 class Subgraph:
-    """Inputs and outputs have their axes in the order of memory, so none needs a copy.
+    """The `Graph` of one stage. Its inputs and outputs are in memory order, so none needs a copy.
 
-    After the outputs, the graph has a bool for each check that its operators make. If one
-    fails, PyTorch does that run again.
+    After the outputs, the graph returns a bool for each `RuntimeCheck`. If one is true, PyTorch
+    redoes that run.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class Subgraph:
         return self._values[node]
 
     def _outside(self, node: fx.Node) -> Any:
+        """Returns the value of a node from outside the stage, which may become a new input."""
         meta = self._partitioning.meta[node]
         if node in self._partitioning.inlined:
             return self._convert(node)
@@ -74,7 +75,7 @@ class Subgraph:
         return G.transpose(self._inputs[node], inverse(meta.order))
 
     def compiled(self, options: Options, seconds: float) -> Any:
-        """A function from the input tensors to a list of the outputs, after `seconds` of tuning."""
+        """Tunes for `seconds`, and returns a function from the input tensors to the outputs."""
         meta, target, log = self._partitioning.meta, options.target, options.log
         if seconds:
             self.graph.tune(target, seconds, log, threads=options.threads, exact=options.exact)
@@ -97,7 +98,7 @@ class Subgraph:
         return subgraph
 
     def _in_pytorch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The outputs as eager operators give them, or else the error that those raise."""
+        """Runs the stage with PyTorch's eager operators, which may raise their own errors."""
         values: dict[fx.Node, Any] = dict(zip(self.inputs, tensors, strict=True))
         for node, own in self._values.items():  # each comes after its operands
             meta, target = self._partitioning.meta[node], node.target

@@ -1,9 +1,9 @@
-"""`wrap`: compiled kernels and graphs as functions of PyTorch's tensors, with derivatives."""
+"""Implements `wrap`, which makes a kernel or a graph into a differentiable PyTorch function."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,9 +13,16 @@ from loopwright.graph.ir.node import Array, Primitive, Traced, Value
 from loopwright.graph.wrapping import Wrapped
 from loopwright.runtime.dlpack import host_view
 
+if TYPE_CHECKING:
+    from loopwright import te
+    from loopwright.graph import Executable, Graph
+    from loopwright.runtime import Module
 
-def wrap(source: Any) -> Callable[..., Any]:
-    """A function from the inputs of `source` to its output or outputs, which autograd can follow.
+
+def wrap(
+    source: Graph | Executable | Module | Sequence[te.Tensor] | Callable[..., Any],
+) -> Callable[..., Any]:
+    """Returns `source` as a function of PyTorch tensors that autograd can differentiate.
 
     `source` is a `Graph`, an `Executable`, a compiled module, a list of tensors such as
     `lw.compile` takes, or a function from tensors to tensors. Derivatives of any order are compiled
@@ -37,7 +44,7 @@ def wrap(source: Any) -> Callable[..., Any]:
 
 
 class _Tensor(Traced):
-    """A call on these goes through autograd. A call's derivatives are calls, so they do too."""
+    """A PyTorch tensor as a traced value. Calls on it, and their derivatives, go to autograd."""
 
     def __init__(self, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -54,6 +61,8 @@ class _Tensor(Traced):
 
 
 class _Call(torch.autograd.Function):
+    """The autograd function for one call of a kernel or a graph."""
+
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results = tuple(map(_tensor, call(*map(_array, tensors))))
@@ -81,7 +90,7 @@ def _values(tensors: Sequence[Any]) -> list[Any]:
 
 
 def _tensors(values: Sequence[Any]) -> tuple[Any, ...]:
-    """A call with no operands gives arrays."""
+    """Unwraps values to tensors. Some may be arrays, which a call with no operands returns."""
     return tuple(
         x.tensor if isinstance(x, _Tensor) else x if x is None else _tensor(x) for x in values
     )

@@ -1,4 +1,4 @@
-"""Models with open shapes and control flow."""
+"""Dynamic models: those with symbolic shapes or control flow."""
 
 from concurrent.futures import ThreadPoolExecutor
 

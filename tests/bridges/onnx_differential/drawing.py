@@ -164,7 +164,7 @@ class Draw:
     def model(self):
         """The model, and the tensors that it is fed. The others are its initializers.
 
-        A few models have only initializers, and so fold. A few have open shapes.
+        A few models have only initializers, and so fold. A few have symbolic shapes.
         """
         is_folded, is_open, fed = self.chance(0.05), self.chance(0.1), {}
         for name, x in self.tensors.items():

@@ -1,4 +1,15 @@
-"""The converters, by topic. Importing a module enters its converters in `CONVERTERS`."""
+"""The ONNX converters: one function for each operator, which builds its graph nodes.
+
+To add an operator, write a function like this one in the module for its topic. Every module here is
+imported, so a new one needs no listing. `registry.py` says what the parameters can be.
+
+    @converts("Softsign")
+    def softsign(x: Tensor) -> Tensor:
+        return x / (1 + G.abs(x))
+
+Then give it a recipe in `tests/bridges/onnx_differential/operators/`, which compares it with ONNX
+Runtime, and update the manual's table with `python -m tools.onnx_node_tests`.
+"""
 
 from importlib import import_module
 from pkgutil import iter_modules

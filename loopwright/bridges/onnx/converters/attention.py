@@ -1,20 +1,22 @@
-"""Attention, and rotary position embeddings."""
+"""Converters for attention and rotary position embeddings."""
 
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import Tensor, converts, require, select, wide
+from loopwright.bridges.common.tensors import Tensor, group_heads, require, wide
+from loopwright.bridges.onnx.converters.operands import select
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.composites.rows import softmax_average
 
 
 def _with_heads(x: Tensor, heads: Any) -> Tensor:
-    """`x` as (batch, heads, sequence, depth)."""
+    """Returns `x` as (batch, heads, sequence, depth). A 3-D `x` has its heads in the last axis."""
     if x.ndim == 4:
         return x
     require(x.ndim == 3 and heads, f"an input of the shape {x.shape} needs its number of heads.")
@@ -22,7 +24,7 @@ def _with_heads(x: Tensor, heads: Any) -> Tensor:
 
 
 def _like(x: Tensor, original: Tensor) -> Tensor:
-    """Undoes `_with_heads` and `wide`."""
+    """Gives `x` the rank and dtype of `original`, which undoes `_with_heads` and `wide`."""
     if original.ndim == 3:
         x = G.reshape(G.transpose(x, (0, 2, 1, 3)), (*original.shape[:2], x.shape[1] * x.shape[3]))
     return G.cast(x, original.dtype)
@@ -72,36 +74,29 @@ def attention(
     if left_window_size >= 0:
         visible.append(G.less_equal(queries - left_window_size, keys))
     bias = _bias(mask, visible, columns, q.dtype)
-
-    def grouped(x: Tensor) -> Tensor:
-        """The heads that share a key get an axis of their own, which the key broadcasts along."""
-        n, h, *rest = (1,) * (4 - x.ndim) + x.shape
-        return (
-            x if groups == heads else G.reshape(x, (n, min(h, groups), max(h // groups, 1), *rest))
-        )
-
+    grouped = partial(group_heads, query_heads=heads, key_heads=groups)
     require(heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
     factor = max(depth, 1) ** -0.5 if scale is None else scale
-    asked, keyed, held = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
-    raw = G.multiply(G.matmul(asked, G.moveaxis(keyed, -1, -2)), factor)
+    grouped_q, grouped_k, grouped_v = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
+    raw = G.multiply(G.matmul(grouped_q, G.moveaxis(grouped_k, -1, -2)), factor)
     capped = G.multiply(G.tanh(G.divide(raw, softcap)), softcap) if softcap else raw
-    biased, is_seeing = capped, np.array(True)
+    biased, sees_a_key = capped, np.array(True)
     if bias is not None:
-        # Adding -inf hides no NaN. But the unused end of a cache may hold anything, and a query
-        # that sees no key must give zeros.
+        # NaN - inf is NaN, so the bias alone cannot hide the unused end of a cache, which may hold
+        # anything. A query that sees no key must give zeros.
         biased = select(grouped(is_filled), G.add(capped, grouped(bias)), -math.inf)
-        is_seeing = grouped(G.not_equal(G.max(bias, -1, True), -math.inf))
-    y = select(is_seeing, softmax_average(biased, held), 0)
+        sees_a_key = grouped(G.not_equal(G.max(bias, -1, True), -math.inf))
+    y = select(sees_a_key, softmax_average(biased, grouped_v), 0)
     y = _like(G.reshape(y, (batch, heads, rows, v.shape[3])), query)
     if outputs < 4:
         return (y, k, v)[:outputs]
-    stages = raw, capped, biased, select(is_seeing, G.softmax(biased), 0)
+    stages = raw, capped, biased, select(sees_a_key, G.softmax(biased), 0)
     scores = G.reshape(stages[qk_matmul_output_mode], (batch, heads, rows, columns))
     return (y, k, v, G.cast(scores, query.dtype))
 
 
 def _bias(mask: Tensor, visible: list[Tensor], columns: int, dtype: object) -> Tensor:
-    """What is added to the scores, or None. A short mask hides the keys past its end."""
+    """Returns the sum of all masks, or None. A mask that is too short hides the keys past it."""
     terms = []
     if mask is not None:
         given = G.where(mask, 0, -math.inf) if mask.dtype.kind == "b" else mask
@@ -126,14 +121,14 @@ def rotary_embedding(
     num_heads: int | None = None,
 ) -> Tensor:
     whole = wide(_with_heads(x, num_heads))
-    turned = whole[..., : rotary_embedding_dim or None]
-    *outer, depth = turned.shape
-    pair = -1 if interleaved else -2  # the axis of the two coordinates that turn together
-    points = G.reshape(turned, (*outer, *((depth // 2, 2) if interleaved else (2, depth // 2))))
+    rotated = whole[..., : rotary_embedding_dim or None]
+    *outer, depth = rotated.shape
+    pair = -1 if interleaved else -2  # the axis of the two coordinates that rotate together
+    points = G.reshape(rotated, (*outer, *((depth // 2, 2) if interleaved else (2, depth // 2))))
     c, s = (
-        G.expand_dims(wide(table if positions is None else G.take(table, positions)), (1, pair))
+        G.expand_dims(wide(table if positions is None else G.take(table, positions, 0)), (1, pair))
         for table in (cos, sin)
     )
     signs = np.array([-1, 1] if interleaved else [[-1], [1]], whole.dtype)
-    y = G.reshape(points * c + G.flip(points, pair) * (s * signs), turned.shape)
+    y = G.reshape(points * c + G.flip(points, pair) * (s * signs), rotated.shape)
     return _like(G.concatenate([y, whole[..., depth:]], -1) if depth < whole.shape[3] else y, x)

@@ -1,4 +1,4 @@
-"""Branches, loops, sequences and optionals."""
+"""Converters for branches, loops, sequences and optionals."""
 
 from __future__ import annotations
 
@@ -9,15 +9,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Ints,
-    Tensor,
-    converts,
-    ints,
-    number,
-    on_host,
-    require,
-)
+from loopwright.bridges.common.tensors import Tensor, require
+from loopwright.bridges.onnx.converters.operands import Ints, ints, number, on_host
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.program import Subgraph, ValueInfo
 from loopwright.ops._arguments import one_axis
 
@@ -30,23 +24,23 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     return then_branch() if number(condition) else else_branch()
 
 
-@converts("Loop", obstacle=_LOOP)
+@converts("Loop", host_only=_LOOP)
 def loop(
     limit: Tensor = None, condition: Tensor = None, *carried: Any, body: Subgraph
 ) -> tuple[Any, ...]:
-    count, rounds = len(carried), []
+    count, iterations = len(carried), []
     require(len(body.outputs) > count, f"its body must give a condition and {count} values.")
-    going = np.array(True) if condition is None else condition
+    goes_on = np.array(True) if condition is None else condition
     for n in itertools.count() if limit is None else range(number(limit)):
-        if not number(going):
+        if not number(goes_on):
             break
-        going, *results = body(np.array(n, np.int64), going, *carried)
+        goes_on, *results = body(np.array(n, np.int64), goes_on, *carried)
         carried = tuple(results[:count])
-        rounds.append(results[count:])
-    return *carried, *_stacked(rounds, body.outputs[1 + count :])
+        iterations.append(results[count:])
+    return *carried, *_stacked(iterations, body.outputs[1 + count :])
 
 
-@converts("Scan", since=9, obstacle=_LOOP)
+@converts("Scan", since=9, host_only=_LOOP)
 def scan(
     *operands: Tensor,
     body: Subgraph,
@@ -62,25 +56,25 @@ def scan(
         return zip(values, axes or [0] * len(values), steps, strict=True)
 
     require(0 < num_scan_inputs <= len(operands), f"num_scan_inputs is {num_scan_inputs}.")
-    count, rounds = len(operands) - num_scan_inputs, []
-    state, given = (
-        operands[:count],
-        layouts(operands[count:], scan_input_axes, scan_input_directions),
-    )
+    count, iterations = len(operands) - num_scan_inputs, []
+    state = operands[:count]
+    given = layouts(operands[count:], scan_input_axes, scan_input_directions)
     scanned = [np.moveaxis(x, axis, 0)[::step] for x, axis, step in given]
     require(len({len(x) for x in scanned}) == 1, "its scanned inputs differ in length.")
     for n in range(len(scanned[0])):
         results = body(*state, *(x[n, ...] for x in scanned))
         state = results[:count]
-        rounds.append(results[count:])
-    made = layouts(_stacked(rounds, body.outputs[count:]), scan_output_axes, scan_output_directions)
+        iterations.append(results[count:])
+    made = layouts(
+        _stacked(iterations, body.outputs[count:]), scan_output_axes, scan_output_directions
+    )
     return *state, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in made)
 
 
-def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo]) -> list[Tensor]:
-    """With no rounds, only the model's declarations say what the results would have been."""
-    if rounds:
-        return [np.stack(column) for column in zip(*rounds, strict=True)]
+def _stacked(iterations: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo]) -> list[Tensor]:
+    """Stacks each output over the iterations. If none ran, its declared type gives its shape."""
+    if iterations:
+        return [np.stack(column) for column in zip(*iterations, strict=True)]
     return [
         np.empty(
             [0, *(n if isinstance(n, int) else 0 for n in x.shape or ())], x.dtype or "float32"
@@ -89,17 +83,17 @@ def _stacked(rounds: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo]) -
     ]
 
 
-@converts("SequenceMap", obstacle=_LOOP)
+@converts("SequenceMap", host_only=_LOOP)
 def sequence_map(first: list[Tensor], *others: Any, body: Subgraph) -> tuple[Any, ...]:
     columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
     require(all(len(x) == len(first) for x in columns), "its sequences differ in length.")
-    rounds = [body(*row) for row in zip(*columns, strict=True)]
-    return tuple([results[n] for results in rounds] for n in range(len(body.outputs)))
+    iterations = [body(*row) for row in zip(*columns, strict=True)]
+    return tuple([results[n] for results in iterations] for n in range(len(body.outputs)))
 
 
 @converts("SequenceEmpty")
 def sequence_empty(*, dtype: int = 1) -> list[Tensor]:
-    """A list has no element type, and needs none."""
+    """Ignores `dtype`, since a sequence is a plain list."""
     return []
 
 
@@ -154,7 +148,7 @@ def split_to_sequence(
 
 @converts("Optional")
 def optional(x: Any = None, *, type: ValueInfo | None = None) -> Any:
-    """None has no type, and needs none."""
+    """Ignores `type`, since an empty optional is just None."""
     return x
 
 

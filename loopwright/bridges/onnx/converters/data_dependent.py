@@ -1,4 +1,4 @@
-"""Operators whose shapes depend on their data. They run in NumPy, between stretches."""
+"""Converters for operators whose output shapes depend on their data. They run in NumPy."""
 
 from __future__ import annotations
 
@@ -7,14 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    converts,
-    number,
-    on_host,
-    require,
-    wide,
-)
+from loopwright.bridges.common.tensors import Tensor, require, wide
+from loopwright.bridges.onnx.converters.operands import number, on_host
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array
 
 _REASON = "has a shape that depends on its data"
@@ -72,7 +67,7 @@ def non_max_suppression(
 
 
 def _survivors(lows: Array, highs: Array, order: Array, limit: float) -> Iterator[int]:
-    """The boxes, in order, that overlap no earlier survivor by more than `limit`."""
+    """Yields each box whose intersection over union with every earlier one is at most `limit`."""
     areas = (highs - lows).prod(-1)
     while order.size:
         best, rest = order[0], order[1:]

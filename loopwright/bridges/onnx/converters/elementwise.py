@@ -1,59 +1,34 @@
-"""Arithmetic, logic, activations and casts."""
+"""Converters for arithmetic, logic, activations and casts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
 
 from loopwright import dtypes
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    cast,
-    converts,
-    graph_type,
-    wide,
-)
+from loopwright.bridges.common.tensors import UNARY, Tensor, real, wide
+from loopwright.bridges.onnx.converters.operands import cast, graph_type
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import is_float
 
-_UNARY: dict[str, Callable[..., Any]] = {
-    "Abs": G.abs,
-    "Acos": G.arccos,
-    "Acosh": G.arccosh,
-    "Asin": G.arcsin,
-    "Asinh": G.arcsinh,
-    "Atan": G.arctan,
-    "Atanh": G.arctanh,
+# Operators with no attributes, which are one call of a function.
+_DIRECT: dict[str, Callable[..., Any]] = {
+    **{name.capitalize(): function for name, function in UNARY.items()},
     "BitwiseNot": G.invert,
-    "Ceil": G.ceil,
-    "Cos": G.cos,
-    "Cosh": G.cosh,
-    "Erf": lambda x: G.cast(G.erf(x), x.dtype),
-    "Exp": G.exp,
-    "Expm1": G.expm1,
-    "Floor": G.floor,
     "Identity": lambda x: x,
     "IsNaN": G.isnan,
-    "Log1p": G.log1p,
-    "Neg": G.negative,
     "Not": G.invert,
-    "Reciprocal": lambda x: G.divide(1, x),
-    "Relu": G.relu,
-    "Round": G.round,
-    "Sigmoid": G.sigmoid,
     "Sign": G.sign,
-    "Sin": G.sin,
-    "Sinh": G.sinh,
     "Softplus": G.softplus,
-    "Sqrt": G.sqrt,
-    "Tan": G.tan,
-    "Tanh": G.tanh,
+    "Where": G.where,
 }
-_FOLDS: dict[str, Callable[..., Any]] = {
+# Max, Min and Sum take any number of operands, which are combined from left to right.
+_BINARY: dict[str, Callable[..., Any]] = {
     "Add": G.add,
     "And": G.bitwise_and,
     "BitwiseAnd": G.bitwise_and,
@@ -75,15 +50,10 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _enter(name: str) -> None:
-    if name in _UNARY:
-        converts(name)(lambda x: _UNARY[name](x))
-    else:
-        converts(name)(lambda *operands: reduce(_FOLDS[name], operands))
-
-
-for _name in (*_UNARY, *_FOLDS):
-    _enter(_name)
+for _name, _function in _DIRECT.items():
+    converts(_name)(partial(lambda function, *operands: function(*operands), _function))
+for _name, _function in _BINARY.items():
+    converts(_name)(partial(lambda function, *operands: reduce(function, operands), _function))
 
 
 @converts("Mean")
@@ -102,7 +72,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _holds(dtype: np.dtype[Any], exponent: Tensor) -> bool:
-    """Whether it is a float that keeps the exponent exactly. Rounding can make an odd one even."""
+    """Whether `dtype` is a float that holds `exponent` exactly. Rounding could make it even."""
     if not is_float(dtype):
         return False
     if isinstance(exponent, np.ndarray):
@@ -120,11 +90,6 @@ def shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tenso
     return G.left_shift(x, y) if direction == "LEFT" else G.right_shift(x, y)
 
 
-@converts("Where")
-def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return G.where(condition, a, b)
-
-
 @converts("IsInf")
 def is_inf(x: Tensor, *, detect_negative: bool, detect_positive: bool) -> Tensor:
     if detect_negative == detect_positive:
@@ -134,7 +99,7 @@ def is_inf(x: Tensor, *, detect_negative: bool, detect_positive: bool) -> Tensor
 
 @converts("Clip")
 def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
-    """A bound that is left out is the type's last finite number, so it clips an infinity."""
+    """An omitted bound defaults to the largest finite number of its sign, so it clips infinity."""
     if is_float(x.dtype):
         largest = dtypes.parse(x.dtype).largest
         min, max = -largest if min is None else min, largest if max is None else max
@@ -171,13 +136,9 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
 
 
 @converts("LeakyRelu")
+@converts("PRelu", since=7)
 def leaky_relu(x: Tensor, alpha: Tensor = 0.01) -> Tensor:
     return G.where(G.less(x, 0), G.multiply(x, alpha), x)
-
-
-@converts("PRelu", since=7)
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return leaky_relu(x, slope)
 
 
 @converts("ThresholdedRelu")
@@ -187,14 +148,14 @@ def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 @converts("Shrink")
 def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
-    """Integers are compared and moved as reals, since `lambd` and `bias` may have fractions."""
-    value = wide(x) if is_float(x.dtype) else G.cast(x, "float64")
+    """Computes integers in float64, since `lambd` and `bias` may have fractions."""
+    value = real(x)
     above = G.where(G.greater(value, lambd), value - bias, 0)
     return G.cast(G.where(G.less(value, -lambd), value + bias, above), x.dtype)
 
 
 def _negative_part(x: Tensor) -> Tensor:
-    """The branch that is not chosen must not overflow, or its gradient is 0 times infinity."""
+    """Zeroes the positive elements, whose `exp` could overflow and make the gradient 0 * inf."""
     return G.where(G.less(x, 0), wide(x), 0)
 
 

@@ -1,4 +1,4 @@
-"""Fourier transforms: NumPy's FFT as a host step, or for short frames a product with a matrix."""
+"""Converters for Fourier transforms. They call NumPy, or multiply short frames by a matrix."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import Tensor, converts, number, require, wide
+from loopwright.bridges.common.tensors import Tensor, require, wide
+from loopwright.bridges.onnx.converters.operands import number
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array
 from loopwright.ops._arguments import one_axis
 
@@ -17,7 +19,7 @@ _MAX_MATMUL_FRAME = 1024
 def _transform(
     x: Tensor, length: int, inverse: bool, onesided: bool, as_product: bool = False
 ) -> Tensor:
-    """Along the last axis but one. The last holds the real part and any imaginary one."""
+    """Transforms along axis -2. Axis -1 holds the real part, and the imaginary part if any."""
     require(length > 0 and x.shape[-1] in (1, 2), f"cannot take {length} points of {x.shape}.")
     functions: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
     require(not onesided or x.shape[-1] == 1 + inverse, "one side needs a real signal.")
@@ -32,7 +34,7 @@ def _transform(
         shape = fourier(np.zeros(x.shape[-2:])).shape
         return G.host(fourier, [x], [((*x.shape[:-2], *shape), x.dtype)])
     basis = np.eye(x.shape[-2] * x.shape[-1], dtype=np.float64).reshape(2 * x.shape[-2:])
-    matrix = fourier(basis).astype(x.dtype)  # it is linear, so the unit signals define it
+    matrix = fourier(basis).astype(x.dtype)  # it is linear, so a basis determines it
     return G.einsum("...ab,abcd->...cd", x, matrix)
 
 

@@ -1,4 +1,4 @@
-"""Operators that read and write at indices, or under a mask."""
+"""Converters for operators that read and write at indices, or under a mask."""
 
 from __future__ import annotations
 
@@ -7,14 +7,9 @@ from typing import Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    along,
-    converts,
-    number,
-    require,
-    wide,
-)
+from loopwright.bridges.common.tensors import Tensor, along, require, scatter, wide
+from loopwright.bridges.onnx.converters.operands import number
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.moves import as_slice
 from loopwright.ops._arguments import one_axis
@@ -26,7 +21,7 @@ _COMBINERS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "
 
 @converts("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    """A slice, where one will do, since its derivative needs no scatter."""
+    """Turns evenly spaced constant indices into a slice, whose derivative needs no scatter."""
     d = one_axis(axis, x.ndim)
     if isinstance(indices, np.ndarray) and (run := as_slice(indices, x.shape[d])):
         picked = G.slice_along(x, d, run.start, run.stop, run.step)
@@ -79,9 +74,7 @@ def _scatter(x: Tensor, indices: list[Tensor], updates: Tensor, reduction: str) 
         totals = G.scatter(exact, indices, updates, combine="add")
         counts = G.scatter(G.full(x.shape, 1, exact.dtype), indices, 1, combine="add")
         return G.cast((G.divide if is_float(x.dtype) else G.floor_divide)(totals, counts), x.dtype)
-    if x.dtype.kind == "b":
-        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    return G.scatter(x, indices, updates, combine=_COMBINERS[reduction])
+    return scatter(x, indices, updates, _COMBINERS[reduction])
 
 
 @converts("TensorScatter")

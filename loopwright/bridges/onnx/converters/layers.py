@@ -1,22 +1,18 @@
-"""Matrix products, softmax and the norms."""
+"""Converters for matrix products, softmax and normalization."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.bridges.common.tensors import Tensor, along, require, scaled, wide
+from loopwright.bridges.onnx.converters.operands import graph_type
 from loopwright.bridges.onnx.converters.reductions import log_sum_exp
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    along,
-    converts,
-    graph_type,
-    require,
-    wide,
-)
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.shapes import flatten
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.reductions import center
@@ -40,18 +36,17 @@ def gemm(
     transB: bool,
     version: int,
 ) -> Tensor:
-    def scaled(x: Tensor, factor: float) -> Tensor:
-        if is_float(x.dtype) or factor == int(factor):
-            return x if factor == 1 else G.multiply(x, G.cast(factor, x.dtype))
-        return G.cast(x, "float64") * factor
+    def times(x: Tensor, factor: float) -> Tensor:
+        is_exact = is_float(x.dtype) or factor == int(factor)
+        return scaled(x if is_exact else G.cast(x, "float64"), factor)
 
     are_matrices = b.ndim == 2 and (a.ndim == 2 or version >= 29)
     require(are_matrices, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
     left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
-    y = scaled(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
+    y = times(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
         require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
-        y = G.add(y, scaled(wide(c), beta))
+        y = G.add(y, times(wide(c), beta))
     return G.cast(y, a.dtype)
 
 
@@ -70,7 +65,7 @@ def det(x: Tensor) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    """For float16, each step rounds as in ONNX's definition, unless the sum could overflow."""
+    """Rounds float16 after each step, as ONNX's definition does, unless the sum could overflow."""
     if x.dtype != np.float16 or x.shape[axis] > float(np.finfo(np.float16).max):
         return G.softmax(x, axis)
     powers = G.exp(x - G.max(x, axis, True))
@@ -79,7 +74,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     peak, rest = log_sum_exp(wide(x), [axis])
-    shift = G.where(G.isinf(peak), np.nan, peak)  # as in Softmax, an infinity spoils its whole row
+    shift = G.where(G.isinf(peak), np.nan, peak)  # as in Softmax, an infinity makes its row NaN
     return G.cast(wide(x) - shift - rest, x.dtype)
 
 
@@ -90,30 +85,28 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return G.cast(G.equal(G.argmax(x, axis, True), places), x.dtype)
 
 
-def _enter_rows(name: str, formula: Callable[..., Any]) -> None:
-    @converts(name)
-    def rows(x: Tensor, *, axis: int, version: int) -> Tensor:
-        """Before opset 13, a row is all of the axes from `axis` on."""
-        d = one_axis(axis, x.ndim)
-        if version >= 13 or d == x.ndim - 1:
-            return formula(x, d)
-        return G.reshape(formula(flatten(x, axis=d), 1), x.shape)
+def _by_rows(formula: Callable[..., Any], x: Tensor, *, axis: int, version: int) -> Tensor:
+    """Applies `formula` along `axis`. Before opset 13, a row is all the axes from `axis` on."""
+    d = one_axis(axis, x.ndim)
+    if version >= 13 or d == x.ndim - 1:
+        return formula(x, d)
+    return G.reshape(formula(flatten(x, axis=d), 1), x.shape)
 
 
-_enter_rows("Softmax", _softmax)
-_enter_rows("LogSoftmax", _log_softmax)
-_enter_rows("Hardmax", _hardmax)
+converts("Softmax")(partial(_by_rows, _softmax))
+converts("LogSoftmax")(partial(_by_rows, _log_softmax))
+converts("Hardmax")(partial(_by_rows, _hardmax))
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
-    """`x` at the precision that a norm asks for, or at a higher one."""
+    """Casts `x` to at least the precision that a norm's `stash_type` asks it to compute in."""
     dtype = graph_type(stash_type)
     require(is_float(dtype), f"stash_type must be a float, got {dtype}.")
     return G.cast(x, dtype) if dtype.itemsize == 8 else wide(x)
 
 
-def _last_axes(x: Tensor, axis: int) -> range:
-    return range(one_axis(axis, x.ndim), x.ndim)
+def _last_axes(x: Tensor, axis: int) -> tuple[int, ...]:
+    return tuple(range(one_axis(axis, x.ndim), x.ndim))
 
 
 @converts("LayerNormalization")
@@ -148,14 +141,18 @@ def group_norm(
     value = G.reshape(_stashed(x, stash_type), (x.shape[0], *groups, *x.shape[2:]))
     each = (*(groups if version >= 21 else (num_groups, 1)), *[1] * (x.ndim - 2))
     weights = G.reshape(scale, each), G.reshape(bias, each)
-    y = G.layer_norm(value, *weights, range(2, value.ndim), epsilon)
+    y = G.layer_norm(value, *weights, _last_axes(value, 2), epsilon)
     return G.cast(G.reshape(y, x.shape), x.dtype)
+
+
+def _normalize(x: Tensor, scale: Tensor, bias: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    """Standardizes `x` over `axes`, then applies a scale and a bias for each channel (axis 1)."""
+    return G.layer_norm(x, along(scale, 1, x.ndim), along(bias, 1, x.ndim), tuple(axes), eps)
 
 
 @converts("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    weights = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
-    return G.layer_norm(x, *weights, range(2, x.ndim), epsilon)
+    return _normalize(x, scale, bias, range(2, x.ndim), epsilon)
 
 
 @converts("BatchNormalization", since=7)
@@ -181,13 +178,12 @@ def batch_norm(
         G.cast(G.add(wide(old) * momentum, new * (1 - momentum)), old.dtype)
         for old, new in zip((mean, var), current, strict=True)
     )
-    weights = along(scale, 1, x.ndim), along(bias, 1, x.ndim)
-    return G.layer_norm(x, *weights, axes, epsilon), *running
+    return _normalize(x, scale, bias, axes, epsilon), *running
 
 
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
-    """Until opset 29, ONNX's function takes E[x²] - E[x]², which cancels, and only in float32."""
+    """Replaces ONNX's function, which before opset 29 is float32-only and loses precision."""
     value, chosen = wide(x), axes or None
     deviation = G.sqrt(G.var(value, chosen, True))
     return G.cast((value - center(value, chosen)) / (deviation + epsilon), x.dtype)

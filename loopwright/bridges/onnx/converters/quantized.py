@@ -1,4 +1,4 @@
-"""Linear quantization to integers of 8 and 16 bits. Products of integers add up in int32."""
+"""Converters for linear quantization to 8 and 16 bits. Integer products accumulate in int32."""
 
 from __future__ import annotations
 
@@ -7,22 +7,15 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Ints,
-    Tensor,
-    along,
-    cast,
-    converts,
-    graph_type,
-    require,
-    wide,
-)
-from loopwright.bridges.onnx.converters.windows import AutoPad, conv
+from loopwright.bridges.common.tensors import Tensor, along, require, wide
+from loopwright.bridges.onnx.converters.operands import cast, graph_type
+from loopwright.bridges.onnx.converters.registry import converts
+from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
 from loopwright.ops._arguments import one_axis
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or a zero point of the whole tensor, of an axis or of blocks, to broadcast to `x`."""
+    """Shapes a per-tensor, per-axis or per-block scale or zero point to broadcast with `x`."""
     if parameter.size == 1:
         return G.reshape(parameter, ())
     d = one_axis(axis, x.ndim)
@@ -35,6 +28,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _rounded(x: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """Rounds `x`, adds the zero point, and saturates to the integer `dtype`."""
     shifted = G.round(x) if zero is None else G.add(G.round(x), G.cast(zero, x.dtype))
     return G.cast(G.clip(shifted, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)), dtype)
 
@@ -50,9 +44,9 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: bool = True,  # only 8-bit floats can do otherwise
+    saturate: bool = True,  # it applies only to 8-bit floats
 ) -> Tensor:
-    """Only from opset 23 on does ONNX ask to divide halves as halves."""
+    """Divides 16-bit floats in float32 before opset 23, and in their own precision from then on."""
     dtype = graph_type(output_dtype or (np.dtype(np.uint8) if zero is None else zero.dtype))
     require(dtype.kind in "iu", f"it cannot quantize to {dtype}.")
     real = graph_type(precision or (scale if version >= 23 else wide(scale)).dtype)
@@ -89,11 +83,8 @@ def dynamic_quantize(x: Tensor) -> Tensor:
 
 def _centered(x: Tensor, zero: Tensor) -> Tensor:
     require(x.dtype.kind in "iu", f"the element type {x.dtype} is unsupported.")
-    return (
-        G.cast(x, "int32")
-        if zero is None
-        else G.subtract(G.cast(x, "int32"), G.cast(zero, "int32"))
-    )
+    value = G.cast(x, "int32")
+    return value if zero is None else G.subtract(value, G.cast(zero, "int32"))
 
 
 def _by_row(parameter: Tensor) -> Tensor:
@@ -124,28 +115,10 @@ def quantized_matmul(
 
 @converts("ConvInteger")
 def conv_integer(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor = None,
-    w_zero: Tensor = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
+    x: Tensor, w: Tensor, x_zero: Tensor = None, w_zero: Tensor = None, *, window: WindowAttributes
 ) -> Tensor:
-    return conv(
-        _centered(x, x_zero),
-        _centered(w, None if w_zero is None else _spread(w_zero, w, 0)),
-        auto_pad=auto_pad,
-        group=group,
-        kernel_shape=kernel_shape,
-        strides=strides,
-        pads=pads,
-        dilations=dilations,
-    )
+    weights = _centered(w, None if w_zero is None else _spread(w_zero, w, 0))
+    return conv(_centered(x, x_zero), weights, window=window)
 
 
 @converts("QLinearConv")
@@ -160,25 +133,9 @@ def quantized_conv(
     y_zero: Tensor,
     bias: Tensor = None,
     *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
+    window: WindowAttributes,
 ) -> Tensor:
-    sums = conv_integer(
-        x,
-        w,
-        x_zero,
-        w_zero,
-        auto_pad=auto_pad,
-        group=group,
-        kernel_shape=kernel_shape,
-        strides=strides,
-        pads=pads,
-        dilations=dilations,
-    )
+    sums = conv_integer(x, w, x_zero, w_zero, window=window)
     sums = sums if bias is None else sums + along(bias, 1, sums.ndim)
     y = G.multiply(sums, x_scale * _spread(w_scale, sums, 1) / y_scale)
     return _rounded(y, y_zero, y_zero.dtype)

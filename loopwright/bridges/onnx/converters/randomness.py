@@ -1,4 +1,4 @@
-"""Random numbers. NumPy draws them, between stretches.
+"""Converters for random operators. NumPy draws the numbers, between compiled partitions.
 
 Each run draws new ones. A `seed` fixes the sequence that a new executable goes through.
 """
@@ -10,15 +10,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    GetGenerator,
-    Tensor,
-    converts,
-    graph_type,
-    number,
-    require,
-    wide,
-)
+from loopwright.bridges.common.tensors import Tensor, require, wide
+from loopwright.bridges.onnx.converters.operands import graph_type, number
+from loopwright.bridges.onnx.converters.registry import GetGenerator, converts
 from loopwright.graph.ir.node import is_float, valid_shape
 
 

@@ -1,22 +1,23 @@
-"""RNN, GRU and LSTM, unrolled over time. The inputs of all the steps go through one product."""
+"""Converters for RNN, GRU and LSTM. They unroll time, and project all inputs in one product."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.bridges.common.tensors import Tensor, require, wide
 from loopwright.bridges.onnx.converters import elementwise
-from loopwright.bridges.onnx.converters.registry import Tensor, converts, require, select, wide
+from loopwright.bridges.onnx.converters.operands import select
+from loopwright.bridges.onnx.converters.registry import AttributeGroup, converts
 from loopwright.bridges.onnx.files import read_only
 
-Direction = Literal["forward", "reverse", "bidirectional"]
-Floats = list[float] | None
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., tuple[Tensor, ...]]
-"""From a direction's number, the projected input of one step and the states, to the new states."""
+"""One time step: maps the direction's index, the projected input and the states to new states."""
 
 # Each function, and the defaults of its alpha and beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -34,21 +35,38 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
-def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterator[Activation]:
-    """Only the functions that have an alpha or a beta use one up."""
-    given = iter(alphas or ()), iter(betas or ())
+@dataclass(frozen=True)
+class RecurrentAttributes(AttributeGroup):
+    """The attributes that RNN, GRU and LSTM share."""
 
-    def bound(function: Callable[..., Tensor], usual: tuple[float, ...]) -> Activation:
-        numbers = list(map(next, given, usual))
-        return lambda x: function(x, *numbers)
+    direction: Literal["forward", "reverse", "bidirectional"]
+    activations: list[str] | None = None
+    activation_alpha: list[float] | None = None
+    activation_beta: list[float] | None = None
+    clip: float | None = None
+    hidden_size: int | None = None
+    layout: bool = False  # whether the batch axis comes first
 
-    for name in names:
-        require(name.lower() in _ACTIVATIONS, f"the activation {name!r} is unknown.")
-        yield bound(*_ACTIVATIONS[name.lower()])
+    def functions(self, *default: str) -> Iterator[Activation]:
+        """Yields the activations of each direction. Each takes the next alpha and beta it needs."""
+        given = iter(self.activation_alpha or ()), iter(self.activation_beta or ())
 
+        def bound(function: Callable[..., Tensor], usual: tuple[float, ...]) -> Activation:
+            numbers = list(map(next, given, usual))
+            return lambda x: function(x, *numbers)
 
-def _clipped(x: Tensor, clip: float | None) -> Tensor:
-    return x if clip is None else G.clip(x, -clip, clip)
+        for name in default * 2 if self.activations is None else self.activations:
+            require(name.lower() in _ACTIVATIONS, f"the activation {name!r} is unknown.")
+            yield bound(*_ACTIVATIONS[name.lower()])
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self.clip is None else G.clip(x, -self.clip, self.clip)
+
+    def units(self, r: Tensor, gates: int) -> int:
+        """Returns the hidden size, after checking it against the recurrence weights `r`."""
+        size: int = r.shape[-1] if self.hidden_size is None else self.hidden_size
+        require(r.shape[1:] == (gates * size, size), f"R has the shape {r.shape} for {size} units.")
+        return size
 
 
 def _times(x: Tensor, weights: Tensor) -> Tensor:
@@ -56,7 +74,7 @@ def _times(x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _biases(b: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of the inputs, and those of the state."""
+    """Splits `b` into the bias of the input and the bias of the state. The default is zeros."""
     both = wide(np.zeros((w.shape[0], 2 * w.shape[1]), w.dtype) if b is None else b)
     first, second = G.split(both, [w.shape[1]] * 2, 1)
     return first, second
@@ -70,10 +88,10 @@ def _unrolled(
     lengths: Tensor,
     initial: Sequence[Tensor],
     hidden: int,
-    direction: Direction,
-    layout: bool,
+    layer: RecurrentAttributes,
 ) -> tuple[Tensor, ...]:
-    """All the outputs, and then the last of each state."""
+    """Applies `cell` to each time step. Returns the stacked outputs, then the final states."""
+    direction, layout = layer.direction, layer.layout
 
     def swapped(value: Tensor) -> Tensor:
         return G.transpose(value, (1, 0, 2)) if layout else value
@@ -98,14 +116,6 @@ def _unrolled(
     return tuple(G.cast(result, x.dtype) for result in (y, *lasts))
 
 
-def _hidden(r: Tensor, gates: int, hidden_size: int | None) -> int:
-    hidden: int = r.shape[-1] if hidden_size is None else hidden_size
-    require(
-        r.shape[1:] == (gates * hidden, hidden), f"R has the shape {r.shape} for {hidden} units."
-    )
-    return hidden
-
-
 @converts("RNN", since=7)
 def rnn(
     x: Tensor,
@@ -115,22 +125,16 @@ def rnn(
     lengths: Tensor = None,
     initial_h: Tensor = None,
     *,
-    direction: Direction,
-    activations: list[str],
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: bool = False,
+    layer: RecurrentAttributes,
 ) -> tuple[Tensor, ...]:
-    functions = list(_activations(activations, activation_alpha, activation_beta))
-    hidden, weights = _hidden(r, 1, hidden_size), _each_direction(r)
+    functions = list(layer.functions("tanh"))
+    hidden, weights = layer.units(r, 1), _each_direction(r)
 
     def cell(d: int, given: Tensor, h: Tensor) -> tuple[Tensor, ...]:
-        return (functions[d](_clipped(given + _times(h, weights[d]), clip)),)
+        return (functions[d](layer.clipped(given + _times(h, weights[d]))),)
 
     bias = G.add(*_biases(b, w))
-    return _unrolled(cell, x, w, bias, lengths, [initial_h], hidden, direction, layout)
+    return _unrolled(cell, x, w, bias, lengths, [initial_h], hidden, layer)
 
 
 @converts("GRU", since=7)
@@ -142,30 +146,24 @@ def gru(
     lengths: Tensor = None,
     initial_h: Tensor = None,
     *,
-    direction: Direction,
+    layer: RecurrentAttributes,
     linear_before_reset: bool,
-    activations: Sequence[str] = ("sigmoid", "tanh") * 2,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: bool = False,
 ) -> tuple[Tensor, ...]:
-    functions = list(_activations(activations, activation_alpha, activation_beta))
-    hidden, (outer, inner) = _hidden(r, 3, hidden_size), _biases(b, w)
+    functions = list(layer.functions("sigmoid", "tanh"))
+    hidden, (outer, inner) = layer.units(r, 3), _biases(b, w)
     parts = [2 * hidden, hidden]
     gate_weights, new_weights = map(_each_direction, G.split(r, parts, 1))
     gate_bias, new_bias = map(_each_direction, G.split(inner, parts, 1))
 
     def cell(d: int, given: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         (f, g), (for_gates, for_new) = functions[2 * d : 2 * d + 2], G.split(given, parts, 1)
-        gates = f(_clipped(for_gates + _times(h, gate_weights[d]) + gate_bias[d], clip))
+        gates = f(layer.clipped(for_gates + _times(h, gate_weights[d]) + gate_bias[d]))
         update, reset = gates[:, :hidden], gates[:, hidden:]
-        recalled = _times(h if linear_before_reset else reset * h, new_weights[d]) + new_bias[d]
-        new = g(_clipped(for_new + (reset * recalled if linear_before_reset else recalled), clip))
+        recurrent = _times(h if linear_before_reset else reset * h, new_weights[d]) + new_bias[d]
+        new = g(layer.clipped(for_new + (reset * recurrent if linear_before_reset else recurrent)))
         return ((1 - update) * new + update * h,)
 
-    return _unrolled(cell, x, w, outer, lengths, [initial_h], hidden, direction, layout)
+    return _unrolled(cell, x, w, outer, lengths, [initial_h], hidden, layer)
 
 
 @converts("LSTM", since=7)
@@ -179,38 +177,34 @@ def lstm(
     initial_c: Tensor = None,
     peepholes: Tensor = None,
     *,
-    direction: Direction,
+    layer: RecurrentAttributes,
     input_forget: bool,
-    activations: Sequence[str] = ("sigmoid", "tanh", "tanh") * 2,
-    activation_alpha: Floats = None,
-    activation_beta: Floats = None,
-    clip: float | None = None,
-    hidden_size: int | None = None,
-    layout: bool = False,
 ) -> tuple[Tensor, ...]:
-    functions = list(_activations(activations, activation_alpha, activation_beta))
-    hidden, weights = _hidden(r, 4, hidden_size), _each_direction(r)
+    functions = list(layer.functions("sigmoid", "tanh", "tanh"))
+    hidden, weights = layer.units(r, 4), _each_direction(r)
 
     def cell(d: int, given: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
         f, g, squash = functions[3 * d : 3 * d + 3]
         sums = G.split(given + _times(h, weights[d]), [hidden] * 4, 1)
 
-        def gate(n: int, seen: Tensor) -> Tensor:
-            """The input, output and forget gates are 0, 1 and 2."""
+        def gate(n: int, state: Tensor) -> Tensor:
+            """Returns the input gate (0), the output gate (1) or the forget gate (2)."""
             if peepholes is None:
-                return f(_clipped(sums[n], clip))
-            return f(_clipped(sums[n] + seen * wide(peepholes[d, n * hidden :][:hidden]), clip))
+                return f(layer.clipped(sums[n]))
+            return f(layer.clipped(sums[n] + state * wide(peepholes[d, n * hidden :][:hidden])))
 
-        admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * g(_clipped(sums[3], clip))
+        input_gate = gate(0, c)
+        c = (1 - input_gate if input_forget else gate(2, c)) * c + input_gate * g(
+            layer.clipped(sums[3])
+        )
         return gate(1, c) * squash(c), c
 
     bias, initial = G.add(*_biases(b, w)), [initial_h, initial_c]
-    return _unrolled(cell, x, w, bias, lengths, initial, hidden, direction, layout)
+    return _unrolled(cell, x, w, bias, lengths, initial, hidden, layer)
 
 
 def _each_direction(x: Tensor) -> list[Any]:
-    """Read-only, so that every step shares the one array."""
+    """Splits weights by direction. They are made read-only, so that no time step copies them."""
     whole = wide(x)
     shared = read_only(whole) if isinstance(whole, np.ndarray) else whole
     return [shared[d] for d in range(x.shape[0])]

@@ -1,37 +1,30 @@
-"""Reductions, running sums, and sorting."""
+"""Converters for reductions, cumulative sums and products, and TopK."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    converts,
-    ints,
-    number,
-    require,
-    wide,
-)
+from loopwright.bridges.common.tensors import Tensor, real, require, wide
+from loopwright.bridges.onnx.converters.operands import ints, number
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.composites.shapes import shifted
-from loopwright.graph.ir.node import Node, Primitive, is_float
+from loopwright.graph.ir.node import Node, Primitive
 from loopwright.graph.ops.pointwise import CAST
 from loopwright.graph.ops.reductions import MAX, SUM
 from loopwright.ops._arguments import one_axis
 
+_Formula = Callable[..., Tensor]
 
-def _real(x: Tensor) -> Tensor:
-    return x if is_float(x.dtype) else G.cast(x, "float64")
-
-
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
+_REDUCTIONS: dict[str, _Formula] = {
     "ReduceL1": lambda x, *how: G.sum(G.abs(x), *how),
-    "ReduceL2": lambda x, *how: G.sqrt(G.sum(_real(x) * _real(x), *how)),
-    "ReduceLogSum": lambda x, *how: G.log(G.sum(_real(x), *how)),
-    "ReduceLogSumExp": lambda x, *how: G.logsumexp(_real(x), *how),
+    "ReduceL2": lambda x, *how: G.sqrt(G.sum(real(x) * real(x), *how)),
+    "ReduceLogSum": lambda x, *how: G.log(G.sum(real(x), *how)),
+    "ReduceLogSumExp": lambda x, *how: G.logsumexp(real(x), *how),
     "ReduceMax": G.max,
-    "ReduceMean": lambda x, *how: G.mean(_real(x), *how),
+    "ReduceMean": lambda x, *how: G.mean(real(x), *how),
     "ReduceMin": G.min,
     "ReduceProd": G.prod,
     "ReduceSum": G.sum,
@@ -39,36 +32,36 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _enter_reduction(name: str, formula: Callable[..., Any]) -> None:
-    @converts(name)
-    def reduce(
-        x: Tensor, axes: Tensor = None, *, keepdims: bool, noop_with_empty_axes: bool = False
-    ) -> Tensor:
-        chosen = ints(axes) or ([] if noop_with_empty_axes else None)
-        return G.cast(formula(wide(x), chosen, bool(keepdims)), x.dtype)
+def _reduce(
+    formula: _Formula,
+    x: Tensor,
+    axes: Tensor = None,
+    *,
+    keepdims: bool,
+    noop_with_empty_axes: bool = False,
+) -> Tensor:
+    chosen = ints(axes) or ([] if noop_with_empty_axes else None)
+    return G.cast(formula(wide(x), chosen, bool(keepdims)), x.dtype)
 
 
-def _enter_position(name: str, find: Callable[..., Any]) -> None:
-    @converts(name)
-    def position(
-        x: Tensor, *, axis: int, keepdims: bool, select_last_index: bool = False
-    ) -> Tensor:
-        if not select_last_index:
-            return find(x, axis, keepdims)
-        from_end = find(G.flip(x, axis), axis, keepdims)
-        return G.subtract(x.shape[axis] - 1, from_end)
+def _find(
+    find: _Formula, x: Tensor, *, axis: int, keepdims: bool, select_last_index: bool = False
+) -> Tensor:
+    if not select_last_index:
+        return find(x, axis, keepdims)
+    return G.subtract(x.shape[axis] - 1, find(G.flip(x, axis), axis, keepdims))
 
 
-for _entry in _REDUCTIONS.items():
-    _enter_reduction(*_entry)
-_enter_position("ArgMax", G.argmax)
-_enter_position("ArgMin", G.argmin)
+for _name, _formula in _REDUCTIONS.items():
+    converts(_name)(partial(_reduce, _formula))
+converts("ArgMax")(partial(_find, G.argmax))
+converts("ArgMin")(partial(_find, G.argmin))
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Two terms that add up to `log(sum(exp(x)))`: the peak, and what the others add to it.
+    """Returns two terms that add up to `log(sum(exp(x)))`: the maximum, and the rest.
 
-    The peak's own 1 stays out of the sum, where it would swallow a probability of 1e-8.
+    The rest uses `log1p`, since adding the maximum's own exp(0) would round away a term of 1e-8.
     """
     peak = G.max(x, axes, True)
     is_peak = G.equal(x, peak)
@@ -80,7 +73,7 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 @converts("Log")
 def log(x: Tensor) -> Tensor:
-    """`log(sum(exp(y - max(y))))` is as exact spelled out as it is in LogSoftmax."""
+    """Recognizes `log(sum(exp(y - max(y))))`, and computes it as precisely as LogSoftmax does."""
 
     def operand(node: Any, primitive: Primitive, n: int = 0) -> Any:
         return node.operands[n] if isinstance(node, Node) and node.primitive is primitive else None
@@ -115,7 +108,7 @@ def cumprod(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tenso
 
 @converts("TopK")
 def top_k(x: Tensor, k: Tensor, *, axis: int, largest: bool = True, sorted: bool = True) -> Tensor:
-    """The results are always sorted, which is one of the orders that `sorted=0` allows."""
+    """Always sorts its results, which `sorted=0` also allows."""
     count, extent = number(k), x.shape[one_axis(axis, x.ndim)]
     require(0 <= count <= extent, f"k is {count}, and the axis has {extent} elements.")
     if count == 1:

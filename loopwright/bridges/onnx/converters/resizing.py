@@ -1,4 +1,4 @@
-"""Resize, one axis at a time. Where each output element reads is worked out during the import."""
+"""Converters for Resize and Upsample. They resize one axis at a time, with constant indices."""
 
 from __future__ import annotations
 
@@ -11,17 +11,10 @@ from typing import Literal
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.bridges.common.tensors import Tensor, along, gather_by_repeating, real, require
 from loopwright.bridges.onnx.converters.indexing import gather
-from loopwright.bridges.onnx.converters.registry import (
-    Ints,
-    Tensor,
-    along,
-    converts,
-    ints,
-    require,
-    static_value,
-    wide,
-)
+from loopwright.bridges.onnx.converters.operands import Ints, ints, static_value
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array, is_float, valid_shape
 from loopwright.ops._arguments import some_axes
 
@@ -36,7 +29,7 @@ Transformation = Literal[
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
-_TIE = np.float32(1e-6)  # how near a half a coordinate must be, for ONNX Runtime to call it one
+_TIE = np.float32(1e-6)  # ONNX Runtime treats a fraction this close to 0.5 as a tie
 
 
 def _rounded(at: Array, rounding: Rounding) -> Array:
@@ -53,13 +46,15 @@ def _rounded(at: Array, rounding: Rounding) -> Array:
 
 @dataclass(frozen=True)
 class _Axis:
+    """One axis to resize: its extents, its scale, and the (start, end) fractions to crop it to."""
+
     old: int
     new: int
     scale: float
     crop: Sequence[float]
 
     def sources(self, transformation: Transformation) -> Array:
-        """The coordinate in the input of each element of the output.
+        """Returns the input coordinate of each output element.
 
         Each step rounds to float32, as in ONNX Runtime and PyTorch. The scale is a float32 too, so
         more precision would pick other pixels: 1 / float32(0.2) is 5 only in float32.
@@ -72,7 +67,7 @@ class _Axis:
                 found = at / scale
             case "tf_half_pixel_for_nn":
                 found = (at + 0.5) / scale
-            case "half_pixel_symmetric":  # ONNX Runtime has float64 for this sum alone
+            case "half_pixel_symmetric":  # ONNX Runtime uses float64 for this sum alone
                 offset = old / 2 * (1 - new / (scale * old))
                 found = (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
             case "align_corners" | "pytorch_half_pixel" if not is_long:
@@ -117,7 +112,7 @@ def resize(
     has_roi = is_cropping and roi is not None and roi.size
     crops = static_value(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
     along_axes = (_Axis(*each) for each in zip(olds, news, factors, crops, strict=True))
-    y = x if mode == "nearest" else wide(x) if is_float(x.dtype) else G.cast(x, "float32")
+    y = x if mode == "nearest" else real(x, "float32")
     outside = []
     # Shrinking first leaves less to do for the other axes.
     for d, axis in sorted(zip(chosen, along_axes, strict=True), key=lambda pair: pair[1].scale):
@@ -128,11 +123,13 @@ def resize(
             outside.append(along((at < 0) | (at > axis.old - 1), d, x.ndim))
         if mode == "nearest":
             rounding: Rounding = "ceil" if version < 11 and axis.scale < 1 else nearest_mode
-            y = _nearest(y, d, _rounded(at, rounding).clip(0, axis.old - 1))
+            indices = _rounded(at, rounding).clip(0, axis.old - 1)
+            repeated = gather_by_repeating(y, [indices], d)
+            y = gather(y, indices, axis=d) if repeated is None else repeated
         else:
-            stretch = max(1 / axis.scale, 1) if antialias else 1
+            width = max(1 / axis.scale, 1) if antialias else 1
             a = cubic_coeff_a if mode == "cubic" else None
-            y = _filtered(y, d, at, stretch, a, exclude_outside)
+            y = _filtered(y, d, at, width, a, exclude_outside)
     if mode != "nearest" and not is_float(x.dtype):
         y = G.clip(G.round(y), *map(float, (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)))
     y = G.cast(y, x.dtype)
@@ -149,7 +146,7 @@ def upsample(x: Tensor, scales: Tensor, *, mode: Literal["nearest", "linear"]) -
 def _extents(
     olds: list[int], scales: Tensor, sizes: Tensor, policy: str
 ) -> tuple[tuple[int, ...], list[float]]:
-    """The new extents, and the scale of each."""
+    """Returns the new extents, and the scale of each."""
     has_scales, has_sizes = (x is not None and x.size > 0 for x in (scales, sizes))
     require(has_scales != has_sizes, "it needs either scales or sizes.")
     if has_scales:
@@ -165,27 +162,24 @@ def _extents(
     return valid_shape(news), [factor] * len(olds)
 
 
-def _nearest(x: Tensor, axis: int, places: Array) -> Tensor:
-    repeats, rest = divmod(places.size, x.shape[axis])
-    if repeats and not rest and (places == np.arange(places.size) // repeats).all():
-        return G.repeat(x, repeats, axis)
-    return gather(x, places, axis=axis)
-
-
 def cubic(distance: Tensor, a: float) -> Tensor:
-    """The weight of a point in cubic convolution, which is zero from a distance of 2 on."""
+    """Returns the weight of a sample in cubic interpolation. It is zero from a distance of 2 on."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * (distance - 2) * (distance - 2)
     return G.where(distance <= 1, near, G.where(distance < 2, far, 0))
 
 
 def _filtered(
-    x: Tensor, axis: int, at: Array, stretch: float, a: float | None, exclude_outside: bool
+    x: Tensor, axis: int, at: Array, width: float, a: float | None, exclude_outside: bool
 ) -> Tensor:
-    """Interpolates with a cubic of coefficient `a`, or linearly, `stretch` times as wide."""
-    reach, extent = math.ceil((1 if a is None else 2) * stretch), x.shape[axis]
+    """Interpolates along `axis` at the coordinates `at`.
+
+    The filter is cubic with the coefficient `a`, or linear if that is None. For antialiasing, it is
+    `width` times as wide as usual.
+    """
+    reach, extent = math.ceil((1 if a is None else 2) * width), x.shape[axis]
     places = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    distances = np.abs(places - at) / stretch
+    distances = np.abs(places - at) / width
     weights = np.maximum(1 - distances, 0) if a is None else cubic(distances, a)
     if exclude_outside:
         weights = weights * ((places >= 0) & (places < extent))

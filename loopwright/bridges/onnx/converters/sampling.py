@@ -1,4 +1,4 @@
-"""Sampling an image at coordinates that are data."""
+"""Converters for operators that sample an image at coordinates computed at run time."""
 
 from __future__ import annotations
 
@@ -9,30 +9,22 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Tensor,
-    along,
-    converts,
-    ints,
-    number,
-    require,
-    select,
-    wide,
-)
+from loopwright.bridges.common.tensors import Tensor, along, real, require, wide
+from loopwright.bridges.onnx.converters.operands import ints, number, select
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.resizing import cubic
-from loopwright.graph.ir.node import is_float
 
 
 class _Tap(NamedTuple):
-    """A place along one axis that a sample reads."""
+    """One index along one axis that an interpolated sample reads, with its weight."""
 
-    place: Tensor
+    position: Tensor
     weight: Tensor
-    is_read: Tensor  # if not, it gives 0. A weight of 0 would make NaN of an infinity
+    is_read: Tensor  # if false, the tap gives 0. A weight of 0 would turn an infinity into NaN
 
 
 def _interpolated(x: Tensor, images: Tensor, taps: list[list[_Tap]]) -> Tensor:
-    """Samples of the images of `x` with these numbers. The channels move to axis 1 again."""
+    """Sums the weighted taps of each spatial axis of `x`. `images` indexes its batch axis."""
     pixels, terms = G.moveaxis(x, 1, -1), []
     for corner in itertools.product(*taps):
         places, weights, conditions = zip(*corner, strict=True)
@@ -43,7 +35,7 @@ def _interpolated(x: Tensor, images: Tensor, taps: list[list[_Tap]]) -> Tensor:
 
 
 def _index(place: Tensor, extent: int) -> Tensor:
-    """In range even for a NaN."""
+    """Converts a coordinate to an index that is in range, even if the coordinate is NaN."""
     return G.cast(G.where(place > 0, G.minimum(place, extent - 1), 0), "int64")
 
 
@@ -69,7 +61,7 @@ def grid_sample(
     def taps(unit: Tensor, extent: int) -> list[_Tap]:
         low, span = (0, extent - 1) if align_corners else (-0.5, extent)
         at = (unit + 1) / 2 * span + low
-        at = G.round(at) if mode == "nearest" else at  # first, since a reflection turns a tie round
+        at = G.round(at) if mode == "nearest" else at  # before reflecting, which would flip a tie
         if padding_mode == "reflection" and span:
             at = reflected(at, low, span)
         found: list[tuple[Tensor, Tensor]]
@@ -91,13 +83,13 @@ def grid_sample(
 
     along_axes = [taps(wide(grid[..., -1 - d]), n) for d, n in enumerate(x.shape[2:])]
     images = along(np.arange(x.shape[0]), 0, x.ndim - 1)
-    y = _interpolated(wide(x) if is_float(x.dtype) else G.cast(x, "float64"), images, along_axes)
+    y = _interpolated(real(x), images, along_axes)
     return G.cast(y, x.dtype)
 
 
 @converts("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: bool) -> Tensor:
-    """A lone pixel is at 0, as in PyTorch. With `align_corners`, ONNX's function divides by 0."""
+    """Puts an axis of one pixel at 0, as PyTorch does. ONNX's function may divide by 0 there."""
     batch, _, *extents = ints(size)
     rank = len(extents)
     require(
@@ -130,20 +122,18 @@ def roi_align(
     corners = wide(rois) * spatial_scale - 0.5 * is_centered
 
     def taps(column: int, bins: int, extent: int) -> list[_Tap]:
-        """Their shape is (regions, bins, samples)."""
+        """Returns the taps along one axis, each of the shape (regions, bins, samples)."""
         start = corners[:, column, None, None]
         size = corners[:, column + 2, None, None] - start
         pitch = (size if is_centered else G.maximum(size, 1)) / bins
         count = sampling_ratio or G.ceil(pitch)
         most = sampling_ratio or number(G.cast(G.maximum(G.max(count), 1), "int64"))
         samples = np.arange(most, dtype=corners.dtype)
-        at = (
-            start
-            + (np.arange(bins, dtype=corners.dtype)[:, None] + (samples + 0.5) / count) * pitch
-        )
-        counts = (at >= -1) & (at <= extent) & (samples < count)
+        offsets = np.arange(bins, dtype=corners.dtype)[:, None] + (samples + 0.5) / count
+        at = start + offsets * pitch
+        is_read = (at >= -1) & (at <= extent) & (samples < count)
         inside = _linear(G.clip(at, 0, extent - 1))
-        return [_Tap(_index(p, extent), w / count, counts) for p, w in inside]
+        return [_Tap(_index(p, extent), w / count, is_read) for p, w in inside]
 
     rows, columns = taps(1, output_height, x.shape[2]), taps(0, output_width, x.shape[3])
     crossed = [

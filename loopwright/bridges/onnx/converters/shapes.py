@@ -1,4 +1,4 @@
-"""Operators that make tensors, and those that rearrange them as views."""
+"""Converters for operators that create, reshape, slice, join and pad tensors."""
 
 from __future__ import annotations
 
@@ -8,16 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import (
-    Ints,
-    Tensor,
-    converts,
-    graph_type,
-    ints,
-    number,
-    require,
-    static_value,
-)
+from loopwright.bridges.common.tensors import Tensor, require
+from loopwright.bridges.onnx.converters.operands import Ints, graph_type, ints, number, static_value
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
 from loopwright.ops._arguments import one_axis, some_axes
 
@@ -139,7 +132,7 @@ def strided_slice(
     chosen = some_axes(ints(axes) or range(len(firsts)), x.ndim)
     strides = ints(steps) or [1] * len(firsts)
     for d, start, end, step in zip(chosen, firsts, ints(ends), strides, strict=True):
-        # Going backwards from before the first element, Python takes nothing and ONNX takes that.
+        # With a negative step, a start before element 0 means element 0. Python would take nothing.
         key[d] = slice(max(start, -x.shape[d]), end, step)
     return G.strided_slice(x, tuple(key))
 

@@ -1,134 +1,106 @@
-"""Convolution and pooling."""
+"""Converters for convolution and pooling."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.onnx.converters.registry import Ints, Tensor, converts, ints, require, wide
+from loopwright.bridges.common.tensors import Tensor, require, wide
+from loopwright.bridges.common.windows import Windows
+from loopwright.bridges.onnx.converters.operands import Ints, ints
+from loopwright.bridges.onnx.converters.registry import AttributeGroup, converts
+from loopwright.errors import LoopwrightError
 from loopwright.graph.ops.reductions import limit
 
-AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 
+@dataclass(frozen=True)
+class WindowAttributes(AttributeGroup):
+    """The attributes that the convolution and pooling operators have all or some of."""
 
-class Geometry(NamedTuple):
-    kernel: Sequence[int]
-    strides: Sequence[int]
-    pads: Sequence[tuple[int, int]]
-    dilations: Sequence[int]
+    auto_pad: Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"] = "NOTSET"
+    kernel_shape: Ints = None
+    strides: Ints = None
+    pads: Ints = None  # all those before, then all those after
+    dilations: Ints = None
+    ceil_mode: bool = False
+    group: int = 1
 
-    @property
-    def spans(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+    def over(self, image: Sequence[int], weights: Tensor = None) -> Windows:
+        """Returns the windows over an image of these extents. Any `weights` give the kernel."""
+        given, rank, auto_pad = self.kernel_shape, len(image), self.auto_pad
+        kernel = (given or []) if weights is None else list(weights.shape[2:])
+        if given not in (None, kernel):
+            raise LoopwrightError(f"kernel_shape is {given} for W of {weights.shape}.")
+        steps, gaps = self.strides or [1] * rank, self.dilations or [1] * rank
+        ends = self.pads or [0] * 2 * rank
+        require(
+            len(kernel) == len(steps) == len(gaps) == len(ends) / 2 == rank > 0
+            and min(*kernel, *steps, *gaps) > 0
+            and min(ends) >= 0,
+            f"the kernel {kernel}, strides {steps}, dilations {gaps} and pads {ends} do not fit "
+            f"the spatial shape {tuple(image)}.",
+        )
+        require(auto_pad == "NOTSET" or not any(ends), f"it has both pads and auto_pad={auto_pad}.")
+        pads = list(zip(ends[:rank], ends[rank:], strict=True))
+        windows = Windows(image, kernel, steps, pads, gaps)
+        if not auto_pad.startswith("SAME"):
+            return windows
+        reach = windows.reach([-(-n // s) for n, s in zip(image, steps, strict=True)])
+        totals = (max(a - b, 0) for a, b in zip(reach, image, strict=True))
+        return windows._replace(pads=list(map(self.split_padding, totals)))
 
-    def reach(self, places: Sequence[int]) -> list[int]:
-        """The extents, padding included, that the windows cover from this many places."""
-        return [(n - 1) * s + k for n, s, k in zip(places, self.strides, self.spans, strict=True)]
+    def split_padding(self, total: int) -> tuple[int, int]:
+        """Divides padding between the two ends of an axis. `auto_pad` says which gets more."""
+        small, large = total // 2, total - total // 2
+        return (small, large) if self.auto_pad == "SAME_UPPER" else (large, small)
 
-
-def geometry(
-    sizes: Sequence[int],
-    kernel: Sequence[int],
-    strides: Ints,
-    pads: Ints,
-    dilations: Ints,
-    auto_pad: AutoPad = "NOTSET",
-) -> Geometry:
-    rank = len(sizes)
-    steps, gaps, ends = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
-    require(
-        len(kernel) == len(steps) == len(gaps) == len(ends) / 2 == rank > 0
-        and min(*kernel, *steps, *gaps) > 0
-        and min(ends) >= 0,
-        f"the kernel {list(kernel)}, strides {steps}, dilations {gaps} and pads {ends} do not fit "
-        f"the spatial shape {tuple(sizes)}.",
-    )
-    require(auto_pad == "NOTSET" or not any(ends), f"it has both pads and auto_pad={auto_pad}.")
-    given = Geometry(kernel, steps, list(zip(ends[:rank], ends[rank:], strict=True)), gaps)
-    if not auto_pad.startswith("SAME"):
-        return given
-    reach = given.reach([-(-n // s) for n, s in zip(sizes, steps, strict=True)])
-    totals = (max(a - b, 0) for a, b in zip(reach, sizes, strict=True))
-    return given._replace(pads=[_halves(total, auto_pad) for total in totals])
-
-
-def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
-    small, large = total // 2, total - total // 2
-    return (small, large) if auto_pad == "SAME_UPPER" else (large, small)
-
-
-def kernel_of(w: Tensor, kernel_shape: Ints) -> Sequence[int]:
-    kernel = list(w.shape[2:])
-    require(kernel_shape in (None, kernel), f"kernel_shape is {kernel_shape} for W of {w.shape}.")
-    return kernel
+    def pool(self, function: Callable[..., Tensor], x: Tensor, *options: bool) -> Tensor:
+        """Applies `graph.max_pool` or `graph.avg_pool` to `x`."""
+        w = self.over(x.shape[2:])
+        # With `auto_pad`, ONNX gives the same output size whichever way it rounds.
+        rounds_up = bool(self.ceil_mode) and self.auto_pad == "NOTSET"
+        return function(x, w.kernel, w.strides, w.pads, w.dilations, rounds_up, *options)
 
 
 @converts("Conv")
-def conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor = None,
-    *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
-) -> Tensor:
-    g = geometry(x.shape[2:], kernel_of(w, kernel_shape), strides, pads, dilations, auto_pad)
-    return G.conv(x, w, bias, g.strides, g.pads, g.dilations, group)
+def conv(x: Tensor, weights: Tensor, bias: Tensor = None, *, window: WindowAttributes) -> Tensor:
+    w = window.over(x.shape[2:], weights)
+    return G.conv(x, weights, bias, w.strides, w.pads, w.dilations, window.group)
 
 
 @converts("ConvTranspose")
 def conv_transpose(
     x: Tensor,
-    w: Tensor,
+    weights: Tensor,
     bias: Tensor = None,
     *,
-    auto_pad: AutoPad,
-    group: int,
-    kernel_shape: Ints = None,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
+    window: WindowAttributes,
     output_padding: Ints = None,
     output_shape: Ints = None,
 ) -> Tensor:
     sizes = x.shape[2:]
-    g = geometry(sizes, kernel_of(w, kernel_shape), strides, pads, dilations)
-    more, cut = output_padding or [0] * len(sizes), g.pads
-    if output_shape or auto_pad.startswith("SAME"):
-        wanted = output_shape or [n * s for n, s in zip(sizes, g.strides, strict=True)]
-        ends = zip(g.reach(sizes), more, wanted[-len(sizes) :], strict=True)
+    w = replace(window, auto_pad="NOTSET").over(sizes, weights)  # here it crops the output instead
+    more, cut = output_padding or [0] * len(sizes), w.pads
+    if output_shape or window.auto_pad.startswith("SAME"):
+        wanted = output_shape or [n * s for n, s in zip(sizes, w.strides, strict=True)]
+        ends = zip(w.reach(sizes), more, wanted[-len(sizes) :], strict=True)
         totals = [reach + extra - n for reach, extra, n in ends]
-        cut = [_halves(total, auto_pad) if total > 0 else (0, total) for total in totals]
-    return G.conv_transpose(x, w, bias, g.strides, cut, more, g.dilations, group)
+        cut = [window.split_padding(total) if total > 0 else (0, total) for total in totals]
+    return G.conv_transpose(x, weights, bias, w.strides, cut, more, w.dilations, window.group)
 
 
 @converts("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    auto_pad: AutoPad,
-    kernel_shape: list[int],
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> Tensor:
-    g = geometry(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad)
-    y = G.avg_pool(x, *g, _rounds_up(ceil_mode, auto_pad), bool(count_include_pad))
-    # Taps past the padding do not count, which models from PyTorch rely on. It has no dilations.
-    ends = zip(g.reach(y.shape[2:]), x.shape[2:], g.pads, strict=True)
-    overhangs = any(reach > n + sum(pair) for reach, n, pair in ends)
+def average_pool(x: Tensor, *, window: WindowAttributes, count_include_pad: bool = False) -> Tensor:
+    w, y = window.over(x.shape[2:]), window.pool(G.avg_pool, x, bool(count_include_pad))
+    # Taps past the padding do not count. Models from PyTorch rely on that, and have no dilations.
+    overhangs = any(reach > n for reach, n in zip(w.reach(y.shape[2:]), w.padded, strict=True))
     require(
-        not (overhangs and count_include_pad and max(g.dilations) > 1),
+        not (overhangs and count_include_pad and max(w.dilations) > 1),
         "ONNX and ONNX Runtime disagree on a dilated window that ends past the padding. "
         "Set count_include_pad=0, or pad the input and set ceil_mode=0.",
     )
@@ -137,63 +109,32 @@ def average_pool(
 
 @converts("MaxPool")
 def max_pool(
-    x: Tensor,
-    *,
-    auto_pad: AutoPad,
-    kernel_shape: list[int],
-    outputs: int,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
-    ceil_mode: bool = False,
-    storage_order: bool = False,
+    x: Tensor, *, window: WindowAttributes, outputs: int, storage_order: bool = False
 ) -> Tensor:
-    g = geometry(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad)
-    y = G.max_pool(x, *g, _rounds_up(ceil_mode, auto_pad))
+    """The second output is the index of each window's first maximum, in the flattened `x`."""
+    y, sizes = window.pool(G.max_pool, x), x.shape[2:]
     if outputs == 1:
         return y
-    sizes, lowest = x.shape[2:], limit(x.dtype, upper=False)
-    places = np.arange(math.prod(sizes)).reshape(
-        (1, 1, *sizes), order="F" if storage_order else "C"
-    )
-    taps = _taps(places, g, y.shape[2:], -1)
-    is_peak = G.equal(_taps(x, g, y.shape[2:], lowest), G.expand_dims(y, -1))
-    first = G.argmax(G.cast(G.bitwise_and(is_peak, taps >= 0), "uint8"))
-    within = G.gather(taps[0, 0], [*np.indices(y.shape[2:], sparse=True), first])
+    w, flat = window.over(sizes).fitted(y.shape[2:]), np.arange(math.prod(sizes))
+    indices = _taps(flat.reshape((1, 1, *sizes), order="F" if storage_order else "C"), w, -1)
+    is_peak = G.equal(_taps(x, w, limit(x.dtype, upper=False)), G.expand_dims(y, -1))
+    first = G.argmax(G.cast(G.bitwise_and(is_peak, indices >= 0), "uint8"), -1)
+    within = G.gather(indices[0, 0], [*np.indices(y.shape[2:], sparse=True), first])
     starts = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(sizes))
-    return y, G.add(within, starts * places.size)
+    return y, G.add(within, starts * flat.size)
 
 
 @converts("LpPool", since=2)
-def lp_pool(
-    x: Tensor,
-    *,
-    p: int,
-    auto_pad: AutoPad,
-    kernel_shape: list[int],
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
-    ceil_mode: bool = False,
-) -> Tensor:
-    g = geometry(x.shape[2:], kernel_shape, strides, pads, dilations, auto_pad)
-    like = G.input("like", x.shape, x.dtype)  # for the shape alone, even if `x` is known
-    places = G.max_pool(like, *g, _rounds_up(ceil_mode, auto_pad)).shape[2:]
-    return _lp_norm(_taps(x, g, places, 0), p, [-1], keepdims=False)
+def lp_pool(x: Tensor, *, p: int, window: WindowAttributes) -> Tensor:
+    like = G.input("like", x.shape, x.dtype)  # so that pooling computes nothing but the shape
+    w = window.over(x.shape[2:]).fitted(window.pool(G.max_pool, like).shape[2:])
+    return _lp_norm(_taps(x, w, 0), p, [-1], keepdims=False)
 
 
-def _rounds_up(ceil_mode: bool, auto_pad: AutoPad) -> bool:
-    """With `auto_pad`, the formulas for the output's size agree whichever way they round."""
-    return bool(ceil_mode) and auto_pad == "NOTSET"
-
-
-def _taps(x: Tensor, g: Geometry, places: Sequence[int], border: float) -> Tensor:
-    """The windows at `places`, each flattened along a new last axis."""
-    ends = zip(g.pads, g.reach(places), x.shape[2:], strict=True)
-    widths = [(before, reach - before - n) for (before, _), reach, n in ends]
-    padded = G.pad(x, [(0, 0), (0, 0), *widths], value=border)
-    taps = G.windows(padded, g.kernel, g.strides, g.dilations)
-    return G.reshape(taps, (*x.shape[:2], *places, math.prod(g.kernel)))
+def _taps(x: Tensor, windows: Windows, border: float) -> Tensor:
+    """Returns the windows of `x`, each flattened into one last axis."""
+    shape = (*x.shape[:2], *windows.counts, math.prod(windows.kernel))
+    return G.reshape(windows.extract(x, border), shape)
 
 
 def _lp_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool) -> Tensor:
@@ -218,34 +159,18 @@ def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
 
 @converts("MaxUnpool")
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Tensor = None,
-    *,
-    kernel_shape: list[int],
-    strides: Ints = None,
-    pads: Ints = None,
+    x: Tensor, indices: Tensor, output_shape: Tensor = None, *, window: WindowAttributes
 ) -> Tensor:
-    g = geometry(x.shape[2:], kernel_shape, strides, pads, None)
-    sizes = (n - sum(pair) for n, pair in zip(g.reach(x.shape[2:]), g.pads, strict=True))
+    w = window.over(x.shape[2:])
+    sizes = (n - sum(pair) for n, pair in zip(w.reach(x.shape[2:]), w.pads, strict=True))
     shape = ints(output_shape) or (*x.shape[:2], *sizes)
     return G.reshape(G.scatter(G.full(math.prod(shape), 0, x.dtype), [indices], x), shape)
 
 
 @converts("Col2Im")
-def col_to_im(
-    x: Tensor,
-    image_shape: Tensor,
-    block_shape: Tensor,
-    *,
-    strides: Ints = None,
-    pads: Ints = None,
-    dilations: Ints = None,
-) -> Tensor:
-    g = geometry(sizes := ints(image_shape), ints(block_shape), strides, pads, dilations)
-    padded, rank = [n + sum(pair) for n, pair in zip(sizes, g.pads, strict=True)], len(sizes)
-    places = [(n - k) // s + 1 for n, k, s in zip(padded, g.spans, g.strides, strict=True)]
-    blocks = G.reshape(x, (x.shape[0], x.shape[1] // math.prod(g.kernel), *g.kernel, *places))
+def col_to_im(x: Tensor, image: Tensor, block: Tensor, *, window: WindowAttributes) -> Tensor:
+    sizes = ints(image)
+    w, rank = replace(window, kernel_shape=ints(block)).over(sizes), len(sizes)
+    blocks = G.reshape(x, (x.shape[0], x.shape[1] // math.prod(w.kernel), *w.kernel, *w.counts))
     order = (0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
-    image = G.overlap_add(G.transpose(blocks, order), padded, g.strides, g.dilations)
-    return G.pad(image, [(0, 0), (0, 0), *((-a, -b) for a, b in g.pads)])
+    return w.overlap_add(G.transpose(blocks, order))

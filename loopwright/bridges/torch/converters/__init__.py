@@ -1,21 +1,19 @@
-"""The table that turns each ATen operator into nodes. Importing a topic fills in its rows."""
+"""The PyTorch converters: one function for each ATen operator, which builds its graph nodes.
 
-from loopwright.bridges.torch.converters import (  # noqa: F401
-    indexing,
-    norms,
-    pointwise,
-    products,
-    reductions,
-    shapes,
-    windows,
-)
-from loopwright.bridges.torch.converters.registry import (
-    CONVERTERS,
-    RuntimeCheck,
-    UnsupportedError,
-    convert,
-    is_random,
-    is_view,
-)
+To add an operator, write a function like this one in the module for its topic. Every module here is
+imported, so a new one needs no listing. `registry.py` says what the arguments are.
 
-__all__ = ["CONVERTERS", "RuntimeCheck", "UnsupportedError", "convert", "is_random", "is_view"]
+    @converts("permute")
+    def _permute(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
+        return G.transpose(x, list(dims))
+"""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from loopwright.bridges.torch.converters.registry import CONVERTERS
+
+__all__ = ["CONVERTERS"]
+
+for _topic in iter_modules(__path__):
+    import_module(f"{__name__}.{_topic.name}")

@@ -1,4 +1,4 @@
-"""Operators that read and write through tensors of indices."""
+"""Converters for operators that read and write through tensors of indices."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import OpCall, at_least_1d, converts, require
-from loopwright.graph.ir.node import broadcast_shapes
+from loopwright.bridges.common.tensors import gather_by_repeating, require, scatter
+from loopwright.bridges.torch.converters.operands import at_least_1d
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.views import inverse
 
 _COMBINERS = {
@@ -23,14 +24,14 @@ _COMBINERS = {
 }
 
 
-def _from_start(index: Any, extent: int) -> Any:
-    """For operators that do not count from the end: a negative index is made to fail the run."""
+def _no_negatives(index: Any, extent: int) -> Any:
+    """Moves negative indices out of range, for operators in which they are errors."""
     return G.where(index < 0, extent, index)
 
 
 @converts("embedding")
 def _embedding(op: OpCall, table: Any, index: Any, *_: Any) -> Any:
-    return G.take(table, _from_start(index, table.shape[0]))
+    return G.take(table, _no_negatives(index, table.shape[0]), 0)
 
 
 @converts("embedding_dense_backward")
@@ -40,7 +41,7 @@ def _embedding_backward(
     terms = op.promote(gradient)
     if by_frequency:
         counts = G.scatter(G.full((rows, 1), 0, terms.dtype), [index], 1, combine="add")
-        terms = terms / G.take(counts, index)
+        terms = terms / G.take(counts, index, 0)
     if padding >= 0:
         terms = G.where(G.expand_dims(G.equal(index, padding), -1), 0, terms)
     return op.as_results(G.scatter(G.full(op.shape, 0, terms.dtype), [index], terms, 0, "add"))
@@ -49,11 +50,11 @@ def _embedding_backward(
 @converts("index_select")
 def _index_select(op: OpCall, x: Any, dim: int, index: Any) -> Any:
     x = at_least_1d(x)
-    return op.as_results(G.take(x, _from_start(index, x.shape[dim]), dim))
+    return op.as_results(G.take(x, _no_negatives(index, x.shape[dim]), dim))
 
 
 def _along(x: Any, dim: int, index: Any) -> list[Any]:
-    return G.along_axis(_from_start(at_least_1d(index), x.shape[dim]), dim)
+    return G.along_axis(_no_negatives(at_least_1d(index), x.shape[dim]), dim)
 
 
 @converts("gather")
@@ -64,12 +65,12 @@ def _gather(op: OpCall, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
 
 @converts("scatter.src scatter.value scatter.value_reduce")
 def _scatter(op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
-    """`new` may be larger than `index`."""
+    """Uses only as much of `new` as `index` covers, since PyTorch allows it to be larger."""
     require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
     x = at_least_1d(x)
     if getattr(new, "ndim", 0):
         new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
-    return op.as_results(G.scatter(x, _along(x, dim, index), new, 0, _combiner(x, reduce)))
+    return op.as_results(scatter(x, _along(x, dim, index), new, _COMBINERS[reduce]))
 
 
 @converts("scatter_add")
@@ -88,14 +89,8 @@ def _scatter_reduce(
     return _scatter(op, x, dim, index, new, reduce)
 
 
-def _combiner(x: Any, reduce: str | None) -> str | None:
-    combiner = _COMBINERS[reduce]
-    as_logic: dict[str | None, str] = {"add": "maximum", "multiply": "minimum"}
-    return as_logic.get(combiner, combiner) if x.dtype == bool else combiner
-
-
 def _adjacent(x: Any, indices: Sequence[Any]) -> tuple[list[int], list[Any], int]:
-    """An order of axes in which the indexed ones are adjacent, their indices, and the first one."""
+    """Returns an order that makes the indexed axes adjacent, their indices, and their start."""
     axes = [d for d, index in enumerate(indices) if index is not None]
     given = [indices[d] for d in axes]
     require(not any(map(_is_mask, given)), "the number of elements that a mask picks varies")
@@ -112,24 +107,8 @@ def _is_mask(index: Any) -> bool:
 def _index(op: OpCall, x: Any, indices: Sequence[Any]) -> Any:
     order, given, start = _adjacent(x, indices)
     x = G.transpose(x, order)
-    if (factors := _repetitions(x.shape[start:], given)) is None:
-        return G.gather(x, given, start)
-    for axis, factor in enumerate(factors, start):
-        x = G.repeat(x, factor, axis)
-    return x
-
-
-def _repetitions(extents: Sequence[int], indices: Sequence[Any]) -> list[int] | None:
-    """The factors by which known indices repeat each element, as those of nearest upsampling do."""
-    if not all(isinstance(index, np.ndarray) and index.size for index in indices):
-        return None
-    shape = broadcast_shapes(*(index.shape for index in indices))
-    pairs = list(zip(shape, extents, strict=False))
-    if len(shape) != len(indices) or any(not old or new % old for new, old in pairs):
-        return None
-    grid = np.ix_(*(np.arange(new) // (new // old) for new, old in pairs))
-    is_same = all(np.all(a == b) for a, b in zip(indices, grid, strict=True))
-    return [new // old for new, old in pairs] if is_same else None
+    repeated = gather_by_repeating(x, given, start)
+    return G.gather(x, given, start) if repeated is None else repeated
 
 
 @converts("index_put")
@@ -142,7 +121,6 @@ def _index_put(op: OpCall, x: Any, indices: Sequence[Any], new: Any, accumulate:
         return G.where(mask, G.add(x, value) if accumulate else value, x)
     order, given, start = _adjacent(x, indices)
     rank = x.ndim - len(given) + max(index.ndim for index in given)
-    new = G.reshape(new, new.shape[max(new.ndim - rank, 0) :])  # any more are of extent 1
-    combiner = _combiner(x, "add" if accumulate else None)
-    written = G.scatter(G.transpose(x, order), given, new, start, combiner)
+    new = G.reshape(new, new.shape[max(new.ndim - rank, 0) :])  # the axes dropped have extent 1
+    written = scatter(G.transpose(x, order), given, new, "add" if accumulate else None, start)
     return G.transpose(written, inverse(order))

@@ -1,4 +1,4 @@
-"""Softmax and the norms. PyTorch's own decompositions give most of their backward passes."""
+"""Converters for softmax and normalization. PyTorch decomposes most of their backward passes."""
 
 from __future__ import annotations
 
@@ -7,13 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import (
-    OpCall,
-    axes_of,
-    converts,
-    per_channel,
-    wide,
-)
+from loopwright.bridges.common.tensors import wide
+from loopwright.bridges.torch.converters.operands import axes_of
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.reductions import center
 
 
@@ -34,8 +30,8 @@ def _log_softmax(op: OpCall, x: Any, dim: int, half_to_float: bool) -> Any:
 
 
 def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
-    """The mean and the reciprocal of the deviation, which the backward pass reads."""
-    mean = center(wide(x), axes)  # which an infinity makes NaN
+    """Returns the mean and the reciprocal standard deviation, which the backward pass reads."""
+    mean = center(wide(x), axes)  # more accurate than `G.mean`, but NaN if there is an infinity
     mean = G.where(G.isnan(mean), G.mean(wide(x), axes, True), mean)
     return mean, G.rsqrt(G.add(G.var(wide(x), axes, True), eps))
 
@@ -44,7 +40,7 @@ def _statistics(x: Any, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
 def _layer_norm(
     op: OpCall, x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> Any:
-    axes = range(-len(shape), 0)
+    axes = tuple(range(-len(shape), 0))
     return op.as_results(G.layer_norm(x, weight, bias, axes, eps), *_statistics(x, axes, eps))
 
 
@@ -70,14 +66,14 @@ def _group_norm(
 def _batch_norm(
     op: OpCall, x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float
 ) -> Any:
-    """On the CPU, the statistics that it saves are empty."""
+    """Also returns the two saved statistics, which are empty tensors on the CPU."""
     unused = (G.full(y.shape, 0, y.dtype) if 0 in y.shape else None for y in op.results[1:3])
     return G.batch_norm(x, mean, var, weight, bias, eps), *unused
 
 
 def _by_batch(x: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
-    axes = [0, *range(2, x.ndim)]
-    scale, shift = (p if p is None else per_channel(p, x.ndim) for p in (weight, bias))
+    axes, shape = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
+    scale, shift = (p if p is None else G.reshape(p, shape) for p in (weight, bias))
     return G.layer_norm(x, scale, shift, axes, eps), *_statistics(x, axes, eps)
 
 
@@ -100,7 +96,7 @@ def _tracked_batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """Its last two results are the new running statistics, of which the variance is unbiased."""
+    """The last two results are the new running mean and the new, unbiased, running variance."""
     if not training:
         return *_batch_norm(op, x, weight, bias, mean, var, momentum, eps), mean, var
     axes, count = [0, *range(2, x.ndim)], math.prod(x.shape[2:]) * x.shape[0]

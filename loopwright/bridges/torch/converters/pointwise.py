@@ -1,4 +1,4 @@
-"""Functions of each element, with PyTorch's promotion."""
+"""Converters for elementwise operators, with PyTorch's type promotion."""
 
 from __future__ import annotations
 
@@ -10,22 +10,27 @@ import numpy as np
 import torch
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import OpCall, converts, is_tensor, require
+from loopwright.bridges.common.tensors import UNARY, require
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.bridges.torch.layouts import DTYPES
 from loopwright.graph.ir.node import is_float
 
 _TORCH_DTYPES = {own: original for original, own in DTYPES.items()}
 
 
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, G.Node | np.ndarray)
+
+
 def _promoted(formula: Callable[..., Any], op: OpCall, *operands: Any, **options: Any) -> Any:
     require(complex not in map(type, operands), "complex numbers are not supported")
-    promoted = [op.promote(x) if is_tensor(x) else x for x in operands]
+    promoted = [op.promote(x) if _is_tensor(x) else x for x in operands]
     with np.errstate(all="ignore"):
         return G.cast(formula(*promoted, **options), op.dtype)
 
 
 def promoting(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a formula. It gets each tensor in the dtype that the result is computed in."""
+    """Registers a formula that takes no `OpCall`, and gets its tensors already promoted."""
 
     def register(formula: Callable[..., Any]) -> Callable[..., Any]:
         converts(names)(functools.partial(_promoted, formula))
@@ -34,27 +39,13 @@ def promoting(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return register
 
 
-def _like(number: Any, x: Any) -> Any:
-    return G.cast(number, x.dtype)
-
-
 def _scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
 
 
-def _whole(rounding: Callable[[Any], Any], x: Any) -> Any:
-    return rounding(x) if is_float(x.dtype) else x
-
-
 _FORMULAS: dict[str, Callable[..., Any]] = {
-    "abs": G.abs,
-    "acos": G.arccos,
-    "acosh": G.arccosh,
-    "asin": G.arcsin,
-    "asinh": G.arcsinh,
-    "atan": G.arctan,
+    **UNARY,
     "atan2": G.arctan2,
-    "atanh": G.arctanh,
     "bitwise_and.Tensor bitwise_and.Scalar": G.bitwise_and,
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": G.left_shift,
     "__lshift__.Tensor __lshift__.Scalar": G.left_shift,
@@ -63,43 +54,25 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": G.right_shift,
     "__rshift__.Tensor __rshift__.Scalar": G.right_shift,
     "bitwise_xor.Tensor bitwise_xor.Scalar": G.bitwise_xor,
-    "ceil": functools.partial(_whole, G.ceil),
     "clamp clamp.Tensor hardtanh": G.clip,
-    "cos": G.cos,
-    "cosh": G.cosh,
-    "erf": G.erf,
-    "exp": G.exp,
     "exp2": lambda x: G.power(2, x),
-    "expm1": G.expm1,
-    "floor": functools.partial(_whole, G.floor),
     "fmax": lambda a, b: G.where(G.isnan(a) | (b > a), b, a),
     "fmin": lambda a, b: G.where(G.isnan(a) | (b < a), b, a),
     "gelu": lambda x, approximate: G.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, slope: G.where(x > 0, x, x * slope),
     "log": G.log,
     "log10": G.log10,
-    "log1p": G.log1p,
     "log2": G.log2,
     "logical_and": G.bitwise_and,
     "logical_or": G.bitwise_or,
     "logical_xor": G.bitwise_xor,
     "maximum": G.maximum,
     "minimum": G.minimum,
-    "neg": G.negative,
     "prims::fma": lambda a, b, c: a * b + c,
-    "reciprocal": lambda x: G.divide(1, x),
-    "relu": G.relu,
-    "round": functools.partial(_whole, G.round),
     "rsqrt": G.rsqrt,
-    "sigmoid": G.sigmoid,
     "silu": G.silu,
-    "sin": G.sin,
-    "sinh": G.sinh,
-    "sqrt": G.sqrt,
     "sub.Tensor sub.Scalar": lambda a, b, alpha=1: G.subtract(a, _scaled(b, alpha)),
-    "tan": G.tan,
-    "tanh": G.tanh,
-    "trunc": functools.partial(_whole, G.trunc),
+    "trunc": lambda x: G.trunc(x) if is_float(x.dtype) else x,
 }
 for _names, _formula in _FORMULAS.items():
     promoting(_names)(_formula)
@@ -122,7 +95,7 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _remainder(a: Any, b: Any) -> Any:
-    """As `G.mod`, except that a float zero has the sign of `a`."""
+    """Computes `G.mod`, except that a floating-point zero keeps the sign of `a`."""
     if not is_float(a.dtype):
         return G.mod(a, b)
     rest: Any = G.fmod(a, b)
@@ -137,7 +110,7 @@ def _division(formula: Callable[..., Any], op: OpCall, a: Any, b: Any, **options
 
 
 def _modulo(formula: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
-    """Unlike a quotient, it takes a number in the precision of a half."""
+    """Rounds a scalar divisor to the result's dtype first, which eager does not for `div`."""
     return _division(formula, op, a, G.cast(b, op.dtype) if is_float(op.dtype) else b)
 
 
@@ -150,9 +123,9 @@ converts("remainder.Tensor remainder.Scalar")(functools.partial(_modulo, _remain
 
 @promoting("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
 def _power(base: Any, exponent: Any) -> Any:
-    if not is_tensor(exponent) and abs(exponent) > 1 << 24 and is_float(base.dtype):
+    if not _is_tensor(exponent) and abs(exponent) > 1 << 24 and is_float(base.dtype):
         base = G.cast(base, "float64")  # as a float32, an odd exponent would become even
-    if is_tensor(exponent) or abs(exponent) not in (0.5, 1, 2, 3, 4):
+    if _is_tensor(exponent) or abs(exponent) not in (0.5, 1, 2, 3, 4):
         return G.power(base, exponent)
     if exponent < 0:
         return G.divide(1, _power(base, -exponent))
@@ -161,8 +134,8 @@ def _power(base: Any, exponent: Any) -> Any:
 
 @promoting("sign")
 def _sign(x: Any) -> Any:
-    """That of NaN is 0."""
-    return x if x.dtype == bool else _like(x > 0, x) - _like(x < 0, x)
+    """Gives 0 for NaN, unlike `G.sign`."""
+    return x if x.dtype == bool else G.subtract(G.cast(x > 0, x.dtype), G.cast(x < 0, x.dtype))
 
 
 @promoting("elu")
@@ -186,9 +159,9 @@ def _isinf(op: OpCall, x: Any) -> Any:
 
 
 def _compare(test: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
-    """The result says nothing of the common dtype, and so PyTorch is asked for it."""
+    """Asks PyTorch for the dtype to compare in, since the bool result does not show it."""
     alike = (
-        torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if is_tensor(x) else x
+        torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if _is_tensor(x) else x
         for x in (a, b)
     )
     common = torch.result_type(*alike)

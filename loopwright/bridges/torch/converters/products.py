@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Converters for matrix products and attention."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import OpCall, converts, require, wide
+from loopwright.bridges.common.tensors import group_heads, require, scaled, wide
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.composites.rows import attention_scores, softmax_average
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
@@ -25,15 +26,12 @@ def _product(op: OpCall, a: Any, b: Any) -> Any:
 @converts("addmm baddbmm")
 def _biased_product(op: OpCall, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
     """A `beta` of 0 ignores the bias, even where it is NaN."""
-    product = wide(G.matmul(a, b))
-    product = product if alpha == 1 else product * G.cast(alpha, product.dtype)
-    if beta != 0:
-        product = product + (wide(bias) if beta == 1 else wide(bias) * G.cast(beta, product.dtype))
-    return op.as_results(product)
+    product = scaled(wide(G.matmul(a, b)), alpha)
+    return op.as_results(product if beta == 0 else product + scaled(wide(bias), beta))
 
 
 class _Attention:
-    """Operands of (batch, heads, length, depth). Query heads that share keys get an axis."""
+    """What the forward and backward passes share. Inputs are (batch, heads, rows, depth)."""
 
     def __init__(
         self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, mask: Any, scale: Any
@@ -47,14 +45,10 @@ class _Attention:
             self._mask = self.grouped(G.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape)))
 
     def grouped(self, x: Any) -> Any:
-        batch, heads, *rest = x.shape
-        if self._heads == self._groups:
-            return wide(x)
-        groups = min(heads, self._groups)
-        return G.reshape(wide(x), (batch, groups, heads // groups, *rest))
+        return group_heads(wide(x), self._heads, self._groups)
 
     def blocks(self) -> Iterator[tuple[range, range, Any]]:
-        """Each block of queries, the keys that it reads, and the scores of those.
+        """Yields each block of queries, the keys that it reads, and their scores.
 
         Like PyTorch's kernel, causal attention never reads a block of keys that is all hidden. That
         saves up to half of the work, and keeps a NaN among their values out of the result.
@@ -76,7 +70,7 @@ class _Attention:
         return G.where(np.tri(len(rows), len(columns), rows.start, bool), scores, -math.inf)
 
     def per_key(self, weights: Any, rows: Any) -> Any:
-        """For each key, the sum of the rows of all the queries that see it, by these weights."""
+        """Computes `weights.T @ rows`, summed over heads that share keys and padded to all keys."""
         shared = "" if self._heads == self._groups else "g"
         sums = G.einsum(f"bh{shared}qk,bh{shared}qd->bhkd", weights, rows)
         return G.pad(sums, [(0, 0), (0, 0), (0, self.k.shape[-2] - sums.shape[-2]), (0, 0)])
@@ -92,7 +86,7 @@ def _swapped(x: Any) -> Any:
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(op: OpCall, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
-    """The second result is the logarithm of each softmax's divisor, or 0 if no key is seen."""
+    """The second result is the log-sum-exp of each query's scores, or 0 if it sees no key."""
     own = _Attention(*arguments, mask=attn_mask, scale=scale)  # type: ignore[misc]
     attended, totals = [], []
     for _, columns, scores in own.blocks():
@@ -118,17 +112,17 @@ def _attention_backward(
     scale: float | None,
 ) -> Any:
     own = _Attention(q, k, v, dropout, is_causal, attn_mask, scale)
-    gradient, total = own.grouped(gradient), G.expand_dims(own.grouped(total), -1)
+    gradient, total = own.grouped(gradient), own.grouped(G.expand_dims(total, -1))
     expected = G.sum(gradient * own.grouped(attended), -1, True)
-    of_q, of_k, of_v = [], [], []
+    d_q, d_k, d_v = [], [], []
     for rows, columns, scores in own.blocks():
-        weights, head = G.exp(scores - _part(total, rows)), _part(gradient, rows)
-        of_weights = G.matmul(head, _swapped(_part(own.v, columns)))
-        of_scores = G.subtract(of_weights, _part(expected, rows)) * weights * own.scale
-        of_q.append(G.matmul(of_scores, _part(own.k, columns)))
-        of_k.append(own.per_key(of_scores, _part(own.q, rows)))
-        of_v.append(own.per_key(weights, head))
-    return op.as_results(G.concatenate(of_q, -2), *(reduce(G.add, x) for x in (of_k, of_v)))
+        weights, d_out = G.exp(scores - _part(total, rows)), _part(gradient, rows)
+        d_weights = G.matmul(d_out, _swapped(_part(own.v, columns)))
+        d_scores = G.subtract(d_weights, _part(expected, rows)) * weights * own.scale
+        d_q.append(G.matmul(d_scores, _part(own.k, columns)))
+        d_k.append(own.per_key(d_scores, _part(own.q, rows)))
+        d_v.append(own.per_key(weights, d_out))
+    return op.as_results(G.concatenate(d_q, -2), *(reduce(G.add, x) for x in (d_k, d_v)))
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
@@ -150,7 +144,7 @@ def _encoder_layer(
     eps: float,
     *rest: Any,
 ) -> Any:
-    """What `nn.TransformerEncoderLayer` becomes when no gradient is needed."""
+    """Converts the fused operator that `nn.TransformerEncoderLayer` uses for inference."""
     *parameters, hidden, mask_type = rest
     first_norm, second_norm, up, down = (parameters[n : n + 2] for n in (0, 2, 4, 6))
     batch, length, _ = x.shape

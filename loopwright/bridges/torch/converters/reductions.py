@@ -1,4 +1,4 @@
-"""Operators that combine elements along axes. The site's shape settles `keepdim`."""
+"""Converters for reductions. They ignore `keepdim`, since `as_results` reshapes the result."""
 
 from __future__ import annotations
 
@@ -8,24 +8,19 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import (
-    OpCall,
-    at_least_1d,
-    axes_of,
-    converted,
-    converts,
-    wide,
-)
+from loopwright.bridges.common.tensors import wide
+from loopwright.bridges.torch.converters.operands import at_least_1d, axes_of, to_dtype
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 
 
 def _reduce(
     reduction: Callable[..., Any], op: OpCall, x: Any, dims: Any = None, *_: Any, **__: Any
 ) -> Any:
-    return op.as_results(reduction(converted(x, op.dtype), axes_of(x, dims)))
+    return op.as_results(reduction(to_dtype(x, op.dtype), axes_of(x, dims)))
 
 
 def _position(find: Callable[..., Any], op: OpCall, x: Any, dim: int | None, keepdim: bool) -> Any:
-    return op.as_results(find(G.reshape(x, x.size)) if dim is None else find(at_least_1d(x), dim))
+    return op.as_results(find(G.reshape(x, x.size) if dim is None else at_least_1d(x), dim or 0))
 
 
 def _extreme(
@@ -48,18 +43,18 @@ converts("min.dim")(functools.partial(_extreme, G.min, G.argmin))
 
 @converts("any any.dim any.dims")
 def _any(op: OpCall, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
-    """Here an empty list of dims does mean none."""
+    """Unlike the other reductions, `any` takes an empty list of dims to mean no axes."""
     return op.as_results(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
 
 
 def _double(x: Any) -> Any:
-    """Eager takes running sums and variances in float64."""
+    """Widens float32 to float64, in which eager PyTorch computes running sums and variances."""
     return G.cast(x, "float64") if x.dtype == "float32" else x
 
 
 @converts("cumsum")
 def _cumsum(op: OpCall, x: Any, dim: int, dtype: Any) -> Any:
-    return op.as_results(G.cumsum(_double(at_least_1d(converted(x, op.dtype))), dim))
+    return op.as_results(G.cumsum(_double(at_least_1d(to_dtype(x, op.dtype))), dim))
 
 
 def _moments(is_root: bool, op: OpCall, x: Any, dims: Any, correction: Any, keepdim: bool) -> Any:

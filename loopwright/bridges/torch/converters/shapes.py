@@ -1,4 +1,4 @@
-"""Operators that make, copy, view and rearrange tensors."""
+"""Converters for operators that create, copy, view and rearrange tensors."""
 
 from __future__ import annotations
 
@@ -9,13 +9,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters.registry import (
-    OpCall,
-    axes_of,
-    converted,
-    converts,
-    require,
-)
+from loopwright.bridges.common.tensors import require
+from loopwright.bridges.torch.converters.operands import axes_of, to_dtype
+from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.views import inverse
 
@@ -43,12 +39,12 @@ def _arange(op: OpCall, start: Any, stop: Any, step: Any, **_: Any) -> Any:
 
 @converts("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
 def _copy(op: OpCall, x: Any, *_: Any, **__: Any) -> Any:
-    return converted(x, op.dtype)
+    return to_dtype(x, op.dtype)
 
 
 @converts("copy")
 def _overwrite(op: OpCall, old: Any, new: Any, non_blocking: bool) -> Any:
-    return G.broadcast_to(converted(new, op.dtype), op.shape)
+    return G.broadcast_to(to_dtype(new, op.dtype), op.shape)
 
 
 @converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
@@ -111,12 +107,12 @@ def _as_strided(
         stored = G.reshape(G.slice_along(memory, 0, 0, math.prod(shape)), result.stored_shape)
         return G.transpose(stored, inverse(result.order))
     steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
-    return G.take(memory, sum(np.ix_(*steps)))
+    return G.take(memory, sum(np.ix_(*steps)), 0)
 
 
 @converts("cat")
 def _concatenate(op: OpCall, parts: Sequence[Any], dim: int) -> Any:
-    """An empty part may have any rank."""
+    """Skips empty parts, which PyTorch allows to have any rank."""
     filled = [G.cast(x, op.dtype) for x in parts if x.size]
     return G.concatenate(filled, dim) if filled else G.full(op.shape, 0, op.dtype)
 
@@ -132,7 +128,7 @@ def _flip(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
 
 
 def _widths(x: Any, flat: Sequence[int]) -> list[tuple[int, int]]:
-    """PyTorch lists the two widths of the last axis first."""
+    """Returns a (before, after) pair for each axis. PyTorch's flat list starts at the last axis."""
     pairs = list(zip(flat[::2], flat[1::2], strict=True))
     return [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
 
