@@ -40,7 +40,7 @@ NUMBERS = [
     ("limits", "| exported library | {} |", "runtime.signature.FORMAT_VERSION"),
     ("limits", "is not replayed | {} |", "transforms.jit.replayed.sandbox.MAX_ITEMS"),
     ("limits", "that one function keeps | {} |", "transforms.jit.tiers.MAX_REPLAYS"),
-    ("primitives", "loop of up to {},", "schedule.stage.MAX_REDUCED_LANES"),
+    ("primitives", "loop of up to {},", "schedule.primitives.stage.MAX_REDUCED_LANES"),
     ("ops", "a `cumsum` of over {} terms", "ops._precision._SHORT_RUN"),
     ("ops", "a row of over {} elements", "ops._stages._SHORT_ROW"),
     ("deployment", "its size, {} by default", "cache._DEFAULT_MEGABYTES"),

@@ -35,8 +35,8 @@ class AttachPoints:
         get too large a region, and read outside the part.
         """
         updates = [scan.schedule[x] for x in scan.op.updates]
-        cell = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
-        if any(isinstance(x.op, Loops) and not x.is_inlined for x in cell):
+        others = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
+        if any(isinstance(x.op, Loops) and not x.is_inlined for x in others):
             return []
         inline = Inliner(self.stages, of_scans=False)
         ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]

@@ -97,11 +97,11 @@ def _buffer(tensor: Tensor) -> Buffer:
     return Buffer(tensor.name, tensor.type, tensor.extents)
 
 
-def foldable(sites: AttachPoints) -> set[Stage]:
+def foldable(attach_points: AttachPoints) -> set[Stage]:
     """Returns the stages that depend only on constants, and so can run during the build."""
-    from_call = set(sites.scans)
+    from_call = set(attach_points.scans)
     from_constant: set[Stage] = set()
-    for stage in sites.stages:
+    for stage in attach_points.stages:
         producers = stage.producers()
         if (
             stage in from_call

@@ -133,12 +133,8 @@ class Tensorization(Reduction):
 
     def _require_plain(self, replaced: Sequence[Loop], around: Sequence[Loop]) -> None:
         stage = self._stage
-        sites = (
-            x.attach_point
-            for x in stage.schedule.stages
-            if x.attach_point and x.attach_point.stage is stage
-        )
-        taken = {stage.loops_from(site.axis)[-1] for site in sites}
+        points = (x.attach_point for x in stage.schedule.stages if x.attach_point)
+        taken = {stage.loops_from(axis)[-1] for parent, axis in points if parent is stage}
         if busy := [x.axis for x in replaced if x.kind.is_bound or x.axis in taken]:
             self._refuse(f"it replaces {names(busy)}, so nothing can be bound or attached there.")
         if shared := [x.axis for x in around if x.axis.reduces and x.kind.is_bound]:
