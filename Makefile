@@ -16,7 +16,7 @@ gpu-bundle: $(VENV)/.dev
 # The property tests, with many more examples. It takes a few hours.
 fuzz: $(VENV)/.pycuda
 	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz tests/cuda/test_fuzz.py \
-		tests/graph/test_random_graphs.py tests/te/test_derivatives.py
+		tests/graph/test_random_graphs.py tests/te/derivatives/test_derivatives.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

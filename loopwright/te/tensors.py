@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from loopwright import dtypes
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Expr, as_int, sorted_variables
+from loopwright.ir.expr import Axis, Expr, Operand, as_int, sorted_variables
 from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_few_nodes
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Constant, Placeholder, Tensor, spatial_axis
@@ -22,6 +22,9 @@ from loopwright.te.nested_reductions import hoist_reductions
 
 Extent = int | float | Expr
 Shape = Sequence[Extent] | Extent
+_One = Callable[..., Operand]
+_Several = Callable[..., Sequence[Operand]]
+_Attrs = Mapping[str, Any] | None
 
 
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "placeholder") -> Tensor:
@@ -45,13 +48,21 @@ def constant(array: ArrayLike, name: str = "constant") -> Tensor:
     return Constant(valid_name(name), data).output(0)
 
 
+@overload
+def compute(
+    shape: Shape, fcompute: _One, name: str = ..., tag: str = ..., attrs: _Attrs = ...
+) -> Tensor: ...
+@overload
+def compute(
+    shape: Shape, fcompute: _Several, name: str = ..., tag: str = ..., attrs: _Attrs = ...
+) -> tuple[Tensor, ...]: ...
 def compute(
     shape: Shape,
-    fcompute: Callable[..., Any],
+    fcompute: Callable[..., Operand | Sequence[Operand]],
     name: str = "compute",
     tag: str = "",
     attrs: Mapping[str, Any] | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """Defines the tensor whose element at (i, j, ...) is `fcompute(i, j, ...)`.
 
     If `fcompute` returns a tuple, the result is a tuple of tensors. The axes are named after its

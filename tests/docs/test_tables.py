@@ -35,7 +35,7 @@ NUMBERS = [
     ("limits", "writes out | {} |", "ir.limits.MAX_UNROLLED_STORES"),
     ("limits", "temporary buffer | {} |", "ir.limits.MAX_BUFFER_BYTES"),
     ("limits", "threadIdx.z | {};", "target.gpus.MAX_THREADS"),
-    ("limits", "| tuning log | {} |", "autotune.records.FORMAT_VERSION"),
+    ("limits", "| tuning log | {} |", "autotune.database.records.FORMAT_VERSION"),
     ("limits", "| program | {} |", "ir.program.FORMAT_VERSION"),
     ("limits", "| exported library | {} |", "runtime.signature.FORMAT_VERSION"),
     ("limits", "is not replayed | {} |", "transforms.jit.replayed.sandbox.MAX_ITEMS"),

@@ -51,7 +51,7 @@ def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
 def filled(like: Tensor, number: int, name: str, dtype: DType | None = None) -> Tensor:
     """Returns a tensor of the shape of `like`, filled with `number`."""
     value = arith.const(number, dtype or like.type)
-    return compute(like.shape, lambda *_: value, name)  # type: ignore[no-any-return]
+    return compute(like.shape, lambda *_: value, name)
 
 
 def scattered(
