@@ -1,4 +1,7 @@
-"""The `loopwright` command."""
+"""The `loopwright` command. Each subcommand is a function, whose docstring is its help text.
+
+The subcommands import the compiler only when they run, so that `--help` is quick.
+"""
 
 from __future__ import annotations
 

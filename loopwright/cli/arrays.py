@@ -1,4 +1,4 @@
-"""The arrays and shapes that a command line names."""
+"""Parses `--shape` and `--input`, generates missing inputs, and prints and saves outputs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Arrays = dict[str, Any]
 
 
 def shapes(words: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """From x=1,3,224,224 or x=1x3x224x224. A name may itself hold an equals sign."""
+    """Parses words such as x=1,3,224,224 or x=1x3x224x224. A name may contain an equals sign."""
     found: dict[str, tuple[int, ...]] = {}
     for word in words:
         name, _, text = word.rpartition("=")
@@ -37,13 +37,13 @@ def files(words: Sequence[str]) -> list[Path]:
 
 
 def _source(word: str) -> tuple[str | None, Path]:
-    """A path may itself hold an equals sign, as in runs/lr=0.1/inputs.npz."""
+    """Splits [NAME=]PATH. A path may contain an equals sign, as in runs/lr=0.1/inputs.npz."""
     name, _, path = word.partition("=")
     return (name, Path(path)) if path and not os.path.lexists(word) else (None, Path(word))
 
 
 def load(words: Sequence[str]) -> Arrays:
-    """From x=FILE.npy, and from FILE.npz."""
+    """Loads the arrays that words such as x=FILE.npy and FILE.npz name."""
     found: Arrays = {}
     for name, path in map(_source, words):
         if isinstance(content := _read(path), dict):
@@ -56,7 +56,7 @@ def load(words: Sequence[str]) -> Arrays:
 
 
 def _read(path: Path) -> Any:
-    """An array, or a dict of them."""
+    """Returns the array in a .npy file, or a dict of those in a .npz file."""
     try:
         file = io.BytesIO(path.read_bytes())
     except OSError as error:
@@ -73,7 +73,7 @@ def _read(path: Path) -> Any:
 
 
 def completed(given: Arrays, wanted: Mapping[str, Any]) -> Arrays:
-    """`wanted` has the `shape` and `dtype` of each input. Those that are not given are made up."""
+    """Adds a generated array for each input not given. `wanted` has their `shape` and `dtype`."""
     if strays := [name for name in given if name not in wanted]:
         raise LoopwrightError(f"there is no input {strays[0]!r}. There is: {', '.join(wanted)}.")
     rng, values = np.random.default_rng(0), dict(given)
@@ -82,20 +82,20 @@ def completed(given: Arrays, wanted: Mapping[str, Any]) -> Arrays:
             raise LoopwrightError(f"the input {name} is a {x}. Run this model from Python.")
         element = dtypes.parse(x.dtype)
         if name not in given:
-            values[name] = _made_up(name, x, rng)
+            values[name] = _generated(name, x, rng)
         elif element.name == "bfloat16" and given[name].dtype == "V2":  # as `np.save` leaves it
             values[name] = given[name].view(element.numpy)
     return values
 
 
-def is_open(wanted: Any) -> bool:
+def is_symbolic(wanted: Any) -> bool:
     return wanted.shape is None or not all(isinstance(extent, int) for extent in wanted.shape)
 
 
-def _made_up(name: str, wanted: Any, rng: np.random.Generator) -> Any:
-    """Floats are random. Integers are ones, which suit both indices and masks."""
-    if is_open(wanted):
-        raise LoopwrightError(f"the input {name} has an open shape. Give --shape or --input.")
+def _generated(name: str, wanted: Any, rng: np.random.Generator) -> Any:
+    """Returns random floats, or ones for integers, since 1 suits both an index and a mask."""
+    if is_symbolic(wanted):
+        raise LoopwrightError(f"the input {name} has no fixed shape. Give --shape or --input.")
     shape, element = wanted.shape, dtypes.parse(wanted.dtype)
     try:
         made = rng.standard_normal(shape) if element.is_float else np.ones(shape)
@@ -112,7 +112,7 @@ def summary(value: Any) -> str:
 
 
 def save(path: Path, named: Arrays) -> None:
-    """`np.savez` would take some names for its own parameters."""
+    """Writes a .npz file. `np.savez` would mistake names such as `file` for its own parameters."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, value in named.items():
             if not isinstance(value, np.ndarray):

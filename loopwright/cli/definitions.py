@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 
 
 def defined_by(path: Path, name: str, arguments: list[str]) -> tuple[Any, Any]:
-    """The function's own schedule or None, and then its tensors or the task of a template."""
+    """Calls the function. Returns its schedule or None, and its tensors or its template's task."""
     if not path.is_file():
         raise LoopwrightError(f"expected FILE.py:FUNCTION, but there is no file {path}.")
     sys.path.insert(0, str(path.absolute().parent))
@@ -49,7 +49,7 @@ def _function(path: Path, name: str) -> Any:
 
 
 def parsed(words: list[str]) -> tuple[list[Any], dict[str, Any]]:
-    """Each word is VALUE or NAME=VALUE. A value that is no Python literal is a string."""
+    """Parses words of the form VALUE or NAME=VALUE. What is not a Python literal is a string."""
     args, kwargs = [], {}
     for word in words:
         key, equals, value = word.partition("=")

@@ -1,4 +1,4 @@
-"""`loopwright export`."""
+"""The `loopwright export` command, which compiles kernels into a C library."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import loopwright as lw
 from loopwright.cli.definitions import defined_by
-from loopwright.cli.options import Exact
+from loopwright.cli.options import Compiler, Exact, ExportTarget, Library, LogToUse
 from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
 
@@ -28,17 +28,13 @@ def export(
             help="Functions that return a kernel's tensors, or a schedule and those, or templates.",
         ),
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The .so, .a or .o file to write.")],
-    target: Annotated[
-        str, Option(help='"llvm" is this CPU, and "llvm -mcpu=multi" any x86-64 one.')
-    ] = "llvm",
-    log: Annotated[
-        Path | None, Option(help="Take schedules from this log, not from the one in the cache.")
-    ] = None,
+    output: Library,
+    target: ExportTarget = "llvm",
+    log: LogToUse = None,
     threads: Annotated[int | None, Option(help="Take the records for this many threads.")] = None,
     exact: Exact = True,
     strict: Annotated[bool, Option("--strict", help="Fail if a kernel was not tuned.")] = False,
-    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
+    cc: Compiler = None,
 ) -> None:
     """Compile kernels, with their best schedules, into one library with a C header.
 
@@ -78,7 +74,7 @@ def export(
 
 
 def _split(words: list[str]) -> list[_Definition]:
-    """Each FILE.py:FUNCTION takes the words up to the next as its arguments."""
+    """Splits the command line at each FILE.py:FUNCTION. The words after one are its arguments."""
     found: list[_Definition] = []
     for word in words:
         if match := re.fullmatch(r"(?:(\w+)=)?(.+\.py):(\w+)", word, re.DOTALL | re.IGNORECASE):

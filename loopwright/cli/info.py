@@ -1,4 +1,4 @@
-"""`loopwright info`."""
+"""The `loopwright info` command, which describes the machine and the installation."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ from typer import Option
 from loopwright import cache
 from loopwright.version import __version__
 
-_FOR_DEVELOPERS = ("dev", "bench", "docs")  # extras
+_DEVELOPER_EXTRAS = ("dev", "bench", "docs")
 
 
 def info(
@@ -58,7 +58,7 @@ def _extras() -> dict[str, list[str]]:
     for requirement in metadata.requires("loopwright") or () if _version("loopwright") else ():
         if match := re.match(r"""([\w.-]+).*extra == ["'](.+?)["']""", requirement):
             extras.setdefault(match[2], []).append(match[1])
-    return {name: packages for name, packages in extras.items() if name not in _FOR_DEVELOPERS}
+    return {name: packages for name, packages in extras.items() if name not in _DEVELOPER_EXTRAS}
 
 
 def _version(package: str) -> str | None:

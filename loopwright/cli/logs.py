@@ -1,4 +1,4 @@
-"""`loopwright report` and `loopwright log`."""
+"""The `loopwright report` and `loopwright log` commands, which work on tuning logs."""
 
 import json
 from pathlib import Path

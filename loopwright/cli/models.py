@@ -1,4 +1,4 @@
-"""`loopwright compile` and `loopwright run`."""
+"""The `loopwright compile` and `loopwright run` commands, for ONNX models."""
 
 import re
 import statistics
@@ -10,65 +10,58 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import loopwright as lw
-from loopwright.cli.options import Exact
-from loopwright.cli.paths import require_separate
+from loopwright.cli.options import Compiler, Exact, ExportTarget, Library, LogToUse
+from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
 
 _Shapes = Annotated[
     list[str] | None,
     Option("--shape", metavar="x=1,3,224,224", help="An input's shape. It may be repeated."),
 ]
-_Log = Annotated[Path | None, Option(help="Use this tuning log, not the one in the cache.")]
-_Threads = Annotated[int | None, Option(help="Use this many threads, not all.")]
 
 
 def compile(
     model: Annotated[Path, Argument(metavar="MODEL.onnx", help="The model to compile.")],
-    output: Annotated[Path, Option("--output", "-o", help="The .so, .a or .o file to write.")],
+    output: Library,
     shapes: _Shapes = None,
     tune: Annotated[
         float | None, Option(metavar="SECONDS", help="Tune the kernels for this long first.")
     ] = None,
-    target: Annotated[
-        str, Option(help='"llvm" is this CPU, and "llvm -mcpu=multi" any x86-64 one.')
-    ] = "llvm",
-    log: _Log = None,
+    target: ExportTarget = "llvm",
+    log: LogToUse = None,
     threads: Annotated[int | None, Option(help="Schedule for this many threads.")] = None,
     exact: Exact = True,
     name: Annotated[
         str | None, Option(help="The C function's name. For libresnet.so, the default is resnet.")
     ] = None,
     svg: Annotated[Path | None, Option(help="Draw the optimized graph in this file.")] = None,
-    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
+    cc: Compiler = None,
 ) -> None:
     """Compile a model into one library, with its weights inside, and a C header.
 
     For example: loopwright compile model.onnx -o libmodel.so --shape x=1,3,224,224 --tune 300
     """
     from loopwright.cli import arrays
-    from loopwright.codegen.export import header, link
     from loopwright.driver.exporting import header_path, require_library_path
 
     require_library_path(output)
     require_separate([model, log], [output, header_path(output), svg])
     if not (_is_shared_library(output) or output.suffix in (".a", ".o")):
         raise LoopwrightError(f"cannot export to {output}: name a file such as libmodel.so.")
-    _require_log(log if tune is None else None)
+    require_log(log if tune is None else None)
     function = name or _function_name(output)
-    header.require_c_name(function)  # all this now, and not after minutes of work
-    link.require_not_in_libc(function)
-    link.compiler(cc, lw.target.Target(target).cpu.arch)
+    require_exportable(output, [function], target, cc)
     with _status(f"Reading {model}"):
         graph = lw.from_onnx(model, arrays.shapes(shapes or []))
     _require_static(graph)
     if tune is not None:
-        print(_bare(graph.tune(target, tune, log, threads=threads, exact=exact)))
+        print(_summary(graph.tune(target, tune, log, threads=threads, exact=exact)))
     executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
     with _status(f"Writing {output}"):
         executable.export_library(output, cc, function)
     if svg:
         graph.optimized(target).to_svg(svg)
-    print(_bare(executable).partition(": ")[2])
+    print(_summary(executable).partition(": ")[2])
     print(f"wrote {output} and {header_path(output)}, with the function {function}")
 
 
@@ -90,8 +83,8 @@ def run(
     repeat: Annotated[int, Option(min=1, help="Time this many runs.")] = 10,
     profile: Annotated[bool, Option("--profile", help="Show the time of each kernel.")] = False,
     target: Annotated[str, Option(help='"llvm" or "cuda".')] = "llvm",
-    log: _Log = None,
-    threads: _Threads = None,
+    log: LogToUse = None,
+    threads: Annotated[int | None, Option(help="Use this many threads, not all.")] = None,
     exact: Exact = True,
 ) -> None:
     """Run a model, and print its outputs and its time.
@@ -114,7 +107,7 @@ def run(
         runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
         values = arrays.completed(given, runner.inputs)
     else:
-        _require_log(log)
+        require_log(log)
         known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
         with _status(f"Reading {model}"):
             graph = lw.from_onnx(model, known)
@@ -137,7 +130,7 @@ def run(
 
 
 class _Library:
-    """An exported function, as much like an executable as `run` needs."""
+    """Adapts an exported library to the part of `Executable`'s interface that `run` uses."""
 
     def __init__(self, module: Any) -> None:
         self._module, params = module, module.signature.params
@@ -154,7 +147,7 @@ class _Library:
 
 
 def _status(text: str) -> Any:
-    """A spinner on a terminal, since a large model takes seconds to read or to write."""
+    """Shows a spinner on a terminal, since a large model takes seconds to read or to write."""
     from rich.console import Console
     from rich.text import Text
 
@@ -165,19 +158,14 @@ def _is_shared_library(path: Path) -> bool:
     return bool(re.search(r"\.so(\.\d+)*$", path.name))
 
 
-def _require_log(log: Path | None) -> None:
-    if log and not log.exists():
-        raise LoopwrightError(f"there is no log {log}.")
-
-
 def _require_static(graph: Any) -> None:
-    """Only one graph with fixed shapes can be exported, which is best known before tuning."""
+    """Refuses a dynamic model, which cannot be exported, before any time is spent on tuning."""
     from loopwright.bridges.onnx.dynamic_graph import DynamicGraph
-    from loopwright.cli.arrays import is_open
+    from loopwright.cli.arrays import is_symbolic
 
     if not isinstance(graph, DynamicGraph):
         return
-    if unknown := [x for x in graph.inputs.values() if is_open(x) and not x.is_sequence]:
+    if unknown := [x for x in graph.inputs.values() if is_symbolic(x) and not x.is_sequence]:
         listed = "".join(f"\n  {x.name}: {x}" for x in unknown)
         example = ",".join(str(n if isinstance(n, int) else 8) for n in unknown[0].shape or (8,))
         raise LoopwrightError(
@@ -192,5 +180,6 @@ def _function_name(library: Path) -> str:
     return re.sub(r"\W", "_", stem, flags=re.ASCII) if re.match("[A-Za-z]", stem) else "model"
 
 
-def _bare(value: object) -> str:
+def _summary(value: object) -> str:
+    """Returns the text of a repr such as `<ClassName text>`."""
     return repr(value)[1:-1].partition(" ")[2]

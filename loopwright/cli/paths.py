@@ -1,4 +1,4 @@
-"""Checks of the files that a command names. They come before the work, and not after it."""
+"""Checks the files that a command names, so that it fails before minutes of work, not after."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from loopwright.errors import LoopwrightError
 
 
 def require_separate(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
-    """Each output has a folder to go to, and replaces neither an input nor another output."""
+    """Checks that each output's folder exists, and that it replaces no input or other output."""
     taken = {file.resolve(): "is also read" for file in inputs if file}
     for file in filter(None, outputs):
         if use := taken.get(file.resolve()):
@@ -20,7 +20,7 @@ def require_separate(inputs: Sequence[Path | None], outputs: Sequence[Path | Non
 
 
 def require_exportable(library: Path, names: Sequence[str], target: str, cc: str | None) -> None:
-    """The library's path and its functions' names are good, and there is a compiler to link it."""
+    """Checks a library's path and its functions' names, and that a C compiler can link it."""
     from loopwright.codegen.export import header, link
     from loopwright.driver.exporting import require_library_path
     from loopwright.target import Target
@@ -33,6 +33,6 @@ def require_exportable(library: Path, names: Sequence[str], target: str, cc: str
 
 
 def require_log(log: Path | None) -> None:
-    """A log that is named only to be read must exist, or a typo would ship untuned code."""
+    """Checks that a log to be read exists, since otherwise a typo would ship untuned code."""
     if log and not log.exists():
         raise LoopwrightError(f"there is no log {log}.")

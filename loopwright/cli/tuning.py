@@ -1,4 +1,4 @@
-"""`loopwright tune`."""
+"""The `loopwright tune` command, which searches for the fastest schedule of one kernel."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import loopwright as lw
 from loopwright.cli.definitions import defined_by, parsed
-from loopwright.cli.options import Exact
+from loopwright.cli.options import Compiler, Exact
 from loopwright.cli.paths import require_exportable, require_separate
 from loopwright.errors import LoopwrightError
 
@@ -47,7 +47,7 @@ def tune(
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Measure on the workers of this Dask scheduler.")
     ] = None,
-    cc: Annotated[str | None, Option(help="The C compiler to link with.")] = None,
+    cc: Compiler = None,
 ) -> None:
     """Search for the fastest schedule of an operator, and print it as Python.
 

@@ -122,7 +122,7 @@ def test_a_saved_bfloat16_output_can_be_an_input(loopwright):
         ("compile m.onnx -o libint.so", "cannot be the name of a C function"),
         ("compile m.onnx -o libn.so --log no.jsonl", "there is no log"),
         ("compile cut.onnx -o libn.so", "truncated"),
-        ("run m.onnx", "the input x has an open shape"),
+        ("run m.onnx", "the input x has no fixed shape"),
         ("run sequence.onnx", "Run this model from Python"),
         ("run m.onnx -i x.npy", "say which input"),
         ("run m.onnx -i y=x.npy", "no input 'y'"),
