@@ -4,6 +4,8 @@ The builders that Python's operators call, such as `binary` and `cast`, are defi
 beside those operators. Other modules take every builder from here.
 """
 
+# mypy: implicit-reexport
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,7 @@ from functools import reduce
 from loopwright.dtypes import BOOL, INDEX, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import (
+from loopwright.ir.expr import (  # noqa: F401
     ON_INDICES,
     ONE,
     TRUE,
@@ -36,31 +38,6 @@ from loopwright.ir.expr import (
     unary,
     unify,
 )
-
-__all__ = [
-    "all_of",
-    "binary",
-    "bitcast",
-    "cast",
-    "ceildiv",
-    "conjuncts",
-    "const",
-    "convert",
-    "in_bounds",
-    "in_range",
-    "is_operand",
-    "limit",
-    "maximum",
-    "minimum",
-    "or_zero",
-    "power",
-    "product",
-    "rounded",
-    "select",
-    "to_index",
-    "unary",
-    "unify",
-]
 
 
 def limit(dtype: DType, upper: bool, finite: bool = False) -> Const:

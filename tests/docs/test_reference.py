@@ -17,7 +17,6 @@ SHOWN = re.findall(r"^::: (\S+)", TEXT, re.M)
 INTERNAL = {
     "loopwright.bridges.onnx.converters",
     "loopwright.bridges.torch.converters",
-    "loopwright.ir.arith",
     *(f"loopwright.{name}" for name in ("contrib", "te.schedule", "testing", "tir")),
 }
 
