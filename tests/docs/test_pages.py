@@ -13,7 +13,7 @@ from tools.manual.blocks import PAGES, blocks, refreshed
 WITH_CODE = [x for x in PAGES if {block.language for block in blocks(x.read_text())} - {"text"}]
 
 # tests/docs/test_names.py checks the commands and flags of these, and
-# tests/autotune/test_cluster.py tunes over TLS on one machine.
+# tests/autotune/measure/test_cluster.py tunes over TLS on one machine.
 NOT_RUN = {
     "README.md": ["it installs packages, and runs these tests"],
     "tuning.md": ["it starts servers on several machines"],

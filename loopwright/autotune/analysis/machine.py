@@ -10,7 +10,7 @@ from loopwright.codegen.llvm import jit
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
-LAUNCH_CYCLES = 5000.0  # to hand a loop to other threads and get it back, if they are awake
+LAUNCH_CYCLES = 5000.0  # to start a parallel loop and join it, if the threads are awake
 LINE_BYTES = 64
 
 _USABLE = (0.9, 0.7, 0.7)  # the share of each cache that a tile can fill without being evicted

@@ -29,8 +29,8 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import substitute
 
-_ASSUMED_SIZE = 1024  # of a symbolic size that the user has not listed
-_ASSUMED_RANGE = 16  # of a range that is read from data
+_ASSUMED_SIZE = 1024  # the guess for a symbolic size that the user has not listed
+_ASSUMED_RANGE = 16  # the guess for the length of a range that is read from data
 
 # The cost of each operation in multiply-adds. Any other costs one.
 _WEIGHTS = {

@@ -7,7 +7,7 @@ from itertools import islice
 
 from loopwright.autotune.analysis.sketch import Knobs, Options
 
-_FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # enough to compare the axes by
+_FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # tuned for every choice of axes
 _BLOCK_KNOBS = ("row_blocks", "column_blocks", "batch_block")
 _KEPT = 2  # how many choices of axes get a full descent
 
@@ -36,11 +36,8 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
         best = min(fused, key=cost)
         for stage in range(1, len(stages)):  # small regions may want other axes
             best = descent.best_axes(best, stage, kept=1)[0]
-        found += [
-            *fused,
-            best,
-            descent.descend(min(best, unfused, key=cost), range(len(unfused)), 2),
-        ]
+        polished = descent.descend(min(best, unfused, key=cost), range(len(unfused)), 2)
+        found += [*fused, best, polished]
     found.sort(key=cost)
     return list(dict.fromkeys(found))
 
@@ -105,7 +102,6 @@ class _Descent:
         _, name, values = self._knobs[knob]
         options: Iterable[int] = range(0, len(values), 3 if is_rough and len(values) > 6 else 1)
         if is_rough and name == "tile":  # the tallest of each width, and a few that are not
-            options = (
-                n for n, (a, b) in enumerate(values) if a in (1, 4) or (a + 1, b) not in values
-            )
+            tiles = enumerate(values)
+            options = (n for n, (a, b) in tiles if a in (1, 4) or (a + 1, b) not in values)
         return [(*point[:knob], option, *point[knob + 1 :]) for option in options]

@@ -17,7 +17,7 @@ from loopwright.autotune.cpu.traffic import WAYS, Residence, copy_cycles, traffi
 from loopwright.ir.tensor import Tensor
 from loopwright.passes.transposes import piece_length
 
-_PORTS = 2  # for vector arithmetic, and as many for loads
+_PORTS = 2  # execution ports for vector arithmetic, and as many for loads
 _ISSUE_WIDTH = 4.5
 _LATENCY = 4.4  # cycles, of one update of an accumulator
 _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
@@ -53,8 +53,8 @@ def estimate(
 ) -> StageCost:
     """Adds up the arithmetic of the register tiles, loop overheads, and waiting for memory."""
     shape, tile, cpu = placement.shape, _RegisterTile(analysis, plan), analysis.machine.core
-    lengths = [prod(shape[axis] for axis in dimension) for dimension in plan.axes[:2]]
-    batches = prod(shape[axis] for axis in plan.batch)
+    lengths = [placement.length(dimension) for dimension, _ in plan.sides]
+    batches = placement.length(plan.batch)
     tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
     step, last = tile.step(), tile.ending()
     steps = prod(map(analysis.length, analysis.reduced)) / tile.terms if analysis.depth else 0
@@ -63,7 +63,7 @@ def estimate(
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
     step_cycles *= tile.cache_conflicts() + cpu.load_drag * loading
-    if analysis.has_reuse:  # a tile of one vector, or along the depth, falls short of the peak
+    if analysis.has_reuse:  # a tile with many loads, or vectorized on the depth, misses the peak
         step_cycles *= 1 + max(loading - 0.8, 0) + 0.1 * plan.axes.on_depth
     else:  # more rows only compete for the cache's ways
         step_cycles *= 1 + 0.03 * plan.rows.size
@@ -77,7 +77,8 @@ def estimate(
     overhead = blocks * _BLOCK_CYCLES + tiles / plan.inner.tiles * rounds * 2
     overhead += batches * _false_sharing(analysis, plan, lengths) * analysis.has_reuse
     if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, analysis.lanes):
-        overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))  # masks
+        # The last vector of each row is masked.
+        overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))
     if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * analysis.lanes  # parts of rows are not contiguous
 
@@ -116,10 +117,9 @@ def _false_sharing(analysis: StageAnalysis, plan: LoopPlan, lengths: Sequence[in
     It is far worse if they move along the row, as the hardware then prefetches past each part's
     end.
     """
-    sides = zip(plan.axes[:2], (plan.columns, plan.rows), reversed(lengths), strict=True)
     return sum(
         rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is plan.inner else 60)
-        for dimension, tiling, rows in sides
+        for (dimension, tiling), rows in zip(plan.sides, reversed(lengths), strict=True)
         if plan.is_parallel and tiling.blocks > 1 and analysis.output.stride(dimension) == 1
     )
 
@@ -156,10 +156,8 @@ class _RegisterTile:
         self.innermost_trips = next((n for n in reversed(trips) if n > 1), 1)
         is_plain = analysis.step_cost <= 1 and analysis.machine.target.has_fma
         held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
-        self.registers = (
-            self.vectors * totals * analysis.accumulators + held + (1 if is_plain else 2)
-        )
-        self.registers += 2 * (self._ragged > 0)
+        self.registers = self.vectors * totals * analysis.accumulators + held
+        self.registers += (1 if is_plain else 2) + 2 * (self._ragged > 0)  # temporaries
         pairs = zip(analysis.operands, plan.packing, strict=True)
         if any(how == "no" and x.stride(self._vector) not in (0, 1, -1) for x, how in pairs):
             self.registers += 4  # for shuffling strided loads

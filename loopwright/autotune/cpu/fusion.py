@@ -180,10 +180,8 @@ class FusionGroup:
         tasks = plan.columns.blocks * plan.rows.blocks * batches
         threads = self._machine.threads if plan.is_parallel else 1
         # The busiest thread has whole blocks, and some of them may be fuller than the average.
-        share = prod(
-            min(x.block / prod(placement.shape[n] for n in dimension), 1)
-            for x, dimension in zip((plan.columns, plan.rows), plan.axes[:2], strict=True)
-        ) * prod(block[n] / placement.shape[n] for n in plan.batch)
+        share = prod(min(x.block / placement.length(dimension), 1) for dimension, x in plan.sides)
+        share *= prod(block[n] / placement.shape[n] for n in plan.batch)
         fullness = min(share * ceil(tasks / threads), 1)
 
         touched = self._touched(members, placed)
@@ -192,18 +190,15 @@ class FusionGroup:
         streamed = sum(size for tensor, size in touched.items() if tensor not in placement.local)
         overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(members) > 1)
         hidden = (0.9 if plan.prefetch_block else 0.6) * overlap
-        warm = set(placement.local).difference(
-            last.tensors if self._scan_results(members[0]) else ()
-        )
+        kept = last.tensors if self._scan_results(members[0]) else ()  # a scan keeps every step
+        warm = set(placement.local).difference(kept)
         for n in reversed(members):
             stage, (_, own, tiled) = self.stages[n], placed[n]
-            residence = tuple(
-                level
-                if x.tensor in warm or (own.is_attached and touched[x.tensor] >= x.size)
-                else self._home_of(x.tensor)
-                for x in stage.accesses
-            )
-            warm.update(x.tensor for x in stage.accesses)
+            if own.is_attached:  # every block reads these whole, so they stay in the cache
+                warm.update(x.tensor for x in stage.accesses if touched[x.tensor] >= x.size)
+            tensors = [x.tensor for x in stage.accesses]
+            residence = tuple(level if x in warm else self._home_of(x) for x in tensors)
+            warm.update(tensors)
             times = stage.extents[0] if n in self._scan_steps else 1
             if times > 1 and own.is_attached:  # its steps are one more loop, and share cache lines
                 inner = tiled.batch_block if tiled.batch else times
@@ -229,10 +224,8 @@ class FusionGroup:
         self, n: int, plan: LoopPlan, placement: Placement, residence: Sequence[int]
     ) -> StageCost:
         stage = self.stages[n]
-        places = {
-            access.tensor: home for access, home in zip(stage.accesses, residence, strict=True)
-        }
-        return estimate(stage, plan, placement, places, self._constants)
+        levels = {x.tensor: level for x, level in zip(stage.accesses, residence, strict=True)}
+        return estimate(stage, plan, placement, levels, self._constants)
 
     def _region_of(self, n: int, blocks: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
         """Returns the extents of stage `n` that its readers need, given their own `blocks`."""
@@ -260,9 +253,9 @@ def _block(stage: StageAnalysis, plan: LoopPlan, shape: tuple[int, ...]) -> tupl
     block = list(shape)
     for axis in plan.batch:
         block[axis] = plan.batch_block if axis == plan.batch[-1] else 1
-    for dimension, length in zip(plan.axes[:2], (plan.columns.block, plan.rows.block), strict=True):
+    for dimension, tiles in plan.sides:
         if dimension:
-            whole, rest = divmod(length, prod(shape[axis] for axis in dimension[1:]))
+            whole, rest = divmod(tiles.block, prod(shape[axis] for axis in dimension[1:]))
             block[dimension[0]] = min(whole + 2 * (rest > 0), shape[dimension[0]])
     return tuple(block)
 

@@ -113,7 +113,7 @@ class LoopNest:
 
         steps = [x for pair in self._reduce_loops(self._steps_of_a_block) for x in own(*pair)]
         across, along = own(rows, self._rows.element), own(columns, self._columns.element)
-        # Rows are read one scalar at a time, so they may keep their direction, and copy as vectors.
+        # An operand that is read as scalars keeps its own order, so that its copy vectorizes.
         keeps_rows = on_depth or (not along and operand.stride(analysis.reduced[-1]) == 1)
         return [
             *(self._axes[n] for n in (*analysis.trivial, *self._batch) if n in named),

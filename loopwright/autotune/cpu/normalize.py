@@ -45,12 +45,8 @@ def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
     outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
     own = {*op.axis, *op.reduce_axis}
     is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
-    if (
-        not is_box
-        or outputs > _FEW_OUTPUTS
-        or terms < 64 * outputs
-        or outputs * terms < _MANY_TERMS
-    ):
+    is_long = terms >= 64 * outputs and outputs * terms >= _MANY_TERMS
+    if not (is_box and is_long and outputs <= _FEW_OUTPUTS):
         return
     counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
     operands = accesses(loads(*op.body), op.reduce_axis, sizes)

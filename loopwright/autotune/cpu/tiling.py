@@ -32,7 +32,7 @@ _BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 51
 _UNLIMITED = 2**20
 _BATCH_BLOCKS = (1, 2, 4, 8, 16, 32, _UNLIMITED)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
-_MOST_TAPS = 49  # of a window that is unrolled
+_MOST_TAPS = 49  # the largest window that is unrolled
 
 
 class Tiling(NamedTuple):
@@ -66,9 +66,12 @@ class Axes(NamedTuple):
 class Placement(NamedTuple):
     """Where a stage is computed, and how much of it at a time."""
 
-    shape: tuple[int, ...]  # the extent of each axis there
+    shape: tuple[int, ...]  # the extent of each axis that is computed at a time
     is_attached: bool  # inside another stage's block, so with no blocks or threads of its own
     local: frozenset[Tensor]  # the tensors computed in the same block, or the same step of a scan
+
+    def length(self, dimension: Dimension) -> int:
+        return prod(self.shape[axis] for axis in dimension)
 
 
 class LoopPlan(NamedTuple):
@@ -88,6 +91,11 @@ class LoopPlan(NamedTuple):
     prefetch_panel: bool  # the next outer tile's operands
     prefetch_block: bool  # what the next block reads and writes
     is_parallel: bool
+
+    @property
+    def sides(self) -> tuple[tuple[Dimension, Tiling], ...]:
+        """The columns and the rows, each with its tiling."""
+        return (self.axes.columns, self.columns), (self.axes.rows, self.rows)
 
     @property
     def outer(self) -> Tiling:
@@ -200,7 +208,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     shape, is_root = placement.shape, not placement.is_attached
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
-        return Tiling.of(prod(shape[axis] for axis in dimension), size, blocks if is_root else 1)
+        return Tiling.of(placement.length(dimension), size, blocks if is_root else 1)
 
     width = vectors * (1 if axes.on_depth else analysis.lanes)
     columns = tiled(axes.columns, width, choice["column_blocks"])
@@ -228,7 +236,8 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         for n in range(len(analysis.operands))
     )
     rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
-    tasks = columns.blocks * rows.blocks * prod(shape[n] for n in batch) / batch_block
+    outer = rows if rows_outside else columns
+    tasks = columns.blocks * rows.blocks * placement.length(batch) / batch_block
     return LoopPlan(
         axes,
         columns,
@@ -241,8 +250,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         packing,
         copy_rows=choice["copy_rows"] if set(packing) - {"no"} else 1,
         prefetch_output=choice.get("prefetch_output", False) and is_root,
-        prefetch_panel=choice.get("prefetch_panel", False)
-        and (rows if rows_outside else columns).tiles > 1,
+        prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,
         is_parallel=choice["is_parallel"] and is_root and tasks > 1,
     )

@@ -53,14 +53,14 @@ def traffic(
     accesses, core = analysis.accesses, analysis.machine.core
     packings: list[Packing] = [*plan.packing]
     packings += ("no" for _ in accesses[len(packings) :])
-    extents = [
+    by_access = [
         [
             x.footprint(level.counts) if how == "no" else Footprint(x.volume(level.counts), 1, 0)
             for level in levels
         ]
         for x, how in zip(accesses, packings, strict=True)
     ]
-    footprints = [sum(map(_occupied_bytes, column)) for column in zip(*extents, strict=True)]
+    footprints = [sum(map(_occupied_bytes, column)) for column in zip(*by_access, strict=True)]
     strides = (x.stride(plan.axes.columns) for x in accesses)
     is_transpose = not analysis.depth and any(x not in (0, 1, -1) for x in strides)
     waiting, copying = [0.0, 0.0, 0.0], 0.0
@@ -68,16 +68,16 @@ def traffic(
         next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
         for capacity in analysis.machine.capacities
     ]
-    for access, how, touched in zip(accesses, packings, extents, strict=True):
+    for access, how, touched in zip(accesses, packings, by_access, strict=True):
         home, copy_level = residence[access.tensor], len(levels)
         reach = busy / (touched[-1].bytes / core.bytes_per_cycle[home] + 1) / _OVERLAP
         exposed = 1 - _prefetch_saving(analysis, plan, access, how, touched[1]) * min(reach, 1)
         if how == "block":
             copy_level = _copy_level(access, levels)
-            copying += _block_copy_cycles(analysis, plan, access, levels[copy_level], home, exposed)
+            copying += _block_copy(analysis, plan, access, levels[copy_level], home, exposed)
             home, exposed = 0, 1
         run = touched[1 if touched[0].runs <= core.streams else 0].run
-        if is_transpose:  # it has no sums to wait for, and many misses in flight at once
+        if is_transpose:  # a transpose has many misses in flight at once, so its runs act longer
             run = sqrt(touched[1].run * touched[2].run) * 2
         for cache, overflow in enumerate(overflows):
             is_hidden = how == "block" and cache > 0 and core.hides_copies
@@ -104,7 +104,7 @@ def copy_cycles(analysis: StageAnalysis, plan: LoopPlan, operand: Access) -> flo
     across = analysis.machine.core.transpose_cycles if 1 in operand.strides else analysis.lanes
     per_vector = 1.5 if operand.stride(vector) == 1 else across
     if plan.axes.on_depth and operand.stride(vector) != 1:
-        # It goes down all the depth for each tile, and takes only a few elements of each line.
+        # The copy walks the whole depth for each tile, and uses little of each cache line.
         tile = plan.columns if has_columns else plan.rows
         per_vector += _MISS_CYCLES * analysis.lanes / tile.size
     per_byte = per_vector / analysis.lanes / operand.tensor.type.bytes
@@ -119,10 +119,10 @@ def _levels(analysis: StageAnalysis, plan: LoopPlan, placement: Placement) -> li
     shape, (columns, rows, _) = placement.shape, plan.axes
     dimensions = {"c": columns, "r": rows, "d": analysis.depth, "b": plan.batch[-1:]}
     lengths = {"c": plan.columns.size, "r": plan.rows.size, "d": plan.depth.block, "b": 1}
-    whole = {name: prod(shape[n] for n in dimension) for name, dimension in dimensions.items()}
+    whole = {name: placement.length(dimension) for name, dimension in dimensions.items()}
     tiles = [("c", plan.columns.block), ("r", plan.rows.block)][:: 1 if plan.rows_outside else -1]
     growth = [("b", 1), *tiles, ("b", plan.batch_block), *((x, whole[x]) for x in "drcb")]
-    outer = prod(shape[n] for n in plan.batch[:-1])
+    outer = placement.length(plan.batch[:-1])
     levels: list[_Loop] = []
     for name, length in growth:
         length = min(length, whole[name])
@@ -158,28 +158,22 @@ def _is_reused(analysis: StageAnalysis, access: Access, levels: Sequence[_Loop])
     return access in analysis.operands and not all(map(access.uses, loops))
 
 
-def _block_copy_cycles(
-    analysis: StageAnalysis,
-    plan: LoopPlan,
-    operand: Access,
-    level: _Loop,
-    home: int,
-    exposed: float,
+def _block_copy(
+    analysis: StageAnalysis, plan: LoopPlan, operand: Access, loop: _Loop, home: int, exposed: float
 ) -> float:
     """Returns the cycles to pack `operand` block by block. No arithmetic hides those reads."""
-    source, core = operand.footprint(level.counts), analysis.machine.core
+    source, core = operand.footprint(loop.counts), analysis.machine.core
     slowness = 1.5 * exposed * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
     reading = source.bytes * slowness / core.bytes_per_cycle[home]
-    size, each = operand.volume(level.counts), copy_cycles(analysis, plan, operand)
+    size, each = operand.volume(loop.counts), copy_cycles(analysis, plan, operand)
     if size > _LARGEST_COPY * analysis.machine.capacities[1]:
-        # Each thread's copy evicts those of the other threads.
-        each += 4 / core.bytes_per_cycle[MEMORY]
-    return level.runs * (reading + size * each)
+        each += 4 / core.bytes_per_cycle[MEMORY]  # each thread's copy evicts those of the others
+    return loop.runs * (reading + size * each)
 
 
-def _occupied_bytes(extent: Footprint) -> float:
+def _occupied_bytes(footprint: Footprint) -> float:
     """Returns the cache space that a footprint needs. A power-of-two pitch uses only a few sets."""
-    alignment = min(extent.pitch & -extent.pitch, _PAGE_BYTES)
-    if extent.runs <= WAYS - 2 or alignment <= extent.run:
-        return extent.bytes
-    return extent.runs * max(alignment, LINE_BYTES)
+    alignment = min(footprint.pitch & -footprint.pitch, _PAGE_BYTES)
+    if footprint.runs <= WAYS - 2 or alignment <= footprint.run:
+        return footprint.bytes
+    return footprint.runs * max(alignment, LINE_BYTES)

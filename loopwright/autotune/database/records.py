@@ -287,13 +287,9 @@ def _decode(row: Any) -> Record:
         prediction,
         bool(row.get("exact")),
     )
-    times = (
-        prediction.estimate,
-        prediction.predicted,
-        1 if record.seconds is None else record.seconds,
-    )
-    if not all(0 < x < math.inf for x in times) or not all(
-        abs(x) < 1e38 for x in prediction.features
-    ):
+    measured = 1 if record.seconds is None else record.seconds
+    times = measured, prediction.estimate, prediction.predicted
+    are_finite = all(abs(x) < 1e38 for x in prediction.features)
+    if not (are_finite and all(0 < x < math.inf for x in times)):
         raise ValueError(row)
     return record

@@ -18,12 +18,12 @@ from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Launch
 from loopwright.autotune.gpu.rule import (
     BLOCKS,
-    WIDEST_LOAD,
+    VECTOR_BYTES,
     X,
     Y,
     aligned_lanes,
     moved_bytes,
-    split_for_threads,
+    split_and_bind,
     stored_bytes,
 )
 from loopwright.ir.expr import Axis, as_int
@@ -78,17 +78,16 @@ class ElementwiseRule:
         analysis, is_along = self._analysis, choice["along"]
         width, depth = map(analysis.length, (self._across, self._along))
         narrowest = min(x.tensor.type.bytes for x in analysis.accesses)
-        lanes = 1 if analysis.is_ragged else min(choice["lanes"], WIDEST_LOAD // narrowest)
+        lanes = 1 if analysis.is_ragged else min(choice["lanes"], VECTOR_BYTES // narrowest)
         if is_along:
             aligned = [aligned_lanes(analysis, x, self._along, lanes) for x in analysis.operands]
             lanes = max(aligned, default=1)
         elif len(runs := analysis.runs(analysis.spatial)) != 1:
             lanes = gcd(lanes, analysis.length(runs[-1]) if runs else 1)
-        lanes = min(lanes, next_power_of_two(depth if is_along else width))
-        terms = min(choice["terms"], next_power_of_two(ceil(depth / (lanes if is_along else 1))))
-        terms = min(
-            terms, choice["threads"] // (1 if is_along else min(next_power_of_two(width), 8))
-        )
+        lanes = min(lanes, ceil_power_of_2(depth if is_along else width))
+        terms = min(choice["terms"], ceil_power_of_2(ceil(depth / (lanes if is_along else 1))))
+        fewest_outputs = 1 if is_along else min(ceil_power_of_2(width), 8)
+        terms = min(terms, choice["threads"] // fewest_outputs)
         outputs = min(choice["threads"] // terms, ceil(width / (1 if is_along else lanes)))
         plan = ThreadPlan(is_along, outputs, terms, lanes)
         if self._outer is not None:
@@ -104,9 +103,7 @@ class ElementwiseRule:
         each, threads = plan.output_lanes, plan.outputs * plan.terms
         blocks = self._count // width * ceil(width / (plan.outputs * each)) * plan.parts
         steps = ceil(self._steps / plan.parts / plan.terms / plan.term_lanes)
-        run = (
-            plan.terms if is_along else plan.outputs
-        ) * plan.lanes  # adjacent elements in a block
+        run = (plan.terms if is_along else plan.outputs) * plan.lanes  # adjacent elements
         coalescing = min(run / min(analysis.length(direction), WARP), 1) ** 0.6
 
         def loads(accesses: Sequence[Access]) -> float:
@@ -160,7 +157,7 @@ def bind_threads(stage: Stage, plan: ThreadPlan, across: int, along: int) -> Non
     axes = stage.op.axis
     batch, group = axes[: len(axes) - across], axes[len(axes) - across :]
     threads = [(Y if plan.is_along else X, plan.outputs)]
-    block, *inner = split_for_threads(stage, fuse(stage, group), threads, plan.output_lanes)
+    block, *inner = split_and_bind(stage, fuse(stage, group), threads, plan.output_lanes)
     if not group and batch:
         reorder(stage, [*batch, block])
     stage.bind(fuse(stage, [*batch, block]), BLOCKS)
@@ -175,7 +172,7 @@ def reduce_together(stage: Stage, plan: ThreadPlan, along: int) -> list[Axis]:
     serial, lanes = loops, plan.term_lanes
     if plan.terms * lanes > 1:
         fused = fuse(stage, loops[-along:])
-        rest, *_ = split_for_threads(stage, fused, [(X if plan.is_along else Y, plan.terms)], lanes)
+        rest, *_ = split_and_bind(stage, fused, [(X if plan.is_along else Y, plan.terms)], lanes)
         serial = [*loops[:-along], rest]
     if prod(as_int(loop.extent) or _LONGEST_UNROLLED + 1 for loop in serial) <= _LONGEST_UNROLLED:
         for loop in serial:
@@ -204,7 +201,7 @@ def combining_launch(analysis: StageAnalysis, parts: int) -> list[Launch]:
 
 def _combination(count: int, parts: int) -> ThreadPlan:
     if count < WARP:
-        return ThreadPlan(True, 1, min(next_power_of_two(parts), _BLOCK), 1)
+        return ThreadPlan(True, 1, min(ceil_power_of_2(parts), _BLOCK), 1)
     terms = 8 if parts >= WARP else 1
     return ThreadPlan(False, min(_BLOCK // terms, count), terms, 1)
 
@@ -215,6 +212,6 @@ def fold_instructions(threads: int, is_along: bool) -> int:
     return 4 * (in_warp.bit_length() - 1) + (20 + 3 * threads // in_warp) * (threads > in_warp)
 
 
-def next_power_of_two(count: int) -> int:
+def ceil_power_of_2(count: int) -> int:
     """Returns the least power of two that is not below `count`."""
     return 1 << (count - 1).bit_length()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from loopwright.target.gpus import WARP, Gpu
 
-MOST_REGISTERS = 200  # of the 255 that a thread can have, as the estimate of them is rough
+MOST_REGISTERS = 200  # a thread can have 255, but the estimated count is rough
 SECTOR_BYTES = 32  # the smallest transfer from memory
 _LAUNCH_CYCLES = 3000
 _ROUND_TRIP_CYCLES = 450

@@ -10,7 +10,7 @@ from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.lower import foldable
 
-_MOST_WORK, _MOST_LOADS = 64, 16  # for each element, over all its repeats
+_MOST_WORK, _MOST_LOADS = 64, 16  # what inlining may cost for each element, repeats included
 _TILE = 64  # outputs that share one copy of an operand of a product
 
 

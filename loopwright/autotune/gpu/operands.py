@@ -14,7 +14,7 @@ from typing import NamedTuple
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.gpu.rule import WIDEST_LOAD, aligned_lanes
+from loopwright.autotune.gpu.rule import VECTOR_BYTES, aligned_lanes
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.visit import loads, rewrite_loads
 from loopwright.schedule.primitives import intrinsics
@@ -101,5 +101,5 @@ def _operand(
         return abs(source.strides[last]) or float("inf"), -analysis.extents[last]
 
     nearest = min(directions, key=distance)
-    lanes = aligned_lanes(analysis, source, nearest, WIDEST_LOAD // access.tensor.type.bytes)
+    lanes = aligned_lanes(analysis, source, nearest, VECTOR_BYTES // access.tensor.type.bytes)
     return Operand(access, side, nearest is directions[1], lanes)

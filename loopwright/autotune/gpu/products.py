@@ -18,15 +18,7 @@ from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.gpu.elementwise import combining_launch, partial_stage
 from loopwright.autotune.gpu.estimate import Launch
 from loopwright.autotune.gpu.operands import Operand, Product
-from loopwright.autotune.gpu.rule import (
-    BLOCKS,
-    WIDEST_LOAD,
-    X,
-    Y,
-    Z,
-    split_for_threads,
-    stored_bytes,
-)
+from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, Z, split_and_bind, stored_bytes
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
@@ -170,14 +162,14 @@ class ProductRule:
         copy.set_scope("shared")
         slow, fast = copy.op.axis[-2:]
         is_transposed = operand.along_depth and not self._intrinsic
-        vector = WIDEST_LOAD // copy.tensors[0].type.bytes
+        vector = VECTOR_BYTES // copy.tensors[0].type.bytes
         if is_transposed or self._intrinsic:
             copy.storage_align(slow, 2 * vector, vector)
         if is_transposed:  # read one sector of each row at a time; the padding spreads their banks
             sectors = copy.split(slow, 2 * vector) if plan.depth % (2 * vector) == 0 else (slow,)
             copy.reorder(*sectors[:-1], fast, sectors[-1])
         tile = copy.fuse(*copy.loops[len(copy.op.axis) - 2 :])
-        rest, *_ = split_for_threads(copy, tile, self._threads(plan), self._lanes(operand, plan))
+        rest, *_ = split_and_bind(copy, tile, self._threads(plan), self._lanes(operand, plan))
         copy.unroll(rest)
         if plan.is_double_buffered:
             copy.double_buffer()
@@ -194,10 +186,8 @@ class ProductRule:
         return gcd(operand.lanes, contiguous, 1 << each.bit_length() - 1)
 
     def _tile_bytes(self, plan: ProductPlan) -> int:
-        each = (
-            plan.sides[x.side].size * x.access.tensor.type.bytes for x in self._product.operands
-        )
-        return sum(each) * plan.depth
+        sizes = ((x.side, x.access.tensor.type.bytes) for x in self._product.operands)
+        return sum(plan.sides[side].size * size for side, size in sizes) * plan.depth
 
     def _shared_bytes(self, plan: ProductPlan) -> int:
         return self._tile_bytes(plan) * (1 + plan.is_double_buffered) * 9 // 8  # with padding

@@ -15,8 +15,8 @@ from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.elementwise import (
     ThreadPlan,
+    ceil_power_of_2,
     fold_instructions,
-    next_power_of_two,
     reduce_together,
 )
 from loopwright.autotune.gpu.estimate import Launch
@@ -26,7 +26,7 @@ from loopwright.autotune.gpu.rule import (
     Y,
     aligned_lanes,
     moved_bytes,
-    split_for_threads,
+    split_and_bind,
     stored_bytes,
 )
 from loopwright.ir.expr import ONE, Axis, Const, as_int
@@ -68,7 +68,7 @@ class RowRule:
         last = self._last
         lanes = aligned_lanes(last, last.output, self._passes[last], choice["lanes"])
         longest = max(x.length(along) for x, along in self._passes.items())
-        terms = min(choice["terms"], next_power_of_two(ceil(longest / lanes)))
+        terms = min(choice["terms"], ceil_power_of_2(ceil(longest / lanes)))
         rows = min(max(choice["threads"] // terms, 1), last.length(self._rows))
         return ThreadPlan(True, rows, terms, lanes)
 
@@ -94,10 +94,10 @@ class RowRule:
     def apply(self, stage: Stage, plan: ThreadPlan, replay: Replay) -> None:
         axes, along = stage.op.axis, self._passes[self._last]
         batch, rows = axes[: self._rank - len(self._rows)], [axes[n] for n in self._rows]
-        block, *threads = split_for_threads(stage, fuse(stage, rows), [(Y, plan.outputs)], 1)
+        block, *threads = split_and_bind(stage, fuse(stage, rows), [(Y, plan.outputs)], 1)
         stage.bind(block := fuse(stage, [*batch, block]), BLOCKS)
         row = fuse(stage, [axes[n] for n in along])
-        rest, *_ = split_for_threads(stage, row, [(X, plan.terms)], plan.lanes)
+        rest, *_ = split_and_bind(stage, row, [(X, plan.terms)], plan.lanes)
         if (as_int(rest.extent) or _LONGEST_UNROLLED + 1) <= _LONGEST_UNROLLED:
             stage.unroll(rest)
         for statistic in self._statistics:

@@ -14,9 +14,9 @@ from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
-BLOCKS = thread_axis("blockIdx.x")  # the only direction that is long enough for any size
+BLOCKS = thread_axis("blockIdx.x")  # the only grid dimension that is long enough for any size
 X, Y, Z = (thread_axis(f"threadIdx.{direction}") for direction in "xyz")
-WIDEST_LOAD = 16  # bytes in one load
+VECTOR_BYTES = 16  # in the widest load
 
 
 class Rule(Protocol):
@@ -34,7 +34,7 @@ class Rule(Protocol):
         """Schedules `stage`. `replay` maps the tensors of the analysis to its schedule's."""
 
 
-def split_for_threads(
+def split_and_bind(
     stage: Stage, loop: Axis, threads: Sequence[tuple[ThreadAxis, int]], lanes: int
 ) -> list[Axis]:
     """Splits `loop` into an outer loop, a bound loop for each of `threads`, and a vector.
@@ -62,7 +62,7 @@ def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, mos
         run, inside = run * analysis.extents[axis], [*inside, axis]
     others = (access.strides[n] for n in long if n not in inside)
     is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
-    return gcd(most, WIDEST_LOAD // access.tensor.type.bytes, *others, 0 if is_all else run)
+    return gcd(most, VECTOR_BYTES // access.tensor.type.bytes, *others, 0 if is_all else run)
 
 
 def moved_bytes(access: Access, along: Dimension) -> int:

@@ -18,7 +18,7 @@ from loopwright.autotune.gpu.normalize import normalize
 from loopwright.autotune.gpu.operands import Product
 from loopwright.autotune.gpu.products import ProductRule
 from loopwright.autotune.gpu.rows import RowRule, row_rank
-from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, split_for_threads
+from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, split_and_bind
 from loopwright.autotune.gpu.transposes import TransposeRule
 from loopwright.ir.tensor import Scatter, Tensor
 from loopwright.schedule import Stage, create_schedule
@@ -121,4 +121,4 @@ def _bind_scatters(program: ProgramAnalysis, replay: Replay) -> None:
     for stage in (x for x in replay.stages.values() if isinstance(x.op, Scatter)):
         reorder(stage, sorted(stage.loops, key=lambda loop: loop.reduces))
         free = fuse(stage, [loop for loop in stage.loops if not loop.reduces])
-        stage.bind(split_for_threads(stage, free, [(X, _SCATTER_THREADS)], 1)[0], BLOCKS)
+        stage.bind(split_and_bind(stage, free, [(X, _SCATTER_THREADS)], 1)[0], BLOCKS)

@@ -15,7 +15,7 @@ from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Launch
-from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_for_threads, stored_bytes
+from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_and_bind, stored_bytes
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.target.gpus import WARP
@@ -78,11 +78,11 @@ class TransposeRule:
             staged.append(s[s.pack(replay.tensor(access.tensor), stage.tensors[0], layout)])
         stage.bind(block := fuse(stage, [*(axes[n] for n in batch), *tiles]), BLOCKS)
         for loop, thread, count in zip((rows, columns), (Y, X), plan.threads, strict=True):
-            stage.unroll(split_for_threads(stage, loop, [(thread, count)], 1)[0])
+            stage.unroll(split_and_bind(stage, loop, [(thread, count)], 1)[0])
         for copy in staged:
             copy.set_scope("shared")
             copy.compute_at(stage, block)
             step = max(_BANK_BYTES // copy.tensors[0].type.bytes, 1)
             copy.storage_align(copy.op.axis[-2], 2 * step, step)
             threads = list(zip((Y, X), plan.threads, strict=True))
-            copy.unroll(split_for_threads(copy, copy.fuse(*copy.op.axis[-2:]), threads, 1)[0])
+            copy.unroll(split_and_bind(copy, copy.fuse(*copy.op.axis[-2:]), threads, 1)[0])

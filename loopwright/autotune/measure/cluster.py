@@ -111,10 +111,7 @@ class ClusterExecutor:
     def compare(self, task: TaskBundle, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         for runner in list(self._runners.values()):
             with suppress(_LostError):
-                outcomes: list[Outcome] = self._call_on_task(
-                    runner, "compare", task, recipes, until
-                )
-                return outcomes
+                return list(self._call_on_task(runner, "compare", task, recipes, until))
         return [Outcome(None)] * len(recipes)
 
     def _distribute(self, waiting: Sequence[int]) -> list[tuple[_Runner, list[int]]]:
@@ -149,9 +146,8 @@ class ClusterExecutor:
         if task not in runner.tasks:
             self._call(runner, math.inf, "add_task", id(task), *task.serialize())
             runner.tasks.add(task)
-        return self._call(
-            runner, until, method, id(task), task.best, items, until - time.monotonic()
-        )
+        left = until - time.monotonic()
+        return self._call(runner, until, method, id(task), task.best, items, left)
 
     def _call(self, runner: _Runner, until: float, *request: Any) -> Any:
         timeout = min(max(until - time.monotonic(), 0) + 6 * _TIMEOUT, _LONGEST_REQUEST)

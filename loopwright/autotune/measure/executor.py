@@ -21,7 +21,7 @@ from loopwright.errors import LoopwrightError
 _MOST_WORKERS = 8
 _BUILD_SECONDS = 60.0
 _SET_UP_SECONDS = 120.0
-_BUILDS_PER_WORKER = 400  # LLVM keeps a little memory from each
+_BUILDS_PER_WORKER = 400  # then the worker restarts, as LLVM leaks a little in each build
 _HOPELESS = 3  # a candidate this many times slower than the best is timed by its one checked run
 
 
@@ -91,10 +91,8 @@ class LocalExecutor:
         recipes = [trial.recipe for trial in trials]
         built = self._build(task, recipes, until)
         for n, trial in enumerate(trials):
-            best = task.best
-            limit = _run_limit(
-                trial.prediction.estimate if best == math.inf else best, best == math.inf
-            )
+            best, is_first = task.best, task.best == math.inf
+            limit = _run_limit(trial.prediction.estimate if is_first else best, is_first)
             try:
                 worker = built[n]
                 if isinstance(worker, WorkerProcess) and n not in worker.slots:  # it has died since

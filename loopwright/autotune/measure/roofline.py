@@ -15,8 +15,8 @@ _MOST_BYTES = 256 << 20
 
 
 class Roof(NamedTuple):
-    flops: float  # a second, in float32
-    cache_bytes: float  # a second
+    flops: float  # per second, in float32
+    cache_bytes: float  # per second
     memory_bytes: float
 
 

@@ -93,14 +93,13 @@ class Job:
 
         It is the rate of gain in the latest trials, plus an exploration bonus that fades.
         """
-        if not self.records or (best := self.best) == math.inf:
-            return math.inf if len(self.records) < _ROUND else 0
-        earlier = [
-            x.seconds for x in self.records[: max(len(self.records) - _RECENT, 1)] if x.seconds
-        ]
-        gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / len(self.records) ** 1.5
+        count, best = len(self.records), self.best
+        if not count or best == math.inf:
+            return math.inf if count < _ROUND else 0
+        earlier = [x.seconds for x in self.records[: max(count - _RECENT, 1)] if x.seconds]
+        gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / count**1.5
         worth = 1 if self._weight is None else self._weight * best
-        return float(worth * gain * len(self.records) / self.spent)
+        return float(worth * gain * count / self.spent)
 
     def finalists(self, count: int) -> list[Record]:
         """Returns the records to time again: the last winner, and the fastest of the others."""

@@ -119,9 +119,8 @@ class Picker:
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
             usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
-            if len(sizes) == len(program.sizes) and (
-                best := next(instantiated(space, usable), None)
-            ):
+            fitting = instantiated(space, usable if len(sizes) == len(program.sizes) else ())
+            if best := next(fitting, None):
                 found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
         if len(found) < 2:
             return BuildRequest.of_schedule(found[0][0], program.args, name) if found else None
@@ -151,10 +150,8 @@ class Picker:
 def _estimated(space: RuleSpace, name: str) -> BuildRequest:
     """Returns the analytic model's pick, which is cached on disk."""
     key = "pick", space.key, space.machine.target.identity, space.machine.threads
-    schedule, args = space.instantiate(
-        disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
-    )
-    return BuildRequest.of_schedule(schedule, args, name)
+    recipe = disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
+    return BuildRequest.of_schedule(*space.instantiate(recipe), name)
 
 
 def _best_pick(space: RuleSpace, name: str) -> Candidate:

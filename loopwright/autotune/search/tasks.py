@@ -42,7 +42,7 @@ def spaces_of(
     if program.outputs and not template:
         lower(create_schedule(program.outputs), program.args)  # fail now, not in every trial
     own = {*program.args, *program.sizes}
-    if isinstance(inputs, Mapping):  # a template's tensors can only be named
+    if isinstance(inputs, Mapping):  # keys may be names, as they must be for a template
         named = {x.name: x for x in (*program.sizes, *program.args)}
         inputs = {named.get(key, key): value for key, value in inputs.items()}
     if is_shared and isinstance(inputs, Mapping):

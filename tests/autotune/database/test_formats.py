@@ -1,4 +1,4 @@
-"""The files in stored/ were written by release 0.1.0, and must mean the same to every later one.
+"""The files in ../stored/ were written by release 0.1.0, and must mean the same to every later one.
 
 Never write them again. A new version of a format gets new files beside them.
 """
@@ -16,7 +16,7 @@ from loopwright.autotune.database.records import Log, ranked
 from loopwright.autotune.report.page import write_report
 from tests.support import assert_multiplies, call, matmul
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 LOG = STORED / "log_v1.jsonl"
 TUNED_FOR = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 
