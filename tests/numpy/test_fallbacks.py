@@ -1,4 +1,4 @@
-"""Functions that have no version of ours."""
+"""Functions that have no override, and so fall back to NumPy."""
 
 import numpy
 import pytest

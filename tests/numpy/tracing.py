@@ -13,7 +13,7 @@ from loopwright.numpy._core.tracing import Deferred, Recorder, computed, updated
 
 
 class Interpreter(Recorder):
-    """Arrays take the way of a dry run, by primitives alone, but each value can be asked for."""
+    """A recorder that applies primitives as a dry run does, but can also give their values."""
 
     is_dry = True
 

@@ -27,7 +27,7 @@ def test_nested_derivatives_do_not_confuse_their_perturbations():
     assert lw.grad(lambda x: x * lw.jvp(lambda y: x * y, (x,), (1.0,))[1])(3.0) == 6
 
 
-def test_nests_and_several_positions():
+def test_pytrees_and_several_positions():
     def f(a, unused, b, scale=1):
         return np.sum(a["w"][0] * b) * a["w"][1] * scale, {"b": b * 2}
 

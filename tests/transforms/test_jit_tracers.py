@@ -1,4 +1,4 @@
-"""A dry run works on stand-ins and copies. No function may be able to tell, or be given one."""
+"""A dry run works on tracers and copies. No function may be able to tell, or be given one."""
 
 import subprocess
 import sys

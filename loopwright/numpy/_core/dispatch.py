@@ -58,9 +58,8 @@ def implements(
 
     def decorate(traced: Function) -> Function:
         parameters = inspect.signature(traced).parameters.values()
-        kept = {
-            x.name for n, x in enumerate(parameters) if n < arrays or "ArrayLike" in x.annotation
-        }
+        kept = [x.name for x in parameters][:arrays]
+        kept += [x.name for x in parameters if x.annotation == "ArrayLike"]
         places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
         names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
         takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)

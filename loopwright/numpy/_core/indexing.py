@@ -42,7 +42,7 @@ def get_item(x: Any, key: Any) -> Any:
         if all(map(_is_basic, items)):
             return get_item(x, items)
         return new_array(result)
-    if compute_pending((x, items)):  # its shape, or an error, depends on the values of the indices
+    if compute_pending((x, items)):  # the result's shape, or an error, depends on the indices
         return get_item(x, key)
     views, is_view = views_for(items, x.shape)
     if not is_view:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ def _on_numpy_value(name: str) -> Function:
     return method
 
 
+def _component(original: Any) -> property:
+    get = _as_function(original)
+    return property(get, lambda self, new: operator.setitem(get(self), ..., new))
+
+
 def _with_memory(x: Any) -> Any:
     """Returns `x`, after computing it if it is pending, so that its memory can be inspected."""
     if isinstance(value := peek(x), Deferred):
@@ -83,9 +89,14 @@ class Methods(BaseArray):
     byteswap = falling_back(np.ndarray.byteswap, "numpy.ndarray.byteswap")
     getfield = falling_back(np.ndarray.getfield, "numpy.ndarray.getfield")
 
+    real, imag = _component(np.real), _component(np.imag)
     device = "cpu"
 
-    @BaseArray.shape.setter  # type: ignore[attr-defined, untyped-decorator]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @shape.setter
     def shape(self, shape: Any) -> None:
         other = viewed(self, Reshaped(dummy(self._shape).reshape(shape).shape))
         if other._storage is not self._storage:
@@ -135,22 +146,6 @@ class Methods(BaseArray):
     @property
     def mT(self) -> Any:
         return override_of(np.matrix_transpose)(self)
-
-    @property
-    def real(self) -> Any:
-        return override_of(np.real)(self)
-
-    @real.setter
-    def real(self: Any, new: Any) -> None:
-        self.real[...] = new
-
-    @property
-    def imag(self) -> Any:
-        return override_of(np.imag)(self)
-
-    @imag.setter
-    def imag(self: Any, new: Any) -> None:
-        self.imag[...] = new
 
     @property
     def flat(self) -> Flat:

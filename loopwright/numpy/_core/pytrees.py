@@ -64,9 +64,7 @@ def _builder(tree: Any, leaves: list[Any], sorts_keys: bool, depth: int) -> Buil
         leaves.append(tree)
         return next
     if depth > _MAX_DEPTH:
-        raise LoopwrightError(
-            f"a nest of arrays holds itself, or is over {_MAX_DEPTH} levels deep."
-        )
+        raise LoopwrightError(f"a pytree holds itself, or is over {_MAX_DEPTH} levels deep.")
     keys = _in_order(children) if sorts_keys else children
     parts = {key: _builder(children[key], leaves, sorts_keys, depth + 1) for key in keys}
     kind = tree.__class__  # not `type(tree)`, so that a proxy of a list is rebuilt as a list

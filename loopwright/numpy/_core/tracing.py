@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Context, ContextVar
+from operator import itemgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -124,7 +125,8 @@ def are_float_errors_watched() -> bool:
     """Whether the user asked for floating-point errors to be reported. Only NumPy can do that."""
     if not {"ignore", "warn"}.issuperset(np.geterr().values()):
         return True
-    return any(x[0] == "error" and x[2] is RuntimeWarning for x in warnings.filters)
+    # Each jitted call comes here, and a generator would cost a Python call for each filter.
+    return ("error", RuntimeWarning) in map(itemgetter(0, 2), warnings.filters)
 
 
 class Recorder(ABC):

@@ -149,7 +149,7 @@ def _vector_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
         result = (G.sum if order == 1 else G.max if order > 0 else G.min)(G.abs(x), axes, True)
         return result if x.size else G.maximum(result, 0)
     total = G.sum(G.power(G.abs(x) if order % 2 else x, float(order)), axes, True)
-    # At 0, a power of 1.5 has a slope of 0 and no curvature, as `root` has.
+    # Where the total is 0, an exponent of 1.5 gives a zero gradient and NaN beyond, as `root` does.
     exponents = (G.cast(n, x.dtype) for n in (1.5 if order > 0 else -1, 1 / float(order)))
     return G.power(total, G.where(G.equal(total, 0), *exponents))
 
@@ -273,8 +273,3 @@ def trace(x: Any, *, offset: int = 0, dtype: Any = None) -> Any:
 @implements(np.linalg.diagonal, is_view=True)
 def diagonal(x: Any, *, offset: int = 0) -> Any:
     return _shapes.diagonal(x, offset, -2, -1)
-
-
-@implements(np.linalg.matrix_transpose, is_view=True)
-def matrix_transpose(x: Any) -> Any:
-    return _shapes.matrix_transpose(x)

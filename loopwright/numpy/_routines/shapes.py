@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -25,13 +26,6 @@ from loopwright.numpy._routines.reductions import axes_of
 
 def _reshaped(x: Any, function: Function, *args: Any) -> Any:
     return viewed(x, Reshaped(function(dummy(x.shape), *args).shape))
-
-
-def _transposed(a: Any, function: Function, *args: Any) -> Any:
-    """Applies a permuting `function`, by calling it on a probe whose axis d has the stride d."""
-    x = as_array(a)
-    probe = np.ndarray((1,) * x.ndim, bool, b"\0", 0, range(x.ndim))
-    return viewed(x, Transposed(function(probe, *args).strides))
 
 
 @implements(np.reshape, is_view=True)
@@ -74,29 +68,23 @@ def _at_least(original: Function) -> Function:
 atleast_1d, atleast_2d, atleast_3d = map(_at_least, (np.atleast_1d, np.atleast_2d, np.atleast_3d))
 
 
-@implements(np.transpose, is_view=True)
-def transpose(a: Any, axes: Any = None) -> Any:
-    return _transposed(a, np.transpose, axes)
+def _permuting(original: Function) -> Function:
+    """Overrides a function that permutes axes, by calling it on a probe with the strides 0, 1..."""
+
+    @implements(original, is_view=True)
+    @functools.wraps(original)  # so that `implements` sees NumPy's signature
+    def permute(a: Any, *args: Any, **kwargs: Any) -> Any:
+        x = as_array(a)
+        probe = np.ndarray((1,) * x.ndim, bool, b"\0", 0, range(x.ndim))
+        return viewed(x, Transposed(original(probe, *args, **kwargs).strides))
+
+    return permute
 
 
-@implements(np.matrix_transpose, is_view=True)
-def matrix_transpose(x: Any) -> Any:
-    return _transposed(x, np.matrix_transpose)
-
-
-@implements(np.swapaxes, is_view=True)
-def swapaxes(a: Any, axis1: int, axis2: int) -> Any:
-    return _transposed(a, np.swapaxes, axis1, axis2)
-
-
-@implements(np.moveaxis, is_view=True)
-def moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    return _transposed(a, np.moveaxis, source, destination)
-
-
-@implements(np.rollaxis, is_view=True)
-def rollaxis(a: Any, axis: int, start: int = 0) -> Any:
-    return _transposed(a, np.rollaxis, axis, start)
+transpose, swapaxes = _permuting(np.transpose), _permuting(np.swapaxes)
+moveaxis, rollaxis = _permuting(np.moveaxis), _permuting(np.rollaxis)
+_permuting(np.matrix_transpose)
+_permuting(np.linalg.matrix_transpose)
 
 
 @implements(np.flip, is_view=True)

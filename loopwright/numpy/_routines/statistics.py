@@ -144,5 +144,5 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
         return matrix / matrix
     spread = override_of(np.sqrt)(matrix.diagonal())
     value = operand(matrix / spread[:, None] / spread)
-    rounding = G.subtract(G.clip(primal(value), -1, 1), primal(value))  # it has no derivative
+    rounding = G.subtract(G.clip(primal(value), -1, 1), primal(value))  # clips, but keeps the slope
     return G.add(value, rounding)

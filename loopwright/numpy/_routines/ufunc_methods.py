@@ -65,7 +65,7 @@ def _accumulate(ufunc: np.ufunc, running: Function | None = None) -> None:
             return running(array, axis, dtype)
         kind = ufunc.accumulate(np.ones(1, operand(array).dtype), dtype=dtype).dtype
         x, d = r.along(array, axis, kind)
-        for n in range(max(x.shape[d] - 1, 0).bit_length()):  # each doubles how far back it reaches
+        for n in range(max(x.shape[d] - 1, 0).bit_length()):  # a log-step prefix scan
             step = 1 << n
             pair = (new_array(G.slice_along(x, d, *ends)) for ends in ((0, -step), (step, None)))
             x = G.concatenate([G.slice_along(x, d, 0, step), value_of(OVERRIDES[ufunc](*pair))], d)
@@ -90,7 +90,7 @@ def _at(ufunc: np.ufunc, combine: str, sign: int = 1) -> None:
             array[indices] = OVERRIDES[ufunc](array[indices], b)
             return
         if combine in ("maximum", "minimum") and a.dtype.kind in "iu":
-            limits = np.iinfo(a.dtype)  # an update that cannot win must not wrap to one that can
+            limits = np.iinfo(a.dtype)  # clip first, so that a losing value cannot wrap and win
             bounds = (limits.min, None) if ufunc is np.maximum else (None, limits.max)
             b = override_of(np.clip)(b, *bounds)
         old, terms = value_of(a), operand(b, a.dtype)

@@ -47,7 +47,7 @@ class TierSelector:
         self, function: Any, args: Any, kwargs: dict[str, Any], deferred: Callable[[], Any]
     ) -> Any:
         """Calls `function` in the best tier. `deferred()` makes the call in the deferred tier."""
-        checks: list[Any] = []  # what the guards of each replay that was tried gave
+        checks: list[Any] = []  # the result of the guards of each replay that was tried
         self.calls += 1
 
         def passes(replay: Replay) -> bool:
@@ -68,7 +68,8 @@ class TierSelector:
     ) -> Any:
         """Makes a call that no replay fits. `changed` is the first read whose guard failed."""
         device, oldest = current_gpu(), self.calls - MAX_REPLAYS
-        self._replays.discard(device, lambda x: not x.is_repeated and x.first_call <= oldest)
+        if changed:
+            self._replays.discard(device, lambda x: not x.is_repeated and x.first_call <= oldest)
         is_backing_off = self._misses >= _FREE_MISSES
         if is_backing_off and changed and not self._is_impure:
             self.blocker = changed

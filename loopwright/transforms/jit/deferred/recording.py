@@ -33,7 +33,7 @@ from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
 
 # A loop that never asks for a value is cut into segments, once they have this many operations.
 _MAX_OPS, _MAX_OPS_WITH_TAPE = 48, 4096
-_MAX_INPUT_BYTES = 1 << 28  # of inputs, which a segment keeps alive
+_MAX_INPUT_BYTES = 1 << 28  # a segment is also cut at this size, as it keeps its inputs alive
 
 _open: weakref.WeakSet[Recording] = weakref.WeakSet()
 
@@ -89,7 +89,7 @@ class Recording(Recorder):
         if primitive in FALLIBLE and not self._is_valid(primitive, operands, params):
             if primitive is G.power.primitive:
                 return np.power(*map(to_numpy, operands))  # type: ignore[no-any-return]
-            return bind(primitive, *map(to_numpy, operands), **params)  # which raises the error
+            return bind(primitive, *map(to_numpy, operands), **params)  # this raises NumPy's error
         if is_differentiating():
             self._has_tape, self._ops_left = True, _MAX_OPS_WITH_TAPE
         else:

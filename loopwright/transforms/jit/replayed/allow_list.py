@@ -88,7 +88,7 @@ def pure_version(x: Any) -> Any:
     return _table().get(id(x), (None, None))[1]
 
 
-def makes_our_arrays(x: Any) -> bool:
+def is_from_loopwright(x: Any) -> bool:
     module = getattr(x, "__module__", None) or type(x).__module__
     return str(module).startswith("loopwright")
 

@@ -86,7 +86,7 @@ class _DryRun(Recorder):
         sandbox = self.sandbox
         result = sandbox.call()
         if sandbox.asks_for_plain_arrays and sandbox.has_our_arrays:
-            sandbox.refuse("tells NumPy's arrays from ours")
+            sandbox.refuse("tells NumPy's arrays from Loopwright's")
         builder = TemplateBuilder(sandbox, {x: n for x, (n, _) in self._tracers.items()})
         writes = []
         for storage, regions in self._written.items():

@@ -44,13 +44,13 @@ from loopwright.transforms.jit.replayed.proxies import (
     not_comparable,
 )
 
-MAX_ITEMS = 1000  # items of a list or a dict, each of which costs every call a guard
+MAX_ITEMS = 1000  # in a list or a dict, since each item adds a guard to every call
 
 # Class metadata of Python and `dataclasses`. Allowed code cannot read it, so it needs no guard.
 _METADATA = ("__dataclass_", "__annotat", "__orig_", "__parameters__", "__match_args__", "_field_")
 _NOT_COPIED = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "__init_subclass__"}
 _HOOKS = ("__getattr__", "__getattribute__", "__del__")
-_FIELD = type(Origin.name)  # of a named tuple
+_FIELD = type(Origin.name)  # the descriptor class of a named tuple's fields
 
 
 class Refused(BaseException):
@@ -157,7 +157,7 @@ class Sandbox:
             return x
         if (pure := allow_list.pure_version(x)) is not None:
             self.asks_for_plain_arrays |= x is np.ndarray
-            self.has_our_arrays |= pure is x and allow_list.makes_our_arrays(x)
+            self.has_our_arrays |= pure is x and allow_list.is_from_loopwright(x)
         return pure
 
     def _inspecting(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
@@ -459,7 +459,7 @@ def _entry(names: dict[str, Any], name: str) -> Any:
     """Looks up a name, including those that NumPy's and Loopwright's modules create lazily."""
     if (found := names.get(name, MISSING)) is MISSING and "__getattr__" in names:
         if str(names.get("__name__")).partition(".")[0] not in ("numpy", "loopwright"):
-            return names["__getattr__"]  # which could give anything
+            return names["__getattr__"]  # a hook that could return anything, so it is not called
         return getattr(sys.modules[names["__name__"]], name, MISSING)
     return found
 
