@@ -88,9 +88,10 @@ class SignatureCache(Generic[T]):
         for entry in entries:
             if guard is None or guard(entry.value):
                 entry.last_use = next(self._clock)
-                if entry is not entries[0]:
-                    now = self._entries.get(signature, ())  # the guards may have changed it
-                    self._keep(signature, tuple(sorted(now, key=lambda x: -x.last_use)))
+                # Move it to the front. The entries are read again, since a guard may change them.
+                if entry is not entries[0] and entry in (now := self._entries.get(signature, ())):
+                    n = now.index(entry)
+                    self._entries[signature] = (entry, *now[:n], *now[n + 1 :])
                 return entry
         return None
 

@@ -54,7 +54,7 @@ def _allocated(layout: Layout) -> torch.Tensor:
 def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
     """Returns `x` if its memory has this layout, and otherwise a copy that does."""
     if x.is_floating_point() and layout.torch_dtype == torch.float32 and x.itemsize == 2:
-        x = x.float()  # a few of PyTorch's kernels give halves, where their traces do not
+        x = x.float()  # a few of PyTorch's kernels give 16-bit floats, unlike their traces
     if (x.shape, x.dtype, x.is_cpu) != (layout.shape, layout.torch_dtype, True):
         raise LoopwrightError(
             f"PyTorch traced a {layout.torch_dtype} tensor of shape {layout.shape} on the CPU, and "

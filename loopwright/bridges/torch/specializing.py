@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,13 +40,13 @@ class Specializer:
         self._seconds, self._lock = options.tune, threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if not (self._symbols or self._weights) and (only := self._versions.find(())):
-            return only.function(*arguments)
-        sizes = [source.read(arguments) for source in self._symbols.values()]
-        weights = [arguments[n] for n in self._weights]
-        key = (*sizes, *map(id, weights))
-        guard = (lambda version: version.guard.holds(weights)) if weights else None
-        version = self._versions.get(key, lambda: self._compile(key, sizes, weights), guard)
+        # This runs on every call, so it builds no list or closure that it can do without.
+        sizes = [x.read(arguments) for x in self._symbols.values()] if self._symbols else ()
+        weights = [arguments[n] for n in self._weights] if self._weights else ()
+        version = self._versions.find(key := (*sizes, *map(id, weights)))
+        if version is None or (weights and not version.guard.holds(weights)):
+            build = partial(self._compile, key, sizes, weights)
+            version = self._versions.get(key, build, guard=lambda x: x.guard.holds(weights))
         return version.function(*arguments)
 
     def _compile(
