@@ -49,7 +49,7 @@ NUMBERS = [
     ("models", "After {} values", "bridges.onnx.running.MAX_VALUE_VERSIONS"),
     ("models", "up to {} elements", "bridges.onnx.partitions._MAX_SHAPE_ELEMENTS"),
     ("models", "frames over {} |", "bridges.onnx.converters.fourier._MAX_MATMUL_FRAME"),
-    ("models", "at about {} s each", "graph.tuning._SECONDS_EACH"),
+    ("models", "at about {} s each", "graph.compile.tuning._SECONDS_EACH"),
     ("models", "the {} most recent are kept", "bridges.torch.specializing.MAX_VERSIONS"),
 ]
 
