@@ -3,12 +3,11 @@
 Names load on first use, so a program that only calls an exported library imports no compiler.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from loopwright.errors import LoopwrightError, ScheduleError
-from loopwright.not_offered import raise_missing, require_offered
+from loopwright.not_offered import raise_missing
 from loopwright.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -98,15 +97,3 @@ if not TYPE_CHECKING:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _NotOffered:
-    """Gives `import loopwright.topi` an error that names the replacement. It loads no module."""
-
-    @staticmethod
-    def find_spec(name: str, *_: object) -> None:
-        if name.startswith("loopwright."):
-            require_offered(name)
-
-
-sys.meta_path.append(_NotOffered)

@@ -16,17 +16,11 @@ _ADVICE = {
 }
 
 
-def require_offered(name: str) -> None:
-    """Raises if `name`, such as "loopwright.topi", is a part of TVM that Loopwright lacks."""
-    path = name.removeprefix("loopwright.")
-    if path in _ADVICE:
-        raise LoopwrightError(f"Loopwright does not offer {path}. {_ADVICE[path]}")
-
-
 def raise_missing(module: str, name: str) -> NoReturn:
     """Raises the error for an attribute that `module` lacks. A module's `__getattr__` calls this.
 
     Define `__getattr__` under `if not TYPE_CHECKING`, or type checkers accept any misspelt name.
     """
-    require_offered(f"{module}.{name}")
+    if (path := f"{module}.{name}".removeprefix("loopwright.")) in _ADVICE:
+        raise LoopwrightError(f"Loopwright does not offer {path}. {_ADVICE[path]}")
     raise AttributeError(f"module {module!r} has no attribute {name!r}")

@@ -9,69 +9,61 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.graph import collectives
 from loopwright.graph.autodiff.transforms import gradient, jvp
-from loopwright.graph.composites.arithmetic import (
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.node import Node, Operand, Value, constant, input
+from loopwright.graph.ir.verify import verify
+from loopwright.graph.ops.calls import argsort, host, kernel
+from loopwright.graph.ops.derived import (
     arccos,
     arccosh,
     arcsin,
     arcsinh,
     arctan,
     arctanh,
+    attention,
+    avg_pool,
+    batch_norm,
     clip,
+    conv,
+    conv_transpose,
     cosh,
+    einsum,
+    expand_dims,
+    flip,
+    full,
     gelu,
     greater,
     greater_equal,
     isinf,
     isnan,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    matmul,
+    max_pool,
     mean,
+    moveaxis,
+    pad,
     relu,
+    repeat,
+    rms_norm,
     rsqrt,
     sign,
     silu,
     sinh,
-    softplus,
-    tan,
-    trunc_divide,
-    var,
-)
-from loopwright.graph.composites.rows import (
-    attention,
-    batch_norm,
-    layer_norm,
-    log_softmax,
-    logsumexp,
-    rms_norm,
-    softmax,
-)
-from loopwright.graph.composites.shapes import (
-    along_axis,
-    argsort,
-    expand_dims,
-    flip,
-    full,
-    moveaxis,
-    pad,
-    repeat,
     slice_along,
+    softmax,
+    softplus,
     split,
     squeeze,
     stack,
     take,
+    tan,
     tile,
+    trunc_divide,
+    var,
 )
-from loopwright.graph.composites.windows import (
-    avg_pool,
-    conv,
-    conv_transpose,
-    max_pool,
-    overlap_add,
-    windows,
-)
-from loopwright.graph.graph import Graph
-from loopwright.graph.ir.node import Node, constant, input
-from loopwright.graph.ir.verify import verify
-from loopwright.graph.ops.calls import host, kernel
-from loopwright.graph.ops.moves import concatenate, gather, scatter
+from loopwright.graph.ops.moves import along_axis, concatenate, gather, scatter
 from loopwright.graph.ops.pointwise import (
     abs,
     add,
@@ -116,7 +108,6 @@ from loopwright.graph.ops.pointwise import (
     trunc,
     where,
 )
-from loopwright.graph.ops.products import einsum, matmul
 from loopwright.graph.ops.reductions import (
     argmax,
     argmin,
@@ -124,10 +115,11 @@ from loopwright.graph.ops.reductions import (
     cumsum,
     max,
     min,
+    overlap_add,
     prod,
     sum,
 )
-from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose
+from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose, windows
 
 if TYPE_CHECKING:
     from loopwright.graph.compile.tuning import GraphTuning
@@ -137,7 +129,7 @@ if TYPE_CHECKING:
 __all__ = [  # noqa: RUF022  the reference shows them in this order
     # graphs
     "Graph", "Node", "input", "constant", "verify", "gradient", "jvp", "Executable", "Profile",
-    "GraphTuning",
+    "GraphTuning", "Operand", "Value",
     # arithmetic
     "add", "subtract", "multiply", "divide", "floor_divide", "trunc_divide", "mod", "fmod", "power",
     "negative", "abs", "sign", "maximum", "minimum", "clip", "floor", "ceil", "round", "trunc",

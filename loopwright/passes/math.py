@@ -1,36 +1,24 @@
-"""Replaces the operations on floats that are no instruction, by arithmetic or by a call to libm."""
+"""Expands float functions that have no instruction into arithmetic, or into a call to libm."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
 from loopwright.dtypes import FLOAT32
 from loopwright.ir import arith
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Call, Const, Expr, Op
+from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.stmt import Function, Section, Stmt
 from loopwright.ir.visit import map_expressions, map_parts, rewrite
 from loopwright.passes import elementary
 from loopwright.target import Target
 
-_FLOAT32 = {
-    Op.EXP: elementary.exp,
-    Op.EXPM1: elementary.expm1,
-    Op.LOG: elementary.log,
-    Op.LOG1P: elementary.log1p,
-    Op.LOG2: elementary.log2,
-    Op.LOG10: elementary.log10,
-    Op.TANH: elementary.tanh,
-    Op.SIGMOID: elementary.sigmoid,
-    Op.ERF: elementary.erf,
-    Op.SIN: elementary.sin,
-    Op.COS: elementary.cos,
-}
-
 
 def expand_math(function: Function, target: Target) -> Function:
-    """Leaves no elementary function, power, or float `//` or `%` that the target lacks."""
+    """Expands each elementary function, power, and float `//` or `%` that the target lacks."""
 
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Section):
@@ -41,7 +29,7 @@ def expand_math(function: Function, target: Target) -> Function:
 
 
 def _expand_in_kernel(node: Expr) -> Expr:
-    """CUDA has its own elementary functions, which use the hardware's."""
+    """Like `_expand`, but keeps the functions that CUDA has, which use the GPU's hardware."""
     match node:
         case Apply(Op.SIGMOID, (x,)):
             e = Apply(Op.EXP, (arith.minimum(x, 40),))
@@ -56,23 +44,24 @@ def _expand(node: Expr) -> Expr:
         return node
     op, x, y = node.op, arith.rounded(node.operands[0]), arith.rounded(node.operands[-1])
     if op in TRANSCENDENTALS and node.type is FLOAT32:
-        return _FLOAT32[op](x)
+        polynomial: Callable[[Expr], Expr] = getattr(elementary, FUNCTIONS[op].name)
+        return polynomial(x)
     if op is Op.SIGMOID:
         e = Call(node.type, "exp", "", (arith.minimum(x, 40),))
         return e / (e + 1)
     if op in TRANSCENDENTALS:
-        return Call(node.type, op.value, "", (x,))
+        return Call(node.type, FUNCTIONS[op].c, "", (x,))
     if op is Op.POWER and isinstance(y, Const) and y.value in (1, 2, 3, 4):
         return arith.rounded(reduce(operator.mul, [x] * int(y.value)))
     if op is Op.POWER:
-        return Call(node.type, "powf" if node.type is FLOAT32 else "pow", "", (x, y))
+        return Call(node.type, FUNCTIONS[op].c + "f" * (node.type is FLOAT32), "", (x, y))
     if op in (Op.FLOORDIV, Op.MOD):
         return _divide(x, y)[op is Op.MOD]
     return node
 
 
 def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    """`x // y` and `x % y`, with NumPy's roundings and signs of zero."""
+    """Returns `x // y` and `x % y`, with NumPy's roundings and signs of zero."""
     zero, rest = arith.const(0, x.type), Apply(Op.FMOD, (x, y))
     is_over = (rest != 0) & ((y < 0) ^ (rest < 0))
     remainder = arith.select(is_over, rest + y, rest)

@@ -42,6 +42,6 @@ def test_what_a_gpu_cannot_run_falls_back_to_the_cpu(tmp_path):
 
 def test_an_index_out_of_range_fails_the_run():
     table, places = normal(5, 4), np.array([0, 5])
-    executable = graph_of(lambda i: G.take(table, i), places).compile("cuda")
+    executable = graph_of(lambda i: G.take(table, i, 0), places).compile("cuda")
     with pytest.raises(lw.LoopwrightError, match="out of range"):
         executable.run([places])

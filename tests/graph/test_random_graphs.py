@@ -100,7 +100,8 @@ class Maker:
         return self.rng.choice([G.sum, G.max, G.mean])(x, axes, keepdims)
 
     def step_rows(self, x):
-        return self.rng.choice([G.softmax, G.layer_norm, G.cumsum])(x, axis=self.axis(x))
+        function, axis = self.rng.choice([G.softmax, G.layer_norm, G.cumsum]), self.axis(x)
+        return function(x, axis=(axis,) if function is G.layer_norm else axis)
 
     def step_matmul(self, x):
         return x @ self.operand((x.shape[-1], self.rng.choice([1, 3, x.shape[-1]])))

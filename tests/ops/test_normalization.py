@@ -99,7 +99,7 @@ def test_a_query_that_sees_no_key_gives_zeros():
 
 def test_bad_input():
     X = tensor(2, 6, 5)
-    with refused(r"^ops.layer_norm: W of shape \(6,\) does not broadcast to \(5,\)"):
+    with refused(r"^ops.layer_norm: W of shape \(6,\) does not broadcast to \(2, 6, 5\)"):
         ops.layer_norm(X, tensor(6, name="W"))
     with refused("^ops.group_norm: .* do not divide into 4 groups"):
         ops.group_norm(X, 4)

@@ -31,6 +31,8 @@ CALLS = {
     "pad": lambda m, x: m.pad(x, (1, 2)),
     "edge": lambda m, x: m.pad(x, [(0, 0), (2, 1), (0, 5)], "edge"),
     "reflect": lambda m, x: m.pad(x, [(1, 0), (7, 6), (3, 2)], "reflect"),
+    "symmetric": lambda m, x: m.pad(x, [(1, 0), (7, 6), (3, 2)], "symmetric"),
+    "wrap": lambda m, x: m.pad(x, [(1, 0), (7, 6), (3, 2)], "wrap"),
 }
 
 
@@ -109,8 +111,8 @@ def test_full_and_the_value_of_a_border():
         (lambda x: ops.split(x, 2, 1), "split: .* no 2 equal parts"),
         (lambda x: ops.strided_slice(x, (0, 0, 0)), "strided_slice: 3 indices are too many"),
         (lambda x: ops.strided_slice(x, -3), "strided_slice: index -3 is out of range"),
-        (lambda x: ops.pad(x, 1, "wrap"), "pad: mode must be one of constant, edge, reflect"),
-        (lambda x: ops.pad(x, -1), "pad: pad_width cannot be negative"),
+        (lambda x: ops.pad(x, 1, "mean"), "pad: mode must be one of constant, edge, reflect"),
+        (lambda x: ops.pad(x, -9), "pad: cannot pad .* by -9"),
         (lambda x: ops.take(x, x), "take: indices must be integers"),
     ],
 )

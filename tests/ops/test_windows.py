@@ -160,8 +160,9 @@ def test_global_avg_pool():
         (lambda x, w: ops.conv(x, w, padding=(1, 2)), "conv: padding needs one value"),
         (lambda x, w: ops.conv(x, w, padding="full"), "conv: padding must be"),
         (lambda x, w: ops.conv(x, w, dilation=3), "conv: the window spans 7 .* only 5"),
-        (lambda x, w: ops.conv_transpose(x, w, output_padding=1), "conv_transpose: output_pad"),
-        (lambda x, w: ops.max_pool(tensor(4, 4), 2), "max_pool: .* 1 to 3 spatial"),
+        (lambda x, w: ops.conv_transpose(x, w, output_padding=-1), "conv_transpose: output_pad"),
+        (lambda x, w: ops.conv(x, w, padding=-1), "conv: padding must be at least 0"),
+        (lambda x, w: ops.max_pool(tensor(4, 4), 2), "max_pool: .* at least one spatial"),
     ],
 )
 def test_bad_input(call, message):

@@ -10,7 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import broadcast_shapes, is_float
-from loopwright.graph.ops.reductions import working
+from loopwright.graph.ops.pointwise import working
 
 Tensor: TypeAlias = Any
 """A graph node, an array if the value is a constant, or None for an omitted optional input."""

@@ -51,7 +51,7 @@ class Windows(NamedTuple):
         axes = zip(self.pads, self.reach(counts), self.image, strict=True)
         return self._replace(pads=[(before, reach - before - n) for (before, _), reach, n in axes])
 
-    def extract(self, x: Tensor, border: object = 0) -> Tensor:
+    def extract(self, x: Tensor, border: G.Operand = 0) -> Tensor:
         """Pads `x` with `border`, and returns its windows in the shape (..., *counts, *kernel)."""
         padded = G.pad(x, [*[(0, 0)] * (x.ndim - len(self.image)), *self.pads], value=border)
         return G.windows(padded, self.kernel, self.strides, self.dilations)

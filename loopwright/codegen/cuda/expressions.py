@@ -26,6 +26,7 @@ from loopwright.ir.expr import (
     Var,
     as_int,
 )
+from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.visit import nodes, unconditional
@@ -39,7 +40,6 @@ _INFIX = {
     **dict.fromkeys((Op.MUL, Op.DIV), _TERM),
     **dict.fromkeys(COMPARISONS, _COMPARE),
 }
-_MATH = {Op.ABS: "fabs", Op.ROUND: "rint"}  # the rest have the names of their operations
 _WORTH_A_NAME, _LONGEST = 24, 400  # a repeated part, or any part, that is longer gets a name
 
 
@@ -196,7 +196,7 @@ def _on_data(op: Op, operands: Sequence[Expr], parts: Sequence[Text]) -> Text:
         return Text(f"-{a.within(_ATOM)}", _SIGN)
     if op is Op.ROUNDED:
         return _call("__fmul_rn" if dtype is FLOAT32 else "__dmul_rn", parts) if parts[1:] else a
-    return _call(_MATH.get(op, op.value) + "f" * (dtype is FLOAT32), parts)
+    return _call(FUNCTIONS[op].c + "f" * (dtype is FLOAT32), parts)
 
 
 def _cast(value: Text, source: DType, target: DType) -> Text:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from loopwright.codegen.export.header import is_free
 from loopwright.dtypes import BFLOAT16, BOOL, FLOAT32, DType, parse
+from loopwright.ir.functions import FUNCTIONS
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _OTHERS = {
@@ -21,8 +22,7 @@ _OTHERS = {
 _TAKEN = re.compile(
     r"(thread|block)Idx|(block|grid)Dim|warpSize|wmma|nvcuda|(lw_|cuda).*|math_errhandling"
     r"|[A-Z][A-Z0-9_]{2,}|(M_[A-Z0-9]|[LP]_(tmp|cter|cuser)|HUGE|FP_).*"
-    r"|(exp|expm1|log|log1p|log2|log10|tanh|erf|sin|cos|sqrt|pow)f?"
-    r"|(floor|ceil|trunc|rint|fmod|copysign|fabs)f?"
+    + "".join(f"|{function.c}f?" for function in FUNCTIONS.values() if function.c)
 )
 
 

@@ -4,46 +4,18 @@ from __future__ import annotations
 
 from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of, vector_of
 from loopwright.dtypes import DType
-from loopwright.ir.expr import Op
-
-#                      float    signed  unsigned
-_INSTRUCTIONS = {
-    Op.ADD: ("fadd", "add", "add"),
-    Op.SUB: ("fsub", "sub", "sub"),
-    Op.MUL: ("fmul", "mul", "mul"),
-    Op.DIV: ("fdiv", "", ""),
-    Op.AND: ("", "and", "and"),
-    Op.OR: ("", "or", "or"),
-    Op.XOR: ("", "xor", "xor"),
-    Op.FMOD: ("frem", "", ""),
-}
-_INTRINSICS = {
-    Op.SQRT: "sqrt",
-    Op.FLOOR: "floor",
-    Op.CEIL: "ceil",
-    Op.TRUNC: "trunc",
-    Op.ROUND: "rint",
-    Op.COPYSIGN: "copysign",
-    Op.POPCOUNT: "ctpop",
-}
-_PREDICATES = {
-    Op.LT: ("fcmp olt", "icmp slt", "icmp ult"),
-    Op.LE: ("fcmp ole", "icmp sle", "icmp ule"),
-    Op.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
-    Op.NE: ("fcmp une", "icmp ne", "icmp ne"),
-}
+from loopwright.ir.expr import COMPARISONS, Op
+from loopwright.ir.functions import FUNCTIONS
 
 
 def apply(b: Builder, op: Op, dtype: DType, operands: list[Value]) -> Value:
     """Applies `op` to operands of type `dtype`."""
-    column = 0 if dtype.is_float else 1 if dtype.is_signed else 2
-    x, y = operands[0], operands[-1]
-    if op in _INSTRUCTIONS:
-        return b.binary(_INSTRUCTIONS[op][column], x, y)
-    if op in _PREDICATES:
-        return b.compare(_PREDICATES[op][column], x, y)
-    if op in _INTRINSICS:
-        return b.call(x.type, f"@llvm.{_INTRINSICS[op]}", *operands)
+    x, y, spelling = operands[0], operands[-1], FUNCTIONS[op].llvm
+    if spelling.startswith("@"):
+        return b.call(x.type, spelling, *operands)
+    if spelling:
+        instruction = spelling.split("|")[0 if dtype.is_float else 1 if dtype.is_signed else 2]
+        return (b.compare if op in COMPARISONS else b.binary)(instruction.strip(), x, y)
     match op:
         case Op.ROUNDED:
             return x

@@ -1,7 +1,8 @@
 """The derivative of each primitive, forwards and backwards.
 
-Rules are written with the public builders, so they serve arrays, nodes and other tracers alike, and
+Rules are written with the public operators, so they serve arrays, nodes and tracers alike, and
 derivatives of derivatives come free. Where a function has a kink, both sides count equally.
+Elementwise primitives get their rules from the table in `ir.functions`.
 """
 
 from __future__ import annotations
@@ -10,32 +11,41 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from loopwright import ops
 from loopwright.errors import LoopwrightError
-from loopwright.graph.composites.arithmetic import isinf, sign
-from loopwright.graph.composites.shapes import expand_dims, flip, full, pad, shifted, slice_along
 from loopwright.graph.ir.node import Array, Primitive, Shape, Value, bind
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops import reductions as r
 from loopwright.graph.ops import views as v
-from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD, SCATTER, gather, scatter
+from loopwright.graph.ops.derived import expand_dims, flip, full, sign, slice_along
+from loopwright.graph.ops.moves import (
+    CONCATENATE,
+    GATHER,
+    PAD,
+    SCATTER,
+    gather,
+    pad,
+    scatter,
+    shifted,
+)
+from loopwright.graph.ops.pointwise import working
 from loopwright.graph.ops.products import PRODUCT, labels_of
-from loopwright.graph.ops.reductions import working
+from loopwright.ir.functions import Partial
 
 _SHORT_SUM = 256
 
 
 class Rule(NamedTuple):
-    """Both functions then take the result, the operands, and the parameters by name."""
+    """A primitive's derivatives. Each function ends with `(result, *operands, **params)`."""
 
-    forward: Callable[..., Any]  # from the tangents to that of the result
-    backward: Callable[..., Any]  # from an operand's position and the result's cotangent to its own
-    add_into: Callable[..., None] | None = None  # in NumPy: (total, g, ...) touches only g's places
+    forward: Callable[..., Any]  # (tangents, ...) gives the tangent of the result
+    backward: Callable[..., Any]  # (n, g, ...) gives the cotangent of operand n
+    add_into: Callable[..., None] | None = None  # (total, g, ...) adds that in place, in NumPy
 
 
 def zeros_like(x: Value) -> Value:
@@ -47,7 +57,7 @@ def _total(terms: Any) -> Any:
 
 
 def _summed_to(g: Any, shape: Shape) -> Any:
-    """Undoes broadcasting."""
+    """Sums `g` over the axes along which an operand of `shape` was broadcast."""
     if g.shape == shape:
         return g
     axes = _broadcast_axes(g.shape, shape)
@@ -67,73 +77,33 @@ def _broadcast_axes(shape: Shape, old: Shape) -> tuple[int, ...]:
     return tuple(d for d, n in enumerate(shape) if d < added or old[d - added] != n)
 
 
-def _pointwise(*partials: Callable[..., Any] | None) -> Rule:
-    """Each partial takes (g, result, *operands), and gives g times that derivative."""
+# What the partial derivatives in `ir.functions` call.
+_MATH = SimpleNamespace(
+    **p.BY_NAME,
+    where=p.where,
+    times_sign=lambda g, x: g * sign(x),
+    comparable=lambda a, b: (a, b),  # a multiply-add never spans two nodes
+    known=lambda x: x if type(x) is np.ndarray else None,
+)
+
+
+def _pointwise(*partials: Partial | None) -> Rule:
+    """Returns the rule of an elementwise primitive, given its partial by each operand."""
 
     def forward(tangents: Tangents, out: Value, *operands: Value, **_: Any) -> Value:
         pairs = ((f, t) for f, t in zip(partials, tangents, strict=True) if f and t is not None)
-        total = _total(f(t, out, *operands) for f, t in pairs)
+        total = _total(f(_MATH, t, out, *operands) for f, t in pairs)
         return v.broadcast_to(p.cast(total, out.dtype), out.shape)
 
     def backward(n: int, g: Value, out: Value, *operands: Value, **_: Any) -> Any:
-        own = _summed_to(partials[n](g, out, *operands), operands[n].shape)  # type: ignore[misc]
+        own = _summed_to(partials[n](_MATH, g, out, *operands), operands[n].shape)  # type: ignore[misc]
         return own if own.dtype == operands[n].dtype else p.cast(own, operands[n].dtype)
 
     return Rule(forward, backward)
 
 
-def _same(g: Value, *_: Value) -> Value:
-    return g
-
-
-def _share(g: Any, wins: Any, a: Value, b: Value) -> Value:
-    return p.where(wins, g, p.where(p.equal(a, b), g * 0.5, 0))
-
-
-def _by_base(g: Any, out: Value, a: Any, b: Any) -> Any:
-    """b * a ** (b - 1), but 0 ** 0 is flat in `a`, and that slope has no derivative by `b`."""
-    if type(b) is np.ndarray:  # so nothing differentiates this by `b`
-        is_square = not b.ndim and b == 2
-        return g * b * (a if is_square else a ** p.where(b == 0, 0, b - 1))
-    is_corner = p.bitwise_and(p.equal(b, 0), isinf(p.divide(1, a)))
-    factor = p.where(is_corner, p.sqrt(p.where(is_corner, b, 1)), b)
-    return g * factor * p.where(is_corner, a + 1, a) ** (b - 1)
-
-
-def _by_exponent(g: Any, out: Any, a: Any, b: Any) -> Any:
-    """out * log(a). At a = 0, that and its derivatives have the limits of -a ** (just under b)."""
-    if type(a) is np.ndarray and a.all():
-        return g * out * p.log(a)
-    is_edge = p.bitwise_and(p.equal(a, 0), b > 0)
-    inside = out * p.log(p.where(is_edge, 1, a))
-    if type(a) is np.ndarray:
-        return g * inside
-    under = p.multiply(b, np.nextafter(*np.array([1, 0], b.dtype)))
-    return g * p.where(is_edge, p.negative(p.power(p.where(is_edge, a, 1), under)), inside)
-
-
-def _over_squares(g: Any, a: Any, b: Any) -> Any:
-    """g * a / (a * a + b * b), scaled by a power of 2 where the squares would leave the range."""
-    x, y = (p.cast(part, working(a.dtype)) for part in (a, b))
-    size, top = p.maximum(p.abs(x), p.abs(y)), np.finfo(x.dtype).maxexp
-    far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
-    scale = p.where(p.less(far, size), 1 / step, p.where(p.less(size, 1 / far), step, 1))
-    u, w = (p.multiply(part, scale) for part in (x, y))
-    return g * p.cast(u / (u * u + w * w) * scale, a.dtype)
-
-
-root = p.Pointwise("root", np.sqrt, ops.sqrt, "fV")
-"""The square root of a sum of squares. At 0 it has a kink: a slope of 0, and no curvature."""
-
-
-def _by_radicand(g: Any, out: Value, x: Value) -> Any:
-    """At 0, the slope is sqrt(0): that is 0 too, and makes any further derivative NaN."""
-    is_zero = p.equal(x, 0)
-    return g * p.where(is_zero, p.sqrt(x), p.divide(0.5, p.where(is_zero, 1, out)))
-
-
 def _linear(primitive: Primitive, transposed: Callable[..., Any]) -> Rule:
-    """For one that is linear in its first operand. `transposed` takes (g, *operands, **params)."""
+    """Returns the rule of a linear primitive. `transposed` takes `(g, *operands, **params)`."""
     return Rule(
         lambda tangents, out, x, *rest, **params: bind(primitive, tangents[0], *rest, **params),
         lambda n, g, out, *operands, **params: transposed(g, *operands, **params),
@@ -141,7 +111,7 @@ def _linear(primitive: Primitive, transposed: Callable[..., Any]) -> Rule:
 
 
 def _weighted(weights: Callable[..., Any]) -> Rule:
-    """For a reduction whose derivative by each element is `weights(result, x, axes)`."""
+    """Returns the rule of a reduction whose partial derivatives are `weights(result, x, axes)`."""
     return Rule(
         lambda tangents, out, x, axes: r.sum(tangents[0] * weights(out, x, axes), axes, True),
         lambda n, g, out, x, axes: g * weights(out, x, axes),
@@ -149,22 +119,25 @@ def _weighted(weights: Callable[..., Any]) -> Rule:
 
 
 def _ties(out: Value, x: Value, axes: Sequence[int]) -> Value:
-    """`x` has the same bits here as in the reduction, since no two nodes are ever contracted."""
+    """Shares a weight of 1 among the elements that equal the maximum or minimum `out`.
+
+    The comparison is exact: a multiply-add never spans two nodes, so `x` has the same bits twice.
+    """
     wins = p.cast(p.equal(x, out), working(x.dtype))
     return p.cast(p.divide(wins, r.sum(wins, axes, True)), x.dtype)
 
 
 def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
-    """The product of all the other elements. It divides by none, as any may be zero."""
+    """Returns for each element the product of the others. It never divides, as any may be zero."""
     order = [*(d for d in range(x.ndim) if d not in axes), *axes]
     moved = v.transpose(x, order)
     rows = v.reshape(moved, (out.size, math.prod(x.shape[d] for d in axes)))
-    before, after = (r.cumprod(shifted(y, 1, 1, 1)) for y in (rows, flip(rows, 1)))
+    before, after = (r.cumprod(shifted(y, 1, 1, 1), 1) for y in (rows, flip(rows, 1)))
     return v.transpose(v.reshape(p.multiply(before, flip(after, 1)), moved.shape), v.inverse(order))
 
 
 def _recurrence(a: Any, b: Any, axis: int) -> Any:
-    """y[i] = a[i] * y[i - 1] + b[i], in steps that each double how far back it reaches."""
+    """Solves y[i] = a[i] * y[i - 1] + b[i] by recursive doubling, in log2(n) steps."""
     for reach in (1 << n for n in range(max(a.shape[axis] - 1, 0).bit_length())):
         earlier = slice_along(b, axis, 0, -reach)
         terms = p.multiply(slice_along(a, axis, reach, a.shape[axis]), earlier)
@@ -238,7 +211,7 @@ def _adjoint_subscripts(subscripts: str) -> tuple[str, str]:
 def _scatter_weights(
     out: Value, x: Value, new: Value, *indices: Value, axis: int, combine: str | None
 ) -> tuple[Any, Any]:
-    """The derivative by each old element and by each update. A bool is a 0 that drops a term."""
+    """Returns the derivatives by the old elements and by the updates, as numbers or bool masks."""
     if combine == "add":
         return True, True
     if combine == "multiply":
@@ -275,45 +248,6 @@ def _scatter_backward(n: int, g: Value, out: Value, *operands: Value, **params: 
     return _scaled(own, _scatter_weights(out, *operands, **params)[n])
 
 
-_PARTIALS: dict[p.Pointwise, tuple[Callable[..., Any], ...]] = {
-    p.add: (_same, _same),
-    p.subtract: (_same, lambda g, out, a, b: -g),
-    p.multiply: (lambda g, out, a, b: g * b, lambda g, out, a, b: g * a),
-    p.divide: (lambda g, out, a, b: g / b, lambda g, out, a, b: -g * out / b),
-    p.mod: (_same, lambda g, out, a, b: -g * p.floor_divide(a, b)),
-    p.fmod: (_same, lambda g, out, a, b: -g * p.round((a - out) / b)),
-    p.power: (_by_base, _by_exponent),
-    p.maximum: (
-        lambda g, out, a, b: _share(g, a > b, a, b),
-        lambda g, out, a, b: _share(g, b > a, a, b),
-    ),
-    p.minimum: (
-        lambda g, out, a, b: _share(g, a < b, a, b),
-        lambda g, out, a, b: _share(g, b < a, a, b),
-    ),
-    p.arctan2: (
-        lambda g, out, y, x: _over_squares(g, x, y),
-        lambda g, out, y, x: _over_squares(-g, y, x),
-    ),
-    p.copy: (_same,),
-    p.negative: (lambda g, out, x: -g,),
-    p.abs: (lambda g, out, x: g * sign(x),),
-    p.sqrt: (lambda g, out, x: g * 0.5 / out,),
-    root: (_by_radicand,),
-    p.exp: (lambda g, out, x: g * out,),
-    p.expm1: (lambda g, out, x: g * p.exp(x),),
-    p.log: (lambda g, out, x: g / x,),
-    p.log2: (lambda g, out, x: g / x * (1 / math.log(2)),),
-    p.log10: (lambda g, out, x: g / x * (1 / math.log(10)),),
-    p.log1p: (lambda g, out, x: g / (1 + x),),
-    p.tanh: (lambda g, out, x: g * (1 - out * out),),
-    p.sigmoid: (lambda g, out, x: g * (out * (1 - out)),),
-    p.erf: (lambda g, out, x: g * (2 / math.sqrt(math.pi)) * p.exp(-x * x),),
-    p.sin: (lambda g, out, x: g * p.cos(x),),
-    p.cos: (lambda g, out, x: -g * p.sin(x),),
-}
-
-
 class _Rules(dict[Primitive, Rule | None]):
     def __missing__(self, primitive: Primitive) -> NoReturn:
         raise LoopwrightError(f"{primitive} has no derivative.")
@@ -323,11 +257,15 @@ RULES = _Rules()
 """None marks a step function, whose derivative is zero wherever it has one."""
 
 RULES |= {
-    **{f.primitive: None for f in (p.floor, p.ceil, p.round, p.trunc, p.floor_divide)},
-    **{function.primitive: _pointwise(*partials) for function, partials in _PARTIALS.items()},
-    p.CAST: _pointwise(_same),
+    **{
+        f.primitive: _pointwise(*f.function.partials) if f.function.partials else None
+        for f in p.BY_NAME.values()
+    },
+    p.CAST: _pointwise(lambda xp, g, out, x: g),
     p.WHERE: _pointwise(
-        None, lambda g, out, c, a, b: p.where(c, g, 0), lambda g, out, c, a, b: p.where(c, 0, g)
+        None,
+        lambda xp, g, out, c, a, b: p.where(c, g, 0),
+        lambda xp, g, out, c, a, b: p.where(c, 0, g),
     ),
     v.RESHAPE: _linear(v.RESHAPE, lambda g, x, shape: v.reshape(g, x.shape)),
     v.TRANSPOSE: _linear(v.TRANSPOSE, lambda g, x, axes: v.transpose(g, v.inverse(axes))),

@@ -7,11 +7,11 @@ from typing import Any
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.modes import Forward, Tape
-from loopwright.graph.composites.shapes import full
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow, replay
 from loopwright.graph.ir.effects import deferring, listening, made_beside
 from loopwright.graph.ir.node import Node, Value, as_list, as_node, input, is_float, type_of
 from loopwright.graph.ir.tracers import Mode
+from loopwright.graph.ops.derived import full
 from loopwright.graph.ops.pointwise import cast
 
 Names = str | Sequence[str] | None

@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
@@ -142,6 +143,9 @@ class Traced:
 
 
 Value: TypeAlias = Array | Traced
+"""What the functions of `graph` return: a node if any operand is one, else a NumPy array."""
+Operand: TypeAlias = Traced | ArrayLike
+"""What the functions of `graph` take: a node, a NumPy array, a number or a list of numbers."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -253,7 +257,7 @@ def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:
     return Node.of(INPUT, (), {"name": name, "type": Type(valid_shape(shape), valid_dtype(dtype))})
 
 
-def constant(array: Any) -> Node:
+def constant(array: ArrayLike) -> Node:
     """A node for a known value. An array that can still be written is copied."""
     known = as_value(array)
     if not isinstance(known, np.ndarray):

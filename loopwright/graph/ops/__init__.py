@@ -1,12 +1,12 @@
-"""The primitives: each with its type rule, its meaning in NumPy, and its definition in `te`."""
+"""The graph's operators: its primitives, and in `derived` the operators that are made of them.
+
+A `Primitive` has a type rule, a meaning in NumPy, and a definition in `te`, which comes from
+`loopwright.ops`. Its derivative is in `autodiff/rules.py`. Most new operators need no primitive:
+write them in `loopwright/ops/definitions`, and publish them in `derived.py`.
+"""
 
 from loopwright.graph.ir.node import OPERATORS
-from loopwright.graph.ops import pointwise, products, views
+from loopwright.graph.ops import derived, pointwise, views
 
-__all__: list[str] = []
-
-OPERATORS.update({k: v for k, v in vars(pointwise).items() if isinstance(v, pointwise.Pointwise)})
-OPERATORS.update(matmul=products.matmul, strided_slice=views.strided_slice)
-OPERATORS.update(
-    greater=lambda a, b: pointwise.less(b, a), greater_equal=lambda a, b: pointwise.less_equal(b, a)
-)
+OPERATORS.update(pointwise.BY_NAME, matmul=derived.matmul, strided_slice=views.strided_slice)
+OPERATORS.update(greater=derived.greater, greater_equal=derived.greater_equal)

@@ -19,6 +19,7 @@ from loopwright.graph.ir.node import (
     HOST,
     KERNEL,
     Array,
+    Operand,
     Type,
     Value,
     as_list,
@@ -34,6 +35,7 @@ from loopwright.ir.expr import Var, as_int, size_variable
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.visit import substitute
+from loopwright.ops.definitions.arguments import one_axis
 from loopwright.runtime import Module
 
 
@@ -178,7 +180,7 @@ def _type(tensor: te.Tensor, sizes: Mapping[Var, Expr] | None = None) -> Type:
     return Type(valid_shape(shape), tensor.type.numpy)
 
 
-def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Any) -> Any:
+def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Operand) -> Any:
     """A `te` kernel as a node, or as a tuple of them if it has several outputs.
 
     `definition` is a function from tensors to the output or outputs, or else a list of tensors
@@ -193,7 +195,9 @@ def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Any)
 
 
 def host(
-    function: Callable[..., Any], operands: Sequence[Any], types: Sequence[tuple[Any, object]]
+    function: Callable[..., Any],
+    operands: Sequence[Operand],
+    types: Sequence[tuple[Sequence[int], object]],
 ) -> Any:
     """Calls a Python function on NumPy arrays each time the graph runs, between native segments.
 
@@ -202,6 +206,22 @@ def host(
     valid = tuple(Type(valid_shape(shape), valid_dtype(dtype)) for shape, dtype in types)
     call = HostCall(getattr(function, "__name__", "a host function"), function, valid)
     return _one_or_all(bind_call(HOST, call, list(map(as_value, operands))))
+
+
+def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Value:
+    """The int64 positions that sort `x`. Ties keep their order. It runs as a host step."""
+    value = as_value(x)
+    along = one_axis(axis, value.ndim)
+
+    def argsort(array: Any) -> Any:
+        keys = array.astype(np.float32) if array.dtype.kind == "V" else array
+        if not descending:
+            return np.argsort(keys, along, kind="stable")
+        backwards = np.argsort(np.flip(keys, along), along, kind="stable")
+        return array.shape[along] - 1 - np.flip(backwards, along)
+
+    positions: Value = host(argsort, [value], [(value.shape, "int64")])
+    return positions
 
 
 def _one_or_all(results: Sequence[Value]) -> Any:

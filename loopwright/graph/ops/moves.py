@@ -13,6 +13,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
     Array,
     Kind,
+    Operand,
     Primitive,
     Shape,
     Type,
@@ -22,9 +23,11 @@ from loopwright.graph.ir.node import (
     broadcast_shapes,
 )
 from loopwright.graph.ops.pointwise import cast, unified
-from loopwright.graph.ops.views import broadcast_to
+from loopwright.graph.ops.views import broadcast_to, strided_slice
 from loopwright.ir import Expr
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
+from loopwright.ops.tensors import indexing
+from loopwright.ops.tensors.lazy import store
 
 Widths = tuple[tuple[int, int], ...]
 
@@ -34,6 +37,19 @@ _COMBINERS: dict[str, tuple[np.ufunc, Callable[[Expr, Expr], Expr]]] = {
     "maximum": (np.maximum, te.max),
     "minimum": (np.minimum, te.min),
 }
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]], value: Any = 0) -> Value:
+    """Adds a border of the number `value`. A negative width crops."""
+    added = tuple((max(a, 0), max(b, 0)) for a, b in widths)
+    if any(map(any, added)):
+        x = bind(PAD, x, widths=added, value=np.asarray(cast(value, x.dtype)).item())
+    return strided_slice(x, tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths))
+
+
+def shifted(x: Value, axis: int, by: int, fill: int) -> Value:
+    """Moves each element `by` places along `axis`, and fills the places that this leaves empty."""
+    return pad(x, [(by, -by) if d == axis else (0, 0) for d in range(x.ndim)], fill)
 
 
 def _infer_pad(x: Value, widths: Widths, value: float) -> Type:
@@ -48,7 +64,7 @@ def _evaluate_pad(x: Array, widths: Widths, value: float) -> Array:
     return padded
 
 
-def concatenate(values: Sequence[Any], axis: int = 0) -> Value:
+def concatenate(values: Sequence[Operand], axis: int = 0) -> Value:
     """Joins values along an axis. Their other extents must match."""
     if not isinstance(values, list | tuple) or not values:
         raise LoopwrightError(f"concatenate takes a list of one value or more, got {values!r}.")
@@ -65,7 +81,7 @@ def _infer_concatenate(*parts: Value, axis: int) -> Type:
     return Type((*shape[:axis], total, *shape[axis + 1 :]), parts[0].dtype)
 
 
-def gather(x: Any, indices: Sequence[Any], axis: int = 0) -> Value:
+def gather(x: Operand, indices: Sequence[Operand], axis: int = 0) -> Value:
     """`x[:, ..., i, j, ...]`, for arrays of indices into the axes from `axis` on.
 
     The indices broadcast together, and their shape takes the place of those axes. A negative one
@@ -76,7 +92,11 @@ def gather(x: Any, indices: Sequence[Any], axis: int = 0) -> Value:
 
 
 def scatter(
-    x: Any, indices: Sequence[Any], updates: Any, axis: int = 0, combine: str | None = None
+    x: Operand,
+    indices: Sequence[Operand],
+    updates: Operand,
+    axis: int = 0,
+    combine: str | None = None,
 ) -> Value:
     """A copy of `x` with `updates` where `gather(x, indices, axis)` would read.
 
@@ -91,8 +111,16 @@ def scatter(
     return bind(SCATTER, value, new, *places, axis=start, combine=combine)
 
 
+def along_axis(indices: Operand, axis: int) -> list[Value]:
+    """Returns indices for `gather` or `scatter` that act as in `numpy.take_along_axis`."""
+    value = as_value(indices)
+    grid: list[Value] = list(np.indices(value.shape, sparse=True))
+    grid[one_axis(axis, value.ndim)] = value
+    return grid
+
+
 def as_slice(indices: Array, extent: int) -> slice | None:
-    """The slice that picks the same elements, if the indices are in range and in even steps."""
+    """Returns an equivalent slice, if the indices are in range and evenly spaced."""
     if not indices.size or indices.min() < -extent or indices.max() >= extent:
         return None
     places = indices.ravel().astype(np.int64) % extent
@@ -145,37 +173,12 @@ def _evaluate_scatter(
     return result
 
 
-def _places(
-    x: te.Tensor, indices: Sequence[te.Tensor], axis: int
-) -> tuple[tuple[Any, ...], Callable[..., tuple[Any, ...]]]:
-    """The shape of what is gathered, and the place in `x` of each of its elements."""
-    shape = broadcast_shapes(*(tuple(map(int, i.shape)) for i in indices))  # type: ignore[arg-type]
-    end = axis + len(shape)
-
-    def place(*index: Expr) -> tuple[Any, ...]:
-        found = []
-        for i, extent in zip(indices, x.shape[axis:], strict=False):
-            own = zip(index[end - i.ndim : end], i.shape, strict=True)
-            given = i(*(0 if n == 1 else at for at, n in own)).astype("int64")
-            found.append(
-                te.if_then_else(given < 0, given + extent, given) if i.type.is_signed else given
-            )
-        return (*index[:axis], *found, *index[end:])
-
-    return (*x.shape[:axis], *shape, *x.shape[axis + len(indices) :]), place
-
-
-def _define_gather(x: te.Tensor, *indices: te.Tensor, axis: int) -> Any:
-    shape, place = _places(x, indices, axis)
-    return te.compute(shape, lambda *index: x(*place(*index)))
-
-
 def _define_scatter(
     x: te.Tensor, updates: te.Tensor, *indices: te.Tensor, axis: int, combine: str | None
 ) -> te.Tensor:
-    shape, place = _places(x, indices, axis)
+    shape, place = indexing.gathered(x, indices, axis)
     combiner = _COMBINERS[combine][1] if combine else None
-    return te.scatter(x, shape, lambda *index: (place(*index), updates(*index)), combiner)
+    return te.scatter(x, shape, lambda *index: (place(index), updates(*index)), combiner)
 
 
 PAD = Primitive(
@@ -197,6 +200,6 @@ GATHER = Primitive(
     Kind.INJECTIVE,
     _infer_gather,
     lambda x, *indices, axis: x[_key(x.shape, indices, axis)],
-    _define_gather,
+    lambda x, *indices, axis: store(indexing.gather(x, indices, axis), "gather"),
 )
 SCATTER = Primitive("scatter", Kind.OPAQUE, _infer_scatter, _evaluate_scatter, _define_scatter)

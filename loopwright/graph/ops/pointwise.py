@@ -1,10 +1,8 @@
-"""Primitives on each element. Operands broadcast as in NumPy, and promote as in `te`."""
+"""Elementwise primitives. Operands broadcast as in NumPy, and promote as in `te`."""
 
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
 from typing import Any
@@ -14,8 +12,8 @@ import numpy as np
 from loopwright import dtypes, ops, te
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
-    Array,
     Kind,
+    Operand,
     Primitive,
     Type,
     Value,
@@ -25,33 +23,43 @@ from loopwright.graph.ir.node import (
     is_float,
     valid_dtype,
 )
-from loopwright.ir import Expr
-from loopwright.ir.evaluate import converted, float_power
+from loopwright.ir.evaluate import converted
+from loopwright.ir.expr import COMPARISONS, Op
+from loopwright.ir.functions import FUNCTIONS, Function, Math
+from loopwright.ops.tensors.binding import on_tensors
+from loopwright.ops.tensors.elementwise import arctan2 as tensor_arctan2
+from loopwright.ops.tensors.elementwise import function_of
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 # The kinds of dtype that a primitive takes, by NumPy's letters. V is bfloat16.
 _FLOATS, _NUMBERS, _INTEGERS, _BITS, _ANY = "fV", "fViu", "iu", "iub", "fViub"
 
+BY_NAME: dict[str, Pointwise] = {}
+
 
 class Pointwise:
-    """A function of each element. Any operand may be a Python number."""
+    """An elementwise primitive, as a function of values. Any operand may be a Python number."""
 
     def __init__(
         self,
-        name: str,
-        evaluate: Callable[..., Any],
-        define: Callable[..., Any],
+        function: Function,
+        define: Callable[..., te.Tensor],
         kinds: str,
         result: np.dtype[Any] | None = None,
     ) -> None:
-        self.__name__, self._kinds, self._result = name, kinds, result
-        self._arity: int = getattr(evaluate, "nin", None) or evaluate.__code__.co_argcount
-        names = ("x", "ab")[self._arity - 1]
-        self.__signature__ = Signature([Parameter(x, Parameter.POSITIONAL_ONLY) for x in names])
-        self.primitive = Primitive(name, Kind.ELEMENTWISE, self._infer, evaluate, define)
+        self.function, self.__name__, self.__doc__ = function, function.name, function.doc
+        self._kinds, self._result = kinds, result
+        self._arity = getattr(function.evaluate, "nin", 0) or function.evaluate.__code__.co_argcount
+        names, only = ("x", "ab")[self._arity - 1], Parameter.POSITIONAL_ONLY
+        parameters = [Parameter(name, only, annotation="Operand") for name in names]
+        self.__signature__ = Signature(parameters, return_annotation="Value")
+        self.primitive = Primitive(
+            function.name, Kind.ELEMENTWISE, self._infer, function.evaluate, define
+        )
+        BY_NAME[function.name] = self
 
-    def __call__(self, *operands: Any) -> Value:
+    def __call__(self, *operands: Operand) -> Value:
         if len(operands) != self._arity:
             raise LoopwrightError(f"{self} takes {self._arity} operands, got {len(operands)}.")
         return self._apply(*operands)
@@ -75,7 +83,7 @@ class Pointwise:
 
 
 class Ordering(Pointwise):
-    """A comparison, minimum or maximum. It goes by the true values of integers of any types.
+    """A comparison, minimum or maximum, which compares integers of any types by their true values.
 
     For example -1 is less than every uint8, although as a uint8 it is 255.
     """
@@ -107,7 +115,7 @@ def _loses_sign(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
 
 
 def unified(operands: Sequence[Any], is_fractional: bool = False) -> list[Value]:
-    """The operands as values of one dtype. A Python number takes that of the others if it can."""
+    """Casts the operands to one dtype. A Python number takes the others' dtype if it can."""
     numbers = [x for x in operands if type(x) in (bool, int, float)]
     values = [x if type(x) in (bool, int, float) else as_value(x) for x in operands]
     found = {x.dtype for x in values if type(x) not in (bool, int, float)}
@@ -121,10 +129,15 @@ def unified(operands: Sequence[Any], is_fractional: bool = False) -> list[Value]
     return [cast(x, dtype) for x in values]
 
 
-def cast(x: Any, dtype: object) -> Value:
-    """`x` as another dtype. A Python integer must fit."""
+def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Returns the dtype for intermediates, so that a half-precision result is rounded only once."""
+    return _FLOAT32 if dtype.itemsize == 2 and is_float(dtype) else dtype
+
+
+def cast(x: Operand, dtype: object) -> Value:
+    """Converts `x` to another dtype. A Python integer must fit."""
     target = valid_dtype(dtype)
-    if type(x) in (bool, int, float):
+    if isinstance(x, int | float) and not isinstance(x, np.generic):
         try:
             with np.errstate(over="ignore"):
                 return np.asarray(float(x) if is_float(target) else x, target)
@@ -134,13 +147,13 @@ def cast(x: Any, dtype: object) -> Value:
     return value if value.dtype == target else bind(CAST, value, dtype=target)
 
 
-def bitcast(x: Any, dtype: object) -> Value:
-    """The bits of `x` as another dtype of the same width."""
+def bitcast(x: Operand, dtype: object) -> Value:
+    """Reads the bits of `x` as another dtype of the same width."""
     value = as_value(x)
     return bind(BITCAST, value, dtype=_infer_bitcast(value, valid_dtype(dtype)).dtype)
 
 
-def where(condition: Any, a: Any, b: Any) -> Value:
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
     """`a` where `condition` is nonzero, else `b`."""
     return bind(WHERE, cast(condition, _BOOL), *unified((a, b)))
 
@@ -174,120 +187,84 @@ BITCAST = Primitive(
 WHERE = Primitive("where", Kind.ELEMENTWISE, _infer_where, np.where, ops.where)
 
 
-def _each(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:
-    return functools.partial(ops.elementwise, formula)
+def _of(op: Op, kinds: str) -> Pointwise:
+    """Makes the primitive for a row of the table `ir.functions`."""
+    kind = Ordering if op in (*COMPARISONS, Op.MIN, Op.MAX) else Pointwise
+    define = on_tensors(function_of(op), units_at_zero=True)
+    return kind(FUNCTIONS[op], define, kinds, _BOOL if op in COMPARISONS else None)
 
 
-def _widely(formula: Callable[..., Expr]) -> Callable[..., te.Tensor]:
-    """For a formula of several steps, which halves take in float32."""
+add = _of(Op.ADD, _NUMBERS)
+subtract = _of(Op.SUB, _NUMBERS)
+multiply = _of(Op.MUL, _NUMBERS)
+divide = _of(Op.DIV, _FLOATS)
+floor_divide = _of(Op.FLOORDIV, _NUMBERS)
+mod = _of(Op.MOD, _NUMBERS)
+fmod = _of(Op.FMOD, _NUMBERS)
+power = _of(Op.POWER, _NUMBERS)
+negative = _of(Op.NEG, _NUMBERS)
+abs = _of(Op.ABS, _NUMBERS)
 
-    def element(*xs: Expr) -> Expr:
-        wide = (x.astype("float32") if x.type.is_half else x for x in xs)
-        return formula(*wide).astype(xs[0].type)
+maximum = _of(Op.MAX, _ANY)
+minimum = _of(Op.MIN, _ANY)
+equal = _of(Op.EQ, _ANY)
+not_equal = _of(Op.NE, _ANY)
+less = _of(Op.LT, _ANY)
+less_equal = _of(Op.LE, _ANY)
 
-    return _each(element)
+bitwise_and = _of(Op.AND, _BITS)
+bitwise_or = _of(Op.OR, _BITS)
+bitwise_xor = _of(Op.XOR, _BITS)
+invert = _of(Op.NOT, _BITS)
+left_shift = _of(Op.SHL, _INTEGERS)
+right_shift = _of(Op.SHR, _INTEGERS)
+
+floor = _of(Op.FLOOR, _FLOATS)
+ceil = _of(Op.CEIL, _FLOATS)
+round = _of(Op.ROUND, _FLOATS)
+trunc = _of(Op.TRUNC, _FLOATS)
+sqrt = _of(Op.SQRT, _FLOATS)
+exp = _of(Op.EXP, _FLOATS)
+expm1 = _of(Op.EXPM1, _FLOATS)
+log = _of(Op.LOG, _FLOATS)
+log1p = _of(Op.LOG1P, _FLOATS)
+log2 = _of(Op.LOG2, _FLOATS)
+log10 = _of(Op.LOG10, _FLOATS)
+tanh = _of(Op.TANH, _FLOATS)
+sigmoid = _of(Op.SIGMOID, _FLOATS)
+erf = _of(Op.ERF, _FLOATS)
+sin = _of(Op.SIN, _FLOATS)
+cos = _of(Op.COS, _FLOATS)
 
 
-def _power(a: Array, b: Array) -> Any:
-    if is_float(a.dtype):
-        return float_power(a, b)
-    return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+# The other three are not instructions of the loop IR, so they have no row in the table.
 
 
-def _sigmoid(x: Array) -> Any:
-    wide = x.astype(np.float32) if x.itemsize == 2 else x
-    power = np.exp(-np.abs(wide))
-    return (np.where(wide < 0, power, 1) / (1 + power)).astype(x.dtype, copy=False)
+def _over_squares(g: Any, a: Value, b: Value) -> Any:
+    """Returns g * a / (a * a + b * b), scaled by a power of 2 where the squares would overflow."""
+    x, y = (cast(part, working(a.dtype)) for part in (a, b))
+    size, top = maximum(abs(x), abs(y)), np.finfo(x.dtype).maxexp
+    far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
+    scale = where(less(far, size), 1 / step, where(less(size, 1 / far), step, 1))
+    u, w = (multiply(part, scale) for part in (x, y))
+    return g * cast(u / (u * u + w * w) * scale, a.dtype)
 
 
-def _erf(x: Array) -> Any:
-    return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64)).astype(x.dtype)
+def _by_radicand(xp: Math, g: Any, y: Value, x: Value) -> Any:
+    """At 0 the slope is written as sqrt(0), which is 0 too but makes a second derivative NaN."""
+    is_zero = equal(x, 0)
+    return g * where(is_zero, sqrt(x), divide(0.5, where(is_zero, 1, y)))
 
 
-def _arctan2(y: Expr, x: Expr) -> Expr:
-    return te.call_extern(y.type, "atan2f" if y.dtype == "float32" else "atan2", y, x)
+_ANGLE = Function(
+    "arctan2",
+    "The angle of the point `(b, a)`, from -pi to pi.",
+    np.arctan2,
+    (lambda xp, g, _, y, x: _over_squares(g, x, y), lambda xp, g, _, y, x: _over_squares(-g, y, x)),
+)
+_ROOT = Function("root", "`sqrt` for a norm: its slope at 0 is 0.", np.sqrt, (_by_radicand,))
+_COPY = Function("copy", "`x`, in memory of its own.", lambda x: x.copy(), (lambda xp, g, *_: g,))
 
-
-add = Pointwise("add", np.add, ops.add, _NUMBERS)
-"""`a + b`."""
-subtract = Pointwise("subtract", np.subtract, ops.subtract, _NUMBERS)
-"""`a - b`."""
-multiply = Pointwise("multiply", np.multiply, ops.multiply, _NUMBERS)
-"""`a * b`."""
-divide = Pointwise("divide", np.divide, ops.divide, _FLOATS)
-"""`a / b`. That of integers is a float32."""
-floor_divide = Pointwise("floor_divide", np.floor_divide, ops.floor_divide, _NUMBERS)
-"""`a // b`: the quotient, rounded down."""
-mod = Pointwise("mod", np.mod, ops.mod, _NUMBERS)
-"""`a % b`: the remainder, with the sign of `b`."""
-fmod = Pointwise("fmod", np.fmod, _each(te.fmod), _NUMBERS)
-"""The remainder with the sign of `a`, as in C."""
-power = Pointwise("power", _power, ops.power, _NUMBERS)
-"""`a ** b`. A negative power of an integer is rounded towards zero."""
-maximum = Ordering("maximum", np.maximum, ops.maximum, _ANY)
-"""The greater, or NaN if either is."""
-minimum = Ordering("minimum", np.minimum, ops.minimum, _ANY)
-"""The lesser, or NaN if either is."""
-arctan2 = Pointwise("arctan2", np.arctan2, _widely(_arctan2), _FLOATS)
-"""The angle of the point `(b, a)`, from -pi to pi."""
-
-equal = Ordering("equal", np.equal, ops.equal, _ANY, _BOOL)
-"""`a == b`."""
-not_equal = Ordering("not_equal", np.not_equal, ops.not_equal, _ANY, _BOOL)
-"""`a != b`."""
-less = Ordering("less", np.less, ops.less, _ANY, _BOOL)
-"""`a < b`."""
-less_equal = Ordering("less_equal", np.less_equal, ops.less_equal, _ANY, _BOOL)
-"""`a <= b`."""
-
-bitwise_and = Pointwise("bitwise_and", np.bitwise_and, _each(operator.and_), _BITS)
-"""`a & b`, of integers or bools."""
-bitwise_or = Pointwise("bitwise_or", np.bitwise_or, _each(operator.or_), _BITS)
-"""`a | b`, of integers or bools."""
-bitwise_xor = Pointwise("bitwise_xor", np.bitwise_xor, _each(operator.xor), _BITS)
-"""`a ^ b`, of integers or bools."""
-invert = Pointwise("invert", np.invert, _each(operator.invert), _BITS)
-"""`~x`, of integers or bools."""
-left_shift = Pointwise("left_shift", np.left_shift, _each(operator.lshift), _INTEGERS)
-"""`a << b`."""
-right_shift = Pointwise("right_shift", np.right_shift, _each(operator.rshift), _INTEGERS)
-"""`a >> b`."""
-
-copy = Pointwise("copy", lambda x: x.copy(), _each(lambda x: x), _ANY)
-"""`x`, in memory of its own."""
-negative = Pointwise("negative", np.negative, ops.negative, _NUMBERS)
-"""`-x`."""
-abs = Pointwise("abs", np.abs, ops.abs, _NUMBERS)
-"""The absolute value."""
-floor = Pointwise("floor", np.floor, _each(te.floor), _FLOATS)
-"""Rounds down."""
-ceil = Pointwise("ceil", np.ceil, _each(te.ceil), _FLOATS)
-"""Rounds up."""
-round = Pointwise("round", np.rint, _each(te.round), _FLOATS)
-"""Rounds to the nearest integer, and a tie to even."""
-trunc = Pointwise("trunc", np.trunc, _each(te.trunc), _FLOATS)
-"""Rounds towards zero."""
-sqrt = Pointwise("sqrt", np.sqrt, ops.sqrt, _FLOATS)
-"""The square root."""
-exp = Pointwise("exp", np.exp, ops.exp, _FLOATS)
-"""The exponential."""
-expm1 = Pointwise("expm1", np.expm1, _each(te.expm1), _FLOATS)
-"""`exp(x) - 1`, accurate near zero."""
-log = Pointwise("log", np.log, ops.log, _FLOATS)
-"""The natural logarithm."""
-log1p = Pointwise("log1p", np.log1p, _each(te.log1p), _FLOATS)
-"""`log(1 + x)`, accurate near zero."""
-log2 = Pointwise("log2", np.log2, _each(te.log2), _FLOATS)
-"""The logarithm to base 2. That of a power of 2 is exact."""
-log10 = Pointwise("log10", np.log10, _each(te.log10), _FLOATS)
-"""The logarithm to base 10. That of a power of 10 is exact."""
-tanh = Pointwise("tanh", np.tanh, ops.tanh, _FLOATS)
-"""The hyperbolic tangent."""
-sigmoid = Pointwise("sigmoid", _sigmoid, ops.sigmoid, _FLOATS)
-"""`1 / (1 + exp(-x))`."""
-erf = Pointwise("erf", _erf, ops.erf, _FLOATS)
-"""The error function."""
-sin = Pointwise("sin", np.sin, ops.sin, _FLOATS)
-"""The sine."""
-cos = Pointwise("cos", np.cos, ops.cos, _FLOATS)
-"""The cosine."""
+arctan2 = Pointwise(_ANGLE, on_tensors(tensor_arctan2, units_at_zero=True), _FLOATS)
+root = Pointwise(_ROOT, ops.sqrt, _FLOATS)
+copy = Pointwise(_COPY, functools.partial(ops.elementwise, lambda x: x), _ANY)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import builtins
 import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
     Array,
     Kind,
+    Operand,
     Primitive,
     Shape,
     Type,
@@ -23,23 +24,18 @@ from loopwright.graph.ir.node import (
     as_value,
     bind,
     is_float,
+    valid_shape,
 )
-from loopwright.graph.ops.pointwise import cast
-from loopwright.graph.ops.views import Window, reshape, windowed_shape
-from loopwright.ops._arguments import Axes, one_axis, some_axes
-from loopwright.ops._precision import for_running_sum
-from loopwright.ops._stages import Rows, running
-
-
-def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype of intermediates, so that a half is rounded only once."""
-    return np.dtype(np.float32) if dtype.itemsize == 2 and is_float(dtype) else dtype
-
-
-def limit(dtype: np.dtype[Any], upper: bool) -> Any:
-    """The greatest or the least value of a dtype. For a float, it is an infinity."""
-    ends = (-math.inf, math.inf) if is_float(dtype) else dtypes.parse(dtype).limits
-    return bool(upper) if dtype.kind == "b" else ends[upper]
+from loopwright.graph.ops.pointwise import cast, working
+from loopwright.graph.ops.views import reshape
+from loopwright.ops.definitions.arguments import Axes, one_axis, some_axes
+from loopwright.ops.definitions.namespace import Window
+from loopwright.ops.definitions.precision import for_running_sum, limit
+from loopwright.ops.definitions.windows import Sizes, last_windows, windowed_shape
+from loopwright.ops.tensors import reductions as tensors
+from loopwright.ops.tensors.binding import on_tensors
+from loopwright.ops.tensors.contractions import overlap_add as tensor_overlap_add
+from loopwright.ops.tensors.lazy import elementwise, store
 
 
 def _kept(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -49,7 +45,7 @@ def _kept(shape: Shape, axes: Sequence[int]) -> Shape:
 def _reduction(
     name: str, ufunc: np.ufunc, define: Callable[..., te.Tensor], identity: Callable[[Any], Any]
 ) -> Primitive:
-    """The reduced axes stay, with an extent of 1."""
+    """Makes a reduction primitive. The reduced axes stay, with an extent of 1."""
 
     def evaluate(x: Array, axes: tuple[int, ...]) -> Any:
         # NumPy adds in pairs only along the last axis, and along any other it would drift.
@@ -72,7 +68,7 @@ def _as(result: te.Tensor, like: te.Tensor) -> te.Tensor:
 
 
 def _position(name: str, evaluate: Callable[..., Any], define: Callable[..., Any]) -> Primitive:
-    """It takes one axis."""
+    """Makes a primitive that finds a position along one axis."""
 
     def infer(x: Value, axes: tuple[int]) -> Type:
         if not x.shape[axes[0]]:
@@ -101,7 +97,8 @@ def _evaluate_cumsum(x: Array, axis: int) -> Array:
 
 def _define_cumprod(x: te.Tensor, axis: int) -> te.Tensor:
     wide = dtypes.parse(working(x.type.numpy))
-    return running(operator.mul, 1, x, axis, wide, x.type, "cumprod")
+    products = tensors.running(operator.mul, 1, x, axis, wide, "cumprod")
+    return store(elementwise(lambda value: value.astype(x.type), products), "cumprod")
 
 
 SUM = _reduction("sum", np.add, ops.sum, lambda dtype: 0)
@@ -113,7 +110,7 @@ CENTER = Primitive(
     Kind.REDUCTION,
     SUM.infer,
     _evaluate_center,
-    lambda x, axes: Rows(x.shape, axes, True).center(lambda index: x(*index), "center"),
+    on_tensors(tensors.center),
 )
 ARGMAX = _position("argmax", np.argmax, ops.argmax)
 ARGMIN = _position("argmin", np.argmin, ops.argmin)
@@ -144,53 +141,83 @@ def _countable(x: Any) -> Value:
     return cast(value, "int64") if value.dtype.kind == "b" else value
 
 
-def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The sum. That of bools is an int64."""
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The sum, in the dtype of `x`. Bools give an int64."""
     return _reduce(SUM, _countable(x), axis, keepdims)
 
 
 def center(x: Value, axis: Axes) -> Value:
-    """The mean of float32s or float64s with its axes kept, accurate enough to subtract."""
+    """Returns the mean of float32s or float64s, accurate enough to subtract. The axes stay."""
     return _reduce(CENTER, x, axis, True)
 
 
-def prod(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The product. That of bools is an int64."""
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The product, in the dtype of `x`. Bools give an int64."""
     return _reduce(PROD, _countable(x), axis, keepdims)
 
 
-def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The greatest element, or NaN if there is one. Of no elements, the dtype's least value."""
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The greatest element, or NaN if there is one. An empty axis gives the least value."""
     return _reduce(MAX, as_value(x), axis, keepdims)
 
 
-def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The least element, or NaN if there is one. Of no elements, the dtype's greatest value."""
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The least element, or NaN if there is one. An empty axis gives the greatest value."""
     return _reduce(MIN, as_value(x), axis, keepdims)
 
 
-def argmax(x: Any, axis: int = -1, keepdims: bool = False) -> Value:
-    """The int64 position of the first NaN, or else of the first greatest element."""
-    value = as_value(x)
-    return _reduce(ARGMAX, value, one_axis(axis, value.ndim), keepdims)
+def axis_or_flat(name: str, x: Value, axis: int | EllipsisType | None) -> tuple[Value, int]:
+    """Returns `x` and the axis to work along. `axis=None` flattens `x`.
+
+    Leaving the axis out is an error unless every choice gives the same answer, since `ops` and
+    NumPy would flatten where ONNX would not.
+    """
+    if axis is ... and x.ndim > 1:
+        raise LoopwrightError(
+            f"graph.{name} needs an axis for the shape {x.shape}.\n  Write axis=-1 for the last "
+            "axis, axis=0 for the first, or axis=None for all elements in row-major order."
+        )
+    return (reshape(x, x.size), 0) if axis is None or axis is ... else (x, one_axis(axis, x.ndim))
 
 
-def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> Value:
-    """As `argmax`, for the least element."""
-    value = as_value(x)
-    return _reduce(ARGMIN, value, one_axis(axis, value.ndim), keepdims)
+def _position_of(
+    primitive: Primitive, x: Value, axis: int | EllipsisType | None, keepdims: bool
+) -> Value:
+    found = _reduce(primitive, *axis_or_flat(primitive.name, x, axis), keepdims)
+    return reshape(found, [1] * x.ndim) if keepdims and found.ndim != x.ndim else found
 
 
-def cumsum(x: Any, axis: int = -1) -> Value:
-    """The running sum along `axis`."""
-    value = _countable(x)
-    return bind(CUMSUM, value, axis=one_axis(axis, value.ndim))
+def argmax(x: Operand, axis: int | EllipsisType | None = ..., keepdims: bool = False) -> Value:
+    """The int64 position of the first NaN, or else of the first greatest element.
+
+    `axis` is required unless `x` is a vector. None means all of `x` flattened.
+    """
+    return _position_of(ARGMAX, as_value(x), axis, keepdims)
 
 
-def cumprod(x: Any, axis: int = -1) -> Value:
+def argmin(x: Operand, axis: int | EllipsisType | None = ..., keepdims: bool = False) -> Value:
+    """Like `argmax`, for the least element."""
+    return _position_of(ARGMIN, as_value(x), axis, keepdims)
+
+
+def cumsum(x: Operand, axis: int | EllipsisType | None = ...) -> Value:
+    """The running sum along `axis`, which is as for `argmax`."""
+    value, along = axis_or_flat("cumsum", _countable(x), axis)
+    return bind(CUMSUM, value, axis=along)
+
+
+def cumprod(x: Operand, axis: int = -1) -> Value:
     """The running product along `axis`."""
     value = _countable(x)
     return bind(CUMPROD, value, axis=one_axis(axis, value.ndim))
+
+
+def overlap_add(x: Operand, sizes: Sequence[int], stride: Sizes = 1, dilation: Sizes = 1) -> Value:
+    """The adjoint of `windows`: adds each tap back to where it came from, in axes of `sizes`."""
+    value, count = as_value(x), len(sizes)
+    shape = valid_shape((*value.shape[: -2 * count], *sizes))
+    along = last_windows(len(shape), value.shape[-count:], stride, dilation)
+    return bind(OVERLAP_ADD, value, windows=along, shape=shape)
 
 
 def _infer_overlap(x: Value, windows: tuple[Window, ...], shape: Shape) -> Type:
@@ -208,28 +235,6 @@ def _evaluate_overlap(x: Array, windows: tuple[Window, ...], shape: Shape) -> Ar
     return total.astype(x.dtype, copy=False)
 
 
-def _define_overlap(x: te.Tensor, windows: tuple[Window, ...], shape: Shape) -> Any:
-    """An element visits only the taps that can land on it, which are a stride apart."""
-    periods = [window.stride // math.gcd(window.stride, window.dilation) for window in windows]
-    steps = [
-        te.reduce_axis((0, builtins.max(-(-window.taps // period), 1)), "k")
-        for window, period in zip(windows, periods, strict=True)
-    ]
-
-    def element(*index: Any) -> Any:
-        places, taps, hits = list(index), [], []
-        for (axis, count, stride, dilation), period, k in zip(windows, periods, steps, strict=True):
-            pitch, i = stride // period, index[axis]
-            taps.append(i // pitch * pow(dilation // pitch, -1, period) % period + k * period)
-            places[axis] = place = (i - taps[-1] * dilation) // stride
-            hits += [i % pitch == 0, taps[-1] < count, place >= 0, place < x.shape[axis]]
-        term = te.if_then_else(te.all(*hits), x(*places, *taps), te.const(0, x.type))
-        return te.sum(term, axis=steps)
-
-    return te.compute(shape, element)
-
-
-# The adjoint of `windows`: each tap of each window is added to the place that it came from.
 OVERLAP_ADD = Primitive(
-    "overlap_add", Kind.OPAQUE, _infer_overlap, _evaluate_overlap, _define_overlap
+    "overlap_add", Kind.OPAQUE, _infer_overlap, _evaluate_overlap, on_tensors(tensor_overlap_add)
 )

@@ -1,19 +1,19 @@
-"""Primitives whose every element is one of the operand's, at a place that arithmetic gives."""
+"""Views: primitives that only compute an index into their operand, so readers can inline them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright import ops, te
+from loopwright import ops
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import (
     Array,
     Kind,
     Node,
+    Operand,
     Primitive,
     Shape,
     Type,
@@ -24,10 +24,14 @@ from loopwright.graph.ir.node import (
     integers,
     valid_shape,
 )
-from loopwright.ops._arguments import some_axes
+from loopwright.ops.definitions.arguments import some_axes
+from loopwright.ops.definitions.namespace import Window
+from loopwright.ops.definitions.windows import Sizes, last_windows, windowed_shape
+from loopwright.ops.tensors.binding import on_tensors
+from loopwright.ops.tensors.views import windows as tensor_windows
 
 
-def reshape(x: Any, shape: int | Sequence[int]) -> Value:
+def reshape(x: Operand, shape: int | Sequence[int]) -> Value:
     """The same elements in row-major order. One extent may be -1, for whatever is left."""
     value, extents = as_value(x), integers(shape, "a shape")
     if extents.count(-1) == 1 and (rest := -math.prod(extents)) > 0 and value.size % rest == 0:
@@ -44,14 +48,14 @@ def _infer_reshape(x: Value, shape: Shape) -> Type:
 
 
 def storage(node: Node) -> Node:
-    """The node whose memory holds `node`: itself, or what it is a reshape of."""
+    """Returns the node whose memory holds `node`: itself, or the node that it reshapes."""
     while node.primitive is RESHAPE:
         (node,) = node.operands
     return node
 
 
 def runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The axes that a reshape turns into each other, leaving out those of extent 1.
+    """Yields the groups of axes that a reshape turns into each other, skipping extents of 1.
 
     (6, 1, 4, 5) and (2, 3, 20) give [0] for [0, 1], and [2, 3] for [2].
     """
@@ -63,7 +67,7 @@ def runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield these, those
 
 
-def transpose(x: Any, axes: Sequence[int] | None = None) -> Value:
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Value:
     """Axis d of the result is axis `axes[d]` of `x`. By default, they are reversed."""
     value = as_value(x)
     order = some_axes(range(value.ndim)[::-1] if axes is None else axes, value.ndim)
@@ -77,11 +81,11 @@ def _infer_transpose(x: Value, axes: tuple[int, ...]) -> Type:
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
-    """The transposition that undoes one."""
+    """Returns the order of axes that undoes the transposition `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def broadcast_to(x: Any, shape: int | Sequence[int]) -> Value:
+def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Value:
     """Repeats `x` along new leading dimensions, and along those of extent 1."""
     value, extents = as_value(x), valid_shape(shape)
     return value if extents == value.shape else bind(BROADCAST, value, shape=extents)
@@ -93,7 +97,7 @@ def _infer_broadcast(x: Value, shape: Shape) -> Type:
     return Type(shape, x.dtype)
 
 
-def strided_slice(x: Any, key: Any) -> Value:
+def strided_slice(x: Operand, key: object) -> Value:
     """`x[key]` by NumPy's basic indexing: integers, slices, None and an ellipsis."""
     value, items = as_value(x), key if isinstance(key, tuple) else (key,)
     if not all(
@@ -132,39 +136,18 @@ def _infer_slice(x: Value, ranges: tuple[range, ...]) -> Type:
     return Type(tuple(map(len, ranges)), x.dtype)
 
 
-class Window(NamedTuple):
-    """`taps` points, `dilation` apart, that move along an axis in steps of `stride`."""
+def windows(x: Operand, taps: Sequence[int], stride: Sizes = 1, dilation: Sizes = 1) -> Value:
+    """Slides a window of `taps` along the last axes.
 
-    axis: int
-    taps: int
-    stride: int = 1
-    dilation: int = 1
-
-    @property
-    def span(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def places(self, extent: int) -> int:
-        return (extent - self.span) // self.stride + 1
-
-    def __str__(self) -> str:
-        stride = f" stride {self.stride}" * (self.stride > 1)
-        dilation = f" dilation {self.dilation}" * (self.dilation > 1)
-        return f"{self.taps} along {self.axis}{stride}{dilation}"
+    Those axes become the window's positions, and as many new last axes hold its taps.
+    """
+    value = as_value(x)
+    along = last_windows(value.ndim, integers(taps, "the kernel"), stride, dilation)
+    return bind(WINDOWS, value, windows=along)
 
 
-def windowed_shape(shape: Shape, windows: Sequence[Window]) -> Shape:
-    places = list(shape)
-    for window in windows:
-        if min(window[1:]) < 1:
-            raise LoopwrightError(f"taps, strides and dilations must be positive, got {window}.")
-        if window.span > shape[window.axis]:
-            raise LoopwrightError(
-                f"a window spans {window.span} elements, but axis {window.axis} has only "
-                f"{shape[window.axis]} with its padding."
-            )
-        places[window.axis] = window.places(shape[window.axis])
-    return (*places, *(window.taps for window in windows))
+def _infer_windows(x: Value, windows: tuple[Window, ...]) -> Type:
+    return Type(valid_shape(windowed_shape(x.shape, windows)), x.dtype)
 
 
 def _evaluate_windows(x: Array, windows: tuple[Window, ...]) -> Array:
@@ -172,18 +155,8 @@ def _evaluate_windows(x: Array, windows: tuple[Window, ...]) -> Array:
     for window in windows:
         strides[window.axis] *= window.stride
     strides += (x.strides[window.axis] * window.dilation for window in windows)
-    shape, bits = windowed_shape(x.shape, windows), x.view(f"u{x.itemsize}")  # for bfloat16
+    shape, bits = _infer_windows(x, windows).shape, x.view(f"u{x.itemsize}")  # for bfloat16
     return np.lib.stride_tricks.as_strided(bits, shape, strides, writeable=False).view(x.dtype)
-
-
-def _define_windows(x: te.Tensor, windows: tuple[Window, ...]) -> Any:
-    def element(*index: Any) -> Any:
-        source = list(index[: x.ndim])
-        for window, tap in zip(windows, index[x.ndim :], strict=True):
-            source[window.axis] = source[window.axis] * window.stride + tap * window.dilation
-        return x(*source)
-
-    return te.compute(windowed_shape(valid_shape(x.shape), windows), element)
 
 
 RESHAPE = Primitive(
@@ -206,11 +179,6 @@ SLICE = Primitive(
     lambda x, ranges: x[as_slices(ranges)],
     lambda x, ranges: ops.strided_slice(x, as_slices(ranges)),
 )
-# Each window's axis becomes its places, and a new last axis holds its taps.
 WINDOWS = Primitive(
-    "windows",
-    Kind.VIEW,
-    lambda x, windows: Type(windowed_shape(x.shape, windows), x.dtype),
-    _evaluate_windows,
-    _define_windows,
+    "windows", Kind.VIEW, _infer_windows, _evaluate_windows, on_tensors(tensor_windows)
 )

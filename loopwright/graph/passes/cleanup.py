@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from loopwright.graph.composites.shapes import slice_along
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.node import Kind, Node, Value, bind, compact, is_float
 from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops.derived import slice_along
 from loopwright.graph.ops.moves import (
     CONCATENATE,
     GATHER,

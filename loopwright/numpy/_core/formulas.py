@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ir.tracers import primal
+from loopwright.graph.ops.pointwise import root
 from loopwright.graph.ops.products import PRODUCT
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.ufunc import Ufunc

@@ -9,7 +9,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
-from loopwright.graph.ops.reductions import working
+from loopwright.graph.ops.pointwise import working
 from loopwright.numpy._core.access import concrete, peek
 from loopwright.numpy._core.arrays import (
     NUMBERS,

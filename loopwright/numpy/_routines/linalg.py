@@ -11,9 +11,9 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
+from loopwright.graph.ops.pointwise import root
 from loopwright.numpy._core.arrays import new_array
 from loopwright.numpy._core.dispatch import implements, override_of
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.rules import root
 from loopwright.graph.ir.node import Value, bind, is_float
-from loopwright.graph.ops.reductions import SUM, working
+from loopwright.graph.ops.pointwise import root, working
+from loopwright.graph.ops.reductions import SUM
 from loopwright.graph.ops.views import RESHAPE
 from loopwright.numpy._core.dispatch import ArrayLike, implements
 from loopwright.numpy._core.operands import operand

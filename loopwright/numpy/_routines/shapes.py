@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view as _sliding_window_view
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import bind
-from loopwright.graph.ops.views import WINDOWS, Window
+from loopwright.graph.ops.views import WINDOWS
 from loopwright.numpy._core.access import viewed
 from loopwright.numpy._core.arrays import layout_of, strides_of
 from loopwright.numpy._core.dispatch import ArrayLike, implements
@@ -22,6 +22,7 @@ from loopwright.numpy._core.operands import UnsupportedError, as_array
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, dummy
 from loopwright.numpy._routines.reductions import axes_of
+from loopwright.ops.definitions.namespace import Window
 
 
 def _reshaped(x: Any, function: Function, *args: Any) -> Any:

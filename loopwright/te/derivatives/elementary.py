@@ -1,21 +1,22 @@
-"""Derivatives of one expression. A branch that is not taken adds nothing, not even a NaN."""
+"""Differentiates one expression, forwards or backwards.
+
+A branch of a select that is not taken adds nothing to the derivative, not even a NaN.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Cast, Const, Expr, Load, Op, Select
-from loopwright.te import expressions as e
+from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Cast, Const, Expr, Load, Select
+from loopwright.ir.functions import FUNCTIONS
+from loopwright.te import expressions
 from loopwright.te.derivatives.repeatable import repeatable
 
 Path = tuple[Expr, ...]
@@ -31,90 +32,53 @@ def total(terms: Sequence[Expr]) -> Expr:
 
 
 def guarded(path: Path, value: Expr, otherwise: Expr | None = None) -> Expr:
-    """`value` where the whole path holds, and else `otherwise` or zero."""
+    """Returns `value` where every condition of `path` holds, and else `otherwise` or zero."""
     for condition in reversed(path):
         value = arith.select(condition, value, zero(value) if otherwise is None else otherwise)
     return value
 
 
-def _if_greater(g: Expr, a: Expr, b: Expr) -> Expr:
-    """`g` where a > b, and half of it at a tie. The stages for the two sides must agree on that."""
-    if not (isinstance(a, Const) or isinstance(b, Const)):
-        a, b = repeatable(a), repeatable(b)
-    return arith.select(a > b, g, arith.select(a.equal(b), g * 0.5, zero(g)))
+class _ExprMath:
+    """The functions that the partials in `ir.functions` call, on expressions."""
 
+    where, equal = staticmethod(arith.select), staticmethod(Expr.equal)
+    multiply, floor_divide = staticmethod(operator.mul), staticmethod(operator.floordiv)
 
-def _signed(g: Expr, x: Expr) -> Expr:
-    return arith.select(x > 0, g, arith.select(x < 0, -g, zero(g)))
+    def times_sign(self, g: Expr, x: Expr) -> Expr:
+        return arith.select(x > 0, g, arith.select(x < 0, -g, zero(g)))
 
+    def comparable(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        is_exact = isinstance(a, Const) or isinstance(b, Const)
+        return (a, b) if is_exact else (repeatable(a), repeatable(b))
 
-def _by_base(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
-    """b * a ** (b - 1), but 0 ** 0 is flat in `a`, and that slope has no derivative by `b`."""
-    if isinstance(b, Const):
-        return g * b * e.power(a, arith.const(b.value - 1, b.type)) if b.value else zero(g)
-    is_corner = b.equal(0) & abs(1 / a).equal(math.inf)
-    return g * arith.select(is_corner, e.sqrt(b) / (a + 1), b * e.power(a, b - 1))
+    def known(self, x: Expr) -> Any:
+        return x.type.numpy.type(x.value) if isinstance(x, Const) else None
 
-
-def _by_exponent(g: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
-    """y * log(a). At a = 0, that and its derivatives have the limits of -a ** (just under b)."""
-    if isinstance(a, Const) and a.value:
-        return g * y * e.log(a)
-    under = b * float(np.nextafter(*np.array([1, 0], b.type.numpy)))
-    return g * arith.select(a.equal(0) & (b > 0), -e.power(a, under), y * e.log(a))
-
-
-def _same(g: Expr, *_: Expr) -> Expr:
-    return g
-
-
-# For each operand: from (g, result, *operands), g times the derivative by that operand.
-_PARTIALS: dict[Op, tuple[Callable[..., Expr], ...]] = {
-    Op.ADD: (_same, _same),
-    Op.SUB: (_same, lambda g, y, a, b: -g),
-    Op.MUL: (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    Op.DIV: (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    Op.MOD: (_same, lambda g, y, a, b: -g * (a // b)),
-    Op.FMOD: (_same, lambda g, y, a, b: -g * e.round((a - y) / b)),
-    Op.MAX: (lambda g, y, a, b: _if_greater(g, a, b), lambda g, y, a, b: _if_greater(g, b, a)),
-    Op.MIN: (lambda g, y, a, b: _if_greater(g, b, a), lambda g, y, a, b: _if_greater(g, a, b)),
-    Op.POWER: (_by_base, _by_exponent),
-    Op.NEG: (lambda g, y, x: -g,),
-    Op.ABS: (lambda g, y, x: _signed(g, x),),
-    Op.ROUNDED: (_same,),
-    Op.SQRT: (lambda g, y, x: g * 0.5 / y,),
-    Op.EXP: (lambda g, y, x: g * y,),
-    Op.EXPM1: (lambda g, y, x: g * e.exp(x),),
-    Op.LOG: (lambda g, y, x: g / x,),
-    Op.LOG1P: (lambda g, y, x: g / (1 + x),),
-    Op.LOG2: (lambda g, y, x: g / x * (1 / math.log(2)),),
-    Op.LOG10: (lambda g, y, x: g / x * (1 / math.log(10)),),
-    Op.TANH: (lambda g, y, x: g * (1 - y * y),),
-    Op.SIGMOID: (lambda g, y, x: g * (y * (1 - y)),),
-    Op.ERF: (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * e.exp(-x * x),),
-    Op.SIN: (lambda g, y, x: g * e.cos(x),),
-    Op.COS: (lambda g, y, x: -g * e.sin(x),),
-}
+    def __getattr__(self, name: str) -> Any:
+        return getattr(expressions, name)
 
 
 def _parts(node: Expr) -> Sequence[Expr]:
-    """The operands through which a small change reaches a node."""
+    """Returns the operands that `node` is differentiable in."""
     if not node.type.is_float:
         return ()
     if isinstance(node, Select):
         return node.operands[1:]
-    is_smooth = isinstance(node, Cast | Call) or (isinstance(node, Apply) and node.op in _PARTIALS)
-    return node.operands if is_smooth else ()
+    is_smooth = isinstance(node, Apply) and FUNCTIONS[node.op].partials
+    return node.operands if is_smooth or isinstance(node, Cast | Call) else ()
 
 
 def _through(node: Expr, n: int, g: Expr, result: Expr) -> Expr:
     if isinstance(node, Call):
         raise LoopwrightError(f"the C function {node.function} has no derivative.")
-    return _PARTIALS[node.op][n](g, result, *node.operands) if isinstance(node, Apply) else g
+    if not isinstance(node, Apply):
+        return g
+    term: Expr = FUNCTIONS[node.op].partials[n](_ExprMath(), g, result, *node.operands)
+    return term
 
 
 def tangents(roots: Sequence[Expr], of_leaf: Callable[[Expr], Expr | None]) -> list[Expr | None]:
-    """The tangent of each root, given those of loads and variables. None is zero."""
+    """Returns the tangent of each root, given those of loads and variables. None means zero."""
     found: dict[Expr, Expr | None] = {}
     for node in postorder(roots, _parts):
         if not (given := [found[x] for x in _parts(node)]):
@@ -134,9 +98,9 @@ def tangents(roots: Sequence[Expr], of_leaf: Callable[[Expr], Expr | None]) -> l
 def adjoints(
     seeds: Sequence[tuple[Expr, Expr]], is_live: Callable[[Load], bool], stored: Mapping[Expr, Expr]
 ) -> Iterator[tuple[Load, Path, Expr]]:
-    """For each live load: when it counts, and its adjoint then. `seeds` has those of the roots.
+    """Yields each load that `is_live`, the conditions under which it is read, and its adjoint.
 
-    A root that is `stored` is read back and not computed again.
+    `seeds` pairs each root with its adjoint. A root in `stored` is read back, not computed again.
     """
     order, live = list(postorder([root for root, _ in seeds], _parts)), set[Expr]()
     for node in order:
@@ -158,7 +122,7 @@ def adjoints(
 
 
 def _merged(arrivals: Sequence[tuple[Path, Expr]]) -> tuple[Path, Expr]:
-    """One path and one adjoint for all, so that the paths through a shared node do not multiply."""
+    """Merges the adjoints that reach a shared node, so that the paths below it do not multiply."""
     paths = [path for path, _ in arrivals]
     shared = 0
     while all(len(x) > shared and x[shared] is paths[0][shared] for x in paths):

@@ -12,7 +12,7 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, group_heads, require, wide
 from loopwright.bridges.onnx.converters.operands import select
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.graph.composites.rows import softmax_average
+from loopwright.graph.ops.derived import softmax_average
 
 
 def _with_heads(x: Tensor, heads: Any) -> Tensor:

@@ -13,7 +13,7 @@ from loopwright.bridges.common.tensors import Tensor, require
 from loopwright.bridges.onnx.converters.operands import Ints, ints, number, on_host
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.program import Subgraph, ValueInfo
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 _LOOP = "runs its body from Python"
 

@@ -11,7 +11,7 @@ from loopwright.bridges.common.tensors import Tensor, require, wide
 from loopwright.bridges.onnx.converters.operands import number
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 _MAX_MATMUL_FRAME = 1024
 

@@ -12,7 +12,7 @@ from loopwright.bridges.onnx.converters.operands import number
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.moves import as_slice
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 

@@ -16,7 +16,7 @@ from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.shapes import flatten
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.reductions import center
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 
 @converts("MatMul")

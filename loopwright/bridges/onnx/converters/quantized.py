@@ -11,7 +11,7 @@ from loopwright.bridges.common.tensors import Tensor, along, require, wide
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -10,11 +10,11 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, real, require, wide
 from loopwright.bridges.onnx.converters.operands import ints, number
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.graph.composites.shapes import shifted
 from loopwright.graph.ir.node import Node, Primitive
+from loopwright.graph.ops.moves import shifted
 from loopwright.graph.ops.pointwise import CAST
 from loopwright.graph.ops.reductions import MAX, SUM
-from loopwright.ops._arguments import one_axis
+from loopwright.ops.definitions.arguments import one_axis
 
 _Formula = Callable[..., Tensor]
 

@@ -16,7 +16,7 @@ from loopwright.bridges.onnx.converters.indexing import gather
 from loopwright.bridges.onnx.converters.operands import Ints, ints, static_value
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array, is_float, valid_shape
-from loopwright.ops._arguments import some_axes
+from loopwright.ops.definitions.arguments import some_axes
 
 Transformation = Literal[
     "half_pixel",

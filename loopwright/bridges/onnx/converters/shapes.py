@@ -12,7 +12,7 @@ from loopwright.bridges.common.tensors import Tensor, require
 from loopwright.bridges.onnx.converters.operands import Ints, graph_type, ints, number, static_value
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
-from loopwright.ops._arguments import one_axis, some_axes
+from loopwright.ops.definitions.arguments import one_axis, some_axes
 
 
 @converts("Constant")

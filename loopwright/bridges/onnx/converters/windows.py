@@ -15,7 +15,7 @@ from loopwright.bridges.common.windows import Windows
 from loopwright.bridges.onnx.converters.operands import Ints, ints
 from loopwright.bridges.onnx.converters.registry import AttributeGroup, converts
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ops.reductions import limit
+from loopwright.ops.definitions.precision import limit
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import group_heads, require, scaled, wide
 from loopwright.bridges.torch.converters.registry import OpCall, converts
-from loopwright.graph.composites.rows import attention_scores, softmax_average
+from loopwright.graph.ops.derived import attention_scores, softmax_average
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
 

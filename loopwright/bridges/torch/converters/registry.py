@@ -18,7 +18,7 @@ from loopwright.bridges.common.tensors import require
 from loopwright.bridges.torch.layouts import Layout, Opaque
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Node, Shape, Value, as_value, type_of
-from loopwright.graph.ops.reductions import working
+from loopwright.graph.ops.pointwise import working
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Any])
 

@@ -14,8 +14,8 @@ from loopwright.bridges.common.tensors import require
 from loopwright.bridges.common.windows import Windows
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import Array, Shape
-from loopwright.graph.ops.reductions import limit
-from loopwright.ops._arguments import per_dimension
+from loopwright.ops.definitions.arguments import per_dimension
+from loopwright.ops.definitions.precision import limit
 
 Sizes = Sequence[int]
 
@@ -74,7 +74,8 @@ def _convolution_backward(
     taps = weight.shape[2:]
     windows = _windows(image.shape[2:], features.shape[2:], taps, stride, padding, dilation)
     if is_transposed:
-        d_x = G.conv(gradient, weight, None, stride, windows.pads, dilation, groups)
+        padded = G.pad(gradient, [(0, 0), (0, 0), *windows.pads])
+        d_x = G.conv(padded, weight, None, stride, 0, dilation, groups)
     else:
         d_x = _image_gradient(gradient, weight, windows, groups)
         if wanted[0] and max(windows.strides) == 1 and max(taps) > 1:
@@ -104,7 +105,8 @@ def _image_gradient(gradient: Any, weight: Any, windows: Windows, groups: int) -
     swapped = G.moveaxis(G.reshape(weight, (groups, outputs // groups, depth, *taps)), 1, 2)
     mirrored = G.flip(G.reshape(swapped, (groups * depth, -1, *taps)), windows.tap_axes)
     widths = [(n - 1 - a, n - 1 - b) for n, (a, b) in zip(windows.spans, windows.pads, strict=True)]
-    return G.conv(gradient, mirrored, None, 1, widths, windows.dilations, groups)
+    padded = G.pad(gradient, [(0, 0), (0, 0), *widths])  # a width may be negative
+    return G.conv(padded, mirrored, None, 1, 0, windows.dilations, groups)
 
 
 def _max_pool(rank: int, op: OpCall, x: Any, *geometry: Any) -> Any:
