@@ -94,7 +94,7 @@ def test_any_dlpack_array_is_an_argument():
     ("use", "replacement"),
     [
         ("from loopwright import auto_scheduler", "autotune.tune"),
-        ("import loopwright.rpc", "Export a library"),
+        ("from loopwright import rpc", "Export a library"),
         ("te.extern", "te.call_extern"),
         ("tvm.tir.ir_builder", "te.scan"),
     ],
