@@ -1,9 +1,18 @@
 import sys
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 import loopwright as lw
 from tests.support import ROOT, command, python
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions and for types count too."""
+    graph = grimp.build_graph("loopwright", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
 
 
 def test_importing_the_package_imports_no_compiler():

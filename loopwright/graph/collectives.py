@@ -17,7 +17,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.distributed.ranks import world
 from loopwright.graph.ir.effects import perform
-from loopwright.graph.ir.node import Array, Type, Value, as_value, is_float, type_of
+from loopwright.graph.ir.node import Array, Operand, Type, Value, as_value, is_float, type_of
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.views import strided_slice
@@ -37,34 +37,34 @@ def size() -> int:
     return world().size
 
 
-def all_reduce(x: Any, op: str = "sum") -> Value:
+def all_reduce(x: Operand, op: str = "sum") -> Value:
     """The "sum", "mean", "max" or "min" of each element over all ranks, on each of them."""
     value = as_value(x)
     check_reduction(op, value.dtype)
     return _AllReduce(type_of(value), op).of(value)
 
 
-def broadcast(x: Any, root: int = 0) -> Value:
+def broadcast(x: Operand, root: int = 0) -> Value:
     """The `x` of rank `root`, on every rank. On the others, `x` gives only the shape and dtype."""
     value = as_value(x)
     return _Broadcast(type_of(value), _valid_rank(root, "root")).of(value)
 
 
-def gather(x: Any, root: int | None = None) -> Value:
+def gather(x: Operand, root: int | None = None) -> Value:
     """The `x` of each rank, along a new first axis. Given a `root`, the other ranks get zeros."""
     value = as_value(x)
     stacked = Type((size(), *value.shape), value.dtype)
     return _Gather(stacked, None if root is None else _valid_rank(root, "root")).of(value)
 
 
-def send(x: Any, to: int) -> None:
-    """Sends `x` without waiting. Messages from one rank to another arrive in order."""
+def send(x: Operand, to: int) -> None:
+    """Sends `x` to rank `to` without waiting. Messages between two ranks arrive in order."""
     value = as_value(x)
     _Send(Type((), value.dtype), _valid_rank(to, "to")).of(value)
 
 
-def recv(like: Any, source: int) -> Value:
-    """The next message from rank `source`, which must have the shape and dtype of `like`."""
+def recv(like: Operand, source: int) -> Value:
+    """Returns the next message from rank `source`. It must have the shape and dtype of `like`."""
     value = as_value(like)
     return _Recv(type_of(value), _valid_rank(source, "source")).of(value)
 
@@ -84,7 +84,7 @@ def _valid_rank(given: Any, name: str) -> int:
 
 @dataclass(eq=False, repr=False)
 class _Collective:
-    """A call with one operand and one result. Unless it says otherwise, it is linear."""
+    """A collective call, with one operand and one result. `option` is its op, root or peer."""
 
     result: Type
     option: Any
@@ -140,7 +140,7 @@ class _AllReduce(_Collective):
 
 
 def _share(x: Value, out: Value) -> Value:
-    """Ranks that tie for an extreme share its derivative. Counts are integers, and so have none."""
+    """Returns this rank's share of the derivative of a max or min. Ranks that tie split it."""
     wins = p.cast(p.equal(x, out), "int32")
     return p.divide(p.cast(wins, x.dtype), p.cast(all_reduce(wins), x.dtype))
 
@@ -170,7 +170,7 @@ class _Gather(_Collective):
 
 
 class _Send(_Collective):
-    """Its result is a zero that only stands for the call, on a tape or in a graph."""
+    """Its result is a dummy zero, which keeps the call on a tape or in a graph."""
 
     def run(self, x: Array) -> Array:
         world().send(x, self.option)

@@ -9,11 +9,11 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loopwright.graph.autodiff.transforms import Names, backward_graph, forward_graph
+from loopwright.graph.autodiff.transforms import Names, derivative_graph
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.inputs import Inputs
-from loopwright.graph.ir.picture import picture
 from loopwright.graph.ir.printer import show
+from loopwright.graph.ir.svg import picture
 from loopwright.graph.passes import optimize
 from loopwright.target import Target
 
@@ -35,22 +35,22 @@ class Graph(Dataflow):
     """
 
     def gradient(self, inputs: Names = None, outputs: Names = None) -> Graph:
-        """A graph of the same inputs, that gives `d_x`: the gradient by x of the outputs' sum.
+        """Returns a graph that gives `d_x`, the gradient of the outputs' sum by each input x.
 
         `inputs` and `outputs` name those that take part. By default, all floats do.
         """
-        return backward_graph(self, inputs, outputs, takes_heads=False)
+        return derivative_graph(self, "gradient", inputs, outputs)
 
     def vjp(self, inputs: Names = None, outputs: Names = None) -> Graph:
-        """As `gradient`, with one more input `d_y` for each output y, which weighs its elements."""
-        return backward_graph(self, inputs, outputs, takes_heads=True)
+        """Like `gradient`, with one more input `d_y` for each output y: the cotangent of y."""
+        return derivative_graph(self, "vjp", inputs, outputs)
 
     def jvp(self, inputs: Names = None, outputs: Names = None) -> Graph:
-        """A graph that also takes a tangent `d_x` for each input x, and gives each `d_y`."""
-        return forward_graph(self, inputs, outputs)
+        """Returns a graph that also takes a tangent `d_x` for each input x, and gives `d_y`."""
+        return derivative_graph(self, "jvp", inputs, outputs)
 
     def optimized(self, target: Target | str | None = None) -> Graph:
-        """The graph as the passes leave it, before it is cut into kernels."""
+        """Returns the graph after the passes, before it is cut into kernels."""
         return optimize(self, target)
 
     def compile(
@@ -62,7 +62,7 @@ class Graph(Dataflow):
         exact: bool = True,
         progress: bool = False,
     ) -> Executable:
-        """Native code for the graph. Each kernel gets its schedule as in `lw.compile`.
+        """Compiles the graph to native code. Each kernel gets its schedule as in `lw.compile`.
 
         That is the best in `log`, or else the analytic model's pick. `progress` shows a bar.
         """
@@ -87,7 +87,7 @@ class Graph(Dataflow):
         """Tunes the kernels within one budget, which goes where the time goes.
 
         The records go to `log`, where `compile` finds them. `inputs` are typical ones, which a
-        model with open shapes needs. The other options are those of `autotune.tune`.
+        model with dynamic shapes needs. The other options are those of `autotune.tune`.
 
         A profile says where the time goes. If compiling for it would take over half the budget,
         estimates do. At least one schedule is measured, however small the budget.
@@ -99,11 +99,11 @@ class Graph(Dataflow):
         return tune_graphs(lambda: self._parts(inputs), options, seconds, trials, seed, cluster)
 
     def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
-        """The graphs with fixed shapes that a run goes through, each with its inputs if known."""
+        """Returns the fixed-shape graphs that a run goes through. A dynamic model has several."""
         return [(self, inputs)]
 
     def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
-        """A picture of the graph, which is also written to `path` if that is given."""
+        """Draws the graph as SVG, and also writes that to `path` if one is given."""
         return picture(self, path)
 
     def _repr_svg_(self) -> str:

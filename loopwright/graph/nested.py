@@ -1,4 +1,4 @@
-"""A graph as one native call, whose derivatives are native calls too."""
+"""Calls a compiled graph as one step of eager code. Its derivatives are compiled graphs too."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 
 class GraphCall:
-    """Each derivative is compiled when it is first needed. `options` go to `Graph.compile`."""
+    """A call of a graph, compiled on first use. `options` go to `Graph.compile`."""
 
     has_effects = False
 
     def __init__(self, graph: Graph, **options: Any) -> None:
-        graph.nodes  # noqa: B018  a model with open shapes refuses this, and says what to do
+        graph.nodes  # noqa: B018  a model with dynamic shapes refuses this, and says what to do
         self.graph, self.names, self._options = graph, list(graph.inputs), options
         self._executables: dict[str | None, Executable] = {}
         self.types = tuple(map(type_of, graph.outputs.values()))
@@ -29,13 +29,13 @@ class GraphCall:
 
     @staticmethod
     def of_executable(executable: Executable) -> GraphCall:
-        """It runs that very executable, and its derivatives are compiled as that was."""
+        """Makes a call that runs `executable`, and compiles derivatives with its options."""
         call = GraphCall(cast(Graph, executable.graph), **executable.options)
         call._executables[None] = executable
         return call
 
     def executable(self, is_for_gpu: bool = False) -> Executable:
-        """`is_for_gpu` counts only if the options name no target."""
+        """Returns the compiled graph. `is_for_gpu` counts only if the options name no target."""
         target = "cuda" if is_for_gpu and "target" not in self._options else None
         if target not in self._executables:
             options: dict[str, Any] = {"target": target, **self._options}
@@ -46,7 +46,7 @@ class GraphCall:
         return self.executable().run(arrays)
 
     def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
-        """Among nodes, the graph is inlined. So is one with effects that a tape must hear of."""
+        """Applies the graph. It is inlined among nodes, and where a tape must see its effects."""
         for node, x in zip(self.graph.inputs.values(), operands, strict=True):
             checked_input(node, x)
         is_heard = any(type(x) is Tracer for x in operands) or listeners() != Listeners()

@@ -1,4 +1,4 @@
-"""Whatever computes tensors from tensors, as calls with derivatives that a front end can apply."""
+"""Wraps a kernel or a graph as a differentiable call, for `np.wrap` and the PyTorch bridge."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _KEPT = 64  # kernels of one function of tensors, each for other shapes
 
 
 class Wrapped:
-    """`source` is a graph, an executable, a module, a list of tensors, or a function of tensors."""
+    """A call of a graph, an executable, a module, a list of tensors, or a function of tensors."""
 
     def __init__(self, source: Any) -> None:
         from loopwright.graph.runtime.executable import Executable  # which loads the compiler
@@ -46,7 +46,7 @@ class Wrapped:
         self.has_effects = isinstance(self._call, GraphCall) and bool(self._call.graph.effects)
 
     def arranged(self, args: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        """The arguments in order. They may also be given by the names of the inputs."""
+        """Returns the arguments in the order of the inputs. They may also be given by name."""
         if self._call is None:
             if named:
                 raise LoopwrightError(f"{self.name} takes its arrays by position.")

@@ -1,3 +1,3 @@
-"""Derivatives of anything that is built from primitives: one table of rules, and two tracers."""
+"""Automatic differentiation of anything built from primitives: one table of rules, two modes."""
 
 __all__: list[str] = []

@@ -131,7 +131,7 @@ class _Totals(dict[int, Any]):
             self._own.add(position)
 
     def writable(self, position: int, g: Value, *operands: Value) -> Any:
-        """The first operand's cotangent, as an array to add into. None if anything is traced."""
+        """Returns the first operand's cotangent to add into, or None if any value is traced."""
         total = self.get(position)
         if any(isinstance(x, Traced) for x in (total, g, *operands)):
             return None

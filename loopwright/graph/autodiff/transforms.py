@@ -1,34 +1,58 @@
-"""Derivatives of nodes and of whole graphs, as more nodes. They replay the nodes on tracers."""
+"""Differentiates nodes and whole graphs, by replaying them on tracers. The result is more nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.modes import Forward, Tape
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow, replay
 from loopwright.graph.ir.effects import deferring, listening, made_beside
-from loopwright.graph.ir.node import Node, Value, as_list, as_node, input, is_float, type_of
+from loopwright.graph.ir.node import (
+    Node,
+    Operand,
+    Value,
+    as_list,
+    as_node,
+    input,
+    is_float,
+    type_of,
+)
 from loopwright.graph.ir.tracers import Mode
 from loopwright.graph.ops.derived import full
 from loopwright.graph.ops.pointwise import cast
 
+Operands = Operand | Sequence[Operand]
 Names = str | Sequence[str] | None
 
 
-def gradient(output: Any, inputs: Node | Sequence[Node], head: Any = None) -> Any:
+@overload
+def gradient(output: Operands, inputs: Node, head: Operands | None = None) -> Node: ...
+@overload
+def gradient(
+    output: Operands, inputs: Sequence[Node], head: Operands | None = None
+) -> list[Node]: ...
+def gradient(
+    output: Operands, inputs: Node | Sequence[Node], head: Operands | None = None
+) -> Node | list[Node]:
     """The gradient of `sum(output * head)` by each of `inputs`, which may be any nodes.
 
     `head` defaults to ones. For a list of outputs, it is a list too.
     """
     outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
-    heads = None if head is None else _like(outputs, head if _is_list(output) else [head], "head")
+    heads = [] if head is None else _like(outputs, head if _is_list(output) else [head], "head")
     found = _pulled(outputs, sources, heads, made_beside([*outputs, *sources]))
     return found if _is_list(inputs) else found[0]
 
 
-def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
+@overload
+def jvp(output: Value, inputs: Node | Sequence[Node], tangents: Operands) -> Node: ...
+@overload
+def jvp(
+    output: Sequence[Value], inputs: Node | Sequence[Node], tangents: Operands
+) -> list[Node]: ...
+def jvp(output: Operands, inputs: Node | Sequence[Node], tangents: Operands) -> Node | list[Node]:
     """How `output`, or each of a list, changes as `inputs` move along `tangents`."""
     outputs, sources = list(map(as_node, as_list(output))), _floats(inputs)
     given = _like(sources, tangents if _is_list(inputs) else [tangents], "tangent")
@@ -36,32 +60,23 @@ def jvp(output: Any, inputs: Node | Sequence[Node], tangents: Any) -> Any:
     return found if _is_list(output) else found[0]
 
 
-def backward_graph(graph: AnyGraph, inputs: Names, outputs: Names, takes_heads: bool) -> AnyGraph:
-    sources, results = (
-        _named(graph.inputs, inputs, "input"),
-        _named(graph.outputs, outputs, "output"),
-    )
-    heads, effects = _derivative_inputs(graph, results) if takes_heads else [], list(graph.effects)
-    with listening(journal=effects):
-        found = _pulled([*results.values()], [*sources.values()], heads or None, graph.effects)
-    named = {f"d_{name}": x for name, x in zip(sources, found, strict=True)}
-    return type(graph)([*graph.inputs.values(), *heads], named, f"{graph.name}_backward", effects)
-
-
-def forward_graph(graph: AnyGraph, inputs: Names, outputs: Names) -> AnyGraph:
-    sources, results = (
-        _named(graph.inputs, inputs, "input"),
-        _named(graph.outputs, outputs, "output"),
-    )
-    tangents, effects = _derivative_inputs(graph, sources), list(graph.effects)
-    with listening(journal=effects):
-        found = _pushed([*results.values()], [*sources.values()], tangents, graph.effects)
-    named = {f"d_{name}": x for name, x in zip(results, found, strict=True)}
-    return type(graph)([*graph.inputs.values(), *tangents], named, f"{graph.name}_tangent", effects)
+def derivative_graph(
+    graph: AnyGraph, mode: Literal["gradient", "vjp", "jvp"], inputs: Names, outputs: Names
+) -> AnyGraph:
+    """Implements the method of `Graph` that `mode` names."""
+    sources = _named(graph.inputs, inputs, "input")
+    results = _named(graph.outputs, outputs, "output")
+    seeded, derived = (sources, results) if mode == "jvp" else (results, sources)
+    seeds = [] if mode == "gradient" else _derivative_inputs(graph, seeded)
+    derive, suffix = (_pushed, "tangent") if mode == "jvp" else (_pulled, "backward")
+    with listening(journal=(effects := list(graph.effects))):
+        found = derive([*results.values()], [*sources.values()], seeds, graph.effects)
+    named = {f"d_{name}": x for name, x in zip(derived, found, strict=True)}
+    return type(graph)([*graph.inputs.values(), *seeds], named, f"{graph.name}_{suffix}", effects)
 
 
 def _pulled(
-    outputs: list[Node], sources: list[Node], heads: Sequence[Value] | None, effects: Sequence[Node]
+    outputs: list[Node], sources: list[Node], heads: Sequence[Value], effects: Sequence[Node]
 ) -> list[Node]:
     tape, given = Tape(), heads or [full(x.shape, 1, x.dtype) for x in outputs]
     tracers = {x: tape.input(x) for x in sources}
@@ -83,7 +98,7 @@ def _pushed(
 def _replayed(
     mode: Mode, outputs: list[Node], tracers: Mapping[Node, Value], effects: Sequence[Node]
 ) -> list[Value]:
-    """A call with effects is not made again: its derivatives go with the node that it has."""
+    """Replays the nodes on tracers. A call with side effects is tracked, but not made again."""
 
     def attached(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         values, payloads = mode.unwrapped(operands)
@@ -93,7 +108,7 @@ def _replayed(
 
 
 def _derivative_inputs(graph: Dataflow, named: dict[str, Node]) -> list[Node]:
-    """They are named d_x, with as many more underscores as it takes to be new."""
+    """Makes an input d_x for each x, with more underscores if that name is taken."""
     prefix = "d_"
     while any(prefix + name in graph.inputs for name in named):
         prefix += "_"
@@ -101,7 +116,7 @@ def _derivative_inputs(graph: Dataflow, named: dict[str, Node]) -> list[Node]:
 
 
 def _named(nodes: Any, names: Names, what: str) -> dict[str, Node]:
-    """By default, all that are floats."""
+    """Returns the nodes with these names, or by default all that are floats."""
     floats = [name for name, x in nodes.items() if is_float(x.dtype)]
     chosen = floats if names is None else as_list(names)
     if not chosen or not set(chosen) <= set(floats):

@@ -1,4 +1,4 @@
-"""From a plan to an executable: native segments, and the host steps between them."""
+"""Compiles an execution plan into an executable: native segments, with host steps between them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from rich.console import Console
@@ -15,8 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
-from loopwright.graph.compile.fusion import Group
-from loopwright.graph.compile.kernels import Kernels
+from loopwright.graph.compile.fusion import FusionGroup
+from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.graph.compile.planning import ExecutionPlan, KernelTask
 from loopwright.graph.compile.pool import CompilePool
 from loopwright.graph.compile.programs import title
@@ -59,12 +59,15 @@ def compile_plan(
     records: Sequence[Record] | None = None,
     until: float = math.inf,
 ) -> Executable:
-    """`records` are used in place of those in the log. `until` is a time of `time.monotonic`."""
+    """Compiles `plan`, with the schedules in `records` if given, and else those in the log.
+
+    It raises `OutOfTime` once `time.monotonic()` has passed `until`.
+    """
     graph, (target, log, threads, exact, progress) = plan.graph, options
     known = log.read() if records is None else records
     tasks = [x for x in plan.steps if isinstance(x, KernelTask)]
     kernels = {
-        x: Kernels(x, Picker(x, log, threads, exact, False, known))
+        x: KernelCompiler(x, Picker(x, log, threads, exact, False, known))
         for x in {task.target for task in tasks}
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
@@ -88,7 +91,7 @@ def compile_plan(
     return Executable(graph, steps, given)
 
 
-def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | Group]:
+def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | FusionGroup]:
     """Groups consecutive kernels for one target. Between segments, values pass through Python."""
     graph, groups = plan.graph, [x.group if isinstance(x, KernelTask) else x for x in plan.steps]
     last_read = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
@@ -111,10 +114,8 @@ def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | Group]:
 
 @contextmanager
 def _counting(total: int, is_shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each kernel."""
-    if not is_shown:
-        yield lambda: None
-        return
+    """Shows a progress bar if `is_shown`, and yields the function that advances it."""
     columns = ("Compiling kernels", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+    bar = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+    with bar if is_shown else nullcontext():
         yield functools.partial(bar.advance, bar.add_task("", total=total))

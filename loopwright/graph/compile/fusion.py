@@ -1,8 +1,8 @@
-"""Cuts a graph into kernels, by deciding which values are stored.
+"""Operator fusion: cuts a graph into kernels, by deciding which values are stored in memory.
 
-Any other node is computed inside the one kernel that needs it, and a view inside each. A kernel is
-a chain of maps, a product with its epilogue, a group of maps and reductions such as a norm, or two
-products with such a group between them, as in attention. The tuner's rules schedule what is inside.
+Any other node is computed inside the one kernel that needs it, and a view inside each of its
+readers. A kernel is an elementwise chain, a product with its epilogue, a mix of elementwise nodes
+and reductions such as a norm, or two products with such a mix between them, as in attention.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from loopwright.ir.dag import postorder
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
 
 
-class Group(NamedTuple):
+class FusionGroup(NamedTuple):
     """The nodes of one kernel or host step, in order, and the values that it reads and stores."""
 
     nodes: Sequence[Node]
@@ -32,9 +32,9 @@ class Group(NamedTuple):
         return self.outputs[0].kind is Kind.HOST
 
 
-def fuse(graph: Dataflow) -> list[Group]:
-    """The groups, each after those that it reads."""
-    stored = _cuts(graph)
+def fuse(graph: Dataflow) -> list[FusionGroup]:
+    """Returns the fusion groups, in an order in which they can run."""
+    stored = _materialized(graph)
     owners: dict[Node, set[Node]] = {}  # the stored nodes whose kernels compute a node
     sizes: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
@@ -56,23 +56,23 @@ def fuse(graph: Dataflow) -> list[Group]:
 
 
 def _weight(node: Node) -> int:
-    """As so many plain nodes."""
+    """Returns how much a node counts towards a kernel's size. An elementwise node counts 1."""
     if node.kind is Kind.INJECTIVE:
         return 2 + 2 * len(node.operands)
     return 10 if node.kind is Kind.REDUCTION else 1
 
 
-def _group(outputs: Sequence[Node], stored: set[Node]) -> Group:
+def _group(outputs: Sequence[Node], stored: set[Node]) -> FusionGroup:
     def is_read(node: Node) -> bool:
         source = storage(node)
         return node not in outputs and (source in stored or source.kind is Kind.SOURCE)
 
     found = list(postorder(outputs, lambda x: () if is_read(x) else x.operands))
-    return Group([x for x in found if not is_read(x)], list(filter(is_read, found)), outputs)
+    return FusionGroup([x for x in found if not is_read(x)], list(filter(is_read, found)), outputs)
 
 
-def _cuts(graph: Dataflow) -> set[Node]:
-    """The nodes that are stored even if only one kernel reads them."""
+def _materialized(graph: Dataflow) -> set[Node]:
+    """Returns the nodes that must be stored even if only one kernel reads them."""
     stored = {storage(x) for x in graph.outputs.values()}
     between = _between_products(graph, stored)
     products: dict[Node, int] = {}  # for a node in an epilogue, the position of its product
@@ -101,7 +101,7 @@ def _cuts(graph: Dataflow) -> set[Node]:
 
 
 def _merges_axes(node: Node) -> bool:
-    """Such a reshape would take divisions inside a kernel, and costs nothing between two."""
+    """Whether `node` reshapes several axes into one. That is free only between two kernels."""
     if node.primitive is not RESHAPE or not node.size:
         return False
     return any(len(old) > 1 for old, _ in runs(node.operands[0].shape, node.shape))
@@ -114,15 +114,18 @@ def _under_views(node: Node, stored: set[Node]) -> Node:
 
 
 def _is_one_for_one(node: Node, operand: Node) -> bool:
-    """Whether each element takes one of the operand's, at indices that need no arithmetic."""
+    """Whether `node` reads each element of `operand` once, with no index arithmetic."""
     extents = [[n for n in x.shape if n != 1] for x in (node, operand)]
     is_plain = node.kind is Kind.ELEMENTWISE or node.primitive is RESHAPE
     return node.primitive is TRANSPOSE or (is_plain and extents[0] == extents[1])
 
 
 def _between_products(graph: Dataflow, outputs: set[Node]) -> set[Node]:
-    """The values from a product up to a second one that alone takes them, with reductions on the
-    way. They are as large as attention's scores, and need only exist a few rows at a time."""
+    """Returns the nodes that lie between two products, as attention's scores and softmax do.
+
+    They are large, and only reductions and the second product read them. So they are not stored,
+    and the kernel computes them a few rows at a time.
+    """
     found: set[Node] = set()
     seconds: set[Node] = set()
     for first in graph.nodes:

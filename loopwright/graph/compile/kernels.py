@@ -11,7 +11,7 @@ from loopwright.autotune.search.picking import Picker
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.building import BuildRequest, cached_artifact
 from loopwright.driver.kernels import Kernel
-from loopwright.graph.compile.programs import Definition
+from loopwright.graph.compile.programs import KernelProgram
 from loopwright.graph.ir.node import Array
 from loopwright.ir import Load, Program
 from loopwright.ir.tensor import Constant
@@ -22,8 +22,8 @@ from loopwright.target import Target
 _NAME = "kernel"
 
 
-class Compiled(NamedTuple):
-    """For each variant of the target, the code, and the packed weights that it takes last."""
+class CompiledKernel(NamedTuple):
+    """A kernel's code for each variant of the target, with the packed weights that it takes."""
 
     variants: Sequence[tuple[Kernel, Sequence[Array]]]
     is_tuned: bool
@@ -35,14 +35,16 @@ class _Code(NamedTuple):
     is_tuned: bool
 
 
-class Kernels:
+class KernelCompiler:
+    """Compiles kernels for one target, and remembers them by program."""
+
     def __init__(self, target: Target, picker: Picker) -> None:
         self.target, self._picker = target, picker
         self._code: dict[Hashable, _Code] = {}
-        self._compiled: dict[Hashable, Compiled] = {}
+        self._compiled: dict[Hashable, CompiledKernel] = {}
 
-    def compile(self, definition: Definition, overwrites: int | None) -> Compiled:
-        """The kernel may be told that its result `overwrites` the argument at that position."""
+    def compile(self, definition: KernelProgram, overwrites: int | None) -> CompiledKernel:
+        """Compiles a kernel. Its result may reuse the memory of the argument at `overwrites`."""
         key = definition.program.key, overwrites
         if (instance := (key, *definition.weights.values())) not in self._compiled:
             if key not in self._code:
@@ -50,13 +52,13 @@ class Kernels:
             code = self._code[key]
             pairs = zip(code.artifacts, self._given(definition, code), strict=True)
             variants = [(x.kernel, x.constants.values(given)) for x, given in pairs]
-            self._compiled[instance] = Compiled(variants, code.is_tuned)
+            self._compiled[instance] = CompiledKernel(variants, code.is_tuned)
         return self._compiled[instance]
 
     def artifacts(
         self, program: Program, overwrites: int | None = None
     ) -> tuple[Sequence[BuildRequest], list[KernelArtifact]]:
-        """For each variant of the target. A kernel's symbol follows from what it does."""
+        """Builds `program` for each variant of the target, under a symbol that is its hash."""
         requests, made = self._picker.requests(program.args, _NAME), []
         for request, variant in zip(requests, self.target.variants, strict=True):
             request = request if overwrites is None else _in_place(request, overwrites)
@@ -65,7 +67,7 @@ class Kernels:
             made.append(cached_artifact(request, symbol, variant))
         return requests, made
 
-    def _build(self, definition: Definition, overwrites: int | None) -> _Code:
+    def _build(self, definition: KernelProgram, overwrites: int | None) -> _Code:
         requests, artifacts = self.artifacts(definition.program, overwrites)
         own = list(definition.weights)
         is_direct = all(x in own for request in requests for x in request.given)
@@ -74,8 +76,11 @@ class Kernels:
         )
         return _Code(artifacts, sources, "model" not in self._picker.origins[_NAME])
 
-    def _given(self, definition: Definition, code: _Code) -> list[Sequence[Constant]]:
-        """A rewrite such as Winograd's makes constants of its own, and so has to run again."""
+    def _given(self, definition: KernelProgram, code: _Code) -> list[Sequence[Constant]]:
+        """Returns the constants to fill each variant with.
+
+        A rewrite such as Winograd derives constants of its own, so it has to run again.
+        """
         if code.sources is None:
             return [
                 request.given for request in self._picker.requests(definition.program.args, _NAME)
@@ -85,7 +90,7 @@ class Kernels:
 
 
 def _in_place(request: BuildRequest, position: int) -> BuildRequest:
-    """The kernel reads that argument from its output, so no pass can take the two to be apart."""
+    """Makes a kernel read one argument from its output, so no pass assumes that they differ."""
 
     def lower() -> Lowered:
         lowered = request.lower()

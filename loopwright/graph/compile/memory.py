@@ -1,4 +1,4 @@
-"""Plans one arena for the values between kernels. Those that never live at once share bytes."""
+"""Lays out the values between kernels in one arena. Those never live at once share memory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loopwright.graph.compile.fusion import Group
+from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.ir.node import Kind, Node
 from loopwright.graph.ops.views import storage
 
@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 class Lifetime(NamedTuple):
-    """From the step that writes a value to the last that reads it, both included."""
+    """A value's size, the step that writes it, and the last step that reads it."""
 
     bytes: int
     first: int
@@ -29,16 +29,16 @@ class Arena(NamedTuple):
 
 
 def plan(lifetimes: Mapping[Hashable, Lifetime]) -> Arena:
-    """The largest values go first, each into the lowest gap among those that it lives beside."""
+    """Places the largest values first, each in the lowest gap that is free during its lifetime."""
     keys = sorted(lifetimes, key=lambda key: -lifetimes[key].bytes)
     table = np.array([lifetimes[key] for key in keys], np.int64).reshape(-1, 3)
     sizes, firsts, lasts = -(-table[:, 0] // _ALIGNMENT) * _ALIGNMENT, table[:, 1], table[:, 2]
     offsets = np.zeros(len(keys), np.int64)
     for n in range(len(keys)):
-        rivals = np.flatnonzero((firsts[:n] <= lasts[n]) & (lasts[:n] >= firsts[n]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        free = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
-        offsets[n] = free[np.argmax(np.append(offsets[rivals] - free[:-1] >= sizes[n], True))]
+        overlapping = np.flatnonzero((firsts[:n] <= lasts[n]) & (lasts[:n] >= firsts[n]))
+        overlapping = overlapping[np.argsort(offsets[overlapping])]
+        free = np.maximum.accumulate(np.append(0, offsets[overlapping] + sizes[overlapping]))
+        offsets[n] = free[np.argmax(np.append(offsets[overlapping] - free[:-1] >= sizes[n], True))]
     changes = np.zeros(lasts.max(initial=0) + 2, np.int64)
     np.add.at(changes, firsts, sizes)
     np.add.at(changes, lasts + 1, -sizes)
@@ -46,10 +46,10 @@ def plan(lifetimes: Mapping[Hashable, Lifetime]) -> Arena:
     return Arena(dict(zip(keys, offsets.tolist(), strict=True)), int(size), int(peak))
 
 
-def overwritable(group: Group) -> Sequence[Node]:
-    """The inputs that the result can take the place of: only that element needs each of theirs.
+def overwritable(group: FusionGroup) -> Sequence[Node]:
+    """Returns the inputs that the kernel's result may overwrite in place.
 
-    A reduction or a product rules that out, as its partial results may pass through the output.
+    That needs an elementwise kernel, since a reduction may keep partial results in its output.
     """
     result = group.outputs[0]
     if any(node.kind is not Kind.ELEMENTWISE for node in group.nodes):

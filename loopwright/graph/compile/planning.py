@@ -1,12 +1,12 @@
-"""A graph as it will run: its kernels and host steps in order, and the program of each kernel."""
+"""Plans how a graph will run: its kernels and host steps in order, each kernel as `te`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loopwright.graph.compile.fusion import Group, fuse
-from loopwright.graph.compile.programs import Definition, define
+from loopwright.graph.compile.fusion import FusionGroup, fuse
+from loopwright.graph.compile.programs import KernelProgram, define
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
 from loopwright.graph.ir.node import Kind, Node
 from loopwright.graph.ops.pointwise import copy
@@ -19,16 +19,16 @@ from loopwright.target import Target
 class KernelTask(NamedTuple):
     """A group that is a kernel, with its program and the target that runs it."""
 
-    group: Group
-    definition: Definition
+    group: FusionGroup
+    definition: KernelProgram
     target: Target
 
 
 class ExecutionPlan(NamedTuple):
-    """Each of `steps` is a kernel, or a group that runs in Python."""
+    """An optimized graph and its steps. A step is a kernel, or a group that runs in Python."""
 
     graph: Dataflow
-    steps: Sequence[KernelTask | Group]
+    steps: Sequence[KernelTask | FusionGroup]
 
     @staticmethod
     def of(graph: Dataflow, target: Target) -> ExecutionPlan:
@@ -41,8 +41,8 @@ class ExecutionPlan(NamedTuple):
         return [x for x in self.steps if isinstance(x, KernelTask) and x.target == target]
 
 
-def _task(group: Group, target: Target) -> KernelTask:
-    """A GPU cannot call a C function, so it leaves such a kernel to the CPU."""
+def _task(group: FusionGroup, target: Target) -> KernelTask:
+    """Makes the task for a group. One that calls a C function goes to the CPU, even for a GPU."""
     definition = define(group, is_for_cpu=not target.gpu)
     parts = (x for op in definition.program.operations for x in nodes(*op.expressions))
     if target.gpu and any(isinstance(x, Call) for x in parts):
@@ -51,7 +51,7 @@ def _task(group: Group, target: Target) -> KernelTask:
 
 
 def _with_own_outputs(graph: AnyGraph) -> AnyGraph:
-    """Each output gets memory that is no input's, no constant's and no other output's."""
+    """Copies each output that would share memory with an input, a constant or another output."""
     outputs, taken = [], set[Node]()
     for node in graph.outputs.values():
         is_shared = storage(node) in taken or storage(node).kind is Kind.SOURCE

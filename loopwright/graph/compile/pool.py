@@ -19,7 +19,7 @@ from loopwright.autotune.measure.pool import WorkerProcess, worker_pool
 from loopwright.autotune.search.picking import Picker
 from loopwright.codegen.llvm import machine
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.kernels import Kernels
+from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.ir import Program
 from loopwright.target import Target
 
@@ -62,7 +62,7 @@ class CompileWorker:
 
     def __init__(self, target: str, log: str, threads: int | None, exact: bool) -> None:
         chosen = Target(target)
-        self._kernels = Kernels(chosen, Picker(chosen, Log(log), threads, exact, False))
+        self._kernels = KernelCompiler(chosen, Picker(chosen, Log(log), threads, exact, False))
 
     def compile(self, file: str) -> None:
         for program in map(Program.from_json, json.loads(Path(file).read_text())):

@@ -1,4 +1,4 @@
-"""Turns a group of nodes into a `te` program, through the definition of each primitive."""
+"""Turns a fusion group into a `te` program, by composing its primitives' definitions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright import ops, te
-from loopwright.graph.compile.fusion import Group
+from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.ir.node import CONSTANT, KERNEL, Array, Kind, Node, compact, constant, type_of
 from loopwright.graph.ops.views import SLICE
 from loopwright.ir import Expr, Load, Program
@@ -21,8 +21,8 @@ class Argument(NamedTuple):
     offset: int = 0  # in bytes
 
 
-class Definition(NamedTuple):
-    """The program takes `arguments` and then `results`. Its constants stand for `weights`."""
+class KernelProgram(NamedTuple):
+    """A program that takes `arguments` and then `results`. `weights` has its constants' nodes."""
 
     program: Program
     arguments: Sequence[Argument]
@@ -30,22 +30,26 @@ class Definition(NamedTuple):
     weights: Mapping[Constant, Node]
 
 
-def define(group: Group, is_for_cpu: bool) -> Definition:
-    """Kernels that differ only in their constants, or in where a slice starts, are one program."""
+def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
+    """Returns the program of a group.
+
+    Groups that differ only in the values of their constants, or in where a slice starts, get equal
+    programs, and so share their code and their tuning records.
+    """
     first = group.outputs[0]
     if first.primitive is KERNEL:
         call, used = first.params["call"], {x.params["result"]: x for x in group.outputs}
         results = [used.get(n) for n in range(len(call.types))]
-        return Definition(call.program, list(map(Argument, first.operands)), results, {})
-    writer = _Writer(group, is_for_cpu)
+        return KernelProgram(call.program, list(map(Argument, first.operands)), results, {})
+    writer = _ProgramBuilder(group, is_for_cpu)
     for node in group.nodes:
         writer.add(node)
     program = Program([*writer.arguments, writer.tensors[first]])
-    return Definition(program, list(writer.arguments.values()), [first], writer.weights)
+    return KernelProgram(program, list(writer.arguments.values()), [first], writer.weights)
 
 
-class _Writer:
-    def __init__(self, group: Group, is_for_cpu: bool) -> None:
+class _ProgramBuilder:
+    def __init__(self, group: FusionGroup, is_for_cpu: bool) -> None:
         self.tensors: dict[Node, te.Tensor] = {}
         self.arguments: dict[te.Tensor, Argument] = {}
         self.weights: dict[Constant, Node] = {}
@@ -68,7 +72,7 @@ class _Writer:
             operands = [self._operand(x, node) for x in node.operands]
         tensor = node.primitive.define(*operands, **params)
         is_product = node.kind is Kind.CONTRACTION
-        self.tensors[node] = _seeing_through(tensor, self._views) if is_product else tensor
+        self.tensors[node] = _with_views_inlined(tensor, self._views) if is_product else tensor
         self._views.update([tensor] if node.kind is Kind.VIEW else [])
 
     def _operand(self, node: Node, reader: Node) -> te.Tensor | Expr:
@@ -100,8 +104,8 @@ def _number(array: Array) -> Expr:
     return te.const(array.flat[0].item() if array.size else 0, array.dtype)
 
 
-def _seeing_through(product: te.Tensor, views: set[te.Tensor]) -> te.Tensor:
-    """With its windows in its own indices, a convolution is one that `te.winograd` knows."""
+def _with_views_inlined(product: te.Tensor, views: set[te.Tensor]) -> te.Tensor:
+    """Inlines views into a product, so that `te.winograd` can recognize a convolution."""
 
     def direct(load: Load) -> Expr:
         if load.source not in views:
@@ -114,8 +118,8 @@ def _seeing_through(product: te.Tensor, views: set[te.Tensor]) -> te.Tensor:
     return product.op.mapped(lambda value: rewrite_loads(value, direct)).output(0)
 
 
-def title(group: Group) -> str:
-    """What a kernel does, and what it gives, as in "pad, product, add: float32[1, 56, 56, 64]"."""
+def title(group: FusionGroup) -> str:
+    """Describes a kernel and its result, as in "pad, product, add: float32[1, 56, 56, 64]"."""
     steps = [x for x in group.nodes if x.kind is not Kind.VIEW] or group.nodes
     names = list(dict.fromkeys(str(x.params.get("call", x.primitive)) for x in steps))
     products = (x for x in steps if x.kind is Kind.CONTRACTION)

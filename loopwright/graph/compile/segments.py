@@ -11,11 +11,11 @@ import numpy as np
 from loopwright import dtypes
 from loopwright.driver.sequences import ArgumentAddress, SequenceStep
 from loopwright.graph.compile import memory
-from loopwright.graph.compile.fusion import Group
-from loopwright.graph.compile.kernels import Kernels
+from loopwright.graph.compile.fusion import FusionGroup
+from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.graph.compile.memory import Lifetime
 from loopwright.graph.compile.planning import KernelTask
-from loopwright.graph.compile.programs import Definition, title
+from loopwright.graph.compile.programs import KernelProgram, title
 from loopwright.graph.ir.node import CONSTANT, Array, Node
 from loopwright.graph.ops.views import storage
 from loopwright.graph.runtime.profile import KernelInfo
@@ -36,7 +36,7 @@ class SegmentPlan(NamedTuple):
 def compile_segment(
     name: str,
     plan: SegmentPlan,
-    kernels: Kernels,
+    kernels: KernelCompiler,
     threads: int | None,
     advance: Callable[[KernelTask], None],
 ) -> Segment:
@@ -75,7 +75,7 @@ class _Liveness:
     """Finds the lifetime of each value in the arena, which is any that is not `external`."""
 
     def __init__(
-        self, groups: Sequence[Group], external: Mapping[Hashable, ArgumentAddress]
+        self, groups: Sequence[FusionGroup], external: Mapping[Hashable, ArgumentAddress]
     ) -> None:
         self._external = external
         self._last = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
@@ -83,7 +83,7 @@ class _Liveness:
         self.lifetimes: dict[Hashable, Lifetime] = {}
 
     def add(
-        self, step: int, group: Group, definition: Definition
+        self, step: int, group: FusionGroup, definition: KernelProgram
     ) -> tuple[list[Hashable], int | None]:
         """Adds a kernel. Returns a key for each argument's memory, and which one it overwrites."""
         nodes = [x.node for x in definition.arguments]

@@ -1,8 +1,8 @@
-"""Tunes the kernels of graphs within one budget.
+"""Tunes the kernels of whole graphs within one budget.
 
-A profile says which kernels are worth it, and the tuner times each of those alone. There its
-weights stay in the cache, which in a model they may not. So the best few of each then compete in
-their place among the others, and that winner goes into the log.
+A profile picks the costliest kernels, and the tuner times each of them alone. Alone, a kernel's
+weights stay in the cache, which in a model they may not. So the best few schedules of each are then
+timed inside the model, and the fastest there is logged as the winner.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ from loopwright.graph.runtime.executable import Executable
 from loopwright.ir import Program
 from loopwright.schedule import create_schedule
 
-_SECONDS_EACH, _TRIALS_EACH = 8, 8  # with less, the search of a kernel hardly starts
-_SMALLEST_SHARE = 0.002  # of a run
-_ENTRANTS = 4
-_FINALS_SHARE = 0.2  # of the time
-_PROFILE_SHARE = 0.5  # of the time, after which estimates take the place of a profile
+_SECONDS_EACH, _TRIALS_EACH = 8, 8  # the least that is worth giving to a kernel
+_SMALLEST_SHARE = 0.002  # of a run; a kernel that takes less is not tuned
+_CANDIDATES = 4
+_RERANK_SHARE = 0.2  # of the budget
+_PROFILE_SHARE = 0.5  # of the budget, after which estimates replace the profile
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
@@ -49,7 +49,7 @@ class GraphTuning:
     seconds_before: float | None = None
     """The time of one run before tuning, or None if the model was not run here."""
     seconds: float | None = None
-    """The same after tuning."""
+    """The time of one run after tuning, or None if the model was not run here."""
 
     def __repr__(self) -> str:
         speed = ""
@@ -81,7 +81,10 @@ def tune_graphs(
     programs, calls = {x.key: x for x in called}, Counter(x.key for x in called)
     is_here = cluster is None and target.runs_here
     before = _profile(parts, options, profiled_by) if is_here else {}
-    costs = {key: before.get(key) or _guess(x, options) * calls[key] for key, x in programs.items()}
+    costs = {
+        key: before.get(key) or _estimated_seconds(x, options) * calls[key]
+        for key, x in programs.items()
+    }
     left = end - time.monotonic()
     most = max(min(left / _SECONDS_EACH, (trials or math.inf) / _TRIALS_EACH, len(costs)), 1)
     tunable = (key for key in costs if not _checks_indices(programs[key]))
@@ -91,7 +94,7 @@ def tune_graphs(
     results = tune_all(
         [programs[key].args for key in keys],
         target,
-        None if seconds is None else max(left * (1 - _FINALS_SHARE * bool(before)), 1),
+        None if seconds is None else max(left * (1 - _RERANK_SHARE * bool(before)), 1),
         trials,
         log.path,
         seed,
@@ -104,18 +107,18 @@ def tune_graphs(
     tuning = GraphTuning(len(keys), sum(x.trials for x in results))
     if not before:
         return tuning
-    after = _finals(parts, options, set(keys), sum(before.values()), end)
+    after = _rerank_in_model(parts, options, set(keys), sum(before.values()), end)
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
 def _profile(parts: Sequence[_Part], options: CompileOptions, until: float) -> Mapping[str, float]:
-    """The seconds that each kernel takes of a run. Without them, kernels are timed only alone."""
+    """Returns each kernel's seconds in one run, or nothing if the model cannot be run in time."""
     try:
         executables = _compiled(parts, options, None, until)
     except OutOfTime:
         return {}
     try:
-        return _contest(parts, [executables], 0)[0]
+        return _time_in_turns(parts, [executables], 0)[0]
     except LoopwrightError:
         if any(part.inputs is not None for part in parts):
             raise
@@ -123,12 +126,12 @@ def _profile(parts: Sequence[_Part], options: CompileOptions, until: float) -> M
 
 
 def _checks_indices(program: Program) -> bool:
-    """Made-up data may be out of range there. Such kernels mostly wait for memory anyway."""
+    """Whether a program reads at indices from data. Random test inputs would fail its checks."""
     return any(result.checks for result in create_schedule(program.outputs).bounds_checks.values())
 
 
-def _guess(program: Program, options: CompileOptions) -> float:
-    """Seconds on a nominal machine, where this one cannot measure."""
+def _estimated_seconds(program: Program, options: CompileOptions) -> float:
+    """Estimates the time of a kernel from its arithmetic and traffic, when there is no profile."""
     own = space.RuleSpace(program, Machine.of(options.target, options.threads))
     return max(space.flops(own) / 1e11, space.traffic(own) / 1e10)
 
@@ -139,15 +142,15 @@ def _compiled(
     return [compile_plan(part.plan, options, records, until) for part in parts]
 
 
-def _contest(
-    parts: Sequence[_Part], rivals: Sequence[Sequence[Executable]], until: float
+def _time_in_turns(
+    parts: Sequence[_Part], builds: Sequence[Sequence[Executable]], until: float
 ) -> list[Mapping[str, float]]:
-    """For each rival, the seconds that each kernel takes of a run. They take turns."""
-    times: list[dict[str, list[float]]] = [defaultdict(list) for _ in rivals]
+    """Profiles several builds of a model, in turns. Returns the seconds of each kernel in each."""
+    times: list[dict[str, list[float]]] = [defaultdict(list) for _ in builds]
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.monotonic() > until:
             break
-        for own, executables in zip(times, rivals, strict=True):
+        for own, executables in zip(times, builds, strict=True):
             total: dict[str, float] = defaultdict(float)
             for part, executable in zip(parts, executables, strict=True):
                 for row in executable.profile(part.inputs, runs=1).rows:
@@ -157,34 +160,37 @@ def _contest(
     return [{key: median(seconds) for key, seconds in own.items()} for own in times]
 
 
-def _finals(
+def _rerank_in_model(
     parts: Sequence[_Part], options: CompileOptions, keys: set[str], seconds: float, until: float
 ) -> float:
-    """Logs the winners, and returns the seconds of a run with them. It took `seconds` before."""
+    """Times each kernel's best schedules inside the model, and logs the fastest.
+
+    It returns the time of a run with those. `seconds` is the time before tuning.
+    """
     machine, records = Machine.of(options.target, options.threads), options.log.read()
-    entrants = {
-        task.workload: _entrants(own, options.exact)
+    candidates = {
+        task.workload: _candidates(own, options.exact)
         for task, own in by_task(records).items()
         if task.workload in keys and task[1:3] == (machine.target.key, machine.threads)
     }
     others = [x for x in records if x.task.workload not in keys]
-    rivals, began = list[list[Executable]](), time.monotonic()
-    running = 2 * _FEWEST_ROUNDS * seconds  # for each rival: a round warms up, and then measures
-    for n in range(_ENTRANTS):
+    builds, began = list[list[Executable]](), time.monotonic()
+    running = 2 * _FEWEST_ROUNDS * seconds  # for each build: a round warms up, and then measures
+    for n in range(_CANDIDATES):
         ready_by = until - running * (n + 1) if n else math.inf  # the tuner's winners always run
         if n and (now := time.monotonic()) + (now - began) / n > ready_by:
             break
-        own = [*others, *(x[n] for x in entrants.values())]
+        own = [*others, *(x[n] for x in candidates.values())]
         with suppress(OutOfTime):
-            rivals.append(_compiled(parts, options._replace(progress=False), own, ready_by))
-    times = _contest(parts, rivals, until - 1)
+            builds.append(_compiled(parts, options._replace(progress=False), own, ready_by))
+    times = _time_in_turns(parts, builds, until - 1)
     best = {key: min(range(len(times)), key=lambda n: times[n][key]) for key in times[0]}
-    options.log.append(*(x[best[key]].as_winner(options.exact) for key, x in entrants.items()))
+    options.log.append(*(x[best[key]].as_winner(options.exact) for key, x in candidates.items()))
     return sum(times[n if key in keys else 0][key] for key, n in best.items())
 
 
-def _entrants(records: Sequence[Record], exact: bool) -> list[Record]:
-    """The winner, the best of each other algorithm, the model's pick, and then the runners-up."""
+def _candidates(records: Sequence[Record], exact: bool) -> list[Record]:
+    """Picks schedules to time in the model: the best, each algorithm's best, the untuned pick."""
     ranking = ranked(records, records[0].task, exact)
     of_algorithm = {x.recipe.winograd: x for x in reversed(ranking)}
     pick = min(
@@ -194,6 +200,6 @@ def _entrants(records: Sequence[Record], exact: bool) -> list[Record]:
     )
     found: list[Record] = []
     for record in (ranking[0], *(of_algorithm[x] for x in sorted(of_algorithm)), pick, *ranking):
-        if len(found) < _ENTRANTS and all(record.recipe != x.recipe for x in found):
+        if len(found) < _CANDIDATES and all(record.recipe != x.recipe for x in found):
             found.append(record)
-    return [*found, *[found[0]] * (_ENTRANTS - len(found))]
+    return [*found, *[found[0]] * (_CANDIDATES - len(found))]

@@ -1,7 +1,7 @@
-"""What started this process, and how a job ends if one of its ranks never starts MPI.
+"""Detects the MPI launcher, and ends a job in which some rank never starts MPI.
 
-Open MPI's launcher ends such a job itself. Hydra, that of MPICH and its kin, leaves the other ranks
-waiting in MPI_Init.
+Open MPI's launcher ends such a job itself. Hydra, the launcher of MPICH and its relatives, would
+leave the other ranks waiting in MPI_Init.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from loopwright.graph.distributed import watchdog
 
-# Each launcher's variables for the size of the job, and for the rank. The first to tell of either
+# Each launcher's variables for the size of the job, and for the rank. The first pair that is set
 # counts, since mpiexec may start its ranks through srun. SLURM_NTASKS is not here: it is also set
 # for a batch script, which runs alone.
 _VARIABLES = (
@@ -36,12 +36,12 @@ _VARIABLES = (
 class Launch(NamedTuple):
     """What the environment says of the job."""
 
-    size: int  # at least
-    evidence: str
+    size: int  # a lower bound on the number of ranks
+    evidence: str  # the variables that say so, for error messages
 
 
 def launch() -> Launch | None:
-    """None if no launcher started this process."""
+    """Reads the job from the environment. Returns None if no launcher started this process."""
     for size, rank in _VARIABLES:
         if _number(size) or _number(rank):
             found = (f"{name}={os.environ[name]}" for name in (size, rank) if name in os.environ)
@@ -50,7 +50,7 @@ def launch() -> Launch | None:
 
 
 def report_failure() -> None:
-    """For a rank that has not started MPI. It asks Hydra to end the job, as MPI_Abort would."""
+    """Asks Hydra to end the job, as MPI_Abort would, from a rank that has not started MPI."""
     with suppress(OSError):
         channel = _number("PMI_FD")
         if channel and _is_hydra(os.getppid()) and stat.S_ISSOCK(os.fstat(channel).st_mode):
@@ -61,7 +61,7 @@ def report_failure() -> None:
 
 @contextmanager
 def watching_other_ranks() -> Iterator[None]:
-    """Within the block, this process is ended if another rank on this machine has gone."""
+    """Runs the watchdog, which ends this process if another rank on this machine exits."""
     started = _number("MPI_LOCALNRANKS")
     if started < 2 or (hydra := _hydra()) is None:
         yield
@@ -72,7 +72,7 @@ def watching_other_ranks() -> Iterator[None]:
 
 
 def _hydra() -> int | None:
-    """A script may stand between the launcher and this process."""
+    """Returns Hydra's process id, if it is an ancestor. A script may stand in between."""
     with suppress(OSError):
         process = os.getppid()
         while not _is_hydra(process):

@@ -1,4 +1,4 @@
-"""The processes of one MPI job, and messages of NumPy arrays among them."""
+"""Sends NumPy arrays among the ranks of an MPI job, and raises an error where MPI would hang."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from loopwright.graph.ir.node import Array, Type, is_float, type_of
 T = TypeVar("T")
 
 _TAG = 19543  # keeps these messages apart from the program's own
-_FAREWELL_TAG = _TAG + 1
-_PATIENCE = 1.0  # seconds of waiting between looks for ranks that have left
-_CROSSING = 0.05  # seconds in which the farewells of two ranks may be on their way at once
+_EXIT_TAG = _TAG + 1
+_PATIENCE = 1.0  # seconds between polls for exit notices
+_CROSSING = 0.05  # seconds in which the exit notices of two ranks may cross
 _LARGEST = 1 << 30  # items in one call. Before MPI 4, a count is a C int.
 
 
 class World:
-    """One rank, alone."""
+    """The ranks of a job. This base class is a job of one rank, which needs no MPI."""
 
     rank, size = 0, 1
 
@@ -57,7 +57,7 @@ class World:
         return message
 
     def leave(self) -> None:
-        """This rank will communicate no more."""
+        """Tells the other ranks that this one will communicate no more."""
 
     def _next_from(self, source: int) -> Array:
         if not self._to_self:
@@ -67,16 +67,16 @@ class World:
         return self._to_self.popleft()
 
 
-class _Farewell(NamedTuple):
-    """What a rank tells another as it leaves, so that the other waits for nothing more."""
+class _ExitNotice(NamedTuple):
+    """The counts that a rank sends another as it exits, so that the other stops waiting for it."""
 
     collectives: int
-    sent: int  # messages to that other
-    received: int  # and from it
+    sent: int  # messages to the rank that gets the notice
+    received: int  # messages from that rank
 
 
 class _MpiWorld(World):
-    """It uses MPI's own world, since every rank would have to join in making a private copy."""
+    """A job of several ranks. It uses COMM_WORLD, since copying that needs every rank to join."""
 
     def __init__(self, mpi: Any) -> None:
         from mpi4py.util import pkl5  # whose messages may pass 2 GiB
@@ -88,7 +88,7 @@ class _MpiWorld(World):
         self._collectives = 0
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
-        self._gone: dict[int, _Farewell] = {}
+        self._gone: dict[int, _ExitNotice] = {}
         self._unfinished: list[Any] = []  # calls that were given up, with the memory they may write
         self._has_left, self._process = False, os.getpid()
         self._lock = threading.Lock()  # no two threads may test one request
@@ -97,7 +97,7 @@ class _MpiWorld(World):
 
     @property
     def _comm(self) -> Any:
-        """MPI would end the process, or corrupt its own state, where this raises an error."""
+        """The communicator, if it may be used now. MPI itself would abort or corrupt its state."""
         _require_running(self._mpi)
         if self._mpi.Query_thread() < self._mpi.THREAD_MULTIPLE and not self._mpi.Is_thread_main():
             raise LoopwrightError(
@@ -142,7 +142,7 @@ class _MpiWorld(World):
         return result
 
     def send(self, x: Array, to: int) -> None:
-        """It never waits for the receiver, so a ring of ranks may all send first."""
+        """Sends without waiting for the receiver, so a ring of ranks may all send first."""
         if to == self.rank:
             super().send(x, to)
         else:
@@ -153,29 +153,27 @@ class _MpiWorld(World):
                 self._sending.append((comm.isend(own, to, _TAG), to, self._sent[to]))
 
     def leave(self) -> None:
-        """Raises an error if this rank has a call that can never finish, so MPI cannot either."""
+        """Sends exit notices, and delivers what is pending. A call that cannot end is an error."""
         if self._has_left or os.getpid() != self._process:  # the child of a fork is no rank
             return
         self._has_left = True
-        self._hear_farewells()
+        self._receive_exit_notices()
         for other in set(range(self.size)) - {self.rank}:
-            # MPI may warn of a message that is never received, so one who has gone gets none.
+            # MPI may warn of a message that is never received, so a rank that left gets none.
             if other not in self._gone or self._gone[other].sent > self._received[other]:
-                own = _Farewell(self._collectives, self._sent[other], self._received[other])
-                self._sending.append(
-                    (self._world.isend(tuple(own), other, _FAREWELL_TAG), other, 0)
-                )
+                own = _ExitNotice(self._collectives, self._sent[other], self._received[other])
+                self._sending.append((self._world.isend(tuple(own), other, _EXIT_TAG), other, 0))
         while self._sending:
             self._deliver(*self._sending.pop())
         time.sleep(_CROSSING)
-        self._hear_farewells()
+        self._receive_exit_notices()
         if self._unfinished:
             raise LoopwrightError(f"rank {self.rank} left a collective call unfinished.")
 
     def _deliver(self, request: Any, to: int, count: int) -> None:
         self._wait(
             lambda: request.test()[0],
-            lambda rank, farewell: rank == to and farewell.received < count,
+            lambda rank, notice: rank == to and notice.received < count,
             "receiving a message from",
         )
 
@@ -192,13 +190,13 @@ class _MpiWorld(World):
 
         message: Array = self._wait(
             arrived,
-            lambda rank, farewell: rank == source and farewell.sent <= self._received[source],
+            lambda rank, notice: rank == source and notice.sent <= self._received[source],
             "sending a message to",
         ).recv()
         return message if message.flags.writeable else message.copy()
 
     def _agree(self, call: str) -> None:
-        """All ranks raise the error, so that none is left waiting."""
+        """Checks that all ranks make the same call. If not, each raises, so that none hangs."""
         digest = zlib.crc32(call.encode())
         bounds = np.array([digest, -digest], np.int64)
         request = self._comm.Iallreduce(self._mpi.IN_PLACE, bounds, self._mpi.MAX)
@@ -206,7 +204,7 @@ class _MpiWorld(World):
         self._unfinished.append((request, bounds))
         self._wait(
             request.Test,
-            lambda _, farewell: farewell.collectives < self._collectives,
+            lambda _, notice: notice.collectives < self._collectives,
             f"joining in {call} with",
         )
         self._unfinished.pop()
@@ -215,31 +213,31 @@ class _MpiWorld(World):
             raise LoopwrightError(f"the ranks must all make the same collective call.{calls}")
 
     def _wait(
-        self, attempt: Callable[[], T], is_missing: Callable[[int, _Farewell], bool], doing: str
+        self, attempt: Callable[[], T], is_missing: Callable[[int, _ExitNotice], bool], doing: str
     ) -> T:
         """Repeats `attempt` until it succeeds, or a rank that it needs has left.
 
-        A farewell counts only at the look after the one that heard it. That leaves its rank time to
-        end the job with a status of its own.
+        An exit notice is acted on one poll after it arrives. That leaves its sender time to end the
+        job with an exit status of its own.
         """
         due = time.monotonic() + _PATIENCE
         while not (result := attempt()):
             os.sched_yield()
             if time.monotonic() > due:
-                for rank, farewell in self._gone.copy().items():
-                    if is_missing(rank, farewell):
+                for rank, notice in self._gone.copy().items():
+                    if is_missing(rank, notice):
                         raise LoopwrightError(
                             f"rank {rank} left the job without {doing} rank {self.rank}."
                         )
-                self._hear_farewells()
+                self._receive_exit_notices()
                 due = time.monotonic() + _PATIENCE
         return result
 
-    def _hear_farewells(self) -> None:
+    def _receive_exit_notices(self) -> None:
         status = self._mpi.Status()
         with self._lock:
-            while message := self._world.improbe(self._mpi.ANY_SOURCE, _FAREWELL_TAG, status):
-                self._gone[status.source] = _Farewell(*message.recv())
+            while message := self._world.improbe(self._mpi.ANY_SOURCE, _EXIT_TAG, status):
+                self._gone[status.source] = _ExitNotice(*message.recv())
 
     def _on_finalize(self, *_: object) -> None:
         if not _left_cleanly(self):
@@ -252,7 +250,7 @@ def _require_running(mpi: Any) -> None:
 
 
 def _pieces(count: int, copies: int = 1) -> Iterator[slice]:
-    """Parts of `count` items, of which that many `copies` fit in one call."""
+    """Cuts `count` items into slices so small that `copies` of one fit in an MPI call."""
     step = max(_LARGEST // copies, 1)
     return (slice(start, start + step) for start in range(0, count, step))
 
@@ -263,7 +261,7 @@ def _bytes(x: Array) -> Array:
 
 @cache
 def world() -> World:
-    """MPI is started only in a process that a launcher started, or that has imported it."""
+    """Returns the job. It starts MPI only under a launcher, or if the program has imported it."""
     launch = launchers.launch()
     if launch is None and "mpi4py.MPI" not in sys.modules:
         return World()
@@ -299,7 +297,7 @@ def _left_cleanly(ranks: World) -> bool:
 
 @atexit.register  # on import, so that it runs after the program's own, which may communicate
 def _at_exit() -> None:
-    """A rank that only exited would wait in MPI_Finalize, and the others would wait for it."""
+    """Aborts the job if this rank failed. Else it and the others would wait for each other."""
     traceback = getattr(sys, "last_traceback", None)  # a debugger or pytest may also set that
     has_failed = traceback is not None and traceback.tb_frame.f_back is None
     mpi = sys.modules.get("mpi4py.MPI")

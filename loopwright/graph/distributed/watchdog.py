@@ -1,7 +1,7 @@
-"""Ends a rank that is waiting in MPI_Init for one that has gone. It runs as a program of its own.
+"""A small program that kills a rank which waits in MPI_Init for another that has exited.
 
-Its arguments are the launcher's process id, and how many ranks that started. It stops when its
-standard input closes. A thread could not do this, as mpi4py holds the GIL during the wait.
+Its arguments are the launcher's process id, and how many ranks the launcher started. It stops when
+its standard input closes. A thread could not do this, as mpi4py holds the GIL during the wait.
 """
 
 import os
@@ -18,7 +18,7 @@ def parent_of(process: int) -> int:
 
 
 def _status(process: int) -> list[bytes]:
-    """Its state, its parent, and more."""
+    """Returns the fields of /proc/PID/stat after the name: the state, the parent, and so on."""
     return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
 
 

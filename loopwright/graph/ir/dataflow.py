@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn, perform
 from loopwright.graph.ir.inputs import Inputs, checked_input, in_order
-from loopwright.graph.ir.node import INPUT, Node, Value, as_list, as_node, bind, bind_call
+from loopwright.graph.ir.node import INPUT, Node, Operand, Value, as_list, as_node, bind, bind_call
 from loopwright.ir.dag import postorder
 
 
@@ -23,7 +23,7 @@ class Dataflow:
     def __init__(
         self,
         inputs: Sequence[Node],
-        outputs: Any,
+        outputs: Operand | Sequence[Operand] | Mapping[str, Operand],
         name: str = "model",
         effects: Sequence[Node] | None = None,
     ) -> None:
@@ -68,12 +68,12 @@ class Dataflow:
         return found
 
     def with_outputs(self, outputs: Iterable[Value]) -> Self:
-        """The same graph, with other nodes under the names of its outputs."""
+        """Returns the same graph, with other nodes under the names of its outputs."""
         named = dict(zip(self.outputs, outputs, strict=True))
         return type(self)(list(self.inputs.values()), named, self.name, self._kept)
 
     def evaluate(self, inputs: Inputs) -> list[Value]:
-        """The outputs, computed node by node in NumPy. Given nodes, it adds to their graph."""
+        """Computes the outputs node by node in NumPy. Given nodes, it builds more nodes instead."""
         given = in_order(inputs, list(self.inputs))
         values = {x: checked_input(x, y) for x, y in zip(self.inputs.values(), given, strict=True)}
         with deferring(values.values() if self.effects else ()):
@@ -95,7 +95,7 @@ def _unpickled(nodes: Sequence[Node], kind: type[Dataflow], *parts: Any) -> Data
 
 
 def upstream(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
-    """What `roots` need, as far back as `ends`, in an order in which it can run."""
+    """Returns the nodes that `roots` depend on, in running order. It stops at `ends`."""
 
     def operands(node: Node) -> Sequence[Node]:
         return () if node in ends else node.operands
@@ -113,9 +113,10 @@ def replay(
     given: Mapping[Node, Value],
     effect: Callable[[Node, Sequence[Value]], Sequence[Value]] = _again,
 ) -> list[Value]:
-    """The values of `roots`, if some nodes had the `given` ones. An input that has none stays.
+    """Computes `roots` again, with the `given` values in place of some nodes.
 
-    `effect` gives the results of a call with effects, from its node and its new operands.
+    An input that is given no value stays a node. `effect` makes a call that has side effects, from
+    its node and its new operands.
     """
     nodes = upstream(roots, given)
     uses = Counter([*roots, *(x for node in nodes if node not in given for x in node.operands)])

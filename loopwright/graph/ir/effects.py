@@ -1,7 +1,8 @@
-"""Calls with effects, such as sending a message. Each runs once, in its turn, even if unused.
+"""Calls with side effects, such as sending a message. Each runs once and in order, even if unused.
 
-So every differentiation that is open hears of each one, whatever its operands, and so does the
-graph that is being built. Such a call has one result. As a node, it gets a serial number.
+Data flow alone would lose such a call. So each is announced to every differentiation in progress,
+whatever its operands, and to the graph that is being built. It has one result, and as a node it has
+a serial number that gives its order.
 """
 
 from __future__ import annotations
@@ -20,15 +21,17 @@ from loopwright.ir.dag import postorder
 
 
 class Listeners(NamedTuple):
-    modes: tuple[Mode, ...] = ()
-    journal: list[Node] | None = None  # if there is one, calls go there and do not run
+    """Who must be told of a call with side effects, in the current context."""
+
+    modes: tuple[Mode, ...] = ()  # the differentiations in progress
+    journal: list[Node] | None = None  # if set, calls are appended as nodes and do not run
 
 
 _listeners: ContextVar[Listeners] = ContextVar("listeners", default=Listeners())  # noqa: B039
 _serials = itertools.count()
 
 # The calls that no graph has taken yet, each with the inputs that tell which graph it is for.
-_loose: dict[Node, frozenset[Node]] = {}
+_unclaimed: dict[Node, frozenset[Node]] = {}
 _lock = threading.Lock()
 
 listeners = _listeners.get
@@ -36,6 +39,7 @@ listeners = _listeners.get
 
 @contextmanager
 def listening(**changes: Any) -> Iterator[None]:
+    """Replaces fields of the current `Listeners` within a block."""
     token = _listeners.set(listeners()._replace(**changes))
     try:
         yield
@@ -48,12 +52,12 @@ def has_effects(node: Node) -> bool:
 
 
 def in_turn(nodes: Iterable[Node]) -> list[Node]:
-    """Those that have effects, in the order in which they were made."""
+    """Returns the nodes that have side effects, in the order in which they were made."""
     return sorted(filter(has_effects, nodes), key=lambda x: x.params["call"].serial)
 
 
 def perform(call: Any, operands: Sequence[Value]) -> Sequence[Value]:
-    """Makes a call with effects: now if all is known and nothing is being built, else as nodes."""
+    """Makes a call with side effects: at once on known values, else as a node for later."""
     modes = {x for x in listeners().modes if x.is_open}
     modes.update(x.mode for x in operands if type(x) is Tracer)
     if modes:
@@ -72,7 +76,7 @@ def perform(call: Any, operands: Sequence[Value]) -> Sequence[Value]:
 
 @contextmanager
 def deferring(values: Iterable[Value]) -> Iterator[None]:
-    """If any of `values` is a node, the calls that are made meanwhile belong to its graph."""
+    """If any of `values` is a node, records the calls made in the block for its graph to claim."""
     nodes = [x for x in map(primal, values) if isinstance(x, Node)]
     if listeners().journal is not None or not nodes:
         yield
@@ -82,25 +86,25 @@ def deferring(values: Iterable[Value]) -> Iterator[None]:
     if journal:
         inputs = _inputs(nodes)
         with _lock:
-            _loose.update(dict.fromkeys(journal, inputs))
+            _unclaimed.update(dict.fromkeys(journal, inputs))
 
 
 def made_beside(nodes: Sequence[Node]) -> list[Node]:
-    """The calls so far that will be in one graph with `nodes`."""
+    """Returns the calls recorded so far that will end up in the same graph as `nodes`."""
     if (journal := listeners().journal) is not None:
         return list(journal)
-    inputs = _inputs(nodes) if _loose else frozenset()
+    inputs = _inputs(nodes) if _unclaimed else frozenset()
     with _lock:
-        return [x for x, own in _loose.items() if not own.isdisjoint(inputs)]
+        return [x for x, own in _unclaimed.items() if not own.isdisjoint(inputs)]
 
 
 def claim(inputs: Iterable[Node]) -> list[Node]:
-    """Takes the calls that were made on `inputs`, for the graph that has those."""
+    """Removes and returns the recorded calls that belong to the graph with these inputs."""
     given = frozenset(inputs)
     with _lock:
-        taken = [x for x, own in _loose.items() if own and own <= given]
+        taken = [x for x, own in _unclaimed.items() if own and own <= given]
         for x in taken:
-            del _loose[x]
+            del _unclaimed[x]
     return taken
 
 

@@ -1,7 +1,7 @@
-"""Graph IR: typed nodes that apply primitives, and `bind`, which applies one to any kind of value.
+"""Typed nodes that apply primitives, and `bind`, which applies a primitive to any kind of value.
 
 A value is a NumPy array, which is known now, or a `Traced` one, which is not. A primitive of known
-values is evaluated at once, so whatever builds a graph folds its constants and shapes as it goes.
+values is evaluated at once, so building a graph folds its constants and shapes.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _USUAL = frozenset(map(np.dtype, ("float32", "float64", "int64", "bool")))
 
 
 class Type(NamedTuple):
+    """The shape and dtype of a value."""
+
     shape: Shape
     dtype: np.dtype[Any]
 
@@ -36,7 +38,7 @@ class Type(NamedTuple):
 
 
 class Kind(Enum):
-    """All that fusion knows of a primitive."""
+    """How a primitive reads its operands. Fusion looks at nothing else."""
 
     SOURCE = auto()  # an input or a constant
     ELEMENTWISE = auto()  # each element follows from the operands' at the same index
@@ -50,13 +52,13 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """Each function takes the operands, and then the parameters by name."""
+    """An operation that a node can apply. Its functions take `(*operands, **params)`."""
 
     name: str
     kind: Kind
-    infer: Callable[..., Type]  # from anything with a shape and a dtype
-    evaluate: Callable[..., Any]  # in NumPy
-    define: Callable[..., Any] | None = None  # in `te`
+    infer: Callable[..., Type]  # the type rule
+    evaluate: Callable[..., Any]  # computes the result in NumPy
+    define: Callable[..., Any] | None = None  # builds the result in `te`
 
     def __post_init__(self) -> None:
         _primitives[self.name] = self
@@ -192,7 +194,7 @@ def type_of(value: Any) -> Type:
 
 
 def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
-    """Applies a primitive."""
+    """Applies a primitive: in NumPy if all operands are known, else through the highest tracer."""
     top: Traced | None = None
     for x in operands:
         if isinstance(x, Traced) and (top is None or x.level > top.level):
@@ -203,7 +205,7 @@ def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
 
 
 def evaluate(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
-    """`bind`, for operands that are all known."""
+    """Applies a primitive to NumPy arrays, with the errors that a node would give."""
     if (kind := primitive.kind) is Kind.INJECTIVE or kind is Kind.OPAQUE:  # NumPy checks the others
         valid_shape(primitive.infer(*operands, **params).shape)
     return (_evaluated if kind is Kind.VIEW else _quietly)(primitive, operands, params)
@@ -223,7 +225,7 @@ _quietly = np.errstate(all="ignore")(_evaluated)
 
 
 def bind_call(primitive: Primitive, call: Any, operands: Sequence[Value]) -> Sequence[Value]:
-    """Applies a primitive that calls something, and gives all of its results."""
+    """Like `bind`, for a `KERNEL` or `HOST` call. It returns all of the results."""
     if traced := [x for x in operands if isinstance(x, Traced)]:
         return max(traced, key=lambda x: x.level).record_call(primitive, call, operands)
     return call(*operands)  # type: ignore[no-any-return]
@@ -238,7 +240,7 @@ CONSTANT = Primitive("constant", Kind.SOURCE, lambda array: type_of(array), lamb
 
 
 def _call(name: str, kind: Kind) -> Primitive:
-    """A call has a node for each result. Nodes with the same call and operands run together."""
+    """Makes a primitive for calls. Each result is a node, and those of one call run together."""
     return Primitive(
         name,
         kind,
@@ -251,14 +253,14 @@ KERNEL, HOST = _call("kernel", Kind.OPAQUE), _call("host", Kind.HOST)
 
 
 def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:
-    """A node for an array that each run passes in, by `name` or by position."""
+    """Returns a node for an array that each run passes in, by `name` or by position."""
     if not isinstance(name, str):
         raise LoopwrightError(f"the name of an input must be a string, got {name!r}.")
     return Node.of(INPUT, (), {"name": name, "type": Type(valid_shape(shape), valid_dtype(dtype))})
 
 
 def constant(array: ArrayLike) -> Node:
-    """A node for a known value. An array that can still be written is copied."""
+    """Returns a node for a known value. An array that can still be written is copied."""
     known = as_value(array)
     if not isinstance(known, np.ndarray):
         raise LoopwrightError(f"a constant must be an array, got {array!r}.")
@@ -269,7 +271,7 @@ def constant(array: ArrayLike) -> Node:
 
 
 def compact(array: Array) -> Array:
-    """`array` with an extent of 1 along each axis that it was broadcast along."""
+    """Undoes broadcasting: cuts each axis whose stride is 0 down to one element."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
@@ -278,7 +280,7 @@ def as_node(value: Any) -> Node:
 
 
 def as_value(value: Any) -> Value:
-    """A Python float becomes a float32, and a Python integer an int64."""
+    """Converts an operand to a value. A Python float becomes a float32, and an int an int64."""
     if isinstance(value, Traced) or (type(value) is np.ndarray and value.dtype in _USUAL):
         return value
     try:
@@ -302,7 +304,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    """`values` may also be one integer."""
+    """Returns a sequence of integers, or one integer, as a tuple. `what` names it in the error."""
     if type(values) is tuple and set(map(type, values)) <= {int}:
         return values
     listed = values.tolist() if isinstance(values, np.ndarray) else values
@@ -324,7 +326,7 @@ def valid_shape(shape: Any) -> Shape:
 
 
 def as_list(value: Any) -> list[Any]:
-    """The items of a list or a tuple, or else `value` alone."""
+    """Returns the items of a list or a tuple, or else `value` alone, as a list."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

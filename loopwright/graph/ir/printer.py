@@ -1,4 +1,4 @@
-"""Prints a graph, one node to a line. A constant stands where it is used."""
+"""Prints a graph as text, one node to a line, with constants written where they are used."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def show(graph: Dataflow) -> str:
 
 
 def params_of(node: Node) -> list[str]:
-    """Those that the node's type does not already give."""
+    """Formats a node's parameters, leaving out those that its type already shows."""
     hidden = ("shape", "dtype")
     return [f"{key}={_text(x)}" for key, x in node.params.items() if key not in hidden]
 

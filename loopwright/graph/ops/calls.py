@@ -41,6 +41,8 @@ from loopwright.runtime import Module
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HostCall:
+    """A Python function with results of known types. It has no derivative."""
+
     name: str
     function: Callable[..., Any]
     types: tuple[Type, ...]
@@ -65,6 +67,8 @@ class HostCall:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KernelCall:
+    """A `te` program. Its derivatives are kernels too, from `te.jvp` and `te.gradient`."""
+
     inputs: tuple[te.Tensor, ...]
     outputs: tuple[te.Tensor, ...]
     module: Module | None = None  # what runs on known values, if it has been built already
@@ -103,7 +107,7 @@ class KernelCall:
         return self.module or compile(self.program.args)
 
     def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
-        """A segment has fixed shapes, so a kernel with symbolic sizes is a step between two."""
+        """Applies the kernel. One with symbolic sizes runs as a host step, outside any segment."""
         pairs = list(zip(self.inputs, operands, strict=False))
         extents = (pair for x, y in pairs for pair in zip(x.extents, y.shape, strict=False))
         sizes = {v: const(n, v.type) for x, n in extents if (v := size_variable(x)) is not None}
@@ -141,7 +145,7 @@ class KernelCall:
         operands: Sequence[Value],
         seeds: Sequence[Any],
     ) -> list[Any]:
-        """Another kernel, which takes the operands and then the seeds that are not None."""
+        """Applies the derivative kernel, which takes the operands and then the given seeds."""
         given = [x for x in seeds if x is not None]
         if (key := (derive, *inputs, *outputs)) not in self._derived:
             seeded = zip(self.inputs if derive is te.jvp else self.outputs, seeds, strict=True)
@@ -156,7 +160,7 @@ class KernelCall:
 
 
 class _SizedCall:
-    """A kernel with symbolic sizes, at those of one call."""
+    """A call of a kernel with symbolic sizes, with the result types of this one call."""
 
     has_effects = False
 
@@ -181,10 +185,10 @@ def _type(tensor: te.Tensor, sizes: Mapping[Var, Expr] | None = None) -> Type:
 
 
 def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Operand) -> Any:
-    """A `te` kernel as a node, or as a tuple of them if it has several outputs.
+    """Applies a `te` kernel to values. Returns its result, or a tuple if it has several.
 
-    `definition` is a function from tensors to the output or outputs, or else a list of tensors
-    such as `lw.compile` takes. It is scheduled and tuned along with the graph's own kernels.
+    `definition` is a function from tensors to the output or outputs, or else a list of tensors such
+    as `lw.compile` takes. It is scheduled and tuned along with the graph's own kernels.
     """
     values = list(map(as_value, operands))
     if callable(definition) and not isinstance(definition, te.Tensor):

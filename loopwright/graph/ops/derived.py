@@ -30,6 +30,15 @@ from loopwright.ops.definitions import softmax as softmaxes
 from loopwright.ops.definitions.arguments import Axes, one_axis
 from loopwright.ops.definitions.windows import Padding, Sizes
 
+__all__ = [
+    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "attention", "avg_pool",
+    "batch_norm", "clip", "conv", "conv_transpose", "cosh", "einsum", "expand_dims", "flip", "full",
+    "gelu", "greater", "greater_equal", "isinf", "isnan", "layer_norm", "log_softmax", "logsumexp",
+    "matmul", "max_pool", "mean", "moveaxis", "pad", "relu", "repeat", "rms_norm", "rsqrt", "sign",
+    "silu", "sinh", "slice_along", "softmax", "softplus", "split", "squeeze", "stack", "take",
+    "tan", "tile", "trunc_divide", "var",
+]  # fmt: skip
+
 _P = ParamSpec("_P")
 
 greater = on_nodes(elementwise.greater)

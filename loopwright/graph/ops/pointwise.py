@@ -30,6 +30,14 @@ from loopwright.ops.tensors.binding import on_tensors
 from loopwright.ops.tensors.elementwise import arctan2 as tensor_arctan2
 from loopwright.ops.tensors.elementwise import function_of
 
+__all__ = [
+    "abs", "add", "arctan2", "bitcast", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "ceil",
+    "cos", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "fmod", "invert",
+    "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "maximum", "minimum",
+    "mod", "multiply", "negative", "not_equal", "power", "right_shift", "round", "sigmoid", "sin",
+    "sqrt", "subtract", "tanh", "trunc", "where",
+]  # fmt: skip
+
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 # The kinds of dtype that a primitive takes, by NumPy's letters. V is bfloat16.

@@ -1,4 +1,9 @@
-"""Passes from graph to graph. Each takes a graph and a target, as a pass over loops does."""
+"""Passes from graph to graph, which run before fusion. None changes a value.
+
+To add a local rewrite, write a function of one node in `cleanup.py` and list it in `RULES` there.
+To add a whole pass, give it a file here, as a function of a graph and a target, and list it in
+`GRAPH_PASSES`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Algebraic clean-up. Every rule keeps each bit of the result, NaN and -0.0 included."""
+"""Algebraic simplification. Every rule keeps each bit of the result, NaN and -0.0 included."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def simplify(graph: AnyGraph, target: Target) -> AnyGraph:
 
 
 def _drop_idle_views(node: Node) -> Value | None:
-    """A view that moves nothing is at most a reshape."""
+    """Turns a view that keeps all elements in their order into a reshape, or into nothing."""
     if node.kind is not Kind.VIEW or (x := node.operands[0]).size != node.size:
         return None
     if node.primitive is TRANSPOSE:
@@ -52,8 +52,8 @@ def _drop_idle_views(node: Node) -> Value | None:
     return reshape(x, node.shape) if is_idle else None
 
 
-def _join_twins(node: Node) -> Value | None:
-    """A primitive that is applied to its own result."""
+def _merge_repeats(node: Node) -> Value | None:
+    """Merges a primitive applied twice, such as two transposes, or cancels it, as in -(-x)."""
     if len(node.operands) != 1 or (inner := node.operands[0]).primitive is not node.primitive:
         return None
     primitive, x, first, second = node.primitive, inner.operands[0], inner.params, node.params
@@ -76,7 +76,7 @@ def _join_twins(node: Node) -> Value | None:
 
 
 def _broadcast_last(node: Node) -> Value | None:
-    """A map broadcasts by itself, so it needs no operand to be spread out beforehand."""
+    """Moves broadcasts from the operands of an elementwise node to its result."""
     if node.kind is not Kind.ELEMENTWISE:
         return None
     operands: list[Value] = list(node.operands)
@@ -92,7 +92,7 @@ def _broadcast_last(node: Node) -> Value | None:
 
 
 def _drop_identities(node: Node) -> Value | None:
-    """x * 1, x / 1, x ** 1, x - 0 and x + -0.0. With x + 0.0, -0.0 would change."""
+    """Drops x * 1, x / 1, x ** 1, x - 0 and x + -0.0. It keeps x + 0.0, which changes -0.0."""
     primitive = node.primitive
     numbers = [x.params["array"] if known(x) is not None else None for x in node.operands]
     numbers = [None if x is None or x.ndim else x.item() for x in numbers]
@@ -116,6 +116,7 @@ _IDENTITIES = {
 
 
 def _drop_empty_work(node: Node) -> Value | None:
+    """Drops empty operands, and reductions over no element or just one."""
     if node.primitive is CONCATENATE and not all(x.size for x in node.operands):
         return concatenate([x for x in node.operands if x.size], node.params["axis"])
     if node.primitive is SCATTER and not node.operands[1].size:
@@ -129,7 +130,7 @@ def _drop_empty_work(node: Node) -> Value | None:
 
 
 def _concatenate_in_parts(node: Node) -> Value | None:
-    """The code of one grows with its operands, and parts that are alike share theirs."""
+    """Turns a long concatenation into a tree, since a kernel's code grows with its operands."""
     if node.primitive is not CONCATENATE or len(parts := node.operands) <= _MOST_JOINED:
         return None
     starts, axis = range(0, len(parts), _MOST_JOINED), node.params["axis"]
@@ -137,7 +138,7 @@ def _concatenate_in_parts(node: Node) -> Value | None:
 
 
 def _slice_for_gather(node: Node) -> Value | None:
-    """Known indices in even steps need no look-up."""
+    """Turns a gather at constant, evenly spaced indices into a slice."""
     if node.primitive is not GATHER or len(node.operands) != 2:
         return None
     (x, indices), axis = node.operands, node.params["axis"]
@@ -151,7 +152,7 @@ def _slice_for_gather(node: Node) -> Value | None:
 
 RULES: tuple[Rule, ...] = (
     _drop_idle_views,
-    _join_twins,
+    _merge_repeats,
     _broadcast_last,
     _drop_identities,
     _drop_empty_work,

@@ -1,8 +1,8 @@
 """Chooses the order of each value's axes in memory, across the whole graph.
 
-A product over sliding windows gives its result with the channels last, and a transposition after it
-restores the order. All other rules move transpositions and reshapes towards the outputs, past
-whatever does not mind, until they cancel or a product takes them into its subscripts:
+A convolution is rewritten to give its result with the channels last, followed by a transposition
+that restores the order. The other rules push transpositions and reshapes towards the outputs, until
+they cancel or a product absorbs them into its subscripts:
 
     relu(transpose(x)) -> transpose(relu(x))
 
@@ -42,7 +42,7 @@ def choose_layouts(graph: AnyGraph, target: Target) -> AnyGraph:
 
 
 def _absorb(node: Node) -> Value | None:
-    """A product reads its operands in any order."""
+    """Folds a transposed operand into a product's subscripts."""
     if node.primitive is not PRODUCT or all(x.primitive is not TRANSPOSE for x in node.operands):
         return None
     *labels, result = labels_of(node.params["subscripts"])
@@ -54,10 +54,10 @@ def _absorb(node: Node) -> Value | None:
 
 
 def _channels_last(node: Node) -> Value | None:
-    """The result keeps the image's order, and ends with the axes that only the weights have.
+    """Makes a convolution produce its output channels as the last axis.
 
-    Constant weights are put in the order of the image's memory, so that the loops over neighbouring
-    taps and channels can be joined.
+    Constant weights are put in the order of the image in memory, so that the loops over
+    neighbouring taps and channels can be joined.
     """
     if node.primitive is not PRODUCT or node.operands[0].primitive is not WINDOWS:
         return None
@@ -74,6 +74,7 @@ def _channels_last(node: Node) -> Value | None:
 
 
 def _sink_transposition(node: Node) -> Value | None:
+    """Rewrites f(transpose(x)) to transpose(f(x)), adjusting the axes that `f` names."""
     moved = [x for x in node.operands if x.primitive is TRANSPOSE]
     if not moved or not _is_worth_sinking(node, first := max(moved, key=lambda x: x.size)):
         return None
@@ -95,7 +96,7 @@ _PER_AXIS = {PAD: "widths", SLICE: "ranges", BROADCAST: "shape"}
 
 
 def _is_worth_sinking(node: Node, moved: Node) -> bool:
-    """It is, if no other operand of any size would have to be transposed instead."""
+    """Whether sinking the transposition `moved` past `node` leaves less data to transpose."""
     if node.primitive is WINDOWS or node.ndim != moved.ndim:
         return node.primitive is WINDOWS
     if node.primitive is GATHER:
@@ -110,14 +111,14 @@ def _is_worth_sinking(node: Node, moved: Node) -> bool:
 
 
 def _before(x: Node, moved: Node) -> Value:
-    """`x` in the order that `moved` had before it was transposed."""
+    """Transposes `x` to the order of axes that `moved` had before its transposition."""
     if not x.ndim:
         return x
     return transpose(reshape(x, _to_rank(x.shape, moved.ndim)), inverse(moved.params["axes"]))
 
 
 def _reshape_first(node: Node) -> Value | None:
-    """A reshape goes ahead of a transposition, if the axes that it merges are neighbours there."""
+    """Rewrites reshape(transpose(x)) to transpose(reshape(x)), if the merged axes are adjacent."""
     if node.primitive is not RESHAPE or (moved := node.operands[0]).primitive is not TRANSPOSE:
         return None
     (x,), order = moved.operands, moved.params["axes"]
@@ -135,7 +136,7 @@ def _reshape_first(node: Node) -> Value | None:
 
 
 def _sink_reshape(node: Node) -> Value | None:
-    """The latest of the largest operands decides, so that an epilogue has its product's shape."""
+    """Rewrites f(reshape(x)) to reshape(f(x)), so that an epilogue has its product's shape."""
     if not ((is_map := node.kind is Kind.ELEMENTWISE) or node.kind is Kind.REDUCTION):
         return None
     if (first := max(node.operands, key=lambda x: (x.size, x.depth))).primitive is not RESHAPE:
@@ -158,7 +159,7 @@ def _sink_reshape(node: Node) -> Value | None:
 
 
 def _shape_before(shape: Shape, reshaped: Node) -> Shape | None:
-    """`shape` broadcasts to a reshape. This one does the same to its operand, if any does."""
+    """Maps a shape that broadcasts to the reshape `reshaped` to one for its operand, or None."""
     if math.prod(shape) == 1:
         return () if not shape else (1,) * reshaped.operands[0].ndim
     before, own = list(reshaped.operands[0].shape), _to_rank(shape, reshaped.ndim)

@@ -1,4 +1,4 @@
-"""Applies rules to a graph until none applies, folding constants and sharing equal nodes."""
+"""The rewrite driver: applies rules until none applies, with constant folding and CSE."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_nod
 from loopwright.ir.dag import postorder
 
 Rule = Callable[[Node], Value | None]
-"""Gives an equal value that is simpler, or None. The node's operands are as simple as they get."""
+"""Returns a simpler value that equals the node, or None. Its operands are rewritten already."""
 
 _SAMPLE = 256  # elements, by which constants are told apart before they are compared in full
 
@@ -23,7 +23,7 @@ def rewritten(graph: AnyGraph, rules: Sequence[Rule]) -> AnyGraph:
 
 
 def known(node: Node) -> Array | None:
-    """The value of a constant."""
+    """Returns the value of `node` if it is a constant, else None."""
     return node.params["array"] if node.primitive is CONSTANT else None
 
 
@@ -50,7 +50,7 @@ class _Rewriter:
         return done[root]
 
     def _shared(self, node: Node, operands: tuple[Node, ...]) -> Node:
-        """The one node that applies this primitive to these operands."""
+        """Returns the one node that applies this primitive to these operands (CSE)."""
         if node.primitive is INPUT:
             return node
         if (array := known(node)) is not None:

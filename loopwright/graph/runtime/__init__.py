@@ -1,1 +1,1 @@
-"""Runs a compiled graph."""
+"""Runs a compiled graph. Start at `executable.py`."""

@@ -36,7 +36,7 @@ class HostStep:
         return [x if x.flags.owndata and x.flags.writeable else x.copy() for x in own]
 
     def timed(self, *arrays: Array) -> tuple[list[Array], Array]:
-        """Effects are left out, since ranks do not repeat a measurement equally often."""
+        """Runs and times the call. A collective is skipped, since other ranks may not join in."""
         if self._call.has_effects:
             return [np.zeros(x.shape, x.dtype) for x in self.outputs], np.zeros(1)
         start = time.perf_counter()
@@ -56,7 +56,7 @@ class Executable:
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
         """The `shape` and `dtype` of each input, by name and in order."""
         self.outputs = {name: type_of(x) for name, x in graph.outputs.items()}
-        """The same for each output."""
+        """The `shape` and `dtype` of each output, by name and in order."""
         self._names, self._steps = list(graph.inputs), steps
         self._segments = [x for x in steps if isinstance(x, Segment)]
         self._only = self._segments[0] if len(steps) == len(self._segments) == 1 else None
@@ -64,7 +64,7 @@ class Executable:
 
     @property
     def graph(self) -> Dataflow:
-        """What it computes, as the passes left it."""
+        """The graph that it computes, after the passes."""
         return self._graph
 
     @property
@@ -73,11 +73,11 @@ class Executable:
         return self._only is not None and bool(self._only.target.gpu)
 
     def __reduce__(self) -> Any:
-        """It is compiled again when it is unpickled, from the cache if that has it."""
+        """Pickles the graph and the options. Unpickling compiles again, or reads the cache."""
         return operator.methodcaller("compile", **self.options), (self.graph,)
 
     def run(self, inputs: Inputs) -> list[Any]:
-        """The outputs, in order, as new arrays. `inputs` is a dict by name, or a list in order."""
+        """Returns the outputs as new arrays. `inputs` is a dict by name, or a list in order."""
         given = in_order(inputs, self._names)
         if self._only is None:
             return self._through_steps(given, lambda step, arrays: step(*arrays))
@@ -86,7 +86,7 @@ class Executable:
         return self._only(*given)
 
     def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        """As `run`, but fills `outputs`: contiguous NumPy arrays that overlap no input."""
+        """Like `run`, but fills `outputs`: contiguous NumPy arrays that overlap no input."""
         if self._only is not None and not self._only.target.gpu:
             self._only.module(*inputs, *outputs)
         else:
@@ -126,7 +126,7 @@ class Executable:
 
     @property
     def kernels(self) -> list[str]:
-        """What each kernel or host step does, in the order in which they run."""
+        """A description of each kernel or host step, in the order in which they run."""
         return [x.title for x in self._kernel_infos]
 
     @property

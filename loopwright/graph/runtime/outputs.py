@@ -14,7 +14,7 @@ _LARGE = 1 << 17  # bytes, from where the C library may give memory back to the 
 
 
 class Allocator:
-    """For one output. It keeps the memory of one large array that nothing refers to any more."""
+    """Allocates one output. It reuses a large result's memory once the caller has dropped it."""
 
     def __init__(self, node: Node) -> None:
         self._layout = node.shape, node.dtype, node.nbytes

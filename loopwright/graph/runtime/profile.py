@@ -1,4 +1,4 @@
-"""Where the time of a run goes."""
+"""The profile of an executable: how long each of its kernels takes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class KernelInfo(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One distinct kernel, or host step."""
+    """The time of one distinct kernel, or of one host step."""
 
     kernel: str
     calls: int

@@ -16,7 +16,7 @@ from loopwright import graph as G
 from loopwright.autotune.database.records import Log
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.graph.compile import memory, pool
-from loopwright.graph.compile.kernels import Kernels
+from loopwright.graph.compile.kernels import KernelCompiler
 from tests.graph.support import (
     assert_close,
     compiled_matches,
@@ -238,8 +238,8 @@ def test_a_budget_too_small_for_a_profile_goes_to_the_kernel_that_should_cost_mo
     def function(x):
         return [G.relu(x @ normal(8, n)) for n in (1, 2, 64, 3)]
 
-    built, build = [], Kernels.compile
-    monkeypatch.setattr(Kernels, "compile", lambda *args: built.append(args) or build(*args))
+    built, build = [], KernelCompiler.compile
+    monkeypatch.setattr(KernelCompiler, "compile", lambda *args: built.append(args) or build(*args))
     graph = graph_of(function, normal(4, 8))
     tuning = graph.tune(seconds=1e-3, progress=False)
     assert (len(built), tuning.kernels, tuning.seconds) == (1, 1, None)

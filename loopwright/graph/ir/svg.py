@@ -79,7 +79,7 @@ def _boxes(graph: Dataflow) -> list[_Box]:
 
 
 def _edge(start: tuple[float, float], end: tuple[float, float]) -> str:
-    """One that skips rows bows out, so that it is not hidden behind them."""
+    """Draws an edge. One that skips rows bows outwards, so that their boxes do not hide it."""
     (x, y), (u, v) = (start[0], start[1] + _HEIGHT), end
     bow = _WIDTH * 0.9 * (v - y > _GAP)
     curve = f"M{x},{y} C{x + bow},{y + _GAP / 2} {u + bow},{v - _GAP / 2} {u},{v}"
@@ -97,5 +97,5 @@ def _drawn(box: _Box, x: float, y: float) -> str:
 
 
 def _text(text: str) -> str:
-    """XML has no way to hold most control characters."""
+    """Escapes text for XML, which cannot hold most control characters at all."""
     return escape("".join(c if c.isprintable() else "\ufffd" for c in text))
