@@ -28,7 +28,6 @@ def require_exportable(library: Path, names: Sequence[str], target: str, cc: str
     require_library_path(library)
     for name in names:
         header.require_c_name(name)
-        link.require_not_in_libc(name)
     link.compiler(cc, Target(target).cpu.arch)
 
 

@@ -71,7 +71,6 @@ def linked(variants: Variants, target: Target, suffix: str, cc: str | None) -> b
     names, calls = [kernel.entry.signature.name for kernel in variants[0]], called(kernels)
     for name in names:
         require_c_name(name)
-        link.require_not_in_libc(name)
         if name in calls:
             raise LoopwrightError(f"{name} is also a function that it calls. Use another name=.")
     runtime = machine.runtime_object(target.cpu.triple, target.cpu.arch, exported=True)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from loopwright.errors import LoopwrightError
 from loopwright.ir.pipeline import name_of
 from loopwright.ir.stmt import Function
-from loopwright.passes.flatten import flatten
 from loopwright.passes.gpu.barriers import insert_barriers
 from loopwright.passes.gpu.binding import bind_threads
 from loopwright.passes.gpu.convergence import converge
@@ -19,7 +18,7 @@ from loopwright.passes.legalize_fp16 import legalize_fp16
 from loopwright.passes.math import expand_math
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
-from loopwright.passes.storage import plan_storage
+from loopwright.passes.storage import flatten, plan_storage
 from loopwright.passes.transposes import transpose_tiles
 from loopwright.passes.vector_widths import fit_vectors
 from loopwright.passes.vectorize import vectorize

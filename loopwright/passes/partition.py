@@ -53,9 +53,8 @@ def _trim(stmt: Stmt, scope: Scope) -> Stmt:
     if isinstance(stmt, For) and (bounding := _bounding_forms(stmt, scope)):
         begin, end = _solve(bounding, stmt, scope)
         is_fixed = as_int(begin) is not None and as_int(end) is not None
-        if (begin is not ZERO or end is not stmt.extent) and (
-            is_fixed or not stmt.kind.is_expanded
-        ):
+        is_shorter = begin is not ZERO or end is not stmt.extent
+        if is_shorter and (is_fixed or not stmt.kind.is_expanded):
             stmt = _part(stmt, begin, end, scope)
     if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
         return stmt  # its lanes must go through the loops inside it together

@@ -1,8 +1,8 @@
-"""Decides where each buffer lives: on the stack if it is small, else in a slot of the workspace.
+"""Lays buffers out in memory: in row-major order, and on the stack or in a slot of the workspace.
 
-A buffer holds its slot from its first use to its last, and the slot is then reused. So a long chain
-of stages needs only two slots. On a GPU, the workspace is in device memory, and holds every buffer
-that passes from one kernel to another.
+Only small buffers go on the stack. Any other holds its slot from its first use to its last, and the
+slot is then reused. So a long chain of stages needs only two slots. On a GPU, the workspace is in
+device memory, and holds every buffer that passes from one kernel to another.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import replace
 from loopwright.dtypes import FLOAT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Source, as_int, index
+from loopwright.ir.expr import ZERO, Expr, Load, Source, as_int, index
 from loopwright.ir.limits import MAX_BUFFER_BYTES
 from loopwright.ir.stmt import (
     Allocation,
@@ -29,13 +29,28 @@ from loopwright.ir.stmt import (
     Stmt,
     block,
 )
-from loopwright.ir.visit import accesses, map_parts, statements
+from loopwright.ir.visit import accesses, map_accesses, map_parts, statements
+from loopwright.passes.simplify import simplify
 from loopwright.target import Target
 
 LARGEST_ON_STACK = 8 << 10
 _STACK_BUDGET = 32 << 10  # the caller's thread may have a small stack
 _ALIGNMENT, _GPU_ALIGNMENT = 64, 256
 TOO_MANY_BYTES = 16 * MAX_BUFFER_BYTES  # more than the address space, so asking for it fails
+
+
+def flatten(function: Function, target: Target) -> Function:
+    """Gives every access a single index: its offset in row-major order."""
+    return simplify(replace(function, body=map_accesses(function.body, _flat)))
+
+
+def _flat(element: Load) -> Load:
+    if len(element.indices) == 1:
+        return element
+    offset: Expr = ZERO
+    for position, extent in zip(element.indices, element.source.extents, strict=True):
+        offset = offset * extent + position
+    return Load(element.source, (offset,))
 
 
 def plan_storage(function: Function, target: Target) -> Function:
@@ -65,10 +80,10 @@ class _Planner:
     def _block(self, stmt: Block, per_thread: bool) -> Stmt:
         uses: dict[Source, list[int]] = defaultdict(list)
         for position, child in enumerate(stmt.body):
-            for element in (x for inner in statements(child) for x in accesses(inner)):
-                uses[element.source].append(position)
-            for hint in (x for x in statements(child) if isinstance(x, Prefetch)):
-                uses[hint.target].append(position)
+            for inner in statements(child):
+                hinted = [inner.target] if isinstance(inner, Prefetch) else []
+                for source in (*hinted, *(x.source for x in accesses(inner))):
+                    uses[source].append(position)
         buffers = [allocation.buffer for allocation in stmt.allocations]
         starting, ending = defaultdict(list), defaultdict(list)
         for buffer in buffers:
@@ -79,9 +94,8 @@ class _Planner:
         slots: dict[Buffer, int] = {}
         body = []
         for position, child in enumerate(stmt.body):
-            slots.update(
-                (x, self._take(_bytes(x, self._alignment), per_thread)) for x in starting[position]
-            )
+            for buffer in starting[position]:
+                slots[buffer] = self._take(_bytes(buffer, self._alignment), per_thread)
             body.append(self.visit(child, per_thread))
             self._free += (slots[buffer] for buffer in ending[position])
         return block(body, (Allocation(x, slots.get(x)) for x in buffers if uses[x]))

@@ -56,12 +56,9 @@ def _with_loads(stores: Sequence[Store]) -> list[Store]:
         pieces = _pieces(tile)
         columns = [_joined(pieces[n :: len(tile)]) for n in range(len(tile))]
         replaced.update(zip(tile, _transposed(columns), strict=True))
-    return [
-        replace(x, value=rewrite_loads(x.value, lambda load: replaced.get(load, load)))
-        if replaced
-        else x
-        for x in stores
-    ]
+    if not replaced:
+        return list(stores)
+    return [replace(x, value=rewrite_loads(x.value, lambda y: replaced.get(y, y))) for x in stores]
 
 
 def _with_stores(stores: Sequence[Store]) -> Iterator[Store]:
@@ -76,9 +73,8 @@ def _with_stores(stores: Sequence[Store]) -> Iterator[Store]:
             rows, length = _transposed([values[element] for element in tile]), len(tile)
             for lane, piece in enumerate(_pieces(tile)):
                 row, start = rows[lane % length], lane - lane % length
-                yield Store(
-                    target, piece.indices, Shuffle(row, row, tuple(range(start, start + length)))
-                )
+                picks = tuple(range(start, start + length))
+                yield Store(target, piece.indices, Shuffle(row, row, picks))
         done = {element for tile in tiles for element in tile}
         yield from (store for store in run if Load(target, store.indices) not in done)
 
@@ -139,7 +135,6 @@ def _transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
     low = tuple(x - x % length + x % length // 2 + x % 2 * lanes for x in range(lanes))
     high = tuple(pick + half for pick in low)
     for _ in range(length.bit_length() - 1):
-        rows = [
-            Shuffle(rows[n], rows[n + half], picks) for n in range(half) for picks in (low, high)
-        ]
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [Shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
     return rows

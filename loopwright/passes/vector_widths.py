@@ -89,13 +89,9 @@ def _plain_kind(count: int | None) -> LoopKind:
 
 def _runs_in_lockstep(loop: For) -> bool:
     """Whether every lane runs the same inner loops, and none of those is a vector loop itself."""
-    return not any(
-        inner.kind is LoopKind.VECTORIZED
-        or inner.extent.reads
-        or loop.var in inner.extent.variables
-        for inner in statements(loop.body)
-        if isinstance(inner, For)
-    )
+    inner = [x for x in statements(loop.body) if isinstance(x, For)]
+    varies = any(x.extent.reads or loop.var in x.extent.variables for x in inner)
+    return not varies and all(x.kind is not LoopKind.VECTORIZED for x in inner)
 
 
 def _widest_element(body: Stmt) -> int:

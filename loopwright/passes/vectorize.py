@@ -7,6 +7,7 @@ in the loop gets a copy for each lane.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 from loopwright.dtypes import INDEX, INT32
@@ -23,10 +24,15 @@ from loopwright.ir.expr import (
     Op,
     Ramp,
     Select,
+    Shuffle,
     Source,
+    Var,
     as_int,
     index,
 )
+from loopwright.ir.linear import Linear
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import (
     NOTHING,
     Allocation,
@@ -41,9 +47,10 @@ from loopwright.ir.stmt import (
     Store,
     block,
 )
-from loopwright.ir.visit import map_parts, nodes, rebuild, unconditional
-from loopwright.passes.shuffled_loads import as_shuffled_loads
+from loopwright.ir.visit import map_parts, nodes, rebuild, substitute, unconditional
 from loopwright.target import Target
+
+_MAX_RUNS = 4  # a load that needs more contiguous runs than this is left as a gather
 
 
 def vectorize(function: Function, target: Target) -> Function:
@@ -96,7 +103,7 @@ class _Vectorizer:
         done: dict[Expr, Expr] = {self._var: Ramp(ZERO, 1, self._lanes)}
         certain = () if self._is_masked else unconditional(root)
         for load in (x for x in certain if isinstance(x, Load) and x.source not in self._widened):
-            if (vector := as_shuffled_loads(load, self._var, self._lanes)) is not None:
+            if (vector := _as_shuffled_loads(load, self._var, self._lanes)) is not None:
                 done[load] = vector
         for node in nodes(root):
             if node not in done:
@@ -132,9 +139,8 @@ class _Vectorizer:
 
 def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
     """Applies `op` to linear indices, keeping them ramps so that contiguous accesses show."""
-    if a.type.scalar is not INDEX or not all(
-        isinstance(x, Ramp) or x.type is INDEX for x in (a, b)
-    ):
+    are_linear = all(isinstance(x, Ramp) or x.type is INDEX for x in (a, b))
+    if a.type.scalar is not INDEX or not are_linear:
         return None
     (x, s), (y, t) = ((v.base, v.stride) if isinstance(v, Ramp) else (v, 0) for v in (a, b))
     if op in (Op.ADD, Op.SUB):
@@ -146,3 +152,38 @@ def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
         gap = arith.cast(arith.maximum(arith.minimum(y - x, reach), -reach), INT32)
         return Apply(op, (Ramp(Const(INT32, 0), s - t, lanes), Broadcast(gap, lanes)))
     return None
+
+
+def _as_shuffled_loads(load: Load, var: Var, lanes: int) -> Expr | None:
+    """Returns a load whose lanes follow a fixed pattern as contiguous loads and shuffles, or None.
+
+    With `x` a multiple of 8, the lanes of `A[(x + lane) // 2]` are four neighbours, each twice.
+    Such indices come from upsampling, interleaving and reshaping, and would otherwise be gathers.
+    Each contiguous run starts and ends at an element that some lane reads, so it stays in range.
+    """
+    (offset,) = load.indices
+    if offset.reads or Linear.of(offset).stride(var) is not None:
+        return None
+    scope = Scope()
+    in_each_lane = (substitute(offset, {var: index(n)}) for n in range(lanes))
+    offsets = [Linear.of(simplify(x, scope)) for x in in_each_lane]
+    if any(other.terms != offsets[0].terms for other in offsets):
+        return None
+    runs: dict[int, list[int]] = defaultdict(list)  # each run's lanes, by its first offset
+    for lane in sorted(range(lanes), key=lambda n: offsets[n].constant):
+        at = offsets[lane].constant
+        runs[next((start for start in runs if at - start < lanes), at)].append(lane)
+    if len(runs) > min(_MAX_RUNS, lanes // 2):
+        return None
+
+    result: Expr | None = None
+    for start, members in runs.items():
+        first, length = offsets[members[0]].expr(), offsets[members[-1]].constant - start + 1
+        part: Expr = Broadcast(Load(load.source, (first,)), lanes)
+        if length > 1:
+            run = Load(load.source, (Ramp(first, 1, length),))
+            picks = (offsets[n].constant - start if n in members else 0 for n in range(lanes))
+            part = Shuffle(run, run, tuple(picks))
+        blend = tuple(n + lanes * (n in members) for n in range(lanes))
+        result = part if result is None else Shuffle(result, part, blend)
+    return result

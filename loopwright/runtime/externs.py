@@ -8,43 +8,22 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.loader import SharedObject
 
-
-class _Version(NamedTuple):
-    """Identifies a file, and the time when it was last written."""
-
-    device: int
-    inode: int
-    written: int
-
-    @staticmethod
-    def at(path: str) -> _Version:
-        status = Path(path).stat()
-        return _Version(status.st_dev, status.st_ino, status.st_mtime_ns)
-
-    def overwrote(self, other: _Version) -> bool:
-        return (self.device, self.inode) == (other.device, other.inode) and self != other
+_loaded: list[os.stat_result] = []  # each library's file, once for each time that it is open
 
 
-_loaded: list[_Version] = []  # once for each time that it is open
+def find(name: str, library: str) -> tuple[int, SharedObject]:
+    """Finds a function in the file now at `library` or, if that is "", in this process and libm.
 
-
-class Extern(NamedTuple):
-    """A C function, whose `address` is valid for as long as its `owner` lives."""
-
-    address: int
-    owner: SharedObject
-
-
-def find(name: str, library: str) -> Extern:
-    """Finds a function in the file now at `library` or, if that is "", in this process and libm."""
+    Returns its address, and the object that must stay alive for the address to be valid.
+    """
     for owner in (_open(library),) if library else (SharedObject(None), SharedObject("libm.so.6")):
         with suppress(ValueError):
-            return Extern(owner.address_of(name), owner)
+            return owner.address_of(name), owner
     place = library or "this process or the C library.\n  Say where it is with library="
     raise LoopwrightError(f"there is no C function named {name} in {place}.")
 
@@ -60,16 +39,16 @@ def c_function(name: str, library: str, types: Sequence[Any]) -> Callable[..., A
 def _open(library: str) -> SharedObject:
     """Loads the file itself, not a copy: it may share state with the program, or use $ORIGIN."""
     try:
-        version = _Version.at(library)
+        version = Path(library).stat()
     except OSError as error:
         raise LoopwrightError(f"cannot load the library {library}: {error.strerror}.") from error
-    if any(map(version.overwrote, _loaded.copy())):
+    if any(_was_overwritten(old, version) for old in _loaded.copy()):
         raise LoopwrightError(
             f"{library} was overwritten while a kernel had it loaded, which damages that code.\n"
             "  Restart Python. To replace a library that is in use, link it anew or move a file "
             "onto it."
         )
-    spelling = _spelling(library, version.inode)
+    spelling = _spelling(library, version.st_ino)
     try:
         opened = SharedObject(spelling, partial(_release, library, version))
     except OSError as error:
@@ -79,13 +58,17 @@ def _open(library: str) -> SharedObject:
     return opened
 
 
-def _release(library: str, version: _Version) -> bool:
+def _release(library: str, version: os.stat_result) -> bool:
     """Forgets a library, and returns whether it is safe to unload, which runs its code."""
     with suppress(OSError):
-        if _Version.at(library).overwrote(version):
+        if _was_overwritten(version, Path(library).stat()):
             return False
     _loaded.remove(version)
     return True
+
+
+def _was_overwritten(old: os.stat_result, new: os.stat_result) -> bool:
+    return os.path.samestat(old, new) and old.st_mtime_ns != new.st_mtime_ns
 
 
 def _spelling(path: str, inode: int) -> str:

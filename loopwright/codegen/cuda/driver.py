@@ -131,6 +131,9 @@ class _Function(Builder):
     def is_set(self, value: Value) -> Value:
         return self.is_zero(value, "ne")
 
+    def if_set(self, value: Value) -> AbstractContextManager[None]:
+        return self.when(self.is_set(value))
+
     def if_ok(self) -> AbstractContextManager[None]:
         return self.when(self.is_zero(self.get(Context.STATUS)))
 
@@ -144,6 +147,10 @@ class _Function(Builder):
         with self.if_ok():
             self.store_word(status, self.context, Context.STATUS)
 
+    def fail_if(self, condition: Value, status: Status) -> None:
+        with self.when(condition):
+            self.fail(i32(status))
+
     def attempt(self, function: str, *args: Value) -> Value:
         """Calls the driver, and returns its result for the caller to check."""
         self.used[function] = None
@@ -152,7 +159,7 @@ class _Function(Builder):
     def always_call(self, function: str, *args: Value) -> None:
         """Calls the driver even after an earlier failure, and records a new failure."""
         code = self.attempt(function, *args)
-        with self.when(self.is_set(code)):
+        with self.if_set(code):
             is_full = self.compare("icmp eq", code, i32(_OUT_OF_MEMORY))
             other = self.binary("add", code, i32(Status.DRIVER_ERROR))
             self.fail(self.select(is_full, i32(Status.OUT_OF_MEMORY), other))
@@ -216,35 +223,30 @@ def _begin(b: _Function, program: Value, stream: Value) -> None:
 @_defines("internal void @load", "ptr ptr i64")
 def _load(b: _Function, program: Value, current: Value, number: Value) -> None:
     """Loads a program into the current CUDA context, and adds the new state to its list."""
-    counts = (
-        b.load_word("i64", program, x) for x in (Program.KERNEL_COUNT, Program.CONSTANT_COUNT)
-    )
-    words = b.binary("add", b.binary("add", *counts), i64(State.HANDLES))
+    kernels = b.load_word("i64", program, Program.KERNEL_COUNT)
+    constants = b.load_word("i64", program, Program.CONSTANT_COUNT)
+    words = b.binary("add", b.binary("add", kernels, constants), i64(State.HANDLES))
     state = b.call("ptr", "@calloc", words, i64(8))
-    with b.when(b.is_zero(state)):
-        b.fail(i32(Status.OUT_OF_MEMORY))
+    b.fail_if(b.is_zero(state), Status.OUT_OF_MEMORY)
     with b.if_ok():
         b.store_word(current, state, State.CONTEXT)
         b.store_word(number, state, State.CONTEXT_ID)
         module, stream = b.word(state, State.MODULE), b.get(Context.STREAM)
         cubin, ptx = (b.load_word("ptr", program, x) for x in (Program.CUBIN, Program.PTX))
-        with b.when(b.is_set(b.attempt("cuModuleLoadData", module, cubin))):  # not this GPU's
+        with b.if_set(b.attempt("cuModuleLoadData", module, cubin)):  # not this GPU's
             b.driver("cuModuleLoadData", module, ptx)
         with b.each_item(program, Program.KERNELS) as (name, size, position):
             kernel = b.fetch("ptr", "cuModuleGetFunction", b.load("ptr", module), name)
             b.store_word(kernel, state, position)
-            with b.when(b.is_set(size)):
+            with b.if_set(size):
                 most = b.convert("trunc", size, "i32")
                 b.driver("cuFuncSetAttribute", kernel, i32(_DYNAMIC_SHARED_BYTES), most)
-        with (
-            b.each_item(program, Program.CONSTANTS) as (data, size, position),
-            b.when(b.is_set(size)),
-        ):
+        with b.each_item(program, Program.CONSTANTS) as (data, size, position), b.if_set(size):
             memory = b.fetch("ptr", "cuMemAlloc_v2", size)
             b.store_word(memory, state, position)
             b.driver("cuMemcpyHtoDAsync_v2", memory, data, size, stream)
             b.driver("cuStreamSynchronize", stream)  # since later calls may use any stream
-        with b.when(b.is_set(b.get(Context.STATUS))):
+        with b.if_set(b.get(Context.STATUS)):
             b.call("void", "@free_state", b.context, program, state)
         with b.if_ok():
             b.store_word(b.load_word("ptr", program, Program.STATES), state, State.NEXT)
@@ -272,7 +274,7 @@ def _acquire(b: _Function, wanted: Value) -> Value:
 
 @_defines("internal void @release", "ptr")
 def _release(b: _Function, memory: Value) -> None:
-    with b.when(b.is_set(memory)):
+    with b.if_set(memory):
         b.always_call("cuMemFreeAsync", memory, b.get(Context.STREAM))
 
 
@@ -321,12 +323,11 @@ def _launch(b: _Function, *arguments: Value) -> Value:
 def _end(b: _Function, status: Value) -> Value:
     """Returns the call's status. If it checks indices, this first waits for its kernels."""
     b.fail(status)
-    with b.when(b.is_set(flag := b.get(Context.FLAG))):
+    with b.if_set(flag := b.get(Context.FLAG)):
         failed, stream = b.zeros("i32"), b.get(Context.STREAM)
         b.driver("cuMemcpyDtoHAsync_v2", failed, flag, i64(4), stream)
         b.driver("cuStreamSynchronize", stream)
-        with b.when(b.is_set(b.load("i32", failed))):
-            b.fail(i32(Status.INDEX_OUT_OF_RANGE))
+        b.fail_if(b.is_set(b.load("i32", failed)), Status.INDEX_OUT_OF_RANGE)
         b.call("void", "@release", b.context, flag)
     return b.get(Context.STATUS)
 
@@ -343,10 +344,10 @@ def _unload(b: _Function, program: Value) -> None:
         b.store_word(i32(0), b.context, Context.STATUS)
         owner = b.load_word("ptr", state, State.CONTEXT)
         number = b.fetch("i64", "cuCtxGetId", before=(owner,))
-        with b.when(b.compare("icmp ne", number, b.load_word("i64", state, State.CONTEXT_ID))):
-            b.fail(i32(Status.NO_DRIVER))
+        is_gone = b.compare("icmp ne", number, b.load_word("i64", state, State.CONTEXT_ID))
+        b.fail_if(is_gone, Status.NO_DRIVER)
         b.driver("cuCtxPushCurrent_v2", owner)
-        with b.when(b.is_set(b.get(Context.STATUS))):
+        with b.if_set(b.get(Context.STATUS)):
             b.call("void", "@free", state)
         with b.if_ok():
             b.driver("cuCtxSynchronize")
@@ -357,12 +358,11 @@ def _unload(b: _Function, program: Value) -> None:
 
 @_defines("internal void @free_state", "ptr ptr")
 def _free_state(b: _Function, program: Value, state: Value) -> None:
-    with (
-        b.each_item(program, Program.CONSTANTS) as (_, _, position),
-        b.when(b.is_set(memory := b.load_word("ptr", state, position))),
-    ):
-        b.always_call("cuMemFree_v2", memory)
-    with b.when(b.is_set(module := b.load_word("ptr", state, State.MODULE))):
+    with b.each_item(program, Program.CONSTANTS) as (_, _, position):
+        memory = b.load_word("ptr", state, position)
+        with b.if_set(memory):
+            b.always_call("cuMemFree_v2", memory)
+    with b.if_set(module := b.load_word("ptr", state, State.MODULE)):
         b.always_call("cuModuleUnload", module)
     b.call("void", "@free", state)
 
@@ -373,17 +373,14 @@ def _find_driver(b: _Function) -> None:
     b.used.update(cuInit=None, cuDriverGetVersion=None)
     with b.locked(), b.when(b.is_zero(b.load("i64", is_ready))):
         library = b.call("ptr", "@dlopen", Value("ptr", "@driver.name"), i32(1))  # RTLD_LAZY
-        with b.when(b.is_zero(library)):
-            b.fail(i32(Status.NO_DRIVER))
+        b.fail_if(b.is_zero(library), Status.NO_DRIVER)
         for name in b.used:
             with b.if_ok():
                 address = b.call("ptr", "@dlsym", library, Value("ptr", f"@{name}.name"))
                 b.do(f"store {address}, ptr @{name}.at")
-                with b.when(b.is_zero(address)):
-                    b.fail(i32(Status.NO_DRIVER))
+                b.fail_if(b.is_zero(address), Status.NO_DRIVER)
         version = b.fetch("i32", "cuDriverGetVersion")
-        with b.when(b.compare("icmp slt", version, i32(_OLDEST_DRIVER))):
-            b.fail(i32(Status.NO_DRIVER))
+        b.fail_if(b.compare("icmp slt", version, i32(_OLDEST_DRIVER)), Status.NO_DRIVER)
         b.driver("cuInit", i32(0))
         with b.if_ok():
             b.do(f"store i64 1, {is_ready}")

@@ -82,10 +82,9 @@ class Expressions:
         return self._known[node]
 
     def _bare(self, node: Expr) -> Recursion[Text]:
-        if isinstance(node, Select):
-            selected: Text = yield self._select(node)
-            return selected
         match node:
+            case Select():
+                return (yield from self._select(node))
             case Apply(Op.ROUNDED, (Apply(Op.MUL, operands),)):
                 pass
             case _:
@@ -118,7 +117,8 @@ class Expressions:
         op, is_narrow = node.op, a.is_narrow and b.is_narrow and fits_int(node, self._scope)
         if op is Op.CHECKED:
             return _call("lw_checked", [a, b, Text(FAILED)])
-        is_natural = (as_int(node.operands[1]) or 0) > 0 and self._least(node.operands[0]) >= 0
+        x, y = node.operands
+        is_natural = (as_int(y) or 0) > 0 and self._scope.rough_bounds(Linear.of(x))[0] >= 0
         if not is_narrow and a.is_narrow and b.is_narrow:
             a = Text(f"(long long){a.within(_SIGN)}", _SIGN)
         if op in (Op.FLOORDIV, Op.MOD) and is_natural:
@@ -128,9 +128,6 @@ class Expressions:
         else:
             text = _call(f"lw_{op.name.lower()}{'<long long>' * (not is_narrow)}", [a, b])
         return text._replace(is_narrow=is_narrow)
-
-    def _least(self, index: Expr) -> float:
-        return self._scope.rough_bounds(Linear.of(index))[0]
 
     def _select(self, node: Select) -> Recursion[Text]:
         condition: Text = yield self._text(node.condition)

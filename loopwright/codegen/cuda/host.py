@@ -57,11 +57,10 @@ def _program(function: Function, entry: Entry, source: DeviceSource) -> str:
     """Returns the globals that describe the device code, laid out as `driver.Program` says."""
     symbol, constants, kernels = entry.symbol, entry.constants, source.kernels.values()
     sizes = (as_int(buffer.size * buffer.type.bytes) for buffer in function.constants)
-    lines = [
-        f"@{x} = external constant i8" for x in (f"{symbol}_cubin", f"{symbol}_ptx", *constants)
-    ]
+    images = f"{symbol}_cubin", f"{symbol}_ptx"
+    lines = [f"@{x} = external constant i8" for x in (*images, *constants)]
     lines += (string(f"name{n}", kernel.name) for n, kernel in enumerate(kernels))
-    fields = ["ptr null", f"ptr @{symbol}_cubin", f"ptr @{symbol}_ptx"]
+    fields = ["ptr null", *(f"ptr @{image}" for image in images)]
     for name, pairs in (
         ("kernels", [(f"name{n}", kernel.dynamic_bytes) for n, kernel in enumerate(kernels)]),
         ("constants", list(zip(constants, sizes, strict=True))),

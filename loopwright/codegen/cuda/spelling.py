@@ -47,10 +47,8 @@ class Identifiers:
 
 def _shortened(name: str) -> str:
     """Abbreviates a loop's name: `i.j.fused.outer.inner` becomes `i.j.oi`."""
-    parts = re.compile(r"(\.(outer|inner)){2,}")
-    return parts.sub(
-        lambda x: "." + "".join(re.findall(r"\.(.)", x[0])), name.replace(".fused", "")
-    )
+    name = name.replace(".fused", "")
+    return re.sub(r"(\.(outer|inner)){2,}", lambda x: "." + re.sub(r"\.(.)\w+", r"\1", x[0]), name)
 
 
 def type_of(dtype: DType) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Iterator, Sequence
 
@@ -50,11 +51,16 @@ _ON_A_GPU = """\
 
 
 def require_c_name(name: str) -> None:
-    """Refuses a kernel's name that C or C++ would not take for a function."""
+    """Refuses a kernel's name that C or C++ would not take for a function, or that libc has."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not is_free(name):
         raise LoopwrightError(
             f"{name!r} cannot be the name of a C function. Build the kernel with another name=, "
             "of letters, digits and underscores, that C and C++ do not reserve."
+        )
+    # A kernel named `free` or `exp` would replace libc's for the whole program.
+    if hasattr(ctypes.CDLL("libm.so.6"), name):  # the look-up goes on into libc
+        raise LoopwrightError(
+            f"the C library already defines {name}. Build the kernel with another name=."
         )
 
 

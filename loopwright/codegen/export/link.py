@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 import platform
@@ -92,14 +91,6 @@ def compiler(cc: str | None, arch: str | None = None) -> list[str]:
             raise LoopwrightError(f"{program} links for {made}, and the target is {arch}.")
         return compiler(usual, arch)  # CC is for this machine
     return command
-
-
-def require_not_in_libc(name: str) -> None:
-    """Refuses a name such as `free` or `exp`, which would replace libc's for the whole program."""
-    if hasattr(ctypes.CDLL("libm.so.6"), name):  # the look-up goes on into libc
-        raise LoopwrightError(
-            f"the C library already defines {name}. Build the kernel with another name=."
-        )
 
 
 @contextmanager

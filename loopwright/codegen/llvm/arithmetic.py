@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of, vector_of
+from loopwright.codegen.llvm.builder import Builder, Value, constant, type_of
 from loopwright.dtypes import DType
 from loopwright.ir.expr import COMPARISONS, Op
 from loopwright.ir.functions import FUNCTIONS
@@ -47,7 +47,7 @@ def _extreme(b: Builder, predicate: str, dtype: DType, x: Value, y: Value) -> Va
     better, is_nan = b.select(b.compare(predicate, x, y), x, y), b.compare("fcmp uno", x, x)
     if dtype.lanes == 1 or not x.name.startswith("%"):
         return b.select(is_nan, x, better)
-    bits = vector_of(f"i{dtype.bits}", dtype.lanes)  # all ones is a NaN, and cheaper than a blend
+    bits = x.lanes_of(f"i{dtype.bits}")  # all ones is a NaN, and cheaper than a blend
     mixed = b.binary("or", b.convert("bitcast", better, bits), b.convert("sext", is_nan, bits))
     return b.convert("bitcast", mixed, x.type)
 
@@ -61,10 +61,7 @@ def _shift(b: Builder, op: Op, dtype: DType, x: Value, count: Value) -> Value:
 
 
 def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
-    """Emits NumPy's `x
-
-    y` and `x % y`. With a constant divisor, the special cases fold away.
-    """
+    """Emits NumPy's `x // y` and `x % y`. With a constant divisor, the special cases fold away."""
     zero, one = constant(0, dtype), constant(1, dtype)
     by_zero = b.compare("icmp eq", y, zero)
     if not dtype.is_signed:
@@ -74,11 +71,9 @@ def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]
     is_special = b.binary("or", by_zero, b.compare("icmp eq", y, constant(-1, dtype)))
     divisor = b.select(is_special, one, y)
     quotient, remainder = b.binary("sdiv", x, divisor), b.binary("srem", x, divisor)
-    rounded_up = b.binary(
-        "and",
-        b.compare("icmp ne", remainder, zero),
-        b.compare("icmp slt", b.binary("xor", remainder, divisor), zero),
-    )
+    is_inexact = b.compare("icmp ne", remainder, zero)
+    signs_differ = b.compare("icmp slt", b.binary("xor", remainder, divisor), zero)
+    rounded_up = b.binary("and", is_inexact, signs_differ)
     quotient = b.select(rounded_up, b.binary("sub", quotient, one), quotient)
     remainder = b.select(rounded_up, b.binary("add", remainder, divisor), remainder)
     return b.select(is_special, b.binary("mul", x, y), quotient), remainder
@@ -86,11 +81,10 @@ def _divide(b: Builder, dtype: DType, x: Value, y: Value) -> tuple[Value, Value]
 
 def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int) -> Value:
     """Emits the floor quotient or the remainder of a signed integer by a positive constant."""
-    top = constant(dtype.bits - 1, dtype)
     if divisor.bit_count() == 1:
         quotient = b.binary("ashr", x, constant(divisor.bit_length() - 1, dtype))
     else:  # for negative x, x // d is ~(~x // d)
-        sign = b.binary("ashr", x, top)
+        sign = b.binary("ashr", x, constant(dtype.bits - 1, dtype))
         positive = b.binary("udiv", b.binary("xor", x, sign), constant(divisor, dtype))
         quotient = b.binary("xor", positive, sign)
     if op is Op.FLOORDIV:
@@ -103,7 +97,7 @@ def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
     result = type_of(target)
     if target.kind == "bool":
         return b.compare("fcmp une" if source.is_float else "icmp ne", value, constant(0, source))
-    half = vector_of("half", target.lanes)
+    half = value.lanes_of("half")
     if source.is_half:
         return b.convert("fpext", b.convert("bitcast", value, half), result)
     if target.is_half:

@@ -20,6 +20,10 @@ class Value(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    def lanes_of(self, scalar: str) -> str:
+        """Returns the type that has as many lanes as this value, each of type `scalar`."""
+        return f"{self.type.split()[0]} x {scalar}>" if self.type.startswith("<") else scalar
+
 
 def type_of(dtype: DType) -> str:
     """Returns the LLVM type. A 16-bit float is an `i16`, since it is only moved or converted."""
@@ -95,8 +99,7 @@ class Builder:
         return self.value(a.type, f"{opcode} {a}, {b.name}")
 
     def compare(self, predicate: str, a: Value, b: Value) -> Value:
-        lanes = a.type[: a.type.index("x") + 1] if a.type.startswith("<") else ""
-        return self.value(f"{lanes} i1>" if lanes else "i1", f"{predicate} {a}, {b.name}")
+        return self.value(a.lanes_of("i1"), f"{predicate} {a}, {b.name}")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.value(a.type, f"select {condition}, {a}, {b}")
@@ -120,7 +123,7 @@ class Builder:
         return self.value(type, instruction)
 
     def offset(self, pointer: Value, element: str, index: Value) -> Value:
-        return self.value("ptr", f"getelementptr {element}, {pointer}, {index}")
+        return self.value(index.lanes_of("ptr"), f"getelementptr {element}, {pointer}, {index}")
 
     def load(self, type: str, pointer: Value) -> Value:
         return self.value(type, f"load {type}, {pointer}")

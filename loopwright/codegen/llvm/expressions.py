@@ -54,13 +54,8 @@ class Expressions:
         self._readers: dict[Source, list[Expr]] = defaultdict(list)
         self._updated: set[Expr] = set()  # the vectors of a large tile updated in this pass over it
         self._in_large_tile = False
-        self._mask: Value | None = None
+        self.mask: Value | None = None  # the active lanes, or None for all
         self._may_be_empty = False  # whether the mask might have no lane in it
-
-    @property
-    def can_outline(self) -> bool:
-        """Whether code here may move to its own function. Under a mask it may not."""
-        return self._mask is None
 
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
@@ -74,7 +69,7 @@ class Expressions:
         self._updated.update([element] * self._in_large_tile)
         at, stored = run(self._address(element)), self.emit(value)
         self._in_large_tile = False
-        mask = self._mask if element.type.lanes > 1 else None
+        mask = self.mask if element.type.lanes > 1 else None
         if mask is not None and _is_in_registers(element):
             # A masked store would force the buffer into memory.
             stored, mask = self.b.select(mask, stored, memory.load(self.b, at, None, False)), None
@@ -94,16 +89,16 @@ class Expressions:
     @contextmanager
     def region(self, mask: Value | None = None, may_be_empty: bool = False) -> Iterator[None]:
         """Opens a scope for code that does not always run, or runs only for the lanes in `mask`."""
-        saved = self.values, self._read, self._mask, self._may_be_empty
+        saved = self.values, self._read, self.mask, self._may_be_empty
         self.values, self._read = self.values.new_child(), self._read.new_child()
         if mask is not None:
-            self._mask, self._may_be_empty = mask, may_be_empty
+            self.mask, self._may_be_empty = mask, may_be_empty
         yield
-        self.values, self._read, self._mask, self._may_be_empty = saved
+        self.values, self._read, self.mask, self._may_be_empty = saved
 
     def active(self, condition: Value) -> Value:
         """Returns the mask of the lanes that are active and for which `condition` holds."""
-        return condition if self._mask is None else self.b.binary("and", self._mask, condition)
+        return condition if self.mask is None else self.b.binary("and", self.mask, condition)
 
     def _emit(self, node: Expr) -> Recursion[Value]:
         known = self._read if node.reads else self.values
@@ -131,65 +126,56 @@ class Expressions:
             self._readers[source].append(root)
 
     def _node(self, node: Expr) -> Recursion[Value]:
-        b, result = self.b, type_of(node.type)
+        b = self.b
         match node:
-            case Const(dtype, number):
-                return constant(number, dtype)
-            case Broadcast(Const(_, number)):
+            case Const(_, number) | Broadcast(Const(_, number)):
                 return constant(number, node.type)
-            case Broadcast(scalar):
-                return self._splat((yield self._emit(scalar)), result)
-            case Ramp(base, stride, lanes):
-                steps = constants([lane * stride for lane in range(lanes)], node.type)
-                return b.binary("add", self._splat((yield self._emit(base)), result), steps)
-            case Cast(dtype, operand):
-                return arithmetic.cast(b, (yield self._emit(operand)), operand.type, dtype)
-            case Bitcast(_, operand):
-                return b.convert("bitcast", (yield self._emit(operand)), result)
+            case Select():
+                return (yield from self._select(node))
             case Shuffle(first, second, picks):
-                saved, self._mask, self._may_be_empty = (
-                    (self._mask, self._may_be_empty),
-                    None,
-                    False,
-                )
+                saved = self.mask, self._may_be_empty
+                self.mask, self._may_be_empty = None, False
                 sides = (yield self._emit(first)), (yield self._emit(second))
-                self._mask, self._may_be_empty = saved
+                self.mask, self._may_be_empty = saved
                 return b.shuffle(*sides, picks)
-            case Call():
-                operands = []
-                for operand in node.operands:
-                    operands.append((yield self._emit(operand)))
-                return externs.call(b, node, operands, self._mask)
             case Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
                 at = yield self._address(node)
                 if self._in_large_tile and node.type.lanes == 1 and node.type.is_float:
                     return memory.load_volatile(b, at)
-                return memory.load(b, at, self._mask if is_masked else None, source in self.inputs)
-            case Select():
-                selected: Value = yield self._select(node)
-                return selected
-            case Apply():
-                applied: Value = yield self._apply(node)
-                return applied
-        raise TypeError(type(node))
-
-    def _apply(self, node: Apply) -> Recursion[Value]:
-        op, dtype = node.op, node.operands[0].type
-        product = _product_in(node)
-        operands = []
-        for operand in node.operands if product is None else product:
+                return memory.load(b, at, self.mask if is_masked else None, source in self.inputs)
+        product, operands = _product_in(node), []
+        for operand in product or node.operands:
             operands.append((yield self._emit(operand)))
-        if product is not None:
-            return self.b.call(operands[0].type, "@llvm.fmuladd", *operands)
-        if op is Op.CHECKED:
-            return self._check(node, *operands)
-        if op in (Op.FLOORDIV, Op.MOD) and dtype.is_signed:
-            divisor = node.operands[1]
-            number = as_int(divisor.value if isinstance(divisor, Broadcast) else divisor) or 0
-            if 0 < number < 2**63:
-                return arithmetic.divide_by_constant(self.b, op, dtype, operands[0], number)
-        return arithmetic.apply(self.b, op, dtype, operands)
+        if product:
+            return b.call(operands[0].type, "@llvm.fmuladd", *operands)
+        return self._operation(node, operands)
+
+    def _operation(self, node: Expr, operands: list[Value]) -> Value:
+        """Emits a node that needs all its operands, given their values."""
+        b, result = self.b, type_of(node.type)
+        match node:
+            case Broadcast():
+                return self._splat(operands[0], result)
+            case Ramp(_, stride, lanes):
+                steps = constants([lane * stride for lane in range(lanes)], node.type)
+                return b.binary("add", self._splat(operands[0], result), steps)
+            case Cast(dtype, value):
+                return arithmetic.cast(b, operands[0], value.type, dtype)
+            case Bitcast():
+                return b.convert("bitcast", operands[0], result)
+            case Call():
+                return externs.call(b, node, operands, self.mask)
+            case Apply(Op.CHECKED):
+                return self._check(node, *operands)
+            case Apply(op, (x, *_)):
+                if op in (Op.FLOORDIV, Op.MOD) and x.type.is_signed:
+                    divisor = node.operands[1]
+                    n = as_int(divisor.value if isinstance(divisor, Broadcast) else divisor) or 0
+                    if 0 < n < 2**63:
+                        return arithmetic.divide_by_constant(b, op, x.type, operands[0], n)
+                return arithmetic.apply(b, op, x.type, operands)
+        raise TypeError(type(node))
 
     def _check(self, node: Expr, index: Value, extent: Value) -> Value:
         negative = self.b.compare("icmp slt", index, constant(0, node.type))
@@ -238,11 +224,11 @@ class Expressions:
 
     def _if_any_lane(self, node: Expr) -> Recursion[Value]:
         """Emits a scalar load that runs only if a lane is active. Else it may be out of range."""
-        assert self._mask is not None
+        assert self.mask is not None
         wanted, merge = self.b.labels("wanted", "merge")
-        skipped = self.b.branch(self.b.any_lane(self._mask), wanted, merge)
+        skipped = self.b.branch(self.b.any_lane(self.mask), wanted, merge)
         self.b.begin(wanted)
-        with self.region(self._mask):
+        with self.region(self.mask):
             loaded = ((yield self._node(node)), self.b.jump(merge))
         self.b.begin(merge)
         return self.b.phi(loaded, (constant(0, node.type), skipped))
@@ -255,7 +241,7 @@ class Expressions:
 
     def _splat(self, scalar: Value, vector: str) -> Value:
         one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
-        zeros = f"{vector[: vector.index('x')]}x i32> zeroinitializer"
+        zeros = Value(one.lanes_of("i32"), "zeroinitializer")
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
 
 
@@ -270,9 +256,9 @@ def _is_guarded(node: Expr) -> bool:
     return isinstance(node, Load | Call) or is_check(node)
 
 
-def _product_in(node: Apply) -> tuple[Expr, Expr, Expr] | None:
+def _product_in(node: Expr) -> tuple[Expr, Expr, Expr] | None:
     """Returns x, y and z if a float sum or difference can be written as `x * y + z`."""
-    if not node.type.is_float or node.op not in (Op.ADD, Op.SUB):
+    if not (isinstance(node, Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float):
         return None
     left, right = node.operands
     is_difference = node.op is Op.SUB

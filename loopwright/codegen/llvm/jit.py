@@ -35,10 +35,10 @@ def load(
     function, which is called when the library is dropped.
     """
     externs = {name: find(name, library) for name, library in calls.items()}
-    pointers = ((name, x.address) for name, x in externs.items() if calls[name])
+    pointers = ((name, address) for name, (address, _) in externs.items() if calls[name])
     data = {**data, **{pointer_symbol(name): np.array([x], np.uintp) for name, x in pointers}}
     addresses = {symbol: array.ctypes.data for symbol, array in data.items()}
-    addresses |= {name: x.address for name, x in externs.items() if not calls[name]}
+    addresses |= {name: address for name, (address, _) in externs.items() if not calls[name]}
     with machine.LOCK:
         engine, runtime = _engine()
         builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(LIBRARY_SYMBOL)

@@ -169,7 +169,7 @@ class _Statements:
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.start", pointer)
         is_long = sum(isinstance(child, For) for child in body) > 2 * _LOOPS_IN_A_PART
-        if is_long and self.exprs.can_outline:
+        if is_long and self.exprs.mask is None:  # a mask cannot be passed to another function
             for start in range(0, len(body), _LOOPS_IN_A_PART):
                 self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
         else:
@@ -195,24 +195,22 @@ class _Statements:
     def _parallel(self, loop: For) -> None:
         """Moves the loop to a task, `i32 task(ptr closure, i64 begin, i64 end, i64 thread)`."""
         begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
-        name, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
+        function, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
         task._loop(loop, begin, end)
         launch = self.b.load_word("ptr", CONTEXT, Context.PARALLEL_FOR)
         count = self.exprs.emit(loop.extent)
-        self._require_ok(
-            self.b.call("i32", launch.name, CONTEXT, Value("ptr", name), closure, count)
-        )
+        self._require_ok(self.b.call("i32", launch.name, CONTEXT, function, closure, count))
 
     def _part(self, stmt: Block) -> None:
         """Moves part of a long block to its own function, as LLVM is slow on long functions."""
         passed = CONTEXT if self.thread is None else self.thread
-        name, closure, part = self._outlined(stmt, [passed], self.thread)
+        function, closure, part = self._outlined(stmt, [passed], self.thread)
         part.emit(stmt)
-        self._require_ok(self.b.call("i32", name, closure, passed))
+        self._require_ok(self.b.call("i32", function.name, closure, passed))
 
     def _outlined(
         self, stmt: Stmt, params: Sequence[Value], thread: Value | None
-    ) -> tuple[str, Value, _Statements]:
+    ) -> tuple[Value, Value, _Statements]:
         """Starts a function for `stmt`, taking a closure and `params`, and fills the closure."""
         captured = self._captured(stmt)
         closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
@@ -226,7 +224,7 @@ class _Statements:
         bound = {x: b.load_word(captured[x].type, given, n) for n, x in enumerate(captured, 1)}
         inner = _Statements(self.kernel, b, bound)
         inner.workspace, inner.thread = workspace, thread
-        return name, closure, inner
+        return Value("ptr", name), closure, inner
 
     def _require_ok(self, status: Value) -> None:
         self.b.return_if(self.b.compare("icmp ne", status, OK), status)

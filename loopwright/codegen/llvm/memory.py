@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loopwright.codegen.llvm.builder import (
-    Builder,
-    Value,
-    constant,
-    constants,
-    i64,
-    type_of,
-    vector_of,
-)
+from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i64, type_of
 from loopwright.dtypes import BOOL, INDEX, DType, parse
 
 _BYTE = parse("uint8")
@@ -126,7 +118,7 @@ def _pointers(b: Builder, at: Address, contiguous: str, scattered: str) -> tuple
             return contiguous, Value("ptr" + aligned, base.name)
         offsets = constants([lane * at.stride for lane in range(lanes)], INDEX)
     pointers = b.offset(base, at.element, offsets)
-    return scattered, Value(vector_of("ptr", lanes) + aligned, pointers.name)
+    return scattered, Value(pointers.type + aligned, pointers.name)
 
 
 def _forwards(b: Builder, at: Address) -> Address:

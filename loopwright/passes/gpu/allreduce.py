@@ -8,7 +8,7 @@ and the last warp may be partial.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 
 from loopwright import dtypes
@@ -43,9 +43,7 @@ def allreduce(launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, copy_
     partial result. The totals of threads outside `extents` stay the identity.
     """
     counts = {kind: as_int(extent) or 0 for kind, extent in extents.items()}
-    reduction = _AllReduce(
-        launch, counts, add, [x for x in statements(copy_back) if isinstance(x, Store)]
-    )
+    reduction = _AllReduce(launch, counts, add, copy_back)
     steps = [branch(arith.all_of(launch.position(x) < n for x, n in counts.items()), add)]
     steps += reduction.reduce_segments() if LoopKind.THREAD_X in counts else []
     is_done = set(counts) == {LoopKind.THREAD_X} and not reduction.spans_warps
@@ -54,10 +52,9 @@ def allreduce(launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, copy_
 
 
 class _AllReduce:
-    def __init__(
-        self, launch: Launch, counts: Mapping[LoopKind, int], add: Stmt, copies: Sequence[Store]
-    ) -> None:
+    def __init__(self, launch: Launch, counts: dict[LoopKind, int], add: Stmt, back: Stmt) -> None:
         self._launch, self._counts, self._add = launch, counts, add
+        copies = [x for x in statements(back) if isinstance(x, Store)]
         self._parts = [Load(copy.target, copy.indices) for copy in copies]
         self._totals = [copy.value for copy in copies if isinstance(copy.value, Load)]
         self._x, self._width = launch.position(LoopKind.THREAD_X), launch.block[0]
@@ -69,9 +66,7 @@ class _AllReduce:
         steps = []
         for power in reversed(range((min(self._counts[LoopKind.THREAD_X], WARP) - 1).bit_length())):
             offset = index(1 << power)
-            steps += _assign(
-                self._parts, (self._shuffle("__shfl_down_sync", x, offset) for x in self._totals)
-            )
+            steps += _assign(self._parts, self._shuffled_totals("__shfl_down_sync", offset))
             # In a regular row, what comes from outside the segment never reaches its first thread.
             is_inside = (self._x + offset < self._width) & (self._lane + offset < WARP)
             steps.append(branch(TRUE if is_regular else is_inside, self._add))
@@ -79,9 +74,7 @@ class _AllReduce:
 
     def broadcast(self) -> Stmt:
         first = self._lane - self._x
-        return block(
-            _assign(self._totals, (self._shuffle("__shfl_sync", x, first) for x in self._totals))
-        )
+        return block(_assign(self._totals, self._shuffled_totals("__shfl_sync", first)))
 
     def combine_in_shared_memory(self) -> Stmt:
         launch, counts = self._launch, self._counts
@@ -110,24 +103,21 @@ class _AllReduce:
         if LoopKind.THREAD_X in counts and self.spans_warps and self._width % WARP:
             start = (point[2] * launch.block[1] + point[1]) * self._width
             step = branch((start // WARP + point[0]) * WARP < start + self._width, step)
-        return block(
-            [
-                section(Role.COOPERATIVE, branch(is_writer, block(writes))),
-                *_assign(self._totals, (substitute(x, {turn: ZERO - 1}) for x in others)),
-                For(turn, index(prod(counts.values()) - 1), LoopKind.SERIAL, step),
-            ],
-            map(Allocation, buffers),
-        )
+        publish = section(Role.COOPERATIVE, branch(is_writer, block(writes)))
+        take_first = _assign(self._totals, (substitute(x, {turn: ZERO - 1}) for x in others))
+        add_rest = For(turn, index(prod(counts.values()) - 1), LoopKind.SERIAL, step)
+        return block([publish, *take_first, add_rest], map(Allocation, buffers))
 
-    def _shuffle(self, function: str, total: Expr, where: Expr) -> Expr:
-        """Reads `total` from another lane. The mask names only the lanes that this warp has."""
+    def _shuffled_totals(self, function: str, where: Expr) -> Iterator[Expr]:
+        """Reads the totals of another lane. The mask names only the lanes that this warp has."""
         whole, rest = divmod(self._launch.threads, WARP)
         full, partial = (arith.const((1 << lanes) - 1, _UINT32) for lanes in (WARP, rest or WARP))
         mask = arith.select(self._launch.thread < whole * WARP, full, partial)
-        value = arith.bitcast(total, UINT16) if total.type.is_half else total
-        wide = value if value.type.bits >= 32 else arith.cast(value, INT32)
-        moved = arith.cast(Call(wide.type, function, "", (mask, wide, where)), value.type)
-        return arith.bitcast(moved, total.type)
+        for total in self._totals:
+            value = arith.bitcast(total, UINT16) if total.type.is_half else total
+            wide = value if value.type.bits >= 32 else arith.cast(value, INT32)
+            moved = arith.cast(Call(wide.type, function, "", (mask, wide, where)), value.type)
+            yield arith.bitcast(moved, total.type)
 
 
 def _assign(targets: Sequence[Load], values: Iterable[Expr]) -> list[Stmt]:

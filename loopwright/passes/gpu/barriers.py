@@ -8,7 +8,6 @@ was read or written since then. After `converge`, every thread reaches these poi
 from __future__ import annotations
 
 from functools import cache
-from typing import NamedTuple
 
 from loopwright.ir.expr import Source
 from loopwright.ir.stmt import (
@@ -24,66 +23,59 @@ from loopwright.ir.stmt import (
     block,
     branch,
 )
-from loopwright.ir.visit import allocated, children, expressions, loads, sources_read
+from loopwright.ir.visit import accesses, allocated, children, sources_read
 from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
 from loopwright.target import Target
 
-
-class _Pending(NamedTuple):
-    """The shared buffers that have been read and written since the last barrier."""
-
-    read: frozenset[Source] = frozenset()
-    written: frozenset[Source] = frozenset()
-
-    def joined(self, other: _Pending) -> _Pending:
-        return _Pending(self.read | other.read, self.written | other.written)
+_Pending = frozenset[tuple[Source, bool]]
+"""The accesses since the last barrier. Each is a shared buffer, and whether it was written."""
 
 
 def insert_barriers(function: Function, target: Target) -> Function:
     """Puts a barrier between each two conflicting accesses to a shared buffer."""
-    return map_launches(function, lambda x: _Inserter(x).visit(x.body, _Pending())[0])
+    return map_launches(function, _with_barriers)
 
 
-class _Inserter:
-    def __init__(self, launch: Launch) -> None:
-        self._shared = frozenset(buffer for buffer in allocated(launch.body) if buffer.is_shared)
-        self._is_plain = cache(self._has_no_sync)
-        self.visit = cache(self._visit)  # or nested loops would take exponential time
+def _with_barriers(launch: Launch) -> Stmt:
+    shared = {buffer for buffer in allocated(launch.body) if buffer.is_shared}
 
-    def _has_no_sync(self, stmt: Stmt) -> bool:
+    @cache
+    def is_plain(stmt: Stmt) -> bool:
         is_sync = isinstance(stmt, Barrier) or (isinstance(stmt, Section) and not stmt.is_intrinsic)
-        return not is_sync and all(map(self._is_plain, children(stmt)))
+        return not is_sync and all(map(is_plain, children(stmt)))
 
-    def _visit(self, stmt: Stmt, before: _Pending) -> tuple[Stmt, _Pending]:
+    @cache  # or nested loops would take exponential time
+    def visit(stmt: Stmt, before: _Pending) -> tuple[Stmt, _Pending]:
         """Returns `stmt` with its barriers, and the accesses that are pending after it."""
         if isinstance(stmt, Barrier):
-            return stmt, _Pending()
-        is_plain = self._is_plain(stmt)
-        own = sources_read(stmt) if is_plain else {x.source for x in loads(*expressions(stmt))}
-        read = self._shared & own
-        written = self._shared & results(stmt) if has_role(stmt, Role.COOPERATIVE) else frozenset()
-        must_wait = (read | written) & before.written or written & before.read
-        now = (_Pending() if must_wait else before).joined(_Pending(frozenset(read)))
-        inside, after = (stmt, now) if is_plain else self._parts(stmt, now)
-        after = after.joined(_Pending(frozenset(read), frozenset(written)))
-        return block([Barrier() if must_wait else NOTHING, inside]), after
+            return stmt, frozenset()
+        own = sources_read(stmt) if is_plain(stmt) else [x.source for x in accesses(stmt)]
+        written = results(stmt) if has_role(stmt, Role.COOPERATIVE) else ()
+        reads = frozenset((x, False) for x in own if x in shared)
+        both = reads | {(x, True) for x in written if x in shared}
+        must_wait = any(x is y and (writes or wrote) for x, writes in both for y, wrote in before)
+        now = reads if must_wait else before | reads
+        inside, after = (stmt, now) if is_plain(stmt) else visit_parts(stmt, now)
+        return block([Barrier() if must_wait else NOTHING, inside]), after | both
 
-    def _parts(self, stmt: Stmt, now: _Pending) -> tuple[Stmt, _Pending]:
+    def visit_parts(stmt: Stmt, now: _Pending) -> tuple[Stmt, _Pending]:
         match stmt:
             case Section(_, body):
-                return self.visit(body, now)
+                return visit(body, now)
             case For(var, extent, kind, body):
                 while True:  # an iteration starts with whatever the one before it leaves
-                    inside, after = self.visit(body, now)
-                    if now.joined(after) == now:
+                    inside, after = visit(body, now)
+                    if after <= now:
                         return For(var, extent, kind, inside), now
-                    now = now.joined(after)
+                    now |= after
             case If(condition, then, otherwise):
-                (first, x), (second, y) = self.visit(then, now), self.visit(otherwise, now)
-                return branch(condition, first, second), x.joined(y)
+                (first, x), (second, y) = visit(then, now), visit(otherwise, now)
+                return branch(condition, first, second), x | y
         assert isinstance(stmt, Block)
         steps = []
         for child in stmt.body:
-            step, now = self.visit(child, now)
+            step, now = visit(child, now)
             steps.append(step)
         return block(steps, stmt.allocations), now
+
+    return visit(launch.body, frozenset())[0]

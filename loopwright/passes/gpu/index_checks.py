@@ -19,12 +19,10 @@ def contain_checks(function: Function, target: Target) -> Function:
     """Guards each access whose checked index is into a dimension that may be empty."""
 
     def load(element: Load) -> Expr:
-        return arith.select(_is_safe(element), element, arith.const(0, element.type.scalar))
+        return arith.or_zero(_is_safe(element), element) if _may_be_empty(element) else element
 
     def visit(stmt: Stmt) -> Stmt:
-        stmt = map_parts(
-            stmt, visit, lambda e: rewrite_loads(e, lambda x: load(x) if _may_be_empty(x) else x)
-        )
+        stmt = map_parts(stmt, visit, lambda e: rewrite_loads(e, load))
         if isinstance(stmt, Store) and _may_be_empty(element := Load(stmt.target, stmt.indices)):
             return branch(_is_safe(element), stmt)
         return stmt

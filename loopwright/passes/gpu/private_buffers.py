@@ -41,11 +41,9 @@ def divided_buffers(kernel: Stmt) -> Divided:
 
 
 def keep_own_elements(body: Stmt, divided: Divided, launch: Launch) -> Stmt:
-    scope = Scope()
-    for kind, var in launch.variables.items():
-        scope = scope.loop(var, launch.extents[kind])
+    """Shrinks each of the `divided` buffers in `body`, the code of one thread of `launch`."""
     uses: dict[Source, list[tuple[Load, Scope]]] = defaultdict(list)
-    for element, where in _accesses(body, scope) if divided else ():
+    for element, where in _accesses(launch.around(body), Scope()) if divided else ():
         uses[element.source].append((element, where))
 
     dropped: dict[Source, set[int]] = {}
@@ -56,9 +54,8 @@ def keep_own_elements(body: Stmt, divided: Divided, launch: Launch) -> Stmt:
         narrowed[buffer] = replace(buffer, extents=tuple(extents))
 
     def move(element: Load) -> tuple[Expr, ...]:
-        return tuple(
-            ZERO if n in dropped[element.source] else x for n, x in enumerate(element.indices)
-        )
+        dimensions = dropped[element.source]
+        return tuple(ZERO if n in dimensions else x for n, x in enumerate(element.indices))
 
     return map_buffers(body, narrowed, move)
 

@@ -122,6 +122,5 @@ def _leftovers_in_kernel(body: Stmt) -> Iterator[tuple[Expr | Stmt, str]]:
 
 def _is_wide_copy(store: Store) -> bool:
     ends = (*store.indices, *store.value.operands)
-    return isinstance(store.value, Load) and all(
-        isinstance(x, Ramp) and x.stride == 1 for x in ends
-    )
+    are_contiguous = all(isinstance(x, Ramp) and x.stride == 1 for x in ends)
+    return isinstance(store.value, Load) and are_contiguous

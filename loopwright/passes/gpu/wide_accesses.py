@@ -10,7 +10,7 @@ symbolic sizes if need be, and the launch aligns each argument. Any other access
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from math import gcd
 
@@ -112,21 +112,19 @@ class _Widener:
         if_aligned = self._widened(loop, loop.body, factors) if factors else proved
         if self._gain(if_aligned) <= self._gain(proved):
             return proved
-        return branch(
-            arith.all_of((x % n).equal(0) for x, n in factors.items()), if_aligned, proved
-        )
+        is_aligned = arith.all_of((x % n).equal(0) for x, n in factors.items())
+        return branch(is_aligned, if_aligned, proved)
 
     def _widened(self, loop: For, store: Store, factors: Mapping[Var, int]) -> Stmt:
         output, lanes = Load(store.target, store.indices), as_int(loop.extent) or 0
         read = (x for x in unconditional(store.value) if isinstance(x, Load))
         widths = {x: n for x in (*read, output) if (n := self._width(x, loop, factors)) > 1}
 
-        def copies(to: Load, source: Load, width: int) -> list[Stmt]:
-            pieces = (
-                [_piece(x, loop.var, n, width) for x in (to, source)]
-                for n in range(0, lanes, width)
-            )
-            return [Store(x.source, x.indices, y) for x, y in pieces]
+        def copies(to: Load, source: Load, width: int) -> Iterator[Stmt]:
+            bases = [Linear.of(x.indices[0]).without(loop.var) for x in (to, source)]
+            for start in range(0, lanes, width):
+                there, here = (Ramp((base + start).expr(), 1, width) for base in bases)
+                yield Store(to.source, (there,), Load(source.source, (here,)))
 
         if output in widths and isinstance(store.value, Load) and store.value in widths:
             return block(copies(output, store.value, min(widths.values())))
@@ -152,11 +150,6 @@ class _Widener:
             return 1
         start = known_factor(form.without(loop.var).expr(), factors)
         return gcd(start, as_int(loop.extent) or 1, self._most_bytes // element.type.bytes)
-
-
-def _piece(element: Load, var: Var, start: int, width: int) -> Load:
-    first = Linear.of(element.indices[0]).without(var) + start
-    return Load(element.source, (Ramp(first.expr(), 1, width),))
 
 
 def _scalar(stmt: Stmt) -> Stmt:
