@@ -3,21 +3,50 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from loopwright import dtypes
-from loopwright.dtypes import BOOL, INDEX, INT32
+from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, Apply, Call, Expr, Op, Operand, Var
+from loopwright.ir.expr import FALSE, Apply, Call, Expr, Op, Operand
+from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.verify import is_c_name
-from loopwright.te.tensors import valid_name
 
-
-def var(name: str = "n", dtype: object = "int32") -> Var:
-    """Declares a symbolic size, which each call reads from its arrays, or a scalar argument."""
-    element = dtypes.parse(dtype)
-    return Var(INDEX if element is INT32 else element, valid_name(name))
+__all__ = [
+    "abs",
+    "all",
+    "any",
+    "call_extern",
+    "ceil",
+    "const",
+    "cos",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fmod",
+    "if_then_else",
+    "isnan",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "popcount",
+    "power",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "tanh",
+    "trunc",
+    "truncdiv",
+]
 
 
 def const(value: bool | int | float, dtype: object = None) -> Expr:
@@ -110,41 +139,6 @@ def isnan(x: Operand) -> Expr:
     return value != value if value.type.is_float else FALSE
 
 
-def abs(x: Operand) -> Expr:
-    """Returns the absolute value."""
-    return arith.unary(Op.ABS, x)
-
-
-def popcount(x: Operand) -> Expr:
-    """Counts the bits of an integer that are set."""
-    return arith.unary(Op.POPCOUNT, x)
-
-
-def floor(x: Operand) -> Expr:
-    """Rounds down."""
-    return arith.unary(Op.FLOOR, x)
-
-
-def ceil(x: Operand) -> Expr:
-    """Rounds up."""
-    return arith.unary(Op.CEIL, x)
-
-
-def trunc(x: Operand) -> Expr:
-    """Rounds towards zero."""
-    return arith.unary(Op.TRUNC, x)
-
-
-def round(x: Operand) -> Expr:
-    """Rounds to the nearest whole number, and halves to the even one, as NumPy does."""
-    return arith.unary(Op.ROUND, x)
-
-
-def sqrt(x: Operand) -> Expr:
-    """Returns the square root, correctly rounded."""
-    return arith.unary(Op.SQRT, x)
-
-
 def rsqrt(x: Operand) -> Expr:
     """Returns `1 / sqrt(x)`."""
     value = arith.convert(x)
@@ -153,56 +147,34 @@ def rsqrt(x: Operand) -> Expr:
     return 1 / sqrt(value)
 
 
-def exp(x: Operand) -> Expr:
-    """Returns e to the power `x`."""
-    return arith.unary(Op.EXP, x)
+def _unary(op: Op) -> Callable[[Operand], Expr]:
+    """Returns the function that applies `op`, with the name and docstring of its table row."""
+
+    def function(x: Operand) -> Expr:
+        return arith.unary(op, x)
+
+    function.__name__ = function.__qualname__ = FUNCTIONS[op].name
+    function.__doc__ = FUNCTIONS[op].doc
+    return function
 
 
-def expm1(x: Operand) -> Expr:
-    """Returns `exp(x) - 1`, accurately near zero."""
-    return arith.unary(Op.EXPM1, x)
-
-
-def log(x: Operand) -> Expr:
-    """Returns the natural logarithm."""
-    return arith.unary(Op.LOG, x)
-
-
-def log1p(x: Operand) -> Expr:
-    """Returns `log(1 + x)`, accurately near zero."""
-    return arith.unary(Op.LOG1P, x)
-
-
-def log2(x: Operand) -> Expr:
-    """Returns the logarithm to base 2. It is exact for a power of 2."""
-    return arith.unary(Op.LOG2, x)
-
-
-def log10(x: Operand) -> Expr:
-    """Returns the logarithm to base 10. It is exact for a power of 10."""
-    return arith.unary(Op.LOG10, x)
-
-
-def tanh(x: Operand) -> Expr:
-    """Returns the hyperbolic tangent."""
-    return arith.unary(Op.TANH, x)
-
-
-def sigmoid(x: Operand) -> Expr:
-    """Returns `1 / (1 + exp(-x))`, without intermediate overflow."""
-    return arith.unary(Op.SIGMOID, x)
-
-
-def erf(x: Operand) -> Expr:
-    """Returns the error function of `x`."""
-    return arith.unary(Op.ERF, x)
-
-
-def sin(x: Operand) -> Expr:
-    """Returns the sine of an angle in radians."""
-    return arith.unary(Op.SIN, x)
-
-
-def cos(x: Operand) -> Expr:
-    """Returns the cosine of an angle in radians."""
-    return arith.unary(Op.COS, x)
+abs = _unary(Op.ABS)
+popcount = _unary(Op.POPCOUNT)
+floor = _unary(Op.FLOOR)
+ceil = _unary(Op.CEIL)
+trunc = _unary(Op.TRUNC)
+round = _unary(Op.ROUND)
+sqrt = _unary(Op.SQRT)
+"""The square root, correctly rounded."""
+exp = _unary(Op.EXP)
+expm1 = _unary(Op.EXPM1)
+log = _unary(Op.LOG)
+log1p = _unary(Op.LOG1P)
+log2 = _unary(Op.LOG2)
+log10 = _unary(Op.LOG10)
+tanh = _unary(Op.TANH)
+sigmoid = _unary(Op.SIGMOID)
+"""`1 / (1 + exp(-x))`, without intermediate overflow."""
+erf = _unary(Op.ERF)
+sin = _unary(Op.SIN)
+cos = _unary(Op.COS)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from loopwright import dtypes
-from loopwright.dtypes import INDEX
+from loopwright.dtypes import INDEX, INT32
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Expr, Operand, as_int, sorted_variables
-from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK, require_few_nodes
+from loopwright.ir.expr import Axis, Expr, Operand, Var, as_int, sorted_variables
+from loopwright.ir.limits import MAX_ELEMENTS, MAX_NODES, MAX_RANK
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Constant, Placeholder, Tensor, spatial_axis
+from loopwright.ir.visit import nodes
 from loopwright.te.nested_reductions import hoist_reductions
 
 Extent = int | float | Expr
@@ -25,6 +27,12 @@ Shape = Sequence[Extent] | Extent
 _One = Callable[..., Operand]
 _Several = Callable[..., Sequence[Operand]]
 _Attrs = Mapping[str, Any] | None
+
+
+def var(name: str = "n", dtype: object = "int32") -> Var:
+    """Declares a symbolic size, which each call reads from its arrays, or a scalar argument."""
+    element = dtypes.parse(dtype)
+    return Var(INDEX if element is INT32 else element, valid_name(name))
 
 
 def placeholder(shape: Shape, dtype: object = "float32", name: str = "placeholder") -> Tensor:
@@ -112,7 +120,7 @@ def _extents(shape: Shape, name: str) -> tuple[Expr, ...]:
         problem = "has a negative extent"
     elif math.prod(size or 1 for size in known) > MAX_ELEMENTS:
         problem = "has more than 2**56 elements"
-    elif any(n.reads or any(isinstance(var, Axis) for var in n.variables) for n in extents):
+    elif any(n.reads or any(isinstance(x, Axis) for x in n.variables) for n in extents):
         problem = "depends on an axis or on data"
     else:
         return tuple(Linear.of(extent).expr() for extent in extents)
@@ -142,13 +150,17 @@ def checked_body(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
     """Checks a stage's body, and moves its reductions to new stages. With `keep`, one may stay."""
-    require_few_nodes(name, body)
+    if next(islice(nodes(*body), MAX_NODES, None), None) is not None:
+        raise LoopwrightError(
+            f"the expression of {name} has over {MAX_NODES:,} distinct parts, which is the limit.\n"
+            "  Write a long sum with te.sum, or make parts of it stages of their own."
+        )
     own = set(axes)
     for value in body:
-        for var in sorted_variables(value):
-            if isinstance(var, Axis) and var not in own:
-                advice = f"\n  Reduce over it, as in te.sum(..., axis={var.name})." * var.reduces
+        for used in sorted_variables(value):
+            if isinstance(used, Axis) and used not in own:
+                advice = f"\n  Reduce over it, as in te.sum(..., axis={used.name})." * used.reduces
                 raise LoopwrightError(
-                    f"{name} uses the axis {var.name}, which is not one of its own.{advice}"
+                    f"{name} uses the axis {used.name}, which is not one of its own.{advice}"
                 )
     return hoist_reductions(name, axes, body, keep)
