@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from loopwright.autotune.analysis.program import ProgramAnalysis
+from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
 

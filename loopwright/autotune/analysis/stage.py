@@ -1,11 +1,11 @@
-"""Analyses one stage from its index expressions: its axes, accesses, arithmetic and reuse.
+"""Analyses each stage of a program from its index expressions: axes, accesses, work and reuse.
 
 Nothing here looks at an operator's name or tag.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -16,8 +16,12 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
-from loopwright.ir.tensor import Compute, Tensor
+from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import combine, loads, nodes
+from loopwright.schedule import Schedule, Stage
+from loopwright.schedule.lowering.attach_points import AttachPoints
+from loopwright.schedule.lowering.lower import foldable
+from loopwright.schedule.primitives.inline import Inliner
 
 _LONGEST_CASE, _MOST_CASES = 8, 64
 
@@ -25,22 +29,38 @@ Work = Counter[frozenset[int]]
 """The cost of a stage's arithmetic, keyed by the set of axes that it depends on."""
 
 
+class ProgramAnalysis:
+    """Which stages of a normalized schedule run in a call, and which read which."""
+
+    def __init__(self, s: Schedule, machine: Machine, sizes: Sizes) -> None:
+        self.schedule, self.machine, self.sizes = s, machine, sizes
+        self.points = AttachPoints(s)
+        self.folded = foldable(self.points).difference(s.output_stages)  # computed at build time
+        self.constants = {tensor for stage in self.folded for tensor in stage.tensors}
+        self.inline = Inliner(s.stages, of_scans=False)
+        self.stages: dict[Stage, StageAnalysis] = {}  # each reader comes before its producers
+        self.readers: dict[Stage, list[Stage]] = defaultdict(list)
+        for stage in (x for x in reversed(s.stages) if not x.is_inlined and x not in self.folded):
+            body = self.inline(stage.name, stage.op.expressions)
+            if isinstance(stage.op, Compute):
+                op = Compute(stage.name, stage.op.axis, tuple(body))
+                self.stages[stage] = StageAnalysis(self, stage, op)
+            for producer in dict.fromkeys(s[load.source] for load in loads(*body)):  # type: ignore[index]
+                self.readers[producer].append(stage)
+
+
 class StageAnalysis:
     """What the rules know about one stage. Axes are numbered, the spatial ones first.
 
-    `op` is the stage's definition after inlining. With `pins_time`, the stage is one step of a
-    scan, and its first axis is never tiled.
+    `op` is the stage's definition, usually with the stages that it reads inlined.
     """
 
-    def __init__(
-        self,
-        op: Compute,
-        tensors: Sequence[Tensor],
-        machine: Machine,
-        sizes: Sizes,
-        pins_time: bool = False,
-    ) -> None:
-        self.op, self.tensors, self.machine = op, tensors, machine
+    def __init__(self, program: ProgramAnalysis, stage: Stage, op: Compute) -> None:
+        machine, sizes = program.machine, program.sizes
+        self.program, self.stage, self.op, self.machine = program, stage, op, machine
+        self.scan = program.points.scans.get(stage)  # the scan that runs it at each step, if any
+        self.is_update = stage in program.schedule.updates
+        self.tensors = stage.tensors
         node = op.reduction
         self.axes = (*op.axis, *op.reduce_axis)
         lengths = (*(axis.extent for axis in op.axis), *(node.extents if node is not None else ()))
@@ -52,34 +72,31 @@ class StageAnalysis:
         self.cases = tuple(n for n, axis in enumerate(op.axis) if axis in case_axes(op))
 
         # A reduce range is ragged if it depends on other axes or on data. If it is read from data,
-        # the axes that it depends on are pinned: they cannot be tiled.
+        # the axes that it depends on are pinned: they cannot be tiled. So is a CPU's time axis.
         ends = [*node.begins, *node.extents] if node is not None else []
         self.is_ragged = any(x.reads or self._positions(x.variables) for x in ends)
         units = (n for n in self.reduce_axes if lengths[n] is ONE)
         self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
-        self.pinned |= {0} if pins_time else set()
+        self.pinned |= {0} if self.scan and not machine.target.gpu else set()
 
         terms = node.values if node is not None else ()
         inner = [x for x in loads(*terms) if not x.variables.isdisjoint(op.reduce_axis)]
         outer = [x for x in loads(*op.body) if x not in set(inner)]
         self.operands = accesses(inner, self.axes, sizes)  # read at each step of the reduction
         self.others = accesses(outer, self.axes, sizes)  # read once for each element
-        (self.output,) = accesses([Load(tensors[0], op.axis)], self.axes, sizes)
+        (self.output,) = accesses([Load(self.tensors[0], op.axis)], self.axes, sizes)
         self.final_work = self._work(op.body)  # done once for each element
         self.step_work: Work = Counter()  # done at each step of the reduction
         if node is not None:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
         self._periodic: dict[Access, list[Dimension]] = {}
+        self.accesses = [*self.operands, *self.others, self.output]
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
         types = (x.type for x in nodes(*op.body) if x.type is not INDEX)
         self.element_bytes = max((4 if x.is_half else x.bytes for x in types), default=4)
         self.lanes = machine.target.vector_bytes // self.element_bytes
-
-    @cached_property
-    def accesses(self) -> list[Access]:
-        return [*self.operands, *self.others, self.output]
 
     def length(self, dimension: Dimension) -> int:
         return prod(self.extents[axis] for axis in dimension)
@@ -110,6 +127,16 @@ class StageAnalysis:
     def window(self) -> list[Dimension]:
         """The reduce dimensions other than the depth, such as the taps of a convolution."""
         return [x for x in self.reduced if x != self.depth]
+
+    @cached_property
+    def separable(self) -> list[int]:
+        """The axes along which the stage's scan can run block by block, if it is the only update.
+
+        A reduction has none: it could pack the state, and a scan whose body has a copy runs whole.
+        """
+        if self.scan is None or self.scan.op.updates != self.tensors or self.accumulators:
+            return []
+        return self.program.points.separate(self.scan)
 
     def indexed_by(self, access: Access) -> frozenset[int]:
         """Returns the axes that appear in the indices of `access`."""

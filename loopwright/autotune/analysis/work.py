@@ -6,28 +6,12 @@ from collections.abc import Iterable, Mapping
 from math import prod
 
 from loopwright.dtypes import INDEX
+from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Load, Op, Select, Var, substitute
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import (
-    Apply,
-    Axis,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Reduce,
-    Select,
-    Source,
-    Var,
-    as_int,
-    index,
-    sorted_variables,
-)
+from loopwright.ir.expr import Reduce, Source, as_int, index, sorted_variables
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import substitute
 
 _ASSUMED_SIZE = 1024  # the guess for a symbolic size that the user has not listed
 _ASSUMED_RANGE = 16  # the guess for the length of a range that is read from data

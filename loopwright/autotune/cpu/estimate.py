@@ -11,10 +11,9 @@ from math import log2, prod
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.stage import StageAnalysis, Work
-from loopwright.autotune.cpu.tiling import LoopPlan, Placement
-from loopwright.autotune.cpu.traffic import WAYS, Residence, copy_cycles, traffic
-from loopwright.ir.tensor import Tensor
+from loopwright.autotune.analysis.stage import Work
+from loopwright.autotune.cpu.tiling import LoopPlan
+from loopwright.autotune.cpu.traffic import WAYS, copy_cycles, traffic
 from loopwright.passes.transposes import piece_length
 
 _PORTS = 2  # execution ports for vector arithmetic, and as many for loads
@@ -44,15 +43,10 @@ class _Instructions(NamedTuple):
         return sum(x**6 for x in (*limits, sum(self) / _ISSUE_WIDTH)) ** (1 / 6)  # type: ignore[no-any-return]
 
 
-def estimate(
-    analysis: StageAnalysis,
-    plan: LoopPlan,
-    placement: Placement,
-    residence: Residence,
-    constants: frozenset[Tensor],
-) -> StageCost:
+def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     """Adds up the arithmetic of the register tiles, loop overheads, and waiting for memory."""
-    shape, tile, cpu = placement.shape, _RegisterTile(analysis, plan), analysis.machine.core
+    analysis, placement = plan.analysis, plan.placement
+    shape, tile, cpu = placement.shape, _RegisterTile(plan), analysis.machine.core
     lengths = [placement.length(dimension) for dimension, _ in plan.sides]
     batches = placement.length(plan.batch)
     tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
@@ -75,14 +69,14 @@ def estimate(
 
     blocks = batches / plan.batch_block * plan.columns.blocks * plan.rows.blocks
     overhead = blocks * _BLOCK_CYCLES + tiles / plan.inner.tiles * rounds * 2
-    overhead += batches * _false_sharing(analysis, plan, lengths) * analysis.has_reuse
+    overhead += batches * _false_sharing(plan, lengths) * analysis.has_reuse
     if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, analysis.lanes):
         # The last vector of each row is masked.
         overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))
     if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * analysis.lanes  # parts of rows are not contiguous
 
-    moved = traffic(analysis, plan, placement, residence, core)
+    moved = traffic(plan, homes, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)
@@ -91,12 +85,12 @@ def estimate(
     cycles = (cycles + moved.copying + overhead) * (1 + 0.003 * sum(hints))
 
     packing, kinds = 0.0, {True: 0, False: 0}
-    for operand, how in zip(analysis.operands, plan.packing, strict=True):
+    for operand, how in plan.packing:
         kinds[operand.uses(plan.axes.columns)] = ("no", "block", "whole").index(how)
-        if how == "whole" and operand.tensor not in constants:
+        if how == "whole" and operand.tensor not in analysis.program.constants:
             size = operand.volume(analysis.extents)
             waiting = 4 / cpu.bytes_per_cycle[analysis.machine.level(size + operand.size)]
-            packing += size * (copy_cycles(analysis, plan, operand) + waiting)
+            packing += size * (copy_cycles(plan, operand) + waiting)
     shares = (core, *moved.waiting, moved.copying, packing)
     features = [
         *(part / cycles for part in shares),
@@ -111,7 +105,7 @@ def estimate(
     return StageCost(cycles, stalled, packing, features)
 
 
-def _false_sharing(analysis: StageAnalysis, plan: LoopPlan, lengths: Sequence[int]) -> float:
+def _false_sharing(plan: LoopPlan, lengths: Sequence[int]) -> float:
     """Returns the cycles lost when threads write parts of one row, and so share cache lines.
 
     It is far worse if they move along the row, as the hardware then prefetches past each part's
@@ -120,7 +114,7 @@ def _false_sharing(analysis: StageAnalysis, plan: LoopPlan, lengths: Sequence[in
     return sum(
         rows * min(plan.depth.blocks, 2) * (_SHARED_ROW_CYCLES if tiling is plan.inner else 60)
         for (dimension, tiling), rows in zip(plan.sides, reversed(lengths), strict=True)
-        if plan.is_parallel and tiling.blocks > 1 and analysis.output.stride(dimension) == 1
+        if plan.is_parallel and tiling.blocks > 1 and plan.analysis.output.stride(dimension) == 1
     )
 
 
@@ -133,8 +127,10 @@ def _tiles(length: int, size: int) -> float:
 class _RegisterTile:
     """Counts the registers and instructions of the innermost loop, and of the code after it."""
 
-    def __init__(self, analysis: StageAnalysis, plan: LoopPlan) -> None:
+    def __init__(self, plan: LoopPlan) -> None:
+        analysis = plan.analysis
         self._analysis, self._plan = analysis, plan
+        self._unpacked = [operand for operand, how in plan.packing if how == "no"]
         lanes, (columns, rows, on_depth) = analysis.lanes, plan.axes
         taps = analysis.window[len(analysis.window) - plan.unrolled_window :]
 
@@ -158,8 +154,7 @@ class _RegisterTile:
         held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
         self.registers = self.vectors * totals * analysis.accumulators + held
         self.registers += (1 if is_plain else 2) + 2 * (self._ragged > 0)  # temporaries
-        pairs = zip(analysis.operands, plan.packing, strict=True)
-        if any(how == "no" and x.stride(self._vector) not in (0, 1, -1) for x, how in pairs):
+        if any(x.stride(self._vector) not in (0, 1, -1) for x in self._unpacked):
             self.registers += 4  # for shuffling strided loads
         if any(self._overlap(x) > 1 for x in analysis.operands):
             self.registers += max(self._spatial.values()) // 2  # loaded vectors that rows share
@@ -168,7 +163,7 @@ class _RegisterTile:
         """Returns the instructions of one iteration of the innermost reduce loop."""
         copies = self._spatial | self._reduced
         arithmetic, loads = _arithmetic(self._analysis.step_work, copies), 0.0
-        for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
+        for operand, how in self._plan.packing:
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
             each = self._vector_access(operand, copies) if how == "no" else _Instructions(0, 1)
             if operand.uses(self._vector):
@@ -179,8 +174,8 @@ class _RegisterTile:
     def cache_conflicts(self) -> float:
         """Returns the slowdown from many unpacked rows that share a cache set or need pointers."""
         rows, count = self._plan.axes.rows, self._plan.rows.size
-        for operand, how in zip(self._analysis.operands, self._plan.packing, strict=True):
-            if how == "no" and count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
+        for operand in self._unpacked:
+            if count > _FEW_ROWS and (stride := operand.stride(rows)) != 0:
                 is_aliased = (stride or 1) * operand.tensor.type.bytes % 2048 == 0
                 if is_aliased and count > WAYS:
                     return 2.5

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Replay
-from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.cpu.packing import schedule_copy
-from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling
+from loopwright.autotune.cpu.tiling import LoopPlan, Tiling
 from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
-from loopwright.schedule.primitives.schedule import schedule_of
 
 
 class _Loops(NamedTuple):
@@ -27,10 +25,9 @@ class _Loops(NamedTuple):
 class LoopNest:
     """The loops of a stage. Creating it schedules `stage` into the nest that `tiling` shows."""
 
-    def __init__(
-        self, stage: Stage, analysis: StageAnalysis, plan: LoopPlan, placement: Placement
-    ) -> None:
-        self._stage, self._analysis, self._plan, self._placement = stage, analysis, plan, placement
+    def __init__(self, stage: Stage, plan: LoopPlan) -> None:
+        analysis = plan.analysis
+        self.stage, self._analysis, self._plan = stage, analysis, plan
         self._axes = axes = (*stage.op.axis, *stage.op.reduce_axis)
         columns, rows, on_depth = plan.axes
         tiled = (*columns, *rows, *analysis.cases)
@@ -64,27 +61,24 @@ class LoopNest:
         reorder(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
         for loop in (*taps, *self._depth.element, *elements):
             (stage.vectorize if vector and loop is vector[0] else stage.unroll)(loop)
-        self._top: Axis | None = None
         if plan.is_parallel:
             stage.parallel(self.top)
 
-    @property
+    @cached_property
     def top(self) -> Axis:
         """The outermost loop, over all blocks. It is fused on first use."""
-        if self._top is None:
-            self._top = fuse(self._stage, self._blocks)
-        return self._top
+        return fuse(self.stage, self._blocks)
 
-    def pack_and_prefetch(self, replay: Replay, sizes: Sizes, is_threaded: bool) -> None:
+    def pack_and_prefetch(self, replay: Replay, is_threaded: bool) -> None:
         """Adds the copies and the prefetches that the plan asks for."""
-        plan, stage = self._plan, self._stage
+        plan, stage, sizes = self._plan, self.stage, self._analysis.program.sizes
         if plan.prefetch_output and self._tiles:
             stage.prefetch(stage.tensors[0], self._tiles[-1], 0)
-        for operand, how in zip(self._analysis.operands, plan.packing, strict=True):
+        for operand, how in plan.packing:
             tensor = replay.tensor(operand.tensor)
             if how != "no":
-                packed = schedule_of(stage).pack(tensor, stage.tensors[0], self._layout(operand))
-                copy = stage.schedule[packed]
+                packed = replay.schedule.pack(tensor, stage.tensors[0], self._layout(operand))
+                copy = replay.schedule[packed]
                 if how == "block":
                     copy.compute_at(stage, self._copy_loop(operand))
                 schedule_copy(copy, sizes, plan.copy_rows, how == "whole" and is_threaded)
@@ -134,16 +128,16 @@ class LoopNest:
         if plan.batch_block == 1:
             return outer, []
         position = self._batch.index(plan.batch[-1])
-        is_whole = plan.batch_block == self._placement.shape[plan.batch[-1]]
+        is_whole = plan.batch_block == plan.placement.shape[plan.batch[-1]]
         if is_whole and not self._needs_blocks(plan.batch[-1:]):
             return outer[:position] + outer[position + 1 :], [outer[position]]
-        outer[position], inner = self._stage.split(outer[position], plan.batch_block)
+        outer[position], inner = self.stage.split(outer[position], plan.batch_block)
         return outer, [inner]
 
     def _needs_blocks(self, dimension: Dimension) -> bool:
         """Whether a dimension needs a block loop in case its symbolic extent exceeds the guess."""
         is_depth = dimension == self._analysis.depth
-        is_free = not (self._analysis.is_ragged if is_depth else self._placement.is_attached)
+        is_free = not (self._analysis.is_ragged if is_depth else self._plan.placement.is_attached)
         return is_free and not self._analysis.symbolic.isdisjoint(dimension)
 
     def _tile(self, dimension: Dimension, tiling: Tiling) -> _Loops:
@@ -151,18 +145,18 @@ class LoopNest:
             return _Loops([], [], [])
         axis, element = self._fuse(dimension), []
         is_exact = self._analysis.symbolic.isdisjoint(dimension) and all(
-            self._placement.shape[n] == self._analysis.extents[n] for n in dimension
+            self._plan.placement.shape[n] == self._analysis.extents[n] for n in dimension
         )
         if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_exact:
             return _Loops([], [], [axis])
         if tiling.size > 1:
-            axis, inner = self._stage.split(axis, tiling.size)
+            axis, inner = self.stage.split(axis, tiling.size)
             element = [inner]
         if tiling.blocks == 1 and not self._needs_blocks(dimension):
             return _Loops([], [axis], element)
         if tiling.tiles == 1:
             return _Loops([axis], [], element)
-        block, tile = self._stage.split(axis, tiling.tiles)
+        block, tile = self.stage.split(axis, tiling.tiles)
         return _Loops([block], [tile], element)
 
     def _tile_depth(self) -> tuple[_Loops, list[Axis]]:
@@ -172,14 +166,14 @@ class LoopNest:
             return _Loops([], [], []), []
         axis, block = self._fuse(dimension), []
         if tiling.blocks > 1 or self._needs_blocks(dimension):
-            outer, axis = self._stage.split(axis, tiling.block)
+            outer, axis = self.stage.split(axis, tiling.block)
             block = [outer]
         if tiling.size == 1:
             return _Loops(block, [axis], []), [axis]
         if tiling.tiles == 1 and self._analysis.symbolic.isdisjoint(dimension):
             return _Loops(block, [], [axis]), [axis]
-        tile, element = self._stage.split(axis, tiling.size)
+        tile, element = self.stage.split(axis, tiling.size)
         return _Loops(block, [tile], [element]), [axis]
 
     def _fuse(self, dimension: Dimension) -> Axis:
-        return fuse(self._stage, [self._axes[n] for n in dimension])
+        return fuse(self.stage, [self._axes[n] for n in dimension])

@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.program import ProgramAnalysis
 from loopwright.autotune.analysis.sketch import Replay, Sketch
-from loopwright.autotune.analysis.stage import StageAnalysis
+from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.cpu.fusion import FusionGroup, ScanStep
+from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
 from loopwright.ir.tensor import Compute, Scatter, Tensor
@@ -32,40 +31,23 @@ def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
 
 
 def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
-    s, machine, scans = program.schedule, program.machine, program.scans
+    s, machine = program.schedule, program.machine
     members: dict[Stage, list[StageAnalysis]] = defaultdict(list)  # by the group's last stage
     group_of: dict[Stage, Stage] = {}  # omits scan bodies, as nothing is attached inside one
-    scan_steps: dict[StageAnalysis, ScanStep] = {}
-    bodies = frozenset(tensor for stage in scans for tensor in stage.tensors)
     for stage, analysis in program.stages.items():
-        scan, separable = scans.get(stage), _separable(program, stage)
+        scan, separable = analysis.scan, analysis.separable
         last, *others = {group_of.get(x) for x in program.readers[scan or stage]} or {None}
         is_alone = others or (scan or stage) in s.output_stages or (scan and not separable)
         if is_alone or last is None or len(members[last]) == _LARGEST_GROUP:
             last = stage
         members[last].append(analysis)
-        if scan:
-            results = scan.tensors if stage in s.updates else ()
-            scan_steps[analysis] = ScanStep(bodies, results, separable)
-        else:
+        if not scan:
             group_of[stage] = last
 
-    constants = frozenset(tensor for stage in program.folded for tensor in stage.tensors)
     stored = (x for stage in s.stages if not stage.is_inlined for x in stage.tensors)
     size = sum(map(program.sizes.bytes, stored))
     home = max(machine.level(size / machine.threads), 3 * (machine.level(size) == 3))
-    return [FusionGroup(x, constants, home, scan_steps, program.sizes) for x in members.values()]
-
-
-def _separable(program: ProgramAnalysis, stage: Stage) -> list[int]:
-    """Returns the axes along which a scan can run block by block, if `stage` is its only update.
-
-    A reduction has none: it could pack the state, and a scan with a copy in its body runs whole.
-    """
-    scan = program.scans.get(stage)
-    if scan is None or scan.op.updates != stage.tensors or stage.op.reduction is not None:
-        return []
-    return program.points.separate(scan)
+    return [FusionGroup(x, home) for x in members.values()]
 
 
 def _finish(program: ProgramAnalysis, replay: Replay) -> None:

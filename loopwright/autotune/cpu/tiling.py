@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.sketch import Knobs
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.ir.tensor import Tensor
+from loopwright.ir import Tensor
 
 Packing = Literal["no", "block", "whole"]
 """Whether an operand is read in place, copied block by block as needed, or copied beforehand."""
@@ -77,6 +77,8 @@ class Placement(NamedTuple):
 class LoopPlan(NamedTuple):
     """Every decision about one stage's loop nest."""
 
+    analysis: StageAnalysis
+    placement: Placement
     axes: Axes
     columns: Tiling
     rows: Tiling
@@ -85,7 +87,7 @@ class LoopPlan(NamedTuple):
     batch_block: int  # how many iterations of the last batch axis a block has
     unrolled_window: int  # how many of the window's innermost dimensions are unrolled
     rows_outside: bool
-    packing: tuple[Packing, ...]  # for each operand
+    packing: tuple[tuple[Access, Packing], ...]  # each operand, and how it is packed
     copy_rows: int  # how many runs of an operand a copy reads side by side
     prefetch_output: bool
     prefetch_panel: bool  # the next outer tile's operands
@@ -115,28 +117,38 @@ class LoopPlan(NamedTuple):
         is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
         return self.prefetch_panel and is_panel and is_box
 
-    def counts(
-        self, analysis: StageAnalysis, shape: tuple[int, ...], *lengths: float
-    ) -> list[float]:
+    @property
+    def block(self) -> tuple[int, ...]:
+        """The extent of each axis in one block. Of fused axes, the inner ones count whole."""
+        block = list(shape := self.placement.shape)
+        for axis in self.batch:
+            block[axis] = self.batch_block if axis == self.batch[-1] else 1
+        for dimension, tiles in self.sides:
+            if dimension:
+                whole, rest = divmod(tiles.block, self.placement.length(dimension[1:]))
+                block[dimension[0]] = min(whole + 2 * (rest > 0), shape[dimension[0]])
+        return tuple(block)
+
+    def counts(self, *lengths: float) -> list[float]:
         """Returns the iterations of each axis in a box of so many columns, rows and depth steps."""
-        counts: list[float] = list(shape)
+        counts: list[float] = list(shape := self.placement.shape)
         for axis in self.batch:
             counts[axis] = 1
-        for dimension, length in zip((*self.axes[:2], analysis.depth), lengths, strict=True):
+        for dimension, length in zip((*self.axes[:2], self.analysis.depth), lengths, strict=True):
             for axis in reversed(dimension):
                 counts[axis] = min(max(length, 1), shape[axis])
                 length /= shape[axis]
         return counts
 
 
-def knobs(analysis: StageAnalysis, constants: frozenset[Tensor]) -> Knobs:
+def knobs(analysis: StageAnalysis) -> Knobs:
     """Returns the knobs of a stage's loop nest."""
     longest = max(map(analysis.length, analysis.runs(analysis.spatial)), default=1)
     counts = (*(count for count in _BLOCK_COUNTS if count < 2 * longest), _UNLIMITED)
     options: Knobs = {"axes": tuple(_axes(analysis)), "tile": tuple(_tiles(analysis))}
     for n, operand in enumerate(analysis.operands):
         if analysis.can_pack[n]:
-            is_free = operand.tensor in constants
+            is_free = operand.tensor in analysis.program.constants
             options[f"pack{n}"] = ("whole", "no") if is_free else ("no", "block", "whole")
     options["is_parallel"] = (True, False) if analysis.machine.threads > 1 else (False,)
     options |= {"row_blocks": counts, "column_blocks": counts}
@@ -231,14 +243,20 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         if inside and not axes.on_depth:
             depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
 
-    packing = tuple(
-        _packing(analysis, n, choice.get(f"pack{n}", "no"), axes, placement)
-        for n in range(len(analysis.operands))
-    )
+    def packed(n: int, operand: Access) -> Packing:
+        # A copy is tiled from the start of each axis, so it cannot serve a part of a tiled axis.
+        if any(shape[i] < analysis.extents[i] for x in axes[:2] if operand.uses(x) for i in x):
+            return "no"
+        asked: Packing = choice.get(f"pack{n}", "no")
+        return "block" if asked == "whole" and operand.tensor in placement.local else asked
+
+    packing = tuple((operand, packed(n, operand)) for n, operand in enumerate(analysis.operands))
     rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
     outer = rows if rows_outside else columns
     tasks = columns.blocks * rows.blocks * placement.length(batch) / batch_block
     return LoopPlan(
+        analysis,
+        placement,
         axes,
         columns,
         rows,
@@ -248,23 +266,9 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         unrolled,
         rows_outside,
         packing,
-        copy_rows=choice["copy_rows"] if set(packing) - {"no"} else 1,
+        copy_rows=choice["copy_rows"] if any(how != "no" for _, how in packing) else 1,
         prefetch_output=choice.get("prefetch_output", False) and is_root,
         prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,
         is_parallel=choice["is_parallel"] and is_root and tasks > 1,
     )
-
-
-def _packing(
-    analysis: StageAnalysis, n: int, asked: Packing, axes: Axes, placement: Placement
-) -> Packing:
-    """Returns how operand `n` is packed, which is `asked` if the placement allows that.
-
-    A copy is tiled from the start of each axis, so it cannot serve a part of a tiled axis.
-    """
-    operand = analysis.operands[n]
-    tiled = (axis for x in axes[:2] if operand.uses(x) for axis in x)
-    if any(placement.shape[axis] < analysis.extents[axis] for axis in tiled):
-        return "no"
-    return "block" if asked == "whole" and operand.tensor in placement.local else asked

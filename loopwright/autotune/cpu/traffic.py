@@ -6,15 +6,13 @@ first loop whose data overflows that cache. Each run of that loop loads all its 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import prod, sqrt
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension, Footprint
 from loopwright.autotune.analysis.machine import LINE_BYTES
-from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.cpu.tiling import LoopPlan, Packing, Placement
-from loopwright.ir.tensor import Tensor
+from loopwright.autotune.cpu.tiling import LoopPlan, Packing
 
 _PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
 WAYS = 8
@@ -27,8 +25,6 @@ _PREFETCHED = 0.8  # the share of the wait for a panel that a prefetch saves
 _OVERLAP = 4  # cycles of arithmetic that it takes to hide one of streaming
 
 MEMORY = 3  # the level after the caches
-Residence = Mapping[Tensor, int]
-"""The cache level that holds each tensor when the stage starts, or `MEMORY`."""
 
 
 class Traffic(NamedTuple):
@@ -45,36 +41,36 @@ class _Loop(NamedTuple):
     runs: float  # how many times it runs
 
 
-def traffic(
-    analysis: StageAnalysis, plan: LoopPlan, placement: Placement, residence: Residence, busy: float
-) -> Traffic:
-    """Returns the memory costs of a stage whose arithmetic takes `busy` cycles."""
-    levels = _levels(analysis, plan, placement)
-    accesses, core = analysis.accesses, analysis.machine.core
-    packings: list[Packing] = [*plan.packing]
-    packings += ("no" for _ in accesses[len(packings) :])
+def traffic(plan: LoopPlan, homes: Sequence[int], busy: float) -> Traffic:
+    """Returns the memory costs of a stage whose arithmetic takes `busy` cycles.
+
+    For each access, `homes` has the cache level that holds its tensor at the start, or `MEMORY`.
+    """
+    analysis, core, levels = plan.analysis, plan.analysis.machine.core, _levels(plan)
+    accesses = list(plan.packing)
+    accesses += ((x, "no") for x in (*analysis.others, analysis.output))
     by_access = [
         [
             x.footprint(level.counts) if how == "no" else Footprint(x.volume(level.counts), 1, 0)
             for level in levels
         ]
-        for x, how in zip(accesses, packings, strict=True)
+        for x, how in accesses
     ]
     footprints = [sum(map(_occupied_bytes, column)) for column in zip(*by_access, strict=True)]
-    strides = (x.stride(plan.axes.columns) for x in accesses)
+    strides = (x.stride(plan.axes.columns) for x in analysis.accesses)
     is_transpose = not analysis.depth and any(x not in (0, 1, -1) for x in strides)
     waiting, copying = [0.0, 0.0, 0.0], 0.0
     overflows = [
         next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
         for capacity in analysis.machine.capacities
     ]
-    for access, how, touched in zip(accesses, packings, by_access, strict=True):
-        home, copy_level = residence[access.tensor], len(levels)
+    for (access, how), home, touched in zip(accesses, homes, by_access, strict=True):
+        copy_level = len(levels)
         reach = busy / (touched[-1].bytes / core.bytes_per_cycle[home] + 1) / _OVERLAP
-        exposed = 1 - _prefetch_saving(analysis, plan, access, how, touched[1]) * min(reach, 1)
+        exposed = 1 - _prefetch_saving(plan, access, how, touched[1]) * min(reach, 1)
         if how == "block":
             copy_level = _copy_level(access, levels)
-            copying += _block_copy(analysis, plan, access, levels[copy_level], home, exposed)
+            copying += _block_copy(plan, access, levels[copy_level], home, exposed)
             home, exposed = 0, 1
         run = touched[1 if touched[0].runs <= core.streams else 0].run
         if is_transpose:  # a transpose has many misses in flight at once, so its runs act longer
@@ -90,16 +86,16 @@ def traffic(
                 slowness *= 1 + _INTERLEAVING * (min(touched[0].runs, _MOST_INTERLEAVED) - 1)
                 if access is analysis.output:  # its lines are read too, again for each depth block
                     slowness *= 3.2 if cache and plan.depth.blocks > 1 else 1.6
-                elif cache + 1 == MEMORY and _is_reused(analysis, access, levels[1 : level + 1]):
+                elif cache + 1 == MEMORY and _is_reused(plan, access, levels[1 : level + 1]):
                     slowness *= core.burst
                 slowness *= exposed if cache else 1
                 waiting[cache] += moved * slowness / core.bytes_per_cycle[cache + 1]
     return Traffic(waiting, copying, [footprints[n] for n in (0, 1, 3)])
 
 
-def copy_cycles(analysis: StageAnalysis, plan: LoopPlan, operand: Access) -> float:
+def copy_cycles(plan: LoopPlan, operand: Access) -> float:
     """Returns the cycles to pack one byte of `operand`, not counting waits for memory."""
-    has_columns = operand.uses(plan.axes.columns)
+    analysis, has_columns = plan.analysis, operand.uses(plan.axes.columns)
     vector = plan.axes.columns if has_columns and not plan.axes.on_depth else analysis.depth
     across = analysis.machine.core.transpose_cycles if 1 in operand.strides else analysis.lanes
     per_vector = 1.5 if operand.stride(vector) == 1 else across
@@ -111,13 +107,13 @@ def copy_cycles(analysis: StageAnalysis, plan: LoopPlan, operand: Access) -> flo
     return per_byte * (1.02 if plan.copy_rows == 1 else 1)
 
 
-def _levels(analysis: StageAnalysis, plan: LoopPlan, placement: Placement) -> list[_Loop]:
+def _levels(plan: LoopPlan) -> list[_Loop]:
     """Returns the loops from one tile outwards, over columns, rows, depth and batch (c, r, d, b).
 
     The outer batch axes come last, as one loop.
     """
-    shape, (columns, rows, _) = placement.shape, plan.axes
-    dimensions = {"c": columns, "r": rows, "d": analysis.depth, "b": plan.batch[-1:]}
+    placement, (columns, rows, _) = plan.placement, plan.axes
+    dimensions = {"c": columns, "r": rows, "d": plan.analysis.depth, "b": plan.batch[-1:]}
     lengths = {"c": plan.columns.size, "r": plan.rows.size, "d": plan.depth.block, "b": 1}
     whole = {name: placement.length(dimension) for name, dimension in dimensions.items()}
     tiles = [("c", plan.columns.block), ("r", plan.rows.block)][:: 1 if plan.rows_outside else -1]
@@ -129,13 +125,13 @@ def _levels(analysis: StageAnalysis, plan: LoopPlan, placement: Placement) -> li
         if length == lengths[name] and len(levels) > 3:
             continue
         lengths[name] = length
-        counts = plan.counts(analysis, shape, lengths["c"], lengths["r"], lengths["d"])
+        counts = plan.counts(lengths["c"], lengths["r"], lengths["d"])
         for axis in dimensions["b"]:
             counts[axis] = lengths["b"]
         runs = outer * prod(max(whole[x] / lengths[x], 1) for x in whole)
         is_loop = bool(levels) and runs < levels[-1].runs
         levels.append(_Loop(dimensions[name] if is_loop else (), counts, runs))
-    return [*levels, _Loop(plan.batch[:-1], shape, 1)] if outer > 1 else levels
+    return [*levels, _Loop(plan.batch[:-1], placement.shape, 1)] if outer > 1 else levels
 
 
 def _copy_level(operand: Access, levels: Sequence[_Loop]) -> int:
@@ -144,29 +140,25 @@ def _copy_level(operand: Access, levels: Sequence[_Loop]) -> int:
     return next((n for n in loops if not operand.uses(levels[n].dimension)), 0)
 
 
-def _prefetch_saving(
-    analysis: StageAnalysis, plan: LoopPlan, operand: Access, how: Packing, panel: Footprint
-) -> float:
+def _prefetch_saving(plan: LoopPlan, operand: Access, how: Packing, panel: Footprint) -> float:
     """Returns the share of the wait that a prefetch saves. Unpacked rows gain nothing from one."""
-    has_room = 2 * panel.bytes < analysis.machine.capacities[1]
+    has_room = 2 * panel.bytes < plan.analysis.machine.capacities[1]
     is_ahead = how != "no" and has_room and plan.prefetches(operand, how)
     return is_ahead * _PREFETCHED * (1 - 0.3 / plan.outer.tiles)
 
 
-def _is_reused(analysis: StageAnalysis, access: Access, levels: Sequence[_Loop]) -> bool:
+def _is_reused(plan: LoopPlan, access: Access, levels: Sequence[_Loop]) -> bool:
     loops = (level.dimension for level in levels if level.dimension)
-    return access in analysis.operands and not all(map(access.uses, loops))
+    return access in plan.analysis.operands and not all(map(access.uses, loops))
 
 
-def _block_copy(
-    analysis: StageAnalysis, plan: LoopPlan, operand: Access, loop: _Loop, home: int, exposed: float
-) -> float:
+def _block_copy(plan: LoopPlan, operand: Access, loop: _Loop, home: int, exposed: float) -> float:
     """Returns the cycles to pack `operand` block by block. No arithmetic hides those reads."""
-    source, core = operand.footprint(loop.counts), analysis.machine.core
+    source, core = operand.footprint(loop.counts), plan.analysis.machine.core
     slowness = 1.5 * exposed * (1 + _RAMP / max(source.run, LINE_BYTES) * (home > 1))
     reading = source.bytes * slowness / core.bytes_per_cycle[home]
-    size, each = operand.volume(loop.counts), copy_cycles(analysis, plan, operand)
-    if size > _LARGEST_COPY * analysis.machine.capacities[1]:
+    size, each = operand.volume(loop.counts), copy_cycles(plan, operand)
+    if size > _LARGEST_COPY * plan.analysis.machine.capacities[1]:
         each += 4 / core.bytes_per_cycle[MEMORY]  # each thread's copy evicts those of the others
     return loop.runs * (reading + size * each)
 

@@ -15,21 +15,10 @@ from loopwright.autotune.analysis.access import Access
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.estimate import Launch
-from loopwright.autotune.gpu.rule import (
-    BLOCKS,
-    VECTOR_BYTES,
-    X,
-    Y,
-    aligned_lanes,
-    moved_bytes,
-    split_and_bind,
-    stored_bytes,
-)
+from loopwright.autotune.gpu.estimate import Launch, fold_instructions, moved_bytes, stored_bytes
+from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, aligned_lanes, split_and_bind
 from loopwright.ir.expr import Axis, as_int
-from loopwright.ir.tensor import Tensor
-from loopwright.schedule import Stage
-from loopwright.schedule.primitives.schedule import schedule_of
+from loopwright.schedule import Schedule, Stage
 from loopwright.target.gpus import WARP
 
 _LONGEST_UNROLLED = 64  # steps of a reduction
@@ -54,9 +43,9 @@ class ThreadPlan(NamedTuple):
 
 
 class ElementwiseRule:
-    def __init__(self, analysis: StageAnalysis, in_scan: bool) -> None:
-        """A stage that is `in_scan` is launched once for each step, without its first axis."""
-        self._analysis = analysis
+    def __init__(self, analysis: StageAnalysis) -> None:
+        """A stage in a scan is launched once for each step, without its first axis."""
+        self._analysis, in_scan = analysis, analysis.scan is not None
         self._across = analysis.fusable(range(in_scan, analysis.rank))
         reduced = analysis.reduce_axes
         self._along = () if analysis.is_ragged and reduced[1:] else analysis.fusable(reduced)
@@ -145,7 +134,7 @@ class ElementwiseRule:
             _, part = stage.split(rest, plan.parts)
         else:
             part, _ = stage.split(reduced, self._part_length(plan))
-        bind_threads(partial_stage(stage, part, across), plan, across, 1)
+        bind_threads(partial_stage(replay.schedule, stage, part, across), plan, across, 1)
 
     def _part_length(self, plan: ThreadPlan) -> int:
         step = plan.terms * plan.term_lanes
@@ -182,12 +171,12 @@ def reduce_together(stage: Stage, plan: ThreadPlan, along: int) -> list[Axis]:
     return [loop for loop in stage.loops if loop.reduces]
 
 
-def partial_stage(stage: Stage, part: Axis, across: int) -> Stage:
+def partial_stage(s: Schedule, stage: Stage, part: Axis, across: int) -> Stage:
     """Factors a reduction over `part`, and schedules the final step. Returns the partial stage."""
-    partial: Tensor | tuple[Tensor, ...] = schedule_of(stage).rfactor(stage.tensors[0], part)
+    partial = s.rfactor(stage.tensors[0], part)
     count = prod(as_int(axis.extent) or _BLOCK for axis in stage.op.axis)
     bind_threads(stage, _combination(count, as_int(part.extent) or 1), across, 1)
-    return stage.schedule[partial if isinstance(partial, Tensor) else partial[0]]
+    return s[partial[0] if isinstance(partial, tuple) else partial]
 
 
 def combining_launch(analysis: StageAnalysis, parts: int) -> list[Launch]:
@@ -204,12 +193,6 @@ def _combination(count: int, parts: int) -> ThreadPlan:
         return ThreadPlan(True, 1, min(ceil_power_of_2(parts), _BLOCK), 1)
     terms = 8 if parts >= WARP else 1
     return ThreadPlan(False, min(_BLOCK // terms, count), terms, 1)
-
-
-def fold_instructions(threads: int, is_along: bool) -> int:
-    """Returns the instructions that combine the partial results of `threads` threads."""
-    in_warp = min(threads, WARP) if is_along else 1
-    return 4 * (in_warp.bit_length() - 1) + (20 + 3 * threads // in_warp) * (threads > in_warp)
 
 
 def ceil_power_of_2(count: int) -> int:

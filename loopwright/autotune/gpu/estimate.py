@@ -5,10 +5,12 @@ from __future__ import annotations
 from math import ceil, log2
 from typing import NamedTuple
 
+from loopwright.autotune.analysis.access import Access, Dimension
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.target.gpus import WARP, Gpu
 
-MOST_REGISTERS = 200  # a thread can have 255, but the estimated count is rough
-SECTOR_BYTES = 32  # the smallest transfer from memory
+_MOST_REGISTERS = 200  # a thread can have 255, but the estimated count is rough
+_SECTOR_BYTES = 32  # the smallest transfer from memory
 _LAUNCH_CYCLES = 3000
 _ROUND_TRIP_CYCLES = 450
 _CACHE_SPEEDUP = 2.5  # of the level 2 cache, over memory
@@ -46,9 +48,26 @@ class Launch(NamedTuple):
             self.cache_bytes / self.blocks * each / _INTAKE,
         )
         limits = arithmetic, latency, bandwidth
-        spills = 10 if self.registers > MOST_REGISTERS else 1
+        spills = 10 if self.registers > _MOST_REGISTERS else 1
         return _LAUNCH_CYCLES + (0.75 * max(limits) + 0.25 * sum(limits)) * spills
 
     @property
     def features(self) -> list[float]:
         return [log2(x + 1) for x in self]
+
+
+def moved_bytes(access: Access, along: Dimension) -> int:
+    """Returns the bytes fetched for each element, when adjacent threads step along the axes."""
+    stride, size = abs(access.strides[along[-1]]) if along else 0, access.tensor.type.bytes
+    return min(stride * size, _SECTOR_BYTES)
+
+
+def stored_bytes(*analyses: StageAnalysis) -> int:
+    """Returns the total size of the distinct tensors that the stages read and write."""
+    return sum({x.tensor: x.size for analysis in analyses for x in analysis.accesses}.values())
+
+
+def fold_instructions(threads: int, is_along: bool) -> int:
+    """Returns the instructions that combine the partial results of `threads` threads."""
+    in_warp = min(threads, WARP) if is_along else 1
+    return 4 * (in_warp.bit_length() - 1) + (20 + 3 * threads // in_warp) * (threads > in_warp)

@@ -7,13 +7,11 @@ convolution is a product too: filters are rows, pixels are columns, and copying 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.rule import VECTOR_BYTES, aligned_lanes
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.visit import loads, rewrite_loads
@@ -31,16 +29,15 @@ class Operand(NamedTuple):
     lanes: int  # how many elements one load can take in that direction
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     analysis: StageAnalysis  # before inlining, so that a padded or transformed operand is one load
     sides: tuple[Dimension, Dimension]
     depth: Dimension
     operands: Sequence[Operand]
 
     @staticmethod
-    def of(analysis: StageAnalysis, expand: Callable[[Expr], Expr], sizes: Sizes) -> Product | None:
-        """Returns the product that a stage is, or None. `expand` inlines stages into a load."""
+    def of(analysis: StageAnalysis) -> Product | None:
+        """Returns the product that a stage is, or None."""
         depth = analysis.reduce_axes
         packable = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
         families: dict[frozenset[Access], list[int]] = defaultdict(list)
@@ -56,7 +53,7 @@ class Product:
             return None
         sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
         operands = [
-            _operand(analysis, x, side, (sides[side], depth), expand, sizes)
+            _operand(analysis, x, side, sides[side])
             for side in range(2)
             for x in packable
             if sides[side][-1] in analysis.indexed_by(x)
@@ -85,15 +82,10 @@ class Product:
         return found if intrinsics.matching_order(found, found.axes, node.combiner, terms) else None
 
 
-def _operand(
-    analysis: StageAnalysis,
-    access: Access,
-    side: int,
-    directions: tuple[Dimension, Dimension],
-    expand: Callable[[Expr], Expr],
-    sizes: Sizes,
-) -> Operand:
-    sources = accesses(loads(expand(access.loads[0])), analysis.axes, sizes)
+def _operand(analysis: StageAnalysis, access: Access, side: int, axes: Dimension) -> Operand:
+    program, directions = analysis.program, (axes, analysis.reduce_axes)
+    inlined = program.inline(analysis.stage.name, access.loads[:1])
+    sources = accesses(loads(*inlined), analysis.axes, program.sizes)
     source = max(sources, key=lambda x: x.size, default=access)
 
     def distance(direction: Dimension) -> tuple[float, int]:

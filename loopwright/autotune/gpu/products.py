@@ -16,14 +16,13 @@ from typing import Any, NamedTuple
 from loopwright.autotune.analysis.loops import fuse, reorder, split
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.gpu.elementwise import combining_launch, partial_stage
-from loopwright.autotune.gpu.estimate import Launch
+from loopwright.autotune.gpu.estimate import Launch, stored_bytes
 from loopwright.autotune.gpu.operands import Operand, Product
-from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, Z, split_and_bind, stored_bytes
+from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, Z, split_and_bind
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
-from loopwright.schedule import Stage
+from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.primitives.intrinsics import Intrinsic
-from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.schedule.primitives.threads import ThreadAxis
 from loopwright.target.gpus import WARP, Gpu
 
@@ -117,10 +116,10 @@ class ProductRule:
         return [first, *combining_launch(analysis, plan.parts)]
 
     def apply(self, stage: Stage, plan: ProductPlan, replay: Replay) -> None:
-        analysis = self._analysis
+        s, analysis = replay.schedule, self._analysis
         if plan.parts > 1:
             part, _ = stage.split(fuse(stage, stage.op.reduce_axis), nparts=plan.parts)
-            stage = partial_stage(stage, part, len(analysis.fusable(range(analysis.rank))))
+            stage = partial_stage(s, stage, part, len(analysis.fusable(range(analysis.rank))))
         shift = len(stage.op.axis) - analysis.rank
         groups = [[stage.op.axis[n + shift] for n in side] for side in self._product.sides]
         batch = [x for x in stage.op.axis if x not in {*groups[0], *groups[1]}]
@@ -136,7 +135,7 @@ class ProductRule:
             used = [x for n, x in axes if x in set(batch) and (n < 0 or n in indexed)]
             layout = [inside, step] if self._intrinsic and operand.along_depth else [step, inside]
             tensor = replay.tensor(operand.access.tensor)
-            copies.append(_packed(stage, tensor, [*used, block, depth_block, *layout]))
+            copies.append(_packed(s, stage, tensor, [*used, block, depth_block, *layout]))
 
         blocks = [*batch, *(block for block, _ in tiled)]
         splits = [split(stage, tiled[n][1], plan.sides[n][1:]) for n in range(2)]
@@ -193,13 +192,12 @@ class ProductRule:
         return self._tile_bytes(plan) * (1 + plan.is_double_buffered) * 9 // 8  # with padding
 
 
-def _packed(stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
+def _packed(s: Schedule, stage: Stage, tensor: Tensor, axes: Sequence[Axis]) -> Stage:
     """Packs `tensor` for `stage`, and returns the copy.
 
     Inlined stages that also read `tensor` are un-inlined meanwhile, or `pack` would rewrite them
     too.
     """
-    s = schedule_of(stage)
     inlined = (x for x in stage.producers() if x.is_inlined and x is not s[tensor])
     views = [x for x in inlined if s[tensor] in x.upstream()]
     for view in views:

@@ -13,22 +13,9 @@ from typing import Any
 from loopwright.autotune.analysis.loops import fuse
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.elementwise import (
-    ThreadPlan,
-    ceil_power_of_2,
-    fold_instructions,
-    reduce_together,
-)
-from loopwright.autotune.gpu.estimate import Launch
-from loopwright.autotune.gpu.rule import (
-    BLOCKS,
-    X,
-    Y,
-    aligned_lanes,
-    moved_bytes,
-    split_and_bind,
-    stored_bytes,
-)
+from loopwright.autotune.gpu.elementwise import ThreadPlan, ceil_power_of_2, reduce_together
+from loopwright.autotune.gpu.estimate import Launch, fold_instructions, moved_bytes, stored_bytes
+from loopwright.autotune.gpu.rule import BLOCKS, X, Y, aligned_lanes, split_and_bind
 from loopwright.ir.expr import ONE, Axis, Const, as_int
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage
@@ -101,7 +88,7 @@ class RowRule:
         if (as_int(rest.extent) or _LONGEST_UNROLLED + 1) <= _LONGEST_UNROLLED:
             stage.unroll(rest)
         for statistic in self._statistics:
-            attached = replay.stage(statistic.tensors[0])
+            attached = replay.stages[statistic.stage]
             attached.compute_at(stage, [block, *threads][-1])
             attached.set_scope("local")
             if along := self._passes.get(statistic, ()):

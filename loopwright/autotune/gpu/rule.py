@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.estimate import SECTOR_BYTES, Launch
+from loopwright.autotune.gpu.estimate import Launch
 from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
 from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
@@ -63,14 +63,3 @@ def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, mos
     others = (access.strides[n] for n in long if n not in inside)
     is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
     return gcd(most, VECTOR_BYTES // access.tensor.type.bytes, *others, 0 if is_all else run)
-
-
-def moved_bytes(access: Access, along: Dimension) -> int:
-    """Returns the bytes fetched for each element, when adjacent threads step along the axes."""
-    stride, size = abs(access.strides[along[-1]]) if along else 0, access.tensor.type.bytes
-    return min(stride * size, SECTOR_BYTES)
-
-
-def stored_bytes(*analyses: StageAnalysis) -> int:
-    """Returns the total size of the distinct tensors that the stages read and write."""
-    return sum({x.tensor: x.size for analysis in analyses for x in analysis.accesses}.values())

@@ -8,9 +8,8 @@ from functools import cache, cached_property
 
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.program import ProgramAnalysis
 from loopwright.autotune.analysis.sketch import Costs, Options, Replay, Sketch, chosen
-from loopwright.autotune.analysis.stage import StageAnalysis
+from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.elementwise import ElementwiseRule
 from loopwright.autotune.gpu.estimate import Launch
@@ -34,7 +33,7 @@ def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
     normalize(s := create_schedule(outputs), sizes)
     program, gpu = ProgramAnalysis(s, machine, sizes), machine.target.gpu
     assert gpu
-    unfused = {x: _Kernel(x, list(_rules(program, x, gpu)), gpu) for x in program.stages}
+    unfused = {x: _Kernel(x, list(_rules(own, gpu)), gpu) for x, own in program.stages.items()}
     fused = dict(unfused)
     for last, (rank, members) in _row_groups(program).items():
         statistics = [program.stages[x] for x in members]
@@ -45,15 +44,14 @@ def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
         yield Sketch(program, list(kernels.values()), _bind_scatters)
 
 
-def _rules(program: ProgramAnalysis, stage: Stage, gpu: Gpu) -> Iterator[Rule]:
-    """Yields the rules that can make a kernel of `stage` alone."""
-    yield ElementwiseRule(program.stages[stage], stage in program.scans)
-    if stage in program.scans:
+def _rules(analysis: StageAnalysis, gpu: Gpu) -> Iterator[Rule]:
+    """Yields the rules that can make a kernel of a stage alone."""
+    yield ElementwiseRule(analysis)
+    if analysis.scan:
         return
-    if transpose := TransposeRule.of(program.stages[stage]):
+    if transpose := TransposeRule.of(analysis):
         yield transpose
-    written = StageAnalysis(stage.op, stage.tensors, program.machine, program.sizes)
-    if product := Product.of(written, lambda x: program.inline(stage.name, [x])[0], program.sizes):
+    if product := Product.of(StageAnalysis(analysis.program, analysis.stage, analysis.stage.op)):
         yield ProductRule(product, gpu, None)
         if intrinsic := product.intrinsic(gpu):
             yield ProductRule(product, gpu, intrinsic)
@@ -101,7 +99,7 @@ class _Kernel:
 
 def _row_groups(program: ProgramAnalysis) -> dict[Stage, tuple[int, list[Stage]]]:
     """Maps a stage to its `row_rank` and the statistics of its rows that nothing else reads."""
-    stages = {x: analysis for x, analysis in program.stages.items() if x not in program.scans}
+    stages = {x: analysis for x, analysis in program.stages.items() if not analysis.scan}
     groups: dict[Stage, tuple[int, list[Stage]]] = {}
     group_of: dict[Stage, Stage] = {}
     for stage in (x for x in stages if x not in program.schedule.output_stages):

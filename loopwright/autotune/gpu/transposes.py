@@ -14,10 +14,9 @@ from loopwright.autotune.analysis.access import Access
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.estimate import Launch
-from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_and_bind, stored_bytes
+from loopwright.autotune.gpu.estimate import Launch, stored_bytes
+from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_and_bind
 from loopwright.schedule import Stage
-from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.target.gpus import WARP
 
 _SHORTEST = 4  # extent of either axis; below it, one memory sector spans both anyway
@@ -32,11 +31,9 @@ class TransposePlan(NamedTuple):
 
 
 class TransposeRule:
-    def __init__(
-        self, analysis: StageAnalysis, down: int, across: int, crossing: list[Access]
-    ) -> None:
-        """The `crossing` loads are contiguous along `down`, and the output is along `across`."""
-        self._analysis, self._axes, self._crossing = analysis, (down, across), crossing
+    def __init__(self, analysis: StageAnalysis, axes: list[int], crossing: list[Access]) -> None:
+        """The `crossing` loads are contiguous along `axes[0]`, and the output along `axes[1]`."""
+        self._analysis, self._axes, self._crossing = analysis, axes, crossing
         self._tile_bytes = sum(x.tensor.type.bytes for x in crossing)  # for each element
         self.knobs: Knobs = {"rows": (32, 64), "columns": (32, 64), "warps": (8, 4, 16)}
 
@@ -46,7 +43,7 @@ class TransposeRule:
         for down in () if analysis.accumulators else reversed(long[:-1]):
             far = (x for x in analysis.others if abs(x.strides[long[-1]]) >= _SHORTEST)
             if crossing := [x for x in far if abs(x.strides[down]) == 1 and analysis.is_alone(x)]:
-                return TransposeRule(analysis, down, long[-1], crossing[:_MOST_TILES])
+                return TransposeRule(analysis, [down, long[-1]], crossing[:_MOST_TILES])
         return None
 
     def plan(self, choice: Mapping[str, Any]) -> TransposePlan:
@@ -66,7 +63,7 @@ class TransposeRule:
         return [Launch(blocks, threads, 30 + each * work, 1 + each / 16, size, size, 32, shared)]
 
     def apply(self, stage: Stage, plan: TransposePlan, replay: Replay) -> None:
-        s, axes = schedule_of(stage), stage.op.axis
+        s, axes = replay.schedule, stage.op.axis
         down, across = (axes[n] for n in self._axes)
         batch = [n for n in range(len(axes)) if n not in self._axes]
         *tiles, rows, columns = stage.tile(down, across, plan.rows, plan.columns)

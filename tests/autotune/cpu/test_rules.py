@@ -199,8 +199,8 @@ def picked_plan(*args):
     space = RuleSpace(
         te.Program(args), Machine.of("llvm -mtriple=x86_64-linux-gnu -mcpu=znver3", 2)
     )
-    _, (placed,) = space.picks(random.Random(0))[0].identity
-    return placed.plan
+    _, ((plan,),) = space.picks(random.Random(0))[0].identity
+    return plan
 
 
 def test_a_layer_asks_for_its_weights_a_panel_ahead():
@@ -212,4 +212,5 @@ def test_a_layer_asks_for_its_weights_a_panel_ahead():
 def test_a_wide_operand_of_few_rows_is_never_copied_whole_or_down_its_columns(rows):
     plan = picked_plan(*matmul(rows, 1024, 4096))
     assert not plan.axes.on_depth
-    assert plan.packing[1] != "whole"
+    _, how = plan.packing[1]
+    assert how != "whole"
