@@ -10,21 +10,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 
+from loopwright import ir
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, TRUE, Expr, Select, Var, as_int
+from loopwright.ir.expr import FALSE, TRUE, Expr, as_int
 from loopwright.ir.extremes import least
 from loopwright.ir.linear import Linear, at_least_zero, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import For, If, LoopKind, Stmt, Store
-from loopwright.ir.visit import (
-    children,
-    expressions,
-    map_expressions,
-    nodes,
-    rewrite,
-    statements_in_loops,
-)
+from loopwright.ir.stmt import Stmt
+from loopwright.ir.visit import children, expressions, statements_in_loops
 from loopwright.passes.simplify import simplified
 
 _SHORT = 7  # a serial loop of this extent, such as a window's, counts as part of the code around it
@@ -40,10 +34,10 @@ class Guard:
     work: int = 0  # roughly how many stores it controls
 
     @property
-    def variables(self) -> set[Var]:
+    def variables(self) -> set[ir.Var]:
         return {var for form in self.steady for atom in form.terms for var in atom.variables}
 
-    def is_affine(self, var: Var) -> bool:
+    def is_affine(self, var: ir.Var) -> bool:
         return all(form.stride(var) for form in self.steady)
 
 
@@ -52,19 +46,19 @@ Guards = Mapping[Expr, Guard]
 
 def is_long(stmt: Stmt) -> bool:
     """Whether `stmt` is a loop that runs long enough to be partitioned on its own."""
-    if not isinstance(stmt, For) or stmt.kind.is_expanded:
+    if not isinstance(stmt, ir.For) or stmt.kind.is_expanded:
         return False
-    return stmt.kind is LoopKind.PARALLEL or (as_int(stmt.extent) or _SHORT + 1) > _SHORT
+    return stmt.kind is ir.LoopKind.PARALLEL or (as_int(stmt.extent) or _SHORT + 1) > _SHORT
 
 
 def work(stmt: Stmt) -> int:
     """Estimates how many stores `stmt` runs. A vector store counts as one."""
-    inside = 1 if isinstance(stmt, Store) else sum(map(work, children(stmt)))
-    return inside * _trips(stmt) if isinstance(stmt, For) else inside
+    inside = 1 if isinstance(stmt, ir.Store) else sum(map(work, children(stmt)))
+    return inside * _trips(stmt) if isinstance(stmt, ir.For) else inside
 
 
-def _trips(loop: For) -> int:
-    if loop.kind is LoopKind.VECTORIZED:
+def _trips(loop: ir.For) -> int:
+    if loop.kind is ir.LoopKind.VECTORIZED:
         return 1
     return int(min(Scope().bounds(Linear.of(loop.extent))[1], _MANY))
 
@@ -94,7 +88,7 @@ def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
     def decide(node: Expr) -> Expr:
         return guards[node].outcome if node in guards else node
 
-    return simplified(map_expressions(stmt, lambda expr: rewrite(expr, decide)), scope)
+    return simplified(ir.map_expressions(stmt, lambda expr: ir.rewrite(expr, decide)), scope)
 
 
 def steady_test(guards: Guards, scope: Scope) -> Expr:
@@ -106,7 +100,7 @@ def steady_test(guards: Guards, scope: Scope) -> Expr:
     return test
 
 
-def steady_version(loop: For, scope: Scope) -> tuple[Expr, Stmt] | None:
+def steady_version(loop: ir.For, scope: Scope) -> tuple[Expr, Stmt] | None:
     """Returns a condition and a copy of `loop` without guards that is valid under it, or None."""
     guards = find_guards(loop, scope)
     test = steady_test(guards, scope)
@@ -116,13 +110,13 @@ def steady_version(loop: For, scope: Scope) -> tuple[Expr, Stmt] | None:
 
 
 def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
-    tests = [node.condition for node in nodes(*expressions(stmt)) if isinstance(node, Select)]
-    for node in nodes(*tests, *([stmt.condition] if isinstance(stmt, If) else [])):
+    tests = [node.condition for node in ir.nodes(*expressions(stmt)) if isinstance(node, ir.Select)]
+    for node in ir.nodes(*tests, *([stmt.condition] if isinstance(stmt, ir.If) else [])):
         if not node.reads and (form := slack(node)):
             yield node, form
 
 
-def _usual_outcome(form: Linear, loops: tuple[For, ...], scope: Scope) -> Expr:
+def _usual_outcome(form: Linear, loops: tuple[ir.For, ...], scope: Scope) -> Expr:
     """Returns the outcome over most of the range: `i < 1` is usually false, and `i >= 1` true."""
     low, high = scope.over(loops).bounds(form)
     return FALSE if -low > high + 1 and low > float("-inf") else TRUE

@@ -8,24 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from loopwright import ir
 from loopwright.errors import ScheduleError
 from loopwright.ir import simplify as algebra
-from loopwright.ir.expr import FALSE, TRUE, Expr, Var, as_int, index
+from loopwright.ir.expr import FALSE, TRUE, Expr, as_int, index
 from loopwright.ir.limits import MAX_UNROLLED_STORES
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import (
-    NOTHING,
-    For,
-    Function,
-    If,
-    LoopKind,
-    Role,
-    Section,
-    Stmt,
-    Store,
-    block,
-    branch,
-)
+from loopwright.ir.stmt import NOTHING, Function, Stmt, block, branch
 from loopwright.ir.visit import children, map_parts, substitute
 from loopwright.target import Target
 
@@ -48,27 +37,28 @@ def simplified(stmt: Stmt, scope: Scope) -> Stmt:
 
 def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -> Stmt:
     """Rebuilds `stmt` by calling `visit` on each child, with the scope that holds inside it."""
-    if isinstance(stmt, If):
+    if isinstance(stmt, ir.If):
         then = visit(stmt.then, scope.assume(stmt.condition))
         return branch(stmt.condition, then, visit(stmt.otherwise, scope.assume(~stmt.condition)))
-    inner = scope.inside(stmt) if isinstance(stmt, For) else _within(stmt, scope)
+    inner = scope.inside(stmt) if isinstance(stmt, ir.For) else _within(stmt, scope)
     return map_parts(stmt, lambda child: visit(child, inner))
 
 
 def _within(stmt: Stmt, scope: Scope) -> Scope:
     """Returns the scope inside `stmt`. In a cooperative section, guards on threads do not hold."""
-    return scope.uniform if isinstance(stmt, Section) and stmt.role == Role.COOPERATIVE else scope
+    is_cooperative = isinstance(stmt, ir.Section) and stmt.role == ir.Role.COOPERATIVE
+    return scope.uniform if is_cooperative else scope
 
 
 def code_size(stmt: Stmt) -> int:
     """Returns how many stores `stmt` will have once it is unrolled."""
-    size = 1 if isinstance(stmt, Store) else sum(map(code_size, children(stmt)))
-    if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+    size = 1 if isinstance(stmt, ir.Store) else sum(map(code_size, children(stmt)))
+    if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.UNROLLED:
         return size * (as_int(stmt.extent) or 1)
     return size
 
 
-def require_small(loop: For) -> None:
+def require_small(loop: ir.For) -> None:
     """Refuses an unrolled loop that would be too much code."""
     if (size := code_size(loop)) > MAX_UNROLLED_STORES:
         raise ScheduleError(
@@ -77,20 +67,20 @@ def require_small(loop: For) -> None:
         )
 
 
-def _walk(stmt: Stmt, scope: Scope, values: Mapping[Var, Expr], unrolling: bool) -> Stmt:
+def _walk(stmt: Stmt, scope: Scope, values: Mapping[ir.Var, Expr], unrolling: bool) -> Stmt:
     def on_expr(expr: Expr) -> Expr:
         return algebra.simplify(substitute(expr, values), scope)
 
     match stmt:
-        case For(var, extent, kind, body):
+        case ir.For(var, extent, kind, body):
             extent = on_expr(extent)
             count = as_int(extent)
-            if count is not None and (count <= 1 or (unrolling and kind is LoopKind.UNROLLED)):
+            if count is not None and (count <= 1 or (unrolling and kind is ir.LoopKind.UNROLLED)):
                 copies = ({**values, var: index(n)} for n in range(count))
                 return block(_walk(body, scope, copy, unrolling) for copy in copies)
-            body = _walk(body, scope.inside(For(var, extent, kind, body)), values, unrolling)
-            return NOTHING if body is NOTHING else For(var, extent, kind, body)
-        case If(condition, then, otherwise):
+            body = _walk(body, scope.inside(ir.For(var, extent, kind, body)), values, unrolling)
+            return NOTHING if body is NOTHING else ir.For(var, extent, kind, body)
+        case ir.If(condition, then, otherwise):
             condition = on_expr(condition)
             if condition is TRUE or condition is FALSE:
                 return _walk(then if condition is TRUE else otherwise, scope, values, unrolling)

@@ -11,24 +11,13 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+from loopwright import ir
 from loopwright.dtypes import FLOAT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Expr, Load, Source, as_int, index
+from loopwright.ir.expr import ZERO, Expr, Source, as_int, index
 from loopwright.ir.limits import MAX_BUFFER_BYTES
-from loopwright.ir.stmt import (
-    Allocation,
-    Block,
-    Buffer,
-    For,
-    Function,
-    LoopKind,
-    Prefetch,
-    Section,
-    Slot,
-    Stmt,
-    block,
-)
+from loopwright.ir.stmt import Function, Slot, Stmt, block
 from loopwright.ir.visit import accesses, map_accesses, map_parts, statements
 from loopwright.passes.simplify import simplify
 from loopwright.target import Target
@@ -44,13 +33,13 @@ def flatten(function: Function, target: Target) -> Function:
     return simplify(replace(function, body=map_accesses(function.body, _flat)))
 
 
-def _flat(element: Load) -> Load:
+def _flat(element: ir.Load) -> ir.Load:
     if len(element.indices) == 1:
         return element
     offset: Expr = ZERO
     for position, extent in zip(element.indices, element.source.extents, strict=True):
         offset = offset * extent + position
-    return Load(element.source, (offset,))
+    return ir.Load(element.source, (offset,))
 
 
 def plan_storage(function: Function, target: Target) -> Function:
@@ -66,22 +55,22 @@ class _Planner:
         self._alignment = _GPU_ALIGNMENT if is_for_gpu else _ALIGNMENT
         self.slots: list[Slot] = []
         self._free: list[int] = []
-        self._on_stack: set[Buffer] = set()
+        self._on_stack: set[ir.Buffer] = set()
         self._stack_left = _STACK_BUDGET
 
     def visit(self, stmt: Stmt, per_thread: bool) -> Stmt:
-        if isinstance(stmt, Section):
+        if isinstance(stmt, ir.Section):
             return stmt
-        if isinstance(stmt, Block) and stmt.allocations:
+        if isinstance(stmt, ir.Block) and stmt.allocations:
             return self._block(stmt, per_thread)
-        inside = per_thread or (isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL)
+        inside = per_thread or (isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.PARALLEL)
         return map_parts(stmt, lambda child: self.visit(child, inside))
 
-    def _block(self, stmt: Block, per_thread: bool) -> Stmt:
+    def _block(self, stmt: ir.Block, per_thread: bool) -> Stmt:
         uses: dict[Source, list[int]] = defaultdict(list)
         for position, child in enumerate(stmt.body):
             for inner in statements(child):
-                hinted = [inner.target] if isinstance(inner, Prefetch) else []
+                hinted = [inner.target] if isinstance(inner, ir.Prefetch) else []
                 for source in (*hinted, *(x.source for x in accesses(inner))):
                     uses[source].append(position)
         buffers = [allocation.buffer for allocation in stmt.allocations]
@@ -91,16 +80,16 @@ class _Planner:
                 starting[uses[buffer][0]].append(buffer)
                 ending[uses[buffer][-1]].append(buffer)
 
-        slots: dict[Buffer, int] = {}
+        slots: dict[ir.Buffer, int] = {}
         body = []
         for position, child in enumerate(stmt.body):
             for buffer in starting[position]:
                 slots[buffer] = self._take(_bytes(buffer, self._alignment), per_thread)
             body.append(self.visit(child, per_thread))
             self._free += (slots[buffer] for buffer in ending[position])
-        return block(body, (Allocation(x, slots.get(x)) for x in buffers if uses[x]))
+        return block(body, (ir.Allocation(x, slots.get(x)) for x in buffers if uses[x]))
 
-    def _fits_on_stack(self, buffer: Buffer) -> bool:
+    def _fits_on_stack(self, buffer: ir.Buffer) -> bool:
         size = as_int(_bytes(buffer, self._alignment))
         if buffer not in self._on_stack and size is not None and size <= LARGEST_ON_STACK:
             cost = 0 if buffer.is_accumulator else size
@@ -127,7 +116,7 @@ class _Planner:
         return best
 
 
-def _bytes(buffer: Buffer, alignment: int) -> Expr:
+def _bytes(buffer: ir.Buffer, alignment: int) -> Expr:
     """Returns a buffer's size, rounded up. A symbolic size over the limit gives TOO_MANY_BYTES."""
     factors = [index(buffer.type.bytes), *(arith.maximum(n, 0) for n in buffer.extents)]
     size = arith.ceildiv(arith.product(factors), alignment) * alignment

@@ -8,18 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from loopwright import ir
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
-from loopwright.ir.stmt import Buffer, For, Function, LoopKind, Stmt, block, branch
-from loopwright.ir.visit import (
-    accesses,
-    all_nodes,
-    map_expressions,
-    map_parts,
-    statements,
-    substitute,
-)
+from loopwright.ir.expr import TRANSCENDENTALS, Expr, as_int, index
+from loopwright.ir.stmt import Function, Stmt, block, branch
+from loopwright.ir.visit import accesses, all_nodes
 from loopwright.passes.simplify import require_small, simplify
 from loopwright.target import Target
 
@@ -30,17 +24,17 @@ def fit_vectors(function: Function, target: Target) -> Function:
     """Splits each vectorized loop into vectors of a constant width that suits the target."""
 
     def visit(stmt: Stmt) -> Stmt:
-        stmt = map_parts(stmt, visit)
-        if isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
+        stmt = ir.map_parts(stmt, visit)
+        if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED:
             return _fit(stmt, target)
-        if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+        if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.UNROLLED:
             require_small(stmt)
         return stmt
 
     return simplify(replace(function, body=visit(function.body)))
 
 
-def _fit(loop: For, target: Target) -> Stmt:
+def _fit(loop: ir.For, target: Target) -> Stmt:
     count = as_int(loop.extent)
     if not _runs_in_lockstep(loop):
         return replace(loop, kind=_plain_kind(count))
@@ -52,22 +46,22 @@ def _fit(loop: For, target: Target) -> Stmt:
     return split_into_vectors(loop, lanes)
 
 
-def split_into_vectors(loop: For, lanes: int) -> Stmt:
+def split_into_vectors(loop: ir.For, lanes: int) -> Stmt:
     """Splits a vectorized loop into a loop over vectors of `lanes` lanes, and a remainder."""
-    count, vector = as_int(loop.extent), Var(INDEX, f"{loop.var.name}.vector")
+    count, vector = as_int(loop.extent), ir.Var(INDEX, f"{loop.var.name}.vector")
 
     def vector_loop(start: Expr, width: int) -> Stmt:
-        lane = Var(INDEX, f"{loop.var.name}.lane")
-        body = map_expressions(loop.body, lambda e: substitute(e, {loop.var: start + lane}))
+        lane = ir.Var(INDEX, f"{loop.var.name}.lane")
+        body = ir.map_expressions(loop.body, lambda e: ir.substitute(e, {loop.var: start + lane}))
         body = branch(start + lane < loop.extent, body) if count is None else body
-        return For(lane, index(width), LoopKind.VECTORIZED, body)
+        return ir.For(lane, index(width), ir.LoopKind.VECTORIZED, body)
 
     full = vector_loop(vector * lanes, lanes)
     if count is None:
-        return For(vector, arith.ceildiv(loop.extent, lanes), LoopKind.SERIAL, full)
+        return ir.For(vector, arith.ceildiv(loop.extent, lanes), ir.LoopKind.SERIAL, full)
     whole, rest = divmod(count, lanes)
     last = [vector_loop(index(whole * lanes), rest)] if rest else []
-    return block([For(vector, index(whole), _plain_kind(whole), full), *last])
+    return block([ir.For(vector, index(whole), _plain_kind(whole), full), *last])
 
 
 def _gains_from_interleaving(body: Stmt) -> bool:
@@ -77,21 +71,21 @@ def _gains_from_interleaving(body: Stmt) -> bool:
     which interleaves several chains so that the CPU can overlap them. But an accumulator stays in
     registers only if every access to it is one register wide.
     """
-    touched = (x.source for stmt in statements(body) for x in accesses(stmt))
-    if any(isinstance(buffer, Buffer) and buffer.is_accumulator for buffer in touched):
+    touched = (x.source for stmt in ir.statements(body) for x in accesses(stmt))
+    if any(isinstance(buffer, ir.Buffer) and buffer.is_accumulator for buffer in touched):
         return False
-    return any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in all_nodes(body))
+    return any(isinstance(x, ir.Apply) and x.op in TRANSCENDENTALS for x in all_nodes(body))
 
 
-def _plain_kind(count: int | None) -> LoopKind:
-    return LoopKind.UNROLLED if count and count <= _MAX_UNROLLED else LoopKind.SERIAL
+def _plain_kind(count: int | None) -> ir.LoopKind:
+    return ir.LoopKind.UNROLLED if count and count <= _MAX_UNROLLED else ir.LoopKind.SERIAL
 
 
-def _runs_in_lockstep(loop: For) -> bool:
+def _runs_in_lockstep(loop: ir.For) -> bool:
     """Whether every lane runs the same inner loops, and none of those is a vector loop itself."""
-    inner = [x for x in statements(loop.body) if isinstance(x, For)]
+    inner = [x for x in ir.statements(loop.body) if isinstance(x, ir.For)]
     varies = any(x.extent.reads or loop.var in x.extent.variables for x in inner)
-    return not varies and all(x.kind is not LoopKind.VECTORIZED for x in inner)
+    return not varies and all(x.kind is not ir.LoopKind.VECTORIZED for x in inner)
 
 
 def _widest_element(body: Stmt) -> int:

@@ -9,23 +9,11 @@ from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from loopwright import ir
 from loopwright.codegen.cuda.spelling import Identifiers, literal, type_of
 from loopwright.dtypes import BFLOAT16, BOOL, FLOAT32, INDEX, INT32, DType
 from loopwright.ir.dag import Recursion, run
-from loopwright.ir.expr import (
-    COMPARISONS,
-    Apply,
-    Bitcast,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Select,
-    Var,
-    as_int,
-)
+from loopwright.ir.expr import COMPARISONS, Expr, Op, as_int
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -60,7 +48,11 @@ class Expressions:
     """Writes the `roots` of one statement. `lines` gets the temporaries that must precede it."""
 
     def __init__(
-        self, roots: Sequence[Expr], variables: Mapping[Var, Text], names: Identifiers, scope: Scope
+        self,
+        roots: Sequence[Expr],
+        variables: Mapping[ir.Var, Text],
+        names: Identifiers,
+        scope: Scope,
     ) -> None:
         self.lines: list[str] = []
         self._variables, self._names, self._scope = variables, names, scope
@@ -83,9 +75,9 @@ class Expressions:
 
     def _bare(self, node: Expr) -> Recursion[Text]:
         match node:
-            case Select():
+            case ir.Select():
                 return (yield from self._select(node))
-            case Apply(Op.ROUNDED, (Apply(Op.MUL, operands),)):
+            case ir.Apply(Op.ROUNDED, (ir.Apply(Op.MUL, operands),)):
                 pass
             case _:
                 operands = node.operands
@@ -93,27 +85,27 @@ class Expressions:
         for operand in operands:
             parts.append((yield self._text(operand)))
         match node:
-            case Var():
+            case ir.Var():
                 return self._variables[node]
-            case Const(dtype, value):
+            case ir.Const(dtype, value):
                 is_narrow = dtype is INDEX and abs(value) < 2**31
                 code = literal(value, INT32 if is_narrow else dtype)
                 return Text(code, _SIGN if code[0] in "-(" else _ATOM, is_narrow)
-            case Load(source):
+            case ir.Load(source):
                 return Text(f"{self._names(source, source.name)}[{parts[0].code}]")
-            case Cast(dtype, operand):
+            case ir.Cast(dtype, operand):
                 return _cast(parts[0], operand.type, dtype)
-            case Bitcast(dtype):
+            case ir.Bitcast(dtype):
                 return _call(f"lw_bitcast<{type_of(dtype)}>", parts)
-            case Call(_, function):
+            case ir.Call(_, function):
                 return _call(function, parts)
-            case Apply(op) if node.type is INDEX:
+            case ir.Apply(op) if node.type is INDEX:
                 return self._on_indices(node, *parts)
-            case Apply(op):
+            case ir.Apply(op):
                 return _on_data(op, operands, parts)
         raise TypeError(type(node))
 
-    def _on_indices(self, node: Apply, a: Text, b: Text) -> Text:
+    def _on_indices(self, node: ir.Apply, a: Text, b: Text) -> Text:
         op, is_narrow = node.op, a.is_narrow and b.is_narrow and fits_int(node, self._scope)
         if op is Op.CHECKED:
             return _call("lw_checked", [a, b, Text(FAILED)])
@@ -129,7 +121,7 @@ class Expressions:
             text = _call(f"lw_{op.name.lower()}{'<long long>' * (not is_narrow)}", [a, b])
         return text._replace(is_narrow=is_narrow)
 
-    def _select(self, node: Select) -> Recursion[Text]:
+    def _select(self, node: ir.Select) -> Recursion[Text]:
         condition: Text = yield self._text(node.condition)
         # What both branches need is written first, or nested selects would grow exponentially.
         needed = set(unconditional(node.then))

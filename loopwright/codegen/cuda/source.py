@@ -10,36 +10,14 @@ from importlib import resources
 from math import prod
 from typing import NamedTuple
 
+from loopwright import ir
 from loopwright.codegen.cuda.expressions import FAILED, Expressions, Text, fits_int, indented
 from loopwright.codegen.cuda.spelling import Identifiers, type_of
-from loopwright.ir import arith
-from loopwright.ir.expr import Call, Expr, Load, Ramp, Source, Var, as_int, index
+from loopwright.ir import arith, visit
+from loopwright.ir.expr import Expr, Source, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import (
-    NOTHING,
-    Barrier,
-    Block,
-    Buffer,
-    For,
-    Function,
-    If,
-    LoopKind,
-    Memory,
-    Role,
-    Section,
-    Stmt,
-    Store,
-)
-from loopwright.ir.visit import (
-    accesses,
-    all_nodes,
-    allocated,
-    is_check,
-    sources_written,
-    statements,
-    statements_in_loops,
-)
+from loopwright.ir.stmt import NOTHING, Function, Stmt
 from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, has_role, label
 from loopwright.passes.gpu.verify_lowered import shared_bytes
@@ -60,7 +38,7 @@ class DeviceKernel:
     name: str
     source: str
     launch: Launch
-    params: Sequence[Source | Var]
+    params: Sequence[Source | ir.Var]
     checks: bool  # whether it checks indices, and so takes a pointer to a failure flag last
     dynamic_bytes: int  # of shared memory, which each launch must ask for
     alignments: Mapping[Source, int]  # in bytes, for the buffers that need more than an element's
@@ -74,12 +52,11 @@ class DeviceSource(NamedTuple):
 def emit_source(function: Function) -> DeviceSource:
     kernels: dict[Stmt, DeviceKernel] = {}
     name, scope = Identifiers(), Scope.of_shapes(function.buffers)
-    for stmt, loops in statements_in_loops(function.body):
-        if has_role(stmt, Role.KERNEL) and stmt not in kernels:
+    for stmt, loops in visit.statements_in_loops(function.body):
+        if has_role(stmt, ir.Role.KERNEL) and stmt not in kernels:
             wanted = f"{function.name[:40]}_kernel{len(kernels)}"
-            kernels[stmt] = _Writer(Launch.of(stmt.body), scope.over(loops)).kernel(
-                name(stmt, wanted)
-            )
+            writer = _Writer(Launch.of(stmt.body), scope.over(loops))
+            kernels[stmt] = writer.kernel(name(stmt, wanted))
     code = "\n".join(kernel.source for kernel in kernels.values())
     for helper, paragraph in reversed(_helpers().items()):  # each uses only those before it
         code = f"{paragraph}\n\n{code}" if re.search(rf"\b{helper}\b", code) else code
@@ -99,18 +76,18 @@ class _Writer:
 
     def __init__(self, launch: Launch, scope: Scope) -> None:
         self._launch, self._scope = launch, scope
-        self._nodes, self._own = list(all_nodes(launch.body)), allocated(launch.body)
-        self._names = Identifiers(x.function for x in self._nodes if isinstance(x, Call))
-        self._variables: dict[Var, Text] = {}
+        self._nodes, self._own = list(visit.all_nodes(launch.body)), visit.allocated(launch.body)
+        self._names = Identifiers(x.function for x in self._nodes if isinstance(x, ir.Call))
+        self._variables: dict[ir.Var, Text] = {}
         self._alignments: dict[Source, int] = {}
         self._fragments: dict[Source, Sequence[int]] = {}  # the shape of each one's intrinsic
-        for stmt in statements(launch.body):
+        for stmt in ir.statements(launch.body):
             self._note_needs(stmt)
 
     def _note_needs(self, stmt: Stmt) -> None:
-        wide = (x for x in accesses(stmt) if x.type.lanes > 1)
+        wide = (x for x in visit.accesses(stmt) if x.type.lanes > 1)
         needs = [(x.source, x.type.lanes * x.type.bytes) for x in wide]
-        if isinstance(stmt, Section):
+        if isinstance(stmt, ir.Section):
             step, axes = wmma.match_wmma(stmt), intrinsics.named(stmt.role).axes
             self._fragments[step.accumulator.source] = [as_int(x.extent) or 1 for x in axes]
             needs += ((tile.source, wmma.ALIGNMENT) for tile in step.tiles)
@@ -119,7 +96,7 @@ class _Writer:
 
     def kernel(self, name: str) -> DeviceKernel:
         launch, params = self._launch, self._params()
-        checks, written = any(map(is_check, self._nodes)), sources_written(launch.body)
+        checks, written = any(map(visit.is_check, self._nodes)), visit.sources_written(launch.body)
         listed = [self._param(x, x in written) for x in params] + [f"int *{FAILED}"] * checks
         scope, lines = self._scope, []
         for kind, var in launch.variables.items():
@@ -145,17 +122,18 @@ class _Writer:
         source = "\n".join([*head, *indented(lines), "}\n"])
         return DeviceKernel(name, source, launch, params, checks, dynamic_bytes, self._alignments)
 
-    def _params(self) -> list[Source | Var]:
-        inside = list(statements(self._launch.body))
-        used = dict.fromkeys(x.source for stmt in inside for x in accesses(stmt))
-        bound = {*self._launch.variables.values(), *(x.var for x in inside if isinstance(x, For))}
-        free = [x for x in self._nodes if isinstance(x, Var) and x not in bound]
+    def _params(self) -> list[Source | ir.Var]:
+        inside = list(ir.statements(self._launch.body))
+        used = dict.fromkeys(x.source for stmt in inside for x in visit.accesses(stmt))
+        bound = {x.var for x in inside if isinstance(x, ir.For)}
+        bound.update(self._launch.variables.values())
+        free = [x for x in self._nodes if isinstance(x, ir.Var) and x not in bound]
         own = set(self._own)
         return [*(x for x in used if x not in own), *sorted(free, key=lambda var: var.serial)]
 
-    def _param(self, param: Source | Var, is_written: bool) -> str:
+    def _param(self, param: Source | ir.Var, is_written: bool) -> str:
         name = self._names(param, param.name)
-        if isinstance(param, Var):
+        if isinstance(param, ir.Var):
             self._variables[param] = Text(name)
             return f"{type_of(param.type)} {name}"
         return f"{'const ' * (not is_written)}{type_of(param.type)} *__restrict__ {name}"
@@ -164,9 +142,9 @@ class _Writer:
         aligned, offset = f"__align__({wmma.ALIGNMENT})", 0
         if is_dynamic:
             yield f"extern __shared__ {aligned} unsigned char lw_shared[];"
-        for buffer in (x for x in self._own if x.memory is not Memory.PRIVATE):
+        for buffer in (x for x in self._own if x.memory is not ir.Memory.PRIVATE):
             element, size = type_of(buffer.type), shared_bytes(buffer, self._launch)
-            is_divided = buffer.memory is Memory.WARP
+            is_divided = buffer.memory is ir.Memory.WARP
             name = self._names(buffer, buffer.name)
             whole = self._names((buffer,), f"{name}.all") if is_divided else name
             count = size // buffer.type.bytes if is_divided else max(as_int(buffer.size) or 0, 1)
@@ -180,13 +158,13 @@ class _Writer:
             offset += size
 
     def _suite(self, stmt: Stmt, scope: Scope) -> list[str]:
-        if not isinstance(stmt, Block):
+        if not isinstance(stmt, ir.Block):
             return list(self._stmt(stmt, scope))
-        private = (x.buffer for x in stmt.allocations if x.buffer.memory is Memory.PRIVATE)
+        private = (x.buffer for x in stmt.allocations if x.buffer.memory is ir.Memory.PRIVATE)
         lines = list(map(self._declaration, private))
         return lines + [line for child in stmt.body for line in self._stmt(child, scope)]
 
-    def _declaration(self, buffer: Buffer) -> str:
+    def _declaration(self, buffer: ir.Buffer) -> str:
         name, count = self._names(buffer, buffer.name), max(as_int(buffer.size) or 0, 1)
         if shape := self._fragments.get(buffer):
             return f"lw_fragment<{', '.join(map(str, shape))}> {name}[{count // prod(shape[:2])}];"
@@ -196,20 +174,20 @@ class _Writer:
 
     def _stmt(self, stmt: Stmt, scope: Scope) -> Iterator[str]:
         match stmt:
-            case Store(target, (Ramp(to, _, lanes),), Load(source, (Ramp(start),))):
+            case ir.Store(target, (ir.Ramp(to, _, lanes),), ir.Load(source, (ir.Ramp(start),))):
                 template = f"lw_copy<{lanes}>(&{self._at(target)}, &{self._at(source)});"
                 yield from self._line(template, scope, to, start)
-            case Store(target, (offset,), value):
+            case ir.Store(target, (offset,), value):
                 # Or else NVRTC could fuse a multiply in this stage with an add in the next.
                 value = arith.rounded(value) if target in self._own else value
                 yield from self._line(f"{self._at(target)} = {{}};", scope, offset, value)
-            case Barrier():
+            case ir.Barrier():
                 yield "__syncthreads();"
-            case Section():
+            case ir.Section():
                 yield from self._intrinsic(stmt, scope)
-            case For():
+            case ir.For():
                 yield from self._loop(stmt, scope)
-            case If(condition, then, otherwise):
+            case ir.If(condition, then, otherwise):
                 known = [
                     scope if condition.reads else scope.assume(x) for x in (condition, ~condition)
                 ]
@@ -218,20 +196,20 @@ class _Writer:
                 if otherwise is not NOTHING:
                     yield from ["} else {", *indented(self._suite(otherwise, known[1]))]
                 yield "}"
-            case Block():
+            case ir.Block():
                 yield from ["{", *indented(self._suite(stmt, scope)), "}"]
 
-    def _loop(self, loop: For, scope: Scope) -> Iterator[str]:
+    def _loop(self, loop: ir.For, scope: Scope) -> Iterator[str]:
         name, is_narrow = self._names(loop.var, loop.var.name), fits_int(loop.extent, scope)
         counter = "int" if is_narrow else "long long"
         template = f"for ({counter} {name} = 0; {name} < {{}}; ++{name}) {{{{"
         *before, head = self._line(template, scope, loop.extent)
-        is_unrolled = loop.kind is LoopKind.UNROLLED and as_int(loop.extent) is not None
+        is_unrolled = loop.kind is ir.LoopKind.UNROLLED and as_int(loop.extent) is not None
         self._variables[loop.var] = Text(name, is_narrow=is_narrow)
         yield from [*before, *["#pragma unroll"] * is_unrolled, head]
         yield from [*indented(self._suite(loop.body, scope.loop(loop.var, loop.extent))), "}"]
 
-    def _intrinsic(self, section: Section, scope: Scope) -> list[str]:
+    def _intrinsic(self, section: ir.Section, scope: Scope) -> list[str]:
         acc, operands = wmma.match_wmma(section)
         which = simplify(acc.start // index(prod(self._fragments[acc.source][:2])), scope)
         listed = [self._at(acc.source), *(f"&{self._at(x.source)}, {x.pitch}" for x in operands)]

@@ -6,28 +6,12 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 
+from loopwright import ir
 from loopwright.codegen.llvm import arithmetic, externs, memory
 from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i32, type_of
 from loopwright.dtypes import BOOL
 from loopwright.ir.dag import Recursion, postorder, run
-from loopwright.ir.expr import (
-    Apply,
-    Bitcast,
-    Broadcast,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Ramp,
-    Select,
-    Shuffle,
-    Source,
-    Var,
-    as_int,
-)
-from loopwright.ir.stmt import Buffer
+from loopwright.ir.expr import Expr, Op, Source, as_int
 from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
@@ -41,14 +25,14 @@ class Expressions:
     def __init__(
         self,
         builder: Builder,
-        bound: Mapping[Source | Var, Value],
+        bound: Mapping[Source | ir.Var, Value],
         inputs: Set[Source] = frozenset(),
     ) -> None:
         self.b = builder
         self.inputs = inputs  # buffers that nothing writes during the call
-        self.buffers = {x: value for x, value in bound.items() if not isinstance(x, Var)}
+        self.buffers = {x: value for x, value in bound.items() if not isinstance(x, ir.Var)}
         self.values: ChainMap[Expr, Value] = ChainMap()
-        self.values.update((x, value) for x, value in bound.items() if isinstance(x, Var))
+        self.values.update((x, value) for x, value in bound.items() if isinstance(x, ir.Var))
         self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may invalidate
         self._sources: dict[Expr, frozenset[Source]] = {}  # the buffers that each of those reads
         self._readers: dict[Source, list[Expr]] = defaultdict(list)
@@ -60,7 +44,7 @@ class Expressions:
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
 
-    def store(self, element: Load, value: Expr) -> None:
+    def store(self, element: ir.Load, value: Expr) -> None:
         # Each pass over a large tile reloads its scalars, as keeping them would spill the tile.
         self._in_large_tile = _updates_a_large_tile(element, value)
         if self._in_large_tile and element in self._updated:
@@ -119,8 +103,8 @@ class Expressions:
             return (x for x in node.operands if x.reads and x not in self._sources)
 
         for node in postorder((root,), unknown):
-            own = frozenset([node.source] if isinstance(node, Load) else ()) - self.inputs
-            own |= {_SCALARS} if isinstance(node, Load) and node.type.lanes == 1 else set()
+            own = frozenset([node.source] if isinstance(node, ir.Load) else ()) - self.inputs
+            own |= {_SCALARS} if isinstance(node, ir.Load) and node.type.lanes == 1 else set()
             self._sources[node] = own.union(*(self._sources.get(x, ()) for x in node.operands))
         for source in self._sources[root]:
             self._readers[source].append(root)
@@ -128,17 +112,17 @@ class Expressions:
     def _node(self, node: Expr) -> Recursion[Value]:
         b = self.b
         match node:
-            case Const(_, number) | Broadcast(Const(_, number)):
+            case ir.Const(_, number) | ir.Broadcast(ir.Const(_, number)):
                 return constant(number, node.type)
-            case Select():
+            case ir.Select():
                 return (yield from self._select(node))
-            case Shuffle(first, second, picks):
+            case ir.Shuffle(first, second, picks):
                 saved = self.mask, self._may_be_empty
                 self.mask, self._may_be_empty = None, False
                 sides = (yield self._emit(first)), (yield self._emit(second))
                 self.mask, self._may_be_empty = saved
                 return b.shuffle(*sides, picks)
-            case Load(source):
+            case ir.Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
                 at = yield self._address(node)
                 if self._in_large_tile and node.type.lanes == 1 and node.type.is_float:
@@ -155,23 +139,23 @@ class Expressions:
         """Emits a node that needs all its operands, given their values."""
         b, result = self.b, type_of(node.type)
         match node:
-            case Broadcast():
+            case ir.Broadcast():
                 return self._splat(operands[0], result)
-            case Ramp(_, stride, lanes):
+            case ir.Ramp(_, stride, lanes):
                 steps = constants([lane * stride for lane in range(lanes)], node.type)
                 return b.binary("add", self._splat(operands[0], result), steps)
-            case Cast(dtype, value):
+            case ir.Cast(dtype, value):
                 return arithmetic.cast(b, operands[0], value.type, dtype)
-            case Bitcast():
+            case ir.Bitcast():
                 return b.convert("bitcast", operands[0], result)
-            case Call():
+            case ir.Call():
                 return externs.call(b, node, operands, self.mask)
-            case Apply(Op.CHECKED):
+            case ir.Apply(Op.CHECKED):
                 return self._check(node, *operands)
-            case Apply(op, (x, *_)):
+            case ir.Apply(op, (x, *_)):
                 if op in (Op.FLOORDIV, Op.MOD) and x.type.is_signed:
                     divisor = node.operands[1]
-                    n = as_int(divisor.value if isinstance(divisor, Broadcast) else divisor) or 0
+                    n = as_int(divisor.value if isinstance(divisor, ir.Broadcast) else divisor) or 0
                     if 0 < n < 2**63:
                         return arithmetic.divide_by_constant(b, op, x.type, operands[0], n)
                 return arithmetic.apply(b, op, x.type, operands)
@@ -184,7 +168,7 @@ class Expressions:
         self.b.return_if(failed, i32(Status.INDEX_OUT_OF_RANGE))
         return index
 
-    def _select(self, node: Select) -> Recursion[Value]:
+    def _select(self, node: ir.Select) -> Recursion[Value]:
         b = self.b
         condition = yield self._emit(node.condition)
         # What both branches need is emitted first, or nested selects would grow exponentially.
@@ -217,7 +201,7 @@ class Expressions:
             return node.reads and node not in self._read
 
         def parts(node: Expr) -> Iterator[Expr]:
-            is_closed = certain and isinstance(node, Select)
+            is_closed = certain and isinstance(node, ir.Select)
             return filter(is_new, node.operands[:1] if is_closed else node.operands)
 
         return postorder(filter(is_new, roots), parts)
@@ -233,9 +217,10 @@ class Expressions:
         self.b.begin(merge)
         return self.b.phi(loaded, (constant(0, node.type), skipped))
 
-    def _address(self, element: Load) -> Recursion[memory.Address]:
+    def _address(self, element: ir.Load) -> Recursion[memory.Address]:
         (offset,) = element.indices
-        first, stride = (offset.base, offset.stride) if isinstance(offset, Ramp) else (offset, None)
+        stride = offset.stride if isinstance(offset, ir.Ramp) else None
+        first = offset.base if isinstance(offset, ir.Ramp) else offset
         buffer = self.buffers[element.source]
         return memory.Address(buffer, (yield self._emit(first)), stride, element.type)
 
@@ -245,36 +230,36 @@ class Expressions:
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
 
 
-def _updates_a_large_tile(element: Load, value: Expr) -> bool:
+def _updates_a_large_tile(element: ir.Load, value: Expr) -> bool:
     if not _is_in_registers(element) or not any(x is element for x in value.operands):
         return False
-    assert isinstance(element.source, Buffer)
+    assert isinstance(element.source, ir.Buffer)
     return (as_int(element.source.size) or 0) >= _LARGE_TILE * element.type.lanes
 
 
 def _is_guarded(node: Expr) -> bool:
-    return isinstance(node, Load | Call) or is_check(node)
+    return isinstance(node, ir.Load | ir.Call) or is_check(node)
 
 
 def _product_in(node: Expr) -> tuple[Expr, Expr, Expr] | None:
     """Returns x, y and z if a float sum or difference can be written as `x * y + z`."""
-    if not (isinstance(node, Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float):
+    if not (isinstance(node, ir.Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float):
         return None
     left, right = node.operands
     is_difference = node.op is Op.SUB
-    if isinstance(right, Apply) and right.op is Op.MUL:
+    if isinstance(right, ir.Apply) and right.op is Op.MUL:
         x, y = right.operands
-        return Apply(Op.NEG, (x,)) if is_difference else x, y, left
-    if isinstance(left, Apply) and left.op is Op.MUL:
+        return ir.Apply(Op.NEG, (x,)) if is_difference else x, y, left
+    if isinstance(left, ir.Apply) and left.op is Op.MUL:
         x, y = left.operands
-        return x, y, Apply(Op.NEG, (right,)) if is_difference else right
+        return x, y, ir.Apply(Op.NEG, (right,)) if is_difference else right
     return None
 
 
-def _is_in_registers(element: Load) -> bool:
+def _is_in_registers(element: ir.Load) -> bool:
     """Whether `element` is a fixed part of an accumulator, which any lane may safely touch."""
-    buffer, (offset,) = element.source, element.indices
-    if not (isinstance(buffer, Buffer) and buffer.is_accumulator and isinstance(offset, Ramp)):
-        return False
-    first, size = as_int(offset.base), as_int(buffer.size) or 0
-    return first is not None and offset.stride == 1 and 0 <= first <= size - offset.lanes
+    match element:
+        case ir.Load(ir.Buffer(is_accumulator=True) as buffer, (ir.Ramp(base, 1, lanes),)):
+            first, size = as_int(base), as_int(buffer.size) or 0
+            return first is not None and 0 <= first <= size - lanes
+    return False

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from loopwright import ir
 from loopwright.codegen.llvm import externs
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i32, i64, type_of
 from loopwright.codegen.llvm.context import CONTEXT, NULL, OK, Context, with_workspace
@@ -18,21 +19,8 @@ from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.memory import element_type
 from loopwright.dtypes import BOOL
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, sorted_variables
-from loopwright.ir.stmt import (
-    NOTHING,
-    Allocation,
-    Block,
-    Buffer,
-    For,
-    Function,
-    If,
-    LoopKind,
-    Prefetch,
-    Section,
-    Stmt,
-    Store,
-)
+from loopwright.ir.expr import ZERO, Expr, Source, as_int, sorted_variables
+from loopwright.ir.stmt import NOTHING, Function, Stmt
 from loopwright.ir.visit import allocated, expressions, loads, statements
 from loopwright.passes.storage import TOO_MANY_BYTES
 from loopwright.runtime.signature import Status
@@ -41,15 +29,15 @@ _WORKSPACE = Value("ptr", "%workspace")
 _LOOPS_IN_A_PART = 16
 
 
-def parameters(function: Function) -> dict[Source | Var, Value]:
+def parameters(function: Function) -> dict[Source | ir.Var, Value]:
     """Returns the LLVM parameters of a kernel, in order, except the context."""
     listed = enumerate((*function.params, *function.sizes, *function.constants))
     return {
-        x: Value(type_of(x.type) if isinstance(x, Var) else "ptr", f"%arg{n}") for n, x in listed
+        x: Value(type_of(x.type) if isinstance(x, ir.Var) else "ptr", f"%arg{n}") for n, x in listed
     }
 
 
-Launcher = Callable[[Expressions, Section], Value]
+Launcher = Callable[[Expressions, ir.Section], Value]
 """Emits the launch of a GPU's kernel, and returns its status."""
 
 
@@ -110,40 +98,40 @@ class _Kernel:
 class _Statements:
     """Emits statements into one LLVM function: the kernel's body, or a parallel loop's task."""
 
-    def __init__(self, kernel: _Kernel, b: Builder, bound: Mapping[Source | Var, Value]) -> None:
+    def __init__(self, kernel: _Kernel, b: Builder, bound: Mapping[Source | ir.Var, Value]) -> None:
         self.kernel, self.b = kernel, b
         self.exprs = Expressions(b, bound, kernel.inputs)
         self.thread: Value | None = None  # the thread's number, inside a parallel loop
         self.workspace = _WORKSPACE
-        self._stack: dict[Buffer, Value] = {}
+        self._stack: dict[ir.Buffer, Value] = {}
 
     def emit(self, stmt: Stmt) -> None:
         match stmt:
-            case Store(target, indices, value):
-                self.exprs.store(Load(target, indices), value)
-            case Prefetch(target, (offset,)):
+            case ir.Store(target, indices, value):
+                self.exprs.store(ir.Load(target, indices), value)
+            case ir.Prefetch(target, (offset,)):
                 buffer, element = self.exprs.buffers[target], element_type(target.type)
                 pointer = self.b.offset(buffer, element, self.exprs.emit(offset))
                 read, keep, data = map(i32, (0, 3, 1))
                 self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
-            case Section() if self.kernel.launch:
+            case ir.Section() if self.kernel.launch:
                 self._require_ok(self.kernel.launch(self.exprs, stmt))
-            case For(kind=LoopKind.PARALLEL) if self.thread is None and not self.kernel.launch:
+            case ir.For(kind=ir.LoopKind.PARALLEL) if not (self.thread or self.kernel.launch):
                 self._parallel(stmt)
-            case For():
+            case ir.For():
                 self._loop(stmt, i64(0), self.exprs.emit(stmt.extent))
-            case If():
+            case ir.If():
                 self._branch(stmt)
-            case Block(body, allocations):
+            case ir.Block(body, allocations):
                 self._block(body, allocations)
 
-    def _loop(self, loop: For, begin: Value, end: Value) -> None:
+    def _loop(self, loop: ir.For, begin: Value, end: Value) -> None:
         self.exprs.forget_memory()
         with self.b.loop(begin, end) as counter, self.exprs.region():
             self.exprs.values[loop.var] = counter
             self.emit(loop.body)
 
-    def _branch(self, stmt: If) -> None:
+    def _branch(self, stmt: ir.If) -> None:
         b, condition = self.b, self.exprs.emit(stmt.condition)
         negated = b.binary("xor", condition, constant(True, stmt.condition.type))
         if stmt.condition.type is BOOL:
@@ -162,23 +150,23 @@ class _Statements:
                 with b.when(b.any_lane(mask)), self.exprs.region(mask):
                     self.emit(arm)
 
-    def _block(self, body: Sequence[Stmt], allocations: Sequence[Allocation]) -> None:
+    def _block(self, body: Sequence[Stmt], allocations: Sequence[ir.Allocation]) -> None:
         for allocation in allocations:
             self.exprs.buffers[allocation.buffer] = self._allocate(allocation)
         on_stack = [self._stack[x.buffer] for x in allocations if x.slot is None]
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.start", pointer)
-        is_long = sum(isinstance(child, For) for child in body) > 2 * _LOOPS_IN_A_PART
+        is_long = sum(isinstance(child, ir.For) for child in body) > 2 * _LOOPS_IN_A_PART
         if is_long and self.exprs.mask is None:  # a mask cannot be passed to another function
             for start in range(0, len(body), _LOOPS_IN_A_PART):
-                self._part(Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
+                self._part(ir.Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
         else:
             for child in body:
                 self.emit(child)
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.end", pointer)
 
-    def _allocate(self, allocation: Allocation) -> Value:
+    def _allocate(self, allocation: ir.Allocation) -> Value:
         buffer, b, kernel = allocation.buffer, self.b, self.kernel
         if allocation.slot is None:
             if buffer not in self._stack:
@@ -192,7 +180,7 @@ class _Statements:
             offset = b.binary("add", start, offset)
         return b.offset(self.workspace, "i8", offset)
 
-    def _parallel(self, loop: For) -> None:
+    def _parallel(self, loop: ir.For) -> None:
         """Moves the loop to a task, `i32 task(ptr closure, i64 begin, i64 end, i64 thread)`."""
         begin, end, thread = (Value("i64", x) for x in ("%begin", "%end", "%thread"))
         function, closure, task = self._outlined(loop.body, [begin, end, thread], thread)
@@ -201,7 +189,7 @@ class _Statements:
         count = self.exprs.emit(loop.extent)
         self._require_ok(self.b.call("i32", launch.name, CONTEXT, function, closure, count))
 
-    def _part(self, stmt: Block) -> None:
+    def _part(self, stmt: ir.Block) -> None:
         """Moves part of a long block to its own function, as LLVM is slow on long functions."""
         passed = CONTEXT if self.thread is None else self.thread
         function, closure, part = self._outlined(stmt, [passed], self.thread)
@@ -230,13 +218,13 @@ class _Statements:
         self.b.return_if(self.b.compare("icmp ne", status, OK), status)
         self.exprs.forget_memory()
 
-    def _captured(self, root: Stmt) -> dict[Source | Var, Value]:
+    def _captured(self, root: Stmt) -> dict[Source | ir.Var, Value]:
         """Returns the variables and buffers that `root` uses and does not define."""
         inside = list(statements(root))
         roots = [*self.kernel.totals, *(expr for stmt in inside for expr in expressions(stmt))]
         used: list[Source] = [load.source for load in loads(*roots)]
-        used += (stmt.target for stmt in inside if isinstance(stmt, Store | Prefetch))
+        used += (stmt.target for stmt in inside if isinstance(stmt, ir.Store | ir.Prefetch))
         own, values = set(allocated(root)), self.exprs.values
         variables = (var for expr in roots for var in sorted_variables(expr) if var in values)
-        captured: dict[Source | Var, Value] = {var: values[var] for var in variables}
+        captured: dict[Source | ir.Var, Value] = {var: values[var] for var in variables}
         return captured | {x: self.exprs.buffers[x] for x in used if x not in own}

@@ -11,24 +11,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 
-from loopwright import dtypes
+from loopwright import dtypes, ir
 from loopwright.dtypes import INDEX, INT32, UINT16
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, ZERO, Call, Expr, Load, Var, as_int, index
-from loopwright.ir.stmt import (
-    THREADS,
-    Allocation,
-    Buffer,
-    For,
-    LoopKind,
-    Memory,
-    Role,
-    Stmt,
-    Store,
-    block,
-    branch,
-    section,
-)
+from loopwright.ir.expr import TRUE, ZERO, Expr, as_int, index
+from loopwright.ir.stmt import THREADS, LoopKind, Stmt, block, branch, section
 from loopwright.ir.visit import statements, substitute
 from loopwright.passes.gpu.launches import Launch
 from loopwright.target.gpus import WARP
@@ -48,15 +35,15 @@ def allreduce(launch: Launch, extents: Mapping[LoopKind, Expr], add: Stmt, copy_
     steps += reduction.reduce_segments() if LoopKind.THREAD_X in counts else []
     is_done = set(counts) == {LoopKind.THREAD_X} and not reduction.spans_warps
     steps += [reduction.broadcast() if is_done else reduction.combine_in_shared_memory()]
-    return section(Role.ACROSS_THREADS, block(steps))
+    return section(ir.Role.ACROSS_THREADS, block(steps))
 
 
 class _AllReduce:
     def __init__(self, launch: Launch, counts: dict[LoopKind, int], add: Stmt, back: Stmt) -> None:
         self._launch, self._counts, self._add = launch, counts, add
-        copies = [x for x in statements(back) if isinstance(x, Store)]
-        self._parts = [Load(copy.target, copy.indices) for copy in copies]
-        self._totals = [copy.value for copy in copies if isinstance(copy.value, Load)]
+        copies = [x for x in statements(back) if isinstance(x, ir.Store)]
+        self._parts = [ir.Load(copy.target, copy.indices) for copy in copies]
+        self._totals = [copy.value for copy in copies if isinstance(copy.value, ir.Load)]
         self._x, self._width = launch.position(LoopKind.THREAD_X), launch.block[0]
         self._lane = launch.thread % WARP
         self.spans_warps = WARP % self._width != 0 and launch.threads > WARP
@@ -88,25 +75,25 @@ class _AllReduce:
             counts = {**counts, LoopKind.THREAD_X: slots}
         shape = tuple(map(index, (launch.block[2], launch.block[1], slots)))
         buffers = [
-            Buffer(f"{x.source.name}.parts", x.type, shape, memory=Memory.SHARED)
+            ir.Buffer(f"{x.source.name}.parts", x.type, shape, memory=ir.Memory.SHARED)
             for x in self._totals
         ]
-        writes = _assign([Load(x, (z, y, own)) for x in buffers], self._totals)
+        writes = _assign([ir.Load(x, (z, y, own)) for x in buffers], self._totals)
 
-        turn = Var(INDEX, "part")
+        turn = ir.Var(INDEX, "part")
         rest, point = turn + 1, [own, y, z]
         for n, kind in enumerate(THREADS):
             if kind in counts:
                 rest, point[n] = rest // counts[kind], rest % counts[kind]
-        others = [Load(buffer, tuple(reversed(point))) for buffer in buffers]
+        others = [ir.Load(buffer, tuple(reversed(point))) for buffer in buffers]
         step = block([*_assign(self._parts, others), self._add])
         if LoopKind.THREAD_X in counts and self.spans_warps and self._width % WARP:
             start = (point[2] * launch.block[1] + point[1]) * self._width
             step = branch((start // WARP + point[0]) * WARP < start + self._width, step)
-        publish = section(Role.COOPERATIVE, branch(is_writer, block(writes)))
+        publish = section(ir.Role.COOPERATIVE, branch(is_writer, block(writes)))
         take_first = _assign(self._totals, (substitute(x, {turn: ZERO - 1}) for x in others))
-        add_rest = For(turn, index(prod(counts.values()) - 1), LoopKind.SERIAL, step)
-        return block([publish, *take_first, add_rest], map(Allocation, buffers))
+        add_rest = ir.For(turn, index(prod(counts.values()) - 1), LoopKind.SERIAL, step)
+        return block([publish, *take_first, add_rest], map(ir.Allocation, buffers))
 
     def _shuffled_totals(self, function: str, where: Expr) -> Iterator[Expr]:
         """Reads the totals of another lane. The mask names only the lanes that this warp has."""
@@ -116,9 +103,9 @@ class _AllReduce:
         for total in self._totals:
             value = arith.bitcast(total, UINT16) if total.type.is_half else total
             wide = value if value.type.bits >= 32 else arith.cast(value, INT32)
-            moved = arith.cast(Call(wide.type, function, "", (mask, wide, where)), value.type)
+            moved = arith.cast(ir.Call(wide.type, function, "", (mask, wide, where)), value.type)
             yield arith.bitcast(moved, total.type)
 
 
-def _assign(targets: Sequence[Load], values: Iterable[Expr]) -> list[Stmt]:
-    return [Store(x.source, x.indices, value) for x, value in zip(targets, values, strict=True)]
+def _assign(targets: Sequence[ir.Load], values: Iterable[Expr]) -> list[Stmt]:
+    return [ir.Store(x.source, x.indices, value) for x, value in zip(targets, values, strict=True)]

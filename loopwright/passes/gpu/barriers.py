@@ -9,20 +9,9 @@ from __future__ import annotations
 
 from functools import cache
 
+from loopwright import ir
 from loopwright.ir.expr import Source
-from loopwright.ir.stmt import (
-    NOTHING,
-    Barrier,
-    Block,
-    For,
-    Function,
-    If,
-    Role,
-    Section,
-    Stmt,
-    block,
-    branch,
-)
+from loopwright.ir.stmt import NOTHING, Function, Stmt, block, branch
 from loopwright.ir.visit import accesses, allocated, children, sources_read
 from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
 from loopwright.target import Target
@@ -41,37 +30,38 @@ def _with_barriers(launch: Launch) -> Stmt:
 
     @cache
     def is_plain(stmt: Stmt) -> bool:
-        is_sync = isinstance(stmt, Barrier) or (isinstance(stmt, Section) and not stmt.is_intrinsic)
-        return not is_sync and all(map(is_plain, children(stmt)))
+        if isinstance(stmt, ir.Section) and not stmt.is_intrinsic:
+            return False
+        return not isinstance(stmt, ir.Barrier) and all(map(is_plain, children(stmt)))
 
     @cache  # or nested loops would take exponential time
     def visit(stmt: Stmt, before: _Pending) -> tuple[Stmt, _Pending]:
         """Returns `stmt` with its barriers, and the accesses that are pending after it."""
-        if isinstance(stmt, Barrier):
+        if isinstance(stmt, ir.Barrier):
             return stmt, frozenset()
         own = sources_read(stmt) if is_plain(stmt) else [x.source for x in accesses(stmt)]
-        written = results(stmt) if has_role(stmt, Role.COOPERATIVE) else ()
+        written = results(stmt) if has_role(stmt, ir.Role.COOPERATIVE) else ()
         reads = frozenset((x, False) for x in own if x in shared)
         both = reads | {(x, True) for x in written if x in shared}
         must_wait = any(x is y and (writes or wrote) for x, writes in both for y, wrote in before)
         now = reads if must_wait else before | reads
         inside, after = (stmt, now) if is_plain(stmt) else visit_parts(stmt, now)
-        return block([Barrier() if must_wait else NOTHING, inside]), after | both
+        return block([ir.Barrier() if must_wait else NOTHING, inside]), after | both
 
     def visit_parts(stmt: Stmt, now: _Pending) -> tuple[Stmt, _Pending]:
         match stmt:
-            case Section(_, body):
+            case ir.Section(_, body):
                 return visit(body, now)
-            case For(var, extent, kind, body):
+            case ir.For(var, extent, kind, body):
                 while True:  # an iteration starts with whatever the one before it leaves
                     inside, after = visit(body, now)
                     if after <= now:
-                        return For(var, extent, kind, inside), now
+                        return ir.For(var, extent, kind, inside), now
                     now |= after
-            case If(condition, then, otherwise):
+            case ir.If(condition, then, otherwise):
                 (first, x), (second, y) = visit(then, now), visit(otherwise, now)
                 return branch(condition, first, second), x | y
-        assert isinstance(stmt, Block)
+        assert isinstance(stmt, ir.Block)
         steps = []
         for child in stmt.body:
             step, now = visit(child, now)

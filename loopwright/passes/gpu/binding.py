@@ -10,24 +10,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from functools import cache
 
+from loopwright import ir
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, Expr, Source, Var, as_int, index
-from loopwright.ir.stmt import (
-    BLOCKS,
-    NOTHING,
-    THREADS,
-    For,
-    Function,
-    LoopKind,
-    Prefetch,
-    Role,
-    Section,
-    Stmt,
-    branch,
-    section,
-)
+from loopwright.ir.expr import TRUE, Expr, Source, as_int, index
+from loopwright.ir.stmt import BLOCKS, NOTHING, THREADS, Function, Stmt, branch, section
 from loopwright.ir.visit import allocated, children, map_parts, statements, substitute
 from loopwright.passes.gpu.allreduce import allreduce
 from loopwright.passes.gpu.launches import Launch, has_role, label, map_kernels, results
@@ -35,7 +23,7 @@ from loopwright.passes.gpu.private_buffers import divided_buffers, keep_own_elem
 from loopwright.target import Target
 from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS, WARP
 
-Kinds = Set[LoopKind]
+Kinds = Set[ir.LoopKind]
 
 
 def bind_threads(function: Function, target: Target) -> Function:
@@ -51,10 +39,10 @@ def bind_threads(function: Function, target: Target) -> Function:
 
 def _launch(kernel: Stmt) -> Launch:
     """Works out the grid and the block of a kernel, and refuses those that a GPU cannot launch."""
-    loops = [stmt for stmt in statements(kernel) if isinstance(stmt, For)]
+    loops = [stmt for stmt in statements(kernel) if isinstance(stmt, ir.For)]
     inside, name = {loop.var for loop in loops}, label(kernel)
-    uses_warps = any(isinstance(x, Section) and x.is_intrinsic for x in statements(kernel))
-    extents: dict[LoopKind, Expr] = {LoopKind.THREAD_X: index(WARP)} if uses_warps else {}
+    uses_warps = any(isinstance(x, ir.Section) and x.is_intrinsic for x in statements(kernel))
+    extents: dict[ir.LoopKind, Expr] = {ir.LoopKind.THREAD_X: index(WARP)} if uses_warps else {}
     for loop in (x for x in loops if x.kind.is_bound):
         tag, extent = loop.kind.value, loop.extent
         is_known = not extent.reads and extent.variables.isdisjoint(inside)
@@ -71,7 +59,7 @@ def _launch(kernel: Stmt) -> Launch:
             )
         known = extents.setdefault(loop.kind, extent)
         extents[loop.kind] = known if known is extent else arith.maximum(known, extent)
-    launch = Launch({kind: Var(INDEX, kind.value) for kind in extents}, extents, kernel)
+    launch = Launch({kind: ir.Var(INDEX, kind.value) for kind in extents}, extents, kernel)
     if launch.threads > MAX_THREADS:
         raise ScheduleError(
             f"{name} would have {' x '.join(map(str, launch.block))} = {launch.threads:,} "
@@ -92,10 +80,10 @@ class _Binder:
         self._inner: dict[Source, bool] = {x: x.is_shared for x in allocated(launch.body)}
         self._kinds_in = cache(self._find_kinds)
 
-    def visit(self, stmt: Stmt, free: Kinds, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
+    def visit(self, stmt: Stmt, free: Kinds, taken: Kinds, values: Mapping[ir.Var, Expr]) -> Stmt:
         """Binds `stmt`. Outer loops use the `taken` axes, and nothing restricts the `free`."""
         launch = self._launch
-        if has_role(stmt, Role.COOPERATIVE):
+        if has_role(stmt, ir.Role.COOPERATIVE):
             threads = launch.variables.keys() & set(THREADS)
             return section(stmt.role, self.visit(stmt.body, threads, set(), values))
         if redundant := self._redundant_axes(stmt, free):
@@ -103,26 +91,26 @@ class _Binder:
             return branch(arith.all_of(is_first), self.visit(stmt, free - redundant, taken, values))
         if clash := self._own_kinds(stmt) & taken:
             advice = 'Attach the inner stage further out, or make it "shared".'
-            if isinstance(stmt, Section):
+            if isinstance(stmt, ir.Section):
                 advice = "The warp of an intrinsic takes it, so bind warps to threadIdx.y and z."
             raise ScheduleError(
                 f"in {label(launch.body)}, {min(x.value for x in clash)} is used inside a loop "
                 f"that is bound to it.\n  {advice}"
             )
-        if isinstance(stmt, For) and stmt.kind.is_bound:
+        if isinstance(stmt, ir.For) and stmt.kind.is_bound:
             var, extent = launch.variables[stmt.kind], stmt.extent
             inner = free - {stmt.kind}, taken | {stmt.kind}, {**values, stmt.var: var}
             is_inside = TRUE if extent is launch.extents[stmt.kind] else var < extent
             return branch(is_inside, self.visit(stmt.body, *inner))
-        if has_role(stmt, Role.ACROSS_THREADS):
+        if has_role(stmt, ir.Role.ACROSS_THREADS):
             return self._across(stmt, taken, values)
-        if isinstance(stmt, Prefetch):
+        if isinstance(stmt, ir.Prefetch):
             return NOTHING
         return map_parts(
             stmt, lambda x: self.visit(x, free, taken, values), lambda x: substitute(x, values)
         )
 
-    def _across(self, stmt: Section, taken: Kinds, values: Mapping[Var, Expr]) -> Stmt:
+    def _across(self, stmt: ir.Section, taken: Kinds, values: Mapping[ir.Var, Expr]) -> Stmt:
         if not self._kinds_in(stmt):
             return self.visit(stmt.body, set(), taken, values)
         add, copy_back = map(Launch.of, children(stmt.body))
@@ -143,7 +131,7 @@ class _Binder:
         return self._own_kinds(stmt).union(*map(self._kinds_in, children(stmt)))
 
     @staticmethod
-    def _own_kinds(stmt: Stmt) -> set[LoopKind]:
-        if isinstance(stmt, Section) and stmt.is_intrinsic:
-            return {LoopKind.THREAD_X}
-        return {stmt.kind} if isinstance(stmt, For) and stmt.kind.is_bound else set()
+    def _own_kinds(stmt: Stmt) -> set[ir.LoopKind]:
+        if isinstance(stmt, ir.Section) and stmt.is_intrinsic:
+            return {ir.LoopKind.THREAD_X}
+        return {stmt.kind} if isinstance(stmt, ir.For) and stmt.kind.is_bound else set()

@@ -7,18 +7,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeGuard
 
-from loopwright.ir.expr import ONE, ZERO, Expr, Source, Var, as_int
-from loopwright.ir.stmt import (
-    BLOCKS,
-    THREADS,
-    For,
-    Function,
-    LoopKind,
-    Role,
-    Section,
-    Stmt,
-    section,
-)
+from loopwright import ir
+from loopwright.ir.expr import ONE, ZERO, Expr, Source, as_int
+from loopwright.ir.stmt import BLOCKS, THREADS, Function, Stmt, section
 from loopwright.ir.visit import allocated, map_parts, sources_written
 
 
@@ -26,24 +17,24 @@ from loopwright.ir.visit import allocated, map_parts, sources_written
 class Launch:
     """A kernel after `bind_threads`: one loop for each thread axis, around one thread's code."""
 
-    variables: Mapping[LoopKind, Var]
-    extents: Mapping[LoopKind, Expr]
+    variables: Mapping[ir.LoopKind, ir.Var]
+    extents: Mapping[ir.LoopKind, Expr]
     body: Stmt
 
     @staticmethod
     def of(stmt: Stmt) -> Launch:
         variables, extents = {}, {}
-        while isinstance(stmt, For) and stmt.kind.is_bound:
+        while isinstance(stmt, ir.For) and stmt.kind.is_bound:
             variables[stmt.kind], extents[stmt.kind], stmt = stmt.var, stmt.extent, stmt.body
         return Launch(variables, extents, stmt)
 
     def around(self, body: Stmt) -> Stmt:
         for kind in (*THREADS, *BLOCKS):
             if kind in self.variables:
-                body = For(self.variables[kind], self.extents[kind], kind, body)
+                body = ir.For(self.variables[kind], self.extents[kind], kind, body)
         return body
 
-    def position(self, kind: LoopKind) -> Expr:
+    def position(self, kind: ir.LoopKind) -> Expr:
         return self.variables.get(kind, ZERO)
 
     @property
@@ -65,14 +56,14 @@ class Launch:
         return (z * self.block[1] + y) * self.block[0] + x
 
 
-def has_role(stmt: Stmt, *roles: Role) -> TypeGuard[Section]:
-    return isinstance(stmt, Section) and stmt.role in roles
+def has_role(stmt: Stmt, *roles: ir.Role) -> TypeGuard[ir.Section]:
+    return isinstance(stmt, ir.Section) and stmt.role in roles
 
 
 def map_kernels(function: Function, change: Callable[[Stmt], Stmt]) -> Function:
     def visit(stmt: Stmt) -> Stmt:
-        if has_role(stmt, Role.KERNEL):
-            return section(Role.KERNEL, change(stmt.body))
+        if has_role(stmt, ir.Role.KERNEL):
+            return section(ir.Role.KERNEL, change(stmt.body))
         return map_parts(stmt, visit)
 
     return replace(function, body=visit(function.body))

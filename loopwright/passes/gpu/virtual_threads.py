@@ -13,16 +13,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.ir.expr import Expr, Load, Source, as_int
-from loopwright.ir.stmt import Block, Buffer, For, Function, If, LoopKind, Role, Stmt
-from loopwright.ir.visit import (
-    allocated,
-    expressions,
-    loads,
-    map_buffers,
-    map_parts,
-    statements,
-)
+from loopwright import ir
+from loopwright.ir.expr import Expr, Source, as_int
+from loopwright.ir.stmt import Function, Stmt
+from loopwright.ir.visit import allocated, expressions, loads, map_buffers
 from loopwright.passes.gpu.guard_sinking import Conditions, GuardSinker, guarded
 from loopwright.passes.gpu.launches import has_role, map_kernels, results
 from loopwright.target import Target
@@ -32,35 +26,35 @@ def interleave_virtual_threads(function: Function, target: Target) -> Function:
     """Replaces each "vthread" loop by unrolled loops around the statements that depend on it."""
 
     def visit(stmt: Stmt) -> Stmt:
-        stmt = map_parts(stmt, visit)
-        if not (isinstance(stmt, For) and stmt.kind is LoopKind.VIRTUAL):
+        stmt = ir.map_parts(stmt, visit)
+        if not (isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VIRTUAL):
             return stmt
-        return _interleaved(stmt) if as_int(stmt.extent) else replace(stmt, kind=LoopKind.SERIAL)
+        return _interleaved(stmt) if as_int(stmt.extent) else replace(stmt, kind=ir.LoopKind.SERIAL)
 
     return map_kernels(function, visit)
 
 
-def _interleaved(loop: For) -> Stmt:
+def _interleaved(loop: ir.For) -> Stmt:
     own = {buffer for buffer in allocated(loop.body) if not buffer.is_shared}
-    copied: dict[Source, Buffer] = {}
+    copied: dict[Source, ir.Buffer] = {}
 
     def varies(expr: Expr) -> bool:
         return loop.var in expr.variables or any(x.source in copied for x in loads(expr))
 
-    def move(element: Load) -> tuple[Expr, ...]:
+    def move(element: ir.Load) -> tuple[Expr, ...]:
         return (loop.var, *element.indices)
 
     def finish(part: Stmt, guards: Conditions) -> Stmt:
-        if has_role(part, Role.COOPERATIVE):
+        if has_role(part, ir.Role.COOPERATIVE):
             return part
         written = results(part)
-        roots = (x for stmt in statements(part) for x in expressions(stmt))
+        roots = (x for stmt in ir.statements(part) for x in expressions(stmt))
         if not (guards or written & copied.keys() or any(map(varies, roots))):
             return part
         for buffer in own.intersection(written).difference(copied):
-            assert isinstance(buffer, Buffer)
+            assert isinstance(buffer, ir.Buffer)
             copied[buffer] = replace(buffer, extents=(loop.extent, *buffer.extents))
-        return For(loop.var, loop.extent, LoopKind.UNROLLED, guarded(part, guards))
+        return ir.For(loop.var, loop.extent, ir.LoopKind.UNROLLED, guarded(part, guards))
 
     # Copying a buffer makes its readers differ too, so repeat until no new buffer is copied.
     while True:
@@ -70,5 +64,5 @@ def _interleaved(loop: For) -> Stmt:
 
 
 def _is_whole(stmt: Stmt) -> bool:
-    is_vector = isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED
-    return is_vector or not isinstance(stmt, For | If | Block)
+    is_vector = isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED
+    return is_vector or not isinstance(stmt, ir.For | ir.If | ir.Block)

@@ -14,31 +14,13 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from math import gcd
 
+from loopwright import ir
 from loopwright.ir import arith
-from loopwright.ir.expr import Apply, Const, Expr, Load, Op, Ramp, Select, Source, Var, as_int
+from loopwright.ir.expr import Expr, Op, Source, as_int
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import (
-    Allocation,
-    Buffer,
-    For,
-    Function,
-    LoopKind,
-    Memory,
-    Role,
-    Stmt,
-    Store,
-    block,
-    branch,
-)
-from loopwright.ir.visit import (
-    accesses,
-    allocated,
-    map_parts,
-    rewrite_loads,
-    statements,
-    unconditional,
-)
+from loopwright.ir.stmt import Function, Stmt, block, branch
+from loopwright.ir.visit import accesses, allocated, rewrite_loads, unconditional
 from loopwright.passes.gpu.launches import has_role
 from loopwright.passes.guards import steady_version
 from loopwright.passes.simplify import map_scoped, simplified
@@ -50,30 +32,30 @@ _MAX_LANES = 16
 
 def widen_accesses(function: Function, target: Target) -> Function:
     """Replaces each vectorized loop by aligned wide copies around scalar arithmetic."""
-    sizes = [x for x in (*function.params, *function.sizes) if isinstance(x, Var)]
+    sizes = [x for x in (*function.params, *function.sizes) if isinstance(x, ir.Var)]
 
     def visit(stmt: Stmt, scope: Scope) -> Stmt:
-        if not has_role(stmt, Role.KERNEL):
+        if not has_role(stmt, ir.Role.KERNEL):
             return map_scoped(stmt, scope, visit)
-        private = {x for x in allocated(stmt) if x.memory is Memory.PRIVATE}
+        private = {x for x in allocated(stmt) if x.memory is ir.Memory.PRIVATE}
         return _Widener(private, sizes, target.vector_bytes).visit(stmt, scope)
 
     return replace(function, body=visit(function.body, Scope.of_shapes(function.buffers)))
 
 
-def known_factor(expr: Expr, factors: Mapping[Var, int]) -> int:
+def known_factor(expr: Expr, factors: Mapping[ir.Var, int]) -> int:
     """Returns a number that always divides `expr`, given `factors` that divide its variables."""
     form = Linear.of(expr)
     parts = [form.constant]
     for atom, c in form.terms.items():
         match atom:
-            case Var():
+            case ir.Var():
                 c *= factors.get(atom, 1)
-            case Apply(Op.MUL, (a, b)):
+            case ir.Apply(Op.MUL, (a, b)):
                 c *= known_factor(a, factors) * known_factor(b, factors)
-            case Apply(Op.MIN | Op.MAX | Op.MOD, (a, b)) | Select(_, a, b):
+            case ir.Apply(Op.MIN | Op.MAX | Op.MOD, (a, b)) | ir.Select(_, a, b):
                 c *= gcd(known_factor(a, factors), known_factor(b, factors))
-            case Apply(Op.FLOORDIV, (a, Const(_, int(divisor)))) if divisor:
+            case ir.Apply(Op.FLOORDIV, (a, ir.Const(_, int(divisor)))) if divisor:
                 whole, rest = divmod(known_factor(a, factors), divisor)
                 c *= 1 if rest else whole
         parts.append(c)
@@ -81,16 +63,16 @@ def known_factor(expr: Expr, factors: Mapping[Var, int]) -> int:
 
 
 class _Widener:
-    def __init__(self, private: Set[Source], sizes: list[Var], most_bytes: int) -> None:
+    def __init__(self, private: Set[Source], sizes: list[ir.Var], most_bytes: int) -> None:
         self._private, self._sizes, self._most_bytes = private, sizes, most_bytes
 
     def visit(self, stmt: Stmt, scope: Scope) -> Stmt:
         stmt = map_scoped(stmt, scope, self.visit)
-        if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
+        if not (isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED):
             return stmt
-        inside = list(statements(stmt.body))
-        stores = [x for x in inside if isinstance(x, Store)]
-        if len(stores) != 1 or any(isinstance(x, For) for x in inside):
+        inside = list(ir.statements(stmt.body))
+        stores = [x for x in inside if isinstance(x, ir.Store)]
+        if len(stores) != 1 or any(isinstance(x, ir.For) for x in inside):
             return _scalar(stmt)
         if (as_int(stmt.extent) or _MAX_LANES + 1) > _MAX_LANES:
             lanes = self._most_bytes // min(x.type.bytes for x in accesses(stores[0]))
@@ -104,7 +86,7 @@ class _Widener:
 
     def _versioned(self, loop: Stmt) -> Stmt:
         """Widens `loop`, with a version for symbolic sizes that are multiples of its lanes."""
-        if not isinstance(loop, For) or not isinstance(loop.body, Store):
+        if not isinstance(loop, ir.For) or not isinstance(loop.body, ir.Store):
             return _scalar(loop)
         used = {var for x in accesses(loop.body) for var in x.variables}
         factors = {size: as_int(loop.extent) or 1 for size in self._sizes if size in used}
@@ -115,36 +97,37 @@ class _Widener:
         is_aligned = arith.all_of((x % n).equal(0) for x, n in factors.items())
         return branch(is_aligned, if_aligned, proved)
 
-    def _widened(self, loop: For, store: Store, factors: Mapping[Var, int]) -> Stmt:
-        output, lanes = Load(store.target, store.indices), as_int(loop.extent) or 0
-        read = (x for x in unconditional(store.value) if isinstance(x, Load))
+    def _widened(self, loop: ir.For, store: ir.Store, factors: Mapping[ir.Var, int]) -> Stmt:
+        output, lanes = ir.Load(store.target, store.indices), as_int(loop.extent) or 0
+        read = (x for x in unconditional(store.value) if isinstance(x, ir.Load))
         widths = {x: n for x in (*read, output) if (n := self._width(x, loop, factors)) > 1}
 
-        def copies(to: Load, source: Load, width: int) -> Iterator[Stmt]:
+        def copies(to: ir.Load, source: ir.Load, width: int) -> Iterator[Stmt]:
             bases = [Linear.of(x.indices[0]).without(loop.var) for x in (to, source)]
             for start in range(0, lanes, width):
-                there, here = (Ramp((base + start).expr(), 1, width) for base in bases)
-                yield Store(to.source, (there,), Load(source.source, (here,)))
+                there, here = (ir.Ramp((base + start).expr(), 1, width) for base in bases)
+                yield ir.Store(to.source, (there,), ir.Load(source.source, (here,)))
 
-        if output in widths and isinstance(store.value, Load) and store.value in widths:
+        if output in widths and isinstance(store.value, ir.Load) and store.value in widths:
             return block(copies(output, store.value, min(widths.values())))
-        held = {x: Buffer(f"{x.source.name}.lanes", x.type, (loop.extent,)) for x in widths}
-        lane = {x: Load(buffer, (loop.var,)) for x, buffer in held.items()}
+        held = {x: ir.Buffer(f"{x.source.name}.lanes", x.type, (loop.extent,)) for x in widths}
+        lane = {x: ir.Load(buffer, (loop.var,)) for x, buffer in held.items()}
         certain = set(unconditional(store.value))
         steps = [step for x in widths if x in certain for step in copies(lane[x], x, widths[x])]
         value = rewrite_loads(store.value, lambda x: lane[x] if x in lane and x in certain else x)
         result = lane.get(output, output)
-        steps.append(_scalar(replace(loop, body=Store(result.source, result.indices, value))))
+        steps.append(_scalar(replace(loop, body=ir.Store(result.source, result.indices, value))))
         steps += copies(output, result, widths[output]) if output in widths else []
-        return block(steps, map(Allocation, held.values()))
+        return block(steps, map(ir.Allocation, held.values()))
 
     @staticmethod
     def _gain(stmt: Stmt) -> int:
         """Returns how many accesses the wide ones in `stmt` save."""
-        own, touched = allocated(stmt), (x for inner in statements(stmt) for x in accesses(inner))
+        own = allocated(stmt)
+        touched = (x for inner in ir.statements(stmt) for x in accesses(inner))
         return sum(x.type.lanes - 1 for x in touched if x.source not in own)
 
-    def _width(self, element: Load, loop: For, factors: Mapping[Var, int]) -> int:
+    def _width(self, element: ir.Load, loop: ir.For, factors: Mapping[ir.Var, int]) -> int:
         form = Linear.of(offset := element.indices[0])
         if element.source in self._private or offset.reads or form.stride(loop.var) != 1:
             return 1
@@ -153,7 +136,7 @@ class _Widener:
 
 
 def _scalar(stmt: Stmt) -> Stmt:
-    if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
-        return map_parts(stmt, _scalar)
+    if not (isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED):
+        return ir.map_parts(stmt, _scalar)
     is_short = (as_int(stmt.extent) or _MAX_LANES + 1) <= _MAX_LANES
-    return replace(stmt, kind=LoopKind.UNROLLED if is_short else LoopKind.SERIAL)
+    return replace(stmt, kind=ir.LoopKind.UNROLLED if is_short else ir.LoopKind.SERIAL)
