@@ -105,8 +105,11 @@ def compile_glue(source: str, triple: str) -> bytes:
     """Compiles code that is not worth optimising, for any CPU of the architecture."""
 
     def compiled() -> bytes:
+        # A target machine remembers the globals in `llvm.used` by their addresses in memory. If it
+        # were shared, it would give a later module's globals their own sections, at random.
+        make = target_machine.__wrapped__ if "@llvm.used" in source else target_machine
         with LOCK:
-            machine = target_machine(triple, opt=1)
+            machine = make(triple, opt=1)
             return bytes(machine.emit_object(_parse(source, machine)))
 
     return disk_cached((source, triple), compiled)
