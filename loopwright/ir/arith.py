@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
 from loopwright.dtypes import BOOL, INDEX, INT64, DType
@@ -20,6 +20,7 @@ from loopwright.ir.expr import (  # noqa: F401
     ON_INDICES,
     ONE,
     TRUE,
+    ZERO,
     Apply,
     Bitcast,
     Cast,
@@ -86,9 +87,14 @@ def rounded(value: Expr) -> Expr:
     return Apply(Op.ROUNDED, (value,)) if is_product else value
 
 
-def or_zero(condition: Expr, value: Expr) -> Expr:
-    """Returns `value` where the condition holds. Elsewhere it is zero, and reads nothing."""
-    return select(condition, value, const(0, value.type))
+def guarded(conditions: Sequence[Expr], value: Expr, otherwise: Expr | None = None) -> Expr:
+    """Returns `value` where all conditions hold, and else `otherwise`, which is zero by default.
+
+    A condition is evaluated only where those before it hold.
+    """
+    for condition in reversed(conditions):
+        value = select(condition, value, const(0, value.type) if otherwise is None else otherwise)
+    return value
 
 
 def minimum(a: Operand, b: Operand) -> Expr:
@@ -106,6 +112,21 @@ def ceildiv(a: Expr, b: Expr | int) -> Expr:
 def product(factors: Iterable[Expr]) -> Expr:
     result: Expr = ONE
     return reduce(operator.mul, factors, result)
+
+
+def ravel(indices: Iterable[Expr], extents: Iterable[Expr]) -> Expr:
+    """Returns the position of `indices` in row-major order."""
+    position: Expr = ZERO
+    for i, extent in zip(indices, extents, strict=True):
+        position = position * extent + i
+    return position
+
+
+def unravel(position: Expr, extents: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Returns the indices at a row-major position. The first is not wrapped at its extent."""
+    if len(extents) <= 1:
+        return (position,) * len(extents)
+    return (*unravel(position // extents[-1], extents[:-1]), position % extents[-1])
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

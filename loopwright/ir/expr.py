@@ -453,10 +453,6 @@ class Combiner:
     identity: tuple[Expr, ...]
 
     @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return (*self.results, *self.identity)
-
-    @property
     def plain_ops(self) -> list[Op | None]:
         """For each result, ADD, MAX or MIN if it is just that operation, or else None."""
         return list(map(plain_op, self.results, self.left, self.right))
@@ -497,7 +493,8 @@ class Reduce(Expr):
 
     def __post_init__(self) -> None:
         self._derive(self.values[self.index].type, (*self.begins, *self.extents, *self.values))
-        free = self.variables.union(*(x.variables for x in self.combiner.expressions))
+        own = (*self.combiner.results, *self.combiner.identity)
+        free = self.variables.union(*(x.variables for x in own))
         bound = (*self.axes, *self.combiner.left, *self.combiner.right)
         _set(self, "variables", free.difference(bound))
 
@@ -608,6 +605,11 @@ def size_variable(extent: Expr) -> Var | None:
 def as_int(expr: Expr) -> int | None:
     """Returns the value of an integer constant, or None for anything else."""
     return expr.value if isinstance(expr, Const) and isinstance(expr.value, int) else None
+
+
+def are_same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
+    """Whether two sequences hold the same nodes. Unlike `==`, it builds no comparisons."""
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)

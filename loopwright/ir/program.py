@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -152,11 +151,8 @@ def _fields(node: object) -> Iterator[tuple[str, Any]]:
 
 def _parts(node: Any) -> Iterator[Any]:
     for _, value in _fields(node):
-        yield from (x for x in (value if isinstance(value, tuple) else (value,)) if _is_node(x))
-
-
-def _is_node(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and type(value) in _KIND_OF
+        items = value if isinstance(value, tuple) else (value,)
+        yield from (x for x in items if type(x) in _KIND_OF)
 
 
 def _encode_field(value: Any, positions: dict[object, int], with_data: bool) -> Any:
@@ -173,7 +169,7 @@ def _encode_field(value: Any, positions: dict[object, int], with_data: bool) -> 
             little = value.astype(value.dtype.newbyteorder("<"), copy=False)
             data = base64.b64encode(little.tobytes()).decode() if with_data else ""
             return {"array": value.dtype.name, "shape": value.shape, "data": data}
-    return {"node": positions[value]} if _is_node(value) else value
+    return {"node": positions[value]} if type(value) in _KIND_OF else value
 
 
 def _decode_field(value: Any, built: dict[int, Any]) -> Any:
@@ -190,11 +186,9 @@ def _decode_field(value: Any, built: dict[int, Any]) -> Any:
             return float(text)
         case {"array": name, "shape": shape, "data": data}:
             dtype = dtypes.parse(name).numpy.newbyteorder("<")
-            return (
-                np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-                if data
-                else np.zeros(shape, dtype)
-            )
+            if not data:
+                return np.zeros(shape, dtype)
+            return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
     return value
 
 

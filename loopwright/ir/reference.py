@@ -47,7 +47,7 @@ class Reference:
             self._scan(op)
 
     def _lengths(self, extents: Sequence[Expr]) -> tuple[int, ...]:
-        return tuple(max(int(n), 0) for n in self._evaluate(extents, {}))
+        return tuple(max(int(n), 0) for n in self.evaluate(extents, {}))
 
     def _whole(self, op: Loops) -> list[Array]:
         shape = self._lengths([axis.extent for axis in op.axis])
@@ -66,7 +66,7 @@ class Reference:
         by_turn = order[np.argsort(turns, kind="stable")]
         for now in np.split(by_turn, np.cumsum(np.bincount(turns))) if flat.size else ():
             operands: _Values = {op.old: flat[places[now]], op.new: values[now]}
-            (flat[places[now]],) = self._evaluate([op.combined], operands)
+            (flat[places[now]],) = self.evaluate([op.combined], operands)
         self.arrays[op.output(0)] = flat.reshape(result.shape)
 
     def _scan(self, op: Scan) -> None:
@@ -104,11 +104,12 @@ class Reference:
             chunk = positions[start : start + step]
             indices = np.unravel_index(chunk, shape) if shape else ()
             point: dict[Expr, Array] = dict(zip(op.axis, indices, strict=True))
-            for result, value in zip(results, self._evaluate(op.body, point), strict=True):
+            for result, value in zip(results, self.evaluate(op.body, point), strict=True):
                 result[start : start + step] = value
         return results
 
-    def _evaluate(self, roots: Sequence[Expr], known: _Values) -> list[Array]:
+    def evaluate(self, roots: Sequence[Expr], known: _Values) -> list[Array]:
+        """Evaluates expressions, given the values of their free axes."""
         values = {**self._scalars, **known}
         totals: dict[tuple[Expr, ...], list[Array]] = {}
 
@@ -143,13 +144,13 @@ class Reference:
         point, counted = dict(known), np.asarray(True)
         lengths: list[int] = []
         for axis, begin, extent in node.ranges:
-            first, count = self._evaluate([begin, extent], point)
+            first, count = self.evaluate([begin, extent], point)
             lengths.insert(0, int(np.max(np.where(counted, count, 0), initial=0)))
             steps = np.arange(lengths[0]).reshape(-1, *[1] * len(lengths))
             point[axis], counted = first + steps, counted & (steps < count)
-        terms = self._evaluate(node.values, point)
+        terms = self.evaluate(node.values, point)
         width = np.broadcast_shapes((*lengths, 1), counted.shape, *(x.shape for x in terms))[-1]
-        padded = zip(terms, self._evaluate(node.combiner.identity, {}), strict=True)
+        padded = zip(terms, self.evaluate(node.combiner.identity, {}), strict=True)
         rows = [
             np.broadcast_to(np.where(counted, x, zero), (*lengths, width)) for x, zero in padded
         ]
@@ -157,7 +158,7 @@ class Reference:
 
     def _fold(self, combiner: Combiner, rows: list[Array]) -> list[Array]:
         """Combines the rows in pairs until one is left."""
-        identity = self._evaluate(combiner.identity, {})
+        identity = self.evaluate(combiner.identity, {})
         while (count := len(rows[0])) != 1:
             if count % 2 or not count:
                 fill = (
@@ -167,7 +168,7 @@ class Reference:
                 continue
             halves = [*(x[::2] for x in rows), *(x[1::2] for x in rows)]
             operands = dict(zip((*combiner.left, *combiner.right), halves, strict=True))
-            combined = self._evaluate(combiner.results, operands)  # type: ignore[arg-type]
+            combined = self.evaluate(combiner.results, operands)  # type: ignore[arg-type]
             rows = [np.broadcast_to(x, halves[0].shape) for x in combined]
         return [x[0] for x in rows]
 
@@ -180,11 +181,9 @@ class Reference:
         if not node.combiner.is_sum or any(x.reads or x.variables & axes for x in ends):
             return None
         factors = list(node.values)
-        while len(factors) < 8 and (
-            products := [n for n, x in enumerate(factors) if _is_product(x)]
-        ):
-            factors += factors.pop(products[0]).operands
-        counts = [max(int(n), 0) for n in self._evaluate(node.extents, {})]
+        while len(factors) < 8 and any(products := list(map(_is_product, factors))):
+            factors += factors.pop(products.index(True)).operands
+        counts = self._lengths(node.extents)
         lengths = dict(zip((*op.axis, *node.axes), (*shape, *counts), strict=True))
         sizes = (math.prod(n for x, n in lengths.items() if x in f.variables) for f in factors)
         return factors if max(sizes) <= _MAX_FACTOR and len(axes) < 32 else None
@@ -194,12 +193,12 @@ class Reference:
             return None
         node = op.reduction
         assert node is not None
-        ranges = zip(self._evaluate(node.begins, {}), self._evaluate(node.extents, {}), strict=True)
+        ranges = zip(self.evaluate(node.begins, {}), self.evaluate(node.extents, {}), strict=True)
         lines = [*map(np.arange, shape), *(first + np.arange(int(n)) for first, n in ranges)]
         axes = (*op.axis, *node.axes)
         grid: _Values = dict(zip(axes, np.ix_(*lines), strict=True))
         operands: list[Any] = []
-        for factor, value in zip(factors, self._evaluate(factors, grid), strict=True):
+        for factor, value in zip(factors, self.evaluate(factors, grid), strict=True):
             used = [n for n, axis in enumerate(axes) if axis in factor.variables]
             full = [len(line) if n in used else 1 for n, line in enumerate(lines)]
             wide = np.broadcast_to(value, full).astype(np.float64)
@@ -211,7 +210,7 @@ class Reference:
             total = np.asarray(total).astype(node.type.numpy)
         point = {**grid, node: np.reshape(total, (*shape, *[1] * len(node.axes)))}
         full_shape = point[node].shape
-        return [np.broadcast_to(x, full_shape).copy() for x in self._evaluate(op.body, point)]
+        return [np.broadcast_to(x, full_shape).copy() for x in self.evaluate(op.body, point)]
 
 
 def _is_product(node: Expr) -> bool:

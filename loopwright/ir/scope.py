@@ -107,7 +107,7 @@ class Scope:
                 inner._facts += (fact,)
             for atom, c in fact.terms.items():
                 # c * atom >= -rest, so an upper bound on the rest bounds the atom.
-                rest = self._sum(fact.without(atom))[1]
+                rest = self.rough_bounds(fact.without(atom))[1]
                 if rest != inf:
                     low, high = inner._limits.get(atom, _UNBOUNDED)
                     inner._limits[atom] = (
@@ -118,12 +118,8 @@ class Scope:
     def bounds(self, form: Linear) -> Interval:
         """Returns an interval that holds every value of `form`."""
         if not self._facts and all(isinstance(atom, Var) for atom in form.terms):
-            return self._sum(form)
+            return self.rough_bounds(form)
         return self._least(form, _PROOF_STEPS, inf), -self._least(-form, _PROOF_STEPS, inf)
-
-    def rough_bounds(self, form: Linear) -> Interval:
-        """Bounds `form` term by term, which is quicker and looser than `bounds`."""
-        return self._sum(form)
 
     def is_nonnegative(self, form: Linear) -> bool:
         """Whether `form >= 0` can be proved."""
@@ -135,7 +131,7 @@ class Scope:
         Subtracting a fact can only lower a form, and may cancel terms that intervals overrate:
         with `n - i - 1 >= 0` known, `n - i` is at least `(n - i) - (n - i - 1)`, which is 1.
         """
-        best, most = self._sum(form)
+        best, most = self.rough_bounds(form)
         if not steps or best >= min(enough, most) or most < enough < inf:
             return best
         for fact in self._facts_about(form):
@@ -165,11 +161,13 @@ class Scope:
             elif atom.op is Op.FLOORDIV and not b.terms and b.constant > 0:
                 remainder = a.plus(value, -b.constant)
                 yield from (remainder, -remainder + (b.constant - 1))
-            elif atom.op is Op.CHECKED or (atom.op is Op.MOD and b.terms and self._sum(b)[0] > 0):
+            elif atom.op is Op.CHECKED or (
+                atom.op is Op.MOD and b.terms and self.rough_bounds(b)[0] > 0
+            ):
                 yield b - value - 1
 
-    def _sum(self, form: Linear) -> Interval:
-        """Bounds a form term by term."""
+    def rough_bounds(self, form: Linear) -> Interval:
+        """Bounds `form` term by term, which is quicker and looser than `bounds`."""
         low: float = form.constant
         high: float = form.constant
         for atom, c in form.terms.items():
@@ -191,9 +189,9 @@ class Scope:
     def _from_operands(self, atom: Expr) -> Interval:
         match atom:
             case Apply(op, (a, b)):
-                return _apply(op, self._sum(Linear.of(a)), self._sum(Linear.of(b)))
+                return _apply(op, self.rough_bounds(Linear.of(a)), self.rough_bounds(Linear.of(b)))
             case Select(_, a, b):
-                x, y = self._sum(Linear.of(a)), self._sum(Linear.of(b))
+                x, y = self.rough_bounds(Linear.of(a)), self.rough_bounds(Linear.of(b))
                 return min(x[0], y[0]), max(x[1], y[1])
             case Cast(_, value) if not value.type.is_float and value.type.bits < 64:
                 return value.type.limits

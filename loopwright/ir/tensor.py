@@ -21,6 +21,8 @@ from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce, Source, Var, as_i
 from loopwright.ir.printer import Printer
 from loopwright.ir.visit import loads, nodes, redirect, rewrite_loads, substitute
 
+_Layout = tuple[DType, tuple[Expr, ...]]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operation:
@@ -38,16 +40,18 @@ class Operation:
         @property
         def reduce_axis(self) -> tuple[Axis, ...]: ...
 
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        """Returns the extents that the outputs share, and the type of each."""
+    def _layouts(self) -> Sequence[_Layout]:
+        """Returns the type and the extents of each output."""
         raise NotImplementedError
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
         """The tensors that it defines."""
-        extents, types = self._layout()
-        names = _output_names(self.name, len(types))
-        return tuple(Tensor(names[i], dtype, extents, self, i) for i, dtype in enumerate(types))
+        layouts = self._layouts()
+        return tuple(
+            Tensor(self.name if len(layouts) == 1 else f"{self.name}.v{n}", *layout, self, n)
+            for n, layout in enumerate(layouts)
+        )
 
     @property
     def num_outputs(self) -> int:
@@ -91,8 +95,8 @@ class Placeholder(Operation):
     type: DType
     extents: tuple[Expr, ...]
 
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        return self.extents, (self.type,)
+    def _layouts(self) -> Sequence[_Layout]:
+        return [(self.type, self.extents)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,8 +105,8 @@ class Constant(Operation):
 
     array: NDArray[Any]
 
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        return tuple(map(index, self.array.shape)), (dtypes.parse(self.array.dtype),)
+    def _layouts(self) -> Sequence[_Layout]:
+        return [(dtypes.parse(self.array.dtype), tuple(map(index, self.array.shape)))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -141,8 +145,8 @@ class Compute(Loops):
     larger expression. It is evaluated at every point, even if it sits in a branch of a `Select`.
     """
 
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        return tuple(axis.extent for axis in self.axis), tuple(value.type for value in self.body)
+    def _layouts(self) -> Sequence[_Layout]:
+        return [(value.type, tuple(axis.extent for axis in self.axis)) for value in self.body]
 
     def at(self, indices: Sequence[Expr], output: int = 0) -> Expr:
         """Returns the expression for one element of an output."""
@@ -179,8 +183,8 @@ class Scatter(InPlace):
     new: Var
     combined: Expr
 
-    def _layout(self) -> tuple[tuple[Expr, ...], tuple[DType, ...]]:
-        return self.starts[0]._layout()
+    def _layouts(self) -> Sequence[_Layout]:
+        return self.starts[0]._layouts()
 
     def combine(self, old: Expr, new: Expr) -> Expr:
         """Returns what an element that holds `old` becomes, given the update `new`."""
@@ -202,12 +206,8 @@ class Scan(InPlace):
     states: tuple[Tensor, ...]
     updates: tuple[Tensor, ...]
 
-    @cached_property
-    def outputs(self) -> tuple[Tensor, ...]:
-        names = _output_names(self.name, len(self.states))
-        return tuple(
-            Tensor(names[n], x.type, x.extents, self, n) for n, x in enumerate(self.states)
-        )
+    def _layouts(self) -> Sequence[_Layout]:
+        return [(state.type, state.extents) for state in self.states]
 
     @property
     def scan_axis(self) -> Axis:
@@ -233,10 +233,6 @@ class _Extent(int):
     @property
     def value(self) -> int:
         return int(self)
-
-
-def _output_names(name: str, count: int) -> list[str]:
-    return [name] if count == 1 else [f"{name}.v{n}" for n in range(count)]
 
 
 class _NoOperand:
@@ -314,6 +310,11 @@ class _Slice(_NoOperand):
 def spatial_axis(name: str, extent: Expr) -> Axis:
     """Returns a new axis over [0, extent) whose iterations are independent."""
     return Axis(INDEX, name, ZERO, extent, False)
+
+
+def reducing_axis(name: str, extent: Expr, begin: Expr = ZERO) -> Axis:
+    """Returns a new axis over [begin, begin + extent) whose iterations may update one element."""
+    return Axis(INDEX, name, begin, extent, True)
 
 
 def axes_over(extents: Iterable[Expr]) -> tuple[Axis, ...]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Select, Source, Var
+from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Select, Source, Var
 from loopwright.ir.stmt import (
     NOTHING,
     Barrier,
@@ -79,6 +79,16 @@ def rewrite(
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
     """Replaces each load by what `rule` gives for it, those in indices first."""
     return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, lambda e: e.reads)
+
+
+def replace_nodes(root: Expr, new: Mapping[Any, Expr]) -> Expr:
+    """Replaces each subexpression that is a key of `new`, leaves first."""
+    return rewrite(root, lambda node: new.get(node, node))
+
+
+def with_totals(root: Expr, totals: Sequence[Expr]) -> Expr:
+    """Replaces result n of the one reduction in `root` by `totals[n]`."""
+    return rewrite(root, lambda node: totals[node.index] if isinstance(node, Reduce) else node)
 
 
 def redirect(sources: Mapping[Source, Source]) -> Callable[[Load], Load]:
@@ -187,9 +197,7 @@ def map_accesses(stmt: Stmt, move: Callable[[Load], Load]) -> Stmt:
     if not isinstance(stmt, Store | Prefetch):
         return stmt
     element = move(Load(stmt.target, stmt.indices))
-    if isinstance(stmt, Prefetch):
-        return Prefetch(element.source, element.indices)
-    return Store(element.source, element.indices, stmt.value)
+    return replace(stmt, target=element.source, indices=element.indices)
 
 
 def accesses(stmt: Stmt) -> Iterator[Load]:

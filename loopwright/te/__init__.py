@@ -12,7 +12,7 @@ from loopwright.te import expressions
 from loopwright.te import schedule as schedule
 from loopwright.te.derivatives.forward import jvp
 from loopwright.te.derivatives.reverse import gradient
-from loopwright.te.expressions import *  # noqa: F403
+from loopwright.te.expressions import *
 from loopwright.te.fast_convolution import winograd
 from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
 from loopwright.te.scans import scan
@@ -48,7 +48,7 @@ __all__ += expressions.__all__
 
 # TVM's other spellings.
 size_var = var
-indexdiv, indexmod, truncmod, nearbyint = floordiv, floormod, fmod, round  # noqa: F405
+indexdiv, indexmod, truncmod, nearbyint = floordiv, floormod, fmod, round
 
 if not TYPE_CHECKING:
     __getattr__ = partial(raise_missing, __name__)

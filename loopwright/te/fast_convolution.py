@@ -16,22 +16,13 @@ import numpy as np
 
 from loopwright.dtypes import FLOAT32, FLOAT64
 from loopwright.errors import LoopwrightError
-from loopwright.ir import arith
+from loopwright.ir import Operation, Tensor, arith
 from loopwright.ir.expr import ZERO, Apply, Axis, Expr, Load, Op, Reduce, Source, as_int, index
 from loopwright.ir.reference import Reference
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import (
-    Compute,
-    Loops,
-    Operation,
-    Placeholder,
-    Scan,
-    Tensor,
-    operations,
-    spatial_axis,
-)
-from loopwright.ir.visit import loads, rewrite, substitute
+from loopwright.ir.tensor import Compute, Loops, Placeholder, Scan, operations, spatial_axis
+from loopwright.ir.visit import loads, replace_nodes, substitute
 from loopwright.te.tensors import constant
 
 _MIN_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
@@ -190,16 +181,13 @@ class _Convolution:
         value = _transform_2d(algorithm.outputs, side, i, j, product)
         tiles = self._stage("tiles", [*batch, ty, i, tx, j, *filters], value)
         result = substitute(tiles, {ty: y // tile, i: y % tile, tx: x // tile, j: x % tile})
-        return self.op.mapped(
-            lambda value: rewrite(value, lambda e: result if e is self.node else e)
-        )
+        return self.op.mapped(lambda value: replace_nodes(value, {self.node: result}))
 
     def _weights(self, transform: _Transform, axes: Sequence[Axis], position: int) -> Expr:
         """Transforms the weights now, in float64. The window's axes are at `position` in `axes`."""
         window = [r for _, r in self.pairs]
-        plain = self._stage(
-            "weights", [*window, *axes[:position], *axes[position + 2 :]], self.weight
-        )
+        others = [*axes[:position], *axes[position + 2 :]]
+        plain = self._stage("weights", [*window, *others], self.weight)
         assert isinstance(plain, Load) and isinstance(plain.source, Tensor)
         reference = Reference({})
         for op in operations([plain.source.op]):
@@ -208,9 +196,8 @@ class _Convolution:
         matrix = np.array(transform(*np.eye(3)))
         with np.errstate(all="ignore"):
             array = np.einsum("ar,bq,rq...->ab...", matrix, matrix, array, optimize=True)
-            array = np.moveaxis(array, (0, 1), (position, position + 1)).astype(
-                self.node.type.numpy, order="C"
-            )
+            array = np.moveaxis(array, (0, 1), (position, position + 1))
+            array = array.astype(self.node.type.numpy, order="C")
         return Load(constant(array, plain.source.name), tuple(axis - axis.begin for axis in axes))
 
     def _stage(self, role: str, axes: Sequence[Axis], value: Expr) -> Expr:

@@ -9,21 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loopwright.errors import LoopwrightError
-from loopwright.ir import arith
+from loopwright.ir import arith, nodes, substitute
 from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce, Select
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, spatial_axis
-from loopwright.ir.visit import (
-    extents_indexed_by,
-    nodes,
-    rebuild,
-    rewrite,
-    substitute,
-    unconditional,
-)
+from loopwright.ir.visit import extents_indexed_by, rebuild, replace_nodes, unconditional
 from loopwright.schedule.primitives.bounds_check import check_bounds
 
 _Path = tuple[AxisRange | Expr, ...]
@@ -44,12 +37,8 @@ def hoist_reductions(
     around = () if () in conditions else conditions.pop()
     old = reductions.pop()
     new = _restricted(run(hoister.hoist_inside(old, (*path, *around))), around)
-
-    def swap(node: Expr) -> Expr:
-        is_old = isinstance(node, Reduce) and node.result(0) is old
-        return new.result(node.index) if is_old else node  # type: ignore[attr-defined]
-
-    return tuple(body if new is old else (rewrite(value, swap) for value in body))
+    swaps = dict(zip(old.results, new.results, strict=True))
+    return tuple(body if new is old else (replace_nodes(value, swaps) for value in body))
 
 
 class _Hoister:
@@ -166,9 +155,7 @@ def _restricted(node: Reduce, conditions: Sequence[Expr]) -> Reduce:
     """Returns a reduction that equals `node` where the conditions hold, and else reads nothing."""
 
     def guard(value: Expr, otherwise: Expr) -> Expr:
-        for condition in reversed(conditions if value.reads else ()):
-            value = arith.select(condition, value, otherwise)
-        return value
+        return arith.guarded(conditions, value, otherwise) if value.reads else value
 
     ranges = [guard(end, ZERO) for end in (*node.begins, *node.extents)]
     return node.with_operands([*ranges, *map(guard, node.values, node.combiner.identity)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import Axis, Expr, as_int
+from loopwright.ir.expr import Axis, are_same, as_int
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Placeholder, Scan, Tensor, copy_of, operations
 from loopwright.te.tensors import valid_name
@@ -33,9 +33,8 @@ def scan(
         raise LoopwrightError(f"{name} needs as many inits as updates and states.")
     for start, step, held in zip(inits, updates, states, strict=True):
         _require_matching(start, step, held, name)
-        if not _same(
-            (start.extents[0], held.extents[0]), (inits[0].extents[0], states[0].extents[0])
-        ):
+        pairs = (start, inits[0]), (held, states[0])
+        if any(x.extents[0] is not y.extents[0] for x, y in pairs):
             raise LoopwrightError(f"the inits of {name} need one length, and so do its states.")
     if len(set(states)) < len(states):
         raise LoopwrightError(f"{name} is given one state twice.")
@@ -70,12 +69,8 @@ def _require_matching(init: Tensor, update: Tensor, state: Tensor, name: str) ->
         raise LoopwrightError(f"the state of {name} must be a placeholder with a time dimension.")
     for tensor, skipped in ((init, 1), (update, 0)):
         is_alike = tensor.type is state.type and tensor.ndim == state.ndim
-        if not is_alike or not _same(tensor.extents[skipped:], state.extents[skipped:]):
+        if not is_alike or not are_same(tensor.extents[skipped:], state.extents[skipped:]):
             raise LoopwrightError(f"in {name}, {tensor!r} does not match the state, {state!r}.")
-
-
-def _same(a: Sequence[Expr], b: Sequence[Expr]) -> bool:
-    return all(x is y for x, y in zip(a, b, strict=True))
 
 
 def _require_valid_body(op: Scan, inits: Sequence[Tensor]) -> None:

@@ -19,7 +19,7 @@ def contain_checks(function: Function, target: Target) -> Function:
     """Guards each access whose checked index is into a dimension that may be empty."""
 
     def load(element: Load) -> Expr:
-        return arith.or_zero(_is_safe(element), element) if _may_be_empty(element) else element
+        return arith.guarded([_is_safe(element)], element) if _may_be_empty(element) else element
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = map_parts(stmt, visit, lambda e: rewrite_loads(e, load))

@@ -28,6 +28,10 @@ class AttachPoints:
             if isinstance(stage.op, Loops) and not stage.is_inlined:
                 self._group_of(stage).append(stage)
 
+    def is_root(self, stage: Stage) -> bool:
+        """Whether `stage` is neither attached to a loop nor in the body of a scan."""
+        return stage.attach_point is None and stage not in self.scans
+
     def separate(self, scan: Stage) -> list[int]:
         """Returns the dimensions along which a scan can be computed in parts.
 
@@ -82,7 +86,6 @@ def refuse_stray_read(stage: Stage) -> NoReturn:
 
 def _refuse(stage: Stage, *lines: str) -> NoReturn:
     assert stage.attach_point
-    call = (
-        f"{stage.name}.compute_at({stage.attach_point.stage.name}, {stage.attach_point.axis.name})"
+    raise ScheduleError(
+        f"{stage.name}.compute_at({names(stage.attach_point)}): " + "\n  ".join(lines)
     )
-    raise ScheduleError(f"{call}: " + "\n  ".join(lines))

@@ -51,11 +51,9 @@ def require_redundant_writers(stage: Stage, scope: Scope) -> None:
 def filling_kernel(store: Stmt, extents: Mapping[Var, Expr]) -> Stmt:
     """Returns a kernel that runs `store` with one thread for each point of `extents`."""
     part, thread = Var(INDEX, "part"), Var(INDEX, "thread")
-    total, rest = arith.product(extents.values()), part * _FILLING_THREADS + thread
-    is_inside, point = rest < total, {}
-    for n, (var, extent) in reversed(list(enumerate(extents.items()))):
-        point[var], rest = rest % extent if n else rest, rest // extent
-    body = branch(is_inside, map_expressions(store, lambda e: substitute(e, point)))
+    total, position = arith.product(extents.values()), part * _FILLING_THREADS + thread
+    point = dict(zip(extents, arith.unravel(position, list(extents.values())), strict=True))
+    body = branch(position < total, map_expressions(store, lambda e: substitute(e, point)))
     threads = For(thread, index(_FILLING_THREADS), LoopKind.THREAD_X, body)
     blocks = arith.ceildiv(total, _FILLING_THREADS)
     return section(Role.KERNEL, For(part, blocks, LoopKind.BLOCK_X, threads))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, TRUE, ZERO, Expr, Load, Source
+from loopwright.ir.expr import FALSE, TRUE, ZERO, Expr, Load
 from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import at_least_zero, slack
 from loopwright.ir.scope import Scope
@@ -18,25 +18,20 @@ Decorate = Callable[[Loop, Stmt, Scope], Stmt]
 """Adds the stages and prefetches that are attached to a loop to that loop's body."""
 
 
-def undecorated(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
-    """Returns `body` as it is, for loops that nothing is attached to."""
-    return body
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class NestState:
     """The state at one depth of a loop nest: what is known, and the guards not yet tested."""
 
     scope: Scope
-    guards: Sequence[Expr]
+    guards: Sequence[Expr] = ()
 
 
 def nest(
     loops: Sequence[Loop],
-    later: Sequence[Loop],
     state: NestState,
-    decorate: Decorate,
     innermost: Callable[[NestState], Stmt],
+    decorate: Decorate = lambda loop, body, scope: body,
+    later: Sequence[Loop] = (),
 ) -> Stmt:
     """Wraps `loops` around what `innermost` builds, which may open the loops in `later`.
 
@@ -97,18 +92,15 @@ def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope
     return TRUE if most is None else simplify(at_least_zero(most), scope)
 
 
-def assign(targets: Sequence[Load], values: Sequence[Expr], scope: Scope) -> Stmt:
+def assign(targets: Sequence[Load], values: Sequence[Expr], at: NestState) -> Stmt:
     """Stores `values` in `targets`. Every value is computed before any is stored."""
+
+    def store(target: Load, value: Expr) -> Stmt:
+        indices = tuple(simplify(i, at.scope) for i in target.indices)
+        return Store(target.source, indices, simplify(value, at.scope))
+
     if len(targets) == 1:
-        return _store(targets[0].source, targets[0].indices, values[0], scope)
-    held = [Buffer("next", value.type, (), is_accumulator=True) for value in values]
-    saves = [_store(buffer, (), value, scope) for buffer, value in zip(held, values, strict=True)]
-    writes = [
-        _store(target.source, target.indices, Load(buffer, ()), scope)
-        for target, buffer in zip(targets, held, strict=True)
-    ]
-    return block([*saves, *writes], map(Allocation, held))
-
-
-def _store(target: Source, indices: Sequence[Expr], value: Expr, scope: Scope) -> Stmt:
-    return Store(target, tuple(simplify(i, scope) for i in indices), simplify(value, scope))
+        return store(targets[0], values[0])
+    buffers = [Buffer("next", value.type, (), is_accumulator=True) for value in values]
+    held = [Load(buffer, ()) for buffer in buffers]
+    return block([*map(store, held, values), *map(store, targets, held)], map(Allocation, buffers))

@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from loopwright.ir import arith
-from loopwright.ir.evaluate import meaning
 from loopwright.ir.expr import Const, Expr, Load, Reduce, Source
+from loopwright.ir.reference import Reference
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
+from loopwright.ir.visit import loads, rewrite_loads, substitute
 from loopwright.schedule.lowering.domain import Domain
 from loopwright.schedule.primitives.rewrites import derived_axes, root_ranges
 from loopwright.schedule.primitives.stage import Stage
@@ -74,8 +72,4 @@ def without_redundant_guards(
 def _folded(expr: Expr) -> Expr:
     if expr.reads or expr.variables:
         return expr
-    values: dict[Expr, object] = {}
-    with np.errstate(all="ignore"):
-        for node in nodes(expr):
-            values[node] = meaning(node)(*(values[x] for x in node.operands))
-    return Const(expr.type, np.asarray(values[expr]).item())
+    return Const(expr.type, Reference({}).evaluate([expr], {})[0].item())

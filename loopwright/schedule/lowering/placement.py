@@ -16,24 +16,11 @@ from itertools import takewhile
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
-from loopwright.ir import arith
+from loopwright.ir import Allocation, Buffer, For, LoopKind, Memory, Role, Stmt, Store, arith
 from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import (
-    NOTHING,
-    Allocation,
-    Buffer,
-    For,
-    LoopKind,
-    Memory,
-    Role,
-    Stmt,
-    Store,
-    block,
-    branch,
-    section,
-)
+from loopwright.ir.stmt import NOTHING, block, branch, section
 from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels
@@ -137,14 +124,12 @@ class Placement:
 
     def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
         """Returns the region of `stage` that the accesses need, or None for all of it."""
-        if isinstance(stage.op, Compute) and (
-            stage.attach_point or stage in self.attach_points.scans
-        ):
+        if self.attach_points.is_root(stage):
+            return None
+        if isinstance(stage.op, Compute):
             return covering(touched, scope)
-        is_attached_scan = (
-            isinstance(stage.op, Scan) and stage.attach_point and not self._is_for_gpu
-        )
-        if is_attached_scan and (separate := self.attach_points.separate(stage)):
+        is_cpu_scan = isinstance(stage.op, Scan) and not self._is_for_gpu
+        if is_cpu_scan and stage.attach_point and (separate := self.attach_points.separate(stage)):
             pairs = zip(covering(touched, scope), whole(stage.tensors[0]), strict=True)
             return tuple(some if n in separate else every for n, (some, every) in enumerate(pairs))
         return None
@@ -167,11 +152,7 @@ class Placement:
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
         domain = domain_of(stage, reduction_in(body), region, scope)
-        if (
-            self._is_in_kernel
-            and stage.attach_point is None
-            and stage not in self.attach_points.scans
-        ):
+        if self._is_in_kernel and self.attach_points.is_root(stage):
             body = indexed_by_loops(body, stage, domain)
         reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
@@ -187,13 +168,13 @@ class Placement:
 
         def innermost(at: NestState) -> Stmt:
             if isinstance(op, Compute):
-                return assign(outputs, values, at.scope)
+                return assign(outputs, values, at)
             if isinstance(op, Scan):
                 return self._step(stage, domain.point[op.scan_axis], part, at.scope)
             element = Load(stage.tensors[0], tuple(values[1:]))
-            return assign([element], [op.combine(element, arith.rounded(values[0]))], at.scope)
+            return assign([element], [op.combine(element, arith.rounded(values[0]))], at)
 
-        return nest(domain.loops, (), NestState(scope, domain.guards), decorate, innermost)
+        return nest(domain.loops, NestState(scope, domain.guards), innermost, decorate)
 
     def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
         shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
@@ -250,9 +231,8 @@ class Placement:
 
         def decorate(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
             depth = stage.position(loop.axis) + 1
-            if depth > len(once) and (
-                producers := self.attach_points.attached.get((stage, loop.axis))
-            ):
+            producers = self.attach_points.attached.get((stage, loop.axis))
+            if producers and depth > len(once):
                 self._depth = outside + depth
                 body = self._place(producers, body, scope, {}, {})
                 self._depth = outside

@@ -39,19 +39,14 @@ def with_prefetch(
     first = next((n for n, count in enumerate(counts) if as_int(count) != 1), 0)
 
     def hint(line: Expr) -> Prefetch:
-        indices: list[Expr] = []
-        for n in reversed(range(len(region))):
-            digit = line % counts[n] if n > first else line if n == first else index(0)
-            line //= counts[n]
-            indices.insert(0, substitute(region[n].base, {var: var + offset}) + digit * steps[n])
-        return Prefetch(tensor, tuple(indices))
+        digits = (*[index(0)] * first, *arith.unravel(line, counts[first:]))
+        bases = [substitute(span.base, {var: var + offset}) for span in region]
+        return Prefetch(tensor, tuple(base + digits[n] * steps[n] for n, base in enumerate(bases)))
 
     line, total = Var(INDEX, "line"), arith.product(counts)
     lines = as_int(total) or _MAX_BURST + 1
     if offset and lines > _MAX_BURST and as_int(total) and (hosts := _host_loops(body, lines)):
-        turn: Expr = index(0)
-        for host in hosts:
-            turn = turn * host.extent + host.var
+        turn = arith.ravel((host.var for host in hosts), (host.extent for host in hosts))
         turns = prod(as_int(host.extent) or 1 for host in hosts)
         each, every = -(-lines // turns), max(turns // lines, 1)
         hints = For(line, index(each), _kind(each), hint(turn // every * each + line))

@@ -28,10 +28,10 @@ from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, inde
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
-from loopwright.ir.visit import combine, is_check, nodes, rewrite, rewrite_loads, substitute
-from loopwright.schedule.lowering import summation
+from loopwright.ir.visit import combine, is_check, nodes, rewrite_loads, substitute, with_totals
 from loopwright.schedule.lowering.domain import Domain, Loop
-from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, undecorated
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
+from loopwright.schedule.lowering.summation import Summation
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
 _MAX_TILE = 512  # elements: 32 registers of 16 lanes
@@ -56,7 +56,7 @@ class Reduction:
         self._terms = [substitute(value, domain.point) for value in reduce.values]
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
         axes = [axis for axis in domain.point if not axis.reduces]
-        self._limits = summation.limits_of(reduce, axes, is_on_gpu)
+        self._summation = Summation(reduce, axes, is_on_gpu)
 
     def build(self, scope: Scope) -> Stmt:
         loops = self._domain.loops
@@ -78,7 +78,7 @@ class Reduction:
         def element(at: NestState) -> Stmt:
             return do(NestState(at.scope, [*at.guards, *of_terms]))
 
-        return nest(outer, inner, NestState(scope, of_elements), self._decorate, element)
+        return nest(outer, NestState(scope, of_elements), element, self._decorate, later=inner)
 
     def _reduce_over(self, loops: Sequence[Loop], state: NestState) -> Stmt:
         """Builds the nest from the first reduce loop inwards."""
@@ -92,14 +92,14 @@ class Reduction:
             return self._tile(loops, state, lambda acc: self._finish(loops, state, acc))
 
         blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
-        is_long = summation.is_long(self._limits, _reducing(blocks), _reducing(tile))
+        is_long = self._summation.is_long(_reducing(blocks), _reducing(tile))
         # Running totals live in the outputs, unless an epilogue, a stride or a carry prevents it.
         is_in_place = self._has_no_epilogue() and not self._is_scattered(loops) and not is_long
         buffers = [] if is_in_place else self._buffers("total", held, False)
         totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
         if start is None or is_long or not self._first_block_always_runs():
-            where = NestState(state.scope, []) if is_long else state  # carries ignore the guards
+            where = NestState(state.scope) if is_long else state  # carries ignore the guards
             steps.append(self._each_element(loops, where, totals, self._reduce.combiner.identity))
         is_first = arith.all_of(loop.var.equal(0) for loop in _reducing(blocks))
         is_first &= not steps
@@ -113,12 +113,14 @@ class Reduction:
                 )
 
             if start is None:
-                return _assign_at(totals, self._combine(totals, self._terms), at)
+                return assign(totals, self._combine(totals, self._terms), at)
             return self._tile(tile, at, merge)
 
-        add_terms = partial(nest, blocks, tile, state, innermost=add_block)
-        summed = [*blocks, *_spatial(tile)]
-        steps.append(self._summing(is_long, totals, held, summed, state, add_terms))
+        add_terms = partial(nest, blocks, state, add_block, later=tile)
+        if is_long:
+            parts = totals, held, [*blocks, *_spatial(tile)], state.scope, add_terms
+            add_terms = partial(self._summation.with_carries, *parts)
+        steps.append(add_terms(self._decorate))
         if buffers:
             steps.append(self._finish(loops, state, totals))
         return block(steps, map(Allocation, buffers))
@@ -131,35 +133,23 @@ class Reduction:
         tested, terms = self._guards_and_terms(state)
 
         def update(at: NestState) -> Stmt:
-            return assign(acc, self._combine(acc, terms(at.scope)), at.scope)
+            return assign(acc, self._combine(acc, terms(at.scope)), at)
 
-        identity, anywhere = self._reduce.combiner.identity, NestState(state.scope, [])
-        steps = [self._each_point(held, anywhere, partial(_assign_at, acc, identity))]
-        add_terms = partial(nest, loops, (), tested, innermost=update)
-        is_long = summation.is_long(self._limits, [x for x in loops if x not in held])
-        steps += [self._summing(is_long, acc, held, loops, state, add_terms)]
+        identity, anywhere = self._reduce.combiner.identity, NestState(state.scope)
+        steps = [nest(held, anywhere, partial(assign, acc, identity), self._decorate)]
+        add_terms = partial(nest, loops, tested, update)
+        if self._summation.is_long([x for x in loops if x not in held]):
+            parts = acc, held, loops, state.scope, add_terms
+            add_terms = partial(self._summation.with_carries, *parts)
+        steps.append(add_terms(self._decorate))
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)
             acc = [_at(element, ZERO) for element in acc]
         if _threads(loops):
             totals = self._buffers("total", _spatial(loops), True)
-            parts, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
-            steps += [self._fold_threads(parts, acc, loops, anywhere)]
+            own, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
+            steps += [self._fold_threads(own, acc, loops, anywhere)]
         return block([*steps, use(acc)], map(Allocation, buffers))
-
-    def _summing(
-        self,
-        is_long: bool,
-        acc: Sequence[Load],
-        held: Sequence[Loop],
-        loops: Sequence[Loop],
-        state: NestState,
-        add_terms: Callable[[Decorate], Stmt],
-    ) -> Stmt:
-        if not (is_long and self._limits):
-            return add_terms(self._decorate)
-        parts = acc, held, loops, state.scope, self._decorate, add_terms
-        return summation.with_carries(self._reduce, self._limits, *parts)
 
     def _guards_and_terms(self, state: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
         """Returns the guards that a tile must test, and a function that gives its terms in a scope.
@@ -187,47 +177,38 @@ class Reduction:
             kept = 1 << (count - 1).bit_length() - 1
             values = self._combine(acc, [_at(x, lanes.var + kept) for x in acc])
             loops = [*spatial, replace(lanes, extent=index(count - kept))]
-            yield self._each_point(loops, state, partial(_assign_at, acc, values))
+            yield nest(loops, state, partial(assign, acc, values), self._decorate)
             count = kept
 
     def _fold_threads(
         self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], state: NestState
     ) -> Stmt:
         """Adds each thread's part to the total, and then gives each thread that total."""
-        add = partial(_assign_at, totals, self._combine(totals, parts))
+        add = partial(assign, totals, self._combine(totals, parts))
 
         def hand_back(at: NestState) -> Stmt:
-            return block(assign([x], [y], at.scope) for x, y in zip(parts, totals, strict=True))
+            return block(assign([x], [y], at) for x, y in zip(parts, totals, strict=True))
 
         def element(at: NestState) -> Stmt:
-            steps = (nest(_threads(loops), (), at, undecorated, step) for step in (add, hand_back))
+            steps = (nest(_threads(loops), at, step) for step in (add, hand_back))
             across = section(Role.ACROSS_THREADS, block(steps))
-            return block([_assign_at(totals, self._reduce.combiner.identity, at), across])
+            return block([assign(totals, self._reduce.combiner.identity, at), across])
 
-        return nest(_spatial(loops), (), state, undecorated, element)
+        return nest(_spatial(loops), state, element)
 
     def _finish(self, loops: Sequence[Loop], state: NestState, totals: Values) -> Stmt:
         return self._each_element(loops, state, self._outputs, self._results(totals))
 
     def _results(self, totals: Values) -> Values:
         """Returns the stage's values, with `totals` in place of its reduction."""
-
-        def resolve(node: Expr) -> Expr:
-            return totals[node.index] if isinstance(node, Reduce) else node
-
-        return [substitute(rewrite(value, resolve), self._domain.point) for value in self._body]
-
-    def _each_point(
-        self, loops: Sequence[Loop], state: NestState, do: Callable[[NestState], Stmt]
-    ) -> Stmt:
-        return nest(loops, (), state, self._decorate, do)
+        return [substitute(with_totals(value, totals), self._domain.point) for value in self._body]
 
     def _each_element(
         self, loops: Sequence[Loop], state: NestState, targets: Sequence[Load], values: Values
     ) -> Stmt:
         """Stores `values` in `targets`, in a nest of only the spatial loops among `loops`."""
         state = NestState(state.scope, self._spatial(state.guards))
-        return self._each_point(_spatial(loops), state, partial(_assign_at, targets, values))
+        return nest(_spatial(loops), state, partial(assign, targets, values), self._decorate)
 
     def _buffers(self, role: str, loops: Sequence[Loop], is_accumulator: bool) -> list[Buffer]:
         extents = tuple(loop.extent for loop in loops)
@@ -282,10 +263,6 @@ def _at(element: Load, lane: Expr) -> Load:
     return Load(element.source, (*element.indices[:-1], lane))
 
 
-def _assign_at(targets: Sequence[Load], values: Values, state: NestState) -> Stmt:
-    return assign(targets, values, state.scope)
-
-
 def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
     return [Load(buffer, tuple(loop.var for loop in loops)) for buffer in buffers]
 
@@ -304,4 +281,4 @@ def _tile_start(loops: Sequence[Loop]) -> int | None:
 
 
 def _or_zero(load: Load) -> Expr:
-    return arith.or_zero(arith.in_bounds(load), load)
+    return arith.guarded([arith.in_bounds(load)], load)

@@ -20,14 +20,14 @@ from typing import Any, NoReturn
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
-from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, Load, Var, as_int, index
+from loopwright.ir.expr import TRUE, ZERO, Axis, Load, Var, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block, section
 from loopwright.ir.tensor import show_definition
 from loopwright.ir.visit import substitute
 from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import NestState, assign, nest, undecorated
+from loopwright.schedule.lowering.nest import NestState, assign, nest
 from loopwright.schedule.lowering.reduction import Reduction, Values
 from loopwright.schedule.primitives.intrinsics import matching_order
 from loopwright.schedule.primitives.stage import Stage, names
@@ -59,31 +59,25 @@ class Tensorization(Reduction):
         tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
         (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
         acc = Load(buffer, tuple(x.var for x in (*tiles, rows, columns)))
-        staged = Buffer(
-            f"{self._stage.name}.tile", buffer.type, buffer.extents[-2:], memory=Memory.WARP
-        )
+        name = f"{self._stage.name}.tile"
+        staged = Buffer(name, buffer.type, buffer.extents[-2:], memory=Memory.WARP)
 
-        def step(
-            loops: Sequence[Loop], to: Load, value: Callable[[Scope], Expr], at: NestState
-        ) -> Stmt:
-            def store(at: NestState) -> Stmt:
-                return assign([to], [value(at.scope)], at.scope)
+        def by_warp(loops: Sequence[Loop], do: Callable[[NestState], Stmt], at: NestState) -> Stmt:
+            return section(self._intrinsic.name, nest(loops, NestState(at.scope), do))
 
-            return section(
-                self._intrinsic.name, nest(loops, (), NestState(at.scope, []), undecorated, store)
-            )
+        def update(at: NestState) -> Stmt:
+            return assign([acc], self._combine([acc], terms(at.scope)), at)
 
         def finish(at: NestState) -> Stmt:
-            spill = step(inner[:2], Load(staged, (rows.var, columns.var)), lambda _: acc, at)
-            return block([spill, self._epilogue(staged, rows, columns, at)])
+            spill = partial(assign, [Load(staged, (rows.var, columns.var))], [acc])
+            return block([by_warp(inner[:2], spill, at), self._epilogue(staged, rows, columns, at)])
 
-        reset = partial(step, inner[:2], acc, lambda _: self._reduce.combiner.identity[0])
-        update = partial(step, inner, acc, lambda scope: self._combine([acc], terms(scope))[0])
+        reset = partial(assign, [acc], self._reduce.combiner.identity)
         outputs = NestState(state.scope, self._spatial(state.guards))
         steps = [
-            nest(tiles, (), NestState(state.scope, []), undecorated, reset),
-            nest(around, inner, tested, self._decorate, update),
-            nest(tiles, inner, outputs, self._decorate, finish),
+            nest(tiles, NestState(state.scope), partial(by_warp, inner[:2], reset)),
+            nest(around, tested, partial(by_warp, inner, update), self._decorate, later=inner),
+            nest(tiles, outputs, finish, self._decorate, later=inner),
         ]
         return block(steps, map(Allocation, (buffer, staged)))
 
@@ -94,14 +88,11 @@ class Tensorization(Reduction):
         element = Loop(columns.axis, Var(INDEX, "element"), index(each), LoopKind.VECTORIZED)
         offset = lane.var * each + element.var
         point = {rows.var: offset // columns.extent, columns.var: offset % columns.extent}
-        (output,) = (
-            Load(x.source, tuple(substitute(i, point) for i in x.indices)) for x in self._outputs
-        )
+        (output,) = self._outputs
+        output = Load(output.source, tuple(substitute(i, point) for i in output.indices))
         values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
         inside = NestState(state.scope, [substitute(guard, point) for guard in state.guards])
-        return nest(
-            [lane, element], (), inside, undecorated, lambda at: assign([output], values, at.scope)
-        )
+        return nest([lane, element], inside, partial(assign, [output], values))
 
     def _matched(
         self,

@@ -15,23 +15,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
-from loopwright.ir import arith
+from loopwright.ir import Apply, Axis, Expr, Load, Op, Select, Var, arith
 from loopwright.ir.dag import Recursion, run
-from loopwright.ir.expr import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Apply,
-    Axis,
-    AxisRange,
-    Expr,
-    Load,
-    Op,
-    Reduce,
-    Select,
-    Var,
-    as_int,
-)
+from loopwright.ir.expr import FALSE, TRUE, ZERO, AxisRange, Reduce, are_same, as_int
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -104,7 +90,7 @@ class _BoundsChecker:
         if isinstance(op, Scatter):
             body[1:] = self._checked_indices(Load(op.output(0), op.body[1:]), body[1:], self._root)
         self._require_exact()
-        if any(new is not old for new, old in zip(body, op.body, strict=True)):
+        if not are_same(body, op.body):
             self._result.op = replace(op, body=tuple(body))
         return self._result
 
@@ -148,7 +134,7 @@ class _BoundsChecker:
         self, load: Load, indices: Sequence[Expr], context: _Context
     ) -> list[Expr]:
         source = load.source
-        shape = f"{source.name} has shape ({_listed(source.extents)})"
+        shape = f"{source.name} has shape {source.extents}"
         limits = [_Limit(ZERO, extent, shape) for extent in source.extents]
         if self._scan and isinstance(source, Tensor):
             now, first = self._op.axis[0], self._scan.scan_axis.begin
@@ -183,10 +169,6 @@ class _BoundsChecker:
             self._result.requires.append(requirement)
             return index
         return Apply(Op.CHECKED, (offset, extent)) + begin
-
-
-def _listed(extents: Sequence[Expr]) -> str:
-    return ", ".join(map(str, extents)) + "," * (len(extents) == 1)
 
 
 def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:

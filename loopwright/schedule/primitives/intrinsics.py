@@ -8,24 +8,12 @@ from itertools import permutations
 from typing import NamedTuple
 
 from loopwright import dtypes
-from loopwright.dtypes import BFLOAT16, FLOAT16, FLOAT32, INDEX, DType
+from loopwright.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import (
-    ZERO,
-    Apply,
-    Axis,
-    Cast,
-    Combiner,
-    Expr,
-    Load,
-    Op,
-    Reduce,
-    Var,
-    index,
-)
+from loopwright.ir.expr import Apply, Axis, Cast, Combiner, Expr, Load, Op, Reduce, Var, index
 from loopwright.ir.linear import Linear
-from loopwright.ir.tensor import Compute, Placeholder, spatial_axis
+from loopwright.ir.tensor import Compute, Placeholder, reducing_axis, spatial_axis
 from loopwright.ir.visit import combine, rewrite, substitute
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
@@ -50,11 +38,8 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
     `shape` is (rows, columns, depth): (16, 16, 16), (32, 8, 16) or (8, 32, 16).
     """
     element = dtypes.parse(dtype)
-    if (
-        element not in _MIN_ARCH
-        or not isinstance(shape, list | tuple)
-        or tuple(shape) not in _SHAPES
-    ):
+    is_known = isinstance(shape, list | tuple) and tuple(shape) in _SHAPES
+    if element not in _MIN_ARCH or not is_known:
         raise ScheduleError(
             f"there is no WMMA of {element} with shape {shape!r}. It takes float16 or bfloat16, "
             f"and the shapes {', '.join(map(str, _SHAPES))}."
@@ -73,7 +58,7 @@ def named(name: str) -> Intrinsic:
 @cache
 def _product(dtype: DType, rows: int, columns: int, depth: int) -> Intrinsic:
     i, j = spatial_axis("i", index(rows)), spatial_axis("j", index(columns))
-    k = Axis(INDEX, "k", ZERO, index(depth), True)
+    k = reducing_axis("k", index(depth))
     A = Placeholder("A", dtype, (i.extent, k.extent)).output(0)
     B = Placeholder("B", dtype, (k.extent, j.extent)).output(0)
     x, y = Var(FLOAT32, "x"), Var(FLOAT32, "y")

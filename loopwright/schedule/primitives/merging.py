@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from loopwright.dtypes import INDEX
-from loopwright.ir import arith
+from loopwright.ir import arith, nodes, substitute
 from loopwright.ir.expr import Axis, Expr, Load
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, spatial_axis
-from loopwright.ir.visit import loads, nodes, rewrite, rewrite_loads, substitute, unconditional
+from loopwright.ir.visit import loads, replace_nodes, rewrite_loads, unconditional
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
 
@@ -54,12 +56,8 @@ def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
                 parts += [node] if node.type is not INDEX else []
         for part in reversed(parts):
             if found := _over_indices(op, part, load):
-                return found[0], _replacing(op, part, found[1])
+                return found[0], op.mapped(partial(replace_nodes, new={part: found[1]}))
     return None
-
-
-def _replacing(op: Compute, old: Expr, new: Expr) -> Compute:
-    return op.mapped(lambda value: rewrite(value, lambda node: new if node is old else node))
 
 
 def _over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] | None:

@@ -48,17 +48,10 @@ class Fuse:
         return (arith.product(extents[axis] for axis in self.old),)
 
     def forward(self, values: Values, extents: Values) -> Sequence[Expr]:
-        fused: Expr = ZERO
-        for axis in self.old:
-            fused = fused * extents[axis] + values[axis]
-        return (fused,)
+        return (arith.ravel((values[x] for x in self.old), (extents[x] for x in self.old)),)
 
     def backward(self, values: Values, extents: Values) -> Sequence[Expr]:
-        rest, digits = values[self.new[0]], []
-        for axis in reversed(self.old[1:]):
-            digits.append(rest % extents[axis])
-            rest //= extents[axis]
-        return (rest, *reversed(digits)) if self.old else ()
+        return arith.unravel(values[self.new[0]], [extents[axis] for axis in self.old])
 
 
 Relation = Split | Fuse

@@ -73,7 +73,7 @@ def guard_reads(root: Expr, condition: Expr) -> Expr:
 
     A reduction is not wrapped. Its operands are.
     """
-    guard = partial(arith.or_zero, condition)
+    guard = partial(arith.guarded, [condition])
     done: dict[Expr, Expr] = {}
     for node in nodes(root):
         if isinstance(node, Reduce) or any(operand in done for operand in node.operands):
@@ -102,7 +102,7 @@ def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tup
     element = substitute(load, layout.point)
     inside = arith.in_range(element.operands, tensor.extents)
     inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))
-    value = simplify(arith.or_zero(inside, element), layout.scope)
+    value = simplify(arith.guarded([inside], element), layout.scope)
     pack = Compute(f"{tensor.name}.packed", layout.axes, (value,))
 
     def redirect(other: Load) -> Load:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
@@ -12,8 +11,8 @@ from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import Compute, spatial_axis
-from loopwright.ir.visit import rewrite, substitute
+from loopwright.ir.tensor import Compute, reducing_axis, spatial_axis
+from loopwright.ir.visit import substitute, with_totals
 from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.stage import Stage
 
@@ -46,22 +45,16 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
         point[axis] = substitute(begin, point) + offset
 
     def term(value: Expr, identity: Expr) -> Expr:
-        value = substitute(value, point)
-        for guard in reversed(guards):
-            value = arith.select(guard, value, identity)
-        return simplify(value, scope)
+        return simplify(arith.guarded(guards, substitute(value, point), identity), scope)
 
     terms = tuple(map(term, node.values, node.combiner.identity))
     body = Reduce.over(node.combiner, rest, terms).results if rest else terms
     partial = Compute(f"{stage.name}.rf", tuple(axes), body)
 
-    across = Axis(INDEX, f"{loop.name}.v", ZERO, leaves[loop].extent, True)
+    across = reducing_axis(f"{loop.name}.v", leaves[loop].extent)
     indices = (*op.axis[:position], across, *op.axis[position:])
     total = Reduce.over(node.combiner, [across], [Load(x, indices) for x in partial.outputs])
-    body = tuple(
-        rewrite(x, lambda e: total.result(e.index) if isinstance(e, Reduce) else e) for x in op.body
-    )
-    return partial, replace(op, body=body)
+    return partial, op.mapped(lambda value: with_totals(value, total.results))
 
 
 def _lengths(stage: Stage, node: Reduce, loop: Axis) -> Mapping[Axis, Expr]:

@@ -6,7 +6,7 @@ by the scan's axis, so that no primitive and no loose region can make them read 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
@@ -55,7 +55,7 @@ def state_definition(scan: Scan, state: Tensor) -> Compute:
     """Defines a state as the rows of the scan's result that are written so far, and else zero."""
     axes = axes_over(state.extents)
     element = Load(scan.output(scan.states.index(state)), axes)
-    return Compute(state.name, axes, (arith.or_zero(axes[0] < scan.scan_axis, element),))
+    return Compute(state.name, axes, (arith.guarded([axes[0] < scan.scan_axis], element),))
 
 
 def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
@@ -72,9 +72,8 @@ def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
     return [n for n in dimensions if all(load.indices[n] is op.axis[n] for op, load in reads)]
 
 
-def scans_of_stages(stages: Iterable[Stage]) -> dict[Stage, Stage]:
+def scans_of_stages(stages: Sequence[Stage]) -> dict[Stage, Stage]:
     """Maps each stage that depends on a scan's time step to the scan's stage."""
-    stages = list(stages)
     scans = [stage for stage in stages if isinstance(stage.op, Scan)]
     by_time = {scan.op.scan_axis: scan for scan in scans}
     owners = {

@@ -11,7 +11,7 @@ from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import ZERO, Axis, Expr, as_int
+from loopwright.ir.expr import ZERO, Axis, Expr, are_same, as_int
 from loopwright.ir.stmt import THREADS, LoopKind
 from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
 from loopwright.schedule.primitives.intrinsics import Intrinsic
@@ -28,14 +28,6 @@ class AttachPoint(NamedTuple):
 
     stage: Stage
     axis: Axis
-
-
-class PrefetchRequest(NamedTuple):
-    """A request to prefetch what iteration `axis + offset` touches of `tensor`."""
-
-    tensor: Tensor
-    axis: Axis
-    offset: int
 
 
 class Stage:
@@ -68,7 +60,7 @@ class Stage:
         self.loops = [*op.axis, *op.reduce_axis] if isinstance(op, Loops) else []
         self.relations: list[Relation] = []
         self.kinds: dict[Axis, LoopKind] = {}
-        self.prefetches: list[PrefetchRequest] = []
+        self.prefetches: list[tuple[Tensor, Axis, int]] = []  # (tensor, loop, iterations ahead)
         self.unroll_budgets: dict[Axis, int] = {}
         self.alignments: dict[Axis, tuple[int, int]] = {}
         self.tensorized: tuple[Axis, Intrinsic] | None = None
@@ -90,8 +82,8 @@ class Stage:
         sizes_inner = nparts is None
         size = self.count("factor", factor) if sizes_inner else self.count("nparts", nparts)
         extents = split_extents(axis.extent, size, sizes_inner)
-        outer = _derived(f"{axis.name}.outer", extents[0], axis.reduces)
-        inner = _derived(f"{axis.name}.inner", extents[1], axis.reduces)
+        outer = Axis(INDEX, f"{axis.name}.outer", ZERO, extents[0], axis.reduces)
+        inner = Axis(INDEX, f"{axis.name}.inner", ZERO, extents[1], axis.reduces)
         if kind := self.kinds.pop(axis, None):
             derived = {LoopKind.PARALLEL: [outer], LoopKind.VECTORIZED: [inner]}
             self.kinds.update(dict.fromkeys(derived.get(kind, [outer, inner]), kind))
@@ -131,7 +123,7 @@ class Stage:
             )
         name = ".".join([*(axis.name for axis in axes), "fused"])
         extent = arith.product(axis.extent for axis in axes)
-        fused = _derived(name, extent, any(axis.reduces for axis in axes))
+        fused = Axis(INDEX, name, ZERO, extent, any(axis.reduces for axis in axes))
         kinds = {self.kinds.pop(axis) for axis in axes if axis in self.kinds}
         if len(kinds) == 1:
             self.kinds[fused] = kinds.pop()
@@ -146,7 +138,7 @@ class Stage:
         for position, axis in zip(sorted(map(self.position, axes)), axes, strict=True):
             loops[position] = axis
         before, after = ([x for x in order if x.reduces] for order in (self.loops, loops))
-        if isinstance(self.op, InPlace) and any(map(operator.is_not, before, after)):
+        if isinstance(self.op, InPlace) and not are_same(before, after):
             self.refuse(
                 f"the updates of {self.name} must be applied in order.",
                 f"Keep {names(before)} in that order. Other loops can go anywhere.",
@@ -252,7 +244,7 @@ class Stage:
         source = self.schedule[tensor]
         if not isinstance(tensor, Tensor) or source not in self.upstream():
             self.refuse(f"{self.name} does not depend on {source.name}.")
-        self.prefetches.append(PrefetchRequest(source.tensors[tensor.value_index], axis, offset))
+        self.prefetches.append((source.tensors[tensor.value_index], axis, offset))
 
     @primitive
     def set_scope(self, scope: str) -> None:
@@ -301,10 +293,9 @@ class Stage:
 
         Lowering already lets only one of them store, so this exists only for TVM's programs.
         """
-        picks = list(picked_threads(arith.convert(predicate)))
-        if None in picks or len(dict(filter(None, picks))) < len(picks):
+        if (picks := picked_threads(arith.convert(predicate))) is None:
             self.refuse_predicate(str(predicate))
-        self.writers = dict(filter(None, picks))
+        self.writers = picks
 
     def refuse_predicate(self, predicate: str) -> NoReturn:
         raise ScheduleError(
@@ -435,11 +426,8 @@ class Stage:
     def place(self) -> str:
         if not isinstance(self.op, Loops) or self.is_inlined:
             return "inlined" if self.is_inlined else "input"
-        return (
-            f"at {self.attach_point.stage.name}.{self.attach_point.axis.name}"
-            if self.attach_point
-            else "at the root"
-        )
+        point = self.attach_point
+        return f"at {point.stage.name}.{point.axis.name}" if point else "at the root"
 
     def nesting(self) -> str:
         loops = [] if self.is_inlined else self.loops
@@ -525,7 +513,3 @@ def names(things: Iterable[Axis | Stage | Tensor], separator: str = ", ") -> str
 def _is_short(axis: Axis) -> bool:
     extent = as_int(axis.extent)
     return extent is not None and extent <= MAX_REDUCED_LANES
-
-
-def _derived(name: str, extent: Expr, reduces: bool) -> Axis:
-    return Axis(INDEX, name, ZERO, extent, reduces)

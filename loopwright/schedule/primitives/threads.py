@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from loopwright.dtypes import INDEX
@@ -44,13 +43,11 @@ def thread_axis(dom: object = None, tag: str = "", name: str = "") -> ThreadAxis
     return ThreadAxis(INDEX, str(name or tag), _TAGS[known])
 
 
-def picked_threads(predicate: Expr) -> Iterator[tuple[LoopKind, int] | None]:
-    """Yields (axis kind, thread) for each part of `tx == 0 and ty == 0`, or None for any other."""
-    for part in arith.conjuncts(predicate):
-        match part:
-            case Apply(
-                Op.EQ, (ThreadAxis() as x, Const() as n) | (Const() as n, ThreadAxis() as x)
-            ):
-                yield x.kind, int(n.value)
-            case _:
-                yield None
+def picked_threads(predicate: Expr) -> dict[LoopKind, int] | None:
+    """Returns the thread that `tx == 0 and ty == 0` picks on each axis, or None for other forms."""
+    parts, picks = list(arith.conjuncts(predicate)), {}
+    for part in parts:
+        match part.operands if isinstance(part, Apply) and part.op is Op.EQ else ():
+            case (ThreadAxis() as x, Const() as n) | (Const() as n, ThreadAxis() as x):
+                picks[x.kind] = int(n.value)
+    return picks if len(picks) == len(parts) else None

@@ -5,18 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from loopwright.ir.expr import Axis, Expr, Load, Source
-from loopwright.ir.tensor import (
-    Compute,
-    Scan,
-    Scatter,
-    Tensor,
-    all_inputs,
-    axes_over,
-    operations,
-    top_level_ops,
-)
+from loopwright.ir.tensor import Compute, Scan, Scatter, Tensor, all_inputs, axes_over
 from loopwright.ir.visit import rewrite_loads, substitute
-from loopwright.te.derivatives.stages import scattered, stage
+from loopwright.te.derivatives.stages import scattered, stage, upstream
 from loopwright.te.scans import scan
 from loopwright.te.tensors import placeholder
 
@@ -44,7 +35,7 @@ def batched(
         body = (substitute(moved(x), dict(zip(batch, own, strict=True))) for x in op.body)
         return Compute(op.name, (*op.axis, *own), tuple(body)).outputs
 
-    for op in top_level_ops(operations(x.op for x in tensors)):
+    for op in upstream(tensors):
         if not any(x is seed or x in new for x in all_inputs(op)):
             continue
         if isinstance(op, Scatter):

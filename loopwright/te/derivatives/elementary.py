@@ -31,13 +31,6 @@ def total(terms: Sequence[Expr]) -> Expr:
     return functools.reduce(operator.add, terms)
 
 
-def guarded(path: Path, value: Expr, otherwise: Expr | None = None) -> Expr:
-    """Returns `value` where every condition of `path` holds, and else `otherwise` or zero."""
-    for condition in reversed(path):
-        value = arith.select(condition, value, zero(value) if otherwise is None else otherwise)
-    return value
-
-
 class _ExprMath:
     """The functions that the partials in `ir.functions` call, on expressions."""
 
@@ -128,8 +121,8 @@ def _merged(arrivals: Sequence[tuple[Path, Expr]]) -> tuple[Path, Expr]:
     while all(len(x) > shared and x[shared] is paths[0][shared] for x in paths):
         shared += 1
     rests = dict.fromkeys(x[shared:] for x in paths)
-    adjoint = total([guarded(path[shared:], g) for path, g in arrivals])
+    adjoint = total([arith.guarded(path[shared:], g) for path, g in arrivals])
     if () in rests or any(len(x) == 1 and (~x[0],) in rests for x in rests):
         return paths[0][:shared], adjoint
-    either = functools.reduce(operator.or_, (guarded(x, TRUE, FALSE) for x in rests))
+    either = functools.reduce(operator.or_, (arith.guarded(x, TRUE, FALSE) for x in rests))
     return (*paths[0][:shared], either), adjoint

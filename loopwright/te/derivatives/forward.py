@@ -7,18 +7,7 @@ from typing import overload
 
 from loopwright.ir import arith
 from loopwright.ir.expr import ONE, Combiner, Expr, Load, Op, Reduce, Source, Var
-from loopwright.ir.tensor import (
-    Compute,
-    Operation,
-    Scan,
-    Scatter,
-    Tensor,
-    all_inputs,
-    axes_over,
-    copy_of,
-    operations,
-    top_level_ops,
-)
+from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, all_inputs, axes_over
 from loopwright.te import reductions
 from loopwright.te.derivatives import stages
 from loopwright.te.derivatives.elementary import tangents as tangents_of
@@ -40,12 +29,8 @@ def jvp(output: Tensors, inputs: Tensors, tangents: Tensors) -> Tensor | list[Te
     outputs, sources = stages.listed(output, "the output"), stages.listed(inputs, "the inputs")
     stages.require_alike(seeds := stages.listed(tangents, "the tangents"), sources, "tangent")
     forward = _Forward(dict(zip(sources, seeds, strict=True)))
-    forward.run(top_level_ops(operations(x.op for x in outputs)))
-    found = [forward.of(x) for x in outputs]
-    own = [
-        copy_of(x, x.name).output(0) if x in (*seeds, *found[:n]) else x
-        for n, x in enumerate(found)
-    ]
+    forward.run(stages.upstream(outputs))
+    own = stages.distinct([(x, x.name) for x in map(forward.of, outputs)], seeds)
     return own if isinstance(output, list | tuple) else own[0]
 
 
@@ -125,11 +110,7 @@ class _Forward:
             stage(axes := steps.axes(x, ONE), x(steps.first - 1, *axes[1:]), f"{x.name}.last")
             for x in starts
         ]
-        carried = (
-            steps.as_scan(inits, list(map(self.of, steps.after)), [None] * len(inits), False)
-            if inits
-            else []
-        )
+        carried = steps.as_scan(inits, list(map(self.of, steps.after))) if inits else []
         for n, start, rows in zip(steps.floats, starts, carried, strict=True):
             t, *rest = axes = axes_over(op.outputs[n].extents)
             value = arith.select(t < steps.first, start(*axes), rows(t - steps.first + 1, *rest))

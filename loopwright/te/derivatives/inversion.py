@@ -59,13 +59,11 @@ def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[
     if len(divided) < 2:
         return list(pairs)
     first, end = divided[0], divided[-1] + 1
-    left, right = ZERO, ZERO
-    for i, x in pairs[first:end]:
-        left, right = left * x.extent + i, right * x.extent + x  # type: ignore[assignment]
-    flat = simplify(left, scope)
+    extents = [x.extent for x in element[first:end]]
+    flat = simplify(arith.ravel((i for i, _ in pairs[first:end]), extents), scope)
     if not all(isinstance(atom, Axis) for atom in Linear.of(flat).terms):
         return list(pairs)
-    return [*pairs[:first], (flat, right), *pairs[end:]]
+    return [*pairs[:first], (flat, arith.ravel(element[first:end], extents)), *pairs[end:]]
 
 
 class _System:

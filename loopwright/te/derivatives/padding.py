@@ -10,16 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import TRUE, ZERO, Apply, Axis, Expr, Load, Op, as_int, index
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import spatial_axis
+from loopwright.ir.tensor import reducing_axis, spatial_axis
 from loopwright.ir.visit import nodes, substitute
 from loopwright.te import reductions
-from loopwright.te.derivatives.elementary import guarded
 from loopwright.te.derivatives.inversion import Solution, is_division
 from loopwright.te.derivatives.stages import stage
 
@@ -29,33 +27,27 @@ _LONG = 64  # with this many terms, the extra test of each element for NaN costs
 def padded_sum(term: Expr, solution: Solution, element: Sequence[Axis], name: str) -> Expr | None:
     """Returns the sum of `term` where the solution's condition holds, or None if it cannot pad."""
     free, condition = solution.free, solution.condition
-    factors = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()
+    operands = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()
+    factors = [x for x in operands if isinstance(x, Load)]
     is_long = math.prod(as_int(x.extent) or _LONG for x in free) >= _LONG
-    if condition is TRUE or not is_long or [type(x) for x in factors] != [Load, Load]:
+    if condition is TRUE or not is_long or len(factors) != 2:
         return None
-    scope = Scope().over([*element, *free]).assume(arith.all_of(map(_is_inside, factors)))
+    scope = Scope().over([*element, *free]).assume(arith.all_of(map(arith.in_bounds, factors)))
     if simplify(condition, scope) is not TRUE:
         return None
 
     axes, point, place = _by_phase(term, element)
     scope = Scope().over([*axes, *free])
-    a, b = (simplify(substitute(x, point), scope) for x in factors)
-    a, b = (guarded((simplify(_is_inside(x), scope),), x) for x in (a, b))
+    moved = (Load(x.source, simplify(substitute(x, point), scope).operands) for x in factors)
+    a, b = (arith.guarded([simplify(arith.in_bounds(x), scope)], x) for x in moved)
     quick = stage(axes, reductions.sum(a * b, axis=free), f"{name}.padded")(*place)
 
     first, *rest = free
-    again = Axis(INDEX, first.name, ZERO, arith.select(quick != quick, first.extent, ZERO), True)
-    exact = guarded(
-        (again < first.extent, substitute(condition, {first: again})),
-        substitute(term, {first: again}),
-    )
+    again = reducing_axis(first.name, arith.select(quick != quick, first.extent, ZERO))
+    guards = [again < first.extent, substitute(condition, {first: again})]
+    exact = arith.guarded(guards, substitute(term, {first: again}))
     total = stage(element, reductions.sum(exact, axis=[again, *rest]), f"{name}.exact")
     return arith.select(quick != quick, total(*element), quick)
-
-
-def _is_inside(load: Expr) -> Expr:
-    assert isinstance(load, Load)
-    return arith.in_range(load.indices, load.source.extents)
 
 
 def _by_phase(

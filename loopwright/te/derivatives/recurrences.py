@@ -7,7 +7,8 @@ forwards for tangents and backwards for adjoints.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Axis, Expr, Load, Source, as_int
@@ -18,7 +19,7 @@ from loopwright.te.derivatives.stages import stage
 from loopwright.te.scans import scan
 from loopwright.te.tensors import placeholder
 
-Reader = Callable[[Sequence[Expr]], Expr]
+_Renaming = dict[Source, Tensor]
 
 
 class StepFunction:
@@ -33,16 +34,16 @@ class StepFunction:
             raise LoopwrightError(
                 f"the derivative of {op.name} needs a fixed number of first rows."
             )
-        new: dict[Source, Tensor] = {}
+        new: _Renaming = {}
         for state, result in zip(op.states, op.outputs, strict=True):
             u, *rest = axes = self.axes(state)
             new[state] = stage(axes, result(u + self.first - 1, *rest), f"{result.name}.before")
         for inner in op.body_ops:
             assert isinstance(inner, Compute)
             u, *rest = axes = (spatial_axis("u", self.count), *inner.axis[1:])
-            readers = {x: self._reader(y, u, x in op.states) for x, y in new.items()}
+            read = partial(self._read_step, new, op.states, u)
             body = (substitute(x, {inner.axis[0]: u + self.first}) for x in inner.body)
-            outputs = Compute(inner.name, axes, tuple(_reading(x, readers) for x in body)).outputs
+            outputs = Compute(inner.name, axes, tuple(rewrite_loads(x, read) for x in body)).outputs
             new.update(zip(inner.outputs, outputs, strict=True))
         self.floats = [n for n, x in enumerate(op.states) if x.type.is_float]
         self.before = [new[op.states[n]] for n in self.floats]
@@ -54,56 +55,49 @@ class StepFunction:
         time = spatial_axis("u", self.count if count is None else count)
         return (time, *axes_over(like.extents)[1:])
 
-    def _reader(self, tensor: Tensor, u: Axis, is_state: bool) -> Reader:
-        def read(indices: Sequence[Expr]) -> Expr:
-            if as_int(Linear.of(indices[0] - u - self.first).expr()) != -is_state:
-                raise LoopwrightError(
-                    f"the derivative of {self.name} needs each step to read only the row just "
-                    "before it.\n  Carry older rows along in states of their own."
-                )
-            return tensor(u, *indices[1:])
-
-        return read
+    def _read_step(self, new: _Renaming, states: Sequence[Tensor], u: Axis, load: Load) -> Expr:
+        """Redirects a load of a state, or of a stage in the body, to row `u` of its new tensor."""
+        if load.source not in new:
+            return load
+        row, *rest = load.indices
+        if as_int(Linear.of(row - u - self.first).expr()) != -(load.source in states):
+            raise LoopwrightError(
+                f"the derivative of {self.name} needs each step to read only the row just "
+                "before it.\n  Carry older rows along in states of their own."
+            )
+        return new[load.source](u, *rest)
 
     def as_scan(
-        self,
-        inits: Sequence[Tensor],
-        updates: Sequence[Tensor],
-        extras: Sequence[Reader | None],
-        is_reversed: bool,
+        self, inits: Sequence[Tensor], updates: Sequence[Tensor], heads: Sequence[Tensor] = ()
     ) -> list[Tensor]:
-        """Returns a scan of `updates`. A placeholder is its state's last row, plus any extra.
+        """Returns a scan of `updates`, in which a placeholder stands for its state's last row.
 
-        Row 0 is the init. Row t is step t - 1 of the update or, if `is_reversed`, step count - t.
+        Row 0 is the init, and row t is step t - 1 of the update. With `heads`, the scan runs
+        backwards: row t is step count - t, and each placeholder adds that step's row of its head.
         """
         length = Linear.of(self.count + 1).expr()
         states = [placeholder((length, *x.shape[1:]), x.type, x.name) for x in self.placeholders]
         copies = [copy_of(x, f"{x.name}.next") for x in updates]
-        new: dict[Source, Tensor] = dict(zip(self.placeholders, states, strict=True))
-        more: dict[Source, Reader | None] = dict(zip(self.placeholders, extras, strict=True))
+        new: _Renaming = dict(zip(self.placeholders, states, strict=True))
+        head_of: _Renaming = dict(zip(self.placeholders, heads, strict=False))
+
+        def read(t: Axis, load: Load) -> Expr:
+            if load.source not in new:
+                return load
+            row, *rest = load.indices
+            value = new[load.source](t - 1 if load.source in self.placeholders else t, *rest)
+            head = head_of.get(load.source)
+            return value + head(row + self.first, *rest) if head else value
+
         for op in operations(copies):
             if op not in copies and not any(x in new for x in op.input_tensors):
                 continue
             if not isinstance(op, Compute):
                 raise LoopwrightError(f"the derivative of {self.name} would need a scatter in it.")
             t = spatial_axis("t", length)
-            u = self.count - t if is_reversed else t - 1
-
-            def read(x: Source, indices: Sequence[Expr], t: Axis = t) -> Expr:
-                value = new[x](t - 1 if x in more else t, *indices[1:])
-                return value + extra(indices) if (extra := more.get(x)) else value
-
-            readers = {x: lambda indices, x=x: read(x, indices) for x in new}
-            body = tuple(_reading(substitute(x, {op.axis[0]: u}), readers) for x in op.body)
-            new.update(
-                zip(op.outputs, Compute(op.name, (t, *op.axis[1:]), body).outputs, strict=True)
-            )
+            step = {op.axis[0]: self.count - t if heads else t - 1}
+            body = tuple(rewrite_loads(substitute(x, step), partial(read, t)) for x in op.body)
+            timed = Compute(op.name, (t, *op.axis[1:]), body)
+            new.update(zip(op.outputs, timed.outputs, strict=True))
         found = scan(inits, [new[x.output(0)] for x in copies], states, name=f"{self.name}.carried")
         return list(found) if isinstance(found, tuple) else [found]
-
-
-def _reading(value: Expr, readers: Mapping[Source, Reader]) -> Expr:
-    def read(load: Load) -> Expr:
-        return readers[load.source](load.indices) if load.source in readers else load
-
-    return rewrite_loads(value, read)

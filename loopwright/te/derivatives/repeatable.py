@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import Apply, Expr, Load, Op, Reduce
+from loopwright.ir.expr import Apply, Expr, Load, Op, Reduce, are_same
 from loopwright.ir.tensor import Compute, Loops, Operation, Tensor
 from loopwright.ir.visit import loads, rebuild, rewrite
 
@@ -27,14 +27,14 @@ def repeatable(value: Expr) -> Expr:
     """Returns `value` with every product rounded, so that no schedule can contract one."""
     for op in postorder(_unseen(value), lambda op: _unseen(*op.body)):
         copy = op.mapped(lambda x: rewrite(x, _rounding))
-        _copies[op] = None if _is_same(op, copy) else copy
+        _copies[op] = None if are_same(op.expressions, copy.expressions) else copy
     return rewrite(value, _rounding)
 
 
 def repeatable_stage(op: _Stage) -> _Stage:
     """Returns a copy of `op` whose expressions are repeatable, or `op` if they are already."""
     copy = op.mapped(repeatable)
-    return op if _is_same(op, copy) else copy
+    return op if are_same(op.expressions, copy.expressions) else copy
 
 
 def _unseen(*values: Expr) -> list[Compute]:
@@ -49,7 +49,3 @@ def _rounding(node: Expr) -> Expr:
     if isinstance(node, Reduce) or (isinstance(node, Apply) and node.op in (Op.MUL, Op.ROUNDED)):
         return node
     return rebuild(node, [arith.rounded(x) for x in node.operands])
-
-
-def _is_same(op: Loops, copy: Loops) -> bool:
-    return all(x is y for x, y in zip(op.expressions, copy.expressions, strict=True))

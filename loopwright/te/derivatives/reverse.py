@@ -9,51 +9,18 @@ from typing import Any
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
-from loopwright.ir import arith
-from loopwright.ir.expr import (
-    COMPARISONS,
-    ONE,
-    ZERO,
-    Apply,
-    Axis,
-    AxisRange,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Reduce,
-    Select,
-    Source,
-    Var,
-)
+from loopwright.ir import Apply, Axis, Const, Expr, Load, Op, Select, Var, arith, substitute
+from loopwright.ir.expr import COMPARISONS, ONE, ZERO, AxisRange, Reduce, Source, are_same
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import (
-    Compute,
-    Operation,
-    Scan,
-    Scatter,
-    Tensor,
-    all_inputs,
-    axes_over,
-    copy_of,
-    operations,
-    top_level_ops,
-)
-from loopwright.ir.visit import (
-    combine,
-    extents_indexed_by,
-    loads,
-    rewrite,
-    substitute,
-    unconditional,
-)
+from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, all_inputs, axes_over
+from loopwright.ir.visit import combine, extents_indexed_by, loads, rewrite, unconditional
 from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
-from loopwright.te.derivatives.elementary import Path, adjoints, guarded, total, zero
+from loopwright.te.derivatives.elementary import Path, adjoints, total, zero
 from loopwright.te.derivatives.padding import padded_sum
 from loopwright.te.derivatives.recurrences import StepFunction
 from loopwright.te.derivatives.repeatable import repeatable
@@ -76,12 +43,8 @@ def gradient(output: Tensors, inputs: Tensors, head: Tensors | None = None) -> l
         return _for_many_heads(outputs[0], sources, *heads[:1])
     stages.require_alike(heads, outputs, "head")
     reverse = _Reverse(sources)
-    reverse.run(top_level_ops(operations(x.op for x in outputs)), outputs, heads)
-    found = list(map(reverse.of, sources))
-    return [
-        copy_of(x, _name(y)).output(0) if x in (*heads, *found[:n]) else x
-        for n, (x, y) in enumerate(zip(found, sources, strict=True))
-    ]
+    reverse.run(stages.upstream(outputs), outputs, heads)
+    return stages.distinct([(reverse.of(x), _name(x)) for x in sources], heads)
 
 
 def _for_many_heads(
@@ -97,7 +60,7 @@ def _for_many_heads(
         if head is not None:
             return head(*batch, *index)
         is_own = arith.all_of(i.equal(j) for i, j in zip(batch, index, strict=True))
-        return guarded((is_own,), arith.const(1, output.type))
+        return arith.guarded((is_own,), arith.const(1, output.type))
 
     return batched(gradient(output, sources, one), one, batch, element)
 
@@ -205,9 +168,8 @@ class _Reverse:
         seeds = {n: Load(head, op.axis) for n, head in heads.items()}
         if (node := op.reduction) is None:
             stored = {x: Load(y, op.axis) for x, y in zip(op.body, results, strict=True)}
-            self._backpropagate(
-                _Domain(op.name, op.axis), [(op.body[n], g) for n, g in seeds.items()], stored
-            )
+            roots = [(op.body[n], g) for n, g in seeds.items()]
+            self._backpropagate(_Domain(op.name, op.axis), roots, stored)
             return
         pure, rest = stages.split_reduction(op)
         if rest is not None:
@@ -234,9 +196,8 @@ class _Reverse:
     def _scatter(self, op: Scatter) -> None:
         (start,), (value, *indices), head = op.starts, op.body, self.of(op.output(0))
         old, new = stages.scatter_weights(op)
-        self._backpropagate(
-            _Domain(op.name, start.axis), [(start.body[0], old(head(*start.axis)))], {}
-        )
+        seed = old(head(*start.axis))
+        self._backpropagate(_Domain(op.name, start.axis), [(start.body[0], seed)], {})
         self._backpropagate(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
 
     def _scan(self, op: Scan) -> None:
@@ -246,15 +207,15 @@ class _Reverse:
         inner = _Reverse(steps.before)
         inner.run(ops, steps.after, steps.placeholders)
         nothing = [stage(steps.axes(x, ONE), zero(x), f"{_name(x)}.last") for x in heads]
-        extras = [lambda i, x=x: x(i[0] + steps.first, *i[1:]) for x in heads]
-        carried = steps.as_scan(nothing, list(map(inner.of, steps.before)), extras, True)
+        carried = steps.as_scan(nothing, list(map(inner.of, steps.before)), heads)
         totals = []
         for n, head, later in zip(steps.floats, heads, carried, strict=True):
             u, *rest = axes = steps.axes(head)
             value = head(u + steps.first, *rest) + later(steps.count - 1 - u, *rest)
             totals.append(stage(axes, value, f"{head.name}.total"))
             t, *rest = (start := op.starts[n]).axis
-            seed = head(t, *rest) + guarded((t.equal(steps.first - 1),), later(steps.count, *rest))
+            from_steps = arith.guarded([t.equal(steps.first - 1)], later(steps.count, *rest))
+            seed = head(t, *rest) + from_steps
             self._backpropagate(_Domain(op.name, start.axis), [(start.body[0], seed)], {})
         self.run(ops, steps.after, totals)
 
@@ -298,30 +259,29 @@ class _Reverse:
     def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
         """Adds `value` to the adjoint of what `load` reads, by a gather or else a scatter."""
         if solution := inversion.solve(load, domain.axes, self._element(load.source)):
-            term = simplify(substitute(guarded(path, value), solution.point), solution.scope)
+            term = simplify(substitute(arith.guarded(path, value), solution.point), solution.scope)
             free, element = solution.free, self._element(load.source)
             if (whole := padded_sum(term, solution, element, _name(load.source))) is None:
-                whole = guarded((solution.condition,), term)
+                whole = arith.guarded((solution.condition,), term)
                 whole = reductions.sum(whole, axis=free) if free else whole
             self._terms[load.source].append(whole)
         else:
-            places = (guarded(path, x, ZERO) for x in load.indices)
-            self._updates[load.source].append((domain.axes, (guarded(path, value), *places)))
+            places = (arith.guarded(path, x, ZERO) for x in load.indices)
+            self._updates[load.source].append((domain.axes, (arith.guarded(path, value), *places)))
 
 
 def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
     """Whether `value` is just `T[axes]`, for a tensor T with the extents of `axes`."""
     parts = (*value.indices, *value.source.extents) if isinstance(value, Load) else (value,)
-    return list(map(id, parts)) == list(map(id, (*axes, *(x.extent for x in axes))))
+    return are_same(parts, (*axes, *(x.extent for x in axes)))
 
 
 def _other_terms(node: Reduce) -> Sequence[Expr]:
     """Returns the reduction of all terms but the current one. That costs a reduction for each."""
     fresh: dict[Axis, Axis] = {}
     for axis, begin, extent in node.ranges:
-        fresh[axis] = Axis(
-            INDEX, axis.name, substitute(begin, fresh), substitute(extent, fresh), True
-        )
+        begin, extent = substitute(begin, fresh), substitute(extent, fresh)
+        fresh[axis] = Axis(INDEX, axis.name, begin, extent, True)
     is_own = arith.all_of(old.equal(new) for old, new in fresh.items())
     pairs = zip(node.combiner.identity, node.values, strict=True)
     values = tuple(arith.select(is_own, unit, substitute(x, fresh)) for unit, x in pairs)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loopwright.dtypes import FLOAT32, INDEX, INT32, INT64, DType
+from loopwright.dtypes import FLOAT32, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
-from loopwright.ir import arith
-from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, plain_op
-from loopwright.ir.tensor import Compute, Scatter, Tensor, spatial_axis
-from loopwright.ir.visit import rewrite, substitute
+from loopwright.ir import Operation, Tensor, arith
+from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, are_same, plain_op
+from loopwright.ir.tensor import Compute, Scatter, copy_of, operations, spatial_axis, top_level_ops
+from loopwright.ir.visit import substitute, with_totals
 from loopwright.te import reductions
 from loopwright.te.derivatives.repeatable import repeatable_stage
 from loopwright.te.scatters import Combine, scatter
@@ -34,18 +33,28 @@ def require_alike(seeds: Sequence[Tensor], tensors: Sequence[Tensor], what: str)
     if len(seeds) != len(tensors):
         raise LoopwrightError(f"expected a {what} for each of {len(tensors)} tensors.")
     for seed, x in zip(seeds, tensors, strict=True):
-        is_same = seed.ndim == x.ndim and all(map(operator.is_, seed.extents, x.extents))
-        if not is_same or seed.type is not x.type:
+        if not are_same(seed.extents, x.extents) or seed.type is not x.type:
             raise LoopwrightError(f"the {what} of {x!r} must be of its shape and type: {seed!r}.")
+
+
+def upstream(tensors: Sequence[Tensor]) -> list[Operation]:
+    """Returns the operations that `tensors` need, producers first. A scan counts as one."""
+    return top_level_ops(operations(x.op for x in tensors))
+
+
+def distinct(results: Sequence[tuple[Tensor, str]], seeds: Sequence[Tensor]) -> list[Tensor]:
+    """Copies each (tensor, name) that is a seed or a repeat, so that all can be arguments."""
+    found: list[Tensor] = []
+    for x, name in results:
+        found.append(copy_of(x, name).output(0) if x in (*seeds, *found) else x)
+    return found
 
 
 def stage(axes: Sequence[Axis], value: Expr, name: str) -> Tensor:
     """Returns the tensor that holds `value` at each point of `axes`. It gets axes of its own."""
     own = tuple(spatial_axis(x.name, x.extent) for x in axes)
-    body = checked_body(
-        name, own, [substitute(value, dict(zip(axes, own, strict=True)))], keep=True
-    )
-    return Compute(name, own, body).output(0)
+    value = substitute(value, dict(zip(axes, own, strict=True)))
+    return Compute(name, own, checked_body(name, own, [value], keep=True)).output(0)
 
 
 def filled(like: Tensor, number: int, name: str, dtype: DType | None = None) -> Tensor:
@@ -70,15 +79,11 @@ def split_reduction(op: Compute) -> tuple[Compute, Compute | None]:
     """Splits `op` into a stage for its reduction alone, and one for its epilogue if it has one."""
     node = op.reduction
     assert node is not None
-    results = node.results
-    if len(op.body) == len(results) and all(map(operator.is_, op.body, results)):
+    if are_same(op.body, node.results):
         return op, None
-    pure = Compute(f"{op.name}.{node.combiner.name}", op.axis, results)
-
-    def read(x: Expr) -> Expr:
-        return Load(pure.output(x.index), op.axis) if isinstance(x, Reduce) else x
-
-    return pure, op.mapped(lambda value: rewrite(value, read))
+    pure = Compute(f"{op.name}.{node.combiner.name}", op.axis, node.results)
+    totals = [Load(output, op.axis) for output in pure.outputs]
+    return pure, op.mapped(lambda value: with_totals(value, totals))
 
 
 def summed(node: Reduce, term: Expr) -> Expr:
@@ -118,9 +123,7 @@ def scatter_weights(op: Scatter) -> tuple[Weigh, Weigh]:
     if kind is Op.ADD:
         return (lambda g: g), (lambda g: g)
     if op.combined is op.new:  # only the last update of each element counts
-        turn: Expr = arith.const(0, INDEX)
-        for axis in op.axis:
-            turn = turn * axis.extent + axis
+        turn = arith.ravel(op.axis, (axis.extent for axis in op.axis))
         own, never = arith.cast(turn, INT64), filled(result, -1, f"{op.name}.never", INT64)
         last = scattered(never, op.axis, (own, *indices), None, f"{op.name}.last")
         return (
