@@ -39,7 +39,9 @@ class ArrayViewer:
         arrays = []
         for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
             address, array = self._last[n]
-            if x.data_ptr() != address or x.stride() != layout.strides or x.is_neg():
+            # The address alone proves nothing: a tensor of another dtype may have been given it.
+            is_alike = x.dtype is layout.torch_dtype and x.stride() == layout.strides
+            if x.data_ptr() != address or not is_alike or x.is_neg():
                 x = tensors[n] = _conforming(x, layout)
                 array = self._viewers[n](x.data_ptr())
                 self._last[n] = x.data_ptr(), array
