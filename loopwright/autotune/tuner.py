@@ -106,13 +106,14 @@ def tune_all(
     the entries that name its own sizes and tensors. The results are in the order of the tasks.
     """
     budget, chosen, source = Budget(seconds, trials), Target(target), Log(log)
-    weights = _check_options(tasks, weights, chosen, seed, search)
+    weights = _task_weights(tasks, weights)
+    _check_options(chosen, seed, search)
     source.require_writable()
     history, is_shared = source.read(), len(tasks) > 1
     with _executor(cluster, chosen, threads, seed) as executor:
         groups = []
         for task, weight in zip(tasks, weights, strict=True):
-            spaces = spaces_of(task, executor.machine, sizes, inputs or {}, exact, is_shared)
+            spaces = spaces_of(task, executor.machine, sizes, inputs or {}, exact)
             worth = weight if is_shared else None
             groups.append([Job(*x, worth, source, history, seed, search, exact) for x in spaces])
         require_used([job.space.program for group in groups for job in group], inputs, sizes)
@@ -121,22 +122,24 @@ def tune_all(
         with progress_bar(progress) as show:
             spent = budget.spend(list(jobs.values()), executor, show)
         winners = dict(zip(jobs, spent, strict=True))
-    results = [[_result(x, winners[x.task], history, threads) for x in group] for group in groups]
+    results = [[_result(x, winners[x.task], threads) for x in group] for group in groups]
     return [_merged_result(parts) for parts in results]
 
 
-def _check_options(
-    tasks: Sequence[Tunable],
-    weights: Sequence[float] | None,
-    target: Target,
-    seed: int,
-    search: str,
-) -> Sequence[float]:
-    """Raises if an option is invalid, and returns the weights as a list."""
+def _task_weights(tasks: Sequence[Tunable], weights: Sequence[float] | None) -> list[float]:
+    """Checks the tasks and their weights, and returns a weight for each."""
     if not isinstance(tasks, list | tuple) or not tasks or isinstance(tasks[0], Argument):
         raise LoopwrightError(
             f"tune_all takes a list of argument lists, such as [[A, B], [C, D]], got {tasks!r}."
         )
+    weights = [1.0] * len(tasks) if weights is None else np.atleast_1d(weights).tolist()
+    are_positive = all(isinstance(x, int | float) and 0 < x < math.inf for x in weights)
+    if len(weights) != len(tasks) or not are_positive:
+        raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
+    return list(weights)
+
+
+def _check_options(target: Target, seed: int, search: str) -> None:
     if len(target.variants) > 1:
         raise LoopwrightError(
             f'"{target}" is several CPUs, and tuning is for one. Tune on each that you have, '
@@ -148,11 +151,6 @@ def _check_options(
         raise LoopwrightError(
             f"search must be one of {', '.join(get_args(Search))}, got {search!r}."
         )
-    weights = [1.0] * len(tasks) if weights is None else np.atleast_1d(weights).tolist()
-    are_positive = all(isinstance(x, int | float) and 0 < x < math.inf for x in weights)
-    if len(weights) != len(tasks) or not are_positive:
-        raise LoopwrightError(f"weights must be a positive number for each task, got {weights!r}.")
-    return list(weights)
 
 
 def _executor(
@@ -163,7 +161,10 @@ def _executor(
 
         return ClusterExecutor(cluster, target, threads, seed)
     if target.gpu:
-        _require_gpu(target.gpu)
+        libcuda.require_device(0)
+        if (here := gpus.named(None)) != (wanted := target.gpu):
+            raise LoopwrightError(f"this GPU is {here.name}, so it cannot tune for {wanted.name}.")
+        require_pycuda()
     if not target.runs_here:
         raise LoopwrightError(
             f'this CPU cannot run, and so cannot tune, "{target}". With cluster=, another can.'
@@ -171,16 +172,7 @@ def _executor(
     return LocalExecutor(Machine.of(target, threads), seed)
 
 
-def _require_gpu(wanted: gpus.Gpu) -> None:
-    libcuda.require_device(0)
-    if (here := gpus.named(None)) != wanted:
-        raise LoopwrightError(f"this GPU is {here.name}, so it cannot tune for {wanted.name}.")
-    require_pycuda()
-
-
-def _result(
-    job: Job, winner: Record, history: Sequence[Record], threads: int | None
-) -> TuningResult:
+def _result(job: Job, winner: Record, threads: int | None) -> TuningResult:
     assert winner.seconds
     schedule, args = job.space.instantiate(winner.recipe)
     return TuningResult(
@@ -194,7 +186,7 @@ def _result(
         len(job.records),
         tuple(job.failures),
         _recipe=winner.recipe,
-        _records=tuple(record for record in history if record.task == job.task),
+        _records=tuple(record for record in job.history if record.task == job.task),
     )
 
 

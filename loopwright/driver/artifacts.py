@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from loopwright.driver.backends import backend_of, emit
+from loopwright.driver.backends import FIRST_SYMBOL, backend_of, emit
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.kernels import Kernel
 from loopwright.dtypes import DType
@@ -28,8 +28,6 @@ from loopwright.runtime.ndarray import aligned_zeros
 from loopwright.schedule import Lowered
 from loopwright.target import Target
 
-FIRST_SYMBOL = "loopwright_kernel0"
-
 
 class Constants(NamedTuple):
     """How to get a kernel's constants, such as packed weights, from the arrays the user gave."""
@@ -40,11 +38,9 @@ class Constants(NamedTuple):
 
     @staticmethod
     def of(lowered: Lowered, given: Sequence[Constant]) -> Constants:
-        positions: dict[object, int] = {op: n for n, op in enumerate(given)}
         layouts = [(tuple(map(int, x.shape)), x.type) for x in lowered.constants]  # type: ignore[arg-type]
-        origins = [
-            positions[x.op] if isinstance(x.op, Constant) else None for x in lowered.constants
-        ]
+        sources = (x.op for x in lowered.constants)
+        origins = [given.index(op) if isinstance(op, Constant) else None for op in sources]
         if (prepare := lowered.prepare) is None:
             return Constants(layouts, origins, None)
         prepare = replace(prepare, kernel=unbound(prepare.kernel))
@@ -81,7 +77,7 @@ class KernelArtifact(NamedTuple):
         function = lowered.kernel
         for step in pipeline(lowered, target, passes):
             function = step.result
-        return KernelArtifact(emit(lowered, function, symbol, target), Constants.of(lowered, given))
+        return KernelArtifact(emit(lowered, function, target, symbol), Constants.of(lowered, given))
 
     def filled(self, given: Sequence[Constant]) -> Kernel:
         values = zip(self.kernel.entry.constants, self.constants.values(given), strict=True)

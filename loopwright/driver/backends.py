@@ -16,6 +16,8 @@ from loopwright.passes.verify_lowered import verify_lowered
 from loopwright.schedule import Lowered
 from loopwright.target import Target
 
+FIRST_SYMBOL = "loopwright_kernel0"
+
 
 class Backend(NamedTuple):
     """Everything that the driver does differently for a CPU and for a GPU."""
@@ -42,8 +44,8 @@ def backend_of(target: Target) -> Backend:
 def emit(
     lowered: Lowered,
     function: Function,
-    symbol: str,
     target: Target,
+    symbol: str = FIRST_SYMBOL,
     plan: SequencePlan | None = None,
 ) -> Kernel:
     """Generates code for `function`, which the passes made of `lowered`, or else for a `plan`."""

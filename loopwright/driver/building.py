@@ -105,13 +105,8 @@ class BuildRequest(NamedTuple):
         given = given_constants(lowered)
         parts = filter(None, (lowered, lowered.prepare))
         sources = [[type(x.op) for x in part.constants] for part in parts]
-        key = (
-            str(lowered),
-            signature_of(lowered),
-            lowered.unwritten,
-            sources,
-            list(map(given.index, given)),
-        )
+        repeats = list(map(given.index, given))
+        key = str(lowered), signature_of(lowered), lowered.unwritten, sources, repeats
         return BuildRequest(key, given, lambda: lowered)
 
 

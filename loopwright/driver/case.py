@@ -11,12 +11,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.driver.inputs import Given, complete
+from loopwright.driver.inputs import Given, argument_keys, complete
 from loopwright.errors import LoopwrightError
 from loopwright.ir.evaluate import Array
 from loopwright.ir.program import Program
@@ -32,21 +31,29 @@ _POISON = -91  # as the bits of any float, a NaN that no arithmetic makes
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-4, "float64": 1e-10}
 
 
+class Expected(NamedTuple):
+    """What the reference gives for one output."""
+
+    shape: tuple[int, ...]
+    values: Array  # flat
+    positions: Array | None  # of those values, if the output is only sampled
+
+
 class Case:
-    """The `arguments` of a test call. Those at the positions in `outputs` are for it to write."""
+    """The `arguments` of a test call. Those at the positions in `outputs` are for it to write.
 
-    def __init__(self, program: Program, arrays: Mapping[str, Array]) -> None:
-        """For argument n, `arrays` has `input{n}`, or `shape{n}`, `output{n}` and `positions{n}`.
+    `inputs` and `outputs` are keyed by position in `argument_keys`, so they can be pickled.
+    """
 
-        The positions are there only if the output is sampled.
-        """
-        self._program, self._args, self._arrays = program, program.args, arrays
-        self.outputs = [n for n in range(len(self._args)) if f"output{n}" in arrays]
+    def __init__(
+        self, program: Program, inputs: Mapping[int, Array], outputs: Mapping[int, Expected]
+    ) -> None:
+        self._program, self._args = program, argument_keys(program)
+        self.inputs, self.outputs = inputs, outputs
         self.arguments: list[Any] = []
-        for n, arg in enumerate(self._args):
-            given = None if n in self.outputs else self._saved("input", n)
-            array = aligned_zeros(arrays[f"shape{n}"] if given is None else given.shape, arg.type)
-            array[...] = 0 if given is None else given
+        for n, arg in enumerate(program.args):
+            array = aligned_zeros((outputs.get(n) or inputs[n]).shape, arg.type)
+            array[...] = inputs.get(n, 0)
             self.arguments.append(array if isinstance(arg, Tensor) else array.item())
         roots = [x for op in program.operations for x in op.expressions]
         floats = (node.type.name for node in nodes(*roots) if node.type.is_float)
@@ -57,7 +64,7 @@ class Case:
         """Makes a case. Inputs not `given` are random, and positive if outputs need that."""
         for signed in (True, False):
             rng = np.random.default_rng(seed)
-            case = Case(program, _evaluated(program, complete(program, given, rng, signed), rng))
+            case = _evaluated(program, complete(program, given, rng, signed), rng)
             if not case._mostly(lambda values: ~np.isfinite(values)):
                 return case
         if case._mostly(np.isnan):
@@ -67,18 +74,10 @@ class Case:
             )
         return case
 
-    @staticmethod
-    def load(program: Program, path: Path) -> Case:
-        with np.load(path) as saved:
-            return Case(program, dict(saved))
-
-    def save(self, path: Path) -> None:
-        np.savez(path, **self._arrays)  # type: ignore[arg-type]
-
     @property
     def compared(self) -> int:
         """How many elements `mismatch` compares."""
-        return sum(self._arrays[f"output{n}"].size for n in self.outputs)
+        return sum(x.values.size for x in self.outputs.values())
 
     def poison(self) -> None:
         """Fills the outputs with a marker, by which `mismatch` spots unwritten elements."""
@@ -87,17 +86,16 @@ class Case:
 
     def mismatch(self) -> str | None:
         """Returns a description of the first error in the outputs, or None."""
-        for n in self.outputs:
+        for n, (shape, wanted, positions) in self.outputs.items():
             tensor, flat = self._args[n], self.arguments[n].reshape(-1)
             if tensor.type.is_float and (_bits(flat) == _POISON).any():
                 return f"part of {tensor.name} was not written"
-            positions = self._arrays.get(f"positions{n}")
-            got, wanted = flat if positions is None else flat[positions], self._saved("output", n)
+            got = flat if positions is None else flat[positions]
             with np.errstate(all="ignore"):
                 wrong = self._wrong(n, got, wanted)
             if wrong.size:
                 offset = wrong[0] if positions is None else positions[wrong[0]]
-                at = list(map(int, np.unravel_index(offset, self.arguments[n].shape)))
+                at = list(map(int, np.unravel_index(offset, shape)))
                 return f"{tensor.name}{at} is {got[wrong[0]]}, not {wanted[wrong[0]]}"
         return None
 
@@ -121,24 +119,17 @@ class Case:
     @cached_property
     def _sensitivity(self) -> dict[int, Array]:
         """How far each output element moves when the tensors are perturbed, in either direction."""
-        inputs = {
-            x: self._saved("input", n) for n, x in enumerate(self._args) if n not in self.outputs
-        }
-        inputs.update(zip(self._program.sizes, self._arrays["sizes"], strict=True))
-        positions = {self._args[n]: self._arrays.get(f"positions{n}") for n in self.outputs}
+        inputs = {self._args[n]: array for n, array in self.inputs.items()}
+        positions = {self._args[n]: x.positions for n, x in self.outputs.items()}
         runs = [_perturbed(self._program, inputs, positions, x * self.tolerance) for x in (1, -1)]
-        gaps = {
-            n: [_gap(_wide(run[self._args[n]]), _wide(self._saved("output", n))) for run in runs]
-            for n in self.outputs
+        return {
+            n: np.maximum(*(_gap(_wide(run[self._args[n]]), _wide(x.values)) for run in runs))
+            for n, x in self.outputs.items()
         }
-        return {n: np.maximum(*pair) for n, pair in gaps.items()}
 
     def _mostly(self, test: Callable[[Array], Array]) -> bool:
-        outputs = (_wide(self._saved("output", n)) for n in self.outputs)
+        outputs = (_wide(x.values) for x in self.outputs.values())
         return any(2 * np.count_nonzero(test(values)) > values.size for values in outputs)
-
-    def _saved(self, role: str, n: int) -> Array:
-        return self._arrays[f"{role}{n}"].view(self._args[n].type.numpy)  # .npz loses bfloat16
 
 
 def _bits(values: Array) -> Array:
@@ -161,8 +152,8 @@ def _typical(values: Array) -> float:
     return float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0
 
 
-def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dict[str, Array]:
-    """Runs the reference, and returns the arrays of a `Case`. A slow output is only sampled."""
+def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> Case:
+    """Runs the reference, to make a case of `inputs`. A slow output is only sampled."""
     reference = Reference(inputs)
     read = {tensor for op in program.operations for tensor in op.input_tensors}
     positions: dict[Any, Array | None] = {}
@@ -172,17 +163,10 @@ def _evaluated(program: Program, inputs: Given, rng: np.random.Generator) -> dic
             count = max(_TERMS_CHECKED // reference.terms(op), 256)
             if math.prod(shape) > count:
                 positions.update(dict.fromkeys(op.outputs, _positions(shape, count, rng)))
-    outputs = _perturbed(program, inputs, positions, 0)
-    arrays = {"sizes": np.array([inputs[var] for var in program.sizes], np.int64)}
-    for n, arg in enumerate(program.args):
-        if not isinstance(arg, Tensor) or arg in inputs:
-            arrays[f"input{n}"] = inputs[arg]
-            continue
-        arrays[f"shape{n}"] = np.array(reference.shape(arg), np.int64)
-        arrays[f"output{n}"] = outputs[arg]
-        if (sample := positions.get(arg)) is not None:
-            arrays[f"positions{n}"] = sample
-    return arrays
+    flat, keys = _perturbed(program, inputs, positions, 0), list(enumerate(argument_keys(program)))
+    written = ((n, x) for n, x in keys if isinstance(x, Tensor) and x not in inputs)
+    outputs = {n: Expected(reference.shape(x), flat[x], positions.get(x)) for n, x in written}
+    return Case(program, {n: inputs[x] for n, x in keys if x in inputs}, outputs)
 
 
 def _perturbed(

@@ -7,19 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loopwright.driver.artifacts import (
-    FIRST_SYMBOL,
-    Constants,
-    KernelArtifact,
-    given_constants,
-    pipeline,
-)
+from loopwright.driver.artifacts import Constants, KernelArtifact, given_constants, pipeline
 from loopwright.driver.backends import emit
-from loopwright.driver.building import DEFAULT_NAME, lower
+from loopwright.driver.building import lower
 from loopwright.driver.case import Case
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.inputs import Given
-from loopwright.driver.kernels import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.program import Argument, Program
@@ -60,9 +53,9 @@ def check(
     """
     if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
         raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")
-    machine, lowered = Target(target).best_here, lower(schedule, args, DEFAULT_NAME)
+    machine, lowered = Target(target).best_here, lower(schedule, args)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
-    code, given = emit(lowered, stages[-1], FIRST_SYMBOL, machine), given_constants(lowered)
+    code, given = emit(lowered, stages[-1], machine), given_constants(lowered)
     kernel = KernelArtifact(code, Constants.of(lowered, given)).filled(given)
     case = Case.of(Program(args), inputs, seed)
 
@@ -70,7 +63,7 @@ def check(
     values: dict[Any, Any] = dict(zip(function.params, case.arguments, strict=True))
     constants = map(kernel.data.get, kernel.entry.constants)
     values.update(zip(function.constants, constants, strict=True))
-    for var, size in zip(function.sizes, signature_of(lowered).sizes, strict=True):
+    for var, size in zip(function.sizes, kernel.entry.signature.sizes, strict=True):
         values[var] = case.arguments[size.param].shape[size.dimension]
     is_interpreted = True
     try:

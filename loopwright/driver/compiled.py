@@ -85,20 +85,13 @@ class CompiledModule(Module):
         write_atomically(Path(path), content, 0o666)
 
 
-def _unpickled(
-    version: str,
-    variants: exporting.Variants,
-    target: Target,
-    name: str,
-    threads: int | None,
-    origin: str,
-) -> CompiledModule:
+def _unpickled(version: str, *state: Any) -> CompiledModule:
     if version != __version__:
         raise LoopwrightError(
             f"this module was pickled by Loopwright {version}, and this is {__version__}.\n"
             "  To keep a module across releases, use export_library."
         )
-
+    variants, target, name, threads, origin = state
     placed = [
         [x._replace(data={k: aligned_copy(v) for k, v in x.data.items()}) for x in own]
         for own in variants

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loopwright.codegen.llvm import machine
-from loopwright.driver.artifacts import FIRST_SYMBOL, pipeline
+from loopwright.driver.artifacts import pipeline
 from loopwright.driver.backends import emit
 from loopwright.driver.building import DEFAULT_NAME, lowered_functions
 from loopwright.errors import LoopwrightError
@@ -75,13 +75,12 @@ def explain(
     lowered, *others = lowered_functions(inputs, args, name)
     if others:
         raise LoopwrightError("explain takes one function at a time.")
-    steps = [PassResult("lower", time.perf_counter() - start, lowered.kernel)]
-    steps += pipeline(lowered, chosen, passes)
+    lowering = PassResult("lower", time.perf_counter() - start, lowered.kernel)
+    steps = (lowering, *pipeline(lowered, chosen, passes))
     start = time.perf_counter()
-    kernel = emit(lowered, steps[-1].result, FIRST_SYMBOL, chosen)
+    kernel = emit(lowered, steps[-1].result, chosen)
     llvm, assembly = machine.listing(kernel.source, chosen)
     seconds = time.perf_counter() - start
     if device := kernel.device_code:
-        ptx, cuda = device.get_source("ptx"), device.get_source("cu")
-        return Explanation(tuple(steps), llvm, ptx, seconds, cuda)
-    return Explanation(tuple(steps), llvm, assembly, seconds)
+        return Explanation(steps, llvm, device.get_source("ptx"), seconds, device.get_source("cu"))
+    return Explanation(steps, llvm, assembly, seconds)

@@ -22,6 +22,11 @@ Given = Mapping[Any, Any]
 _SIZES = (19, 23, 13, 37)  # for symbolic sizes: distinct primes, so that every split has a tail
 
 
+def argument_keys(program: Program) -> tuple[Argument, ...]:
+    """Returns the arguments and then the sizes. Between processes, each goes by its position."""
+    return (*program.args, *program.sizes)
+
+
 def complete(
     program: Program, given: Given | None, rng: np.random.Generator, signed: bool = True
 ) -> dict[Argument, Array]:

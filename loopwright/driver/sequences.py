@@ -55,7 +55,7 @@ def link_sequence(
     checks = tuple(dict.fromkeys(x for callee in callees for x in callee.entry.signature.checks))
     stamps = {} if clock is None else {f"{symbol}_clock": clock}
     plan = SequencePlan(len(positions), calls, arena_bytes, next(iter(stamps), None))
-    kernel = emit(Lowered(function, (), checks), function, symbol, target, plan)
+    kernel = emit(Lowered(function, (), checks), function, target, symbol, plan)
 
     data = dict(zip(kernel.entry.constants, arrays, strict=True))
     data |= {key: array for callee in callees for key, array in callee.data.items()}

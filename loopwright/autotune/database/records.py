@@ -27,14 +27,6 @@ FORMAT_VERSION = 1
 
 _OTHER_FILES = (".py", ".ipynb", ".c", ".h", ".so", ".onnx", ".html", ".md")  # never taken as logs
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?[ \t]*\{.*"workload"', re.MULTILINE)
-_DECODING_ERRORS = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    OverflowError,
-    RecursionError,
-)
 _MOST_LISTED = 5  # line numbers in a warning
 
 LogPath = str | os.PathLike[str] | None
@@ -152,8 +144,8 @@ class Log:
             try:
                 if text := line.decode("utf-8-sig").strip():
                     lines.append(_decode(json.loads(text)))
-            except _DECODING_ERRORS as error:
-                reason = str(error) if isinstance(error, _OtherVersionError) else "it is damaged"
+            except Exception as error:  # any field may be missing, or of any type or size
+                reason = str(error) if isinstance(error, LoopwrightError) else "it is damaged"
                 skipped.setdefault(reason, []).append(number)
                 lines.append(line)
         for reason, (first, *others) in skipped.items():
@@ -232,10 +224,6 @@ def best_of(records: Sequence[Record]) -> list[Record]:
     return kept
 
 
-class _OtherVersionError(ValueError):
-    pass
-
-
 def _text(records: Sequence[Record]) -> bytes:
     return "".join(json.dumps(_encode(x), separators=(",", ":")) + "\n" for x in records).encode()
 
@@ -260,7 +248,7 @@ def _encode(record: Record) -> dict[str, Any]:
 
 def _decode(row: Any) -> Record:
     if row["version"] != FORMAT_VERSION:
-        raise _OtherVersionError(
+        raise LoopwrightError(
             f"its format version is {row['version']!r}, and this release reads {FORMAT_VERSION}"
         )
     about, search, config = row["about"], row["search"], row["config"]

@@ -52,10 +52,11 @@ class _Runner:
     tasks: set[TaskBundle] = field(default_factory=set)  # the tasks that it has been sent
 
 
-class ClusterExecutor:
+class ClusterExecutor(ExitStack):
     """The `Executor` for a cluster. Its runners stay open as long as its `with` block."""
 
     def __init__(self, cluster: Any, target: Target, threads: int | None, seed: int) -> None:
+        super().__init__()
         self._cluster, self._target, self._seed = cluster, target, seed
         self._threads = valid_threads(threads)
         self._runners: dict[str, _Runner] = {}  # by machine
@@ -71,12 +72,9 @@ class ClusterExecutor:
             exits.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             exits.callback(self._close_runners)
             self._require_runners()
-            self._exits = exits.pop_all()
+            self.push(exits.pop_all())
         self.machine = Machine.of(self._target, self._threads)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
 
     @property
     def width(self) -> int:
@@ -91,16 +89,20 @@ class ClusterExecutor:
         """Yields outcomes in order. If all runners are lost, yields what finished, then raises."""
         done: dict[int, Outcome | None] = {}
         given = 0
+
+        def measure_on(runner: _Runner, own: Sequence[int]) -> None:
+            with suppress(_LostError):
+                batch = [trials[n] for n in own]
+                done[own[0]] = self._call_on_task(runner, "start", task, batch, until)
+                self._losses[runner.machine] = 0
+                for n in own[1:]:
+                    done[n] = self._call(runner, until, "next_outcome")
+
         try:
             while waiting := [n for n in range(len(trials)) if n not in done]:
                 self._require_runners()
                 shares = self._distribute(waiting)
-                running = [
-                    self._pool.submit(self._measure_on, x, task, own, trials, until, done)
-                    for x, own in shares
-                ]
-                for future in running:
-                    future.result()
+                for _ in self._pool.map(measure_on, shares, shares.values()):
                     while given in done:
                         yield done[given]
                         given += 1
@@ -114,7 +116,7 @@ class ClusterExecutor:
                 return list(self._call_on_task(runner, "compare", task, recipes, until))
         return [Outcome(None)] * len(recipes)
 
-    def _distribute(self, waiting: Sequence[int]) -> list[tuple[_Runner, list[int]]]:
+    def _distribute(self, waiting: Sequence[int]) -> dict[_Runner, list[int]]:
         """Deals the trials to the runners in turn, up to the number that each builds at once."""
         runners = list(self._runners.values())
         rounds = range(max(x.width for x in runners))
@@ -122,29 +124,13 @@ class ClusterExecutor:
         shares: dict[_Runner, list[int]] = {}
         for runner, n in zip(turns, waiting, strict=False):
             shares.setdefault(runner, []).append(n)
-        return list(shares.items())
-
-    def _measure_on(
-        self,
-        runner: _Runner,
-        task: TaskBundle,
-        own: Sequence[int],
-        trials: Sequence[Trial],
-        until: float,
-        done: dict[int, Outcome | None],
-    ) -> None:
-        with suppress(_LostError):
-            batch = [trials[n] for n in own]
-            done[own[0]] = self._call_on_task(runner, "start", task, batch, until)
-            self._losses[runner.machine] = 0
-            for n in own[1:]:
-                done[n] = self._call(runner, until, "next_outcome")
+        return shares
 
     def _call_on_task(
         self, runner: _Runner, method: str, task: TaskBundle, items: Sequence[Any], until: float
     ) -> Any:
         if task not in runner.tasks:
-            self._call(runner, math.inf, "add_task", id(task), *task.serialize())
+            self._call(runner, math.inf, "add_task", id(task), task)
             runner.tasks.add(task)
         left = until - time.monotonic()
         return self._call(runner, until, method, id(task), task.best, items, left)

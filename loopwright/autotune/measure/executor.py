@@ -14,7 +14,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Prediction
 from loopwright.autotune.measure.pool import DeadlineError, WorkerError, WorkerProcess, worker_pool
-from loopwright.autotune.measure.task_bundle import TaskBundle
+from loopwright.autotune.measure.task_bundle import TaskBundle, save
 from loopwright.autotune.measure.worker import TrialWorker
 from loopwright.errors import LoopwrightError
 
@@ -40,9 +40,7 @@ class Outcome(NamedTuple):
 class Executor(Protocol):
     """Measures candidates. Each `until` is a deadline on the clock of `time.monotonic`."""
 
-    @property
-    def machine(self) -> Machine:
-        """The machine that it measures on."""
+    machine: Machine  # that it measures on
 
     @property
     def width(self) -> int:
@@ -60,30 +58,27 @@ class Executor(Protocol):
         """Times the recipes in turn, round after round, so that they all meet the same noise."""
 
 
-class LocalExecutor:
+class LocalExecutor(ExitStack):
     """The `Executor` for this machine. Its workers live as long as its `with` block."""
 
     def __init__(self, machine: Machine, seed: int) -> None:
+        super().__init__()
         self.machine, self._seed = machine, seed
         self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
-        self._folders: dict[TaskBundle, tuple[str, Future[None]]] = {}
+        self._saved: dict[TaskBundle, tuple[str, Future[None]]] = {}
 
     def __enter__(self) -> Self:
         variables = {
             "LOOPWRIGHT_NUM_THREADS": str(self.machine.threads),
             "LOOPWRIGHT_CACHE_MB": "0",  # or candidates would evict the code that is of use
         }
-        self._exits = ExitStack()
         pool = worker_pool(self._count, TrialWorker, [self.machine.target.text], variables)
-        self._workers, self._root = self._exits.enter_context(pool)
-        self._threads = self._exits.enter_context(ThreadPoolExecutor(self._count))
-        return self
-
-    def __exit__(self, *_: object) -> None:
+        self._workers, self._root = self.enter_context(pool)
+        self._threads = self.enter_context(ThreadPoolExecutor(self._count))
         for worker in self._workers:
-            worker.cancel()
-        self._exits.close()
+            self.callback(worker.cancel)
+        return self
 
     def measure(
         self, task: TaskBundle, trials: Sequence[Trial], until: float
@@ -138,7 +133,12 @@ class LocalExecutor:
         self, task: TaskBundle, recipes: Sequence[Recipe], until: float, first_slot: int = 0
     ) -> list[WorkerProcess | WorkerError]:
         """Builds recipes in parallel. Returns the worker that holds each one, or its error."""
-        folder, waiting = self._prepared(task), deque(enumerate(recipes, first_slot))
+        self.prepare(task)
+        path, evaluation = self._saved[task]
+        if failure := evaluation.exception():
+            names = ", ".join(tensor.name for tensor in task.program.outputs)
+            raise LoopwrightError(f"cannot evaluate {names} to check against: {failure}")
+        waiting = deque(enumerate(recipes, first_slot))
         results: dict[int, WorkerProcess | WorkerError] = {}
 
         def serve(worker: WorkerProcess) -> None:
@@ -148,32 +148,21 @@ class LocalExecutor:
                 while True:
                     slot, recipe = waiting.popleft()
                     try:
-                        worker.call(_BUILD_SECONDS, until, "build", folder, slot, recipe)
+                        worker.call(_BUILD_SECONDS, until, "build", path, slot, recipe)
                         worker.builds += 1
                         worker.slots.add(slot)
                         results[slot] = worker
                     except WorkerError as error:
                         results[slot] = error
 
-        for future in [self._threads.submit(serve, worker) for worker in self._workers]:
-            future.result()
+        list(self._threads.map(serve, self._workers))
         return [results[slot] for slot in sorted(results)]
 
     def prepare(self, task: TaskBundle) -> None:
-        if task not in self._folders:
-            folder = self._root / str(len(self._folders))
-            task.save(folder)
-            request = (math.inf, math.inf, "prepare", str(folder), self._seed)
-            self._folders[task] = str(folder), self._threads.submit(self._workers[0].call, *request)
-
-    def _prepared(self, task: TaskBundle) -> str:
-        """Waits for the task's reference outputs, and returns the folder of its bundle."""
-        self.prepare(task)
-        folder, evaluation = self._folders[task]
-        if error := evaluation.exception():
-            names = ", ".join(tensor.name for tensor in task.program.outputs)
-            raise LoopwrightError(f"cannot evaluate {names} to check against: {error}")
-        return folder
+        if task not in self._saved:
+            save(task, path := str(self._root / f"task{len(self._saved)}"))
+            request = (math.inf, math.inf, "prepare", path, self._seed)
+            self._saved[task] = path, self._threads.submit(self._workers[0].call, *request)
 
 
 def _check(worker: WorkerProcess, slot: int, limit: float, until: float) -> float:

@@ -11,8 +11,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.measure.executor import LocalExecutor, Outcome, Trial
 from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.files import writing_temporaries
-from loopwright.ir.program import Program
 from loopwright.target import Target, gpus
 from loopwright.target.target import are_alike
 from loopwright.version import __version__
@@ -86,8 +84,8 @@ class _Runner:
     """Serves one tuning run. A deadline arrives as the seconds `left`, since the clocks differ."""
 
     def __init__(self, key: str, target: str, threads: int, seed: int) -> None:
-        self._key, self._exits = key, ExitStack()
-        self.executor = self._exits.enter_context(LocalExecutor(Machine.of(target, threads), seed))
+        self._key = key
+        self.executor = LocalExecutor(Machine.of(target, threads), seed).__enter__()  # see `close`
         self._tasks: dict[int, TaskBundle] = {}
         self._outcomes: Iterator[Outcome | None] = iter(())
         self._timer = self._start_idle_timer()
@@ -104,8 +102,8 @@ class _Runner:
         finally:
             self._timer = self._start_idle_timer()
 
-    def add_task(self, task: int, text: str, inputs: Mapping[str, Any]) -> None:
-        self._tasks[task] = TaskBundle.deserialize(Program.from_json(text), inputs)
+    def add_task(self, task: int, bundle: TaskBundle) -> None:
+        self._tasks[task] = bundle
 
     def start(self, task: int, best: float, trials: list[Trial], left: float) -> Outcome | None:
         """Builds the trials and measures the first. Each `next_outcome` measures one more."""
@@ -122,7 +120,7 @@ class _Runner:
 
     def close(self) -> None:
         self._timer.cancel()
-        self._exits.close()
+        self.executor.close()
 
     def _start_idle_timer(self) -> threading.Timer:
         timer = threading.Timer(_IDLE_SECONDS, _serve, (self._key, "close"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,60 +14,52 @@ import numpy as np
 
 from loopwright import nd
 from loopwright.driver.case import Case
-from loopwright.driver.inputs import Given
+from loopwright.driver.inputs import Given, argument_keys
 from loopwright.files import writing_temporaries
 from loopwright.ir.program import Program
 from loopwright.runtime import cuda
 
-_PROGRAM, _INPUTS, _CASE = "program.json", "inputs.npz", "case.npz"
-
 
 @dataclass(eq=False)
 class TaskBundle:
-    """What an executor needs to know about a task."""
+    """What an executor needs to know about a task. It can be pickled, apart from `best`."""
 
     program: Program
     inputs: Given
     best: float = math.inf  # the shortest time so far in seconds, from which timeouts follow
 
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        """Returns the program as JSON, and the inputs by position among its arguments and sizes."""
-        keys = enumerate((*self.program.args, *self.program.sizes))
-        given = ((n, x) for n, x in keys if x in self.inputs)
-        arrays = {str(n): np.asarray(self.inputs[x], x.type.numpy) for n, x in given}
-        return self.program.to_json(), arrays
+    def __reduce__(self) -> tuple[Any, ...]:
+        keys = enumerate(argument_keys(self.program))
+        inputs = {n: self.inputs[x] for n, x in keys if x in self.inputs}
+        return _unpickled, (self.program.to_json(), inputs)
 
-    @staticmethod
-    def deserialize(program: Program, arrays: Mapping[str, Any]) -> TaskBundle:
-        keys = (*program.args, *program.sizes)
-        inputs = {keys[int(n)]: array.view(keys[int(n)].type.numpy) for n, array in arrays.items()}
-        return TaskBundle(program, inputs)
 
-    def save(self, folder: Path) -> None:
-        text, arrays = self.serialize()
-        with writing_temporaries():
-            folder.mkdir()
-            (folder / _PROGRAM).write_text(text)
-            np.savez(folder / _INPUTS, **arrays)
+def _unpickled(text: str, inputs: Mapping[int, Any]) -> TaskBundle:
+    keys = argument_keys(program := Program.from_json(text))
+    return TaskBundle(program, {keys[n]: value for n, value in inputs.items()})
+
+
+def save(value: object, path: str) -> None:
+    """Pickles `value` into a file of the pool's private folder."""
+    with writing_temporaries(), Path(path).open("wb") as file:
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
 
 
 class SavedBundle:
-    """A task bundle as a worker reads it from its folder."""
+    """A task bundle as a worker reads it from its file."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-        self.program = Program.from_json((self._folder / _PROGRAM).read_text())
+    def __init__(self, path: str) -> None:
+        self._task: TaskBundle = pickle.loads(Path(path).read_bytes())
+        self.program, self._case_path = self._task.program, f"{path}.case"
 
     def evaluate(self, seed: int) -> None:
         """Computes the reference outputs, and saves the test case for all workers to load."""
-        with np.load(self._folder / _INPUTS) as arrays:
-            case = Case.of(self.program, TaskBundle.deserialize(self.program, arrays).inputs, seed)
-        with writing_temporaries():
-            case.save(self._folder / _CASE)
+        case = Case.of(self.program, self._task.inputs, seed)
+        save((case.inputs, case.outputs), self._case_path)
 
     @cached_property
     def case(self) -> Case:
-        return Case.load(self.program, self._folder / _CASE)
+        return Case(self.program, *pickle.loads(Path(self._case_path).read_bytes()))
 
     @cached_property
     def on_gpu(self) -> list[Any]:

@@ -36,14 +36,14 @@ class TrialWorker:
         self._baselines = WeakKeyDictionary[SavedBundle, tuple[_Stopwatch, float]]()
         self._built: dict[int, tuple[CompiledModule, SavedBundle]] = {}
 
-    def prepare(self, folder: str, seed: int) -> None:
-        self._bundle(folder).evaluate(seed)
+    def prepare(self, path: str, seed: int) -> None:
+        self._bundle(path).evaluate(seed)
 
-    def build(self, folder: str, slot: int, fields: list[Any]) -> None:
-        """Builds the recipe with these `fields` into `slot`, for the task bundle in `folder`."""
+    def build(self, path: str, slot: int, fields: list[Any]) -> None:
+        """Builds the recipe with these `fields` into `slot`, for the task bundle at `path`."""
         self._built.pop(slot, None)
         try:
-            bundle = self._bundle(folder)
+            bundle = self._bundle(path)
             module = build(*Recipe(*fields).instantiate(bundle.program), self._target)
             if size := spilled_bytes(module):
                 raise LoopwrightError(f"its registers do not fit: each thread spills {size} bytes.")
@@ -79,8 +79,7 @@ class TrialWorker:
 
     def time(self, slot: int) -> float:
         """Returns the seconds per call in the fastest of a few batches."""
-        module, bundle = self._built[slot]
-        return min(_Stopwatch(module, bundle).batches(_TIMED_SECONDS / 2))
+        return _Stopwatch(*self._built[slot]).fastest(_TIMED_SECONDS / 2)
 
     def score(self, slot: int) -> float:
         """Returns the seconds per call in the candidate's fastest batch.
@@ -91,7 +90,7 @@ class TrialWorker:
         module, bundle = self._built[slot]
         watch = _Stopwatch(module, bundle)
         if bundle not in self._baselines:
-            self._baselines[bundle] = watch, min(watch.batches(_TIMED_SECONDS))
+            self._baselines[bundle] = watch, watch.fastest(_TIMED_SECONDS)
             return self._baselines[bundle][1]
         baseline, record = self._baselines[bundle]
         ours, theirs, start = math.inf, math.inf, time.perf_counter()
@@ -139,8 +138,8 @@ class _Stopwatch:
         self._number = int(_SHORTEST_BATCH / seconds) + 1
         return seconds
 
-    def batches(self, seconds: float) -> list[float]:
+    def fastest(self, seconds: float) -> float:
         times, start = [self.batch()], time.perf_counter()
         while time.perf_counter() - start < seconds:
             times.append(self.batch())
-        return times
+        return min(times)

@@ -7,17 +7,18 @@ import math
 import random
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
 from loopwright.autotune.analysis.sketch import Candidate
 from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.database.recipe import Recipe
-from loopwright.autotune.database.records import Log, Prediction, Record, TaskInfo, ranked
+from loopwright.autotune.database.records import Log, Prediction, Record, ranked
 from loopwright.autotune.measure.executor import Trial
 from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.autotune.search.evolution import evolve, is_valid, random_choice
-from loopwright.autotune.search.space import Space, flops, instantiated, task_of, traffic
+from loopwright.autotune.search.space import Space
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 
@@ -31,37 +32,31 @@ _RECENT = 16  # trials over which progress is judged
 _DRAWS = 200  # random draws in a row that find nothing new, before a space counts as exhausted
 
 
+@dataclass(eq=False)
 class Job:
-    """Searches one space. `history` mirrors the log, and all the jobs of a run append to it."""
+    """Searches one space."""
 
-    def __init__(
-        self,
-        space: Space,
-        inputs: Given,
-        weight: float | None,
-        log: Log,
-        history: list[Record],
-        seed: int,
-        search: Search,
-        exact: bool,
-    ) -> None:
-        """`weight` is how often the task is called. With None, only relative gains count."""
-        self.space, self.task, self._round = space, task_of(space), _ROUND
-        self._weight, self._log, self._history = weight, log, history
-        self._rng, self._search, self.exact = random.Random(seed), search, exact
-        names = ", ".join(tensor.name for tensor in space.program.outputs)
-        sizes = "".join(f", {var.name}={size}" for var, size in space.sizes.items())
-        self.about = TaskInfo(names + sizes, flops(space), traffic(space))
+    space: Space
+    inputs: Given
+    weight: float | None  # how often the task is called; with None, only relative gains count
+    log: Log
+    history: list[Record]  # mirrors the log, and all the jobs of a run append to it
+    seed: int
+    search: Search
+    exact: bool
+
+    def __post_init__(self) -> None:
+        self.task, self.about, self._round = self.space.task, self.space.about, _ROUND
         self.records: list[Record] = []  # the trials of this run
         self.failures: list[str] = []
         self.spent = 0.0  # seconds
         self.is_exhausted = False
-        self._seen: set[Hashable] = {_text(x.recipe) for x in history if x.task == self.task}
+        self._seen: set[Hashable] = {_text(x.recipe) for x in self.history if x.task == self.task}
         self._trials = self._proposals()
-        self.bundle = TaskBundle(space.program, inputs, self.best)
+        self.bundle = TaskBundle(self.space.program, self.inputs, self.best)
 
     def ranked(self) -> list[Record]:
-        return ranked(self._history, self.task, self.exact)
+        return ranked(self.history, self.task, self.exact)
 
     @property
     def best(self) -> float:
@@ -83,8 +78,8 @@ class Job:
         self.keep(self.records[-1])
 
     def keep(self, record: Record) -> None:
-        self._log.append(record)
-        self._history.append(record)
+        self.log.append(record)
+        self.history.append(record)
         self.bundle.best = self.best
         self.failures += [record.error] if record.error else []
 
@@ -98,7 +93,7 @@ class Job:
             return math.inf if count < _ROUND else 0
         earlier = [x.seconds for x in self.records[: max(count - _RECENT, 1)] if x.seconds]
         gain = (1 - best / min(earlier, default=best)) / _RECENT + 0.3 / count**1.5
-        worth = 1 if self._weight is None else self._weight * best
+        worth = 1 if self.weight is None else self.weight * best
         return float(worth * gain * count / self.spent)
 
     def finalists(self, count: int) -> list[Record]:
@@ -107,10 +102,10 @@ class Job:
         champion = [record for record in ranking if record.is_winner][:1]
         fastest = sorted(ranking, key=lambda record: record.seconds or 0)
         distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *fastest)}
-        return [x for x, *_ in islice(instantiated(self.space, list(distinct.values())), count)]
+        return [x for x, _ in islice(self.space.replayed(list(distinct.values())), count)]
 
     def failure(self) -> LoopwrightError:
-        errors = Counter(x.error for x in self._history if x.task == self.task and x.error)
+        errors = Counter(x.error for x in self.history if x.task == self.task and x.error)
         causes = "".join(f"\n  {count} x {error}" for error, count in errors.most_common(5))
         return LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
 
@@ -127,13 +122,13 @@ class Job:
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
         """Yields candidates and their predicted times: picks, then evolved and random ones."""
-        space, rng = self.space, self._rng
+        space, rng = self.space, random.Random(self.seed)
         picks = space.picks(rng)
-        if self._search != "random":
+        if self.search != "random":
             yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
-        while self._search != "random":
+        while self.search != "random":
             own, others = self._training_records(len(picks[0].features))
-            training = (own, others) if self._search == "learned" else ((), ())
+            training = (own, others) if self.search == "learned" else ((), ())
             model = CostModel(*training, rng.randrange(2**31))
             fastest = sorted(own, key=lambda record: record.seconds or 0)
             choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
@@ -158,7 +153,7 @@ class Job:
         version = self.space.features_version
         usable = [
             record
-            for record in self._history
+            for record in self.history
             if record.seconds and not record.is_winner and record.task.machine == self.task.machine
             if (record.prediction.version, len(record.prediction.features)) == (version, width)
         ]

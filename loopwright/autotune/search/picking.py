@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Candidate
@@ -11,7 +12,7 @@ from loopwright.autotune.database.records import Log, LogPath, Record, Task, ran
 from loopwright.autotune.formatting import counted
 from loopwright.autotune.measure.worker import spilled_bytes
 from loopwright.autotune.search.config import Config
-from loopwright.autotune.search.space import RuleSpace, instantiated, task_of
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.autotune.search.templates import TemplateTask
 from loopwright.cache import disk_cached
 from loopwright.driver import CompiledModule, build, lower
@@ -58,23 +59,20 @@ def compile(
     return module
 
 
+@dataclass(eq=False)
 class Picker:
     """Picks the schedules of one module: one for each function and each variant of the target."""
 
-    def __init__(
-        self,
-        target: Target,
-        log: Log,
-        threads: int | None,
-        exact: bool,
-        strict: bool,
-        records: Sequence[Record] | None = None,
-    ) -> None:
-        """If `records` are given, they are used in place of those in the log."""
-        self._target, self._log = target, log
-        self._records = log.read() if records is None else records
-        self._threads, self._exact, self._strict = threads, exact, strict
-        self._machines = [Machine.of(variant, threads) for variant in target.variants]
+    target: Target
+    log: Log
+    threads: int | None
+    exact: bool
+    strict: bool
+    records: Sequence[Record] | None = None  # to use in place of those in the log
+
+    def __post_init__(self) -> None:
+        self._records = self.log.read() if self.records is None else self.records
+        self._machines = [Machine.of(variant, self.threads) for variant in self.target.variants]
         self.origins: dict[str, list[str]] = {}  # "record" or "model", by function and variant
 
     def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
@@ -95,31 +93,31 @@ class Picker:
     def _note_origins(self, name: str, workload: str, recorded: Sequence[object]) -> None:
         """Notes where the schedules came from. With `strict`, raises if none is from the log."""
         self.origins[name] = ["model" if x is None else "record" for x in recorded]
-        if self._strict and "record" not in self.origins[name]:
+        if self.strict and "record" not in self.origins[name]:
             machine = self._machines[-1]
             tuned = {x.task.machine for x in self._records if x.task.workload == workload}
             others = sorted(tuned - {(machine.target.key, machine.threads)})
             raise LoopwrightError(
-                f"{self._log.path} has no record of this program for {machine.target.key} and "
+                f"{self.log.path} has no record of this program for {machine.target.key} and "
                 f"{counted(machine.threads, 'thread')}."
                 + "".join(f"\n  It has some for {x} and {counted(n, 'thread')}." for x, n in others)
                 + f"\n  Tune {name}, or do without the strict option."
             )
 
     def build(self, functions: Sequence[Sequence[BuildRequest]]) -> CompiledModule:
-        module = build_all(list(zip(*functions, strict=True)), self._target)
-        here = self._target.variants.index(self._target.best_here)
+        module = build_all(list(zip(*functions, strict=True)), self.target)
+        here = self.target.variants.index(self.target.best_here)
         is_tuned = all(x[here] == "record" for x in self.origins.values())
         module.origin = "record" if is_tuned else "model"
-        return module.with_threads(self._threads)
+        return module.with_threads(self.threads)
 
     def _recorded(self, space: RuleSpace, name: str) -> BuildRequest | None:
         """Returns the best recorded schedule, or a dispatch among those tuned at several sizes."""
         task, program, found = self._nearest_task(space), space.program, []
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
-            usable = ranked(self._records, task._replace(sizes=sizes), self._exact)
-            fitting = instantiated(space, usable if len(sizes) == len(program.sizes) else ())
+            usable = ranked(self._records, task._replace(sizes=sizes), self.exact)
+            fitting = space.replayed(usable if len(sizes) == len(program.sizes) else ())
             if best := next(fitting, None):
                 found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
         if len(found) < 2:
@@ -133,10 +131,10 @@ class Picker:
         When cross-compiling, any thread count will do. A variant of a multi-CPU target takes any
         CPU that is alike. An exact match comes first, and then the latest record.
         """
-        task, target = task_of(space), space.machine.target
+        task, target = space.task, space.machine.target
         is_here = target.cpu == Target("llvm").cpu
-        any_threads = self._threads is None and not is_here
-        any_cpu = len(self._target.variants) > 1 and (target.cpu.is_generic or is_here)
+        any_threads = self.threads is None and not is_here
+        any_cpu = len(self.target.variants) > 1 and (target.cpu.is_generic or is_here)
 
         def is_near(other: Task) -> bool:
             is_alike = any_cpu and are_alike(other.target, task.target)

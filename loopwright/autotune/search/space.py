@@ -15,7 +15,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch
 from loopwright.autotune.cpu.sketches import cpu_sketches
 from loopwright.autotune.database.recipe import Recipe, rewritten
-from loopwright.autotune.database.records import Record, Task
+from loopwright.autotune.database.records import Record, Task, TaskInfo
 from loopwright.autotune.gpu.sketches import gpu_sketches
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Var
@@ -48,12 +48,36 @@ class Space(Protocol):
 
     def portable(self, recipe: Recipe) -> Recipe:
         """Adds to a recipe from a log whatever a worker needs to build it."""
+        return recipe
 
     def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
         """Returns the schedule and the kernel's arguments of a recipe, which may be from a log."""
+        return recipe.instantiate(self.program)
+
+    def replayed(self, records: Sequence[Record]) -> Iterator[tuple[Record, Schedule]]:
+        """Yields each record with its schedule. One that does not fit gives a warning."""
+        for record in records:
+            try:
+                yield record, self.instantiate(record.recipe)[0]
+            except LoopwrightError as error:
+                warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)
+
+    @property
+    def task(self) -> Task:
+        sizes = tuple(self.sizes[var] for var in self.program.sizes if var in self.sizes)
+        return Task(self.key, self.machine.target.key, self.machine.threads, sizes)
+
+    @property
+    def about(self) -> TaskInfo:
+        """The task's name, its operations, and the bytes of its arguments and constants."""
+        program, sizes = self.program, work.Sizes(self.sizes)
+        names = [x.name for x in program.outputs] + [f"{x.name}={n}" for x, n in self.sizes.items()]
+        flops = sum(work.flops(op, sizes) for op in program.operations if isinstance(op, Compute))
+        inputs = (x for op in program.operations if not op.input_tensors for x in op.outputs)
+        return TaskInfo(", ".join(names), flops, sum(map(sizes.bytes, {*inputs, *program.outputs})))
 
 
-class RuleSpace:
+class RuleSpace(Space):
     """The `Space` of the schedules that the CPU's or the GPU's rules offer for a program."""
 
     def __init__(
@@ -118,36 +142,3 @@ class RuleSpace:
     def recipe(self, candidate: Candidate) -> Recipe:
         tile, _ = self._sketches[candidate.choice[0][0]]
         return Recipe(self.schedule(candidate).trace.steps, tile)
-
-    def portable(self, recipe: Recipe) -> Recipe:
-        return recipe
-
-    def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
-        return recipe.instantiate(self.program)
-
-
-def task_of(space: Space) -> Task:
-    sizes = tuple(space.sizes[var] for var in space.program.sizes if var in space.sizes)
-    return Task(space.key, space.machine.target.key, space.machine.threads, sizes)
-
-
-def instantiated(
-    space: Space, records: Sequence[Record]
-) -> Iterator[tuple[Record, Schedule, Sequence[Argument]]]:
-    """Yields each record with its schedule and arguments. One that does not fit gives a warning."""
-    for record in records:
-        try:
-            yield record, *space.instantiate(record.recipe)
-        except LoopwrightError as error:
-            warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)
-
-
-def flops(space: Space) -> int:
-    sizes = work.Sizes(space.sizes)
-    return sum(work.flops(op, sizes) for op in space.program.operations if isinstance(op, Compute))
-
-
-def traffic(space: Space) -> int:
-    """Returns the bytes that any schedule must read or write: the arguments and the constants."""
-    inputs = (x for op in space.program.operations if not op.input_tensors for x in op.outputs)
-    return sum(map(work.Sizes(space.sizes).bytes, {*inputs, *space.program.outputs}))

@@ -24,17 +24,9 @@ SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
 
 
 def spaces_of(
-    task: Tunable,
-    machine: Machine,
-    sizes: SizeList | None,
-    inputs: Given,
-    exact: bool,
-    is_shared: bool,
+    task: Tunable, machine: Machine, sizes: SizeList | None, inputs: Given, exact: bool
 ) -> list[tuple[Space, Given]]:
-    """Returns a space and its inputs for each set of sizes.
-
-    If `is_shared`, `inputs` may also have entries for other tasks, which are ignored.
-    """
+    """Returns a space and its inputs for each set of sizes. Other tasks' entries are ignored."""
     if isinstance(task, Template):
         raise LoopwrightError(f"give the template its arguments, as in {task.name}.task(...).")
     template = TemplateSpace(task, machine) if isinstance(task, TemplateTask) else None
@@ -45,7 +37,6 @@ def spaces_of(
     if isinstance(inputs, Mapping):  # keys may be names, as they must be for a template
         named = {x.name: x for x in (*program.sizes, *program.args)}
         inputs = {named.get(key, key): value for key, value in inputs.items()}
-    if is_shared and isinstance(inputs, Mapping):
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
     points = _points(program, sizes, given)

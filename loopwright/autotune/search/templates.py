@@ -22,8 +22,8 @@ from loopwright.autotune.database.records import Log, LogPath, Record, by_task, 
 from loopwright.autotune.formatting import error_text
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.space import Space
 from loopwright.errors import LoopwrightError
-from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule
 from loopwright.target import Target
@@ -129,14 +129,13 @@ class TemplateTask:
         return made
 
 
-class TemplateSpace:
+class TemplateSpace(Space):
     """The `Space` of a template. Its first successful run gives the program to check against."""
 
     features_version = 0
 
     def __init__(self, task: TemplateTask, machine: Machine) -> None:
-        self._task, self.machine, self.key = task, machine, task.key
-        self.sizes: Mapping[Var, int] = {}
+        self._task, self.machine, self.key, self.sizes = task, machine, task.key, {}
         config, rng = Config(), random.Random(0)
         self._options = config.options
         for _ in range(_ATTEMPTS):

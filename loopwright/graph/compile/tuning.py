@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from loopwright.autotune import tune_all
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Record, by_task, ranked
-from loopwright.autotune.search import space
 from loopwright.autotune.search.budget import Budget
+from loopwright.autotune.search.space import RuleSpace
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, compile_plan
 from loopwright.graph.compile.planning import ExecutionPlan
@@ -132,8 +132,8 @@ def _checks_indices(program: Program) -> bool:
 
 def _estimated_seconds(program: Program, options: CompileOptions) -> float:
     """Estimates the time of a kernel from its arithmetic and traffic, when there is no profile."""
-    own = space.RuleSpace(program, Machine.of(options.target, options.threads))
-    return max(space.flops(own) / 1e11, space.traffic(own) / 1e10)
+    own = RuleSpace(program, Machine.of(options.target, options.threads)).about
+    return max(own.flops / 1e11, own.bytes / 1e10)
 
 
 def _compiled(
