@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -65,7 +64,7 @@ def tune(
         cluster: A Dask client or a scheduler's address. Its workers that have the target's
             hardware then do the measuring, and this machine needs none of it.
     """
-    (result,) = tune_all(
+    return tune_all(
         [args],
         target,
         seconds,
@@ -79,8 +78,7 @@ def tune(
         inputs=inputs,
         search=search,
         cluster=cluster,
-    )
-    return result
+    )[0]
 
 
 def tune_all(
@@ -153,9 +151,7 @@ def _check_options(target: Target, seed: int, search: str) -> None:
         )
 
 
-def _executor(
-    cluster: Any, target: Target, threads: int | None, seed: int
-) -> AbstractContextManager[Executor]:
+def _executor(cluster: Any, target: Target, threads: int | None, seed: int) -> Executor:
     if cluster is not None:
         from loopwright.autotune.measure.cluster import ClusterExecutor  # it imports asyncio
 

@@ -2,22 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from typer import Argument, Option
 
 import loopwright as lw
+from loopwright.cli import options
 from loopwright.cli.definitions import defined_by
 from loopwright.cli.options import Compiler, Exact, ExportTarget, Library, LogToUse
-from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
-
-
-class _Definition(NamedTuple):
-    name: str
-    path: Path
-    function: str
-    arguments: list[str]
 
 
 def export(
@@ -44,14 +37,13 @@ def export(
     from loopwright.autotune.search.picking import Picker
     from loopwright.autotune.search.templates import TemplateTask
     from loopwright.driver.building import BuildRequest
-    from loopwright.driver.exporting import header_path
 
     wanted, chosen = _split(definitions), lw.target.Target(target)
-    require_exportable(output, [x.name for x in wanted], target, cc)
-    require_separate([log, *(x.path for x in wanted)], [output, header_path(output)])
-    require_log(log)
+    header = options.require_exportable(output, list(wanted), target, cc)
+    options.require_separate([log, *(path for path, _, _ in wanted.values())], [output, header])
+    options.require_log(log)
     picker, functions = Picker(chosen, Log(log), threads, exact, strict), []
-    for name, path, function, arguments in wanted:
+    for name, (path, function, arguments) in wanted.items():
         with chosen:
             schedule, made = defined_by(path, function, arguments)
         if isinstance(made, TemplateTask):
@@ -59,33 +51,30 @@ def export(
         elif schedule is None:
             functions.append(picker.requests(made, name))
         else:
-            functions.append(
-                [BuildRequest.of_schedule(schedule, made, name)] * len(chosen.variants)
-            )
+            request = BuildRequest.of_schedule(schedule, made, name)
+            functions.append([request] * len(chosen.variants))
     picker.build(functions).export_library(output, cc)
     words = {"record": "tuned", "model": "not tuned"}
-    for name, *_ in wanted:
-        pairs = zip(chosen.variants, picker.origins.get(name, ()), strict=False)
-        states = [
-            f"{words[origin]} for {x.gpu.name if x.gpu else x.cpu.name}" for x, origin in pairs
-        ]
-        print(f"{name}: {', '.join(states) or 'its own schedule'}")
-    print(f"wrote {output} and {header_path(output)}")
+    machines = [x.gpu.name if x.gpu else x.cpu.name for x in chosen.variants]
+    for name in wanted:
+        pairs = zip(picker.origins.get(name, ()), machines, strict=False)
+        states = ", ".join(f"{words[origin]} for {machine}" for origin, machine in pairs)
+        print(f"{name}: {states or 'its own schedule'}")
+    print(f"wrote {output} and {header}")
 
 
-def _split(words: list[str]) -> list[_Definition]:
-    """Splits the command line at each FILE.py:FUNCTION. The words after one are its arguments."""
-    found: list[_Definition] = []
+def _split(words: list[str]) -> dict[str, tuple[Path, str, list[str]]]:
+    """Maps each kernel's name to its FILE.py, its FUNCTION, and the words that follow those."""
+    found: dict[str, tuple[Path, str, list[str]]] = {}
     for word in words:
         if match := re.fullmatch(r"(?:(\w+)=)?(.+\.py):(\w+)", word, re.DOTALL | re.IGNORECASE):
-            name = match[1] or match[3]
-            if any(other.name == name for other in found):
+            if (name := match[1] or match[3]) in found:
                 raise LoopwrightError(
                     f"two kernels would be named {name}. Write NAME={match[2]}:{match[3]} for one."
                 )
-            found.append(_Definition(name, Path(match[2]), match[3], []))
+            found[name] = Path(match[2]), match[3], (arguments := list[str]())
         elif found:
-            found[-1].arguments.append(word)
+            arguments.append(word)
         else:
             raise LoopwrightError(f"expected FILE.py:FUNCTION, got {word!r}.")
     return found

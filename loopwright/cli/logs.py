@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from loopwright.cli.paths import require_log
+from loopwright.cli.options import require_log
 from loopwright.errors import LoopwrightError
 
 if TYPE_CHECKING:

@@ -2,16 +2,17 @@
 
 import re
 import statistics
-import time
+import timeit
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Annotated, Any
 
+from rich.console import Console
+from rich.text import Text
 from typer import Argument, Option
 
 import loopwright as lw
+from loopwright.cli import options
 from loopwright.cli.options import Compiler, Exact, ExportTarget, Library, LogToUse
-from loopwright.cli.paths import require_exportable, require_log, require_separate
 from loopwright.errors import LoopwrightError
 
 _Shapes = Annotated[
@@ -42,15 +43,13 @@ def compile(
     For example: loopwright compile model.onnx -o libmodel.so --shape x=1,3,224,224 --tune 300
     """
     from loopwright.cli import arrays
-    from loopwright.driver.exporting import header_path, require_library_path
 
-    require_library_path(output)
-    require_separate([model, log], [output, header_path(output), svg])
+    function = name or _function_name(output)
+    header = options.require_exportable(output, [function], target, cc)
+    options.require_separate([model, log], [output, header, svg])
     if not (_is_shared_library(output) or output.suffix in (".a", ".o")):
         raise LoopwrightError(f"cannot export to {output}: name a file such as libmodel.so.")
-    require_log(log if tune is None else None)
-    function = name or _function_name(output)
-    require_exportable(output, [function], target, cc)
+    options.require_log(log if tune is None else None)
     with _status(f"Reading {model}"):
         graph = lw.from_onnx(model, arrays.shapes(shapes or []))
     _require_static(graph)
@@ -62,7 +61,7 @@ def compile(
     if svg:
         graph.optimized(target).to_svg(svg)
     print(_summary(executable).partition(": ")[2])
-    print(f"wrote {output} and {header_path(output)}, with the function {function}")
+    print(f"wrote {output} and {header}, with the function {function}")
 
 
 def run(
@@ -93,7 +92,7 @@ def run(
     """
     from loopwright.cli import arrays
 
-    require_separate([model, log, *arrays.files(inputs or [])], [output])
+    options.require_separate([model, log, *arrays.files(inputs or [])], [output])
     if output and output.suffix != ".npz":
         raise LoopwrightError(f"cannot save the outputs as {output}: name a .npz file.")
     if model.suffix in (".a", ".o"):
@@ -107,22 +106,17 @@ def run(
         runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
         values = arrays.completed(given, runner.inputs)
     else:
-        require_log(log)
+        options.require_log(log)
         known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
         with _status(f"Reading {model}"):
             graph = lw.from_onnx(model, known)
         values = arrays.completed(given, graph.inputs)
         runner = graph.compile(target, log, threads=threads, exact=exact, progress=True)
-    results, times = dict(zip(runner.outputs, runner.run(values), strict=True)), []
-    for _ in range(repeat):
-        start = time.perf_counter()
-        runner.run(values)
-        times.append(time.perf_counter() - start)
+    results = dict(zip(runner.outputs, runner.run(values), strict=True))
+    seconds = statistics.median(timeit.repeat(lambda: runner.run(values), repeat=repeat, number=1))
     for key, result in results.items():
         print(f"{key}: {arrays.summary(result)}")
-    print(
-        f"{statistics.median(times) * 1e3:.4g} ms, the median of {repeat} run{'s' * (repeat > 1)}"
-    )
+    print(f"{seconds * 1e3:.4g} ms, the median of {repeat} run{'s' * (repeat > 1)}")
     if profile:
         print(runner.profile(values, repeat))
     if output:
@@ -134,11 +128,7 @@ class _Library:
 
     def __init__(self, module: Any) -> None:
         self._module, params = module, module.signature.params
-        self.inputs = {
-            x.name: SimpleNamespace(shape=x.shape or (), dtype=x.dtype)
-            for x in params
-            if not x.is_output
-        }
+        self.inputs = {x.name: x._replace(shape=x.shape or ()) for x in params if not x.is_output}
         self.outputs = [x.name for x in params if x.is_output]
 
     def run(self, values: dict[str, Any]) -> list[Any]:
@@ -148,9 +138,6 @@ class _Library:
 
 def _status(text: str) -> Any:
     """Shows a spinner on a terminal, since a large model takes seconds to read or to write."""
-    from rich.console import Console
-    from rich.text import Text
-
     return Console(stderr=True).status(Text(text))
 
 

@@ -7,8 +7,7 @@ from typer import Argument, Option
 
 import loopwright as lw
 from loopwright.cli.definitions import defined_by, parsed
-from loopwright.cli.options import Compiler, Exact
-from loopwright.cli.paths import require_exportable, require_separate
+from loopwright.cli.options import Compiler, Exact, require_exportable, require_separate
 from loopwright.errors import LoopwrightError
 
 
@@ -54,16 +53,14 @@ def tune(
     For example: loopwright tune kernels.py:matmul 512 768 --seconds 20 -o libmatmul.so
     """
     from loopwright.autotune.database.records import require_no_log
-    from loopwright.driver.exporting import header_path
 
     source, colon, function = definition.rpartition(":")
     if not colon:
         raise LoopwrightError(f"expected FILE.py:FUNCTION, but {definition!r} has no colon.")
-    if output:
-        require_exportable(output, [name or function], target, cc)
+    header = output and require_exportable(output, [name or function], target, cc)
     if report:
         require_no_log(report)
-    require_separate([Path(source), log], [output, output and header_path(output), report])
+    require_separate([Path(source), log], [output, header, report])
     sizes = [_sizes(text) for text in size or ()]
     with lw.target.Target(target):
         _, task = defined_by(Path(source), function, arguments or [])
@@ -84,7 +81,7 @@ def tune(
         print(f"# {at}{part.summary}\n{part.script()}")
     if output:
         result.build(name or function).export_library(output, cc)
-        print(f"# wrote {output} and {header_path(output)}")
+        print(f"# wrote {output} and {header}")
     if report:
         result.report(report)
         print(f"# wrote {report}")

@@ -13,12 +13,11 @@ from loopwright.driver.backends import backend_of
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.kernels import signature_of
 from loopwright.errors import LoopwrightError
+from loopwright.ir import Function, nodes
 from loopwright.ir.expr import Expr, Var, size_variable
 from loopwright.ir.program import Argument, Program
-from loopwright.ir.stmt import Function
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
-from loopwright.ir.visit import nodes
 from loopwright.passes import Pass
 from loopwright.passes.simplify import simplify
 from loopwright.schedule import Lowered, Schedule

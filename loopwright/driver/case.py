@@ -17,11 +17,10 @@ import numpy as np
 
 from loopwright.driver.inputs import Given, argument_keys, complete
 from loopwright.errors import LoopwrightError
+from loopwright.ir import Program, nodes
 from loopwright.ir.evaluate import Array
-from loopwright.ir.program import Program
 from loopwright.ir.reference import Reference
 from loopwright.ir.tensor import Compute, Tensor, top_level_ops
-from loopwright.ir.visit import nodes
 from loopwright.runtime.ndarray import aligned_zeros
 
 _TERMS_CHECKED = 1 << 22  # the terms to evaluate for an output that is only sampled

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.machine import LINE_BYTES
@@ -76,10 +77,7 @@ class Access:
 
     def volume(self, counts: Sequence[float]) -> float:
         """Returns the bytes of a packed copy of those iterations, where overlaps are repeated."""
-        total: float = self.tensor.type.bytes
-        for _, axis in self._steps:
-            total *= counts[axis] if axis >= 0 else 1
-        return total
+        return self.tensor.type.bytes * prod(counts[axis] for _, axis in self._steps if axis >= 0)
 
 
 def accesses(loads: Iterable[Load], axes: Sequence[Axis], sizes: Sizes) -> list[Access]:
@@ -106,10 +104,8 @@ def accesses(loads: Iterable[Load], axes: Sequence[Axis], sizes: Sizes) -> list[
 
 def _pitches(tensor: Tensor, sizes: Sizes) -> list[int]:
     """Returns the row-major stride of each dimension, in elements."""
-    pitches = [1]
-    for extent in reversed(tensor.extents):
-        pitches.insert(0, pitches[0] * sizes(extent))
-    return pitches[1:]
+    extents = list(map(sizes, tensor.extents))
+    return [prod(extents[n + 1 :]) for n in range(len(extents))]
 
 
 def _strides(
@@ -121,9 +117,7 @@ def _strides(
     """
     assert isinstance(load.source, Tensor)
     pitches = list(zip(_pitches(load.source, sizes), load.indices, strict=True))
-    offset: Expr = ZERO
-    for pitch, index in pitches:
-        offset += sizes.fixed(index) * pitch
+    offset: Expr = sum((sizes.fixed(index) * pitch for pitch, index in pitches), ZERO)
     form = Linear.of(simplify(offset, scope))
     strides = [form.stride(axis) for axis in axes]
     irregular = frozenset(n for n, stride in enumerate(strides) if stride is None)

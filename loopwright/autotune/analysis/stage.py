@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from math import prod
 
@@ -91,7 +91,7 @@ class StageAnalysis:
         if node is not None:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
-        self._periodic: dict[Access, list[Dimension]] = {}
+        self.periodic = cache(self._periodic)
         self.accesses = [*self.operands, *self.others, self.output]
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
         types = (x.type for x in nodes(*op.body) if x.type is not INDEX)
@@ -142,21 +142,18 @@ class StageAnalysis:
         """Returns the axes that appear in the indices of `access`."""
         return self._positions(access.loads[0].variables)
 
-    def periodic(self, access: Access) -> list[Dimension]:
+    def _periodic(self, access: Access) -> list[Dimension]:
         """Returns the axes along which every vector of `access` has one pattern, like `i // 2`."""
-        if access not in self._periodic:
-            parts = list(nodes(*access.loads[0].indices))
-            odd = {
-                var
-                for x in parts
-                if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL)
-                if x.op not in (Op.FLOORDIV, Op.MOD) or self.lanes % (as_int(x.operands[1]) or 3)
-                for var in x.variables
-            }
-            is_data = any(x.reads for x in parts)
-            near = (n for n in access.irregular if access.strides[n] == 1 and not is_data)
-            self._periodic[access] = [(n,) for n in near if self.axes[n] not in odd]
-        return self._periodic[access]
+        parts = list(nodes(*access.loads[0].indices))
+        odd = {
+            var
+            for x in parts
+            if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL)
+            if x.op not in (Op.FLOORDIV, Op.MOD) or self.lanes % (as_int(x.operands[1]) or 3)
+            for var in x.variables
+        }
+        near = (n for n in access.irregular if access.strides[n] == 1 and self.axes[n] not in odd)
+        return [] if any(x.reads for x in parts) else [(n,) for n in near]
 
     def fusable(self, axes: Sequence[int]) -> Dimension:
         """Returns the longest tail of `axes` that fuses with no division by a symbolic size."""

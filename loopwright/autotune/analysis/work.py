@@ -8,7 +8,7 @@ from math import prod
 from loopwright.dtypes import INDEX
 from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Load, Op, Select, Var, substitute
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import Reduce, Source, as_int, index, sorted_variables
+from loopwright.ir.expr import Reduce, Source, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute
@@ -40,7 +40,10 @@ class Sizes:
         if isinstance(extent, Select) and extent.condition.reads:  # the longer case is rare
             size = min(self(extent.then), self(extent.otherwise))
         if size is None and not extent.reads:
-            size = as_int(self.fixed(substitute(extent, self._middles(extent))))
+            # Each axis takes its middle value, so that a triangle gets its average extent.
+            axes = (x for x in extent.variables if isinstance(x, Axis))
+            middles = {axis: index(self(axis.extent) // 2) for axis in axes}
+            size = as_int(self.fixed(substitute(extent, middles)))
         return _ASSUMED_RANGE if size is None else max(size, 1)
 
     def fixed(self, expr: Expr) -> Expr:
@@ -54,11 +57,6 @@ class Sizes:
 
     def bytes(self, source: Source) -> int:
         return prod(map(self, source.extents)) * source.type.bytes
-
-    def _middles(self, extent: Expr) -> dict[Var, Expr]:
-        """Maps each axis in `extent` to its middle, so that a triangle gets its average extent."""
-        axes = (x for x in sorted_variables(extent) if isinstance(x, Axis))
-        return {axis: index(self(axis.extent) // 2) for axis in axes}
 
 
 def data_operations(*roots: Expr) -> list[Expr]:

@@ -21,7 +21,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.formatting import counted
 from loopwright.autotune.measure.connection import Connection
-from loopwright.autotune.measure.executor import Outcome, Trial
+from loopwright.autotune.measure.executor import Executor, Outcome, Trial
 from loopwright.autotune.measure.remote_runner import Hardware, hardware, serve
 from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.errors import LoopwrightError
@@ -37,10 +37,6 @@ _MOST_RUNNERS = 256
 _MOST_LOSSES = 3  # a machine is given up after this many, with no trial finished between them
 
 
-class _LostError(Exception):
-    """A remote runner did not answer."""
-
-
 @dataclass(eq=False)
 class _Runner:
     """The tuner's handle on one remote runner."""
@@ -52,7 +48,7 @@ class _Runner:
     tasks: set[TaskBundle] = field(default_factory=set)  # the tasks that it has been sent
 
 
-class ClusterExecutor(ExitStack):
+class ClusterExecutor(Executor):
     """The `Executor` for a cluster. Its runners stay open as long as its `with` block."""
 
     def __init__(self, cluster: Any, target: Target, threads: int | None, seed: int) -> None:
@@ -76,13 +72,6 @@ class ClusterExecutor(ExitStack):
         self.machine = Machine.of(self._target, self._threads)
         return self
 
-    @property
-    def width(self) -> int:
-        return sum(x.width for x in self._runners.values()) or 1
-
-    def prepare(self, task: TaskBundle) -> None:
-        """Does nothing: each runner prepares a task when it gets its first trials."""
-
     def measure(
         self, task: TaskBundle, trials: Sequence[Trial], until: float
     ) -> Iterator[Outcome | None]:
@@ -91,7 +80,7 @@ class ClusterExecutor(ExitStack):
         given = 0
 
         def measure_on(runner: _Runner, own: Sequence[int]) -> None:
-            with suppress(_LostError):
+            with suppress(OSError):
                 batch = [trials[n] for n in own]
                 done[own[0]] = self._call_on_task(runner, "start", task, batch, until)
                 self._losses[runner.machine] = 0
@@ -112,7 +101,7 @@ class ClusterExecutor(ExitStack):
 
     def compare(self, task: TaskBundle, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         for runner in list(self._runners.values()):
-            with suppress(_LostError):
+            with suppress(OSError):
                 return list(self._call_on_task(runner, "compare", task, recipes, until))
         return [Outcome(None)] * len(recipes)
 
@@ -136,6 +125,7 @@ class ClusterExecutor(ExitStack):
         return self._call(runner, until, method, id(task), task.best, items, left)
 
     def _call(self, runner: _Runner, until: float, *request: Any) -> Any:
+        """Returns a runner's answer. If there is none, drops the runner and raises `OSError`."""
         timeout = min(max(until - time.monotonic(), 0) + 6 * _TIMEOUT, _LONGEST_REQUEST)
         try:
             return self._dask.call(runner.address, timeout, serve, runner.key, *request)
@@ -145,7 +135,7 @@ class ClusterExecutor(ExitStack):
             self._workers.pop(runner.address, None)
             self._losses[runner.machine] += 1
             self._last_loss, self._discovered = f"{runner.address}: {error!r}", -math.inf
-            raise _LostError from None
+            raise
 
     def _require_runners(self) -> None:
         give_up = time.monotonic() + (_RESTART if self._last_loss else _TIMEOUT)
@@ -185,6 +175,7 @@ class ClusterExecutor(ExitStack):
         fresh = {x.machine: at for at, x in fitting.items() if x.machine not in self._runners}
         self._discovered = time.monotonic()
         list(self._pool.map(self._open, fresh, fresh.values()))
+        self.width = sum(x.width for x in self._runners.values()) or 1
 
     def _hardware(self, address: str) -> Hardware | str | None:
         """Returns a worker's hardware, the error from asking for it, or None if it has left.
@@ -201,7 +192,7 @@ class ClusterExecutor(ExitStack):
     def _open(self, machine: str, address: str) -> None:
         gpu, fresh = self._target.gpu, _Runner(machine, address)
         text = f"cuda -arch={gpu.name}" if gpu else self._target.text
-        with suppress(_LostError):
+        with suppress(OSError):
             fresh.width = self._call(fresh, 0, "open", text, self._threads, self._seed)
             self._runners[machine] = fresh
 

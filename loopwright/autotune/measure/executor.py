@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import time
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.recipe import Recipe
@@ -37,28 +38,27 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-class Executor(Protocol):
-    """Measures candidates. Each `until` is a deadline on the clock of `time.monotonic`."""
+class Executor(ExitStack):
+    """Measures candidates in a `with` block. Each `until` is a deadline by `time.monotonic`."""
 
     machine: Machine  # that it measures on
-
-    @property
-    def width(self) -> int:
-        """The largest number of trials that one call of `measure` takes."""
+    width: int  # the largest number of trials that one call of `measure` takes
 
     def prepare(self, task: TaskBundle) -> None:
-        """Starts computing the task's reference outputs in the background, if it has not yet."""
+        """May start computing the task's reference outputs in the background, to save time."""
 
+    @abstractmethod
     def measure(
         self, task: TaskBundle, trials: Sequence[Trial], until: float
     ) -> Iterator[Outcome | None]:
         """Builds, checks and times each trial. One that the deadline cuts short gives None."""
 
+    @abstractmethod
     def compare(self, task: TaskBundle, recipes: Sequence[Recipe], until: float) -> list[Outcome]:
         """Times the recipes in turn, round after round, so that they all meet the same noise."""
 
 
-class LocalExecutor(ExitStack):
+class LocalExecutor(Executor):
     """The `Executor` for this machine. Its workers live as long as its `with` block."""
 
     def __init__(self, machine: Machine, seed: int) -> None:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from loopwright.autotune.analysis.sketch import Candidate, Choice
+from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.search.space import Space
 
 _POPULATION = 64
 _GENERATIONS = 4
 
-Predict = Callable[[Sequence[Candidate]], Sequence[float]]
-"""Returns the seconds that each candidate is expected to take."""
-
 
 def evolve(
     space: Space,
     parents: Sequence[Candidate],
-    predict: Predict,
+    predict: CostModel,
     measured: Container[Hashable],
     rng: random.Random,
 ) -> list[tuple[float, Candidate]]:
