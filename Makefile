@@ -2,12 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test gpu-bundle fuzz lint format docs wheel demo bench clean
+.PHONY: test test-quick gpu-bundle fuzz lint format docs wheel demo bench clean
 
 # Many tests start a Python of their own, which may be set to write no bytecode.
 test: $(VENV)/.pycuda
 	$(BIN)/python -m compileall -q loopwright
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8
+
+# A sample of every layer, for use between commits.
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 @tests/quick.txt
 
 # For a GPU host that has no network. Copy build/gpu there, and run `python3 gpu`.
 gpu-bundle: $(VENV)/.dev

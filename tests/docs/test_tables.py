@@ -88,3 +88,18 @@ def test_the_table_of_packages_has_the_layers_in_their_order():
     listed = re.findall(r"`(\w+)`", "".join(cells))
     assert set(listed) == set(depths) - {"__main__"}
     assert listed == sorted(listed, key=depths.get)
+
+
+def test_the_table_of_folders_has_the_layers_of_each_large_package():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    cells = re.findall(r"^\| (`[^|]+)", (ROOT / "docs" / "architecture.md").read_text(), re.M)
+    inner = [x for x in contracts["contracts"][1:] if x["type"] == "layers"]
+    wanted = [
+        f"{package}/{name}/"
+        for contract in inner
+        for package in [contract["containers"][0].removeprefix("loopwright.")]
+        for layer in contract["layers"]
+        for name in layer.split(" | ")
+        if (ROOT / "loopwright" / package / name / "__init__.py").exists()
+    ]
+    assert re.findall(r"`(\w+/\w+/)`", "".join(cells)) == wanted
