@@ -48,7 +48,10 @@ __all__ += expressions.__all__
 
 # TVM's other spellings.
 size_var = var
-indexdiv, indexmod, truncmod, nearbyint = floordiv, floormod, fmod, round
+indexdiv = floordiv
+indexmod = floormod
+truncmod = fmod
+nearbyint = round
 
 if not TYPE_CHECKING:
     __getattr__ = partial(raise_missing, __name__)
