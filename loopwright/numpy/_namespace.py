@@ -20,6 +20,10 @@ from loopwright.numpy._routines import (  # noqa: F401 (they fill OVERRIDES)
     elementwise,
     joins,
     linalg,
+    products,
+    selection,
+    shapes,
+    shorthands,
     statistics,
     ufunc_methods,
 )

@@ -104,13 +104,9 @@ def test_derivatives_match_finite_differences_to_second_order(case):
 
 
 def functions_in(cases):
-    """The keys in FUNCTIONS of those that the cases name."""
-    found = set()
-    for path in re.findall(r"np\.([\w.]+)", " ".join(cases)):
-        owner, _, name = path.rpartition(".")
-        is_method = owner and isinstance(ufunc := eval(f"numpy.{owner}"), numpy.ufunc)
-        found.add((ufunc, name) if is_method else eval(f"numpy.{path}"))
-    return found & OVERRIDES.keys()
+    """The keys in OVERRIDES that the cases name."""
+    paths = re.findall(r"np\.([\w.]+)", " ".join(cases))
+    return {eval(f"numpy.{path}") for path in paths} & OVERRIDES.keys()
 
 
 def test_the_table_has_every_function():
@@ -119,7 +115,8 @@ def test_the_table_has_every_function():
 
 
 def test_over_two_hundred_functions_are_differentiable():
-    assert len([f for f in functions_in(DIFFERENTIABLE) if not isinstance(f, tuple)]) >= 200
+    owners = [getattr(f, "__self__", None) for f in functions_in(DIFFERENTIABLE)]
+    assert sum(not isinstance(owner, numpy.ufunc) for owner in owners) >= 200
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,26 +13,24 @@ import numpy as np
 from loopwright.graph.ir.node import Traced
 from loopwright.numpy._core.access import assign
 from loopwright.numpy._core.arrays import BaseArray, as_result
-from loopwright.numpy._core.fallbacks import (
-    call_numpy,
-    fall_back,
-    falling_back,
-    is_writer,
-    name_of,
-    named_after,
-)
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back, is_writer, name_of, named_after
 from loopwright.numpy._core.layouts import layout_from_numpy, on_small_slices
-from loopwright.numpy._core.operands import UnsupportedError, is_subclass, operand, static
+from loopwright.numpy._core.operands import UnsupportedError, as_array, is_subclass, operand, static
 from loopwright.numpy._core.placement import can_compute, runs_in_numpy
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import updated_state
 
 ArrayLike = Any
-"""Marks a parameter that may be traced. `implements` looks for this annotation."""
+"""Marks a parameter that may be traced, and that `implements` passes on unchanged."""
+
+AsArray = Any
+"""Marks a parameter that `implements` converts to a Loopwright array."""
+
+_CONVERSIONS: dict[str, Function] = {"AsArray": as_array, "Value": operand}
 
 OVERRIDES: dict[Any, Function] = {}
-"""Maps each NumPy function, ufunc or (ufunc, method name) to its override."""
+"""Maps each NumPy function, ufunc or method of a ufunc to its override."""
 
 # These skip `layout_from_numpy`. Their layout already matches NumPy's, and asking would be slow or
 # would call the user's function again.
@@ -42,71 +42,70 @@ _REORDERING = {np.einsum, np.cross, np.linalg.cross, np.delete, np.linspace}
 
 
 def implements(
-    original: Any, *, arrays: int = 1, is_view: bool = False, key: Any = None, name: str = ""
+    original: Any, *given: Any, arrays: int = 1, is_view: bool = False
 ) -> Callable[[Function], Function]:
     """Returns a decorator that registers an override, given its implementation for traced arrays.
 
-    The implementation gets its first `arrays` parameters, and any annotated `ArrayLike`, as they
-    were passed. It gets all others as concrete values. It returns values or arrays, alone or in a
-    tuple or a list. Arguments that do not fit its signature make the call fall back to NumPy, and
-    `out=` is handled here.
+    The implementation first gets `given`, so that stacked decorators can serve a family such as
+    `sum` and `prod`. Then it gets the call's arguments. Those annotated `Value` or `AsArray` are
+    converted. Those annotated `ArrayLike`, and the first `arrays`, come as they were passed. All
+    others are concrete. Arguments that do not fit make the call fall back to NumPy, and `out=` is
+    handled here. It returns values or arrays, alone or in a tuple or a list.
 
     Set `is_view` if the result must share an argument's storage. The implementation then runs on
     known values too.
     """
-    name = name or name_of(original)
 
-    def decorate(traced: Function) -> Function:
-        parameters = inspect.signature(traced).parameters.values()
-        kept = [x.name for x in parameters][:arrays]
-        kept += [x.name for x in parameters if x.annotation == "ArrayLike"]
-        places = [x.name in kept for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
-        names = {"out", *(x.name for x in parameters if x.kind is not x.VAR_POSITIONAL)}
-        takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
-        writes, model = (
-            is_writer(name),
-            on_small_slices(original) if original is np.einsum else original,
-        )
+    def register(implementation: Function) -> Function:
+        OVERRIDES[original] = _override(original, partial(implementation, *given), arrays, is_view)
+        return implementation
 
-        @named_after(original)
-        def function(*args: Any, **kwargs: Any) -> Any:
-            is_shared = is_view and not (args and is_subclass(args[0]))
-            must_run_now = (
-                writes or original is np.apply_along_axis or kwargs.get("out") is not None
-            )
-            if not is_shared and runs_in_numpy(original, args, kwargs, must_run_now):
-                return call_numpy(original, args, kwargs, writes)
-            return trace_call(by_primitives, function, original, name, args, kwargs, must_run_now)
+    return register
 
-        def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
-            if len(args) > len(places) and not takes_more:
-                args, kwargs = _by_name(original, len(places), args, kwargs)
-            if (len(args) > len(places) and not takes_more) or not kwargs.keys() <= names:
-                raise UnsupportedError
-            own = [x if k else static(x, name) for x, k in zip(args, places, strict=False)]
-            options = {
-                key: x if key in kept else static(x, name)
-                for key, x in kwargs.items()
-                if key != "out"
-            }
-            result = _results(traced(*own, *args[len(places) :], **options))
-            if (out := kwargs.get("out")) is not None:
-                return write_out(result, out)
-            if is_view or original in _SAME_LAYOUT:
-                return result
-            return layout_from_numpy(model, result, (args, kwargs), original in _REORDERING)
 
-        OVERRIDES[key or original] = function
-        return function
+def _override(original: Any, traced: Function, arrays: int, is_view: bool) -> Function:
+    parameters = inspect.signature(traced).parameters.values()
+    name, writes = name_of(original), is_writer(name_of(original))
+    model = on_small_slices(original) if original is np.einsum else original
+    takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
+    by_name: dict[str, Function] = {}  # what converts each argument
+    for n, x in enumerate(parameters):
+        is_kept = n < arrays or x.annotation == "ArrayLike"
+        default = (lambda x: x) if is_kept else partial(static, purpose=name)
+        if x.kind is not x.VAR_POSITIONAL:
+            by_name[x.name] = _CONVERSIONS.get(x.annotation, default)
+    by_place = [by_name[x.name] for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    names = {"out", *by_name}
 
-    return decorate
+    @named_after(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        is_shared = is_view and not (args and is_subclass(args[0]))
+        must_run_now = writes or original is np.apply_along_axis or kwargs.get("out") is not None
+        if not is_shared and runs_in_numpy(original, args, kwargs, must_run_now):
+            return call_numpy(original, args, kwargs, writes)
+        return trace_call(by_primitives, function, original, args, kwargs, must_run_now)
+
+    def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
+        if len(args) > len(by_place) and not takes_more:
+            args, kwargs = _as_keywords(original, len(by_place), args, kwargs)
+        if not kwargs.keys() <= names:
+            raise UnsupportedError
+        options = {key: by_name[key](x) for key, x in kwargs.items() if key != "out"}
+        own = map(operator.call, by_place, args)
+        result = _results(traced(*own, *args[len(by_place) :], **options))
+        if (out := kwargs.get("out")) is not None:
+            return write_out(result, out)
+        if is_view or original in _SAME_LAYOUT:
+            return result
+        return layout_from_numpy(model, result, (args, kwargs), original in _REORDERING)
+
+    return function
 
 
 def trace_call(
     by_primitives: Function,
     override: Function,
     original: Function,
-    name: str | None,
     args: Any,
     kwargs: dict[str, Any],
     must_run_now: bool = False,
@@ -120,7 +119,7 @@ def trace_call(
         return by_primitives(args, kwargs)
     except UnsupportedError:
         if must_run_now or not can_compute((args, kwargs)):
-            return fall_back(original, args, kwargs, name)
+            return fall_back(original, args, kwargs)
     except Exception:
         if must_run_now or not can_compute((args, kwargs)):
             raise
@@ -128,21 +127,39 @@ def trace_call(
         return override(*args, **kwargs)
 
 
-def _by_name(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _as_keywords(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Turns the positional arguments after the first `count` into keywords, by NumPy's names."""
     try:
         parameters = list(inspect.signature(original).parameters.values())[count : len(args)]
     except ValueError:
-        return args, kwargs
+        raise UnsupportedError from None
     names = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
     if len(names) < len(args) - count or not kwargs.keys().isdisjoint(names):
-        return args, kwargs
+        raise UnsupportedError
     return args[:count], {**dict(zip(names, args[count:], strict=True)), **kwargs}
 
 
 def override_of(original: Any) -> Function:
     """Returns the override of a NumPy function, or else a function that falls back to it."""
-    return OVERRIDES.get(original) or falling_back(original)
+    if found := OVERRIDES.get(original):
+        return found
+    return named_after(original)(lambda *args, **kwargs: fall_back(original, args, kwargs))
+
+
+class _Overrides:
+    """Gives the overrides of a NumPy module by name: `lnp.sum` is `override_of(np.sum)`."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = (_Overrides if name == "linalg" else override_of)(getattr(self._module, name))
+        return vars(self).setdefault(name, found)
+
+
+lnp = _Overrides(np)
 
 
 def write_out(result: Any, out: Any) -> Any:

@@ -40,16 +40,6 @@ def fallbacks(clear: bool = False) -> dict[str, int]:
     return counts
 
 
-def falling_back(original: Any, name: str | None = None) -> Function:
-    """Returns a function that is named after `original`, and always falls back to it."""
-
-    @named_after(original)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        return fall_back(original, args, kwargs, name)
-
-    return function
-
-
 def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bool = False) -> Any:
     """Calls a NumPy function on known arrays, unwrapping its arguments and wrapping its results.
 
@@ -148,8 +138,11 @@ def _has_no_derivative(result: Any) -> bool:
 
 
 def name_of(function: Any) -> str:
+    """Returns a name such as "numpy.sum", "numpy.add.at" or "numpy.ndarray.view"."""
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     module = getattr(function, "__module__", None) or "numpy"
-    return f"{module}.{getattr(function, '__name__', function)}"
+    prefix = name_of(owner) if owner is np.ndarray or isinstance(owner, np.ufunc) else module
+    return f"{prefix}.{getattr(function, '__name__', function)}"
 
 
 def is_writer(name: str) -> bool:

@@ -10,8 +10,8 @@ import numpy as np
 
 from loopwright.numpy._core.access import concrete, exported, peek, viewed, writable
 from loopwright.numpy._core.arrays import BaseArray, Role, base_array, layout_of, new_array
-from loopwright.numpy._core.dispatch import override_of
-from loopwright.numpy._core.fallbacks import call_numpy, fall_back, falling_back
+from loopwright.numpy._core.dispatch import lnp, override_of
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.layouts import copy_layout
 from loopwright.numpy._core.placement import compute_pending, is_traced
 from loopwright.numpy._core.pytrees import Function
@@ -76,20 +76,12 @@ class Methods(BaseArray):
     nonzero, searchsorted = _as_function(np.nonzero), _as_function(np.searchsorted)
     round = _as_function(np.round)
     sort, partition = _in_place(np.sort), _in_place(np.partition)
-    item, tolist, tobytes = (
-        _on_numpy_value("item"),
-        _on_numpy_value("tolist"),
-        _on_numpy_value("tobytes"),
-    )
-    tofile, dump, dumps = (
-        _on_numpy_value("tofile"),
-        _on_numpy_value("dump"),
-        _on_numpy_value("dumps"),
-    )
-    byteswap = falling_back(np.ndarray.byteswap, "numpy.ndarray.byteswap")
-    getfield = falling_back(np.ndarray.getfield, "numpy.ndarray.getfield")
+    item, tolist, tobytes = map(_on_numpy_value, ("item", "tolist", "tobytes"))
+    tofile, dump, dumps = map(_on_numpy_value, ("tofile", "dump", "dumps"))
+    byteswap, getfield = override_of(np.ndarray.byteswap), override_of(np.ndarray.getfield)
 
     real, imag = _component(np.real), _component(np.imag)
+    mT = property(_as_function(np.matrix_transpose))
     device = "cpu"
 
     @property
@@ -144,10 +136,6 @@ class Methods(BaseArray):
         return viewed(self, Transposed(tuple(range(len(self.shape) - 1, -1, -1))))
 
     @property
-    def mT(self) -> Any:
-        return override_of(np.matrix_transpose)(self)
-
-    @property
     def flat(self) -> Flat:
         return Flat(self)
 
@@ -156,10 +144,10 @@ class Methods(BaseArray):
         Flat(self)[:] = new
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return override_of(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **options)
+        return lnp.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
-        return override_of(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+        return lnp.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Any:
         return self.ravel(order).copy()
@@ -183,25 +171,25 @@ class Methods(BaseArray):
             return call_numpy(np.ndarray.astype, (self, dtype, *args), {**kwargs, "copy": copy})
         np.empty(0, self.dtype).astype(dtype, *args, **kwargs)  # NumPy checks `casting`
         if (order := args[0] if args else kwargs.get("order", "K")) != "K":
-            return override_of(np.array)(self, dtype, copy=copy or None, order=order)
-        return override_of(np.astype)(self, dtype, copy=copy)
+            return lnp.array(self, dtype, copy=copy or None, order=order)
+        return lnp.astype(self, dtype, copy=copy)
 
     def view(self: Any, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
-            return fall_back(np.ndarray.view, (self, *args), kwargs, "numpy.ndarray.view")
+            return fall_back(np.ndarray.view, (self, *args), kwargs)
         return self[...]
 
     def fill(self: Any, value: Any) -> None:
         self[...] = value
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
-        return override_of(np.clip)(self, min, max, out=out)
+        return lnp.clip(self, min, max, out=out)
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
-        return override_of(np.compress)(condition, self, axis)
+        return lnp.compress(condition, self, axis)
 
     def conjugate(self) -> Any:
-        return override_of(np.conjugate)(self) if self.dtype.kind == "c" else self
+        return lnp.conjugate(self) if self.dtype.kind == "c" else self
 
     conj = conjugate
 
@@ -215,7 +203,7 @@ class Methods(BaseArray):
     def is_integer(self) -> bool:
         if self._role is Role.ARRAY:
             raise TypeError("is_integer() is for scalars.")
-        return bool(override_of(np.equal)(override_of(np.remainder)(self, 1), 0))
+        return bool(lnp.equal(lnp.remainder(self, 1), 0))
 
 
 class Flat:
@@ -240,7 +228,7 @@ class Flat:
             target.flat[peek(key)] = peek(new)
             return
         line = self.base.flatten()
-        line[key] = override_of(np.resize)(new, line[key].shape)
+        line[key] = lnp.resize(new, line[key].shape)
         self.base[...] = line.reshape(self.base.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from loopwright.numpy._core import formulas  # noqa: F401 (it fills OVERRIDES)
 from loopwright.numpy._core.access import concrete, exported, peek
 from loopwright.numpy._core.arrays import BaseArray, Role, as_scalar, new_array
-from loopwright.numpy._core.dispatch import OVERRIDES, override_of
+from loopwright.numpy._core.dispatch import OVERRIDES, lnp, override_of
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.indexing import get_item, set_item
 from loopwright.numpy._core.methods import Methods
@@ -148,7 +148,7 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def __pow__(self, other: Any) -> Any:
         is_square = type(other) is int and other == 2 and self._role is Role.ARRAY
-        return OVERRIDES[np.square](self) if is_square else self._power(other)
+        return lnp.square(self) if is_square else self._power(other)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -159,7 +159,7 @@ class ndarray(Methods, metaclass=_AnyArray):
         return (self[n] for n in range(len(self)))
 
     def __contains__(self, item: Any) -> bool:
-        return bool(override_of(np.any)(self == item))
+        return bool(lnp.any(self == item))
 
     def __bool__(self) -> bool:
         is_test = self.dtype.kind != "b" and self.size == 1 and is_traced(self)
@@ -172,7 +172,7 @@ class ndarray(Methods, metaclass=_AnyArray):
 
     def __int__(self) -> int:
         has_derivative = self.dtype.kind == "f" and is_traced(self)
-        return int(concrete(override_of(np.trunc)(self) if has_derivative else self))
+        return int(concrete(lnp.trunc(self) if has_derivative else self))
 
     def __float__(self) -> float:
         return float(concrete(self, "float()"))
@@ -189,10 +189,10 @@ class ndarray(Methods, metaclass=_AnyArray):
     __trunc__ = __int__
 
     def __floor__(self) -> int:
-        return int(override_of(np.floor)(self))
+        return int(lnp.floor(self))
 
     def __ceil__(self) -> int:
-        return int(override_of(np.ceil)(self))
+        return int(lnp.ceil(self))
 
     def __hash__(self) -> int:
         if self._role is Role.ARRAY:

@@ -21,8 +21,8 @@ from loopwright.numpy._core.arrays import (
     role_of,
 )
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu
-from loopwright.numpy._core.dispatch import OVERRIDES, trace_call, write_out
-from loopwright.numpy._core.fallbacks import call_numpy, fall_back, falling_back
+from loopwright.numpy._core.dispatch import OVERRIDES, override_of, trace_call, write_out
+from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.layouts import elementwise_layout, layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import UnsupportedError, operand, weak_type
 from loopwright.numpy._core.placement import is_costly, is_traced, placed, runs_in_numpy
@@ -68,7 +68,7 @@ class Ufunc:
             return fall_back(original, args, kwargs)
         if len(args) < arity or runs_in_numpy(original, args, kwargs, "out" in kwargs):
             return call_numpy(original, args, kwargs)
-        return trace_call(self._general_path, self, original, None, args, kwargs)
+        return trace_call(self._general_path, self, original, args, kwargs)
 
     def _fast_path(self, args: tuple[Any, ...]) -> Any:
         """Returns the result if the operands are all known, or share a float dtype. Else None.
@@ -168,17 +168,15 @@ class Ufunc:
         is_pending = not target._views and isinstance(peek(target), Deferred)
         if is_pending and self._traced and (is_plain or isinstance(other, BaseArray)):
             args, kwargs = (target, other), {"out": target}
-            return trace_call(self._general_path, self, self._original, None, args, kwargs)
+            return trace_call(self._general_path, self, self._original, args, kwargs)
         return self(target, other, out=target)
 
     def __getattr__(self, name: str) -> Any:
         """Returns the override of a method such as `reduce`, or else one that falls back."""
         if name.startswith("_"):
             raise AttributeError(name)
-        if not callable(found := getattr(self._original, name)) or name == "resolve_dtypes":
-            return found
-        title = f"numpy.{self.__name__}.{name}"
-        return OVERRIDES.get((self._original, name)) or falling_back(found, title)
+        found = getattr(self._original, name)
+        return override_of(found) if callable(found) and name != "resolve_dtypes" else found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ufunc_for, (self._original,)

@@ -10,12 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value, is_float
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.formulas import matrix_product
 from loopwright.numpy._core.operands import UnsupportedError, as_array, common_values, operand
 from loopwright.numpy._core.placement import all_true
-from loopwright.numpy._routines import reductions as r
-from loopwright.numpy._routines.joins import concatenate
+from loopwright.numpy._routines.reductions import axes_of, fractional
 
 _MAX_LINEAR_SEARCH = 64  # knots of `interp`; with more, a binary search in NumPy is cheaper
 
@@ -26,26 +25,24 @@ def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
 
 @implements(np.diff)
 def diff(
-    a: Any, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+    a: AsArray, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Any:
-    x = as_array(a)
     if n < 0:
         raise ValueError(f"the order of a difference must be 0 or more, got {n}.")
-    d = normalize_axis_index(axis, x.ndim)
+    d = normalize_axis_index(axis, a.ndim)
     if n and (prepend is not None or append is not None):
-        parts = [as_array(part) for part in (prepend, x, append) if part is not None]
-        edge = (*x.shape[:d], 1, *x.shape[d + 1 :])
-        x = concatenate([p if p.ndim else override_of(np.broadcast_to)(p, edge) for p in parts], d)
+        parts = [as_array(part) for part in (prepend, a, append) if part is not None]
+        edge = (*a.shape[:d], 1, *a.shape[d + 1 :])
+        a = lnp.concatenate([x if x.ndim else lnp.broadcast_to(x, edge) for x in parts], d)
     for _ in range(n):
-        after, before = _part(x, d, 1, None), _part(x, d, None, -1)
-        x = after != before if x.dtype.kind == "b" else after - before
-    return x
+        after, before = _part(a, d, 1, None), _part(a, d, None, -1)
+        a = after != before if a.dtype.kind == "b" else after - before
+    return a
 
 
 @implements(np.gradient)
-def gradient(f: Any, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1) -> Any:
-    x = as_array(f)
-    x, axes = x.astype(r.fractional(x.dtype)), r.axes_of(axis, x.ndim)
+def gradient(f: AsArray, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1) -> Any:
+    x, axes = f.astype(fractional(f.dtype)), axes_of(axis, f.ndim)
     steps = (varargs or (1.0,)) * (len(axes) if len(varargs) < 2 else 1)
     if edge_order != 1 or any(as_array(step).ndim for step in steps):
         raise UnsupportedError
@@ -53,21 +50,20 @@ def gradient(f: Any, *varargs: ArrayLike, axis: Any = None, edge_order: int = 1)
     for d, step in zip(axes, steps, strict=True):
         if x.shape[d] < 2:
             raise ValueError(f"a gradient needs 2 elements along axis {d} of {x.shape}.")
-        first, last = diff(_part(x, d, 0, 2), 1, d), diff(_part(x, d, -2, None), 1, d)
+        first, last = lnp.diff(_part(x, d, 0, 2), 1, d), lnp.diff(_part(x, d, -2, None), 1, d)
         middle = (_part(x, d, 2, None) - _part(x, d, None, -2)) / 2
-        results.append((concatenate([first, middle, last], d) / step).astype(x.dtype))
+        results.append((lnp.concatenate([first, middle, last], d) / step).astype(x.dtype))
     return results[0] if len(results) == 1 else tuple(results)
 
 
 @implements(np.trapezoid, arrays=3)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    heights = as_array(y)
-    d = normalize_axis_index(axis, heights.ndim)
+def trapezoid(y: AsArray, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    d = normalize_axis_index(axis, y.ndim)
     if x is not None and (places := as_array(x)).ndim == 1:
-        dx = diff(places).reshape(-1, *[1] * (heights.ndim - d - 1))
+        dx = lnp.diff(places).reshape(-1, *[1] * (y.ndim - d - 1))
     elif x is not None:
-        dx = diff(places, 1, axis)
-    return r.sum(dx * (_part(heights, d, 1, None) + _part(heights, d, None, -1)) / 2.0, axis)
+        dx = lnp.diff(places, 1, axis)
+    return lnp.sum(dx * (_part(y, d, 1, None) + _part(y, d, None, -1)) / 2.0, axis)
 
 
 def _require_finite(x: Value) -> None:
@@ -133,12 +129,11 @@ def _knots_passed(knots: Any, at: Any) -> Any:
     return np.searchsorted(knots, at, "right").astype(np.int64)
 
 
-@implements(np.polyval, arrays=2)
-def polyval(p: Any, x: Any) -> Any:
-    at = as_array(x)
-    result = override_of(np.zeros_like)(at)
-    for coefficient in as_array(p):
-        result = result * at + coefficient
+@implements(np.polyval)
+def polyval(p: AsArray, x: AsArray) -> Any:
+    result = lnp.zeros_like(x)
+    for coefficient in p:
+        result = result * x + coefficient
     return result
 
 

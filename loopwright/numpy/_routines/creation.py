@@ -9,7 +9,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.numpy._core.access import value_of
 from loopwright.numpy._core.arrays import BaseArray, Role, layout_of, new_array
-from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements
+from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements, lnp
 from loopwright.numpy._core.fallbacks import call_numpy, name_of, named_after
 from loopwright.numpy._core.layouts import copy_layout
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, static
@@ -72,22 +72,7 @@ def array(
 
 @implements(np.asarray)
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
-    return array(a, dtype, copy=copy, order=order)
-
-
-@implements(np.asanyarray)
-def asanyarray(a: Any, dtype: Any = None, order: Any = None) -> Any:
-    return array(a, dtype, copy=None, order=order)
-
-
-@implements(np.ascontiguousarray)
-def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    return array(a, dtype, copy=None, order="C", ndmin=1)
-
-
-@implements(np.asfortranarray)
-def asfortranarray(a: Any, dtype: Any = None) -> Any:
-    return array(a, dtype, copy=None, order="F", ndmin=1)
+    return lnp.array(a, dtype, copy=copy, order=order)
 
 
 @implements(np.copy)
@@ -99,10 +84,8 @@ def copy(a: Any, order: Any = "K") -> Any:
 def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Any:
     if not copy and x.dtype == dtype:
         return x
-    is_array = not isinstance(x, BaseArray) or x._role is Role.ARRAY
-    return copy_layout(
-        new_array(operand(x, dtype), Role.ARRAY if is_array else Role.SCALAR), x, "K"
-    )
+    role = Role.SCALAR if isinstance(x, BaseArray) and x._role is not Role.ARRAY else Role.ARRAY
+    return copy_layout(new_array(operand(x, dtype), role), x, "K")
 
 
 @implements(np.full, arrays=0)
@@ -131,9 +114,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    kind = OVERRIDES[np.result_type](
-        *(x if np.isscalar(x) else as_array(x) for x in (start, stop)), 1.0
-    )
+    kind = lnp.result_type(*(x if np.isscalar(x) else as_array(x) for x in (start, stop)), 1.0)
     first, last = operand(start, kind), operand(stop, kind)
     rank, steps = max(first.ndim, last.ndim), num - endpoint
     counts = np.linspace(0, num - 1, num, dtype=kind).reshape(-1, *[1] * rank)
@@ -152,7 +133,7 @@ def logspace(
 ) -> Any:
     if np.ndim(base):
         raise UnsupportedError
-    return base ** linspace(start, stop, num, endpoint)
+    return base ** lnp.linspace(start, stop, num, endpoint)
 
 
 @implements(np.meshgrid, arrays=0)

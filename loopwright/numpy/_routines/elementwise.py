@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.ir.node import is_float
+from loopwright.graph.ir.node import Value, is_float
 from loopwright.numpy._core.arrays import Role, new_array, role_of
-from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.formulas import rounded_once
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted, weak_type
 from loopwright.numpy._core.pytrees import Function
@@ -26,8 +26,8 @@ def clip(
     if x.dtype.kind in "iu":  # a Python integer beyond the dtype is no bound at all
         limits = np.iinfo(x.dtype)
         low, high = _within(low, G.maximum, limits.min), _within(high, G.minimum, limits.max)
-    x = x.copy() if low is None else override_of(np.maximum)(x, low)
-    return x if high is None else override_of(np.minimum)(x, high)
+    x = x.copy() if low is None else lnp.maximum(x, low)
+    return x if high is None else lnp.minimum(x, high)
 
 
 def _within(bound: Any, nearer: Function, limit: int) -> Any:
@@ -38,28 +38,17 @@ def _within(bound: Any, nearer: Function, limit: int) -> Any:
     return bound
 
 
-def _rounding(original: Function) -> Function:
-    @implements(original)
-    def rounding(a: Any, decimals: int = 0) -> Any:
-        x = operand(a)
-        if decimals >= 0 and x.dtype.kind in "iu":
-            return x
-        if x.dtype.kind == "b":
-            raise UnsupportedError
-        value, scale = G.cast(x, fractional(x.dtype)), 10.0 ** abs(decimals)
-        there, back = (G.multiply, G.divide) if decimals > 0 else (G.divide, G.multiply)
-        result = back(G.round(there(value, scale)), scale) if decimals else G.round(value)
-        return G.cast(result, x.dtype)
-
-    return rounding
-
-
-round, around = _rounding(np.round), _rounding(np.around)
-
-
-@implements(np.fix)
-def fix(x: Any) -> Any:
-    return override_of(np.trunc)(x)
+@implements(np.round)
+@implements(np.around)
+def round(a: Value, decimals: int = 0) -> Any:
+    if decimals >= 0 and a.dtype.kind in "iu":
+        return a
+    if a.dtype.kind == "b":
+        raise UnsupportedError
+    value, scale = G.cast(a, fractional(a.dtype)), 10.0 ** abs(decimals)
+    there, back = (G.multiply, G.divide) if decimals > 0 else (G.divide, G.multiply)
+    result = back(G.round(there(value, scale)), scale) if decimals else G.round(value)
+    return G.cast(result, a.dtype)
 
 
 @rounded_once
@@ -76,9 +65,8 @@ def _sinc(x: Any) -> Any:
 
 
 @implements(np.sinc)
-def sinc(x: Any) -> Any:
-    value = operand(x)
-    return _sinc(G.cast(value, fractional(value.dtype)))
+def sinc(x: Value) -> Any:
+    return _sinc(G.cast(x, fractional(x.dtype)))
 
 
 @implements(np.nan_to_num)
@@ -104,25 +92,9 @@ def nan_to_num(
     return x
 
 
-@implements(np.real)
-def real(val: Any) -> Any:
-    return as_array(val)
-
-
 @implements(np.imag)
-def imag(val: Any) -> Any:
-    x = operand(val)
-    return np.zeros(x.shape, x.dtype)
-
-
-@implements(np.isposinf)
-def isposinf(x: Any) -> Any:
-    return as_array(x) == math.inf
-
-
-@implements(np.isneginf)
-def isneginf(x: Any) -> Any:
-    return as_array(x) == -math.inf
+def imag(val: Value) -> Any:
+    return np.zeros(val.shape, val.dtype)
 
 
 @implements(np.isclose, arrays=4)
@@ -136,15 +108,14 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 @implements(np.allclose, arrays=4)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    return _truth(operand(isclose(a, b, rtol, atol, equal_nan)))
+    return _truth(operand(lnp.isclose(a, b, rtol, atol, equal_nan)))
 
 
-@implements(np.array_equal, arrays=2)
-def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
-    x, y = as_array(a1), as_array(a2)
-    if x.shape != y.shape:
+@implements(np.array_equal)
+def array_equal(a1: AsArray, a2: AsArray, equal_nan: bool = False) -> Any:
+    if a1.shape != a2.shape:
         return False
-    return _truth(operand((x == y) | ((x != x) & (y != y)) if equal_nan else x == y))
+    return _truth(operand((a1 == a2) | ((a1 != a1) & (a2 != a2)) if equal_nan else a1 == a2))
 
 
 def _truth(tests: Any) -> Any:

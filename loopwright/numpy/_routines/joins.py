@@ -10,17 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
+from loopwright.numpy._core import operands
 from loopwright.numpy._core.arrays import BaseArray
-from loopwright.numpy._core.dispatch import ArrayLike, implements
-from loopwright.numpy._core.operands import (
-    UnsupportedError,
-    as_array,
-    common_values,
-    operand,
-    promoted,
-)
+from loopwright.numpy._core.dispatch import ArrayLike, implements, lnp
+from loopwright.numpy._core.operands import UnsupportedError, as_array, common_values, operand
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._routines import shapes as _shapes
 from loopwright.numpy._routines.reductions import along
 
 
@@ -40,28 +34,18 @@ def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
 
 @implements(np.vstack)
 def vstack(tup: Any, *, dtype: Any = None) -> Any:
-    return concatenate([_shapes.atleast_2d(x) for x in tup], 0, dtype=dtype)
+    return lnp.concatenate([lnp.atleast_2d(x) for x in tup], 0, dtype=dtype)
 
 
 @implements(np.hstack)
 def hstack(tup: Any, *, dtype: Any = None) -> Any:
-    parts = [_shapes.atleast_1d(x) for x in tup]
-    return concatenate(parts, int(parts[0].ndim > 1), dtype=dtype)
-
-
-@implements(np.dstack)
-def dstack(tup: Any) -> Any:
-    return concatenate([_shapes.atleast_3d(x) for x in tup], 2)
+    parts = [lnp.atleast_1d(x) for x in tup]
+    return lnp.concatenate(parts, int(parts[0].ndim > 1), dtype=dtype)
 
 
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Any:
-    return concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(as_array, tup)], 1)
-
-
-@implements(np.append, arrays=2)
-def append(arr: Any, values: Any, axis: int | None = None) -> Any:
-    return concatenate([arr, values], axis)
+    return lnp.concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(as_array, tup)], 1)
 
 
 @implements(np.block)
@@ -76,7 +60,7 @@ def block(arrays: Any) -> Any:
         if (type(x) is list) != (levels > 0):
             raise ValueError("the lists of a block must be nested equally deep.")
         if levels:
-            return concatenate([joined(part, levels - 1) for part in x], -levels)
+            return lnp.concatenate([joined(part, levels - 1) for part in x], -levels)
         array = as_array(x)
         return array.reshape((1,) * (total - array.ndim) + array.shape)
 
@@ -85,12 +69,12 @@ def block(arrays: Any) -> Any:
 
 
 @implements(np.tile)
-def tile(A: Any, reps: Any) -> Any:
-    return G.tile(operand(A), reps)
+def tile(A: Value, reps: Any) -> Any:
+    return G.tile(A, reps)
 
 
 @implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
+def repeat(a: Value, repeats: Any, axis: int | None = None) -> Any:
     x, d = along(a, axis)
     if np.ndim(repeats) or repeats < 0:
         return G.take(x, np.repeat(np.arange(x.shape[d]), repeats), d)
@@ -98,9 +82,8 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 
 @implements(np.roll)
-def roll(a: Any, shift: ArrayLike, axis: Any = None) -> Any:
-    x = operand(a)
-    result = G.reshape(x, x.size) if axis is None else x
+def roll(a: Value, shift: ArrayLike, axis: Any = None) -> Any:
+    result = G.reshape(a, a.size) if axis is None else a
     axes = normalize_axis_tuple(0 if axis is None else axis, result.ndim, allow_duplicate=True)
     shifts = G.reshape(operand(shift, np.int64), -1)
     for i, d in np.broadcast(range(shifts.size), axes):
@@ -111,7 +94,7 @@ def roll(a: Any, shift: ArrayLike, axis: Any = None) -> Any:
             result = G.concatenate(G.split(result, [cut, extent - cut], d)[::-1], d)
         else:
             result = G.take(result, G.mod(G.subtract(np.arange(extent), shifts[i]), extent), d)
-    return G.reshape(result, x.shape)
+    return G.reshape(result, a.shape)
 
 
 @implements(np.pad)
@@ -145,32 +128,32 @@ def rearranged(function: Function, *values: Value) -> Value:
 
 
 @implements(np.delete)
-def delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+def delete(arr: Value, obj: Any, axis: int | None = None) -> Any:
     x, d = along(arr, axis)
     return G.take(x, np.delete(np.arange(x.shape[d]), obj), d)
 
 
 @implements(np.insert)
-def insert(arr: Any, obj: Any, values: ArrayLike, axis: int | None = None) -> Any:
-    x = operand(arr)
-    return rearranged(lambda old, new: np.insert(old, obj, new, axis), x, operand(values, x.dtype))
+def insert(arr: Value, obj: Any, values: ArrayLike, axis: int | None = None) -> Any:
+    added = operand(values, arr.dtype)
+    return rearranged(lambda old, new: np.insert(old, obj, new, axis), arr, added)
 
 
 @implements(np.resize)
-def resize(a: Any, new_shape: Any) -> Any:
-    if not (x := operand(a)).size:
-        return np.zeros(new_shape, x.dtype)
-    return rearranged(lambda numbers: np.resize(numbers, new_shape), x)
+def resize(a: Value, new_shape: Any) -> Any:
+    if not a.size:
+        return np.zeros(new_shape, a.dtype)
+    return rearranged(lambda numbers: np.resize(numbers, new_shape), a)
 
 
 @implements(np.apply_along_axis, arrays=3)
 def apply_along_axis(func1d: Function, axis: int, arr: Any, *args: ArrayLike) -> Any:
     d = normalize_axis_index(axis, (x := as_array(arr)).ndim)
-    rows = _shapes.moveaxis(x, d, -1)
-    results = stack([func1d(rows[index], *args) for index in np.ndindex(rows.shape[:-1])])
+    rows = lnp.moveaxis(x, d, -1)
+    results = lnp.stack([func1d(rows[index], *args) for index in np.ndindex(rows.shape[:-1])])
     added = range(results.ndim - 1)
     results = results.reshape(rows.shape[:-1] + results.shape[1:])
-    return _shapes.moveaxis(results, [x.ndim - 1 + n for n in added], [d + n for n in added])
+    return lnp.moveaxis(results, [x.ndim - 1 + n for n in added], [d + n for n in added])
 
 
 def joined_by_key(original: Any, key: Any) -> Any:
@@ -180,6 +163,6 @@ def joined_by_key(original: Any, key: Any) -> Any:
         raise UnsupportedError
     parts = [as_array(np.r_[x]) if type(x) is slice else x for x in items]
     arrays = [x if isinstance(x, BaseArray) or np.isscalar(x) else as_array(x) for x in parts]
-    dtype = promoted(*arrays)[0].dtype
-    lines = [_shapes.atleast_1d(as_array(x).astype(dtype)) for x in arrays]
-    return concatenate(lines) if original is np.r_ else column_stack(lines)
+    dtype = operands.promoted(*arrays)[0].dtype
+    lines = [lnp.atleast_1d(as_array(x).astype(dtype)) for x in arrays]
+    return lnp.concatenate(lines) if original is np.r_ else lnp.column_stack(lines)

@@ -15,14 +15,11 @@ from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.pointwise import root
 from loopwright.numpy._core.arrays import new_array
-from loopwright.numpy._core.dispatch import implements, override_of
+from loopwright.numpy._core.dispatch import AsArray, implements, lnp
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
 from loopwright.numpy._core.tracing import to_numpy
-from loopwright.numpy._routines import determinants as _determinants
+from loopwright.numpy._routines import determinants, spectral
 from loopwright.numpy._routines import factorisations as f
-from loopwright.numpy._routines import products as _products
-from loopwright.numpy._routines import shapes as _shapes
-from loopwright.numpy._routines import spectral
 from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.reductions import axes_of, fractional
 
@@ -65,7 +62,7 @@ def inv(a: Any) -> Any:
 
 @implements(np.linalg.det)
 def det(a: Any) -> Any:
-    return _determinants.det(_matrices(a))
+    return determinants.det(_matrices(a))
 
 
 @implements(np.linalg.slogdet)
@@ -86,20 +83,10 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
     return _result_class(np.linalg.eigh)(*spectral.eigh(_matrices(a), UPLO.upper()))
 
 
-@implements(np.linalg.eigvalsh)
-def eigvalsh(a: Any, UPLO: str = "L") -> Any:
-    return eigh(a, UPLO)[0]
-
-
 @implements(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     factors = spectral.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
     return _result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
-
-
-@implements(np.linalg.svdvals)
-def svdvals(x: Any) -> Any:
-    return svd(x, compute_uv=False)
 
 
 @implements(np.linalg.qr)
@@ -167,36 +154,35 @@ def _matrix_norm(x: Value, order: Any, axes: tuple[int, ...]) -> Value:
     return pick(G.sum(G.abs(x), summed, True), picked, True)
 
 
-def _norm(formula: Any, a: Any, order: Any, axis: Any, keepdims: bool) -> Value:
-    x = operand(a)
+def _norm(formula: Any, x: Value, order: Any, axis: Any, keepdims: bool) -> Value:
     axes = axes_of(axis, x.ndim)
     result: Value = formula(G.cast(x, fractional(x.dtype)), order, axes)
     return result if keepdims else G.squeeze(result, axes)
 
 
 @implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    count = 1 if ord is None and axis is None else len(axes_of(axis, as_array(x).ndim))
+def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    count = 1 if ord is None and axis is None else len(axes_of(axis, x.ndim))
     if count not in (1, 2):
         raise ValueError(f"a norm is over one axis or two, and this one is over {count}.")
     return _norm(_vector_norm if count == 1 else _matrix_norm, x, ord, axis, keepdims)
 
 
 @implements(np.linalg.vector_norm)
-def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     return _norm(_vector_norm, x, ord, axis, keepdims)
 
 
 @implements(np.linalg.matrix_norm)
-def matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Any:
+def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     return _norm(_matrix_norm, x, ord, (-2, -1), keepdims)
 
 
 @implements(np.linalg.cond)
 def cond(x: Any, p: Any = None) -> Any:
     if p not in (None, 2, -2):
-        return matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
-    values = svdvals(x)
+        return lnp.linalg.matrix_norm(x, ord=p) * lnp.linalg.matrix_norm(lnp.linalg.inv(x), ord=p)
+    values = lnp.linalg.svdvals(x)
     ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
     return G.where(operand(values[..., 0] == 0), np.inf, operand(ratio))
 
@@ -206,7 +192,7 @@ def matrix_power(a: Any, n: int) -> Any:
     x, count = _matrices(a, dtype=as_array(a).dtype), operator.index(n)
     if not count:
         return np.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape)
-    result = base = inv(a) if count < 0 else new_array(x)
+    result = base = lnp.linalg.inv(a) if count < 0 else new_array(x)
     for bit in f"{abs(count):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result
@@ -233,43 +219,18 @@ def multi_dot(arrays: Any) -> Any:
 
     def product(i: int, j: int) -> Any:
         k = cheapest(i, j)[1]
-        return parts[i] if j == i + 1 else _products.dot(product(i, k), product(k, j))
+        return parts[i] if j == i + 1 else lnp.dot(product(i, k), product(k, j))
 
     return product(0, len(parts))
 
 
-@implements(np.linalg.matmul, arrays=2)
-def matmul(x1: Any, x2: Any) -> Any:
-    return override_of(np.matmul)(x1, x2)
-
-
 @implements(np.linalg.vecdot, arrays=2)
 def vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Any:
-    return override_of(np.vecdot)(*(_shapes.moveaxis(x, axis, -1) for x in (x1, x2)))
+    return lnp.vecdot(*(lnp.moveaxis(x, axis, -1) for x in (x1, x2)))
 
 
-@implements(np.linalg.outer, arrays=2)
-def outer(x1: Any, x2: Any) -> Any:
-    if as_array(x1).ndim != 1 or as_array(x2).ndim != 1:
+@implements(np.linalg.outer)
+def outer(x1: AsArray, x2: AsArray) -> Any:
+    if x1.ndim != 1 or x2.ndim != 1:
         raise ValueError("linalg.outer takes two vectors.")
-    return _products.outer(x1, x2)
-
-
-@implements(np.linalg.tensordot, arrays=2)
-def tensordot(x1: Any, x2: Any, *, axes: Any = 2) -> Any:
-    return _products.tensordot(x1, x2, axes)
-
-
-@implements(np.linalg.cross, arrays=2)
-def cross(x1: Any, x2: Any, *, axis: int = -1) -> Any:
-    return _products.cross(x1, x2, axis=axis)
-
-
-@implements(np.linalg.trace)
-def trace(x: Any, *, offset: int = 0, dtype: Any = None) -> Any:
-    return _products.trace(x, offset, -2, -1, dtype)
-
-
-@implements(np.linalg.diagonal, is_view=True)
-def diagonal(x: Any, *, offset: int = 0) -> Any:
-    return _shapes.diagonal(x, offset, -2, -1)
+    return lnp.outer(x1, x2)

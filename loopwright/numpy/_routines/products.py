@@ -12,13 +12,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ops.products import contract
-from loopwright.numpy._core.dispatch import ArrayLike, implements
+from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.formulas import allowing_bools, matrix_product
-from loopwright.numpy._core.operands import UnsupportedError, as_array, common_values, operand
-from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._routines import reductions as _reductions
-from loopwright.numpy._routines import shapes as _shapes
-from loopwright.numpy._routines.joins import stack
+from loopwright.numpy._core.operands import UnsupportedError, common_values
 
 
 def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
@@ -51,16 +47,11 @@ def inner(a: Any, b: Any) -> Any:
     return _contracted(x, y, *((-1, -1) if x.ndim and y.ndim else ((), ())))
 
 
-@implements(np.vdot, arrays=2)
-def vdot(a: Any, b: Any) -> Any:
+@implements(np.vdot, 0, arrays=2)
+@implements(np.outer, (), arrays=2)
+def of_flattened(summed_axes: Any, a: Any, b: Any) -> Any:
     x, y = (G.reshape(x, x.size) for x in common_values(a, b))
-    return _contracted(x, y, 0, 0)
-
-
-@implements(np.outer, arrays=2)
-def outer(a: Any, b: Any) -> Any:
-    x, y = (G.reshape(x, x.size) for x in common_values(a, b))
-    return _contracted(x, y, (), ())
+    return _contracted(x, y, summed_axes, summed_axes)
 
 
 @implements(np.tensordot, arrays=2)
@@ -83,13 +74,11 @@ def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> An
     return allowing_bools(lambda *xs: G.einsum(subscripts.replace(" ", ""), *xs))(*values)
 
 
-@implements(np.kron, arrays=2)
-def kron(a: Any, b: Any) -> Any:
-    x, y = as_array(a), as_array(b)
-    rank = max(x.ndim, y.ndim)
-    first, second = ((1,) * (rank - z.ndim) + z.shape for z in (x, y))
-    slow = x.reshape([n for extent in first for n in (extent, 1)])
-    fast = y.reshape([n for extent in second for n in (1, extent)])
+@implements(np.kron)
+def kron(a: AsArray, b: AsArray) -> Any:
+    first, second = ((1,) * (max(a.ndim, b.ndim) - x.ndim) + x.shape for x in (a, b))
+    slow = a.reshape([n for extent in first for n in (extent, 1)])
+    fast = b.reshape([n for extent in second for n in (1, extent)])
     return (slow * fast).reshape(list(map(math.prod, zip(first, second, strict=True))))
 
 
@@ -99,41 +88,35 @@ def cross(
 ) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
-    u, v = _shapes.unstack(a, axis=axisa), _shapes.unstack(b, axis=axisb)
+    u, v = lnp.unstack(a, axis=axisa), lnp.unstack(b, axis=axisb)
     if len(u) == len(v) == 2:
         return u[0] * v[1] - u[1] * v[0]
     if not len(u) == len(v) == 3:
         raise UnsupportedError
-    return stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], axisc)
+    return lnp.stack([u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2] for n in range(3)], axisc)
 
 
 @implements(np.trace)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
-    return _reductions.sum(_shapes.diagonal(a, offset, axis1, axis2), -1, dtype)
+    return lnp.sum(lnp.diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 @implements(np.diag, is_view=True)
-def diag(v: Any, k: int = 0) -> Any:
-    if (x := as_array(v)).ndim not in (1, 2):
-        raise ValueError(f"diag takes a vector or a matrix, got the shape {x.shape}.")
-    return diagflat(x, k) if x.ndim == 1 else _shapes.diagonal(x, k)
+def diag(v: AsArray, k: int = 0) -> Any:
+    if v.ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, got the shape {v.shape}.")
+    return lnp.diagflat(v, k) if v.ndim == 1 else lnp.diagonal(v, k)
 
 
 @implements(np.diagflat)
-def diagflat(v: Any, k: int = 0) -> Any:
-    x = G.reshape(value := operand(v), value.size)
-    row = G.pad(x, [(max(k, 0), max(-k, 0))])
-    return G.where(np.eye(row.size, k=k, dtype=bool), row, np.zeros((), x.dtype))
+def diagflat(v: Value, k: int = 0) -> Any:
+    row = G.pad(G.reshape(v, v.size), [(max(k, 0), max(-k, 0))])
+    return G.where(np.eye(row.size, k=k, dtype=bool), row, np.zeros((), v.dtype))
 
 
-def _triangle(original: Function, is_lower: bool) -> None:
-    @implements(original)
-    def triangle(m: Any, k: int = 0) -> Any:
-        x = operand(m)
-        rows, columns = (x.shape * 2)[-2:]  # a vector is repeated as each row of a square matrix
-        mask = np.tri(rows, columns, k - (not is_lower), bool)
-        return G.where(mask if is_lower else ~mask, x, np.zeros((), x.dtype))
-
-
-_triangle(np.tril, is_lower=True)
-_triangle(np.triu, is_lower=False)
+@implements(np.tril, True)
+@implements(np.triu, False)
+def triangle(is_lower: bool, m: Value, k: int = 0) -> Any:
+    rows, columns = (m.shape * 2)[-2:]  # a vector is repeated as each row of a square matrix
+    mask = np.tri(rows, columns, k - (not is_lower), bool)
+    return G.where(mask if is_lower else ~mask, m, np.zeros((), m.dtype))

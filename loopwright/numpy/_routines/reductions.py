@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from functools import cache
 from typing import Any
@@ -15,7 +14,7 @@ from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ops.pointwise import root, working
 from loopwright.graph.ops.reductions import SUM
 from loopwright.graph.ops.views import RESHAPE
-from loopwright.numpy._core.dispatch import ArrayLike, implements
+from loopwright.numpy._core.dispatch import ArrayLike, implements, lnp
 from loopwright.numpy._core.operands import operand
 from loopwright.numpy._core.pytrees import Function
 
@@ -24,9 +23,8 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
 
 
-def along(a: Any, axis: int | None, dtype: Any = None) -> tuple[Value, int]:
-    """Returns `a` as a value, and `axis` as a position from 0. An axis of None flattens `a`."""
-    x = operand(a, dtype)
+def along(x: Value, axis: int | None) -> tuple[Value, int]:
+    """Returns `x`, and `axis` as a position from 0. An axis of None flattens `x`."""
     if axis is None or not x.ndim:
         x = G.reshape(x, x.size)
     return x, normalize_axis_index(axis or 0, x.ndim)
@@ -42,8 +40,7 @@ def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.zeros(1, dtype).sum(keepdims=True).dtype  # type: ignore[no-any-return]
 
 
-def _terms(a: Any, dtype: Any, where: Any = True, identity: int = 0) -> Value:
-    x = operand(a)
+def _terms(x: Value, dtype: Any, where: Any = True, identity: int = 0) -> Value:
     x = G.cast(x, _widened(x.dtype) if dtype is None else np.dtype(dtype))
     return x if where is True else G.where(operand(where), x, G.cast(identity, x.dtype))
 
@@ -57,97 +54,84 @@ def _summed(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     return total if keepdims else bind(RESHAPE, total, shape=shape)
 
 
-def _total(original: Function, reduce: Function, combine: Function, identity: int) -> Function:
-    @implements(original)
-    def total(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        *,
-        keepdims: bool = False,
-        initial: ArrayLike = None,
-        where: ArrayLike = True,
-    ) -> Any:
-        x = _terms(a, dtype, where, identity)
-        result = reduce(x, axes_of(axis, x.ndim), keepdims)
-        if initial is not None:
-            result = combine(result, operand(initial, result.dtype))
-        return G.cast(result, x.dtype)
-
-    return total
-
-
-def _extreme(original: Function, reduce: Function, combine: Function) -> Function:
-    @implements(original)
-    def extreme(
-        a: Any,
-        axis: Any = None,
-        *,
-        keepdims: bool = False,
-        initial: ArrayLike = None,
-        where: ArrayLike = True,
-    ) -> Any:
-        x = operand(a)
-        axes = axes_of(axis, x.ndim)
-        if initial is None:
-            if where is not True or not builtins.all(x.shape[d] for d in axes):
-                raise ValueError(f"{original.__name__} of what may be no elements needs `initial`.")
-            return reduce(x, axes, keepdims)
-        start = operand(initial, x.dtype)
-        x = x if where is True else G.where(operand(where), x, start)
-        return combine(reduce(x, axes, keepdims), start)
-
-    return extreme
+@implements(np.sum, np.add)
+@implements(np.prod, np.multiply)
+def total(
+    ufunc: Any,
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike = None,
+    where: ArrayLike = True,
+) -> Any:
+    reduce, combine = (_summed, G.add) if ufunc is np.add else (G.prod, G.multiply)
+    x = _terms(a, dtype, where, ufunc.identity)
+    result = reduce(x, axes_of(axis, x.ndim), keepdims)
+    if initial is not None:
+        result = combine(result, operand(initial, result.dtype))
+    return G.cast(result, x.dtype)
 
 
-def _position(original: Function, reduce: Function) -> Function:
-    @implements(original)
-    def position(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        result = reduce(*along(a, axis), keepdims)
-        return G.reshape(result, (1,) * np.ndim(a)) if keepdims and axis is None else result
-
-    return position
-
-
-def _truth(original: Function, reduce: Function, identity: bool) -> Function:
-    @implements(original)
-    def truth(a: Any, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = True) -> Any:
-        x = _terms(a, bool, where, identity)
-        return reduce(x, axes_of(axis, x.ndim), keepdims)
-
-    return truth
-
-
-def _running(original: Function, accumulate: Function) -> Function:
-    @implements(original)
-    def running(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-        x, d = along(a, axis)
-        kind = _widened(x.dtype) if dtype is None else np.dtype(dtype)
-        return G.cast(accumulate(G.cast(x, kind), d), kind)
-
-    return running
+@implements(np.max, G.max)
+@implements(np.amax, G.max)
+@implements(np.min, G.min)
+@implements(np.amin, G.min)
+def extreme(
+    reduce: Function,
+    a: Value,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: ArrayLike = None,
+    where: ArrayLike = True,
+) -> Any:
+    axes = axes_of(axis, a.ndim)
+    if initial is None:
+        if where is not True or not all(a.shape[d] for d in axes):
+            raise ValueError(f"{reduce.__name__} of what may be no elements needs `initial`.")
+        return reduce(a, axes, keepdims)
+    start = operand(initial, a.dtype)
+    x = a if where is True else G.where(operand(where), a, start)
+    return (G.maximum if reduce is G.max else G.minimum)(reduce(x, axes, keepdims), start)
 
 
-sum, prod = _total(np.sum, _summed, G.add, 0), _total(np.prod, G.prod, G.multiply, 1)
-max, amax = (_extreme(f, G.max, G.maximum) for f in (np.max, np.amax))
-min, amin = (_extreme(f, G.min, G.minimum) for f in (np.min, np.amin))
-argmax, argmin = _position(np.argmax, G.argmax), _position(np.argmin, G.argmin)
-any, all = _truth(np.any, G.max, False), _truth(np.all, G.min, True)
-cumsum, cumprod = _running(np.cumsum, G.cumsum), _running(np.cumprod, G.cumprod)
+@implements(np.argmax, G.argmax)
+@implements(np.argmin, G.argmin)
+def position(reduce: Function, a: Value, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    result = reduce(*along(a, axis), keepdims)
+    return G.reshape(result, (1,) * a.ndim) if keepdims and axis is None else result
+
+
+@implements(np.any, False)
+@implements(np.all, True)
+def truth(
+    is_all: bool, a: Value, axis: Any = None, *, keepdims: bool = False, where: ArrayLike = True
+) -> Any:
+    x = _terms(a, bool, where, identity=is_all)
+    return (G.min if is_all else G.max)(x, axes_of(axis, x.ndim), keepdims)
+
+
+@implements(np.cumsum, G.cumsum)
+@implements(np.cumprod, G.cumprod)
+def running(accumulate: Function, a: Value, axis: int | None = None, dtype: Any = None) -> Any:
+    x, d = along(a, axis)
+    terms = _terms(x, dtype)
+    return G.cast(accumulate(terms, d), terms.dtype)
 
 
 def _average(x: Value, axes: tuple[int, ...], keepdims: bool, where: Any, ddof: float = 0) -> Value:
     if where is True:
-        count = builtins.max(math.prod(x.shape[d] for d in axes) - ddof, 0)
+        count = max(math.prod(x.shape[d] for d in axes) - ddof, 0)
         return bind(G.divide.primitive, _summed(x, axes, keepdims), np.asarray(count, x.dtype))
     mask = G.broadcast_to(operand(where), x.shape)
     counts = G.maximum(G.subtract(G.sum(G.cast(mask, x.dtype), axes, keepdims), float(ddof)), 0)
     return G.divide(G.sum(G.where(mask, x, 0), axes, keepdims), counts)
 
 
-def _samples(a: Any, dtype: Any) -> tuple[Value, np.dtype[Any]]:
-    """Returns `a` cast to the dtype to compute in, and the dtype of the result."""
-    x = operand(a)
+def _samples(x: Value, dtype: Any) -> tuple[Value, np.dtype[Any]]:
+    """Returns `x` cast to the dtype to compute in, and the dtype of the result."""
     kind = fractional(x.dtype) if dtype is None else np.dtype(dtype)
     wide = working(fractional(kind))
     return x if x.dtype is wide else G.cast(x, wide), kind
@@ -155,41 +139,42 @@ def _samples(a: Any, dtype: Any) -> tuple[Value, np.dtype[Any]]:
 
 @implements(np.mean)
 def mean(
-    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: ArrayLike = True
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = True,
 ) -> Any:
     x, kind = _samples(a, dtype)
     result = _average(x, axes_of(axis, x.ndim), keepdims, where)
     return result if result.dtype is kind else G.cast(result, kind)
 
 
-def _spread(original: Function, finish: Function) -> Function:
-    @implements(original)
-    def spread(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        *,
-        ddof: float = 0,
-        keepdims: bool = False,
-        where: ArrayLike = True,
-        correction: float = 0,
-    ) -> Any:
-        x, kind = _samples(a, dtype)
-        axes = axes_of(axis, x.ndim)
-        x = x if where is True else G.where(operand(where), x, 0)  # what is left out may be NaN
-        centered = G.subtract(x, _average(x, axes, True, where))
-        squares = G.multiply(centered, centered)
-        return G.cast(finish(_average(squares, axes, keepdims, where, ddof or correction)), kind)
-
-    return spread
-
-
-var, std = _spread(np.var, lambda x: x), _spread(np.std, root)
+@implements(np.var, lambda x: x)
+@implements(np.std, root)
+def spread(
+    finish: Function,
+    a: Value,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: ArrayLike = True,
+    correction: float = 0,
+) -> Any:
+    x, kind = _samples(a, dtype)
+    axes = axes_of(axis, x.ndim)
+    x = x if where is True else G.where(operand(where), x, 0)  # what is left out may be NaN
+    centered = G.subtract(x, _average(x, axes, True, where))
+    squares = G.multiply(centered, centered)
+    return G.cast(finish(_average(squares, axes, keepdims, where, ddof or correction)), kind)
 
 
 @implements(np.ptp)
 def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
+    return lnp.max(a, axis, keepdims=keepdims) - lnp.min(a, axis, keepdims=keepdims)
 
 
 @implements(np.count_nonzero)

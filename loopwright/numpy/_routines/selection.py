@@ -10,7 +10,7 @@ from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.arrays import BaseArray, as_result, new_array
-from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.dispatch import ArrayLike, implements, lnp
 from loopwright.numpy._core.layouts import elementwise_layout
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._core.pytrees import Function
@@ -19,23 +19,18 @@ from loopwright.numpy._core.tracing import to_numpy
 from loopwright.numpy._routines.reductions import along
 
 
-def _found(original: Function) -> Function:
-    """Overrides a function like `nonzero`. Its result's shape depends on data, so NumPy runs it."""
-
-    @implements(original)
-    def found(a: Any) -> Any:
-        return original(to_numpy(operand(a, bool)))
-
-    return found
-
-
-nonzero, flatnonzero, argwhere = map(_found, (np.nonzero, np.flatnonzero, np.argwhere))
+@implements(np.nonzero, np.nonzero)
+@implements(np.flatnonzero, np.flatnonzero)
+@implements(np.argwhere, np.argwhere)
+def nonzero(original: Function, a: Any) -> Any:
+    """Runs in NumPy, since the shape of the result depends on data."""
+    return original(to_numpy(operand(a, bool)))
 
 
 @implements(np.where, arrays=3)
 def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     if x is None and y is None:
-        return nonzero(condition)
+        return lnp.nonzero(condition)
     if x is None or y is None:
         raise ValueError("where takes both x and y, or neither.")
     chosen = G.where(operand(condition), *promoted(x, y))
@@ -63,7 +58,7 @@ def _positions(indices: Any, extent: int, mode: str) -> Value:
 
 
 @implements(np.take, arrays=2)
-def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
+def take(a: Value, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Any:
     x, d = along(a, axis)
     return G.take(x, _positions(indices, x.shape[d], mode), d)
 
@@ -74,10 +69,10 @@ def _grid(shape: tuple[int, ...], indices: Value, axis: int) -> list[Value]:
     return [indices if d == axis else i for d, i in enumerate(np.indices(shape, sparse=True))]
 
 
-@implements(np.take_along_axis, arrays=2)
-def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
+@implements(np.take_along_axis)
+def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Any:
     x, d = along(arr, axis)
-    return G.gather(x, _grid(x.shape, operand(indices), d))
+    return G.gather(x, _grid(x.shape, indices, d))
 
 
 @implements(np.choose, arrays=2)
@@ -89,18 +84,8 @@ def choose(a: Any, choices: Any, *, mode: str = "raise") -> Any:
     return G.gather(stacked, [index, *np.indices(shape, sparse=True)])
 
 
-@implements(np.compress, arrays=2)
-def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
-    return take(a, flatnonzero(condition), axis)
-
-
-@implements(np.extract, arrays=2)
-def extract(condition: Any, arr: Any) -> Any:
-    return take(arr, flatnonzero(condition))
-
-
 @implements(np.argsort)
-def argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     x, d = along(a, axis)
     return G.argsort(primal(x), d)
 
@@ -110,12 +95,12 @@ def ordered(x: Value, axis: int) -> Value:
 
 
 @implements(np.sort)
-def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     return ordered(*along(a, axis))
 
 
 @implements(np.partition)
-def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
+def partition(a: Value, kth: Any, axis: int | None = -1) -> Any:
     """Sorts the array, since a sorted array is partitioned at every position."""
     x, d = along(a, axis)
     np.partition(np.zeros(x.shape[d], bool), kth)  # NumPy checks `kth`
@@ -123,13 +108,12 @@ def partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
 
 
 @implements(np.bincount, arrays=2)
-def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
-    bins = operand(x)
-    if bins.ndim != 1 or bins.dtype.kind not in "iu" or to_numpy(G.max(G.less(bins, 0))):
+def bincount(x: Value, weights: Any = None, minlength: int = 0) -> Any:
+    if x.ndim != 1 or x.dtype.kind not in "iu" or to_numpy(G.max(G.less(x, 0))):
         raise ValueError("bincount takes a vector of integers from 0 up.")
-    length = int(to_numpy(G.maximum(G.add(G.max(G.cast(bins, np.intp)), 1), minlength)))
+    length = int(to_numpy(G.maximum(G.add(G.max(G.cast(x, np.intp)), 1), minlength)))
     terms = np.ones((), np.intp) if weights is None else operand(weights, np.float64)
-    return G.scatter(np.zeros(length, terms.dtype), [bins], terms, 0, "add")
+    return G.scatter(np.zeros(length, terms.dtype), [x], terms, 0, "add")
 
 
 def _target(a: Any) -> Any:
@@ -143,7 +127,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: ArrayLike = Tr
     target = _target(dst)
     if not np.can_cast(kind := promoted(src, target)[0].dtype, target.dtype, casting):
         raise TypeError(f"cannot cast from {kind} to {target.dtype} by the rule {casting!r}.")
-    target[...] = src if where is True else override_of(np.where)(where, src, target)
+    target[...] = src if where is True else lnp.where(where, src, target)
 
 
 @implements(np.put, arrays=3)
@@ -153,8 +137,8 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
 
 @implements(np.putmask, arrays=3)
 def putmask(a: Any, mask: Any, values: Any) -> None:
-    new = override_of(np.resize)(values, _target(a).shape)
-    a[...] = where(as_array(mask).reshape(a.shape), as_array(new).astype(a.dtype), a)
+    new = lnp.resize(values, _target(a).shape)
+    a[...] = lnp.where(as_array(mask).reshape(a.shape), as_array(new).astype(a.dtype), a)
 
 
 @implements(np.put_along_axis, arrays=3)
@@ -170,4 +154,4 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> Non
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     marks = np.zeros(_target(a).shape, bool)
     np.fill_diagonal(marks, True, wrap)
-    a[new_array(marks)] = val if np.isscalar(val) else override_of(np.resize)(val, int(marks.sum()))
+    a[new_array(marks)] = val if np.isscalar(val) else lnp.resize(val, int(marks.sum()))

@@ -7,9 +7,8 @@ import itertools
 from typing import Any
 
 import numpy as np
+from numpy.lib import stride_tricks
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
-from numpy.lib.stride_tricks import as_strided as _as_strided
-from numpy.lib.stride_tricks import sliding_window_view as _sliding_window_view
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
@@ -17,7 +16,7 @@ from loopwright.graph.ir.node import bind
 from loopwright.graph.ops.views import WINDOWS
 from loopwright.numpy._core.access import viewed
 from loopwright.numpy._core.arrays import layout_of, strides_of
-from loopwright.numpy._core.dispatch import ArrayLike, implements
+from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.operands import UnsupportedError, as_array
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.views import ReadOnly, Reshaped, Transposed, dummy
@@ -30,46 +29,41 @@ def _reshaped(x: Any, function: Function, *args: Any) -> Any:
 
 
 @implements(np.reshape, is_view=True)
-def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    x = as_array(a)
+def reshape(a: AsArray, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     if order == "F":
-        return reshape(x.T, dummy(x.shape).reshape(shape).shape[::-1], copy=copy).T
+        return lnp.reshape(a.T, dummy(a.shape).reshape(shape).shape[::-1], copy=copy).T
     if order != "C" or copy is False:
         raise UnsupportedError
-    return _reshaped(x.copy() if copy else x, np.ndarray.reshape, shape)
+    return _reshaped(a.copy() if copy else a, np.ndarray.reshape, shape)
 
 
 @implements(np.ravel, is_view=True)
-def ravel(a: Any, order: str = "C") -> Any:
+def ravel(a: AsArray, order: str = "C") -> Any:
     if order not in ("C", "F"):
         raise UnsupportedError
-    x = as_array(a) if order == "C" else as_array(a).T
-    return reshape(x if strides_of(x) is None else x.copy(), -1)
+    x = a if order == "C" else a.T
+    return lnp.reshape(x if strides_of(x) is None else x.copy(), -1)
 
 
 @implements(np.squeeze, is_view=True)
-def squeeze(a: Any, axis: Any = None) -> Any:
-    return _reshaped(as_array(a), np.squeeze, axis)
+def squeeze(a: AsArray, axis: Any = None) -> Any:
+    return _reshaped(a, np.squeeze, axis)
 
 
 @implements(np.expand_dims, is_view=True)
-def expand_dims(a: Any, axis: Any) -> Any:
-    return _reshaped(as_array(a), np.expand_dims, axis)
+def expand_dims(a: AsArray, axis: Any) -> Any:
+    return _reshaped(a, np.expand_dims, axis)
 
 
-def _at_least(original: Function) -> Function:
-    @implements(original, is_view=True)
-    def at_least(*arys: ArrayLike) -> Any:
-        results = tuple(_reshaped(as_array(x), original) for x in arys)
-        return results[0] if len(results) == 1 else results
-
-    return at_least
-
-
-atleast_1d, atleast_2d, atleast_3d = map(_at_least, (np.atleast_1d, np.atleast_2d, np.atleast_3d))
+@implements(np.atleast_1d, np.atleast_1d, is_view=True)
+@implements(np.atleast_2d, np.atleast_2d, is_view=True)
+@implements(np.atleast_3d, np.atleast_3d, is_view=True)
+def at_least(original: Function, *arys: ArrayLike) -> Any:
+    results = tuple(_reshaped(as_array(x), original) for x in arys)
+    return results[0] if len(results) == 1 else results
 
 
-def _permuting(original: Function) -> Function:
+def _permuting(original: Any) -> None:
     """Overrides a function that permutes axes, by calling it on a probe with the strides 0, 1..."""
 
     @implements(original, is_view=True)
@@ -79,38 +73,24 @@ def _permuting(original: Function) -> Function:
         probe = np.ndarray((1,) * x.ndim, bool, b"\0", 0, range(x.ndim))
         return viewed(x, Transposed(original(probe, *args, **kwargs).strides))
 
-    return permute
 
-
-transpose, swapaxes = _permuting(np.transpose), _permuting(np.swapaxes)
-moveaxis, rollaxis = _permuting(np.moveaxis), _permuting(np.rollaxis)
-_permuting(np.matrix_transpose)
+for _original in (np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose):
+    _permuting(_original)
 _permuting(np.linalg.matrix_transpose)
 
 
 @implements(np.flip, is_view=True)
-def flip(m: Any, axis: Any = None) -> Any:
-    x = as_array(m)
-    axes = axes_of(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if d in axes else 1) for d in range(x.ndim))]
-
-
-@implements(np.flipud, is_view=True)
-def flipud(m: Any) -> Any:
-    return flip(m, 0)
-
-
-@implements(np.fliplr, is_view=True)
-def fliplr(m: Any) -> Any:
-    return flip(m, 1)
+def flip(m: AsArray, axis: Any = None) -> Any:
+    axes = axes_of(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if d in axes else 1) for d in range(m.ndim))]
 
 
 @implements(np.rot90, is_view=True)
-def rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
-    x = as_array(m)[...]
+def rot90(m: AsArray, k: int = 1, axes: Any = (0, 1)) -> Any:
+    x = m[...]
     first, second = normalize_axis_tuple(axes, x.ndim)
     for _ in range(k % 4):
-        x = swapaxes(flip(x, second), first, second)
+        x = lnp.swapaxes(lnp.flip(x, second), first, second)
     return x
 
 
@@ -125,13 +105,12 @@ def broadcast_to(array: Any, shape: Any) -> Any:
 def broadcast_arrays(*args: ArrayLike) -> Any:
     arrays = list(map(as_array, args))
     shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    return tuple(x if x.shape == shape else broadcast_to(x, shape) for x in arrays)
+    return tuple(x if x.shape == shape else lnp.broadcast_to(x, shape) for x in arrays)
 
 
 @implements(np.diagonal, is_view=True)
-def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    x = as_array(a)
-    count = dummy(x.shape).diagonal(offset, axis1, axis2).shape[-1]
+def diagonal(a: AsArray, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    count = dummy(a.shape).diagonal(offset, axis1, axis2).shape[-1]
 
     def traced(y: Any) -> Any:
         """Takes a strided slice of the flattened matrix, whose derivative needs no scatter."""
@@ -140,14 +119,14 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
         line = G.slice_along(G.reshape(y, (*batch, rows * columns)), -1, start, None, columns + 1)
         return G.slice_along(line, -1, 0, count)
 
-    last = moveaxis(x, (axis1, axis2), (-2, -1))
+    last = lnp.moveaxis(a, (axis1, axis2), (-2, -1))
     return viewed(last, ReadOnly(lambda y: y.diagonal(offset, -2, -1), traced))
 
 
-@implements(_sliding_window_view, is_view=True)
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
+@implements(stride_tricks.sliding_window_view, is_view=True)
+def sliding_window_view(x: AsArray, window_shape: Any, axis: Any = None) -> Any:
     def known(y: Any) -> Any:
-        return _sliding_window_view(y, window_shape, axis)
+        return stride_tricks.sliding_window_view(y, window_shape, axis)
 
     def traced(y: Any) -> Any:
         axes = range(y.ndim) if axis is None else normalize_axis_tuple(axis, y.ndim, None, True)
@@ -155,11 +134,11 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
             y = bind(WINDOWS, y, windows=(Window(d, int(taps)),))
         return y
 
-    known(dummy((array := as_array(x)).shape))
-    return viewed(array, ReadOnly(known, traced))
+    known(dummy(x.shape))
+    return viewed(x, ReadOnly(known, traced))
 
 
-@implements(_as_strided)
+@implements(stride_tricks.as_strided)
 def as_strided(x: Any, shape: Any = None, strides: Any = None, *, writeable: bool = True) -> Any:
     """Gathers the elements whose byte offsets match, since a traced array has no memory."""
     array = as_array(x)
@@ -184,41 +163,25 @@ def _addresses(shape: Any, strides: Any) -> Any:
     return np.broadcast_to(sum(index * stride for index, stride in terms), shape)
 
 
-def _splitting(original: Function) -> Function:
-    @implements(original, is_view=True)
-    def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-        x = as_array(ary)
-        d = normalize_axis_index(axis, x.ndim)
-        if np.ndim(indices_or_sections):
-            ends = [None, *map(int, indices_or_sections), None]
-        else:
-            parts = original(dummy((x.shape[d],)), indices_or_sections)
-            ends = list(itertools.accumulate(map(len, parts), initial=0))
-        return [x[(*[slice(None)] * d, slice(*pair))] for pair in itertools.pairwise(ends)]
-
-    return split
-
-
-split, array_split = _splitting(np.split), _splitting(np.array_split)
+@implements(np.split, np.split, is_view=True)
+@implements(np.array_split, np.array_split, is_view=True)
+def split(original: Function, ary: AsArray, indices_or_sections: Any, axis: int = 0) -> Any:
+    d = normalize_axis_index(axis, ary.ndim)
+    if np.ndim(indices_or_sections):
+        ends = [None, *map(int, indices_or_sections), None]
+    else:
+        parts = original(dummy((ary.shape[d],)), indices_or_sections)
+        ends = list(itertools.accumulate(map(len, parts), initial=0))
+    return [ary[(*[slice(None)] * d, slice(*pair))] for pair in itertools.pairwise(ends)]
 
 
 @implements(np.hsplit, is_view=True)
 def hsplit(ary: Any, indices_or_sections: Any) -> Any:
-    return split(ary, indices_or_sections, int(np.ndim(ary) > 1))
+    return lnp.split(ary, indices_or_sections, int(np.ndim(ary) > 1))
 
 
 @implements(np.vsplit, is_view=True)
 def vsplit(ary: Any, indices_or_sections: Any) -> Any:
     if np.ndim(ary) < 2:
         raise ValueError("vsplit needs an array of 2 dimensions or more.")
-    return split(ary, indices_or_sections, 0)
-
-
-@implements(np.dsplit, is_view=True)
-def dsplit(ary: Any, indices_or_sections: Any) -> Any:
-    return split(ary, indices_or_sections, 2)
-
-
-@implements(np.unstack, is_view=True)
-def unstack(x: Any, *, axis: int = 0) -> Any:
-    return tuple(moveaxis(x, axis, 0))
+    return lnp.split(ary, indices_or_sections, 0)

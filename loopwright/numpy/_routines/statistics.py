@@ -8,57 +8,57 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.dispatch import ArrayLike, implements, override_of
+from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
 from loopwright.numpy._core.placement import all_true
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._routines import reductions as r
-from loopwright.numpy._routines.selection import ordered, where
+from loopwright.numpy._routines.reductions import axes_of, fractional
+from loopwright.numpy._routines.selection import ordered
 
 
 @implements(np.average)
 def average(
-    a: Any,
+    a: AsArray,
     axis: Any = None,
     weights: ArrayLike = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
 ) -> Any:
-    x = as_array(a)
-    axes = r.axes_of(axis, x.ndim)
+    axes = axes_of(axis, a.ndim)
     if weights is None:
-        result = r.mean(x, axes, keepdims=keepdims)
-        total = math.prod(x.shape[d] for d in axes)
+        result = lnp.mean(a, axes, keepdims=keepdims)
+        total = math.prod(a.shape[d] for d in axes)
     else:
         w = as_array(weights)
-        if w.shape != x.shape:
-            if axis is None or w.shape != tuple(x.shape[d] for d in axes):
-                raise ValueError(f"weights of shape {w.shape} do not fit {x.shape} along {axis}.")
-            extents = [n if d in axes else 1 for d, n in enumerate(x.shape)]
+        if w.shape != a.shape:
+            if axis is None or w.shape != tuple(a.shape[d] for d in axes):
+                raise ValueError(f"weights of shape {w.shape} do not fit {a.shape} along {axis}.")
+            extents = [n if d in axes else 1 for d, n in enumerate(a.shape)]
             w = w.transpose(np.argsort(axes).tolist()).reshape(extents)
-        w = w.astype(np.result_type(r.fractional(x.dtype), w.dtype))
-        total = r.sum(w, axes, keepdims=keepdims)
+        w = w.astype(np.result_type(fractional(a.dtype), w.dtype))
+        total = lnp.sum(w, axes, keepdims=keepdims)
         if not all_true(G.not_equal(operand(total), 0)):
             raise ZeroDivisionError("the weights of an average sum to zero.")
-        result = r.sum(x * w, axes, keepdims=keepdims) / total
+        result = lnp.sum(a * w, axes, keepdims=keepdims) / total
     if not returned:
         return result
     return result, G.broadcast_to(operand(total, result.dtype), result.shape)
 
 
-def _quantiles(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    x = operand(a)
-    axes = r.axes_of(axis, x.ndim)
-    rest = [d for d in range(x.ndim) if d not in axes]
-    count, fractions = math.prod(x.shape[d] for d in axes), np.asarray(q, np.float64)
+@implements(np.quantile)
+def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    axes = axes_of(axis, a.ndim)
+    rest = [d for d in range(a.ndim) if d not in axes]
+    count, fractions = math.prod(a.shape[d] for d in axes), np.asarray(q, np.float64)
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError("a quantile must lie in [0, 1], and a percentile in [0, 100].")
     if not count:
         raise UnsupportedError
-    kind = np.result_type(r.fractional(x.dtype), q if type(q) in (int, float) else np.asarray(q))
-    lines = G.reshape(G.transpose(x, [*axes, *rest]), (count, *(x.shape[d] for d in rest)))
+    kind = np.result_type(fractional(a.dtype), q if type(q) in (int, float) else np.asarray(q))
+    lines = G.reshape(G.transpose(a, [*axes, *rest]), (count, *(a.shape[d] for d in rest)))
     lines = ordered(G.cast(lines, kind), 0)
     place = fractions * (count - 1)
     low, high = (G.take(lines, np.asarray(f(place), np.intp), 0) for f in (np.floor, np.ceil))
@@ -68,60 +68,57 @@ def _quantiles(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> A
     return G.expand_dims(result, [place.ndim + d for d in axes]) if keepdims else result
 
 
-implements(np.quantile)(_quantiles)
-
-
 @implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _quantiles(a, 0.5, axis, keepdims=keepdims)
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return quantile(a, 0.5, axis, keepdims=keepdims)
 
 
 @implements(np.percentile)
-def percentile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def percentile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     fraction = q / 100 if type(q) in (int, float) else np.divide(q, 100)
-    return _quantiles(a, fraction, axis, keepdims=keepdims)
+    return quantile(a, fraction, axis, keepdims=keepdims)
 
 
 def _is_number(x: Any) -> Any:
     return x == x
 
 
-def _filling(original: Function, plain: Function, identity: int) -> None:
-    @implements(original)
-    def filling(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        x = as_array(a)
-        x = where(_is_number(x), x, x.dtype.type(identity))
-        return plain(x, axis, dtype, **({"keepdims": True} if keepdims else {}))
+@implements(np.nansum, lnp.sum, 0)
+@implements(np.nanprod, lnp.prod, 1)
+@implements(np.nancumsum, lnp.cumsum, 0)
+@implements(np.nancumprod, lnp.cumprod, 1)
+def filling_nans(
+    plain: Any, fill: int, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Any:
+    x = as_array(a)
+    x = lnp.where(_is_number(x), x, x.dtype.type(fill))
+    return plain(x, axis, dtype, **({"keepdims": True} if keepdims else {}))
 
 
 def _masking(original: Function, plain: Function) -> None:
     @implements(original)
     def masking(
-        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, ddof: float = 0
+        a: AsArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, ddof: float = 0
     ) -> Any:
-        x, options = as_array(a), {"ddof": ddof} if ddof else {}
-        return plain(x, axis, dtype, keepdims=keepdims, where=_is_number(x), **options)
+        options = {"ddof": ddof} if ddof else {}
+        return plain(a, axis, dtype, keepdims=keepdims, where=_is_number(a), **options)
 
 
-def _skipping(original: Function, plain: Function, worst: float) -> None:
-    @implements(original)
-    def skipping(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if (x := as_array(a)).dtype.kind != "f":
-            return plain(x, axis, keepdims=keepdims)
-        result = plain(where(_is_number(x), x, worst), axis, keepdims=keepdims)
-        has_any = r.any(_is_number(x), axis, keepdims=keepdims)
-        return G.where(operand(has_any), operand(result), math.nan)
+_masking(np.nanmean, lnp.mean)
+_masking(np.nanvar, lnp.var)
+_masking(np.nanstd, lnp.std)
 
 
-_filling(np.nansum, r.sum, 0)
-_filling(np.nanprod, r.prod, 1)
-_filling(np.nancumsum, r.cumsum, 0)
-_filling(np.nancumprod, r.cumprod, 1)
-_masking(np.nanmean, r.mean)
-_masking(np.nanvar, r.var)
-_masking(np.nanstd, r.std)
-_skipping(np.nanmax, r.max, -math.inf)
-_skipping(np.nanmin, r.min, math.inf)
+@implements(np.nanmax, lnp.max, -math.inf)
+@implements(np.nanmin, lnp.min, math.inf)
+def skipping_nans(
+    plain: Function, worst: float, a: AsArray, axis: Any = None, *, keepdims: bool = False
+) -> Any:
+    if a.dtype.kind != "f":
+        return plain(a, axis, keepdims=keepdims)
+    result = plain(lnp.where(_is_number(a), a, worst), axis, keepdims=keepdims)
+    has_any = lnp.any(_is_number(a), axis, keepdims=keepdims)
+    return G.where(operand(has_any), operand(result), math.nan)
 
 
 @implements(np.cov, arrays=2)
@@ -140,9 +137,9 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
 
 @implements(np.corrcoef, arrays=2)
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
-    if not (matrix := cov(x, y, rowvar)).ndim:
+    if not (matrix := lnp.cov(x, y, rowvar)).ndim:
         return matrix / matrix
-    spread = override_of(np.sqrt)(matrix.diagonal())
+    spread = lnp.sqrt(matrix.diagonal())
     value = operand(matrix / spread[:, None] / spread)
     rounding = G.subtract(G.clip(primal(value), -1, 1), primal(value))  # clips, but keeps the slope
     return G.add(value, rounding)

@@ -64,7 +64,7 @@ def _table() -> dict[int, tuple[Any, Any]]:
     """Maps the id of each allowed object to (that object, what a dry run gets for it)."""
     names = [*_OF_NUMPY.split(), *(np.dtype(code).type.__name__ for code in "?bhilqBHILQefd")]
     pairs = [(getattr(np, name), getattr(lnp, name)) for name in names]
-    pairs += [(x, y) for x, y in list(OVERRIDES.items()) if type(x) is not tuple]
+    pairs += list(OVERRIDES.items())
     pure = [
         *(getattr(builtins, name) for name in _BUILTINS.split()),
         *(x for x in _public(builtins) if isinstance(x, type) and issubclass(x, Exception)),
@@ -75,7 +75,6 @@ def _table() -> dict[int, tuple[Any, Any]]:
         tuple.__new__,  # for a named tuple
         *(getattr(grad, name) for name in _TRANSFORMS.split()),
         *(y for _, y in pairs),
-        *OVERRIDES.values(),
     ]
     return {id(x): (x, y) for x, y in (*pairs, *zip(pure, pure, strict=True))}
 
