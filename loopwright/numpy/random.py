@@ -70,9 +70,8 @@ class _Source:
         shape = np.broadcast_shapes(*(x.shape for x in parameters))
         if size is not None and np.broadcast_shapes(shape, size) != np.broadcast_shapes(size):
             raise ValueError(f"parameters of shape {shape} do not broadcast to the size {size}.")
-        return formula(
-            self._draw(standard, size=shape or None if size is None else size), *parameters
-        )
+        z = self._draw(standard, size=shape or None if size is None else size)
+        return formula(z, *parameters)
 
     def permutation(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not (is_traced(x) and as_array(x).ndim):
@@ -106,9 +105,8 @@ class _Source:
             factor = (directions * np.sqrt(abs(variances))).T
         else:
             left, variances, right = np.linalg.svd(matrix)
-            factor = np.sqrt(variances)[:, None] * (
-                left.T if isinstance(self, Generator) else right
-            )
+            directions = left.T if isinstance(self, Generator) else right
+            factor = np.sqrt(variances)[:, None] * directions
         return self._draw("standard_normal", (*shape, len(center))) @ factor + center
 
 
@@ -147,9 +145,8 @@ def default_rng(seed: Any = None) -> Generator:
 
 def wrapping(generator: Any) -> Any:
     """Wraps a NumPy `Generator` or `RandomState`. The two share their state."""
-    made = object.__new__(
-        RandomState if isinstance(generator, np.random.RandomState) else Generator
-    )
+    kind = RandomState if isinstance(generator, np.random.RandomState) else Generator
+    made = object.__new__(kind)
     made._plain = generator
     return made
 

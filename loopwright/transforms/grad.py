@@ -16,29 +16,13 @@ from loopwright.graph.autodiff.modes import Forward, Tape
 from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
 from loopwright.graph.ir.tracers import Mode, Tangents, Tracer, primal
+from loopwright.numpy._core import arrays, tracing
 from loopwright.numpy._core.access import peek, value_of
-from loopwright.numpy._core.arrays import (
-    NUMBERS,
-    BaseArray,
-    Role,
-    as_result,
-    forced,
-    new_array,
-    role_of,
-    tracer_like,
-)
+from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.operands import check_subclass
 from loopwright.numpy._core.placement import placed
 from loopwright.numpy._core.pytrees import Function, flatten, flatten_like, tree_map
-from loopwright.numpy._core.tracing import (
-    Borrow,
-    Deferred,
-    TraceState,
-    current_recorder,
-    current_state,
-    is_differentiating,
-    updated_state,
-)
+from loopwright.numpy._core.tracing import Borrow, Deferred, current_recorder
 from loopwright.transforms.aliasing import AliasCheck
 
 Positions = int | Sequence[int]
@@ -73,8 +57,8 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
         with _borrowing() as borrow:
             with _differentiating(tape, borrow):
                 inputs = list(map(tape.input, _differentiable(leaves)))
-                with _traced_arguments(leaves, inputs) as arrays:
-                    own = dict(zip(places, build(arrays), strict=True))
+                with _traced_arguments(leaves, inputs) as traced:
+                    own = dict(zip(places, build(traced), strict=True))
                     result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
                 loss = _loss(result, has_aux)
             found = _backward(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
@@ -87,7 +71,7 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
 
     @functools.wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        if (recorder := current_recorder()) and not is_differentiating():
+        if (recorder := current_recorder()) and not tracing.is_differentiating():
             return recorder.derivative(f, derivative, args, kwargs)
         return derivative(*args, **kwargs)
 
@@ -99,13 +83,14 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     (leaves, build), tape = flatten(primals), Tape()
     with _differentiating(tape, Borrow()):  # the borrow never ends, as `pullback` may be kept
         inputs = list(map(tape.input, _differentiable(leaves)))
-        with _traced_arguments(leaves, inputs) as arrays:
-            result = f(*build(arrays))
+        with _traced_arguments(leaves, inputs) as traced:
+            result = f(*build(traced))
         outputs = [_value(x, "a result") for x in flatten(result)[0]]
     result = tree_map(_untraced, result)
 
     def pullback(cotangent: Any) -> Any:
-        given = _seeds(outputs, flatten_like(result, cotangent, "the cotangent"), "cotangent")
+        pairs = zip(outputs, flatten_like(result, cotangent, "the cotangent"), strict=True)
+        given = [_seed(x, g, "cotangent") for x, g in pairs]
         return build(_as_user_arrays(_backward(tape, outputs, given, inputs, is_last=False), given))
 
     return result, pullback
@@ -118,9 +103,10 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     (leaves, build), mode = flatten(primals), Forward()
     with _borrowing() as borrow, _differentiating(mode, borrow):
         values = _differentiable(leaves)
-        given = _seeds(values, flatten_like(primals, tangents, "the tangents"), "tangent")
-        with _traced_arguments(leaves, list(map(mode.input, values, given))) as arrays:
-            result = f(*build(arrays))
+        pairs = zip(values, flatten_like(primals, tangents, "the tangents"), strict=True)
+        given = [_seed(x, t, "tangent") for x, t in pairs]
+        with _traced_arguments(leaves, list(map(mode.input, values, given))) as traced:
+            result = f(*build(traced))
         outputs, rebuild = flatten(result)
         _, found = mode.close([_value(x, "a result") for x in outputs])
     return tree_map(_untraced, result), rebuild(_as_user_arrays(found, given))
@@ -130,9 +116,7 @@ def stop_gradient(x: Any) -> Any:
     """Returns `x`, an array or a pytree, as a constant that no derivative flows through."""
 
     def stopped(leaf: Any) -> Any:
-        if not isinstance(leaf, BaseArray):
-            return leaf
-        return _copy_of(leaf, primal(value_of(leaf)))
+        return _copy_of(leaf, primal(value_of(leaf))) if isinstance(leaf, BaseArray) else leaf
 
     return tree_map(stopped, x)
 
@@ -182,8 +166,12 @@ class CustomFunction:
             return self.function(*args, **kwargs)
         mode = max(tracers, key=lambda x: x.level).mode
         operands, notes = mode.unwrapped(values)
-        below = (x for x in (current_state() or TraceState()).modes if x.level < mode.level)
-        with updated_state(modes=tuple(below)):
+        below = (
+            x
+            for x in (tracing.current_state() or tracing.TraceState()).modes
+            if x.level < mode.level
+        )
+        with tracing.updated_state(modes=tuple(below)):
             result = self(*build(map(_copy_of, leaves, operands)), **kwargs)
         outputs, rebuild = flatten(result)
         results = [_value(x, f"a result of {self.name}") for x in outputs]
@@ -205,42 +193,38 @@ class _CustomCall:
     has_effects = False
 
     def __init__(self, function: CustomFunction, args: Any, kwargs: Any, result: Any) -> None:
-        self._function, self._args, self._kwargs, self._result = function, args, kwargs, result
+        self.function, self.args, self.kwargs, self.result = function, args, kwargs, result
 
     def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Any) -> Tangents:
-        found = self._by_rule("jvp", _with_zeros(self._args, operands, tangents))
-        return self._checked(results, flatten_like(self._result, found, "what a jvp rule returns"))
+        found = self._by_rule("jvp", _with_zeros(self.args, operands, tangents))
+        leaves = flatten_like(self.result, found, "what a jvp rule returns")
+        return list(map(self._checked, results, leaves))
 
     def vjp(self, cotangents: Tangents, operands: Any, results: Any, wanted: Any) -> Tangents:
-        found = self._by_rule("vjp", _with_zeros(self._result, results, cotangents))
-        is_bare = len(self._args) == 1 and not (isinstance(found, tuple) and len(found) == 1)
+        found = self._by_rule("vjp", _with_zeros(self.result, results, cotangents))
+        is_bare = len(self.args) == 1 and not (isinstance(found, tuple) and len(found) == 1)
         each = (found,) if is_bare else found
-        if not isinstance(each, list | tuple) or len(each) != len(self._args):
+        if not isinstance(each, list | tuple) or len(each) != len(self.args):
             raise LoopwrightError(
-                f"the vjp rule of {self._function.name} must return a value for each of its "
-                f"{len(self._args)} arguments."
+                f"the vjp rule of {self.function.name} must return a value for each of its "
+                f"{len(self.args)} arguments."
             )
-        leaves = [
-            leaf
-            for arg, own in zip(self._args, each, strict=True)
-            for leaf in flatten_like(
-                arg, tree_map(lambda _: None, arg) if own is None else own, "a cotangent"
-            )
-        ]
-        return self._checked(
-            operands, [x if w else None for x, w in zip(leaves, wanted, strict=True)]
-        )
+        leaves = []
+        for arg, own in zip(self.args, each, strict=True):
+            given = tree_map(lambda _: None, arg) if own is None else own
+            leaves += flatten_like(arg, given, "a cotangent")
+        triples = zip(operands, leaves, wanted, strict=True)
+        return [self._checked(x, leaf) if is_wanted else None for x, leaf, is_wanted in triples]
 
     def _by_rule(self, mode: str, seeds: Any) -> Any:
-        if mode not in self._function.rules:
-            name = self._function.name
+        if mode not in self.function.rules:
+            name = self.function.name
             raise LoopwrightError(f"{name} has no {mode} rule. Give it one with {name}.def{mode}.")
-        return self._function.rules[mode](seeds, self._result, *self._args, **self._kwargs)
+        return self.function.rules[mode](seeds, self.result, *self.args, **self.kwargs)
 
-    def _checked(self, values: Sequence[Value], given: Sequence[Any]) -> Tangents:
-        what = f"derivative from the rule of {self._function.name}"
-        pairs = zip(values, given, strict=True)
-        return [None if y is None else _seeds([x], [y], what)[0] for x, y in pairs]
+    def _checked(self, value: Value, given: Any) -> Value | None:
+        what = f"derivative from the rule of {self.function.name}"
+        return None if given is None else _seed(value, given, what)
 
 
 def _with_zeros(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
@@ -253,9 +237,13 @@ def _with_zeros(tree: Any, values: Sequence[Any], seeds: Tangents) -> Any:
 def _backward(
     tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer], is_last: bool
 ) -> list[Value]:
-    if recorder := current_recorder():
-        return recorder.pull(tape, outputs, cotangents, inputs, is_last)
-    return tape.pull(outputs, cotangents, inputs, is_last)
+    recorder = current_recorder()
+    found = recorder.record_backward(tape, outputs, cotangents, inputs) if recorder else None
+    if found is None:
+        return tape.pull(outputs, cotangents, inputs, is_last)
+    if is_last:
+        tape.entries.clear()
+    return found
 
 
 @contextmanager
@@ -268,11 +256,11 @@ def _borrowing() -> Iterator[Borrow]:
 
 @contextmanager
 def _differentiating(mode: Mode, borrow: Borrow) -> Iterator[None]:
-    state = current_state() or TraceState()
+    state = tracing.current_state() or tracing.TraceState()
     if not state.modes and (recorder := current_recorder()):
         recorder.note_tape()
     try:
-        with updated_state(modes=(*state.modes, mode), borrow=state.borrow or borrow):
+        with tracing.updated_state(modes=(*state.modes, mode), borrow=state.borrow or borrow):
             yield
     finally:
         mode.is_open = False
@@ -281,13 +269,13 @@ def _differentiating(mode: Mode, borrow: Borrow) -> Iterator[None]:
 @contextmanager
 def _traced_arguments(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Iterator[Iterator[Any]]:
     """Yields the arrays that the function gets for `leaves`, each with an `AliasCheck`."""
-    arrays, checks = list(map(tracer_like, leaves, tracers)), {}
-    for leaf, tracer, array in zip(leaves, tracers, arrays, strict=True):
+    traced, checks = list(map(arrays.tracer_like, leaves, tracers)), {}
+    for leaf, tracer, array in zip(leaves, tracers, traced, strict=True):
         if isinstance(primal(tracer), np.ndarray | Deferred) and role_of(leaf) is Role.ARRAY:
             checks[array._storage] = check = AliasCheck(functools.partial(peek, leaf), tracer.value)
             array._storage.on_read = check.on_read
     try:
-        yield iter(arrays)
+        yield iter(traced)
         for check in checks.values():
             check.at_end()
     finally:
@@ -296,7 +284,7 @@ def _traced_arguments(leaves: Sequence[Any], tracers: Sequence[Tracer]) -> Itera
 
 
 def _value(x: Any, what: str) -> Value:
-    if type(x) in NUMBERS:
+    if type(x) in arrays.NUMBERS:
         return np.asarray(x)
     if not isinstance(x, BaseArray | np.ndarray | np.generic):
         raise LoopwrightError(f"{what} must be an array or a number, got {x!r}.")
@@ -304,12 +292,12 @@ def _value(x: Any, what: str) -> Value:
 
 
 def _differentiable(leaves: Sequence[Any]) -> list[Value]:
-    arrays = [type(x) is np.ndarray or isinstance(x, BaseArray) for x in leaves]
-    if any(arrays) and (recorder := current_recorder()):
-        recorder.should_record(grad, leaves[arrays.index(True)].size)
+    are_arrays = [type(x) is np.ndarray or isinstance(x, BaseArray) for x in leaves]
+    if any(are_arrays) and (recorder := current_recorder()):
+        recorder.should_record(grad, leaves[are_arrays.index(True)].size)
     values = [
         as_value(placed(x) if is_array else _value(x, "each argument to differentiate by"))
-        for x, is_array in zip(leaves, arrays, strict=True)
+        for x, is_array in zip(leaves, are_arrays, strict=True)
     ]
     if wrong := [x.dtype for x in values if not is_float(x.dtype)]:
         raise LoopwrightError(
@@ -330,14 +318,11 @@ def _loss(result: Any, has_aux: bool) -> Value:
     return loss
 
 
-def _seeds(values: Sequence[Value], given: Sequence[Any], what: str) -> list[Value]:
-    """Checks the user's tangents or cotangents against `values`, and casts them to match."""
-    seeds = []
-    for x, y in zip(values, given, strict=True):
-        if (seed := _value(y, f"a {what}")).shape != x.shape:
-            raise LoopwrightError(f"a {what} must have the shape {x.shape}, got {seed.shape}.")
-        seeds.append(G.cast(seed, x.dtype))
-    return seeds
+def _seed(value: Value, given: Any, what: str) -> Value:
+    """Checks the user's tangent or cotangent of `value`, and casts it to match."""
+    if (seed := _value(given, f"a {what}")).shape != value.shape:
+        raise LoopwrightError(f"a {what} must have the shape {value.shape}, got {seed.shape}.")
+    return G.cast(seed, value.dtype)
 
 
 def _untraced(leaf: Any) -> Any:
@@ -349,7 +334,7 @@ def _copy_of(leaf: Any, value: Any) -> Any:
     """Returns a copy of `value` as the kind of object that `leaf` is: array, scalar or number."""
     if not isinstance(value, Traced | np.ndarray):
         return value
-    value = value if role_of(leaf) is Role.ARRAY else forced(value)
+    value = value if role_of(leaf) is Role.ARRAY else arrays.forced(value)
     if isinstance(value, Traced) or (role := role_of(leaf)) is Role.ARRAY:
         return new_array(_fresh(value), role_of(leaf))
     return value.item() if role is Role.NUMBER and not isinstance(leaf, BaseArray) else value[()]

@@ -7,7 +7,9 @@ memory or has the recording release it.
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,29 +17,11 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Traced, Value
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    Memory,
-    Role,
-    forced,
-    layout_of,
-    new_array,
-    strides_of,
-)
+from loopwright.numpy._core import arrays, views
+from loopwright.numpy._core.arrays import BaseArray, Memory, Role, Storage, new_array
 from loopwright.numpy._core.devices import OnDevice
-from loopwright.numpy._core.storage import Storage, has_aliases, private_copy, snapshot
 from loopwright.numpy._core.tracing import Deferred, current_recorder, current_state, to_numpy
-from loopwright.numpy._core.views import (
-    READ_ONLY,
-    ReadOnly,
-    Reshaped,
-    Strides,
-    View,
-    apply_views,
-    strided_copy,
-    unless_row_major,
-    write_through,
-)
+from loopwright.numpy._core.views import ReadOnly, Reshaped, Strides, View
 from loopwright.runtime.devices import current_gpu
 
 
@@ -54,7 +38,7 @@ def peek(x: Any) -> Any:
         return root
     if x._view_cache[0] is root:
         return x._view_cache[1]
-    value = apply_views(x._views, root)
+    value = views.apply_views(x._views, root)
     if _stays_current(value, root):
         x._view_cache = root, value
     return value
@@ -70,7 +54,7 @@ def value_of(x: Any) -> Any:
     if type(value) is not np.ndarray or (state := current_state()) is None or state.borrow is None:
         return value
     if not isinstance(x, BaseArray) or (storage := x._storage).is_shared:
-        return private_copy(value)
+        return arrays.private_copy(value)
     if storage.borrow is None or storage.borrow.is_over:
         storage.borrow = state.borrow
     return value
@@ -112,8 +96,8 @@ def viewed(x: BaseArray, view: View) -> Any:
         value = view(value_of(x))
     if x._role is not Role.ARRAY:
         if type(view) is ReadOnly:
-            return viewed(new_array(snapshot(source)), view)
-        return new_array(snapshot(value)) if value.shape else x
+            return viewed(new_array(arrays.snapshot(source)), view)
+        return new_array(arrays.snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
         return new_array(value)
     array = object.__new__(BaseArray._public)
@@ -128,29 +112,30 @@ def viewed(x: BaseArray, view: View) -> Any:
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
     """Does `x[...] = new`, or writes only the part that `within` picks. The dtypes must match."""
     if has_memory := type(_root(storage := x._storage)) is np.ndarray:
-        new = forced(new)
+        new = arrays.forced(new)
     if not (within or isinstance(new, Traced)) and (target := writable(x)) is not None:
         target[...] = new
         return
     if type(storage.value) is np.ndarray:
         if not storage.value.flags.writeable:
-            raise ValueError(READ_ONLY)
-        storage.strides = unless_row_major(storage.value)
-    is_aliased = storage.is_shared and has_aliases(storage)
+            raise ValueError(views.READ_ONLY)
+        storage.strides = views.unless_row_major(storage.value)
+    is_aliased = storage.is_shared and _has_aliases(storage)
     if is_aliased and type(new) is Tracer and _has_live_aliases(storage):
         raise LoopwrightError(
             "this array shares its memory with a plain NumPy array, which would lose the "
             "derivative of what is written.\n  Write to a copy, made with np.array, or take "
             "lw.stop_gradient of the value."
         )
-    old, views = unwrap_closed(storage.value), (*x._views, *within)
+    old, chain = unwrap_closed(storage.value), (*x._views, *within)
     if recorder := current_recorder():
-        recorder.note_write(storage, views, new)
-    value = write_through(views, snapshot(old) if views else old, new)
+        recorder.note_write(storage, chain, new)
+    value = views.write_through(chain, arrays.snapshot(old) if chain else old, new)
     if is_aliased and type(value) is not Tracer:
         storage.value[...] = to_numpy(value)
     else:
-        storage.value, storage.reader = snapshot(forced(value) if has_memory else value), None
+        storage.value = arrays.snapshot(arrays.forced(value) if has_memory else value)
+        storage.reader = None
 
 
 def writable(x: BaseArray) -> Array | None:
@@ -196,7 +181,7 @@ def _as_memory(deferred: Deferred, strides: Strides) -> Any:
     if type(value := deferred.computed()) is not np.ndarray:
         return value
     if strides is not None or deferred.is_owned:
-        return strided_copy(value, strides)
+        return views.strided_copy(value, strides)
     deferred.is_owned = True
     return value
 
@@ -225,19 +210,38 @@ def _is_copied(x: BaseArray, view: Reshaped, source: Any, value: Any) -> bool:
     """Whether NumPy would have to copy `x` in order to reshape it."""
     if type(source) is np.ndarray:
         return not np.may_share_memory(value, source)
-    if strides_of(x) is None:
+    if arrays.strides_of(x) is None:
         return False
     try:
-        layout_of(x).reshape(view.shape, copy=False)
+        arrays.layout_of(x).reshape(view.shape, copy=False)
     except ValueError:
         return True
     return False
 
 
+def _has_aliases(storage: Storage) -> bool:
+    """Whether anything other than `storage` can reach the memory of its value.
+
+    This compares reference counts with those of a fresh array, which is known to have no alias.
+    """
+    if type(storage.value) is not np.ndarray:
+        return False
+    if storage.value.base is None:
+        return _references(storage) != _references(SimpleNamespace(value=np.empty(0)))
+    if type(storage.value.base) is not np.ndarray or not storage.value.base.flags.owndata:
+        return True
+    return _references(storage) != _references(SimpleNamespace(value=np.empty(1)[:]))
+
+
+def _references(storage: Any) -> tuple[int, int]:
+    is_view = storage.value.base is not None
+    return sys.getrefcount(storage.value), sys.getrefcount(storage.value.base) if is_view else 0
+
+
 def _has_live_aliases(storage: Storage) -> bool:
-    """A slow, exact `has_aliases`, which first drops garbage and the arrays' cached views."""
+    """A slow, exact `_has_aliases`, which first drops garbage and the arrays' cached views."""
     gc.collect()
     for x in gc.get_referrers(storage):
         if isinstance(x, BaseArray):
             x._view_cache = None, None
-    return has_aliases(storage)
+    return _has_aliases(storage)

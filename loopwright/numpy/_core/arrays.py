@@ -1,4 +1,4 @@
-"""The fields of a Loopwright array, the functions that make one, and its strides.
+"""The fields of a Loopwright array and of its storage, and the functions that make one.
 
 An array is a `Storage` plus a chain of views. `access.py` reads and writes it. A traced value has
 no memory, so the storage keeps the strides that NumPy's array would have. They decide only whether
@@ -7,15 +7,16 @@ a reshape is a view or a copy.
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
-from loopwright.graph.ir.node import Array, Traced, Value
+from loopwright.graph.ir.node import Array, Traced, Value, compact
 from loopwright.graph.ir.tracers import unwrap_closed
-from loopwright.numpy._core.storage import Storage
-from loopwright.numpy._core.tracing import Deferred, to_numpy
+from loopwright.numpy._core.tracing import Borrow, Deferred, to_numpy
 from loopwright.numpy._core.views import Strides, View, strided_zeros, unless_row_major
 
 NUMBERS = (bool, int, float)
@@ -28,6 +29,26 @@ class Role(Enum):
     ARRAY = auto()
     SCALAR = auto()  # a NumPy scalar: immutable, so `+=` rebinds the name
     NUMBER = auto()  # a Python number: immutable, and it adopts the other operand's dtype
+
+
+class Storage:
+    """Holds the current value of an array and all its views.
+
+    While the value is a NumPy array, writes go straight into it. A traced value is immutable, so a
+    write replaces it. Either way every view sees the write, as in NumPy.
+
+    Under `jit` the value may be `Deferred`. Once computed, it becomes the storage's memory.
+    """
+
+    __slots__ = ("borrow", "is_shared", "on_read", "reader", "strides", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.borrow: Borrow | None = None  # set if a tape has a reference to the memory
+        self.is_shared = False  # whether a plain NumPy array may write the memory unnoticed
+        self.strides: Strides = None  # what NumPy's strides would be, if the value is traced
+        self.on_read: Callable[[], None] | None = None  # `grad` uses it to check for aliasing
+        self.reader: weakref.ref[Deferred] | None = None  # a recorded input that reads the memory
 
 
 class BaseArray:
@@ -102,6 +123,18 @@ def as_scalar(value: Any, role: Role) -> Any:
 def forced(value: Any) -> Any:
     """Computes a deferred value now, except in a dry run, which has no values."""
     return to_numpy(value) if isinstance(value, Deferred) and not value.recorder.is_dry else value
+
+
+def snapshot(value: Any) -> Any:
+    """Returns a copy of a NumPy array. Other values are immutable, and are returned as they are."""
+    return value.copy("K") if type(value) is np.ndarray else value
+
+
+def private_copy(array: Array) -> Array:
+    """Returns an array that nothing else can write. A broadcast is copied without expanding it."""
+    if array.flags.writeable:
+        return array.copy("K")
+    return array if array.base is None else np.broadcast_to(compact(array).copy("K"), array.shape)
 
 
 def role_of(x: Any) -> Role:

@@ -8,33 +8,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from loopwright import graph as G
 from loopwright.dtypes import parse
 from loopwright.errors import LoopwrightError
-from loopwright.graph.graph import Graph
-from loopwright.graph.ir.node import (
-    KERNEL,
-    Array,
-    Kind,
-    Node,
-    Primitive,
-    Traced,
-    Type,
-    Value,
-    bind,
-    type_of,
-)
+from loopwright.graph.ir.node import KERNEL, Array, Kind, Primitive, Traced, Type, bind, type_of
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.views import RESHAPE
 from loopwright.runtime import ndarray
 from loopwright.runtime.devices import Device, current_gpu
-
-if TYPE_CHECKING:
-    from loopwright.graph.runtime.executable import Executable
 
 _CACHE_SIZE = 1024  # of each cache below
 
@@ -68,8 +53,8 @@ class OnDevice(Traced):
         return np.array(self.on_host(), dtype)
 
     def record(
-        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
-    ) -> Value:
+        self, primitive: Primitive, operands: Sequence[G.Value], params: Mapping[str, Any]
+    ) -> G.Value:
         if "call" in params:
             return self.record_call(primitive, params["call"], operands)[int(params["result"])]
         if (device := current_gpu()) is None:
@@ -86,8 +71,8 @@ class OnDevice(Traced):
         return run(executable, operands, device)[0]
 
     def record_call(
-        self, primitive: Primitive, call: Any, operands: Sequence[Value]
-    ) -> list[Value]:
+        self, primitive: Primitive, call: Any, operands: Sequence[G.Value]
+    ) -> list[G.Value]:
         """Runs a call. A module that is already built runs on the target it was built for."""
         if (device := current_gpu()) is None:
             return list(call(*map(on_host, operands)))
@@ -131,7 +116,7 @@ def on_host(value: Any) -> Any:
     return value.on_host() if type(value) is OnDevice else value
 
 
-def run(executable: Executable, operands: Sequence[Value], device: Device) -> list[Value]:
+def run(executable: G.Executable, operands: Sequence[G.Value], device: Device) -> list[G.Value]:
     """Runs `executable` for a GPU. If part of it runs on the CPU, operands come from the host."""
     if not executable.is_all_on_gpu:
         return list(map(_adopted, executable.run(list(map(on_host, operands)))))
@@ -163,21 +148,21 @@ def _number(data: bytes, dtype: np.dtype[Any], device: Device) -> ndarray.NDArra
 @functools.lru_cache(_CACHE_SIZE)
 def _compiled(
     primitive: Primitive, types: Sequence[Type], params: Any, _text: Hashable
-) -> Executable | None:
+) -> G.Executable | None:
     """Compiles one primitive for the GPU. Returns None if it is empty or cannot run there."""
     inputs = _inputs(types)
-    node = Node.of(primitive, inputs, dict(params))
+    node = G.Node.of(primitive, inputs, dict(params))
     if primitive.kind is Kind.HOST or not all(x.size for x in (node, *inputs)):
         return None
-    executable = Graph(inputs, node, primitive.name).compile("cuda")
+    executable = G.Graph(inputs, node, primitive.name).compile("cuda")
     return executable if executable.is_all_on_gpu else None
 
 
 @functools.lru_cache(_CACHE_SIZE)
-def _compiled_kernel(call: Any) -> Executable:
+def _compiled_kernel(call: Any) -> G.Executable:
     inputs = _inputs([Type(x.shape, x.type.numpy) for x in call.inputs])
-    return Graph(inputs, list(call.apply(inputs)), "kernel").compile("cuda")
+    return G.Graph(inputs, list(call.apply(inputs)), "kernel").compile("cuda")
 
 
-def _inputs(types: Sequence[Type]) -> list[Node]:
+def _inputs(types: Sequence[Type]) -> list[G.Node]:
     return [G.input(f"x{n}", *type) for n, type in enumerate(types)]

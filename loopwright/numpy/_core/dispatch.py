@@ -12,13 +12,12 @@ import numpy as np
 
 from loopwright.graph.ir.node import Traced
 from loopwright.numpy._core.access import assign
-from loopwright.numpy._core.arrays import BaseArray, as_result
+from loopwright.numpy._core.arrays import BaseArray, as_result, snapshot
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back, is_writer, name_of, named_after
 from loopwright.numpy._core.layouts import layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import UnsupportedError, as_array, is_subclass, operand, static
 from loopwright.numpy._core.placement import can_compute, runs_in_numpy
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import updated_state
 
 ArrayLike = Any
@@ -64,8 +63,8 @@ def implements(
 
 
 def _override(original: Any, traced: Function, arrays: int, is_view: bool) -> Function:
-    parameters = inspect.signature(traced).parameters.values()
-    name, writes = name_of(original), is_writer(name_of(original))
+    parameters, name = inspect.signature(traced).parameters.values(), name_of(original)
+    writes = is_writer(name)
     model = on_small_slices(original) if original is np.einsum else original
     takes_more = any(x.kind is x.VAR_POSITIONAL for x in parameters)
     by_name: dict[str, Function] = {}  # what converts each argument
@@ -83,7 +82,7 @@ def _override(original: Any, traced: Function, arrays: int, is_view: bool) -> Fu
         must_run_now = writes or original is np.apply_along_axis or kwargs.get("out") is not None
         if not is_shared and runs_in_numpy(original, args, kwargs, must_run_now):
             return call_numpy(original, args, kwargs, writes)
-        return trace_call(by_primitives, function, original, args, kwargs, must_run_now)
+        return trace_call(by_primitives, original, args, kwargs, must_run_now)
 
     def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
         if len(args) > len(by_place) and not takes_more:
@@ -103,12 +102,7 @@ def _override(original: Any, traced: Function, arrays: int, is_view: bool) -> Fu
 
 
 def trace_call(
-    by_primitives: Function,
-    override: Function,
-    original: Function,
-    args: Any,
-    kwargs: dict[str, Any],
-    must_run_now: bool = False,
+    by_primitives: Function, original: Function, args: Any, kwargs: Any, must_run_now: bool = False
 ) -> Any:
     """Calls `by_primitives(args, kwargs)`, and hands the call to NumPy if that fails.
 
@@ -124,7 +118,7 @@ def trace_call(
         if must_run_now or not can_compute((args, kwargs)):
             raise
     with updated_state(recorder=None):
-        return override(*args, **kwargs)
+        return OVERRIDES[original](*args, **kwargs)
 
 
 def _as_keywords(original: Any, count: int, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -56,9 +56,7 @@ def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bo
         given[id(array)] = x
         return array
 
-    def target(x: Any) -> Any:
-        return plain(x, is_written=True)
-
+    target = functools.partial(plain, is_written=True)
     own = [
         x
         if type(x) is list and are_numbers(x)
@@ -88,9 +86,7 @@ def call_numpy(function: Function, args: Any, kwargs: dict[str, Any], writes: bo
     return call_numpy(function, args, kwargs, writes) if moved else results
 
 
-def fall_back(
-    function: Function, args: Any, kwargs: dict[str, Any], name: str | None = None
-) -> Any:
+def fall_back(function: Function, args: Any, kwargs: dict[str, Any], name: str = "") -> Any:
     """Runs a function that has no override. Raises an error if that would lose a derivative.
 
     If an argument is traced, NumPy gets copies, and the ones that it changes are assigned back.

@@ -10,18 +10,18 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Shape, Traced, Value
 from loopwright.graph.ir.tracers import primal
+from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import assign, peek, value_of, viewed, writable
-from loopwright.numpy._core.arrays import NUMBERS, BaseArray, Role, as_result, new_array, role_of
+from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.layouts import layout_from_numpy
 from loopwright.numpy._core.operands import operand, static
 from loopwright.numpy._core.placement import all_true, compute_pending, is_traced
 from loopwright.numpy._core.pytrees import map_nested
-from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import to_numpy
 from loopwright.numpy._core.views import Sliced, Taken, Transposed, View, apply_views, shape_through
 
 _ALL = slice(None)
-_SCALARS = frozenset((*NUMBERS, *np.sctypeDict.values()))
+_SCALARS = frozenset((*arrays.NUMBERS, *np.sctypeDict.values()))
 
 
 def get_item(x: Any, key: Any) -> Any:
@@ -33,7 +33,8 @@ def get_item(x: Any, key: Any) -> Any:
         if ... in items:
             return viewed(x, Sliced(items))
         view = Sliced((*items, ...))
-        return as_result(view(value)) if _is_element(items, x.shape) else viewed(x, view)
+        is_element = len(items) == len(x.shape) and all(map(_is_integer, items))
+        return as_result(view(value)) if is_element else viewed(x, view)
     if type(value) is np.ndarray and not is_traced(items):
         result = value[plain := map_nested(_plain, key)]
         if type(result) is not np.ndarray:
@@ -46,7 +47,7 @@ def get_item(x: Any, key: Any) -> Any:
         return get_item(x, key)
     views, is_view = views_for(items, x.shape)
     if not is_view:
-        result = as_result(snapshot(apply_views(views, value_of(x))))
+        result = as_result(arrays.snapshot(apply_views(views, value_of(x))))
         return layout_from_numpy(operator.getitem, result, ((x, items), {}), len(items) > 1)
     for step in views:
         x = viewed(x, step)
@@ -117,10 +118,6 @@ def _is_basic(item: Any) -> bool:
 
 def _is_integer(item: Any) -> bool:
     return type(item) is int or issubclass(type(item), np.integer)
-
-
-def _is_element(items: tuple[Any, ...], shape: Shape) -> bool:
-    return len(items) == len(shape) and all(map(_is_integer, items))
 
 
 def _plain(item: Any) -> Any:

@@ -11,7 +11,7 @@ from loopwright.graph.ir.node import Traced
 from loopwright.numpy._core.access import peek
 from loopwright.numpy._core.arrays import BaseArray, layout_of, new_array
 from loopwright.numpy._core.operands import operand
-from loopwright.numpy._core.pytrees import Function, map_nested
+from loopwright.numpy._core.pytrees import Function, leaves_of, map_nested
 from loopwright.numpy._core.views import ReadOnly, Transposed, dummy, unless_row_major
 
 
@@ -49,8 +49,7 @@ def layout_from_numpy(
     parts = results if isinstance(results, list | tuple) else [results]
     if not any(map(_has_an_order, parts)):
         return results
-    given: list[Any] = []
-    map_nested(given.append, arguments)
+    given = leaves_of(arguments)
     if not (always or any(map(_may_be_permuted, given))):
         return results
     storages = {x._storage for x in given if isinstance(x, BaseArray)}
@@ -60,12 +59,7 @@ def layout_from_numpy(
     try:
         with np.errstate(all="ignore"):
             models = function(*args, **kwargs)
-    except (
-        ArithmeticError,
-        IndexError,
-        TypeError,
-        ValueError,
-    ):  # zeros may be invalid, as weights are
+    except (ArithmeticError, IndexError, TypeError, ValueError):  # such as weights that are zeros
         return results
     for x, model in zip(parts, models if parts is results else [models], strict=True):
         if _has_an_order(x):
@@ -106,7 +100,6 @@ def _may_be_permuted(x: Any) -> bool:
         return type(x) is np.ndarray and not x.flags.c_contiguous
     if x._views and any(type(view) in (Transposed, ReadOnly) for view in x._views):
         return True
-    root = x._storage.value
-    return (
-        not root.flags.c_contiguous if type(root) is np.ndarray else x._storage.strides is not None
-    )
+    if type(root := x._storage.value) is np.ndarray:
+        return not root.flags.c_contiguous
+    return x._storage.strides is not None

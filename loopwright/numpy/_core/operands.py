@@ -10,15 +10,9 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Traced, Value, as_value, is_float
 from loopwright.graph.ops.pointwise import working
+from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import concrete, peek
-from loopwright.numpy._core.arrays import (
-    NUMBERS,
-    BaseArray,
-    Role,
-    as_scalar,
-    new_array,
-    shared_array,
-)
+from loopwright.numpy._core.arrays import NUMBERS, BaseArray, Role, new_array
 from loopwright.numpy._core.devices import OnDevice, on_gpu
 from loopwright.numpy._core.placement import is_traced, placed
 from loopwright.numpy._core.pytrees import map_nested
@@ -35,7 +29,7 @@ def static(tree: Any, purpose: str) -> Any:
         return tree
 
     def plain(x: Any) -> Any:
-        return as_scalar(concrete(x, purpose), x._role) if isinstance(x, BaseArray) else x
+        return arrays.as_scalar(concrete(x, purpose), x._role) if isinstance(x, BaseArray) else x
 
     return map_nested(plain, tree)
 
@@ -100,7 +94,7 @@ def as_array(x: Any) -> Any:
         return new_array(operand(x))
     if isinstance(x, np.matrix) and is_differentiating():
         check_subclass(x)
-    return (new_array if type(x) in (list, tuple, *NUMBERS) else shared_array)(np.asarray(x))
+    return (new_array if type(x) in (list, tuple, *NUMBERS) else arrays.shared_array)(np.asarray(x))
 
 
 def weak_type(x: Any) -> Any:
@@ -113,19 +107,19 @@ def weak_type(x: Any) -> Any:
     return x.dtype if isinstance(x, np.ndarray | np.generic) else operand(x).dtype
 
 
-def promoted(*arrays: Any) -> list[Value]:
+def promoted(*given: Any) -> list[Value]:
     """Returns the operands as values of one dtype, by NumPy's promotion rules."""
-    dtype, *others = types = list(map(weak_type, arrays))
+    dtype, *others = types = list(map(weak_type, given))
     if isinstance(dtype, type) or any(other is not dtype for other in others):
         dtype = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in types))
-    return [operand(x, dtype) for x in arrays]
+    return [operand(x, dtype) for x in given]
 
 
-def common_values(*arrays: Any, dtype: Any = None) -> list[Value]:
+def common_values(*given: Any, dtype: Any = None) -> list[Value]:
     """Like `promoted`, for functions in which a Python float counts as a float64 array."""
     if dtype is None:
-        return promoted(*map(as_array, arrays))
-    return [operand(x, dtype) for x in arrays]
+        return promoted(*map(as_array, given))
+    return [operand(x, dtype) for x in given]
 
 
 def is_subclass(x: Any) -> bool:

@@ -12,10 +12,9 @@ from loopwright import graph as G
 from loopwright.graph.ir.node import Traced, Value, compact
 from loopwright.graph.ir.tracers import Tracer
 from loopwright.numpy._core.access import peek, value_of
-from loopwright.numpy._core.arrays import BaseArray
+from loopwright.numpy._core.arrays import BaseArray, Storage, private_copy
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu, is_supported, on_gpu
 from loopwright.numpy._core.pytrees import are_numbers, leaves_of
-from loopwright.numpy._core.storage import Storage, private_copy
 from loopwright.numpy._core.tracing import Deferred, Recorder, current_recorder, to_numpy
 from loopwright.numpy._core.views import View, apply_views
 
@@ -98,11 +97,8 @@ def placed(x: Any) -> Any:
         return Deferred(recorder, value)
     if type(value) is not np.ndarray or not value.ndim or not is_supported(value.dtype):
         return value_of(x)
-    if (
-        not isinstance(x, BaseArray)
-        or x._storage.is_shared
-        or type(x._storage.value) is not np.ndarray
-    ):
+    is_private = isinstance(x, BaseArray) and not x._storage.is_shared
+    if not is_private or type(x._storage.value) is not np.ndarray:
         return _input(recorder, private_copy(value))  # a write to it would go unnoticed
     whole = _reader(recorder, x._storage)
     if not x._views:

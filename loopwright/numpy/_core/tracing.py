@@ -179,16 +179,11 @@ class Recorder(ABC):
     def release(self, value: Deferred) -> None:  # noqa: B027
         """Gives `value` a private copy of memory that is about to be written. It is thread-safe."""
 
-    def pull(
-        self,
-        tape: Tape,
-        outputs: Sequence[Value],
-        cotangents: Sequence[Value],
-        inputs: Sequence[Tracer],
-        is_last: bool,
-    ) -> list[Value]:
-        """Runs the backward pass of `tape`, and returns the cotangents of `inputs`."""
-        return tape.pull(outputs, cotangents, inputs, is_last)
+    def record_backward(
+        self, tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer]
+    ) -> list[Value] | None:
+        """Returns the cotangents of `inputs`, or None to have `tape` run its backward pass."""
+        return None
 
     def is_true(self, condition: Value) -> bool:
         """Whether a 0-d boolean value is true."""

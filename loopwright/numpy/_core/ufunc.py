@@ -10,16 +10,9 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Primitive, bind
+from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import peek, writable
-from loopwright.numpy._core.arrays import (
-    NUMBERS,
-    BaseArray,
-    Memory,
-    Role,
-    as_result,
-    new_array,
-    role_of,
-)
+from loopwright.numpy._core.arrays import BaseArray, Memory, Role, as_result, new_array
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu
 from loopwright.numpy._core.dispatch import OVERRIDES, override_of, trace_call, write_out
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
@@ -27,7 +20,6 @@ from loopwright.numpy._core.layouts import elementwise_layout, layout_from_numpy
 from loopwright.numpy._core.operands import UnsupportedError, operand, weak_type
 from loopwright.numpy._core.placement import is_costly, is_traced, placed, runs_in_numpy
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import Deferred, current_state
 from loopwright.runtime.devices import current_gpu
 
@@ -68,7 +60,7 @@ class Ufunc:
             return fall_back(original, args, kwargs)
         if len(args) < arity or runs_in_numpy(original, args, kwargs, "out" in kwargs):
             return call_numpy(original, args, kwargs)
-        return trace_call(self._general_path, self, original, args, kwargs)
+        return trace_call(self._general_path, original, args, kwargs)
 
     def _fast_path(self, args: tuple[Any, ...]) -> Any:
         """Returns the result if the operands are all known, or share a float dtype. Else None.
@@ -145,14 +137,14 @@ class Ufunc:
         if where is not True:
             old = result if out is None else operand(out[0] if type(out) is tuple else out)
             result = G.where(mask, result, old)
-        return write_out(self._with_layout(as_result(snapshot(result)), args), out)
+        return write_out(self._with_layout(as_result(arrays.snapshot(result)), args), out)
 
     def operator(self, *args: Any) -> Any:
         """Applies the ufunc as a Python operator, so that Python numbers give a Python number."""
         if (result := self._fast_path(args)) is not None:
             return result
         result = self(*args)
-        if all(role_of(x) is Role.NUMBER for x in args):
+        if all(arrays.role_of(x) is Role.NUMBER for x in args):
             for x in result if type(result) is tuple else (result,):
                 if isinstance(x, BaseArray):
                     x._role = Role.NUMBER
@@ -160,15 +152,14 @@ class Ufunc:
 
     def in_place(self, target: Any, other: Any) -> Any:
         """Applies the ufunc as an augmented assignment, such as `target += other`."""
-        is_plain = type(other) in NUMBERS or (isinstance(other, BaseArray) and other.shape)
+        is_plain = type(other) in arrays.NUMBERS or (isinstance(other, BaseArray) and other.shape)
         is_known = is_plain and not (is_traced(other) or is_for_gpu((target,)))
         if is_known and (memory := writable(target)) is not None:
             self._original(memory, peek(other), out=memory)
             return target
         is_pending = not target._views and isinstance(peek(target), Deferred)
         if is_pending and self._traced and (is_plain or isinstance(other, BaseArray)):
-            args, kwargs = (target, other), {"out": target}
-            return trace_call(self._general_path, self, self._original, args, kwargs)
+            return trace_call(self._general_path, self._original, (target, other), {"out": target})
         return self(target, other, out=target)
 
     def __getattr__(self, name: str) -> Any:

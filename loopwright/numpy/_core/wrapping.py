@@ -15,8 +15,7 @@ from loopwright.numpy._core.operands import UnsupportedError, operand
 from loopwright.numpy._core.pytrees import Function
 
 if TYPE_CHECKING:
-    from loopwright.graph import Graph
-    from loopwright.graph.runtime.executable import Executable
+    from loopwright.graph import Executable, Graph
     from loopwright.runtime import Module
     from loopwright.te import Tensor
 

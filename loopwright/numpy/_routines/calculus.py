@@ -138,10 +138,10 @@ def polyval(p: AsArray, x: AsArray) -> Any:
 
 
 @implements(np.vander)
-def vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
-    if (value := operand(x)).ndim != 1:
-        raise ValueError(f"vander takes a vector, got the shape {value.shape}.")
-    value, count = G.cast(value, np.result_type(value.dtype, int)), value.size if N is None else N
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Any:
+    if x.ndim != 1:
+        raise ValueError(f"vander takes a vector, got the shape {x.shape}.")
+    value, count = G.cast(x, np.result_type(x.dtype, int)), x.size if N is None else N
     repeated = G.broadcast_to(G.expand_dims(value, 1), (value.size, count))
     powers = G.cumprod(G.where(np.arange(count) == 0, 1, repeated), 1)
     return powers if increasing else G.flip(powers, 1)

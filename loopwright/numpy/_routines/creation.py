@@ -8,14 +8,13 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.numpy._core.access import value_of
-from loopwright.numpy._core.arrays import BaseArray, Role, layout_of, new_array
+from loopwright.numpy._core.arrays import BaseArray, Role, layout_of, new_array, snapshot
 from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, implements, lnp
 from loopwright.numpy._core.fallbacks import call_numpy, name_of, named_after
 from loopwright.numpy._core.layouts import copy_layout
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, static
 from loopwright.numpy._core.placement import is_traced
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._core.storage import snapshot
 
 
 def _without_elements(x: Any) -> Any:

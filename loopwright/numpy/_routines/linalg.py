@@ -18,8 +18,7 @@ from loopwright.numpy._core.arrays import new_array
 from loopwright.numpy._core.dispatch import AsArray, implements, lnp
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand
 from loopwright.numpy._core.tracing import to_numpy
-from loopwright.numpy._routines import determinants, spectral
-from loopwright.numpy._routines import factorisations as f
+from loopwright.numpy._routines import determinants, lapack, spectral
 from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.reductions import axes_of, fractional
 
@@ -51,29 +50,25 @@ def solve(a: Any, b: Any) -> Any:
     if sides.shape[-2:-1] != matrix.shape[-1:]:
         raise ValueError(f"cannot solve matrices of shape {matrix.shape} for {given.shape}.")
     batch = np.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
-    result = f.solve(*(G.broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, sides)))
+    result = lapack.solve(*(G.broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, sides)))
     return G.squeeze(result, -1) if given.ndim == 1 else result
 
 
-@implements(np.linalg.inv)
-def inv(a: Any) -> Any:
-    return f.inv(_matrices(a))
-
-
-@implements(np.linalg.det)
-def det(a: Any) -> Any:
-    return determinants.det(_matrices(a))
+@implements(np.linalg.inv, lapack.inv)
+@implements(np.linalg.det, determinants.det)
+def of_square_matrices(routine: Any, a: Any) -> Any:
+    return routine(_matrices(a))
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    return _result_class(np.linalg.slogdet)(*f.slogdet(_matrices(a)))
+    return _result_class(np.linalg.slogdet)(*lapack.slogdet(_matrices(a)))
 
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
     x = _matrices(a)
-    return transposed(f.cholesky(transposed(x))) if upper else f.cholesky(x)
+    return transposed(lapack.cholesky(transposed(x))) if upper else lapack.cholesky(x)
 
 
 @implements(np.linalg.eigh)
@@ -93,7 +88,7 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 def qr(a: Any, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise UnsupportedError
-    factors = f.qr(_matrices(a, is_square=False), mode == "complete")
+    factors = lapack.qr(_matrices(a, is_square=False), mode == "complete")
     return factors[1] if mode == "r" else _result_class(np.linalg.qr)(*factors)
 
 
@@ -104,7 +99,7 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = ...) -> Any:
         raise ValueError("pinv takes rcond or rtol, and not both.")
     if rtol is None:
         rtol = max(x.shape[-2:]) * np.finfo(x.dtype).eps
-    return f.pinv(x, rcond if rcond is not None else 1e-15 if rtol is ... else rtol)
+    return lapack.pinv(x, rcond if rcond is not None else 1e-15 if rtol is ... else rtol)
 
 
 @implements(np.linalg.lstsq, arrays=2)
@@ -116,7 +111,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
         raise LinAlgError(f"cannot fit a matrix of shape {matrix.shape} to {sides.shape}.")
     (m, n), epsilon = matrix.shape, float(np.finfo(np.float64).eps)
     cutoff = epsilon * max(m, n) if rcond is None else epsilon if rcond < 0 else float(rcond)
-    solution, values = G.matmul(f.pinv(matrix, cutoff), sides), spectral.svd(matrix)[1]
+    solution, values = G.matmul(lapack.pinv(matrix, cutoff), sides), spectral.svd(matrix)[1]
     rank = int(to_numpy(G.sum(G.greater(values, G.multiply(G.max(primal(values)), cutoff)))))
     errors = G.subtract(sides, G.matmul(matrix, solution))
     residuals = (

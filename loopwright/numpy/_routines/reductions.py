@@ -139,14 +139,9 @@ def _samples(x: Value, dtype: Any) -> tuple[Value, np.dtype[Any]]:
 
 @implements(np.mean)
 def mean(
-    a: Value,
-    axis: Any = None,
-    dtype: Any = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = True,
+    a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: ArrayLike = True
 ) -> Any:
-    x, kind = _samples(a, dtype)
+    x, kind = _samples(operand(a), dtype)
     result = _average(x, axes_of(axis, x.ndim), keepdims, where)
     return result if result.dtype is kind else G.cast(result, kind)
 

@@ -9,12 +9,11 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
-from loopwright.numpy._core.arrays import BaseArray, as_result, new_array
+from loopwright.numpy._core.arrays import BaseArray, as_result, new_array, snapshot
 from loopwright.numpy._core.dispatch import ArrayLike, implements, lnp
 from loopwright.numpy._core.layouts import elementwise_layout
 from loopwright.numpy._core.operands import UnsupportedError, as_array, operand, promoted
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._core.storage import snapshot
 from loopwright.numpy._core.tracing import to_numpy
 from loopwright.numpy._routines.reductions import along
 

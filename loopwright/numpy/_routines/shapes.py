@@ -45,14 +45,10 @@ def ravel(a: AsArray, order: str = "C") -> Any:
     return lnp.reshape(x if strides_of(x) is None else x.copy(), -1)
 
 
-@implements(np.squeeze, is_view=True)
-def squeeze(a: AsArray, axis: Any = None) -> Any:
-    return _reshaped(a, np.squeeze, axis)
-
-
-@implements(np.expand_dims, is_view=True)
-def expand_dims(a: AsArray, axis: Any) -> Any:
-    return _reshaped(a, np.expand_dims, axis)
+@implements(np.squeeze, np.squeeze, is_view=True)
+@implements(np.expand_dims, np.expand_dims, is_view=True)
+def change_unit_axes(original: Function, a: AsArray, axis: Any = None) -> Any:
+    return _reshaped(a, original, axis)
 
 
 @implements(np.atleast_1d, np.atleast_1d, is_view=True)

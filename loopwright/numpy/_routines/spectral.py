@@ -20,8 +20,7 @@ from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.calls import HostCall
-from loopwright.numpy._routines.factorisations import symmetrized
-from loopwright.numpy._routines.lapack import Routine, call, missing, transposed, types
+from loopwright.numpy._routines.lapack import Routine, call, missing, symmetrized, transposed, types
 
 _PLACES = {
     "numpy.linalg.eigh": "at repeated eigenvalues",

@@ -11,13 +11,7 @@ from loopwright.graph.ir.node import Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.access import assign, value_of
 from loopwright.numpy._core.arrays import BaseArray, new_array
-from loopwright.numpy._core.dispatch import (
-    OVERRIDES,
-    ArrayLike,
-    AsArray,
-    implements,
-    lnp,
-)
+from loopwright.numpy._core.dispatch import OVERRIDES, ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.indexing import get_item, set_item, views_for
 from loopwright.numpy._core.operands import UnsupportedError, operand
 from loopwright.numpy._core.pytrees import Function

@@ -66,9 +66,8 @@ class Budget:
 
     def compile(self, graph: Graph, cost: Cost, is_for_gpu: bool) -> Executable | None:
         """Compiles `graph` and charges the time. Warns and returns None if it does not compile."""
-        is_shown = (
-            cost.seconds > _PROGRESS_SECONDS and sys.stderr is not None and sys.stderr.isatty()
-        )
+        is_long = cost.seconds > _PROGRESS_SECONDS
+        is_shown = is_long and sys.stderr is not None and sys.stderr.isatty()
         defaults: dict[str, Any] = {"target": "cuda" if is_for_gpu else None, "progress": is_shown}
         start, weight = time.perf_counter(), self._weight(cost)
         self._derivatives += cost.has_derivative
@@ -85,11 +84,8 @@ class Budget:
             self._overrun = max(self._overrun, min(took - cost.seconds, INITIAL_SECONDS / 2))
 
     def _weight(self, cost: Cost) -> float:
-        return (
-            _DERIVATIVE_WEIGHT
-            if cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES
-            else 1
-        )
+        is_cheap = cost.has_derivative and self._derivatives < _CHEAP_DERIVATIVES
+        return _DERIVATIVE_WEIGHT if is_cheap else 1
 
 
 def is_slower(native: float, in_numpy: float) -> bool:

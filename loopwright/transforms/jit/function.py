@@ -14,13 +14,8 @@ from weakref import WeakKeyDictionary
 from loopwright.errors import LoopwrightError
 from loopwright.graph.compile.compiling import CompileOptions
 from loopwright.graph.graph import Graph
-from loopwright.numpy._core.tracing import (
-    are_float_errors_watched,
-    current_recorder,
-    current_state,
-    is_tracing,
-    updated_state,
-)
+from loopwright.numpy._core import tracing
+from loopwright.numpy._core.tracing import current_recorder, current_state, updated_state
 from loopwright.transforms.jit.budget import Budget
 from loopwright.transforms.jit.deferred.recording import Recording
 from loopwright.transforms.jit.deferred.segments import Segments
@@ -113,7 +108,9 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state, thread, function = current_state(), threading.get_ident(), self._jitted
-        if thread in self._callers or (state and is_tracing()):  # it is part of a larger call
+        if thread in self._callers or (
+            state and tracing.is_tracing()
+        ):  # it is part of a larger call
             return function(*args, **kwargs)
 
         def deferred() -> Any:
@@ -121,7 +118,7 @@ class Jitted:
 
         self._callers.add(thread)
         try:
-            if are_float_errors_watched():
+            if tracing.are_float_errors_watched():
                 self._tiers.blocker = "It was asked to report floating-point errors, as NumPy does."
                 with updated_state(recorder=None):
                     return function(*args, **kwargs)

@@ -10,6 +10,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Primitive, Value
 from loopwright.graph.ops.moves import GATHER, SCATTER
+from loopwright.numpy._core.tracing import to_numpy
 
 FALLIBLE = frozenset((GATHER, SCATTER, G.power.primitive))
 
@@ -26,3 +27,11 @@ def ranges_required(
     for index, extent in zip(indices, operands[0].shape[params["axis"] :], strict=False):
         if index.size:
             yield index, -extent, extent - 1
+
+
+def are_in_range(primitive: Primitive, operands: Sequence[Value], params: Any) -> bool:
+    """Makes the checks now, computing any operand that is pending."""
+    return all(
+        least <= int(to_numpy(x).min()) and int(to_numpy(x).max()) <= most
+        for x, least, most in ranges_required(primitive, operands, params)
+    )

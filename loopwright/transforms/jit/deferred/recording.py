@@ -14,22 +14,16 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.graph.autodiff.modes import Tape
-from loopwright.graph.ir.node import Node, Primitive, Value, bind, bind_call, compact
+from loopwright.graph.autodiff.modes import Entry, Tape, pulled_back
+from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.ir.dataflow import upstream
+from loopwright.graph.ir.node import Node, Primitive, Value, as_node, bind, bind_call, compact
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
-from loopwright.numpy._core.tracing import (
-    Deferred,
-    Recorder,
-    computed,
-    current_recorder,
-    is_differentiating,
-    to_numpy,
-    updated_state,
-)
-from loopwright.transforms.jit.deferred.backward import backward_nodes, is_flat
-from loopwright.transforms.jit.deferred.segments import Segment, Segments, key_of
-from loopwright.transforms.jit.range_checks import FALLIBLE, ranges_required
+from loopwright.numpy._core import tracing
+from loopwright.numpy._core.tracing import Deferred, Recorder, is_differentiating, to_numpy
+from loopwright.transforms.jit.deferred.segments import Segment, SegmentKey, Segments, key_of
+from loopwright.transforms.jit.range_checks import FALLIBLE, are_in_range
 
 # A loop that never asks for a value is cut into segments, once they have this many operations.
 _MAX_OPS, _MAX_OPS_WITH_TAPE = 48, 4096
@@ -63,7 +57,7 @@ class Recording(Recorder):
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         _open.add(self)
         try:
-            with updated_state(recorder=self):
+            with tracing.updated_state(recorder=self):
                 try:
                     return function(*args, **kwargs)
                 finally:
@@ -86,7 +80,7 @@ class Recording(Recorder):
     def record(
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
     ) -> Value:
-        if primitive in FALLIBLE and not self._is_valid(primitive, operands, params):
+        if primitive in FALLIBLE and not are_in_range(primitive, operands, params):
             if primitive is G.power.primitive:
                 return np.power(*map(to_numpy, operands))  # type: ignore[no-any-return]
             return bind(primitive, *map(to_numpy, operands), **params)  # this raises NumPy's error
@@ -99,23 +93,48 @@ class Recording(Recorder):
         self._is_started = True
         return self._pending_as(self._node(primitive, tuple(map(self._operand, operands)), params))
 
-    def pull(
-        self,
-        tape: Tape,
-        outputs: Sequence[Value],
-        cotangents: Sequence[Value],
-        inputs: Sequence[Tracer],
-        is_last: bool,
-    ) -> list[Value]:
+    def record_backward(
+        self, tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer]
+    ) -> list[Value] | None:
         is_recorded = any(type(primal(x)) is Deferred for x in outputs)
-        if not (is_recorded and self.is_deferring() and is_flat(tape, cotangents)):
-            return super().pull(tape, outputs, cotangents, inputs, is_last)
+        if not (is_recorded and self.is_deferring() and _is_flat(tape, cotangents)):
+            return None
         self._is_started = self._has_tape = True
         self._ops_left = _MAX_OPS_WITH_TAPE
-        nodes = backward_nodes(self, self._operand, self._nodes, tape, outputs, cotangents, inputs)
-        if is_last:
-            tape.entries.clear()
-        return list(map(self._pending_as, nodes))
+        return list(map(self._pending_as, self._backward_nodes(tape, outputs, cotangents, inputs)))
+
+    def _backward_nodes(
+        self, tape: Tape, outputs: list[Value], cotangents: list[Value], inputs: list[Tracer]
+    ) -> list[Node]:
+        """Returns the cotangents of `inputs` as nodes, which are built once for equal tapes.
+
+        That is safe because the derivative rules see only nodes, so they cannot depend on values.
+        """
+        positions, seeds = tape.unwrapped(outputs)[1], list(map(self._operand, cotangents))
+        types = [(x.payload, x.shape, x.dtype) for x in inputs]
+        key: list[Hashable] = [Tape, *positions, *seeds, *types]
+        entries: list[Entry | None] = []
+        for entry in tape.entries:
+            if entry is None:
+                key.append(None)
+            else:
+                rule, payloads, result, operands, params = entry
+                if type(result) is Deferred and result.value is None and result.recorder is self:
+                    node, nodes = result.node, result.node.operands
+                else:
+                    node, nodes = self._operand(result), tuple(map(self._operand, operands))
+                    key += rule, nodes, key_of(params)
+                key += node, *payloads
+                entry = rule, payloads, node, nodes, params
+            entries.append(entry)
+        memo: dict[Hashable, Any] = self._nodes
+        if (found := memo.get(whole := tuple(key))) is None:
+            totals = pulled_back(entries, positions, seeds, is_last=True)
+            values = (totals[x.payload] if x.payload in totals else zeros_like(x) for x in inputs)
+            found = list(map(as_node, values))
+            memo.update(dict.fromkeys(upstream(found)))  # so that they count towards its size limit
+            found = memo.setdefault(whole, found)
+        return found  # type: ignore[no-any-return]
 
     def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_deferring():
@@ -137,7 +156,7 @@ class Recording(Recorder):
         self, primitive: Primitive, call: Any, operands: Sequence[Value]
     ) -> list[Value]:
         """Runs a call at once. It is never deferred, since it may fail or have side effects."""
-        results = bind_call(primitive, call, list(map(computed, operands)))
+        results = bind_call(primitive, call, list(map(tracing.computed, operands)))
         return [Deferred(self, x.copy() if isinstance(x, np.ndarray) else x) for x in results]
 
     def compute(self, value: Deferred) -> None:
@@ -146,21 +165,16 @@ class Recording(Recorder):
         with self._lock:
             if value.value is None:  # the recording thread may be busy, so compute just this value
                 inputs = [x.value for x in self._inputs]
-                (value.value,) = Segment([value.node], inputs, (), False).in_numpy(inputs)
+                (value.value,) = Segment(SegmentKey((value.node,)), inputs, False).in_numpy(inputs)
 
     def flush(self) -> None:
         with self._lock:
             kept = (reference() for reference in self._pending.values())
             alive = [x for x in kept if x is not None and x.value is None]
             if alive:
-                results = self._segments.run(
-                    tuple(x.node for x in alive),
-                    [x.value for x in self._inputs],
-                    self._literals,
-                    self._start,
-                    self._has_tape,
-                    self.device,
-                )
+                roots, values = tuple(x.node for x in alive), [x.value for x in self._inputs]
+                key = SegmentKey(roots, tuple(self._literals), self.device)
+                results = self._segments.run(key, values, self._start, self._has_tape)
                 for x, result in zip(alive, results, strict=True):
                     x.value = result
             self._clear()
@@ -205,24 +219,20 @@ class Recording(Recorder):
             node = self._nodes.setdefault(key, Node.of(primitive, operands, params))
         return node
 
-    def _is_valid(
-        self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
-    ) -> bool:
-        return all(
-            least <= int(to_numpy(x).min()) and int(to_numpy(x).max()) <= most
-            for x, least, most in ranges_required(primitive, operands, params)
-        )
-
     def _consider_a_cut(self) -> None:
         """Ends a long segment, always at one call site, so that a loop gives equal segments."""
         place = _call_site()
-        if (
-            self._cut_at in (None, place)
-            or self._ops_left < -8 * _MAX_OPS
-            or self._bytes > _MAX_INPUT_BYTES
-        ):
+        is_overdue = self._ops_left < -8 * _MAX_OPS or self._bytes > _MAX_INPUT_BYTES
+        if is_overdue or self._cut_at in (None, place):
             self._cut_at = place
             self.flush()
+
+
+def _is_flat(tape: Tape, cotangents: Sequence[Value]) -> bool:
+    """Whether the backward pass involves no outer differentiation and no call with its own rule."""
+    return Tracer not in map(type, cotangents) and not any(
+        entry and (entry[4] is None or type(entry[2]) is Tracer) for entry in tape.entries
+    )
 
 
 def _call_site() -> Hashable:
@@ -238,7 +248,7 @@ def _call_site() -> Hashable:
 def _after_fork() -> None:
     """Replaces the locks of other threads' recordings, which a forked child could never take."""
     for recording in _open:
-        if recording is not current_recorder():
+        if recording is not tracing.current_recorder():
             recording._lock = threading.RLock()
 
 

@@ -15,8 +15,7 @@ from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Kind, Node, Value, bind
 from loopwright.graph.runtime.executable import Executable
 from loopwright.graph.signature_cache import SignatureCache
-from loopwright.numpy._core import devices as _devices
-from loopwright.numpy._core.devices import on_host
+from loopwright.numpy._core import devices
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import MAX_SLOW_RUNS, Budget, Cost, is_slower
 
@@ -43,6 +42,12 @@ class _NativeCode(NamedTuple):
         return all(values[n].tobytes() == x for n, x in self.constants.items())
 
 
+class SegmentKey(NamedTuple):
+    roots: tuple[Node, ...]
+    literals: tuple[int, ...] = ()  # positions among the inputs
+    device: Device | None = None
+
+
 class Segment:
     """The operations that are pending when Python needs a value, from inputs to `roots`.
 
@@ -50,13 +55,11 @@ class Segment:
     constant for as long as it has had the same value on every run.
     """
 
-    def __init__(
-        self, roots: Sequence[Node], values: Sequence[Any], literals: Sequence[int], has_tape: bool
-    ) -> None:
-        self._roots, nodes = roots, upstream(roots)
+    def __init__(self, key: SegmentKey, values: Sequence[Any], has_tape: bool) -> None:
+        self._roots, self._device, nodes = key.roots, key.device, upstream(key.roots)
         self._inputs = {x: position_of(x) for x in nodes if x.primitive is INPUT}
         self._steps = [x for x in nodes if x.primitive is not INPUT]
-        short = (n for n in literals if values[n].size <= _MAX_LITERAL_SIZE)
+        short = (n for n in key.literals if values[n].size <= _MAX_LITERAL_SIZE)
         self._constants = {n: values[n] for n in set(self._inputs.values()).intersection(short)}
         self.native: _NativeCode | None = None
         self._numpy_seconds, self._slower_runs = math.inf, 0
@@ -81,19 +84,19 @@ class Segment:
 
     def graph(self, name: str) -> Graph:
         inputs = sorted(self._inputs, key=position_of)
-        given = {n: self._constants.get(n, x) for x, n in self._inputs.items()}
+        given = {x: self._constants.get(n, x) for x, n in self._inputs.items()}
         free = [x for x in inputs if position_of(x) not in self._constants]
         return Graph(free, self._evaluated(given), name, effects=())
 
-    def run(self, values: Sequence[Any], owner: Segments, device: Device | None) -> list[Any]:
+    def run(self, values: Sequence[Any], owner: Segments) -> list[Any]:
         self.runs += 1
         if not ((native := self.native) and native.takes(values)):
-            native = self._compiled(values, owner, device)
+            native = self._compiled(values, owner)
         if native is None:
             return self._timed_in_numpy(values, owner)
         executable, given = native.executable, [values[n] for n in native.inputs]
-        if device is not None:
-            return _devices.run(executable, given, device)
+        if self._device is not None:
+            return devices.run(executable, given, self._device)
         start = time.perf_counter()
         results = executable.run(given)
         self._note_time(time.perf_counter() - start)
@@ -101,7 +104,7 @@ class Segment:
 
     def in_numpy(self, values: Sequence[Any]) -> list[Any]:
         """Computes the roots in NumPy. Each result is row-major, and owns its memory."""
-        given = {n: on_host(values[n]) for n in self._inputs.values()}
+        given = {x: devices.on_host(values[n]) for x, n in self._inputs.items()}
         taken, results = set(map(id, given.values())), []
         for x in self._evaluated(given):
             assert isinstance(x, np.ndarray)
@@ -117,8 +120,9 @@ class Segment:
         self._numpy_seconds = min(self._numpy_seconds, took)
         return results
 
-    def _evaluated(self, given: dict[int, Any]) -> list[Value]:
-        values = {x: given[n] for x, n in self._inputs.items()}
+    def _evaluated(self, given: dict[Node, Any]) -> list[Value]:
+        """Is a faster `dataflow.replay`, for steps that are already sorted and make no calls."""
+        values = dict(given)
         reads = Counter(x for step in self._steps for x in step.operands) + Counter(self._roots)
         for step in self._steps:
             operands = map(values.__getitem__, step.operands)
@@ -129,9 +133,7 @@ class Segment:
                     del values[x]
         return [values[x] for x in self._roots]
 
-    def _compiled(
-        self, values: Sequence[Any], owner: Segments, device: Device | None
-    ) -> _NativeCode | None:
+    def _compiled(self, values: Sequence[Any], owner: Segments) -> _NativeCode | None:
         """Compiles for the current literals. Returns None if that is not worthwhile yet."""
         if self._is_compiling:  # in another thread
             return None
@@ -140,14 +142,14 @@ class Segment:
             n: x for n, x in self._constants.items() if x.tobytes() == values[n].tobytes()
         }
         is_due = self.runs > 1 and not self.is_unprofitable and owner.budget.affords(self.cost)
-        if not is_due and (device is None or self._slower_runs):  # a GPU compiles at once
+        if not is_due and (self._device is None or self._slower_runs):  # a GPU compiles at once
             return None
-        if device is None and self._numpy_seconds < _SHORT_RUN_SECONDS:
+        if self._device is None and self._numpy_seconds < _SHORT_RUN_SECONDS:
             self._timed_in_numpy(values, owner)
         self._is_compiling = True
         try:
             fixed, graph = self._constants, self.graph(owner.name)
-            executable = owner.budget.compile(graph, self.cost, device is not None)
+            executable = owner.budget.compile(graph, self.cost, self._device is not None)
         finally:
             self._is_compiling = False
         if executable is None:
@@ -190,25 +192,16 @@ class Segments:
         self._segments = SignatureCache[Segment](_MAX_NODES)
         self._penalties: Counter[Hashable] = Counter()
 
-    def run(
-        self,
-        roots: tuple[Node, ...],
-        values: Sequence[Any],
-        literals: Sequence[int],
-        start: tuple[Hashable, int, bool] | None,
-        has_tape: bool,
-        device: Device | None,
-    ) -> list[Any]:
-        key = roots, tuple(literals), device
+    def run(self, key: SegmentKey, values: Any, start: Hashable, has_tape: bool) -> list[Any]:
+        """Computes a segment from the `values` of its inputs. `start` began its recording."""
         if (segment := self._segments.find(key)) is None:
-            segment = self._segments.add(key, Segment(roots, values, literals, has_tape))
-        results = segment.run(values, self, device)
+            segment = self._segments.add(key, Segment(key, values, has_tape))
+        results = segment.run(values, self)
         if segment.native:
             self._penalties[start] = 0
         elif segment.is_unprofitable or not segment.can_wait:
-            self._penalties[start] += (
-                _UNPROFITABLE_PENALTY if segment.is_unprofitable else _NEW_PENALTY
-            )
+            penalty = _UNPROFITABLE_PENALTY if segment.is_unprofitable else _NEW_PENALTY
+            self._penalties[start] += penalty
             if self._penalties[start] >= _MAX_PENALTY:
                 self.abandoned.add(start)
         if len(self.nodes) > _MAX_NODES:

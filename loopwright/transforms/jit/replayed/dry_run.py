@@ -20,8 +20,7 @@ from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.moves import SCATTER
 from loopwright.graph.ops.pointwise import WHERE
 from loopwright.numpy._core.access import peek
-from loopwright.numpy._core.arrays import tracer_like
-from loopwright.numpy._core.storage import Storage
+from loopwright.numpy._core.arrays import Storage, tracer_like
 from loopwright.numpy._core.tracing import Deferred, Recorder, is_differentiating, updated_state
 from loopwright.numpy._core.views import Taken, View, apply_views, shape_through
 from loopwright.transforms.jit.budget import Budget, Cost
@@ -181,7 +180,8 @@ class _DryRun(Recorder):
         return results
 
     def note_write(self, storage: Storage, views: tuple[View, ...], new: Value) -> None:
-        size = math.prod(shape_through(views, storage.value.shape)) if _are_static(views) else 0
+        is_static = Taken not in map(type, views)
+        size = math.prod(shape_through(views, storage.value.shape)) if is_static else 0
         self._small_writes += size * _SMALL_SHARE < storage.value.size
         limit = _MAX_SMALL_WRITES_WITH_TAPE if is_differentiating() else _MAX_SMALL_WRITES
         if self._small_writes > limit:
@@ -189,7 +189,7 @@ class _DryRun(Recorder):
         if storage not in self._tracers:
             return
         # Another thread may be writing the other elements, so only these may be stored.
-        if not _are_static(views) or _is_masked_write(primal(new), primal(storage.value)):
+        if not is_static or _is_masked_write(primal(new), primal(storage.value)):
             self.sandbox.refuse("writes an outside array through indices or a mask")
         array = peek(self.sandbox.found[self._tracers[storage][0]])
         if isinstance(array, np.ndarray) and not (array.flags.writeable and _has_no_overlap(array)):
@@ -208,10 +208,6 @@ class _DryRun(Recorder):
             if self._constant_bytes > _MAX_CONSTANT_BYTES:
                 self.sandbox.refuse("makes more constants than are worth keeping")
         return constant(array)
-
-
-def _are_static(views: tuple[View, ...]) -> bool:
-    return not any(type(view) is Taken for view in views)
 
 
 def _is_masked_write(new: Any, old: Any) -> bool:

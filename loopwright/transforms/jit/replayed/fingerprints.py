@@ -5,7 +5,7 @@ A guard compares the object's type first, so a fingerprint need not include that
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from loopwright.numpy._core.access import peek
 from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.devices import OnDevice, is_supported
 from loopwright.transforms.jit.replayed.allow_list import VALUES, is_listed
-from loopwright.transforms.jit.replayed.guards import Fingerprint
+
+Fingerprint = Callable[[Any], Hashable]
+"""Returns all that a dry run can have learnt from an object without making another guarded read."""
 
 
 def is_value(x: Any) -> bool:

@@ -12,8 +12,6 @@ ARGUMENTS, KEYWORDS, FUNCTION = range(3)
 """The positions of the objects from which all reads start."""
 
 Getter = Callable[[Any, Any], Any]
-Fingerprint = Callable[[Any], Hashable]
-"""Returns all that a dry run can have learnt from an object without making another guarded read."""
 
 
 class Origin(NamedTuple):
@@ -38,8 +36,9 @@ class Guard(NamedTuple):
     holder: int  # the position of the object to read from
     key: Any
     kind: type
-    fingerprint: Fingerprint
+    fingerprint: Callable[[Any], Hashable]
     expected: Hashable
+    origin: Origin
 
 
 class Guards:
@@ -49,21 +48,16 @@ class Guards:
     """
 
     def __init__(self) -> None:
-        self._guards: list[Guard] = []
-        self._origins: list[Origin] = []
+        self.reads: list[Guard] = []
         self.distinct: list[int] = []  # positions that must hold different objects
         self.same: list[tuple[int, int]] = []  # pairs of positions that must hold one object
-
-    def add(self, guard: Guard, origin: Origin) -> None:
-        self._guards.append(guard)
-        self._origins.append(origin)
 
     def check(self, function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | Origin:
         """Returns the object at each position, or else the `Origin` of the first failed guard."""
         found = [args, kwargs, function]
-        for get, holder, key, kind, fingerprint, expected in self._guards:
+        for get, holder, key, kind, fingerprint, expected, origin in self.reads:
             if type(x := get(found[holder], key)) is not kind or fingerprint(x) != expected:
-                return self.origin_at(len(found))
+                return origin
             found.append(x)
         for n, other in self.same:
             if found[n] is not found[other]:
@@ -74,4 +68,4 @@ class Guards:
         return found
 
     def origin_at(self, position: int) -> Origin:
-        return self._origins[position - FUNCTION - 1]
+        return self.reads[position - FUNCTION - 1].origin

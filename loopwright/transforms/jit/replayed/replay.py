@@ -14,10 +14,9 @@ import numpy as np
 
 from loopwright.graph.graph import Graph
 from loopwright.graph.runtime.executable import Executable
-from loopwright.numpy._core import devices as _devices
+from loopwright.numpy._core import devices
 from loopwright.numpy._core.access import assign, peek
 from loopwright.numpy._core.arrays import BaseArray
-from loopwright.numpy._core.devices import on_host
 from loopwright.numpy._core.views import View
 from loopwright.runtime.devices import Device
 from loopwright.transforms.jit.budget import MAX_SLOW_RUNS, Budget, Cost, is_slower
@@ -77,14 +76,14 @@ class Replay:
             if self.device is None:
                 outputs = executable.run(given)
             else:
-                outputs = _devices.run(executable, given, self.device)
+                outputs = devices.run(executable, given, self.device)
         except Exception:  # Python will raise the proper error, at the proper point
             return "Its last call raised an error."
         is_slow = is_slower(time.perf_counter() - start, self.python_seconds)
         self._slower_runs = self._slower_runs + 1 if is_slow else 0
         if self._slower_runs >= MAX_SLOW_RUNS:
             self.blocker, self._executable = "As one graph, it was slower than NumPy.", None
-        is_valid = all(map(on_host, outputs[len(outputs) - self.checks :]))
+        is_valid = all(map(devices.on_host, outputs[len(outputs) - self.checks :]))
         return outputs if is_valid else "Its last call raised an error."
 
     def finish(self, found: Sequence[Any], outputs: Sequence[Any]) -> Any:
@@ -93,7 +92,7 @@ class Replay:
             if isinstance(target := view_of(found[position], views), BaseArray):
                 assign(target, outputs[n])
             else:
-                target[...] = on_host(outputs[n])
+                target[...] = devices.on_host(outputs[n])
         call = ReplayState(found, outputs, {}, self.converted)
         for put, holder, key, value in self.assignments:
             put(found[holder], key, value(call))

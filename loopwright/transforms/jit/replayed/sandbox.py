@@ -24,25 +24,10 @@ from loopwright.numpy._core import wrapping as _wrapping
 from loopwright.numpy._core.arrays import BaseArray, Role
 from loopwright.numpy._core.pytrees import Function
 from loopwright.transforms import grad
-from loopwright.transforms.jit.replayed import allow_list, fingerprints
-from loopwright.transforms.jit.replayed.guards import (
-    ARGUMENTS,
-    FUNCTION,
-    KEYWORDS,
-    MISSING,
-    Fingerprint,
-    Getter,
-    Guard,
-    Guards,
-    Origin,
-)
-from loopwright.transforms.jit.replayed.proxies import (
-    ModuleProxy,
-    Namespace,
-    Opaque,
-    OpaqueMember,
-    not_comparable,
-)
+from loopwright.transforms.jit.replayed import allow_list, fingerprints, guards, proxies
+from loopwright.transforms.jit.replayed.fingerprints import Fingerprint
+from loopwright.transforms.jit.replayed.guards import ARGUMENTS, KEYWORDS, MISSING, Getter, Origin
+from loopwright.transforms.jit.replayed.proxies import ModuleProxy, Namespace, Opaque
 
 MAX_ITEMS = 1000  # in a list or a dict, since each item adds a guard to every call
 
@@ -70,7 +55,7 @@ class Sandbox:
     """The copies of one dry run. `tracer_for(array, position)` gives the copy of an array."""
 
     def __init__(self, function: Any, args: Any, kwargs: Any, tracer_for: Function) -> None:
-        self.guards, self.mutable_copies = Guards(), list[MutableCopy]()
+        self.guards, self.mutable_copies = guards.Guards(), list[MutableCopy]()
         self.found: list[Any] = [args, kwargs, function]  # the originals, by position
         self.positions: dict[int, int] = {}  # id of a copy -> position of its original
         self.pure: list[Any] = []  # the originals that are on the allow list
@@ -95,7 +80,7 @@ class Sandbox:
         args, kwargs = self.found[ARGUMENTS], self.found[KEYWORDS]
         self._add_guard(_itself, ARGUMENTS, None, origin.child("'s arguments"), len)
         self._add_guard(_itself, KEYWORDS, None, origin.child("'s keywords"), tuple)
-        function = self.read(_itself, FUNCTION, None, origin)
+        function = self.read(_itself, guards.FUNCTION, None, origin)
         own = [self.read(operator.getitem, ARGUMENTS, n, parameters[n]) for n in range(len(args))]
         named = {x: self.read(operator.getitem, KEYWORDS, x, parameters[x]) for x in kwargs}
         return function(*own, **named)
@@ -138,7 +123,8 @@ class Sandbox:
     ) -> None:
         x = get(self.found[holder], key) if x is None else x
         self.found.append(x)
-        self.guards.add(Guard(get, holder, key, type(x), fingerprint, fingerprint(x)), origin)
+        guard = guards.Guard(get, holder, key, type(x), fingerprint, fingerprint(x), origin)
+        self.guards.reads.append(guard)
 
     def _remembered(self, position: int, copy: Any) -> Any:
         """Registers a copy. Call it before copying an object's parts, which may refer to it."""
@@ -327,14 +313,14 @@ class Sandbox:
         if id(x) in self._copies:  # copying a base class has copied it already
             return self._copies[id(x)][1]
         hooks: dict[str, Any] = {"__getattr__": ModuleProxy.__getattr__}
-        hooks |= {"__repr__": not_comparable} if x.__repr__ is object.__repr__ else {}
+        hooks |= {"__repr__": proxies.not_comparable} if x.__repr__ is object.__repr__ else {}
         copy = self._remembered(position, type(x.__name__, bases, hooks))
         for name, member in list(vars(x).items()):
             if name.startswith(_METADATA):
                 setattr(copy, name, member)
             elif name not in _NOT_COPIED:
                 own = self.read(_member, position, name, origin.child(f".{name}"))
-                setattr(copy, name, OpaqueMember(own) if type(own) is Opaque else own)
+                setattr(copy, name, proxies.OpaqueMember(own) if type(own) is Opaque else own)
         self._track_writes(position, lambda: vars(copy), setattr)
         return copy
 

@@ -14,18 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
+from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import viewed
-from loopwright.numpy._core.arrays import (
-    BaseArray,
-    Role,
-    as_scalar,
-    base_array,
-    new_array,
-    shared_array,
-    strides_of,
-)
+from loopwright.numpy._core.arrays import BaseArray, Role, Storage
 from loopwright.numpy._core.devices import is_supported, on_host
-from loopwright.numpy._core.storage import Storage
 from loopwright.numpy._core.views import Strides, Taken, View, apply_views, strided_copy
 from loopwright.transforms.jit.replayed import fingerprints
 from loopwright.transforms.jit.replayed.proxies import Namespace
@@ -121,13 +113,11 @@ class TemplateBuilder:
         return key
 
     def _array(self, x: BaseArray) -> Template:
-        if type(unwrap_closed(x._storage.value)) is Tracer or any(
-            type(v) is Taken for v in x._views
-        ):
+        if type(unwrap_closed(x._storage.value)) is Tracer or Taken in map(type, x._views):
             self._sandbox.refuse("gives back or stores a view at an index that depends on data")
         if x._role is not Role.ARRAY:
             n, role = self.output(primal(x._storage.value)), x._role
-            return lambda call: as_scalar(on_host(call.outputs[n]), role)
+            return lambda call: arrays.as_scalar(on_host(call.outputs[n]), role)
         if (position := self._inputs.get(x._storage)) is None:
             whole = self.template(x._storage)
         else:
@@ -138,7 +128,8 @@ class TemplateBuilder:
     def _whole(self, storage: Storage) -> Template:
         if storage.is_shared or not is_supported(storage.value.dtype):
             self._sandbox.refuse("gives back or stores an array that no graph could")
-        n, strides = self.output(primal(storage.value)), strides_of(base_array(storage))
+        n = self.output(primal(storage.value))
+        strides = arrays.strides_of(arrays.base_array(storage))
         return lambda call: _array(call.outputs[n], strides)
 
 
@@ -160,11 +151,11 @@ def _once(template: Template, is_visible: bool) -> Template:
 
 
 def _converted(array: Any) -> Any:
-    return shared_array(array) if type(array) is np.ndarray else np.asarray(array)
+    return arrays.shared_array(array) if type(array) is np.ndarray else np.asarray(array)
 
 
 def _array(value: Any, strides: Strides) -> Any:
-    return new_array(value if strides is None else strided_copy(on_host(value), strides))
+    return arrays.new_array(value if strides is None else strided_copy(on_host(value), strides))
 
 
 def _instance(kind: type, attributes: dict[str, Any]) -> Any:
