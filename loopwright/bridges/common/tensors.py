@@ -69,6 +69,12 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else G.multiply(x, G.cast(factor, x.dtype))
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    """Returns `x @ weight.T + bias`, for a `weight` of the shape (out, in)."""
+    product = G.matmul(x, G.transpose(weight))
+    return product if bias is None else G.add(product, bias)
+
+
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """Reshapes a vector so that it broadcasts along one axis of a tensor with `rank` axes."""
     return G.reshape(x, [x.size if d == axis else 1 for d in range(rank)])

@@ -36,7 +36,7 @@ class Backend(base.Backend):
     """ONNX's standard interface to a runtime, for `onnx.backend.test` and other tools.
 
     Its options are `shapes`, as in `from_onnx`, and `log`, `threads` and `exact`, as in
-    `Graph.compile`. It ignores any others.
+    `Graph.compile`. It ignores any others. `run_model(model, inputs)` compiles and runs once.
     """
 
     @classmethod
@@ -56,7 +56,7 @@ class Backend(base.Backend):
 
     @classmethod
     def prepare(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        """Compiles the model. The result's `run(inputs)` returns what `run_model` does."""
+        """Compiles the model. The result's `run(inputs)` returns the outputs as a named tuple."""
         if not cls.supports_device(device):
             here = ", ".join(filter(cls.supports_device, _TARGETS))
             raise LoopwrightError(f"the device {device!r} is not available. Use one of: {here}.")
@@ -64,13 +64,6 @@ class Backend(base.Backend):
         options = {name: kwargs[name] for name in ("log", "threads", "exact") if name in kwargs}
         graph = import_model(model, kwargs.get("shapes"), trainable=())
         return Prepared(graph.compile(_TARGETS[device.partition(":")[0]], **options))
-
-    @classmethod
-    def run_model(
-        cls, model: ModelProto, inputs: Inputs | Array, device: str = "CPU", **kwargs: Any
-    ) -> tuple[Any, ...]:
-        """Compiles the model and runs it once. Returns the outputs as a named tuple."""
-        return cls.prepare(model, device, **kwargs).run(inputs)
 
     @classmethod
     def run_node(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from loopwright.bridges.onnx.dynamic_graph import DynamicExecutable, DynamicGraph
 from loopwright.bridges.onnx.program import ValueInfo
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.inputs import Inputs
@@ -27,7 +26,9 @@ def with_defaults(
 
     `variant` is given those that a run passes, and returns a model that requires them.
     """
-    return cast(Model, _SUBCLASSES[type(usual)](usual, optional, variant))
+    mixin = _Graph if isinstance(usual, Graph) else _Executable
+    subclass = type(type(usual).__name__, (mixin, type(usual)), {})  # `usual` may be dynamic
+    return cast(Model, subclass(usual, optional, variant))
 
 
 class _WithDefaults:
@@ -65,22 +66,6 @@ class _Executable(_WithDefaults, Executable):
 
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Any:
         return self._variant_for(inputs or ()).profile(inputs, runs)
-
-
-class _DynamicGraph(_Graph, DynamicGraph):
-    pass
-
-
-class _DynamicExecutable(_Executable, DynamicExecutable):
-    pass
-
-
-_SUBCLASSES = {
-    Graph: _Graph,
-    DynamicGraph: _DynamicGraph,
-    Executable: _Executable,
-    DynamicExecutable: _DynamicExecutable,
-}
 
 
 def _compiled(

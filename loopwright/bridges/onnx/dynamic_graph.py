@@ -5,24 +5,22 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from loopwright.autotune.database.records import LogPath
 from loopwright.bridges.onnx.program import Body, NotStatic, ValueInfo
-from loopwright.bridges.onnx.running import Observer, PartitionRunner
+from loopwright.bridges.onnx.running import Calls, PartitionRunner
 from loopwright.bridges.onnx.tracing import scope_of, trace
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.compiling import CompileOptions, compile_graph
+from loopwright.graph.compile.compiling import CompileOptions
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.inputs import Inputs, as_array, in_order
-from loopwright.graph.ir.node import Array, Node, Traced, as_list, type_of
+from loopwright.graph.ir.node import Node, Traced, as_list, type_of
 from loopwright.graph.runtime.executable import Executable
-from loopwright.graph.runtime.profile import Profile, Row
-
-if TYPE_CHECKING:
-    from loopwright.autotune.database.records import LogPath
-    from loopwright.target import Target
+from loopwright.graph.runtime.profile import KernelInfo, Profile
+from loopwright.target import Target
 
 
 def output_names(body: Body) -> list[str]:
@@ -32,15 +30,6 @@ def output_names(body: Body) -> list[str]:
         names.append(f"{x.name}.{seen[x.name]}" if seen[x.name] else x.name)
         seen[x.name] += 1
     return names
-
-
-class _InNumPy(NamedTuple):
-    """Stands in for an executable, and evaluates the graph in NumPy."""
-
-    graph: Graph
-
-    def run(self, inputs: Inputs) -> list[Any]:
-        return self.graph.evaluate(inputs)
 
 
 class DynamicGraph(Graph):
@@ -53,7 +42,7 @@ class DynamicGraph(Graph):
         self.name, self.obstacle, self._body = "model", obstacle, body
         self.inputs: Mapping[str, Any] = {x.name: x for x in body.inputs}
         self.outputs: Mapping[str, Any] = dict(zip(output_names(body), body.outputs, strict=True))
-        self._in_numpy = PartitionRunner(_InNumPy)
+        self._in_numpy = PartitionRunner()
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -93,13 +82,8 @@ class DynamicGraph(Graph):
                 f"tuning needs fixed shapes, but {self.obstacle}.\n"
                 "  Pass typical inputs as inputs=, or give from_onnx the shapes as shapes=."
             )
-        parts: dict[Graph, list[Array]] = {}
-
-        def note(graph: Graph, _: object, arrays: list[Array]) -> None:
-            parts.setdefault(graph, arrays)
-
-        self.run_with(self._in_numpy, inputs, note)
-        return list(parts.items())
+        self.run_with(self._in_numpy, inputs, calls := Calls())
+        return [(part.graph, arrays) for part, (arrays, _) in calls.items()]
 
     def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
         self.refuse("draw")
@@ -108,13 +92,11 @@ class DynamicGraph(Graph):
         return None  # so that a notebook shows the text
 
     def run_with(
-        self, runner: PartitionRunner[Any], inputs: Inputs, observe: Observer | None = None
+        self, runner: PartitionRunner, inputs: Inputs, calls: Calls | None = None
     ) -> list[Any]:
         """Runs the model. No output shares memory with an input, a constant or another output."""
         scope = self._scope(in_order(inputs, list(self.inputs)))
-        taken: list[Array] = [
-            x for name in self.inputs for x in as_list(scope[name]) if x is not None
-        ]
+        taken = [x for name in self.inputs for x in as_list(scope[name]) if x is not None]
 
         def unshared(x: Any) -> Any:
             if not isinstance(x, np.ndarray):
@@ -125,7 +107,7 @@ class DynamicGraph(Graph):
             taken.append(x)
             return x
 
-        return list(map(unshared, runner.run(self._body, scope, observe)))
+        return list(map(unshared, runner.run(self._body, scope, calls)))
 
     def refuse(self, action: str) -> NoReturn:
         """Raises the error for an `action` that needs a static graph."""
@@ -158,10 +140,7 @@ class DynamicExecutable(Executable):
 
     def __init__(self, graph: DynamicGraph, options: CompileOptions) -> None:
         self.inputs, self.outputs = dict(graph.inputs), dict(graph.outputs)
-        self._model, self._runner = (
-            graph,
-            PartitionRunner(lambda part: compile_graph(part, options)),
-        )
+        self._model, self._runner = graph, PartitionRunner(options)
 
     @property
     def graph(self) -> Graph:
@@ -174,7 +153,7 @@ class DynamicExecutable(Executable):
     @property
     def specializations(self) -> Sequence[Executable]:
         """The compiled partitions that are in the cache."""
-        return self._runner.prepared
+        return self._runner.executables
 
     def run(self, inputs: Inputs) -> list[Any]:
         return self._model.run_with(self._runner, inputs)
@@ -183,21 +162,13 @@ class DynamicExecutable(Executable):
         """Times the kernels of a run on `inputs`. The Python between them is not counted."""
         if inputs is None:
             raise LoopwrightError(f"a profile needs typical inputs, since {self._model.obstacle}.")
-        arguments: dict[Executable, list[Array]] = {}
-        counts = Counter[Executable]()
-
-        def note(_: Graph, part: Executable, arrays: list[Array]) -> None:
-            arguments.setdefault(part, arrays)
-            counts[part] += 1
-
-        self._model.run_with(self._runner, inputs, note)
-        rows: dict[tuple[str, str], Row] = {}
-        for part, count in counts.items():
-            for row in part.profile(arguments[part], runs).rows:
-                old = rows.get((row.kernel, row.key), row._replace(calls=0, seconds=0))
-                calls, seconds = old.calls + count * row.calls, old.seconds + count * row.seconds
-                rows[row.kernel, row.key] = row._replace(calls=calls, seconds=seconds)
-        return Profile(sorted(rows.values(), key=lambda row: -row.seconds))
+        self._model.run_with(self._runner, inputs, calls := Calls())
+        kernels, seconds = [], []
+        for part, (arrays, count) in calls.items():
+            for row in part.executable.profile(arrays, runs).rows if part.executable else ():
+                kernels += [KernelInfo(row.kernel, row.key, row.is_tuned)] * (count * row.calls)
+                seconds += [row.seconds / row.calls] * (count * row.calls)
+        return Profile.of(kernels, seconds)
 
     def export_library(
         self, path: str | os.PathLike[str], cc: str | None = None, name: str | None = None

@@ -7,7 +7,7 @@ partition is specialized on them: they become constants, and other values need a
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from loopwright.bridges.onnx.files import read_only
 from loopwright.bridges.onnx.program import Body, NotStatic
 from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.graph.ir.dataflow import upstream
-from loopwright.graph.ir.node import INPUT, Array, Node, as_list, is_float
+from loopwright.graph.ir.node import INPUT, Node, as_list, is_float
+from loopwright.graph.runtime.executable import Executable
 
 _MAX_SHAPE_ELEMENTS = 16  # enough for the pads of eight dimensions
 
@@ -37,6 +38,7 @@ class Partition:
     results: Mapping[str, Any]  # what later operations read: nodes, arrays, lists of them and None
     graph: G.Graph  # computes the nodes among the results
     is_cut_short: bool  # it stops at a value that it was not allowed to specialize on
+    executable: Executable | None = None  # of `graph`, which runs in NumPy if there is none
 
     def matches_types(self, scope: Mapping[str, Any]) -> bool:
         return all(_type(scope[name]) == wanted for name, wanted in self.types.items())
@@ -46,12 +48,11 @@ class Partition:
         are_same = (scope[name].tobytes() == value for name, value in self.values.items())
         return self.matches_types(scope) and all(are_same)
 
-    def run(
-        self, scope: Mapping[str, Any], compute: Callable[[list[Array]], list[Any]]
-    ) -> dict[str, Any]:
-        """Returns the results by name. `compute` runs `graph` on a list of arrays."""
+    def run(self, scope: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the results by name."""
         arrays = {node: scope[name] for name, node in self.inputs.items()}
         if self.graph.outputs:
+            compute = self.executable.run if self.executable else self.graph.evaluate
             computed = compute([scope[name] for name in self.graph.inputs])
             arrays.update(zip(self.graph.outputs.values(), computed, strict=True))
 
@@ -76,7 +77,8 @@ def trace_partition(body: Body, start: int, scope: Mapping[str, Any], by_value: 
         x for operation in body.operations[start : max(stop, start + 1)] for x in operation.reads
     )
     results = {name: x for name, x in made.items() if body.last_reads.get(name, -1) >= stop}
-    outputs = list(dict.fromkeys(x for x in _nodes(results.values()) if x.primitive is not INPUT))
+    nodes = (x for value in results.values() for x in as_list(value) if isinstance(x, Node))
+    outputs = list(dict.fromkeys(x for x in nodes if x.primitive is not INPUT))
     return Partition(
         stop,
         {name: _type(scope[name]) for name in read if name not in made},
@@ -127,7 +129,3 @@ def _shape_inputs(needed: Node) -> set[str]:
 
 def _type(value: Any) -> object:
     return (value.shape, value.dtype) if isinstance(value, np.ndarray) else type(value)
-
-
-def _nodes(values: Collection[Any]) -> Iterator[Node]:
-    return (x for value in values for x in as_list(value) if isinstance(x, Node))

@@ -59,8 +59,8 @@ class Operation:
     label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    convert: Callable[..., Any]  # takes the operands, and the attributes by name
-    attributes: Mapping[str, Any]
+    convert: Callable[..., Any] | Body | TypedFunction  # a converter, or a function to inline
+    attributes: Mapping[str, Any]  # the converter's keyword arguments
     check: Callable[[Sequence[Any]], None] = lambda operands: None
     host_only: str = ""  # if set, the reason why it is never traced, and runs on arrays
 
@@ -101,14 +101,3 @@ class RandomStream:
     """Identifies the random numbers of one node. Each executable keeps a generator for it."""
 
     seed: float | None
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """A graph attribute as a converter receives it. Calling it traces or runs the body."""
-
-    call: Callable[[Sequence[Any]], tuple[Any, ...]]
-    outputs: tuple[ValueInfo, ...] = ()
-
-    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        return self.call(arguments)

@@ -21,14 +21,7 @@ from loopwright.bridges.onnx import schemas
 from loopwright.bridges.onnx.converters import CONVERTERS, NEWEST_OPSET, Converter
 from loopwright.bridges.onnx.files import numpy_type, to_array
 from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, label, sorted_nodes
-from loopwright.bridges.onnx.program import (
-    Body,
-    NotStatic,
-    Operation,
-    Subgraph,
-    TypedFunction,
-    ValueInfo,
-)
+from loopwright.bridges.onnx.program import Body, NotStatic, Operation, TypedFunction, ValueInfo
 from loopwright.bridges.onnx.schemas import Schema
 from loopwright.bridges.onnx.tracing import trace_operation
 from loopwright.errors import LoopwrightError
@@ -149,14 +142,14 @@ class _Reader:
         if missing := [name for name in node.input if name and name not in names]:
             raise LoopwrightError(f"nothing in the model computes its input {missing[0]!r}.")
         inputs, outputs = _trimmed(node.input), _trimmed(node.output)
+        signature = label(node), inputs, outputs
         operands = [names[name] if name else None for name in inputs]
         given = self._attributes(node)
         if (local := self.functions.get(callee(node))) is not None:
             formals = {*local.attribute, *(x.name for x in local.attribute_proto)}
             if unknown := given.keys() - formals:
                 raise LoopwrightError(f"its function has no attribute {min(unknown)!r}.")
-            body = self.function(local, operands, given)
-            return Operation(label(node), inputs, outputs, _call, {"body": body})
+            return Operation(*signature, self.function(local, operands, given), {})
         bodies = {k: self.graph(x.g, names) for k, x in given.items() if x.type == x.GRAPH}
         schema, opset = self._schema(node)
         schemas.check_counts(node, schema)
@@ -164,12 +157,11 @@ class _Reader:
         check = schemas.operand_check(schema)
         if (converter := _converter(schema)) is None:
             function = self._definition(node, schema, opset, operands, given)
-            return Operation(label(node), inputs, outputs, _call, {"body": function}, check)
+            return Operation(*signature, function, {}, check)
         usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
         values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
         attributes = converter.keywords(values, schema.since_version, len(outputs))
-        convert, host_only = converter.function, converter.host_only
-        return Operation(label(node), inputs, outputs, convert, attributes, check, host_only)
+        return Operation(*signature, converter.function, attributes, check, converter.host_only)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         """Returns the attributes by name, with references to the caller's attributes resolved."""
@@ -271,10 +263,6 @@ def _converter(schema: Schema) -> Converter | None:
         return None
     is_new = schema.since_version > NEWEST_OPSET
     return None if is_new and not schemas.differs_only_in_types(schema, NEWEST_OPSET) else converter
-
-
-def _call(*operands: Any, body: Subgraph) -> tuple[Any, ...]:
-    return body(*operands)
 
 
 def _fold(operation: Operation, names: Names) -> bool:

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright.bridges.onnx.files import read_only
-from loopwright.bridges.onnx.program import (
-    Body,
-    NotStatic,
-    Operation,
-    RandomStream,
-    Subgraph,
-    TypedFunction,
-)
+from loopwright.bridges.onnx.program import Body, NotStatic, Operation, RandomStream, TypedFunction
 from loopwright.errors import LoopwrightError
 
 Scope = MutableMapping[str, Any]
@@ -43,6 +36,17 @@ def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> 
     return {**captured, **given, **body.constants}
 
 
+class Subgraph(NamedTuple):
+    """A graph attribute as a converter receives it. Calling it traces or runs `program`."""
+
+    program: Body
+    outer: Mapping[str, Any]
+    enter: Enter
+
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        return self.enter(self.program, scope_of(self.program, arguments, self.outer))
+
+
 def _no_generator(stream: RandomStream) -> np.random.Generator:
     raise NotStatic("draws random numbers in Python")
 
@@ -55,22 +59,19 @@ def apply(
 ) -> dict[str, Any]:
     """Calls an operation's converter on the values in `scope`, and returns its results by name."""
 
-    def call(body: Body | TypedFunction, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        body = body.expand(arguments) if isinstance(body, TypedFunction) else body
-        return enter(body, scope_of(body, arguments, scope))
-
     def bound(x: Any) -> Any:
-        if isinstance(x, Body | TypedFunction):
-            return Subgraph(partial(call, x), x.outputs if isinstance(x, Body) else ())
+        if isinstance(x, TypedFunction):
+            x = x.expand(operands)
+        if isinstance(x, Body):
+            return Subgraph(x, scope, enter)
         return partial(generator, x) if isinstance(x, RandomStream) else x
 
     operands: list[Any] = [scope[name] if name else None for name in operation.inputs]
     try:
         operation.check(operands)
         with np.errstate(all="ignore"):
-            made = operation.convert(
-                *operands, **{k: bound(x) for k, x in operation.attributes.items()}
-            )
+            attributes = {name: bound(x) for name, x in operation.attributes.items()}
+            made = bound(operation.convert)(*operands, **attributes)
     except LoopwrightError as error:
         raise type(error)(f"{operation.label}: {error}") from error
     except _BAD_OPERAND_ERRORS as error:

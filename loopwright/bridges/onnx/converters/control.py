@@ -12,7 +12,8 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require
 from loopwright.bridges.onnx.converters.operands import Ints, ints, number, on_host
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.bridges.onnx.program import Subgraph, ValueInfo
+from loopwright.bridges.onnx.program import ValueInfo
+from loopwright.bridges.onnx.tracing import Subgraph
 from loopwright.ops.definitions.arguments import one_axis
 
 _LOOP = "runs its body from Python"
@@ -29,7 +30,9 @@ def loop(
     limit: Tensor = None, condition: Tensor = None, *carried: Any, body: Subgraph
 ) -> tuple[Any, ...]:
     count, iterations = len(carried), []
-    require(len(body.outputs) > count, f"its body must give a condition and {count} values.")
+    require(
+        len(body.program.outputs) > count, f"its body must give a condition and {count} values."
+    )
     goes_on = np.array(True) if condition is None else condition
     for n in itertools.count() if limit is None else range(number(limit)):
         if not number(goes_on):
@@ -37,7 +40,7 @@ def loop(
         goes_on, *results = body(np.array(n, np.int64), goes_on, *carried)
         carried = tuple(results[:count])
         iterations.append(results[count:])
-    return *carried, *_stacked(iterations, body.outputs[1 + count :])
+    return *carried, *_stacked(iterations, body.program.outputs[1 + count :])
 
 
 @converts("Scan", since=9, host_only=_LOOP)
@@ -66,7 +69,7 @@ def scan(
         state = results[:count]
         iterations.append(results[count:])
     made = layouts(
-        _stacked(iterations, body.outputs[count:]), scan_output_axes, scan_output_directions
+        _stacked(iterations, body.program.outputs[count:]), scan_output_axes, scan_output_directions
     )
     return *state, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in made)
 
@@ -88,23 +91,15 @@ def sequence_map(first: list[Tensor], *others: Any, body: Subgraph) -> tuple[Any
     columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
     require(all(len(x) == len(first) for x in columns), "its sequences differ in length.")
     iterations = [body(*row) for row in zip(*columns, strict=True)]
-    return tuple([results[n] for results in iterations] for n in range(len(body.outputs)))
+    return tuple([results[n] for results in iterations] for n in range(len(body.program.outputs)))
 
 
-@converts("SequenceEmpty")
-def sequence_empty(*, dtype: int = 1) -> list[Tensor]:
-    """Ignores `dtype`, since a sequence is a plain list."""
-    return []
-
-
-@converts("SequenceConstruct")
-def sequence_construct(*tensors: Tensor) -> list[Tensor]:
-    return list(tensors)
-
-
-@converts("SequenceLength")
-def sequence_length(sequence: list[Tensor]) -> Tensor:
-    return np.array(len(sequence), np.int64)
+# A sequence is a plain list, and an empty optional is None, so neither needs its declared type.
+converts("SequenceEmpty")(lambda dtype=None: [])
+converts("SequenceConstruct")(lambda *tensors: list(tensors))
+converts("SequenceLength")(lambda sequence: np.array(len(sequence), np.int64))
+converts("Optional")(lambda x=None, type=None: x)
+converts("OptionalHasElement")(lambda x=None: np.array(x is not None))
 
 
 def _position(position: Tensor, sequence: list[Tensor], last: int) -> int:
@@ -144,17 +139,6 @@ def split_to_sequence(
         sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
     parts = G.split(x, sizes, axis)
     return parts if keepdims or split is not None else [G.squeeze(part, axis) for part in parts]
-
-
-@converts("Optional")
-def optional(x: Any = None, *, type: ValueInfo | None = None) -> Any:
-    """Ignores `type`, since an empty optional is just None."""
-    return x
-
-
-@converts("OptionalHasElement")
-def optional_has_element(x: Any = None) -> Tensor:
-    return np.array(x is not None)
 
 
 @converts("OptionalGetElement")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -19,41 +19,30 @@ from loopwright.graph.ir.node import is_float
 # Operators with no attributes, which are one call of a function.
 _DIRECT: dict[str, Callable[..., Any]] = {
     **{name.capitalize(): function for name, function in UNARY.items()},
-    "BitwiseNot": G.invert,
-    "Identity": lambda x: x,
-    "IsNaN": G.isnan,
-    "Not": G.invert,
-    "Sign": G.sign,
-    "Softplus": G.softplus,
-    "Where": G.where,
-}
-# Max, Min and Sum take any number of operands, which are combined from left to right.
-_BINARY: dict[str, Callable[..., Any]] = {
     "Add": G.add,
-    "And": G.bitwise_and,
-    "BitwiseAnd": G.bitwise_and,
-    "BitwiseOr": G.bitwise_or,
-    "BitwiseXor": G.bitwise_xor,
+    "And BitwiseAnd": G.bitwise_and,
     "Div": lambda a, b: G.divide(a, b) if is_float(a.dtype) else G.trunc_divide(a, b),
     "Equal": G.equal,
     "Greater": G.greater,
     "GreaterOrEqual": G.greater_equal,
+    "Identity": lambda x: x,
+    "IsNaN": G.isnan,
     "Less": G.less,
     "LessOrEqual": G.less_equal,
-    "Max": G.maximum,
-    "Min": G.minimum,
+    "Max": lambda *operands: reduce(G.maximum, operands),
+    "Min": lambda *operands: reduce(G.minimum, operands),
     "Mul": G.multiply,
-    "Or": G.bitwise_or,
+    "Not BitwiseNot": G.invert,
+    "Or BitwiseOr": G.bitwise_or,
+    "Sign": G.sign,
+    "Softplus": G.softplus,
     "Sub": G.subtract,
-    "Sum": G.add,
-    "Xor": G.bitwise_xor,
+    "Sum": lambda *operands: reduce(G.add, operands),
+    "Where": G.where,
+    "Xor BitwiseXor": G.bitwise_xor,
 }
-
-
-for _name, _function in _DIRECT.items():
-    converts(_name)(partial(lambda function, *operands: function(*operands), _function))
-for _name, _function in _BINARY.items():
-    converts(_name)(partial(lambda function, *operands: reduce(function, operands), _function))
+for _names, _function in _DIRECT.items():
+    converts(*_names.split())(_function)
 
 
 @converts("Mean")
@@ -106,20 +95,18 @@ def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
     return G.clip(x, *(G.reshape(b, ()) if hasattr(b, "shape") else b for b in (min, max)))
 
 
-# `saturate` and `round_mode` apply only to casts to 8-bit floats, which `graph_type` refuses.
-Rounding = Literal["up", "down", "nearest"]
-
-
 @converts("Cast", since=6)
-def cast_to(x: Tensor, *, to: int, saturate: bool = True, round_mode: Rounding = "up") -> Tensor:
-    return cast(x, graph_type(to))
-
-
 @converts("CastLike")
-def cast_like(
-    x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: Rounding = "up"
+def cast_to(
+    x: Tensor,
+    like: Tensor = None,
+    *,
+    to: int = 0,
+    saturate: bool = True,
+    round_mode: Literal["up", "down", "nearest"] = "up",
 ) -> Tensor:
-    return cast(x, graph_type(like.dtype))
+    """`saturate` and `round_mode` apply only to 8-bit floats, which `graph_type` refuses."""
+    return cast(x, graph_type(to if like is None else like.dtype))
 
 
 @converts("BitCast")

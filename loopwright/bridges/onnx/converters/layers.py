@@ -18,10 +18,8 @@ from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.reductions import center
 from loopwright.ops.definitions.arguments import one_axis
 
-
-@converts("MatMul")
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return G.matmul(a, b)
+converts("MatMul")(G.matmul)
+converts("Einsum")(lambda *operands, equation: G.einsum(equation, *operands))
 
 
 @converts("Gemm", since=7)
@@ -48,11 +46,6 @@ def gemm(
         require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
         y = G.add(y, times(wide(c), beta))
     return G.cast(y, a.dtype)
-
-
-@converts("Einsum")
-def einsum(*operands: Tensor, equation: str) -> Tensor:
-    return G.einsum(equation, *operands)
 
 
 @converts("Det")

@@ -5,62 +5,50 @@ Each run draws new ones. A `seed` fixes the sequence that a new executable goes 
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require, wide
-from loopwright.bridges.onnx.converters.operands import graph_type, number
+from loopwright.bridges.onnx.converters.operands import Ints, graph_type, number
 from loopwright.bridges.onnx.converters.registry import GetGenerator, converts
-from loopwright.graph.ir.node import is_float, valid_shape
+from loopwright.graph.ir.node import Type, is_float, valid_shape
 
 
-def _float_type(dtype: int, like: Tensor) -> np.dtype[Any]:
-    require(is_float(found := graph_type(dtype or like.dtype)), f"it draws floats, not {found}.")
-    return found
+@dataclass(frozen=True)
+class ResultType:
+    """The attributes that say what to draw. An operator with "Like" in its name has no `shape`."""
 
+    shape: Ints = None
+    dtype: int = 0
 
-def _shape(shape: Tensor, like: Tensor) -> tuple[int, ...]:
-    return valid_shape(shape if like is None else like.shape)
+    def of(self, like: Tensor) -> Type:
+        dtype = graph_type(self.dtype or like.dtype)
+        require(is_float(dtype), f"it draws floats, not {dtype}.")
+        return Type(valid_shape(self.shape if like is None else like.shape), dtype)
 
 
 @converts("RandomNormal", "RandomNormalLike")
 def normal(
-    like: Tensor = None,
-    *,
-    mean: float,
-    scale: float,
-    generator: GetGenerator,
-    shape: Tensor = None,
-    dtype: int = 0,
-    seed: float | None = None,
+    like: Tensor = None, *, mean: float, scale: float, generator: GetGenerator, result: ResultType
 ) -> Tensor:
-    numbers = mean + scale * generator().standard_normal(_shape(shape, like))
-    return np.asarray(numbers, _float_type(dtype, like))
+    shape, dtype = result.of(like)
+    return np.asarray(mean + scale * generator().standard_normal(shape), dtype)
 
 
 @converts("RandomUniform", "RandomUniformLike")
 def uniform(
-    like: Tensor = None,
-    *,
-    low: float,
-    high: float,
-    generator: GetGenerator,
-    shape: Tensor = None,
-    dtype: int = 0,
-    seed: float | None = None,
+    like: Tensor = None, *, low: float, high: float, generator: GetGenerator, result: ResultType
 ) -> Tensor:
-    found = _float_type(dtype, like)
-    numbers = np.asarray(low + (high - low) * generator().random(_shape(shape, like)), found)
-    first, end = np.array([low, high], found)
+    shape, dtype = result.of(like)
+    numbers = np.asarray(low + (high - low) * generator().random(shape), dtype)
+    first, end = np.array([low, high], dtype)
     return np.where(numbers == end, np.nextafter(end, first), numbers)  # rounding can reach `high`
 
 
 @converts("Bernoulli")
-def bernoulli(
-    odds: Tensor, *, generator: GetGenerator, dtype: int = 0, seed: float | None = None
-) -> Tensor:
+def bernoulli(odds: Tensor, *, generator: GetGenerator, dtype: int = 0) -> Tensor:
     return np.asarray(generator().random(odds.shape) < odds, graph_type(dtype or odds.dtype))
 
 
@@ -72,7 +60,6 @@ def dropout(
     *,
     version: int,
     generator: GetGenerator,
-    seed: int | None = None,
 ) -> Tensor:
     is_training = training is not None and number(training)
     if not (share := is_training and (0.5 if ratio is None else float(number(ratio)))):

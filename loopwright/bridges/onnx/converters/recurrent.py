@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, require, wide
+from loopwright.bridges.common.tensors import Tensor, linear, require, wide
 from loopwright.bridges.onnx.converters import elementwise
 from loopwright.bridges.onnx.converters.operands import select
-from loopwright.bridges.onnx.converters.registry import AttributeGroup, converts
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.files import read_only
 
 Activation = Callable[[Tensor], Tensor]
-Cell = Callable[..., tuple[Tensor, ...]]
+Results = tuple[Tensor, ...]
+Cell = Callable[..., Results]
 """One time step: maps the direction's index, the projected input and the states to new states."""
 
 # Each function, and the defaults of its alpha and beta.
@@ -36,7 +37,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 
 @dataclass(frozen=True)
-class RecurrentAttributes(AttributeGroup):
+class RecurrentAttributes:
     """The attributes that RNN, GRU and LSTM share."""
 
     direction: Literal["forward", "reverse", "bidirectional"]
@@ -69,28 +70,30 @@ class RecurrentAttributes(AttributeGroup):
         return size
 
 
-def _times(x: Tensor, weights: Tensor) -> Tensor:
-    return G.matmul(x, G.transpose(weights))
+class _Operands(NamedTuple):
+    """The inputs of RNN, GRU and LSTM. Only LSTM has the last two."""
 
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    b: Tensor = None
+    lengths: Tensor = None
+    initial_h: Tensor = None
+    initial_c: Tensor = None
+    peepholes: Tensor = None
 
-def _biases(b: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-    """Splits `b` into the bias of the input and the bias of the state. The default is zeros."""
-    both = wide(np.zeros((w.shape[0], 2 * w.shape[1]), w.dtype) if b is None else b)
-    first, second = G.split(both, [w.shape[1]] * 2, 1)
-    return first, second
+    def biases(self) -> list[Tensor]:
+        """Splits `b` into the bias of the input and the bias of the state. The default is zeros."""
+        directions, rows = self.w.shape[:2]
+        both = np.zeros((directions, 2 * rows), self.w.dtype) if self.b is None else self.b
+        return G.split(wide(both), [rows, rows], 1)
 
 
 def _unrolled(
-    cell: Cell,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor,
-    lengths: Tensor,
-    initial: Sequence[Tensor],
-    hidden: int,
-    layer: RecurrentAttributes,
-) -> tuple[Tensor, ...]:
+    cell: Cell, given: _Operands, bias: Tensor, layer: RecurrentAttributes, *initial: Tensor
+) -> Results:
     """Applies `cell` to each time step. Returns the stacked outputs, then the final states."""
+    x, w, lengths, hidden = given.x, given.w, given.lengths, given.r.shape[-1]
     direction, layout = layer.direction, layer.layout
 
     def swapped(value: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ def _unrolled(
     ends = np.full((batch, 1), times) if lengths is None else G.reshape(lengths, (batch, 1))
     outputs, finals = [], []
     for d, step in enumerate(steps):
-        projected = _times(inputs, wide(w[d])) + bias[d]
+        projected = linear(inputs, wide(w[d]), bias[d])
         states = tuple(zeros if s is None else wide(swapped(s)[d]) for s in initial)
         ys = []
         for t in range(times)[::step]:
@@ -117,90 +120,56 @@ def _unrolled(
 
 
 @converts("RNN", since=7)
-def rnn(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
-    *,
-    layer: RecurrentAttributes,
-) -> tuple[Tensor, ...]:
-    functions = list(layer.functions("tanh"))
-    hidden, weights = layer.units(r, 1), _each_direction(r)
+def rnn(*operands: Tensor, layer: RecurrentAttributes) -> Results:
+    given, functions = _Operands(*operands), list(layer.functions("tanh"))
+    _, weights = layer.units(given.r, 1), _each_direction(given.r)
 
-    def cell(d: int, given: Tensor, h: Tensor) -> tuple[Tensor, ...]:
-        return (functions[d](layer.clipped(given + _times(h, weights[d]))),)
+    def cell(d: int, projected: Tensor, h: Tensor) -> Results:
+        return (functions[d](layer.clipped(projected + linear(h, weights[d]))),)
 
-    bias = G.add(*_biases(b, w))
-    return _unrolled(cell, x, w, bias, lengths, [initial_h], hidden, layer)
+    return _unrolled(cell, given, G.add(*given.biases()), layer, given.initial_h)
 
 
 @converts("GRU", since=7)
-def gru(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
-    *,
-    layer: RecurrentAttributes,
-    linear_before_reset: bool,
-) -> tuple[Tensor, ...]:
-    functions = list(layer.functions("sigmoid", "tanh"))
-    hidden, (outer, inner) = layer.units(r, 3), _biases(b, w)
+def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool) -> Results:
+    given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh"))
+    hidden, (outer, inner) = layer.units(given.r, 3), given.biases()
     parts = [2 * hidden, hidden]
-    gate_weights, new_weights = map(_each_direction, G.split(r, parts, 1))
+    gate_weights, new_weights = map(_each_direction, G.split(given.r, parts, 1))
     gate_bias, new_bias = map(_each_direction, G.split(inner, parts, 1))
 
-    def cell(d: int, given: Tensor, h: Tensor) -> tuple[Tensor, ...]:
-        (f, g), (for_gates, for_new) = functions[2 * d : 2 * d + 2], G.split(given, parts, 1)
-        gates = f(layer.clipped(for_gates + _times(h, gate_weights[d]) + gate_bias[d]))
+    def cell(d: int, projected: Tensor, h: Tensor) -> Results:
+        (f, g), (for_gates, for_new) = functions[2 * d : 2 * d + 2], G.split(projected, parts, 1)
+        gates = f(layer.clipped(for_gates + linear(h, gate_weights[d]) + gate_bias[d]))
         update, reset = gates[:, :hidden], gates[:, hidden:]
-        recurrent = _times(h if linear_before_reset else reset * h, new_weights[d]) + new_bias[d]
+        recurrent = linear(h if linear_before_reset else reset * h, new_weights[d], new_bias[d])
         new = g(layer.clipped(for_new + (reset * recurrent if linear_before_reset else recurrent)))
         return ((1 - update) * new + update * h,)
 
-    return _unrolled(cell, x, w, outer, lengths, [initial_h], hidden, layer)
+    return _unrolled(cell, given, outer, layer, given.initial_h)
 
 
 @converts("LSTM", since=7)
-def lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor = None,
-    lengths: Tensor = None,
-    initial_h: Tensor = None,
-    initial_c: Tensor = None,
-    peepholes: Tensor = None,
-    *,
-    layer: RecurrentAttributes,
-    input_forget: bool,
-) -> tuple[Tensor, ...]:
-    functions = list(layer.functions("sigmoid", "tanh", "tanh"))
-    hidden, weights = layer.units(r, 4), _each_direction(r)
+def lstm(*operands: Tensor, layer: RecurrentAttributes, input_forget: bool) -> Results:
+    given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh", "tanh"))
+    hidden, weights = layer.units(given.r, 4), _each_direction(given.r)
 
-    def cell(d: int, given: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
+    def cell(d: int, projected: Tensor, h: Tensor, c: Tensor) -> Results:
         f, g, squash = functions[3 * d : 3 * d + 3]
-        sums = G.split(given + _times(h, weights[d]), [hidden] * 4, 1)
+        sums = G.split(projected + linear(h, weights[d]), [hidden] * 4, 1)
 
         def gate(n: int, state: Tensor) -> Tensor:
             """Returns the input gate (0), the output gate (1) or the forget gate (2)."""
-            if peepholes is None:
-                return f(layer.clipped(sums[n]))
-            return f(layer.clipped(sums[n] + state * wide(peepholes[d, n * hidden :][:hidden])))
+            total = sums[n]
+            if given.peepholes is not None:
+                total = total + state * wide(given.peepholes[d, n * hidden :][:hidden])
+            return f(layer.clipped(total))
 
-        input_gate = gate(0, c)
-        c = (1 - input_gate if input_forget else gate(2, c)) * c + input_gate * g(
-            layer.clipped(sums[3])
-        )
+        input_gate, new = gate(0, c), g(layer.clipped(sums[3]))
+        c = (1 - input_gate if input_forget else gate(2, c)) * c + input_gate * new
         return gate(1, c) * squash(c), c
 
-    bias, initial = G.add(*_biases(b, w)), [initial_h, initial_c]
-    return _unrolled(cell, x, w, bias, lengths, initial, hidden, layer)
+    return _unrolled(cell, given, G.add(*given.biases()), layer, given.initial_h, given.initial_c)
 
 
 def _each_direction(x: Tensor) -> list[Any]:

@@ -91,19 +91,16 @@ def log(x: Tensor) -> Tensor:
     return G.cast(G.add(*log_sum_exp(wide(gaps), total.params["axes"])), x.dtype)
 
 
-@converts("CumSum")
-def cumsum(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
+def _running(
+    function: _Formula, identity: int, x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool
+) -> Tensor:
     d = one_axis(number(axis), x.ndim)
     flipped = [d] * reverse
-    return G.flip(G.cumsum(shifted(G.flip(x, flipped), d, exclusive, 0), d), flipped)
+    return G.flip(function(shifted(G.flip(x, flipped), d, exclusive, identity), d), flipped)
 
 
-@converts("CumProd")
-def cumprod(x: Tensor, axis: Tensor, *, exclusive: bool, reverse: bool) -> Tensor:
-    d = one_axis(number(axis), x.ndim)
-    flipped = [d] * reverse
-    products = G.cumprod(shifted(G.flip(wide(x), flipped), d, exclusive, 1), d)
-    return G.cast(G.flip(products, flipped), x.dtype)
+converts("CumSum")(partial(_running, G.cumsum, 0))
+converts("CumProd")(partial(_running, G.cumprod, 1))
 
 
 @converts("TopK")

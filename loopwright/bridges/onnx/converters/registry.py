@@ -5,16 +5,16 @@ A converter returns one result or a tuple of them. Its signature says what it ac
 - It gets the node's inputs by position and its attributes by name. So an attribute that a later
   opset turned into an input needs no second converter.
 - An attribute with no parameter is an error, and so is a value outside a `Literal` or a `bool`.
-- A parameter whose type is an `AttributeGroup` collects the attributes named like its fields.
+- A parameter whose type is a dataclass collects the attributes named like its fields.
 - Three names are special: `version` is the operator's version, `outputs` is the number of outputs,
-  and `generator` is a `GetGenerator` that is seeded by the attribute `seed`.
+  and `generator` is a `GetGenerator` that takes over the attribute `seed`.
 """
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
@@ -42,12 +42,12 @@ class Converter:
 
     @cached_property
     def parameters(self) -> Mapping[str, Any]:
-        """The type of each parameter by name, and of each field of an `AttributeGroup`."""
+        """The type of each parameter by name, and of each field of a dataclass parameter."""
         found: dict[str, Any] = {}
         for name, x in inspect.signature(self.function, eval_str=True).parameters.items():
             found[name] = x.annotation
-            found |= get_type_hints(x.annotation) if _is_group(x.annotation) else {}
-        return found
+            found |= get_type_hints(x.annotation) if is_dataclass(x.annotation) else {}
+        return found | {"seed": float} if "generator" in found else found
 
     def keywords(self, attributes: Mapping[str, Any], version: int, outputs: int) -> dict[str, Any]:
         """Checks a node's attributes against the signature, and returns the keyword arguments."""
@@ -59,22 +59,15 @@ class Converter:
             if legal and value not in legal:
                 listed = ", ".join(map(str, legal))
                 raise LoopwrightError(f"{name} must be one of {listed}, got {value!r}.")
-        stream = RandomStream(attributes.get("seed"))
+        found = dict(attributes)
+        stream = RandomStream(found.pop("seed", None))
         special = {"version": version, "outputs": outputs, "generator": stream}
-        found = {**attributes, **{k: x for k, x in special.items() if k in self.parameters}}
+        found |= {name: x for name, x in special.items() if name in self.parameters}
         for name, hint in self.parameters.items():
-            if _is_group(hint):
+            if isinstance(hint, type) and is_dataclass(hint):
                 own = {x.name: found.pop(x.name) for x in fields(hint) if x.name in found}
                 found[name] = hint(**own)
         return found
-
-
-class AttributeGroup:
-    """The base of a dataclass whose fields are attributes that several operators share."""
-
-
-def _is_group(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, AttributeGroup)
 
 
 CONVERTERS: dict[str, Converter] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
 
@@ -44,43 +43,33 @@ def _rounded(at: Array, rounding: Rounding) -> Array:
     return places
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """One axis to resize: its extents, its scale, and the (start, end) fractions to crop it to."""
+def _sources(
+    transformation: Transformation, extent: int, count: int, factor: float, crop: Sequence[float]
+) -> Tensor:
+    """Returns the input coordinate of each of `count` outputs. `crop` is (start, end) fractions.
 
-    old: int
-    new: int
-    scale: float
-    crop: Sequence[float]
-
-    def sources(self, transformation: Transformation) -> Array:
-        """Returns the input coordinate of each output element.
-
-        Each step rounds to float32, as in ONNX Runtime and PyTorch. The scale is a float32 too, so
-        more precision would pick other pixels: 1 / float32(0.2) is 5 only in float32.
-        """
-        old, new, scale, start, end = np.array([self.old, self.new, self.scale, *self.crop], "f4")
-        at, is_long = np.arange(self.new, dtype=np.float32), self.new > 1
-        found: Array
-        match transformation:
-            case "asymmetric":
-                found = at / scale
-            case "tf_half_pixel_for_nn":
-                found = (at + 0.5) / scale
-            case "half_pixel_symmetric":  # ONNX Runtime uses float64 for this sum alone
-                offset = old / 2 * (1 - new / (scale * old))
-                found = (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
-            case "align_corners" | "pytorch_half_pixel" if not is_long:
-                found = at
-            case "align_corners":
-                found = at * (old - 1) / (new - 1)
-            case "tf_crop_and_resize" if is_long:
-                found = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
-            case "tf_crop_and_resize":
-                found = at + (start + end) / 2 * (old - 1)
-            case _:
-                found = (at + 0.5) / scale - 0.5
-        return found
+    Each step rounds to float32, as in ONNX Runtime and PyTorch. The scale is a float32 too, so
+    more precision would pick other pixels: 1 / float32(0.2) is 5 only in float32.
+    """
+    old, new, scale, start, end = np.array([extent, count, factor, *crop], np.float32)
+    at = np.arange(count, dtype=np.float32)
+    match transformation:
+        case "asymmetric":
+            return at / scale
+        case "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        case "half_pixel_symmetric":  # ONNX Runtime uses float64 for this sum alone
+            offset = old / 2 * (1 - new / (scale * old))
+            return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+        case "align_corners" | "pytorch_half_pixel" if count <= 1:
+            return at
+        case "align_corners":
+            return at * (old - 1) / (new - 1)
+        case "tf_crop_and_resize" if count <= 1:
+            return at + (start + end) / 2 * (old - 1)
+        case "tf_crop_and_resize":
+            return start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+    return (at + 0.5) / scale - 0.5
 
 
 @converts("Resize")
@@ -111,23 +100,23 @@ def resize(
         return x
     has_roi = is_cropping and roi is not None and roi.size
     crops = static_value(roi).reshape(2, -1).T.tolist() if has_roi else [(0, 1)] * len(olds)
-    along_axes = (_Axis(*each) for each in zip(olds, news, factors, crops, strict=True))
+    along_axes = zip(factors, chosen, olds, news, crops, strict=True)
     y = x if mode == "nearest" else real(x, "float32")
     outside = []
     # Shrinking first leaves less to do for the other axes.
-    for d, axis in sorted(zip(chosen, along_axes, strict=True), key=lambda pair: pair[1].scale):
-        if axis.scale == 1 and not is_cropping:
+    for scale, d, old, new, crop in sorted(along_axes, key=lambda axis: axis[0]):
+        if scale == 1 and not is_cropping:
             continue
-        at = axis.sources(coordinate_transformation_mode)
+        at = _sources(coordinate_transformation_mode, old, new, scale, crop)
         if is_cropping:
-            outside.append(along((at < 0) | (at > axis.old - 1), d, x.ndim))
+            outside.append(along((at < 0) | (at > old - 1), d, x.ndim))
         if mode == "nearest":
-            rounding: Rounding = "ceil" if version < 11 and axis.scale < 1 else nearest_mode
-            indices = _rounded(at, rounding).clip(0, axis.old - 1)
+            rounding: Rounding = "ceil" if version < 11 and scale < 1 else nearest_mode
+            indices = _rounded(at, rounding).clip(0, old - 1)
             repeated = gather_by_repeating(y, [indices], d)
             y = gather(y, indices, axis=d) if repeated is None else repeated
         else:
-            width = max(1 / axis.scale, 1) if antialias else 1
+            width = max(1 / scale, 1) if antialias else 1
             a = cubic_coeff_a if mode == "cubic" else None
             y = _filtered(y, d, at, width, a, exclude_outside)
     if mode != "nearest" and not is_float(x.dtype):

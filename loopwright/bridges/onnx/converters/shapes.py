@@ -14,6 +14,13 @@ from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
 from loopwright.ops.definitions.arguments import one_axis, some_axes
 
+converts("Shape")(lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64))
+converts("Size")(lambda x: np.array(x.size, np.int64))
+converts("Squeeze")(lambda x, axes=None: G.squeeze(x, None if axes is None else ints(axes)))
+converts("Unsqueeze")(lambda x, axes: G.expand_dims(x, ints(axes)))
+converts("Transpose")(lambda x, perm=None: G.transpose(x, perm))
+converts("Concat", since=4)(lambda *parts, axis: G.concatenate(parts, axis))
+
 
 @converts("Constant")
 def constant(
@@ -57,16 +64,6 @@ def arange(
     return G.cast(real(first) + np.arange(count, dtype=real) * real(step), start.dtype)
 
 
-@converts("Shape")
-def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return np.array(x.shape[start:end], np.int64)
-
-
-@converts("Size")
-def size_of(x: Tensor) -> Tensor:
-    return np.array(x.size, np.int64)
-
-
 @converts("Reshape", since=5)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
     return G.reshape(x, [n if n or allowzero else x.shape[d] for d, n in enumerate(ints(shape))])
@@ -78,21 +75,6 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
     return G.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@converts("Squeeze")
-def squeeze(x: Tensor, axes: Tensor = None) -> Tensor:
-    return G.squeeze(x, None if axes is None else ints(axes))
-
-
-@converts("Unsqueeze")
-def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    return G.expand_dims(x, ints(axes))
-
-
-@converts("Transpose")
-def transpose(x: Tensor, *, perm: Ints = None) -> Tensor:
-    return G.transpose(x, perm)
-
-
 @converts("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     return G.broadcast_to(x, broadcast_shapes(x.shape, valid_shape(ints(shape))))
@@ -102,11 +84,6 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     require(repeats.size == x.ndim, f"it needs {x.ndim} repeats, got {repeats.size}.")
     return G.tile(x, ints(repeats))
-
-
-@converts("Concat", since=4)
-def concat(*parts: Tensor, axis: int) -> Tensor:
-    return G.concatenate(parts, axis)
 
 
 @converts("Split", since=2)

@@ -13,13 +13,13 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require, wide
 from loopwright.bridges.common.windows import Windows
 from loopwright.bridges.onnx.converters.operands import Ints, ints
-from loopwright.bridges.onnx.converters.registry import AttributeGroup, converts
+from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.errors import LoopwrightError
 from loopwright.ops.definitions.precision import limit
 
 
 @dataclass(frozen=True)
-class WindowAttributes(AttributeGroup):
+class WindowAttributes:
     """The attributes that the convolution and pooling operators have all or some of."""
 
     auto_pad: Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"] = "NOTSET"
@@ -142,19 +142,9 @@ def _lp_norm(x: Tensor, p: int, axes: Sequence[int], keepdims: bool) -> Tensor:
     return G.cast(G.power(G.sum(G.power(G.abs(wide(x)), p), axes, keepdims), 1 / p), x.dtype)
 
 
-@converts("GlobalAveragePool")
-def global_average_pool(x: Tensor) -> Tensor:
-    return G.mean(x, range(2, x.ndim), True)
-
-
-@converts("GlobalMaxPool")
-def global_max_pool(x: Tensor) -> Tensor:
-    return G.max(x, range(2, x.ndim), True)
-
-
-@converts("GlobalLpPool", since=2)
-def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
-    return _lp_norm(x, p, range(2, x.ndim), keepdims=True)
+converts("GlobalAveragePool")(lambda x: G.mean(x, range(2, x.ndim), keepdims=True))
+converts("GlobalMaxPool")(lambda x: G.max(x, range(2, x.ndim), keepdims=True))
+converts("GlobalLpPool", since=2)(lambda x, p: _lp_norm(x, p, range(2, x.ndim), keepdims=True))
 
 
 @converts("MaxUnpool")
