@@ -16,7 +16,6 @@ SHOWN = re.findall(r"^::: (\S+)", TEXT, re.M)
 # Their `__all__` serves the package around them, or holds the spellings that docs/tvm.md lists.
 INTERNAL = {
     "loopwright.bridges.onnx.converters",
-    "loopwright.bridges.torch.converters",
     *(f"loopwright.{name}" for name in ("contrib", "te.schedule", "testing", "tir")),
 }
 

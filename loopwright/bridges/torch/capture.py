@@ -32,16 +32,13 @@ def backend(
     """
     chosen = Options.of(mode, options)
 
-    def for_training(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return Specializer(aten, chosen)
-
-    def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Specializer:
         return Specializer(aten, chosen, _weights() if chosen.freeze else ())
 
     # Operators on other devices stay in PyTorch, where they are faster if not decomposed.
     is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
     trace = aot_autograd(
-        fw_compiler=for_training,
+        fw_compiler=lambda aten, _: Specializer(aten, chosen),
         inference_compiler=for_inference,
         decompositions=dict(decompositions()) if is_on_cpu else {},
         partition_fn=min_cut_rematerialization_partition,

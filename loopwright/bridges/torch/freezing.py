@@ -32,7 +32,8 @@ class WeightGuard:
 
     def _stamp_of(self, weights: Sequence[torch.Tensor]) -> object:
         versions = [(weights[n]._version, weights[n].data_ptr()) for n in self.frozen]
-        contents = [_bytes_of(weights[n]) for n in self._compared]
+        compared = (weights[n] for n in self._compared)
+        contents = [ctypes.string_at(x.data_ptr(), x.nbytes) for x in compared]
         # Fused optimizers and writes through `.data` leave the version alone too.
         return versions, contents, [_samples_of(weights[n]) for n in self.frozen]
 
@@ -55,7 +56,3 @@ def _samples_of(x: torch.Tensor) -> list[bytes]:
     start, size = x.data_ptr(), min(span, _SAMPLE_BYTES)
     offsets = ((span - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES))
     return [ctypes.string_at(start + offset, size) for offset in offsets if size]
-
-
-def _bytes_of(x: torch.Tensor) -> bytes:
-    return ctypes.string_at(x.data_ptr(), x.nbytes)

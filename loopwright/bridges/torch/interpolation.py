@@ -6,37 +6,28 @@ beside an infinity, where eager's `a * (1 - t) + b * t` is infinite.
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import decompositions
 from torch._prims_common import get_computation_dtype, suggest_memory_format
 
+_original_rule: Callable[..., torch.Tensor] = decompositions._upsample_linear
 
-@contextlib.contextmanager
-def eager_interpolation() -> Iterator[None]:
+
+def eager_interpolation() -> AbstractContextManager[object]:
     """Patches PyTorch's rule for a while. Dynamo's compile lock keeps other back ends out."""
-    own: Any = decompositions
-    original = own._upsample_linear
-    own._upsample_linear = functools.partial(_interpolated, original)
-    try:
-        yield
-    finally:
-        own._upsample_linear = original
+    return mock.patch.object(decompositions, "_upsample_linear", _interpolated)
 
 
 def _interpolated(
-    original: Callable[..., torch.Tensor],
-    x: torch.Tensor,
-    sizes: Sequence[int],
-    align_corners: bool,
-    scales: Sequence[float | None],
+    x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: Sequence[float | None]
 ) -> torch.Tensor:
     if not (x.is_cpu and x.is_floating_point()):
-        return original(x, sizes, align_corners, scales)
+        return _original_rule(x, sizes, align_corners, scales)
     wide = x.to(get_computation_dtype(x.dtype))
     positions = [
         _positions(old, new, align_corners, scale, wide).view(-1, *[1] * (len(sizes) - 1 - n))

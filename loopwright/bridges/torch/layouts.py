@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,18 +76,13 @@ class SymbolSource(NamedTuple):
 
 def symbols(graph: fx.Graph) -> dict[Any, SymbolSource]:
     """Returns each symbolic expression that a call's arguments give a value, with its source."""
-
-    def parts(position: int, value: Any) -> Iterator[tuple[Any, SymbolSource]]:
-        yield value, SymbolSource(position)
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            for method in ("size", "stride"):
-                for axis, item in enumerate(getattr(value, method)()):
-                    yield item, SymbolSource(position, method, axis)
-
+    examples: list[Any] = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     found: dict[Any, SymbolSource] = {}
-    for position, node in enumerate(graph.find_nodes(op="placeholder")):
-        for item, source in parts(position, node.meta.get("val")):
-            if type(item) in _SYMBOLIC and item.node.expr.free_symbols:
+    for position, value in enumerate(examples):
+        is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        parts = itertools.product(("size", "stride"), range(value.ndim if is_strided else 0))
+        for source in (SymbolSource(position), *(SymbolSource(position, *x) for x in parts)):
+            if type(item := source.read(examples)) in _SYMBOLIC and item.node.expr.free_symbols:
                 found.setdefault(item.node.expr, source)
     return found
 

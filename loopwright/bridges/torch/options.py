@@ -6,13 +6,11 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from loopwright.autotune.database.records import LogPath
 from loopwright.errors import LoopwrightError
-
-if TYPE_CHECKING:
-    from loopwright.autotune.database.records import LogPath
-    from loopwright.target import Target
+from loopwright.target import Target
 
 # The seconds of tuning that each of PyTorch's modes stands for.
 _MODES = {"default": 0, "reduce-overhead": 0, "max-autotune": 60, "max-autotune-no-cudagraphs": 60}

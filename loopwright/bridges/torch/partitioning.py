@@ -18,9 +18,6 @@ from loopwright.bridges.torch.converters.registry import convert, is_random, is_
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.errors import LoopwrightError
 
-# Tracing has already checked what these check.
-_ALREADY_CHECKED = ("aten._assert_tensor_metadata.default",)
-
 
 class Partitioning:
     """The `stages` of a graph, its `inlined` nodes, and the `reasons` for each fallback."""
@@ -70,9 +67,10 @@ class Partitioning:
         return isinstance(self.meta[node], int | float)
 
     def _is_already_checked(self, node: fx.Node) -> bool:
+        """Whether the node is an assertion that tracing has already shown to hold."""
         if str(node.target) == "aten._assert_scalar.default":
             return all(self.meta[x] is True for x in node.all_input_nodes)
-        return str(node.target) in _ALREADY_CHECKED
+        return str(node.target) == "aten._assert_tensor_metadata.default"
 
     def _fallback_reason(self, node: fx.Node) -> str | None:
         """Tries the node's converter on placeholders. Returns why it failed, or None."""

@@ -72,16 +72,12 @@ def _name(target: Any) -> str:
     return str(target).removesuffix(".default") if is_operator else str(target.__name__)
 
 
-def _graph_breaks() -> Counter[str]:
-    """Returns Dynamo's graph breaks by reason. It files skipped functions under either key."""
-    return Counter(counters["graph_break"]) | Counter(counters["unimplemented"])
-
-
 def report(clear: bool = False) -> Report:
     """Returns what the back end has done in this process. `clear` then resets the counts."""
     with _lock:
         fallbacks = {name: dict(reasons) for name, reasons in _fallbacks.items()}
-        breaks = _graph_breaks()
+        # Dynamo files a skipped function under either key.
+        breaks = Counter(counters["graph_break"]) | Counter(counters["unimplemented"])
         uncaptured: Counter[str] = Counter()
         for message, count in (breaks - _reported_breaks).items():
             uncaptured[message.partition("\n")[0]] += count

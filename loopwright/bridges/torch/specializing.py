@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Specializer:
         self._module, self._options, self._weights = module, options, weights
         self._symbols = symbols(module.graph)
         self._versions = SignatureCache[_Version](MAX_VERSIONS)
-        self._seconds, self._lock = options.tune, threading.Lock()
+        self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
         # This runs on every call, so it builds no list or closure that it can do without.
@@ -59,6 +60,6 @@ class Specializer:
         placeholders = graph.find_nodes(op="placeholder")
         frozen = {placeholders[self._weights[n]]: weights[n] for n in guard.frozen}
         with self._lock:  # so that only the first version is tuned
-            function = stitch(self._module, meta, frozen, self._options, self._seconds)
-            self._seconds = 0
+            function = stitch(self._module, meta, frozen, self._options)
+            self._options = replace(self._options, tune=0)
         return _Version(function, guard)

@@ -23,11 +23,11 @@ def stitch(
     meta: Mapping[fx.Node, Any],
     frozen: Mapping[fx.Node, torch.Tensor],
     options: Options,
-    seconds: float,
 ) -> Callable[..., Any]:
-    """Returns a function that does what `module` does. Its subgraphs share `seconds` of tuning."""
-    partitioning = Partitioning(module.graph, meta)
-    subgraphs = _subgraphs(partitioning, _constants(module, meta, frozen))
+    """Returns a function that does what `module` does. Its subgraphs share the time for tuning."""
+    partitioning, constants = Partitioning(module.graph, meta), _constants(module, meta, frozen)
+    native = [stage for stage in partitioning.stages if stage % 2 and partitioning.outputs(stage)]
+    subgraphs = {stage: Subgraph(partitioning, stage, constants) for stage in native}
     operators = sum(len(x.converted) for x in subgraphs.values())
     outer = fx.Graph()
     made = {x: outer.placeholder(x.name) for x in module.graph.find_nodes(op="placeholder")}
@@ -44,7 +44,9 @@ def stitch(
             for node in members:
                 value(node)
         elif subgraph := subgraphs.get(stage):
-            function = subgraph.compiled(options, seconds * len(subgraph.converted) / operators)
+            function = subgraph.compiled(
+                options, options.tune * len(subgraph.converted) / operators
+            )
             function.__name__ = function.__qualname__ = f"subgraph{stage // 2}"
             results = outer.call_function(function, tuple(map(value, subgraph.inputs)))
             for n, node in enumerate(subgraph.outputs):
@@ -57,16 +59,6 @@ def stitch(
     )
     joined: Callable[..., Any] = fx.GraphModule(module, outer).forward
     return joined
-
-
-def _subgraphs(
-    partitioning: Partitioning, constants: Mapping[fx.Node, Array]
-) -> dict[int, Subgraph]:
-    found = {}
-    for stage, members in partitioning.stages.items():
-        if stage % 2 and (outputs := partitioning.outputs(stage)):
-            found[stage] = Subgraph(partitioning, members, outputs, constants)
-    return found
 
 
 def _constants(

@@ -30,21 +30,18 @@ class Subgraph:
     """
 
     def __init__(
-        self,
-        partitioning: Partitioning,
-        members: Sequence[fx.Node],
-        outputs: Sequence[fx.Node],
-        constants: Mapping[fx.Node, Array],
+        self, partitioning: Partitioning, stage: int, constants: Mapping[fx.Node, Array]
     ) -> None:
-        self._partitioning, self._constants, self.outputs = partitioning, constants, outputs
+        self._partitioning, self._constants = partitioning, constants
+        self.outputs = partitioning.outputs(stage)
         self._values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, G.Node] = {}
         self._checks: list[RuntimeCheck] = []
         self.converted: list[fx.Node] = []
-        for node in members:
+        for node in partitioning.stages[stage]:
             self._values[node] = self._convert(node)
         meta = partitioning.meta
-        stored = {x.name: G.transpose(self._values[x], meta[x].order) for x in outputs}
+        stored = {x.name: G.transpose(self._values[x], meta[x].order) for x in self.outputs}
         stored |= {f"check {n}": x.has_failed for n, x in enumerate(self._checks)}
         read = set(G.Graph(list(self._inputs.values()), stored).nodes)
         self.inputs = [x for x, own in self._inputs.items() if own in read]

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from loopwright import te
 from loopwright.bridges.torch.layouts import DTYPES
 from loopwright.errors import LoopwrightError
+from loopwright.graph import Executable, Graph
 from loopwright.graph.ir.node import Array, Primitive, Traced, Value
 from loopwright.graph.wrapping import Wrapped
+from loopwright.runtime import Module
 from loopwright.runtime.dlpack import host_view
-
-if TYPE_CHECKING:
-    from loopwright import te
-    from loopwright.graph import Executable, Graph
-    from loopwright.runtime import Module
 
 
 def wrap(

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from loopwright.bridges.torch import report
-from loopwright.bridges.torch.converters import CONVERTERS
+from loopwright.bridges.torch.converters.registry import CONVERTERS
 from loopwright.graph import Graph
 
 aten = torch.ops.aten

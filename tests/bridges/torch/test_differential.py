@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from loopwright import graph as G
-from loopwright.bridges.torch.converters import CONVERTERS
+from loopwright.bridges.torch.converters.registry import CONVERTERS
 from tests.bridges.torch_differential.calls import keys
 from tests.bridges.torch_differential.trials import trial
 

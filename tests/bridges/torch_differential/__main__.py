@@ -12,7 +12,7 @@ from collections import Counter
 
 import torch
 
-from loopwright.bridges.torch.converters import CONVERTERS
+from loopwright.bridges.torch.converters.registry import CONVERTERS
 from tests.bridges.torch_differential.calls import keys
 from tests.bridges.torch_differential.trials import trial
 

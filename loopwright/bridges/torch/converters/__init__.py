@@ -11,9 +11,5 @@ imported, so a new one needs no listing. `registry.py` says what the arguments a
 from importlib import import_module
 from pkgutil import iter_modules
 
-from loopwright.bridges.torch.converters.registry import CONVERTERS
-
-__all__ = ["CONVERTERS"]
-
 for _topic in iter_modules(__path__):
     import_module(f"{__name__}.{_topic.name}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,8 @@ from loopwright.bridges.torch.converters.operands import at_least_1d
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.views import inverse
 
-_COMBINERS = {
-    None: None,
-    "add": "add",
-    "sum": "add",
-    "multiply": "multiply",
-    "prod": "multiply",
-    "amax": "maximum",
-    "amin": "minimum",
-}
+# The graph's names for the reductions of `scatter_reduce`. Those of `scatter` are the graph's.
+_COMBINERS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
 def _no_negatives(index: Any, extent: int) -> Any:
@@ -66,27 +60,24 @@ def _gather(op: OpCall, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
 @converts("scatter.src scatter.value scatter.value_reduce")
 def _scatter(op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
     """Uses only as much of `new` as `index` covers, since PyTorch allows it to be larger."""
-    require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
     x = at_least_1d(x)
     if getattr(new, "ndim", 0):
         new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
-    return op.as_results(scatter(x, _along(x, dim, index), new, _COMBINERS[reduce]))
-
-
-@converts("scatter_add")
-def _scatter_add(op: OpCall, x: Any, dim: int, index: Any, new: Any) -> Any:
-    return _scatter(op, x, dim, index, new, "add")
+    return op.as_results(scatter(x, _along(x, dim, index), new, reduce))
 
 
 @converts("scatter_reduce.two")
 def _scatter_reduce(
     op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str, include_self: bool
 ) -> Any:
+    require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
     if not include_self:
-        require(reduce in _COMBINERS, f"the reduction {reduce!r} is not supported")
         is_idempotent = reduce in ("amax", "amin")
         x = _scatter(op, x, dim, index, new if is_idempotent else int(reduce == "prod"))
-    return _scatter(op, x, dim, index, new, reduce)
+    return _scatter(op, x, dim, index, new, _COMBINERS[reduce])
+
+
+converts("scatter_add")(partial(_scatter, reduce="add"))
 
 
 def _adjacent(x: Any, indices: Sequence[Any]) -> tuple[list[int], list[Any], int]:

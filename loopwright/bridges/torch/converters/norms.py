@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import wide
+from loopwright.bridges.common.tensors import along, wide
 from loopwright.bridges.torch.converters.operands import axes_of
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.reductions import center
@@ -45,17 +45,8 @@ def _layer_norm(
 
 
 @converts("native_group_norm")
-def _group_norm(
-    op: OpCall,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    batch: int,
-    channels: int,
-    area: int,
-    groups: int,
-    eps: float,
-) -> Any:
+def _group_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    batch, channels, area, groups, eps = rest
     shape = (groups, channels // groups)
     scale, shift = (p if p is None else G.reshape(p, (*shape, 1)) for p in (weight, bias))
     x = G.reshape(x, (batch, *shape, area))
@@ -71,38 +62,19 @@ def _batch_norm(
     return G.batch_norm(x, mean, var, weight, bias, eps), *unused
 
 
-def _by_batch(x: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
-    axes, shape = (0, *range(2, x.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
-    scale, shift = (p if p is None else G.reshape(p, shape) for p in (weight, bias))
-    return G.layer_norm(x, scale, shift, axes, eps), *_statistics(x, axes, eps)
-
-
-@converts("_native_batch_norm_legit.no_stats")
-def _untracked_batch_norm(
-    op: OpCall, x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
-) -> Any:
-    return op.as_results(*_by_batch(x, weight, bias, eps))
-
-
-@converts("_native_batch_norm_legit_functional")
-def _tracked_batch_norm(
-    op: OpCall,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    """The last two results are the new running mean and the new, unbiased, running variance."""
-    if not training:
+@converts("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
+def _training_batch_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    """Also returns the new running mean and unbiased variance, if it is given the old ones."""
+    *running, training, momentum, eps = rest
+    if running and not training:
+        mean, var = running
         return *_batch_norm(op, x, weight, bias, mean, var, momentum, eps), mean, var
-    axes, count = [0, *range(2, x.ndim)], math.prod(x.shape[2:]) * x.shape[0]
+    axes, count = (0, *range(2, x.ndim)), math.prod(x.shape[2:]) * x.shape[0]
+    scale, shift = (p if p is None else along(p, 0, x.ndim - 1) for p in (weight, bias))
     found = G.mean(wide(x), axes), G.multiply(G.var(wide(x), axes), count / max(count - 1, 1))
-    running = (
+    updated = (
         wide(old) * (1 - momentum) + G.multiply(new, momentum)
-        for old, new in zip((mean, var), found, strict=True)
+        for old, new in zip(running, found, strict=False)
     )
-    return op.as_results(*_by_batch(x, weight, bias, eps), *running)
+    y = G.layer_norm(x, scale, shift, axes, eps)
+    return op.as_results(y, *_statistics(x, axes, eps), *updated)

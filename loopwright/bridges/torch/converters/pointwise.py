@@ -46,14 +46,14 @@ def _scaled(x: Any, factor: Any) -> Any:
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **UNARY,
     "atan2": G.arctan2,
-    "bitwise_and.Tensor bitwise_and.Scalar": G.bitwise_and,
+    "bitwise_and.Tensor bitwise_and.Scalar logical_and": G.bitwise_and,
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": G.left_shift,
     "__lshift__.Tensor __lshift__.Scalar": G.left_shift,
     "bitwise_not logical_not": G.invert,
-    "bitwise_or.Tensor bitwise_or.Scalar": G.bitwise_or,
+    "bitwise_or.Tensor bitwise_or.Scalar logical_or": G.bitwise_or,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": G.right_shift,
     "__rshift__.Tensor __rshift__.Scalar": G.right_shift,
-    "bitwise_xor.Tensor bitwise_xor.Scalar": G.bitwise_xor,
+    "bitwise_xor.Tensor bitwise_xor.Scalar logical_xor": G.bitwise_xor,
     "clamp clamp.Tensor hardtanh": G.clip,
     "exp2": lambda x: G.power(2, x),
     "fmax": lambda a, b: G.where(G.isnan(a) | (b > a), b, a),
@@ -63,9 +63,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "log": G.log,
     "log10": G.log10,
     "log2": G.log2,
-    "logical_and": G.bitwise_and,
-    "logical_or": G.bitwise_or,
-    "logical_xor": G.bitwise_xor,
     "maximum": G.maximum,
     "minimum": G.minimum,
     "prims::fma": lambda a, b, c: a * b + c,
@@ -148,14 +145,8 @@ def _where(op: OpCall, condition: Any, a: Any, b: Any) -> Any:
     return G.where(condition, G.cast(a, op.dtype), G.cast(b, op.dtype))
 
 
-@converts("isnan")
-def _isnan(op: OpCall, x: Any) -> Any:
-    return G.isnan(x)
-
-
-@converts("isinf")
-def _isinf(op: OpCall, x: Any) -> Any:
-    return G.isinf(x) if is_float(x.dtype) else G.full(x.shape, False)
+converts("isnan")(lambda op, x: G.isnan(x))
+converts("isinf")(lambda op, x: G.isinf(x) if is_float(x.dtype) else G.full(x.shape, False))
 
 
 def _compare(test: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:

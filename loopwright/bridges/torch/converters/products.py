@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import group_heads, require, scaled, wide
+from loopwright.bridges.common.tensors import group_heads, linear, require, scaled, wide
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.derived import attention_scores, softmax_average
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
 
 
-@converts("mm bmm mv dot")
-def _product(op: OpCall, a: Any, b: Any) -> Any:
-    return G.matmul(a, b)
+converts("mm bmm mv dot")(lambda op, a, b: G.matmul(a, b))
 
 
 @converts("addmm baddbmm")
@@ -34,15 +32,15 @@ class _Attention:
     """What the forward and backward passes share. Inputs are (batch, heads, rows, depth)."""
 
     def __init__(
-        self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, mask: Any, scale: Any
+        self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, attn_mask: Any, scale: Any
     ) -> None:
         require(not dropout, "it is random")
         self._heads, self._groups, self._is_causal = q.shape[1], k.shape[1], is_causal
         self.q, self.k, self.v = map(self.grouped, (q, k, v))
         self.scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-        self._mask = mask
-        if mask is not None:
-            self._mask = self.grouped(G.reshape(mask, (*[1] * (4 - mask.ndim), *mask.shape)))
+        self._mask = attn_mask
+        if attn_mask is not None:
+            self._mask = self.grouped(G.expand_dims(attn_mask, range(4 - attn_mask.ndim)))
 
     def grouped(self, x: Any) -> Any:
         return group_heads(wide(x), self._heads, self._groups)
@@ -80,14 +78,10 @@ def _part(x: Any, places: range, axis: int = -2) -> Any:
     return G.slice_along(x, axis, places.start, places.stop)
 
 
-def _swapped(x: Any) -> Any:
-    return G.moveaxis(x, -1, -2)
-
-
 @converts("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(op: OpCall, *arguments: Any, attn_mask: Any, scale: float | None) -> Any:
+def _attention(op: OpCall, *arguments: Any, **options: Any) -> Any:
     """The second result is the log-sum-exp of each query's scores, or 0 if it sees no key."""
-    own = _Attention(*arguments, mask=attn_mask, scale=scale)  # type: ignore[misc]
+    own = _Attention(*arguments, **options)
     attended, totals = [], []
     for _, columns, scores in own.blocks():
         attended.append(softmax_average(scores, _part(own.v, columns)))
@@ -99,34 +93,21 @@ def _attention(op: OpCall, *arguments: Any, attn_mask: Any, scale: float | None)
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _attention_backward(
-    op: OpCall,
-    gradient: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    attended: Any,
-    total: Any,
-    dropout: float,
-    is_causal: bool,
-    attn_mask: Any,
-    scale: float | None,
+    op: OpCall, gradient: Any, q: Any, k: Any, v: Any, *rest: Any, **options: Any
 ) -> Any:
-    own = _Attention(q, k, v, dropout, is_causal, attn_mask, scale)
+    attended, total, *settings = rest
+    own = _Attention(q, k, v, *settings, **options)
     gradient, total = own.grouped(gradient), own.grouped(G.expand_dims(total, -1))
     expected = G.sum(gradient * own.grouped(attended), -1, True)
     d_q, d_k, d_v = [], [], []
     for rows, columns, scores in own.blocks():
         weights, d_out = G.exp(scores - _part(total, rows)), _part(gradient, rows)
-        d_weights = G.matmul(d_out, _swapped(_part(own.v, columns)))
+        d_weights = G.matmul(d_out, G.moveaxis(_part(own.v, columns), -1, -2))
         d_scores = G.subtract(d_weights, _part(expected, rows)) * weights * own.scale
         d_q.append(G.matmul(d_scores, _part(own.k, columns)))
         d_k.append(own.per_key(d_scores, _part(own.q, rows)))
         d_v.append(own.per_key(weights, d_out))
     return op.as_results(G.concatenate(d_q, -2), *(reduce(G.add, x) for x in (d_k, d_v)))
-
-
-def _linear(x: Any, weight: Any, bias: Any) -> Any:
-    return G.add(G.matmul(x, _swapped(weight)), bias)
 
 
 @converts("_transformer_encoder_layer_fwd")
@@ -153,14 +134,14 @@ def _encoder_layer(
     mask = None if hidden is None else G.invert(G.cast(hidden, "bool"))
 
     def attend(x: Any) -> Any:
-        mixed = G.reshape(_linear(x, in_weight, in_bias), (batch, length, 3, heads, width // heads))
+        mixed = G.reshape(linear(x, in_weight, in_bias), (batch, length, 3, heads, width // heads))
         q, k, v = (G.transpose(mixed[:, :, n], (0, 2, 1, 3)) for n in range(3))
         attended = G.transpose(G.attention(q, k, v, mask), (0, 2, 1, 3))
-        return _linear(G.reshape(attended, x.shape), out_weight, out_bias)
+        return linear(G.reshape(attended, x.shape), out_weight, out_bias)
 
     def feed_forward(x: Any) -> Any:
-        inner = _linear(x, *up)
-        return _linear(G.gelu(inner) if use_gelu else G.relu(inner), *down)
+        inner = linear(x, *up)
+        return linear(G.gelu(inner) if use_gelu else G.relu(inner), *down)
 
     for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
         if norm_first:

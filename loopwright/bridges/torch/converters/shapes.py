@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,25 @@ from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.views import inverse
 
-
-@converts("full full_like")
-def _full(op: OpCall, like: Any, value: Any, **_: Any) -> Any:
-    return G.full(op.shape, value, op.dtype)
-
-
-@converts("scalar_tensor")
-def _scalar(op: OpCall, value: Any, **_: Any) -> Any:
-    return G.cast(value, op.dtype)
+# Operators that are one call of a function. Where `op` has the result's shape and dtype, the
+# arguments that give them are not needed.
+_DIRECT: dict[str, Callable[..., Any]] = {
+    "constant_pad_nd": lambda op, x, widths, value: G.pad(x, _widths(x, widths), value=value),
+    "copy": lambda op, old, new, _: G.broadcast_to(to_dtype(new, op.dtype), op.shape),
+    "expand": lambda op, x, *_, **__: G.broadcast_to(x, op.shape),
+    "flip": lambda op, x, dims: G.flip(x, axes_of(x, dims)) if dims else x,
+    "full full_like": lambda op, like, value, **_: G.full(op.shape, value, op.dtype),
+    "permute": lambda op, x, dims: G.transpose(x, list(dims)),
+    "repeat": lambda op, x, counts: G.tile(x, list(counts)),
+    "scalar_tensor": lambda op, value, **_: G.cast(value, op.dtype),
+    "slice.Tensor": lambda op, x, dim, start, stop, step: G.slice_along(x, dim, start, stop, step),
+    "split_with_sizes": lambda op, x, sizes, dim: G.split(x, list(sizes), dim),
+    "squeeze squeeze.dim squeeze.dims unsqueeze": lambda op, x, *_: G.reshape(x, op.shape),
+    "view _unsafe_view": lambda op, x, shape: G.reshape(x, op.shape),
+    "view.dtype": lambda op, x, dtype: G.bitcast(x, op.dtype),
+}
+for _names, _function in _DIRECT.items():
+    converts(_names)(_function)
 
 
 @converts("empty.memory_format empty_permuted empty_strided new_empty_strided")
@@ -42,44 +52,9 @@ def _copy(op: OpCall, x: Any, *_: Any, **__: Any) -> Any:
     return to_dtype(x, op.dtype)
 
 
-@converts("copy")
-def _overwrite(op: OpCall, old: Any, new: Any, non_blocking: bool) -> Any:
-    return G.broadcast_to(to_dtype(new, op.dtype), op.shape)
-
-
-@converts("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")
-def _reshape(op: OpCall, x: Any, *_: Any) -> Any:
-    return G.reshape(x, op.shape)
-
-
-@converts("view.dtype")
-def _bitcast(op: OpCall, x: Any, dtype: Any) -> Any:
-    return G.bitcast(x, op.dtype)
-
-
-@converts("expand")
-def _expand(op: OpCall, x: Any, size: Any, implicit: bool) -> Any:
-    return G.broadcast_to(x, op.shape)
-
-
-@converts("permute")
-def _permute(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
-    return G.transpose(x, list(dims))
-
-
 @converts("select.int")
 def _select(op: OpCall, x: Any, dim: int, index: int) -> Any:
     return G.strided_slice(x, (*[slice(None)] * (dim % x.ndim), index))
-
-
-@converts("slice.Tensor")
-def _slice(op: OpCall, x: Any, dim: int, start: int | None, stop: int | None, step: int) -> Any:
-    return G.slice_along(x, dim, start, stop, step)
-
-
-@converts("split_with_sizes")
-def _split(op: OpCall, x: Any, sizes: Sequence[int], dim: int) -> Any:
-    return G.split(x, list(sizes), dim)
 
 
 @converts("diagonal")
@@ -117,35 +92,15 @@ def _concatenate(op: OpCall, parts: Sequence[Any], dim: int) -> Any:
     return G.concatenate(filled, dim) if filled else G.full(op.shape, 0, op.dtype)
 
 
-@converts("repeat")
-def _tile(op: OpCall, x: Any, counts: Sequence[int]) -> Any:
-    return G.tile(x, list(counts))
-
-
-@converts("flip")
-def _flip(op: OpCall, x: Any, dims: Sequence[int]) -> Any:
-    return G.flip(x, axes_of(x, dims)) if dims else x
-
-
 def _widths(x: Any, flat: Sequence[int]) -> list[tuple[int, int]]:
     """Returns a (before, after) pair for each axis. PyTorch's flat list starts at the last axis."""
     pairs = list(zip(flat[::2], flat[1::2], strict=True))
     return [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1]
 
 
-@converts("constant_pad_nd")
-def _pad(op: OpCall, x: Any, widths: Sequence[int], value: Any) -> Any:
-    return G.pad(x, _widths(x, widths), value=value)
-
-
-@converts("reflection_pad1d reflection_pad2d reflection_pad3d")
-def _reflect(op: OpCall, x: Any, widths: Sequence[int]) -> Any:
-    return G.pad(x, _widths(x, widths), "reflect")
-
-
-@converts("replication_pad1d replication_pad2d replication_pad3d")
-def _replicate(op: OpCall, x: Any, widths: Sequence[int]) -> Any:
-    return G.pad(x, _widths(x, widths), "edge")
+for _rank in (1, 2, 3):
+    converts(f"reflection_pad{_rank}d")(lambda op, x, pads: G.pad(x, _widths(x, pads), "reflect"))
+    converts(f"replication_pad{_rank}d")(lambda op, x, pads: G.pad(x, _widths(x, pads), "edge"))
 
 
 @converts("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")

@@ -13,6 +13,7 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
 from loopwright.bridges.common.windows import Windows
 from loopwright.bridges.torch.converters.registry import OpCall, converts
+from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Shape
 from loopwright.ops.definitions.arguments import per_dimension
 from loopwright.ops.definitions.precision import limit
@@ -37,39 +38,17 @@ def _positions(windows: Windows) -> Any:
 
 
 @converts("convolution")
-def _convolution(
-    op: OpCall,
-    x: Any,
-    weight: Any,
-    bias: Any,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    is_transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-) -> Any:
+def _convolution(op: OpCall, x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
+    stride, padding, dilation, is_transposed, output_padding, groups = geometry
     if is_transposed:
         return G.conv_transpose(x, weight, bias, stride, padding, output_padding, dilation, groups)
     return G.conv(x, weight, bias, stride, padding, dilation, groups)
 
 
 @converts("convolution_backward")
-def _convolution_backward(
-    op: OpCall,
-    gradient: Any,
-    x: Any,
-    weight: Any,
-    bias_shape: Any,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    is_transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    wanted: Sequence[bool],
-) -> Any:
+def _convolution_backward(op: OpCall, gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
     """Returns the gradients of `x`, `weight` and the bias. Transposing swaps input and output."""
+    _bias_shape, stride, padding, dilation, is_transposed, _output_padding, groups, wanted = rest
     image, features = (gradient, x) if is_transposed else (x, gradient)
     taps = weight.shape[2:]
     windows = _windows(image.shape[2:], features.shape[2:], taps, stride, padding, dilation)
@@ -83,10 +62,9 @@ def _convolution_backward(
             op.fall_back_if(G.invert(G.less(G.abs(weight), math.inf)), "a weight was not finite")
 
     def grouped(value: Any) -> Any:
-        batch, channels, *rest = value.shape
-        return (
-            value if groups == 1 else G.reshape(value, (batch, groups, channels // groups, *rest))
-        )
+        batch, channels, *spatial = value.shape
+        shape = (batch, groups, channels // groups, *spatial)
+        return value if groups == 1 else G.reshape(value, shape)
 
     g, at, tap = "g" * (groups > 1), "xyz"[: len(taps)], "uvw"[: len(taps)]
     subscripts = f"n{g}o{at},n{g}c{at}{tap}->{g}oc{tap}"
@@ -109,15 +87,29 @@ def _image_gradient(gradient: Any, weight: Any, windows: Windows, groups: int) -
     return G.conv(padded, mirrored, None, 1, 0, windows.dilations, groups)
 
 
-def _max_pool(rank: int, op: OpCall, x: Any, *geometry: Any) -> Any:
-    return _max_with_indices(op, x, _windows(x.shape[-rank:], op.shape[-rank:], *geometry[:4]))
+def _uniform_windows(sizes: Shape, counts: Shape) -> Windows | None:
+    """Returns the windows of an adaptive pool if they all have one size, and otherwise None."""
+    if any(not count or size % count for size, count in zip(sizes, counts, strict=True)):
+        return None
+    taps = [size // count for size, count in zip(sizes, counts, strict=True)]
+    return _windows(sizes, counts, taps, taps, [0])
 
 
-def _max_with_indices(op: OpCall, x: Any, windows: Windows) -> Any:
+def _max_windows(sizes: Shape, counts: Shape, geometry: Sequence[Any]) -> Windows:
+    """Returns the windows of a max pool. An adaptive one has no `geometry`."""
+    windows = _windows(sizes, counts, *geometry) if geometry else _uniform_windows(sizes, counts)
+    if windows is None:
+        raise LoopwrightError("its windows differ in size")
+    return windows
+
+
+def _max_pool(rank: int, op: OpCall, x: Any, *rest: Any) -> Any:
     """Returns the maximum of each window, and its first index in the flattened image.
 
     Among NaNs, PyTorch takes the last. Inverting the bits of their indices makes that the minimum.
     """
+    *geometry, _ = rest  # the last is `ceil_mode` or the output size, which `op.shape` reflects
+    windows = _max_windows(x.shape[-rank:], op.shape[-rank:], geometry)
     taps = windows.extract(x, limit(x.dtype, upper=False))
     peak = G.max(taps, windows.tap_axes)
     positions, is_peak = _positions(windows), G.equal(taps, G.expand_dims(peak, windows.tap_axes))
@@ -127,35 +119,12 @@ def _max_with_indices(op: OpCall, x: Any, windows: Windows) -> Any:
 
 
 def _max_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, *rest: Any) -> Any:
-    windows = _windows(x.shape[-rank:], gradient.shape[-rank:], *rest[:4])
-    return _route_to_maxima(gradient, rest[-1], windows)
-
-
-def _route_to_maxima(gradient: Any, chosen: Any, windows: Windows) -> Any:
     """Adds each window's gradient to the element of the image that `chosen` names."""
+    *geometry, chosen = rest
+    windows = _max_windows(x.shape[-rank:], gradient.shape[-rank:], geometry[:4])
     positions = _positions(windows)
     is_chosen = G.equal(positions, G.expand_dims(G.cast(chosen, positions.dtype), windows.tap_axes))
     return windows.overlap_add(G.where(is_chosen, G.expand_dims(gradient, windows.tap_axes), 0))
-
-
-def _uniform_windows(sizes: Shape, counts: Shape) -> Windows | None:
-    """Returns the windows of an adaptive pool if they all have one size, and otherwise None."""
-    if any(not count or size % count for size, count in zip(sizes, counts, strict=True)):
-        return None
-    taps = [size // count for size, count in zip(sizes, counts, strict=True)]
-    return _windows(sizes, counts, taps, taps, [0])
-
-
-def _adaptive_max_pool(rank: int, op: OpCall, x: Any, size: Any) -> Any:
-    windows: Any = _uniform_windows(x.shape[-rank:], op.shape[-rank:])
-    require(windows, "its windows differ in size")
-    return _max_with_indices(op, x, windows)
-
-
-def _adaptive_max_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, chosen: Any) -> Any:
-    windows: Any = _uniform_windows(x.shape[-rank:], gradient.shape[-rank:])
-    require(windows, "its windows differ in size")
-    return _route_to_maxima(gradient, chosen, windows)
 
 
 def _divisors(windows: Windows, counts_padding: bool, override: int | None) -> Any:
@@ -218,21 +187,19 @@ def _adaptive_average_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any
     require(x.size and gradient.size, "a tensor is empty")
     gradient = op.promote(gradient)
     for axis in range(-rank, 0):
-        factor, rest = divmod(x.shape[axis], gradient.shape[axis])
-        if rest:
-            gradient = _banded(
-                gradient, axis, _averaging_matrix(x.shape[axis], gradient.shape[axis]).T
-            )
+        size, count = x.shape[axis], gradient.shape[axis]
+        if size % count:
+            gradient = _banded(gradient, axis, _averaging_matrix(size, count).T)
         else:
-            gradient = G.repeat(gradient / factor, factor, axis)
+            gradient = G.repeat(gradient / (size // count), size // count, axis)
     return op.as_results(gradient)
 
 
 _POOLS: dict[str, Any] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
-    "adaptive_max_pool{}d": _adaptive_max_pool,
-    "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
+    "adaptive_max_pool{}d": _max_pool,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
     "avg_pool{}d": _average_pool,
     "avg_pool{}d_backward": _average_pool_backward,
     "_adaptive_avg_pool{}d": _adaptive_average_pool,
