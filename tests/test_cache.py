@@ -127,7 +127,7 @@ def test_processes_share_it_while_it_is_being_trimmed():
         from loopwright import cache
         for n in range(500):
             value = bytes([n % 200]) * 9000
-            assert cache.remembered(n % 200, lambda: value) == value
+            assert cache.disk_cached(n % 200, lambda: value) == value
     """
     settings = os.environ | {"LOOPWRIGHT_CACHE_MB": "1"}
     workers = [
