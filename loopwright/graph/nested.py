@@ -29,7 +29,7 @@ class GraphCall:
 
     @staticmethod
     def of_executable(executable: Executable) -> GraphCall:
-        """Makes a call that runs `executable`, and compiles derivatives with its options."""
+        """Wraps a compiled graph, reusing its code. Its derivatives get the same options."""
         call = GraphCall(cast(Graph, executable.graph), **executable.options)
         call._executables[None] = executable
         return call

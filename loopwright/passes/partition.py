@@ -107,7 +107,10 @@ def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
 
 
 def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
-    """Gives an innermost loop a copy without guards. The original handles the other cases."""
+    """Versions an innermost loop: a copy without its guards runs when the invariant ones hold.
+
+    The copy peels its ends to drop the guards that are affine in the loop variable.
+    """
     unchanged = {c: g for c, g in guards.items() if loop.var not in g.variables}
     moving = {c: g for c, g in guards.items() if c not in unchanged and g.is_affine(loop.var)}
     test = steady_test(unchanged, scope)

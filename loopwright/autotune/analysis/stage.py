@@ -207,7 +207,11 @@ class StageAnalysis:
         return not is_data and not any(x.variables & own <= load.variables for x in rivals)
 
     def _continues(self, outer: int, inner: int) -> bool:
-        """Whether two axes can be fused. A tested axis cannot, or its loop would not partition."""
+        """Whether two axes can run as one loop: in every access, `outer` steps over all of `inner`.
+
+        An axis that is also used in a condition cannot, since partitioning could not remove that
+        then.
+        """
         return (
             inner not in self.symbolic
             and self._tested.isdisjoint((outer, inner))

@@ -57,7 +57,7 @@ class Launch(NamedTuple):
 
 
 def moved_bytes(access: Access, along: Dimension) -> int:
-    """Returns the bytes fetched for each element, when adjacent threads step along the axes."""
+    """Returns the bytes fetched per thread: the stride between threads, up to one sector."""
     stride, size = abs(access.strides[along[-1]]) if along else 0, access.tensor.type.bytes
     return min(stride * size, _SECTOR_BYTES)
 

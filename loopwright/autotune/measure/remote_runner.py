@@ -43,7 +43,10 @@ class Hardware(NamedTuple):
     threads: int
 
     def can_time(self, target: Target) -> bool:
-        """Whether it fits `target`. A generic CPU needs its instructions and its vector width."""
+        """Whether this machine can time code for `target`: it has that GPU, or that CPU model.
+
+        For a generic CPU target, any model with its instructions and vector width will do.
+        """
         if target.gpu:
             return self.gpu == target.key
         is_alike = target.cpu.is_generic and are_alike(self.cpu, target.key)

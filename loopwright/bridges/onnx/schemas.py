@@ -70,7 +70,10 @@ def defaults(schema: Schema) -> Mapping[str, AttributeProto]:
 
 @cache
 def operand_check(schema: Schema) -> Callable[[Sequence[Any]], None]:
-    """Returns a check of operand types. ONNX forbids mixed types, which a graph would promote."""
+    """Returns a function that refuses operand types which the schema does not allow.
+
+    That includes operands that must share a type and do not, which a graph would silently promote.
+    """
     formals = [(x.name, x.type_str, x.is_homogeneous, set(x.types)) for x in schema.inputs]
 
     def check(operands: Sequence[Any]) -> None:

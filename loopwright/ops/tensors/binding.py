@@ -69,7 +69,8 @@ def on_tensors(function: Callable[..., Value], units_at_zero: bool = False) -> A
     as a stage, and starts each error with its own name.
 
     `units_at_zero` reads an operand's axes of extent 1 at index 0, and not at the loop's variable.
-    Both are right, but tuning logs find a program by its text, so an operator keeps its choice.
+    Both are right, so a new operator needs no choice. An old one must keep its own, since tuning
+    logs find a program by its text.
     """
     title, signature = function.__name__, _public_signature(function)
     takes_xp = "xp" in inspect.signature(function).parameters

@@ -130,7 +130,7 @@ class Trace:
         return value
 
     def calls(self, steps: Sequence[TraceStep]) -> Iterator[functools.partial[Any]]:
-        """Yields the steps as calls. Make each call before taking the next, which may need it."""
+        """Yields a callable per step. Run each before taking the next, which may name its axes."""
         for number, step in enumerate(steps, 1):
             try:
                 name, owner, args, kwargs = step

@@ -73,7 +73,7 @@ def _unfold(op: OpCall, x: Any, dim: int, size: int, step: int) -> Any:
 def _as_strided(
     op: OpCall, x: Any, shape: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Any:
-    """A graph has only the elements of `x`, so the view may not reach the rest of their storage."""
+    """Converts to a reshape or a gather. It must stay inside `x`, as a graph has no more memory."""
     source, result = op.operands[0], op.results[0]
     reach = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     require(offset is None and source.is_dense and reach < x.size, "it depends on the storage")
