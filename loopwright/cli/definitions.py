@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 
 
 def defined_by(path: Path, name: str, arguments: list[str]) -> tuple[Any, Any]:
-    """Calls the function. Returns its schedule or None, and its tensors or its template's task."""
+    """Runs `name` in the file `path`. Returns (schedule or None, tensors or a template's task)."""
     if not path.is_file():
         raise LoopwrightError(f"expected FILE.py:FUNCTION, but there is no file {path}.")
     sys.path.insert(0, str(path.absolute().parent))

@@ -170,7 +170,7 @@ class _Gather(_Collective):
 
 
 class _Send(_Collective):
-    """Its result is a dummy zero, which keeps the call on a tape or in a graph."""
+    """The call behind `send`. It returns a dummy zero, to keep it on a tape or in a graph."""
 
     def run(self, x: Array) -> Array:
         world().send(x, self.option)

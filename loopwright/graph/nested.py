@@ -46,7 +46,11 @@ class GraphCall:
         return self.executable().run(arrays)
 
     def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
-        """Applies the graph. It is inlined among nodes, and where a tape must see its effects."""
+        """Calls the graph on `operands`, as one compiled call where possible.
+
+        It is inlined instead if an operand is a node, or if the graph has side effects that a
+        differentiation or a journal must see.
+        """
         for node, x in zip(self.graph.inputs.values(), operands, strict=True):
             checked_input(node, x)
         is_heard = any(type(x) is Tracer for x in operands) or listeners() != Listeners()

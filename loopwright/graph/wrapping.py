@@ -19,7 +19,7 @@ _KEPT = 64  # kernels of one function of tensors, each for other shapes
 
 
 class Wrapped:
-    """A call of a graph, an executable, a module, a list of tensors, or a function of tensors."""
+    """One calling interface for each kind of `source` that the NumPy and PyTorch `wrap` take."""
 
     def __init__(self, source: Any) -> None:
         from loopwright.graph.runtime.executable import Executable  # which loads the compiler

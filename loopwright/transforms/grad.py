@@ -79,7 +79,7 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
-    """Returns `f(*primals)`, and a function from its cotangent to a tuple of the primals' ones."""
+    """Returns `f(*primals)`, and a function from its cotangent to a tuple of primal cotangents."""
     (leaves, build), tape = flatten(primals), Tape()
     with _differentiating(tape, Borrow()):  # the borrow never ends, as `pullback` may be kept
         inputs = list(map(tape.input, _differentiable(leaves)))

@@ -76,7 +76,7 @@ class Access:
         return Footprint(run * size, runs * span, pitch * size)
 
     def volume(self, counts: Sequence[float]) -> float:
-        """Returns the bytes of a packed copy of those iterations, where overlaps are repeated."""
+        """Returns the bytes to pack `counts[n]` iterations of each axis n, repeating overlaps."""
         return self.tensor.type.bytes * prod(counts[axis] for _, axis in self._steps if axis >= 0)
 
 

@@ -118,7 +118,7 @@ class StageAnalysis:
 
     @cached_property
     def depth(self) -> Dimension:
-        """The reduce dimension that is split into blocks: the longest, or the last if ragged."""
+        """The reduce dimension to block, like a matmul's k: the longest, or the last if ragged."""
         if self.is_ragged:
             return self.reduced[-1]
         return max(reversed(self.reduced), key=self.length, default=())
@@ -130,9 +130,10 @@ class StageAnalysis:
 
     @cached_property
     def separable(self) -> list[int]:
-        """The axes along which the stage's scan can run block by block, if it is the only update.
+        """The axes along which this stage's scan can be split into independent blocks.
 
-        A reduction has none: it could pack the state, and a scan whose body has a copy runs whole.
+        The stage must be the scan's only update. It must not be a reduction either, since packing
+        its state would add a copy stage to the body, and such a scan cannot be split.
         """
         if self.scan is None or self.scan.op.updates != self.tensors or self.accumulators:
             return []
@@ -143,7 +144,7 @@ class StageAnalysis:
         return self._positions(access.loads[0].variables)
 
     def _periodic(self, access: Access) -> list[Dimension]:
-        """Returns the axes along which every vector of `access` has one pattern, like `i // 2`."""
+        """Returns the axes with an index like `i // 2`, whose pattern repeats in every vector."""
         parts = list(nodes(*access.loads[0].indices))
         odd = {
             var
@@ -198,8 +199,9 @@ class StageAnalysis:
         ]
 
     def is_alone(self, access: Access) -> bool:
-        """Whether `pack` can single out the access: it is no gather, and no other load of its
-        tensor uses only its axes.
+        """Whether `pack`, given the axes of `access`, would pick out only that load.
+
+        It would not for a gather, or if another load of the tensor uses a subset of those axes.
         """
         load, own = access.loads[0], set(self.axes)
         rivals = (x for x in loads(*self.op.body) if x.source is load.source and x is not load)

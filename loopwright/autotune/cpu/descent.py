@@ -13,9 +13,10 @@ _KEPT = 2  # how many choices of axes get a full descent
 
 
 def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Options]:
-    """Returns local optima, the best first, given each stage's knobs.
+    """Returns local minima of `cost` over the knobs of all `stages`, the best first.
 
-    They are: the stages unfused, that with the second-best axes for a stage, and the stages fused.
+    They are the best unfused point, its variants with runner-up axes for one stage, and the points
+    that descent reaches once the stages are fused.
     """
     descent = _Descent(stages, cost)
     unfused: Options = (0,) * sum(map(len, stages))

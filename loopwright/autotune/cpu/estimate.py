@@ -38,7 +38,7 @@ class _Instructions(NamedTuple):
     stores: float = 0
 
     def cycles(self, floor: float = 0) -> float:
-        """Returns a smooth maximum of the port limits and `floor`: close limits add up a little."""
+        """Estimates the cycles, as a smooth maximum of `floor` and each execution port's load."""
         limits = (self.arithmetic / _PORTS, self.loads / _PORTS, self.stores, floor)
         return sum(x**6 for x in (*limits, sum(self) / _ISSUE_WIDTH)) ** (1 / 6)  # type: ignore[no-any-return]
 

@@ -118,7 +118,7 @@ class LoopNest:
         ]
 
     def _reduce_loops(self, depth: list[Axis]) -> list[tuple[Dimension, list[Axis]]]:
-        """Returns each reduce dimension with its loops, taking `depth` for those of the depth."""
+        """Pairs each reduce dimension with its loops. For the depth, those are `depth`."""
         window = self._window
         return [(x, [window[x]] if x in window else depth) for x in self._analysis.reduced]
 
@@ -160,7 +160,10 @@ class LoopNest:
         return _Loops([block], [tile], element)
 
     def _tile_depth(self) -> tuple[_Loops, list[Axis]]:
-        """Splits the depth. Also returns the steps of a block as one axis, for `pack` to use."""
+        """Splits the depth dimension into block, tile and element loops, and returns those.
+
+        The second result is the axis over one block's steps, before its split, for `pack` to use.
+        """
         dimension, tiling = self._analysis.depth, self._plan.depth
         if not dimension:
             return _Loops([], [], []), []

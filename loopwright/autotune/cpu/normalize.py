@@ -17,7 +17,10 @@ _FEW_OUTPUTS, _MANY_TERMS = 4096, 1 << 16  # the limits for splitting a reductio
 
 
 def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
-    """Hoists, inlines, merges and factors. A stage is cheap up to `cheap` operations and loads."""
+    """Settles which stages exist: hoists operands, inlines, merges epilogues, and rfactors.
+
+    Inlining counts a stage as cheap if it has at most `cheap` operations and loads.
+    """
     rewrites.hoist_operands(s, sizes)
     rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
     rewrites.merge_epilogues(s, sizes)

@@ -130,7 +130,7 @@ class LoopPlan(NamedTuple):
         return tuple(block)
 
     def counts(self, *lengths: float) -> list[float]:
-        """Returns the iterations of each axis in a box of so many columns, rows and depth steps."""
+        """Returns each axis's iterations in a box whose `lengths` are (columns, rows, depth)."""
         counts: list[float] = list(shape := self.placement.shape)
         for axis in self.batch:
             counts[axis] = 1
@@ -179,7 +179,7 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
         return any(is_near) or (is_wide and bool(packable) and all(packable))
 
     def suits_rows(rows: Dimension, columns: Dimension) -> bool:
-        """Whether these rows share loaded vectors, or can be transposed into them."""
+        """Whether an operand read along `columns` is reused or contiguous along `rows`."""
         for access in (x for x in analysis.accesses if x.uses(columns)):
             stride = access.stride(rows)
             overlaps = stride and sum(x == stride for x in access.strides) > 1

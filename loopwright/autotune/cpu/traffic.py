@@ -135,7 +135,7 @@ def _levels(plan: LoopPlan) -> list[_Loop]:
 
 
 def _copy_level(operand: Access, levels: Sequence[_Loop]) -> int:
-    """Returns the loop that one packed copy serves: the outermost in a block that reuses it."""
+    """Returns the index in `levels` of a block's outermost loop that reuses `operand`, or 0."""
     loops = (n for n in (3, 2, 1) if levels[n].dimension)
     return next((n for n in loops if not operand.uses(levels[n].dimension)), 0)
 

@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
         return create_schedule(rewritten(program, self.winograd)).replay(self.trace)
 
     def instantiate(self, program: Program) -> tuple[Schedule, Sequence[Argument]]:
-        """Returns the schedule and the kernel's arguments. A template's recipe has its own."""
+        """Returns the schedule and the kernel's arguments. Templates do not use `program`."""
         if self.error:
             raise LoopwrightError(self.error)
         if self.program is None:

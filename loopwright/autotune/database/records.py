@@ -197,7 +197,7 @@ def ranked(records: Sequence[Record], task: Task, exact: bool = False) -> list[R
 
 
 def trials_of(records: Sequence[Record]) -> list[Record]:
-    """Returns the records without the winners, which repeat trials, unless that leaves none."""
+    """Returns the trial records, or the winner records if there is nothing else."""
     return [record for record in records if not record.is_winner] or list(records)
 
 
@@ -214,7 +214,10 @@ def by_task(records: Sequence[Record]) -> dict[Task, list[Record]]:
 
 
 def best_of(records: Sequence[Record]) -> list[Record]:
-    """Returns the records that `lw.compile` can pick, with or without `exact`, with programs."""
+    """Returns each task's best record, and its best `exact` one if that is another.
+
+    Each is marked as a winner and holds its task's program, so the other records can be dropped.
+    """
     kept = []
     for task, own in by_task(records).items():
         firsts = [x for exact in (True, False) for x in ranked(own, task, exact)[:1]]

@@ -44,7 +44,7 @@ class ThreadPlan(NamedTuple):
 
 class ElementwiseRule:
     def __init__(self, analysis: StageAnalysis) -> None:
-        """A stage in a scan is launched once for each step, without its first axis."""
+        """Defines the knobs. A stage in a scan is launched per step, so axis 0 is left out."""
         self._analysis, in_scan = analysis, analysis.scan is not None
         self._across = analysis.fusable(range(in_scan, analysis.rank))
         reduced = analysis.reduce_axes

@@ -37,7 +37,7 @@ class Product(NamedTuple):
 
     @staticmethod
     def of(analysis: StageAnalysis) -> Product | None:
-        """Returns the product that a stage is, or None."""
+        """Recognizes a stage as a matrix product. Returns None if it is not one."""
         depth = analysis.reduce_axes
         packable = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
         families: dict[frozenset[Access], list[int]] = defaultdict(list)

@@ -33,7 +33,7 @@ _THREAD_GRIDS = ((16, 16), (8, 16), (16, 8), (8, 8), (4, 32))
 
 
 class Side(NamedTuple):
-    """A block's tile along rows or columns. Each of `workers` has `runs` runs of `length`."""
+    """One side of a thread block's tile. Each worker takes `runs` runs of `length` elements."""
 
     runs: int
     workers: int  # threads, or warps

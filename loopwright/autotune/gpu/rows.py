@@ -24,7 +24,10 @@ _LONGEST_UNROLLED = 8  # vectors of a row that one thread writes
 
 
 def row_rank(reader: StageAnalysis, statistic: StageAnalysis) -> int | None:
-    """Returns how many leading axes of `reader` index `statistic`, or None if others do too."""
+    """Returns how many leading axes of `reader` select a row, as i does in `x[i, j] - top[i]`.
+
+    Returns None unless `reader` indexes `statistic` by just its leading axes, in order.
+    """
     places = {x.indices for x in loads(*reader.op.body) if x.source in statistic.tensors}
     if len(places) != 1 or statistic.is_ragged:
         return None

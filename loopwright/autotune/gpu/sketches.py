@@ -45,7 +45,7 @@ def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
 
 
 def _rules(analysis: StageAnalysis, gpu: Gpu) -> Iterator[Rule]:
-    """Yields the rules that can make a kernel of a stage alone."""
+    """Yields the rules that can schedule this stage as a kernel of its own."""
     yield ElementwiseRule(analysis)
     if analysis.scan:
         return

@@ -52,7 +52,7 @@ class TrialWorker:
         self._built[slot] = module, bundle
 
     def set_up(self, slot: int) -> None:
-        """Fills the outputs with wrong values. Creating a CUDA context happens here, untimed."""
+        """Fills the outputs with wrong values, and creates any CUDA context before the timing."""
         module, bundle = self._built[slot]
         bundle.case.poison()
         if module.target.gpu:

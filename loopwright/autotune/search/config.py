@@ -26,7 +26,7 @@ class Knob:
     position: int
 
     def __str__(self) -> str:
-        """Returns the value's `repr`, or its position if that has an address, which would vary."""
+        """Returns the value's `repr`, or "#position" if the `repr` holds a memory address."""
         return f"#{self.position}" if " at 0x" in repr(self.val) else repr(self.val)
 
     @property

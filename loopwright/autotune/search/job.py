@@ -34,7 +34,7 @@ _DRAWS = 200  # random draws in a row that find nothing new, before a space coun
 
 @dataclass(eq=False)
 class Job:
-    """Searches one space."""
+    """The search of one task's space: it proposes trials, and logs their outcomes."""
 
     space: Space
     inputs: Given

@@ -153,7 +153,7 @@ def _estimated(space: RuleSpace, name: str) -> BuildRequest:
 
 
 def _best_pick(space: RuleSpace, name: str) -> Candidate:
-    """Returns the first pick. On a GPU, it is the first that spills no registers, or the fewest."""
+    """Returns the best estimated candidate. On a GPU, fewest spilled registers comes first."""
     picks, target = space.picks(random.Random(0))[:_MOST_BUILT], space.machine.target
     spills: list[int] = []
     while target.gpu and len(spills) < len(picks) and all(spills):

@@ -55,7 +55,7 @@ class Space(Protocol):
         return recipe.instantiate(self.program)
 
     def replayed(self, records: Sequence[Record]) -> Iterator[tuple[Record, Schedule]]:
-        """Yields each record with its schedule. One that does not fit gives a warning."""
+        """Yields each record with its schedule. It warns of, and skips, any that does not fit."""
         for record in records:
             try:
                 yield record, self.instantiate(record.recipe)[0]
@@ -95,7 +95,7 @@ class RuleSpace(Space):
 
     @cached_property
     def _sketches(self) -> list[tuple[int, Sketch]]:
-        """Each sketch, after the tile size of the Winograd rewrite that it is for, or 0."""
+        """The pairs (Winograd tile size, sketch). The size is 0 for the program as written."""
         program, machine = self.program, self.machine
         if self._is_gpu:  # GPU workloads are large, so guess sizes that fill the device
             ranks = (sum(bool(n.variables) for n in x.extents) for x in program.tensors)
@@ -107,7 +107,7 @@ class RuleSpace(Space):
         return [(n, x) for n in tiles for x in cpu_sketches(rewritten(program, n), machine, sizes)]
 
     def picks(self, rng: random.Random) -> list[Candidate]:
-        """Ranks each group alone, as their times add up. Pick k takes the k-th best of each."""
+        """Returns starting points. A sketch's k-th takes the k-th best options of each group."""
         rankings = []
         for n, (_, sketch) in enumerate(self._sketches):
             found = [group.ranking for group in sketch.groups]

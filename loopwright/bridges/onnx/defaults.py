@@ -24,7 +24,7 @@ def with_defaults(
 ) -> Model:
     """Returns a copy of the graph or executable `usual` that also accepts the `optional` inputs.
 
-    `variant` is given those that a run passes, and returns a model that requires them.
+    For a run that passes some of them, `variant(passed)` must return a model that takes those.
     """
     mixin = _Graph if isinstance(usual, Graph) else _Executable
     subclass = type(type(usual).__name__, (mixin, type(usual)), {})  # `usual` may be dynamic

@@ -25,7 +25,10 @@ def callee(node: NodeProto) -> FunctionKey:
 
 
 def sorted_nodes(nodes: Sequence[NodeProto], visible: Collection[str]) -> Iterator[NodeProto]:
-    """Yields each node after its producers, else in file order. None may write a `visible` name."""
+    """Yields the nodes in topological order, keeping the file's order where possible.
+
+    Raises on a cycle, or if a node writes a name that another does or that is in `visible`.
+    """
     writers: dict[str, int] = {}
     for n, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -49,7 +52,10 @@ def sorted_nodes(nodes: Sequence[NodeProto], visible: Collection[str]) -> Iterat
 
 
 def check_calls(nodes: Iterable[NodeProto], functions: Mapping[FunctionKey, FunctionProto]) -> None:
-    """Rejects recursion, and calls that inline to too many nodes, as 40 nested double calls do."""
+    """Raises if a function of the model is recursive, or inlining would give too many nodes.
+
+    A small file can do that: 40 nested functions that each call the next twice give 2**40 nodes.
+    """
     calls = {key: list(map(callee, _nested(x.node))) for key, x in functions.items()}
     sizes: dict[FunctionKey, int] = {}
     try:

@@ -93,7 +93,7 @@ def trace_partition(body: Body, start: int, scope: Mapping[str, Any], by_value: 
 def _trace(
     body: Body, start: int, scope: Mapping[str, Any], static: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any], int, Node | None]:
-    """Traces with the names in `static` as constants.
+    """Traces `body` from `start` as far as it can, with the names in `static` as constants.
 
     Returns the values read, those made, the position reached, and any node whose value was needed.
     """

@@ -68,7 +68,7 @@ def _take(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 
 def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
-    """Draws the mask without reading `x`, so it runs first and does not split the graph."""
+    """Decomposes dropout. The mask is drawn without reading `x`, so as not to split the graph."""
     if not x.is_cpu or is_training is False:
         return NotImplemented
     if rate == 1:  # eager dropout then draws nothing

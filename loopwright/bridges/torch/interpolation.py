@@ -19,7 +19,10 @@ _original_rule: Callable[..., torch.Tensor] = decompositions._upsample_linear
 
 
 def eager_interpolation() -> AbstractContextManager[object]:
-    """Patches PyTorch's rule for a while. Dynamo's compile lock keeps other back ends out."""
+    """Returns a context in which PyTorch traces linear interpolation with eager's formula.
+
+    The patch is global, but Dynamo's compile lock keeps other back ends from seeing it.
+    """
     return mock.patch.object(decompositions, "_upsample_linear", _interpolated)
 
 

@@ -35,7 +35,10 @@ class ArrayViewer:
         self._last: list[tuple[int, Array]] = [(-1, np.empty(0))] * len(layouts)
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[Array]:
-        """Returns the views. Copies replace tensors in the list, which must outlive the views."""
+        """Returns an array that views each tensor. The caller must keep `tensors` alive meanwhile.
+
+        A tensor with the wrong layout is first replaced in that list by a copy with the right one.
+        """
         arrays = []
         for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
             address, array = self._last[n]

@@ -68,7 +68,7 @@ class Tape(Mode):
     def track_call(
         self, call: Any, payloads: list[Any], operands: list[Value], results: Any
     ) -> Sequence[Any]:
-        """Each result gets a position. The entry goes at the first, which is pulled back last."""
+        """Records a call at its first result's position, and returns a position for each result."""
         self.entries += [(call, payloads, results, operands, None), *[None] * (len(results) - 1)]
         return range(len(self.entries) - len(results), len(self.entries))
 
@@ -88,7 +88,7 @@ class Tape(Mode):
 def pulled_back(
     entries: list[Entry | None], positions: Sequence[Any], cotangents: Tangents, is_last: bool
 ) -> Mapping[int, Value]:
-    """Runs a tape backwards from `cotangents` at `positions`. Returns those of its inputs."""
+    """Runs a tape back from `cotangents` at `positions`. Returns its inputs' cotangents."""
     totals = _Totals()
     for position, g in zip(positions, cotangents, strict=True):
         totals.add(position, g)
@@ -131,7 +131,7 @@ class _Totals(dict[int, Any]):
             self._own.add(position)
 
     def writable(self, position: int, g: Value, *operands: Value) -> Any:
-        """Returns the first operand's cotangent to add into, or None if any value is traced."""
+        """Returns the cotangent at `position` to add to in place, or None if anything is traced."""
         total = self.get(position)
         if any(isinstance(x, Traced) for x in (total, g, *operands)):
             return None

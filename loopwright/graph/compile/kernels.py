@@ -90,7 +90,7 @@ class KernelCompiler:
 
 
 def _in_place(request: BuildRequest, position: int) -> BuildRequest:
-    """Makes a kernel read one argument from its output, so no pass assumes that they differ."""
+    """Redirects the loads of argument `position` to the output, whose memory it shares."""
 
     def lower() -> Lowered:
         lowered = request.lower()

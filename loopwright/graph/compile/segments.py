@@ -40,7 +40,7 @@ def compile_segment(
     threads: int | None,
     advance: Callable[[KernelTask], None],
 ) -> Segment:
-    """Calls `advance` after each kernel that it has compiled."""
+    """Compiles the kernels of `plan` and lays out their memory. It calls `advance` after each."""
     inputs, outputs = ([_buffer(*pair) for pair in named] for named in plan[1:])
     read, written = ([x for _, x in named] for named in plan[1:])
     addresses: dict[Hashable, ArgumentAddress] = dict(
@@ -85,7 +85,7 @@ class _Liveness:
     def add(
         self, step: int, group: FusionGroup, definition: KernelProgram
     ) -> tuple[list[Hashable], int | None]:
-        """Adds a kernel. Returns a key for each argument's memory, and which one it overwrites."""
+        """Adds a kernel. Returns its buffers' keys, and the argument that it overwrites, if any."""
         nodes = [x.node for x in definition.arguments]
         keys = [self._reused.get(x, x) for x in map(storage, nodes)]
         dying = (

@@ -34,7 +34,7 @@ _VARIABLES = (
 
 
 class Launch(NamedTuple):
-    """What the environment says of the job."""
+    """What a launcher such as `mpiexec` says about the job in environment variables."""
 
     size: int  # a lower bound on the number of ranks
     evidence: str  # the variables that say so, for error messages

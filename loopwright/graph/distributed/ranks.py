@@ -153,7 +153,7 @@ class _MpiWorld(World):
                 self._sending.append((comm.isend(own, to, _TAG), to, self._sent[to]))
 
     def leave(self) -> None:
-        """Sends exit notices, and delivers what is pending. A call that cannot end is an error."""
+        """Sends exit notices and pending messages. Raises if a collective call is unfinished."""
         if self._has_left or os.getpid() != self._process:  # the child of a fork is no rank
             return
         self._has_left = True

@@ -21,7 +21,7 @@ from loopwright.ir.dag import postorder
 
 
 class Listeners(NamedTuple):
-    """Who must be told of a call with side effects, in the current context."""
+    """The differentiations and the journal that must see each call with side effects."""
 
     modes: tuple[Mode, ...] = ()  # the differentiations in progress
     journal: list[Node] | None = None  # if set, calls are appended as nodes and do not run
@@ -76,7 +76,10 @@ def perform(call: Any, operands: Sequence[Value]) -> Sequence[Value]:
 
 @contextmanager
 def deferring(values: Iterable[Value]) -> Iterator[None]:
-    """If any of `values` is a node, records the calls made in the block for its graph to claim."""
+    """Postpones the block's calls with side effects, if any of `values` is a graph node.
+
+    The calls become nodes, which the next `Graph` over the same inputs takes by `claim`.
+    """
     nodes = [x for x in map(primal, values) if isinstance(x, Node)]
     if listeners().journal is not None or not nodes:
         yield

@@ -240,7 +240,7 @@ CONSTANT = Primitive("constant", Kind.SOURCE, lambda array: type_of(array), lamb
 
 
 def _call(name: str, kind: Kind) -> Primitive:
-    """Makes a primitive for calls. Each result is a node, and those of one call run together."""
+    """Makes a primitive whose node is one result of a call. The call's nodes run as one step."""
     return Primitive(
         name,
         kind,

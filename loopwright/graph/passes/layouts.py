@@ -159,7 +159,10 @@ def _sink_reshape(node: Node) -> Value | None:
 
 
 def _shape_before(shape: Shape, reshaped: Node) -> Shape | None:
-    """Maps a shape that broadcasts to the reshape `reshaped` to one for its operand, or None."""
+    """Returns the shape that an operand of `shape` needs if it moves before `reshaped`.
+
+    `shape` broadcasts to the reshape's result, and the answer to its input. None if there is none.
+    """
     if math.prod(shape) == 1:
         return () if not shape else (1,) * reshaped.operands[0].ndim
     before, own = list(reshaped.operands[0].shape), _to_rank(shape, reshaped.ndim)

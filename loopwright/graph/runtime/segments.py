@@ -61,7 +61,7 @@ class Segment:
         return results
 
     def timed(self, *arrays: Any) -> tuple[list[Array], Array]:
-        """Runs it. Returns the results, and the seconds that each kernel took."""
+        """Runs the segment. Returns its results, and the seconds that each kernel took."""
         (module, clock), results = self._timed, self._allocated()
         module(*arrays, *results)
         return results, np.diff(clock, axis=0) @ [1, 1e-9]

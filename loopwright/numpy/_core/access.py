@@ -177,7 +177,10 @@ def _root(storage: Storage) -> Any:
 
 
 def _as_memory(deferred: Deferred, strides: Strides) -> Any:
-    """Returns a deferred value as memory. The first storage to ask owns it; later ones copy it."""
+    """Computes a deferred value, and returns an array that a storage may write into.
+
+    The first storage to ask gets the array itself. Later ones, and any with `strides`, get a copy.
+    """
     if type(value := deferred.computed()) is not np.ndarray:
         return value
     if strides is not None or deferred.is_owned:

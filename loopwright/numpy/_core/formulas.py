@@ -67,7 +67,8 @@ def _odd(formula: Function) -> Function:
 def _cbrt(x: Any) -> Any:
     """Returns the cube root of a float64 >= 0. A Halley step corrects for 1 / 3 being inexact.
 
-    The step starts from the root rounded to 23 bits. An exact root has no more, so it stays exact.
+    The step starts from the root rounded to 23 bits. The root of a perfect cube fits in 23 bits, so
+    it comes out exact.
     """
     rough: Any = G.power(x, 1 / 3)
     size, start = primal(x), primal(rough)

@@ -224,7 +224,7 @@ class ndarray(Methods, metaclass=_AnyArray):
         return fall_back(getattr(ufunc, method), args, kwargs, prefix + name)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Handles a call of NumPy's own function. Returns plain arrays, for C code, if it can."""
+        """Runs the override of a plain NumPy function. It prefers plain results, for C callers."""
         result = override_of(function)(
             *map(_listed, args), **{k: _listed(x) for k, x in kwargs.items()}
         )

@@ -125,7 +125,7 @@ def _reader(recorder: Recorder, storage: Storage) -> Deferred:
 
 
 class _DeferredView(Deferred):
-    """A view of a recorded input, which follows it if `release` moves it to other memory."""
+    """A view of the recorded input `whole`. It stays valid if `release` copies that input."""
 
     __slots__ = ("_views", "whole")
 

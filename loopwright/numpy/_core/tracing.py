@@ -190,7 +190,7 @@ class Recorder(ABC):
         return bool(to_numpy(condition))
 
     def derivative(self, of: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Calls `function`, the gradient of `of`. Only an outermost `grad` comes here."""
+        """Calls `function`, which is an outermost `grad(of)`. A subclass may replay it instead."""
         return function(*args, **kwargs)
 
     def note_tape(self) -> None:  # noqa: B027

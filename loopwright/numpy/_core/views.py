@@ -58,7 +58,7 @@ class Sliced(NamedTuple):
         return Reshaped(shape)(x if is_whole else bind(SLICE, x, ranges=ranges))
 
     def put(self, old: Value, new: Value) -> Value:
-        """Writes with `pad` and `where`, which, unlike a scatter, fuse with their neighbours."""
+        """Returns `old` with `new` in this view. Unlike a scatter, `pad` and `where` can fuse."""
         shape, ranges = self._ranges(old.shape)
         if 0 in shape:
             return old

@@ -41,7 +41,10 @@ class _Cofactors(HostCall):
 
 
 def _along(change: Value, n: int, operands: Sequence[Value]) -> Any:
-    """Returns the derivative by operand n along `change`. All but operand 0 enter linearly."""
+    """Returns the derivative of `_cofactors(*operands)` as operand `n` moves along `change`.
+
+    The result is linear in each direction, so for n > 0, `change` just replaces that operand.
+    """
     return _cofactors(*(x for m, x in enumerate(operands) if m != n or not n), change)
 
 

@@ -24,7 +24,7 @@ Rule = Callable[..., Sequence[Any]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Routine(HostCall):
-    """A host call with a `rule` for tangents. Running that on a tape transposes it, for `vjp`."""
+    """A LAPACK call whose `rule` gives its tangents. `vjp` runs that linear rule backwards."""
 
     rule: Rule
 

@@ -46,7 +46,7 @@ def _terms(x: Value, dtype: Any, where: Any = True, identity: int = 0) -> Value:
 
 
 def _summed(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
-    """Is a faster `G.sum` for axes that are already checked. Nearly every loss ends in a sum."""
+    """Sums as `G.sum` does, but faster, as `axes` are already checked. Most losses end here."""
     if x.dtype.kind == "b" or not axes:
         return G.sum(x, axes, keepdims)
     total = bind(SUM, x, axes=tuple(sorted(axes)))

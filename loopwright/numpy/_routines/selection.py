@@ -22,7 +22,7 @@ from loopwright.numpy._routines.reductions import along
 @implements(np.flatnonzero, np.flatnonzero)
 @implements(np.argwhere, np.argwhere)
 def nonzero(original: Function, a: Any) -> Any:
-    """Runs in NumPy, since the shape of the result depends on data."""
+    """Finds the nonzero elements in NumPy, since the shape of the result depends on data."""
     return original(to_numpy(operand(a, bool)))
 
 

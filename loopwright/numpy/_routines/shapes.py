@@ -60,7 +60,10 @@ def at_least(original: Function, *arys: ArrayLike) -> Any:
 
 
 def _permuting(original: Any) -> None:
-    """Overrides a function that permutes axes, by calling it on a probe with the strides 0, 1..."""
+    """Registers an override for a function that permutes axes, such as `np.moveaxis`.
+
+    It calls `original` on an array with the strides 0, 1, 2..., which come back as the permutation.
+    """
 
     @implements(original, is_view=True)
     @functools.wraps(original)  # so that `implements` sees NumPy's signature
@@ -109,7 +112,7 @@ def diagonal(a: AsArray, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any
     count = dummy(a.shape).diagonal(offset, axis1, axis2).shape[-1]
 
     def traced(y: Any) -> Any:
-        """Takes a strided slice of the flattened matrix, whose derivative needs no scatter."""
+        """Returns the diagonal as a strided slice, whose derivative needs no scatter."""
         *batch, rows, columns = y.shape
         start = offset if offset >= 0 else -offset * columns
         line = G.slice_along(G.reshape(y, (*batch, rows * columns)), -1, start, None, columns + 1)

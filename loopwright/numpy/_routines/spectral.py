@@ -72,7 +72,10 @@ def _svd_rule(da: Any, a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
 
 
 def _svd_free(a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
-    """Finds the free singular vectors. On the long side, those of a zero value are free too."""
+    """Marks the singular vectors that are not unique, in the form of `_Decomposition.free`.
+
+    They belong to a repeated value, or to a zero value on the longer side of a rectangular matrix.
+    """
     (m, n), is_repeated, is_zero = a.shape[-2:], _is_repeated(s), _is_zero(s)
     return [
         (0, _row, is_repeated | (is_zero & (m > n))),
@@ -82,7 +85,7 @@ def _svd_free(a: Value, u: Any, s: Any, vh: Any) -> list[Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Decomposition(Routine):
-    """`eigh` or `svd`. A free vector's tangent is NaN, and a gradient through one is an error."""
+    """A call of `eigh` or `svd`. Non-unique vectors get NaN tangents, and refuse gradients."""
 
     values: int  # the position of the eigenvalues or singular values among the results
     free: Callable[..., Any]
@@ -114,7 +117,7 @@ def _matters(cotangent: Value) -> Any:
 
 
 def _first_order_only(name: str, values: Value, is_kink: Value) -> Any:
-    """Returns a factor of 1 whose derivative raises an error if any value is at a kink."""
+    """Returns a factor of 1 whose derivative raises if `is_kink` holds for any of `values`."""
     one = np.ones((), values.dtype)
     routine = _FirstOrderOnly(name, lambda *_: one.copy(), (Type((), one.dtype),))
     return bind_call(HOST, routine, [values, is_kink])[0]

@@ -30,7 +30,7 @@ def ranges_required(
 
 
 def are_in_range(primitive: Primitive, operands: Sequence[Value], params: Any) -> bool:
-    """Makes the checks now, computing any operand that is pending."""
+    """Whether each operand is within its `ranges_required`. It computes any that is pending."""
     return all(
         least <= int(to_numpy(x).min()) and int(to_numpy(x).max()) <= most
         for x, least, most in ranges_required(primitive, operands, params)

@@ -27,7 +27,7 @@ class TierSelector:
     """Holds a function's replays, and decides when to try another dry run.
 
     It needs no lock, since a race between threads only costs time. `is_nested` marks a gradient
-    inside a deferred call. Replaying that keeps it from fusing with the rest of the call.
+    inside a deferred call, where a replay has a cost: it cannot fuse with the rest of the call.
     """
 
     def __init__(self, name: str, budget: Budget, is_nested: bool = False) -> None:

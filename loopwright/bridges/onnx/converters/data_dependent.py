@@ -67,7 +67,7 @@ def non_max_suppression(
 
 
 def _survivors(lows: Array, highs: Array, order: Array, limit: float) -> Iterator[int]:
-    """Yields each box whose intersection over union with every earlier one is at most `limit`."""
+    """Yields, in `order`, each box whose IoU with every box kept so far is at most `limit`."""
     areas = (highs - lows).prod(-1)
     while order.size:
         best, rest = order[0], order[1:]

@@ -61,7 +61,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _holds(dtype: np.dtype[Any], exponent: Tensor) -> bool:
-    """Whether `dtype` is a float that holds `exponent` exactly. Rounding could make it even."""
+    """Whether `dtype` is a float that holds `exponent` exactly, so that an odd one stays odd."""
     if not is_float(dtype):
         return False
     if isinstance(exponent, np.ndarray):
@@ -88,7 +88,7 @@ def is_inf(x: Tensor, *, detect_negative: bool, detect_positive: bool) -> Tensor
 
 @converts("Clip")
 def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
-    """An omitted bound defaults to the largest finite number of its sign, so it clips infinity."""
+    """Clips `x`. For floats, an omitted bound is the largest finite number of its sign."""
     if is_float(x.dtype):
         largest = dtypes.parse(x.dtype).largest
         min, max = -largest if min is None else min, largest if max is None else max
@@ -105,7 +105,7 @@ def cast_to(
     saturate: bool = True,
     round_mode: Literal["up", "down", "nearest"] = "up",
 ) -> Tensor:
-    """`saturate` and `round_mode` apply only to 8-bit floats, which `graph_type` refuses."""
+    """Casts `x`. It ignores `saturate` and `round_mode`, as 8-bit floats are not supported."""
     return cast(x, graph_type(to if like is None else like.dtype))
 
 
@@ -135,7 +135,7 @@ def thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
 
 @converts("Shrink")
 def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
-    """Computes integers in float64, since `lambd` and `bias` may have fractions."""
+    """Moves `x` towards 0 by `bias`, or gives 0 within `lambd` of 0. Integers use float64."""
     value = real(x)
     above = G.where(G.greater(value, lambd), value - bias, 0)
     return G.cast(G.where(G.less(value, -lambd), value + bias, above), x.dtype)

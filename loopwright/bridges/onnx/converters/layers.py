@@ -58,7 +58,7 @@ def det(x: Tensor) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    """Rounds float16 after each step, as ONNX's definition does, unless the sum could overflow."""
+    """Computes softmax. As in ONNX, float16 rounds at each step, unless the sum could overflow."""
     if x.dtype != np.float16 or x.shape[axis] > float(np.finfo(np.float16).max):
         return G.softmax(x, axis)
     powers = G.exp(x - G.max(x, axis, True))
@@ -129,7 +129,7 @@ def group_norm(
     version: int = 21,
     stash_type: int = 1,
 ) -> Tensor:
-    """Before opset 21, each group has one scale and bias, rather than each channel."""
+    """Normalizes groups of channels. Before opset 21, `scale` and `bias` are per group."""
     groups = (num_groups, x.shape[1] // num_groups)
     value = G.reshape(_stashed(x, stash_type), (x.shape[0], *groups, *x.shape[2:]))
     each = (*(groups if version >= 21 else (num_groups, 1)), *[1] * (x.ndim - 2))

@@ -36,7 +36,7 @@ def number(x: Tensor) -> Any:
 
 
 def on_host(reason: str, *operands: Tensor) -> None:
-    """Stops the trace unless these operands are constants, so that the operator runs on arrays."""
+    """Raises `NotStatic` if any operand is a node, so that the operator runs later on arrays."""
     if any(isinstance(x, Node) for x in operands):
         raise NotStatic(reason)
 

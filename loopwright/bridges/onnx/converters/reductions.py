@@ -105,7 +105,7 @@ converts("CumProd")(partial(_running, G.cumprod, 1))
 
 @converts("TopK")
 def top_k(x: Tensor, k: Tensor, *, axis: int, largest: bool = True, sorted: bool = True) -> Tensor:
-    """Always sorts its results, which `sorted=0` also allows."""
+    """Returns the top `k` values and their indices. They are sorted even with `sorted=0`."""
     count, extent = number(k), x.shape[one_axis(axis, x.ndim)]
     require(0 <= count <= extent, f"k is {count}, and the axis has {extent} elements.")
     if count == 1:

@@ -89,7 +89,10 @@ def grid_sample(
 
 @converts("AffineGrid")
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: bool) -> Tensor:
-    """Puts an axis of one pixel at 0, as PyTorch does. ONNX's function may divide by 0 there."""
+    """Returns the sampling coordinates that the affine maps `theta` give an image of `size`.
+
+    An axis of one pixel has the coordinate 0, as in PyTorch. ONNX's function may divide by 0 there.
+    """
     batch, _, *extents = ints(size)
     rank = len(extents)
     require(
@@ -117,7 +120,10 @@ def roi_align(
         "half_pixel", "output_half_pixel"
     ] = "output_half_pixel",
 ) -> Tensor:
-    """With `sampling_ratio=0`, every bin gets as many samples as the largest needs."""
+    """Pools each region in `rois` to a fixed grid of bins, by averaging bilinear samples.
+
+    With `sampling_ratio=0`, bins differ in their number of samples. All are padded to the largest.
+    """
     is_centered = coordinate_transformation_mode == "half_pixel"
     corners = wide(rois) * spatial_scale - 0.5 * is_centered
 

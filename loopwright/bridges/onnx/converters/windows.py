@@ -111,7 +111,7 @@ def average_pool(x: Tensor, *, window: WindowAttributes, count_include_pad: bool
 def max_pool(
     x: Tensor, *, window: WindowAttributes, outputs: int, storage_order: bool = False
 ) -> Tensor:
-    """The second output is the index of each window's first maximum, in the flattened `x`."""
+    """Returns each window's maximum and, if asked, its first index in the flattened `x`."""
     y, sizes = window.pool(G.max_pool, x), x.shape[2:]
     if outputs == 1:
         return y

@@ -59,7 +59,7 @@ def _gather(op: OpCall, x: Any, dim: int, index: Any, sparse_grad: bool) -> Any:
 
 @converts("scatter.src scatter.value scatter.value_reduce")
 def _scatter(op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str | None = None) -> Any:
-    """Uses only as much of `new` as `index` covers, since PyTorch allows it to be larger."""
+    """Scatters `new` into `x`. PyTorch lets `new` be larger than `index`, so it is cut to fit."""
     x = at_least_1d(x)
     if getattr(new, "ndim", 0):
         new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
@@ -81,7 +81,10 @@ converts("scatter_add")(partial(_scatter, reduce="add"))
 
 
 def _adjacent(x: Any, indices: Sequence[Any]) -> tuple[list[int], list[Any], int]:
-    """Returns an order that makes the indexed axes adjacent, their indices, and their start."""
+    """Returns (permutation, index tensors, first indexed axis) for advanced indexing of `x`.
+
+    If the indexed axes are not adjacent, the permutation moves them to the front, as NumPy does.
+    """
     axes = [d for d, index in enumerate(indices) if index is not None]
     given = [indices[d] for d in axes]
     require(not any(map(_is_mask, given)), "the number of elements that a mask picks varies")

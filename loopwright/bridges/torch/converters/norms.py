@@ -57,14 +57,14 @@ def _group_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
 def _batch_norm(
     op: OpCall, x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float
 ) -> Any:
-    """Also returns the two saved statistics, which are empty tensors on the CPU."""
+    """Returns batch norm for inference, and two saved statistics that are empty on the CPU."""
     unused = (G.full(y.shape, 0, y.dtype) if 0 in y.shape else None for y in op.results[1:3])
     return G.batch_norm(x, mean, var, weight, bias, eps), *unused
 
 
 @converts("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
 def _training_batch_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
-    """Also returns the new running mean and unbiased variance, if it is given the old ones."""
+    """Returns batch norm and its saved statistics, then any updated running mean and variance."""
     *running, training, momentum, eps = rest
     if running and not training:
         mean, var = running

@@ -107,7 +107,7 @@ def _division(formula: Callable[..., Any], op: OpCall, a: Any, b: Any, **options
 
 
 def _modulo(formula: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
-    """Rounds a scalar divisor to the result's dtype first, which eager does not for `div`."""
+    """Converts `fmod` or `remainder`. As eager does, it rounds `b` to a float result's dtype."""
     return _division(formula, op, a, G.cast(b, op.dtype) if is_float(op.dtype) else b)
 
 
@@ -131,7 +131,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 @promoting("sign")
 def _sign(x: Any) -> Any:
-    """Gives 0 for NaN, unlike `G.sign`."""
+    """Returns the sign of `x`. NaN gives 0, as in PyTorch and unlike `G.sign`."""
     return x if x.dtype == bool else G.subtract(G.cast(x > 0, x.dtype), G.cast(x < 0, x.dtype))
 
 
@@ -150,7 +150,7 @@ converts("isinf")(lambda op, x: G.isinf(x) if is_float(x.dtype) else G.full(x.sh
 
 
 def _compare(test: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
-    """Asks PyTorch for the dtype to compare in, since the bool result does not show it."""
+    """Applies the comparison `test` in the dtype that PyTorch promotes `a` and `b` to."""
     alike = (
         torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if _is_tensor(x) else x
         for x in (a, b)

@@ -23,7 +23,7 @@ converts("mm bmm mv dot")(lambda op, a, b: G.matmul(a, b))
 
 @converts("addmm baddbmm")
 def _biased_product(op: OpCall, bias: Any, a: Any, b: Any, beta: Any, alpha: Any) -> Any:
-    """A `beta` of 0 ignores the bias, even where it is NaN."""
+    """Computes `alpha * (a @ b) + beta * bias`. A `beta` of 0 ignores even a NaN in the bias."""
     product = scaled(wide(G.matmul(a, b)), alpha)
     return op.as_results(product if beta == 0 else product + scaled(wide(bias), beta))
 
@@ -80,7 +80,7 @@ def _part(x: Any, places: range, axis: int = -2) -> Any:
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(op: OpCall, *arguments: Any, **options: Any) -> Any:
-    """The second result is the log-sum-exp of each query's scores, or 0 if it sees no key."""
+    """Returns attention, and the log-sum-exp of each query's scores (0 if it sees no key)."""
     own = _Attention(*arguments, **options)
     attended, totals = [], []
     for _, columns, scores in own.blocks():

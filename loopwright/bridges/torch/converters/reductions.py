@@ -43,7 +43,7 @@ converts("min.dim")(functools.partial(_extreme, G.min, G.argmin))
 
 @converts("any any.dim any.dims")
 def _any(op: OpCall, x: Any, dims: Any = None, keepdim: bool = False) -> Any:
-    """Unlike the other reductions, `any` takes an empty list of dims to mean no axes."""
+    """Converts `any`, for which `dims=[]` means no axes. For other reductions it means all."""
     return op.as_results(G.max(G.cast(x, "bool"), [] if dims == [] else axes_of(x, dims)))
 
 

@@ -87,7 +87,7 @@ def _as_strided(
 
 @converts("cat")
 def _concatenate(op: OpCall, parts: Sequence[Any], dim: int) -> Any:
-    """Skips empty parts, which PyTorch allows to have any rank."""
+    """Joins `parts` along `dim`, skipping empty ones, which PyTorch allows to have any rank."""
     filled = [G.cast(x, op.dtype) for x in parts if x.size]
     return G.concatenate(filled, dim) if filled else G.full(op.shape, 0, op.dtype)
 

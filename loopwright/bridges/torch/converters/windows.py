@@ -119,7 +119,7 @@ def _max_pool(rank: int, op: OpCall, x: Any, *rest: Any) -> Any:
 
 
 def _max_pool_backward(rank: int, op: OpCall, gradient: Any, x: Any, *rest: Any) -> Any:
-    """Adds each window's gradient to the element of the image that `chosen` names."""
+    """Adds each window's gradient at its maximum's index, which is the last item of `rest`."""
     *geometry, chosen = rest
     windows = _max_windows(x.shape[-rank:], gradient.shape[-rank:], geometry[:4])
     positions = _positions(windows)

@@ -77,7 +77,7 @@ class Segment:
 
     @property
     def can_wait(self) -> bool:
-        """Whether it is cheap to keep recording this until the budget allows compiling it."""
+        """Whether this segment is worth recording again until the budget allows compiling it."""
         return self.runs > 1 and (
             self.cost.has_derivative or self._numpy_seconds > 5 * self._recording_seconds
         )
@@ -121,7 +121,7 @@ class Segment:
         return results
 
     def _evaluated(self, given: dict[Node, Any]) -> list[Value]:
-        """Is a faster `dataflow.replay`, for steps that are already sorted and make no calls."""
+        """Computes the roots. It is a faster `dataflow.replay`, for sorted steps with no calls."""
         values = dict(given)
         reads = Counter(x for step in self._steps for x in step.operands) + Counter(self._roots)
         for step in self._steps:
@@ -193,7 +193,11 @@ class Segments:
         self._penalties: Counter[Hashable] = Counter()
 
     def run(self, key: SegmentKey, values: Any, start: Hashable, has_tape: bool) -> list[Any]:
-        """Computes a segment from the `values` of its inputs. `start` began its recording."""
+        """Computes the segment `key` from the `values` of its inputs.
+
+        `start` identifies the call that began the recording. A `start` whose segments keep running
+        in NumPy is added to `abandoned`, and begins no more recordings.
+        """
         if (segment := self._segments.find(key)) is None:
             segment = self._segments.add(key, Segment(key, values, has_tape))
         results = segment.run(values, self)
@@ -209,7 +213,7 @@ class Segments:
         return results
 
     def graphs(self, or_the_largest: bool) -> list[Graph]:
-        """Returns the compiled segments' graphs, or failing that the largest one's, if asked."""
+        """Returns the compiled segments' graphs. If there are none, `or_the_largest` gives one."""
         found = self._segments.values()
         largest = sorted(found, key=lambda x: x.cost.seconds)[-1:] if or_the_largest else []
         return [x.graph(self.name) for x in [x for x in found if x.native] or largest]

@@ -68,7 +68,10 @@ def of_class(x: type) -> Hashable:
 
 
 def of_unknown(x: Any) -> Hashable:
-    """Checks that an unused object is still not on the allow list, which `is` could detect."""
+    """Returns the fingerprint of an opaque object: whether it is on the allow list.
+
+    The function cannot use such an object, but could compare it with an allowed one by `is`.
+    """
     return is_listed(x)
 
 

@@ -52,7 +52,10 @@ class MutableCopy(NamedTuple):
 
 
 class Sandbox:
-    """The copies of one dry run. `tracer_for(array, position)` gives the copy of an array."""
+    """Copies each object that a dry run reads, and guards the read, so no original is changed.
+
+    `tracer_for(array, position)` gives the traced array that stands in for an array.
+    """
 
     def __init__(self, function: Any, args: Any, kwargs: Any, tracer_for: Function) -> None:
         self.guards, self.mutable_copies = guards.Guards(), list[MutableCopy]()
@@ -67,7 +70,7 @@ class Sandbox:
         self._kept: list[Any] = []  # keeps the copies alive, so that no id is reused
 
     def note_refusal(self, reason: str, origin: Origin | None) -> None:
-        """Keeps the first reason, so that it counts even if something catches `Refused`."""
+        """Records why the dry run fails, in case `Refused` is caught. The first reason is kept."""
         self.refusal = self.refusal or (origin or self._here() or self._origin).explained(reason)
 
     def refuse(self, reason: str, origin: Origin | None = None) -> NoReturn:
