@@ -22,7 +22,7 @@ def write_atomically(path: Path, content: bytes, mode: int) -> None:
 
 
 def write_together(*files: tuple[Path, bytes, int]) -> None:
-    """Writes each (path, content, mode) atomically. None is replaced until all are written."""
+    """Writes each (path, content, mode) atomically, replacing no file until all are written."""
     with ExitStack() as cleanup:
         staged = []
         for path, content, mode in files:
@@ -44,7 +44,7 @@ def write_together(*files: tuple[Path, bytes, int]) -> None:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """Yields a private folder, and deletes it afterwards. Write in `writing_temporaries`."""
+    """Yields a temporary folder, then deletes it. Wrap writes to it in `writing_temporaries`."""
     with writing_temporaries():
         folder = tempfile.TemporaryDirectory(prefix="loopwright-", ignore_cleanup_errors=True)
     with folder as name:

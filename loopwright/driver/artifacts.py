@@ -48,7 +48,7 @@ class Constants(NamedTuple):
         return Constants(layouts, origins, artifact)
 
     def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
-        """Returns the arrays. Computed ones are made on this CPU, whatever the target."""
+        """Returns the constants' arrays. Derived ones are computed on this CPU, for any target."""
         arrays, computed = [aligned_zeros(*layout) for layout in self.layouts], []
         for array, origin in zip(arrays, self.origins, strict=True):
             if origin is None:

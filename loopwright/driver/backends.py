@@ -48,7 +48,7 @@ def emit(
     symbol: str = FIRST_SYMBOL,
     plan: SequencePlan | None = None,
 ) -> Kernel:
-    """Generates code for `function`, which the passes made of `lowered`, or else for a `plan`."""
+    """Generates code for `function`, which is `lowered` after the passes, or for a call `plan`."""
     signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
     return backend_of(target).emit(function, Entry.of(function, signature, symbol), target, plan)
 

@@ -110,7 +110,10 @@ class BuildRequest(NamedTuple):
 
 
 def _creation_order(extent: Expr) -> list[int]:
-    """Orders an extent's sizes by creation, which sets their order in a call but is not in JSON."""
+    """Returns the order in which the size variables in `extent` were created, for a cache key.
+
+    That order decides their order in a call, but the program's JSON does not record it.
+    """
     serials = [node.serial for node in nodes(extent) if isinstance(node, Var)]
     return sorted(range(len(serials)), key=serials.__getitem__)
 

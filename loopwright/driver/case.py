@@ -60,7 +60,7 @@ class Case:
 
     @staticmethod
     def of(program: Program, given: Given | None, seed: int) -> Case:
-        """Makes a case. Inputs not `given` are random, and positive if outputs need that."""
+        """Makes a test case. Inputs not `given` are random, and positive if needed to avoid NaN."""
         for signed in (True, False):
             rng = np.random.default_rng(seed)
             case = _evaluated(program, complete(program, given, rng, signed), rng)
@@ -145,7 +145,7 @@ def _gap(a: Array, b: Array) -> Array:
 
 
 def _typical(values: Array) -> float:
-    """Returns the median of the distinct magnitudes, so that a mask's fill value counts once."""
+    """Returns a typical magnitude: the median of the distinct ones, so a fill value counts once."""
     sizes = np.unique(abs(_wide(values[:: values.size // 4099 + 1])))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0

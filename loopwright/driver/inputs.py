@@ -23,7 +23,7 @@ _SIZES = (19, 23, 13, 37)  # for symbolic sizes: distinct primes, so that every 
 
 
 def argument_keys(program: Program) -> tuple[Argument, ...]:
-    """Returns the arguments and then the sizes. Between processes, each goes by its position."""
+    """Returns the arguments, then the sizes. A position here identifies one across processes."""
     return (*program.args, *program.sizes)
 
 

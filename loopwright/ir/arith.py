@@ -82,7 +82,7 @@ def _as_index(root: Expr) -> Expr:
 
 
 def rounded(value: Expr) -> Expr:
-    """Returns `value`, marked so that it is never contracted into a multiply-add."""
+    """Marks a float product to be rounded on its own, and never fused into a multiply-add."""
     is_product = isinstance(value, Apply) and value.op is Op.MUL and value.type.is_float
     return Apply(Op.ROUNDED, (value,)) if is_product else value
 

@@ -12,7 +12,7 @@ Recursion: TypeAlias = Generator["Recursion[Any]", Any, T]
 
 
 def run(call: Recursion[T]) -> T:
-    """Returns the result of a `Recursion`. It keeps its own stack, so any depth works."""
+    """Runs a recursive generator to its result, on an explicit stack so that any depth works."""
     stack: list[Recursion[Any]] = [call]
     result: Any = None
     while stack:

@@ -597,7 +597,7 @@ def sorted_variables(expr: Expr) -> list[Var]:
 
 
 def size_variable(extent: Expr) -> Var | None:
-    """Returns the variable that `extent` consists of, if any. A call reads it from a shape."""
+    """Returns the size variable that `extent` is, ignoring a cast, or None for any other extent."""
     value = extent.value if isinstance(extent, Cast) else extent
     return value if isinstance(value, Var) and value.type.bits == INDEX.bits else None
 
@@ -665,7 +665,7 @@ def const(value: bool | int | float, dtype: DType) -> Const:
 
 
 def convert(value: object, like: DType | None = None) -> Expr:
-    """Converts `value` to an expression. A number takes the type `like`, if its kind allows."""
+    """Converts `value` to an expression. A number gets type `like`, but a float stays a float."""
     if isinstance(value, Expr):
         return value
     if isinstance(value, bool | np.bool_):

@@ -33,7 +33,7 @@ def greatest(form: Linear, loops: Sequence[Range], scope: Scope) -> Linear | Non
 
 
 def _eliminate(form: Linear, loop: Range | None, scope: Scope) -> Linear | None:
-    """Returns an upper bound on `form` that is free of the loop's variable, or else of loads."""
+    """Returns an upper bound on `form` without `loop`'s variable, or for None, without loads."""
     total = Linear({}, form.constant)
     for atom, c in form.terms.items():
         varies = loop.var in atom.variables if loop is not None else atom.reads

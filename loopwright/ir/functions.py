@@ -29,7 +29,7 @@ class Math(Protocol):
         """Returns `g * sign(x)`."""
 
     def comparable(self, a: Any, b: Any, /) -> tuple[Any, Any]:
-        """Returns both in a form that compares the same way wherever it is evaluated."""
+        """Returns `a` and `b` with their rounding fixed, so every stage compares them alike."""
 
     def known(self, x: Any, /) -> Any:
         """Returns `x` as a NumPy value if it is a constant, else None."""
@@ -86,10 +86,10 @@ def _if_greater(xp: Math, g: Any, a: Any, b: Any) -> Any:
 
 
 def _by_base(xp: Math, g: Any, y: Any, a: Any, b: Any) -> Any:
-    """The partial of `a ** b` by `a`, which is `b * a ** (b - 1)`.
+    """Returns `g` times the derivative of `a ** b` by `a`, which is `b * a ** (b - 1)`.
 
-    At 0 ** 0 it is 0, and has no derivative by `b`. Writing that 0 as sqrt(b) makes such a
-    derivative infinite, and not silently wrong.
+    At 0 ** 0 that is 0, and cannot be differentiated again by `b`. The 0 is written as sqrt(b), so
+    that such a second derivative comes out infinite, and not silently wrong.
     """
     if (n := xp.known(b)) is not None:
         is_square = not n.ndim and n == 2  # the usual case, where NumPy's `power` would be slow
@@ -100,10 +100,10 @@ def _by_base(xp: Math, g: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def _by_exponent(xp: Math, g: Any, y: Any, a: Any, b: Any) -> Any:
-    """The partial of `a ** b` by `b`, which is `y * log(a)`.
+    """Returns `g` times the derivative of `y = a ** b` by `b`, which is `y * log(a)`.
 
-    At a = 0 that would be 0 * inf. There it is `-a ** c`, with c one step below b, which has the
-    same limit, as do its derivatives.
+    At a = 0 that would be 0 * inf, so `-a ** c` is used there, with c the float just below b. It
+    has the same limit, as do its derivatives.
     """
     if (base := xp.known(a)) is not None and base.all():
         return g * y * xp.log(a)

@@ -173,7 +173,7 @@ class _Interpreter:
         return values[root]
 
     def _order(self, root: Expr) -> list[tuple[Expr, Meaning | None]]:
-        """Returns the nodes in order of evaluation, without the operands that are lazy."""
+        """Returns the nodes in order of evaluation, without lazy ones such as select branches."""
         if root not in self._orders:
             order = postorder((root,), lambda x: x.operands[: _EAGER_OPERANDS.get(type(x))])
             self._orders[root] = [(x, None if _is_special(x) else meaning(x)) for x in order]

@@ -87,9 +87,9 @@ class Printer:
         return self._names(owner, owner.name)
 
     def line(self, template: str, *roots: Node) -> list[str]:
-        """Returns `template` filled with `roots`, after lines that name repeated or deep parts.
+        """Formats `template` with `roots`, after `t = ...` lines for repeated or deep parts.
 
-        A name is only an abbreviation: its expression is evaluated where the name is used.
+        Such a name is only an abbreviation: its expression is evaluated where the name is used.
         """
         ordered = list(postorder(roots, _operands))
         uses = Counter(operand for node in ordered for operand in node.operands)

@@ -55,7 +55,7 @@ class Reference:
         return [result.reshape(shape) for result in results]
 
     def _scatter(self, op: Scatter) -> None:
-        """Applies the first update of every element at once, then the second, and so on."""
+        """Evaluates a scatter in rounds. Round n applies the nth update of every element."""
         (result,), (values, *indices) = self._whole(op.starts[0]), self._whole(op)
         flat, values = result.reshape(-1), values.reshape(-1)
         places = np.zeros(values.shape, np.int64)

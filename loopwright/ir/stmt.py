@@ -218,7 +218,7 @@ NOTHING = Block(())
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Slot:
-    """A part of a call's workspace, the memory for temporaries. It may be one for each thread."""
+    """A part of the workspace, a call's memory for temporaries. Shared unless `per_thread`."""
 
     bytes: Expr
     per_thread: bool

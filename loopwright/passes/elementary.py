@@ -23,7 +23,7 @@ _LARGEST_REDUCED = 2.0**20  # a larger angle needs more bits of pi, and goes to 
 
 
 def exp(x: Expr) -> Expr:
-    """Computes exp(x). At the ends of the clamp it gives 0 and infinity, which is right.
+    """Computes exp(x). `x` is clamped to a range at whose ends the result is 0 and infinity.
 
     The exponent field cannot hold a subnormal power of two, so for x < 0 the power is built 2 ** 24
     too large, and then scaled down.
@@ -42,14 +42,14 @@ def expm1(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    """Computes e / (e + 1), with e = exp(x) scaled down last so that a subnormal result is kept."""
+    """Computes sigmoid(x) as e / (e + 1). e = exp(x) is scaled down last, to keep subnormals."""
     rest, scale = _split_exponent(_clamp(x, -105, 20), bias=32)
     e = (_expm1(rest) * scale + scale) * 2.0**-32
     return e / (e + 1)
 
 
 def tanh(x: Expr) -> Expr:
-    """Computes e / (e + 2), with e = expm1(2|x|), so that nothing cancels near 0."""
+    """Computes tanh(x) as e / (e + 2), with e = expm1(2|x|), so that nothing cancels near 0."""
     size = minimum(abs(x), 10)
     rest, scale = _split_exponent(size + size)
     e = _expm1(rest) * scale + (scale - 1)
@@ -144,7 +144,7 @@ def _in_two_parts(value: float) -> tuple[float, float]:
 
 
 def _if_positive(x: Expr, logarithm: Expr) -> Expr:
-    """Returns `logarithm` for a positive, finite `x`, and else the -inf, NaN or inf that is due."""
+    """Adds log's special cases to `logarithm`: -inf at 0, NaN below 0, and inf at inf."""
     special = select(x.equal(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), logarithm, special)
 

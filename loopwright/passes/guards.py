@@ -117,6 +117,6 @@ def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
 
 
 def _usual_outcome(form: Linear, loops: tuple[ir.For, ...], scope: Scope) -> Expr:
-    """Returns the outcome over most of the range: `i < 1` is usually false, and `i >= 1` true."""
+    """Returns what `form >= 0` mostly is over `loops`: FALSE for `i < 1`, TRUE for `i >= 1`."""
     low, high = scope.over(loops).bounds(form)
     return FALSE if -low > high + 1 and low > float("-inf") else TRUE

@@ -85,7 +85,7 @@ def _fit_float64(x: Expr) -> Expr:
 
 
 def _round_to_odd(x: Expr) -> Expr:
-    """Narrows a float64 to float32 with a sticky last bit, so that rounding it again is right."""
+    """Narrows a float64 to float32, setting the last bit if inexact, to avoid double rounding."""
     nearest = cast(x, FLOAT32)
     back = cast(nearest, FLOAT64)
     truncated = bitcast(nearest, INT32) - cast(abs(back) > abs(x), INT32)

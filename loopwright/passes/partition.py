@@ -124,7 +124,7 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
 
 
 def _rolled(stmt: Stmt) -> Stmt:
-    """Keeps the reduction loops of an edge rolled. It seldom runs, so unrolling would not pay."""
+    """Makes unrolled reduction loops serial, for edge code that runs too seldom to unroll."""
     stmt = map_parts(stmt, _rolled)
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
         return stmt

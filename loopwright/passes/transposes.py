@@ -47,7 +47,10 @@ def piece_length(element_bytes: int) -> int:
 
 
 def _with_loads(stores: Sequence[Store]) -> list[Store]:
-    """Rewrites the strided loads that always run, from buffers that `stores` do not write."""
+    """Returns `stores` with their strided loads replaced by contiguous loads and shuffles.
+
+    A load under a condition, or from a buffer that `stores` write, is left as it is.
+    """
     written = {store.target for store in stores}
     certain = unconditional(*(store.value for store in stores))
     found = (x for x in certain if isinstance(x, Load) and x.source not in written)

@@ -110,7 +110,7 @@ class _Vectorizer:
 
 
 def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
-    """Applies `op` to linear indices, keeping them ramps so that contiguous accesses show."""
+    """Returns `a op b` in terms of a ramp, so that contiguous accesses stay visible, or None."""
     are_linear = all(isinstance(x, ir.Ramp) or x.type is INDEX for x in (a, b))
     if a.type.scalar is not INDEX or not are_linear:
         return None

@@ -122,7 +122,11 @@ class Arguments:
             self.slots[position] = self._given[param].shape[dimension]
 
     def _other_source(self, position: int, name: str) -> tuple[int, int]:
-        """Finds an input's dimension that equals a size, by trying two unlikely values for it."""
+        """Returns the (argument, dimension) of an input whose extent is the size `name`.
+
+        This is for a size that is normally read from an output, when the call leaves outputs out.
+        It gives the size two unlikely values, and sees which dimension takes both.
+        """
         trials = []
         for value in (1_000_003, 77_777_777_777):
             slots = self.slots.copy()

@@ -17,12 +17,12 @@ from loopwright.runtime.signature import Signature
 
 
 class DeviceArguments(Arguments):
-    """Passes an array on the GPU as it is. One on the CPU is copied there, and back if written."""
+    """The arguments of a GPU call. CPU arrays are copied to the GPU, and outputs copied back."""
 
     def __init__(
         self, signature: Signature, extents_address: int, values: Sequence[Any], device: int = 0
     ) -> None:
-        """`device` is the GPU to use if none of the arrays is on one."""
+        """Checks `values`. `device` is the GPU to use if none of the arrays is on a GPU."""
         self.device = device
         self._views: dict[int, DeviceView] = {}
         self._copies: dict[int, ndarray.NDArray] = {}

@@ -92,7 +92,7 @@ def _described(
     element: object,  # a typestr, or PyTorch's dtype
     stream: int | None,
 ) -> DeviceView:
-    """Makes a view. Allocators reuse the same addresses, so most calls hit this cache."""
+    """Builds a `DeviceView`. It is cached, since allocators reuse the same addresses."""
     name = str(element).removeprefix("torch.")
     dtype = dtypes.BFLOAT16.numpy if name == "bfloat16" else np.dtype(name)
     address, shape = int(address or 0), tuple(map(int, shape))

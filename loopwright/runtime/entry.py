@@ -73,7 +73,10 @@ def decline(*args: Any, stream: Any = None) -> int:
 
 
 def _on_device_arrays(entry: Callable[..., int], params: Sequence[Param]) -> Callable[..., int]:
-    """Wraps `entry` to pass each array as a `%record`. It declines arrays on different streams."""
+    """Wraps the native `entry` to take GPU arrays, passing each as a `%record` of `python.ll`.
+
+    The wrapper declines arrays that are strided, or whose streams are unknown or conflict.
+    """
     arrays, count = [n for n, param in enumerate(params) if param.shape is not None], len(params)
 
     def call(*args: Any, stream: Any = None) -> int:

@@ -37,7 +37,7 @@ def c_function(name: str, library: str, types: Sequence[Any]) -> Callable[..., A
 
 
 def _open(library: str) -> SharedObject:
-    """Loads the file itself, not a copy: it may share state with the program, or use $ORIGIN."""
+    """Loads a user's library in place. A copy would not share its state, or find its $ORIGIN."""
     try:
         version = Path(library).stat()
     except OSError as error:
@@ -59,7 +59,7 @@ def _open(library: str) -> SharedObject:
 
 
 def _release(library: str, version: os.stat_result) -> bool:
-    """Forgets a library, and returns whether it is safe to unload, which runs its code."""
+    """Forgets a loaded library and allows its unloading, unless its file was overwritten."""
     with suppress(OSError):
         if _was_overwritten(version, Path(library).stat()):
             return False

@@ -52,7 +52,7 @@ class Stream:
         _when_dropped(self, device, self._holder.clear)
 
     def sync(self) -> None:
-        """Waits for the work in it."""
+        """Waits for all the work queued on this stream."""
         with _current(self._device):
             self._holder[0].synchronize()
 

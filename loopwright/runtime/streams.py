@@ -45,7 +45,7 @@ def handle_of(stream: Any) -> int:
 
 
 def device_of(address: int) -> int:
-    """Returns the GPU that has `address`, which must be in its primary context or in a pool."""
+    """Returns the GPU that owns `address`. Refuses memory of a context other than the primary."""
     device = libcuda.fetch(c_int, "cuPointerGetAttribute", _DEVICE_ORDINAL, c_void_p(address))
     context = libcuda.fetch(c_void_p, "cuPointerGetAttribute", _CONTEXT, c_void_p(address))
     if context not in (0, _primary_context(device).value):

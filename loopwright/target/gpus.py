@@ -55,7 +55,7 @@ _WITHOUT_A_GPU = "sm_80"  # its PTX runs on everything later
 
 
 def named(name: str | None) -> Gpu:
-    """Returns the architecture `name`, or for None the newest that this machine's GPU 0 runs."""
+    """Returns the architecture `name`. None picks the best for GPU 0, or sm_80 without a GPU."""
     if name is None:
         if not (here := present()):
             return named(_WITHOUT_A_GPU)

@@ -31,7 +31,7 @@ _Transform = Callable[..., Sequence[Expr]]
 
 
 class _Algorithm(NamedTuple):
-    """The three transforms along one dimension. Brackets mark the sums that rows share."""
+    """Winograd's three 1-D transforms. Their parentheses expose common subexpressions."""
 
     inputs: _Transform
     weights: _Transform
@@ -184,7 +184,7 @@ class _Convolution:
         return self.op.mapped(lambda value: replace_nodes(value, {self.node: result}))
 
     def _weights(self, transform: _Transform, axes: Sequence[Axis], position: int) -> Expr:
-        """Transforms the weights now, in float64. The window's axes are at `position` in `axes`."""
+        """Returns a load of the weights, transformed now. The tile's axes start at `position`."""
         window = [r for _, r in self.pairs]
         others = [*axes[:position], *axes[position + 2 :]]
         plain = self._stage("weights", [*window, *others], self.weight)
@@ -213,7 +213,7 @@ class _Convolution:
 def _transform_2d(
     transform: _Transform, side: int, row: Axis, column: Axis, element: Callable[[int, int], Expr]
 ) -> Expr:
-    """Returns element (row, column) of a square, after `transform` on its columns and its rows."""
+    """Applies a 1-D `transform` along both axes of a tile, and returns element (row, column)."""
     down = [_case(row, transform(*(element(m, n) for m in range(side)))) for n in range(side)]
     return _case(column, transform(*down))
 
@@ -226,7 +226,7 @@ def _case(axis: Axis, values: Sequence[Expr]) -> Expr:
 
 
 def _slides(image: Expr, y: Axis, r: Axis) -> bool:
-    """Whether `image` depends on the two axes only through their sum."""
+    """Whether `image` depends on `y` and `r` only through `y + r`, as a sliding window does."""
     moved = substitute(image, {y: y + r, r: ZERO})
     return r in image.variables and simplify(moved, Scope()) is simplify(image, Scope())
 

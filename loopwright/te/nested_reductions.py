@@ -26,7 +26,10 @@ _Path = tuple[AxisRange | Expr, ...]
 def hoist_reductions(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
-    """Returns `body` with loads in place of reductions. With `keep`, a lone outermost one stays."""
+    """Moves the reductions in `body` to new stages, and returns `body` with loads of those.
+
+    With `keep`, the outermost reduction stays in `body` if there is only one.
+    """
     hoister = _Hoister(name, body)
     path: _Path = tuple(AxisRange(axis, axis.begin, axis.extent) for axis in axes)
     found = hoister.outermost(body)
@@ -108,7 +111,7 @@ class _Hoister:
         return [Load(output, indices) for output in op.outputs]
 
     def _over(self, node: Reduce, path: _Path) -> tuple[Compute, tuple[Expr, ...]]:
-        """Returns a stage for `node` over a box around its free axes, and the indices to read."""
+        """Returns a stage that computes `node` for all values of its free axes, and its indices."""
         boxes: list[AxisRange] = []
         point: dict[Expr, Expr] = {}
         axes, indices = [], []
@@ -136,7 +139,7 @@ class _Hoister:
 
 
 def _within_its_tensor(step: AxisRange, node: Reduce) -> AxisRange:
-    """Bounds a range that is read from data by the extent of a dimension that it indexes."""
+    """Replaces a data-dependent range by the whole dimension that `node` indexes with its axis."""
     is_data = (step.begin + step.extent).reads
     extents = extents_indexed_by(step.var, unconditional(*node.values)) if is_data else []
     return AxisRange(step.var, ZERO, extents[0]) if extents else step

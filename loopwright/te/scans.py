@@ -60,7 +60,7 @@ def _listed(given: Tensors) -> tuple[Tensor, ...]:
 
 
 def _is_own(update: Tensor, updates: Sequence[Tensor]) -> bool:
-    """Whether each output of the update's stage can be stored straight into one result."""
+    """Whether `update` comes from a `Compute` whose outputs each appear once in `updates`."""
     return isinstance(update.op, Compute) and all(updates.count(x) == 1 for x in update.op.outputs)
 
 

@@ -149,7 +149,7 @@ def axes_for(shape: Shape, function: Callable[..., Any], name: str) -> tuple[Axi
 def checked_body(
     name: str, axes: Sequence[Axis], body: Sequence[Expr], keep: bool
 ) -> tuple[Expr, ...]:
-    """Checks a stage's body, and moves its reductions to new stages. With `keep`, one may stay."""
+    """Checks a stage's body for size and foreign axes, then applies `hoist_reductions` to it."""
     if next(islice(nodes(*body), MAX_NODES, None), None) is not None:
         raise LoopwrightError(
             f"the expression of {name} has over {MAX_NODES:,} distinct parts, which is the limit.\n"

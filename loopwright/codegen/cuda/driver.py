@@ -35,7 +35,7 @@ class Context(IntEnum):
 
 
 class Program(IntEnum):
-    """The layout of the record of a function's device code. Each item of a list is two words."""
+    """The layout, in 8-byte words, of the record that lists a function's kernels and constants."""
 
     STATES = 0
     CUBIN = 1
@@ -104,7 +104,7 @@ def runtime_declarations() -> str:
 
 
 def _defines(head: str, types: str = "", takes_context: bool = True) -> Callable[[_Body], None]:
-    """Adds a function to the runtime. The decorated one writes its body, and returns its result."""
+    """Returns a decorator that registers a Python function as the emitter of a runtime function."""
     return lambda body: _DEFINITIONS.append((head, types.split(), takes_context, body))
 
 
@@ -177,7 +177,11 @@ class _Function(Builder):
 
     @contextmanager
     def each_item(self, program: Value, listed: Program) -> Iterator[tuple[Value, Value, Value]]:
-        """Loops over the kernels or constants, giving a pointer, a size and a word of `State`."""
+        """Emits a loop over the kernels or the constants of `program`, as `listed` says.
+
+        Yields the item's name or data, its size in bytes, and the position of its handle in a
+        `State`.
+        """
         kernels = self.load_word("i64", program, Program.KERNEL_COUNT)
         skipped = i64(0) if listed is Program.KERNELS else kernels
         with self.loop(i64(0), self.load_word("i64", program, listed - 1)) as n:
@@ -321,7 +325,7 @@ def _launch(b: _Function, *arguments: Value) -> Value:
 
 @_defines("hidden i32 @loopwright_cuda_end", "i32")
 def _end(b: _Function, status: Value) -> Value:
-    """Returns the call's status. If it checks indices, this first waits for its kernels."""
+    """Ends a call and returns its status, first waiting for any kernels that check indices."""
     b.fail(status)
     with b.if_set(flag := b.get(Context.FLAG)):
         failed, stream = b.zeros("i32"), b.get(Context.STREAM)
@@ -339,7 +343,7 @@ def _wait(b: _Function) -> None:
 
 @_defines("hidden void @loopwright_cuda_unload", "ptr", takes_context=False)
 def _unload(b: _Function, program: Value) -> None:
-    """Frees a program's states. If a CUDA context was destroyed or reset, its memory is gone."""
+    """Frees what a program loaded into each CUDA context, skipping contexts that are gone."""
     with b.each_state(b.load_word("ptr", program, Program.STATES)) as state:
         b.store_word(i32(0), b.context, Context.STATUS)
         owner = b.load_word("ptr", state, State.CONTEXT)

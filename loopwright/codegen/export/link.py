@@ -110,7 +110,7 @@ def _build_folder(parts: Parts, cc: Sequence[str]) -> Iterator[tuple[Path, list[
 
 
 def _require_function(name: str, library: str, cc: Sequence[str], folder: Path) -> None:
-    """Checks now that `library` defines `name`, as an export looks only when it is loaded."""
+    """Checks by a trial link that `library` defines `name`, so the error comes at export time."""
     (folder / "check.s").write_text(f"{_NO_EXECUTABLE_STACK}\n.data\n.quad {name}\n")
     link_shared(folder / "check", ["check.s", str(Path(library).absolute())], cc, folder)
 

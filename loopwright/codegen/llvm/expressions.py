@@ -195,7 +195,7 @@ class Expressions:
         return b.phi(*arms)
 
     def _pending(self, *roots: Expr, certain: bool) -> Iterator[Expr]:
-        """Yields the parts that read memory and are not emitted yet; if `certain`, in no branch."""
+        """Yields the nodes that read memory and are not yet emitted. `certain` skips branches."""
 
         def is_new(node: Expr) -> bool:
             return node.reads and node not in self._read
@@ -207,7 +207,7 @@ class Expressions:
         return postorder(filter(is_new, roots), parts)
 
     def _if_any_lane(self, node: Expr) -> Recursion[Value]:
-        """Emits a scalar load that runs only if a lane is active. Else it may be out of range."""
+        """Emits a scalar load that is skipped if no lane is active, as it may then be invalid."""
         assert self.mask is not None
         wanted, merge = self.b.labels("wanted", "merge")
         skipped = self.b.branch(self.b.any_lane(self.mask), wanted, merge)
@@ -257,7 +257,7 @@ def _product_in(node: Expr) -> tuple[Expr, Expr, Expr] | None:
 
 
 def _is_in_registers(element: ir.Load) -> bool:
-    """Whether `element` is a fixed part of an accumulator, which any lane may safely touch."""
+    """Whether `element` is a vector of an accumulator at a constant offset that is in range."""
     match element:
         case ir.Load(ir.Buffer(is_accumulator=True) as buffer, (ir.Ramp(base, 1, lanes),)):
             first, size = as_int(base), as_int(buffer.size) or 0

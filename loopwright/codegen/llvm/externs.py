@@ -15,7 +15,7 @@ from loopwright.ir.visit import children, expressions, nodes
 
 
 def calls_in(functions: Iterable[Function]) -> list[Call]:
-    """Returns one call of each C function that runs on the CPU. All calls of one must agree."""
+    """Returns one `Call` for each C function that the CPU calls. Refuses calls that disagree."""
     first: dict[str, Call] = {}
     bodies = (function.body for function in functions)
     on_cpu = postorder(bodies, lambda stmt: () if isinstance(stmt, Section) else children(stmt))
@@ -31,9 +31,10 @@ def calls_in(functions: Iterable[Function]) -> list[Call]:
 
 
 def declaration(node: Call) -> str:
-    """Declares a C function. One in a user's library is a pointer, as its name may not be unique.
+    """Returns the LLVM declaration of the C function that `node` calls.
 
-    Any other is `nobuiltin`, since even one named `exp` need not be the C library's.
+    A function in a user's library is declared as a pointer, as its name may not be unique. Any
+    other is `nobuiltin`, since even one named `exp` need not be the C library's.
     """
     if node.library:
         return f"@{pointer_symbol(node.function)} = external constant ptr"

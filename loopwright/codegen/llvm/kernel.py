@@ -48,7 +48,7 @@ def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None)
 
 
 class _Kernel:
-    """Emits a kernel as an entry that holds the workspace, and a body that may return anywhere."""
+    """Emits a kernel as two functions: an entry that acquires the workspace, and the body."""
 
     def __init__(self, function: Function, symbol: str, launch: Launcher | None) -> None:
         self.function, self.symbol, self.launch = function, symbol, launch
@@ -199,7 +199,10 @@ class _Statements:
     def _outlined(
         self, stmt: Stmt, params: Sequence[Value], thread: Value | None
     ) -> tuple[Value, Value, _Statements]:
-        """Starts a function for `stmt`, taking a closure and `params`, and fills the closure."""
+        """Starts a new LLVM function for `stmt`, and stores what `stmt` captures in a closure.
+
+        Returns the function, the closure, and the emitter for the function's body.
+        """
         captured = self._captured(stmt)
         closure = self.b.alloca(f"[{len(captured) + 1} x i64]")
         for position, value in enumerate((self.workspace, *captured.values())):

@@ -14,7 +14,7 @@ _MONOTONIC = i32(1)  # CLOCK_MONOTONIC
 
 
 class KernelCall(NamedTuple):
-    """One call. An argument is a parameter's position (None for the arena) and a byte offset."""
+    """A call in a sequence. Each argument is (parameter position or None for the arena, offset)."""
 
     symbol: str
     arguments: Sequence[tuple[int | None, int]]

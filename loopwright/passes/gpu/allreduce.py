@@ -96,7 +96,7 @@ class _AllReduce:
         return block([publish, *take_first, add_rest], map(ir.Allocation, buffers))
 
     def _shuffled_totals(self, function: str, where: Expr) -> Iterator[Expr]:
-        """Reads the totals of another lane. The mask names only the lanes that this warp has."""
+        """Yields another lane's totals, read by the warp shuffle `function` with `where`."""
         whole, rest = divmod(self._launch.threads, WARP)
         full, partial = (arith.const((1 << lanes) - 1, _UINT32) for lanes in (WARP, rest or WARP))
         mask = arith.select(self._launch.thread < whole * WARP, full, partial)

@@ -81,7 +81,11 @@ class _Binder:
         self._kinds_in = cache(self._find_kinds)
 
     def visit(self, stmt: Stmt, free: Kinds, taken: Kinds, values: Mapping[ir.Var, Expr]) -> Stmt:
-        """Binds `stmt`. Outer loops use the `taken` axes, and nothing restricts the `free`."""
+        """Replaces the bound loops in `stmt` by the launch's thread indices, with guards.
+
+        `taken` has the thread axes that enclosing loops are bound to. Along the `free` axes, every
+        thread reaches `stmt`. `values` maps the enclosing bound loops' variables to thread indices.
+        """
         launch = self._launch
         if has_role(stmt, ir.Role.COOPERATIVE):
             threads = launch.variables.keys() & set(THREADS)

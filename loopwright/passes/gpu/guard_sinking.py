@@ -20,7 +20,7 @@ Conditions = Sequence[Expr]
 
 @dataclass(frozen=True)
 class GuardSinker:
-    """Sinks the guards for which `varies` holds. A loop whose extent varies is not entered."""
+    """Moves the guards for which `varies` holds inside loops, unless a loop's extent varies too."""
 
     varies: Callable[[Expr], bool]
     is_whole: Callable[[Stmt], bool]  # whether to stop at this statement
@@ -42,7 +42,7 @@ class GuardSinker:
         return branch(staying, self(arm, [*guards, *(x for x in parts if self._moves(x, guards))]))
 
     def _moves(self, expr: Expr, guards: Conditions) -> bool:
-        """Whether `expr` must sink. A load may be in range only under the earlier guards."""
+        """Whether `expr` must sink: it varies, or has a load that sinking `guards` may protect."""
         return self.varies(expr) or (expr.reads and bool(guards))
 
 

@@ -21,7 +21,7 @@ Divided = Mapping[Buffer, Set[LoopKind]]
 
 
 def divided_buffers(kernel: Stmt) -> Divided:
-    """Maps each private buffer to the thread axes bound between its allocation and its stores."""
+    """Maps each private buffer that threads fill together to the thread axes that divide it."""
     found: dict[Buffer, set[LoopKind]] = defaultdict(set)
 
     def visit(stmt: Stmt, since: Mapping[Source, frozenset[LoopKind]]) -> None:
@@ -63,7 +63,7 @@ def keep_own_elements(body: Stmt, divided: Divided, launch: Launch) -> Stmt:
 def _own_dimensions(
     buffer: Buffer, kinds: Set[LoopKind], uses: list[tuple[Load, Scope]], launch: Launch
 ) -> set[int]:
-    """Returns the dimensions that a thread indexes by its position, the same way in every use."""
+    """Returns the dimensions of `buffer` that the thread indexes, or refuses uses that differ."""
     along = {launch.variables[kind] for kind in kinds}
     owners = {n: i for x, _ in uses for n, i in enumerate(x.indices) if i.variables & along}
     is_plain = all(i.variables <= set(launch.variables.values()) for i in owners.values())

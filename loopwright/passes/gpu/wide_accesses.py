@@ -122,7 +122,7 @@ class _Widener:
 
     @staticmethod
     def _gain(stmt: Stmt) -> int:
-        """Returns how many accesses the wide ones in `stmt` save."""
+        """Returns how many fewer memory accesses `stmt` makes than its scalar form would."""
         own = allocated(stmt)
         touched = (x for inner in ir.statements(stmt) for x in accesses(inner))
         return sum(x.type.lanes - 1 for x in touched if x.source not in own)

@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
 
 class WmmaOp(NamedTuple):
-    """One operation on an accumulator. The number of `tiles` says which."""
+    """A tensor-core operation on an accumulator: a clear, a store or a multiply-add."""
 
     accumulator: Tile
     tiles: Sequence[Tile]  # none: clear it; one: store it there; two: add their product to it
@@ -48,7 +48,7 @@ def match_wmma(section: Section) -> WmmaOp:
 
 
 def _tile(element: Load, row: Var, column: Var) -> Tile:
-    """Describes the matrix that `element` sweeps. The pitch is 0 if neither axis is contiguous."""
+    """Returns the matrix that `element` covers. Its pitch is 0 if neither axis is contiguous."""
     form = Linear.of(element.indices[0])
     down, across = form.stride(row) or 0, form.stride(column) or 0
     start = form.without(row).without(column).expr()

@@ -33,10 +33,10 @@ class AttachPoints:
         return stage.attach_point is None and stage not in self.scans
 
     def separate(self, scan: Stage) -> list[int]:
-        """Returns the dimensions along which a scan can be computed in parts.
+        """Returns the dimensions, such as a batch, along which a scan can be computed in parts.
 
-        There are none unless the rest of its body is inlined into the updates. A stored stage may
-        get too large a region, and read outside the part.
+        There are none unless every other stage of the scan's body is inlined into the updates. A
+        stage that is stored may get too large a region, and read outside the part.
         """
         updates = [scan.schedule[x] for x in scan.op.updates]
         others = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
@@ -47,7 +47,7 @@ class AttachPoints:
         return independent_dimensions(scan.op, ops)
 
     def _group_of(self, stage: Stage) -> list[Stage]:
-        """Returns the list that `stage` belongs in."""
+        """Returns the list of stages at `stage`'s attach point, or refuses an invalid point."""
         scan = self.scans.get(stage)
         if stage.attach_point is None:
             return self.scan_bodies[scan] if scan else self.roots

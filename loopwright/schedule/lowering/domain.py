@@ -47,7 +47,7 @@ class Domain:
 
 
 def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:
-    """Returns the domain of `stage` over `region`. `reduction` is its own, after inlining."""
+    """Returns the loops and guards of `stage` over `region`. Pass `reduction` after inlining."""
     variables = {axis: Var(INDEX, axis.name) for axis in stage.loops}
     extents: dict[Axis, Expr] = {}
     point: dict[Axis, Expr] = {}

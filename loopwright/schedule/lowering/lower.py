@@ -123,7 +123,7 @@ def _requirements(schedule: Schedule, program: Program) -> tuple[Expr, ...]:
 
 
 def _require_bound(schedule: Schedule, program: Program) -> None:
-    """Checks that a call gives every scalar: as an argument, or as an extent of one."""
+    """Refuses a scalar variable that is neither an argument nor an extent of an argument."""
     extents = (size_variable(extent) for tensor in program.tensors for extent in tensor.extents)
     given = {value for value in (*program.args, *extents) if isinstance(value, Var)}
     for op in (*schedule.bounds_checks, *(tensor.op for tensor in program.tensors)):

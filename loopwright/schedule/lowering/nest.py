@@ -33,10 +33,10 @@ def nest(
     decorate: Decorate = lambda loop, body, scope: body,
     later: Sequence[Loop] = (),
 ) -> Stmt:
-    """Wraps `loops` around what `innermost` builds, which may open the loops in `later`.
+    """Builds a nest of `loops`, with the guards of `state`, around the body from `innermost`.
 
     Each guard goes just inside the last loop that it depends on. Further out, a weaker form of it
-    skips tiles that are wholly out of range.
+    skips tiles that are wholly out of range. `later` lists the loops that `innermost` will add.
     """
 
     def enter(depth: int, state: NestState) -> Stmt:
@@ -82,7 +82,7 @@ def _test(
 
 
 def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:
-    """Returns a condition free of the `inner` loops that holds if `guard` ever does in them."""
+    """Returns a test, made outside the `inner` loops, that fails only if `guard` always would."""
     if outer is None or outer.kind.is_expanded or outer.kind.is_in_block:
         return TRUE  # the iterations run in lockstep, so one cannot skip ahead
     if outer.var not in guard.variables or guard.reads:

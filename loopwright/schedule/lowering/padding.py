@@ -42,7 +42,7 @@ def indexed_by_loops(body: Sequence[Expr], stage: Stage, domain: Domain) -> list
 def without_redundant_guards(
     domain: Domain, reduce: Reduce, tiles: Mapping[Source, Compute], scope: Scope
 ) -> Domain:
-    """Drops each guard outside which the terms are the reduction's identity anyway.
+    """Drops each guard that only skips terms which padding already makes the identity.
 
     `tiles` has the definitions of the operands that may be padded.
     """

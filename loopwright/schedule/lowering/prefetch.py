@@ -55,7 +55,7 @@ def with_prefetch(
 
 
 def _with_rows_joined(extents: list[Expr], shape: Sequence[Expr]) -> list[Expr]:
-    """Merges whole rows, which are contiguous: (2, 3, 8) of (5, 3, 8) becomes (1, 1, 48).
+    """Merges a region's contiguous rows: `extents` (2, 3, 8) of `shape` (5, 3, 8) is (1, 1, 48).
 
     A prefetch may run past the end of a row, so its address then needs no division.
     """
@@ -71,7 +71,10 @@ def _kind(count: int) -> LoopKind:
 
 
 def _host_loops(body: Stmt, lines: int) -> list[For]:
-    """Returns enough of the costliest store's outer loops to run about `lines` times in all."""
+    """Picks the loops of `body` over which to spread the prefetches of `lines` cache lines.
+
+    They are the outer loops of the costliest store, enough for about one iteration per line.
+    """
 
     def cost(found: tuple[Stmt, tuple[For, ...]]) -> int:
         stmt, loops = found

@@ -183,7 +183,7 @@ class Reduction:
     def _fold_threads(
         self, parts: Sequence[Load], totals: Sequence[Load], loops: Sequence[Loop], state: NestState
     ) -> Stmt:
-        """Adds each thread's part to the total, and then gives each thread that total."""
+        """Builds the all-reduce of each thread's `parts` into `totals`, which all threads get."""
         add = partial(assign, totals, self._combine(totals, parts))
 
         def hand_back(at: NestState) -> Stmt:
@@ -223,7 +223,7 @@ class Reduction:
         return results == list(range(len(self._terms)))
 
     def _is_scattered(self, loops: Sequence[Loop]) -> bool:
-        """Whether the lanes of a vector of outputs are in different rows."""
+        """Whether the innermost loop is vectorized, but not along the output's last dimension."""
         last = loops[-1]
         is_vector = last.kind is LoopKind.VECTORIZED and not last.axis.reduces
         return is_vector and not any(last.var in i.variables for i in self._outputs[0].indices[-1:])
@@ -232,7 +232,7 @@ class Reduction:
         return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
 
     def _can_overhang(self, state: NestState) -> bool:
-        """Whether the terms can be evaluated for elements that do not exist, without failing."""
+        """Whether it is safe to evaluate the terms for a tile's elements past the output's edge."""
         checks = (isinstance(x, Call) or is_check(x) for x in nodes(*self._terms))
         return not any(checks) and not any(guard.reads for guard in state.guards)
 
@@ -254,7 +254,7 @@ def _is_across_lanes(loop: Loop) -> bool:
 
 
 def _lanes(loops: Sequence[Loop]) -> list[Loop]:
-    """Returns the vectorized reduce loop whose lanes keep separate totals, as a list of 0 or 1."""
+    """Returns the vectorized reduce loop whose lanes keep separate totals, as `[loop]` or `[]`."""
     short = [x for x in loops if 0 < (as_int(x.extent) or 0) <= MAX_REDUCED_LANES]
     return list(filter(_is_across_lanes, short))[-1:]
 

@@ -42,7 +42,7 @@ class Summation:
     """Decides where the sums of one reduction need a carry, and builds the loops that have one."""
 
     def __init__(self, reduce: Reduce, axes: Sequence[Axis], is_on_gpu: bool) -> None:
-        """`axes` are the stage's spatial axes."""
+        """Finds the float sums in `reduce`, and their limits. `axes` are the spatial axes."""
         ops = reduce.combiner.plain_ops
         floats = [n for n, value in enumerate(reduce.values) if value.type.is_float]
         self._sums = [n for n in floats if ops[n] is Op.ADD]  # the positions among the totals
@@ -56,7 +56,7 @@ class Summation:
             self._sums = []
 
     def is_long(self, chain: Sequence[Loop], each: Sequence[Loop] = ()) -> bool:
-        """Whether a sum over `chain` needs a carry. Each term is itself a sum over `each`."""
+        """Whether a sum over the `chain` loops needs compensating. A term sums the `each` loops."""
         if not self._sums:
             return False
         if self._limits is _CONTRACTION_LIMITS and _length(chain) == math.inf:

@@ -185,7 +185,7 @@ def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:
 
 
 def _counterexample(claim: Expr, load: Load, context: _Context) -> dict[Var, Expr] | None:
-    """Returns a reachable corner of the domain where `claim` is false, whatever the data."""
+    """Returns axis values, at the ends of their ranges, for which `load` runs and `claim` fails."""
     corners = itertools.product((False, True), repeat=len(context.ranges))
     for ends in itertools.islice(corners, _MAX_CORNERS):
         point: dict[Var, Expr] = {}

@@ -58,7 +58,7 @@ class Layout:
 
 
 def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
-    """Returns a cache that does the work of `stage`, and the copy that the stage becomes."""
+    """Returns the two operations of `cache_write`: the new computation, and the copy from it."""
     op: Compute = stage.op
     layout = Layout(stage, [loop for loop in stage.loops if not loop.reduces], ".c")
     point = {axis: layout.point[axis] for axis in op.axis}
@@ -69,9 +69,9 @@ def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
 
 
 def guard_reads(root: Expr, condition: Expr) -> Expr:
-    """Makes each largest part of `root` that reads memory zero, unless `condition` holds.
+    """Guards the loads in `root`, so that it reads no memory unless `condition` holds.
 
-    A reduction is not wrapped. Its operands are.
+    A guarded part is zero elsewhere. A reduction is not guarded as a whole, but its operands are.
     """
     guard = partial(arith.guarded, [condition])
     done: dict[Expr, Expr] = {}

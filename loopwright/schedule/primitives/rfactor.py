@@ -18,7 +18,7 @@ from loopwright.schedule.primitives.stage import Stage
 
 
 def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]:
-    """Returns a stage that has `loop` as dimension `position`, and `stage` as a reduction of it."""
+    """Returns the partial results, with `loop` as dimension `position`, and their reduction."""
     op: Compute = stage.op
     node = op.reduction
     assert node is not None
@@ -58,7 +58,7 @@ def factored(stage: Stage, loop: Axis, position: int) -> tuple[Compute, Compute]
 
 
 def _lengths(stage: Stage, node: Reduce, loop: Axis) -> Mapping[Axis, Expr]:
-    """Returns extents for the reduce axes that depend on no reduce axis, so `loop`'s is fixed."""
+    """Returns an extent for each reduce axis, widened as needed to give `loop` a fixed extent."""
     boxes = [AxisRange(axis, ZERO, axis.extent) for axis in stage.op.axis]
     shifted: dict[Axis, Expr] = {}
     exact, widest = {}, {}

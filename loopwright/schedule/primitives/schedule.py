@@ -170,7 +170,7 @@ class Schedule(StageGraph):
         return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
 
     def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
-        """Returns the reader's stage and definition, expanding inlined readers of `tensor`."""
+        """Returns the reader's stage and definition, with inlined reads of `tensor` exposed."""
         stage = self[reader]
         if isinstance(stage.op, Compute) and any(x.is_inlined for x in stage.producers()):
             body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)

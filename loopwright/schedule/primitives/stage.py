@@ -363,7 +363,7 @@ class Stage:
         return [self.schedule[tensor] for tensor in self.op.input_tensors]
 
     def upstream(self) -> Iterable[Stage]:
-        """Yields this stage and all that it depends on, its producers first. Some come twice."""
+        """Yields this stage, its direct producers, then all its dependencies, with repeats."""
         yield self
         yield from self.producers()
         yield from postorder((self,), Stage.producers)

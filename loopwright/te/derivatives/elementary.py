@@ -115,7 +115,7 @@ def adjoints(
 
 
 def _merged(arrivals: Sequence[tuple[Path, Expr]]) -> tuple[Path, Expr]:
-    """Merges the adjoints that reach a shared node, so that the paths below it do not multiply."""
+    """Sums the adjoints that reach one node, and merges their conditions into a single path."""
     paths = [path for path, _ in arrivals]
     shared = 0
     while all(len(x) > shared and x[shared] is paths[0][shared] for x in paths):

@@ -23,9 +23,10 @@ _MAX_WASTE = 16  # a gather may do this many times the work of a scatter, and st
 
 
 class Solution(NamedTuple):
-    """The points of a stage that read one element.
+    """The iterations of a stage that read one given element of a tensor.
 
-    There is one, `point`, for each value of the `free` axes at which `condition` holds.
+    Each value of the `free` axes at which `condition` holds gives one such iteration. `point` maps
+    the stage's axes to their values in it.
     """
 
     point: dict[Expr, Expr]
@@ -67,7 +68,7 @@ def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[
 
 
 class _System:
-    """Equations `left == right`, with the unknowns on the left. Each is solved for one of them."""
+    """Solves index equations `left == right`, eliminating one unknown axis with each."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self._axes, self._unknowns = axes, list(axes)

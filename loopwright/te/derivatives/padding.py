@@ -25,7 +25,10 @@ _LONG = 64  # with this many terms, the extra test of each element for NaN costs
 
 
 def padded_sum(term: Expr, solution: Solution, element: Sequence[Axis], name: str) -> Expr | None:
-    """Returns the sum of `term` where the solution's condition holds, or None if it cannot pad."""
+    """Sums the product `term` over the solution's points, with zero-padded factors and no guard.
+
+    Returns None if the sum is short or unguarded, or if padding cannot replace its guard.
+    """
     free, condition = solution.free, solution.condition
     operands = term.operands if isinstance(term, Apply) and term.op is Op.MUL else ()
     factors = [x for x in operands if isinstance(x, Load)]

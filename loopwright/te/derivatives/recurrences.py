@@ -23,9 +23,10 @@ _Renaming = dict[Source, Tensor]
 
 
 class StepFunction:
-    """All the steps of a scan as ordinary stages: row u of `after` follows from row u of `before`.
+    """A scan's steps as ordinary stages, which compute row u of `after` from row u of `before`.
 
-    Those two lists have a tensor for each float state. `placeholders` stand for their derivatives.
+    `before` and `after` have a tensor for each float state. `placeholders` stand for the
+    derivatives of `before`.
     """
 
     def __init__(self, op: Scan) -> None:

@@ -66,7 +66,7 @@ def _for_many_heads(
 
 
 class _Domain:
-    """A box of axes from 0 around a stage's domain. `path` holds at the points in the domain."""
+    """A stage's iterations, padded to a box from 0. The conditions `path` exclude the padding."""
 
     def __init__(self, name: str, axes: Sequence[Axis], node: Reduce | None = None) -> None:
         self.axes: list[Axis] = []
@@ -95,10 +95,10 @@ class _Domain:
 def _bounds_by_use(
     name: str, axis: Axis, node: Reduce | None, begin: Expr, end: Expr
 ) -> tuple[tuple[Expr, Expr], Expr, Expr]:
-    """Returns bounds for a range that is read from data, and the range's begin and end.
+    """Bounds an axis whose range is read from data, by the dimensions that the axis indexes.
 
-    The range cannot be wider than a dimension that every term indexes with it. If the terms do so
-    only under conditions, it could be, so its ends are checked at run time.
+    Returns ((low, high), begin, end). If the terms index with the axis only under conditions, the
+    range could be wider than those dimensions, so `begin` and `end` get run-time checks.
     """
     terms: Sequence[Expr] = () if node is None else node.values
     while len(terms) == 1 and isinstance(x := terms[0], Select) and isinstance(x.otherwise, Const):
@@ -236,9 +236,9 @@ class _Reverse:
             self._add(domain, Load(load.source, indices), (*domain.path, *own), value)
 
     def _copied(self, load: Load) -> tuple[Load, Path] | None:
-        """Looks through a stage that only pads or shifts, so that it needs no adjoint.
+        """Traces `load` through a stage that only pads or shifts, which then needs no adjoint.
 
-        Returns the load that the stage makes and the conditions on it, or None for any other stage.
+        Returns the load of that stage's input and its conditions, or None for any other stage.
         """
         op = getattr(load.source, "op", None)
         if load.source in self._sources or op not in self._through or not isinstance(op, Compute):
@@ -277,7 +277,7 @@ def _is_whole(value: Expr, axes: Sequence[Axis]) -> bool:
 
 
 def _other_terms(node: Reduce) -> Sequence[Expr]:
-    """Returns the reduction of all terms but the current one. That costs a reduction for each."""
+    """Returns `node` reduced over every term but the current one. The cost is quadratic."""
     fresh: dict[Axis, Axis] = {}
     for axis, begin, extent in node.ranges:
         begin, extent = substitute(begin, fresh), substitute(extent, fresh)
@@ -289,9 +289,9 @@ def _other_terms(node: Reduce) -> Sequence[Expr]:
 
 
 def _with_others(value: Expr, others: Mapping[Var, Expr]) -> Expr:
-    """Returns `value`, with the result of the other terms as the combiner's right operands.
+    """Substitutes `others`, the reduction of the other terms, into a combiner's derivative.
 
-    If the combiner compares, as that of an argmax does, all terms must agree on the winner.
+    Comparisons with them, as in an argmax, are made repeatable, so all terms agree on the winner.
     """
 
     def compared(node: Expr) -> Expr:

@@ -43,7 +43,7 @@ def upstream(tensors: Sequence[Tensor]) -> list[Operation]:
 
 
 def distinct(results: Sequence[tuple[Tensor, str]], seeds: Sequence[Tensor]) -> list[Tensor]:
-    """Copies each (tensor, name) that is a seed or a repeat, so that all can be arguments."""
+    """Returns the tensors of `results`, copying any seed or repeat so each can be an argument."""
     found: list[Tensor] = []
     for x, name in results:
         found.append(copy_of(x, name).output(0) if x in (*seeds, *found) else x)
@@ -96,9 +96,9 @@ Weigh = Callable[[Expr], Expr]
 
 
 def winners(op: Compute, n: int) -> tuple[Expr, Weigh]:
-    """Returns the condition that a term attains the maximum or minimum `n` of `op`.
+    """Returns (wins, share) for output `n` of `op`, which is a maximum or a minimum.
 
-    The second result divides a derivative equally among the terms that tie.
+    `wins` is the condition that a term equals it. `share(g)` divides g among the terms that tie.
     """
     own = repeatable_stage(op)
     node = own.reduction
