@@ -47,14 +47,14 @@ def on_nodes(definition: Callable[Concatenate[Namespace, _P], Any]) -> Callable[
     """Passes `definition` the graph's primitives, and converts each parameter of type `Array`."""
     _, *parameters = inspect.signature(definition).parameters.values()
     arrays = {
-        key
+        key: x.annotation != "Array"  # whether it may be None
         for position, x in enumerate(parameters)
         if x.annotation in ("Array", "Array | None") and x.kind is not x.VAR_POSITIONAL
         for key in (position, x.name)
     }
 
     def converted(key: int | str, given: Any) -> Any:
-        return as_value(given) if key in arrays and given is not None else given
+        return given if key not in arrays or (given is None and arrays[key]) else as_value(given)
 
     @functools.wraps(definition)
     def operator(*args: Any, **kwargs: Any) -> Value:
@@ -67,5 +67,6 @@ def on_nodes(definition: Callable[Concatenate[Namespace, _P], Any]) -> Callable[
         return operands.replace("Extent", "int")
 
     public = [x.replace(annotation=retyped(x.annotation)) for x in parameters]
+    operator.__module__ = "loopwright.graph.ops.derived"  # where pickle finds it
     operator.__signature__ = inspect.Signature(public, return_annotation="Value")  # type: ignore[attr-defined]
     return operator

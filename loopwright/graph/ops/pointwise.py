@@ -86,6 +86,9 @@ class Pointwise:
         shape = broadcast_shapes(*(x.shape for x in operands))
         return Type(shape, dtype if self._result is None else self._result)
 
+    def __reduce__(self) -> str:
+        return self.__name__
+
     def __repr__(self) -> str:
         return f"graph.{self.__name__}"
 

@@ -37,7 +37,7 @@ def var(
     """The sum of the squared differences from the mean, divided by their count less `ddof`."""
     axes = some_axes(axis, x.ndim)
     centered, count = _centered(xp, x, axes), xp.cast(product(x.shape[d] for d in axes), x.dtype)
-    freedom = xp.maximum(xp.subtract(count, float(ddof)), 0)
+    freedom = xp.maximum(xp.subtract(count, ddof), 0)
     return xp.divide(xp.sum(centered * centered, axes, keepdims), freedom)
 
 

@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from loopwright.ops.definitions.arguments import integers
-from loopwright.ops.definitions.extents import ceildiv, greatest, least, same, surely
+from loopwright.ops.definitions.extents import ceildiv, extent, greatest, least, same, surely
 from loopwright.ops.definitions.namespace import Array, Extent, Namespace, Scalar, Value, Window
 from loopwright.ops.definitions.normalization import mean
 from loopwright.ops.definitions.precision import limit, rounded_once
@@ -80,9 +80,11 @@ def _pooled_axes(
         size, step = x.shape[window.axis], window.stride
         room = before + size + after - window.span
         # `ceil_mode` adds a partial window, unless that would start in the padding after the end.
-        last = least(ceildiv(room, step), ceildiv(before + size, step) - 1) * step
-        overhang = greatest(last - room, 0) if ceil else 0
-        if ceil and isinstance(room, int) and room < 0 and surely(last == 0):
+        steps = least(ceildiv(room, step), ceildiv(before + size, step) - 1)
+        # With a symbolic size it may be negative, which keeps the result's extent simple.
+        overhang = extent(greatest(steps, room // step) * step - room) if ceil else 0
+        overhang = max(overhang, 0) if isinstance(overhang, int) else overhang
+        if ceil and isinstance(room, int) and room < 0 and surely(steps == 0):
             # A lone window that is longer than the axis is shortened, as it may be huge.
             length, overhang = room + window.span, 0
             window = window._replace(taps=ceildiv(length, window.dilation), stride=length)

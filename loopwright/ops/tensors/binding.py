@@ -91,6 +91,7 @@ def on_tensors(function: Callable[..., Value], units_at_zero: bool = False) -> A
             error.args = (f"ops.{title}: {error}",)
             raise
 
+    operator.__module__, operator.__qualname__ = "loopwright.ops", title  # where pickle finds it
     operator.__signature__ = signature  # type: ignore[attr-defined]
     return operator
 

@@ -1,6 +1,7 @@
 """`ops` and `graph` share their definitions, so one call never means two things."""
 
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -71,6 +72,23 @@ def test_a_norm_refuses_an_int_axis_that_ops_would_read_differently(norm):
     with pytest.raises(LoopwrightError, match=r"axis=\(1,\) for that axis alone, or axis=\(1, 2\)"):
         norm(X, axis=1)
     np.testing.assert_array_equal(norm(X, axis=2), norm(X, axis=(2,)))
+
+
+@pytest.mark.parametrize("module", [ops, G, te])
+def test_each_public_function_pickles_by_name(module):
+    functions = (getattr(module, name) for name in module.__all__)
+    for function in (x for x in functions if inspect.isfunction(x) or hasattr(x, "primitive")):
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_none_in_place_of_an_array_is_refused():
+    with pytest.raises(LoopwrightError):
+        G.flip(None)
+
+
+def test_a_pool_with_ceil_mode_keeps_a_symbolic_extent_simple():
+    x = te.placeholder((1, 2, n := te.var("n")))
+    assert str(ops.max_pool(x, 3, 3, 1, ceil_mode=True).shape[2]) == str(n // 3 + 1)
 
 
 def test_both_levels_implement_every_primitive():
