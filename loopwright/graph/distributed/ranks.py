@@ -158,15 +158,21 @@ class _MpiWorld(World):
             return
         self._has_left = True
         self._receive_exit_notices()
+        # MPI_Finalize may fail on a message that was never received. After a collective, every rank
+        # is known to run this code, so all exchange notices. Before one, a rank might never answer.
+        all_answer = self._collectives > 0 and not self._unfinished
         for other in set(range(self.size)) - {self.rank}:
-            # MPI may warn of a message that is never received, so a rank that left gets none.
-            if other not in self._gone or self._gone[other].sent > self._received[other]:
+            is_listening = other not in self._gone or self._gone[other].sent > self._received[other]
+            if all_answer or is_listening:
                 own = _ExitNotice(self._collectives, self._sent[other], self._received[other])
                 self._sending.append((self._world.isend(tuple(own), other, _EXIT_TAG), other, 0))
         while self._sending:
             self._deliver(*self._sending.pop())
         time.sleep(_CROSSING)
         self._receive_exit_notices()
+        while all_answer and len(self._gone) < self.size - 1:
+            time.sleep(_CROSSING)
+            self._receive_exit_notices()
         if self._unfinished:
             raise LoopwrightError(f"rank {self.rank} left a collective call unfinished.")
 

@@ -103,3 +103,21 @@ def test_a_rank_may_finish_long_before_another_and_communicate_as_it_exits():
     early = f"atexit.register(lambda: C.send({LARGE}, 0)); C.send({LARGE}, 0)"
     late = f"C.rank(); time.sleep(2.5); print(C.recv({LARGE}, 1).sum() + C.recv({LARGE}, 1).sum())"
     assert output_of_two_ranks("-c", job(early, late)) == f"{2.0 * 2**20}\n"
+
+
+def test_ranks_that_leave_at_once_leave_no_message_behind():
+    """Rank 1 is held up after it has looked for exit notices, and before it sends its own."""
+    program = """
+import time, numpy as np
+from mpi4py import MPI
+from loopwright.graph import collectives as C
+from loopwright.graph.distributed.ranks import world
+
+C.all_reduce(np.ones(2))
+if C.rank() == 1:
+    looks, receive = iter([lambda: time.sleep(1)]), world()._receive_exit_notices
+    world()._receive_exit_notices = lambda: next(looks, receive)()
+MPI.Finalize()
+print("finalized")
+"""
+    assert output_of_two_ranks("-c", program).count("finalized") == 2

@@ -175,7 +175,7 @@ def test_a_te_kernel_is_a_node():
     ("build", "message"),
     [
         (lambda x: x + normal(4), "do not broadcast"),
-        (lambda x: x @ x, "cannot multiply"),
+        (lambda x: x @ x, "dimension that is summed over"),
         (lambda x: G.reshape(x, (4, -1)), "cannot reshape"),
         (lambda x: G.transpose(x, (0,)), "each dimension"),
         (lambda x: G.sum(x, 2), "axis 2 is out of range"),
@@ -184,7 +184,7 @@ def test_a_te_kernel_is_a_node():
         (lambda x: x[x], "not a basic index"),
         (lambda x: G.take(x, x, 0), "must be integers"),
         (lambda x: G.cast(x, "uint8") + 300, "does not fit"),
-        (lambda x: G.conv(x[None, None], normal(2, 2, 1, 1)), "does not fit weights"),
+        (lambda x: G.conv(x[None, None], normal(2, 2, 1, 1)), "does not have the channels"),
         (lambda x: G.max_pool(x[None, None], 3), "spans 3 elements"),
         (lambda x: G.add(x, "one"), "unsupported dtype"),
         (lambda x: bool(x), "no value until"),
