@@ -13,7 +13,7 @@ import numpy as np
 
 from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import Array, meaning
-from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Source, Var, as_int
+from loopwright.ir.expr import Apply, Combiner, Const, Expr, Load, Op, Reduce, Source, Var, as_int
 from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
 
 _CHUNK = 1 << 20  # terms evaluated at once
@@ -211,6 +211,13 @@ class Reference:
         point = {**grid, node: np.reshape(total, (*shape, *[1] * len(node.axes)))}
         full_shape = point[node].shape
         return [np.broadcast_to(x, full_shape).copy() for x in self.evaluate(op.body, point)]
+
+
+def folded(expr: Expr) -> Expr:
+    """Returns the value of an expression of constants alone, and any other expression as it is."""
+    if expr.reads or expr.variables:
+        return expr
+    return Const(expr.type, Reference({}).evaluate([expr], {})[0].item())
 
 
 def _is_product(node: Expr) -> bool:

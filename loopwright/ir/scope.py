@@ -11,6 +11,7 @@ from loopwright.ir.arith import conjuncts
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Cast, Expr, Op, Select, Source, Var
 from loopwright.ir.linear import Linear, slack
+from loopwright.ir.ranges import value_ranges
 from loopwright.ir.stmt import LoopKind
 
 Interval: TypeAlias = tuple[float, float]
@@ -193,8 +194,9 @@ class Scope:
             case Select(_, a, b):
                 x, y = self.rough_bounds(Linear.of(a)), self.rough_bounds(Linear.of(b))
                 return min(x[0], y[0]), max(x[1], y[1])
-            case Cast(_, value) if not value.type.is_float and value.type.bits < 64:
-                return value.type.limits
+            case Cast(_, value) if not value.type.is_float:
+                low, high = value_ranges(value)[value]
+                return (low, high) if max(-low, high) < 2**62 else _UNBOUNDED
         return _UNBOUNDED
 
 

@@ -14,6 +14,7 @@ from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import ZERO, Axis, AxisRange, Expr, Load, Reduce, Select
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
+from loopwright.ir.masks import restricted
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, spatial_axis
 from loopwright.ir.visit import extents_indexed_by, rebuild, replace_nodes, unconditional
@@ -39,7 +40,7 @@ def hoist_reductions(
         return tuple(run(hoister.hoist(value, path)) for value in body)
     around = () if () in conditions else conditions.pop()
     old = reductions.pop()
-    new = _restricted(run(hoister.hoist_inside(old, (*path, *around))), around)
+    new = restricted(run(hoister.hoist_inside(old, (*path, *around))), around)
     swaps = dict(zip(old.results, new.results, strict=True))
     return tuple(body if new is old else (replace_nodes(value, swaps) for value in body))
 
@@ -107,7 +108,7 @@ class _Hoister:
                     conditions.append(step)
                 elif _varies(step) and step.var in node.variables:
                     conditions.append(arith.in_range([step.var - step.begin], [step.extent]))
-            op, indices = self._over(_restricted(node, conditions), path)
+            op, indices = self._over(restricted(node, conditions), path)
         return [Load(output, indices) for output in op.outputs]
 
     def _over(self, node: Reduce, path: _Path) -> tuple[Compute, tuple[Expr, ...]]:
@@ -152,13 +153,3 @@ def _axes(path: _Path) -> set[Axis]:
 def _varies(step: AxisRange) -> bool:
     ends = step.begin + step.extent
     return ends.reads or any(isinstance(var, Axis) for var in ends.variables)
-
-
-def _restricted(node: Reduce, conditions: Sequence[Expr]) -> Reduce:
-    """Returns a reduction that equals `node` where the conditions hold, and else reads nothing."""
-
-    def guard(value: Expr, otherwise: Expr) -> Expr:
-        return arith.guarded(conditions, value, otherwise) if value.reads else value
-
-    ranges = [guard(end, ZERO) for end in (*node.begins, *node.extents)]
-    return node.with_operands([*ranges, *map(guard, node.values, node.combiner.identity)])

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from loopwright.ir import arith
-from loopwright.ir.expr import Const, Expr, Load, Reduce, Source
-from loopwright.ir.reference import Reference
+from loopwright.ir.expr import Expr, Load, Reduce, Source
+from loopwright.ir.reference import folded
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Compute
@@ -64,12 +64,6 @@ def without_redundant_guards(
             return False
         outside = scope.assume(simplify(~guard, scope))
         pairs = zip(expanded, reduce.combiner.identity, strict=True)
-        return all(_folded(simplify(term, outside)) is identity for term, identity in pairs)
+        return all(folded(simplify(term, outside)) is identity for term, identity in pairs)
 
     return replace(domain, guards=[guard for guard in domain.guards if not is_redundant(guard)])
-
-
-def _folded(expr: Expr) -> Expr:
-    if expr.reads or expr.variables:
-        return expr
-    return Const(expr.type, Reference({}).evaluate([expr], {})[0].item())
