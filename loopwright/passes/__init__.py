@@ -16,6 +16,7 @@ from loopwright.passes.gpu.virtual_threads import interleave_virtual_threads
 from loopwright.passes.gpu.wide_accesses import widen_accesses
 from loopwright.passes.legalize_fp16 import legalize_fp16
 from loopwright.passes.math import expand_math
+from loopwright.passes.narrowing import narrow_integers
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
 from loopwright.passes.storage import flatten, plan_storage
@@ -30,6 +31,7 @@ Pass = Callable[[Function, Target], Function]
 """A pass takes a function and a target, and returns a function that means the same."""
 
 CPU_PASSES: tuple[Pass, ...] = (
+    narrow_integers,  # before fitting vectors, whose lanes follow from the widest type
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks
     flatten,  # after partitioning, which needs the index of each dimension

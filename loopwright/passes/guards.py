@@ -1,20 +1,23 @@
 """Finds the guards in a piece of code, and when they can be dropped. `partition.py` uses this.
 
-A guard is a comparison of indices, such as `i < n` at a tail or `i >= 1` at padding. It is *steady*
-where it has its usual outcome in every iteration of the loops inside.
+A guard is a comparison of indices, such as `i < n` at a tail or `i >= 1` at padding. So is a clamp
+or a wrap, such as `max(i - 1, 0)`, whose usual outcome is `i - 1`. A guard is *steady* where it has
+its usual outcome in every iteration of the loops inside.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from math import prod
 
 from loopwright import ir
+from loopwright.dtypes import BOOL
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, TRUE, Expr, as_int
+from loopwright.ir.expr import FALSE, TRUE, Const, Expr, as_int
 from loopwright.ir.extremes import least
 from loopwright.ir.linear import Linear, at_least_zero, slack
+from loopwright.ir.piecewise import is_piecewise, usual_piece
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Stmt
@@ -43,6 +46,9 @@ class Guard:
 
 Guards = Mapping[Expr, Guard]
 
+_Found = tuple[Expr, Expr, list[Linear]]
+"""A guard, its usual outcome, and the forms that are >= 0 where it has that outcome."""
+
 
 def is_long(stmt: Stmt) -> bool:
     """Whether `stmt` is a loop that runs long enough to be partitioned on its own."""
@@ -63,23 +69,28 @@ def _trips(loop: ir.For) -> int:
     return int(min(Scope().bounds(Linear.of(loop.extent))[1], _MANY))
 
 
-def find_guards(root: Stmt, scope: Scope) -> Guards:
-    """Returns the guards in `root` that can be steady, and depend on no long loop inside it."""
+def find_guards(root: Stmt, scope: Scope, innermost: ir.Var | None = None) -> Guards:
+    """Returns the guards in `root` that can be steady, and depend on no long loop inside it.
+
+    `innermost` is the variable of the loop whose body `root` is, if any.
+    """
     guards: dict[Expr, Guard] = {}
     excluded = set()
-    for stmt, loops in statements_in_loops(root):
-        for condition, form in _inequalities(stmt):
-            if condition not in guards:
-                guards[condition] = Guard(_usual_outcome(form, loops, scope), [])
-            guard = guards[condition]
+    listed = list(statements_in_loops(root))
+    hot = {_hottest(loops, innermost) for stmt, loops in listed if isinstance(stmt, ir.Store)}
+    for stmt, loops in listed:
+        found = (*_inequalities(stmt, loops, scope), *_edges(stmt, loops, scope, hot))
+        for node, outcome, forms in found:
+            guard = guards.setdefault(node, Guard(outcome, []))
             guard.work += work(stmt) * prod(map(_trips, loops))
-            steady = least(form if guard.outcome is TRUE else -form - 1, loops, scope)
-            is_inner = any(is_long(loop) and loop.var in condition.variables for loop in loops)
-            if is_inner or steady is None or scope.is_nonnegative(-steady - 1):
-                excluded.add(condition)
-            elif steady not in guard.steady:
-                guard.steady.append(steady)
-    return {condition: guard for condition, guard in guards.items() if condition not in excluded}
+            is_inner = any(is_long(loop) and loop.var in node.variables for loop in loops)
+            for steady in (least(form, loops, scope) for form in forms):
+                if is_inner or steady is None or scope.is_nonnegative(-steady - 1):
+                    excluded.add(node)
+                elif steady not in guard.steady and not scope.is_nonnegative(steady):
+                    guard.steady.append(steady)
+            excluded.update([node] * (outcome is not guard.outcome))
+    return {node: guard for node, guard in guards.items() if node not in excluded}
 
 
 def without(guards: Guards, stmt: Stmt, scope: Scope) -> Stmt:
@@ -109,11 +120,62 @@ def steady_version(loop: ir.For, scope: Scope) -> tuple[Expr, Stmt] | None:
     return test, without(guards, loop, scope.assume(test))
 
 
-def _inequalities(stmt: Stmt) -> Iterator[tuple[Expr, Linear]]:
+def plain_if_inside(load: ir.Load, lanes: ir.For, scope: Scope) -> Expr:
+    """Makes a load in the vectorized loop `lanes` skip its clamps, if no lane is at the edge."""
+    inside, tests = scope.inside(lanes), list[Expr]()
+
+    def decide(node: Expr) -> Expr:
+        if not (piece := usual_piece(node, inside)):
+            return node
+        for condition in (simplify(test, inside) for test in piece.conditions):
+            steady = (form := slack(condition)) and least(form, [lanes], scope)
+            tests.append(at_least_zero(steady) if steady else Const(BOOL, condition is TRUE))
+        return piece.value
+
+    plain = ir.rewrite(load, decide, lambda node: lanes.var in node.variables)
+    return arith.select(simplify(arith.all_of(tests), scope), plain, load)
+
+
+def _inequalities(stmt: Stmt, loops: tuple[ir.For, ...], scope: Scope) -> Iterator[_Found]:
     tests = [node.condition for node in ir.nodes(*expressions(stmt)) if isinstance(node, ir.Select)]
     for node in ir.nodes(*tests, *([stmt.condition] if isinstance(stmt, ir.If) else [])):
         if not node.reads and (form := slack(node)):
-            yield node, form
+            outcome = _usual_outcome(form, loops, scope)
+            yield node, outcome, [form if outcome is TRUE else -form - 1]
+
+
+def _hottest(loops: tuple[ir.For, ...], around: ir.Var | None) -> ir.Var | None:
+    """Returns the variable of the vector lanes, or else of the innermost loop."""
+    lanes = [loop.var for loop in loops if loop.kind is ir.LoopKind.VECTORIZED]
+    return lanes[-1] if lanes else loops[-1].var if loops else around
+
+
+def _edges(
+    stmt: Stmt, loops: tuple[ir.For, ...], scope: Scope, hot: Set[ir.Var | None]
+) -> list[_Found]:
+    """Returns the clamps and wraps that vary with a `hot` variable. Others cost next to nothing.
+
+    One inside another is listed with the inner one at its usual outcome, as `without` will meet it.
+    """
+    roots = expressions(stmt)
+    if not any(is_piecewise(x) and x.variables & hot for x in ir.nodes(*roots)):
+        return []
+    found: list[_Found] = []
+    inside = scope.over(loops)
+
+    def decide(node: Expr) -> Expr:
+        piece = usual_piece(node, inside) if isinstance(node, ir.Apply) else None
+        if piece is None:
+            return node
+        tests = (simplify(test, inside) for test in piece.conditions)
+        forms = [slack(test) for test in tests if test is not TRUE]
+        if all(forms):
+            found.append((node, piece.value, list(filter(None, forms))))
+        return piece.value if all(forms) else node
+
+    for root in roots:
+        ir.rewrite(root, decide, lambda node: node.variables & hot)
+    return found
 
 
 def _usual_outcome(form: Linear, loops: tuple[ir.For, ...], scope: Scope) -> Expr:

@@ -1,4 +1,4 @@
-"""Gets guards out of the loops where the time goes. Tails and padding are treated alike.
+"""Gets guards out of the loops where the time goes. Tails, padding and clamps are treated alike.
 
 A guard is *steady* in the iterations of a loop where it has its usual outcome throughout the loops
 inside. From the outside in, each loop is
@@ -15,20 +15,30 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import FALSE, ZERO, Expr, Var, as_int
 from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear, slack
+from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
-from loopwright.ir.visit import map_expressions, map_parts, statements, substitute
+from loopwright.ir.visit import (
+    all_nodes,
+    map_expressions,
+    map_parts,
+    rewrite_loads,
+    statements,
+    substitute,
+)
 from loopwright.passes.guards import (
     Guards,
     find_guards,
     is_long,
+    plain_if_inside,
     steady_test,
     steady_version,
     without,
@@ -45,7 +55,18 @@ _LARGEST_COPIED = 1024  # the most stores in an innermost loop that gets a stead
 def partition_loops(function: Function, target: Target) -> Function:
     """Trims, peels and versions loops, so that their steady state has no guards."""
     scope = Scope.of_shapes(function.buffers)
-    return replace(function, body=_partition(_trim(function.body, scope), scope, _BUDGET))
+    body = _partition(_trim(function.body, scope), scope, _BUDGET)
+    return replace(function, body=_version_loads(body, scope))
+
+
+def _version_loads(stmt: Stmt, scope: Scope) -> Stmt:
+    """Leaves a gather only for the vectors that really meet an edge, in the tiles that do."""
+    if not any(map(is_piecewise, all_nodes(stmt))):
+        return stmt
+    if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
+        return map_scoped(stmt, scope, _version_loads)
+    version = partial(plain_if_inside, lanes=stmt, scope=scope)
+    return map_expressions(stmt, lambda expr: rewrite_loads(expr, version))
 
 
 def _trim(stmt: Stmt, scope: Scope) -> Stmt:
@@ -88,7 +109,7 @@ def _partition(stmt: Stmt, scope: Scope, budget: int) -> Stmt:
         version = steady_version(loop, scope) if size <= _LARGEST_COPIED else None
         return branch(*version, loop) if version else loop
     if loop.kind is LoopKind.SERIAL:
-        guards = find_guards(loop.body, scope.loop(loop.var, loop.extent))
+        guards = find_guards(loop.body, scope.loop(loop.var, loop.extent), loop.var)
         fixed = {
             c: g for c, g in guards.items() if g.variables == {loop.var} and g.is_affine(loop.var)
         }

@@ -35,6 +35,11 @@ def simplified(stmt: Stmt, scope: Scope) -> Stmt:
     return _walk(stmt, scope, {}, unrolling=False)
 
 
+def iteration(loop: ir.For, number: int) -> Stmt:
+    """Returns the body of `loop`, simplified for one value of its variable."""
+    return _walk(loop.body, Scope(), {loop.var: index(number)}, unrolling=False)
+
+
 def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -> Stmt:
     """Rebuilds `stmt` by calling `visit` on each child, with the scope that holds inside it."""
     if isinstance(stmt, ir.If):

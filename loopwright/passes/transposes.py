@@ -3,7 +3,7 @@
 Take four strided loads of float32, `A[ramp(x + n, stride, lanes)]` for n in 0..3. Together they
 read 16 contiguous bytes, a *piece*, for each lane. The pieces are loaded instead, and each 4 x 4
 block is transposed by shuffles, which every SIMD instruction set does well. Stores go the other
-way.
+way. Stores that fill whole pixels between them, such as red, green and blue, are interleaved.
 """
 
 from __future__ import annotations
@@ -68,17 +68,19 @@ def _with_stores(stores: Sequence[Store]) -> Iterator[Store]:
     for target, group in groupby(stores, lambda store: store.target):
         run = list(group)
         values = {Load(target, store.indices): store.value for store in run}
-        tiles = list(_tiles(values)) if len(values) == len(run) else []
-        if not tiles or not _may_reorder(target, run):
+        pixels, tiles = list(_pixels(values)), list(_tiles(values))
+        if not (pixels or tiles) or len(values) < len(run) or not _may_reorder(target, run):
             yield from run
             continue
+        for channels in pixels:
+            yield from _interleaved(channels, [values[element] for element in channels])
         for tile in tiles:
             rows, length = _transposed([values[element] for element in tile]), len(tile)
             for lane, piece in enumerate(_pieces(tile)):
                 row, start = rows[lane % length], lane - lane % length
                 picks = tuple(range(start, start + length))
                 yield Store(target, piece.indices, Shuffle(row, row, picks))
-        done = {element for tile in tiles for element in tile}
+        done = {element for tile in (*pixels, *tiles) for element in tile}
         yield from (store for store in run if Load(target, store.indices) not in done)
 
 
@@ -98,23 +100,55 @@ def _may_reorder(target: Source, run: Sequence[Store]) -> bool:
     return len(set(offsets)) == len(offsets)
 
 
-def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
-    """Groups strided accesses with consecutive starts into tiles. The last two may overlap."""
+def _neighbours(elements: Iterable[Load]) -> Iterator[tuple[Ramp, list[Load]]]:
+    """Yields each run of strided accesses with consecutive starts, and the index of its first."""
     families: dict[object, dict[int, Load]] = defaultdict(dict)
     for element in elements:
-        ramp, length = next(iter(element.indices), None), piece_length(element.type.bytes)
-        if not isinstance(ramp, Ramp) or ramp.reads:
-            continue
-        if min(abs(ramp.stride), ramp.lanes) >= length and ramp.lanes.bit_count() == 1:
+        ramp = next(iter(element.indices), None)
+        if isinstance(ramp, Ramp) and not ramp.reads and abs(ramp.stride) > 1:
             start = Linear.of(ramp.base)
             key = (element.source, ramp.stride, ramp.lanes, frozenset(start.terms.items()))
             families[key][start.constant] = element
     for family in families.values():
         for _, neighbours in groupby(enumerate(sorted(family)), lambda pair: pair[1] - pair[0]):
             run = [family[start] for _, start in neighbours]
-            length = piece_length(run[0].type.bytes)
-            for first in range(0, len(run), length) if len(run) >= length else ():
+            (first,) = run[0].indices
+            assert isinstance(first, Ramp)
+            yield first, run
+
+
+def _tiles(elements: Iterable[Load]) -> Iterator[list[Load]]:
+    """Groups strided accesses with consecutive starts into tiles. The last two may overlap."""
+    for ramp, run in _neighbours(elements):
+        length = piece_length(run[0].type.bytes)
+        if min(abs(ramp.stride), ramp.lanes, len(run)) >= length and ramp.lanes.bit_count() == 1:
+            for first in range(0, len(run), length):
                 yield run[min(first, len(run) - length) :][:length]
+
+
+def _pixels(elements: Iterable[Load]) -> Iterator[list[Load]]:
+    """Groups accesses whose stride is less than a piece, and that together leave no gaps."""
+    for ramp, run in _neighbours(elements):
+        if 1 < ramp.stride < piece_length(run[0].type.bytes):
+            starts = range(0, len(run) - ramp.stride + 1, ramp.stride)
+            yield from (run[first : first + ramp.stride] for first in starts)
+
+
+def _interleaved(channels: Sequence[Load], values: Sequence[Expr]) -> Iterator[Store]:
+    """Yields the contiguous stores that write `values` to the strided `channels`."""
+    (ramp,), count = channels[0].indices, len(channels)
+    assert isinstance(ramp, Ramp)
+    lanes = ramp.lanes
+    for start in range(0, count * lanes, lanes):
+        sources = [divmod(start + lane, count) for lane in range(lanes)]  # (pixel, channel)
+        vector, kept = values[0], [pixel for pixel, _ in sources]
+        for channel, value in enumerate(values[1:], 1):
+            pairs = zip(sources, kept, strict=True)
+            picks = tuple(lanes + pixel if own == channel else old for (pixel, own), old in pairs)
+            vector, kept = Shuffle(vector, value, picks), list(range(lanes))
+        yield Store(
+            channels[0].source, (Ramp((Linear.of(ramp.base) + start).expr(), 1, lanes),), vector
+        )
 
 
 def _pieces(tile: Sequence[Load]) -> list[Load]:

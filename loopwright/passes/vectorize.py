@@ -11,14 +11,16 @@ from collections import defaultdict
 from dataclasses import replace
 
 from loopwright import ir
-from loopwright.dtypes import INDEX, INT32
+from loopwright.dtypes import FLOAT64, INDEX, INT32
 from loopwright.ir import arith
 from loopwright.ir.expr import COMPARISONS, ZERO, Expr, Op, Source, as_int, index
 from loopwright.ir.linear import Linear
+from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import NOTHING, Function, Stmt, block
-from loopwright.ir.visit import map_parts, nodes, rebuild, substitute, unconditional
+from loopwright.ir.visit import all_nodes, map_parts, nodes, rebuild, substitute, unconditional
+from loopwright.passes.simplify import iteration
 from loopwright.target import Target
 
 _MAX_RUNS = 4  # a load that needs more contiguous runs than this is left as a gather
@@ -30,9 +32,27 @@ def vectorize(function: Function, target: Target) -> Function:
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED:
             return _Vectorizer(stmt).stmt(stmt.body)
+        if isinstance(stmt, ir.For) and (count := _copies_at_an_edge(stmt)):
+            return block(visit(iteration(stmt, n)) for n in range(count))
         return map_parts(stmt, visit)
 
     return replace(function, body=visit(function.body))
+
+
+def _copies_at_an_edge(loop: ir.For) -> int:
+    """Returns the extent of an unrolled loop that should be written out first, or else 0.
+
+    That is one on which it depends where a vector meets the edge of a tensor, as the lanes of
+    `A[max(loop * 8 + lane - 1, 0)]` do. Each copy then has a fixed pattern, and needs no gather.
+    """
+    if loop.kind is not ir.LoopKind.UNROLLED:
+        return 0
+    inner = [x for x in ir.statements(loop) if isinstance(x, ir.For) and x.kind.is_expanded]
+    lanes = {x.var for x in inner if x.kind is ir.LoopKind.VECTORIZED}
+    fixed = {x.var for x in inner}
+    edges = (x.variables for x in all_nodes(loop) if is_piecewise(x))
+    is_worth_it = any(loop.var in used and used & lanes and used <= fixed for used in edges)
+    return (as_int(loop.extent) or 0) * is_worth_it
 
 
 class _Vectorizer:
@@ -92,6 +112,15 @@ class _Vectorizer:
                 return linear
             case ir.Cast(dtype), [ir.Ramp(base, stride)] if dtype is INT32 and abs(stride) < 2**31:
                 return ir.Ramp(arith.cast(base, dtype), stride, self._lanes)
+            case ir.Cast(dtype), [ir.Ramp(base, stride)] if (
+                dtype.is_float and base.type is INDEX and abs(stride) < 2**20
+            ):
+                # Few CPUs convert vectors of int64. A float64 holds an index up to 2**53.
+                steps = ir.Cast(
+                    FLOAT64.vector(self._lanes), ir.Ramp(ir.Const(INT32, 0), stride, self._lanes)
+                )
+                exact = ir.Apply(Op.ADD, (self._vector(arith.cast(base, FLOAT64)), steps))
+                return exact if dtype is FLOAT64 else node.with_operands([exact])
             case ir.Select(), [condition, a, b]:
                 return ir.Select(condition, self._vector(a), self._vector(b))
         return node.with_operands([self._vector(operand) for operand in operands])

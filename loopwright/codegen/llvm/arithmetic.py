@@ -92,6 +92,23 @@ def divide_by_constant(b: Builder, op: Op, dtype: DType, x: Value, divisor: int)
     return b.binary("sub", x, b.binary("mul", quotient, constant(divisor, dtype)))
 
 
+def _saturated(b: Builder, value: Value, source: DType, target: DType) -> Value:
+    """Emits a vector's conversion to an integer. LLVM's own saturating one goes lane by lane."""
+    low, high = target.limits
+    is_rounded = source.bits == target.bits  # no float32 is 2**31 - 1
+    ends = constant(float(low), source), constant(float(high - 127 * is_rounded), source)
+    inside = value
+    for predicate, end in zip(("fcmp ogt", "fcmp olt"), ends, strict=True):
+        inside = b.select(b.compare(predicate, inside, end), inside, end)
+    result = b.convert("fptosi", inside, value.lanes_of("i32"))
+    if target.bits < 32:
+        result = b.convert("trunc", result, type_of(target))
+    if is_rounded:
+        result = b.select(b.compare("fcmp ogt", value, ends[1]), constant(high, target), result)
+    is_nan = b.compare("fcmp uno", value, value)
+    return b.select(is_nan, constant(0, target), result) if low else result
+
+
 def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
     """Emits a cast. After `legalize_fp16`, a float16 converts only to or from float32."""
     result = type_of(target)
@@ -104,6 +121,8 @@ def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:
         return b.convert("bitcast", b.convert("fptrunc", value, half), result)
     if source.is_float and target.is_float:
         return b.convert("fpext" if target.bits > source.bits else "fptrunc", value, result)
+    if source.is_float and source.lanes > 1 and target.limits[1] < 2**31:
+        return _saturated(b, value, source, target)
     if source.is_float:
         return b.call(result, f"@llvm.fpto{'s' if target.is_signed else 'u'}i.sat", value)
     if target.is_float:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from loopwright import ir
 from loopwright.codegen.llvm import arithmetic, externs, memory
 from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i32, type_of
-from loopwright.dtypes import BOOL
+from loopwright.dtypes import BOOL, INT32
 from loopwright.ir.dag import Recursion, postorder, run
-from loopwright.ir.expr import Expr, Op, Source, as_int
+from loopwright.ir.expr import ZERO, Expr, Op, Source, as_int
 from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
@@ -222,12 +222,27 @@ class Expressions:
         stride = offset.stride if isinstance(offset, ir.Ramp) else None
         first = offset.base if isinstance(offset, ir.Ramp) else offset
         buffer = self.buffers[element.source]
+        if first.type.lanes > 1:  # gathers from several rows can then share their columns
+            uniform, first = _uniform_part(first)
+            row = yield self._emit(uniform)
+            buffer = self.b.offset(buffer, memory.element_type(element.type), row)
         return memory.Address(buffer, (yield self._emit(first)), stride, element.type)
 
     def _splat(self, scalar: Value, vector: str) -> Value:
         one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
         zeros = Value(one.lanes_of("i32"), "zeroinitializer")
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
+
+
+def _uniform_part(offsets: Expr) -> tuple[Expr, Expr]:
+    """Splits a vector of offsets into a scalar and a vector, which is int32 if it can be."""
+    match offsets:
+        case ir.Apply(Op.ADD, (ir.Broadcast(x), rest) | (rest, ir.Broadcast(x))):
+            uniform, varying = _uniform_part(rest)
+            return uniform + x, varying
+        case ir.Cast(_, value) if value.type.scalar is INT32:
+            return ZERO, value
+    return ZERO, offsets
 
 
 def _updates_a_large_tile(element: ir.Load, value: Expr) -> bool:

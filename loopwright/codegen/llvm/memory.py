@@ -9,6 +9,7 @@ from loopwright.dtypes import BOOL, INDEX, DType, parse
 
 _BYTE = parse("uint8")
 _WIDEST_GAP = 4  # the largest stride that is loaded as whole vectors
+_GATHERED_BYTES = 64  # a narrower vector is gathered faster by one load for each lane
 
 
 class Address(NamedTuple):
@@ -58,22 +59,29 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     result, lanes, alignment = type_of(at.stored), at.dtype.lanes, at.dtype.bytes
     if at.stride == -1:
         return _reverse(b, _load(b, _forwards(b, at), mask and _reverse(b, mask), notes))
-    if mask is not None or (lanes > 1 and at.stride is None):
+    is_gather = lanes > 1 and at.stride is None
+    if mask is not None or (is_gather and lanes * at.dtype.bytes >= _GATHERED_BYTES):
         kind, pointers = _pointers(b, at, "load", "gather")
         zero = constant(0, at.stored)
         return b.call(result, f"@llvm.masked.{kind}", pointers, mask or _all(lanes), zero)
-    first = b.offset(at.buffer, at.element, at.offset)
+    first = at.buffer if is_gather else b.offset(at.buffer, at.element, at.offset)
     if lanes == 1 or at.stride == 1:
         return b.value(result, f"load {result}, {first}, align {alignment}{notes}")
-    assert at.stride is not None
-    if 1 < at.stride <= min(_WIDEST_GAP, lanes):
+    if at.stride is not None and 1 < at.stride <= min(_WIDEST_GAP, lanes):
         return _every_nth(b, at, at.stride, notes)
     vector = Value(result, "poison")
     for lane in range(lanes):
-        pointer = b.offset(first, at.element, i64(lane * at.stride))
+        pointer = b.offset(first, at.element, _lane_offset(b, at, lane))
         item = b.value(at.element, f"load {at.element}, {pointer}, align {alignment}{notes}")
         vector = b.value(result, f"insertelement {vector}, {item}, i32 {lane}")
     return vector
+
+
+def _lane_offset(b: Builder, at: Address, lane: int) -> Value:
+    if at.stride is not None:
+        return i64(lane * at.stride)
+    scalar = at.offset.type.rstrip(">").split()[-1]
+    return b.value(scalar, f"extractelement {at.offset}, i32 {lane}")
 
 
 def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
