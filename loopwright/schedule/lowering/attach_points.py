@@ -11,7 +11,7 @@ from loopwright.ir.tensor import Compute, Loops
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.scan_body import independent_dimensions, scans_of_stages
 from loopwright.schedule.primitives.schedule import Schedule
-from loopwright.schedule.primitives.stage import Stage, names
+from loopwright.schedule.primitives.stage import AttachPoint, Stage, names
 
 
 class AttachPoints:
@@ -46,9 +46,34 @@ class AttachPoints:
         ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
         return independent_dimensions(scan.op, ops)
 
+    def storage_depth(self, stage: Stage) -> int:
+        """Returns how many loops of the stage that `stage` is attached to are around its buffer."""
+        if stage.attach_point is None:
+            return 0
+        parent, axis = stage.attach_point
+        if stage.store_point is None:
+            return 0 if stage.is_stored_at_root else len(parent.loops)
+        holder, site = stage.store_point
+        inner: AttachPoint | None = stage.attach_point
+        while inner and inner.stage is not holder:
+            inner = inner.stage.attach_point
+        loops = holder.loops_from(site)
+        if not inner or not loops or holder.position(loops[-1]) > _position(inner):
+            raise ScheduleError(
+                f"{stage.name}.store_at({holder.name}, {site.name}): {stage.name} is computed at "
+                f"{parent.name}.{axis.name}, which is not inside that loop.\n"
+                "  Store it at the loop where it is computed, or further out."
+            )
+        return holder.position(loops[-1]) + 1 if holder is parent else 0
+
     def _group_of(self, stage: Stage) -> list[Stage]:
         """Returns the list of stages at `stage`'s attach point, or refuses an invalid point."""
         scan = self.scans.get(stage)
+        if stage.attach_point is None and stage.store_point:
+            raise ScheduleError(
+                f"{stage.name}.store_at({names(stage.store_point)}): {stage.name} is computed "
+                "before that loop.\n  Attach it to that loop or to one inside it, with compute_at."
+            )
         if stage.attach_point is None:
             return self.scan_bodies[scan] if scan else self.roots
         parent, axis = stage.attach_point
@@ -69,6 +94,10 @@ class AttachPoints:
                 "Attach it to the scan's last loop or to one of its stages, or call compute_root.",
             )
         return self.attached[parent, loops[-1]]
+
+
+def _position(point: AttachPoint) -> int:
+    return point.stage.position(point.stage.loops_from(point.axis)[-1])
 
 
 def refuse_stray_read(stage: Stage) -> NoReturn:

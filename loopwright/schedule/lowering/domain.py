@@ -13,7 +13,7 @@ from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import LoopKind
 from loopwright.ir.visit import substitute
-from loopwright.schedule.lowering.region import Region
+from loopwright.schedule.lowering.region import Region, Span
 from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.relations import Fuse
 from loopwright.schedule.primitives.stage import Stage
@@ -55,13 +55,13 @@ def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Sco
     facts: list[Expr] = []
     values: dict[Axis, Expr] = {}
 
-    def resolve(begins: dict[Axis, Expr], roots: dict[Axis, Expr]) -> list[Loop]:
-        lengths = {axis: simplify(arith.maximum(n, 0), scope) for axis, n in roots.items()}
+    def resolve(spans: dict[Axis, Span]) -> list[Loop]:
+        lengths = {axis: simplify(arith.maximum(x.extent, 0), scope) for axis, x in spans.items()}
         extents.update(relations.all_extents(stage.relations, lengths))
         known = {axis: var for axis, var in variables.items() if axis in extents}
         found, split_guards = relations.backward(stage.relations, known, extents)
         values.update(found)
-        point.update({axis: begin + values[axis] for axis, begin in begins.items()})
+        point.update({axis: span.at(values[axis]) for axis, span in spans.items()})
         guards.extend(guard for guard in split_guards if not any(guard is g for g in guards))
         for fuse in (x for x in stage.relations if isinstance(x, Fuse) and x.new[0] in known):
             if as_int(extents[fuse.new[0]]) is None:
@@ -72,7 +72,7 @@ def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Sco
         ]
 
     spans = dict(zip(stage.op.axis, region, strict=True))
-    loops = resolve({x: s.base for x, s in spans.items()}, {x: s.extent for x, s in spans.items()})
+    loops = resolve(spans)
     guards += arith.conjuncts(
         arith.all_of(
             arith.in_range([point[axis]], [axis.extent])
@@ -80,10 +80,11 @@ def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Sco
             if span.base is not axis.begin or span.extent is not axis.extent
         )
     )
+    guards += arith.conjuncts(arith.all_of(x.wants(values[axis]) for axis, x in spans.items()))
     if reduction is not None:
         ranges = reduction.ranges
         lengths = _rectangular_extents(stage, ranges, point, loops, scope)
-        loops = resolve(dict.fromkeys(reduction.axes, ZERO), lengths)
+        loops = resolve({axis: Span(ZERO, length) for axis, length in lengths.items()})
         if any(length.reads for length in lengths.values()):  # only a point that exists may read
             guards += (axis.extent > 0 for axis in stage.op.axis)
         for axis, begin, extent in ranges:

@@ -82,11 +82,16 @@ def _test(
 
 
 def _weaken(guard: Expr, outer: Loop | None, inner: Sequence[Loop], scope: Scope) -> Expr:
-    """Returns a test, made outside the `inner` loops, that fails only if `guard` always would."""
+    """Returns the weaker form of `guard` that is worth testing just inside `outer`."""
     if outer is None or outer.kind.is_expanded or outer.kind.is_in_block:
         return TRUE  # the iterations run in lockstep, so one cannot skip ahead
     if outer.var not in guard.variables or guard.reads:
         return TRUE
+    return weakened(guard, inner, scope)
+
+
+def weakened(guard: Expr, inner: Sequence[Loop], scope: Scope) -> Expr:
+    """Returns a test, made outside the `inner` loops, that fails only if `guard` always would."""
     form = slack(guard)
     most = form and greatest(form, inner, scope)
     return TRUE if most is None else simplify(at_least_zero(most), scope)

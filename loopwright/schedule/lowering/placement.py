@@ -11,30 +11,44 @@ That is correct as it stands. Later passes make the threads share the work.
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import takewhile
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import Allocation, Buffer, For, LoopKind, Memory, Role, Stmt, Store, arith
-from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
+from loopwright.ir.expr import ONE, ZERO, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block, branch, section
 from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
-from loopwright.schedule.lowering import kernels
+from loopwright.schedule.lowering import kernels, sliding
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
 from loopwright.schedule.lowering.domain import Domain, Loop, domain_of
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.lowering.padding import indexed_by_loops, without_redundant_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
+from loopwright.schedule.lowering.prefix import PrefixScan
 from loopwright.schedule.lowering.reduction import Reduction
-from loopwright.schedule.lowering.region import Access, Footprint, Region, Span, covering, whole
+from loopwright.schedule.lowering.region import (
+    Access,
+    Footprint,
+    Region,
+    Span,
+    covering,
+    limited,
+    needed,
+    whole,
+)
+from loopwright.schedule.lowering.scan_columns import with_threads_outside
 from loopwright.schedule.lowering.tensorization import Tensorization
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage
+
+_AT_ONCE = (LoopKind.PARALLEL, LoopKind.VECTORIZED)
 
 _Hoist = Callable[[Iterable[Stage]], None]
 """Moves stages out to the attach point of the stage that is being lowered."""
@@ -48,6 +62,8 @@ class Placement:
         self.attach_points = AttachPoints(schedule)
         self._inline = Inliner(self.attach_points.stages)
         self._times: dict[Axis, Expr] = {}  # the current time step of each enclosing scan
+        self._windows: dict[Stage, list[sliding.Window]] = defaultdict(list)  # by reader
+        self.regions: dict[Stage, Region] = {}  # of the attached stages lowered so far
         self._depth = 0
         self._is_for_gpu = any(stage.bound for stage in self.attach_points.stages)
         self._is_in_kernel = False
@@ -80,8 +96,12 @@ class Placement:
         scope: Scope,
         storage: Mapping[Tensor, Source],
         wanted: Mapping[Stage, Region],
+        around: Sequence[Loop] = (),
     ) -> Stmt:
-        """Returns `body`, preceded by those of `stages` that it reads or that are `wanted`."""
+        """Returns `body`, preceded by those of `stages` that it reads or that are `wanted`.
+
+        If the stages are attached to a loop, `around` has their reader's loops up to that one.
+        """
         pending: list[int] = []
 
         def enqueue(more: Iterable[Stage]) -> None:
@@ -91,7 +111,7 @@ class Placement:
         enqueue(stages)
         footprint = Footprint().add(body)
         moves: dict[Source, tuple[Source, Region]] = {t: (b, whole(t)) for t, b in storage.items()}
-        steps, allocations = [body], []
+        steps, allocations = [body], list[Allocation]()
         while pending:
             stage = self.attach_points.stages[-heapq.heappop(pending)]
             touched = [access for tensor in stage.tensors for access in footprint[tensor]]
@@ -100,39 +120,60 @@ class Placement:
             memory = kernels.memory_of(stage, scope) if self._is_in_kernel else Memory.PRIVATE
             is_shared, where = memory is not Memory.PRIVATE, scope
             if is_shared:
-                touched = [Access(x, (*scope.threads, *loops)) for x, loops in touched]
+                touched = [Access(x.element, (*scope.threads, *x.loops)) for x in touched]
                 where = scope.uniform
-            part = self._part(stage, touched, where) if stage not in wanted else None
+            outlived = self._outlived(stage, around) if stage in stages else set()
+            part = None if stage in wanted else self._part(stage, touched, where, bool(outlived))
             region = part if isinstance(stage.op, InPlace) else wanted.get(stage, part)
+            self.regions.update({stage: part} if part else {})
             steps.append(self._stage(stage, region, where, enqueue, is_shared))
+            buffers = []
+            for tensor in (x for x in reversed(stage.tensors) if x not in moves):
+                held = part or whole(tensor)
+                if isinstance(stage.op, Scan) and stage.op.scan_axis in self._times:
+                    own, time = Footprint().add(steps[-1])[tensor], self._times[stage.op.scan_axis]
+                    held = sliding.folded_in_time(held, time, own, footprint[tensor], scope)
+                buffers.append(
+                    Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
+                )
+                moves[tensor] = (buffers[-1], held)
             footprint.add(steps[-1])
-            for tensor in reversed(stage.tensors):
-                if tensor not in moves:
-                    held = part or whole(tensor)
-                    buffer = Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
-                    moves[tensor] = (buffer, held)
-                    allocations.append(Allocation(buffer))
+            allocations += map(Allocation, buffers)
+            if part and outlived and stage.attach_point:
+                window = sliding.Window(stage.tensors[0], part, buffers, outlived)
+                self._windows[stage.attach_point.stage].append(window)
 
         def move(element: Load) -> Load:
             if element.source not in moves:
                 return element
             buffer, region = moves[element.source]
-            offsets = (i - span.base for i, span in zip(element.indices, region, strict=True))
+            offsets = (span.offset(i) for i, span in zip(element.indices, region, strict=True))
             return Load(buffer, tuple(offsets))
 
         return map_accesses(block(reversed(steps), reversed(allocations)), move)
 
-    def _part(self, stage: Stage, touched: Sequence[Access], scope: Scope) -> Region | None:
+    def _part(
+        self, stage: Stage, touched: Sequence[Access], scope: Scope, slides: bool
+    ) -> Region | None:
         """Returns the region of `stage` that the accesses need, or None for all of it."""
         if self.attach_points.is_root(stage):
             return None
         if isinstance(stage.op, Compute):
-            return covering(touched, scope)
+            region = needed(touched, scope)
+            if slides:
+                return sliding.opened(region)
+            return region if self._is_for_gpu else limited(region, touched, scope)
         is_cpu_scan = isinstance(stage.op, Scan) and not self._is_for_gpu
         if is_cpu_scan and stage.attach_point and (separate := self.attach_points.separate(stage)):
             pairs = zip(covering(touched, scope), whole(stage.tensors[0]), strict=True)
             return tuple(some if n in separate else every for n, (some, every) in enumerate(pairs))
         return None
+
+    def _outlived(self, stage: Stage, around: Sequence[Loop]) -> set[Var]:
+        """Returns those of the loops `around` a stage that `store_at` puts its buffer outside."""
+        if self._is_for_gpu or not isinstance(stage.op, Compute):
+            return set()
+        return {loop.var for loop in around[self.attach_points.storage_depth(stage) :]}
 
     def _stage(
         self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
@@ -142,6 +183,8 @@ class Placement:
         is_kernel = bool(stage.bound) and not self._is_in_kernel
         self._is_in_kernel |= is_kernel
         loops = self._compute(stage, region, scope, hoist)
+        for window in self._windows.pop(stage, ()):
+            loops = sliding.slide(loops, window, scope)
         if is_kernel:
             self._is_in_kernel, loops = False, section(Role.KERNEL, loops)
         return block(section(Role.COOPERATIVE, x) if is_shared else x for x in (*starts, loops))
@@ -164,6 +207,10 @@ class Placement:
             parts = domain, outputs, body, reduce, decorate, self._is_in_kernel
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
+        if isinstance(op, Scan) and any(x.kind in _AT_ONCE for x in domain.loops):
+            return PrefixScan(
+                stage, domain, self._only_step(stage, domain), decorate, scope
+            ).build()
         values = [substitute(value, domain.point) for value in body]
 
         def innermost(at: NestState) -> Stmt:
@@ -174,7 +221,8 @@ class Placement:
             element = Load(stage.tensors[0], tuple(values[1:]))
             return assign([element], [op.combine(element, arith.rounded(values[0]))], at)
 
-        return nest(domain.loops, NestState(scope, domain.guards), innermost, decorate)
+        loops = nest(domain.loops, NestState(scope, domain.guards), innermost, decorate)
+        return with_threads_outside(loops, stage.tensors, scope) if isinstance(op, Scan) else loops
 
     def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
         shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
@@ -208,6 +256,16 @@ class Placement:
                 stmt = For(var, extent, kind, stmt)
             yield stmt
 
+    def _only_step(self, scan: Stage, domain: Domain) -> Expr:
+        """Returns the value of one step of a prefix scan, in terms of the scan's loops."""
+        update, time = self._schedule[scan.op.updates[0]], domain.point[scan.op.scan_axis]
+        (value,) = self._expanded(update, update.op.body)
+        point = dict.fromkeys(update.op.axis, ZERO) | {
+            update.op.axis[0]: time,
+            scan.op.scan_axis: time,
+        }
+        return substitute(value, point)
+
     def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
         """Lowers one time step of a scan. Its updates are stored straight into its outputs."""
         self._times[scan.op.scan_axis] = time
@@ -234,7 +292,7 @@ class Placement:
             producers = self.attach_points.attached.get((stage, loop.axis))
             if producers and depth > len(once):
                 self._depth = outside + depth
-                body = self._place(producers, body, scope, {}, {})
+                body = self._place(producers, body, scope, {}, {}, domain.loops[:depth])
                 self._depth = outside
             for tensor, axis, offset in stage.prefetches:
                 if stage.loops_from(axis)[-1] is loop.axis:
@@ -243,6 +301,14 @@ class Placement:
             return body
 
         return decorate
+
+
+def attached_regions(schedule: Schedule, roots: Sequence[Stage]) -> dict[Stage, Region]:
+    """Lowers only `roots`, and returns the region of each stage that is attached inside them."""
+    placement = Placement(schedule)
+    others = set(placement.attach_points.roots).difference(roots)
+    placement.root([stage.tensors[0] for stage in roots], {}, others, Scope())
+    return placement.regions
 
 
 def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:

@@ -14,6 +14,9 @@ the running totals would add many terms in a row, `summation` makes the sum a co
 
 A vectorized reduce loop in the tile adds a dimension to `acc`, which a tree reduction combines at
 the end. So does a reduce loop that is bound to threads, and each thread holds one element of that.
+
+On a CPU, a mask such as `k <= i` becomes a guard, and so the range of a loop. A mask of the outputs
+alone, such as `j <= i`, skips the tiles that it hides whole, and the others are computed whole.
 """
 
 from __future__ import annotations
@@ -25,12 +28,13 @@ from math import prod
 
 from loopwright.ir import arith
 from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, index
+from loopwright.ir.masks import unmasked
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
 from loopwright.ir.visit import combine, is_check, nodes, rewrite_loads, substitute, with_totals
 from loopwright.schedule.lowering.domain import Domain, Loop
-from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, weakened
 from loopwright.schedule.lowering.summation import Summation
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
@@ -53,8 +57,12 @@ class Reduction:
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
         self._decorate, self._combine = decorate, partial(combine, reduce.combiner)
-        self._terms = [substitute(value, domain.point) for value in reduce.values]
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
+        masks, terms = ([], reduce.values) if is_on_gpu else unmasked(reduce)
+        masks = [substitute(mask, domain.point) for mask in masks]
+        self._terms = [substitute(value, domain.point) for value in terms]
+        self._output_masks = self._spatial(masks)
+        self._term_masks = [mask for mask in masks if mask not in set(self._output_masks)]
         axes = [axis for axis in domain.point if not axis.reduces]
         self._summation = Summation(reduce, axes, is_on_gpu)
 
@@ -76,7 +84,7 @@ class Reduction:
         of_terms = [guard for guard in self._domain.guards if guard not in set(of_elements)]
 
         def element(at: NestState) -> Stmt:
-            return do(NestState(at.scope, [*at.guards, *of_terms]))
+            return do(NestState(at.scope, [*at.guards, *of_terms, *self._term_masks]))
 
         return nest(outer, NestState(scope, of_elements), element, self._decorate, later=inner)
 
@@ -113,7 +121,7 @@ class Reduction:
                 )
 
             if start is None:
-                return assign(totals, self._combine(totals, self._terms), at)
+                return assign(totals, self._combine(totals, self._masked(self._terms)), at)
             return self._tile(tile, at, merge)
 
         add_terms = partial(nest, blocks, state, add_block, later=tile)
@@ -141,7 +149,7 @@ class Reduction:
         if self._summation.is_long([x for x in loops if x not in held]):
             parts = acc, held, loops, state.scope, add_terms
             add_terms = partial(self._summation.with_carries, *parts)
-        steps.append(add_terms(self._decorate))
+        steps.append(branch(self._is_seen(loops, state), add_terms(self._decorate)))
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)
             acc = [_at(element, ZERO) for element in acc]
@@ -149,7 +157,7 @@ class Reduction:
             totals = self._buffers("total", _spatial(loops), True)
             own, acc, buffers = acc, _elements(totals, _spatial(loops)), [*buffers, *totals]
             steps += [self._fold_threads(own, acc, loops, anywhere)]
-        return block([*steps, use(acc)], map(Allocation, buffers))
+        return block([*steps, use(self._masked(acc))], map(Allocation, buffers))
 
     def _guards_and_terms(self, state: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
         """Returns the guards that a tile must test, and a function that gives its terms in a scope.
@@ -157,17 +165,31 @@ class Reduction:
         Where a tile overhangs the output, its spare accumulators are computed anyway, and
         discarded. So the hot loop tests only the loads that would go out of range.
         """
-        overhang = self._spatial(state.guards) if self._can_overhang(state) else []
+        can_overhang = self._can_overhang(state)
+        overhang = self._spatial(state.guards) if can_overhang else []
 
         def terms(scope: Scope) -> Values:
-            if not overhang:
-                return self._terms
+            if not (can_overhang and (overhang or self._output_masks)):
+                return self._masked(self._terms)
             scope = scope.assume(simplify(self._domain.facts, scope))
             exact = scope.assume(simplify(arith.all_of(overhang), scope))
             safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
             return [simplify(term, scope) for term in safe]
 
         return NestState(state.scope, [x for x in state.guards if x not in set(overhang)]), terms
+
+    def _masked(self, values: Values) -> Values:
+        """Returns `values`, with the identity for each output that a mask hides."""
+        shown = arith.all_of(self._output_masks)
+        return [
+            arith.select(shown, *x)
+            for x in zip(values, self._reduce.combiner.identity, strict=True)
+        ]
+
+    def _is_seen(self, tile: Sequence[Loop], state: NestState) -> Expr:
+        """Returns a test that fails only if the masks hide all the outputs of a tile."""
+        tests = (weakened(mask, _spatial(tile), state.scope) for mask in self._output_masks)
+        return arith.all_of(tests)
 
     def _fold(self, acc: Sequence[Load], held: Sequence[Loop], state: NestState) -> Iterator[Stmt]:
         """Combines the vector lanes, the last loop of `held`, into lane 0 by a tree reduction."""
@@ -229,7 +251,7 @@ class Reduction:
         return is_vector and not any(last.var in i.variables for i in self._outputs[0].indices[-1:])
 
     def _first_block_always_runs(self) -> bool:
-        return all((as_int(extent) or 0) > 0 for extent in self._reduce.extents)
+        return not self._term_masks and all((as_int(n) or 0) > 0 for n in self._reduce.extents)
 
     def _can_overhang(self, state: NestState) -> bool:
         """Whether it is safe to evaluate the terms for a tile's elements past the output's edge."""

@@ -6,13 +6,14 @@ from functools import partial
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith, nodes, substitute
-from loopwright.ir.expr import Axis, Expr, Load
+from loopwright.ir.expr import Axis, Expr, Load, Reduce, Select
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
+from loopwright.ir.masks import inequalities, restricted
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, spatial_axis
-from loopwright.ir.visit import loads, replace_nodes, rewrite_loads, unconditional
+from loopwright.ir.visit import loads, replace_nodes, rewrite, rewrite_loads, unconditional
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
 
@@ -24,18 +25,48 @@ def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
         return f"{reader.name} has a reduction of its own"
     if len({load.indices for load in reads}) != 1:
         return f"{reader.name} must read {producer.name} at one place"
-    if set(reads).isdisjoint(unconditional(*reader.body)):
+    if _masks_around(reader, producer) is None:
         return f"{reader.name} reads {producer.name} only under a condition"
     return None
 
 
+def _masks_around(reader: Compute, producer: Stage) -> list[Expr] | None:
+    """Returns the inequalities of indices under which `reader` reads `producer`.
+
+    Returns None if it reads it only under some other kind of condition.
+    """
+
+    def reads(root: Expr) -> bool:
+        return any(load.source in producer.tensors for load in loads(root))
+
+    masks: list[Expr] = []
+    roots = reader.body
+    while True:
+        certain = list(unconditional(*roots))
+        if any(isinstance(x, Load) and x.source in producer.tensors for x in certain):
+            return masks
+        selects = (x for x in certain if isinstance(x, Select))
+        arms = (
+            arm for x in selects for arm in ((x.condition, x.then), (~x.condition, x.otherwise))
+        )
+        (condition, value), *others = (arm for arm in arms if reads(arm[1]))
+        if others or (parts := inequalities(condition)) is None:
+            return None
+        masks, roots = masks + parts, (value,)
+
+
 def merged(producer: Stage, reader: Compute) -> Compute:
     """Returns `reader`, with the reduction of `producer` in place of its load."""
+    masks = _masks_around(reader, producer) or []
+
+    def restrict(node: Expr) -> Expr:
+        return restricted(node, masks) if isinstance(node, Reduce) else node
 
     def expand(load: Load) -> Expr:
         if load.source not in producer.tensors:
             return load
-        return arith.rounded(producer.op.at(load.indices, producer.tensors.index(load.source)))
+        value = producer.op.at(load.indices, producer.tensors.index(load.source))
+        return arith.rounded(rewrite(value, restrict) if masks else value)
 
     return reader.mapped(lambda value: rewrite_loads(value, expand))
 

@@ -11,7 +11,7 @@ from loopwright.ir import html
 from loopwright.ir.expr import Axis
 from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of, operations
 from loopwright.ir.visit import loads
-from loopwright.schedule.primitives import merging, rewrites, scan_body
+from loopwright.schedule.primitives import masking, merging, rewrites, scan_body
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.rfactor import factored
@@ -149,6 +149,29 @@ class Schedule(StageGraph):
         self._add(found[0], found[0])
         self._redefine(stage, found[1])
         return found[0].output(0)
+
+    @primitive
+    def skip_masked(self, tensor: Tensor) -> Tensor:
+        """Makes a reduction skip the terms that a mask hides, even a mask in an earlier stage.
+
+        A mask is a select on inequalities of indices, such as `te.if_then_else(k <= i, s, -inf)`.
+        The answer never changes: the hidden terms are still added when they would count, as when
+        an operand holds a NaN. Returns the tensor that has the masked loops, which may be new.
+        """
+        stage = self[tensor]
+        stage.require_compute()
+        stage.require_loops([])
+        if stage in scan_body.scans_of_stages(self.stages):
+            stage.refuse(f"{stage.name} is in the body of a scan.", "Write its mask with where=.")
+        if (found := masking.skipping(stage)) is None:
+            stage.refuse(
+                f"{stage.name} is not a reduction with terms that a mask of indices hides."
+            )
+        for op in (*found.checks, found.seen) if found.rest else ():
+            self._add(op, op)
+        self._redefine(stage, found.rest or found.seen)
+        stage.restart(stage.op)
+        return found.seen.output(0) if found.rest else self.own(tensor)
 
     def replay(self, steps: Sequence[TraceStep]) -> Schedule:
         """Applies the `trace.steps` of a schedule of the same program, and returns this one."""

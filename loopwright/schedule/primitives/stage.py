@@ -15,6 +15,7 @@ from loopwright.ir.expr import ZERO, Axis, Expr, are_same, as_int
 from loopwright.ir.stmt import THREADS, LoopKind
 from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
 from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.primitives.prefix import is_prefix_scan
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
 from loopwright.schedule.primitives.trace import Trace, primitive
@@ -24,7 +25,7 @@ _SCOPES = ("global", "local", "shared")
 
 
 class AttachPoint(NamedTuple):
-    """Where `compute_at` puts a stage: in the body of one loop of another stage."""
+    """Where `compute_at` or `store_at` puts a stage: in the body of one loop of another."""
 
     stage: Stage
     axis: Axis
@@ -50,6 +51,8 @@ class Stage:
         self.tensors = origin.outputs
         self.scope = "global"
         self.attach_point: AttachPoint | None = None
+        self.store_point: AttachPoint | None = None
+        self.is_stored_at_root = False
         self.is_inlined = False
         self.is_double_buffered = False
         self.restart(op)
@@ -150,7 +153,7 @@ class Stage:
         """Runs the iterations of a loop in the lanes of SIMD registers.
 
         A spatial loop may have any extent. A reduce loop may have up to 128 iterations, and each
-        lane keeps its own total until the end.
+        lane keeps its own total until the end. So may the last loop of a running sum.
         """
         self._annotate(axis, LoopKind.VECTORIZED)
 
@@ -161,7 +164,7 @@ class Stage:
 
     @primitive
     def parallel(self, axis: Axis) -> None:
-        """Runs the iterations of a loop on several threads."""
+        """Runs the iterations of a loop on several threads, even those of a running sum."""
         self._annotate(axis, LoopKind.PARALLEL)
 
     @primitive
@@ -203,6 +206,26 @@ class Stage:
     @primitive
     def compute_at(self, parent: Stage, axis: Axis) -> None:
         """Computes, in each iteration of a consumer's loop, the part that the iteration reads."""
+        self.attach_point, self.is_inlined = self._point_in(parent, axis), False
+
+    @primitive
+    def store_at(self, parent: Stage, axis: Axis) -> None:
+        """Keeps the buffer for a whole iteration of a loop outside the one it is computed at.
+
+        Along the serial loops in between, the stage then computes only what earlier iterations did
+        not, and its buffer holds only the rows that are still needed. A GPU ignores it.
+        """
+        self.require_compute()
+        self.store_point, self.is_stored_at_root = self._point_in(parent, axis), False
+
+    @primitive
+    def store_root(self) -> None:
+        """Like `store_at`, but keeps the buffer outside all the loops that it is computed in."""
+        self.require_compute()
+        self.store_point, self.is_stored_at_root = None, True
+
+    def _point_in(self, parent: Stage, axis: Axis) -> AttachPoint:
+        """Returns the attach point in a consumer's loop, or refuses if it is not one."""
         self._require_intermediate()
         if not isinstance(parent, Stage) or parent.schedule is not self.schedule:
             self.refuse("the first argument must be a stage of this schedule, such as s[C].")
@@ -213,7 +236,7 @@ class Stage:
                 f"Stages that read {self.name}: {readers}",
             )
         parent.require_loops([axis])
-        self.attach_point, self.is_inlined = AttachPoint(parent, axis), False
+        return AttachPoint(parent, axis)
 
     @primitive
     def compute_inline(self) -> None:
@@ -225,12 +248,12 @@ class Stage:
                 f"{self.name} is a reduction, so it needs loops of its own.",
                 "Use compute_at on its reader's innermost loop.",
             )
-        self.attach_point, self.is_inlined = None, True
+        self.attach_point, self.store_point, self.is_inlined = None, None, True
 
     @primitive
     def compute_root(self) -> None:
         """Computes the whole stage before its readers start. This is the default."""
-        self.attach_point, self.is_inlined = None, False
+        self.attach_point, self.store_point, self.is_inlined = None, None, False
 
     @primitive
     def prefetch(self, tensor: Tensor, axis: Axis, offset: int) -> None:
@@ -322,7 +345,8 @@ class Stage:
         is_vector = kind is LoopKind.VECTORIZED
         is_divisible = kind in THREADS or (is_vector and _is_short(axis))
         has_own_totals = is_divisible and isinstance(self.op, Compute)
-        if axis.reduces and kind is not LoopKind.UNROLLED and not has_own_totals:
+        can_regroup = (is_divisible or kind is LoopKind.PARALLEL) and is_prefix_scan(self.op)
+        if axis.reduces and kind is not LoopKind.UNROLLED and not (has_own_totals or can_regroup):
             rivals, verb = ("lanes", "Vectorize") if is_vector else ("threads", "Parallelize")
             verb = "Bind" if kind.is_bound else verb
             spatial = names((x for x in self.loops if not x.reduces), " or ")
