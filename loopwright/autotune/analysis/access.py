@@ -12,9 +12,11 @@ from loopwright.autotune.analysis.machine import LINE_BYTES
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.expr import ZERO, Apply, Axis, Const, Expr, Load, Op
 from loopwright.ir.linear import Linear
+from loopwright.ir.piecewise import interior, is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Tensor
+from loopwright.ir.visit import nodes
 
 Dimension = tuple[int, ...]
 """Axes that are treated as one loop, by position, outermost first. Spatial axes come first."""
@@ -35,10 +37,15 @@ class Footprint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """The loads of one tensor that have the same strides, such as the taps of a stencil."""
+    """The loads of one tensor that have the same strides, such as the taps of a stencil.
+
+    It describes them as they are away from the tensor's edges, where no index is clamped.
+    """
 
     tensor: Tensor
     loads: tuple[Load, ...]
+    plain: tuple[Load, ...]  # each of `loads`, without its clamps, mirrors and wraps
+    edged: frozenset[int]  # the axes along which those apply
     strides: tuple[int, ...]  # in elements, for each axis; 0 if it does not depend on that axis
     irregular: frozenset[int]  # the axes whose stride is only a guess
     is_shifted: bool  # whether its last index has a constant offset, which misaligns vectors
@@ -85,21 +92,36 @@ def accesses(loads: Iterable[Load], axes: Sequence[Axis], sizes: Sizes) -> list[
     scope = Scope()
     for axis in axes:
         scope = scope.loop(axis, sizes.fixed(axis.extent), axis.begin)
-    groups: dict[tuple[Tensor, tuple[int, ...], frozenset[int]], list[Load]] = defaultdict(list)
+    groups: dict[tuple[Tensor, tuple[int, ...], frozenset[int]], dict[Load, Load]] = defaultdict(
+        dict
+    )
     for load in loads:
         assert isinstance(load.source, Tensor)
-        groups[load.source, *_strides(load, axes, sizes, scope)].append(load)
+        plain = Load(load.source, tuple(_plain(i, sizes, scope) for i in load.indices))
+        groups[load.source, *_strides(plain, axes, sizes, scope)][load] = plain
 
     found = []
     for (tensor, strides, irregular), taps in groups.items():
         steps = [(abs(stride), n) for n, stride in enumerate(strides) if stride]
-        shifts = [[Linear.of(i).constant for i in load.indices] for load in taps]
+        shifts = [[Linear.of(i).constant for i in load.indices] for load in taps.values()]
         for pitch, along in zip(_pitches(tensor, sizes), zip(*shifts, strict=True), strict=True):
             steps.append((pitch, -min(max(along) - min(along) + 1, len(taps))))
         is_shifted = any(shift[-1] for shift in shifts if shift)
         size, steps = sizes.bytes(tensor), sorted(steps)
-        found.append(Access(tensor, tuple(taps), strides, irregular, is_shifted, size, steps))
+        pairs = (pair for x, y in taps.items() for pair in zip(x.indices, y.indices, strict=True))
+        clamped = {var for index, plain in pairs if index is not plain for var in index.variables}
+        edged = frozenset(n for n, axis in enumerate(axes) if axis in clamped)
+        described = tuple(taps), tuple(taps.values()), edged, strides, irregular, is_shifted
+        found.append(Access(tensor, *described, size, steps))
     return found
+
+
+def _plain(index: Expr, sizes: Sizes, scope: Scope) -> Expr:
+    """Returns what an index is away from the edges, or the same node if it has none."""
+    if not any(map(is_piecewise, nodes(index))):
+        return index
+    fixed = sizes.fixed(index)
+    return index if (plain := interior(fixed, scope)) is fixed else plain
 
 
 def _pitches(tensor: Tensor, sizes: Sizes) -> list[int]:

@@ -13,9 +13,11 @@ from math import prod
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
 from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
+from loopwright.ir.masks import unmasked
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import combine, loads, nodes
 from loopwright.schedule import Schedule, Stage
@@ -80,7 +82,7 @@ class StageAnalysis:
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
         self.pinned |= {0} if self.scan and not machine.target.gpu else set()
 
-        terms = node.values if node is not None else ()
+        terms = () if node is None else node.values if machine.target.gpu else unmasked(node)[1]
         inner = [x for x in loads(*terms) if not x.variables.isdisjoint(op.reduce_axis)]
         outer = [x for x in loads(*op.body) if x not in set(inner)]
         self.operands = accesses(inner, self.axes, sizes)  # read at each step of the reduction
@@ -92,6 +94,7 @@ class StageAnalysis:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
         self.periodic = cache(self._periodic)
+        self.mask = Mask(node, self.axes, self.extents, sizes)
         self.accesses = [*self.operands, *self.others, self.output]
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
         types = (x.type for x in nodes(*op.body) if x.type is not INDEX)
@@ -135,9 +138,13 @@ class StageAnalysis:
         The stage must be the scan's only update. It must not be a reduction either, since packing
         its state would add a copy stage to the body, and such a scan cannot be split.
         """
-        if self.scan is None or self.scan.op.updates != self.tensors or self.accumulators:
-            return []
-        return self.program.points.separate(self.scan)
+        return [] if self.accumulators else self.independent
+
+    @cached_property
+    def independent(self) -> list[int]:
+        """The axes along which a thread can run all the steps of this stage's scan on its own."""
+        is_only = self.scan is not None and self.scan.op.updates == self.tensors
+        return self.program.points.separate(self.scan) if self.scan and is_only else []
 
     def indexed_by(self, access: Access) -> frozenset[int]:
         """Returns the axes that appear in the indices of `access`."""
@@ -145,7 +152,7 @@ class StageAnalysis:
 
     def _periodic(self, access: Access) -> list[Dimension]:
         """Returns the axes with an index like `i // 2`, whose pattern repeats in every vector."""
-        parts = list(nodes(*access.loads[0].indices))
+        parts = list(nodes(*access.plain[0].indices))
         odd = {
             var
             for x in parts
@@ -211,12 +218,15 @@ class StageAnalysis:
     def _continues(self, outer: int, inner: int) -> bool:
         """Whether two axes can run as one loop: in every access, `outer` steps over all of `inner`.
 
-        An axis that is also used in a condition cannot, since partitioning could not remove that
-        then.
+        An axis that is also used in a condition or a clamp cannot, since partitioning could not
+        remove that then. It still can for `outer`, which is worth it if `inner` fills no vector,
+        as the channels of a pixel do not.
         """
+        is_short = self.extents[inner] < self.lanes
         return (
             inner not in self.symbolic
-            and self._tested.isdisjoint((outer, inner))
+            and inner not in self._tested
+            and (outer not in self._tested or (is_short and inner < self.rank))
             and all(
                 x.irregular.isdisjoint((outer, inner))
                 and x.strides[outer] == x.strides[inner] * self.extents[inner]
@@ -226,10 +236,11 @@ class StageAnalysis:
 
     @cached_property
     def _tested(self) -> frozenset[int]:
-        """The axes that are used outside an index, such as in a condition."""
+        """The axes that are used outside an index, such as in a condition, or are clamped."""
         values = (x for x in nodes(*self.op.body) if x.type is not INDEX)
         used = (y for x in values if not isinstance(x, Load) for y in x.operands if y.type is INDEX)
-        return self._positions(var for index in used for var in index.variables)
+        tested = self._positions(var for index in used for var in index.variables)
+        return tested.union(*(x.edged for x in self.accesses))
 
     def _positions(self, variables: Iterable[Var]) -> frozenset[int]:
         given = set(variables)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from math import prod
 
 from loopwright.dtypes import INDEX
-from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Load, Op, Select, Var, substitute
+from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Op, Select, Var, substitute
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Reduce, Source, as_int, index
 from loopwright.ir.scope import Scope
@@ -63,7 +63,7 @@ def data_operations(*roots: Expr) -> list[Expr]:
     """Returns the nodes that compute on data and not on indices. It does not enter reductions."""
 
     def parts(node: Expr) -> tuple[Expr, ...]:
-        return () if isinstance(node, Load | Reduce) else node.operands
+        return () if isinstance(node, Reduce) else node.operands
 
     return [
         node

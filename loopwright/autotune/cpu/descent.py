@@ -31,12 +31,20 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
 
     attachments = descent.knobs(None, "attached")[1:]
     if attachments:
-        starts = (tuple(1 if n in attachments else x for n, x in enumerate(y)) for y in found)
+        starts = map(descent.fused, found)
         blocking = descent.knobs(0, *_BLOCK_KNOBS, "tile")
         fused = [descent.descend(x, blocking) for x in islice(starts, _KEPT)]
+        if sliding := descent.knobs(0, "slides"):  # it pays only with tall blocks, so start anew
+            start = tuple(1 if n in sliding else x for n, x in enumerate(descent.fused(unfused)))
+            screened = (
+                descent.descend(x, blocking, 1)
+                for x in descent.line(start, descent.knobs(0, "axes")[0])
+            )
+            fused.append(descent.descend(min(screened, key=cost), blocking))
         best = min(fused, key=cost)
         for stage in range(1, len(stages)):  # small regions may want other axes
             best = descent.best_axes(best, stage, kept=1)[0]
+        best = descent.descend(best, blocking, 1)
         polished = descent.descend(min(best, unfused, key=cost), range(len(unfused)), 2)
         found += [*fused, best, polished]
     found.sort(key=cost)
@@ -56,10 +64,20 @@ class _Descent:
             if stage in (None, owner) and name.startswith(names or "")
         ]
 
+    def fused(self, point: Options) -> Options:
+        """Returns `point` with every producer attached, and not packing again in each block."""
+        options = list(point)
+        for n, (stage, name, values) in enumerate(self._knobs):
+            if stage and name == "attached":
+                options[n] = values.index(True)
+            elif stage and name.startswith("pack") and values[point[n]] == "block":
+                options[n] = values.index("whole")
+        return tuple(options)
+
     def best_axes(self, point: Options, stage: int, kept: int = _KEPT) -> list[Options]:
         """Returns the best points over a stage's `axes` knob, retuning its other knobs for each."""
         (axes,), first = self.knobs(stage, "axes"), self.knobs(stage, *_FIRST_KNOBS)
-        screened = [self._sweep(x, first, is_rough=True) for x in self._line(point, axes)]
+        screened = [self._sweep(x, first, is_rough=True) for x in self.line(point, axes)]
         screened.sort(key=self._cost)
         rest = [n for n in self.knobs(stage) if self._knobs[n][1] not in ("axes", "attached")]
         found = [self.descend(x, rest) for x in screened[:kept]]
@@ -95,10 +113,10 @@ class _Descent:
 
     def _sweep(self, point: Options, knobs: Iterable[int], is_rough: bool = False) -> Options:
         for knob in knobs:
-            point = min((point, *self._line(point, knob, is_rough)), key=self._cost)
+            point = min((point, *self.line(point, knob, is_rough)), key=self._cost)
         return point
 
-    def _line(self, point: Options, knob: int, is_rough: bool = False) -> list[Options]:
+    def line(self, point: Options, knob: int, is_rough: bool = False) -> list[Options]:
         """Returns `point` with each value of one knob, or with a sample of them if `is_rough`."""
         _, name, values = self._knobs[knob]
         options: Iterable[int] = range(0, len(values), 3 if is_rough and len(values) > 6 else 1)

@@ -69,10 +69,11 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
 
     blocks = batches / plan.batch_block * plan.columns.blocks * plan.rows.blocks
     overhead = blocks * _BLOCK_CYCLES + tiles / plan.inner.tiles * rounds * 2
-    overhead += batches * _false_sharing(plan, lengths) * analysis.has_reuse
+    overhead += batches * _false_sharing(plan, lengths) * (1 if analysis.has_reuse else 0.3)
     if not plan.axes.on_depth and lengths[0] % min(plan.columns.size, analysis.lanes):
         # The last vector of each row is masked.
         overhead += batches * lengths[1] * rounds * (4 + 16 * (plan.columns.blocks > 1))
+    overhead += batches * lengths[1] * _edge_cycles(plan, steps * tile.terms)
     if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * analysis.lanes  # parts of rows are not contiguous
 
@@ -116,6 +117,23 @@ def _false_sharing(plan: LoopPlan, lengths: Sequence[int]) -> float:
         for (dimension, tiling), rows in zip(plan.sides, reversed(lengths), strict=True)
         if plan.is_parallel and tiling.blocks > 1 and plan.analysis.output.stride(dimension) == 1
     )
+
+
+def _edge_cycles(plan: LoopPlan, terms: float) -> float:
+    """Returns the cycles that one row loses to clamps, if partitioning cannot fix their places.
+
+    The tiles at each edge then test every load, and the vectors at the edge are gathered.
+    """
+    analysis, columns = plan.analysis, plan.axes.columns
+    taps = sum(
+        len(x.loads) * (terms if x in analysis.operands else 1)
+        for x in analysis.accesses
+        if x.edged.intersection(columns)
+    )
+    share = plan.placement.length(columns) / analysis.length(columns)
+    is_fixed = plan.columns.blocks == 1 and share == 1 and analysis.symbolic.isdisjoint(columns)
+    vectors = plan.columns.size / analysis.lanes
+    return 2 * share * taps * (0.2 * vectors if is_fixed else 3 * vectors + 2 * analysis.lanes)
 
 
 def _tiles(length: int, size: int) -> float:
@@ -214,6 +232,8 @@ class _RegisterTile:
             return _Instructions(stride, stride)
         piece = piece_length(access.tensor.type.bytes)
         across = [n for x, n in copies.items() if x != self._vector and access.stride(x) == 1]
+        if stride and 1 < stride < piece and stride in across:  # whole pixels, interleaved
+            return _Instructions(stride, 1)
         if stride and across and across[0] >= piece:
             waste = -(-across[0] // piece) * piece / across[0]
             return _Instructions((log2(piece) + lanes / piece - 1) * waste, lanes / piece * waste)

@@ -69,6 +69,11 @@ class LoopNest:
         """The outermost loop, over all blocks. It is fused on first use."""
         return fuse(self.stage, self._blocks)
 
+    @property
+    def step(self) -> Axis:
+        """The loop that producers are attached to."""
+        return [*self._inner_batch, *self._rows.tile][0] if self._plan.slides else self.top
+
     def pack_and_prefetch(self, replay: Replay, is_threaded: bool) -> None:
         """Adds the copies and the prefetches that the plan asks for."""
         plan, stage, sizes = self._plan, self.stage, self._analysis.program.sizes

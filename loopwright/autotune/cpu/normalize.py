@@ -5,27 +5,49 @@ from __future__ import annotations
 from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.access import accesses
 from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
-from loopwright.ir.expr import Const, Load, as_int
+from loopwright.ir.expr import Axis, Const, Load, as_int
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
+from loopwright.schedule.primitives import masking
 
 _CHEAP_REPEATS = 3  # how many times inlining may recompute each element of a cheap stage
+_LONG_RANGE = 32  # terms
+_SPARSEST, _DENSEST = 0.02, 0.8  # the shares of the terms between which a mask pays
 _FEW_OUTPUTS, _MANY_TERMS = 4096, 1 << 16  # the limits for splitting a reduction among threads
 
 
 def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
-    """Settles which stages exist: hoists operands, inlines, merges epilogues, and rfactors.
+    """Settles which stages exist: skips masked terms, hoists, inlines, merges and rfactors.
 
     Inlining counts a stage as cheap if it has at most `cheap` operations and loads.
     """
+    for stage in rewrites.reductions_outside_scans(s):
+        if _gains_from_skipping(stage, sizes):
+            s.skip_masked(stage.tensors[0])
     rewrites.hoist_operands(s, sizes)
     rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
     rewrites.merge_epilogues(s, sizes)
     for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
         _factor(s, stage, machine, sizes)
+
+
+def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
+    """Whether a mask hides a good part of a long reduction, and not only a window's padding."""
+    if max(sizes(x.extent) for x in stage.op.reduce_axis) < _LONG_RANGE:
+        return False
+    if (found := masking.skipping(stage)) is None:
+        return False
+    axes = (*found.seen.axis, *found.seen.reduce_axis)
+    mask = Mask(found.seen.reduction, axes, [sizes(x.extent) for x in axes], sizes)
+    is_ragged = any(
+        isinstance(x, Axis) for k in stage.op.reduce_axis for x in (k.begin + k.extent).variables
+    )
+    # A short window that slides along a long row is best left as a range.
+    return _SPARSEST * is_ragged < mask.density([1] * len(axes)) < _DENSEST
 
 
 def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:

@@ -14,9 +14,11 @@ from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.schedule import Stage, create_schedule
+from loopwright.schedule.primitives.prefix import is_prefix_scan
 
 _CHEAP = (2, 6)  # the costs of a stage up to which inlining always pays, and is worth a try
-_LARGEST_GROUP = 8  # stages; the time to search a group grows with the square of its size
+_LARGEST_GROUP = 12  # stages; the time to search a group grows with the square of its size
+_STEPS_FOR_A_THREAD = 1 << 15  # of a running sum, to repay starting it twice
 
 
 def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
@@ -38,6 +40,7 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
         scan, separable = analysis.scan, analysis.separable
         last, *others = {group_of.get(x) for x in program.readers[scan or stage]} or {None}
         is_alone = others or (scan or stage) in s.output_stages or (scan and not separable)
+        is_alone = is_alone or not analysis.rank  # every block would compute all of it
         if is_alone or last is None or len(members[last]) == _LARGEST_GROUP:
             last = stage
         members[last].append(analysis)
@@ -57,3 +60,18 @@ def _finish(program: ProgramAnalysis, replay: Replay) -> None:
             schedule_copy(stage, program.sizes, 1, is_parallel=False)
         elif isinstance(stage.op, Scatter) and stage.loops and not stage.loops[-1].reduces:
             stage.vectorize(stage.loops[-1])
+        elif is_prefix_scan(stage.op):
+            _schedule_prefix_scan(stage, program)
+
+
+def _schedule_prefix_scan(stage: Stage, program: ProgramAnalysis) -> None:
+    (time,), machine = stage.loops, program.machine
+    steps, lanes = (
+        program.sizes(time.extent),
+        machine.target.vector_bytes // stage.tensors[0].type.bytes,
+    )
+    if steps >= _STEPS_FOR_A_THREAD * 2 and machine.threads > 1 and not stage.attach_point:
+        blocks, time = stage.split(time, nparts=min(machine.threads, steps // _STEPS_FOR_A_THREAD))
+        stage.parallel(blocks)
+    if steps >= 4 * lanes:
+        stage.vectorize(stage.split(time, lanes)[1])

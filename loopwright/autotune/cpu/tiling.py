@@ -17,6 +17,7 @@ takes its source's contiguous axis as rows. A sum along rows vectorizes the dept
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -30,8 +31,10 @@ Packing = Literal["no", "block", "whole"]
 
 _BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 _UNLIMITED = 2**20
-_BATCH_BLOCKS = (1, 2, 4, 8, 16, 32, _UNLIMITED)
+_BATCH_BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 96, 512, _UNLIMITED)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
+_WORTH_SHARING = 4  # operations for each column
+_MOST_CHANNELS = 4  # of a pixel that is too short to vectorize, so that vectors run across pixels
 _MOST_TAPS = 49  # the largest window that is unrolled
 
 
@@ -69,6 +72,7 @@ class Placement(NamedTuple):
     shape: tuple[int, ...]  # the extent of each axis that is computed at a time
     is_attached: bool  # inside another stage's block, so with no blocks or threads of its own
     local: frozenset[Tensor]  # the tensors computed in the same block, or the same step of a scan
+    sliding: frozenset[int] = frozenset()  # the axes of which it computes only new rows at a time
 
     def length(self, dimension: Dimension) -> int:
         return prod(self.shape[axis] for axis in dimension)
@@ -93,6 +97,7 @@ class LoopPlan(NamedTuple):
     prefetch_panel: bool  # the next outer tile's operands
     prefetch_block: bool  # what the next block reads and writes
     is_parallel: bool
+    slides: bool  # whether producers are computed for each `step`, and not for each block
 
     @property
     def sides(self) -> tuple[tuple[Dimension, Tiling], ...]:
@@ -129,6 +134,16 @@ class LoopPlan(NamedTuple):
                 block[dimension[0]] = min(whole + 2 * (rest > 0), shape[dimension[0]])
         return tuple(block)
 
+    @property
+    def step(self) -> tuple[int, ...]:
+        """The extent of each axis for which the producers are computed at a time."""
+        step = list(self.block)
+        if self.slides and self.batch_block > 1:
+            step[self.batch[-1]] = 1
+        elif self.slides:
+            step[self.axes.rows[0]] = self.rows.size
+        return tuple(step)
+
     def counts(self, *lengths: float) -> list[float]:
         """Returns each axis's iterations in a box whose `lengths` are (columns, rows, depth)."""
         counts: list[float] = list(shape := self.placement.shape)
@@ -152,7 +167,8 @@ def knobs(analysis: StageAnalysis) -> Knobs:
             options[f"pack{n}"] = ("whole", "no") if is_free else ("no", "block", "whole")
     options["is_parallel"] = (True, False) if analysis.machine.threads > 1 else (False,)
     options |= {"row_blocks": counts, "column_blocks": counts}
-    options["batch_block"] = _BATCH_BLOCKS if len(analysis.spatial) > 1 else (1,)
+    has_batch = any(n > 0 or not analysis.scan for n in analysis.pinned)
+    options["batch_block"] = _BATCH_BLOCKS if len(analysis.spatial) > 1 or has_batch else (1,)
     options |= {"rows_outside": (True, False), "prefetch_block": (False, True)}
     if analysis.depth:
         depth = analysis.length(analysis.depth)
@@ -176,10 +192,17 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
         packable = [can for operand, can in pairs if operand.uses(dimension)]
         is_near = (x.stride(dimension) in (1, -1) for x in analysis.accesses)
         is_wide = analysis.length(dimension) >= analysis.lanes / 2
-        return any(is_near) or (is_wide and bool(packable) and all(packable))
+        has_pixels = 1 < (analysis.output.stride(dimension) or 0) <= _MOST_CHANNELS
+        return any(is_near) or (is_wide and (has_pixels or (bool(packable) and all(packable))))
 
     def suits_rows(rows: Dimension, columns: Dimension) -> bool:
-        """Whether an operand read along `columns` is reused or contiguous along `rows`."""
+        """Whether an operand read along `columns` is reused or contiguous along `rows`.
+
+        Rows are also worth it if they share arithmetic, such as a column's interpolation weights.
+        """
+        shared = (n for axes, n in analysis.final_work.items() if axes and axes <= set(columns))
+        if sum(shared) > _WORTH_SHARING:
+            return True
         for access in (x for x in analysis.accesses if x.uses(columns)):
             stride = access.stride(rows)
             overlaps = stride and sum(x == stride for x in access.strides) > 1
@@ -218,6 +241,11 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     """Turns knob values into a plan. Many values give the same plan, which is measured once."""
     axes, (height, vectors) = choice["axes"], choice["tile"]
     shape, is_root = placement.shape, not placement.is_attached
+    if placement.sliding:  # those rows come a few at a time, and are not next to each other
+        columns, rows = (
+            tuple(takewhile(lambda n: n not in placement.sliding, x[::-1]))[::-1] for x in axes[:2]
+        )
+        axes = Axes(columns, rows, axes.on_depth)
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
         return Tiling.of(placement.length(dimension), size, blocks if is_root else 1)
@@ -254,6 +282,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     rows_outside = choice["rows_outside"] or min(rows.tiles, columns.tiles) == 1
     outer = rows if rows_outside else columns
     tasks = columns.blocks * rows.blocks * placement.length(batch) / batch_block
+    goes_down = batch_block > 1 or (rows_outside and rows.tiles > 1 and len(axes.rows) == 1)
     return LoopPlan(
         analysis,
         placement,
@@ -271,4 +300,5 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,
         is_parallel=choice["is_parallel"] and is_root and tasks > 1,
+        slides=choice.get("slides", False) and is_root and goes_down and depth.blocks == 1,
     )

@@ -24,6 +24,8 @@ _MISS_CYCLES = 16  # for each line of a walk down a column
 _PREFETCHED = 0.8  # the share of the wait for a panel that a prefetch saves
 _OVERLAP = 4  # cycles of arithmetic that it takes to hide one of streaming
 
+_BLOCK = 3  # the position in `_levels` of the loop that covers one block
+
 MEMORY = 3  # the level after the caches
 
 
@@ -60,6 +62,8 @@ def traffic(plan: LoopPlan, homes: Sequence[int], busy: float) -> Traffic:
     strides = (x.stride(plan.axes.columns) for x in analysis.accesses)
     is_transpose = not analysis.depth and any(x not in (0, 1, -1) for x in strides)
     waiting, copying = [0.0, 0.0, 0.0], 0.0
+    local = () if analysis.scan else plan.placement.local
+    slides = plan.slides or plan.placement.sliding
     overflows = [
         next((n for n, size in enumerate(footprints) if size > capacity), len(levels))
         for capacity in analysis.machine.capacities
@@ -77,7 +81,13 @@ def traffic(plan: LoopPlan, homes: Sequence[int], busy: float) -> Traffic:
             run = sqrt(touched[1].run * touched[2].run) * 2
         for cache, overflow in enumerate(overflows):
             is_hidden = how == "block" and cache > 0 and core.hides_copies
-            if home > cache or overflow < copy_level - is_hidden:
+            # A producer's buffer is used again and again: by each block, or each step of a window.
+            last = (
+                (2 if slides else _BLOCK + 1)
+                if access.tensor in local and how == "no"
+                else copy_level
+            )
+            if home > cache or overflow < last - is_hidden:
                 level = min(overflow, len(levels) - 1)
                 moved = touched[level].bytes * levels[level].runs
                 slowness = 1 + _RAMP / max(run, LINE_BYTES) * (1 if cache else 0.2)
