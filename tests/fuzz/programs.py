@@ -7,6 +7,7 @@ te.compute. `Numbers` runs it element by element on NumPy's scalars, and uses no
 import functools
 import operator
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes  # noqa: F401 (it gives NumPy the name bfloat16)
 import numpy as np
@@ -260,6 +261,59 @@ class RandomProgram:
 
         self.along(x, lambda n: n.combined(grown, operator.add), body)
 
+    def edged_stencil(self, x):
+        """Neighbours that repeat, mirror or wrap at the edge, at one of three resolutions."""
+        shifts = [self.rng.randint(-2, 2) for _ in range(self.rng.randint(1, 3))]
+        edge, is_sum = self.rng.choice(EDGES), self.rng.random() < 0.2
+        size, centre = self.rng.choice(
+            [(lambda n: n, lambda i: i)] * 3
+            + [(lambda n: n.combined(2, operator.mul), lambda i: i // 2)]
+            + [(lambda n: n.combined(2, lambda n, c: (n + 1) // c), lambda i: i * 2)]
+        )
+
+        def body(m, at, i, n):
+            if is_sum:
+                return m.reduce("sum", [lambda: (-1, 2)], lambda k: at(edge(m, centre(i) + k, n)))
+            taps = (at(edge(m, centre(i) + shift, n)) for shift in shifts)
+            return functools.reduce(operator.add, taps)
+
+        self.along(x, size, body)
+
+    def masked(self, x):
+        """A product under a mask: in the term, around the sum, or in a stage before."""
+        *outer, depth = x.sizes
+        rows, name, how = self.size(), self.reducer(), self.operator()
+        form, fill = self.rng.randrange(4), self.rng.choice((0, 0, 0, 1, -3))
+        a, b = self.rng.randint(-2, 2), self.rng.randint(1, 5)
+        mask = self.rng.choice(
+            [
+                lambda i, k: k <= i + a,
+                lambda i, k: k * 2 > i + a,
+                lambda i, k: (k <= i + a) & (k > i - b),
+                lambda i, k: abs(i - k) < b,
+            ]
+        )
+        y = source = self.like((rows, depth))
+
+        def hide(m, i, k):
+            return m.where(mask(i, k), lambda: m.read(source, i, k), lambda: m.cast(fill))
+
+        if form == 3:
+            self.stage((rows, depth), hide)
+            y = self.values[-1]
+
+        def body(m, *i):
+            def term(k):
+                combine = operator.mul if name == "sum" and form == 3 else partial(how, m)
+                return combine(m.read(y, i[-1], k), m.read(x, *i[:-1], k))
+
+            total = partial(m.reduce, name, [lambda: (0, m.size(depth))], term)
+            if form == 0:
+                return m.where(mask(i[0], i[-1]), total, lambda: m.cast(fill))
+            return total({1: partial(mask, i[-1]), 2: lambda _: mask(i[0], i[-1])}.get(form))
+
+        self.stage([*outer, rows], body)
+
     def concatenate(self, x):
         def body(m, at, i, n):
             return m.where(i < n, lambda: at(i), lambda: at(i - n) + m.cast(1))
@@ -394,6 +448,36 @@ class RandomProgram:
                 for i in np.ndindex(x.array.shape[1:]):
                     target.array[(t, *i)] = body(Numbers(self.dtype), t, *i)
         self.values.append(Value(tensor, state.array, x.sizes))
+        if self.rng.random() < 0.4:  # then only the last rows need be kept
+            back, steps = self.rng.randint(1, 2), self.values[-1]
+            self.stage(
+                x.sizes[1:], lambda m, *i: m.read(steps, m.max(m.size(x.sizes[0]) - back, 0), *i)
+            )
+
+    def running(self, x):
+        """A running sum or maximum of the first column."""
+        name, column = self.rng.choice(("sum", "sum", "max")), [0] * (len(x.sizes) - 1)
+        if self.dtype in ("float16", "bfloat16"):  # their steps round
+            return self.scan(x)
+        state = te.placeholder(x.tensor.shape[:1], self.dtype, name="state")
+        (init,) = self.define([Size(1, 1)], lambda m, t: m.read(x, 0, *column))
+        (step,) = self.define(
+            x.sizes[:1], lambda m, t: getattr(te, name)(state[t - 1], m.read(x, t, *column))
+        )
+        terms = [Numbers(self.dtype).read(x, t, *column) for t in range(len(x.array))]
+        totals = (np.add if name == "sum" else np.maximum).accumulate(terms, dtype=self.dtype)
+        return self.values.append(Value(te.scan(init, step, state), totals, x.sizes[:1]))
+
+
+def clamped(m, i, n):
+    return m.min(m.max(i, 0), n - 1)
+
+
+def mirrored(m, i, n):
+    return clamped(m, m.min(abs(i), 2 * n - 2 - abs(i)), n)
+
+
+EDGES = [clamped, clamped, mirrored, lambda m, i, n: i % n]
 
 
 def padded(m, at, i, n):
@@ -405,6 +489,6 @@ KINDS = [
     for name in """
         elementwise elementwise broadcast transpose flatten remap remap stencil stencil concatenate
         reduction reduction total window triangle segments contraction contraction argmax gather
-        scatter scan
+        scatter scan edged_stencil edged_stencil edged_stencil edged_stencil masked masked running
     """.split()  # noqa: SIM905
 ]

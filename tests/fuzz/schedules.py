@@ -6,12 +6,18 @@ from loopwright import te
 from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Loops
+from loopwright.schedule.primitives.masking import skipping
 from loopwright.schedule.primitives.merging import hoisted, obstacle_to_merging
+from loopwright.schedule.primitives.prefix import is_prefix_scan
 from loopwright.schedule.primitives.relations import Fuse
+from loopwright.schedule.primitives.scan_body import scans_of_stages
 
 
 def random_schedule(rng, outputs):
     s = te.create_schedule(outputs)
+    for stage in scheduled(s):
+        for rewrite in (skip_masked, regroup) if rng.random() < 0.7 else ():
+            rewrite(rng, s, stage)
     for _ in range(rng.choice((1, 3, 6, 10, 16))):
         if stages := scheduled(s):
             rng.choice(RESHAPES)(rng, s, rng.choice(stages))
@@ -115,6 +121,24 @@ def hoist(rng, s, stage):
             break
 
 
+def skip_masked(rng, s, stage):
+    is_free = isinstance(stage.op, Compute) and stage not in scans_of_stages(s.stages)
+    if is_free and skipping(stage):
+        s.skip_masked(stage.tensors[0])
+
+
+def regroup(rng, s, stage):
+    if is_prefix_scan(stage.op) and not stage.relations:
+        (steps,) = stage.loops
+        if rng.random() < 0.6:
+            blocks, steps = stage.split(
+                steps, **{rng.choice(("factor", "nparts")): rng.randint(2, 9)}
+            )
+            stage.parallel(blocks)
+        if rng.random() < 0.7:
+            stage.vectorize(stage.split(steps, rng.choice((2, 3, 4, 8)))[1])
+
+
 def transposing_tile(rng, s, stage):
     spatial = [x for x in stage.loops if not x.reduces]
     if len(spatial) > 1 and not is_ragged(stage):
@@ -145,6 +169,9 @@ def place(rng, s, stage):
         if sites:
             parent, n = rng.choice(sites)
             stage.compute_at(parent, parent.loops[n])
+            if isinstance(stage.op, Compute) and (choice := rng.random()) < 0.6:
+                outer = parent.loops[rng.randint(0, n)]
+                stage.store_root() if choice < 0.35 else stage.store_at(parent, outer)
 
 
 def readers(s, stage):
