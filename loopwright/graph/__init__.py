@@ -41,14 +41,14 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     # arithmetic
     "add", "subtract", "multiply", "divide", "floor_divide", "trunc_divide", "mod", "fmod", "power",
     "negative", "abs", "sign", "maximum", "minimum", "clip", "floor", "ceil", "round", "trunc",
-    "cast", "bitcast",
+    "copysign", "cast", "bitcast",
     # comparisons and bits
     "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf",
     "where", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
     # elementary functions and activations
-    "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "arcsin",
-    "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf",
-    "sigmoid", "relu", "gelu", "silu", "softplus",
+    "sqrt", "rsqrt", "hypot", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos",
+    "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh",
+    "arctanh", "erf", "sigmoid", "relu", "gelu", "silu", "softplus",
     # shapes
     "full", "reshape", "expand_dims", "squeeze", "transpose", "moveaxis", "broadcast_to",
     "strided_slice", "slice_along", "flip", "split", "concatenate", "stack", "pad", "tile",

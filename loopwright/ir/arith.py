@@ -13,7 +13,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
-from loopwright.dtypes import BOOL, INDEX, INT64, DType
+from loopwright.dtypes import BOOL, FLOAT32, INDEX, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import (  # noqa: F401
@@ -79,6 +79,13 @@ def _as_index(root: Expr) -> Expr:
             is_widened = isinstance(node, Cast) and node.value.type is INDEX
             done[node] = cast(node.operands[0] if is_widened else node, INDEX)
     return done[root]
+
+
+def on_floats(op: Op, a: Operand, b: Operand) -> Expr:
+    """Applies a function of two floats. Two integers become float32, each from its own type."""
+    if not any(isinstance(x, Expr) and x.type.is_float for x in (a, b)):
+        a, b = (cast(convert(x, FLOAT32), FLOAT32) for x in (a, b))
+    return binary(op, a, b)
 
 
 def rounded(value: Expr) -> Expr:

@@ -66,27 +66,39 @@ class Op(Enum):
     COPYSIGN = "copysign"
     POWER = "power"
     EXP = "exp"
+    EXP2 = "exp2"
     EXPM1 = "expm1"
     LOG = "log"
     LOG1P = "log1p"
     LOG2 = "log2"
     LOG10 = "log10"
+    SINH = "sinh"
+    COSH = "cosh"
     TANH = "tanh"
     SIGMOID = "sigmoid"
     ERF = "erf"
     SIN = "sin"
     COS = "cos"
+    TAN = "tan"
+    ASIN = "asin"
+    ACOS = "acos"
+    ATAN = "atan"
+    ATAN2 = "atan2"
+    HYPOT = "hypot"
 
     __hash__ = object.__hash__  # Enum's own is slow, and every interned key holds an Op
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
-_LOGARITHMS = frozenset({Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10})
-TRANSCENDENTALS = _LOGARITHMS | {Op.EXP, Op.EXPM1, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS}
-_FLOAT_UNARY = ROUNDINGS | TRANSCENDENTALS | {Op.SQRT, Op.ROUNDED}
-UNARY = _FLOAT_UNARY | {Op.NEG, Op.ABS, Op.NOT, Op.POPCOUNT}
-ON_FLOATS = _FLOAT_UNARY | {Op.DIV, Op.FMOD, Op.COPYSIGN, Op.POWER}
+TRANSCENDENTALS = frozenset(
+    {Op.EXP, Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH, Op.TANH, Op.SIGMOID, Op.ERF}
+    | {Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10}
+    | {Op.SIN, Op.COS, Op.TAN, Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2, Op.HYPOT}
+)  # no CPU has an instruction for these, and their results are not correctly rounded
+_FLOAT_BINARY = frozenset({Op.DIV, Op.FMOD, Op.COPYSIGN, Op.POWER, Op.ATAN2, Op.HYPOT})
+ON_FLOATS = ROUNDINGS | TRANSCENDENTALS | _FLOAT_BINARY | {Op.SQRT, Op.ROUNDED}
+UNARY = (ON_FLOATS - _FLOAT_BINARY) | {Op.NEG, Op.ABS, Op.NOT, Op.POPCOUNT}
 ON_INTEGERS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR, Op.POPCOUNT, Op.CHECKED})
 
 _INFIX = {

@@ -1,8 +1,8 @@
 """The table of elementwise functions: NumPy meaning, partial derivatives, and C and LLVM spelling.
 
 The interpreter, `te`'s derivatives, `ops`, the graph and both code generators read it. To add a
-function, add an `Op` and a row here. A transcendental one also needs a float32 polynomial in
-`passes/elementary.py`.
+function, add an `Op` and a row here. A transcendental one also needs a polynomial in
+`passes/elementary/`.
 """
 
 from __future__ import annotations
@@ -115,6 +115,25 @@ def _by_exponent(xp: Math, g: Any, y: Any, a: Any, b: Any) -> Any:
     return g * xp.where(is_edge, -xp.power(xp.where(is_edge, a, 1), below), inside)
 
 
+def _by_leg(xp: Math, g: Any, y: Any, leg: Any) -> Any:
+    """Returns `g` times the derivative of `y = hypot(a, b)` by one of them, which is `leg / y`.
+
+    At the origin it is 0. That is written as sqrt(0), which makes a second derivative NaN.
+    """
+    is_origin = xp.equal(y, 0)
+    return g * xp.where(is_origin, xp.sqrt(y), leg / xp.where(is_origin, 1, y))
+
+
+def _over_squares(xp: Math, g: Any, a: Any, b: Any) -> Any:
+    """Returns `g * a / (a * a + b * b)`, even where the squares would be out of range."""
+    length = xp.hypot(a, b)
+    return g * (a / length / length)
+
+
+def _if_signs_agree(xp: Math, g: Any, y: Any, a: Any, b: Any) -> Any:
+    return xp.where(xp.equal(xp.copysign(1, a), xp.copysign(1, b)), g, -g)
+
+
 # fmt: off
 FUNCTIONS: dict[Op, Function] = {
     Op.ADD: Function("add", "`a + b`.", np.add, (_same, _same), llvm="fadd | add | add"),
@@ -140,6 +159,8 @@ FUNCTIONS: dict[Op, Function] = {
     Op.NEG: Function("negative", "`-x`.", np.negative, (lambda xp, g, y, x: -g,)),
     Op.ABS: Function("abs", "The absolute value.", np.abs,
         (lambda xp, g, y, x: xp.times_sign(g, x),), "fabs"),
+    Op.COPYSIGN: Function("copysign", "`a` with the sign of `b`.", np.copysign,
+        (_if_signs_agree, lambda xp, g, *_: xp.where(False, g, 0)), "copysign", "@llvm.copysign"),
 
     Op.LT: Function("less", "`a < b`.", np.less, llvm="fcmp olt | icmp slt | icmp ult"),
     Op.LE: Function("less_equal", "`a <= b`.", np.less_equal,
@@ -164,6 +185,8 @@ FUNCTIONS: dict[Op, Function] = {
     Op.SQRT: Function("sqrt", "The square root.", np.sqrt,
         (lambda xp, g, y, x: g * 0.5 / y,), "sqrt", "@llvm.sqrt"),
     Op.EXP: Function("exp", "e to the power `x`.", np.exp, (lambda xp, g, y, x: g * y,), "exp"),
+    Op.EXP2: Function("exp2", "2 to the power `x`, exact where `x` is whole.", np.exp2,
+        (lambda xp, g, y, x: g * (y * math.log(2)),), "exp2"),
     Op.EXPM1: Function("expm1", "`exp(x) - 1`, accurate near zero.", np.expm1,
         (lambda xp, g, y, x: g * xp.exp(x),), "expm1"),
     Op.LOG: Function("log", "The natural logarithm.", np.log, (lambda xp, g, y, x: g / x,), "log"),
@@ -173,6 +196,10 @@ FUNCTIONS: dict[Op, Function] = {
         (lambda xp, g, y, x: g / x * (1 / math.log(2)),), "log2"),
     Op.LOG10: Function("log10", "The logarithm to base 10, exact at powers of 10.", np.log10,
         (lambda xp, g, y, x: g / x * (1 / math.log(10)),), "log10"),
+    Op.SINH: Function("sinh", "The hyperbolic sine.", np.sinh,
+        (lambda xp, g, y, x: g * xp.cosh(x),), "sinh"),
+    Op.COSH: Function("cosh", "The hyperbolic cosine.", np.cosh,
+        (lambda xp, g, y, x: g * xp.sinh(x),), "cosh"),
     Op.TANH: Function("tanh", "The hyperbolic tangent.", np.tanh,
         (lambda xp, g, y, x: g * (1 - y * y),), "tanh"),
     Op.SIGMOID: Function("sigmoid", "`1 / (1 + exp(-x))`.", _sigmoid,
@@ -183,10 +210,22 @@ FUNCTIONS: dict[Op, Function] = {
         (lambda xp, g, y, x: g * xp.cos(x),), "sin"),
     Op.COS: Function("cos", "The cosine of an angle in radians.", np.cos,
         (lambda xp, g, y, x: -g * xp.sin(x),), "cos"),
+    Op.TAN: Function("tan", "The tangent of an angle in radians.", np.tan,
+        (lambda xp, g, y, x: g * (1 + y * y),), "tan"),
+    Op.ASIN: Function("arcsin", "The inverse of the sine, from -pi/2 to pi/2.", np.arcsin,
+        (lambda xp, g, y, x: g / xp.sqrt((1 - x) * (1 + x)),), "asin"),
+    Op.ACOS: Function("arccos", "The inverse of the cosine, from 0 to pi.", np.arccos,
+        (lambda xp, g, y, x: -g / xp.sqrt((1 - x) * (1 + x)),), "acos"),
+    Op.ATAN: Function("arctan", "The inverse of the tangent, from -pi/2 to pi/2.", np.arctan,
+        (lambda xp, g, y, x: g / (1 + x * x),), "atan"),
+    Op.ATAN2: Function("arctan2", "The angle of the point `(b, a)`, from -pi to pi.", np.arctan2, (
+        lambda xp, g, y, a, b: _over_squares(xp, g, b, a),
+        lambda xp, g, y, a, b: _over_squares(xp, -g, a, b)), "atan2"),
+    Op.HYPOT: Function("hypot", "`sqrt(a * a + b * b)`, without overflow on the way.", np.hypot, (
+        lambda xp, g, y, a, b: _by_leg(xp, g, y, a),
+        lambda xp, g, y, a, b: _by_leg(xp, g, y, b)), "hypot"),
 
     # Only the compiler makes these.
-    Op.COPYSIGN: Function("copysign", "`a` with the sign of `b`.", np.copysign,
-        (), "copysign", "@llvm.copysign"),
     Op.ROUNDED: Function("rounded", "`x`, kept out of any multiply-add.", np.positive, (_same,)),
     Op.CHECKED: Function("checked", "The index `a`, checked to be below `b`.", lambda a, b: a),
 }

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
-from loopwright.dtypes import FLOAT32
 from loopwright.ir import arith
-from loopwright.ir.expr import TRANSCENDENTALS, Apply, Call, Const, Expr, Op
+from loopwright.ir.expr import TRANSCENDENTALS, Apply, Const, Expr, Op
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.stmt import Function, Section, Stmt
 from loopwright.ir.visit import map_expressions, map_parts, rewrite
-from loopwright.passes import elementary
+from loopwright.passes.elementary import EXPANSIONS
+from loopwright.passes.elementary.floats import copysign, from_libm
 from loopwright.target import Target
 
 
@@ -43,18 +42,12 @@ def _expand(node: Expr) -> Expr:
     if not (isinstance(node, Apply) and node.type.is_float and node.type.lanes == 1):
         return node
     op, x, y = node.op, arith.rounded(node.operands[0]), arith.rounded(node.operands[-1])
-    if op in TRANSCENDENTALS and node.type is FLOAT32:
-        polynomial: Callable[[Expr], Expr] = getattr(elementary, FUNCTIONS[op].name)
-        return polynomial(x)
-    if op is Op.SIGMOID:
-        e = Call(node.type, "exp", "", (arith.minimum(x, 40),))
-        return e / (e + 1)
     if op in TRANSCENDENTALS:
-        return Call(node.type, FUNCTIONS[op].c, "", (x,))
+        return EXPANSIONS[op](*map(arith.rounded, node.operands))
     if op is Op.POWER and isinstance(y, Const) and y.value in (1, 2, 3, 4):
         return arith.rounded(reduce(operator.mul, [x] * int(y.value)))
     if op is Op.POWER:
-        return Call(node.type, FUNCTIONS[op].c + "f" * (node.type is FLOAT32), "", (x, y))
+        return from_libm(FUNCTIONS[op].c, x, y)
     if op in (Op.FLOORDIV, Op.MOD):
         return _divide(x, y)[op is Op.MOD]
     return node
@@ -68,8 +61,8 @@ def _divide(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     nearly = (x - rest) / y - arith.cast(is_over, x.type)
     whole = arith.unary(Op.FLOOR, nearly)
     quotient = arith.select(nearly - whole > 0.5, whole + 1, whole)
-    quotient = arith.select(nearly.equal(0), elementary.copysign(zero, x / y), quotient)
+    quotient = arith.select(nearly.equal(0), copysign(zero, x / y), quotient)
     return (
         arith.select(y.equal(0), x / y, quotient),
-        arith.select(rest.equal(0), elementary.copysign(zero, y), remainder),
+        arith.select(rest.equal(0), copysign(zero, y), remainder),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,26 +11,38 @@ from loopwright import dtypes
 from loopwright.dtypes import BOOL
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, Apply, Call, Expr, Op, Operand
+from loopwright.ir.expr import FALSE, TRUE, Apply, Call, Expr, Op, Operand
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.verify import is_c_name
 
 __all__ = [
     "abs",
+    "acos",
     "all",
     "any",
+    "asin",
+    "atan",
+    "atan2",
     "call_extern",
     "ceil",
+    "clamp",
     "const",
+    "copysign",
     "cos",
+    "cosh",
+    "div",
     "erf",
     "exp",
+    "exp2",
     "expm1",
     "floor",
     "floordiv",
     "floormod",
     "fmod",
+    "hypot",
     "if_then_else",
+    "isfinite",
+    "isinf",
     "isnan",
     "log",
     "log1p",
@@ -42,7 +55,9 @@ __all__ = [
     "rsqrt",
     "sigmoid",
     "sin",
+    "sinh",
     "sqrt",
+    "tan",
     "tanh",
     "trunc",
     "truncdiv",
@@ -115,6 +130,12 @@ def truncdiv(a: Operand, b: Operand) -> Expr:
     return arith.select(_roundings_differ(x, y), x // y + 1, x // y)
 
 
+def div(a: Operand, b: Operand) -> Expr:
+    """Divides as C does: `a / b` for floats, and `truncdiv(a, b)` for integers."""
+    x, y = arith.unify(a, b)
+    return x / y if x.type.is_float else truncdiv(x, y)
+
+
 def fmod(a: Operand, b: Operand) -> Expr:
     """Returns the remainder with the sign of `a`, as in C."""
     x, y = arith.unify(a, b)
@@ -139,6 +160,38 @@ def isnan(x: Operand) -> Expr:
     return value != value if value.type.is_float else FALSE
 
 
+def isinf(x: Operand) -> Expr:
+    """Whether `x` is an infinity of either sign."""
+    value = arith.convert(x)
+    return abs(value).equal(math.inf) if value.type.is_float else FALSE
+
+
+def isfinite(x: Operand) -> Expr:
+    """Whether `x` is neither an infinity nor NaN."""
+    value = arith.convert(x)
+    return abs(value) < math.inf if value.type.is_float else TRUE
+
+
+def clamp(x: Operand, lo: Operand, hi: Operand) -> Expr:
+    """Returns `min(max(x, lo), hi)`. So NaN stays NaN, and if `lo > hi` the result is `hi`."""
+    return arith.minimum(arith.maximum(x, lo), hi)
+
+
+def atan2(y: Operand, x: Operand) -> Expr:
+    """The angle of the point `(x, y)`, from -pi to pi."""
+    return arith.on_floats(Op.ATAN2, y, x)
+
+
+def hypot(x: Operand, y: Operand) -> Expr:
+    """Returns `sqrt(x * x + y * y)`, without overflow or underflow on the way."""
+    return arith.on_floats(Op.HYPOT, x, y)
+
+
+def copysign(x: Operand, y: Operand) -> Expr:
+    """Returns `x` with the sign of `y`. -0.0 counts as negative."""
+    return arith.on_floats(Op.COPYSIGN, x, y)
+
+
 def rsqrt(x: Operand) -> Expr:
     """Returns `1 / sqrt(x)`."""
     value = arith.convert(x)
@@ -148,12 +201,12 @@ def rsqrt(x: Operand) -> Expr:
 
 
 def _unary(op: Op) -> Callable[[Operand], Expr]:
-    """Returns the function that applies `op`, with the name and docstring of its table row."""
+    """Returns the function that applies `op`, with the docstring of its table row."""
 
     def function(x: Operand) -> Expr:
         return arith.unary(op, x)
 
-    function.__name__ = function.__qualname__ = FUNCTIONS[op].name
+    function.__name__ = function.__qualname__ = op.value
     function.__doc__ = FUNCTIONS[op].doc
     return function
 
@@ -167,14 +220,21 @@ round = _unary(Op.ROUND)
 sqrt = _unary(Op.SQRT)
 """The square root, correctly rounded."""
 exp = _unary(Op.EXP)
+exp2 = _unary(Op.EXP2)
 expm1 = _unary(Op.EXPM1)
 log = _unary(Op.LOG)
 log1p = _unary(Op.LOG1P)
 log2 = _unary(Op.LOG2)
 log10 = _unary(Op.LOG10)
+sinh = _unary(Op.SINH)
+cosh = _unary(Op.COSH)
 tanh = _unary(Op.TANH)
 sigmoid = _unary(Op.SIGMOID)
 """`1 / (1 + exp(-x))`, without intermediate overflow."""
 erf = _unary(Op.ERF)
 sin = _unary(Op.SIN)
 cos = _unary(Op.COS)
+tan = _unary(Op.TAN)
+asin = _unary(Op.ASIN)
+acos = _unary(Op.ACOS)
+atan = _unary(Op.ATAN)

@@ -3,6 +3,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import graph as G
+from loopwright import ops, te
 from tests.graph.support import (
     assert_close,
     compiled_matches,
@@ -35,7 +36,11 @@ def test_arrays_stay_on_the_gpu_and_an_export_holds_the_weights(tmp_path):
 
 def test_what_a_gpu_cannot_run_falls_back_to_the_cpu(tmp_path):
     w = normal(8, 8)
-    executable = compiled_matches(lambda x: G.arctan(x @ w) @ w, normal(4, 8), target="cuda")
+
+    def roots(X):
+        return ops.elementwise(lambda x: te.call_extern("float32", "cbrtf", x), X)
+
+    executable = compiled_matches(lambda x: G.kernel(roots, x @ w) @ w, normal(4, 8), target="cuda")
     with pytest.raises(lw.LoopwrightError, match="falls back to the CPU"):
         executable.export_library(tmp_path / "libmodel.so")
 

@@ -24,7 +24,9 @@ _WEIGHTS = {
     **dict.fromkeys((Op.EXPM1, Op.LOG1P, Op.LOG2, Op.LOG10), 20),
     **dict.fromkeys((Op.SIN, Op.COS, Op.FLOORDIV, Op.MOD), 40),
     **dict.fromkeys((Op.POWER, Op.FMOD), 100),
-    Op.EXP: 11,
+    **dict.fromkeys((Op.SINH, Op.COSH, Op.ASIN, Op.ACOS, Op.ATAN), 20),
+    **dict.fromkeys((Op.TAN, Op.ATAN2, Op.HYPOT), 35),
+    **dict.fromkeys((Op.EXP, Op.EXP2), 11),
     Op.ROUNDED: 0,
 }
 

@@ -31,12 +31,11 @@ from loopwright.ops.definitions.arguments import Axes, one_axis
 from loopwright.ops.definitions.windows import Padding, Sizes
 
 __all__ = [
-    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "attention", "avg_pool",
-    "batch_norm", "clip", "conv", "conv_transpose", "cosh", "einsum", "expand_dims", "flip", "full",
-    "gelu", "greater", "greater_equal", "isinf", "isnan", "layer_norm", "log_softmax", "logsumexp",
-    "matmul", "max_pool", "mean", "moveaxis", "pad", "relu", "repeat", "rms_norm", "rsqrt", "sign",
-    "silu", "sinh", "slice_along", "softmax", "softplus", "split", "squeeze", "stack", "take",
-    "tan", "tile", "trunc_divide", "var",
+    "arccosh", "arcsinh", "arctanh", "attention", "avg_pool", "batch_norm", "clip", "conv",
+    "conv_transpose", "einsum", "expand_dims", "flip", "full", "gelu", "greater", "greater_equal",
+    "isinf", "isnan", "layer_norm", "log_softmax", "logsumexp", "matmul", "max_pool", "mean",
+    "moveaxis", "pad", "relu", "repeat", "rms_norm", "rsqrt", "sign", "silu", "slice_along",
+    "softmax", "softplus", "split", "squeeze", "stack", "take", "tile", "trunc_divide", "var",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -52,12 +51,6 @@ silu = on_nodes(elementwise.silu)
 gelu = on_nodes(elementwise.gelu)
 softplus = on_nodes(elementwise.softplus)
 rsqrt = on_nodes(elementwise.rsqrt)
-tan = on_nodes(elementwise.tan)
-arcsin = on_nodes(elementwise.arcsin)
-arccos = on_nodes(elementwise.arccos)
-arctan = on_nodes(elementwise.arctan)
-sinh = on_nodes(elementwise.sinh)
-cosh = on_nodes(elementwise.cosh)
 arcsinh = on_nodes(elementwise.arcsinh)
 arccosh = on_nodes(elementwise.arccosh)
 arctanh = on_nodes(elementwise.arctanh)

@@ -27,15 +27,15 @@ from loopwright.ir.evaluate import converted
 from loopwright.ir.expr import COMPARISONS, Op
 from loopwright.ir.functions import FUNCTIONS, Function, Math
 from loopwright.ops.tensors.binding import on_tensors
-from loopwright.ops.tensors.elementwise import arctan2 as tensor_arctan2
 from loopwright.ops.tensors.elementwise import function_of
 
 __all__ = [
-    "abs", "add", "arctan2", "bitcast", "bitwise_and", "bitwise_or", "bitwise_xor", "cast", "ceil",
-    "cos", "divide", "equal", "erf", "exp", "expm1", "floor", "floor_divide", "fmod", "invert",
-    "left_shift", "less", "less_equal", "log", "log1p", "log2", "log10", "maximum", "minimum",
-    "mod", "multiply", "negative", "not_equal", "power", "right_shift", "round", "sigmoid", "sin",
-    "sqrt", "subtract", "tanh", "trunc", "where",
+    "abs", "add", "arccos", "arcsin", "arctan", "arctan2", "bitcast", "bitwise_and", "bitwise_or",
+    "bitwise_xor", "cast", "ceil", "copysign", "cos", "cosh", "divide", "equal", "erf", "exp",
+    "exp2", "expm1", "floor", "floor_divide", "fmod", "hypot", "invert", "left_shift", "less",
+    "less_equal", "log", "log1p", "log2", "log10", "maximum", "minimum", "mod", "multiply",
+    "negative", "not_equal", "power", "right_shift", "round", "sigmoid", "sin", "sinh", "sqrt",
+    "subtract", "tan", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
@@ -215,6 +215,7 @@ fmod = _of(Op.FMOD, _NUMBERS)
 power = _of(Op.POWER, _NUMBERS)
 negative = _of(Op.NEG, _NUMBERS)
 abs = _of(Op.ABS, _NUMBERS)
+copysign = _of(Op.COPYSIGN, _FLOATS)
 
 maximum = _of(Op.MAX, _ANY)
 minimum = _of(Op.MIN, _ANY)
@@ -236,29 +237,28 @@ round = _of(Op.ROUND, _FLOATS)
 trunc = _of(Op.TRUNC, _FLOATS)
 sqrt = _of(Op.SQRT, _FLOATS)
 exp = _of(Op.EXP, _FLOATS)
+exp2 = _of(Op.EXP2, _FLOATS)
 expm1 = _of(Op.EXPM1, _FLOATS)
 log = _of(Op.LOG, _FLOATS)
 log1p = _of(Op.LOG1P, _FLOATS)
 log2 = _of(Op.LOG2, _FLOATS)
 log10 = _of(Op.LOG10, _FLOATS)
+sinh = _of(Op.SINH, _FLOATS)
+cosh = _of(Op.COSH, _FLOATS)
 tanh = _of(Op.TANH, _FLOATS)
 sigmoid = _of(Op.SIGMOID, _FLOATS)
 erf = _of(Op.ERF, _FLOATS)
 sin = _of(Op.SIN, _FLOATS)
 cos = _of(Op.COS, _FLOATS)
+tan = _of(Op.TAN, _FLOATS)
+arcsin = _of(Op.ASIN, _FLOATS)
+arccos = _of(Op.ACOS, _FLOATS)
+arctan = _of(Op.ATAN, _FLOATS)
+arctan2 = _of(Op.ATAN2, _FLOATS)
+hypot = _of(Op.HYPOT, _FLOATS)
 
 
-# The other three are not instructions of the loop IR, so they have no row in the table.
-
-
-def _over_squares(g: Any, a: Value, b: Value) -> Any:
-    """Returns g * a / (a * a + b * b), scaled by a power of 2 where the squares would overflow."""
-    x, y = (cast(part, working(a.dtype)) for part in (a, b))
-    size, top = maximum(abs(x), abs(y)), np.finfo(x.dtype).maxexp
-    far, step = 2.0 ** (top * 2 // 5), np.asarray(2.0 ** (top * 2 // 3), x.dtype)
-    scale = where(less(far, size), 1 / step, where(less(size, 1 / far), step, 1))
-    u, w = (multiply(part, scale) for part in (x, y))
-    return g * cast(u / (u * u + w * w) * scale, a.dtype)
+# The other two are not instructions of the loop IR, so they have no row in the table.
 
 
 def _by_radicand(xp: Math, g: Any, y: Value, x: Value) -> Any:
@@ -267,15 +267,8 @@ def _by_radicand(xp: Math, g: Any, y: Value, x: Value) -> Any:
     return g * where(is_zero, sqrt(x), divide(0.5, where(is_zero, 1, y)))
 
 
-_ANGLE = Function(
-    "arctan2",
-    "The angle of the point `(b, a)`, from -pi to pi.",
-    np.arctan2,
-    (lambda xp, g, _, y, x: _over_squares(g, x, y), lambda xp, g, _, y, x: _over_squares(-g, y, x)),
-)
 _ROOT = Function("root", "`sqrt` for a norm: its slope at 0 is 0.", np.sqrt, (_by_radicand,))
 _COPY = Function("copy", "`x`, in memory of its own.", lambda x: x.copy(), (lambda xp, g, *_: g,))
 
-arctan2 = Pointwise(_ANGLE, on_tensors(tensor_arctan2, units_at_zero=True), _FLOATS)
 root = Pointwise(_ROOT, ops.sqrt, _FLOATS)
 copy = Pointwise(_COPY, functools.partial(ops.elementwise, lambda x: x), _ANY)

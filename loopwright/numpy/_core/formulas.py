@@ -10,7 +10,6 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value, bind, is_float
 from loopwright.graph.ir.tracers import primal
-from loopwright.graph.ops.pointwise import root
 from loopwright.graph.ops.products import PRODUCT
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.ufunc import Ufunc
@@ -91,30 +90,12 @@ def _log_of_sum(exp: Function, scale: float) -> Function:
     return rounded_once(formula)
 
 
-def _exp2(x: Value) -> Value:
-    return G.power(2, x)
-
-
-def _hypot(a: Value, b: Value) -> Value:
-    """Returns `hypot` of float64s. Scaling by a power of two keeps the squares in range."""
-    size = G.maximum(G.abs(primal(a)), G.abs(primal(b)))
-    scale = G.where(G.less(size, 2.0**-400), np.float64(2.0**600), 1)
-    scale = G.where(G.greater(size, 2.0**400), 2.0**-600, scale)
-    x, y = G.multiply(a, scale), G.multiply(b, scale)
-    length = G.divide(root(G.add(G.multiply(x, x), G.multiply(y, y))), scale)
-    return G.where(G.bitwise_or(G.isinf(a), G.isinf(b)), math.inf, length)
-
-
 def _is_finite(x: Value) -> Value:
     return G.less(G.abs(x), math.inf)
 
 
 def _signbit(x: Value) -> Value:
     return G.less(G.bitcast(primal(x), f"int{8 * x.dtype.itemsize}"), 0)
-
-
-def _copysign(a: Value, b: Value) -> Value:
-    return G.where(G.equal(_signbit(a), _signbit(b)), a, G.negative(a))
 
 
 def _ignoring_nan(choose: Function) -> Function:
@@ -128,7 +109,7 @@ def _ldexp(x: Value, n: Value) -> Value:
         steps.append(G.clip(n, info.minexp - info.nmant, info.maxexp - 1))
         n = G.subtract(n, steps[-1])
     for step in reversed(steps):
-        x = G.multiply(x, _exp2(G.cast(step, x.dtype)))
+        x = G.multiply(x, G.exp2(G.cast(step, x.dtype)))
     return x
 
 
@@ -172,6 +153,7 @@ _AS_IN_GRAPH = """
 subtract divide floor_divide fmod negative maximum minimum sqrt exp expm1 log log2 log10 log1p sin
 cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh equal not_equal less
 less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
+exp2 hypot copysign
 """
 
 _FORMULAS: dict[str, Function] = {
@@ -184,7 +166,6 @@ _FORMULAS: dict[str, Function] = {
     "fabs": G.abs,
     "sign": lambda x: G.sign(primal(x)),
     "signbit": _signbit,
-    "copysign": _copysign,
     "heaviside": lambda x, at: G.where(G.equal(x, 0), at, G.maximum(G.sign(primal(x)), 0)),
     "fmax": _ignoring_nan(G.maximum),
     "fmin": _ignoring_nan(G.minimum),
@@ -193,11 +174,9 @@ _FORMULAS: dict[str, Function] = {
     "square": lambda x: bind(G.multiply.primitive, x, x),
     "reciprocal": _on_floats(lambda x: G.divide(1, x), lambda x: G.trunc_divide(1, x)),
     "cbrt": rounded_once(_odd(_cbrt), np.float64),
-    "hypot": rounded_once(_hypot, np.float64),
     "ldexp": _ldexp,
-    "exp2": _exp2,
     "logaddexp": _log_of_sum(G.exp, 1.0),
-    "logaddexp2": _log_of_sum(_exp2, math.log(2)),
+    "logaddexp2": _log_of_sum(G.exp2, math.log(2)),
     **dict.fromkeys(("deg2rad", "radians"), rounded_once(lambda x: G.multiply(x, math.pi / 180))),
     **dict.fromkeys(("rad2deg", "degrees"), rounded_once(lambda x: G.multiply(x, 180 / math.pi))),
     "floor": _on_floats(G.floor),

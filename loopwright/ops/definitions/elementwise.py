@@ -8,10 +8,6 @@ from loopwright.errors import LoopwrightError
 from loopwright.ops.definitions.namespace import Array, Namespace, Scalar, Value
 from loopwright.ops.definitions.precision import element_type, rounded_once
 
-# Beyond this, exp(-x) is negligible beside exp(x). Then exp(x) / 2 is computed as
-# exp(x - 1) * (e / 2), so that nothing overflows unless the result does.
-_FAR = 40
-
 
 def greater(xp: Namespace, a: Array | Scalar, b: Array | Scalar) -> Value:
     """`a > b`."""
@@ -95,45 +91,6 @@ def softplus(xp: Namespace, x: Value) -> Value:
 def rsqrt(xp: Namespace, x: Value) -> Value:
     """`1 / sqrt(x)`."""
     return 1 / xp.sqrt(x)
-
-
-@rounded_once
-def tan(xp: Namespace, x: Value) -> Value:
-    """The tangent."""
-    return xp.sin(x) / xp.cos(x)
-
-
-@rounded_once
-def arcsin(xp: Namespace, x: Value) -> Value:
-    """The inverse of the sine."""
-    return xp.arctan2(x, xp.sqrt((1 - x) * (1 + x)))
-
-
-@rounded_once
-def arccos(xp: Namespace, x: Value) -> Value:
-    """The inverse of the cosine."""
-    return xp.arctan2(xp.sqrt((1 - x) * (1 + x)), x)
-
-
-def arctan(xp: Namespace, x: Array | Scalar) -> Value:
-    """The inverse of the tangent."""
-    return xp.arctan2(x, 1)
-
-
-@rounded_once
-def sinh(xp: Namespace, x: Value) -> Value:
-    """The hyperbolic sine."""
-    is_far = (size := _flip_sign(xp, x, x)) > _FAR
-    t = xp.expm1(xp.where(is_far, size - 1, size))
-    return _flip_sign(xp, xp.where(is_far, t * (math.e / 2), (t + t / (t + 1)) / 2), x)
-
-
-@rounded_once
-def cosh(xp: Namespace, x: Value) -> Value:
-    """The hyperbolic cosine."""
-    is_far = (size := _flip_sign(xp, x, x)) > _FAR
-    power = xp.exp(xp.where(is_far, size - 1, size))
-    return xp.where(is_far, power * (math.e / 2), (power + 1 / power) / 2)
 
 
 @rounded_once

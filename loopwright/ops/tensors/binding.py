@@ -24,7 +24,6 @@ _P = ParamSpec("_P")
 
 _PRIMITIVES = SimpleNamespace(
     **{function.name: elementwise.function_of(op) for op, function in FUNCTIONS.items()},
-    arctan2=elementwise.arctan2,
     promote=elementwise.promote,
     cast=elementwise.cast,
     where=elementwise.where,

@@ -6,23 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 
 from loopwright import dtypes, te
-from loopwright.dtypes import BOOL, FLOAT32
+from loopwright.dtypes import BOOL
 from loopwright.ir import Expr, arith
 from loopwright.ir.expr import UNARY, Op, Operand
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ops.definitions.precision import floating
 from loopwright.ops.tensors.lazy import AnyTensor, Lazy, elementwise
 
-
-def _divide(a: Operand, b: Operand) -> Expr:
-    """Integers become floats at once, as their common type may not hold them both."""
-    if not any(isinstance(x, Expr) and x.type.is_float for x in (a, b)):
-        a, b = (arith.convert(x, FLOAT32).astype(FLOAT32) for x in (a, b))
-    return arith.binary(Op.DIV, a, b)
-
-
-# These three instructions take only floats, and their operators take integers too.
-_EXTENDED: dict[Op, Callable[..., Expr]] = {Op.DIV: _divide, Op.POWER: te.power, Op.FMOD: te.fmod}
+# These instructions take only floats, and their operators take integers too.
+_FRACTIONAL = (Op.DIV, Op.COPYSIGN, Op.ATAN2, Op.HYPOT)
+_EXTENDED: dict[Op, Callable[..., Expr]] = {
+    Op.POWER: te.power,
+    Op.FMOD: te.fmod,
+    **{op: functools.partial(arith.on_floats, op) for op in _FRACTIONAL},
+}
 
 
 def function_of(op: Op) -> Callable[..., Lazy]:
@@ -38,17 +35,6 @@ def function_of(op: Op) -> Callable[..., Lazy]:
     function = unary if op in UNARY else binary
     function.__name__, function.__doc__ = FUNCTIONS[op].name, FUNCTIONS[op].doc
     return function
-
-
-def arctan2(a: AnyTensor | Operand, b: AnyTensor | Operand) -> Lazy:
-    """The angle of the point `(b, a)`, from -pi to pi, by C's `atan2`."""
-
-    def angle(y: Expr, x: Expr) -> Expr:
-        if y.type.is_half:
-            return angle(y.astype(FLOAT32), x.astype(FLOAT32)).astype(y.type)
-        return te.call_extern(y.type, "atan2f" if y.type is FLOAT32 else "atan2", y, x)
-
-    return elementwise(angle, *promote((a, b), is_fractional=True))
 
 
 def logical_and(a: AnyTensor | Operand, b: AnyTensor | Operand) -> Lazy:

@@ -13,6 +13,7 @@ from loopwright.graph.ops import pointwise
 from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import meaning
 from loopwright.ir.expr import TRANSCENDENTALS, Var
+from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.visit import substitute
 from tests.support import elementwise
 from tests.te.test_arithmetic import FLOATS, INTEGERS, awkward
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 DTYPES = ["bool", *INTEGERS, *FLOATS]
 POINTWISE = [x for x in vars(pointwise).values() if isinstance(x, pointwise.Pointwise)]
-INEXACT = {"power", "arctan2", *(op.value for op in TRANSCENDENTALS)}
+INEXACT = {"power", *(FUNCTIONS[op].name for op in TRANSCENDENTALS)}
 
 
 def values(dtype):

@@ -71,6 +71,11 @@ FUNCTIONS = {
     "powers": lambda a, b: te.power(a, b) + te.power(a - 2, 3) + te.sqrt(a) + te.rsqrt(b),
     "exponentials": lambda a, b: te.exp(a) * te.log(b) + te.tanh(a * b) + te.sigmoid(a - b),
     "waves": lambda a, b: te.sin(a * b) + te.cos(a) * te.erf(b),
+    "angles": lambda a, b: te.tan(a / 2) * te.asin(b / 3) + te.acos(a / -3) * te.atan(a * b),
+    "polar": lambda a, b: te.atan2(a - 1, 1 - b) * te.hypot(a, -b) + te.atan2(2, a),
+    "hyperbolic": lambda a, b: te.sinh(a - b) * te.cosh(b) + te.exp2(a) * te.expm1(b),
+    "logarithms": lambda a, b: te.log2(a) * te.log10(b) + te.log1p(a * b),
+    "signs": lambda a, b: te.copysign(a - 1, b - 1) * te.div(a, b) + te.clamp(a * b, 0.8, b),
     "steps": lambda a, b: te.floor(a * 3) * b + a // b + (a * 5).astype("int32") * a,
     "branches": lambda a, b: te.if_then_else(a > b, te.sqrt(a - b), te.log(b - a) * a),
 }

@@ -55,7 +55,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "__rshift__.Tensor __rshift__.Scalar": G.right_shift,
     "bitwise_xor.Tensor bitwise_xor.Scalar logical_xor": G.bitwise_xor,
     "clamp clamp.Tensor hardtanh": G.clip,
-    "exp2": lambda x: G.power(2, x),
+    "exp2": G.exp2,
     "fmax": lambda a, b: G.where(G.isnan(a) | (b > a), b, a),
     "fmin": lambda a, b: G.where(G.isnan(a) | (b < a), b, a),
     "gelu": lambda x, approximate: G.gelu(x, approximate == "tanh"),
