@@ -29,6 +29,7 @@ from loopwright.ir.expr import (  # noqa: F401
     Load,
     Op,
     Operand,
+    as_scalar,
     binary,
     cast,
     const,
@@ -83,7 +84,7 @@ def _as_index(root: Expr) -> Expr:
 
 def on_floats(op: Op, a: Operand, b: Operand) -> Expr:
     """Applies a function of two floats. Two integers become float32, each from its own type."""
-    if not any(isinstance(x, Expr) and x.type.is_float for x in (a, b)):
+    if not any(isinstance(x, Expr) and x.type.is_float for x in map(as_scalar, (a, b))):
         a, b = (cast(convert(x, FLOAT32), FLOAT32) for x in (a, b))
     return binary(op, a, b)
 

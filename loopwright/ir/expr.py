@@ -131,8 +131,10 @@ class _HashConsed(type):
 
 
 def _method(op: Op) -> Callable[[Expr, Operand], Expr]:
-    """Returns the method that builds `self op other`."""
-    return lambda self, other: binary(op, self, other)
+    """Returns the method that builds `self op other`. It leaves `x * A` to the tensor `A`."""
+    return lambda self, other: (
+        NotImplemented if isinstance(other, Source) else binary(op, self, other)
+    )
 
 
 def _reflected(op: Op) -> Callable[[Expr, Operand], Expr]:
@@ -196,7 +198,7 @@ class Expr(metaclass=_HashConsed):
     __xor__ = __rxor__ = _method(Op.XOR)
 
     def __pow__(self, other: Operand) -> Expr:
-        return power(self, other)
+        return NotImplemented if isinstance(other, Source) else power(self, other)
 
     def __rpow__(self, other: int | float) -> Expr:
         return power(other, self)
@@ -676,6 +678,11 @@ def const(value: bool | int | float, dtype: DType) -> Const:
     return Const(dtype, int(value))
 
 
+def as_scalar(value: Any) -> Any:
+    """Returns the element of a tensor with no dimensions, and anything else as it is."""
+    return Load(value, ()) if isinstance(value, Source) and not value.extents else value
+
+
 def convert(value: object, like: DType | None = None) -> Expr:
     """Converts `value` to an expression. A number gets type `like`, but a float stays a float."""
     if isinstance(value, Expr):
@@ -686,6 +693,8 @@ def convert(value: object, like: DType | None = None) -> Expr:
         return const(int(value), INDEX if like in (None, BOOL) else like)
     if isinstance(value, float | np.floating) or _is_bfloat16(value):
         return const(float(value), like if like and like.is_float else FLOAT32)  # type: ignore[arg-type]
+    if isinstance(element := as_scalar(value), Expr):
+        return element
     hint = getattr(value, "hint_as_operand", "")
     raise LoopwrightError(f"expected an expression or a number, got {value!r}.{hint}")
 
@@ -706,6 +715,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 def unify(a: object, b: object) -> tuple[Expr, Expr]:
     """Converts two operands to their common type."""
+    a, b = as_scalar(a), as_scalar(b)
     x = convert(a, b.type if isinstance(b, Expr) else None)
     y = convert(b, a.type if isinstance(a, Expr) else None)
     if x.type is y.type:
@@ -719,6 +729,7 @@ def unify(a: object, b: object) -> tuple[Expr, Expr]:
 
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
     """Applies `op` to two operands, in their common type. It folds only indices and conditions."""
+    left, right = as_scalar(left), as_scalar(right)
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)
     if op in _ORDERINGS and (exact := _compare_by_value(op, left, right)) is not None:

@@ -5,19 +5,37 @@ Scheduling never changes these objects.
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from loopwright import dtypes
 from loopwright.dtypes import INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
+from loopwright.ir.broadcasting import broadcast, same
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import ZERO, Axis, Expr, Load, Reduce, Source, Var, as_int, index
+from loopwright.ir.expr import (
+    ZERO,
+    Axis,
+    Expr,
+    Load,
+    Op,
+    Operand,
+    Reduce,
+    Source,
+    Var,
+    as_int,
+    index,
+)
+from loopwright.ir.functions import FUNCTIONS
+from loopwright.ir.limits import MAX_ELEMENTS
 from loopwright.ir.printer import Printer
 from loopwright.ir.visit import loads, nodes, redirect, rewrite_loads, substitute
 
@@ -235,21 +253,39 @@ class _Extent(int):
         return int(self)
 
 
-class _NoOperand:
-    """Makes arithmetic on a whole tensor, such as `A + 1`, raise an error that asks for indices."""
+def _operator(op: Op, is_reflected: bool = False) -> Callable[[Tensor, Tensor | Operand], Any]:
+    """Returns the method that applies `op` to each element of a tensor and another operand."""
+    function = arith.power if op is Op.POWER else partial(arith.binary, op)
 
-    __slots__ = ()
-    __iter__ = None  # or Python would iterate by indexing, which never ends
+    def method(self: Tensor, other: Any) -> Any:
+        if isinstance(other, np.ndarray):
+            raise LoopwrightError(f"an array cannot meet {self.name}. Wrap it in te.constant.")
+        if not (isinstance(other, Tensor) or arith.is_operand(other)):
+            return NotImplemented
+        operands = (other, self) if is_reflected else (self, other)
+        if isinstance(other, Expr) and (not self.ndim or _is_of_a_stage(other)):
+            return function(*operands)  # which reads a lone element, and refuses any other tensor
+        return _elementwise(FUNCTIONS[op].name, function, *operands)
 
-    def _refuse(self, *_: object) -> Expr:
-        return arith.convert(self)
+    return method
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+
+def _operators(op: Op) -> tuple[Callable[[Tensor, Tensor | Operand], Any], ...]:
+    return _operator(op), _operator(op, is_reflected=True)
+
+
+def _comparison(function: Callable[[Expr, Any], Expr]) -> Callable[[Tensor, Any], Expr]:
+    """Returns the method that compares a lone element. An `if` would take any tensor as true."""
+    return lambda self, other: function(arith.convert(self), arith.as_scalar(other))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Tensor(Source, _NoOperand):
-    """An output of an operation. `A[i, j]`, `A[i][j]` and `A(i, j)` all read an element."""
+class Tensor(Source):
+    """An output of an operation. `A[i, j]`, `A[i][j]` and `A(i, j)` all read an element.
+
+    Arithmetic on whole tensors, such as `A + B` or `2 * A`, broadcasts and gives a new stage. In an
+    expression, a tensor with no dimensions stands for its element.
+    """
 
     op: Operation
     """The operation that defines it."""
@@ -282,12 +318,44 @@ class Tensor(Source, _NoOperand):
     def __getitem__(self, indices: object) -> Any:
         return _Slice(self, ())[indices]
 
+    __iter__ = None  # or Python would iterate by indexing, which never ends
+    __array_ufunc__ = None  # so that `np.float32(2) * A` comes here, and makes no object array
+
+    def astype(self, dtype: object) -> Tensor:
+        """Returns a new stage that converts each element, as NumPy's `astype` does."""
+        return _elementwise("cast", lambda x: x.astype(dtype), self)
+
+    __add__, __radd__ = _operators(Op.ADD)
+    __sub__, __rsub__ = _operators(Op.SUB)
+    __mul__, __rmul__ = _operators(Op.MUL)
+    __truediv__, __rtruediv__ = _operators(Op.DIV)
+    __floordiv__, __rfloordiv__ = _operators(Op.FLOORDIV)
+    __mod__, __rmod__ = _operators(Op.MOD)
+    __pow__, __rpow__ = _operators(Op.POWER)
+    __lshift__, __rlshift__ = _operators(Op.SHL)
+    __rshift__, __rrshift__ = _operators(Op.SHR)
+    __and__, __rand__ = _operators(Op.AND)
+    __or__, __ror__ = _operators(Op.OR)
+    __xor__, __rxor__ = _operators(Op.XOR)
+    __lt__, __le__, __gt__, __ge__ = map(
+        _comparison, (operator.lt, operator.le, operator.gt, operator.ge)
+    )
+
+    def __neg__(self) -> Tensor:
+        return _elementwise("negative", operator.neg, self)
+
+    def __abs__(self) -> Tensor:
+        return _elementwise("abs", abs, self)
+
+    def __invert__(self) -> Tensor:
+        return _elementwise("invert", operator.invert, self)
+
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype!r})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class _Slice(_NoOperand):
+class _Slice:
     """A tensor with only its first indices given, such as the `A[i]` of `A[i][j]`."""
 
     tensor: Tensor
@@ -303,8 +371,34 @@ class _Slice(_NoOperand):
             return _Slice(self.tensor, indices)
         return self.tensor(*indices)
 
+    def _refuse(self, *_: object) -> Expr:
+        return arith.convert(self)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __iter__ = None
+
     def __repr__(self) -> str:
         return f"{self.tensor.name}[{', '.join(map(str, self.indices))}]"
+
+
+def _is_of_a_stage(value: Expr) -> bool:
+    """Whether `value` uses an axis or reduces, and so belongs in the body of a `te.compute`."""
+    return any(isinstance(node, Axis | Reduce) for node in nodes(value))
+
+
+def _elementwise(name: str, function: Callable[..., Expr], *operands: Tensor | Operand) -> Tensor:
+    """Returns a new stage that applies `function` to the operands, broadcast together."""
+    shape = broadcast(*(x.shape for x in operands if isinstance(x, Tensor)))
+    if math.prod(n or 1 for n in shape if isinstance(n, int)) > MAX_ELEMENTS:
+        raise LoopwrightError(f"the shape of {name}, {shape}, has more than 2**56 elements.")
+    axes = tuple(spatial_axis(f"i{d}", arith.convert(n)) for d, n in enumerate(shape))
+
+    def element(x: Tensor) -> Expr:
+        own = zip(x.shape, axes[len(axes) - x.ndim :], strict=True)
+        return x(*(0 if same(n, 1) else i for n, i in own))
+
+    value = function(*(element(x) if isinstance(x, Tensor) else x for x in operands))
+    return Compute(name, axes, (arith.cast(value, value.type.stored),)).output(0)
 
 
 def spatial_axis(name: str, extent: Expr) -> Axis:

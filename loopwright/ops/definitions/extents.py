@@ -1,18 +1,16 @@
-"""Arithmetic on extents, which may be symbolic, and NumPy's broadcasting.
+"""Arithmetic on extents, which may be symbolic. Operators take `ir.broadcasting` from here too."""
 
-Two extents match only if they are equal at every call, so `n` matches neither `m` nor 4.
-"""
+# mypy: implicit-reexport
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from loopwright.errors import LoopwrightError
-from loopwright.ir import Apply, Expr, Op, arith
-from loopwright.ir.expr import TRUE, as_int
-from loopwright.ir.linear import Linear
+from loopwright.ir import arith
+from loopwright.ir.broadcasting import broadcast, factors, mismatch, same, surely  # noqa: F401
+from loopwright.ir.expr import as_int
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ops.definitions.arguments import described
@@ -25,16 +23,6 @@ def extent(value: object, what: str = "an extent") -> Extent:
         return value
     simple = simplify(arith.to_index(value, what), Scope())
     return simple if (size := as_int(simple)) is None else size
-
-
-def surely(condition: bool | Expr) -> bool:
-    """Whether `condition` holds whatever the symbolic sizes are."""
-    return simplify(condition, Scope()) is TRUE if isinstance(condition, Expr) else bool(condition)
-
-
-def same(a: Extent, b: Extent) -> bool:
-    """Whether two extents are equal at every call."""
-    return surely(equal := a == b) or (isinstance(equal, Expr) and _factors(a) == _factors(b))
 
 
 def same_shape(a: Sequence[Extent], b: Sequence[Extent]) -> bool:
@@ -59,46 +47,10 @@ def product(extents: Iterable[Extent]) -> Extent:
 
 def quotient(a: Extent, b: Extent) -> Extent | None:
     """Returns `a / b` if that is whole at every call, else None."""
-    (top, above), (bottom, below) = _factors(a), _factors(b)
+    (top, above), (bottom, below) = factors(a), factors(b)
     if not bottom or top % bottom or (top and not below <= above):
         return None
     return product([top // bottom, *(above - below).elements()])
-
-
-def _factors(size: Extent) -> tuple[int, Counter[Expr]]:
-    """Returns the constant factor and the symbolic ones: (2 * n + 2) * m has 2, n + 1 and m."""
-    form = Linear.of(arith.convert(size))
-    if not form.terms:
-        return form.constant, Counter()
-    scale = math.gcd(form.constant, *form.terms.values())
-    match form.divide(scale)[0].expr():
-        case Apply(Op.MUL, (a, b)):
-            (x, left), (y, right) = _factors(a), _factors(b)
-            return scale * x * y, left + right
-        case rest:
-            return scale, Counter([rest])
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    """Returns the shape that all of `shapes` broadcast to."""
-    result: list[Extent] = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for d, size in enumerate(shape, -len(shape)):
-            if same(result[d], 1):
-                result[d] = size
-            elif not (same(size, 1) or same(size, result[d])):
-                raise LoopwrightError(
-                    f"the shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                    f"{mismatch(result[d], size)}"
-                )
-    return tuple(result)
-
-
-def mismatch(a: Extent, b: Extent) -> str:
-    """Returns the end of an error message about two extents that should be equal."""
-    if surely(a != b):
-        return f"{a} is not {b}."
-    return f"{a} may not be {b}.\n  Use one te.var for extents that are equal."
 
 
 def require_broadcasts(x: Array, shape: Shape) -> None:

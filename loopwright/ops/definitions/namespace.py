@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from loopwright.ir import Expr
+from loopwright.ir import Expr, broadcasting
 
-Extent: TypeAlias = int | Expr
-Shape: TypeAlias = tuple[Extent, ...]
+Extent: TypeAlias = broadcasting.Extent
+Shape: TypeAlias = broadcasting.Shape
 Scalar: TypeAlias = bool | int | float | np.generic | Expr
 Widths: TypeAlias = Sequence[tuple[Any, Any]]
 """The padding before and after each axis."""
