@@ -52,6 +52,16 @@ def test_one_library_of_several_functions():
     assert_gives(module["lo"], np.minimum)
 
 
+def test_a_normalized_schedule_lowers_and_its_target_may_come_second():
+    s, args = vector_operation(te.max)
+    f = tvm.lower(s.normalize(), args, name="f")
+    assert_gives(tvm.build([f], "llvm"), np.maximum)
+    assert "aarch64" in tvm.build(f, "llvm -mtriple=aarch64-linux-gnu").get_source()
+    for inputs, target in ((s, None), ([f], "llvm")):
+        with pytest.raises(tvm.LoopwrightError, match="expected a list of tensors"):
+            tvm.build(inputs, "llvm", target)
+
+
 def test_saved_objects_link_into_one_library():
     folder = utils.tempdir()
     for name, combine in (("hi", te.max), ("lo", te.min)):

@@ -51,7 +51,7 @@ def _simplified(lowered: Lowered) -> Lowered:
 
 def build(
     inputs: Schedule | Lowered | Function | Sequence[Lowered | Function],
-    args: Sequence[Argument] | None = None,
+    args: Sequence[Argument] | Target | str | None = None,
     target: Target | str | None = None,
     target_host: Target | str | None = None,
     name: str = DEFAULT_NAME,
@@ -60,8 +60,13 @@ def build(
     """Compiles a schedule and its `args`, or results of `lower` or `ir.parse`, to native code.
 
     The default target is this CPU. `passes` replaces the target's pipeline. Without it, code
-    that was compiled before comes from the cache.
+    that was compiled before comes from the cache. Lowered functions take no `args`, so their
+    target may come second.
     """
+    if isinstance(args, Target | str):
+        if isinstance(inputs, Schedule) or target is not None:
+            raise LoopwrightError(f"expected a list of tensors as the arguments, got {args!r}.")
+        args, target = None, args
     machine = Target(target, target_host)
     if isinstance(inputs, Schedule):
         requests = [BuildRequest.of_schedule(inputs, args, name)]  # type: ignore[arg-type]

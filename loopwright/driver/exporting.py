@@ -35,7 +35,7 @@ def export(
     cpus = ", ".join(x.cpu.name for x in target.variants)
     machines = f"{target.gpu.name} and later" if target.gpu else cpus
     signatures = [x.entry.signature for x in variants[0]]
-    declarations = header(signatures, f"{machines} ({target.cpu.triple})")
+    declarations = header(signatures, f"{machines} ({target.cpu.triple})", target.threads)
     mode = 0o666 if path.suffix in _LINKERS else 0o777
     write_together((path, content, mode), (header_path(path), declarations.encode(), 0o666))
 
@@ -99,7 +99,8 @@ def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) ->
         for part in kernel.parts
     ]
     resolves = any(library for kernels in variants for library in called(kernels).values())
-    compiled.append(machine.compile_glue(emit_interface(entries, is_exported, resolves), triple))
+    interface = emit_interface(entries, is_exported, resolves, targets[0].threads or 0)
+    compiled.append(machine.compile_glue(interface, triple))
     return [*compiled, *backend_of(targets[0]).runtime_objects(triple)]
 
 

@@ -14,8 +14,9 @@ _EXAMPLE = (
     '"llvm" for this CPU, "cuda" for this GPU, "cuda -arch=sm_90", '
     'or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
 )
-_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr"), "cuda": ("arch",)}
+_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr", "num-cores"), "cuda": ("arch",)}
 _LEVELS = ("x86-64", "x86-64-v3", "x86-64-v4")  # those of -mcpu=multi
+_MAX_THREADS = 256  # as in `runtime.library`, which may not import this
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
@@ -28,7 +29,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
-    """A machine to compile for: `llvm [-mtriple=] [-mcpu=] [-mattr=]`, or `cuda [-arch=]`.
+    """A machine: `llvm [-mtriple=] [-mcpu=] [-mattr=] [-num-cores=]`, or `cuda [-arch=]`.
 
     Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
     GPU, or sm_80 if it has none. Inside `with target:`, it is the default target. `host` is the CPU
@@ -37,11 +38,16 @@ class Target:
     A list of CPUs, as in -mcpu=haswell,znver4, gives code with a variant for each. -mcpu=multi runs
     on any x86-64 CPU, and has variants for AVX2 and AVX-512. The variant at this CPU's level is
     tuned for this CPU.
+
+    -num-cores is the number of threads that code is scheduled for and runs on, also once it is
+    exported. Only a `threads=` argument overrides it.
     """
 
     text: str
     cpu: cpus.Cpu
     gpu: gpus.Gpu | None
+    threads: int | None
+    """The value of -num-cores, if it is given."""
     _host: Target | None
     _variants: tuple[Target, ...]
 
@@ -62,6 +68,7 @@ class Target:
         gpu = gpus.named(options.get("arch")) if kind == "cuda" else None
         object.__setattr__(self, "text", " ".join(text.split()))
         object.__setattr__(self, "gpu", gpu)
+        object.__setattr__(self, "threads", _threads(options))
         object.__setattr__(self, "_host", launcher if gpu else None)
         object.__setattr__(self, "_variants", _variants(options))
         like = self._host or next(reversed(self._variants), None)
@@ -158,7 +165,7 @@ def are_alike(key: str, other: str) -> bool:
 
 
 def _options(text: str) -> dict[str, str]:
-    kind, *words = text.split()
+    kind, *words = re.sub(r"(?<= -num-cores) +(?=\d)", "=", text).split()  # TVM allows a space
     options, known = {}, _OPTIONS[kind]
     for word in words:
         if not (match := re.fullmatch(rf"-({'|'.join(known)})=([\w.,+-]+)", word, re.ASCII)):
@@ -168,6 +175,16 @@ def _options(text: str) -> dict[str, str]:
             )
         options[match[1]] = match[2]
     return options
+
+
+def _threads(options: dict[str, str]) -> int | None:
+    if (text := options.get("num-cores")) is None:
+        return None
+    if not (re.fullmatch(r"\d{1,3}", text) and 1 <= int(text) <= _MAX_THREADS):
+        raise LoopwrightError(
+            f"-num-cores must be a number from 1 to {_MAX_THREADS}, got {text!r}."
+        )
+    return int(text)
 
 
 def _variants(options: dict[str, str]) -> tuple[Target, ...]:

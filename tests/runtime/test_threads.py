@@ -131,3 +131,35 @@ def test_a_child_process_can_be_given_the_cpus_that_openmp_took():
     """
     printed = python(job, env=os.environ | {"OMP_PROC_BIND": "true", "OMP_PLACES": "threads"})
     assert printed.split() == [str(len(CPUS)), "1"]
+
+
+def test_num_cores_sets_the_threads_of_every_kind_of_call(tmp_path):
+    scaling("llvm -num-cores=5").export_library(tmp_path / "libscale.so")
+    assert "A call uses 5 threads." in (tmp_path / "libscale.h").read_text()
+    job = """
+        import ctypes, os
+        import numpy as np
+        import loopwright as lw
+        from loopwright import graph as G, ops, te
+        def started(call):
+            before = len(os.listdir("/proc/self/task"))
+            call()
+            print(len(os.listdir("/proc/self/task")) - before)
+        a, b = np.ones((2, 1 << 18), "f4")
+        A, v = te.placeholder(a.shape), G.input("v", a.shape)
+        kernel = lw.compile([A, ops.exp(A)], "llvm -num-cores 3")
+        model = G.Graph([v], G.exp(v)).compile("llvm -num-cores=4")
+        started(lambda: kernel(a, b, threads=2))
+        started(lambda: kernel(a, b))
+        started(lambda: model.run([a]))
+        library = ctypes.CDLL("./libscale.so")
+        started(lambda: library.scale(*(ctypes.c_void_p(x.ctypes.data) for x in (a, b))))
+    """
+    printed = python(job, cwd=tmp_path, env=os.environ | {"LOOPWRIGHT_NUM_THREADS": "1"})
+    assert printed.split() == ["1", "1", "1", "4"]  # the first three share one pool
+
+
+@pytest.mark.parametrize("count", ["0", "257", "two", "-1"])
+def test_a_bad_num_cores_is_named(count):
+    with pytest.raises(lw.LoopwrightError, match="-num-cores must be a number from 1 to 256"):
+        lw.target.Target(f"llvm -num-cores={count}")

@@ -55,7 +55,7 @@ class Machine:
     @staticmethod
     def of(target: Target | str | None, threads: int | None = None) -> Machine:
         chosen, count = Target(target), valid_threads(threads)
-        return Machine(chosen, 1 if chosen.gpu else count or jit.thread_count())
+        return Machine(chosen, 1 if chosen.gpu else count or chosen.threads or jit.thread_count())
 
     @cached_property
     def capacities(self) -> tuple[float, ...]:

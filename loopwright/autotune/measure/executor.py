@@ -64,7 +64,7 @@ class LocalExecutor(Executor):
     def __init__(self, machine: Machine, seed: int) -> None:
         super().__init__()
         self.machine, self._seed = machine, seed
-        self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)
+        self._count = min(Machine.of("llvm").threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
         self._saved: dict[TaskBundle, tuple[str, Future[None]]] = {}
 
@@ -73,7 +73,10 @@ class LocalExecutor(Executor):
             "LOOPWRIGHT_NUM_THREADS": str(self.machine.threads),
             "LOOPWRIGHT_CACHE_MB": "0",  # or candidates would evict the code that is of use
         }
-        pool = worker_pool(self._count, TrialWorker, [self.machine.target.text], variables)
+        target = self.machine.target.text
+        if self.machine.target.threads:  # it outranks the variable, and `threads=` may differ
+            target += f" -num-cores={self.machine.threads}"
+        pool = worker_pool(self._count, TrialWorker, [target], variables)
         self._workers, self._root = self.enter_context(pool)
         self._threads = self.enter_context(ThreadPoolExecutor(self._count))
         for worker in self._workers:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loopwright.autotune.analysis.loops import split
+from loopwright.autotune.search.annotations import Annotate, annotations_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
@@ -75,7 +76,7 @@ class Reorder:
         return self.perm
 
 
-Option = Knob | Split | Reorder
+Option = Knob | Split | Reorder | Annotate
 
 
 class Config:
@@ -111,7 +112,7 @@ class Config:
 
         The `policy` says what the inner extents are: divisors of the length ("factors"), powers of
         two ("power2"), either ("verbose"), or the lists in `candidate` ("candidate"). Returns a
-        token for each part, to give to `define_reorder`.
+        token for each part, to give to `define_reorder` or `define_annotate`.
         """
         length = as_int(axis.extent) if isinstance(axis, Axis) else axis
         length = int(length) if isinstance(length, numbers.Integral) else length
@@ -151,6 +152,18 @@ class Config:
             raise LoopwrightError(
                 f"the policy of {name} must be all, identity, or candidate with orders of its axes."
             )
+
+    def define_annotate(
+        self, name: str, axes: Sequence[Any], policy: str, *, num_anchor: int = 1
+    ) -> None:
+        """Defines a knob that says what to do with each of `axes`. Only their number matters here.
+
+        With the policy "try_unroll", "try_vec" or "try_unroll_vec", each loop may be unrolled or
+        vectorized, or be left alone unless "try_" is left out. At most one is vectorized.
+        "bind_gpu" and "bind_gpu_virtual" bind the loops to blocks and threads. "locate_cache" picks
+        `num_anchor` of them, at which to compute other stages.
+        """
+        self._define(name, annotations_of(name, len(axes), policy, num_anchor))
 
     def add_flop(self, count: float) -> None:
         """Does nothing. AutoTVM templates call it, but the count comes from the definition."""

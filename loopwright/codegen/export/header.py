@@ -28,9 +28,11 @@ _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double"}
 _C_TYPES |= dict.fromkeys(_HALVES, "uint16_t")
 
 _ON_A_CPU = """\
- * A call uses all the CPUs that the process may, or as many threads as the environment variable
- * LOOPWRIGHT_NUM_THREADS says at the first call. While one call has the threads, others run on
- * their caller's alone. The library may be unloaded, and used on both sides of a fork."""
+ * A call uses {}.
+ * While one call has the threads, others run on their caller's alone. The library may be unloaded,
+ * and used on both sides of a fork."""
+_ANY_THREADS = """all the CPUs that the process may, or as many threads as the environment variable
+ * LOOPWRIGHT_NUM_THREADS says at the first call"""
 _MEANINGS = {
     Status.OK: "the outputs are written",
     Status.OUT_OF_MEMORY: "there was no room for temporaries",
@@ -64,10 +66,13 @@ def require_c_name(name: str) -> None:
         )
 
 
-def header(signatures: Sequence[Signature], target: str) -> str:
+def header(signatures: Sequence[Signature], target: str, threads: int | None) -> str:
     """Returns a header that is valid C99 and C++. It only declares, so it may be included twice."""
     codes = "\n".join(f"#define LOOPWRIGHT_{x.name} {x.value} /* {_MEANINGS[x]} */" for x in Status)
     functions = "\n\n".join(map(_declaration, signatures))
+    on_a_cpu = _ON_A_CPU.format(
+        f"{threads} thread{'s' * (threads > 1)}" if threads else _ANY_THREADS
+    )
     return f"""\
 /* {MARK} for {target}.
  *
@@ -75,7 +80,7 @@ def header(signatures: Sequence[Signature], target: str) -> str:
  * overlap another argument. Each function returns LOOPWRIGHT_OK or an error code, and after an
  * error its outputs are unspecified. Any number of threads may call at once.
  *
-{_ON_A_GPU if signatures[0].is_for_gpu else _ON_A_CPU}
+{_ON_A_GPU if signatures[0].is_for_gpu else on_a_cpu}
  */
 
 #include <stdbool.h>

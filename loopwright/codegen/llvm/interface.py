@@ -45,11 +45,14 @@ EntryVariants = Sequence[Entry]
 """The versions of one function: one for each CPU that the library can pick."""
 
 
-def emit_interface(functions: Sequence[EntryVariants], is_exported: bool, resolves: bool) -> str:
+def emit_interface(
+    functions: Sequence[EntryVariants], is_exported: bool, resolves: bool, threads: int
+) -> str:
     """Returns the LLVM module with the library's table, which `runtime/library.py` describes.
 
     `resolves` says that the export looks up external functions when it is loaded. Its C functions
-    then fail unless all of those were found.
+    then fail unless all of those were found. `threads` is for a call that names no number, or is 0
+    to leave that to the runtime.
     """
     parts = [f"declare void @{symbol}(...)" for symbol in _SERVICES]
     parts += ["declare void @loopwright_init_context(ptr, i64)"]
@@ -60,8 +63,8 @@ def emit_interface(functions: Sequence[EntryVariants], is_exported: bool, resolv
             types = [*map(_type, entry.scalars), *["ptr"] * (len(entry.constants) + 1)]
             parts += [f"declare hidden i32 @{entry.symbol}({', '.join(types)})"]
             parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
-        parts += [_slot_call(variants, is_exported), variants[0].extents]
-        parts += [_c_function(variants, resolves)] if is_exported else []
+        parts += [_slot_call(variants, is_exported, threads), variants[0].extents]
+        parts += [_c_function(variants, resolves, threads)] if is_exported else []
         table += [f"{variants[0].symbol}.call", f"{variants[0].symbol}.extents"]
     pointers, linkage = ", ".join(f"ptr @{symbol}" for symbol in table), "private " * is_exported
     parts += [f"@{LIBRARY_SYMBOL} = {linkage}constant [{len(table)} x ptr] [{pointers}]"]
@@ -88,13 +91,16 @@ def _unload(entries: Sequence[Entry], is_exported: bool) -> str:
     return "\n".join([*lines, destructors * is_exported])
 
 
-def _slot_call(variants: EntryVariants, is_exported: bool) -> str:
+def _slot_call(variants: EntryVariants, is_exported: bool, threads: int) -> str:
     b = Builder(f"internal i32 @{variants[0].symbol}.call", [_SLOTS, _OPTION])
     values = [_from_slot(b, dtype, n) for n, dtype in enumerate(variants[0].scalars)]
-    return _run(b, variants, values, _OPTION, is_exported)
+    option = _OPTION
+    if threads:
+        option = b.select(b.compare("icmp eq", option, i64(0)), i64(threads), option)
+    return _run(b, variants, values, option, is_exported)
 
 
-def _c_function(variants: EntryVariants, resolves: bool) -> str:
+def _c_function(variants: EntryVariants, resolves: bool, threads: int) -> str:
     """Emits the exported C function. It converts scalars, as C may pass an index as an int32."""
     signature, scalars = variants[0].signature, variants[0].scalars
     names = [*(x.dtype for x in signature.params), *["int64"] * len(signature.sizes)]
@@ -108,7 +114,7 @@ def _c_function(variants: EntryVariants, resolves: bool) -> str:
         b.return_if(has_failed, i32(Status.MISSING_FUNCTION))
     for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
         values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
-    return _run(b, variants, values, stream[0] if stream else i64(0), is_exported=True)
+    return _run(b, variants, values, stream[0] if stream else i64(threads), is_exported=True)
 
 
 def _run(

@@ -150,6 +150,10 @@ class Schedule(StageGraph):
         self._redefine(stage, found[1])
         return found[0].output(0)
 
+    def normalize(self) -> Schedule:
+        """Returns this schedule. It is for TVM's programs: lowering needs no such step."""
+        return self
+
     def replay(self, steps: Sequence[TraceStep]) -> Schedule:
         """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
         for call in self.trace.calls(steps):
