@@ -35,6 +35,7 @@ def test_each_loop_may_be_unrolled_and_one_may_be_vectorized():
         lw.check(s, [A, C])
 
 
+@pytest.mark.filterwarnings("ignore:no GPU here")
 @pytest.mark.parametrize(("policy", "count"), [("bind_gpu", 5), ("bind_gpu_virtual", 6)])
 def test_loops_are_bound_to_a_gpu(policy, count):
     s, A, B, C = two_stages(*range(2, 2 + count))
