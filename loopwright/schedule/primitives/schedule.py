@@ -173,6 +173,10 @@ class Schedule(StageGraph):
         stage.restart(stage.op)
         return found.seen.output(0) if found.rest else self.own(tensor)
 
+    def normalize(self) -> Schedule:
+        """Returns this schedule. It is for TVM's programs: lowering needs no such step."""
+        return self
+
     def replay(self, steps: Sequence[TraceStep]) -> Schedule:
         """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
         for call in self.trace.calls(steps):
