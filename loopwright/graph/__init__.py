@@ -12,7 +12,7 @@ from loopwright.graph.autodiff.transforms import gradient, jvp
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Node, Operand, Value, constant, input
 from loopwright.graph.ir.verify import verify
-from loopwright.graph.ops.calls import argsort, host, kernel
+from loopwright.graph.ops.calls import host, kernel
 from loopwright.graph.ops.derived import *
 from loopwright.graph.ops.moves import along_axis, concatenate, gather, scatter
 from loopwright.graph.ops.pointwise import *
@@ -27,6 +27,7 @@ from loopwright.graph.ops.reductions import (
     prod,
     sum,
 )
+from loopwright.graph.ops.sorting import argsort, sort, top_k
 from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose, windows
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "strided_slice", "slice_along", "flip", "split", "concatenate", "stack", "pad", "tile",
     "repeat",
     # indices
-    "take", "gather", "scatter", "along_axis", "argsort",
+    "take", "gather", "scatter", "along_axis", "sort", "argsort", "top_k",
     # reductions
     "sum", "prod", "max", "min", "mean", "var", "argmax", "argmin", "cumsum", "cumprod",
     "logsumexp",

@@ -15,7 +15,7 @@ from loopwright.ops.definitions import elementwise as formulas
 from loopwright.ops.definitions import softmax as softmaxes
 from loopwright.ops.definitions.namespace import Scalar
 from loopwright.ops.tensors import elementwise as pointwise
-from loopwright.ops.tensors import indexing, lazy, moves, reductions, views
+from loopwright.ops.tensors import indexing, lazy, moves, reductions, sorting, views
 from loopwright.ops.tensors.binding import TensorOperator, on_tensors
 
 __all__ = [  # noqa: RUF022  the reference shows them in this order
@@ -25,6 +25,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "where", "clip", "cast", "relu",
     "leaky_relu", "silu", "gelu",
     "sum", "prod", "mean", "var", "min", "max", "any", "all", "argmax", "argmin", "cumsum",
+    "sort", "argsort", "top_k",
     "matmul", "dense", "einsum", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose",
     "max_pool", "avg_pool", "global_avg_pool", "softmax", "log_softmax", "attention",
     "layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm",
@@ -100,6 +101,10 @@ batch_norm = on_tensors(normalization.batch_norm)
 softmax = on_tensors(softmaxes.softmax)
 log_softmax = on_tensors(softmaxes.log_softmax)
 attention = on_tensors(softmaxes.attention)
+
+sort = on_tensors(sorting.sort)
+argsort = on_tensors(sorting.argsort)
+top_k: Callable[..., tuple[Tensor, Tensor]] = on_tensors(sorting.top_k)  # type: ignore[assignment]
 
 matmul = on_tensors(products.matmul, units_at_zero=True)
 einsum = on_tensors(products.einsum, units_at_zero=True)

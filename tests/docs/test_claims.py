@@ -88,7 +88,6 @@ def test_the_parser_reads_as_deep_as_python_does():
 @pytest.mark.parametrize(
     "text",
     [
-        "(float[8] x) => (float[2] y) <int64[1] k = {2}> { y, at = TopK(x, k) }",
         "(float[3, 3] x) => (float y) { y = Det(x) }",
         "(float[1, 8, 1] x) => (float[1, 8, 2] y) { y = DFT(x) }",
     ],

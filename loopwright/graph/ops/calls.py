@@ -35,7 +35,6 @@ from loopwright.ir.expr import Var, as_int, size_variable
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.visit import substitute
-from loopwright.ops.definitions.arguments import one_axis
 from loopwright.runtime import Module
 
 
@@ -210,22 +209,6 @@ def host(
     valid = tuple(Type(valid_shape(shape), valid_dtype(dtype)) for shape, dtype in types)
     call = HostCall(getattr(function, "__name__", "a host function"), function, valid)
     return _one_or_all(bind_call(HOST, call, list(map(as_value, operands))))
-
-
-def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Value:
-    """The int64 positions that sort `x`. Ties keep their order. It runs as a host step."""
-    value = as_value(x)
-    along = one_axis(axis, value.ndim)
-
-    def argsort(array: Any) -> Any:
-        keys = array.astype(np.float32) if array.dtype.kind == "V" else array
-        if not descending:
-            return np.argsort(keys, along, kind="stable")
-        backwards = np.argsort(np.flip(keys, along), along, kind="stable")
-        return array.shape[along] - 1 - np.flip(backwards, along)
-
-    positions: Value = host(argsort, [value], [(value.shape, "int64")])
-    return positions
 
 
 def _one_or_all(results: Sequence[Value]) -> Any:

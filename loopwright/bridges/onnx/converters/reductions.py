@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, real, require, wide
+from loopwright.bridges.common.tensors import Tensor, real, wide
 from loopwright.bridges.onnx.converters.operands import ints, number
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Node, Primitive
@@ -106,10 +106,4 @@ converts("CumProd")(partial(_running, G.cumprod, 1))
 @converts("TopK")
 def top_k(x: Tensor, k: Tensor, *, axis: int, largest: bool = True, sorted: bool = True) -> Tensor:
     """Returns the top `k` values and their indices. They are sorted even with `sorted=0`."""
-    count, extent = number(k), x.shape[one_axis(axis, x.ndim)]
-    require(0 <= count <= extent, f"k is {count}, and the axis has {extent} elements.")
-    if count == 1:
-        places = (G.argmax if largest else G.argmin)(x, axis, True)
-    else:
-        places = G.slice_along(G.argsort(x, axis, bool(largest)), axis, 0, count)
-    return G.gather(x, G.along_axis(places, axis)), places
+    return G.top_k(x, number(k), axis, largest)
