@@ -61,6 +61,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "logsumexp",
     # products and windows
     "matmul", "einsum", "conv", "conv_transpose", "max_pool", "avg_pool", "windows", "overlap_add",
+    "resize",
     # rows
     "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "attention",
     # calls

@@ -10,7 +10,14 @@ from collections.abc import Callable
 
 from loopwright.ir import Tensor
 from loopwright.ir.expr import Op
-from loopwright.ops.definitions import convolution, normalization, pooling, products, shapes
+from loopwright.ops.definitions import (
+    convolution,
+    normalization,
+    pooling,
+    products,
+    resizing,
+    shapes,
+)
 from loopwright.ops.definitions import elementwise as formulas
 from loopwright.ops.definitions import softmax as softmaxes
 from loopwright.ops.definitions.namespace import Scalar
@@ -25,7 +32,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "sin", "cos", "where", "clip", "cast", "relu",
     "leaky_relu", "silu", "gelu",
     "sum", "prod", "mean", "var", "min", "max", "any", "all", "argmax", "argmin", "cumsum",
-    "sort", "argsort", "top_k",
+    "sort", "argsort", "top_k", "resize",
     "matmul", "dense", "einsum", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose",
     "max_pool", "avg_pool", "global_avg_pool", "softmax", "log_softmax", "attention",
     "layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm",
@@ -117,6 +124,7 @@ conv_transpose = on_tensors(convolution.conv_transpose)
 max_pool = on_tensors(pooling.max_pool)
 avg_pool = on_tensors(pooling.avg_pool)
 global_avg_pool = on_tensors(pooling.global_avg_pool)
+resize = on_tensors(resizing.resize)
 
 reshape = on_tensors(views.reshape, units_at_zero=True)
 broadcast_to = on_tensors(views.broadcast_to, units_at_zero=True)

@@ -24,6 +24,7 @@ from loopwright.ops.definitions import (
     normalization,
     pooling,
     products,
+    resizing,
     shapes,
 )
 from loopwright.ops.definitions import softmax as softmaxes
@@ -31,12 +32,55 @@ from loopwright.ops.definitions.arguments import Axes, one_axis
 from loopwright.ops.definitions.windows import Padding, Sizes
 
 __all__ = [
-    "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctanh", "attention", "avg_pool",
-    "batch_norm", "clip", "conv", "conv_transpose", "cosh", "einsum", "expand_dims", "flip", "full",
-    "gelu", "greater", "greater_equal", "isinf", "isnan", "layer_norm", "log_softmax", "logsumexp",
-    "matmul", "max_pool", "mean", "moveaxis", "pad", "relu", "repeat", "rms_norm", "rsqrt", "sign",
-    "silu", "sinh", "slice_along", "softmax", "softplus", "split", "squeeze", "stack", "take",
-    "tan", "tile", "trunc_divide", "var",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctanh",
+    "attention",
+    "avg_pool",
+    "batch_norm",
+    "clip",
+    "conv",
+    "conv_transpose",
+    "cosh",
+    "einsum",
+    "expand_dims",
+    "flip",
+    "full",
+    "gelu",
+    "greater",
+    "greater_equal",
+    "isinf",
+    "isnan",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "matmul",
+    "max_pool",
+    "mean",
+    "moveaxis",
+    "pad",
+    "relu",
+    "repeat",
+    "resize",
+    "rms_norm",
+    "rsqrt",
+    "sign",
+    "silu",
+    "sinh",
+    "slice_along",
+    "softmax",
+    "softplus",
+    "split",
+    "squeeze",
+    "stack",
+    "take",
+    "tan",
+    "tile",
+    "trunc_divide",
+    "var",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -79,6 +123,7 @@ logsumexp = on_nodes(softmaxes.logsumexp)
 einsum = on_nodes(products.einsum)
 attention_scores = on_nodes(softmaxes.attention_scores)
 softmax_average = on_nodes(softmaxes.softmax_average)
+resize = on_nodes(resizing.resize)
 max_pool = on_nodes(pooling.max_pool)
 
 

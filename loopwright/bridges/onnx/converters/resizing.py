@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
@@ -15,7 +14,9 @@ from loopwright.bridges.onnx.converters.indexing import gather
 from loopwright.bridges.onnx.converters.operands import Ints, ints, static_value
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Array, is_float, valid_shape
+from loopwright.graph.ops.binding import PRIMITIVES
 from loopwright.ops.definitions.arguments import some_axes
+from loopwright.ops.definitions.resizing import filter_taps
 
 Transformation = Literal[
     "half_pixel",
@@ -151,13 +152,6 @@ def _extents(
     return valid_shape(news), [factor] * len(olds)
 
 
-def cubic(distance: Tensor, a: float) -> Tensor:
-    """Returns the weight of a sample in cubic interpolation. It is zero from a distance of 2 on."""
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (distance - 1) * (distance - 2) * (distance - 2)
-    return G.where(distance <= 1, near, G.where(distance < 2, far, 0))
-
-
 def _filtered(
     x: Tensor, axis: int, at: Array, width: float, a: float | None, exclude_outside: bool
 ) -> Tensor:
@@ -166,10 +160,9 @@ def _filtered(
     The filter is cubic with the coefficient `a`, or linear if that is None. For antialiasing, it is
     `width` times as wide as usual.
     """
-    reach, extent = math.ceil((1 if a is None else 2) * width), x.shape[axis]
-    places = np.floor(at).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    distances = np.abs(places - at) / width
-    weights = np.maximum(1 - distances, 0) if a is None else cubic(distances, a)
+    below, extent = np.floor(at).astype(np.int64), x.shape[axis]
+    taps = filter_taps(PRIMITIVES, at - below, a, width)
+    places, weights = np.array([below + n for n in taps]), np.array(list(taps.values()))
     if exclude_outside:
         weights = weights * ((places >= 0) & (places < extent))
     weights = (weights / weights.sum(0)).astype(x.dtype)

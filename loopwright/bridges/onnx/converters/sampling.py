@@ -12,7 +12,8 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, along, real, require, wide
 from loopwright.bridges.onnx.converters.operands import ints, number, select
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.bridges.onnx.converters.resizing import cubic
+from loopwright.graph.ops.binding import PRIMITIVES
+from loopwright.ops.definitions.resizing import cubic
 
 
 class _Tap(NamedTuple):
@@ -71,7 +72,7 @@ def grid_sample(
             found = _linear(at)
         else:
             places = [G.floor(at) + n for n in range(-1, 3)]
-            found = [(place, cubic(G.abs(place - at), -0.75)) for place in places]
+            found = [(place, cubic(PRIMITIVES, G.abs(place - at), -0.75)) for place in places]
         if padding_mode == "zeros":
             return [_Tap(_index(p, extent), w, (p >= 0) & (p < extent)) for p, w in found]
         if padding_mode == "reflection" and span and mode.endswith("cubic"):
