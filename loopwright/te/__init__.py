@@ -12,8 +12,10 @@ from loopwright.te import expressions
 from loopwright.te import schedule as schedule
 from loopwright.te.derivatives.forward import jvp
 from loopwright.te.derivatives.reverse import gradient
+from loopwright.te.edges import extend
 from loopwright.te.expressions import *
 from loopwright.te.fast_convolution import winograd
+from loopwright.te.recurrences import recurrence
 from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
 from loopwright.te.scans import scan
 from loopwright.te.scatters import scatter
@@ -28,6 +30,7 @@ __all__ = [
     "compute",
     "constant",
     "create_schedule",
+    "extend",
     "gradient",
     "jvp",
     "max",
@@ -35,6 +38,7 @@ __all__ = [
     "min",
     "min_value",
     "placeholder",
+    "recurrence",
     "reduce_axis",
     "scan",
     "scatter",
