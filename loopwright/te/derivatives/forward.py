@@ -12,7 +12,7 @@ from loopwright.te import reductions
 from loopwright.te.derivatives import stages
 from loopwright.te.derivatives.elementary import tangents as tangents_of
 from loopwright.te.derivatives.elementary import zero
-from loopwright.te.derivatives.recurrences import StepFunction
+from loopwright.te.derivatives.recurrences import StepFunction, first_order
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.scans import Tensors
 
@@ -54,7 +54,7 @@ class _Forward:
 
     def _stage(self, op: Operation) -> Sequence[Tensor | None]:
         if isinstance(op, Scan):
-            return self._scan(op)
+            return self._scan(first_order(op))[: op.num_outputs]
         if isinstance(op, Scatter):
             return [self._scatter(op)] if op.output(0).type.is_float else [None]
         assert isinstance(op, Compute)

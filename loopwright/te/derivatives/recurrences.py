@@ -11,15 +11,70 @@ from collections.abc import Sequence
 from functools import partial
 
 from loopwright.errors import LoopwrightError
+from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, Load, Source, as_int
 from loopwright.ir.linear import Linear
-from loopwright.ir.tensor import Compute, Scan, Tensor, axes_over, copy_of, operations, spatial_axis
-from loopwright.ir.visit import rewrite_loads, substitute
+from loopwright.ir.tensor import (
+    Compute,
+    Scan,
+    Tensor,
+    axes_over,
+    copy_of,
+    operations,
+    reducing_axis,
+    spatial_axis,
+)
+from loopwright.ir.visit import loads, rewrite_loads, substitute
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.scans import scan
 from loopwright.te.tensors import placeholder
 
 _Renaming = dict[Source, Tensor]
+_MOST_ROWS = 16  # how far back a step may read, as each row becomes a state
+
+
+def first_order(op: Scan) -> Scan:
+    """Returns `op` or, if it reads older rows than the last, a scan that carries those as states.
+
+    The outputs of `op` come first. `S[t - 2]` becomes `Older[t - 1]`, with `Older[t] = S[t - 1]`.
+    """
+    body = [x for x in op.body_ops if isinstance(x, Compute)]
+
+    def lag(inner: Compute, load: Load) -> int:
+        rows = load.source in op.states and as_int(
+            Linear.of(inner.axis[0] - load.indices[0]).expr()
+        )
+        return rows if rows and rows <= _MOST_ROWS else 0
+
+    reads = [(load.source, lag(x, load)) for x in body for load in loads(*x.body)]
+    if all(rows < 2 for _, rows in reads):
+        return op
+    new: _Renaming = {x: placeholder(x.shape, x.type, x.name) for x in op.states}
+    starts, states, copies = list(op.starts), list(new.values()), []
+    delayed: dict[tuple[Source, int], Tensor] = {(x, 1): new[x] for x in op.states}
+    for state, start in zip(op.states, op.starts, strict=True):
+        for rows in range(1, max((n for x, n in reads if x is state), default=0)):
+            name = f"{state.name}.older"
+            states.append(placeholder(state.shape, state.type, name))
+            delayed[state, rows + 1] = states[-1]
+            t, *rest = axes = axes_over(start.output(0).extents)
+            starts.append(
+                Compute(name, axes, (arith.guarded([t >= rows], start.at([t - rows, *rest])),))
+            )
+            t, *rest = axes = axes_over(state.extents)
+            copies.append(stage(axes, delayed[state, rows](t - 1, *rest), name))
+
+    def read(inner: Compute, load: Load) -> Expr:
+        if (rows := lag(inner, load)) > 1:
+            return delayed[load.source, rows](inner.axis[0] - 1, *load.indices[1:])
+        return Load(new.get(load.source, load.source), load.indices)
+
+    for inner in body:
+        values = tuple(rewrite_loads(x, partial(read, inner)) for x in inner.body)
+        new.update(zip(inner.outputs, Compute(inner.name, inner.axis, values).outputs, strict=True))
+    updates = (*(new[x] for x in op.updates), *copies)
+    time = reducing_axis(op.scan_axis.name, op.scan_axis.extent, op.scan_axis.begin)
+    return Scan(op.name, (time,), (), tuple(starts), tuple(states), updates)
 
 
 class StepFunction:
@@ -63,8 +118,8 @@ class StepFunction:
         row, *rest = load.indices
         if as_int(Linear.of(row - u - self.first).expr()) != -(load.source in states):
             raise LoopwrightError(
-                f"the derivative of {self.name} needs each step to read only the row just "
-                "before it.\n  Carry older rows along in states of their own."
+                f"the derivative of {self.name} needs each step to read its states a constant "
+                f"number of rows back, up to {_MOST_ROWS}, and other stages only in its own row."
             )
         return new[load.source](u, *rest)
 

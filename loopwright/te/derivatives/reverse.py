@@ -22,7 +22,7 @@ from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, total, zero
 from loopwright.te.derivatives.padding import padded_sum
-from loopwright.te.derivatives.recurrences import StepFunction
+from loopwright.te.derivatives.recurrences import StepFunction, first_order
 from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
 from loopwright.te.scans import Tensors
@@ -201,6 +201,12 @@ class _Reverse:
         self._backpropagate(_Domain(op.name, op.axis), [(value, new(head(*indices)))], {})
 
     def _scan(self, op: Scan) -> None:
+        if (wider := first_order(op)) is not op:
+            floats = [x for x in op.outputs if x.type.is_float]
+            self.run(
+                [wider], [wider.output(x.value_index) for x in floats], [*map(self.of, floats)]
+            )
+            return
         steps = StepFunction(op)
         heads = [self.of(op.outputs[n]) for n in steps.floats]
         ops = list(dict.fromkeys(steps.stages))

@@ -230,14 +230,31 @@ def test_symbolic_sizes_stay_symbolic_under_automatic_schedules():
         np.testing.assert_allclose(dw[1], sum(x[0, :, s : s + 3] for s in starts), 1e-5)
 
 
+def test_a_scan_that_reads_several_rows_back():
+    X, Start, state = tensor(7, 2), tensor(3, 2), tensor(7, 2)
+    mixed = te.compute((7, 2), lambda t, j: state[t - 3, 1 - j] * X[t, j])
+    step = te.compute((7, 2), lambda t, j: te.sin(mixed[t, j] + state[t - 2, j]) * state[t - 1, j])
+    check(te.scan(Start, step, state), [X, Start])
+
+
+def test_a_recurrence_in_two_dimensions():
+    X = tensor(3, 4)
+
+    def cell(R, i, j):
+        R = te.extend(R, value=1)
+        return te.sin(R[i - 1, j] * X[i, j] + R[i, j - 1]) * R[i - 1, j - 1]
+
+    check(te.recurrence(X.shape, cell, "float64"), [X], order=1, run=natively)
+
+
 def test_what_has_no_derivative_is_named():
     X, state = tensor(4), tensor(4)
-    lagged = te.scan(tensor(2), te.compute((4,), lambda t: state[t - 2] * X[t]), state)
+    lagged = te.scan(tensor(2), te.compute((4,), lambda t: state[t // 2] * X[t]), state)
     for output, inputs, message in (
         (te.compute((4,), lambda i: te.call_extern("float64", "cbrt", X[i])), X, "cbrt has no"),
         (ops.argmax(X), X, "needs floats"),
         (X, "X", "must be a tensor"),
-        (lagged, X, "only the row just before"),
+        (lagged, X, "a constant number of rows back"),
     ):
         with pytest.raises(lw.LoopwrightError, match=message):
             te.gradient(output, inputs)
