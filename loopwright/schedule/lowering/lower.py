@@ -30,6 +30,7 @@ class Lowered:
     checks: tuple[str, ...]  # the loads that can be out of range at run time
     prepare: Lowered | None = None  # computes, in order, the constants that are not plain arrays
     unwritten: tuple[str, ...] = ()  # arguments that the schedule inlines or attaches
+    updated: tuple[Buffer, ...] = ()  # the outputs that start with the value of an input
 
     def __repr__(self) -> str:
         return f"{self.prepare}\n\n{self.kernel}" if self.prepare else str(self.kernel)
