@@ -74,18 +74,21 @@ class Kernel(NamedTuple):
 def signature_of(lowered: Lowered, device: str = "cpu") -> Signature:
     """Returns the arguments, sizes and run-time checks of the kernel, as plain data."""
     function = lowered.kernel
-    params = tuple(_param(param, function) for param in function.params)
+    params = tuple(_param(param, lowered) for param in function.params)
     sizes = tuple(_size(var, function) for var in function.sizes)
     return Signature(function.name, params, sizes, lowered.checks, device)
 
 
-def _param(param: Buffer | Var, function: Function) -> Param:
+def _param(param: Buffer | Var, lowered: Lowered) -> Param:
+    function = lowered.kernel
     if isinstance(param, Var):
         is_size = any(param in n.variables for buffer in function.buffers for n in buffer.extents)
         dtype = "int64" if is_size and param.type is INDEX else param.dtype
         return Param(param.name, dtype, None, False)
     shape = tuple(str(n) if (size := as_int(n)) is None else size for n in param.extents)
-    return Param(param.name, param.type.name, shape, param in function.outputs)
+    return Param(
+        param.name, param.type.name, shape, param in function.outputs, param in lowered.updated
+    )
 
 
 def _size(var: Var, function: Function) -> Size:

@@ -39,10 +39,11 @@ class Arguments:
         self._signature = signature
         params = signature.params
         if len(values) != len(params):
-            names = ", ".join(x.name for x in params)
+            names, inputs = ", ".join(x.name for x in params), signature.input_count
+            shorter = f" Given only its {inputs} inputs, it returns its outputs."
             raise LoopwrightError(
-                f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}. "
-                f"Given only its {signature.input_count} inputs, it returns its outputs."
+                f"{signature.name} takes {len(params)} arguments ({names}), got {len(values)}."
+                + shorter * (inputs < len(params))
             )
         self.slots = np.zeros(len(params) + len(signature.sizes), np.int64)
         self._given: dict[int, Array] = {}
@@ -167,7 +168,8 @@ class Arguments:
             for other in self._given if params[position].is_output else ():
                 if other != position and self._overlap(position, other):
                     got = f"one that overlaps argument {other + 1} ({params[other].name})"
-                    self._refuse(position, "an array of its own, as it is an output", got)
+                    wanted = "an array of its own, as it is an output"
+                    self._refuse(position, wanted, got + _advice(params[position], params[other]))
 
     def _refuse(self, position: int, wanted: str, got: str) -> NoReturn:
         argument = f"argument {position + 1} ({self._signature.params[position].name})"
@@ -194,6 +196,14 @@ class Arguments:
             return np.shares_memory(a, b, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
+
+
+def _advice(output: Param, other: Param) -> str:
+    """Says how to share an array between an output and an input, if they are alike."""
+    if not output.is_optional or other.is_output or output[1:3] != other[1:3]:
+        return ""
+    option = f"in_place={{{output.name}: {other.name}}}"
+    return f".\n  To update {other.name}, compile with {option}, and pass its array once"
 
 
 def _as_float(value: Any) -> float:

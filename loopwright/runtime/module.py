@@ -59,7 +59,7 @@ class Module:
         if status := (self._entry(*args) if stream is None else self._enter(args, stream)):
             if status != DECLINED:
                 self._check(status)
-            if len(args) == self.signature.input_count:
+            if len(args) == self.signature.input_count < len(self.signature.params):
                 return self._returning(args, stream)
             arguments = self._arguments(args)
             self._run(arguments, 1, stream)
@@ -123,14 +123,14 @@ class Module:
 
     def _returning(self, inputs: Sequence[Any], stream: Any) -> Any:
         params, given = self.signature.params, iter(inputs)
-        args = [MISSING if param.is_output else next(given) for param in params]
+        args = [MISSING if param.is_optional else next(given) for param in params]
         # The fast path checks the inputs itself, so outputs of a fixed shape need no slow path.
         like = outputs.first_array([args[n] for n in self._input_arrays])
         is_quick = self._fixed_shapes and outputs.is_known_array(like)
         arguments = None if is_quick else self._arguments(args)
         shapes = arguments.shapes if arguments else self._fixed_shapes
         filled, finishes = list(args), {}
-        for n in (n for n in shapes if params[n].is_output):
+        for n in (n for n in shapes if params[n].is_optional):
             if min(shapes[n], default=0) < 0:
                 self._check(Status.BAD_SIZE)
             filled[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
@@ -154,8 +154,8 @@ class Module:
         self._position, self._threads = position, threads
         self._variants: dict[tuple[int, int], Self] = {}
         params = list(enumerate(self.signature.params))
-        self._input_arrays = [n for n, x in params if x.shape is not None and not x.is_output]
-        shapes: dict[int, Any] = {n: x.shape for n, x in params if x.is_output}
+        self._input_arrays = [n for n, x in params if x.shape is not None and not x.is_optional]
+        shapes: dict[int, Any] = {n: x.shape for n, x in params if x.is_optional}
         is_fixed = all(isinstance(extent, int) for shape in shapes.values() for extent in shape)
         self._fixed_shapes: dict[int, tuple[int, ...]] = shapes if is_fixed else {}
         self._entry: Callable[..., int] = decline

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopwright.errors import LoopwrightError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Covers the manifest, the library's table and the table that `entry` hands to native code."""
+
+_OLDEST_VERSION = 2  # it lacks only `Param.is_updated`, and is still written if that is not needed
 
 MANIFEST_MARK = b'{"format": "loopwright library"'
 
@@ -36,6 +38,12 @@ class Param(NamedTuple):
     dtype: str
     shape: tuple[int | str, ...] | None
     is_output: bool
+    is_updated: bool = False  # whether it is an output that starts with the value of an input
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a call may leave it out, to have it allocated and returned."""
+        return self.is_output and not self.is_updated
 
     @property
     def shape_text(self) -> str:
@@ -67,28 +75,31 @@ class Signature(NamedTuple):
     @property
     def input_count(self) -> int:
         """How many arguments a call has if it leaves out the outputs."""
-        return sum(not param.is_output for param in self.params)
+        return sum(not param.is_optional for param in self.params)
 
 
 def manifest(signatures: Sequence[Signature]) -> str:
     """Returns the JSON text in which a library describes its functions."""
-    document = {"format": "loopwright library", "version": FORMAT_VERSION, "functions": signatures}
-    return json.dumps(document)
+    functions, version = list[Any](signatures), FORMAT_VERSION
+    if not any(param.is_updated for x in signatures for param in x.params):
+        functions = [(x.name, [param[:-1] for param in x.params], *x[2:]) for x in signatures]
+        version = _OLDEST_VERSION
+    return json.dumps({"format": "loopwright library", "version": version, "functions": functions})
 
 
 def read_manifest(text: bytes) -> list[Signature]:
-    """Parses the text that `manifest` wrote. Refuses any other format version."""
+    """Parses the text that `manifest` wrote. Refuses a format version that it does not know."""
     document = json.loads(text)
-    if (version := document["version"]) != FORMAT_VERSION:
+    if not _OLDEST_VERSION <= (version := document["version"]) <= FORMAT_VERSION:
         remedy = "Upgrade Loopwright" if version > FORMAT_VERSION else "Export it again"
         raise LoopwrightError(
             f"the library has format version {version}, and this release of Loopwright "
-            f"reads only version {FORMAT_VERSION}. {remedy}."
+            f"reads versions {_OLDEST_VERSION} to {FORMAT_VERSION}. {remedy}."
         )
     return [
         Signature(
             name,
-            tuple(Param(n, t, s if s is None else tuple(s), out) for n, t, s, out in params),
+            tuple(Param(n, t, s if s is None else tuple(s), *out) for n, t, s, *out in params),
             tuple(Size(*size) for size in sizes),
             tuple(checks),
             device,

@@ -282,13 +282,15 @@ def _release(b: _Function, memory: Value) -> None:
         b.always_call("cuMemFreeAsync", memory, b.get(Context.STREAM))
 
 
-@_defines("hidden ptr @loopwright_cuda_align", "ptr i64 i64 i1")
-def _align(b: _Function, given: Value, size: Value, alignment: Value, is_output: Value) -> Value:
-    """Returns an argument's pointer if it is aligned, and otherwise that of an aligned copy."""
+@_defines("hidden ptr @loopwright_cuda_align", "ptr i64 i64")
+def _align(b: _Function, given: Value, size: Value, alignment: Value) -> Value:
+    """Returns an argument's pointer if it is aligned, and otherwise that of an aligned copy.
+
+    An output is copied too, as the kernel may update it in place.
+    """
     b.return_if(b.is_zero(b.binary("urem", b.convert("ptrtoint", given, "i64"), alignment)), given)
     copy = b.call("ptr", "@acquire", b.context, size)
-    with b.when(b.is_zero(is_output)):
-        b.driver("cuMemcpyDtoDAsync_v2", copy, given, size, b.get(Context.STREAM))
+    b.driver("cuMemcpyDtoDAsync_v2", copy, given, size, b.get(Context.STREAM))
     return copy
 
 

@@ -94,7 +94,7 @@ def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
         if alignment := max(needs, default=0):
             size = exprs.emit(buffer.size * buffer.type.bytes)
             is_output = Value("i1", str(int(buffer in function.outputs)))
-            passed[buffer] = runtime("ptr", "align", given[buffer], size, i64(alignment), is_output)
+            passed[buffer] = runtime("ptr", "align", given[buffer], size, i64(alignment))
             to_restore.append((given[buffer], passed[buffer], size, is_output))
     if any(kernel.checks for kernel in source.kernels.values()):
         runtime("void", "clear_flag")

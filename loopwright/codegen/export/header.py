@@ -110,7 +110,8 @@ def _role(param: Param) -> str:
     if param.shape is None:
         return f"a scalar, {param.dtype}{bits}"
     shape = re.sub(r"\*/|/\*|[^ -~]|\?", "_", param.shape_text)  # it holds the user's names
-    return f"{'output' if param.is_output else 'input'} of shape {shape}, {param.dtype}{bits}"
+    role = "input and output" if param.is_updated else "output" if param.is_output else "input"
+    return f"{role} of shape {shape}, {param.dtype}{bits}"
 
 
 def _c_param(name: str, param: Param) -> str:
