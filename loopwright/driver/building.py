@@ -11,6 +11,7 @@ from loopwright.cache import disk_cached
 from loopwright.driver.artifacts import KernelArtifact, given_constants
 from loopwright.driver.backends import backend_of
 from loopwright.driver.compiled import CompiledModule
+from loopwright.driver.in_place import InPlace, Places, places, updating
 from loopwright.driver.kernels import signature_of
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Function, nodes
@@ -32,16 +33,18 @@ def lower(
     args: Sequence[Argument],
     name: str = DEFAULT_NAME,
     simple_mode: bool = False,
+    in_place: InPlace | None = None,
 ) -> Lowered:
     """Returns the loops that `schedule` describes, as a function of `args` that prints as text.
 
     `simple_mode` is accepted for TVM's sake and ignored: the loops are always simplified.
+    `in_place` is as for `build`.
     """
     if not isinstance(schedule, Schedule):
         raise LoopwrightError(f"expected a schedule from te.create_schedule, got {schedule!r}.")
     if not isinstance(name, str) or not name:
         raise LoopwrightError(f"a kernel's name must be a string that is not empty, got {name!r}.")
-    return _simplified(lower_schedule(schedule, args, name))
+    return updating(_simplified(lower_schedule(schedule, args, name)), places(in_place, [args])[0])
 
 
 def _simplified(lowered: Lowered) -> Lowered:
@@ -56,19 +59,23 @@ def build(
     target_host: Target | str | None = None,
     name: str = DEFAULT_NAME,
     passes: Sequence[Pass] | None = None,
+    in_place: InPlace | None = None,
 ) -> CompiledModule:
     """Compiles a schedule and its `args`, or results of `lower` or `ir.parse`, to native code.
 
     The default target is this CPU. `passes` replaces the target's pipeline. Without it, code
-    that was compiled before comes from the cache.
+    that was compiled before comes from the cache. `in_place` maps outputs to the inputs that they
+    overwrite. A call passes one array for both, in the position of the input.
     """
     machine = Target(target, target_host)
     if isinstance(inputs, Schedule):
         requests = [BuildRequest.of_schedule(inputs, args, name)]  # type: ignore[arg-type]
     else:
         requests = list(map(BuildRequest.of_lowered, lowered_functions(inputs, args, name)))
+    (pairs,) = places(in_place, [args if isinstance(inputs, Schedule) and args else []])
+    requests = [request.updating(pairs) for request in requests]
     module = build_all([requests] * len(machine.variants), machine, passes)
-    if args is not None and len(requests) == 1:
+    if args is not None and len(requests) == 1 and not pairs:
         module.arguments = {module.entry_name: tuple(args)}
     return module
 
@@ -107,6 +114,10 @@ class BuildRequest(NamedTuple):
         repeats = list(map(given.index, given))
         key = str(lowered), signature_of(lowered), lowered.unwritten, sources, repeats
         return BuildRequest(key, given, lambda: lowered)
+
+    def updating(self, pairs: Places) -> BuildRequest:
+        key = (self.key, pairs) if pairs else self.key
+        return BuildRequest(key, self.given, lambda: updating(self.lower(), pairs))
 
 
 def _creation_order(extent: Expr) -> list[int]:

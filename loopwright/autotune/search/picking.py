@@ -17,6 +17,7 @@ from loopwright.autotune.search.templates import TemplateTask
 from loopwright.cache import disk_cached
 from loopwright.driver import CompiledModule, build, lower
 from loopwright.driver.building import DEFAULT_NAME, BuildRequest, build_all
+from loopwright.driver.in_place import InPlace, places
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule.lowering import dispatch
@@ -35,6 +36,7 @@ def compile(
     threads: int | None = None,
     exact: bool = True,
     strict: bool = False,
+    in_place: InPlace | None = None,
 ) -> CompiledModule:
     """Builds a program with an automatic schedule, and measures nothing.
 
@@ -51,11 +53,15 @@ def compile(
         threads: The number of threads to schedule for and to run on. The default is all.
         exact: False also takes records that use `te.winograd`. The model's pick never does.
         strict: Makes it an error that the log has no record for the program.
+        in_place: Maps outputs to the inputs that they overwrite. A call passes one array for both,
+            in the position of the input.
     """
     picker = Picker(Target(target), Log(log), threads, exact, strict)
     programs = args if isinstance(args, Mapping) and args else {name: args}
-    module = picker.build([picker.requests(own, key) for key, own in programs.items()])  # type: ignore[arg-type]
-    module.arguments = {key: tuple(own) for key, own in programs.items()}
+    requests = [picker.requests(own, key) for key, own in programs.items()]  # type: ignore[arg-type]
+    pairs = zip(requests, places(in_place, list(programs.values())), strict=True)  # type: ignore[arg-type]
+    module = picker.build([[x.updating(shared) for x in variants] for variants, shared in pairs])
+    module.arguments = {key: tuple(own) for key, own in programs.items() if not in_place}
     return module
 
 
