@@ -88,6 +88,18 @@ def test_sort_and_argsort_with_a_symbolic_batch_match_numpy():
     np.testing.assert_array_equal(order, np.argsort(x, 0, kind="stable"))
 
 
+def test_a_symbolic_length():
+    X = tensor(2, te.var("n"))
+    sort, top = lw.compile([X, ops.argsort(X)]), lw.compile([X, ops.top_k(X, 3)[1]])
+    for length in (0, 1, 3, 8, 9, 100, 1025):
+        x = awkward((2, length), "float32")
+        np.testing.assert_array_equal(sort(x), np.argsort(x, kind="stable"))
+        if length >= 3:
+            np.testing.assert_array_equal(top(x), stable_order(x, 1, True)[:, :3])
+    with refused("out of range"):
+        top(normal(2, 2))
+
+
 def test_it_matches_pytorch():
     torch = pytest.importorskip("torch")
     X, x = tensor(4, 200), awkward((4, 200), "float32")
@@ -126,7 +138,5 @@ def test_bad_arguments():
         ops.top_k(tensor(5), -1)
     with refused("k must be an integer"):
         ops.top_k(tensor(5), 2.0)
-    with refused("ops.sort: axis 0 of X .* must have a constant extent"):
-        ops.sort(tensor(te.var("n")))
     with refused("k is 6, and the axis has 5 elements"):
         G.top_k(np.zeros(5), 6)

@@ -8,27 +8,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from loopwright import te
-from loopwright.dtypes import INDEX, INT64
+from loopwright.dtypes import FLOAT64, INDEX, INT32, INT64
 from loopwright.ir import Axis, Expr, Tensor, arith
+from loopwright.ops.definitions.extents import ceildiv
 from loopwright.ops.definitions.namespace import Extent, Shape
 from loopwright.ops.tensors.lazy import Index
 from loopwright.te.reductions import Reducer
 
 Entry: TypeAlias = Sequence[Expr]
 
+LONGEST = 2**31
 _LANES = 8
+_USUAL_LENGTH = 2**16  # stands in for a symbolic one, in choices that affect only speed
 
 
 class Rows(NamedTuple):
     """Rows of entries. `entry` takes the index of a row, and a position or a rank in that row."""
 
     batch: Shape
-    length: int
+    length: Extent  # if it is symbolic, the caller refuses more than `LONGEST`
     entry: Callable[[Index, Expr], Entry]
 
     def padded(self, row: Index, at: Expr) -> Entry:
@@ -37,23 +40,23 @@ class Rows(NamedTuple):
         return _either(at < self.length, entry, _last(entry))
 
 
-def least(rows: Rows, count: int, position: Callable[[Entry], Expr], name: str) -> Rows:
+def least(rows: Rows, count: Extent, position: Callable[[Entry], Expr], name: str) -> Rows:
     """Returns the `count` least entries of each row. `position` says where an entry came from."""
-    levels = _levels(rows.length)
-    in_network = 2**levels * levels * (levels + 1) // 2
-    in_tournament = 2 * rows.length + count * (6 * math.isqrt(rows.length) + 100)
-    if in_tournament < in_network:
-        return _tournament(rows, count, position, name)
+    length = rows.length if isinstance(rows.length, int) else _USUAL_LENGTH
+    in_network = 2 ** _levels(length) * _pass_count(_levels(length))
+    if isinstance(count, int) and 2 * length + count * (6 * math.isqrt(length) + 100) < in_network:
+        return _tournament(rows, count, _block_length(length, count), position, name)
     return _network(rows, name)._replace(length=count)
 
 
-def _tournament(rows: Rows, count: int, position: Callable[[Entry], Expr], name: str) -> Rows:
+def _tournament(
+    rows: Rows, count: int, block: int, position: Callable[[Entry], Expr], name: str
+) -> Rows:
     """Keeps the least entry that is left in each block. Each step takes one, and rereads its block.
 
     With about sqrt(n) blocks, the work is one pass over the row, and O(sqrt(n)) for each result.
     """
-    block = _block_length(rows.length, count)
-    blocks, steps = -(-rows.length // block), (count, *rows.batch)
+    blocks, steps = ceildiv(rows.length, block), (count, *rows.batch)
     j, c = te.reduce_axis((0, block), "j"), te.reduce_axis((0, blocks), "c")
 
     firsts = _stages(
@@ -103,12 +106,14 @@ def _network(rows: Rows, name: str) -> Rows:
     Rank r ends at (r % depth, r // depth). So the lanes hold the highest bits of a rank, and all
     but six of the passes compare whole vectors.
     """
-    levels = _levels(rows.length)
-    lanes = min(2**levels, _LANES)
-    depth, masks = 2**levels // lanes, np.array([(0, 0), *_passes(levels)])
-    down = te.constant(masks % depth, f"{name}.down")
-    across = te.constant(masks // depth, f"{name}.across")
-    shape = (len(masks), *rows.batch, depth, lanes)
+    most = _levels(rows.length if isinstance(rows.length, int) else LONGEST)
+    lanes, depth, last = _network_size(rows.length)
+    masks = te.constant(np.array([(0, 0), *_passes(most)], np.int64), f"{name}.masks")
+    divisor = arith.convert(depth).astype(INT64)
+    across, down = _stages(
+        masks.shape, lambda *i: (masks(*i) // divisor, masks(*i) % divisor), f"{name}.digits"
+    )
+    shape = (last + 1, *rows.batch, depth, lanes)
     unsorted = _stages(
         (1, *shape[1:]), lambda _, *i: rows.padded(i[:-2], i[-2] * lanes + i[-1]), f"{name}.init"
     )
@@ -117,7 +122,7 @@ def _network(rows: Rows, name: str) -> Rows:
     def exchanged(t: Expr, *index: Expr) -> Entry:
         *row, p, lane = index
         flips, tops = ([arith.cast(x(t, n), INDEX) for x in (down, across)] for n in (0, 1))
-        partner = (t - 1, *row, (p ^ flips[0]) & (depth - 1))
+        partner = (t - 1, *row, clamped(p ^ flips[0], depth))
         shuffled = _at(states, *partner, (lane ^ flips[1]) & (lanes - 1))
         other = _either(flips[1] == 0, _at(states, *partner, lane), shuffled)
         own, is_lower = _at(states, t - 1, *index), ((p & tops[0]) | (lane & tops[1])) == 0
@@ -126,7 +131,7 @@ def _network(rows: Rows, name: str) -> Rows:
     passes = _stages(shape, exchanged, f"{name}.pass")
     found = _listed(te.scan(unsorted, passes, states, name=f"{name}.scan"))
     return rows._replace(
-        entry=lambda row, rank: _at(found, len(masks) - 1, *row, rank % depth, rank // depth)
+        entry=lambda row, rank: _at(found, last, *row, rank % depth, rank // depth)
     )
 
 
@@ -135,6 +140,22 @@ def _passes(levels: int) -> Iterator[tuple[int, int]]:
     for level in range(levels):
         yield (2 << level) - 1, 1 << level
         yield from ((1 << bit, 1 << bit) for bit in reversed(range(level)))
+
+
+def _pass_count(levels: Any) -> Any:
+    return levels * (levels + 1) // 2
+
+
+def _network_size(length: Extent) -> tuple[int, Extent, Extent]:
+    """Returns the lanes, the depth and the number of passes of the network for `length` entries."""
+    if isinstance(length, int):
+        lanes = min(2 ** _levels(length), _LANES)
+        return lanes, 2 ** _levels(length) // lanes, _pass_count(_levels(length))
+    # A float's exponent gives `_levels` as one short expression, and the clamps give its range.
+    below = (te.max(length, _LANES) - 1).astype(FLOAT64)
+    levels = (te.reinterpret(INT64, below) >> 52) - 1022
+    depth = te.max(arith.cast(((1 << levels) // _LANES).astype(INT32), INDEX), 1)
+    return _LANES, depth, clamped(_pass_count(levels), _pass_count(_levels(LONGEST)) + 1)
 
 
 def _levels(length: int) -> int:

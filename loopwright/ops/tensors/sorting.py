@@ -10,12 +10,11 @@ from loopwright import te
 from loopwright.dtypes import FLOAT32, INT32, INT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Expr, arith
-from loopwright.ir.expr import as_int
 from loopwright.ops.definitions.arguments import described, integer, one_axis
-from loopwright.ops.definitions.extents import replaced
-from loopwright.ops.definitions.namespace import Namespace
+from loopwright.ops.definitions.extents import extent, replaced, same, surely
+from loopwright.ops.definitions.namespace import Extent, Namespace
 from loopwright.ops.tensors.lazy import AnyTensor, Index, Lazy
-from loopwright.ops.tensors.ranking import Entry, Rows, clamped, least
+from loopwright.ops.tensors.ranking import LONGEST, Entry, Rows, clamped, least
 
 
 def top_k(
@@ -26,7 +25,7 @@ def top_k(
     NaN is greater than every number. Of equal elements, the one at the lowest position comes first.
     """
     along, count = one_axis(axis, x.ndim), integer(k, "k", 0)
-    if count > _length(x, along):
+    if surely(count > x.shape[along]):
         raise LoopwrightError(f"k is {k}, which is more than axis {axis} of {described(x)} has.")
     positions = xp.stage(first_positions(x, count, along, largest, xp.name), "positions")
     return _elements_at(x, positions, along), positions
@@ -40,15 +39,15 @@ def sort(xp: Namespace, x: AnyTensor, axis: int = -1, descending: bool = False) 
 def argsort(xp: Namespace, x: AnyTensor, axis: int = -1, descending: bool = False) -> Lazy:
     """The int64 positions that sort `x` along `axis`. Equal elements keep their order."""
     along = one_axis(axis, x.ndim)
-    return first_positions(x, _length(x, along), along, descending, xp.name)
+    return first_positions(x, extent(x.shape[along]), along, descending, xp.name)
 
 
-def first_positions(x: AnyTensor, count: int, along: int, descending: bool, name: str) -> Lazy:
+def first_positions(x: AnyTensor, count: Extent, along: int, descending: bool, name: str) -> Lazy:
     """Returns the positions of the first `count` elements that a stable sort would give."""
-    shape, length = replaced(x.shape, along, count), _length(x, along)
-    if not count or length == 1:
+    shape, length = replaced(x.shape, along, count), extent(x.shape[along])
+    if same(count, 0) or same(length, 1):
         return Lazy(shape, lambda _: te.const(0, INT64))
-    is_packed = x.type.stored.bits < 64 and length < 2**31  # a key and a position share an int64
+    is_packed = x.type.stored.bits < 64 and not surely(length >= LONGEST)  # into one int64
 
     def entry(row: Index, at: Expr) -> Entry:
         key = _key(x(*row[:along], at, *row[along:]))
@@ -59,16 +58,15 @@ def first_positions(x: AnyTensor, count: int, along: int, descending: bool, name
         return entry[0] & (2**32 - 1) if is_packed else entry[1]
 
     found = least(Rows(replaced(x.shape, along), length, entry), count, position, name)
-    return Lazy(shape, lambda i: position(found.entry(replaced(i, along), arith.convert(i[along]))))
+    is_valid = arith.convert(isinstance(length, int) or (count <= length) & (length < LONGEST))
 
+    def element(index: Index) -> Expr:
+        row = replaced(index, along)
+        failure = x(*row[:along], length, *row[along:])
+        rank = position(found.entry(row, arith.convert(index[along])))
+        return te.if_then_else(is_valid, rank, failure.astype(INT64))
 
-def _length(x: AnyTensor, along: int) -> int:
-    if (length := as_int(arith.convert(x.shape[along]))) is None:
-        raise LoopwrightError(
-            f"axis {along} of {described(x)} must have a constant extent, which decides the "
-            "algorithm.\n  The other axes may be symbolic."
-        )
-    return length
+    return Lazy(shape, element)
 
 
 def _elements_at(x: AnyTensor, positions: Lazy, along: int) -> Lazy:
