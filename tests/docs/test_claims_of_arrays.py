@@ -15,12 +15,17 @@ X = numpy.array([3.0, 1.0, 2.0])
 
 
 @pytest.mark.parametrize(
-    "use", [np.sort, lambda x: np.quantile(x, 0.3), lambda x: np.linalg.qr(x)[1]]
+    ("use", "in_numpy"),
+    [
+        (np.sort, False),
+        (lambda x: np.quantile(x, 0.3), False),
+        (lambda x: np.linalg.qr(x)[1], True),
+    ],
 )
-def test_sorting_quantiles_and_factorisations_run_in_numpy(use):
+def test_factorisations_run_in_numpy_and_sorting_does_not(use, in_numpy):
     f, x = lw.jit(use), numpy.diag(X) + 1
     numpy.testing.assert_allclose(f(x), use(x))
-    assert any(node.primitive.name == "host" for node in f.graphs[0].nodes)
+    assert any(node.primitive.name == "host" for node in f.graphs[0].nodes) == in_numpy
 
 
 @pytest.mark.parametrize("use", [np.linalg.cholesky, lambda x: np.linalg.eigh(x)[0] ** 2])
