@@ -24,6 +24,7 @@ from loopwright.ops.definitions import (
     normalization,
     pooling,
     products,
+    resizing,
     shapes,
 )
 from loopwright.ops.definitions import softmax as softmaxes
@@ -34,8 +35,9 @@ __all__ = [
     "arccosh", "arcsinh", "arctanh", "attention", "avg_pool", "batch_norm", "clip", "conv",
     "conv_transpose", "einsum", "expand_dims", "flip", "full", "gelu", "greater", "greater_equal",
     "isinf", "isnan", "layer_norm", "log_softmax", "logsumexp", "matmul", "max_pool", "mean",
-    "moveaxis", "pad", "relu", "repeat", "rms_norm", "rsqrt", "sign", "silu", "slice_along",
-    "softmax", "softplus", "split", "squeeze", "stack", "take", "tile", "trunc_divide", "var",
+    "moveaxis", "pad", "relu", "repeat", "resize", "rms_norm", "rsqrt", "sign", "silu",
+    "slice_along", "softmax", "softplus", "split", "squeeze", "stack", "take", "tile",
+    "trunc_divide", "var",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -72,6 +74,7 @@ logsumexp = on_nodes(softmaxes.logsumexp)
 einsum = on_nodes(products.einsum)
 attention_scores = on_nodes(softmaxes.attention_scores)
 softmax_average = on_nodes(softmaxes.softmax_average)
+resize = on_nodes(resizing.resize)
 max_pool = on_nodes(pooling.max_pool)
 
 
