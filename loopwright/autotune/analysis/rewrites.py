@@ -12,8 +12,9 @@ from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import Axis, Const, Expr, Load, Op
+from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import loads, nodes
+from loopwright.ir.visit import loads, nodes, substitute
 from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.primitives import merging
 from loopwright.schedule.primitives.inline import Inliner
@@ -22,6 +23,9 @@ from loopwright.schedule.primitives.scan_body import scans_of_stages
 FREE_REPEATS = 1.25  # how many times inlining may recompute each element, whatever it costs
 _MOST_DIVISIONS = 2  # nested in an index; more cost more to simplify and to run than a copy does
 _WORTH_HOISTING = 4  # uses of each element
+
+_Use = tuple[Stage, tuple[Expr, ...]]
+"""A stage that is stored, and the indices at which it reads another. Equal uses share a value."""
 
 Policy = Callable[[Stage, int, int], bool]
 """Whether to inline a stage, given how often it would be evaluated, and in how many places."""
@@ -56,8 +60,7 @@ def inline(
     It goes from the outputs back, so it knows how often each stage would really be evaluated.
     `reuse` says how many of a reader's uses of an element one evaluation would serve.
     """
-    evaluations: dict[Stage, int] = defaultdict(int)
-    places: dict[Stage, int] = defaultdict(int)
+    uses: dict[Stage, dict[_Use, int]] = defaultdict(dict)  # with how often each is evaluated
     layers: dict[Stage, int] = defaultdict(int)  # how deep divisions nest in its indices
     for stage in reversed(s.stages):
         is_free = isinstance(stage.op, Compute) and stage not in {*s.output_stages, *s.updates}
@@ -66,14 +69,20 @@ def inline(
             for x in nodes(*stage.op.expressions)
         )
         is_free = is_free and layers[stage] + divides <= _MOST_DIVISIONS
-        if is_free and policy(stage, evaluations[stage], places[stage]):
+        own = uses[stage]
+        if is_free and policy(stage, sum(own.values()), len(own)):
             stage.compute_inline()
         else:
-            evaluations[stage], places[stage], layers[stage] = sizes.volume(stage.loops), 1, 0
+            own, layers[stage] = (
+                {(stage, getattr(stage.op, "axis", ())): sizes.volume(stage.loops)},
+                0,
+            )
         for load in loads(*stage.op.expressions):
             producer = s[load.source]  # type: ignore[index]
-            evaluations[producer] += evaluations[stage] // reuse(stage, load)
-            places[producer] += places[stage]
+            for (host, indices), count in own.items():
+                point = dict(zip(stage.op.axis, indices, strict=True))
+                read = tuple(Linear.of(substitute(i, point)).expr() for i in load.indices)
+                uses[producer][host, read] = count // reuse(stage, load)
             layers[producer] = max(layers[producer], layers[stage] + divides)
 
 

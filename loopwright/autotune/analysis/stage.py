@@ -17,9 +17,10 @@ from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.dtypes import INDEX
 from loopwright.ir.expr import ONE, Apply, Axis, Const, Expr, Load, Op, Select, Var, as_int
+from loopwright.ir.linear import Linear
 from loopwright.ir.masks import unmasked
 from loopwright.ir.tensor import Compute
-from loopwright.ir.visit import combine, loads, nodes
+from loopwright.ir.visit import combine, loads, nodes, substitute
 from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.lower import foldable
@@ -93,7 +94,7 @@ class StageAnalysis:
         if node is not None:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
-        self.periodic = cache(self._periodic)
+        self.periodic, self.distinct_loads = cache(self._periodic), cache(self._distinct_loads)
         self.mask = Mask(node, self.axes, self.extents, sizes)
         self.accesses = [*self.operands, *self.others, self.output]
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
@@ -162,6 +163,12 @@ class StageAnalysis:
         }
         near = (n for n in access.irregular if access.strides[n] == 1 and self.axes[n] not in odd)
         return [] if any(x.reads for x in parts) else [(n,) for n in near]
+
+    def _distinct_loads(self, access: Access, axis: int, count: int) -> int:
+        """Counts the different loads of `access` in `count` neighbouring iterations of an axis."""
+        var = self.axes[axis]
+        shifted = (substitute(x, {var: var + n}) for x in access.plain for n in range(count))
+        return len({tuple(Linear.of(i).expr() for i in x.operands) for x in shifted})
 
     def fusable(self, axes: Sequence[int]) -> Dimension:
         """Returns the longest tail of `axes` that fuses with no division by a symbolic size."""

@@ -82,6 +82,10 @@ def weighted(*roots: Expr) -> dict[Expr, float]:
         match node:
             case Call():
                 weights[node] = 200
+            case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
+                weights[node] = 1 if divisor.bit_count() == 1 else 6
+            case Apply(Op.MIN | Op.MAX) if not node.type.is_float:  # it has no NaN to keep
+                weights[node] = 1
             case Apply(Op.POWER, (_, Const(_, 1 | 2 | 3 | 4 as count))):
                 weights[node] = count - 1
         if isinstance(node, Apply) and node.op in (Op.ADD, Op.SUB) and node.type.is_float:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from loopwright.autotune.analysis.sketch import Knobs, Options
 
 _FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # tuned for every choice of axes
 _BLOCK_KNOBS = ("row_blocks", "column_blocks", "batch_block")
+_BANDS = {
+    "slides": True,
+    "column_blocks": 1,
+    "row_blocks": 16,
+    "batch_block": 48,
+    "rows_outside": True,
+}
 _KEPT = 2  # how many choices of axes get a full descent
 
 
@@ -31,16 +38,16 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
 
     attachments = descent.knobs(None, "attached")[1:]
     if attachments:
-        starts = map(descent.fused, found)
+        starts: Iterator[Options] = map(descent.fused, found)
         blocking = descent.knobs(0, *_BLOCK_KNOBS, "tile")
         fused = [descent.descend(x, blocking) for x in islice(starts, _KEPT)]
-        if sliding := descent.knobs(0, "slides"):  # it pays only with tall blocks, so start anew
-            start = tuple(1 if n in sliding else x for n, x in enumerate(descent.fused(unfused)))
-            screened = (
+        if descent.knobs(0, "slides"):  # stencils want tall bands, which no single step reaches
+            bands = descent.setting(descent.fused(unfused), 0, _BANDS)
+            starts = (
                 descent.descend(x, blocking, 1)
-                for x in descent.line(start, descent.knobs(0, "axes")[0])
+                for x in descent.line(bands, descent.knobs(0, "axes")[0])
             )
-            fused.append(descent.descend(min(screened, key=cost), blocking))
+            fused.append(descent.descend(min(starts, key=cost), blocking))
         best = min(fused, key=cost)
         for stage in range(1, len(stages)):  # small regions may want other axes
             best = descent.best_axes(best, stage, kept=1)[0]
@@ -63,6 +70,14 @@ class _Descent:
             for n, (owner, name, _) in enumerate(self._knobs)
             if stage in (None, owner) and name.startswith(names or "")
         ]
+
+    def setting(self, point: Options, stage: int, wanted: Mapping[str, object]) -> Options:
+        """Returns `point` with each knob of a stage at its `wanted` value, if it has that one."""
+        options = list(point)
+        for n in self.knobs(stage):
+            _, name, values = self._knobs[n]
+            options[n] = values.index(wanted[name]) if wanted.get(name) in values else options[n]
+        return tuple(options)
 
     def fused(self, point: Options) -> Options:
         """Returns `point` with every producer attached, and not packing again in each block."""
@@ -93,15 +108,12 @@ class _Descent:
         other, the rows' operand stays, and the columns' operand is prefetched a panel ahead.
         """
         for rows_outside in (True, False):
-            wanted = {"row_blocks": 1, "depth": 256, "column_blocks": 1}
+            wanted: dict[str, object] = {"row_blocks": 1, "depth": 256, "column_blocks": 1}
             wanted |= {"rows_outside": rows_outside, "prefetch_panel": not rows_outside}
-            start = list(point)
-            for n in self.knobs(stage):
-                _, name, values = self._knobs[n]
-                value = "block" if name.startswith("pack") else wanted.get(name)
-                start[n] = values.index(value) if value in values else start[n]
+            wanted |= {name: "block" for _, name, _ in self._knobs if name.startswith("pack")}
             order = ("column_blocks", "row_blocks", "pack", "tile", "depth")
-            yield self._sweep(tuple(start), (n for x in order for n in self.knobs(stage, x)), True)
+            knobs = (n for x in order for n in self.knobs(stage, x))
+            yield self._sweep(self.setting(point, stage, wanted), knobs, True)
 
     def descend(self, point: Options, knobs: Iterable[int], sweeps: int = 3) -> Options:
         """Sets each knob in turn to its best option, until none moves."""

@@ -210,6 +210,7 @@ class _RegisterTile:
             return _Instructions(arithmetic, self.vectors * len(analysis.others), self.vectors)
         for access in analysis.others:
             count, each = _copies(access, copies), self._vector_access(access, copies)
+            count /= self._shared_taps(access)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         count = self.vectors * len(analysis.tensors)
         each = self._vector_access(analysis.output, copies)
@@ -238,6 +239,13 @@ class _RegisterTile:
             waste = -(-across[0] // piece) * piece / across[0]
             return _Instructions((log2(piece) + lanes / piece - 1) * waste, lanes / piece * waste)
         return _Instructions(lanes * (1.5 if stride else 4), lanes)
+
+    def _shared_taps(self, access: Access) -> float:
+        """Returns how many of the unrolled rows use each vector that a stencil loads."""
+        rows, count = self._plan.axes.rows, self._plan.rows.size
+        if len(access.loads) == 1 or len(rows) != 1 or not 1 < count <= _FEW_ROWS:
+            return 1
+        return count * len(access.loads) / self._analysis.distinct_loads(access, rows[0], count)
 
     def _overlap(self, access: Access) -> float:
         """Returns how many times the unrolled rows and taps would load each element."""

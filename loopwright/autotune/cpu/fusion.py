@@ -31,6 +31,7 @@ from loopwright.ir import Tensor
 from loopwright.schedule.lowering.placement import attached_regions
 
 _IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
+_RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
 
 Nest = Sequence[LoopPlan]
@@ -130,8 +131,9 @@ class FusionGroup:
         local = frozenset(x for stage in stages[1:] for x in results(stage))
         if any(stage.scan for stage in stages):  # with the tensors that change from step to step
             local = local.union(*(stage.tensors for stage in self._program.points.scans))
-        whole = Placement(computed_at_once(stages[0], stages[0].extents), False, local)
-        root = self._plan(members[0], options[0], whole)
+        whole = computed_at_once(stages[0], stages[0].extents)
+        unsplit = self._regions.unsplittable(members)
+        root = self._plan(members[0], options[0], Placement(whole, False, local, unsplit=unsplit))
         if root.slides and (len(stages) == 1 or any(stage.scan for stage in stages)):
             root = root._replace(slides=False)
         shapes, steps = (self._regions.shapes(members, x) for x in (root.block, root.step))
@@ -171,7 +173,7 @@ class FusionGroup:
         level = machine.level(sum(touched.values()))
         # A small block's memory traffic overlaps with the arithmetic of its other stages.
         streamed = sum(size for tensor, size in touched.items() if tensor not in placement.local)
-        overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(nest) > 1)
+        overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(nest) > 1 and not root.slides)
         hidden = (0.9 if root.prefetch_block else 0.6) * overlap
         kept = last.tensors if last.is_update else ()  # a step reads all of the one before
         warm = set(placement.local).difference(kept)
@@ -190,6 +192,7 @@ class FusionGroup:
                 times = 1
             each = self._cost(plan, homes)
             serial = (each.cycles - hidden * each.stalled) * (tasks if is_attached else 1)
+            serial += 0 if is_attached else tasks * self._restarts(nest) * _RESTART_CYCLES
             if stage.mask:
                 seen = self._density(plan)
             cycles = seen * serial * max(fullness, 1 / threads) * times
@@ -198,6 +201,20 @@ class FusionGroup:
             repeats = tasks * prod(plan.placement.shape) / prod(stage.extents) if is_attached else 1
             group = [len(nest), log2(tasks), fullness * threads, log2(sum(touched.values()) + 1)]
             yield cycles, [*each.features, *group, threads, repeats]
+
+    def _restarts(self, nest: Nest) -> float:
+        """Counts the separate runs of memory that one block of a fused nest streams."""
+        root = nest[0]
+        if len(nest) == 1 or self._home < MEMORY - 1 or root.analysis.has_reuse:
+            return 0
+        boxes = [root.block, *(plan.placement.shape for plan in nest[1:])]
+        runs = {
+            x.tensor: x.footprint(box).runs
+            for plan, box in zip(nest, boxes, strict=True)
+            for x in plan.analysis.accesses
+            if x.tensor not in root.placement.local and not plan.analysis.has_reuse
+        }
+        return sum(runs.values())
 
     def _home_of(self, tensor: Tensor) -> int:
         """Returns a tensor's cache level. Weights are in memory, as other layers evict them."""

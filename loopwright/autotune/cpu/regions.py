@@ -49,6 +49,22 @@ class Regions:
             shapes[n] = self._shape(n, tuple(shapes[reader] for reader in self.readers[n]))
         return list(shapes.values())
 
+    def unsplittable(self, members: Sequence[int]) -> frozenset[int]:
+        """Returns the root's symbolic axes along which each block would repeat a whole long row.
+
+        That is harmless at the size that the estimate assumes, and quadratic beyond it.
+        """
+        root, stages = self._stages[members[0]], [self._stages[n] for n in members]
+        found, whole = set(), self.shapes(members, root.extents)
+        for axis in (n for n in root.symbolic if n < root.rank):
+            thin = self.shapes(
+                members, tuple(1 if n == axis else x for n, x in enumerate(root.extents))
+            )
+            pairs = zip(stages[1:], thin[1:], whole[1:], strict=True)
+            if any(stage.symbolic and some == every for stage, some, every in pairs):
+                found.add(axis)
+        return frozenset(found)
+
     def correct(self, n: int, estimate: Shape, real: Region) -> bool:
         """Notes where stage `n` got a much larger region than estimated. Returns whether it did."""
         stage, known = self._stages[n], len(self._whole)

@@ -73,6 +73,11 @@ class Placement(NamedTuple):
     is_attached: bool  # inside another stage's block, so with no blocks or threads of its own
     local: frozenset[Tensor]  # the tensors computed in the same block, or the same step of a scan
     sliding: frozenset[int] = frozenset()  # the axes of which it computes only new rows at a time
+    unsplit: frozenset[int] = frozenset()  # the axes that each block must cover whole
+
+    def has_blocks(self, dimension: Dimension) -> bool:
+        """Whether `dimension` may be cut into blocks."""
+        return not self.is_attached and self.unsplit.isdisjoint(dimension)
 
     def length(self, dimension: Dimension) -> int:
         return prod(self.shape[axis] for axis in dimension)
@@ -205,7 +210,7 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
             return True
         for access in (x for x in analysis.accesses if x.uses(columns)):
             stride = access.stride(rows)
-            overlaps = stride and sum(x == stride for x in access.strides) > 1
+            overlaps = stride and (len(access.loads) > 1 or access.strides.count(stride) > 1)
             if stride in (0, 1) or overlaps:
                 return True
         return False
@@ -248,7 +253,9 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         axes = Axes(columns, rows, axes.on_depth)
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
-        return Tiling.of(placement.length(dimension), size, blocks if is_root else 1)
+        return Tiling.of(
+            placement.length(dimension), size, blocks if placement.has_blocks(dimension) else 1
+        )
 
     width = vectors * (1 if axes.on_depth else analysis.lanes)
     columns = tiled(axes.columns, width, choice["column_blocks"])
@@ -256,7 +263,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     taken = {*axes.columns, *axes.rows, *analysis.cases}
     batch = tuple(n for n in range(analysis.rank) if n not in taken and shape[n] > 1)
     last = shape[batch[-1]] if batch else 1
-    batch_block = min(choice["batch_block"], last) if is_root else last
+    batch_block = min(choice["batch_block"], last) if placement.has_blocks(batch[-1:]) else last
 
     length, per_step = analysis.length(analysis.depth), analysis.lanes if axes.on_depth else 1
     blocks = 1 if analysis.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
