@@ -160,7 +160,9 @@ class _MpiWorld(World):
         self._receive_exit_notices()
         # MPI_Finalize may fail on a message that was never received. After a collective, every rank
         # is known to run this code, so all exchange notices. Before one, a rank might never answer.
-        all_answer = self._collectives > 0 and not self._unfinished
+        # Under `python -m mpi4py`, this exit may be one that aborts the job, which must not wait.
+        may_abort = "mpi4py.run" in sys.modules
+        all_answer = self._collectives > 0 and not (self._unfinished or may_abort)
         for other in set(range(self.size)) - {self.rank}:
             is_listening = other not in self._gone or self._gone[other].sent > self._received[other]
             if all_answer or is_listening:
