@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from importlib import import_module
 
 import llvmlite
 
@@ -12,7 +13,6 @@ from benchmarks import (
     loops,
     models,
     overheads,
-    peers,
     race,
     scaling,
     shapes,
@@ -22,6 +22,7 @@ from benchmarks import (
     training,
     unseen,
 )
+from benchmarks.pipelines import race as pipelines
 from benchmarks.tables import table
 from loopwright.autotune.analysis.machine import Machine
 
@@ -29,6 +30,7 @@ RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
 SECTIONS = (
     *RACES,
     "shapes",
+    "pipelines",
     "models",
     "torch",
     "training",
@@ -64,7 +66,10 @@ def main():
     bits = machine.target.vector_bytes * 8
     print(f"{machine.target.cpu.name}, {threads} threads, {bits}-bit vectors")
     ours = f"Loopwright {lw.__version__} (llvmlite {llvmlite.__version__})"
-    print(ours, *peers.versions(), sep=", ")
+    # The peers take long to import, and start threads, so a section imports only its own.
+    needed = (f"{'pipelines.' * (name == 'pipelines')}peers" for name in options.only)
+    peers = [import_module(f"benchmarks.{name}") for name in dict.fromkeys(needed)]
+    print(ours, *dict.fromkeys(x for module in peers for x in module.versions()), sep=", ")
 
     def among(workloads):
         return [x for x in workloads if any(word in x.name for word in options.rows)]
@@ -80,6 +85,7 @@ def main():
             tables.UNTUNED_COLUMNS,
             tables.untuned_rows(race.measure(x, 0, rounds, threads) for x in among(shapes.SHAPES)),
         ),
+        "pipelines": (pipelines.COLUMNS, pipelines.rows(options.rows, options.seconds, rounds)),
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
         "training": (training.COLUMNS, training.rows(options.rows, rounds)),

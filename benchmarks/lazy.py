@@ -21,3 +21,4 @@ class _Lazy:
 
 jax, torch = _Lazy("jax"), _Lazy("torch")
 jnp, functional = jax.numpy, torch.nn.functional
+peers, pipeline_peers = _Lazy("benchmarks.peers"), _Lazy("benchmarks.pipelines.peers")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import loopwright as lw
-from benchmarks import peers
+from benchmarks.lazy import peers
 from benchmarks.timing import median_seconds
 from loopwright import autotune, te
 from loopwright.ir.program import Program
