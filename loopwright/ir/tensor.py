@@ -182,6 +182,15 @@ class Scatter(InPlace):
     old: Var
     new: Var
     combined: Expr
+    # Only a schedule adds guards. A point is skipped unless all hold, and they are tested in order.
+    guards: tuple[Expr, ...] = field(default=(), kw_only=True)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*super().expressions, *self.guards)
+
+    def mapped(self, rewrite: Callable[[Expr], Expr]) -> Self:
+        return replace(super().mapped(rewrite), guards=tuple(map(rewrite, self.guards)))
 
     def _layouts(self) -> Sequence[_Layout]:
         return self.starts[0]._layouts()
