@@ -21,11 +21,12 @@ from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block, branch, section
-from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor, reduction_in
+from loopwright.ir.tensor import Compute, InPlace, Scan, Scatter, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
 from loopwright.schedule.lowering.domain import Domain, Loop, domain_of
+from loopwright.schedule.lowering.filling import in_parallel
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.lowering.padding import indexed_by_loops, without_redundant_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
@@ -174,7 +175,9 @@ class Placement:
             element = Load(stage.tensors[0], tuple(values[1:]))
             return assign([element], [op.combine(element, arith.rounded(values[0]))], at)
 
-        return nest(domain.loops, NestState(scope, domain.guards), innermost, decorate)
+        own = self._expanded(stage, op.guards) if isinstance(op, Scatter) else ()
+        guards = [*domain.guards, *(substitute(guard, domain.point) for guard in own)]
+        return nest(domain.loops, NestState(scope, guards), innermost, decorate)
 
     def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
         shared = (x for x in stage.producers() if x.scope == "shared" and len(x.tensors) == 1)
@@ -206,7 +209,7 @@ class Placement:
             for var, extent in reversed(extents.items()):
                 kind = LoopKind.VECTORIZED if not isinstance(stmt, For) else LoopKind.SERIAL
                 stmt = For(var, extent, kind, stmt)
-            yield stmt
+            yield in_parallel(stmt) if LoopKind.PARALLEL in stage.kinds.values() else stmt
 
     def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
         """Lowers one time step of a scan. Its updates are stored straight into its outputs."""
