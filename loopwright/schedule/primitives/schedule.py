@@ -9,9 +9,9 @@ from typing import Any
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Compute, Operation, Scan, Tensor, copy_of, operations
+from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, copy_of, operations
 from loopwright.ir.visit import loads
-from loopwright.schedule.primitives import merging, rewrites, scan_body
+from loopwright.schedule.primitives import merging, rewrites, scan_body, scatters
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.rfactor import factored
@@ -81,20 +81,39 @@ class Schedule(StageGraph):
         In the new stage the loop is the spatial dimension `factor_axis`, so it can be parallel or
         vectorized. The old stage combines the partial results, and its loops are reset. Returns the
         new tensor, or one for each value that is reduced.
+
+        For a scatter, the new stage scatters into private copies, and the loop is its first axis.
         """
         stage = self[tensor]
-        stage.require_compute()
+        if not (is_scatter := isinstance(stage.op, Scatter)):
+            stage.require_compute()
         stage.require_loops([axis])
         if not axis.reduces:
             loops = names((x for x in stage.loops if x.reduces), " or ")
             stage.refuse(f"{axis.name} is not a reduce loop.", loops and f"Factor {loops}.")
-        slots = len(stage.op.axis) + 1
+        slots = stage.tensors[0].ndim + 1
         position = stage.count("factor_axis", factor_axis, least=-slots, most=slots - 1) % slots
-        partial, total = factored(stage, axis, position)
+        partial, total = (scatters.privatized if is_scatter else factored)(stage, axis, position)
         self._add(partial, partial)
         self._redefine(stage, total)
         stage.restart(total)
         return partial.outputs if len(partial.outputs) > 1 else partial.output(0)
+
+    @primitive
+    def shard(self, tensor: Tensor, nparts: int, dimension: int = 0) -> Axis:
+        """Divides a dimension of a scatter's output into ranges, and returns a new loop over them.
+
+        Each iteration applies, in order, only the updates in its range, so the loop can be
+        parallel. It is the outermost, and the stage's other loops are reset.
+        """
+        stage = self[tensor]
+        stage.require_loops([])
+        if not isinstance(stage.op, Scatter) or not (rank := stage.tensors[0].ndim):
+            stage.refuse(f"{stage.name} is not a te.scatter into an array.", "Use split.")
+        position = stage.count("dimension", dimension, least=-rank, most=rank - 1) % rank
+        self._redefine(stage, scatters.sharded(stage.op, stage.count("nparts", nparts), position))
+        stage.restart(stage.op)
+        return stage.loops[0]
 
     @primitive
     def pack(self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis]) -> Tensor:
