@@ -80,7 +80,7 @@ def _index_limits(program: Program, reference: Reference) -> dict[Source, int]:
     limits: dict[Source, int] = {}
 
     def limit(index: Expr, extent: int) -> None:
-        is_direct = isinstance(index, Cast) and isinstance(index.value, Load)
+        is_direct = all(isinstance(x, Cast | Load) for x in nodes(index) if x.reads)
         for load in loads(index):
             bound = max(extent, 1) if is_direct else 2
             limits[load.source] = min(limits.get(load.source, bound), bound)

@@ -130,7 +130,8 @@ class RuleSpace(Space):
         costs = [cost for _, own in estimates for cost in own]
         total = sum(cycles for cycles, _ in costs) + 1
         # Average the features by share of the time, so that every program has equally many.
-        columns = zip(*([cycles / total * x for x in row] for cycles, row in costs), strict=True)
+        rows = ([cycles / total * x for x in row] for cycles, row in costs if row)
+        columns = zip(*rows, strict=True)
         features = [*map(sum, columns), *([] if self._is_gpu else [tile]), len(costs), log2(total)]
         identity = (n, *(plan for plan, _ in estimates))
         return Candidate(choice, identity, total / self.machine.cycles_per_second, features)
