@@ -8,6 +8,7 @@ give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `est
     fusion      decides which stages of a group run inside the blocks of another
     tiling      lists the knobs of one stage's loop nest, and turns their values into a plan
     loops       applies a plan with schedule primitives; `packing` does so for its copies
+    scatters    the knobs, the estimate and the loops of a scatter
     estimate    the analytic cost model; `traffic` is its model of the caches
     descent     finds the knob values with the lowest estimate
 """

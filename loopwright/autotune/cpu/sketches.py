@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Replay, Sketch
+from loopwright.autotune.analysis.sketch import Replay, Sketch, StageGroup
 from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
+from loopwright.autotune.cpu.scatters import ScatterGroup
 from loopwright.ir.tensor import Compute, Scatter, Tensor
-from loopwright.schedule import Stage, create_schedule
+from loopwright.schedule import Schedule, Stage, create_schedule
 
 _CHEAP = (2, 6)  # the costs of a stage up to which inlining always pays, and is worth a try
 _LARGEST_GROUP = 8  # stages; the time to search a group grows with the square of its size
@@ -26,8 +27,18 @@ def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
         normalize(s := create_schedule(outputs), machine, sizes, cheap)
         if s.trace.steps not in traces:
             traces.append(s.trace.steps)
-            program = ProgramAnalysis(s, machine, sizes)
-            yield Sketch(program, _fusion_groups(program), _finish)
+            yield sketch_of(s, machine, sizes)
+
+
+def sketch_of(s: Schedule, machine: Machine, sizes: Sizes) -> Sketch:
+    """Divides the stages of a normalized schedule into groups. Sizes do not change which."""
+    program = ProgramAnalysis(s, machine, sizes)
+    scatters = (x for x in s.stages if isinstance(x.op, Scatter) and x not in program.folded)
+    groups: list[StageGroup] = [
+        *_fusion_groups(program),
+        *(ScatterGroup(program, x) for x in scatters),
+    ]
+    return Sketch(program, groups, _finish)
 
 
 def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
@@ -51,9 +62,7 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
 
 
 def _finish(program: ProgramAnalysis, replay: Replay) -> None:
-    """Schedules the stages that are folded at build time, and the scatters."""
+    """Schedules the stages that are folded at build time."""
     for original, stage in replay.stages.items():
         if original in program.folded and isinstance(stage.op, Compute) and not stage.is_inlined:
             schedule_copy(stage, program.sizes, 1, is_parallel=False)
-        elif isinstance(stage.op, Scatter) and stage.loops and not stage.loops[-1].reduces:
-            stage.vectorize(stage.loops[-1])
