@@ -119,9 +119,8 @@ def test_quantized_weights_fold_to_floats():
     assert graph.evaluate([np.float32([[1, 10]])])[0] == 21
 
 
-def test_a_scatter_is_left_on_one_thread():
-    Labels, Zeros = te.placeholder((100_000,), "int32"), te.compute((10,), lambda _: 0)
+def test_a_scatter_of_elements_into_a_large_output_is_left_on_one_thread():
+    Labels, Zeros = te.placeholder((400_000,), "int32"), te.compute((1_000_000,), lambda _: 0)
     Counts = te.scatter(Zeros, Labels.shape, lambda i: (Labels[i], 1), te.sum)
-    space = RuleSpace(te.Program([Labels, Counts]), Machine.of("llvm", threads=4))
-    schedules = [space.schedule(pick) for pick in space.picks(random.Random(0))]
-    assert {s[Counts].nesting() for s in schedules} == {"i"}
+    space = RuleSpace(te.Program([Labels, Counts]), Machine.of("llvm", threads=2))
+    assert "parallel" not in space.schedule(space.picks(random.Random(0))[0]).script()

@@ -5,9 +5,10 @@ import math
 from loopwright import te
 from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
-from loopwright.ir.tensor import Compute, Loops
+from loopwright.ir.tensor import Compute, Loops, Scatter
 from loopwright.schedule.primitives.merging import hoisted, obstacle_to_merging
 from loopwright.schedule.primitives.relations import Fuse
+from loopwright.schedule.primitives.scatters import identity_of
 
 
 def random_schedule(rng, outputs):
@@ -83,6 +84,13 @@ def rfactor(rng, s, stage):
     loops = [x for x in stage.loops if x.reduces and not x.extent.reads]
     if loops and isinstance(stage.op, Compute) and not is_ragged(stage):
         s.rfactor(stage.tensors[0], rng.choice(loops), rng.randint(0, len(stage.op.axis)))
+    elif loops and isinstance(stage.op, Scatter) and identity_of(stage.op) is not None:
+        s.rfactor(stage.tensors[0], rng.choice(loops), rng.randint(0, stage.tensors[0].ndim))
+
+
+def shard(rng, s, stage):
+    if isinstance(stage.op, Scatter) and (rank := stage.tensors[0].ndim):
+        s.shard(stage.tensors[0], rng.choice((1, 2, 3, 8)), rng.randrange(rank))
 
 
 def pack(rng, s, stage):
@@ -170,5 +178,5 @@ def loops_around(s, reader, producer):
 
 
 RESHAPES = [split] * 5 + [fuse, reorder, rfactor] * 2
-RESHAPES += [annotate, cache_read, cache_write, pack, merge, hoist, transposing_tile]
+RESHAPES += [annotate, cache_read, cache_write, pack, merge, hoist, transposing_tile, shard]
 FINISHES = [annotate] * 6 + [split, hint]

@@ -122,6 +122,8 @@ class ScatterGroup:
         cycles = (self._updating(plan) + 2 * streaming * copies) / threads
         if copies > 1:
             cycles += (copies + 1) * streaming / (threads if self._is_worth_threads(plan) else 1)
+            # Any gain is doubtful with fewer updates than elements, and memory is a cost too.
+            cycles *= 2 if prod(self._lengths) * self._op.old.type.bytes < size else 1
             cycles *= max(size * copies / _MOST_COPIED_BYTES, 1) ** 2
         return cycles + (threads > 1) * (LAUNCH_CYCLES + 100 * plan.parts)
 
@@ -155,7 +157,7 @@ class ScatterGroup:
             waste = max(machine.threads / extent, 1.1)  # data seldom falls evenly among them
             each += _SHARED_LINE * min(2 * LINE_BYTES * plan.parts / size, 1)
         elif plan.way == "axis" and divided is not None:
-            run = abs(self._output.strides[divided]) * lengths[divided] * dtype.bytes
+            run = max(abs(self._output.strides[divided]), 1) * lengths[divided] * dtype.bytes
             is_near = run < 1024 and machine.level(size) < 2  # the prefetcher crosses the border
             each += _SHARED_LINE * (is_near or run < LINE_BYTES) * min(row * dtype.bytes, run) / run
         rows = prod(self._lengths) / row

@@ -73,7 +73,7 @@ def privatized(stage: Stage, loop: Axis, position: int) -> tuple[Scatter, Comput
 
 
 def _spaced(shape: list[Expr], position: int, element_bytes: int) -> list[Expr]:
-    """Lengthens dimension `position`, so that no two copies of a small output share a cache line."""
+    """Lengthens dimension `position`, so that no two copies of the output share a cache line."""
     if position == len(shape):
         return shape
     row = element_bytes * (as_int(arith.product(shape[position + 1 :])) or _GAP_BYTES)
