@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -28,6 +29,7 @@ class CompiledModule(Module):
     """Who chose the loops: the user's "schedule", a tuning "record" or the cost "model"."""
 
     arguments: Mapping[str, Any] = MappingProxyType({})  # each function's tensors, for derivatives
+    scripts: Mapping[str, Callable[[], str]] = MappingProxyType({})  # of automatic schedules
 
     def __init__(self, variants: exporting.Variants, target: Target) -> None:
         self.target, self._all_kernels = target, variants
@@ -43,13 +45,27 @@ class CompiledModule(Module):
             super().__init__(signatures, why)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = self.entry_name, self._threads or None, self.origin
+        scripts = {name: write() for name, write in self.scripts.items()}
+        state = self.entry_name, self._threads or None, self.origin, scripts
         return _unpickled, (__version__, self._all_kernels, self.target, *state)
 
     @property
     def imported_modules(self) -> list[DeviceCode]:
         """For a GPU, the device code of each function."""
         return [x.device_code for kernel in self._kernels for x in kernel.parts if x.device_code]
+
+    def script(self) -> str:
+        """Returns the schedule that `lw.compile` chose, as Python to read, paste and edit.
+
+        It defines `schedule`, which takes the kernel's tensors. If calls choose among several
+        schedules by their sizes, it defines `schedule_1`, `schedule_2` and so on.
+        """
+        if self.entry_name not in self.scripts:
+            raise LoopwrightError(
+                f"lw.compile did not choose the schedule of {self.entry_name}.\n"
+                "  Call script() on the schedule or on the tuning result that it was built from."
+            )
+        return self.scripts[self.entry_name]()
 
     def get_source(self, fmt: str = "ll") -> str:
         """Returns optimised LLVM IR ("ll") or assembly ("asm"), or a GPU's "cu" or "ptx"."""
@@ -91,11 +107,12 @@ def _unpickled(version: str, *state: Any) -> CompiledModule:
             f"this module was pickled by Loopwright {version}, and this is {__version__}.\n"
             "  To keep a module across releases, use export_library."
         )
-    variants, target, name, threads, origin = state
+    variants, target, name, threads, origin, scripts = state
     placed = [
         [x._replace(data={k: aligned_copy(v) for k, v in x.data.items()}) for x in own]
         for own in variants
     ]
     module = CompiledModule(placed, target)
     module.origin = origin
+    module.scripts = {key: partial(str, text) for key, text in scripts.items()}
     return module[name].with_threads(threads)

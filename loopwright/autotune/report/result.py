@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class TuningResult:
     sizes: Mapping[Var, int]
     """The value that each symbolic size was timed at."""
     seconds: float
-    """The time of one call."""
+    """The time of one call, or NaN if no trial finished within the budget."""
     gflops: float
     """Billions of operations a second, counted from the definition even if Winograd won."""
     trials: int
@@ -63,7 +64,7 @@ class TuningResult:
         """Returns the loops of the best schedule, as `lw.lower` does."""
         parts = self.parts or (self,)
         versions = [lower(part.schedule, part.args, name) for part in parts]
-        return dispatch.nearest(versions, [part.sizes for part in parts])
+        return dispatch.nearest(versions, [[part.sizes] for part in parts])
 
     def build(self, name: str = DEFAULT_NAME) -> CompiledModule:
         """Compiles the winner, as a function `name` to call or to export."""
@@ -85,7 +86,8 @@ class TuningResult:
         rewrite = f" by {self.rewrite}" if self.rewrite else ""
         failed = f", {len(self.failures)} failed" if self.failures else ""
         tried = counted(self.trials, "trial")
-        return f"{speed(self.seconds, self.gflops)}{rewrite}; {tried}{failed}"
+        measured = "not measured" if math.isnan(self.seconds) else speed(self.seconds, self.gflops)
+        return f"{measured}{rewrite}; {tried}{failed}"
 
     def __repr__(self) -> str:
         return f"<TuningResult {self.summary}>"

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Candidate
+from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, LogPath, Record, Task, ranked
 from loopwright.autotune.formatting import counted
 from loopwright.autotune.measure.worker import spilled_bytes
 from loopwright.autotune.search.config import Config
 from loopwright.autotune.search.space import RuleSpace
 from loopwright.autotune.search.templates import TemplateTask
+from loopwright.autotune.search.versions import Point, versions_of
 from loopwright.cache import disk_cached
-from loopwright.driver import CompiledModule, build, lower
+from loopwright.driver import CompiledModule, build
 from loopwright.driver.building import DEFAULT_NAME, BuildRequest, build_all
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Argument, Program
+from loopwright.schedule import Schedule
 from loopwright.schedule.lowering import dispatch
 from loopwright.target import Target
 from loopwright.target.target import are_alike
@@ -40,7 +45,8 @@ def compile(
 
     The schedule is the best one in the log for this program, target and thread count, or else the
     analytic model's pick. The module's `origin` says which: "record" or "model". If the program
-    was tuned at several sizes, each call runs the schedule of the nearest.
+    was tuned at several sizes, each call runs the schedule of the nearest. On a CPU, the model too
+    picks several for symbolic sizes where one would not serve. The module's `script()` shows them.
 
     Args:
         args: The kernel's inputs and outputs, in the order that a call gives them. A dict from
@@ -59,6 +65,12 @@ def compile(
     return module
 
 
+class _Pick(NamedTuple):
+    recipe: Recipe
+    schedule: Schedule
+    points: Sequence[Point]  # if a function has several picks, a call runs the one nearest to it
+
+
 @dataclass(eq=False)
 class Picker:
     """Picks the schedules of one module: one for each function and each variant of the target."""
@@ -74,15 +86,18 @@ class Picker:
         self._records = self.log.read() if self.records is None else self.records
         self._machines = [Machine.of(variant, self.threads) for variant in self.target.variants]
         self.origins: dict[str, list[str]] = {}  # "record" or "model", by function and variant
+        self._scripts: dict[str, Callable[[], str]] = {}  # for the variant that runs here
+        self._here = self.target.variants.index(self.target.best_here)
 
     def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
         """Returns what to build for a program, for each variant of the target."""
         program = Program(args)
         spaces = [RuleSpace(program, machine) for machine in self._machines]
-        recorded = [self._recorded(space, name) for space in spaces]
+        recorded = [self._recorded(space) for space in spaces]
         self._note_origins(name, program.key, recorded)
-        pairs = zip(recorded, spaces, strict=True)
-        return [request or _estimated(space, name) for request, space in pairs]
+        picks = [own or _estimated(x, name) for own, x in zip(recorded, spaces, strict=True)]
+        self._scripts[name] = partial(_script, picks[self._here], program)
+        return [_request(own, program, name) for own in picks]
 
     def template_requests(self, task: TemplateTask, name: str) -> list[BuildRequest]:
         configs = [task.recorded(self._records, machine) for machine in self._machines]
@@ -106,24 +121,20 @@ class Picker:
 
     def build(self, functions: Sequence[Sequence[BuildRequest]]) -> CompiledModule:
         module = build_all(list(zip(*functions, strict=True)), self.target)
-        here = self.target.variants.index(self.target.best_here)
-        is_tuned = all(x[here] == "record" for x in self.origins.values())
-        module.origin = "record" if is_tuned else "model"
+        is_tuned = all(x[self._here] == "record" for x in self.origins.values())
+        module.origin, module.scripts = "record" if is_tuned else "model", dict(self._scripts)
         return module.with_threads(self.threads)
 
-    def _recorded(self, space: RuleSpace, name: str) -> BuildRequest | None:
-        """Returns the best recorded schedule, or a dispatch among those tuned at several sizes."""
+    def _recorded(self, space: RuleSpace) -> list[_Pick] | None:
+        """Returns the best recorded schedule for each set of sizes that was tuned."""
         task, program, found = self._nearest_task(space), space.program, []
         own = (x.task for x in self._records if x.task.workload == task.workload)
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
             usable = ranked(self._records, task._replace(sizes=sizes), self.exact)
             fitting = space.replayed(usable if len(sizes) == len(program.sizes) else ())
             if best := next(fitting, None):
-                found.append((best[1], dict(zip(program.sizes, sizes, strict=True))))
-        if len(found) < 2:
-            return BuildRequest.of_schedule(found[0][0], program.args, name) if found else None
-        versions = [lower(schedule, program.args, name) for schedule, _ in found]
-        return BuildRequest.of_lowered(dispatch.nearest(versions, [point for _, point in found]))
+                found.append(_Pick(best[0].recipe, best[1], [sizes]))
+        return found or None
 
     def _nearest_task(self, space: RuleSpace) -> Task:
         """Returns the logged task whose records to use, which may be for a similar machine.
@@ -145,11 +156,40 @@ class Picker:
         return max(near, key=lambda x: (x.target == task.target, x.threads == task.threads))
 
 
-def _estimated(space: RuleSpace, name: str) -> BuildRequest:
-    """Returns the analytic model's pick, which is cached on disk."""
-    key = "pick", space.key, space.machine.target.identity, space.machine.threads
+def _estimated(space: RuleSpace, name: str) -> list[_Pick]:
+    """Returns the analytic model's picks, which are cached on disk."""
+    program, machine = space.program, space.machine
+    if program.sizes and not machine.target.gpu:
+        versions = versions_of(program, machine)
+        return [_Pick(x.recipe, x.recipe.schedule(program), x.served) for x in versions]
+    key = "pick", space.key, machine.target.identity, machine.threads
     recipe = disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
-    return BuildRequest.of_schedule(*space.instantiate(recipe), name)
+    return [_Pick(recipe, recipe.schedule(program), ())]
+
+
+def _request(picks: Sequence[_Pick], program: Program, name: str) -> BuildRequest:
+    """Returns the request for one schedule, or for a kernel that chooses among several."""
+    requests = [BuildRequest.of_schedule(x.schedule, program.args, name) for x in picks]
+    if len(requests) == 1:
+        return requests[0]
+    points = [[dict(zip(program.sizes, x, strict=True)) for x in pick.points] for pick in picks]
+    given = list(dict.fromkeys(op for x in requests for op in x.given))
+    pairs = zip(requests, picks, strict=True)
+    key = [(x.key, list(map(given.index, x.given)), pick.points) for x, pick in pairs]
+    return BuildRequest(key, given, lambda: dispatch.nearest([x.lower() for x in requests], points))
+
+
+def _script(picks: Sequence[_Pick], program: Program) -> str:
+    """Returns the source of `schedule`, or of `schedule_1` and so on, each with its sizes."""
+    if len(picks) == 1:
+        return picks[0].recipe.script(picks[0].schedule, program)
+    functions = []
+    for n, (recipe, schedule, points) in enumerate(picks, 1):
+        imports, _, rest = recipe.script(schedule, program).partition("def schedule(")
+        named = (zip(program.sizes, point, strict=True) for point in points)
+        near = " or ".join(", ".join(f"{var.name}={size}" for var, size in x) for x in named)
+        functions.append(f"# For the calls nearest to {near}.\ndef schedule_{n}({rest}")
+    return imports + "\n\n".join(functions)
 
 
 def _best_pick(space: RuleSpace, name: str) -> Candidate:

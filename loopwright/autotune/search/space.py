@@ -119,9 +119,11 @@ class RuleSpace(Space):
         rankings.sort(key=lambda ranking: ranking[0].estimate)  # then each sketch's best is early
         return [x for row in zip_longest(*rankings) for x in row if x is not None]
 
+    def sketch(self, choice: Choice) -> Sketch:
+        return self._sketches[choice[0][0]][1]
+
     def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
-        _, sketch = self._sketches[choice[0][0]]
-        return [[len(self._sketches)], *(group.knob_sizes for group in sketch.groups)]
+        return [[len(self._sketches)], *(group.knob_sizes for group in self.sketch(choice).groups)]
 
     def candidate(self, choice: Choice) -> Candidate:
         (n,), *options = choice
@@ -137,8 +139,7 @@ class RuleSpace(Space):
         return Candidate(choice, identity, total / self.machine.cycles_per_second, features)
 
     def schedule(self, candidate: Candidate) -> Schedule:
-        (n,), *options = candidate.choice
-        return self._sketches[n][1].schedule(options)
+        return self.sketch(candidate.choice).schedule(candidate.choice[1:])
 
     def recipe(self, candidate: Candidate) -> Recipe:
         tile, _ = self._sketches[candidate.choice[0][0]]
