@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, get_args
@@ -44,7 +45,8 @@ def tune(
     """Searches for the fastest schedule of a program, by building, checking and timing candidates.
 
     It stops after `seconds` or after `trials`, whichever comes first, or when no schedule is left.
-    It runs past those limits only until one trial works, as there is no result before that.
+    A candidate that is still running then is stopped. If no trial has finished, it warns, and gives
+    the model's pick unmeasured. Only a budget under 5 seconds may be stretched, for a first trial.
 
     Args:
         args: The kernel's inputs and outputs, as `lw.build` takes them, or a template's task.
@@ -58,7 +60,8 @@ def tune(
         threads: The number of threads to tune for. The default is all.
         exact: False also tries `te.winograd`, which loses accuracy next to very large values.
         sizes: Where to tune a program with symbolic sizes: `[{n: 64}, {n: 4096}]`, or
-            `{n: [64, 4096]}`. A key is a `te.var` or its name.
+            `{n: [64, 4096]}`. A key is a `te.var` or its name. The default, on a CPU, is the sizes
+            for which `lw.compile` would pick a schedule.
         inputs: Arrays to run on in place of random ones, by tensor or by name.
         search: What guides the search: "learned", or for comparison "analytic" or "random".
         cluster: A Dask client or a scheduler's address. Its workers that have the target's
@@ -120,6 +123,12 @@ def tune_all(
         with progress_bar(progress) as show:
             spent = budget.spend(list(jobs.values()), executor, show)
         winners = dict(zip(jobs, spent, strict=True))
+    if late := [record.about.name for record in spent if record.seconds is None]:
+        warnings.warn(
+            f"no trial of {'; '.join(late)} finished within seconds={seconds}, so the schedule is "
+            "the model's pick, neither checked nor timed. Allow more time, or use smaller sizes.",
+            stacklevel=2,
+        )
     results = [[_result(x, winners[x.task], threads) for x in group] for group in groups]
     return [_merged_result(parts) for parts in results]
 
@@ -169,7 +178,7 @@ def _executor(cluster: Any, target: Target, threads: int | None, seed: int) -> E
 
 
 def _result(job: Job, winner: Record, threads: int | None) -> TuningResult:
-    assert winner.seconds
+    seconds = winner.seconds or math.nan
     schedule, args = job.space.instantiate(winner.recipe)
     return TuningResult(
         schedule,
@@ -177,8 +186,8 @@ def _result(job: Job, winner: Record, threads: int | None) -> TuningResult:
         job.space.machine.target,
         threads,
         job.space.sizes,
-        winner.seconds,
-        job.about.gflops(winner.seconds),
+        seconds,
+        job.about.gflops(seconds),
         len(job.records),
         tuple(job.failures),
         _recipe=winner.recipe,

@@ -16,6 +16,7 @@ from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, Record, Task, TaskInfo, best_of, ranked
 from loopwright.autotune.measure import executor
 from loopwright.autotune.measure.pool import WorkerProcess
+from loopwright.autotune.search import budget
 from tests.support import ROOT, assert_multiplies, call, integers, matmul, python
 
 ARGS = matmul(48, 50, 70)
@@ -56,6 +57,7 @@ def test_compile_uses_the_winner_in_the_log(tuned):
     result, log = tuned
     module = lw.compile(ARGS, log=log, strict=True)
     assert (module.origin, module.get_source()) == ("record", result.build().get_source())
+    assert module.script() == result.script()
 
 
 def test_without_a_record_the_model_picks_unless_that_is_ruled_out(tuned):
@@ -94,7 +96,8 @@ def test_a_torn_line_is_named_and_costs_only_itself(tuned, tmp_path):
         assert log.read() == [*records[:-1], records[0]]
 
 
-def test_a_budget_that_is_too_short_takes_one_trial_and_the_bar_shows_it(capsys):
+def test_a_budget_that_is_too_short_takes_one_trial_and_the_bar_shows_it(capsys, monkeypatch):
+    monkeypatch.setattr(budget, "_GRACE", 600)  # or a busy machine might finish no trial
     assert autotune.tune(ARGS, seconds=1e-3).trials == 1
     assert re.search(r"1 trial, best [\d.]+ .s, [\d.]+ GFLOPS", capsys.readouterr().err)
 
@@ -109,17 +112,50 @@ def test_a_worker_that_dies_or_hangs_costs_one_trial(monkeypatch):
 
     monkeypatch.setattr(WorkerProcess, "send", sabotaged)
     monkeypatch.setattr(executor, "_run_limit", lambda *_: 2)
-    result = autotune.tune(ARGS, seconds=1e-3, progress=False)
+    result = autotune.tune(ARGS, seconds=None, trials=3, progress=False)
     assert [failure.partition(":")[0] for failure in result.failures] == ["crashed", "timed out"]
     assert result.trials == 3
     assert_multiplies(result.build(), *ARGS)
 
 
+@pytest.mark.parametrize("stuck", ["prepare", "build", "run"])
+def test_a_first_trial_that_outlasts_the_budget_leaves_the_models_pick(
+    stuck, monkeypatch, tmp_path
+):
+    send, log = WorkerProcess.send, tmp_path / "log"
+    monkeypatch.setattr(WorkerProcess, "send", lambda own, *x: x[0] == stuck or send(own, *x))
+    monkeypatch.setattr(budget, "_GRACE", 2 if stuck == "run" else 0.5)
+    with pytest.warns(UserWarning, match="no trial of C finished within seconds=0.1"):
+        result = autotune.tune(ARGS, seconds=0.1, log=log, progress=False)
+    assert (result.summary, Log(log).read()) == ("not measured; 0 trials", [])
+    assert result.script() == lw.compile(ARGS).script()
+    assert_multiplies(result.build(), *ARGS)
+
+
+def test_a_trial_keeps_its_checked_run_if_the_deadline_cuts_its_timing_short(monkeypatch):
+    call = WorkerProcess.call
+
+    def late(worker, timeout, until, *request):
+        return call(worker, timeout, 0 if request[0] == "score" else until, *request)
+
+    monkeypatch.setattr(WorkerProcess, "call", late)
+    result = autotune.tune(ARGS, seconds=None, trials=1, progress=False)
+    assert (result.trials, result.failures) == (1, ()) and result.seconds > 0
+
+
+def test_with_no_sizes_listed_it_tunes_where_the_model_would_pick(tmp_path):
+    X, log = te.placeholder((te.var("rows"), te.var("columns"))), tmp_path / "log"
+    args, x = [X, ops.relu(X)], integers(7, 9)
+    with pytest.raises(lw.LoopwrightError, match=r"sizes=\{columns:"):
+        autotune.tune(args, log=log, sizes={"rows": 4})
+    result = autotune.tune(args, trials=1, log=log, progress=False)
+    assert list(result.sizes.values()) == [1024, 1024]
+    np.testing.assert_array_equal(lw.compile(args, log=log, strict=True)(x), np.maximum(x, 0))
+
+
 def test_listed_sizes_each_get_a_schedule_and_one_kernel_serves_all(tmp_path):
     X, weights = te.placeholder((te.var("rows"), 40)), integers(24, 40)
     args, log = [X, ops.dense(X, te.constant(weights))], tmp_path / "log"
-    with pytest.raises(lw.LoopwrightError, match=r"sizes=\{rows:"):
-        autotune.tune(args, log=log)
     result = autotune.tune(args, trials=2, log=log, sizes={"rows": [1, 3000]}, progress=False)
     assert [list(part.sizes.values()) for part in result.parts] == [[1], [3000]]
     assert "log(" in str(result.lower())

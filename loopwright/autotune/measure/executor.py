@@ -24,6 +24,8 @@ _BUILD_SECONDS = 60.0
 _SET_UP_SECONDS = 120.0
 _BUILDS_PER_WORKER = 400  # then the worker restarts, as LLVM leaks a little in each build
 _HOPELESS = 3  # a candidate this many times slower than the best is timed by its one checked run
+_SCORING_RUNS = 12  # so is one that there is no time left to run this often
+_MISESTIMATE = 20  # how many times its estimate a first trial may always take, until the deadline
 
 
 class Trial(NamedTuple):
@@ -44,7 +46,7 @@ class Executor(ExitStack):
     machine: Machine  # that it measures on
     width: int  # the largest number of trials that one call of `measure` takes
 
-    def prepare(self, task: TaskBundle) -> None:
+    def prepare(self, task: TaskBundle, until: float) -> None:
         """May start computing the task's reference outputs in the background, to save time."""
 
     @abstractmethod
@@ -66,7 +68,8 @@ class LocalExecutor(Executor):
         self.machine, self._seed = machine, seed
         self._count = min(Machine.of(machine.target.host).threads, _MOST_WORKERS)
         self.width = max(self._count, min(4 * self._count, 8))
-        self._saved: dict[TaskBundle, tuple[str, Future[None]]] = {}
+        self._paths: dict[TaskBundle, str] = {}
+        self._evaluations: dict[TaskBundle, Future[None]] = {}  # of the reference outputs
 
     def __enter__(self) -> Self:
         variables = {
@@ -87,17 +90,22 @@ class LocalExecutor(Executor):
         built = self._build(task, recipes, until)
         for n, trial in enumerate(trials):
             best, is_first = task.best, task.best == math.inf
-            limit = _run_limit(trial.prediction.estimate if is_first else best, is_first)
+            expected = trial.prediction.estimate if is_first else best
+            limit = _run_limit(expected, is_first)
             try:
                 worker = built[n]
                 if isinstance(worker, WorkerProcess) and n not in worker.slots:  # it has died since
                     (worker,) = self._build(task, recipes[n : n + 1], until, first_slot=n)
                 if isinstance(worker, WorkerError):
                     raise worker
-                first = _check(worker, n, limit, until)
-                is_hopeless = first > 0.05 and first > _HOPELESS * best
-                timeout = 4 * limit + 20 * first
-                yield Outcome(first if is_hopeless else worker.call(timeout, until, "score", n))
+                # One far slower than its estimate must leave time to try another.
+                patience = max((until - time.monotonic()) / 2, _MISESTIMATE * expected)
+                seconds = _check(worker, n, limit, until, patience if is_first else math.inf)
+                is_hopeless = seconds > 0.05 and seconds > _HOPELESS * best
+                if not is_hopeless and time.monotonic() + _SCORING_RUNS * seconds < until:
+                    with suppress(DeadlineError):
+                        seconds = worker.call(4 * limit + 20 * seconds, until, "score", n)
+                yield Outcome(seconds)
             except DeadlineError:
                 yield None
             except WorkerError as error:
@@ -133,9 +141,12 @@ class LocalExecutor(Executor):
         self, task: TaskBundle, recipes: Sequence[Recipe], until: float, first_slot: int = 0
     ) -> list[WorkerProcess | WorkerError]:
         """Builds recipes in parallel. Returns the worker that holds each one, or its error."""
-        self.prepare(task)
-        path, evaluation = self._saved[task]
-        if failure := evaluation.exception():
+        self.prepare(task, until)
+        path, failure = self._paths[task], self._evaluations[task].exception()
+        if isinstance(failure, DeadlineError):
+            del self._evaluations[task]
+            return [failure] * len(recipes)
+        if failure:
             names = ", ".join(tensor.name for tensor in task.program.outputs)
             raise LoopwrightError(f"cannot evaluate {names} to check against: {failure}")
         waiting = deque(enumerate(recipes, first_slot))
@@ -158,17 +169,24 @@ class LocalExecutor(Executor):
         list(self._threads.map(serve, self._workers))
         return [results[slot] for slot in sorted(results)]
 
-    def prepare(self, task: TaskBundle) -> None:
-        if task not in self._saved:
-            save(task, path := str(self._root / f"task{len(self._saved)}"))
-            request = (math.inf, math.inf, "prepare", path, self._seed)
-            self._saved[task] = path, self._threads.submit(self._workers[0].call, *request)
+    def prepare(self, task: TaskBundle, until: float) -> None:
+        if task not in self._paths:
+            self._paths[task] = str(self._root / f"task{len(self._paths)}")
+            save(task, self._paths[task])
+        if task not in self._evaluations:
+            request = (math.inf, until, "prepare", self._paths[task], self._seed)
+            self._evaluations[task] = self._threads.submit(self._workers[0].call, *request)
 
 
-def _check(worker: WorkerProcess, slot: int, limit: float, until: float) -> float:
-    """Runs a candidate once, checks its answer, and returns how long it ran."""
+def _check(
+    worker: WorkerProcess, slot: int, limit: float, until: float, patience: float = math.inf
+) -> float:
+    """Runs a candidate once, checks its answer, and returns how long it ran.
+
+    A run of over `limit` seconds has failed. One of over `patience` is only cut short.
+    """
     worker.call(_SET_UP_SECONDS, until, "set_up", slot)
-    seconds: float = worker.call(limit, until, "run", slot)
+    seconds: float = worker.call(limit, min(until, time.monotonic() + patience), "run", slot)
     worker.call(math.inf, until, "verify", slot)
     return seconds
 

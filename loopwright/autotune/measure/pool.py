@@ -29,6 +29,8 @@ from loopwright.autotune.formatting import error_text
 from loopwright.codegen.llvm.jit import unpinned
 from loopwright.files import temporary_folder, writing_temporaries
 
+TIMED_OUT = "timed out"  # how the error of a request that ran too long begins
+
 
 class WorkerError(Exception):
     """A request raised an error, crashed its worker, or timed out."""
@@ -104,7 +106,7 @@ class WorkerProcess:
             self.stop()
             if wait < timeout:
                 raise DeadlineError
-            raise WorkerError(f"timed out: it ran for over {timeout:.1f} s")
+            raise WorkerError(f"{TIMED_OUT}: it ran for over {timeout:.1f} s")
         if not (line := process.stdout.readline()).endswith(b"\n"):
             code = process.wait()
             self.stop()

@@ -16,7 +16,8 @@ from loopwright.autotune.measure.executor import Executor
 from loopwright.autotune.search.job import Job
 from loopwright.errors import LoopwrightError
 
-_FIRST_TRIES = 4  # trials that a job with no result gets, even past the deadline
+_FIRST_TRIES = 4  # trials that a job with no result gets one at a time, even past the limit on them
+_GRACE = 5.0  # seconds that first trials get from any budget, to start the workers and to build
 _SHORTEST_TRIAL = 0.1  # seconds
 _FINALISTS = 6
 _FINALS_SHARE = 0.13  # of the time
@@ -44,8 +45,7 @@ class Budget:
     def spend(self, jobs: Sequence[Job], executor: Executor, show: OnProgress) -> list[Record]:
         """Tunes the jobs, and returns the winner of each.
 
-        A job has no result until one trial works, so its first few trials run one at a time with no
-        deadline. Only those can overrun the budget.
+        A job in which no trial finished in time gets the model's pick, as a record with no time.
         """
         longest_finals = _LONGEST_FINALS * len(jobs)
         reserve = min(_FINALS_SHARE * self._seconds, longest_finals)
@@ -67,18 +67,24 @@ class Budget:
         while open_jobs := [job for job in jobs if not job.is_exhausted]:
             began, left = time.monotonic(), self._trials - made
             tries = _FIRST_TRIES if left > 0 else 1
-            if unsolved := [x for x in open_jobs if len(x.records) < tries and x.best == math.inf]:
-                job, count, deadline = min(unsolved, key=lambda x: len(x.records)), 1, math.inf
+            unsolved = [x for x in open_jobs if x.attempts < tries and x.best == math.inf]
+            is_slow = any(job.cut_short for job in jobs)
+            last = self._end if is_slow else max(self._end, self._start + _GRACE)
+            if unsolved and began + _SHORTEST_TRIAL < last:
+                job, count = min(unsolved, key=lambda x: x.attempts), 1
+                deadline = last if len(unsolved) == 1 else (began + last) / 2
             elif left <= 0 or began + _SHORTEST_TRIAL > until:
                 return left > 0
             else:
                 job, deadline = max(open_jobs, key=Job.expected_gain), (until + self._end) / 2
                 count = int(min(left, _batch_size(job, executor.width, until - began)))
-            executor.prepare(job.bundle)
+            executor.prepare(job.bundle, deadline)
             trials = job.next_trials(count)
             outcomes = executor.measure(job.bundle, trials, deadline)
             for trial, outcome in zip(trials, outcomes, strict=True):
-                if outcome is not None:
+                if outcome is None:
+                    job.cut_short += 1
+                else:
                     job.record(trial, *outcome)
                     made += 1
                 spent = max((time.monotonic() - self._start) / self._seconds, made / self._trials)
@@ -111,4 +117,4 @@ def _finals(job: Job, executor: Executor, until: float) -> Record:
             return winner
     for record in job.finalists(1):  # there was no contest, so the log's order stands
         return record
-    raise job.failure()
+    return job.unmeasured()

@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Literal
 
@@ -16,6 +17,7 @@ from loopwright.autotune.cost.learned import CostModel
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.autotune.database.records import Log, Prediction, Record, ranked
 from loopwright.autotune.measure.executor import Trial
+from loopwright.autotune.measure.pool import TIMED_OUT
 from loopwright.autotune.measure.task_bundle import TaskBundle
 from loopwright.autotune.search.evolution import evolve, is_valid, random_choice
 from loopwright.autotune.search.space import Space
@@ -29,6 +31,7 @@ _ROUND = 8  # trials between two fits of the model, at least
 _PARENTS = 6
 _MOST_BORROWED = 1000  # records of other workloads that the model learns from
 _RECENT = 16  # trials over which progress is judged
+_HOPELESS = 4  # broken schedules, after which one that was never run is not offered
 _DRAWS = 200  # random draws in a row that find nothing new, before a space counts as exhausted
 
 
@@ -49,7 +52,9 @@ class Job:
         self.task, self.about, self._round = self.space.task, self.space.about, _ROUND
         self.records: list[Record] = []  # the trials of this run
         self.failures: list[str] = []
+        self.cut_short = 0  # trials that a deadline stopped, which leave no record
         self.spent = 0.0  # seconds
+        self._rng = random.Random(self.seed)
         self.is_exhausted = False
         self._seen: set[Hashable] = {_text(x.recipe) for x in self.history if x.task == self.task}
         self._trials = self._proposals()
@@ -62,6 +67,14 @@ class Job:
     def best(self) -> float:
         """The shortest time so far, which is infinite until something has worked."""
         return min((record.seconds or math.inf for record in self.ranked()), default=math.inf)
+
+    @property
+    def attempts(self) -> int:
+        return len(self.records) + self.cut_short
+
+    @cached_property
+    def _picks(self) -> list[Candidate]:
+        return self.space.picks(self._rng)
 
     def next_trials(self, count: int) -> list[Trial]:
         self._round = max(count, _ROUND)  # the model learns nothing in the middle of a batch
@@ -104,10 +117,17 @@ class Job:
         distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *fastest)}
         return [x for x, _ in islice(self.space.replayed(list(distinct.values())), count)]
 
-    def failure(self) -> LoopwrightError:
-        errors = Counter(x.error for x in self.history if x.task == self.task and x.error)
+    def unmeasured(self) -> Record:
+        """Returns the model's pick, for a job that had no time. One whose trials failed raises."""
+        failed = [x for x in self.history if x.task == self.task and x.error]
+        broken = {_text(x.recipe) for x in failed if not str(x.error).startswith(TIMED_OUT)}
+        if not self.records or (self.cut_short and len(broken) < _HOPELESS):
+            for recipe in map(self.space.recipe, self._picks):
+                if not (recipe.winograd or recipe.error or _text(recipe) in broken):
+                    return Record(self.task, self.about, recipe, None)
+        errors = Counter(record.error for record in failed)
         causes = "".join(f"\n  {count} x {error}" for error, count in errors.most_common(5))
-        return LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
+        raise LoopwrightError(f"tuning found no schedule of {self.about.name} that works.{causes}")
 
     def _proposals(self) -> Iterator[Trial]:
         """Yields the trials whose schedules have not been tried, in this run or in the log."""
@@ -122,8 +142,7 @@ class Job:
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
         """Yields candidates and their predicted times: picks, then evolved and random ones."""
-        space, rng = self.space, random.Random(self.seed)
-        picks = space.picks(rng)
+        space, rng, picks = self.space, self._rng, self._picks
         if self.search != "random":
             yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
         while self.search != "random":

@@ -12,6 +12,7 @@ import numpy as np
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.space import RuleSpace, Space
 from loopwright.autotune.search.templates import Template, TemplateSpace, TemplateTask
+from loopwright.autotune.search.versions import typical_sizes
 from loopwright.driver import lower
 from loopwright.driver.inputs import Given, converted
 from loopwright.errors import LoopwrightError
@@ -39,6 +40,9 @@ def spaces_of(
         inputs = {named.get(key, key): value for key, value in inputs.items()}
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
+    is_open = program.sizes and program.outputs and given.keys().isdisjoint(program.sizes)
+    if is_open and not (template or machine.target.gpu or _lists_any(sizes, program)):
+        sizes = typical_sizes(program, machine)
     points = _points(program, sizes, given)
     if template:
         if len(points) > 1:
@@ -46,6 +50,14 @@ def spaces_of(
         template.sizes = points[0]
     spaces = (template or RuleSpace(program, machine, x, exact) for x in points)
     return [(x, dict([*given.items(), *x.sizes.items()])) for x in spaces]
+
+
+def _lists_any(sizes: SizeList | None, program: Program) -> bool:
+    """Whether `sizes` has a key of this program. A malformed value counts, to be refused."""
+    listed = [sizes] if isinstance(sizes, Mapping) else sizes or ()
+    if not isinstance(listed, list | tuple) or not all(isinstance(x, Mapping) for x in listed):
+        return True
+    return any(var in x or var.name in x for x in listed for var in program.sizes)
 
 
 def _points(program: Program, sizes: SizeList | None, given: Given) -> list[dict[Var, int]]:

@@ -172,6 +172,7 @@ def _rerank_in_model(
         task.workload: _candidates(own, options.exact)
         for task, own in by_task(records).items()
         if task.workload in keys and task[1:3] == (machine.target.key, machine.threads)
+        if ranked(own, task, options.exact)
     }
     others = [x for x in records if x.task.workload not in keys]
     builds, began = list[list[Executable]](), time.monotonic()

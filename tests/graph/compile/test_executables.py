@@ -240,6 +240,7 @@ def test_a_budget_too_small_for_a_profile_goes_to_the_kernel_that_should_cost_mo
 
     built, build = [], KernelCompiler.compile
     monkeypatch.setattr(KernelCompiler, "compile", lambda *args: built.append(args) or build(*args))
+    monkeypatch.setattr("loopwright.autotune.search.budget._GRACE", 600)  # for a busy machine
     graph = graph_of(function, normal(4, 8))
     tuning = graph.tune(seconds=1e-3, progress=False)
     assert (len(built), tuning.kernels, tuning.seconds) == (1, 1, None)
