@@ -12,7 +12,7 @@ from loopwright.graph.autodiff.transforms import gradient, jvp
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Node, Operand, Value, constant, input
 from loopwright.graph.ir.verify import verify
-from loopwright.graph.ops.calls import argsort, host, kernel
+from loopwright.graph.ops.calls import host, kernel
 from loopwright.graph.ops.derived import *
 from loopwright.graph.ops.moves import along_axis, concatenate, gather, scatter
 from loopwright.graph.ops.pointwise import *
@@ -27,6 +27,7 @@ from loopwright.graph.ops.reductions import (
     prod,
     sum,
 )
+from loopwright.graph.ops.sorting import argsort, sort, top_k
 from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose, windows
 
 if TYPE_CHECKING:
@@ -41,25 +42,26 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     # arithmetic
     "add", "subtract", "multiply", "divide", "floor_divide", "trunc_divide", "mod", "fmod", "power",
     "negative", "abs", "sign", "maximum", "minimum", "clip", "floor", "ceil", "round", "trunc",
-    "cast", "bitcast",
+    "copysign", "cast", "bitcast",
     # comparisons and bits
     "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "isnan", "isinf",
     "where", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
     # elementary functions and activations
-    "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "arcsin",
-    "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "erf",
-    "sigmoid", "relu", "gelu", "silu", "softplus",
+    "sqrt", "rsqrt", "hypot", "exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "sin", "cos",
+    "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh", "arcsinh", "arccosh",
+    "arctanh", "erf", "sigmoid", "relu", "gelu", "silu", "softplus",
     # shapes
     "full", "reshape", "expand_dims", "squeeze", "transpose", "moveaxis", "broadcast_to",
     "strided_slice", "slice_along", "flip", "split", "concatenate", "stack", "pad", "tile",
     "repeat",
     # indices
-    "take", "gather", "scatter", "along_axis", "argsort",
+    "take", "gather", "scatter", "along_axis", "sort", "argsort", "top_k",
     # reductions
     "sum", "prod", "max", "min", "mean", "var", "argmax", "argmin", "cumsum", "cumprod",
     "logsumexp",
     # products and windows
     "matmul", "einsum", "conv", "conv_transpose", "max_pool", "avg_pool", "windows", "overlap_add",
+    "resize",
     # rows
     "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "attention",
     # calls

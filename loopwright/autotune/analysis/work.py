@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from math import prod
 
 from loopwright.dtypes import INDEX
-from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Load, Op, Select, Var, substitute
+from loopwright.ir import Apply, Axis, Call, Cast, Const, Expr, Op, Select, Var, substitute
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Reduce, Source, as_int, index
 from loopwright.ir.scope import Scope
@@ -24,7 +24,9 @@ _WEIGHTS = {
     **dict.fromkeys((Op.EXPM1, Op.LOG1P, Op.LOG2, Op.LOG10), 20),
     **dict.fromkeys((Op.SIN, Op.COS, Op.FLOORDIV, Op.MOD), 40),
     **dict.fromkeys((Op.POWER, Op.FMOD), 100),
-    Op.EXP: 11,
+    **dict.fromkeys((Op.SINH, Op.COSH, Op.ASIN, Op.ACOS, Op.ATAN), 20),
+    **dict.fromkeys((Op.TAN, Op.ATAN2, Op.HYPOT), 35),
+    **dict.fromkeys((Op.EXP, Op.EXP2), 11),
     Op.ROUNDED: 0,
 }
 
@@ -63,7 +65,7 @@ def data_operations(*roots: Expr) -> list[Expr]:
     """Returns the nodes that compute on data and not on indices. It does not enter reductions."""
 
     def parts(node: Expr) -> tuple[Expr, ...]:
-        return () if isinstance(node, Load | Reduce) else node.operands
+        return () if isinstance(node, Reduce) else node.operands
 
     return [
         node

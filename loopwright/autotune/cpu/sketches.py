@@ -15,9 +15,11 @@ from loopwright.autotune.cpu.packing import schedule_copy
 from loopwright.autotune.cpu.scatters import ScatterGroup
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
+from loopwright.schedule.primitives.prefix import is_prefix_scan
 
 _CHEAP = (2, 6)  # the costs of a stage up to which inlining always pays, and is worth a try
-_LARGEST_GROUP = 8  # stages; the time to search a group grows with the square of its size
+_LARGEST_GROUP = 12  # stages; the time to search a group grows with the square of its size
+_STEPS_FOR_A_THREAD = 1 << 15  # of a running sum, to repay starting it twice
 
 
 def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
@@ -49,6 +51,7 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
         scan, separable = analysis.scan, analysis.separable
         last, *others = {group_of.get(x) for x in program.readers[scan or stage]} or {None}
         is_alone = others or (scan or stage) in s.output_stages or (scan and not separable)
+        is_alone = is_alone or not analysis.rank  # every block would compute all of it
         if is_alone or last is None or len(members[last]) == _LARGEST_GROUP:
             last = stage
         members[last].append(analysis)
@@ -66,3 +69,18 @@ def _finish(program: ProgramAnalysis, replay: Replay) -> None:
     for original, stage in replay.stages.items():
         if original in program.folded and isinstance(stage.op, Compute) and not stage.is_inlined:
             schedule_copy(stage, program.sizes, 1, is_parallel=False)
+        elif is_prefix_scan(stage.op):
+            _schedule_prefix_scan(stage, program)
+
+
+def _schedule_prefix_scan(stage: Stage, program: ProgramAnalysis) -> None:
+    (time,), machine = stage.loops, program.machine
+    steps, lanes = (
+        program.sizes(time.extent),
+        machine.target.vector_bytes // stage.tensors[0].type.bytes,
+    )
+    if steps >= _STEPS_FOR_A_THREAD * 2 and machine.threads > 1 and not stage.attach_point:
+        blocks, time = stage.split(time, nparts=min(machine.threads, steps // _STEPS_FOR_A_THREAD))
+        stage.parallel(blocks)
+    if steps >= 4 * lanes:
+        stage.vectorize(stage.split(time, lanes)[1])
