@@ -103,7 +103,8 @@ def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) ->
     depth = covering(plan.depth, analysis.length(analysis.depth), not analysis.is_ragged)
     taken = {*plan.axes.columns, *plan.axes.rows, *analysis.cases, *plan.batch}
     batch = (*(n for n in range(analysis.rank) if n not in taken and shape[n] > 1), *plan.batch)
-    last = shape[batch[-1]] if batch else 1
+    # A loop inside the block stays one even where it runs once, as producers may be attached to it.
+    last = max(shape[batch[-1]], min(plan.batch_block, 2)) if batch else 1
     packed = {operand.loads[0]: how for operand, how in plan.packing}
     return plan._replace(
         analysis=analysis,
