@@ -89,6 +89,13 @@ class _Writer:
 
     def _look_up_tensor(self, tensor: Tensor) -> None:
         """Writes the lines that reach `tensor` from the nearest tensor that has a name."""
+        outputs = tensor.op.outputs
+        if not any(t in self._defined or t in self._reader for t in outputs):
+            # A primitive added it without returning it, so only its reader's stage leads to it.
+            reader = self._schedule.readers(self._schedule[tensor])[0]
+            n, read = next(x for x in enumerate(reader.op.input_tensors) if x[1] in outputs)
+            owner = self._show(reader)
+            self.lines.append(f"{self._define(read)} = {owner}.op.input_tensors[{n}]")
         path = [tensor]
         while not (named := [t for t in path[-1].op.outputs if t in self._defined]):
             read = next(t for t in path[-1].op.outputs if t in self._reader)

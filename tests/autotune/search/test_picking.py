@@ -28,6 +28,16 @@ def test_the_script_gives_the_same_code_also_from_the_cache_or_a_pickle(monkeypa
         assert lw.build(schedule(*args), args).get_source() == first.get_source()
 
 
+def test_the_script_reaches_the_stages_that_a_primitive_added():
+    S, V, k = te.placeholder((200, 200)), te.placeholder((200, 32)), te.reduce_axis((0, 200))
+    Masked = te.compute(S.shape, lambda i, j: te.if_then_else(j <= i, S[i, j], 0.0))
+    args = [S, V, te.compute(V.shape, lambda i, d: te.sum(Masked[i, k] * V[k, d], axis=k))]
+    module = lw.compile(args)
+    (schedule,) = schedules_in(module.script())
+    assert "skip_masked" in module.script()
+    assert lw.build(schedule(*args), args).get_source() == module.get_source()
+
+
 def test_each_function_of_a_module_has_its_own_script():
     X = te.placeholder((64,), name="X")
     module = lw.compile({"f": [X, ops.relu(X)], "g": [X, ops.exp(X)]})
