@@ -22,11 +22,12 @@ from loopwright.ir.expr import ONE, ZERO, Axis, Expr, Load, Source, Var, as_int,
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block, branch, section
-from loopwright.ir.tensor import Compute, InPlace, Scan, Tensor, reduction_in
+from loopwright.ir.tensor import Compute, InPlace, Scan, Scatter, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels, sliding
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
 from loopwright.schedule.lowering.domain import Domain, Loop, domain_of
+from loopwright.schedule.lowering.filling import in_parallel
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.lowering.padding import indexed_by_loops, without_redundant_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
@@ -221,7 +222,9 @@ class Placement:
             element = Load(stage.tensors[0], tuple(values[1:]))
             return assign([element], [op.combine(element, arith.rounded(values[0]))], at)
 
-        loops = nest(domain.loops, NestState(scope, domain.guards), innermost, decorate)
+        own = self._expanded(stage, op.guards) if isinstance(op, Scatter) else ()
+        guards = [*domain.guards, *(substitute(guard, domain.point) for guard in own)]
+        loops = nest(domain.loops, NestState(scope, guards), innermost, decorate)
         return with_threads_outside(loops, stage.tensors, scope) if isinstance(op, Scan) else loops
 
     def _shared_tiles(self, stage: Stage) -> dict[Source, Compute]:
@@ -254,7 +257,10 @@ class Placement:
             for var, extent in reversed(extents.items()):
                 kind = LoopKind.VECTORIZED if not isinstance(stmt, For) else LoopKind.SERIAL
                 stmt = For(var, extent, kind, stmt)
-            yield stmt
+            is_threaded = (
+                isinstance(stage.op, Scatter) and LoopKind.PARALLEL in stage.kinds.values()
+            )
+            yield in_parallel(stmt) if is_threaded else stmt
 
     def _only_step(self, scan: Stage, domain: Domain) -> Expr:
         """Returns the value of one step of a prefix scan, in terms of the scan's loops."""
