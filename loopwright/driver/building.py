@@ -65,8 +65,8 @@ def build(
 
     The default target is this CPU. `passes` replaces the target's pipeline. Without it, code
     that was compiled before comes from the cache. `in_place` maps outputs to the inputs that they
-    overwrite. A call passes one array for both, in the position of the input. Lowered functions take
-    no `args`, so their target may come second.
+    overwrite. A call passes one array for both, in the position of the input. Lowered functions
+    take no `args`, so their target may come second.
     """
     if isinstance(args, Target | str):
         if isinstance(inputs, Schedule) or target is not None:

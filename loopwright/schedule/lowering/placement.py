@@ -313,7 +313,8 @@ def attached_regions(schedule: Schedule, roots: Sequence[Stage]) -> dict[Stage, 
     """Lowers only `roots`, and returns the region of each stage that is attached inside them."""
     placement = Placement(schedule)
     others = set(placement.attach_points.roots).difference(roots)
-    placement.root([stage.tensors[0] for stage in roots], {}, others, Scope())
+    scope = Scope.of_shapes(tensor for stage in roots for tensor in stage.tensors)
+    placement.root([stage.tensors[0] for stage in roots], {}, others, scope)
     return placement.regions
 
 

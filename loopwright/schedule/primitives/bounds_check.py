@@ -20,6 +20,7 @@ from loopwright.ir.dag import Recursion, run
 from loopwright.ir.expr import FALSE, TRUE, ZERO, AxisRange, Reduce, are_same, as_int
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
+from loopwright.ir.piecewise import bounds_by_cases
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
@@ -154,6 +155,8 @@ class _BoundsChecker:
             proves(Scope(), r.extent <= 0) for r in context.ranges
         ):
             return index
+        if all(bounds_by_cases(x, context.scope)[0] >= 0 for x in (offset, extent - 1 - offset)):
+            return index  # such as a mirror that is written with selects
         if (check := f"`{load}` in {self._op.name}, where {reason}") not in self._result.checks:
             self._result.checks.append(check)
         if (point := _counterexample(inside, load, context)) is not None:
