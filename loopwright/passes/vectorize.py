@@ -182,9 +182,11 @@ def _as_shuffled_loads(load: ir.Load, var: ir.Var, lanes: int) -> Expr | None:
         first, length = offsets[members[0]].expr(), offsets[members[-1]].constant - start + 1
         part: Expr = ir.Broadcast(ir.Load(load.source, (first,)), lanes)
         if length > 1:
-            run = ir.Load(load.source, (ir.Ramp(first, 1, length),))
-            picks = (offsets[n].constant - start if n in members else 0 for n in range(lanes))
-            part = ir.Shuffle(run, run, tuple(picks))
+            # LLVM loads an odd number of lanes one by one, so take two halves that overlap.
+            half = 1 << length.bit_length() - 1
+            low, high = (ir.Load(load.source, (ir.Ramp(first + n, 1, half),)) for n in (0, length - half))
+            places = (offsets[n].constant - start if n in members else 0 for n in range(lanes))
+            part = ir.Shuffle(low, high, tuple(n + (2 * half - length) * (n >= half) for n in places))
         blend = tuple(n + lanes * (n in members) for n in range(lanes))
         result = part if result is None else ir.Shuffle(result, part, blend)
     return result

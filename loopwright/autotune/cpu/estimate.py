@@ -63,7 +63,8 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
         step_cycles *= 1 + 0.03 * plan.rows.size
     loops = steps / max(tile.innermost_trips, 1) * (tile.innermost_trips > 1)
     rounds = plan.depth.blocks
-    ending = last.cycles() * (1 + sum(last) * 2e-4) + 0.5
+    copies = 4 if any(x.edged.intersection(plan.axes.columns) for x in analysis.accesses) else 1
+    ending = last.cycles() * (1 + sum(last) * copies * 2e-4) + 0.5  # each edge has its own code
     ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)
 
