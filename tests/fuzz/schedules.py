@@ -5,7 +5,7 @@ import math
 from loopwright import te
 from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
-from loopwright.ir.tensor import Compute, Loops, Scatter
+from loopwright.ir.tensor import Compute, Loops, Scan, Scatter
 from loopwright.schedule.primitives.masking import skipping
 from loopwright.schedule.primitives.merging import hoisted, obstacle_to_merging
 from loopwright.schedule.primitives.prefix import is_prefix_scan
@@ -82,7 +82,7 @@ def cache_read(rng, s, stage):
 
 
 def cache_write(rng, s, stage):
-    if isinstance(stage.op, Compute):
+    if isinstance(stage.op, Compute | Scan):
         s.cache_write(stage.tensors[0], "local")
 
 

@@ -136,10 +136,10 @@ class StageAnalysis:
     def separable(self) -> list[int]:
         """The axes along which this stage's scan can be split into independent blocks.
 
-        The stage must be the scan's only update. It must not be a reduction either, since packing
-        its state would add a copy stage to the body, and such a scan cannot be split.
+        The stage must be the scan's only update. It must have no operand to pack either, since
+        that could add a copy stage to the body, and such a scan cannot be split.
         """
-        return [] if self.accumulators else self.independent
+        return [] if any(self.can_pack) else self.independent
 
     @cached_property
     def independent(self) -> list[int]:

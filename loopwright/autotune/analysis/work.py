@@ -39,7 +39,8 @@ class Sizes:
 
     def __call__(self, extent: Expr) -> int:
         size = as_int(extent)
-        if isinstance(extent, Select) and extent.condition.reads:  # the longer case is rare
+        if isinstance(extent, Select) and extent.condition.reads and not extent.then.reads:
+            # One of two fixed lengths. The longer is the rare case.
             size = min(self(extent.then), self(extent.otherwise))
         if size is None and not extent.reads:
             # Each axis takes its middle value, so that a triangle gets its average extent.

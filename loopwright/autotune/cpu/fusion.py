@@ -31,6 +31,7 @@ from loopwright.ir import Tensor
 from loopwright.schedule.lowering.placement import attached_regions
 
 _IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
+_TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
 _RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
 
@@ -142,7 +143,26 @@ class FusionGroup:
             sliding = frozenset(d for d, size in enumerate(step) if size < shape[d])
             nest.append(self._plan(n, own, Placement(shape, True, local, sliding)))
         shares = self._shares(members, shapes)
-        return tuple(nest), list(self._costs(nest, _touched(nest, steps), shares))
+        costs = self._costs(nest, _touched(nest, steps), shares)
+        penalty = self._memory_penalty(nest, steps, is_last=members[0] == 0)
+        return tuple(nest), [(cycles * penalty, features) for cycles, features in costs]
+
+    def _memory_penalty(self, nest: Nest, shapes: Sequence[Shape], is_last: bool) -> float:
+        """Returns a factor on the cost of a nest that keeps large temporaries, if it has a choice.
+
+        It makes attention over many tokens take fewer rows at a time, at little cost in time.
+        """
+        if len(self.stages) == 1:
+            return 1
+        threads, size = self._program.machine.threads, self._program.sizes.bytes
+        own = [
+            prod(shape[: plan.analysis.rank]) * sum(x.type.bytes for x in plan.analysis.tensors)
+            for plan, shape in zip(nest[1:], shapes[1:], strict=True)
+        ]
+        copies = (x.tensor for plan in nest for x, how in plan.packing if how == "whole")
+        total = threads * sum(own) + sum(size(x) for x in copies if x not in self._program.constants)
+        total += 0 if is_last else sum(map(size, nest[0].analysis.tensors))
+        return 1 + log2(max(total / (_TEMPORARY_BYTES * max(threads, 2)), 1))
 
     def _shares(self, members: Sequence[int], shapes: Sequence[Shape]) -> list[float]:
         """Returns the part of each stage's region that its readers' masks leave to compute."""

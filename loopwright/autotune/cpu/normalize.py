@@ -9,9 +9,10 @@ from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.ir.expr import Axis, Const, Load, as_int
-from loopwright.ir.tensor import Compute
+from loopwright.ir.tensor import Compute, Scan
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
+from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.primitives import masking
 
 _CHEAP_REPEATS = 3  # how many times inlining may recompute each element of a cheap stage
@@ -31,6 +32,9 @@ def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
     rewrites.hoist_operands(s, sizes)
     rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
     rewrites.merge_epilogues(s, sizes)
+    for stage in s.output_stages:
+        if _rereads_its_columns(s, stage, sizes):
+            s.cache_write(stage.tensors[0], "local")
     for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
         _factor(s, stage, machine, sizes)
 
@@ -48,6 +52,19 @@ def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
     )
     # A short window that slides along a long row is best left as a range.
     return _SPARSEST * is_ragged < mask.density([1] * len(axes)) < _DENSEST
+
+
+def _rereads_its_columns(s: Schedule, stage: Stage, sizes: Sizes) -> bool:
+    """Whether `stage` is a scan in which each column reads all its earlier rows, as in a solve.
+
+    A block of columns then runs faster in a buffer of its own, where the rows are side by side.
+    """
+    if not isinstance(stage.op, Scan) or len(stage.tensors) > 1:
+        return False
+    update = s[stage.op.updates[0]].op
+    is_growing = any(update.axis[0] in k.extent.variables for k in update.reduce_axis)
+    columns = AttachPoints(s).separate(stage) if is_growing else []
+    return any(sizes(update.axis[n].extent) >= _LONG_RANGE for n in columns)
 
 
 def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:

@@ -24,7 +24,7 @@ from loopwright.ir.piecewise import bounds_by_cases
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.tensor import Loops, Operation, Scan, Scatter, Tensor
-from loopwright.ir.visit import loads, nodes, rebuild, substitute
+from loopwright.ir.visit import extents_indexed_by, loads, nodes, rebuild, substitute, unconditional
 
 _MAX_CORNERS = 256  # tried in the search for a point that is out of range
 
@@ -81,6 +81,7 @@ class _BoundsChecker:
         self._op, self._scan = op, scan
         self._result = BoundsCheck(op)
         self._done: dict[tuple[Expr, Scope, Expr | None], Expr] = {}
+        self._tested_at_ends: set[tuple[Expr, Expr]] = set()  # (reduce axis, extent)
         self._root = _Context(Scope())
         for axis in op.axis:
             span = scan.scan_axis if scan and axis is op.axis[0] else axis
@@ -119,12 +120,26 @@ class _BoundsChecker:
         if isinstance(node, Select) and self._needs_no_guards(node, context):
             return node
         operands = []
+        limits = self._walked(node) if isinstance(node, Reduce) else []
         for operand, where in zip(node.operands, _operand_contexts(node, context), strict=True):
             operands.append((yield self._visit(operand, where)))
         if isinstance(node, Load):
             operands = self._checked_indices(node, operands, context)
+        for limit in limits:  # the ends of the only range
+            operands[:2] = _checked_range(operands[0], operands[1], limit)
         self._done[key] = rebuild(node, operands)
         return self._done[key]
+
+    def _walked(self, node: Reduce) -> list[Expr]:
+        """Returns the extents that the one axis of a reduction indexes, if its range is data.
+
+        Testing the two ends of the range against those spares a test of each term.
+        """
+        if len(node.axes) > 1 or self._scan or not (node.begins[0] + node.extents[0]).reads:
+            return []
+        limits = list(dict.fromkeys(extents_indexed_by(node.axes[0], unconditional(*node.values))))
+        self._tested_at_ends.update((node.axes[0], limit) for limit in limits)
+        return limits
 
     def _needs_no_guards(self, node: Select, context: _Context) -> bool:
         """Whether every load is in range under any condition, so no branch needs a visit."""
@@ -159,6 +174,8 @@ class _BoundsChecker:
             return index  # such as a mirror that is written with selects
         if (check := f"`{load}` in {self._op.name}, where {reason}") not in self._result.checks:
             self._result.checks.append(check)
+        if (index, extent) in self._tested_at_ends:
+            return index
         if (point := _counterexample(inside, load, context)) is not None:
             element = simplify(substitute(load, point), Scope())
             at = ", ".join(f"{var.name} = {value}" for var, value in point.items())
@@ -172,6 +189,12 @@ class _BoundsChecker:
             self._result.requires.append(requirement)
             return index
         return Apply(Op.CHECKED, (offset, extent)) + begin
+
+
+def _checked_range(begin: Expr, extent: Expr, limit: Expr) -> list[Expr]:
+    """Returns a range's begin and extent, which fail the call unless it is empty or in `limit`."""
+    first, last = (Apply(Op.CHECKED, (end, limit)) for end in (begin, begin + extent - 1))
+    return [arith.select(extent > 0, value, ZERO) for value in (first, last - first + 1)]
 
 
 def _operand_contexts(node: Expr, context: _Context) -> list[_Context]:

@@ -25,7 +25,7 @@ class Inliner:
 
     def __init__(self, stages: Sequence[Stage], of_scans: bool = True) -> None:
         inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
-        scans = (stage.tensors[0].op for stage in stages if of_scans)
+        scans = (x.tensors[0].op for x in stages if of_scans and isinstance(x.op, Scan))
         inlined += (
             ((x,), state_definition(op, x))
             for op in scans

@@ -16,7 +16,7 @@ from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Axis, Expr, Load, Reduce
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import Compute, Loops, Tensor, spatial_axis
+from loopwright.ir.tensor import Compute, Loops, Scan, Tensor, copy_of, spatial_axis
 from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
 from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.stage import Stage, names
@@ -66,6 +66,12 @@ def write_through(stage: Stage, name: str) -> tuple[Compute, Compute]:
     body = tuple(guard_reads(substitute(value, point), layout.is_valid) for value in op.body)
     cache = Compute(name, layout.axes, body)
     return cache, replace(op, body=tuple(Load(out, layout.indices) for out in cache.outputs))
+
+
+def scan_and_copy(stage: Stage, name: str) -> tuple[Scan, Compute]:
+    """Returns the two operations of `cache_write` on a scan."""
+    scan: Scan = replace(stage.op, name=name, replaces=None)
+    return scan, copy_of(scan.output(0), stage.name)
 
 
 def guard_reads(root: Expr, condition: Expr) -> Expr:

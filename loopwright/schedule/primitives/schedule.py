@@ -62,13 +62,16 @@ class Schedule(StageGraph):
         """Moves the computation of `tensor` to a new stage, and makes the old stage copy from it.
 
         The new stage keeps the reduce axes, and has one dimension for each spatial loop of the old
-        stage. Returns the new tensor, or one for each output of a tuple.
+        stage. Returns the new tensor, or one for each output of a tuple. A scan with one state is
+        moved whole, so that it can be attached to the copy.
         """
         stage = self[tensor[0] if isinstance(tensor, list | tuple) and tensor else tensor]  # type: ignore[index]
-        stage.require_compute()
+        is_scan = isinstance(stage.op, Scan) and len(stage.tensors) == 1
+        (stage.require_computed if is_scan else stage.require_compute)()
         stage.require_loops([])
         require_scope(scope)
-        cache, copy = rewrites.write_through(stage, f"{stage.name}.{scope}")
+        rewrite = rewrites.scan_and_copy if is_scan else rewrites.write_through
+        cache, copy = rewrite(stage, f"{stage.name}.{scope}")
         self._add(cache, cache).scope = scope
         self._redefine(stage, copy)
         stage.restart(copy)
