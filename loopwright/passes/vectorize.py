@@ -184,9 +184,13 @@ def _as_shuffled_loads(load: ir.Load, var: ir.Var, lanes: int) -> Expr | None:
         if length > 1:
             # LLVM loads an odd number of lanes one by one, so take two halves that overlap.
             half = 1 << length.bit_length() - 1
-            low, high = (ir.Load(load.source, (ir.Ramp(first + n, 1, half),)) for n in (0, length - half))
+            low, high = (
+                ir.Load(load.source, (ir.Ramp(first + n, 1, half),)) for n in (0, length - half)
+            )
             places = (offsets[n].constant - start if n in members else 0 for n in range(lanes))
-            part = ir.Shuffle(low, high, tuple(n + (2 * half - length) * (n >= half) for n in places))
+            part = ir.Shuffle(
+                low, high, tuple(n + (2 * half - length) * (n >= half) for n in places)
+            )
         blend = tuple(n + lanes * (n in members) for n in range(lanes))
         result = part if result is None else ir.Shuffle(result, part, blend)
     return result

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -81,6 +82,11 @@ class Access:
             else:
                 runs, pitch, step, span = runs * span, pitch or stride, stride, count
         return Footprint(run * size, runs * span, pitch * size)
+
+    @cached_property
+    def box(self) -> Callable[[tuple[int, ...]], Footprint]:
+        """`footprint`, with a cache. A search asks about the same few blocks many times."""
+        return cache(self.footprint)
 
     def volume(self, counts: Sequence[float]) -> float:
         """Returns the bytes to pack `counts[n]` iterations of each axis n, repeating overlaps."""

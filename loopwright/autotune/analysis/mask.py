@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Mask:
         masks = unmasked(reduce)[0] if reduce is not None and is_plain else []
         forms = filter(None, (slack(sizes.fixed(mask)) for mask in masks))
         linear = [x for x in forms if set(axes).issuperset(x.terms)]
-        self._extents = np.array(extents)
+        self._extents, self.density = np.array(extents), cache(self._density)
         self._weights = np.array([[x.terms.get(axis, 0) for axis in axes] for x in linear], float)
         if linear:
             self._points = np.random.default_rng(0).integers(extents, size=(_SAMPLES, len(axes)))
@@ -33,7 +34,7 @@ class Mask:
     def __bool__(self) -> bool:
         return bool(len(self._weights))
 
-    def density(self, box: Sequence[float]) -> float:
+    def _density(self, box: tuple[float, ...]) -> float:
         """Returns the share of the points whose tile, of the shape `box`, is not wholly hidden."""
         if not self:
             return 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 
 from loopwright.autotune.analysis.sketch import Knobs, Options
 
@@ -38,9 +37,10 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
 
     attachments = descent.knobs(None, "attached")[1:]
     if attachments:
-        starts: Iterator[Options] = map(descent.fused, found)
         blocking = descent.knobs(0, *_BLOCK_KNOBS, "tile")
-        fused = [descent.descend(x, blocking) for x in islice(starts, _KEPT)]
+        fused = [descent.descend(descent.fused(x), blocking) for x in found[:_KEPT]]
+        if cost(fused[0]) > cost(unfused):  # perhaps each block packs the same operand again
+            fused.append(descent.descend(descent.fused(unfused, "whole"), blocking))
         if descent.knobs(0, "slides"):  # stencils want tall bands, which no single step reaches
             bands = descent.setting(descent.fused(unfused), 0, _BANDS)
             starts = (
@@ -79,14 +79,14 @@ class _Descent:
             options[n] = values.index(wanted[name]) if wanted.get(name) in values else options[n]
         return tuple(options)
 
-    def fused(self, point: Options) -> Options:
-        """Returns `point` with every producer attached, and not packing again in each block."""
+    def fused(self, point: Options, copying: str = "block") -> Options:
+        """Returns `point` with every producer attached, and `copying` in place of block copies."""
         options = list(point)
         for n, (stage, name, values) in enumerate(self._knobs):
             if stage and name == "attached":
                 options[n] = values.index(True)
             elif stage and name.startswith("pack") and values[point[n]] == "block":
-                options[n] = values.index("whole")
+                options[n] = values.index(copying)
         return tuple(options)
 
     def best_axes(self, point: Options, stage: int, kept: int = _KEPT) -> list[Options]:

@@ -56,7 +56,7 @@ class FusionGroup:
         self.knob_sizes = [len(values) for knobs in self._knobs for values in knobs.values()]
         self._spans = [slice(*x) for x in pairwise(accumulate(map(len, self._knobs), initial=0))]
         self._plan, self._cost = cache(self._plan_of), cache(estimate)
-        self._nest, self._density = cache(self._nest_of), cache(_density)
+        self._nest = cache(self._nest_of)
 
     @property
     def ranking(self) -> list[Options]:
@@ -160,7 +160,9 @@ class FusionGroup:
             for plan, shape in zip(nest[1:], shapes[1:], strict=True)
         ]
         copies = (x.tensor for plan in nest for x, how in plan.packing if how == "whole")
-        total = threads * sum(own) + sum(size(x) for x in copies if x not in self._program.constants)
+        total = threads * sum(own) + sum(
+            size(x) for x in copies if x not in self._program.constants
+        )
         total += 0 if is_last else sum(map(size, nest[0].analysis.tensors))
         return 1 + log2(max(total / (_TEMPORARY_BYTES * max(threads, 2)), 1))
 
@@ -214,7 +216,7 @@ class FusionGroup:
             serial = (each.cycles - hidden * each.stalled) * (tasks if is_attached else 1)
             serial += 0 if is_attached else tasks * self._restarts(nest) * _RESTART_CYCLES
             if stage.mask:
-                seen = self._density(plan)
+                seen = _density(plan)
             cycles = seen * serial * max(fullness, 1 / threads) * times
             cycles += each.packing / threads + LAUNCH_CYCLES * (each.packing > 0 and threads > 1)
             cycles += LAUNCH_CYCLES * plan.is_parallel * (1 if _starts_once(plan) else times)
@@ -223,13 +225,13 @@ class FusionGroup:
             yield cycles, [*each.features, *group, threads, repeats]
 
     def _restarts(self, nest: Nest) -> float:
-        """Counts the separate runs of memory that one block of a fused nest streams."""
+        """Counts the runs of memory that a fused block streams, if it has only parts of rows."""
         root = nest[0]
-        if len(nest) == 1 or self._home < MEMORY - 1 or root.analysis.has_reuse:
+        if len(nest) == 1 or root.columns.blocks == 1 or self._home < MEMORY - 1:
             return 0
         boxes = [root.block, *(plan.placement.shape for plan in nest[1:])]
         runs = {
-            x.tensor: x.footprint(box).runs
+            x.tensor: x.box(box).runs
             for plan, box in zip(nest, boxes, strict=True)
             for x in plan.analysis.accesses
             if x.tensor not in root.placement.local and not plan.analysis.has_reuse
@@ -254,7 +256,7 @@ def _starts_once(plan: LoopPlan) -> bool:
 def _density(plan: LoopPlan) -> float:
     """Returns the share of a stage's register tiles and steps that its masks leave."""
     return plan.analysis.mask.density(
-        plan.counts(plan.columns.size, plan.rows.size, plan.depth.size)
+        tuple(plan.counts(plan.columns.size, plan.rows.size, plan.depth.size))
     )
 
 
@@ -262,7 +264,7 @@ def _touched(nest: Nest, shapes: Sequence[Shape]) -> dict[Tensor, float]:
     """Returns the bytes of each tensor that the stages of a nest touch to compute `shapes`."""
     boxes = [shapes[0], *map(_over_time, nest[1:], shapes[1:])]
     pairs = zip(nest, boxes, strict=True)
-    return {x.tensor: x.footprint(box).bytes for plan, box in pairs for x in plan.analysis.accesses}
+    return {x.tensor: x.box(box).bytes for plan, box in pairs for x in plan.analysis.accesses}
 
 
 def _over_time(plan: LoopPlan, shape: Shape) -> Shape:

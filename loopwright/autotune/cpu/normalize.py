@@ -51,7 +51,7 @@ def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
         isinstance(x, Axis) for k in stage.op.reduce_axis for x in (k.begin + k.extent).variables
     )
     # A short window that slides along a long row is best left as a range.
-    return _SPARSEST * is_ragged < mask.density([1] * len(axes)) < _DENSEST
+    return _SPARSEST * is_ragged < mask.density((1,) * len(axes)) < _DENSEST
 
 
 def _rereads_its_columns(s: Schedule, stage: Stage, sizes: Sizes) -> bool:

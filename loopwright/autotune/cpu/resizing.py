@@ -99,7 +99,9 @@ def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) ->
         return Tiling(-(-count // tiles), tiles, tiling.size)
 
     is_root, shape = not placement.is_attached, placement.shape
-    columns, rows = (covering(x, placement.length(axes), placement.has_blocks(axes)) for axes, x in plan.sides)
+    columns, rows = (
+        covering(x, placement.length(axes), placement.has_blocks(axes)) for axes, x in plan.sides
+    )
     depth = covering(plan.depth, analysis.length(analysis.depth), not analysis.is_ragged)
     taken = {*plan.axes.columns, *plan.axes.rows, *analysis.cases, *plan.batch}
     batch = (*(n for n in range(analysis.rank) if n not in taken and shape[n] > 1), *plan.batch)

@@ -31,7 +31,7 @@ Packing = Literal["no", "block", "whole"]
 
 _BLOCK_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096)
 _UNLIMITED = 2**20
-_BATCH_BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 96, 512, _UNLIMITED)
+_BATCH_BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 96, 512)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
 _WORTH_SHARING = 4  # operations for each column
 _MOST_CHANNELS = 4  # of a pixel that is too short to vectorize, so that vectors run across pixels
@@ -173,7 +173,11 @@ def knobs(analysis: StageAnalysis) -> Knobs:
     options["is_parallel"] = (True, False) if analysis.machine.threads > 1 else (False,)
     options |= {"row_blocks": counts, "column_blocks": counts}
     has_batch = any(n > 0 or not analysis.scan for n in analysis.pinned)
-    options["batch_block"] = _BATCH_BLOCKS if len(analysis.spatial) > 1 or has_batch else (1,)
+    longest_batch = (
+        max(analysis.extents[: analysis.rank], default=1) if not analysis.symbolic else _UNLIMITED
+    )
+    batch_blocks = (*(x for x in _BATCH_BLOCKS if x < longest_batch), _UNLIMITED)
+    options["batch_block"] = batch_blocks if len(analysis.spatial) > 1 or has_batch else (1,)
     options |= {"rows_outside": (True, False), "prefetch_block": (False, True)}
     if analysis.depth:
         depth = analysis.length(analysis.depth)
