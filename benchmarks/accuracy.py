@@ -21,6 +21,7 @@ EXACT = {
     "erf": np.vectorize(math.erf),
     "sin": np.sin,
     "cos": np.cos,
+    **{name: getattr(np, name) for name in ("exp2", "sinh", "cosh", "tan", "asin", "acos", "atan")},
 }
 
 
@@ -37,7 +38,7 @@ def ulps(got, exact):
 
 
 def rows(target=None):
-    """The comparison runs natively too, against the C library's float64 functions."""
+    """The comparison runs natively too, against the float64 functions, which the tests check."""
     for name in EXACT:
         kernel, worst = _worst_in_chunk(name, target), np.empty(_CHUNK // 1024)
         largest = 0.0

@@ -6,6 +6,7 @@ give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `est
     normalize   decides which stages there are: what is inlined, merged, hoisted or factored
     sketches    divides those stages into fusion groups; the search starts here
     fusion      decides which stages of a group run inside the blocks of another
+    regions     estimates how much of each of those stages one block needs
     tiling      lists the knobs of one stage's loop nest, and turns their values into a plan
     loops       applies a plan with schedule primitives; `packing` does so for its copies
     scatters    the knobs, the estimate and the loops of a scatter

@@ -17,7 +17,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from math import ceil, log2, prod
 
-from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
+from loopwright.autotune.analysis.machine import LAUNCH_CYCLES, LINE_BYTES
 from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu import tiling
@@ -26,7 +26,7 @@ from loopwright.autotune.cpu.estimate import estimate
 from loopwright.autotune.cpu.loops import LoopNest
 from loopwright.autotune.cpu.regions import Regions, Shape, computed_at_once, results
 from loopwright.autotune.cpu.tiling import LoopPlan, Placement
-from loopwright.autotune.cpu.traffic import MEMORY
+from loopwright.autotune.cpu.traffic import MEMORY, PAGE_BYTES, WAYS
 from loopwright.ir import Tensor
 from loopwright.schedule.lowering.placement import attached_regions
 
@@ -80,6 +80,7 @@ class FusionGroup:
     def apply(self, options: Options, replay: Replay) -> None:
         nests, _ = self.estimate(options)
         plans = {plan.analysis: (plan, nest[0]) for nest in nests for plan in nest}
+        padded = {plan.analysis for nest in nests for plan in _aliased(nest)}
         loops: dict[LoopPlan, LoopNest] = {}
         for plan, root in (plans[stage] for stage in self.stages):
             loops[plan] = LoopNest(replay.stages[plan.analysis.stage], plan)
@@ -88,6 +89,9 @@ class FusionGroup:
                 attached.compute_at(host.stage, host.step)
                 if root.slides:
                     attached.store_at(host.stage, host.top)
+                if plan.analysis in padded:
+                    lanes = LINE_BYTES // plan.analysis.tensors[0].type.bytes
+                    attached.storage_align(attached.op.axis[-2], 2 * lanes, lanes)
             loops[plan].pack_and_prefetch(replay, root.is_parallel)
         for nest in (x for x in nests if x[0].prefetch_block):
             for tensor in self._streamed(nest):
@@ -244,6 +248,20 @@ class FusionGroup:
 
     def _plan_of(self, n: int, options: Options, placement: Placement) -> LoopPlan:
         return tiling.plan(self.stages[n], chosen(self._knobs[n], options), placement)
+
+
+def _aliased(nest: Nest) -> Iterator[LoopPlan]:
+    """Yields the attached stages whose rows are whole pages apart, and so compete for cache sets.
+
+    There are none if a loop runs over several rows as one, since padding would break that.
+    """
+    if all(
+        len(dimension) < 2 for plan in nest for dimension in (*plan.axes[:2], plan.analysis.depth)
+    ):
+        for plan in (x for x in nest[1:] if x.analysis.rank > 1 and not x.analysis.scan):
+            rows, length = plan.placement.shape[: plan.analysis.rank][-2:]
+            if rows > WAYS and length * plan.analysis.tensors[0].type.bytes % PAGE_BYTES == 0:
+                yield plan
 
 
 def _starts_once(plan: LoopPlan) -> bool:

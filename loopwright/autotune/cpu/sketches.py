@@ -13,6 +13,7 @@ from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
 from loopwright.autotune.cpu.scatters import ScatterGroup
+from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Scatter, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
 from loopwright.schedule.primitives.prefix import is_prefix_scan
@@ -65,22 +66,22 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
 
 
 def _finish(program: ProgramAnalysis, replay: Replay) -> None:
-    """Schedules the stages that are folded at build time."""
+    """Schedules the stages that are folded at build time, and the running sums."""
     for original, stage in replay.stages.items():
         if original in program.folded and isinstance(stage.op, Compute) and not stage.is_inlined:
             schedule_copy(stage, program.sizes, 1, is_parallel=False)
-        elif is_prefix_scan(stage.op):
+        elif is_prefix_scan(stage.op) and replay.schedule[stage.op.updates[0]].op.reduction is None:
             _schedule_prefix_scan(stage, program)
 
 
 def _schedule_prefix_scan(stage: Stage, program: ProgramAnalysis) -> None:
     (time,), machine = stage.loops, program.machine
-    steps, lanes = (
-        program.sizes(time.extent),
-        machine.target.vector_bytes // stage.tensors[0].type.bytes,
-    )
-    if steps >= _STEPS_FOR_A_THREAD * 2 and machine.threads > 1 and not stage.attach_point:
-        blocks, time = stage.split(time, nparts=min(machine.threads, steps // _STEPS_FOR_A_THREAD))
+    lanes = machine.target.vector_bytes // stage.tensors[0].type.bytes
+    steps = 2**62 if (known := as_int(time.extent)) is None else known  # a symbolic row may be long
+    if (
+        threads := min(machine.threads, steps // _STEPS_FOR_A_THREAD)
+    ) > 1 and not stage.attach_point:
+        blocks, time = stage.split(time, nparts=threads)
         stage.parallel(blocks)
     if steps >= 4 * lanes:
         stage.vectorize(stage.split(time, lanes)[1])

@@ -14,7 +14,7 @@ from loopwright.autotune.analysis.access import Access, Dimension, Footprint
 from loopwright.autotune.analysis.machine import LINE_BYTES
 from loopwright.autotune.cpu.tiling import LoopPlan, Packing
 
-_PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
+PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
 WAYS = 8
 _INTERLEAVING = 0.03  # the slowdown for each further stream that is read at the same time
 _MOST_INTERLEAVED = 12  # streams, past which more cost no more
@@ -175,7 +175,7 @@ def _block_copy(plan: LoopPlan, operand: Access, loop: _Loop, home: int, exposed
 
 def _occupied_bytes(footprint: Footprint) -> float:
     """Returns the cache space that a footprint needs. A power-of-two pitch uses only a few sets."""
-    alignment = min(footprint.pitch & -footprint.pitch, _PAGE_BYTES)
+    alignment = min(footprint.pitch & -footprint.pitch, PAGE_BYTES)
     if footprint.runs <= WAYS - 2 or alignment <= footprint.run:
         return footprint.bytes
     return footprint.runs * max(alignment, LINE_BYTES)

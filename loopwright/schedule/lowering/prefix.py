@@ -15,6 +15,7 @@ from loopwright.ir.expr import ZERO, Expr, Load, Op, as_int
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Stmt, block
+from loopwright.ir.tensor import reduction_in
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.primitives.prefix import step_parts
@@ -34,7 +35,8 @@ class PrefixScan:
         self._lanes = [x for x in loops[-1:] if x.kind is LoopKind.VECTORIZED]
         self._steps = loops[len(self._blocks) : len(loops) - len(self._lanes)]
         in_order = (LoopKind.SERIAL, LoopKind.UNROLLED)
-        if parts is None or any(loop.kind not in in_order for loop in self._steps):
+        is_in_order = all(loop.kind in in_order for loop in self._steps)
+        if parts is None or not is_in_order or reduction_in([step]) is not None:
             stage.refuse(
                 f"the steps of {stage.name} cannot run at once in this schedule.",
                 "Parallelize only its first loop, vectorize only its last, and add no stage.",

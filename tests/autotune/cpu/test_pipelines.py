@@ -1,0 +1,122 @@
+"""The untuned picks for filters, triangles, ragged sums and running sums: right, with no cliff."""
+
+import re
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import ops, te
+from loopwright.ir.visit import allocated
+from loopwright.passes.guards import work
+from tests.autotune.cpu.test_rules import picked
+from tests.support import automatically, integers, run
+
+
+def near(i, n):
+    return te.min(te.max(i, 0), n - 1)
+
+
+def temporaries(args):
+    """The elements of the largest buffer in the pick."""
+    return max(int(x.size) for x in allocated(lw.lower(picked(args), args).kernel.body))
+
+
+@pytest.mark.parametrize("wide", ["uint16", "int32", "float32"])
+def test_a_blur_of_interleaved_bytes(wide):
+    A, taps = te.placeholder((300, 211, 3), "uint8"), list(enumerate((1, 4, 6, 4, 1), -2))
+    Down = te.compute(
+        A.shape, lambda y, x, c: sum(A[near(y + d, 300), x, c].astype(wide) * t for d, t in taps)
+    )
+    Both = te.compute(
+        A.shape, lambda y, x, c: sum(Down[y, near(x + d, 211), c] * t for d, t in taps)
+    )
+    Y = te.compute(A.shape, lambda *i: (Both[i] // 256).astype("uint8"))
+    a = np.random.default_rng(0).integers(0, 256, A.shape, np.uint8)
+    a[:9] = 255
+    padded = np.pad(np.int32(a), ((2, 2), (2, 2), (0, 0)), "edge")
+    total = sum(padded[2 + d :][:300, 2 + e :][:, :211] * t * u for d, t in taps for e, u in taps)
+    np.testing.assert_array_equal(automatically([A, Y], a), total // 256)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda G, y, x: G[x, y], lambda G, y, x: G[te.max(y - 400, 0), x]],
+    ids=["transposed", "clamped far away"],
+)
+def test_a_producer_that_no_block_can_bound_is_not_computed_for_each_block(other):
+    A = te.placeholder((1000, 1000))
+    G = te.compute(A.shape, lambda y, x: te.exp(te.sin(A[y, x])))
+    Y = te.compute(A.shape, lambda y, x: G[y, x] + other(G, y, x))
+    loops = lw.lower(picked([A, Y]), [A, Y]).kernel.body
+    assert work(loops) < work(lw.lower(te.create_schedule(Y.op), [A, Y]).kernel.body)
+
+
+@pytest.mark.parametrize("operator", [ops.cumsum, ops.softmax])
+def test_a_symbolic_row_is_not_computed_again_for_each_block_of_it(operator):
+    X = te.placeholder((16, te.var("n")))
+    args = [X, operator(X, 1)]
+    parallel = re.findall(r"in parallel\((.*)\):", str(lw.lower(picked(args), args)))
+    assert not any("n" in extent for extent in parallel)
+
+
+def test_attention_over_many_tokens_keeps_a_few_rows_of_scores():
+    Q, K, V = (te.placeholder((32768, 64)) for _ in "QKV")
+    assert temporaries([Q, K, V, ops.attention(Q, K, V, causal=True)]) <= 96 * 32784
+
+
+@pytest.mark.parametrize("is_separate", [False, True])
+def test_half_of_a_product_skips_the_other_half(is_separate):
+    A, k = te.placeholder((100, 60)), te.reduce_axis((0, 60))
+
+    def dot(i, j):
+        return te.sum(A[i, k] * A[j, k], axis=k)
+
+    source = te.compute((100, 100), dot) if is_separate else dot
+    Y = te.compute((100, 100), lambda i, j: te.if_then_else(j <= i, source(i, j), 0.0))
+    s, a = picked([A, Y]), integers(100, 60)
+    assert s[Y].op.reduction is not None
+    np.testing.assert_array_equal(run(s, [A, Y], a), np.tril(a @ a.T))
+
+
+def test_a_triangular_solve():
+    L, B, X = te.placeholder((50, 50)), te.placeholder((50, 150)), te.placeholder((50, 150))
+
+    def step(i, j):
+        k = te.reduce_axis((0, i))
+        return (B[i, j] - te.sum(L[i, k] * X[k, j], axis=k)) / L[i, i]
+
+    first = te.compute((1, 150), lambda _, j: B[0, j] / L[0, 0])
+    args = [L, B, te.scan(first, te.compute(B.shape, step), X)]
+    a, b = np.tril(integers(50, 50)) / 50 + np.eye(50, dtype="f4"), integers(50, 150)
+    np.testing.assert_allclose(automatically(args, a, b), np.linalg.solve(a, b), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "combine", "ufunc"),
+    [("float32", te.sum, np.add), ("float64", te.max, np.maximum), ("int8", te.sum, np.add)],
+)
+def test_a_running_total_of_any_length_is_parallel_and_vectorized(dtype, combine, ufunc):
+    X = te.placeholder((te.var("n"),), dtype)
+    Total = te.placeholder(X.shape, dtype)
+    Next = te.compute(X.shape, lambda t: combine(Total[t - 1], X[t]))
+    args = [X, te.scan(te.compute((1,), lambda _: X[0]), Next, Total)]
+    s = picked(args)
+    assert re.search(r"parallel.*vectorized", repr(s[args[1]]))
+    for x in (integers(n, dtype=dtype) for n in (1, 2, 37, 1000)):
+        expected = ufunc.accumulate(x, dtype=dtype)
+        np.testing.assert_array_equal(run(s, args, x, shapes=[x.shape]), expected)
+
+
+def test_a_ragged_range_is_checked_unless_it_is_empty():
+    Ends, X = te.placeholder((2,), "int32"), te.placeholder((10,))
+    k = te.reduce_axis((Ends[0], Ends[1]))
+    kernel, x = lw.compile([Ends, X, te.compute((), lambda: te.sum(X[k], axis=k))]), integers(10)
+    assert [kernel(np.int32(ends), x) for ends in ([2, 10], [50, 50], [7, -3])] == [
+        x[2:].sum(),
+        0,
+        0,
+    ]
+    for ends in ([-1, 3], [3, 11]):
+        with pytest.raises(lw.LoopwrightError, match="out of range"):
+            kernel(np.int32(ends), x)

@@ -1,0 +1,67 @@
+"""`skip_masked` keeps the answer of the definition, even where hidden terms count."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright import te
+from tests.support import automatically, integers, run
+
+N, DEPTH = 70, 8
+MASKS = {
+    "causal": lambda i, j: j <= i,
+    "strict": lambda i, j: j < i,  # which hides all of the first row
+    "window": lambda i, j: abs(i - j) < 9,
+}
+
+
+def attention(mask, fill):
+    S, V = te.placeholder((N, N), name="S"), te.placeholder((N, DEPTH), name="V")
+    k = te.reduce_axis((0, N), name="k")
+    Masked = te.compute(S.shape, lambda i, j: te.if_then_else(mask(i, j), S[i, j], fill))
+    Top = te.compute((N,), lambda i: te.max(Masked[i, k], axis=k), name="Top")
+    Exp = te.compute(S.shape, lambda i, j: te.exp(Masked[i, j] - Top[i]))
+    Total = te.compute((N,), lambda i: te.sum(Exp[i, k], axis=k), name="Total")
+    Out = te.compute(V.shape, lambda i, d: te.sum(Exp[i, k] / Total[i] * V[k, d], axis=k))
+    return [S, V, Out], [Top, Total, Out]
+
+
+@pytest.mark.parametrize(("mask", "fill"), [*((x, -np.inf) for x in MASKS), ("causal", -9.0)])
+def test_masked_attention_agrees_with_numpy_on_any_values(mask, fill):
+    args, reductions = attention(MASKS[mask], fill)
+    s = te.create_schedule(args[-1].op)
+    for tensor in reductions:
+        s.skip_masked(tensor)
+    scores, values = integers(N, N), integers(N, DEPTH)
+    scores[5, 60], scores[30, 28], scores[40] = np.nan, np.inf, -np.inf
+    spoilt = values.copy()
+    spoilt[50, 1], spoilt[20, 2] = np.nan, np.inf
+    for v in (values, spoilt):
+        with np.errstate(invalid="ignore"):
+            masked = np.where(MASKS[mask](*np.ogrid[:N, :N]), np.float64(scores), fill)
+            weights = np.exp(masked - masked.max(1, keepdims=True))
+            expected = ((weights / weights.sum(1, keepdims=True))[..., None] * v).sum(1)
+        for got in (run(s, args, scores, v), automatically(args, scores, v)):
+            np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def test_a_range_that_grows_becomes_a_mask_so_that_operands_can_be_packed():
+    L, B = te.placeholder((40, 40)), te.placeholder((40, 24))
+
+    def element(i, j):
+        k = te.reduce_axis((te.max(i - 20, 0), i + 1))
+        return te.sum(L[i, k] * B[k, j], axis=k)
+
+    C = te.compute(B.shape, element)
+    s = te.create_schedule(C.op)
+    stage = s[s.skip_masked(C)]
+    s.pack(B, C, [stage.op.axis[1], stage.op.reduce_axis[0]])
+    a, b = integers(40, 40), integers(40, 24)
+    np.testing.assert_array_equal(run(s, [L, B, C], a, b), np.triu(np.tril(a), -20) @ b)
+
+
+def test_a_mask_whose_hidden_terms_differ_is_refused():
+    A, k = te.placeholder((8, 8)), te.reduce_axis((0, 8))
+    Y = te.compute((8,), lambda i: te.sum(te.if_then_else(k <= i, A[i, k], A[k, i]), k), name="Y")
+    with pytest.raises(lw.ScheduleError, match="Y is not a reduction with terms that a mask"):
+        te.create_schedule(Y.op).skip_masked(Y)
