@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Apply, Expr, Op, Reduce, Select
+from loopwright.ir.expr import ZERO, Apply, Const, Expr, Op, Reduce, Select, Var
 from loopwright.ir.linear import slack
 
 
@@ -30,6 +31,46 @@ def inequalities(condition: Expr) -> list[Expr] | None:
             case _:
                 found.append(part)
     return found
+
+
+def range_under(condition: Expr, axis: Var) -> tuple[Expr | None, Expr | None]:
+    """Returns the first and the last value of `axis` for which `condition` may hold, or None.
+
+    For k, both `(k <= i) & Keep[k]` and `k < i + 1` end at i, and `(k <= i) | (k < 16)` ends at
+    `max(i, 15)`.
+    """
+    match condition:
+        case Apply(Op.AND | Op.OR as op, (a, b)):
+            (low, high), (other_low, other_high) = range_under(a, axis), range_under(b, axis)
+            lows, highs = (Op.MAX, Op.MIN) if op is Op.AND else (Op.MIN, Op.MAX)
+            return _joined(lows, low, other_low, op), _joined(highs, high, other_high, op)
+        case Apply(Op.NOT, (Apply(Op.AND | Op.OR as op, (a, b)),)):
+            return range_under(~a | ~b if op is Op.AND else ~a & ~b, axis)
+        case Apply(Op.EQ, (a, b)) if a.type is INDEX:
+            return range_under((a <= b) & (b <= a), axis)
+    parts = inequalities(condition) or []
+    if len(parts) > 1:
+        return range_under(arith.all_of(parts), axis)
+    form = slack(parts[0]) if parts else None
+    atoms = [atom for atom in (form.terms if form else ()) if axis in atom.variables]
+    if form is None or len(atoms) != 1:
+        return None, None
+    c, rest = form.terms[atoms[0]], form.without(atoms[0]).expr()
+    match atoms[0]:
+        case Apply(Op.FLOORDIV, (x, Const(_, int(width)))) if x is axis and width > 0:
+            pass
+        case atom if atom is axis:
+            width = 1
+        case _:
+            return None, None
+    return (-(rest // c) * width, None) if c > 0 else (None, rest // -c * width + (width - 1))
+
+
+def _joined(pick: Op, a: Expr | None, b: Expr | None, logic: Op) -> Expr | None:
+    """Combines a bound from each side of `&`, which needs only one of them, or of `|`."""
+    if a is None or b is None:
+        return None if logic is Op.OR else b if a is None else a
+    return arith.binary(pick, a, b)
 
 
 def unmasked(reduce: Reduce) -> tuple[list[Expr], Sequence[Expr]]:

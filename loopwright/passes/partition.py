@@ -140,7 +140,10 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
     inside = scope.assume(test)
     plain = replace(loop, body=without(unchanged, loop.body, inside.loop(loop.var, loop.extent)))
     before, steady, after = _peel(plain, moving, inside) if moving else (NOTHING, plain, NOTHING)
-    steady = map_scoped(steady, inside, lambda body, inner: _partition(body, inner, 0))
+    if isinstance(steady, For) and steady.kind.is_expanded:  # the body of a loop that ran once
+        steady = _partition(steady, inside, 0)
+    else:
+        steady = map_scoped(steady, inside, lambda body, inner: _partition(body, inner, 0))
     return branch(test, block([_rolled(before), steady, _rolled(after)]), _rolled(loop))
 
 

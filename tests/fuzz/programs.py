@@ -291,6 +291,8 @@ class RandomProgram:
                 lambda i, k: k * 2 > i + a,
                 lambda i, k: (k <= i + a) & (k > i - b),
                 lambda i, k: abs(i - k) < b,
+                lambda i, k: (k // b == i // b) & (k % 3 != 1),
+                lambda i, k: (k <= i + a) | (k < b),
             ]
         )
         y = source = self.like((rows, depth))

@@ -43,7 +43,7 @@ def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
     """Whether a mask hides a good part of a long reduction, and not only a window's padding."""
     if max(sizes(x.extent) for x in stage.op.reduce_axis) < _LONG_RANGE:
         return False
-    if (found := masking.skipping(stage)) is None:
+    if (found := masking.skipping(stage)) is None or not found.is_likely:
         return False
     axes = (*found.seen.axis, *found.seen.reduce_axis)
     mask = Mask(found.seen.reduction, axes, [sizes(x.extent) for x in axes], sizes)

@@ -71,8 +71,9 @@ class AttachPoints:
         scan = self.scans.get(stage)
         if stage.attach_point is None and stage.store_point:
             raise ScheduleError(
-                f"{stage.name}.store_at({names(stage.store_point)}): {stage.name} is computed "
-                "before that loop.\n  Attach it to that loop or to one inside it, with compute_at."
+                f"{stage.name}.store_at({names(stage.store_point)}): {stage.name} is not "
+                "attached, so it is computed before that loop.\n"
+                "  Attach it to that loop or to one inside it, with compute_at."
             )
         if stage.attach_point is None:
             return self.scan_bodies[scan] if scan else self.roots

@@ -9,7 +9,19 @@ from math import inf
 from typing import NamedTuple
 
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, ZERO, Apply, Expr, Load, Op, Source, are_same, as_int, index
+from loopwright.ir.expr import (
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Load,
+    Op,
+    Source,
+    Var,
+    are_same,
+    as_int,
+    index,
+)
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear, slack
 from loopwright.ir.piecewise import bounds_by_cases, interior, is_piecewise
@@ -51,6 +63,12 @@ class Span(NamedTuple):
 
 
 Region = tuple[Span, ...]
+
+
+class Pending(Var):
+    """Stands for an index that is filled in later, and may turn out to depend on any loop."""
+
+    __slots__ = ()
 
 
 class Access(NamedTuple):
@@ -141,6 +159,8 @@ def _guarded_bounds(form: Linear, access: Access, scope: Scope) -> Iterator[Expr
     for condition in arith.conjuncts(access.guard):
         if condition.variables <= known or not (guard := slack(condition)):
             continue  # such as the test of a tail
+        if any(isinstance(var, Pending) for var in condition.variables):
+            continue
         c, d = form.terms[main], guard.terms.get(main, 0)
         if c * d < 0 and (
             most := greatest((form * abs(d)).plus(guard, abs(c)), access.loops, scope)

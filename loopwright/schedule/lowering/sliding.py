@@ -36,7 +36,7 @@ from loopwright.ir.visit import (
     statements,
     substitute,
 )
-from loopwright.schedule.lowering.region import Access, Region, Span, covering, whole
+from loopwright.schedule.lowering.region import Access, Pending, Region, Span, covering, whole
 
 _IN_ORDER = (LoopKind.SERIAL, LoopKind.UNROLLED)
 
@@ -52,7 +52,7 @@ class Window(NamedTuple):
 
 def opened(region: Region) -> Region:
     """Makes each span begin at a new variable, which `slide` replaces once it sees the loops."""
-    return tuple(span._replace(begin=Var(INDEX, "fresh")) for span in region)
+    return tuple(span._replace(begin=Pending(INDEX, "fresh")) for span in region)
 
 
 def slide(root: Stmt, window: Window, scope: Scope) -> Stmt:

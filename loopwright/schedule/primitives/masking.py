@@ -24,6 +24,7 @@ from loopwright.ir.expr import (
     Apply,
     Axis,
     Cast,
+    Const,
     Expr,
     Load,
     Op,
@@ -33,13 +34,14 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
-from loopwright.ir.masks import inequalities, unmasked
+from loopwright.ir.masks import range_under, unmasked
 from loopwright.ir.reference import folded
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, reducing_axis, spatial_axis
 from loopwright.ir.visit import (
     combine,
+    is_check,
     loads,
     nodes,
     rewrite,
@@ -52,6 +54,7 @@ from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
 
 _MOST_STAGES = 8  # in a row, between a mask and the reduction
+_HUGE = 1e4  # a fill beyond this is meant to lose to every real term
 _MOST_PARTS = 400  # of a term, with those stages inlined
 
 
@@ -61,6 +64,7 @@ class Skipping(NamedTuple):
     seen: Compute  # the reduction, under its mask
     rest: Compute | None  # reads `seen`, and adds the hidden terms; None if they never count
     checks: Sequence[Compute] = ()  # each is 0 if an operand is all finite, and else NaN
+    is_likely: bool = True  # whether the hidden terms count for nothing, on ordinary values
 
 
 def skipping(stage: Stage) -> Skipping | None:
@@ -105,10 +109,10 @@ def _masks(stage: Stage, node: Reduce) -> Iterator[tuple[Expr, Expr]]:
             return
     for condition in known:
         term = _assuming(term, condition)
-    for mask in _conditions(term, node):
-        hidden, seen = _assuming(term, ~mask), _assuming(term, mask)
-        for inner in _conditions(seen, node):  # such as the two ends of a window, one by one
-            mask &= inner if _assuming(seen, ~inner) is hidden else TRUE
+    for condition, mask in _conditions(term, node):
+        hidden, seen = _assuming(term, ~condition), _assuming(term, condition)
+        for inner, more in _conditions(seen, node):  # such as the two ends of a window, one by one
+            mask &= more if _assuming(seen, ~inner) is hidden else TRUE
         yield mask, hidden
 
 
@@ -121,12 +125,22 @@ def _expanded(stage: Stage, load: Load, axes: Sequence[Axis]) -> Expr:
     return arith.rounded(op.at(load.indices, load.source.value_index))
 
 
-def _conditions(term: Expr, node: Reduce) -> Iterator[Expr]:
-    """Yields the selects' conditions, and their opposites, that tie a reduce axis to an output."""
+def _conditions(term: Expr, node: Reduce) -> Iterator[tuple[Expr, Expr]]:
+    """Yields the selects' conditions and their opposites, each with the mask that it implies.
+
+    Only a mask that ties a reduce axis to an output is of use.
+    """
     for select in (x for x in unconditional(term) if isinstance(x, Select)):
-        axes = {var for var in select.condition.variables if isinstance(var, Axis)}
-        if axes.intersection(node.axes) and axes.difference(node.axes):
-            yield from filter(inequalities, (select.condition, ~select.condition))
+        for condition in (select.condition, ~select.condition):
+            mask: Expr = TRUE
+            for axis in node.axes:
+                first, last = range_under(condition, axis)
+                mask &= (TRUE if first is None else first <= axis) & (
+                    TRUE if last is None else axis <= last
+                )
+            mask = simplify(mask, Scope())
+            if any(isinstance(var, Axis) for var in mask.variables.difference(node.axes)):
+                yield condition, mask
 
 
 def _assuming(term: Expr, condition: Expr) -> Expr:
@@ -151,7 +165,7 @@ def _apart(stage: Stage, node: Reduce, mask: Expr, hidden: Expr) -> Skipping | N
     total, checks = Load(seen.output(0), op.axis), list[Compute]()
     if node.combiner.is_sum:
         is_needless = _is_zero(hidden, op, node, checks)
-    elif hidden.variables.isdisjoint(node.axes):
+    elif hidden.variables.isdisjoint(node.axes) and _is_safe(hidden, op):
         is_needless = combine(node.combiner, [total], [hidden])[0].equal(total)
     else:
         return None
@@ -164,7 +178,18 @@ def _apart(stage: Stage, node: Reduce, mask: Expr, hidden: Expr) -> Skipping | N
     totals = combine(
         node.combiner, [total], [Reduce.over(node.combiner, list(rare.values()), [rest])]
     )
-    return Skipping(seen, op.mapped(lambda value: with_totals(value, totals)), checks)
+    is_likely = _vanishes(hidden, node.combiner.identity[0])
+    return Skipping(seen, op.mapped(lambda value: with_totals(value, totals)), checks, is_likely)
+
+
+def _vanishes(hidden: Expr, identity: Expr) -> bool:
+    """Guesses whether hidden terms will not count, by trying them with 1 for every load."""
+    trial = rewrite_loads(hidden, lambda load: arith.const(1, load.type))
+    trial = folded(substitute(trial, {var: arith.const(1, var.type) for var in trial.variables}))
+    if not isinstance(trial, Const) or not isinstance(identity, Const):
+        return False
+    is_far_off = abs(trial.value) >= _HUGE and trial.value * identity.value > 0  # -1e9, for a max
+    return trial.value == identity.value or is_far_off
 
 
 def _is_zero(term: Expr, op: Compute, node: Reduce, checks: list[Compute]) -> Expr | None:
@@ -200,7 +225,7 @@ def _is_finite(factor: Expr, op: Compute, node: Reduce, checks: list[Compute]) -
     name = next((load.source.name for load in loads(factor)), op.name)
     total = Reduce.over(node.combiner, list(axes.values()), [value - value])
     check = Compute(f"{name}.finite", (), (total,))
-    if check_bounds(check).checks:
+    if check_bounds(check).checks or any(map(is_check, nodes(value))):
         return None
     checks.append(check)
     return Load(check.output(0), ()).equal(0)
@@ -208,7 +233,8 @@ def _is_finite(factor: Expr, op: Compute, node: Reduce, checks: list[Compute]) -
 
 def _is_safe(value: Expr, op: Compute) -> bool:
     """Whether `value` can be evaluated for each output, even for one that has no terms."""
-    return not check_bounds(Compute(op.name, op.axis, (value,))).checks
+    is_checked = any(map(is_check, nodes(value)))
+    return not is_checked and not check_bounds(Compute(op.name, op.axis, (value,))).checks
 
 
 def _with_reduction(op: Compute, node: Reduce) -> Compute:

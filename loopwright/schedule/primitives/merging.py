@@ -13,7 +13,14 @@ from loopwright.ir.masks import inequalities, restricted
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, spatial_axis
-from loopwright.ir.visit import loads, replace_nodes, rewrite, rewrite_loads, unconditional
+from loopwright.ir.visit import (
+    is_check,
+    loads,
+    replace_nodes,
+    rewrite,
+    rewrite_loads,
+    unconditional,
+)
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
 
@@ -85,7 +92,10 @@ def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
             if not around.isdisjoint(node.operands) and node.variables & axes <= load.variables:
                 around.add(node)
                 parts += [node] if node.type is not INDEX else []
+        certain = set(unconditional(*roots))
         for part in reversed(parts):
+            if part not in certain and any(map(is_check, nodes(part))):
+                continue  # its check could fail where the definition does not read
             if found := _over_indices(op, part, load):
                 return found[0], op.mapped(partial(replace_nodes, new={part: found[1]}))
     return None

@@ -187,7 +187,8 @@ class Schedule(StageGraph):
             stage.refuse(f"{stage.name} is in the body of a scan.", "Write its mask with where=.")
         if (found := masking.skipping(stage)) is None:
             stage.refuse(
-                f"{stage.name} is not a reduction with terms that a mask of indices hides."
+                f"{stage.name} is not a reduction with terms that a mask of indices hides.",
+                "The mask, or the range, must bound a reduce axis by the output's axes alone.",
             )
         for op in (*found.checks, found.seen) if found.rest else ():
             self._add(op, op)

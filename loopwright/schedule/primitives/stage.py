@@ -153,7 +153,8 @@ class Stage:
         """Runs the iterations of a loop in the lanes of SIMD registers.
 
         A spatial loop may have any extent. A reduce loop may have up to 128 iterations, and each
-        lane keeps its own total until the end. So may the last loop of a running sum.
+        lane keeps its own total until the end. The last loop of a running sum can be
+        vectorized too.
         """
         self._annotate(axis, LoopKind.VECTORIZED)
 

@@ -96,6 +96,18 @@ def test_a_window_slides_in_two_dimensions():
     np.testing.assert_array_equal(run(s, [A, V], a), 2 * (a[:-1, :-2] + a[1:, 2:]))
 
 
+def test_what_a_window_reads_can_be_computed_further_out():
+    A, G, V = blur("edge")
+    s = te.create_schedule(V.op)
+    copy = s.cache_read(A, "local", [G])
+    band, row = s[V].split(V.op.axis[0], 8)
+    s[G].compute_at(s[V], row)
+    s[G].store_at(s[V], band)
+    s[copy].compute_at(s[V], band)
+    a = integers(*A.shape)
+    np.testing.assert_array_equal(run(s, [A, V], a), blurred(a, "edge"))
+
+
 def test_threads_never_share_a_window():
     A, G, V = blur("edge")
     s = te.create_schedule(V.op)
@@ -111,7 +123,7 @@ def test_storage_cannot_be_inside_the_computation():
     A, G, V = blur("edge")
     s = te.create_schedule(V.op)
     s[G].store_at(s[V], V.op.axis[1])
-    with pytest.raises(lw.ScheduleError, match="G is computed before that loop"):
+    with pytest.raises(lw.ScheduleError, match="G is not attached"):
         lw.lower(s, [A, V])
     s[G].compute_at(s[V], V.op.axis[0])
     with pytest.raises(lw.ScheduleError, match=r"computed at V\.y, which is not inside"):

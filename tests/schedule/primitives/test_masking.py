@@ -5,6 +5,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import te
+from tests.autotune.cpu.test_rules import picked
 from tests.support import automatically, integers, run
 
 N, DEPTH = 70, 8
@@ -12,6 +13,9 @@ MASKS = {
     "causal": lambda i, j: j <= i,
     "strict": lambda i, j: j < i,  # which hides all of the first row
     "window": lambda i, j: abs(i - j) < 9,
+    "blocks": lambda i, j: i // 16 == j // 16,
+    "prefix": lambda i, j: (j <= i) | (j < 16),
+    "causal and dilated": lambda i, j: (j <= i) & ((i - j) % 2 == 0),
 }
 
 
@@ -58,6 +62,27 @@ def test_a_range_that_grows_becomes_a_mask_so_that_operands_can_be_packed():
     s.pack(B, C, [stage.op.axis[1], stage.op.reduce_axis[0]])
     a, b = integers(40, 40), integers(40, 24)
     np.testing.assert_array_equal(run(s, [L, B, C], a, b), np.triu(np.tril(a), -20) @ b)
+
+
+@pytest.mark.parametrize("reducer", ["sum", "max"])
+def test_a_fill_is_not_read_for_a_row_that_hides_nothing(reducer):
+    A, B, Where = te.placeholder((N, N)), te.placeholder((N,)), te.placeholder((N,), "int32")
+    k, reduce = te.reduce_axis((0, N)), getattr(te, reducer)
+    a, b, where = integers(N, N), integers(N), np.arange(1, N + 1, dtype=np.int32)
+    expected = getattr(np, reducer)(np.where(np.tri(N), a, np.roll(b, -1)[:, None]), 1)
+    for at in (lambda i: i + 1, lambda i: Where[i]):
+        Y = te.compute((N,), lambda i, at=at: reduce(te.if_then_else(k <= i, A[i, k], B[at(i)]), k))
+        np.testing.assert_array_equal(automatically([A, B, Where, Y], a, b, where), expected)
+
+
+def test_the_rules_skip_only_terms_that_are_likely_to_vanish():
+    def steps(fill):
+        A, B, k = te.placeholder((N, N)), te.placeholder((N, N)), te.reduce_axis((0, N))
+        L = te.compute((N, N), lambda i, j: te.if_then_else(j <= i, A[i, j], fill))
+        s = picked([A, B, te.compute((N, N), lambda i, j: te.sum(L[i, k] * B[k, j], k))])
+        return {step[0] for step in s.trace.steps}
+
+    assert "skip_masked" in steps(0.0) - steps(0.5)
 
 
 def test_a_mask_whose_hidden_terms_differ_is_refused():
