@@ -14,8 +14,8 @@ from loopwright.dtypes import DType
 from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Op, Source
 from loopwright.ir.ranges import Range, is_integer_data, value_ranges
-from loopwright.ir.stmt import Function, Stmt, block
-from loopwright.ir.visit import allocated, loads, rewrite_loads
+from loopwright.ir.stmt import Function, Stmt
+from loopwright.ir.visit import allocated, loads, redirect, rewrite_loads
 from loopwright.target import Target
 
 _NARROW = tuple(map(dtypes.parse, ("uint16", "int16")))
@@ -35,24 +35,20 @@ def narrow_integers(function: Function, target: Target) -> Function:
     }
 
     def load(element: ir.Load) -> Expr:
-        narrow = ir.Load(buffers.get(element.source, element.source), element.indices)
-        return arith.cast(narrow, element.type)
+        return arith.cast(redirect(buffers)(element), element.type)
+
+    def widened(root: Expr) -> Expr:
+        return _without_round_trips(rewrite_loads(root, load))
 
     def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, ir.Store | ir.Prefetch):
+            stmt = replace(stmt, target=buffers.get(stmt.target, stmt.target))
         if isinstance(stmt, ir.Store):
-            stored = buffers.get(stmt.target, stmt.target)
-            stmt = ir.Store(stored, stmt.indices, _narrowed(stmt.value, stored.type, ranges))
-        stmt = ir.map_parts(
-            stmt, visit, lambda expr: _without_round_trips(rewrite_loads(expr, load))
-        )
-        if isinstance(stmt, ir.Prefetch):
-            return replace(stmt, target=buffers.get(stmt.target, stmt.target))
+            stmt = replace(stmt, value=_narrowed(stmt.value, stmt.target.type, ranges))
         if isinstance(stmt, ir.Block):
-            return block(
-                stmt.body,
-                (replace(x, buffer=buffers.get(x.buffer, x.buffer)) for x in stmt.allocations),
-            )
-        return stmt
+            own = (replace(x, buffer=buffers.get(x.buffer, x.buffer)) for x in stmt.allocations)
+            stmt = ir.Block(stmt.body, tuple(own))
+        return ir.map_parts(stmt, visit, widened)
 
     return replace(function, body=visit(function.body))
 
@@ -83,9 +79,8 @@ def _narrowed(value: Expr, result: DType, stored: Mapping[Source, Range]) -> Exp
         return arith.cast(value, result)
     done: dict[Expr, Expr] = {}
     for node in ranges:  # operands come first
-        if isinstance(node, ir.Apply | ir.Select | ir.Cast) and any(
-            x in ranges for x in node.operands
-        ):
+        is_operation = isinstance(node, ir.Apply | ir.Select | ir.Cast)
+        if is_operation and any(x in ranges for x in node.operands):
             operands = [done.get(x, x) for x in node.operands]
             is_abs = getattr(node, "op", None) is Op.ABS and not operands[0].type.is_signed
             is_copy = is_abs or isinstance(node, ir.Cast)
@@ -100,9 +95,8 @@ def _without_round_trips(root: Expr) -> Expr:
     def rule(node: Expr) -> Expr:
         match node:
             case ir.Cast(dtype, ir.Cast(via, x) as wide) if via.bits >= dtype.bits:
-                is_plain = all(
-                    is_integer_data(y) and y.type is not dtypes.BOOL for y in (node, wide, x)
-                )
+                is_plain = all(y.type.kind in ("int", "uint") for y in (node, wide, x))
+                is_plain &= all(map(is_integer_data, (node, wide, x)))
                 return arith.cast(x, dtype) if is_plain else node
         return node
 

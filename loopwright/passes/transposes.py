@@ -146,9 +146,8 @@ def _interleaved(channels: Sequence[Load], values: Sequence[Expr]) -> Iterator[S
             pairs = zip(sources, kept, strict=True)
             picks = tuple(lanes + pixel if own == channel else old for (pixel, own), old in pairs)
             vector, kept = Shuffle(vector, value, picks), list(range(lanes))
-        yield Store(
-            channels[0].source, (Ramp((Linear.of(ramp.base) + start).expr(), 1, lanes),), vector
-        )
+        first = (Linear.of(ramp.base) + start).expr()
+        yield Store(channels[0].source, (Ramp(first, 1, lanes),), vector)
 
 
 def _pieces(tile: Sequence[Load]) -> list[Load]:

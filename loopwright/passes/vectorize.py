@@ -112,14 +112,8 @@ class _Vectorizer:
                 return linear
             case ir.Cast(dtype), [ir.Ramp(base, stride)] if dtype is INT32 and abs(stride) < 2**31:
                 return ir.Ramp(arith.cast(base, dtype), stride, self._lanes)
-            case ir.Cast(dtype), [ir.Ramp(base, stride)] if (
-                dtype.is_float and base.type is INDEX and abs(stride) < 2**20
-            ):
-                # Few CPUs convert vectors of int64. A float64 holds an index up to 2**53.
-                steps = ir.Cast(
-                    FLOAT64.vector(self._lanes), ir.Ramp(ir.Const(INT32, 0), stride, self._lanes)
-                )
-                exact = ir.Apply(Op.ADD, (self._vector(arith.cast(base, FLOAT64)), steps))
+            case ir.Cast(dtype), [ir.Ramp() as ramp] if dtype.is_float and _is_short_index(ramp):
+                exact = _in_float64(ramp)
                 return exact if dtype is FLOAT64 else node.with_operands([exact])
             case ir.Select(), [condition, a, b]:
                 return ir.Select(condition, self._vector(a), self._vector(b))
@@ -136,6 +130,18 @@ class _Vectorizer:
 
     def _vector(self, value: Expr) -> Expr:
         return ir.Broadcast(value, self._lanes) if value.type.lanes == 1 else value
+
+
+def _is_short_index(ramp: ir.Ramp) -> bool:
+    return ramp.base.type is INDEX and abs(ramp.stride) * ramp.lanes < 2**31
+
+
+def _in_float64(ramp: ir.Ramp) -> Expr:
+    """Converts a ramp of indices, exactly up to 2**53. Few CPUs can convert a vector of int64."""
+    steps = ir.Cast(
+        FLOAT64.vector(ramp.lanes), ir.Ramp(ir.Const(INT32, 0), ramp.stride, ramp.lanes)
+    )
+    return ir.Apply(Op.ADD, (ir.Broadcast(arith.cast(ramp.base, FLOAT64), ramp.lanes), steps))
 
 
 def _on_ramps(op: Op, a: Expr, b: Expr, lanes: int) -> Expr | None:
@@ -184,13 +190,11 @@ def _as_shuffled_loads(load: ir.Load, var: ir.Var, lanes: int) -> Expr | None:
         if length > 1:
             # LLVM loads an odd number of lanes one by one, so take two halves that overlap.
             half = 1 << length.bit_length() - 1
-            low, high = (
-                ir.Load(load.source, (ir.Ramp(first + n, 1, half),)) for n in (0, length - half)
-            )
+            ramps = (ir.Ramp(first + n, 1, half) for n in (0, length - half))
+            low, high = (ir.Load(load.source, (ramp,)) for ramp in ramps)
             places = (offsets[n].constant - start if n in members else 0 for n in range(lanes))
-            part = ir.Shuffle(
-                low, high, tuple(n + (2 * half - length) * (n >= half) for n in places)
-            )
+            picks = (n + (2 * half - length) * (n >= half) for n in places)
+            part = ir.Shuffle(low, high, tuple(picks))
         blend = tuple(n + lanes * (n in members) for n in range(lanes))
         result = part if result is None else ir.Shuffle(result, part, blend)
     return result

@@ -73,10 +73,8 @@ def inline(
         if is_free and policy(stage, sum(own.values()), len(own)):
             stage.compute_inline()
         else:
-            own, layers[stage] = (
-                {(stage, getattr(stage.op, "axis", ())): sizes.volume(stage.loops)},
-                0,
-            )
+            axes, layers[stage] = getattr(stage.op, "axis", ()), 0
+            own = {(stage, axes): sizes.volume(stage.loops)}
         for load in loads(*stage.op.expressions):
             producer = s[load.source]  # type: ignore[index]
             for (host, indices), count in own.items():

@@ -11,5 +11,6 @@ give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `est
     loops       applies a plan with schedule primitives; `packing` does so for its copies
     scatters    the knobs, the estimate and the loops of a scatter
     estimate    the analytic cost model; `traffic` is its model of the caches
+    nests       adds up the estimates of stages that run in one another's blocks
     descent     finds the knob values with the lowest estimate
 """

@@ -43,10 +43,8 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
             fused.append(descent.descend(descent.fused(unfused, "whole"), blocking))
         if descent.knobs(0, "slides"):  # stencils want tall bands, which no single step reaches
             bands = descent.setting(descent.fused(unfused), 0, _BANDS)
-            starts = (
-                descent.descend(x, blocking, 1)
-                for x in descent.line(bands, descent.knobs(0, "axes")[0])
-            )
+            (axes,) = descent.knobs(0, "axes")
+            starts = (descent.descend(x, blocking, 1) for x in descent.line(bands, axes))
             fused.append(descent.descend(min(starts, key=cost), blocking))
         best = min(fused, key=cost)
         for stage in range(1, len(stages)):  # small regions may want other axes

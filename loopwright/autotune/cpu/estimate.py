@@ -66,9 +66,8 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     copies = 4 if any(x.edged.intersection(plan.axes.columns) for x in analysis.accesses) else 1
     ending = last.cycles() * (1 + sum(last) * copies * 2e-4) + 0.5  # each edge has its own code
     if plan.axes.on_depth and analysis.is_ragged:  # each row ends in a masked vector
-        ending += _LOOP_CYCLES * (
-            1 + analysis.lanes * any(x.is_gathered for x in analysis.operands)
-        )
+        has_gather = any(x.is_gathered for x in analysis.operands)
+        ending += _LOOP_CYCLES * (1 + analysis.lanes * has_gather)
     ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.ir import Apply, Const, Load, Op, Tensor, Var
+from loopwright.ir import Apply, Axis, Const, Expr, Load, Op, Tensor, Var
 from loopwright.ir.expr import as_int
 from loopwright.ir.linear import Linear
 from loopwright.schedule.lowering.region import Region
@@ -32,15 +32,14 @@ class Regions:
         self._shape = cache(self._shape_of)
 
     @property
-    def overlap(self) -> bool:
-        """Whether neighbouring blocks would need some of the same rows, as in a stencil."""
-        unit = self.shapes(range(len(self._stages)), _unit(self._stages[0]))
-        pairs = (
-            (shape[d], x.extents[d])
-            for x, shape in zip(self._stages, unit, strict=True)
-            for d in range(x.rank - 1)
-        )
-        return any(1 < some < every for some, every in pairs)
+    def can_slide(self) -> bool:
+        """Whether neighbouring blocks need some of the same rows, and no stage reads backwards."""
+        indices = (i for reads in self._reads for _, load in reads for i in load.indices[:-1])
+        if any(c < 0 for i in indices for x, c in Linear.of(i).terms.items() if _is_spatial(x)):
+            return False
+        shapes = self.shapes(range(len(self._stages)), _unit(self._stages[0]))
+        pairs = zip(self._stages, shapes, strict=True)
+        return any(1 < shape[d] < x.extents[d] for x, shape in pairs for d in range(x.rank - 1))
 
     def shapes(self, members: Sequence[int], block: Shape) -> list[Shape]:
         """Returns the extents of each of `members`, if the first, the root, computes a `block`."""
@@ -48,6 +47,17 @@ class Regions:
         for n in members[1:]:
             shapes[n] = self._shape(n, tuple(shapes[reader] for reader in self.readers[n]))
         return list(shapes.values())
+
+    def shares(self, members: Sequence[int], shapes: Sequence[Shape]) -> list[float]:
+        """Returns the part of each stage's region that its readers' masks leave to compute."""
+        shares, read = [1.0], {members[0]: 1.0}
+        for n, shape in zip(members, shapes, strict=True):
+            stage = self._stages[n]
+            if n != members[0]:
+                shares.append(max(read[reader] for reader in self.readers[n]))
+            box = (*shape[: stage.rank], *[stage.lanes] * len(stage.reduce_axes))
+            read[n] = stage.mask.density(box) if stage.mask else shares[-1]
+        return shares
 
     def unsplittable(self, members: Sequence[int]) -> frozenset[int]:
         """Returns the root's symbolic axes along which each block would repeat a whole long row.
@@ -57,9 +67,7 @@ class Regions:
         root, stages = self._stages[members[0]], [self._stages[n] for n in members]
         found, whole = set(), self.shapes(members, root.extents)
         for axis in (n for n in root.symbolic if n < root.rank):
-            thin = self.shapes(
-                members, tuple(1 if n == axis else x for n, x in enumerate(root.extents))
-            )
+            thin = self.shapes(members, (*root.extents[:axis], 1, *root.extents[axis + 1 :]))
             pairs = zip(stages[1:], thin[1:], whole[1:], strict=True)
             if any(stage.symbolic and some == every for stage, some, every in pairs):
                 found.add(axis)
@@ -102,6 +110,10 @@ def computed_at_once(stage: StageAnalysis, wanted: Sequence[int]) -> Shape:
 def results(stage: StageAnalysis) -> Sequence[Tensor]:
     """Returns what the readers of a stage read: its own tensors, or those of its scan."""
     return stage.scan.tensors if stage.scan and stage.is_update else stage.tensors
+
+
+def _is_spatial(atom: Expr) -> bool:
+    return any(isinstance(var, Axis) and not var.reduces for var in atom.variables)
 
 
 def _unit(stage: StageAnalysis) -> Shape:

@@ -11,7 +11,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from loopwright.autotune.analysis.sketch import Costs, Options, Sketch, StageGroup
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.cpu.fusion import FusionGroup, Nest
+from loopwright.autotune.cpu.fusion import FusionGroup
+from loopwright.autotune.cpu.nests import Nest
 from loopwright.autotune.cpu.scatters import ScatterGroup
 from loopwright.autotune.cpu.sketches import sketch_of
 from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling

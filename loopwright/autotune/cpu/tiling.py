@@ -17,7 +17,6 @@ takes its source's contiguous axis as rows. A sum along rows vectorizes the dept
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -74,6 +73,11 @@ class Placement(NamedTuple):
     local: frozenset[Tensor]  # the tensors computed in the same block, or the same step of a scan
     sliding: frozenset[int] = frozenset()  # the axes of which it computes only new rows at a time
     unsplit: frozenset[int] = frozenset()  # the axes that each block must cover whole
+
+    def contiguous(self, dimension: Dimension) -> Dimension:
+        """Drops a sliding axis and those before it: its rows come one by one, and lie apart."""
+        cuts = [n + 1 for n, axis in enumerate(dimension) if axis in self.sliding]
+        return dimension[max(cuts, default=0) :]
 
     def has_blocks(self, dimension: Dimension) -> bool:
         """Whether `dimension` may be cut into blocks."""
@@ -250,16 +254,11 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     """Turns knob values into a plan. Many values give the same plan, which is measured once."""
     axes, (height, vectors) = choice["axes"], choice["tile"]
     shape, is_root = placement.shape, not placement.is_attached
-    if placement.sliding:  # those rows come a few at a time, and are not next to each other
-        columns, rows = (
-            tuple(takewhile(lambda n: n not in placement.sliding, x[::-1]))[::-1] for x in axes[:2]
-        )
-        axes = Axes(columns, rows, axes.on_depth)
+    axes = Axes(placement.contiguous(axes.columns), placement.contiguous(axes.rows), axes.on_depth)
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
-        return Tiling.of(
-            placement.length(dimension), size, blocks if placement.has_blocks(dimension) else 1
-        )
+        count = blocks if placement.has_blocks(dimension) else 1
+        return Tiling.of(placement.length(dimension), size, count)
 
     width = vectors * (1 if axes.on_depth else analysis.lanes)
     columns = tiled(axes.columns, width, choice["column_blocks"])

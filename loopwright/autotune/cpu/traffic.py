@@ -76,18 +76,15 @@ def traffic(plan: LoopPlan, homes: Sequence[int], busy: float) -> Traffic:
             copy_level = _copy_level(access, levels)
             copying += _block_copy(plan, access, levels[copy_level], home, exposed)
             home, exposed = 0, 1
+        reloading = copy_level  # an overflow inside this level makes the access load lines again
+        if access.tensor in local and how == "no":  # each block, or each step, reuses the buffer
+            reloading = 2 if slides else _BLOCK + 1
         run = touched[1 if touched[0].runs <= core.streams else 0].run
         if is_transpose:  # a transpose has many misses in flight at once, so its runs act longer
             run = sqrt(touched[1].run * touched[2].run) * 2
         for cache, overflow in enumerate(overflows):
             is_hidden = how == "block" and cache > 0 and core.hides_copies
-            # A producer's buffer is used again and again: by each block, or each step of a window.
-            last = (
-                (2 if slides else _BLOCK + 1)
-                if access.tensor in local and how == "no"
-                else copy_level
-            )
-            if home > cache or overflow < last - is_hidden:
+            if home > cache or overflow < reloading - is_hidden:
                 level = min(overflow, len(levels) - 1)
                 moved = touched[level].bytes * levels[level].runs
                 slowness = 1 + _RAMP / max(run, LINE_BYTES) * (1 if cache else 0.2)

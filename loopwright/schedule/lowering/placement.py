@@ -123,7 +123,7 @@ class Placement:
             if is_shared:
                 touched = [Access(x.element, (*scope.threads, *x.loops)) for x in touched]
                 where = scope.uniform
-            outlived = self._outlived(stage, around) if stage in stages else set()
+            outlived = self._outlived(stage, around) if around and stage in stages else set()
             part = None if stage in wanted else self._part(stage, touched, where, bool(outlived))
             region = part if isinstance(stage.op, InPlace) else wanted.get(stage, part)
             self.regions.update({stage: part} if part else {})
@@ -134,9 +134,8 @@ class Placement:
                 if isinstance(stage.op, Scan) and stage.op.scan_axis in self._times:
                     own, time = Footprint().add(steps[-1])[tensor], self._times[stage.op.scan_axis]
                     held = sliding.folded_in_time(held, time, own, footprint[tensor], scope)
-                buffers.append(
-                    Buffer(tensor.name, tensor.type, _aligned(stage, held), memory=memory)
-                )
+                extents = _aligned(stage, held)
+                buffers.append(Buffer(tensor.name, tensor.type, extents, memory=memory))
                 moves[tensor] = (buffers[-1], held)
             footprint.add(steps[-1])
             allocations += map(Allocation, buffers)
@@ -209,9 +208,8 @@ class Placement:
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
         if isinstance(op, Scan) and any(x.kind in _AT_ONCE for x in domain.loops):
-            return PrefixScan(
-                stage, domain, self._only_step(stage, domain), decorate, scope
-            ).build()
+            step = self._only_step(stage, domain)
+            return PrefixScan(stage, domain, step, decorate, scope).build()
         values = [substitute(value, domain.point) for value in body]
 
         def innermost(at: NestState) -> Stmt:
@@ -257,20 +255,15 @@ class Placement:
             for var, extent in reversed(extents.items()):
                 kind = LoopKind.VECTORIZED if not isinstance(stmt, For) else LoopKind.SERIAL
                 stmt = For(var, extent, kind, stmt)
-            is_threaded = (
-                isinstance(stage.op, Scatter) and LoopKind.PARALLEL in stage.kinds.values()
-            )
-            yield in_parallel(stmt) if is_threaded else stmt
+            is_threaded = LoopKind.PARALLEL in stage.kinds.values()
+            yield in_parallel(stmt) if is_threaded and isinstance(stage.op, Scatter) else stmt
 
     def _only_step(self, scan: Stage, domain: Domain) -> Expr:
         """Returns the value of one step of a prefix scan, in terms of the scan's loops."""
         update, time = self._schedule[scan.op.updates[0]], domain.point[scan.op.scan_axis]
         (value,) = self._expanded(update, update.op.body)
-        point = dict.fromkeys(update.op.axis, ZERO) | {
-            update.op.axis[0]: time,
-            scan.op.scan_axis: time,
-        }
-        return substitute(value, point)
+        row, *others = update.op.axis
+        return substitute(value, {row: time, scan.op.scan_axis: time} | dict.fromkeys(others, ZERO))
 
     def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
         """Lowers one time step of a scan. Its updates are stored straight into its outputs."""

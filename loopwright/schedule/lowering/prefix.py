@@ -97,20 +97,14 @@ class PrefixScan:
             count = as_int(loop.extent) or 1
             for distance in (1 << n for n in range((count - 1).bit_length())):
                 own, shifted, total = sums[-1], *(self._buffer("lanes", [loop]) for _ in "ab")
-                steps.append(
-                    each(shifted, Load(own.source, (arith.maximum(loop.var - distance, 0),)))
-                )
-                steps.append(
-                    each(
-                        total, arith.select(loop.var >= distance, self._combine(shifted, own), own)
-                    )
-                )
+                earlier = Load(own.source, (arith.maximum(loop.var - distance, 0),))
+                doubled = arith.select(loop.var >= distance, self._combine(shifted, own), own)
+                steps += [each(shifted, earlier), each(total, doubled)]
                 sums += [shifted, total]
             last = Load(sums[-1].source, (loop.extent - 1,))
         steps.append(each(self._output, self._combine(carry, sums[-1]), state))
-        return _with_buffers(
-            [*steps, assign([carry], [self._combine(carry, last)], anywhere)], sums
-        )
+        steps.append(assign([carry], [self._combine(carry, last)], anywhere))
+        return _with_buffers(steps, sums)
 
     def _buffer(self, role: str, loops: Sequence[Loop], is_small: bool = True) -> Load:
         """Returns the current element of a new buffer, which has one for each point of `loops`."""

@@ -181,10 +181,8 @@ class Reduction:
     def _masked(self, values: Values) -> Values:
         """Returns `values`, with the identity for each output that a mask hides."""
         shown = arith.all_of(self._output_masks)
-        return [
-            arith.select(shown, *x)
-            for x in zip(values, self._reduce.combiner.identity, strict=True)
-        ]
+        pairs = zip(values, self._reduce.combiner.identity, strict=True)
+        return [arith.select(shown, value, identity) for value, identity in pairs]
 
     def _is_seen(self, tile: Sequence[Loop], state: NestState) -> Expr:
         """Returns a test that fails only if the masks hide all the outputs of a tile."""

@@ -162,9 +162,8 @@ def _guarded_bounds(form: Linear, access: Access, scope: Scope) -> Iterator[Expr
         if any(isinstance(var, Pending) for var in condition.variables):
             continue
         c, d = form.terms[main], guard.terms.get(main, 0)
-        if c * d < 0 and (
-            most := greatest((form * abs(d)).plus(guard, abs(c)), access.loops, scope)
-        ):
+        cancelled = (form * abs(d)).plus(guard, abs(c))
+        if c * d < 0 and (most := greatest(cancelled, access.loops, scope)):
             yield most.expr() // abs(d)
 
 

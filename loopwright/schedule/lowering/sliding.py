@@ -36,7 +36,7 @@ from loopwright.ir.visit import (
     statements,
     substitute,
 )
-from loopwright.schedule.lowering.region import Access, Pending, Region, Span, covering, whole
+from loopwright.schedule.lowering.region import Access, Pending, Region, Span, covering
 
 _IN_ORDER = (LoopKind.SERIAL, LoopKind.UNROLLED)
 
@@ -134,11 +134,7 @@ def _stored(path: Sequence[Stmt], along: int, window: Window, scope: Scope) -> S
         is_in_vectors = has_vectors and n == len(swept) - 1  # a vector could straddle the fold
         if n == along and loop.var in span.base.variables and not is_in_vectors:
             return Span(ZERO, span.extent, span.extent)
-        return (
-            swept[n]
-            if span.period is None
-            else whole(window.tensor)[n]._replace(period=span.period)
-        )
+        return swept[n] if span.period is None else Span(ZERO, span.period, span.period)
 
     spans = [storage(n, span) for n, span in enumerate(window.region)]
     buffers: dict[Source, Buffer] = {}

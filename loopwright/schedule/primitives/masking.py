@@ -85,10 +85,8 @@ def _boxed(node: Reduce, axes: Sequence[Axis]) -> Reduce | None:
     """Turns ranges such as [0, i + 1) into ranges that are the same for all i, and a mask."""
     scope, masks, new = Scope(), [], dict[Axis, Axis]()
     for axis, begin, extent in node.ranges:
-        low, high = (
-            least(Linear.of(begin), axes, scope),
-            greatest(Linear.of(begin + extent), axes, scope),
-        )
+        low = least(Linear.of(begin), axes, scope)
+        high = greatest(Linear.of(begin + extent), axes, scope)
         if not (low and high) or (begin + extent).variables & set(node.axes):
             return None
         first, end = (simplify(x.expr(), scope) for x in (low, high))
@@ -135,9 +133,8 @@ def _conditions(term: Expr, node: Reduce) -> Iterator[tuple[Expr, Expr]]:
             mask: Expr = TRUE
             for axis in node.axes:
                 first, last = range_under(condition, axis)
-                mask &= (TRUE if first is None else first <= axis) & (
-                    TRUE if last is None else axis <= last
-                )
+                mask &= TRUE if first is None else first <= axis
+                mask &= TRUE if last is None else axis <= last
             mask = simplify(mask, Scope())
             if any(isinstance(var, Axis) for var in mask.variables.difference(node.axes)):
                 yield condition, mask

@@ -1,0 +1,142 @@
+"""Estimates a *nest*: a root stage, and the stages that are attached inside its blocks.
+
+`estimate` gives the cost of each stage alone. This adds what they share: threads, caches and masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import ceil, log2, prod
+
+from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
+from loopwright.autotune.analysis.stage import ProgramAnalysis
+from loopwright.autotune.cpu.estimate import estimate
+from loopwright.autotune.cpu.regions import Shape
+from loopwright.autotune.cpu.tiling import LoopPlan
+from loopwright.autotune.cpu.traffic import MEMORY
+from loopwright.ir import Tensor
+
+_IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
+_TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
+_RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
+
+Nest = Sequence[LoopPlan]
+"""The plan of a root, and then those of the stages that are attached to it."""
+
+
+class NestModel:
+    """Estimates the nests of one program. Tensors from outside start in the cache level `home`."""
+
+    def __init__(self, program: ProgramAnalysis, home: int) -> None:
+        self._program, self._home, self._cost = program, home, cache(estimate)
+
+    def costs(
+        self, nest: Nest, steps: Sequence[Shape], shares: Sequence[float]
+    ) -> Iterator[tuple[float, list[float]]]:
+        """Yields each stage's cycles and features, producers first.
+
+        `steps` is what each stage holds at a time, and `shares` the part of it that masks leave.
+        """
+        root, machine, touched = nest[0], self._program.machine, bytes_touched(nest, steps)
+        last, placement, block = root.analysis, root.placement, root.block
+        batches = prod(ceil(placement.shape[n] / block[n]) for n in root.batch)
+        tasks = root.columns.blocks * root.rows.blocks * batches
+        threads = machine.threads if root.is_parallel else 1
+        # The busiest thread has whole blocks, and some of them may be fuller than the average.
+        share = prod(min(x.block / placement.length(dimension), 1) for dimension, x in root.sides)
+        share *= prod(block[n] / placement.shape[n] for n in root.batch)
+        fullness = min(share * ceil(tasks / threads), 1)
+        if any(plan.analysis.mask for plan in nest):  # and under a mask they are far from equal
+            fullness = min(max(fullness, 1 / threads + 0.7 / tasks), 1)
+
+        level = machine.level(sum(touched.values()))
+        # A small block's memory traffic overlaps with the arithmetic of its other stages.
+        streamed = sum(size for tensor, size in touched.items() if tensor not in placement.local)
+        overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(nest) > 1 and not root.slides)
+        hidden = (0.9 if root.prefetch_block else 0.6) * overlap
+        kept = last.tensors if last.is_update else ()  # a step reads all of the one before
+        warm = set(placement.local).difference(kept)
+        for plan, seen in zip(reversed(nest), reversed(shares), strict=True):
+            stage, is_attached = plan.analysis, plan is not root
+            if is_attached:  # every block reads these whole, so they stay in the cache
+                warm.update(x.tensor for x in stage.accesses if touched[x.tensor] >= x.size)
+            tensors = [x.tensor for x in stage.accesses]
+            homes = tuple(level if x in warm else self._home_of(x) for x in tensors)
+            warm.update(tensors)
+            times = stage.extents[0] if stage.scan else 1
+            if times > 1 and is_attached:  # its steps are one more loop, and share cache lines
+                inner = plan.batch_block if plan.batch else times
+                over_time = plan.placement._replace(shape=_over_time(plan, plan.placement.shape))
+                plan = plan._replace(placement=over_time, batch=(0, *plan.batch), batch_block=inner)
+                times = 1
+            each = self._cost(plan, homes)
+            serial = (each.cycles - hidden * each.stalled) * (tasks if is_attached else 1)
+            serial += 0 if is_attached else tasks * self._restarts(nest) * _RESTART_CYCLES
+            if stage.mask:
+                seen = _density(plan)
+            cycles = seen * serial * max(fullness, 1 / threads) * times
+            cycles += each.packing / threads + LAUNCH_CYCLES * (each.packing > 0 and threads > 1)
+            cycles += LAUNCH_CYCLES * plan.is_parallel * (1 if _starts_once(plan) else times)
+            repeats = tasks * prod(plan.placement.shape) / prod(stage.extents) if is_attached else 1
+            group = [len(nest), log2(tasks), fullness * threads, log2(sum(touched.values()) + 1)]
+            yield cycles, [*each.features, *group, threads, repeats]
+
+    def memory_penalty(self, nest: Nest, shapes: Sequence[Shape], is_last: bool) -> float:
+        """Returns a factor on the cost of a nest that keeps large temporaries.
+
+        It makes attention over many tokens take fewer rows at a time, at little cost in time.
+        """
+        threads, size = self._program.machine.threads, self._program.sizes.bytes
+        own = [
+            prod(shape[: plan.analysis.rank]) * sum(x.type.bytes for x in plan.analysis.tensors)
+            for plan, shape in zip(nest[1:], shapes[1:], strict=True)
+        ]
+        constants = self._program.constants
+        copies = (x.tensor for plan in nest for x, how in plan.packing if how == "whole")
+        total = threads * sum(own) + sum(size(x) for x in copies if x not in constants)
+        total += 0 if is_last else sum(map(size, nest[0].analysis.tensors))
+        return 1 + log2(max(total / (_TEMPORARY_BYTES * max(threads, 2)), 1))
+
+    def _restarts(self, nest: Nest) -> float:
+        """Counts the runs of memory that a fused block streams, if it has only parts of rows."""
+        root = nest[0]
+        if len(nest) == 1 or root.columns.blocks == 1 or self._home < MEMORY - 1:
+            return 0
+        boxes = [root.block, *(plan.placement.shape for plan in nest[1:])]
+        runs = {
+            x.tensor: x.box(box).runs
+            for plan, box in zip(nest, boxes, strict=True)
+            for x in plan.analysis.accesses
+            if x.tensor not in root.placement.local and not plan.analysis.has_reuse
+        }
+        return sum(runs.values())
+
+    def _home_of(self, tensor: Tensor) -> int:
+        """Returns a tensor's cache level. Weights are in memory, as other layers evict them."""
+        return MEMORY if tensor in self._program.constants else self._home
+
+
+def _starts_once(plan: LoopPlan) -> bool:
+    """Whether each thread runs all the steps of a scan: the blocks cut one independent axis."""
+    cut = [n for n in range(plan.analysis.rank) if plan.block[n] < plan.placement.shape[n]]
+    is_fused = any(len(dimension) > 1 and tiling.blocks > 1 for dimension, tiling in plan.sides)
+    return len(cut) == 1 and cut[0] in plan.analysis.independent and not is_fused
+
+
+def _density(plan: LoopPlan) -> float:
+    """Returns the share of a stage's register tiles and steps that its masks leave."""
+    tile = plan.counts(plan.columns.size, plan.rows.size, plan.depth.size)
+    return plan.analysis.mask.density(tuple(tile))
+
+
+def bytes_touched(nest: Nest, shapes: Sequence[Shape]) -> dict[Tensor, float]:
+    """Returns the bytes of each tensor that the stages of a nest touch to compute `shapes`."""
+    boxes = [shapes[0], *map(_over_time, nest[1:], shapes[1:])]
+    pairs = zip(nest, boxes, strict=True)
+    return {x.tensor: x.box(box).bytes for plan, box in pairs for x in plan.analysis.accesses}
+
+
+def _over_time(plan: LoopPlan, shape: Shape) -> Shape:
+    """Returns `shape` with all the steps of the plan's scan, if it is in one."""
+    return (plan.analysis.extents[0], *shape[1:]) if plan.analysis.scan else shape
