@@ -24,6 +24,7 @@ from loopwright.ir.tensor import Compute, Tensor, top_level_ops
 from loopwright.runtime.ndarray import aligned_zeros
 
 _TERMS_CHECKED = 1 << 22  # the terms to evaluate for an output that is only sampled
+_POLE = 1000  # times a typical element, beyond which an unstable one is taken to be at a pole
 _POISON = -91  # as the bits of any float, a NaN that no arithmetic makes
 
 # The relative error that is allowed, by the narrowest float in the program.
@@ -111,6 +112,9 @@ class Case:
             return wrong[:0]
         moves = self._sensitivity[n]
         is_wrong = gap > room + 2 * moves[wrong] + 8 * _typical(moves) * is_float
+        # Where a divisor nearly cancels, a huge element has no right digit, and may be any size.
+        is_huge = np.isfinite(exact) & (abs(exact) > _POLE * _typical(wanted))
+        is_wrong &= ~(is_huge & (2 * moves[wrong] > abs(exact)) & is_float)
         # The perturbation misses a few integers that rounding can flip, so a few may be off by 1.
         is_borderline = not is_float and is_wrong.sum() <= math.ceil(np.count_nonzero(moves) / 500)
         return np.asarray(wrong[is_wrong & (gap > is_borderline)])

@@ -38,3 +38,17 @@ def test_a_program_that_is_always_nan_needs_inputs():
     with pytest.raises(lw.LoopwrightError, match="most of an output is NaN"):
         Case.of(program, None, seed=0)
     assert Case.of(program, {X: np.full(X.shape, 9)}, seed=0).compared == 64 * 128
+
+
+def test_a_quotient_at_a_pole_may_be_any_size_but_no_other_may():
+    A, B = te.placeholder((100,)), te.placeholder((100,))
+    Gap = te.compute((100,), lambda i: A[i] - B[i])
+    a = np.linspace(2, 3, 100, dtype=np.float32)
+    a[7] = 1 + 2**-22
+    program = te.Program([A, B, te.compute((100,), lambda i: 1 / Gap[i])])
+    case = Case.of(program, {A: a, B: np.ones(100, np.float32)}, 0)
+    case.arguments[2][:] = 1 / (a - 1)
+    case.arguments[2][7] *= 8
+    assert case.mismatch() is None
+    case.arguments[2][8] *= 8
+    assert "[8]" in case.mismatch()

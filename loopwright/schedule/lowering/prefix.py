@@ -7,6 +7,7 @@ total of all before it. The lanes of a vector scan themselves by doubling, in 3 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from loopwright.dtypes import DType
@@ -19,7 +20,7 @@ from loopwright.ir.tensor import reduction_in
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.primitives.prefix import step_parts
-from loopwright.schedule.primitives.stage import Stage
+from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES, Stage
 
 
 class PrefixScan:
@@ -31,6 +32,7 @@ class PrefixScan:
         (tensor,), time, loops = stage.tensors, domain.point[stage.op.scan_axis], domain.loops
         inside = scope.over(loops).assume(arith.all_of(domain.guards))
         parts = step_parts(simplify(step, inside), tensor, simplify(time, inside))
+        loops = [replace(x, kind=LoopKind.SERIAL) if _fits_no_vector(x) else x for x in loops]
         self._blocks = [x for x in loops[:1] if x.kind is LoopKind.PARALLEL]
         self._lanes = [x for x in loops[-1:] if x.kind is LoopKind.VECTORIZED]
         self._steps = loops[len(self._blocks) : len(loops) - len(self._lanes)]
@@ -56,7 +58,7 @@ class PrefixScan:
         before, anywhere = self._buffer("before", ()), NestState(self._state.scope)
         # Each total is replaced by that of all the blocks before it.
         swap = partial(assign, [totals, before], [before, self._combine(before, totals)])
-        ordered = Loop(loop.axis, loop.var, loop.extent, LoopKind.SERIAL)
+        ordered = replace(loop, kind=LoopKind.SERIAL)
         steps = [
             nest([ordered], anywhere, partial(assign, [totals], [self._identity])),
             nest([loop], self._state, partial(self._total, totals), self._decorate, inner),
@@ -70,7 +72,7 @@ class PrefixScan:
         """Adds the terms of one block to `total`."""
         acc, anywhere = self._buffer("acc", self._lanes), NestState(state.scope)
         add = partial(assign, [acc], [self._combine(acc, self._term)])
-        in_turn = [Loop(x.axis, x.var, x.extent, LoopKind.UNROLLED) for x in self._lanes]
+        in_turn = [replace(x, kind=LoopKind.UNROLLED) for x in self._lanes]
         steps = [
             nest(self._lanes, anywhere, partial(assign, [acc], [self._identity])),
             nest([*self._steps, *self._lanes], state, add, self._decorate),
@@ -111,6 +113,12 @@ class PrefixScan:
         tensor, extents = self._output.source, tuple(loop.extent for loop in loops)
         buffer = Buffer(f"{tensor.name}.{role}", tensor.type, extents, is_small)
         return Load(buffer, tuple(loop.var for loop in loops))
+
+
+def _fits_no_vector(loop: Loop) -> bool:
+    """Whether a vectorized loop is empty, long or symbolic, as one that was fused since may be."""
+    is_short = 0 < (as_int(loop.extent) or 0) <= MAX_REDUCED_LANES
+    return loop.kind is LoopKind.VECTORIZED and not is_short
 
 
 def _with_buffers(steps: Sequence[Stmt], elements: Sequence[Load]) -> Stmt:

@@ -90,3 +90,16 @@ def test_a_running_sum_along_rows_is_one_parallel_loop_over_blocks_of_rows():
     assert text.index("parallel(") < text.index("cumsum.scan = allocate(")
     assert "[3001, 500]" not in text
     np.testing.assert_array_equal(run(s, args, x), x.cumsum(1))
+
+
+def test_a_running_sum_whose_vector_loop_became_symbolic_runs_in_order():
+    X = te.placeholder((te.var("n"),))
+    Total = te.placeholder(X.shape)
+    Next = te.compute(X.shape, lambda t: Total[t - 1] + X[t])
+    All = te.scan(te.compute((1,), lambda _: X[0]), Next, Total)
+    s = te.create_schedule(All.op)
+    outer, lanes = s[All].split(All.op.scan_axis, 4)
+    s[All].vectorize(lanes)
+    s[All].fuse(outer, lanes)
+    for x in (integers(1), integers(10)):
+        np.testing.assert_array_equal(run(s, [X, All], x, shapes=[x.shape]), np.cumsum(x))
