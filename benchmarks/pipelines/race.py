@@ -31,7 +31,7 @@ def rows(words, seconds, rounds):
             yield [row.name, f"missing: {error}", *[""] * (len(COLUMNS) - 2)]
             continue
         if row.define not in built:  # one kernel serves all the sizes of a symbolic program
-            built[row.define] = _build(args, seconds)
+            built[row.define] = _build(row, args, seconds)
         kernels, compile_seconds, trials = built[row.define]
         ours, theirs = _race(row, args, kernels, rounds)
         peer = min(theirs, key=theirs.get)
@@ -56,7 +56,7 @@ def _shown(ratio):
     return f"{ratio:.2f}" if ratio >= 0.1 else f"{ratio:.2g}"
 
 
-def _build(args, seconds):
+def _build(row, args, seconds):
     """Our kernels by kind, the time to compile the untuned one, and the number of trials."""
     with tempfile.TemporaryDirectory() as folder:
         log, start = Path(folder) / "log", time.perf_counter()
@@ -64,7 +64,9 @@ def _build(args, seconds):
         compile_seconds = time.perf_counter() - start
         if not seconds:
             return kernels, compile_seconds, ""
-        result = lw.autotune.tune(args, seconds=seconds, log=log, progress=False)
+        # Random offsets or a random triangle would be no sample of the real job.
+        inputs = None if row.symbolic_rows else dict(zip(args, row.inputs(), strict=False))
+        result = lw.autotune.tune(args, seconds=seconds, log=log, progress=False, inputs=inputs)
         failed = f", {len(result.failures)} failed" if result.failures else ""
         return kernels | {"tuned": result.build()}, compile_seconds, f"{result.trials}{failed}"
 

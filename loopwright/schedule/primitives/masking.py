@@ -192,7 +192,7 @@ def _vanishes(hidden: Expr, identity: Expr) -> bool:
 def _is_zero(term: Expr, op: Compute, node: Reduce, checks: list[Compute]) -> Expr | None:
     """Returns a test, free of the reduce axes, that holds only if `term` is zero all along them."""
     if term.variables.isdisjoint(node.axes):
-        return term.equal(0) if _is_safe(term, op) else None
+        return folded(term.equal(0)) if _is_safe(term, op) else None
     match term:
         case Apply(Op.ROUNDED | Op.NEG, (x,)) | Cast(_, x):
             return _is_zero(x, op, node, checks)
