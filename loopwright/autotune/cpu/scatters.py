@@ -64,9 +64,11 @@ class ScatterGroup:
         self._free = outermost_long([n for n in several if not op.axis[n].reduces])
         self._colliding = outermost_long([n for n in several if op.axis[n].reduces])
         self._dimension = next((d for d, x in enumerate(self._body[1:]) if x.reads), None)
-        # Halves are rounded at each update, so another order would give quite another sum.
-        is_rounded = op.old.type.is_half and getattr(op.combined, "op", None) in (Op.ADD, Op.MUL)
-        can_copy = identity_of(op) is not None and not is_rounded and bool(stage.tensors[0].ndim)
+        # Halves are rounded at each update, so another order would give quite another sum. A part
+        # of a product of floats can overflow where the whole does not, as in 0 * (2 * 2 * ...).
+        combiner, dtype = getattr(op.combined, "op", None), op.old.type
+        in_order = (combiner is Op.ADD and dtype.is_half) or (combiner is Op.MUL and dtype.is_float)
+        can_copy = identity_of(op) is not None and not in_order and bool(stage.tensors[0].ndim)
         can_copy = can_copy and self._colliding is not None
         ways = {
             "axis": self._free is not None,

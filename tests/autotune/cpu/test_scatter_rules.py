@@ -62,3 +62,13 @@ def test_only_an_output_that_is_small_beside_its_updates_is_copied(shape, ways):
 def test_a_sum_of_halves_keeps_its_order():
     found = plans(scatter(10, 100_000, dtype="float16"))
     assert not any(plan.way == "copies" or plan.copies > 1 for plan in found)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_product_of_floats_keeps_its_order(dtype):
+    space = scatter(4, 100_000, combiner=lambda old, new: old * new, dtype=dtype)
+    base, new = np.zeros(4, dtype), np.full(100_000, 2, dtype)
+    picks = np.arange(100_000) % 4
+    for candidate in plans(space).values():
+        got = run(space.schedule(candidate), space.program.args, base, picks, new)
+        np.testing.assert_array_equal(got, base)
