@@ -132,3 +132,22 @@ def command(*words, timeout=300, **options):
 
 def compiler(arch):
     return "cc" if arch == HOST else f"{arch}-linux-gnu-gcc"
+
+
+def fragile_product(shape, axes, dtype="float32"):
+    """A product of floats that overflows unless taken in order: its arguments, input and answer."""
+    X, product = te.placeholder(shape, dtype), te.comm_reducer(lambda a, b: a * b, lambda _: 1)
+    along = {d: te.reduce_axis((0, shape[d])) for d in axes}
+
+    def element(*kept):
+        own = iter(kept)
+        return product(
+            X(*(along[d] if d in axes else next(own) for d in range(len(shape)))),
+            axis=list(along.values()),
+        )
+
+    Y = te.compute([n for d, n in enumerate(shape) if d not in axes], element)
+    x, huge = np.ones(shape, dtype), 2.0 ** (np.finfo(dtype).maxexp - 2)
+    terms = np.moveaxis(x, axes, range(-len(axes), 0))
+    terms[..., 0::2], terms[..., 1::2] = huge, 1 / huge
+    return [X, Y], x, np.ones(Y.shape, dtype)

@@ -25,6 +25,7 @@ import numpy as np
 from loopwright import dtypes
 from loopwright.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
+from loopwright.ir.dag import postorder
 from loopwright.ir.printer import Precedence, Printer, Text
 
 Operand: TypeAlias = "Expr | bool | int | float | np.number[Any] | np.bool_"
@@ -474,6 +475,20 @@ class Combiner:
     @property
     def is_sum(self) -> bool:
         return self.plain_ops == [Op.ADD]
+
+    @property
+    def is_float_product(self) -> bool:
+        """Whether a float total is multiplied by a new term, as in a real or a complex product.
+
+        No automatic rule regroups one, as a part can overflow where the whole does not: 0 * 2 * 2…
+        """
+        return any(
+            isinstance(x, Apply) and x.op is Op.MUL and set(x.operands) == {total, term}
+            for result, total in zip(self.results, self.left, strict=True)
+            if total.type.is_float
+            for x in postorder([result], lambda node: node.operands)
+            for term in self.right
+        )
 
 
 def plain_op(result: Expr, left: Expr, right: Expr) -> Op | None:

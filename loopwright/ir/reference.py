@@ -154,11 +154,17 @@ class Reference:
         rows = [
             np.broadcast_to(np.where(counted, x, zero), (*lengths, width)) for x, zero in padded
         ]
+        if node.combiner.is_float_product:  # in order, and so with the first axis outermost
+            rows = [x.transpose(*reversed(range(len(lengths))), -1) for x in rows]
         return self._fold(node.combiner, [x.reshape(math.prod(lengths), width) for x in rows])
 
     def _fold(self, combiner: Combiner, rows: list[Array]) -> list[Array]:
-        """Combines the rows in pairs until one is left."""
+        """Combines the rows in pairs until one is left. A plain product of floats goes in order."""
         identity = self.evaluate(combiner.identity, {})
+        is_plain = set(combiner.results[0].operands) == {*combiner.left, *combiner.right}
+        if is_plain and combiner.is_float_product:
+            with np.errstate(all="ignore"):
+                return [np.multiply.reduce(rows[0], dtype=rows[0].dtype, initial=identity[0])]
         while (count := len(rows[0])) != 1:
             if count % 2 or not count:
                 fill = (

@@ -14,7 +14,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.case import Case
 from tests.cuda.support import automatically, call
-from tests.support import integers
+from tests.support import fragile_product, integers
 
 LARGE = matmul(4096, 4096, 4096)
 ROWS = [*SUITE, LARGE, replace(LARGE, name=f"{LARGE.name} float16", dtype="float16")]
@@ -112,3 +112,9 @@ def test_a_sum_of_symbolic_size_takes_many_full_blocks(rank):
     blocks, threads = re.search(r"(\d+) blocks of (\d+)", kernel.get_source("cu")).groups()
     assert min(int(blocks), int(threads)) >= 64
     assert call(kernel, args, x) == x.sum()
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((1 << 14,), [0]), ((700, 4, 20), [0, 1])])
+def test_a_product_of_floats_keeps_its_order(shape, axes):
+    args, x, expected = fragile_product(shape, axes)
+    np.testing.assert_array_equal(automatically(args, x), expected)

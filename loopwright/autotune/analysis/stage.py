@@ -78,6 +78,8 @@ class StageAnalysis:
         # the axes that it depends on are pinned: they cannot be tiled. So is a CPU's time axis.
         ends = [*node.begins, *node.extents] if node is not None else []
         self.is_ragged = any(x.reads or self._positions(x.variables) for x in ends)
+        self.is_ordered = node is not None and node.combiner.is_float_product  # term by term
+        self.is_one_pass = self.is_ragged or self.is_ordered  # its reduce loops stay as they are
         units = (n for n in self.reduce_axes if lengths[n] is ONE)
         self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
@@ -115,7 +117,7 @@ class StageAnalysis:
     def reduced(self) -> list[Dimension]:
         """The reduce axes, fused where possible, in the memory order of the largest operand."""
         axes = [n for n in self.reduce_axes if n not in self.trivial]
-        if self.is_ragged or not self.operands:
+        if self.is_one_pass or not self.operands:
             return [(axis,) for axis in axes]
         by_size = sorted(self.operands, key=lambda x: (-x.volume(self.extents), x.strides))
         return self.runs(sorted(axes, key=lambda n: [-abs(x.strides[n]) for x in by_size]))
@@ -123,7 +125,7 @@ class StageAnalysis:
     @cached_property
     def depth(self) -> Dimension:
         """The reduce dimension to block, like a matmul's k: the longest, or the last if ragged."""
-        if self.is_ragged:
+        if self.is_one_pass and self.reduced:
             return self.reduced[-1]
         return max(reversed(self.reduced), key=self.length, default=())
 

@@ -142,7 +142,7 @@ class LoopNest:
     def _needs_blocks(self, dimension: Dimension) -> bool:
         """Whether a dimension needs a block loop in case its symbolic extent exceeds the guess."""
         is_depth, placement = dimension == self._analysis.depth, self._plan.placement
-        is_free = not self._analysis.is_ragged if is_depth else placement.has_blocks(dimension)
+        is_free = not self._analysis.is_one_pass if is_depth else placement.has_blocks(dimension)
         return is_free and not self._analysis.symbolic.isdisjoint(dimension)
 
     def _tile(self, dimension: Dimension, tiling: Tiling) -> _Loops:

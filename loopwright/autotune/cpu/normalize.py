@@ -83,12 +83,12 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, che
 
 def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
     """Splits a long reduction among the threads, if it has too few outputs to keep them busy."""
-    op: Compute = stage.op
+    op = stage.op
     outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
     own = {*op.axis, *op.reduce_axis}
     is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
     is_long = terms >= 64 * outputs and outputs * terms >= _MANY_TERMS
-    if not (is_box and is_long and outputs <= _FEW_OUTPUTS):
+    if not (is_box and is_long) or outputs > _FEW_OUTPUTS or op.reduction.combiner.is_float_product:
         return
     counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
     operands = accesses(loads(*op.body), op.reduce_axis, sizes)

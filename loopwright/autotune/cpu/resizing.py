@@ -103,7 +103,7 @@ def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) ->
     columns, rows = (
         covering(x, placement.length(axes), placement.has_blocks(axes)) for axes, x in plan.sides
     )
-    depth = covering(plan.depth, analysis.length(analysis.depth), not analysis.is_ragged)
+    depth = covering(plan.depth, analysis.length(analysis.depth), not analysis.is_one_pass)
     taken = {*plan.axes.columns, *plan.axes.rows, *analysis.cases, *plan.batch}
     batch = (*(n for n in range(analysis.rank) if n not in taken and shape[n] > 1), *plan.batch)
     # A loop inside the block stays one even where it runs once, as producers may be attached to it.

@@ -229,7 +229,8 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
         useful = [x for x in others if suits_rows(x, columns)] or others[:1]
         for rows in dict.fromkeys([*useful, ()]) if not analysis.cases else [()]:
             yield Axes(columns, rows, False)
-    if any(x.stride(analysis.depth) in (1, -1) for x in analysis.operands):
+    is_contiguous = any(x.stride(analysis.depth) in (1, -1) for x in analysis.operands)
+    if is_contiguous and not analysis.is_ordered:
         last = [(), *runs[-2:]] if analysis.has_reuse else [(), *singles[-1:]]
         pairs = dict.fromkeys((c, r) for c in last for r in last if set(c).isdisjoint(r))
         yield from (Axes(c, r, True) for c, r in pairs if r or not c)
@@ -269,7 +270,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     batch_block = min(choice["batch_block"], last) if placement.has_blocks(batch[-1:]) else last
 
     length, per_step = analysis.length(analysis.depth), analysis.lanes if axes.on_depth else 1
-    blocks = 1 if analysis.is_ragged else -(-length // (choice.get("depth", 1) * per_step))
+    blocks = 1 if analysis.is_one_pass else -(-length // (choice.get("depth", 1) * per_step))
     depth = Tiling.of(length, min(choice.get("unroll", 1) * per_step, 128), blocks)
     window = list(map(analysis.length, analysis.window))
     unrolled = choice.get("window", 0) * (not analysis.is_ragged)

@@ -48,7 +48,8 @@ class ElementwiseRule:
         self._analysis, in_scan = analysis, analysis.scan is not None
         self._across = analysis.fusable(range(in_scan, analysis.rank))
         reduced = analysis.reduce_axes
-        self._along = () if analysis.is_ragged and reduced[1:] else analysis.fusable(reduced)
+        is_serial = analysis.is_ordered or (analysis.is_ragged and reduced[1:])
+        self._along = () if is_serial else analysis.fusable(reduced)
         outside = [n for n in reduced if n not in self._along]
         self._outer = max(outside, key=analysis.extents.__getitem__, default=None)
         self._count = analysis.length(tuple(range(in_scan, analysis.rank)))

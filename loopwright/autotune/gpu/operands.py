@@ -49,7 +49,7 @@ class Product(NamedTuple):
             for y in families
             if x and y and x.isdisjoint(y) and families[x][-1] < families[y][-1]
         ]
-        if not pairs or analysis.fusable(depth) != depth:
+        if not pairs or analysis.is_ordered or analysis.fusable(depth) != depth:
             return None
         sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
         operands = [

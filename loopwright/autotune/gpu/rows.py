@@ -29,7 +29,7 @@ def row_rank(reader: StageAnalysis, statistic: StageAnalysis) -> int | None:
     Returns None unless `reader` indexes `statistic` by just its leading axes, in order.
     """
     places = {x.indices for x in loads(*reader.op.body) if x.source in statistic.tensors}
-    if len(places) != 1 or statistic.is_ragged:
+    if len(places) != 1 or statistic.is_one_pass:
         return None
     varying = (i for i in places.pop() if not isinstance(i, Const))
     given = [i for i in varying if not (isinstance(i, Axis) and i.extent is ONE)]

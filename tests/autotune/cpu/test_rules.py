@@ -12,7 +12,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.evolution import random_choice
 from loopwright.autotune.search.space import RuleSpace
 from loopwright.driver.case import Case
-from tests.support import automatically, integers, matmul, python, run, sum_of
+from tests.support import automatically, fragile_product, integers, matmul, python, run, sum_of
 
 
 def transposed_with_an_epilogue():
@@ -214,3 +214,18 @@ def test_a_wide_operand_of_few_rows_is_never_copied_whole_or_down_its_columns(ro
     assert not plan.axes.on_depth
     _, how = plan.packing[1]
     assert how != "whole"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1 << 18,), [0]), ((6, 5000), [1]), ((700, 4, 20), [0, 1])]
+)
+def test_a_product_of_floats_keeps_its_order_under_every_choice(shape, axes, dtype):
+    args, x, expected = fragile_product(shape, axes, dtype)
+    space, rng = space_of(args), random.Random(0)
+    first = space.picks(rng)[0].choice
+    for choice in (first, *(random_choice(space, first, rng) for _ in range(4))):
+        got = run(space.schedule(space.candidate(choice)), args, x)
+        np.testing.assert_array_equal(got, expected)
+    (reference,) = Case.of(space.program, {args[0]: x}, 0).outputs.values()
+    np.testing.assert_array_equal(reference.values, expected.ravel())
