@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.pipelines.row import Row, filtered, near
+from benchmarks.pipelines.row import Row, byte_image, filtered, float_image, near
 from loopwright import te
 
 H, W = 1080, 1920
@@ -136,19 +136,16 @@ def histogram(A):
     return te.scatter(Zeros, A.shape, lambda y, x: (A[y, x].astype("int32"), 1), te.sum)
 
 
-def _floats(*shape):
-    return lambda rng: [rng.random(shape, np.float32) + np.float32(0.1)]
-
-
-def _bytes(*shape):
-    return lambda rng: [rng.normal(128, 40, shape).clip(0, 255).astype(np.uint8)]
-
-
 ROWS = [
-    Row("unsharp mask, 3 planes", unsharp, _floats(3, H, W), _unsharp),
-    Row("Gaussian 5x5, RGB bytes", gaussian, _bytes(H, W, 3), _binomial),
-    Row("Harris corners", harris, _floats(H, W), _harris),
-    Row(f"pyramid of {LEVELS} levels", pyramid, _floats(H, W), _pyramid),
-    Row("bilinear resize to 720x1280, 3 planes", resize, _floats(3, H, W), _resize),
-    Row("histogram of bytes", histogram, _bytes(H, W), lambda a: np.bincount(a.ravel(), None, 256)),
+    Row("unsharp mask, 3 planes", unsharp, float_image(3, H, W), _unsharp),
+    Row("Gaussian 5x5, RGB bytes", gaussian, byte_image(H, W, 3), _binomial),
+    Row("Harris corners", harris, float_image(H, W), _harris),
+    Row(f"pyramid of {LEVELS} levels", pyramid, float_image(H, W), _pyramid),
+    Row("bilinear resize to 720x1280, 3 planes", resize, float_image(3, H, W), _resize),
+    Row(
+        "histogram of bytes",
+        histogram,
+        byte_image(H, W),
+        lambda a: np.bincount(a.ravel(), None, 256),
+    ),
 ]

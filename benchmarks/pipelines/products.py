@@ -32,6 +32,19 @@ def _system(rng, n=1024, columns=256):
     return [np.tril(square) / n + np.eye(n, dtype=np.float32), right]
 
 
+def triangular_product(L, B):
+    def element(i, j):
+        k = te.reduce_axis((0, i + 1), name="k")
+        return te.sum(L[i, k] * B[k, j], axis=k)
+
+    return te.compute(B.shape, element)
+
+
+def _factors(rng, n=1000, columns=800):
+    square, right = normal((n, n), (n, columns))(rng)
+    return [np.tril(square), right]
+
+
 def product(A, B):
     k = te.reduce_axis((0, B.shape[0]), name="k")
     return te.compute((A.shape[0], B.shape[1]), lambda i, j: te.sum(A[i, k] * B[k, j], axis=k))
@@ -60,4 +73,12 @@ SYMBOLIC = [
         symbolic_rows=True,
     )
     for rows in (1, 7, 64, 1000)
+]
+MORE_ROWS = [
+    Row(
+        "triangular product, 1000 by 800 columns",
+        triangular_product,
+        _factors,
+        lambda lower, b: np.float64(lower) @ np.float64(b),
+    ),
 ]

@@ -10,7 +10,7 @@ import numpy as np
 
 import loopwright as lw
 from benchmarks.lazy import pipeline_peers
-from benchmarks.pipelines import ROWS
+from benchmarks.pipelines import MORE_ROWS, ROWS
 from benchmarks.pipelines.row import listed
 from benchmarks.timing import median_seconds
 
@@ -22,9 +22,18 @@ _SLOW_SECONDS = 1  # a call this long is timed only once
 
 
 def rows(words, seconds, rounds):
-    """A line for each pipeline with one of `words` in its name, and then the means."""
+    """A line for each pipeline with one of `words` in its name, and the means after each list."""
+    for listing, title in (
+        (ROWS, "geometric mean"),
+        (MORE_ROWS, "geometric mean of the second list"),
+    ):
+        chosen = [x for x in listing if any(word.lower() in x.name.lower() for word in words)]
+        yield from _lines(chosen, title, seconds, rounds)
+
+
+def _lines(chosen, title, seconds, rounds):
     ratios, built = {kind: [] for kind in _KINDS}, {}
-    for row in (x for x in ROWS if any(word.lower() in x.name.lower() for word in words)):
+    for row in chosen:
         try:
             args = row.program()
         except AttributeError as error:
@@ -49,7 +58,7 @@ def rows(words, seconds, rounds):
     capped = ([min(x, _MOST_RATIO) for x in ratios[kind]] for kind in _KINDS)
     means = (f"**{_shown(statistics.geometric_mean(x))}**" if x else "" for x in capped)
     if ratios["untuned"]:
-        yield [f"**geometric mean**, no row above {_MOST_RATIO}", "", "", *means, "", ""]
+        yield [f"**{title}**, no row above {_MOST_RATIO}", "", "", *means, "", ""]
 
 
 def _shown(ratio):

@@ -50,6 +50,14 @@ def normal(*shapes):
     return lambda rng: [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
+def float_image(*shape):
+    return lambda rng: [rng.random(shape, np.float32) + np.float32(0.1)]
+
+
+def byte_image(*shape):
+    return lambda rng: [rng.normal(128, 40, shape).clip(0, 255).astype(np.uint8)]
+
+
 def near(i, n):
     """The index nearest to `i` in an axis of length `n`, so that the edges repeat."""
     return te.min(te.max(i, 0), n - 1)

@@ -1,4 +1,4 @@
-"""The pipelines in other libraries, with a file for each.
+"""The pipelines in other libraries, with a module for each.
 
 A function there has the name of our program, and takes the input arrays. It returns a call that
 gives the result, or a dict of such calls if there are several good ways. It allocates outputs and

@@ -11,6 +11,7 @@ from pathlib import Path
 import halide as hl
 import numpy as np
 
+from benchmarks.pipelines.filters import RADIUS
 from benchmarks.pipelines.images import BINOMIAL, BOX, HARRIS_K, LEVELS, LUMA, RESIZED
 from benchmarks.pipelines.stencils import DIFFUSION, STEPS
 
@@ -18,7 +19,7 @@ _AUTOSCHEDULERS = "Adams2019", "Mullapudi2016"
 _TARGET = hl.get_host_target()
 _LANES = _TARGET.natural_vector_size(hl.Float(32))
 _THREADS = len(os.sched_getaffinity(0))
-_TYPES = {"float32": hl.Float(32), "uint8": hl.UInt(8)}
+_TYPES = {"float32": hl.Float(32), "uint8": hl.UInt(8), "uint16": hl.UInt(16)}
 x, y, z, c, outer, inner = map(hl.Var, ("x", "y", "z", "c", "outer", "inner"))
 
 
@@ -220,6 +221,45 @@ def histogram(a):
         return [out], by_hand
 
     return _calls(define, a, [(256,)], np.int32)
+
+
+def dilate(a):
+    def define(image):
+        edged, around = hl.BoundaryConditions.repeat_edge(image), range(-RADIUS, RADIUS + 1)
+        down = _func((x, y), hl.max(*(edged[x, y + d] for d in around)))
+        out = _func((x, y), hl.max(*(down[x + d, y] for d in around)))
+        return [out], lambda: _in_strips(out, down, lanes=4 * _LANES)
+
+    return _calls(define, a)
+
+
+def demosaic(a):
+    def by_place(at_red, beside_red, beside_blue, at_blue):
+        even = hl.select(x % 2 == 0, at_red, beside_red)
+        return hl.select(y % 2 == 0, even, hl.select(x % 2 == 0, beside_blue, at_blue))
+
+    def define(image):
+        edged = hl.BoundaryConditions.repeat_edge(image)
+
+        def mean(*offsets):
+            total = sum(hl.u32(edged[x + dx, y + dy]) for dy, dx in offsets)
+            return hl.u16((total + len(offsets) // 2) / len(offsets))
+
+        own, across, down = edged[x, y], mean((0, -1), (0, 1)), mean((-1, 0), (1, 0))
+        sides = mean((0, -1), (0, 1), (-1, 0), (1, 0))
+        corners = mean((-1, -1), (-1, 1), (1, -1), (1, 1))
+        red, blue = by_place(own, across, down, corners), by_place(corners, down, across, own)
+        out = _func((c, x, y), hl.mux(c, [red, by_place(sides, own, own, sides), blue]))
+
+        def by_hand():
+            """Unrolled pairs of rows leave a choice only between lanes, which is a blend."""
+            out.bound(c, 0, 3).unroll(c).vectorize(x, 2 * _LANES)
+            out.split(y, y, inner, 2).unroll(inner).split(y, outer, y, 15).parallel(outer)
+            edged.store_at(out, outer).compute_at(out, y).vectorize(edged.args()[0], 2 * _LANES)
+
+        return [out], by_hand
+
+    return _calls(define, a, [(*a.shape, 3)])
 
 
 def _stepped(define, a):

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 
+from benchmarks.pipelines.filters import RADIUS
 from benchmarks.pipelines.images import BOX, HARRIS_K, LEVELS, LUMA, RESIZED
 from benchmarks.pipelines.stencils import STEPS
 
@@ -59,6 +60,43 @@ def resize(a):
 
 def histogram(a):
     return lambda: cv2.calcHist([a], [0], None, [256], [0, 256]).ravel()
+
+
+def equalize(a):
+    out = np.empty_like(a)
+    return lambda: cv2.equalizeHist(a, out)
+
+
+def median(a):
+    out = np.empty_like(a)
+    return lambda: cv2.medianBlur(a, 3, out)
+
+
+def dilate(a):
+    out, square = np.empty_like(a), np.ones((2 * RADIUS + 1,) * 2, np.uint8)
+    return lambda: cv2.dilate(a, square, out, **_EDGES)
+
+
+def demosaic(a):
+    """OpenCV fills the outermost pixels in its own way, so thin padded strips redo them."""
+    out = np.empty((*a.shape, 3), a.dtype)
+
+    def strip(part):
+        padded = cv2.copyMakeBorder(part, 2, 2, 2, 2, cv2.BORDER_REPLICATE)
+        return cv2.demosaicing(padded, cv2.COLOR_BayerRGGB2RGB)[2:-2, 2:-2]
+
+    def call():
+        cv2.demosaicing(a, cv2.COLOR_BayerRGGB2RGB, out)
+        out[0], out[-1] = strip(a[:2])[0], strip(a[-2:])[-1]
+        out[:, 0], out[:, -1] = strip(a[:, :2])[:, 0], strip(a[:, -2:])[:, -1]
+        return out
+
+    return call
+
+
+def integral(a):
+    out = np.empty(np.add(a.shape, 1), np.int32)  # with a first row and column of zeros
+    return lambda: cv2.integral(a, out, cv2.CV_32S)[1:, 1:]
 
 
 def jacobi(a):

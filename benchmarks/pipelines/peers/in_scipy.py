@@ -4,9 +4,11 @@ BLAS wants columns contiguous, so it gets the transposed problem, which needs no
 """
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import ndimage, signal, sparse
 from scipy.linalg import blas
+from scipy.sparse import csgraph
 
+from benchmarks.pipelines.filters import ALPHA, RADIUS
 from benchmarks.pipelines.images import BINOMIAL, BOX, LEVELS, LUMA
 from benchmarks.pipelines.selection import K
 
@@ -41,6 +43,38 @@ def histogram(a):
     return lambda: np.bincount(a.ravel(), None, 256)
 
 
+def median(a):
+    out = np.empty_like(a)
+    return lambda: ndimage.median_filter(a, 3, output=out, mode="nearest")
+
+
+def dilate(a):
+    out = np.empty_like(a)
+    return lambda: ndimage.maximum_filter(a, 2 * RADIUS + 1, output=out, mode="nearest")
+
+
+def recursive_blur(a):
+    forward, back = np.float32([ALPHA]), np.float32([1, ALPHA - 1])
+
+    def call():
+        x = a
+        for axis in (0, 0, 1, 1):
+            start = (1 - ALPHA) * (x[:, :1] if axis else x[:1])
+            x = np.flip(signal.lfilter(forward, back, x, axis, start)[0], axis)
+        return x
+
+    return call
+
+
+def integral(a):
+    out = np.empty(a.shape, np.int32)
+    return lambda: np.cumsum(np.cumsum(a, 1, np.int32, out), 0, np.int32, out)
+
+
+def floyd_warshall(a):
+    return lambda: csgraph.floyd_warshall(a)
+
+
 def lower_half(a):
     out = np.zeros((len(a), len(a)), a.dtype)
     return lambda: blas.ssyrk(1, a.T, c=out.T, trans=1, overwrite_c=True).T
@@ -48,6 +82,16 @@ def lower_half(a):
 
 def solve(lower, b):
     return lambda: blas.strsm(1, lower.T, b.T, side=1).T
+
+
+def triangular_product(lower, b):
+    out = np.empty_like(b)
+
+    def call():
+        np.copyto(out, b)  # BLAS works in place
+        return blas.strmm(1, lower.T, out.T, side=1, overwrite_b=True).T
+
+    return call
 
 
 def csr_vector(starts, columns, values, x):

@@ -7,10 +7,11 @@ import torch
 from torch.nn import functional
 
 from benchmarks.pipelines.attention import CAP, SCALE, WINDOW
+from benchmarks.pipelines.filters import RADIUS
 from benchmarks.pipelines.images import BOX, LUMA, RESIZED
 from benchmarks.pipelines.selection import K
 
-_BLOCK = 128  # queries at a time, so that their scores stay in the cache
+_BLOCK = 128  # rows or queries at a time, so that their results stay in the cache
 
 
 def _on_tensors(prepare):
@@ -42,6 +43,23 @@ def histogram(a):
 
 
 @_on_tensors
+def dilate(a):
+    side = 2 * RADIUS + 1
+
+    def call():
+        down = functional.max_pool2d(a[None], (side, 1), 1, (RADIUS, 0))
+        return functional.max_pool2d(down, (1, side), 1, (0, RADIUS))[0]
+
+    return call
+
+
+@_on_tensors
+def integral(a):
+    out = torch.empty(a.shape, dtype=torch.int32)
+    return lambda: torch.cumsum(a, 1, dtype=torch.int32, out=out).cumsum_(0)
+
+
+@_on_tensors
 def lower_half(a):
     out = torch.empty(len(a), len(a))
     return lambda: torch.mm(a, a.T, out=out).tril_()
@@ -50,6 +68,19 @@ def lower_half(a):
 @_on_tensors
 def solve(lower, b):
     return lambda: torch.linalg.solve_triangular(lower, b, upper=False)
+
+
+@_on_tensors
+def triangular_product(lower, b):
+    out = torch.empty_like(b)
+
+    def in_blocks():
+        for start in range(0, len(b), _BLOCK):
+            stop = start + _BLOCK
+            torch.mm(lower[start:stop, :stop], b[:stop], out=out[start:stop])
+        return out
+
+    return {"whole": lambda: torch.mm(lower, b, out=out), "blocks": in_blocks}
 
 
 def _csr(starts, columns, values, x):
@@ -113,6 +144,24 @@ def soft_cap(q, k, v, bias):
             rows = slice(start, start + _BLOCK)
             torch.baddbmm(bias[rows], q[:, rows], k.mT, beta=1 / CAP, alpha=SCALE / CAP, out=scores)
             out[:, rows] = torch.softmax(scores.tanh_().mul_(CAP), 2, out=scores) @ v
+        return out
+
+    return call
+
+
+@_on_tensors
+def alibi(q, k, v, slopes):
+    """Each block gets only the keys up to its end, and the last columns of one shared bias."""
+    out, tokens = torch.empty_like(q), q.shape[1]
+    ahead = torch.arange(float(tokens)) - torch.arange(tokens - _BLOCK, tokens)[:, None]
+    mask, bias = torch.where(ahead <= 0, 0.0, -torch.inf), torch.empty(1, len(q), _BLOCK, tokens)
+
+    def call():
+        torch.addcmul(mask, slopes.view(1, -1, 1, 1), ahead, out=bias)
+        for start in range(0, tokens, _BLOCK):
+            stop = start + _BLOCK
+            operands = q[:, start:stop], k[:, :stop], v[:, :stop]
+            out[:, start:stop] = _fused(*operands, attn_mask=bias[..., -stop:])
         return out
 
     return call
