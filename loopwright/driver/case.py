@@ -101,7 +101,10 @@ class Case:
 
     def _wrong(self, n: int, got: Array, wanted: Array) -> Array:
         """Returns the positions at which `got` is too far from `wanted`, in output `n`."""
-        wrong = np.flatnonzero(_bits(got) != _bits(wanted))
+        differs = _bits(got) != _bits(wanted)
+        if self.tolerance and got.dtype.kind == "f":  # rules out most, with no widening or copying
+            differs &= ~(abs(got - wanted) < self.tolerance / 2 * abs(wanted))
+        wrong = np.flatnonzero(differs)
         if not wrong.size or not self.tolerance:
             return wrong
         is_float, exact = self._args[n].type.is_float, _wide(wanted[wrong])

@@ -5,8 +5,9 @@ For accuracy, sums are taken in float64, or else pairwise.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from loopwright.ir.evaluate import Array, meaning
 from loopwright.ir.expr import Apply, Combiner, Const, Expr, Load, Op, Reduce, Source, Var, as_int
 from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
 
-_CHUNK = 1 << 20  # terms evaluated at once
+_CHUNK = 1 << 20  # terms evaluated at once; 4 times fewer of an elementwise stage, to stay in cache
 _MAX_FACTOR = 1 << 25  # elements in one operand of einsum
 
 _Values = Mapping[Expr, Array]
@@ -51,8 +52,19 @@ class Reference:
 
     def _whole(self, op: Loops) -> list[Array]:
         shape = self._lengths([axis.extent for axis in op.axis])
-        results = self._by_einsum(op, shape) or self.at(op, np.arange(math.prod(shape)))
+        results = self._by_einsum(op, shape) or self._over(op, list(map(range, shape)))
         return [result.reshape(shape) for result in results]
+
+    def _over(self, op: Loops, box: Sequence[range]) -> list[Array]:
+        """Evaluates each output of `op` over a box. Each axis is a line, and NumPy broadcasts."""
+        shape = tuple(map(len, box))
+        results = [np.empty(shape, value.type.numpy) for value in op.body]
+        for part in _chunks(shape, _CHUNK // max(self.terms(op), 4)):
+            lines = (np.arange(x[own].start, x[own].stop) for x, own in zip(box, part, strict=True))
+            point: _Values = dict(zip(op.axis, np.ix_(*lines), strict=True))
+            for result, value in zip(results, self.evaluate(op.body, point), strict=True):
+                result[part] = value
+        return results
 
     def _scatter(self, op: Scatter) -> None:
         """Evaluates a scatter in rounds. Round n applies the nth update of every element."""
@@ -79,9 +91,9 @@ class Reference:
             for inner in op.body_ops:
                 assert isinstance(inner, Compute)
                 row = self.arrays[inner.output(0)].shape[1:]
-                values = self.at(inner, time * math.prod(row) + np.arange(math.prod(row)))
+                values = self._over(inner, [range(time, time + 1), *map(range, row)])
                 for tensor, value in zip(inner.outputs, values, strict=True):
-                    self.arrays[tensor][time] = value.reshape(row)
+                    self.arrays[tensor][time] = value[0]
             for state, update in zip(op.states, op.updates, strict=True):
                 self.arrays[state][time] = self.arrays[update][time]
         self.arrays.update(zip(op.outputs, (self.arrays[x] for x in op.states), strict=True))
@@ -137,26 +149,28 @@ class Reference:
         if not array.size:
             return np.zeros((), array.dtype)
         inside = tuple(np.clip(i, 0, n - 1) for i, n in zip(indices, array.shape, strict=True))
-        return np.asarray(array[inside])
+        return _gathered(array, inside)
 
     def _reduce(self, node: Reduce, known: _Values) -> list[Array]:
         """Evaluates a reduction. Each axis becomes a new dimension, padded with the identity."""
         point, counted = dict(known), np.asarray(True)
         lengths: list[int] = []
+        rank = max((x.ndim for x in known.values()), default=0)
         for axis, begin, extent in node.ranges:
             first, count = self.evaluate([begin, extent], point)
             lengths.insert(0, int(np.max(np.where(counted, count, 0), initial=0)))
-            steps = np.arange(lengths[0]).reshape(-1, *[1] * len(lengths))
+            steps = np.arange(lengths[0]).reshape(-1, *[1] * (len(lengths) - 1 + rank))
             point[axis], counted = first + steps, counted & (steps < count)
         terms = self.evaluate(node.values, point)
-        width = np.broadcast_shapes((*lengths, 1), counted.shape, *(x.shape for x in terms))[-1]
+        full = np.broadcast_shapes((*lengths, *[1] * rank), *(x.shape for x in (counted, *terms)))
+        shape = full[len(lengths) :]
         padded = zip(terms, self.evaluate(node.combiner.identity, {}), strict=True)
-        rows = [
-            np.broadcast_to(np.where(counted, x, zero), (*lengths, width)) for x, zero in padded
-        ]
+        rows = [x if counted.all() else np.where(counted, x, zero) for x, zero in padded]
+        rows = [np.broadcast_to(x, full).reshape(*lengths, math.prod(shape)) for x in rows]
         if node.combiner.is_float_product:  # in order, and so with the first axis outermost
             rows = [x.transpose(*reversed(range(len(lengths))), -1) for x in rows]
-        return self._fold(node.combiner, [x.reshape(math.prod(lengths), width) for x in rows])
+        rows = [x.reshape(math.prod(lengths), math.prod(shape)) for x in rows]
+        return [x.reshape(shape) for x in self._fold(node.combiner, rows)]
 
     def _fold(self, combiner: Combiner, rows: list[Array]) -> list[Array]:
         """Combines the rows in pairs until one is left. A plain product of floats goes in order."""
@@ -224,6 +238,31 @@ def folded(expr: Expr) -> Expr:
     if expr.reads or expr.variables:
         return expr
     return Const(expr.type, Reference({}).evaluate([expr], {})[0].item())
+
+
+def _chunks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Cuts an array into boxes of at most about `most` elements, with whole rows if they fit."""
+    steps = [max(most // max(math.prod(shape[d + 1 :]), 1), 1) for d in range(len(shape))]
+    cuts = (
+        [slice(n, n + x) for n in range(0, size, x)] for size, x in zip(shape, steps, strict=True)
+    )
+    return itertools.product(*cuts)
+
+
+def _gathered(array: Array, indices: Sequence[Array]) -> Array:
+    """Returns `array[indices]`. If each index has a dimension of its own, it copies whole rows."""
+    shape = np.broadcast_shapes(*(i.shape for i in indices))
+    places = [[d - i.ndim for d, n in enumerate(i.shape) if n != 1] for i in indices]
+    used = list(itertools.chain(*places))
+    if len(set(used)) < len(used) or any(len(own) > 1 for own in places) or 0 in shape:
+        return np.asarray(array[tuple(indices)])
+    # The box around the indices is a view, and only an index that is not a range makes a copy.
+    lines = [np.ravel(i) for i in indices]
+    array = np.asarray(array[tuple(slice(x.min(), x.max() + 1) for x in lines)])
+    for d in sorted(range(len(lines)), key=lambda d: len(lines[d]) / array.shape[d]):
+        if (np.diff(lines[d]) != 1).any():
+            array = array.take(lines[d] - lines[d].min(), d)
+    return array.transpose(np.argsort([sum(own) for own in places])).reshape(shape)
 
 
 def _is_product(node: Expr) -> bool:

@@ -139,7 +139,7 @@ class Scope:
             for atom, d in fact.terms.items():
                 c = form.terms.get(atom, 0)
                 if c * d > 0:
-                    rest = (form * abs(d)).plus(fact, -abs(c))
+                    rest = (form if abs(d) == 1 else form * abs(d)).plus(fact, -abs(c))
                     bound = self._least(rest, steps - 1, enough)
                     if bound > -inf:
                         best = max(best, -(-bound // abs(d)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, reduce
-from math import gcd
+from math import gcd, inf
 
 from loopwright.dtypes import BOOL, INDEX
 from loopwright.ir import arith
@@ -77,8 +77,11 @@ def _node(expr: Expr, scope: Scope) -> Expr:
     """Simplifies a node whose operands are already simplified."""
     match expr:
         case Var() if expr.type is INDEX:
-            low, high = scope.bounds(Linear.of(expr))
-            return index(int(low)) if low == high else expr
+            low, high = scope.rough_bounds(form := Linear.of(expr))
+            if low > -inf and scope.is_nonnegative(-form + int(low)):
+                return index(int(low))
+            if high < inf and scope.is_nonnegative(form - int(high)):
+                return index(int(high))
         case Apply(op, (a, b)) if a.type is INDEX:
             return _compare(expr, scope) if op in COMPARISONS else _arithmetic(op, a, b, scope)
         case Apply(Op.AND | Op.OR as op, (a, b)) if a.type is BOOL:

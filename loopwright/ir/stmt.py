@@ -65,6 +65,11 @@ class LoopKind(Enum):
         return self in THREADS or self is LoopKind.VIRTUAL
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether the iterations run one after another, so that each may depend on the last."""
+        return self in (LoopKind.SERIAL, LoopKind.UNROLLED)
+
+    @property
     def is_expanded(self) -> bool:
         """Whether the loop is vectorized or unrolled, and so becomes straight-line code."""
         return self in (LoopKind.VECTORIZED, LoopKind.UNROLLED)

@@ -17,10 +17,10 @@ from loopwright.ir.expr import COMPARISONS, ZERO, Expr, Op, Source, as_int, inde
 from loopwright.ir.linear import Linear
 from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
-from loopwright.ir.simplify import simplify
+from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.stmt import NOTHING, Function, Stmt, block
 from loopwright.ir.visit import all_nodes, map_parts, nodes, rebuild, substitute, unconditional
-from loopwright.passes.simplify import iteration
+from loopwright.passes.simplify import iteration, map_scoped
 from loopwright.target import Target
 
 _MAX_RUNS = 4  # a load that needs more contiguous runs than this is left as a gather
@@ -29,14 +29,14 @@ _MAX_RUNS = 4  # a load that needs more contiguous runs than this is left as a g
 def vectorize(function: Function, target: Target) -> Function:
     """Turns each vectorized loop into statements on vectors."""
 
-    def visit(stmt: Stmt) -> Stmt:
+    def visit(stmt: Stmt, scope: Scope) -> Stmt:
         if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED:
-            return _Vectorizer(stmt).stmt(stmt.body)
+            return _Vectorizer(stmt, scope).stmt(stmt.body)
         if isinstance(stmt, ir.For) and (count := _copies_at_an_edge(stmt)):
-            return block(visit(iteration(stmt, n)) for n in range(count))
-        return map_parts(stmt, visit)
+            return block(visit(iteration(stmt, n), scope) for n in range(count))
+        return map_scoped(stmt, scope, visit)
 
-    return replace(function, body=visit(function.body))
+    return replace(function, body=visit(function.body, Scope.of_shapes(function.buffers)))
 
 
 def _copies_at_an_edge(loop: ir.For) -> int:
@@ -56,11 +56,11 @@ def _copies_at_an_edge(loop: ir.For) -> int:
 
 
 class _Vectorizer:
-    def __init__(self, loop: ir.For) -> None:
+    def __init__(self, loop: ir.For, scope: Scope) -> None:
         lanes = as_int(loop.extent)
         assert lanes, "fit_vectors leaves only constant extents"
         self._lanes = lanes
-        self._var = loop.var
+        self._var, self._scope = loop.var, scope.inside(loop)
         self._is_masked = False
         self._widened: dict[Source, ir.Buffer] = {}
 
@@ -92,15 +92,39 @@ class _Vectorizer:
 
     def expr(self, root: Expr) -> Expr:
         done: dict[Expr, Expr] = {self._var: ir.Ramp(ZERO, 1, self._lanes)}
-        certain = () if self._is_masked else unconditional(root)
+        certain = () if self._is_masked else list(unconditional(root))
         loads = (x for x in certain if isinstance(x, ir.Load) and x.source not in self._widened)
         for load in loads:
             if (vector := _as_shuffled_loads(load, self._var, self._lanes)) is not None:
                 done[load] = vector
+        masked = self._under_masks(root).difference(certain)
         for node in nodes(root):
             if node not in done:
                 done[node] = self._node(node, [done[x] for x in node.operands])
+                if node in masked and self._is_in_range(node):
+                    done[node] = self._in_every_lane(node, done[node])
         return done[root]
+
+    def _under_masks(self, root: Expr) -> set[Expr]:
+        """Returns the loads in the branches of selects whose lanes may disagree."""
+        selects = (x for x in nodes(root) if isinstance(x, ir.Select))
+        arms = (
+            arm for x in selects if self._var in x.condition.variables for arm in x.operands[1:]
+        )
+        return {x for x in nodes(*arms) if isinstance(x, ir.Load) and self._var in x.variables}
+
+    def _is_in_range(self, load: Expr) -> bool:
+        assert isinstance(load, ir.Load)
+        is_plain = not load.indices[0].reads and load.source not in self._widened
+        size = arith.product(load.source.extents)
+        return is_plain and proves(self._scope, arith.in_range(load.indices, [size]))
+
+    def _in_every_lane(self, load: Expr, vector: Expr) -> Expr:
+        """Returns a load that ignores the mask. Most CPUs have no masked load of narrow types."""
+        assert isinstance(load, ir.Load)
+        shuffled = _as_shuffled_loads(load, self._var, self._lanes)
+        vector = self._vector(vector) if shuffled is None else shuffled
+        return ir.Shuffle(vector, vector, tuple(range(self._lanes)))
 
     def _node(self, node: Expr, operands: list[Expr]) -> Expr:
         if isinstance(node, ir.Load):

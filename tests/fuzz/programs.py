@@ -72,7 +72,7 @@ class Symbols(Language):
         return value.tensor(*indices)
 
     def cast(self, number):
-        return (te.const(number) if isinstance(number, int) else number).astype(self.dtype)
+        return (te.const(number) if isinstance(number, int | float) else number).astype(self.dtype)
 
     def where(self, condition, then, otherwise):
         return te.if_then_else(condition, then(), otherwise())
@@ -316,6 +316,43 @@ class RandomProgram:
 
         self.stage([*outer, rows], body)
 
+    def biased(self, x):
+        """Scores from a product, with a mask that is added to them, and their row maxima."""
+        if "float" not in self.dtype:
+            return self.masked(x)
+        rows, a, depth = self.size(), self.rng.randint(-2, 2), x.sizes[-1]
+        keys, fill = self.like((rows, depth)), self.rng.choice((-np.inf, -1024, -2))
+
+        def dot(m, *i):
+            def term(k):
+                return m.read(x, *i[:-1], k) * m.read(keys, i[-1], k)
+
+            return m.reduce("sum", [lambda: (0, m.size(depth))], term)
+
+        self.stage([*x.sizes[:-1], rows], dot)
+        scores = self.values[-1]
+
+        def top(m, *i):
+            def term(k):
+                bias = m.where(k <= i[-1] + a, lambda: m.cast(0), lambda: m.cast(fill))
+                return m.element(scores, (*i[:-1], k)) + bias
+
+            return m.reduce("max", [lambda: (0, m.size(rows))], term)
+
+        if self.dtype not in ("float16", "bfloat16"):  # the sum with the mask would round
+            self.stage([*x.sizes[:-1], rows], top)
+        return None
+
+    def siblings(self, x):
+        """Two stages that read the same, and a third that picks between them by parity."""
+        for how in (self.operator(), self.operator()):
+            self.stage(x.sizes, lambda m, *i, how=how: how(m, m.read(x, *i), m.cast(2)))
+        a, b = self.values[-2:]
+        self.stage(
+            x.sizes,
+            lambda m, *i: m.where(i[-1] % 2 < 1, lambda: m.read(a, *i), lambda: m.read(b, *i)),
+        )
+
     def concatenate(self, x):
         def body(m, at, i, n):
             return m.where(i < n, lambda: at(i), lambda: at(i - n) + m.cast(1))
@@ -456,19 +493,50 @@ class RandomProgram:
                 x.sizes[1:], lambda m, *i: m.read(steps, m.max(m.size(x.sizes[0]) - back, 0), *i)
             )
 
+    def history(self, x):
+        """Each row reduces over the rows before it, as in a triangular solve."""
+        how, name, lag = self.operator(), self.reducer(), self.rng.choice((0, 0, 1, 3))
+        begin, is_masked = self.rng.choice((0, 0, 1)), self.rng.random() < 0.3
+        weights = self.like((x.sizes[0], x.sizes[0]))
+        state = Value(te.placeholder(x.tensor.shape, self.dtype, name="state"), x.array.copy(), ())
+        state.is_large = "float" in self.dtype
+
+        def step(m, t, *i):
+            def term(k):
+                return m.read(weights, t, k) * m.read(state, k, *i)
+
+            end, where = (
+                (m.size(x.sizes[0]), lambda k: k < t - lag) if is_masked else (t - lag, None)
+            )
+            total = m.reduce(name, [lambda: (begin, end)], term, where, m.cast(1))
+            return how(m, total, m.read(x, t, *i))
+
+        if self.dtype in ("float16", "bfloat16"):  # their terms round
+            return self.scan(x)
+        (init,) = self.define([Size(1, 1), *x.sizes[1:]], lambda m, t, *i: m.read(x, 0, *i))
+        tensor = te.scan(init, *self.define(x.sizes, step), state.tensor)
+        for t, *i in np.ndindex(x.array.shape):
+            here = Numbers(self.dtype)
+            state.array[(t, *i)] = step(here, t, *i) if t else here.read(x, 0, *i)
+        return self.values.append(Value(tensor, state.array, x.sizes))
+
     def running(self, x):
-        """A running sum or maximum of the first column."""
-        name, column = self.rng.choice(("sum", "sum", "max")), [0] * (len(x.sizes) - 1)
+        """A running sum or maximum of the first column, or of each."""
+        name, kept = self.rng.choice(("sum", "sum", "max")), self.rng.randint(1, len(x.sizes))
+        sizes, column = x.sizes[:kept], [0] * (len(x.sizes) - kept)
         if self.dtype in ("float16", "bfloat16"):  # their steps round
             return self.scan(x)
-        state = te.placeholder(x.tensor.shape[:1], self.dtype, name="state")
-        (init,) = self.define([Size(1, 1)], lambda m, t: m.read(x, 0, *column))
+        state = te.placeholder(x.tensor.shape[:kept], self.dtype, name="state")
+        (init,) = self.define([Size(1, 1), *sizes[1:]], lambda m, t, *i: m.read(x, 0, *i, *column))
         (step,) = self.define(
-            x.sizes[:1], lambda m, t: getattr(te, name)(state[t - 1], m.read(x, t, *column))
+            sizes,
+            lambda m, t, *i: getattr(te, name)(state(t - 1, *i), m.read(x, t, *i, *column)),
         )
-        terms = [Numbers(self.dtype).read(x, t, *column) for t in range(len(x.array))]
+        shape = x.array.shape[:kept]
+        terms = [Numbers(self.dtype).read(x, *i, *column) for i in np.ndindex(shape)]
+        terms = np.reshape(terms, shape)
         totals = (np.add if name == "sum" else np.maximum).accumulate(terms, dtype=self.dtype)
-        return self.values.append(Value(te.scan(init, step, state), totals, x.sizes[:1]))
+        return self.values.append(Value(te.scan(init, step, state), totals, sizes))
 
 
 def clamped(m, i, n):
@@ -492,5 +560,6 @@ KINDS = [
         elementwise elementwise broadcast transpose flatten remap remap stencil stencil concatenate
         reduction reduction total window triangle segments contraction contraction argmax gather
         scatter scan edged_stencil edged_stencil edged_stencil edged_stencil masked masked running
+        history biased siblings
     """.split()  # noqa: SIM905
 ]

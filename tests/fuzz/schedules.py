@@ -7,17 +7,20 @@ from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
 from loopwright.ir.tensor import Compute, Loops, Scan, Scatter
 from loopwright.schedule.primitives.masking import skipping
-from loopwright.schedule.primitives.merging import hoisted, obstacle_to_merging
+from loopwright.schedule.primitives.merging import hoisted, obstacle_to_joining, obstacle_to_merging
 from loopwright.schedule.primitives.prefix import is_prefix_scan
 from loopwright.schedule.primitives.relations import Fuse
 from loopwright.schedule.primitives.scan_body import scans_of_stages
 from loopwright.schedule.primitives.scatters import identity_of
+from loopwright.schedule.primitives.step_blocks import blocked
 
 
 def random_schedule(rng, outputs):
     s = te.create_schedule(outputs)
     for stage in scheduled(s):
-        for rewrite in (skip_masked, regroup) if rng.random() < 0.7 else ():
+        for rewrite in (
+            (skip_masked, regroup, block_steps, compute_with) if rng.random() < 0.7 else ()
+        ):
             rewrite(rng, s, stage)
     for _ in range(rng.choice((1, 3, 6, 10, 16))):
         if stages := scheduled(s):
@@ -131,8 +134,20 @@ def hoist(rng, s, stage):
 
 def skip_masked(rng, s, stage):
     is_free = isinstance(stage.op, Compute) and stage not in scans_of_stages(s.stages)
-    if is_free and skipping(stage):
+    if is_free and not stage.is_inlined and skipping(stage):
         s.skip_masked(stage.tensors[0])
+
+
+def block_steps(rng, s, stage):
+    if not stage.relations and blocked(stage, 1):
+        s.block_steps(stage.tensors[0], rng.choice((1, 2, 3, 4, 6)))
+
+
+def compute_with(rng, s, stage):
+    free = [x for x in scheduled(s) if isinstance(x.op, Compute) and x not in s.output_stages]
+    others = [x for x in free if stage in free and not obstacle_to_joining([stage, x])]
+    if others:
+        s.compute_with(stage.tensors[0], rng.choice(others).tensors[0])
 
 
 def regroup(rng, s, stage):
@@ -169,6 +184,8 @@ def hint(rng, s, stage):
 def place(rng, s, stage):
     """Inlines the stage, or attaches it to a loop that is around all its readers."""
     choice = rng.random()
+    if stage.attach_point and choice < 0.8:  # a primitive has placed it
+        return
     if choice < 0.25 and isinstance(stage.op, Compute) and stage.op.reduction is None:
         stage.compute_inline()
     elif choice < 0.8:
@@ -200,7 +217,8 @@ def loops_around(s, reader, producer):
     sites = [(reader, n) for n in range(count)]
     while reader.attach_point:
         reader, axis = reader.attach_point
-        sites += [(reader, n) for n in range(reader.position(axis) + 1)]
+        ends = map(reader.position, reader.loops_from(axis))
+        sites += [(reader, n) for n in range(max(ends, default=-1) + 1)]
     return sites
 
 

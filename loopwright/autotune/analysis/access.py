@@ -64,6 +64,11 @@ class Access:
         """Whether an index is itself loaded from a tensor, as in `X[Where[i]]`."""
         return any(index.reads for load in self.loads for index in load.indices)
 
+    @property
+    def gathers_rows(self) -> bool:
+        """Whether it is gathered, but not along its last dimension, as in `X[Where[i], j]`."""
+        return self.is_gathered and not any(load.indices[-1].reads for load in self.loads)
+
     def uses(self, dimension: Dimension) -> bool:
         return any(self.strides[axis] for axis in dimension)
 

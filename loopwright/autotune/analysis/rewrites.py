@@ -11,7 +11,7 @@ from collections.abc import Callable
 from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.dtypes import INDEX
-from loopwright.ir.expr import Axis, Const, Expr, Load, Op
+from loopwright.ir.expr import Axis, Const, Expr, Load, Op, Source
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads, nodes, substitute
@@ -22,6 +22,7 @@ from loopwright.schedule.primitives.scan_body import scans_of_stages
 
 FREE_REPEATS = 1.25  # how many times inlining may recompute each element, whatever it costs
 _MOST_DIVISIONS = 2  # nested in an index; more cost more to simplify and to run than a copy does
+_MOST_SIBLINGS = 6
 _WORTH_HOISTING = 4  # uses of each element
 
 _Use = tuple[Stage, tuple[Expr, ...]]
@@ -32,7 +33,9 @@ Policy = Callable[[Stage, int, int], bool]
 
 
 def _reductions(s: Schedule) -> list[Stage]:
-    return [x for x in s.stages if isinstance(x.op, Compute) and x.op.reduction is not None]
+    """Returns the reductions, but for those that `skip_masked` attaches on its slow path."""
+    free = (x for x in s.stages if isinstance(x.op, Compute) and not x.attach_point)
+    return [x for x in free if x.op.reduction is not None]
 
 
 def reductions_outside_scans(s: Schedule) -> list[Stage]:
@@ -75,7 +78,7 @@ def inline(
         else:
             axes, layers[stage] = getattr(stage.op, "axis", ()), 0
             own = {(stage, axes): sizes.volume(stage.loops)}
-        for load in loads(*stage.op.expressions):
+        for load in () if stage.attach_point else loads(*stage.op.expressions):
             producer = s[load.source]  # type: ignore[index]
             for (host, indices), count in own.items():
                 point = dict(zip(stage.op.axis, indices, strict=True))
@@ -96,7 +99,8 @@ def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
         for tensor in (*read, *getattr(op, "updates", ())):
             readers[s[tensor]][stage] = op  # type: ignore[index]
     for stage in sorted(_reductions(s), key=lambda x: -sizes.volume(x.loops)):
-        if stage in s.output_stages or len(readers[stage]) != 1:
+        is_host = any(x.attach_point for x in stage.producers())
+        if is_host or stage in s.output_stages or len(readers[stage]) != 1:
             continue
         ((reader, op),) = readers[stage].items()
         if not isinstance(op, Compute) or reader.op.reduction is not None or case_axes(op):
@@ -106,3 +110,28 @@ def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
         is_once = sizes.volume(op.axis) <= sizes.volume(stage.op.axis)
         if is_plain and is_once and not merging.obstacle_to_merging(stage, op):
             s.merge(stage.tensors[0], reader.tensors[0])
+
+
+def join_siblings(s: Schedule) -> None:
+    """Computes stages together if they read the same tensors, and are read at the same places."""
+    expand, scans = Inliner(s.stages, of_scans=False), scans_of_stages(s.stages)
+    places: dict[Stage, set[_Use]] = defaultdict(set)
+    sources: dict[Stage, set[Source]] = {}
+    for stage in (x for x in s.stages if not x.is_inlined):
+        reads = list(loads(*expand(stage.name, stage.op.expressions)))
+        is_free = stage not in s.output_stages and stage not in scans
+        if (
+            is_free
+            and isinstance(stage.op, Compute)
+            and not (stage.op.reduce_axis or case_axes(stage.op))
+        ):
+            sources[stage] = {load.source for load in reads if load.indices}
+        for load in reads:
+            places[s[load.source]].add((stage, load.indices))  # type: ignore[index]
+    siblings: dict[frozenset[_Use], list[Stage]] = defaultdict(list)
+    for stage in sources:
+        siblings[frozenset(places[stage])].append(stage)
+    for first, *others in siblings.values():
+        alike = [x for x in others if sources[x] == sources[first]][: _MOST_SIBLINGS - 1]
+        if not merging.obstacle_to_joining(stages := [first, *alike]):
+            s.compute_with(*(stage.tensors[0] for stage in stages))

@@ -43,7 +43,9 @@ class ProgramAnalysis:
         self.inline = Inliner(s.stages, of_scans=False)
         self.stages: dict[Stage, StageAnalysis] = {}  # each reader comes before its producers
         self.readers: dict[Stage, list[Stage]] = defaultdict(list)
-        for stage in (x for x in reversed(s.stages) if not x.is_inlined and x not in self.folded):
+        for stage in reversed(s.stages):
+            if stage.is_inlined or stage in self.folded or stage.attach_point:
+                continue  # so far only `skip_masked` has attached any, on its slow path
             body = self.inline(stage.name, stage.op.expressions)
             if isinstance(stage.op, Compute):
                 op = Compute(stage.name, stage.op.axis, tuple(body))
@@ -77,7 +79,8 @@ class StageAnalysis:
         # A reduce range is ragged if it depends on other axes or on data. If it is read from data,
         # the axes that it depends on are pinned: they cannot be tiled. So is a CPU's time axis.
         ends = [*node.begins, *node.extents] if node is not None else []
-        self.is_ragged = any(x.reads or self._positions(x.variables) for x in ends)
+        self.has_data_range = any(x.reads for x in ends)
+        self.is_ragged = self.has_data_range or any(self._positions(x.variables) for x in ends)
         self.is_ordered = node is not None and node.combiner.is_float_product  # term by term
         self.is_one_pass = self.is_ragged or self.is_ordered  # its reduce loops stay as they are
         units = (n for n in self.reduce_axes if lengths[n] is ONE)
@@ -204,6 +207,14 @@ class StageAnalysis:
         return any(not x.uses((axis,)) for x in self.operands for axis in self.spatial)
 
     @cached_property
+    def is_transpose(self) -> bool:
+        """Whether it copies a tensor's columns to rows, with or without work on each element."""
+        reads = (x for x in self.others if not x.irregular and self.rank > 1)
+        return any(
+            abs(x.strides[self.rank - 1]) >= self.lanes and 1 in map(abs, x.strides) for x in reads
+        )
+
+    @cached_property
     def can_pack(self) -> list[bool]:
         """For each operand, whether it is reused and can be copied into a tiled layout."""
         return [
@@ -211,6 +222,7 @@ class StageAnalysis:
             and not self.is_ragged
             and any(not x.uses((axis,)) for axis in self.spatial)
             and self.is_alone(x)
+            and 0 not in map(as_int, x.tensor.extents)  # its copy would not even read it
             for x in self.operands
         ]
 

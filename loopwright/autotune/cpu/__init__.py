@@ -10,6 +10,8 @@ give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `est
     tiling      lists the knobs of one stage's loop nest, and turns their values into a plan
     loops       applies a plan with schedule primitives; `packing` does so for its copies
     scatters    the knobs, the estimate and the loops of a scatter
+    step_blocks, prefix_scans
+                the same for a scan that rereads its earlier rows, and for a running sum
     estimate    the analytic cost model; `traffic` is its model of the caches
     nests       adds up the estimates of stages that run in one another's blocks
     descent     finds the knob values with the lowest estimate

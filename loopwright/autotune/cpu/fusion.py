@@ -64,7 +64,8 @@ class FusionGroup:
         roots: list[int] = []
         for n, span in enumerate(self._spans):
             around = {roots[reader] for reader in self._regions.readers[n]}
-            roots.append(around.pop() if n and options[span.start] and len(around) == 1 else n)
+            can_attach = len(around) == 1 and not self.stages[min(around)].scan
+            roots.append(around.pop() if can_attach and options[span.start] else n)
             members[roots[n]].append(n)
         own = [options[span] for span in self._spans]
         nests = [self._nest(tuple(x), *(own[n] for n in x)) for x in members.values()]

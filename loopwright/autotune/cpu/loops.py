@@ -90,6 +90,9 @@ class LoopNest:
                 tensor = packed if how == "whole" else tensor
             if plan.prefetches(operand, how):
                 stage.prefetch(tensor, self._tiles[0], 1)
+            if plan.prefetch_terms and operand.gathers_rows and self._depth.tile:
+                ahead = -(-plan.prefetch_terms // plan.depth.size)
+                stage.prefetch(tensor, self._depth.tile[0], ahead)
 
     def _copy_loop(self, operand: Access) -> Axis:
         """Returns the innermost loop at which copying the operand copies nothing twice."""

@@ -12,13 +12,14 @@ from math import ceil, log2, prod
 from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
 from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.autotune.cpu.estimate import estimate
-from loopwright.autotune.cpu.regions import Shape
+from loopwright.autotune.cpu.regions import Shape, over_time
 from loopwright.autotune.cpu.tiling import LoopPlan
 from loopwright.autotune.cpu.traffic import MEMORY
 from loopwright.ir import Tensor
 
 _IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
 _TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
+_SPILLING = 0.05  # the slowdown each time that they double, past level 2; far more for a transpose
 _RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 
 Nest = Sequence[LoopPlan]
@@ -30,6 +31,9 @@ class NestModel:
 
     def __init__(self, program: ProgramAnalysis, home: int) -> None:
         self._program, self._home, self._cost = program, home, cache(estimate)
+        stages = program.stages.values()
+        self._spilling = _SPILLING * (1 + 5 * any(x.is_transpose for x in stages))
+        self._spilling *= not any(x.has_reuse for x in stages)
 
     def costs(
         self, nest: Nest, steps: Sequence[Shape], shares: Sequence[float]
@@ -67,8 +71,8 @@ class NestModel:
             times = stage.extents[0] if stage.scan else 1
             if times > 1 and is_attached:  # its steps are one more loop, and share cache lines
                 inner = plan.batch_block if plan.batch else times
-                over_time = plan.placement._replace(shape=_over_time(plan, plan.placement.shape))
-                plan = plan._replace(placement=over_time, batch=(0, *plan.batch), batch_block=inner)
+                steps_too = plan.placement._replace(shape=over_time(stage, plan.placement.shape))
+                plan = plan._replace(placement=steps_too, batch=(0, *plan.batch), batch_block=inner)
                 times = 1
             each = self._cost(plan, homes)
             serial = (each.cycles - hidden * each.stalled) * (tasks if is_attached else 1)
@@ -85,7 +89,8 @@ class NestModel:
     def memory_penalty(self, nest: Nest, shapes: Sequence[Shape], is_last: bool) -> float:
         """Returns a factor on the cost of a nest that keeps large temporaries.
 
-        It makes attention over many tokens take fewer rows at a time, at little cost in time.
+        It makes attention over many tokens take fewer rows at a time, at little cost in time. With
+        no reuse to gain, it starts at the level 2 cache, as the next is shared and often crowded.
         """
         threads, size = self._program.machine.threads, self._program.sizes.bytes
         own = [
@@ -96,7 +101,9 @@ class NestModel:
         copies = (x.tensor for plan in nest for x, how in plan.packing if how == "whole")
         total = threads * sum(own) + sum(size(x) for x in copies if x not in constants)
         total += 0 if is_last else sum(map(size, nest[0].analysis.tensors))
-        return 1 + log2(max(total / (_TEMPORARY_BYTES * max(threads, 2)), 1))
+        penalty = 1 + log2(max(total / (_TEMPORARY_BYTES * max(threads, 2)), 1))
+        spilled = total / threads / self._program.machine.capacities[1]
+        return penalty + self._spilling * log2(max(spilled, 1))
 
     def _restarts(self, nest: Nest) -> float:
         """Counts the runs of memory that a fused block streams, if it has only parts of rows."""
@@ -132,11 +139,6 @@ def _density(plan: LoopPlan) -> float:
 
 def bytes_touched(nest: Nest, shapes: Sequence[Shape]) -> dict[Tensor, float]:
     """Returns the bytes of each tensor that the stages of a nest touch to compute `shapes`."""
-    boxes = [shapes[0], *map(_over_time, nest[1:], shapes[1:])]
+    boxes = [shapes[0], *map(over_time, (plan.analysis for plan in nest[1:]), shapes[1:])]
     pairs = zip(nest, boxes, strict=True)
     return {x.tensor: x.box(box).bytes for plan, box in pairs for x in plan.analysis.accesses}
-
-
-def _over_time(plan: LoopPlan, shape: Shape) -> Shape:
-    """Returns `shape` with all the steps of the plan's scan, if it is in one."""
-    return (plan.analysis.extents[0], *shape[1:]) if plan.analysis.scan else shape

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.access import accesses
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.mask import Mask
-from loopwright.autotune.analysis.stage import case_axes
+from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
+from loopwright.autotune.cpu import prefix_scans, step_blocks
 from loopwright.ir.expr import Axis, Const, Load, as_int
 from loopwright.ir.tensor import Compute, Scan
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.primitives import masking
+from loopwright.schedule.primitives.inline import Inliner
+from loopwright.schedule.primitives.scan_body import scans_of_stages
 
 _CHEAP_REPEATS = 3  # how many times inlining may recompute each element of a cheap stage
 _LONG_RANGE = 32  # terms
+_WORTH_TRANSPOSING = 8  # elements along each side
 _SPARSEST, _DENSEST = 0.02, 0.8  # the shares of the terms between which a mask pays
 _FEW_OUTPUTS, _MANY_TERMS = 4096, 1 << 16  # the limits for splitting a reduction among threads
 
@@ -32,9 +38,13 @@ def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
     rewrites.hoist_operands(s, sizes)
     rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
     rewrites.merge_epilogues(s, sizes)
-    for stage in s.output_stages:
-        if _rereads_its_columns(s, stage, sizes):
-            s.cache_write(stage.tensors[0], "local")
+    rewrites.join_siblings(s)
+    if scans := [x for x in s.stages if isinstance(x.op, Scan) and len(x.tensors) == 1]:
+        program = ProgramAnalysis(s, machine, sizes)
+        for scan in [x for x in scans if not prefix_scans.is_along_rows(x, program)]:
+            _transpose_operands(s, scan, machine, sizes)
+    for scan in [x for x in s.stages if step_blocks.suits(x, sizes)]:
+        s.cache_write(scan.tensors[0], "local")
     for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
         _factor(s, stage, machine, sizes)
 
@@ -54,17 +64,23 @@ def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
     return _SPARSEST * is_ragged < mask.density((1,) * len(axes)) < _DENSEST
 
 
-def _rereads_its_columns(s: Schedule, stage: Stage, sizes: Sizes) -> bool:
-    """Whether `stage` is a scan in which each column reads all its earlier rows, as in a solve.
-
-    A block of columns then runs faster in a buffer of its own, where the rows are side by side.
-    """
-    if not isinstance(stage.op, Scan) or len(stage.tensors) > 1:
-        return False
-    update = s[stage.op.updates[0]].op
-    is_growing = any(update.axis[0] in k.extent.variables for k in update.reduce_axis)
-    columns = AttachPoints(s).separate(stage) if is_growing else []
-    return any(sizes(update.axis[n].extent) >= _LONG_RANGE for n in columns)
+def _transpose_operands(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes) -> None:
+    """Gives a scan along the rows of an operand a transposed copy, or each step would gather."""
+    update, scans = s[scan.op.updates[0]], scans_of_stages(s.stages)
+    axes = update.op.axis
+    if update.op.reduce_axis or len(axes) - 1 not in AttachPoints(s).separate(scan):
+        return
+    steps, width = sizes(axes[0].extent), sizes(axes[-1].extent)
+    fits = 4 * steps * machine.target.vector_bytes <= machine.capacities[1]
+    if not fits or min(steps, width) < _WORTH_TRANSPOSING:
+        return
+    reads = list(loads(*Inliner(s.stages, of_scans=False)(update.name, update.op.body)))
+    counts = Counter(load.source for load in reads)
+    for x in accesses(reads, axes, sizes):
+        is_plain = not (x.irregular or x.is_gathered) and counts[x.tensor] == 1
+        if is_plain and abs(x.strides[0]) == 1 < abs(x.strides[-1]) and s[x.tensor] not in scans:
+            used = [axis for axis in axes if axis in x.loads[0].variables]
+            s.pack(x.tensor, update.tensors[0], used)
 
 
 def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:

@@ -90,7 +90,8 @@ class Regions:
             ends = []
             for reader, load in self._reads[n]:
                 form = Linear.of(load.indices[d])
-                counts = dict(zip(self._stages[reader].axes, block_of[reader], strict=True))
+                block = over_time(self._stages[reader], block_of[reader])
+                counts = dict(zip(self._stages[reader].axes, block, strict=True))
                 ends += [form.constant, form.constant + _span(form, counts) - 1]
             shape[d] = int(min(max(ends) - min(ends) + 1, shape[d]))
         return computed_at_once(stage, shape)
@@ -105,6 +106,11 @@ def computed_at_once(stage: StageAnalysis, wanted: Sequence[int]) -> Shape:
         return tuple(wanted)
     rest = ((wanted if d in stage.separable else stage.extents)[d] for d in range(1, len(wanted)))
     return (1, *rest)
+
+
+def over_time(stage: StageAnalysis, shape: Shape) -> Shape:
+    """Returns `shape` with all the steps of the stage's scan, if it is in one."""
+    return (stage.extents[0], *shape[1:]) if stage.scan else shape
 
 
 def results(stage: StageAnalysis) -> Sequence[Tensor]:

@@ -28,9 +28,10 @@ def resized(sketch: Sketch, sizes: Sizes) -> list[StageGroup]:
     for planned, actual in zip(sketch.groups, other.groups, strict=True):
         if isinstance(planned, ScatterGroup):
             groups.append(planned.resized(other.program))
-        else:
-            assert isinstance(planned, FusionGroup) and isinstance(actual, FusionGroup)
+        elif isinstance(planned, FusionGroup) and isinstance(actual, FusionGroup):
             groups.append(_Resized(planned, actual))
+        else:  # its options mean the same at any size
+            groups.append(actual)
     return groups
 
 

@@ -9,18 +9,18 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Replay, Sketch, StageGroup
 from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
+from loopwright.autotune.cpu import prefix_scans
 from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
+from loopwright.autotune.cpu.prefix_scans import RowScanGroup
 from loopwright.autotune.cpu.scatters import ScatterGroup
-from loopwright.ir.expr import as_int
-from loopwright.ir.tensor import Compute, Scatter, Tensor
+from loopwright.autotune.cpu.step_blocks import StepBlockGroup
+from loopwright.ir.tensor import Compute, Loops, Scan, Scatter, Tensor
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.primitives.prefix import is_prefix_scan
 
 _CHEAP = (2, 6)  # the costs of a stage up to which inlining always pays, and is worth a try
 _LARGEST_GROUP = 12  # stages; the time to search a group grows with the square of its size
-_STEPS_FOR_A_THREAD = 1 << 15  # of a running sum, to repay starting it twice
 
 
 def cpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
@@ -37,18 +37,27 @@ def sketch_of(s: Schedule, machine: Machine, sizes: Sizes) -> Sketch:
     """Divides the stages of a normalized schedule into groups. Sizes do not change which."""
     program = ProgramAnalysis(s, machine, sizes)
     scatters = (x for x in s.stages if isinstance(x.op, Scatter) and x not in program.folded)
+    scans: list[StepBlockGroup | RowScanGroup] = []
+    for scan in (x for x in s.stages if isinstance(x.op, Scan) and x not in program.folded):
+        if scan.scope == "local":  # `normalize` gives it a buffer only for the sake of this rule
+            scans.append(StepBlockGroup(program, scan))
+        elif prefix_scans.is_along_rows(scan, program):
+            scans.append(RowScanGroup(program, scan))
     groups: list[StageGroup] = [
-        *_fusion_groups(program),
+        *_fusion_groups(program, {stage for group in scans for stage in group.stages}),
+        *scans,
         *(ScatterGroup(program, x) for x in scatters),
     ]
     return Sketch(program, groups, _finish)
 
 
-def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
+def _fusion_groups(program: ProgramAnalysis, taken: set[Stage]) -> list[FusionGroup]:
     s, machine = program.schedule, program.machine
     members: dict[Stage, list[StageAnalysis]] = defaultdict(list)  # by the group's last stage
-    group_of: dict[Stage, Stage] = {}  # omits scan bodies, as nothing is attached inside one
+    group_of: dict[Stage, Stage] = {}  # omits a scan that is alone, as nothing is attached in one
     for stage, analysis in program.stages.items():
+        if stage in taken:
+            continue
         scan, separable = analysis.scan, analysis.separable
         last, *others = {group_of.get(x) for x in program.readers[scan or stage]} or {None}
         is_alone = others or (scan or stage) in s.output_stages or (scan and not separable)
@@ -56,8 +65,10 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
         if is_alone or last is None or len(members[last]) == _LARGEST_GROUP:
             last = stage
         members[last].append(analysis)
-        if not scan:
+        if not scan or last is not stage:
             group_of[stage] = last
+        if scan and last is not stage and _reads_only_for_its_steps(program, scan, stage):
+            group_of[scan] = last
 
     stored = (x for stage in s.stages if not stage.is_inlined for x in stage.tensors)
     size = sum(map(program.sizes.bytes, stored))
@@ -65,23 +76,16 @@ def _fusion_groups(program: ProgramAnalysis) -> list[FusionGroup]:
     return [FusionGroup(x, home) for x in members.values()]
 
 
+def _reads_only_for_its_steps(program: ProgramAnalysis, scan: Stage, update: Stage) -> bool:
+    """Whether the update too reads each stage that the scan's first rows are computed from."""
+    readers = (x for stage, x in program.readers.items() if isinstance(stage.op, Loops))
+    return all(update in own for own in readers if scan in own)
+
+
 def _finish(program: ProgramAnalysis, replay: Replay) -> None:
     """Schedules the stages that are folded at build time, and the running sums."""
     for original, stage in replay.stages.items():
         if original in program.folded and isinstance(stage.op, Compute) and not stage.is_inlined:
             schedule_copy(stage, program.sizes, 1, is_parallel=False)
-        elif is_prefix_scan(stage.op) and replay.schedule[stage.op.updates[0]].op.reduction is None:
-            _schedule_prefix_scan(stage, program)
-
-
-def _schedule_prefix_scan(stage: Stage, program: ProgramAnalysis) -> None:
-    (time,), machine = stage.loops, program.machine
-    lanes = machine.target.vector_bytes // stage.tensors[0].type.bytes
-    steps = 2**62 if (known := as_int(time.extent)) is None else known  # a symbolic row may be long
-    if (
-        threads := min(machine.threads, steps // _STEPS_FOR_A_THREAD)
-    ) > 1 and not stage.attach_point:
-        blocks, time = stage.split(time, nparts=threads)
-        stage.parallel(blocks)
-    if steps >= 4 * lanes:
-        stage.vectorize(stage.split(time, lanes)[1])
+        elif prefix_scans.is_one_row(stage):
+            prefix_scans.schedule_one_row(stage, program)

@@ -105,6 +105,7 @@ class LoopPlan(NamedTuple):
     prefetch_output: bool
     prefetch_panel: bool  # the next outer tile's operands
     prefetch_block: bool  # what the next block reads and writes
+    prefetch_terms: int  # how many terms ahead to prefetch the rows that are gathered, or 0
     is_parallel: bool
     slides: bool  # whether producers are computed for each `step`, and not for each block
 
@@ -188,6 +189,10 @@ def knobs(analysis: StageAnalysis) -> Knobs:
         options["depth"] = tuple(x for x in _DEPTHS if x < 2 * depth) or _DEPTHS[-1:]
         options["unroll"] = (4, 8, 1, 2)
         options["window"] = tuple(range(min(len(analysis.reduced), 3)))
+    gathered = [x.size for x in analysis.operands if x.gathers_rows]
+    if gathered and analysis.is_ragged:
+        is_far = analysis.machine.level(max(gathered)) > 1
+        options["prefetch_terms"] = (12, 24, 0, 6) if is_far else (0, 6, 12)
     if analysis.has_reuse:
         options["copy_rows"] = (4, 8, 1)
         options |= dict.fromkeys(("prefetch_output", "prefetch_panel"), (False, True))
@@ -310,6 +315,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         prefetch_output=choice.get("prefetch_output", False) and is_root,
         prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,
+        prefetch_terms=choice.get("prefetch_terms", 0) * (not axes.on_depth),
         is_parallel=choice["is_parallel"] and is_root and tasks > 1,
         slides=choice.get("slides", False) and is_root and goes_down and depth.blocks == 1,
     )

@@ -35,16 +35,16 @@ class AttachPoints:
     def separate(self, scan: Stage) -> list[int]:
         """Returns the dimensions, such as a batch, along which a scan can be computed in parts.
 
-        There are none unless every other stage of the scan's body is inlined into the updates. A
-        stage that is stored may get too large a region, and read outside the part.
+        There are none if the scan's body stores a stage other than the updates and that of
+        `block_steps`. It may get too large a region, and read outside the part.
         """
-        updates = [scan.schedule[x] for x in scan.op.updates]
-        others = (x for x, owner in self.scans.items() if owner is scan and x not in updates)
-        if any(isinstance(x.op, Loops) and not x.is_inlined for x in others):
+        body = (x for x, owner in self.scans.items() if owner is scan)
+        stored = [x for x in body if isinstance(x.op, Loops) and not x.is_inlined]
+        if not all(x in scan.schedule.updates or x.is_per_block for x in stored):
             return []
         inline = Inliner(self.stages, of_scans=False)
-        ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in updates]
-        return independent_dimensions(scan.op, ops)
+        ops = [Compute(x.name, x.op.axis, tuple(inline(x.name, x.op.body))) for x in stored]
+        return independent_dimensions(scan.op, ops, [t for x in stored for t in x.tensors])
 
     def storage_depth(self, stage: Stage) -> int:
         """Returns how many loops of the stage that `stage` is attached to are around its buffer."""
@@ -88,7 +88,7 @@ class AttachPoints:
             )
         if parent is scan and loops[-1] is parent.loops[-1]:
             return self.scan_bodies[parent]
-        if scan and self.scans.get(parent) is not scan:
+        if scan and self.scans.get(parent) is not scan and not stage.is_per_block:
             _refuse(
                 stage,
                 f"{stage.name} changes with each step of {scan.name}, and that loop is outside.",

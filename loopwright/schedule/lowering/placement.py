@@ -18,7 +18,7 @@ from itertools import takewhile
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import Allocation, Buffer, For, LoopKind, Memory, Role, Stmt, Store, arith
-from loopwright.ir.expr import ONE, ZERO, Axis, Expr, Load, Source, Var, as_int, index
+from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block, branch, section
@@ -63,6 +63,7 @@ class Placement:
         self.attach_points = AttachPoints(schedule)
         self._inline = Inliner(self.attach_points.stages)
         self._times: dict[Axis, Expr] = {}  # the current time step of each enclosing scan
+        self._parts: dict[Stage, Region | None] = {}  # of each scan, if it is computed in parts
         self._windows: dict[Stage, list[sliding.Window]] = defaultdict(list)  # by reader
         self.regions: dict[Stage, Region] = {}  # of the attached stages lowered so far
         self._depth = 0
@@ -160,6 +161,12 @@ class Placement:
             return None
         if isinstance(stage.op, Compute):
             region = needed(touched, scope)
+            if (
+                stage.step_block
+                and stage.is_per_block
+                and (part := self._parts[stage.step_block.stage])
+            ):
+                return (region[0], *part[1:])
             if slides:
                 return sliding.opened(region)
             return region if self._is_for_gpu else limited(region, touched, scope)
@@ -190,7 +197,7 @@ class Placement:
         return block(section(Role.COOPERATIVE, x) if is_shared else x for x in (*starts, loops))
 
     def _compute(self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist) -> Stmt:
-        op, part = stage.op, region
+        op, self._parts[stage] = stage.op, region
         if region is None or isinstance(op, InPlace):
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
@@ -208,15 +215,14 @@ class Placement:
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
         if isinstance(op, Scan) and any(x.kind in _AT_ONCE for x in domain.loops):
-            step = self._only_step(stage, domain)
-            return PrefixScan(stage, domain, step, decorate, scope).build()
+            return self._prefix_scan(stage, domain, decorate, scope)
         values = [substitute(value, domain.point) for value in body]
 
         def innermost(at: NestState) -> Stmt:
             if isinstance(op, Compute):
                 return assign(outputs, values, at)
             if isinstance(op, Scan):
-                return self._step(stage, domain.point[op.scan_axis], part, at.scope)
+                return self._step(stage, domain.point[op.scan_axis], at.scope)
             element = Load(stage.tensors[0], tuple(values[1:]))
             return assign([element], [op.combine(element, arith.rounded(values[0]))], at)
 
@@ -258,26 +264,43 @@ class Placement:
             is_threaded = LoopKind.PARALLEL in stage.kinds.values()
             yield in_parallel(stmt) if is_threaded and isinstance(stage.op, Scatter) else stmt
 
-    def _only_step(self, scan: Stage, domain: Domain) -> Expr:
-        """Returns the value of one step of a prefix scan, in terms of the scan's loops."""
+    def _prefix_scan(self, scan: Stage, domain: Domain, decorate: Decorate, scope: Scope) -> Stmt:
+        """Lowers a scan whose steps run at once, column by column."""
         update, time = self._schedule[scan.op.updates[0]], domain.point[scan.op.scan_axis]
         (value,) = self._expanded(update, update.op.body)
         row, *others = update.op.axis
-        return substitute(value, {row: time, scan.op.scan_axis: time} | dict.fromkeys(others, ZERO))
+        spans = (self._parts[scan] or whole(scan.tensors[0]))[1:]
+        pairs = zip(others, spans, strict=True)
+        loops = [Loop(x, Var(INDEX, x.name), span.extent, LoopKind.SERIAL) for x, span in pairs]
+        column = [span.at(loop.var) for span, loop in zip(spans, loops, strict=True)]
+        point = {row: time, scan.op.scan_axis: time, **dict(zip(others, column, strict=True))}
 
-    def _step(self, scan: Stage, time: Expr, part: Region | None, scope: Scope) -> Stmt:
+        def one_column(at: NestState) -> Stmt:
+            step = substitute(value, point)
+            return PrefixScan(scan, domain, column, step, decorate, at.scope).build()
+
+        inside = arith.conjuncts(arith.in_range(column, scan.tensors[0].extents[1:]))
+        return nest(loops, NestState(scope, list(inside)), one_column)
+
+    def _step(self, scan: Stage, time: Expr, scope: Scope) -> Stmt:
         """Lowers one time step of a scan. Its updates are stored straight into its outputs."""
-        self._times[scan.op.scan_axis] = time
+        self._times[scan.op.scan_axis], part = time, self._parts[scan]
         storage = dict(zip(scan.op.updates, scan.tensors, strict=True))
         rows = {self._schedule[x]: (Span(time, ONE), *(part or whole(x))[1:]) for x in storage}
         return self._place(self.attach_points.scan_bodies[scan], NOTHING, scope, storage, rows)
+
+    def _enter_block(self, scan: Stage, domain: Domain) -> list[Stage]:
+        """Goes back to the first step of the current block. Returns what may have to run then."""
+        (blocks, *steps), now = scan.relations[0].new, scan.op.scan_axis
+        self._times[now] = now.begin + domain.values[blocks] * steps[0].extent
+        return [x for x in self.attach_points.scan_bodies[scan] if x not in self._schedule.updates]
 
     def _decorator(self, stage: Stage, domain: Domain, hoist: _Hoist) -> Decorate:
         """Returns the function that adds attached stages and prefetches to the stage's loops."""
         # What is attached to a loop that runs once may as well come before the stage. That keeps
         # a long chain flat, even if each of its stages is attached to the next.
         once = [loop.axis for loop in takewhile(lambda loop: loop.extent is ONE, domain.loops)]
-        once = [] if self._is_in_kernel else once
+        once = [] if self._is_in_kernel or isinstance(stage.op, Scan) else once
         hoist(x for axis in once for x in self.attach_points.attached.get((stage, axis), ()))
         outside = self._depth
         if outside + len(domain.loops) > MAX_LOOP_DEPTH:
@@ -291,6 +314,8 @@ class Placement:
             producers = self.attach_points.attached.get((stage, loop.axis))
             if producers and depth > len(once):
                 self._depth = outside + depth
+                if any(x.is_per_block for x in producers):
+                    producers = [*producers, *self._enter_block(stage, domain)]
                 body = self._place(producers, body, scope, {}, {}, domain.loops[:depth])
                 self._depth = outside
             for tensor, axis, offset in stage.prefetches:

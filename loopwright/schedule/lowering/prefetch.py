@@ -6,20 +6,29 @@ the iteration's busiest loop, if it has one, and the data arrives while that com
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import TRANSCENDENTALS, Apply, Expr, Var, as_int, index
+from loopwright.ir.expr import ONE, TRANSCENDENTALS, Apply, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import For, LoopKind, Prefetch, Stmt, Store, block
-from loopwright.ir.visit import map_parts, nodes, statements_in_loops, substitute
-from loopwright.schedule.lowering.region import Access, covering
+from loopwright.ir.tensor import Constant, Placeholder, Tensor
+from loopwright.ir.visit import (
+    is_check,
+    loads,
+    map_parts,
+    nodes,
+    rewrite,
+    statements_in_loops,
+    substitute,
+)
+from loopwright.schedule.lowering.region import Access, Span, covering
 
 _LINE_BYTES = 64  # a CPU with longer lines only sees some requests twice
 _MAX_BURST = 8
-_SEQUENTIAL = (LoopKind.SERIAL, LoopKind.UNROLLED)
 
 
 def with_prefetch(
@@ -27,12 +36,44 @@ def with_prefetch(
 ) -> Stmt:
     """Returns `body`, with prefetches of the lines that `touched` covers at `var + offset`.
 
-    An access whose index is read from data is skipped, since its address is not known yet.
+    An index that is read from data is read ahead too, if it is from an input and is the same all
+    through the iteration. Any other such access is skipped.
     """
-    touched = [x for x in touched if not any(i.reads for i in x.element.indices)]
-    if not touched:
-        return body
-    tensor, region = touched[0].element.source, covering(touched, scope)
+    groups: dict[tuple[Expr | None, ...], list[Access]] = defaultdict(list)
+    for access in touched:
+        groups[tuple(i if i.reads else None for i in access.element.indices)].append(access)
+    for gathered, group in groups.items():
+        indices = [i for i in gathered if i is not None]
+        inner = {loop.var for access in group for loop in access.loops}
+        if all(inner.isdisjoint(i.variables) for i in indices) and all(
+            map(_is_input, loads(*indices))
+        ):
+            pairs = zip(gathered, covering(group, scope), strict=True)
+            region = [span if i is None else Span(i, ONE) for i, span in pairs]
+            ahead = [
+                x._replace(base=_harmless(substitute(x.base, {var: var + offset}))) for x in region
+            ]
+            body = _with_hints(body, group[0].element.source, ahead, offset > 0)
+    return body
+
+
+def _is_input(load: Load) -> bool:
+    """Whether all of a load's tensor exists from the start. A scan's states are gone by now."""
+    return isinstance(load.source, Tensor) and isinstance(load.source.op, Placeholder | Constant)
+
+
+def _harmless(address: Expr) -> Expr:
+    """Returns `address` with no checks, and with its loads kept in range. It may then be wild."""
+
+    def relax(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return arith.guarded([arith.in_bounds(node)], node)
+        return node.operands[0] if is_check(node) else node
+
+    return rewrite(address, relax)
+
+
+def _with_hints(body: Stmt, tensor: Source, region: Sequence[Span], is_early: bool) -> Stmt:
     steps = [1] * (len(region) - 1) + [_LINE_BYTES // tensor.type.bytes]
     extents = _with_rows_joined([span.extent for span in region], tensor.extents)
     counts = [arith.ceildiv(extent, step) for extent, step in zip(extents, steps, strict=False)]
@@ -40,12 +81,11 @@ def with_prefetch(
 
     def hint(line: Expr) -> Prefetch:
         digits = (*[index(0)] * first, *arith.unravel(line, counts[first:]))
-        bases = [substitute(span.base, {var: var + offset}) for span in region]
-        return Prefetch(tensor, tuple(base + digits[n] * steps[n] for n, base in enumerate(bases)))
+        return Prefetch(tensor, tuple(x.base + digits[n] * steps[n] for n, x in enumerate(region)))
 
     line, total = Var(INDEX, "line"), arith.product(counts)
     lines = as_int(total) or _MAX_BURST + 1
-    if offset and lines > _MAX_BURST and as_int(total) and (hosts := _host_loops(body, lines)):
+    if is_early and lines > _MAX_BURST and as_int(total) and (hosts := _host_loops(body, lines)):
         turn = arith.ravel((host.var for host in hosts), (host.extent for host in hosts))
         turns = prod(as_int(host.extent) or 1 for host in hosts)
         each, every = -(-lines // turns), max(turns // lines, 1)
@@ -87,7 +127,7 @@ def _host_loops(body: Stmt, lines: int) -> list[For]:
     hosts: list[For] = []
     for loop in max(statements_in_loops(body), key=cost)[1]:
         is_enough = 2 * prod(as_int(host.extent) or 1 for host in hosts) >= lines
-        if is_enough or loop.kind not in _SEQUENTIAL or not as_int(loop.extent):
+        if is_enough or not loop.kind.is_in_order or not as_int(loop.extent):
             break
         hosts.append(loop)
     while hosts and hosts[-1].kind is not LoopKind.SERIAL:  # it may be part of a register tile

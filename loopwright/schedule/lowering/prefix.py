@@ -12,7 +12,7 @@ from functools import partial
 
 from loopwright.dtypes import DType
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Expr, Load, Op, as_int
+from loopwright.ir.expr import Expr, Load, Op, as_int
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Stmt, block
@@ -24,10 +24,19 @@ from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES, Stage
 
 
 class PrefixScan:
-    """Lowers the steps of the scan `stage` over `domain`. `step` is the value of one of them."""
+    """Lowers the steps of the scan `stage` over `domain`, in one `column` of its rows.
+
+    `step` is the value of one of them.
+    """
 
     def __init__(
-        self, stage: Stage, domain: Domain, step: Expr, decorate: Decorate, scope: Scope
+        self,
+        stage: Stage,
+        domain: Domain,
+        column: Sequence[Expr],
+        step: Expr,
+        decorate: Decorate,
+        scope: Scope,
     ) -> None:
         (tensor,), time, loops = stage.tensors, domain.point[stage.op.scan_axis], domain.loops
         inside = scope.over(loops).assume(arith.all_of(domain.guards))
@@ -36,8 +45,7 @@ class PrefixScan:
         self._blocks = [x for x in loops[:1] if x.kind is LoopKind.PARALLEL]
         self._lanes = [x for x in loops[-1:] if x.kind is LoopKind.VECTORIZED]
         self._steps = loops[len(self._blocks) : len(loops) - len(self._lanes)]
-        in_order = (LoopKind.SERIAL, LoopKind.UNROLLED)
-        is_in_order = all(loop.kind in in_order for loop in self._steps)
+        is_in_order = all(loop.kind.is_in_order for loop in self._steps)
         if parts is None or not is_in_order or reduction_in([step]) is not None:
             stage.refuse(
                 f"the steps of {stage.name} cannot run at once in this schedule.",
@@ -45,9 +53,8 @@ class PrefixScan:
             )
         self._combine, self._term = partial(arith.binary, parts[0]), parts[1]
         self._identity = _identity(parts[0], tensor.type)
-        rest = (ZERO,) * (tensor.ndim - 1)
-        self._output = Load(tensor, (time, *rest))
-        self._start = Load(tensor, (stage.op.scan_axis.begin - 1, *rest))
+        self._output = Load(tensor, (time, *column))
+        self._start = Load(tensor, (stage.op.scan_axis.begin - 1, *column))
         self._decorate, self._state = decorate, NestState(scope, domain.guards)
 
     def build(self) -> Stmt:

@@ -100,7 +100,7 @@ class Reduction:
             return self._tile(loops, state, lambda acc: self._finish(loops, state, acc))
 
         blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
-        is_long = self._summation.is_long(_reducing(blocks), _reducing(tile))
+        is_long = self._summation.is_long(_reducing(blocks), state.scope, _reducing(tile))
         # Running totals live in the outputs, unless an epilogue, a stride or a carry prevents it.
         is_in_place = self._has_no_epilogue() and not self._is_scattered(loops) and not is_long
         buffers = [] if is_in_place else self._buffers("total", held, False)
@@ -145,11 +145,16 @@ class Reduction:
 
         identity, anywhere = self._reduce.combiner.identity, NestState(state.scope)
         steps = [nest(held, anywhere, partial(assign, acc, identity), self._decorate)]
-        add_terms = partial(nest, loops, tested, update)
-        if self._summation.is_long([x for x in loops if x not in held]):
-            parts = acc, held, loops, state.scope, add_terms
-            add_terms = partial(self._summation.with_carries, *parts)
-        steps.append(branch(self._is_seen(loops, state), add_terms(self._decorate)))
+        add_terms, chain = partial(nest, loops, tested, update), [x for x in loops if x not in held]
+        if self._summation.is_long(chain, state.scope):
+            adding = self._summation.with_carries(
+                acc, held, loops, state.scope, add_terms, self._decorate
+            )
+            if any(begin.reads for begin in self._reduce.begins):  # most ragged rows are short
+                adding = branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
+        else:
+            adding = add_terms(self._decorate)
+        steps.append(branch(self._is_seen(loops, state), adding))
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)
             acc = [_at(element, ZERO) for element in acc]

@@ -38,8 +38,6 @@ from loopwright.ir.visit import (
 )
 from loopwright.schedule.lowering.region import Access, Pending, Region, Span, covering
 
-_IN_ORDER = (LoopKind.SERIAL, LoopKind.UNROLLED)
-
 
 class Window(NamedTuple):
     """A stage that was lowered over a region from `opened`, with its buffers beside it."""
@@ -64,7 +62,7 @@ def slide(root: Stmt, window: Window, scope: Scope) -> Stmt:
     for depth, loop in reversed(list(enumerate(path))):
         if not isinstance(loop, For):
             continue
-        if loop.var not in window.loops or loop.kind not in _IN_ORDER:
+        if loop.var not in window.loops or not loop.kind.is_in_order:
             break
         if overlap := _overlap(window.region, loop, path[depth + 1 :], scopes[-1]):
             dimension, known = overlap

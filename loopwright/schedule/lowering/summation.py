@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from loopwright.ir import arith
 from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, as_int
+from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Stmt, block, branch
 from loopwright.ir.visit import loads
@@ -55,13 +56,18 @@ class Summation:
         if None in ops or (is_contraction and is_on_gpu):
             self._sums = []
 
-    def is_long(self, chain: Sequence[Loop], each: Sequence[Loop] = ()) -> bool:
+    def is_long(self, chain: Sequence[Loop], scope: Scope, each: Sequence[Loop] = ()) -> bool:
         """Whether a sum over the `chain` loops needs compensating. A term sums the `each` loops."""
-        if not self._sums:
+        most = (scope.bounds(Linear.of(loop.extent))[1] for loop in chain)
+        if not self._sums or math.prod(max(n, 1) for n in most) <= self._limits.longest:
             return False
         if self._limits is _CONTRACTION_LIMITS and _length(chain) == math.inf:
             return _length(each) < self._limits.block // 2  # a BLAS adds up its blocks plainly too
-        return _length(chain) > self._limits.longest
+        return True
+
+    def is_short(self, chain: Sequence[Loop]) -> Expr:
+        """Returns the test, at run time, that a sum over the `chain` loops needs no carry."""
+        return arith.product(loop.extent for loop in chain) <= self._limits.longest
 
     def with_carries(
         self,

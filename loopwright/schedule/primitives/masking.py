@@ -7,12 +7,12 @@ nearly always zero, but not if the row is all hidden or V holds a NaN. So the re
     seen[i, d] = sum(p[i, k] * V[k, d] for k in range(n) if k <= i)
     out[i, d] = seen[i, d] + sum(hidden term for k in range(0 if they are zero else n) if k > i)
 
-The test is cheap, and the answer is that of the definition for every input.
+The test is cheap (see `term_bounds`), and the answer is that of the definition for every input. An
+additive mask leaves the score in a hidden term. The second sum then computes its own scores.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -21,16 +21,13 @@ from loopwright.ir import arith
 from loopwright.ir.expr import (
     TRUE,
     ZERO,
-    Apply,
     Axis,
-    Cast,
     Const,
     Expr,
     Load,
     Op,
     Reduce,
     Select,
-    as_int,
 )
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
@@ -41,20 +38,21 @@ from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Tensor, reducing_axis, spatial_axis
 from loopwright.ir.visit import (
     combine,
-    is_check,
     loads,
     nodes,
+    redirect,
     rewrite,
     rewrite_loads,
     substitute,
     unconditional,
     with_totals,
 )
-from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.stage import Stage
+from loopwright.schedule.primitives.term_bounds import TermBounds, UnboundedError
 
 _MOST_STAGES = 8  # in a row, between a mask and the reduction
 _HUGE = 1e4  # a fill beyond this is meant to lose to every real term
+_LOOSE = 1e7  # what the bound on a sum may come to, on ordinary values
 _MOST_PARTS = 400  # of a term, with those stages inlined
 
 
@@ -63,7 +61,8 @@ class Skipping(NamedTuple):
 
     seen: Compute  # the reduction, under its mask
     rest: Compute | None  # reads `seen`, and adds the hidden terms; None if they never count
-    checks: Sequence[Compute] = ()  # each is 0 if an operand is all finite, and else NaN
+    peaks: Sequence[Compute] = ()  # the largest magnitudes of operands, for the test
+    copies: Sequence[Compute] = ()  # of earlier stages, for `rest` to compute term by term
     is_likely: bool = True  # whether the hidden terms count for nothing, on ordinary values
 
 
@@ -157,81 +156,52 @@ def _apart(stage: Stage, node: Reduce, mask: Expr, hidden: Expr) -> Skipping | N
     if folded(hidden) is identity:
         return Skipping(_with_reduction(op, masked), None)
 
-    axes = {axis: spatial_axis(axis.name, axis.extent) for axis in op.axis}
-    seen = Compute(f"{stage.name}.seen", tuple(axes.values()), (substitute(masked, axes),))
-    total, checks = Load(seen.output(0), op.axis), list[Compute]()
+    seen = _renamed(Compute(op.name, op.axis, (masked,)), "seen")
+    total, bounds = Load(seen.output(0), op.axis), TermBounds(stage, node, mask)
+    try:
+        ends = dict.fromkeys(bounds.of(hidden))
+    except UnboundedError:
+        return None
     if node.combiner.is_sum:
-        is_needless = _is_zero(hidden, op, node, checks)
-    elif hidden.variables.isdisjoint(node.axes) and _is_safe(hidden, op):
-        is_needless = combine(node.combiner, [total], [hidden])[0].equal(total)
+        tests = [end.equal(0) for end in ends]
     else:
-        return None
-    if is_needless is None:
-        return None
+        tests = [combine(node.combiner, [total], [end])[0].equal(total) for end in ends]
+    is_needless = arith.all_of(map(folded, [*bounds.conditions, *tests]))
+    if is_needless is TRUE:
+        return Skipping(_with_reduction(op, masked), None)
+
+    read = {load.source for load in loads(hidden)}
+    copies = {x: _renamed(stage.schedule[x].op, "hidden") for x in bounds.unread if x in read}
     rare = {x: reducing_axis(x.name, extent, begin) for x, begin, extent in node.ranges}
     first, begin, extent = node.ranges[0]
     rare[first] = reducing_axis(first.name, arith.select(is_needless, ZERO, extent), begin)
-    rest = substitute(arith.guarded([*known, ~mask], hidden, identity), rare)
+    term = rewrite_loads(hidden, redirect({x: copy.output(0) for x, copy in copies.items()}))
+    term = substitute(arith.guarded([*known, ~mask], term, identity), rare)
     totals = combine(
-        node.combiner, [total], [Reduce.over(node.combiner, list(rare.values()), [rest])]
+        node.combiner, [total], [Reduce.over(node.combiner, list(rare.values()), [term])]
     )
-    is_likely = _vanishes(hidden, node.combiner.identity[0])
-    return Skipping(seen, op.mapped(lambda value: with_totals(value, totals)), checks, is_likely)
+    rest = op.mapped(lambda value: with_totals(value, totals))
+    is_likely = _vanishes(hidden, identity, bounds.unread)
+    return Skipping(seen, rest, bounds.peaks, list(copies.values()), is_likely)
 
 
-def _vanishes(hidden: Expr, identity: Expr) -> bool:
-    """Guesses whether hidden terms will not count, by trying them with 1 for every load."""
-    trial = rewrite_loads(hidden, lambda load: arith.const(1, load.type))
+def _renamed(op: Compute, role: str) -> Compute:
+    """Returns a copy of `op` with axes of its own."""
+    axes = {axis: spatial_axis(axis.name, axis.extent) for axis in op.axis}
+    body = tuple(substitute(value, axes) for value in op.body)
+    return Compute(f"{op.name}.{role}", tuple(axes.values()), body)
+
+
+def _vanishes(hidden: Expr, identity: Expr, unread: Sequence[Tensor]) -> bool:
+    """Guesses whether the test will rule the hidden terms out, by trying 1 for most loads."""
+    trial = rewrite_loads(
+        hidden, lambda x: arith.const(_LOOSE if x.source in unread else 1, x.type)
+    )
     trial = folded(substitute(trial, {var: arith.const(1, var.type) for var in trial.variables}))
     if not isinstance(trial, Const) or not isinstance(identity, Const):
         return False
     is_far_off = abs(trial.value) >= _HUGE and trial.value * identity.value > 0  # -1e9, for a max
     return trial.value == identity.value or is_far_off
-
-
-def _is_zero(term: Expr, op: Compute, node: Reduce, checks: list[Compute]) -> Expr | None:
-    """Returns a test, free of the reduce axes, that holds only if `term` is zero all along them."""
-    if term.variables.isdisjoint(node.axes):
-        return folded(term.equal(0)) if _is_safe(term, op) else None
-    match term:
-        case Apply(Op.ROUNDED | Op.NEG, (x,)) | Cast(_, x):
-            return _is_zero(x, op, node, checks)
-        case Apply(Op.DIV, (x, y)) if y.variables.isdisjoint(node.axes) and _is_safe(y, op):
-            is_zero = _is_zero(x, op, node, checks)
-            return None if is_zero is None else is_zero & (abs(y) > 0)
-        case Apply(Op.MUL, factors):
-            # The hidden factor is the one that the mask has cut off from most axes.
-            x, y = sorted(factors, key=lambda x: not x.variables.isdisjoint(node.axes))
-            if (is_zero := _is_zero(x, op, node, checks)) is not None:
-                is_finite = _is_finite(y, op, node, checks)
-                return None if is_finite is None else is_zero & is_finite
-    return None
-
-
-def _is_finite(factor: Expr, op: Compute, node: Reduce, checks: list[Compute]) -> Expr | None:
-    """Returns a test that `factor` is finite everywhere, and adds the stage that makes it."""
-    if not factor.type.is_float:
-        return TRUE
-    if factor.variables.isdisjoint(node.axes):
-        return abs(factor) < math.inf if _is_safe(factor, op) else None
-    ranges = [*((x, x.begin, x.extent) for x in op.axis), *node.ranges]
-    axes = {x: reducing_axis(x.name, n, begin) for x, begin, n in ranges if x in factor.variables}
-    if all(x in axes or as_int(n) == 1 for x, _, n in ranges):
-        return None  # it would cost as much as the terms do
-    value = arith.cast(substitute(factor, axes), node.type)
-    name = next((load.source.name for load in loads(factor)), op.name)
-    total = Reduce.over(node.combiner, list(axes.values()), [value - value])
-    check = Compute(f"{name}.finite", (), (total,))
-    if check_bounds(check).checks or any(map(is_check, nodes(value))):
-        return None
-    checks.append(check)
-    return Load(check.output(0), ()).equal(0)
-
-
-def _is_safe(value: Expr, op: Compute) -> bool:
-    """Whether `value` can be evaluated for each output, even for one that has no terms."""
-    is_checked = any(map(is_check, nodes(value)))
-    return not is_checked and not check_bounds(Compute(op.name, op.axis, (value,))).checks
 
 
 def _with_reduction(op: Compute, node: Reduce) -> Compute:

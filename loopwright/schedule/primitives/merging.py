@@ -1,12 +1,13 @@
-"""The rewrites behind `merge`, which joins two stages, and `hoist`, which splits one."""
+"""The rewrites behind `merge` and `compute_with`, which join stages, and `hoist`, its opposite."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith, nodes, substitute
-from loopwright.ir.expr import Axis, Expr, Load, Reduce, Select
+from loopwright.ir.expr import Axis, Expr, Load, Reduce, Select, are_same
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.masks import inequalities, restricted
@@ -22,7 +23,8 @@ from loopwright.ir.visit import (
     unconditional,
 )
 from loopwright.schedule.primitives.bounds_check import check_bounds
-from loopwright.schedule.primitives.stage import Stage
+from loopwright.schedule.primitives.scan_body import scans_of_stages
+from loopwright.schedule.primitives.stage import Stage, names
 
 
 def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
@@ -78,6 +80,28 @@ def merged(producer: Stage, reader: Compute) -> Compute:
     return reader.mapped(lambda value: rewrite_loads(value, expand))
 
 
+def obstacle_to_joining(stages: Sequence[Stage]) -> str | None:
+    """Returns the reason why `stages` cannot be computed in the same loops, or None if they can."""
+    if len(stages) < 2 or len(set(stages)) < len(stages):
+        return "give two tensors or more, each from a stage of its own"
+    first, scans = stages[0], scans_of_stages(stages[0].schedule.stages)
+    for stage in stages:
+        if stage.op.reduction is not None or stage in scans:
+            return f"{stage.name} is a reduction, or in the body of a scan"
+        if not are_same(stage.tensors[0].extents, first.tensors[0].extents):
+            return f"{stage.name} and {first.name} differ in shape"
+        if needed := [x for x in stage.upstream() if x is not stage and x in stages]:
+            return f"{stage.name} depends on {needed[0].name}"
+    return None
+
+
+def joined(stages: Sequence[Stage]) -> Compute:
+    """Returns one operation with the outputs of all `stages`."""
+    axes = tuple(spatial_axis(axis.name, axis.extent) for axis in stages[0].op.axis)
+    body = (x.op.at(axes, n) for x in stages for n in range(len(x.tensors)))
+    return Compute(names(stages, ".with."), axes, tuple(body))
+
+
 def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
     """Moves the largest part of `op` that depends only on a load of `tensor` to a new stage.
 
@@ -85,6 +109,7 @@ def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
     """
     axes = {*op.axis, *op.reduce_axis}
     roots = op.body if op.reduction is None else op.reduction.values
+    certain = set(unconditional(*roots))
     for load in (x for x in loads(*roots) if x.source is tensor):
         around: set[Expr] = {load}
         parts = []
@@ -92,7 +117,6 @@ def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
             if not around.isdisjoint(node.operands) and node.variables & axes <= load.variables:
                 around.add(node)
                 parts += [node] if node.type is not INDEX else []
-        certain = set(unconditional(*roots))
         for part in reversed(parts):
             if part not in certain and any(map(is_check, nodes(part))):
                 continue  # its check could fail where the definition does not read

@@ -13,13 +13,20 @@ _ON_INTEGERS = _ON_FLOATS | {Op.MUL, Op.AND, Op.OR, Op.XOR}
 
 
 def is_prefix_scan(op: Operation) -> bool:
-    """Whether `op` is a scan of single numbers, each the last one combined with a new term."""
+    """Whether `op` is a scan in which each element is the last one combined with a new term."""
     if not isinstance(op, Scan) or len(op.states) > 1 or len(op.body_ops) > 1:
         return False
     (state,), update = op.states, op.updates[0].op
     assert isinstance(update, Compute)
-    is_one_row = all(extent is ONE for extent in state.extents[1:]) and update.reduction is None
-    return is_one_row and step_parts(update.body[0], state, update.axis[0]) is not None
+    pairs = (
+        pair
+        for load in loads(*update.body)
+        if load.source is state
+        for pair in zip(load.indices[1:], update.axis[1:], strict=True)
+    )
+    if update.reduction is not None or not all(i is x or x.extent is ONE for i, x in pairs):
+        return False
+    return step_parts(update.body[0], state, update.axis[0]) is not None
 
 
 def step_parts(step: Expr, state: Source, time: Expr) -> tuple[Op, Expr] | None:

@@ -58,16 +58,18 @@ def state_definition(scan: Scan, state: Tensor) -> Compute:
     return Compute(state.name, axes, (arith.guarded([axes[0] < scan.scan_axis], element),))
 
 
-def independent_dimensions(scan: Scan, updates: Sequence[Compute]) -> list[int]:
+def independent_dimensions(
+    scan: Scan, body: Sequence[Compute], stored: Sequence[Tensor]
+) -> list[int]:
     """Returns the dimensions along which no element reads another's state, such as a batch.
 
-    `updates` are the definitions of the scan's updates, with the rest of its body inlined.
+    `body` defines the tensors that each step has `stored`, with the rest of the scan inlined.
     """
     first, *others = scan.states
     if any(x.extents != first.extents for x in others):
         return []
-    inside = {*scan.states, *scan.updates}
-    reads = [(op, x) for op in updates for x in loads(*op.body) if x.source in inside]
+    inside = {*scan.states, *stored}
+    reads = [(op, x) for op in body for x in loads(*op.body) if x.source in inside]
     dimensions = range(1, first.ndim)
     return [n for n in dimensions if all(load.indices[n] is op.axis[n] for op, load in reads)]
 

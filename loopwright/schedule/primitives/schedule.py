@@ -8,7 +8,7 @@ from typing import Any
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
-from loopwright.ir.expr import Axis
+from loopwright.ir.expr import Axis, Load
 from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, copy_of, operations
 from loopwright.ir.visit import loads
 from loopwright.schedule.primitives import masking, merging, rewrites, scan_body, scatters
@@ -16,7 +16,14 @@ from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.rfactor import factored
 from loopwright.schedule.primitives.script import script
-from loopwright.schedule.primitives.stage import Stage, StageGraph, names, require_scope
+from loopwright.schedule.primitives.stage import (
+    AttachPoint,
+    Stage,
+    StageGraph,
+    names,
+    require_scope,
+)
+from loopwright.schedule.primitives.step_blocks import blocked
 from loopwright.schedule.primitives.trace import TraceStep, primitive
 
 
@@ -154,6 +161,27 @@ class Schedule(StageGraph):
         stage.restart(stage.op)
 
     @primitive
+    def compute_with(self, *tensors: Tensor) -> Tensor:
+        """Computes elementwise tensors of one shape in one new stage, so that they share work.
+
+        They are inlined, as copies of that stage's outputs. Returns the first of those.
+        """
+        stages = [self[tensor] for tensor in tensors]
+        for stage in stages:
+            stage.require_intermediate()
+            stage.require_compute()
+        if obstacle := merging.obstacle_to_joining(stages):
+            raise ScheduleError(f"{obstacle}.")
+        both = merging.joined(stages)
+        self._add(both, both)
+        outputs = iter(both.outputs)
+        for stage in stages:
+            body = tuple(Load(next(outputs), stage.op.axis) for _ in stage.tensors)
+            self._redefine(stage, replace(stage.op, body=body))
+            stage.compute_inline()
+        return both.output(0)
+
+    @primitive
     def hoist(self, tensor: Tensor, reader: Tensor | Operation) -> Tensor:
         """Moves the work that `reader` does on an element of `tensor` alone to a new stage.
 
@@ -190,11 +218,36 @@ class Schedule(StageGraph):
                 f"{stage.name} is not a reduction with terms that a mask of indices hides.",
                 "The mask, or the range, must bound a reduce axis by the output's axes alone.",
             )
-        for op in (*found.checks, found.seen) if found.rest else ():
+        for op in (*found.peaks, found.seen) if found.rest else ():
             self._add(op, op)
         self._redefine(stage, found.rest or found.seen)
         stage.restart(stage.op)
+        for op in found.copies:
+            self._add(op, op).attach_point = AttachPoint(stage, stage.loops[-1])
         return found.seen.output(0) if found.rest else self.own(tensor)
+
+    @primitive
+    def block_steps(self, tensor: Tensor, factor: int) -> Any:
+        """Takes the steps of a scan in blocks, if each step reduces over all the rows before it.
+
+        The terms from earlier blocks move to a new stage, which computes `factor` rows at a time
+        and so can be tiled like a matrix product. The update adds the terms of its own block, and
+        its loops are reset. Returns the new tensor, or one for each value that is reduced.
+        """
+        scan = self[tensor]
+        scan.require_loops([])
+        if scan.relations or not (found := blocked(scan, scan.count("factor", factor))):
+            scan.refuse(
+                f"{scan.name} is not an unsplit scan whose update reduces over its earlier rows.",
+                "It must have one state, and term k must read row k of it, as in a solve.",
+            )
+        (earlier, rest), update = found, self[scan.op.updates[0]]
+        blocks, _ = scan.split(scan.loops[0], factor)
+        stage = self._add(earlier, earlier)
+        stage.step_block = stage.attach_point = AttachPoint(scan, blocks)
+        self._redefine(update, rest)
+        update.restart(rest)
+        return earlier.outputs if len(earlier.outputs) > 1 else earlier.output(0)
 
     def normalize(self) -> Schedule:
         """Returns this schedule. It is for TVM's programs: lowering needs no such step."""

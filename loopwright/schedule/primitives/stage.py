@@ -52,6 +52,7 @@ class Stage:
         self.scope = "global"
         self.attach_point: AttachPoint | None = None
         self.store_point: AttachPoint | None = None
+        self.step_block: AttachPoint | None = None  # the blocks of a scan that it is constant in
         self.is_stored_at_root = False
         self.is_inlined = False
         self.is_double_buffered = False
@@ -227,7 +228,7 @@ class Stage:
 
     def _point_in(self, parent: Stage, axis: Axis) -> AttachPoint:
         """Returns the attach point in a consumer's loop, or refuses if it is not one."""
-        self._require_intermediate()
+        self.require_intermediate()
         if not isinstance(parent, Stage) or parent.schedule is not self.schedule:
             self.refuse("the first argument must be a stage of this schedule, such as s[C].")
         if parent is self or self not in parent.upstream():
@@ -242,7 +243,7 @@ class Stage:
     @primitive
     def compute_inline(self) -> None:
         """Substitutes the stage's expression wherever it is read, so that it is never stored."""
-        self._require_intermediate()
+        self.require_intermediate()
         self.require_compute()
         if self.op.reduction is not None:
             self.refuse(
@@ -327,6 +328,12 @@ class Stage:
             "would leave some unwritten. It may only pick among threads that store the same.\n"
             "  Put any other condition in the definition, with te.if_then_else."
         )
+
+    @property
+    def is_per_block(self) -> bool:
+        """Whether the stage is from `block_steps`, and still runs once for each block of steps."""
+        point, block = self.attach_point, self.step_block
+        return bool(point and block) and all(map(operator.is_, point or (), block or ()))
 
     @property
     def bound(self) -> list[Axis]:
@@ -423,7 +430,7 @@ class Stage:
                 f"Apply this to a stage that {self.name} reads, or to one that reads it.",
             )
 
-    def _require_intermediate(self) -> None:
+    def require_intermediate(self) -> None:
         self.require_computed()
         if self in self.schedule.output_stages or self in self.schedule.updates:
             role = "the update of a scan" if self in self.schedule.updates else "an output"

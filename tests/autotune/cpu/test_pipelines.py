@@ -79,17 +79,75 @@ def test_half_of_a_product_skips_the_other_half(is_separate):
     np.testing.assert_array_equal(run(s, [A, Y], a), np.tril(a @ a.T))
 
 
-def test_a_triangular_solve():
-    L, B, X = te.placeholder((50, 50)), te.placeholder((50, 150)), te.placeholder((50, 150))
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("shape", [(50, 150), (te.var("n"), te.var("m")), (50, 2, 75)], ids=str)
+def test_a_triangular_solve_takes_blocks_of_steps(shape, is_masked):
+    L, B, X = te.placeholder(shape[:1] * 2), te.placeholder(shape), te.placeholder(shape)
 
-    def step(i, j):
-        k = te.reduce_axis((0, i))
-        return (B[i, j] - te.sum(L[i, k] * X[k, j], axis=k)) / L[i, i]
+    def step(i, *j):
+        k = te.reduce_axis((0, shape[0] if is_masked else i))
+        total = te.sum(L[i, k] * X(k, *j), axis=k, where=k < i if is_masked else None)
+        return (B(i, *j) - total) / L[i, i]
 
-    first = te.compute((1, 150), lambda _, j: B[0, j] / L[0, 0])
-    args = [L, B, te.scan(first, te.compute(B.shape, step), X)]
+    first = te.compute((1, *shape[1:]), lambda _, *j: B(0, *j) / L[0, 0])
+    args = [L, B, te.scan(first, te.compute(shape, step), X)]
+    assert "block_steps" in {step[0] for step in picked(args).trace.steps}
     a, b = np.tril(integers(50, 50)) / 50 + np.eye(50, dtype="f4"), integers(50, 150)
-    np.testing.assert_allclose(automatically(args, a, b), np.linalg.solve(a, b), atol=1e-4)
+    right = b.reshape(50, *shape[1:]) if len(shape) > 2 else b
+    got = automatically(args, a, right, shapes=[right.shape])
+    np.testing.assert_allclose(got.reshape(b.shape), np.linalg.solve(a, b), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rewrite"),
+    [((5, 3, 1100), "split"), ((te.var("n"), te.var("m")), "split"), ((90, 100), "pack")],
+    ids=str,
+)
+def test_a_running_sum_along_rows_gathers_nothing(shape, rewrite):
+    X = te.placeholder(shape, "int32")
+    args = [X, ops.cumsum(X, -1)]
+    s = picked(args)
+    (scan,) = (stage for stage in s.stages if stage.name == "cumsum.scan")
+    assert ("vectorized" in repr(scan)) == (rewrite == "split")
+    assert rewrite in {step[0] for step in s.trace.steps}
+    x = integers(*(n if isinstance(n, int) else 37 for n in shape), dtype="int32")
+    np.testing.assert_array_equal(automatically(args, x, shapes=[x.shape]), x.cumsum(-1))
+
+
+def test_stages_that_read_alike_share_their_loops():
+    A = te.placeholder((90, 100))
+    Change = te.compute((90, 99), lambda y, x: te.exp(A[y, x + 1] - A[y, x]))
+    P, Q = (te.compute((90, 99), lambda y, x, f=f: f(Change[y, x])) for f in (te.sqrt, te.tanh))
+    Y = te.compute((88, 99), lambda y, x: sum(P[y + d, x] * Q[y + d, x] for d in range(3)))
+    assert "compute_with" in {step[0] for step in picked([A, Y]).trace.steps}
+    change = np.exp(np.diff(a := integers(90, 100)))
+    both = np.sqrt(change) * np.tanh(change)
+    np.testing.assert_allclose(automatically([A, Y], a), both[:-2] + both[1:-1] + both[2:], 1e-5)
+
+
+def test_a_choice_by_parity_loads_whole_vectors():
+    A, B = (te.placeholder((40, 64), "uint16") for _ in "AB")
+    Y = te.compute(A.shape, lambda y, x: te.if_then_else(x % 2 == 0, A[y, x], B[y, x]))
+    kernel, a, b = lw.compile([A, B, Y]), *(integers(40, 64, dtype="uint16") + n for n in (0, 9))
+    assert "masked.load" not in kernel.get_source("ll")
+    np.testing.assert_array_equal(kernel(a, b), np.where(np.arange(64) % 2, b, a))
+
+
+def test_gathered_rows_are_prefetched_without_reading_past_their_indices():
+    Starts, Where = te.placeholder((4,), "int32"), te.placeholder((30,), "int32")
+    X = te.placeholder((20_000, 32))
+
+    def element(i, j):
+        k = te.reduce_axis((Starts[i], Starts[i + 1]))
+        return te.sum(X[Where[k], j], axis=k)
+
+    s = picked(args := [Starts, Where, X, te.compute((3, 32), element)])
+    assert "prefetch(" in str(lw.lower(s, args))
+    starts, where, x = np.int32([0, 2, 2, 29]), np.arange(30, dtype="i4"), integers(20_000, 32)
+    where[-1] = 10**9  # no row reads it, so it is no error
+    lw.check(s, args, inputs={Starts: starts, Where: where, X: x})
+    expected = [x[:2].sum(0), np.zeros(32), x[2:29].sum(0)]
+    np.testing.assert_array_equal(run(s, args, starts, where, x), expected)
 
 
 @pytest.mark.parametrize(

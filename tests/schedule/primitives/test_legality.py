@@ -129,3 +129,24 @@ def test_a_range_that_varies_cannot_be_packed_even_through_a_write_cache():
     cached = s.cache_write(Prefix, "local")
     with pytest.raises(lw.ScheduleError, match="varies, so it cannot be a dimension"):
         s.pack(A, cached, cached.op.reduce_axis)
+
+
+def test_stages_that_depend_on_each_other_are_not_computed_together():
+    A = te.placeholder((8,))
+    B = te.compute((8,), lambda i: A[i] + 1, name="B")
+    C = te.compute((8,), lambda i: B[i] * 2, name="C")
+    s = te.create_schedule((B + C).op)
+    with pytest.raises(lw.ScheduleError, match="C depends on B"):
+        s.compute_with(B, C)
+
+
+def test_steps_are_not_blocked_if_a_term_reads_a_row_that_moves():
+    X, W = te.placeholder((20, 8)), te.placeholder((20,))
+
+    def step(t, j):
+        k = te.reduce_axis((0, t))
+        return te.sum(W[k] * X[t - 1 - k, j], axis=k)
+
+    All = te.scan(te.compute((1, 8), lambda *_: 1.0), te.compute(X.shape, step), X, name="All")
+    with pytest.raises(lw.ScheduleError, match="term k must read row k"):
+        te.create_schedule(All.op).block_steps(All, 4)

@@ -49,6 +49,37 @@ def test_masked_attention_agrees_with_numpy_on_any_values(mask, fill):
             np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
+BIASES = {
+    "added": lambda x, where, i, j: x + where(j <= i, 0.0, -np.inf),
+    "large": lambda x, where, i, j: x + where(abs(i - j) < 9, 0.0, -1e9),
+    "sloped": lambda x, where, i, j: x / 2 - 0.25 * (i - j) - where(j <= i, 0.0, np.inf),
+}
+
+
+@pytest.mark.parametrize("bias", BIASES.values(), ids=list(BIASES))
+def test_a_mask_that_is_added_to_a_product_is_skipped_and_right_on_any_values(bias):
+    Q, K, V = (te.placeholder((N, DEPTH), name=name) for name in "QKV")
+    d, k = te.reduce_axis((0, DEPTH)), te.reduce_axis((0, N))
+    Dot = te.compute((N, N), lambda i, j: te.sum(Q[i, d] * K[j, d], axis=d), name="Dot")
+    Score = te.compute((N, N), lambda i, j: bias(Dot[i, j], te.if_then_else, i, j))
+    Top = te.compute((N,), lambda i: te.max(Score[i, k], axis=k))
+    Out = te.compute(V.shape, lambda i, e: te.sum(te.exp(Score[i, k] - Top[i]) * V[k, e], axis=k))
+    s = picked(args := [Q, K, V, Out])
+    assert sum(stage.name == "Dot.hidden" for stage in s.stages) == 2
+    q, v = integers(N, DEPTH), integers(N, DEPTH)
+    for odd in (1, 2.0**32, np.inf, np.nan):  # the second outweighs -1e9
+        keys = integers(N, DEPTH)
+        keys[60] = 0
+        keys[60, 3] = odd
+        with np.errstate(invalid="ignore"):
+            dots = (q[:, None] * keys).sum(2)
+            scores = bias(
+                dots, lambda *x: np.float32(np.where(*x)), *np.float32(np.indices((N, N)))
+            )
+            expected = (np.exp(scores - scores.max(1, keepdims=True))[..., None] * v).sum(1)
+        np.testing.assert_allclose(run(s, args, q, keys, v), expected, atol=1e-5)
+
+
 def test_a_range_that_grows_becomes_a_mask_so_that_operands_can_be_packed():
     L, B = te.placeholder((40, 40)), te.placeholder((40, 24))
 
