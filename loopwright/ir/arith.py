@@ -164,3 +164,13 @@ def conjuncts(condition: Expr) -> Iterator[Expr]:
                 pending += (~b, ~a)
             case part if part is not TRUE:
                 yield part
+
+
+def identity(op: Op, dtype: DType) -> Expr:
+    """Returns the operand with which an associative operation changes nothing."""
+    if op in (Op.MIN, Op.MAX):
+        return limit(dtype, upper=op is Op.MIN)
+    if op is Op.AND:
+        return const(-1 if dtype.is_signed else dtype.limits[1], dtype)
+    zero = -0.0 if dtype.is_float else 0  # as -0.0 + 0.0 is 0.0
+    return const(1 if op is Op.MUL else zero, dtype)

@@ -90,6 +90,7 @@ class Op(Enum):
     __hash__ = object.__hash__  # Enum's own is slow, and every interned key holds an Op
 
 
+ASSOCIATIVE = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 ROUNDINGS = frozenset({Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND})
 TRANSCENDENTALS = frozenset(

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ import numpy as np
 from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import Array, meaning
 from loopwright.ir.expr import Apply, Combiner, Const, Expr, Load, Op, Reduce, Source, Var, as_int
+from loopwright.ir.functions import FUNCTIONS
+from loopwright.ir.prefix import is_prefix_scan, step_parts
 from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
 
 _CHUNK = 1 << 20  # terms evaluated at once; 4 times fewer of an elementwise stage, to stay in cache
+_MANY_STEPS = 4096  # of a scan, past which a call into NumPy for each takes too long
 _MAX_FACTOR = 1 << 25  # elements in one operand of einsum
 
 _Values = Mapping[Expr, Array]
@@ -87,6 +91,9 @@ class Reference:
         first, count = self._lengths([op.scan_axis.begin, op.scan_axis.extent])
         for state, start in zip(op.states, op.starts, strict=True):
             self.arrays[state][:first] = self._whole(start)[0][: len(self.arrays[state])]
+        if count > _MANY_STEPS and first and is_prefix_scan(op):
+            self._accumulate(op, first)
+            count = 0
         for time in range(first, first + count):
             for inner in op.body_ops:
                 assert isinstance(inner, Compute)
@@ -97,6 +104,18 @@ class Reference:
             for state, update in zip(op.states, op.updates, strict=True):
                 self.arrays[state][time] = self.arrays[update][time]
         self.arrays.update(zip(op.outputs, (self.arrays[x] for x in op.states), strict=True))
+
+    def _accumulate(self, op: Scan, first: int) -> None:
+        """Evaluates the steps of a running sum or its like in one call, and still in order."""
+        (state,), update = op.states, op.updates[0].op
+        assert isinstance(update, Compute)
+        rows, parts = self.arrays[state], step_parts(update.body[0], state, update.axis[0])
+        assert parts
+        box = [range(first, len(rows)), *map(range, rows.shape[1:])]
+        (rows[first:],) = self._over(replace(update, body=parts[1:]), box)
+        ufunc: Any = FUNCTIONS[parts[0]].evaluate
+        with np.errstate(all="ignore"):
+            rows[first - 1 :] = ufunc.accumulate(rows[first - 1 :], dtype=rows.dtype)
 
     def terms(self, op: Loops) -> int:
         """Estimates the number of terms that are reduced for each element of `op`."""

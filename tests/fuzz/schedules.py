@@ -5,10 +5,10 @@ import math
 from loopwright import te
 from loopwright.ir import Load, nodes
 from loopwright.ir.expr import as_int
+from loopwright.ir.prefix import is_prefix_scan
 from loopwright.ir.tensor import Compute, Loops, Scan, Scatter
 from loopwright.schedule.primitives.masking import skipping
 from loopwright.schedule.primitives.merging import hoisted, obstacle_to_joining, obstacle_to_merging
-from loopwright.schedule.primitives.prefix import is_prefix_scan
 from loopwright.schedule.primitives.relations import Fuse
 from loopwright.schedule.primitives.scan_body import scans_of_stages
 from loopwright.schedule.primitives.scatters import identity_of

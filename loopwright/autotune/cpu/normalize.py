@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import permutations
 
 from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.access import accesses
@@ -11,7 +12,7 @@ from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.autotune.cpu import prefix_scans, step_blocks
-from loopwright.ir.expr import Axis, Const, Load, as_int
+from loopwright.ir.expr import Axis, Const, Load, are_same, as_int
 from loopwright.ir.tensor import Compute, Scan
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
@@ -43,6 +44,7 @@ def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
         program = ProgramAnalysis(s, machine, sizes)
         for scan in [x for x in scans if not prefix_scans.is_along_rows(x, program)]:
             _transpose_operands(s, scan, machine, sizes)
+            _copy_pivots(s, scan, machine, sizes)
     for scan in [x for x in s.stages if step_blocks.suits(x, sizes)]:
         s.cache_write(scan.tensors[0], "local")
     for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
@@ -81,6 +83,26 @@ def _transpose_operands(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes
         if is_plain and abs(x.strides[0]) == 1 < abs(x.strides[-1]) and s[x.tensor] not in scans:
             used = [axis for axis in axes if axis in x.loads[0].variables]
             s.pack(x.tensor, update.tensors[0], used)
+
+
+def _copy_pivots(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes) -> None:
+    """Copies the slices of a large state that all of a step reads, such as a pivot's row.
+
+    Each element then reads only its own old value, and lowering updates the state in place.
+    """
+    update, (state,) = s[scan.op.updates[0]], scan.op.states
+    time, *axes = update.op.axis
+    is_large = 2 * sizes.volume(axes) * state.type.bytes > machine.capacities[1]
+    if update.op.reduce_axis or not is_large or scan in s.output_stages:
+        return
+    reads = [x for x in loads(*update.op.body) if x.source is state]
+    others = [x for x in reads if not are_same(x.indices[1:], axes)]
+    used = [frozenset(axes) & x.variables for x in others]
+    are_slices = all(sizes.volume(x) * _LONG_RANGE <= sizes.volume(axes) for x in used)
+    are_distinct = not any(a <= b for a, b in permutations(used, 2))  # so `pack` finds each
+    if are_slices and are_distinct and not any(i.reads for x in others for i in x.indices):
+        for own in used:
+            s.pack(state, update.tensors[0], [time, *(x for x in axes if x in own)])
 
 
 def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, cheap: int) -> bool:

@@ -13,9 +13,9 @@ from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
 from loopwright.autotune.analysis.sketch import Costs, Options, Replay
 from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.ir.expr import ONE, as_int
+from loopwright.ir.prefix import is_prefix_scan
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage
-from loopwright.schedule.primitives.prefix import is_prefix_scan
 
 _STEPS_FOR_A_THREAD = 1 << 15  # of one row, to repay starting it twice
 _LONG_ROW = 1024  # steps

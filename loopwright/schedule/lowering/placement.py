@@ -44,6 +44,7 @@ from loopwright.schedule.lowering.region import (
     whole,
 )
 from loopwright.schedule.lowering.scan_columns import with_threads_outside
+from loopwright.schedule.lowering.scan_storage import folded_in_time
 from loopwright.schedule.lowering.tensorization import Tensorization
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.schedule import Schedule
@@ -133,8 +134,8 @@ class Placement:
             for tensor in (x for x in reversed(stage.tensors) if x not in moves):
                 held = part or whole(tensor)
                 if isinstance(stage.op, Scan) and stage.op.scan_axis in self._times:
-                    own, time = Footprint().add(steps[-1])[tensor], self._times[stage.op.scan_axis]
-                    held = sliding.folded_in_time(held, time, own, footprint[tensor], scope)
+                    time = self._times[stage.op.scan_axis]
+                    held = folded_in_time(held, tensor, steps[-1], time, footprint[tensor], scope)
                 extents = _aligned(stage, held)
                 buffers.append(Buffer(tensor.name, tensor.type, extents, memory=memory))
                 moves[tensor] = (buffers[-1], held)

@@ -10,16 +10,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from loopwright.dtypes import DType
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Load, Op, as_int
+from loopwright.ir.expr import Expr, Load, as_int
+from loopwright.ir.prefix import step_parts
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Stmt, block
 from loopwright.ir.tensor import reduction_in
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
-from loopwright.schedule.primitives.prefix import step_parts
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES, Stage
 
 
@@ -52,7 +51,7 @@ class PrefixScan:
                 "Parallelize only its first loop, vectorize only its last, and add no stage.",
             )
         self._combine, self._term = partial(arith.binary, parts[0]), parts[1]
-        self._identity = _identity(parts[0], tensor.type)
+        self._identity = arith.identity(parts[0], tensor.type)
         self._output = Load(tensor, (time, *column))
         self._start = Load(tensor, (stage.op.scan_axis.begin - 1, *column))
         self._decorate, self._state = decorate, NestState(scope, domain.guards)
@@ -130,13 +129,3 @@ def _fits_no_vector(loop: Loop) -> bool:
 
 def _with_buffers(steps: Sequence[Stmt], elements: Sequence[Load]) -> Stmt:
     return block(steps, (Allocation(x.source) for x in elements if isinstance(x.source, Buffer)))
-
-
-def _identity(op: Op, dtype: DType) -> Expr:
-    if op in (Op.MIN, Op.MAX):
-        return arith.limit(dtype, upper=op is Op.MIN)
-    if op is Op.AND:
-        return ~arith.const(0, dtype)
-    return arith.const(
-        1 if op is Op.MUL else -0.0 if dtype.is_float else 0, dtype
-    )  # -0.0 + 0.0 is 0.0

@@ -8,8 +8,7 @@ only the row that the last iteration did not, over the row that is no longer nee
         for row in range(2 if y > 0 else 0, 3): G[(y + row) % 3, :] = ...
         V[y, :] = G[y % 3, :] + G[(y + 1) % 3, :] + G[(y + 2) % 3, :]
 
-The invariant is that after any iteration, the buffer holds all of that iteration's region. A scan
-is folded in the same way, along time.
+The invariant is that after any iteration, the buffer holds all of that iteration's region.
 """
 
 from __future__ import annotations
@@ -22,9 +21,8 @@ from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int, index
+from loopwright.ir.expr import ZERO, Expr, Load, Source, Var, as_int
 from loopwright.ir.linear import Linear
-from loopwright.ir.piecewise import bounds_by_cases
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Block, Buffer, For, If, LoopKind, Stmt, block
@@ -73,26 +71,6 @@ def slide(root: Stmt, window: Window, scope: Scope) -> Stmt:
         root = _replaced(root, path[depth], _stored(path[depth:], dimension, window, scopes[depth]))
     values = {span.begin: begin for span, begin in zip(window.region, begins, strict=True)}
     return map_expressions(root, lambda expr: substitute(expr, values))
-
-
-def folded_in_time(
-    region: Region, time: Expr, own: Sequence[Access], readers: Sequence[Access], scope: Scope
-) -> Region:
-    """Returns the rows that a scan must keep, as a region that wraps, or else `region`.
-
-    It keeps those that its `own` accesses reach back to from `time`, and the last ones, which its
-    `readers` read.
-    """
-    end = region[0].extent
-    ages = [(end - 1 - x.element.indices[0], x) for x in readers]
-    for access in own:
-        row, loops = access.element.indices[0], {loop.var for loop in access.loops}
-        is_first_row = time.variables.isdisjoint(loops)  # all of those are stored together
-        ages.append((row if is_first_row else time - row, access))
-    rows = max((bounds_by_cases(age, x.scope(scope))[1] for age, x in ages), default=0) + 1
-    if not 0 < rows < (as_int(end) or inf):
-        return region
-    return (Span(ZERO, index(int(rows)), index(int(rows))), *region[1:])
 
 
 def _overlap(

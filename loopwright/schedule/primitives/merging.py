@@ -24,7 +24,7 @@ from loopwright.ir.visit import (
 )
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.scan_body import scans_of_stages
-from loopwright.schedule.primitives.stage import Stage, names
+from loopwright.schedule.primitives.stage import Stage
 
 
 def obstacle_to_merging(producer: Stage, reader: Compute) -> str | None:
@@ -99,7 +99,7 @@ def joined(stages: Sequence[Stage]) -> Compute:
     """Returns one operation with the outputs of all `stages`."""
     axes = tuple(spatial_axis(axis.name, axis.extent) for axis in stages[0].op.axis)
     body = (x.op.at(axes, n) for x in stages for n in range(len(x.tensors)))
-    return Compute(names(stages, ".with."), axes, tuple(body))
+    return Compute(f"{stages[0].name}.joint", axes, tuple(body))
 
 
 def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:

@@ -10,7 +10,17 @@ from dataclasses import replace
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ZERO, Apply, Axis, Combiner, Expr, Load, Op, Reduce, as_int
+from loopwright.ir.expr import (
+    ASSOCIATIVE,
+    ZERO,
+    Apply,
+    Axis,
+    Combiner,
+    Expr,
+    Load,
+    Reduce,
+    as_int,
+)
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Scatter, axes_over, reducing_axis, spatial_axis
@@ -26,17 +36,7 @@ def identity_of(op: Scatter) -> Expr | None:
     combined, dtype = op.combined, op.old.type
     if not isinstance(combined, Apply) or set(combined.operands) != {op.old, op.new}:
         return None
-    match combined.op:
-        case Op.ADD | Op.OR | Op.XOR:
-            return arith.const(0, dtype)
-        case Op.MUL:
-            return arith.const(1, dtype)
-        case Op.MIN | Op.MAX:
-            return arith.limit(dtype, upper=combined.op is Op.MIN)
-        case Op.AND:
-            least, greatest = dtype.limits
-            return arith.const(-1 if least else greatest, dtype)
-    return None
+    return arith.identity(combined.op, dtype) if combined.op in ASSOCIATIVE else None
 
 
 def privatized(stage: Stage, loop: Axis, position: int) -> tuple[Scatter, Compute]:

@@ -12,10 +12,10 @@ from loopwright.errors import ScheduleError
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import ZERO, Axis, Expr, are_same, as_int
+from loopwright.ir.prefix import is_prefix_scan
 from loopwright.ir.stmt import THREADS, LoopKind
 from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
 from loopwright.schedule.primitives.intrinsics import Intrinsic
-from loopwright.schedule.primitives.prefix import is_prefix_scan
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
 from loopwright.schedule.primitives.trace import Trace, primitive
@@ -262,7 +262,7 @@ class Stage:
         """Prefetches the part of `tensor` that `axis` will touch `offset` iterations later.
 
         The tensor may be this stage's own, or one that a producer attached inside the loop reads.
-        A load whose index is read from data, or checked at run time, is left out.
+        A gather is left out unless its index is from an input, and is fixed for the iteration.
         """
         self.require_loops([axis])
         offset = self.count("offset", offset, least=0)

@@ -65,10 +65,16 @@ class TermBounds:
             return Interval(value, value)
         if not value.type.is_float:
             return self._integer(value)
-        if not self._masked <= value.variables:
+        try:
+            return self._from_operands(value)
+        except UnboundedError:
+            if self._masked <= value.variables and not self._is_given(value):
+                raise  # to measure it would be to compute all that the mask hides
             return self._measured(value)
+
+    def _from_operands(self, value: Expr) -> Interval:
         match value:
-            case Load():
+            case Load() if self._masked <= value.variables:
                 return self._element(value)
             case Reduce() if value.combiner.is_sum:
                 return self._sum(value)
@@ -109,12 +115,15 @@ class TermBounds:
             raise UnboundedError
         return Interval(low.expr(), high.expr())
 
+    def _is_given(self, value: Expr) -> bool:
+        return isinstance(value, Load) and value.source not in self.unread
+
     def _element(self, load: Load) -> Interval:
         """Bounds a sum by its definition, so that its hidden part need not be computed."""
         assert isinstance(load.source, Tensor)
         op = self._schedule[load.source].op
         if not isinstance(op, Compute) or op.reduction is None or len(op.body) > 1:
-            return self._measured(load)
+            raise UnboundedError
         self.unread.append(load.source)
         return self.of(op.at(load.indices, 0))
 

@@ -7,6 +7,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import ops, te
+from loopwright.driver.case import Case
 from loopwright.ir.visit import allocated
 from loopwright.passes.guards import work
 from tests.autotune.cpu.test_rules import picked
@@ -164,6 +165,18 @@ def test_a_running_total_of_any_length_is_parallel_and_vectorized(dtype, combine
     for x in (integers(n, dtype=dtype) for n in (1, 2, 37, 1000)):
         expected = ufunc.accumulate(x, dtype=dtype)
         np.testing.assert_array_equal(run(s, args, x, shapes=[x.shape]), expected)
+
+
+def test_a_long_running_sum_is_checked_against_numpy():
+    X = te.placeholder((100_000,), "int32")
+    Total = te.placeholder(X.shape, "int32")
+    Next = te.compute(X.shape, lambda t: Total[t - 1] + 2 * X[t])
+    args, x = (
+        [X, te.scan(te.compute((1,), lambda _: 7), Next, Total)],
+        integers(100_000, dtype="int32"),
+    )
+    (expected,) = Case.of(te.Program(args), {X: x}, 0).outputs.values()
+    np.testing.assert_array_equal(expected.values, 7 + 2 * (x.cumsum() - x[0]))
 
 
 def test_a_ragged_range_is_checked_unless_it_is_empty():

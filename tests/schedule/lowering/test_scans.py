@@ -103,3 +103,27 @@ def test_a_running_sum_whose_vector_loop_became_symbolic_runs_in_order():
     s[All].fuse(outer, lanes)
     for x in (integers(1), integers(10)):
         np.testing.assert_array_equal(run(s, [X, All], x, shapes=[x.shape]), np.cumsum(x))
+
+
+def shortest_paths(n):
+    A, D = te.placeholder((n, n)), te.placeholder((n + 1, n, n), name="D")
+    Next = te.compute(
+        D.shape, lambda t, i, j: te.min(D[t - 1, i, j], D[t - 1, i, t - 1] + D[t - 1, t - 1, j])
+    )
+    All = te.scan(te.compute((1, n, n), lambda _, i, j: A[i, j]), Next, D, name="All")
+    return A, D, Next, te.compute(A.shape, lambda i, j: All[n, i, j])
+
+
+@pytest.mark.parametrize(("pivots", "rows"), [("read", 2), ("copied", 1), ("copied late", 2)])
+def test_a_scan_is_updated_in_place_only_if_no_old_value_is_read_after_it_is_gone(pivots, rows):
+    A, D, Next, Last = shortest_paths(12)
+    s, (t, i, j) = te.create_schedule(Last.op), Next.op.axis
+    for axis in (i, j) if pivots != "read" else ():
+        copy = s.pack(D, Next, [t, axis])
+        if pivots == "copied late":
+            s[copy].compute_at(s[Next], i)
+    assert f"All = allocate(float32[{rows}, 12, 12])" in str(lw.lower(s, [A, Last]))
+    expected = a = integers(12, 12)  # with negative cycles, so that the pivots change in a step
+    for k in range(12):
+        expected = np.minimum(expected, expected[:, k, None] + expected[k])
+    np.testing.assert_array_equal(run(s, [A, Last], a), expected)

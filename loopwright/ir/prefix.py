@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from loopwright.ir.expr import ONE, Apply, Expr, Load, Op, Source
+from loopwright.ir.expr import ASSOCIATIVE, ONE, Apply, Expr, Load, Op, Source
 from loopwright.ir.linear import Linear
 from loopwright.ir.tensor import Compute, Operation, Scan
 from loopwright.ir.visit import loads
 
 # A product of floats is left out, because a part of one can overflow where the whole does not.
 _ON_FLOATS = frozenset({Op.ADD, Op.MIN, Op.MAX})
-_ON_INTEGERS = _ON_FLOATS | {Op.MUL, Op.AND, Op.OR, Op.XOR}
 
 
 def is_prefix_scan(op: Operation) -> bool:
@@ -31,7 +30,7 @@ def is_prefix_scan(op: Operation) -> bool:
 
 def step_parts(step: Expr, state: Source, time: Expr) -> tuple[Op, Expr] | None:
     """Returns (op, term) if `step` is `op(state[time - 1], term)`, for an associative op."""
-    allowed = _ON_FLOATS if step.type.is_float else _ON_INTEGERS
+    allowed = _ON_FLOATS if step.type.is_float else ASSOCIATIVE
     if not isinstance(step, Apply) or step.op not in allowed or step.type.is_half:
         return None
     for last, term in (step.operands, step.operands[::-1]):
