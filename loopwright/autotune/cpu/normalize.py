@@ -12,8 +12,9 @@ from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.autotune.cpu import prefix_scans, step_blocks
+from loopwright.autotune.cpu.traffic import PAGE_BYTES
 from loopwright.ir.expr import Axis, Const, Load, are_same, as_int
-from loopwright.ir.tensor import Compute, Scan
+from loopwright.ir.tensor import Compute, Placeholder, Scan
 from loopwright.ir.visit import loads
 from loopwright.schedule import Schedule, Stage
 from loopwright.schedule.lowering.attach_points import AttachPoints
@@ -119,6 +120,23 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, che
     return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
 
 
+def _streams_short_rows(s: Schedule, op: Compute, machine: Machine, sizes: Sizes) -> bool:
+    """Whether a reduction goes once down a large matrix, of which threads would share each page.
+
+    Such is a vector times a matrix. Whole rows for each thread stream faster. A constant is packed.
+    """
+    reads = accesses(loads(*op.body), op.reduce_axis, sizes)
+    matrix = max(reads, key=lambda x: x.size, default=None)
+    if not matrix or matrix.irregular or not isinstance(s[matrix.tensor].op, Placeholder):
+        return False
+    outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
+    row = outputs * matrix.tensor.type.bytes
+    is_once = matrix.size == row * terms > machine.capacities[1] and terms >= 64 * machine.threads
+    return (
+        is_once and min(map(abs, matrix.strides)) >= outputs and row < PAGE_BYTES * machine.threads
+    )
+
+
 def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
     """Splits a long reduction among the threads, if it has too few outputs to keep them busy."""
     op = stage.op
@@ -126,7 +144,9 @@ def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
     own = {*op.axis, *op.reduce_axis}
     is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
     is_long = terms >= 64 * outputs and outputs * terms >= _MANY_TERMS
-    if not (is_box and is_long) or outputs > _FEW_OUTPUTS or op.reduction.combiner.is_float_product:
+    if not is_box or outputs > _FEW_OUTPUTS or op.reduction.combiner.is_float_product:
+        return
+    if not (is_long or _streams_short_rows(s, op, machine, sizes)):
         return
     counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
     operands = accesses(loads(*op.body), op.reduce_axis, sizes)

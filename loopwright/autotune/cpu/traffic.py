@@ -82,6 +82,8 @@ def traffic(plan: LoopPlan, homes: Sequence[int], busy: float) -> Traffic:
         run = touched[1 if touched[0].runs <= core.streams else 0].run
         if is_transpose:  # a transpose has many misses in flight at once, so its runs act longer
             run = sqrt(touched[1].run * touched[2].run) * 2
+        if analysis.scan and plan.placement.is_attached and access.tensor in plan.placement.local:
+            run = touched[-1].bytes  # the block's buffer has its steps side by side
         for cache, overflow in enumerate(overflows):
             is_hidden = how == "block" and cache > 0 and core.hides_copies
             if home > cache or overflow < reloading - is_hidden:

@@ -57,11 +57,12 @@ def _cross(population: Sequence[Candidate], rng: random.Random) -> Choice:
 
 
 def _mutate(space: Space, choice: Choice, rng: random.Random) -> Choice:
-    """Changes one knob or a few, usually to a neighbouring value."""
+    """Changes one knob or a few, usually to a neighbouring value, and where the time goes."""
     groups, sizes = [list(options) for options in choice], space.knobs(choice)
     knobs = [(g, k) for g in range(1, len(sizes)) for k, size in enumerate(sizes[g]) if size > 1]
+    shares = space.shares(choice)
     while knobs:
-        g, k = rng.choice(knobs)
+        ((g, k),) = rng.choices(knobs, [shares[g - 1] for g, _ in knobs])
         step = rng.choice((-1, 1)) if rng.random() < 0.7 else rng.randrange(sizes[g][k])
         groups[g][k] = (groups[g][k] + step) % sizes[g][k]
         if rng.random() < 0.4:

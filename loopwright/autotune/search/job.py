@@ -110,11 +110,15 @@ class Job:
         return float(worth * gain * count / self.spent)
 
     def finalists(self, count: int) -> list[Record]:
-        """Returns the records to time again: the last winner, and the fastest of the others."""
+        """Returns the records to time again: the last winner, the model's pick, and the fastest.
+
+        The pick may have been timed in a slow spell, and tuning must not end up behind it.
+        """
         ranking = self.ranked()
         champion = [record for record in ranking if record.is_winner][:1]
         fastest = sorted(ranking, key=lambda record: record.seconds or 0)
-        distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *fastest)}
+        pick = [record for record in self.records[:1] if record in ranking]
+        distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *pick, *fastest)}
         return [x for x, _ in islice(self.space.replayed(list(distinct.values())), count)]
 
     def unmeasured(self) -> Record:

@@ -50,6 +50,10 @@ class Space(Protocol):
         """Adds to a recipe from a log whatever a worker needs to build it."""
         return recipe
 
+    def shares(self, choice: Choice) -> Sequence[float]:
+        """Returns a weight for each group of knobs, by how much of the time it decides."""
+        return [1] * (len(choice) - 1)
+
     def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
         """Returns the schedule and the kernel's arguments of a recipe, which may be from a log."""
         return recipe.instantiate(self.program)
@@ -124,6 +128,10 @@ class RuleSpace(Space):
 
     def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
         return [[len(self._sketches)], *(group.knob_sizes for group in self.sketch(choice).groups)]
+
+    def shares(self, choice: Choice) -> Sequence[float]:
+        pairs = zip(self.sketch(choice).groups, choice[1:], strict=True)
+        return [1 + sum(cycles for cycles, _ in x.estimate(own)[1]) for x, own in pairs]
 
     def candidate(self, choice: Choice) -> Candidate:
         (n,), *options = choice

@@ -159,14 +159,14 @@ def _apart(stage: Stage, node: Reduce, mask: Expr, hidden: Expr) -> Skipping | N
     seen = _renamed(Compute(op.name, op.axis, (masked,)), "seen")
     total, bounds = Load(seen.output(0), op.axis), TermBounds(stage, node, mask)
     try:
-        ends = dict.fromkeys(bounds.of(hidden))
+        ends = bounds.of(hidden)
     except UnboundedError:
         return None
     if node.combiner.is_sum:
-        tests = [end.equal(0) for end in ends]
+        tests = [ends.magnitude.equal(0)]
     else:
         tests = [combine(node.combiner, [total], [end])[0].equal(total) for end in ends]
-    is_needless = arith.all_of(map(folded, [*bounds.conditions, *tests]))
+    is_needless = arith.all_of(map(folded, dict.fromkeys([*bounds.conditions, *tests])))
     if is_needless is TRUE:
         return Skipping(_with_reduction(op, masked), None)
 

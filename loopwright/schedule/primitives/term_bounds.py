@@ -33,6 +33,17 @@ class Interval(NamedTuple):
     low: Expr
     high: Expr
 
+    @property
+    def is_centred(self) -> bool:
+        """Whether it is [-x, x]. Most are, and one expression then does the work of several."""
+        return self.high.type.is_float and self.low is -self.high
+
+    @property
+    def magnitude(self) -> Expr:
+        if self.is_centred:
+            return self.high
+        return _hull([abs(end) for end in self]).high
+
 
 class TermBounds:
     """Bounds expressions along the axes of a stage's reduction, in terms of its other axes.
@@ -53,8 +64,11 @@ class TermBounds:
 
     def of(self, value: Expr) -> Interval:
         if value not in self._known:
-            low, high = self._known[value] = self._bound(value)
-            if low is not high:  # infinities of both signs could meet, and give NaN
+            low, high = bound = self._known[value] = self._bound(value)
+            # Infinities of both signs could meet in the next operation, and give NaN.
+            if bound.is_centred:
+                self.conditions.append(high < math.inf)
+            elif low is not high:
                 self.conditions.append(low.equal(high) | (high - low < math.inf))
         return self._known[value]
 
@@ -84,6 +98,8 @@ class TermBounds:
                 return self._monotonic(value)
             case Apply(op) if op in _RISING or op in _FALLING:
                 return self._monotonic(value)
+            case Apply(Op.MUL, (x, y)) if self.of(x).is_centred or self.of(y).is_centred:
+                return _centred(self.of(x).magnitude * self.of(y).magnitude)
             case Apply(Op.MUL | Op.DIV as op, (x, y)):
                 if op is Op.DIV:
                     self.conditions.append((self.of(y).low > 0) | (self.of(y).high < 0))
@@ -135,10 +151,8 @@ class TermBounds:
             raise UnboundedError
         self._varying.update(node.axes)
         self._ranges |= {x: (begin, extent) for x, begin, extent in node.ranges}
-        low, high = self.of(node.values[0])
         count = arith.cast(abs(arith.product(node.extents)) * 2, node.type)  # 2 allows for rounding
-        most = arith.maximum(abs(low), abs(high)) * count
-        return Interval(-most, most)
+        return _centred(self.of(node.values[0]).magnitude * count)
 
     def _measured(self, value: Expr) -> Interval:
         """Adds a stage that finds the largest magnitude of `value`, which is NaN if any is."""
@@ -151,7 +165,11 @@ class TermBounds:
         if self._long <= axes.keys() or not _is_safe(peak := Compute(f"{name}.peak", (), (total,))):
             raise UnboundedError
         self.peaks.append(peak)
-        return Interval(-Load(peak.output(0), ()), Load(peak.output(0), ()))
+        return _centred(Load(peak.output(0), ()))
+
+
+def _centred(magnitude: Expr) -> Interval:
+    return Interval(-magnitude, magnitude)
 
 
 def _hull(values: list[Expr]) -> Interval:

@@ -191,3 +191,13 @@ def test_a_ragged_range_is_checked_unless_it_is_empty():
     for ends in ([-1, 3], [3, 11]):
         with pytest.raises(lw.LoopwrightError, match="out of range"):
             kernel(np.int32(ends), x)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_threads_take_whole_rows_of_a_matrix_that_is_streamed_unless_it_is_packed(is_constant):
+    w, x, k = integers(2100, 500), integers(2100), te.reduce_axis((0, 2100))
+    X, W = te.placeholder(x.shape), te.constant(w) if is_constant else te.placeholder(w.shape)
+    args = [X, *[W] * (not is_constant), te.compute((500,), lambda j: te.sum(X[k] * W[k, j], k))]
+    s = picked(args)
+    assert ("rfactor" in {step[0] for step in s.trace.steps}) != is_constant
+    np.testing.assert_array_equal(run(s, args, *(x, w)[: len(args) - 1]), x @ w)
