@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.driver.inputs import Given, argument_keys, complete
+from loopwright.dtypes import DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Program, nodes
 from loopwright.ir.evaluate import Array
@@ -52,7 +53,7 @@ class Case:
         self.inputs, self.outputs = inputs, outputs
         self.arguments: list[Any] = []
         for n, arg in enumerate(program.args):
-            array = aligned_zeros((outputs.get(n) or inputs[n]).shape, arg.type)
+            array = _as_numpy_places((outputs.get(n) or inputs[n]).shape, arg.type)
             array[...] = inputs.get(n, 0)
             self.arguments.append(array if isinstance(arg, Tensor) else array.item())
         roots = [x for op in program.operations for x in op.expressions]
@@ -136,6 +137,15 @@ class Case:
     def _mostly(self, test: Callable[[Array], Array]) -> bool:
         outputs = (_wide(x.values) for x in self.outputs.values())
         return any(2 * np.count_nonzero(test(values)) > values.size for values in outputs)
+
+
+def _as_numpy_places(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Returns zeros that start 16 bytes into a cache line, as NumPy's large arrays do.
+
+    On aligned arrays, the tuner could pick a schedule that is slow on those that users pass.
+    """
+    skipped = 16 // dtype.bytes
+    return aligned_zeros((math.prod(shape) + skipped,), dtype)[skipped:].reshape(shape)
 
 
 def _bits(values: Array) -> Array:

@@ -103,7 +103,8 @@ def _finals(job: Job, executor: Executor, until: float) -> Record:
     """Times a job's best schedules again, logs the winner, and returns it."""
     if job.best < math.inf and (left := until - time.monotonic()) > 0:
         each = job.spent / max(len(job.records), 1) + _SHORTEST_TRIAL + 8 * job.best
-        finalists = job.finalists(int(min(max(left / (1.5 * each), 1), _FINALISTS)))
+        fewest = 1 + (left > each)  # two build side by side, and one of them is the model's pick
+        finalists = job.finalists(int(min(max(left / (1.5 * each), fewest), _FINALISTS)))
         recipes = [job.space.portable(x.recipe) for x in finalists]
         outcomes = executor.compare(job.bundle, recipes, until)
         results = [

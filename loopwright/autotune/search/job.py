@@ -135,8 +135,14 @@ class Job:
 
     def _proposals(self) -> Iterator[Trial]:
         """Yields the trials whose schedules have not been tried, in this run or in the log."""
+        refused = 0
         for predicted, candidate in self._candidates():
             self._seen.add(candidate.identity)
+            refused = 0 if self.space.carries_over(candidate, self._picks[0]) else refused + 1
+            if refused > _DRAWS:
+                return
+            if refused:
+                continue
             version, (choice, _, estimate, features) = self.space.features_version, candidate
             prediction = Prediction(version, choice, estimate, predicted, features)
             recipe = self.space.recipe(candidate)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, zip_longest
 from math import log2
 from typing import Protocol
 
 from loopwright.autotune.analysis import work
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch
+from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch, StageGroup
+from loopwright.autotune.cpu.resizing import resized
 from loopwright.autotune.cpu.sketches import cpu_sketches
 from loopwright.autotune.database.recipe import Recipe, rewritten
 from loopwright.autotune.database.records import Record, Task, TaskInfo
@@ -24,6 +25,7 @@ from loopwright.ir.tensor import Compute
 from loopwright.schedule import Schedule
 from loopwright.te import fast_convolution
 
+_TOLERATED = 1.05  # how much more a candidate may lose at nearby sizes than at its own
 _LIKELY_BITS = 22  # log2 of the guessed product of a tensor's symbolic extents, on a GPU
 
 
@@ -53,6 +55,10 @@ class Space(Protocol):
     def shares(self, choice: Choice) -> Sequence[float]:
         """Returns a weight for each group of knobs, by how much of the time it decides."""
         return [1] * (len(choice) - 1)
+
+    def carries_over(self, candidate: Candidate, pick: Candidate) -> bool:
+        """Whether `candidate` should keep up with `pick` at the other sizes that it would serve."""
+        return True
 
     def instantiate(self, recipe: Recipe) -> tuple[Schedule, Sequence[Argument]]:
         """Returns the schedule and the kernel's arguments of a recipe, which may be from a log."""
@@ -90,11 +96,14 @@ class RuleSpace(Space):
         machine: Machine,
         sizes: Mapping[Var, int] | None = None,
         exact: bool = True,
+        nearby: Sequence[Mapping[Var, int]] = (),
     ) -> None:
+        """Describes `program` at `sizes`. Its schedule will also serve the `nearby` ones."""
         if not program.outputs:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
         self.program, self.machine, self.sizes, self._exact = program, machine, sizes or {}, exact
         self.key, self._is_gpu = program.key, bool(machine.target.gpu)
+        self._nearby, self._resized = list(map(work.Sizes, nearby)), cache(self._resized_groups)
         self.features_version = 2 if self._is_gpu else 3
 
     @cached_property
@@ -145,6 +154,19 @@ class RuleSpace(Space):
         features = [*map(sum, columns), *([] if self._is_gpu else [tile]), len(costs), log2(total)]
         identity = (n, *(plan for plan, _ in estimates))
         return Candidate(choice, identity, total / self.machine.cycles_per_second, features)
+
+    def carries_over(self, candidate: Candidate, pick: Candidate) -> bool:
+        def cycles(choice: Choice, sizes: work.Sizes) -> float:
+            pairs = zip(self._resized(choice[:1], sizes), choice[1:], strict=True)
+            return 1 + sum(n for group, options in pairs for n, _ in group.estimate(options)[1])
+
+        limit = _TOLERATED * max(candidate.estimate / pick.estimate, 1)
+        return all(
+            cycles(candidate.choice, x) <= limit * cycles(pick.choice, x) for x in self._nearby
+        )
+
+    def _resized_groups(self, choice: Choice, sizes: work.Sizes) -> Sequence[StageGroup]:
+        return resized(self.sketch(choice), sizes)
 
     def schedule(self, candidate: Candidate) -> Schedule:
         return self.sketch(candidate.choice).schedule(candidate.choice[1:])

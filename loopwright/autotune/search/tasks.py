@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,15 +42,35 @@ def spaces_of(
         inputs = {key: value for key, value in inputs.items() if key in own}
     given = converted(inputs, own.difference(program.outputs))
     is_open = program.sizes and program.outputs and given.keys().isdisjoint(program.sizes)
-    if is_open and not (template or machine.target.gpu or _lists_any(sizes, program)):
+    if is_open := is_open and not (template or machine.target.gpu or _lists_any(sizes, program)):
         sizes = typical_sizes(program, machine)
     points = _points(program, sizes, given)
     if template:
         if len(points) > 1:
             raise LoopwrightError("a template is tuned at one size. Make a task for each.")
         template.sizes = points[0]
-    spaces = (template or RuleSpace(program, machine, x, exact) for x in points)
+    borders = [_borders(x, points) if is_open else () for x in points]
+    spaces = (
+        template or RuleSpace(program, machine, x, exact, y)
+        for x, y in zip(points, borders, strict=True)
+    )
     return [(x, dict([*given.items(), *x.sizes.items()])) for x in spaces]
+
+
+def _borders(point: dict[Var, int], points: Sequence[dict[Var, int]]) -> list[dict[Var, int]]:
+    """Returns sizes at the edge of those that are nearest to `point`, and that no tile divides."""
+
+    def volume(sizes: dict[Var, int]) -> int:
+        return math.prod(sizes.values())
+
+    def between(own: int, other: int) -> int:
+        middle = math.isqrt(own * other)
+        return own if own == other else max(middle - 2, 0) | 1 if own < other else middle | 1
+
+    ordered = sorted(points, key=volume)
+    n = ordered.index(point)
+    neighbours = ordered[max(n - 1, 0) : n] + ordered[n + 1 : n + 2]
+    return [{var: between(size, other[var]) for var, size in point.items()} for other in neighbours]
 
 
 def _lists_any(sizes: SizeList | None, program: Program) -> bool:

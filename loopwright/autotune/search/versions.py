@@ -67,6 +67,9 @@ def typical_sizes(program: Program, machine: Machine) -> list[dict[Var, int]]:
     # A pick for smaller sizes may have replaced the first, but the large ones are still tuned.
     large = (_large_size(program),) * len(program.sizes)
     points = [x.point for x in versions if large not in x.served]
+    # Calls go to the nearest tuned size, so the large one's range needs a size at its lower end.
+    ranges = (x.served for x in versions if large in x.served and len(x.served) > 2)
+    points += (min(served, key=math.prod) for served in ranges if len(versions) > 1)
     found = (dict(zip(program.sizes, point, strict=True)) for point in (*points, large))
     return [sizes for sizes in found if _is_possible(s, sizes)]
 

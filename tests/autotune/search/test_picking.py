@@ -1,6 +1,7 @@
 """What `lw.compile` picks for symbolic sizes, and how it shows its picks."""
 
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import loopwright as lw
 from loopwright import ops, te
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search import picking, versions
+from loopwright.autotune.search.evolution import random_choice
+from loopwright.autotune.search.tasks import spaces_of
 from tests.support import call, integers, matmul
 
 ROWS = te.var("rows")
@@ -83,3 +86,19 @@ def test_sizes_that_no_call_could_have_are_not_tuned():
     assert found and all(sizes[n] >= sizes[taps] for sizes in found)
     x, w = integers(300), integers(9)
     np.testing.assert_array_equal(lw.compile([X, W, Y])(x, w), np.correlate(x, w))
+
+
+def test_sizes_that_the_tuner_chose_must_also_serve_those_in_between():
+    A, B = te.placeholder((te.var("n"), 1024)), te.placeholder((1024, 1024))
+    k = te.reduce_axis((0, 1024))
+    C = te.compute(A.shape, lambda i, j: te.sum(A[i, k] * B[k, j], axis=k))
+
+    def kept(sizes):
+        spaces = [x for x, _ in spaces_of([A, B, C], Machine.of("llvm", 2), sizes, {}, True)]
+        space, rng = spaces[len(spaces) // 2], random.Random(0)
+        pick = space.picks(rng)[0]
+        others = (space.candidate(random_choice(space, pick.choice, rng)) for _ in range(200))
+        assert space.carries_over(pick, pick)
+        return sum(space.carries_over(x, pick) for x in others)
+
+    assert 0 < kept(None) < kept({"n": [4, 16, 64]}) == 200
