@@ -266,7 +266,8 @@ class Const(Expr):
         return int(operator.index(self.value))  # type: ignore[arg-type]
 
     def _digits(self) -> str:
-        return str(self.type.numpy.type(self.value) if self.type.is_float else self.value)
+        text = str(self.type.numpy.type(self.value) if self.type.is_float else self.value)
+        return "-0.0" if text == "-0" else text  # a bfloat16 prints so, and would parse as 0
 
     def _print(self, printer: Printer) -> Text:
         if self.type not in (BOOL, INDEX, FLOAT32):  # the types of bare numbers, as in `te`
@@ -479,16 +480,20 @@ class Combiner:
 
     @property
     def is_float_product(self) -> bool:
-        """Whether a float total is multiplied by a new term, as in a real or a complex product.
+        """Whether it multiplies a float total by a new term: `x * y`, or `(1 + x) * (1 + y) - 1`.
 
         No automatic rule regroups one, as a part can overflow where the whole does not: 0 * 2 * 2…
         """
+        left, right = set(self.left), set(self.right)
         return any(
-            isinstance(x, Apply) and x.op is Op.MUL and set(x.operands) == {total, term}
+            a.variables & left == {total}
+            and not a.variables & right
+            and b.variables & right
+            and not b.variables & left
             for result, total in zip(self.results, self.left, strict=True)
-            if total.type.is_float
             for x in postorder([result], lambda node: node.operands)
-            for term in self.right
+            if isinstance(x, Apply) and x.op is Op.MUL and x.type.is_float
+            for a, b in itertools.permutations(x.operands)
         )
 
 

@@ -120,7 +120,10 @@ class _Vectorizer:
         return is_plain and proves(self._scope, arith.in_range(load.indices, [size]))
 
     def _in_every_lane(self, load: Expr, vector: Expr) -> Expr:
-        """Returns a load that ignores the mask. Most CPUs have no masked load of narrow types."""
+        """Returns a load that ignores the mask, as the operands of a `Shuffle` do by definition.
+
+        Most CPUs have no masked load of narrow types.
+        """
         assert isinstance(load, ir.Load)
         shuffled = _as_shuffled_loads(load, self._var, self._lanes)
         vector = self._vector(vector) if shuffled is None else shuffled

@@ -222,7 +222,7 @@ class StageAnalysis:
             and not self.is_ragged
             and any(not x.uses((axis,)) for axis in self.spatial)
             and self.is_alone(x)
-            and 0 not in map(as_int, x.tensor.extents)  # its copy would not even read it
+            and 0 not in map(as_int, x.tensor.extents)  # packing an empty tensor drops the load
             for x in self.operands
         ]
 

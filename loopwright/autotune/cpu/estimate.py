@@ -68,7 +68,7 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     if plan.axes.on_depth and analysis.is_ragged:  # each row ends in a masked vector
         has_gather = any(x.is_gathered for x in analysis.operands)
         ending += _LOOP_CYCLES * (1 + analysis.lanes * has_gather)
-    elif analysis.has_data_range and plan.depth.size > 1:  # or in a second loop, of any length
+    elif analysis.has_data_range and plan.depth.size > 1:  # the remainder loop mispredicts
         ending += 3 * _LOOP_CYCLES
     ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)

@@ -19,7 +19,7 @@ from loopwright.ir import Tensor
 
 _IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
 _TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
-_SPILLING = 0.05  # the slowdown each time that they double, past level 2; far more for a transpose
+_SPILLING = 0.05  # the slowdown for each doubling of temporaries that overflow the level 2 cache
 _RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 
 Nest = Sequence[LoopPlan]
@@ -32,6 +32,7 @@ class NestModel:
     def __init__(self, program: ProgramAnalysis, home: int) -> None:
         self._program, self._home, self._cost = program, home, cache(estimate)
         stages = program.stages.values()
+        # A transpose suffers far more, as it walks down their columns.
         self._spilling = _SPILLING * (1 + 5 * any(x.is_transpose for x in stages))
         self._spilling *= not any(x.has_reuse for x in stages)
 

@@ -7,6 +7,7 @@ each is scanned just before its reader needs it, so nothing is transposed.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from loopwright.autotune.analysis.loops import fuse
 from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
@@ -69,12 +70,12 @@ def is_along_rows(scan: Stage, program: ProgramAnalysis) -> bool:
 
 
 class RowScanGroup:
-    """The `StageGroup` of a scan that `is_along_rows`, and its reader. Its knob is the threads."""
+    """The `StageGroup` of a stage and the scans along rows that it reads. Its knob is threads."""
 
-    def __init__(self, program: ProgramAnalysis, scan: Stage) -> None:
-        self._scan, self._threads = scan, program.machine.threads
-        self.stages = (*program.readers[scan], program.schedule[scan.op.updates[0]])
-        self._reader, self._update = map(program.stages.__getitem__, self.stages)
+    def __init__(self, program: ProgramAnalysis, reader: Stage, scans: Sequence[Stage]) -> None:
+        self._reader, self._threads = reader, program.machine.threads
+        self._updates = {x: program.stages[program.schedule[x.op.updates[0]]] for x in scans}
+        self.stages = (reader, *(update.stage for update in self._updates.values()))
         self.knob_sizes = [min(self._threads, 2)]
 
     @property
@@ -82,19 +83,24 @@ class RowScanGroup:
         return sorted([(n,) for n in range(self.knob_sizes[0])], key=self._cycles)
 
     def _cycles(self, options: Options) -> float:
-        vectors = self._update.elements / self._update.lanes
+        vectors = sum(x.elements / x.lanes for x in self._updates.values())
         return vectors * _CYCLES / (self._threads if options[0] else 1) + LAUNCH_CYCLES * options[0]
 
     def estimate(self, options: Options) -> tuple[Options, Costs]:
         return options, [(self._cycles(options), ())]
 
     def apply(self, options: Options, replay: Replay) -> None:
-        scan, reader = replay.stages[self._scan], replay.stages[self._reader.stage]
+        reader, steps = (
+            replay.stages[self._reader],
+            sum(x.extents[0] for x in self._updates.values()),
+        )
         *rows, column = reader.op.axis
-        count = max(_ELEMENTS_IN_A_TASK // self._update.extents[0], 1)
+        count = max(_ELEMENTS_IN_A_TASK // steps, 1)
         tasks, row = reader.split(fuse(reader, rows), count)
         if options[0]:
             reader.parallel(tasks)
         reader.vectorize(column)
-        scan.compute_at(reader, row)
-        scan.vectorize(scan.split(scan.loops[0], self._update.lanes)[1])
+        for original, update in self._updates.items():
+            scan = replay.stages[original]
+            scan.compute_at(reader, row)
+            scan.vectorize(scan.split(scan.loops[0], update.lanes)[1])

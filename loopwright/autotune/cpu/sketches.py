@@ -9,7 +9,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Replay, Sketch, StageGroup
 from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.autotune.cpu import prefix_scans
+from loopwright.autotune.cpu import prefix_scans, step_blocks
 from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.normalize import normalize
 from loopwright.autotune.cpu.packing import schedule_copy
@@ -37,18 +37,26 @@ def sketch_of(s: Schedule, machine: Machine, sizes: Sizes) -> Sketch:
     """Divides the stages of a normalized schedule into groups. Sizes do not change which."""
     program = ProgramAnalysis(s, machine, sizes)
     scatters = (x for x in s.stages if isinstance(x.op, Scatter) and x not in program.folded)
-    scans: list[StepBlockGroup | RowScanGroup] = []
-    for scan in (x for x in s.stages if isinstance(x.op, Scan) and x not in program.folded):
-        if scan.scope == "local":  # `normalize` gives it a buffer only for the sake of this rule
-            scans.append(StepBlockGroup(program, scan))
-        elif prefix_scans.is_along_rows(scan, program):
-            scans.append(RowScanGroup(program, scan))
+    scans = list(_scan_groups(program))
     groups: list[StageGroup] = [
         *_fusion_groups(program, {stage for group in scans for stage in group.stages}),
         *scans,
         *(ScatterGroup(program, x) for x in scatters),
     ]
     return Sketch(program, groups, _finish)
+
+
+def _scan_groups(program: ProgramAnalysis) -> Iterator[StepBlockGroup | RowScanGroup]:
+    """Yields a group for the scans that have a rule of their own, each with its reader."""
+    along_rows: dict[Stage, list[Stage]] = defaultdict(list)
+    for scan in program.schedule.stages:
+        if not isinstance(scan.op, Scan) or scan in program.folded:
+            continue
+        if step_blocks.has_buffer(scan):
+            yield StepBlockGroup(program, scan)
+        elif prefix_scans.is_along_rows(scan, program):
+            along_rows[program.readers[scan][0]].append(scan)
+    yield from (RowScanGroup(program, *pair) for pair in along_rows.items())
 
 
 def _fusion_groups(program: ProgramAnalysis, taken: set[Stage]) -> list[FusionGroup]:

@@ -35,6 +35,11 @@ def suits(scan: Stage, sizes: Sizes) -> bool:
     return is_separate and steps >= _FEWEST_STEPS and row[-1] >= _FEWEST_COLUMNS
 
 
+def has_buffer(scan: Stage) -> bool:
+    """Whether `normalize` found that the rule suits a scan, and gave it a buffer of its own."""
+    return scan.scope == "local" and blocked(scan, 1) is not None
+
+
 class StepBlockGroup:
     """The `StageGroup` of a scan's update, and of the stage that copies the scan out.
 

@@ -65,7 +65,10 @@ def _borders(point: dict[Var, int], points: Sequence[dict[Var, int]]) -> list[di
 
     def between(own: int, other: int) -> int:
         middle = math.isqrt(own * other)
-        return own if own == other else max(middle - 2, 0) | 1 if own < other else middle | 1
+        if own == other:
+            return own
+        odd = middle | 1
+        return max(odd - 2, own) if own < other else odd
 
     ordered = sorted(points, key=volume)
     n = ordered.index(point)

@@ -117,10 +117,11 @@ class Expressions:
             case ir.Select():
                 return (yield from self._select(node))
             case ir.Shuffle(first, second, picks):
-                saved = self.mask, self._may_be_empty
-                self.mask, self._may_be_empty = None, False
+                saved = self.mask, self._may_be_empty, self._read
+                if self.mask is not None:  # what was read under it has lanes missing
+                    self.mask, self._may_be_empty, self._read = None, False, ChainMap()
                 sides = (yield self._emit(first)), (yield self._emit(second))
-                self.mask, self._may_be_empty = saved
+                self.mask, self._may_be_empty, self._read = saved
                 return b.shuffle(*sides, picks)
             case ir.Load(source):
                 is_masked = node.type.lanes > 1 and not _is_in_registers(node)
@@ -201,6 +202,8 @@ class Expressions:
             return node.reads and node not in self._read
 
         def parts(node: Expr) -> Iterator[Expr]:
+            if certain and isinstance(node, ir.Shuffle):  # its operands are not under the mask
+                return iter(())
             is_closed = certain and isinstance(node, ir.Select)
             return filter(is_new, node.operands[:1] if is_closed else node.operands)
 

@@ -181,6 +181,8 @@ class Placement:
         """Returns those of the loops `around` a stage that `store_at` puts its buffer outside."""
         if self._is_for_gpu or not isinstance(stage.op, Compute):
             return set()
+        if not stage.attach_point or stage.is_per_block:  # it is new for each block of steps
+            return set()
         return {loop.var for loop in around[self.attach_points.storage_depth(stage) :]}
 
     def _stage(

@@ -78,7 +78,8 @@ def _is_in_place(loops: Stmt, state: Source, time: Expr, previous: set[Expr], sc
     inside = scope.over(next(nest for x, nest in statements_in_loops(loops) if x is store))
     if simplify(rewrite_loads(store.value, moved), inside) is not simplify(store.value, inside):
         return False
-    return not any(isinstance(x, For) and x.kind.is_bound for x, _ in steps)  # a GPU may repeat one
+    # On a GPU, several threads may compute one element, and only one of them stores it.
+    return not any(isinstance(x, For) and x.kind.is_bound for x, _ in steps)
 
 
 def _share_a_loop(a: Sequence[For], b: Sequence[For]) -> bool:

@@ -332,8 +332,7 @@ class Stage:
     @property
     def is_per_block(self) -> bool:
         """Whether the stage is from `block_steps`, and still runs once for each block of steps."""
-        point, block = self.attach_point, self.step_block
-        return bool(point and block) and all(map(operator.is_, point or (), block or ()))
+        return self.step_block is not None and self.attach_point is self.step_block
 
     @property
     def bound(self) -> list[Axis]:

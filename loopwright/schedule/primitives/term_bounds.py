@@ -15,6 +15,7 @@ from loopwright.ir import arith
 from loopwright.ir.expr import Apply, Cast, Combiner, Expr, Load, Op, Reduce, Select, Var, as_int
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
+from loopwright.ir.reference import folded
 from loopwright.ir.scope import Scope
 from loopwright.ir.tensor import Compute, Tensor, reducing_axis
 from loopwright.ir.visit import is_check, loads, nodes, substitute
@@ -42,7 +43,7 @@ class Interval(NamedTuple):
     def magnitude(self) -> Expr:
         if self.is_centred:
             return self.high
-        return _hull([abs(end) for end in self]).high
+        return _hull([folded(abs(end)) for end in self]).high
 
 
 class TermBounds:

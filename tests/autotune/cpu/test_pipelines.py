@@ -201,3 +201,36 @@ def test_threads_take_whole_rows_of_a_matrix_that_is_streamed_unless_it_is_packe
     s = picked(args)
     assert ("rfactor" in {step[0] for step in s.trace.steps}) != is_constant
     np.testing.assert_array_equal(run(s, args, *(x, w)[: len(args) - 1]), x @ w)
+
+
+def test_a_stage_reads_two_running_sums_along_its_rows():
+    X, W = te.placeholder((3, 200)), te.placeholder((3, 200))
+    args, x, w = (
+        [X, W, ops.cumsum(X * W, -1) - ops.cumsum(W, -1)],
+        integers(3, 200),
+        integers(3, 200) + 5,
+    )
+    np.testing.assert_array_equal(automatically(args, x, w), (x * w).cumsum(1) - w.cumsum(1))
+
+
+def test_compounded_returns_keep_their_order():
+    X, k = te.placeholder((100_000,)), te.reduce_axis((0, 100_000))
+    compound = te.comm_reducer(lambda a, b: (1 + a) * (1 + b) - 1, lambda _: 0)
+    x = np.float32([-1, *[4] * 99_999])
+    assert automatically([X, te.compute((), lambda: compound(X[k], axis=k))], x) == -1
+
+
+def test_a_choice_by_parity_between_stencils_survives_a_masked_tail():
+    A = te.placeholder((4, 11), "int64")
+
+    def pixel(y, x):
+        both = A[y, near(x + 1, 11)] + A[y, near(x + 2, 11)]
+        return te.if_then_else(x % 2 < 1, both - 2, both + 2)
+
+    s = te.create_schedule((Y := te.compute(A.shape, pixel)).op)
+    s[Y].split(Y.op.axis[1], 8)
+    tiled = s[s.cache_write(Y, "local")]
+    tiled.vectorize(tiled.split(tiled.op.axis[-1], 4)[1])
+    a, x = integers(4, 11, dtype="int64"), np.arange(11)
+    expected = a[:, np.minimum(x + 1, 10)] + a[:, np.minimum(x + 2, 10)] + np.where(x % 2, 2, -2)
+    np.testing.assert_array_equal(run(s, [A, Y], a), expected)
