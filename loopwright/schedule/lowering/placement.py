@@ -316,11 +316,12 @@ class Placement:
             depth = stage.position(loop.axis) + 1
             producers = self.attach_points.attached.get((stage, loop.axis))
             if producers and depth > len(once):
-                self._depth = outside + depth
+                self._depth, times = outside + depth, dict(self._times)
                 if any(x.is_per_block for x in producers):
                     producers = [*producers, *self._enter_block(stage, domain)]
                 body = self._place(producers, body, scope, {}, {}, domain.loops[:depth])
                 self._depth = outside
+                self._times.update(times)  # folding measures ages from the step, not the block
             for tensor, axis, offset in stage.prefetches:
                 if stage.loops_from(axis)[-1] is loop.axis:
                     touched = Footprint().add(body)[tensor]

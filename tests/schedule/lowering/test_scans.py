@@ -127,3 +127,20 @@ def test_a_scan_is_updated_in_place_only_if_no_old_value_is_read_after_it_is_gon
     for k in range(12):
         expected = np.minimum(expected, expected[:, k, None] + expected[k])
     np.testing.assert_array_equal(run(s, [A, Last], a), expected)
+
+
+@pytest.mark.parametrize("factor", [3, 6])
+def test_blocks_of_steps_keep_every_row_that_is_reread(factor):
+    W, X = te.placeholder((7, 7)), te.placeholder((7,))
+
+    def step(t):
+        k = te.reduce_axis((0, t - 1))
+        return 1 + te.sum(W[t, k] * X[k], axis=k)
+
+    All = te.scan(te.compute((1,), lambda _: 2.0), te.compute((7,), step), X)
+    s = te.create_schedule((Last := te.compute((), lambda: All[6])).op)
+    s.block_steps(All, factor)
+    w, x = integers(7, 7), [2.0]
+    for t in range(1, 7):
+        x.append(1 + w[t, : t - 1] @ np.float32(x[: t - 1]))
+    assert run(s, [W, Last], w) == x[6]
