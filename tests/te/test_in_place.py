@@ -47,8 +47,12 @@ def test_a_scan_cannot_read_its_future():
         plainly([X, Scan], x)
 
 
-def test_time_cannot_be_parallel():
+def test_time_can_be_parallel_only_in_a_running_sum():
     *_, Scan = cumulative()
+    s = te.create_schedule(Scan.op)
+    s[Scan].parallel(Scan.op.scan_axis)
+    np.testing.assert_array_equal(run(s, [X, Scan], x), x.cumsum(0))
+    *_, Scan = cumulative(lambda State, t, i: State[t - 1, 20 - i] + X[t, i])
     with pytest.raises(lw.ScheduleError, match="threads would race"):
         te.create_schedule(Scan.op)[Scan].parallel(Scan.op.scan_axis)
 
