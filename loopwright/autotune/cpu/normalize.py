@@ -67,6 +67,11 @@ def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
     return _SPARSEST * is_ragged < mask.density((1,) * len(axes)) < _DENSEST
 
 
+def _reads(s: Schedule, stage: Stage) -> list[Load]:
+    """Returns a stage's loads as `pack` sees them, with those of the stages inlined into it."""
+    return list(loads(*Inliner(s.stages, of_scans=False)(stage.name, stage.op.body)))
+
+
 def _transpose_operands(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes) -> None:
     """Gives a scan along the rows of an operand a transposed copy, or each step would gather."""
     update, scans = s[scan.op.updates[0]], scans_of_stages(s.stages)
@@ -77,7 +82,7 @@ def _transpose_operands(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes
     fits = 4 * steps * machine.target.vector_bytes <= machine.capacities[1]
     if not fits or min(steps, width) < _WORTH_TRANSPOSING:
         return
-    reads = list(loads(*Inliner(s.stages, of_scans=False)(update.name, update.op.body)))
+    reads = _reads(s, update)
     counts = Counter(load.source for load in reads)
     for x in accesses(reads, axes, sizes):
         is_plain = not (x.irregular or x.is_gathered) and counts[x.tensor] == 1
@@ -96,7 +101,7 @@ def _copy_pivots(s: Schedule, scan: Stage, machine: Machine, sizes: Sizes) -> No
     is_large = 2 * sizes.volume(axes) * state.type.bytes > machine.capacities[1]
     if update.op.reduce_axis or not is_large or scan in s.output_stages:
         return
-    reads = [x for x in loads(*update.op.body) if x.source is state]
+    reads = [x for x in _reads(s, update) if x.source is state]
     others = [x for x in reads if not are_same(x.indices[1:], axes)]
     used = [frozenset(axes) & x.variables for x in others]
     are_slices = all(sizes.volume(x) * _LONG_RANGE <= sizes.volume(axes) for x in used)

@@ -234,3 +234,15 @@ def test_a_choice_by_parity_between_stencils_survives_a_masked_tail():
     a, x = integers(4, 11, dtype="int64"), np.arange(11)
     expected = a[:, np.minimum(x + 1, 10)] + a[:, np.minimum(x + 2, 10)] + np.where(x % 2, 2, -2)
     np.testing.assert_array_equal(run(s, [A, Y], a), expected)
+
+
+def test_pivots_that_are_read_through_an_inlined_stage_count_too():
+    A, D = te.placeholder((1024, 1024)), te.placeholder((4, 1024, 1024))
+    Second = te.compute(D.shape, lambda t, i, j: D[t - 1, i, 1] * 2)
+    Next = te.compute(D.shape, lambda t, i, j: D[t - 1, i, j] + D[t - 1, i, 0] - Second[t, i, j])
+    All = te.scan(te.compute((1, *A.shape), lambda _, i, j: A[i, j]), Next, D)
+    expected = a = integers(1024, 1024)
+    for _ in range(3):
+        expected = expected + expected[:, :1] - expected[:, 1:2] * 2
+    got = automatically([A, te.compute(A.shape, lambda i, j: All[3, i, j])], a)
+    np.testing.assert_array_equal(got, expected)
