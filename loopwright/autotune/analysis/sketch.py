@@ -79,6 +79,11 @@ class Sketch(NamedTuple):
         return replay.schedule
 
 
+def cycles_of(group: StageGroup, options: Options) -> float:
+    """Returns the estimated cycles of all the stages of a group."""
+    return sum(cycles for cycles, _ in group.estimate(options)[1])
+
+
 def chosen(knobs: Mapping[str, Sequence[Any]], options: Options) -> Mapping[str, Any]:
     """Returns the value that `options` picks for each knob. Any further options are ignored."""
     return {name: values[n] for (name, values), n in zip(knobs.items(), options, strict=False)}

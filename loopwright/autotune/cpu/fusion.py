@@ -13,11 +13,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 
 from loopwright.autotune.analysis.machine import LINE_BYTES
-from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen
+from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen, cycles_of
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu import tiling
 from loopwright.autotune.cpu.descent import optima
@@ -54,7 +54,7 @@ class FusionGroup:
     @property
     def ranking(self) -> list[Options]:
         while True:
-            found = optima(self._knobs, cache(lambda x: sum(n for n, _ in self.estimate(x)[1])))
+            found = optima(self._knobs, cache(partial(cycles_of, self)))
             if not self._is_corrected_by_lowering(found[0]):
                 return found
             self._nest.cache_clear()

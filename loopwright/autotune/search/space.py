@@ -12,7 +12,7 @@ from typing import Protocol
 
 from loopwright.autotune.analysis import work
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch, StageGroup
+from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch, StageGroup, cycles_of
 from loopwright.autotune.cpu.resizing import resized
 from loopwright.autotune.cpu.sketches import cpu_sketches
 from loopwright.autotune.database.recipe import Recipe, rewritten
@@ -140,7 +140,7 @@ class RuleSpace(Space):
 
     def shares(self, choice: Choice) -> Sequence[float]:
         pairs = zip(self.sketch(choice).groups, choice[1:], strict=True)
-        return [1 + sum(cycles for cycles, _ in x.estimate(own)[1]) for x, own in pairs]
+        return [1 + cycles_of(*pair) for pair in pairs]
 
     def candidate(self, choice: Choice) -> Candidate:
         (n,), *options = choice
@@ -158,7 +158,7 @@ class RuleSpace(Space):
     def carries_over(self, candidate: Candidate, pick: Candidate) -> bool:
         def cycles(choice: Choice, sizes: work.Sizes) -> float:
             pairs = zip(self._resized(choice[:1], sizes), choice[1:], strict=True)
-            return 1 + sum(n for group, options in pairs for n, _ in group.estimate(options)[1])
+            return 1 + sum(cycles_of(*pair) for pair in pairs)
 
         limit = _TOLERATED * max(candidate.estimate / pick.estimate, 1)
         return all(

@@ -15,7 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Choice, Sketch, StageGroup
+from loopwright.autotune.analysis.sketch import Choice, Sketch, StageGroup, cycles_of
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.cpu.resizing import (
     blocking_knobs,
@@ -224,7 +224,7 @@ class _Selection:
 
     def _seconds_of(self, pick: _Pick, point: Point) -> float:
         pairs = zip(self._groups(pick.space, pick.choice[:1], point), pick.choice[1:], strict=True)
-        cycles = sum(n for group, options in pairs for n, _ in group.estimate(options)[1])
+        cycles = sum(cycles_of(*pair) for pair in pairs)
         return (cycles + 1) / self._machine.cycles_per_second
 
     def _groups_at(self, space: RuleSpace, choice: Choice, point: Point) -> Sequence[StageGroup]:

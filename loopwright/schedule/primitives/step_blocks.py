@@ -52,7 +52,8 @@ def blocked(scan: Stage, factor: int) -> tuple[Compute, Compute] | None:
     lasts = (range_under(mask, k)[1] for mask in masks)
     ends = [begin + extent, *(last + 1 for last in lasts if last is not None)]
     ends = [x for x in ends if x.variables.isdisjoint(op.axis[1:])]
-    if any(_slope(x, row) not in (0, 1) for x in ends) or not _reads_the_past(scan, k, terms, ends):
+    is_rising = all(Linear.of(x).stride(row) in (0, 1) for x in ends)
+    if not is_rising or not _reads_the_past(scan, k, terms, ends):
         return None
 
     start = now.begin + (row - now.begin) // factor * factor
@@ -86,7 +87,3 @@ def _reads_the_past(scan: Stage, k: Expr, terms: list[Expr], ends: list[Expr]) -
         return is_row_k and any(not age.terms and age.constant >= 0 for age in ages)
 
     return bool(timed) and all(map(is_past, timed))
-
-
-def _slope(index: Expr, axis: Expr) -> int | None:
-    return Linear.of(index).stride(axis)  # type: ignore[arg-type]
