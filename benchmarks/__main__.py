@@ -23,6 +23,8 @@ from benchmarks import (
     unseen,
 )
 from benchmarks.pipelines import race as pipelines
+from benchmarks.serving import race as serving
+from benchmarks.serving import report as serving_report
 from benchmarks.tables import table
 from loopwright.autotune.analysis.machine import Machine
 
@@ -33,6 +35,7 @@ SECTIONS = (
     "pipelines",
     "models",
     "torch",
+    "serving",
     "training",
     "loops",
     "gradients",
@@ -57,6 +60,13 @@ def main():
     )
     parser.add_argument("--model-seconds", type=float, default=200, help="of tuning for a model")
     parser.add_argument("--rounds", type=int, default=15, help="of timing for each row")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=serving.CONTENDERS,
+        default=serving.CONTENDERS,
+        help="of the serving rows; ONNX Runtime or eager always runs, to check the others",
+    )
     parser.add_argument("--chart", help="a file for a chart of the suite, such as docs/suite.svg")
     options = parser.parse_args()
 
@@ -67,7 +77,7 @@ def main():
     print(f"{machine.target.cpu.name}, {threads} threads, {bits}-bit vectors")
     ours = f"Loopwright {lw.__version__} (llvmlite {llvmlite.__version__})"
     # The peers take long to import, and start threads, so a section imports only its own.
-    needed = (f"{'pipelines.' * (name == 'pipelines')}peers" for name in options.only)
+    needed = (f"{x}.peers" if x in ("pipelines", "serving") else "peers" for x in options.only)
     peers = [import_module(f"benchmarks.{name}") for name in dict.fromkeys(needed)]
     print(ours, *dict.fromkeys(x for module in peers for x in module.versions()), sep=", ")
 
@@ -88,6 +98,10 @@ def main():
         "pipelines": (pipelines.COLUMNS, pipelines.rows(options.rows, options.seconds, rounds)),
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),
+        "serving": (
+            serving_report.COLUMNS,
+            serving.rows(options.rows, options.contenders, rounds, threads),
+        ),
         "training": (training.COLUMNS, training.rows(options.rows, rounds)),
         "loops": (loops.COLUMNS, loops.rows(options.rows, rounds)),
         "gradients": (

@@ -6,7 +6,6 @@ cache folder. Each is measured in a process of its own, so that its peak memory 
 
 import json
 import os
-import re
 import resource
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import loopwright as lw
+from benchmarks import memory
 from benchmarks.timing import median_seconds
 from loopwright import cache
 
@@ -122,11 +122,6 @@ def export(name):
     torch.onnx.export(model.eval(), (), path, kwargs=given, input_names=list(given), verbose=False)
 
 
-def _own_peak_kb():
-    """`ru_maxrss` would start from the size of the process that launched this one."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def measure(name, seconds, rounds):
     path, inputs = _path(name), MODELS[name][1]
     with tempfile.TemporaryDirectory() as folder:
@@ -135,7 +130,7 @@ def measure(name, seconds, rounds):
         graph = lw.from_onnx(path, {key: x.shape for key, x in inputs.items()})
         ours = {"untuned": graph.compile(log=log)}
         took = time.perf_counter() - start
-        peak = _own_peak_kb() + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        peak = memory.peak_kb() + resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         kernels = len(ours["untuned"].kernels), len(ours["untuned"].profile(inputs, 1).rows)
         if seconds:
             graph.tune(seconds=seconds, log=log, inputs=inputs, progress=sys.stderr.isatty())

@@ -11,7 +11,7 @@ def median_seconds(contenders, rounds):
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            _wait_until_quiet()
+            wait_until_quiet()
             times[name].append(_batch(call))
     return {name: statistics.median(values) for name, values in times.items()}
 
@@ -25,7 +25,7 @@ def _batch(call):
     return elapsed / calls
 
 
-def _wait_until_quiet():
+def wait_until_quiet():
     """A library's threads go on spinning after its last call, some for a tenth of a second."""
     for _ in range(100):
         before = time.process_time()
