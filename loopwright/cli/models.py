@@ -52,7 +52,8 @@ def compile(
     options.require_log(log if tune is None else None)
     with _status(f"Reading {model}"):
         graph = lw.from_onnx(model, arrays.shapes(shapes or []))
-    _require_static(graph)
+    if graph.obstacle:  # before any time is spent on tuning
+        raise LoopwrightError(f"cannot export {model}: {graph.obstacle}.")
     if tune is not None:
         print(_summary(graph.tune(target, tune, log, threads=threads, exact=exact)))
     executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
@@ -143,23 +144,6 @@ def _status(text: str) -> Any:
 
 def _is_shared_library(path: Path) -> bool:
     return bool(re.search(r"\.so(\.\d+)*$", path.name))
-
-
-def _require_static(graph: Any) -> None:
-    """Refuses a dynamic model, which cannot be exported, before any time is spent on tuning."""
-    from loopwright.bridges.onnx.dynamic_graph import DynamicGraph
-    from loopwright.cli.arrays import is_symbolic
-
-    if not isinstance(graph, DynamicGraph):
-        return
-    if unknown := [x for x in graph.inputs.values() if is_symbolic(x) and not x.is_sequence]:
-        listed = "".join(f"\n  {x.name}: {x}" for x in unknown)
-        example = ",".join(str(n if isinstance(n, int) else 8) for n in unknown[0].shape or (8,))
-        raise LoopwrightError(
-            f"a library needs fixed shapes. Give --shape for:{listed}\n"
-            f"For example: --shape {unknown[0].name}={example}"
-        )
-    graph.refuse("export")
 
 
 def _function_name(library: Path) -> str:

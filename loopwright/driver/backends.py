@@ -42,18 +42,16 @@ def backend_of(target: Target) -> Backend:
 
 
 def emit(
-    lowered: Lowered,
-    function: Function,
-    target: Target,
-    symbol: str = FIRST_SYMBOL,
-    plan: SequencePlan | None = None,
+    lowered: Lowered, function: Function, target: Target, symbol: str = FIRST_SYMBOL
 ) -> Kernel:
-    """Generates code for `function`, which is `lowered` after the passes, or for a call `plan`."""
+    """Generates code for `function`, which is `lowered` after the passes."""
     signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
-    return backend_of(target).emit(function, Entry.of(function, signature, symbol), target, plan)
+    return backend_of(target).emit(function, Entry.of(function, signature, symbol), target, None)
 
 
 def _emit_for_cpu(function: Function, entry: Entry, _: Target, plan: SequencePlan | None) -> Kernel:
     calls = tuple((call.function, call.library) for call in calls_in([function]))
-    source = emit_sequence(entry.symbol, plan) if plan else emit_kernel(function, entry.symbol)
+    source = (
+        emit_sequence(function, entry.symbol, plan) if plan else emit_kernel(function, entry.symbol)
+    )
     return Kernel(entry, source, {}, calls)

@@ -2,62 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from loopwright import dtypes
-from loopwright.codegen.llvm.sequence import KernelCall, SequencePlan
-from loopwright.driver.backends import emit
-from loopwright.driver.kernels import Kernel
+from loopwright.codegen.llvm.interface import Entry
+from loopwright.codegen.llvm.sequence import Callee, SequencePlan, Statement
+from loopwright.driver.backends import backend_of
+from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.ir.expr import index
-from loopwright.ir.stmt import NOTHING, Buffer, Function
+from loopwright.ir.stmt import Buffer, Function
 from loopwright.schedule import Lowered
 from loopwright.target import Target
 
-
-class ArgumentAddress(NamedTuple):
-    """Where an argument of a call is: in a parameter, in a constant, or else in the arena."""
-
-    base: Buffer | NDArray[Any] | None
-    offset: int = 0  # in bytes
+Array = NDArray[Any]
 
 
-class SequenceStep(NamedTuple):
-    """One call of a sequence."""
+class SequenceCode(NamedTuple):
+    """A sequence without its kernels, which differ between the variants of a target."""
 
-    kernel: Kernel
-    arguments: Sequence[ArgumentAddress]  # for its parameters, and then for its constants
+    function: Function  # for its name and its parameters
+    body: Sequence[Statement]
+    constants: Mapping[Buffer, Array]
+    checks: tuple[str, ...]
+    conditions: tuple[str, ...]
+    allocated: tuple[tuple[int, str], ...]
+
+
+def constant_buffer(array: Array) -> Buffer:
+    return Buffer("constant", dtypes.parse(array.dtype), (index(array.size),))
 
 
 def link_sequence(
-    name: str,
-    inputs: Sequence[Buffer],
-    outputs: Sequence[Buffer],
-    steps: Sequence[SequenceStep],
-    arena_bytes: int,
+    code: SequenceCode,
+    callees: Sequence[tuple[Kernel, Sequence[Array]]],
     target: Target,
     symbol: str,
-    clock: NDArray[Any] | None = None,
+    clock: Array | None = None,
 ) -> Kernel:
-    """Returns a kernel that runs `steps` in order. A `clock` gets timestamps around each step."""
-    bases = [x.base for step in steps for x in step.arguments]
-    arrays = list({id(x): x for x in bases if not isinstance(x, Buffer | None)}.values())
-    constants = tuple(Buffer("constant", dtypes.parse(x.dtype), (index(x.size),)) for x in arrays)
-    function = Function(name, (*inputs, *outputs), tuple(outputs), NOTHING, constants)
-    positions = {id(x): n for n, x in enumerate([*function.params, *arrays])}
-    calls = [
-        KernelCall(kernel.entry.symbol, [(positions.get(id(base)), offset) for base, offset in own])
-        for kernel, own in steps
-    ]
-    callees = tuple({step.kernel.entry.symbol: step.kernel for step in steps}.values())
-    checks = tuple(dict.fromkeys(x for callee in callees for x in callee.entry.signature.checks))
+    """Returns the kernel that runs `code`. Each callee comes with its packed weights."""
+    weights = {id(x): x for _, own in callees for x in own}
+    buffers = {key: constant_buffer(x) for key, x in weights.items()}
+    function = replace(code.function, constants=(*code.constants, *buffers.values()))
+    called = [Callee(x.entry.symbol, [buffers[id(y)] for y in own]) for x, own in callees]
     stamps = {} if clock is None else {f"{symbol}_clock": clock}
-    plan = SequencePlan(len(positions), calls, arena_bytes, next(iter(stamps), None))
-    kernel = emit(Lowered(function, (), checks), function, target, symbol, plan)
+    plan = SequencePlan(code.body, called, next(iter(stamps), None))
 
-    data = dict(zip(kernel.entry.constants, arrays, strict=True))
-    data |= {key: array for callee in callees for key, array in callee.data.items()}
-    externs = tuple(x for callee in callees for x in callee.calls)
-    return kernel._replace(data=data | stamps | kernel.data, calls=externs, callees=callees)
+    signature = signature_of(Lowered(function, (), code.checks), "cuda" if target.gpu else "cpu")
+    signature = signature._replace(conditions=code.conditions, allocated=code.allocated)
+    entry = Entry.of(function, signature, symbol)._replace(is_model=True)
+    kernel = backend_of(target).emit(function, entry, target, plan)
+
+    distinct = tuple({x.entry.symbol: x for x, _ in callees}.values())
+    data = dict(zip(entry.constants, [*code.constants.values(), *weights.values()], strict=True))
+    data |= {key: array for callee in distinct for key, array in callee.data.items()}
+    externs = tuple(x for callee in distinct for x in callee.calls)
+    return kernel._replace(data=data | stamps | kernel.data, calls=externs, callees=distinct)

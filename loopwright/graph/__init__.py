@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.graph import collectives
 from loopwright.graph.autodiff.transforms import gradient, jvp
+from loopwright.graph.control import cond, scan, while_loop
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Node, Operand, Value, constant, input
 from loopwright.graph.ir.verify import verify
@@ -27,8 +28,10 @@ from loopwright.graph.ops.reductions import (
     prod,
     sum,
 )
+from loopwright.graph.ops.sizes import arange, as_size
 from loopwright.graph.ops.sorting import argsort, sort, top_k
 from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose, windows
+from loopwright.ir.sizes import Size
 
 if TYPE_CHECKING:
     from loopwright.graph.compile.tuning import GraphTuning
@@ -64,6 +67,8 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "resize",
     # rows
     "softmax", "log_softmax", "layer_norm", "rms_norm", "batch_norm", "attention",
+    # sizes and control flow
+    "Size", "arange", "as_size", "cond", "scan", "while_loop",
     # calls
     "kernel", "host", "collectives",
 ]  # fmt: skip

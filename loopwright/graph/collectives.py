@@ -17,7 +17,16 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.distributed.ranks import world
 from loopwright.graph.ir.effects import perform
-from loopwright.graph.ir.node import Array, Operand, Type, Value, as_value, is_float, type_of
+from loopwright.graph.ir.node import (
+    Array,
+    Operand,
+    Type,
+    Value,
+    as_value,
+    is_float,
+    is_symbolic,
+    type_of,
+)
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.views import strided_slice
@@ -96,6 +105,8 @@ class _Collective:
         return (self.result,)
 
     def of(self, x: Value) -> Value:
+        if is_symbolic(x.shape):
+            raise LoopwrightError(f"{self} needs a fixed shape, got {x.shape}.")
         return perform(self, [x])[0]
 
     def __call__(self, x: Array) -> Sequence[Array]:

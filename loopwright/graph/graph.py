@@ -34,6 +34,9 @@ class Graph(Dataflow):
     and that no earlier graph has taken.
     """
 
+    obstacle: str | None = None
+    """What keeps an imported model from being one graph, if anything does."""
+
     def gradient(self, inputs: Names = None, outputs: Names = None) -> Graph:
         """Returns a graph that gives `d_x`, the gradient of the outputs' sum by each input x.
 

@@ -5,11 +5,24 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from loopwright.errors import LoopwrightError
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.effects import Listeners, listeners
-from loopwright.graph.ir.inputs import checked_input
-from loopwright.graph.ir.node import HOST, Array, Node, Value, bind_call, is_float, type_of
+from loopwright.graph.ir.inputs import checked_inputs
+from loopwright.graph.ir.node import (
+    HOST,
+    Array,
+    Node,
+    Traced,
+    Value,
+    bind_call,
+    is_float,
+    is_symbolic,
+    type_of,
+)
 from loopwright.graph.ir.tracers import Tangents, Tracer, primal
+from loopwright.graph.ops.calls import AtSizes
+from loopwright.ir.sizes import substitute
 
 if TYPE_CHECKING:
     from loopwright.graph.runtime.executable import Executable
@@ -21,7 +34,7 @@ class GraphCall:
     has_effects = False
 
     def __init__(self, graph: Graph, **options: Any) -> None:
-        graph.nodes  # noqa: B018  a model with dynamic shapes refuses this, and says what to do
+        graph.nodes  # noqa: B018  a model that is not one graph refuses this, and says what to do
         self.graph, self.names, self._options = graph, list(graph.inputs), options
         self._executables: dict[str | None, Executable] = {}
         self.types = tuple(map(type_of, graph.outputs.values()))
@@ -51,12 +64,17 @@ class GraphCall:
         It is inlined instead if an operand is a node, or if the graph has side effects that a
         differentiation or a journal must see.
         """
-        for node, x in zip(self.graph.inputs.values(), operands, strict=True):
-            checked_input(node, x)
+        _, sizes = checked_inputs(list(self.graph.inputs.values()), operands, self.graph.sizes)
         is_heard = any(type(x) is Tracer for x in operands) or listeners() != Listeners()
         if (self.graph.effects and is_heard) or any(isinstance(primal(x), Node) for x in operands):
             return self.graph.evaluate(list(operands))
-        return bind_call(HOST, self, operands)
+        if not is_symbolic(self.types):
+            return bind_call(HOST, self, operands)
+        # Arrays and tracers need no types. Whatever else records the call needs fixed ones.
+        types = substitute(self.types, sizes)
+        if is_symbolic(types) and any(isinstance(primal(x), Traced) for x in operands):
+            raise LoopwrightError(f"the shapes that {self} gives depend on data. Run it by itself.")
+        return bind_call(HOST, AtSizes(types=types, inner=self), operands)
 
     def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Tangents) -> Tangents:
         given, wanted = [t is not None for t in tangents], [is_float(x.dtype) for x in self.types]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
@@ -15,19 +15,27 @@ from loopwright.ir.expr import TRUE, Apply, Expr, Op
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
+from loopwright.ir.size_expressions import multiply_out_alike
+from loopwright.ir.sizes import Condition, Size, mismatch_error
 
 Extent: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Extent, ...]
 
 
-def surely(condition: bool | Expr) -> bool:
+def surely(condition: bool | Expr | Condition) -> bool:
     """Whether `condition` holds whatever the symbolic sizes are."""
+    if isinstance(condition, Condition):
+        return False
     return simplify(condition, Scope()) is TRUE if isinstance(condition, Expr) else bool(condition)
 
 
 def same(a: Extent, b: Extent) -> bool:
     """Whether two extents are equal at every call."""
-    return surely(equal := a == b) or (isinstance(equal, Expr) and factors(a) == factors(b))
+    if surely(equal := a == b):
+        return True
+    if not (isinstance(a, Expr) and isinstance(b, Expr)):
+        return isinstance(equal, Expr) and factors(a) == factors(b)
+    return factors(a) == factors(b) or (a.variables == b.variables and multiply_out_alike(a, b))
 
 
 def factors(size: Extent) -> tuple[int, Counter[Expr]]:
@@ -52,15 +60,16 @@ def broadcast(*shapes: Shape) -> Shape:
             if same(result[d], 1):
                 result[d] = size
             elif not (same(size, 1) or same(size, result[d])):
-                raise LoopwrightError(
-                    f"the shapes {' and '.join(map(str, shapes))} do not broadcast: "
-                    f"{mismatch(result[d], size)}"
-                )
+                listed = " and ".join(map(str, shapes))
+                raise mismatch(f"the shapes {listed} do not broadcast", result[d], size)
     return tuple(result)
 
 
-def mismatch(a: Extent, b: Extent) -> str:
-    """Returns the end of an error message about two extents that should be equal."""
+def mismatch(problem: str, a: Any, b: Any) -> Exception:
+    """Returns the error about two extents that should be equal."""
+    if Size in (type(a), type(b)):
+        return mismatch_error(f"{problem}: {a} may not be {b}.", [(a, b)])
     if surely(a != b):
-        return f"{a} is not {b}."
-    return f"{a} may not be {b}.\n  Use one te.var for extents that are equal."
+        return LoopwrightError(f"{problem}: {a} is not {b}.")
+    advice = "Use one te.var for extents that are equal."
+    return LoopwrightError(f"{problem}: {a} may not be {b}.\n  {advice}")

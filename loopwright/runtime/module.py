@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from loopwright import libcuda
-from loopwright.errors import LoopwrightError
+from loopwright.errors import LoopwrightError, SizeError
 from loopwright.files import as_path
 from loopwright.runtime import gpu, outputs, streams
 from loopwright.runtime.arguments import MISSING, Arguments
@@ -142,6 +142,9 @@ class Module:
             self._run(arguments, 1, stream)
             arguments.write_back()
         results = [finish(filled[n]) for n, finish in finishes.items()]
+        if self.signature.allocated:
+            first = min(finishes)
+            results = outputs.adopted(results, {n - first: x for n, x in self.signature.allocated})
         return results[0] if len(results) == 1 else tuple(results)
 
     def _variant(self, position: int, threads: int) -> Self:
@@ -194,6 +197,9 @@ class Module:
             raise LoopwrightError(
                 f"{self.entry_name}: the CUDA driver failed: {cause}{hint * ('PTX' in cause)}"
             )
+        if status == Status.BAD_SIZE and (conditions := self.signature.conditions):
+            listed = "\n    ".join(conditions)
+            raise SizeError(f"{self.entry_name}: the sizes do not fit.\n  It needs:\n    {listed}")
         checks = "\n    ".join(self.signature.checks)
         reasons: dict[int, str] = {
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",

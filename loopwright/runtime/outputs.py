@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from loopwright import dtypes
 from loopwright.runtime import dlpack, ndarray, streams
 from loopwright.runtime.device_views import device_view
 from loopwright.runtime.devices import cuda
+
+_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
 
 def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Callable[[Any], Any]]:
@@ -32,6 +36,24 @@ def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Calla
     if isinstance(like, np.ndarray) or not hasattr(like, "__array_namespace__"):
         return array, _same
     return array, lambda written: _to_namespace(like.__array_namespace__(), written)
+
+
+def adopted(outputs: Sequence[Any], allocated: Mapping[int, str]) -> list[Any]:
+    """Turns each (address, shape) in `outputs` into the array that native code allocated there.
+
+    `allocated` has the position of each address, and the array's dtype.
+    """
+    results, rest = [], enumerate(outputs)
+    for n, output in rest:
+        if n in allocated:
+            shape, element = np.asarray(next(rest)[1]).tolist(), dtypes.parse(allocated[n])
+            address = int(np.asarray(output))
+            memory = (ctypes.c_char * (math.prod(shape) * element.bytes)).from_address(address)
+            weakref.finalize(memory, _free, address).atexit = False
+            results.append(np.frombuffer(memoryview(memory), element.numpy).reshape(shape))
+        else:
+            results.append(output)
+    return results
 
 
 def is_known_array(like: Any) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from loopwright.errors import LoopwrightError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """Covers the manifest, the library's table and the table that `entry` hands to native code."""
 
-_OLDEST_VERSION = 2  # it lacks only `Param.is_updated`, and is still written if that is not needed
+_OLDEST_VERSION = 2  # it lacks only the last fields, and is still written if they are not needed
 
 MANIFEST_MARK = b'{"format": "loopwright library"'
 
@@ -67,6 +67,10 @@ class Signature(NamedTuple):
     sizes: tuple[Size, ...]
     checks: tuple[str, ...]  # what is checked at run time, for the message when that fails
     device: str = "cpu"  # or "cuda"
+    conditions: tuple[str, ...] = ()  # what a model's sizes must satisfy, for the same purpose
+    # For each output whose shape depends on data, a position and the dtype. The function allocates
+    # the array, and writes its address to the parameter there and its shape to the next one.
+    allocated: tuple[tuple[int, str], ...] = ()
 
     @property
     def is_for_gpu(self) -> bool:
@@ -81,8 +85,10 @@ class Signature(NamedTuple):
 def manifest(signatures: Sequence[Signature]) -> str:
     """Returns the JSON text in which a library describes its functions."""
     functions, version = list[Any](signatures), FORMAT_VERSION
-    if not any(param.is_updated for x in signatures for param in x.params):
-        functions = [(x.name, [param[:-1] for param in x.params], *x[2:]) for x in signatures]
+    if not any(
+        x.conditions or x.allocated or any(y.is_updated for y in x.params) for x in signatures
+    ):
+        functions = [(x.name, [param[:-1] for param in x.params], *x[2:-2]) for x in signatures]
         version = _OLDEST_VERSION
     return json.dumps({"format": "loopwright library", "version": version, "functions": functions})
 
@@ -103,6 +109,7 @@ def read_manifest(text: bytes) -> list[Signature]:
             tuple(Size(*size) for size in sizes),
             tuple(checks),
             device,
+            *(tuple(x if isinstance(x, str) else tuple(x) for x in own) for own in rest),  # type: ignore[arg-type]
         )
-        for name, params, sizes, checks, device in document["functions"]
+        for name, params, sizes, checks, device, *rest in document["functions"]
     ]

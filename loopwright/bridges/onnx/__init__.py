@@ -5,10 +5,8 @@
 # A model passes through these modules, which `importing` drives:
 #   files          loads the protobuf message, and its tensors as arrays
 #   reading        checks it, and makes a `program.Body` of operations, each with its converter
-#   tracing        calls the converters, which build graph nodes
-#   dynamic_graph  stands in for a model that cannot be traced whole. `partitions` traces one
-#                  static part of it at a time, and `running` compiles, caches and runs the parts
-#   defaults       lets a run override an initializer that the model lists as an input
+#   translation    makes a graph of it. `tracing` calls the converters, under `assumptions`
+#   imported       holds that graph, and `running` serves the calls that the graph does not cover
 
 from __future__ import annotations
 
@@ -29,14 +27,15 @@ __all__ = ["Backend", "from_onnx", "weights"]
 
 def from_onnx(
     path_or_model: Source,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, int | Sequence[int | str | None]] | None = None,
     *,
     trainable: Iterable[str] = (),
 ) -> Graph:
     """Returns the graph of an ONNX model, given as a path, as bytes or as a `ModelProto`.
 
-    `shapes` maps input names to tuples. If a dimension stays symbolic, or the model has control
-    flow, the model is *dynamic*: its executable compiles for each new set of input shapes.
+    The graph keeps the model's symbolic dimensions, so it compiles once for all sizes. `shapes`
+    fixes some: it maps a dimension's name to an int, or an input's name to a tuple, in which None
+    keeps an extent as it is.
     The weights named in `trainable` become extra inputs, so that they can have gradients.
 
     An initializer that the model lists as an input is a default. A dict of inputs may override it.

@@ -1,8 +1,9 @@
-"""Turns a model into a `Graph` if it can be traced whole, and otherwise into a `DynamicGraph`."""
+"""Reads a model, with the user's shapes and trainable weights, and has it traced."""
 
 from __future__ import annotations
 
 import copy
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,29 +12,28 @@ from typing import Any
 
 from onnx import ModelProto
 
-from loopwright import graph as G
 from loopwright.bridges.onnx.converters.operands import graph_type
-from loopwright.bridges.onnx.defaults import with_defaults
-from loopwright.bridges.onnx.dynamic_graph import DynamicGraph, output_names
 from loopwright.bridges.onnx.files import Source, load
-from loopwright.bridges.onnx.program import Body, NotStatic, ValueInfo
+from loopwright.bridges.onnx.imported import graph_of
+from loopwright.bridges.onnx.program import Body, ValueInfo
 from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
-from loopwright.bridges.onnx.tracing import scope_of, trace
+from loopwright.bridges.onnx.running import Model
 from loopwright.errors import LoopwrightError
+from loopwright.graph import Graph
 from loopwright.graph.ir.node import Array, is_float, valid_shape
 
 
 def import_model(
-    source: Source, shapes: Mapping[str, Sequence[int]] | None, trainable: Iterable[str]
-) -> G.Graph:
+    source: Source, shapes: Mapping[str, Any] | None, trainable: Iterable[str]
+) -> Graph:
     """Implements `from_onnx`."""
     model, origin = load(source)
     fed = _weights(model, origin, [trainable] if isinstance(trainable, str) else list(trainable))
-    graph = _graph(model, origin, shapes, fed)
+    body = _body(model, origin, shapes, fed)
     if not (optional := {k: x for k, x in inputs_with_defaults(model).items() if k not in fed}):
-        return graph
+        return graph_of(Model(body))
     own = copy.deepcopy(model) if model is source else model
-    return with_defaults(graph, optional, partial(_graph, own, origin, copy.copy(shapes), fed))
+    return graph_of(Model(body, optional, partial(_body, own, origin, copy.copy(shapes), fed)))
 
 
 def weights_of(source: Source) -> dict[str, Array]:
@@ -41,15 +41,11 @@ def weights_of(source: Source) -> dict[str, Array]:
     return {name: x.copy() for name, x in constants if x.ndim and is_float(x.dtype)}
 
 
-def _graph(
+def _body(
     model: ModelProto, origin: Path | None, shapes: Any, *fed: Mapping[str, ValueInfo]
-) -> G.Graph:
+) -> Body:
     body = _read(model, origin, [x for each in fed for x in each.values()])
-    body = replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
-    try:
-        return _static(body)
-    except NotStatic as obstacle:
-        return DynamicGraph(body, str(obstacle))
+    return replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
 
 
 def _weights(model: ModelProto, origin: Path | None, names: Sequence[str]) -> dict[str, ValueInfo]:
@@ -71,42 +67,43 @@ def _read(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ())
     return body
 
 
-def _static(body: Body) -> G.Graph:
-    """Traces the whole model into one graph, or raises `NotStatic`."""
-    for x in body.inputs:
-        if x.is_sequence or x.is_optional:
-            raise NotStatic(f"the input {x.name} is of the type {x}")
-        if not x.is_fixed:
-            raise NotStatic(f"the shape of the input {x.name}, {x}, is not fixed")
-    inputs = [G.input(x.name, valid_shape(x.shape), x.dtype) for x in body.inputs]
-    outputs = dict(zip(output_names(body), trace(body, scope_of(body, inputs, {})), strict=True))
-    for key, value in outputs.items():
-        if value is None or isinstance(value, list):
-            raise NotStatic(f"the output {key} is not a tensor")
-    return G.Graph(inputs, outputs)
-
-
 def _with_shapes(inputs: Sequence[ValueInfo], shapes: Any) -> tuple[ValueInfo, ...]:
     """Applies the user's `shapes`. A symbolic extent that it fixes in one input is fixed in all."""
     if not isinstance(shapes, Mapping):
         raise LoopwrightError(f"shapes must map input names to tuples, got {shapes!r}.")
     by_name = {x.name: x for x in inputs}
+    dimensions = dict.fromkeys(n for x in inputs for n in x.shape or () if isinstance(n, str))
     fixed: dict[Any, set[int]] = {}
     for name, given in shapes.items():
+        is_number = isinstance(given, numbers.Integral)
+        if name in dimensions and (is_number or name not in by_name):
+            if not is_number:
+                raise LoopwrightError(f"{name} is a dimension, so it takes an int, got {given!r}.")
+            fixed.setdefault(name, set()).update(valid_shape(given))
+            continue
         if name not in by_name:
-            raise LoopwrightError(
-                f"there is no input {name!r}. The inputs are: {', '.join(by_name) or 'none'}."
-            )
-        x, shape = by_name[name], valid_shape(given)
+            others = f" Their dimensions are: {', '.join(dimensions)}." if dimensions else ""
+            listed = ", ".join(by_name) or "none"
+            raise LoopwrightError(f"there is no input {name!r}. The inputs are: {listed}.{others}")
+        x, shape = by_name[name], _shape(given)
         if not x.admits(shape):
             raise LoopwrightError(f"the input {name} is {x}, so it cannot have the shape {shape}.")
         for symbol, extent in zip(x.shape or (), shape, strict=False):
-            if isinstance(symbol, str):
+            if isinstance(symbol, str) and isinstance(extent, int):
                 fixed.setdefault(symbol, set()).add(extent)
-        by_name[name] = replace(x, shape=shape)
+        pairs = zip(shape, x.shape or shape, strict=True)
+        by_name[name] = replace(x, shape=tuple(old if new is None else new for new, old in pairs))
     # Exporters reuse a name such as "batch" or "?" for extents that differ, so that is no error.
     agreed = {symbol: min(extents) for symbol, extents in fixed.items() if len(extents) == 1}
     return tuple(
         replace(x, shape=x.shape and tuple(agreed.get(n, n) for n in x.shape))
         for x in by_name.values()
     )
+
+
+def _shape(given: Any) -> tuple[Any, ...]:
+    """Checks a user's shape, in which a name or None stands for an extent that stays symbolic."""
+    if not isinstance(given, list | tuple):
+        return valid_shape(given)
+    ints = iter(valid_shape([n for n in given if not isinstance(n, str | None)]))
+    return tuple(n if isinstance(n, str | None) else next(ints) for n in given)

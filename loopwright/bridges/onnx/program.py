@@ -7,20 +7,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from loopwright.graph.ir.node import Array, Node
+from loopwright.graph.ir.node import Array
 
 
 class NotStatic(Exception):
-    """An operation cannot be traced. If `needed` is set, knowing that node's value would help."""
+    """An operation cannot be traced, and has to run on arrays. The message says why."""
 
-    def __init__(self, reason: str, needed: Node | None = None) -> None:
-        super().__init__(reason)
-        self.needed = needed
+
+class Special(Enum):
+    """An argument of a converter that the tracer fills in."""
+
+    ASSUME = auto()
+
+
+ASSUME = Special.ASSUME
 
 
 @dataclass(frozen=True)
@@ -36,15 +42,11 @@ class ValueInfo:
     is_sequence: bool = False
     is_optional: bool = False
 
-    @property
-    def is_fixed(self) -> bool:
-        return self.shape is not None and all(isinstance(n, int) for n in self.shape)
-
-    def admits(self, shape: Sequence[int]) -> bool:
-        return self.shape is None or (
-            len(shape) == len(self.shape)
-            and all(a == b for a, b in zip(self.shape, shape, strict=True) if isinstance(a, int))
-        )
+    def admits(self, shape: Sequence[Any]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = (x for x in zip(self.shape, shape, strict=False) if x[1] is not None)
+        return len(shape) == len(self.shape) and all(a == b for a, b in pairs if isinstance(a, int))
 
     def __str__(self) -> str:
         extents = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
@@ -61,8 +63,7 @@ class Operation:
     outputs: tuple[str, ...]
     convert: Callable[..., Any] | Body | TypedFunction  # a converter, or a function to inline
     attributes: Mapping[str, Any]  # the converter's keyword arguments
-    check: Callable[[Sequence[Any]], None] = lambda operands: None
-    host_only: str = ""  # if set, the reason why it is never traced, and runs on arrays
+    check: Callable[[Sequence[Any]], None] | None = None
 
     @cached_property
     def reads(self) -> tuple[str, ...]:
@@ -101,3 +102,8 @@ class RandomStream:
     """Identifies the random numbers of one node. Each executable keeps a generator for it."""
 
     seed: float | None
+
+    @property
+    def bits(self) -> int | None:
+        """The seed as an integer."""
+        return None if self.seed is None else int(np.float64(self.seed).view(np.uint64))

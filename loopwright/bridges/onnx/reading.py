@@ -10,7 +10,6 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,9 @@ from loopwright.bridges.onnx.files import numpy_type, to_array
 from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, label, sorted_nodes
 from loopwright.bridges.onnx.program import Body, NotStatic, Operation, TypedFunction, ValueInfo
 from loopwright.bridges.onnx.schemas import Schema
-from loopwright.bridges.onnx.tracing import trace_operation
+from loopwright.bridges.onnx.tracing import Tracer
 from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import Node, as_list
 
 Names = ChainMap[str, Any]
 """The names in scope, innermost first. Each maps to its constant value, or to `_VARIES`."""
@@ -161,7 +161,7 @@ class _Reader:
         usual = {k: x for k, x in schemas.defaults(schema).items() if k in converter.parameters}
         values = {k: bodies.get(k) or self._value(x) for k, x in {**usual, **given}.items()}
         attributes = converter.keywords(values, schema.since_version, len(outputs))
-        return Operation(*signature, converter.function, attributes, check, converter.host_only)
+        return Operation(*signature, converter, attributes, check)
 
     def _attributes(self, node: NodeProto) -> dict[str, AttributeProto]:
         """Returns the attributes by name, with references to the caller's attributes resolved."""
@@ -220,21 +220,39 @@ class _Reader:
         for name, attribute in given.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
-        return _typed_function(schema, typed, call, _Reader(self.opsets, self.origin))
+        key = schema.name, schema.since_version, schema.domain
+        return TypedFunction(_Expander(key, typed, call, _Reader(self.opsets, self.origin)))
 
 
-def _typed_function(
-    schema: Schema, version: int, call: NodeProto, reader: _Reader
-) -> TypedFunction:
-    """Defers a function that ONNX can only generate once the operands' types are known."""
+@dataclass(frozen=True)
+class _Expander:
+    """Reads a function that ONNX can only generate once the operands' types are known."""
 
-    @lru_cache(16)
-    def expand(types: tuple[Any, ...]) -> Body:
+    operator: tuple[str, int, str]  # its name, version and domain
+    version: int
+    call: NodeProto
+    reader: _Reader
+    bodies: dict[tuple[Any, ...], Body] = field(default_factory=dict)  # the last one, by types
+
+    def __call__(self, operands: Sequence[Any]) -> Body:
+        def described(x: Any) -> tuple[int, tuple[int | str, ...]]:
+            shape = tuple(n if isinstance(n, int) else str(n) for n in x.shape)
+            return helper.np_dtype_to_tensor_dtype(x.dtype), shape
+
+        types = tuple(None if x is None else described(x) for x in operands)
+        if (body := self.bodies.get(types)) is None:
+            self.bodies.clear()
+            body = self.bodies[types] = self._expanded(types)
+        return body
+
+    def _expanded(self, types: tuple[Any, ...]) -> Body:
+        schema: Schema = schemas.find_schema(*self.operator)
+        call = self.call
         messages = [helper.make_tensor_type_proto(*x) if x else onnx.TypeProto() for x in types]
         messages += [onnx.TypeProto()] * (len(call.input) - len(types))
         try:
             text = schema.get_context_dependent_function_with_opset_version(
-                version, call.SerializeToString(), [x.SerializeToString() for x in messages]
+                self.version, call.SerializeToString(), [x.SerializeToString() for x in messages]
             )
         except (RuntimeError, onnx.shape_inference.InferenceError) as error:
             raise LoopwrightError(f"ONNX cannot expand it: {error}") from error
@@ -246,14 +264,9 @@ def _typed_function(
             name if is_wanted else function.input[0]  # the body need not compute what is not wanted
             for name, is_wanted in zip(function.output, wanted, strict=True)
         ]
-        body = reader.function(function, [x and _VARIES for x in types], attributes)
-        reader.raise_unsupported()
+        body = self.reader.function(function, [x and _VARIES for x in types], attributes)
+        self.reader.raise_unsupported()
         return body
-
-    def type_of(x: Any) -> tuple[int, tuple[int, ...]] | None:
-        return None if x is None else (helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-
-    return TypedFunction(lambda operands: expand(tuple(map(type_of, operands))))
 
 
 def _converter(schema: Schema) -> Converter | None:
@@ -267,9 +280,14 @@ def _converter(schema: Schema) -> Converter | None:
 
 def _fold(operation: Operation, names: Names) -> bool:
     """Evaluates an operation into `names` if it reads only constants. Returns whether it did."""
-    if all(names[name] is not _VARIES for name in operation.reads):
-        with suppress(NotStatic):
-            trace_operation(operation, names)
+    scope = {name: names[name] for name in operation.reads}
+    if any(x is _VARIES for x in scope.values()):
+        return False
+    with suppress(NotStatic):
+        Tracer().step(operation, scope)
+        made = {name: scope[name] for name in operation.outputs if name}
+        if not any(isinstance(x, Node) for value in made.values() for x in as_list(value)):
+            names.update(made)  # random numbers and loops give nodes
             return True
     return False
 

@@ -1,104 +1,178 @@
-"""Runs a dynamic model, one partition at a time. Each is compiled on first use, and cached."""
+"""Runs an imported model, and finds another way for a call that its graph does not cover.
+
+That is a call which feeds an input that has a default, or whose sizes break an assumption. It goes
+to a *variant* of the model, which is traced for what is different about it and compiled on first
+use. What no graph covers is interpreted in NumPy.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from loopwright.bridges.onnx.partitions import Partition, trace_partition
-from loopwright.bridges.onnx.program import Body, Operation, RandomStream
-from loopwright.bridges.onnx.tracing import Scope, apply
-from loopwright.graph.compile.compiling import CompileOptions, compile_graph
-from loopwright.graph.ir.node import Array
-from loopwright.graph.runtime.executable import Executable
+from loopwright.bridges.onnx.program import Body, ValueInfo
+from loopwright.bridges.onnx.tracing import Interpreter, scope_of
+from loopwright.bridges.onnx.translation import Translation, translate
+from loopwright.errors import LoopwrightError, SizeError
+from loopwright.graph.graph import Graph
+from loopwright.graph.ir.inputs import Inputs, as_array, checked_inputs, in_order
+from loopwright.graph.ir.node import Node, Traced, as_list, type_of
 from loopwright.graph.signature_cache import SignatureCache
 
-MAX_VERSIONS = 16
-"""The versions kept of each partition. Each may hold its own packed copy of the weights."""
+MAX_VARIANTS = 8
+"""How many are kept. Each may hold its own packed copy of the weights."""
 
-MAX_VALUE_VERSIONS, MAX_VALUE_VERSIONS_IN_A_LOOP = 4, 1
-"""The versions for the same shapes that may be specialized on values. A value that changes more
-often, such as a slice's offset, is not worth compiling for, so its operator then runs in NumPy."""
-
-
-Calls = dict[Partition, tuple[list[Array], int]]
-"""For each partition that computed something, its first inputs and how often it ran."""
+Declarations = Mapping[str, ValueInfo]
+Function = Callable[[Sequence[Any]], list[Any]]
 
 
-class PartitionRunner:
-    """Runs bodies, from any number of threads. With no `options`, it runs them in NumPy."""
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model as it was read. `reread` reads it again, with some `optional` inputs as inputs."""
 
-    def __init__(self, options: CompileOptions | None = None) -> None:
-        self._options, self._lock = options, threading.Lock()
-        # The versions of each partition, by its first operation.
-        self._caches = WeakKeyDictionary[Operation, SignatureCache[Partition]]()
-        self._generators: dict[RandomStream, np.random.Generator] = {}
+    body: Body
+    optional: Declarations = field(default_factory=dict)
+    reread: Callable[[Declarations], Body] | None = None
 
-    @property
-    def executables(self) -> Sequence[Executable]:
-        """The executables that are in the cache now."""
-        with self._lock:
-            versions = [x for cache in self._caches.values() for x in cache.values()]
-        return [x.executable for x in versions if x.executable]
+    def fed(self, inputs: Inputs | None) -> tuple[str, ...]:
+        """Returns the names of the inputs with defaults that a call gives."""
+        return tuple(x for x in self.optional if x in inputs) if isinstance(inputs, Mapping) else ()
 
-    def run(
-        self,
-        body: Body,
-        scope: Scope,
-        calls: Calls | None = None,
-        value_versions: int = MAX_VALUE_VERSIONS,
-    ) -> tuple[Any, ...]:
-        """Returns the outputs of `body`. `scope` holds its inputs, and is used up.
 
-        The partitions that run are noted in `calls`.
-        """
-        position, allowed = 0, value_versions
-        while position < len(body.operations):
-            partition = self._version(body, position, scope, allowed)
-            # Otherwise the next partition would specialize on the value that this one gave up on.
-            allowed = 0 if partition.is_cut_short else value_versions
-            if partition.stop > position:
-                if calls is not None and partition.graph.outputs:
-                    inputs = [scope[name] for name in partition.graph.inputs]
-                    first, count = calls.get(partition, (inputs, 0))
-                    calls[partition] = first, count + 1
-                scope.update(partition.run(scope))
-            else:
-                operation = body.operations[position]
-                inner = MAX_VALUE_VERSIONS_IN_A_LOOP if operation.host_only else value_versions
-                enter = partial(self.run, calls=calls, value_versions=inner)
-                scope.update(apply(operation, scope, enter, self._generator))
-            position = max(partition.stop, position + 1)
-            for name in [x for x in scope if body.last_reads.get(x, -1) < position]:
-                del scope[name]
-        return tuple(scope[output.name] for output in body.outputs)
+class Runner:
+    """Runs a model from any number of threads. `prepare` turns a graph into a function."""
 
-    def _generator(self, stream: RandomStream) -> np.random.Generator:
-        """Returns a node's generator. It is seeded once, so each run continues its sequence."""
-        with self._lock:
-            if stream not in self._generators:
-                bits = None if stream.seed is None else int(np.float64(stream.seed).view(np.uint64))
-                self._generators[stream] = np.random.default_rng(bits)
-            return self._generators[stream]
+    def __init__(
+        self, model: Model, translation: Translation, prepare: Callable[[Graph], Function]
+    ) -> None:
+        self.model, self.translation, self._prepare = model, translation, prepare
+        self._names = [x.name for x in model.body.inputs]
+        self._variants = SignatureCache[Runner](MAX_VARIANTS)
+        self._interpreter = Interpreter()
 
-    def _version(self, body: Body, start: int, scope: Scope, value_versions: int) -> Partition:
-        """Returns the partition from `start` that suits `scope`, and compiles it if it is new."""
-        if (cache := self._caches.get(first := body.operations[start])) is None:
-            with self._lock:
-                cache = self._caches.setdefault(first, SignatureCache(MAX_VERSIONS))
+    @cached_property
+    def function(self) -> Function:
+        return self._prepare(self.translation.graph)
 
-        def build() -> Partition:
-            tried = sum(x.matches_types(scope) for x in cache.values())
-            partition = trace_partition(body, start, scope, by_value=tried < value_versions)
-            if self._options is None or not partition.graph.outputs:
-                return partition
-            return replace(partition, executable=compile_graph(partition.graph, self._options))
+    def run(self, inputs: Inputs) -> list[Any]:
+        if fed := self.model.fed(inputs):
+            return self.feeding(fed).run(inputs)
+        given, broken = in_order(inputs, self._names), ""
+        if self.translation.obstacle:
+            given = self.checked(given)
+        try:
+            if self.translation.graph.inputs or not self.translation.obstacle:
+                return self._through_graph(given)
+        except SizeError as error:
+            given, broken = self.checked(given), f"{error}\n  "
+        try:
+            return self._otherwise(given)
+        except LoopwrightError as error:
+            error.args = (f"{broken}{error}",)
+            raise error from None
 
-        # Only tracing tells which values a partition reads, so the guard does all the matching.
-        return cache.get((), build, guard=lambda x: x.matches(scope))
+    def feeding(self, names: tuple[str, ...]) -> Runner:
+        """Returns the variant that takes these inputs in place of their defaults."""
+
+        def build() -> Runner:
+            assert self.model.reread
+            body = self.model.reread({x: self.model.optional[x] for x in names})
+            return Runner(Model(body), translate(body, body.inputs), self._prepare)
+
+        return self._variants.get(names, build)
+
+    def checked(self, given: Sequence[Any]) -> list[Any]:
+        return list(map(_checked, self.model.body.inputs, given))
+
+    def _otherwise(self, given: Sequence[Any]) -> list[Any]:
+        body = self.model.body
+        if (types := _specialized(body.inputs, given)) != body.inputs:
+            variant = self._variants.get(
+                types, lambda: Runner(self.model, translate(body, types), self._prepare)
+            )
+            try:
+                if (graph := variant.translation.graph).inputs:
+                    checked_inputs(
+                        list(graph.inputs.values()), given, conditions=graph.requirements
+                    )
+                    return variant._through_graph(given)
+            except SizeError:
+                pass
+        return self._interpreted(scope_of(body, given, {}), 0, given)
+
+    def _through_graph(self, given: Sequence[Any]) -> list[Any]:
+        graph, obstacle, stop, scope, results = self.translation
+        if obstacle is None:
+            return self.function(given)
+        arrays = dict(zip(graph.inputs.values(), given, strict=True))
+        if results:
+            arrays.update(zip(results, self.function(given), strict=True))
+        else:
+            checked_inputs(list(graph.inputs.values()), given)
+
+        def value(x: Any) -> Any:
+            if isinstance(x, list):
+                return list(map(value, x))
+            return arrays[x] if isinstance(x, Node) else x
+
+        return self._interpreted({name: value(x) for name, x in scope.items()}, stop, given)
+
+    def _interpreted(self, scope: dict[str, Any], start: int, given: Sequence[Any]) -> list[Any]:
+        """Runs the rest. No output shares memory with an input, a constant or another output."""
+        taken = [x for value in given for x in as_list(value) if x is not None]
+
+        def unshared(x: Any) -> Any:
+            if not isinstance(x, np.ndarray):
+                return x and list(map(unshared, x))
+            is_plain = x.flags.writeable and x.flags.c_contiguous
+            if not is_plain or any(np.may_share_memory(x, other) for other in taken):
+                return x.copy()
+            taken.append(x)
+            return x
+
+        return list(map(unshared, self._interpreter.run(self.model.body, scope, start)))
+
+
+def _specialized(inputs: Sequence[ValueInfo], given: Sequence[Any]) -> tuple[ValueInfo, ...]:
+    """Returns the inputs' types with what may be special about this call written into them.
+
+    That is their ranks, each extent that is 0 or 1, and which extents of one name differ.
+    """
+    names: dict[Any, list[int]] = {}
+
+    def extent(declared: int | str | None, n: int) -> int | str | None:
+        if isinstance(declared, int) or n < 2:
+            return n
+        values = names.setdefault(declared, [])
+        values += [n] * (n not in values)
+        return f"{declared}_{values.index(n)}" if declared and values.index(n) else declared
+
+    def typed(x: ValueInfo, array: Any) -> ValueInfo:
+        if not isinstance(array, np.ndarray):
+            return x
+        shape = tuple(map(extent, x.shape or [None] * array.ndim, array.shape))
+        return replace(x, shape=shape, is_optional=False)
+
+    return tuple(map(typed, inputs, given))
+
+
+def _checked(declared: ValueInfo, given: Any) -> Any:
+    """Returns an input as an array, a node or a list of them, if it has the declared type."""
+
+    def tensor(x: Any) -> Any:
+        value = x if isinstance(x, Traced) else as_array(x, declared.name)
+        if value.dtype != declared.dtype or not declared.admits(value.shape):
+            problem = f"the input {declared.name} must be {declared}, got {type_of(value)}."
+            raise LoopwrightError(problem) from None
+        return value
+
+    if given is None and declared.is_optional:
+        return None
+    if declared.is_sequence and not isinstance(given, list | tuple):
+        got = type(given).__name__
+        raise LoopwrightError(f"the input {declared.name} must be a list of arrays, got {got}.")
+    return list(map(tensor, given)) if declared.is_sequence else tensor(given)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -75,20 +75,22 @@ def operand_check(schema: Schema) -> Callable[[Sequence[Any]], None]:
     That includes operands that must share a type and do not, which a graph would silently promote.
     """
     formals = [(x.name, x.type_str, x.is_homogeneous, set(x.types)) for x in schema.inputs]
+    return partial(_check_operands, formals)
 
-    def check(operands: Sequence[Any]) -> None:
-        bound: dict[str, str] = {}
-        for n, x in enumerate(operands):
-            if x is None or (isinstance(x, list) and not x):
-                continue
-            name, variable, is_homogeneous, allowed = formals[min(n, len(formals) - 1)]
-            got = f"seq({_spelled(x[0].dtype)})" if isinstance(x, list) else _spelled(x.dtype)
-            if got not in allowed and f"optional({got})" not in allowed:
-                raise LoopwrightError(f"its input {name} cannot be a {got}.")
-            if is_homogeneous and bound.setdefault(variable, got) != got:
-                raise LoopwrightError(f"its input {name} must be a {bound[variable]}, got {got}.")
 
-    return check
+def _check_operands(
+    formals: Sequence[tuple[str, str, bool, set[str]]], operands: Sequence[Any]
+) -> None:
+    bound: dict[str, str] = {}
+    for n, x in enumerate(operands):
+        if x is None or (isinstance(x, list) and not x):
+            continue
+        name, variable, is_homogeneous, allowed = formals[min(n, len(formals) - 1)]
+        got = f"seq({_spelled(x[0].dtype)})" if isinstance(x, list) else _spelled(x.dtype)
+        if got not in allowed and f"optional({got})" not in allowed:
+            raise LoopwrightError(f"its input {name} cannot be a {got}.")
+        if is_homogeneous and bound.setdefault(variable, got) != got:
+            raise LoopwrightError(f"its input {name} must be a {bound[variable]}, got {got}.")
 
 
 @cache

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from loopwright.bridges.onnx.assumptions import Assumptions
 from loopwright.bridges.onnx.files import read_only
-from loopwright.bridges.onnx.program import Body, NotStatic, Operation, RandomStream, TypedFunction
+from loopwright.bridges.onnx.program import (
+    ASSUME,
+    Body,
+    NotStatic,
+    Operation,
+    RandomStream,
+    TypedFunction,
+)
 from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import HOST, Node, Shape, Type, Value, as_list, is_symbolic
+from loopwright.graph.ops.calls import Draw
+from loopwright.graph.passes.size_arithmetic import folded
+from loopwright.ir.sizes import SizeMismatch
 
 Scope = MutableMapping[str, Any]
-Enter = Callable[[Body, Scope], tuple[Any, ...]]
-"""Traces or runs a nested body, given a scope that holds its inputs, and returns its outputs."""
 
 # What a converter or NumPy raises when a damaged model gives it operands of the wrong form.
 _BAD_OPERAND_ERRORS = (
@@ -36,77 +46,139 @@ def scope_of(body: Body, arguments: Sequence[Any], outer: Mapping[str, Any]) -> 
     return {**captured, **given, **body.constants}
 
 
+class Interpreter:
+    """Runs bodies on arrays, one operation at a time. Any number of threads may share one."""
+
+    def __init__(self) -> None:
+        self._generators: dict[RandomStream, np.random.Generator] = {}
+
+    def run(self, body: Body, scope: Scope, start: int = 0) -> tuple[Any, ...]:
+        """Returns the outputs of `body`, going on from the operation at `start`."""
+        for position, operation in enumerate(body.operations[start:], start):
+            self.step(operation, scope)
+            for name in (x for x in operation.reads if body.last_reads[x] == position):
+                del scope[name]
+        return tuple(scope[output.name] for output in body.outputs)
+
+    def step(self, operation: Operation, scope: Scope) -> None:
+        """Adds an operation's results to `scope`."""
+        scope.update(self._applied(operation, scope))
+
+    def draw(self, stream: RandomStream, distribution: str, shape: Shape) -> Value:
+        """Draws from a node's generator. It is seeded once, so each run continues its sequence."""
+        if stream not in self._generators:
+            self._generators.setdefault(stream, np.random.default_rng(stream.bits))
+        return np.asarray(getattr(self._generators[stream], distribution)(shape))
+
+    def assume(self, condition: Any) -> None:
+        Assumptions().assume(condition)
+
+    def _applied(self, operation: Operation, scope: Mapping[str, Any]) -> dict[str, Any]:
+        """Calls an operation's converter on the values in `scope`, and returns its results."""
+
+        def bound(x: Any) -> Any:
+            if isinstance(x, TypedFunction):
+                x = x.expand(operands)
+            if isinstance(x, Body):
+                return Subgraph(x, scope, self)
+            if isinstance(x, RandomStream):
+                return partial(self.draw, x)
+            return self.assume if x is ASSUME else x
+
+        operands: list[Any] = [scope[name] if name else None for name in operation.inputs]
+        try:
+            if operation.check:
+                operation.check(operands)
+            with np.errstate(all="ignore"):
+                attributes = {name: bound(x) for name, x in operation.attributes.items()}
+                made = bound(operation.convert)(*operands, **attributes)
+        except LoopwrightError as error:
+            error.args = (f"{operation.label}: {error}",)
+            raise
+        except _BAD_OPERAND_ERRORS as error:
+            shapes = ", ".join(str(x.shape) for x in operands if hasattr(x, "shape")) or "none"
+            raise LoopwrightError(
+                f"{operation.label}: its attributes and operands (shapes: {shapes}) "
+                f"do not fit: {error}."
+            ) from error
+        results = made if isinstance(made, tuple) else (made,)
+        if len(results) < len(operation.outputs):
+            raise LoopwrightError(
+                f"{operation.label} has {len(results)} outputs, not {len(operation.outputs)}."
+            )
+        return {
+            name: np.asarray(x) if isinstance(x, np.generic) else x
+            for name, x in zip(operation.outputs, results, strict=False)
+            if name
+        }
+
+
+class Tracer(Interpreter):
+    """Runs bodies on nodes, which builds one graph or region. What it cannot is `NotStatic`."""
+
+    def __init__(self, outer: Tracer | None = None) -> None:
+        self.assumptions: Assumptions = Assumptions(outer.assumptions.equalities if outer else {})
+        self.draws: list[RandomStream] = outer.draws if outer else []
+
+    def step(self, operation: Operation, scope: Scope) -> None:
+        """Adds an operation's results to `scope`, or raises and leaves it with equal values."""
+        while True:
+            for name in operation.reads if self.assumptions.equalities else ():
+                scope[name] = self.assumptions.applied(scope[name])
+            try:
+                results = self._applied(operation, scope)
+                break
+            except NotStatic as obstacle:
+                raise NotStatic(f"{operation.label} {obstacle}") from None
+            except LoopwrightError as error:
+                if isinstance(error, SizeMismatch) and self.assumptions.unify(*error.pair):
+                    continue
+                if not any(map(_has_sizes, (scope[name] for name in operation.reads))):
+                    raise
+                # It may work at some sizes. If not, a run raises the error with numbers in it.
+                cause = str(error).partition("\n")[0].rstrip(".")
+                raise NotStatic(f"{cause}, with symbolic sizes") from error
+        for name, x in results.items():
+            x = folded(x) if isinstance(x, Node) else x
+            scope[name] = read_only(x) if isinstance(x, np.ndarray) else x
+
+    def draw(self, stream: RandomStream, distribution: str, shape: Shape) -> Value:
+        self.draws.append(stream)
+        types = (Type(shape, np.dtype(np.float64)),)
+        call = Draw(types=types, distribution=distribution, seed=stream.bits).restarted()
+        return call.bound(HOST, ())[0]
+
+    def assume(self, condition: Any) -> None:
+        self.assumptions.assume(condition)
+
+    def outputs(self, values: Sequence[Any]) -> list[Value]:
+        """Returns the graph's outputs, which must be tensors, with its assumptions attached."""
+        if any(x is None or isinstance(x, list) for x in values):
+            raise NotStatic("gives a value that is not a tensor")
+        return [self.assumptions.attached(self.assumptions.applied(x)) for x in values]
+
+
+def _has_sizes(value: Any) -> bool:
+    nodes = (x for x in as_list(value) if isinstance(x, Node))
+    return any(is_symbolic(x.shape) or any(y.symbols for y in (x, *x.operands)) for x in nodes)
+
+
 class Subgraph(NamedTuple):
-    """A graph attribute as a converter receives it. Calling it traces or runs `program`."""
+    """A graph attribute as a converter receives it. Calling it runs `program`, or inlines it."""
 
     program: Body
     outer: Mapping[str, Any]
-    enter: Enter
+    interpreter: Interpreter
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
-        return self.enter(self.program, scope_of(self.program, arguments, self.outer))
+        return self.interpreter.run(self.program, scope_of(self.program, arguments, self.outer))
 
+    @property
+    def tracer(self) -> Tracer | None:
+        """What is building the graph around, or None if the model is being run on arrays."""
+        return self.interpreter if isinstance(self.interpreter, Tracer) else None
 
-def _no_generator(stream: RandomStream) -> np.random.Generator:
-    raise NotStatic("draws random numbers in Python")
-
-
-def apply(
-    operation: Operation,
-    scope: Mapping[str, Any],
-    enter: Enter,
-    generator: Callable[[RandomStream], np.random.Generator] = _no_generator,
-) -> dict[str, Any]:
-    """Calls an operation's converter on the values in `scope`, and returns its results by name."""
-
-    def bound(x: Any) -> Any:
-        if isinstance(x, TypedFunction):
-            x = x.expand(operands)
-        if isinstance(x, Body):
-            return Subgraph(x, scope, enter)
-        return partial(generator, x) if isinstance(x, RandomStream) else x
-
-    operands: list[Any] = [scope[name] if name else None for name in operation.inputs]
-    try:
-        operation.check(operands)
-        with np.errstate(all="ignore"):
-            attributes = {name: bound(x) for name, x in operation.attributes.items()}
-            made = bound(operation.convert)(*operands, **attributes)
-    except LoopwrightError as error:
-        raise type(error)(f"{operation.label}: {error}") from error
-    except _BAD_OPERAND_ERRORS as error:
-        shapes = ", ".join(str(x.shape) for x in operands if hasattr(x, "shape")) or "none"
-        raise LoopwrightError(
-            f"{operation.label}: its attributes and operands (shapes: {shapes}) "
-            f"do not fit: {error}."
-        ) from error
-    results = made if isinstance(made, tuple) else (made,)
-    if len(results) < len(operation.outputs):
-        raise LoopwrightError(
-            f"{operation.label} has {len(results)} outputs, not {len(operation.outputs)}."
-        )
-    return {
-        name: np.asarray(x) if isinstance(x, np.generic) else x
-        for name, x in zip(operation.outputs, results, strict=False)
-        if name
-    }
-
-
-def trace_operation(operation: Operation, scope: Scope) -> None:
-    """Adds an operation's results to `scope`, or raises `NotStatic` and leaves it as it was."""
-    if operation.host_only:
-        raise NotStatic(f"{operation.label} {operation.host_only}")
-    try:
-        results = apply(operation, scope, trace)
-    except NotStatic as obstacle:
-        raise NotStatic(f"{operation.label} {obstacle}", obstacle.needed) from None
-    scope.update(
-        {name: read_only(x) if isinstance(x, np.ndarray) else x for name, x in results.items()}
-    )
-
-
-def trace(body: Body, scope: Scope) -> tuple[Any, ...]:
-    """Traces all of `body` and returns its outputs, or raises `NotStatic`."""
-    for operation in body.operations:
-        trace_operation(operation, scope)
-    return tuple(scope[output.name] for output in body.outputs)
+    def as_region(self, *arguments: Any) -> list[Value]:
+        """Traces it as a branch or a loop's body. Its assumptions count only where it runs."""
+        inner = Tracer(self.tracer)
+        return inner.outputs(self._replace(interpreter=inner)(*arguments))

@@ -42,8 +42,10 @@ def emit_host(
         return b.call("i32", "@loopwright_cuda_launch", CONTEXT, which, *grid, *sizes, pointers)
 
     name = f"{symbol}.launches"
-    launches = emit_sequence(name, plan, WAIT) if plan else emit_kernel(function, name, launch)
-    callees = dict.fromkeys(call.symbol for call in plan.calls) if plan else {}
+    launches = (
+        emit_sequence(function, name, plan, WAIT) if plan else emit_kernel(function, name, launch)
+    )
+    callees = dict.fromkeys(call.symbol for call in plan.callees) if plan else {}
     unload = Builder(f"hidden void @{symbol}.unload", [])
     unload.call("void", "@loopwright_cuda_unload", Value("ptr", "@program"))
     for callee in callees:

@@ -32,6 +32,7 @@ class Entry(NamedTuple):
     constants: tuple[str, ...]
     scalars: tuple[DType | None, ...]  # the type of each param and size, or None for an array
     extents: str  # LLVM IR for the function that gives every array's extents
+    is_model: bool = False  # whether an export also has the functions that help to call a model
 
     @staticmethod
     def of(function: Function, signature: Signature, symbol: str) -> Entry:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.node import Array, Primitive, Shape, Value, bind
+from loopwright.graph.ir.node import Array, Primitive, Shape, Value, bind, is_symbolic
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops import reductions as r
@@ -35,6 +35,7 @@ from loopwright.graph.ops.moves import (
 )
 from loopwright.graph.ops.pointwise import working
 from loopwright.graph.ops.products import PRODUCT, labels_of
+from loopwright.graph.ops.sizes import CHECK, arange
 from loopwright.ir.functions import Partial
 
 _SHORT_SUM = 256
@@ -61,8 +62,8 @@ def _summed_to(g: Any, shape: Shape) -> Any:
     if g.shape == shape:
         return g
     axes = _broadcast_axes(g.shape, shape)
-    is_short = g.size <= _SHORT_SUM * math.prod(shape)  # NumPy adds row by row, which drifts
-    if type(g) is np.ndarray and g.itemsize > 2 and is_short:  # eager code does this for every bias
+    # Eager code does this for every bias. NumPy adds row by row, so a long sum would drift.
+    if type(g) is np.ndarray and g.itemsize > 2 and g.size <= _SHORT_SUM * math.prod(shape):
         return np.add.reduce(g, axes, keepdims=True).reshape(shape)
     return v.reshape(bind(r.SUM, g, axes=axes), shape)
 
@@ -138,6 +139,8 @@ def _others(out: Value, x: Value, axes: Sequence[int]) -> Value:
 
 def _recurrence(a: Any, b: Any, axis: int) -> Any:
     """Solves y[i] = a[i] * y[i - 1] + b[i] by recursive doubling, in log2(n) steps."""
+    if is_symbolic(a.shape[axis]):
+        raise LoopwrightError(f"cumprod has no derivative along the symbolic size {a.shape[axis]}.")
     for reach in (1 << n for n in range(max(a.shape[axis] - 1, 0).bit_length())):
         earlier = slice_along(b, axis, 0, -reach)
         terms = p.multiply(slice_along(a, axis, reach, a.shape[axis]), earlier)
@@ -155,23 +158,23 @@ def _cumprod_backward(n: int, g: Value, out: Value, x: Value, axis: int) -> Any:
     return p.multiply(flip(later, axis), shifted(out, axis, 1, 1))
 
 
-def _unslice(g: Value, x: Value, ranges: Sequence[range]) -> Value:
-    if not g.size:
+def _unslice(g: Value, x: Value, spans: Sequence[v.Span]) -> Value:
+    if g.size == 0:
         return zeros_like(x)
     widths = []
-    for d, own in enumerate(ranges):
-        if len(own) > 1 and own.step < 0:
-            g, own = flip(g, d), own[::-1]
-        if len(own) > 1 and own.step > 1:
+    for d, own in enumerate(spans):
+        if own.length != 1 and own.step < 0:
+            g, own = flip(g, d), v.Span(own.last, own.length, -own.step)
+        if own.length != 1 and own.step > 1:
             gaps = [(0, (own.step - 1) * (n == d + 1)) for n in range(g.ndim + 1)]
             spaced = pad(expand_dims(g, d + 1), gaps)
-            g = v.reshape(spaced, (*g.shape[:d], len(own) * own.step, *g.shape[d + 1 :]))
+            g = v.reshape(spaced, (*g.shape[:d], own.length * own.step, *g.shape[d + 1 :]))
         widths.append((own.start, x.shape[d] - own.start - g.shape[d]))
     return pad(g, widths)
 
 
-def _add_into_slice(total: Array, g: Array, x: Array, ranges: Sequence[range]) -> None:
-    total[v.as_slices(ranges)] += g
+def _add_into_slice(total: Array, g: Array, x: Array, spans: Sequence[v.Span]) -> None:
+    total[v.as_slices(spans)] += g
 
 
 def _add_into_gathered(total: Array, g: Array, x: Array, *indices: Array, axis: int) -> None:
@@ -185,7 +188,7 @@ def _concatenate_forward(tangents: Tangents, out: Value, *parts: Value, axis: in
 
 def _concatenate_backward(n: int, g: Value, out: Value, *parts: Value, axis: int) -> Value:
     start = sum(x.shape[axis] for x in parts[:n])
-    return slice_along(g, axis, start, start + parts[n].shape[axis])
+    return v.sliced(g, [v.Span(start * (d == axis), x) for d, x in enumerate(parts[n].shape)])
 
 
 def _product_forward(tangents: Tangents, out: Value, a: Value, b: Value, subscripts: str) -> Any:
@@ -219,7 +222,7 @@ def _scatter_weights(
     if combine is None:  # only the last update of each place counts
         extents, after = x.shape[axis : axis + len(indices)], x.ndim - axis - len(indices)
         places = new.shape[axis : new.ndim - after]
-        turns = np.arange(math.prod(places)).reshape(places)
+        turns = v.reshape(arange(math.prod(places)), places)
         last = scatter(full(extents, -1), indices, turns)
         masks = p.equal(last, -1), p.equal(gather(last, indices), turns)
         kept, won = (v.reshape(mask, (*mask.shape, *[1] * after)) for mask in masks)
@@ -267,6 +270,7 @@ RULES |= {
         lambda xp, g, out, c, a, b: p.where(c, g, 0),
         lambda xp, g, out, c, a, b: p.where(c, 0, g),
     ),
+    CHECK: _linear(CHECK, lambda g, x, conditions: bind(CHECK, g, conditions=conditions)),
     v.RESHAPE: _linear(v.RESHAPE, lambda g, x, shape: v.reshape(g, x.shape)),
     v.TRANSPOSE: _linear(v.TRANSPOSE, lambda g, x, axes: v.transpose(g, v.inverse(axes))),
     v.BROADCAST: _linear(v.BROADCAST, lambda g, x, shape: _summed_to(g, x.shape)),

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.modes import Forward, Tape
-from loopwright.graph.ir.dataflow import AnyGraph, Dataflow, replay
+from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
 from loopwright.graph.ir.effects import deferring, listening, made_beside
 from loopwright.graph.ir.node import (
     Node,
@@ -19,6 +19,7 @@ from loopwright.graph.ir.node import (
     is_float,
     type_of,
 )
+from loopwright.graph.ir.replaying import replay
 from loopwright.graph.ir.tracers import Mode
 from loopwright.graph.ops.derived import full
 from loopwright.graph.ops.pointwise import cast
@@ -72,7 +73,8 @@ def derivative_graph(
     with listening(journal=(effects := list(graph.effects))):
         found = derive([*results.values()], [*sources.values()], seeds, graph.effects)
     named = {f"d_{name}": x for name, x in zip(derived, found, strict=True)}
-    return type(graph)([*graph.inputs.values(), *seeds], named, f"{graph.name}_{suffix}", effects)
+    given, kept = [*graph.inputs.values(), *seeds], [*effects, *graph.kept]
+    return graph.like(given, named, f"{graph.name}_{suffix}", kept)
 
 
 def _pulled(

@@ -15,16 +15,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
-from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.compile.kernels import KernelCompiler
-from loopwright.graph.compile.planning import ExecutionPlan, KernelTask
+from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask
 from loopwright.graph.compile.pool import CompilePool
 from loopwright.graph.compile.programs import title
 from loopwright.graph.compile.segments import SegmentPlan, compile_segment
+from loopwright.graph.ir.calls import defined_by
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT
 from loopwright.graph.ops.views import storage
-from loopwright.graph.runtime.executable import Executable, HostStep
+from loopwright.graph.runtime.executable import Executable
+from loopwright.graph.runtime.host import HostStep
 from loopwright.graph.runtime.segments import Segment
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
@@ -63,16 +64,16 @@ def compile_plan(
 
     It raises `OutOfTime` once `time.monotonic()` has passed `until`.
     """
-    graph, (target, log, threads, exact, progress) = plan.graph, options
+    target, log, threads, exact, progress = options
     known = log.read() if records is None else records
-    tasks = [x for x in plan.steps if isinstance(x, KernelTask)]
+    tasks = list(plan.tasks())
     kernels = {
         x: KernelCompiler(x, Picker(x, log, threads, exact, False, known))
-        for x in {task.target for task in tasks}
+        for x in {target, *(task.target for task in tasks)}
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
     pool = CompilePool(shared, (target.text, str(log.path), threads, exact))
-    steps: list[Segment | HostStep] = []
+    given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
     with pool, _counting(len(tasks), progress) as count:
 
         def advance(task: KernelTask) -> None:
@@ -81,35 +82,43 @@ def compile_plan(
             if time.monotonic() > until and task is not tasks[-1]:
                 raise OutOfTime
 
-        for part in _segmented(plan):
-            if isinstance(part, SegmentPlan):
-                own = kernels[part.tasks[0].target]
-                steps.append(compile_segment(graph.name, part, own, threads, advance))
-            else:
-                steps.append(HostStep(part.outputs, title(part)))
-    given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
-    return Executable(graph, steps, given)
+        def compiled(own: ExecutionPlan) -> Executable:
+            steps: list[Segment | HostStep] = []
+            for part in _segmented(own):
+                if isinstance(part, SegmentPlan):
+                    compiler = kernels[part.steps[0].target or target]
+                    steps.append(compile_segment(own.graph.name, part, compiler, threads, advance))
+                else:
+                    regions = list(map(compiled, part.regions))
+                    steps.append(HostStep(part.group.outputs, title(part.group), regions))
+            return Executable(own.optimized, own.graph, steps, given)
+
+        return compiled(plan)
 
 
-def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | FusionGroup]:
-    """Groups consecutive kernels for one target. Between segments, values pass through Python."""
-    graph, groups = plan.graph, [x.group if isinstance(x, KernelTask) else x for x in plan.steps]
+def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | ControlTask]:
+    """Groups consecutive steps for one target. Between segments, values pass through Python."""
+    graph, groups = plan.graph, [x.group for x in plan.steps]
     last_read = {storage(x): n for n, group in enumerate(groups) for x in group.inputs}
     last_read |= dict.fromkeys(map(storage, graph.outputs.values()), len(groups))
     names, end = {x: name for name, x in graph.inputs.items()}, 0
-    for _, alike in itertools.groupby(plan.steps, lambda x: isinstance(x, KernelTask) and x.target):
+    known = list(plan.optimized.sizes)
+    for target, alike in itertools.groupby(plan.steps, lambda x: x.target):
         steps = list(alike)
-        tasks, end = [x for x in steps if isinstance(x, KernelTask)], end + len(steps)
-        if not tasks:
-            yield from groups[end - len(steps) : end]
-        elif len(tasks) == len(groups):
-            yield SegmentPlan(tasks, list(graph.inputs.items()), list(graph.outputs.items()))
-        else:
-            made = dict.fromkeys(x for task in tasks for x in task.group.outputs)
-            read = dict.fromkeys(storage(x) for task in tasks for x in task.group.inputs)
+        made = dict.fromkeys(x for step in steps for x in step.group.outputs)
+        sizes, end = known, end + len(steps)
+        known = list(dict.fromkeys([*known, *(symbol for x in made for symbol in defined_by(x))]))
+        if target is None:
+            yield from steps  # type: ignore[misc]
+            continue
+        inputs, outputs = list(graph.inputs.items()), list(graph.outputs.items())
+        if len(steps) < len(groups):
+            read = dict.fromkeys(storage(x) for step in steps for x in step.group.inputs)
             passed = (x for x in read if x not in made and x.primitive is not CONSTANT)
             inputs = [(names.get(x, "value"), x) for x in passed]
-            yield SegmentPlan(tasks, inputs, [("result", x) for x in made if last_read[x] >= end])
+            # The shapes of a call's results tell the later steps what sizes it has found.
+            outputs = [("result", x) for x in made if last_read.get(x, 0) >= end or defined_by(x)]
+        yield SegmentPlan(steps, inputs, outputs, sizes, plan.requirements)
 
 
 @contextmanager

@@ -14,10 +14,11 @@ from typing import NamedTuple
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node
 from loopwright.graph.ops.moves import PAD
-from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, runs, storage
+from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, is_plain_reshape, runs, storage
 from loopwright.ir.dag import postorder
 
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
+_INLINED = Kind.VIEW, Kind.INDEX  # computed again in each kernel that reads them
 
 
 class FusionGroup(NamedTuple):
@@ -27,10 +28,6 @@ class FusionGroup(NamedTuple):
     inputs: Sequence[Node]
     outputs: Sequence[Node]
 
-    @property
-    def is_on_host(self) -> bool:
-        return self.outputs[0].kind is Kind.HOST
-
 
 def fuse(graph: Dataflow) -> list[FusionGroup]:
     """Returns the fusion groups, in an order in which they can run."""
@@ -39,11 +36,11 @@ def fuse(graph: Dataflow) -> list[FusionGroup]:
     sizes: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
         own = set() if node in stored else set().union(*(owners[x] for x in graph.readers[node]))
-        if node.kind not in (Kind.VIEW, Kind.SOURCE) and len(own) == 1:
+        if node.kind not in (*_INLINED, Kind.SOURCE) and len(own) == 1:
             is_full = sizes[owner := next(iter(own))] + _weight(node) > _LARGEST
             sizes[owner] += 0 if is_full else _weight(node)
             own = set() if is_full else own
-        if node in stored or (len(own) != 1 and node.kind is not Kind.VIEW):
+        if node in stored or (len(own) != 1 and node.kind not in _INLINED):
             stored.add(node)
             own, sizes[node] = {node}, _weight(node)
         owners[node] = own
@@ -81,7 +78,7 @@ def _materialized(graph: Dataflow) -> set[Node]:
         stored.update({storage(node)} - between)
 
     for position, node in enumerate(graph.nodes):
-        if node.kind in (Kind.OPAQUE, Kind.HOST):
+        if node.kind in (Kind.OPAQUE, Kind.CONTROL, Kind.HOST):
             stored.add(node)
         for x in node.operands:
             if "call" in node.params or _merges_axes(node):
@@ -102,9 +99,11 @@ def _materialized(graph: Dataflow) -> set[Node]:
 
 def _merges_axes(node: Node) -> bool:
     """Whether `node` reshapes several axes into one. That is free only between two kernels."""
-    if node.primitive is not RESHAPE or not node.size:
+    if node.primitive is not RESHAPE or node.size == 0:
         return False
-    return any(len(old) > 1 for old, _ in runs(node.operands[0].shape, node.shape))
+    return not is_plain_reshape(node) or any(
+        len(old) > 1 for old, _ in runs(node.operands[0].shape, node.shape)
+    )
 
 
 def _under_views(node: Node, stored: set[Node]) -> Node:

@@ -1,18 +1,21 @@
-"""Plans how a graph will run: its kernels and host steps in order, each kernel as `te`."""
+"""Plans how a graph will run: its kernels, control flow and host steps in order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from loopwright.graph.compile.fusion import FusionGroup, fuse
 from loopwright.graph.compile.programs import KernelProgram, define
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
-from loopwright.graph.ir.node import Kind, Node
+from loopwright.graph.ir.node import INPUT, Kind, Node, Type, type_of
+from loopwright.graph.ir.replaying import upstream
+from loopwright.graph.ops.moves import GATHER, SCATTER
 from loopwright.graph.ops.pointwise import copy
 from loopwright.graph.ops.views import storage
-from loopwright.graph.passes import optimize
+from loopwright.graph.passes import optimize, without_checks
 from loopwright.ir import Call, nodes
+from loopwright.ir.sizes import Condition
 from loopwright.target import Target
 
 
@@ -23,22 +26,81 @@ class KernelTask(NamedTuple):
     definition: KernelProgram
     target: Target
 
+    @property
+    def result_types(self) -> Sequence[Type]:
+        first = self.group.outputs[0]
+        return first.params["call"].types if "call" in first.params else [type_of(first)]
+
+    @property
+    def checks(self) -> list[str]:
+        """Describes the indices that it checks, by the inputs of the model that they come from."""
+        found = []
+        for node in (x for x in self.group.nodes if x.primitive in (GATHER, SCATTER)):
+            indices = upstream(node.operands[1 + (node.primitive is SCATTER) :])
+            names = [x.params["name"] for x in indices if x.primitive is INPUT]
+            source = f" that come from {', '.join(names)}" if names else ""
+            axis, whole = node.params["axis"], type_of(node.operands[0])
+            found.append(f"the indices{source}, along axis {axis} of {whole}")
+        return found
+
+
+class ControlTask(NamedTuple):
+    """A branch, a loop or the reading of a size. With no `target`, Python runs its regions."""
+
+    group: FusionGroup
+    regions: Sequence[ExecutionPlan]
+    target: Target | None
+
+    @property
+    def call(self) -> Any:
+        return self.group.outputs[0].params["call"]
+
+    @property
+    def result_types(self) -> Sequence[Type]:
+        return self.call.types  # type: ignore[no-any-return]
+
+
+NativeStep: TypeAlias = KernelTask | ControlTask
+
 
 class ExecutionPlan(NamedTuple):
-    """An optimized graph and its steps. A step is a kernel, or a group that runs in Python."""
+    """The steps of an optimized graph. A host step is a `ControlTask` with no regions."""
 
-    graph: Dataflow
-    steps: Sequence[KernelTask | FusionGroup]
+    optimized: Dataflow
+    graph: Dataflow  # the same, with no checks of sizes and with outputs of its own
+    steps: Sequence[KernelTask | ControlTask]
 
     @staticmethod
     def of(graph: Dataflow, target: Target) -> ExecutionPlan:
-        optimized = _with_own_outputs(optimize(graph, target))
-        return ExecutionPlan(
-            optimized, [x if x.is_on_host else _task(x, target) for x in fuse(optimized)]
-        )
+        optimized = optimize(graph, target)
+        bare = _with_own_outputs(without_checks(optimized))
+        return ExecutionPlan(optimized, bare, [_step(x, target) for x in fuse(bare)])
+
+    @property
+    def requirements(self) -> Sequence[Condition]:
+        return self.optimized.requirements
+
+    def tasks(self) -> Iterator[KernelTask]:
+        """Yields the kernels, with those of its regions."""
+        for step in self.steps:
+            if isinstance(step, KernelTask):
+                yield step
+            else:
+                yield from (x for region in step.regions for x in region.tasks())
 
     def tasks_for(self, target: Target) -> list[KernelTask]:
-        return [x for x in self.steps if isinstance(x, KernelTask) and x.target == target]
+        return [x for x in self.tasks() if x.target == target]
+
+
+def _step(group: FusionGroup, target: Target) -> KernelTask | ControlTask:
+    if (first := group.outputs[0]).kind not in (Kind.HOST, Kind.CONTROL):
+        return _task(group, target)
+    if first.kind is Kind.HOST:
+        return ControlTask(group, (), None)
+    regions = [ExecutionPlan.of(x, target) for x in getattr(first.params["call"], "regions", ())]
+    # A GPU's host code would have to wait for the value that decides, as Python does anyway.
+    is_native = not target.gpu and all(x.target for region in regions for x in region.steps)
+    return ControlTask(group, regions, target if is_native else None)
 
 
 def _task(group: FusionGroup, target: Target) -> KernelTask:

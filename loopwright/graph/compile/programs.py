@@ -9,9 +9,23 @@ import numpy as np
 
 from loopwright import ops, te
 from loopwright.graph.compile.fusion import FusionGroup
-from loopwright.graph.ir.node import CONSTANT, KERNEL, Array, Kind, Node, compact, constant, type_of
+from loopwright.graph.compile.kernel_sizes import KernelSizes
+from loopwright.graph.ir.node import (
+    CONSTANT,
+    KERNEL,
+    Array,
+    Kind,
+    Node,
+    Shape,
+    compact,
+    constant,
+    is_symbolic,
+    type_of,
+)
 from loopwright.graph.ops.views import SLICE
 from loopwright.ir import Expr, Load, Program
+from loopwright.ir.expr import Var, are_same, index, size_variable
+from loopwright.ir.sizes import Dim
 from loopwright.ir.tensor import Compute, Constant
 from loopwright.ir.visit import rewrite_loads, substitute
 
@@ -22,12 +36,12 @@ class Argument(NamedTuple):
 
 
 class KernelProgram(NamedTuple):
-    """A program that takes `arguments` and then `results`. `weights` has its constants' nodes."""
+    """A program that takes `arguments`, its results, and then the variables in `sizes`."""
 
     program: Program
     arguments: Sequence[Argument]
-    results: Sequence[Node | None]  # None for an output that the graph does not use
-    weights: Mapping[Constant, Node]
+    weights: Mapping[Constant, Node]  # the node of each of its constants
+    sizes: Mapping[Var, Dim]  # with the graph's size that each stands for
 
 
 def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
@@ -38,14 +52,16 @@ def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
     """
     first = group.outputs[0]
     if first.primitive is KERNEL:
-        call, used = first.params["call"], {x.params["result"]: x for x in group.outputs}
-        results = [used.get(n) for n in range(len(call.types))]
-        return KernelProgram(call.program, list(map(Argument, first.operands)), results, {})
+        program = first.params["call"].program
+        given = zip(program.tensors, first.operands, strict=False)
+        pairs = (pair for x, y in given for pair in zip(x.extents, y.shape, strict=True))
+        sizes = {var: n for extent, n in pairs if (var := size_variable(extent)) is not None}
+        return KernelProgram(program, list(map(Argument, first.operands)), {}, sizes)
     writer = _ProgramBuilder(group, is_for_cpu)
     for node in group.nodes:
         writer.add(node)
-    program = Program([*writer.arguments, writer.tensors[first]])
-    return KernelProgram(program, list(writer.arguments.values()), [first], writer.weights)
+    program = Program([*writer.arguments, writer.tensors[first], *writer.sizes.values])
+    return KernelProgram(program, [*writer.arguments.values()], writer.weights, writer.sizes.values)
 
 
 class _ProgramBuilder:
@@ -53,6 +69,7 @@ class _ProgramBuilder:
         self.tensors: dict[Node, te.Tensor] = {}
         self.arguments: dict[te.Tensor, Argument] = {}
         self.weights: dict[Constant, Node] = {}
+        self.sizes = KernelSizes(group.inputs, group.nodes)
         self._views: set[te.Tensor] = set()
         # A GPU stages its operands anyway, and copies an argument whole if it is not aligned.
         products = (x for x in group.nodes if x.kind is Kind.CONTRACTION and is_for_cpu)
@@ -61,19 +78,30 @@ class _ProgramBuilder:
 
     def add(self, node: Node) -> None:
         assert node.primitive.define
-        params, (first, *_) = node.params, node.operands
-        if node.primitive is SLICE and first in self._movable:
-            starts = [min(x[0], x[-1]) for x in params["ranges"]]
-            pairs = zip(params["ranges"], starts, strict=True)
-            params = {"ranges": tuple(range(x.start - n, x.stop - n, x.step) for x, n in pairs)}
-            offset = int(np.ravel_multi_index(starts, first.shape)) * first.dtype.itemsize
-            operands: list[Any] = [self._argument(first, offset)]
+        params = {name: self.sizes(x) for name, x in node.params.items()}
+        if node.primitive is SLICE and (offset := self._offset(node)) is not None:
+            spans = (x._replace(start=x.start - min(x.start, x.last)) for x in params["spans"])
+            params = {"spans": tuple(spans)}
+            operands: list[Any] = [self._argument(node.operands[0], offset)]
         else:
             operands = [self._operand(x, node) for x in node.operands]
         tensor = node.primitive.define(*operands, **params)
-        is_product = node.kind is Kind.CONTRACTION
-        self.tensors[node] = _with_views_inlined(tensor, self._views) if is_product else tensor
+        if node.kind is Kind.CONTRACTION:
+            tensor = _with_views_inlined(tensor, self._views)
         self._views.update([tensor] if node.kind is Kind.VIEW else [])
+        if node.symbols and not are_same(tensor.extents, _indices(shape := self.sizes(node.shape))):
+            # The extents are equal, but `te` may not be able to prove it.
+            tensor = te.compute(shape, tensor.__call__, name=tensor.name)
+            self._views.update([tensor] if node.kind is Kind.VIEW else [])
+        self.tensors[node] = tensor
+
+    def _offset(self, node: Node) -> int | None:
+        """Returns the bytes by which to move the argument of a slice, if that can be done."""
+        (whole,) = node.operands
+        if whole not in self._movable or node.symbols or is_symbolic(whole.shape):
+            return None
+        starts = [min(x.start, x.last) for x in node.params["spans"]]
+        return int(np.ravel_multi_index(starts, whole.shape)) * whole.dtype.itemsize
 
     def _operand(self, node: Node, reader: Node) -> te.Tensor | Expr:
         if node.primitive is CONSTANT and reader.kind is Kind.ELEMENTWISE and not node.ndim:
@@ -95,9 +123,13 @@ class _ProgramBuilder:
         return ops.broadcast_to(self._argument(constant(least)), node.shape)
 
     def _argument(self, node: Node, offset: int = 0) -> te.Tensor:
-        tensor = te.placeholder(node.shape, node.dtype, f"x{len(self.arguments)}")
+        tensor = te.placeholder(self.sizes(node.shape), node.dtype, f"x{len(self.arguments)}")
         self.arguments[tensor] = Argument(node, offset)
         return tensor
+
+
+def _indices(shape: Shape) -> list[Expr]:
+    return [index(n) if isinstance(n, int) else n for n in shape]
 
 
 def _number(array: Array) -> Expr:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn, perform
-from loopwright.graph.ir.inputs import Inputs, checked_input, in_order
-from loopwright.graph.ir.node import INPUT, Node, Operand, Value, as_list, as_node, bind, bind_call
-from loopwright.ir.dag import postorder
+from loopwright.graph.ir.calls import defined_by
+from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn
+from loopwright.graph.ir.inputs import Inputs, checked_inputs, in_order
+from loopwright.graph.ir.node import INPUT, Node, Operand, Value, as_list, as_node
+from loopwright.graph.ir.replaying import replay, with_definers
+from loopwright.graph.ir.tracers import primal
+from loopwright.ir.sizes import Condition, Dim, Symbol
 
 
 class Dataflow:
     """The data of a `Graph`, without the methods that differentiate, compile and draw it.
 
-    A pass builds its result with `type(graph)`, so a user's `Graph` stays one.
+    A pass builds its result with `like`, so a user's `Graph` stays one. Besides calls
+    with side effects, `effects` may list nodes that find sizes. `outer` are sizes that were found
+    outside, which a run is told.
     """
 
     def __init__(
@@ -26,6 +30,7 @@ class Dataflow:
         outputs: Operand | Sequence[Operand] | Mapping[str, Operand],
         name: str = "model",
         effects: Sequence[Node] | None = None,
+        outer: Iterable[Symbol] = (),
     ) -> None:
         if not isinstance(inputs, list | tuple) or not all(
             isinstance(x, Node) and x.primitive is INPUT for x in inputs
@@ -43,8 +48,11 @@ class Dataflow:
         """The node of each output, in order."""
         if len(self.inputs) < len(inputs):
             raise LoopwrightError(f"the inputs of a graph need different names, got {inputs}.")
-        if not all(isinstance(x, Node) and has_effects(x) for x in effects or ()):
+        if not all(
+            isinstance(x, Node) and (has_effects(x) or defined_by(x)) for x in effects or ()
+        ):
             raise LoopwrightError(f"expected a list of calls with effects, got {effects!r}.")
+        self.outer = tuple(dict.fromkeys([*(n for x in inputs for n in x.symbols), *outer]))
         given, self._kept = set(inputs), tuple(claim(inputs) if effects is None else effects)
         if strays := [x for x in self.nodes if x.primitive is INPUT and x not in given]:
             raise LoopwrightError(f"{strays[0]} is read, but is not among the graph's inputs.")
@@ -52,12 +60,30 @@ class Dataflow:
     @cached_property
     def nodes(self) -> Sequence[Node]:
         """Every node that has to run, each after its operands, and the effects in order."""
-        return upstream([*self._kept, *self.outputs.values()])
+        return with_definers([*self._kept, *self.outputs.values()], self.outer.__contains__)
 
     @cached_property
     def effects(self) -> Sequence[Node]:
         """The calls that run even if nothing reads their results, in order."""
         return in_turn(self.nodes)
+
+    @cached_property
+    def kept(self) -> Sequence[Node]:
+        """The effects, and the nodes that find sizes. No operand need lead to either."""
+        return [*self.effects, *filter(defined_by, self.nodes)]
+
+    @cached_property
+    def sizes(self) -> Sequence[Symbol]:
+        """The symbols that a run starts with. Usually, the shapes of its inputs give them all."""
+        found = {symbol for x in self.kept for symbol in defined_by(x)}
+        used = (symbol for x in self.nodes for symbol in x.symbols if symbol not in found)
+        return list(dict.fromkeys([*(n for x in self.inputs.values() for n in x.symbols), *used]))
+
+    @cached_property
+    def requirements(self) -> Sequence[Condition]:
+        """What the sizes must satisfy in a run."""
+        nodes = (*self.inputs.values(), *self.nodes)
+        return list(dict.fromkeys(condition for x in nodes for condition in x.requirements))
 
     @cached_property
     def readers(self) -> Mapping[Node, Sequence[Node]]:
@@ -70,20 +96,28 @@ class Dataflow:
     def with_outputs(self, outputs: Iterable[Value]) -> Self:
         """Returns the same graph, with other nodes under the names of its outputs."""
         named = dict(zip(self.outputs, outputs, strict=True))
-        return type(self)(list(self.inputs.values()), named, self.name, self._kept)
+        return self.like(list(self.inputs.values()), named, self.name, self.kept)
+
+    def like(self, inputs: Sequence[Node], outputs: Any, name: str, kept: Sequence[Node]) -> Self:
+        """Returns another graph of the same class, with the same `outer` sizes."""
+        return type(self)(inputs, outputs, name, kept, self.outer)
 
     def evaluate(self, inputs: Inputs) -> list[Value]:
         """Computes the outputs node by node in NumPy. Given nodes, it builds more nodes instead."""
-        given = in_order(inputs, list(self.inputs))
-        values = {x: checked_input(x, y) for x, y in zip(self.inputs.values(), given, strict=True)}
-        with deferring(values.values() if self.effects else ()):
-            return replay([*self.effects, *self.outputs.values()], values)[len(self.effects) :]
+        return self.evaluate_at(in_order(inputs, list(self.inputs)), {})
+
+    def evaluate_at(self, arrays: Sequence[Any], outer: Mapping[Symbol, Dim]) -> list[Value]:
+        """Like `evaluate`, with values for the sizes that the inputs' shapes do not give."""
+        nodes = list(self.inputs.values())
+        given, sizes = checked_inputs(nodes, arrays, self.sizes, outer)
+        values, roots = dict(zip(nodes, given, strict=True)), [*self.kept, *self.outputs.values()]
+        is_running = not any(isinstance(primal(x), Node) for x in given)
+        with deferring(given if self.effects else ()):
+            return replay(roots, values, sizes=sizes, is_running=is_running)[len(self.kept) :]
 
     def __reduce__(self) -> Any:
         """Pickles each node after its operands, so that a deep graph does not recurse."""
-        if "_kept" not in vars(self):  # a subclass that has no nodes, such as a dynamic model
-            return super().__reduce__()
-        parts = list(self.inputs.values()), dict(self.outputs), self.name, self.effects
+        parts = list(self.inputs.values()), dict(self.outputs), self.name, self.kept, self.outer
         return _unpickled, (self.nodes, type(self), *parts)
 
 
@@ -92,51 +126,3 @@ AnyGraph = TypeVar("AnyGraph", bound=Dataflow)
 
 def _unpickled(nodes: Sequence[Node], kind: type[Dataflow], *parts: Any) -> Dataflow:
     return kind(*parts)
-
-
-def upstream(roots: Iterable[Node], ends: Container[Node] = ()) -> list[Node]:
-    """Returns the nodes that `roots` depend on, in running order. It stops at `ends`."""
-
-    def operands(node: Node) -> Sequence[Node]:
-        return () if node in ends else node.operands
-
-    nodes = list(postorder(roots, operands))
-    return list(postorder([*effects, *nodes], operands)) if (effects := in_turn(nodes)) else nodes
-
-
-def _again(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-    return perform(node.params["call"], operands)
-
-
-def replay(
-    roots: Sequence[Node],
-    given: Mapping[Node, Value],
-    effect: Callable[[Node, Sequence[Value]], Sequence[Value]] = _again,
-) -> list[Value]:
-    """Computes `roots` again, with the `given` values in place of some nodes.
-
-    An input that is given no value stays a node. `effect` makes a call that has side effects, from
-    its node and its new operands.
-    """
-    nodes = upstream(roots, given)
-    uses = Counter([*roots, *(x for node in nodes if node not in given for x in node.operands)])
-    values: dict[Node, Value] = dict(given)
-    results: dict[Hashable, Sequence[Value]] = {}  # of each call
-    for node in (x for x in nodes if x not in given):
-        operands = [values[x] for x in node.operands]
-        if "call" in node.params:
-            if (key := (call := node.params["call"], node.operands)) not in results:
-                results[key] = (
-                    effect(node, operands)
-                    if call.has_effects
-                    else bind_call(node.primitive, call, operands)
-                )
-            values[node] = results[key][node.params["result"]]
-        elif node.primitive is INPUT:
-            values[node] = node
-        else:
-            values[node] = bind(node.primitive, *operands, **node.params)
-        uses.subtract(node.operands)
-        for done in {x for x in node.operands if not uses[x]}:
-            del values[done]
-    return [values[x] for x in roots]

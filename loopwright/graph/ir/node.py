@@ -6,9 +6,10 @@ values is evaluated at once, so building a graph folds its constants and shapes.
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
@@ -19,12 +20,15 @@ from numpy.typing import ArrayLike
 
 from loopwright import dtypes
 from loopwright.errors import LoopwrightError
+from loopwright.ir.broadcasting import broadcast
 from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK
+from loopwright.ir.sizes import Condition, Size, Symbol, at_least_zero, size_of, symbols_in
 
 Array: TypeAlias = np.ndarray[Any, Any]
-Shape = tuple[int, ...]
+Shape = tuple[Any, ...]  # each extent is an int or a `Size`
 
 _USUAL = frozenset(map(np.dtype, ("float32", "float64", "int64", "bool")))
+_serials = itertools.count()
 
 
 class Type(NamedTuple):
@@ -43,10 +47,12 @@ class Kind(Enum):
     SOURCE = auto()  # an input or a constant
     ELEMENTWISE = auto()  # each element follows from the operands' at the same index
     VIEW = auto()  # each element is the operand's at an affine index, so readers inline it
+    INDEX = auto()  # each element follows from its index and the sizes, so readers inline it
     INJECTIVE = auto()  # each element is an operand's, found by a test or a look-up
     REDUCTION = auto()
     CONTRACTION = auto()  # a sum of products
     OPAQUE = auto()  # a kernel of its own
+    CONTROL = auto()  # a branch, a loop, or the reading of a size: code between the kernels
     HOST = auto()  # runs in Python, between native segments
 
 
@@ -59,6 +65,8 @@ class Primitive:
     infer: Callable[..., Type]  # the type rule
     evaluate: Callable[..., Any]  # computes the result in NumPy
     define: Callable[..., Any] | None = None  # builds the result in `te`
+    takes_sizes: bool = False  # whether its parameters may be symbolic
+    requires: Callable[..., Iterable[Condition | bool]] | None = None  # of symbolic sizes
 
     def __post_init__(self) -> None:
         _primitives[self.name] = self
@@ -116,7 +124,7 @@ class Traced:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         """The number of elements."""
         return math.prod(self.shape)
 
@@ -146,8 +154,8 @@ class Traced:
 
 Value: TypeAlias = Array | Traced
 """What the functions of `graph` return: a node if any operand is one, else a NumPy array."""
-Operand: TypeAlias = Traced | ArrayLike
-"""What the functions of `graph` take: a node, a NumPy array, a number or a list of numbers."""
+Operand: TypeAlias = Traced | Size | ArrayLike
+"""What the functions of `graph` take: a node, an array, a number, a size or a list of numbers."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -161,16 +169,21 @@ class Node(Traced):
     operands: tuple[Node, ...]
     params: Mapping[str, Any]
     shape: Shape
-    """The extent of each dimension, as integers."""
+    """The extent of each dimension: an int, or a `Size` if it is symbolic."""
     dtype: np.dtype[Any]
     """The type of the elements, as a NumPy dtype."""
     depth: int  # the longest way here from an input or a constant, not counting views
+    symbols: tuple[Symbol, ...]  # those in its shape and its parameters
+    serial: int  # orders nodes by age
 
     @staticmethod
     def of(primitive: Primitive, operands: Sequence[Node], params: Mapping[str, Any]) -> Node:
         shape, dtype = primitive.infer(*operands, **params)
         depth = max((x.depth for x in operands), default=0) + (primitive.kind is not Kind.VIEW)
-        return Node(primitive, tuple(operands), params, valid_shape(shape), dtype, depth)
+        sized = (*shape, *params.values()) if primitive.takes_sizes else shape
+        symbols = tuple(dict.fromkeys(symbols_in(sized)))
+        parts = valid_shape(shape), dtype, depth, symbols, next(_serials)
+        return Node(primitive, tuple(operands), params, *parts)
 
     def record(
         self, primitive: Primitive, operands: Sequence[Value], params: Mapping[str, Any]
@@ -182,8 +195,16 @@ class Node(Traced):
         return self.primitive.kind
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> Any:
         return self.size * self.dtype.itemsize
+
+    @property
+    def requirements(self) -> tuple[Condition, ...]:
+        """What the symbolic sizes must satisfy for the node to have a value."""
+        requires = self.primitive.requires
+        found = [at_least_zero(n) for n in self.shape if type(n) is Size]
+        found += requires(*self.operands, **self.params) if requires else ()
+        return tuple(x for x in found if isinstance(x, Condition))
 
     def __repr__(self) -> str:
         return f"<Node {self.params.get('name', self.primitive)}: {type_of(self)}>"
@@ -201,7 +222,14 @@ def bind(primitive: Primitive, *operands: Value, **params: Any) -> Value:
             top = x
     if top is not None:
         return top.record(primitive, operands, params)
+    if primitive.takes_sizes and is_symbolic(tuple(params.values())):
+        return Node.of(primitive, list(map(as_node, operands)), params)
     return evaluate(primitive, operands, params)
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether a size, or a tuple such as a shape, has any symbol in it."""
+    return next(symbols_in(value), None) is not None
 
 
 def evaluate(primitive: Primitive, operands: Sequence[Any], params: Mapping[str, Any]) -> Array:
@@ -225,7 +253,7 @@ _quietly = np.errstate(all="ignore")(_evaluated)
 
 
 def bind_call(primitive: Primitive, call: Any, operands: Sequence[Value]) -> Sequence[Value]:
-    """Like `bind`, for a `KERNEL` or `HOST` call. It returns all of the results."""
+    """Like `bind`, for a `KERNEL`, `CONTROL` or `HOST` call. It returns all of the results."""
     if traced := [x for x in operands if isinstance(x, Traced)]:
         return max(traced, key=lambda x: x.level).record_call(primitive, call, operands)
     return call(*operands)  # type: ignore[no-any-return]
@@ -246,16 +274,23 @@ def _call(name: str, kind: Kind) -> Primitive:
         kind,
         lambda *operands, call, result: call.types[result],
         lambda *arrays, call, result: call(*arrays)[result],
+        takes_sizes=True,
     )
 
 
 KERNEL, HOST = _call("kernel", Kind.OPAQUE), _call("host", Kind.HOST)
+CONTROL = _call("control", Kind.CONTROL)
 
 
-def input(name: str, shape: Sequence[int], dtype: object = "float32") -> Node:
-    """Returns a node for an array that each run passes in, by `name` or by position."""
+def input(name: str, shape: Sequence[int | str | Size], dtype: object = "float32") -> Node:
+    """Returns a node for an array that each run passes in, by `name` or by position.
+
+    A string in `shape`, as in `("batch", 16)`, names a size that each run reads from its arrays.
+    """
     if not isinstance(name, str):
         raise LoopwrightError(f"the name of an input must be a string, got {name!r}.")
+    if isinstance(shape, list | tuple):
+        shape = [size_of(Symbol(n)) if isinstance(n, str) and n else n for n in shape]
     return Node.of(INPUT, (), {"name": name, "type": Type(valid_shape(shape), valid_dtype(dtype))})
 
 
@@ -283,6 +318,8 @@ def as_value(value: Any) -> Value:
     """Converts an operand to a value. A Python float becomes a float32, and an int an int64."""
     if isinstance(value, Traced) or (type(value) is np.ndarray and value.dtype in _USUAL):
         return value
+    if type(value) is Size:
+        return OPERATORS["of_sizes"](value)  # type: ignore[no-any-return]
     try:
         array = np.asarray(value, np.float32 if type(value) is float else None)
     except (TypeError, ValueError) as error:
@@ -303,22 +340,23 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind not in "iub"
 
 
-def integers(values: Any, what: str) -> tuple[int, ...]:
-    """Returns a sequence of integers, or one integer, as a tuple. `what` names it in the error."""
+def integers(values: Any, what: str) -> Shape:
+    """Returns a sequence of ints and sizes, or one of them, as a tuple. `what` is for the error."""
     if type(values) is tuple and set(map(type, values)) <= {int}:
         return values
     listed = values.tolist() if isinstance(values, np.ndarray) else values
     listed = listed if isinstance(listed, list | tuple | range) else (listed,)
-    if not all(type(x) is int or isinstance(x, numbers.Integral) for x in listed):
+    if not all(type(x) in (int, Size) or isinstance(x, numbers.Integral) for x in listed):
         raise LoopwrightError(f"{what} must be made of integers, got {values!r}.")
-    return tuple(map(int, listed))
+    return tuple(x if type(x) is Size else int(x) for x in listed)
 
 
 def valid_shape(shape: Any) -> Shape:
     extents = integers(shape, "a shape")
-    if min(extents, default=0) < 0:
+    fixed = [n for n in extents if type(n) is int]
+    if min(fixed, default=0) < 0:
         raise LoopwrightError(f"the shape {extents} has a negative extent.")
-    if len(extents) > MAX_RANK or math.prod(filter(None, extents)) > MAX_ELEMENTS:
+    if len(extents) > MAX_RANK or math.prod(filter(None, fixed)) > MAX_ELEMENTS:
         raise LoopwrightError(
             f"the shape {extents} is past the limit of {MAX_RANK} dimensions and 2**56 elements."
         )
@@ -333,6 +371,8 @@ def as_list(value: Any) -> list[Any]:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
+    if is_symbolic(shapes):
+        return broadcast(*shapes)
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

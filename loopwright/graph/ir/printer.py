@@ -37,8 +37,6 @@ def _operand(node: Node, names: Mapping[Node, str]) -> str:
 
 def _text(value: Any) -> str:
     match value:
-        case range():
-            return f"{value.start}:{value.stop}" + f":{value.step}" * (value.step != 1)
         case tuple() if type(value) is tuple:
             return f"({', '.join(map(_text, value))})"
     return str(value)

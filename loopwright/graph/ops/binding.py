@@ -9,10 +9,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, cast
 
-import numpy as np
-
 from loopwright.graph.ir.node import Value, as_value, bind
-from loopwright.graph.ops import moves, pointwise, products, reductions, views
+from loopwright.graph.ops import moves, pointwise, products, reductions, sizes, views
 from loopwright.ops.definitions.namespace import Namespace
 
 _P = ParamSpec("_P")
@@ -28,7 +26,7 @@ _primitives = SimpleNamespace(
     broadcast_to=views.broadcast_to,
     strided_slice=views.strided_slice,
     windows=lambda x, windows: bind(views.WINDOWS, x, windows=tuple(windows)),
-    arange=np.arange,
+    arange=sizes.arange,
     concatenate=moves.concatenate,
     gather=moves.gather,
     pad=moves.pad,

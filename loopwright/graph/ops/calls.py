@@ -6,15 +6,16 @@ A call has a node for each result. Nodes with the same call and operands are com
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 
 from loopwright import te
-from loopwright.errors import LoopwrightError
+from loopwright.errors import LoopwrightError, SizeError
+from loopwright.graph.ir.calls import SizedCall
 from loopwright.graph.ir.node import (
     HOST,
     KERNEL,
@@ -29,30 +30,31 @@ from loopwright.graph.ir.node import (
     valid_dtype,
     valid_shape,
 )
-from loopwright.ir import Expr, Program
-from loopwright.ir.arith import const
-from loopwright.ir.expr import Var, as_int, size_variable
-from loopwright.ir.scope import Scope
-from loopwright.ir.simplify import simplify
-from loopwright.ir.visit import substitute
+from loopwright.ir import Program
+from loopwright.ir.expr import Var, size_variable
+from loopwright.ir.size_expressions import from_expr
+from loopwright.ir.sizes import Dim, Size, Symbol, mismatch_error, size_of, substitute
 from loopwright.runtime import Module
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class HostCall:
+class HostCall(SizedCall):
     """A Python function with results of known types. It has no derivative."""
 
     name: str
     function: Callable[..., Any]
     types: tuple[Type, ...]
-    has_effects = False
+    defines: tuple[Symbol, ...] = field(default=(), kw_only=True)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        given = self.function(*arrays)
-        results = [np.asarray(x) for x in as_list(given)]
-        if tuple(map(type_of, results)) != self.types:
-            wanted, got = (", ".join(map(str, x)) for x in (self.types, map(type_of, results)))
-            raise LoopwrightError(f"{self.name} must return {wanted}, and it returned {got}.")
+        results = [np.asarray(x) for x in as_list(self.function(*arrays))]
+        got = tuple(map(type_of, results))
+        are_alike = [(len(x.shape), x.dtype) for x in self.types] == [
+            (x.ndim, x.dtype) for x in results
+        ]
+        if not are_alike or got != substitute(self.types, self.found(results)):
+            wanted, given = (", ".join(map(str, x)) for x in (self.types, got))
+            raise SizeError(f"{self.name} must return {wanted}, and it returned {given}.")
         return results
 
     def jvp(self, *_: object) -> Any:
@@ -62,6 +64,50 @@ class HostCall:
 
     def __repr__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Draw(SizedCall):
+    """Float64 random numbers from NumPy, new in each run. A `seed` fixes their sequence."""
+
+    types: tuple[Type, ...]
+    distribution: str  # the name of a method of a generator that takes just a shape
+    seed: int | None = None
+    generator: np.random.Generator = field(default_factory=np.random.default_rng)
+    is_random = True
+
+    def restarted(self) -> Draw:
+        return replace(self, generator=np.random.default_rng(self.seed))
+
+    def __call__(self) -> Sequence[Array]:
+        return [np.asarray(getattr(self.generator, self.distribution)(self.types[0].shape))]
+
+    def __repr__(self) -> str:
+        return self.distribution
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class AtSizes(SizedCall):
+    """A call of a kernel or a graph that takes any sizes, with the types of this one call."""
+
+    inner: Any
+    types: tuple[Type, ...]
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        return self.inner(*arrays)  # type: ignore[no-any-return]
+
+    def jvp(self, *given: Any) -> Any:
+        return self.inner.jvp(*given)
+
+    def vjp(self, *given: Any) -> Any:
+        return self.inner.vjp(*given)
+
+    @property
+    def program(self) -> Program:
+        return self.inner.program  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +130,11 @@ class KernelCall:
 
     @staticmethod
     def of_function(definition: Callable[..., Any], types: Sequence[Type]) -> KernelCall:
-        given = [te.placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(types)]
+        sizes = {n: te.var(str(n)) for x in types for n in x.shape if type(n) is Size}
+        shapes: Any = ([sizes.get(n, n) for n in x.shape] for x in types)
+        given = list(
+            map(te.placeholder, shapes, (x.dtype for x in types), map("x{}".format, count()))
+        )
         return KernelCall.of([*given, *as_list(definition(*given))])
 
     @property
@@ -106,18 +156,19 @@ class KernelCall:
         return self.module or compile(self.program.args)
 
     def apply(self, operands: Sequence[Value]) -> Sequence[Value]:
-        """Applies the kernel. One with symbolic sizes runs as a host step, outside any segment."""
-        pairs = list(zip(self.inputs, operands, strict=False))
-        extents = (pair for x, y in pairs for pair in zip(x.extents, y.shape, strict=False))
-        sizes = {v: const(n, v.type) for x, n in extents if (v := size_variable(x)) is not None}
+        given = zip(self.inputs, operands, strict=False)
+        extents = (pair for x, y in given for pair in zip(x.extents, y.shape, strict=False))
+        sizes = {v: n for x, n in extents if (v := size_variable(x)) is not None}
         wanted, got = [_type(x, sizes) for x in self.inputs], list(map(type_of, operands))
         if wanted != got:
             listed = (", ".join(map(str, x)) for x in (wanted, got))
-            raise LoopwrightError("the kernel {} takes {}, got {}.".format(self, *listed))
+            shapes = zip(wanted, got, strict=False)
+            pairs = (pair for x, y in shapes for pair in zip(x.shape, y.shape, strict=False))
+            raise mismatch_error("the kernel {} takes {}, got {}.".format(self, *listed), pairs)
         if not sizes:
             return bind_call(KERNEL, self, operands)
         types = tuple(_type(x, sizes) for x in self.outputs)
-        return bind_call(HOST, _SizedCall(self, types), operands)
+        return AtSizes(types=types, inner=self).bound(KERNEL, operands)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         return as_list(self._module(*arrays))
@@ -158,24 +209,9 @@ class KernelCall:
         return self.outputs[0].name
 
 
-class _SizedCall:
-    """A call of a kernel with symbolic sizes, with the result types of this one call."""
-
-    has_effects = False
-
-    def __init__(self, kernel: KernelCall, types: tuple[Type, ...]) -> None:
-        self._kernel, self.types, self.jvp, self.vjp = kernel, types, kernel.jvp, kernel.vjp
-
-    def __call__(self, *arrays: Array) -> Sequence[Array]:
-        return self._kernel(*arrays)
-
-    def __repr__(self) -> str:
-        return repr(self._kernel)
-
-
-def _type(tensor: te.Tensor, sizes: Mapping[Var, Expr] | None = None) -> Type:
-    extents = (simplify(substitute(x, sizes), Scope()) if sizes else x for x in tensor.extents)
-    if None in (shape := tuple(map(as_int, extents))):
+def _type(tensor: te.Tensor, sizes: Mapping[Var, Dim] | None = None) -> Type:
+    shape = tuple(from_expr(x, (sizes or {}).get) for x in tensor.extents)
+    if None in shape:
         raise LoopwrightError(
             f"{tensor.name} has the symbolic shape {tensor.shape}, which the operands do not fix.\n"
             "  Pass a function of tensors, which is called with the operands' shapes."
@@ -200,15 +236,19 @@ def kernel(definition: Callable[..., Any] | Sequence[te.Tensor], *operands: Oper
 def host(
     function: Callable[..., Any],
     operands: Sequence[Operand],
-    types: Sequence[tuple[Sequence[int], object]],
+    types: Sequence[tuple[Sequence[Dim | str], object]],
 ) -> Any:
     """Calls a Python function on NumPy arrays each time the graph runs, between native segments.
 
-    `types` has the (shape, dtype) of each result. The function must have no side effects.
+    `types` has the (shape, dtype) of each result. A string in a shape names a size that only the
+    results tell. The function must have no side effects.
     """
-    valid = tuple(Type(valid_shape(shape), valid_dtype(dtype)) for shape, dtype in types)
-    call = HostCall(getattr(function, "__name__", "a host function"), function, valid)
-    return _one_or_all(bind_call(HOST, call, list(map(as_value, operands))))
+    found = {n: Symbol.fresh(n) for shape, _ in types for n in as_list(shape) if isinstance(n, str)}
+    shapes = ([size_of(found[n]) if n in found else n for n in as_list(x)] for x, _ in types)
+    valid = tuple(map(Type, map(valid_shape, shapes), (valid_dtype(x) for _, x in types)))
+    name = getattr(getattr(function, "func", function), "__name__", "a host function").lstrip("_")
+    call = HostCall(types=valid, defines=tuple(found.values()), name=name, function=function)
+    return _one_or_all(call.bound(HOST, list(map(as_value, operands))))
 
 
 def _one_or_all(results: Sequence[Value]) -> Any:

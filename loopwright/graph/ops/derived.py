@@ -18,6 +18,8 @@ from loopwright.graph.ops import pointwise, reductions, views
 from loopwright.graph.ops.binding import PRIMITIVES, on_nodes
 from loopwright.graph.ops.moves import gather
 from loopwright.graph.ops.products import PRODUCT
+from loopwright.ir.broadcasting import surely
+from loopwright.ir.sizes import Dim, mismatch_error
 from loopwright.ops.definitions import (
     convolution,
     elementwise,
@@ -91,7 +93,7 @@ def clip(x: Operand, low: Operand | None = None, high: Operand | None = None) ->
     return _apply(elementwise.clip, x, low, high)
 
 
-def full(shape: int | Sequence[int], value: Operand, dtype: object = None) -> Value:
+def full(shape: Dim | Sequence[Dim], value: Operand, dtype: object = None) -> Value:
     """`value` everywhere. It takes no memory."""
     return views.broadcast_to(value if dtype is None else pointwise.cast(value, dtype), shape)
 
@@ -101,13 +103,15 @@ def stack(values: Sequence[Operand], axis: int = 0) -> Value:
     return _apply(shapes.stack, list(map(as_value, values)), axis)
 
 
-def split(x: Operand, sizes: Sequence[int], axis: int = 0) -> list[Value]:
+def split(x: Operand, sizes: Sequence[Dim], axis: int = 0) -> list[Value]:
     """Cuts `x` into parts of these sizes along `axis`."""
     value, lengths = as_value(x), integers(sizes, "the sizes")
-    if min(lengths, default=0) < 0 or sum(lengths) != value.shape[one_axis(axis, value.ndim)]:
-        raise LoopwrightError(f"the sizes {lengths} do not make up axis {axis} of {value.shape}.")
-    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [slice_along(value, axis, start, stop) for start, stop in ends]
+    along, whole = one_axis(axis, value.ndim), [views.Span(0, n) for n in value.shape]
+    if any(surely(n < 0) for n in lengths) or sum(lengths) != value.shape[along]:
+        problem = f"the sizes {lengths} do not make up axis {axis} of {value.shape}."
+        raise mismatch_error(problem, [(sum(lengths), value.shape[along])])
+    spans = map(views.Span, itertools.accumulate(lengths, initial=0), lengths)
+    return [views.sliced(value, [*whole[:along], x, *whole[along + 1 :]]) for x in spans]
 
 
 def take(x: Operand, indices: Operand, axis: int | EllipsisType | None = ...) -> Value:
@@ -117,7 +121,7 @@ def take(x: Operand, indices: Operand, axis: int | EllipsisType | None = ...) ->
 
 
 def pad(
-    x: Operand, widths: Sequence[Sequence[int]], mode: str = "constant", value: Operand = 0
+    x: Operand, widths: Sequence[Sequence[Dim]], mode: str = "constant", value: Operand = 0
 ) -> Value:
     """Adds a border, with a (before, after) pair of widths for each axis. A negative one crops.
 

@@ -21,15 +21,19 @@ from loopwright.graph.ir.node import (
     as_value,
     bind,
     broadcast_shapes,
+    is_symbolic,
 )
 from loopwright.graph.ops.pointwise import cast, unified
-from loopwright.graph.ops.views import broadcast_to, strided_slice
+from loopwright.graph.ops.sizes import positions
+from loopwright.graph.ops.views import Span, broadcast_to, sliced
 from loopwright.ir import Expr
+from loopwright.ir.broadcasting import surely
+from loopwright.ir.sizes import maximum, mismatch_error
 from loopwright.ops.definitions.arguments import one_axis
 from loopwright.ops.tensors import indexing
 from loopwright.ops.tensors.lazy import store
 
-Widths = tuple[tuple[int, int], ...]
+Widths = tuple[tuple[Any, Any], ...]
 
 _COMBINERS: dict[str, tuple[np.ufunc, Callable[[Expr, Expr], Expr]]] = {
     "add": (np.add, operator.add),
@@ -39,12 +43,14 @@ _COMBINERS: dict[str, tuple[np.ufunc, Callable[[Expr, Expr], Expr]]] = {
 }
 
 
-def pad(x: Value, widths: Sequence[tuple[int, int]], value: Any = 0) -> Value:
+def pad(x: Value, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Value:
     """Adds a border of the number `value`. A negative width crops."""
-    added = tuple((max(a, 0), max(b, 0)) for a, b in widths)
-    if any(map(any, added)):
+    shape = [n + a + b for n, (a, b) in zip(x.shape, widths, strict=True)]
+    added = tuple((maximum(a, 0), maximum(b, 0)) for a, b in widths)
+    if any(pair != (0, 0) for pair in added):
         x = bind(PAD, x, widths=added, value=np.asarray(cast(value, x.dtype)).item())
-    return strided_slice(x, tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths))
+    lengths = (max(n, 0) if type(n) is int else n for n in shape)
+    return sliced(x, [Span(maximum(-a, 0), n) for (a, _), n in zip(widths, lengths, strict=True)])
 
 
 def shifted(x: Value, axis: int, by: int, fill: int) -> Value:
@@ -53,7 +59,7 @@ def shifted(x: Value, axis: int, by: int, fill: int) -> Value:
 
 
 def _infer_pad(x: Value, widths: Widths, value: float) -> Type:
-    if len(widths) != x.ndim or any(n < 0 for pair in widths for n in pair):
+    if len(widths) != x.ndim or any(surely(n < 0) for pair in widths for n in pair):
         raise LoopwrightError(f"cannot pad the shape {x.shape} by {widths}.")
     return Type(tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype)
 
@@ -76,7 +82,9 @@ def concatenate(values: Sequence[Operand], axis: int = 0) -> Value:
 def _infer_concatenate(*parts: Value, axis: int) -> Type:
     if len({(x.shape[:axis], x.shape[axis + 1 :], x.ndim, x.dtype) for x in parts}) > 1:
         shapes = ", ".join(str(x.shape) for x in parts)
-        raise LoopwrightError(f"the shapes {shapes} may differ only along axis {axis}.")
+        rests = [x.shape[:axis] + x.shape[axis + 1 :] for x in parts]
+        pairs = (pair for rest in rests for pair in zip(rests[0], rest, strict=False))
+        raise mismatch_error(f"the shapes {shapes} may differ only along axis {axis}.", pairs)
     shape, total = parts[0].shape, sum(x.shape[axis] for x in parts)
     return Type((*shape[:axis], total, *shape[axis + 1 :]), parts[0].dtype)
 
@@ -114,14 +122,19 @@ def scatter(
 def along_axis(indices: Operand, axis: int) -> list[Value]:
     """Returns indices for `gather` or `scatter` that act as in `numpy.take_along_axis`."""
     value = as_value(indices)
-    grid: list[Value] = list(np.indices(value.shape, sparse=True))
+    grid: list[Value] = positions(value.shape)
     grid[one_axis(axis, value.ndim)] = value
     return grid
 
 
 def as_slice(indices: Array, extent: int) -> slice | None:
     """Returns an equivalent slice, if the indices are in range and evenly spaced."""
-    if not indices.size or indices.min() < -extent or indices.max() >= extent:
+    if (
+        not indices.size
+        or type(extent) is not int
+        or indices.min() < -extent
+        or indices.max() >= extent
+    ):
         return None
     places = indices.ravel().astype(np.int64) % extent
     step = int(places[1] - places[0]) if len(places) > 1 else 1
@@ -143,14 +156,15 @@ def _infer_gather(x: Value, *indices: Value, axis: int) -> Type:
     if wrong := [i.dtype.name for i in indices if i.dtype.kind not in "iu"]:
         raise LoopwrightError(f"indices must be integers, got {wrong[0]}.")
     places = broadcast_shapes(*(i.shape for i in indices))
-    if 0 not in places and 0 in x.shape[axis : axis + len(indices)]:
+    if 0 not in places and not is_symbolic(places) and 0 in x.shape[axis : axis + len(indices)]:
         raise LoopwrightError(f"an index is out of range: the shape {x.shape} is empty there.")
     return Type((*x.shape[:axis], *places, *x.shape[axis + len(indices) :]), x.dtype)
 
 
 def _infer_scatter(x: Value, new: Value, *indices: Value, axis: int, combine: str | None) -> Type:
     if (new.shape, new.dtype) != (wanted := _infer_gather(x, *indices, axis=axis)):
-        raise LoopwrightError(f"the updates of this scatter must be {wanted}.")
+        pairs = zip(new.shape, wanted.shape, strict=False)
+        raise mismatch_error(f"the updates of this scatter must be {wanted}.", pairs)
     return Type(x.shape, x.dtype)
 
 
@@ -187,6 +201,7 @@ PAD = Primitive(
     _infer_pad,
     _evaluate_pad,
     lambda x, widths, value: ops.pad(x, widths, value=te.const(value, x.type)),
+    takes_sizes=True,
 )
 CONCATENATE = Primitive(
     "concatenate",

@@ -26,6 +26,7 @@ from loopwright.graph.ir.node import (
 from loopwright.ir.evaluate import converted
 from loopwright.ir.expr import COMPARISONS, Op
 from loopwright.ir.functions import FUNCTIONS, Function, Math
+from loopwright.ir.sizes import Size
 from loopwright.ops.tensors.binding import on_tensors
 from loopwright.ops.tensors.elementwise import function_of
 
@@ -42,6 +43,8 @@ _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 # The kinds of dtype that a primitive takes, by NumPy's letters. V is bfloat16.
 _FLOATS, _NUMBERS, _INTEGERS, _BITS, _ANY = "fV", "fViu", "iu", "iub", "fViub"
+
+_WEAK = (bool, int, float, Size)
 
 BY_NAME: dict[str, Pointwise] = {}
 
@@ -126,16 +129,16 @@ def _loses_sign(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
 
 
 def unified(operands: Sequence[Any], is_fractional: bool = False) -> list[Value]:
-    """Casts the operands to one dtype. A Python number takes the others' dtype if it can."""
-    numbers = [x for x in operands if type(x) in (bool, int, float)]
-    values = [x if type(x) in (bool, int, float) else as_value(x) for x in operands]
-    found = {x.dtype for x in values if type(x) not in (bool, int, float)}
+    """Casts the operands to one dtype. A number or a size takes the others' dtype if it can."""
+    numbers = [int if type(x) is Size else type(x) for x in operands if type(x) in _WEAK]
+    values = [x if type(x) in _WEAK else as_value(x) for x in operands]
+    found = {x.dtype for x in values if type(x) not in _WEAK}
     dtype, *others = found or {_BOOL}
     if others:
         dtype = functools.reduce(dtypes.promote, map(dtypes.parse, found)).numpy
-    if not is_float(dtype) and (is_fractional or float in map(type, numbers)):
+    if not is_float(dtype) and (is_fractional or float in numbers):
         dtype = _FLOAT32
-    elif dtype == _BOOL and int in map(type, numbers):
+    elif dtype == _BOOL and int in numbers:
         dtype = np.dtype(np.int64)
     return [cast(x, dtype) for x in values]
 

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from loopwright import ops
-from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Kind, Primitive, Shape, Type, Value, bind
 from loopwright.graph.ops import reductions
 from loopwright.graph.ops.moves import gather
 from loopwright.graph.ops.pointwise import multiply, working
+from loopwright.graph.ops.sizes import positions
 from loopwright.graph.ops.views import reshape, transpose
+from loopwright.ir.sizes import mismatch_error
 from loopwright.ops.definitions.namespace import Labels, Term
 
 
@@ -36,9 +35,10 @@ def _infer(a: Value, b: Value, subscripts: str) -> Type:
     left, right, result = labels_of(subscripts)
     extents = dict(zip(left + right, a.shape + b.shape, strict=True))
     if a.dtype != b.dtype or a.dtype.kind == "b" or a.shape != tuple(extents[x] for x in left):
-        raise LoopwrightError(
+        raise mismatch_error(
             f"cannot multiply {a.dtype.name} of shape {a.shape} by {b.dtype.name} of shape "
-            f"{b.shape} as {subscripts}."
+            f"{b.shape} as {subscripts}.",
+            zip(a.shape, (extents[x] for x in left), strict=True),
         )
     return Type(tuple(extents[x] for x in result), a.dtype)
 
@@ -108,5 +108,5 @@ def _diagonal(term: Term) -> Term:
     extents = dict(zip(term.labels, term.value.shape, strict=True))
     if len(extents) == len(term.labels):
         return term
-    grid = dict(zip(extents, np.ix_(*map(np.arange, extents.values())), strict=True))
+    grid = dict(zip(extents, positions(tuple(extents.values())), strict=True))
     return Term(gather(term.value, [grid[x] for x in term.labels]), list(extents))

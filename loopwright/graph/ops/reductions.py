@@ -28,6 +28,7 @@ from loopwright.graph.ir.node import (
 )
 from loopwright.graph.ops.pointwise import cast, working
 from loopwright.graph.ops.views import reshape
+from loopwright.ir.sizes import mismatch_error
 from loopwright.ops.definitions.arguments import Axes, one_axis, some_axes
 from loopwright.ops.definitions.namespace import Window
 from loopwright.ops.definitions.precision import for_running_sum, limit
@@ -71,7 +72,7 @@ def _position(name: str, evaluate: Callable[..., Any], define: Callable[..., Any
     """Makes a primitive that finds a position along one axis."""
 
     def infer(x: Value, axes: tuple[int]) -> Type:
-        if not x.shape[axes[0]]:
+        if x.shape[axes[0]] == 0:
             raise LoopwrightError(f"{name} has no element to choose along axis {axes[0]}.")
         return Type(_kept(x.shape, axes), np.dtype(np.int64))
 
@@ -81,6 +82,7 @@ def _position(name: str, evaluate: Callable[..., Any], define: Callable[..., Any
         infer,
         lambda x, axes: evaluate(x.astype(working(x.dtype), copy=False), *axes, keepdims=True),
         lambda x, axes: define(x, axes, keepdims=True),
+        requires=lambda x, axes: [x.shape[axes[0]] > 0],
     )
 
 
@@ -221,8 +223,9 @@ def overlap_add(x: Operand, sizes: Sequence[int], stride: Sizes = 1, dilation: S
 
 
 def _infer_overlap(x: Value, windows: tuple[Window, ...], shape: Shape) -> Type:
-    if x.shape != windowed_shape(shape, windows):
-        raise LoopwrightError(f"the shape {x.shape} is not that of the windows of {shape}.")
+    if x.shape != (wanted := windowed_shape(shape, windows)):
+        problem = f"the shape {x.shape} is not that of the windows of {shape}."
+        raise mismatch_error(problem, zip(x.shape, wanted, strict=False))
     return Type(shape, x.dtype)
 
 
@@ -236,5 +239,10 @@ def _evaluate_overlap(x: Array, windows: tuple[Window, ...], shape: Shape) -> Ar
 
 
 OVERLAP_ADD = Primitive(
-    "overlap_add", Kind.OPAQUE, _infer_overlap, _evaluate_overlap, on_tensors(tensor_overlap_add)
+    "overlap_add",
+    Kind.OPAQUE,
+    _infer_overlap,
+    _evaluate_overlap,
+    on_tensors(tensor_overlap_add),
+    takes_sizes=True,
 )

@@ -8,6 +8,8 @@ from loopwright import te
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Kind, Operand, Primitive, Type, Value, as_value, bind
 from loopwright.graph.ops.moves import along_axis, gather
+from loopwright.ir.broadcasting import surely
+from loopwright.ir.sizes import Dim, Size
 from loopwright.ops.definitions.arguments import integer, one_axis
 from loopwright.ops.tensors.lazy import store
 from loopwright.ops.tensors.sorting import first_positions
@@ -25,16 +27,16 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> Value:
     return gather(x, along_axis(argsort(x, axis, descending), axis))
 
 
-def top_k(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+def top_k(x: Operand, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """The `k` greatest or least elements along `axis`, best first, and their int64 positions."""
     value = as_value(x)
-    along, count = one_axis(axis, value.ndim), integer(k, "k", 0)
+    along, count = one_axis(axis, value.ndim), k if type(k) is Size else integer(k, "k", 0)
     positions = bind(ARGSORT, value, count=count, axis=along, descending=bool(largest))
     return gather(value, along_axis(positions, along)), positions
 
 
 def _infer(x: Value, count: int, axis: int, descending: bool) -> Type:
-    if count > x.shape[axis]:
+    if surely(count > x.shape[axis]):
         raise LoopwrightError(f"k is {count}, and the axis has {x.shape[axis]} elements.")
     return Type((*x.shape[:axis], count, *x.shape[axis + 1 :]), np.dtype(np.int64))
 
@@ -51,4 +53,12 @@ def _define(x: te.Tensor, count: int, axis: int, descending: bool) -> te.Tensor:
     return store(first_positions(x, count, axis, descending, "argsort"), "argsort")
 
 
-ARGSORT = Primitive("argsort", Kind.OPAQUE, _infer, _evaluate, _define)
+ARGSORT = Primitive(
+    "argsort",
+    Kind.OPAQUE,
+    _infer,
+    _evaluate,
+    _define,
+    takes_sizes=True,
+    requires=lambda x, count, axis, descending: [count <= x.shape[axis]],
+)

@@ -7,10 +7,14 @@ To add a whole pass, give it a file here, as a function of a graph and a target,
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
+from loopwright.graph.ir.node import Node
 from loopwright.graph.ir.verify import verify
+from loopwright.graph.ops.sizes import CHECK, requiring
 from loopwright.graph.passes.cleanup import simplify
 from loopwright.graph.passes.layouts import choose_layouts
 from loopwright.ir.pipeline import run_passes
@@ -25,11 +29,27 @@ GRAPH_PASSES: tuple[Callable[[Dataflow, Target], Dataflow], ...] = (
 
 
 def optimize(graph: AnyGraph, target: Target | str | None) -> AnyGraph:
-    """Runs `GRAPH_PASSES`."""
-    # Passes keep only what outputs need, so the effects are outputs while they run.
-    inputs, roots = list(graph.inputs.values()), [*graph.outputs.values(), *graph.effects]
-    done = Dataflow(inputs, roots, graph.name, ())
+    """Runs `GRAPH_PASSES`, and verifies the graph after each."""
+    # Passes keep only what outputs need, so whatever else must stay is an output while they run.
+    inputs, roots = list(graph.inputs.values()), [*graph.outputs.values(), *graph.kept]
+    done = without_checks(Dataflow(inputs, roots, graph.name, (), graph.outer))
     for step in run_passes(done, GRAPH_PASSES, Target(target), verify):
         done = step.result
-    named = dict(zip(graph.outputs, done.outputs.values(), strict=False))
-    return type(graph)(inputs, named, graph.name, done.effects)
+    # A pass may remove the node that needed a condition, but the run must still fail without it.
+    made = list(done.outputs.values())[: len(graph.outputs)]
+    outputs = [*(requiring(x, graph.requirements) for x in made[:1]), *made[1:]]
+    named = dict(zip(graph.outputs, outputs, strict=True))
+    return graph.like(inputs, named, graph.name, done.kept)
+
+
+def without_checks(graph: AnyGraph) -> AnyGraph:
+    """Drops the nodes that only state conditions on sizes."""
+    if all(x.primitive is not CHECK for x in graph.nodes):
+        return graph
+    made: dict[Node, Node] = {}
+    for x in graph.nodes:
+        own = tuple(made[y] for y in x.operands)
+        is_same = all(map(operator.is_, own, x.operands))
+        made[x] = own[0] if x.primitive is CHECK else x if is_same else replace(x, operands=own)
+    named, kept = {key: made[x] for key, x in graph.outputs.items()}, [made[x] for x in graph.kept]
+    return graph.like(list(graph.inputs.values()), named, graph.name, kept)

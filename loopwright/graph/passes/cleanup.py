@@ -7,7 +7,7 @@ import numpy as np
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.node import Kind, Node, Value, bind, compact, is_float
 from loopwright.graph.ops import pointwise as p
-from loopwright.graph.ops.derived import slice_along
+from loopwright.graph.ops.derived import full, slice_along
 from loopwright.graph.ops.moves import (
     CONCATENATE,
     GATHER,
@@ -22,13 +22,14 @@ from loopwright.graph.ops.views import (
     RESHAPE,
     SLICE,
     TRANSPOSE,
-    as_slices,
+    Span,
     broadcast_to,
     reshape,
-    strided_slice,
+    sliced,
     transpose,
 )
 from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
+from loopwright.graph.passes.size_arithmetic import folded
 from loopwright.target import Target
 
 _MOST_JOINED = 16
@@ -46,7 +47,7 @@ def _drop_idle_views(node: Node) -> Value | None:
         moved = [d for d in node.params["axes"] if x.shape[d] != 1]
         is_idle = moved == sorted(moved)
     elif node.primitive is SLICE:
-        is_idle = all(own.step > 0 or len(own) == 1 for own in node.params["ranges"])
+        is_idle = all(own.step > 0 or own.length == 1 for own in node.params["spans"])
     else:
         is_idle = node.primitive is BROADCAST or (node.primitive, x.shape) == (RESHAPE, node.shape)
     return reshape(x, node.shape) if is_idle else None
@@ -62,11 +63,11 @@ def _merge_repeats(node: Node) -> Value | None:
     if primitive is TRANSPOSE:
         return transpose(x, [first["axes"][d] for d in second["axes"]])
     if primitive is SLICE:
-        pairs = zip(first["ranges"], as_slices(second["ranges"]), strict=True)
-        return strided_slice(x, as_slices([own[part] for own, part in pairs]))
+        return sliced(x, list(map(Span.within, second["spans"], first["spans"])))
     if primitive is PAD and repr(first["value"]) == repr(second["value"]):
-        widths = np.add(first["widths"], second["widths"]).tolist()
-        return bind(PAD, x, widths=tuple(map(tuple, widths)), value=first["value"])
+        pairs = zip(first["widths"], second["widths"], strict=True)
+        widths = tuple((a + c, b + d) for (a, b), (c, d) in pairs)
+        return bind(PAD, x, widths=widths, value=first["value"])
     if primitive in (p.negative.primitive, p.invert.primitive):
         return x
     is_lossless = is_float(x.dtype) == is_float(inner.dtype) and (
@@ -117,15 +118,16 @@ _IDENTITIES = {
 
 def _drop_empty_work(node: Node) -> Value | None:
     """Drops empty operands, and reductions over no element or just one."""
-    if node.primitive is CONCATENATE and not all(x.size for x in node.operands):
-        return concatenate([x for x in node.operands if x.size], node.params["axis"])
-    if node.primitive is SCATTER and not node.operands[1].size:
+    if node.primitive is CONCATENATE and any(x.size == 0 for x in node.operands):
+        return concatenate([x for x in node.operands if x.size != 0], node.params["axis"])
+    if node.primitive is SCATTER and node.operands[1].size == 0:
         return node.operands[0]
-    if node.kind is Kind.REDUCTION and not (empty := node.operands[0]).size:
-        return with_operands(node, np.empty(empty.shape, empty.dtype))
+    if node.kind is Kind.REDUCTION and (empty := node.operands[0]).size == 0:
+        nothing = np.empty([int(n != 0) for n in empty.shape], empty.dtype)
+        return broadcast_to(with_operands(node, nothing), node.shape)
     if node.kind is Kind.REDUCTION and node.shape == node.operands[0].shape:
         is_position = node.primitive in (ARGMAX, ARGMIN)
-        return np.zeros(node.shape, node.dtype) if is_position else node.operands[0]
+        return full(node.shape, 0, node.dtype) if is_position else node.operands[0]
     return None
 
 
@@ -142,7 +144,7 @@ def _slice_for_gather(node: Node) -> Value | None:
     if node.primitive is not GATHER or len(node.operands) != 2:
         return None
     (x, indices), axis = node.operands, node.params["axis"]
-    if (array := known(indices)) is None:
+    if (array := known(indices)) is None or type(x.shape[axis]) is not int:
         return None
     with_operands(node, np.broadcast_to(False, (*[1] * axis, x.shape[axis])), array)  # checks them
     if (part := as_slice(array, x.shape[axis])) is None:
@@ -150,7 +152,12 @@ def _slice_for_gather(node: Node) -> Value | None:
     return reshape(slice_along(x, axis, part.start, part.stop, part.step), node.shape)
 
 
+def _fold_sizes(node: Node) -> Value | None:
+    return None if (simpler := folded(node)) is node else simpler
+
+
 RULES: tuple[Rule, ...] = (
+    _fold_sizes,
     _drop_idle_views,
     _merge_repeats,
     _broadcast_last,

@@ -11,12 +11,13 @@ So a convolutional network runs with its channels last, and converts only at its
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from loopwright.graph.ir.dataflow import AnyGraph
-from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind
+from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind, is_symbolic
 from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD
 from loopwright.graph.ops.products import PRODUCT, contract, labels_of
 from loopwright.graph.ops.reductions import ARGMAX, ARGMIN
@@ -27,17 +28,26 @@ from loopwright.graph.ops.views import (
     TRANSPOSE,
     WINDOWS,
     inverse,
+    is_plain_reshape,
     reshape,
     runs,
     transpose,
 )
 from loopwright.graph.passes import cleanup
 from loopwright.graph.passes.rewriting import known, rewritten, with_operands
+from loopwright.ir.sizes import estimate
 from loopwright.target import Target
 
 
 def choose_layouts(graph: AnyGraph, target: Target) -> AnyGraph:
-    rules = (_absorb, _channels_last, _sink_transposition, _reshape_first, _sink_reshape)
+    rules = (
+        _absorb,
+        _merge_rows,
+        _channels_last,
+        _sink_transposition,
+        _reshape_first,
+        _sink_reshape,
+    )
     return rewritten(graph, (*cleanup.RULES, *rules))
 
 
@@ -51,6 +61,33 @@ def _absorb(node: Node) -> Value | None:
         is_moved = x.primitive is TRANSPOSE
         terms += (x.operands[0], _picked(own, inverse(x.params["axes"]))) if is_moved else (x, own)
     return contract(terms[0], terms[1], terms[2], terms[3], result)
+
+
+def _merge_rows(node: Node) -> Value | None:
+    """Merges two neighbouring axes of a product, such as batch and length, if one is symbolic.
+
+    Its tiles then run across both, and only their product decides which schedule is best.
+    """
+    if node.primitive is not PRODUCT or not node.symbols:
+        return None
+    terms, values = labels_of(node.params["subscripts"]), (*node.operands, node)
+    if set(terms[0]) & set(terms[1]) & set(terms[2]):
+        return None
+    extents = dict(zip(terms[0] + terms[1], values[0].shape + values[1].shape, strict=True))
+    for a, b in (pair for term in terms[:2] for pair in itertools.pairwise(term)):
+        users = [(x, term) for x, term in zip(values, terms, strict=True) if a in term or b in term]
+        is_free = all(a + b in term and _can_merge(x) for x, term in users)
+        if is_free and is_symbolic((extents[a], extents[b])):
+            extents[a] *= extents[b]
+            left, right, result = (term.replace(b, "") for term in terms)
+            x, y = map(reshape, node.operands, ([extents[n] for n in own] for own in (left, right)))
+            return reshape(contract(x, left, y, right, result), node.shape)
+    return None
+
+
+def _can_merge(x: Node) -> bool:
+    """Whether reshaping `x` is free, as it is stored anyway."""
+    return x.primitive is RESHAPE or (x.kind is not Kind.VIEW and x.primitive is not PAD)
 
 
 def _channels_last(node: Node) -> Value | None:
@@ -76,7 +113,7 @@ def _channels_last(node: Node) -> Value | None:
 def _sink_transposition(node: Node) -> Value | None:
     """Rewrites f(transpose(x)) to transpose(f(x)), adjusting the axes that `f` names."""
     moved = [x for x in node.operands if x.primitive is TRANSPOSE]
-    if not moved or not _is_worth_sinking(node, first := max(moved, key=lambda x: x.size)):
+    if not moved or not _is_worth_sinking(node, first := max(moved, key=_size)):
         return None
     primitive, params, order = node.primitive, dict(node.params), first.params["axes"]
     operands = [_before(x, first) for x in node.operands[: 1 if primitive is GATHER else None]]
@@ -92,7 +129,7 @@ def _sink_transposition(node: Node) -> Value | None:
     return transpose(bind(primitive, *operands, **params), [*order, *range(len(order), node.ndim)])
 
 
-_PER_AXIS = {PAD: "widths", SLICE: "ranges", BROADCAST: "shape"}
+_PER_AXIS = {PAD: "widths", SLICE: "spans", BROADCAST: "shape"}
 
 
 def _is_worth_sinking(node: Node, moved: Node) -> bool:
@@ -102,11 +139,11 @@ def _is_worth_sinking(node: Node, moved: Node) -> bool:
     if node.primitive is GATHER:
         return moved is node.operands[0] and [x.ndim for x in node.operands[1:]] == [1]
     unlike = (x for x in node.operands if (x.primitive, x.params) != (TRANSPOSE, moved.params))
-    sizes = [x.size for x in unlike if known(x) is None]
+    sizes = [_size(x) for x in unlike if known(x) is None]
     if node.kind is Kind.ELEMENTWISE:
-        return max(sizes, default=0) < moved.size == node.size
+        return max(sizes, default=0) < _size(moved) and moved.size == node.size
     if node.primitive is CONCATENATE:
-        return 2 * sum(sizes) < sum(x.size for x in node.operands if known(x) is None)
+        return 2 * sum(sizes) < sum(_size(x) for x in node.operands if known(x) is None)
     return node.kind is Kind.REDUCTION or node.primitive in _PER_AXIS
 
 
@@ -119,7 +156,7 @@ def _before(x: Node, moved: Node) -> Value:
 
 def _reshape_first(node: Node) -> Value | None:
     """Rewrites reshape(transpose(x)) to transpose(reshape(x)), if the merged axes are adjacent."""
-    if node.primitive is not RESHAPE or (moved := node.operands[0]).primitive is not TRANSPOSE:
+    if not is_plain_reshape(node) or (moved := node.operands[0]).primitive is not TRANSPOSE:
         return None
     (x,), order = moved.operands, moved.params["axes"]
     long = [d for d, extent in enumerate(x.shape) if extent != 1]
@@ -139,7 +176,7 @@ def _sink_reshape(node: Node) -> Value | None:
     """Rewrites f(reshape(x)) to reshape(f(x)), so that an epilogue has its product's shape."""
     if not ((is_map := node.kind is Kind.ELEMENTWISE) or node.kind is Kind.REDUCTION):
         return None
-    if (first := max(node.operands, key=lambda x: (x.size, x.depth))).primitive is not RESHAPE:
+    if not is_plain_reshape(first := max(node.operands, key=lambda x: (_size(x), x.depth))):
         return None
     (x,) = first.operands
     if x.primitive is TRANSPOSE or (is_map and first.shape != node.shape):
@@ -172,6 +209,10 @@ def _shape_before(shape: Shape, reshaped: Node) -> Shape | None:
         for d in old if True in spread else ():
             before[d] = 1
     return tuple(before)
+
+
+def _size(x: Node) -> int:
+    return estimate(x.size)
 
 
 def _to_rank(shape: Shape, rank: int) -> Shape:

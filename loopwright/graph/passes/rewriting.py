@@ -7,9 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
+from loopwright.graph.ir.calls import defined_by
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.effects import has_effects
 from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
+from loopwright.graph.ops.views import BROADCAST, broadcast_to
 from loopwright.ir.dag import postorder
 
 Rule = Callable[[Node], Value | None]
@@ -19,7 +21,9 @@ _SAMPLE = 256  # elements, by which constants are told apart before they are com
 
 
 def rewritten(graph: AnyGraph, rules: Sequence[Rule]) -> AnyGraph:
-    return graph.with_outputs(map(_Rewriter(rules), graph.outputs.values()))
+    rewrite = _Rewriter(rules)
+    named, kept = {key: rewrite(x) for key, x in graph.outputs.items()}, map(rewrite, graph.kept)
+    return graph.like(list(graph.inputs.values()), named, graph.name, list(kept))
 
 
 def known(node: Node) -> Array | None:
@@ -74,10 +78,14 @@ def _bits(array: Array) -> Array:
 
 
 def _fold(node: Node) -> Value | None:
-    if node.primitive in (INPUT, CONSTANT) or has_effects(node):
+    if node.primitive in (INPUT, CONSTANT) or has_effects(node) or defined_by(node):
         return None
-    if not node.size:
+    if node.size == 0 and not node.symbols:
         return np.empty(node.shape, node.dtype)
+    if node.size == 0 and not (node.primitive is BROADCAST and known(node.operands[0]) is not None):
+        return broadcast_to(np.zeros((), node.dtype), node.shape)
+    if node.symbols or getattr(node.params.get("call"), "regions", ()):
+        return None
     if any(x.primitive is not CONSTANT for x in node.operands) or not node.operands:
         return None
     return with_operands(node, *(x.params["array"] for x in node.operands))

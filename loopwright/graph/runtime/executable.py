@@ -4,43 +4,31 @@ from __future__ import annotations
 
 import operator
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.dataflow import Dataflow
-from loopwright.graph.ir.inputs import Inputs, as_array, checked_input, in_order
+from loopwright.graph.ir.inputs import (
+    Inputs,
+    as_array,
+    checked_inputs,
+    in_order,
+    require,
+    size_sources,
+)
 from loopwright.graph.ir.node import CONSTANT, Array, Node, type_of
 from loopwright.graph.ops.views import storage
+from loopwright.graph.runtime.host import HostStep
 from loopwright.graph.runtime.profile import KernelInfo, Profile
-from loopwright.graph.runtime.segments import Segment
+from loopwright.graph.runtime.segments import Segment, Sizes
+from loopwright.ir.sizes import Dim, Symbol, maximum, symbols_in, value_at
 
-
-class HostStep:
-    """A call of Python between two segments. `outputs` are the nodes of its results."""
-
-    def __init__(self, outputs: Sequence[Node], title: str) -> None:
-        first = outputs[0]
-        self.inputs, self.outputs, self._call = first.operands, outputs, first.params["call"]
-        self.kernels = [KernelInfo(f"on the host, {title}", "", False)]
-
-    def __call__(self, *arrays: Array) -> list[Array]:
-        views = [x.view() for x in arrays]
-        for view in views:
-            view.flags.writeable = False
-        results = self._call(*views)
-        own = (results[x.params["result"]] for x in self.outputs)
-        return [x if x.flags.owndata and x.flags.writeable else x.copy() for x in own]
-
-    def timed(self, *arrays: Array) -> tuple[list[Array], Array]:
-        """Runs and times the call. A collective is skipped, since other ranks may not join in."""
-        if self._call.has_effects:
-            return [np.zeros(x.shape, x.dtype) for x in self.outputs], np.zeros(1)
-        start = time.perf_counter()
-        return self(*arrays), np.array([time.perf_counter() - start])
+_NO_SIZES: Sizes = MappingProxyType({})
 
 
 class Executable:
@@ -50,9 +38,13 @@ class Executable:
     """
 
     def __init__(
-        self, graph: Dataflow, steps: Sequence[Segment | HostStep], options: Mapping[str, Any]
+        self,
+        graph: Dataflow,
+        planned: Dataflow,
+        steps: Sequence[Segment | HostStep],
+        options: Mapping[str, Any],
     ) -> None:
-        """`options` are those that `Graph.compile` was given."""
+        """`planned` has the nodes of the steps. `options` are those of `Graph.compile`."""
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
         """The `shape` and `dtype` of each input, by name and in order."""
         self.outputs = {name: type_of(x) for name, x in graph.outputs.items()}
@@ -60,7 +52,8 @@ class Executable:
         self._names, self._steps = list(graph.inputs), steps
         self._segments = [x for x in steps if isinstance(x, Segment)]
         self._only = self._segments[0] if len(steps) == len(self._segments) == 1 else None
-        self._graph, self.options = graph, options
+        self._graph, self._planned, self.options = graph, planned, options
+        self._sources = size_sources(list(graph.inputs.values()))
 
     @property
     def graph(self) -> Dataflow:
@@ -78,39 +71,56 @@ class Executable:
 
     def run(self, inputs: Inputs) -> list[Any]:
         """Returns the outputs as new arrays. `inputs` is a dict by name, or a list in order."""
-        given = in_order(inputs, self._names)
-        if self._only is None:
-            return self._through_steps(given, lambda step, arrays: step(*arrays))
-        if not self._only.target.gpu and not all(type(x) is np.ndarray for x in given):
-            given = list(map(as_array, given, self._names))
-        return self._only(*given)
+        return self.run_at(in_order(inputs, self._names), _NO_SIZES)
 
-    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run_at(self, arrays: Sequence[Any], outer: Sizes) -> list[Any]:
+        """Like `run`, with values for the sizes that the inputs' shapes do not give."""
+        if (segment := self._only) is None:
+            return self._through_steps(arrays, outer, lambda step, *given: step(*given))
+        if not segment.target.gpu and not all(type(x) is np.ndarray for x in arrays):
+            arrays = list(map(as_array, arrays, self._names))
+        if not self._graph.sizes:
+            return segment(arrays, outer)
+        try:
+            sizes = {symbol: arrays[n].shape[d] for symbol, (n, d) in self._sources.items()}
+            return segment(arrays, {**sizes, **outer} if outer else sizes)
+        except (LoopwrightError, LookupError, AttributeError, ValueError):
+            if all(type(x) is np.ndarray for x in arrays):
+                self._checked(arrays, outer)  # which can say more than native code
+            raise
+
+    def run_into(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], outer: Sizes = _NO_SIZES
+    ) -> None:
         """Like `run`, but fills `outputs`: contiguous NumPy arrays that overlap no input."""
-        if self._only is not None and not self._only.target.gpu:
-            self._only.module(*inputs, *outputs)
+        if (only := self._only) and not only.target.gpu and not only.code.sequence.allocated:
+            only.module(*inputs, *outputs, *map(outer.__getitem__, only.extra))
         else:
-            for output, result in zip(outputs, self.run(inputs), strict=True):
+            for output, result in zip(outputs, self.run_at(inputs, outer), strict=True):
                 output[...] = result
 
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Profile:
         """Times each kernel in its place among the others: the median of `runs` runs.
 
-        Without `inputs`, it runs on zeros.
+        Without `inputs`, it runs on zeros, for which the shapes must be fixed.
         """
         if not isinstance(runs, int) or runs < 1:
             raise LoopwrightError(f"runs must be a positive integer, got {runs!r}.")
+        if inputs is None and self._graph.sizes:
+            raise LoopwrightError(
+                f"a profile needs typical inputs, to give {self._graph.sizes[0]}."
+            )
         zeros = [np.zeros(*x) for x in self.inputs.values()] if inputs is None else inputs
-        given, rounds = in_order(zeros, self._names), list[list[float]]()
+        given, rounds = in_order(zeros, self._names), list[list[Array]]()
 
-        def timed(step: Segment | HostStep, arrays: Sequence[Array]) -> list[Array]:
-            results, seconds = step.timed(*arrays)
-            rounds[-1] += seconds.tolist()
+        def timed(step: Segment | HostStep, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+            results, times = step.timed(arrays, sizes)
+            rounds[-1] += list(times)
             return results
 
         for _ in range(runs + 1):  # the first warms up
             rounds.append([])
-            self._through_steps(given, timed)
+            self._through_steps(given, _NO_SIZES, timed)
         return Profile.of(self._kernel_infos, np.median(rounds[1:], axis=0))
 
     def export_library(
@@ -121,7 +131,7 @@ class Executable:
         Its function has the graph's name, or else `name`. It takes the inputs and then the outputs.
         """
         if (segment := self._only) is None:
-            raise LoopwrightError(f"cannot export {self._graph.name}: {self._obstacle()}.")
+            raise LoopwrightError(f"cannot export {self._graph.name}: {self._why_not_native()}.")
         (segment.module if name is None else segment.linked(name)).export_library(path, cc)
 
     @property
@@ -130,44 +140,51 @@ class Executable:
         return [x.title for x in self._kernel_infos]
 
     @property
-    def arena_bytes(self) -> int:
-        """The memory that a run takes for the values between its kernels."""
-        return max((x.code.arena_bytes for x in self._segments), default=0)
+    def arena_bytes(self) -> Dim:
+        """The memory that a run takes for the values between its kernels. It may be a `Size`."""
+        return reduce(maximum, [0, *(x.code.arena_bytes for x in self._segments)])
 
     @property
-    def peak_live_bytes(self) -> int:
+    def peak_live_bytes(self) -> Dim:
         """The most bytes of those values that are needed at once: a floor for `arena_bytes`."""
-        return max((x.code.live_bytes for x in self._segments), default=0)
+        return reduce(maximum, [0, *(x.code.live_bytes for x in self._segments)])
 
     @property
     def _kernel_infos(self) -> list[KernelInfo]:
         return [x for step in self._steps for x in step.kernels]
 
+    def _checked(self, given: Sequence[Any], outer: Sizes) -> tuple[list[Any], dict[Symbol, Any]]:
+        nodes = list(self._graph.inputs.values())
+        return checked_inputs(nodes, given, self._graph.sizes, outer, self._graph.requirements)
+
     def _through_steps(
-        self, given: Sequence[Any], run: Callable[[Any, Sequence[Array]], Sequence[Array]]
+        self, given: Sequence[Any], outer: Sizes, run: Callable[..., Sequence[Array]]
     ) -> list[Array]:
-        nodes = self._graph.inputs.values()
-        values: dict[Node, Any] = {
-            x: checked_input(x, y) for x, y in zip(nodes, given, strict=True)
-        }
+        arrays, sizes = self._checked(given, outer)
+        values: dict[Node, Any] = dict(zip(self._planned.inputs.values(), arrays, strict=True))
 
         def value(node: Node) -> Array:
             source = storage(node)
             array: Array = (
                 source.params["array"] if source.primitive is CONSTANT else values[source]
             )
-            return array.reshape(node.shape)
+            return array.reshape([value_at(n, sizes) for n in node.shape])
 
         last = {storage(x): step for step in self._steps for x in step.inputs}
-        kept = set(map(storage, self._graph.outputs.values()))
+        kept = set(map(storage, self._planned.outputs.values()))
         for step in self._steps:
-            results = run(step, list(map(value, step.inputs)))
-            values.update(zip(map(storage, step.outputs), results, strict=True))
+            known, results = len(sizes), run(step, list(map(value, step.inputs)), sizes)
+            for node, result in zip(step.outputs, results, strict=True):
+                values[storage(node)] = result
+                found = size_sources([node]).items() if node.symbols else ()
+                sizes |= {x: result.shape[d] for x, (_, d) in found if x not in sizes}
+            if len(sizes) > known:
+                require(self._graph.requirements, sizes)
             for x in {x for x in map(storage, step.inputs) if last[x] is step} - kept:
                 values.pop(x, None)
-        return list(map(value, self._graph.outputs.values()))
+        return list(map(value, self._planned.outputs.values()))
 
-    def _obstacle(self) -> str:
+    def _why_not_native(self) -> str:
         hosted = [x.kernels[0].title for x in self._steps if isinstance(x, HostStep)]
         if hosted:
             return f"it has a step that runs in Python ({hosted[0]})"
@@ -178,8 +195,10 @@ class Executable:
         native = [x for segment in self._segments for x in segment.kernels]
         distinct = {x.key: x.is_tuned for x in native}
         hosted = len(self._kernel_infos) - len(native)
+        sizes = ", ".join(map(str, symbols_in(size := self.arena_bytes)))
+        arena = f"an arena that grows with {sizes}" if sizes else f"an arena of {size:,} bytes"
         return (
             f"<Executable {self._graph.name}: {len(native)} kernels, {len(distinct)} distinct, "
             f"{sum(distinct.values())} tuned{f', {hosted} host steps' * bool(hosted)}; "
-            f"an arena of {self.arena_bytes:,} bytes>"
+            f"{arena}>"
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,11 +34,13 @@ class Profile:
     """Each has a `kernel`, its `calls`, their `seconds` and `is_tuned`, the costliest first."""
 
     @staticmethod
-    def of(kernels: Sequence[KernelInfo], seconds: Iterable[float]) -> Profile:
-        times: dict[KernelInfo, list[float]] = defaultdict(list)
-        for kernel, own in zip(kernels, seconds, strict=True):
-            times[kernel].append(float(own))
-        rows = (Row(x.title, len(own), sum(own), x.is_tuned, x.key) for x, own in times.items())
+    def of(kernels: Sequence[KernelInfo], times: Iterable[Sequence[float]]) -> Profile:
+        """`times` has the (seconds, calls) of each kernel."""
+        seconds, calls = defaultdict[KernelInfo, float](float), Counter[KernelInfo]()
+        for kernel, (spent, count) in zip(kernels, times, strict=True):
+            seconds[kernel] += float(spent)
+            calls[kernel] += int(count)
+        rows = (Row(x.title, calls[x], own, x.is_tuned, x.key) for x, own in seconds.items())
         return Profile(sorted(rows, key=lambda row: -row.seconds))
 
     @property

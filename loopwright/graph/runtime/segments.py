@@ -1,75 +1,96 @@
-"""A segment: consecutive kernels of a graph, linked into one native function over one arena."""
+"""A segment: consecutive steps of a graph, linked into one native function."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright.driver import CompiledModule
-from loopwright.driver.sequences import SequenceStep, link_sequence
-from loopwright.graph.ir.node import Array, Node, as_list
+from loopwright.driver.sequences import SequenceCode, link_sequence
+from loopwright.errors import SizeError
+from loopwright.graph.ir.node import Array, Node, Type, as_list
 from loopwright.graph.runtime.outputs import Allocator
 from loopwright.graph.runtime.profile import KernelInfo
-from loopwright.ir import Buffer
+from loopwright.ir.sizes import Dim, Symbol, value_at
+from loopwright.runtime.outputs import adopted
 from loopwright.target import Target
+
+Sizes = Mapping[Symbol, Any]
 
 
 class SegmentCode(NamedTuple):
-    """The compiled kernels of a segment, and where each finds its arguments."""
+    """The statements of a segment, and the compiled kernels that they call."""
 
     target: Target
-    inputs: Sequence[Buffer]
-    outputs: Sequence[Buffer]
-    variants: Sequence[Sequence[SequenceStep]]  # the calls, for each variant of the target
-    arena_bytes: int
-    live_bytes: int  # the most that are in use at once
+    sequence: SequenceCode
+    callees: Sequence[Any]  # each has `variants`: a kernel and its weights, for each of the target
+    arena_bytes: Dim
+    live_bytes: Dim  # the most that are in use at once
 
 
 class Segment:
-    """Calls `code` on the arrays of `inputs`, and returns those of `outputs`."""
+    """Calls `code` on the arrays of `inputs` and the `extra` sizes, for those of `outputs`."""
 
     def __init__(
         self,
         name: str,
         inputs: Sequence[Node],
         outputs: Sequence[Node],
+        extra: Sequence[Symbol],
         code: SegmentCode,
         kernels: Sequence[KernelInfo],
         threads: int | None,
     ) -> None:
-        self.name, self.inputs, self.outputs = name, inputs, outputs
+        self.name, self.inputs, self.outputs, self.extra = name, inputs, outputs, extra
         self.code, self.target, self.kernels, self._threads = code, code.target, kernels, threads
-        self._allocators = list(map(Allocator, outputs))
+        self._allocated = {n - len(inputs): dtype for n, dtype in code.sequence.allocated}
+        types, word = list[Type](), np.dtype(np.int64)
+        for x in outputs:
+            is_allocated = len(types) in self._allocated
+            types += (
+                [Type((), word), Type((x.ndim,), word)]
+                if is_allocated
+                else [Type(x.shape, x.dtype)]
+            )
+        self._shapes = list(dict.fromkeys(x.shape for x in types))
+        self._allocators = [(Allocator(x), self._shapes.index(x.shape)) for x in types]
         self.module = self.linked(name)
 
     def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
-        """Links the kernels into a function `name`, which may write timestamps to `clock`."""
-        code, variants = self.code, []
-        for n, (steps, target) in enumerate(zip(code.variants, self.target.variants, strict=True)):
-            layout = code.inputs, code.outputs, steps, code.arena_bytes, target
-            variants.append([link_sequence(name, *layout, f"loopwright_graph{n}", clock)])
+        """Links the kernels into a function `name`, which may add their times to `clock`."""
+        sequence, variants = self.code.sequence, []
+        named = sequence._replace(function=replace(sequence.function, name=name))
+        for n, target in enumerate(self.target.variants):
+            callees = [x.variants[n] for x in self.code.callees]
+            variants.append([link_sequence(named, callees, target, f"loopwright_graph{n}", clock)])
         return CompiledModule(variants, self.target).with_threads(self._threads)
 
-    def __call__(self, *arrays: Any) -> list[Any]:
+    def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> list[Any]:
         if self.target.gpu:  # the results are then of the inputs' library, and on their device
-            return as_list(self.module(*arrays))
-        results = self._allocated()
-        self.module(*arrays, *results)
-        return results
+            return as_list(self.module(*arrays, *map(sizes.__getitem__, self.extra)))
+        return self._through(self.module, arrays, sizes)
 
-    def timed(self, *arrays: Any) -> tuple[list[Array], Array]:
-        """Runs the segment. Returns its results, and the seconds that each kernel took."""
-        (module, clock), results = self._timed, self._allocated()
-        module(*arrays, *results)
-        return results, np.diff(clock, axis=0) @ [1, 1e-9]
+    def timed(self, arrays: Sequence[Any], sizes: Sizes) -> tuple[list[Array], Array]:
+        """Runs the segment. Returns its results, and the (seconds, calls) of each kernel."""
+        module, clock = self._timed
+        clock[...] = 0
+        return self._through(module, arrays, sizes), clock * [1e-9, 1]
 
     @cached_property
     def _timed(self) -> tuple[CompiledModule, Array]:
-        clock = np.zeros((len(self.kernels) + 1, 2), np.int64)
+        clock = np.zeros((len(self.kernels), 2), np.int64)
         return self.linked(self.name, clock), clock
 
-    def _allocated(self) -> list[Array]:
-        return [allocate() for allocate in self._allocators]
+    def _through(self, module: CompiledModule, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
+        shapes = self._shapes
+        if sizes:
+            shapes = [tuple([value_at(n, sizes) for n in shape]) for shape in shapes]
+            if any(n < 0 for shape in shapes for n in shape):
+                raise SizeError(f"{self.name}: at these sizes, an extent of a result is negative.")
+        results = [allocate(shapes[n]) for allocate, n in self._allocators]
+        module(*arrays, *results, *map(sizes.__getitem__, self.extra))
+        return adopted(results, self._allocated) if self._allocated else results

@@ -14,7 +14,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.graph.ir.node import Array, Shape, Value, bind
-from loopwright.graph.ops.views import RESHAPE, SLICE, TRANSPOSE, inverse
+from loopwright.graph.ops.views import RESHAPE, SLICE, TRANSPOSE, Span, inverse
 
 READ_ONLY = "assignment destination is read-only"
 
@@ -55,7 +55,7 @@ class Sliced(NamedTuple):
             return x[self.key]
         shape, ranges = self._ranges(x.shape)
         is_whole = ranges == tuple(map(range, x.shape))
-        return Reshaped(shape)(x if is_whole else bind(SLICE, x, ranges=ranges))
+        return Reshaped(shape)(x if is_whole else bind(SLICE, x, spans=tuple(map(Span.of, ranges))))
 
     def put(self, old: Value, new: Value) -> Value:
         """Returns `old` with `new` in this view. Unlike a scatter, `pad` and `where` can fuse."""

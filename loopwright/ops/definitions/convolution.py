@@ -129,10 +129,8 @@ def _operands(
     channels = weight.shape[0], extent(weight.shape[1] * groups)
     inputs, outputs = channels if is_transposed else channels[::-1]
     if not same(x.shape[1], inputs):
-        raise LoopwrightError(
-            f"{described(x)} does not have the channels that {described(weight)} takes with "
-            f"groups={groups}: {mismatch(x.shape[1], inputs)}"
-        )
+        problem = f"{described(x)} does not have the channels that {described(weight)} takes"
+        raise mismatch(f"{problem} with groups={groups}", x.shape[1], inputs)
     if bias is not None and not same_shape(bias.shape, (outputs,)):
         raise LoopwrightError(f"{described(bias)} must have the shape ({outputs},) to be the bias.")
     return [*xp.promote((x, weight)), None] if bias is None else xp.promote((x, weight, bias))

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
-from loopwright.errors import LoopwrightError
 from loopwright.ops.definitions.arguments import described, require_rank
 from loopwright.ops.definitions.extents import broadcast, mismatch, require_broadcasts, same
 from loopwright.ops.definitions.namespace import Array, Extent, Labels, Namespace, Term, Value
@@ -42,10 +41,8 @@ def dense(xp: Namespace, x: Array, weight: Array, bias: Array | None = None) -> 
 def require_inner(a: Array, left: int, b: Array, right: int) -> None:
     """Checks that the axes which a product sums over have one extent. They do not broadcast."""
     if not same(a.shape[left], b.shape[right]):
-        raise LoopwrightError(
-            f"{described(a)} and {described(b)} differ in the dimension that is summed over: "
-            f"{mismatch(a.shape[left], b.shape[right])}"
-        )
+        problem = f"{described(a)} and {described(b)} differ in the dimension that is summed over"
+        raise mismatch(problem, a.shape[left], b.shape[right])
 
 
 def einsum(xp: Namespace, subscripts: str, *operands: Array) -> Value:
@@ -94,10 +91,8 @@ def label_extents(terms: Sequence[Term]) -> dict[Hashable, Extent]:
             expected = own.setdefault(label, size if same(size, 1) else extents[label])
             if not same(size, expected):
                 what = repr(label) if len(str(label)) == 1 else "'...'"
-                raise LoopwrightError(
-                    f"{described(term.value)} disagrees on the extent of {what}: "
-                    f"{mismatch(size, expected)}"
-                )
+                problem = f"{described(term.value)} disagrees on the extent of {what}"
+                raise mismatch(problem, size, expected)
     return extents
 
 

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
+from loopwright.ir.sizes import Size, mismatch_error
 from loopwright.ops.definitions.arguments import (
     Axes,
     described,
@@ -41,7 +42,8 @@ def squeeze(xp: Namespace, x: Array, axis: Axes = None) -> Value:
     units = [d for d, size in enumerate(x.shape) if same(size, 1)]
     dropped = units if axis is None else some_axes(axis, x.ndim)
     if wrong := [d for d in dropped if d not in units]:
-        raise LoopwrightError(f"axis {wrong[0]} of {described(x)} does not have extent 1.")
+        problem = f"axis {wrong[0]} of {described(x)} does not have extent 1."
+        raise mismatch_error(problem, [(x.shape[wrong[0]], 1)])
     return xp.reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
 
 
@@ -85,9 +87,8 @@ def stack(xp: Namespace, tensors: Sequence[Array], axis: int = 0) -> Value:
     """Joins arrays of one shape along a new axis."""
     for x in tensors[1:]:
         if not same_shape(x.shape, tensors[0].shape):
-            raise LoopwrightError(
-                f"{described(tensors[0])} and {described(x)} must have one shape."
-            )
+            problem = f"{described(tensors[0])} and {described(x)} must have one shape."
+            raise mismatch_error(problem, zip(x.shape, tensors[0].shape, strict=False))
     return xp.concatenate([expand_dims(xp, x, axis) for x in tensors], axis)
 
 
@@ -153,7 +154,7 @@ def pad(
 
 
 def _widths(given: object, rank: int) -> list[tuple[Extent, Extent]]:
-    is_flat = all(map(arith.is_operand, listed(given)))
+    is_flat = all(arith.is_operand(x) or isinstance(x, Size) for x in listed(given))
     pairs = [listed(x) for x in per_dimension([given] if is_flat else given, rank, "the widths")]
     if any(len(pair) not in (1, 2) for pair in pairs):
         raise LoopwrightError(f"the widths must be (before, after) pairs, got {given!r}.")

@@ -46,19 +46,19 @@ def concatenate(tensors: Sequence[AnyTensor], axis: int = 0) -> Lazy:
 
     def element(i: Index) -> Expr:
         moved = (replaced(i, along, i[along] - start) for start in starts)
-        return _piecewise(i[along], starts, [x(*at) for x, at in zip(parts, moved, strict=True)])
+        return piecewise(i[along], starts, [x(*at) for x, at in zip(parts, moved, strict=True)])
 
     return Lazy(replaced(first.shape, along, total), element)
 
 
-def _piecewise(position: Extent, starts: Sequence[Extent], values: Sequence[Expr]) -> Expr:
+def piecewise(position: Extent, starts: Sequence[Extent], values: Sequence[Expr]) -> Expr:
     """Selects the value of the last piece that starts at or before `position`, by bisection."""
     if not (half := len(values) // 2):
         return values[0]
     return te.if_then_else(
         position < starts[half],
-        _piecewise(position, starts[:half], values[:half]),
-        _piecewise(position, starts[half:], values[half:]),
+        piecewise(position, starts[:half], values[:half]),
+        piecewise(position, starts[half:], values[half:]),
     )
 
 

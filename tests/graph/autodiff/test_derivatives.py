@@ -10,6 +10,7 @@ from loopwright import graph as G
 from loopwright import ops
 from loopwright.graph.autodiff.rules import RULES
 from loopwright.graph.ops.pointwise import Pointwise, root
+from loopwright.graph.ops.sizes import CHECK
 from tests.graph.support import RNG, assert_close, graph_of, normal
 from tests.graph.test_random_graphs import Maker
 from tests.powers import POINTS, assert_partial
@@ -74,9 +75,8 @@ def test_each_rule(name):
 
 def test_the_cases_cover_every_rule():
     graphs = [graph_of(case, *arguments()) for case in CASES.values()]
-    assert {node.primitive for graph in graphs for node in graph.nodes} >= set(
-        filter(RULES.get, RULES)
-    )
+    covered = {node.primitive for graph in graphs for node in graph.nodes}
+    assert covered | {CHECK} >= set(filter(RULES.get, RULES))  # a check needs symbolic sizes
 
 
 @pytest.mark.parametrize("batch", range(4))

@@ -139,7 +139,7 @@ def test_a_graph_prints_a_line_for_each_node():
     x = G.input("x", (2, 3))
     assert repr(G.Graph([x], {"y": G.relu(x[:, 1:] @ normal(2, 4))})).splitlines() == [
         "graph model(x: float32[2, 3]):",
-        "    %0: float32[2, 2] = slice(x, ranges=(0:2, 1:3))",
+        "    %0: float32[2, 2] = slice(x, spans=(0:2, 1:3))",
         "    %1: float32[2, 4] = product(%0, constant float32[2, 4], subscripts=ab,bc->ac)",
         "    %2: float32[2, 4] = maximum(%1, 0.0)",
         "    return y=%2",

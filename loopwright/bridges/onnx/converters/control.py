@@ -10,22 +10,43 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require
-from loopwright.bridges.onnx.converters.operands import Ints, ints, number, on_host
-from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.bridges.onnx.program import ValueInfo
+from loopwright.bridges.onnx.converters.loops import traced_loop, traced_scan
+from loopwright.bridges.onnx.converters.operands import Ints, ints, number
+from loopwright.bridges.onnx.converters.registry import Assume, converts
+from loopwright.bridges.onnx.program import NotStatic, ValueInfo
 from loopwright.bridges.onnx.tracing import Subgraph
+from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import INPUT, Kind
+from loopwright.graph.ir.replaying import replay, upstream
+from loopwright.ir.sizes import equal, estimate, size_of
 from loopwright.ops.definitions.arguments import one_axis
-
-_LOOP = "runs its body from Python"
 
 
 @converts("If")
-def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
-    on_host("chooses its branch at run time", condition)
+def branch(
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, assume: Assume
+) -> tuple[Any, ...]:
+    if isinstance(condition, G.Node):
+        try:
+            return tuple(G.cond(condition, then_branch.as_region, else_branch.as_region))
+        except (LoopwrightError, NotStatic) as error:
+            # As in "squeeze if the extent is 1", a test of sizes may choose between two ranks.
+            if (usual := _likely_value(condition)) is None:
+                raise NotStatic(f"has branches that are not one graph ({error})") from error
+            assume(equal(G.as_size(condition, "condition"), int(number(usual))))
+            condition = usual
     return then_branch() if number(condition) else else_branch()
 
 
-@converts("Loop", host_only=_LOOP)
+def _likely_value(x: G.Node) -> Tensor:
+    """Returns `x` at likely sizes, or None if it depends on more than sizes."""
+    nodes = upstream([x])
+    if any(node.kind in (Kind.HOST, Kind.CONTROL) or node.primitive is INPUT for node in nodes):
+        return None
+    return replay([x], {}, sizes={s: estimate(size_of(s)) for y in nodes for s in y.symbols})[0]
+
+
+@converts("Loop")
 def loop(
     limit: Tensor = None, condition: Tensor = None, *carried: Any, body: Subgraph
 ) -> tuple[Any, ...]:
@@ -34,6 +55,8 @@ def loop(
         len(body.program.outputs) > count, f"its body must give a condition and {count} values."
     )
     goes_on = np.array(True) if condition is None else condition
+    if body.tracer:
+        return traced_loop(body, limit, goes_on, carried)
     for n in itertools.count() if limit is None else range(number(limit)):
         if not number(goes_on):
             break
@@ -43,7 +66,7 @@ def loop(
     return *carried, *_stacked(iterations, body.program.outputs[1 + count :])
 
 
-@converts("Scan", since=9, host_only=_LOOP)
+@converts("Scan", since=9)
 def scan(
     *operands: Tensor,
     body: Subgraph,
@@ -59,19 +82,24 @@ def scan(
         return zip(values, axes or [0] * len(values), steps, strict=True)
 
     require(0 < num_scan_inputs <= len(operands), f"num_scan_inputs is {num_scan_inputs}.")
-    count, iterations = len(operands) - num_scan_inputs, []
-    state = operands[:count]
+    count = len(operands) - num_scan_inputs
     given = layouts(operands[count:], scan_input_axes, scan_input_directions)
-    scanned = [np.moveaxis(x, axis, 0)[::step] for x, axis, step in given]
+    scanned = [G.moveaxis(x, axis, 0)[::step] for x, axis, step in given]
+    state, stacked = (traced_scan if body.tracer else _run_scan)(body, operands[:count], scanned)
+    made = layouts(stacked, scan_output_axes, scan_output_directions)
+    return *state, *(G.moveaxis(x[::step], 0, axis) for x, axis, step in made)
+
+
+def _run_scan(
+    body: Subgraph, state: Sequence[Tensor], scanned: Sequence[Tensor]
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     require(len({len(x) for x in scanned}) == 1, "its scanned inputs differ in length.")
+    count, iterations = len(state), []
     for n in range(len(scanned[0])):
         results = body(*state, *(x[n, ...] for x in scanned))
         state = results[:count]
         iterations.append(results[count:])
-    made = layouts(
-        _stacked(iterations, body.program.outputs[count:]), scan_output_axes, scan_output_directions
-    )
-    return *state, *(np.moveaxis(x[::step], 0, axis) for x, axis, step in made)
+    return state, _stacked(iterations, body.program.outputs[count:])
 
 
 def _stacked(iterations: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo]) -> list[Tensor]:
@@ -86,7 +114,7 @@ def _stacked(iterations: Sequence[Sequence[Tensor]], outputs: Sequence[ValueInfo
     ]
 
 
-@converts("SequenceMap", host_only=_LOOP)
+@converts("SequenceMap")
 def sequence_map(first: list[Tensor], *others: Any, body: Subgraph) -> tuple[Any, ...]:
     columns = [x if isinstance(x, list) else [x] * len(first) for x in (first, *others)]
     require(all(len(x) == len(first) for x in columns), "its sequences differ in length.")

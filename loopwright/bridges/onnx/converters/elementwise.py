@@ -13,8 +13,10 @@ from loopwright import dtypes
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import UNARY, Tensor, real, wide
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
-from loopwright.bridges.onnx.converters.registry import converts
+from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.graph.ir.node import is_float
+from loopwright.graph.passes.size_arithmetic import entries, is_small_integer
+from loopwright.ir.sizes import Size, estimate
 
 # Operators with no attributes, which are one call of a function.
 _DIRECT: dict[str, Callable[..., Any]] = {
@@ -22,7 +24,6 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "Add": G.add,
     "And BitwiseAnd": G.bitwise_and,
     "Div": lambda a, b: G.divide(a, b) if is_float(a.dtype) else G.trunc_divide(a, b),
-    "Equal": G.equal,
     "Greater": G.greater,
     "GreaterOrEqual": G.greater_equal,
     "Identity": lambda x: x,
@@ -43,6 +44,18 @@ _DIRECT: dict[str, Callable[..., Any]] = {
 }
 for _names, _function in _DIRECT.items():
     converts(*_names.split())(_function)
+
+
+@converts("Equal")
+def equal(a: Tensor, b: Tensor, *, assume: Assume) -> Tensor:
+    """Exporters test a shape for -1 before they expand to it. Its sizes are assumed not to be."""
+    is_test = isinstance(b, np.ndarray) and is_small_integer(b) and (b < 0).all()
+    held: list[Any] = entries(a).ravel().tolist() if is_test and is_small_integer(a) else [None]
+    if None not in held and all(type(n) is int or estimate(n) >= 0 for n in held):
+        for size in (n for n in held if type(n) is Size):
+            assume(size >= 0)
+        a = np.array([n if type(n) is int else 0 for n in held], a.dtype).reshape(a.shape)
+    return G.equal(a, b)
 
 
 @converts("Mean")

@@ -8,10 +8,12 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, along, require, scatter, wide
-from loopwright.bridges.onnx.converters.operands import number
+from loopwright.bridges.onnx.converters.operands import extent
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.ops.moves import as_slice
+from loopwright.graph.ops.sizes import positions
+from loopwright.ir.sizes import Size
 from loopwright.ops.definitions.arguments import one_axis
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -26,6 +28,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if isinstance(indices, np.ndarray) and (run := as_slice(indices, x.shape[d])):
         picked = G.slice_along(x, d, run.start, run.stop, run.step)
         return G.reshape(picked, (*x.shape[:d], *indices.shape, *x.shape[d + 1 :]))
+    if isinstance(indices, np.ndarray) and indices.ndim == 0 and type(x.shape[d]) is Size:
+        return G.strided_slice(x, (*[slice(None)] * d, int(indices)))
     return G.take(x, indices, d)
 
 
@@ -46,7 +50,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @converts("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     require(0 <= batch_dims < indices.ndim, f"batch_dims is {batch_dims} for {indices.shape}.")
-    batch = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    batch = positions(indices.shape[:-1])[:batch_dims]
     return G.gather(x, [*batch, *_coordinates(indices)])
 
 
@@ -62,7 +66,7 @@ def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
     if not indices.shape[-1]:  # each update addresses the whole tensor
-        whole = np.zeros(indices.shape[:-1], np.int64)
+        whole = G.full(indices.shape[:-1], 0)
         return _scatter(G.expand_dims(x, 0), [whole], updates, reduction)[0, ...]
     return _scatter(x, _coordinates(indices), updates, reduction)
 
@@ -88,7 +92,7 @@ def tensor_scatter(
 ) -> Tensor:
     d = one_axis(axis, cache.ndim)
     require(d, "its axis cannot be that of the batch.")
-    grid: list[Tensor] = list(np.indices(update.shape[: d + 1], sparse=True))
+    grid: list[Tensor] = positions(update.shape[: d + 1])
     if starts is not None:
         grid[d] = G.add(grid[d], along(starts, 0, d + 1))
     if mode == "circular":
@@ -98,17 +102,20 @@ def tensor_scatter(
 
 @converts("OneHot")
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, version: int) -> Tensor:
-    count, places = int(number(depth)), G.expand_dims(G.cast(indices, "int64"), axis)
+    count, places = (
+        extent(G.cast(depth, "int64"), "depth"),
+        G.expand_dims(G.cast(indices, "int64"), axis),
+    )
     if version >= 11:
         places = G.where(G.less(places, 0), G.add(places, count), places)
-    classes = along(np.arange(count), one_axis(axis, places.ndim), places.ndim)
+    classes = along(G.arange(count), one_axis(axis, places.ndim), places.ndim)
     return G.where(G.equal(places, classes), values[1], values[0])
 
 
 @converts("Trilu")
 def trilu(x: Tensor, k: Tensor = None, *, upper: bool) -> Tensor:
-    rows, columns = x.shape[-2:]
-    offsets = np.arange(columns) - np.arange(rows)[:, None]
+    rows, columns = positions(x.shape[-2:])
+    offsets = G.subtract(columns, rows)
     compare = G.greater_equal if upper else G.less_equal
     return G.where(compare(offsets, 0 if k is None else G.reshape(k, ())), x, G.cast(0, x.dtype))
 
@@ -118,7 +125,7 @@ def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: Literal[0, 1], time_axis: Literal[0, 1]
 ) -> Tensor:
     require(batch_axis != time_axis, "batch_axis and time_axis must differ.")
-    grid: list[Tensor] = list(np.indices(x.shape[:2], sparse=True))
+    grid: list[Tensor] = positions(x.shape[:2])
     time, ends = grid[time_axis], along(G.cast(lengths, "int64"), batch_axis, 2)
     grid[time_axis] = G.where(G.less(time, ends), ends - 1 - time, time)
     return G.gather(x, grid)

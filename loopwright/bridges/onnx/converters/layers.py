@@ -14,7 +14,7 @@ from loopwright.bridges.onnx.converters.operands import graph_type
 from loopwright.bridges.onnx.converters.reductions import log_sum_exp
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.shapes import flatten
-from loopwright.graph.ir.node import is_float
+from loopwright.graph.ir.node import broadcast_shapes, is_float
 from loopwright.graph.ops.reductions import center
 from loopwright.ops.definitions.arguments import one_axis
 
@@ -43,7 +43,7 @@ def gemm(
     left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
     y = times(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
-        require(np.broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
+        require(broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
         y = G.add(y, times(wide(c), beta))
     return G.cast(y, a.dtype)
 

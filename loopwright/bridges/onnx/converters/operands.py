@@ -11,7 +11,9 @@ from loopwright.bridges.common.tensors import Tensor
 from loopwright.bridges.onnx.files import numpy_type
 from loopwright.bridges.onnx.program import NotStatic
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.node import Array, Node, integers, valid_dtype
+from loopwright.graph.ir.node import Array, Node, integers, is_symbolic, valid_dtype
+from loopwright.graph.passes.size_arithmetic import entries
+from loopwright.ir.sizes import Dim
 
 Ints: TypeAlias = list[int] | None
 
@@ -19,7 +21,7 @@ Ints: TypeAlias = list[int] | None
 def static_value(x: Tensor) -> Array:
     """Returns the value of an operand such as a shape, or raises `NotStatic` for a node."""
     if isinstance(x, Node):
-        raise NotStatic("needs the value of an operand that is only known at run time", x)
+        raise NotStatic("needs the value of an operand that is only known at run time")
     return np.asarray(x)
 
 
@@ -35,10 +37,30 @@ def number(x: Tensor) -> Any:
     return static_value(x).item()
 
 
-def on_host(reason: str, *operands: Tensor) -> None:
-    """Raises `NotStatic` if any operand is a node, so that the operator runs later on arrays."""
-    if any(isinstance(x, Node) for x in operands):
-        raise NotStatic(reason)
+def extents(x: Tensor, name: str = "size", is_signed: bool = False) -> list[Dim]:
+    """Like `ints`, for an operand that may hold sizes, or data from which a run reads them.
+
+    Unless `is_signed`, a negative number in the data fails the run. `name` is for new sizes.
+    """
+    if not isinstance(x, Node):
+        return list(ints(x))
+    if is_symbolic(x.shape):
+        raise NotStatic("needs an operand whose length is only known at run time")
+
+    def read(value: Tensor) -> Dim:
+        if not is_signed:
+            return G.as_size(value, name)
+        return G.as_size(G.maximum(value, 0), name) - G.as_size(G.maximum(-value, 0), name)
+
+    flat, known = G.reshape(G.cast(x, "int64"), -1), entries(x).ravel().tolist()
+    return [read(flat[n]) if own is None else own for n, own in enumerate(known)]
+
+
+def extent(x: Tensor, name: str = "size") -> Dim:
+    """Returns the only element of an operand, as `extents` does."""
+    if x.size != 1:
+        raise LoopwrightError(f"expected one number, got a tensor of the shape {x.shape}.")
+    return extents(x, name)[0]
 
 
 def graph_type(dtype: int | np.dtype[Any], whose: str = "") -> np.dtype[Any]:

@@ -1,9 +1,10 @@
-"""Converters for RNN, GRU and LSTM. They unroll time, and project all inputs in one product."""
+"""Converters for RNN, GRU and LSTM. They project all inputs at once, and scan over time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from loopwright.bridges.onnx.converters import elementwise
 from loopwright.bridges.onnx.converters.operands import select
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.files import read_only
+from loopwright.ir.sizes import mismatch_error
 
 Activation = Callable[[Tensor], Tensor]
 Results = tuple[Tensor, ...]
@@ -89,7 +91,7 @@ class _Operands(NamedTuple):
         return G.split(wide(both), [rows, rows], 1)
 
 
-def _unrolled(
+def _scanned(
     cell: Cell, given: _Operands, bias: Tensor, layer: RecurrentAttributes, *initial: Tensor
 ) -> Results:
     """Applies `cell` to each time step. Returns the stacked outputs, then the final states."""
@@ -100,23 +102,37 @@ def _unrolled(
         return G.transpose(value, (1, 0, 2)) if layout else value
 
     inputs, steps = wide(swapped(x)), {"forward": [1], "reverse": [-1]}.get(direction, [1, -1])
-    (times, batch, _), zeros = inputs.shape, np.zeros((inputs.shape[1], hidden), inputs.dtype)
+    times, batch, _ = inputs.shape
+    zeros = G.full((batch, hidden), 0, inputs.dtype)
     require(w.shape[0] == len(steps), f"W has the shape {w.shape}, for the direction {direction}.")
-    ends = np.full((batch, 1), times) if lengths is None else G.reshape(lengths, (batch, 1))
+    ends = None if lengths is None else G.reshape(lengths, (batch, 1))
+
+    def advance(d: int, states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        new = list(cell(d, rows[0], *states))
+        if ends is None:
+            return new, new[0]
+        is_inside = G.less(rows[1], ends)
+        kept = [G.where(is_inside, *pair) for pair in zip(new, states, strict=True)]
+        return kept, G.where(is_inside, new[0], 0)
+
     outputs, finals = [], []
     for d, step in enumerate(steps):
-        projected = linear(inputs, wide(w[d]), bias[d])
-        states = tuple(zeros if s is None else wide(swapped(s)[d]) for s in initial)
-        ys = []
-        for t in range(times)[::step]:
-            new = cell(d, projected[t], *states)
-            ys.append(select(t < ends, new[0], zeros))
-            states = tuple(select(t < ends, *pair) for pair in zip(new, states, strict=True))
-        outputs.append(G.stack(ys[::step]) if ys else np.zeros((0, batch, hidden), zeros.dtype))
-        finals.append([select(ends > 0, s, zeros) for s in states])
+        rows = [linear(inputs, wide(w[d]), bias[d]), *[G.arange(times)] * (ends is not None)]
+        states = [zeros if s is None else _fitted(wide(swapped(s)[d]), zeros) for s in initial]
+        states, ys = G.scan(partial(advance, d), states, rows, reverse=step < 0)
+        outputs.append(ys)
+        finals.append([select(G.less(0, times if ends is None else ends), s, 0) for s in states])
     y = G.transpose(G.stack(outputs, 1), (2, 0, 1, 3) if layout else range(4))
     lasts = (swapped(G.stack(each)) for each in zip(*finals, strict=True))
     return tuple(G.cast(result, x.dtype) for result in (y, *lasts))
+
+
+def _fitted(state: Tensor, zeros: Tensor) -> Tensor:
+    """Refuses a first state of another shape, which would broadcast."""
+    if state.shape != zeros.shape:
+        problem = f"a first state has the shape {state.shape}, and not {zeros.shape}."
+        raise mismatch_error(problem, zip(state.shape, zeros.shape, strict=False))
+    return state
 
 
 @converts("RNN", since=7)
@@ -127,7 +143,7 @@ def rnn(*operands: Tensor, layer: RecurrentAttributes) -> Results:
     def cell(d: int, projected: Tensor, h: Tensor) -> Results:
         return (functions[d](layer.clipped(projected + linear(h, weights[d]))),)
 
-    return _unrolled(cell, given, G.add(*given.biases()), layer, given.initial_h)
+    return _scanned(cell, given, G.add(*given.biases()), layer, given.initial_h)
 
 
 @converts("GRU", since=7)
@@ -146,7 +162,7 @@ def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool
         new = g(layer.clipped(for_new + (reset * recurrent if linear_before_reset else recurrent)))
         return ((1 - update) * new + update * h,)
 
-    return _unrolled(cell, given, outer, layer, given.initial_h)
+    return _scanned(cell, given, outer, layer, given.initial_h)
 
 
 @converts("LSTM", since=7)
@@ -169,7 +185,7 @@ def lstm(*operands: Tensor, layer: RecurrentAttributes, input_forget: bool) -> R
         c = (1 - input_gate if input_forget else gate(2, c)) * c + input_gate * new
         return gate(1, c) * squash(c), c
 
-    return _unrolled(cell, given, G.add(*given.biases()), layer, given.initial_h, given.initial_c)
+    return _scanned(cell, given, G.add(*given.biases()), layer, given.initial_h, given.initial_c)
 
 
 def _each_direction(x: Tensor) -> list[Any]:

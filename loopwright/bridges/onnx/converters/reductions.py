@@ -8,7 +8,7 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, real, wide
-from loopwright.bridges.onnx.converters.operands import ints, number
+from loopwright.bridges.onnx.converters.operands import extent, ints, number
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ir.node import Node, Primitive
 from loopwright.graph.ops.moves import shifted
@@ -106,4 +106,4 @@ converts("CumProd")(partial(_running, G.cumprod, 1))
 @converts("TopK")
 def top_k(x: Tensor, k: Tensor, *, axis: int, largest: bool = True, sorted: bool = True) -> Tensor:
     """Returns the top `k` values and their indices. They are sorted even with `sorted=0`."""
-    return G.top_k(x, number(k), axis, largest)
+    return G.top_k(x, extent(k, "k"), axis, largest)

@@ -6,8 +6,11 @@ A converter returns one result or a tuple of them. Its signature says what it ac
   opset turned into an input needs no second converter.
 - An attribute with no parameter is an error, and so is a value outside a `Literal` or a `bool`.
 - A parameter whose type is a dataclass collects the attributes named like its fields.
-- Three names are special: `version` is the operator's version, `outputs` is the number of outputs,
-  and `generator` is a `GetGenerator` that takes over the attribute `seed`.
+- Four names are special: `version` is the operator's version, `outputs` is the number of outputs,
+  `draw` is a `DrawFunction` that takes over the attribute `seed`, and `assume` is an `Assume`.
+
+Extents may be symbolic. `==` on those compares their forms, so a converter that treats an extent of
+0 or 1 in its own way must also be right for a symbolic one that turns out to be so.
 """
 
 from __future__ import annotations
@@ -18,16 +21,17 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
-import numpy as np
-
-from loopwright.bridges.onnx.program import RandomStream
+from loopwright.bridges.onnx.program import ASSUME, RandomStream
 from loopwright.errors import LoopwrightError
 
 NEWEST_OPSET = 29
 """The converters were written against the operators up to this opset."""
 
-GetGenerator: TypeAlias = Callable[[], np.random.Generator]
-"""Returns the node's random generator. During tracing there is none, so it raises `NotStatic`."""
+DrawFunction: TypeAlias = Callable[[str, Any], Any]
+"""Draws float64 numbers, given the name of a method of NumPy's generators and a shape."""
+
+Assume: TypeAlias = Callable[[Any], None]
+"""Takes a comparison of sizes for granted. A run that breaks it takes a slower way."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -36,9 +40,15 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Converter:
     """A converter function, with the options that `converts` was given."""
 
+    name: str
     function: Callable[..., Any]
     since: int = 1
-    host_only: str = ""
+
+    def __call__(self, *operands: Any, **attributes: Any) -> Any:
+        return self.function(*operands, **attributes)
+
+    def __reduce__(self) -> Any:
+        return _named, (self.name,)
 
     @cached_property
     def parameters(self) -> Mapping[str, Any]:
@@ -47,7 +57,7 @@ class Converter:
         for name, x in inspect.signature(self.function, eval_str=True).parameters.items():
             found[name] = x.annotation
             found |= get_type_hints(x.annotation) if is_dataclass(x.annotation) else {}
-        return found | {"seed": float} if "generator" in found else found
+        return found | {"seed": float} if "draw" in found else found
 
     def keywords(self, attributes: Mapping[str, Any], version: int, outputs: int) -> dict[str, Any]:
         """Checks a node's attributes against the signature, and returns the keyword arguments."""
@@ -61,7 +71,7 @@ class Converter:
                 raise LoopwrightError(f"{name} must be one of {listed}, got {value!r}.")
         found = dict(attributes)
         stream = RandomStream(found.pop("seed", None))
-        special = {"version": version, "outputs": outputs, "generator": stream}
+        special = {"version": version, "outputs": outputs, "draw": stream, "assume": ASSUME}
         found |= {name: x for name, x in special.items() if name in self.parameters}
         for name, hint in self.parameters.items():
             if isinstance(hint, type) and is_dataclass(hint):
@@ -73,14 +83,15 @@ class Converter:
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*names: str, since: int = 1, host_only: str = "") -> Callable[[_F], _F]:
-    """Registers a converter for these operators, from their version `since` on.
+def _named(name: str) -> Converter:
+    return CONVERTERS[name]
 
-    `host_only` is the reason why it is never traced. It then runs on arrays, between partitions.
-    """
+
+def converts(*names: str, since: int = 1) -> Callable[[_F], _F]:
+    """Registers a converter for these operators, from their version `since` on."""
 
     def register(function: _F) -> _F:
-        CONVERTERS.update(dict.fromkeys(names, Converter(function, since, host_only)))
+        CONVERTERS.update({name: Converter(name, function, since) for name in names})
         return function
 
     return register

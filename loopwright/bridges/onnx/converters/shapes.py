@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, Literal
 
@@ -9,13 +10,26 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require
-from loopwright.bridges.onnx.converters.operands import Ints, graph_type, ints, number, static_value
-from loopwright.bridges.onnx.converters.registry import converts
+from loopwright.bridges.onnx.converters.operands import (
+    Ints,
+    extent,
+    extents,
+    graph_type,
+    ints,
+    static_value,
+)
+from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.graph.ir.node import broadcast_shapes, is_float, valid_shape
+from loopwright.graph.ops.sizes import of_sizes, positions
+from loopwright.graph.ops.views import Span, sliced
+from loopwright.graph.passes.size_arithmetic import entries
+from loopwright.ir.sizes import Size, at_least_zero, equal, estimate, maximum, minimum
 from loopwright.ops.definitions.arguments import one_axis, some_axes
 
-converts("Shape")(lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64))
-converts("Size")(lambda x: np.array(x.size, np.int64))
+_LARGEST_INT32 = 2**31 - 1
+
+converts("Shape")(lambda x, start=0, end=None: of_sizes(x.shape[start:end]))
+converts("Size")(lambda x: of_sizes(x.size))
 converts("Squeeze")(lambda x, axes=None: G.squeeze(x, None if axes is None else ints(axes)))
 converts("Unsqueeze")(lambda x, axes: G.expand_dims(x, ints(axes)))
 converts("Transpose")(lambda x, perm=None: G.transpose(x, perm))
@@ -41,32 +55,54 @@ def constant(
 
 @converts("ConstantOfShape")
 def constant_of_shape(shape: Tensor, *, value: Tensor = None) -> Tensor:
-    return G.full(ints(shape), 0.0 if value is None else G.reshape(value, ()))
+    return G.full(extents(shape), 0.0 if value is None else G.reshape(value, ()))
 
 
 @converts("EyeLike")
 def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
     rows, columns = x.shape
-    return np.eye(rows, columns, k, graph_type(dtype or x.dtype))
+    i, j = positions((rows, columns))
+    return G.cast(G.equal(G.subtract(j, i), k), graph_type(dtype or x.dtype))
 
 
 @converts("Range")
 def arange(
     start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1, 11] = 1
 ) -> Tensor:
-    first, last, step = number(start), number(limit), number(delta)
-    require(step, "its step is zero.")
-    if not is_float(start.dtype):
-        (count,) = valid_shape(max(-((first - last) // step), 0))
-        return G.cast(first + np.arange(count) * step, start.dtype)
-    real: Any = np.float64 if start.dtype.itemsize == 8 or stash_type == 11 else np.float32
-    (count,) = valid_shape(max(math.ceil((real(last) - real(first)) / real(step)), 0))
-    return G.cast(real(first) + np.arange(count, dtype=real) * real(step), start.dtype)
+    require(start.size == limit.size == delta.size == 1, "its operands must be single numbers.")
+    require(isinstance(delta, G.Node) or delta.item(), "its step is zero.")
+    wide = "float64" if start.dtype.itemsize == 8 or stash_type == 11 else "float32"
+    dtype = wide if is_float(start.dtype) else "int64"
+    first, last, step = (G.cast(G.reshape(x, ()), dtype) for x in (start, limit, delta))
+    if is_float(start.dtype):
+        count = G.cast(G.ceil(G.divide(G.subtract(last, first), step)), "int64")
+    else:
+        count = G.negative(G.floor_divide(G.subtract(first, last), step))
+    places = G.cast(G.arange(extent(G.maximum(count, 0), "range")), dtype)
+    return G.cast(G.add(first, G.multiply(places, step)), start.dtype)
 
 
 @converts("Reshape", since=5)
-def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False) -> Tensor:
-    return G.reshape(x, [n if n or allowzero else x.shape[d] for d, n in enumerate(ints(shape))])
+def reshape(x: Tensor, shape: Tensor, *, assume: Assume, allowzero: bool = False) -> Tensor:
+    """Reshapes `x`. In `shape`, -1 is whatever is left, and 0 the extent that `x` has there."""
+    if isinstance(shape, G.Node) and type(shape.size) is int and None in entries(shape).tolist():
+        return G.reshape(x, extents(_completed(x, shape, allowzero)))
+    wanted = extents(shape)
+    for d, n in enumerate(() if allowzero else wanted):
+        if type(n) is Size and d < x.ndim and n != x.shape[d]:
+            assume(at_least_zero(maximum(n - 1, -x.shape[d])))  # a 0 would not stay one
+    return G.reshape(
+        x, [x.shape[d] if n == 0 and not allowzero else n for d, n in enumerate(wanted)]
+    )
+
+
+def _completed(x: Tensor, shape: Tensor, allowzero: bool) -> Tensor:
+    """Replaces 0 and -1 in a shape that comes from data. Entries that are known stay known."""
+    items = [shape[d] for d in range(shape.size)]
+    for d, n in enumerate(() if allowzero else items[: x.ndim]):
+        items[d] = G.where(G.equal(n, 0), x.shape[d], n)
+    left = G.floor_divide(x.size, G.negative(G.prod(G.stack(items))))
+    return G.stack([G.where(G.equal(n, -1), left, n) for n in items])
 
 
 @converts("Flatten")
@@ -77,41 +113,74 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 @converts("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return G.broadcast_to(x, broadcast_shapes(x.shape, valid_shape(ints(shape))))
+    return G.broadcast_to(x, broadcast_shapes(x.shape, valid_shape(extents(shape))))
 
 
 @converts("Tile", since=6)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     require(repeats.size == x.ndim, f"it needs {x.ndim} repeats, got {repeats.size}.")
-    return G.tile(x, ints(repeats))
+    return G.tile(x, extents(repeats))  # type: ignore[arg-type]
 
 
 @converts("Split", since=2)
 def split(
-    x: Tensor, split: Tensor = None, *, axis: int, outputs: int, num_outputs: int | None = None
+    x: Tensor,
+    split: Tensor = None,
+    *,
+    axis: int,
+    outputs: int,
+    assume: Assume,
+    num_outputs: int | None = None,
 ) -> Tensor:
     extent = x.shape[one_axis(axis, x.ndim)]
-    if not (sizes := ints(split)):
+    if not (sizes := extents(split)):
         count = outputs if num_outputs is None else num_outputs
         require(count == outputs, f"num_outputs is {count}, but it has {outputs} outputs.")
-        require(num_outputs or extent % count == 0, f"{extent} is not a multiple of {count}.")
-        each = -(-extent // count)
-        sizes = [max(min(each, extent - n * each), 0) for n in range(count)]
+        if num_outputs:
+            each = (extent + count - 1) // count
+            ends = [minimum(n * each, extent) for n in range(count)] + [extent]
+            sizes = [end - start for start, end in itertools.pairwise(ends)]
+        else:
+            require(
+                equal(extent % count, 0) is not False, f"{extent} is not a multiple of {count}."
+            )
+            assume(equal(extent % count, 0))
+            sizes = [*[extent // count] * (count - 1), extent - extent // count * (count - 1)]
     require(len(sizes) == outputs, f"it has {len(sizes)} sizes for {outputs} outputs.")
     return tuple(G.split(x, sizes, axis))
 
 
 @converts("Slice")
 def strided_slice(
-    x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor = None, steps: Tensor = None
+    x: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    axes: Tensor = None,
+    steps: Tensor = None,
+    *,
+    assume: Assume,
 ) -> Tensor:
-    key, firsts = [slice(None)] * x.ndim, ints(starts)
+    def from_start(position: Any, size: Any, least: int) -> Any:
+        """Counts a negative position from the end. One made of sizes is taken to keep its sign."""
+        if type(position) is int and position >= _LARGEST_INT32 and type(size) is Size:
+            assume(position >= 2**62 or size <= position)  # it is an exporter's "to the end"
+            return size
+        if type(position) is int or not any(symbol.serial for symbol in position.symbols):
+            is_negative = estimate(position) < 0
+            assume(position < 0 if is_negative else position >= 0)
+            return maximum(position + size, least) if is_negative else position
+        return maximum(position + size * minimum(maximum(-position, 0), 1), least)
+
+    firsts, lasts = (extents(own, "position", is_signed=True) for own in (starts, ends))
     chosen = some_axes(ints(axes) or range(len(firsts)), x.ndim)
-    strides = ints(steps) or [1] * len(firsts)
-    for d, start, end, step in zip(chosen, firsts, ints(ends), strides, strict=True):
-        # With a negative step, a start before element 0 means element 0. Python would take nothing.
-        key[d] = slice(max(start, -x.shape[d]), end, step)
-    return G.strided_slice(x, tuple(key))
+    strides, spans = ints(steps) or [1] * len(firsts), [Span(0, n) for n in x.shape]
+    for d, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        require(step, "the step of a slice cannot be 0.")
+        size = x.shape[d]
+        start, end = from_start(start, size, 0), from_start(end, size, -1 if step < 0 else 0)
+        low, high = (start, end) if step > 0 else (end + 1, start + 1)
+        spans[d] = Span.between(low, minimum(high, size), step, size)
+    return sliced(x, spans)
 
 
 @converts("Pad", since=2)
@@ -123,13 +192,16 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"],
 ) -> Tensor:
-    chosen, amounts = some_axes(None if axes is None else ints(axes), x.ndim), ints(pads)
+    chosen, amounts = (
+        some_axes(None if axes is None else ints(axes), x.ndim),
+        extents(pads, "pad", is_signed=True),
+    )
     require(len(amounts) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads, got {amounts}.")
     given = {d: (amounts[n], amounts[n + len(chosen)]) for n, d in enumerate(chosen)}
     widths = [given.get(d, (0, 0)) for d in range(x.ndim)]
     if mode != "constant":  # the border repeats what is left after cropping
-        cropped = G.pad(x, [(min(a, 0), min(b, 0)) for a, b in widths])
-        return G.pad(cropped, [(max(a, 0), max(b, 0)) for a, b in widths], mode)
+        cropped = G.pad(x, [(minimum(a, 0), minimum(b, 0)) for a, b in widths])
+        return G.pad(cropped, [(maximum(a, 0), maximum(b, 0)) for a, b in widths], mode)
     if isinstance(value, G.Node):
         is_inside = G.pad(G.full(x.shape, True), widths)
         return G.where(is_inside, G.pad(x, widths), G.reshape(value, ()))

@@ -16,8 +16,8 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.autodiff.modes import Entry, Tape, pulled_back
 from loopwright.graph.autodiff.rules import zeros_like
-from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import Node, Primitive, Value, as_node, bind, bind_call, compact
+from loopwright.graph.ir.replaying import upstream
 from loopwright.graph.ir.tracers import Tracer, primal
 from loopwright.graph.ops.views import BROADCAST
 from loopwright.numpy._core import tracing

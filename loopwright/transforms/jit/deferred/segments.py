@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.graph.graph import Graph
-from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import INPUT, Kind, Node, Value, bind
+from loopwright.graph.ir.replaying import upstream
 from loopwright.graph.runtime.executable import Executable
 from loopwright.graph.signature_cache import SignatureCache
 from loopwright.numpy._core import devices

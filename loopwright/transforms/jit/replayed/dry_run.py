@@ -13,8 +13,8 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.graph.graph import Graph
-from loopwright.graph.ir.dataflow import upstream
 from loopwright.graph.ir.node import Kind, Node, Primitive, Value, compact, constant
+from loopwright.graph.ir.replaying import upstream
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.nested import GraphCall
 from loopwright.graph.ops.moves import SCATTER
