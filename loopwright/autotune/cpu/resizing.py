@@ -16,6 +16,7 @@ from loopwright.autotune.cpu.nests import Nest
 from loopwright.autotune.cpu.scatters import ScatterGroup
 from loopwright.autotune.cpu.sketches import sketch_of
 from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling
+from loopwright.schedule.lowering.tails import MOST_VERSIONS
 
 _LARGE_CONSTANT = 128 << 10  # bytes
 _TESTED_TILE = 1.8  # the cost of a tile that has tests or masks, in whole tiles
@@ -87,7 +88,8 @@ def _tail_factor(plan: LoopPlan) -> float:
     analysis, factor = plan.analysis, 1.0
     for axes, tiling in plan.sides:
         whole, rest = divmod(plan.placement.length(axes), tiling.size)
-        if rest and analysis.has_reuse and not analysis.symbolic.isdisjoint(axes):
+        is_exact = axes == plan.axes.rows and tiling.size <= MOST_VERSIONS  # it has a shorter version
+        if rest and not is_exact and analysis.has_reuse and not analysis.symbolic.isdisjoint(axes):
             factor *= (whole + _TESTED_TILE) / (whole + 1)
     return factor
 

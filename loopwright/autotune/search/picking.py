@@ -95,13 +95,15 @@ class Picker:
         self._scripts: dict[str, Callable[[], str]] = {}  # for the variant that runs here
         self._here = self.target.variants.index(self.target.best_here)
 
-    def requests(self, args: Sequence[Argument], name: str) -> list[BuildRequest]:
-        """Returns what to build for a program, for each variant of the target."""
+    def requests(
+        self, args: Sequence[Argument], name: str, likely: Sequence[Point] = ()
+    ) -> list[BuildRequest]:
+        """Returns what to build for each variant of the target. `likely` are typical sizes."""
         program = Program(args)
         spaces = [RuleSpace(program, machine) for machine in self._machines]
         recorded = [self._recorded(space) for space in spaces]
         self._note_origins(name, program.key, recorded)
-        picks = [own or _estimated(x, name) for own, x in zip(recorded, spaces, strict=True)]
+        picks = [own or _estimated(x, name, likely) for own, x in zip(recorded, spaces, strict=True)]
         self._scripts[name] = partial(_script, picks[self._here], program)
         return [_request(own, program, name) for own in picks]
 
@@ -162,11 +164,11 @@ class Picker:
         return max(near, key=lambda x: (x.target == task.target, x.threads == task.threads))
 
 
-def _estimated(space: RuleSpace, name: str) -> list[_Pick]:
+def _estimated(space: RuleSpace, name: str, likely: Sequence[Point]) -> list[_Pick]:
     """Returns the analytic model's picks, which are cached on disk."""
     program, machine = space.program, space.machine
     if program.sizes and not machine.target.gpu:
-        versions = versions_of(program, machine)
+        versions = versions_of(program, machine, likely)
         return [_Pick(x.recipe, x.recipe.schedule(program), x.served) for x in versions]
     key = "pick", space.key, machine.target.identity, machine.threads
     recipe = disk_cached(key, lambda: space.recipe(_best_pick(space, name)))

@@ -4,6 +4,9 @@ The first is picked for large sizes. It is then estimated at *probes*, each of w
 smaller. Where it seems far slower than the work requires, another is picked. In the end, those that
 save little are dropped. A program with no reduction has no tile or copy that must pay for itself,
 so it always gets one schedule, with blocks that suit the probes too.
+
+A kernel of a model is told its `likely` sizes. The first then stands for the large ones, and the
+others are the probes. Its schedules all share one copy of the weights.
 """
 
 from __future__ import annotations
@@ -55,10 +58,10 @@ class Version(NamedTuple):
     served: Sequence[Point]
 
 
-def versions_of(program: Program, machine: Machine) -> list[Version]:
+def versions_of(program: Program, machine: Machine, likely: Sequence[Point] = ()) -> list[Version]:
     """Returns the schedules, with the one for the largest sizes last. They are cached on disk."""
-    key = "versions", program.key, machine.target.identity, machine.threads
-    return disk_cached(key, lambda: _Selection(program, machine).versions())
+    key = "versions", program.key, machine.target.identity, machine.threads, tuple(likely)
+    return disk_cached(key, lambda: _Selection(program, machine, likely).versions())
 
 
 def typical_sizes(program: Program, machine: Machine) -> list[dict[Var, int]]:
@@ -93,16 +96,17 @@ class _Pick(NamedTuple):
 
 
 class _Selection:
-    def __init__(self, program: Program, machine: Machine) -> None:
-        self._program, self._machine = program, machine
-        self._large = (_large_size(program),) * len(program.sizes)
+    def __init__(self, program: Program, machine: Machine, likely: Sequence[Point]) -> None:
+        self._program, self._machine, self._likely = program, machine, likely
+        self._large = likely[0] if likely else (_large_size(program),) * len(program.sizes)
         self._space, self._groups = cache(self._space_at), cache(self._groups_at)
         self._sharing = cache(self._sharing_at)
         self._seconds, self._work = cache(self._seconds_of), cache(self._work_at)
 
     def versions(self) -> list[Version]:
         first, *rivals = self._picks(self._large)
-        lines = [list(self._probes(first, n)) for n in range(len(self._large))]
+        own = (list(self._probes(first, n)) for n in range(len(self._large)))
+        lines = [[x] for x in self._likely[1:]] if self._likely else list(own)
         probes = [probe for line in lines for probe in line]
         picks = [first := self._anchor(first, rivals, lines)]
         for _ in range(_MOST_SEARCHES if any(map(reduces, first.sketch.groups)) else 0):
@@ -150,7 +154,7 @@ class _Selection:
 
     def _generalized(self, pick: _Pick, lines: Sequence[Sequence[Point]]) -> _Pick:
         """Among the blockings that tie at the large sizes, finds the best for the smaller ones."""
-        probes = [x for line in lines for x in line[1::2] if self._waste([pick], x) > 1]
+        probes = [x for line in lines for x in line[1::2] or line[: len(self._likely)] if self._waste([pick], x) > 1]
         limit = _TIE * self._seconds(pick, self._large)
 
         def cost(other: _Pick) -> float:
@@ -167,7 +171,7 @@ class _Selection:
         shared = min(
             (self._sharing(x, point) for x in anchors), key=lambda x: self._seconds(x, point)
         )
-        free = self._picks(point)[0] if len(picks) == 1 else shared
+        free = self._picks(point)[0] if len(picks) == 1 and not self._likely else shared
         pays = _is_slower(self._seconds(shared, point), self._seconds(free, point), _WORTH_A_COPY)
         return free if pays else shared
 

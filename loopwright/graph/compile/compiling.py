@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
 from loopwright.graph.compile.kernels import KernelCompiler
+from loopwright.graph.compile.likely_sizes import likely_points, likely_scenarios
 from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask
 from loopwright.graph.compile.pool import CompilePool
 from loopwright.graph.compile.programs import title
@@ -67,12 +68,13 @@ def compile_plan(
     target, log, threads, exact, progress = options
     known = log.read() if records is None else records
     tasks = list(plan.tasks())
+    likely = likely_points(tasks, likely_scenarios(plan))
     kernels = {
-        x: KernelCompiler(x, Picker(x, log, threads, exact, False, known))
+        x: KernelCompiler(x, Picker(x, log, threads, exact, False, known), likely)
         for x in {target, *(task.target for task in tasks)}
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
-    pool = CompilePool(shared, (target.text, str(log.path), threads, exact))
+    pool = CompilePool(shared, likely, (target.text, str(log.path), threads, exact))
     given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
     with pool, _counting(len(tasks), progress) as count:
 

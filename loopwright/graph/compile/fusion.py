@@ -31,7 +31,22 @@ class FusionGroup(NamedTuple):
 
 def fuse(graph: Dataflow) -> list[FusionGroup]:
     """Returns the fusion groups, in an order in which they can run."""
-    stored = _materialized(graph)
+    # A value that several kernels read ends its product's epilogue. What follows it can then join
+    # its own readers, as the square in a norm does, so the choice is made again.
+    first = _with_shared(graph, _materialized(graph, set()))
+    shared = {x for x in first if len(graph.readers[x]) > 1 and x.kind is not Kind.SOURCE}
+    stored = _with_shared(graph, _materialized(graph, shared))
+    results: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node in stored and node.kind is not Kind.SOURCE:
+            is_call = "call" in node.params
+            results[(node.params["call"], node.operands) if is_call else node].append(node)
+    return [_group(outputs, stored) for outputs in results.values()]
+
+
+def _with_shared(graph: Dataflow, needed: set[Node]) -> set[Node]:
+    """Adds the nodes that several kernels would compute, or that would make one too large."""
+    stored = set(needed)
     owners: dict[Node, set[Node]] = {}  # the stored nodes whose kernels compute a node
     sizes: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
@@ -44,12 +59,7 @@ def fuse(graph: Dataflow) -> list[FusionGroup]:
             stored.add(node)
             own, sizes[node] = {node}, _weight(node)
         owners[node] = own
-    results: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if node in stored and node.kind is not Kind.SOURCE:
-            is_call = "call" in node.params
-            results[(node.params["call"], node.operands) if is_call else node].append(node)
-    return [_group(outputs, stored) for outputs in results.values()]
+    return stored
 
 
 def _weight(node: Node) -> int:
@@ -68,10 +78,11 @@ def _group(outputs: Sequence[Node], stored: set[Node]) -> FusionGroup:
     return FusionGroup([x for x in found if not is_read(x)], list(filter(is_read, found)), outputs)
 
 
-def _materialized(graph: Dataflow) -> set[Node]:
+def _materialized(graph: Dataflow, shared: set[Node]) -> set[Node]:
     """Returns the nodes that must be stored even if only one kernel reads them."""
     stored = {storage(x) for x in graph.outputs.values()}
     between = _between_products(graph, stored)
+    stored |= shared
     products: dict[Node, int] = {}  # for a node in an epilogue, the position of its product
 
     def store(node: Node) -> None:
@@ -84,7 +95,9 @@ def _materialized(graph: Dataflow) -> set[Node]:
             if "call" in node.params or _merges_axes(node):
                 store(x)
             elif node.kind in (Kind.CONTRACTION, Kind.OPAQUE):
-                store(_under_views(x, stored))
+                source = _under_views(x, stored)
+                if not (node in between and _is_scaled(source, stored)):
+                    store(source)
         open_ones = [x for x in node.operands if x in products and storage(x) not in stored]
         latest = max((products[x] for x in open_ones), default=None)
         for x in open_ones:
@@ -110,6 +123,12 @@ def _under_views(node: Node, stored: set[Node]) -> Node:
     while node not in stored and (node.kind is Kind.VIEW or node.primitive is PAD):
         (node,) = node.operands
     return node
+
+
+def _is_scaled(node: Node, stored: set[Node]) -> bool:
+    """Whether `node` is a stored value and a number, as the scaled keys of a decoder's cache are."""
+    arrays = [x for x in node.operands if x.ndim or x.primitive is not CONSTANT]
+    return node.kind is Kind.ELEMENTWISE and len(arrays) == 1 and storage(arrays[0]) in stored
 
 
 def _is_one_for_one(node: Node, operand: Node) -> bool:

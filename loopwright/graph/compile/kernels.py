@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from loopwright.autotune.search.picking import Picker
+from loopwright.autotune.search.versions import Point
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.building import BuildRequest, cached_artifact
 from loopwright.driver.kernels import Kernel
@@ -20,6 +21,9 @@ from loopwright.schedule import Lowered
 from loopwright.target import Target
 
 _NAME = "kernel"
+
+Likely = Mapping[str, Sequence[Point]]
+"""The typical sizes of each program, by its key."""
 
 
 class CompiledKernel(NamedTuple):
@@ -38,8 +42,8 @@ class _Code(NamedTuple):
 class KernelCompiler:
     """Compiles kernels for one target, and remembers them by program."""
 
-    def __init__(self, target: Target, picker: Picker) -> None:
-        self.target, self._picker = target, picker
+    def __init__(self, target: Target, picker: Picker, likely: Likely) -> None:
+        self.target, self._picker, self._likely = target, picker, likely
         self._code: dict[Hashable, _Code] = {}
         self._compiled: dict[Hashable, CompiledKernel] = {}
 
@@ -59,13 +63,16 @@ class KernelCompiler:
         self, program: Program, overwrites: int | None = None
     ) -> tuple[Sequence[BuildRequest], list[KernelArtifact]]:
         """Builds `program` for each variant of the target, under a symbol that is its hash."""
-        requests, made = self._picker.requests(program.args, _NAME), []
+        requests, made = self._requests(program), []
         for request, variant in zip(requests, self.target.variants, strict=True):
             request = request if overwrites is None else _in_place(request, overwrites)
             identity = ascii((program.key, request.key, variant.identity))
             symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
             made.append(cached_artifact(request, symbol, variant))
         return requests, made
+
+    def _requests(self, program: Program) -> list[BuildRequest]:
+        return self._picker.requests(program.args, _NAME, self._likely.get(program.key, ()))
 
     def _build(self, definition: KernelProgram, overwrites: int | None) -> _Code:
         requests, artifacts = self.artifacts(definition.program, overwrites)
@@ -82,9 +89,7 @@ class KernelCompiler:
         A rewrite such as Winograd derives constants of its own, so it has to run again.
         """
         if code.sources is None:
-            return [
-                request.given for request in self._picker.requests(definition.program.args, _NAME)
-            ]
+            return [request.given for request in self._requests(definition.program)]
         own = list(definition.weights)
         return [[own[n] for n in positions] for positions in code.sources]
 

@@ -17,9 +17,10 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log
 from loopwright.autotune.measure.pool import WorkerProcess, worker_pool
 from loopwright.autotune.search.picking import Picker
+from loopwright.autotune.search.versions import Point
 from loopwright.codegen.llvm import machine
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.kernels import KernelCompiler
+from loopwright.graph.compile.kernels import KernelCompiler, Likely
 from loopwright.ir import Program
 from loopwright.target import Target
 
@@ -31,8 +32,9 @@ _MOST_WORKERS = 7
 class CompilePool(ExitStack):
     """Compiles `programs` ahead, in a `with` block. `settings` are `CompileWorker`'s arguments."""
 
-    def __init__(self, programs: Sequence[Program], settings: Sequence[object]) -> None:
+    def __init__(self, programs: Sequence[Program], likely: Likely, settings: Sequence[object]) -> None:
         super().__init__()
+        self._likely = likely
         self._waiting, self._settings = {x.key: x for x in programs}, settings
         self._start: float | None = time.monotonic()
         self._workers: list[WorkerProcess] = []
@@ -53,7 +55,8 @@ class CompilePool(ExitStack):
             self._workers, folder = self.enter_context(pool)
             for n, worker in enumerate(self._workers):
                 file = folder / f"programs{n}.json"  # a pipe would block until the worker is up
-                file.write_text(json.dumps([x.to_json(False) for x in waiting[n::count]]))
+                own = [(x.to_json(False), self._likely.get(x.key, ())) for x in waiting[n::count]]
+                file.write_text(json.dumps(own))
                 worker.send("compile", str(file))
 
 
@@ -61,11 +64,14 @@ class CompileWorker:
     """The service in each worker process. It compiles programs into the disk cache."""
 
     def __init__(self, target: str, log: str, threads: int | None, exact: bool) -> None:
-        chosen = Target(target)
-        self._kernels = KernelCompiler(chosen, Picker(chosen, Log(log), threads, exact, False))
+        chosen, self._likely = Target(target), dict[str, list[Point]]()
+        picker = Picker(chosen, Log(log), threads, exact, False)
+        self._kernels = KernelCompiler(chosen, picker, self._likely)
 
     def compile(self, file: str) -> None:
-        for program in map(Program.from_json, json.loads(Path(file).read_text())):
+        for text, points in json.loads(Path(file).read_text()):
+            program = Program.from_json(text)
+            self._likely[program.key] = list(map(tuple, points))
             _, artifacts = self._kernels.artifacts(program)
             for artifact, variant in zip(artifacts, self._kernels.target.variants, strict=True):
                 machine.compile_kernel(artifact.kernel.source, variant)

@@ -11,13 +11,12 @@ So a convolutional network runs with its channels last, and converts only at its
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from loopwright.graph.ir.dataflow import AnyGraph
-from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind, is_symbolic
+from loopwright.graph.ir.node import Kind, Node, Shape, Value, bind
 from loopwright.graph.ops.moves import CONCATENATE, GATHER, PAD
 from loopwright.graph.ops.products import PRODUCT, contract, labels_of
 from loopwright.graph.ops.reductions import ARGMAX, ARGMIN
@@ -33,7 +32,7 @@ from loopwright.graph.ops.views import (
     runs,
     transpose,
 )
-from loopwright.graph.passes import cleanup
+from loopwright.graph.passes import cleanup, products
 from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.ir.sizes import estimate
 from loopwright.target import Target
@@ -42,10 +41,13 @@ from loopwright.target import Target
 def choose_layouts(graph: AnyGraph, target: Target) -> AnyGraph:
     rules = (
         _absorb,
-        _merge_rows,
+        products.share_repeats,
         _channels_last,
+        products.drop_unit_windows,  # after the channels have moved, which needs the windows
+        products.merge_rows,
         _sink_transposition,
         _reshape_first,
+        _merge_last,
         _sink_reshape,
     )
     return rewritten(graph, (*cleanup.RULES, *rules))
@@ -61,33 +63,6 @@ def _absorb(node: Node) -> Value | None:
         is_moved = x.primitive is TRANSPOSE
         terms += (x.operands[0], _picked(own, inverse(x.params["axes"]))) if is_moved else (x, own)
     return contract(terms[0], terms[1], terms[2], terms[3], result)
-
-
-def _merge_rows(node: Node) -> Value | None:
-    """Merges two neighbouring axes of a product, such as batch and length, if one is symbolic.
-
-    Its tiles then run across both, and only their product decides which schedule is best.
-    """
-    if node.primitive is not PRODUCT or not node.symbols:
-        return None
-    terms, values = labels_of(node.params["subscripts"]), (*node.operands, node)
-    if set(terms[0]) & set(terms[1]) & set(terms[2]):
-        return None
-    extents = dict(zip(terms[0] + terms[1], values[0].shape + values[1].shape, strict=True))
-    for a, b in (pair for term in terms[:2] for pair in itertools.pairwise(term)):
-        users = [(x, term) for x, term in zip(values, terms, strict=True) if a in term or b in term]
-        is_free = all(a + b in term and _can_merge(x) for x, term in users)
-        if is_free and is_symbolic((extents[a], extents[b])):
-            extents[a] *= extents[b]
-            left, right, result = (term.replace(b, "") for term in terms)
-            x, y = map(reshape, node.operands, ([extents[n] for n in own] for own in (left, right)))
-            return reshape(contract(x, left, y, right, result), node.shape)
-    return None
-
-
-def _can_merge(x: Node) -> bool:
-    """Whether reshaping `x` is free, as it is stored anyway."""
-    return x.primitive is RESHAPE or (x.kind is not Kind.VIEW and x.primitive is not PAD)
 
 
 def _channels_last(node: Node) -> Value | None:
@@ -170,6 +145,20 @@ def _reshape_first(node: Node) -> Value | None:
         places.setdefault(d, places.get(d - 1, -1))
     stored = sorted(range(node.ndim), key=places.__getitem__)
     return transpose(reshape(x, _picked(node.shape, stored)), inverse(stored))
+
+
+def _merge_last(node: Node) -> Value | None:
+    """Drops the first reshape of reshape(transpose(reshape(x))), if all it does is merge axes."""
+    if node.primitive is not RESHAPE or (moved := node.operands[0]).primitive is not TRANSPOSE:
+        return None
+    if not is_plain_reshape(merged := moved.operands[0]):
+        return None
+    (x,), groups = merged.operands, list(runs(merged.operands[0].shape, merged.shape))
+    if any(len(new) > 1 for _, new in groups) or all(len(old) == 1 for old, _ in groups):
+        return None
+    sources = {new[0]: old for old, new in groups}
+    order = [d for axis in moved.params["axes"] for d in sources.get(axis, ())]
+    return reshape(transpose(x, [*(d for d in range(x.ndim) if d not in order), *order]), node.shape)
 
 
 def _sink_reshape(node: Node) -> Value | None:

@@ -36,6 +36,7 @@ from loopwright.ir.visit import combine, is_check, nodes, rewrite_loads, substit
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, weakened
 from loopwright.schedule.lowering.summation import Summation
+from loopwright.schedule.lowering.tails import by_rows_left
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
 _MAX_TILE = 512  # elements: 32 registers of 16 lanes
@@ -56,6 +57,7 @@ class Reduction:
         is_on_gpu: bool,
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
+        self._is_on_gpu = is_on_gpu
         self._decorate, self._combine = decorate, partial(combine, reduce.combiner)
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
         masks, terms = ([], reduce.values) if is_on_gpu else unmasked(reduce)
@@ -145,15 +147,19 @@ class Reduction:
 
         identity, anywhere = self._reduce.combiner.identity, NestState(state.scope)
         steps = [nest(held, anywhere, partial(assign, acc, identity), self._decorate)]
-        add_terms, chain = partial(nest, loops, tested, update), [x for x in loops if x not in held]
-        if self._summation.is_long(chain, state.scope):
-            adding = self._summation.with_carries(
-                acc, held, loops, state.scope, add_terms, self._decorate
-            )
+        chain = [x for x in loops if x not in held]
+
+        def add_all(own: Sequence[Loop], scope: Scope) -> Stmt:
+            add_terms = partial(nest, own, NestState(scope, tested.guards), update)
+            if not self._summation.is_long(chain, scope):
+                return add_terms(self._decorate)
+            adding = self._summation.with_carries(acc, held, loops, scope, add_terms, self._decorate)
             if any(begin.reads for begin in self._reduce.begins):  # most ragged rows are short
-                adding = branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
-        else:
-            adding = add_terms(self._decorate)
+                return branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
+            return adding
+
+        overhang = [] if self._is_on_gpu else [x for x in state.guards if x not in set(tested.guards)]
+        adding = by_rows_left(loops, overhang, state.scope, add_all)
         steps.append(branch(self._is_seen(loops, state), adding))
         if _lanes(loops):
             steps += self._fold(acc, held, anywhere)

@@ -1,0 +1,61 @@
+"""Gives a register tile a version for each number of rows that a symbolic size can leave in it.
+
+    if rows >= 4: ...the whole tile... elif rows >= 3: ...three rows... elif rows >= 2: ...
+
+Otherwise the last tile would test each load and compute rows that nobody stores. That costs more
+than a whole tile, and most of the time if a size is small, as it is when a decoder makes one token.
+At a fixed size, `partition_loops` peels the last tile instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from loopwright.ir import arith
+from loopwright.ir.expr import Expr, as_int, index
+from loopwright.ir.linear import Linear, at_least_zero, slack
+from loopwright.ir.scope import Scope
+from loopwright.ir.simplify import simplify
+from loopwright.ir.stmt import NOTHING, LoopKind, Stmt, branch
+from loopwright.schedule.lowering.domain import Loop
+
+MOST_VERSIONS = 8  # rows; the code grows with the square of this
+
+
+def by_rows_left(
+    tile: Sequence[Loop],
+    overhang: Sequence[Expr],
+    scope: Scope,
+    build: Callable[[Sequence[Loop], Scope], Stmt],
+) -> Stmt:
+    """Builds the loops of `tile`, in which the rows that fail an `overhang` guard may be left out."""
+    for rows in (x for x in tile if x.kind is LoopKind.UNROLLED and not x.axis.reduces):
+        spare, count = _spare_rows(rows, tile, overhang, scope), as_int(rows.extent) or 0
+        if 1 < count <= MOST_VERSIONS and any(scope.bounds(x)[1] == math.inf for x in spare):
+            made: Stmt = NOTHING
+            for n in range(1, count + 1):
+                test = simplify(arith.all_of(at_least_zero(x - (n - 1)) for x in spare), scope)
+                loops = tile if n == count else [_shortened(x, rows, n) for x in tile]
+                made = branch(test, build(loops, scope.assume(test)), made)
+            return made
+    return build(tile, scope)
+
+
+def _spare_rows(
+    rows: Loop, tile: Sequence[Loop], overhang: Sequence[Expr], scope: Scope
+) -> list[Linear]:
+    """Returns, for each guard that is `row <= last` with `last` fixed in the tile, that `last`."""
+    others = {x.var for x in tile if x is not rows}
+    tests = (simplify(x, scope) for x in overhang if x.variables.isdisjoint(others))
+    forms = (form for x in tests if (form := slack(x)) and form.stride(rows.var) == -1)
+    return [form.without(rows.var) for form in forms]
+
+
+def _shortened(loop: Loop, rows: Loop, count: int) -> Loop:
+    """A short tile waits for its accumulators anyway, so its reduce loops are not unrolled."""
+    if loop is rows:
+        return replace(loop, extent=index(count))
+    is_unrolled = loop.axis.reduces and loop.kind is LoopKind.UNROLLED
+    return replace(loop, kind=LoopKind.SERIAL) if is_unrolled else loop
