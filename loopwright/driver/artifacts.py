@@ -47,14 +47,14 @@ class Constants(NamedTuple):
         artifact = KernelArtifact.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
         return Constants(layouts, origins, artifact)
 
-    def values(self, given: Sequence[Constant]) -> list[NDArray[Any]]:
+    def values(self, given: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Returns the constants' arrays. Derived ones are computed on this CPU, for any target."""
         arrays, computed = [aligned_zeros(*layout) for layout in self.layouts], []
         for array, origin in zip(arrays, self.origins, strict=True):
             if origin is None:
                 computed.append(array)
             else:
-                array[...] = given[origin].array
+                array[...] = given[origin]
         if self.prepare:
             CompiledModule([[self.prepare.filled(given)]], Target("llvm"))(*computed)
         return arrays
@@ -79,7 +79,7 @@ class KernelArtifact(NamedTuple):
             function = step.result
         return KernelArtifact(emit(lowered, function, target, symbol), Constants.of(lowered, given))
 
-    def filled(self, given: Sequence[Constant]) -> Kernel:
+    def filled(self, given: Sequence[NDArray[Any]]) -> Kernel:
         values = zip(self.kernel.entry.constants, self.constants.values(given), strict=True)
         return self.kernel._replace(data=self.kernel.data | dict(values))
 

@@ -120,6 +120,10 @@ class BuildRequest(NamedTuple):
         key = str(lowered), signature_of(lowered), lowered.unwritten, sources, repeats
         return BuildRequest(key, given, lambda: lowered)
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [x.array for x in self.given]
+
     def updating(self, pairs: Places) -> BuildRequest:
         key = (self.key, pairs) if pairs else self.key
         return BuildRequest(key, self.given, lambda: updating(self.lower(), pairs))
@@ -140,7 +144,7 @@ def build_all(
     """Builds a module. `requests` has one list of functions for each variant of the target."""
     symbols = (f"loopwright_kernel{n}" for n in itertools.count())
     variants = [
-        [cached_artifact(x, next(symbols), variant, passes).filled(x.given) for x in own]
+        [cached_artifact(x, next(symbols), variant, passes).filled(x.arrays) for x in own]
         for variant, own in zip(target.variants, requests, strict=True)
     ]
     return CompiledModule(variants, target)

@@ -56,7 +56,7 @@ def check(
     machine, lowered = Target(target).best_here, lower(schedule, args)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
     code, given = emit(lowered, stages[-1], machine), given_constants(lowered)
-    kernel = KernelArtifact(code, Constants.of(lowered, given)).filled(given)
+    kernel = KernelArtifact(code, Constants.of(lowered, given)).filled([x.array for x in given])
     case = Case.of(Program(args), inputs, seed)
 
     function = lowered.kernel

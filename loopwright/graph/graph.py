@@ -6,7 +6,6 @@ The compiler is imported on first use, since building or differentiating a graph
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from loopwright.graph.autodiff.transforms import Names, derivative_graph
@@ -19,6 +18,7 @@ from loopwright.target import Target
 
 if TYPE_CHECKING:
     from loopwright.autotune.database.records import LogPath
+    from loopwright.graph.compile.likely_sizes import SizeList
     from loopwright.graph.compile.tuning import GraphTuning
     from loopwright.graph.runtime.executable import Executable
 
@@ -84,26 +84,24 @@ class Graph(Dataflow):
         exact: bool = True,
         progress: bool = True,
         inputs: Inputs | None = None,
+        sizes: SizeList | None = None,
         seed: int = 0,
         cluster: Any = None,
     ) -> GraphTuning:
         """Tunes the kernels within one budget, which goes where the time goes.
 
-        The records go to `log`, where `compile` finds them. `inputs` are typical ones, which a
-        model with dynamic shapes needs. The other options are those of `autotune.tune`.
+        The records go to `log`, where `compile` finds them. `inputs` are typical ones. `sizes`
+        lists the values of symbolic sizes that matter, by name: `[{"length": 16}, {"length": 256}]`
+        or `{"length": [16, 256]}`. The other options are those of `autotune.tune`.
 
         A profile says where the time goes. If compiling for it would take over half the budget,
         estimates do. At least one schedule is measured, however small the budget.
         """
         from loopwright.graph.compile.compiling import CompileOptions
-        from loopwright.graph.compile.tuning import tune_graphs
+        from loopwright.graph.compile.tuning import tune_graph
 
         options = CompileOptions.of(target, log, threads, exact, progress)
-        return tune_graphs(lambda: self._parts(inputs), options, seconds, trials, seed, cluster)
-
-    def _parts(self, inputs: Inputs | None) -> Sequence[tuple[Graph, Inputs | None]]:
-        """Returns the fixed-shape graphs that a run goes through. A dynamic model has several."""
-        return [(self, inputs)]
+        return tune_graph(self, options, seconds, trials, inputs, sizes, seed, cluster)
 
     def to_svg(self, path: str | os.PathLike[str] | None = None) -> str:
         """Draws the graph as SVG, and also writes that to `path` if one is given."""

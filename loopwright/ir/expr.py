@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import reduce
 from types import SimpleNamespace
@@ -121,14 +121,14 @@ _serials = itertools.count()
 class _HashConsed(type):
     """The metaclass that makes a constructor return the existing node with the same fields."""
 
-    def __call__(cls, *fields: Any) -> Any:
+    def __call__(cls, *parts: Any) -> Any:
         if issubclass(cls, Var):
-            return super().__call__(*fields)
+            return super().__call__(*parts)
         # A constant's key holds its text, because 0.0 equals -0.0 and a NaN equals nothing.
-        key = (cls, fields[0], repr(fields[1])) if cls is Const else (cls, *fields)
+        key = (cls, parts[0], repr(parts[1])) if cls is Const else (cls, *parts)
         node = _table.get(key)
         if node is None:
-            node = _table.setdefault(key, super().__call__(*fields))
+            node = _table.setdefault(key, super().__call__(*parts))
         return node
 
 
@@ -167,6 +167,10 @@ class Expr(metaclass=_HashConsed):
         _set(self, "variables", variables)
         _set(self, "reads", reads)
         _set(self, "form", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickles through the constructor, so that the node is shared as any other is."""
+        return type(self), tuple(getattr(self, x.name) for x in fields(self) if x.init)  # type: ignore[arg-type]
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
         """Returns the same kind of node over other operands."""

@@ -79,6 +79,7 @@ def _arithmetic(function: Callable[[Dim, Dim], Any], is_swapped: bool = False) -
     return apply
 
 
+@lru_cache(1 << 14)
 def _sum(a: Dim, b: Dim, factor: int = 1) -> Dim:
     terms = dict(polynomial(a))
     for monomial, c in polynomial(b).items():
@@ -90,6 +91,7 @@ def _difference(a: Dim, b: Dim) -> Dim:
     return _sum(a, b, -1)
 
 
+@lru_cache(1 << 14)
 def _product(a: Dim, b: Dim) -> Dim:
     terms: dict[Monomial, int] = {}
     for (x, c), (y, d) in itertools.product(polynomial(a).items(), polynomial(b).items()):

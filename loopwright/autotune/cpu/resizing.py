@@ -88,7 +88,9 @@ def _tail_factor(plan: LoopPlan) -> float:
     analysis, factor = plan.analysis, 1.0
     for axes, tiling in plan.sides:
         whole, rest = divmod(plan.placement.length(axes), tiling.size)
-        is_exact = axes == plan.axes.rows and tiling.size <= MOST_VERSIONS  # it has a shorter version
+        is_exact = (
+            axes == plan.axes.rows and tiling.size <= MOST_VERSIONS
+        )  # it has a shorter version
         if rest and not is_exact and analysis.has_reuse and not analysis.symbolic.isdisjoint(axes):
             factor *= (whole + _TESTED_TILE) / (whole + 1)
     return factor

@@ -6,6 +6,7 @@ A record holds only data, so reading a log runs no code.
 from __future__ import annotations
 
 import codecs
+import hashlib
 import json
 import math
 import os
@@ -96,6 +97,10 @@ class Log:
     def read(self) -> list[Record]:
         """Returns every record that can be read, and warns about the lines that cannot."""
         return [line for line in self._parsed() if isinstance(line, Record)]
+
+    def digest(self) -> str:
+        """Returns a hash of the records, which is quicker to get than they are."""
+        return hashlib.sha256(self._content()).hexdigest()
 
     def rewrite(self, change: Callable[[list[Record]], Sequence[Record]]) -> None:
         """Replaces the records as one step. Lines that cannot be read are kept as they are."""

@@ -103,7 +103,9 @@ class Picker:
         spaces = [RuleSpace(program, machine) for machine in self._machines]
         recorded = [self._recorded(space) for space in spaces]
         self._note_origins(name, program.key, recorded)
-        picks = [own or _estimated(x, name, likely) for own, x in zip(recorded, spaces, strict=True)]
+        picks = [
+            own or _estimated(x, name, likely) for own, x in zip(recorded, spaces, strict=True)
+        ]
         self._scripts[name] = partial(_script, picks[self._here], program)
         return [_request(own, program, name) for own in picks]
 

@@ -154,7 +154,12 @@ class _Selection:
 
     def _generalized(self, pick: _Pick, lines: Sequence[Sequence[Point]]) -> _Pick:
         """Among the blockings that tie at the large sizes, finds the best for the smaller ones."""
-        probes = [x for line in lines for x in line[1::2] or line[: len(self._likely)] if self._waste([pick], x) > 1]
+        probes = [
+            x
+            for line in lines
+            for x in line[1::2] or line[: len(self._likely)]
+            if self._waste([pick], x) > 1
+        ]
         limit = _TIE * self._seconds(pick, self._large)
 
         def cost(other: _Pick) -> float:

@@ -2,8 +2,9 @@
 
 # To support another operator, add a function to `converters/`, whose `__init__.py` shows how.
 #
-# A model passes through these modules, which `importing` drives:
-#   files          loads the protobuf message, and its tensors as arrays
+# A model passes through these modules, which `loading` drives:
+#   sources        takes snapshots of its files
+#   files          parses the protobuf message, whose weights `wire` leaves in those
 #   reading        checks it, and makes a `program.Body` of operations, each with its converter
 #   translation    makes a graph of it. `tracing` calls the converters, under `assumptions`
 #   imported       holds that graph, and `running` serves the calls that the graph does not cover
@@ -11,10 +12,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING
-
-from loopwright.errors import LoopwrightError
 
 if TYPE_CHECKING:
     from loopwright.bridges.onnx.backend import Backend
@@ -40,16 +38,14 @@ def from_onnx(
 
     An initializer that the model lists as an input is a default. A dict of inputs may override it.
     """
-    _require_onnx()
-    from loopwright.bridges.onnx.importing import import_model
+    from loopwright.bridges.onnx.loading import import_model
 
     return import_model(path_or_model, shapes, trainable)
 
 
 def weights(path_or_model: Source) -> dict[str, Array]:
     """Returns a copy of each floating-point array that a model holds, by name, except scalars."""
-    _require_onnx()
-    from loopwright.bridges.onnx.importing import weights_of
+    from loopwright.bridges.onnx.loading import weights_of
 
     return weights_of(path_or_model)
 
@@ -57,16 +53,9 @@ def weights(path_or_model: Source) -> dict[str, Array]:
 def __getattr__(name: str) -> type[Backend]:
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _require_onnx()
+    from loopwright.bridges.onnx.loading import importer
+
+    importer()  # which says what to install
     from loopwright.bridges.onnx.backend import Backend
 
     return Backend
-
-
-def _require_onnx() -> None:
-    try:
-        import_module("onnx")
-    except ImportError as error:
-        raise LoopwrightError(
-            "reading ONNX models needs the onnx extra: pip install 'loopwright[onnx]'."
-        ) from error

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend import base
 
-from loopwright.bridges.onnx.importing import import_model
+from loopwright.bridges.onnx.loading import import_model
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.inputs import Inputs, in_order
 from loopwright.graph.ir.node import Array

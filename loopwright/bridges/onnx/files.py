@@ -1,10 +1,9 @@
-"""Reads a model's file, and its tensors as read-only arrays."""
+"""Parses a model, and reads its tensors as read-only arrays."""
 
 from __future__ import annotations
 
 import math
 import os
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,44 +11,32 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
+from loopwright.bridges.onnx.program import read_only
+from loopwright.bridges.onnx.sources import ModelFiles, missing_path
+from loopwright.bridges.onnx.wire import OWN_FILE, without_weights
 from loopwright.errors import LoopwrightError
-from loopwright.files import as_path
 from loopwright.graph.ir.node import Array, valid_shape
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
 
-_LFS_POINTER = b"version https://git-lfs"
-_LFS_ADVICE = "is a Git LFS pointer. Fetch the file itself with `git lfs pull`."
 
-
-def load(source: Source) -> tuple[ModelProto, Path | None]:
-    """Returns the model, and its path if it came from a file."""
+def load(source: ModelFiles | ModelProto) -> tuple[ModelProto, ModelFiles | None]:
+    """Returns the model's message, and its files if it has any."""
     if isinstance(source, ModelProto):
         return _require_complete(source, "the model"), None
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the model"), None
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, ModelFiles):
         raise LoopwrightError(
             f"expected a path, bytes or an onnx.ModelProto, got {type(source).__name__}."
         )
-    path = as_path(source)
+    if not len(content := memoryview(source.model.content)):
+        raise LoopwrightError(f"{source.name} is empty.")
     try:
-        if path.exists() and not path.is_file():
-            raise LoopwrightError(f"cannot read {path}: it is not a regular file.")
-        return _parse(path.read_bytes(), str(path)), path
-    except OSError as error:
-        raise LoopwrightError(f"cannot read {path}: {error.strerror}.") from error
-
-
-def _parse(content: bytes, what: str) -> ModelProto:
-    if not content:
-        raise LoopwrightError(f"{what} is empty.")
-    if content.startswith(_LFS_POINTER):
-        raise LoopwrightError(f"{what} {_LFS_ADVICE}")
-    try:
-        return _require_complete(ModelProto.FromString(content), what)
+        return _require_complete(
+            ModelProto.FromString(without_weights(content)), source.name
+        ), source
     except (DecodeError, UnicodeDecodeError) as error:
-        raise LoopwrightError(f"{what} is not in ONNX's binary format, or is truncated.") from error
+        problem = f"{source.name} is not in ONNX's binary format, or is truncated."
+        raise LoopwrightError(problem) from error
 
 
 def _require_complete(model: ModelProto, what: str) -> ModelProto:
@@ -70,15 +57,8 @@ def numpy_type(code: int) -> np.dtype[Any]:
         ) from None
 
 
-def read_only(array: Array) -> Array:
-    """Returns a read-only view, which a graph takes as a constant without copying it."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def to_array(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Array:
-    """Returns a tensor as a read-only array. External data is found beside the file `origin`."""
+def to_array(tensor: TensorProto | SparseTensorProto, origin: ModelFiles | None) -> Array:
+    """Returns a tensor as a read-only array. External data is a view of a file of `origin`."""
     is_sparse = isinstance(tensor, SparseTensorProto)
     name = tensor.values.name if isinstance(tensor, SparseTensorProto) else tensor.name
     try:
@@ -87,7 +67,7 @@ def to_array(tensor: TensorProto | SparseTensorProto, origin: Path | None) -> Ar
         raise LoopwrightError(f"cannot read the tensor {name!r}: {error}") from error
 
 
-def _dense(tensor: Any, origin: Path | None) -> Array:
+def _dense(tensor: Any, origin: ModelFiles | None) -> Array:
     shape, dtype = valid_shape(list(tensor.dims)), numpy_type(tensor.data_type)
     is_external = tensor.data_location == TensorProto.EXTERNAL
     if not is_external and not tensor.HasField("raw_data"):
@@ -98,7 +78,7 @@ def _dense(tensor: Any, origin: Path | None) -> Array:
     if len(content) != size:
         raise LoopwrightError(f"{dtype}{list(shape)} takes {size} bytes, got {len(content)}.")
     if bits < 8:
-        packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=content)
+        packed = TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(content))
         return numpy_helper.to_array(packed)
     return np.frombuffer(content, dtype).reshape(shape)
 
@@ -109,7 +89,7 @@ def _bits(dtype: np.dtype[Any]) -> int:
     return int(width) if width.isdigit() else 8 * dtype.itemsize
 
 
-def _sparse(tensor: Any, origin: Path | None) -> Array:
+def _sparse(tensor: Any, origin: ModelFiles | None) -> Array:
     values, indices = _dense(tensor.values, origin), _dense(tensor.indices, origin)
     dense = np.zeros(valid_shape(list(tensor.dims)), values.dtype)
     if indices.min(initial=0) < 0 or indices.shape not in (values.shape, (values.size, dense.ndim)):
@@ -121,31 +101,15 @@ def _sparse(tensor: Any, origin: Path | None) -> Array:
     return dense
 
 
-def _external(tensor: TensorProto, origin: Path | None, size: int) -> bytes:
+def _external(tensor: TensorProto, origin: ModelFiles | None, size: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     if origin is None:
-        raise LoopwrightError(f"its data is in the file {location!r}. Pass the model's path.")
-    relative, root = as_path(location), Path(os.path.realpath(origin.parent))
-    path = Path(os.path.realpath(root / relative))
-    # In a model hub's cache, the model and its data are both links into one other folder.
-    is_own = path.is_relative_to(root) or path.parent == Path(os.path.realpath(origin)).parent
-    if relative.is_absolute() or ".." in relative.parts or not is_own:
-        raise LoopwrightError(
-            f"its data, {location!r}, leads outside the model's folder. Copy the file into {root}."
-        )
+        raise missing_path(location)
+    memory = (origin.model if location == OWN_FILE else origin.external(location)).memory
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     if offset < 0 or length != size:
         raise LoopwrightError(f"it takes {size} bytes, got {length} at the offset {offset}.")
-    try:
-        if not path.is_file():
-            raise LoopwrightError(f"the file of its data, {path}, is missing.")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise LoopwrightError(f"{path} {_LFS_ADVICE}")
-            if offset + size > (total := path.stat().st_size):
-                raise LoopwrightError(f"it ends at byte {offset + size}, but {path} has {total}.")
-            file.seek(offset)
-            return file.read(size)
-    except OSError as error:
-        raise LoopwrightError(f"{path}: {error.strerror}.") from error
+    if offset + size > memory.size:
+        raise LoopwrightError(f"it ends at byte {offset + size}, but {location} has {memory.size}.")
+    return memory[offset : offset + size]

@@ -21,9 +21,9 @@ from loopwright.graph.runtime.profile import Profile
 from loopwright.target import Target
 
 
-def graph_of(model: Model) -> Graph:
+def graph_of(model: Model, traced: Translation | None = None) -> Graph:
     """Traces a model. One of fixed shapes, with no defaults, needs no more than a plain graph."""
-    translation = translate(model.body, model.body.inputs)
+    translation = traced or translate(model.body, model.inputs)
     if translation.obstacle:
         return InterpretedGraph(model, translation)
     is_plain = not (model.optional or _has_sizes(translation.graph))
@@ -75,9 +75,9 @@ class InterpretedGraph(ImportedGraph):
 
     def __init__(self, model: Model, translation: Translation) -> None:
         super().__init__(model, translation)
-        self.obstacle, body = translation.obstacle, model.body
-        self.inputs: Any = {x.name: x for x in body.inputs}
-        self.outputs: Any = dict(zip(output_names(body), body.outputs, strict=True))
+        self.obstacle = translation.obstacle
+        self.inputs: Any = {x.name: x for x in model.inputs}
+        self.outputs: Any = dict(zip(output_names(model.outputs), model.outputs, strict=True))
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -121,8 +121,8 @@ class ImportedExecutable(Executable):
         self._runner = Runner(model, translation, lambda graph: graph.compile(**options).run)
         self._runner.function = usual.run
         if self._obstacle:
-            self.inputs = {x.name: x for x in model.body.inputs}  # type: ignore[misc]
-            self.outputs = dict(zip(output_names(model.body), model.body.outputs, strict=True))  # type: ignore[arg-type]
+            self.inputs = {x.name: x for x in model.inputs}  # type: ignore[misc]
+            self.outputs = dict(zip(output_names(model.outputs), model.outputs, strict=True))  # type: ignore[arg-type]
 
     @property
     def graph(self) -> Dataflow:

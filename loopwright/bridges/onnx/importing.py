@@ -1,61 +1,54 @@
-"""Reads a model, with the user's shapes and trainable weights, and has it traced."""
+"""Reads a model, with the user's shapes and trainable weights."""
 
 from __future__ import annotations
 
-import copy
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto
 
 from loopwright.bridges.onnx.converters.operands import graph_type
-from loopwright.bridges.onnx.files import Source, load
-from loopwright.bridges.onnx.imported import graph_of
+from loopwright.bridges.onnx.files import load
 from loopwright.bridges.onnx.program import Body, ValueInfo
 from loopwright.bridges.onnx.reading import inputs_with_defaults, read_model
-from loopwright.bridges.onnx.running import Model
+from loopwright.bridges.onnx.sources import ModelFiles
 from loopwright.errors import LoopwrightError
-from loopwright.graph import Graph
 from loopwright.graph.ir.node import Array, is_float, valid_shape
 
 
-def import_model(
-    source: Source, shapes: Mapping[str, Any] | None, trainable: Iterable[str]
-) -> Graph:
-    """Implements `from_onnx`."""
+def read(
+    source: ModelFiles | ModelProto,
+    shapes: Any,
+    trainable: Sequence[str],
+    fed: Mapping[str, ValueInfo],
+) -> tuple[Body, dict[str, ValueInfo]]:
+    """Returns the model, with the inputs in `fed` too, and its other inputs that have a default."""
     model, origin = load(source)
-    fed = _weights(model, origin, [trainable] if isinstance(trainable, str) else list(trainable))
-    body = _body(model, origin, shapes, fed)
-    if not (optional := {k: x for k, x in inputs_with_defaults(model).items() if k not in fed}):
-        return graph_of(Model(body))
-    own = copy.deepcopy(model) if model is source else model
-    return graph_of(Model(body, optional, partial(_body, own, origin, copy.copy(shapes), fed)))
+    given = {**_weights(model, origin, trainable), **fed}
+    body = _read(model, origin, list(given.values()))
+    optional = {name: x for name, x in inputs_with_defaults(model).items() if name not in given}
+    return replace(
+        body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes)
+    ), optional
 
 
-def weights_of(source: Source) -> dict[str, Array]:
+def weights_of(source: ModelFiles | ModelProto) -> dict[str, Array]:
     constants = _read(*load(source)).constants.items()
     return {name: x.copy() for name, x in constants if x.ndim and is_float(x.dtype)}
 
 
-def _body(
-    model: ModelProto, origin: Path | None, shapes: Any, *fed: Mapping[str, ValueInfo]
-) -> Body:
-    body = _read(model, origin, [x for each in fed for x in each.values()])
-    return replace(body, inputs=_with_shapes(body.inputs, {} if shapes is None else shapes))
-
-
-def _weights(model: ModelProto, origin: Path | None, names: Sequence[str]) -> dict[str, ValueInfo]:
+def _weights(
+    model: ModelProto, origin: ModelFiles | None, names: Sequence[str]
+) -> dict[str, ValueInfo]:
     constants = _read(model, origin).constants if names else {}
     if missing := [name for name in names if name not in constants]:
         raise LoopwrightError(f"the model has no weight {missing[0]!r}. See bridges.onnx.weights.")
     return {name: ValueInfo(name, constants[name].dtype, constants[name].shape) for name in names}
 
 
-def _read(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ()) -> Body:
+def _read(model: ModelProto, origin: ModelFiles | None, fed: Sequence[ValueInfo] = ()) -> Body:
     body = read_model(model, origin, fed)
     for x in (*body.inputs, *body.outputs):
         if not isinstance(x.name, str):

@@ -20,6 +20,13 @@ class NotStatic(Exception):
     """An operation cannot be traced, and has to run on arrays. The message says why."""
 
 
+def read_only(array: Array) -> Array:
+    """Returns a read-only view, which a graph takes as a constant without copying it."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Special(Enum):
     """An argument of a converter that the tracer fills in."""
 

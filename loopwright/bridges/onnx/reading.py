@@ -10,7 +10,6 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -22,6 +21,7 @@ from loopwright.bridges.onnx.files import numpy_type, to_array
 from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, label, sorted_nodes
 from loopwright.bridges.onnx.program import Body, NotStatic, Operation, TypedFunction, ValueInfo
 from loopwright.bridges.onnx.schemas import Schema
+from loopwright.bridges.onnx.sources import ModelFiles
 from loopwright.bridges.onnx.tracing import Tracer
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Node, as_list
@@ -32,7 +32,7 @@ Names = ChainMap[str, Any]
 _VARIES = object()
 
 
-def read_model(model: ModelProto, origin: Path | None, fed: Sequence[ValueInfo] = ()) -> Body:
+def read_model(model: ModelProto, origin: ModelFiles | None, fed: Sequence[ValueInfo] = ()) -> Body:
     """Reads the main graph. The values in `fed` become extra inputs, in place of constants."""
     functions = {(x.domain, x.name, x.overload): x for x in model.functions}
     reader = _Reader(_opsets(model.opset_import), origin, functions)
@@ -61,7 +61,7 @@ class _Reader:
     """Reads graphs and functions. It collects unsupported operators, to report them together."""
 
     opsets: Mapping[str, int]
-    origin: Path | None = None
+    origin: ModelFiles | None = None
     functions: Mapping[FunctionKey, FunctionProto] = field(default_factory=dict)
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the calling node
     unsupported: set[str] = field(default_factory=set)
@@ -221,7 +221,7 @@ class _Reader:
             call.attribute.append(attribute)
             call.attribute[-1].name = name
         key = schema.name, schema.since_version, schema.domain
-        return TypedFunction(_Expander(key, typed, call, _Reader(self.opsets, self.origin)))
+        return TypedFunction(_Expander(key, typed, call, _Reader(self.opsets)))
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,21 @@ Function = Callable[[Sequence[Any]], list[Any]]
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A model as it was read. `reread` reads it again, with some `optional` inputs as inputs."""
+    """A model's declarations. `reread` reads it, with any of the `optional` inputs as inputs."""
 
-    body: Body
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
     optional: Declarations = field(default_factory=dict)
     reread: Callable[[Declarations], Body] | None = None
+    read: Body | None = None
+
+    @cached_property
+    def body(self) -> Body:
+        assert self.read or self.reread
+        return self.read or self.reread({})  # type: ignore[misc]
+
+    def __reduce__(self) -> Any:
+        return Model, (self.inputs, self.outputs, self.optional, self.reread, self.read)
 
     def fed(self, inputs: Inputs | None) -> tuple[str, ...]:
         """Returns the names of the inputs with defaults that a call gives."""
@@ -50,7 +60,7 @@ class Runner:
         self, model: Model, translation: Translation, prepare: Callable[[Graph], Function]
     ) -> None:
         self.model, self.translation, self._prepare = model, translation, prepare
-        self._names = [x.name for x in model.body.inputs]
+        self._names = [x.name for x in model.inputs]
         self._variants = SignatureCache[Runner](MAX_VARIANTS)
         self._interpreter = Interpreter()
 
@@ -81,12 +91,16 @@ class Runner:
         def build() -> Runner:
             assert self.model.reread
             body = self.model.reread({x: self.model.optional[x] for x in names})
-            return Runner(Model(body), translate(body, body.inputs), self._prepare)
+            return Runner(
+                Model(body.inputs, body.outputs, read=body),
+                translate(body, body.inputs),
+                self._prepare,
+            )
 
         return self._variants.get(names, build)
 
     def checked(self, given: Sequence[Any]) -> list[Any]:
-        return list(map(_checked, self.model.body.inputs, given))
+        return list(map(_checked, self.model.inputs, given))
 
     def _otherwise(self, given: Sequence[Any]) -> list[Any]:
         body = self.model.body

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.bridges.onnx.assumptions import Assumptions
-from loopwright.bridges.onnx.files import read_only
 from loopwright.bridges.onnx.program import (
     ASSUME,
     Body,
@@ -17,12 +16,17 @@ from loopwright.bridges.onnx.program import (
     Operation,
     RandomStream,
     TypedFunction,
+    read_only,
 )
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import HOST, Node, Shape, Type, Value, as_list, is_symbolic
+from loopwright.graph.ir.replaying import upstream
 from loopwright.graph.ops.calls import Draw
-from loopwright.graph.passes.size_arithmetic import folded
-from loopwright.ir.sizes import SizeMismatch
+from loopwright.graph.ops.pointwise import cast
+from loopwright.graph.ops.sizes import of_sizes
+from loopwright.graph.ops.views import reshape
+from loopwright.graph.passes.size_arithmetic import entries, folded, is_small_integer, read_sizes
+from loopwright.ir.sizes import SizeMismatch, Symbol, symbols_in
 
 Scope = MutableMapping[str, Any]
 
@@ -125,15 +129,23 @@ class Tracer(Interpreter):
         while True:
             for name in operation.reads if self.assumptions.equalities else ():
                 scope[name] = self.assumptions.applied(scope[name])
+            start = Symbol.fresh("start").serial
             try:
                 results = self._applied(operation, scope)
                 break
             except NotStatic as obstacle:
                 raise NotStatic(f"{operation.label} {obstacle}") from None
             except LoopwrightError as error:
-                if isinstance(error, SizeMismatch) and self.assumptions.unify(*error.pair):
-                    continue
-                if not any(map(_has_sizes, (scope[name] for name in operation.reads))):
+                if isinstance(error, SizeMismatch):
+                    # Sizes that the converter read from data would be new ones in the next attempt.
+                    read = [x for x in symbols_in(error.pair) if x.serial > start]
+                    if (
+                        _pin(read, operation, scope)
+                        if read
+                        else self.assumptions.unify(*error.pair)
+                    ):
+                        continue
+                elif not any(map(_has_sizes, (scope[name] for name in operation.reads))):
                     raise
                 # It may work at some sizes. If not, a run raises the error with numbers in it.
                 cause = str(error).partition("\n")[0].rstrip(".")
@@ -156,6 +168,18 @@ class Tracer(Interpreter):
         if any(x is None or isinstance(x, list) for x in values):
             raise NotStatic("gives a value that is not a tensor")
         return [self.assumptions.attached(self.assumptions.applied(x)) for x in values]
+
+
+def _pin(read: Sequence[Symbol], operation: Operation, scope: Scope) -> bool:
+    """Turns the operands that these sizes came from into sizes. Returns whether there were any."""
+    sources = set(upstream([node for symbol in read for node in symbol.origins]))
+    given = {name: scope[name] for name in operation.inputs[1:] if name}
+    nodes = {name: x for name, x in given.items() if isinstance(x, Node) and x in sources}
+    held = {name: x for name, x in nodes.items() if x.dtype.kind == "i" and is_small_integer(x)}
+    pinned = {name: x for name, x in held.items() if None in entries(x).ravel().tolist()}
+    for name, x in pinned.items():
+        scope[name] = cast(reshape(of_sizes(read_sizes(x, name)), x.shape), x.dtype)
+    return bool(pinned)
 
 
 def _has_sizes(value: Any) -> bool:

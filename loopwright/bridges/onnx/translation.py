@@ -40,13 +40,13 @@ def translate(body: Body, inputs: Sequence[ValueInfo]) -> Translation:
         outputs = tracer.outputs([scope[x.name] for x in body.outputs])
     except NotStatic as obstacle:
         return _first_part(body, nodes, scope, tracer, f"it {obstacle}", len(body.operations))
-    return Translation(G.Graph(nodes, dict(zip(output_names(body), outputs, strict=True))))
+    return Translation(G.Graph(nodes, dict(zip(output_names(body.outputs), outputs, strict=True))))
 
 
-def output_names(body: Body) -> list[str]:
+def output_names(outputs: Sequence[ValueInfo]) -> list[str]:
     """Returns a distinct name for each output. If `y` is listed twice, the second is `y.1`."""
     names, seen = [], Counter[str]()
-    for x in body.outputs:
+    for x in outputs:
         names.append(f"{x.name}.{seen[x.name]}" if seen[x.name] else x.name)
         seen[x.name] += 1
     return names

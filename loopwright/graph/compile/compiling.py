@@ -13,8 +13,10 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
+from loopwright.driver.backends import backend_of
 from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.graph.compile.likely_sizes import likely_points, likely_scenarios
 from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask
@@ -25,9 +27,8 @@ from loopwright.graph.ir.calls import defined_by
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT
 from loopwright.graph.ops.views import storage
-from loopwright.graph.runtime.executable import Executable
-from loopwright.graph.runtime.host import HostStep
-from loopwright.graph.runtime.segments import Segment
+from loopwright.graph.runtime.executable import Executable, GraphCode, HostCode
+from loopwright.graph.runtime.segments import SegmentCode
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
@@ -46,21 +47,36 @@ class CompileOptions(NamedTuple):
         valid_threads(threads)
         return CompileOptions(Target(target), Log(log), threads, exact, progress)
 
+    def loaded(self, code: GraphCode) -> Executable:
+        given = {"log": self.log.path, "threads": self.threads, "exact": self.exact}
+        return Executable(code, {"target": self.target, **given})
+
 
 class OutOfTime(Exception):
     """A compilation passed its deadline. The kernels that it finished are in the cache."""
 
 
 def compile_graph(graph: Dataflow, options: CompileOptions) -> Executable:
-    return compile_plan(ExecutionPlan.of(graph, options.target), options)
+    """Compiles and loads `graph`. The code of one that came from files is cached as a whole."""
+    target, log, threads, exact, _ = options
+
+    def code() -> GraphCode:
+        return code_of(ExecutionPlan.of(graph, target), options)
+
+    if graph.origin is None:
+        return options.loaded(code())
+    machines = [(x.identity, Machine.of(x, threads).threads) for x in target.variants]
+    tools = Target("llvm").identity, backend_of(target).tool_version()
+    key = target.text, machines, tools, threads, exact, log.digest()
+    return options.loaded(graph.origin.cached(key, code))
 
 
-def compile_plan(
+def code_of(
     plan: ExecutionPlan,
     options: CompileOptions,
     records: Sequence[Record] | None = None,
     until: float = math.inf,
-) -> Executable:
+) -> GraphCode:
     """Compiles `plan`, with the schedules in `records` if given, and else those in the log.
 
     It raises `OutOfTime` once `time.monotonic()` has passed `until`.
@@ -75,7 +91,6 @@ def compile_plan(
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
     pool = CompilePool(shared, likely, (target.text, str(log.path), threads, exact))
-    given = {"target": target, "log": log.path, "threads": threads, "exact": exact}
     with pool, _counting(len(tasks), progress) as count:
 
         def advance(task: KernelTask) -> None:
@@ -84,16 +99,16 @@ def compile_plan(
             if time.monotonic() > until and task is not tasks[-1]:
                 raise OutOfTime
 
-        def compiled(own: ExecutionPlan) -> Executable:
-            steps: list[Segment | HostStep] = []
+        def compiled(own: ExecutionPlan) -> GraphCode:
+            steps: list[SegmentCode | HostCode] = []
             for part in _segmented(own):
                 if isinstance(part, SegmentPlan):
                     compiler = kernels[part.steps[0].target or target]
-                    steps.append(compile_segment(own.graph.name, part, compiler, threads, advance))
+                    steps.append(compile_segment(own.graph.name, part, compiler, advance))
                 else:
                     regions = list(map(compiled, part.regions))
-                    steps.append(HostStep(part.group.outputs, title(part.group), regions))
-            return Executable(own.optimized, own.graph, steps, given)
+                    steps.append(HostCode(part.group.outputs, title(part.group), regions))
+            return GraphCode(own.optimized, own.graph, steps)
 
         return compiled(plan)
 

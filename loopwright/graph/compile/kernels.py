@@ -11,11 +11,11 @@ from loopwright.autotune.search.picking import Picker
 from loopwright.autotune.search.versions import Point
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.building import BuildRequest, cached_artifact
-from loopwright.driver.kernels import Kernel
-from loopwright.graph.compile.programs import KernelProgram
+from loopwright.graph.compile.planning import KernelTask
+from loopwright.graph.compile.programs import KernelProgram, define
 from loopwright.graph.ir.node import Array
+from loopwright.graph.runtime.segments import CompiledKernel
 from loopwright.ir import Load, Program
-from loopwright.ir.tensor import Constant
 from loopwright.ir.visit import map_accesses
 from loopwright.schedule import Lowered
 from loopwright.target import Target
@@ -24,13 +24,6 @@ _NAME = "kernel"
 
 Likely = Mapping[str, Sequence[Point]]
 """The typical sizes of each program, by its key."""
-
-
-class CompiledKernel(NamedTuple):
-    """A kernel's code for each variant of the target, with the packed weights that it takes."""
-
-    variants: Sequence[tuple[Kernel, Sequence[Array]]]
-    is_tuned: bool
 
 
 class _Code(NamedTuple):
@@ -45,19 +38,14 @@ class KernelCompiler:
     def __init__(self, target: Target, picker: Picker, likely: Likely) -> None:
         self.target, self._picker, self._likely = target, picker, likely
         self._code: dict[Hashable, _Code] = {}
-        self._compiled: dict[Hashable, CompiledKernel] = {}
 
-    def compile(self, definition: KernelProgram, overwrites: int | None) -> CompiledKernel:
+    def compile(self, task: KernelTask, overwrites: int | None) -> CompiledKernel:
         """Compiles a kernel. Its result may reuse the memory of the argument at `overwrites`."""
-        key = definition.program.key, overwrites
-        if (instance := (key, *definition.weights.values())) not in self._compiled:
-            if key not in self._code:
-                self._code[key] = self._build(definition, overwrites)
-            code = self._code[key]
-            pairs = zip(code.artifacts, self._given(definition, code), strict=True)
-            variants = [(x.kernel, x.constants.values(given)) for x, given in pairs]
-            self._compiled[instance] = CompiledKernel(variants, code.is_tuned)
-        return self._compiled[instance]
+        if (key := (task.definition.program.key, overwrites)) not in self._code:
+            self._code[key] = self._build(task.definition, overwrites)
+        code = self._code[key]
+        arrays = self._given(task, code)
+        return CompiledKernel(list(zip(code.artifacts, arrays, strict=True)), code.is_tuned)
 
     def artifacts(
         self, program: Program, overwrites: int | None = None
@@ -83,14 +71,15 @@ class KernelCompiler:
         )
         return _Code(artifacts, sources, "model" not in self._picker.origins[_NAME])
 
-    def _given(self, definition: KernelProgram, code: _Code) -> list[Sequence[Constant]]:
+    def _given(self, task: KernelTask, code: _Code) -> list[Sequence[Array]]:
         """Returns the constants to fill each variant with.
 
         A rewrite such as Winograd derives constants of its own, so it has to run again.
         """
         if code.sources is None:
-            return [request.given for request in self._requests(definition.program)]
-        own = list(definition.weights)
+            program = define(task.group, not task.target.gpu).program  # with its own weights
+            return [request.arrays for request in self._requests(program)]
+        own = [x.params["array"] for x in task.definition.weights.values()]
         return [[own[n] for n in positions] for positions in code.sources]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from loopwright.graph.compile.fusion import FusionGroup, fuse
-from loopwright.graph.compile.programs import KernelProgram, define
+from loopwright.graph.compile.programs import Definer, KernelProgram
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
 from loopwright.graph.ir.node import INPUT, Kind, Node, Type, type_of
 from loopwright.graph.ir.replaying import upstream
@@ -74,7 +74,8 @@ class ExecutionPlan(NamedTuple):
     def of(graph: Dataflow, target: Target) -> ExecutionPlan:
         optimized = optimize(graph, target)
         bare = _with_own_outputs(without_checks(optimized))
-        return ExecutionPlan(optimized, bare, [_step(x, target) for x in fuse(bare)])
+        define = Definer()
+        return ExecutionPlan(optimized, bare, [_step(x, target, define) for x in fuse(bare)])
 
     @property
     def requirements(self) -> Sequence[Condition]:
@@ -92,9 +93,9 @@ class ExecutionPlan(NamedTuple):
         return [x for x in self.tasks() if x.target == target]
 
 
-def _step(group: FusionGroup, target: Target) -> KernelTask | ControlTask:
+def _step(group: FusionGroup, target: Target, define: Definer) -> KernelTask | ControlTask:
     if (first := group.outputs[0]).kind not in (Kind.HOST, Kind.CONTROL):
-        return _task(group, target)
+        return _task(group, target, define)
     if first.kind is Kind.HOST:
         return ControlTask(group, (), None)
     regions = [ExecutionPlan.of(x, target) for x in getattr(first.params["call"], "regions", ())]
@@ -103,12 +104,12 @@ def _step(group: FusionGroup, target: Target) -> KernelTask | ControlTask:
     return ControlTask(group, regions, target if is_native else None)
 
 
-def _task(group: FusionGroup, target: Target) -> KernelTask:
+def _task(group: FusionGroup, target: Target, define: Definer) -> KernelTask:
     """Makes the task for a group. One that calls a C function goes to the CPU, even for a GPU."""
     definition = define(group, is_for_cpu=not target.gpu)
     parts = (x for op in definition.program.operations for x in nodes(*op.expressions))
     if target.gpu and any(isinstance(x, Call) for x in parts):
-        return _task(group, target.host)
+        return _task(group, target.host, define)
     return KernelTask(group, definition, target)
 
 

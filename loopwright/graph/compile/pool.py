@@ -32,7 +32,9 @@ _MOST_WORKERS = 7
 class CompilePool(ExitStack):
     """Compiles `programs` ahead, in a `with` block. `settings` are `CompileWorker`'s arguments."""
 
-    def __init__(self, programs: Sequence[Program], likely: Likely, settings: Sequence[object]) -> None:
+    def __init__(
+        self, programs: Sequence[Program], likely: Likely, settings: Sequence[object]
+    ) -> None:
         super().__init__()
         self._likely = likely
         self._waiting, self._settings = {x.key: x for x in programs}, settings

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +40,43 @@ class KernelProgram(NamedTuple):
 
     program: Program
     arguments: Sequence[Argument]
-    weights: Mapping[Constant, Node]  # the node of each of its constants
+    weights: Mapping[Constant, Node]  # the value for each constant, which may hold another
     sizes: Mapping[Var, Dim]  # with the graph's size that each stands for
+
+
+class Definer:
+    """Defines the programs of a graph. A group like an earlier one takes that one's program."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[FusionGroup, KernelProgram]] = {}
+
+    def __call__(self, group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
+        if (key := (_structure(group), is_for_cpu)) not in self._known:
+            self._known[key] = group, define(group, is_for_cpu)
+        first, made = self._known[key]
+        twins = dict(zip(first.inputs, group.inputs, strict=True))
+        if first is group or not all(x.node in twins for x in made.arguments):
+            return made if first is group else define(group, is_for_cpu)
+        arguments = [x._replace(node=twins[x.node]) for x in made.arguments]
+        weights = {op: twins[x] for op, x in made.weights.items()}
+        return made._replace(arguments=arguments, weights=weights)
+
+
+def _structure(group: FusionGroup) -> Hashable:
+    """Returns all that a group's program depends on."""
+    numbers = {x: n for n, x in enumerate((*group.inputs, *group.nodes))}
+
+    def of_input(x: Node) -> Hashable:
+        if x.primitive is not CONSTANT:
+            return type_of(x)
+        least = compact(x.params["array"])
+        return type_of(x), least.shape, least.tobytes() if least.size <= 1 else None
+
+    def of_node(x: Node) -> Hashable:
+        params = (repr(y) if isinstance(y, float) else y for y in x.params.values())
+        return x.primitive, *params, *map(numbers.get, x.operands)
+
+    return *map(of_input, group.inputs), *map(of_node, group.nodes)
 
 
 def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:

@@ -14,7 +14,7 @@ from loopwright.graph.compile.sequencing import Home, Linker, Sequencer
 from loopwright.graph.ir.inputs import size_sources
 from loopwright.graph.ir.node import Node
 from loopwright.graph.ops.views import storage
-from loopwright.graph.runtime.segments import Segment, SegmentCode
+from loopwright.graph.runtime.segments import SegmentCode
 from loopwright.ir import Buffer, Function
 from loopwright.ir.expr import Expr, Var, index
 from loopwright.ir.size_expressions import to_expr
@@ -36,9 +36,8 @@ def compile_segment(
     name: str,
     plan: SegmentPlan,
     kernels: KernelCompiler,
-    threads: int | None,
     advance: Callable[[KernelTask], None],
-) -> Segment:
+) -> SegmentCode:
     """Compiles the kernels of `plan` and lays out their memory. It calls `advance` after each.
 
     The function takes the inputs, the outputs, and the sizes that no input gives. An output whose
@@ -79,8 +78,8 @@ def compile_segment(
     function = Function(name, params, tuple(outputs), NOTHING)
     notes = tuple(linker.checks), tuple(linker.conditions), tuple(allocated)
     sequence = SequenceCode(function, body, linker.constants, *notes)
-    code = SegmentCode(kernels.target, sequence, linker.callees, *sequencer.memory)
-    return Segment(name, read, written, extra, code, linker.infos, threads)
+    kernel_parts = kernels.target, sequence, linker.callees, linker.infos
+    return SegmentCode(read, written, extra, *kernel_parts, *sequencer.memory)
 
 
 def _words(name: str, *extents: Expr) -> Buffer:

@@ -29,7 +29,7 @@ from loopwright.codegen.llvm.sequence import (
 from loopwright.driver.sequences import constant_buffer
 from loopwright.dtypes import BOOL, FLOAT64, INDEX
 from loopwright.graph.compile import memory
-from loopwright.graph.compile.kernels import CompiledKernel, KernelCompiler
+from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask, NativeStep
 from loopwright.graph.compile.programs import title
 from loopwright.graph.control import Cond, Loop
@@ -37,11 +37,11 @@ from loopwright.graph.ir.inputs import size_sources
 from loopwright.graph.ir.node import CONSTANT, Array, Node, Type, type_of
 from loopwright.graph.ops.views import storage
 from loopwright.graph.runtime.profile import KernelInfo
+from loopwright.graph.runtime.segments import CompiledKernel
 from loopwright.ir import Buffer, arith
 from loopwright.ir.expr import Expr, Var, index
 from loopwright.ir.size_expressions import magnitude, to_expr
 from loopwright.ir.sizes import Condition, Dim, Size, Symbol, symbols_in
-from loopwright.runtime.ndarray import aligned_empty
 from loopwright.runtime.signature import Status
 
 Home: TypeAlias = Address | Block
@@ -64,12 +64,12 @@ class Linker:
         self._buffers: dict[int, Buffer] = {}
 
     def callee(self, task: KernelTask, overwrites: int | None) -> int:
-        compiled = self._kernels.compile(task.definition, overwrites)
+        compiled = self._kernels.compile(task, overwrites)
         self.callees.append(compiled)
         self.infos.append(
             KernelInfo(title(task.group), task.definition.program.key, compiled.is_tuned)
         )
-        if checks := compiled.variants[0][0].entry.signature.checks:
+        if checks := compiled.signature.checks:
             self.checks |= dict.fromkeys(task.checks or checks)
         self._advance(task)
         return len(self.callees) - 1
@@ -77,8 +77,7 @@ class Linker:
     def constant(self, array: Array) -> Address:
         if id(array) not in self._buffers:
             self._buffers[id(array)] = buffer = constant_buffer(array)
-            self.constants[buffer] = aligned_empty(array.shape, array.dtype, array.nbytes)
-            self.constants[buffer][...] = array
+            self.constants[buffer] = array
         return Address(self._buffers[id(array)])
 
 
@@ -132,7 +131,7 @@ class Sequencer:
             *(x.node.shape for x in definition.arguments),
             *(x.shape for x in task.result_types),
         ]
-        read = self._linker.callees[callee].variants[0][0].entry.signature.sizes
+        read = self._linker.callees[callee].signature.sizes
         sizes = [definition.sizes[x] for x in definition.program.args if isinstance(x, Var)]
         sizes += (shapes[x.param][x.dimension] for x in read)
         self._body.append(Call(callee, [*arguments, *map(self._expr, sizes)]))

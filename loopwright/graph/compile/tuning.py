@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from loopwright.autotune import tune_all
 from loopwright.autotune.analysis.machine import Machine
@@ -22,12 +22,14 @@ from loopwright.autotune.database.records import Record, by_task, ranked
 from loopwright.autotune.search.budget import Budget
 from loopwright.autotune.search.space import RuleSpace
 from loopwright.errors import LoopwrightError
-from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, compile_plan
+from loopwright.graph.compile.compiling import CompileOptions, OutOfTime, code_of
+from loopwright.graph.compile.likely_sizes import Run, SizeList, typical_runs
 from loopwright.graph.compile.planning import ExecutionPlan
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.inputs import Inputs
 from loopwright.graph.runtime.executable import Executable
-from loopwright.ir import Program
+from loopwright.ir import Program, Var
+from loopwright.ir.sizes import value_at
 from loopwright.schedule import create_schedule
 
 _SECONDS_EACH, _TRIALS_EACH = 8, 8  # the least that is worth giving to a kernel
@@ -58,16 +60,13 @@ class GraphTuning:
         return f"<GraphTuning {self.kernels} kernels, {self.trials} trials{speed}>"
 
 
-class _Part(NamedTuple):
-    plan: ExecutionPlan
-    inputs: Inputs | None
-
-
-def tune_graphs(
-    graphs: Callable[[], Sequence[tuple[Dataflow, Inputs | None]]],
+def tune_graph(
+    graph: Dataflow,
     options: CompileOptions,
     seconds: float | None,
     trials: int | None,
+    inputs: Inputs | None,
+    sizes: SizeList | None,
     seed: int,
     cluster: Any,
 ) -> GraphTuning:
@@ -75,20 +74,32 @@ def tune_graphs(
     options.log.require_writable()
     start, (target, log, threads, exact, progress) = time.monotonic(), options
     end, profiled_by = (start + (seconds or math.inf) * share for share in (1, _PROFILE_SHARE))
-    parts = [_Part(ExecutionPlan.of(graph, target), inputs) for graph, inputs in graphs()]
-    tasks = (x for part in parts for x in part.plan.tasks_for(target))
-    called = [x.definition.program for x in tasks]
-    programs, calls = {x.key: x for x in called}, Counter(x.key for x in called)
+    plan = ExecutionPlan.of(graph, target)
+    runs = typical_runs(plan, inputs, sizes)
+    tasks = [x.definition for x in plan.tasks_for(target)]
+    firsts, calls = (
+        {x.program.key: x for x in reversed(tasks)},
+        Counter(x.program.key for x in tasks),
+    )
+    programs = {key: firsts[key].program for key in calls}
+    points = [
+        {
+            var: max(value_at(n, x.sizes), 1)
+            for own in firsts.values()
+            for var, n in own.sizes.items()
+        }
+        for x in runs
+    ]
     is_here = cluster is None and target.runs_here
-    before = _profile(parts, options, profiled_by) if is_here else {}
+    before = _profile(plan, runs, options, profiled_by, inputs is not None) if is_here else {}
     costs = {
-        key: before.get(key) or _estimated_seconds(x, options) * calls[key]
+        key: before.get(key) or _estimated_seconds(x, points[0], options) * calls[key]
         for key, x in programs.items()
     }
     left = end - time.monotonic()
-    most = max(min(left / _SECONDS_EACH, (trials or math.inf) / _TRIALS_EACH, len(costs)), 1)
+    most = max(min(left / _SECONDS_EACH, (trials or math.inf) / _TRIALS_EACH) / len(runs), 1)
     tunable = (key for key in costs if not _checks_indices(programs[key]))
-    costliest = sorted(tunable, key=costs.__getitem__, reverse=True)[: int(most)]
+    costliest = sorted(tunable, key=costs.__getitem__, reverse=True)[: int(min(most, len(costs)))]
     if not (keys := [x for x in costliest if costs[x] >= _SMALLEST_SHARE * sum(costs.values())]):
         return GraphTuning(0, 0)
     results = tune_all(
@@ -102,25 +113,28 @@ def tune_graphs(
         weights=[calls[key] for key in keys],
         threads=threads,
         exact=exact,
+        sizes=[{x: own[x] for key in keys for x in programs[key].sizes} for own in points],
         cluster=cluster,
     )
     tuning = GraphTuning(len(keys), sum(x.trials for x in results))
     if not before:
         return tuning
-    after = _rerank_in_model(parts, options, set(keys), sum(before.values()), end)
+    after = _rerank_in_model(plan, runs, options, set(keys), sum(before.values()), end)
     return replace(tuning, seconds_before=sum(before.values()), seconds=after)
 
 
-def _profile(parts: Sequence[_Part], options: CompileOptions, until: float) -> Mapping[str, float]:
-    """Returns each kernel's seconds in one run, or nothing if the model cannot be run in time."""
+def _profile(
+    plan: ExecutionPlan, runs: Sequence[Run], options: CompileOptions, until: float, must_run: bool
+) -> Mapping[str, float]:
+    """Returns each kernel's seconds in all `runs`, or nothing if it cannot be run in time."""
     try:
-        executables = _compiled(parts, options, None, until)
+        executable = options.loaded(code_of(plan, options, None, until))
     except OutOfTime:
         return {}
     try:
-        return _time_in_turns(parts, [executables], 0)[0]
+        return _time_in_turns(runs, [executable], 0)[0]
     except LoopwrightError:
-        if any(part.inputs is not None for part in parts):
+        if must_run:
             raise
         return {}  # it cannot run on zeros
 
@@ -130,30 +144,26 @@ def _checks_indices(program: Program) -> bool:
     return any(result.checks for result in create_schedule(program.outputs).bounds_checks.values())
 
 
-def _estimated_seconds(program: Program, options: CompileOptions) -> float:
+def _estimated_seconds(
+    program: Program, sizes: Mapping[Var, int], options: CompileOptions
+) -> float:
     """Estimates the time of a kernel from its arithmetic and traffic, when there is no profile."""
-    own = RuleSpace(program, Machine.of(options.target, options.threads)).about
+    own = RuleSpace(program, Machine.of(options.target, options.threads), sizes).about
     return max(own.flops / 1e11, own.bytes / 1e10)
 
 
-def _compiled(
-    parts: Sequence[_Part], options: CompileOptions, records: Sequence[Record] | None, until: float
-) -> list[Executable]:
-    return [compile_plan(part.plan, options, records, until) for part in parts]
-
-
 def _time_in_turns(
-    parts: Sequence[_Part], builds: Sequence[Sequence[Executable]], until: float
+    runs: Sequence[Run], builds: Sequence[Executable], until: float
 ) -> list[Mapping[str, float]]:
     """Profiles several builds of a model, in turns. Returns the seconds of each kernel in each."""
     times: list[dict[str, list[float]]] = [defaultdict(list) for _ in builds]
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and time.monotonic() > until:
             break
-        for own, executables in zip(times, builds, strict=True):
+        for own, executable in zip(times, builds, strict=True):
             total: dict[str, float] = defaultdict(float)
-            for part, executable in zip(parts, executables, strict=True):
-                for row in executable.profile(part.inputs, runs=1).rows:
+            for run in runs:
+                for row in executable.profile(run.inputs, runs=1).rows:
                     total[row.key] += row.seconds
             for key, seconds in total.items():
                 own[key].append(seconds)
@@ -161,7 +171,12 @@ def _time_in_turns(
 
 
 def _rerank_in_model(
-    parts: Sequence[_Part], options: CompileOptions, keys: set[str], seconds: float, until: float
+    plan: ExecutionPlan,
+    runs: Sequence[Run],
+    options: CompileOptions,
+    keys: set[str],
+    seconds: float,
+    until: float,
 ) -> float:
     """Times each kernel's best schedules inside the model, and logs the fastest.
 
@@ -169,13 +184,13 @@ def _rerank_in_model(
     """
     machine, records = Machine.of(options.target, options.threads), options.log.read()
     candidates = {
-        task.workload: _candidates(own, options.exact)
+        task: _candidates(own, options.exact)
         for task, own in by_task(records).items()
         if task.workload in keys and task[1:3] == (machine.target.key, machine.threads)
         if ranked(own, task, options.exact)
     }
     others = [x for x in records if x.task.workload not in keys]
-    builds, began = list[list[Executable]](), time.monotonic()
+    builds, began = list[Executable](), time.monotonic()
     running = 2 * _FEWEST_ROUNDS * seconds  # for each build: a round warms up, and then measures
     for n in range(_CANDIDATES):
         ready_by = until - running * (n + 1) if n else math.inf  # the tuner's winners always run
@@ -183,10 +198,12 @@ def _rerank_in_model(
             break
         own = [*others, *(x[n] for x in candidates.values())]
         with suppress(OutOfTime):
-            builds.append(_compiled(parts, options._replace(progress=False), own, ready_by))
-    times = _time_in_turns(parts, builds, until - 1)
+            code = code_of(plan, options._replace(progress=False), own, ready_by)
+            builds.append(options.loaded(code))
+    times = _time_in_turns(runs, builds, until - 1)
     best = {key: min(range(len(times)), key=lambda n: times[n][key]) for key in times[0]}
-    options.log.append(*(x[best[key]].as_winner(options.exact) for key, x in candidates.items()))
+    winners = (x[best[task.workload]] for task, x in candidates.items())
+    options.log.append(*(x.as_winner(options.exact) for x in winners))
     return sum(times[n if key in keys else 0][key] for key, n in best.items())
 
 

@@ -12,6 +12,7 @@ from loopwright.graph.ir.effects import claim, deferring, has_effects, in_turn
 from loopwright.graph.ir.inputs import Inputs, checked_inputs, in_order
 from loopwright.graph.ir.node import INPUT, Node, Operand, Value, as_list, as_node
 from loopwright.graph.ir.replaying import replay, with_definers
+from loopwright.graph.ir.snapshots import Origin
 from loopwright.graph.ir.tracers import primal
 from loopwright.ir.sizes import Condition, Dim, Symbol
 
@@ -23,6 +24,8 @@ class Dataflow:
     with side effects, `effects` may list nodes that find sizes. `outer` are sizes that were found
     outside, which a run is told.
     """
+
+    origin: Origin | None = None  # of a graph that was imported from files
 
     def __init__(
         self,

@@ -79,6 +79,10 @@ class Draw(SizedCall):
     def restarted(self) -> Draw:
         return replace(self, generator=np.random.default_rng(self.seed))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy from a pickle or from the cache must not repeat the numbers of another."""
+        vars(self).update(state, generator=np.random.default_rng(state["seed"]))
+
     def __call__(self) -> Sequence[Array]:
         return [np.asarray(getattr(self.generator, self.distribution)(self.types[0].shape))]
 

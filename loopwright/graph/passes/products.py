@@ -60,7 +60,7 @@ def share_repeats(node: Node) -> Value | None:
 
     Grouped-query attention repeats each head of its keys and values for several heads of queries:
 
-        product(q[9, s, d], reshape(broadcast(k[3, 1, t, d])))  ->  product(q[3, 3, s, d], k[3, t, d])
+        product(q[9, s, d], reshape(broadcast(k[3, 1, t, d]))) -> product(q[3, 3, s, d], k[3, t, d])
     """
     if node.primitive is not PRODUCT:
         return None

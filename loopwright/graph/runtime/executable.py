@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,10 +25,27 @@ from loopwright.graph.ir.node import CONSTANT, Array, Node, type_of
 from loopwright.graph.ops.views import storage
 from loopwright.graph.runtime.host import HostStep
 from loopwright.graph.runtime.profile import KernelInfo, Profile
-from loopwright.graph.runtime.segments import Segment, Sizes
+from loopwright.graph.runtime.segments import Segment, SegmentCode, Sizes
+from loopwright.graph.runtime.weights import Weights
 from loopwright.ir.sizes import Dim, Symbol, maximum, symbols_in, value_at
 
 _NO_SIZES: Sizes = MappingProxyType({})
+
+
+class HostCode(NamedTuple):
+    """A call that Python makes: the nodes of its results, and the code of any regions."""
+
+    outputs: Sequence[Node]
+    title: str
+    regions: Sequence[GraphCode]
+
+
+class GraphCode(NamedTuple):
+    """A compiled graph as plain data, which the cache stores. Its weights are not yet packed."""
+
+    optimized: Dataflow
+    planned: Dataflow  # has the nodes of the steps
+    steps: Sequence[SegmentCode | HostCode]
 
 
 class Executable:
@@ -38,13 +55,16 @@ class Executable:
     """
 
     def __init__(
-        self,
-        graph: Dataflow,
-        planned: Dataflow,
-        steps: Sequence[Segment | HostStep],
-        options: Mapping[str, Any],
+        self, code: GraphCode, options: Mapping[str, Any], weights: Weights | None = None
     ) -> None:
-        """`planned` has the nodes of the steps. `options` are those of `Graph.compile`."""
+        """Loads `code`. `options` are those of `Graph.compile`."""
+        (graph, planned, parts), shared = code, weights or Weights()
+        steps = [
+            Segment(x, shared, options["threads"])
+            if isinstance(x, SegmentCode)
+            else HostStep(x.outputs, x.title, [Executable(y, options, shared) for y in x.regions])
+            for x in parts
+        ]
         self.inputs = {name: type_of(x) for name, x in graph.inputs.items()}
         """The `shape` and `dtype` of each input, by name and in order."""
         self.outputs = {name: type_of(x) for name, x in graph.outputs.items()}

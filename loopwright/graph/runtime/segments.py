@@ -10,43 +10,63 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright.driver import CompiledModule
+from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.sequences import SequenceCode, link_sequence
 from loopwright.errors import SizeError
 from loopwright.graph.ir.node import Array, Node, Type, as_list
 from loopwright.graph.runtime.outputs import Allocator
 from loopwright.graph.runtime.profile import KernelInfo
+from loopwright.graph.runtime.weights import Weights
 from loopwright.ir.sizes import Dim, Symbol, value_at
 from loopwright.runtime.outputs import adopted
+from loopwright.runtime.signature import Signature
 from loopwright.target import Target
 
 Sizes = Mapping[Symbol, Any]
 
 
-class SegmentCode(NamedTuple):
-    """The statements of a segment, and the compiled kernels that they call."""
+class CompiledKernel(NamedTuple):
+    """A kernel's code for each variant of the target, with the weights for it to pack."""
 
+    variants: Sequence[tuple[KernelArtifact, Sequence[Array]]]
+    is_tuned: bool
+
+    @property
+    def signature(self) -> Signature:
+        return self.variants[0][0].kernel.entry.signature
+
+
+class SegmentCode(NamedTuple):
+    """A function from the arrays of `inputs` and the `extra` sizes to the arrays of `outputs`."""
+
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    extra: Sequence[Symbol]
     target: Target
     sequence: SequenceCode
-    callees: Sequence[Any]  # each has `variants`: a kernel and its weights, for each of the target
+    callees: Sequence[CompiledKernel]
+    kernels: Sequence[KernelInfo]  # of each callee
     arena_bytes: Dim
     live_bytes: Dim  # the most that are in use at once
 
 
 class Segment:
-    """Calls `code` on the arrays of `inputs` and the `extra` sizes, for those of `outputs`."""
+    """A `SegmentCode` that is loaded, with its weights packed."""
 
-    def __init__(
-        self,
-        name: str,
-        inputs: Sequence[Node],
-        outputs: Sequence[Node],
-        extra: Sequence[Symbol],
-        code: SegmentCode,
-        kernels: Sequence[KernelInfo],
-        threads: int | None,
-    ) -> None:
-        self.name, self.inputs, self.outputs, self.extra = name, inputs, outputs, extra
-        self.code, self.target, self.kernels, self._threads = code, code.target, kernels, threads
+    def __init__(self, code: SegmentCode, weights: Weights, threads: int | None) -> None:
+        self.inputs, self.outputs, self.extra = inputs, outputs, _ = code[:3]
+        self.code, self.target, self.kernels, self._threads = (
+            code,
+            code.target,
+            code.kernels,
+            threads,
+        )
+        self.name = code.sequence.function.name
+        self._constants = {key: weights.plain(x) for key, x in code.sequence.constants.items()}
+        self._callees = [
+            [(artifact.kernel, weights.packed(artifact, given)) for artifact, given in x.variants]
+            for x in code.callees
+        ]
         self._allocated = {n - len(inputs): dtype for n, dtype in code.sequence.allocated}
         types, word = list[Type](), np.dtype(np.int64)
         for x in outputs:
@@ -58,14 +78,16 @@ class Segment:
             )
         self._shapes = list(dict.fromkeys(x.shape for x in types))
         self._allocators = [(Allocator(x), self._shapes.index(x.shape)) for x in types]
-        self.module = self.linked(name)
+        self.module = self.linked(self.name)
 
     def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
         """Links the kernels into a function `name`, which may add their times to `clock`."""
         sequence, variants = self.code.sequence, []
-        named = sequence._replace(function=replace(sequence.function, name=name))
+        named = sequence._replace(
+            function=replace(sequence.function, name=name), constants=self._constants
+        )
         for n, target in enumerate(self.target.variants):
-            callees = [x.variants[n] for x in self.code.callees]
+            callees = [x[n] for x in self._callees]
             variants.append([link_sequence(named, callees, target, f"loopwright_graph{n}", clock)])
         return CompiledModule(variants, self.target).with_threads(self._threads)
 

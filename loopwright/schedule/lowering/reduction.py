@@ -153,12 +153,16 @@ class Reduction:
             add_terms = partial(nest, own, NestState(scope, tested.guards), update)
             if not self._summation.is_long(chain, scope):
                 return add_terms(self._decorate)
-            adding = self._summation.with_carries(acc, held, loops, scope, add_terms, self._decorate)
+            adding = self._summation.with_carries(
+                acc, held, loops, scope, add_terms, self._decorate
+            )
             if any(begin.reads for begin in self._reduce.begins):  # most ragged rows are short
                 return branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
             return adding
 
-        overhang = [] if self._is_on_gpu else [x for x in state.guards if x not in set(tested.guards)]
+        overhang = (
+            [] if self._is_on_gpu else [x for x in state.guards if x not in set(tested.guards)]
+        )
         adding = by_rows_left(loops, overhang, state.scope, add_all)
         steps.append(branch(self._is_seen(loops, state), adding))
         if _lanes(loops):

@@ -30,7 +30,7 @@ def by_rows_left(
     scope: Scope,
     build: Callable[[Sequence[Loop], Scope], Stmt],
 ) -> Stmt:
-    """Builds the loops of `tile`, in which the rows that fail an `overhang` guard may be left out."""
+    """Builds the loops of `tile`, leaving out any rows that fail an `overhang` guard."""
     for rows in (x for x in tile if x.kind is LoopKind.UNROLLED and not x.axis.reduces):
         spare, count = _spare_rows(rows, tile, overhang, scope), as_int(rows.extent) or 0
         if 1 < count <= MOST_VERSIONS and any(scope.bounds(x)[1] == math.inf for x in spare):

@@ -10,12 +10,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, linear, require, wide
+from loopwright.bridges.common.tensors import Tensor, linear, require, require_shape, wide
 from loopwright.bridges.onnx.converters import elementwise
 from loopwright.bridges.onnx.converters.operands import select
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.bridges.onnx.files import read_only
-from loopwright.ir.sizes import mismatch_error
+from loopwright.bridges.onnx.program import read_only
 
 Activation = Callable[[Tensor], Tensor]
 Results = tuple[Tensor, ...]
@@ -65,10 +64,18 @@ class RecurrentAttributes:
     def clipped(self, x: Tensor) -> Tensor:
         return x if self.clip is None else G.clip(x, -self.clip, self.clip)
 
-    def units(self, r: Tensor, gates: int) -> int:
-        """Returns the hidden size, after checking it against the recurrence weights `r`."""
-        size: int = r.shape[-1] if self.hidden_size is None else self.hidden_size
-        require(r.shape[1:] == (gates * size, size), f"R has the shape {r.shape} for {size} units.")
+    def units(self, given: _Operands, gates: int) -> int:
+        """Returns the hidden size, after checking it and the direction against the weights."""
+        w, r, directions = given.w.shape, given.r.shape, 1 + (self.direction == "bidirectional")
+        size: int = r[-1] if self.hidden_size is None else self.hidden_size
+        require_shape(r[1:], (gates * size, size), f"R has the shape {r} for {size} units.")
+        for name, shape in (("W", w), ("R", r)):
+            problem = f"{name} has the shape {shape}, for the direction {self.direction}."
+            require_shape(shape[:1], (directions,), problem)
+        require_shape(w[1:2], r[1:2], f"W has the shape {w} for {size} units.")
+        if given.peepholes is not None:
+            problem = f"P has the shape {given.peepholes.shape} for {size} units."
+            require_shape(given.peepholes.shape, (directions, 3 * size), problem)
         return size
 
 
@@ -87,7 +94,7 @@ class _Operands(NamedTuple):
     def biases(self) -> list[Tensor]:
         """Splits `b` into the bias of the input and the bias of the state. The default is zeros."""
         directions, rows = self.w.shape[:2]
-        both = np.zeros((directions, 2 * rows), self.w.dtype) if self.b is None else self.b
+        both = G.full((directions, 2 * rows), 0, self.w.dtype) if self.b is None else self.b
         return G.split(wide(both), [rows, rows], 1)
 
 
@@ -104,7 +111,6 @@ def _scanned(
     inputs, steps = wide(swapped(x)), {"forward": [1], "reverse": [-1]}.get(direction, [1, -1])
     times, batch, _ = inputs.shape
     zeros = G.full((batch, hidden), 0, inputs.dtype)
-    require(w.shape[0] == len(steps), f"W has the shape {w.shape}, for the direction {direction}.")
     ends = None if lengths is None else G.reshape(lengths, (batch, 1))
 
     def advance(d: int, states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -129,16 +135,15 @@ def _scanned(
 
 def _fitted(state: Tensor, zeros: Tensor) -> Tensor:
     """Refuses a first state of another shape, which would broadcast."""
-    if state.shape != zeros.shape:
-        problem = f"a first state has the shape {state.shape}, and not {zeros.shape}."
-        raise mismatch_error(problem, zip(state.shape, zeros.shape, strict=False))
+    problem = f"a first state has the shape {state.shape}, and not {zeros.shape}."
+    require_shape(state.shape, zeros.shape, problem)
     return state
 
 
 @converts("RNN", since=7)
 def rnn(*operands: Tensor, layer: RecurrentAttributes) -> Results:
     given, functions = _Operands(*operands), list(layer.functions("tanh"))
-    _, weights = layer.units(given.r, 1), _each_direction(given.r)
+    _, weights = layer.units(given, 1), _each_direction(given.r)
 
     def cell(d: int, projected: Tensor, h: Tensor) -> Results:
         return (functions[d](layer.clipped(projected + linear(h, weights[d]))),)
@@ -149,7 +154,7 @@ def rnn(*operands: Tensor, layer: RecurrentAttributes) -> Results:
 @converts("GRU", since=7)
 def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool) -> Results:
     given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh"))
-    hidden, (outer, inner) = layer.units(given.r, 3), given.biases()
+    hidden, (outer, inner) = layer.units(given, 3), given.biases()
     parts = [2 * hidden, hidden]
     gate_weights, new_weights = map(_each_direction, G.split(given.r, parts, 1))
     gate_bias, new_bias = map(_each_direction, G.split(inner, parts, 1))
@@ -168,7 +173,7 @@ def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool
 @converts("LSTM", since=7)
 def lstm(*operands: Tensor, layer: RecurrentAttributes, input_forget: bool) -> Results:
     given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh", "tanh"))
-    hidden, weights = layer.units(given.r, 4), _each_direction(given.r)
+    hidden, weights = layer.units(given, 4), _each_direction(given.r)
 
     def cell(d: int, projected: Tensor, h: Tensor, c: Tensor) -> Results:
         f, g, squash = functions[3 * d : 3 * d + 3]
