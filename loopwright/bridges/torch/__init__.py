@@ -4,7 +4,8 @@
 #
 # A captured graph passes through these modules:
 #   capture       has AOTAutograd trace it to ATen operators, with our `decompositions`
-#   specializing  keeps a compiled version for each set of sizes and frozen weights
+#   specializing  compiles it on its first call, and again if frozen weights change
+#   metadata      finds each node's layout, whose sizes `symbols` translates
 #   partitioning  decides which operators compile, and groups them into stages
 #   subgraphs     converts and compiles one stage
 #   stitching     joins the stages, and the operators left to PyTorch, into one function

@@ -15,6 +15,7 @@ from loopwright.bridges.torch.decompositions import decompositions
 from loopwright.bridges.torch.interpolation import eager_interpolation
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.specializing import Specializer
+from loopwright.bridges.torch.symbols import Forms
 
 
 def backend(
@@ -31,14 +32,15 @@ def backend(
     parameters and buffers where no gradient is needed.
     """
     chosen = Options.of(mode, options)
+    forms: Forms = {}  # the backward graph takes tensors in the forms that the forward one gave
 
     def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Specializer:
-        return Specializer(aten, chosen, _weights() if chosen.freeze else ())
+        return Specializer(aten, chosen, forms, _weights() if chosen.freeze else ())
 
     # Operators on other devices stay in PyTorch, where they are faster if not decomposed.
     is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
     trace = aot_autograd(
-        fw_compiler=lambda aten, _: Specializer(aten, chosen),
+        fw_compiler=lambda aten, _: Specializer(aten, chosen, forms),
         inference_compiler=for_inference,
         decompositions=dict(decompositions()) if is_on_cpu else {},
         partition_fn=min_cut_rematerialization_partition,

@@ -4,96 +4,145 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loopwright.bridges.torch.layouts import Layout
+from loopwright.bridges.torch.symbols import evaluator
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.node import Array
+from loopwright.graph.ir.node import Array, Shape, is_symbolic
 from loopwright.graph.ops.views import inverse
+from loopwright.ir.sizes import Symbol
 
 _LARGE = 1 << 17  # from this many bytes, `free` may return memory to the system
+_MEMORY = ctypes.c_char * (sys.maxsize // 2)  # one type for all lengths, as making a type is slow
+
+
+class Block(NamedTuple):
+    """The dense memory in which a kernel reads or writes a tensor."""
+
+    shape: Shape
+    strides: Shape
+    stored_shape: Shape
+    nbytes: int
+    gapped_strides: Shape  # those that PyTorch expects of a result, if they leave gaps
+    torch_dtype: torch.dtype
+    dtype: np.dtype[Any]
+    order: Sequence[int]
+
+    @staticmethod
+    def of(layout: Layout) -> Block:
+        dense, nbytes = layout.packed(), math.prod(layout.shape) * layout.dtype.itemsize
+        # A stride of 0 cannot hold elements that differ, so an expanded result stays dense.
+        gapped = () if layout.is_dense or 0 in layout.strides else layout.strides
+        sizes = dense.shape, dense.strides, dense.stored_shape, nbytes, gapped
+        return Block(*sizes, dense.torch_dtype, dense.dtype, dense.order)
+
+    def allocated(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.torch_dtype, device="cpu")
+
+    def at(self, address: int) -> Array:
+        """Returns the array at an address, with its axes in memory order."""
+        if not self.nbytes:
+            return np.empty(self.stored_shape, self.dtype)
+        return np.ndarray(self.stored_shape, self.dtype, _MEMORY.from_address(address))  # type: ignore[arg-type]
+
+
+_SIZED = Block._fields.index("torch_dtype")  # how many of the fields depend on the sizes
+
+
+def blocks_at(
+    layouts: Sequence[Layout], symbols: Sequence[Symbol]
+) -> Callable[[tuple[int, ...]], Sequence[Block]]:
+    """Returns a function from the values of `symbols` to a block for each layout."""
+    distinct = sorted(dict.fromkeys(layouts), key=is_symbolic)
+    fixed = [Block.of(x) for x in distinct if not is_symbolic(x)]
+    varying, positions = (
+        list(map(Block.of, distinct[len(fixed) :])),
+        list(map(distinct.index, layouts)),
+    )
+    evaluate = evaluator(tuple(x[:_SIZED] for x in varying), symbols)
+    rests = [x[_SIZED:] for x in varying]
+
+    def blocks(sizes: tuple[int, ...]) -> Sequence[Block]:
+        made = [*fixed, *map(Block._make, map(operator.add, evaluate(sizes), rests))]
+        return list(map(made.__getitem__, positions))
+
+    return blocks
 
 
 class ArrayViewer:
-    """Views tensors of known layouts as arrays whose axes are in memory order.
+    """Views `count` tensors as arrays whose axes are in memory order.
 
     It uses raw addresses, so an array does not keep its tensor alive. `Tensor.numpy` is slower,
     lacks bfloat16, and would stop the caller from resizing the tensor.
     """
 
-    def __init__(self, layouts: Sequence[Layout]) -> None:
-        self._layouts = [x.packed() for x in layouts]
-        self._viewers = [_viewer(x) for x in self._layouts]
+    def __init__(self, count: int) -> None:
         # The last address of each, and its array: a weight is in the same place at every call.
-        self._last: list[tuple[int, Array]] = [(-1, np.empty(0))] * len(layouts)
+        self._last: list[tuple[int, Block | None, Array]] = [(-1, None, np.empty(0))] * count
 
-    def __call__(self, tensors: list[torch.Tensor]) -> list[Array]:
+    def __call__(self, tensors: list[torch.Tensor], blocks: Sequence[Block]) -> list[Array]:
         """Returns an array that views each tensor. The caller must keep `tensors` alive meanwhile.
 
         A tensor with the wrong layout is first replaced in that list by a copy with the right one.
         """
         arrays = []
-        for n, (x, layout) in enumerate(zip(tensors, self._layouts, strict=True)):
-            address, array = self._last[n]
+        for n, (x, block) in enumerate(zip(tensors, blocks, strict=True)):
+            address, last, array = self._last[n]
             # The address alone proves nothing: a tensor of another dtype may have been given it.
-            is_alike = x.dtype is layout.torch_dtype and x.stride() == layout.strides
-            if x.data_ptr() != address or not is_alike or x.is_neg():
-                x = tensors[n] = _conforming(x, layout)
-                array = self._viewers[n](x.data_ptr())
-                self._last[n] = x.data_ptr(), array
+            is_alike = x.dtype is block.torch_dtype and x.stride() == block.strides
+            if x.data_ptr() != address or last is not block or not is_alike or x.is_neg():
+                x = tensors[n] = _conforming(x, block)
+                array = block.at(address := x.data_ptr())
+                self._last[n] = address, block, array
             arrays.append(array)
         return arrays
 
 
-def _allocated(layout: Layout) -> torch.Tensor:
-    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.torch_dtype, device="cpu")
-
-
-def _conforming(x: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Returns `x` if its memory has this layout, and otherwise a copy that does."""
-    if x.is_floating_point() and layout.torch_dtype == torch.float32 and x.itemsize == 2:
+def _conforming(x: torch.Tensor, block: Block) -> torch.Tensor:
+    """Returns `x` if its memory has the layout of `block`, and otherwise a copy that does."""
+    if x.is_floating_point() and block.torch_dtype == torch.float32 and x.itemsize == 2:
         x = x.float()  # a few of PyTorch's kernels give 16-bit floats, unlike their traces
-    if (x.shape, x.dtype, x.is_cpu) != (layout.shape, layout.torch_dtype, True):
+    if (x.shape, x.dtype, x.is_cpu) != (block.shape, block.torch_dtype, True):
         raise LoopwrightError(
-            f"PyTorch traced a {layout.torch_dtype} tensor of shape {layout.shape} on the CPU, and "
+            f"PyTorch traced a {block.torch_dtype} tensor of shape {block.shape} on the CPU, and "
             f"passed {x.dtype} of shape {tuple(x.shape)} on {x.device}."
         )
     if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
-        return _allocated(layout).zero_()
-    is_alike = x.stride() == layout.strides or x.permute(layout.order).is_contiguous()
-    return x if is_alike and not x.is_neg() else _allocated(layout).copy_(x)
+        return block.allocated().zero_()
+    is_alike = x.stride() == block.strides or x.permute(tuple(block.order)).is_contiguous()
+    return x if is_alike and not x.is_neg() else block.allocated().copy_(x)
 
 
-def _viewer(layout: Layout) -> Callable[[int], Array]:
-    """Returns a function from an address to the array there."""
-    shape, dtype = layout.stored_shape, layout.dtype
-    memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
-    if 0 in shape:
-        return lambda address: np.empty(shape, dtype)
-    return lambda address: np.ndarray(shape, dtype, memory.from_address(address))  # type: ignore[arg-type]
-
-
-def to_constant(x: torch.Tensor, layout: Layout) -> Array:
+def to_constant(x: torch.Tensor) -> Array:
     """Returns a read-only copy of a tensor, as an array of the same shape."""
-    kept = [x.detach()]
-    (stored,) = ArrayViewer([layout])(kept)
-    array = stored.copy()
+    block = Block.of(Layout(tuple(x.shape), x.stride(), x.dtype))
+    kept = _conforming(x.detach(), block)
+    array = block.at(kept.data_ptr()).copy()
     array.flags.writeable = False
-    return array.transpose(inverse(layout.order))
+    return array.transpose(inverse(block.order))
 
 
 def to_tensor(array: Array | None, layout: Layout) -> torch.Tensor:
     """Returns a copy of an array as a tensor, or zeros for None."""
-    tensor = _allocated(dense := layout.packed())
-    _viewer(dense)(tensor.data_ptr())[...] = 0 if array is None else array.transpose(dense.order)
+    tensor = (block := Block.of(layout)).allocated()
+    block.at(tensor.data_ptr())[...] = 0 if array is None else array.transpose(block.order)
     return tensor
+
+
+def finished(tensor: torch.Tensor, block: Block) -> torch.Tensor:
+    """Returns a filled result with the strides that PyTorch expects."""
+    if not block.gapped_strides:
+        return tensor
+    return block._replace(strides=block.gapped_strides).allocated().copy_(tensor)
 
 
 class Allocator:
@@ -103,36 +152,29 @@ class Allocator:
     refers to any more is used again. Two are kept: in `y = f(x)`, the last `y` outlives the call.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._dense = layout, layout.packed()
-        self._bytes = math.prod(layout.shape) * layout.dtype.itemsize
+    def __init__(self) -> None:
         self._recent: deque[torch.UntypedStorage] = deque(maxlen=2)
-        self._lock, self._viewer = threading.Lock(), _viewer(self._dense)
-        # A stride of 0 cannot hold elements that differ, so an expanded result stays dense.
-        self._has_gaps = not layout.is_dense and 0 not in layout.strides
+        self._lock = threading.Lock()
 
-    def __call__(self) -> tuple[torch.Tensor, Array]:
+    def __call__(self, block: Block) -> tuple[torch.Tensor, Array]:
         """Returns a dense tensor, and the array through which a kernel fills it."""
-        tensor = _allocated(self._dense) if self._bytes < _LARGE else self._recycled()
-        return tensor, self._viewer(tensor.data_ptr())
+        tensor = block.allocated() if block.nbytes < _LARGE else self._recycled(block)
+        return tensor, block.at(tensor.data_ptr())
 
-    def finished(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns the filled tensor with the strides that PyTorch expects."""
-        return _allocated(self._layout).copy_(tensor) if self._has_gaps else tensor
-
-    def _recycled(self) -> torch.Tensor:
-        shape, strides, dtype = self._dense
+    def _recycled(self, block: Block) -> torch.Tensor:
         with self._lock:
             for n in range(len(self._recent)):
-                if _users(self._recent, n) == _NO_USERS and self._is_as_made(self._recent[n]):
-                    hollow = torch.empty(0, dtype=dtype, device="cpu")
-                    return hollow.set_(self._recent[n], 0, shape, strides)
-            tensor = _allocated(self._dense)
+                if _users(self._recent, n) == _NO_USERS and _fits(self._recent[n], block):
+                    hollow = torch.empty(0, dtype=block.torch_dtype, device="cpu")
+                    return hollow.set_(self._recent[n], 0, block.shape, block.strides)
+            tensor = block.allocated()
             self._recent.append(tensor.untyped_storage())
         return tensor
 
-    def _is_as_made(self, storage: Any) -> bool:
-        return storage.nbytes() == self._bytes and storage.resizable() and not storage.is_shared()
+
+def _fits(storage: Any, block: Block) -> bool:
+    """A larger storage will not do: `torch.save` would write what an earlier result left in it."""
+    return storage.nbytes() == block.nbytes and storage.resizable() and not storage.is_shared()
 
 
 def _users(storages: Sequence[torch.UntypedStorage], n: int) -> tuple[int, int]:

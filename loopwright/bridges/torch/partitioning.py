@@ -8,21 +8,20 @@ no view leaves a subgraph, and PyTorch itself makes the strides and aliases that
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.registry import convert, is_random, is_view
-from loopwright.bridges.torch.layouts import Layout
+from loopwright.bridges.torch.metadata import Metadata
 from loopwright.errors import LoopwrightError
 
 
 class Partitioning:
     """The `stages` of a graph, its `inlined` nodes, and the `reasons` for each fallback."""
 
-    def __init__(self, graph: fx.Graph, meta: Mapping[fx.Node, Any]) -> None:
+    def __init__(self, graph: fx.Graph, meta: Metadata) -> None:
         self.meta = meta
         self._stage_of: dict[fx.Node, int] = {}
         self.inlined: set[fx.Node] = set()
@@ -31,7 +30,7 @@ class Partitioning:
         last_effect = 0
         for node in graph.nodes:
             stage = max((earliest.get(x, 0) for x in node.all_input_nodes), default=0)
-            if node.op != "call_function" or self.is_number(node) or self._is_already_checked(node):
+            if meta.is_number(node) or node.op != "call_function" or self._is_already_checked(node):
                 continue
             if node.target is operator.getitem:
                 if node.args[0] in self.inlined:
@@ -41,7 +40,7 @@ class Partitioning:
                 stage += stage % 2
                 if is_random(node.target) or node.is_impure():  # these keep their order
                     stage = last_effect = max(stage, last_effect)
-            elif is_view(node.target) or all(map(self.is_number, node.all_input_nodes)):
+            elif is_view(node.target) or all(map(meta.is_number, node.all_input_nodes)):
                 self.inlined.add(node)
             else:
                 stage += 1 - stage % 2
@@ -63,9 +62,6 @@ class Partitioning:
 
         return list(filter(is_read_later, self.stages[stage]))
 
-    def is_number(self, node: fx.Node) -> bool:
-        return isinstance(self.meta[node], int | float)
-
     def _is_already_checked(self, node: fx.Node) -> bool:
         """Whether the node is an assertion that tracing has already shown to hold."""
         if str(node.target) == "aten._assert_scalar.default":
@@ -76,8 +72,9 @@ class Partitioning:
         """Tries the node's converter on placeholders. Returns why it failed, or None."""
 
         def placeholder(operand: fx.Node) -> Any:
-            meta = self.meta[operand]
-            return G.input(operand.name, meta.shape, meta.dtype) if type(meta) is Layout else meta
+            if (layout := self.meta.layout(operand)) is None:
+                return self.meta[operand]
+            return G.input(operand.name, layout.shape, layout.dtype)
 
         try:
             convert(node, self.meta, placeholder, [])

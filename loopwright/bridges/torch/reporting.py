@@ -16,7 +16,7 @@ from torch._dynamo.utils import counters
 class Report:
     """What the back end compiled, and what stayed in PyTorch. It prints as a summary.
 
-    A graph counts once for each set of sizes, or of frozen weights, that it was compiled for.
+    A graph counts once, or once for each set of frozen weights that it was compiled for.
     """
 
     subgraphs: int = 0

@@ -1,4 +1,4 @@
-"""Keeps a compiled function for each set of sizes, and of frozen weights, that a graph meets."""
+"""Compiles an ATen graph on its first call, and again for each set of frozen weights."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ import torch
 from torch import fx
 
 from loopwright.bridges.torch.freezing import WeightGuard
-from loopwright.bridges.torch.layouts import infer_metadata, symbols
+from loopwright.bridges.torch.metadata import Metadata
 from loopwright.bridges.torch.options import Options
+from loopwright.bridges.torch.partitioning import Partitioning
 from loopwright.bridges.torch.stitching import stitch
+from loopwright.bridges.torch.symbols import Forms, SymbolTable
 from loopwright.graph.signature_cache import SignatureCache
 
-MAX_VERSIONS = 32
+_MAX_VERSIONS = 32  # instances of one class share a graph, and each has weights of its own
 
 
 class _Version(NamedTuple):
@@ -26,40 +28,40 @@ class _Version(NamedTuple):
 
 
 class Specializer:
-    """The callable that AOTAutograd gets for one ATen graph. It compiles each version on first use.
+    """The callable that AOTAutograd gets for one ATen graph. One version serves all sizes.
 
     `weights` are the positions of the arguments to freeze.
     """
 
     def __init__(
-        self, module: fx.GraphModule, options: Options, weights: Sequence[int] = ()
+        self, module: fx.GraphModule, options: Options, forms: Forms, weights: Sequence[int] = ()
     ) -> None:
         self._boxed_call = True  # asks AOTAutograd for the arguments in one list
-        self._module, self._options, self._weights = module, options, weights
-        self._symbols = symbols(module.graph)
-        self._versions = SignatureCache[_Version](MAX_VERSIONS)
+        self._module, self._options, self._forms, self._weights = module, options, forms, weights
+        self._versions = SignatureCache[_Version](_MAX_VERSIONS)
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
         # This runs on every call, so it builds no list or closure that it can do without.
-        sizes = [x.read(arguments) for x in self._symbols.values()] if self._symbols else ()
         weights = [arguments[n] for n in self._weights] if self._weights else ()
-        version = self._versions.find(key := (*sizes, *map(id, weights)))
+        version = self._versions.find(key := tuple(map(id, weights)) if weights else ())
         if version is None or (weights and not version.guard.holds(weights)):
-            build = partial(self._compile, key, sizes, weights)
+            build = partial(self._compile, key, arguments, weights)
             version = self._versions.get(key, build, guard=lambda x: x.guard.holds(weights))
         return version.function(*arguments)
 
     def _compile(
-        self, key: Hashable, sizes: Sequence[Any], weights: Sequence[torch.Tensor]
+        self, key: Hashable, arguments: Sequence[Any], weights: Sequence[torch.Tensor]
     ) -> _Version:
         graph, versions = self._module.graph, self._versions
         versions.discard(key)  # a version with this key has weights that have since been written
-        meta = infer_metadata(graph, dict(zip(self._symbols, sizes, strict=True)))
         guard = WeightGuard(weights, lambda _: versions.discard(key))
         placeholders = graph.find_nodes(op="placeholder")
         frozen = {placeholders[self._weights[n]]: weights[n] for n in guard.frozen}
         with self._lock:  # so that only the first version is tuned
-            function = stitch(self._module, meta, frozen, self._options)
+            table = SymbolTable(graph, arguments, self._forms)
+            partitioning = Partitioning(graph, Metadata(table))
+            table.forget_arguments()  # or the function would keep them alive
+            function = stitch(self._module, partitioning, frozen, self._options)
             self._options = replace(self._options, tune=0)
         return _Version(function, guard)

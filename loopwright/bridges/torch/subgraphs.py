@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -14,12 +15,15 @@ from torch import fx
 from loopwright import graph as G
 from loopwright.bridges.torch import reporting
 from loopwright.bridges.torch.converters.registry import RuntimeCheck, convert
-from loopwright.bridges.torch.layouts import Layout
-from loopwright.bridges.torch.memory import Allocator, ArrayViewer, to_tensor
+from loopwright.bridges.torch.memory import Allocator, ArrayViewer, blocks_at, finished, to_tensor
+from loopwright.bridges.torch.metadata import Scalar
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partitioning import Partitioning
 from loopwright.graph.ir.node import Array
 from loopwright.graph.ops.views import inverse
+from loopwright.ir.sizes import Symbol, substitute
+
+_RECENT_SIZES = 64
 
 
 class Subgraph:
@@ -61,49 +65,61 @@ class Subgraph:
 
     def _outside(self, node: fx.Node) -> Any:
         """Returns the value of a node from outside the stage, which may become a new input."""
-        meta = self._partitioning.meta[node]
+        meta = self._partitioning.meta
         if node in self._partitioning.inlined:
             return self._convert(node)
         if node in self._constants:
             return G.constant(self._constants[node])
-        if not isinstance(meta, Layout):
-            return meta
-        self._inputs[node] = G.input(node.name, meta.stored_shape, meta.dtype)
-        return G.transpose(self._inputs[node], inverse(meta.order))
+        if (layout := meta.layout(node)) is None:
+            return meta[node]
+        self._inputs[node] = G.input(node.name, layout.stored_shape, layout.dtype)
+        return G.transpose(self._inputs[node], inverse(layout.order))
 
     def compiled(self, options: Options, seconds: float) -> Any:
-        """Tunes for `seconds`, and returns a function from the input tensors to the outputs."""
+        """Tunes for `seconds`, and returns a function of the symbols' values and the inputs."""
         meta, target, log = self._partitioning.meta, options.target, options.log
         if seconds:
             self.graph.tune(target, seconds, log, threads=options.threads, exact=options.exact)
         executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
-        as_arrays = ArrayViewer([meta[x] for x in self.inputs])
-        allocators = [Allocator(meta[x]) for x in self.outputs]
+        symbols, count = meta.table.symbols, len(self.inputs)
+        layouts: list[Any] = [meta.layout(x) for x in (*self.inputs, *self.outputs)]
+        blocks, as_arrays = blocks_at(layouts, symbols), ArrayViewer(count)
+        allocators = [Allocator() for _ in self.outputs]
 
-        def subgraph(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            kept = list(tensors)
-            results, arrays = zip(*map(operator.call, allocators), strict=True)
+        @functools.lru_cache(_RECENT_SIZES)
+        def prepared(sizes: tuple[int, ...]) -> tuple[Any, ...]:
+            made = blocks(sizes)
+            return made[:count], made[count:], dict(zip(symbols, sizes, strict=True))
+
+        def subgraph(sizes: tuple[int, ...], *tensors: torch.Tensor) -> list[torch.Tensor]:
+            kept, (read, written, known) = list(tensors), prepared(sizes)
+            results, arrays = zip(*map(operator.call, allocators, written), strict=True)
             failures = [np.empty((), bool) for _ in self._checks]
-            executable.run_into(as_arrays(kept), [*arrays, *failures])
+            executable.run_into(as_arrays(kept, read), [*arrays, *failures], known)
             if any(failures):
                 failed = itertools.compress(self._checks, failures)
                 reporting.record(0, 0, [(x.operator, x.reason) for x in failed])
-                for result, own in zip(results, self._in_pytorch(kept), strict=True):
+                for result, own in zip(results, self._in_pytorch(kept, known), strict=True):
                     result.copy_(own)
-            return list(map(Allocator.finished, allocators, results))
+            return list(map(finished, results, written))
 
         return subgraph
 
-    def _in_pytorch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _in_pytorch(
+        self, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int]
+    ) -> list[torch.Tensor]:
         """Runs the stage with PyTorch's eager operators, which may raise their own errors."""
+        meta = self._partitioning.meta
         values: dict[fx.Node, Any] = dict(zip(self.inputs, tensors, strict=True))
         for node, own in self._values.items():  # each comes after its operands
-            meta, target = self._partitioning.meta[node], node.target
             if node in self._constants or (node in self._inputs and node not in values):
-                values[node] = to_tensor(self._constants.get(node), meta)
-            elif self._partitioning.is_number(node):
-                values[node] = own
-            elif node not in values and callable(target):
+                layout = substitute(meta.layout(node), sizes)
+                values[node] = to_tensor(self._constants.get(node), layout)
+            if type(meta[node]) is Scalar:
+                values[node] = values[node].item()
+            elif meta.is_number(node):
+                values[node] = substitute(own, sizes)
+            elif node not in values and callable(target := node.target):
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
                 values[node] = target(*args, **kwargs)
         return [values[x] for x in self.outputs]

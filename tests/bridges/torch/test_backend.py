@@ -13,7 +13,7 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
-from loopwright.bridges.torch import report, specializing  # noqa: E402
+from loopwright.bridges.torch import report  # noqa: E402
 from loopwright.bridges.torch.options import Options  # noqa: E402
 from loopwright.errors import LoopwrightError  # noqa: E402
 from loopwright.graph import Graph  # noqa: E402
@@ -438,30 +438,6 @@ def test_an_operator_that_breaks_its_traced_shape_is_an_error():
     halve.register_fake(torch.empty_like)
     with pytest.raises(LoopwrightError, match=r"traced .* \(4,\) .* passed .* \(2,\)"):
         compiled(lambda x: halve(x) + 1)(torch.ones(4))
-
-
-def test_each_size_compiles_once_until_it_is_the_least_recently_used(monkeypatch):
-    monkeypatch.setattr(specializing, "MAX_VERSIONS", 2)
-
-    def function(x):
-        return x.view(x.shape[0] // 2, 2) / x.shape[0], x.shape[0] + 1
-
-    ours, counts = compiled(function, dynamic=True), []
-    for size in (4, 6, 4, 8, 4, 6):
-        assert_close(ours(x := torch.randn(size)), function(x))
-        counts.append(report().subgraphs)
-    assert counts == [1, 2, 2, 3, 3, 4]
-
-
-def test_gradients_follow_sizes_and_numbers_that_change():
-    def function(x, scale):
-        return (x[1:] * scale).square().mean()
-
-    ours = compiled(function)
-    for size, scale in ((3, 0.5), (5, 1.5), (6, 2.5)):
-        x = torch.randn(size, 2, requires_grad=True)
-        assert_close(*(torch.autograd.grad(f(x, scale), x) for f in (ours, function)))
-    assert_compiled_whole(6)
 
 
 def normed():

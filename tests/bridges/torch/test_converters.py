@@ -2,16 +2,14 @@
 
 import functools
 import math
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
 from loopwright.bridges.torch import report
 from loopwright.bridges.torch.converters.registry import CONVERTERS
-from loopwright.graph import Graph
+from tests.bridges.torch_differential.interpreting import in_numpy
 
 aten = torch.ops.aten
 generator = torch.Generator().manual_seed(0)
@@ -48,6 +46,11 @@ attend = F.scaled_dot_product_attention
 def encoder(**options):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options)
     return layer.eval().requires_grad_(False)
+
+
+def bags(index, table, weights):
+    bag = functools.partial(F.embedding_bag, index, table, torch.tensor([0, 2, 2, 5]))
+    return bag(mode="sum", per_sample_weights=weights), bag(padding_idx=2), bag(mode="max")
 
 
 def put(x, key, value):
@@ -321,15 +324,16 @@ CASES = {
         IMAGE,
         VOLUME,
     ),
+    "bags": (bags, torch.tensor([1, 0, 4, 2, 2, 3]), learned(5, 3), learned(6)),
+    "bags in inference": (bags, torch.tensor([1, 0, 4, 2, 2, 3]), floats(5, 3), floats(6)),
+    "a ratio of symbolic sizes": (lambda x: x * (x.shape[0] / x.shape[1]), X),
 }
 
 
 @pytest.fixture(autouse=True)
-def in_numpy(monkeypatch):
-    def interpreter(graph, *_, **__):
-        return SimpleNamespace(run_into=lambda xs, ys: list(map(np.copyto, ys, graph.evaluate(xs))))
-
-    monkeypatch.setattr(Graph, "compile", interpreter)
+def interpreted():
+    with in_numpy():
+        yield
 
 
 def outcome(function, arguments):
@@ -356,7 +360,8 @@ def check(name):
             patch.setitem(CONVERTERS, key, functools.partial(noting, key, converter))
         torch.compiler.reset()
         report(clear=True)
-        compiled = torch.compile(lambda *x: function(*x), backend="loopwright", fullgraph=True)
+        options = {"backend": "loopwright", "fullgraph": True, "dynamic": "symbolic" in name}
+        compiled = torch.compile(lambda *x: function(*x), **options)
         got, gradients = outcome(compiled, arguments)
     wanted, wanted_gradients = outcome(function, arguments)
     assert not report().fallbacks, report()

@@ -1,6 +1,7 @@
 """The command line. Runs with different seeds are independent, so give each core a seed."""
 
 import argparse
+import contextlib
 import gc
 import itertools
 import os
@@ -14,6 +15,7 @@ import torch
 
 from loopwright.bridges.torch.converters.registry import CONVERTERS
 from tests.bridges.torch_differential.calls import keys
+from tests.bridges.torch_differential.interpreting import in_numpy
 from tests.bridges.torch_differential.trials import trial
 
 _SUMMARY = """\
@@ -21,7 +23,7 @@ _SUMMARY = """\
   {partial} that ran partly in PyTorch, and {eager} that ran wholly there
   {quirks} that differ by a quirk of eager's kernels
   {untraceable} that PyTorch's own tracing changes, whatever the back end
-{wrong} wrong."""
+{resized} ran at a second size without compiling again. {wrong} wrong."""
 
 
 def main():
@@ -31,6 +33,8 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression for the operators' names")
     parser.add_argument("--replay", nargs="+", metavar="KEY", help="run just these calls")
     parser.add_argument("--verbose", action="store_true", help="print a line for each call")
+    parser.add_argument("--symbolic", action="store_true", help="compile with dynamic=True")
+    parser.add_argument("--numpy", action="store_true", help="evaluate graphs, and compile none")
     arguments = parser.parse_args()
 
     counts, reached = Counter(), set()
@@ -38,16 +42,18 @@ def main():
         lambda _: counts["cases"] < arguments.cases,
         arguments.replay or keys(arguments.seed, arguments.only),
     ):
-        outcome = trial(key)
+        with in_numpy() if arguments.numpy else contextlib.nullcontext():
+            outcome = trial(key, arguments.symbolic)
         counts.update(outcome.counts, wrong=len(outcome.wrong))
         counts.update(functions=int(outcome.counts["cases"] > 0))
         reached |= outcome.converters
         if outcome.wrong:
             print(f"WRONG {outcome.call}", *outcome.wrong, sep="\n  ")
-            print(f"  replay: {parser.prog} --replay {key}", flush=True)
+            flags = " --symbolic" * arguments.symbolic + " --numpy" * arguments.numpy
+            print(f"  replay: {parser.prog}{flags} --replay {key}", flush=True)
         if arguments.verbose:
             print(key, dict(outcome.counts), f"{counts['cases']} cases so far", flush=True)
-            print("".join(f"  {x}\n" for x in outcome.excused), end="")
+            print("".join(f"  {x}\n" for x in [*outcome.excused, *outcome.fallbacks]), end="")
         gc.collect()
         gc.freeze()  # or each collection walks through all of PyTorch again
     if not (arguments.only or arguments.replay):

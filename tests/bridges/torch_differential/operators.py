@@ -203,6 +203,26 @@ def indexing(rng):
     )
 
 
+@operator(6)
+def embedding_bag(rng):
+    rows, length, mode = rng.randint(2, 9), rng.randint(2, 12), rng.choice(["sum", "mean", "max"])
+    table = _tensor(rng, [rows, rng.choice([1, 3, 17])], rng.choice(FLOATS))
+    offsets = [0, *sorted(_each(rng, rng.randint(0, 3), 0, length))]
+    options = {"mode": mode, "padding_idx": rng.choice([None, rng.randrange(rows)])}
+    if mode == "sum" and _flag(rng):
+        options["per_sample_weights"] = _tensor(rng, [length], table.dtype)
+
+    def function(index, table, has_last, **options):
+        """The offsets are made here, so that they suit any length."""
+        starts = torch.tensor(offsets, dtype=index.dtype)
+        if has_last:
+            starts = torch.cat([starts, starts.new_full([1], index.shape[0])])
+        return F.embedding_bag(index, table, starts, include_last_offset=has_last, **options)
+
+    index = torch.randint(rows, [length], dtype=rng.choice([torch.int32, torch.int64]))
+    return function, (Kept(index), table, _flag(rng)), options
+
+
 @operator(8)
 def padding(rng):
     rank, mode = rng.randint(1, 3), rng.choice(["constant", "reflect", "replicate", "replicate"])
@@ -230,7 +250,7 @@ def pooling(rng):
     rank, name = rng.randint(2, 3), rng.choice(["max", "avg", "adaptive_max", "adaptive_avg"])
     places, taps = _each(rng, rank, 1, 3), _each(rng, rank, 1, 3)
     sizes = [n * k for n, k in zip(places, taps, strict=True)]
-    sizes = sizes if name == "adaptive_max" or rng.random() < 0.3 else _each(rng, rank, 3, 9)
+    sizes = sizes if rng.random() < 0.3 else _each(rng, rank, 3, 9)
     x = _tensor(
         rng,
         [*_each(rng, rng.randint(0, 1), 1, 2), rng.choice([1, 3, 17]), *sizes],

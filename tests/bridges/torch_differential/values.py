@@ -1,5 +1,6 @@
 """The strides and the values of operands."""
 
+import copy
 import math
 
 import torch
@@ -41,6 +42,14 @@ class Operand:
         if kind == "sample" or self.is_kept:
             return self.sample
         return drawn(self.sample.shape, self.sample.dtype, kind, rng)
+
+    def resized(self, sizes):
+        """This operand with some extents replaced, by repeating the elements of its sample."""
+        grown = copy.copy(self)
+        for axis, n in enumerate(self.sample.shape):
+            if n in sizes:
+                grown.sample = grown.sample.index_select(axis, torch.arange(sizes[n]) % n)
+        return grown
 
     def laid_out(self, values):
         """A new tensor with this operand's strides."""

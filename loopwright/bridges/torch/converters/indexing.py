@@ -10,22 +10,19 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import gather_by_repeating, require, scatter
-from loopwright.bridges.torch.converters.operands import at_least_1d
+from loopwright.bridges.torch.converters.extents import with_shape
+from loopwright.bridges.torch.converters.operands import at_least_1d, no_negatives
 from loopwright.bridges.torch.converters.registry import OpCall, converts
+from loopwright.graph.ir.node import is_symbolic
 from loopwright.graph.ops.views import inverse
 
 # The graph's names for the reductions of `scatter_reduce`. Those of `scatter` are the graph's.
 _COMBINERS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
-def _no_negatives(index: Any, extent: int) -> Any:
-    """Moves negative indices out of range, for operators in which they are errors."""
-    return G.where(index < 0, extent, index)
-
-
 @converts("embedding")
 def _embedding(op: OpCall, table: Any, index: Any, *_: Any) -> Any:
-    return G.take(table, _no_negatives(index, table.shape[0]), 0)
+    return G.take(table, no_negatives(index, table.shape[0]), 0)
 
 
 @converts("embedding_dense_backward")
@@ -36,7 +33,7 @@ def _embedding_backward(
     if by_frequency:
         counts = G.scatter(G.full((rows, 1), 0, terms.dtype), [index], 1, combine="add")
         terms = terms / G.take(counts, index, 0)
-    if padding >= 0:
+    if padding != -1:
         terms = G.where(G.expand_dims(G.equal(index, padding), -1), 0, terms)
     return op.as_results(G.scatter(G.full(op.shape, 0, terms.dtype), [index], terms, 0, "add"))
 
@@ -44,11 +41,11 @@ def _embedding_backward(
 @converts("index_select")
 def _index_select(op: OpCall, x: Any, dim: int, index: Any) -> Any:
     x = at_least_1d(x)
-    return op.as_results(G.take(x, _no_negatives(index, x.shape[dim]), dim))
+    return op.as_results(G.take(x, no_negatives(index, x.shape[dim]), dim))
 
 
 def _along(x: Any, dim: int, index: Any) -> list[Any]:
-    return G.along_axis(_no_negatives(at_least_1d(index), x.shape[dim]), dim)
+    return G.along_axis(no_negatives(at_least_1d(index), x.shape[dim]), dim)
 
 
 @converts("gather")
@@ -62,7 +59,7 @@ def _scatter(op: OpCall, x: Any, dim: int, index: Any, new: Any, reduce: str | N
     """Scatters `new` into `x`. PyTorch lets `new` be larger than `index`, so it is cut to fit."""
     x = at_least_1d(x)
     if getattr(new, "ndim", 0):
-        new = G.strided_slice(new, tuple(map(slice, at_least_1d(index).shape)))
+        new = with_shape(new, at_least_1d(index).shape)
     return op.as_results(scatter(x, _along(x, dim, index), new, reduce))
 
 
@@ -101,7 +98,8 @@ def _is_mask(index: Any) -> bool:
 def _index(op: OpCall, x: Any, indices: Sequence[Any]) -> Any:
     order, given, start = _adjacent(x, indices)
     x = G.transpose(x, order)
-    repeated = gather_by_repeating(x, given, start)
+    is_fixed = not is_symbolic(x.shape[start : start + len(given)])
+    repeated = gather_by_repeating(x, given, start) if is_fixed else None
     return G.gather(x, given, start) if repeated is None else repeated
 
 

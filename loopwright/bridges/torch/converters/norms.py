@@ -11,6 +11,7 @@ from loopwright.bridges.common.tensors import along, wide
 from loopwright.bridges.torch.converters.operands import axes_of
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ops.reductions import center
+from loopwright.ir.sizes import Dim, maximum
 
 
 @converts("_softmax")
@@ -62,6 +63,13 @@ def _batch_norm(
     return G.batch_norm(x, mean, var, weight, bias, eps), *unused
 
 
+def _unbiasing(count: Dim, like: Any) -> Any:
+    """Returns the factor that makes a variance of `count` elements unbiased."""
+    if isinstance(count, int):
+        return count / max(count - 1, 1)
+    return G.divide(G.cast(count, like.dtype), maximum(count - 1, 1))
+
+
 @converts("_native_batch_norm_legit.no_stats _native_batch_norm_legit_functional")
 def _training_batch_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     """Returns batch norm and its saved statistics, then any updated running mean and variance."""
@@ -71,7 +79,7 @@ def _training_batch_norm(op: OpCall, x: Any, weight: Any, bias: Any, *rest: Any)
         return *_batch_norm(op, x, weight, bias, mean, var, momentum, eps), mean, var
     axes, count = (0, *range(2, x.ndim)), math.prod(x.shape[2:]) * x.shape[0]
     scale, shift = (p if p is None else along(p, 0, x.ndim - 1) for p in (weight, bias))
-    found = G.mean(wide(x), axes), G.multiply(G.var(wide(x), axes), count / max(count - 1, 1))
+    found = G.mean(wide(x), axes), G.multiply(G.var(wide(x), axes), _unbiasing(count, wide(x)))
     updated = (
         wide(old) * (1 - momentum) + G.multiply(new, momentum)
         for old, new in zip(running, found, strict=False)

@@ -13,6 +13,7 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, wide
 from loopwright.bridges.torch.layouts import DTYPES
 from loopwright.graph.ir.node import is_float
+from loopwright.ir.sizes import Dim
 
 
 def to_dtype(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
@@ -32,6 +33,16 @@ def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> list[int]:
     """Returns `dims` as axes of `x`. None or [] means all. A scalar always has none."""
     listed = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return [d % x.ndim for d in listed if x.ndim]
+
+
+def no_negatives(index: Tensor, extent: Dim) -> Tensor:
+    """Moves negative indices out of range, for operators in which they are errors."""
+    return G.where(index < 0, extent, index)
+
+
+def positions(count: Dim, dtype: object = "int64") -> Tensor:
+    """Returns 0, 1, ..., count - 1: an array if `count` is fixed, and otherwise a node."""
+    return G.cast(G.arange(count), dtype)
 
 
 def at_least_1d(x: Tensor) -> Tensor:

@@ -22,9 +22,14 @@ def _is_tensor(x: object) -> bool:
     return isinstance(x, G.Node | np.ndarray)
 
 
+def _is_varying(x: object) -> bool:
+    return isinstance(x, G.Node | G.Size)
+
+
 def _promoted(formula: Callable[..., Any], op: OpCall, *operands: Any, **options: Any) -> Any:
     require(complex not in map(type, operands), "complex numbers are not supported")
-    promoted = [op.promote(x) if _is_tensor(x) else x for x in operands]
+    promoted = [op.promote(x) if _is_tensor(x) or _is_varying(x) else x for x in operands]
+    options = {name: op.promote(x) if _is_varying(x) else x for name, x in options.items()}
     with np.errstate(all="ignore"):
         return G.cast(formula(*promoted, **options), op.dtype)
 
@@ -101,7 +106,7 @@ def _remainder(a: Any, b: Any) -> Any:
 
 def _division(formula: Callable[..., Any], op: OpCall, a: Any, b: Any, **options: Any) -> Any:
     result = _promoted(formula, op, a, b, **options)
-    if not is_float(op.dtype) and result.size:
+    if not is_float(op.dtype) and result.size != 0:
         op.fall_back_if(G.equal(G.cast(b, op.dtype), 0), "an integer was divided by zero")
     return result
 
@@ -111,7 +116,7 @@ def _modulo(formula: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
     return _division(formula, op, a, G.cast(b, op.dtype) if is_float(op.dtype) else b)
 
 
-converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")(
+converts("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor")(
     functools.partial(_division, _divide)
 )
 converts("fmod.Tensor fmod.Scalar")(functools.partial(_modulo, G.fmod))
@@ -151,11 +156,13 @@ converts("isinf")(lambda op, x: G.isinf(x) if is_float(x.dtype) else G.full(x.sh
 
 def _compare(test: Callable[..., Any], op: OpCall, a: Any, b: Any) -> Any:
     """Applies the comparison `test` in the dtype that PyTorch promotes `a` and `b` to."""
-    alike = (
-        torch.empty(x.shape, dtype=_TORCH_DTYPES[x.dtype], device="meta") if _is_tensor(x) else x
-        for x in (a, b)
-    )
-    common = torch.result_type(*alike)
+
+    def alike(x: Any) -> Any:
+        if not _is_tensor(x):
+            return 0 if type(x) is G.Size else x
+        return torch.empty([1] * x.ndim, dtype=_TORCH_DTYPES[x.dtype], device="meta")
+
+    common = torch.result_type(alike(a), alike(b))
     require(common in DTYPES, f"{common} is not supported")
     return test(G.cast(a, DTYPES[common]), G.cast(b, DTYPES[common]))
 

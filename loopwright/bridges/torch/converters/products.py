@@ -13,6 +13,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import group_heads, linear, require, scaled, wide
 from loopwright.bridges.torch.converters.registry import OpCall, converts
+from loopwright.graph.ir.node import is_symbolic
 from loopwright.graph.ops.derived import attention_scores, softmax_average
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
@@ -37,7 +38,7 @@ class _Attention:
         require(not dropout, "it is random")
         self._heads, self._groups, self._is_causal = q.shape[1], k.shape[1], is_causal
         self.q, self.k, self.v = map(self.grouped, (q, k, v))
-        self.scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+        self.scale = _default_scale(self.q) if scale is None else scale
         self._mask = attn_mask
         if attn_mask is not None:
             self._mask = self.grouped(G.expand_dims(attn_mask, range(4 - attn_mask.ndim)))
@@ -45,12 +46,18 @@ class _Attention:
     def grouped(self, x: Any) -> Any:
         return group_heads(wide(x), self._heads, self._groups)
 
-    def blocks(self) -> Iterator[tuple[range, range, Any]]:
+    def blocks(self) -> Iterator[tuple[range | None, range | None, Any]]:
         """Yields each block of queries, the keys that it reads, and their scores.
 
         Like PyTorch's kernel, causal attention never reads a block of keys that is all hidden. That
         saves up to half of the work, and keeps a NaN among their values out of the result.
+
+        Symbolic lengths make one block, for which None stands for all the queries or keys.
         """
+        if is_symbolic((self.q.shape[-2], self.k.shape[-2])):
+            operands = self.q, self.k, self._mask
+            yield None, None, attention_scores(*operands, self.scale, self._is_causal)
+            return
         queries, keys = range(self.q.shape[-2]), range(self.k.shape[-2])
         starts = range(0, min(len(queries), len(keys)), _BLOCK) if self._is_causal else ()
         for start, stop in itertools.pairwise([0, *starts[1:], len(queries)]):
@@ -74,8 +81,13 @@ class _Attention:
         return G.pad(sums, [(0, 0), (0, 0), (0, self.k.shape[-2] - sums.shape[-2]), (0, 0)])
 
 
-def _part(x: Any, places: range, axis: int = -2) -> Any:
-    return G.slice_along(x, axis, places.start, places.stop)
+def _default_scale(q: Any) -> Any:
+    depth = q.shape[-1]
+    return max(depth, 1) ** -0.5 if type(depth) is int else G.rsqrt(G.cast(depth, q.dtype))
+
+
+def _part(x: Any, places: range | None, axis: int = -2) -> Any:
+    return x if places is None else G.slice_along(x, axis, places.start, places.stop)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")

@@ -2,11 +2,13 @@
 
 A converter takes an `OpCall`, and then the arguments of the operator's schema with defaults filled
 in. It sees only values: strides and aliases are dealt with at the edges of a subgraph.
+
+Any extent or integer may be a `Size`. On those, `==` compares forms, and `<` has no truth value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,12 +17,17 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
-from loopwright.bridges.torch.layouts import Layout, Opaque
+from loopwright.bridges.torch.converters.extents import reconciled, with_shape
+from loopwright.bridges.torch.layouts import Layout
+from loopwright.bridges.torch.metadata import Metadata, Opaque, Scalar
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.node import Node, Shape, Value, as_value, type_of
+from loopwright.graph.ir.node import Node, Shape, Value, as_value, is_symbolic, type_of
 from loopwright.graph.ops.pointwise import working
+from loopwright.ir.sizes import SizeMismatch
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Any])
+
+_MAX_MISMATCHES = 8  # of extents in one call of an operator
 
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 
@@ -91,7 +98,7 @@ def is_view(operator: Any) -> bool:
 
 def convert(
     node: fx.Node,
-    meta: Mapping[fx.Node, Any],
+    meta: Metadata,
     value_of: Callable[[fx.Node], Any],
     checks: list[RuntimeCheck],
 ) -> Any:
@@ -116,17 +123,48 @@ def convert(
             keywords[argument.name] = value
         else:
             positional.append(value)
-    made = converter(OpCall(operator, operands, results, checks), *positional, **keywords)
+    op = OpCall(operator, operands, results, checks)
+    made = _reconciling(converter, op, (positional, keywords), meta)
     if type(expected) is not tuple:
-        return _checked(made, expected)
+        return _checked(made, node, None, meta)
     read = {user.args[1] for user in node.users}
-    return [_checked(x, results[n]) if n in read else None for n, x in enumerate(made)]
+    return [_checked(x, node, n, meta) if n in read else None for n, x in enumerate(made)]
 
 
-def _checked(made: Any, expected: Layout | None) -> Value | None:
-    if expected is None:
+def _reconciling(converter: Callable[..., Any], op: OpCall, arguments: Any, meta: Metadata) -> Any:
+    """Calls the converter, and again with each pair of extents that it needs equal made so."""
+    traced = {n for x in op.results if type(x) is Layout for n in x.shape}
+    for _ in range(_MAX_MISMATCHES):
+        checks: list[RuntimeCheck] = []
+        try:
+            made = converter(op._replace(checks=checks), *arguments[0], **arguments[1])
+        except SizeMismatch as error:
+            if (arguments := reconciled(arguments, error.pair, traced, meta.table)) is None:
+                break
+        except TypeError:  # as from `range(size)`
+            if is_symbolic((*op.operands, *op.results)) or Scalar in map(type, op.operands):
+                raise LoopwrightError("it needs a constant where it has a symbol") from None
+            raise
+        else:
+            op.checks.extend(checks)
+            return made
+    raise LoopwrightError("it needs two symbolic sizes to be equal")
+
+
+def _checked(made: Any, node: fx.Node, position: int | None, meta: Metadata) -> Value | None:
+    """Returns a result of a converter, in the form of the shape that `meta` then has for it."""
+
+    def traced() -> Any:
+        return meta[node] if position is None else meta[node][position]
+
+    if (expected := traced()) is None:
         return None
     require(made is not None, "a result is read that its converter does not give")
-    if (got := type_of(value := as_value(made))) != (expected.shape, expected.dtype):
-        raise LoopwrightError(f"its converter gives {got}, not {type_of(expected)}")
-    return value
+    value = as_value(made)
+    ours, theirs = ((*map(meta.table.first_value, x.shape), x.dtype) for x in (value, expected))
+    if ours != theirs:
+        raise LoopwrightError(f"its converter gives {type_of(value)}, not {type_of(expected)}")
+    if value.shape == expected.shape:
+        return value
+    meta.adopt(node, zip(expected.shape, value.shape, strict=True))
+    return with_shape(value, traced().shape)

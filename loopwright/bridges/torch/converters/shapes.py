@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
-from loopwright.bridges.torch.converters.operands import axes_of, to_dtype
+from loopwright.bridges.torch.converters.extents import with_shape
+from loopwright.bridges.torch.converters.operands import axes_of, positions, to_dtype
 from loopwright.bridges.torch.converters.registry import OpCall, converts
-from loopwright.graph.ir.node import is_float
-from loopwright.graph.ops.views import inverse
+from loopwright.errors import LoopwrightError
+from loopwright.graph.ir.node import is_float, is_symbolic
+from loopwright.graph.ops.sizes import positions as grid
+from loopwright.graph.ops.views import Span, inverse, sliced
+from loopwright.ir.sizes import Dim, is_nonnegative, maximum, minimum
 
 # Operators that are one call of a function. Where `op` has the result's shape and dtype, the
 # arguments that give them are not needed.
@@ -26,8 +30,6 @@ _DIRECT: dict[str, Callable[..., Any]] = {
     "permute": lambda op, x, dims: G.transpose(x, list(dims)),
     "repeat": lambda op, x, counts: G.tile(x, list(counts)),
     "scalar_tensor": lambda op, value, **_: G.cast(value, op.dtype),
-    "slice.Tensor": lambda op, x, dim, start, stop, step: G.slice_along(x, dim, start, stop, step),
-    "split_with_sizes": lambda op, x, sizes, dim: G.split(x, list(sizes), dim),
     "squeeze squeeze.dim squeeze.dims unsqueeze": lambda op, x, *_: G.reshape(x, op.shape),
     "view _unsafe_view": lambda op, x, shape: G.reshape(x, op.shape),
     "view.dtype": lambda op, x, dtype: G.bitcast(x, op.dtype),
@@ -43,13 +45,45 @@ def _empty(op: OpCall, *_: Any, **__: Any) -> Any:
 
 @converts("arange.start_step")
 def _arange(op: OpCall, start: Any, stop: Any, step: Any, **_: Any) -> Any:
-    counts = np.arange(op.shape[0], dtype=np.float64 if is_float(op.dtype) else np.int64)
-    return G.cast(start + counts * step, op.dtype)
+    dtype = "float64" if is_float(op.dtype) else "int64"
+    if any(isinstance(x, G.Node | G.Size) for x in (start, step, *op.shape)):
+        if is_float(op.dtype) or float in (type(start), type(step)):
+            dtype = "float64"
+        start, step = G.cast(start, dtype), G.cast(step, dtype)
+    return G.cast(start + positions(op.shape[0], dtype) * step, op.dtype)
 
 
 @converts("alias clone lift_fresh_copy _to_copy prims::convert_element_type")
 def _copy(op: OpCall, x: Any, *_: Any, **__: Any) -> Any:
     return to_dtype(x, op.dtype)
+
+
+def _span(extent: Dim, start: Dim | None, length: Dim, step: int) -> Span:
+    """Returns a slice's positions. Its `length` is PyTorch's, which guards have made simple."""
+    if type(step) is not int:
+        raise LoopwrightError("its step is symbolic")
+    first: Any = 0 if start is None or length == 0 else start
+    if step == 1 and first + length == 0:
+        return Span(extent - length, length)
+    is_negative = minimum(maximum(-first, 0), 1)
+    return Span(maximum(first + extent * is_negative, 0), length, step)
+
+
+def _along(x: Any, dim: int, span: Span) -> Any:
+    return sliced(x, [span if d == dim % x.ndim else Span(0, n) for d, n in enumerate(x.shape)])
+
+
+@converts("slice.Tensor")
+def _slice(op: OpCall, x: Any, dim: int, start: Any, stop: Any, step: int) -> Any:
+    if not is_symbolic((x.shape[dim], start, stop, step)):
+        return G.slice_along(x, dim, start, stop, step)
+    return _along(x, dim, _span(x.shape[dim], start, op.shape[dim], step))
+
+
+@converts("split_with_sizes")
+def _split(op: OpCall, x: Any, sizes: Sequence[Dim], dim: int) -> Any:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [_along(x, dim, span) for span in map(Span, starts, sizes)]
 
 
 @converts("select.int")
@@ -59,9 +93,9 @@ def _select(op: OpCall, x: Any, dim: int, index: int) -> Any:
 
 @converts("diagonal")
 def _diagonal(op: OpCall, x: Any, offset: int, first: int, second: int) -> Any:
-    pair, steps = axes_of(x, [first, second]), np.arange(op.shape[-1])
+    pair, steps = axes_of(x, [first, second]), positions(op.shape[-1])
     moved = G.transpose(x, [*(d for d in range(x.ndim) if d not in pair), *pair])
-    return G.gather(moved, [steps + max(-offset, 0), steps + max(offset, 0)], -2)
+    return G.gather(moved, [steps + maximum(-offset, 0), steps + maximum(offset, 0)], -2)
 
 
 @converts("unfold")
@@ -76,19 +110,21 @@ def _as_strided(
     """Converts to a reshape or a gather. It must stay inside `x`, as a graph has no more memory."""
     source, result = op.operands[0], op.results[0]
     reach = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    require(offset is None and source.is_dense and reach < x.size, "it depends on the storage")
+    require(
+        offset is None and source.is_dense and (reach < x.size) is True, "it depends on the storage"
+    )
     memory = G.reshape(G.transpose(x, source.order), x.size)
     if result.is_dense:
-        stored = G.reshape(G.slice_along(memory, 0, 0, math.prod(shape)), result.stored_shape)
+        stored = G.reshape(with_shape(memory, (math.prod(shape),)), result.stored_shape)
         return G.transpose(stored, inverse(result.order))
-    steps = (np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))
-    return G.take(memory, sum(np.ix_(*steps)), 0)
+    steps = map(G.multiply, grid(tuple(shape)), strides)
+    return G.take(memory, functools.reduce(G.add, steps), 0)
 
 
 @converts("cat")
 def _concatenate(op: OpCall, parts: Sequence[Any], dim: int) -> Any:
     """Joins `parts` along `dim`, skipping empty ones, which PyTorch allows to have any rank."""
-    filled = [G.cast(x, op.dtype) for x in parts if x.size]
+    filled = [G.cast(x, op.dtype) for x in parts if x.size != 0]
     return G.concatenate(filled, dim) if filled else G.full(op.shape, 0, op.dtype)
 
 
@@ -107,8 +143,8 @@ for _rank in (1, 2, 3):
 def _replicate_backward(op: OpCall, gradient: Any, x: Any, widths: Sequence[int]) -> Any:
     total = op.promote(gradient)
     for axis, (before, after) in enumerate(_widths(x, widths)):
-        if before or after:
-            sources = np.clip(np.arange(total.shape[axis]) - before, 0, x.shape[axis] - 1)
+        if (before, after) != (0, 0):
+            sources = G.clip(G.subtract(G.arange(total.shape[axis]), before), 0, x.shape[axis] - 1)
             zeros = G.full((*x.shape[: axis + 1], *total.shape[axis + 1 :]), 0, total.dtype)
             total = G.scatter(zeros, [sources], total, axis, "add")
     return op.as_results(total)
@@ -118,16 +154,19 @@ def _replicate_backward(op: OpCall, gradient: Any, x: Any, widths: Sequence[int]
 def _slice_scatter(
     op: OpCall, x: Any, new: Any, dim: int, start: int | None, stop: int | None, step: int
 ) -> Any:
-    places = range(x.shape[dim])[start:stop:step]
-    if not places:
+    extent, length = x.shape[dim], new.shape[dim]
+    if length == 0:
         return x
+    first = _span(extent, start, length, step).start
     if step > 1:
-        return G.scatter(x, [np.array(places)], new, dim)
-    parts = G.slice_along(x, dim, 0, places.start), new, G.slice_along(x, dim, places.stop, None)
+        return G.scatter(x, [G.add(positions(length) * step, first)], new, dim)
+    if first != 0 and not is_nonnegative(length - 1):  # an empty slice may start past the end
+        first = minimum(first, extent)
+    end = first + length
+    parts = _along(x, dim, Span(0, first)), new, _along(x, dim, Span(end, extent - end))
     return _concatenate(op, parts, dim)
 
 
 @converts("select_scatter")
 def _select_scatter(op: OpCall, x: Any, new: Any, dim: int, index: int) -> Any:
-    start = index % x.shape[dim]
-    return _slice_scatter(op, x, G.expand_dims(new, dim), dim, start, start + 1, 1)
+    return _slice_scatter(op, x, G.expand_dims(new, dim), dim, index, None, 1)
