@@ -9,8 +9,9 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
-from loopwright.graph.ir.node import broadcast_shapes, is_float
+from loopwright.graph.ir.node import Shape, broadcast_shapes, is_float, is_symbolic
 from loopwright.graph.ops.pointwise import working
+from loopwright.ir.sizes import Dim, mismatch_error
 
 Tensor: TypeAlias = Any
 """A graph node, an array if the value is a constant, or None for an omitted optional input."""
@@ -54,6 +55,13 @@ def require(condition: object, reason: str) -> None:
         raise LoopwrightError(reason)
 
 
+def require_shape(shape: Shape, wanted: Shape, reason: str) -> None:
+    """Like `require`, for two shapes. An importer can assume that symbolic extents are equal."""
+    require(len(shape) == len(wanted), reason)
+    if shape != wanted:
+        raise mismatch_error(reason, zip(shape, wanted, strict=True))
+
+
 def wide(x: Tensor) -> Tensor:
     """Casts a 16-bit float to float32, so that a formula rounds only once. Other dtypes stay."""
     return G.cast(x, working(x.dtype))
@@ -80,7 +88,7 @@ def along(x: Tensor, axis: int, rank: int) -> Tensor:
     return G.reshape(x, [x.size if d == axis else 1 for d in range(rank)])
 
 
-def group_heads(x: Tensor, query_heads: int, key_heads: int) -> Tensor:
+def group_heads(x: Tensor, query_heads: Dim, key_heads: Dim) -> Tensor:
     """Splits axis 1 into (key head, query head that shares it), for grouped-query attention.
 
     `x` has the heads of the queries or of the keys, or broadcasts to (batch, heads, rows, columns).
@@ -88,6 +96,11 @@ def group_heads(x: Tensor, query_heads: int, key_heads: int) -> Tensor:
     if query_heads == key_heads:
         return x
     batch, heads, *rest = (1,) * (4 - x.ndim) + x.shape
+    if is_symbolic((heads, query_heads, key_heads)):
+        if heads in (1, key_heads):
+            return G.reshape(x, (batch, heads, 1, *rest))
+        require_shape((heads,), (query_heads,), f"{x.shape} does not have {query_heads} heads.")
+        return G.reshape(x, (batch, key_heads, heads // key_heads, *rest))
     return G.reshape(x, (batch, min(heads, key_heads), max(heads // key_heads, 1), *rest))
 
 
@@ -109,7 +122,9 @@ def gather_by_repeating(x: Tensor, indices: Sequence[Tensor], axis: int) -> Tens
         return None
     shape = broadcast_shapes(*(index.shape for index in indices))
     extents = list(zip(shape, x.shape[axis:], strict=False))
-    if len(shape) != len(indices) or any(not old or new % old for new, old in extents):
+    if len(shape) != len(indices) or is_symbolic(tuple(extents)):
+        return None
+    if any(not old or new % old for new, old in extents):
         return None
     grid = np.ix_(*(np.arange(new) // (new // old) for new, old in extents))
     if not all(np.all(a == b) for a, b in zip(indices, grid, strict=True)):

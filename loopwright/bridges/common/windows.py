@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor
@@ -12,13 +12,13 @@ from loopwright.bridges.common.tensors import Tensor
 class Windows(NamedTuple):
     """Windows that slide over the last axes of a tensor. Each field has an item for each such axis.
 
-    A *tap* is one element of a window.
+    A *tap* is one element of a window. Extents and pads are ints or symbolic sizes.
     """
 
-    image: Sequence[int]  # the extents before padding
-    kernel: Sequence[int]
+    image: Sequence[Any]  # the extents before padding
+    kernel: Sequence[Any]
     strides: Sequence[int]
-    pads: Sequence[tuple[int, int]]  # (before, after); a negative one crops
+    pads: Sequence[tuple[Any, Any]]  # (before, after); a negative one crops
     dilations: Sequence[int]
 
     @property
@@ -27,26 +27,26 @@ class Windows(NamedTuple):
         return range(-len(self.image), 0)
 
     @property
-    def spans(self) -> list[int]:
+    def spans(self) -> list[Any]:
         """The extents of one window, including the gaps that dilation leaves."""
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
     @property
-    def padded(self) -> list[int]:
+    def padded(self) -> list[Any]:
         """The extents of the image after padding."""
         return [n + sum(pair) for n, pair in zip(self.image, self.pads, strict=True)]
 
     @property
-    def counts(self) -> list[int]:
+    def counts(self) -> list[Any]:
         """The number of windows that fit along each axis."""
         axes = zip(self.padded, self.spans, self.strides, strict=True)
         return [(n - span) // stride + 1 for n, span, stride in axes]
 
-    def reach(self, counts: Sequence[int]) -> list[int]:
+    def reach(self, counts: Sequence[Any]) -> list[Any]:
         """Returns the extents that this many windows cover, padding included."""
         return [(n - 1) * s + k for n, s, k in zip(counts, self.strides, self.spans, strict=True)]
 
-    def fitted(self, counts: Sequence[int]) -> Windows:
+    def fitted(self, counts: Sequence[Any]) -> Windows:
         """Adjusts the padding after the image, so that exactly `counts` windows cover it."""
         axes = zip(self.pads, self.reach(counts), self.image, strict=True)
         return self._replace(pads=[(before, reach - before - n) for (before, _), reach, n in axes])

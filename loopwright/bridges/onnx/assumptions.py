@@ -44,16 +44,17 @@ class Assumptions:
 
     def unify(self, a: Dim, b: Dim) -> bool:
         """Assumes that `a` is `b`. Returns whether that gives some atom another form."""
-        gap, choices = substitute(a - b, self.equalities), []
+        condition, choices = equal(substitute(a - b, self.equalities), 0), []
+        gap = condition.slack if isinstance(condition, Condition) else 0
         for monomial, c in polynomial(gap).items():
             if len(monomial) == abs(c) == 1:
                 value = size_of(atom := monomial[0]) - gap * c
                 if substitute(value, {atom: 0}) == value:
                     choices.append((atom, value))
-        if not choices or equal(gap, 0) is False:
+        if not choices:
             return False
         atom, value = max(choices, key=_preference)
-        self.assume(equal(gap, 0))
+        self.assume(condition)
         rewritten = {x: substitute(old, {atom: value}) for x, old in self.equalities.items()}
         self.equalities = {**rewritten, atom: value}
         return True

@@ -17,14 +17,15 @@ from loopwright.graph.ir.node import CONSTANT, Array, Node, Primitive, Value
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.moves import CONCATENATE, GATHER
 from loopwright.graph.ops.reductions import PROD, SUM
-from loopwright.graph.ops.sizes import SIZES, of_sizes
+from loopwright.graph.ops.sizes import SIZES, as_size, of_sizes
 from loopwright.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE, reshape
 from loopwright.ir import sizes
 from loopwright.ir.dag import postorder
 from loopwright.ir.sizes import Condition, Dim
 
-_MOST_ENTRIES = 64
-_MOST_DEPTH = 16  # nodes to look back through. Results are folded as they come, so few are needed
+MOST_ENTRIES = 64
+MOST_DEPTH = 16  # nodes to look back through. Results are folded as they come, so few are needed
+_FARTHEST = 1 << 52  # data may say "to the end" with the largest int64, which no size can be
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
 
 
@@ -65,7 +66,7 @@ _ARITHMETIC: Mapping[Primitive, Callable[..., Dim | None]] = {
 def is_small_integer(x: Value) -> bool:
     """Whether `x` is an array of the kind that shapes are computed in."""
     is_wide = x.dtype.kind == "b" or (x.dtype.kind == "i" and x.dtype.itemsize >= 4)
-    return is_wide and all(type(n) is int for n in x.shape) and x.size <= _MOST_ENTRIES
+    return is_wide and all(type(n) is int for n in x.shape) and x.size <= MOST_ENTRIES
 
 
 def entries(x: Value) -> Array:
@@ -75,7 +76,7 @@ def entries(x: Value) -> Array:
     found: dict[Node, Array] = {}
 
     def operands(node: Node) -> tuple[Node, ...]:
-        is_open = node.depth > x.depth - _MOST_DEPTH and is_small_integer(node)
+        is_open = node.depth > x.depth - MOST_DEPTH and is_small_integer(node)
         return node.operands if is_open and all(map(is_small_integer, node.operands)) else ()
 
     for node in postorder([x], operands):
@@ -95,6 +96,33 @@ def folded(x: Value) -> Value:
     return p.cast(reshape(of_sizes(known), x.shape), x.dtype)
 
 
+def read_sizes(x: Node, name: str, is_signed: bool = False) -> list[Dim]:
+    """Returns a size for each integer of `x`: its entry, or else a new one that a run reads.
+
+    Unless `is_signed`, a negative number in the data fails the run. `name` is for new sizes.
+    """
+
+    def read(value: Value) -> Dim:
+        if not is_signed:
+            return as_size(value, name)
+        near = p.minimum(p.maximum(value, -_FARTHEST), _FARTHEST)
+        return as_size(p.maximum(near, 0), name) - as_size(p.maximum(-near, 0), name)
+
+    flat, known = reshape(p.cast(x, "int64"), -1), entries(x).ravel().tolist()
+    return [read(flat[n]) if own is None else own for n, own in enumerate(known)]
+
+
+def moved(node: Node, operands: list[Array]) -> Array | None:
+    """Applies a node that only rearranges elements to arrays of objects. Any other gives None."""
+    if node.primitive is GATHER:
+        indices = [x.params["array"] for x in node.operands[1:] if x.primitive is CONSTANT]
+        if len(indices) == len(node.operands) - 1:
+            return _boxed(GATHER.evaluate(operands[0], *indices, **node.params))
+    if node.primitive not in _MOVES or node.symbols:
+        return None
+    return _boxed(node.primitive.evaluate(*operands, **node.params))
+
+
 def _is_folded(x: Node) -> bool:
     for primitive in (p.CAST, RESHAPE):
         x = x.operands[0] if x.primitive is primitive else x
@@ -111,12 +139,8 @@ def _entries_of(node: Node, operands: list[Array]) -> Any:
         return params["array"].astype(np.int64).astype(object)
     if primitive is SIZES:
         return np.fromiter(params["values"], object)
-    if primitive in _MOVES:
-        return primitive.evaluate(*operands, **params)
-    if primitive is GATHER:
-        indices = [x.params["array"] for x in node.operands[1:] if x.primitive is CONSTANT]
-        is_known = len(indices) == len(operands) - 1
-        return _boxed(primitive.evaluate(operands[0], *indices, **params)) if is_known else None
+    if primitive in _MOVES or primitive is GATHER:
+        return moved(node, operands)
     if primitive in (SUM, PROD) and None not in operands[0].ravel().tolist():
         reduce = np.sum if primitive is SUM else np.prod
         return _elementwise(lambda x: x, node, reduce(operands[0], params["axes"], keepdims=True))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from loopwright.errors import LoopwrightError
+from loopwright.ir.sizes import mismatch_error
 from loopwright.ops.definitions.arguments import described, integer, integers, require_rank
 from loopwright.ops.definitions.extents import extent, mismatch, quotient, same, same_shape, surely
 from loopwright.ops.definitions.namespace import Array, Extent, Namespace, Term, Value
@@ -132,7 +133,8 @@ def _operands(
         problem = f"{described(x)} does not have the channels that {described(weight)} takes"
         raise mismatch(f"{problem} with groups={groups}", x.shape[1], inputs)
     if bias is not None and not same_shape(bias.shape, (outputs,)):
-        raise LoopwrightError(f"{described(bias)} must have the shape ({outputs},) to be the bias.")
+        problem = f"{described(bias)} must have the shape ({outputs},) to be the bias."
+        raise mismatch_error(problem, zip(bias.shape, (outputs,), strict=False))
     return [*xp.promote((x, weight)), None] if bias is None else xp.promote((x, weight, bias))
 
 

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from loopwright.errors import LoopwrightError
-from loopwright.ops.definitions.arguments import integers, listed, per_dimension, require_rank
+from loopwright.ir.sizes import Size
+from loopwright.ops.definitions.arguments import (
+    integer,
+    integers,
+    listed,
+    per_dimension,
+    require_rank,
+)
 from loopwright.ops.definitions.extents import ceildiv, extent, greatest, replaced, same, surely
 from loopwright.ops.definitions.namespace import (
     Array,
@@ -64,7 +71,11 @@ def explicit_padding(padding: Padding, same_totals: Sequence[Extent], least: int
     pairs = [listed(item) for item in per_dimension(padding, len(same_totals), "padding")]
     if any(len(pair) not in (1, 2) for pair in pairs):
         raise LoopwrightError(f"padding needs a number or a pair per dimension, got {padding!r}.")
-    return [integers(pair, 2, "padding", least) for pair in pairs]  # type: ignore[misc]
+
+    def width(n: Any) -> Extent:
+        return extent(n) if isinstance(n, Size) else integer(n, "padding", least)
+
+    return [(width(pair[0]), width(pair[-1])) for pair in pairs]
 
 
 def input_padding(x: Array, windows: Sequence[Window], padding: Padding) -> Widths:

@@ -20,10 +20,13 @@ import numpy as np
 from tests.bridges.onnx_differential import judging
 from tests.bridges.onnx_differential.judging import (
     BUILT,
+    FELL_BACK,
+    OBSTRUCTED,
     REFUSED_BY_THEM,
     REFUSED_BY_US,
     RIGHT,
     SETTLED,
+    TRACED,
     WRONG,
 )
 
@@ -38,7 +41,10 @@ def options():
     parser.add_argument("--only", default="", help="a regular expression for operators")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--numpy", action="store_true", help="evaluate the graphs; compile nothing")
-    parser.add_argument("--verbose", action="store_true", help="print the refusals too")
+    parser.add_argument(
+        "--symbolic-every", type=int, default=20, help="compile one in this many symbolic graphs"
+    )
+    parser.add_argument("--verbose", action="store_true", help="print refusals and fallbacks too")
     chosen = parser.parse_args()
     if not any(re.search(chosen.only, name) for name in judging.NAMES):
         parser.error(f"no operator matches {chosen.only!r}")
@@ -47,7 +53,9 @@ def options():
 
 def judged(chosen, number):
     np.set_printoptions(threshold=60, floatmode="unique")
-    return number, list(judging.outcomes(chosen.seed, number, chosen.numpy))
+    is_sampled = (number + number // len(judging.NAMES)) % chosen.symbolic_every == 0
+    is_compiled = is_sampled and not chosen.numpy
+    return number, list(judging.outcomes(chosen.seed, number, chosen.numpy, is_compiled))
 
 
 def results(chosen):
@@ -64,7 +72,7 @@ def results(chosen):
 
 def main():
     chosen, counts, reasons = options(), Counter(), Counter()
-    shown = (WRONG, REFUSED_BY_US, REFUSED_BY_THEM) if chosen.verbose else (WRONG,)
+    shown = [WRONG] + [REFUSED_BY_US, REFUSED_BY_THEM, FELL_BACK, OBSTRUCTED] * chosen.verbose
     is_replay = chosen.model is not None
     for number, outcomes in [judged(chosen, chosen.model)] if is_replay else results(chosen):
         counts.update(x.verdict for x in outcomes)
@@ -80,7 +88,9 @@ def main():
         f"{counts[BUILT]:,} models, {cases:,} cases: {counts[RIGHT]:,} agree with ONNX "
         f"Runtime, {counts[SETTLED]:,} settled by the specification, {counts[WRONG]:,} wrong.\n"
         f"Models that gave none: {counts[REFUSED_BY_THEM]:,} {REFUSED_BY_THEM}, "
-        f"{counts[REFUSED_BY_US]:,} {REFUSED_BY_US}."
+        f"{counts[REFUSED_BY_US]:,} {REFUSED_BY_US}.\n"
+        f"With symbolic sizes: {counts[TRACED]:,} {TRACED}, {counts[FELL_BACK]:,} {FELL_BACK}, "
+        f"{counts[OBSTRUCTED]:,} {OBSTRUCTED}."
     )
     return counts[WRONG] > 0
 

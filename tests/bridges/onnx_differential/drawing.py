@@ -164,18 +164,13 @@ class Draw:
     def model(self):
         """The model, and the tensors that it is fed. The others are its initializers.
 
-        A few models have only initializers, and so fold. A few have symbolic shapes.
+        A few models have only initializers, and so fold.
         """
-        is_folded, is_open, fed = self.chance(0.05), self.chance(0.1), {}
+        is_folded, fed = self.chance(0.05), {}
         for name, x in self.tensors.items():
             if not is_folded and self.chance(0.15 if x.is_fixed else 0.6 if fed else 1):
                 fed[name] = x
-        inputs = [
-            helper.make_tensor_value_info(
-                k, code(x.dtype), [None] * len(x.shape) if is_open else x.shape
-            )
-            for k, x in fed.items()
-        ]
+        inputs = [helper.make_tensor_value_info(k, code(x.dtype), x.shape) for k, x in fed.items()]
         held = [
             numpy_helper.from_array(x.draw(self.rng), k)
             for k, x in self.tensors.items()

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 
 import loopwright as lw
-from loopwright.errors import InternalError
+from loopwright.errors import InternalError, SizeError
 from tests.bridges.onnx_differential import operators  # noqa: F401
 from tests.bridges.onnx_differential.departures import Case, by_reference, settle
 from tests.bridges.onnx_differential.drawing import LAST_RUN, RECIPES, Draw
+from tests.bridges.onnx_differential.opening import opened
 from tests.bridges.onnx_differential.tolerances import difference
 from tests.bridges.onnx_differential.values import in_any_layout
 from tests.bridges.onnx_support import session
@@ -21,6 +22,8 @@ ATTEMPTS = 8  # at a model that ONNX Runtime accepts: it lacks many dtypes
 
 BUILT, RIGHT, SETTLED, WRONG = "built", "right", "settled", "wrong"
 REFUSED_BY_US, REFUSED_BY_THEM = "refused by Loopwright", "refused by ONNX Runtime"
+# What becomes of a model with symbolic sizes: its graph covers the run, or not, or it has none.
+TRACED, FELL_BACK, OBSTRUCTED = "ran as one graph", "broke an assumption", "met an obstacle"
 
 
 class Outcome(NamedTuple):
@@ -33,7 +36,7 @@ def name_of(number):
     return NAMES[number % len(NAMES)]
 
 
-def outcomes(seed, number, in_numpy=False):
+def outcomes(seed, number, in_numpy=False, compiles_symbolic=False):
     """What becomes of a model, and of each of its cases. The seed and the number decide it."""
     rng, name = np.random.default_rng([seed, number]), name_of(number)
     for _ in range(ATTEMPTS):
@@ -46,7 +49,9 @@ def outcomes(seed, number, in_numpy=False):
         except Exception as error:  # its errors have no base class of their own
             yield Outcome(REFUSED_BY_THEM, str(error))
         else:
-            yield from _compared(model, cases, draw.tolerance, rng, in_numpy)
+            yield from (found := list(_compared(model, cases, draw.tolerance, rng, in_numpy)))
+            if fed and found[-1].verdict in (RIGHT, SETTLED):
+                yield from _symbolic(model, *cases[0], draw.tolerance, rng, compiles_symbolic)
             return
 
 
@@ -74,6 +79,30 @@ def _compared(model, cases, tolerance, rng, in_numpy):
             yield Outcome(REFUSED_BY_US, f"{error}\n{text}")
         else:
             yield Outcome(WRONG, f"{traceback.format_exc(-3)}\n{text}")
+
+
+def _symbolic(fixed, feed, expected, tolerance, rng, is_compiled):
+    """The model ran with fixed shapes, so any error is a fault."""
+    model, gained = opened(fixed, feed, rng)
+    text = onnx.printer.to_text(model)
+    try:
+        graph = lw.from_onnx(model)
+        yield _coverage(graph, feed | gained)
+        got = (graph.compile(threads=1).run if is_compiled else graph.evaluate)(feed | gained)
+        verdict, detail = _verdict(fixed, feed, got, expected, tolerance)
+    except Exception:
+        verdict, detail = WRONG, traceback.format_exc(-3)
+    yield Outcome(verdict, f"{detail}\n{text}\n{feed}" if verdict == WRONG else detail)
+
+
+def _coverage(graph, feed):
+    if graph.obstacle:
+        return Outcome(OBSTRUCTED, graph.obstacle)
+    try:
+        lw.graph.Graph.evaluate(graph, feed)  # unlike the model's own, it has no other way to go
+    except SizeError as error:
+        return Outcome(FELL_BACK, str(error))
+    return Outcome(TRACED)
 
 
 def _verdict(model, feed, got, expected, tolerance):

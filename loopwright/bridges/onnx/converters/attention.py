@@ -9,10 +9,12 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, group_heads, require, wide
+from loopwright.bridges.common.tensors import Tensor, group_heads, require, require_shape, wide
 from loopwright.bridges.onnx.converters.operands import select
-from loopwright.bridges.onnx.converters.registry import converts
+from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.graph.ops.derived import softmax_average
+from loopwright.graph.ops.views import Span, sliced
+from loopwright.ir.sizes import Dim, equal, maximum
 
 
 def _with_heads(x: Tensor, heads: Any) -> Tensor:
@@ -44,6 +46,7 @@ def attention(
     softcap: float,
     qk_matmul_output_mode: Literal[0, 1, 2, 3],
     outputs: int,
+    assume: Assume,
     scale: float | None = None,
     q_num_heads: int | None = None,
     kv_num_heads: int | None = None,
@@ -62,21 +65,23 @@ def attention(
         offset = past_key.shape[2]
         k, v = G.concatenate([past_key, k], 2), G.concatenate([past_value, v], 2)
     (batch, heads, rows, depth), (_, groups, columns, _) = q.shape, k.shape
-    keys, visible = np.arange(columns), list[Tensor]()
+    keys, visible = G.arange(columns), list[Tensor]()
     is_filled: Tensor = np.array(True)
     if lengths is not None:
         ends = G.reshape(lengths, (-1, 1, 1, 1))
-        offset, is_filled = ends - rows, G.less(keys, ends)
+        offset, is_filled = G.subtract(ends, rows), G.less(keys, ends)
         visible.append(is_filled)
-    queries = np.arange(rows)[:, None] + offset
+    queries = G.add(G.reshape(G.arange(rows), (rows, 1)), offset)
     if (ahead := 0 if is_causal else right_window_size) >= 0:
         visible.append(G.less_equal(keys, queries + ahead))
     if left_window_size >= 0:
         visible.append(G.less_equal(queries - left_window_size, keys))
     bias = _bias(mask, visible, columns, q.dtype)
     grouped = partial(group_heads, query_heads=heads, key_heads=groups)
-    require(heads % groups == 0, f"{heads} query heads cannot share {groups} key heads.")
-    factor = max(depth, 1) ** -0.5 if scale is None else scale
+    divides = equal(heads % groups, 0)
+    require(divides is not False, f"{heads} query heads cannot share {groups} key heads.")
+    assume(divides)
+    factor = _usual_scale(depth, q.dtype) if scale is None else scale
     grouped_q, grouped_k, grouped_v = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
     raw = G.multiply(G.matmul(grouped_q, G.moveaxis(grouped_k, -1, -2)), factor)
     capped = G.multiply(G.tanh(G.divide(raw, softcap)), softcap) if softcap else raw
@@ -95,7 +100,12 @@ def attention(
     return (y, k, v, G.cast(scores, query.dtype))
 
 
-def _bias(mask: Tensor, visible: list[Tensor], columns: int, dtype: object) -> Tensor:
+def _usual_scale(depth: Dim, dtype: object) -> Tensor:
+    least = maximum(depth, 1)
+    return least**-0.5 if isinstance(least, int) else G.rsqrt(G.cast(least, dtype))
+
+
+def _bias(mask: Tensor, visible: list[Tensor], columns: Dim, dtype: object) -> Tensor:
     """Returns the sum of all masks, or None. A mask that is too short hides the keys past it."""
     terms = []
     if mask is not None:
@@ -121,8 +131,10 @@ def rotary_embedding(
     num_heads: int | None = None,
 ) -> Tensor:
     whole = wide(_with_heads(x, num_heads))
-    rotated = whole[..., : rotary_embedding_dim or None]
-    *outer, depth = rotated.shape
+    outer, depth = whole.shape[:-1], rotary_embedding_dim or whole.shape[-1]
+    problem = f"a cache of the shape {cos.shape} cannot rotate {depth} coordinates."
+    require_shape((depth,), (2 * cos.shape[-1],), problem)
+    rotated = sliced(whole, [Span(0, n) for n in (*outer, depth)])
     pair = -1 if interleaved else -2  # the axis of the two coordinates that rotate together
     points = G.reshape(rotated, (*outer, *((depth // 2, 2) if interleaved else (2, depth // 2))))
     c, s = (
@@ -131,4 +143,4 @@ def rotary_embedding(
     )
     signs = np.array([-1, 1] if interleaved else [[-1], [1]], whole.dtype)
     y = G.reshape(points * c + G.flip(points, pair) * (s * signs), rotated.shape)
-    return _like(G.concatenate([y, whole[..., depth:]], -1) if depth < whole.shape[3] else y, x)
+    return _like(G.concatenate([y, whole[..., depth:]], -1) if depth != whole.shape[3] else y, x)

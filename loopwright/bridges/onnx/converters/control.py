@@ -11,7 +11,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require
 from loopwright.bridges.onnx.converters.loops import traced_loop, traced_scan
-from loopwright.bridges.onnx.converters.operands import Ints, ints, number
+from loopwright.bridges.onnx.converters.operands import Ints, extents, number
 from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.bridges.onnx.program import NotStatic, ValueInfo
 from loopwright.bridges.onnx.tracing import Subgraph
@@ -162,8 +162,10 @@ def concat_from_sequence(sequence: list[Tensor], *, axis: int, new_axis: bool) -
 def split_to_sequence(
     x: Tensor, split: Tensor = None, *, axis: int, keepdims: bool
 ) -> list[Tensor]:
-    extent, sizes = x.shape[one_axis(axis, x.ndim)], [1] if split is None else ints(split)
+    extent, sizes = x.shape[one_axis(axis, x.ndim)], [1] if split is None else extents(split)
     if split is None or not split.ndim:
+        if type(extent) is not int or type(sizes[0]) is not int:
+            raise NotStatic("gives a sequence whose length is only known at run time")
         sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
     parts = G.split(x, sizes, axis)
     return parts if keepdims or split is not None else [G.squeeze(part, axis) for part in parts]

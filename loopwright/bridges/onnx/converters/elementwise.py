@@ -16,6 +16,7 @@ from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.graph.ir.node import is_float
 from loopwright.graph.passes.size_arithmetic import entries, is_small_integer
+from loopwright.graph.passes.size_ratios import rounded_sizes
 from loopwright.ir.sizes import Size, estimate
 
 # Operators with no attributes, which are one call of a function.
@@ -114,12 +115,13 @@ def cast_to(
     x: Tensor,
     like: Tensor = None,
     *,
+    assume: Assume,
     to: int = 0,
     saturate: bool = True,
     round_mode: Literal["up", "down", "nearest"] = "up",
 ) -> Tensor:
     """Casts `x`. It ignores `saturate` and `round_mode`, as 8-bit floats are not supported."""
-    return cast(x, graph_type(to if like is None else like.dtype))
+    return rounded_sizes(cast(x, graph_type(to if like is None else like.dtype)), assume)
 
 
 @converts("BitCast")

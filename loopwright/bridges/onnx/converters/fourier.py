@@ -8,31 +8,36 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require, wide
-from loopwright.bridges.onnx.converters.operands import number
+from loopwright.bridges.onnx.converters.operands import extent, number
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.graph.ir.node import Array
+from loopwright.graph.ir.node import Array, is_symbolic
+from loopwright.ir.broadcasting import surely
+from loopwright.ir.sizes import Dim
 from loopwright.ops.definitions.arguments import one_axis
 
 _MAX_MATMUL_FRAME = 1024
 
 
 def _transform(
-    x: Tensor, length: int, inverse: bool, onesided: bool, as_product: bool = False
+    x: Tensor, length: Dim, inverse: bool, onesided: bool, as_product: bool = False
 ) -> Tensor:
     """Transforms along axis -2. Axis -1 holds the real part, and the imaginary part if any."""
-    require(length > 0 and x.shape[-1] in (1, 2), f"cannot take {length} points of {x.shape}.")
+    is_valid = not surely(length < 1) and x.shape[-1] in (1, 2)
+    require(is_valid, f"cannot take {length} points of {x.shape}.")
     functions: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
     require(not onesided or x.shape[-1] == 1 + inverse, "one side needs a real signal.")
 
-    def fourier(parts: Array) -> Array:
+    def fourier(parts: Array, count: Any = length) -> Array:
+        require(count > 0, f"cannot take {count} points of {parts.shape}.")
         signal = parts[..., 0] if parts.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
-        y = functions[inverse][onesided](signal, length)
+        y = functions[inverse][onesided](signal, int(count))
         return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(parts.dtype)
 
     x = x[..., :length, :]
     if not as_product:
-        shape = fourier(np.zeros(x.shape[-2:])).shape
-        return G.host(fourier, [x], [((*x.shape[:-2], *shape), x.dtype)])
+        shape = (length, 2) if not onesided else (length, 1) if inverse else (length // 2 + 1, 2)
+        operands = [x, length] if is_symbolic(length) else [x]
+        return G.host(fourier, operands, [((*x.shape[:-2], *shape), x.dtype)])
     basis = np.eye(x.shape[-2] * x.shape[-1], dtype=np.float64).reshape(2 * x.shape[-2:])
     matrix = fourier(basis).astype(x.dtype)  # it is linear, so a basis determines it
     return G.einsum("...ab,abcd->...cd", x, matrix)
@@ -45,7 +50,7 @@ def dft(
     d = one_axis(-2 if axis is None else number(axis), x.ndim)
     require(d < x.ndim - 1, "its last axis holds the real and imaginary parts.")
     usual = 2 * (x.shape[d] - 1) if inverse and onesided else x.shape[d]
-    count = usual if length is None else number(length)
+    count = usual if length is None else extent(length, "length")
     y = _transform(G.moveaxis(wide(x), d, -2), count, inverse, onesided)
     return G.cast(G.moveaxis(y, -2, d), x.dtype)
 
@@ -55,9 +60,10 @@ def stft(
     x: Tensor, step: Tensor, window: Tensor = None, length: Tensor = None, *, onesided: bool
 ) -> Tensor:
     usual = x.shape[1] if window is None else window.size
-    count = usual if length is None else number(length)
+    count: Any = usual if length is None else extent(length, "length")
     signal = G.reshape(wide(x), (*x.shape, 1)[:3])
     frames = G.windows(G.moveaxis(signal, 1, -1), [count], number(step))
     frames = frames if window is None else G.multiply(frames, wide(window))
-    y = _transform(G.moveaxis(frames, 1, -1), count, False, onesided, count <= _MAX_MATMUL_FRAME)
+    is_short = isinstance(count, int) and count <= _MAX_MATMUL_FRAME
+    y = _transform(G.moveaxis(frames, 1, -1), count, False, onesided, is_short)
     return G.cast(y, x.dtype)

@@ -9,13 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, along, require, scaled, wide
+from loopwright.bridges.common.tensors import Tensor, along, require, require_shape, scaled, wide
 from loopwright.bridges.onnx.converters.operands import graph_type
 from loopwright.bridges.onnx.converters.reductions import log_sum_exp
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.shapes import flatten
 from loopwright.graph.ir.node import broadcast_shapes, is_float
 from loopwright.graph.ops.reductions import center
+from loopwright.ir.broadcasting import surely
 from loopwright.ops.definitions.arguments import one_axis
 
 converts("MatMul")(G.matmul)
@@ -43,7 +44,7 @@ def gemm(
     left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
     y = times(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
-        require(broadcast_shapes(c.shape, y.shape) == y.shape, f"C has the shape {c.shape}.")
+        require_shape(broadcast_shapes(c.shape, y.shape), y.shape, f"C has the shape {c.shape}.")
         y = G.add(y, times(wide(c), beta))
     return G.cast(y, a.dtype)
 
@@ -53,13 +54,13 @@ def det(x: Tensor) -> Tensor:
     def determinant(matrices: Tensor) -> Tensor:
         return np.asarray(np.linalg.det(matrices.astype(np.float64))).astype(matrices.dtype)
 
-    require(x.ndim > 1 and x.shape[-1] == x.shape[-2], f"the shape {x.shape} is not square.")
+    require_shape(x.shape[-2:], x.shape[-1:] * 2 or (1,), f"the shape {x.shape} is not square.")
     return G.host(determinant, [x], [(x.shape[:-2], x.dtype)])
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
     """Computes softmax. As in ONNX, float16 rounds at each step, unless the sum could overflow."""
-    if x.dtype != np.float16 or x.shape[axis] > float(np.finfo(np.float16).max):
+    if x.dtype != np.float16 or not surely(x.shape[axis] <= int(np.finfo(np.float16).max)):
         return G.softmax(x, axis)
     powers = G.exp(x - G.max(x, axis, True))
     return G.divide(powers, G.sum(powers, axis, True))
@@ -72,9 +73,9 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
-    if not x.size:
+    if 0 in x.shape:
         return x
-    places = along(np.arange(x.shape[axis]), axis, x.ndim)
+    places = along(G.arange(x.shape[axis]), axis, x.ndim)
     return G.cast(G.equal(G.argmax(x, axis, True), places), x.dtype)
 
 

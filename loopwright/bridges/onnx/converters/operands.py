@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor
+from loopwright.bridges.common.tensors import Tensor, require_shape
 from loopwright.bridges.onnx.files import numpy_type
 from loopwright.bridges.onnx.program import NotStatic
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Node, integers, is_symbolic, valid_dtype
-from loopwright.graph.passes.size_arithmetic import entries
+from loopwright.graph.passes.size_arithmetic import read_sizes
 from loopwright.ir.sizes import Dim
 
 Ints: TypeAlias = list[int] | None
@@ -20,6 +20,8 @@ Ints: TypeAlias = list[int] | None
 
 def static_value(x: Tensor) -> Array:
     """Returns the value of an operand such as a shape, or raises `NotStatic` for a node."""
+    if isinstance(x, Node) and x.size == 0 and not is_symbolic(x.shape):
+        return np.empty(x.shape, x.dtype)
     if isinstance(x, Node):
         raise NotStatic("needs the value of an operand that is only known at run time")
     return np.asarray(x)
@@ -38,28 +40,19 @@ def number(x: Tensor) -> Any:
 
 
 def extents(x: Tensor, name: str = "size", is_signed: bool = False) -> list[Dim]:
-    """Like `ints`, for an operand that may hold sizes, or data from which a run reads them.
-
-    Unless `is_signed`, a negative number in the data fails the run. `name` is for new sizes.
-    """
+    """Like `ints`, for an operand that may hold sizes, or data from which a run reads them."""
     if not isinstance(x, Node):
         return list(ints(x))
     if is_symbolic(x.shape):
         raise NotStatic("needs an operand whose length is only known at run time")
-
-    def read(value: Tensor) -> Dim:
-        if not is_signed:
-            return G.as_size(value, name)
-        return G.as_size(G.maximum(value, 0), name) - G.as_size(G.maximum(-value, 0), name)
-
-    flat, known = G.reshape(G.cast(x, "int64"), -1), entries(x).ravel().tolist()
-    return [read(flat[n]) if own is None else own for n, own in enumerate(known)]
+    return read_sizes(x, name, is_signed)
 
 
 def extent(x: Tensor, name: str = "size") -> Dim:
-    """Returns the only element of an operand, as `extents` does."""
-    if x.size != 1:
-        raise LoopwrightError(f"expected one number, got a tensor of the shape {x.shape}.")
+    """Returns the only element of an attribute or an operand, as `extents` does."""
+    shape = getattr(x, "shape", ())
+    problem = f"expected one number, got a tensor of the shape {shape}."
+    require_shape(shape, (1,) * len(shape), problem)
     return extents(x, name)[0]
 
 

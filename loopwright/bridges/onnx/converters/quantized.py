@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, along, require, wide
+from loopwright.bridges.common.tensors import Tensor, along, require, require_shape, wide
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
+from loopwright.graph.ops.views import Span, sliced
 from loopwright.ops.definitions.arguments import one_axis
+from loopwright.ops.definitions.extents import replaced
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -20,10 +22,11 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
         return G.reshape(parameter, ())
     d = one_axis(axis, x.ndim)
     if block_size:
-        return G.slice_along(G.repeat(parameter, block_size, d), d, 0, x.shape[d])
-    require(
-        parameter.shape == (x.shape[d],), f"{parameter.shape} does not fit axis {d} of {x.shape}."
-    )
+        repeated = G.repeat(parameter, block_size, d)
+        lengths = replaced(repeated.shape, d, x.shape[d])
+        return sliced(repeated, [Span(0, n) for n in lengths])
+    problem = f"{parameter.shape} does not fit axis {d} of {x.shape}."
+    require_shape(parameter.shape, (x.shape[d],), problem)
     return along(parameter, d, x.ndim)
 
 
@@ -87,14 +90,16 @@ def _centered(x: Tensor, zero: Tensor) -> Tensor:
     return value if zero is None else G.subtract(value, G.cast(zero, "int32"))
 
 
-def _by_row(parameter: Tensor) -> Tensor:
-    is_vector = parameter is not None and parameter.ndim == 1
-    return G.reshape(parameter, (-1, 1) if parameter.size > 1 else ()) if is_vector else parameter
+def _by_row(parameter: Tensor, a: Tensor) -> Tensor:
+    """Shapes a vector with one number, or with one for each row of `a`, to broadcast with `a`."""
+    if parameter is None or parameter.ndim != 1:
+        return parameter
+    return G.reshape(parameter, () if parameter.size == 1 or a.ndim == 1 else (parameter.size, 1))
 
 
 @converts("MatMulInteger")
 def matmul_integer(a: Tensor, b: Tensor, a_zero: Tensor = None, b_zero: Tensor = None) -> Tensor:
-    return G.matmul(_centered(a, _by_row(a_zero)), _centered(b, b_zero))
+    return G.matmul(_centered(a, _by_row(a_zero, a)), _centered(b, b_zero))
 
 
 @converts("QLinearMatMul")
@@ -108,9 +113,9 @@ def quantized_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    factor = wide(_by_row(a_scale)) * wide(b_scale) / wide(_by_row(y_scale))
+    factor = wide(_by_row(a_scale, a)) * wide(b_scale) / wide(_by_row(y_scale, a))
     y = G.multiply(matmul_integer(a, b, a_zero, b_zero), factor)
-    return _rounded(y, _by_row(y_zero), graph_type(y_zero.dtype))
+    return _rounded(y, _by_row(y_zero, a), graph_type(y_zero.dtype))
 
 
 @converts("ConvInteger")

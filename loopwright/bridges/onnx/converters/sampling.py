@@ -9,10 +9,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, along, real, require, wide
-from loopwright.bridges.onnx.converters.operands import ints, number, select
+from loopwright.bridges.common.tensors import Tensor, along, real, require_shape, wide
+from loopwright.bridges.onnx.converters.operands import extent, extents, select
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.graph.ops.binding import PRIMITIVES
+from loopwright.graph.ops.sizes import positions
+from loopwright.ir.sizes import Dim, maximum
 from loopwright.ops.definitions.resizing import cubic
 
 
@@ -35,9 +37,9 @@ def _interpolated(x: Tensor, images: Tensor, taps: list[list[_Tap]]) -> Tensor:
     return G.moveaxis(reduce(G.add, terms), -1, 1)
 
 
-def _index(place: Tensor, extent: int) -> Tensor:
+def _index(place: Tensor, length: Dim) -> Tensor:
     """Converts a coordinate to an index that is in range, even if the coordinate is NaN."""
-    return G.cast(G.where(place > 0, G.minimum(place, extent - 1), 0), "int64")
+    return G.cast(G.where(place > 0, G.minimum(place, length - 1), 0), "int64")
 
 
 def _linear(at: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -54,16 +56,18 @@ def grid_sample(
     padding_mode: Literal["zeros", "border", "reflection"],
     align_corners: bool,
 ) -> Tensor:
-    require(
-        grid.ndim == x.ndim == grid.shape[-1] + 2 and grid.shape[0] == x.shape[0],
+    require_shape(
+        (grid.ndim, grid.shape[0], grid.shape[-1]),
+        (x.ndim, x.shape[0], x.ndim - 2),
         f"a grid of the shape {grid.shape} does not fit the shape {x.shape}.",
     )
 
-    def taps(unit: Tensor, extent: int) -> list[_Tap]:
-        low, span = (0, extent - 1) if align_corners else (-0.5, extent)
-        at = (unit + 1) / 2 * span + low
+    def taps(unit: Tensor, length: Dim) -> list[_Tap]:
+        low, span = (0, length - 1) if align_corners else (-0.5, length)
+        reflects = padding_mode == "reflection" and span != 0
+        at = G.multiply((unit + 1) / 2, span) + low
         at = G.round(at) if mode == "nearest" else at  # before reflecting, which would flip a tie
-        if padding_mode == "reflection" and span:
+        if reflects:
             at = reflected(at, low, span)
         found: list[tuple[Tensor, Tensor]]
         if mode == "nearest":
@@ -74,16 +78,17 @@ def grid_sample(
             places = [G.floor(at) + n for n in range(-1, 3)]
             found = [(place, cubic(PRIMITIVES, G.abs(place - at), -0.75)) for place in places]
         if padding_mode == "zeros":
-            return [_Tap(_index(p, extent), w, (p >= 0) & (p < extent)) for p, w in found]
-        if padding_mode == "reflection" and span and mode.endswith("cubic"):
+            return [_Tap(_index(p, length), w, (p >= 0) & G.less(p, length)) for p, w in found]
+        if reflects and mode.endswith("cubic"):
             found = [(reflected(p, low, span), weight) for p, weight in found]
-        return [_Tap(_index(p, extent), w, np.True_) for p, w in found]
+        return [_Tap(_index(p, length), w, np.True_) for p, w in found]
 
-    def reflected(at: Tensor, low: float, span: int) -> Tensor:
-        return low + span - G.abs(G.mod(at - low, 2 * span) - span)
+    def reflected(at: Tensor, low: float, span: Dim) -> Tensor:
+        width = G.cast(maximum(span, 1), at.dtype)  # with one pixel, any width gives that pixel
+        return low + width - G.abs(G.mod(at - low, 2 * width) - width)
 
     along_axes = [taps(wide(grid[..., -1 - d]), n) for d, n in enumerate(x.shape[2:])]
-    images = along(np.arange(x.shape[0]), 0, x.ndim - 1)
+    images = along(G.arange(x.shape[0]), 0, x.ndim - 1)
     y = _interpolated(real(x), images, along_axes)
     return G.cast(y, x.dtype)
 
@@ -94,14 +99,15 @@ def affine_grid(theta: Tensor, size: Tensor, *, align_corners: bool) -> Tensor:
 
     An axis of one pixel has the coordinate 0, as in PyTorch. ONNX's function may divide by 0 there.
     """
-    batch, _, *extents = ints(size)
-    rank = len(extents)
-    require(
-        theta.shape == (batch, rank, rank + 1),
-        f"theta of the shape {theta.shape} does not fit the size {ints(size)}.",
-    )
-    lines = [(2 * np.arange(n) + 1 - n) / max(n - align_corners, 1) for n in extents]
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(extents)], -1)
+    batch, _, *lengths = shape = extents(size)
+    rank = len(lengths)
+    problem = f"theta of the shape {theta.shape} does not fit the size {shape}."
+    require_shape(theta.shape, (batch, rank, rank + 1), problem)
+    lines = [
+        G.divide(G.cast(G.add(2 * i, 1 - n), "float64"), maximum(n - align_corners, 1))
+        for i, n in zip(positions(tuple(lengths)), lengths, strict=True)
+    ]
+    points = G.stack([G.broadcast_to(x, lengths) for x in (*lines[::-1], np.ones(()))], -1)
     grid = G.einsum("nij,...j->n...i", wide(theta), G.cast(points, wide(theta).dtype))
     return G.cast(grid, theta.dtype)
 
@@ -128,19 +134,19 @@ def roi_align(
     is_centered = coordinate_transformation_mode == "half_pixel"
     corners = wide(rois) * spatial_scale - 0.5 * is_centered
 
-    def taps(column: int, bins: int, extent: int) -> list[_Tap]:
+    def taps(column: int, bins: int, length: Dim) -> list[_Tap]:
         """Returns the taps along one axis, each of the shape (regions, bins, samples)."""
         start = corners[:, column, None, None]
         size = corners[:, column + 2, None, None] - start
         pitch = (size if is_centered else G.maximum(size, 1)) / bins
         count = sampling_ratio or G.ceil(pitch)
-        most = sampling_ratio or number(G.cast(G.maximum(G.max(count), 1), "int64"))
-        samples = np.arange(most, dtype=corners.dtype)
+        most = sampling_ratio or extent(G.cast(G.maximum(G.max(count), 1), "int64"), "samples")
+        samples = G.cast(G.arange(most), corners.dtype)
         offsets = np.arange(bins, dtype=corners.dtype)[:, None] + (samples + 0.5) / count
         at = start + offsets * pitch
-        is_read = (at >= -1) & (at <= extent) & (samples < count)
-        inside = _linear(G.clip(at, 0, extent - 1))
-        return [_Tap(_index(p, extent), w / count, is_read) for p, w in inside]
+        is_read = (at >= -1) & G.less_equal(at, length) & (samples < count)
+        inside = _linear(G.clip(at, 0, length - 1))
+        return [_Tap(_index(p, length), w / count, is_read) for p, w in inside]
 
     rows, columns = taps(1, output_height, x.shape[2]), taps(0, output_width, x.shape[3])
     crossed = [

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, require
+from loopwright.bridges.common.tensors import Tensor, require, require_shape
 from loopwright.bridges.onnx.converters.operands import (
     Ints,
     extent,
@@ -30,10 +30,18 @@ _LARGEST_INT32 = 2**31 - 1
 
 converts("Shape")(lambda x, start=0, end=None: of_sizes(x.shape[start:end]))
 converts("Size")(lambda x: of_sizes(x.size))
-converts("Squeeze")(lambda x, axes=None: G.squeeze(x, None if axes is None else ints(axes)))
 converts("Unsqueeze")(lambda x, axes: G.expand_dims(x, ints(axes)))
 converts("Transpose")(lambda x, perm=None: G.transpose(x, perm))
 converts("Concat", since=4)(lambda *parts, axis: G.concatenate(parts, axis))
+
+
+@converts("Squeeze")
+def squeeze(x: Tensor, axes: Tensor = None, *, assume: Assume) -> Tensor:
+    if axes is not None:
+        return G.squeeze(x, ints(axes))
+    for size in (n for n in x.shape if type(n) is Size):
+        assume(at_least_zero(maximum(size - 2, -size)))  # if it were 1, the rank would differ
+    return G.squeeze(x)
 
 
 @converts("Constant")
@@ -69,7 +77,9 @@ def eye_like(x: Tensor, *, k: int, dtype: int | None = None) -> Tensor:
 def arange(
     start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: Literal[1, 11] = 1
 ) -> Tensor:
-    require(start.size == limit.size == delta.size == 1, "its operands must be single numbers.")
+    require_shape(
+        (start.size, limit.size, delta.size), (1, 1, 1), "its operands must be single numbers."
+    )
     require(isinstance(delta, G.Node) or delta.item(), "its step is zero.")
     wide = "float64" if start.dtype.itemsize == 8 or stash_type == 11 else "float32"
     dtype = wide if is_float(start.dtype) else "int64"
@@ -112,13 +122,18 @@ def flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 @converts("Expand")
-def expand(x: Tensor, shape: Tensor) -> Tensor:
-    return G.broadcast_to(x, broadcast_shapes(x.shape, valid_shape(extents(shape))))
+def expand(x: Tensor, shape: Tensor, *, assume: Assume) -> Tensor:
+    wanted, known = extents(shape), entries(shape).ravel().tolist()
+    for d in range(-min(x.ndim, len(wanted)), 0):
+        if known[d] is None and x.shape[d] != 1:  # data may as well say 1 as repeat the extent
+            assume(equal((wanted[d] - 1) * (wanted[d] - x.shape[d]), 0))
+            wanted[d] = 1
+    return G.broadcast_to(x, broadcast_shapes(x.shape, valid_shape(wanted)))
 
 
 @converts("Tile", since=6)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    require(repeats.size == x.ndim, f"it needs {x.ndim} repeats, got {repeats.size}.")
+    require_shape((repeats.size,), (x.ndim,), f"it needs {x.ndim} repeats, got {repeats.size}.")
     return G.tile(x, extents(repeats))  # type: ignore[arg-type]
 
 
