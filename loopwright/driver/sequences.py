@@ -27,6 +27,7 @@ class SequenceCode(NamedTuple):
     function: Function  # for its name and its parameters
     body: Sequence[Statement]
     constants: Mapping[Buffer, Array]
+    updated: tuple[Buffer, ...]  # the outputs that are inputs too
     checks: tuple[str, ...]
     conditions: tuple[str, ...]
     allocated: tuple[tuple[int, str], ...]
@@ -51,7 +52,8 @@ def link_sequence(
     stamps = {} if clock is None else {f"{symbol}_clock": clock}
     plan = SequencePlan(code.body, called, next(iter(stamps), None))
 
-    signature = signature_of(Lowered(function, (), code.checks), "cuda" if target.gpu else "cpu")
+    lowered = Lowered(function, (), code.checks, updated=code.updated)
+    signature = signature_of(lowered, "cuda" if target.gpu else "cpu")
     signature = signature._replace(conditions=code.conditions, allocated=code.allocated)
     entry = Entry.of(function, signature, symbol)._replace(is_model=True)
     kernel = backend_of(target).emit(function, entry, target, plan)

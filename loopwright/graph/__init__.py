@@ -12,6 +12,7 @@ from loopwright.graph.autodiff.transforms import gradient, jvp
 from loopwright.graph.control import cond, scan, while_loop
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.node import Node, Operand, Value, constant, input
+from loopwright.graph.ir.printer import constants_of
 from loopwright.graph.ir.verify import verify
 from loopwright.graph.ops.calls import host, kernel
 from loopwright.graph.ops.derived import *
@@ -30,18 +31,21 @@ from loopwright.graph.ops.reductions import (
 )
 from loopwright.graph.ops.sizes import arange, as_size
 from loopwright.graph.ops.sorting import argsort, sort, top_k
+from loopwright.graph.ops.updates import dynamic_update_slice
 from loopwright.graph.ops.views import broadcast_to, reshape, strided_slice, transpose, windows
+from loopwright.graph.parser import parse
 from loopwright.ir.sizes import Size
 
 if TYPE_CHECKING:
     from loopwright.graph.compile.tuning import GraphTuning
     from loopwright.graph.runtime.executable import Executable
     from loopwright.graph.runtime.profile import Profile
+    from loopwright.graph.runtime.state import StatefulExecutable
 
 __all__ = [  # noqa: RUF022  the reference shows them in this order
     # graphs
     "Graph", "Node", "input", "constant", "verify", "gradient", "jvp", "Executable", "Profile",
-    "GraphTuning", "Operand", "Value",
+    "StatefulExecutable", "GraphTuning", "Operand", "Value", "parse", "constants_of",
     # arithmetic
     "add", "subtract", "multiply", "divide", "floor_divide", "trunc_divide", "mod", "fmod", "power",
     "negative", "abs", "sign", "maximum", "minimum", "clip", "floor", "ceil", "round", "trunc",
@@ -58,7 +62,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
     "strided_slice", "slice_along", "flip", "split", "concatenate", "stack", "pad", "tile",
     "repeat",
     # indices
-    "take", "gather", "scatter", "along_axis", "sort", "argsort", "top_k",
+    "take", "gather", "scatter", "dynamic_update_slice", "along_axis", "sort", "argsort", "top_k",
     # reductions
     "sum", "prod", "max", "min", "mean", "var", "argmax", "argmin", "cumsum", "cumprod",
     "logsumexp",
@@ -77,6 +81,7 @@ __all__ = [  # noqa: RUF022  the reference shows them in this order
 _LAZY = {
     "Executable": "runtime.executable",
     "GraphTuning": "compile.tuning",
+    "StatefulExecutable": "runtime.state",
     "Profile": "runtime.profile",
 }
 

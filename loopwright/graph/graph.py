@@ -6,6 +6,7 @@ The compiler is imported on first use, since building or differentiating a graph
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loopwright.graph.autodiff.transforms import Names, derivative_graph
@@ -64,14 +65,23 @@ class Graph(Dataflow):
         threads: int | None = None,
         exact: bool = True,
         progress: bool = False,
+        state: Mapping[str, str] | None = None,
     ) -> Executable:
         """Compiles the graph to native code. Each kernel gets its schedule as in `lw.compile`.
 
         That is the best in `log`, or else the analytic model's pick. `progress` shows a bar.
+
+        `state` maps inputs to the outputs that are their next values, as in
+        `{"past_key_values.*": "present.*"}`. A `StatefulExecutable` then keeps them.
         """
         from loopwright.graph.compile.compiling import CompileOptions, compile_graph
 
-        return compile_graph(self, CompileOptions.of(target, log, threads, exact, progress))
+        options = CompileOptions.of(target, log, threads, exact, progress)
+        if state is None:
+            return compile_graph(self, options)
+        from loopwright.graph.compile.state import compile_with_state
+
+        return compile_with_state(self, state, options)
 
     def tune(
         self,

@@ -60,6 +60,10 @@ class ImportedGraph(Graph):
             raise LoopwrightError(f"cannot apply {self.name} to nodes: {obstacle}.") from None
 
     def compile(self, *args: Any, **options: Any) -> Executable:
+        if options.get("state") is not None:  # which no variant could share
+            if self.obstacle:
+                refuse("keep the state of", self.obstacle)
+            return self._in_numpy.translation.graph.compile(*args, **options)
         model, translation = self._in_numpy.model, self._in_numpy.translation
         return ImportedExecutable(model, translation, translation.graph.compile(*args, **options))
 

@@ -36,6 +36,7 @@ from loopwright.graph.ops.moves import (
 from loopwright.graph.ops.pointwise import working
 from loopwright.graph.ops.products import PRODUCT, labels_of
 from loopwright.graph.ops.sizes import CHECK, arange
+from loopwright.graph.ops.updates import UPDATE_SLICE, spans_of
 from loopwright.ir.functions import Partial
 
 _SHORT_SUM = 256
@@ -251,6 +252,17 @@ def _scatter_backward(n: int, g: Value, out: Value, *operands: Value, **params: 
     return _scaled(own, _scatter_weights(out, *operands, **params)[n])
 
 
+def _update_forward(tangents: Tangents, out: Value, *operands: Value, starts: Any) -> Value:
+    pairs = zip(tangents, operands, strict=True)
+    return bind(UPDATE_SLICE, *(zeros_like(x) if t is None else t for t, x in pairs), starts=starts)
+
+
+def _update_backward(n: int, g: Value, out: Value, x: Value, new: Value, starts: Any) -> Value:
+    if n:
+        return v.sliced(g, spans_of(new, starts))
+    return bind(UPDATE_SLICE, g, zeros_like(new), starts=starts)
+
+
 class _Rules(dict[Primitive, Rule | None]):
     def __missing__(self, primitive: Primitive) -> NoReturn:
         raise LoopwrightError(f"{primitive} has no derivative.")
@@ -290,6 +302,7 @@ RULES |= {
         GATHER, lambda g, x, *indices, axis: scatter(zeros_like(x), indices, g, axis, "add")
     )._replace(add_into=_add_into_gathered),
     SCATTER: Rule(_scatter_forward, _scatter_backward),
+    UPDATE_SLICE: Rule(_update_forward, _update_backward),
     r.SUM: _linear(r.SUM, lambda g, x, axes: v.broadcast_to(g, x.shape)),
     r.CENTER: _linear(r.CENTER, _spread_evenly),
     r.PROD: _weighted(_others),

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -31,6 +31,8 @@ from loopwright.graph.runtime.executable import Executable, GraphCode, HostCode
 from loopwright.graph.runtime.segments import SegmentCode
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
+
+T = TypeVar("T")
 
 
 class CompileOptions(NamedTuple):
@@ -57,18 +59,20 @@ class OutOfTime(Exception):
 
 
 def compile_graph(graph: Dataflow, options: CompileOptions) -> Executable:
-    """Compiles and loads `graph`. The code of one that came from files is cached as a whole."""
-    target, log, threads, exact, _ = options
-
     def code() -> GraphCode:
-        return code_of(ExecutionPlan.of(graph, target), options)
+        return code_of(ExecutionPlan.of(graph, options.target), options)
 
+    return options.loaded(cached(graph, options, "code", code))
+
+
+def cached(graph: Dataflow, options: CompileOptions, key: object, make: Callable[[], T]) -> T:
+    """Returns the code that `make` compiles. For a graph from files, it is cached as a whole."""
     if graph.origin is None:
-        return options.loaded(code())
+        return make()
+    target, log, threads, exact, _ = options
     machines = [(x.identity, Machine.of(x, threads).threads) for x in target.variants]
     tools = Target("llvm").identity, backend_of(target).tool_version()
-    key = target.text, machines, tools, threads, exact, log.digest()
-    return options.loaded(graph.origin.cached(key, code))
+    return graph.origin.cached((key, target.text, machines, tools, exact, log.digest()), make)
 
 
 def code_of(
@@ -128,14 +132,15 @@ def _segmented(plan: ExecutionPlan) -> Iterator[SegmentPlan | ControlTask]:
         if target is None:
             yield from steps  # type: ignore[misc]
             continue
-        inputs, outputs = list(graph.inputs.items()), list(graph.outputs.items())
+        inputs = list(graph.inputs.items())
+        outputs = [x for x in graph.outputs.items() if x[0] not in plan.updated.values()]
         if len(steps) < len(groups):
             read = dict.fromkeys(storage(x) for step in steps for x in step.group.inputs)
             passed = (x for x in read if x not in made and x.primitive is not CONSTANT)
             inputs = [(names.get(x, "value"), x) for x in passed]
             # The shapes of a call's results tell the later steps what sizes it has found.
             outputs = [("result", x) for x in made if last_read.get(x, 0) >= end or defined_by(x)]
-        yield SegmentPlan(steps, inputs, outputs, sizes, plan.requirements)
+        yield SegmentPlan(steps, inputs, outputs, sizes, plan.requirements, plan.updated_nodes)
 
 
 @contextmanager

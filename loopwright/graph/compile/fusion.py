@@ -128,7 +128,11 @@ def _under_views(node: Node, stored: set[Node]) -> Node:
 def _is_scaled(node: Node, stored: set[Node]) -> bool:
     """Whether `node` is a stored value and a number, as a decoder's scaled keys are."""
     arrays = [x for x in node.operands if x.ndim or x.primitive is not CONSTANT]
-    return node.kind is Kind.ELEMENTWISE and len(arrays) == 1 and storage(arrays[0]) in stored
+    return (
+        node.kind is Kind.ELEMENTWISE
+        and len(arrays) == 1
+        and storage(_under_views(arrays[0], stored)) in stored
+    )
 
 
 def _is_one_for_one(node: Node, operand: Node) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from loopwright.autotune.search.picking import Picker
@@ -15,9 +14,7 @@ from loopwright.graph.compile.planning import KernelTask
 from loopwright.graph.compile.programs import KernelProgram, define
 from loopwright.graph.ir.node import Array
 from loopwright.graph.runtime.segments import CompiledKernel
-from loopwright.ir import Load, Program
-from loopwright.ir.visit import map_accesses
-from loopwright.schedule import Lowered
+from loopwright.ir import Program
 from loopwright.target import Target
 
 _NAME = "kernel"
@@ -53,7 +50,8 @@ class KernelCompiler:
         """Builds `program` for each variant of the target, under a symbol that is its hash."""
         requests, made = self._requests(program), []
         for request, variant in zip(requests, self.target.variants, strict=True):
-            request = request if overwrites is None else _in_place(request, overwrites)
+            pairs = () if overwrites is None else ((len(program.tensors) - 1, overwrites),)
+            request = request.updating(pairs)
             identity = ascii((program.key, request.key, variant.identity))
             symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
             made.append(cached_artifact(request, symbol, variant))
@@ -81,17 +79,3 @@ class KernelCompiler:
             return [request.arrays for request in self._requests(program)]
         own = [x.params["array"] for x in task.definition.weights.values()]
         return [[own[n] for n in positions] for positions in code.sources]
-
-
-def _in_place(request: BuildRequest, position: int) -> BuildRequest:
-    """Redirects the loads of argument `position` to the output, whose memory it shares."""
-
-    def lower() -> Lowered:
-        lowered = request.lower()
-        old, (new,) = lowered.kernel.params[position], lowered.kernel.outputs
-        body = map_accesses(
-            lowered.kernel.body, lambda x: Load(new, x.indices) if x.source is old else x
-        )
-        return replace(lowered, kernel=replace(lowered.kernel, body=body))
-
-    return BuildRequest((request.key, "in place", position), request.given, lower)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.compile.planning import KernelTask, NativeStep
 from loopwright.graph.ir.node import Kind, Node
+from loopwright.graph.ops.moves import SCATTER
+from loopwright.graph.ops.updates import UPDATE_SLICE
 from loopwright.graph.ops.views import storage
 from loopwright.ir.sizes import Dim, estimate, maximum
 
@@ -33,10 +35,15 @@ class Arena(NamedTuple):
 
 
 class Liveness:
-    """Finds the lifetime of each result of `steps` that is not `external`."""
+    """Finds the lifetime of each result of `steps` that is not `external`.
 
-    def __init__(self, steps: Sequence[NativeStep], external: Container[Hashable]) -> None:
-        self._external = external
+    `owned` are external values that may be overwritten, each with the one that may end up there.
+    """
+
+    def __init__(
+        self, steps: Sequence[NativeStep], external: Container[Hashable], owned: Mapping[Any, Node]
+    ) -> None:
+        self._external, self._owned = external, owned
         self._last: dict[Hashable, int] = {
             storage(x): n for n, step in enumerate(steps) for x in step.group.inputs
         }
@@ -56,12 +63,16 @@ class Liveness:
     def _reuse(self, step: int, task: KernelTask) -> int | None:
         """Gives the kernel's result the memory of an argument that dies in it, if there is one."""
         result = task.group.outputs[0]
-        for n, (x, _) in enumerate(() if result in self._external else task.definition.arguments):
+        for n, (x, _) in enumerate(task.definition.arguments):
             key = self.reused.get(storage(x), storage(x))
-            is_dying = key in self.lifetimes and self._last[storage(x)] == step
-            if is_dying and x in _overwritable(task.group):
+            is_free = key in self.lifetimes or key in self._owned
+            is_free &= storage(x) in self._owned or storage(x) not in self._external
+            if result in self._external:
+                is_free &= self._owned.get(key) is result
+            if is_free and self._last.get(storage(x)) == step and x in _overwritable(task.group):
                 self.reused[result] = key
-                self.lifetimes[key] = self.lifetimes[key]._replace(last=self._last[result])
+                if key in self.lifetimes:
+                    self.lifetimes[key] = self.lifetimes[key]._replace(last=self._last[result])
                 return n
         return None
 
@@ -69,13 +80,16 @@ class Liveness:
 def _overwritable(group: FusionGroup) -> Sequence[Node]:
     """Returns the inputs that the kernel's result may overwrite in place.
 
-    That needs an elementwise kernel, since a reduction may keep partial results in its output.
+    That needs an update of the input, or an elementwise kernel, since a reduction may keep partial
+    results in its output.
     """
-    result = group.outputs[0]
-    if any(node.kind is not Kind.ELEMENTWISE for node in group.nodes):
+    result, sources = group.outputs[0], [storage(x) for x in group.inputs]
+    alike = [x for x in group.inputs if (x.shape, x.dtype) == (result.shape, result.dtype)]
+    if result.primitive in (UPDATE_SLICE, SCATTER):
+        read = [x for node in group.nodes for x in node.operands]
+        alike = [x for x in alike if x is result.operands[0] and read.count(x) == 1]
+    elif any(node.kind is not Kind.ELEMENTWISE for node in group.nodes):
         return []
-    sources = [storage(x) for x in group.inputs]
-    alike = (x for x in group.inputs if (x.shape, x.dtype) == (result.shape, result.dtype))
     return [x for x in alike if sources.count(storage(x)) == 1]
 
 

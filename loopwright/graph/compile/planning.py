@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from loopwright.graph.compile.fusion import FusionGroup, fuse
@@ -69,6 +70,7 @@ class ExecutionPlan(NamedTuple):
     optimized: Dataflow
     graph: Dataflow  # the same, with no checks of sizes and with outputs of its own
     steps: Sequence[KernelTask | ControlTask]
+    updated: Mapping[str, str] = MappingProxyType({})  # inputs that an output overwrites, by name
 
     @staticmethod
     def of(graph: Dataflow, target: Target) -> ExecutionPlan:
@@ -80,6 +82,11 @@ class ExecutionPlan(NamedTuple):
     @property
     def requirements(self) -> Sequence[Condition]:
         return self.optimized.requirements
+
+    @property
+    def updated_nodes(self) -> dict[Node, Node]:
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        return {inputs[old]: storage(outputs[new]) for old, new in self.updated.items()}
 
     def tasks(self) -> Iterator[KernelTask]:
         """Yields the kernels, with those of its regions."""

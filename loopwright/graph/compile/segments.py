@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright import dtypes, te
@@ -30,6 +30,7 @@ class SegmentPlan(NamedTuple):
     outputs: Sequence[tuple[str, Node]]
     sizes: Sequence[Symbol]  # those that are known when it starts
     requirements: Sequence[Condition]
+    updated: Mapping[Node, Node]  # inputs, each with the result that is written over it
 
 
 def compile_segment(
@@ -62,8 +63,10 @@ def compile_segment(
 
     linker, written = Linker(kernels, advance), [x for _, x in plan.outputs]
     given = zip(map(storage, read + written), [*map(Address, inputs), *homes], strict=True)
-    sequencer = Sequencer(linker, dict(given), dict(variables), plan.requirements)
-    body = sequencer.statements(plan.steps)
+    known: dict[Hashable, Home] = dict(given)
+    known |= {new: known[old] for old, new in plan.updated.items()}
+    sequencer = Sequencer(linker, known, dict(variables), plan.requirements)
+    body = sequencer.statements(plan.steps, plan.updated)
     blocks = [(x, home) for x, home in zip(written, homes, strict=True) if isinstance(home, Block)]
     for (position, _), (node, block) in zip(allocated, blocks, strict=True):
         pointer, shape = map(Address, outputs[position - len(inputs) :][:2])
@@ -75,9 +78,10 @@ def compile_segment(
 
     extra = [x for x in plan.sizes if x not in size_sources(read)]
     params: tuple[Buffer | Var, ...] = (*inputs, *outputs, *(variables[x] for x in extra))
-    function = Function(name, params, tuple(outputs), NOTHING)
+    updated = tuple(x for x, node in zip(inputs, read, strict=True) if node in plan.updated)
+    function = Function(name, params, (*updated, *outputs), NOTHING)
     notes = tuple(linker.checks), tuple(linker.conditions), tuple(allocated)
-    sequence = SequenceCode(function, body, linker.constants, *notes)
+    sequence = SequenceCode(function, body, linker.constants, updated, *notes)
     kernel_parts = kernels.target, sequence, linker.callees, linker.infos
     return SegmentCode(read, written, extra, *kernel_parts, *sequencer.memory)
 

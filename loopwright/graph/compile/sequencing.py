@@ -97,9 +97,14 @@ class Sequencer:
         self._body: list[Statement] = []
         self._bounded: set[Dim] = set()
 
-    def statements(self, steps: Sequence[NativeStep]) -> list[Statement]:
-        """Returns the statements. After them, `sizes` also has those that the steps found."""
-        liveness = memory.Liveness(steps, self._homes)
+    def statements(
+        self, steps: Sequence[NativeStep], owned: Mapping[Node, Node]
+    ) -> list[Statement]:
+        """Returns the statements. After them, `sizes` also has those that the steps found.
+
+        `owned` is as for `Liveness`. An output that ends up over an input has that one's home.
+        """
+        liveness = memory.Liveness(steps, self._homes, owned)
         known = {key: x for key, x in liveness.lifetimes.items() if self._knows(x.bytes)}
         self._check_sizes()
         for lifetime in known.values():
@@ -126,7 +131,7 @@ class Sequencer:
         homes, callee = [self._homes[x] for x in keys], self._linker.callee(task, overwrites)
         definition, pairs = task.definition, zip(homes, task.result_types, strict=True)
         arguments = [self._address(x.node).plus(x.offset) for x in definition.arguments]
-        arguments += (self._written(*x) if overwrites is None else _start(x[0]) for x in pairs)
+        arguments += (self._written(*x) for x in pairs if overwrites is None)
         shapes = [
             *(x.node.shape for x in definition.arguments),
             *(x.shape for x in task.result_types),
@@ -154,7 +159,7 @@ class Sequencer:
         self._body.append(Read(test, self._address(operands[0])))
         inputs, cells = list(map(self._address, operands[1:])), _cells(task.call.defines, types)
         arms = [
-            self._region(task, x, inputs, homes, self._inner(task), cells) for x in task.regions
+            self._region(x, inputs, list(homes), self._inner(task), cells) for x in task.regions
         ]
         self._body.append(Branch(test, *arms))
         for symbol, (cell, _, _) in cells.items():
@@ -163,7 +168,7 @@ class Sequencer:
     def _loop(
         self, task: ControlTask, call: Loop, operands: Sequence[Node], homes: Sequence[Home]
     ) -> None:
-        """Each step writes the next state into new blocks, which then replace the current ones."""
+        """Each step writes the next state over the current one, or into blocks that replace it."""
         (plan,), (state, scanned, invariants), n = task.regions, call.parts(operands), call.carried
         now, following = [Block() for _ in state], [Block() for _ in state]
         for block, x in zip(now, state, strict=True):
@@ -185,8 +190,9 @@ class Sequencer:
         inputs += map(self._address, invariants)
         stacks = zip(homes[n:], call.types[n:], strict=True)
         outputs: list[Home] = [*following, *(row_of(self._written(*x), x[1]) for x in stacks)]
-        body = [*head, *self._region(task, plan, inputs, outputs, sizes, cells)]
-        body += [*map(Release, now), *map(Move, now, following)]
+        body = [*head, *self._region(plan, inputs, outputs, sizes, cells, n)]
+        for old, new in (x for x in zip(now, outputs, strict=False) if isinstance(x[1], Block)):
+            body += Release(old), Move(old, new)  # type: ignore[arg-type]
         self._body.append(Repeat(step, count, now[0] if call.count is None else None, body))
         for symbol, (cell, _, _) in cells.items():
             self._define(symbol, cell)
@@ -196,19 +202,24 @@ class Sequencer:
 
     def _region(
         self,
-        task: ControlTask,
         plan: ExecutionPlan,
         inputs: Sequence[Address],
-        outputs: Sequence[Home],
+        outputs: list[Home],
         sizes: dict[Symbol, Expr],
         cells: Mapping[Symbol, tuple[Address, int, int]],
+        carried: int = 0,
     ) -> list[Statement]:
-        """Returns a region's statements, which end by writing its outputs' extents to `cells`."""
+        """Returns a region's statements, which end by writing its outputs' extents to `cells`.
+
+        Each of the `carried` first outputs may overwrite its input, whose home `outputs` then gets.
+        """
         results = list(plan.graph.outputs.values())
         nodes = [*plan.graph.inputs.values(), *map(storage, results)]
         homes: dict[Hashable, Home] = dict(zip(nodes, [*inputs, *outputs], strict=True))
         inner = Sequencer(self._linker, homes, sizes, plan.requirements)
-        body = inner.statements(plan.steps)
+        written = nodes[len(inputs) :]
+        body = inner.statements(plan.steps, dict(zip(nodes, written[:carried], strict=False)))
+        outputs[:] = (homes[x] for x in written)
         return body + [Write(x, inner._expr(results[n].shape[d])) for x, n, d in cells.values()]
 
     def _inner(self, task: ControlTask) -> dict[Symbol, Expr]:

@@ -124,14 +124,17 @@ class Executable:
 
         Without `inputs`, it runs on zeros, for which the shapes must be fixed.
         """
-        if not isinstance(runs, int) or runs < 1:
-            raise LoopwrightError(f"runs must be a positive integer, got {runs!r}.")
         if inputs is None and self._graph.sizes:
             raise LoopwrightError(
                 f"a profile needs typical inputs, to give {self._graph.sizes[0]}."
             )
         zeros = [np.zeros(*x) for x in self.inputs.values()] if inputs is None else inputs
-        given, rounds = in_order(zeros, self._names), list[list[Array]]()
+        return self.profile_at(in_order(zeros, self._names), _NO_SIZES, runs)
+
+    def profile_at(self, given: Sequence[Any], outer: Sizes, runs: int) -> Profile:
+        if not isinstance(runs, int) or runs < 1:
+            raise LoopwrightError(f"runs must be a positive integer, got {runs!r}.")
+        rounds = list[list[Array]]()
 
         def timed(step: Segment | HostStep, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
             results, times = step.timed(arrays, sizes)
@@ -140,7 +143,10 @@ class Executable:
 
         for _ in range(runs + 1):  # the first warms up
             rounds.append([])
-            self._through_steps(given, _NO_SIZES, timed)
+            if self._only is None:
+                self._through_steps(given, outer, timed)
+            else:
+                timed(self._only, *self._checked(given, outer))
         return Profile.of(self._kernel_infos, np.median(rounds[1:], axis=0))
 
     def export_library(

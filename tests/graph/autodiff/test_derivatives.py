@@ -34,6 +34,7 @@ CASES = {
         f"scatter {combine}": lambda a, b, c=combine: G.scatter(a, [PLACES], b * b, 1, c)
         for combine in (None, "add", "maximum", "minimum")
     },
+    "update": lambda a, b: G.dynamic_update_slice(a * a, b[:2, 1:] * b[1:, 1:], [1, 0]),
     "reductions": lambda a, b: G.sum(a, 0) * G.max(b, 0) * G.min(a) * G.cumsum(b, 0),
     "variance": lambda a, b: G.var(a, 1) * G.var(b),
     "cumprod": lambda a, b: G.cumprod(a * np.tri(3, 4, 2), 1) + G.cumprod(b, 0),
