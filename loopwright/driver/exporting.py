@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loopwright.codegen.export import link
 from loopwright.codegen.export.cpu_dispatch import dispatch_source
-from loopwright.codegen.export.header import MARK, header, require_c_name
+from loopwright.codegen.export.header import MARK, header, helper_names, require_c_name
 from loopwright.codegen.export.resolver import resolver_source
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import emit_interface
@@ -35,7 +35,8 @@ def export(
     cpus = ", ".join(x.cpu.name for x in target.variants)
     machines = f"{target.gpu.name} and later" if target.gpu else cpus
     signatures = [x.entry.signature for x in variants[0]]
-    declarations = header(signatures, f"{machines} ({target.cpu.triple})", target.threads)
+    models = [x.entry.signature.name for x in variants[0] if x.entry.has_helpers]
+    declarations = header(signatures, f"{machines} ({target.cpu.triple})", target.threads, models)
     mode = 0o666 if path.suffix in _LINKERS else 0o777
     write_together((path, content, mode), (header_path(path), declarations.encode(), 0o666))
 
@@ -69,6 +70,8 @@ def linked(variants: Variants, target: Target, suffix: str, cc: str | None) -> b
         raise LoopwrightError(f"cannot export for {target.cpu.triple}: only Linux is supported.")
     kernels = [kernel for variant in variants for kernel in variant]
     names, calls = [kernel.entry.signature.name for kernel in variants[0]], called(kernels)
+    models = (x.entry.signature.name for x in variants[0] if x.entry.has_helpers)
+    names += (helper for name in models for helper in helper_names(name))
     for name in names:
         require_c_name(name)
         if name in calls:

@@ -61,6 +61,12 @@ class Arguments:
         self._require_separate_outputs()
         self._pass_arrays()
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The value of each symbolic size in this call."""
+        values = self.slots[len(self._signature.params) :].tolist()
+        return {size.name: n for size, n in zip(self._signature.sizes, values, strict=True)}
+
     def add_outputs(self, arrays: Mapping[int, Any]) -> None:
         """Completes the call with new arrays of the right `shapes`, which need no checking."""
         self._given.update((n, self._view(n, array)) for n, array in arrays.items())

@@ -58,7 +58,7 @@ class Module:
             return self.with_threads(threads)(*args, stream=stream)
         if status := (self._entry(*args) if stream is None else self._enter(args, stream)):
             if status != DECLINED:
-                self._check(status)
+                self._check(status, args)
             if len(args) == self.signature.input_count < len(self.signature.params):
                 return self._returning(args, stream)
             arguments = self._arguments(args)
@@ -132,10 +132,10 @@ class Module:
         filled, finishes = list(args), {}
         for n in (n for n in shapes if params[n].is_optional):
             if min(shapes[n], default=0) < 0:
-                self._check(Status.BAD_SIZE)
+                self._check(Status.BAD_SIZE, args)
             filled[n], finishes[n] = outputs.new_array(like, shapes[n], params[n].dtype)
         if (status := self._enter(filled, stream)) != DECLINED:
-            self._check(status)
+            self._check(status, args)
         else:
             arguments = arguments or self._arguments(args)
             arguments.add_outputs({n: filled[n] for n in finishes})
@@ -143,8 +143,8 @@ class Module:
             arguments.write_back()
         results = [finish(filled[n]) for n, finish in finishes.items()]
         if self.signature.allocated:
-            first = min(finishes)
-            results = outputs.adopted(results, {n - first: x for n, x in self.signature.allocated})
+            allocated = {n - min(finishes): x for n, x in self.signature.allocated}
+            results = outputs.adopted(results, allocated, like)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _variant(self, position: int, threads: int) -> Self:
@@ -182,13 +182,13 @@ class Module:
         repeat = partial(self._native().repeat, call, arguments.slots.ctypes.data)
         if isinstance(arguments, DeviceArguments):
             with arguments.queue(stream) as handle:
-                self._check(repeat(handle, times))
+                self._check(repeat(handle, times), arguments)
         elif stream is not None:
             raise LoopwrightError(f"{self.entry_name} runs on the CPU, so it takes no stream.")
         else:
-            self._check(repeat(self._threads, times))
+            self._check(repeat(self._threads, times), arguments)
 
-    def _check(self, status: int) -> None:
+    def _check(self, status: int, given: Sequence[Any] | Arguments = ()) -> None:
         if status == Status.OK:
             return
         if status >= Status.DRIVER_ERROR:
@@ -197,20 +197,31 @@ class Module:
             raise LoopwrightError(
                 f"{self.entry_name}: the CUDA driver failed: {cause}{hint * ('PTX' in cause)}"
             )
-        if status == Status.BAD_SIZE and (conditions := self.signature.conditions):
-            listed = "\n    ".join(conditions)
-            raise SizeError(f"{self.entry_name}: the sizes do not fit.\n  It needs:\n    {listed}")
+        if status == Status.BAD_SIZE:
+            raise self._size_error(given)
         checks = "\n    ".join(self.signature.checks)
         reasons: dict[int, str] = {
             Status.OUT_OF_MEMORY: "out of memory for its temporary buffers.",
             Status.INDEX_OUT_OF_RANGE: f"an index is out of range.\n  It checks:\n    {checks}",
-            Status.BAD_SIZE: "a size is negative.",
             Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the library was built with.",
             Status.NO_DRIVER: "the CUDA driver is missing, or is for a CUDA before 13.",
             Status.TOO_MANY_BLOCKS: "at these sizes a grid is too large. The limit is 65,535 "
             "blocks along blockIdx.y and z, and 2**31 - 1 along x.",
         }
         raise LoopwrightError(f"{self.entry_name}: {reasons[status]}")
+
+    def _size_error(self, given: Sequence[Any] | Arguments) -> SizeError:
+        if not (conditions := self.signature.conditions):
+            return SizeError(f"{self.entry_name}: a size is negative, or too large.")
+        if given and not isinstance(given, Arguments):
+            given = self._arguments(given)
+        sizes = given.sizes.items() if isinstance(given, Arguments) else ()
+        here = " and ".join(f"{name} is {value}" for name, value in sizes)
+        listed = "\n    ".join(conditions)
+        return SizeError(
+            f"{self.entry_name}: the sizes do not fit{f', as {here}' * bool(here)}.\n"
+            f"  It needs:\n    {listed}"
+        )
 
     def __repr__(self) -> str:
         functions = (f"{x.name}({', '.join(p.name for p in x.params)})" for x in self._signatures)

@@ -38,10 +38,11 @@ def new_array(like: Any, shape: tuple[int, ...], dtype: str) -> tuple[Any, Calla
     return array, lambda written: _to_namespace(like.__array_namespace__(), written)
 
 
-def adopted(outputs: Sequence[Any], allocated: Mapping[int, str]) -> list[Any]:
+def adopted(outputs: Sequence[Any], allocated: Mapping[int, str], like: Any = None) -> list[Any]:
     """Turns each (address, shape) in `outputs` into the array that native code allocated there.
 
-    `allocated` has the position of each address, and the array's dtype.
+    `allocated` has the position of each address, and the array's dtype. If `like` is of another
+    library than NumPy, the arrays are copied into that one's.
     """
     results, rest = [], enumerate(outputs)
     for n, output in rest:
@@ -50,10 +51,19 @@ def adopted(outputs: Sequence[Any], allocated: Mapping[int, str]) -> list[Any]:
             address = int(np.asarray(output))
             memory = (ctypes.c_char * (math.prod(shape) * element.bytes)).from_address(address)
             weakref.finalize(memory, _free, address).atexit = False
-            results.append(np.frombuffer(memoryview(memory), element.numpy).reshape(shape))
+            array = np.frombuffer(memoryview(memory), element.numpy).reshape(shape)
+            is_plain = like is None or isinstance(like, np.ndarray)
+            results.append(array if is_plain else _copied(like, array))
         else:
             results.append(output)
     return results
+
+
+def _copied(like: Any, array: Any) -> Any:
+    result, finish = new_array(like, array.shape, array.dtype.name)
+    is_ours = isinstance(result, np.ndarray | ndarray.NDArray)
+    (np.asarray(result) if is_ours else dlpack.host_view(result))[...] = array
+    return finish(result)
 
 
 def is_known_array(like: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from loopwright.errors import LoopwrightError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 3
 """Covers the manifest, the library's table and the table that `entry` hands to native code."""
 
 _OLDEST_VERSION = 2  # it lacks only the last fields, and is still written if they are not needed
@@ -80,6 +80,12 @@ class Signature(NamedTuple):
     def input_count(self) -> int:
         """How many arguments a call has if it leaves out the outputs."""
         return sum(not param.is_optional for param in self.params)
+
+    @property
+    def results(self) -> list[int]:
+        """The position of each output, without the parameters that hold `allocated` shapes."""
+        shapes = {position + 1 for position, _ in self.allocated}
+        return [n for n, param in enumerate(self.params) if param.is_output and n not in shapes]
 
 
 def manifest(signatures: Sequence[Signature]) -> str:

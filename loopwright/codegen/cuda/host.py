@@ -15,6 +15,7 @@ from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.kernel import emit_kernel, parameters
 from loopwright.codegen.llvm.sequence import SequencePlan, emit_sequence
+from loopwright.codegen.llvm.shapes import call_check
 from loopwright.ir.expr import Var, as_int
 from loopwright.ir.stmt import Function, Section
 
@@ -51,7 +52,8 @@ def emit_host(
     for callee in callees:
         unload.call("void", f"@{callee}.unload")
     declared = [runtime_declarations(), *(f"declare hidden void @{x}.unload()" for x in callees)]
-    defined = [_program(function, entry, source), _entry(function, symbol, source), launches]
+    outer = _entry(function, symbol, source, is_sequence=plan is not None)
+    defined = [_program(function, entry, source), outer, launches]
     return "\n".join([*declared, *defined, unload.finish()])
 
 
@@ -74,7 +76,7 @@ def _program(function: Function, entry: Entry, source: DeviceSource) -> str:
     return "\n".join([*lines, f"@program = internal global {{{types}}} {{{', '.join(fields)}}}"])
 
 
-def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
+def _entry(function: Function, symbol: str, source: DeviceSource, is_sequence: bool) -> str:
     given, outer = parameters(function), Value("ptr", "%outer")
     b = Builder(f"hidden i32 @{symbol}", [*given.values(), outer])
     exprs, context = Expressions(b, given), b.alloca(CONTEXT_TYPE)
@@ -85,6 +87,8 @@ def _entry(function: Function, symbol: str, source: DeviceSource) -> str:
     def status() -> Value:
         return b.load_word("i32", context, Context.STATUS)
 
+    if is_sequence:  # before anything is done on the device
+        call_check(exprs, function, symbol)
     runtime("void", "begin", Value("ptr", "@program"), b.load_word("ptr", outer, Context.STREAM))
     b.return_if(b.compare("icmp ne", status(), OK), status())
     passed, state = dict(given), b.load_word("ptr", context, Context.STATE)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from loopwright.errors import LoopwrightError
 from loopwright.runtime.signature import Param, Signature, Status
@@ -37,7 +38,7 @@ _MEANINGS = {
     Status.OK: "the outputs are written",
     Status.OUT_OF_MEMORY: "there was no room for temporaries",
     Status.INDEX_OUT_OF_RANGE: "an index that depends on data or sizes is out of range",
-    Status.BAD_SIZE: "a size is negative",
+    Status.BAD_SIZE: "a size is negative, is too large, or breaks a condition",
     Status.NO_DRIVER: "the CUDA driver is missing or too old",
     Status.TOO_MANY_BLOCKS: "at these sizes, a GPU's grid would be too large",
     Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the library needs",
@@ -50,6 +51,17 @@ _ON_A_GPU = """\
  * indices to check. It uses the thread's current context or, with none, makes GPU 0's current.
  * Unload the library before you destroy a context that it has run in.
  * A failure in the CUDA driver gives LOOPWRIGHT_DRIVER_ERROR plus its CUresult."""
+
+
+class Helpers(NamedTuple):
+    """The names of the C functions that come with a model that has symbolic sizes."""
+
+    shapes: str
+    call: str
+
+
+def helper_names(model: str) -> Helpers:
+    return Helpers(f"{model}_shapes", f"{model}_call")
 
 
 def require_c_name(name: str) -> None:
@@ -66,10 +78,16 @@ def require_c_name(name: str) -> None:
         )
 
 
-def header(signatures: Sequence[Signature], target: str, threads: int | None) -> str:
-    """Returns a header that is valid C99 and C++. It only declares, so it may be included twice."""
+def header(
+    signatures: Sequence[Signature], target: str, threads: int | None, models: Container[str] = ()
+) -> str:
+    """Returns a header that is valid C99 and C++. It only declares, so it may be included twice.
+
+    The functions that are named in `models` get their `helper_names` too.
+    """
     codes = "\n".join(f"#define LOOPWRIGHT_{x.name} {x.value} /* {_MEANINGS[x]} */" for x in Status)
-    functions = "\n\n".join(map(_declaration, signatures))
+    declarations = (text for x in signatures for text in _declarations(x, x.name in models))
+    functions = "\n\n".join(declarations)
     on_a_cpu = _ON_A_CPU.format(
         f"{threads} thread{'s' * (threads > 1)}" if threads else _ANY_THREADS
     )
@@ -100,30 +118,86 @@ extern "C" {{
 """
 
 
-def _declaration(signature: Signature) -> str:
-    sizes = [Param(size.name, "int64", None, False) for size in signature.sizes]
-    params = [*signature.params, *sizes]
-    named = list(zip(_c_names(params), params, strict=True))
-    notes = "".join(f" * {name}: {_role(param)}\n" for name, param in named)
+def _declarations(signature: Signature, has_helpers: bool) -> Iterator[str]:
+    params = [*signature.params, *(Param(x.name, "int64", None, False) for x in signature.sizes)]
+    names = list(_c_names(params))
+    roles, listed = list(map(_role, params)), list(map(_c_param, names, params))
+    for n, size in enumerate(signature.sizes, len(signature.params)):
+        what = "a size" if names[n] == size.name else f"the size {size.name!r}"
+        roles[n] = f"{what}, the extent of axis {size.dimension} of {names[size.param]}"
+    for n, dtype in signature.allocated:
+        (rank,) = params[n + 1].shape or ()
+        roles[n] = (
+            f"output, {_dtype_text(dtype)}, that the call allocates. The caller frees it with "
+            "free(). NULL after an error"
+        )
+        roles[n + 1] = f"receives the {rank} extent{'s' * (rank != 1)} of {names[n]}"
+        listed[n] = f"{_c_type(dtype)} **{names[n]}"
+    notes = [f"{name}: {role}" for name, role in zip(names, roles, strict=True)]
+    if signature.conditions:
+        notes += ["", "It returns LOOPWRIGHT_BAD_SIZE unless:"]
+        notes += (f"  {condition}" for condition in signature.conditions)
     stream = ["void *stream"] * signature.is_for_gpu
-    listed = ", ".join([*(_c_param(name, param) for name, param in named), *stream])
-    return f"/*\n{notes} */\nint32_t {signature.name}({listed});"
+    yield _declaration(notes, signature.name, [*listed, *stream])
+    if not has_helpers:
+        return
+
+    helpers = helper_names(signature.name)
+    sizes = [n for n, x in enumerate(params) if x.shape is None]
+    shapes = [Param(f"{names[n]}_shape", "int64", (), True) for n in signature.results]
+    own = [*(Param(names[n], "int64", None, False) for n in sizes), *shapes]
+    own_names = list(_c_names(own))
+    notes = [
+        f"Gives the shapes of the outputs of {signature.name}, with -1 for an extent that depends",
+        "on data. It checks the sizes as a call does. Pass NULL for a shape that you do not need.",
+        "",
+    ]
+    for name, n in zip(own_names[len(sizes) :], signature.results, strict=True):
+        is_allocated = n in dict(signature.allocated)
+        rank = (params[n + 1].shape or ())[0] if is_allocated else len(params[n].shape or ())
+        notes.append(f"{name}: receives the {rank} extent{'s' * (rank != 1)} of {names[n]}")
+    yield _declaration(notes, helpers.shapes, list(map(_c_param, own_names, own)))
+
+    notes = [
+        f"Calls {signature.name}, with its pointers in one array and its sizes in another.",
+        "",
+    ]
+    notes += (f"arrays[{n}]: {names[n]}" for n in range(len(params) - len(sizes)))
+    notes += (f"sizes[{k}]: {names[n]}" for k, n in enumerate(sizes))
+    yield _declaration(
+        notes, helpers.call, ["void *const *arrays", "const int64_t *sizes", *stream]
+    )
+
+
+def _declaration(notes: Sequence[str], name: str, params: Sequence[str]) -> str:
+    comment = "".join(f" * {_comment_text(note)}".rstrip() + "\n" for note in notes)
+    return f"/*\n{comment} */\nint32_t {name}({', '.join(params)});"
+
+
+def _comment_text(text: str) -> str:
+    """Makes text that holds users' names safe in a comment. `?` could start a trigraph."""
+    return re.sub(r"\*/|/\*|[^ -~]|\?|\\$", "_", text.encode("ascii", "backslashreplace").decode())
 
 
 def _role(param: Param) -> str:
-    bits = ", as its bits" * (param.dtype in _HALVES)
     if param.shape is None:
-        return f"a scalar, {param.dtype}{bits}"
-    shape = re.sub(r"\*/|/\*|[^ -~]|\?", "_", param.shape_text)  # it holds the user's names
+        return f"a scalar, {_dtype_text(param.dtype)}"
     role = "input and output" if param.is_updated else "output" if param.is_output else "input"
-    return f"{role} of shape {shape}, {param.dtype}{bits}"
+    return f"{role} of shape {param.shape_text}, {_dtype_text(param.dtype)}"
+
+
+def _dtype_text(dtype: str) -> str:
+    return dtype + ", as its bits" * (dtype in _HALVES)
+
+
+def _c_type(dtype: str) -> str:
+    return _C_TYPES.get(dtype, f"{dtype}_t")
 
 
 def _c_param(name: str, param: Param) -> str:
-    element = _C_TYPES.get(param.dtype, f"{param.dtype}_t")
     if param.shape is None:
-        return f"{element} {name}"
-    return f"{'' if param.is_output else 'const '}{element} *{name}"
+        return f"{_c_type(param.dtype)} {name}"
+    return f"{'' if param.is_output else 'const '}{_c_type(param.dtype)} *{name}"
 
 
 def _c_names(params: Sequence[Param]) -> Iterator[str]:

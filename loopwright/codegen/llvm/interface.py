@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from loopwright import dtypes
 from loopwright.codegen.export import cpu_dispatch
+from loopwright.codegen.export.header import helper_names
 from loopwright.codegen.export.resolver import FAILURE_SYMBOL
 from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string, type_of
-from loopwright.codegen.llvm.context import Context
+from loopwright.codegen.llvm.context import NULL, Context
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.dtypes import FLOAT64, INT64, DType
 from loopwright.ir.expr import Var
@@ -21,7 +22,7 @@ from loopwright.runtime.signature import Signature, Status, manifest
 _SERVICES = ("loopwright_python", "loopwright_repeat")
 RUNTIME_SYMBOLS = ("loopwright_init_context", *_SERVICES)
 UNLOAD_SYMBOL = "loopwright_unload"
-_SLOTS, _OPTION = Value("ptr", "%slots"), Value("i64", "%option")
+_SLOTS, _OPTION, _STREAM = Value("ptr", "%slots"), Value("i64", "%option"), Value("ptr", "%stream")
 
 
 class Entry(NamedTuple):
@@ -32,7 +33,7 @@ class Entry(NamedTuple):
     constants: tuple[str, ...]
     scalars: tuple[DType | None, ...]  # the type of each param and size, or None for an array
     extents: str  # LLVM IR for the function that gives every array's extents
-    is_model: bool = False  # whether an export also has the functions that help to call a model
+    is_model: bool = False  # whether it is a sequence, with the functions of `shapes.py`
 
     @staticmethod
     def of(function: Function, signature: Signature, symbol: str) -> Entry:
@@ -40,6 +41,11 @@ class Entry(NamedTuple):
         scalars = tuple(x.type if isinstance(x, Var) else None for x in arguments)
         constants = tuple(f"{symbol}_data{n}" for n in range(len(function.constants)))
         return Entry(signature, symbol, constants, scalars, _extents(function, symbol))
+
+    @property
+    def has_helpers(self) -> bool:
+        """Whether it is a model with symbolic sizes, whose export has `helper_names` too."""
+        return self.is_model and (any(self.scalars) or bool(self.signature.allocated))
 
 
 EntryVariants = Sequence[Entry]
@@ -66,6 +72,8 @@ def emit_interface(
             parts += [f"@{symbol} = external constant i8" for symbol in entry.constants]
         parts += [_slot_call(variants, is_exported, threads), variants[0].extents]
         parts += [_c_function(variants, resolves, threads)] if is_exported else []
+        if is_exported and variants[0].has_helpers:
+            parts += [_shapes_function(variants), _call_function(variants, resolves, threads)]
         table += [f"{variants[0].symbol}.call", f"{variants[0].symbol}.extents"]
     pointers, linkage = ", ".join(f"ptr @{symbol}" for symbol in table), "private " * is_exported
     parts += [f"@{LIBRARY_SYMBOL} = {linkage}constant [{len(table)} x ptr] [{pointers}]"]
@@ -107,15 +115,47 @@ def _c_function(variants: EntryVariants, resolves: bool, threads: int) -> str:
     names = [*(x.dtype for x in signature.params), *["int64"] * len(signature.sizes)]
     passed = [dtype and dtypes.parse(name) for dtype, name in zip(scalars, names, strict=True)]
     values = [Value(_type(dtype), f"%arg{n}") for n, dtype in enumerate(passed)]
-    stream = [Value("ptr", "%stream")] if signature.is_for_gpu else []
-    b = Builder(f"i32 @{signature.name}", [*values, *stream])
+    b = Builder(f"i32 @{signature.name}", [*values, *[_STREAM] * signature.is_for_gpu])
+    for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
+        values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
+    return _run_from_c(b, variants, values, resolves, threads)
+
+
+def _call_function(variants: EntryVariants, resolves: bool, threads: int) -> str:
+    """Emits the C function that takes a model's arrays in one list, and its sizes in another."""
+    signature, arrays, sizes = variants[0].signature, Value("ptr", "%arrays"), Value("ptr", "%all")
+    name = helper_names(signature.name).call
+    b = Builder(f"i32 @{name}", [arrays, sizes, *[_STREAM] * signature.is_for_gpu])
+    count = variants[0].scalars.count(None)  # a model's arrays come first
+    values = [b.load_word("ptr", arrays, n) for n in range(count)]
+    values += (b.load_word("i64", sizes, n) for n in range(len(variants[0].scalars) - count))
+    return _run_from_c(b, variants, values, resolves, threads)
+
+
+def _shapes_function(variants: EntryVariants) -> str:
+    """Emits the C function that gives the shapes of a model's outputs."""
+    signature, scalars = variants[0].signature, variants[0].scalars
+    values = [Value("i64", f"%size{n}") for n, scalar in enumerate(scalars) if scalar]
+    values += (Value("ptr", f"%shape{n}") for n in signature.results)
+    types = ", ".join(x.type for x in values)
+    declared = [f"declare hidden i32 @{x.symbol}.shapes({types})" for x in variants]
+    b = Builder(f"i32 @{helper_names(signature.name).shapes}", values)
+    defined = _dispatch(b, variants, lambda x: b.call("i32", f"@{x.symbol}.shapes", *values), True)
+    return "\n".join([*declared, defined])
+
+
+def _run_from_c(
+    b: Builder, variants: EntryVariants, arguments: Sequence[Value], resolves: bool, threads: int
+) -> str:
+    signature = variants[0].signature
+    for position, _ in signature.allocated:  # so that the caller may free it after an error too
+        b.store_word(NULL, arguments[position], 0)
     if resolves:
         failure = b.value("i8", f"load i8, ptr @{FAILURE_SYMBOL}")
         has_failed = b.compare("icmp ne", failure, Value("i8", "0"))
         b.return_if(has_failed, i32(Status.MISSING_FUNCTION))
-    for n, (given, wanted) in enumerate(zip(passed, scalars, strict=True)):
-        values[n] = _converted(b, values[n], given, wanted) if given and wanted else values[n]
-    return _run(b, variants, values, stream[0] if stream else i64(threads), is_exported=True)
+    option = _STREAM if signature.is_for_gpu else i64(threads)
+    return _run(b, variants, arguments, option, is_exported=True)
 
 
 def _run(
@@ -131,13 +171,24 @@ def _run(
         b.store_word(option, context, Context.STREAM)
     else:
         b.call("void", "@loopwright_init_context", context, option)
+
+    def call(entry: Entry) -> Value:
+        constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
+        return b.call("i32", f"@{entry.symbol}", *arguments, *constants, context)
+
+    return _dispatch(b, variants, call, is_exported)
+
+
+def _dispatch(
+    b: Builder, variants: EntryVariants, call: Callable[[Entry], Value], is_exported: bool
+) -> str:
+    """Ends `b` by returning the status of `call`, for the best variant that the CPU can run."""
     chosen = b.call("i32", f"@{cpu_dispatch.SYMBOL}") if is_exported else i32(0)
     for n, entry in enumerate(variants):
         run, other = b.labels("run", "other")
         b.branch(b.compare("icmp eq", chosen, i32(n)), run, other)
         b.begin(run)
-        constants = (Value("ptr", f"@{symbol}") for symbol in entry.constants)
-        b.do(f"ret {b.call('i32', f'@{entry.symbol}', *arguments, *constants, context)}")
+        b.do(f"ret {call(entry)}")
         b.begin(other)
     return b.finish(i32(Status.UNSUPPORTED_CPU))
 

@@ -6,14 +6,16 @@ argument of the function, or in a `Block` of memory that the sequence allocates 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeAlias
 
 from loopwright.codegen.llvm.builder import Builder, Value, i32, i64
 from loopwright.codegen.llvm.context import CONTEXT, NULL, OK, Context
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.kernel import parameters
+from loopwright.codegen.llvm.shapes import call_check, emit_check, emit_shapes
 from loopwright.dtypes import BOOL
 from loopwright.ir.expr import ZERO, Expr, Var
 from loopwright.ir.stmt import Buffer, Function
@@ -131,12 +133,15 @@ def emit_sequence(
 ) -> str:
     """Returns the LLVM module of a sequence with the parameters of `function`.
 
-    Before it reads the clock, it calls the function named `wait`, so that a GPU's work is done.
+    The module also has the functions that `shapes.py` describes. Before the sequence reads the
+    clock, it calls the function named `wait`, so that a GPU's work is done.
     """
-    params = parameters(function)
+    params, owner = parameters(function), symbol.partition(".")[0]
+    first: list[Any] = list(takewhile(lambda x: isinstance(x, Require), plan.body))
     body = Builder(f"internal i32 @{symbol}.body", [*params.values(), CONTEXT, _BLOCKS])
-    writer = _Writer(Expressions(body, params), plan, wait)
-    writer.emit(plan.body)
+    call_check(exprs := Expressions(body, params), function, owner)
+    writer = _Writer(exprs, plan, wait)
+    writer.emit(plan.body[len(first) :])
 
     b = Builder(f"hidden i32 @{symbol}", [*params.values(), CONTEXT])
     blocks = b.alloca(table := f"[{len(writer.blocks)} x ptr]")
@@ -149,7 +154,20 @@ def emit_sequence(
 
     lines = [f"declare hidden i32 @{x}({types})" for x, types in writer.declared.items()]
     lines += [f"@{plan.clock} = external global i8"] if plan.clock else []
+    lines += [emit_check(function, owner, first)]
+    lines += [emit_shapes(function, owner, list(_result_shapes(function, plan.body)))]
     return "\n".join([_LIBRARY, *lines, b.finish(status), body.finish(OK)])
+
+
+def _result_shapes(function: Function, body: Sequence[Statement]) -> Iterator[Sequence[Expr]]:
+    """Yields each result's extents. One that is moved out has them written to the next output."""
+    moved = {x.target.base for x in body if isinstance(x, Move) and isinstance(x.target, Address)}
+    writes = [x for x in body if isinstance(x, Write)]
+    for output in (rest := iter(function.outputs)):
+        shape = next(rest) if output in moved else None
+        yield (
+            output.extents if shape is None else [x.value for x in writes if x.target.base is shape]
+        )
 
 
 def _release(b: Builder, block: Block, memory: Value) -> None:
