@@ -101,6 +101,7 @@ def _product(a: Dim, b: Dim) -> Dim:
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
+    """`a // b`. A factor of `a` cancels, so `n * m // m` is `n` even in a call where m is 0."""
     if isinstance(a, int) and isinstance(b, int):
         return a // b if b else 0
     if b == 0 or (exact := divided(a, b)) is not None:

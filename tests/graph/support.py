@@ -68,3 +68,11 @@ def encoder_layer(width=16, heads=2):
         return G.gelu(G.layer_norm(y, gain, bias) @ weights[4] + bias)
 
     return layer
+
+
+def assert_parses_back(graph):
+    """Returns the graph that the text of `graph` gives, which must print alike."""
+    parsed = G.parse(text := str(graph), G.constants_of(graph))
+    assert str(parsed) == text
+    G.verify(parsed)
+    return parsed

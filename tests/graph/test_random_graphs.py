@@ -14,6 +14,8 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 200))
 
 
 class Maker:
+    G = G  # the functions that the steps call
+
     def __init__(self, seed, is_smooth=False):
         self.is_smooth = is_smooth  # then no kink can fall on a zero of padding
         self.rng, self.numbers = random.Random(seed), np.random.default_rng(seed)
@@ -24,12 +26,18 @@ class Maker:
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         for _ in range(self.rng.randint(2, 14)):
             x = self.rng.choice(self.values[-2:] if self.rng.random() < 0.85 else self.values)
-            if (y := self.rng.choice(steps)(x)) is not None and y.size < 5000 and y.ndim < 6:
+            if (y := self.attempt(self.rng.choice(steps), x)) is not None:
                 self.values.append(y)
         return G.Graph(
             self.inputs,
             [self.values[-1], *self.rng.choices(self.values, k=2)][: self.rng.randint(1, 3)],
         )
+
+    def attempt(self, step, x):
+        return y if (y := step(x)) is not None and self.count(y) < 5000 and y.ndim < 6 else None
+
+    def count(self, x):
+        return x.size
 
     def shape(self):
         return [
@@ -54,70 +62,86 @@ class Maker:
         return self.rng.randrange(x.ndim)
 
     def step_unary(self, x):
-        return self.rng.choice([G.tanh, G.sin if self.is_smooth else G.relu, G.negative, G.gelu])(x)
+        return self.rng.choice(
+            [
+                self.G.tanh,
+                self.G.sin if self.is_smooth else self.G.relu,
+                self.G.negative,
+                self.G.gelu,
+            ]
+        )(x)
 
     def step_binary(self, x):
         shape = [n if self.rng.random() < 0.7 else 1 for n in x.shape][
             self.rng.choice([0, 0, 1, 9]) :
         ]
         pair = [x, self.operand(shape)][:: self.rng.choice([1, 1, -1])]
-        return self.rng.choice([G.add, G.subtract, G.multiply, G.maximum])(*pair)
+        return self.rng.choice([self.G.add, self.G.subtract, self.G.multiply, self.G.maximum])(
+            *pair
+        )
 
     step_another_binary = step_binary
 
     def step_transpose(self, x):
-        return G.transpose(x, self.rng.sample(range(x.ndim), x.ndim))
+        return self.G.transpose(x, self.rng.sample(range(x.ndim), x.ndim))
 
     def step_reshape(self, x):
         shape, rest = [], x.size
         for _ in range(self.rng.randint(0, 3)):
             shape.append(self.rng.choice([n for n in (1, 2, 3, 4, 6, *x.shape) if rest % n == 0]))
             rest //= shape[-1]
-        return G.reshape(x, [*shape, rest][:: self.rng.choice([1, -1])])
+        return self.G.reshape(x, [*shape, rest][:: self.rng.choice([1, -1])])
 
     def step_slice(self, x):
         keys = [slice(None), slice(None, None, -1), slice(None, None, 2), slice(-2, None)]
-        return x[tuple(self.rng.choice(keys) for _ in x.shape)]
+        return self.G.strided_slice(x, tuple(self.rng.choice(keys) for _ in x.shape))
 
     def step_broadcast(self, x):
         shape = [2 if n == 1 else n for n in x.shape]
-        return G.broadcast_to(x, [2] * self.rng.randint(0, 1) + shape)
+        return self.G.broadcast_to(x, [2] * self.rng.randint(0, 1) + shape)
 
     def step_pad(self, x):
         widths = [[self.rng.choice([0, 0, 1]) for _ in "ab"] for _ in x.shape]
-        return G.pad(x, widths, self.rng.choice(["constant", "edge"]), self.rng.choice([0, 2]))
+        return self.G.pad(x, widths, self.rng.choice(["constant", "edge"]), self.rng.choice([0, 2]))
 
     def step_concatenate(self, x):
-        return G.concatenate([x, self.operand(x.shape)], self.axis(x))
+        return self.G.concatenate([x, self.operand(x.shape)], self.axis(x))
 
     def step_take(self, x):
         axis = self.axis(x)
-        return G.take(x, self.numbers.integers(-x.shape[axis], x.shape[axis], 2), axis)
+        return self.G.take(x, self.numbers.integers(-x.shape[axis], x.shape[axis], 2), axis)
 
     def step_reduce(self, x):
         axes = self.rng.sample(range(x.ndim), self.rng.randint(1, min(x.ndim, 2)))
         keepdims = len(axes) == x.ndim or self.rng.random() < 0.5
-        return self.rng.choice([G.sum, G.max, G.mean])(x, axes, keepdims)
+        return self.rng.choice([self.G.sum, self.G.max, self.G.mean])(x, axes, keepdims)
 
     def step_rows(self, x):
-        function, axis = self.rng.choice([G.softmax, G.layer_norm, G.cumsum]), self.axis(x)
-        return function(x, axis=(axis,) if function is G.layer_norm else axis)
+        function, axis = (
+            self.rng.choice([self.G.softmax, self.G.layer_norm, self.G.cumsum]),
+            self.axis(x),
+        )
+        return function(x, axis=(axis,) if function is self.G.layer_norm else axis)
 
     def step_matmul(self, x):
-        return x @ self.operand((x.shape[-1], self.rng.choice([1, 3, x.shape[-1]])))
+        return self.G.matmul(x, self.operand((x.shape[-1], self.rng.choice([1, 3, x.shape[-1]]))))
 
     def step_attention(self, x):
-        return G.attention(x, self.operand(x.shape), x) if x.ndim > 1 else None
+        return self.G.attention(x, self.operand(x.shape), x) if x.ndim > 1 else None
 
     def step_conv(self, x):
         if x.ndim > 2:
             groups = self.rng.choice([g for g in (1, 1, 2, x.shape[1]) if x.shape[1] % g == 0])
             kernel = [self.rng.choice([1, 2, 3]) for _ in x.shape[2:]]
             w = self.operand((groups * self.rng.choice([1, 2]), x.shape[1] // groups, *kernel))
-            return G.conv(x, w, None, self.rng.choice([1, 2]), 1, groups=groups)
+            return self.G.conv(x, w, None, self.rng.choice([1, 2]), 1, groups=groups)
 
     def step_pool(self, x):
-        return self.rng.choice([G.max_pool, G.avg_pool])(x, 2, padding=1) if x.ndim > 2 else None
+        return (
+            self.rng.choice([self.G.max_pool, self.G.avg_pool])(x, 2, padding=1)
+            if x.ndim > 2
+            else None
+        )
 
 
 def require_same(results, maker, graph):

@@ -22,11 +22,13 @@ from loopwright.graph.control.regions import (
     shaped_like,
     trace,
 )
-from loopwright.graph.ir.node import CONTROL, Array, Operand, Type, Value, as_value, type_of
+from loopwright.graph.ir.node import CONTROL, Array, Node, Operand, Type, Value, as_value, type_of
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops.pointwise import cast
 from loopwright.graph.ops.views import reshape
 from loopwright.ir.sizes import Dim, Symbol, size_of, symbols_in
+
+TRUTH = Type((), np.dtype(bool))
 
 
 def cond(
@@ -83,6 +85,15 @@ class Cond(ControlCall):
 
     def run(self, arrays: Sequence[Array], runners: Sequence[Runner]) -> Sequence[Array]:
         return runners[0 if arrays[0] else 1](arrays[1:], dict(self.sizes))
+
+    def verify(self, operands: Sequence[Node]) -> None:
+        types = list(map(type_of, operands))
+        if len(self.regions) != 2 or types[:1] != [TRUTH]:
+            raise LoopwrightError(f"a cond needs two regions, and a {TRUTH} to choose by.")
+        for region in self.regions:
+            self.verify_region(region, types[1:])
+            outputs = list(map(type_of, region.outputs.values()))
+            self.require_types(f"the outputs of {region.name}", outputs, self.types, self.defines)
 
     def jvp(self, tangents: Tangents, operands: Sequence[Value], results: Any) -> Tangents:
         chosen, count = [t is not None for t in tangents[1:]], len(operands) - 1

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.autodiff.rules import zeros_like
-from loopwright.graph.control.branches import truth_of
+from loopwright.graph.control.branches import TRUTH, truth_of
 from loopwright.graph.control.derivatives import filled, floats, pulled, pushed, spread
 from loopwright.graph.control.regions import (
     ControlCall,
@@ -25,7 +26,8 @@ from loopwright.graph.control.regions import (
     shaped_like,
     trace,
 )
-from loopwright.graph.ir.node import CONTROL, Array, Type, Value, type_of, valid_shape
+from loopwright.graph.ir.inputs import size_sources
+from loopwright.graph.ir.node import CONTROL, Array, Node, Type, Value, type_of, valid_shape
 from loopwright.graph.ir.tracers import Tangents
 from loopwright.graph.ops.pointwise import add
 from loopwright.graph.ops.sizes import as_size
@@ -133,7 +135,7 @@ def _stable_trace(
         return [*state, *rows]
 
     def widened(before: Any, after: Dim) -> Dim:
-        if before == after or getattr(before, "atom", None) in varying:
+        if before == after or _is(before, varying):
             return before  # type: ignore[no-any-return]
         varying.append(Symbol.fresh("extent"))
         return size_of(varying[-1])
@@ -144,6 +146,10 @@ def _stable_trace(
         states = [Type(tuple(map(widened, x.shape, y.shape)), x.dtype) for x, y in pairs]
         if states == before:
             return traced, varying
+
+
+def _is(extent: Dim, symbols: Sequence[Symbol]) -> bool:
+    return getattr(extent, "atom", None) in symbols
 
 
 class _Operands(NamedTuple):
@@ -176,6 +182,38 @@ class Loop(ControlCall):
     def steps(self) -> Any:
         """`count` in the symbols of the graph around."""
         return substitute(self.count, dict(self.sizes))
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        if self.count is None:
+            return {"carried": self.carried}
+        return {x: getattr(self, x) for x in ("carried", "scanned", "count", "reverse")}
+
+    def verify(self, operands: Sequence[Node]) -> None:
+        n, (state, scanned, invariants) = self.carried, self.parts(list(map(type_of, operands)))
+        if len(self.regions) != 1 or (len(state), len(scanned)) != (n, self.scanned):
+            raise LoopwrightError(f"a loop needs one region, and {n + self.scanned} operands.")
+        if self.count is None and (state[:1] != [TRUTH] or scanned or len(self.types) != n):
+            raise LoopwrightError(
+                f"a while_loop gives only its state, which starts with a {TRUTH}."
+            )
+        if missing := [x for x in symbols_in(self.count) if x not in dict(self.sizes)]:
+            raise LoopwrightError(f"the count uses the size {missing[0]}, and is not given it.")
+        if any(x.shape[:1] != (self.steps,) for x in (*scanned, *self.types[n:])):
+            raise LoopwrightError(f"what a scan goes through or stacks needs {self.steps} rows.")
+        (body,), rows = self.regions, [Type(x.shape[1:], x.dtype) for x in scanned]
+        before, after = (list(map(type_of, x.values())) for x in (body.inputs, body.outputs))
+        varying = [x for x in size_sources(before[:n]) if x not in dict(self.sizes)]
+        self.verify_region(body, [*state, *rows, *invariants], varying)
+        self.require_types("the last states", before[:n], self.types[:n], varying)
+        pairs = zip(before[:n], self.types, strict=False)
+        lasts = [
+            b for x, y in pairs for a, b in zip(x.shape, y.shape, strict=True) if _is(a, varying)
+        ]
+        if Counter(lasts) != Counter(map(size_of, self.defines)) or len(lasts) != len(varying):
+            raise LoopwrightError("a loop must find one size for each extent that it changes.")
+        made = [*self.types[:n], *(Type(x.shape[1:], x.dtype) for x in self.types[n:])]
+        self.require_types(f"the outputs of {body.name}", after, made, self.defines)
 
     def run(self, arrays: Sequence[Array], runners: Sequence[Runner]) -> Sequence[Array]:
         (state, scanned, invariants), sizes = self.parts(arrays), dict(self.sizes)

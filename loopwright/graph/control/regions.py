@@ -24,7 +24,7 @@ from loopwright.graph.ir.node import (
     type_of,
 )
 from loopwright.graph.ir.replaying import replay, with_definers
-from loopwright.ir.sizes import Dim, Symbol, size_of
+from loopwright.ir.sizes import Dim, Symbol, size_of, substitute
 
 Runner = Callable[[Sequence[Array], Mapping[Symbol, Dim]], Sequence[Any]]
 """Computes a region's outputs from its inputs and the outer sizes."""
@@ -48,6 +48,33 @@ class ControlCall(SizedCall):
 
     def inlined(self, position: int, operands: Sequence[Value]) -> list[Value]:
         return self.regions[position].evaluate_at(operands, dict(self.sizes))
+
+    def verify_region(
+        self, region: Dataflow, inputs: Sequence[Type], own: Sequence[Symbol] = ()
+    ) -> None:
+        """Checks that a region takes `inputs`, and is told each size apart from its `own`."""
+        sizes = dict(self.sizes)
+        if missing := [x for x in region.sizes if x not in sizes and x not in own]:
+            raise LoopwrightError(f"{region.name} uses the size {missing[0]}, and is not given it.")
+        declared = tuple(map(type_of, region.inputs.values()))
+        self.require_types(f"the inputs of {region.name}", declared, inputs, own)
+
+    def require_types(
+        self, what: str, inner: Sequence[Type], outer: Sequence[Type], free: Sequence[Symbol]
+    ) -> None:
+        """Compares types in a region with those around it. An extent that is `free` fits any."""
+        wanted = substitute(tuple(inner), dict(self.sizes))
+        if list(map(_form, wanted)) != list(map(_form, outer)) or any(
+            a != b and not any(getattr(n, "atom", None) in free for n in (a, b))
+            for x, y in zip(wanted, outer, strict=True)
+            for a, b in zip(x.shape, y.shape, strict=True)
+        ):
+            got, given = (", ".join(map(str, own)) or "nothing" for own in (wanted, outer))
+            raise LoopwrightError(f"{what} are {got}, and must be {given}.")
+
+
+def _form(value: Any) -> tuple[int, Any]:
+    return len(value.shape), value.dtype
 
 
 @dataclass(frozen=True)
@@ -116,6 +143,6 @@ def shaped_like(tree: Any, values: Sequence[Any]) -> Any:
 
 def require_alike(what: str, first: Sequence[Any], second: Sequence[Any]) -> None:
     """Refuses two lists of values that differ in more than their extents."""
-    if [(x.ndim, x.dtype) for x in first] != [(x.ndim, x.dtype) for x in second]:
+    if list(map(_form, first)) != list(map(_form, second)):
         a, b = (", ".join(str(type_of(x)) for x in own) or "nothing" for own in (first, second))
         raise LoopwrightError(f"{what} must have the same ranks and dtypes, got {a} and {b}.")

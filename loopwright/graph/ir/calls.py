@@ -26,6 +26,14 @@ class SizedCall:
         """The symbols that must be known before the call."""
         return tuple(x for x in symbols_in((self.types, self.sizes)) if x not in self.defines)
 
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """Whatever else the text of a graph must say, to make the call again."""
+        return {}
+
+    def verify(self, operands: Sequence[Node]) -> None:
+        """Raises a `LoopwrightError` unless the call fits `operands`."""
+
     def with_sizes(self, values: Mapping[Any, Any]) -> Self:
         """Returns the call with other values for its symbols, and other names for its own."""
         defines = tuple(getattr(values.get(x), "atom", x) for x in self.defines)
@@ -53,6 +61,11 @@ class SizedCall:
         shapes = zip(self.types, results, strict=True)
         pairs = (pair for x, y in shapes for pair in zip(x.shape, y.shape, strict=True))
         return {x.atom: n for x, n in pairs if getattr(x, "atom", None) in self.defines}
+
+
+def regions_of(node: Node) -> tuple[Any, ...]:
+    """Returns the graphs that a branch or a loop runs. Any other node has none."""
+    return getattr(node.params.get("call"), "regions", ())
 
 
 def defined_by(node: Node) -> tuple[Symbol, ...]:

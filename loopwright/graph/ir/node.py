@@ -85,6 +85,10 @@ def _primitive(name: str) -> Primitive:
     return _primitives[name]
 
 
+PRIMITIVES: Mapping[str, Primitive] = _primitives
+"""Each primitive that has been defined, by name."""
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """The functions behind Python's operators, by name. `graph.ops` defines them and fills this in."""
 

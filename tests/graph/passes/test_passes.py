@@ -137,11 +137,11 @@ def test_the_verifier_finds_a_node_of_the_wrong_type():
 
 def test_a_graph_prints_a_line_for_each_node():
     x = G.input("x", (2, 3))
-    assert repr(G.Graph([x], {"y": G.relu(x[:, 1:] @ normal(2, 4))})).splitlines() == [
+    assert repr(G.Graph([x], {"y": G.relu(x[:, 1:] @ normal(2, 5))})).splitlines() == [
         "graph model(x: float32[2, 3]):",
-        "    %0: float32[2, 2] = slice(x, spans=(0:2, 1:3))",
-        "    %1: float32[2, 4] = product(%0, constant float32[2, 4], subscripts=ab,bc->ac)",
-        "    %2: float32[2, 4] = maximum(%1, 0.0)",
+        "    %0: float32[2, 2] = slice(x, spans=[0:2, 1:3])",
+        '    %1: float32[2, 5] = product(%0, $c0: float32[2, 5], subscripts="ab,bc->ac")',
+        "    %2: float32[2, 5] = maximum(%1, 0.0)",
         "    return y=%2",
     ]
 
