@@ -17,19 +17,40 @@ from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
 
 Arrays = dict[str, Any]
+Shapes = dict[str, int | tuple[int, ...]]
 
 
-def shapes(words: Sequence[str]) -> dict[str, tuple[int, ...]]:
-    """Parses words such as x=1,3,224,224 or x=1x3x224x224. A name may contain an equals sign."""
-    found: dict[str, tuple[int, ...]] = {}
+def shapes(words: Sequence[str]) -> Shapes:
+    """Parses words such as x=1,3,224,224, x=1x3x224x224 or batch=8. A name may contain a "="."""
+    found: Shapes = {}
     for word in words:
         name, _, text = word.rpartition("=")
         extents = re.split(r"\s*[,x]\s*", text.strip("()[], ")) if text.strip("()[] ") else []
         if not name or not all(x.isascii() and x.isdigit() and len(x) < 19 for x in extents):
-            raise LoopwrightError(f"expected a shape such as x=1,3,224,224, got {word!r}.")
-        if found.setdefault(name, shape := tuple(map(int, extents))) != shape:
+            raise LoopwrightError(
+                f"expected a shape such as x=1,3,224,224 or a size such as batch=8, got {word!r}."
+            )
+        shape = int(text) if text.isdigit() else tuple(map(int, extents))
+        if found.setdefault(name, shape) != shape:
             raise LoopwrightError(f"{name} is given two shapes, {found[name]} and {shape}.")
     return found
+
+
+def sized(wanted: Mapping[str, Any], given: Arrays, chosen: Shapes) -> dict[str, Any]:
+    """Fills in the sizes in a library's parameters, from the arrays given and from `--shape`."""
+    names = dict.fromkeys(n for x in wanted.values() for n in x.shape if isinstance(n, str))
+    sizes = {key: n for key, n in chosen.items() if key in names and isinstance(n, int)}
+    others = {key: np.atleast_1d(n).tolist() for key, n in chosen.items() if key not in sizes}
+    if strays := [key for key in others if key not in wanted]:
+        listed = ", ".join([*wanted, *names])
+        raise LoopwrightError(f"there is no input or size {strays[0]!r}. There is: {listed}.")
+    for key, shape in ({k: x.shape for k, x in given.items() if k in wanted} | others).items():
+        pairs = list(zip(own := wanted[key].shape, shape, strict=False))
+        sizes = {a: n for a, n in pairs if isinstance(a, str)} | sizes
+        if key in others and [sizes.get(a, a) for a in own] != shape:
+            problem = f"the input {key} has the shape {wanted[key].shape_text}"
+            raise LoopwrightError(f"{problem}, so it cannot have {tuple(shape)}.")
+    return {k: x._replace(shape=tuple(sizes.get(n, n) for n in x.shape)) for k, x in wanted.items()}
 
 
 def files(words: Sequence[str]) -> list[Path]:
@@ -88,14 +109,14 @@ def completed(given: Arrays, wanted: Mapping[str, Any]) -> Arrays:
     return values
 
 
-def is_symbolic(wanted: Any) -> bool:
-    return wanted.shape is None or not all(isinstance(extent, int) for extent in wanted.shape)
-
-
 def _generated(name: str, wanted: Any, rng: np.random.Generator) -> Any:
     """Returns random floats, or ones for integers, since 1 suits both an index and a mask."""
-    if is_symbolic(wanted):
-        raise LoopwrightError(f"the input {name} has no fixed shape. Give --shape or --input.")
+    if wanted.shape is None or not all(isinstance(n, int) for n in wanted.shape):
+        sizes = [str(n) for n in wanted.shape or () if n is not None and not isinstance(n, int)]
+        example = f", as in --shape {sizes[0]}=8" if sizes else ""
+        raise LoopwrightError(
+            f"the input {name} has no fixed shape. Give --input, or else --shape{example}."
+        )
     shape, element = wanted.shape, dtypes.parse(wanted.dtype)
     try:
         made = rng.standard_normal(shape) if element.is_float else np.ones(shape)

@@ -17,7 +17,11 @@ from loopwright.errors import LoopwrightError
 
 _Shapes = Annotated[
     list[str] | None,
-    Option("--shape", metavar="x=1,3,224,224", help="An input's shape. It may be repeated."),
+    Option(
+        "--shape",
+        metavar="x=1,3,224,224",
+        help="An input's shape, or one dimension as in batch=8. It may be repeated.",
+    ),
 ]
 
 
@@ -40,6 +44,8 @@ def compile(
 ) -> None:
     """Compile a model into one library, with its weights inside, and a C header.
 
+    A dimension that --shape does not fix stays symbolic, and the library takes any size for it.
+
     For example: loopwright compile model.onnx -o libmodel.so --shape x=1,3,224,224 --tune 300
     """
     from loopwright.cli import arrays
@@ -52,8 +58,8 @@ def compile(
     options.require_log(log if tune is None else None)
     with _status(f"Reading {model}"):
         graph = lw.from_onnx(model, arrays.shapes(shapes or []))
-    if graph.obstacle:  # before any time is spent on tuning
-        raise LoopwrightError(f"cannot export {model}: {graph.obstacle}.")
+    if reason := graph.obstacle or _python_step(graph):  # before any time is spent on tuning
+        raise LoopwrightError(f"cannot export {model}: {reason}.")
     if tune is not None:
         print(_summary(graph.tune(target, tune, log, threads=threads, exact=exact)))
     executable = graph.compile(target, log, threads=threads, exact=exact, progress=True)
@@ -98,17 +104,17 @@ def run(
         raise LoopwrightError(f"cannot save the outputs as {output}: name a .npz file.")
     if model.suffix in (".a", ".o"):
         raise LoopwrightError(f"cannot load {model}: only a .so file runs without being linked.")
-    given = arrays.load(inputs or [])
+    given, chosen = arrays.load(inputs or []), arrays.shapes(shapes or [])
     if _is_shared_library(model):
-        if profile or shapes or log or not exact or target != "llvm":
+        if profile or log or not exact or target != "llvm":
             raise LoopwrightError(
-                "--profile, --shape, --target, --log and --no-exact need the model, not a library."
+                "--profile, --target, --log and --no-exact need the model, not a library."
             )
         runner: Any = _Library(lw.runtime.load_module(model).with_threads(threads))
-        values = arrays.completed(given, runner.inputs)
+        values = arrays.completed(given, arrays.sized(runner.inputs, given, chosen))
     else:
         options.require_log(log)
-        known = {key: x.shape for key, x in given.items()} | arrays.shapes(shapes or [])
+        known = {key: x.shape for key, x in given.items()} | chosen
         with _status(f"Reading {model}"):
             graph = lw.from_onnx(model, known)
         values = arrays.completed(given, graph.inputs)
@@ -130,11 +136,23 @@ class _Library:
     def __init__(self, module: Any) -> None:
         self._module, params = module, module.signature.params
         self.inputs = {x.name: x._replace(shape=x.shape or ()) for x in params if not x.is_output}
-        self.outputs = [x.name for x in params if x.is_output]
+        shapes = {n + 1 for n, _ in module.signature.allocated}  # each follows its array's address
+        self.outputs = [x.name for n, x in enumerate(params) if x.is_output and n not in shapes]
 
     def run(self, values: dict[str, Any]) -> list[Any]:
         results = self._module(*(values[name] for name in self.inputs))
         return list(results) if isinstance(results, tuple) else [results]
+
+
+def _python_step(graph: Any) -> str | None:
+    """Describes the first step of a graph or of its regions that a library could not hold."""
+    for node in graph.nodes:
+        call = node.params.get("call")
+        if node.kind.name == "HOST":
+            return f"it has a step that runs in Python ({call})"
+        if found := next(filter(None, map(_python_step, getattr(call, "regions", ()))), None):
+            return found
+    return None
 
 
 def _status(text: str) -> Any:

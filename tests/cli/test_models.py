@@ -21,6 +21,7 @@ MODELS = {
         y = Relu(t)
     }""",
     "nonzero": "g (float[2, 3] x) => (int64[2, k] y) { y = NonZero(x) }",
+    "noise": "g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }",
     "sequence": "g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }",
     "half": "g (bfloat16[2] x) => (bfloat16[2] y) { y = Neg(x) }",
 }
@@ -85,9 +86,28 @@ def test_a_model_takes_its_shapes_from_its_inputs(loopwright):
     np.testing.assert_array_equal(saved(), Y, strict=True)
 
 
+def test_a_library_with_a_symbolic_size_runs_at_any(loopwright):
+    assert "wrote libnet.so" in loopwright("compile m.onnx -o libnet.so")
+    assert "y: float32[2, 3]" in loopwright("run libnet.so -i x=x.npy -o out.npz")
+    np.testing.assert_array_equal(saved(), Y, strict=True)
+    assert "y: float32[7, 3]" in loopwright("run libnet.so --shape n=7")
+    assert "y: float32[0, 3]" in loopwright("run libnet.so --shape x=0,3")
+    assert "as in --shape n=8" in loopwright("run libnet.so")
+    assert "no input or size 'm'. There is: x, n." in loopwright("run libnet.so --shape m=7")
+    assert "(n, 3), so it cannot have (2, 4)" in loopwright("run libnet.so --shape x=2,4")
+
+
+def test_a_dimension_is_fixed_by_its_name(loopwright):
+    assert "y: float32[2, 3]" in loopwright("run m.onnx --shape n=2")
+
+
 def test_a_model_whose_shapes_depend_on_its_data_runs(loopwright):
     assert "y: int64[2, 6]" in loopwright("run nonzero.onnx -o out.npz --profile")
     np.testing.assert_array_equal(saved(), np.nonzero(X))
+    assert "wrote libnet.so" in loopwright("compile nonzero.onnx -o libnet.so")
+    np.save("y.npy", Y)
+    assert "y: int64" in loopwright("run libnet.so -i x=y.npy -o out.npz")
+    np.testing.assert_array_equal(saved(), np.nonzero(Y))
 
 
 def test_odd_paths_are_taken_as_they_are(loopwright):
@@ -107,12 +127,9 @@ def test_a_saved_bfloat16_output_can_be_an_input(loopwright):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (
-            "compile m.onnx -o libn.so",
-            "Give --shape for:\n  x: float32[n, 3]\nFor example: --shape x=8,3",
-        ),
-        ("compile m.onnx -o libn.so --tune 100", "Give --shape for:"),
-        ("compile nonzero.onnx -o libn.so --tune 100", "cannot export model: NonZero"),
+        ("compile sequence.onnx -o libn.so --tune 100", "cannot export sequence.onnx: the input x"),
+        ("compile noise.onnx -o libn.so --tune 100", "runs in Python (standard_normal)"),
+        ("compile m.onnx -o libn.so --shape n=2,3", "n is a dimension, so it takes an int"),
         ("compile m.onnx -o libn.so --shape y=2,3", "no input 'y'. The inputs are: x."),
         ("compile m.onnx -o libn.so --shape x=2,4", "cannot have the shape (2, 4)"),
         ("compile m.onnx -o libn.so --shape x=2,-3", "expected a shape such as"),
@@ -122,7 +139,7 @@ def test_a_saved_bfloat16_output_can_be_an_input(loopwright):
         ("compile m.onnx -o libint.so", "cannot be the name of a C function"),
         ("compile m.onnx -o libn.so --log no.jsonl", "there is no log"),
         ("compile cut.onnx -o libn.so", "truncated"),
-        ("run m.onnx", "the input x has no fixed shape"),
+        ("run m.onnx", "x has no fixed shape. Give --input, or else --shape, as in --shape n=8"),
         ("run sequence.onnx", "Run this model from Python"),
         ("run m.onnx -i x.npy", "say which input"),
         ("run m.onnx -i y=x.npy", "no input 'y'"),

@@ -68,9 +68,10 @@ def test_the_backend_ignores_an_unknown_option():
     assert Backend.prepare(parsed(SHIFT), colour="red").run([X])[0].tolist() == [11, 22]
 
 
-def test_a_random_operator_makes_a_model_dynamic():
+def test_a_random_operator_is_a_step_on_the_host():
     graph = lw.from_onnx(parsed("g (float[2] x) => (float[2] y) { y = RandomNormalLike(x) }"))
-    assert "RandomNormalLike" in graph.obstacle
+    assert graph.obstacle is None
+    assert graph.compile().kernels[0].startswith("on the host")
 
 
 def test_run_makes_up_ones_for_integers(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 from collections.abc import Sequence
@@ -59,6 +60,7 @@ class ImportedGraph(Graph):
         except NotStatic as obstacle:
             raise LoopwrightError(f"cannot apply {self.name} to nodes: {obstacle}.") from None
 
+    @functools.wraps(Graph.compile)
     def compile(self, *args: Any, **options: Any) -> Executable:
         if options.get("state") is not None:  # which no variant could share
             if self.obstacle:
@@ -90,9 +92,15 @@ class InterpretedGraph(ImportedGraph):
     def like(self, *parts: Any) -> NoReturn:
         refuse("transform", self.obstacle)
 
+    def gradient(self, *args: Any, **options: Any) -> NoReturn:
+        refuse("differentiate", self.obstacle)
+
+    vjp = jvp = gradient
+
     def optimized(self, target: Target | str | None = None) -> Graph:
         return self
 
+    @functools.wraps(Graph.tune)
     def tune(self, *args: Any, **options: Any) -> Any:
         return self._in_numpy.translation.graph.tune(*args, **options)
 

@@ -25,7 +25,7 @@ from loopwright.ir.sizes import Condition, Dim
 
 MOST_ENTRIES = 64
 MOST_DEPTH = 16  # nodes to look back through. Results are folded as they come, so few are needed
-_FARTHEST = 1 << 52  # data may say "to the end" with the largest int64, which no size can be
+_FARTHEST = 1 << 40  # data may say "to the end" with the largest int64, which no size can be
 _MOVES = (RESHAPE, TRANSPOSE, BROADCAST, SLICE, CONCATENATE)
 
 

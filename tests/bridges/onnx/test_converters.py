@@ -236,7 +236,7 @@ def test_noise_is_neither_folded_nor_shared():
     executable = lw.from_onnx(model).compile()
     (first,), (second,) = executable.run([]), executable.run([])
     assert first.all() and (first != second).all()
-    with pytest.raises(lw.LoopwrightError, match="RandomNormal 'a' draws random numbers"):
+    with pytest.raises(lw.LoopwrightError, match=r"a step that runs in Python .*standard_normal"):
         executable.export_library("never.so")
 
 
