@@ -8,7 +8,15 @@ import pytest
 
 from loopwright import graph as G
 from loopwright.bridges.onnx.converters import CONVERTERS
-from tests.bridges.onnx_differential.judging import NAMES, RIGHT, SETTLED, WRONG, outcomes
+from tests.bridges.onnx_differential.judging import (
+    NAMES,
+    OBSTRUCTED,
+    RIGHT,
+    SETTLED,
+    TRACED,
+    WRONG,
+    outcomes,
+)
 
 PARTS = {"Optional", "SequenceConstruct"}  # they make the inputs of other recipes
 
@@ -32,7 +40,10 @@ def test_every_operator_that_can_be_imported_has_a_recipe():
 def test_a_converter_agrees_with_onnx_runtime(name):
     found = drawn(name, 3, in_numpy=True)
     assert wrong(found) == []
-    assert any(x.verdict in (RIGHT, SETTLED) for x in found)
+    verdicts = {x.verdict for x in found}
+    assert verdicts & {RIGHT, SETTLED}
+    if OBSTRUCTED in verdicts and "Sequence" not in name:  # a graph cannot give a sequence
+        assert TRACED in verdicts
 
 
 @pytest.mark.parametrize("name", NAMES[::2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,20 @@ from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, require, wide
 from loopwright.bridges.onnx.converters.operands import extent, number
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.graph.ir.node import Array, is_symbolic
+from loopwright.graph.ir.node import Array
 from loopwright.ir.broadcasting import surely
 from loopwright.ir.sizes import Dim
 from loopwright.ops.definitions.arguments import one_axis
 
 _MAX_MATMUL_FRAME = 1024
+
+
+def _fourier(inverse: bool, onesided: bool, parts: Array, length: Any) -> Array:
+    require(length > 0, f"cannot take {length} points of {parts.shape}.")
+    functions: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
+    signal = parts[..., 0] if parts.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
+    y = functions[inverse][onesided](signal, int(length))
+    return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(parts.dtype)
 
 
 def _transform(
@@ -24,22 +33,13 @@ def _transform(
     """Transforms along axis -2. Axis -1 holds the real part, and the imaginary part if any."""
     is_valid = not surely(length < 1) and x.shape[-1] in (1, 2)
     require(is_valid, f"cannot take {length} points of {x.shape}.")
-    functions: Any = [[np.fft.fft, np.fft.rfft], [np.fft.ifft, np.fft.irfft]]
     require(not onesided or x.shape[-1] == 1 + inverse, "one side needs a real signal.")
-
-    def fourier(parts: Array, count: Any = length) -> Array:
-        require(count > 0, f"cannot take {count} points of {parts.shape}.")
-        signal = parts[..., 0] if parts.shape[-1] == 1 else parts[..., 0] + 1j * parts[..., 1]
-        y = functions[inverse][onesided](signal, int(count))
-        return np.stack([y.real, y.imag] if np.iscomplexobj(y) else [y], -1).astype(parts.dtype)
-
-    x = x[..., :length, :]
+    x, fourier = x[..., :length, :], partial(_fourier, inverse, onesided)
     if not as_product:
         shape = (length, 2) if not onesided else (length, 1) if inverse else (length // 2 + 1, 2)
-        operands = [x, length] if is_symbolic(length) else [x]
-        return G.host(fourier, operands, [((*x.shape[:-2], *shape), x.dtype)])
+        return G.host(fourier, [x, length], [((*x.shape[:-2], *shape), x.dtype)])
     basis = np.eye(x.shape[-2] * x.shape[-1], dtype=np.float64).reshape(2 * x.shape[-2:])
-    matrix = fourier(basis).astype(x.dtype)  # it is linear, so a basis determines it
+    matrix = fourier(basis, length).astype(x.dtype)  # it is linear, so a basis determines it
     return G.einsum("...ab,abcd->...cd", x, matrix)
 
 

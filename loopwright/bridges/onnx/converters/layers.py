@@ -49,13 +49,14 @@ def gemm(
     return G.cast(y, a.dtype)
 
 
+def _determinant(matrices: Tensor) -> Tensor:
+    return np.asarray(np.linalg.det(matrices.astype(np.float64))).astype(matrices.dtype)
+
+
 @converts("Det")
 def det(x: Tensor) -> Tensor:
-    def determinant(matrices: Tensor) -> Tensor:
-        return np.asarray(np.linalg.det(matrices.astype(np.float64))).astype(matrices.dtype)
-
     require_shape(x.shape[-2:], x.shape[-1:] * 2 or (1,), f"the shape {x.shape} is not square.")
-    return G.host(determinant, [x], [(x.shape[:-2], x.dtype)])
+    return G.host(_determinant, [x], [(x.shape[:-2], x.dtype)])
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
