@@ -12,6 +12,7 @@ from torch.utils._sympy.functions import Max
 
 from loopwright.bridges.torch.layouts import DTYPES, Layout
 from loopwright.bridges.torch.symbols import SYMBOLIC, SymbolTable, terms_in
+from loopwright.graph.ir.node import as_list
 from loopwright.ir.sizes import Dim, Size, Term
 
 
@@ -22,12 +23,20 @@ class Opaque(NamedTuple):
 
 
 class Scalar(NamedTuple):
-    """A float or a bool that Python computes in each call. A subgraph takes it as a tensor."""
+    """A number that Python computes in each call. A subgraph takes it as a tensor."""
 
     layout: Layout
 
 
 _FROM_DATA = Opaque("it takes or gives a number that depends on the data")
+
+
+def _takes_as_size(user: fx.Node, node: fx.Node) -> bool:
+    """Whether `user` takes `node` for an `int` of its schema, and not a `Scalar` or a `Tensor`."""
+    parameters = user.target._schema.arguments if hasattr(user.target, "_schema") else []
+    given = dict(zip((x.name for x in parameters), user.args, strict=False)) | user.kwargs
+    integers = (given.get(x.name) for x in parameters if "int" in str(x.type))
+    return any(node in as_list(x) for x in integers)
 
 
 class Metadata(dict[fx.Node, Any]):
@@ -41,7 +50,10 @@ class Metadata(dict[fx.Node, Any]):
         self._first_users: dict[Term, fx.Node] = {}
 
     def __missing__(self, node: fx.Node) -> Any:
-        found = self._anything(node.meta.get("val", ...))
+        value: Any = node.meta.get("val", ...)
+        found = self._anything(value)
+        if type(found) is Size and self._is_plain_integer(node, value.node.expr):
+            found = Scalar(Layout((), (), torch.int64))
         if type(found) is Scalar and not all(map(self.is_number, node.all_input_nodes)):
             found = _FROM_DATA
         for term in terms_in(found):
@@ -64,10 +76,15 @@ class Metadata(dict[fx.Node, Any]):
         A view from one to the other would keep a convolution from fusing with what follows.
         """
         for traced, own in extents:
-            for term in terms_in(traced):
-                if self._first_users.get(term) is node:
-                    self.table.adopt(term, traced, own)
-        del self[node]
+            new = (x for x in terms_in(traced) if self._first_users.get(x) is node)
+            if any(self.table.adopt(term, traced, own) for term in new):
+                self.pop(node, None)
+
+    def _is_plain_integer(self, node: fx.Node, expr: Any) -> bool:
+        """Whether an integer is only computed with, as a seed is. A size could not be as large."""
+        if self.table.is_of_extents(expr) or not all(map(self.is_number, node.all_input_nodes)):
+            return False
+        return not any(_takes_as_size(user, node) for user in node.users)
 
     def _anything(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -106,7 +123,7 @@ class Metadata(dict[fx.Node, Any]):
     def _strides_if_filled(self, value: Any) -> tuple[Dim, ...]:
         """Returns the strides with n for each `max(1, n)`. They differ only for an empty tensor."""
         extents = [n.node.expr for n in value.shape if type(n) is torch.SymInt]
-        plain = {Max(sympy.S.One, n): n for n in extents}
+        plain = {Max(sympy.S.One, n): n for n in extents}  # type: ignore[no-untyped-call]
         return tuple(
             n if type(n) is int else self.table.size(n.node.expr.xreplace(plain))
             for n in value.stride()

@@ -21,7 +21,7 @@ from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partitioning import Partitioning
 from loopwright.graph.ir.node import Array
 from loopwright.graph.ops.views import inverse
-from loopwright.ir.sizes import Symbol, substitute
+from loopwright.ir.sizes import Symbol, size_of, substitute
 
 _RECENT_SIZES = 64
 
@@ -76,10 +76,14 @@ class Subgraph:
         return G.transpose(self._inputs[node], inverse(layout.order))
 
     def compiled(self, options: Options, seconds: float) -> Any:
-        """Tunes for `seconds`, and returns a function of the symbols' values and the inputs."""
+        """Returns a function of the symbols' values and the inputs. It tunes at the first sizes."""
         meta, target, log = self._partitioning.meta, options.target, options.log
         if seconds:
-            self.graph.tune(target, seconds, log, threads=options.threads, exact=options.exact)
+            first = {
+                x.name: meta.table.first_value(size_of(x)) for x in self.graph.optimized().sizes
+            }
+            shared: dict[str, Any] = {"threads": options.threads, "exact": options.exact}
+            self.graph.tune(target, seconds, log, sizes=[first], **shared)
         executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
         symbols, count = meta.table.symbols, len(self.inputs)
         layouts: list[Any] = [meta.layout(x) for x in (*self.inputs, *self.outputs)]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -32,11 +35,15 @@ class SymbolTable:
     def __init__(self, graph: fx.Graph, arguments: Sequence[Any], forms: Forms) -> None:
         self._arguments, self._forms = list(arguments), forms
         self._sources: dict[sympy.Symbol, str] = {}  # Python that reads each from the arguments
+        self._extents: set[sympy.Symbol] = set()
         self._code: dict[Symbol, str] = {}
         self._first: dict[Symbol, int] = {}
         self._translated: dict[Any, Dim] = {}
         for n, node in enumerate(graph.find_nodes(op="placeholder")):
-            for value, code in _parts(node.meta.get("val"), f"arguments[{n}]"):
+            given = node.meta.get("val")
+            if isinstance(given, torch.Tensor) and not given.is_nested:
+                self._extents.update(free_symbols(given.shape))
+            for value, code in _parts(given, f"arguments[{n}]"):
                 if type(value) in SYMBOLIC and value.node.expr.is_Symbol:
                     self._sources.setdefault(value.node.expr, code)
                     self._shape_env = value.node.shape_env
@@ -56,6 +63,10 @@ class SymbolTable:
         """Whether the arguments of a call give `expr` its value."""
         return expr.free_symbols <= self._sources.keys()  # type: ignore[no-any-return]
 
+    def is_of_extents(self, expr: Any) -> bool:
+        """Whether each symbol of `expr` is an extent of a tensor among the arguments."""
+        return expr.free_symbols <= self._extents  # type: ignore[no-any-return]
+
     def first_value(self, extent: Dim) -> int:
         """Returns the value in the first call. It can show that sizes differ, but never decide."""
         return sizes.value_at(extent, self._first)
@@ -65,13 +76,16 @@ class SymbolTable:
         made: Dim = sizes.substitute(self._size(expr), self._forms)
         return made
 
-    def adopt(self, term: Term, traced: Dim, own: Dim) -> None:
-        """Makes later translations give `own` for `traced`, by a new form for `term` if one can."""
+    def adopt(self, term: Term, traced: Dim, own: Dim) -> bool:
+        """Tries to make later translations give `own` for `traced`, by a new form for `term`."""
         form = own - traced + size_of(term)
         inner = set(terms_in(form))
         is_plain = term not in inner and all(x.op == "//" for x in inner)
-        if is_plain and set(sizes.symbols_in(form)) <= set(size_of(term).symbols):
-            self._forms.setdefault(term, form)
+        is_new = traced != own and term not in self._forms
+        if is_new and is_plain and set(sizes.symbols_in(form)) <= set(size_of(term).symbols):
+            self._forms[term] = form
+            return True
+        return False
 
     def _size(self, expr: Any) -> Dim:
         if expr not in self._translated:
@@ -103,12 +117,14 @@ class SymbolTable:
         return functools.reduce(pick, map(self._size, expr.args))
 
     def _as_symbol(self, expr: Any) -> Dim:
-        name = str(expr) if expr.is_Symbol else f"n{len(self._code)}"
-        code = _Printer(self._sources).doprint(expr)
+        name, code = str(expr), _Printer(self._sources).doprint(expr)
+        if not expr.is_Symbol:  # the backward graph must give it the same name
+            name, code = f"n{zlib.crc32(name.encode()):x}", f"int({code})"
         if self._is_nonnegative(expr):
             return self._symbol(name, code)
-        above = self._symbol(f"{name}_above", f"max({code}, 0)")
-        return above - self._symbol(f"{name}_below", f"max(-({code}), 0)")
+        gap: Dim = self._symbol(f"{name}_above", f"max({code}, 0)")
+        gap -= self._symbol(f"{name}_below", f"max(-({code}), 0)")
+        return gap
 
     def _symbol(self, name: str, code: str) -> Size:
         self._code[symbol := Symbol(name)] = code
@@ -124,10 +140,10 @@ _OPERATIONS: dict[type, Callable[..., Dim]] = {
     sympy.Mul: lambda *factors: math.prod(factors),
     functions.FloorDiv: sizes.floor_divide,
     functions.CleanDiv: sizes.floor_divide,  # PyTorch writes a CeilDiv with these two
-    functions.Mod: lambda a, b: a % b,
-    functions.PythonMod: lambda a, b: a % b,
-    sympy.Mod: lambda a, b: a % b,
-    functions.Identity: lambda a: a,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    sympy.Mod: operator.mod,
+    functions.Identity: lambda *alone: alone[0],
 }
 
 

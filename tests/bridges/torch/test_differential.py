@@ -8,6 +8,7 @@ import pytest
 from loopwright import graph as G
 from loopwright.bridges.torch.converters.registry import CONVERTERS
 from tests.bridges.torch_differential.calls import keys
+from tests.bridges.torch_differential.interpreting import in_numpy
 from tests.bridges.torch_differential.trials import trial
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # of PyTorch's, about its own samples
@@ -20,6 +21,15 @@ def test_random_calls_give_what_eager_gives():
         assert not outcome.wrong, f"{key} is {outcome.call}"
         counts.update(outcome.counts)
     assert counts["cases"] >= 160
+
+
+@pytest.mark.parametrize(
+    "key", ["any_pooling:810265198", "any_convolution:221303378", "any_view:972574646"]
+)
+@in_numpy()
+def test_one_symbolic_graph_gives_what_eager_gives_at_two_sizes(key):
+    outcome = trial(key, is_symbolic=True)
+    assert outcome.counts["resized"] and not (outcome.wrong or outcome.fallbacks)
 
 
 @pytest.mark.parametrize(

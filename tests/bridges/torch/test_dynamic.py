@@ -1,4 +1,4 @@
-"""`torch.compile` with dynamic shapes compiles once. Most graphs here run in NumPy, to save time."""
+"""`torch.compile` with dynamic shapes compiles once. Most graphs run in NumPy, to save time."""
 
 import copy
 

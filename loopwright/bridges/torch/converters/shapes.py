@@ -17,7 +17,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import is_float, is_symbolic
 from loopwright.graph.ops.sizes import positions as grid
 from loopwright.graph.ops.views import Span, inverse, sliced
-from loopwright.ir.sizes import Dim, is_nonnegative, maximum, minimum
+from loopwright.ir.sizes import Dim, maximum, minimum
 
 # Operators that are one call of a function. Where `op` has the result's shape and dtype, the
 # arguments that give them are not needed.
@@ -160,8 +160,6 @@ def _slice_scatter(
     first = _span(extent, start, length, step).start
     if step > 1:
         return G.scatter(x, [G.add(positions(length) * step, first)], new, dim)
-    if first != 0 and not is_nonnegative(length - 1):  # an empty slice may start past the end
-        first = minimum(first, extent)
     end = first + length
     parts = _along(x, dim, Span(0, first)), new, _along(x, dim, Span(end, extent - end))
     return _concatenate(op, parts, dim)
