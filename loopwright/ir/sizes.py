@@ -17,10 +17,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache, wraps
+from typing import Any, TypeAlias, TypeVar
 
 from loopwright.errors import LoopwrightError, SizeError
+
+_T = TypeVar("_T")
 
 _PROOF_STEPS = 4  # atoms taken apart in one proof; the work grows exponentially with it
 _LIKELY = 64
@@ -35,6 +37,7 @@ class Symbol:
     name: str
     serial: int = 0
     origins: list[Any] = field(default_factory=list, compare=False, repr=False)  # those nodes
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # see `_memoized`
 
     @staticmethod
     def fresh(name: str) -> Symbol:
@@ -79,7 +82,27 @@ def _arithmetic(function: Callable[[Dim, Dim], Any], is_swapped: bool = False) -
     return apply
 
 
-@lru_cache(1 << 14)
+def _memoized(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches a function of sizes. A result that involves a fresh symbol is kept on that symbol.
+
+    Its `origins` lead to a graph, which a shared cache would keep alive with its weights, and would
+    confuse with an unpickled copy, whose symbols are equal.
+    """
+    shared = lru_cache(1 << 14)(function)
+
+    @wraps(function)
+    def cached(*args: Any) -> _T:
+        for x in args:
+            if type(x) is Size and (memo := x.memo) is not None:
+                if (key := (function, *args)) not in memo:
+                    memo[key] = function(*args)
+                return memo[key]  # type: ignore[no-any-return]
+        return shared(*args)
+
+    return cached
+
+
+@_memoized
 def _sum(a: Dim, b: Dim, factor: int = 1) -> Dim:
     terms = dict(polynomial(a))
     for monomial, c in polynomial(b).items():
@@ -91,7 +114,7 @@ def _difference(a: Dim, b: Dim) -> Dim:
     return _sum(a, b, -1)
 
 
-@lru_cache(1 << 14)
+@_memoized
 def _product(a: Dim, b: Dim) -> Dim:
     terms: dict[Monomial, int] = {}
     for (x, c), (y, d) in itertools.product(polynomial(a).items(), polynomial(b).items()):
@@ -145,7 +168,7 @@ def _content(extent: Dim) -> int:
 class Size:
     """An extent that is known only when the graph runs. Integer arithmetic gives other sizes."""
 
-    __slots__ = ("_hash", "key", "symbols", "terms")
+    __slots__ = ("_hash", "key", "memo", "symbols", "terms")
     __array_ufunc__: Any = None  # so that `np.int64(2) * size` comes here
 
     def __init__(self, terms: Polynomial) -> None:
@@ -154,6 +177,7 @@ class Size:
         self._hash = hash(self.key)
         found = (symbol for x in self.terms for atom in x for symbol in _symbols_of(atom))
         self.symbols: tuple[Symbol, ...] = tuple(dict.fromkeys(found))
+        self.memo = next((x.memo for x in self.symbols if x.serial), None)
 
     @property
     def atom(self) -> Atom | None:
@@ -268,17 +292,19 @@ def estimate(extent: Dim) -> int:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
+    a, b = sorted((a, b), key=_key)  # so that the order does not choose between equal values
     for low, high in ((a, b), (b, a)):
         if is_nonnegative(high - low) or _is_unreachable(high, low, 1):
             return low
-    return size_of(Term("min", *sorted((a, b), key=_key)))
+    return size_of(Term("min", a, b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
+    a, b = sorted((a, b), key=_key)
     for low, high in ((a, b), (b, a)):
         if is_nonnegative(high - low) or _is_unreachable(low, high, -1):
             return high
-    return size_of(Term("max", *sorted((a, b), key=_key)))
+    return size_of(Term("max", a, b))
 
 
 def _is_unreachable(far: Dim, other: Dim, sign: int) -> bool:
@@ -380,7 +406,7 @@ def _atom_bounds(atom: Atom) -> tuple[float, ...]:
     return (0, a[1]) if min(a[0], b[0]) >= 0 else (-math.inf, math.inf)
 
 
-@lru_cache(1 << 14)
+@_memoized
 def is_nonnegative(extent: Dim, steps: int = _PROOF_STEPS) -> bool:
     """Whether `extent >= 0` can be proved: by intervals, or by taking one of its terms apart."""
     low, high = bounds(extent)

@@ -1,9 +1,12 @@
+import ctypes
+
 import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright import graph as G
 from loopwright import ops, te
+from loopwright.runtime.signature import Status
 from tests.graph.support import (
     assert_close,
     compiled_matches,
@@ -50,3 +53,31 @@ def test_an_index_out_of_range_fails_the_run():
     executable = graph_of(lambda i: G.take(table, i, 0), places).compile("cuda")
     with pytest.raises(lw.LoopwrightError, match="out of range"):
         executable.run([places])
+
+
+def test_one_executable_and_its_export_take_any_sizes(tmp_path):
+    x, w = G.input("x", ("rows", 8)), normal(8, 8)
+    graph = G.Graph([x], G.concatenate([G.relu(x @ w), x[-1:]]))
+    (executable := graph.compile("cuda")).export_library(tmp_path / "libmodel.so")
+    loaded = lw.runtime.load_module(tmp_path / "libmodel.so")
+    for given in (normal(5, 8), normal(1, 8), normal(0, 8)):
+        (wanted,) = graph.evaluate([given])
+        assert_close(executable.run([given])[0], wanted)
+        assert_close(loaded(given), wanted)
+    assert "const int64_t *sizes, void *stream);" in (tmp_path / "libmodel.h").read_text()
+    shapes = ctypes.CDLL(str(tmp_path / "libmodel.so")).model_shapes
+    assert shapes(ctypes.c_int64(5), shape := (ctypes.c_int64 * 2)()) == Status.OK
+    assert list(shape) == [6, 8]
+    assert shapes(ctypes.c_int64(-5), shape) == Status.BAD_SIZE
+
+
+def test_a_loop_with_a_branch_runs_its_regions_on_the_gpu():
+    def step(total, row):
+        return (G.cond(row[0] > 0, lambda: total + row, lambda: -total),) * 2
+
+    x = G.input("x", ("steps", 4))
+    graph = G.Graph([x], G.scan(step, np.ones(4, np.float32), x))
+    executable = graph.compile("cuda")
+    for given in (normal(5, 4), normal(0, 4)):
+        for got, wanted in zip(executable.run([given]), graph.evaluate([given]), strict=True):
+            assert_close(got, wanted)

@@ -1,6 +1,8 @@
 """Branches, loops and sizes from data give what plain Python gives."""
 
+import gc
 import pickle
+import weakref
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -81,6 +83,10 @@ def shrinking(m, x):
     return m.scan(lambda rest, row: (rest[::2] * row, m.sum(rest, 0)), x, x)
 
 
+def swapping(m, x):
+    return m.scan(lambda s, row: ([s[1], s[0] + row], None), [x, x[::2] * 2], x)[0]
+
+
 def prefix(m, x):
     count = m.as_size(m.sum(x > 0))
     return [x[:count] * 2, m.arange(count) * m.sum(x)]
@@ -116,7 +122,7 @@ def hosted(m, x):
 
 SMOOTH = [branch, branches_of_two_shapes, recurrence, backwards, counted, halving, prefix, nested]
 SMOOTH += [sizes_inside, size_from_outside]
-RESHAPING = [growing, shrinking]
+RESHAPING = [growing, shrinking, swapping]
 PROGRAMS = [*SMOOTH, *RESHAPING, hosted]
 
 
@@ -146,11 +152,11 @@ def test_numpy_gives_the_values_of_plain_python(program):
     assert ElementTree.fromstring(graph.to_svg()).find(".//{*}path") is not None
 
 
-@pytest.mark.parametrize("program", [nested, shrinking, sizes_inside, size_from_outside, hosted])
+@pytest.mark.parametrize("program", [nested, swapping, sizes_inside, size_from_outside, hosted])
 def test_native_code_gives_the_values_of_plain_python(program):
     executable = graph_of(program).compile()
     require_plain(program, executable.run)
-    if program in (shrinking, hosted):
+    if program in (swapping, hosted):
         require_plain(program, pickle.loads(pickle.dumps(executable)).run)
 
 
@@ -160,6 +166,25 @@ def test_text_parses_back(program):
     require_plain(program, assert_parses_back(graph).evaluate)
     require_plain(program, assert_parses_back(graph.optimized()).optimized().evaluate)
     assert_parses_back(graph.gradient() if program in SMOOTH else graph.jvp())
+
+
+def test_a_size_still_leads_to_the_call_that_finds_it_after_pickling_or_parsing():
+    graph = graph_of(growing)
+    for copy in (pickle.loads(pickle.dumps(graph)), G.parse(str(graph))):
+        count = copy.outputs["output0"].shape[0]
+        assert G.Graph([copy.inputs["x"]], count).evaluate(samples()[:1]) == [12]
+
+
+def test_arithmetic_on_a_size_from_data_does_not_keep_its_graph_alive():
+    weights = G.constant(np.ones(3))
+    count, array = (
+        G.as_size(G.sum(G.input("x", (3,)) > weights)),
+        weakref.ref(weights.params["array"]),
+    )
+    assert (count * 2 + 1 > count) is True
+    del weights, count
+    gc.collect()
+    assert array() is None
 
 
 def differences(program, x, direction, step=1e-6):

@@ -128,4 +128,7 @@ AnyGraph = TypeVar("AnyGraph", bound=Dataflow)
 
 
 def _unpickled(nodes: Sequence[Node], kind: type[Dataflow], *parts: Any) -> Dataflow:
+    finders = [(symbol, x) for x in nodes for symbol in defined_by(x) if not symbol.origins]
+    for symbol, node in finders:  # a symbol is pickled without them, as they refer to it
+        symbol.origins.append(node)
     return kind(*parts)

@@ -315,7 +315,8 @@ def compact(array: Array) -> Array:
 
 
 def as_node(value: Any) -> Node:
-    return value if isinstance(value, Node) else constant(value)
+    made = as_value(value) if type(value) is Size else value
+    return made if isinstance(made, Node) else constant(made)
 
 
 def as_value(value: Any) -> Value:

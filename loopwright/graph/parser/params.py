@@ -66,6 +66,7 @@ _VALID: Mapping[str, Callable[[Any, int], bool]] = {
     "spans": _each(lambda x, _: type(x) is Span),
     "conditions": _each(lambda x, _: type(x) is Condition or x is True),
     "values": _each(lambda x, _: _is_size(x, -(2**63))),
+    "starts": _each(lambda x, _: _is_size(x)),
     "widths": _each(lambda x, _: type(x) is tuple and len(x) == 2 and all(map(_is_size, x))),
     "value": lambda x, _: type(x) in (bool, int, float),
     "subscripts": _is_subscripts,
