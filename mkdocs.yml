@@ -56,6 +56,7 @@ nav:
   - Deployment and the C ABI: deployment.md
   - GPUs: gpu.md
   - Models: models.md
+  - Sizes, control flow and state: sizes.md
   - ONNX operators: onnx-operators.md
   - Derivatives: derivatives.md
   - Coming from TVM: tvm.md
@@ -68,6 +69,8 @@ nav:
       - A matrix product: tutorials/matmul.md
       - Shipping to C: tutorials/deploy.md
       - A pretrained model: tutorials/model.md
+      - Exporting a decoder: tutorials/export_decoder.md
+      - Generating text: tutorials/generate.md
       - Training a network: tutorials/digits.md
       - Training on several ranks: tutorials/digits_mpi.md
       - A custom gradient: tutorials/gradient.md

@@ -25,7 +25,7 @@ SENTENCES = [
     "She planted tomatoes behind the house.",
 ]
 
-# 1. Import the model. Fixing its batch size and length makes it one native function.
+# 1. Import the model. Its batch size and length would stay symbolic, but here we fix them.
 names = ("input_ids", "attention_mask", "token_type_ids")
 path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
 encoder = lw.from_onnx(path, dict.fromkeys(names, (1, LENGTH)))

@@ -10,6 +10,11 @@ RUN_BY = {
         "deploy/main.c",
     ],
     "test_the_tutorial_finds_the_similar_sentence_from_python_and_from_c": ["model.py", "model.c"],
+    "test_the_tutorials_generate_what_transformers_does": [
+        "generate.py",
+        "generate.c",
+        "export_decoder.py",
+    ],
     "test_the_tutorials_learn_the_digits_alike": ["digits.py", "digits_mpi.py"],
     "test_the_tutorial_tunes_a_gradient_and_trains_with_it": ["gradient.py"],
     "test_the_tutorial_runs": ["gpu.py"],

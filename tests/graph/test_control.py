@@ -229,3 +229,12 @@ def test_a_negative_size_fails_the_run():
             run([np.int64(-1)])
     with pytest.raises(lw.LoopwrightError, match="out of memory"):
         native([np.int64(2**61)])
+
+
+def test_a_comparison_of_sizes_is_a_predicate():
+    x = G.input("x", ("n",))
+    long = x.shape[0] > 2
+    graph = G.Graph([x], [G.cond(long, lambda: x[:2], lambda: -x), G.where(long, x, 0)])
+    executable = graph.compile()
+    assert [y.tolist() for y in executable.run([np.float32([1, 2])])] == [[-1, -2], [0, 0]]
+    assert [y.tolist() for y in executable.run([np.float32([1, 2, 3])])] == [[1, 2], [1, 2, 3]]

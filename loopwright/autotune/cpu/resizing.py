@@ -89,7 +89,7 @@ def _tail_factor(plan: LoopPlan) -> float:
     for axes, tiling in plan.sides:
         whole, rest = divmod(plan.placement.length(axes), tiling.size)
         is_exact = (
-            axes == plan.axes.rows and tiling.size <= MOST_VERSIONS
+            axes == plan.axes.rows and not plan.axes.on_depth and tiling.size <= MOST_VERSIONS
         )  # it has a shorter version
         if rest and not is_exact and analysis.has_reuse and not analysis.symbolic.isdisjoint(axes):
             factor *= (whole + _TESTED_TILE) / (whole + 1)

@@ -215,8 +215,9 @@ class _Selection:
         The search of a group grows with the square of its stages, and so does the loss tolerated.
         """
         effort = sum(stage_count(group) ** 2 for group in picks[0].sketch.groups)
-        shares = zip(self._work(point), self._work(self._large), strict=True)
-        least = [self._seconds(picks[0], self._large) * min(a / b for a, b in shares)]
+        shares = [a / b for a, b in zip(self._work(point), self._work(self._large), strict=True)]
+        share = min(shares) if min(shares) < 1 else max(shares)
+        least = [self._seconds(picks[0], self._large) * share]
         smaller = (x for x in picks if all(map(int.__le__, x.point, point)))
         least += (self._seconds(x, x.point) for x in smaller)
         return (self._best(picks, point) - effort * _NEGLIGIBLE) / max(least)

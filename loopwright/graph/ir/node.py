@@ -158,7 +158,7 @@ class Traced:
 
 Value: TypeAlias = Array | Traced
 """What the functions of `graph` return: a node if any operand is one, else a NumPy array."""
-Operand: TypeAlias = Traced | Size | ArrayLike
+Operand: TypeAlias = Traced | Size | Condition | ArrayLike
 """What the functions of `graph` take: a node, an array, a number, a size or a list of numbers."""
 
 
@@ -325,6 +325,9 @@ def as_value(value: Any) -> Value:
         return value
     if type(value) is Size:
         return OPERATORS["of_sizes"](value)  # type: ignore[no-any-return]
+    if type(value) is Condition:
+        slack = as_value(value.slack)
+        return (slack >= 0) & (slack <= 0) if value.is_equality else slack >= 0
     try:
         array = np.asarray(value, np.float32 if type(value) is float else None)
     except (TypeError, ValueError) as error:

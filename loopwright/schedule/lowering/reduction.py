@@ -160,9 +160,8 @@ class Reduction:
                 return branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
             return adding
 
-        overhang = (
-            [] if self._is_on_gpu else [x for x in state.guards if x not in set(tested.guards)]
-        )
+        overhang = [x for x in state.guards if x not in set(tested.guards)]
+        overhang = [] if self._is_on_gpu or _lanes(loops) else overhang
         adding = by_rows_left(loops, overhang, state.scope, add_all)
         steps.append(branch(self._is_seen(loops, state), adding))
         if _lanes(loops):
