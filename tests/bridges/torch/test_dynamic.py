@@ -1,6 +1,7 @@
 """`torch.compile` with dynamic shapes compiles once. Most graphs run in NumPy, to save time."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from loopwright.bridges.torch import report
+from loopwright.graph import Graph
 from tests.bridges.torch_differential.interpreting import in_numpy
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -42,6 +44,19 @@ def test_native_code_takes_sizes_and_numbers_that_change():
     assert_compiled_whole(1)
 
 
+def test_attention_of_any_lengths_is_one_kernel():
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True)
+
+    ours = compiled(attend)
+    with mock.patch.object(Graph, "compile", autospec=True, side_effect=Graph.compile) as spy:
+        for queries, keys in ((5, 9), (40, 21)):
+            q, k = torch.randn(1, 1, queries, 8), torch.randn(1, 1, keys, 8)
+            assert_close(ours(q, k), attend(q, k), **LOOSE)
+    (call,) = spy.call_args_list
+    assert len(call.args[0].compile().kernels) == 1
+
+
 @in_numpy()
 def test_a_second_size_compiles_for_all_the_rest():
     def function(x, scale):
@@ -55,7 +70,7 @@ def test_a_second_size_compiles_for_all_the_rest():
 
 
 @in_numpy()
-def test_strides_of_two_flow_forward_and_backward_without_a_change_of_form():
+def test_strides_of_two_train_at_any_height_and_width():
     eager = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(3, 2, 1, 2))
     model = copy.deepcopy(eager)
     ours = compiled(model)
