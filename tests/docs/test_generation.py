@@ -1,4 +1,4 @@
-"""Runs the tutorials that export a decoder and generate text, on a tiny model with random weights."""
+"""Runs the tutorials that export a decoder and generate text, on a tiny random model."""
 
 import runpy
 import sys
