@@ -122,8 +122,8 @@ class SymbolTable:
             name, code = f"n{zlib.crc32(name.encode()):x}", f"int({code})"
         if self._is_nonnegative(expr):
             return self._symbol(name, code)
-        gap: Dim = self._symbol(f"{name}_above", f"max({code}, 0)")
-        gap -= self._symbol(f"{name}_below", f"max(-({code}), 0)")
+        above = self._symbol(f"{name}_above", f"max({code}, 0)")
+        gap: Dim = above - self._symbol(f"{name}_below", f"max(-({code}), 0)")
         return gap
 
     def _symbol(self, name: str, code: str) -> Size:

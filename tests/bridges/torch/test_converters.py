@@ -326,7 +326,7 @@ CASES = {
     ),
     "bags": (bags, torch.tensor([1, 0, 4, 2, 2, 3]), learned(5, 3), learned(6)),
     "bags in inference": (bags, torch.tensor([1, 0, 4, 2, 2, 3]), floats(5, 3), floats(6)),
-    "a ratio of symbolic sizes": (lambda x: x * (x.shape[0] / x.shape[1]), X),
+    "a symbolic ratio": (lambda x, rate=0.3: x * (x.shape[0] / rate), X),
 }
 
 

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from loopwright.bridges.torch import report
 from loopwright.graph import Graph
+from loopwright.graph.compile.planning import ExecutionPlan
+from loopwright.target import Target
 from tests.bridges.torch_differential.interpreting import in_numpy
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -44,6 +46,7 @@ def test_native_code_takes_sizes_and_numbers_that_change():
     assert_compiled_whole(1)
 
 
+@in_numpy()
 def test_attention_of_any_lengths_is_one_kernel():
     def attend(q, k):
         return F.scaled_dot_product_attention(q, k, k, is_causal=True)
@@ -54,7 +57,7 @@ def test_attention_of_any_lengths_is_one_kernel():
             q, k = torch.randn(1, 1, queries, 8), torch.randn(1, 1, keys, 8)
             assert_close(ours(q, k), attend(q, k), **LOOSE)
     (call,) = spy.call_args_list
-    assert len(call.args[0].compile().kernels) == 1
+    assert len(list(ExecutionPlan.of(call.args[0], Target("llvm")).tasks())) == 1
 
 
 @in_numpy()
