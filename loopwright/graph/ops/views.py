@@ -29,7 +29,7 @@ from loopwright.graph.ir.node import (
     valid_shape,
 )
 from loopwright.ir import Expr
-from loopwright.ir.broadcasting import surely
+from loopwright.ir.broadcasting import same, surely
 from loopwright.ir.sizes import (
     Condition,
     Dim,
@@ -237,6 +237,8 @@ def _infer_slice(x: Value, spans: tuple[Span, ...]) -> Type:
 
 def _define_slice(x: te.Tensor, spans: tuple[Span, ...]) -> te.Tensor:
     def element(index: Index) -> Expr:
+        if any(same(n, 0) for n in x.shape):  # a symbolic span of it is empty in any valid run
+            return te.const(0, x.type)
         return x(*(span.start + i * span.step for span, i in zip(spans, index, strict=True)))
 
     return store(Lazy(tuple(span.length for span in spans), element), "strided_slice")
