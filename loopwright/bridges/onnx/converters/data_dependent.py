@@ -74,6 +74,7 @@ def non_max_suppression(
     return G.host(function, [boxes, scores, *limits], [(("selected", 3), "int64")])
 
 
+@np.errstate(invalid="ignore")  # two empty boxes have an IoU of 0 / 0, which suppresses nothing
 def _non_max_suppression(
     center_point_box: bool,
     boxes: Array,
