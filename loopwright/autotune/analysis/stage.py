@@ -197,8 +197,7 @@ class StageAnalysis:
         def users(axis: int) -> list[bool]:
             return [operand.uses((axis,)) for operand in self.operands]
 
-        fixed = [axis for axis in self.spatial if axis not in self.symbolic]
-        groups = [tuple(group) for _, group in groupby(sorted(fixed, key=users), users)]
+        groups = [tuple(group) for _, group in groupby(sorted(self.spatial, key=users), users)]
         return [x for group in groups for x in (group, group[-2:]) if self.has_reuse and len(x) > 1]
 
     @cached_property

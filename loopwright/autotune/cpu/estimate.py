@@ -21,6 +21,7 @@ _ISSUE_WIDTH = 4.5
 _LATENCY = 4.4  # cycles, of one update of an accumulator
 _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
 _BLOCK_CYCLES = 25
+_DIVISION_CYCLES = 20
 _SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
 
@@ -49,7 +50,7 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     shape, tile, cpu = placement.shape, _RegisterTile(plan), analysis.machine.core
     lengths = [placement.length(dimension) for dimension, _ in plan.sides]
     batches = placement.length(plan.batch)
-    tiles = batches * _tiles(lengths[0], plan.columns.size) * _tiles(lengths[1], plan.rows.size)
+    tiles = batches * prod(_tiles_along(plan, axes, x.size) for axes, x in plan.sides)
     step, last = tile.step(), tile.ending()
     steps = prod(map(analysis.length, analysis.reduced)) / tile.terms if analysis.depth else 0
     spills = max(tile.registers - analysis.machine.target.registers, 0)
@@ -70,6 +71,8 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
         ending += _LOOP_CYCLES * (1 + analysis.lanes * has_gather)
     elif analysis.has_data_range and plan.depth.size > 1:  # the remainder loop mispredicts
         ending += 3 * _LOOP_CYCLES
+    if not analysis.symbolic.isdisjoint(plan.axes.rows[1:]):  # each row's place takes a division
+        ending += rounds * plan.rows.size * _DIVISION_CYCLES
     ending += (rounds - 1) * tile.vectors * cpu.reload_cycles
     core = tiles * (steps * step_cycles + ending + min(loops, rounds + loops / 3) * _LOOP_CYCLES)
 
@@ -146,6 +149,15 @@ def _tiles(length: int, size: int) -> float:
     """Counts the tiles in `length`. A partial last tile costs most of a full one."""
     whole, rest = divmod(length, size)
     return whole + (0.7 + 0.4 * rest / size if rest else 0)
+
+
+def _tiles_along(plan: LoopPlan, dimension: Dimension, size: int) -> float:
+    """Like `_tiles`. A symbolic length stands for those near it, so it gets their average."""
+    analysis, shape, length = plan.analysis, plan.placement.shape, plan.placement.length(dimension)
+    varying = (n for n in dimension if n in analysis.symbolic and shape[n] == analysis.extents[n])
+    if length > size and analysis.has_reuse and list(varying):
+        return length / size + 0.4 * (size - 1) / size
+    return _tiles(length, size)
 
 
 class _RegisterTile:

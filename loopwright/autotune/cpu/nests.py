@@ -20,6 +20,7 @@ from loopwright.ir import Tensor
 _IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
 _TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
 _SPILLING = 0.05  # the slowdown for each doubling of temporaries that overflow the level 2 cache
+_SPARE = 0.3  # the part of a block that one thread waits for, on average over symbolic sizes
 _RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 
 Nest = Sequence[LoopPlan]
@@ -52,6 +53,8 @@ class NestModel:
         share = prod(min(x.block / placement.length(dimension), 1) for dimension, x in root.sides)
         share *= prod(block[n] / placement.shape[n] for n in root.batch)
         fullness = min(share * ceil(tasks / threads), 1)
+        if last.symbolic and tasks > (fixed := _fixed_blocks(root)) and fixed % threads:
+            fullness = min(max(fullness, 1 / threads + _SPARE * share), 1)
         if any(plan.analysis.mask for plan in nest):  # and under a mask they are far from equal
             fullness = min(max(fullness, 1 / threads + 0.7 / tasks), 1)
 
@@ -143,3 +146,11 @@ def bytes_touched(nest: Nest, shapes: Sequence[Shape]) -> dict[Tensor, float]:
     boxes = [shapes[0], *map(over_time, (plan.analysis for plan in nest[1:]), shapes[1:])]
     pairs = zip(nest, boxes, strict=True)
     return {x.tensor: x.box(box).bytes for plan, box in pairs for x in plan.analysis.accesses}
+
+
+def _fixed_blocks(root: LoopPlan) -> int:
+    """Counts the blocks along the axes whose extents are the same in every call."""
+    shape, block = root.placement.shape, root.block
+    counts = [(axes, tiling.blocks) for axes, tiling in root.sides]
+    counts += (((n,), ceil(shape[n] / block[n])) for n in root.batch)
+    return prod(count for axes, count in counts if root.analysis.symbolic.isdisjoint(axes))

@@ -260,6 +260,8 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     """Turns knob values into a plan. Many values give the same plan, which is measured once."""
     axes, (height, vectors) = choice["axes"], choice["tile"]
     shape, is_root = placement.shape, not placement.is_attached
+    if placement.local:  # a part of two fused axes has no constant box if the inner is symbolic
+        axes = axes._replace(rows=analysis.fusable(axes.rows))
     axes = Axes(placement.contiguous(axes.columns), placement.contiguous(axes.rows), axes.on_depth)
 
     def tiled(dimension: Dimension, size: int, blocks: int) -> Tiling:
@@ -299,6 +301,9 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     outer = rows if rows_outside else columns
     tasks = columns.blocks * rows.blocks * placement.length(batch) / batch_block
     goes_down = batch_block > 1 or (rows_outside and rows.tiles > 1 and len(axes.rows) == 1)
+    # A copy that serves all steps would be made before the producers' first one.
+    copied = (x for x, how in packing if how != "no" and x.tensor in placement.local)
+    goes_down &= all(x.uses(batch[-1:] if batch_block > 1 else axes.rows) for x in copied)
     return LoopPlan(
         analysis,
         placement,

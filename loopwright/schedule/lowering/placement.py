@@ -205,7 +205,7 @@ class Placement:
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
         domain = domain_of(stage, reduction_in(body), region, scope)
-        if self._is_in_kernel and self.attach_points.is_root(stage):
+        if self.attach_points.is_root(stage):
             body = indexed_by_loops(body, stage, domain)
         reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)

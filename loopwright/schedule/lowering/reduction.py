@@ -27,7 +27,7 @@ from functools import partial
 from math import prod
 
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, ZERO, Call, Expr, Load, Reduce, as_int, index
+from loopwright.ir.expr import ONE, TRUE, ZERO, Call, Expr, Load, Reduce, as_int, index
 from loopwright.ir.masks import unmasked
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
@@ -186,7 +186,10 @@ class Reduction:
             if not (can_overhang and (overhang or self._output_masks)):
                 return self._masked(self._terms)
             scope = scope.assume(simplify(self._domain.facts, scope))
-            exact = scope.assume(simplify(arith.all_of(overhang), scope))
+            is_inside = simplify(arith.all_of(overhang), scope)
+            if is_inside is TRUE and not self._output_masks:  # as in a tile of the rows left
+                return [simplify(term, scope) for term in self._terms]
+            exact = scope.assume(is_inside)
             safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
             return [simplify(term, scope) for term in safe]
 
