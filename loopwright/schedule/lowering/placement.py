@@ -45,6 +45,7 @@ from loopwright.schedule.lowering.region import (
 )
 from loopwright.schedule.lowering.scan_columns import with_threads_outside
 from loopwright.schedule.lowering.scan_storage import folded_in_time
+from loopwright.schedule.lowering.summation import Summation
 from loopwright.schedule.lowering.tensorization import Tensorization
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.schedule import Schedule
@@ -204,17 +205,18 @@ class Placement:
         if region is None or isinstance(op, InPlace):
             region = tuple(Span(axis.begin, axis.extent) for axis in op.axis)
         body = self._expanded(stage, op.body)
-        domain = domain_of(stage, reduction_in(body), region, scope)
+        domain = domain_of(stage, written := reduction_in(body), region, scope)
         if self.attach_points.is_root(stage):
             body = indexed_by_loops(body, stage, domain)
         reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
         point = tuple(domain.point[axis] for axis in op.axis)
         outputs = [Load(tensor, point) for tensor in stage.tensors]
-        if reduce is not None:
+        if reduce is not None and written is not None:
+            summation = Summation(written, op.axis, self._is_in_kernel)
             if self._is_in_kernel:
                 domain = without_redundant_guards(domain, reduce, self._shared_tiles(stage), scope)
-            parts = domain, outputs, body, reduce, decorate, self._is_in_kernel
+            parts = domain, outputs, body, reduce, summation, decorate, self._is_in_kernel
             nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
             return nests.build(scope)
         if isinstance(op, Scan) and any(x.kind in _AT_ONCE for x in domain.loops):

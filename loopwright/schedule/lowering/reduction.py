@@ -53,11 +53,12 @@ class Reduction:
         outputs: Sequence[Load],
         body: Values,
         reduce: Reduce,
+        summation: Summation,
         decorate: Decorate,
         is_on_gpu: bool,
     ) -> None:
         self._domain, self._outputs, self._body, self._reduce = domain, outputs, body, reduce
-        self._is_on_gpu = is_on_gpu
+        self._summation, self._is_on_gpu = summation, is_on_gpu
         self._decorate, self._combine = decorate, partial(combine, reduce.combiner)
         self._reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
         masks, terms = ([], reduce.values) if is_on_gpu else unmasked(reduce)
@@ -65,8 +66,6 @@ class Reduction:
         self._terms = [substitute(value, domain.point) for value in terms]
         self._output_masks = self._spatial(masks)
         self._term_masks = [mask for mask in masks if mask not in set(self._output_masks)]
-        axes = [axis for axis in domain.point if not axis.reduces]
-        self._summation = Summation(reduce, axes, is_on_gpu)
 
     def build(self, scope: Scope) -> Stmt:
         loops = self._domain.loops
