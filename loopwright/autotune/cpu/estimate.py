@@ -24,6 +24,7 @@ _BLOCK_CYCLES = 25
 _DIVISION_CYCLES = 20
 _SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
+_SIDE_BY_SIDE = 0.87  # the wait for several panels at once, over that for one after another
 
 
 class StageCost(NamedTuple):
@@ -54,7 +55,7 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     step, last = tile.step(), tile.ending()
     steps = prod(map(analysis.length, analysis.reduced)) / tile.terms if analysis.depth else 0
     spills = max(tile.registers - analysis.machine.target.registers, 0)
-    step_cycles = step.cycles(_LATENCY * tile.chain) + 1 / _ISSUE_WIDTH + spills * tile.chain
+    step_cycles = step.cycles(_LATENCY * tile.chain / plan.panels) + 1 / _ISSUE_WIDTH + spills * tile.chain
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
     step_cycles *= tile.cache_conflicts() + cpu.load_drag * loading
@@ -88,6 +89,7 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
 
     moved = traffic(plan, homes, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
+    far *= _SIDE_BY_SIDE if plan.panels > 1 else 1
     hints = (plan.prefetch_output, plan.prefetch_panel, plan.prefetch_block)
     cached = (core**3 + near**3) ** (1 / 3)
     stalled = (cached**3 + far**3) ** (1 / 3) - cached + cpu.exposed * far

@@ -57,6 +57,10 @@ class LoopNest:
         vector = (self._depth if on_depth else self._columns).element
         self._blocks = [*outer, *self._columns.block, *self._rows.block]
         self._tiles = [x for _, loops in self._tiled for x in loops.tile]
+        if plan.panels > 1:  # `pack` still sees the whole loop, so the layout is the same
+            position = self._tiles.index(*self._columns.tile)
+            self._tiles[position], panel = stage.split(self._tiles[position], plan.panels)
+            elements.insert(0, panel)
         inside = [*self._depth.block, *self._inner_batch, *self._tiles, *steps, *elements]
         reorder(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
         for loop in (*taps, *self._depth.element, *elements):
@@ -98,8 +102,10 @@ class LoopNest:
         """Returns the innermost loop at which copying the operand copies nothing twice."""
         depth = self._analysis.depth
         loops = [(depth, self._depth.block), (self._plan.batch[-1:], self._inner_batch)]
+        tiles = iter(self._tiles)
+        loops += [(x, [next(tiles) for _ in tiled.tile]) for x, tiled in self._tiled]
         passed: list[Axis] = []
-        for dimension, own in (*loops, *((x, tiled.tile) for x, tiled in self._tiled)):
+        for dimension, own in loops:
             if own and not operand.uses(dimension) and dimension != depth:
                 break
             passed += own

@@ -19,6 +19,7 @@ from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling
 from loopwright.schedule.lowering.tails import MOST_VERSIONS
 
 _LARGE_CONSTANT = 128 << 10  # bytes
+_HINTING_TILES = 3  # that it takes to prefetch most of the next panel
 _TESTED_TILE = 1.8  # the cost of a tile that has tests or masks, in whole tiles
 
 
@@ -114,6 +115,7 @@ def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) ->
     # A loop inside the block stays one even where it runs once, as producers may be attached to it.
     last = max(shape[batch[-1]], min(plan.batch_block, 2)) if batch else 1
     packed = {operand.loads[0]: how for operand, how in plan.packing}
+    inner = columns if plan.rows_outside else rows
     return plan._replace(
         analysis=analysis,
         placement=placement,
@@ -122,6 +124,7 @@ def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) ->
         depth=depth,
         batch=batch,
         batch_block=min(plan.batch_block, last) if is_root else last,
+        prefetch_panel=plan.prefetch_panel and inner.tiles >= min(plan.inner.tiles, _HINTING_TILES),
         unrolled_window=min(plan.unrolled_window, len(analysis.window)),
         packing=tuple((x, packed.get(x.loads[0], "no")) for x in analysis.operands),
     )

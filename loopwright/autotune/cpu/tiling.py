@@ -34,6 +34,7 @@ _BATCH_BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 96, 512)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
 _WORTH_SHARING = 4  # operations for each column
 _MOST_CHANNELS = 4  # of a pixel that is too short to vectorize, so that vectors run across pixels
+_STREAMED_BYTES = 256 << 10  # of weights, past which a model's come from memory
 _MOST_TAPS = 49  # the largest window that is unrolled
 
 
@@ -122,6 +123,22 @@ class LoopPlan(NamedTuple):
     def inner(self) -> Tiling:
         return self.columns if self.rows_outside else self.rows
 
+    @property
+    def panels(self) -> int:
+        """How many tiles of columns run side by side, each with its own panel of a packed operand.
+
+        A lone row waits for memory, which gives a few streams a seventh more than it gives one.
+        """
+        analysis, tiles = self.analysis, self.columns.tiles
+        packed = (x for x, how in self.packing if how == "whole" and x.size > _STREAMED_BYTES)
+        if self.rows.size > 1 or self.axes.on_depth or self.slides or self.columns.size == 1:
+            return 1
+        if not any(x.uses(self.axes.columns) for x in packed):
+            return 1
+        held = -(-self.columns.size // analysis.lanes) * analysis.accumulators
+        counts = [n for n in (4, 3, 2) if n * held < analysis.machine.target.registers - 2]
+        return next((n for n in counts if tiles % n == 0 or tiles > 4 * n), 1)
+
     def prefetches(self, operand: Access, how: Packing) -> bool:
         """Whether the operand's next panel, the part that the next outer tile reads, is prefetched.
 
@@ -130,7 +147,7 @@ class LoopPlan(NamedTuple):
         outer, inner = self.axes[1::-1] if self.rows_outside else self.axes[:2]
         is_panel = bool(inner) and operand.uses(outer) and not operand.uses(inner)
         is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
-        return self.prefetch_panel and is_panel and is_box
+        return self.prefetch_panel and is_panel and is_box and self.panels == 1
 
     @property
     def block(self) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ _STEPS = 1 << 28, 1 << 34  # of the longest loop nest, likewise
 _MOST_SEARCHES = 4
 _TOLERATED = 1.25  # the slowdown at a probe that is not worth another schedule
 _TIE = 1.03  # the same at the large sizes
-_CLOSE = 1.1  # and there, for a layout of constants that suits the probes better
+_CLOSE = 1.1  # and there for a layout that suits the probes better, and at a likely size
 _WORTH_A_COPY = 1.6  # the slowdown at a probe for which large constants are packed twice
 _NEGLIGIBLE = 3e-6  # seconds, about the cost of a few calls
 
@@ -119,7 +119,10 @@ class _Selection:
             # If the worst probe of a size gained nothing, its others are not searched.
             helped = _is_slower(before, self._seconds(picks[-1], point), _TOLERATED)
             lines = [[x for x in own if x != point] for own in lines if helped or point not in own]
-        return self._needed(picks, [self._large, *probes])
+        if self._likely:  # a pick for one row may be poor at two, and the next probe is far
+            pairs = (zip(x.point, self._large, strict=True) for x in picks[1:])
+            probes += (tuple(min(2 * n, max(n, large)) for n, large in own) for own in pairs)
+        return self._needed(picks, list(dict.fromkeys([self._large, *probes])))
 
     def _probes(self, pick: _Pick, position: int) -> Iterator[Point]:
         """Yields ever smaller values of one size, until the time is too short to matter."""
@@ -192,9 +195,10 @@ class _Selection:
     def _needed(self, picks: list[_Pick], points: Sequence[Point]) -> list[Version]:
         """Drops each pick that the others can stand in for, and gives the rest their points."""
         best = {x: self._best(picks, x) for x in points}
+        tolerated = _CLOSE if self._likely else _TOLERATED
 
         def serve_all(some: Sequence[_Pick]) -> bool:
-            limits = ((x, _TIE if x == self._large else _TOLERATED) for x in points)
+            limits = ((x, _TIE if x == self._large else tolerated) for x in points)
             return not any(_is_slower(self._best(some, x), best[x], n) for x, n in limits)
 
         for pick in picks[::-1]:

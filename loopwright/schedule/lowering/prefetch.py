@@ -14,7 +14,7 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import ONE, TRANSCENDENTALS, Apply, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import For, LoopKind, Prefetch, Stmt, Store, block
+from loopwright.ir.stmt import For, If, LoopKind, Prefetch, Stmt, Store, block
 from loopwright.ir.tensor import Constant, Placeholder, Tensor
 from loopwright.ir.visit import (
     is_check,
@@ -89,7 +89,10 @@ def _with_hints(body: Stmt, tensor: Source, region: Sequence[Span], is_early: bo
         turn = arith.ravel((host.var for host in hosts), (host.extent for host in hosts))
         turns = prod(as_int(host.extent) or 1 for host in hosts)
         each, every = -(-lines // turns), max(turns // lines, 1)
-        hints = For(line, index(each), _kind(each), hint(turn // every * each + line))
+        # A loop that may end early, as over a few rows of many, must not leave hints for later.
+        is_hurried = every > 1 and isinstance(hosts[0].body, If)
+        start = arith.minimum(turn, lines - 1) if is_hurried else turn // every * each
+        hints = For(line, index(each), _kind(each), hint(start + line))
         return _inserted(body, hosts[-1], hints)
     return block([For(line, total, _kind(lines), hint(line)), body])
 
