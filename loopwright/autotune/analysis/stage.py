@@ -123,7 +123,9 @@ class StageAnalysis:
         if self.is_one_pass or not self.operands:
             return [(axis,) for axis in axes]
         by_size = sorted(self.operands, key=lambda x: (-x.volume(self.extents), x.strides))
-        return self.runs(sorted(axes, key=lambda n: [-abs(x.strides[n]) for x in by_size]))
+        axes.sort(key=lambda n: [-abs(x.strides[n]) for x in by_size])
+        # A symbolic axis that is guessed to be 1, such as a batch, shows no stride. It goes first.
+        return self.runs(sorted(axes, key=lambda n: self.extents[n] > 1))
 
     @cached_property
     def depth(self) -> Dimension:

@@ -15,6 +15,7 @@ from loopwright.autotune.analysis.stage import Work
 from loopwright.autotune.cpu.tiling import LoopPlan
 from loopwright.autotune.cpu.traffic import WAYS, copy_cycles, traffic
 from loopwright.passes.transposes import piece_length
+from loopwright.schedule.lowering.tails import MOST_VERSIONS
 
 _PORTS = 2  # execution ports for vector arithmetic, and as many for loads
 _ISSUE_WIDTH = 4.5
@@ -24,6 +25,7 @@ _BLOCK_CYCLES = 25
 _DIVISION_CYCLES = 20
 _SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
+_TESTING = 0.8  # what tests or masks add to the cost of a tile
 _SIDE_BY_SIDE = 0.87  # the wait for several panels at once, over that for one after another
 
 
@@ -154,12 +156,19 @@ def _tiles(length: int, size: int) -> float:
 
 
 def _tiles_along(plan: LoopPlan, dimension: Dimension, size: int) -> float:
-    """Like `_tiles`. A symbolic length stands for those near it, so it gets their average."""
+    """Like `_tiles`. A symbolic length stands for those near it, so it gets their average.
+
+    Its last tile tests its loads, unless they are packed or there is a version for the rows left.
+    """
     analysis, shape, length = plan.analysis, plan.placement.shape, plan.placement.length(dimension)
-    varying = (n for n in dimension if n in analysis.symbolic and shape[n] == analysis.extents[n])
-    if length > size and analysis.has_reuse and list(varying):
-        return length / size + 0.4 * (size - 1) / size
-    return _tiles(length, size)
+    varying = [n for n in dimension if n in analysis.symbolic and shape[n] == analysis.extents[n]]
+    if not (varying and analysis.has_reuse):
+        return _tiles(length, size)
+    is_exact = dimension == plan.axes.rows and not plan.axes.on_depth and size <= MOST_VERSIONS
+    is_tested = not is_exact and any(x.uses(dimension) for x, how in plan.packing if how == "no")
+    if length < size:
+        return _tiles(length, size) * (1 + _TESTING * is_tested)
+    return length / size + (0.4 + _TESTING * is_tested) * (size - 1) / size
 
 
 class _RegisterTile:

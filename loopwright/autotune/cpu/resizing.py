@@ -16,11 +16,9 @@ from loopwright.autotune.cpu.nests import Nest
 from loopwright.autotune.cpu.scatters import ScatterGroup
 from loopwright.autotune.cpu.sketches import sketch_of
 from loopwright.autotune.cpu.tiling import LoopPlan, Placement, Tiling
-from loopwright.schedule.lowering.tails import MOST_VERSIONS
 
 _LARGE_CONSTANT = 128 << 10  # bytes
 _HINTING_TILES = 3  # that it takes to prefetch most of the next panel
-_TESTED_TILE = 1.8  # the cost of a tile that has tests or masks, in whole tiles
 
 
 def resized(sketch: Sketch, sizes: Sizes) -> list[StageGroup]:
@@ -76,25 +74,10 @@ class _Resized(FusionGroup):
 
     def _nest_of(self, members: Sequence[int], *options: Options) -> tuple[Nest, Costs]:
         self._plans = dict(zip(members, self._planned._nest(members, *options)[0], strict=True))
-        nest, costs = super()._nest_of(members, *options)
-        pairs = zip(reversed(nest), costs, strict=True)  # producers' costs come first
-        return nest, [(cycles * _tail_factor(plan), features) for plan, (cycles, features) in pairs]
+        return super()._nest_of(members, *options)
 
     def _plan_of(self, n: int, options: Options, placement: Placement) -> LoopPlan:
         return _stretched(self._plans[n], self.stages[n], placement)
-
-
-def _tail_factor(plan: LoopPlan) -> float:
-    """Returns the slowdown from a partial tile of a symbolic axis, which tests at every step."""
-    analysis, factor = plan.analysis, 1.0
-    for axes, tiling in plan.sides:
-        whole, rest = divmod(plan.placement.length(axes), tiling.size)
-        is_exact = (
-            axes == plan.axes.rows and not plan.axes.on_depth and tiling.size <= MOST_VERSIONS
-        )  # it has a shorter version
-        if rest and not is_exact and analysis.has_reuse and not analysis.symbolic.isdisjoint(axes):
-            factor *= (whole + _TESTED_TILE) / (whole + 1)
-    return factor
 
 
 def _stretched(plan: LoopPlan, analysis: StageAnalysis, placement: Placement) -> LoopPlan:
