@@ -57,7 +57,9 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     step, last = tile.step(), tile.ending()
     steps = prod(map(analysis.length, analysis.reduced)) / tile.terms if analysis.depth else 0
     spills = max(tile.registers - analysis.machine.target.registers, 0)
-    step_cycles = step.cycles(_LATENCY * tile.chain / plan.panels) + 1 / _ISSUE_WIDTH + spills * tile.chain
+    step_cycles = (
+        step.cycles(_LATENCY * tile.chain / plan.panels) + 1 / _ISSUE_WIDTH + spills * tile.chain
+    )
     step_cycles *= 1 + sum(step) * 1e-4  # large code is slow to decode, and to compile
     loading = step.loads / (step.arithmetic + 1)
     step_cycles *= tile.cache_conflicts() + cpu.load_drag * loading

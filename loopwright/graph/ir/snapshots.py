@@ -11,10 +11,10 @@ import hashlib
 import io
 import mmap
 import pickle
-import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +25,7 @@ from loopwright.graph.ir.node import Array, compact
 T = TypeVar("T")
 
 _LARGE = 1 << 20  # bytes; a smaller file is not worth a file descriptor
+_PART = 16 << 20  # bytes that may as well be in memory at once
 
 
 class _Pages(mmap.mmap):
@@ -38,24 +39,40 @@ class Snapshot:
     """
 
     def __init__(self, file: BinaryIO) -> None:
-        self.content: bytes | _Pages = _mapped_copy(file) or file.read()
-        self.memory = np.frombuffer(self.content, np.uint8)
-        self.digest = hashlib.sha256(self.content).hexdigest()
-        evict(self.memory)
+        size, _ = file.seek(0, io.SEEK_END), file.seek(0)
+        pages = _mapped(iter(partial(file.read, _LARGE), b"")) if size >= _LARGE else None
+        file.seek(0)
+        self.content: bytes | _Pages = pages or file.read()
+        self.memory, digest = np.frombuffer(self.content, np.uint8), hashlib.sha256()
+        for start in range(0, self.memory.size, _PART):
+            digest.update(part := self.memory[start : start + _PART])
+            evict(part)
+        self.digest = digest.hexdigest()
 
     def __reduce__(self) -> Any:
         return Snapshot, (io.BytesIO(self.content),)
 
 
-def _mapped_copy(file: BinaryIO) -> _Pages | None:
-    size, _ = file.seek(0, io.SEEK_END), file.seek(0)
-    if size >= _LARGE:
-        with suppress(OSError), tempfile.TemporaryFile() as copy:  # memory will do as well
-            shutil.copyfileobj(file, copy, _LARGE)
-            copy.flush()
-            return _Pages(copy.fileno(), 0, access=mmap.ACCESS_READ)
-    file.seek(0)
+def _mapped(parts: Iterable[Any]) -> _Pages | None:
+    """Writes `parts` to a temporary file, and maps it. If that fails, memory will do as well."""
+    with suppress(OSError), tempfile.TemporaryFile() as copy:
+        copy.writelines(parts)
+        copy.flush()
+        return _Pages(copy.fileno(), 0, access=mmap.ACCESS_READ)
     return None
+
+
+def paged(array: Array) -> Array | None:
+    """Returns a view of a snapshot as a dense, aligned array that stays out of memory, if it can.
+
+    A model's file puts a tensor at any byte, so a large one may need a file of its own.
+    """
+    if pages_of(array) is None or not array.flags.c_contiguous:
+        return None
+    if array.flags.aligned or array.nbytes < _PART:
+        return array if array.flags.aligned else None
+    pages = _mapped([array.reshape(-1).view(np.uint8)])
+    return None if pages is None else np.ndarray(array.shape, array.dtype, pages)
 
 
 def pages_of(array: Array) -> _Pages | None:

@@ -158,7 +158,9 @@ def _merge_last(node: Node) -> Value | None:
         return None
     sources = {new[0]: old for old, new in groups}
     order = [d for axis in moved.params["axes"] for d in sources.get(axis, ())]
-    return reshape(transpose(x, [*(d for d in range(x.ndim) if d not in order), *order]), node.shape)
+    return reshape(
+        transpose(x, [*(d for d in range(x.ndim) if d not in order), *order]), node.shape
+    )
 
 
 def _sink_reshape(node: Node) -> Value | None:

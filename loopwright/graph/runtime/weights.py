@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.graph.ir.node import Array
-from loopwright.graph.ir.snapshots import evict, pages_of
+from loopwright.graph.ir.snapshots import evict, paged
 from loopwright.runtime.ndarray import aligned_copy
 
 
@@ -28,10 +28,9 @@ class Weights:
 
     def plain(self, array: Array) -> Array:
         """Returns an aligned copy. A table in a file stays there: a run may read little of it."""
-        if pages_of(array) is not None and array.flags.c_contiguous and array.flags.aligned:
-            return array
         if (key := _identity(array)) not in self._copies:
-            self._copies[key] = aligned_copy(array)
+            kept = paged(array)
+            self._copies[key] = aligned_copy(array) if kept is None else kept
             evict(array)
         return self._copies[key]
 
