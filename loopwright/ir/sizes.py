@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, wraps
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from loopwright.errors import LoopwrightError, SizeError
 
 _T = TypeVar("_T")
@@ -72,12 +74,18 @@ Monomial: TypeAlias = tuple[Atom, ...]  # a product, in the order of the atoms' 
 Polynomial: TypeAlias = Mapping[Monomial, int]
 
 
-def _arithmetic(function: Callable[[Dim, Dim], Any], is_swapped: bool = False) -> Any:
-    def apply(self: Size, other: object) -> Any:
-        if not isinstance(other, Size | numbers.Integral):
+ON_VALUES: dict[str, Callable[..., Any]] = {}
+"""The graph's operators by name, for results that are not sizes, such as `n / 2`."""
+
+
+def _arithmetic(name: str, function: Callable[..., Any] | None, is_swapped: bool = False) -> Any:
+    def apply(self: Any, other: Any) -> Any:
+        if function and isinstance(other, Size | numbers.Integral):
+            given = other if isinstance(other, Size) else int(other)
+            return function(given, self) if is_swapped else function(self, given)
+        if not isinstance(other, Size | Condition | numbers.Real | np.ndarray | np.generic):
             return NotImplemented
-        given = other if isinstance(other, Size) else int(other)
-        return function(given, self) if is_swapped else function(self, given)
+        return ON_VALUES[name](*((other, self) if is_swapped else (self, other)))
 
     return apply
 
@@ -197,21 +205,42 @@ class Size:
             total += c
         return total
 
-    __add__ = __radd__ = _arithmetic(_sum)
-    __sub__, __rsub__ = _arithmetic(_difference), _arithmetic(_difference, True)
-    __mul__ = __rmul__ = _arithmetic(_product)
-    __floordiv__, __rfloordiv__ = _arithmetic(floor_divide), _arithmetic(floor_divide, True)
-    __mod__, __rmod__ = _arithmetic(_remainder), _arithmetic(_remainder, True)
-    __lt__ = _arithmetic(lambda a, b: at_least_zero(b - a - 1))
-    __le__ = _arithmetic(lambda a, b: at_least_zero(b - a))
-    __gt__ = _arithmetic(lambda a, b: at_least_zero(a - b - 1))
-    __ge__ = _arithmetic(lambda a, b: at_least_zero(a - b))
+    __add__ = __radd__ = _arithmetic("add", _sum)
+    __sub__ = _arithmetic("subtract", _difference)
+    __rsub__ = _arithmetic("subtract", _difference, True)
+    __mul__ = __rmul__ = _arithmetic("multiply", _product)
+    __floordiv__ = _arithmetic("floor_divide", floor_divide)
+    __rfloordiv__ = _arithmetic("floor_divide", floor_divide, True)
+    __mod__, __rmod__ = _arithmetic("mod", _remainder), _arithmetic("mod", _remainder, True)
+    __truediv__, __rtruediv__ = _arithmetic("divide", None), _arithmetic("divide", None, True)
+    __lt__ = _arithmetic("less", lambda a, b: at_least_zero(b - a - 1))
+    __le__ = _arithmetic("less_equal", lambda a, b: at_least_zero(b - a))
+    __gt__ = _arithmetic("greater", lambda a, b: at_least_zero(a - b - 1))
+    __ge__ = _arithmetic("greater_equal", lambda a, b: at_least_zero(a - b))
+    __rpow__ = _arithmetic("power", None, True)
+
+    def __pow__(self, other: Any) -> Any:
+        if isinstance(other, numbers.Integral):
+            return math.prod([self] * int(other)) if other >= 0 else self ** float(other)
+        return ON_VALUES["power"](self, other)
+
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
 
     def __neg__(self) -> Dim:
         return _product(self, -1)
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Size and self.key == other.key
+    def __abs__(self) -> Dim:
+        return maximum(self, -self)
+
+    def __eq__(self, other: object) -> Any:
+        if type(other) is Size and self.key == other.key:
+            return True
+        return isinstance(other, Size | int | np.integer) and Undecided(False, "equal", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        same = self == other
+        return ~same if type(same) is Undecided else not same
 
     def __hash__(self) -> int:
         return self._hash
@@ -229,6 +258,37 @@ class Size:
 Dim: TypeAlias = int | Size
 
 
+class Undecided(int):
+    """What `==` gives for sizes that may or may not be equal in a run.
+
+    Python takes it for False, so shapes compare as tuples do. A graph compares the two in each run.
+    """
+
+    operator: str
+    operands: tuple[Any, ...]
+
+    def __new__(cls, truth: Any, operator: str = "", *operands: Any) -> Undecided:
+        made = super().__new__(cls, bool(truth))
+        made.operator, made.operands = operator, operands
+        return made
+
+    def __invert__(self) -> Undecided:
+        return Undecided(not self, "invert", self)
+
+    def __and__(self, other: Any) -> Any:
+        is_known = isinstance(other, int)
+        return Undecided(self and other, "bitwise_and", self, other) if is_known else NotImplemented
+
+    def __or__(self, other: Any) -> Any:
+        is_known = isinstance(other, int)
+        return Undecided(self or other, "bitwise_or", self, other) if is_known else NotImplemented
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
 @dataclass(frozen=True, repr=False)
 class Condition:
     """`slack >= 0`, or `slack == 0`, which holds in some calls and fails in others."""
@@ -244,6 +304,12 @@ class Condition:
     def holds_at(self, values: Mapping[Symbol, int]) -> bool:
         slack = value_at(self.slack, values)
         return slack == 0 if self.is_equality else slack >= 0
+
+    __and__ = __rand__ = _arithmetic("bitwise_and", None)
+    __or__ = __ror__ = _arithmetic("bitwise_or", None)
+
+    def __invert__(self) -> Any:
+        return ON_VALUES["invert"](self)
 
     def __bool__(self) -> bool:
         raise LoopwrightError(f"whether {self} is known only when the graph runs.")

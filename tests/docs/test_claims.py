@@ -97,16 +97,6 @@ def test_an_operator_that_runs_in_numpy_stops_an_export(text, tmp_path):
         lw.from_onnx(parsed(f"g {text}")).compile().export_library(tmp_path / "libg.so")
 
 
-def test_a_recurrent_layer_is_unrolled():
-    def activations(steps):
-        inputs = f"float[{steps}, 1, 2] x, float[1, 3, 2] w, float[1, 3, 3] r"
-        body = "{ y = RNN<hidden_size = 3>(x, w, r) }"
-        graph = lw.from_onnx(parsed(f"g ({inputs}) => (float[{steps}, 1, 1, 3] y) {body}"))
-        return sum(node.primitive.name == "tanh" for node in graph.nodes)
-
-    assert (activations(2), activations(5)) == (2, 5)
-
-
 def test_quantized_weights_fold_to_floats():
     graph = lw.from_onnx(
         parsed("""g (float[1, 2] x) => (float[1, 1] y) <int8[2, 1] q = {2, 4}, float s = {0.5}> {

@@ -45,12 +45,9 @@ NUMBERS = [
     ("ops", "a row of over {} elements", "ops.tensors.reductions._SHORT_ROW"),
     ("deployment", "its size, {} by default", "cache._DEFAULT_MEGABYTES"),
     ("models", "from opset 11 to {} ", "bridges.onnx.converters.registry.NEWEST_OPSET"),
-    ("models", "keeps the {} most recent", "bridges.onnx.running.MAX_VERSIONS"),
-    ("models", "After {} values", "bridges.onnx.running.MAX_VALUE_VERSIONS"),
-    ("models", "up to {} elements", "bridges.onnx.partitions._MAX_SHAPE_ELEMENTS"),
     ("models", "frames over {} |", "bridges.onnx.converters.fourier._MAX_MATMUL_FRAME"),
     ("models", "at about {} s each", "graph.compile.tuning._SECONDS_EACH"),
-    ("models", "the {} most recent are kept", "bridges.torch.specializing.MAX_VERSIONS"),
+    ("models", "The {} most recent are kept", "bridges.onnx.running.MAX_VARIANTS"),
 ]
 
 

@@ -238,3 +238,29 @@ def test_a_comparison_of_sizes_is_a_predicate():
     executable = graph.compile()
     assert [y.tolist() for y in executable.run([np.float32([1, 2])])] == [[-1, -2], [0, 0]]
     assert [y.tolist() for y in executable.run([np.float32([1, 2, 3])])] == [[1, 2], [1, 2, 3]]
+
+
+def test_sizes_compare_and_mix_with_other_numbers_as_ints_do():
+    def of(n):
+        tests = [n == 1, n != 1, (n == 1) | (n == 4), (n > 1) & (n != 4), (n > 1) & (n < 4)]
+        return [*tests, n**2, n**-0.5, n / 2, 1 / n, 0.5 * n, abs(n - 3), np.arange(2) * n]
+
+    x = G.input("x", ("n",))
+    graph = G.Graph([x], [G.cast(y, "float32") for y in of(x.shape[0])])
+    for n in (1, 3, 4):
+        for got, wanted in zip(graph.evaluate([np.ones(n, np.float32)]), of(n), strict=True):
+            np.testing.assert_allclose(got, np.float32(wanted), rtol=1e-6)
+
+
+def test_a_loop_counts_to_a_size_or_runs_until_one_is_1():
+    x = G.input("x", ("n",))
+    count = G.while_loop(lambda i: i < x.shape[0], lambda i: i + 1, 0)
+    total = G.while_loop(lambda y: y.shape[0] != 1, lambda y: y[1:] + y[:-1], x)
+    results = G.Graph([x], [count, total]).compile().run([np.float32([1, 2, 3])])
+    assert [y.tolist() for y in results] == [3, [8]]
+
+
+def test_an_image_of_any_size_resizes_to_a_fixed_one():
+    x, image = G.input("x", (1, 1, "h", "w")), np.arange(15, dtype=np.float32).reshape(1, 1, 3, 5)
+    (got,) = G.Graph([x], G.resize(x, (4, 4))).evaluate([image])
+    np.testing.assert_allclose(got, G.resize(image, (4, 4)), rtol=1e-6)

@@ -29,8 +29,7 @@ def test_each_source_has_values_and_derivatives(source):
     for da, db in (gradient(A, B), compiled(A, B)):
         close(da, (1 - y * y) @ B.T)
         close(db, A.T @ (1 - y * y))
-    is_inlined = all(x.kind.name != "HOST" for x in compiled.graphs[0].nodes)
-    assert is_inlined == (source != "symbolic")
+    assert all(x.kind.name != "HOST" for x in compiled.graphs[0].nodes)
     close(lw.jvp(lambda a: f(a, B), (A,), (A,))[1], (1 - y * y) * (A @ B))
 
 

@@ -161,7 +161,11 @@ def test_a_call_without_its_outputs_returns_them():
     A, B, C = matmul(m, k, n)
     scale = te.var("scale", "float32")
     Sums = te.compute((m + 1,), lambda i: scale * i)
-    kernel, a, b = lw.compile([C, A, Sums, scale, B]), integers(4, 5), integers(5, 6)
+    kernel, a, b = (
+        lw.build(te.create_schedule([C.op, Sums.op]), [C, A, Sums, scale, B]),
+        integers(4, 5),
+        integers(5, 6),
+    )
     np.testing.assert_equal(kernel(a, 0.5, b), (a @ b, np.arange(5) / 2))
     assert isinstance(times_two()(lw.nd.array(a[:, :3])), lw.nd.NDArray)
     with pytest.raises(lw.LoopwrightError, match=r"argument 5 \(B\): expected shape"):

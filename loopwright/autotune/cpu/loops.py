@@ -58,7 +58,7 @@ class LoopNest:
         self._blocks = [*outer, *self._columns.block, *self._rows.block]
         self._tiles = [x for _, loops in self._tiled for x in loops.tile]
         if plan.panels > 1:  # `pack` still sees the whole loop, so the layout is the same
-            position = self._tiles.index(*self._columns.tile)
+            position = self._tiles.index(self._columns.tile[0])
             self._tiles[position], panel = stage.split(self._tiles[position], plan.panels)
             elements.insert(0, panel)
         inside = [*self._depth.block, *self._inner_batch, *self._tiles, *steps, *elements]

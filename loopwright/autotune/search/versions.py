@@ -119,7 +119,7 @@ class _Selection:
             # If the worst probe of a size gained nothing, its others are not searched.
             helped = _is_slower(before, self._seconds(picks[-1], point), _TOLERATED)
             lines = [[x for x in own if x != point] for own in lines if helped or point not in own]
-        if self._likely:  # a pick for one row may be poor at two, and the next probe is far
+        if self._likely or _layouts(first):  # a pick for one row may be poor at two
             pairs = (zip(x.point, self._large, strict=True) for x in picks[1:])
             probes += (tuple(min(2 * n, max(n, large)) for n, large in own) for own in pairs)
         return self._needed(picks, list(dict.fromkeys([self._large, *probes])))
@@ -195,7 +195,7 @@ class _Selection:
     def _needed(self, picks: list[_Pick], points: Sequence[Point]) -> list[Version]:
         """Drops each pick that the others can stand in for, and gives the rest their points."""
         best = {x: self._best(picks, x) for x in points}
-        tolerated = _CLOSE if self._likely else _TOLERATED
+        tolerated = _CLOSE if self._likely or _layouts(picks[0]) else _TOLERATED
 
         def serve_all(some: Sequence[_Pick]) -> bool:
             limits = ((x, _TIE if x == self._large else tolerated) for x in points)

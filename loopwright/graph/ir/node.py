@@ -22,7 +22,15 @@ from loopwright import dtypes
 from loopwright.errors import LoopwrightError
 from loopwright.ir.broadcasting import broadcast
 from loopwright.ir.limits import MAX_ELEMENTS, MAX_RANK
-from loopwright.ir.sizes import Condition, Size, Symbol, at_least_zero, size_of, symbols_in
+from loopwright.ir.sizes import (
+    Condition,
+    Size,
+    Symbol,
+    Undecided,
+    at_least_zero,
+    size_of,
+    symbols_in,
+)
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Shape = tuple[Any, ...]  # each extent is an int or a `Size`
@@ -325,6 +333,8 @@ def as_value(value: Any) -> Value:
         return value
     if type(value) is Size:
         return OPERATORS["of_sizes"](value)  # type: ignore[no-any-return]
+    if type(value) is Undecided:
+        return OPERATORS[value.operator](*value.operands)  # type: ignore[no-any-return]
     if type(value) is Condition:
         slack = as_value(value.slack)
         return (slack >= 0) & (slack <= 0) if value.is_equality else slack >= 0

@@ -45,7 +45,7 @@ class Snapshot:
         self.content: bytes | _Pages = pages or file.read()
         self.memory, digest = np.frombuffer(self.content, np.uint8), hashlib.sha256()
         for start in range(0, self.memory.size, _PART):
-            digest.update(part := self.memory[start : start + _PART])
+            digest.update((part := self.memory[start : start + _PART]).data)
             evict(part)
         self.digest = digest.hexdigest()
 

@@ -7,7 +7,9 @@ write them in `loopwright/ops/definitions`, and publish them in `derived.py`.
 
 from loopwright.graph.ir.node import OPERATORS
 from loopwright.graph.ops import derived, pointwise, sizes, views
+from loopwright.ir.sizes import ON_VALUES
 
 OPERATORS.update(pointwise.BY_NAME, matmul=derived.matmul, strided_slice=views.strided_slice)
 OPERATORS.update(greater=derived.greater, greater_equal=derived.greater_equal)
 OPERATORS.update(of_sizes=sizes.of_sizes)
+ON_VALUES.update(OPERATORS)

@@ -26,7 +26,7 @@ from loopwright.graph.ir.node import (
 from loopwright.ir.evaluate import converted
 from loopwright.ir.expr import COMPARISONS, Op
 from loopwright.ir.functions import FUNCTIONS, Function, Math
-from loopwright.ir.sizes import Size
+from loopwright.ir.sizes import Size, Undecided
 from loopwright.ops.tensors.binding import on_tensors
 from loopwright.ops.tensors.elementwise import function_of
 
@@ -151,7 +151,7 @@ def working(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def cast(x: Operand, dtype: object) -> Value:
     """Converts `x` to another dtype. A Python integer must fit."""
     target = valid_dtype(dtype)
-    if isinstance(x, int | float) and not isinstance(x, np.generic):
+    if isinstance(x, int | float) and not isinstance(x, np.generic | Undecided):
         try:
             with np.errstate(over="ignore"):
                 return np.asarray(float(x) if is_float(target) else x, target)

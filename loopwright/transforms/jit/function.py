@@ -23,7 +23,7 @@ from loopwright.transforms.jit.replayed.guards import Origin
 from loopwright.transforms.jit.tiers import TierSelector
 
 # The options of `Graph.compile`, with their defaults.
-_DEFAULTS = {x.name: x.default for x in list(signature(Graph.compile).parameters.values())[1:]}
+_DEFAULTS = {x: signature(Graph.compile).parameters[x].default for x in CompileOptions._fields}
 
 
 @overload

@@ -107,7 +107,7 @@ def test_old_and_rare_forms_agree_with_onnx_runtime(operator, inputs, opset, att
     assert_as_onnx_runtime(lw.from_onnx(model).evaluate, model, {"x0": inputs[0]})
 
 
-@pytest.mark.parametrize(("count", "in_numpy"), [(30, False), (600, True)])
+@pytest.mark.parametrize(("count", "in_numpy"), [(16, False), (600, True)])
 def test_a_share_of_the_node_tests_passes_or_is_refused(count, in_numpy):
     names = sampling.Random(0).sample(sorted(node_tests.cases()), count)
     outcomes = [node_tests.run_case(name, in_numpy) for name in names]

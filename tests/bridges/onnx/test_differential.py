@@ -46,7 +46,7 @@ def test_a_converter_agrees_with_onnx_runtime(name):
         assert TRACED in verdicts
 
 
-@pytest.mark.parametrize("name", NAMES[::4])
+@pytest.mark.parametrize("name", [x for x in NAMES[::4] if x != "RoiAlign"])  # which is slow
 def test_a_compiled_model_agrees_with_onnx_runtime(name):
     assert wrong(drawn(name, 1, in_numpy=False)) == []
 

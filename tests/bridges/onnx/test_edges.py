@@ -138,3 +138,10 @@ def test_a_logarithm_of_a_sum_of_exponentials_is_computed_as_it_is_written():
     assert_as_onnx_runtime(
         compiled(model), model, {"x": np.float32([[100, 0], [-200] * 2, [1, 2]])}
     )
+
+
+def test_a_range_of_floats_is_as_long_as_in_onnx_runtime():
+    model = parsed("g (float a, float b, float step) => (float[?] y) { y = Range(a, b, step) }")
+    for values in ((0, 0.3, 0.1), (0, 0.6, 0.2), (0, 1, 0.1)):
+        feed = dict(zip(("a", "b", "step"), map(np.array, np.float32(values)), strict=True))
+        assert_as_onnx_runtime(lw.from_onnx(model).evaluate, model, feed)

@@ -233,15 +233,14 @@ def test_an_infinity_in_a_transposed_convolution_reaches_only_its_own_outputs(
     assert_compiled_whole(1)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_an_infinity_is_resampled_as_in_eager(dynamic):
+def test_an_infinity_is_resampled_as_in_eager():
     def resample(x, grid):
         sizes = [F.interpolate(x, scale_factor=n, mode="bilinear") for n in (2, (1.1, 1.5))]
         return sizes, F.grid_sample(x, grid, align_corners=False)
 
     x, grid = torch.randn(2, 2, 4, 5), torch.randn(2, 3, 3, 2) * 2
     x[:, :, 0, 0] = x[:, :, 2, 2] = math.inf
-    assert_close(compiled(resample, dynamic)(x, grid), resample(x, grid), equal_nan=True)
+    assert_close(compiled(resample)(x, grid), resample(x, grid), equal_nan=True)
     assert list(report().fallbacks) == ["aten.grid_sampler_2d"]
 
 

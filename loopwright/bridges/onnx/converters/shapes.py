@@ -85,7 +85,9 @@ def arange(
     dtype = wide if is_float(start.dtype) else "int64"
     first, last, step = (G.cast(G.reshape(x, ()), dtype) for x in (start, limit, delta))
     if is_float(start.dtype):
-        count = G.cast(G.ceil(G.divide(G.subtract(last, first), step)), "int64")
+        # ONNX Runtime and NumPy divide in float64, so 0.3 is a little over 3 steps of 0.1.
+        span = G.cast(G.subtract(last, first), "float64" if start.dtype.itemsize > 2 else wide)
+        count = G.cast(G.ceil(G.divide(span, step)), "int64")
     else:
         count = G.negative(G.floor_divide(G.subtract(first, last), step))
     places = G.cast(G.arange(extent(G.maximum(count, 0), "range")), dtype)

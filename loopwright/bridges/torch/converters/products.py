@@ -15,6 +15,7 @@ from loopwright.bridges.common.tensors import group_heads, linear, require, scal
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_symbolic
 from loopwright.graph.ops.derived import attention_scores, softmax_average
+from loopwright.graph.ops.sizes import positions
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
 
@@ -36,7 +37,7 @@ class _Attention:
         self, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, attn_mask: Any, scale: Any
     ) -> None:
         require(not dropout, "it is random")
-        self._heads, self._groups, self._is_causal = q.shape[1], k.shape[1], is_causal
+        self._heads, self._groups, self.is_causal = q.shape[1], k.shape[1], is_causal
         self.q, self.k, self.v = map(self.grouped, (q, k, v))
         self.scale = _default_scale(self.q) if scale is None else scale
         self._mask = attn_mask
@@ -56,13 +57,13 @@ class _Attention:
         """
         if is_symbolic((self.q.shape[-2], self.k.shape[-2])):
             operands = self.q, self.k, self._mask
-            yield None, None, attention_scores(*operands, self.scale, self._is_causal)
+            yield None, None, attention_scores(*operands, self.scale, self.is_causal)
             return
         queries, keys = range(self.q.shape[-2]), range(self.k.shape[-2])
-        starts = range(0, min(len(queries), len(keys)), _BLOCK) if self._is_causal else ()
+        starts = range(0, min(len(queries), len(keys)), _BLOCK) if self.is_causal else ()
         for start, stop in itertools.pairwise([0, *starts[1:], len(queries)]):
             rows = queries[start:stop]
-            columns = keys[: start + _BLOCK] if self._is_causal else keys
+            columns = keys[: start + _BLOCK] if self.is_causal else keys
             yield rows, columns, self._scores(rows, columns)
 
     def _scores(self, rows: range, columns: range) -> Any:
@@ -70,7 +71,7 @@ class _Attention:
         for axis, part in ((-2, rows), (-1, columns)):
             mask = mask if mask is None or mask.shape[axis] == 1 else _part(mask, part, axis)
         scores = attention_scores(_part(self.q, rows), _part(self.k, columns), mask, self.scale)
-        if not self._is_causal:
+        if not self.is_causal:
             return scores
         return G.where(np.tri(len(rows), len(columns), rows.start, bool), scores, -math.inf)
 
@@ -114,6 +115,9 @@ def _attention_backward(
     d_q, d_k, d_v = [], [], []
     for rows, columns, scores in own.blocks():
         weights, d_out = G.exp(scores - _part(total, rows)), _part(gradient, rows)
+        if own.is_causal:  # or a row of NaN would reach the keys that it does not see
+            queries, keys = positions(scores.shape[-2:])
+            weights = G.where(keys <= queries + (rows.start if rows else 0), weights, 0)
         d_weights = G.matmul(d_out, G.moveaxis(_part(own.v, columns), -1, -2))
         d_scores = G.subtract(d_weights, _part(expected, rows)) * weights * own.scale
         d_q.append(G.matmul(d_scores, _part(own.k, columns)))
