@@ -63,7 +63,7 @@ def test_a_product_gets_a_schedule_for_few_rows_and_one_for_many():
 
 
 def test_the_schedules_share_one_packed_copy_of_large_weights():
-    X, weights = te.placeholder((ROWS, 1000)), integers(1200, 1000)
+    X, weights = te.placeholder((ROWS, 1000)), integers(1152, 1000)
     kernel = lw.compile([X, ops.dense(X, te.constant(weights))], threads=2)
     assert len(schedules_in(kernel.script())) > 1
     assert len(pickle.dumps(kernel)) < 1.5 * weights.nbytes
