@@ -220,7 +220,7 @@ class Size:
     __rpow__ = _arithmetic("power", None, True)
 
     def __pow__(self, other: Any) -> Any:
-        if isinstance(other, numbers.Integral):
+        if isinstance(other, int | np.integer):
             return math.prod([self] * int(other)) if other >= 0 else self ** float(other)
         return ON_VALUES["power"](self, other)
 

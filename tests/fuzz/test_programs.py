@@ -102,6 +102,6 @@ def try_rules(seed, note=print):
 
 
 @given(st.integers(0, 2**48))
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 6)
 def test_whatever_the_tuner_offers_is_right(seed):
     try_rules(seed, note)

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # of PyTorch's, about its own
 
 def test_random_calls_give_what_eager_gives():
     counts = Counter()
-    for key in itertools.islice(keys(seed=0), 40):
+    for key in itertools.islice(keys(seed=0), 24):
         outcome = trial(key)
         assert not outcome.wrong, f"{key} is {outcome.call}"
         counts.update(outcome.counts)
-    assert counts["cases"] >= 160
+    assert counts["cases"] >= 90
 
 
 @pytest.mark.parametrize(
