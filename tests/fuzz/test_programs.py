@@ -58,7 +58,8 @@ def try_pair(seed, note=print):
     outputs = [poisoned(value.array.shape, program.dtype) for value in program.outputs]
     values = dict(zip(function.params, [*inputs, *outputs], strict=True))
     given = given_constants(lowered)
-    values.update(zip(function.constants, Constants.of(lowered, given).values(given), strict=True))
+    constants = Constants.of(lowered, given).values([x.array for x in given])
+    values.update(zip(function.constants, constants, strict=True))
     values.update((size, sizes[size]) for size in function.sizes)
     outcome = "right"
     try:
