@@ -136,8 +136,7 @@ class _Library:
     def __init__(self, module: Any) -> None:
         self._module, params = module, module.signature.params
         self.inputs = {x.name: x._replace(shape=x.shape or ()) for x in params if not x.is_output}
-        shapes = {n + 1 for n, _ in module.signature.allocated}  # each follows its array's address
-        self.outputs = [x.name for n, x in enumerate(params) if x.is_output and n not in shapes]
+        self.outputs = [params[n].name for n in module.signature.results]
 
     def run(self, values: dict[str, Any]) -> list[Any]:
         results = self._module(*(values[name] for name in self.inputs))

@@ -3,7 +3,7 @@
 An extent is an int or a `Size`. Unlike a `te` expression, a size multiplies out, so `==` and
 hashing see that `(past + new) * 64` is `64 * new + 64 * past`, and shapes are plain tuples.
 
-    ==, !=      whether the forms are the same. Two different forms may still be equal in some call
+    ==, !=      whether the forms are the same. If they are not, the answer is `Undecided`
     <, <=, ...  a bool if that can be proved, and else a `Condition`, which has no truth value
 """
 

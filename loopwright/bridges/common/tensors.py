@@ -11,7 +11,7 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Shape, broadcast_shapes, is_float, is_symbolic
 from loopwright.graph.ops.pointwise import working
-from loopwright.ir.sizes import Dim, mismatch_error
+from loopwright.ir.sizes import Dim, maximum, mismatch_error
 
 Tensor: TypeAlias = Any
 """A graph node, an array if the value is a constant, or None for an omitted optional input."""
@@ -86,6 +86,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
 def along(x: Tensor, axis: int, rank: int) -> Tensor:
     """Reshapes a vector so that it broadcasts along one axis of a tensor with `rank` axes."""
     return G.reshape(x, [x.size if d == axis else 1 for d in range(rank)])
+
+
+def attention_scale(depth: Dim, dtype: object) -> Tensor:
+    """Returns the usual factor on attention's scores: a number, or a node for a symbolic depth."""
+    least = maximum(depth, 1)
+    return least**-0.5 if isinstance(least, int) else G.rsqrt(G.cast(least, dtype))
 
 
 def group_heads(x: Tensor, query_heads: Dim, key_heads: Dim) -> Tensor:

@@ -14,6 +14,7 @@ from loopwright.bridges.onnx.tracing import Tracer, scope_of
 from loopwright.bridges.onnx.translation import Translation, output_names, translate
 from loopwright.errors import LoopwrightError
 from loopwright.graph.graph import Graph
+from loopwright.graph.ir.calls import regions_of
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.inputs import Inputs, in_order
 from loopwright.graph.ir.node import Node, Traced
@@ -32,7 +33,7 @@ def graph_of(model: Model, traced: Translation | None = None) -> Graph:
 
 
 def _has_sizes(graph: Dataflow) -> bool:
-    regions = (x for node in graph.nodes for x in getattr(node.params.get("call"), "regions", ()))
+    regions = (x for node in graph.nodes for x in regions_of(node))
     return bool(graph.sizes or graph.kept) or any(map(_has_sizes, regions))
 
 

@@ -24,7 +24,7 @@ _NESTED = {
     ("attribute", 5): "tensor",
     ("attribute", 6): "graph",
 }
-_EXTERNAL_FIELDS = 13, 14
+_EXTERNAL_DATA = 13
 
 
 def without_weights(content: memoryview) -> bytes:
@@ -38,7 +38,7 @@ def without_weights(content: memoryview) -> bytes:
 def _rewritten(content: memoryview, begin: int, end: int, kind: str) -> bytes:
     fields, parts = list(_fields(content, begin, end)), list[bytes | memoryview]()
     numbers = [number for number, *_ in fields]
-    is_plain = numbers.count(_RAW_DATA[1]) == 1 and _EXTERNAL_FIELDS[0] not in numbers
+    is_plain = numbers.count(_RAW_DATA[1]) == 1 and _EXTERNAL_DATA not in numbers
     reference = b""  # goes last, where it overrides a `data_location` of the default
     for number, start, value, stop in fields:
         if stop - value >= _LARGE and (kind, number) in _NESTED:

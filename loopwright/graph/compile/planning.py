@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from loopwright.graph.compile.fusion import FusionGroup, fuse
 from loopwright.graph.compile.programs import Definer, KernelProgram
+from loopwright.graph.ir.calls import regions_of
 from loopwright.graph.ir.dataflow import AnyGraph, Dataflow
 from loopwright.graph.ir.node import INPUT, Kind, Node, Type, type_of
 from loopwright.graph.ir.replaying import upstream
@@ -105,7 +106,7 @@ def _step(group: FusionGroup, target: Target, define: Definer) -> KernelTask | C
         return _task(group, target, define)
     if first.kind is Kind.HOST:
         return ControlTask(group, (), None)
-    regions = [ExecutionPlan.of(x, target) for x in getattr(first.params["call"], "regions", ())]
+    regions = [ExecutionPlan.of(x, target) for x in regions_of(first)]
     # A GPU's host code would have to wait for the value that decides, as Python does anyway.
     is_native = not target.gpu and all(x.target for region in regions for x in region.steps)
     return ControlTask(group, regions, target if is_native else None)

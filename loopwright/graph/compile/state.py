@@ -24,7 +24,7 @@ from loopwright.graph.ir.replaying import replay, upstream
 from loopwright.graph.ops.moves import CONCATENATE, concatenate
 from loopwright.graph.ops.sizes import requiring
 from loopwright.graph.ops.updates import dynamic_update_slice
-from loopwright.graph.ops.views import Span, sliced
+from loopwright.graph.ops.views import with_shape
 from loopwright.graph.passes import without_checks
 from loopwright.graph.runtime.executable import GraphCode
 from loopwright.graph.runtime.state import Slot, StatefulExecutable
@@ -85,7 +85,7 @@ def _appending(
         d = axes[slot.input]
         shape[d] = size_of(Symbol(f"room_for_{shape[d].atom.name}"))
         inputs[slot.input] = input(slot.input, shape, past.dtype)
-        values[past] = sliced(inputs[slot.input], [Span(0, n) for n in past.shape])
+        values[past] = with_shape(inputs[slot.input], past.shape)
 
     def remade(roots: Sequence[Node]) -> list[Value]:
         """Rewrites nodes, and remembers all on the way, so that none is rewritten twice."""
@@ -100,7 +100,7 @@ def _appending(
         new = concatenate(remade(present.operands[1:]), d)
         starts = [slot.type.shape[d] * (n == d) for n in range(present.ndim)]
         updates[slot.output] = dynamic_update_slice(inputs[slot.input], new, starts)
-        values[present] = sliced(updates[slot.output], [Span(0, n) for n in present.shape])
+        values[present] = with_shape(updates[slot.output], present.shape)
     made = remade([*bare.outputs.values(), *bare.kept])
     outputs = dict(zip(bare.outputs, made, strict=False)) | updates
     outputs = {name: requiring(x, graph.requirements) for name, x in outputs.items()}

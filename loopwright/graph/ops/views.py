@@ -191,6 +191,11 @@ def sliced(x: Value, spans: Sequence[Span]) -> Value:
     return x if is_whole else bind(SLICE, x, spans=tuple(spans))
 
 
+def with_shape(x: Value, shape: Shape) -> Value:
+    """Takes the start of each axis. Unlike a reshape to equal extents, it divides no index."""
+    return sliced(x, [Span(0, n) for n in shape])
+
+
 def _span(pick: Any, shape: Shape, axis: int) -> Span:
     """Returns the positions that one item of a basic index picks, as `slice.indices` would."""
     extent, is_slice = shape[axis], isinstance(pick, slice)

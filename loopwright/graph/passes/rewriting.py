@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from loopwright.graph.ir.calls import defined_by
+from loopwright.graph.ir.calls import defined_by, regions_of
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.effects import has_effects
 from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
@@ -84,7 +84,7 @@ def _fold(node: Node) -> Value | None:
         return np.empty(node.shape, node.dtype)
     if node.size == 0 and not (node.primitive is BROADCAST and known(node.operands[0]) is not None):
         return broadcast_to(np.zeros((), node.dtype), node.shape)
-    if node.symbols or getattr(node.params.get("call"), "regions", ()):
+    if node.symbols or regions_of(node):
         return None
     if any(x.primitive is not CONSTANT for x in node.operands) or not node.operands:
         return None

@@ -49,7 +49,7 @@ _ARITHMETIC: Mapping[Primitive, Callable[..., Dim | None]] = {
     p.subtract.primitive: operator.sub,
     p.multiply.primitive: operator.mul,
     p.negative.primitive: operator.neg,
-    p.abs.primitive: lambda a: sizes.maximum(a, -a),
+    p.abs.primitive: abs,
     p.floor_divide.primitive: sizes.floor_divide,
     p.mod.primitive: lambda a, b: None if b == 0 else a % b,
     p.fmod.primitive: _fmod,

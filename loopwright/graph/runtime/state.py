@@ -43,6 +43,8 @@ class StatefulExecutable(Executable):
         inputs, outputs = {x.input for x in slots}, {x.output for x in slots}
         self.inputs = {key: type_of(x) for key, x in graph.inputs.items() if key not in inputs}
         self.outputs = {key: type_of(x) for key, x in graph.outputs.items() if key not in outputs}
+        in_place = {x.output for x in self._growing.values()}
+        self._returned = [x for x in inner.outputs if x not in in_place]
         self._lock = threading.Lock()
         self._arrays: dict[str, Array] = {}
         self._lengths: dict[Symbol, int] = {}  # how much of each buffer is in use
@@ -68,9 +70,8 @@ class StatefulExecutable(Executable):
         """Returns the outputs, and moves the state on. A run that fails leaves it as it was."""
         with self._lock:
             arrays, sizes = self._prepared(inputs)
-            names = [x for x in self._inner.outputs if x not in self._in_place]
             given = [arrays[name] for name in self._inner.inputs]
-            results = dict(zip(names, self._inner.run_at(given, sizes), strict=True))
+            results = dict(zip(self._returned, self._inner.run_at(given, sizes), strict=True))
             self._arrays = {x.input: results.get(x.output, arrays[x.input]) for x in self._slots}
             grown = ((_length(x), x.grown[x.axis or 0]) for x in self._growing.values())
             self._lengths = {symbol: value_at(n, sizes) for symbol, n in dict(grown).items()}
@@ -93,10 +94,6 @@ class StatefulExecutable(Executable):
         raise LoopwrightError(
             f"{self._source.name} has state, so it is not a function of its inputs."
         )
-
-    @property
-    def _in_place(self) -> set[str]:
-        return {x.output for x in self._growing.values()}
 
     def _prepared(self, inputs: Inputs) -> tuple[dict[str, Any], dict[Symbol, Any]]:
         """Returns every input of the code, with room in the buffers for this run, and the sizes."""

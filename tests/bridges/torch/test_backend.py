@@ -17,25 +17,7 @@ from loopwright.bridges.torch import report  # noqa: E402
 from loopwright.bridges.torch.options import Options  # noqa: E402
 from loopwright.errors import LoopwrightError  # noqa: E402
 from loopwright.graph import Graph  # noqa: E402
-
-LOOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    report(clear=True)
-
-
-def compiled(function, dynamic=None, **options):
-    return torch.compile(
-        function, backend="loopwright", fullgraph=True, dynamic=dynamic, options=options
-    )
-
-
-def assert_compiled_whole(subgraphs):
-    assert (report().subgraphs, report().fallbacks) == (subgraphs, {})
+from tests.bridges.torch_support import LOOSE, afresh, assert_compiled_whole, compiled  # noqa: E402, F401
 
 
 def convolutional():

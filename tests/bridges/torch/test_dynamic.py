@@ -1,6 +1,7 @@
 """`torch.compile` with dynamic shapes compiles once. Most graphs run in NumPy, to save time."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,30 +10,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from loopwright.bridges.torch import report
 from loopwright.graph import Graph
 from loopwright.graph.compile.planning import ExecutionPlan
 from loopwright.target import Target
+from tests.bridges import torch_support
 from tests.bridges.torch_differential.interpreting import in_numpy
+from tests.bridges.torch_support import LOOSE, afresh, assert_compiled_whole  # noqa: F401
 
-LOOSE = {"rtol": 1e-4, "atol": 1e-4}
-
-
-@pytest.fixture(autouse=True)
-def afresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    report(clear=True)
-
-
-def compiled(function, dynamic=True, **options):
-    return torch.compile(
-        function, backend="loopwright", fullgraph=True, dynamic=dynamic, options=options
-    )
-
-
-def assert_compiled_whole(subgraphs):
-    assert (report().subgraphs, report().fallbacks) == (subgraphs, {})
+compiled = partial(torch_support.compiled, dynamic=True)
 
 
 def test_native_code_takes_sizes_and_numbers_that_change():

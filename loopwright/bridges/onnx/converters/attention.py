@@ -9,12 +9,19 @@ from typing import Any, Literal
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import Tensor, group_heads, require, require_shape, wide
+from loopwright.bridges.common.tensors import (
+    Tensor,
+    attention_scale,
+    group_heads,
+    require,
+    require_shape,
+    wide,
+)
 from loopwright.bridges.onnx.converters.operands import select
 from loopwright.bridges.onnx.converters.registry import Assume, converts
 from loopwright.graph.ops.derived import softmax_average
-from loopwright.graph.ops.views import Span, sliced
-from loopwright.ir.sizes import Dim, equal, maximum
+from loopwright.graph.ops.views import with_shape
+from loopwright.ir.sizes import Dim, equal
 
 
 def _with_heads(x: Tensor, heads: Any) -> Tensor:
@@ -81,7 +88,7 @@ def attention(
     divides = equal(heads % groups, 0)
     require(divides is not False, f"{heads} query heads cannot share {groups} key heads.")
     assume(divides)
-    factor = _usual_scale(depth, q.dtype) if scale is None else scale
+    factor = attention_scale(depth, q.dtype) if scale is None else scale
     grouped_q, grouped_k, grouped_v = (grouped(G.cast(x, q.dtype)) for x in (q, k, v))
     raw = G.multiply(G.matmul(grouped_q, G.moveaxis(grouped_k, -1, -2)), factor)
     capped = G.multiply(G.tanh(G.divide(raw, softcap)), softcap) if softcap else raw
@@ -98,11 +105,6 @@ def attention(
     stages = raw, capped, biased, select(sees_a_key, G.softmax(biased), 0)
     scores = G.reshape(stages[qk_matmul_output_mode], (batch, heads, rows, columns))
     return (y, k, v, G.cast(scores, query.dtype))
-
-
-def _usual_scale(depth: Dim, dtype: object) -> Tensor:
-    least = maximum(depth, 1)
-    return least**-0.5 if isinstance(least, int) else G.rsqrt(G.cast(least, dtype))
 
 
 def _bias(mask: Tensor, visible: list[Tensor], columns: Dim, dtype: object) -> Tensor:
@@ -134,7 +136,7 @@ def rotary_embedding(
     outer, depth = whole.shape[:-1], rotary_embedding_dim or whole.shape[-1]
     problem = f"a cache of the shape {cos.shape} cannot rotate {depth} coordinates."
     require_shape((depth,), (2 * cos.shape[-1],), problem)
-    rotated = sliced(whole, [Span(0, n) for n in (*outer, depth)])
+    rotated = with_shape(whole, (*outer, depth))
     pair = -1 if interleaved else -2  # the axis of the two coordinates that rotate together
     points = G.reshape(rotated, (*outer, *((depth // 2, 2) if interleaved else (2, depth // 2))))
     c, s = (

@@ -11,7 +11,7 @@ from loopwright.bridges.common.tensors import Tensor, along, require, require_sh
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
-from loopwright.graph.ops.views import Span, sliced
+from loopwright.graph.ops.views import with_shape
 from loopwright.ops.definitions.arguments import one_axis
 from loopwright.ops.definitions.extents import replaced
 
@@ -24,7 +24,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     if block_size:
         repeated = G.repeat(parameter, block_size, d)
         lengths = replaced(repeated.shape, d, x.shape[d])
-        return sliced(repeated, [Span(0, n) for n in lengths])
+        return with_shape(repeated, tuple(lengths))
     problem = f"{parameter.shape} does not fit axis {d} of {x.shape}."
     require_shape(parameter.shape, (x.shape[d],), problem)
     return along(parameter, d, x.ndim)

@@ -9,14 +9,8 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.torch.symbols import SymbolTable
-from loopwright.graph.ir.node import Shape, Value
-from loopwright.graph.ops.views import Span, sliced
+from loopwright.graph.ops.views import with_shape
 from loopwright.ir.sizes import Dim
-
-
-def with_shape(x: Value, shape: Shape) -> Value:
-    """Views `x` in another form of its shape. Unlike a reshape, a slice needs no index division."""
-    return sliced(x, [Span(0, n) for n in shape])
 
 
 def reconciled(

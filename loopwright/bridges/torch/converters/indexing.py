@@ -10,11 +10,10 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import gather_by_repeating, require, scatter
-from loopwright.bridges.torch.converters.extents import with_shape
 from loopwright.bridges.torch.converters.operands import at_least_1d, no_negatives
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_symbolic
-from loopwright.graph.ops.views import inverse
+from loopwright.graph.ops.views import inverse, with_shape
 
 # The graph's names for the reductions of `scatter_reduce`. Those of `scatter` are the graph's.
 _COMBINERS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}

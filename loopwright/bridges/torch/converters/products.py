@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
-from loopwright.bridges.common.tensors import group_heads, linear, require, scaled, wide
+from loopwright.bridges.common.tensors import (
+    attention_scale,
+    group_heads,
+    linear,
+    require,
+    scaled,
+    wide,
+)
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_symbolic
 from loopwright.graph.ops.derived import attention_scores, softmax_average
@@ -39,7 +46,7 @@ class _Attention:
         require(not dropout, "it is random")
         self._heads, self._groups, self.is_causal = q.shape[1], k.shape[1], is_causal
         self.q, self.k, self.v = map(self.grouped, (q, k, v))
-        self.scale = _default_scale(self.q) if scale is None else scale
+        self.scale = attention_scale(self.q.shape[-1], self.q.dtype) if scale is None else scale
         self._mask = attn_mask
         if attn_mask is not None:
             self._mask = self.grouped(G.expand_dims(attn_mask, range(4 - attn_mask.ndim)))
@@ -80,11 +87,6 @@ class _Attention:
         shared = "" if self._heads == self._groups else "g"
         sums = G.einsum(f"bh{shared}qk,bh{shared}qd->bhkd", weights, rows)
         return G.pad(sums, [(0, 0), (0, 0), (0, self.k.shape[-2] - sums.shape[-2]), (0, 0)])
-
-
-def _default_scale(q: Any) -> Any:
-    depth = q.shape[-1]
-    return max(depth, 1) ** -0.5 if type(depth) is int else G.rsqrt(G.cast(depth, q.dtype))
 
 
 def _part(x: Any, places: range | None, axis: int = -2) -> Any:

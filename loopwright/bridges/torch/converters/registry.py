@@ -17,12 +17,13 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
-from loopwright.bridges.torch.converters.extents import reconciled, with_shape
+from loopwright.bridges.torch.converters.extents import reconciled
 from loopwright.bridges.torch.layouts import Layout
 from loopwright.bridges.torch.metadata import Metadata, Opaque, Scalar
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Node, Shape, Value, as_value, is_symbolic, type_of
 from loopwright.graph.ops.pointwise import working
+from loopwright.graph.ops.views import with_shape
 from loopwright.ir.sizes import SizeMismatch
 
 _Converter = TypeVar("_Converter", bound=Callable[..., Any])

@@ -10,13 +10,12 @@ from typing import Any
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
-from loopwright.bridges.torch.converters.extents import with_shape
 from loopwright.bridges.torch.converters.operands import axes_of, positions, to_dtype
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import is_float, is_symbolic
 from loopwright.graph.ops.sizes import positions as grid
-from loopwright.graph.ops.views import Span, inverse, sliced
+from loopwright.graph.ops.views import Span, inverse, sliced, with_shape
 from loopwright.ir.sizes import Dim, maximum, minimum
 
 # Operators that are one call of a function. Where `op` has the result's shape and dtype, the

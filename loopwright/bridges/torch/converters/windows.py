@@ -12,9 +12,9 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
 from loopwright.bridges.common.windows import Windows
-from loopwright.bridges.torch.converters.extents import with_shape
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import Array, Shape, is_symbolic
+from loopwright.graph.ops.views import with_shape
 from loopwright.ir.sizes import Dim, minimum
 from loopwright.ops.definitions.arguments import per_dimension
 from loopwright.ops.definitions.precision import limit
