@@ -15,7 +15,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from loopwright.bridges.onnx import schemas
+from loopwright.bridges.onnx import schemas, signatures
 from loopwright.bridges.onnx.converters import CONVERTERS, NEWEST_OPSET, Converter
 from loopwright.bridges.onnx.files import numpy_type, to_array
 from loopwright.bridges.onnx.ordering import FunctionKey, callee, check_calls, label, sorted_nodes
@@ -150,6 +150,10 @@ class _Reader:
             if unknown := given.keys() - formals:
                 raise LoopwrightError(f"its function has no attribute {min(unknown)!r}.")
             return Operation(*signature, self.function(local, operands, given), {})
+        if (own := self._runtime_converter(node)) is not None:
+            signatures.check_node(own, inputs, given)
+            values = {k: self._value(x) for k, x in given.items()}
+            return Operation(*signature, own, own.keywords(values, 1, len(outputs)))
         bodies = {k: self.graph(x.g, names) for k, x in given.items() if x.type == x.GRAPH}
         schema, opset = self._schema(node)
         schemas.check_counts(node, schema)
@@ -182,6 +186,16 @@ class _Reader:
         if attribute.type == attribute.TYPE_PROTO:
             return _value_info(onnx.ValueInfoProto(type=value))
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _runtime_converter(self, node: NodeProto) -> Converter | None:
+        """Returns the converter if the operator is ONNX Runtime's. Those have one version."""
+        domain = _domain(node.domain)
+        converter = CONVERTERS.get(f"{domain}.{node.op_type}" if domain else node.op_type)
+        if converter is None or converter.is_standard:
+            return None
+        if domain and (opset := self.opsets.get(domain, 1)) != 1:
+            raise _Unsupported(f"{converter.name} (at opset {opset})")
+        return converter
 
     def _schema(self, node: NodeProto) -> tuple[Schema, int]:
         domain = _domain(node.domain)

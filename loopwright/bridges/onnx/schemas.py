@@ -13,9 +13,13 @@ from loopwright.errors import LoopwrightError
 
 Schema = Any  # `defs.OpSchema`, whose type stubs lack the methods for functions
 
+# ONNX Runtime had these operators before ONNX did, and runs and writes them at any opset.
+_STANDARD_SINCE = {("", "LayerNormalization"): 17, ("", "ThresholdedRelu"): 10}
+
 
 @cache
 def find_schema(operator: str, opset: int, domain: str) -> Schema | None:
+    opset = max(opset, _STANDARD_SINCE.get((domain, operator), opset))
     try:
         return defs.get_schema(operator, opset, domain)
     except (defs.SchemaError, TypeError):

@@ -33,7 +33,8 @@ def drawn(name, rounds, in_numpy):
 def test_every_operator_that_can_be_imported_has_a_recipe():
     schemas = onnx.defs.get_all_schemas()
     functions = {x.name for x in schemas if x.has_function or x.has_context_dependent_function}
-    assert {*CONVERTERS, *functions} == PARTS.union(*(name.split("+") for name in NAMES))
+    standard = {name for name, converter in CONVERTERS.items() if converter.is_standard}
+    assert {*standard, *functions} == PARTS.union(*(name.split("+") for name in NAMES))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -9,6 +9,10 @@ A converter returns one result or a tuple of them. Its signature says what it ac
 - Four names are special: `version` is the operator's version, `outputs` is the number of outputs,
   `draw` is a `DrawFunction` that takes over the attribute `seed`, and `assume` is an `Assume`.
 
+ONNX Runtime's own operators are named with their domain, as in `com.microsoft.Gelu`. They have no
+schema, so the signature also gives their defaults, and attributes must be keyword-only. An input
+that may be omitted before a required one has the type `Tensor | None`.
+
 Extents may be symbolic. `==` on those compares their forms, so a converter that treats an extent of
 0 or 1 in its own way must also be right for a symbolic one that turns out to be so.
 """
@@ -26,6 +30,8 @@ from loopwright.errors import LoopwrightError
 
 NEWEST_OPSET = 29
 """The converters were written against the operators up to this opset."""
+
+SPECIAL_PARAMETERS = frozenset({"version", "outputs", "draw", "assume"})
 
 DrawFunction: TypeAlias = Callable[[str, Any], Any]
 """Draws float64 numbers, given the name of a method of NumPy's generators and a shape."""
@@ -59,6 +65,16 @@ class Converter:
             found |= get_type_hints(x.annotation) if is_dataclass(x.annotation) else {}
         return found | {"seed": float} if "draw" in found else found
 
+    @cached_property
+    def groups(self) -> Mapping[str, type]:
+        """The parameters that collect attributes, with the dataclass of each."""
+        return {k: x for k, x in self.parameters.items() if isinstance(x, type) and is_dataclass(x)}
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether ONNX defines the operator. If not, ONNX Runtime does."""
+        return "." not in self.name and self.name != "SimplifiedLayerNormalization"
+
     def keywords(self, attributes: Mapping[str, Any], version: int, outputs: int) -> dict[str, Any]:
         """Checks a node's attributes against the signature, and returns the keyword arguments."""
         for name, value in attributes.items():
@@ -73,10 +89,9 @@ class Converter:
         stream = RandomStream(found.pop("seed", None))
         special = {"version": version, "outputs": outputs, "draw": stream, "assume": ASSUME}
         found |= {name: x for name, x in special.items() if name in self.parameters}
-        for name, hint in self.parameters.items():
-            if isinstance(hint, type) and is_dataclass(hint):
-                own = {x.name: found.pop(x.name) for x in fields(hint) if x.name in found}
-                found[name] = hint(**own)
+        for name, group in self.groups.items():
+            own = {x.name: found.pop(x.name) for x in fields(group) if x.name in found}
+            found[name] = group(**own)
         return found
 
 
