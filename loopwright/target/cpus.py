@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import ctypes
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,53 +14,49 @@ from loopwright.errors import LoopwrightError
 
 _TYPICAL_CACHES = (32 << 10, 512 << 10, 32 << 20)
 
-# LLVM cannot list a CPU's features, so we look for these patterns in the assembly of `_PROBE`.
-_FEATURE_PATTERNS = {
-    "sse4.2": "pcmpgtq|vpcomgtq",
-    "avx": "%ymm",
-    "avx2": "vpaddd\t%ymm",
-    "fma": r"vfmadd\d",  # without the digits, it is AMD's FMA4
-    "f16c": "vcvtph2ps",
-    "avx512f": "%zmm",
-    "avx512bw": "vpaddw\t%zmm",
+# Where Linux reports each AArch64 feature: the key for `getauxval`, and the bit in its result.
+AT_HWCAP, AT_HWCAP2 = 16, 26
+HWCAP_BITS = {
+    "neon": (AT_HWCAP, 1),
+    "dotprod": (AT_HWCAP, 20),
+    "i8mm": (AT_HWCAP2, 13),
+    "bf16": (AT_HWCAP2, 14),
 }
+X86_EXTENSIONS = frozenset({"avxvnni", "avx512vnni", "avx512bf16"})  # no level, such as v4, has any
+_X86_LEVELS = ("ssse3", "sse4.2", "avx", "avx2", "fma", "f16c", "avx512f", "avx512bw")
+# The features that `Cpu.vector_features` reports, under LLVM's names.
+_FEATURES = {"x86_64": (*_X86_LEVELS, *sorted(X86_EXTENSIONS)), "aarch64": tuple(HWCAP_BITS)}
 # The other features that an x86 CPU has whenever it has one of those.
 _IMPLIED_FEATURES = {
-    "sse4.2": ("sse3", "ssse3", "sse4.1", "popcnt", "cx16", "sahf"),
+    "ssse3": ("sse3",),
+    "sse4.2": ("sse4.1", "popcnt", "cx16", "sahf"),
     "avx2": ("bmi", "bmi2", "lzcnt", "movbe"),
     "avx512f": ("avx512cd",),
     "avx512bw": ("avx512dq", "avx512vl"),
 }
 BASELINES = {"x86_64": "x86-64", "aarch64": "generic"}
+# LLVM cannot list a CPU's features, and aborts on an instruction that the CPU lacks. But it inlines
+# a function only if the caller has all its features. So this calls one function for each feature,
+# and prints the assembly. The calls that are left name the features that the CPU lacks.
 _PROBE = """
 import sys
 import llvmlite.binding as llvm
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
-triple, cpu, features = sys.argv[1:]
+triple, cpu, features, *wanted = sys.argv[1:]
 machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
-print(machine.emit_assembly(llvm.parse_assembly('''
-define <16 x float> @f(<16 x float> %x) {
-  %y = call <16 x float> @llvm.fmuladd(<16 x float> %x, <16 x float> %x, <16 x float> %x)
-  ret <16 x float> %y
-}
-define float @h(half %x) {
-  %y = fpext half %x to float
-  ret float %y
-}
-define <2 x i64> @e(<2 x i64> %a, <2 x i64> %b) {
-  %c = icmp sgt <2 x i64> %a, %b
-  %d = sext <2 x i1> %c to <2 x i64>
-  ret <2 x i64> %d
-}
-define <32 x i16> @w(<32 x i16> %a, <32 x i16> %b) {
-  %c = add <32 x i16> %a, %b
-  ret <32 x i16> %c
-}
-define <8 x i32> @g(<8 x i32> %a, <8 x i32> %b) {
-  %c = add <8 x i32> %a, %b
-  ret <8 x i32> %c
-}''')))
+module = llvm.parse_assembly(f'target triple = "{triple}"' + "".join(f'''
+define internal void @needs_{name}_(ptr %p) "target-features"="{features},+{name}" {{
+  store volatile i8 0, ptr %p
+  ret void
+}}
+define void @tries_{name}(ptr %p) {{
+  call void @needs_{name}_(ptr %p)
+  ret void
+}}''' for name in wanted))
+builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+builder.getModulePassManager().run(module, builder)
+print(machine.emit_assembly(module))
 """
 
 
@@ -71,7 +67,7 @@ class Cpu:
     triple: str
     name: str
     features: str  # in LLVM's form, beyond those that `name` implies
-    vector_features: frozenset[str]
+    vector_features: frozenset[str]  # those of `_FEATURES` that it has, such as avx2 or dotprod
     caches: tuple[int, ...] = _TYPICAL_CACHES  # bytes of data cache at levels 1, 2 and 3
 
     @property
@@ -85,7 +81,7 @@ class Cpu:
 
     @property
     def portable_features(self) -> list[str]:
-        """The features that exported code may use. A library can test for each with CPUID."""
+        """The features that exported code may use. A library tests for each when it runs."""
         more = (x for feature in self.vector_features for x in _IMPLIED_FEATURES.get(feature, ()))
         return sorted({*self.vector_features, *more})
 
@@ -101,10 +97,19 @@ def host() -> Cpu:
     """Returns this machine's CPU."""
     import llvmlite.binding as llvm
 
-    features = llvm.get_host_cpu_features()
-    present = frozenset(name for name in _FEATURE_PATTERNS if features.get(name))
-    name = llvm.get_host_cpu_name()
-    return Cpu(llvm.get_process_triple(), name, features.flatten(), present, _host_caches())
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if (arch := arch_of(triple)) == "aarch64":
+        features.update(_arm_features())  # LLVM's own list leaves out dotprod, i8mm and bf16
+    present = frozenset(name for name in _FEATURES.get(arch, ()) if features.get(name))
+    return Cpu(triple, llvm.get_host_cpu_name(), features.flatten(), present, _host_caches())
+
+
+def _arm_features() -> dict[str, bool]:
+    """Asks Linux which of `HWCAP_BITS` this CPU has. Other systems give no answer."""
+    if (getauxval := getattr(ctypes.CDLL(None), "getauxval", None)) is None:
+        return {}
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return {name: bool(getauxval(key) >> bit & 1) for name, (key, bit) in HWCAP_BITS.items()}
 
 
 @cache
@@ -115,13 +120,14 @@ def named(triple: str, name: str, features: str) -> Cpu:
 
 def _probed(triple: str, name: str, features: str) -> Cpu:
     """Compiles `_PROBE` in another process, since LLVM aborts on a CPU that it does not know."""
-    command = [sys.executable, "-P", "-c", _PROBE, triple, name, features]
+    wanted = _FEATURES[arch_of(triple)]
+    command = [sys.executable, "-P", "-c", _PROBE, triple, name, features, *wanted]
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
     if probe.returncode or "not a recognized" in probe.stderr:
         lines = probe.stderr.strip().splitlines() or ["no reason given"]
         reason = next((line for line in lines if "not a recognized" in line), lines[-1])
         raise LoopwrightError(f"LLVM cannot compile for {name} on {triple}: {reason}")
-    present = (x for x, pattern in _FEATURE_PATTERNS.items() if re.search(pattern, probe.stdout))
+    present = (x for x in wanted if f"needs_{x}_" not in probe.stdout)
     return Cpu(triple, name, features, frozenset(present))
 
 

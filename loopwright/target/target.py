@@ -37,7 +37,7 @@ class Target:
 
     A list of CPUs, as in -mcpu=haswell,znver4, gives code with a variant for each. -mcpu=multi runs
     on any x86-64 CPU, and has variants for AVX2 and AVX-512. The variant at this CPU's level is
-    tuned for this CPU.
+    tuned for this CPU. If this CPU has more than its level, such as VNNI, it gets its own variant.
 
     -num-cores is the number of threads that code is scheduled for and runs on, also once it is
     exported. Only a `threads=` argument overrides it.
@@ -190,10 +190,8 @@ def _threads(options: dict[str, str]) -> int | None:
 def _variants(options: dict[str, str]) -> tuple[Target, ...]:
     names = options.get("mcpu", "")
     if names == "multi":
-        options, host = {"mtriple": "x86_64-linux-gnu"} | options, cpus.host()
-        levels = (_describe(options | {"mcpu": name}) for name in _LEVELS)
-        own = (host.arch, host.vector_features)
-        names = ",".join("native" if (x.arch, x.vector_features) == own else x.name for x in levels)
+        options = {"mtriple": "x86_64-linux-gnu"} | options
+        names = ",".join(_multi(options))
     if "," not in names:
         return ()
     if "multi" in names.split(","):
@@ -201,6 +199,7 @@ def _variants(options: dict[str, str]) -> tuple[Target, ...]:
     words = (
         " ".join(f"-{k}={v}" for k, v in (options | {"mcpu": x}).items()) for x in names.split(",")
     )
+    # A CPU that has all of another's features, and more, comes before it.
     targets = sorted(
         (Target(f"llvm {x}") for x in words), key=lambda x: -len(x.cpu.vector_features)
     )
@@ -209,6 +208,22 @@ def _variants(options: dict[str, str]) -> tuple[Target, ...]:
             f"two of {names} have the same instructions, so a library could not pick one."
         )
     return tuple(targets)
+
+
+def _multi(options: dict[str, str]) -> list[str]:
+    """Returns the CPUs of -mcpu=multi: the levels, and this CPU if it is at one of them.
+
+    This CPU replaces its level, unless it has more. Other CPUs still need the plain level then.
+    """
+    host, names = cpus.host(), []
+    for level in (_describe(options | {"mcpu": name}) for name in _LEVELS):
+        differences = level.vector_features ^ host.vector_features
+        is_ours = level.arch == host.arch and differences <= cpus.X86_EXTENSIONS
+        if not (is_ours and host.vector_features <= level.vector_features):
+            names.append(level.name)
+        if is_ours:
+            names.append("native")
+    return names
 
 
 def _describe(options: dict[str, str]) -> cpus.Cpu:

@@ -101,7 +101,8 @@ def test_the_best_variant_is_the_one_that_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("built_for", "cpu"), [("haswell", "Nehalem"), ("skylake-avx512", "Haswell")]
+    ("built_for", "cpu"),
+    [("haswell", "Nehalem"), ("skylake-avx512", "Haswell"), ("alderlake", "Haswell")],
 )
 def test_a_cpu_that_lacks_the_instructions_gets_an_error(tmp_path, built_for, cpu):
     target = f"llvm -mtriple=x86_64-linux-gnu -mcpu={built_for}"
@@ -116,8 +117,10 @@ def test_another_vendors_multiply_add_is_not_taken_for_the_usual_one(tmp_path):
 
 
 @pytest.mark.parametrize("library", ["libkernels.so", "libkernels.a"])
-def test_a_library_for_arm_runs_there(tmp_path, library):
-    assert emulated("aarch64", "cortex-a53", deployed(tmp_path, ARM, library, "aarch64")) == PRINTED
+def test_a_library_for_arm_runs_on_the_cpus_with_its_instructions(tmp_path, library):
+    main = deployed(tmp_path, ARM, library, "aarch64")
+    assert emulated("aarch64", "cortex-a76", main) == PRINTED
+    assert emulated("aarch64", "cortex-a53", main) == "a kernel failed with status 6\n"
 
 
 def test_a_product_for_arm_fills_its_registers_and_is_right(tmp_path):

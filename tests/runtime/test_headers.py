@@ -12,6 +12,7 @@ from loopwright.codegen.export import cpu_dispatch
 from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.context import Context
 from loopwright.runtime import dlpack, elf, entry, loader, streams
+from loopwright.target import cpus
 from tests.support import command, compiler
 
 PYTHON_HEADERS = sysconfig.get_path("include")
@@ -150,6 +151,15 @@ def test_each_feature_is_looked_for_in_the_bit_that_cpuid_reports_it_in():
         for name, ((_, bit), *_) in cpu_dispatch._BITS.items()
     ]
     assert_in_c(["cpuid.h"], claims, cc=compiler("x86_64"))
+
+
+def test_each_arm_feature_is_looked_for_in_the_bit_that_linux_reports_it_in():
+    macros = {"neon": "_ASIMD", "dotprod": "_ASIMDDP", "i8mm": "2_I8MM", "bf16": "2_BF16"}
+    claims = [
+        f"AT_HWCAP{macros[name].partition('_')[0]} == {key} && HWCAP{macros[name]} == 1u << {bit}"
+        for name, (key, bit) in cpus.HWCAP_BITS.items()
+    ]
+    assert_in_c(["sys/auxv.h"], claims, cc=compiler("aarch64"))
 
 
 def test_python_and_the_native_runtime_agree_on_the_driver():
