@@ -10,6 +10,7 @@ import loopwright as lw
 from benchmarks import (
     ablation,
     accuracy,
+    int8,
     loops,
     models,
     overheads,
@@ -29,9 +30,11 @@ from benchmarks.tables import table
 from loopwright.autotune.analysis.machine import Machine
 
 RACES = {"suite": suite.SUITE, "unseen": unseen.UNSEEN}
+_PEERS = {"pipelines": "pipelines.peers", "serving": "serving.peers", "int8": "serving.peers"}
 SECTIONS = (
     *RACES,
     "shapes",
+    "int8",
     "pipelines",
     "models",
     "torch",
@@ -77,7 +80,7 @@ def main():
     print(f"{machine.target.cpu.name}, {threads} threads, {bits}-bit vectors")
     ours = f"Loopwright {lw.__version__} (llvmlite {llvmlite.__version__})"
     # The peers take long to import, and start threads, so a section imports only its own.
-    needed = (f"{x}.peers" if x in ("pipelines", "serving") else "peers" for x in options.only)
+    needed = (_PEERS.get(section, "peers") for section in options.only)
     peers = [import_module(f"benchmarks.{name}") for name in dict.fromkeys(needed)]
     print(ours, *dict.fromkeys(x for module in peers for x in module.versions()), sep=", ")
 
@@ -95,6 +98,7 @@ def main():
             tables.UNTUNED_COLUMNS,
             tables.untuned_rows(race.measure(x, 0, rounds, threads) for x in among(shapes.SHAPES)),
         ),
+        "int8": (int8.COLUMNS, int8.rows(among(suite.SUITE), rounds, threads)),
         "pipelines": (pipelines.COLUMNS, pipelines.rows(options.rows, options.seconds, rounds)),
         "models": (models.COLUMNS, models.rows(options.rows, options.model_seconds, rounds)),
         "torch": (models.TORCH_COLUMNS, models.torch_rows(rounds)),

@@ -17,12 +17,22 @@ COLUMNS = [
 ]
 UNTUNED_COLUMNS = COLUMNS[:4]
 KINDS = "untuned", "tuned", "inexact"
+MOST_RATIO = 2.5  # in a mean, so that one weak peer cannot carry it
 
 
 def table(columns, rows):
     print(f"\n| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def failure(error):
+    """The first line of an error, cut to fit in a cell."""
+    return "failed: " + str(error).strip().partition("\n")[0][:80].replace("|", "/")
+
+
+def capped_mean(ratios):
+    return statistics.geometric_mean(min(x, MOST_RATIO) for x in ratios)
 
 
 def ratio(result, kind):

@@ -1,6 +1,5 @@
 """Races Loopwright, untuned and tuned, against the peers on each pipeline."""
 
-import statistics
 import tempfile
 import time
 import timeit
@@ -12,11 +11,11 @@ import loopwright as lw
 from benchmarks.lazy import pipeline_peers
 from benchmarks.pipelines import MORE_ROWS, ROWS
 from benchmarks.pipelines.row import listed
+from benchmarks.tables import MOST_RATIO, capped_mean
 from benchmarks.timing import median_seconds
 
 COLUMNS = ["pipeline", "fastest peer", "its µs", "untuned", "tuned", "compile s", "trials"]
 _KINDS = "untuned", "tuned"
-_MOST_RATIO = 2.5  # in a mean, so that one weak peer cannot carry it
 _ROW_SECONDS = 5  # a row of slow kernels gets fewer rounds
 _SLOW_SECONDS = 1  # a call this long is timed only once
 
@@ -55,10 +54,9 @@ def _lines(chosen, title, seconds, rounds):
             f"{compile_seconds:.1f}",
             trials,
         ]
-    capped = ([min(x, _MOST_RATIO) for x in ratios[kind]] for kind in _KINDS)
-    means = (f"**{_shown(statistics.geometric_mean(x))}**" if x else "" for x in capped)
+    means = (f"**{_shown(capped_mean(x))}**" if x else "" for x in ratios.values())
     if ratios["untuned"]:
-        yield [f"**{title}**, no row above {_MOST_RATIO}", "", "", *means, "", ""]
+        yield [f"**{title}**, no row above {MOST_RATIO}", "", "", *means, "", ""]
 
 
 def _shown(ratio):

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.serving import quantising
+
 _FOLDER = Path(__file__).parents[2] / "build" / "serving"
 LSTM_FEATURES, LOOP_WIDTH = 128, 64
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def downloaded(repository, file):
@@ -21,6 +24,15 @@ def decoder(name):
 
 def resnet():
     return _kept("resnet-50", _export_resnet)
+
+
+def resnet_int8():
+    return _kept("resnet-50-int8", lambda path: quantising.to_static_int8(resnet(), path))
+
+
+def smollm2_4bit(accuracy_level=None):
+    name = "smollm2-4bit" + (f"-level{accuracy_level}" if accuracy_level else "")
+    return _kept(name, lambda path: quantising.to_4_bits(decoder(SMOLLM2), path, accuracy_level))
 
 
 def lstm(hidden=256):
@@ -47,6 +59,13 @@ def loop():
                 }}>
         }}"""
     return _kept("loop", partial(_write, text, {"w": (LOOP_WIDTH, LOOP_WIDTH)}))
+
+
+def weight_bytes(path):
+    """The size of a model's weights as its file stores them, scales and float tensors included."""
+    import onnx
+
+    return sum(onnx.numpy_helper.to_array(x).nbytes for x in onnx.load(path).graph.initializer)
 
 
 def _kept(name, write):

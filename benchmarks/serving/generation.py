@@ -5,13 +5,16 @@ import numpy as np
 PROMPT_TOKENS, NEW_TOKENS = 32, 48
 
 
-def generation(layers, heads, head_size, new_tokens=NEW_TOKENS):
+def generation(layers, heads, head_size, new_tokens=NEW_TOKENS, is_forced=False):
     """A round that gives the prompt, and feeds back each chosen token with the cache.
 
     The prompt's call chooses the first token. The round returns the logits of every choice.
+    With `is_forced`, fixed tokens take the place of the chosen ones. Contenders that round
+    differently would soon choose different texts, whose logits cannot be compared.
     """
     names = [f"past_key_values.{n}.{part}" for n in range(layers) for part in ("key", "value")]
     prompt = np.random.default_rng(0).integers(100, 20000, (1, PROMPT_TOKENS))
+    forced = np.random.default_rng(1).integers(100, 20000, (new_tokens, 1, 1))
 
     def play(run):
         tokens, chosen_from = prompt, []
@@ -25,6 +28,8 @@ def generation(layers, heads, head_size, new_tokens=NEW_TOKENS):
             logits, *cache = run(inputs | dict(zip(names, cache, strict=True)))
             chosen_from.append(logits[:, -1])
             tokens = logits[:, -1:].argmax(-1)
+            if is_forced:
+                tokens = forced[total - PROMPT_TOKENS]
         return chosen_from
 
     return play

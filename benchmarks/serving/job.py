@@ -19,6 +19,9 @@ class Job:
     prompt: Callable | None = None
     # Of the largest error in an array, relative to the array's largest value.
     tolerance: float = 1e-4
+    # For a quantised model: returns the float one. Results are then checked by their error against
+    # it, and not by `tolerance`, since runtimes round and saturate differently.
+    float_model: Callable | None = None
 
 
 def rotation(make_inputs, sizes):

@@ -1,10 +1,13 @@
-"""The jobs whose model is an ONNX file: changing sizes, generating text and control flow."""
+"""The jobs whose model is an ONNX file: changing sizes, generating text and control flow.
+
+The last ones are quantised versions of the first.
+"""
 
 from functools import partial
 
 import numpy as np
 
-from benchmarks.serving import files
+from benchmarks.serving import files, quantising
 from benchmarks.serving.generation import generation
 from benchmarks.serving.job import Job, rotation
 from benchmarks.serving.runtimes import LOADERS
@@ -12,6 +15,7 @@ from benchmarks.serving.runtimes import LOADERS
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _SENTENCES = [(batch, length) for length in (24, 7, 61, 13, 128, 40) for batch in (1, 4, 2)]
 _IMAGES = [(224, 224), (160, 160), (256, 320), (299, 299)]
+_SMOLLM2_CACHE = 30, 3, 64  # layers, heads, and the size of a head
 
 
 def _normal(*shape):
@@ -50,16 +54,27 @@ def _generating(name, repository, *cache):
     return Job(f"generating, {name}", LOADERS, model, whole, partial(whole, new_tokens=1))
 
 
-JOBS = [
-    Job(
-        "MiniLM at 18 sizes",
+def _generating_in_4_bits(name, accuracy_level):
+    whole = partial(generation, *_SMOLLM2_CACHE, is_forced=True)
+    return Job(
+        f"generating, SmolLM2-135M, {name}",
         LOADERS,
-        partial(files.downloaded, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        rotation(_sentences, _SENTENCES),
-    ),
+        partial(files.smollm2_4bit, accuracy_level),
+        whole,
+        partial(whole, new_tokens=1),
+        float_model=partial(files.decoder, files.SMOLLM2),
+    )
+
+
+def _minilm(file):
+    return partial(files.downloaded, "Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
+
+
+JOBS = [
+    Job("MiniLM at 18 sizes", LOADERS, _minilm("model"), rotation(_sentences, _SENTENCES)),
     Job("ResNet-50 at 4 sizes", LOADERS, files.resnet, rotation(_image, _IMAGES)),
     _generating("DistilGPT-2", "distilbert/distilgpt2", 6, 12, 64),
-    _generating("SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 3, 64),
+    _generating("SmolLM2-135M", files.SMOLLM2, *_SMOLLM2_CACHE),
     Job("LSTM at 4 lengths", LOADERS, files.lstm, rotation(_sequence, [[32], [5], [250], [100]])),
     Job("Loop of 1,000 steps", LOADERS, files.loop, rotation(_steps, [[1000]])),
     Job(
@@ -69,4 +84,20 @@ JOBS = [
         rotation(_phonemes, [[20], [9], [45]]),
         tolerance=2e-3,
     ),
+    Job(
+        "MiniLM at 18 sizes, int8",
+        LOADERS,
+        _minilm("model_quantized"),
+        rotation(_sentences, _SENTENCES),
+        float_model=_minilm("model"),
+    ),
+    Job(
+        "ResNet-50 at 224x224, int8",
+        LOADERS,
+        files.resnet_int8,
+        rotation(quantising.image, [[0]]),
+        float_model=files.resnet,
+    ),
+    _generating_in_4_bits("4-bit", None),
+    _generating_in_4_bits("4-bit at accuracy level 4", 4),
 ]

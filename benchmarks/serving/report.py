@@ -1,6 +1,7 @@
 """The serving table: a line for each contender of each job."""
 
 from benchmarks.serving.generation import NEW_TOKENS, PROMPT_TOKENS
+from benchmarks.tables import failure
 
 COLUMNS = [
     "job",
@@ -12,11 +13,13 @@ COLUMNS = [
     "compile s",
     "call at a new size (again), ms",
     "resident (peak) MB",
+    "error against float",
+    "export over weights",
 ]
 _OURS = "Loopwright"
 
 
-def lines(job, starts, times, failures):
+def lines(job, starts, times, errors, failures):
     fastest_peer = min(own["round"] for name, own in times.items() if name != _OURS)
     for n, (name, start) in enumerate(starts.items()):
         seconds = times[name]["round"]
@@ -29,10 +32,11 @@ def lines(job, starts, times, failures):
             f"{start.compile:.1f}",
             "{} ({})".format(*map(_milliseconds, start.new_size)) if start.new_size else "",
             f"{start.resident_kb / 1024:,.0f} ({start.peak_kb / 1024:,.0f})",
+            f"{errors[name]:.1%}" if name in errors else "",
+            f"{start.export_ratio:.2f}" if start.export_ratio else "",
         ]
     for name, error in failures.items():
-        reason = str(error).strip().partition("\n")[0][:80].replace("|", "/")
-        yield ["", name, f"failed: {reason}", *[""] * (len(COLUMNS) - 3)]
+        yield ["", name, failure(error), *[""] * (len(COLUMNS) - 3)]
 
 
 def _milliseconds(seconds):

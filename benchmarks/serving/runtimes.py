@@ -6,6 +6,7 @@ A loader returns `run`, which maps a dict of arrays to the list of the model's o
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 _MODULES = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "Loopwright": "loopwright"}
 
@@ -45,6 +46,12 @@ def _loopwright(path, threads):
     import loopwright as lw
 
     return lw.from_onnx(path).compile().run
+
+
+def exported_bytes(run, folder):
+    """The size of the library that Loopwright exports for the model behind its `run`."""
+    run.__self__.export_library(library := Path(folder) / "libmodel.so", name="model")
+    return library.stat().st_size
 
 
 LOADERS = {"ONNX Runtime": _onnx_runtime, "OpenVINO": _openvino, "Loopwright": _loopwright}

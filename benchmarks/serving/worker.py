@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import memory
-from benchmarks.serving import onnx_jobs, runtimes, torch_jobs
+from benchmarks.serving import files, onnx_jobs, runtimes, torch_jobs
 from benchmarks.timing import median_seconds, wait_until_quiet
 
 JOBS = {job.name: job for job in (*onnx_jobs.JOBS, *torch_jobs.JOBS)}
@@ -27,11 +27,20 @@ class Start:
     # Neither counts the processes that a compiler starts.
     resident_kb: int
     peak_kb: int
+    # For Loopwright on a quantised model: the size of its library over that of the weights.
+    export_ratio: float | None
 
 
-def prepare(name):
-    """Downloads or exports the model, which must not count as any contender's memory."""
-    JOBS[name].model()
+def prepare(name, threads):
+    """Downloads or exports the model, which must not count as any contender's memory.
+
+    If it is quantised, this returns the results of the float model.
+    """
+    job = JOBS[name]
+    reference, load = next(iter(job.contenders.items()))
+    runtimes.preload(reference)
+    job.model()
+    return job.round()(load(job.float_model(), threads)) if job.float_model else None
 
 
 def start(name, contender, threads, empty_folder):
@@ -53,12 +62,16 @@ def start(name, contender, threads, empty_folder):
     sizes = memory.resident_kb(), memory.peak_kb()
     later = zip(first[1:], second[1:], strict=True)
     new_size = max(later, key=lambda pair: pair[0] - pair[1], default=None)
+    export_ratio = None
+    if job.float_model and contender == "Loopwright":
+        export_ratio = runtimes.exported_bytes(run, empty_folder) / files.weight_bytes(model)
 
     _timed["round"] = partial(play, run)
     if job.prompt:
         _timed["prompt"] = partial(job.prompt(), run)
     wait_until_quiet()
-    return Start([np.asarray(x) for x in results], loading + first[0], new_size, *sizes)
+    arrays = [np.asarray(x) for x in results]
+    return Start(arrays, loading + first[0], new_size, *sizes, export_ratio)
 
 
 def time_round():
