@@ -38,6 +38,36 @@ PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "wrong", "crashed"
 
 _BATCH = 200  # tests for each worker, which is then replaced, since compiled code stays in memory
 
+# What is refused of ONNX Runtime's own operators, for which the `onnx` package has no tests.
+_RUNTIME_LIMITS = {
+    "Attention": "`do_rotary`, a shared buffer, masks of 4 axes or of `3 * batch + 2` numbers",
+    "FusedGemm": "the activation ParametricSoftplus",
+    "GroupQueryAttention": "a quantized or windowed cache, `query_seqlens`, Q and K norms, "
+    "`qk_output`, and more or fewer new keys than queries",
+    "MultiHeadAttention": "a shared buffer, `cache_indirection`, the output `qk`, a bias with "
+    "packed operands, masks of `3 * batch + 2` numbers",
+    "QAttention": "as for Attention",
+    "RotaryEmbedding": "`is_packed_batching`, a `scale` other than 1",
+}
+_RUNTIME_TEXT = """\
+## ONNX Runtime's operators
+
+ONNX Runtime's optimiser and quantiser write these operators. All are in the domain `com.microsoft`,
+except SimplifiedLayerNormalization. It and LayerNormalization import at any opset.
+
+- A quantized result that is nearly halfway between two steps may round the other way than in
+  ONNX Runtime.
+- GroupQueryAttention compiles for a past of a symbolic length that every sequence fills, so that
+  the cache grows by concatenation and works with `compile(state=...)`. The first prompt may be
+  padded on the right. A call whose past has unused rows runs in NumPy, or is an error with `state`.
+  To compile a buffer with room to spare, or later steps of sequences that differ in length, give
+  the past a fixed length with `shapes=`.
+- Files saved at the level `ORT_ENABLE_ALL` may have operators for one processor's memory layout
+  (`com.microsoft.nchwc`), which are unsupported. Save them at `ORT_ENABLE_EXTENDED`.
+
+| operator | refused |
+|---|---|"""
+
 
 class Outcome(NamedTuple):
     name: str
@@ -138,7 +168,8 @@ def operator_of(name: str) -> str:
 
 
 def table(outcomes: Sequence[Outcome]) -> str:
-    by_operator: dict[str, list[Outcome]] = defaultdict(list, {name: [] for name in CONVERTERS})
+    standard = [name for name, converter in CONVERTERS.items() if converter.is_standard]
+    by_operator: dict[str, list[Outcome]] = defaultdict(list, {name: [] for name in standard})
     for outcome in outcomes:
         by_operator[operator_of(outcome.name)].append(outcome)
     lines = [
@@ -171,7 +202,14 @@ def table(outcomes: Sequence[Outcome]) -> str:
         reasons = "; ".join(dict.fromkeys(_reason(x) for x in own if x.verdict != PASSED))
         counts = f"{len(own)} | {len(passed)} | {sum(x.is_native for x in passed)}"
         lines.append(f"| {name} | {how or 'nothing'} | {counts} | {reasons} |")
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, "", runtime_table()])
+
+
+def runtime_table() -> str:
+    """Returns the page's section on ONNX Runtime's own operators."""
+    names = sorted(x.name.rpartition(".")[2] for x in CONVERTERS.values() if not x.is_standard)
+    rows = (f"| {name} | {_RUNTIME_LIMITS.get(name, '')} |" for name in names)
+    return "\n".join([_RUNTIME_TEXT, *rows, ""])
 
 
 def _reason(outcome: Outcome) -> str:

@@ -8,7 +8,8 @@ imported, so a new one needs no listing. `registry.py` says what the parameters 
         return x / (1 + G.abs(x))
 
 Then give it a recipe in `tests/bridges/onnx_differential/operators/`, which compares it with ONNX
-Runtime, and update the manual's table with `python -m tools.onnx_node_tests`.
+Runtime, and update the manual's table with `python -m tools.onnx_node_tests`. One of ONNX
+Runtime's own operators gets a case in `tests/bridges/onnx/test_runtime_operators.py` instead.
 """
 
 from importlib import import_module

@@ -24,7 +24,7 @@ from loopwright.graph.ops.views import with_shape
 from loopwright.ir.sizes import Dim, equal
 
 
-def _with_heads(x: Tensor, heads: Any) -> Tensor:
+def split_heads(x: Tensor, heads: Any) -> Tensor:
     """Returns `x` as (batch, heads, sequence, depth). A 3-D `x` has its heads in the last axis."""
     if x.ndim == 4:
         return x
@@ -32,11 +32,15 @@ def _with_heads(x: Tensor, heads: Any) -> Tensor:
     return G.transpose(G.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
+def merge_heads(x: Tensor) -> Tensor:
+    """Turns (batch, heads, sequence, depth) into (batch, sequence, heads * depth)."""
+    batch, heads, length, depth = x.shape
+    return G.reshape(G.transpose(x, (0, 2, 1, 3)), (batch, length, heads * depth))
+
+
 def _like(x: Tensor, original: Tensor) -> Tensor:
-    """Gives `x` the rank and dtype of `original`, which undoes `_with_heads` and `wide`."""
-    if original.ndim == 3:
-        x = G.reshape(G.transpose(x, (0, 2, 1, 3)), (*original.shape[:2], x.shape[1] * x.shape[3]))
-    return G.cast(x, original.dtype)
+    """Gives `x` the rank and dtype of `original`, which undoes `split_heads` and `wide`."""
+    return G.cast(merge_heads(x) if original.ndim == 3 else x, original.dtype)
 
 
 @converts("Attention")
@@ -61,9 +65,9 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> Tensor:
-    q = wide(_with_heads(query, q_num_heads))
+    q = wide(split_heads(query, q_num_heads))
     q = G.cast(q, "float64") if softmax_precision == 11 else q
-    k, v = _with_heads(key, kv_num_heads), _with_heads(value, kv_num_heads)
+    k, v = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     require((past_key is None) == (past_value is None), "it needs both past inputs, or neither.")
     require(past_key is None or lengths is None, "it cannot have both past and nonpad inputs.")
     require(min(left_window_size, right_window_size) >= -1, "a window size must be -1 or more.")
@@ -132,7 +136,7 @@ def rotary_embedding(
     rotary_embedding_dim: int,
     num_heads: int | None = None,
 ) -> Tensor:
-    whole = wide(_with_heads(x, num_heads))
+    whole = wide(split_heads(x, num_heads))
     outer, depth = whole.shape[:-1], rotary_embedding_dim or whole.shape[-1]
     problem = f"a cache of the shape {cos.shape} cannot rotate {depth} coordinates."
     require_shape((depth,), (2 * cos.shape[-1],), problem)

@@ -56,6 +56,13 @@ def extent(x: Tensor, name: str = "size") -> Dim:
     return extents(x, name)[0]
 
 
+def refuse_inputs(**operands: Tensor) -> None:
+    """Refuses any of these optional inputs that is given, by its name."""
+    for name, x in operands.items():
+        if x is not None:
+            raise LoopwrightError(f"its input {name} is unsupported.")
+
+
 def graph_type(dtype: int | np.dtype[Any], whose: str = "") -> np.dtype[Any]:
     """Returns the dtype for an ONNX element type or a dtype. Raises if graphs do not support it."""
     found = numpy_type(dtype) if isinstance(dtype, int) else dtype

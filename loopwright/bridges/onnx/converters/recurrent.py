@@ -20,6 +20,8 @@ Activation = Callable[[Tensor], Tensor]
 Results = tuple[Tensor, ...]
 Cell = Callable[..., Results]
 """One time step: maps the direction's index, the projected input and the states to new states."""
+Projection = Callable[[int, Tensor, Tensor], Tensor]
+"""Maps the direction's index, the inputs of all time steps and a bias to the projected inputs."""
 
 # Each function, and the defaults of its alpha and beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -41,7 +43,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 class RecurrentAttributes:
     """The attributes that RNN, GRU and LSTM share."""
 
-    direction: Literal["forward", "reverse", "bidirectional"]
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
     activations: list[str] | None = None
     activation_alpha: list[float] | None = None
     activation_beta: list[float] | None = None
@@ -64,7 +66,7 @@ class RecurrentAttributes:
     def clipped(self, x: Tensor) -> Tensor:
         return x if self.clip is None else G.clip(x, -self.clip, self.clip)
 
-    def units(self, given: _Operands, gates: int) -> int:
+    def units(self, given: RecurrentOperands, gates: int) -> int:
         """Returns the hidden size, after checking it and the direction against the weights."""
         w, r, directions = given.w.shape, given.r.shape, 1 + (self.direction == "bidirectional")
         size: int = r[-1] if self.hidden_size is None else self.hidden_size
@@ -79,7 +81,7 @@ class RecurrentAttributes:
         return size
 
 
-class _Operands(NamedTuple):
+class RecurrentOperands(NamedTuple):
     """The inputs of RNN, GRU and LSTM. Only LSTM has the last two."""
 
     x: Tensor
@@ -97,12 +99,20 @@ class _Operands(NamedTuple):
         both = G.full((directions, 2 * rows), 0, self.w.dtype) if self.b is None else self.b
         return G.split(wide(both), [rows, rows], 1)
 
+    def project(self, d: int, inputs: Tensor, bias: Tensor) -> Tensor:
+        return linear(inputs, wide(self.w[d]), bias)
+
 
 def _scanned(
-    cell: Cell, given: _Operands, bias: Tensor, layer: RecurrentAttributes, *initial: Tensor
+    project: Projection,
+    cell: Cell,
+    given: RecurrentOperands,
+    bias: Tensor,
+    layer: RecurrentAttributes,
+    *initial: Tensor,
 ) -> Results:
     """Applies `cell` to each time step. Returns the stacked outputs, then the final states."""
-    x, w, lengths, hidden = given.x, given.w, given.lengths, given.r.shape[-1]
+    x, lengths, hidden = given.x, given.lengths, given.r.shape[-1]
     direction, layout = layer.direction, layer.layout
 
     def swapped(value: Tensor) -> Tensor:
@@ -123,7 +133,7 @@ def _scanned(
 
     outputs, finals = [], []
     for d, step in enumerate(steps):
-        rows = [linear(inputs, wide(w[d]), bias[d]), *[G.arange(times)] * (ends is not None)]
+        rows = [project(d, inputs, bias[d]), *[G.arange(times)] * (ends is not None)]
         states = [zeros if s is None else _fitted(wide(swapped(s)[d]), zeros) for s in initial]
         states, ys = G.scan(partial(advance, d), states, rows, reverse=step < 0)
         outputs.append(ys)
@@ -142,18 +152,18 @@ def _fitted(state: Tensor, zeros: Tensor) -> Tensor:
 
 @converts("RNN", since=7)
 def rnn(*operands: Tensor, layer: RecurrentAttributes) -> Results:
-    given, functions = _Operands(*operands), list(layer.functions("tanh"))
+    given, functions = RecurrentOperands(*operands), list(layer.functions("tanh"))
     _, weights = layer.units(given, 1), _each_direction(given.r)
 
     def cell(d: int, projected: Tensor, h: Tensor) -> Results:
         return (functions[d](layer.clipped(projected + linear(h, weights[d]))),)
 
-    return _scanned(cell, given, G.add(*given.biases()), layer, given.initial_h)
+    return _scanned(given.project, cell, given, G.add(*given.biases()), layer, given.initial_h)
 
 
 @converts("GRU", since=7)
 def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool) -> Results:
-    given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh"))
+    given, functions = RecurrentOperands(*operands), list(layer.functions("sigmoid", "tanh"))
     hidden, (outer, inner) = layer.units(given, 3), given.biases()
     parts = [2 * hidden, hidden]
     gate_weights, new_weights = map(_each_direction, G.split(given.r, parts, 1))
@@ -167,17 +177,29 @@ def gru(*operands: Tensor, layer: RecurrentAttributes, linear_before_reset: bool
         new = g(layer.clipped(for_new + (reset * recurrent if linear_before_reset else recurrent)))
         return ((1 - update) * new + update * h,)
 
-    return _scanned(cell, given, outer, layer, given.initial_h)
+    return _scanned(given.project, cell, given, outer, layer, given.initial_h)
 
 
 @converts("LSTM", since=7)
 def lstm(*operands: Tensor, layer: RecurrentAttributes, input_forget: bool) -> Results:
-    given, functions = _Operands(*operands), list(layer.functions("sigmoid", "tanh", "tanh"))
-    hidden, weights = layer.units(given, 4), _each_direction(given.r)
+    given = RecurrentOperands(*operands)
+    weights = _each_direction(given.r)
+    return lstm_with(given.project, lambda d, h: linear(h, weights[d]), given, layer, input_forget)
+
+
+def lstm_with(
+    project: Projection,
+    recur: Callable[[int, Tensor], Tensor],
+    given: RecurrentOperands,
+    layer: RecurrentAttributes,
+    input_forget: bool,
+) -> Results:
+    """Runs an LSTM, given its two products: `project` for W, and `recur(d, h)` for R."""
+    hidden, functions = layer.units(given, 4), list(layer.functions("sigmoid", "tanh", "tanh"))
 
     def cell(d: int, projected: Tensor, h: Tensor, c: Tensor) -> Results:
         f, g, squash = functions[3 * d : 3 * d + 3]
-        sums = G.split(projected + linear(h, weights[d]), [hidden] * 4, 1)
+        sums = G.split(projected + recur(d, h), [hidden] * 4, 1)
 
         def gate(n: int, state: Tensor) -> Tensor:
             """Returns the input gate (0), the output gate (1) or the forget gate (2)."""
@@ -190,7 +212,8 @@ def lstm(*operands: Tensor, layer: RecurrentAttributes, input_forget: bool) -> R
         c = (1 - input_gate if input_forget else gate(2, c)) * c + input_gate * new
         return gate(1, c) * squash(c), c
 
-    return _scanned(cell, given, G.add(*given.biases()), layer, given.initial_h, given.initial_c)
+    bias = G.add(*given.biases())
+    return _scanned(project, cell, given, bias, layer, given.initial_h, given.initial_c)
 
 
 def _each_direction(x: Tensor) -> list[Any]:
