@@ -10,7 +10,6 @@ _ADVICE = {
     **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task"), _TUNE),
     "rpc": "Export a library, and run it on the other machine.",
     "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",
-    "te.decl_tensor_intrin": "Tensorize with te.wmma(), or vectorize and unroll the tile.",
     "tir.ir_builder": "Use te.scan or te.scatter, or write the loops as text for ir.parse.",
     "tir.decl_buffer": "Pass the tensors themselves: a call takes arrays of any layout.",
 }

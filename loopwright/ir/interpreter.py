@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from loopwright.errors import LoopwrightError
+from loopwright.ir.arith import ravel
 from loopwright.ir.dag import postorder
 from loopwright.ir.evaluate import Array, Meaning, meaning
 from loopwright.ir.expr import Apply, Broadcast, Expr, Load, Op, Ramp, Select, Shuffle, Source, Var
@@ -24,6 +25,7 @@ from loopwright.ir.stmt import (
     For,
     Function,
     If,
+    Invoke,
     LoopKind,
     Role,
     Section,
@@ -114,6 +116,8 @@ class _Interpreter:
                 for point, element in stores:
                     memory, offset = self._access(target, point, is_write=True)
                     memory.data[offset] = element
+            case Invoke():
+                self._invoke(stmt)
             case For():
                 self._loop(stmt, active)
             case If(condition, then, otherwise):
@@ -133,6 +137,27 @@ class _Interpreter:
                     self._memory[buffer] = _Memory(shape, {})
                 for child in body:
                     self._do(child, active)
+
+    def _invoke(self, stmt: Invoke) -> None:
+        """Runs a routine by its definition. A tile may not run past the end of its buffer."""
+        arrays, places = [], []
+        for n, (first, tile) in enumerate(zip(stmt.tiles, stmt.routine.tiles, strict=True)):
+            shape = [max(int(self._evaluate(extent)), 0) for extent in tile.extents]
+            is_flat, extents = len(first.indices) == 1, first.source.extents
+            start = int(
+                self._evaluate(first.indices[0] if is_flat else ravel(first.indices, extents))
+            )
+            places.append([[start + x] for x in range(math.prod(shape))])
+            self._steps -= len(places[-1])
+            if n or stmt.routine.accumulates:
+                values = [self._special(first, point, 0) for point in places[-1]]
+                arrays.append(np.array(values, tile.type.numpy).reshape(shape))
+        scalars = [self._evaluate(x) for x in stmt.args[len(places) :]]
+        before = arrays.pop(0) if stmt.routine.accumulates else None
+        result = stmt.routine.evaluate(before, [*arrays, *scalars])
+        for point, element in zip(places[0], result.flat, strict=True):
+            memory, offset = self._access(stmt.tiles[0].source, point, is_write=True)
+            memory.data[offset] = element
 
     def _loop(self, loop: For, active: Sequence[int] | None) -> None:
         tracked, count = _ConcurrentLoop(loop), int(self._evaluate(loop.extent))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum
+from typing import Any, Protocol
 
 from loopwright.ir import html
 from loopwright.ir.arith import product
@@ -115,6 +116,53 @@ class Prefetch(Stmt):
 
     def _print(self, printer: Printer) -> Iterator[str]:
         yield from printer.line("prefetch({})", Load(self.target, self.indices))
+
+
+@dataclass(frozen=True, slots=True)
+class CFunction:
+    """A C function that returns nothing. `library` is its shared library, or "" if it is loaded."""
+
+    name: str
+    library: str
+
+
+class Routine(Protocol):
+    """What an `Invoke` runs: code that writes one dense array, and reads others and scalars."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def implementation(self) -> CFunction | str | None: ...
+    @property
+    def tiles(self) -> Sequence[Source]:
+        """The type and the shape of each array, the output first."""
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it reads the output too."""
+
+    def evaluate(self, before: Any, inputs: Sequence[Any]) -> Any:
+        """Returns the output as a NumPy array, for the interpreter."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Invoke(Stmt):
+    """Runs `routine`. Each of its tiles is passed as the `Load` of its first element.
+
+    The other elements follow that one in memory. The tiles come first in `args`, and scalars last.
+    """
+
+    routine: Routine
+    args: tuple[Expr, ...]
+
+    @property
+    def tiles(self) -> tuple[Load, ...]:
+        """The first element of each tile. Only the first tile is written."""
+        return self.args[: len(self.routine.tiles)]  # type: ignore[return-value]
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        call = f"{printer.name(self.routine)}({', '.join(['{}'] * len(self.args))})"
+        yield from printer.line(call, *self.args)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

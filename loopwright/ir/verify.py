@@ -25,7 +25,7 @@ from loopwright.ir.expr import (
     Shuffle,
     Source,
 )
-from loopwright.ir.stmt import Block, For, Function, If, Prefetch, Stmt, Store
+from loopwright.ir.stmt import Block, For, Function, If, Invoke, Prefetch, Stmt, Store
 from loopwright.ir.visit import children, expressions, nodes
 
 _MAX_LANES = 1024
@@ -121,6 +121,10 @@ class _Verifier:
             case Store(target, _, value):
                 _require(roots[-1].type is value.type, "a value of the wrong type", stmt)
                 _require(target not in self._read_only, "a store to an input", stmt)
+            case Invoke(routine):
+                given = [x.type if isinstance(x, Load) else None for x in stmt.tiles]
+                _require(given == [x.type for x in routine.tiles], "a tile of the wrong type", stmt)
+                _require(stmt.tiles[0].source not in self._read_only, "a store to an input", stmt)
             case For(var, extent):
                 _require(var.type is extent.type is INDEX, "a range that is not an index", stmt)
                 _require(var not in bound, "a variable that is bound twice", stmt)

@@ -19,6 +19,7 @@ from loopwright.ir.stmt import (
     Buffer,
     For,
     If,
+    Invoke,
     Prefetch,
     Section,
     Stmt,
@@ -130,6 +131,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (*stmt.indices, stmt.value)
         case Prefetch():
             return stmt.indices
+        case Invoke():
+            return stmt.args
         case For():
             return (stmt.extent,)
         case If():
@@ -172,6 +175,8 @@ def map_parts(
             return Store(target, tuple(map(on_expr, indices)), on_expr(value))
         case Prefetch(target, indices):
             return Prefetch(target, tuple(map(on_expr, indices)))
+        case Invoke(routine, args):
+            return Invoke(routine, tuple(map(on_expr, args)))
         case For(var, extent, kind, body):
             body = on_stmt(body)
             return NOTHING if body is NOTHING else For(var, on_expr(extent), kind, body)
@@ -212,7 +217,18 @@ def sources_read(root: Stmt) -> set[Source]:
 
 
 def sources_written(root: Stmt) -> set[Source]:
-    return {stmt.target for stmt in statements(root) if isinstance(stmt, Store)}
+    return {element.source for element in elements_written(root)}
+
+
+def elements_written(root: Stmt) -> Iterator[Load]:
+    """Yields the element of each store in `root`, and the first of each tile that is written."""
+    for stmt in statements(root):
+        if isinstance(stmt, Store | Invoke):
+            yield stmt.tiles[0] if isinstance(stmt, Invoke) else Load(stmt.target, stmt.indices)
+
+
+def invocations(root: Stmt) -> list[Invoke]:
+    return [stmt for stmt in statements(root) if isinstance(stmt, Invoke)]
 
 
 def allocated(root: Stmt) -> list[Buffer]:

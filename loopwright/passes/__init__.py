@@ -20,6 +20,7 @@ from loopwright.passes.narrowing import narrow_integers
 from loopwright.passes.partition import partition_loops
 from loopwright.passes.simplify import unroll
 from loopwright.passes.storage import flatten, plan_storage
+from loopwright.passes.tiles import pass_tiles_in_place
 from loopwright.passes.transposes import transpose_tiles
 from loopwright.passes.vector_widths import fit_vectors
 from loopwright.passes.vectorize import vectorize
@@ -31,6 +32,7 @@ Pass = Callable[[Function, Target], Function]
 """A pass takes a function and a target, and returns a function that means the same."""
 
 CPU_PASSES: tuple[Pass, ...] = (
+    pass_tiles_in_place,  # first, while each copy is still one loop
     narrow_integers,  # before fitting vectors, whose lanes follow from the widest type
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks

@@ -59,7 +59,7 @@ def is_long(stmt: Stmt) -> bool:
 
 def work(stmt: Stmt) -> int:
     """Estimates how many stores `stmt` runs. A vector store counts as one."""
-    inside = 1 if isinstance(stmt, ir.Store) else sum(map(work, children(stmt)))
+    inside = 1 if isinstance(stmt, ir.Store | ir.Invoke) else sum(map(work, children(stmt)))
     return inside * _trips(stmt) if isinstance(stmt, ir.For) else inside
 
 

@@ -15,7 +15,7 @@ from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Op, Source
 from loopwright.ir.ranges import Range, is_integer_data, value_ranges
 from loopwright.ir.stmt import Function, Stmt
-from loopwright.ir.visit import allocated, loads, redirect, rewrite_loads
+from loopwright.ir.visit import allocated, invocations, loads, redirect, rewrite_loads
 from loopwright.target import Target
 
 _NARROW = tuple(map(dtypes.parse, ("uint16", "int16")))
@@ -27,7 +27,8 @@ def narrow_integers(function: Function, target: Target) -> Function:
     stores = [x for x in ir.statements(function.body) if isinstance(x, ir.Store)]
     if not any(x.type.bits <= 16 and is_integer_data(x) for x in loads(*(x.value for x in stores))):
         return function
-    ranges = _stored_ranges(stores, allocated(function.body))
+    passed = {tile.source for call in invocations(function.body) for tile in call.tiles}
+    ranges = _stored_ranges(stores, (x for x in allocated(function.body) if x not in passed))
     buffers: dict[Source, ir.Buffer] = {
         x: replace(x, type=t)
         for x, held in ranges.items()

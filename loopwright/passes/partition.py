@@ -25,9 +25,10 @@ from loopwright.ir.linear import Linear, slack
 from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, Store, block, branch
+from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (
     all_nodes,
+    elements_written,
     map_expressions,
     map_parts,
     rewrite_loads,
@@ -152,8 +153,8 @@ def _rolled(stmt: Stmt) -> Stmt:
     stmt = map_parts(stmt, _rolled)
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
         return stmt
-    stores = [inner for inner in statements(stmt) if isinstance(inner, Store)]
-    moves = any(stmt.var in index.variables for store in stores for index in store.indices)
+    stores = list(elements_written(stmt))
+    moves = any(stmt.var in element.variables for element in stores)
     return stmt if moves or not stores else replace(stmt, kind=LoopKind.SERIAL)
 
 

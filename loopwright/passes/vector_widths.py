@@ -13,7 +13,7 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import TRANSCENDENTALS, Expr, as_int, index
 from loopwright.ir.stmt import Function, Stmt, block, branch
-from loopwright.ir.visit import accesses, all_nodes
+from loopwright.ir.visit import accesses, all_nodes, invocations
 from loopwright.passes.simplify import require_small, simplify
 from loopwright.target import Target
 
@@ -85,6 +85,7 @@ def _runs_in_lockstep(loop: ir.For) -> bool:
     """Whether every lane runs the same inner loops, and none of those is a vector loop itself."""
     inner = [x for x in ir.statements(loop.body) if isinstance(x, ir.For)]
     varies = any(x.extent.reads or loop.var in x.extent.variables for x in inner)
+    varies |= bool(invocations(loop.body))  # a routine takes dense tiles, not a lane of each
     return not varies and all(x.kind is not ir.LoopKind.VECTORIZED for x in inner)
 
 

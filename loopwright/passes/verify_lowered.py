@@ -8,7 +8,7 @@ from loopwright.dtypes import FLOAT16, FLOAT32
 from loopwright.errors import LoopwrightError, ScheduleError
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Cast, Expr, Load, Op, as_int
 from loopwright.ir.stmt import Barrier, Block, Function, Prefetch, Section, Store
-from loopwright.ir.visit import all_nodes, statements
+from loopwright.ir.visit import all_nodes, invocations, statements
 from loopwright.passes.storage import LARGEST_ON_STACK
 from loopwright.target import Target
 
@@ -18,6 +18,12 @@ _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 def verify_lowered(function: Function, target: Target) -> None:
     """Refuses a function that the LLVM emitter cannot take, and names the missing pass."""
     refuse_leftovers(_leftovers(function, target))
+    for routine in {x.routine for x in invocations(function.body)}:
+        # LLVM would abort the process.
+        if missing := [
+            x for x in getattr(routine, "features", ()) if x not in target.cpu.portable_features
+        ]:
+            raise ScheduleError(f'{routine.name} needs {missing[0]}, which "{target}" lacks.')
 
 
 def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:

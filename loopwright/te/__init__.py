@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from loopwright.ir import Program, Tensor
 from loopwright.not_offered import raise_missing
 from loopwright.schedule import Schedule, Stage, create_schedule
-from loopwright.schedule.primitives.intrinsics import wmma
+from loopwright.schedule.intrinsics.catalog import intrinsic, intrinsics
+from loopwright.schedule.intrinsics.wmma import wmma
 from loopwright.schedule.primitives.threads import thread_axis
 from loopwright.te import expressions
 from loopwright.te import schedule as schedule
@@ -15,6 +16,7 @@ from loopwright.te.derivatives.reverse import gradient
 from loopwright.te.edges import extend
 from loopwright.te.expressions import *
 from loopwright.te.fast_convolution import winograd
+from loopwright.te.intrinsics import decl_tensor_intrin
 from loopwright.te.recurrences import recurrence
 from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
 from loopwright.te.scans import scan
@@ -30,8 +32,11 @@ __all__ = [
     "compute",
     "constant",
     "create_schedule",
+    "decl_tensor_intrin",
     "extend",
     "gradient",
+    "intrinsic",
+    "intrinsics",
     "jvp",
     "max",
     "max_value",

@@ -6,7 +6,7 @@ Each target's `normalize` calls them, with its own policy for inlining.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from loopwright.autotune.analysis.stage import case_axes
 from loopwright.autotune.analysis.work import Sizes
@@ -44,10 +44,13 @@ def reductions_outside_scans(s: Schedule) -> list[Stage]:
 
 
 def hoist_operands(
-    s: Schedule, sizes: Sizes, is_wanted: Callable[[Expr], bool] = lambda _: True
+    s: Schedule,
+    sizes: Sizes,
+    is_wanted: Callable[[Expr], bool] = lambda _: True,
+    skipped: Container[Stage] = (),
 ) -> None:
     """Gives work on one operand of a reduction, such as padding, its own stage, so it runs once."""
-    for stage in reductions_outside_scans(s):
+    for stage in (x for x in reductions_outside_scans(s) if x not in skipped):
         for tensor in stage.op.input_tensors:
             while (found := merging.hoisted(stage.op, tensor)) and is_wanted(found[0].body[0]):
                 if sizes.volume(stage.loops) < _WORTH_HOISTING * sizes.volume(found[0].axis):

@@ -12,6 +12,7 @@ from itertools import groupby
 from math import prod
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
+from loopwright.autotune.analysis.dot import dot_of
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.work import Sizes, weighted
@@ -85,6 +86,8 @@ class StageAnalysis:
         self.is_one_pass = self.is_ragged or self.is_ordered  # its reduce loops stay as they are
         units = (n for n in self.reduce_axes if lengths[n] is ONE)
         self.trivial = () if self.is_ragged else tuple(units)  # reduce axes with one iteration
+        self.dot = dot_of(op, machine.target)
+        self.grouped = self.dot.group if self.dot else ()  # the reduce axes that it replaces
         self.pinned = {n for x in ends if x.reads for n in self._positions(x.variables)}
         self.pinned |= {0} if self.scan and not machine.target.gpu else set()
 
@@ -98,6 +101,8 @@ class StageAnalysis:
         self.step_work: Work = Counter()  # done at each step of the reduction
         if node is not None:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
+        if self.dot:
+            self.step_work = Work({self._positions(self.axes): self.dot.intrinsic.cost.slots})
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
         self.periodic, self.distinct_loads = cache(self._periodic), cache(self._distinct_loads)
         self.mask = Mask(node, self.axes, self.extents, sizes)
@@ -105,7 +110,9 @@ class StageAnalysis:
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
         types = (x.type for x in nodes(*op.body) if x.type is not INDEX)
         self.element_bytes = max((4 if x.is_half else x.bytes for x in types), default=4)
-        self.lanes = machine.target.vector_bytes // self.element_bytes
+        self.lanes = (
+            self.dot.lanes if self.dot else machine.target.vector_bytes // self.element_bytes
+        )
 
     def length(self, dimension: Dimension) -> int:
         return prod(self.extents[axis] for axis in dimension)
@@ -119,7 +126,7 @@ class StageAnalysis:
     @cached_property
     def reduced(self) -> list[Dimension]:
         """The reduce axes, fused where possible, in the memory order of the largest operand."""
-        axes = [n for n in self.reduce_axes if n not in self.trivial]
+        axes = [n for n in self.reduce_axes if n not in (*self.trivial, *self.grouped)]
         if self.is_one_pass or not self.operands:
             return [(axis,) for axis in axes]
         by_size = sorted(self.operands, key=lambda x: (-x.volume(self.extents), x.strides))
@@ -221,11 +228,15 @@ class StageAnalysis:
         return [
             bool(self.depth)
             and not self.is_ragged
-            and any(not x.uses((axis,)) for axis in self.spatial)
+            and (any(not x.uses((axis,)) for axis in self.spatial) or self.fills_lanes(x))
             and self.is_alone(x)
             and 0 not in map(as_int, x.tensor.extents)  # packing an empty tensor drops the load
             for x in self.operands
         ]
+
+    def fills_lanes(self, access: Access) -> bool:
+        """Whether an intrinsic reads a vector of the operand, which `pack` must then lay out."""
+        return self.dot is not None and access.tensor in self.dot.before_lanes
 
     def is_alone(self, access: Access) -> bool:
         """Whether `pack`, given the axes of `access`, would pick out only that load.

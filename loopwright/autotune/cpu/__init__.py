@@ -4,6 +4,8 @@ To add a rule that always pays, call it from `normalize`. To add a choice for th
 give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `estimate`.
 
     normalize   decides which stages there are: what is inlined, merged, hoisted or factored
+    low_precision
+                keeps operands narrow, and rewrites integer products for an intrinsic
     sketches    divides those stages into fusion groups; the search starts here
     fusion      decides which stages of a group run inside the blocks of another
     regions     estimates how much of each of those stages one block needs

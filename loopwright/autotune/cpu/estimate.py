@@ -203,7 +203,9 @@ class _RegisterTile:
         held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
         self.registers = self.vectors * totals * analysis.accumulators + held
         self.registers += (1 if is_plain else 2) + 2 * (self._ragged > 0)  # temporaries
-        if any(x.stride(self._vector) not in (0, 1, -1) for x in self._unpacked):
+        if dot := analysis.dot:
+            self.registers = self.vectors + held * dot.vectors + dot.intrinsic.cost.registers
+        elif any(x.stride(self._vector) not in (0, 1, -1) for x in self._unpacked):
             self.registers += 4  # for shuffling strided loads
         if any(self._overlap(x) > 1 for x in analysis.operands):
             self.registers += max(self._spatial.values()) // 2  # loaded vectors that rows share
@@ -215,7 +217,11 @@ class _RegisterTile:
         for operand, how in self._plan.packing:
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
             each = self._vector_access(operand, copies) if how == "no" else _Instructions(0, 1)
-            if operand.uses(self._vector):
+            if dot := self._analysis.dot:
+                is_gathered = how == "no" and self._analysis.fills_lanes(operand)
+                count *= dot.vectors if operand.uses(dot.group) else 1
+                each = _Instructions(dot.lanes * is_gathered, 1 + dot.lanes * is_gathered)
+            elif operand.uses(self._vector):
                 each = _Instructions(each.arithmetic + self._ragged, each.loads + self._ragged)
             arithmetic, loads = arithmetic + count * each.arithmetic, loads + count * each.loads
         return _Instructions(arithmetic, loads)

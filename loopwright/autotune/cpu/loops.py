@@ -38,6 +38,7 @@ class LoopNest:
             columns,
             *((n,) for n in analysis.trivial),
             *analysis.reduced,
+            *((n,) for n in analysis.grouped),
         ]
         if any(len(dimension) > 1 for dimension in dimensions):
             reorder(stage, [axes[n] for dimension in dimensions for n in dimension])
@@ -61,8 +62,14 @@ class LoopNest:
             position = self._tiles.index(self._columns.tile[0])
             self._tiles[position], panel = stage.split(self._tiles[position], plan.panels)
             elements.insert(0, panel)
+        innermost = vector if on_depth else []
+        if dot := analysis.dot if self._columns.element else None:
+            elements[-1], lanes = stage.split(elements[-1], dot.lanes)
+            innermost, vector = [lanes, *(axes[n] for n in dot.group)], []
         inside = [*self._depth.block, *self._inner_batch, *self._tiles, *steps, *elements]
-        reorder(stage, [*self._blocks, *inside, *(vector if on_depth else [])])
+        reorder(stage, [*self._blocks, *inside, *innermost])
+        if dot:
+            stage.tensorize(innermost[0], dot.intrinsic)
         for loop in (*taps, *self._depth.element, *elements):
             (stage.vectorize if vector and loop is vector[0] else stage.unroll)(loop)
         if plan.is_parallel:
@@ -123,6 +130,10 @@ class LoopNest:
         across, along = own(rows, self._rows.element), own(columns, self._columns.element)
         # An operand that is read as scalars keeps its own order, so that its copy vectorizes.
         keeps_rows = on_depth or (not along and operand.stride(analysis.reduced[-1]) == 1)
+        if dot := analysis.dot:
+            keeps_rows, cut = not along, dot.before_lanes.get(operand.tensor, len(dot.group))
+            steps += (self._axes[n] for n in dot.group[:cut] if n in named)
+            along = [*along, *(self._axes[n] for n in dot.group[cut:] if n in named)]
         return [
             *(self._axes[n] for n in (*analysis.trivial, *self._batch) if n in named),
             *(*own(columns, self._columns.block), *own(rows, self._rows.block)),
@@ -161,7 +172,8 @@ class LoopNest:
         is_exact = self._analysis.symbolic.isdisjoint(dimension) and all(
             self._plan.placement.shape[n] == self._analysis.extents[n] for n in dimension
         )
-        if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_exact:
+        is_whole = tiling.size == self._plan.placement.length(dimension) and is_exact
+        if tiling.size > 1 and tiling.blocks == tiling.tiles == 1 and is_whole:
             return _Loops([], [], [axis])
         if tiling.size > 1:
             axis, inner = self.stage.split(axis, tiling.size)

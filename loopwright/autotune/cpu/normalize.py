@@ -12,6 +12,7 @@ from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.autotune.cpu import prefix_scans, step_blocks
+from loopwright.autotune.cpu.low_precision import decodes_weights, has_dot, narrow_products
 from loopwright.autotune.cpu.traffic import PAGE_BYTES
 from loopwright.ir.expr import Axis, Const, Load, are_same, as_int
 from loopwright.ir.tensor import Compute, Placeholder, Scan
@@ -30,15 +31,23 @@ _FEW_OUTPUTS, _MANY_TERMS = 4096, 1 << 16  # the limits for splitting a reductio
 
 
 def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
-    """Settles which stages exist: skips masked terms, hoists, inlines, merges and rfactors.
+    """Settles which stages exist: skips masked terms, narrows, hoists, inlines, merges, factors.
 
     Inlining counts a stage as cheap if it has at most `cheap` operations and loads.
     """
     for stage in rewrites.reductions_outside_scans(s):
         if _gains_from_skipping(stage, sizes):
             s.skip_masked(stage.tensors[0])
-    rewrites.hoist_operands(s, sizes)
-    rewrites.inline(s, sizes, lambda x, n, places: _should_inline(x.op, n, places, sizes, cheap))
+    kept = narrow_products(s, machine, sizes)
+    rewrites.hoist_operands(s, sizes, lambda x: not decodes_weights(x, machine, sizes), kept)
+
+    def should_inline(stage: Stage, evaluations: int, places: int) -> bool:
+        is_free = stage not in kept
+        return stage.is_inlined or (
+            is_free and _should_inline(stage.op, evaluations, places, sizes, cheap)
+        )
+
+    rewrites.inline(s, sizes, should_inline)
     rewrites.merge_epilogues(s, sizes)
     rewrites.join_siblings(s)
     if scans := [x for x in s.stages if isinstance(x.op, Scan) and len(x.tensors) == 1]:
@@ -49,7 +58,8 @@ def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
     for scan in [x for x in s.stages if step_blocks.suits(x, sizes)]:
         s.cache_write(scan.tensors[0], "local")
     for stage in rewrites.reductions_outside_scans(s) if machine.threads > 1 else ():
-        _factor(s, stage, machine, sizes)
+        if not has_dot(s, stage, machine):
+            _factor(s, stage, machine, sizes)
 
 
 def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from loopwright.autotune.analysis.access import accesses
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.work import Sizes
-from loopwright.ir.expr import Axis
+from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage
 
@@ -21,6 +21,12 @@ def schedule_copy(stage: Stage, sizes: Sizes, side_by_side: int, is_parallel: bo
     if not axes or stage.op.reduction is not None:
         return
     *outer, last = axes
+    if outer and (group := as_int(last.extent)) and group * stage.tensors[0].type.bytes <= 4:
+        # The few terms that an intrinsic takes in each lane would fill no vector.
+        stage.vectorize(fuse(stage, [outer.pop(), last]))
+        if is_parallel and outer:
+            stage.parallel(fuse(stage, outer[: max(len(outer) - 1, 1)]))
+        return
     sources = accesses(loads(*stage.op.body), axes, sizes)
     strides = {
         axis: max((abs(x.strides[n]) for x in sources), default=0) for n, axis in enumerate(axes)

@@ -191,7 +191,10 @@ def knobs(analysis: StageAnalysis) -> Knobs:
     for n, operand in enumerate(analysis.operands):
         if analysis.can_pack[n]:
             is_free = operand.tensor in analysis.program.constants
-            options[f"pack{n}"] = ("whole", "no") if is_free else ("no", "block", "whole")
+            ways = ("whole", "no") if is_free else ("no", "block", "whole")
+            options[f"pack{n}"] = tuple(
+                x for x in ways if x != "no" or not analysis.fills_lanes(operand)
+            )
     options["is_parallel"] = (True, False) if analysis.machine.threads > 1 else (False,)
     options |= {"row_blocks": counts, "column_blocks": counts}
     has_batch = any(n > 0 or not analysis.scan for n in analysis.pinned)
@@ -246,13 +249,14 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
         return False
 
     possible_rows = (*reversed(dimensions), *analysis.families)
-    for columns in list(filter(suits_vectors, reversed(dimensions))) or runs[-1:] or [()]:
+    is_wanted = analysis.dot.lane_axes.issuperset if analysis.dot else suits_vectors
+    for columns in list(filter(is_wanted, reversed(dimensions))) or runs[-1:] or [()]:
         others = [x for x in possible_rows if set(x).isdisjoint(columns)]
         useful = [x for x in others if suits_rows(x, columns)] or others[:1]
         for rows in dict.fromkeys([*useful, ()]) if not analysis.cases else [()]:
             yield Axes(columns, rows, False)
     is_contiguous = any(x.stride(analysis.depth) in (1, -1) for x in analysis.operands)
-    if is_contiguous and not analysis.is_ordered:
+    if is_contiguous and not (analysis.is_ordered or analysis.dot):
         last = [(), *runs[-2:]] if analysis.has_reuse else [(), *singles[-1:]]
         pairs = dict.fromkeys((c, r) for c in last for r in last if set(c).isdisjoint(r))
         yield from (Axes(c, r, True) for c, r in pairs if r or not c)
@@ -261,6 +265,7 @@ def _axes(analysis: StageAnalysis) -> Iterator[Axes]:
 def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
     """Yields tile shapes as (rows, vectors). A reduction leaves registers for its operands."""
     registers = analysis.machine.target.registers
+    each, spare = (dot.vectors, dot.intrinsic.cost.registers) if (dot := analysis.dot) else (1, 1)
     for vectors in (1,) if analysis.cases else (2, 3, 4, 5, 6, 8, 1):
         if not analysis.depth:
             rows = (1,) if analysis.cases else (1, 2, 4, 8, 16)
@@ -269,7 +274,7 @@ def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
             continue
         for count in range(1, 15):
             held = count * vectors * analysis.accumulators
-            if held + vectors * (count > 1) + 1 <= registers or count == vectors == 1:
+            if held + each * vectors * (count > 1) + spare <= registers or count == vectors == 1:
                 yield count, vectors
 
 
@@ -287,6 +292,8 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
 
     width = vectors * (1 if axes.on_depth else analysis.lanes)
     columns = tiled(axes.columns, width, choice["column_blocks"])
+    if analysis.dot:  # an intrinsic fills whole vectors
+        columns = columns._replace(size=-(-columns.size // analysis.lanes) * analysis.lanes)
     rows = tiled(axes.rows, height, choice["row_blocks"])
     taken = {*axes.columns, *axes.rows, *analysis.cases}
     batch = tuple(n for n in range(analysis.rank) if n not in taken and shape[n] > 1)

@@ -112,7 +112,7 @@ def copy_cycles(plan: LoopPlan, operand: Access) -> float:
         # The copy walks the whole depth for each tile, and uses little of each cache line.
         tile = plan.columns if has_columns else plan.rows
         per_vector += _MISS_CYCLES * analysis.lanes / tile.size
-    per_byte = per_vector / analysis.lanes / operand.tensor.type.bytes
+    per_byte = per_vector / analysis.lanes / (4 if analysis.dot else operand.tensor.type.bytes)
     return per_byte * (1.02 if plan.copy_rows == 1 else 1)
 
 

@@ -15,8 +15,8 @@ from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.rule import VECTOR_BYTES, aligned_lanes
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.visit import loads, rewrite_loads
-from loopwright.schedule.primitives import intrinsics
-from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.intrinsics import wmma
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.target.gpus import Gpu
 
 _MOST_STAGED = 4  # operands in shared memory
@@ -71,15 +71,19 @@ class Product(NamedTuple):
         node, first = self.analysis.op.reduction, self.operands[0].access.tensor
         if node is None or not first.type.is_half or [x.side for x in self.operands] != [0, 1]:
             return None
-        found = intrinsics.wmma(first.type)
+        found = wmma.wmma(first.type)
         own = (x.access.loads[0] for x in self.operands)
         replacements: dict[Expr, Load] = dict(zip(own, loads(*found.definition.body), strict=True))
         if any(x not in replacements or x.type is not first.type for x in loads(*node.values)):
             return None
         terms = [rewrite_loads(term, replacements.__getitem__) for term in node.values]
-        if min(self.shape) < 16 or gpu.arch < found.oldest_arch or len(self.analysis.tensors) != 1:
+        if (
+            min(self.shape) < 16
+            or gpu.arch < wmma.oldest_arch(found)
+            or len(self.analysis.tensors) != 1
+        ):
             return None
-        return found if intrinsics.matching_order(found, found.axes, node.combiner, terms) else None
+        return found if wmma.matching_order(found, found.axes, node.combiner, terms) else None
 
 
 def _operand(analysis: StageAnalysis, access: Access, side: int, axes: Dimension) -> Operand:

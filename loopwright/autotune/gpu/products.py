@@ -22,7 +22,7 @@ from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, Z, split_an
 from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Schedule, Stage
-from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.threads import ThreadAxis
 from loopwright.target.gpus import WARP, Gpu
 

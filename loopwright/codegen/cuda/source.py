@@ -21,7 +21,7 @@ from loopwright.ir.stmt import NOTHING, Function, Stmt
 from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, has_role, label
 from loopwright.passes.gpu.verify_lowered import shared_bytes
-from loopwright.schedule.primitives import intrinsics
+from loopwright.schedule.intrinsics import catalog
 from loopwright.target.gpus import STATIC_SHARED_BYTES, WARP
 
 _HEADERS = {
@@ -88,7 +88,7 @@ class _Writer:
         wide = (x for x in visit.accesses(stmt) if x.type.lanes > 1)
         needs = [(x.source, x.type.lanes * x.type.bytes) for x in wide]
         if isinstance(stmt, ir.Section):
-            step, axes = wmma.match_wmma(stmt), intrinsics.named(stmt.role).axes
+            step, axes = wmma.match_wmma(stmt), catalog.intrinsic(stmt.role).axes
             self._fragments[step.accumulator.source] = [as_int(x.extent) or 1 for x in axes]
             needs += ((tile.source, wmma.ALIGNMENT) for tile in step.tiles)
         for source, size in needs:

@@ -49,7 +49,7 @@ class Expressions:
         self._in_large_tile = _updates_a_large_tile(element, value)
         if self._in_large_tile and element in self._updated:
             self._updated.clear()
-            self._forget(_SCALARS)
+            self.forget(_SCALARS)
         self._updated.update([element] * self._in_large_tile)
         at, stored = run(self._address(element)), self.emit(value)
         self._in_large_tile = False
@@ -58,9 +58,10 @@ class Expressions:
             # A masked store would force the buffer into memory.
             stored, mask = self.b.select(mask, stored, memory.load(self.b, at, None, False)), None
         memory.store(self.b, at, stored, mask)
-        self._forget(element.source)
+        self.forget(element.source)
 
-    def _forget(self, source: Source) -> None:
+    def forget(self, source: Source) -> None:
+        """Drops the values that were read from `source`, which has been written."""
         for outdated in self._readers.pop(source, ()):
             for known in self._read.maps:
                 known.pop(outdated, None)

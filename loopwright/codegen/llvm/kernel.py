@@ -12,16 +12,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from loopwright import ir
-from loopwright.codegen.llvm import externs
+from loopwright.codegen.llvm import externs, intrinsics
 from loopwright.codegen.llvm.builder import Builder, Value, constant, i32, i64, type_of
 from loopwright.codegen.llvm.context import CONTEXT, NULL, OK, Context, with_workspace
 from loopwright.codegen.llvm.expressions import Expressions
+from loopwright.codegen.llvm.machine import NEXT_MODULE
 from loopwright.codegen.llvm.memory import element_type
 from loopwright.dtypes import BOOL
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, Source, as_int, sorted_variables
 from loopwright.ir.stmt import NOTHING, Function, Stmt
-from loopwright.ir.visit import allocated, expressions, loads, statements
+from loopwright.ir.visit import allocated, expressions, invocations, loads, statements
 from loopwright.passes.storage import TOO_MANY_BYTES
 from loopwright.runtime.signature import Status
 
@@ -43,8 +44,11 @@ Launcher = Callable[[Expressions, ir.Section], Value]
 
 def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None) -> str:
     """Returns the LLVM module that defines `function` under the name `symbol`."""
-    declarations = map(externs.declaration, externs.calls_in([function]))
-    return "\n".join([*declarations, _Kernel(function, symbol, launch).text()])
+    routines = (x.routine for x in invocations(function.body))
+    linked = {intrinsics.declaration(x): x for x in routines if intrinsics.is_in_llvm(x)}
+    declarations = [*map(externs.declaration, externs.calls_in([function])), *linked]
+    kernel = "\n".join([*declarations, _Kernel(function, symbol, launch).text()])
+    return NEXT_MODULE.join([kernel, *map(intrinsics.module_of, linked.values())])
 
 
 class _Kernel:
@@ -114,6 +118,8 @@ class _Statements:
                 pointer = self.b.offset(buffer, element, self.exprs.emit(offset))
                 read, keep, data = map(i32, (0, 3, 1))
                 self.b.call("void", "@llvm.prefetch", pointer, read, keep, data)
+            case ir.Invoke():
+                self._invoke(stmt)
             case ir.Section() if self.kernel.launch:
                 self._require_ok(self.kernel.launch(self.exprs, stmt))
             case ir.For(kind=ir.LoopKind.PARALLEL) if not (self.thread or self.kernel.launch):
@@ -124,6 +130,18 @@ class _Statements:
                 self._branch(stmt)
             case ir.Block(body, allocations):
                 self._block(body, allocations)
+
+    def _invoke(self, stmt: ir.Invoke) -> None:
+        exprs = self.exprs
+        args = [
+            self.b.offset(exprs.buffers[x.source], element_type(x.type), exprs.emit(x.indices[0]))
+            for x in stmt.tiles
+        ]
+        if intrinsics.is_in_llvm(stmt.routine):
+            self.b.call("void", intrinsics.symbol_of(stmt.routine), *args)
+        else:
+            externs.call_once(self.b, stmt, [*args, *map(exprs.emit, stmt.args[len(args) :])])
+        exprs.forget(stmt.tiles[0].source)
 
     def _loop(self, loop: ir.For, begin: Value, end: Value) -> None:
         self.exprs.forget_memory()

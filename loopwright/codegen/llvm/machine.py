@@ -16,6 +16,7 @@ from loopwright.errors import InternalError
 from loopwright.target import Target, cpus
 
 LOCK = threading.RLock()  # a target machine serves one compilation at a time
+NEXT_MODULE = "\n; next module\n"  # in a kernel's source, it comes before each module to link in
 
 _RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python", "device")
 
@@ -128,7 +129,12 @@ def _parse(source: str, machine: Any, attributes: str = "") -> Any:
     head += f"attributes #0 = {{ nounwind {attributes} }}\n"
     try:
         # A fresh LLVM context is freed with the module, so a long tuning run does not leak.
-        module = llvm.parse_assembly(head + source, llvm.create_context())
+        (first, *others), context = source.split(NEXT_MODULE), llvm.create_context()
+        module = llvm.parse_assembly(head + first, context)
+        for text in others:
+            other = llvm.parse_assembly(text, context)
+            other.triple, other.data_layout = module.triple, module.data_layout
+            module.link_in(other)
         module.verify()  # LLVM aborts the process on a bad module that gets any further
     except RuntimeError as error:
         raise InternalError(f"generated invalid LLVM IR: {error}") from None

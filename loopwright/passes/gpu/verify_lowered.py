@@ -13,7 +13,8 @@ from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, has_role, label
 from loopwright.passes.simplify import require_small
 from loopwright.passes.verify_lowered import refuse_leftovers
-from loopwright.schedule.primitives import intrinsics
+from loopwright.schedule.intrinsics import catalog
+from loopwright.schedule.intrinsics.wmma import oldest_arch
 from loopwright.target import Target
 from loopwright.target.gpus import MAX_LOCAL_BYTES, WARP, Gpu
 
@@ -69,7 +70,7 @@ def _require_memory(launch: Launch, gpu: Gpu) -> None:
 
 
 def _require_intrinsic(section: ir.Section, private: set[ir.Buffer], gpu: Gpu) -> None:
-    if gpu.arch < (oldest := intrinsics.named(section.role).oldest_arch):
+    if gpu.arch < (oldest := oldest_arch(catalog.intrinsic(section.role))):
         raise ScheduleError(f"{section.role} needs sm_{oldest} or later, not {gpu.name}.")
     for tile in wmma.match_wmma(section).tiles:
         if tile.source in private:

@@ -46,7 +46,8 @@ from loopwright.schedule.lowering.region import (
 from loopwright.schedule.lowering.scan_columns import with_threads_outside
 from loopwright.schedule.lowering.scan_storage import folded_in_time
 from loopwright.schedule.lowering.summation import Summation
-from loopwright.schedule.lowering.tensorization import Tensorization
+from loopwright.schedule.lowering.tensorization import TensorizedReduction, tensorized_map
+from loopwright.schedule.lowering.warp_tiles import WarpReduction
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage
@@ -217,11 +218,17 @@ class Placement:
             if self._is_in_kernel:
                 domain = without_redundant_guards(domain, reduce, self._shared_tiles(stage), scope)
             parts = domain, outputs, body, reduce, summation, decorate, self._is_in_kernel
-            nests = Tensorization(stage, *parts) if stage.tensorized else Reduction(*parts)
-            return nests.build(scope)
+            if not stage.tensorized:
+                return Reduction(*parts).build(scope)
+            is_for_warps = stage.tensorized[1].implementation is None
+            return (WarpReduction if is_for_warps else TensorizedReduction)(stage, *parts).build(
+                scope
+            )
         if isinstance(op, Scan) and any(x.kind in _AT_ONCE for x in domain.loops):
             return self._prefix_scan(stage, domain, decorate, scope)
         values = [substitute(value, domain.point) for value in body]
+        if stage.tensorized:
+            return tensorized_map(stage, domain, outputs[0], values[0], decorate, scope)
 
         def innermost(at: NestState) -> Stmt:
             if isinstance(op, Compute):

@@ -39,7 +39,7 @@ from loopwright.schedule.lowering.summation import Summation
 from loopwright.schedule.lowering.tails import by_rows_left
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
-_MAX_TILE = 512  # elements: 32 registers of 16 lanes
+MAX_TILE = 512  # elements: 32 registers of 16 lanes
 
 Values = Sequence[Expr]
 
@@ -91,7 +91,7 @@ class Reduction:
 
     def _reduce_over(self, loops: Sequence[Loop], state: NestState) -> Stmt:
         """Builds the nest from the first reduce loop inwards."""
-        start = 0 if _threads(loops) else _tile_start(loops)  # threads combine only once
+        start = 0 if _threads(loops) else self._tile_start(loops)  # threads combine only once
         lanes = _lanes(loops[start:]) if start is not None else []
         loops = [
             replace(x, kind=LoopKind.SERIAL) if _is_across_lanes(x) and x not in lanes else x
@@ -139,17 +139,12 @@ class Reduction:
         held = [*_spatial(loops), *_threads(loops), *_lanes(loops)]
         buffers = self._buffers("acc", held, True)
         acc = _elements(buffers, held)
-        tested, terms = self._guards_and_terms(state)
-
-        def update(at: NestState) -> Stmt:
-            return assign(acc, self._combine(acc, terms(at.scope)), at)
-
         identity, anywhere = self._reduce.combiner.identity, NestState(state.scope)
         steps = [nest(held, anywhere, partial(assign, acc, identity), self._decorate)]
         chain = [x for x in loops if x not in held]
 
         def add_all(own: Sequence[Loop], scope: Scope) -> Stmt:
-            add_terms = partial(nest, own, NestState(scope, tested.guards), update)
+            add_terms = partial(self._add_terms, own, acc, NestState(scope, state.guards))
             if not self._summation.is_long(chain, scope):
                 return add_terms(self._decorate)
             adding = self._summation.with_carries(
@@ -159,8 +154,8 @@ class Reduction:
                 return branch(self._summation.is_short(chain), add_terms(self._decorate), adding)
             return adding
 
-        overhang = [x for x in state.guards if x not in set(tested.guards)]
-        overhang = [] if self._is_on_gpu or _lanes(loops) else overhang
+        has_versions = self._can_overhang(state) and not (self._is_on_gpu or _lanes(loops))
+        overhang = self._spatial(state.guards) if has_versions else []
         adding = by_rows_left(loops, overhang, state.scope, add_all)
         steps.append(branch(self._is_seen(loops, state), adding))
         if _lanes(loops):
@@ -172,8 +167,35 @@ class Reduction:
             steps += [self._fold_threads(own, acc, loops, anywhere)]
         return block([*steps, use(self._masked(acc))], map(Allocation, buffers))
 
-    def _guards_and_terms(self, state: NestState) -> tuple[NestState, Callable[[Scope], Values]]:
-        """Returns the guards that a tile must test, and a function that gives its terms in a scope.
+    def _add_terms(
+        self, loops: Sequence[Loop], acc: Sequence[Load], state: NestState, decorate: Decorate
+    ) -> Stmt:
+        """Builds the `loops` of a tile, which combine its terms into `acc`."""
+        tested, terms = self._guards_and_terms(state, self._terms)
+
+        def update(at: NestState) -> Stmt:
+            own = terms(at.scope) if self._can_overhang(state) else self._masked(self._terms)
+            return assign(acc, self._combine(acc, own), at)
+
+        return nest(loops, tested, update, decorate)
+
+    def _tile_start(self, loops: Sequence[Loop]) -> int | None:
+        """Returns the position of the loop at which the register tile starts, if one fits."""
+        for start, loop in enumerate(loops):
+            inside = [x for x in _spatial(loops[start:]) if not x.kind.is_bound]
+            sizes = [
+                as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None
+                for x in (*inside, *_lanes(loops[start:]))
+            ]
+            known = [size for size in sizes if size is not None]
+            if loop.axis.reduces and len(known) == len(sizes) and prod(known) <= MAX_TILE:
+                return start
+        return None if loops else 0
+
+    def _guards_and_terms(
+        self, state: NestState, values: Values
+    ) -> tuple[NestState, Callable[[Scope], Values]]:
+        """Returns the guards that a tile must test, and a function that gives `values` in a scope.
 
         Where a tile overhangs the output, its spare accumulators are computed anyway, and
         discarded. So the hot loop tests only the loads that would go out of range.
@@ -183,13 +205,13 @@ class Reduction:
 
         def terms(scope: Scope) -> Values:
             if not (can_overhang and (overhang or self._output_masks)):
-                return self._masked(self._terms)
+                return values
             scope = scope.assume(simplify(self._domain.facts, scope))
             is_inside = simplify(arith.all_of(overhang), scope)
             if is_inside is TRUE and not self._output_masks:  # as in a tile of the rows left
-                return [simplify(term, scope) for term in self._terms]
+                return [simplify(term, scope) for term in values]
             exact = scope.assume(is_inside)
-            safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in self._terms)
+            safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in values)
             return [simplify(term, scope) for term in safe]
 
         return NestState(state.scope, [x for x in state.guards if x not in set(overhang)]), terms
@@ -301,19 +323,6 @@ def _at(element: Load, lane: Expr) -> Load:
 
 def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
     return [Load(buffer, tuple(loop.var for loop in loops)) for buffer in buffers]
-
-
-def _tile_start(loops: Sequence[Loop]) -> int | None:
-    """Returns the position of the loop at which the register tile starts, if one fits."""
-    for start, loop in enumerate(loops):
-        inside = [x for x in _spatial(loops[start:]) if not x.kind.is_bound] + _lanes(loops[start:])
-        sizes = [
-            as_int(x.extent) if x.kind.is_expanded or x.extent is ONE else None for x in inside
-        ]
-        known = [size for size in sizes if size is not None]
-        if loop.axis.reduces and len(known) == len(sizes) and prod(known) <= _MAX_TILE:
-            return start
-    return None if loops else 0
 
 
 def _or_zero(load: Load) -> Expr:

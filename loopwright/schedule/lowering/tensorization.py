@@ -1,136 +1,232 @@
-"""Builds a reduction whose innermost loops are replaced by an intrinsic.
+"""Builds a stage whose innermost loops are replaced by an intrinsic, on a CPU.
 
-    acc = registers(float32[2, 16, 16])
-    for f: with wmma(): for i, j: acc[f, i, j] = 0
-    for ko, f: with wmma(): for i, j, k: acc[f, i, j] += A[...] * B[...]
-    for f:
-        with wmma(): for i, j: tile[i, j] = acc[f, i, j]
-        for lane in threadIdx.x(32), for e: C[...] = tile[...]
+    for ko, for i:
+        a = registers(int16[2]);  for k: a[k] = A[i, ko * 2 + k]
+        b = registers(int16[16]); for lane: b[lane] = int16(B[ko, lane // 2, lane % 2])
+        vpmaddwd_8(acc[i, 0], a[0], b[0])
 
-Only the intrinsic knows which thread holds which accumulator. So each tile passes through shared
-memory, from where ordinary loops apply the epilogue and the guards of a tail.
+Ordinary loops gather each operand into a dense tile. So an operand may be any expression, and the
+passes treat its guards and its vectors like any others. Where the loops would end early, as in the
+last step of an odd depth, they run as they are.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any, NoReturn
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
-from loopwright.ir.expr import TRUE, ZERO, Axis, Load, Var, as_int, index
+from loopwright.ir import arith
+from loopwright.ir.expr import FALSE, TRUE, ZERO, Axis, Combiner, Expr, Load, Var, as_int, index
+from loopwright.ir.extremes import least
+from loopwright.ir.linear import at_least_zero, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block, section
-from loopwright.ir.tensor import show_definition
+from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Invoke, LoopKind, Stmt, block, branch
+from loopwright.ir.tensor import Tensor, show_definition
 from loopwright.ir.visit import substitute
-from loopwright.schedule.lowering.domain import Loop
-from loopwright.schedule.lowering.nest import NestState, assign, nest
-from loopwright.schedule.lowering.reduction import Reduction, Values
-from loopwright.schedule.primitives.intrinsics import matching_order
+from loopwright.schedule.intrinsics import matching
+from loopwright.schedule.intrinsics.intrinsic import shape_of
+from loopwright.schedule.lowering.domain import Domain, Loop
+from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
+from loopwright.schedule.lowering.reduction import MAX_TILE, Reduction, Values
 from loopwright.schedule.primitives.stage import Stage, names
-from loopwright.target.gpus import WARP
 
 
-class Tensorization(Reduction):
+class Replaced:
+    """The loops of a stage that its intrinsic replaces, and the loops `around` them."""
+
+    def __init__(self, stage: Stage, loops: Sequence[Loop]) -> None:
+        assert stage.tensorized
+        self._stage, (self._axis, self.intrinsic) = stage, stage.tensorized
+        start = stage.position(stage.loops_from(self._axis)[0])
+        self.around, self.loops = loops[:start], loops[start:]
+        points = (x.attach_point for x in stage.schedule.stages if x.attach_point)
+        taken = {stage.loops_from(axis)[-1] for parent, axis in points if parent is stage}
+        if busy := [x.axis for x in self.loops if x.kind.is_bound or x.axis in taken]:
+            self.refuse(f"it replaces {names(busy)}, so nothing can be bound or attached there.")
+        self.loops = [replace(x, kind=LoopKind.SERIAL) for x in self.loops]
+
+    def as_axes(self, terms: Values, scope: Scope) -> tuple[list[Axis], list[Expr]]:
+        """Returns an axis for each of the loops, and `terms` over those."""
+        axes = {x.var: Axis(INDEX, x.var.name, ZERO, x.extent, x.axis.reduces) for x in self.loops}
+        return list(axes.values()), [substitute(simplify(x, scope), axes) for x in terms]
+
+    def refuse_mismatch(self, combiner: Combiner | None, terms: Values, advice: str) -> NoReturn:
+        wanted = ", ".join(f"{x.name} < {x.extent}" for x in self.intrinsic.axes)
+        ranges = ", ".join(f"{x.var.name} < {x.extent}" for x in self.loops)
+        done = ", ".join(map(str, terms))
+        self.refuse(
+            "the loops do not do what the intrinsic does.",
+            f"It does {show_definition(self.intrinsic.definition)}, with {wanted}.",
+            f"They do {f'{combiner.name}({done})' if combiner else done}, with {ranges}.",
+            advice,
+        )
+
+    def refuse(self, *lines: str) -> NoReturn:
+        call = f"{self._stage.name}.tensorize({self._axis.name}, {self.intrinsic.name})"
+        raise ScheduleError(f"{call}: " + "\n  ".join(lines))
+
+
+class _Invocation(Replaced):
+    """A CPU's intrinsic, matched to the loops. Those are then in the order of its axes."""
+
+    def __init__(
+        self, stage: Stage, domain: Domain, combiner: Combiner | None, terms: Values, scope: Scope
+    ) -> None:
+        super().__init__(stage, domain.loops)
+        axes, terms = self.as_axes(terms, scope.over(domain.loops))
+        found = list(matching.matches(self.intrinsic, axes, combiner, terms[0]))
+        if not found or len(stage.tensors) > 1:
+            self.refuse_mismatch(combiner, terms, self._advice(axes, terms[0]))
+        faults = [matching.out_of_range(self.intrinsic, x.operands) for x in found]
+        if (fault := faults[0]) and None not in faults:
+            (load, (low, high)), allowed = fault, self.intrinsic.ranges
+            self.refuse(
+                f"{load.source.name} must be in {list(allowed[load.source])}, and "  # type: ignore[index]
+                f"`{found[0].operands[load]}` may be anywhere in {[low, high]}.",
+                "Bound it with te.min and te.max, or with a mask such as `& 15`.",
+            )
+        order, operands = found[faults.index(None)]
+        self.loops = [self.loops[n] for n in order]
+        own = {axis: x.var for axis, x in zip(self.intrinsic.axes, self.loops, strict=True)}
+        self.operands = [substitute(x, own) for x in operands.values()]
+        self._reads = list(operands)
+        self._loop_of = dict(zip(self.intrinsic.axes, self.loops, strict=True))
+
+    def _advice(self, axes: Sequence[Axis], term: Expr) -> str:
+        def extents(own: Sequence[Axis]) -> list[tuple[bool, str]]:
+            return sorted((x.reduces, str(x.extent)) for x in own)
+
+        if extents(axes) != extents(self.intrinsic.axes):
+            return "Split and reorder, so that the innermost loops have its extents."
+        types = ", ".join(f"{x.name} is {x.dtype}" for x in self.intrinsic.tiles)
+        return f"Each operand must fit the type of an input, and use no other of its axes: {types}."
+
+    def where_whole(
+        self, at: NestState, call: Callable[[Scope], Stmt], plain: Callable[[], Stmt]
+    ) -> Stmt:
+        """Builds the `call` if the guards hold in all the replaced loops, and `plain` if not."""
+        tests = []
+        for guard in at.guards:
+            simple = simplify(guard, at.scope.over(self.loops))
+            form = None if simple.reads else slack(simple)
+            bound = form and least(form, self.loops, at.scope)
+            is_fixed = simple.variables.isdisjoint(x.var for x in self.loops) and not simple.reads
+            tests.append(simple if is_fixed else at_least_zero(bound) if bound else FALSE)
+        is_whole = simplify(arith.all_of(tests), at.scope)
+        return branch(
+            is_whole, call(at.scope.assume(is_whole)), NOTHING if is_whole is TRUE else plain()
+        )
+
+    def invoke(self, output: Load, operands: Values, scope: Scope) -> Stmt:
+        """Builds the call on the tile that starts at `output`, after the loops for its inputs."""
+        buffers = {x: _flat_buffer(x) for x in self.intrinsic.inputs}
+        steps = [
+            step
+            for tensor, buffer in buffers.items()
+            for step in self._gather(tensor, buffer, operands, scope)
+        ]
+        call = Invoke(self.intrinsic, (output, *(Load(x, (ZERO,)) for x in buffers.values())))
+        return block([*steps, call], map(Allocation, buffers.values()))
+
+    def _gather(
+        self, tensor: Tensor, buffer: Buffer, operands: Values, scope: Scope
+    ) -> Iterator[Stmt]:
+        pairs = [x for x in zip(self._reads, operands, strict=True) if x[0].source is tensor]
+        size = buffer.extents[0]
+        lanes = Loop(self.loops[0].axis, Var(INDEX, "lane"), size, LoopKind.VECTORIZED)
+        fill = partial(assign, [Load(buffer, (lanes.var,))])
+        if len(pairs) == 1 and (order := matching.dense_order(pairs[0][0])) is not None:
+            point: dict[Var, Expr] = {x.var: ZERO for x in self.loops}
+            places = arith.unravel(lanes.var, [x.extent for x in order]) if order else ()
+            point |= {self._loop_of[x].var: i for x, i in zip(order, places, strict=True)}
+            yield nest([lanes], NestState(scope), partial(fill, [substitute(pairs[0][1], point)]))
+            return
+        yield nest([lanes], NestState(scope), partial(fill, [arith.const(0, buffer.type)]))
+        for read, value in pairs:
+            own = {axis: loop.var for axis, loop in self._loop_of.items()}
+            place = Load(buffer, (substitute(arith.ravel(read.indices, tensor.extents), own),))
+            loops = [loop for axis, loop in self._loop_of.items() if axis in read.variables]
+            yield nest(loops, NestState(scope), partial(assign, [place], [value]))
+
+
+def _flat_buffer(tile: Tensor) -> Buffer:
+    return Buffer(tile.name, tile.type, (index(prod(shape_of(tile))),), is_accumulator=True)
+
+
+def _in_vectors(loops: Sequence[Loop]) -> list[Loop]:
+    """Returns the loops over an output tile, as they run when it is cleared or stored."""
+    is_small = prod(as_int(x.extent) or 0 for x in loops) <= MAX_TILE
+    rows = (replace(x, kind=LoopKind.UNROLLED if is_small else x.kind) for x in loops[:-1])
+    return [*rows, *(replace(x, kind=LoopKind.VECTORIZED) for x in loops[-1:])]
+
+
+class TensorizedReduction(Reduction):
     """Lowers the reduction of a tensorized stage. The other arguments are those of `Reduction`."""
 
     def __init__(self, stage: Stage, *rest: Any) -> None:
         super().__init__(*rest)
-        assert stage.tensorized
-        self._stage, (self._axis, self._intrinsic) = stage, stage.tensorized
+        self._stage = stage
 
     def build(self, scope: Scope) -> Stmt:
-        start = self._stage.position(self._stage.loops_from(self._axis)[0])
-        loops = self._domain.loops
-        around, replaced = loops[:start], [replace(x, kind=LoopKind.SERIAL) for x in loops[start:]]
-        self._require_plain(loops[start:], around)
-        first = next((n for n, loop in enumerate(around) if loop.axis.reduces), len(around))
-        tile = partial(self._warp_tile, around[first:], replaced)
-        return self._each_output(around[:first], [*around[first:], *replaced], scope, tile)
+        call = _Invocation(self._stage, self._domain, self._reduce.combiner, self._terms, scope)
+        # With its reduce loops first, the intrinsic's whole output is in the register tile.
+        reducing = [x for x in call.loops if x.axis.reduces]
+        spatial = _in_vectors([x for x in call.loops if not x.axis.reduces])
+        self._call = call
+        self._domain = replace(self._domain, loops=[*call.around, *reducing, *spatial])
+        return super().build(scope)
 
-    def _warp_tile(
-        self, around: Sequence[Loop], replaced: Sequence[Loop], state: NestState
+    def _tile_start(self, loops: Sequence[Loop]) -> int:
+        start = super()._tile_start(loops)
+        return len(loops) - len(self._call.loops) if start is None else start
+
+    def _add_terms(
+        self, loops: Sequence[Loop], acc: Sequence[Load], state: NestState, decorate: Decorate
     ) -> Stmt:
-        tested, terms = self._guards_and_terms(state)
-        inner = self._matched(around, replaced, tested, terms)
-        tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
-        (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
-        acc = Load(buffer, tuple(x.var for x in (*tiles, rows, columns)))
-        name = f"{self._stage.name}.tile"
-        staged = Buffer(name, buffer.type, buffer.extents[-2:], memory=Memory.WARP)
+        call, first = self._call, {x.var: ZERO for x in self._call.loops}
+        output = Load(acc[0].source, tuple(substitute(i, first) for i in acc[0].indices))
+        tested, operands = self._guards_and_terms(state, call.operands)
+        masks = [] if self._can_overhang(state) else self._output_masks
 
-        def by_warp(loops: Sequence[Loop], do: Callable[[NestState], Stmt], at: NestState) -> Stmt:
-            return section(self._intrinsic.name, nest(loops, NestState(at.scope), do))
+        def invoke(scope: Scope) -> Stmt:
+            return call.invoke(output, operands(scope.over(call.loops)), scope)
 
-        def update(at: NestState) -> Stmt:
-            return assign([acc], self._combine([acc], terms(at.scope)), at)
-
-        def finish(at: NestState) -> Stmt:
-            spill = partial(assign, [Load(staged, (rows.var, columns.var))], [acc])
-            return block([by_warp(inner[:2], spill, at), self._epilogue(staged, rows, columns, at)])
-
-        reset = partial(assign, [acc], self._reduce.combiner.identity)
-        outputs = NestState(state.scope, self._spatial(state.guards))
-        steps = [
-            nest(tiles, NestState(state.scope), partial(by_warp, inner[:2], reset)),
-            nest(around, tested, partial(by_warp, inner, update), self._decorate, later=inner),
-            nest(tiles, outputs, finish, self._decorate, later=inner),
-        ]
-        return block(steps, map(Allocation, (buffer, staged)))
-
-    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, state: NestState) -> Stmt:
-        """Stores a tile from shared memory. Each lane of the warp stores consecutive elements."""
-        each = (as_int(staged.size) or 0) // WARP
-        lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
-        element = Loop(columns.axis, Var(INDEX, "element"), index(each), LoopKind.VECTORIZED)
-        offset = lane.var * each + element.var
-        point = {rows.var: offset // columns.extent, columns.var: offset % columns.extent}
-        (output,) = self._outputs
-        output = Load(output.source, tuple(substitute(i, point) for i in output.indices))
-        values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
-        inside = NestState(state.scope, [substitute(guard, point) for guard in state.guards])
-        return nest([lane, element], inside, partial(assign, [output], values))
-
-    def _matched(
-        self,
-        around: Sequence[Loop],
-        replaced: Sequence[Loop],
-        state: NestState,
-        terms: Callable[[Scope], Values],
-    ) -> list[Loop]:
-        """Returns the `replaced` loops in the order of the intrinsic's axes, or refuses them."""
-        scope, own = state.scope.over([*around, *replaced]), {loop.var for loop in replaced}
-        advice = "Give the operands whole tiles with s.pack, in shared memory."
-        for guard in state.guards:
-            if guard.variables & own and (test := simplify(guard, scope)) is not TRUE:
-                self._refuse(f"the loops would have to test `{test}`.", advice)
-        axes = {x.var: Axis(INDEX, x.var.name, ZERO, x.extent, x.axis.reduces) for x in replaced}
-        given = [substitute(simplify(term, scope), axes) for term in terms(scope)]
-        combiner = self._reduce.combiner
-        order = matching_order(self._intrinsic, list(axes.values()), combiner, given)
-        if order is None or len(self._outputs) > 1:
-            wanted = ", ".join(f"{x.name} < {x.extent}" for x in self._intrinsic.axes)
-            ranges = ", ".join(f"{x.var.name} < {x.extent}" for x in replaced)
-            self._refuse(
-                "the loops do not do what the intrinsic does.",
-                f"It does {show_definition(self._intrinsic.definition)}, with {wanted}.",
-                f"They do {combiner.name}({', '.join(map(str, given))}), with {ranges}.",
-                f"If that has a test in it: {advice[0].lower()}{advice[1:]}",
+        def step(at: NestState) -> Stmt:
+            waiting = NestState(at.scope, [*at.guards, *masks])
+            guards = [*waiting.guards, *(x for x in state.guards if x not in set(tested.guards))]
+            plain = partial(
+                Reduction._add_terms, self, call.loops, acc, NestState(at.scope, guards), keep
             )
-        return [replaced[n] for n in order]
+            return call.where_whole(waiting, invoke, plain)
 
-    def _require_plain(self, replaced: Sequence[Loop], around: Sequence[Loop]) -> None:
-        stage = self._stage
-        points = (x.attach_point for x in stage.schedule.stages if x.attach_point)
-        taken = {stage.loops_from(axis)[-1] for parent, axis in points if parent is stage}
-        if busy := [x.axis for x in replaced if x.kind.is_bound or x.axis in taken]:
-            self._refuse(f"it replaces {names(busy)}, so nothing can be bound or attached there.")
-        if shared := [x.axis for x in around if x.axis.reduces and x.kind.is_bound]:
-            self._refuse(f"warps cannot share {names(shared)}.", "Use s.rfactor on that loop.")
+        def keep(loop: Loop, body: Stmt, scope: Scope) -> Stmt:
+            return body
 
-    def _refuse(self, *lines: str) -> NoReturn:
-        call = f"{self._stage.name}.tensorize({self._axis.name}, {self._intrinsic.name})"
-        raise ScheduleError(f"{call}: " + "\n  ".join(lines))
+        return nest(loops[: -len(call.loops)], tested, step, decorate, later=call.loops)
+
+
+def tensorized_map(
+    stage: Stage, domain: Domain, output: Load, value: Expr, decorate: Decorate, scope: Scope
+) -> Stmt:
+    """Lowers a tensorized stage that has no reduction."""
+    call = _Invocation(stage, domain, None, [value], scope)
+    result = replace(_flat_buffer(call.intrinsic.output), extents=call.intrinsic.output.extents)
+    store = partial(assign, [output], [Load(result, tuple(x.var for x in call.loops))])
+
+    def invoke(scope: Scope) -> Stmt:
+        first = Load(result, (ZERO,) * len(call.loops))
+        stores = nest(_in_vectors(call.loops), NestState(scope), store)
+        return block([call.invoke(first, call.operands, scope), stores], [Allocation(result)])
+
+    def step(at: NestState) -> Stmt:
+        return call.where_whole(
+            at, invoke, partial(nest, call.loops, at, partial(assign, [output], [value]))
+        )
+
+    return nest(call.around, NestState(scope, domain.guards), step, decorate, later=call.loops)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
@@ -20,11 +20,14 @@ class Inliner:
     """Replaces the loads of inlined stages by their definitions.
 
     It expands from the reader down, so a chain of n inlined stages costs n steps, not n * n. With
-    `of_scans`, it also replaces each state of a scan by the scan's earlier rows.
+    `of_scans`, it also replaces each state of a scan by the scan's earlier rows. The stages in
+    `also` count as inlined.
     """
 
-    def __init__(self, stages: Sequence[Stage], of_scans: bool = True) -> None:
-        inlined = [(stage.tensors, stage.op) for stage in stages if stage.is_inlined]
+    def __init__(
+        self, stages: Sequence[Stage], of_scans: bool = True, also: Container[Stage] = ()
+    ) -> None:
+        inlined = [(x.tensors, x.op) for x in stages if x.is_inlined or x in also]
         scans = (x.tensors[0].op for x in stages if of_scans and isinstance(x.op, Scan))
         inlined += (
             ((x,), state_definition(op, x))

@@ -120,12 +120,12 @@ def hoisted(op: Compute, tensor: Tensor) -> tuple[Compute, Compute] | None:
         for part in reversed(parts):
             if part not in certain and any(map(is_check, nodes(part))):
                 continue  # its check could fail where the definition does not read
-            if found := _over_indices(op, part, load):
+            if found := over_indices(op, part, load):
                 return found[0], op.mapped(partial(replace_nodes, new={part: found[1]}))
     return None
 
 
-def _over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] | None:
+def over_indices(op: Compute, value: Expr, load: Load) -> tuple[Compute, Load] | None:
     """Returns a stage for `value` that is indexed as `load` is, and the load that reads it.
 
     Returns None if `value` depends on the axes in any other way.

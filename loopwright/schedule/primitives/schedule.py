@@ -11,7 +11,15 @@ from loopwright.ir import html
 from loopwright.ir.expr import Axis, Load
 from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, copy_of, operations
 from loopwright.ir.visit import loads
-from loopwright.schedule.primitives import masking, merging, rewrites, scan_body, scatters
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
+from loopwright.schedule.primitives import (
+    dot_products,
+    masking,
+    merging,
+    rewrites,
+    scan_body,
+    scatters,
+)
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.rfactor import factored
@@ -199,6 +207,32 @@ class Schedule(StageGraph):
         self._add(found[0], found[0])
         self._redefine(stage, found[1])
         return found[0].output(0)
+
+    @primitive
+    def narrow(self, tensor: Tensor, intrinsic: Intrinsic) -> None:
+        """Rewrites a sum of products to fit an intrinsic of the form `c[j] += sum(a[k] * b[j, k])`.
+
+        Operands get the intrinsic's types, and zero points leave the sum. The stage's loops are
+        reset, and its last reduce axis is then the one to tensorize.
+        """
+        stage = self[tensor]
+        stage.require_compute()
+        stage.require_loops([])
+        if not isinstance(intrinsic, Intrinsic) or not dot_products.is_plain_dot(intrinsic):
+            stage.refuse(f"{intrinsic!r} does not have the form c[j] += sum(a[k] * b[j, k]).")
+        body = Inliner(self.stages, of_scans=False)(stage.name, stage.op.body)
+        found = dot_products.as_dot(replace(stage.op, body=tuple(body)), intrinsic)
+        if found is None or stage in scan_body.scans_of_stages(self.stages):
+            a, b = (x.dtype for x in intrinsic.inputs)
+            stage.refuse(
+                f"{stage.name} is not a sum of {intrinsic.output.dtype} products whose factors fit "
+                f"{a} and {b}, with fixed ranges and outside any scan.",
+                "Inline the stages that widen its operands first.",
+            )
+        for op in found[0]:
+            self._add(op, op)
+        self._redefine(stage, found[1])
+        stage.restart(stage.op)
 
     @primitive
     def skip_masked(self, tensor: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 from loopwright.ir.expr import Axis
 from loopwright.ir.printer import Names
 from loopwright.ir.tensor import Tensor, operations
-from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.intrinsics import catalog
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.stage import Stage, StageGraph
 from loopwright.schedule.primitives.threads import ThreadAxis
 from loopwright.schedule.primitives.trace import TraceStep, call_text
@@ -64,8 +65,12 @@ class _Writer:
             return f"s[{self._show(value.tensors[0])}]"
         if isinstance(value, ThreadAxis):
             return f'te.thread_axis("{value.thread_tag}")'
+        if isinstance(value, Intrinsic) and not catalog.is_built_in(value):
+            return self._names(value.name, value.name)  # a global that the reader must define
+        if isinstance(value, Intrinsic) and value.implementation:
+            return f'te.intrinsic("{value.name}")'
         if isinstance(value, Intrinsic):
-            dtype = value.definition.input_tensors[0].dtype
+            dtype = value.inputs[0].dtype
             return f'te.wmma("{dtype}", {tuple(axis.extent for axis in value.axes)})'
         if not isinstance(value, Axis | Tensor):
             return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)

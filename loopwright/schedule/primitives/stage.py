@@ -15,7 +15,7 @@ from loopwright.ir.expr import ZERO, Axis, Expr, are_same, as_int
 from loopwright.ir.prefix import is_prefix_scan
 from loopwright.ir.stmt import THREADS, LoopKind
 from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
-from loopwright.schedule.primitives.intrinsics import Intrinsic
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
 from loopwright.schedule.primitives.trace import Trace, primitive
@@ -192,17 +192,18 @@ class Stage:
 
     @primitive
     def tensorize(self, axis: Axis, intrinsic: Intrinsic) -> None:
-        """Replaces a loop and those inside it by an intrinsic, such as `te.wmma()`.
+        """Replaces a loop and those inside it by an intrinsic.
 
-        Lowering checks that the loops match the intrinsic's definition. The warp that runs it uses
-        all of threadIdx.x.
+        That is one from `te.decl_tensor_intrin`, `te.intrinsic` or `te.wmma`. Lowering checks that
+        the loops match its definition. On a GPU, the warp that runs it uses all of threadIdx.x.
         """
         self.require_loops([axis])
         self.require_compute()
         if not isinstance(intrinsic, Intrinsic):
-            self.refuse(f"expected an intrinsic such as te.wmma(), got {intrinsic!r}.")
-        if self.op.reduction is None:
-            self.refuse(f"{intrinsic.name} is a reduction, and {self.name} is not.")
+            self.refuse(f"expected an intrinsic, as from te.decl_tensor_intrin, got {intrinsic!r}.")
+        if intrinsic.accumulates != (self.op.reduction is not None):
+            first, second = (intrinsic.name, self.name)[:: 1 if intrinsic.accumulates else -1]
+            self.refuse(f"{first} is a reduction, and {second} is not.")
         self.tensorized = axis, intrinsic
 
     @primitive

@@ -17,7 +17,8 @@ from typing import Any, Protocol, TypeVar, cast
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis, Const
 from loopwright.ir.tensor import Operation, Tensor
-from loopwright.schedule.primitives import intrinsics
+from loopwright.schedule.intrinsics import catalog
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
 TraceStep = list[Any]
@@ -103,8 +104,8 @@ class Trace:
                 return operator.index(value)
             case ThreadAxis():
                 return {"thread": value.thread_tag}
-            case intrinsics.Intrinsic():
-                return {"intrinsic": value.name}
+            case Intrinsic():
+                return catalog.encode(value)
             case list() | tuple():
                 return [self.encode(item) for item in value]
             case Tensor() | Operation():
@@ -125,8 +126,8 @@ class Trace:
                 return self._known["axis"][axis]
             case {"thread": str(tag)}:
                 return thread_axis(tag)
-            case {"intrinsic": str(name)}:
-                return intrinsics.named(name)
+            case {"intrinsic": str()}:
+                return catalog.decode(value)
         return value
 
     def calls(self, steps: Sequence[TraceStep]) -> Iterator[functools.partial[Any]]:
