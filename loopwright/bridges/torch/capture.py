@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
+from loopwright.bridges.torch.autocasting import autocast_fused_layers
 from loopwright.bridges.torch.decompositions import decompositions
 from loopwright.bridges.torch.interpolation import eager_interpolation
 from loopwright.bridges.torch.options import Options
@@ -45,6 +46,7 @@ def backend(
         decompositions=dict(decompositions()) if is_on_cpu else {},
         partition_fn=min_cut_rematerialization_partition,
     )
+    autocast_fused_layers(module)
     with eager_interpolation():
         compiled: Callable[..., Any] = trace(module, examples)
     return compiled

@@ -260,6 +260,12 @@ CASES = {
         ),
         *learned(2, 3, 4),
     ),
+    "int8 products": (
+        lambda a, w, x, scales: (torch._int_mm(a, w.t()), torch._weight_int8pack_mm(x, w, scales)),
+        *torch.arange(-128, 128, dtype=torch.int8).view(2, 4, 32),
+        torch.arange(96.0).view(3, 32) / 8,
+        torch.tensor([0.5, -2, 0, 0.25]),
+    ),
     "attention": (lambda *x: (attend(*x), attend(*x, is_causal=True, scale=0.2)), *QKV),
     "attention where a query sees nothing": (attend, *QKV, SEEN),
     "grouped attention": (

@@ -22,6 +22,7 @@ from loopwright.bridges.common.tensors import (
 from loopwright.bridges.torch.converters.registry import OpCall, converts
 from loopwright.graph.ir.node import is_symbolic
 from loopwright.graph.ops.derived import attention_scores, softmax_average
+from loopwright.graph.ops.pointwise import working
 from loopwright.graph.ops.sizes import positions
 
 _BLOCK = 512  # keys, as in PyTorch's kernel
@@ -35,6 +36,18 @@ def _biased_product(op: OpCall, bias: Any, a: Any, b: Any, beta: Any, alpha: Any
     """Computes `alpha * (a @ b) + beta * bias`. A `beta` of 0 ignores even a NaN in the bias."""
     product = scaled(wide(G.matmul(a, b)), alpha)
     return op.as_results(product if beta == 0 else product + scaled(wide(bias), beta))
+
+
+@converts("_int_mm")
+def _integer_product(op: OpCall, a: Any, b: Any) -> Any:
+    return G.matmul(G.cast(a, "int32"), G.cast(b, "int32"))
+
+
+@converts("_weight_int8pack_mm")
+def _product_with_int8_weights(op: OpCall, x: Any, weights: Any, scales: Any) -> Any:
+    """Computes `(x @ weights.T) * scales`. Like PyTorch, it rounds a 16-bit result only once."""
+    columns = G.transpose(G.cast(weights, working(x.dtype)))
+    return op.as_results(G.matmul(wide(x), columns) * wide(scales))
 
 
 class _Attention:
