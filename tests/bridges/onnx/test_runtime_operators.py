@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -83,6 +84,10 @@ class Case:
         graph = helper.make_graph([node], "one", inputs, outputs, weights)
         opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+    def with_operands(self, change):
+        wanted = [n for n, name in enumerate(self.outputs) if name]
+        return Case(self.operator, *map(change, self.operands), outputs=wanted, **self.attributes)
 
     def expected(self):
         return session(self.model()).run(None, self.feed)
@@ -468,16 +473,34 @@ def test_one_graph_with_symbolic_sizes_agrees_with_onnx_runtime(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_node_of_constants_folds(name):
     case = CASES[name]
-    arrays = (x.array if isinstance(x, Fed) else x for x in case.operands)
-    folded = Case(case.operator, *arrays, **case.attributes)
-    folded.outputs = case.outputs
+    folded = case.with_operands(lambda x: x.array if isinstance(x, Fed) else x)
     assert_same(lw.from_onnx(folded.model()).evaluate({}), case.expected())
 
 
-@pytest.mark.parametrize("name", ["attention-mask", "grouped-fixed-past", "quantized-gemm"])
+@pytest.mark.parametrize("name", ["norm-embed", "grouped-fixed-past", "quantized-gemm"])
 def test_compiled_code_agrees_with_onnx_runtime(name):
     case = CASES[name]
     assert_same(one_graph(case.model()).compile().run(case.feed), case.expected())
+
+
+@pytest.mark.parametrize("name", {x.operator: name for name, x in CASES.items()}.values())
+def test_a_file_that_onnx_runtime_saved_with_all_its_defaults_imports(name, tmp_path):
+    case, options = CASES[name], onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = path = str(tmp_path / "saved.onnx")
+    onnxruntime.InferenceSession(case.model().SerializeToString(), options)
+    assert_same(one_graph(path).evaluate(case.feed), case.expected())
+
+
+@pytest.mark.parametrize("name", ["grouped-step", "grouped-fixed-past", "attention-rotary"])
+def test_halves_stay_halves(name):
+    def halved(x):
+        if isinstance(x, Fed):
+            return x._replace(array=halved(x.array))
+        return x.astype("float16") if x is not None and x.dtype == "float32" else x
+
+    case = CASES[name].with_operands(halved)
+    assert_same(one_graph(case.model()).evaluate(case.feed), case.expected())
 
 
 def test_every_operator_has_a_case():
@@ -554,6 +577,9 @@ REFUSED = {
     "positive num_heads": Case("MultiHeadAttention", X, X, X),
     "do_rotary must be one of 0": heads("Attention", X, *PROJECTION, do_rotary=1),
     "a mask of the shape": heads("Attention", X, *PROJECTION, whole(2, 1, 3, 3, dtype="int32")),
+    "position_ids has the shape": Case(
+        "RotaryEmbedding", X, whole(2, 1, dtype="int64", high=9), *NARROW
+    ),
     "output qk": heads("MultiHeadAttention", X, X, X, outputs=4),
     "input k_scale": grouped([3], 3, 0, *[None] * 5, real(1)),
     "sliding_window_cache": grouped([3], 3, 0, sliding_window_cache=1),

@@ -66,6 +66,12 @@ def check_bias(bias: Tensor, rows: Dim, columns: Dim) -> None:
     require_shape(bias.shape[2:], (rows, columns), problem)
 
 
+def check_positions(position_ids: Tensor, rows: Dim) -> None:
+    """Refuses one position for many tokens, which would broadcast."""
+    problem = f"position_ids has the shape {position_ids.shape}, for {rows} tokens."
+    require_shape(position_ids.shape[1:], (rows,), problem)
+
+
 def _kept_keys(mask: Tensor, batch: Dim, rows: Dim, columns: Dim) -> Tensor:
     """Returns bools that broadcast to (batch, heads, rows, columns), or None to keep all keys."""
     if mask is None or mask.shape[1:] == (1,):  # one number for all keys changes no weight
@@ -197,6 +203,7 @@ def rotary_embedding_from(
     if position_ids.ndim < 2:
         first = G.reshape(position_ids, (1, 1))
         position_ids = G.add(first, G.arange(x.shape[-2]))
+    check_positions(position_ids, x.shape[-2])
     return rotary_embedding(
         x,
         cos_cache,

@@ -17,7 +17,11 @@ from loopwright.bridges.common.tensors import Tensor, along, require, require_sh
 from loopwright.bridges.onnx.converters.attention import merge_heads, rotary_embedding, split_heads
 from loopwright.bridges.onnx.converters.operands import extent, refuse_inputs
 from loopwright.bridges.onnx.converters.registry import Assume, converts
-from loopwright.bridges.onnx.converters.runtime_attention import check_bias, standard_attention
+from loopwright.bridges.onnx.converters.runtime_attention import (
+    check_bias,
+    check_positions,
+    standard_attention,
+)
 from loopwright.graph.ops.sizes import positions
 from loopwright.ir.sizes import Dim, equal, maximum
 
@@ -136,6 +140,7 @@ def _heads(query: Tensor, key: Tensor, value: Tensor, heads: int, groups: int) -
 
 def _given_positions(position_ids: Tensor, is_first: Tensor, rows: Dim) -> Tensor:
     """In a first prompt, all sequences count on from the first of the `position_ids`."""
+    check_positions(position_ids, rows)
     return G.where(is_first, G.add(position_ids[0, 0], G.arange(rows)), position_ids)
 
 
