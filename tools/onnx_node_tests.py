@@ -42,8 +42,10 @@ _BATCH = 200  # tests for each worker, which is then replaced, since compiled co
 _RUNTIME_LIMITS = {
     "Attention": "`do_rotary`, a shared buffer, masks of 4 axes or of `3 * batch + 2` numbers",
     "FusedGemm": "the activation ParametricSoftplus",
+    "GatherBlockQuantized": "data of 8-bit or 4-bit floats, gathering along the quantized axis",
     "GroupQueryAttention": "a quantized or windowed cache, `query_seqlens`, Q and K norms, "
     "`qk_output`, and more or fewer new keys than queries",
+    "MatMulNBits": "`g_idx`, `weight_prepacked`, an empty B",
     "MultiHeadAttention": "a shared buffer, `cache_indirection`, the output `qk`, a bias with "
     "packed operands, masks of `3 * batch + 2` numbers",
     "QAttention": "as for Attention",

@@ -20,7 +20,7 @@ from loopwright.bridges.onnx.program import (
 )
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import HOST, Node, Shape, Type, Value, as_list, is_symbolic
-from loopwright.graph.ir.replaying import upstream
+from loopwright.graph.ir.replaying import replay, upstream
 from loopwright.graph.ops.calls import Draw
 from loopwright.graph.ops.pointwise import cast
 from loopwright.graph.ops.sizes import of_sizes
@@ -66,7 +66,8 @@ class Interpreter:
 
     def step(self, operation: Operation, scope: Scope) -> None:
         """Adds an operation's results to `scope`."""
-        scope.update(self._applied(operation, scope))
+        for name, x in self._applied(operation, scope).items():
+            scope[name] = replay([x], {})[0] if isinstance(x, Node) else x  # as of narrow weights
 
     def draw(self, stream: RandomStream, distribution: str, shape: Shape) -> Value:
         """Draws from a node's generator. It is seeded once, so each run continues its sequence."""

@@ -1,8 +1,9 @@
 """Operator fusion: cuts a graph into kernels, by deciding which values are stored in memory.
 
-Any other node is computed inside the one kernel that needs it, and a view inside each of its
-readers. A kernel is an elementwise chain, a product with its epilogue, a mix of elementwise nodes
-and reductions such as a norm, or two products with such a mix between them, as in attention.
+Any other node is computed inside the one kernel that needs it, and a view or a widening inside
+each of its readers. A kernel is an elementwise chain, a product with its epilogue, a mix of
+elementwise nodes and reductions such as a norm, or two products with such a mix between them, as in
+attention.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node
 from loopwright.graph.ops.moves import PAD
 from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, is_plain_reshape, runs, storage
+from loopwright.graph.ops.widening import constants_of, is_widening
 from loopwright.ir.dag import postorder
 
 _LARGEST = 64  # nodes in a kernel, since the time to schedule one grows faster than its size
@@ -51,11 +53,12 @@ def _with_shared(graph: Dataflow, needed: set[Node]) -> set[Node]:
     sizes: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
         own = set() if node in stored else set().union(*(owners[x] for x in graph.readers[node]))
-        if node.kind not in (*_INLINED, Kind.SOURCE) and len(own) == 1:
+        is_inlined = node.kind in _INLINED or is_widening(node)
+        if not is_inlined and node.kind is not Kind.SOURCE and len(own) == 1:
             is_full = sizes[owner := next(iter(own))] + _weight(node) > _LARGEST
             sizes[owner] += 0 if is_full else _weight(node)
             own = set() if is_full else own
-        if node in stored or (len(own) != 1 and node.kind not in _INLINED):
+        if node in stored or (len(own) != 1 and not is_inlined):
             stored.add(node)
             own, sizes[node] = {node}, _weight(node)
         owners[node] = own
@@ -92,10 +95,14 @@ def _materialized(graph: Dataflow, shared: set[Node]) -> set[Node]:
         if node.kind in (Kind.OPAQUE, Kind.CONTROL, Kind.HOST):
             stored.add(node)
         for x in node.operands:
-            if "call" in node.params or _merges_axes(node):
+            if "call" in node.params or (_merges_axes(node) and not is_widening(node)):
                 store(x)
             elif node.kind in (Kind.CONTRACTION, Kind.OPAQUE):
                 source = _under_views(x, stored)
+                while (
+                    node.kind is Kind.CONTRACTION and source not in stored and is_widening(source)
+                ):
+                    source = _under_views(source.operands[0], stored)
                 if not (node in between and _is_scaled(source, stored)):
                     store(source)
         open_ones = [x for x in node.operands if x in products and storage(x) not in stored]
@@ -151,8 +158,9 @@ def _between_products(graph: Dataflow, outputs: set[Node]) -> set[Node]:
     found: set[Node] = set()
     seconds: set[Node] = set()
     for first in graph.nodes:
-        has_weights = any(x.primitive is CONSTANT for x in first.operands)
-        if first.kind is not Kind.CONTRACTION or has_weights or first in seconds:
+        if first.kind is not Kind.CONTRACTION or first in seconds:
+            continue
+        if any(map(constants_of, first.operands)):
             continue
         region, exits = [first], set[Node]()
         for node in region:

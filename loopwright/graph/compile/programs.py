@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loopwright import ops, te
+from loopwright.graph.compile.constants import Constants
 from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.compile.kernel_sizes import KernelSizes
 from loopwright.graph.ir.node import (
@@ -65,12 +66,18 @@ class Definer:
 def _structure(group: FusionGroup) -> Hashable:
     """Returns all that a group's program depends on."""
     numbers = {x: n for n, x in enumerate((*group.inputs, *group.nodes))}
+    constants = Constants(group)
 
     def of_input(x: Node) -> Hashable:
         if x.primitive is not CONSTANT:
             return type_of(x)
         least = compact(x.params["array"])
-        return type_of(x), least.shape, least.tobytes() if least.size <= 1 else None
+        return (
+            type_of(x),
+            least.shape,
+            constants.is_literal(x) and least.tobytes(),
+            constants.bounds(x),
+        )
 
     def of_node(x: Node) -> Hashable:
         params = (repr(y) if isinstance(y, float) else y for y in x.params.values())
@@ -107,8 +114,8 @@ class _ProgramBuilder:
         self.sizes = KernelSizes(group.inputs, group.nodes)
         self._views: set[te.Tensor] = set()
         # A GPU stages its operands anyway, and copies an argument whole if it is not aligned.
-        products = (x for x in group.nodes if x.kind is Kind.CONTRACTION and is_for_cpu)
-        self._packed = {x for product in products for x in product.operands}
+        self._constants = Constants(group)
+        self._packed = self._constants.weights if is_for_cpu else set()
         self._movable = set(group.inputs if is_for_cpu else ())
 
     def add(self, node: Node) -> None:
@@ -139,7 +146,7 @@ class _ProgramBuilder:
         return int(np.ravel_multi_index(starts, whole.shape)) * whole.dtype.itemsize
 
     def _operand(self, node: Node, reader: Node) -> te.Tensor | Expr:
-        if node.primitive is CONSTANT and reader.kind is Kind.ELEMENTWISE and not node.ndim:
+        if self._constants.is_literal(node) and reader.kind is Kind.ELEMENTWISE and not node.ndim:
             return _number(node.params["array"])
         if node not in self.tensors:
             is_constant = node.primitive is CONSTANT
@@ -148,14 +155,29 @@ class _ProgramBuilder:
 
     def _constant(self, node: Node) -> te.Tensor:
         least = compact(array := node.params["array"])
-        if least.size <= 1:
-            return ops.full(node.shape, _number(array), node.dtype)
-        if node in self._packed:
+        if self._constants.is_literal(node):
+            literal = self._literal(node, least)
+            self._views.add(literal)
+            return literal
+        if node in self._packed and least.size > 1:
             self.weights[op := Constant("weights", array)] = node
-            return op.output(0)
+            if (bounds := self._constants.bounds(node)) is None:
+                return op.output(0)
+            return ops.elementwise(lambda x: te.max(te.min(x, bounds[1]), bounds[0]), op.output(0))
         if least.shape == node.shape:
             return self._argument(node)
         return ops.broadcast_to(self._argument(constant(least)), node.shape)
+
+    def _literal(self, node: Node, least: Array) -> te.Tensor:
+        if least.size <= 1:
+            return ops.full(node.shape, _number(least), node.dtype)
+        axis, (first, second) = least.shape.index(least.size), least.flat[:2].tolist()
+
+        def element(*at: Expr) -> Expr:
+            return (at[axis] * (second - first) + first).astype(node.dtype)
+
+        steps: te.Tensor = te.compute(node.shape, element, name="shifts")
+        return steps
 
     def _argument(self, node: Node, offset: int = 0) -> te.Tensor:
         tensor = te.placeholder(self.sizes(node.shape), node.dtype, f"x{len(self.arguments)}")

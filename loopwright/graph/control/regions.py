@@ -11,7 +11,6 @@ from loopwright.graph.ir.calls import SizedCall, defined_by
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.effects import listening
 from loopwright.graph.ir.node import (
-    CONSTANT,
     INPUT,
     Array,
     Node,
@@ -24,6 +23,7 @@ from loopwright.graph.ir.node import (
     type_of,
 )
 from loopwright.graph.ir.replaying import replay, with_definers
+from loopwright.graph.ops.widening import constants_of
 from loopwright.ir.sizes import Dim, Symbol, size_of, substitute
 
 Runner = Callable[[Sequence[Array], Mapping[Symbol, Dim]], Sequence[Any]]
@@ -89,7 +89,7 @@ class Trace:
         """Whether `node` is captured from outside. Constants are not, so that they get packed."""
         assert isinstance(node, Node)
         is_older = node.serial < self.start or node.primitive is INPUT
-        return is_older and node.primitive is not CONSTANT and node not in self.inputs
+        return is_older and not constants_of(node) and node not in self.inputs
 
     def is_outer(self, symbol: Symbol) -> bool:
         return all(x.serial < self.start for x in symbol.origins)

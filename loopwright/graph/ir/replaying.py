@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 
 from loopwright.graph.ir.calls import SizedCall, defined_by
 from loopwright.graph.ir.effects import in_turn, perform
-from loopwright.graph.ir.node import INPUT, Node, Value, bind, bind_call
+from loopwright.graph.ir.node import CONSTANT, INPUT, Node, Value, bind, bind_call
 from loopwright.ir.dag import postorder
 from loopwright.ir.sizes import Dim, Symbol, size_of, substitute
 
@@ -67,6 +67,10 @@ def replay(
     nodes = upstream(roots, given)
     uses = Counter([*roots, *(x for node in nodes if node not in given for x in node.operands)])
     values: dict[Node, Value] = dict(given)
+    # Then the passes decide what to fold, and they keep narrow weights narrow.
+    builds_nodes = any(
+        isinstance(given.get(x, x), Node) for x in nodes if x in given or x.primitive is INPUT
+    )
     results: dict[Hashable, Sequence[Value]] = {}  # of each call
     for node in (x for x in nodes if x not in given):
         operands, params = [values[x] for x in node.operands], node.params
@@ -80,7 +84,7 @@ def replay(
             else:
                 results[key] = bind_call(node.primitive, call, operands)
             values[node] = results[key][params["result"]]
-        elif node.primitive is INPUT:
+        elif node.primitive is INPUT or (node.primitive is CONSTANT and builds_nodes):
             values[node] = node
         else:
             if sizes:

@@ -6,7 +6,7 @@ write them in `loopwright/ops/definitions`, and publish them in `derived.py`.
 """
 
 from loopwright.graph.ir.node import OPERATORS
-from loopwright.graph.ops import derived, pointwise, sizes, views
+from loopwright.graph.ops import block_products, derived, pointwise, sizes, views  # noqa: F401
 from loopwright.ir.sizes import ON_VALUES
 
 OPERATORS.update(pointwise.BY_NAME, matmul=derived.matmul, strided_slice=views.strided_slice)

@@ -30,6 +30,7 @@ from loopwright.graph.ops.views import (
 )
 from loopwright.graph.passes.rewriting import Rule, known, rewritten, with_operands
 from loopwright.graph.passes.size_arithmetic import folded
+from loopwright.graph.passes.widening import view_weights_first
 from loopwright.target import Target
 
 _MOST_JOINED = 16
@@ -160,6 +161,7 @@ RULES: tuple[Rule, ...] = (
     _fold_sizes,
     _drop_idle_views,
     _merge_repeats,
+    view_weights_first,
     _broadcast_last,
     _drop_identities,
     _drop_empty_work,

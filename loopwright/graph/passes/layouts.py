@@ -32,8 +32,10 @@ from loopwright.graph.ops.views import (
     runs,
     transpose,
 )
+from loopwright.graph.ops.widening import constants_of
 from loopwright.graph.passes import cleanup, products
 from loopwright.graph.passes.rewriting import known, rewritten, with_operands
+from loopwright.graph.passes.widening import split_blocks
 from loopwright.ir.sizes import estimate
 from loopwright.target import Target
 
@@ -41,6 +43,7 @@ from loopwright.target import Target
 def choose_layouts(graph: AnyGraph, target: Target) -> AnyGraph:
     rules = (
         _absorb,
+        split_blocks,
         products.share_repeats,
         _channels_last,
         products.drop_unit_windows,  # after the channels have moved, which needs the windows
@@ -78,7 +81,7 @@ def _channels_last(node: Node) -> Value | None:
     wanted = [*(x for x in left if x in result), *own]
     places = [*range(image.operands[0].ndim), *(x.axis for x in image.params["windows"])]
     stored = sorted(right, key=lambda x: places[left.index(x)] if x in left else len(left))
-    stored = list(right) if known(weights) is None else stored
+    stored = list(right) if constants_of(weights) is None else stored
     if [*wanted, *stored] == [*result, *right]:
         return None
     product = contract(image, left, transpose(weights, _among(stored, right)), stored, wanted)

@@ -11,7 +11,9 @@ from loopwright.graph.ir.calls import defined_by, regions_of
 from loopwright.graph.ir.dataflow import AnyGraph
 from loopwright.graph.ir.effects import has_effects
 from loopwright.graph.ir.node import CONSTANT, INPUT, Array, Node, Value, as_node, bind, compact
+from loopwright.graph.ir.replaying import replay
 from loopwright.graph.ops.views import BROADCAST, broadcast_to
+from loopwright.graph.ops.widening import is_encoded
 from loopwright.ir.dag import postorder
 
 Rule = Callable[[Node], Value | None]
@@ -86,6 +88,6 @@ def _fold(node: Node) -> Value | None:
         return broadcast_to(np.zeros((), node.dtype), node.shape)
     if node.symbols or regions_of(node):
         return None
-    if any(x.primitive is not CONSTANT for x in node.operands) or not node.operands:
+    if not node.operands or not all(known(x) is not None or is_encoded(x) for x in node.operands):
         return None
-    return with_operands(node, *(x.params["array"] for x in node.operands))
+    return None if is_encoded(node) else with_operands(node, *replay(node.operands, {}))

@@ -109,6 +109,9 @@ def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
     return G.clip(x, *(G.reshape(b, ()) if hasattr(b, "shape") else b for b in (min, max)))
 
 
+_NARROW = "int8", "uint8", "float16", "bfloat16"
+
+
 @converts("Cast", since=6)
 @converts("CastLike")
 def cast_to(
@@ -121,7 +124,10 @@ def cast_to(
     round_mode: Literal["up", "down", "nearest"] = "up",
 ) -> Tensor:
     """Casts `x`. It ignores `saturate` and `round_mode`, as 8-bit floats are not supported."""
-    return rounded_sizes(cast(x, graph_type(to if like is None else like.dtype)), assume)
+    dtype = graph_type(to if like is None else like.dtype)
+    if isinstance(x, np.ndarray) and x.ndim > 1 and x.dtype.name in _NARROW:
+        x = G.constant(x)  # so that it stays narrow in memory
+    return rounded_sizes(cast(x, dtype), assume)
 
 
 @converts("BitCast")

@@ -14,12 +14,13 @@ from loopwright.bridges.onnx.converters.operands import graph_type
 from loopwright.bridges.onnx.converters.reductions import log_sum_exp
 from loopwright.bridges.onnx.converters.registry import converts
 from loopwright.bridges.onnx.converters.shapes import flatten
+from loopwright.bridges.onnx.converters.steps import scaled_matmul
 from loopwright.graph.ir.node import broadcast_shapes, is_float
 from loopwright.graph.ops.reductions import center
 from loopwright.ir.broadcasting import surely
 from loopwright.ops.definitions.arguments import one_axis
 
-converts("MatMul")(G.matmul)
+converts("MatMul")(scaled_matmul)
 converts("Einsum")(lambda *operands, equation: G.einsum(equation, *operands))
 
 
@@ -42,7 +43,7 @@ def gemm(
     are_matrices = b.ndim == 2 and (a.ndim == 2 or version >= 29)
     require(are_matrices, f"it takes matrices, got the shapes {a.shape} and {b.shape}.")
     left = G.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a
-    y = times(wide(G.matmul(left, G.transpose(b) if transB else b)), alpha)
+    y = times(wide(scaled_matmul(left, G.transpose(b) if transB else b)), alpha)
     if c is not None and beta:
         require_shape(broadcast_shapes(c.shape, y.shape), y.shape, f"C has the shape {c.shape}.")
         y = G.add(y, times(wide(c), beta))

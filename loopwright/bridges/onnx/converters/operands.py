@@ -12,6 +12,8 @@ from loopwright.bridges.onnx.files import numpy_type
 from loopwright.bridges.onnx.program import NotStatic
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Node, integers, is_symbolic, valid_dtype
+from loopwright.graph.ir.replaying import replay
+from loopwright.graph.ops.widening import constants_of
 from loopwright.graph.passes.size_arithmetic import read_sizes
 from loopwright.ir.sizes import Dim
 
@@ -22,6 +24,8 @@ def static_value(x: Tensor) -> Array:
     """Returns the value of an operand such as a shape, or raises `NotStatic` for a node."""
     if isinstance(x, Node) and x.size == 0 and not is_symbolic(x.shape):
         return np.empty(x.shape, x.dtype)
+    if isinstance(x, Node) and constants_of(x):
+        return np.asarray(replay([x], {})[0])
     if isinstance(x, Node):
         raise NotStatic("needs the value of an operand that is only known at run time")
     return np.asarray(x)

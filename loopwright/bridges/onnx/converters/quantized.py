@@ -1,4 +1,4 @@
-"""Converters for linear quantization to 8 and 16 bits. Integer products accumulate in int32."""
+"""Converters for linear quantization to 4, 8 and 16 bits. Integer products accumulate in int32."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, along, require, require_shape, wide
+from loopwright.bridges.onnx.converters.block_quantized import FOUR_BITS, dequantized_blocks
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import converts
+from loopwright.bridges.onnx.converters.steps import centered
 from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
+from loopwright.graph.ir.node import Node
 from loopwright.graph.ops.views import with_shape
 from loopwright.ops.definitions.arguments import one_axis
 from loopwright.ops.definitions.extents import replaced
@@ -69,11 +72,43 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps = cast(x, "float32")
-    if zero is not None:
-        steps = steps - _spread(cast(zero, "float32"), x, axis, block_size)
-    y = steps * _spread(cast(scale, "float32"), x, axis, block_size)
-    return G.cast(y, graph_type(output_dtype or scale.dtype))
+    dtype, is_single = graph_type(output_dtype or scale.dtype), scale.size == 1
+    d = 0 if is_single else one_axis(axis, x.ndim)
+    if block_size and not is_single:
+        shape = tuple(replaced(x.shape, d, (x.shape[d] + block_size - 1) // block_size))
+        for given in (y for y in (scale, zero) if y is not None):
+            require_shape(
+                given.shape, shape, f"{given.shape} does not fit the blocks of {x.shape}."
+            )
+    is_blocked = block_size and not is_single and x.shape[d] % block_size == 0
+    if x.dtype.name in FOUR_BITS and x.ndim > 1 and not isinstance(zero, Node):
+        if is_blocked and block_size % 8 == 0:
+            return G.cast(dequantized_blocks(x, scale, zero, d, block_size), dtype)
+        if not block_size and x.shape[other := int(d == 0)] % 8 == 0 < x.size:
+            own = (y if y is None else _spread(_usable(y), x, d) for y in (scale, zero))
+            ranked = (y if y is None or not y.ndim else y[(None,) * d] for y in own)
+            return G.cast(dequantized_blocks(x, *ranked, other, x.shape[other]), dtype)
+    if is_blocked:
+        split = (*x.shape[:d], x.shape[d] // block_size, block_size, *x.shape[d + 1 :])
+        own = (y if y is None else G.expand_dims(_usable(y), d + 1) for y in (scale, zero))
+        return G.reshape(G.cast(_scaled(G.reshape(_usable(x), split), *own), dtype), x.shape)
+    own = (y if y is None else _spread(_usable(y), x, axis, block_size) for y in (scale, zero))
+    return G.cast(_scaled(_usable(x), *own), dtype)
+
+
+def _scaled(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    if x.dtype.itemsize <= 2 and x.dtype.kind in "iu":
+        steps = G.cast(centered(x, zero), "float32")
+    else:
+        steps = cast(x, "float32") if zero is None else cast(x, "float32") - cast(zero, "float32")
+    return steps * cast(scale, "float32")
+
+
+def _usable(x: Tensor) -> Tensor:
+    """Gives an array of a type that only NumPy has, such as int4, a type that graphs have."""
+    if x.dtype.name in FOUR_BITS:
+        return x.astype(np.int8)
+    return x if x.dtype.itemsize > 1 or x.dtype.kind in "iu" else cast(x, "float32")
 
 
 @converts("DynamicQuantizeLinear")
@@ -86,8 +121,7 @@ def dynamic_quantize(x: Tensor) -> Tensor:
 
 def _centered(x: Tensor, zero: Tensor) -> Tensor:
     require(x.dtype.kind in "iu", f"the element type {x.dtype} is unsupported.")
-    value = G.cast(x, "int32")
-    return value if zero is None else G.subtract(value, G.cast(zero, "int32"))
+    return centered(x, zero)
 
 
 def _by_row(parameter: Tensor, a: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from loopwright.bridges.common.tensors import Tensor, require, require_shape, wi
 from loopwright.bridges.common.windows import Windows
 from loopwright.bridges.onnx.converters.operands import Ints, extents, ints
 from loopwright.bridges.onnx.converters.registry import Assume, converts
+from loopwright.bridges.onnx.converters.steps import scaled_conv
 from loopwright.graph.ops.sizes import positions
 from loopwright.ir.broadcasting import surely
 from loopwright.ir.sizes import Dim, maximum
@@ -76,7 +77,7 @@ class WindowAttributes:
 @converts("Conv")
 def conv(x: Tensor, weights: Tensor, bias: Tensor = None, *, window: WindowAttributes) -> Tensor:
     w = window.over(x.shape[2:], weights)
-    return G.conv(x, weights, bias, w.strides, w.pads, w.dilations, window.group)
+    return scaled_conv(x, weights, bias, w.strides, w.pads, w.dilations, window.group)
 
 
 @converts("ConvTranspose")

@@ -1,0 +1,70 @@
+"""Decides how each constant gets into a kernel: as a literal, as packed weights, or as an argument.
+
+Kernels whose literals differ cannot share their code.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from loopwright.graph.compile.fusion import FusionGroup
+from loopwright.graph.ir.node import CONSTANT, Kind, Node, compact
+from loopwright.graph.ops import pointwise as p
+from loopwright.graph.ops.products import PRODUCT
+from loopwright.graph.ops.widening import constants_of
+
+_ARITHMETIC = tuple(x.primitive for x in (p.add, p.subtract, p.multiply, p.divide))
+_SEVEN_BITS = (-64, 64), (0, 128)  # a pair of these times a pair of bytes fits in 16 bits
+_MOST_SHIFTS = 16
+
+
+class Constants:
+    """The constants of one fusion group."""
+
+    def __init__(self, group: FusionGroup) -> None:
+        self._readers: dict[Node, list[Node]] = defaultdict(list)
+        for node in group.nodes:
+            for x in node.operands:
+                self._readers[x].append(node)
+        products = [x for x in group.nodes if x.kind is Kind.CONTRACTION]
+        self.weights = {x for product in products for x in _weights(product)}
+        """Those that a product reads, which its schedule can pack."""
+        whole = (x for x in products if x.primitive is PRODUCT and x.dtype.kind in "iu")
+        self._in_integers = {x for product in whole for x in _weights(product)}
+        casts = (x for x in group.nodes if x.primitive is p.CAST)
+        self._is_quantized = any(_is_byte(y) for x in casts for y in (x, *x.operands))
+
+    def is_literal(self, node: Node) -> bool:
+        """Whether the code holds it: a number, or the shifts that unpack a word.
+
+        Scales and zero points are numbers too, but each layer has its own.
+        """
+        if node.primitive is not CONSTANT:
+            return False
+        least, readers = compact(node.params["array"]), self._readers[node]
+        if least.size <= 1:
+            is_parameter = self._is_quantized and not node.ndim
+            return not (is_parameter and all(x.primitive in _ARITHMETIC for x in readers))
+        is_short = least.size in least.shape and least.size <= _MOST_SHIFTS
+        if not (is_short and all(x.primitive is p.right_shift.primitive for x in readers)):
+            return False
+        counts = least.ravel().tolist()
+        return 0 <= min(counts) <= max(counts) < 64 and len(set(np.diff(counts))) == 1
+
+    def bounds(self, node: Node) -> tuple[int, int] | None:
+        """Returns the range of weights that use only 7 bits, which allows a faster instruction."""
+        if node not in self._in_integers or not _is_byte(node) or self.is_literal(node):
+            return None
+        low, high = node.params["array"].min(), node.params["array"].max()
+        bounds = _SEVEN_BITS[node.dtype.kind == "u"]
+        return bounds if bounds[0] <= low and high <= bounds[1] else None
+
+
+def _weights(product: Node) -> list[Node]:
+    return [x for operand in product.operands for x in constants_of(operand) or ()]
+
+
+def _is_byte(node: Node) -> bool:
+    return node.dtype.kind in "iu" and node.dtype.itemsize == 1

@@ -1,0 +1,107 @@
+"""Moves views from a widened value to the narrow one, so that only the narrow one is in memory.
+
+transpose(cast(q) * scale) -> cast(transpose(q)) * transpose(scale)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from loopwright.graph.ir.dataflow import AnyGraph
+from loopwright.graph.ir.node import Kind, Node, Shape, Value
+from loopwright.graph.ir.replaying import replay
+from loopwright.graph.ops.products import PRODUCT, contract, labels_of
+from loopwright.graph.ops.views import (
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    Span,
+    is_plain_reshape,
+    reshape,
+    runs,
+    sliced,
+    transpose,
+)
+from loopwright.graph.ops.widening import is_encoded, widened_operand
+from loopwright.graph.passes.rewriting import rewritten, with_operands
+from loopwright.target import Target
+
+
+def widen_last(graph: AnyGraph, target: Target) -> AnyGraph:
+    """Undoes what the layouts did to a widening: they move each reshape towards the outputs.
+
+    A GPU's kernels do not decode weights, so there those are folded after all.
+    """
+
+    def reshape_first(node: Node) -> Value | None:
+        is_widened = node.primitive is RESHAPE and widened_operand(node.operands[0]) is not None
+        return _viewed_inside(node) if is_widened else None
+
+    def decode(node: Node) -> Value | None:
+        return replay([node], {})[0] if target.gpu and is_encoded(node) else None
+
+    needed = any(widened_operand(x) is not None or is_encoded(x) for x in graph.nodes)
+    return rewritten(graph, (decode, reshape_first)) if needed else graph
+
+
+def view_weights_first(node: Node) -> Value | None:
+    """Applies a view of encoded weights to the constants that they are decoded from."""
+    is_view = node.kind is Kind.VIEW and node.operands[0].kind is Kind.ELEMENTWISE
+    return _viewed_inside(node) if is_view and is_encoded(node) else None
+
+
+def split_blocks(node: Node) -> Value | None:
+    """Gives a product an axis for each level of its weights' blocks, so no index is divided.
+
+    product(x[m, 64], reshape(w[n, 2, 32])) -> product(reshape(x)[m, 2, 32], w[n, 2, 32])
+    """
+    if node.primitive is not PRODUCT:
+        return None
+    terms = labels_of(node.params["subscripts"])
+    for side, merged in enumerate(node.operands):
+        if not (is_plain_reshape(merged) and is_encoded(merged)):
+            continue
+        (blocked,), groups = merged.operands, list(runs(merged.operands[0].shape, merged.shape))
+        if any(len(new) > 1 for _, new in groups) or all(len(old) == 1 for old, _ in groups):
+            continue
+        parts = {terms[side][new[0]]: old for old, new in groups}
+        extents: dict[Hashable, object] = dict(enumerate(blocked.shape))
+        for term, x in zip(terms, node.operands, strict=False):
+            extents |= zip(term, x.shape, strict=True)
+        left, right, made = ([d for x in term for d in parts.get(x, [x])] for term in terms)
+        a, b = map(reshape, node.operands, ([extents[d] for d in own] for own in (left, right)))  # type: ignore[misc]
+        return reshape(contract(a, left, b, right, made), node.shape)
+    return None
+
+
+def _viewed_inside(view: Node) -> Value | None:
+    """Rewrites view(f(a, b)) to f(view(a), view(b)), unless an operand would have to grow."""
+    (x,) = view.operands
+    operands: list[Value] = []
+    for operand in x.operands:
+        own = (1,) * (x.ndim - operand.ndim) + operand.shape
+        if (apply := _adapted(view, own)) is None:
+            return None
+        operands.append(apply(reshape(operand, own)) if operand.ndim else operand)
+    result = with_operands(x, *operands)
+    return result if result.shape == view.shape else None
+
+
+def _adapted(view: Node, shape: Shape) -> Callable[[Value], Value] | None:
+    """Returns `view` for an operand of `shape`, which broadcasts to the view's own operand."""
+    whole = view.operands[0].shape
+    if view.primitive is TRANSPOSE:
+        return lambda x: transpose(x, view.params["axes"])
+    if view.primitive is SLICE:
+        pairs = zip(view.params["spans"], shape, whole, strict=True)
+        spans = [span if n == length else Span(0, 1) for span, n, length in pairs]
+        return lambda x: sliced(x, spans)
+    if not is_plain_reshape(view):
+        return None
+    after = list(view.shape)
+    for old, new in runs(whole, view.shape):
+        if len(repeated := {shape[d] == 1 for d in old}) > 1:
+            return None
+        for d in new if True in repeated else ():
+            after[d] = 1
+    return lambda x: reshape(x, after)
