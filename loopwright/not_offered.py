@@ -9,8 +9,9 @@ _ADVICE = {
     "topi": "Use loopwright.ops, and lw.compile for a schedule.",
     **dict.fromkeys(("auto_scheduler", "autotvm", "autotune.task"), _TUNE),
     "rpc": "Export a library, and run it on the other machine.",
-    "te.extern": "Call a C function on elements with te.call_extern, or use te.scan or te.scatter.",
     "tir.ir_builder": "Use te.scan or te.scatter, or write the loops as text for ir.parse.",
+    "tir.call_packed": 'Name a C function, as in te.extern(shape, [A, B], "f", library=...).',
+    "tir.call_llvm_pure_intrin": "Give the LLVM intrinsic's name to te.decl_tensor_intrin.",
     "tir.decl_buffer": "Pass the tensors themselves: a call takes arrays of any layout.",
 }
 

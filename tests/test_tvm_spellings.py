@@ -105,7 +105,7 @@ def test_any_dlpack_array_is_an_argument():
     [
         ("from loopwright import auto_scheduler", "autotune.tune"),
         ("from loopwright import rpc", "Export a library"),
-        ("te.extern", "te.call_extern"),
+        ("tvm.tir.call_packed", "te.extern"),
         ("tvm.tir.ir_builder", "te.scan"),
     ],
 )

@@ -23,7 +23,7 @@ from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
 from loopwright.passes import Pass
 from loopwright.passes.gpu.legality import unbound
-from loopwright.passes.verify_lowered import require_unbound
+from loopwright.passes.verify_lowered import require_no_routines, require_unbound
 from loopwright.runtime.ndarray import aligned_zeros
 from loopwright.schedule import Lowered
 from loopwright.target import Target
@@ -110,8 +110,7 @@ def pipeline(
     if passes is not None and not (isinstance(passes, list | tuple) and all(map(_is_pass, passes))):
         raise LoopwrightError(f"passes must be a list of f(function, target), got {passes!r}.")
     backend = backend_of(target)
-    if not target.gpu:
-        require_unbound(function, target)
+    (require_no_routines if target.gpu else require_unbound)(function, target)
     # The standard pipeline is checked once, at its end. Any other is checked after each pass.
     check = verify if passes else lambda _: None
     for step in run_passes(function, backend.passes if passes is None else passes, target, check):

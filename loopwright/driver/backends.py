@@ -8,6 +8,7 @@ from typing import NamedTuple
 from loopwright.codegen.llvm.externs import calls_in
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.kernel import emit_kernel
+from loopwright.codegen.llvm.machine import settings_for
 from loopwright.codegen.llvm.sequence import SequencePlan, emit_sequence
 from loopwright.driver.kernels import Kernel, signature_of
 from loopwright.ir.stmt import Function
@@ -49,9 +50,12 @@ def emit(
     return backend_of(target).emit(function, Entry.of(function, signature, symbol), target, None)
 
 
-def _emit_for_cpu(function: Function, entry: Entry, _: Target, plan: SequencePlan | None) -> Kernel:
+def _emit_for_cpu(
+    function: Function, entry: Entry, target: Target, plan: SequencePlan | None
+) -> Kernel:
     calls = tuple((call.function, call.library) for call in calls_in([function]))
     source = (
         emit_sequence(function, entry.symbol, plan) if plan else emit_kernel(function, entry.symbol)
     )
+    settings_for(source, target)  # fail now, even if the code is only compiled for an export
     return Kernel(entry, source, {}, calls)

@@ -19,6 +19,7 @@ from loopwright.ir.expr import Expr, Var, size_variable
 from loopwright.ir.program import Argument, Program
 from loopwright.ir.tensor import Constant
 from loopwright.ir.verify import verify
+from loopwright.ir.visit import invocations
 from loopwright.passes import Pass
 from loopwright.passes.simplify import simplify
 from loopwright.schedule import Lowered, Schedule
@@ -114,10 +115,12 @@ class BuildRequest(NamedTuple):
     @staticmethod
     def of_lowered(lowered: Lowered) -> BuildRequest:
         given = given_constants(lowered)
-        parts = filter(None, (lowered, lowered.prepare))
+        parts = list(filter(None, (lowered, lowered.prepare)))
         sources = [[type(x.op) for x in part.constants] for part in parts]
         repeats = list(map(given.index, given))
-        key = str(lowered), signature_of(lowered), lowered.unwritten, sources, repeats
+        # The text has only the name of each intrinsic.
+        routines = [x.routine.digest for part in parts for x in invocations(part.kernel.body)]
+        key = str(lowered), signature_of(lowered), lowered.unwritten, sources, repeats, routines
         return BuildRequest(key, given, lambda: lowered)
 
     @property

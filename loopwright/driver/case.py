@@ -21,7 +21,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir import Program, nodes
 from loopwright.ir.evaluate import Array
 from loopwright.ir.reference import Reference
-from loopwright.ir.tensor import Compute, Tensor, top_level_ops
+from loopwright.ir.tensor import Compute, Extern, Tensor, top_level_ops
 from loopwright.runtime.ndarray import aligned_zeros
 
 _TERMS_CHECKED = 1 << 22  # the terms to evaluate for an output that is only sampled
@@ -57,6 +57,7 @@ class Case:
             array[...] = inputs.get(n, 0)
             self.arguments.append(array if isinstance(arg, Tensor) else array.item())
         roots = [x for op in program.operations for x in op.expressions]
+        roots += (x for op in program.operations if isinstance(op, Extern) for x in op.call.tiles)
         floats = (node.type.name for node in nodes(*roots) if node.type.is_float)
         self.tolerance = max((_TOLERANCES[name] for name in floats), default=0.0)
 
@@ -74,6 +75,11 @@ class Case:
                 "  Give inputs= for which the program makes sense."
             )
         return case
+
+    @staticmethod
+    def on(program: Program, inputs: Given) -> Case:
+        """Makes a test case of these inputs, which must be complete, whatever they give."""
+        return _evaluated(program, inputs, np.random.default_rng(0))
 
     @property
     def compared(self) -> int:

@@ -11,13 +11,16 @@ from loopwright.driver.artifacts import Constants, KernelArtifact, given_constan
 from loopwright.driver.backends import emit
 from loopwright.driver.building import lower
 from loopwright.driver.case import Case
+from loopwright.driver.checking_intrinsics import compare
 from loopwright.driver.compiled import CompiledModule
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 from loopwright.ir.interpreter import TooLongError, interpret
 from loopwright.ir.program import Argument, Program
+from loopwright.ir.visit import invocations
 from loopwright.passes import Pass
 from loopwright.schedule import Schedule
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.target import Target
 
 
@@ -34,8 +37,8 @@ class Checked:
 
 
 def check(
-    schedule: Schedule,
-    args: Sequence[Argument],
+    schedule: Schedule | Intrinsic,
+    args: Sequence[Argument] | None = None,
     inputs: Given | None = None,
     target: Target | str | None = None,
     passes: Sequence[Pass] | None = None,
@@ -50,14 +53,31 @@ def check(
     the lowered loops are interpreted, and the kernel runs only if this machine has the GPU.
 
     `inputs` maps tensors to arrays, and sizes and scalars to numbers. The rest are generated.
+
+    Given an intrinsic and no `args`, it compares the implementation with the definition, on random
+    and extreme inputs. It does that first for each intrinsic of a schedule.
     """
     if not (isinstance(steps, int | float) and isinstance(seed, int) and seed >= 0):
         raise LoopwrightError(f"steps and seed must be numbers, got {steps!r} and {seed!r}.")
-    machine, lowered = Target(target).best_here, lower(schedule, args)
+    machine = Target(target).best_here
+    if isinstance(schedule, Intrinsic):
+        if args is not None or passes is not None:
+            raise LoopwrightError(
+                f"{schedule.name} is an intrinsic, so it takes no args or passes."
+            )
+        cases = compare(schedule, inputs, machine, seed)
+        return Checked(sum(x.compared for x in cases), cases[0].tolerance, False)
+    lowered = lower(schedule, args)  # type: ignore[arg-type]
+    calls = (
+        x for part in (lowered, lowered.prepare) if part for x in invocations(part.kernel.body)
+    )
+    for routine in dict.fromkeys(x.routine for x in calls):
+        if isinstance(routine, Intrinsic):
+            compare(routine, None, machine, seed)
     stages = [lowered.kernel, *(step.result for step in pipeline(lowered, machine, passes))]
     code, given = emit(lowered, stages[-1], machine), given_constants(lowered)
     kernel = KernelArtifact(code, Constants.of(lowered, given)).filled([x.array for x in given])
-    case = Case.of(Program(args), inputs, seed)
+    case = Case.of(Program(args or ()), inputs, seed)
 
     function = lowered.kernel
     values: dict[Any, Any] = dict(zip(function.params, case.arguments, strict=True))

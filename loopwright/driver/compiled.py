@@ -16,7 +16,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
 from loopwright.runtime import Module
 from loopwright.runtime.ndarray import aligned_copy
-from loopwright.target import Target
+from loopwright.target import Target, cpus
 from loopwright.version import __version__
 
 _FORMS = {"": "ir", "ll": "ir", "asm": "assembly", "s": "assembly"}
@@ -36,7 +36,9 @@ class CompiledModule(Module):
         self._chosen = chosen = target.best_here
         self._kernels = kernels = variants[target.variants.index(chosen)]
         signatures, calls = [x.entry.signature for x in kernels], exporting.called(kernels)
-        if chosen.host.runs_here:
+        sources = (x.source for kernel in kernels for x in kernel.parts)
+        needed = (x for source in sources for x in machine.declared_features(source))
+        if chosen.host.runs_here and all(cpus.has_feature(cpus.host(), x) for x in needed):
             objects = exporting.objects([kernels], [chosen], is_exported=False)
             data = {symbol: array for kernel in kernels for symbol, array in kernel.data.items()}
             super().__init__(signatures, jit.load(objects, data, calls, bool(target.gpu)))

@@ -12,7 +12,19 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
-from loopwright.ir import Block, Buffer, For, If, LoopKind, Role, Section, Stmt, Store, arith
+from loopwright.ir import (
+    Block,
+    Buffer,
+    For,
+    If,
+    Invoke,
+    LoopKind,
+    Role,
+    Section,
+    Stmt,
+    Store,
+    arith,
+)
 from loopwright.ir.expr import Apply, Expr, Load, Op, Var
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
@@ -41,6 +53,13 @@ def may_read_overwritten(body: Stmt, old: Buffer, new: Buffer, scope: Scope) -> 
     reads, writes = [], []
     for stmt, path in _with_paths(body, ()):
         found = [_Access(x.indices, path) for x in loads(*expressions(stmt)) if x.source is old]
+        if isinstance(stmt, Invoke):  # it may touch any element, in any order
+            is_writer = stmt.tiles[0].source is new
+            if found and is_writer:
+                return True
+            reads += [_anywhere(old, path)] * bool(found)
+            writes += [_anywhere(new, path)] * is_writer
+            continue
         if found and not isinstance(stmt, Store):
             return True  # a pass may evaluate a condition or an extent again, further in
         reads += found
@@ -48,6 +67,10 @@ def may_read_overwritten(body: Stmt, old: Buffer, new: Buffer, scope: Scope) -> 
             writes.append(_Access(stmt.indices, path))
     scope = scope.assume(arith.all_of(extent > 0 for extent in old.extents))
     return not all(_is_safe(write, read, scope) for write in writes for read in reads)
+
+
+def _anywhere(buffer: Buffer, path: _Path) -> _Access:
+    return _Access([Var(INDEX, "any") for _ in buffer.extents], path)
 
 
 def _with_paths(stmt: Stmt, path: _Path) -> Iterator[tuple[Stmt, _Path]]:

@@ -18,7 +18,7 @@ from loopwright.ir.expr import Load, Var, are_same
 from loopwright.ir.program import Argument
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block
-from loopwright.ir.tensor import Loops, Placeholder
+from loopwright.ir.tensor import Extern, Loops, Placeholder
 from loopwright.ir.visit import map_accesses, map_parts, redirect, sources_read, statements
 from loopwright.passes.simplify import simplify
 from loopwright.schedule import Lowered
@@ -54,7 +54,7 @@ def places(in_place: InPlace | None, functions: Sequence[Sequence[Argument]]) ->
 
 
 def _require_alike(new: object, old: object) -> None:
-    is_output = isinstance(new, Tensor) and isinstance(new.op, Loops)
+    is_output = isinstance(new, Tensor) and isinstance(new.op, Loops | Extern)
     if not (is_output and isinstance(old, Tensor) and isinstance(old.op, Placeholder)):
         raise LoopwrightError(
             f"in_place maps each output to the placeholder it overwrites, got {new!r}: {old!r}."

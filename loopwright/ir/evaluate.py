@@ -6,7 +6,8 @@ Call it under `np.errstate(all="ignore")`: overflow and NaN are results like any
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import ctypes
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,15 @@ def meaning(node: Expr) -> Meaning:
             types = [np.ctypeslib.as_ctypes_type(x.type.numpy) for x in (node, *operands)]
             return np.vectorize(c_function(name, library, types), [dtype])
     raise TypeError(type(node))
+
+
+def call_on_arrays(
+    name: str, library: str, arrays: Sequence[Array], scalars: Sequence[Any]
+) -> None:
+    """Calls a C function with a pointer to each contiguous array, and then with NumPy scalars."""
+    types = [np.ctypeslib.as_ctypes_type(x.dtype) for x in scalars]
+    function = c_function(name, library, [None, *[ctypes.c_void_p] * len(arrays), *types])
+    function(*(x.ctypes.data for x in arrays), *(x.item() for x in scalars))
 
 
 def converted(values: Any, target: DType) -> Any:

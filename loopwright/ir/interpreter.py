@@ -140,21 +140,24 @@ class _Interpreter:
 
     def _invoke(self, stmt: Invoke) -> None:
         """Runs a routine by its definition. A tile may not run past the end of its buffer."""
-        arrays, places = [], []
+        arrays, places, shapes = [], [], []
         for n, (first, tile) in enumerate(zip(stmt.tiles, stmt.routine.tiles, strict=True)):
             shape = [max(int(self._evaluate(extent)), 0) for extent in tile.extents]
+            shapes.append(shape)
+            if (count := math.prod(shape)) > self._steps:
+                raise TooLongError(f"{self._function.name} runs too long to interpret.")
             is_flat, extents = len(first.indices) == 1, first.source.extents
             start = int(
                 self._evaluate(first.indices[0] if is_flat else ravel(first.indices, extents))
             )
-            places.append([[start + x] for x in range(math.prod(shape))])
-            self._steps -= len(places[-1])
+            places.append([[start + x] for x in range(count)])
+            self._steps -= count
             if n or stmt.routine.accumulates:
                 values = [self._special(first, point, 0) for point in places[-1]]
                 arrays.append(np.array(values, tile.type.numpy).reshape(shape))
         scalars = [self._evaluate(x) for x in stmt.args[len(places) :]]
         before = arrays.pop(0) if stmt.routine.accumulates else None
-        result = stmt.routine.evaluate(before, [*arrays, *scalars])
+        result = stmt.routine.evaluate(shapes[0], before, [*arrays, *scalars])
         for point, element in zip(places[0], result.flat, strict=True):
             memory, offset = self._access(stmt.tiles[0].source, point, is_write=True)
             memory.data[offset] = element

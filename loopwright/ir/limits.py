@@ -6,3 +6,6 @@ MAX_NODES = 100_000  # distinct subexpressions of one stage, with those that are
 MAX_LOOP_DEPTH = 100
 MAX_UNROLLED_STORES = 8192  # in one nest; LLVM takes seconds over that many
 MAX_BUFFER_BYTES = 2**44  # of one temporary, so that the workspace's total size cannot overflow
+MAX_INTRINSIC_AXES = 8  # matching tries them in every order
+MAX_INTRINSIC_TILE = 65_536  # elements
+MAX_VECTOR_TILE = 1024  # elements of a tile that LLVM IR takes as one vector

@@ -7,7 +7,7 @@ import re
 import textwrap
 import warnings
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NoReturn
 
@@ -16,6 +16,7 @@ from loopwright.dtypes import BOOL, FLOAT32, INDEX, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import arith
 from loopwright.ir.expr import (
+    ZERO,
     Apply,
     Bitcast,
     Broadcast,
@@ -34,19 +35,23 @@ from loopwright.ir.stmt import (
     Allocation,
     Barrier,
     Buffer,
+    CFunction,
     For,
     Function,
     If,
+    Invoke,
     LoopKind,
     Memory,
+    OnBuffers,
     Prefetch,
+    Routine,
     Slot,
     Stmt,
     Store,
     block,
     section,
 )
-from loopwright.ir.verify import is_well_typed, verify
+from loopwright.ir.verify import is_c_name, is_well_typed, verify
 
 # Python allows no dot in a name such as `i.outer`, so a middle dot replaces it while parsing.
 _DOT = "\N{MIDDLE DOT}"
@@ -77,8 +82,12 @@ _MEMORIES = {"registers": Memory.PRIVATE} | {memory.value: memory for memory in 
 _BARE_TYPES = {bool: BOOL, int: INDEX, float: FLOAT32}
 
 
-def parse(text: str) -> Function:
-    """Parses the printed form of a function."""
+def parse(text: str, intrinsics: Sequence[Routine] | Mapping[str, Routine] = ()) -> Function:
+    """Parses the printed form of a function.
+
+    Text only names the `intrinsics` that it calls, so give those, as a list or as a dict by name.
+    """
+    routines = _by_name(intrinsics)
     if not isinstance(text, str):
         raise LoopwrightError(f"expected the text of a function, got {text!r}.")
     source = textwrap.dedent(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")))
@@ -88,7 +97,7 @@ def parse(text: str) -> Function:
             tree = ast.parse(source)
         if len(tree.body) != 1 or not isinstance(tree.body[0], ast.FunctionDef):
             raise LoopwrightError("it must be one function")
-        function = _Parser().function(tree.body[0])
+        function = _Parser(routines).function(tree.body[0])
         verify(function)
     except SyntaxError as error:
         raise LoopwrightError(f"cannot read the IR: line {error.lineno}: {error.msg}.") from None
@@ -99,8 +108,21 @@ def parse(text: str) -> Function:
     return function
 
 
+def _by_name(given: Sequence[Routine] | Mapping[str, Routine]) -> Mapping[str, Routine]:
+    listed = list(given.values()) if isinstance(given, Mapping) else given
+    if not isinstance(listed, list | tuple) or not all(
+        getattr(x, "implementation", None) for x in listed
+    ):
+        raise LoopwrightError(f"intrinsics must be a list or a dict of CPU intrinsics: {given!r}.")
+    named = given if isinstance(given, Mapping) else {x.name: x for x in listed}
+    if len(named) < len(set(listed)):
+        raise LoopwrightError("two intrinsics have one name. Give a dict, by their printed names.")
+    return named
+
+
 class _Parser:
-    def __init__(self) -> None:
+    def __init__(self, routines: Mapping[str, Routine]) -> None:
+        self._routines = routines
         self._scope: ChainMap[str, Expr | Buffer] = ChainMap()
         self._counters: dict[str, Var] = {}  # loops with one name share a variable, as in lowering
         self._buffers: dict[tuple[object, ...], Buffer] = {}
@@ -184,6 +206,10 @@ class _Parser:
                 return self._suite(body) if role == "block" else section(role, self._suite(body))
             case ast.Expr(ast.Call(ast.Name("barrier"), [], [])):
                 return Barrier()
+            case ast.Expr(ast.Call(ast.Name("extern"), [ast.Constant(str(name)), *args], options)):
+                return self._extern(line, CFunction(name, _library(options)), args)
+            case ast.Expr(ast.Call(ast.Name(name), [ast.Subscript(), *_] as args, [])):
+                return self._intrinsic(line, name, args)
             case ast.Assert(test, None) if len(self._scope.maps) == 2:
                 self._requires.append(self._expr(test))
             case ast.Pass():
@@ -191,6 +217,23 @@ class _Parser:
             case _:
                 _refuse(line, "this is not a statement of the IR")
         return None
+
+    def _intrinsic(self, line: ast.stmt, name: str, args: Sequence[ast.expr]) -> Invoke:
+        if (routine := self._routines.get(name)) is None:
+            _refuse(line, f"if {_name(name)} is an intrinsic, pass it in intrinsics=[...]")
+        if len(args) != len(routine.tiles):
+            _refuse(line, f"{name} takes the first element of each of {len(routine.tiles)} tiles")
+        return Invoke(routine, tuple(map(self._expr, args)))
+
+    def _extern(self, line: ast.stmt, code: CFunction, args: Sequence[ast.expr]) -> Invoke:
+        values = tuple(map(self._expr, args))
+        firsts = [x for x in values if isinstance(x, Load)]
+        are_whole = all(i is ZERO for x in firsts for i in x.indices)
+        scalars = values[len(firsts) :]
+        are_plain = not any(x.reads or x.type.is_half or x.type.lanes > 1 for x in scalars)
+        if not (firsts and are_whole and are_plain and is_c_name(code.name)):
+            _refuse(line, "extern takes a C name, the first element of each buffer, then scalars")
+        return Invoke(OnBuffers(code, tuple(x.source for x in firsts)), values)
 
     def _definition(self, name: str, value: ast.expr) -> Allocation | None:
         match value:

@@ -21,6 +21,7 @@ from loopwright.ir.expr import Expr, Op, Var
 from loopwright.ir.tensor import (
     Compute,
     Constant,
+    Extern,
     Loops,
     Operation,
     Placeholder,
@@ -29,7 +30,7 @@ from loopwright.ir.tensor import (
     Tensor,
     operations,
 )
-from loopwright.ir.verify import is_well_typed
+from loopwright.ir.verify import is_c_name, is_well_typed
 
 FORMAT_VERSION = 1
 
@@ -53,6 +54,7 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "compute": (Compute, ("name", "axis", "body")),
     "scatter": (Scatter, ("name", "axis", "body", "starts", "old", "new", "combined")),
     "scan": (Scan, ("name", "axis", "body", "starts", "states", "updates")),
+    "extern": (Extern, ("name", "type", "extents", "function", "library", "inputs", "arguments")),
     "tensor": (Tensor, ("op", "value_index")),
 }
 _KIND_OF = {cls: kind for kind, (cls, _) in _KINDS.items()}
@@ -108,6 +110,7 @@ class Program:
         computed = (op for op in self.operations if isinstance(op, Loops))
         extents = [n for tensor in self.tensors for n in tensor.extents]
         extents += (x.extent for op in computed for x in (*op.axis, *op.reduce_axis))
+        extents += (n for op in self.operations if isinstance(op, Extern) for n in op.extents)
         found = (var for n in extents for var in expr.sorted_variables(n))
         return tuple(var for var in dict.fromkeys(found) if not isinstance(var, expr.Axis))
 
@@ -198,4 +201,12 @@ def _decode_node(row: dict[str, Any], built: dict[int, Any]) -> object:
     node = fields[0].output(fields[1]) if cls is Tensor else cls(*fields)
     if isinstance(node, Expr) and not is_well_typed(node):
         raise ValueError(f"the operands of node {len(built)} have the wrong types")
+    if isinstance(node, Extern) and not _is_valid_call(node):
+        raise ValueError(f"node {len(built)} is not a valid call of a C function")
     return node
+
+
+def _is_valid_call(op: Extern) -> bool:
+    are_scalars = all(isinstance(x, Expr) and not (x.reads or x.type.is_half) for x in op.arguments)
+    are_tensors = all(isinstance(x, Tensor) for x in op.inputs)
+    return are_scalars and are_tensors and is_c_name(op.function) and isinstance(op.library, str)

@@ -18,7 +18,7 @@ from loopwright.ir.evaluate import Array, meaning
 from loopwright.ir.expr import Apply, Combiner, Const, Expr, Load, Op, Reduce, Source, Var, as_int
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.prefix import is_prefix_scan, step_parts
-from loopwright.ir.tensor import Compute, Constant, Loops, Operation, Scan, Scatter
+from loopwright.ir.tensor import Compute, Constant, Extern, Loops, Operation, Scan, Scatter
 
 _CHUNK = 1 << 20  # terms evaluated at once; 4 times fewer of an elementwise stage, to stay in cache
 _MANY_STEPS = 4096  # of a scan, past which a call into NumPy for each takes too long
@@ -50,6 +50,10 @@ class Reference:
             self._scatter(op)
         elif isinstance(op, Scan):
             self._scan(op)
+        elif isinstance(op, Extern):
+            given = [*(self.arrays[x] for x in op.inputs), *self.evaluate(op.arguments, {})]
+            (output,) = op.outputs
+            self.arrays[output] = op.call.routine.evaluate(self.shape(output), None, given)
 
     def _lengths(self, extents: Sequence[Expr]) -> tuple[int, ...]:
         return tuple(max(int(n), 0) for n in self.evaluate(extents, {}))

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 from loopwright.ir import html
 from loopwright.ir.arith import product
+from loopwright.ir.evaluate import call_on_arrays
 from loopwright.ir.expr import FALSE, TRUE, Expr, Load, Source, Var, sorted_variables
 from loopwright.ir.printer import Names, Printer
+from loopwright.runtime.ndarray import aligned_copy, aligned_zeros
 
 
 class Memory(Enum):
@@ -141,8 +143,38 @@ class Routine(Protocol):
     def accumulates(self) -> bool:
         """Whether it reads the output too."""
 
-    def evaluate(self, before: Any, inputs: Sequence[Any]) -> Any:
-        """Returns the output as a NumPy array, for the interpreter."""
+    @property
+    def digest(self) -> str:
+        """Text that differs between any two routines that generate different code."""
+
+    def evaluate(self, shape: Sequence[int], before: Any, inputs: Sequence[Any]) -> Any:
+        """Returns the output, which has `shape`, as a NumPy array. The interpreter calls this."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class OnBuffers:
+    """The routine of `te.extern`: a C function whose tiles are whole buffers."""
+
+    implementation: CFunction
+    tiles: tuple[Source, ...]
+
+    @property
+    def name(self) -> str:
+        return self.implementation.name
+
+    @property
+    def accumulates(self) -> bool:
+        return False
+
+    @property
+    def digest(self) -> str:
+        return repr(self.implementation)
+
+    def evaluate(self, shape: Sequence[int], before: Any, inputs: Sequence[Any]) -> Any:
+        output, count = aligned_zeros(tuple(shape), self.tiles[0].type), len(self.tiles) - 1
+        arrays = [output, *map(aligned_copy, inputs[:count])]
+        call_on_arrays(self.name, self.implementation.library, arrays, inputs[count:])
+        return output
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -161,8 +193,13 @@ class Invoke(Stmt):
         return self.args[: len(self.routine.tiles)]  # type: ignore[return-value]
 
     def _print(self, printer: Printer) -> Iterator[str]:
-        call = f"{printer.name(self.routine)}({', '.join(['{}'] * len(self.args))})"
-        yield from printer.line(call, *self.args)
+        *abbreviations, args = printer.line(", ".join(["{}"] * len(self.args)), *self.args)
+        yield from abbreviations
+        if isinstance(self.routine, OnBuffers):
+            library = self.routine.implementation.library
+            yield f"extern({self.routine.name!r}, {args}{f', library={library!r}' * bool(library)})"
+        else:
+            yield f"{printer.name(self.routine)}({args})"
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

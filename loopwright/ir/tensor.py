@@ -37,6 +37,7 @@ from loopwright.ir.expr import (
 from loopwright.ir.functions import FUNCTIONS
 from loopwright.ir.limits import MAX_ELEMENTS
 from loopwright.ir.printer import Printer
+from loopwright.ir.stmt import CFunction, Invoke, OnBuffers
 from loopwright.ir.visit import loads, nodes, redirect, rewrite_loads, substitute
 
 _Layout = tuple[DType, tuple[Expr, ...]]
@@ -125,6 +126,41 @@ class Constant(Operation):
 
     def _layouts(self) -> Sequence[_Layout]:
         return [(dtypes.parse(self.array.dtype), tuple(map(index, self.array.shape)))]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Extern(Operation):
+    """The operation of `te.extern`: a C function writes it, from whole `inputs` and `arguments`."""
+
+    type: DType
+    extents: tuple[Expr, ...]
+    function: str
+    library: str  # or "", if the function is loaded already
+    inputs: tuple[Tensor, ...]
+    arguments: tuple[Expr, ...]  # scalars that read nothing
+
+    def _layouts(self) -> Sequence[_Layout]:
+        return [(self.type, self.extents)]
+
+    @cached_property
+    def input_tensors(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(self.inputs))
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.arguments
+
+    @cached_property
+    def call(self) -> Invoke:
+        """The statement that computes it."""
+        tiles = (*self.outputs, *self.inputs)
+        firsts = (Load(x, (ZERO,) * x.ndim) for x in tiles)
+        routine = OnBuffers(CFunction(self.function, self.library), tiles)
+        return Invoke(routine, (*firsts, *self.arguments))
+
+    def reading(self, sources: Mapping[Source, Any]) -> Self:
+        """Returns a copy of the operation that reads `sources[x]` wherever this one reads x."""
+        return replace(self, inputs=tuple(sources.get(x, x) for x in self.inputs))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -452,6 +488,9 @@ def show_definition(op: Operation) -> str:
             lines += printer.line("{} = {}", element, op.combine(element, op.body[0]))
         elif isinstance(op, Scan):
             lines += [f"{printer.name(tensor)}[t] = {printer.name(op.updates[n])}[t]"]
+        elif isinstance(op, Extern):
+            given = printer.listed([*map(printer.name, op.inputs), *op.arguments])
+            lines += [f"{printer.name(tensor)} = {op.function}({given})"]
         else:
             lines += [f"{printer.name(tensor)}: {printer.shape(tensor.type, tensor.extents)}"]
     return "\n".join(lines)

@@ -10,7 +10,8 @@ from loopwright.ir.expr import TRANSCENDENTALS, Apply, Cast, Expr, Load, Op, as_
 from loopwright.ir.stmt import Barrier, Block, Function, Prefetch, Section, Store
 from loopwright.ir.visit import all_nodes, invocations, statements
 from loopwright.passes.storage import LARGEST_ON_STACK
-from loopwright.target import Target
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
+from loopwright.target import Target, cpus
 
 _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 
@@ -18,12 +19,12 @@ _EXPANDED = TRANSCENDENTALS | {Op.POWER, Op.FLOORDIV, Op.MOD}
 def verify_lowered(function: Function, target: Target) -> None:
     """Refuses a function that the LLVM emitter cannot take, and names the missing pass."""
     refuse_leftovers(_leftovers(function, target))
-    for routine in {x.routine for x in invocations(function.body)}:
-        # LLVM would abort the process.
-        if missing := [
-            x for x in getattr(routine, "features", ()) if x not in target.cpu.portable_features
-        ]:
-            raise ScheduleError(f'{routine.name} needs {missing[0]}, which "{target}" lacks.')
+    for routine in dict.fromkeys(x.routine for x in invocations(function.body)):
+        for feature in routine.features if isinstance(routine, Intrinsic) else ():
+            if not (is_present := cpus.has_feature(target.cpu, feature)):
+                why = f'"{target}" lacks'
+                why = f"LLVM does not know on {target.cpu.arch}" if is_present is None else why
+                raise ScheduleError(f"{routine.name} needs the feature {feature}, which {why}.")
 
 
 def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:
@@ -41,6 +42,18 @@ def require_unbound(function: Function, target: Target) -> None:
         raise ScheduleError(
             f'{function.name} is bound or tensorized for a GPU, and the target is "{target}".\n'
             '  Build it with target="cuda", or use parallel and vectorize.'
+        )
+
+
+def require_no_routines(function: Function, target: Target) -> None:
+    """Refuses, for a GPU, a function that calls a CPU's intrinsic or has a `te.extern`."""
+    for call in invocations(function.body):
+        is_intrinsic = isinstance(call.routine, Intrinsic)
+        what = "an intrinsic for CPUs" if is_intrinsic else "a C function in te.extern"
+        advice = "tensorize with te.wmma" if is_intrinsic else "write the stage with te.compute"
+        raise ScheduleError(
+            f'{call.routine.name} is {what}, and the target is "{target}".\n'
+            f'  Build for "llvm", or {advice}.'
         )
 
 

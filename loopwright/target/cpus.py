@@ -131,6 +131,25 @@ def _probed(triple: str, name: str, features: str) -> Cpu:
     return Cpu(triple, name, features, frozenset(present))
 
 
+def has_feature(cpu: Cpu, name: str) -> bool | None:
+    """Whether `cpu` has any feature of LLVM's. It is None for a name that LLVM does not know."""
+    if name in cpu.portable_features or name in _FEATURES[cpu.arch]:
+        return name in cpu.portable_features
+    return _has_rare_feature(cpu.triple, cpu.name, cpu.features, name)
+
+
+@cache
+def _has_rare_feature(*asked: str) -> bool | None:
+    def probed() -> bool | None:
+        command = [sys.executable, "-P", "-c", _PROBE, *asked]
+        probe = subprocess.run(command, capture_output=True, text=True, check=False)
+        if "not a recognized" in probe.stderr:
+            return None
+        return not probe.returncode and f"needs_{asked[-1]}_" not in probe.stdout
+
+    return disk_cached(("feature", *asked), probed)
+
+
 def _host_caches() -> tuple[int, ...]:
     sizes = dict(enumerate(_TYPICAL_CACHES, 1))
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):

@@ -7,6 +7,7 @@ from loopwright.ir import Program, Tensor
 from loopwright.not_offered import raise_missing
 from loopwright.schedule import Schedule, Stage, create_schedule
 from loopwright.schedule.intrinsics.catalog import intrinsic, intrinsics
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.intrinsics.wmma import wmma
 from loopwright.schedule.primitives.threads import thread_axis
 from loopwright.te import expressions
@@ -15,15 +16,17 @@ from loopwright.te.derivatives.forward import jvp
 from loopwright.te.derivatives.reverse import gradient
 from loopwright.te.edges import extend
 from loopwright.te.expressions import *
+from loopwright.te.externs import extern
 from loopwright.te.fast_convolution import winograd
-from loopwright.te.intrinsics import decl_tensor_intrin
 from loopwright.te.recurrences import recurrence
 from loopwright.te.reductions import comm_reducer, max, max_value, min, min_value, sum
 from loopwright.te.scans import scan
 from loopwright.te.scatters import scatter
+from loopwright.te.tensor_intrinsics import decl_tensor_intrin
 from loopwright.te.tensors import compute, constant, placeholder, reduce_axis, var
 
 __all__ = [
+    "Intrinsic",
     "Program",
     "Schedule",
     "Stage",
@@ -34,6 +37,7 @@ __all__ = [
     "create_schedule",
     "decl_tensor_intrin",
     "extend",
+    "extern",
     "gradient",
     "intrinsic",
     "intrinsics",

@@ -17,12 +17,24 @@ import numpy as np
 from loopwright.dtypes import FLOAT32, FLOAT64
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Operation, Tensor, arith
-from loopwright.ir.expr import ZERO, Apply, Axis, Expr, Load, Op, Reduce, Source, as_int, index
+from loopwright.ir.expr import (
+    ZERO,
+    Apply,
+    Axis,
+    Call,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Source,
+    as_int,
+    index,
+)
 from loopwright.ir.reference import Reference
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import Compute, Loops, Placeholder, Scan, operations, spatial_axis
-from loopwright.ir.visit import loads, replace_nodes, substitute
+from loopwright.ir.tensor import Compute, Extern, Loops, Placeholder, Scan, operations, spatial_axis
+from loopwright.ir.visit import loads, nodes, replace_nodes, substitute
 from loopwright.te.tensors import constant
 
 _MIN_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
@@ -95,7 +107,7 @@ def winograd(outputs: Tensor | Sequence[Tensor], tile: int = 4) -> Tensor | list
     new: dict[Source, Tensor] = {}
     for op in ops:
         rewritten = op
-        if isinstance(op, Loops) and any(tensor in new for tensor in op.input_tensors):
+        if isinstance(op, Loops | Extern) and any(tensor in new for tensor in op.input_tensors):
             rewritten = op.reading(new)
         if convolution := _Convolution.match(rewritten):
             rewritten = convolution.transformed(tile)
@@ -234,4 +246,8 @@ def _slides(image: Expr, y: Axis, r: Axis) -> bool:
 def _is_constant(value: Expr) -> bool:
     ops = operations(x.source.op for x in loads(value) if isinstance(x.source, Tensor))
     has_scalars = any(not isinstance(var, Axis) for var in value.variables)
-    return not has_scalars and not any(isinstance(op, Placeholder) or op.scalars for op in ops)
+    # The rewrite evaluates the weights, also for a program from a log, which must run no code.
+    parts = nodes(value, *(x for op in ops for x in op.expressions))
+    if has_scalars or any(isinstance(x, Call) for x in parts):
+        return False
+    return not any(isinstance(op, Placeholder | Extern) or op.scalars for op in ops)

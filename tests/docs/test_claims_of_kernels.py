@@ -127,7 +127,7 @@ def test_the_command_takes_several_sizes_and_a_negative_argument(tmp_path):
         (lambda: lw.autotvm, "autotune.tune"),
         (lambda: autotune.task, "autotune.tune"),
         (lambda: lw.tir.decl_buffer, "tensor"),
-        (lambda: te.decl_tensor_intrin, "te.wmma"),
+        (lambda: lw.tir.call_llvm_pure_intrin, "te.decl_tensor_intrin"),
     ],
 )
 def test_what_tvm_had_names_its_replacement(use, replacement):

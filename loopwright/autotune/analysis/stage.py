@@ -39,7 +39,7 @@ class ProgramAnalysis:
     def __init__(self, s: Schedule, machine: Machine, sizes: Sizes) -> None:
         self.schedule, self.machine, self.sizes = s, machine, sizes
         self.points = AttachPoints(s)
-        self.folded = foldable(self.points).difference(s.output_stages)  # computed at build time
+        self.folded = foldable(self.points) - {s[op] for op in s.outputs}  # computed at build time
         self.constants = {tensor for stage in self.folded for tensor in stage.tensors}
         self.inline = Inliner(s.stages, of_scans=False)
         self.stages: dict[Stage, StageAnalysis] = {}  # each reader comes before its producers

@@ -25,11 +25,12 @@ class Recipe(NamedTuple):
     # its tensors that are arguments, and the positions of the schedule's outputs. Logs omit it.
     program: tuple[str, int, Sequence[int]] | None = None
     error: str | None = None  # why the template made no schedule
+    intrinsics: Sequence[str] = ()  # the template's own, as JSON. They are code, so logs omit them.
 
     @property
     def logged(self) -> Recipe:
         """The recipe without the fields that only a worker needs."""
-        return self._replace(program=None, error=None)
+        return self._replace(program=None, error=None, intrinsics=())
 
     @property
     def rewrite(self) -> str | None:
@@ -46,7 +47,9 @@ class Recipe(NamedTuple):
             return self.schedule(program), program.args
         text, count, outputs = self.program
         args = Program.from_json(text).args
-        return create_schedule([args[n] for n in outputs]).replay(self.trace), args[:count]  # type: ignore[misc]
+        schedule = create_schedule([args[n] for n in outputs])  # type: ignore[misc]
+        intrinsics = list(map(te.Intrinsic.from_json, self.intrinsics))
+        return schedule.replay(self.trace, intrinsics), args[:count]
 
     def script(self, schedule: Schedule, program: Program) -> str:
         """Returns the source of a function from the program's tensors to the schedule."""

@@ -199,7 +199,8 @@ class TemplateSpace(Space):
             program = (Program(everything).to_json(), len(args), positions)
         except LoopwrightError as error:
             return Recipe([], 0, config.values, error=str(error))
-        return Recipe(schedule.trace.steps, 0, config.values, Program(args).key, program)
+        own = [x.to_json() for x in schedule.trace.intrinsics.values()]
+        return Recipe(schedule.trace.steps, 0, config.values, Program(args).key, program, None, own)
 
     def instantiate(self, recipe: Recipe) -> ScheduleAndArgs:
         schedule, args = self._run(Config(recipe.config))

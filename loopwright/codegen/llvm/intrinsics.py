@@ -11,17 +11,23 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import llvmlite.binding as llvm
 
+from loopwright.codegen.llvm import trials
 from loopwright.codegen.llvm.builder import Builder, Value, type_of, vector_of
+from loopwright.codegen.llvm.machine import DECLARED
 from loopwright.errors import LoopwrightError
+from loopwright.ir.limits import MAX_VECTOR_TILE
 from loopwright.ir.stmt import Routine
 from loopwright.ir.tensor import Tensor
-from loopwright.schedule.intrinsics.intrinsic import Intrinsic, shape_of
+from loopwright.runtime.externs import find
+from loopwright.schedule.intrinsics.catalog import is_built_in
+from loopwright.schedule.intrinsics.intrinsic import LLVM_INTRINSIC, Intrinsic, shape_of
 
-_LLVM_INTRINSIC = re.compile(r"llvm(\.\w+)+", re.ASCII)
+# Clang writes these on each function. The kernel's target decides instead.
+_OWN_TARGET = re.compile(r'"(target-cpu|target-features|tune-cpu)"="[^"]*"')
 _HALVES = {"float16": "half", "bfloat16": "bfloat"}
 _ENTRY = "loopwright_implementation"
 
@@ -46,20 +52,33 @@ def declaration(intrinsic: Intrinsic) -> str:
 @lru_cache(256)
 def module_of(intrinsic: Intrinsic) -> str:
     """Returns a module that defines `void symbol(ptr output, ptr input, ...)`."""
-    code, tiles = intrinsic.implementation, list(map(_vector, intrinsic.tiles))
+    code = intrinsic.implementation
     assert isinstance(code, str)
-    with_total = [tiles] * intrinsic.accumulates
-    is_sum = (node := intrinsic.definition.reduction) is None or node.combiner.is_sum
-    signatures = [*with_total, *[tiles[1:]] * is_sum]
-    expected = " or ".join(f"{tiles[0]} ({', '.join(x)})" for x in signatures)
-    if _LLVM_INTRINSIC.fullmatch(code):
-        # Only LLVM knows whether it takes the total, as vpdpbusd does and pmaddwd does not.
-        wrappers = (_wrapper(intrinsic, f"@{code}", x) for x in signatures)
-        if text := next(filter(_is_valid, wrappers), None):
-            return text
-        raise LoopwrightError(f"{intrinsic.name}: LLVM has no {code} of the type {expected}.")
+    text = (_calling if LLVM_INTRINSIC.fullmatch(code) else _including)(intrinsic, code)
+    head = " ".join((DECLARED, intrinsic.name, *intrinsic.features))
+    return text if is_built_in(intrinsic) else f"{head}\n{text}"
 
-    module = _parsed(intrinsic, code)
+
+def _calling(intrinsic: Intrinsic, name: str) -> str:
+    """Returns a module that calls an LLVM intrinsic."""
+    _require_small(intrinsic)
+    # Only LLVM knows whether it takes the total, as vpdpbusd does and pmaddwd does not.
+    for params in _on_vectors(intrinsic):
+        if not _fault(intrinsic, text := _wrapper(intrinsic, f"@{name}", params)):
+            return text
+    expected = " or ".join(_type(intrinsic, x) for x in _on_vectors(intrinsic))
+    raise LoopwrightError(
+        f"{intrinsic.name}: LLVM has no {name} of the type {expected}.\n"
+        "  To convert types or add operands, call it from a function in LLVM IR."
+    )
+
+
+def _including(intrinsic: Intrinsic, code: str) -> str:
+    """Returns a module that holds the functions of `code`, and calls the public one."""
+    code = _OWN_TARGET.sub('"no-target"', code).replace(" fastcc ", " ")
+    if fault := _fault(intrinsic, code):
+        raise LoopwrightError(f"{intrinsic.name}: its LLVM IR is not valid: {fault}")
+    module = llvm.parse_assembly(code, llvm.create_context())
     defined = [x for x in module.functions if not x.is_declaration]
     public = [x for x in defined if x.linkage == llvm.Linkage.external]
     if len(public) != 1:
@@ -69,16 +88,34 @@ def module_of(intrinsic: Intrinsic) -> str:
         )
     found = str(public[0].global_value_type)
     public[0].name = _ENTRY
-    for value in (*defined, *(x for x in module.global_variables if not x.is_declaration)):
-        value.linkage = "internal"
-    pointers = ["ptr"] * len(tiles)
-    for result, params in (("void", pointers), *((tiles[0], x) for x in signatures)):
-        if found == f"{result} ({', '.join(params)})":
-            return f"{module}\n{_wrapper(intrinsic, f'@{_ENTRY}', params)}"
+    for value in (*module.functions, *module.global_variables):
+        if value.name.startswith("llvm."):
+            continue
+        if value.is_declaration:
+            _require_known(intrinsic, value.name)
+        else:
+            value.linkage = "internal"
+    signatures = [*_on_vectors(intrinsic), ["ptr"] * len(intrinsic.tiles)]
+    for params in (x for x in signatures if _type(intrinsic, x) == found):
+        if params[:1] != ["ptr"]:
+            _require_small(intrinsic)
+        return f"{module}\n{_wrapper(intrinsic, f'@{_ENTRY}', params)}"
     raise LoopwrightError(
         f"{intrinsic.name}: its function has the type {found}, which does not fit its definition."
-        f"\n  It must be {expected} or void ({', '.join(pointers)})."
+        f"\n  It must be {' or '.join(_type(intrinsic, x) for x in signatures)}."
     )
+
+
+def _on_vectors(intrinsic: Intrinsic) -> list[list[str]]:
+    """Returns the parameter lists that it may have. A sum's running total can be added outside."""
+    tiles = list(map(_vector, intrinsic.tiles))
+    is_sum = (node := intrinsic.definition.reduction) is None or node.combiner.is_sum
+    return [*[tiles] * intrinsic.accumulates, *[tiles[1:]] * is_sum]
+
+
+def _type(intrinsic: Intrinsic, params: Sequence[str]) -> str:
+    result = "void" if params[:1] == ["ptr"] else _vector(intrinsic.output)
+    return f"{result} ({', '.join(params)})"
 
 
 def _wrapper(intrinsic: Intrinsic, callee: str, params: Sequence[str]) -> str:
@@ -105,17 +142,31 @@ def _vector(tile: Tensor) -> str:
     return vector_of(scalar, prod(shape_of(tile)))
 
 
-def _parsed(intrinsic: Intrinsic, text: str) -> Any:
-    try:
-        (module := llvm.parse_assembly(text, llvm.create_context())).verify()
-    except RuntimeError as error:
-        raise LoopwrightError(f"{intrinsic.name}: its LLVM IR is not valid: {error}") from None
-    return module
-
-
-def _is_valid(text: str) -> bool:
+def _fault(intrinsic: Intrinsic, text: str) -> str | None:
+    """Returns why `text` is not a valid module, or None."""
+    if not is_built_in(intrinsic):
+        return trials.failure(text)
     try:
         llvm.parse_assembly(text, llvm.create_context()).verify()
-    except RuntimeError:
-        return False
-    return True
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def _require_small(intrinsic: Intrinsic) -> None:
+    for tile in intrinsic.tiles:
+        if (size := prod(shape_of(tile))) > MAX_VECTOR_TILE:
+            raise LoopwrightError(
+                f"{intrinsic.name}: {tile.name} has {size:,} elements, and one vector holds at "
+                f"most {MAX_VECTOR_TILE:,}.\n  Write a function that takes pointers."
+            )
+
+
+def _require_known(intrinsic: Intrinsic, symbol: str) -> None:
+    try:
+        find(symbol, "")
+    except LoopwrightError:
+        raise LoopwrightError(
+            f"{intrinsic.name}: its LLVM IR uses @{symbol}, which is neither defined there nor in "
+            "the C library."
+        ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from loopwright.cache import disk_cached
-from loopwright.errors import InternalError
+from loopwright.codegen.llvm import trials
+from loopwright.errors import InternalError, LoopwrightError
 from loopwright.target import Target, cpus
 
 LOCK = threading.RLock()  # a target machine serves one compilation at a time
 NEXT_MODULE = "\n; next module\n"  # in a kernel's source, it comes before each module to link in
+DECLARED = "; declared by a user:"  # opens such a module, before its intrinsic's name and features
 
 _RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python", "device")
 
@@ -25,6 +28,7 @@ _RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python
 def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # for inline assembly in an intrinsic
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=opt, reloc="pic", codemodel="default"
     )
@@ -53,6 +57,42 @@ class _Machine(NamedTuple):
         return _Machine(cpu.triple, cpus.BASELINES[cpu.arch], features, cpu.name)
 
 
+class _Declared(NamedTuple):
+    """The module of a user's intrinsic."""
+
+    name: str
+    features: list[str]
+    text: str
+
+
+def _declared(source: str) -> Iterator[_Declared]:
+    for text in source.split(NEXT_MODULE)[1:]:
+        if head := re.match(f"{DECLARED} (.*)", text):
+            name, *features = head[1].split()
+            yield _Declared(name, features, text)
+
+
+def declared_features(source: str) -> list[str]:
+    """Returns the CPU features that a kernel's intrinsics from users ask for."""
+    return sorted({name for own in _declared(source) for name in own.features})
+
+
+def settings_for(source: str, target: Target, is_exported: bool = False) -> _Machine:
+    """Picks LLVM's settings for a kernel. It refuses a user's code on which LLVM would abort."""
+    chosen = _Machine.of(target, is_exported)
+    if more := [x for x in declared_features(source) if x not in target.cpu.portable_features]:
+        added = ",".join([chosen.features, *(f"+{name}" for name in more)])
+        chosen = chosen._replace(features=added.lstrip(","))
+    for own in _declared(source):
+        if reason := trials.failure(own.text, chosen.triple, chosen.cpu, chosen.features):
+            place = f'a library for "{target}"' if is_exported else f'"{target}"'
+            raise LoopwrightError(
+                f"LLVM cannot compile {own.name} for {place}: {reason}\n"
+                "  Build for a CPU that has its instructions, and name them in features=."
+            )
+    return chosen
+
+
 class Listing(NamedTuple):
     """A kernel as text, after LLVM has optimised it."""
 
@@ -62,7 +102,7 @@ class Listing(NamedTuple):
 
 def compile_kernel(source: str, target: Target, is_exported: bool = False) -> bytes:
     """Optimises and compiles `source` to an object file, or finds that in the cache."""
-    chosen = _Machine.of(target, is_exported)
+    chosen = settings_for(source, target, is_exported)
 
     def compiled() -> bytes:
         with _optimised(source, chosen) as (machine, module):
@@ -73,7 +113,7 @@ def compile_kernel(source: str, target: Target, is_exported: bool = False) -> by
 
 def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
     """Returns what `compile_kernel` makes of `source`, as text. It bypasses the cache."""
-    with _optimised(source, _Machine.of(target, is_exported=False)) as (machine, module):
+    with _optimised(source, settings_for(source, target)) as (machine, module):
         return Listing(str(module), machine.emit_assembly(module) if with_assembly else "")
 
 

@@ -3,5 +3,5 @@
 intrinsic   what an intrinsic is: a definition, an implementation, CPU features and a cost
 matching    whether a loop nest does what an intrinsic does, and with which operands
 dots, wmma  the built-in ones for CPUs and for GPUs
-catalog     finds them by name or by target, and stores any intrinsic as plain data
+catalog     finds those by name or by target
 """

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from loopwright.ir.evaluate import Array
 from loopwright.ir.expr import Axis, Expr, Load, as_int
+from loopwright.ir.program import Program
 from loopwright.ir.ranges import Range
 from loopwright.ir.reference import Reference
 from loopwright.ir.stmt import CFunction
-from loopwright.ir.tensor import Compute, Tensor
+from loopwright.ir.tensor import Compute, Placeholder, Tensor
 from loopwright.ir.visit import combine
+
+LLVM_INTRINSIC = re.compile(r"llvm(\.\w+)+", re.ASCII)
 
 
 class Cost(NamedTuple):
@@ -62,18 +69,58 @@ class Intrinsic:
     def accumulates(self) -> bool:
         return self.definition.reduction is not None
 
-    def evaluate(self, before: Array | None, inputs: Sequence[Array]) -> Array:
+    @cached_property
+    def step(self) -> Program:
+        """One call as a program, of the output before it, the inputs, and the output after it."""
+        op, output = self.definition, self.output
+        before = Placeholder(output.name, output.type, output.extents).output(0)
+        if op.reduction is not None:
+            pair = ([Load(x, op.axis)] for x in (before, output))
+            output = Compute(op.name, op.axis, tuple(combine(op.reduction.combiner, *pair))).output(
+                0
+            )
+        return Program([before, *self.inputs, output])
+
+    def evaluate(self, shape: Sequence[int], before: Any, inputs: Sequence[Array]) -> Array:
         """Returns the output tile by the definition, given what it held `before`."""
-        reference = Reference(dict(zip(self.inputs, inputs, strict=True)))
-        reference.run(op := self.definition)
-        if op.reduction is None:
-            return reference.arrays[self.output]
-        held = Tensor("held", self.output.type, self.output.extents, op, 0)
-        pair = ([Load(x, op.axis)] for x in (held, self.output))
-        total = Compute("total", op.axis, tuple(combine(op.reduction.combiner, *pair)))
-        after = Reference({held: before, self.output: reference.arrays[self.output]})
-        after.run(total)
-        return after.arrays[total.output(0)]
+        held, *_, after = self.step.tensors
+        given = dict(zip(self.inputs, inputs, strict=True))
+        reference = Reference(given | {held: before} if self.accumulates else given)
+        for op in self.step.operations:
+            reference.run(op)
+        return reference.arrays[after]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that it is, for traces and cache keys."""
+        return hashlib.sha256(self.to_json().encode()).hexdigest()[:32]
+
+    def to_json(self) -> str:
+        """Returns it as text for another process. That holds code, so it is never put in a log."""
+        code = self.implementation
+        return json.dumps(
+            {
+                "name": self.name,
+                "definition": Program([*self.inputs, self.output]).to_json(),
+                "code": [code.name, code.library] if isinstance(code, CFunction) else code,
+                "features": self.features,
+                "ranges": [self.ranges.get(x) for x in self.inputs],
+                "cost": self.cost,
+            }
+        )
+
+    @staticmethod
+    def from_json(text: str) -> Intrinsic:
+        """Reads what `to_json` wrote. The text must be trusted, as a pickle must."""
+        data = json.loads(text)
+        *inputs, output = Program.from_json(data["definition"]).tensors
+        code = CFunction(*data["code"]) if isinstance(data["code"], list) else data["code"]
+        ranges = {x: (own[0], own[1]) for x, own in zip(inputs, data["ranges"], strict=True) if own}
+        features, cost = tuple(data["features"]), Cost(*data["cost"])
+        return Intrinsic(data["name"], tuple(inputs), output, code, features, ranges, cost)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Intrinsic.from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
         return f"<Intrinsic {self.name}>"

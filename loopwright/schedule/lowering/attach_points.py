@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from loopwright.errors import ScheduleError
 from loopwright.ir.expr import Axis
-from loopwright.ir.tensor import Compute, Loops
+from loopwright.ir.tensor import Compute, Extern, Loops
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.scan_body import independent_dimensions, scans_of_stages
 from loopwright.schedule.primitives.schedule import Schedule
@@ -25,7 +25,7 @@ class AttachPoints:
         self.scan_bodies: dict[Stage, list[Stage]] = defaultdict(list)
         self.attached: dict[tuple[Stage, Axis], list[Stage]] = defaultdict(list)
         for stage in self.stages:
-            if isinstance(stage.op, Loops) and not stage.is_inlined:
+            if isinstance(stage.op, Loops | Extern) and not stage.is_inlined:
                 self._group_of(stage).append(stage)
 
     def is_root(self, stage: Stage) -> bool:

@@ -12,7 +12,7 @@ from loopwright.ir.program import Argument, Program
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Buffer, Function
-from loopwright.ir.tensor import Constant, Placeholder, Tensor
+from loopwright.ir.tensor import Constant, Extern, Placeholder, Tensor
 from loopwright.ir.visit import map_accesses, redirect
 from loopwright.schedule.lowering.attach_points import AttachPoints
 from loopwright.schedule.lowering.placement import Placement
@@ -58,7 +58,7 @@ def lower(schedule: Schedule, args: Sequence[Argument], name: str) -> Lowered:
         if scan := placement.attach_points.scans.get(stage):
             raise outside_error(tensor.op, scan.op, "it cannot be an argument")
 
-    wanted = [*stored, *(stage.tensors[0] for stage in schedule.output_stages)]
+    wanted = [*stored, *(schedule[op].tensors[0] for op in schedule.outputs)]
     folded = foldable(placement.attach_points).difference(schedule[tensor] for tensor in wanted)
     kernel, constants = _function(name, placement, program.args, wanted, folded)
     kernel = replace(kernel, requires=_requirements(schedule, program))
@@ -99,14 +99,17 @@ def _buffer(tensor: Tensor) -> Buffer:
 
 
 def foldable(attach_points: AttachPoints) -> set[Stage]:
-    """Returns the stages that depend only on constants, and so can run during the build."""
+    """Returns the stages that depend only on constants, and so can run during the build.
+
+    A `te.extern` is never one, since its library may be for another machine.
+    """
     from_call = set(attach_points.scans)
     from_constant: set[Stage] = set()
     for stage in attach_points.stages:
         producers = stage.producers()
         if (
             stage in from_call
-            or isinstance(stage.op, Placeholder)
+            or isinstance(stage.op, Placeholder | Extern)
             or stage.op.scalars
             or from_call.intersection(producers)
         ):

@@ -13,6 +13,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from loopwright.dtypes import INDEX
@@ -22,7 +23,7 @@ from loopwright.ir.expr import ONE, Axis, Expr, Load, Source, Var, as_int, index
 from loopwright.ir.limits import MAX_LOOP_DEPTH
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, block, branch, section
-from loopwright.ir.tensor import Compute, InPlace, Scan, Scatter, Tensor, reduction_in
+from loopwright.ir.tensor import Compute, Extern, InPlace, Scan, Scatter, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels, sliding
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
@@ -190,6 +191,8 @@ class Placement:
     def _stage(
         self, stage: Stage, region: Region | None, scope: Scope, hoist: _Hoist, is_shared: bool
     ) -> Stmt:
+        if isinstance(stage.op, Extern):
+            return stage.op.call
         kernels.require_redundant_writers(stage, scope)
         starts = list(self._starts(stage, region))
         is_kernel = bool(stage.bound) and not self._is_in_kernel
@@ -211,6 +214,8 @@ class Placement:
             body = indexed_by_loops(body, stage, domain)
         reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
+        hosts = (x for x in stage.loops if self.attach_points.attached.get((stage, x)))
+        domain = replace(domain, attached=frozenset(hosts))
         point = tuple(domain.point[axis] for axis in op.axis)
         outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None and written is not None:
@@ -352,7 +357,8 @@ def attached_regions(schedule: Schedule, roots: Sequence[Stage]) -> dict[Stage, 
 def _aligned(stage: Stage, region: Region) -> tuple[Expr, ...]:
     """Returns the extents of the stage's buffer. Constant ones are padded for `storage_align`."""
     extents = [span.extent for span in region]
-    for n in reversed(range(len(extents) - 1) if stage.alignments else ()):
+    is_padded = stage.alignments and stage not in stage.schedule.extern_readers
+    for n in reversed(range(len(extents) - 1) if is_padded else ()):
         factor, offset = stage.alignments.get(stage.op.axis[n], (1, 0))
         length, inner = as_int(extents[n + 1]), as_int(arith.product(extents[n + 2 :]))
         if length is not None and inner is not None:

@@ -27,8 +27,8 @@ from loopwright.ir.linear import Linear, slack
 from loopwright.ir.piecewise import bounds_by_cases, interior, is_piecewise
 from loopwright.ir.scope import Range, Scope
 from loopwright.ir.simplify import proves, simplify
-from loopwright.ir.stmt import For, If, Stmt
-from loopwright.ir.tensor import Tensor
+from loopwright.ir.stmt import For, If, Invoke, Stmt
+from loopwright.ir.tensor import Tensor, axes_over
 from loopwright.ir.visit import accesses, children, nodes
 
 
@@ -93,7 +93,10 @@ class Footprint(defaultdict[Source, list[Access]]):
         while pending:
             stmt, loops, guard = pending.pop()
             for element in accesses(stmt):
-                if isinstance(element.source, Tensor):
+                if isinstance(element.source, Tensor) and isinstance(stmt, Invoke):
+                    axes = axes_over(element.source.extents)  # an extern, which takes all of it
+                    self[element.source].append(Access(Load(element.source, axes), (*loops, *axes)))
+                elif isinstance(element.source, Tensor):
                     self[element.source].append(Access(element, loops, guard))
             inside = (*loops, stmt) if isinstance(stmt, For) else loops
             for child in reversed(children(stmt)):

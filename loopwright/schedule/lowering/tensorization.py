@@ -21,14 +21,26 @@ from typing import Any, NoReturn
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, TRUE, ZERO, Axis, Combiner, Expr, Load, Var, as_int, index
+from loopwright.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Axis,
+    Call,
+    Combiner,
+    Expr,
+    Load,
+    Var,
+    as_int,
+    index,
+)
 from loopwright.ir.extremes import least
 from loopwright.ir.linear import at_least_zero, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import NOTHING, Allocation, Buffer, Invoke, LoopKind, Stmt, block, branch
 from loopwright.ir.tensor import Tensor, show_definition
-from loopwright.ir.visit import substitute
+from loopwright.ir.visit import is_check, nodes, rewrite_loads, substitute, unconditional
 from loopwright.schedule.intrinsics import matching
 from loopwright.schedule.intrinsics.intrinsic import shape_of
 from loopwright.schedule.lowering.domain import Domain, Loop
@@ -79,9 +91,11 @@ class _Invocation(Replaced):
         self, stage: Stage, domain: Domain, combiner: Combiner | None, terms: Values, scope: Scope
     ) -> None:
         super().__init__(stage, domain.loops)
+        if (count := len(terms) if combiner else len(stage.tensors)) > 1:
+            self.refuse(f"{stage.name} computes {count} values at once, and an intrinsic has one.")
         axes, terms = self.as_axes(terms, scope.over(domain.loops))
         found = list(matching.matches(self.intrinsic, axes, combiner, terms[0]))
-        if not found or len(stage.tensors) > 1:
+        if not found:
             self.refuse_mismatch(combiner, terms, self._advice(axes, terms[0]))
         faults = [matching.out_of_range(self.intrinsic, x.operands) for x in found]
         if (fault := faults[0]) and None not in faults:
@@ -94,16 +108,31 @@ class _Invocation(Replaced):
         order, operands = found[faults.index(None)]
         self.loops = [self.loops[n] for n in order]
         own = {axis: x.var for axis, x in zip(self.intrinsic.axes, self.loops, strict=True)}
-        self.operands = [substitute(x, own) for x in operands.values()]
+        self.operands = [substitute(self._safe(*pair), own) for pair in operands.items()]
         self._reads = list(operands)
         self._loop_of = dict(zip(self.intrinsic.axes, self.loops, strict=True))
+
+    def _safe(self, read: Load, operand: Expr) -> Expr:
+        """Guards an operand that is gathered always, though the definition may not read it."""
+        if read in set(unconditional(self.intrinsic.term)):
+            return operand
+        if any(isinstance(x, Call) or is_check(x) for x in nodes(operand)):
+            self.refuse(
+                f"`{operand}` may be evaluated only under a condition, and all of "
+                f"{read.source.name} is read before the call.",
+                "Compute it in a stage of its own.",
+            )
+        return rewrite_loads(operand, lambda x: arith.guarded([arith.in_bounds(x)], x))
 
     def _advice(self, axes: Sequence[Axis], term: Expr) -> str:
         def extents(own: Sequence[Axis]) -> list[tuple[bool, str]]:
             return sorted((x.reduces, str(x.extent)) for x in own)
 
         if extents(axes) != extents(self.intrinsic.axes):
-            return "Split and reorder, so that the innermost loops have its extents."
+            return (
+                "Split and reorder, so that the innermost loops have its extents. An axis that is "
+                "shorter than one tile needs padding."
+            )
         types = ", ".join(f"{x.name} is {x.dtype}" for x in self.intrinsic.tiles)
         return f"Each operand must fit the type of an input, and use no other of its axes: {types}."
 
@@ -179,7 +208,14 @@ class TensorizedReduction(Reduction):
         reducing = [x for x in call.loops if x.axis.reduces]
         spatial = _in_vectors([x for x in call.loops if not x.axis.reduces])
         self._call = call
-        self._domain = replace(self._domain, loops=[*call.around, *reducing, *spatial])
+        # A total for each lane would interleave the tiles, and the intrinsic needs them dense.
+        around = [
+            replace(x, kind=LoopKind.SERIAL)
+            if x.axis.reduces and x.kind is LoopKind.VECTORIZED
+            else x
+            for x in call.around
+        ]
+        self._domain = replace(self._domain, loops=[*around, *reducing, *spatial])
         return super().build(scope)
 
     def _tile_start(self, loops: Sequence[Loop]) -> int:

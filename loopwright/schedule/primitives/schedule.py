@@ -9,7 +9,16 @@ from typing import Any
 from loopwright.errors import ScheduleError
 from loopwright.ir import html
 from loopwright.ir.expr import Axis, Load
-from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, copy_of, operations
+from loopwright.ir.tensor import (
+    Compute,
+    Extern,
+    Operation,
+    Scan,
+    Scatter,
+    Tensor,
+    copy_of,
+    operations,
+)
 from loopwright.ir.visit import loads
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives import (
@@ -50,7 +59,10 @@ class Schedule(StageGraph):
         for op, result in self.bounds_checks.items():
             self._add(op, result.op)
         self.updates = {self[x] for scan in scans.values() for x in scan.updates}
-        self.output_stages = tuple(self[op] for op in self.outputs)
+        externs = (op for op in ops if isinstance(op, Extern))
+        self.extern_readers = {self[x]: op for op in externs for x in op.inputs}
+        stored = (*(self[op] for op in self.outputs), *self.extern_readers)
+        self.output_stages = tuple(dict.fromkeys(stored))
 
     @primitive
     def cache_read(
@@ -287,9 +299,12 @@ class Schedule(StageGraph):
         """Returns this schedule. It is for TVM's programs: lowering needs no such step."""
         return self
 
-    def replay(self, steps: Sequence[TraceStep]) -> Schedule:
-        """Applies the `trace.steps` of a schedule of the same program, and returns this one."""
-        for call in self.trace.calls(steps):
+    def replay(self, steps: Sequence[TraceStep], intrinsics: Sequence[Intrinsic] = ()) -> Schedule:
+        """Applies the `trace.steps` of a schedule of the same program, and returns this one.
+
+        Steps hold no code. If they use `intrinsics` of your own, give those too.
+        """
+        for call in self.trace.calls(steps, intrinsics):
             try:
                 call()
             except TypeError as error:
@@ -300,11 +315,12 @@ class Schedule(StageGraph):
         """Returns the source of a function that makes this schedule from `params` and the outputs.
 
         Its first lines are `opening`, in which `{0}`, `{1}` and so on stand for its parameters.
+        Any intrinsics of your own are its last parameters.
         """
         own = [self.own(x) if x.op in self._stages else x for x in params]
         given = {tensor.op for tensor in own}
         rest = [op.output(0) for op in self.outputs if op not in given]
-        return script(Schedule(self.outputs), self.trace.steps, [*own, *rest], opening)
+        return script(Schedule(self.outputs), self.trace, [*own, *rest], opening)
 
     def _reading(self, tensor: Tensor, reader: Tensor | Operation) -> tuple[Stage, Any]:
         """Returns the reader's stage and definition, with inlined reads of `tensor` exposed."""
@@ -318,6 +334,8 @@ class Schedule(StageGraph):
 
     def _reader(self, tensor: Tensor, reader: Tensor | Operation) -> Stage:
         stage = self[reader]
+        if isinstance(stage.op, Extern):
+            stage.require_computed()
         if isinstance(stage.op, Scan) and tensor in stage.op.updates:
             raise ScheduleError(f"{tensor.name} is stored straight into {stage.name}, not read.")
         if tensor not in stage.op.input_tensors:

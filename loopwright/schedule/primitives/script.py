@@ -13,15 +13,16 @@ from loopwright.schedule.intrinsics import catalog
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.stage import Stage, StageGraph
 from loopwright.schedule.primitives.threads import ThreadAxis
-from loopwright.schedule.primitives.trace import TraceStep, call_text
+from loopwright.schedule.primitives.trace import Trace, call_text
 
 
 def script(
-    fresh: StageGraph, steps: Sequence[TraceStep], params: Sequence[Tensor], opening: Sequence[str]
+    fresh: StageGraph, trace: Trace, params: Sequence[Tensor], opening: Sequence[str]
 ) -> str:
-    """Replays `steps` on the empty schedule `fresh`, and returns the calls as a Python function."""
-    writer = _Writer(fresh, params, opening)
-    for call in fresh.trace.calls(steps):
+    """Replays `trace` on the empty schedule `fresh`, and returns the calls as a Python function."""
+    intrinsics = list(trace.intrinsics.values())
+    writer = _Writer(fresh, [*params, *intrinsics], opening)
+    for call in fresh.trace.calls(trace.steps, intrinsics):
         writer.write(call)
     return "\n    ".join([*writer.lines, "return s"]) + "\n"
 
@@ -30,7 +31,7 @@ class _Writer:
     """Writes the lines of a script. It names each tensor and axis just before its first use."""
 
     def __init__(
-        self, schedule: StageGraph, params: Sequence[Tensor], opening: Sequence[str]
+        self, schedule: StageGraph, params: Sequence[Tensor | Intrinsic], opening: Sequence[str]
     ) -> None:
         self._schedule = schedule
         self._names = Names(reserved=("s", "te", "schedule"))
@@ -56,7 +57,7 @@ class _Writer:
             text = f"{', '.join(map(self._define, results))} = {text}"
         self.lines.append(text)
 
-    def _define(self, thing: Axis | Tensor) -> str:
+    def _define(self, thing: Axis | Tensor | Intrinsic) -> str:
         self._defined.add(thing)
         return self._names(thing, thing.name.replace(".", "_"))
 
@@ -66,7 +67,7 @@ class _Writer:
         if isinstance(value, ThreadAxis):
             return f'te.thread_axis("{value.thread_tag}")'
         if isinstance(value, Intrinsic) and not catalog.is_built_in(value):
-            return self._names(value.name, value.name)  # a global that the reader must define
+            return self._define(value)
         if isinstance(value, Intrinsic) and value.implementation:
             return f'te.intrinsic("{value.name}")'
         if isinstance(value, Intrinsic):

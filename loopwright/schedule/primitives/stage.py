@@ -14,7 +14,16 @@ from loopwright.ir.dag import postorder
 from loopwright.ir.expr import ZERO, Axis, Expr, are_same, as_int
 from loopwright.ir.prefix import is_prefix_scan
 from loopwright.ir.stmt import THREADS, LoopKind
-from loopwright.ir.tensor import Compute, InPlace, Loops, Operation, Scan, Tensor, show_definition
+from loopwright.ir.tensor import (
+    Compute,
+    Extern,
+    InPlace,
+    Loops,
+    Operation,
+    Scan,
+    Tensor,
+    show_definition,
+)
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.relations import Fuse, Relation, Split, split_extents
 from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
@@ -282,7 +291,8 @@ class Stage:
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pads the stage's buffer, so that the stride of `axis` is `offset` modulo `factor`.
 
-        An argument keeps its layout, and so does a buffer whose rows have a symbolic length.
+        An argument keeps its layout. So does a buffer whose rows have a symbolic length, or that a
+        `te.extern` reads.
         """
         self.require_compute()
         if not any(axis is own for own in self.op.axis):
@@ -419,6 +429,11 @@ class Stage:
             self.refuse("an axis is given twice.")
 
     def require_computed(self) -> None:
+        if isinstance(self.op, Extern):
+            self.refuse(
+                f"{self.name} is one call of the C function {self.op.function}, with no loops.",
+                "Schedule the stages that it reads, or those that read it.",
+            )
         if not isinstance(self.op, Loops):
             self.refuse(f"{self.name} is an input, so it has nothing to schedule.")
 
@@ -432,6 +447,11 @@ class Stage:
 
     def require_intermediate(self) -> None:
         self.require_computed()
+        if reader := self.schedule.extern_readers.get(self):
+            self.refuse(
+                f"{reader.name} passes {self.name} to a C function, so all of it must be stored.",
+                f"Use s.cache_write({self.name}, 'local'), and place the stage that it returns.",
+            )
         if self in self.schedule.output_stages or self in self.schedule.updates:
             role = "the update of a scan" if self in self.schedule.updates else "an output"
             self.refuse(
@@ -456,6 +476,8 @@ class Stage:
         raise ScheduleError("\n  ".join(filter(None, (reason, loops, advice))))
 
     def place(self) -> str:
+        if isinstance(self.op, Extern):
+            return f"by the C function {self.op.function}"
         if not isinstance(self.op, Loops) or self.is_inlined:
             return "inlined" if self.is_inlined else "input"
         point = self.attach_point
@@ -479,7 +501,8 @@ class Stage:
 class StageGraph:
     """The stages of one program, found by tensor. `Schedule` adds the primitives that make more."""
 
-    output_stages: tuple[Stage, ...]
+    output_stages: tuple[Stage, ...]  # all that must be stored whole: outputs and extern inputs
+    extern_readers: dict[Stage, Extern]  # for each stage that a `te.extern` reads, one such reader
     updates: set[Stage]  # the stages that are the updates of scans
 
     def __init__(self, outputs: Sequence[Operation]) -> None:

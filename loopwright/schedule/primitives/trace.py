@@ -4,6 +4,9 @@ A step is `[primitive, receiver, args, kwargs]`. Stages and axes are numbered in
 the schedule met them, so a trace does not depend on names:
 
     ["split", {"stage": 2}, [{"axis": 0}], {"factor": 6}]
+
+Traces travel in tuning logs, which people share. So a step only names an intrinsic, and never holds
+its code: whoever replays a trace supplies those that are not built in.
 """
 
 from __future__ import annotations
@@ -71,6 +74,18 @@ def _name(value: Any) -> str:
     return str(getattr(value, "name", None) or repr(value))
 
 
+def _declared(name: str, digest: str, intrinsics: Sequence[Intrinsic]) -> Intrinsic:
+    """Finds a step's intrinsic. The name is enough if it is unique, as a library may have moved."""
+    named = [x for x in intrinsics if x.name == name]
+    found = [x for x in named if x.digest == digest][:1] or named
+    if len(found) != 1:
+        raise ScheduleError(
+            f"the trace uses an intrinsic named {name!r}, which is not built in.\n"
+            "  Declare it, and pass it as in s.replay(steps, intrinsics=[...])."
+        )
+    return found[0]
+
+
 class _StageLookup(Protocol):
     """What a trace needs of its schedule: `s[tensor]`."""
 
@@ -82,6 +97,7 @@ class Trace:
 
     def __init__(self, schedule: _StageLookup) -> None:
         self.steps: list[TraceStep] = []
+        self.intrinsics: dict[str, Intrinsic] = {}  # the user's own that steps name, by digest
         self.is_recording = False
         self._schedule = schedule
         self._numbers: dict[object, dict[str, int]] = {}
@@ -104,8 +120,11 @@ class Trace:
                 return operator.index(value)
             case ThreadAxis():
                 return {"thread": value.thread_tag}
+            case Intrinsic() if catalog.is_built_in(value):
+                return {"intrinsic": value.name}
             case Intrinsic():
-                return catalog.encode(value)
+                self.intrinsics.setdefault(value.digest, value)
+                return {"intrinsic": value.name, "digest": value.digest}
             case list() | tuple():
                 return [self.encode(item) for item in value]
             case Tensor() | Operation():
@@ -113,11 +132,11 @@ class Trace:
                 return {**self._numbers[self._schedule[value]], "output": position}
         return "schedule" if value is self._schedule else dict(self._numbers[value])
 
-    def decode(self, value: Any) -> Any:
+    def decode(self, value: Any, intrinsics: Sequence[Intrinsic] = ()) -> Any:
         """Converts the result of `encode` back to an object of this schedule."""
         match value:
             case list():
-                return [self.decode(item) for item in value]
+                return [self.decode(item, intrinsics) for item in value]
             case {"stage": int(stage), "output": int(position)}:
                 return self._known["stage"][stage].tensors[position]
             case {"stage": int(stage)}:
@@ -126,12 +145,19 @@ class Trace:
                 return self._known["axis"][axis]
             case {"thread": str(tag)}:
                 return thread_axis(tag)
-            case {"intrinsic": str()}:
-                return catalog.decode(value)
+            case {"intrinsic": str(name), "digest": str(digest)}:
+                return _declared(name, digest, intrinsics)
+            case {"intrinsic": str(name)}:
+                return catalog.intrinsic(name)
         return value
 
-    def calls(self, steps: Sequence[TraceStep]) -> Iterator[functools.partial[Any]]:
+    def calls(
+        self, steps: Sequence[TraceStep], intrinsics: Sequence[Intrinsic] = ()
+    ) -> Iterator[functools.partial[Any]]:
         """Yields a callable per step. Run each before taking the next, which may name its axes."""
+        is_list = isinstance(intrinsics, list | tuple)
+        if not (is_list and all(isinstance(x, Intrinsic) for x in intrinsics)):
+            raise ScheduleError(f"expected a list of intrinsics, got {intrinsics!r}.")
         for number, step in enumerate(steps, 1):
             try:
                 name, owner, args, kwargs = step
@@ -139,8 +165,8 @@ class Trace:
                 method = getattr(receiver, name)
                 if not method.is_primitive:
                     raise AttributeError(name)
-                named = {key: self.decode(value) for key, value in kwargs.items()}
-                yield functools.partial(method, *self.decode(args), **named)
+                named = {key: self.decode(value, intrinsics) for key, value in kwargs.items()}
+                yield functools.partial(method, *self.decode(args, intrinsics), **named)
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise ScheduleError(
                     f"step {number} of the trace, {step!r}, does not fit this program."

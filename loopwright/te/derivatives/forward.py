@@ -7,7 +7,16 @@ from typing import overload
 
 from loopwright.ir import arith
 from loopwright.ir.expr import ONE, Combiner, Expr, Load, Op, Reduce, Source, Var
-from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, all_inputs, axes_over
+from loopwright.ir.tensor import (
+    Compute,
+    Extern,
+    Operation,
+    Scan,
+    Scatter,
+    Tensor,
+    all_inputs,
+    axes_over,
+)
 from loopwright.te import reductions
 from loopwright.te.derivatives import stages
 from loopwright.te.derivatives.elementary import tangents as tangents_of
@@ -57,6 +66,8 @@ class _Forward:
             return self._scan(first_order(op))[: op.num_outputs]
         if isinstance(op, Scatter):
             return [self._scatter(op)] if op.output(0).type.is_float else [None]
+        if isinstance(op, Extern):
+            return stages.refuse_extern(op) if op.type.is_float else [None]
         assert isinstance(op, Compute)
         if op.reduction is None:
             values = self._expressions(op.body)

@@ -15,7 +15,16 @@ from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.tensor import Compute, Operation, Scan, Scatter, Tensor, all_inputs, axes_over
+from loopwright.ir.tensor import (
+    Compute,
+    Extern,
+    Operation,
+    Scan,
+    Scatter,
+    Tensor,
+    all_inputs,
+    axes_over,
+)
 from loopwright.ir.visit import combine, extents_indexed_by, loads, rewrite, unconditional
 from loopwright.te import reductions
 from loopwright.te.derivatives import inversion, stages
@@ -143,6 +152,8 @@ class _Reverse:
                 self._scan(op)
             elif own and isinstance(op, Scatter):
                 self._scatter(op)
+            elif own and isinstance(op, Extern) and not self._live.isdisjoint(op.inputs):
+                stages.refuse_extern(op)
             elif own and isinstance(op, Compute):
                 self._compute(op, {x.value_index: self.of(x) for x in own}, op.outputs)
 

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from loopwright.dtypes import FLOAT32, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir import Operation, Tensor, arith
 from loopwright.ir.expr import Axis, Expr, Load, Op, Reduce, are_same, plain_op
-from loopwright.ir.tensor import Compute, Scatter, copy_of, operations, spatial_axis, top_level_ops
+from loopwright.ir.tensor import (
+    Compute,
+    Extern,
+    Scatter,
+    copy_of,
+    operations,
+    spatial_axis,
+    top_level_ops,
+)
 from loopwright.ir.visit import substitute, with_totals
 from loopwright.te import reductions
 from loopwright.te.derivatives.repeatable import repeatable_stage
@@ -35,6 +43,13 @@ def require_alike(seeds: Sequence[Tensor], tensors: Sequence[Tensor], what: str)
     for seed, x in zip(seeds, tensors, strict=True):
         if not are_same(seed.extents, x.extents) or seed.type is not x.type:
             raise LoopwrightError(f"the {what} of {x!r} must be of its shape and type: {seed!r}.")
+
+
+def refuse_extern(op: Extern) -> NoReturn:
+    raise LoopwrightError(
+        f"{op.name} is computed by the C function {op.function}, which has no derivative.\n"
+        f"  Differentiate with respect to {op.name}, and write the rest as another te.extern."
+    )
 
 
 def upstream(tensors: Sequence[Tensor]) -> list[Operation]:
