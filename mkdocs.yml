@@ -52,6 +52,7 @@ nav:
   - Operators: ops.md
   - Schedules: schedules.md
   - Schedule primitives: primitives.md
+  - Intrinsics and C functions: intrinsics.md
   - Tuning: tuning.md
   - Deployment and the C ABI: deployment.md
   - GPUs: gpu.md
@@ -74,6 +75,7 @@ nav:
       - Training a network: tutorials/digits.md
       - Training on several ranks: tutorials/digits_mpi.md
       - A custom gradient: tutorials/gradient.md
+      - Your own code in a kernel: tutorials/tensorize.md
       - GPU schedules: tutorials/gpu.md
   - API reference:
       - reference/loopwright.md
