@@ -26,7 +26,7 @@ def test_explain_has_every_step():
         *(step.__name__ for step in lw.passes.CPU_PASSES),
         "LLVM",
     ]
-    with pytest.raises(lw.LoopwrightError, match="There is: lower, narrow_integers"):
+    with pytest.raises(lw.LoopwrightError, match="There is: lower, pass_tiles_in_place"):
         explanation["vectorise"]
 
 
