@@ -11,7 +11,19 @@ from dataclasses import replace
 from typing import Any
 
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import Apply, Combiner, Expr, Load, Op, Reduce, Select, Source, Var
+from loopwright.ir.expr import (
+    TRANSCENDENTALS,
+    Apply,
+    Cast,
+    Combiner,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    Source,
+    Var,
+)
 from loopwright.ir.stmt import (
     NOTHING,
     Barrier,
@@ -46,6 +58,15 @@ def loads(*roots: Expr) -> Iterator[Load]:
 def is_check(node: Expr) -> bool:
     """Whether `node` is `checked(i, n)`, and so can fail the call."""
     return isinstance(node, Apply) and node.op is Op.CHECKED
+
+
+def is_slow(node: Expr) -> bool:
+    """Whether `node` is a long chain of instructions: a math function, or a saturating cast."""
+    if isinstance(node, Cast):
+        return (
+            node.value.type.is_float and node.type.kind in ("int", "uint") and node.type.bits < 32
+        )
+    return isinstance(node, Apply) and node.op in TRANSCENDENTALS
 
 
 def unconditional(*roots: Expr) -> Iterator[Expr]:

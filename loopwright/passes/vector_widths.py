@@ -11,9 +11,9 @@ from dataclasses import replace
 from loopwright import ir
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import TRANSCENDENTALS, Expr, as_int, index
+from loopwright.ir.expr import Expr, as_int, index
 from loopwright.ir.stmt import Function, Stmt, block, branch
-from loopwright.ir.visit import accesses, all_nodes, invocations
+from loopwright.ir.visit import accesses, all_nodes, invocations, is_slow
 from loopwright.passes.simplify import require_small, simplify
 from loopwright.target import Target
 
@@ -74,7 +74,7 @@ def _gains_from_interleaving(body: Stmt) -> bool:
     touched = (x.source for stmt in ir.statements(body) for x in accesses(stmt))
     if any(isinstance(buffer, ir.Buffer) and buffer.is_accumulator for buffer in touched):
         return False
-    return any(isinstance(x, ir.Apply) and x.op in TRANSCENDENTALS for x in all_nodes(body))
+    return any(map(is_slow, all_nodes(body)))
 
 
 def _plain_kind(count: int | None) -> ir.LoopKind:

@@ -25,6 +25,7 @@ from loopwright.driver.in_place import InPlace, places
 from loopwright.errors import LoopwrightError
 from loopwright.ir.program import Argument, Program
 from loopwright.schedule import Schedule
+from loopwright.schedule.intrinsics import catalog
 from loopwright.schedule.lowering import dispatch
 from loopwright.target import Target
 from loopwright.target.target import are_alike
@@ -142,7 +143,9 @@ class Picker:
         for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
             usable = ranked(self._records, task._replace(sizes=sizes), self.exact)
             fitting = space.replayed(usable if len(sizes) == len(program.sizes) else ())
-            if best := next(fitting, None):
+            if best := next(
+                (x for x in fitting if _has_intrinsics(space.machine.target, x[1])), None
+            ):
                 found.append(_Pick(best[0].recipe, best[1], [sizes]))
         return found or None
 
@@ -164,6 +167,12 @@ class Picker:
 
         near = [x.task for x in reversed(self._records) if x.seconds and is_near(x.task)] or [task]
         return max(near, key=lambda x: (x.target == task.target, x.threads == task.threads))
+
+
+def _has_intrinsics(target: Target, schedule: Schedule) -> bool:
+    """A record from a CPU that is alike may use an instruction that this one lacks."""
+    used = (x.tensorized[1] for x in schedule.stages if x.tensorized and not target.gpu)
+    return all(x in catalog.intrinsics(target) for x in used if catalog.is_built_in(x))
 
 
 def _estimated(space: RuleSpace, name: str, likely: Sequence[Point]) -> list[_Pick]:

@@ -100,13 +100,14 @@ def _saturated(b: Builder, value: Value, source: DType, target: DType) -> Value:
     inside = value
     for predicate, end in zip(("fcmp ogt", "fcmp olt"), ends, strict=True):
         inside = b.select(b.compare(predicate, inside, end), inside, end)
+    if low:  # a NaN has become `low`, and must be 0
+        inside = b.select(b.compare("fcmp ord", value, value), inside, constant(0, source))
     result = b.convert("fptosi", inside, value.lanes_of("i32"))
-    if target.bits < 32:
-        result = b.convert("trunc", result, type_of(target))
+    if target.bits < 32:  # the flag lets LLVM drop a widening that follows
+        result = b.convert(f"trunc n{'s' if low else 'u'}w", result, type_of(target))
     if is_rounded:
         result = b.select(b.compare("fcmp ogt", value, ends[1]), constant(high, target), result)
-    is_nan = b.compare("fcmp uno", value, value)
-    return b.select(is_nan, constant(0, target), result) if low else result
+    return result
 
 
 def cast(b: Builder, value: Value, source: DType, target: DType) -> Value:

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from loopwright import dtypes
 from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.ir.node import CONSTANT, Kind, Node, compact
 from loopwright.graph.ops import pointwise as p
@@ -54,11 +55,21 @@ class Constants:
         return 0 <= min(counts) <= max(counts) < 64 and len(set(np.diff(counts))) == 1
 
     def bounds(self, node: Node) -> tuple[int, int] | None:
-        """Returns the range of weights that use only 7 bits, which allows a faster instruction."""
-        if node not in self._in_integers or not _is_byte(node) or self.is_literal(node):
+        """Returns a range that the program should state, since it allows a faster instruction.
+
+        That is for weights that use only 7 bits, and for the zero point of some bytes.
+        """
+        if node.dtype.kind not in "iu" or self.is_literal(node):
+            return None
+        others = (x.operands[0] for x in self._readers[node] if x.primitive is p.subtract.primitive)
+        sources = [x.operands[0] for x in others if x.primitive is p.CAST and not node.ndim]
+        if sources and _is_byte(sources[0]) and node.dtype == np.int32:
+            bounds = dtypes.parse(sources[0].dtype).limits
+        elif node in self._in_integers and _is_byte(node):
+            bounds = _SEVEN_BITS[node.dtype.kind == "u"]
+        else:
             return None
         low, high = node.params["array"].min(), node.params["array"].max()
-        bounds = _SEVEN_BITS[node.dtype.kind == "u"]
         return bounds if bounds[0] <= low and high <= bounds[1] else None
 
 

@@ -91,6 +91,11 @@ def _materialized(graph: Dataflow, shared: set[Node]) -> set[Node]:
     def store(node: Node) -> None:
         stored.update({storage(node)} - between)
 
+    def store_narrow(node: Node) -> None:
+        while node not in stored and is_widening(node):
+            node = _under_views(node.operands[0], stored)
+        store(node)
+
     for position, node in enumerate(graph.nodes):
         if node.kind in (Kind.OPAQUE, Kind.CONTROL, Kind.HOST):
             stored.add(node)
@@ -99,19 +104,15 @@ def _materialized(graph: Dataflow, shared: set[Node]) -> set[Node]:
                 store(x)
             elif node.kind in (Kind.CONTRACTION, Kind.OPAQUE):
                 source = _under_views(x, stored)
-                while (
-                    node.kind is Kind.CONTRACTION and source not in stored and is_widening(source)
-                ):
-                    source = _under_views(source.operands[0], stored)
                 if not (node in between and _is_scaled(source, stored)):
-                    store(source)
+                    (store if node.kind is Kind.OPAQUE else store_narrow)(source)
         open_ones = [x for x in node.operands if x in products and storage(x) not in stored]
         latest = max((products[x] for x in open_ones), default=None)
         for x in open_ones:
             if products[x] == latest and _is_one_for_one(node, x):
                 products[node] = products[x]
             else:
-                store(x)
+                store_narrow(x)
         if node.kind is Kind.CONTRACTION:
             products[node] = position
     return stored

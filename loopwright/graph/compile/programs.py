@@ -161,19 +161,21 @@ class _ProgramBuilder:
             return literal
         if node in self._packed and least.size > 1:
             self.weights[op := Constant("weights", array)] = node
-            if (bounds := self._constants.bounds(node)) is None:
-                return op.output(0)
-            return ops.elementwise(lambda x: te.max(te.min(x, bounds[1]), bounds[0]), op.output(0))
-        if least.shape == node.shape:
-            return self._argument(node)
-        return ops.broadcast_to(self._argument(constant(least)), node.shape)
+            tensor = op.output(0)
+        elif least.shape == node.shape:
+            tensor = self._argument(node)
+        else:
+            tensor = ops.broadcast_to(self._argument(constant(least)), node.shape)
+        if (bounds := self._constants.bounds(node)) is None:
+            return tensor
+        return ops.elementwise(lambda x: te.max(te.min(x, bounds[1]), bounds[0]), tensor)
 
     def _literal(self, node: Node, least: Array) -> te.Tensor:
         if least.size <= 1:
             return ops.full(node.shape, _number(least), node.dtype)
         axis, (first, second) = least.shape.index(least.size), least.flat[:2].tolist()
 
-        def element(*at: Expr) -> Expr:
+        def element(*at: Expr) -> Any:
             return (at[axis] * (second - first) + first).astype(node.dtype)
 
         steps: te.Tensor = te.compute(node.shape, element, name="shifts")

@@ -69,7 +69,7 @@ def _evaluate(
     scales = scales.astype(np.float32)[..., None]
     left, right = x * x_scales[..., None], steps * scales[..., None]
     offsets = np.einsum("mbp,nb->mn", means * x_scales, zeros * scales[..., 0], optimize=True)
-    return (np.tensordot(left, right, [(1, 2, 3)] * 2) - TERMS * offsets).astype(np.float32)
+    return (np.tensordot(left, right, ((1, 2, 3), (1, 2, 3))) - TERMS * offsets).astype(np.float32)
 
 
 def _define(x: te.Tensor, weights: te.Tensor, *others: te.Tensor) -> te.Tensor:
@@ -77,7 +77,7 @@ def _define(x: te.Tensor, weights: te.Tensor, *others: te.Tensor) -> te.Tensor:
     extents = zip("bpghr", (*x.shape[1:3], *BLOCK), strict=True)
     b, part, g, h, r = axes = [te.reduce_axis((0, n), name) for name, n in extents]
 
-    def element(i: Expr, j: Expr) -> Expr:
+    def element(i: Expr, j: Expr) -> Any:
         step = weights[j, b, part, g, r] >> (h * 4).astype("uint8") & 15
         term = x[i, b, part, (g * _HALVES + h) * _BYTES + r].astype("int32") * step.astype("int32")
         offset = means[i, b, part] * zeros[j, b].astype("float32")

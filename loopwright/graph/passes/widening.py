@@ -5,10 +5,10 @@ transpose(cast(q) * scale) -> cast(transpose(q)) * transpose(scale)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from loopwright.graph.ir.dataflow import AnyGraph
-from loopwright.graph.ir.node import Kind, Node, Shape, Value
+from loopwright.graph.ir.node import Kind, Node, Value
 from loopwright.graph.ir.replaying import replay
 from loopwright.graph.ops.products import PRODUCT, contract, labels_of
 from loopwright.graph.ops.views import (
@@ -22,8 +22,9 @@ from loopwright.graph.ops.views import (
     sliced,
     transpose,
 )
-from loopwright.graph.ops.widening import is_encoded, widened_operand
+from loopwright.graph.ops.widening import is_encoded, is_widening, widened_operand
 from loopwright.graph.passes.rewriting import rewritten, with_operands
+from loopwright.ir.sizes import Dim
 from loopwright.target import Target
 
 
@@ -40,7 +41,7 @@ def widen_last(graph: AnyGraph, target: Target) -> AnyGraph:
     def decode(node: Node) -> Value | None:
         return replay([node], {})[0] if target.gpu and is_encoded(node) else None
 
-    needed = any(widened_operand(x) is not None or is_encoded(x) for x in graph.nodes)
+    needed = any(map(is_widening, graph.nodes))
     return rewritten(graph, (decode, reshape_first)) if needed else graph
 
 
@@ -65,43 +66,45 @@ def split_blocks(node: Node) -> Value | None:
         if any(len(new) > 1 for _, new in groups) or all(len(old) == 1 for old, _ in groups):
             continue
         parts = {terms[side][new[0]]: old for old, new in groups}
-        extents: dict[Hashable, object] = dict(enumerate(blocked.shape))
+        extents: dict[Hashable, Dim] = dict(enumerate(blocked.shape))
         for term, x in zip(terms, node.operands, strict=False):
             extents |= zip(term, x.shape, strict=True)
         left, right, made = ([d for x in term for d in parts.get(x, [x])] for term in terms)
-        a, b = map(reshape, node.operands, ([extents[d] for d in own] for own in (left, right)))  # type: ignore[misc]
+        a, b = map(reshape, node.operands, ([extents[d] for d in own] for own in (left, right)))
         return reshape(contract(a, left, b, right, made), node.shape)
     return None
 
 
 def _viewed_inside(view: Node) -> Value | None:
-    """Rewrites view(f(a, b)) to f(view(a), view(b)), unless an operand would have to grow."""
-    (x,) = view.operands
-    operands: list[Value] = []
-    for operand in x.operands:
-        own = (1,) * (x.ndim - operand.ndim) + operand.shape
-        if (apply := _adapted(view, own)) is None:
-            return None
-        operands.append(apply(reshape(operand, own)) if operand.ndim else operand)
-    result = with_operands(x, *operands)
-    return result if result.shape == view.shape else None
+    """Applies `view` to the values that its operand is made of, unless one would have to grow."""
+
+    def inside(x: Node) -> Value | None:
+        if not x.ndim:
+            return x
+        if x.kind is Kind.ELEMENTWISE and is_widening(x):
+            operands = [y for operand in x.operands if (y := inside(operand)) is not None]
+            return with_operands(x, *operands) if len(operands) == len(x.operands) else None
+        shape = (1,) * (view.operands[0].ndim - x.ndim) + x.shape
+        return None if is_encoded(x) else _adapted(view, reshape(x, shape))
+
+    result = inside(view.operands[0]) if is_widening(view.operands[0]) else None
+    return result if result is not None and result.shape == view.shape else None
 
 
-def _adapted(view: Node, shape: Shape) -> Callable[[Value], Value] | None:
-    """Returns `view` for an operand of `shape`, which broadcasts to the view's own operand."""
+def _adapted(view: Node, x: Value) -> Value | None:
+    """Applies `view` to a value that broadcasts to the view's own operand."""
     whole = view.operands[0].shape
     if view.primitive is TRANSPOSE:
-        return lambda x: transpose(x, view.params["axes"])
+        return transpose(x, view.params["axes"])
     if view.primitive is SLICE:
-        pairs = zip(view.params["spans"], shape, whole, strict=True)
-        spans = [span if n == length else Span(0, 1) for span, n, length in pairs]
-        return lambda x: sliced(x, spans)
+        axes = zip(view.params["spans"], x.shape, whole, strict=True)
+        return sliced(x, [span if n == length else Span(0, 1) for span, n, length in axes])
     if not is_plain_reshape(view):
         return None
     after = list(view.shape)
     for old, new in runs(whole, view.shape):
-        if len(repeated := {shape[d] == 1 for d in old}) > 1:
+        if len(repeated := {x.shape[d] == 1 for d in old}) > 1:
             return None
         for d in new if True in repeated else ():
             after[d] = 1
-    return lambda x: reshape(x, after)
+    return reshape(x, after)

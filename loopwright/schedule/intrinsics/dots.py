@@ -50,7 +50,7 @@ def all_dots() -> list[Intrinsic]:
 def _declared() -> Iterator[Intrinsic]:
     for lanes, (feature, *_) in _X86.items():
         dot = partial(_dot, lanes=lanes, feature=feature)
-        yield dot(f"vpmaddwd_{lanes}", "int16", "int16", _PMADDWD, Cost(1.25))
+        yield dot(f"vpmaddwd_{lanes}", "int16", "int16", _PMADDWD, Cost(1.25, 3))
         # It saturates at 16 bits, and 2 * 255 * 64 is the most that fits.
         code, limit = _PMADDUBSW + _ADD_PAIRS, (-64, 64)
         yield dot(f"vpmaddubsw_{lanes}", "uint8", "int8", code, Cost(2.1, 3), limit=limit)

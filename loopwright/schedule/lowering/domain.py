@@ -44,6 +44,7 @@ class Domain:
     guards: list[Expr]
     facts: Expr  # holds inside the loops, although the simplifier may be unable to prove it
     values: dict[Axis, Expr]  # every axis, intermediate ones too, counted from 0
+    attached: frozenset[Axis] = frozenset()  # the loops that hold another stage
 
 
 def domain_of(stage: Stage, reduction: Reduce | None, region: Region, scope: Scope) -> Domain:

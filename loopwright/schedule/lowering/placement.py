@@ -13,6 +13,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from loopwright.dtypes import INDEX
@@ -213,6 +214,8 @@ class Placement:
             body = indexed_by_loops(body, stage, domain)
         reduce = reduction_in(body)
         decorate = self._decorator(stage, domain, hoist)
+        hosts = (x for x in stage.loops if self.attach_points.attached.get((stage, x)))
+        domain = replace(domain, attached=frozenset(hosts))
         point = tuple(domain.point[axis] for axis in op.axis)
         outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None and written is not None:

@@ -25,14 +25,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
+from typing import Any
 
+from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import ONE, TRUE, ZERO, Call, Expr, Load, Reduce, as_int, index
+from loopwright.ir.expr import ONE, TRUE, ZERO, Call, Expr, Load, Reduce, Var, as_int, index
+from loopwright.ir.linear import Linear
 from loopwright.ir.masks import unmasked
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Role, Stmt, block, branch, section
-from loopwright.ir.visit import combine, is_check, nodes, rewrite_loads, substitute, with_totals
+from loopwright.ir.visit import (
+    combine,
+    is_check,
+    is_slow,
+    loads,
+    nodes,
+    rewrite_loads,
+    substitute,
+    with_totals,
+)
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, weakened
 from loopwright.schedule.lowering.summation import Summation
@@ -255,7 +267,28 @@ class Reduction:
         return nest(_spatial(loops), state, element)
 
     def _finish(self, loops: Sequence[Loop], state: NestState, totals: Values) -> Stmt:
-        return self._each_element(loops, state, self._outputs, self._results(totals))
+        """Builds the epilogue. A slow one reads a copy of the tile, so its vectors can be wider."""
+        held, results = _spatial(loops), self._results(totals)
+        is_in_registers = any(getattr(x.source, "is_accumulator", False) for x in loads(*totals))
+        is_wide = bool(held) and held[-1].kind is LoopKind.VECTORIZED and not self._is_on_gpu
+        if not (is_in_registers and is_wide and any(map(is_slow, nodes(*results)))):
+            return self._each_element(loops, state, self._outputs, results)
+        buffers = self._buffers("tile", held, False)
+        tile = _elements(buffers, held)
+        copy = nest(held, NestState(state.scope), partial(assign, tile, totals))
+        parts: list[Any] = [*self._outputs, *self._results(tile), *self._spatial(state.guards)]
+        is_bare = len(held) > 1 and self._domain.attached.isdisjoint(x.axis for x in held[-2:])
+        if is_bare and _are_one_run(held[-2], held[-1], self._outputs[0]):
+            outer, inner = held[-2:]
+            both = replace(
+                inner, var=Var(INDEX, inner.var.name), extent=outer.extent * inner.extent
+            )
+            point = {outer.var: both.var // inner.extent, inner.var: both.var % inner.extent}
+            held, parts = [*held[:-2], both], [substitute(x, point) for x in parts]
+        count = len(self._outputs)
+        store = partial(assign, parts[:count], parts[count : 2 * count])
+        stores = nest(held, NestState(state.scope, parts[2 * count :]), store, self._decorate)
+        return block([copy, stores], map(Allocation, buffers))
 
     def _results(self, totals: Values) -> Values:
         """Returns the stage's values, with `totals` in place of its reduction."""
@@ -323,6 +356,13 @@ def _at(element: Load, lane: Expr) -> Load:
 
 def _elements(buffers: Sequence[Buffer], loops: Sequence[Loop]) -> Sequence[Load]:
     return [Load(buffer, tuple(loop.var for loop in loops)) for buffer in buffers]
+
+
+def _are_one_run(outer: Loop, inner: Loop, element: Load) -> bool:
+    """Whether an unrolled loop and the vector inside it cover consecutive elements."""
+    form = Linear.of(element.indices[-1]) if element.indices else Linear({})
+    steps = form.stride(outer.var), form.stride(inner.var)
+    return outer.kind is LoopKind.UNROLLED and steps == (as_int(inner.extent), 1)
 
 
 def _or_zero(load: Load) -> Expr:

@@ -46,6 +46,7 @@ from loopwright.schedule.intrinsics.intrinsic import shape_of
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
 from loopwright.schedule.lowering.reduction import MAX_TILE, Reduction, Values
+from loopwright.schedule.primitives.relations import Split
 from loopwright.schedule.primitives.stage import Stage, names
 
 
@@ -129,10 +130,7 @@ class _Invocation(Replaced):
             return sorted((x.reduces, str(x.extent)) for x in own)
 
         if extents(axes) != extents(self.intrinsic.axes):
-            return (
-                "Split and reorder, so that the innermost loops have its extents. An axis that is "
-                "shorter than one tile needs padding."
-            )
+            return "Split and reorder, so that the innermost loops have its extents."
         types = ", ".join(f"{x.name} is {x.dtype}" for x in self.intrinsic.tiles)
         return f"Each operand must fit the type of an input, and use no other of its axes: {types}."
 
@@ -184,6 +182,16 @@ class _Invocation(Replaced):
             yield nest(loops, NestState(scope), partial(assign, [place], [value]))
 
 
+def _with_whole_tiles(stage: Stage, domain: Domain) -> Domain:
+    """Gives each replaced loop the extent that its split asked for, even if the axis is shorter."""
+    splits = (x for x in stage.relations if isinstance(x, Split) and x.sizes_inner)
+    asked, replaced = {x.new[1]: index(x.size) for x in splits}, Replaced(stage, domain.loops).loops
+    short = {x.var: x for x in replaced if asked.get(x.axis, x.extent) is not x.extent}
+    loops = [replace(x, extent=asked[x.axis]) if x.var in short else x for x in domain.loops]
+    guards = [*(x.var < x.extent for x in short.values()), *domain.guards]
+    return replace(domain, loops=loops, guards=guards)
+
+
 def _flat_buffer(tile: Tensor) -> Buffer:
     return Buffer(tile.name, tile.type, (index(prod(shape_of(tile))),), is_accumulator=True)
 
@@ -203,6 +211,7 @@ class TensorizedReduction(Reduction):
         self._stage = stage
 
     def build(self, scope: Scope) -> Stmt:
+        self._domain = _with_whole_tiles(self._stage, self._domain)
         call = _Invocation(self._stage, self._domain, self._reduce.combiner, self._terms, scope)
         # With its reduce loops first, the intrinsic's whole output is in the register tile.
         reducing = [x for x in call.loops if x.axis.reduces]
@@ -251,6 +260,7 @@ def tensorized_map(
     stage: Stage, domain: Domain, output: Load, value: Expr, decorate: Decorate, scope: Scope
 ) -> Stmt:
     """Lowers a tensorized stage that has no reduction."""
+    domain = _with_whole_tiles(stage, domain)
     call = _Invocation(stage, domain, None, [value], scope)
     result = replace(_flat_buffer(call.intrinsic.output), extents=call.intrinsic.output.extents)
     store = partial(assign, [output], [Load(result, tuple(x.var for x in call.loops))])

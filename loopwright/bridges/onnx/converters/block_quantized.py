@@ -39,7 +39,7 @@ def _decoded(words: Tensor, bits: int, block: int, scales: Tensor, zeros: Tensor
     *outer, count = words.shape
     blocks = count * 32 // (bits * block)
     fields = G.reshape(words, (*outer, blocks, block * bits // 32, 1))
-    steps = G.right_shift(fields, np.arange(0, 32, bits, np.int32)) & (1 << bits) - 1
+    steps = G.right_shift(fields, np.arange(0, 32, bits, dtype=np.int32)) & (1 << bits) - 1
 
     def per_block(x: Tensor, dtype: str) -> Tensor:
         if not _rank(x):
@@ -56,7 +56,7 @@ def _decoded(words: Tensor, bits: int, block: int, scales: Tensor, zeros: Tensor
 
 def _unpacked(packed: Tensor, bits: int, count: int) -> Tensor:
     """Returns the first `count` fields in each row of bytes, as a byte each."""
-    fields = G.right_shift(packed[..., None], np.arange(0, 8, bits, np.uint8))
+    fields = G.right_shift(packed[..., None], np.arange(0, 8, bits, dtype=np.uint8))
     rows = G.reshape(G.bitwise_and(fields, (1 << bits) - 1), (*packed.shape[:-1], -1))
     return G.slice_along(rows, -1, 0, count)
 

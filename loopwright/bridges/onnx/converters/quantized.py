@@ -34,9 +34,9 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _rounded(x: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """Rounds `x`, adds the zero point, and saturates to the integer `dtype`."""
+    """Rounds `x`, adds the zero point, and casts to the integer `dtype`, which saturates."""
     shifted = G.round(x) if zero is None else G.add(G.round(x), G.cast(zero, x.dtype))
-    return G.cast(G.clip(shifted, int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)), dtype)
+    return G.cast(shifted, dtype)
 
 
 @converts("QuantizeLinear")
@@ -86,8 +86,8 @@ def dequantize(
             return G.cast(dequantized_blocks(x, scale, zero, d, block_size), dtype)
         if not block_size and x.shape[other := int(d == 0)] % 8 == 0 < x.size:
             own = (y if y is None else _spread(_usable(y), x, d) for y in (scale, zero))
-            ranked = (y if y is None or not y.ndim else y[(None,) * d] for y in own)
-            return G.cast(dequantized_blocks(x, *ranked, other, x.shape[other]), dtype)
+            scale, zero = (y if y is None or not y.ndim else y[(None,) * d] for y in own)
+            return G.cast(dequantized_blocks(x, scale, zero, other, x.shape[other]), dtype)
     if is_blocked:
         split = (*x.shape[:d], x.shape[d] // block_size, block_size, *x.shape[d + 1 :])
         own = (y if y is None else G.expand_dims(_usable(y), d + 1) for y in (scale, zero))
