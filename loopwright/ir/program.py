@@ -18,6 +18,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.ir import expr
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Expr, Op, Var
+from loopwright.ir.small_sums import SmallSums
 from loopwright.ir.tensor import (
     Compute,
     Constant,
@@ -51,6 +52,7 @@ _KINDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "reduce": (expr.Reduce, ("combiner", "axes", "begins", "extents", "values", "index")),
     "placeholder": (Placeholder, ("name", "type", "extents")),
     "constant": (Constant, ("name", "array")),
+    "small_sums": (SmallSums, ("name", "array", "dimension", "run")),
     "compute": (Compute, ("name", "axis", "body")),
     "scatter": (Scatter, ("name", "axis", "body", "starts", "old", "new", "combined")),
     "scan": (Scan, ("name", "axis", "body", "starts", "states", "updates")),

@@ -36,6 +36,7 @@ CPU_PASSES: tuple[Pass, ...] = (
     narrow_integers,  # before fitting vectors, whose lanes follow from the widest type
     fit_vectors,
     partition_loops,  # before vectorizing, so the steady state needs no masks
+    pass_tiles_in_place,  # again, for the copies whose guards have gone
     flatten,  # after partitioning, which needs the index of each dimension
     legalize_fp16,
     expand_math,  # after legalize_fp16, so 16-bit floats use the float32 functions

@@ -31,13 +31,9 @@ class Dot(NamedTuple):
         return as_int(self.intrinsic.axes[0].extent) or 0
 
     @property
-    def terms(self) -> int:
-        return prod(as_int(x.extent) or 0 for x in self.intrinsic.axes[1:])
-
-    @property
     def vectors(self) -> int:
         """How many registers the operand for one vector of outputs takes."""
-        return max(self.terms * self.intrinsic.inputs[1].type.bytes // 4, 1)
+        return max(self.intrinsic.terms * self.intrinsic.inputs[1].type.bytes // 4, 1)
 
 
 def candidates(target: Target) -> list[Intrinsic]:

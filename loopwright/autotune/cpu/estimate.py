@@ -25,6 +25,7 @@ _BLOCK_CYCLES = 25
 _DIVISION_CYCLES = 20
 _SHARED_ROW_CYCLES = 460
 _FEW_ROWS = 7
+_LONG_EPILOGUE = 12  # multiply-adds
 _TESTING = 0.8  # what tests or masks add to the cost of a tile
 _SIDE_BY_SIDE = 0.87  # the wait for several panels at once, over that for one after another
 
@@ -71,6 +72,12 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     rounds = plan.depth.blocks
     copies = 4 if any(x.edged.intersection(plan.axes.columns) for x in analysis.accesses) else 1
     ending = last.cycles() * (1 + sum(last) * copies * 2e-4) + 0.5  # each edge has its own code
+    if (
+        analysis.dot
+        and analysis.final_cost > _LONG_EPILOGUE
+        and plan.columns.size == analysis.lanes
+    ):
+        ending *= 1.5  # one long chain at a time waits for each instruction
     if plan.axes.on_depth and analysis.is_ragged:  # each row ends in a masked vector
         has_gather = any(x.is_gathered for x in analysis.operands)
         ending += _LOOP_CYCLES * (1 + analysis.lanes * has_gather)

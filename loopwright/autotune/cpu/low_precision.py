@@ -18,6 +18,7 @@ from loopwright.ir.ranges import is_integer_data
 from loopwright.ir.tensor import Compute, Constant
 from loopwright.ir.visit import loads, nodes
 from loopwright.schedule import Schedule, Stage
+from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives import dot_products
 from loopwright.schedule.primitives.dot_products import reads_weights
 from loopwright.schedule.primitives.inline import Inliner
@@ -37,8 +38,7 @@ def narrow_products(s: Schedule, machine: Machine, sizes: Sizes) -> set[Stage]:
     for stage in rewrites.reductions_outside_scans(s):
         parts = _parts_of_terms(s, stage)
         op = _expanded(s, stage, parts)
-        best = (x for x in candidates(machine.target) if dot_products.as_dot(op, x))
-        intrinsic = next(best, None) if _pays(op, sizes) else None
+        intrinsic = _fastest(op, machine, sizes) if _pays(op, sizes) else None
         if not (is_dot := bool(intrinsic or dot_of(op, machine.target))):
             bodies = {x: _expanded(s, x, parts).body[0] for x in parts}
             parts = [x for x in parts if decodes_weights(bodies[x], machine, sizes)]
@@ -94,6 +94,17 @@ def _expanded(s: Schedule, stage: Stage, parts: Collection[Stage]) -> Compute:
     """Returns the stage's definition as it would be with `parts` inlined."""
     inline = Inliner(s.stages, of_scans=False, also=parts)
     return Compute(stage.name, stage.op.axis, tuple(inline(stage.name, stage.op.body)))
+
+
+def _fastest(op: Compute, machine: Machine, sizes: Sizes) -> Intrinsic | None:
+    """Returns the intrinsic that takes the least time for `op`, with the padding that it needs."""
+    times = {}
+    for intrinsic in candidates(machine.target):
+        if found := dot_products.as_dot(op, intrinsic):
+            steps = sizes.volume(found[1].reduce_axis) / intrinsic.terms
+            if steps > 1:
+                times[intrinsic] = steps * intrinsic.cost.slots / sizes.volume(intrinsic.axes[:1])
+    return min(times, key=times.__getitem__, default=None)
 
 
 def _pays(op: Compute, sizes: Sizes) -> bool:

@@ -15,6 +15,9 @@ from loopwright.graph.ir.node import CONSTANT, Kind, Node, compact
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.products import PRODUCT
 from loopwright.graph.ops.widening import constants_of
+from loopwright.graph.passes.outliers import Layer, sums_in_16_bits
+from loopwright.ir.small_sums import RUNS, has_small_sums
+from loopwright.target import Target
 
 _ARITHMETIC = tuple(x.primitive for x in (p.add, p.subtract, p.multiply, p.divide))
 _SEVEN_BITS = (-64, 64), (0, 128)  # a pair of these times a pair of bytes fits in 16 bits
@@ -24,16 +27,19 @@ _MOST_SHIFTS = 16
 class Constants:
     """The constants of one fusion group."""
 
-    def __init__(self, group: FusionGroup) -> None:
+    def __init__(self, group: FusionGroup, target: Target) -> None:
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         for node in group.nodes:
             for x in node.operands:
                 self._readers[x].append(node)
-        products = [x for x in group.nodes if x.kind is Kind.CONTRACTION]
+        products = [x for x in group.nodes if x.kind is Kind.CONTRACTION and not target.gpu]
         self.weights = {x for product in products for x in _weights(product)}
-        """Those that a product reads, which its schedule can pack."""
+        """Those that a product reads, which its schedule can pack. A GPU stages them anyway."""
         whole = (x for x in products if x.primitive is PRODUCT and x.dtype.kind in "iu")
         self._in_integers = {x for product in whole for x in _weights(product)}
+        layers = [x for x in map(Layer.of, products) if x and any(sums_in_16_bits(target))]
+        self.small_sums = {x.product.operands[1].operands[0]: _longest_run(x) for x in layers}
+        """For some weights, the dimension and the length of the runs of a `SmallSums`."""
         casts = (x for x in group.nodes if x.primitive is p.CAST)
         self._is_quantized = any(_is_byte(y) for x in casts for y in (x, *x.operands))
 
@@ -65,12 +71,17 @@ class Constants:
         sources = [x.operands[0] for x in others if x.primitive is p.CAST and not node.ndim]
         if sources and _is_byte(sources[0]) and node.dtype == np.int32:
             bounds = dtypes.parse(sources[0].dtype).limits
-        elif node in self._in_integers and _is_byte(node):
+        elif node in self._in_integers and _is_byte(node) and not self.small_sums.get(node):
             bounds = _SEVEN_BITS[node.dtype.kind == "u"]
         else:
             return None
         low, high = node.params["array"].min(), node.params["array"].max()
         return bounds if bounds[0] <= low and high <= bounds[1] else None
+
+
+def _longest_run(layer: Layer) -> tuple[int, int] | None:
+    runs = (run for run in RUNS if has_small_sums(layer.weights, layer.dimension, run))
+    return next(((layer.dimension, run) for run in runs), None)
 
 
 def _weights(product: Node) -> list[Node]:

@@ -75,7 +75,7 @@ class KernelCompiler:
         A rewrite such as Winograd derives constants of its own, so it has to run again.
         """
         if code.sources is None:
-            program = define(task.group, not task.target.gpu).program  # with its own weights
+            program = define(task.group, task.target).program  # with its own weights
             return [request.arrays for request in self._requests(program)]
         own = [x.params["array"] for x in task.definition.weights.values()]
         return [[own[n] for n in positions] for positions in code.sources]

@@ -114,7 +114,7 @@ def _step(group: FusionGroup, target: Target, define: Definer) -> KernelTask | C
 
 def _task(group: FusionGroup, target: Target, define: Definer) -> KernelTask:
     """Makes the task for a group. One that calls a C function goes to the CPU, even for a GPU."""
-    definition = define(group, is_for_cpu=not target.gpu)
+    definition = define(group, target)
     parts = (x for op in definition.program.operations for x in nodes(*op.expressions))
     if target.gpu and any(isinstance(x, Call) for x in parts):
         return _task(group, target.host, define)

@@ -27,8 +27,10 @@ from loopwright.graph.ops.views import SLICE
 from loopwright.ir import Expr, Load, Program
 from loopwright.ir.expr import Var, are_same, index, size_variable
 from loopwright.ir.sizes import Dim
+from loopwright.ir.small_sums import SmallSums
 from loopwright.ir.tensor import Compute, Constant
 from loopwright.ir.visit import rewrite_loads, substitute
+from loopwright.target import Target
 
 
 class Argument(NamedTuple):
@@ -51,22 +53,22 @@ class Definer:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[FusionGroup, KernelProgram]] = {}
 
-    def __call__(self, group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
-        if (key := (_structure(group), is_for_cpu)) not in self._known:
-            self._known[key] = group, define(group, is_for_cpu)
+    def __call__(self, group: FusionGroup, target: Target) -> KernelProgram:
+        if (key := (_structure(group, target), target)) not in self._known:
+            self._known[key] = group, define(group, target)
         first, made = self._known[key]
         twins = dict(zip(first.inputs, group.inputs, strict=True))
         if first is group or not all(x.node in twins for x in made.arguments):
-            return made if first is group else define(group, is_for_cpu)
+            return made if first is group else define(group, target)
         arguments = [x._replace(node=twins[x.node]) for x in made.arguments]
         weights = {op: twins[x] for op, x in made.weights.items()}
         return made._replace(arguments=arguments, weights=weights)
 
 
-def _structure(group: FusionGroup) -> Hashable:
+def _structure(group: FusionGroup, target: Target) -> Hashable:
     """Returns all that a group's program depends on."""
     numbers = {x: n for n, x in enumerate((*group.inputs, *group.nodes))}
-    constants = Constants(group)
+    constants = Constants(group, target)
 
     def of_input(x: Node) -> Hashable:
         if x.primitive is not CONSTANT:
@@ -77,6 +79,7 @@ def _structure(group: FusionGroup) -> Hashable:
             least.shape,
             constants.is_literal(x) and least.tobytes(),
             constants.bounds(x),
+            constants.small_sums.get(x),
         )
 
     def of_node(x: Node) -> Hashable:
@@ -86,7 +89,7 @@ def _structure(group: FusionGroup) -> Hashable:
     return *map(of_input, group.inputs), *map(of_node, group.nodes)
 
 
-def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
+def define(group: FusionGroup, target: Target) -> KernelProgram:
     """Returns the program of a group.
 
     Groups that differ only in the values of their constants, or in where a slice starts, get equal
@@ -99,7 +102,7 @@ def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
         pairs = (pair for x, y in given for pair in zip(x.extents, y.shape, strict=True))
         sizes = {var: n for extent, n in pairs if (var := size_variable(extent)) is not None}
         return KernelProgram(program, list(map(Argument, first.operands)), {}, sizes)
-    writer = _ProgramBuilder(group, is_for_cpu)
+    writer = _ProgramBuilder(group, target)
     for node in group.nodes:
         writer.add(node)
     program = Program([*writer.arguments, writer.tensors[first], *writer.sizes.values])
@@ -107,16 +110,15 @@ def define(group: FusionGroup, is_for_cpu: bool) -> KernelProgram:
 
 
 class _ProgramBuilder:
-    def __init__(self, group: FusionGroup, is_for_cpu: bool) -> None:
+    def __init__(self, group: FusionGroup, target: Target) -> None:
         self.tensors: dict[Node, te.Tensor] = {}
         self.arguments: dict[te.Tensor, Argument] = {}
         self.weights: dict[Constant, Node] = {}
         self.sizes = KernelSizes(group.inputs, group.nodes)
         self._views: set[te.Tensor] = set()
-        # A GPU stages its operands anyway, and copies an argument whole if it is not aligned.
-        self._constants = Constants(group)
-        self._packed = self._constants.weights if is_for_cpu else set()
-        self._movable = set(group.inputs if is_for_cpu else ())
+        # A GPU copies an argument whole if it is not aligned.
+        self._constants = Constants(group, target)
+        self._movable = set(() if target.gpu else group.inputs)
 
     def add(self, node: Node) -> None:
         assert node.primitive.define
@@ -159,8 +161,10 @@ class _ProgramBuilder:
             literal = self._literal(node, least)
             self._views.add(literal)
             return literal
-        if node in self._packed and least.size > 1:
-            self.weights[op := Constant("weights", array)] = node
+        if node in self._constants.weights and least.size > 1:
+            runs = self._constants.small_sums.get(node)
+            op = SmallSums("weights", array, *runs) if runs else Constant("weights", array)
+            self.weights[op] = node
             tensor = op.output(0)
         elif least.shape == node.shape:
             tensor = self._argument(node)

@@ -5,7 +5,8 @@ Most add to each lane j of a vector the dot product of a few numbers `a[k]` with
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from loopwright import dtypes
@@ -52,12 +53,14 @@ def _declared() -> Iterator[Intrinsic]:
         dot = partial(_dot, lanes=lanes, feature=feature)
         yield dot(f"vpmaddwd_{lanes}", "int16", "int16", _PMADDWD, Cost(1.25, 3))
         # It saturates at 16 bits, and 2 * 255 * 64 is the most that fits.
-        code, limit = _PMADDUBSW + _ADD_PAIRS, (-64, 64)
-        yield dot(f"vpmaddubsw_{lanes}", "uint8", "int8", code, Cost(2.1, 3), limit=limit)
-        yield _block(f"vpmaddubsw_4bit_{lanes}", lanes, feature, _block_in_16_bits, Cost(11, 3))
+        plain = dot(f"vpmaddubsw_{lanes}", "uint8", "int8", _PMADDUBSW + _ADD_PAIRS, Cost(2.1, 3))
+        yield replace(plain, ranges={plain.inputs[1]: (-64, 64)}, run=4)
+        yield _long_dot(f"vpmaddubsw_x2_{lanes}", lanes, feature, 2, Cost(3.45, 5))
+        yield _long_dot(f"vpmaddubsw_x4_{lanes}", lanes, feature, 4, Cost(6.1, 4))
+        yield _block(f"vpmaddubsw_4bit_{lanes}", lanes, feature, _in_16_bits(8), Cost(11, 3))
     for lanes, feature in _VNNI.items():
         yield _dot(f"vpdpbusd_{lanes}", "uint8", "int8", _VPDPBUSD, Cost(1, 1), lanes, feature)
-        yield _block(f"vpdpbusd_4bit_{lanes}", lanes, feature, _chain(_VPDPBUSD), Cost(10, 3))
+        yield _block(f"vpdpbusd_4bit_{lanes}", lanes, feature, _chained(_VPDPBUSD, 8), Cost(10, 3))
     yield _dot("vdpbf16ps_16", "bfloat16", "bfloat16", _VDPBF16PS, Cost(1, 1), 16, "avx512bf16")
 
     neon = partial(_dot, cost=Cost(1, 1), lanes=4)
@@ -65,7 +68,7 @@ def _declared() -> Iterator[Intrinsic]:
     yield neon("udot", "uint8", "uint8", _neon("udot"), feature="dotprod")
     yield neon("usdot", "uint8", "int8", _neon("usdot"), feature="i8mm")
     yield neon("bfdot", "bfloat16", "bfloat16", _BFDOT, feature="bf16")
-    yield _block("sdot_4bit", 4, "dotprod", _chain(_neon("sdot")), Cost(10, 3))
+    yield _block("sdot_4bit", 4, "dotprod", _chained(_neon("sdot"), 8), Cost(10, 3))
     for name, a, b in (("s", "int8", "int8"), ("u", "uint8", "uint8"), ("us", "uint8", "int8")):
         i, j, k = axes({"i": 2, "j": 2}, {"k": 8})
         A, B = tile("a", a, i, k), tile("b", b, j, k)
@@ -125,7 +128,6 @@ def _dot(
     cost: Cost,
     lanes: int,
     feature: str,
-    limit: tuple[int, int] | None = None,
 ) -> Intrinsic:
     """Returns `c[j] += sum(a[k] * b[j, k])`, over as many k as fill 32 bits."""
     vector = {"int16": "W", "bfloat16": "H"}.get(left, "B")
@@ -142,53 +144,78 @@ def _dot(
         "}",
     ]
     output = sum_of(a[k].astype(wide) * b[j, k].astype(wide), [j, k])
-    ranges = {b: limit} if limit else {}
-    return Intrinsic(name, (a, b), output, "\n".join(lines), (feature,), ranges, cost)
+    return Intrinsic(name, (a, b), output, "\n".join(lines), (feature,), cost=cost)
 
 
-def _chain(code: str) -> Callable[[int], str]:
-    """Returns the step of a block that adds to the previous step's int32 totals."""
-
-    def step(n: int) -> str:
-        return code.replace("{acc}", f"%sum{n - 1}" if n else "zeroinitializer")
-
-    return step
+def _chained(code: str, count: int) -> list[str]:
+    """Returns steps that each add to the int32 totals of the one before."""
+    totals = ["{acc}", *(f"%sum{n}" for n in range(count - 1))]
+    return [code.replace("{acc}", total) for total in totals]
 
 
-def _block_in_16_bits(n: int) -> str:
-    """All 16 products of a lane's half fit in 16 bits, so only the last step widens."""
-    before = f"%sum{n - 1}.w" if n else "zeroinitializer"
-    step = _PMADDUBSW.replace("{r}.w", "{r}.own") + f"{{r}}.w = add {{W}} {before}, {{r}}.own\n"
-    return step + _ADD_PAIRS.replace("{acc}", "zeroinitializer") * (n == 7)
+def _in_16_bits(count: int) -> list[str]:
+    """Returns steps of vpmaddubsw, of which only the last widens its totals."""
+    own = _PMADDUBSW.replace("{r}.w", "{r}.own")
+    totals = ["zeroinitializer", *(f"%sum{n}.w" for n in range(count - 1))]
+    *steps, last = (f"{own}{{r}}.w = add {{W}} {total}, {{r}}.own\n" for total in totals)
+    return [*steps, last + _ADD_PAIRS]
 
 
-def _block(
-    name: str, lanes: int, feature: str, step: Callable[[int], str], cost: Cost
-) -> Intrinsic:
+def _over_words(steps: Sequence[str], lanes: int, acc: str, is_swapped: bool) -> str:
+    """Returns code that runs step n on word n at %a and vector n at %b, and sets %sum{n}.
+
+    Each word has its own load, or LLVM would load them together and take them apart.
+    """
+    lines = []
+    for n, step in enumerate(steps):
+        a, b = (f"%a{n}.all", f"%b{n}")[:: -1 if is_swapped else 1]
+        lines += [
+            f"%a{n}.at = getelementptr i32, ptr %a, i64 {n}",
+            f"%a{n} = load i32, ptr %a{n}.at, align 1",
+            _repeated(f"%a{n}", lanes, "B"),
+            f"%b{n}.at = getelementptr i8, ptr %b, i64 {4 * lanes * n}",
+            _spelled(f"%b{n} = load {{B}}, ptr %b{n}.at, align 1", lanes),
+            _spelled(step, lanes, r=f"%sum{n}", acc=acc, a=a, b=b),
+        ]
+    return "\n".join(lines)
+
+
+def _long_dot(name: str, lanes: int, feature: str, count: int, cost: Cost) -> Intrinsic:
+    """Returns `count` steps of vpmaddubsw, for weights so small that 16 bits hold their sums."""
+    j, s, k = axes({"j": lanes}, {"s": count, "k": 4})
+    a, b = tile("a", "uint8", s, k), tile("b", "int8", s, j, k)
+    output = sum_of(a[s, k].astype(INT32) * b[s, j, k].astype(INT32), [j, s, k])
+    lines = [
+        "define void @dot(ptr %c, ptr %a, ptr %b) {",
+        _spelled("%total = load {I}, ptr %c, align 4", lanes),
+        _over_words(_in_16_bits(count), lanes, "%total", is_swapped=False),
+        _spelled(f"store {{I}} %sum{count - 1}, ptr %c, align 4", lanes),
+        "ret void\n}",
+    ]
+    ranges = {b: (-64 // count, 64 // count)}
+    return Intrinsic(name, (a, b), output, "\n".join(lines), (feature,), ranges, cost, 4 * count)
+
+
+def _block(name: str, lanes: int, feature: str, steps: Sequence[str], cost: Cost) -> Intrinsic:
     """Returns the product of 32 bytes with 4-bit weights, summed in integers and then scaled."""
     j, *block = axes({"j": lanes}, dict(zip("ghr", BLOCK, strict=True)))
     g, h, r = block
-    a, w = tile("a", "int8", *block), tile("w", "uint8", g, h, j, r)
+    a, b = tile("a", "int8", *block), tile("b", "uint8", g, h, j, r)
     offset, scale = tile("offset", FLOAT32, j), tile("scale", FLOAT32, j)
-    exact = (a[g, h, r].astype(INT32) * w[g, h, j, r].astype(INT32)).astype(FLOAT32)
+    exact = (a[g, h, r].astype(INT32) * b[g, h, j, r].astype(INT32)).astype(FLOAT32)
     output = sum_of((exact - offset[j]) * scale[j], [j, *block])
-
-    weights = f"<{32 * lanes} x i8>"
-    head = f"define {{F}} @block({{F}} %c, <32 x i8> %a, {weights} %w, {{F}} %offset, {{F}} %scale)"
-    lines = [_spelled(head, lanes) + " {", "%words = bitcast <32 x i8> %a to <8 x i32>"]
-    for n in range(8):
-        picks = ", ".join(f"i32 {4 * lanes * n + lane}" for lane in range(4 * lanes))
-        lines += [
-            f"%w{n} = shufflevector {weights} %w, {weights} poison, <{4 * lanes} x i32> <{picks}>",
-            f"%a{n} = extractelement <8 x i32> %words, i32 {n}",
-            _repeated(f"%a{n}", lanes, "B"),
-            _spelled(step(n), lanes, r=f"%sum{n}", a=f"%w{n}", b=f"%a{n}.all"),
-        ]
-    ending = (
-        "%whole = sitofp {I} %sum7 to {F}\n"
-        "%steps = call {F} @llvm.fmuladd({F} %offset, {F} splat (float -32.0), {F} %whole)\n"
-        "%r = call {F} @llvm.fmuladd({F} %steps, {F} %scale, {F} %c)\n"
-        "ret {F} %r"
-    )
-    code = "\n".join([*lines, _spelled(ending, lanes), "}"])
-    return Intrinsic(name, (a, w, offset, scale), output, code, (feature,), {w: (0, 15)}, cost)
+    ending = [
+        *(f"%{x}.all = load {{F}}, ptr %{x}, align 4" for x in ("c", "offset", "scale")),
+        "%whole = sitofp {I} %sum7 to {F}",
+        "%steps = call {F} @llvm.fmuladd({F} %offset.all, {F} splat (float -32.0), {F} %whole)",
+        "%r = call {F} @llvm.fmuladd({F} %steps, {F} %scale.all, {F} %c.all)",
+        "store {F} %r, ptr %c, align 4",
+    ]
+    lines = [
+        "define void @block(ptr %c, ptr %a, ptr %b, ptr %offset, ptr %scale) {",
+        _over_words(steps, lanes, "zeroinitializer", is_swapped=True),  # the weights are unsigned
+        _spelled("\n".join(ending), lanes),
+        "ret void\n}",
+    ]
+    inputs = a, b, offset, scale
+    return Intrinsic(name, inputs, output, "\n".join(lines), (feature,), {b: (0, 15)}, cost)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 from loopwright.ir.evaluate import Array
@@ -43,6 +44,7 @@ class Intrinsic:
     features: tuple[str, ...] = ()  # that the CPU must have, under LLVM's names
     ranges: Mapping[Tensor, Range] = field(default_factory=dict)  # that inputs must keep to
     cost: Cost = field(default_factory=Cost)
+    run: int = 0  # if not 0, `SmallSums` with runs of that length need not keep to `ranges`
 
     @property
     def definition(self) -> Compute:
@@ -53,6 +55,11 @@ class Intrinsic:
     def axes(self) -> tuple[Axis, ...]:
         """The definition's spatial axes, and then its reduce axes."""
         return (*self.definition.axis, *self.definition.reduce_axis)
+
+    @property
+    def terms(self) -> int:
+        """How many terms it reduces into each output."""
+        return prod(as_int(axis.extent) or 0 for axis in self.definition.reduce_axis)
 
     @property
     def term(self) -> Expr:

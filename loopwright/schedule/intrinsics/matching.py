@@ -9,15 +9,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import permutations, product
+from math import gcd
 from typing import NamedTuple
 
 from loopwright.dtypes import FLOAT32, DType
 from loopwright.ir import arith
-from loopwright.ir.expr import Apply, Axis, Cast, Combiner, Expr, Load, Op, Select, as_int, index
+from loopwright.ir.expr import (
+    Apply,
+    Axis,
+    Cast,
+    Combiner,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Select,
+    as_int,
+    index,
+)
 from loopwright.ir.linear import Linear
 from loopwright.ir.ranges import Range, is_integer_data, value_ranges
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
+from loopwright.ir.small_sums import SmallSums
 from loopwright.ir.tensor import Compute, Tensor, operations
 from loopwright.ir.visit import combine, loads, rewrite, substitute
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
@@ -50,9 +64,30 @@ def out_of_range(intrinsic: Intrinsic, operands: Operands) -> tuple[Load, Range]
     for load, operand in operands.items():
         if (allowed := intrinsic.ranges.get(load.source)) is not None:  # type: ignore[call-overload]
             low, high = range_of(operand)
-            if low < allowed[0] or high > allowed[1]:
+            if (low < allowed[0] or high > allowed[1]) and not _has_small_sums(intrinsic, operand):
                 return load, (low, high)
     return None
+
+
+def _has_small_sums(intrinsic: Intrinsic, operand: Expr) -> bool:
+    """Whether the intrinsic's terms are one run of a `SmallSums`, or of a padded copy."""
+    while True:
+        match operand:
+            case Select(condition, x, Const(_, 0)) if not condition.reads:
+                operand = x
+            case Cast(dtype, x) if dtype.kind == "int" and x.type.kind == "int":
+                operand = x
+            case Load(Tensor(op=Compute(reduction=None) as op, value_index=n), indices):
+                operand = op.at(indices, n)
+            case Load(Tensor(op=SmallSums(dimension=d, run=run)), indices) if intrinsic.run:
+                summed = intrinsic.definition.reduce_axis
+                term = Linear.of(arith.ravel(summed, [x.extent for x in summed]))
+                start = Linear.of(simplify(indices[d], Scope().over(summed))) - term
+                others = (*start.terms, *indices[:d], *indices[d + 1 :])
+                is_aligned = gcd(run, start.constant, *start.terms.values()) % intrinsic.run == 0
+                return is_aligned and all(x.variables.isdisjoint(summed) for x in others)
+            case _:
+                return False
 
 
 def range_of(value: Expr) -> Range:

@@ -18,6 +18,7 @@ from loopwright.ir import arith
 from loopwright.ir.expr import Apply, Axis, Cast, Const, Expr, Load, Op, Reduce, Select, as_int
 from loopwright.ir.linear import Linear
 from loopwright.ir.ranges import Range
+from loopwright.ir.small_sums import SmallSums
 from loopwright.ir.tensor import (
     Compute,
     Constant,
@@ -72,8 +73,12 @@ def factors(op: Compute) -> tuple[Expr, Expr] | None:
 def reads_weights(value: Expr) -> bool:
     """Whether `value` reads a tensor that is known at build time."""
     sources = (x.source for x in loads(value) if isinstance(x.source, Tensor))
-    leaves = ({type(op) for op in operations([x.op])} for x in sources)
-    return any(Constant in own and Placeholder not in own for own in leaves)
+    leaves = ([op for op in operations([x.op]) if not op.input_tensors] for x in sources)
+    kinds = (
+        {type(op) is Placeholder for op in own if isinstance(op, Constant | Placeholder)}
+        for own in leaves
+    )
+    return {False} in kinds
 
 
 def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] | None:
@@ -88,21 +93,23 @@ def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] |
     stored = (*_BYTES, many.type) if many.type.name == "int16" else (many.type,)
     x = _narrow(pair[0], node.axes, [few.type], intrinsic.ranges.get(few))
     y = _narrow(pair[1], node.axes, stored, intrinsic.ranges.get(many))
-    group = few.extents[0]
-    if x is None or y is None or (depth := _depth(node, pair, as_int(group) or 0)) is None:
+    group, depth = intrinsic.terms, _depth(node, pair, intrinsic.terms)
+    if y is None and (along := _runs_along(pair[1], intrinsic.run)) in set(node.axes):
+        y, depth = _Narrow(pair[1], None, many.type), along
+    if x is None or y is None or not isinstance(depth, Axis):
         return None
     lengths = dict(zip(node.axes, node.extents, strict=True))
     if any(axis.extent is not n for axis, n in lengths.items()):
         return None
     outer = reducing_axis(f"{depth.name}.group", arith.ceildiv(depth.extent, group))
-    inner = reducing_axis(f"{depth.name}.term", group)
+    inner = [reducing_axis(f"{depth.name}.{x.name}", x.extent) for x in intrinsic.axes[1:]]
     stages: list[Compute] = []
     sides = [
         _stored(op, x, depth, outer.extent * group, stages, is_broadcast=True).astype(node.type),
         _stored(op, y, depth, outer.extent * group, stages, is_broadcast=False).astype(node.type),
     ]
-    axes = [*(outer if axis is depth else axis for axis in node.axes), inner]
-    term = substitute(sides[0] * sides[1], {depth: outer * group + inner})
+    axes = [*(outer if axis is depth else axis for axis in node.axes), *inner]
+    term = substitute(sides[0] * sides[1], {depth: outer * group + arith.ravel(inner, few.extents)})
     total: Expr = Reduce.over(node.combiner, axes, [term])
     if x.zero is not None:
         rest = _total(op, sides[1], stages)
@@ -114,11 +121,21 @@ def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] |
 
 
 def is_plain_dot(intrinsic: Intrinsic) -> bool:
-    """Whether it has the form `c[j] += sum(a[k] * b[j, k])`."""
-    match intrinsic.inputs, intrinsic.axes, intrinsic.term:
-        case (a, b), (j, k), Apply(Op.MUL, (Cast(_, x), Cast(_, y))) if k.reduces and not j.reduces:
-            return {x, y} == {Load(a, (k,)), Load(b, (j, k))}
+    """Whether it has the form `c[j] += sum(a[k] * b[j, k])`, in which k may be several axes."""
+    match intrinsic.inputs, intrinsic.definition.axis, intrinsic.term:
+        case (a, b), (j,), Apply(Op.MUL, (Cast(_, x), Cast(_, y))) if intrinsic.accumulates:
+            *outer, k = summed = intrinsic.definition.reduce_axis
+            return {x, y} == {Load(a, summed), Load(b, (*outer, j, k))}
     return False
+
+
+def _runs_along(weights: Expr, run: int) -> Expr | None:
+    """Returns the index along which `weights` have small sums for runs of that length, if any."""
+    match weights:
+        case Cast(_, Load(Tensor(op=SmallSums() as op), indices)) if run and op.run % run == 0:
+            axis = indices[op.dimension]
+            return axis if sum(axis in i.variables for i in indices) == 1 else None
+    return None
 
 
 def _narrow(
