@@ -24,7 +24,9 @@ class Dot(NamedTuple):
     intrinsic: Intrinsic
     group: tuple[int, ...]  # the last reduce axes, which it replaces
     lane_axes: frozenset[int]  # the spatial axes that its vector can run along
-    before_lanes: Mapping[Source, int]  # for each operand that fills lanes, of the group's axes
+    # For each tensor that fills lanes, how many of the group's axes come before those in a tile.
+    before_lanes: Mapping[Source, int]
+    is_widened: bool  # whether the weights are widened or unpacked in registers
 
     @property
     def lanes(self) -> int:
@@ -70,9 +72,12 @@ def _found(spatial: tuple[Axis, ...], node: Reduce, target: Target) -> Dot | Non
         if found:
             group = tuple(range(len(spatial) + first, len(spatial) + len(node.axes)))
             layouts = found[max(found)]
-            return Dot(
-                intrinsic, group, frozenset(n for n in found if found[n] == layouts), layouts
+            along = frozenset(n for n in found if found[n] == layouts)
+            # Bytes become 16 bits, or else the halves of a byte become bytes.
+            is_widened = len(intrinsic.inputs) > 2 or all(
+                x.type.bits < intrinsic.inputs[1].type.bits for x in layouts
             )
+            return Dot(intrinsic, group, along, layouts, is_widened)
     return None
 
 

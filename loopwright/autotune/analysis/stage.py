@@ -28,6 +28,7 @@ from loopwright.schedule.lowering.lower import foldable
 from loopwright.schedule.primitives.inline import Inliner
 
 _LONGEST_CASE, _MOST_CASES = 8, 64
+_WIDENING = 0.8  # multiply-adds for each vector, since other ports can do it
 
 Work = Counter[frozenset[int]]
 """The cost of a stage's arithmetic, keyed by the set of axes that it depends on."""
@@ -103,6 +104,8 @@ class StageAnalysis:
             self.step_work = self._work(combine(node.combiner, node.combiner.left, terms))
         if self.dot:
             self.step_work = Work({self._positions(self.axes): self.dot.intrinsic.cost.slots})
+            along = self.dot.lane_axes.union(self.reduce_axes)
+            self.step_work[along] += _WIDENING * self.dot.vectors * self.dot.is_widened  # type: ignore[assignment]
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
         self.periodic, self.distinct_loads = cache(self._periodic), cache(self._distinct_loads)
         self.mask = Mask(node, self.axes, self.extents, sizes)
@@ -228,11 +231,23 @@ class StageAnalysis:
         return [
             bool(self.depth)
             and not self.is_ragged
-            and (any(not x.uses((axis,)) for axis in self.spatial) or self.fills_lanes(x))
+            and (
+                any(not x.uses((axis,)) for axis in self.spatial)
+                or self.fills_lanes(x)
+                or x in self.encoded
+            )
             and self.is_alone(x)
             and 0 not in map(as_int, x.tensor.extents)  # packing an empty tensor drops the load
             for x in self.operands
         ]
+
+    @cached_property
+    def encoded(self) -> list[Access]:
+        """The constant operands, the largest first, if narrow weights are decoded from them."""
+        weights = [x for x in self.operands if x.tensor in self.program.constants]
+        types = [x.tensor.type for x in weights]
+        is_encoded = any(x.is_half or not x.is_float for x in types) and not self.machine.target.gpu
+        return sorted(weights, key=lambda x: -x.size) if is_encoded else []
 
     def fills_lanes(self, access: Access) -> bool:
         """Whether an intrinsic reads a vector of the operand, which `pack` must then lay out."""

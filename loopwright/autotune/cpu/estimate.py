@@ -24,6 +24,7 @@ _LOOP_CYCLES = 12  # to start a loop, and now and then to mispredict its end
 _BLOCK_CYCLES = 25
 _DIVISION_CYCLES = 20
 _SHARED_ROW_CYCLES = 460
+_DECODED_STORE = 1  # cycles to write a vector of weights, and to bring it back from level 2
 _FEW_ROWS = 7
 _LONG_EPILOGUE = 12  # multiply-adds
 _TESTING = 0.8  # what tests or masks add to the cost of a tile
@@ -98,6 +99,9 @@ def estimate(plan: LoopPlan, homes: Sequence[int]) -> StageCost:
     if any(shape[axis] < analysis.extents[axis] for axis in plan.axes.columns[1:]):
         overhead += core * analysis.lanes  # parts of rows are not contiguous
 
+    if plan.decodes:
+        vectors = batches * plan.rows.blocks * lengths[0] / analysis.lanes * steps * tile.terms
+        overhead += vectors * (tile.decoding().total() / _PORTS + _DECODED_STORE)
     moved = traffic(plan, homes, core)
     near, far = moved.waiting[0], moved.waiting[1] + moved.waiting[2]
     far *= _SIDE_BY_SIDE if plan.panels > 1 else 1
@@ -206,10 +210,20 @@ class _RegisterTile:
         rolled = [x for x in analysis.reduced if x not in taps]
         trips = [analysis.length(x) if x != analysis.depth else plan.depth.tiles for x in rolled]
         self.innermost_trips = next((n for n in reversed(trips) if n > 1), 1)
-        is_plain = analysis.step_cost <= 1 and analysis.machine.target.has_fma
+        self._step_work = (
+            analysis.step_work - self.decoding() if plan.decodes else analysis.step_work
+        )
+        is_plain = self._step_work.total() <= 1 and analysis.machine.target.has_fma
         held = self._spatial[columns] * (plan.rows.size > 1) * analysis.has_reuse
         self.registers = self.vectors * totals * analysis.accumulators + held
         self.registers += (1 if is_plain else 2) + 2 * (self._ragged > 0)  # temporaries
+        if not plan.decodes:  # a word, its scale, its zero point and a mask last for several steps
+            self.registers += (
+                2
+                * (len(analysis.encoded) - 1)
+                * self._spatial[columns]
+                * (len(analysis.encoded) > 1)
+            )
         if dot := analysis.dot:
             self.registers = self.vectors + held * dot.vectors + dot.intrinsic.cost.registers
         elif any(x.stride(self._vector) not in (0, 1, -1) for x in self._unpacked):
@@ -217,11 +231,18 @@ class _RegisterTile:
         if any(self._overlap(x) > 1 for x in analysis.operands):
             self.registers += max(self._spatial.values()) // 2  # loaded vectors that rows share
 
+    def decoding(self) -> Work:
+        """Returns the work of a step that all the rows share."""
+        work, rows = self._analysis.step_work, self._plan.axes.rows
+        return Work({axes: cost for axes, cost in work.items() if axes.isdisjoint(rows)})
+
     def step(self) -> _Instructions:
         """Returns the instructions of one iteration of the innermost reduce loop."""
         copies = self._spatial | self._reduced
-        arithmetic, loads = _arithmetic(self._analysis.step_work, copies), 0.0
-        for operand, how in self._plan.packing:
+        arithmetic, loads = _arithmetic(self._step_work, copies), 0.0
+        decoded = self._analysis.encoded if self._plan.decodes else []
+        loads += self._spatial[self._plan.axes.columns] * self.terms * bool(decoded)
+        for operand, how in (x for x in self._plan.packing if x[0] not in decoded):
             count = _copies(operand, copies) / (self._overlap(operand) if how == "no" else 1)
             each = self._vector_access(operand, copies) if how == "no" else _Instructions(0, 1)
             if dot := self._analysis.dot:

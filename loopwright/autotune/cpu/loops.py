@@ -10,8 +10,11 @@ from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Replay
 from loopwright.autotune.cpu.packing import schedule_copy
 from loopwright.autotune.cpu.tiling import LoopPlan, Tiling
-from loopwright.ir.expr import Axis
+from loopwright.ir.expr import Axis, as_int
+from loopwright.ir.tensor import Tensor
 from loopwright.schedule import Stage
+
+_MOST_FIELDS = 16
 
 
 class _Loops(NamedTuple):
@@ -88,12 +91,14 @@ class LoopNest:
     def pack_and_prefetch(self, replay: Replay, is_threaded: bool) -> None:
         """Adds the copies and the prefetches that the plan asks for."""
         plan, stage, sizes = self._plan, self.stage, self._analysis.program.sizes
+        decoded = self._analysis.encoded[:1] if plan.decodes else []  # after the others are packed
         if plan.prefetch_output and self._tiles:
             stage.prefetch(stage.tensors[0], self._tiles[-1], 0)
-        for operand, how in plan.packing:
+        for operand, how in sorted(plan.packing, key=lambda x: x[0] in decoded):
             tensor = replay.tensor(operand.tensor)
             if how != "no":
-                packed = replay.schedule.pack(tensor, stage.tensors[0], self._layout(operand))
+                layout = self._layout(operand, self._analysis.indexed_by(operand))
+                packed = replay.schedule.pack(tensor, stage.tensors[0], layout)
                 copy = replay.schedule[packed]
                 if how == "block":
                     copy.compute_at(stage, self._copy_loop(operand))
@@ -101,9 +106,22 @@ class LoopNest:
                 tensor = packed if how == "whole" else tensor
             if plan.prefetches(operand, how):
                 stage.prefetch(tensor, self._tiles[0], 1)
+            if operand in decoded:
+                self._decode(operand, tensor, replay)
             if plan.prefetch_terms and operand.gathers_rows and self._depth.tile:
                 ahead = -(-plan.prefetch_terms // plan.depth.size)
                 stage.prefetch(tensor, self._depth.tile[0], ahead)
+
+    def _decode(self, operand: Access, packed: Tensor, replay: Replay) -> None:
+        """Decodes each panel of the weights once, for all the rows of a block."""
+        named = self._analysis.indexed_by(operand).union(self._analysis.reduce_axes)
+        layout, stage = self._layout(operand, named), self.stage
+        copy = replay.schedule[replay.schedule.pack(packed, stage.tensors[0], layout, hoist=True)]
+        copy.compute_at(stage, self._copy_loop(operand))
+        *outer, last = copy.op.axis
+        copy.vectorize(last)
+        if outer and (as_int(outer[-1].extent) or _MOST_FIELDS + 1) <= _MOST_FIELDS:
+            copy.unroll(outer[-1])  # so that each field of a word has a constant shift
 
     def _copy_loop(self, operand: Access) -> Axis:
         """Returns the innermost loop at which copying the operand copies nothing twice."""
@@ -118,10 +136,9 @@ class LoopNest:
             passed += own
         return passed[-1] if passed else self.top
 
-    def _layout(self, operand: Access) -> list[Axis]:
-        """Returns the axes of a packed operand: the loops that index it, in the order they run."""
+    def _layout(self, operand: Access, named: frozenset[int]) -> list[Axis]:
+        """Returns a packed operand's axes: the loops of the `named` axes, in the order they run."""
         analysis, (columns, rows, on_depth) = self._analysis, self._plan.axes
-        named = analysis.indexed_by(operand)
 
         def own(dimension: Dimension, loops: list[Axis]) -> list[Axis]:
             return loops if named.intersection(dimension) else []

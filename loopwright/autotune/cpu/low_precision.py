@@ -41,7 +41,9 @@ def narrow_products(s: Schedule, machine: Machine, sizes: Sizes) -> set[Stage]:
         intrinsic = _fastest(op, machine, sizes) if _pays(op, sizes) else None
         if not (is_dot := bool(intrinsic or dot_of(op, machine.target))):
             bodies = {x: _expanded(s, x, parts).body[0] for x in parts}
-            parts = [x for x in parts if decodes_weights(bodies[x], machine, sizes)]
+            decoders = [x for x in parts if decodes_weights(bodies[x], machine, sizes)]
+            shifts = (x for x in parts if not bodies[x].reads and decoders)
+            parts = [*decoders, *shifts]
         for part in parts:
             part.compute_inline()
         before = set(s.stages)

@@ -16,7 +16,7 @@ takes its source's contiguous axis as rows. A sum along rows vectorizes the dept
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +35,7 @@ _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 
 _WORTH_SHARING = 4  # operations for each column
 _MOST_CHANNELS = 4  # of a pixel that is too short to vectorize, so that vectors run across pixels
 _STREAMED_BYTES = 256 << 10  # of weights, past which a model's come from memory
+_SHORT_PANEL = 12 << 10  # bytes, below which panels side by side keep restarting their streams
 _MOST_TAPS = 49  # the largest window that is unrolled
 
 
@@ -109,6 +110,7 @@ class LoopPlan(NamedTuple):
     prefetch_terms: int  # how many terms ahead to prefetch the rows that are gathered, or 0
     is_parallel: bool
     slides: bool  # whether producers are computed for each `step`, and not for each block
+    decodes: bool  # whether narrow weights are decoded a panel at a time, and not in registers
 
     @property
     def sides(self) -> tuple[tuple[Dimension, Tiling], ...]:
@@ -133,9 +135,10 @@ class LoopPlan(NamedTuple):
         packed = (x for x, how in self.packing if how == "whole" and x.size > _STREAMED_BYTES)
         if self.rows.size > 1 or self.axes.on_depth or self.slides or self.columns.size == 1:
             return 1
-        if not any(x.uses(self.axes.columns) for x in packed):
+        count = self.columns.blocks * tiles
+        if not any(x.uses(self.axes.columns) and x.size > count * _SHORT_PANEL for x in packed):
             return 1
-        held = -(-self.columns.size // analysis.lanes) * analysis.accumulators
+        held = -(-self.columns.size // analysis.lanes) * max(analysis.accumulators, len(analysis.encoded))
         counts = [n for n in (4, 3, 2) if n * held < analysis.machine.target.registers - 2]
         return next((n for n in counts if tiles % n == 0 or tiles > 4 * n), 1)
 
@@ -213,6 +216,8 @@ def knobs(analysis: StageAnalysis) -> Knobs:
     if gathered and analysis.is_ragged:
         is_far = analysis.machine.level(max(gathered)) > 1
         options["prefetch_terms"] = (12, 24, 0, 6) if is_far else (0, 6, 12)
+    if analysis.encoded and analysis.has_reuse and not analysis.dot:
+        options["decodes"] = (True, False)
     if analysis.has_reuse:
         options["copy_rows"] = (4, 8, 1)
         options |= dict.fromkeys(("prefetch_output", "prefetch_panel"), (False, True))
@@ -276,6 +281,20 @@ def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
             held = count * vectors * analysis.accumulators
             if held + each * vectors * (count > 1) + spare <= registers or count == vectors == 1:
                 yield count, vectors
+
+
+def _can_decode(
+    analysis: StageAnalysis, axes: Axes, packing: Sequence[tuple[Access, Packing]], rows: Tiling
+) -> bool:
+    """Whether the weights are packed along the columns, and several tiles of rows share them."""
+    weights = [(x, how) for x, how in packing if x in analysis.encoded]
+    are_panels = all(how == "whole" and not x.uses(axes.rows) for x, how in weights)
+    return (
+        are_panels
+        and rows.tiles > 1
+        and not axes.on_depth
+        and analysis.encoded[0].uses(axes.columns)
+    )
 
 
 def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placement) -> LoopPlan:
@@ -347,4 +366,5 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         prefetch_terms=choice.get("prefetch_terms", 0) * (not axes.on_depth),
         is_parallel=choice["is_parallel"] and is_root and tasks > 1,
         slides=choice.get("slides", False) and is_root and goes_down and depth.blocks == 1,
+        decodes=choice.get("decodes", False) and _can_decode(analysis, axes, packing, rows),
     )

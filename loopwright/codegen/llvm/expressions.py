@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
+from itertools import zip_longest
 
 from loopwright import ir
 from loopwright.codegen.llvm import arithmetic, externs, memory
@@ -43,6 +44,14 @@ class Expressions:
 
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
+
+    def interleave(self, values: Sequence[Expr]) -> None:
+        """Emits several values step by step. A CPU looks too little ahead to overlap long ones."""
+        if len(values) > 1 and self.mask is None:
+            for step in zip_longest(*map(_certain, values)):
+                for node in step:
+                    if node is not None:
+                        self.emit(node)
 
     def store(self, element: ir.Load, value: Expr) -> None:
         # Each pass over a large tile reloads its scalars, as keeping them would spill the tile.
@@ -236,6 +245,16 @@ class Expressions:
         one = self.b.value(vector, f"insertelement {vector} poison, {scalar}, i32 0")
         zeros = Value(one.lanes_of("i32"), "zeroinitializer")
         return self.b.value(vector, f"shufflevector {one}, {vector} poison, {zeros}")
+
+
+def _certain(value: Expr) -> Iterator[Expr]:
+    """Yields the parts of `value` that are computed for each of its lanes, operands first."""
+
+    def operands(node: Expr) -> Sequence[Expr]:
+        is_plain = isinstance(node, ir.Apply | ir.Cast)
+        return (_product_in(node) or node.operands) if is_plain else ()
+
+    return postorder((value,), operands)
 
 
 def _uniform_part(offsets: Expr) -> tuple[Expr, Expr]:

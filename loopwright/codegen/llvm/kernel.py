@@ -9,7 +9,7 @@ another by passing its context on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from loopwright import ir
 from loopwright.codegen.llvm import externs, intrinsics
@@ -22,12 +22,21 @@ from loopwright.dtypes import BOOL
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, Source, as_int, sorted_variables
 from loopwright.ir.stmt import NOTHING, Function, Stmt
-from loopwright.ir.visit import allocated, expressions, invocations, loads, statements
+from loopwright.ir.visit import (
+    allocated,
+    expressions,
+    invocations,
+    is_slow,
+    loads,
+    nodes,
+    statements,
+)
 from loopwright.passes.storage import TOO_MANY_BYTES
 from loopwright.runtime.signature import Status
 
 _WORKSPACE = Value("ptr", "%workspace")
 _LOOPS_IN_A_PART = 16
+_MOST_INTERLEAVED = 3  # stores; more would spill
 
 
 def parameters(function: Function) -> dict[Source | ir.Var, Value]:
@@ -49,6 +58,24 @@ def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None)
     declarations = [*map(externs.declaration, externs.calls_in([function])), *linked]
     kernel = "\n".join([*declarations, _Kernel(function, symbol, launch).text()])
     return NEXT_MODULE.join([kernel, *map(intrinsics.module_of, linked.values())])
+
+
+def _independent_runs(body: Sequence[Stmt]) -> Iterator[list[Stmt]]:
+    """Groups neighbouring stores of long computations that do not read what the others write."""
+    run: list[Stmt] = []
+    for stmt in body:
+        written = {x.target for x in run if isinstance(x, ir.Store)}
+        joins = _is_long(stmt) and written.isdisjoint(x.source for x in loads(*expressions(stmt)))
+        if run and not (joins and _is_long(run[0]) and len(run) < _MOST_INTERLEAVED):
+            yield run
+            run = []
+        run.append(stmt)
+    yield run
+
+
+def _is_long(stmt: Stmt) -> bool:
+    is_vector = isinstance(stmt, ir.Store) and stmt.value.type.lanes > 1
+    return is_vector and any(map(is_slow, nodes(*expressions(stmt))))
 
 
 class _Kernel:
@@ -179,8 +206,10 @@ class _Statements:
             for start in range(0, len(body), _LOOPS_IN_A_PART):
                 self._part(ir.Block(tuple(body[start : start + _LOOPS_IN_A_PART])))
         else:
-            for child in body:
-                self.emit(child)
+            for run in _independent_runs(body):
+                self.exprs.interleave([x.value for x in run if isinstance(x, ir.Store)])
+                for child in run:
+                    self.emit(child)
         for pointer in on_stack:
             self.b.call("void", "@llvm.lifetime.end", pointer)
 

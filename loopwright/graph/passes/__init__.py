@@ -18,7 +18,7 @@ from loopwright.graph.ops.sizes import CHECK, requiring
 from loopwright.graph.passes.cleanup import simplify
 from loopwright.graph.passes.layouts import choose_layouts
 from loopwright.graph.passes.outliers import split_outliers
-from loopwright.graph.passes.widening import widen_last
+from loopwright.graph.passes.widening import narrow_constants, widen_last
 from loopwright.ir.pipeline import run_passes
 from loopwright.target import Target
 
@@ -27,6 +27,7 @@ __all__: list[str] = []
 GRAPH_PASSES: tuple[Callable[[Dataflow, Target], Dataflow], ...] = (
     simplify,  # first, so that whatever can be a constant is one
     choose_layouts,
+    narrow_constants,  # after the layouts, which move constants about
     widen_last,
     split_outliers,  # last, when it is settled which axis has the channels
 )

@@ -7,9 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+import numpy as np
+
+from loopwright.dtypes import BFLOAT16
 from loopwright.graph.ir.dataflow import AnyGraph
-from loopwright.graph.ir.node import Kind, Node, Value
+from loopwright.graph.ir.node import CONSTANT, Array, Kind, Node, Value, compact
 from loopwright.graph.ir.replaying import replay
+from loopwright.graph.ir.snapshots import evict
+from loopwright.graph.ops.pointwise import cast
 from loopwright.graph.ops.products import PRODUCT, contract, labels_of
 from loopwright.graph.ops.views import (
     RESHAPE,
@@ -23,9 +28,42 @@ from loopwright.graph.ops.views import (
     transpose,
 )
 from loopwright.graph.ops.widening import is_encoded, is_widening, widened_operand
-from loopwright.graph.passes.rewriting import rewritten, with_operands
+from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.ir.sizes import Dim
 from loopwright.target import Target
+
+_STREAMED_BYTES = 256 << 10  # of weights, past which a model's come from memory
+_HALVES = np.dtype([("low", "<u2"), ("high", "<u2")])
+
+
+def narrow_constants(graph: AnyGraph, target: Target) -> AnyGraph:
+    """Keeps large float32 weights as bfloat16 if that loses nothing.
+
+    Most language models are trained so, and widened when they are exported.
+    """
+
+    def narrow(node: Node) -> Value | None:
+        if (halves := _as_bfloat16(known(node))) is None:
+            return None
+        return cast(Node.of(CONSTANT, (), {"array": halves}), "float32")
+
+    is_needed = not target.gpu and any(_may_be_bfloat16(known(x)) for x in graph.nodes)
+    return rewritten(graph, (narrow,)) if is_needed else graph
+
+
+def _may_be_bfloat16(array: Array | None) -> bool:
+    if array is None or array.dtype != np.float32 or compact(array).nbytes < _STREAMED_BYTES:
+        return False
+    return not array[(0,) * (array.ndim - 1)].view(_HALVES)["low"].any()
+
+
+def _as_bfloat16(array: Array | None) -> Array | None:
+    """Returns the high halves as a view, if all the low ones are zero."""
+    if array is None or not _may_be_bfloat16(array):
+        return None
+    is_exact = not array.view(_HALVES)["low"].any()
+    evict(array)
+    return array.view(_HALVES)["high"].view(BFLOAT16.numpy) if is_exact else None
 
 
 def widen_last(graph: AnyGraph, target: Target) -> AnyGraph:

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.dag import postorder
-from loopwright.ir.expr import Axis, Expr, Load, Reduce
+from loopwright.ir.expr import Axis, Call, Expr, Load, Reduce, Select
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import Compute, Loops, Scan, Tensor, copy_of, spatial_axis
-from loopwright.ir.visit import loads, nodes, rewrite_loads, substitute
+from loopwright.ir.visit import is_check, loads, nodes, replace_nodes, substitute
 from loopwright.schedule.primitives import relations
 from loopwright.schedule.primitives.stage import Stage, names
 
@@ -88,7 +89,9 @@ def guard_reads(root: Expr, condition: Expr) -> Expr:
     return done[root] if root in done else guard(root)
 
 
-def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tuple[Compute, Loops]:
+def packed(
+    stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis], hoist: bool
+) -> tuple[Compute, Loops]:
     """Returns a copy of `tensor` that is indexed by `axes`, and `op` rewritten to read it."""
     roots = frozenset((*op.axis, *op.reduce_axis))
     _require_axes(stage, axes, roots)
@@ -105,16 +108,27 @@ def packed(stage: Stage, op: Loops, tensor: Tensor, axes: Sequence[Axis]) -> tup
             f"`{load}` is read outside the reduction, where {names(reducing)} has no value.",
             f"Leave out {names(reducing)}.",
         )
-    element = substitute(load, layout.point)
-    inside = arith.in_range(element.operands, tensor.extents)
+    part = _work_around(load, op, roots - known) if hoist else load
+    element = substitute(part, layout.point)
+    inside = arith.all_of(map(arith.in_bounds, loads(element)))
     inside = layout.is_valid & simplify(inside, layout.scope.assume(layout.is_valid))
     value = simplify(arith.guarded([inside], element), layout.scope)
     pack = Compute(f"{tensor.name}.packed", layout.axes, (value,))
+    new = {part: Load(pack.output(0), layout.indices)}
+    return pack, replace(op, body=tuple(replace_nodes(x, new) for x in op.body))
 
-    def redirect(other: Load) -> Load:
-        return Load(pack.output(0), layout.indices) if other is load else other
 
-    return pack, replace(op, body=tuple(rewrite_loads(x, redirect) for x in op.body))
+def _work_around(load: Load, op: Loops, unknown: frozenset[Axis]) -> Expr:
+    """Returns the largest plain arithmetic on `load` that depends on none of the `unknown` axes."""
+    around, plain = list[Expr]([load]), set[Expr]()
+    for node in nodes(*op.body):
+        is_plain = not (isinstance(node, Reduce | Select | Call) or is_check(node))
+        is_plain &= not (isinstance(node, Load) and any(i.reads for i in node.indices))
+        if is_plain and node.variables.isdisjoint(unknown) and plain.issuperset(node.operands):
+            plain.add(node)
+            if node.type is not INDEX and any(x is around[-1] for x in node.operands):
+                around.append(node)
+    return around[-1]
 
 
 def _require_axes(stage: Stage, axes: Sequence[Axis], roots: frozenset[Axis]) -> None:

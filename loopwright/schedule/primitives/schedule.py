@@ -146,16 +146,20 @@ class Schedule(StageGraph):
         return stage.loops[0]
 
     @primitive
-    def pack(self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis]) -> Tensor:
+    def pack(
+        self, tensor: Tensor, reader: Tensor | Operation, axes: Sequence[Axis], hoist: bool = False
+    ) -> Tensor:
         """Adds a copy of `tensor` that is indexed by `axes`, and makes `reader` read the copy.
 
         The axes are loops of the reader, or axes that its loops were split or fused from. They must
         determine the element that is read. With j split into jo and ji, `s.pack(B, C, [jo, k, ji])`
         turns `B[k, j]` into `B.packed[jo, k, ji]`. A partial tile is padded with zeros.
+
+        With `hoist`, the copy also does the arithmetic on each element that those axes determine.
         """
         tensor = self.own(tensor)
         stage, op = self._reading(tensor, reader)
-        packed, rewritten = rewrites.packed(stage, op, tensor, axes)
+        packed, rewritten = rewrites.packed(stage, op, tensor, axes, hoist)
         self._add(packed, packed)
         self._redefine(stage, rewritten)
         return packed.output(0)
