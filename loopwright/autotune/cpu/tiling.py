@@ -138,7 +138,9 @@ class LoopPlan(NamedTuple):
         count = self.columns.blocks * tiles
         if not any(x.uses(self.axes.columns) and x.size > count * _SHORT_PANEL for x in packed):
             return 1
-        held = -(-self.columns.size // analysis.lanes) * max(analysis.accumulators, len(analysis.encoded))
+        held = -(-self.columns.size // analysis.lanes) * max(
+            analysis.accumulators, len(analysis.encoded)
+        )
         counts = [n for n in (4, 3, 2) if n * held < analysis.machine.target.registers - 2]
         return next((n for n in counts if tiles % n == 0 or tiles > 4 * n), 1)
 

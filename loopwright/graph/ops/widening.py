@@ -12,6 +12,7 @@ from loopwright.ir.dag import postorder
 
 _DEEPEST = 8  # operations on one weight
 _FEW_WEIGHTS = 4096  # below which a wide copy costs nothing that matters
+_FEW_BYTES = 64
 _SCALINGS = p.subtract.primitive, p.multiply.primitive
 _DECODINGS = *_SCALINGS, p.CAST, p.right_shift.primitive, p.bitwise_and.primitive
 _VIEWS = RESHAPE, TRANSPOSE, SLICE
@@ -36,8 +37,12 @@ def is_encoded(node: Node) -> bool:
         return False
     parts = list(postorder([node], lambda x: x.operands))
     arrays = [compact(x.params["array"]) for x in constants]
+    # A product of bytes is faster than one of int32 even if it is small.
+    is_of_bytes = node.dtype.kind == "i" and node.ndim > 1 and min(x.itemsize for x in arrays) == 1
     return (
-        max(x.size for x in arrays) * 8 >= node.size >= _FEW_WEIGHTS
+        max(x.size for x in arrays) * 16
+        >= node.size
+        >= (_FEW_BYTES if is_of_bytes else _FEW_WEIGHTS)
         and sum(x.nbytes for x in arrays) < 0.8 * node.nbytes
         and all(x.primitive in (*_DECODINGS, *_VIEWS, CONSTANT) for x in parts)
         and any(x.primitive in (p.CAST, p.right_shift.primitive) for x in parts)

@@ -22,9 +22,10 @@ from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.moves import PAD, concatenate, gather
 from loopwright.graph.ops.products import PRODUCT, labels_of
 from loopwright.graph.ops.views import WINDOWS
-from loopwright.graph.passes.rewriting import known, with_operands
+from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.ir.sizes import estimate
 from loopwright.ir.small_sums import LARGEST_SUM, RUNS, around, overflowing
+from loopwright.ops.definitions.extents import replaced
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.dot_products import is_plain_dot
 from loopwright.target import Target
@@ -63,6 +64,16 @@ class Layer(NamedTuple):
     def channels(self) -> int:
         return int(self.weights.shape[self.dimension])
 
+    @property
+    def columns(self) -> int:
+        _, right, result = labels_of(self.product.params["subscripts"])
+        return math.prod(n for x, n in zip(right, self.weights.shape, strict=True) if x in result)
+
+    @property
+    def form(self) -> Hashable:
+        """What layers must have in common to share a kernel."""
+        return self.product.params["subscripts"], *(x.shape for x in self.product.operands)
+
 
 class _Split(NamedTuple):
     weights: Array  # from `around`, with more channels
@@ -79,43 +90,42 @@ def sums_in_16_bits(target: Target) -> dict[int, Intrinsic]:
 
 def split_outliers(graph: AnyGraph, target: Target) -> AnyGraph:
     alike: dict[Hashable, list[Layer]] = defaultdict(list)
-    layers = filter(None, map(Layer.of, graph.nodes))
-    for layer in filter(_may_gain, layers):
-        alike[layer.weights.shape, layer.product.operands[0].shape].append(layer)
-    intrinsics = sums_in_16_bits(target) if alike else {}
-    if not any(intrinsics):
+    for layer in filter(_may_gain, filter(None, map(Layer.of, graph.nodes))):
+        alike[layer.form].append(layer)
+    if not alike or not any(intrinsics := sums_in_16_bits(target)):
         return graph
-    splits = {x: split for own in alike.values() for x, split in _best(own, intrinsics)}
-    made: dict[Node, Value] = {}
-    for node in graph.nodes:
-        operands: list[Value] = [made[x] for x in node.operands]
-        if node in splits:
-            operands = _with_split(*splits[node], operands[0])
-        is_same = all(new is old for new, old in zip(operands, node.operands, strict=True))
-        made[node] = node if is_same else Node.of(node.primitive, operands, node.params)  # type: ignore[arg-type]
-    named, kept = {key: made[x] for key, x in graph.outputs.items()}, [made[x] for x in graph.kept]
-    return graph.like(list(graph.inputs.values()), named, graph.name, kept)  # type: ignore[arg-type]
+    chosen = (pair for layers in alike.values() for pair in _best(layers, intrinsics))
+    splits = {(layer.form, id(layer.weights)): split for layer, split in chosen}
+
+    def with_split(node: Node) -> Value | None:
+        layer = Layer.of(node)
+        if layer is None or (split := splits.get((layer.form, id(layer.weights)))) is None:
+            return None
+        shape = replaced(layer.weights.shape, layer.dimension, split.weights.shape[1])
+        weights = p.cast(constant(split.weights.reshape(shape)), "int32")
+        wider = _extended(node.operands[0], layer.axis, split.sources)
+        return None if wider is None else with_operands(node, wider, weights)
+
+    return rewritten(graph, (with_split,)) if splits else graph
 
 
 def _may_gain(layer: Layer) -> bool:
     x = layer.product.operands[0]
-    rows = estimate(layer.product.size) // _columns(layer)
+    rows = estimate(layer.product.size) // layer.columns
     is_large = layer.channels >= _FEW_CHANNELS and (rows >= _FEW_ROWS or bool(x.symbols))
     return is_large and _extended(x, layer.axis, [0]) is not None
 
 
-def _best(
-    layers: Sequence[Layer], intrinsics: dict[int, Intrinsic]
-) -> list[tuple[Node, tuple[Layer, _Split]]]:
+def _best(layers: Sequence[Layer], intrinsics: dict[int, Intrinsic]) -> list[tuple[Layer, _Split]]:
     """Splits layers of one shape. All that gain get the same depth, so that they share a kernel."""
     first = layers[0]
-    taps = first.weights.size // first.channels // _columns(first)
+    taps = first.weights.size // first.channels // first.columns
 
     def cost(run: int, extra: int) -> float:
         """The time for one vector of outputs, in multiply-adds."""
         own = intrinsics[run]
         terms = taps * (first.channels + extra) / own.terms
-        copying = (first.channels + 16 * extra) / _columns(first) * bool(extra)
+        copying = (first.channels + 16 * extra) / first.columns * bool(extra)
         return terms * own.cost.slots + copying + _NARROW_TILE * (run == RUNS[0])
 
     splits = {run: [_split(around(x.weights, x.dimension), run) for x in layers] for run in RUNS}
@@ -130,12 +140,7 @@ def _best(
     options = [(run, len(x.sources)) for run in RUNS for x in splits[run] if x]
     if (best := max(options, key=saving, default=None)) is None or saving(best) <= 0 or not best[1]:
         return []
-    return [(x.product, (x, _padded(split, best[1]))) for x, split in fitting(*best)]
-
-
-def _columns(layer: Layer) -> int:
-    _, right, result = labels_of(layer.product.params["subscripts"])
-    return math.prod(n for x, n in zip(right, layer.weights.shape, strict=True) if x in result)
+    return [(x, _padded(split, best[1])) for x, split in fitting(*best)]
 
 
 def _split(weights: Array, run: int) -> _Split | None:
@@ -169,15 +174,6 @@ def _padded(split: _Split, extra: int) -> _Split:
     if not (more := extra - len(split.sources)):
         return split
     return _Split(np.pad(split.weights, [(0, 0), (0, more), (0, 0)]), [*split.sources, *[0] * more])
-
-
-def _with_split(layer: Layer, split: _Split, x: Value) -> list[Value]:
-    shape = list(layer.weights.shape)
-    shape[layer.dimension] = split.weights.shape[1]
-    assert isinstance(x, Node)
-    wider = _extended(x, layer.axis, split.sources)
-    assert wider is not None
-    return [wider, p.cast(constant(split.weights.reshape(shape)), "int32")]
 
 
 def _extended(x: Node, axis: int, sources: Sequence[int]) -> Value | None:

@@ -72,13 +72,13 @@ def factors(op: Compute) -> tuple[Expr, Expr] | None:
 
 def reads_weights(value: Expr) -> bool:
     """Whether `value` reads a tensor that is known at build time."""
-    sources = (x.source for x in loads(value) if isinstance(x.source, Tensor))
-    leaves = ([op for op in operations([x.op]) if not op.input_tensors] for x in sources)
-    kinds = (
-        {type(op) is Placeholder for op in own if isinstance(op, Constant | Placeholder)}
-        for own in leaves
-    )
-    return {False} in kinds
+
+    def is_known(tensor: Tensor) -> bool:
+        upstream = operations([tensor.op])
+        has_constant = any(isinstance(op, Constant) for op in upstream)
+        return has_constant and not any(isinstance(op, Placeholder) for op in upstream)
+
+    return any(isinstance(x.source, Tensor) and is_known(x.source) for x in loads(value))
 
 
 def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] | None:
@@ -96,7 +96,7 @@ def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] |
     group, depth = intrinsic.terms, _depth(node, pair, intrinsic.terms)
     if y is None and (along := _runs_along(pair[1], intrinsic.run)) in set(node.axes):
         y, depth = _Narrow(pair[1], None, many.type), along
-    if x is None or y is None or not isinstance(depth, Axis):
+    if x is None or y is None or depth is None:
         return None
     lengths = dict(zip(node.axes, node.extents, strict=True))
     if any(axis.extent is not n for axis, n in lengths.items()):
@@ -129,12 +129,13 @@ def is_plain_dot(intrinsic: Intrinsic) -> bool:
     return False
 
 
-def _runs_along(weights: Expr, run: int) -> Expr | None:
-    """Returns the index along which `weights` have small sums for runs of that length, if any."""
+def _runs_along(weights: Expr, run: int) -> Axis | None:
+    """Returns the axis along which `weights` have small sums for runs of that length, if any."""
     match weights:
         case Cast(_, Load(Tensor(op=SmallSums() as op), indices)) if run and op.run % run == 0:
             axis = indices[op.dimension]
-            return axis if sum(axis in i.variables for i in indices) == 1 else None
+            is_alone = sum(axis in i.variables for i in indices) == 1
+            return axis if isinstance(axis, Axis) and is_alone else None
     return None
 
 

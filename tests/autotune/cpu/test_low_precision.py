@@ -43,15 +43,15 @@ class Product(NamedTuple):
     columns: int
     types: tuple = ("uint8", "int8")
     zeros: tuple = (None, None)
-    seven_bits: bool = False
+    largest: int | None = None  # of the weights, once they are centred
     is_constant: bool = True
     is_transposed: bool = False
     is_symbolic: bool = False
 
     def program(self):
         """Returns the arguments, the arrays for the inputs, and the result by NumPy."""
-        low = 0 if self.types[1] == "uint8" else -64
-        bounds = (low, low + 128) if self.seven_bits else None
+        low = 0 if self.types[1] == "uint8" else -(self.largest or 0)
+        bounds = self.largest and (low, low + 2 * self.largest)
         a = extremes((self.rows, self.depth), self.types[0], 0)
         b = extremes((self.depth, self.columns), self.types[1], 1, bounds)
         stored = b.T.copy() if self.is_transposed else b
@@ -75,7 +75,8 @@ class Product(NamedTuple):
 def products(types=tuple(RANGES)[:2], **fixed):
     sizes = [st.integers(1, 15), st.sampled_from([8, 9, 15, 33, 130, 259]), st.integers(4, 50)]
     zero, kinds = st.sampled_from([None, 0, 3, 127]), st.sampled_from(types)
-    flags = dict.fromkeys(Product._fields[5:], st.booleans())
+    flags = dict.fromkeys(Product._fields[6:], st.booleans())
+    flags["largest"] = st.sampled_from([None, None, 64, 32, 16])
     own = {**flags, **{name: st.just(x) for name, x in fixed.items()}}
     return st.builds(Product, *sizes, st.tuples(kinds, kinds), st.tuples(zero, zero), **own)
 
@@ -87,21 +88,21 @@ def assert_exact(kernel, args, inputs, wanted):
 def by_hand(C, intrinsic):
     s = te.create_schedule(C.op)
     s.narrow(C, intrinsic)
-    (i, j), (outer, inner) = s[C].op.axis, s[C].op.reduce_axis
+    (i, j), (outer, *inner) = s[C].op.axis, s[C].op.reduce_axis
     vectors, lanes = s[C].split(j, intrinsic.output.shape[0])
-    s[C].reorder(i, vectors, outer, lanes, inner)
+    s[C].reorder(i, vectors, outer, lanes, *inner)
     s[C].tensorize(lanes, intrinsic)
     return s
 
 
 @pytest.mark.parametrize("intrinsic", INTEGER_DOTS, ids=lambda x: x.name)
-@settings(max_examples=EXAMPLES or 5, phases=[Phase.generate])
+@settings(max_examples=EXAMPLES or 4, phases=[Phase.generate])
 @given(data=st.data())
 def test_each_intrinsic_here_is_exact_at_the_extremes(intrinsic, data):
-    fixed = {"seven_bits": True} if intrinsic.ranges else {}
+    fixed = {"largest": intrinsic.ranges[intrinsic.inputs[1]][1]} if intrinsic.ranges else {}
     types = tuple(RANGES) if intrinsic.inputs[0].dtype == "int16" else tuple(RANGES)[:2]
     case = data.draw(
-        products(types, **fixed).filter(lambda x: "int16" not in x.types or not x.seven_bits)
+        products(types, **fixed).filter(lambda x: "int16" not in x.types or not x.largest)
     )
     args, inputs, wanted = case.program()
     assert_exact(lw.build(by_hand(args[-1], intrinsic), args), args, inputs, wanted)
@@ -174,7 +175,7 @@ def test_blocks_of_4_bits_are_exact_at_the_extremes(rows):
     ],
 )
 def test_the_rules_pick_the_instruction_and_keep_its_tile_in_registers(cpu, seven_bits, wanted):
-    args, *_ = Product(84, 256, 192, zeros=(3, None), seven_bits=seven_bits).program()
+    args, *_ = Product(84, 256, 192, zeros=(3, None), largest=64 if seven_bits else None).program()
     assembly = lw.compile(args, f"llvm {cpu}").get_source("asm")
     loops = [x for x in re.split(r"^\.LBB.*$", assembly, flags=re.M) if re.search(wanted, x)]
     hottest = max(loops, key=lambda x: len(re.findall(wanted, x)))

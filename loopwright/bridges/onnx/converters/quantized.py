@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from loopwright import graph as G
@@ -11,7 +9,7 @@ from loopwright.bridges.common.tensors import Tensor, along, require, require_sh
 from loopwright.bridges.onnx.converters.block_quantized import FOUR_BITS, dequantized_blocks
 from loopwright.bridges.onnx.converters.operands import cast, graph_type
 from loopwright.bridges.onnx.converters.registry import converts
-from loopwright.bridges.onnx.converters.steps import centered
+from loopwright.bridges.onnx.converters.steps import centered, ratio, rounded
 from loopwright.bridges.onnx.converters.windows import WindowAttributes, conv
 from loopwright.graph.ir.node import Node
 from loopwright.graph.ops.views import with_shape
@@ -33,12 +31,6 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
     return along(parameter, d, x.ndim)
 
 
-def _rounded(x: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
-    """Rounds `x`, adds the zero point, and casts to the integer `dtype`, which saturates."""
-    shifted = G.round(x) if zero is None else G.add(G.round(x), G.cast(zero, x.dtype))
-    return G.cast(shifted, dtype)
-
-
 @converts("QuantizeLinear")
 def quantize(
     x: Tensor,
@@ -56,10 +48,8 @@ def quantize(
     dtype = graph_type(output_dtype or (np.dtype(np.uint8) if zero is None else zero.dtype))
     require(dtype.kind in "iu", f"it cannot quantize to {dtype}.")
     real = graph_type(precision or (scale if version >= 23 else wide(scale)).dtype)
-    ratio = G.divide(G.cast(x, real), _spread(cast(scale, real), x, axis, block_size))
-    return _rounded(
-        wide(ratio), None if zero is None else _spread(zero, x, axis, block_size), dtype
-    )
+    steps = ratio(G.cast(x, real), _spread(cast(scale, real), x, axis, block_size))
+    return rounded(wide(steps), None if zero is None else _spread(zero, x, axis, block_size), dtype)
 
 
 @converts("DequantizeLinear")
@@ -115,8 +105,8 @@ def _usable(x: Tensor) -> Tensor:
 def dynamic_quantize(x: Tensor) -> Tensor:
     low, high, byte = G.minimum(G.min(x), 0), G.maximum(G.max(x), 0), np.dtype(np.uint8)
     scale = G.where(G.equal(low, high), 1, G.divide(G.subtract(high, low), 255))
-    zero = _rounded(G.divide(G.negative(low), scale), None, byte)
-    return _rounded(G.divide(x, scale), zero, byte), scale, zero
+    zero = rounded(G.divide(G.negative(low), scale), None, byte)
+    return rounded(G.divide(x, scale), zero, byte), scale, zero
 
 
 def _centered(x: Tensor, zero: Tensor) -> Tensor:
@@ -149,7 +139,7 @@ def quantized_matmul(
 ) -> Tensor:
     factor = wide(_by_row(a_scale, a)) * wide(b_scale) / wide(_by_row(y_scale, a))
     y = G.multiply(matmul_integer(a, b, a_zero, b_zero), factor)
-    return _rounded(y, _by_row(y_zero, a), graph_type(y_zero.dtype))
+    return rounded(y, _by_row(y_zero, a), graph_type(y_zero.dtype))
 
 
 @converts("ConvInteger")
@@ -177,4 +167,4 @@ def quantized_conv(
     sums = conv_integer(x, w, x_zero, w_zero, window=window)
     sums = sums if bias is None else sums + along(bias, 1, sums.ndim)
     y = G.multiply(sums, x_scale * _spread(w_scale, sums, 1) / y_scale)
-    return _rounded(y, y_zero, y_zero.dtype)
+    return rounded(y, y_zero, y_zero.dtype)

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import Tensor, along
 from loopwright.bridges.onnx.converters.operands import cast
-from loopwright.graph.ir.node import Node, bind
-from loopwright.graph.ops.pointwise import CAST
+from loopwright.graph.ir.node import CONSTANT, Node, bind
+from loopwright.graph.ops.pointwise import BITCAST, CAST
 from loopwright.graph.ops.views import RESHAPE, TRANSPOSE
 from loopwright.graph.ops.widening import widened_operand
 
@@ -28,8 +28,34 @@ class Quantized(NamedTuple):
     scale: Tensor  # float32, with no axes or with as many as the steps
 
 
+def rounded(x: Tensor, zero: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """Rounds `x`, adds the zero point, and saturates to the integer `dtype`.
+
+    An int8 is made from a uint8, which `centered` then reads: x86 multiplies only those quickly.
+    """
+    if dtype == np.int8:
+        shifted = 128 if zero is None else G.add(G.cast(zero, "int16"), 128)
+        return G.bitcast(G.bitwise_xor(rounded(x, shifted, np.dtype(np.uint8)), 128), dtype)
+    return G.cast(G.round(x) if zero is None else G.add(G.round(x), G.cast(zero, x.dtype)), dtype)
+
+
+def ratio(x: Tensor, scale: Tensor) -> Tensor:
+    """Returns `x / scale`. The scaled sums of a product of integers get one factor instead."""
+    if isinstance(x, Node) and x.primitive is G.multiply.primitive and not scale.ndim:
+        sums, factor = x.operands
+        is_whole = sums.primitive is CAST and sums.operands[0].dtype == np.int32
+        if is_whole and factor.primitive is CONSTANT and widened_operand(x) is None:
+            return sums * G.divide(factor.params["array"], scale)
+    return G.divide(x, scale)
+
+
 def centered(x: Tensor, zero: Tensor) -> Tensor:
     """Returns `x - zero` as int32. Weights become a node, so that they stay narrow in memory."""
+    if (unsigned := _as_rounded(x)) is not None:
+        x, zero = (
+            unsigned,
+            G.cast(G.add(G.cast(0 if zero is None else zero, "int16"), 128), "uint8"),
+        )
     if isinstance(zero, np.ndarray) and not zero.any():
         zero = None
     if isinstance(x, np.ndarray) and x.ndim > 1:
@@ -58,8 +84,31 @@ def scaled_conv(x: Tensor, weights: Tensor, bias: Tensor, *options: object) -> T
         return G.conv(x, weights, bias, *options)  # type: ignore[arg-type]
     sums = G.conv(image.steps, kernel.steps, None, *options)  # type: ignore[arg-type]
     scale = along(G.reshape(kernel.scale, -1), 1, sums.ndim) if kernel.scale.ndim else kernel.scale
+    bias = None if bias is None else along(bias, 1, sums.ndim)
+    terms = math.prod(weights.shape[1:])
+    if (steps := _whole_steps(bias, image.scale * scale, terms)) is not None:
+        sums, bias = sums + steps, None
     y = G.cast(sums, "float32") * (image.scale * scale)
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return y if bias is None else y + bias
+
+
+def _whole_steps(bias: Tensor, scale: Tensor, terms: int) -> Tensor:
+    """Returns the int32 that `bias` was dequantized from, if it has the scale of the sums."""
+    if not (isinstance(bias, np.ndarray) and not isinstance(scale, Node)):
+        return None
+    steps = np.round(bias.astype(np.float64) / scale)
+    fits = (abs(steps) < 2**31 - terms * 255**2).all()
+    return steps.astype(np.int32) if fits and np.allclose(steps * scale, bias, 3e-7, 0) else None
+
+
+def _as_rounded(x: Tensor) -> Node | None:
+    """Returns the uint8 that `rounded` made the int8 `x` from, if it did."""
+    if not (isinstance(x, Node) and x.primitive is BITCAST and x.dtype == np.int8):
+        return None
+    if (flipped := x.operands[0]).primitive is not G.bitwise_xor.primitive:
+        return None
+    unsigned, mask = flipped.operands
+    return unsigned if np.array_equal(mask.params.get("array"), 128) else None  # type: ignore[arg-type]
 
 
 def _quantized(x: Tensor, summed: Sequence[int]) -> Quantized | None:
