@@ -58,6 +58,7 @@ nav:
   - GPUs: gpu.md
   - Models: models.md
   - Sizes, control flow and state: sizes.md
+  - Low precision: precision.md
   - ONNX operators: onnx-operators.md
   - Derivatives: derivatives.md
   - Coming from TVM: tvm.md

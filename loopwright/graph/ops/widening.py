@@ -13,6 +13,7 @@ from loopwright.ir.dag import postorder
 _DEEPEST = 8  # operations on one weight
 _FEW_WEIGHTS = 4096  # below which a wide copy costs nothing that matters
 _FEW_BYTES = 64
+_MOST_FIELDS = 16  # weights in one word
 _SCALINGS = p.subtract.primitive, p.multiply.primitive
 _DECODINGS = *_SCALINGS, p.CAST, p.right_shift.primitive, p.bitwise_and.primitive
 _VIEWS = RESHAPE, TRANSPOSE, SLICE
@@ -39,10 +40,10 @@ def is_encoded(node: Node) -> bool:
     arrays = [compact(x.params["array"]) for x in constants]
     # A product of bytes is faster than one of int32 even if it is small.
     is_of_bytes = node.dtype.kind == "i" and node.ndim > 1 and min(x.itemsize for x in arrays) == 1
+    is_broadcast = node.size > _MOST_FIELDS * max(x.size for x in arrays)
     return (
-        max(x.size for x in arrays) * 16
-        >= node.size
-        >= (_FEW_BYTES if is_of_bytes else _FEW_WEIGHTS)
+        node.size >= (_FEW_BYTES if is_of_bytes else _FEW_WEIGHTS)
+        and not is_broadcast
         and sum(x.nbytes for x in arrays) < 0.8 * node.nbytes
         and all(x.primitive in (*_DECODINGS, *_VIEWS, CONSTANT) for x in parts)
         and any(x.primitive in (p.CAST, p.right_shift.primitive) for x in parts)

@@ -32,6 +32,7 @@ from loopwright.target import Target
 
 _FEW_ROWS, _FEW_CHANNELS = 8, 32  # below which the product is too cheap to repay a copy
 _MOST_OUTLIERS = 1024  # lanes of one layer that overflow
+_SMALL_BYTES = 128 << 10  # of a layer that may grow by a quarter, and not just an eighth
 _NARROW_TILE = 20  # multiply-adds that an epilogue loses if a row of its tile is one vector
 
 
@@ -146,9 +147,10 @@ def _best(layers: Sequence[Layer], intrinsics: dict[int, Intrinsic]) -> list[tup
 def _split(weights: Array, run: int) -> _Split | None:
     """Moves weights to added channels until no lane overflows. Returns None if it takes many."""
     channels = weights.shape[1]
+    most = channels // (8 if weights.nbytes > _SMALL_BYTES else 4)
     split, start = _padded(_Split(weights, []), -channels % run), 0
     while len(lanes := np.argwhere(overflowing(split.weights[:, start:], run))):
-        if len(lanes) > _MOST_OUTLIERS or len(split.sources) > channels // 4:
+        if len(lanes) > _MOST_OUTLIERS or len(split.sources) > most:
             return None
         own = split.weights.copy()
         moved: dict[int, Array] = defaultdict(lambda: np.zeros_like(weights[:, 0]))
@@ -166,7 +168,7 @@ def _split(weights: Array, run: int) -> _Split | None:
             np.concatenate([own, added], 1), [*split.sources, *(sources[c] for c in moved)]
         )
         split = _padded(split, len(split.sources) + -len(moved) % run)
-    return split
+    return split if len(split.sources) <= most else None
 
 
 def _padded(split: _Split, extra: int) -> _Split:

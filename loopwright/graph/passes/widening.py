@@ -1,4 +1,4 @@
-"""Moves views from a widened value to the narrow one, so that only the narrow one is in memory.
+"""Passes and rules that leave only the narrow form of a value in memory. Views move inwards:
 
 transpose(cast(q) * scale) -> cast(transpose(q)) * transpose(scale)
 """

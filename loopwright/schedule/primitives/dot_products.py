@@ -102,7 +102,7 @@ def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] |
     if any(axis.extent is not n for axis, n in lengths.items()):
         return None
     outer = reducing_axis(f"{depth.name}.group", arith.ceildiv(depth.extent, group))
-    inner = [reducing_axis(f"{depth.name}.{x.name}", x.extent) for x in intrinsic.axes[1:]]
+    inner = [reducing_axis(f"{depth.name}.term", x.extent) for x in intrinsic.axes[1:]]
     stages: list[Compute] = []
     sides = [
         _stored(op, x, depth, outer.extent * group, stages, is_broadcast=True).astype(node.type),
