@@ -361,7 +361,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         unrolled,
         rows_outside,
         packing,
-        copy_rows=choice["copy_rows"] if any(how != "no" for _, how in packing) else 1,
+        copy_rows=choice.get("copy_rows", 1) if any(how != "no" for _, how in packing) else 1,
         prefetch_output=choice.get("prefetch_output", False) and is_root,
         prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,

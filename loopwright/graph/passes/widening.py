@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright.dtypes import BFLOAT16
 from loopwright.graph.ir.dataflow import AnyGraph
-from loopwright.graph.ir.node import CONSTANT, Array, Kind, Node, Value, compact
+from loopwright.graph.ir.node import CONSTANT, Array, Kind, Node, Value, compact, constant
 from loopwright.graph.ir.replaying import replay
 from loopwright.graph.ir.snapshots import evict
 from loopwright.graph.ops.pointwise import cast
@@ -69,7 +69,7 @@ def _as_bfloat16(array: Array | None) -> Array | None:
 def widen_last(graph: AnyGraph, target: Target) -> AnyGraph:
     """Undoes what the layouts did to a widening: they move each reshape towards the outputs.
 
-    A GPU's kernels do not decode weights, so there those are folded after all.
+    Weights are folded after all for a reader that cannot decode them: a call, a sort, or a GPU.
     """
 
     def reshape_first(node: Node) -> Value | None:
@@ -77,7 +77,13 @@ def widen_last(graph: AnyGraph, target: Target) -> AnyGraph:
         return _viewed_inside(node) if is_widened else None
 
     def decode(node: Node) -> Value | None:
-        return replay([node], {})[0] if target.gpu and is_encoded(node) else None
+        if target.gpu and is_encoded(node):
+            return replay([node], {})[0]
+        needs_memory = "call" in node.params or node.kind is Kind.OPAQUE
+        if not (needs_memory and any(map(is_encoded, node.operands))):
+            return None
+        wide = (constant(replay([x], {})[0]) if is_encoded(x) else x for x in node.operands)
+        return Node.of(node.primitive, list(wide), node.params)
 
     needed = any(map(is_widening, graph.nodes))
     return rewritten(graph, (decode, reshape_first)) if needed else graph

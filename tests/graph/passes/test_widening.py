@@ -47,6 +47,23 @@ def test_views_of_decoded_weights(view):
     compiled_matches(function, x)
 
 
+def test_weights_that_a_loop_steps_through_are_not_widened_again_in_each_call():
+    layers, x = integers(5, 128, 128) / 8, normal(2, 128)
+
+    def function(x):
+        return G.scan(lambda h, w: (G.tanh(h @ w), None), x, layers)[0]
+
+    assert constants(graph_of(function, x)) == {"float32"}
+    compiled_matches(function, x)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+@pytest.mark.parametrize("subscripts", ["ij,ij->i", "ij,ij->", "ij,ij->j"])
+def test_narrow_weights_that_are_read_only_once(subscripts, dtype):
+    weights = G.constant(integers(70, 130, dtype=dtype))
+    compiled_matches(lambda x: G.einsum(subscripts, x, G.cast(weights, "float32")), normal(70, 130))
+
+
 def test_pack_can_do_the_arithmetic_that_its_axes_determine():
     w, s, a = integers(21, 10, dtype="int8"), integers(10), integers(7, 21)
     A, W, S = (te.placeholder(x.shape, x.dtype, name) for x, name in ((a, "A"), (w, "W"), (s, "S")))
