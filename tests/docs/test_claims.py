@@ -97,14 +97,14 @@ def test_an_operator_that_runs_in_numpy_stops_an_export(text, tmp_path):
         lw.from_onnx(parsed(f"g {text}")).compile().export_library(tmp_path / "libg.so")
 
 
-def test_quantized_weights_fold_to_floats():
+def test_importing_leaves_quantized_weights_narrow():
     graph = lw.from_onnx(
         parsed("""g (float[1, 2] x) => (float[1, 1] y) <int8[2, 1] q = {2, 4}, float s = {0.5}> {
             w = DequantizeLinear(q, s)
             y = MatMul(x, w)
         }""")
     )
-    assert {node.dtype.name for node in graph.nodes} == {"float32"}
+    assert [x.dtype.name for x in graph.nodes if x.shape == (2, 1) and not x.inputs] == ["int8"]
     assert graph.evaluate([np.float32([[1, 10]])])[0] == 21
 
 
