@@ -1,1 +1,1 @@
-"""The tuning log (`records`), and the form in which it stores a schedule (`recipe`)."""
+"""The tuning log (`records`), its `index`, and how it stores a schedule (`recipe`)."""

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import io
 import json
 import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from loopwright import cache
+from loopwright.autotune.database import index
 from loopwright.autotune.database.recipe import Recipe
 from loopwright.errors import LoopwrightError
 from loopwright.files import write_atomically
@@ -94,9 +96,10 @@ class Log:
             raise LoopwrightError(f"log must be a path or None, got {path!r}.")
         self.path = Path(os.path.expanduser(path))  # noqa: PTH111
 
-    def read(self) -> list[Record]:
-        """Returns every record that can be read, and warns about the lines that cannot."""
-        return [line for line in self._parsed() if isinstance(line, Record)]
+    def read(self, workload: str | None = None) -> list[Record]:
+        """Returns the records of `workload`, or all. Warns about the lines that cannot be read."""
+        records = (line for line in self._parsed(workload) if isinstance(line, Record))
+        return [x for x in records if workload in (None, x.task.workload)]
 
     def digest(self) -> str:
         """Returns a hash of the records, which is quicker to get than they are."""
@@ -141,11 +144,11 @@ class Log:
         except OSError as error:
             raise LoopwrightError(f"cannot write the log {self.path}: {error.strerror}.") from error
 
-    def _parsed(self) -> list[Record | bytes]:
+    def _parsed(self, workload: str | None = None) -> list[Record | bytes]:
         """Returns each line as a record, or as bytes if it is unreadable. Warns once per reason."""
         lines: list[Record | bytes] = []
         skipped: dict[str, list[int]] = {}
-        for number, line in enumerate(self._content().splitlines(), 1):
+        for number, line in self._lines(workload):
             try:
                 if text := line.decode("utf-8-sig").strip():
                     lines.append(_decode(json.loads(text)))
@@ -160,16 +163,28 @@ class Log:
             warnings.warn(f"{self.path}, line {first}: skipped, as {reason}.{rest}", stacklevel=3)
         return lines
 
+    def _lines(self, workload: str | None) -> Iterable[tuple[int, bytes]]:
+        if workload is None:
+            return enumerate(self._content().splitlines(), 1)
+        with self._opened() as file:
+            return index.lines_of(file, workload) if file else ()
+
     def _content(self) -> bytes:
+        with self._opened() as file:
+            return file.read() if file else b""
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.BufferedReader | None]:
         try:
-            content = self.path.read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return b""
+            if not self.path.exists():
+                yield None
+                return
+            with self.path.open("rb") as file:
+                if file.peek().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    raise LoopwrightError(f"the log {self.path} is in UTF-16. Save it as UTF-8.")
+                yield file
         except OSError as error:
             raise LoopwrightError(f"cannot read the log {self.path}: {error.strerror}.") from error
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise LoopwrightError(f"the log {self.path} is in UTF-16. Save it as UTF-8.")
-        return content
 
 
 def require_no_log(path: Path) -> None:

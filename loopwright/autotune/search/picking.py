@@ -90,7 +90,6 @@ class Picker:
     records: Sequence[Record] | None = None  # to use in place of those in the log
 
     def __post_init__(self) -> None:
-        self._records = self.log.read() if self.records is None else self.records
         self._machines = [Machine.of(variant, self.threads) for variant in self.target.variants]
         self.origins: dict[str, list[str]] = {}  # "record" or "model", by function and variant
         self._scripts: dict[str, Callable[[], str]] = {}  # for the variant that runs here
@@ -102,8 +101,9 @@ class Picker:
         """Returns what to build for each variant of the target. `likely` are typical sizes."""
         program = Program(args)
         spaces = [RuleSpace(program, machine) for machine in self._machines]
-        recorded = [self._recorded(space) for space in spaces]
-        self._note_origins(name, program.key, recorded)
+        records = self._records_of(program.key)
+        recorded = [self._recorded(space, records) for space in spaces]
+        self._note_origins(name, records, recorded)
         picks = [
             own or _estimated(x, name, likely) for own, x in zip(recorded, spaces, strict=True)
         ]
@@ -111,17 +111,23 @@ class Picker:
         return [_request(own, program, name) for own in picks]
 
     def template_requests(self, task: TemplateTask, name: str) -> list[BuildRequest]:
-        configs = [task.recorded(self._records, machine) for machine in self._machines]
-        self._note_origins(name, task.key, configs)
+        records = self._records_of(task.key)
+        configs = [task.recorded(records, machine) for machine in self._machines]
+        self._note_origins(name, records, configs)
         pairs = zip(configs, self._machines, strict=True)
         return [BuildRequest.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
 
-    def _note_origins(self, name: str, workload: str, recorded: Sequence[object]) -> None:
+    def _records_of(self, workload: str) -> list[Record]:
+        if self.records is None:
+            return self.log.read(workload)
+        return [x for x in self.records if x.task.workload == workload]
+
+    def _note_origins(self, name: str, records: list[Record], recorded: Sequence[object]) -> None:
         """Notes where the schedules came from. With `strict`, raises if none is from the log."""
         self.origins[name] = ["model" if x is None else "record" for x in recorded]
         if self.strict and "record" not in self.origins[name]:
             machine = self._machines[-1]
-            tuned = {x.task.machine for x in self._records if x.task.workload == workload}
+            tuned = {x.task.machine for x in records}
             others = sorted(tuned - {(machine.target.key, machine.threads)})
             raise LoopwrightError(
                 f"{self.log.path} has no record of this program for {machine.target.key} and "
@@ -136,12 +142,11 @@ class Picker:
         module.origin, module.scripts = "record" if is_tuned else "model", dict(self._scripts)
         return module.with_threads(self.threads)
 
-    def _recorded(self, space: RuleSpace) -> list[_Pick] | None:
+    def _recorded(self, space: RuleSpace, records: list[Record]) -> list[_Pick] | None:
         """Returns the best recorded schedule for each set of sizes that was tuned."""
-        task, program, found = self._nearest_task(space), space.program, []
-        own = (x.task for x in self._records if x.task.workload == task.workload)
-        for sizes in dict.fromkeys(x.sizes for x in own if x.machine == task.machine):
-            usable = ranked(self._records, task._replace(sizes=sizes), self.exact)
+        task, program, found = self._nearest_task(space, records), space.program, []
+        for sizes in dict.fromkeys(x.task.sizes for x in records if x.task.machine == task.machine):
+            usable = ranked(records, task._replace(sizes=sizes), self.exact)
             fitting = space.replayed(usable if len(sizes) == len(program.sizes) else ())
             if best := next(
                 (x for x in fitting if _has_intrinsics(space.machine.target, x[1])), None
@@ -149,7 +154,7 @@ class Picker:
                 found.append(_Pick(best[0].recipe, best[1], [sizes]))
         return found or None
 
-    def _nearest_task(self, space: RuleSpace) -> Task:
+    def _nearest_task(self, space: RuleSpace, records: list[Record]) -> Task:
         """Returns the logged task whose records to use, which may be for a similar machine.
 
         When cross-compiling, any thread count will do. A variant of a multi-CPU target takes any
@@ -162,10 +167,10 @@ class Picker:
 
         def is_near(other: Task) -> bool:
             is_alike = any_cpu and are_alike(other.target, task.target)
-            is_ours = other.workload == task.workload and (other.target == task.target or is_alike)
+            is_ours = other.target == task.target or is_alike
             return is_ours and (any_threads or other.threads == task.threads)
 
-        near = [x.task for x in reversed(self._records) if x.seconds and is_near(x.task)] or [task]
+        near = [x.task for x in reversed(records) if x.seconds and is_near(x.task)] or [task]
         return max(near, key=lambda x: (x.target == task.target, x.threads == task.threads))
 
 

@@ -86,11 +86,10 @@ def code_of(
     It raises `OutOfTime` once `time.monotonic()` has passed `until`.
     """
     target, log, threads, exact, progress = options
-    known = log.read() if records is None else records
     tasks = list(plan.tasks())
     likely = likely_points(tasks, likely_scenarios(plan))
     kernels = {
-        x: KernelCompiler(x, Picker(x, log, threads, exact, False, known), likely)
+        x: KernelCompiler(x, Picker(x, log, threads, exact, False, records), likely)
         for x in {target, *(task.target for task in tasks)}
     }
     shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
