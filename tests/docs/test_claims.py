@@ -104,7 +104,8 @@ def test_importing_leaves_quantized_weights_narrow():
             y = MatMul(x, w)
         }""")
     )
-    assert [x.dtype.name for x in graph.nodes if x.shape == (2, 1) and not x.inputs] == ["int8"]
+    stored = [x for x in graph.nodes if x.primitive.name == "constant" and x.shape == (2, 1)]
+    assert [x.dtype.name for x in stored] == ["int8"]
     assert graph.evaluate([np.float32([[1, 10]])])[0] == 21
 
 
