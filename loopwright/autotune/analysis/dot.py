@@ -15,6 +15,7 @@ from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads, substitute
 from loopwright.schedule.intrinsics import catalog, matching
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
+from loopwright.schedule.primitives.dot_products import is_box
 from loopwright.target import Target
 
 
@@ -58,10 +59,7 @@ def dot_of(op: Compute, target: Target) -> Dot | None:
 
 @lru_cache(64)
 def _found(spatial: tuple[Axis, ...], node: Reduce, target: Target) -> Dot | None:
-    if any(as_int(x) != 0 for x in node.begins) or any(
-        n is not axis.extent or n.reads or any(isinstance(x, Axis) for x in n.variables)
-        for axis, n in zip(node.axes, node.extents, strict=True)
-    ):
+    if not is_box(node):
         return None
     for intrinsic in candidates(target):
         first = len(node.axes) - len(intrinsic.axes) + 1

@@ -23,10 +23,10 @@ from loopwright.schedule.primitives import dot_products
 from loopwright.schedule.primitives.dot_products import reads_weights
 from loopwright.schedule.primitives.inline import Inliner
 from loopwright.schedule.primitives.scan_body import scans_of_stages
+from loopwright.target.weights import FEW_WEIGHTS
 
 _MOST_STAGES = 24  # that make up the terms of one product
 _MOST_DECODING = 8  # operations for each weight
-_FEW_WEIGHTS = 4096  # below which a wide copy costs nothing that matters
 _FEW_ROWS, _FEW_COLUMNS, _FEW_TERMS = 4, 4, 8  # below which laying out the operands does not pay
 
 
@@ -59,7 +59,7 @@ def decodes_weights(value: Expr, machine: Machine, sizes: Sizes) -> bool:
     def is_large(x: Expr) -> bool:
         counts = (sizes.bytes(y.source) // y.type.bytes for y in loads(x) if reads_weights(y))
         is_slow = x.type is FLOAT16 and not machine.target.converts_float16
-        return max(counts, default=0) >= _FEW_WEIGHTS and not is_slow
+        return max(counts, default=0) >= FEW_WEIGHTS and not is_slow
 
     def grows(node: Expr) -> bool:
         is_widening = isinstance(node, Cast) and node.type.bits > node.value.type.bits

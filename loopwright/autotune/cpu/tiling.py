@@ -24,6 +24,7 @@ from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.sketch import Knobs
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.ir import Tensor
+from loopwright.target.weights import STREAMED_BYTES
 
 Packing = Literal["no", "block", "whole"]
 """Whether an operand is read in place, copied block by block as needed, or copied beforehand."""
@@ -34,7 +35,6 @@ _BATCH_BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 96, 512)
 _DEPTHS = (4096, 2048, 1024, 768, 512, 384, 320, 256, 192, 128, 96, 64, 32, 16, 8, 4)
 _WORTH_SHARING = 4  # operations for each column
 _MOST_CHANNELS = 4  # of a pixel that is too short to vectorize, so that vectors run across pixels
-_STREAMED_BYTES = 256 << 10  # of weights, past which a model's come from memory
 _SHORT_PANEL = 12 << 10  # bytes, below which panels side by side keep restarting their streams
 _MOST_TAPS = 49  # the largest window that is unrolled
 
@@ -132,7 +132,7 @@ class LoopPlan(NamedTuple):
         A lone row waits for memory, which gives a few streams a seventh more than it gives one.
         """
         analysis, tiles = self.analysis, self.columns.tiles
-        packed = (x for x, how in self.packing if how == "whole" and x.size > _STREAMED_BYTES)
+        packed = (x for x, how in self.packing if how == "whole" and x.size > STREAMED_BYTES)
         if self.rows.size > 1 or self.axes.on_depth or self.slides or self.columns.size == 1:
             return 1
         count = self.columns.blocks * tiles

@@ -14,7 +14,7 @@ from loopwright.graph.compile.fusion import FusionGroup
 from loopwright.graph.ir.node import CONSTANT, Kind, Node, compact
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.products import PRODUCT
-from loopwright.graph.ops.widening import constants_of
+from loopwright.graph.ops.widening import constants_of, is_byte
 from loopwright.graph.passes.outliers import Layer, sums_in_16_bits
 from loopwright.ir.small_sums import RUNS, has_small_sums
 from loopwright.target import Target
@@ -41,7 +41,7 @@ class Constants:
         self.small_sums = {x.product.operands[1].operands[0]: _longest_run(x) for x in layers}
         """For some weights, the dimension and the length of the runs of a `SmallSums`."""
         casts = (x for x in group.nodes if x.primitive is p.CAST)
-        self._is_quantized = any(_is_byte(y) for x in casts for y in (x, *x.operands))
+        self._is_quantized = any(is_byte(y) for x in casts for y in (x, *x.operands))
 
     def is_literal(self, node: Node) -> bool:
         """Whether the code holds it: a number, or the shifts that unpack a word.
@@ -69,9 +69,9 @@ class Constants:
             return None
         others = (x.operands[0] for x in self._readers[node] if x.primitive is p.subtract.primitive)
         sources = [x.operands[0] for x in others if x.primitive is p.CAST and not node.ndim]
-        if sources and _is_byte(sources[0]) and node.dtype == np.int32:
+        if sources and is_byte(sources[0]) and node.dtype == np.int32:
             bounds = dtypes.parse(sources[0].dtype).limits
-        elif node in self._in_integers and _is_byte(node) and not self.small_sums.get(node):
+        elif node in self._in_integers and is_byte(node) and not self.small_sums.get(node):
             bounds = _SEVEN_BITS[node.dtype.kind == "u"]
         else:
             return None
@@ -86,7 +86,3 @@ def _longest_run(layer: Layer) -> tuple[int, int] | None:
 
 def _weights(product: Node) -> list[Node]:
     return [x for operand in product.operands for x in constants_of(operand) or ()]
-
-
-def _is_byte(node: Node) -> bool:
-    return node.dtype.kind in "iu" and node.dtype.itemsize == 1

@@ -9,14 +9,18 @@ from loopwright.graph.ir.node import CONSTANT, Kind, Node, compact
 from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.views import RESHAPE, SLICE, TRANSPOSE
 from loopwright.ir.dag import postorder
+from loopwright.target.weights import FEW_WEIGHTS
 
 _DEEPEST = 8  # operations on one weight
-_FEW_WEIGHTS = 4096  # below which a wide copy costs nothing that matters
 _FEW_BYTES = 64
 _MOST_FIELDS = 16  # weights in one word
 _SCALINGS = p.subtract.primitive, p.multiply.primitive
 _DECODINGS = *_SCALINGS, p.CAST, p.right_shift.primitive, p.bitwise_and.primitive
 _VIEWS = RESHAPE, TRANSPOSE, SLICE
+
+
+def is_byte(node: Node) -> bool:
+    return node.dtype.kind in "iu" and node.dtype.itemsize == 1
 
 
 def constants_of(node: Node) -> list[Node] | None:
@@ -42,7 +46,7 @@ def is_encoded(node: Node) -> bool:
     is_of_bytes = node.dtype.kind == "i" and node.ndim > 1 and min(x.itemsize for x in arrays) == 1
     is_broadcast = node.size > _MOST_FIELDS * max(x.size for x in arrays)
     return (
-        node.size >= (_FEW_BYTES if is_of_bytes else _FEW_WEIGHTS)
+        node.size >= (_FEW_BYTES if is_of_bytes else FEW_WEIGHTS)
         and not is_broadcast
         and sum(x.nbytes for x in arrays) < 0.8 * node.nbytes
         and all(x.primitive in (*_DECODINGS, *_VIEWS, CONSTANT) for x in parts)
@@ -59,7 +63,7 @@ def widened_operand(node: Node) -> Node | None:
             return None
         if first.shape != x.shape or first.dtype.itemsize > x.dtype.itemsize:
             return None
-        if first.dtype.kind in "iu" and first.dtype.itemsize == 1:
+        if is_byte(first):
             return steps[1] if x.dtype.itemsize > 1 else None
     return None
 

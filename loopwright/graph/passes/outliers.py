@@ -22,6 +22,7 @@ from loopwright.graph.ops import pointwise as p
 from loopwright.graph.ops.moves import PAD, concatenate, gather
 from loopwright.graph.ops.products import PRODUCT, labels_of
 from loopwright.graph.ops.views import WINDOWS
+from loopwright.graph.ops.widening import is_byte
 from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.ir.sizes import estimate
 from loopwright.ir.small_sums import LARGEST_SUM, RUNS, around, overflowing
@@ -180,7 +181,7 @@ def _padded(split: _Split, extra: int) -> _Split:
 
 def _extended(x: Node, axis: int, sources: Sequence[int]) -> Value | None:
     """Appends copies of some channels to the bytes that `x` is made of, if it is made of any."""
-    if x.dtype.kind in "iu" and x.dtype.itemsize == 1:
+    if is_byte(x):
         return concatenate([x, gather(x, [np.array(sources, np.int32)], axis)], axis)
     if x.primitive is WINDOWS:
         is_apart = axis < x.operands[0].ndim and all(w.axis != axis for w in x.params["windows"])

@@ -31,8 +31,8 @@ from loopwright.graph.ops.widening import is_encoded, is_widening, widened_opera
 from loopwright.graph.passes.rewriting import known, rewritten, with_operands
 from loopwright.ir.sizes import Dim
 from loopwright.target import Target
+from loopwright.target.weights import STREAMED_BYTES
 
-_STREAMED_BYTES = 256 << 10  # of weights, past which a model's come from memory
 _HALVES = np.dtype([("low", "<u2"), ("high", "<u2")])
 
 
@@ -52,7 +52,7 @@ def narrow_constants(graph: AnyGraph, target: Target) -> AnyGraph:
 
 
 def _may_be_bfloat16(array: Array | None) -> bool:
-    if array is None or array.dtype != np.float32 or compact(array).nbytes < _STREAMED_BYTES:
+    if array is None or array.dtype != np.float32 or compact(array).nbytes < STREAMED_BYTES:
         return False
     return not array[(0,) * (array.ndim - 1)].view(_HALVES)["low"].any()
 

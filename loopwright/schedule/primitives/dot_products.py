@@ -44,19 +44,25 @@ class _Narrow(NamedTuple):
     type: DType
 
 
+def is_box(node: Reduce) -> bool:
+    """Whether each reduce axis runs from 0 over its own extent, which no data or axis changes."""
+    return all(
+        as_int(begin) == 0
+        and n is axis.extent
+        and not (n.reads or any(isinstance(x, Axis) for x in n.variables))
+        for axis, begin, n in node.ranges
+    )
+
+
 def factors(op: Compute) -> tuple[Expr, Expr] | None:
     """Returns the factors of a plain sum of products: one to broadcast, and one for the lanes.
 
     The second varies along a spatial axis where the first does not. Weights take that place.
     """
-    if (node := op.reduction) is None or not node.combiner.is_sum:
+    if (node := op.reduction) is None or not node.combiner.is_sum or not is_box(node):
         return None
-    is_box = all(
-        as_int(begin) == 0 and not n.reads and not any(isinstance(x, Axis) for x in n.variables)
-        for _, begin, n in node.ranges
-    )
     match node.values:
-        case (Apply(Op.MUL, (x, y)) as term,) if is_box and not any(map(is_check, nodes(term))):
+        case (Apply(Op.MUL, (x, y)) as term,) if not any(map(is_check, nodes(term))):
             axes = [axis for axis in op.axis if as_int(axis.extent) != 1]
 
             def rank(pair: tuple[Expr, Expr]) -> tuple[bool, int]:
@@ -97,9 +103,6 @@ def as_dot(op: Compute, intrinsic: Intrinsic) -> tuple[list[Compute], Compute] |
     if y is None and (along := _runs_along(pair[1], intrinsic.run)) in set(node.axes):
         y, depth = _Narrow(pair[1], None, many.type), along
     if x is None or y is None or depth is None:
-        return None
-    lengths = dict(zip(node.axes, node.extents, strict=True))
-    if any(axis.extent is not n for axis, n in lengths.items()):
         return None
     outer = reducing_axis(f"{depth.name}.group", arith.ceildiv(depth.extent, group))
     inner = [reducing_axis(f"{depth.name}.term", x.extent) for x in intrinsic.axes[1:]]
