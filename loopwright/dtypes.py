@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
@@ -27,20 +27,19 @@ class DType:
     kind: Kind
     bits: int
     lanes: int
+    bytes: int = field(init=False)  # of one lane in memory
+    is_float: bool = field(init=False)
+    scalar: DType = field(init=False)  # the type of one lane
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bytes", max(self.bits // 8, 1))
+        object.__setattr__(self, "is_float", self.kind in ("float", "bfloat"))
+        object.__setattr__(self, "scalar", self if self.lanes == 1 else self.vector(1))
 
     @property
     def name(self) -> str:
         """The name of one lane's type, such as "float32"."""
         return self.kind if self.kind in ("bool", "index") else f"{self.kind}{self.bits}"
-
-    @property
-    def bytes(self) -> int:
-        """The size of one lane in memory."""
-        return max(self.bits // 8, 1)
-
-    @property
-    def is_float(self) -> bool:
-        return self.kind in ("float", "bfloat")
 
     @property
     def is_half(self) -> bool:
@@ -50,11 +49,6 @@ class DType:
     @property
     def is_signed(self) -> bool:
         return self.kind in ("int", "index")
-
-    @property
-    def scalar(self) -> DType:
-        """The type of one lane."""
-        return self.vector(1)
 
     @property
     def stored(self) -> DType:

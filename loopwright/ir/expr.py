@@ -12,13 +12,14 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
-from functools import reduce
+from functools import lru_cache, reduce
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -114,22 +115,27 @@ _INFIX = {
 }
 _LOGICAL = {Op.OR: ("or", Precedence.OR), Op.AND: ("and", Precedence.AND)}
 
-_table: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
+# A `WeakValueDictionary` does the same, but its layers of Python take a tenth of a build's time.
+_table: dict[tuple[object, ...], ref[Expr]] = {}
 _serials = itertools.count()
+_NO_VARIABLES: frozenset[Var] = frozenset()
 
 
 class _HashConsed(type):
     """The metaclass that makes a constructor return the existing node with the same fields."""
 
     def __call__(cls, *parts: Any) -> Any:
-        if issubclass(cls, Var):
-            return super().__call__(*parts)
         # A constant's key holds its text, because 0.0 equals -0.0 and a NaN equals nothing.
-        key = (cls, parts[0], repr(parts[1])) if cls is Const else (cls, *parts)
-        node = _table.get(key)
-        if node is None:
-            node = _table.setdefault(key, super().__call__(*parts))
-        return node
+        key = (cls, parts[0], repr(parts[1])) if cls is Const else (cls, parts)
+        if (known := _table.get(key)) is not None and (node := known()) is not None:
+            return node
+        node = type.__call__(cls, *parts)
+        if isinstance(node, Var):
+            return node
+        own = ref(node, lambda _, drop=_remove_dead_weakref, table=_table: drop(table, key))  # type: ignore[misc]
+        while (first := _table.setdefault(key, own)()) is None:  # another thread may be first
+            _remove_dead_weakref(_table, key)
+        return first
 
 
 def _method(op: Op) -> Callable[[Expr, Operand], Expr]:
@@ -157,11 +163,11 @@ class Expr(metaclass=_HashConsed):
 
     def _derive(self, dtype: DType, operands: tuple[Expr, ...], *, reads: bool = False) -> None:
         """Sets the attributes that follow from a new node's operands."""
-        variables: frozenset[Var] = frozenset()
+        variables = _NO_VARIABLES
         for operand in operands:
             reads = reads or operand.reads
-            if not operand.variables <= variables:
-                variables = variables | operand.variables if variables else operand.variables
+            if not (own := operand.variables) <= variables:
+                variables = own if variables <= own else variables | own
         _set(self, "type", dtype)
         _set(self, "operands", operands)
         _set(self, "variables", variables)
@@ -625,6 +631,7 @@ class Shuffle(Expr):
         return printer.call("shuffle", self.first, self.second, *self.picks)
 
 
+@lru_cache(4096, typed=True)
 def index(value: int) -> Const:
     """Returns `value` as a constant of the index type."""
     return Const(INDEX, value)
@@ -754,6 +761,10 @@ def unify(a: object, b: object) -> tuple[Expr, Expr]:
 
 def binary(op: Op, left: Operand, right: Operand) -> Expr:
     """Applies `op` to two operands, in their common type. It folds only indices and conditions."""
+    if isinstance(left, Expr) and left.type is INDEX and op in ON_INDICES:  # most calls, in passes
+        other = index(right) if type(right) is int and abs(right) < 2**31 else right
+        if isinstance(other, Expr) and other.type is INDEX:
+            return _fold_indices(op, left, other)
     left, right = as_scalar(left), as_scalar(right)
     if op in COMPARISONS:
         left, right = _widen_index(left, right), _widen_index(right, left)

@@ -7,10 +7,14 @@ minimum or maximum, a product of two unknowns, a value read from data.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from loopwright.dtypes import INDEX
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Const, Expr, Op, Var, index
+
+
+_serial = attrgetter("serial")
 
 
 @dataclass(slots=True)
@@ -23,8 +27,8 @@ class Linear:
     @staticmethod
     def of(expr: Expr) -> Linear:
         """Returns the normal form of an index. It is cached on the node."""
-        if isinstance(form := expr.form, Linear):
-            return form
+        if (form := expr.form) is not None:
+            return form  # type: ignore[return-value]
         for node in postorder((expr,), _unread_summands):
             form = _read(node)
             object.__setattr__(node, "form", form)
@@ -74,7 +78,9 @@ class Linear:
 
     def expr(self) -> Expr:
         """Returns the form as a canonical expression: positive terms first, the largest first."""
-        terms = sorted(self.terms.items(), key=_rank)
+        terms = list(self.terms.items())
+        if len(terms) > 1:
+            terms.sort(key=_rank)
         constant = self.constant
         result: Expr
         if terms and (terms[0][1] > 0 or not constant):
@@ -90,7 +96,7 @@ class Linear:
 
 def _rank(term: tuple[Expr, int]) -> tuple[object, ...]:
     atom, c = term
-    return c < 0, -abs(c), sorted(var.serial for var in atom.variables)
+    return c < 0, -abs(c), sorted(map(_serial, atom.variables))
 
 
 def _scaled(atom: Expr, c: int) -> Expr:

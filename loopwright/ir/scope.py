@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Iterator
 from math import inf
 from typing import Protocol, TypeAlias
@@ -43,7 +44,7 @@ class Scope:
     A scope is immutable. `loop` and `assume` return the scopes nested in it.
     """
 
-    __slots__ = ("_facts", "_intervals", "_limits", "_uniform", "simplified", "threads")
+    __slots__ = ("_facts", "_intervals", "_limits", "_uniform", "copy_of", "simplified", "threads", "values")
 
     def __init__(self) -> None:
         self._limits: dict[Expr, Interval] = {}  # the known bounds of single atoms
@@ -52,6 +53,8 @@ class Scope:
         self.simplified: dict[Expr, Expr] = {}  # the simplifier's cache
         self.threads: tuple[AnyLoop, ...] = ()  # the enclosing loops that are bound to threads
         self._uniform: Scope | None = None
+        self.values: dict[Expr, Expr] = {}  # what the simplifier puts in place of some variables
+        self.copy_of: tuple[Scope, Var] | None = None  # a scope that differs in one of those only
 
     @property
     def uniform(self) -> Scope:
@@ -68,6 +71,14 @@ class Scope:
         """Returns the inner scope in which `var` is in [begin, begin + extent)."""
         offset = Linear.of(var) if begin is None else Linear.of(var) - Linear.of(begin)
         return self._with_facts([offset, Linear.of(extent) - offset - 1])
+
+    def binding(self, var: Var, value: Expr) -> Scope:
+        """Returns the scope of one copy of an unrolled loop. The copies share what they can."""
+        inner = copy.copy(self)
+        inner.values, inner.copy_of = {**self.values, var: value}, (self, var)
+        inner.simplified = {}
+        inner._uniform = self._uniform and self._uniform.binding(var, value)
+        return inner
 
     def over(self, loops: Iterable[Range]) -> Scope:
         """Returns the scope inside a nest of loops, given outermost first."""
@@ -98,7 +109,7 @@ class Scope:
         """Returns the inner scope in which each of `facts` is at least 0."""
         inner = Scope()
         inner._limits = self._limits.copy()
-        inner._facts = self._facts
+        inner._facts, inner.values = self._facts, self.values
         if self._uniform or any(atom.reads for fact in facts for atom in fact.terms):
             own = {loop.var for loop in self.threads}
             common = [x for x in facts if not any(a.reads or a.variables & own for a in x.terms)]

@@ -29,9 +29,7 @@ from loopwright.ir.visit import rebuild
 
 def simplify(expr: Expr, scope: Scope) -> Expr:
     """Returns a simpler expression that equals `expr` wherever the facts of `scope` hold."""
-    if isinstance(expr, Const):
-        return expr
-    known = scope.simplified.get(expr)
+    known = _known(expr, scope)
     return run(_simplify(expr, scope)) if known is None else known
 
 
@@ -40,21 +38,35 @@ def proves(scope: Scope, condition: Expr) -> bool:
     return simplify(condition, scope) is TRUE
 
 
+def _known(expr: Expr, scope: Scope) -> Expr | None:
+    """Returns the simplest form of `expr`, if that takes no work."""
+    if isinstance(expr, Const):
+        return expr
+    while scope.copy_of and scope.copy_of[1] not in expr.variables:
+        scope = scope.copy_of[0]
+    known = scope.simplified.get(expr)
+    return scope.values.get(expr) if known is None else known
+
+
 def _simplify(expr: Expr, scope: Scope) -> Recursion[Expr]:
-    result = scope.simplified.get(expr)
-    if result is not None:
+    if (result := _known(expr, scope)) is not None:
         return result
+    while scope.copy_of and scope.copy_of[1] not in expr.variables:
+        scope = scope.copy_of[0]
     if expr.type is INDEX and expr not in (form := Linear.of(expr)).terms:
         total = Linear({}, form.constant)
         for atom, c in form.terms.items():
-            total = total.plus(Linear.of((yield _simplify(atom, scope))), c)
+            known = _known(atom, scope)
+            simple = (yield _simplify(atom, scope)) if known is None else known
+            total = total.plus(Linear.of(simple), c)
         result = recombine(total, scope).expr()
     elif isinstance(expr, Select) and expr.condition.type is BOOL:
         result = yield _select(expr, scope)
     else:
         operands = []
         for operand in expr.operands:
-            operands.append((yield _simplify(operand, scope)))
+            known = _known(operand, scope)
+            operands.append((yield _simplify(operand, scope)) if known is None else known)
         result = _node(rebuild(expr, operands), scope)
     assert result is not None
     scope.simplified[expr] = result

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
+from itertools import filterfalse
 
 from loopwright.dtypes import BOOL, INDEX, DType
 from loopwright.errors import InternalError
+from loopwright.ir.dag import postorder
 from loopwright.ir.expr import (
     COMPARISONS,
     ON_FLOATS,
@@ -26,7 +28,7 @@ from loopwright.ir.expr import (
     Source,
 )
 from loopwright.ir.stmt import Block, For, Function, If, Invoke, Prefetch, Stmt, Store
-from loopwright.ir.visit import children, expressions, nodes
+from loopwright.ir.visit import children, expressions
 
 _MAX_LANES = 1024
 _ON_BOOLS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, *COMPARISONS})
@@ -94,14 +96,17 @@ class _Verifier:
     def __init__(self, function: Function) -> None:
         self._readable: set[Source] = {*function.buffers, *function.constants}
         self._read_only = self._readable.difference(function.outputs)
+        self._pure: set[Expr] = set()  # the nodes that have passed, and that read no buffer
 
     def exprs(self, roots: Sequence[Expr], bound: Set[Expr]) -> None:
         for root in roots:
             _require(root.variables <= bound, "an unbound variable", root)
-        for node in nodes(*roots):
+        for node in postorder(roots, lambda x: filterfalse(self._pure.__contains__, x.operands)):
             _require(is_well_typed(node) and not isinstance(node, Reduce), "a bad operand", node)
             if isinstance(node, Load):
                 _require(node.source in self._readable, "a buffer that is out of scope", node)
+            elif not node.reads:
+                self._pure.add(node)
 
     def sizes(self, extents: Sequence[Expr], bound: Set[Expr]) -> None:
         self.exprs(extents, bound)

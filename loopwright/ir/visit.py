@@ -41,7 +41,7 @@ from loopwright.ir.stmt import (
     section,
 )
 
-_operands = operator.attrgetter("operands")
+_operands, _reads = operator.attrgetter("operands"), operator.attrgetter("reads")
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
@@ -51,7 +51,7 @@ def nodes(*roots: Expr) -> Iterator[Expr]:
 
 def loads(*roots: Expr) -> Iterator[Load]:
     """Yields each load once. A load in an index comes before the load that it indexes."""
-    reading = postorder(roots, lambda node: node.operands if node.reads else ())
+    reading = postorder(filter(_reads, roots), lambda node: filter(_reads, node.operands))
     return (node for node in reading if isinstance(node, Load))
 
 
@@ -93,14 +93,22 @@ def rewrite(
     if not within(root):
         return root
     done: dict[Expr, Expr] = {}
-    for node in postorder((root,), lambda node: filter(within, node.operands)):
-        done[node] = rule(rebuild(node, [done.get(x, x) for x in node.operands]))
+    pending = [root]
+    while pending:  # `postorder`, written out, since every pass spends its time here
+        node, operands = pending[-1], []
+        for operand in node.operands:
+            if (new := done.get(operand)) is None and within(operand):
+                pending.append(operand)
+                break
+            operands.append(operand if new is None else new)
+        else:
+            done[node] = rule(rebuild(pending.pop(), operands))
     return done[root]
 
 
 def rewrite_loads(root: Expr, rule: Callable[[Load], Expr]) -> Expr:
     """Replaces each load by what `rule` gives for it, those in indices first."""
-    return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, lambda e: e.reads)
+    return rewrite(root, lambda e: rule(e) if isinstance(e, Load) else e, _reads)
 
 
 def replace_nodes(root: Expr, new: Mapping[Any, Expr]) -> Expr:
@@ -120,10 +128,11 @@ def redirect(sources: Mapping[Source, Source]) -> Callable[[Load], Load]:
 
 def substitute(root: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replaces each variable that is a key of `values`, all at once."""
+    is_free = values.keys().isdisjoint
     return rewrite(
         root,
         lambda node: values.get(node, node) if isinstance(node, Var) else node,
-        lambda node: not values.keys().isdisjoint(node.variables),
+        lambda node: not is_free(node.variables),
     )
 
 

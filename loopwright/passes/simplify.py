@@ -5,7 +5,7 @@ Unrolling is the same walk: it visits a loop's body once for each value of its v
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from loopwright import ir
@@ -15,7 +15,7 @@ from loopwright.ir.expr import FALSE, TRUE, Expr, as_int, index
 from loopwright.ir.limits import MAX_UNROLLED_STORES
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Function, Stmt, block, branch
-from loopwright.ir.visit import children, map_parts, substitute
+from loopwright.ir.visit import children, map_parts
 from loopwright.target import Target
 
 
@@ -27,17 +27,17 @@ def simplify(function: Function) -> Function:
 def unroll(function: Function, target: Target) -> Function:
     """Writes out unrolled loops. One whose extent is not constant stays a loop."""
     scope = Scope.of_shapes(function.buffers)
-    return replace(function, body=_walk(function.body, scope, {}, unrolling=True))
+    return replace(function, body=_walk(function.body, scope, unrolling=True))
 
 
 def simplified(stmt: Stmt, scope: Scope) -> Stmt:
     """Simplifies one statement. `scope` is what the loops and guards around it imply."""
-    return _walk(stmt, scope, {}, unrolling=False)
+    return _walk(stmt, scope, unrolling=False)
 
 
 def iteration(loop: ir.For, number: int) -> Stmt:
     """Returns the body of `loop`, simplified for one value of its variable."""
-    return _walk(loop.body, Scope(), {loop.var: index(number)}, unrolling=False)
+    return _walk(loop.body, Scope().binding(loop.var, index(number)), unrolling=False)
 
 
 def map_scoped(stmt: Stmt, scope: Scope, visit: Callable[[Stmt, Scope], Stmt]) -> Stmt:
@@ -72,29 +72,29 @@ def require_small(loop: ir.For) -> None:
         )
 
 
-def _walk(stmt: Stmt, scope: Scope, values: Mapping[ir.Var, Expr], unrolling: bool) -> Stmt:
+def _walk(stmt: Stmt, scope: Scope, unrolling: bool) -> Stmt:
     def on_expr(expr: Expr) -> Expr:
-        return algebra.simplify(substitute(expr, values), scope)
+        return algebra.simplify(expr, scope)
 
     match stmt:
         case ir.For(var, extent, kind, body):
             extent = on_expr(extent)
             count = as_int(extent)
             if count is not None and (count <= 1 or (unrolling and kind is ir.LoopKind.UNROLLED)):
-                copies = ({**values, var: index(n)} for n in range(count))
-                return block(_walk(body, scope, copy, unrolling) for copy in copies)
-            body = _walk(body, scope.inside(ir.For(var, extent, kind, body)), values, unrolling)
+                copies = (scope.binding(var, index(n)) for n in range(count))
+                return block(_walk(body, copy, unrolling) for copy in copies)
+            body = _walk(body, scope.inside(ir.For(var, extent, kind, body)), unrolling)
             return NOTHING if body is NOTHING else ir.For(var, extent, kind, body)
         case ir.If(condition, then, otherwise):
             condition = on_expr(condition)
             if condition is TRUE or condition is FALSE:
-                return _walk(then if condition is TRUE else otherwise, scope, values, unrolling)
+                return _walk(then if condition is TRUE else otherwise, scope, unrolling)
             if condition.type.lanes > 1:
                 inside = outside = scope
             else:
                 inside = scope.assume(condition)
                 outside = scope if otherwise is NOTHING else scope.assume(~condition)
-            then = _walk(then, inside, values, unrolling)
-            return branch(condition, then, _walk(otherwise, outside, values, unrolling))
+            then = _walk(then, inside, unrolling)
+            return branch(condition, then, _walk(otherwise, outside, unrolling))
     inner = _within(stmt, scope)
-    return map_parts(stmt, lambda child: _walk(child, inner, values, unrolling), on_expr)
+    return map_parts(stmt, lambda child: _walk(child, inner, unrolling), on_expr)

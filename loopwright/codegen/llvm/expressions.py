@@ -35,7 +35,7 @@ class Expressions:
         self.values: ChainMap[Expr, Value] = ChainMap()
         self.values.update((x, value) for x, value in bound.items() if isinstance(x, ir.Var))
         self._read: ChainMap[Expr, Value] = ChainMap()  # values that a store may invalidate
-        self._sources: dict[Expr, frozenset[Source]] = {}  # the buffers that each of those reads
+        self._sources: dict[Expr, set[Source]] = {}  # the buffers that each of those reads
         self._readers: dict[Source, list[Expr]] = defaultdict(list)
         self._updated: set[Expr] = set()  # the vectors of a large tile updated in this pass over it
         self._in_large_tile = False
@@ -112,10 +112,12 @@ class Expressions:
         def unknown(node: Expr) -> Iterator[Expr]:
             return (x for x in node.operands if x.reads and x not in self._sources)
 
-        for node in postorder((root,), unknown):
-            own = frozenset([node.source] if isinstance(node, ir.Load) else ()) - self.inputs
-            own |= {_SCALARS} if isinstance(node, ir.Load) and node.type.lanes == 1 else set()
-            self._sources[node] = own.union(*(self._sources.get(x, ()) for x in node.operands))
+        for node in postorder((root,), unknown) if root not in self._sources else ():
+            own: set[Source] = set()
+            if isinstance(node, ir.Load):
+                own = {node.source, _SCALARS} if node.type.lanes == 1 else {node.source}
+                own.difference_update([node.source] * (node.source in self.inputs))
+            self._sources[node] = own.union(*[self._sources[x] for x in node.operands if x.reads])
         for source in self._sources[root]:
             self._readers[source].append(root)
 

@@ -63,6 +63,9 @@ def emit_kernel(function: Function, symbol: str, launch: Launcher | None = None)
 def _independent_runs(body: Sequence[Stmt]) -> Iterator[list[Stmt]]:
     """Groups neighbouring stores of long computations that do not read what the others write."""
     run: list[Stmt] = []
+    if not any(map(is_slow, nodes(*(x.value for x in body if isinstance(x, ir.Store))))):
+        yield from ([stmt] for stmt in body)
+        return
     for stmt in body:
         written = {x.target for x in run if isinstance(x, ir.Store)}
         joins = _is_long(stmt) and written.isdisjoint(x.source for x in loads(*expressions(stmt)))
