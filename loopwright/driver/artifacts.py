@@ -6,10 +6,13 @@ Leaving the values out lets the disk cache serve every program that differs only
 from __future__ import annotations
 
 import inspect
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from loopwright.driver.backends import FIRST_SYMBOL, backend_of, emit
@@ -34,7 +37,8 @@ class Constants(NamedTuple):
 
     layouts: Sequence[tuple[tuple[int, ...], DType]]
     origins: Sequence[int | None]  # the position of a given array, or None for one that is computed
-    prepare: KernelArtifact | None  # the kernel that fills the computed ones
+    prepare: Kernel | None  # it takes the computed ones, which it fills, and then its `operands`
+    operands: Sequence[int] = ()  # positions of given arrays
 
     @staticmethod
     def of(lowered: Lowered, given: Sequence[Constant]) -> Constants:
@@ -43,9 +47,11 @@ class Constants(NamedTuple):
         origins = [given.index(op) if isinstance(op, Constant) else None for op in sources]
         if (prepare := lowered.prepare) is None:
             return Constants(layouts, origins, None)
-        prepare = replace(prepare, kernel=unbound(prepare.kernel))
-        artifact = KernelArtifact.of(prepare, given, FIRST_SYMBOL, Target("llvm"))
-        return Constants(layouts, origins, artifact)
+        operands, function = [given.index(x.op) for x in prepare.constants], prepare.kernel
+        function = replace(function, params=(*function.params, *function.constants), constants=())
+        prepare, here = replace(prepare, kernel=unbound(function), constants=()), Target("llvm")
+        kernel = KernelArtifact.of(prepare, (), FIRST_SYMBOL, here).kernel
+        return Constants(layouts, origins, kernel.compiled_for(here, runs_once=True), operands)
 
     def values(self, given: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Returns the constants' arrays. Derived ones are computed on this CPU, for any target."""
@@ -56,8 +62,15 @@ class Constants(NamedTuple):
             else:
                 array[...] = given[origin]
         if self.prepare:
-            CompiledModule([[self.prepare.filled(given)]], Target("llvm"))(*computed)
+            operands = (np.require(given[n], requirements=["C", "A"]) for n in self.operands)
+            _loaded(pickle.dumps(self.prepare))(*computed, *operands)
         return arrays
+
+
+@lru_cache(32)
+def _loaded(kernel: bytes) -> CompiledModule:
+    """Links a pickled kernel. The layers of a model pack their weights with a few of them."""
+    return CompiledModule([[pickle.loads(kernel)]], Target("llvm"))
 
 
 class KernelArtifact(NamedTuple):

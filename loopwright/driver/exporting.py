@@ -96,7 +96,7 @@ def objects(variants: Variants, targets: Sequence[Target], is_exported: bool) ->
     triple = targets[0].cpu.triple
     entries = [[x.entry for x in own] for own in zip(*variants, strict=True)]
     compiled = [
-        machine.compile_kernel(part.source, target, is_exported=is_exported)
+        part.object_code(target, is_exported)
         for target, kernels in zip(targets, variants, strict=True)
         for kernel in kernels
         for part in kernel.parts

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.dtypes import INDEX
 from loopwright.errors import LoopwrightError
@@ -17,6 +18,7 @@ from loopwright.ir.expr import Var, as_int, size_variable
 from loopwright.ir.stmt import Buffer, Function
 from loopwright.runtime.signature import Param, Signature, Size
 from loopwright.schedule import Lowered
+from loopwright.target import Target
 
 if TYPE_CHECKING:
     from loopwright.codegen.cuda.nvrtc import Image, Usage
@@ -64,6 +66,17 @@ class Kernel(NamedTuple):
     calls: tuple[tuple[str, str], ...] = ()  # the name and the library of each C function
     device_code: DeviceCode | None = None
     callees: tuple[Kernel, ...] = ()  # of a sequence; `data` and `calls` include theirs
+    native: tuple[object, bytes] | None = None  # LLVM's settings, and the object that they gave
+
+    def compiled_for(self, target: Target, runs_once: bool = False) -> Kernel:
+        """Returns the kernel with its object code. If it `runs_once`, that is hardly optimised."""
+        code = machine.compile_kernel(self.source, target, runs_once=runs_once)
+        return self._replace(native=(machine.settings_for(self.source, target), code))
+
+    def object_code(self, target: Target, is_exported: bool) -> bytes:
+        if self.native and self.native[0] == machine.settings_for(self.source, target, is_exported):
+            return self.native[1]
+        return machine.compile_kernel(self.source, target, is_exported)
 
     @property
     def parts(self) -> tuple[Kernel, ...]:

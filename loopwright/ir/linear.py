@@ -13,7 +13,6 @@ from loopwright.dtypes import INDEX
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import Apply, Const, Expr, Op, Var, index
 
-
 _serial = attrgetter("serial")
 
 

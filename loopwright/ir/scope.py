@@ -44,7 +44,16 @@ class Scope:
     A scope is immutable. `loop` and `assume` return the scopes nested in it.
     """
 
-    __slots__ = ("_facts", "_intervals", "_limits", "_uniform", "copy_of", "simplified", "threads", "values")
+    __slots__ = (
+        "_facts",
+        "_intervals",
+        "_limits",
+        "_uniform",
+        "copy_of",
+        "simplified",
+        "threads",
+        "values",
+    )
 
     def __init__(self) -> None:
         self._limits: dict[Expr, Interval] = {}  # the known bounds of single atoms

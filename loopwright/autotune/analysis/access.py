@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
-from loopwright.autotune.analysis.machine import LINE_BYTES
+from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.expr import ZERO, Apply, Axis, Const, Expr, Load, Op
 from loopwright.ir.linear import Linear
@@ -24,16 +24,20 @@ Dimension = tuple[int, ...]
 
 
 class Footprint(NamedTuple):
-    """The memory that some iterations touch: `runs` runs of `run` bytes, `pitch` bytes apart."""
+    """The memory that some iterations touch: `runs` runs of `run` bytes."""
 
     run: float
     runs: float
-    pitch: int
+    bytes: float  # of the cache lines that it touches, on average
+    occupied: float  # the cache space that it needs; a power-of-two pitch uses only a few sets
 
-    @property
-    def bytes(self) -> float:
-        """The bytes of the cache lines that it occupies, on average."""
-        return self.runs * max(self.run + LINE_BYTES / 2 * (self.run % LINE_BYTES > 0), LINE_BYTES)
+    @staticmethod
+    def of(run: float, runs: float = 1, pitch: int = 0) -> Footprint:
+        """Describes runs that are `pitch` bytes apart."""
+        size = runs * max(run + LINE_BYTES / 2 * (run % LINE_BYTES > 0), LINE_BYTES)
+        alignment = min(pitch & -pitch, PAGE_BYTES)
+        is_spread = runs <= WAYS - 2 or alignment <= run
+        return Footprint(run, runs, size, size if is_spread else runs * max(alignment, LINE_BYTES))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +63,7 @@ class Access:
             return None
         return self.strides[dimension[-1]] if dimension else 0
 
-    @property
+    @cached_property
     def is_gathered(self) -> bool:
         """Whether an index is itself loaded from a tensor, as in `X[Where[i]]`."""
         return any(index.reads for load in self.loads for index in load.indices)
@@ -70,7 +74,7 @@ class Access:
         return self.is_gathered and not any(load.indices[-1].reads for load in self.loads)
 
     def uses(self, dimension: Dimension) -> bool:
-        return any(self.strides[axis] for axis in dimension)
+        return any(map(self.strides.__getitem__, dimension))
 
     def footprint(self, counts: Sequence[float]) -> Footprint:
         """Returns the memory that `counts[n]` iterations of each axis n touch."""
@@ -86,12 +90,17 @@ class Access:
                 span += stride / step * (count - 1)
             else:
                 runs, pitch, step, span = runs * span, pitch or stride, stride, count
-        return Footprint(run * size, runs * span, pitch * size)
+        return Footprint.of(run * size, runs * span, pitch * size)
 
     @cached_property
-    def box(self) -> Callable[[tuple[int, ...]], Footprint]:
+    def box(self) -> Callable[[tuple[float, ...]], Footprint]:
         """`footprint`, with a cache. A search asks about the same few blocks many times."""
         return cache(self.footprint)
+
+    @cached_property
+    def packed_box(self) -> Callable[[tuple[float, ...]], Footprint]:
+        """The same for a packed copy."""
+        return cache(lambda counts: Footprint.of(self.volume(counts)))
 
     def volume(self, counts: Sequence[float]) -> float:
         """Returns the bytes to pack `counts[n]` iterations of each axis n, repeating overlaps."""

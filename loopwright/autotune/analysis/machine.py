@@ -1,77 +1,61 @@
-"""Describes the machine to the rules and the cost models: its threads, caches and latencies."""
+"""Describes the machine to the rules and the cost models: its threads, caches and costs."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
+from loopwright.autotune.analysis.costs import CpuCosts, costs_of
 from loopwright.codegen.llvm import jit
 from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
-LAUNCH_CYCLES = 5000.0  # to start a parallel loop and join it, if the threads are awake
 LINE_BYTES = 64
-
-_USABLE = (0.9, 0.7, 0.7)  # the share of each cache that a tile can fill without being evicted
-
-
-class CoreModel(NamedTuple):
-    """The costs that differ between CPU families. The defaults were fitted to timings on Zen 3."""
-
-    bytes_per_cycle: tuple[float, ...] = (64, 30, 24, 10)  # from each cache, and from memory
-    streams: int = 12  # how many sequential streams the hardware prefetcher follows well
-    exposed: float = 0.4  # the share of waiting for level 3 or memory that arithmetic never hides
-    burst: float = 1.6  # the slowdown of reading a reused operand, which all arrives in one tile
-    hides_copies: bool = True  # whether a copy too large for level 2 is read back with no wait
-    load_drag: float = 0.04  # the slowdown of a loop that has a load for each multiply-add
-    straddling: float = 0.4  # the extra cost of an unaligned load, as a share of an aligned one
-    reload_cycles: float = 1.5  # to store an accumulator, and load it for the next depth block
-    transpose_cycles: float = 3.5  # for each vector of a copy that transposes
-
-
-# Fitted on Emerald Rapids. A vector is a whole cache line, shuffles take a port of the
-# multiply-adds, and the level 3 cache is spread over a large mesh.
-_XEON = CoreModel(
-    bytes_per_cycle=(128, 32, 18, 10),
-    streams=32,
-    exposed=0.3,
-    burst=4,
-    hides_copies=False,
-    load_drag=0.1,
-    straddling=0.7,
-    reload_cycles=3,
-    transpose_cycles=7,
-)
+PAGE_BYTES = 4096  # also the distance at which lines compete for a set of the level 1 cache
+WAYS = 8
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A target, and the number of CPU threads to schedule for."""
+    """A target, the number of CPU threads to schedule for, and what things cost on its CPU."""
 
     target: Target
     threads: int
+    costs: CpuCosts
 
     @staticmethod
     def of(target: Target | str | None, threads: int | None = None) -> Machine:
         chosen, count = Target(target), valid_threads(threads)
-        return Machine(chosen, 1 if chosen.gpu else count or chosen.threads or jit.thread_count())
+        count = 1 if chosen.gpu else count or chosen.threads or jit.thread_count()
+        return Machine(chosen, count, costs_of(chosen.host))
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that a pick depends on, for a cache key."""
+        return self.target.identity, self.threads, self.costs
 
     @cached_property
     def capacities(self) -> tuple[float, ...]:
         """The usable bytes of each level of cache."""
-        return tuple(n * share for n, share in zip(self.target.cpu.caches, _USABLE, strict=True))
+        shares = self.costs.usable_l1, self.costs.usable_l2, self.costs.usable_l3
+        return tuple(sorted(n * x for n, x in zip(self.target.cpu.caches, shares, strict=True)))
 
     @cached_property
-    def core(self) -> CoreModel:
-        is_amd = self.target.cpu.name.startswith("znver")
-        return _XEON if self.target.vector_bytes == LINE_BYTES and not is_amd else CoreModel()
+    def bandwidths(self) -> tuple[float, ...]:
+        """The bytes that a core gets in a cycle from each level of cache, and from memory."""
+        x = self.costs
+        return x.bandwidth_l1, x.bandwidth_l2, x.bandwidth_l3, x.bandwidth_memory
+
+    @cached_property
+    def registers(self) -> int:
+        return self.target.registers
 
     @property
     def cycles_per_second(self) -> float:
-        """A nominal clock rate. It need not be accurate, as estimates are only compared."""
-        return 1.6e9 if self.target.gpu else 3e9
+        """The clock rate. A GPU's is nominal, as its estimates are only compared."""
+        return 1.6e9 if self.target.gpu else self.costs.hertz
 
     def level(self, size: float) -> int:
         """Returns the first level that holds `size` bytes: 0 to 2 for the caches, 3 for memory."""
-        return sum(size > capacity for capacity in self.capacities)
+        return bisect_left(self.capacities, size)

@@ -22,8 +22,16 @@ Options = tuple[int, ...]
 Choice = tuple[Options, ...]
 """A point of a search space. Its first entry picks the sketch, and the rest are for the groups."""
 
-Costs = Sequence[tuple[float, Sequence[float]]]
-"""For each stage or GPU launch, its estimated cycles and its features for the learned model."""
+
+class Cost(NamedTuple):
+    """The estimate of one stage, or of one launch on a GPU."""
+
+    cycles: float
+    features: Callable[[], Sequence[float]] = tuple  # for the learned model; few need computing
+    instructions: float = 0  # in its code
+
+
+Costs = Sequence[Cost]
 
 
 class Candidate(NamedTuple):
@@ -81,7 +89,7 @@ class Sketch(NamedTuple):
 
 def cycles_of(group: StageGroup, options: Options) -> float:
     """Returns the estimated cycles of all the stages of a group."""
-    return sum(cycles for cycles, _ in group.estimate(options)[1])
+    return sum(cost.cycles for cost in group.estimate(options)[1])
 
 
 def chosen(knobs: Mapping[str, Sequence[Any]], options: Options) -> Mapping[str, Any]:

@@ -118,7 +118,7 @@ class StageAnalysis:
         )
 
     def length(self, dimension: Dimension) -> int:
-        return prod(self.extents[axis] for axis in dimension)
+        return prod(map(self.extents.__getitem__, dimension))
 
     @cached_property
     def spatial(self) -> list[int]:
@@ -273,8 +273,8 @@ class StageAnalysis:
         is_short = self.extents[inner] < self.lanes
         return (
             inner not in self.symbolic
-            and inner not in self._tested
-            and (outer not in self._tested or (is_short and inner < self.rank))
+            and inner not in self.tested
+            and (outer not in self.tested or (is_short and inner < self.rank))
             and all(
                 x.irregular.isdisjoint((outer, inner))
                 and x.strides[outer] == x.strides[inner] * self.extents[inner]
@@ -283,12 +283,17 @@ class StageAnalysis:
         )
 
     @cached_property
-    def _tested(self) -> frozenset[int]:
+    def tested(self) -> frozenset[int]:
         """The axes that are used outside an index, such as in a condition, or are clamped."""
         values = (x for x in nodes(*self.op.body) if x.type is not INDEX)
         used = (y for x in values if not isinstance(x, Load) for y in x.operands if y.type is INDEX)
         tested = self._positions(var for index in used for var in index.variables)
-        return tested.union(*(x.edged for x in self.accesses))
+        return tested | self.edged
+
+    @cached_property
+    def edged(self) -> frozenset[int]:
+        """The axes along which some index is clamped, mirrored or wrapped."""
+        return frozenset().union(*(x.edged for x in self.accesses))
 
     def _positions(self, variables: Iterable[Var]) -> frozenset[int]:
         given = set(variables)

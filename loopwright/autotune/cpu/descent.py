@@ -1,13 +1,21 @@
-"""Minimizes a fusion group's estimated cost by coordinate descent over its knobs."""
+"""Minimizes a fusion group's cost by coordinate descent over its knobs, from the `seeds`.
+
+Compiling waits for this, so it tries only the values next to the current one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from math import log
 
 from loopwright.autotune.analysis.sketch import Knobs, Options
+from loopwright.autotune.cpu import seeds
+from loopwright.autotune.cpu.tiling import LoopPlan
 
-_FIRST_KNOBS = ("tile", "pack", "row_blocks", "unroll", "window")  # tuned for every choice of axes
-_BLOCK_KNOBS = ("row_blocks", "column_blocks", "batch_block")
+_COUNTS = ("row_blocks", "column_blocks", "batch_block", "depth")  # the knobs with a long range
+_BLOCKING = ("row_blocks", "column_blocks", "batch_block", "tile")
+_SHAPING = ("tile", "pack", "window")  # what decides between choices of axes
 _BANDS = {
     "slides": True,
     "column_blocks": 1,
@@ -15,19 +23,25 @@ _BANDS = {
     "batch_block": 48,
     "rows_outside": True,
 }
-_KEPT = 2  # how many choices of axes get a full descent
+_SHAPED, _KEPT = 4, 2  # how many choices of axes get one sweep over `_SHAPING`, and a full descent
+_IN_REACH = 2.0, 1.2  # how far behind the best a choice may be, for each of those
+_HOPELESS = 3  # and at its first seed
+_WORTH_A_SWEEP = 1.005  # the gain of a sweep that earns another
+_BEST_TILES = 3
 
 
-def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Options]:
-    """Returns local minima of `cost` over the knobs of all `stages`, the best first.
+def optima(descent: Descent) -> list[Options]:
+    """Returns local minima of the cost, the best first.
 
     They are the best unfused point, its variants with runner-up axes for one stage, and the points
     that descent reaches once the stages are fused.
     """
-    descent = _Descent(stages, cost)
-    unfused: Options = (0,) * sum(map(len, stages))
+    cost, stages = descent.cost, range(descent.stages)
+    unfused: Options = (0,) * len(descent.knobs(None))
+    for stage in stages[1:]:  # or a poor start in one stage would hide the others' gains
+        unfused = descent.seeded(unfused, stage)[0]
     runners_up: list[tuple[int, Options]] = []
-    for stage in range(len(stages)):
+    for stage in stages:
         unfused, *others = descent.best_axes(unfused, stage)
         runners_up += ((stage, other) for other in others)
     found = [unfused]
@@ -35,33 +49,48 @@ def optima(stages: Sequence[Knobs], cost: Callable[[Options], float]) -> list[Op
         own = set(descent.knobs(stage))
         found.append(tuple((other if n in own else unfused)[n] for n in range(len(unfused))))
 
-    attachments = descent.knobs(None, "attached")[1:]
-    if attachments:
-        blocking = descent.knobs(0, *_BLOCK_KNOBS, "tile")
-        fused = [descent.descend(descent.fused(x), blocking) for x in found[:_KEPT]]
+    if len(stages) > 1:
+        blocking = descent.knobs(0, *_BLOCKING)
+        fused = [descent.descend(descent.fused(x), blocking, is_wide=True) for x in found[:_KEPT]]
         if cost(fused[0]) > cost(unfused):  # perhaps each block packs the same operand again
-            fused.append(descent.descend(descent.fused(unfused, "whole"), blocking))
+            fused.append(descent.descend(descent.fused(unfused, "whole"), blocking, is_wide=True))
         if descent.knobs(0, "slides"):  # stencils want tall bands, which no single step reaches
-            bands = descent.setting(descent.fused(unfused), 0, _BANDS)
-            (axes,) = descent.knobs(0, "axes")
-            starts = (descent.descend(x, blocking, 1) for x in descent.line(bands, axes))
-            fused.append(descent.descend(min(starts, key=cost), blocking))
+            starts = (
+                descent.setting(descent.fused(x), 0, _BANDS) for x in descent.seeded(unfused, 0)
+            )
+            fused.append(descent.descend(min(starts, key=cost), blocking, is_wide=True))
         best = min(fused, key=cost)
-        for stage in range(1, len(stages)):  # small regions may want other axes
-            best = descent.best_axes(best, stage, kept=1)[0]
-        best = descent.descend(best, blocking, 1)
-        polished = descent.descend(min(best, unfused, key=cost), range(len(unfused)), 2)
-        found += [*fused, best, polished]
+        if cost(best) < _IN_REACH[0] * cost(unfused):
+            for stage in stages[1:]:  # small regions may want other axes
+                best = descent.best_axes(best, stage, kept=1)[0]
+            best = descent.descend(best, blocking, 1)
+        start = min(best, unfused, key=cost)
+        rest = descent.knobs(None, "attached") + descent.knobs(0) * (start is best)
+        found += [*fused, best, descent.descend(start, rest, 2)]
     found.sort(key=cost)
     return list(dict.fromkeys(found))
 
 
-class _Descent:
-    def __init__(self, stages: Sequence[Knobs], cost: Callable[[Options], float]) -> None:
-        self._knobs = [(n, *knob) for n, knobs in enumerate(stages) for knob in knobs.items()]
-        self._cost = cost
+class Descent:
+    """Moves through the knobs of a group's stages. `plan` gives one stage's plan at a point."""
 
-    def knobs(self, stage: int | None, *names: str) -> list[int]:
+    def __init__(
+        self,
+        stages: Sequence[Knobs],
+        cost: Callable[[Options], float],
+        plan: Callable[[Options, int], LoopPlan],
+    ) -> None:
+        self._knobs = [(n, *knob) for n, knobs in enumerate(stages) for knob in knobs.items()]
+        self._stages, self.stages, self._plan = stages, len(stages), plan
+        self.visited: dict[Options, float] = {}
+        self._cost, self.knobs = cost, cache(self._knobs_of)
+
+    def cost(self, point: Options) -> float:
+        if point not in self.visited:
+            self.visited[point] = self._cost(point)
+        return self.visited[point]
+
+    def _knobs_of(self, stage: int | None, *names: str) -> list[int]:
         """Returns the indices of the knobs that start with `names`, in one stage or in all."""
         return [
             n
@@ -69,12 +98,16 @@ class _Descent:
             if stage in (None, owner) and name.startswith(names or "")
         ]
 
-    def setting(self, point: Options, stage: int, wanted: Mapping[str, object]) -> Options:
+    def setting(self, point: Options, stage: int, wanted: seeds.Setting) -> Options:
         """Returns `point` with each knob of a stage at its `wanted` value, if it has that one."""
         options = list(point)
         for n in self.knobs(stage):
             _, name, values = self._knobs[n]
-            options[n] = values.index(wanted[name]) if wanted.get(name) in values else options[n]
+            if name in wanted and wanted[name] in values:
+                options[n] = values.index(wanted[name])
+            elif name in wanted and name in _COUNTS:
+                value = min(wanted[name], max(values))
+                options[n] = values.index(min(values, key=lambda x: abs(log(x / value) - 0.1)))
         return tuple(options)
 
     def fused(self, point: Options, copying: str = "block") -> Options:
@@ -87,50 +120,62 @@ class _Descent:
                 options[n] = values.index(copying)
         return tuple(options)
 
+    def seeded(self, point: Options, stage: int) -> list[Options]:
+        """Returns a stage's best seed for each choice of axes and of loop order, the best first."""
+        plan, knobs = self._plan(point, stage), self._stages[stage]
+        found: dict[object, Options] = {}
+        for axes in knobs["axes"]:
+            for setting in seeds.settings(plan, axes, knobs):
+                kind, seed = (axes, setting["rows_outside"]), self.setting(point, stage, setting)
+                found[kind] = min(found.get(kind, seed), seed, key=self.cost)
+                if self.cost(seed) > _HOPELESS * min(map(self.cost, found.values())):
+                    break
+        return sorted(found.values(), key=self.cost)
+
     def best_axes(self, point: Options, stage: int, kept: int = _KEPT) -> list[Options]:
         """Returns the best points over a stage's `axes` knob, retuning its other knobs for each."""
-        (axes,), first = self.knobs(stage, "axes"), self.knobs(stage, *_FIRST_KNOBS)
-        screened = [self._sweep(x, first, is_rough=True) for x in self.line(point, axes)]
-        screened.sort(key=self._cost)
+        starts = self._in_reach(self.seeded(point, stage), _SHAPED, _IN_REACH[0])
+        shaped = [self.descend(x, self.knobs(stage, *_SHAPING), 1) for x in starts]
         rest = [n for n in self.knobs(stage) if self._knobs[n][1] not in ("axes", "attached")]
-        found = [self.descend(x, rest) for x in screened[:kept]]
-        if self.knobs(stage, "prefetch_panel"):
-            starts = (x for own in screened[: kept + 1] for x in self._gemm_orders(own, stage))
-            found.append(self.descend(min(starts, key=self._cost), rest))
-        return sorted(dict.fromkeys(found), key=self._cost)[:kept]
+        starts = self._in_reach([point, *shaped], kept, _IN_REACH[1])
+        found = {self.descend(x, rest): None for x in starts}
+        return sorted(found, key=self.cost)
 
-    def _gemm_orders(self, point: Options, stage: int) -> Iterator[Options]:
-        """Yields the two usual loop orders of a matrix product, which no single step reaches.
+    def _in_reach(self, points: Iterable[Options], count: int, factor: float) -> list[Options]:
+        best = sorted(dict.fromkeys(points), key=self.cost)[:count]
+        return [x for x in best if self.cost(x) <= factor * self.cost(best[0])]
 
-        In one, a block of the columns' operand stays in the cache while the rows go by. In the
-        other, the rows' operand stays, and the columns' operand is prefetched a panel ahead.
-        """
-        for rows_outside in (True, False):
-            wanted: dict[str, object] = {"row_blocks": 1, "depth": 256, "column_blocks": 1}
-            wanted |= {"rows_outside": rows_outside, "prefetch_panel": not rows_outside}
-            wanted |= {name: "block" for _, name, _ in self._knobs if name.startswith("pack")}
-            order = ("column_blocks", "row_blocks", "pack", "tile", "depth")
-            knobs = (n for x in order for n in self.knobs(stage, x))
-            yield self._sweep(self.setting(point, stage, wanted), knobs, True)
-
-    def descend(self, point: Options, knobs: Iterable[int], sweeps: int = 3) -> Options:
-        """Sets each knob in turn to its best option, until none moves."""
-        for _ in range(sweeps):
-            before, point = point, self._sweep(point, knobs)
-            if point == before:
+    def descend(
+        self, point: Options, knobs: Sequence[int], sweeps: int = 3, is_wide: bool = False
+    ) -> Options:
+        """Moves each knob in turn while that pays. If `is_wide`, the first sweep also jumps."""
+        for sweep in range(sweeps):
+            before = self.cost(point)
+            for knob in knobs:
+                point = min((point, *self.line(point, knob, is_wide and not sweep)), key=self.cost)
+                while self._knobs[knob][1] in _COUNTS:
+                    start, point = point, min((point, *self.line(point, knob)), key=self.cost)
+                    if point is start:
+                        break
+            if before < _WORTH_A_SWEEP * self.cost(point):
                 break
         return point
 
-    def _sweep(self, point: Options, knobs: Iterable[int], is_rough: bool = False) -> Options:
-        for knob in knobs:
-            point = min((point, *self.line(point, knob, is_rough)), key=self._cost)
-        return point
+    def line(self, point: Options, knob: int, is_wide: bool = False) -> list[Options]:
+        """Returns `point` with the neighbouring values of one knob, and if `is_wide` a few more."""
+        (stage, name, values), own = self._knobs[knob], point[knob]
+        options: Iterable[int] = range(len(values))
+        if name in _COUNTS:
+            options = (n for n in options if abs(n - own) <= 2 or (is_wide and n % 3 == 0))
+        elif name == "tile":
+            options = map(values.index, self._tiles_near(self._plan(point, stage), values, own))
+        return [(*point[:knob], n, *point[knob + 1 :]) for n in options if n != own]
 
-    def line(self, point: Options, knob: int, is_rough: bool = False) -> list[Options]:
-        """Returns `point` with each value of one knob, or with a sample of them if `is_rough`."""
-        _, name, values = self._knobs[knob]
-        options: Iterable[int] = range(0, len(values), 3 if is_rough and len(values) > 6 else 1)
-        if is_rough and name == "tile":  # the tallest of each width, and a few that are not
-            tiles = enumerate(values)
-            options = (n for n, (a, b) in tiles if a in (1, 4) or (a + 1, b) not in values)
-        return [(*point[:knob], option, *point[knob + 1 :]) for option in options]
+    @staticmethod
+    def _tiles_near(plan: LoopPlan, tiles: Sequence[seeds.Tile], own: int) -> Iterator[seeds.Tile]:
+        if plan.analysis.depth:
+            yield from (x for _, x in seeds.best_tiles(plan, plan.axes, tiles)[:_BEST_TILES])
+        for side in (0, 1):
+            line = sorted(x for x in tiles if x[side] == tiles[own][side])
+            n = line.index(tiles[own])
+            yield from line[max(n - 1, 0) : n + 2]

@@ -13,23 +13,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, pairwise
 
-from loopwright.autotune.analysis.machine import LINE_BYTES
-from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen, cycles_of
+from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
+from loopwright.autotune.analysis.sketch import Cost, Costs, Knobs, Options, Replay, chosen
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu import tiling
-from loopwright.autotune.cpu.descent import optima
+from loopwright.autotune.cpu.descent import Descent, optima
 from loopwright.autotune.cpu.loops import LoopNest
 from loopwright.autotune.cpu.nests import Nest, NestModel, bytes_touched
 from loopwright.autotune.cpu.regions import Regions, computed_at_once, results
 from loopwright.autotune.cpu.tiling import LoopPlan, Placement
-from loopwright.autotune.cpu.traffic import PAGE_BYTES, WAYS
 from loopwright.ir import Tensor
 from loopwright.schedule.lowering.placement import attached_regions
 
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
+_PER_INSTRUCTION = 1e-4  # so 1% of the run time is worth about 40 ms of compiling
 
 
 class FusionGroup:
@@ -49,15 +49,24 @@ class FusionGroup:
         self.knob_sizes = [len(values) for knobs in self._knobs for values in knobs.values()]
         self._spans = [slice(*x) for x in pairwise(accumulate(map(len, self._knobs), initial=0))]
         self._plan, self._nest = cache(self._plan_of), cache(self._nest_of)
-        self._model = NestModel(self._program, home)
+        self._model, self._costs = NestModel(self._program, home), dict[Nest, Costs]()
 
     @property
     def ranking(self) -> list[Options]:
         while True:
-            found = optima(self._knobs, cache(partial(cycles_of, self)))
+            found = optima(Descent(self._knobs, self.objective, self.plan))
             if not self._is_corrected_by_lowering(found[0]):
                 return found
             self._nest.cache_clear()
+
+    def objective(self, options: Options) -> float:
+        """Returns the estimated cycles, with a charge for the time that code takes to compile."""
+        cycles, _, instructions = zip(*self.estimate(options)[1], strict=True)
+        return float(sum(cycles) * (1 + _PER_INSTRUCTION * sum(instructions)))
+
+    def plan(self, options: Options, n: int) -> LoopPlan:
+        nests, stage = self.estimate(options)[0], self.stages[n]
+        return next(plan for nest in nests for plan in nest if plan.analysis is stage)
 
     def estimate(self, options: Options) -> tuple[tuple[Nest, ...], Costs]:
         members: dict[int, list[int]] = defaultdict(list)  # of each root's nest
@@ -134,15 +143,18 @@ class FusionGroup:
         root = self._plan(members[0], options[0], Placement(whole, False, local, unsplit=unsplit))
         if root.slides and (len(stages) == 1 or any(stage.scan for stage in stages)):
             root = root._replace(slides=False)
-        shapes, steps = (self._regions.shapes(members, x) for x in (root.block, root.step))
+        shapes = self._regions.shapes(members, root.block)
+        steps = self._regions.shapes(members, root.step) if root.slides else shapes
         nest = [root]
         for n, own, shape, step in list(zip(members, options, shapes, steps, strict=True))[1:]:
             sliding = frozenset(d for d, size in enumerate(step) if size < shape[d])
             nest.append(self._plan(n, own, Placement(shape, True, local, sliding)))
-        costs = self._model.costs(nest, steps, self._regions.shares(members, shapes))
-        has_choice, is_last = len(self.stages) > 1, members[0] == 0
-        penalty = self._model.memory_penalty(nest, steps, is_last) if has_choice else 1
-        return tuple(nest), [(cycles * penalty, features) for cycles, features in costs]
+        if (key := tuple(nest)) not in self._costs:  # many options give the same plans
+            costs = self._model.costs(nest, steps, self._regions.shares(members, shapes))
+            has_choice, is_last = len(self.stages) > 1, members[0] == 0
+            penalty = self._model.memory_penalty(nest, steps, is_last) if has_choice else 1
+            self._costs[key] = [Cost(x.cycles * penalty, *x[1:]) for x in costs]
+        return key, self._costs[key]
 
     def _plan_of(self, n: int, options: Options, placement: Placement) -> LoopPlan:
         return tiling.plan(self.stages[n], chosen(self._knobs[n], options), placement)

@@ -6,22 +6,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from math import ceil, log2, prod
 
-from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
+from loopwright.autotune.analysis.sketch import Cost
 from loopwright.autotune.analysis.stage import ProgramAnalysis
-from loopwright.autotune.cpu.estimate import estimate
+from loopwright.autotune.cpu.estimate import StageCost, estimate
+from loopwright.autotune.cpu.features import Surroundings, features
 from loopwright.autotune.cpu.regions import Shape, over_time
+from loopwright.autotune.cpu.register_tile import RegisterTile
 from loopwright.autotune.cpu.tiling import LoopPlan
 from loopwright.autotune.cpu.traffic import MEMORY
 from loopwright.ir import Tensor
 
-_IN_FLIGHT = 8 << 10  # bytes that can be on their way from memory while other stages compute
 _TEMPORARY_BYTES = 20 << 20  # for each thread, past which memory counts against a schedule
-_SPILLING = 0.05  # the slowdown for each doubling of temporaries that overflow the level 2 cache
-_SPARE = 0.3  # the part of a block that one thread waits for, on average over symbolic sizes
-_RESTART_CYCLES = 100  # until the hardware prefetcher follows a new run
 
 Nest = Sequence[LoopPlan]
 """The plan of a root, and then those of the stages that are attached to it."""
@@ -31,21 +29,23 @@ class NestModel:
     """Estimates the nests of one program. Tensors from outside start in the cache level `home`."""
 
     def __init__(self, program: ProgramAnalysis, home: int) -> None:
-        self._program, self._home, self._cost = program, home, cache(estimate)
+        self._program, self._home, self._cost = program, home, cache(self._cost_of)
+        self._tiles: dict[object, RegisterTile] = {}
         stages = program.stages.values()
         # A transpose suffers far more, as it walks down their columns.
-        self._spilling = _SPILLING * (1 + 5 * any(x.is_transpose for x in stages))
+        self._spilling = program.machine.costs.spill_drag * (
+            1 + 5 * any(x.is_transpose for x in stages)
+        )
         self._spilling *= not any(x.has_reuse for x in stages)
 
-    def costs(
-        self, nest: Nest, steps: Sequence[Shape], shares: Sequence[float]
-    ) -> Iterator[tuple[float, list[float]]]:
-        """Yields each stage's cycles and features, producers first.
+    def costs(self, nest: Nest, steps: Sequence[Shape], shares: Sequence[float]) -> Iterator[Cost]:
+        """Yields each stage's cost, producers first.
 
         `steps` is what each stage holds at a time, and `shares` the part of it that masks leave.
         """
         root, machine, touched = nest[0], self._program.machine, bytes_touched(nest, steps)
         last, placement, block = root.analysis, root.placement, root.block
+        costs = machine.costs
         batches = prod(ceil(placement.shape[n] / block[n]) for n in root.batch)
         tasks = root.columns.blocks * root.rows.blocks * batches
         threads = machine.threads if root.is_parallel else 1
@@ -54,15 +54,15 @@ class NestModel:
         share *= prod(block[n] / placement.shape[n] for n in root.batch)
         fullness = min(share * ceil(tasks / threads), 1)
         if last.symbolic and tasks > (fixed := _fixed_blocks(root)) and fixed % threads:
-            fullness = min(max(fullness, 1 / threads + _SPARE * share), 1)
+            fullness = min(max(fullness, 1 / threads + costs.uneven * share), 1)
         if any(plan.analysis.mask for plan in nest):  # and under a mask they are far from equal
             fullness = min(max(fullness, 1 / threads + 0.7 / tasks), 1)
 
-        level = machine.level(sum(touched.values()))
+        level = machine.level(held := sum(touched.values()))
         # A small block's memory traffic overlaps with the arithmetic of its other stages.
         streamed = sum(size for tensor, size in touched.items() if tensor not in placement.local)
-        overlap = min(_IN_FLIGHT / (streamed + 1), 1) * (len(nest) > 1 and not root.slides)
-        hidden = (0.9 if root.prefetch_block else 0.6) * overlap
+        overlap = min(costs.in_flight / (streamed + 1), 1) * (len(nest) > 1 and not root.slides)
+        hidden = min(costs.hidden_by_hints if root.prefetch_block else costs.hidden, 1) * overlap
         kept = last.tensors if last.is_update else ()  # a step reads all of the one before
         warm = set(placement.local).difference(kept)
         for plan, seen in zip(reversed(nest), reversed(shares), strict=True):
@@ -80,15 +80,21 @@ class NestModel:
                 times = 1
             each = self._cost(plan, homes)
             serial = (each.cycles - hidden * each.stalled) * (tasks if is_attached else 1)
-            serial += 0 if is_attached else tasks * self._restarts(nest) * _RESTART_CYCLES
+            serial += 0 if is_attached else tasks * self._restarts(nest) * costs.restart
             if stage.mask:
                 seen = _density(plan)
             cycles = seen * serial * max(fullness, 1 / threads) * times
-            cycles += each.packing / threads + LAUNCH_CYCLES * (each.packing > 0 and threads > 1)
-            cycles += LAUNCH_CYCLES * plan.is_parallel * (1 if _starts_once(plan) else times)
-            repeats = tasks * prod(plan.placement.shape) / prod(stage.extents) if is_attached else 1
-            group = [len(nest), log2(tasks), fullness * threads, log2(sum(touched.values()) + 1)]
-            yield cycles, [*each.features, *group, threads, repeats]
+            cycles += each.packing / threads + costs.launch * (each.packing > 0 and threads > 1)
+            cycles += (
+                costs.launch * plan.is_parallel * (1 if times == 1 or _starts_once(plan) else times)
+            )
+            around = Surroundings(root, len(nest), tasks, fullness, held, homes, cycles)
+            yield Cost(cycles, partial(features, plan, each, around), each.instructions)
+
+    def _cost_of(self, plan: LoopPlan, homes: Sequence[int]) -> StageCost:
+        if (key := RegisterTile.key(plan)) not in self._tiles:
+            self._tiles[key] = RegisterTile(plan)
+        return estimate(plan, self._tiles[key], homes)
 
     def memory_penalty(self, nest: Nest, shapes: Sequence[Shape], is_last: bool) -> float:
         """Returns a factor on the cost of a nest that keeps large temporaries.
@@ -137,8 +143,8 @@ def _starts_once(plan: LoopPlan) -> bool:
 
 def _density(plan: LoopPlan) -> float:
     """Returns the share of a stage's register tiles and steps that its masks leave."""
-    tile = plan.counts(plan.columns.size, plan.rows.size, plan.depth.size)
-    return plan.analysis.mask.density(tuple(tile))
+    tile = plan.counts((plan.columns.size, plan.rows.size, plan.depth.size, 1))
+    return plan.analysis.mask.density(tile)
 
 
 def bytes_touched(nest: Nest, shapes: Sequence[Shape]) -> dict[Tensor, float]:

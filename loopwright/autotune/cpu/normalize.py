@@ -7,13 +7,12 @@ from itertools import permutations
 
 from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.access import accesses
-from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.analysis.machine import PAGE_BYTES, Machine
 from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
 from loopwright.autotune.cpu import prefix_scans, step_blocks
 from loopwright.autotune.cpu.low_precision import decodes_weights, has_dot, narrow_products
-from loopwright.autotune.cpu.traffic import PAGE_BYTES
 from loopwright.ir.expr import Axis, Const, Load, are_same, as_int
 from loopwright.ir.tensor import Compute, Placeholder, Scan
 from loopwright.ir.visit import loads

@@ -10,8 +10,7 @@ import math
 from collections.abc import Sequence
 
 from loopwright.autotune.analysis.loops import fuse
-from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
-from loopwright.autotune.analysis.sketch import Costs, Options, Replay
+from loopwright.autotune.analysis.sketch import Cost, Costs, Options, Replay
 from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.ir.expr import ONE, as_int
 from loopwright.ir.prefix import is_prefix_scan
@@ -21,7 +20,6 @@ from loopwright.schedule import Stage
 _STEPS_FOR_A_THREAD = 1 << 15  # of one row, to repay starting it twice
 _LONG_ROW = 1024  # steps
 _ELEMENTS_IN_A_TASK = 1 << 14
-_CYCLES = 8  # for a vector
 
 
 def is_one_row(scan: Stage) -> bool:
@@ -74,6 +72,7 @@ class RowScanGroup:
 
     def __init__(self, program: ProgramAnalysis, reader: Stage, scans: Sequence[Stage]) -> None:
         self._reader, self._threads = reader, program.machine.threads
+        self._costs = program.machine.costs
         self._updates = {x: program.stages[program.schedule[x.op.updates[0]]] for x in scans}
         self.stages = (reader, *(update.stage for update in self._updates.values()))
         self.knob_sizes = [min(self._threads, 2)]
@@ -84,10 +83,11 @@ class RowScanGroup:
 
     def _cycles(self, options: Options) -> float:
         vectors = sum(x.elements / x.lanes for x in self._updates.values())
-        return vectors * _CYCLES / (self._threads if options[0] else 1) + LAUNCH_CYCLES * options[0]
+        serial = vectors * self._costs.scan_vector
+        return serial / self._threads + self._costs.launch if options[0] else serial
 
     def estimate(self, options: Options) -> tuple[Options, Costs]:
-        return options, [(self._cycles(options), ())]
+        return options, [Cost(self._cycles(options))]
 
     def apply(self, options: Options, replay: Replay) -> None:
         reader, steps = (

@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple
 
 from loopwright.autotune.analysis.access import accesses
 from loopwright.autotune.analysis.loops import fuse, reorder
-from loopwright.autotune.analysis.machine import LAUNCH_CYCLES, LINE_BYTES
-from loopwright.autotune.analysis.sketch import Costs, Knobs, Options, Replay, chosen
+from loopwright.autotune.analysis.machine import LINE_BYTES
+from loopwright.autotune.analysis.sketch import Cost, Costs, Knobs, Options, Replay, chosen
 from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.autotune.analysis.work import weighted
 from loopwright.ir.expr import Axis, Load, Op, as_int
@@ -30,11 +30,6 @@ from loopwright.schedule.primitives.scatters import identity_of
 _RANKED = 4
 _UNROLLED = 4  # scalar updates in one iteration
 _MOST_COPIED_BYTES = 1 << 28
-# Cycles, measured on Zen 3.
-_MISS = (0, 1.5, 5, 35)  # to reach a random line in each cache, and in memory
-_REPEAT = {True: 10, False: 3}  # to update the element just updated, for a float or an integer
-_MISPREDICTION = 25
-_SHARED_LINE = 60  # to write a line that another thread is writing
 _LIKELY_REPEATS = 0.15  # the share of updates that hit the same element as the last, in real data
 
 Way = Literal["serial", "axis", "copies", "shards"]
@@ -109,7 +104,7 @@ class ScatterGroup:
 
     def estimate(self, options: Options) -> tuple[ScatterPlan, Costs]:
         plan = self._plan(options)
-        return plan, [(self._cycles(plan), ())]
+        return plan, [Cost(self._cycles(plan))]
 
     def _plan(self, options: Options) -> ScatterPlan:
         plan = ScatterPlan(**chosen(self._knobs, options))
@@ -120,14 +115,14 @@ class ScatterGroup:
         machine, size = self._program.machine, self._output.size
         threads = min(plan.parts, machine.threads)
         copies = plan.copies * (plan.parts if plan.way == "copies" else 1)
-        streaming = size / machine.core.bytes_per_cycle[machine.level(2 * size * copies)]
+        streaming = size / machine.bandwidths[machine.level(2 * size * copies)]
         cycles = (self._updating(plan) + 2 * streaming * copies) / threads
         if copies > 1:
             cycles += (copies + 1) * streaming / (threads if self._is_worth_threads(plan) else 1)
             # Any gain is doubtful with fewer updates than elements, and memory is a cost too.
             cycles *= 2 if prod(self._lengths) * self._op.old.type.bytes < size else 1
             cycles *= max(size * copies / _MOST_COPIED_BYTES, 1) ** 2
-        return cycles + (threads > 1) * (LAUNCH_CYCLES + 100 * plan.parts)
+        return cycles + (threads > 1) * (machine.costs.launch + machine.costs.restart * plan.parts)
 
     def _updating(self, plan: ScatterPlan) -> float:
         """Estimates the cycles of the updates, added up over the threads."""
@@ -148,28 +143,33 @@ class ScatterGroup:
 
         step = 1 + (len(self._inputs) + sum(weighted(*self._body).values())) / 3
         step *= 1.2 if plan.is_vectorized and not is_dense else 1
-        each = ceil(row / lanes) * step + _MISS[machine.level(held)] * (1 + row * dtype.bytes / 256)
-        each += 4 * (row > 1)
+        costs = machine.costs
+        miss = (0, costs.miss_l2, costs.miss_l3, costs.miss_memory)[machine.level(held)]
+        each = ceil(row / lanes) * step + miss * (1 + row * dtype.bytes / 256)
+        each += costs.masked_row * (row > 1)
         if row == 1:
             repeats = max(dtype.bytes / size, _LIKELY_REPEATS)
-            each += _REPEAT[dtype.is_float] * repeats / plan.copies
+            wait = costs.repeated_float if dtype.is_float else costs.repeated_integer
+            each += wait * repeats / plan.copies
         if plan.way == "shards":
-            each += plan.parts * 2 + _MISPREDICTION * (1 + (plan.parts > 2))
+            each += plan.parts * 2 + costs.misprediction * (1 + (plan.parts > 2))
             extent = self._sizes(self._stage.tensors[0].extents[self._dimension or 0])
             waste = max(machine.threads / extent, 1.1)  # data seldom falls evenly among them
-            each += _SHARED_LINE * min(2 * LINE_BYTES * plan.parts / size, 1)
+            each += costs.shared_line * min(2 * LINE_BYTES * plan.parts / size, 1)
         elif plan.way == "axis" and divided is not None:
             run = max(abs(self._output.strides[divided]), 1) * lengths[divided] * dtype.bytes
             is_near = run < 1024 and machine.level(size) < 2  # the prefetcher crosses the border
-            each += _SHARED_LINE * (is_near or run < LINE_BYTES) * min(row * dtype.bytes, run) / run
+            if is_near or run < LINE_BYTES:
+                each += costs.shared_line * min(row * dtype.bytes, run) / run
         rows = prod(self._lengths) / row
         read = sum(min(x.size, x.volume(self._lengths)) for x in self._inputs)
-        waiting = read / machine.core.bytes_per_cycle[machine.level(read)]
+        waiting = read / machine.bandwidths[machine.level(read)]
         return (rows * each + waiting / 2) * waste
 
     def _is_worth_threads(self, plan: ScatterPlan) -> bool:
         """Whether there is enough in the copies to combine them in parallel."""
-        return plan.parts > 1 and self._output.size * plan.parts > 32 * LAUNCH_CYCLES
+        launch = self._program.machine.costs.launch
+        return plan.parts > 1 and self._output.size * plan.parts > 32 * launch
 
     def apply(self, options: Options, replay: Replay) -> None:
         plan, s, stage = self._plan(options), replay.schedule, replay.stages[self._stage]

@@ -10,8 +10,7 @@ from itertools import product
 from math import ceil, prod
 
 from loopwright.autotune.analysis.loops import fuse, reorder
-from loopwright.autotune.analysis.machine import LAUNCH_CYCLES
-from loopwright.autotune.analysis.sketch import Costs, Options, Replay
+from loopwright.autotune.analysis.sketch import Cost, Costs, Options, Replay
 from loopwright.autotune.analysis.stage import ProgramAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.tensor import Scan
@@ -21,7 +20,6 @@ from loopwright.schedule.primitives.schedule import schedule_of
 from loopwright.schedule.primitives.step_blocks import blocked
 
 _FEWEST_STEPS, _FEWEST_COLUMNS = 32, 4
-_STEP_CYCLES = 25  # to finish one row of a tile, which the next one waits for
 _UNROLLED = 4  # terms
 _RANKED = 4
 
@@ -66,16 +64,17 @@ class StepBlockGroup:
         return sorted(every, key=self._cycles)[:_RANKED]
 
     def estimate(self, options: Options) -> tuple[Options, Costs]:
-        return options, [(self._cycles(options), ())]
+        return options, [Cost(self._cycles(options))]
 
     def _cycles(self, options: Options) -> float:
         (steps, vectors), threads = self._tiles[options[0]], self._machine.threads ** options[1]
         length, *others, width = map(self._sizes, self._scan.tensors[0].extents)
         panels = prod(others) * ceil(width / (vectors * self._update.lanes))
-        arithmetic = steps * vectors * self._update.step_cost / 2
-        term = max(arithmetic, 5) + 0.3 * (steps + vectors)  # 5 cycles is an update's latency
-        panel = length * (length / 2 * term / steps + _STEP_CYCLES + steps * vectors)
-        return float(ceil(panels / threads) * panel) + LAUNCH_CYCLES * options[1]
+        costs = self._machine.costs
+        arithmetic = steps * vectors * self._update.step_cost / costs.arithmetic_ports
+        term = max(arithmetic, costs.latency) + (1 + steps + vectors) / costs.issue_width
+        panel = length * (length / 2 * term / steps + costs.scan_row + steps * vectors)
+        return float(ceil(panels / threads) * panel) + costs.launch * options[1]
 
     def apply(self, options: Options, replay: Replay) -> None:
         steps, vectors = self._tiles[options[0]]

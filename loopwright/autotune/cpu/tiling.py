@@ -16,7 +16,8 @@ takes its source's contiguous axis as rows. A sum along rows vectorizes the dept
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -47,6 +48,7 @@ class Tiling(NamedTuple):
     size: int
 
     @staticmethod
+    @lru_cache(1024)
     def of(extent: int, size: int, blocks: int) -> Tiling:
         """Returns equal blocks, as near to `blocks` of them as whole tiles allow."""
         size = min(size, extent)
@@ -78,6 +80,8 @@ class Placement(NamedTuple):
 
     def contiguous(self, dimension: Dimension) -> Dimension:
         """Drops a sliding axis and those before it: its rows come one by one, and lie apart."""
+        if not self.sliding:
+            return dimension
         cuts = [n + 1 for n, axis in enumerate(dimension) if axis in self.sliding]
         return dimension[max(cuts, default=0) :]
 
@@ -86,7 +90,7 @@ class Placement(NamedTuple):
         return not self.is_attached and self.unsplit.isdisjoint(dimension)
 
     def length(self, dimension: Dimension) -> int:
-        return prod(self.shape[axis] for axis in dimension)
+        return prod(map(self.shape.__getitem__, dimension))
 
 
 class LoopPlan(NamedTuple):
@@ -132,9 +136,9 @@ class LoopPlan(NamedTuple):
         A lone row waits for memory, which gives a few streams a seventh more than it gives one.
         """
         analysis, tiles = self.analysis, self.columns.tiles
-        packed = (x for x, how in self.packing if how == "whole" and x.size > STREAMED_BYTES)
         if self.rows.size > 1 or self.axes.on_depth or self.slides or self.columns.size == 1:
             return 1
+        packed = (x for x, how in self.packing if how == "whole" and x.size > STREAMED_BYTES)
         count = self.columns.blocks * tiles
         if not any(x.uses(self.axes.columns) and x.size > count * _SHORT_PANEL for x in packed):
             return 1
@@ -149,22 +153,17 @@ class LoopPlan(NamedTuple):
 
         A prefetch covers a box, and the box around a tile of fused axes is many times the tile.
         """
+        if not self.prefetch_panel:
+            return False
         outer, inner = self.axes[1::-1] if self.rows_outside else self.axes[:2]
         is_panel = bool(inner) and operand.uses(outer) and not operand.uses(inner)
         is_box = how == "whole" or (len(outer) == 1 and not operand.is_gathered)
-        return self.prefetch_panel and is_panel and is_box and self.panels == 1
+        return is_panel and is_box and self.panels == 1
 
     @property
     def block(self) -> tuple[int, ...]:
         """The extent of each axis in one block. Of fused axes, the inner ones count whole."""
-        block = list(shape := self.placement.shape)
-        for axis in self.batch:
-            block[axis] = self.batch_block if axis == self.batch[-1] else 1
-        for dimension, tiles in self.sides:
-            if dimension:
-                whole, rest = divmod(tiles.block, self.placement.length(dimension[1:]))
-                block[dimension[0]] = min(whole + 2 * (rest > 0), shape[dimension[0]])
-        return tuple(block)
+        return _block(self.placement.shape, self.sides, self.batch, self.batch_block)
 
     @property
     def step(self) -> tuple[int, ...]:
@@ -176,16 +175,41 @@ class LoopPlan(NamedTuple):
             step[self.axes.rows[0]] = self.rows.size
         return tuple(step)
 
-    def counts(self, *lengths: float) -> list[float]:
-        """Returns each axis's iterations in a box whose `lengths` are (columns, rows, depth)."""
-        counts: list[float] = list(shape := self.placement.shape)
-        for axis in self.batch:
-            counts[axis] = 1
-        for dimension, length in zip((*self.axes[:2], self.analysis.depth), lengths, strict=True):
+    @property
+    def counts(self) -> Callable[[tuple[float, ...]], tuple[float, ...]]:
+        """Gives each axis's iterations in a box, from its columns, rows, depth and inner batch."""
+        dimensions = self.axes.columns, self.axes.rows, self.analysis.depth, self.batch[-1:]
+        return _counter(self.placement.shape, dimensions, self.batch)
+
+
+@lru_cache(1024)
+def _block(
+    shape: Sequence[int], sides: Sequence[tuple[Dimension, Tiling]], batch: Dimension, last: int
+) -> tuple[int, ...]:
+    block = list(shape)
+    for axis in batch:
+        block[axis] = last if axis == batch[-1] else 1
+    for dimension, tiles in sides:
+        if dimension:
+            whole, rest = divmod(tiles.block, prod(shape[axis] for axis in dimension[1:]))
+            block[dimension[0]] = min(whole + 2 * (rest > 0), shape[dimension[0]])
+    return tuple(block)
+
+
+@lru_cache(256)
+def _counter(
+    shape: Sequence[int], dimensions: Sequence[Dimension], batch: Dimension
+) -> Callable[[tuple[float, ...]], tuple[float, ...]]:
+    @lru_cache(256)
+    def counted(lengths: Sequence[float]) -> tuple[float, ...]:
+        counts: list[float] = [1 if axis in batch else n for axis, n in enumerate(shape)]
+        for dimension, length in zip(dimensions, lengths, strict=True):
             for axis in reversed(dimension):
                 counts[axis] = min(max(length, 1), shape[axis])
                 length /= shape[axis]
-        return counts
+        return tuple(counts)
+
+    return counted
 
 
 def knobs(analysis: StageAnalysis) -> Knobs:
@@ -334,9 +358,11 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         if inside and not axes.on_depth:
             depth = Tiling.of(length, 1, blocks)  # the window is unrolled instead
 
+    partial = [x for x in axes[:2] if any(shape[i] < analysis.extents[i] for i in x)]
+
     def packed(n: int, operand: Access) -> Packing:
         # A copy is tiled from the start of each axis, so it cannot serve a part of a tiled axis.
-        if any(shape[i] < analysis.extents[i] for x in axes[:2] if operand.uses(x) for i in x):
+        if any(map(operand.uses, partial)):
             return "no"
         asked: Packing = choice.get(f"pack{n}", "no")
         return "block" if asked == "whole" and operand.tensor in placement.local else asked

@@ -23,10 +23,15 @@ class _Version:
     status: tuple[int, ...]
 
 
+def status(file: BinaryIO) -> tuple[int, ...]:
+    """Identifies a file and the last change to it."""
+    now = os.fstat(file.fileno())
+    return now.st_dev, now.st_ino, now.st_size, now.st_ctime_ns
+
+
 def lines_of(file: BinaryIO, workload: str) -> list[tuple[int, bytes]]:
     """Returns the lines that name `workload`, and those that name none, with their numbers."""
-    now = os.fstat(file.fileno())
-    spans = _spans(_Version(file, (now.st_dev, now.st_ino, now.st_size, now.st_ctime_ns)))
+    spans = _spans(_Version(file, status(file)))
     wanted = sorted([*spans.get(workload, ()), *spans.get(None, ())])
     return [(number, os.pread(file.fileno(), length, offset)) for number, offset, length in wanted]
 

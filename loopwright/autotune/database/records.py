@@ -6,7 +6,6 @@ A record holds only data, so reading a log runs no code.
 from __future__ import annotations
 
 import codecs
-import hashlib
 import io
 import json
 import math
@@ -101,9 +100,10 @@ class Log:
         records = (line for line in self._parsed(workload) if isinstance(line, Record))
         return [x for x in records if workload in (None, x.task.workload)]
 
-    def digest(self) -> str:
-        """Returns a hash of the records, which is quicker to get than they are."""
-        return hashlib.sha256(self._content()).hexdigest()
+    def version(self) -> tuple[int, ...]:
+        """Returns something that changes whenever the records do, without reading them."""
+        with self._opened() as file:
+            return index.status(file) if file and file.peek() else ()
 
     def rewrite(self, change: Callable[[list[Record]], Sequence[Record]]) -> None:
         """Replaces the records as one step. Lines that cannot be read are kept as they are."""

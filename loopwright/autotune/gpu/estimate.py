@@ -51,7 +51,6 @@ class Launch(NamedTuple):
         spills = 10 if self.registers > _MOST_REGISTERS else 1
         return _LAUNCH_CYCLES + (0.75 * max(limits) + 0.25 * sum(limits)) * spills
 
-    @property
     def features(self) -> list[float]:
         return [log2(x + 1) for x in self]
 

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Costs, Options, Replay, Sketch, chosen
+from loopwright.autotune.analysis.sketch import Cost, Costs, Options, Replay, Sketch, chosen
 from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.autotune.gpu.elementwise import ElementwiseRule
@@ -83,7 +83,7 @@ class _Kernel:
 
     def estimate(self, options: Options) -> tuple[Hashable, Costs]:
         plan = self._plan(options)
-        return plan, [(cycles, launch.features) for cycles, launch in self._launches(*plan)]
+        return plan, [Cost(cycles, launch.features) for cycles, launch in self._launches(*plan)]
 
     def apply(self, options: Options, replay: Replay) -> None:
         n, plan = self._plan(options)

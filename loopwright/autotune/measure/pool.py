@@ -1,7 +1,7 @@
 """A pool of worker processes, for the tuner's trials and for compiling the kernels of a graph.
 
 Each worker holds one instance of a *service* class. A request calls one of its methods, and goes to
-the worker's standard input as a line of JSON. The answer comes back on its standard output. A
+the worker's standard input as a pickle. The answer comes back on its standard output. A
 worker exits when its input closes, so none outlives a parent that is killed.
 
 Workers are new interpreters, because `multiprocessing` would run the user's script again.
@@ -13,6 +13,7 @@ import gc
 import json
 import math
 import os
+import pickle
 import queue
 import select
 import signal
@@ -92,7 +93,7 @@ class WorkerProcess:
         pipe = self.start().stdin
         assert pipe
         with suppress(BrokenPipeError):  # `receive` finds out why
-            pipe.write(json.dumps(request).encode() + b"\n")
+            pipe.write(pickle.dumps(pickle.dumps(request)))  # so that a failure to load is an error
             pipe.flush()
 
     def receive(self, timeout: float, until: float) -> Any:
@@ -107,16 +108,17 @@ class WorkerProcess:
             if wait < timeout:
                 raise DeadlineError
             raise WorkerError(f"{TIMED_OUT}: it ran for over {timeout:.1f} s")
-        if not (line := process.stdout.readline()).endswith(b"\n"):
+        try:
+            error, value = pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError):
             code = process.wait()
             self.stop()
             said = self._errors.read_text(errors="replace").strip()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise WorkerError(f"crashed: {cause}. {said[-300:]}".strip())
-        answer = json.loads(line)
-        if "error" in answer:
-            raise WorkerError(answer["error"])
-        return answer["value"]
+            raise WorkerError(f"crashed: {cause}. {said[-300:]}".strip()) from None
+        if error:
+            raise WorkerError(error)
+        return value
 
     def call(self, timeout: float, until: float, *request: object) -> Any:
         """Sends a request, and returns its answer."""
@@ -128,6 +130,10 @@ class WorkerProcess:
     def cancel(self) -> None:
         """Fails the call that another thread is waiting on, and every later call."""
         self._is_cancelled = True
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """Fails the call that another thread is waiting on."""
         if process := self._process:
             process.kill()
 
@@ -140,22 +146,24 @@ class WorkerProcess:
 
 def serve(service: type) -> None:
     """Runs the main loop of a worker: it answers requests until its input closes."""
-    answers = os.fdopen(os.dup(1), "w")
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing else can print into the answers
-    requests: queue.SimpleQueue[str] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:  # a kernel that hangs has released the GIL, so this still runs
-        for line in sys.stdin:
-            requests.put(line)
+        with suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                requests.put(pickle.load(sys.stdin.buffer))
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
     instance = service(*json.loads(sys.argv[1]))
     gc.freeze()  # or each collection during a build would go through all that was imported
     while True:
-        method, *args = json.loads(requests.get())
         try:
-            answer = {"value": getattr(instance, method)(*args)}
+            method, *args = pickle.loads(requests.get())
+            answer = pickle.dumps((None, getattr(instance, method)(*args)))
         except Exception as error:
-            answer = {"error": error_text(error)}
-        print(json.dumps(answer), file=answers, flush=True)
+            answer = pickle.dumps((error_text(error), None))
+        answers.write(answer)
+        answers.flush()

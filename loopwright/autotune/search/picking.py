@@ -101,7 +101,7 @@ class Picker:
         """Returns what to build for each variant of the target. `likely` are typical sizes."""
         program = Program(args)
         spaces = [RuleSpace(program, machine) for machine in self._machines]
-        records = self._records_of(program.key)
+        records = self.records_of(program.key)
         recorded = [self._recorded(space, records) for space in spaces]
         self._note_origins(name, records, recorded)
         picks = [
@@ -111,13 +111,13 @@ class Picker:
         return [_request(own, program, name) for own in picks]
 
     def template_requests(self, task: TemplateTask, name: str) -> list[BuildRequest]:
-        records = self._records_of(task.key)
+        records = self.records_of(task.key)
         configs = [task.recorded(records, machine) for machine in self._machines]
         self._note_origins(name, records, configs)
         pairs = zip(configs, self._machines, strict=True)
         return [BuildRequest.of_schedule(*task.run(Config(x), on.target), name) for x, on in pairs]
 
-    def _records_of(self, workload: str) -> list[Record]:
+    def records_of(self, workload: str) -> list[Record]:
         if self.records is None:
             return self.log.read(workload)
         return [x for x in self.records if x.task.workload == workload]
@@ -186,7 +186,7 @@ def _estimated(space: RuleSpace, name: str, likely: Sequence[Point]) -> list[_Pi
     if program.sizes and not machine.target.gpu:
         versions = versions_of(program, machine, likely)
         return [_Pick(x.recipe, x.recipe.schedule(program), x.served) for x in versions]
-    key = "pick", space.key, machine.target.identity, machine.threads
+    key = "pick", space.key, machine.identity
     recipe = disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
     return [_Pick(recipe, recipe.schedule(program), ())]
 

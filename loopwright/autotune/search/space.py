@@ -147,9 +147,9 @@ class RuleSpace(Space):
         tile, sketch = self._sketches[n]
         estimates = [x.estimate(own) for x, own in zip(sketch.groups, options, strict=True)]
         costs = [cost for _, own in estimates for cost in own]
-        total = sum(cycles for cycles, _ in costs) + 1
+        total = sum(cost.cycles for cost in costs) + 1
         # Average the features by share of the time, so that every program has equally many.
-        rows = ([cycles / total * x for x in row] for cycles, row in costs if row)
+        rows = ([cycles / total * x for x in row] for cycles, own, _ in costs if (row := own()))
         columns = zip(*rows, strict=True)
         features = [*map(sum, columns), *([] if self._is_gpu else [tile]), len(costs), log2(total)]
         identity = (n, *(plan for plan, _ in estimates))

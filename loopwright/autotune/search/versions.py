@@ -60,7 +60,7 @@ class Version(NamedTuple):
 
 def versions_of(program: Program, machine: Machine, likely: Sequence[Point] = ()) -> list[Version]:
     """Returns the schedules, with the one for the largest sizes last. They are cached on disk."""
-    key = "versions", program.key, machine.target.identity, machine.threads, tuple(likely)
+    key = "versions", program.key, machine.identity, tuple(likely)
     return disk_cached(key, lambda: _Selection(program, machine, likely).versions())
 
 

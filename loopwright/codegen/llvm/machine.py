@@ -100,15 +100,17 @@ class Listing(NamedTuple):
     assembly: str
 
 
-def compile_kernel(source: str, target: Target, is_exported: bool = False) -> bytes:
+def compile_kernel(
+    source: str, target: Target, is_exported: bool = False, runs_once: bool = False
+) -> bytes:
     """Optimises and compiles `source` to an object file, or finds that in the cache."""
     chosen = settings_for(source, target, is_exported)
 
     def compiled() -> bytes:
-        with _optimised(source, chosen) as (machine, module):
+        with _optimised(source, chosen, runs_once) as (machine, module):
             return bytes(machine.emit_object(module))
 
-    return disk_cached((source, chosen), compiled)
+    return disk_cached((source, chosen, runs_once), compiled)
 
 
 def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
@@ -118,7 +120,7 @@ def listing(source: str, target: Target, with_assembly: bool = True) -> Listing:
 
 
 @contextmanager
-def _optimised(source: str, chosen: _Machine) -> Iterator[tuple[Any, Any]]:
+def _optimised(source: str, chosen: _Machine, runs_once: bool = False) -> Iterator[tuple[Any, Any]]:
     """Yields LLVM's target machine and the optimised module, with the lock held."""
     with LOCK:
         machine = target_machine(chosen.triple, chosen.cpu, chosen.features)
@@ -128,7 +130,11 @@ def _optimised(source: str, chosen: _Machine) -> Iterator[tuple[Any, Any]]:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        manager = builder.getModulePassManager()
+        if runs_once:
+            manager = llvm.create_new_module_pass_manager()
+            manager.add_sroa_pass()
+        else:
+            manager = builder.getModulePassManager()
         manager.run(module, builder)
         _free(manager)
         yield machine, module

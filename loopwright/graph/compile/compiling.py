@@ -19,8 +19,7 @@ from loopwright.autotune.search.picking import Picker
 from loopwright.driver.backends import backend_of
 from loopwright.graph.compile.kernels import KernelCompiler
 from loopwright.graph.compile.likely_sizes import likely_points, likely_scenarios
-from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask
-from loopwright.graph.compile.pool import CompilePool
+from loopwright.graph.compile.planning import ControlTask, ExecutionPlan
 from loopwright.graph.compile.programs import title
 from loopwright.graph.compile.segments import SegmentPlan, compile_segment
 from loopwright.graph.ir.calls import defined_by
@@ -70,9 +69,9 @@ def cached(graph: Dataflow, options: CompileOptions, key: object, make: Callable
     if graph.origin is None:
         return make()
     target, log, threads, exact, _ = options
-    machines = [(x.identity, Machine.of(x, threads).threads) for x in target.variants]
+    machines = [Machine.of(x, threads).identity for x in target.variants]
     tools = Target("llvm").identity, backend_of(target).tool_version()
-    return graph.origin.cached((key, target.text, machines, tools, exact, log.digest()), make)
+    return graph.origin.cached((key, target.text, machines, tools, exact, log.version()), make)
 
 
 def code_of(
@@ -92,14 +91,12 @@ def code_of(
         x: KernelCompiler(x, Picker(x, log, threads, exact, False, records), likely)
         for x in {target, *(task.target for task in tasks)}
     }
-    shared = [x.definition.program for x in plan.tasks_for(target)] if records is None else []
-    pool = CompilePool(shared, likely, (target.text, str(log.path), threads, exact))
-    with pool, _counting(len(tasks), progress) as count:
+    finished = itertools.count(1)
+    with _counting(len(tasks), progress) as count:
 
-        def advance(task: KernelTask) -> None:
+        def advance() -> None:
             count()
-            pool.advance(task.definition.program)
-            if time.monotonic() > until and task is not tasks[-1]:
+            if next(finished) < len(tasks) and time.monotonic() > until:
                 raise OutOfTime
 
         def compiled(own: ExecutionPlan) -> GraphCode:

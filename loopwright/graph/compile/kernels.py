@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from loopwright.autotune.measure import parallel
 from loopwright.autotune.search.picking import Picker
 from loopwright.autotune.search.versions import Point
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.building import BuildRequest, cached_artifact
 from loopwright.graph.compile.planning import KernelTask
-from loopwright.graph.compile.programs import KernelProgram, define
+from loopwright.graph.compile.programs import define
 from loopwright.graph.ir.node import Array
 from loopwright.graph.runtime.segments import CompiledKernel
 from loopwright.ir import Program
+from loopwright.ir.tensor import Constant
 from loopwright.target import Target
 
 _NAME = "kernel"
@@ -22,11 +27,57 @@ _NAME = "kernel"
 Likely = Mapping[str, Sequence[Point]]
 """The typical sizes of each program, by its key."""
 
+Use = tuple[KernelTask, int | None]
+"""A kernel, and the position of the argument whose memory its result reuses, if any."""
+
 
 class _Code(NamedTuple):
     artifacts: Sequence[KernelArtifact]
-    sources: Sequence[Sequence[int]] | None  # which of a definition's weights each one is given
+    sources: Sequence[Sequence[int]] | None  # which of the program's constants each one is given
     is_tuned: bool
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Builds a program for each variant of the target. It is pickled without its weights."""
+
+    program: Program
+    overwrites: int | None
+    likely: Sequence[Point]
+    picker: Picker
+
+    def __call__(self) -> _Code:
+        program, target, artifacts = self.program, self.picker.target, []
+        requests = self.picker.requests(program.args, _NAME, self.likely)
+        pairs = () if self.overwrites is None else ((len(program.tensors) - 1, self.overwrites),)
+        for request, variant in zip(requests, target.variants, strict=True):
+            artifact = _built(program, request.updating(pairs), variant)
+            if variant is target.best_here and variant.host.runs_here:
+                artifact = artifact._replace(kernel=artifact.kernel.compiled_for(variant))
+            artifacts.append(artifact)
+        own = _constants(program)
+        is_direct = all(x in own for request in requests for x in request.given)
+        sources = [list(map(own.index, x.given)) for x in requests] if is_direct else None
+        return _Code(artifacts, sources, "model" not in self.picker.origins[_NAME])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        picker = replace(self.picker, records=self.picker.records_of(self.program.key))
+        return _unpickled, (self.program.to_json(False), self.overwrites, self.likely, picker)
+
+
+def _unpickled(program: str, *rest: Any) -> _Job:
+    return _Job(Program.from_json(program), *rest)
+
+
+def _built(program: Program, request: BuildRequest, target: Target) -> KernelArtifact:
+    """Builds a kernel under a symbol that is its hash."""
+    identity = ascii((program.key, request.key, target.identity))
+    symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+    return cached_artifact(request, symbol, target)
+
+
+def _constants(program: Program) -> list[Constant]:
+    return [op for op in program.operations if isinstance(op, Constant)]
 
 
 class KernelCompiler:
@@ -36,38 +87,28 @@ class KernelCompiler:
         self.target, self._picker, self._likely = target, picker, likely
         self._code: dict[Hashable, _Code] = {}
 
-    def compile(self, task: KernelTask, overwrites: int | None) -> CompiledKernel:
-        """Compiles a kernel. Its result may reuse the memory of the argument at `overwrites`."""
-        if (key := (task.definition.program.key, overwrites)) not in self._code:
-            self._code[key] = self._build(task.definition, overwrites)
-        code = self._code[key]
+    def compile(self, uses: Sequence[Use]) -> Generator[KernelTask]:
+        """Compiles the kernels that are new, on all cores. Yields each task once it has code."""
+        tasks: dict[tuple[str, int | None], list[KernelTask]] = defaultdict(list)
+        for task, overwrites in uses:
+            tasks[task.definition.program.key, overwrites].append(task)
+        new = [key for key in tasks if key not in self._code]
+        yield from (task for key in tasks if key in self._code for task in tasks[key])
+        new.sort(key=lambda key: -_effort(tasks[key][0]))  # so that all cores finish together
+        jobs = [self._job(tasks[key][0].definition.program, key[1]) for key in new]
+        with closing(parallel.results(jobs)) as results:
+            for n, code in results:
+                self._code[new[n]] = _with_weights(code, tasks[new[n]][0])
+                yield from tasks[new[n]]
+
+    def compiled(self, task: KernelTask, overwrites: int | None) -> CompiledKernel:
+        """Returns a kernel that `compile` has yielded, with the task's own weights."""
+        code = self._code[task.definition.program.key, overwrites]
         arrays = self._given(task, code)
         return CompiledKernel(list(zip(code.artifacts, arrays, strict=True)), code.is_tuned)
 
-    def artifacts(
-        self, program: Program, overwrites: int | None = None
-    ) -> tuple[Sequence[BuildRequest], list[KernelArtifact]]:
-        """Builds `program` for each variant of the target, under a symbol that is its hash."""
-        requests, made = self._requests(program), []
-        for request, variant in zip(requests, self.target.variants, strict=True):
-            pairs = () if overwrites is None else ((len(program.tensors) - 1, overwrites),)
-            request = request.updating(pairs)
-            identity = ascii((program.key, request.key, variant.identity))
-            symbol = f"loopwright_kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
-            made.append(cached_artifact(request, symbol, variant))
-        return requests, made
-
-    def _requests(self, program: Program) -> list[BuildRequest]:
-        return self._picker.requests(program.args, _NAME, self._likely.get(program.key, ()))
-
-    def _build(self, definition: KernelProgram, overwrites: int | None) -> _Code:
-        requests, artifacts = self.artifacts(definition.program, overwrites)
-        own = list(definition.weights)
-        is_direct = all(x in own for request in requests for x in request.given)
-        sources = (
-            [list(map(own.index, request.given)) for request in requests] if is_direct else None
-        )
-        return _Code(artifacts, sources, "model" not in self._picker.origins[_NAME])
+    def _job(self, program: Program, overwrites: int | None) -> _Job:
+        return _Job(program, overwrites, self._likely.get(program.key, ()), self._picker)
 
     def _given(self, task: KernelTask, code: _Code) -> list[Sequence[Array]]:
         """Returns the constants to fill each variant with.
@@ -76,6 +117,23 @@ class KernelCompiler:
         """
         if code.sources is None:
             program = define(task.group, task.target).program  # with its own weights
-            return [request.arrays for request in self._requests(program)]
+            likely = self._likely.get(program.key, ())
+            return [x.arrays for x in self._picker.requests(program.args, _NAME, likely)]
         own = [x.params["array"] for x in task.definition.weights.values()]
         return [[own[n] for n in positions] for positions in code.sources]
+
+
+def _with_weights(code: _Code, task: KernelTask) -> _Code:
+    """Makes the `sources` count among a task's weights, and not among its program's constants."""
+    constants, weights = _constants(task.definition.program), list(task.definition.weights)
+    given = [[constants[n] for n in own] for own in code.sources or ()]
+    is_direct = given and all(x in weights for own in given for x in own)
+    return code._replace(
+        sources=[list(map(weights.index, x)) for x in given] if is_direct else None
+    )
+
+
+def _effort(task: KernelTask) -> int:
+    """Guesses how long a kernel takes to compile, beside the others."""
+    operations = task.definition.program.operations
+    return sum(len(getattr(op, "reduce_axis", ())) for op in operations)

@@ -9,7 +9,7 @@ from loopwright import dtypes, te
 from loopwright.codegen.llvm.sequence import Address, Block, Move, Write
 from loopwright.driver.sequences import SequenceCode
 from loopwright.graph.compile.kernels import KernelCompiler
-from loopwright.graph.compile.planning import KernelTask, NativeStep
+from loopwright.graph.compile.planning import NativeStep
 from loopwright.graph.compile.sequencing import Home, Linker, Sequencer
 from loopwright.graph.ir.inputs import size_sources
 from loopwright.graph.ir.node import Node
@@ -37,7 +37,7 @@ def compile_segment(
     name: str,
     plan: SegmentPlan,
     kernels: KernelCompiler,
-    advance: Callable[[KernelTask], None],
+    advance: Callable[[], None],
 ) -> SegmentCode:
     """Compiles the kernels of `plan` and lays out their memory. It calls `advance` after each.
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing
 from typing import TypeAlias
 
 from loopwright.codegen.llvm.sequence import (
@@ -29,7 +30,7 @@ from loopwright.codegen.llvm.sequence import (
 from loopwright.driver.sequences import constant_buffer
 from loopwright.dtypes import BOOL, FLOAT64, INDEX
 from loopwright.graph.compile import memory
-from loopwright.graph.compile.kernels import KernelCompiler
+from loopwright.graph.compile.kernels import KernelCompiler, Use
 from loopwright.graph.compile.planning import ControlTask, ExecutionPlan, KernelTask, NativeStep
 from loopwright.graph.compile.programs import title
 from loopwright.graph.control import Cond, Loop
@@ -54,7 +55,7 @@ _FOREVER = index(2**63 - 1)
 class Linker:
     """Collects what the regions of one segment share: kernels, constants and messages."""
 
-    def __init__(self, kernels: KernelCompiler, advance: Callable[[KernelTask], None]) -> None:
+    def __init__(self, kernels: KernelCompiler, advance: Callable[[], None]) -> None:
         self._kernels, self._advance = kernels, advance
         self.callees: list[CompiledKernel] = []
         self.infos: list[KernelInfo] = []
@@ -63,15 +64,19 @@ class Linker:
         self.conditions: dict[str, None] = {}
         self._buffers: dict[int, Buffer] = {}
 
+    def compile(self, uses: Sequence[Use]) -> None:
+        with closing(self._kernels.compile(uses)) as finished:
+            for _ in finished:
+                self._advance()
+
     def callee(self, task: KernelTask, overwrites: int | None) -> int:
-        compiled = self._kernels.compile(task, overwrites)
+        compiled = self._kernels.compiled(task, overwrites)
         self.callees.append(compiled)
         self.infos.append(
             KernelInfo(title(task.group), task.definition.program.key, compiled.is_tuned)
         )
         if checks := compiled.signature.checks:
             self.checks |= dict.fromkeys(task.checks or checks)
-        self._advance(task)
         return len(self.callees) - 1
 
     def constant(self, array: Array) -> Address:
@@ -119,6 +124,8 @@ class Sequencer:
                 dying.setdefault(lifetime.last, []).append(own)
         self._homes |= {node: self._homes[key] for node, key in liveness.reused.items()}
         self._body += [Allocate(block, self._expr(arena.bytes))] if known else []
+        kernels = ((n, x) for n, x in enumerate(steps) if isinstance(x, KernelTask))
+        self._linker.compile([(x, liveness.overwrites[n]) for n, x in kernels])
         for n, step in enumerate(steps):
             if isinstance(step, KernelTask):
                 self._kernel(step, liveness.results[n], liveness.overwrites[n])

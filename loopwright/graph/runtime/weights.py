@@ -18,8 +18,8 @@ class Weights:
         self._copies: dict[Hashable, Array] = {}
 
     def packed(self, artifact: KernelArtifact, given: Sequence[Array]) -> Sequence[Array]:
-        layouts, origins, prepare = artifact.constants
-        key = (*layouts, *origins, prepare and prepare.kernel.source, *map(_identity, given))
+        layouts, origins, prepare, operands = artifact.constants
+        key = (*layouts, *origins, prepare and prepare.source, *operands, *map(_identity, given))
         if key not in self._packed:
             self._packed[key] = artifact.constants.values(given)
             for array in given:

@@ -73,7 +73,11 @@ def check_bounds(op: Operation, scan: Scan | None = None) -> BoundsCheck:
     """Checks the loads of `op`. If `op` is in the body of a scan, pass that as `scan`."""
     if not isinstance(op, Loops):
         return BoundsCheck(op)
-    return _BoundsChecker(op, scan).run()
+    # Picking and tuning schedule an operation many times, so it keeps the result.
+    known: dict[Scan | None, BoundsCheck] = vars(op).setdefault("_bounds_checks", {})
+    if scan not in known:
+        known[scan] = _BoundsChecker(op, scan).run()
+    return replace(known[scan])
 
 
 class _BoundsChecker:

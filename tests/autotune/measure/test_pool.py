@@ -15,7 +15,7 @@ def test_a_worker_keeps_its_state_through_an_error_and_starts_afresh_after_a_cra
         call("update", "bbb")
         with pytest.raises(WorkerError, match="TypeError"):
             call("update", 7)
-        assert call("most_common", 1) == [["b", 4]]
+        assert call("most_common", 1) == [("b", 4)]
         worker.start().kill()
         with pytest.raises(WorkerError, match="crashed: Killed"):
             call("total")

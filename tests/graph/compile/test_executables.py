@@ -1,9 +1,9 @@
 import copy
 import functools
+import math
 import pickle
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ import loopwright as lw
 from loopwright import graph as G
 from loopwright.autotune.database.records import Log
 from loopwright.driver.artifacts import KernelArtifact
-from loopwright.graph.compile import memory, pool
+from loopwright.graph.compile import memory
 from loopwright.graph.compile.kernels import KernelCompiler
 from tests.graph.support import (
     assert_close,
@@ -186,27 +186,21 @@ def test_kernels_that_share_a_winograd_schedule_keep_their_own_weights(tmp_path)
     assert_close(*executable.run([x]), *graph.evaluate([x]))
 
 
-def test_other_processes_compile_kernels_that_this_one_then_finds(monkeypatch):
+@pytest.mark.parametrize("megabytes", ["0", "64"])
+def test_kernels_from_other_processes_get_their_own_weights(monkeypatch, megabytes):
     def function(x):
-        return [G.relu(x @ normal(8, n)) for n in range(1, 7)]
+        return [G.relu(x @ normal(8, n)) for n in (1, 2, 3, 3, 24, 24)]
 
-    graph, built = graph_of(function, x := normal(4, 8)), []
-    monkeypatch.setattr(pool, "_DELAY", 0)
-    monkeypatch.setattr(pool, "Machine", SimpleNamespace(of=lambda _: SimpleNamespace(threads=2)))
-    advance, build = pool.CompilePool.advance, KernelArtifact.of
+    def in_a_worker(jobs):
+        with worker_pool(1, parallel.CompileWorker, (), {}) as ([worker], _):
+            yield from enumerate([worker.call(300, math.inf, "run", job) for job in jobs])
 
-    def advance_and_wait(compile_pool, program):
-        advance(compile_pool, program)
-        while compile_pool._workers:
-            compile_pool._workers.pop().receive(300, float("inf"))
-
-    monkeypatch.setattr(pool.CompilePool, "advance", advance_and_wait)
-    monkeypatch.setattr(
-        KernelArtifact, "of", lambda x, *a: built.append(x.kernel.name) or build(x, *a)
-    )
+    monkeypatch.setenv("LOOPWRIGHT_CACHE_MB", megabytes)
+    monkeypatch.setattr(parallel, "results", in_a_worker)
+    monkeypatch.setattr(KernelArtifact, "of", None)  # nothing is built here
+    graph = graph_of(function, x := normal(4, 8))
     for got, wanted in zip(graph.compile().run([x]), graph.evaluate([x]), strict=True):
         assert_close(got, wanted)
-    assert built.count("kernel") == 2
 
 
 def test_graphs_and_executables_are_pickled_and_copied():
