@@ -11,8 +11,9 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +28,8 @@ T = TypeVar("T")
 _DEFAULT_MEGABYTES = 512
 _SHARDS = 16  # subfolders, each with its share of the size, so that a write scans only one
 
+_is_bypassed = ContextVar("is_bypassed", default=False)
+
 
 def folder() -> Path:
     """Returns the folder for code and the default log, which LOOPWRIGHT_CACHE_DIR overrides."""
@@ -37,7 +40,7 @@ def folder() -> Path:
 
 def disk_cached(key: object, make: Callable[[], T]) -> T:
     """Returns `make()`, from the cache if this compiler has seen a key with the same `repr`."""
-    if not (room := _capacity() // _SHARDS):
+    if _is_bypassed.get() or not (room := _capacity() // _SHARDS):
         return make()
     name = hashlib.sha256(ascii((_compiler(), key)).encode()).hexdigest()
     path = folder() / "code" / name[0] / name
@@ -59,6 +62,16 @@ def disk_cached(key: object, make: Callable[[], T]) -> T:
 def is_on() -> bool:
     """Whether the cache is enabled. LOOPWRIGHT_CACHE_MB=0 disables it."""
     return _capacity() > 0
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """Turns the cache off in this thread, for code that would only evict what is of use."""
+    token = _is_bypassed.set(True)
+    try:
+        yield
+    finally:
+        _is_bypassed.reset(token)
 
 
 def _checksum(name: str, content: bytes) -> bytes:

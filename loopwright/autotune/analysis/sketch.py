@@ -33,13 +33,20 @@ class Cost(NamedTuple):
 
 Costs = Sequence[Cost]
 
+Stages = Sequence[tuple[float, Sequence[float]]]
+"""The cycles and the features of each stage. A stage may have no features."""
+
+
+def described(costs: Costs) -> Stages:
+    return [(cost.cycles, cost.features()) for cost in costs]
+
 
 class Candidate(NamedTuple):
     """A point of a search space, with what the cost models need to rank it without lowering it."""
 
     choice: Choice
     identity: Hashable  # equal for all choices that give the same schedule
-    estimate: float  # seconds, by the analytic model
+    estimate: float  # seconds, by the models that need no trial
     features: list[float]
 
 

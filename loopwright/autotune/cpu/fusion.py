@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
@@ -29,6 +29,7 @@ from loopwright.ir import Tensor
 from loopwright.schedule.lowering.placement import attached_regions
 
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
+_CLOSE = 1.35  # the estimate, over the best, up to which the learned model may prefer a point
 _PER_INSTRUCTION = 1e-4  # so 1% of the run time is worth about 40 ms of compiling
 
 
@@ -49,20 +50,34 @@ class FusionGroup:
         self.knob_sizes = [len(values) for knobs in self._knobs for values in knobs.values()]
         self._spans = [slice(*x) for x in pairwise(accumulate(map(len, self._knobs), initial=0))]
         self._plan, self._nest = cache(self._plan_of), cache(self._nest_of)
+        self._lowered: list[object] = []  # the blockings whose regions have been checked
         self._model, self._costs = NestModel(self._program, home), dict[Nest, Costs]()
 
     @property
+    def knob_values(self) -> list[Sequence[object]]:
+        return [values for knobs in self._knobs for values in knobs.values()]
+
+    @property
     def ranking(self) -> list[Options]:
+        return self._descended[0]
+
+    @property
+    def passed(self) -> list[Options]:
+        """The points that the descent estimated and that came close, the best first."""
+        visited = self._descended[1]
+        limit = _CLOSE * min(visited.values())
+        return sorted((x for x in visited if visited[x] <= limit), key=visited.__getitem__)
+
+    @cached_property
+    def _descended(self) -> tuple[list[Options], dict[Options, float]]:
         while True:
-            found = optima(Descent(self._knobs, self.objective, self.plan))
-            if not self._is_corrected_by_lowering(found[0]):
-                return found
-            self._nest.cache_clear()
+            found = optima(descent := Descent(self._knobs, self.objective, self.plan))
+            if not self.is_corrected_by_lowering(found[0]):
+                return found, descent.visited
 
     def objective(self, options: Options) -> float:
-        """Returns the estimated cycles, with a charge for the time that code takes to compile."""
-        cycles, _, instructions = zip(*self.estimate(options)[1], strict=True)
-        return float(sum(cycles) * (1 + _PER_INSTRUCTION * sum(instructions)))
+        costs = self.estimate(options)[1]
+        return charged(sum([cost.cycles for cost in costs]), costs)
 
     def plan(self, options: Options, n: int) -> LoopPlan:
         nests, stage = self.estimate(options)[0], self.stages[n]
@@ -100,14 +115,16 @@ class FusionGroup:
             for tensor in self._streamed(nest):
                 loops[nest[0]].stage.prefetch(replay.tensor(tensor), loops[nest[0]].top, 1)
 
-    def _is_corrected_by_lowering(self, options: Options) -> bool:
+    def is_corrected_by_lowering(self, options: Options) -> bool:
         """Lowers the group, and tells the estimate of any region that is larger than it thought.
 
         That is the safety net against computing a whole stage again for each block.
         """
         nests = [nest for nest in self.estimate(options)[0] if len(nest) > 1]
-        if not nests:
+        layout = [(x[0].axes, x[0].step, x[0].slides, *(y.analysis for y in x)) for x in nests]
+        if not nests or layout in self._lowered:
             return False
+        self._lowered.append(layout)
         self.apply(options, replay := Replay(self._program.schedule))
         roots = [replay.stage(results(nest[0].analysis)[0]) for nest in nests]
         real = attached_regions(replay.schedule, roots)
@@ -118,6 +135,8 @@ class FusionGroup:
             for n, shape in zip(members[1:], shapes[1:], strict=True):
                 region = real.get(replay.stages[self.stages[n].stage], ())
                 corrections.append(self._regions.correct(n, shape, region))
+        if any(corrections):
+            self._nest.cache_clear()
         return any(corrections)
 
     def _streamed(self, nest: Nest) -> list[Tensor]:
@@ -158,6 +177,11 @@ class FusionGroup:
 
     def _plan_of(self, n: int, options: Options, placement: Placement) -> LoopPlan:
         return tiling.plan(self.stages[n], chosen(self._knobs[n], options), placement)
+
+
+def charged(cycles: float, costs: Costs) -> float:
+    """Adds to the cycles of some stages a charge for the time that their code takes to compile."""
+    return cycles * (1 + _PER_INSTRUCTION * sum([cost.instructions for cost in costs]))
 
 
 def _aliased(nest: Nest) -> Iterator[LoopPlan]:

@@ -24,7 +24,7 @@ def evolve(
     scored: dict[Hashable, tuple[float, Candidate]] = {}
     population = list(parents)
     for _ in range(_GENERATIONS):
-        children = {_mutate(space, _cross(population, rng), rng): None for _ in range(_POPULATION)}
+        children = {mutate(space, _cross(population, rng), rng): None for _ in range(_POPULATION)}
         found = {x.identity: x for x in map(space.candidate, children)}
         fresh = [x for identity, x in found.items() if identity not in scored]
         for candidate, score in zip(fresh, predict(fresh), strict=True):
@@ -56,7 +56,7 @@ def _cross(population: Sequence[Candidate], rng: random.Random) -> Choice:
     return tuple(tuple(map(rng.choice, zip(a, b, strict=True))) for a, b in pairs)
 
 
-def _mutate(space: Space, choice: Choice, rng: random.Random) -> Choice:
+def mutate(space: Space, choice: Choice, rng: random.Random) -> Choice:
     """Changes one knob or a few, usually to a neighbouring value, and where the time goes."""
     groups, sizes = [list(options) for options in choice], space.knobs(choice)
     knobs = [(g, k) for g in range(1, len(sizes)) for k, size in enumerate(sizes[g]) if size > 1]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import random
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain, zip_longest
 from math import log2
+from operator import attrgetter
 from typing import Protocol
+
+import numpy as np
 
 from loopwright.autotune.analysis import work
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Candidate, Choice, Sketch, StageGroup, cycles_of
+from loopwright.autotune.analysis.sketch import Candidate, Choice, Options, Sketch, StageGroup, cycles_of, described
+from loopwright.autotune.cost import shipped
+from loopwright.autotune.cost.reranking import reranked
+from loopwright.autotune.cpu.fusion import FusionGroup
 from loopwright.autotune.cpu.resizing import resized
 from loopwright.autotune.cpu.sketches import cpu_sketches
 from loopwright.autotune.database.recipe import Recipe, rewritten
@@ -25,6 +31,7 @@ from loopwright.ir.tensor import Compute
 from loopwright.schedule import Schedule
 from loopwright.te import fast_convolution
 
+_PICKS = 8  # of each sketch, by the learned model
 _TOLERATED = 1.05  # how much more a candidate may lose at nearby sizes than at its own
 _LIKELY_BITS = 22  # log2 of the guessed product of a tensor's symbolic extents, on a GPU
 
@@ -97,14 +104,19 @@ class RuleSpace(Space):
         sizes: Mapping[Var, int] | None = None,
         exact: bool = True,
         nearby: Sequence[Mapping[Var, int]] = (),
+        learned: bool = True,
     ) -> None:
-        """Describes `program` at `sizes`. Its schedule will also serve the `nearby` ones."""
+        """Describes `program` at `sizes`. Its schedule will also serve the `nearby` ones.
+
+        If `learned`, the shipped model corrects the analytic estimates on a CPU.
+        """
         if not program.outputs:
             raise LoopwrightError("the argument list has no output: add the computed tensor to it.")
         self.program, self.machine, self.sizes, self._exact = program, machine, sizes or {}, exact
         self.key, self._is_gpu = program.key, bool(machine.target.gpu)
         self._nearby, self._resized = list(map(work.Sizes, nearby)), cache(self._resized_groups)
-        self.features_version = 2 if self._is_gpu else 3
+        self._is_learned = learned and not self._is_gpu
+        self.features_version = 2 if self._is_gpu else 5 if learned else 4
 
     @cached_property
     def _sketches(self) -> list[tuple[int, Sketch]]:
@@ -120,16 +132,37 @@ class RuleSpace(Space):
         return [(n, x) for n in tiles for x in cpu_sketches(rewritten(program, n), machine, sizes)]
 
     def picks(self, rng: random.Random) -> list[Candidate]:
+        return self._picks(_learned_ranking) if self._is_learned else self.analytic_picks()
+
+    def analytic_picks(self) -> list[Candidate]:
+        """Returns the picks that the analytic model would make on its own, in its order."""
+        return self._picks(attrgetter("ranking"), lambda x: sum(self.shares(x.choice)))
+
+    def near_picks(self) -> list[Choice]:
+        """Returns the points that came close while the analytic model was picking."""
+        found = []
+        for n, (_, sketch) in enumerate(self._sketches):
+            best = [group.ranking[0] for group in sketch.groups]
+            for g, group in enumerate(sketch.groups):
+                passed = group.passed if isinstance(group, FusionGroup) else group.ranking
+                found += [((n,), *best[:g], options, *best[g + 1 :]) for options in passed]
+        return found
+
+    def _picks(
+        self,
+        rank: Callable[[StageGroup], Sequence[Options]],
+        cost: Callable[[Candidate], float] = attrgetter("estimate"),
+    ) -> list[Candidate]:
         """Returns starting points. A sketch's k-th takes the k-th best options of each group."""
         rankings = []
         for n, (_, sketch) in enumerate(self._sketches):
-            found = [group.ranking for group in sketch.groups]
+            found = list(map(rank, sketch.groups))
             count = max(map(len, found), default=1)
             choices = (((n,), *(x[min(k, len(x) - 1)] for x in found)) for k in range(count))
             rankings.append(list(map(self.candidate, choices)))
         if self._is_gpu:
-            return sorted(chain(*rankings), key=lambda x: x.estimate)
-        rankings.sort(key=lambda ranking: ranking[0].estimate)  # then each sketch's best is early
+            return sorted(chain(*rankings), key=cost)
+        rankings.sort(key=lambda ranking: cost(ranking[0]))  # then each sketch's best is early
         return [x for row in zip_longest(*rankings) for x in row if x is not None]
 
     def sketch(self, choice: Choice) -> Sketch:
@@ -146,12 +179,14 @@ class RuleSpace(Space):
         (n,), *options = choice
         tile, sketch = self._sketches[n]
         estimates = [x.estimate(own) for x, own in zip(sketch.groups, options, strict=True)]
-        costs = [cost for _, own in estimates for cost in own]
-        total = sum(cost.cycles for cost in costs) + 1
+        stages = described([cost for _, own in estimates for cost in own])
+        total = sum(cycles for cycles, _ in stages) + 1
         # Average the features by share of the time, so that every program has equally many.
-        rows = ([cycles / total * x for x in row] for cycles, own, _ in costs if (row := own()))
-        columns = zip(*rows, strict=True)
-        features = [*map(sum, columns), *([] if self._is_gpu else [tile]), len(costs), log2(total)]
+        rows = [np.multiply(row, cycles / total) for cycles, row in stages if row]
+        features = np.sum(rows, 0).tolist() if rows else []
+        features += [*([] if self._is_gpu else [tile]), len(stages), log2(total)]
+        if self._is_learned:
+            total = shipped.corrected([stages], self.machine.target)[0] + 1
         identity = (n, *(plan for plan, _ in estimates))
         return Candidate(choice, identity, total / self.machine.cycles_per_second, features)
 
@@ -174,3 +209,7 @@ class RuleSpace(Space):
     def recipe(self, candidate: Candidate) -> Recipe:
         tile, _ = self._sketches[candidate.choice[0][0]]
         return Recipe(self.schedule(candidate).trace.steps, tile)
+
+
+def _learned_ranking(group: StageGroup) -> Sequence[Options]:
+    return reranked(group)[:_PICKS] if isinstance(group, FusionGroup) else group.ranking

@@ -26,7 +26,7 @@ SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
 
 
 def spaces_of(
-    task: Tunable, machine: Machine, sizes: SizeList | None, inputs: Given, exact: bool
+    task: Tunable, machine: Machine, sizes: SizeList | None, inputs: Given, exact: bool, learned: bool = True
 ) -> list[tuple[Space, Given]]:
     """Returns a space and its inputs for each set of sizes. Other tasks' entries are ignored."""
     if isinstance(task, Template):
@@ -51,7 +51,7 @@ def spaces_of(
         template.sizes = points[0]
     borders = [_borders(x, points) if is_open else () for x in points]
     spaces = (
-        template or RuleSpace(program, machine, x, exact, y)
+        template or RuleSpace(program, machine, x, exact, y, learned)
         for x, y in zip(points, borders, strict=True)
     )
     return [(x, dict([*given.items(), *x.sizes.items()])) for x in spaces]

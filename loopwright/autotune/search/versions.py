@@ -250,7 +250,7 @@ class _Selection:
         return about.flops + 1, about.bytes + 1
 
     def _space_at(self, point: Point) -> RuleSpace:
-        return RuleSpace(self._program, self._machine, self._sizes(point))
+        return RuleSpace(self._program, self._machine, self._sizes(point), learned=False)
 
     def _sizes(self, point: Point) -> dict[Var, int]:
         return dict(zip(self._program.sizes, point, strict=True))

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import loopwright as lw
 from loopwright import graph as G
 from loopwright.autotune.database.records import Log
+from loopwright.autotune.measure import parallel
+from loopwright.autotune.measure.pool import worker_pool
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.graph.compile import memory
 from loopwright.graph.compile.kernels import KernelCompiler

@@ -1,0 +1,45 @@
+"""Lets the shipped model choose among the points that a group's analytic descent has passed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from loopwright.autotune.analysis.sketch import Options, described
+from loopwright.autotune.cost import shipped
+from loopwright.autotune.cpu.fusion import FusionGroup, charged
+
+_CONSIDERED = 48  # distinct plans
+_COMBINED = 6  # runners-up whose changes are tried together
+
+
+def reranked(group: FusionGroup) -> list[Options]:
+    """Returns options with distinct plans, in the order of their learned costs."""
+    target, scores = group.stages[0].machine.target, dict[Options, float]()
+    plans: set[Hashable] = set()
+
+    def score(points: Iterable[Options]) -> None:
+        fresh = {}
+        for point in points:
+            plan, costs = group.estimate(point)
+            if plan not in plans and len(fresh) < _CONSIDERED:
+                plans.add(plan)
+                fresh[point] = costs
+        cycles = shipped.corrected(list(map(described, fresh.values())), target)
+        scores.update(zip(fresh, map(charged, cycles, fresh.values()), strict=True))
+
+    score([*group.ranking, *group.passed])
+    # Descent moves one knob at a time, so good points each differ from an optimum in one way.
+    best, *others = sorted(scores, key=scores.__getitem__)[: _COMBINED + 1]
+    start = min(group.ranking, key=lambda x: sum(map(int.__ne__, x, best)))
+    merged, combined = best, []
+    for other in others:
+        combined.append(_with_changes(best, start, other))
+        combined.append(merged := _with_changes(merged, start, other))
+    score(combined)
+    ranking = sorted(scores, key=scores.__getitem__)
+    return group.ranking if group.is_corrected_by_lowering(ranking[0]) else ranking
+
+
+def _with_changes(point: Options, before: Options, after: Options) -> Options:
+    """Returns `point` with the changes that lead from `before` to `after`, apart from its own."""
+    return tuple(new if own == old else own for own, old, new in zip(point, before, after, strict=True))

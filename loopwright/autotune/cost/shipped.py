@@ -1,0 +1,34 @@
+"""The learned model that ships with the package: trees that correct each stage's estimate on a CPU.
+
+They predict the logarithm of a stage's time over its estimate. `tools/cost_model` trains them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from loopwright.autotune.analysis.sketch import Stages
+from loopwright.autotune.cost.trees import Trees
+from loopwright.target import Target
+
+FILE_NAME = "trees.npz"
+MEASURED = {("znver3", 32)}  # the CPUs and vector bytes in their training data
+_ELSEWHERE = 0.5  # the share of a correction that is trusted on any other CPU
+
+
+def corrected(candidates: Sequence[Stages], target: Target) -> list[float]:
+    """Returns the cycles of each candidate, from the estimates and features of its stages."""
+    rows = [row for stages in candidates for _, row in stages if row]
+    trust = 1 if (target.cpu.name, target.vector_bytes) in MEASURED else _ELSEWHERE
+    factors = iter(np.exp(trust * _trees()(rows)).tolist() if rows else ())
+    return [sum(x * next(factors) if row else x for x, row in stages) for stages in candidates]
+
+
+@cache
+def _trees() -> Trees:
+    with (resources.files(__package__) / FILE_NAME).open("rb") as file:
+        return Trees.load(file)  # type: ignore[arg-type]
