@@ -48,6 +48,7 @@ SECTIONS = (
     "cluster",
     "scaling",
     "ablation",
+    "trials",
     "accuracy",
 )
 
@@ -117,7 +118,8 @@ def main():
         "shipping": (shipping.COLUMNS, shipping.rows(rounds)),
         "cluster": (["workload", "trials a second"], shipping.coordinator_rows()),
         "scaling": (scaling.COLUMNS, scaling.rows()),
-        "ablation": (ablation.COLUMNS, ablation.rows(rounds)),
+        "ablation": (ablation.COLUMNS, ablation.rows(options.rows, rounds)),
+        "trials": (ablation.RATE_COLUMNS, ablation.rate_rows()),
         "accuracy": (["function", "largest error in ULP"], accuracy.rows()),
     }
     for name, (columns, rows) in others.items():

@@ -5,7 +5,7 @@ Each subpackage imports only from those listed before it:
     analysis   facts about a program and a machine, for the rules of both targets
     cpu, gpu   the tuning rules and the analytic cost model of each target; add a rule here
     database   the tuning log
-    cost       the learned cost model, which trains on the log
+    cost       the learned cost models: the shipped one, and the one that trains on the log
     measure    builds and times candidates in worker processes, here or on a cluster
     search     decides what to measure, and picks a schedule for `lw.compile`
     report     the progress bar, the result and the HTML report

@@ -114,7 +114,9 @@ def tune_all(
     with _executor(cluster, chosen, threads, seed) as executor:
         groups = []
         for task, weight in zip(tasks, weights, strict=True):
-            spaces = spaces_of(task, executor.machine, sizes, inputs or {}, exact, search == "learned")
+            spaces = spaces_of(
+                task, executor.machine, sizes, inputs or {}, exact, search == "learned"
+            )
             worth = weight if is_shared else None
             groups.append([Job(*x, worth, source, history, seed, search, exact) for x in spaces])
         require_used([job.space.program for group in groups for job in group], inputs, sizes)

@@ -17,7 +17,9 @@ import numpy as np
 
 from loopwright import ops, te
 from loopwright.ir.program import Program
-from loopwright.ir.tensor import Placeholder, Tensor, operations
+from loopwright.ir.tensor import Placeholder, operations
+
+Tensor = Any  # a `te.Tensor`. Every extent here is an int, which its type cannot say
 
 _ROUND = sorted({x << n for x in (2, 3, 7) for n in range(24)} | {1, 1000})
 _ELEMENTS = 3e4, 6e6  # of an input, at least and at most
@@ -66,8 +68,7 @@ def _product(draw: _Draw, batch: Sequence[int], m: int, k: int, n: int, constant
     sizes, shared = {"m": m, "k": k, "n": n}, "b" * len(batch)
     A = draw.operand([*batch, *map(sizes.__getitem__, left)])
     B = draw.operand([*batch, *map(sizes.__getitem__, right)], constant)
-    result: Tensor = ops.einsum(f"{shared}{left},{shared}{right}->{shared}mn", A, B)
-    return result
+    return ops.einsum(f"{shared}{left},{shared}{right}->{shared}mn", A, B)
 
 
 def _matmul(draw: _Draw) -> Tensor:
@@ -153,8 +154,7 @@ def _conv_gradient(draw: _Draw) -> Tensor:
     X = te.placeholder((batch, inputs, side, side))
     W = te.placeholder((filters, inputs, window, window))
     Y = ops.conv(X, W, None, stride, window // 2)
-    gradient: Tensor = te.gradient(Y, [draw.choice([X, W])], te.placeholder(Y.shape))[0]
-    return gradient
+    return te.gradient(Y, [draw.choice([X, W])], te.placeholder(Y.shape))[0]
 
 
 def _quantized(draw: _Draw) -> Tensor:
@@ -179,9 +179,8 @@ def _pooling(draw: _Draw) -> Tensor:
     channels, height, width = draw.sizes((5e4, 2e6), (8, 512), (12, 230), (12, 230))
     window, s = draw.choice([(2, 2), (3, 2), (3, 1)])
     if draw.chance(0.5):
-        pool = draw.choice([ops.max_pool, ops.avg_pool])
-        pooled: Tensor = pool(te.placeholder((1, channels, height, width)), window, s, window // 3)
-        return pooled
+        pool: Any = draw.choice([ops.max_pool, ops.avg_pool])
+        return pool(te.placeholder((1, channels, height, width)), window, s, window // 3)
     X, shape, u, v = _windows(te.placeholder((1, height, height, channels)), window, s)
     return te.compute(
         (*shape, channels), lambda n, y, x, c: te.max(X[n, y * s + u, x * s + v, c], axis=[u, v])
@@ -196,8 +195,8 @@ def _array(draw: _Draw) -> Tensor:
 def _reduction(draw: _Draw) -> Tensor:
     X = _array(draw)
     axes = sorted(draw.sample(range(X.ndim), draw.randint(1, X.ndim)))
-    result: Tensor = draw.choice([ops.sum, ops.sum, ops.mean, ops.max, ops.var])(X, axes)
-    return result
+    reducer: Any = draw.choice([ops.sum, ops.sum, ops.mean, ops.max, ops.var])
+    return reducer(X, axes)
 
 
 def _norm(draw: _Draw) -> Tensor:
@@ -220,8 +219,7 @@ def _attention(draw: _Draw) -> Tensor:
         if 2e6 < heads * length**2 * depth < max(2e8 * draw.scale, 2e7):
             break
     Q, K, V = (te.placeholder((heads, length, depth)) for _ in range(3))
-    result: Tensor = ops.attention(Q, K, V, causal=draw.chance(0.15))
-    return result
+    return ops.attention(Q, K, V, causal=draw.chance(0.15))
 
 
 def _elementwise(draw: _Draw) -> Tensor:
@@ -237,7 +235,7 @@ def _permutation(draw: _Draw) -> Tensor:
     X = _array(draw)
     while (order := draw.sample(range(X.ndim), X.ndim)) == sorted(order):
         pass
-    Y: Tensor = ops.transpose(X, order)
+    Y = ops.transpose(X, order)
     return ops.add(Y, te.placeholder(Y.shape)) if draw.chance(0.25) else Y
 
 
@@ -256,7 +254,9 @@ def _stencil(draw: _Draw) -> Tensor:
             return X[te.min(y, rows - 1), te.min(x, columns - 1)]
 
         shape = (rows, columns) if is_clamped else (rows - down, columns - across)
-        return te.compute(shape, lambda y, x: reduce(add, (at(y + a, x + b) for a, b in taps)) * 0.2)
+        return te.compute(
+            shape, lambda y, x: reduce(add, (at(y + a, x + b) for a, b in taps)) * 0.2
+        )
 
     for _ in range(draw.choice([1, 1, 2])):
         line = range(draw.choice([3, 3, 5, 7]))

@@ -30,8 +30,8 @@ from loopwright.target import Target
 _REACH = (1.15, 1.3, 1.3, 1.6, 2.5)  # how far behind the best estimate a sample may be, by chance
 _MOST_DRAWS = 40  # for each sample
 _BATCH_SECONDS = 4e-4
-_ROUNDS = 3, 9  # at least and at most
-_SECONDS = 0.025  # of timing for each sample, once the fewest rounds are done
+_ROUNDS = 4, 15  # at least and at most
+_SECONDS = 0.03  # of timing for each sample, once the fewest rounds are done
 _LARGE_WEIGHTS = 256 << 10  # bytes
 
 
@@ -101,12 +101,14 @@ def _race(
     the first call of a round counts as much as the later ones.
     """
     rounds: list[list[float]] = []
-    end = time.perf_counter() + _SECONDS * len(modules)
+    end, fastest = time.perf_counter() + _SECONDS * len(modules), [np.inf] * len(modules)
     while len(rounds) < _ROUNDS[0] or (len(rounds) < _ROUNDS[1] and time.perf_counter() < end):
         rounds.append([0.0] * len(modules))
         for n in rng.sample(range(len(modules)), len(modules)):
             first = _seconds(modules[n], case, 1)
-            later = _seconds(modules[n], case, int(_BATCH_SECONDS / first) + 1)
+            fastest[n] = min(fastest[n], first)  # the first call may have had to wake the threads
+            later = _seconds(modules[n], case, int(_BATCH_SECONDS / fastest[n]) + 1)
+            fastest[n] = min(fastest[n], later)
             rounds[-1][n] = (first * later) ** 0.5 if is_layer else later
     times = np.log(rounds)
     noise = np.median(times - np.median(times, 0), 1, keepdims=True)  # of each round

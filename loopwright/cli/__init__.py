@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from loopwright.cli import exporting, info, logs, models, tuning
+from loopwright.cli import calibrating, exporting, info, logs, models, tuning
 from loopwright.errors import LoopwrightError
 from loopwright.version import __version__
 
@@ -29,6 +29,7 @@ _app.command()(exporting.export)
 _app.command()(models.compile)
 _app.command()(models.run)
 _app.command()(logs.report)
+_app.command()(calibrating.calibrate)
 _app.command()(info.info)
 _app.add_typer(logs.app, name="log")
 

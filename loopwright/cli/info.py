@@ -22,6 +22,7 @@ def info(
     """Show the target, the toolchain, and which extras are installed."""
     import llvmlite.binding as llvm
 
+    from loopwright.autotune.analysis import costs
     from loopwright.autotune.analysis.machine import Machine
     from loopwright.autotune.database.records import Log
     from loopwright.codegen.cuda import nvrtc
@@ -36,6 +37,7 @@ def info(
         "vectors": f"{described.registers} registers of {described.vector_bytes * 8} bits",
         "caches": ", ".join(f"{size >> 10} KiB" for size in cpu.caches),
         "threads": machine.threads,
+        "cost model": costs.source_of(described),
         "LLVM": f"{'.'.join(map(str, llvm.llvm_version_info))} (llvmlite {_version('llvmlite')})",
         "C compiler": shutil.which(cc) or f"{cc} was not found, so libraries cannot be exported",
         "tuning log": Log(None).path,

@@ -1,6 +1,7 @@
-"""Measures schedules of generated programs, and trains the cost models that the package ships.
+"""Measures schedules of generated programs, and makes the cost models that the package ships.
 
-python -m tools.cost_model measure --minutes 30   adds this CPU's timings to measurements/
-python -m tools.cost_model train                  writes the costs of each CPU, and the trees
-python -m tools.cost_model evaluate               holds out families of programs, and CPUs
+measure    adds this CPU's timings to measurements/
+fit        fits one CPU's costs, for the analytic model, to its timings
+train      trains the trees that correct the analytic model, on the timings of all CPUs
+evaluate   gives the regret of both models on held-out programs, families and CPUs
 """

@@ -22,7 +22,7 @@ from loopwright.target import Target
 
 FOLDER = Path(__file__).with_name("measurements")
 
-_SAMPLES = 24  # of each program
+_SAMPLES = 16  # of each program
 _ON_ONE_THREAD = 0.1  # the share of the programs
 
 
@@ -40,9 +40,13 @@ def measure(target, minutes):
         threads = 1 if rng.random() < _ON_ONE_THREAD else Machine.of(target).threads
         space = RuleSpace(generated(family, seed), Machine(target, threads, shipped_costs(target)))
         _, choices, seconds = timed_sample(space, _SAMPLES, rng)
-        cpu, features = target.cpu, "-avx" * (target.vector_bytes == 16 and "x86" in target.cpu.arch)
+        cpu, features = (
+            target.cpu,
+            "-avx" * (target.vector_bytes == 16 and "x86" in target.cpu.arch),
+        )
         line = {
-            "target": f"llvm -mtriple={cpu.triple} -mcpu={cpu.name}" + f" -mattr={features}" * bool(features),
+            "target": f"llvm -mtriple={cpu.triple} -mcpu={cpu.name}"
+            + f" -mattr={features}" * bool(features),
             "caches": cpu.caches,
             "threads": threads,
             "family": family,
@@ -53,7 +57,9 @@ def measure(target, minutes):
         }
         with lzma.open(path, "at") as file:
             print(json.dumps(line, separators=(",", ":")), file=file)
-        print(f"{family} {seed}: the analytic pick takes {seconds[0] / min(seconds):.2f}", flush=True)
+        print(
+            f"{family} {seed}: the analytic pick takes {seconds[0] / min(seconds):.2f}", flush=True
+        )
     path.write_bytes(lzma.compress(lzma.decompress(path.read_bytes())))  # one stream is far smaller
 
 

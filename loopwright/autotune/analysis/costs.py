@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
@@ -153,7 +154,7 @@ def own_file(target: Target) -> Path:
 def costs_of(target: Target) -> CpuCosts:
     """Returns this machine's calibrated costs if it is the target, or else shipped ones."""
     shipped, path = shipped_costs(target), own_file(target)
-    if target.cpu != cpus.host() or not path.is_file():
+    if not _is_calibrated(target):
         return shipped
     try:
         return _parsed(path.read_bytes(), shipped).costs
@@ -162,6 +163,17 @@ def costs_of(target: Target) -> CpuCosts:
             f"cannot read the calibration {path}: {error!r}\n"
             "  Delete it, or run loopwright calibrate again."
         ) from error
+
+
+def source_of(target: Target) -> str:
+    """Says where the target's costs come from."""
+    if _is_calibrated(target):
+        return str(own_file(target))
+    return f"the one shipped for {nearest_relative(target).cpu}; loopwright calibrate fits this CPU"
+
+
+def _is_calibrated(target: Target) -> bool:
+    return target.cpu == cpus.host() and os.path.isfile(own_file(target))  # noqa: PTH113
 
 
 def shipped_costs(target: Target) -> CpuCosts:

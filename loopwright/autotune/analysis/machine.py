@@ -26,9 +26,13 @@ class Machine:
 
     @staticmethod
     def of(target: Target | str | None, threads: int | None = None) -> Machine:
-        chosen, count = Target(target), valid_threads(threads)
-        count = 1 if chosen.gpu else count or chosen.threads or jit.thread_count()
-        return Machine(chosen, count, costs_of(chosen.host))
+        chosen = Target(target)
+        return Machine(chosen, Machine.threads_of(chosen, threads), costs_of(chosen.host))
+
+    @staticmethod
+    def threads_of(target: Target, threads: int | None = None) -> int:
+        count = valid_threads(threads)
+        return 1 if target.gpu else count or target.threads or jit.thread_count()
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""The learned cost model: XGBoost trees that correct the analytic estimate."""
+"""The model that learns during a search: XGBoost trees that correct what the others estimate."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from loopwright.autotune.analysis.sketch import Candidate
 from loopwright.autotune.database.records import Record
 
 _FEWEST_RECORDS = 6
-_ROUNDS = 60
+_ROUNDS = 24
 _SETTINGS = {
     "max_depth": 4,
-    "eta": 0.12,
+    "eta": 0.2,
     "subsample": 0.8,
-    "colsample_bylevel": 0.6,
+    "colsample_bylevel": 0.3,
     "min_child_weight": 0.5,
     "tree_method": "exact",
     "nthread": 1,  # idle OpenMP threads spin, and would disturb the next measurement
@@ -38,8 +38,12 @@ class CostModel:
         import xgboost  # takes half a second, which only tuning should pay
 
         records = [*own, *others]
-        seconds = np.array([record.seconds for record in records], np.float64)
+        seconds = np.array([record.steady_seconds for record in records], np.float64)
         errors = np.log(seconds / [record.prediction.estimate for record in records])
+        # Each task's errors have a mean of their own, which says nothing of its schedules' order.
+        tasks = np.unique([hash(record.task) for record in records], return_inverse=True)[1]
+        means = np.bincount(tasks, errors) / np.bincount(tasks)
+        errors, self._level = errors - means[tasks], means[tasks[0]] if own else 0
         # Being right about fast schedules matters most.
         weights, own_seconds = np.full(len(records), 0.2), seconds[: len(own)]
         weights[: len(own)] = (own_seconds.min(initial=np.inf) / own_seconds) ** 2 + 0.05
@@ -51,5 +55,5 @@ class CostModel:
         estimates = np.array([candidate.estimate for candidate in candidates])
         if self._trees is not None and candidates:
             features = np.array([candidate.features for candidate in candidates], np.float32)
-            estimates *= np.exp(self._trees.inplace_predict(features))
+            estimates *= np.exp(self._level + self._trees.inplace_predict(features))
         return list(estimates)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from loopwright.autotune.analysis.sketch import Options, described
+from loopwright.autotune.analysis.sketch import Costs, Options, described
 from loopwright.autotune.cost import shipped
 from loopwright.autotune.cpu.fusion import FusionGroup, charged
 
@@ -18,7 +18,7 @@ def reranked(group: FusionGroup) -> list[Options]:
     plans: set[Hashable] = set()
 
     def score(points: Iterable[Options]) -> None:
-        fresh = {}
+        fresh: dict[Options, Costs] = {}
         for point in points:
             plan, costs = group.estimate(point)
             if plan not in plans and len(fresh) < _CONSIDERED:
@@ -42,4 +42,6 @@ def reranked(group: FusionGroup) -> list[Options]:
 
 def _with_changes(point: Options, before: Options, after: Options) -> Options:
     """Returns `point` with the changes that lead from `before` to `after`, apart from its own."""
-    return tuple(new if own == old else own for own, old, new in zip(point, before, after, strict=True))
+    return tuple(
+        new if own == old else own for own, old, new in zip(point, before, after, strict=True)
+    )

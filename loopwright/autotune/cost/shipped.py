@@ -17,18 +17,18 @@ from loopwright.target import Target
 
 FILE_NAME = "trees.npz"
 MEASURED = {("znver3", 32)}  # the CPUs and vector bytes in their training data
-_ELSEWHERE = 0.5  # the share of a correction that is trusted on any other CPU
+TRUST_ELSEWHERE = 0.5  # the share of a correction that is trusted on any other CPU
 
 
 def corrected(candidates: Sequence[Stages], target: Target) -> list[float]:
     """Returns the cycles of each candidate, from the estimates and features of its stages."""
     rows = [row for stages in candidates for _, row in stages if row]
-    trust = 1 if (target.cpu.name, target.vector_bytes) in MEASURED else _ELSEWHERE
-    factors = iter(np.exp(trust * _trees()(rows)).tolist() if rows else ())
+    trust = 1 if (target.cpu.name, target.vector_bytes) in MEASURED else TRUST_ELSEWHERE
+    factors = iter(np.exp(trust * trees()(rows)).tolist() if rows else ())
     return [sum(x * next(factors) if row else x for x, row in stages) for stages in candidates]
 
 
 @cache
-def _trees() -> Trees:
+def trees() -> Trees:
     with (resources.files(__package__) / FILE_NAME).open("rb") as file:
         return Trees.load(file)  # type: ignore[arg-type]

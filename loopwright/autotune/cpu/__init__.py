@@ -14,7 +14,8 @@ give it a knob in `tiling`, apply it in `loops`, and estimate its effect in `est
     scatters    the knobs, the estimate and the loops of a scatter
     step_blocks, prefix_scans
                 the same for a scan that rereads its earlier rows, and for a running sum
-    estimate    the analytic cost model; `traffic` is its model of the caches
+    estimate    the analytic cost model; `register_tile` counts instructions, `traffic` bytes
     nests       adds up the estimates of stages that run in one another's blocks
-    descent     finds the knob values with the lowest estimate
+    features    describes a plan to the learned model
+    descent     finds the knob values with the lowest estimate, starting from `seeds`
 """

@@ -64,9 +64,10 @@ class Prediction(NamedTuple):
 
     version: int = 0  # the space's `features_version`
     choice: Sequence[Sequence[int]] = ()
-    estimate: float = 1.0  # seconds, by the analytic model
-    predicted: float = 1.0  # seconds, by the learned model
+    estimate: float = 1.0  # seconds, by the models that need no trial
+    predicted: float = 1.0  # seconds, by the model that learns from trials
     features: Sequence[float] = ()
+    slowdown: float = 1.0  # of the machine during the trial, as a known schedule showed it
 
 
 class Record(NamedTuple):
@@ -80,6 +81,11 @@ class Record(NamedTuple):
     is_winner: bool = False  # it beat the other finalists of a run, when they were timed again
     prediction: Prediction = Prediction()
     is_exact: bool = False  # it won with exact=True, so it did not compete with Winograd
+
+    @property
+    def steady_seconds(self) -> float:
+        """Its likely time on a quiet machine, which only the search uses."""
+        return (self.seconds or math.inf) / self.prediction.slowdown
 
     def as_winner(self, exact: bool) -> Record:
         return self._replace(is_winner=True, is_exact=exact)
@@ -252,7 +258,7 @@ def _text(records: Sequence[Record]) -> bytes:
 
 
 def _encode(record: Record) -> dict[str, Any]:
-    features = [float(f"{x:.5g}") for x in record.prediction.features]
+    features = [float(f"{x:.4g}") for x in record.prediction.features]
     return {
         "version": FORMAT_VERSION,
         **record.task._asdict(),
@@ -281,6 +287,7 @@ def _decode(row: Any) -> Record:
         float(search["estimate"]),
         float(search["predicted"]),
         tuple(map(float, search["features"])),
+        max(1.0, float(search.get("slowdown", 1))),
     )
     sizes, program = tuple(map(int, row["sizes"])), about["program"] and str(about["program"])
     record = Record(

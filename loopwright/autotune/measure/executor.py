@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 
     seconds: float | None
     error: str | None = None
+    slowdown: float = 1  # of the machine meanwhile
 
 
 class Executor(ExitStack):
@@ -104,11 +105,12 @@ class LocalExecutor(Executor):
                 # One far slower than its estimate must leave time to try another.
                 patience = max((until - time.monotonic()) / 2, _MISESTIMATE * expected)
                 seconds = _check(worker, n, limit, until, patience if is_first else math.inf)
+                slowdown = 1.0
                 is_hopeless = seconds > 0.05 and seconds > _HOPELESS * best
                 if not is_hopeless and time.monotonic() + _SCORING_RUNS * seconds < until:
                     with suppress(DeadlineError):
-                        seconds = worker.call(4 * limit + 20 * seconds, until, "score", n)
-                yield Outcome(seconds)
+                        seconds, slowdown = worker.call(4 * limit + 20 * seconds, until, "score", n)
+                yield Outcome(seconds, None, slowdown)
             except DeadlineError:
                 yield None
             except WorkerError as error:

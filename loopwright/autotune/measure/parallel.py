@@ -17,8 +17,8 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.measure.pool import WorkerProcess, worker_pool
+from loopwright.codegen.llvm.jit import thread_count
 from loopwright.errors import LoopwrightError
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class _Pool:
         return exits
 
     def _offer(self, batch: _Batch) -> None:
-        wanted = min(Machine.of("llvm").threads - 1, len(batch.waiting), _MOST_WORKERS)
+        wanted = min(thread_count() - 1, len(batch.waiting), _MOST_WORKERS)
         with self._lock, suppress(RuntimeError):
             self._spent += _USUAL_JOB
             if self._spent + _USUAL_JOB * len(batch.waiting) < _WORTH_STARTING:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import sys
@@ -18,12 +17,10 @@ from loopwright.driver import CompiledModule, build
 from loopwright.errors import LoopwrightError
 from loopwright.runtime import cuda
 
-_TIMED_SECONDS = 0.05  # for each candidate
-_SHORTEST_BATCH = 0.002
-_FEWEST_BATCHES = 3
-_SLOW = 1.3  # a candidate this many times slower than the best gets only two batches
-_QUIET = 1.05  # the machine is quiet if the baseline runs within this factor of its best time
-_LONGEST_WAIT = 4 * _TIMED_SECONDS  # for a quiet moment
+_SHORTEST_BATCH = 0.0005  # seconds
+_FINAL_SECONDS = 0.008  # for each finalist, in each round
+# After each turn, a candidate is timed again only if it is within this factor of the baseline.
+_STILL_IN = (1.2, 1.05, 1.0, 0.99, 0.99, 0.99)
 _BUNDLES_KEPT = 8
 
 
@@ -79,32 +76,28 @@ class TrialWorker:
 
     def time(self, slot: int) -> float:
         """Returns the seconds per call in the fastest of a few batches."""
-        return _Stopwatch(*self._built[slot]).fastest(_TIMED_SECONDS / 2)
+        return _Stopwatch(*self._built[slot]).fastest(_FINAL_SECONDS)
 
-    def score(self, slot: int) -> float:
-        """Returns the seconds per call in the candidate's fastest batch.
+    def score(self, slot: int) -> tuple[float, float]:
+        """Returns the seconds per call in the candidate's fastest batch, and the slowdown then.
 
-        A shared machine has slow spells that outlast a trial. So the candidate alternates with the
-        baseline, the fastest one so far. If it wins during a slow spell, it is timed for longer.
+        A shared machine has slow spells that outlast a trial. So the candidate takes turns with the
+        baseline, the fastest one so far. The slowdown is the baseline's time over its best.
         """
         module, bundle = self._built[slot]
         watch = _Stopwatch(module, bundle)
         if bundle not in self._baselines:
-            self._baselines[bundle] = watch, watch.fastest(_TIMED_SECONDS)
-            return self._baselines[bundle][1]
+            self._baselines[bundle] = watch, watch.fastest(2 * _FINAL_SECONDS)
+            return self._baselines[bundle][1], 1
         baseline, record = self._baselines[bundle]
-        ours, theirs, start = math.inf, math.inf, time.perf_counter()
-        for count in itertools.count(1):
+        ours = theirs = math.inf
+        for factor in _STILL_IN:
             ours, theirs = min(ours, watch.batch()), min(theirs, baseline.batch())
-            if ours > _SLOW * theirs and (count > 1 or ours > _TIMED_SECONDS):
-                break
-            is_disturbed = theirs > _QUIET * record and record < ours < theirs
-            enough = _LONGEST_WAIT if is_disturbed else _TIMED_SECONDS
-            if count >= _FEWEST_BATCHES and time.perf_counter() - start >= enough:
+            if ours > factor * theirs:
                 break
         record = min(record, theirs)
         self._baselines[bundle] = (watch, ours) if ours < record else (baseline, record)
-        return ours
+        return ours, theirs / record
 
 
 def spilled_bytes(module: CompiledModule) -> int:

@@ -31,10 +31,12 @@ def predictions(trials: Sequence[Record]) -> str:
     timed = [record for record in trials if record.seconds]
     rows = [(x.seconds, x.prediction.estimate, x.prediction.predicted) for x in timed]
     measured, analytic, learned = np.array(rows).T * 1e3
-    if timed[0].prediction.version:  # a template has no analytic estimate
-        axes.plot(measured, analytic, "x", color=_SECOND, ms=4, label="analytic")
+    if timed[0].prediction.version:  # a template has no estimate
+        axes.plot(measured, analytic, "x", color=_SECOND, ms=4, label="before any trial")
     if (is_learned := learned != analytic).any():
-        axes.plot(measured[is_learned], learned[is_learned], ".", color=_MAIN, label="learned")
+        axes.plot(
+            measured[is_learned], learned[is_learned], ".", color=_MAIN, label="learned from trials"
+        )
     ends = [min(measured), max(measured)]
     axes.plot(ends, ends, color=_FAINT, lw=1, label="exact")
     return _svg(axes, "xy")

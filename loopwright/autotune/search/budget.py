@@ -20,7 +20,7 @@ _FIRST_TRIES = 4  # trials that a job with no result gets one at a time, even pa
 _GRACE = 5.0  # seconds that first trials get from any budget, to start the workers and to build
 _SHORTEST_TRIAL = 0.1  # seconds
 _FINALISTS = 6
-_FINALS_SHARE = 0.13  # of the time
+_FINALS_SHARE = 0.1  # of the time
 _LONGEST_FINALS = 10.0  # seconds, for each job
 
 OnProgress = Callable[[float, int, TaskInfo, float | None], None]
@@ -109,7 +109,7 @@ def _finals(job: Job, executor: Executor, until: float) -> Record:
         outcomes = executor.compare(job.bundle, recipes, until)
         results = [
             record._replace(about=job.about, seconds=seconds, error=error, is_winner=False)
-            for record, (seconds, error) in zip(finalists, outcomes, strict=True)
+            for record, (seconds, error, _) in zip(finalists, outcomes, strict=True)
         ]
         for failed in (record for record in results if record.error):
             job.keep(failed)

@@ -19,14 +19,13 @@ from loopwright.autotune.database.records import Log, Prediction, Record, ranked
 from loopwright.autotune.measure.executor import Trial
 from loopwright.autotune.measure.pool import TIMED_OUT
 from loopwright.autotune.measure.task_bundle import TaskBundle
-from loopwright.autotune.search.evolution import evolve, is_valid, random_choice
+from loopwright.autotune.search.evolution import Population, is_valid, random_choice, spread
 from loopwright.autotune.search.space import Space
 from loopwright.driver.inputs import Given
 from loopwright.errors import LoopwrightError
 
 Search = Literal["learned", "analytic", "random"]
 
-_FIRST_PICKS = 6  # trials of the analytic model's picks, before the learned model is used
 _ROUND = 8  # trials between two fits of the model, at least
 _PARENTS = 6
 _MOST_BORROWED = 1000  # records of other workloads that the model learns from
@@ -82,11 +81,13 @@ class Job:
         self.is_exhausted = len(trials) < count
         return trials
 
-    def record(self, trial: Trial, seconds: float | None, error: str | None) -> None:
+    def record(
+        self, trial: Trial, seconds: float | None, error: str | None, slowdown: float = 1
+    ) -> None:
         """Logs a trial's outcome. A run's first record also stores the program, for reports."""
         is_first = not self.records and trial.recipe.config is None
         about = self.about._replace(program=self.space.program.to_json(False) if is_first else None)
-        recipe, prediction = trial.recipe.logged, trial.prediction
+        recipe, prediction = trial.recipe.logged, trial.prediction._replace(slowdown=slowdown)
         self.records.append(Record(self.task, about, recipe, seconds, error, False, prediction))
         self.keep(self.records[-1])
 
@@ -116,7 +117,7 @@ class Job:
         """
         ranking = self.ranked()
         champion = [record for record in ranking if record.is_winner][:1]
-        fastest = sorted(ranking, key=lambda record: record.seconds or 0)
+        fastest = sorted(ranking, key=_steady)
         pick = [record for record in self.records[:1] if record in ranking]
         distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *pick, *fastest)}
         return [x for x, _ in islice(self.space.replayed(list(distinct.values())), count)]
@@ -154,22 +155,20 @@ class Job:
         """Yields candidates and their predicted times: picks, then evolved and random ones."""
         space, rng, picks = self.space, self._rng, self._picks
         if self.search != "random":
-            yield from ((pick.estimate, pick) for pick in picks[:_FIRST_PICKS])
+            yield picks[0].estimate, picks[0]
+            population = Population(space, [*picks, *space.rivals()], rng)
         while self.search != "random":
             own, others = self._training_records(len(picks[0].features))
             training = (own, others) if self.search == "learned" else ((), ())
             model = CostModel(*training, rng.randrange(2**31))
-            fastest = sorted(own, key=lambda record: record.seconds or 0)
+            fastest = sorted(own, key=_steady)
             choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
             best = islice((choice for choice in choices if is_valid(space, choice)), _PARENTS)
             parents = [*map(space.candidate, best), rng.choice(picks)]
-            if not (ranking := evolve(space, parents, model, self._seen, rng)):
+            if not (ranking := population.evolve(parents, model, self._seen)):
                 break
-            # The model's favourites are much alike, so some trials go further down its list.
-            half = self._round // 2
-            favourites, rest = ranking[:half], ranking[half : 16 * half]
-            yield from favourites
-            yield from rng.sample(rest, min(len(rest), half))
+            tried = [record.prediction.features for record in own] or [picks[0].features]
+            yield from islice(spread(ranking, tried), self._round - (not own))
         misses = 0
         while misses < _DRAWS:
             candidate = space.candidate(random_choice(space, rng.choice(picks).choice, rng))
@@ -188,6 +187,10 @@ class Job:
         ]
         others = [record for record in usable if record.task != self.task and version]
         return [x for x in usable if x.task == self.task], others[-_MOST_BORROWED:]
+
+
+def _steady(record: Record) -> float:
+    return record.steady_seconds
 
 
 def _text(recipe: Recipe) -> str:

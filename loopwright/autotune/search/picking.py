@@ -1,4 +1,4 @@
-"""`lw.compile`: takes a schedule from the log or from the analytic model, and measures nothing."""
+"""`lw.compile`: takes a schedule from the log or from the cost model, and measures nothing."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def compile(
     """Builds a program with an automatic schedule, and measures nothing.
 
     The schedule is the best one in the log for this program, target and thread count, or else the
-    analytic model's pick. The module's `origin` says which: "record" or "model". If the program
+    cost model's pick. The module's `origin` says which: "record" or "model". If the program
     was tuned at several sizes, each call runs the schedule of the nearest. On a CPU, the model too
     picks several for symbolic sizes where one would not serve. The module's `script()` shows them.
 
@@ -181,7 +181,7 @@ def _has_intrinsics(target: Target, schedule: Schedule) -> bool:
 
 
 def _estimated(space: RuleSpace, name: str, likely: Sequence[Point]) -> list[_Pick]:
-    """Returns the analytic model's picks, which are cached on disk."""
+    """Returns the cost model's picks, which are cached on disk."""
     program, machine = space.program, space.machine
     if program.sizes and not machine.target.gpu:
         versions = versions_of(program, machine, likely)

@@ -15,7 +15,15 @@ import numpy as np
 
 from loopwright.autotune.analysis import work
 from loopwright.autotune.analysis.machine import Machine
-from loopwright.autotune.analysis.sketch import Candidate, Choice, Options, Sketch, StageGroup, cycles_of, described
+from loopwright.autotune.analysis.sketch import (
+    Candidate,
+    Choice,
+    Options,
+    Sketch,
+    StageGroup,
+    cycles_of,
+    described,
+)
 from loopwright.autotune.cost import shipped
 from loopwright.autotune.cost.reranking import reranked
 from loopwright.autotune.cpu.fusion import FusionGroup
@@ -32,6 +40,7 @@ from loopwright.schedule import Schedule
 from loopwright.te import fast_convolution
 
 _PICKS = 8  # of each sketch, by the learned model
+_RIVALS = 100
 _TOLERATED = 1.05  # how much more a candidate may lose at nearby sizes than at its own
 _LIKELY_BITS = 22  # log2 of the guessed product of a tensor's symbolic extents, on a GPU
 
@@ -47,6 +56,10 @@ class Space(Protocol):
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         """Returns the candidates to start from, the most promising first."""
+
+    def rivals(self) -> list[Candidate]:
+        """Returns more candidates that are worth a look, if picking has found any."""
+        return []
 
     def knobs(self, choice: Choice) -> Sequence[Sequence[int]]:
         """Returns how many values each knob has, by group, in the sketch that `choice` picks."""
@@ -133,6 +146,10 @@ class RuleSpace(Space):
 
     def picks(self, rng: random.Random) -> list[Candidate]:
         return self._picks(_learned_ranking) if self._is_learned else self.analytic_picks()
+
+    def rivals(self) -> list[Candidate]:
+        near = sorted(self.near_picks(), key=lambda x: sum(self.shares(x)))
+        return list(map(self.candidate, near[:: len(near) // _RIVALS + 1]))
 
     def analytic_picks(self) -> list[Candidate]:
         """Returns the picks that the analytic model would make on its own, in its order."""

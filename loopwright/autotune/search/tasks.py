@@ -26,7 +26,12 @@ SizeList = Sequence[Mapping[Any, int]] | Mapping[Any, int | Sequence[int]]
 
 
 def spaces_of(
-    task: Tunable, machine: Machine, sizes: SizeList | None, inputs: Given, exact: bool, learned: bool = True
+    task: Tunable,
+    machine: Machine,
+    sizes: SizeList | None,
+    inputs: Given,
+    exact: bool,
+    learned: bool = True,
 ) -> list[tuple[Space, Given]]:
     """Returns a space and its inputs for each set of sizes. Other tasks' entries are ignored."""
     if isinstance(task, Template):

@@ -32,7 +32,7 @@ from loopwright.ir import Program, Var
 from loopwright.ir.sizes import value_at
 from loopwright.schedule import create_schedule
 
-_SECONDS_EACH, _TRIALS_EACH = 8, 8  # the least that is worth giving to a kernel
+_SECONDS_EACH, _TRIALS_EACH = 3, 8  # the least that is worth giving to a kernel
 _SMALLEST_SHARE = 0.002  # of a run; a kernel that takes less is not tuned
 _CANDIDATES = 4
 _RERANK_SHARE = 0.2  # of the budget

@@ -3,7 +3,6 @@ import time
 import warnings
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +11,7 @@ from loopwright.autotune.measure import parallel
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    machine = SimpleNamespace(of=lambda _: SimpleNamespace(threads=2))
-    monkeypatch.setattr(parallel, "Machine", machine)
+    monkeypatch.setattr(parallel, "thread_count", lambda: 2)
     monkeypatch.setattr(parallel, "_WORTH_STARTING", 0)
 
 
