@@ -27,7 +27,6 @@ LACKING = (
     "siphash24",
     "mako",
     "platformdirs",
-    "xgboost-cpu",
     "llvmlite>=0.50",
     "nvidia-cuda-crt==13.0.*",
     "nvidia-cuda-runtime==13.0.*",

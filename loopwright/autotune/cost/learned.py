@@ -1,59 +1,76 @@
-"""The model that learns during a search: XGBoost trees that correct what the others estimate."""
+"""The model that learns during a search: a Gaussian process over what the others got wrong.
+
+It suits a few dozen trials, and needs only NumPy. Importing XGBoost can take two seconds.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loopwright.autotune.analysis.sketch import Candidate
-from loopwright.autotune.database.records import Record
+from loopwright.autotune.database.records import Record, Task
 
-_FEWEST_RECORDS = 6
-_ROUNDS = 24
-_SETTINGS = {
-    "max_depth": 4,
-    "eta": 0.2,
-    "subsample": 0.8,
-    "colsample_bylevel": 0.3,
-    "min_child_weight": 0.5,
-    "tree_method": "exact",
-    "nthread": 1,  # idle OpenMP threads spin, and would disturb the next measurement
-    "verbosity": 0,
-}
+Floats = NDArray[np.float64]
+
+_FEWEST_RECORDS = 4
+_MOST_RECORDS = 150  # of the task, and as many of others
+_NOISE = 0.15  # the variance of a trial, over that of the errors
+_ACROSS_TASKS = 0.4  # the correlation between like changes to the schedules of two tasks
+_LARGEST_ERROR = 1.0  # in the logarithm; a worse schedule teaches no more
 
 
 class CostModel:
     """Predicts the seconds of candidates, by learning the log of measured over estimated time.
 
-    With too few records it returns the estimates. The records of `others` tasks have less weight
-    than the task's `own`.
+    Features count from those of each task's first pick, so that a change that helped one of the
+    `others` is expected to help this task too. `typical` candidates, the pick first, set their scale.
     """
 
-    def __init__(self, own: Sequence[Record], others: Sequence[Record], seed: int) -> None:
-        self._trees: Any = None
-        if len(own) + len(others) < _FEWEST_RECORDS:
+    def __init__(
+        self, own: Sequence[Record], others: Sequence[Record], typical: Sequence[Candidate]
+    ) -> None:
+        own = sorted(own, key=lambda record: record.steady_seconds)[:_MOST_RECORDS]
+        records, self._origin = [*own, *others[-_MOST_RECORDS:]], np.array(typical[0].features)
+        self._weights: Floats | None = None
+        if len(records) < _FEWEST_RECORDS:
             return
-        import xgboost  # takes half a second, which only tuning should pay
+        origins: dict[Task, object] = {x.task: x.prediction.features for x in reversed(others)}
+        numbers = {task: n for n, task in enumerate(dict.fromkeys(x.task for x in records))}
+        tasks = np.array([numbers[x.task] for x in records])
+        points = np.array([x.prediction.features for x in records])
+        points -= np.array([origins.get(x.task, self._origin) for x in records])
+        known = np.vstack([points, self._centred(typical)])
+        self._scale = np.maximum(known.std(0), 1e-3) * np.sqrt(max((known.std(0) > 1e-3).sum(), 1))
+        self._points = points / self._scale
 
-        records = [*own, *others]
-        seconds = np.array([record.steady_seconds for record in records], np.float64)
-        errors = np.log(seconds / [record.prediction.estimate for record in records])
-        # Each task's errors have a mean of their own, which says nothing of its schedules' order.
-        tasks = np.unique([hash(record.task) for record in records], return_inverse=True)[1]
-        means = np.bincount(tasks, errors) / np.bincount(tasks)
-        errors, self._level = errors - means[tasks], means[tasks[0]] if own else 0
-        # Being right about fast schedules matters most.
-        weights, own_seconds = np.full(len(records), 0.2), seconds[: len(own)]
-        weights[: len(own)] = (own_seconds.min(initial=np.inf) / own_seconds) ** 2 + 0.05
-        features = np.array([record.prediction.features for record in records], np.float32)
-        data = xgboost.DMatrix(features, label=errors, weight=weights, nthread=1)
-        self._trees = xgboost.train({**_SETTINGS, "seed": seed}, data, _ROUNDS)
+        # Each task's errors have a level of their own, which says nothing of its schedules' order.
+        errors = np.log([x.steady_seconds / x.prediction.estimate for x in records])
+        levels = np.array([np.median(errors[tasks == n]) for n in numbers.values()])
+        errors = np.minimum(errors - levels[tasks], _LARGEST_ERROR)
+        self._level = levels[0] if own else 0.0
+        covariance = self._likeness(self._points) * np.where(
+            tasks[:, None] == tasks, 1, _ACROSS_TASKS
+        )
+        weights = np.linalg.solve(covariance + _NOISE * np.eye(len(records)), errors)
+        self._weights = weights * np.where(np.arange(len(records)) < len(own), 1, _ACROSS_TASKS)
 
     def __call__(self, candidates: Sequence[Candidate]) -> Sequence[float]:
         estimates = np.array([candidate.estimate for candidate in candidates])
-        if self._trees is not None and candidates:
-            features = np.array([candidate.features for candidate in candidates], np.float32)
-            estimates *= np.exp(self._level + self._trees.inplace_predict(features))
+        if self._weights is not None and candidates:
+            likeness = self._likeness(self._centred(candidates) / self._scale)
+            estimates *= np.exp(self._level + (likeness * self._weights).sum(1))
         return list(estimates)
+
+    def _centred(self, candidates: Sequence[Candidate]) -> Floats:
+        points: Floats = np.array([x.features for x in candidates]) - self._origin
+        return points
+
+    def _likeness(self, points: Floats) -> Floats:
+        """The kernel. It avoids BLAS, whose threads would spin while the next trial is timed."""
+        products = np.einsum("if,jf->ij", points, self._points)
+        squares = (points**2).sum(1)[:, None] + (self._points**2).sum(1) - 2 * products
+        likeness: Floats = np.exp(-np.sqrt(np.maximum(squares, 0)))
+        return likeness

@@ -22,10 +22,15 @@ TRUST_ELSEWHERE = 0.5  # the share of a correction that is trusted on any other 
 
 def corrected(candidates: Sequence[Stages], target: Target) -> list[float]:
     """Returns the cycles of each candidate, from the estimates and features of its stages."""
-    rows = [row for stages in candidates for _, row in stages if row]
+    rows = [row for stages in candidates for _, row in stages if _is_known(row)]
     trust = 1 if (target.cpu.name, target.vector_bytes) in MEASURED else TRUST_ELSEWHERE
     factors = iter(np.exp(trust * trees()(rows)).tolist() if rows else ())
-    return [sum(x * next(factors) if row else x for x, row in stages) for stages in candidates]
+    return [sum(x * next(factors) if _is_known(row) else x for x, row in own) for own in candidates]
+
+
+def _is_known(features: Sequence[float]) -> bool:
+    """Whether a stage is of a kind that the trees were trained on, as its first feature says."""
+    return bool(features) and not features[0]
 
 
 @cache

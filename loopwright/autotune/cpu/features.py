@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Dimension
 from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES
+from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu.estimate import StageCost
 from loopwright.autotune.cpu.tiling import LoopPlan
 
@@ -33,18 +34,28 @@ class Surroundings(NamedTuple):
 
 
 def features(plan: LoopPlan, cost: StageCost, around: Surroundings) -> list[float]:
-    """Returns equally many numbers for every stage."""
+    """Returns equally many numbers for every stage. The first says whether it `_is_unusual`."""
     columns, rows, _ = plan.axes
     operands = (
         _operand(plan, cost, around, *sides) for sides in ((columns, rows), (rows, columns))
     )
     return [
+        _is_unusual(plan.analysis),
         *_terms(plan, cost, around),
         *_tile(plan, cost),
         *_blocks(plan, cost, around),
         *(x for own in operands for x in own),
         *_access(plan, cost, around, len(plan.analysis.accesses) - 1),
     ]
+
+
+def _is_unusual(analysis: StageAnalysis) -> bool:
+    """Whether the stage is of a kind that no generated program has, so that nothing was learned."""
+    is_gathered = any(x.is_gathered for x in analysis.accesses)
+    is_decoded = analysis.encoded and not analysis.dot
+    return bool(
+        analysis.scan or analysis.has_data_range or analysis.cases or is_gathered or is_decoded
+    )
 
 
 def _terms(plan: LoopPlan, cost: StageCost, around: Surroundings) -> Iterator[float]:

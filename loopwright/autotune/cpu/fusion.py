@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
+from math import log1p
 
 from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
 from loopwright.autotune.analysis.sketch import Cost, Costs, Knobs, Options, Replay, chosen
@@ -30,7 +31,8 @@ from loopwright.schedule.lowering.placement import attached_regions
 
 _LARGEST_PREFETCH = 8 << 10  # bytes of one tensor, for the next block
 _CLOSE = 1.35  # the estimate, over the best, up to which the learned model may prefer a point
-_PER_INSTRUCTION = 1e-4  # so 1% of the run time is worth about 40 ms of compiling
+_CHARGE = 0.04  # the share of the run time for which much code may grow by a factor of e
+_LITTLE_CODE = 450  # instructions, which take about 0.15 s to compile
 
 
 class FusionGroup:
@@ -142,11 +144,16 @@ class FusionGroup:
     def _streamed(self, nest: Nest) -> list[Tensor]:
         """Returns the outside tensors worth prefetching: each block touches a small part of them.
 
-        A gathered tensor is left out, because a prefetch would have to cover all of it.
+        One that is gathered or resampled is left out, since a prefetch might cover all of it.
         """
         blocks = [nest[0].block, *(plan.placement.shape for plan in nest[1:])]
         touched, size = bytes_touched(nest, blocks), self._program.sizes.bytes
-        gathered = {x.tensor for stage in self.stages for x in stage.accesses if x.is_gathered}
+        gathered = {
+            x.tensor
+            for stage in self.stages
+            for x in stage.accesses
+            if x.is_gathered or x.irregular
+        }
         unsuited = {*nest[0].placement.local, *self._program.constants, *gathered}
         outside = (x for x in touched if x not in unsuited)
         return [x for x in outside if touched[x] <= min(_LARGEST_PREFETCH, size(x) / 8)]
@@ -181,7 +188,7 @@ class FusionGroup:
 
 def charged(cycles: float, costs: Costs) -> float:
     """Adds to the cycles of some stages a charge for the time that their code takes to compile."""
-    return cycles * (1 + _PER_INSTRUCTION * sum([cost.instructions for cost in costs]))
+    return cycles * (1 + _CHARGE * log1p(sum([x.instructions for x in costs]) / _LITTLE_CODE))
 
 
 def _aliased(nest: Nest) -> Iterator[LoopPlan]:

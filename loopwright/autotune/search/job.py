@@ -28,7 +28,6 @@ Search = Literal["learned", "analytic", "random"]
 
 _ROUND = 8  # trials between two fits of the model, at least
 _PARENTS = 6
-_MOST_BORROWED = 1000  # records of other workloads that the model learns from
 _RECENT = 16  # trials over which progress is judged
 _HOPELESS = 4  # broken schedules, after which one that was never run is not offered
 _DRAWS = 200  # random draws in a row that find nothing new, before a space counts as exhausted
@@ -156,11 +155,11 @@ class Job:
         space, rng, picks = self.space, self._rng, self._picks
         if self.search != "random":
             yield picks[0].estimate, picks[0]
-            population = Population(space, [*picks, *space.rivals()], rng)
+            population = Population(space, typical := [*picks, *space.rivals()], rng)
         while self.search != "random":
             own, others = self._training_records(len(picks[0].features))
             training = (own, others) if self.search == "learned" else ((), ())
-            model = CostModel(*training, rng.randrange(2**31))
+            model = CostModel(*training, typical)
             fastest = sorted(own, key=_steady)
             choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
             best = islice((choice for choice in choices if is_valid(space, choice)), _PARENTS)
@@ -186,7 +185,7 @@ class Job:
             if (record.prediction.version, len(record.prediction.features)) == (version, width)
         ]
         others = [record for record in usable if record.task != self.task and version]
-        return [x for x in usable if x.task == self.task], others[-_MOST_BORROWED:]
+        return [x for x in usable if x.task == self.task], others
 
 
 def _steady(record: Record) -> float:
