@@ -19,12 +19,12 @@ KINDS = (
     ("elementwise", "permutation"),
 )
 _FOLDS = 5
-_MOST_FITTED = 200  # programs
+_MOST_FITTED = 220  # programs
 
 
 def fit(name):
     """Fits the costs of the CPU in one file of measurements, starting from those shipped now."""
-    lines = measurements.lines_of(measurements.FOLDER / f"{name}.jsonl.xz")[:_MOST_FITTED]
+    lines = measurements.lines_of(measurements.FOLDER / f"{name}.jsonl.xz")[-_MOST_FITTED:]
     target = measurements.target_of(lines[0])
     found = fitted([partial(measurements.timed, x) for x in lines], costs.shipped_costs(target))
     path = Path(costs.__file__).with_name("machines") / f"{name}.json"

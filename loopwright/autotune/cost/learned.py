@@ -25,8 +25,8 @@ _LARGEST_ERROR = 1.0  # in the logarithm; a worse schedule teaches no more
 class CostModel:
     """Predicts the seconds of candidates, by learning the log of measured over estimated time.
 
-    Features count from those of each task's first pick, so that a change that helped one of the
-    `others` is expected to help this task too. `typical` candidates, the pick first, set their scale.
+    Features count from those of each task's first pick, so a change that helped one of the `others`
+    should help this task too. The `typical` candidates, which start with the pick, set their scale.
     """
 
     def __init__(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from loopwright.autotune.analysis.sketch import Costs, Options, described
 from loopwright.autotune.cost import shipped
 from loopwright.autotune.cpu.fusion import FusionGroup, charged
+from loopwright.autotune.cpu.nests import Nest
 
-_CONSIDERED = 48  # distinct plans
+_CONSIDERED = 32  # distinct plans, in each step
+_LEADING = 3  # structures whose other points are scored too
 _COMBINED = 6  # runners-up whose changes are tried together
 
 
@@ -27,7 +29,12 @@ def reranked(group: FusionGroup) -> list[Options]:
         cycles = shipped.corrected(list(map(described, fresh.values())), target)
         scores.update(zip(fresh, map(charged, cycles, fresh.values()), strict=True))
 
-    score([*group.ranking, *group.passed])
+    # The analytic model's best are near twins, so first comes the best point of each structure.
+    structures = {x: _structure(group.estimate(x)[0]) for x in (*group.ranking, *group.passed)}
+    firsts: dict[Hashable, Options] = {}
+    score([*group.ranking, *(x for x, own in structures.items() if firsts.setdefault(own, x) is x)])
+    leading = {structures[x] for x in sorted(scores, key=scores.__getitem__)[:_LEADING]}
+    score(x for x, own in structures.items() if own in leading)
     # Descent moves one knob at a time, so good points each differ from an optimum in one way.
     best, *others = sorted(scores, key=scores.__getitem__)[: _COMBINED + 1]
     start = min(group.ranking, key=lambda x: sum(map(int.__ne__, x, best)))
@@ -38,6 +45,14 @@ def reranked(group: FusionGroup) -> list[Options]:
     score(combined)
     ranking = sorted(scores, key=scores.__getitem__)
     return group.ranking if group.is_corrected_by_lowering(ranking[0]) else ranking
+
+
+def _structure(nests: Sequence[Nest]) -> Hashable:
+    """Returns what sets a point apart most: its fusion, and each root's tile, order and packing."""
+    roots = ((len(nest), nest[0]) for nest in nests)
+    return tuple(
+        (n, x.axes, x.columns.size, x.rows.size, x.rows_outside, x.packing) for n, x in roots
+    )
 
 
 def _with_changes(point: Options, before: Options, after: Options) -> Options:

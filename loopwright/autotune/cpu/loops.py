@@ -102,7 +102,8 @@ class LoopNest:
                 copy = replay.schedule[packed]
                 if how == "block":
                     copy.compute_at(stage, self._copy_loop(operand))
-                schedule_copy(copy, sizes, plan.copy_rows, how == "whole" and is_threaded)
+                rows = 1 if operand.tensor in self._analysis.program.constants else plan.copy_rows
+                schedule_copy(copy, sizes, rows, how == "whole" and is_threaded)
                 tensor = packed if how == "whole" else tensor
             if plan.prefetches(operand, how):
                 stage.prefetch(tensor, self._tiles[0], 1)

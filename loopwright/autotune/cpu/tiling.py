@@ -375,6 +375,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
     # A copy that serves all steps would be made before the producers' first one.
     copied = (x for x, how in packing if how != "no" and x.tensor in placement.local)
     goes_down &= all(x.uses(batch[-1:] if batch_block > 1 else axes.rows) for x in copied)
+    copies = any(how != "no" and x.tensor not in analysis.program.constants for x, how in packing)
     return LoopPlan(
         analysis,
         placement,
@@ -387,7 +388,7 @@ def plan(analysis: StageAnalysis, choice: Mapping[str, Any], placement: Placemen
         unrolled,
         rows_outside,
         packing,
-        copy_rows=choice.get("copy_rows", 1) if any(how != "no" for _, how in packing) else 1,
+        copy_rows=choice.get("copy_rows", 1) if copies else 1,
         prefetch_output=choice.get("prefetch_output", False) and is_root,
         prefetch_panel=choice.get("prefetch_panel", False) and outer.tiles > 1,
         prefetch_block=choice["prefetch_block"] and is_root and tasks >= 32,

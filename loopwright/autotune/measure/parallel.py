@@ -34,14 +34,14 @@ def results(jobs: Sequence[Callable[[], T]]) -> Generator[tuple[int, T]]:
     """Yields each job's position and result, as it ends. Jobs are started in order."""
     pool, batch = _pool, _Batch(jobs)
     try:
-        while (n := batch.take()) is not None:
-            with pool.helping(batch):
-                result = jobs[n]()
-            yield n, result
-        while batch.lent:
-            n, outcome = batch.done.get()
-            batch.lent.remove(n)
-            yield n, outcome[0] if outcome else jobs[n]()
+        for _ in jobs:
+            n, outcome = batch.take() if batch.done.empty() else None, list[T]()
+            if n is None:
+                n, outcome = batch.done.get()
+            if not outcome:
+                with pool.helping(batch):
+                    outcome = [jobs[n]()]
+            yield n, outcome[0]
     except BaseException:
         batch.cancel()
         raise
@@ -52,7 +52,7 @@ class _Batch:
 
     def __init__(self, jobs: Sequence[Callable[[], Any]]) -> None:
         self.jobs, self.waiting = jobs, deque(range(len(jobs)))
-        self.lent: set[int] = set()  # the jobs that workers took, until their results are yielded
+        # The jobs that workers have ended, each with its result or, if it failed, with none.
         self.done: queue.SimpleQueue[tuple[int, list[Any]]] = queue.SimpleQueue()
         self.workers: set[WorkerProcess] = set()  # those that are running one
         self._lock = threading.Lock()
@@ -62,7 +62,6 @@ class _Batch:
             if not self.waiting:
                 return None
             if worker:
-                self.lent.add(self.waiting[0])
                 self.workers.add(worker)
             return self.waiting.popleft()
 

@@ -151,10 +151,12 @@ class Job:
                 yield Trial(recipe, prediction)
 
     def _candidates(self) -> Iterator[tuple[float, Candidate]]:
-        """Yields candidates and their predicted times: picks, then evolved and random ones."""
+        """Yields candidates and their predicted times: each sketch's pick, then evolved ones."""
         space, rng, picks = self.space, self._rng, self._picks
         if self.search != "random":
-            yield picks[0].estimate, picks[0]
+            sketches = dict.fromkeys(x.choice[0] for x in picks)
+            firsts = (next(x for x in picks if x.choice[0] == sketch) for sketch in sketches)
+            yield from ((x.estimate, x) for x in firsts)
             population = Population(space, typical := [*picks, *space.rivals()], rng)
         while self.search != "random":
             own, others = self._training_records(len(picks[0].features))
@@ -167,7 +169,7 @@ class Job:
             if not (ranking := population.evolve(parents, model, self._seen)):
                 break
             tried = [record.prediction.features for record in own] or [picks[0].features]
-            yield from islice(spread(ranking, tried), self._round - (not own))
+            yield from islice(spread(ranking, tried), self._round)
         misses = 0
         while misses < _DRAWS:
             candidate = space.candidate(random_choice(space, rng.choice(picks).choice, rng))
