@@ -51,7 +51,9 @@ def features(plan: LoopPlan, cost: StageCost, around: Surroundings) -> list[floa
 
 def _is_unusual(analysis: StageAnalysis) -> bool:
     """Whether the stage is of a kind that no generated program has, so that nothing was learned."""
-    is_gathered = any(x.is_gathered for x in analysis.accesses)
+    is_gathered = any(
+        x.is_gathered or (x.irregular and not analysis.depth) for x in analysis.accesses
+    )
     is_decoded = analysis.encoded and not analysis.dot
     return bool(
         analysis.scan or analysis.has_data_range or analysis.cases or is_gathered or is_decoded
