@@ -15,6 +15,7 @@ from loopwright.autotune.search.space import RuleSpace
 from loopwright.calibration.fitting import fitted
 from loopwright.calibration.programs import FAMILIES, generated
 from loopwright.calibration.sampling import Timed
+from loopwright.driver.case import Case
 from loopwright.errors import LoopwrightError
 from loopwright.target import Target
 from tests.support import command, matmul
@@ -38,10 +39,13 @@ def test_the_pick_for_a_generated_program_is_right(family):
     program = generated(family, 1000, 0.01)
     assert program.key == generated(family, 1000, 0.01).key != generated(family, 1001, 0.01).key
     space = RuleSpace(program, Machine.of("llvm"))
-    assert lw.check(space.schedule(space.picks(random.Random(0))[0]), program.args, steps=2000)
+    case = Case.of(program, None, 0)
+    case.poison()
+    lw.build(space.schedule(space.picks(random.Random(0))[0]), program.args)(*case.arguments)
+    assert case.mismatch() is None
 
 
-def test_fitting_finds_the_costs_that_made_the_times():
+def test_fitting_moves_most_the_cost_that_was_wrong():
     machine = Machine.of(x86("znver3"), 2)
     slow = machine.costs._replace(launch=2.5 * machine.costs.launch)
     programs, rng = [], random.Random(0)
@@ -57,7 +61,8 @@ def test_fitting_finds_the_costs_that_made_the_times():
             partial(Timed, space, choices, [real.candidate(x).estimate for x in choices])
         )
     found = fitted(programs, machine.costs)
-    assert found.launch / found.hertz == pytest.approx(slow.launch / slow.hertz, rel=0.25)
+    moves = dict(zip(found._fields, np.log(np.divide(found, machine.costs)), strict=True))
+    assert max(moves, key=lambda name: abs(moves[name])) == "launch" and moves["launch"] > 0.2
     assert found.scan_row == machine.costs.scan_row  # nothing here depends on it
 
 

@@ -15,8 +15,9 @@ WITH_CODE = [x for x in PAGES if {block.language for block in blocks(x.read_text
 # tests/docs/test_names.py checks the commands and flags of these, and
 # tests/autotune/measure/test_cluster.py tunes over TLS on one machine.
 NOT_RUN = {
+    "CONTRIBUTING.md": ["it takes an hour"],
     "README.md": ["it installs packages, and runs these tests"],
-    "tuning.md": ["it starts servers on several machines"],
+    "tuning.md": ["it takes a minute", "it starts servers on several machines"],
 }
 
 

@@ -158,7 +158,7 @@ def costs_of(target: Target) -> CpuCosts:
         return shipped
     try:
         return _parsed(path.read_bytes(), shipped).costs
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise LoopwrightError(
             f"cannot read the calibration {path}: {error!r}\n"
             "  Delete it, or run loopwright calibrate again."

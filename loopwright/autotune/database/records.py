@@ -258,7 +258,8 @@ def _text(records: Sequence[Record]) -> bytes:
 
 
 def _encode(record: Record) -> dict[str, Any]:
-    features = [float(f"{x:.4g}") for x in record.prediction.features]
+    features = [float(f"{x:.5g}") for x in record.prediction.features]
+    search = record.prediction._replace(features=features)._asdict()
     return {
         "version": FORMAT_VERSION,
         **record.task._asdict(),
@@ -271,7 +272,7 @@ def _encode(record: Record) -> dict[str, Any]:
         "fingerprint": record.recipe.fingerprint,
         "trace": record.recipe.trace,
         "about": record.about._asdict(),
-        "search": record.prediction._replace(features=features)._asdict(),
+        "search": {key: x for key, x in search.items() if (key, x) != ("slowdown", 1)},
     }
 
 
@@ -306,7 +307,7 @@ def _decode(row: Any) -> Record:
         bool(row.get("exact")),
     )
     measured = 1 if record.seconds is None else record.seconds
-    times = measured, prediction.estimate, prediction.predicted
+    times = measured, prediction.estimate, prediction.predicted, prediction.slowdown
     are_finite = all(abs(x) < 1e38 for x in prediction.features)
     if not (are_finite and all(0 < x < math.inf for x in times)):
         raise ValueError(row)

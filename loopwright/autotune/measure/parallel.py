@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import os
 import queue
+import sys
 import threading
 import warnings
 from collections import deque
@@ -17,9 +18,8 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from loopwright.autotune.measure.pool import WorkerProcess, worker_pool
+from loopwright.autotune.measure.pool import WorkerProcess
 from loopwright.codegen.llvm.jit import thread_count
-from loopwright.errors import LoopwrightError
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class _Pool:
     """The workers of this process. Each has a thread, which serves one batch after another."""
 
     def __init__(self) -> None:
-        self._offers: queue.SimpleQueue[tuple[_Batch, dict[str, str]]] = queue.SimpleQueue()
+        self._offers: queue.SimpleQueue[tuple[_Batch, object]] = queue.SimpleQueue()
         self._lock, self._count, self._spent = threading.Lock(), 0, 0.0
 
     def helping(self, batch: _Batch) -> ExitStack:
@@ -103,7 +103,7 @@ class _Pool:
 
     def _offer(self, batch: _Batch) -> None:
         wanted = min(thread_count() - 1, len(batch.waiting), _MOST_WORKERS)
-        with self._lock, suppress(RuntimeError):
+        with self._lock, suppress(RuntimeError, OSError):
             self._spent += _USUAL_JOB
             if self._spent + _USUAL_JOB * len(batch.waiting) < _WORTH_STARTING:
                 return
@@ -111,20 +111,20 @@ class _Pool:
                 threading.Thread(target=self._work, daemon=True).start()
                 self._count += 1
             for _ in range(wanted):
-                self._offers.put((batch, dict(os.environ)))
+                self._offers.put((batch, (dict(os.environ), os.stat(".").st_ino, [*sys.path])))  # noqa: PTH116
 
     def _work(self) -> None:
-        """Serves batches until none comes. New environment variables take a new worker."""
+        """Serves batches until none comes. Changed variables or paths take a new worker."""
         environment = None
-        with suppress(queue.Empty, OSError, LoopwrightError), ExitStack() as exits:
+        with suppress(queue.Empty), ExitStack() as exits:
             exits.callback(self._leave)
             process = exits.enter_context(ExitStack())
             while True:
                 batch, wanted = self._offers.get(timeout=_IDLE_SECONDS)
                 if batch.waiting and wanted != environment:
                     process.close()
-                    (worker,), _ = process.enter_context(worker_pool(1, CompileWorker, (), {}))
-                    environment = wanted
+                    worker, environment = WorkerProcess(CompileWorker, (), {}), wanted
+                    process.callback(worker.stop)
                 if batch.waiting:
                     with suppress(Exception):
                         batch.serve(worker)

@@ -28,9 +28,11 @@ from typing import Any
 
 from loopwright.autotune.formatting import error_text
 from loopwright.codegen.llvm.jit import unpinned
-from loopwright.files import temporary_folder, writing_temporaries
+from loopwright.files import temporary_folder
 
 TIMED_OUT = "timed out"  # how the error of a request that ran too long begins
+
+_ERROR_BYTES = 300  # how much of a crashed worker's last words are shown
 
 
 class WorkerError(Exception):
@@ -49,13 +51,8 @@ def worker_pool(
 
     Yields them, and a temporary folder for large inputs. Leaving the block kills them.
     """
-    imports = f"import {__name__} as pool, {service.__module__} as module"
-    code = f"{imports}; pool.serve(module.{service.__name__})"
-    command = [sys.executable, "-P", "-c", code, json.dumps(args)]
-    paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[3])])
-    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": paths, **variables}
     with temporary_folder() as folder, ExitStack() as exits:
-        workers = [WorkerProcess(command, environment, folder / f"errors{n}") for n in range(count)]
+        workers = [WorkerProcess(service, args, variables) for _ in range(count)]
         for worker in workers:
             exits.callback(worker.stop)
             worker.start()
@@ -65,8 +62,13 @@ def worker_pool(
 class WorkerProcess:
     """The parent's handle on one worker. If the worker dies, the next request starts another."""
 
-    def __init__(self, command: list[str], environment: Mapping[str, str], errors: Path) -> None:
-        self._command, self._environment, self._errors = command, environment, errors
+    def __init__(self, service: type, args: Sequence[object], variables: Mapping[str, str]) -> None:
+        imports = f"import {__name__} as pool, {service.__module__} as module"
+        code = f"{imports}; pool.serve(module.{service.__name__})"
+        self._command = [sys.executable, "-P", "-c", code, json.dumps(args)]
+        paths = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[3])])
+        own = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": paths, **variables}
+        self._environment = {**os.environ, **own}
         self._process: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
         # The tuner's notes on the running process, which are reset when it stops.
@@ -75,14 +77,13 @@ class WorkerProcess:
 
     def start(self) -> subprocess.Popen[bytes]:
         if self._process is None:
-            with writing_temporaries():
-                errors = self._errors.open("wb")
-            with errors, unpinned():
+            self._errors = os.memfd_create("errors")  # so a killed parent leaves no file behind
+            with unpinned():
                 self._process = subprocess.Popen(
                     self._command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=errors,
+                    stderr=self._errors,
                     env=self._environment,
                     start_new_session=True,  # Ctrl-C reaches only the parent, which stops this
                 )
@@ -112,10 +113,11 @@ class WorkerProcess:
             error, value = pickle.load(process.stdout)
         except (EOFError, pickle.UnpicklingError):
             code = process.wait()
+            start = max(os.fstat(self._errors).st_size - _ERROR_BYTES, 0)
+            said = os.pread(self._errors, _ERROR_BYTES, start).decode(errors="replace").strip()
             self.stop()
-            said = self._errors.read_text(errors="replace").strip()
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise WorkerError(f"crashed: {cause}. {said[-300:]}".strip()) from None
+            raise WorkerError(f"crashed: {cause}. {said}".strip()) from None
         if error:
             raise WorkerError(error)
         return value
@@ -140,6 +142,7 @@ class WorkerProcess:
     def stop(self) -> None:
         if process := self._process:
             self._process, self.builds, self.slots = None, 0, set()
+            os.close(self._errors)
             with suppress(BrokenPipeError), process:
                 process.kill()
 

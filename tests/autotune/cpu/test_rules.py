@@ -203,9 +203,13 @@ def picked_plan(*args):
     return plan
 
 
-def test_a_layer_asks_for_its_weights_a_panel_ahead():
+def test_a_layer_that_streams_its_weights_gains_by_asking_a_panel_ahead():
     X = te.placeholder((100, 500))
-    assert picked_plan(X, ops.matmul(X, te.constant(integers(500, 1500)))).prefetch_panel
+    program = te.Program([X, ops.matmul(X, te.constant(integers(500, 1500)))])
+    (group,) = RuleSpace(program, Machine.of("llvm", 2)).sketch(((0,),)).groups
+    plans = {x: group.plan(x, 0) for x in group.passed}
+    streaming = (x for x in plans.values() if x.axes.columns == (1,) and not x.rows_outside)
+    assert next(streaming).prefetch_panel
 
 
 @pytest.mark.parametrize("rows", [8, 16, 100])

@@ -42,6 +42,13 @@ def test_a_worker_sees_a_changed_environment(tmp_path, monkeypatch):
         assert outcomes(tmp_path / value, partial(os.getenv, "LOOPWRIGHT_TEST"))[1] == value
 
 
+def test_a_worker_follows_a_change_of_folder(tmp_path, monkeypatch):
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        assert outcomes(folder, os.getcwd)[1] == str(folder)
+
+
 @pytest.mark.parametrize(
     "act", [partial(int, "x"), partial(os._exit, 3), partial(warnings.warn, "careful")]
 )

@@ -67,7 +67,7 @@ def test_the_model_learns_from_listed_splits_of_any_length_under_the_target():
         Record(None, None, None, seconds, prediction=Prediction(features=x.features))
         for x, seconds in zip(both, (2.0, 3.0), strict=True)
     ]
-    np.testing.assert_allclose(CostModel(records * 8, (), seed=0)(both), [2, 3], rtol=0.02)
+    np.testing.assert_allclose(CostModel(records * 8, (), both)(both), [2, 3], rtol=0.02)
 
 
 def test_the_best_record_applies_to_the_same_arguments_only(tmp_path):
