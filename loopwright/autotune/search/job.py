@@ -116,7 +116,7 @@ class Job:
         """
         ranking = self.ranked()
         champion = [record for record in ranking if record.is_winner][:1]
-        fastest = sorted(ranking, key=_steady)
+        fastest = sorted(ranking, key=lambda record: record.steady_seconds)
         pick = [record for record in self.records[:1] if record in ranking]
         distinct = {_text(x.recipe): x for x in (*champion, *ranking[:1], *pick, *fastest)}
         return [x for x, _ in islice(self.space.replayed(list(distinct.values())), count)]
@@ -162,7 +162,7 @@ class Job:
             own, others = self._training_records(len(picks[0].features))
             training = (own, others) if self.search == "learned" else ((), ())
             model = CostModel(*training, typical)
-            fastest = sorted(own, key=_steady)
+            fastest = sorted(own, key=lambda record: record.steady_seconds)
             choices = (tuple(map(tuple, record.prediction.choice)) for record in fastest)
             best = islice((choice for choice in choices if is_valid(space, choice)), _PARENTS)
             parents = [*map(space.candidate, best), rng.choice(picks)]
@@ -188,10 +188,6 @@ class Job:
         ]
         others = [record for record in usable if record.task != self.task and version]
         return [x for x in usable if x.task == self.task], others
-
-
-def _steady(record: Record) -> float:
-    return record.steady_seconds
 
 
 def _text(recipe: Recipe) -> str:

@@ -114,9 +114,10 @@ class Expressions:
 
         for node in postorder((root,), unknown) if root not in self._sources else ():
             own: set[Source] = set()
-            if isinstance(node, ir.Load):
-                own = {node.source, _SCALARS} if node.type.lanes == 1 else {node.source}
-                own.difference_update([node.source] * (node.source in self.inputs))
+            if isinstance(node, ir.Load) and node.source not in self.inputs:
+                own.add(node.source)
+            if isinstance(node, ir.Load) and node.type.lanes == 1:
+                own.add(_SCALARS)
             self._sources[node] = own.union(*[self._sources[x] for x in node.operands if x.reads])
         for source in self._sources[root]:
             self._readers[source].append(root)

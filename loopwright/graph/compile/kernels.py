@@ -15,7 +15,7 @@ from loopwright.autotune.search.versions import Point
 from loopwright.driver.artifacts import KernelArtifact
 from loopwright.driver.building import BuildRequest, cached_artifact
 from loopwright.graph.compile.planning import KernelTask
-from loopwright.graph.compile.programs import define
+from loopwright.graph.compile.programs import KernelProgram, define
 from loopwright.graph.ir.node import Array
 from loopwright.graph.runtime.segments import CompiledKernel
 from loopwright.ir import Program
@@ -33,7 +33,7 @@ Use = tuple[KernelTask, int | None]
 
 class _Code(NamedTuple):
     artifacts: Sequence[KernelArtifact]
-    sources: Sequence[Sequence[int]] | None  # which of the program's constants each one is given
+    sources: Sequence[Sequence[int]] | None  # which of a definition's weights each one is given
     is_tuned: bool
 
 
@@ -42,6 +42,7 @@ class _Job:
     """Builds a program for each variant of the target. It is pickled without its weights."""
 
     program: Program
+    weights: Sequence[int | None]  # for each of its constants, the position among the weights
     overwrites: int | None
     likely: Sequence[Point]
     picker: Picker
@@ -55,14 +56,16 @@ class _Job:
             if variant is target.best_here and variant.host.runs_here:
                 artifact = artifact._replace(kernel=artifact.kernel.compiled_for(variant))
             artifacts.append(artifact)
-        own = _constants(program)
+        constants = zip(_constants(program), self.weights, strict=True)
+        own = {op: n for op, n in constants if n is not None}
         is_direct = all(x in own for request in requests for x in request.given)
-        sources = [list(map(own.index, x.given)) for x in requests] if is_direct else None
+        sources = [[own[op] for op in x.given] for x in requests] if is_direct else None
         return _Code(artifacts, sources, "model" not in self.picker.origins[_NAME])
 
     def __reduce__(self) -> tuple[Any, ...]:
         picker = replace(self.picker, records=self.picker.records_of(self.program.key))
-        return _unpickled, (self.program.to_json(False), self.overwrites, self.likely, picker)
+        rest = self.weights, self.overwrites, self.likely, picker
+        return _unpickled, (self.program.to_json(False), *rest)
 
 
 def _unpickled(program: str, *rest: Any) -> _Job:
@@ -95,10 +98,10 @@ class KernelCompiler:
         new = [key for key in tasks if key not in self._code]
         yield from (task for key in tasks if key in self._code for task in tasks[key])
         new.sort(key=lambda key: -_effort(tasks[key][0]))  # so that all cores finish together
-        jobs = [self._job(tasks[key][0].definition.program, key[1]) for key in new]
+        jobs = [self._job(tasks[key][0].definition, key[1]) for key in new]
         with closing(parallel.results(jobs)) as results:
             for n, code in results:
-                self._code[new[n]] = _with_weights(code, tasks[new[n]][0])
+                self._code[new[n]] = code
                 yield from tasks[new[n]]
 
     def compiled(self, task: KernelTask, overwrites: int | None) -> CompiledKernel:
@@ -107,8 +110,10 @@ class KernelCompiler:
         arrays = self._given(task, code)
         return CompiledKernel(list(zip(code.artifacts, arrays, strict=True)), code.is_tuned)
 
-    def _job(self, program: Program, overwrites: int | None) -> _Job:
-        return _Job(program, overwrites, self._likely.get(program.key, ()), self._picker)
+    def _job(self, definition: KernelProgram, overwrites: int | None) -> _Job:
+        program, positions = definition.program, {op: n for n, op in enumerate(definition.weights)}
+        weights = list(map(positions.get, _constants(program)))
+        return _Job(program, weights, overwrites, self._likely.get(program.key, ()), self._picker)
 
     def _given(self, task: KernelTask, code: _Code) -> list[Sequence[Array]]:
         """Returns the constants to fill each variant with.
@@ -121,16 +126,6 @@ class KernelCompiler:
             return [x.arrays for x in self._picker.requests(program.args, _NAME, likely)]
         own = [x.params["array"] for x in task.definition.weights.values()]
         return [[own[n] for n in positions] for positions in code.sources]
-
-
-def _with_weights(code: _Code, task: KernelTask) -> _Code:
-    """Makes the `sources` count among a task's weights, and not among its program's constants."""
-    constants, weights = _constants(task.definition.program), list(task.definition.weights)
-    given = [[constants[n] for n in own] for own in code.sources or ()]
-    is_direct = given and all(x in weights for own in given for x in own)
-    return code._replace(
-        sources=[list(map(weights.index, x)) for x in given] if is_direct else None
-    )
 
 
 def _effort(task: KernelTask) -> int:
