@@ -57,6 +57,18 @@ def recombine(form: Linear, scope: Scope) -> Linear:
     return form
 
 
+def undivided(form: Linear) -> Linear:
+    """Returns a form that is >= 0 just where `form` is, with no division if that is possible.
+
+    For example `x // 4 < 3` is `x < 12`, which loops can be partitioned on.
+    """
+    match list(form.terms.items()):
+        case [(atom, 1 | -1 as sign)] if inner := _by_constant(atom, Op.FLOORDIV):
+            x, divisor = inner
+            return x * sign + (form.constant * divisor + (divisor - 1) * (sign < 0))
+    return form
+
+
 def _constant_quotient(form: Linear, divisor: int, scope: Scope) -> int | None:
     low, high = scope.bounds(form)
     if low > -inf and high < inf and low // divisor == high // divisor:

@@ -8,7 +8,7 @@ from math import gcd, inf
 from loopwright.dtypes import BOOL, INDEX
 from loopwright.ir import arith
 from loopwright.ir.dag import Recursion, postorder, run
-from loopwright.ir.division import floordiv, floormod, recombine
+from loopwright.ir.division import floordiv, floormod, recombine, undivided
 from loopwright.ir.expr import (
     COMPARISONS,
     FALSE,
@@ -149,10 +149,7 @@ def _compare(comparison: Apply, scope: Scope) -> Expr:
         if scope.is_nonnegative(difference) and scope.is_nonnegative(-difference):
             return Const(BOOL, comparison.op is Op.EQ)
         return comparison
-    match list(form.terms.items()):
-        case [(Apply(Op.FLOORDIV, (x, Const(_, int(d)))), 1 | -1 as sign)] if d > 0:
-            # x // 4 < 3 is x < 12, which loops can be partitioned on.
-            form = Linear.of(x) * sign + (form.constant * d + (d - 1) * (sign < 0))
+    form = undivided(form)
     # 4 * i - 6 >= 0 is i - 2 >= 0: the integers let the constant round down.
     form, _ = form.divide(gcd(*form.terms.values()) or 1)
     if scope.is_nonnegative(form):

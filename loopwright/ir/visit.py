@@ -247,7 +247,8 @@ def sources_read(root: Stmt) -> set[Source]:
 
 
 def sources_written(root: Stmt) -> set[Source]:
-    return {element.source for element in elements_written(root)}
+    writes = (stmt for stmt in statements(root) if isinstance(stmt, Store | Invoke))
+    return {x.target if isinstance(x, Store) else x.tiles[0].source for x in writes}
 
 
 def elements_written(root: Stmt) -> Iterator[Load]:

@@ -14,6 +14,7 @@ from math import prod
 from loopwright import ir
 from loopwright.dtypes import BOOL
 from loopwright.ir import arith
+from loopwright.ir.division import undivided
 from loopwright.ir.expr import FALSE, TRUE, Const, Expr, as_int
 from loopwright.ir.extremes import least
 from loopwright.ir.linear import Linear, at_least_zero, slack
@@ -87,8 +88,8 @@ def find_guards(root: Stmt, scope: Scope, innermost: ir.Var | None = None) -> Gu
             for steady in (least(form, loops, scope) for form in forms):
                 if is_inner or steady is None or scope.is_nonnegative(-steady - 1):
                     excluded.add(node)
-                elif steady not in guard.steady and not scope.is_nonnegative(steady):
-                    guard.steady.append(steady)
+                elif undivided(steady) not in guard.steady and not scope.is_nonnegative(steady):
+                    guard.steady.append(undivided(steady))
             excluded.update([node] * (outcome is not guard.outcome))
     return {node: guard for node, guard in guards.items() if node not in excluded}
 

@@ -203,6 +203,10 @@ def _as_shuffled_loads(load: ir.Load, var: ir.Var, lanes: int) -> Expr | None:
     offsets = [Linear.of(simplify(x, scope)) for x in in_each_lane]
     if any(other.terms != offsets[0].terms for other in offsets):
         return None
+    is_one_vector = isinstance(load.source, ir.Buffer) and as_int(load.source.size) == lanes
+    if is_one_vector and not offsets[0].terms:
+        whole = ir.Load(load.source, (ir.Ramp(ZERO, 1, lanes),))
+        return ir.Shuffle(whole, whole, tuple(x.constant for x in offsets))
     runs: dict[int, list[int]] = defaultdict(list)  # each run's lanes, by its first offset
     for lane in sorted(range(lanes), key=lambda n: offsets[n].constant):
         at = offsets[lane].constant

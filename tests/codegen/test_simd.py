@@ -6,7 +6,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import te
-from tests.support import matmul
+from tests.support import assert_multiplies, matmul
 
 HASWELL = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 
@@ -41,3 +41,17 @@ def test_a_register_tile_stays_in_registers(shape):
     assert len(re.findall(r"vfmadd\d+ps.*ymm", loop)) == 12
     assert not re.search(r"\(%r[sb]p\).*ymm|ymm.*\(%r[sb]p\)", loop)
     assert not re.search(r"vfmadd\d+ss", assembly)
+
+
+@pytest.mark.parametrize("rows", [97, 101, 5])
+def test_one_loop_serves_the_whole_tiles_and_the_last_tile_of_the_last_block(rows):
+    A, B, C = matmul(rows, 40, 32)
+    s = te.create_schedule(C.op)
+    io, jo, ii, ji = s[C].tile(*C.op.axis, 6, 16)
+    block, io = s[C].split(io, 4)
+    s[C].reorder(block, io, jo, *C.op.reduce_axis, ii, ji)
+    s[C].parallel(block)
+    s[C].unroll(ii)
+    s[C].vectorize(ji)
+    assert lw.build(s, [A, B, C], HASWELL).get_source("asm").count("vfmadd") <= 12
+    assert_multiplies(lw.build(s, [A, B, C]), A, B, C)

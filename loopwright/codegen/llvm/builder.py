@@ -6,6 +6,7 @@ import itertools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loopwright.dtypes import INT32, DType
@@ -74,6 +75,17 @@ def string(name: str, text: str) -> str:
     return f'@{name} = private constant [{len(data)} x i8] c"{escaped}"'
 
 
+@dataclass(slots=True)
+class Cursor:
+    """A place in a function at which code can be added. It may hold others among its lines."""
+
+    label: str  # of the block that it has reached
+    lines: list[str | Cursor] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.lines))
+
+
 class Builder:
     """Writes one LLVM function. Intrinsics need no declaration, as LLVM adds one on first use.
 
@@ -83,16 +95,19 @@ class Builder:
     def __init__(self, head: str, params: Sequence[Value], attributes: str = "") -> None:
         self._head = f"define {head}({', '.join(map(str, params))}) #0 {attributes} {{"
         self._allocas: list[str] = []
-        self._lines: list[str] = []
         self._numbers = itertools.count()
-        self.label = "entry"
+        self.cursor = Cursor("entry")
+
+    @property
+    def label(self) -> str:
+        return self.cursor.label
 
     def do(self, instruction: str) -> None:
-        self._lines.append(f"  {instruction}")
+        self.cursor.lines.append(f"  {instruction}")
 
     def value(self, type: str, instruction: str) -> Value:
         name = f"%v{next(self._numbers)}"
-        self._lines.append(f"  {name} = {instruction}")
+        self.cursor.lines.append(f"  {name} = {instruction}")
         return Value(type, name)
 
     def binary(self, opcode: str, a: Value, b: Value) -> Value:
@@ -115,8 +130,8 @@ class Builder:
     def convert(self, opcode: str, value: Value, type: str) -> Value:
         return self.value(type, f"{opcode} {value} to {type}")
 
-    def call(self, type: str, callee: str, *args: Value) -> Value:
-        instruction = f"call {type} {callee}({', '.join(map(str, args))})"
+    def call(self, type: str, callee: str, *args: Value, inline: bool = False) -> Value:
+        instruction = f"call {type} {callee}({', '.join(map(str, args))}){' alwaysinline' * inline}"
         if type == "void":
             self.do(instruction)
             return Value(type, "")
@@ -152,8 +167,8 @@ class Builder:
         return [f"{role}{number}" for role in roles]
 
     def begin(self, label: str) -> None:
-        self._lines.append(f"{label}:")
-        self.label = label
+        self.cursor.lines.append(f"{label}:")
+        self.cursor.label = label
 
     def jump(self, label: str) -> str:
         """Ends the current block, and returns its label."""
@@ -182,10 +197,20 @@ class Builder:
         self.begin(after)
 
     @contextmanager
-    def loop(self, begin: Value, end: Value) -> Iterator[Value]:
-        """Emits a loop around the code written in the block, with a counter in [begin, end)."""
-        body, latch, after = self.labels("loop", "latch", "after")
-        before = self.branch(self.compare("icmp slt", begin, end), body, after)
+    def loop(self, begin: Value, end: Value, preheader: Cursor | None = None) -> Iterator[Value]:
+        """Emits a loop around the code written in the block, with a counter in [begin, end).
+
+        What is added at `preheader` runs before the first iteration, if there is one.
+        """
+        entered, before, body, latch, after = self.labels("pre", "ready", "loop", "latch", "after")
+        self.branch(self.compare("icmp slt", begin, end), entered, after)
+        self.begin(entered)
+        if preheader:
+            preheader.label = entered
+            self.cursor.lines.append(preheader)
+        self.jump(before)
+        self.begin(before)
+        self.jump(body)
         self.begin(body)
         following = Value("i64", f"%{latch}.next")
         counter = self.phi((begin, before), (following, latch))
@@ -193,10 +218,10 @@ class Builder:
         self.jump(latch)
         self.begin(latch)
         self.do(f"{following.name} = add nsw {counter}, 1")
-        self.branch(self.compare("icmp slt", following, end), body, after)
+        self.branch(self.compare("icmp ne", following, end), body, after)
         self.begin(after)
 
     def finish(self, result: Value | None = None) -> str:
         """Ends the function with a `ret` of `result`, and returns its text."""
         self.do(f"ret {result or 'void'}")
-        return "\n".join([self._head, "entry:", *self._allocas, *self._lines, "}\n"])
+        return "\n".join([self._head, "entry:", *self._allocas, str(self.cursor), "}\n"])

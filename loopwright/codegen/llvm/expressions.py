@@ -1,4 +1,4 @@
-"""Emits expressions as LLVM IR, reusing common subexpressions and masking inactive lanes."""
+"""Emits expressions as LLVM IR, sharing and hoisting subexpressions, and masking idle lanes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,16 @@ from itertools import zip_longest
 
 from loopwright import ir
 from loopwright.codegen.llvm import arithmetic, externs, memory
-from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i32, type_of
+from loopwright.codegen.llvm.builder import (
+    Builder,
+    Cursor,
+    Value,
+    constant,
+    constants,
+    i32,
+    type_of,
+)
+from loopwright.codegen.llvm.hoisting import Preheader, outermost
 from loopwright.dtypes import BOOL, INT32
 from loopwright.ir.dag import Recursion, postorder, run
 from loopwright.ir.expr import ZERO, Expr, Op, Source, as_int
@@ -17,6 +26,7 @@ from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
 _SCALARS = Source("any scalar", BOOL, ())  # a key under which to forget every scalar load at once
+_NO_SOURCES = frozenset[Source]()
 _LARGE_TILE = 10  # an accumulator of this many vectors leaves no register to spare
 
 
@@ -41,6 +51,8 @@ class Expressions:
         self._in_large_tile = False
         self.mask: Value | None = None  # the active lanes, or None for all
         self._may_be_empty = False  # whether the mask might have no lane in it
+        self._preheaders: list[Preheader] = []  # of the enclosing loops
+        self._certain = 0  # the first of those after which the current code is sure to run
 
     def emit(self, expr: Expr) -> Value:
         return run(self._emit(expr))
@@ -83,32 +95,68 @@ class Expressions:
     @contextmanager
     def region(self, mask: Value | None = None, may_be_empty: bool = False) -> Iterator[None]:
         """Opens a scope for code that does not always run, or runs only for the lanes in `mask`."""
-        saved = self.values, self._read, self.mask, self._may_be_empty
+        saved = self.values, self._read, self.mask, self._may_be_empty, self._certain
         self.values, self._read = self.values.new_child(), self._read.new_child()
+        self._certain = len(self._preheaders)
         if mask is not None:
             self.mask, self._may_be_empty = mask, may_be_empty
         yield
-        self.values, self._read, self.mask, self._may_be_empty = saved
+        self.values, self._read, self.mask, self._may_be_empty, self._certain = saved
+
+    @contextmanager
+    def loop(self, loop: ir.For, begin: Value, end: Value) -> Iterator[None]:
+        """Emits iterations [begin, end) of `loop` around the code written in the block."""
+        self.forget_memory()
+        is_entered = loop.kind is not ir.LoopKind.PARALLEL and (as_int(loop.extent) or 0) > 0
+        certain = self._certain if is_entered else len(self._preheaders)
+        with self.region():
+            self._preheaders.append(Preheader(loop, before := Cursor(""), self.values, certain))
+            self.values, self._certain = self.values.new_child(), certain
+            with self.b.loop(begin, end, before) as counter:
+                self.values[loop.var] = counter
+                yield
+            self._preheaders.pop()
 
     def active(self, condition: Value) -> Value:
         """Returns the mask of the lanes that are active and for which `condition` holds."""
         return condition if self.mask is None else self.b.binary("and", self.mask, condition)
 
     def _emit(self, node: Expr) -> Recursion[Value]:
+        if isinstance(node, ir.Const):
+            return constant(node.value, node.type)
         known = self._read if node.reads else self.values
         for level in known.maps:
             if node in level:
                 return level[node]
-        if node.reads and node.type.lanes == 1 and self._may_be_empty:
-            value: Value = yield self._if_any_lane(node)
+        sources = self._sources_of(node) if node.reads else _NO_SOURCES
+        first = self._first_preheader(node)
+        if (n := outermost(node, self._preheaders, first, sources)) < len(self._preheaders):
+            value: Value = yield self._hoisted(node, n)
+        elif node.reads and node.type.lanes == 1 and self._may_be_empty:
+            value = yield self._if_any_lane(node)
         else:
             value = yield self._node(node)
         known[node] = value
-        if node.reads:
-            self._note_sources(node)
+        for source in sources:
+            self._readers[source].append(node)
         return value
 
-    def _note_sources(self, root: Expr) -> None:
+    def _first_preheader(self, node: Expr) -> int:
+        """Returns how far out `node` may move. A load must not run where it would not have."""
+        is_stuck = self.mask is not None or self._in_large_tile
+        return 0 if not node.reads else len(self._preheaders) if is_stuck else self._certain
+
+    def _hoisted(self, node: Expr, position: int) -> Recursion[Value]:
+        """Emits `node` in one of the preheaders."""
+        b, inside, before = self.b, self._preheaders, self._preheaders[position]
+        saved = b.cursor, self.values, self._read, self._certain
+        b.cursor, self.values, self._read = before.cursor, before.values, before.read
+        self._preheaders, self._certain = inside[:position], before.certain
+        value: Value = yield self._emit(node)
+        (b.cursor, self.values, self._read, self._certain), self._preheaders = saved, inside
+        return value
+
+    def _sources_of(self, root: Expr) -> Set[Source]:
         def unknown(node: Expr) -> Iterator[Expr]:
             return (x for x in node.operands if x.reads and x not in self._sources)
 
@@ -119,13 +167,12 @@ class Expressions:
             if isinstance(node, ir.Load) and node.type.lanes == 1:
                 own.add(_SCALARS)
             self._sources[node] = own.union(*[self._sources[x] for x in node.operands if x.reads])
-        for source in self._sources[root]:
-            self._readers[source].append(root)
+        return self._sources[root]
 
     def _node(self, node: Expr) -> Recursion[Value]:
         b = self.b
         match node:
-            case ir.Const(_, number) | ir.Broadcast(ir.Const(_, number)):
+            case ir.Broadcast(ir.Const(_, number)):
                 return constant(number, node.type)
             case ir.Select():
                 return (yield from self._select(node))

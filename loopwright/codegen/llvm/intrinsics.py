@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import TypeGuard
 
@@ -125,11 +125,12 @@ def _wrapper(intrinsic: Intrinsic, callee: str, params: Sequence[str]) -> str:
     def load(tile: Tensor, pointer: Value) -> Value:
         return b.value(_vector(tile), f"load {_vector(tile)}, {pointer}, align {tile.type.bytes}")
 
+    call = partial(b.call, inline=is_built_in(intrinsic))  # LLVM judges a user's function itself
     if params[:1] == ["ptr"]:
-        b.call("void", callee, *pointers)
+        call("void", callee, *pointers)
     else:
         output, values = intrinsic.output, list(map(load, intrinsic.tiles, pointers))
-        result = b.call(values[0].type, callee, *values[len(values) - len(params) :])
+        result = call(values[0].type, callee, *values[len(values) - len(params) :])
         if intrinsic.accumulates and len(params) < len(values):
             result = b.binary("fadd" if output.type.is_float else "add", values[0], result)
         b.do(f"store {result}, {pointers[0]}, align {output.type.bytes}")

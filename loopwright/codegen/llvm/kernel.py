@@ -174,9 +174,7 @@ class _Statements:
         exprs.forget(stmt.tiles[0].source)
 
     def _loop(self, loop: ir.For, begin: Value, end: Value) -> None:
-        self.exprs.forget_memory()
-        with self.b.loop(begin, end) as counter, self.exprs.region():
-            self.exprs.values[loop.var] = counter
+        with self.exprs.loop(loop, begin, end):
             self.emit(loop.body)
 
     def _branch(self, stmt: ir.If) -> None:

@@ -23,6 +23,17 @@ DECLARED = "; declared by a user:"  # opens such a module, before its intrinsic'
 
 _RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python", "device")
 
+# A kernel arrives vectorized, unrolled and hoisted, so it needs few of LLVM's passes.
+_PASSES = (
+    "always_inliner",  # for intrinsics
+    "global_dead_code_eliminate",
+    "simplify_cfg",  # first, or instruction_combine sinks a loop's arithmetic away from its loads
+    "sroa",
+    "new_gvn",
+    "instruction_combine",
+    "simplify_cfg",
+)
+
 
 @cache
 def target_machine(triple: str, cpu: str = "", features: str = "", opt: int = 2) -> Any:
@@ -125,16 +136,16 @@ def _optimised(source: str, chosen: _Machine, runs_once: bool = False) -> Iterat
     with LOCK:
         machine = target_machine(chosen.triple, chosen.cpu, chosen.features)
         module = _parse(source, machine, f'"tune-cpu"="{chosen.tuning}"' * bool(chosen.tuning))
-        # Loopwright has vectorized and unrolled already, as the schedule says.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        if runs_once:
-            manager = llvm.create_new_module_pass_manager()
-            manager.add_sroa_pass()
-        else:
+        if any(_declared(source)):  # a user's code may need all of LLVM's passes
             manager = builder.getModulePassManager()
+        else:
+            manager = llvm.create_new_module_pass_manager()
+            for name in _PASSES[: 4 if runs_once else None]:
+                getattr(manager, f"add_{name}_pass")()
         manager.run(module, builder)
         _free(manager)
         yield machine, module

@@ -106,8 +106,10 @@ class PrefixScan:
             for distance in (1 << n for n in range((count - 1).bit_length())):
                 own, shifted, total = sums[-1], *(self._buffer("lanes", [loop]) for _ in "ab")
                 earlier = Load(own.source, (arith.maximum(loop.var - distance, 0),))
-                doubled = arith.select(loop.var >= distance, self._combine(shifted, own), own)
-                steps += [each(shifted, earlier), each(total, doubled)]
+                # The first lanes take the identity. If their sums were dropped instead, LLVM would
+                # fill them from any register, and the steps would wait for each other.
+                before = arith.select(loop.var >= distance, shifted, self._identity)
+                steps += [each(shifted, earlier), each(total, self._combine(before, own))]
                 sums += [shifted, total]
             last = Load(sums[-1].source, (loop.extent - 1,))
         steps.append(each(self._output, self._combine(carry, sums[-1]), state))

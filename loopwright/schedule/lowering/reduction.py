@@ -21,7 +21,7 @@ alone, such as `j <= i`, skips the tiles that it hides whole, and the others are
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -48,7 +48,7 @@ from loopwright.ir.visit import (
 from loopwright.schedule.lowering.domain import Domain, Loop
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest, weakened
 from loopwright.schedule.lowering.summation import Summation
-from loopwright.schedule.lowering.tails import by_rows_left
+from loopwright.schedule.lowering.tails import by_rows_left, last_rows
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
 MAX_TILE = 512  # elements: 32 registers of 16 lanes
@@ -183,7 +183,7 @@ class Reduction:
         self, loops: Sequence[Loop], acc: Sequence[Load], state: NestState, decorate: Decorate
     ) -> Stmt:
         """Builds the `loops` of a tile, which combine its terms into `acc`."""
-        tested, terms = self._guards_and_terms(state, self._terms)
+        tested, terms = self._guards_and_terms(loops, state, self._terms)
 
         def update(at: NestState) -> Stmt:
             own = terms(at.scope) if self._can_overhang(state) else self._masked(self._terms)
@@ -205,15 +205,18 @@ class Reduction:
         return None if loops else 0
 
     def _guards_and_terms(
-        self, state: NestState, values: Values
+        self, loops: Sequence[Loop], state: NestState, values: Values
     ) -> tuple[NestState, Callable[[Scope], Values]]:
         """Returns the guards that a tile must test, and a function that gives `values` in a scope.
 
         Where a tile overhangs the output, its spare accumulators are computed anyway, and
-        discarded. So the hot loop tests only the loads that would go out of range.
+        discarded. So the hot loop tests, or clamps, only the loads that would go out of range.
         """
         can_overhang = self._can_overhang(state)
         overhang = self._spatial(state.guards) if can_overhang else []
+        rows = (
+            {} if self._is_on_gpu else last_rows(loops, self._domain.loops, overhang, state.scope)
+        )
 
         def terms(scope: Scope) -> Values:
             if not (can_overhang and (overhang or self._output_masks)):
@@ -223,7 +226,8 @@ class Reduction:
             if is_inside is TRUE and not self._output_masks:  # as in a tile of the rows left
                 return [simplify(term, scope) for term in values]
             exact = scope.assume(is_inside)
-            safe = (rewrite_loads(simplify(term, exact), _or_zero) for term in values)
+            in_range = partial(_in_range, rows=rows, scope=state.scope.over(loops))
+            safe = (rewrite_loads(simplify(term, exact), in_range) for term in values)
             return [simplify(term, scope) for term in safe]
 
         return NestState(state.scope, [x for x in state.guards if x not in set(overhang)]), terms
@@ -365,5 +369,11 @@ def _are_one_run(outer: Loop, inner: Loop, element: Load) -> bool:
     return outer.kind is LoopKind.UNROLLED and steps == (as_int(inner.extent), 1)
 
 
-def _or_zero(load: Load) -> Expr:
-    return arith.guarded([arith.in_bounds(load)], load)
+def _in_range(load: Load, rows: Mapping[Var, Expr], scope: Scope) -> Expr:
+    """Returns `load`, at the last of the `rows` or else as zero where it would be out of range.
+
+    `scope` must hold for every row, since a spare row takes the place of another.
+    """
+    is_inside = simplify(arith.in_bounds(load), scope)
+    own = {var: last for var, last in rows.items() if var in is_inside.variables}
+    return substitute(arith.guarded([is_inside], load), own)

@@ -1,10 +1,14 @@
-"""Gives a register tile a version for each number of rows that a symbolic size can leave in it.
+"""Keeps tests out of the hot loop of a register tile whose last rows may be past the end.
+
+If a size is symbolic, the tile gets a version for each number of rows that can be left in it:
 
     if rows >= 4: ...the whole tile... elif rows >= 3: ...three rows... elif rows >= 2: ...
 
 Otherwise the last tile would test each load and compute rows that nobody stores. That costs more
 than a whole tile, and most of the time if a size is small, as it is when a decoder makes one token.
-At a fixed size, `partition_loops` peels the last tile instead.
+
+At a fixed size, `partition_loops` peels the last tile. It cannot if that tile's place depends on
+several loops, so then the spare rows read the last row again, and one loop serves every tile.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, as_int, index
+from loopwright.ir.expr import Expr, Var, as_int, index
 from loopwright.ir.linear import Linear, at_least_zero, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
@@ -41,6 +45,19 @@ def by_rows_left(
                 made = branch(test, build(loops, scope.assume(test)), made)
             return made
     return build(tile, scope)
+
+
+def last_rows(
+    tile: Sequence[Loop], nest: Sequence[Loop], overhang: Sequence[Expr], scope: Scope
+) -> dict[Var, Expr]:
+    """Maps the variables of a tile's rows to values that stop at the last row that is in range."""
+    peelable, clamped = [{x.var} for x in nest if x.kind is LoopKind.SERIAL], dict[Var, Expr]()
+    for rows in (x for x in tile if x.kind is LoopKind.UNROLLED and not x.axis.reduces):
+        if 1 < (as_int(rows.extent) or 0) <= MOST_VERSIONS:
+            for last in _spare_rows(rows, tile, overhang, scope):
+                if last.expr().variables not in peelable and scope.is_nonnegative(last):
+                    clamped[rows.var] = arith.minimum(clamped.get(rows.var, rows.var), last.expr())
+    return clamped
 
 
 def _spare_rows(

@@ -236,7 +236,8 @@ class TensorizedReduction(Reduction):
     ) -> Stmt:
         call, first = self._call, {x.var: ZERO for x in self._call.loops}
         output = Load(acc[0].source, tuple(substitute(i, first) for i in acc[0].indices))
-        tested, operands = self._guards_and_terms(state, call.operands)
+        around = [x for x in loops if x.var not in first]
+        tested, operands = self._guards_and_terms(around, state, call.operands)
         masks = [] if self._can_overhang(state) else self._output_masks
 
         def invoke(scope: Scope) -> Stmt:

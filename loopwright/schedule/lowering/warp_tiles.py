@@ -50,7 +50,7 @@ class WarpReduction(Reduction):
         return self._each_output(around[:first], [*around[first:], *replaced], scope, tile)
 
     def _warp_tile(self, around: Sequence[Loop], state: NestState) -> Stmt:
-        tested, terms = self._guards_and_terms(state, self._terms)
+        tested, terms = self._guards_and_terms(around, state, self._terms)
         inner = self._matched(around, tested, terms)
         tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
         (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
