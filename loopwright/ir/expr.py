@@ -12,14 +12,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import lru_cache, reduce
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
-from weakref import ref
 
 import numpy as np
 
@@ -27,6 +25,7 @@ from loopwright import dtypes
 from loopwright.dtypes import BOOL, FLOAT32, INDEX, INT32, INT64, DType
 from loopwright.errors import LoopwrightError
 from loopwright.ir.dag import postorder
+from loopwright.ir.interning import interned
 from loopwright.ir.printer import Precedence, Printer, Text
 
 Operand: TypeAlias = "Expr | bool | int | float | np.number[Any] | np.bool_"
@@ -115,27 +114,8 @@ _INFIX = {
 }
 _LOGICAL = {Op.OR: ("or", Precedence.OR), Op.AND: ("and", Precedence.AND)}
 
-# A `WeakValueDictionary` does the same, but its layers of Python take a tenth of a build's time.
-_table: dict[tuple[object, ...], ref[Expr]] = {}
 _serials = itertools.count()
 _NO_VARIABLES: frozenset[Var] = frozenset()
-
-
-class _HashConsed(type):
-    """The metaclass that makes a constructor return the existing node with the same fields."""
-
-    def __call__(cls, *parts: Any) -> Any:
-        # A constant's key holds its text, because 0.0 equals -0.0 and a NaN equals nothing.
-        key = (cls, parts[0], repr(parts[1])) if cls is Const else (cls, parts)
-        if (known := _table.get(key)) is not None and (node := known()) is not None:
-            return node
-        node = type.__call__(cls, *parts)
-        if isinstance(node, Var):
-            return node
-        own = ref(node, lambda _, drop=_remove_dead_weakref, table=_table: drop(table, key))  # type: ignore[misc]
-        while (first := _table.setdefault(key, own)()) is None:  # another thread may be first
-            _remove_dead_weakref(_table, key)
-        return first
 
 
 def _method(op: Op) -> Callable[[Expr, Operand], Expr]:
@@ -150,7 +130,7 @@ def _reflected(op: Op) -> Callable[[Expr, Operand], Expr]:
     return lambda self, other: binary(op, other, self)
 
 
-class Expr(metaclass=_HashConsed):
+class Expr:
     """A value. Evaluating one has no effect, except that `checked` can fail the call."""
 
     __slots__ = ("__weakref__", "form", "operands", "reads", "type", "variables")
@@ -259,7 +239,7 @@ class Expr(metaclass=_HashConsed):
 _set = object.__setattr__
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Const(Expr):
     """A scalar constant. `type` can represent `value` exactly."""
 
@@ -268,6 +248,10 @@ class Const(Expr):
 
     def __post_init__(self) -> None:
         self._derive(self.type, ())
+
+    @staticmethod
+    def _key(dtype: DType, value: bool | int | float) -> tuple[DType, str]:
+        return dtype, repr(value)  # because 0.0 equals -0.0, and a NaN equals nothing
 
     def __float__(self) -> float:
         return float(self.value)
@@ -325,7 +309,7 @@ class Axis(Var):
         return SimpleNamespace(min=self.begin, extent=self.extent)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Cast(Expr):
     """Converts `value`. Integers wrap; a float truncates and saturates, with NaN giving 0."""
 
@@ -344,7 +328,7 @@ class Cast(Expr):
         return printer.call(self.type.name, x)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Bitcast(Expr):
     """Reads the bits of `value` as another type of the same width."""
 
@@ -361,7 +345,7 @@ class Bitcast(Expr):
         return printer.call("bitcast", self.type.name, self.value)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Call(Expr):
     """Calls a C function without side effects, once for each lane.
 
@@ -385,7 +369,7 @@ class Call(Expr):
         return printer.call("extern", self.type.name, repr(self.function), *self.operands, *library)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Apply(Expr):
     """Applies `op`, lane by lane, to operands of one type."""
 
@@ -416,7 +400,7 @@ class Apply(Expr):
         return printer.call(op.value, *self.operands)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Select(Expr):
     """`then` where `condition` holds, else `otherwise`.
 
@@ -448,7 +432,7 @@ class Source:
     extents: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Load(Expr):
     """Reads an element, or one for each lane. A single index addresses the flattened source."""
 
@@ -522,7 +506,7 @@ class AxisRange(NamedTuple):
     extent: Expr
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Reduce(Expr):
     """Combines `values` over `axes`, in any order, and gives element `index` of the result.
 
@@ -575,7 +559,7 @@ class Reduce(Expr):
         return Text(f"{self.combiner.name}({text})" + f"[{self.index}]" * (len(self.values) > 1))
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Ramp(Expr):
     """The vector base, base + stride, base + 2 * stride and so on."""
 
@@ -593,7 +577,7 @@ class Ramp(Expr):
         return printer.call("ramp", self.base, self.stride, self.lanes)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Broadcast(Expr):
     """The vector with `value` in every lane."""
 
@@ -610,7 +594,7 @@ class Broadcast(Expr):
         return printer.call("broadcast", self.value, self.lanes)
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@interned
 class Shuffle(Expr):
     """Picks lanes from two vectors of one type: lane n is lane `picks[n]` of their concatenation.
 

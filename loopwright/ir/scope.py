@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable, Iterator
 from math import inf
 from typing import Protocol, TypeAlias
@@ -83,7 +82,9 @@ class Scope:
 
     def binding(self, var: Var, value: Expr) -> Scope:
         """Returns the scope of one copy of an unrolled loop. The copies share what they can."""
-        inner = copy.copy(self)
+        inner = object.__new__(Scope)  # `copy.copy` would take a tenth of the time to unroll
+        inner._limits, inner._facts, inner._intervals = self._limits, self._facts, self._intervals
+        inner.threads = self.threads
         inner.values, inner.copy_of = {**self.values, var: value}, (self, var)
         inner.simplified = {}
         inner._uniform = self._uniform and self._uniform.binding(var, value)

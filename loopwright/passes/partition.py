@@ -57,15 +57,16 @@ def partition_loops(function: Function, target: Target) -> Function:
     """Trims, peels and versions loops, so that their steady state has no guards."""
     scope = Scope.of_shapes(function.buffers)
     body = _partition(_trim(function.body, scope), scope, _BUDGET)
-    return replace(function, body=_version_loads(body, scope))
+    has_edges = any(map(is_piecewise, all_nodes(body)))
+    return replace(function, body=_version_loads(body, scope) if has_edges else body)
 
 
 def _version_loads(stmt: Stmt, scope: Scope) -> Stmt:
     """Leaves a gather only for the vectors that really meet an edge, in the tiles that do."""
-    if not any(map(is_piecewise, all_nodes(stmt))):
-        return stmt
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED):
         return map_scoped(stmt, scope, _version_loads)
+    if not any(is_piecewise(x) and stmt.var in x.variables for x in all_nodes(stmt)):
+        return stmt
     version = partial(plain_if_inside, lanes=stmt, scope=scope)
     return map_expressions(stmt, lambda expr: rewrite_loads(expr, version))
 

@@ -16,7 +16,7 @@ from itertools import groupby
 from loopwright.ir.expr import Expr, Load, Ramp, Shuffle, Source
 from loopwright.ir.linear import Linear
 from loopwright.ir.stmt import Block, Function, If, Stmt, Store, block
-from loopwright.ir.visit import loads, map_parts, rewrite_loads, unconditional
+from loopwright.ir.visit import all_nodes, loads, map_parts, rewrite_loads, unconditional
 from loopwright.target import Target
 
 PIECE_BYTES = 16
@@ -38,7 +38,8 @@ def transpose_tiles(function: Function, target: Target) -> Function:
             body += _with_stores(_with_loads(parts)) if is_store else parts  # type: ignore[arg-type]
         return block(body, stmt.allocations)
 
-    return replace(function, body=visit(function.body))
+    is_strided = (isinstance(x, Ramp) and abs(x.stride) > 1 for x in all_nodes(function.body))
+    return replace(function, body=visit(function.body)) if any(is_strided) else function
 
 
 def piece_length(element_bytes: int) -> int:

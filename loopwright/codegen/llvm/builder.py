@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from loopwright.dtypes import INT32, DType
@@ -26,6 +27,7 @@ class Value(NamedTuple):
         return f"{self.type.split()[0]} x {scalar}>" if self.type.startswith("<") else scalar
 
 
+@cache
 def type_of(dtype: DType) -> str:
     """Returns the LLVM type. A 16-bit float is an `i16`, since it is only moved or converted."""
     scalar = {32: "float", 64: "double"}.get(dtype.bits * dtype.is_float, f"i{dtype.bits}")
