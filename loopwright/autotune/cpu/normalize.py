@@ -63,9 +63,9 @@ def normalize(s: Schedule, machine: Machine, sizes: Sizes, cheap: int) -> None:
 
 def _gains_from_skipping(stage: Stage, sizes: Sizes) -> bool:
     """Whether a mask hides a good part of a long reduction, and not only a window's padding."""
-    if max(sizes(x.extent) for x in stage.op.reduce_axis) < _LONG_RANGE:
+    if not (long := [x for x in stage.op.reduce_axis if sizes(x.extent) >= _LONG_RANGE]):
         return False
-    if (found := masking.skipping(stage)) is None or not found.is_likely:
+    if (found := masking.skipping(stage, long)) is None or not found.is_likely:
         return False
     axes = (*found.seen.axis, *found.seen.reduce_axis)
     mask = Mask(found.seen.reduction, axes, [sizes(x.extent) for x in axes], sizes)

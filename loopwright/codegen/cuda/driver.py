@@ -184,7 +184,8 @@ class _Function(Builder):
         """
         kernels = self.load_word("i64", program, Program.KERNEL_COUNT)
         skipped = i64(0) if listed is Program.KERNELS else kernels
-        with self.loop(i64(0), self.load_word("i64", program, listed - 1)) as n:
+        with self.loop(i64(0), self.load_word("i64", program, listed - 1)) as loop:
+            n = loop.counter
             item = self.offset(self.load_word("ptr", program, listed), "[2 x i64]", n)
             position = self.binary("add", self.binary("add", n, skipped), i64(State.HANDLES))
             yield self.load_word("ptr", item, 0), self.load_word("i64", item, 1), position

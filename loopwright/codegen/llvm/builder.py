@@ -88,6 +88,17 @@ class Cursor:
         return "\n".join(map(str, self.lines))
 
 
+class Loop(NamedTuple):
+    """A loop that is being written, and the places at which code can be added to it."""
+
+    counter: Value
+    preheader: Cursor  # runs before the first iteration, if there is one
+    entry: str  # the block that jumps to the first iteration
+    phis: Cursor
+    start: Cursor  # of each iteration
+    latch: Cursor  # ends each iteration
+
+
 class Builder:
     """Writes one LLVM function. Intrinsics need no declaration, as LLVM adds one on first use.
 
@@ -199,29 +210,55 @@ class Builder:
         self.begin(after)
 
     @contextmanager
-    def loop(self, begin: Value, end: Value, preheader: Cursor | None = None) -> Iterator[Value]:
-        """Emits a loop around the code written in the block, with a counter in [begin, end).
+    def at(self, cursor: Cursor) -> Iterator[None]:
+        """Adds the code written in the block at `cursor`."""
+        saved, self.cursor = self.cursor, cursor
+        yield
+        self.cursor = saved
 
-        What is added at `preheader` runs before the first iteration, if there is one.
-        """
-        entered, before, body, latch, after = self.labels("pre", "ready", "loop", "latch", "after")
+    def _reserve(self) -> Cursor:
+        self.cursor.lines.append(cursor := Cursor(self.label))
+        return cursor
+
+    @contextmanager
+    def loop(self, begin: Value, end: Value) -> Iterator[Loop]:
+        """Emits a loop around the code written in the block, with a counter in [begin, end)."""
+        entered, ready, body, latch, after = self.labels("pre", "ready", "loop", "latch", "after")
         self.branch(self.compare("icmp slt", begin, end), entered, after)
         self.begin(entered)
-        if preheader:
-            preheader.label = entered
-            self.cursor.lines.append(preheader)
-        self.jump(before)
-        self.begin(before)
+        preheader = self._reserve()
+        self.jump(ready)
+        self.begin(ready)
         self.jump(body)
         self.begin(body)
         following = Value("i64", f"%{latch}.next")
-        counter = self.phi((begin, before), (following, latch))
-        yield counter
+        counter = self.phi((begin, ready), (following, latch))
+        loop = Loop(counter, preheader, ready, self._reserve(), self._reserve(), Cursor(latch))
+        yield loop
         self.jump(latch)
         self.begin(latch)
+        self.cursor.lines.append(loop.latch)
         self.do(f"{following.name} = add nsw {counter}, 1")
         self.branch(self.compare("icmp ne", following, end), body, after)
         self.begin(after)
+
+    def induction(self, loop: Loop, first: Value, step: int) -> Value:
+        """Returns an index or a byte pointer that grows by `step` in each iteration of `loop`.
+
+        Empty assembly hides that from LLVM, which then leaves it as it is.
+        """
+        following = Value(first.type, f"%v{next(self._numbers)}")
+        with self.at(loop.phis):
+            own = self.phi((first, loop.entry), (following, loop.latch.label))
+        with self.at(loop.latch):
+            is_pointer = first.type == "ptr"
+            moved = (
+                self.offset(own, "i8", i64(step))
+                if is_pointer
+                else self.binary("add", own, i64(step))
+            )
+            self.do(f'{following.name} = call {first.type} asm "", "=r,0"({moved})')
+        return own
 
     def finish(self, result: Value | None = None) -> str:
         """Ends the function with a `ret` of `result`, and returns its text."""

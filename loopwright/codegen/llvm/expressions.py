@@ -9,19 +9,12 @@ from itertools import zip_longest
 
 from loopwright import ir
 from loopwright.codegen.llvm import arithmetic, externs, memory
-from loopwright.codegen.llvm.builder import (
-    Builder,
-    Cursor,
-    Value,
-    constant,
-    constants,
-    i32,
-    type_of,
-)
+from loopwright.codegen.llvm.builder import Builder, Value, constant, constants, i32, type_of
 from loopwright.codegen.llvm.hoisting import Preheader, outermost
 from loopwright.dtypes import BOOL, INT32
 from loopwright.ir.dag import Recursion, postorder, run
-from loopwright.ir.expr import ZERO, Expr, Op, Source, as_int
+from loopwright.ir.expr import ZERO, Expr, Op, Source, as_int, index
+from loopwright.ir.linear import Linear
 from loopwright.ir.visit import is_check
 from loopwright.runtime.signature import Status
 
@@ -109,12 +102,10 @@ class Expressions:
         self.forget_memory()
         is_entered = loop.kind is not ir.LoopKind.PARALLEL and (as_int(loop.extent) or 0) > 0
         certain = self._certain if is_entered else len(self._preheaders)
-        with self.region():
-            self._preheaders.append(Preheader(loop, before := Cursor(""), self.values, certain))
-            self.values, self._certain = self.values.new_child(), certain
-            with self.b.loop(begin, end, before) as counter:
-                self.values[loop.var] = counter
-                yield
+        with self.region(), self.b.loop(begin, end) as code:
+            self._preheaders.append(Preheader(loop, code, self.values, certain))
+            self.values, self._certain = self.values.new_child({loop.var: code.counter}), certain
+            yield
             self._preheaders.pop()
 
     def active(self, condition: Value) -> Value:
@@ -150,7 +141,7 @@ class Expressions:
         """Emits `node` in one of the preheaders."""
         b, inside, before = self.b, self._preheaders, self._preheaders[position]
         saved = b.cursor, self.values, self._read, self._certain
-        b.cursor, self.values, self._read = before.cursor, before.values, before.read
+        b.cursor, self.values, self._read = before.code.preheader, before.values, before.read
         self._preheaders, self._certain = inside[:position], before.certain
         value: Value = yield self._emit(node)
         (b.cursor, self.values, self._read, self._certain), self._preheaders = saved, inside
@@ -289,6 +280,12 @@ class Expressions:
             uniform, first = _uniform_part(first)
             row = yield self._emit(uniform)
             buffer = self.b.offset(buffer, memory.element_type(element.type), row)
+        elif self._preheaders:
+            before = self._preheaders[-1]
+            if stream := before.stream(element.source, first, stride is not None):
+                if stream not in before.pointers:
+                    before.follow(self.b, stream, buffer, (yield self._emit(stream.start)))
+                buffer, first = before.pointers[stream], index(Linear.of(first).constant)
         return memory.Address(buffer, (yield self._emit(first)), stride, element.type)
 
     def _splat(self, scalar: Value, vector: str) -> Value:

@@ -74,9 +74,10 @@ def call(b: Builder, node: Call, operands: Sequence[Value], mask: Value | None) 
     mask = mask or constant(True, BOOL.vector(node.type.lanes))
     with (
         b.when(b.any_lane(mask)),
-        b.loop(i64(0), i64(node.type.lanes)) as lane,
-        b.when(b.value("i1", f"extractelement {mask}, {lane}")),
+        b.loop(i64(0), i64(node.type.lanes)) as loop,
+        b.when(b.value("i1", f"extractelement {mask}, {loop.counter}")),
     ):
+        lane = loop.counter
         scalars = [
             b.value(type_of(operand.type.scalar), f"extractelement {vector}, {lane}")
             for operand, vector in zip(node.operands, operands, strict=True)

@@ -222,12 +222,12 @@ class _Writer:
                         self.emit(body)
             case Repeat(var, count, goes_on, body):
                 (done,) = b.labels("done")
-                with b.loop(i64(0), value(count)) as counter, self._exprs.region():
+                with b.loop(i64(0), value(count)) as loop, self._exprs.region():
                     if goes_on:
                         (step,) = b.labels("step")
                         b.branch(self._read(True, Address(goes_on)), step, done)
                         b.begin(step)
-                    self._exprs.values[var] = counter
+                    self._exprs.values[var] = loop.counter
                     self.emit(body)
                 b.jump(done)
                 b.begin(done)

@@ -66,8 +66,11 @@ class Skipping(NamedTuple):
     is_likely: bool = True  # whether the hidden terms count for nothing, on ordinary values
 
 
-def skipping(stage: Stage) -> Skipping | None:
-    """Returns the stages that replace a reduction, or None if it has no terms to skip."""
+def skipping(stage: Stage, along: Sequence[Axis] = ()) -> Skipping | None:
+    """Returns the stages that replace a reduction, or None if it has no terms to skip.
+
+    Given the reduce axes to skip `along`, it passes over masks that limit only other ones.
+    """
     op: Compute = stage.op
     if (node := op.reduction) is None or any(x.reads for x in (*node.begins, *node.extents)):
         return None
@@ -76,7 +79,8 @@ def skipping(stage: Stage) -> Skipping | None:
         return None if boxed is None else Skipping(_with_reduction(op, boxed), None)
     if node.combiner.plain_ops not in ([Op.ADD], [Op.MAX], [Op.MIN]):
         return None
-    found = (_apart(stage, node, *choice) for choice in _masks(stage, node))
+    masks = (x for x in _masks(stage, node) if x[0].variables.intersection(along or node.axes))
+    found = (_apart(stage, node, *choice) for choice in masks)
     return next(filter(None, found), None)
 
 
