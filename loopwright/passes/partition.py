@@ -13,20 +13,21 @@ The copies are limited by a budget of code size. Any guards that are left become
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import FALSE, ZERO, Expr, Var, as_int
+from loopwright.ir.expr import FALSE, ZERO, Expr, Load, Var, as_int
 from loopwright.ir.extremes import greatest
 from loopwright.ir.linear import Linear, slack
 from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import NOTHING, For, Function, If, LoopKind, Stmt, block, branch
+from loopwright.ir.stmt import NOTHING, Buffer, For, Function, If, LoopKind, Stmt, block, branch
 from loopwright.ir.visit import (
+    accesses,
     all_nodes,
     elements_written,
     map_expressions,
@@ -150,13 +151,24 @@ def _specialise(loop: For, guards: Guards, scope: Scope) -> Stmt:
 
 
 def _rolled(stmt: Stmt) -> Stmt:
-    """Makes unrolled reduction loops serial, for edge code that runs too seldom to unroll."""
+    """Makes unrolled loops serial, for edge code that runs too seldom to unroll.
+
+    It keeps those that pick registers, or neighbours that may be transposed or meet an edge.
+    """
     stmt = map_parts(stmt, _rolled)
     if not (isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED):
         return stmt
     stores = list(elements_written(stmt))
-    moves = any(stmt.var in element.variables for element in stores)
-    return stmt if moves or not stores else replace(stmt, kind=LoopKind.SERIAL)
+    is_kept = not stores
+    if any(stmt.var in element.variables for element in stores):
+        elements = (x for inner in statements(stmt) for x in accesses(inner))
+        is_kept = any(stmt.var in i.variables for x in elements for i in _worth_unrolling(x))
+    return stmt if is_kept else replace(stmt, kind=LoopKind.SERIAL)
+
+
+def _worth_unrolling(element: Load) -> Sequence[Expr]:
+    is_in_registers = isinstance(element.source, Buffer) and element.source.is_accumulator
+    return element.indices if is_in_registers else element.indices[-1:]
 
 
 def _peel(loop: For, guards: Guards, scope: Scope) -> tuple[Stmt, Stmt, Stmt]:

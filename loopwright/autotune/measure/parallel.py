@@ -47,6 +47,11 @@ def results(jobs: Sequence[Callable[[], T]]) -> Generator[tuple[int, T]]:
         raise
 
 
+def warm_up(job: Callable[[], object]) -> None:
+    """Starts the workers ahead of many jobs. They do `job`, which imports what the others need."""
+    _pool.offer(_Batch([job] * _MOST_WORKERS))
+
+
 class _Batch:
     """The jobs of one call of `results`, which threads take for their workers."""
 
@@ -94,14 +99,14 @@ class _Pool:
         """Returns a `with` block for a job. If that runs long, workers are offered the others."""
         exits = ExitStack()
         if batch.waiting and not batch.workers:
-            timer = threading.Timer(0 if self._count else _SLOW_JOB, self._offer, [batch])
+            timer = threading.Timer(0 if self._count else _SLOW_JOB, self.offer, [batch])
             timer.daemon = True
             with suppress(RuntimeError):  # no thread can be started
                 timer.start()
             exits.callback(timer.cancel)
         return exits
 
-    def _offer(self, batch: _Batch) -> None:
+    def offer(self, batch: _Batch) -> None:
         wanted = min(thread_count() - 1, len(batch.waiting), _MOST_WORKERS)
         with self._lock, suppress(RuntimeError, OSError):
             self._spent += _USUAL_JOB

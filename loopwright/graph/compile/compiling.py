@@ -17,7 +17,7 @@ from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.database.records import Log, LogPath, Record
 from loopwright.autotune.search.picking import Picker
 from loopwright.driver.backends import backend_of
-from loopwright.graph.compile.kernels import KernelCompiler
+from loopwright.graph.compile.kernels import KernelCompiler, warm_up
 from loopwright.graph.compile.likely_sizes import likely_points, likely_scenarios
 from loopwright.graph.compile.planning import ControlTask, ExecutionPlan
 from loopwright.graph.compile.programs import title
@@ -32,6 +32,8 @@ from loopwright.runtime.library import valid_threads
 from loopwright.target import Target
 
 T = TypeVar("T")
+
+_MANY_NODES = 100  # a graph with these has enough kernels for all the cores
 
 
 class CompileOptions(NamedTuple):
@@ -71,7 +73,13 @@ def cached(graph: Dataflow, options: CompileOptions, key: object, make: Callable
     target, log, threads, exact, _ = options
     machines = [Machine.of(x, threads).identity for x in target.variants]
     tools = Target("llvm").identity, backend_of(target).tool_version()
-    return graph.origin.cached((key, target.text, machines, tools, exact, log.version()), make)
+
+    def made() -> T:
+        if len(graph.nodes) >= _MANY_NODES:
+            warm_up()
+        return make()
+
+    return graph.origin.cached((key, target.text, machines, tools, exact, log.version()), made)
 
 
 def code_of(

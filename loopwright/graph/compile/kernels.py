@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from loopwright.autotune.cost import shipped
 from loopwright.autotune.measure import parallel
 from loopwright.autotune.search.picking import Picker
 from loopwright.autotune.search.versions import Point
@@ -81,6 +82,15 @@ def _built(program: Program, request: BuildRequest, target: Target) -> KernelArt
 
 def _constants(program: Program) -> list[Constant]:
     return [op for op in program.operations if isinstance(op, Constant)]
+
+
+def warm_up() -> None:
+    """Starts the compile workers now, so that they are ready once a large graph is planned."""
+    parallel.warm_up(_preload)
+
+
+def _preload() -> None:
+    shipped.trees()
 
 
 class KernelCompiler:
