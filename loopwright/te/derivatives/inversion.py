@@ -46,8 +46,8 @@ def solve(load: Load, axes: Sequence[Axis], element: Sequence[Axis]) -> Solution
     for left, right in _equations(load, element, Scope().over(axes)):
         system.add(left, right)
     solution = system.solved(element)
-    work = _volume([*element, *solution.free])
-    return solution if work <= _MAX_WASTE * (_volume(axes) + _volume(element)) else None
+    work = volume([*element, *solution.free])
+    return solution if work <= _MAX_WASTE * (volume(axes) + volume(element)) else None
 
 
 def _equations(load: Load, element: Sequence[Axis], scope: Scope) -> list[tuple[Expr, Expr]]:
@@ -136,7 +136,7 @@ class _System:
         known = (others - form.without(pivot)).expr()  # so that step * pivot + others == known
         low, high = Scope().over(list(steps)).bounds(others)
         count = (high - low) // step + 1 if high - low < math.inf else math.inf
-        if step == 1 or not steps or count >= _volume(list(steps)):
+        if step == 1 or not steps or count >= volume(list(steps)):
             rest = known - others.expr()
             self._conditions += [(rest % step).equal(0)] * (step > 1)
             self._set(pivot, rest // step if step > 1 else rest)
@@ -163,5 +163,6 @@ def _size(axis: Axis) -> int:
     return _ASSUMED_SIZE if (size := as_int(axis.extent)) is None else size
 
 
-def _volume(axes: Sequence[Axis]) -> int:
+def volume(axes: Sequence[Axis]) -> int:
+    """Returns the number of points, with a guess for each symbolic extent."""
     return math.prod(map(_size, axes))

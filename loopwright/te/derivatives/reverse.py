@@ -31,6 +31,7 @@ from loopwright.te.derivatives import inversion, stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, total, zero
 from loopwright.te.derivatives.padding import padded_sum
+from loopwright.te.derivatives.presumming import presummed
 from loopwright.te.derivatives.recurrences import StepFunction, first_order
 from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
@@ -275,10 +276,14 @@ class _Reverse:
 
     def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
         """Adds `value` to the adjoint of what `load` reads, by a gather or else a scatter."""
-        if solution := inversion.solve(load, domain.axes, self._element(load.source)):
+        element, name = self._element(load.source), _name(load.source)
+        if solution := inversion.solve(load, domain.axes, element):
+            parts = presummed(load, domain.axes, path, value, solution, name)
+            if parts and (shorter := inversion.solve(load, parts.axes, element)):
+                solution, value = shorter, parts.value
             term = simplify(substitute(arith.guarded(path, value), solution.point), solution.scope)
-            free, element = solution.free, self._element(load.source)
-            if (whole := padded_sum(term, solution, element, _name(load.source))) is None:
+            free = solution.free
+            if (whole := padded_sum(term, solution, element, name)) is None:
                 whole = arith.guarded((solution.condition,), term)
                 whole = reductions.sum(whole, axis=free) if free else whole
             self._terms[load.source].append(whole)
