@@ -13,7 +13,7 @@ from loopwright.ops.definitions.extents import ceildiv, greatest
 from loopwright.ops.definitions.namespace import Labels, Shape, Term, Window
 from loopwright.ops.definitions.precision import working
 from loopwright.ops.definitions.products import label_extents
-from loopwright.ops.tensors.lazy import AnyTensor, Index, Lazy, over, reduce_axes
+from loopwright.ops.tensors.lazy import AnyTensor, Index, Lazy, over, reduce_axes, store
 
 
 def contract(terms: Sequence[Term], result: Labels) -> Lazy:
@@ -51,4 +51,10 @@ def overlap_add(x: AnyTensor, windows: Sequence[Window], shape: Shape) -> Lazy:
         term = te.if_then_else(te.all(*hits), x(*places, *taps), te.const(0, x.type))
         return over(te.sum, term, steps)
 
-    return Lazy(shape, element)
+    s = next((window.stride for window in windows if window.axis == len(shape) - 1), 1)
+    if s == 1:
+        return Lazy(shape, element)
+    # Neighbours in a row read different taps, so each phase of the stride is summed on its own.
+    split = *shape[:-1], s, ceildiv(shape[-1], s)
+    phases = store(Lazy(split, lambda i: element((*i[:-2], i[-1] * s + i[-2]))), "phases")
+    return Lazy(shape, lambda i: phases(*i[:-1], i[-1] % s, i[-1] // s))

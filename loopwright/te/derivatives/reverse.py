@@ -14,7 +14,6 @@ from loopwright.ir.expr import COMPARISONS, ONE, ZERO, AxisRange, Reduce, Source
 from loopwright.ir.extremes import greatest, least
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
-from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import (
     Compute,
     Extern,
@@ -27,11 +26,10 @@ from loopwright.ir.tensor import (
 )
 from loopwright.ir.visit import combine, extents_indexed_by, loads, rewrite, unconditional
 from loopwright.te import reductions
-from loopwright.te.derivatives import inversion, stages
+from loopwright.te.derivatives import stages
 from loopwright.te.derivatives.batching import batched
 from loopwright.te.derivatives.elementary import Path, adjoints, total, zero
-from loopwright.te.derivatives.padding import padded_sum
-from loopwright.te.derivatives.presumming import presummed
+from loopwright.te.derivatives.gathering import gathered
 from loopwright.te.derivatives.recurrences import StepFunction, first_order
 from loopwright.te.derivatives.repeatable import repeatable
 from loopwright.te.derivatives.stages import stage
@@ -277,15 +275,7 @@ class _Reverse:
     def _add(self, domain: _Domain, load: Load, path: Path, value: Expr) -> None:
         """Adds `value` to the adjoint of what `load` reads, by a gather or else a scatter."""
         element, name = self._element(load.source), _name(load.source)
-        if solution := inversion.solve(load, domain.axes, element):
-            parts = presummed(load, domain.axes, path, value, solution, name)
-            if parts and (shorter := inversion.solve(load, parts.axes, element)):
-                solution, value = shorter, parts.value
-            term = simplify(substitute(arith.guarded(path, value), solution.point), solution.scope)
-            free = solution.free
-            if (whole := padded_sum(term, solution, element, name)) is None:
-                whole = arith.guarded((solution.condition,), term)
-                whole = reductions.sum(whole, axis=free) if free else whole
+        if (whole := gathered(load, domain.axes, path, value, element, name)) is not None:
             self._terms[load.source].append(whole)
         else:
             places = (arith.guarded(path, x, ZERO) for x in load.indices)

@@ -200,7 +200,7 @@ def test_without_a_head_it_is_the_jacobian_and_a_head_may_be_a_batch():
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
-def test_a_long_sum_is_padded_and_still_keeps_infinities_in_their_place(stride):
+def test_a_long_sum_has_no_guards_and_still_keeps_infinities_in_their_place(stride):
     X, W = tensor(1, 2, 11), tensor(64, 2, 4)
     head = tensor(*(output := ops.conv(X, W, stride=stride)).shape)
     check(output, [X, W], run=natively)
@@ -210,8 +210,19 @@ def test_a_long_sum_is_padded_and_still_keeps_infinities_in_their_place(stride):
     for place in range(head.shape[2]):
         wanted[0, :, place * stride :][:, :4] += (h[0, :, place, None, None] * w).sum(0)
     (gradient,) = te.gradient(output, X, head)
-    assert any(op.name.endswith(".padded") for op in operations([gradient.op]))
+    unguarded = ".padded" if stride == 1 else ".taps"
+    assert any(op.name.endswith(unguarded) for op in operations([gradient.op]))
     np.testing.assert_allclose(lw.compile([W, head, gradient])(w, h), wanted)
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation", "padding", "groups"),
+    [(1, 2, 1, 0, 1), (3, 2, 1, 1, 1), (3, 2, 2, 2, 2), (2, 3, 1, 1, 1), (3, 4, 2, 0, 1)],
+)
+def test_the_adjoint_of_a_strided_convolution(window, stride, dilation, padding, groups):
+    X, W = tensor(1, 2, 7, 9), tensor(16, 2 // groups, window, window)
+    output = ops.conv(X, W, None, stride, padding, dilation, groups)
+    check(output, [X, W], order=1, run=natively)
 
 
 def test_ties_share_the_gradient():
