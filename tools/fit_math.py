@@ -63,8 +63,8 @@ def odd(function, high):
 # Each has its meaning, the arguments of `fit`, and its number of terms for each width of float.
 FITS = {
     "EXP": (
-        "exp(r) = 1 + r * P(r), for r in [0, ln 2]",
-        (0, LN2, lambda r: np.expm1(r) / r, lambda r: r),
+        "exp(r) = 1 + r * P(r), for r in [-ln 2 / 2, ln 2 / 2]",
+        (-LN2 / 2, LN2 / 2, lambda r: np.expm1(r) / r, lambda r: np.abs(r) / np.exp(r)),
         {32: 5, 64: 11},
     ),
     "EXPM1": (

@@ -7,7 +7,7 @@ from itertools import permutations
 
 from loopwright.autotune.analysis import rewrites
 from loopwright.autotune.analysis.access import accesses
-from loopwright.autotune.analysis.machine import PAGE_BYTES, Machine
+from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.mask import Mask
 from loopwright.autotune.analysis.stage import ProgramAnalysis, case_axes
 from loopwright.autotune.analysis.work import Sizes, weighted
@@ -134,8 +134,8 @@ def _should_inline(op: Compute, evaluations: int, places: int, sizes: Sizes, che
     return 0 < cost <= cheap and len(reads) <= cheap and repeats <= _CHEAP_REPEATS
 
 
-def _streams_short_rows(s: Schedule, op: Compute, machine: Machine, sizes: Sizes) -> bool:
-    """Whether a reduction goes once down a large matrix, of which threads would share each page.
+def _streams_rows(s: Schedule, op: Compute, machine: Machine, sizes: Sizes) -> bool:
+    """Whether a reduction goes once down a large matrix, of which threads would share each row.
 
     Such is a vector times a matrix. Whole rows for each thread stream faster. A constant is packed.
     """
@@ -146,9 +146,8 @@ def _streams_short_rows(s: Schedule, op: Compute, machine: Machine, sizes: Sizes
     outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
     row = outputs * matrix.tensor.type.bytes
     is_once = matrix.size == row * terms > machine.capacities[1] and terms >= 64 * machine.threads
-    return (
-        is_once and min(map(abs, matrix.strides)) >= outputs and row < PAGE_BYTES * machine.threads
-    )
+    is_near = row <= machine.target.cpu.caches[0]  # each thread adds into a whole row
+    return is_once and is_near and min(map(abs, matrix.strides)) >= outputs
 
 
 def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
@@ -157,10 +156,10 @@ def _factor(s: Schedule, stage: Stage, machine: Machine, sizes: Sizes) -> None:
     outputs, terms = sizes.volume(op.axis), sizes.volume(op.reduce_axis)
     own = {*op.axis, *op.reduce_axis}
     is_box = not any(x.extent.reads or x.extent.variables & own for x in op.reduce_axis)
-    is_long = terms >= 64 * outputs and outputs * terms >= _MANY_TERMS
-    if not is_box or outputs > _FEW_OUTPUTS or op.reduction.combiner.is_float_product:
+    is_long = terms >= 64 * outputs and outputs * terms >= _MANY_TERMS and outputs <= _FEW_OUTPUTS
+    if not is_box or op.reduction.combiner.is_float_product:
         return
-    if not (is_long or _streams_short_rows(s, op, machine, sizes)):
+    if not (is_long or _streams_rows(s, op, machine, sizes)):
         return
     counts = range(2 * machine.threads, 16 * machine.threads + 1, machine.threads)
     operands = accesses(loads(*op.body), op.reduce_axis, sizes)

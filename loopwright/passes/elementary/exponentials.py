@@ -26,27 +26,31 @@ _DOMINANT = {FLOAT32: 20, FLOAT64: 40}  # from here on, exp(x) + 1 rounds to exp
 
 
 def exp(x: Expr) -> Expr:
-    """Computes exp(x). `x` is clamped to a range at whose ends the result is 0 and infinity.
-
-    The exponent field cannot hold a subnormal power of two, so for x < 0 the power is built too
-    large, and then scaled down.
-    """
+    """Computes exp(x). `x` is clamped to a range at whose ends the result is 0 and infinity."""
     layout, inside = layout_of(x), clamp(x, _VANISHING[x.type], _OVERFLOWING[x.type])
-    cap = layout.bias if x.type is FLOAT64 else None  # no float32 is so near the end as to need it
-    rest, power = _split_exponent(inside, layout.bias, cap)  # the factor has that bias too
-    factor = either(bits_of(x) < 0, 0.5 ** (layout.mantissa + 1), 1, like=x)
-    return (1 + rest * polynomial(rest, coefficients.EXP)) * (_quotient(power, factor) * factor)
+    shifter, (high, low) = layout.shifter + 2 * layout.bias, ln2_for(x)
+    shifted = inside * (1 / math.log(2)) + shifter
+    n = shifted - shifter
+    rest = inside - n * high - n * low
+    return _scaled(1 + rest * polynomial(rest, coefficients.EXP), shifted, x)
 
 
 def exp2(x: Expr) -> Expr:
-    """Computes 2 ** x, exactly if x is whole. It scales in two steps, to reach both ends."""
+    """Computes 2 ** x, exactly if x is whole."""
     layout = layout_of(x)
-    below_normal, shifter = layout.mantissa + 2, layout.shifter + 2 * layout.bias
-    inside = clamp(x, 1 - layout.bias - below_normal, layout.bias + 1)
+    shifter = layout.shifter + 2 * layout.bias
+    inside = clamp(x, -1 - layout.bias - layout.mantissa, layout.bias + 1)
     shifted = inside + shifter
     rest = inside - (shifted - shifter)
-    factor = either(bits_of(x) < 0, 0.5**below_normal, 2, like=x)
-    near = 1 + rest * polynomial(rest, coefficients.EXP2)
+    return _scaled(1 + rest * polynomial(rest, coefficients.EXP2), shifted, x)
+
+
+def _scaled(near: Expr, shifted: Expr, x: Expr) -> Expr:
+    """Returns `near * 2 ** n`. n has the sign of x, and the low bits of `shifted` are n + 2 * bias.
+
+    No float holds the powers at either end of the range, so it scales in two steps.
+    """
+    factor = either(bits_of(x) < 0, 0.5 ** (layout_of(x).mantissa + 3), 2, like=x)
     return near * _quotient(_as_exponent(shifted), factor) * factor
 
 
