@@ -1,6 +1,6 @@
 """Fits the analytic cost model to this machine. `loopwright calibrate` runs `calibrate`.
 
-programs   generates varied programs
+programs   generates varied programs, from the `families`
 sampling   times a sample of one program's schedules
 fitting    finds the costs that best explain such timings
 """
@@ -25,7 +25,7 @@ from loopwright.target import Target
 _SAMPLES = 12  # of each program
 _SCALE = 0.15  # of the largest programs
 _TIMING_SHARE = 0.7  # of the time; fitting takes the rest
-_SLOW_TO_BUILD = ("attention",)
+_SLOW_TO_BUILD = ("attention", "two layers", "other conv")
 
 
 def calibrate(seconds: float, show: Callable[[float], None]) -> Calibration:

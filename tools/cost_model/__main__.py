@@ -11,12 +11,12 @@ from tools.cost_model import measurements, training
 
 # Families that are held out together, so that none has a twin in the training data.
 KINDS = (
-    ("matmul", "batched", "distance"),
-    ("dense", "skinny", "quantized"),
-    ("conv", "conv, channels last", "conv gradient"),
-    ("depthwise", "pooling", "stencil"),
-    ("reduction", "norm", "attention"),
-    ("elementwise", "permutation"),
+    ("matmul", "batched", "distance", "contraction", "similarity"),
+    ("dense", "skinny", "quantized", "two layers"),
+    ("conv", "conv, channels last", "conv gradient", "other conv"),
+    ("depthwise", "pooling", "stencil", "correlation"),
+    ("reduction", "norm", "attention", "image norm"),
+    ("elementwise", "permutation", "rearrangement"),
 )
 _FOLDS = 5
 _MOST_FITTED = 220  # programs

@@ -1,0 +1,1 @@
+"""The families of generated programs. Each is a function from a `Draw` to an output."""
