@@ -32,27 +32,31 @@ def vectorize(function: Function, target: Target) -> Function:
     def visit(stmt: Stmt, scope: Scope) -> Stmt:
         if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.VECTORIZED:
             return _Vectorizer(stmt, scope).stmt(stmt.body)
-        if isinstance(stmt, ir.For) and (count := _copies_at_an_edge(stmt)):
+        if isinstance(stmt, ir.For) and (count := _copies_with_patterns(stmt)):
             return block(visit(iteration(stmt, n), scope) for n in range(count))
         return map_scoped(stmt, scope, visit)
 
     return replace(function, body=visit(function.body, Scope.of_shapes(function.buffers)))
 
 
-def _copies_at_an_edge(loop: ir.For) -> int:
+def _copies_with_patterns(loop: ir.For) -> int:
     """Returns the extent of an unrolled loop that should be written out first, or else 0.
 
-    That is one on which it depends where a vector meets the edge of a tensor, as the lanes of
-    `A[max(loop * 8 + lane - 1, 0)]` do. Each copy then has a fixed pattern, and needs no gather.
+    That is one on which the pattern of a vector's lanes depends, as in `A[(loop * 8 + lane) // 3]`
+    or `A[max(loop * 8 + lane - 1, 0)]`. Each copy then has a fixed pattern, and needs no gather.
     """
     if loop.kind is not ir.LoopKind.UNROLLED:
         return 0
     inner = [x for x in ir.statements(loop) if isinstance(x, ir.For) and x.kind.is_expanded]
     lanes = {x.var for x in inner if x.kind is ir.LoopKind.VECTORIZED}
     fixed = {x.var for x in inner}
-    edges = (x.variables for x in all_nodes(loop) if is_piecewise(x))
-    is_worth_it = any(loop.var in used and used & lanes and used <= fixed for used in edges)
+    patterns = (x.variables for x in all_nodes(loop) if is_piecewise(x) or _is_division(x))
+    is_worth_it = any(loop.var in used and used & lanes and used <= fixed for used in patterns)
     return (as_int(loop.extent) or 0) * is_worth_it
+
+
+def _is_division(node: Expr) -> bool:
+    return isinstance(node, ir.Apply) and node.op in (Op.FLOORDIV, Op.MOD) and node.type is INDEX
 
 
 class _Vectorizer:

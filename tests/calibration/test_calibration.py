@@ -70,7 +70,7 @@ def test_fitting_moves_most_the_cost_that_was_wrong():
     ("name", "relative"),
     [
         ("znver2", "znver3"),
-        ("znver5", "znver3"),
+        ("znver4", "znver5"),
         ("haswell", "znver3"),
         ("icelake-server", "emeraldrapids"),
     ],

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import loopwright as lw
@@ -55,3 +56,31 @@ def test_one_loop_serves_the_whole_tiles_and_the_last_tile_of_the_last_block(row
     s[C].vectorize(ji)
     assert lw.build(s, [A, B, C], HASWELL).get_source("asm").count("vfmadd") <= 12
     assert_multiplies(lw.build(s, [A, B, C]), A, B, C)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_a_strided_load_under_a_mask_is_right_at_every_length(stride, dtype):
+    n = te.var("n")
+    X = te.placeholder((n,), dtype)
+    Y = te.compute(((n - 1) // stride + 1,), lambda i: X[i * stride])
+    s = te.create_schedule(Y)
+    s[Y].vectorize(s[Y].split(Y.op.axis[0], 16)[1])
+    f = lw.build(s, [X, Y])
+    assert dtype == "uint8" or "masked.gather" not in f.get_source("ll")
+    for size in range(1, 70):
+        x = np.arange(size).astype(dtype)
+        np.testing.assert_array_equal(f(x), x[::stride])
+
+
+@pytest.mark.parametrize("factor", [2, 3, 5])
+def test_an_interleaving_needs_no_gather(factor):
+    X = te.placeholder((factor, 9, 96))
+    Y = te.compute(
+        (9, 96 * factor),
+        lambda y, x: X[x % factor, y, x // factor] if factor < 5 else X[0, y, x // factor],
+    )
+    f, x = lw.compile([X, Y]), np.random.default_rng(0).random(X.shape, "f4")
+    expected = x.transpose(1, 2, 0).reshape(9, -1) if factor < 5 else x[0].repeat(factor, 1)
+    np.testing.assert_array_equal(f(x), expected)
+    assert "gather" not in f.get_source("ll")

@@ -54,8 +54,10 @@ def test_a_product_of_axes_has_a_limit():
 
 
 def test_the_stages_of_a_transposed_convolution():
-    Y = ops.conv_transpose(te.placeholder((1, 1, 2)), te.placeholder((1, 1, 3)), stride=2, name="Y")
-    assert [x.name for x in (*Y.op.input_tensors, Y)] == ["Y.taps", "Y"]
+    X, W = te.placeholder((1, 1, 2)), te.placeholder((1, 1, 3))
+    for stride, between in ((1, []), (2, ["Y.taps.phases"])):
+        s = te.create_schedule(ops.conv_transpose(X, W, stride=stride, name="Y"))
+        assert [x.name for x in s.stages if x.name[0] == "Y"] == ["Y.taps", *between, "Y"]
 
 
 def test_a_maximum_of_no_terms_is_its_identity():

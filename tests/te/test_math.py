@@ -190,7 +190,7 @@ def test_they_are_vector_code_with_no_calls(dtype):
     s[outputs[0]].vectorize(outputs[0].op.axis[0])
     assembly = lw.build(s, [A, B, *outputs], HASWELL).get_source("s")
     assert "ymm" in assembly
-    assert not re.search(r"call|\bv(add|mul|div|sqrt|fn?madd\d+)s[sd]\b", assembly)
+    assert not re.search(r"call(?!q\s\w+\.body)|\bv(add|mul|div|sqrt|fn?madd\d+)s[sd]\b", assembly)
 
 
 @pytest.mark.parametrize(

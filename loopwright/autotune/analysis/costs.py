@@ -23,6 +23,8 @@ from loopwright.target import Target, cpus
 
 FORMAT_VERSION = 1
 
+_AMD = "znver"  # a CPU outside that family is more like Intel's
+
 
 class CpuCosts(NamedTuple):
     """What things cost on one kind of CPU. Every number is positive."""
@@ -184,13 +186,13 @@ def shipped_costs(target: Target) -> CpuCosts:
 
 
 def nearest_relative(target: Target) -> Calibration:
-    """Finds a shipped CPU of the same name, family, vector width or size of level 2 cache."""
+    """Finds a shipped CPU of the same name, vector width, family or size of level 2 cache."""
 
     def distance(other: Calibration) -> tuple[float, ...]:
         is_kin = other.cpu.rstrip(digits) == target.cpu.name.rstrip(digits)  # znver3 and znver4
         widths = abs(math.log2(other.vector_bytes / target.vector_bytes))
         caches = abs(math.log2(other.caches[1] / target.cpu.caches[1]))
-        return other.cpu != target.cpu.name, not is_kin, widths, caches
+        return other.cpu != target.cpu.name, widths, not is_kin, other.cpu.startswith(_AMD), caches
 
     return min(_shipped(), key=distance)
 

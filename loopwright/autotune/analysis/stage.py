@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from itertools import groupby
-from math import prod
+from math import gcd, lcm, prod
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
 from loopwright.autotune.analysis.dot import dot_of
@@ -107,7 +107,7 @@ class StageAnalysis:
             along = self.dot.lane_axes.union(self.reduce_axes)
             self.step_work[along] += _WIDENING * self.dot.vectors * self.dot.is_widened  # type: ignore[assignment]
         self.step_cost, self.final_cost = self.step_work.total(), self.final_work.total()
-        self.periodic, self.distinct_loads = cache(self._periodic), cache(self._distinct_loads)
+        self.periods, self.distinct_loads = cache(self._periods), cache(self._distinct_loads)
         self.mask = Mask(node, self.axes, self.extents, sizes)
         self.accesses = [*self.operands, *self.others, self.output]
         self.accumulators = len(terms)  # 0 with no reduction, 1 for a sum, 2 for an argmax
@@ -168,18 +168,23 @@ class StageAnalysis:
         """Returns the axes that appear in the indices of `access`."""
         return self._positions(access.loads[0].variables)
 
-    def _periodic(self, access: Access) -> list[Dimension]:
-        """Returns the axes with an index like `i // 2`, whose pattern repeats in every vector."""
+    def _periods(self, access: Access) -> dict[Dimension, int]:
+        """Maps each axis with an index like `i // 2` to the length of its repeating pattern."""
         parts = list(nodes(*access.plain[0].indices))
-        odd = {
-            var
-            for x in parts
-            if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL)
-            if x.op not in (Op.FLOORDIV, Op.MOD) or self.lanes % (as_int(x.operands[1]) or 3)
-            for var in x.variables
-        }
-        near = (n for n in access.irregular if access.strides[n] == 1 and self.axes[n] not in odd)
-        return [] if any(x.reads for x in parts) else [(n,) for n in near]
+        periods = {n: 1 for n in access.irregular if access.strides[n] == 1}
+        for x in parts:
+            if isinstance(x, Apply) and x.op not in (Op.ADD, Op.SUB, Op.MUL):
+                divisor = x.op in (Op.FLOORDIV, Op.MOD) and as_int(x.operands[1])
+                for n in self._positions(x.variables).intersection(periods):
+                    periods[n] = lcm(periods[n], divisor or 0)
+        is_data = any(x.reads for x in parts)
+        return {(n,): period for n, period in periods.items() if period and not is_data}
+
+    @cached_property
+    def periodic_vectors(self) -> list[int]:
+        """The widths of a tile, in vectors, that make every tile meet the same pattern."""
+        periods = (n for x in self.accesses for n in self.periods(x).values())
+        return sorted({n // gcd(n, self.lanes) for n in periods if n <= _LONGEST_CASE} - {1})
 
     def _distinct_loads(self, access: Access, axis: int, count: int) -> int:
         """Counts the different loads of `access` in `count` neighbouring iterations of an axis."""

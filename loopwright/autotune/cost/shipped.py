@@ -16,7 +16,7 @@ from loopwright.autotune.cost.trees import Trees
 from loopwright.target import Target
 
 FILE_NAME = "trees.npz"
-MEASURED = {("znver3", 16), ("znver3", 32)}  # the CPUs and vector bytes in their training data
+MEASURED = {("znver3", 16), ("znver3", 32), ("znver5", 64)}  # CPUs and their vector bytes
 TRUST_ELSEWHERE = 0.5  # the share of a correction that is trusted on any other CPU
 
 

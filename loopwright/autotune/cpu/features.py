@@ -11,13 +11,16 @@ from collections.abc import Iterator, Sequence
 from math import log2
 from typing import NamedTuple
 
-from loopwright.autotune.analysis.access import Dimension
+from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu.estimate import StageCost
 from loopwright.autotune.cpu.tiling import LoopPlan
+from loopwright.ir.expr import Apply, Op, as_int
+from loopwright.ir.visit import nodes
 
 _ABSENT = -16.0  # below the logarithm of anything that is present
+_INTERLEAVINGS = range(2, 10)
 _PACKINGS = ("no", "block", "whole")
 
 
@@ -52,11 +55,22 @@ def features(plan: LoopPlan, cost: StageCost, around: Surroundings) -> list[floa
 def _is_unusual(analysis: StageAnalysis) -> bool:
     """Whether the stage is of a kind that no generated program has, so that nothing was learned."""
     is_gathered = any(
-        x.is_gathered or (x.irregular and not analysis.depth) for x in analysis.accesses
+        x.is_gathered or (not analysis.depth and _is_resampled(x)) for x in analysis.accesses
     )
     is_decoded = analysis.encoded and not analysis.dot
     return bool(
         analysis.scan or analysis.has_data_range or analysis.cases or is_gathered or is_decoded
+    )
+
+
+def _is_resampled(access: Access) -> bool:
+    """Whether an index is irregular in another way than an interleaving's, such as `i // 2`."""
+    operations = (x for x in nodes(*access.plain[0].indices) if x.operands)
+    return bool(access.irregular) and not all(
+        isinstance(x, Apply)
+        and x.op in (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.MOD)
+        and (x.op is not Op.FLOORDIV or as_int(x.operands[1]) in _INTERLEAVINGS)
+        for x in operations
     )
 
 
@@ -66,7 +80,7 @@ def _terms(plan: LoopPlan, cost: StageCost, around: Surroundings) -> Iterator[fl
     parts = (cost.stepping, cost.ending, cost.overhead, cost.stalled, cost.packing, moved.copying)
     yield from (part / cost.cycles for part in (*parts, *moved.waiting))
     yield _log(around.cycles / machine.costs.launch)
-    yield _log(cost.instructions)
+    yield from (_log(cost.instructions), machine.target.vector_bytes / LINE_BYTES)
 
 
 def _tile(plan: LoopPlan, cost: StageCost) -> Iterator[float]:
@@ -118,7 +132,7 @@ def _access(plan: LoopPlan, cost: StageCost, around: Surroundings, n: int) -> It
     yield from (access.tensor in analysis.program.constants, around.homes[n], len(access.loads))
     yield from (_log(access.size / second), _log(run.bytes / first), _log(block.bytes / second))
     yield from (_log(tile.runs), _log(tile.run / LINE_BYTES), _log(block.run / PAGE_BYTES))
-    yield tile.occupied / tile.bytes
+    yield from (tile.occupied / tile.bytes, access.stride(plan.axes.columns) is None)
     for dimension in (*plan.axes[:2], analysis.depth):
         stride = abs(access.stride(dimension) or 0) * access.tensor.type.bytes
         yield _log(min(stride, PAGE_BYTES) / LINE_BYTES)

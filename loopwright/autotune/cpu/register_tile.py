@@ -51,7 +51,8 @@ class RegisterTile:
         self._spatial |= {rows: plan.rows.size, columns: plan.columns.size}
         self._reduced = {x: analysis.length(x) for x in taps} | {analysis.depth: plan.depth.size}
         self.terms = prod(self._reduced.values())
-        whole, rest = divmod((plan.depth if on_depth else plan.columns).size, lanes)
+        self._width = (plan.depth if on_depth else plan.columns).size
+        whole, rest = divmod(self._width, lanes)
         (self._reduced if on_depth else self._spatial)[self._vector] = whole + (rest > 0)
         self._ragged = max(rest.bit_count() - 1, 0) / (whole + 1)  # 7 lanes move as 4, 2 and 1
         self.vectors = prod(self._spatial.values())
@@ -145,7 +146,8 @@ class RegisterTile:
             others = (x for n, x in enumerate(access.strides) if n not in self._vector)
             is_aligned = not access.is_shifted and not any(x % lanes for x in others)
             return Instructions(stride < 0, 1 if is_aligned else 1 + costs.straddling)
-        if stride is None and self._vector[-1:] in self._analysis.periodic(access):
+        period = self._analysis.periods(access).get(self._vector[-1:]) if stride is None else None
+        if period and period <= lanes and (lanes % period == 0 or self._width % period == 0):
             return Instructions(3, 2)
         if stride and 1 < stride <= 4 and access is not self._analysis.output:
             return Instructions(stride, stride)

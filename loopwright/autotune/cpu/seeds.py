@@ -50,6 +50,7 @@ def settings(plan: LoopPlan, axes: Axes, knobs: Knobs) -> Iterator[Setting]:
         tiles += [(1, 2)] * (not analysis.has_reuse)
     else:  # a tall tile is for transposing
         tiles = [(1, 2), (8, 1)] if axes.rows else [(1, 2)]
+        tiles += [(1, n) for n in analysis.periodic_vectors]
     for tile in tiles:
         for blocking in _blockings(plan, axes):
             yield common | {"tile": tile} | blocking

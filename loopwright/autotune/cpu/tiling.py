@@ -300,7 +300,7 @@ def _tiles(analysis: StageAnalysis) -> Iterator[tuple[int, int]]:
     for vectors in (1,) if analysis.cases else (2, 3, 4, 5, 6, 8, 1):
         if not analysis.depth:
             rows = (1,) if analysis.cases else (1, 2, 4, 8, 16)
-            if vectors.bit_count() == 1:
+            if vectors.bit_count() == 1 or vectors in analysis.periodic_vectors:
                 yield from ((n, vectors) for n in rows if n * vectors <= 32)
             continue
         for count in range(1, 15):

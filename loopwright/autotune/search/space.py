@@ -129,7 +129,7 @@ class RuleSpace(Space):
         self.key, self._is_gpu = program.key, bool(machine.target.gpu)
         self._nearby, self._resized = list(map(work.Sizes, nearby)), cache(self._resized_groups)
         self._is_learned = learned and not self._is_gpu
-        self.features_version = 2 if self._is_gpu else 5 if learned else 4
+        self.features_version = 2 if self._is_gpu else 7 if learned else 6
 
     @cached_property
     def _sketches(self) -> list[tuple[int, Sketch]]:

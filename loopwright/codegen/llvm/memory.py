@@ -9,6 +9,7 @@ from loopwright.dtypes import BOOL, INDEX, DType, parse
 
 _BYTE = parse("uint8")
 _WIDEST_GAP = 4  # the largest stride that is loaded as whole vectors
+_NARROWEST_MASKED = 4  # bytes; most CPUs load narrower lanes under a mask one by one
 _GATHERED_BYTES = 64  # a narrower vector is gathered faster by one load for each lane
 
 
@@ -60,6 +61,9 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     if at.stride == -1:
         return _reverse(b, _load(b, _forwards(b, at), mask and _reverse(b, mask), notes))
     is_gather = lanes > 1 and at.stride is None
+    can_mask = mask is None or at.dtype.bytes >= _NARROWEST_MASKED
+    if at.stride is not None and 1 < at.stride <= min(_WIDEST_GAP, lanes) and can_mask:
+        return _every_nth(b, at, at.stride, mask, notes)
     if mask is not None or (is_gather and lanes * at.dtype.bytes >= _GATHERED_BYTES):
         kind, pointers = _pointers(b, at, "load", "gather")
         zero = constant(0, at.stored)
@@ -67,8 +71,6 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     first = at.buffer if is_gather else b.offset(at.buffer, at.element, at.offset)
     if lanes == 1 or at.stride == 1:
         return b.value(result, f"load {result}, {first}, align {alignment}{notes}")
-    if at.stride is not None and 1 < at.stride <= min(_WIDEST_GAP, lanes):
-        return _every_nth(b, at, at.stride, notes)
     vector = Value(result, "poison")
     for lane in range(lanes):
         pointer = b.offset(first, at.element, _lane_offset(b, at, lane))
@@ -84,7 +86,7 @@ def _lane_offset(b: Builder, at: Address, lane: int) -> Value:
     return b.value(scalar, f"extractelement {at.offset}, i32 {lane}")
 
 
-def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
+def _every_nth(b: Builder, at: Address, stride: int, mask: Value | None, notes: str) -> Value:
     """Emits a strided load as whole vectors and shuffles. It reads nothing past the last lane."""
     lanes, last = at.dtype.lanes, (at.dtype.lanes - 1) * stride
     result = Value(type_of(at.stored), "poison")
@@ -92,7 +94,10 @@ def _every_nth(b: Builder, at: Address, stride: int, notes: str) -> Value:
         part = at._replace(offset=b.binary("add", at.offset, i64(start)), stride=1)
         places = (lane * stride - start for lane in range(lanes))
         picks = [lanes + x if 0 <= x < lanes else lane for lane, x in enumerate(places)]
-        result = b.shuffle(result, _load(b, part, None, notes), picks)
+        owners = (divmod(start + n, stride) for n in range(lanes))
+        wanted = [lanes if is_gap else lane for lane, is_gap in owners]
+        own = mask and b.shuffle(mask, constant(False, BOOL.vector(lanes)), wanted)
+        result = b.shuffle(result, _load(b, part, own, notes), picks)
     return result
 
 

@@ -56,5 +56,6 @@ def overlap_add(x: AnyTensor, windows: Sequence[Window], shape: Shape) -> Lazy:
         return Lazy(shape, element)
     # Neighbours in a row read different taps, so each phase of the stride is summed on its own.
     split = *shape[:-1], s, ceildiv(shape[-1], s)
-    phases = store(Lazy(split, lambda i: element((*i[:-2], i[-1] * s + i[-2]))), "phases")
+    sums = Lazy(split, lambda i: element((*i[:-2], i[-1] * s + i[-2])))
+    phases = store(sums, f"{x.name}.phases")
     return Lazy(shape, lambda i: phases(*i[:-1], i[-1] % s, i[-1] // s))

@@ -24,7 +24,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from loopwright.dtypes import INDEX
@@ -52,6 +52,7 @@ from loopwright.schedule.lowering.tails import by_rows_left, last_rows
 from loopwright.schedule.primitives.stage import MAX_REDUCED_LANES
 
 MAX_TILE = 512  # elements: 32 registers of 16 lanes
+_MANY_ROUNDS, _FEW_OUTPUTS = 16, 8192
 
 Values = Sequence[Expr]
 
@@ -114,8 +115,8 @@ class Reduction:
 
         blocks, tile, held = loops[:start], loops[len(loops[:start]) :], _spatial(loops)
         is_long = self._summation.is_long(_reducing(blocks), state.scope, _reducing(tile))
-        # Running totals live in the outputs, unless an epilogue, a stride or a carry prevents it.
-        is_in_place = self._has_no_epilogue() and not self._is_scattered(loops) and not is_long
+        is_apart = is_long or self._is_scattered(loops) or self._is_contended(blocks, held)
+        is_in_place = self._has_no_epilogue() and not is_apart  # running totals are in the outputs
         buffers = [] if is_in_place else self._buffers("total", held, False)
         totals = _elements(buffers, held) if buffers else self._outputs
         steps = []
@@ -322,6 +323,13 @@ class Reduction:
         last = loops[-1]
         is_vector = last.kind is LoopKind.VECTORIZED and not last.axis.reduces
         return is_vector and not any(last.var in i.variables for i in self._outputs[0].indices[-1:])
+
+    def _is_contended(self, blocks: Sequence[Loop], held: Sequence[Loop]) -> bool:
+        """Whether threads update a few outputs so often that they fight over cache lines."""
+        is_parallel = any(x.kind is LoopKind.PARALLEL for x in self._domain.loops if x not in held)
+        rounds = prod(as_int(x.extent) or _MANY_ROUNDS for x in _reducing(blocks))
+        size = prod(as_int(x.extent) or inf for x in held)
+        return is_parallel and rounds >= _MANY_ROUNDS and size <= _FEW_OUTPUTS
 
     def _first_block_always_runs(self) -> bool:
         return not self._term_masks and all((as_int(n) or 0) > 0 for n in self._reduce.extents)
