@@ -35,6 +35,23 @@ def smollm2_4bit(accuracy_level=None):
     return _kept(name, lambda path: quantising.to_4_bits(decoder(SMOLLM2), path, accuracy_level))
 
 
+def fixed(name, model, inputs):
+    """A copy of the file that `model` returns, with the shapes of the arrays in `inputs`."""
+
+    def write(path):
+        import onnx
+
+        proto = onnx.load(model())
+        for value in proto.graph.input:
+            dims = value.type.tensor_type.shape.dim
+            for dim, size in zip(dims, inputs[value.name].shape, strict=True):
+                dim.dim_value = size
+        del proto.graph.value_info[:]
+        onnx.save(proto, path)
+
+    return _kept(name, write)
+
+
 def lstm(hidden=256):
     text = f"""
         lstm (float[length, 1, {LSTM_FEATURES}] x) => (float[length, 1, 1, {hidden}] y) {{

@@ -70,7 +70,15 @@ def _minilm(file):
     return partial(files.downloaded, "Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx")
 
 
+def _fixed(name, model, make_inputs, *size):
+    file = partial(files.fixed, f"{name}-fixed".lower(), model, make_inputs(*size))
+    title = f"{name}, fixed at {'x'.join(map(str, size))}"
+    return Job(title, LOADERS, file, rotation(make_inputs, [size]))
+
+
 JOBS = [
+    _fixed("ResNet-50", files.resnet, _image, 224, 224),
+    _fixed("MiniLM", _minilm("model"), _sentences, 1, 128),
     Job("MiniLM at 18 sizes", LOADERS, _minilm("model"), rotation(_sentences, _SENTENCES)),
     Job("ResNet-50 at 4 sizes", LOADERS, files.resnet, rotation(_image, _IMAGES)),
     _generating("DistilGPT-2", "distilbert/distilgpt2", 6, 12, 64),
