@@ -19,7 +19,7 @@ KINDS = (
     ("elementwise", "permutation", "rearrangement"),
 )
 _FOLDS = 5
-_MOST_FITTED = 220  # programs
+_MOST_FITTED = 360  # programs
 
 
 def fit(name):
