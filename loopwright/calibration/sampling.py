@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -44,7 +44,15 @@ class Timed(NamedTuple):
 
 
 def timed_sample(space: RuleSpace, count: int, rng: random.Random) -> Timed:
-    """Builds, checks and times up to `count` schedules, most of them near the models' picks."""
+    """Times up to `count` schedules, most of them near the models' picks."""
+    sample, race = built_sample(space, count, rng)
+    return Timed(space, [x.choice for x in sample], race())
+
+
+def built_sample(
+    space: RuleSpace, count: int, rng: random.Random
+) -> tuple[list[Candidate], Callable[[], list[float]]]:
+    """Builds and checks a sample. Returns it, and a function that times it."""
     program, machine = space.program, space.machine
     sample, text = list(islice(_sample(space, count, rng), count)), program.to_json(False)
     jobs = [partial(_built, text, space.recipe(x), machine.target) for x in sample]
@@ -58,7 +66,7 @@ def timed_sample(space: RuleSpace, count: int, rng: random.Random) -> Timed:
         if problem := case.mismatch():
             raise InternalError(f"a schedule gave a wrong answer: {problem}")
     is_layer = sum(x.nbytes for x in weights) > _LARGE_WEIGHTS
-    return Timed(space, [x.choice for x in sample], _race(modules, case, is_layer, rng))
+    return sample, partial(_race, modules, case, is_layer, rng)
 
 
 def _sample(space: RuleSpace, count: int, rng: random.Random) -> Iterator[Candidate]:

@@ -7,7 +7,7 @@ from loopwright.autotune.analysis import costs
 from loopwright.autotune.cost import shipped
 from loopwright.calibration.fitting import fitted
 from tools import cost_model
-from tools.cost_model import measurements, training
+from tools.cost_model import fresh, measurements, training
 
 # Families that are held out together, so that none has a twin in the training data.
 KINDS = (
@@ -43,10 +43,10 @@ def evaluate():
     training.table("held-out programs", list(training.held_out(given, programs)), family)
     kinds = [lambda x, kind=kind: x.family in kind for kind in KINDS]
     training.table("held-out families", list(training.held_out(given, kinds)), family)
-    if len(names := sorted({x.cpu for x in given})) > 1:
-        cpus = [lambda x, name=name: x.cpu == name for name in names]
-        results = list(training.held_out(given, cpus, shipped.TRUST_ELSEWHERE))
-        training.table("held-out CPUs", results, attrgetter("cpu"))
+    names = sorted({x.cpu.partition("-")[0] for x in given})  # at all vector widths
+    cpus = [lambda x, name=name: x.cpu.startswith(f"{name}-") for name in names]
+    results = list(training.held_out(given, cpus, shipped.TRUST_ELSEWHERE))
+    training.table("held-out CPUs", results, attrgetter("cpu"))
 
 
 def main():
@@ -56,11 +56,12 @@ def main():
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(required=True)
-    for function in (measurements.measure, fit, train, evaluate):
+    for function in (measurements.measure, fit, train, evaluate, fresh.regret):
         commands.add_parser(function.__name__).set_defaults(function=function)
     commands.choices["measure"].add_argument("--minutes", type=float, default=30)
     commands.choices["measure"].add_argument("--target", default="llvm")
     commands.choices["fit"].add_argument("name", help="of a file of measurements, as znver3-256")
+    commands.choices["regret"].add_argument("--seeds", type=int, default=6)
     options = vars(parser.parse_args())
     options.pop("function")(**options)
 

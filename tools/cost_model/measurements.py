@@ -76,7 +76,7 @@ def timed(line, costs=None):
     """Returns a line's schedules as choices in today's space. The default costs are the shipped."""
     program, target = generated(line["family"], line["seed"]), target_of(line)
     if not program.key.startswith(line["key"]):
-        raise ValueError(f"seed {line['seed']} of {line['family']} is no longer the same program.")
+        raise ValueError(f"{line['family']} {line['seed']} is another program now. Drop its lines.")
     machine = Machine(target, line["threads"], costs or shipped_costs(target))
     space, found = RuleSpace(program, machine, learned=False), {}
     for values, microseconds in zip(line["schedules"], line["microseconds"], strict=True):

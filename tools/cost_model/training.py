@@ -19,18 +19,17 @@ from tools.cost_model import measurements
 
 ROUNDS = 300
 SETTINGS = {
-    "max_depth": 7,
-    "eta": 0.06,
+    "max_depth": 8,
+    "eta": 0.1,
     "colsample_bynode": 0.1,
     "subsample": 0.6,
     "max_bin": 32,
-    "min_child_weight": 2,
     "reg_lambda": 10,
     "base_score": 0,
     "seed": 0,
     "nthread": 1,  # so that the same timings give the same trees
 }
-_OUTLYING = 0.1  # the error past which one counts only linearly
+_OUTLYING = 0.2  # the error past which one counts only linearly
 _LEVEL = 0.03  # the share of a program's mean error that is learned too
 
 
