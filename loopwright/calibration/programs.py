@@ -38,6 +38,7 @@ FAMILIES: dict[str, Callable[[Draw], Tensor]] = {
     "correlation": windows.correlation,
     "image norm": streams.image_norm,
     "rearrangement": streams.rearrangement,
+    "transpose": streams.transpose,
 }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from loopwright.autotune.analysis import costs
 from loopwright.autotune.cost import shipped
 from loopwright.calibration.fitting import fitted
+from loopwright.calibration.programs import FAMILIES
 from tools import cost_model
 from tools.cost_model import fresh, measurements, training
 
@@ -16,7 +17,7 @@ KINDS = (
     ("conv", "conv, channels last", "conv gradient", "other conv"),
     ("depthwise", "pooling", "stencil", "correlation"),
     ("reduction", "norm", "attention", "image norm"),
-    ("elementwise", "permutation", "rearrangement"),
+    ("elementwise", "permutation", "rearrangement", "transpose"),
 )
 _FOLDS = 5
 _MOST_FITTED = 360  # programs
@@ -60,6 +61,9 @@ def main():
         commands.add_parser(function.__name__).set_defaults(function=function)
     commands.choices["measure"].add_argument("--minutes", type=float, default=30)
     commands.choices["measure"].add_argument("--target", default="llvm")
+    commands.choices["measure"].add_argument(
+        "--families", nargs="+", choices=FAMILIES, default=FAMILIES
+    )
     commands.choices["fit"].add_argument("name", help="of a file of measurements, as znver3-256")
     commands.choices["regret"].add_argument("--seeds", type=int, default=6)
     options = vars(parser.parse_args())

@@ -16,7 +16,7 @@ from pathlib import Path
 from loopwright.autotune.analysis.costs import shipped_costs
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.search.space import RuleSpace
-from loopwright.calibration.programs import FAMILIES, generated
+from loopwright.calibration.programs import generated
 from loopwright.calibration.sampling import Timed, timed_sample
 from loopwright.target import Target
 
@@ -26,12 +26,12 @@ _SAMPLES = 16  # of each program
 _ON_ONE_THREAD = 0.1  # the share of the programs
 
 
-def measure(target, minutes):
+def measure(target, minutes, families):
     """Times programs that the target's file lacks, a seed of each family in turn."""
     target, end = Target(target), time.monotonic() + 60 * minutes
     path = FOLDER / f"{target.cpu.name}-{8 * target.vector_bytes}.jsonl.xz"
     done = {(x["family"], x["seed"]) for x in lines_of(path)} if path.exists() else set()
-    for seed, family in ((n, x) for n in itertools.count() for x in FAMILIES):
+    for seed, family in ((n, x) for n in itertools.count() for x in families):
         if time.monotonic() > end:
             break
         if (family, seed) in done:

@@ -12,7 +12,7 @@ from math import log2
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
-from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES
+from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.cpu.estimate import StageCost
 from loopwright.autotune.cpu.tiling import LoopPlan
@@ -136,7 +136,11 @@ def _access(plan: LoopPlan, cost: StageCost, around: Surroundings, n: int) -> It
     for dimension in (*plan.axes[:2], analysis.depth):
         stride = abs(access.stride(dimension) or 0) * access.tensor.type.bytes
         yield _log(min(stride, PAGE_BYTES) / LINE_BYTES)
-        yield _log(min(stride & -stride, PAGE_BYTES) / LINE_BYTES)  # how far it is aligned
+        yield _log(min(stride & -stride, second) / LINE_BYTES)  # how far it is aligned
+    # A walk down a column fills only some sets of a cache, if its pitch is a power of two.
+    pitch = max(abs(access.stride(x) or 0) for x in plan.axes[:2]) * access.tensor.type.bytes
+    yield from (_log(run.runs), _log(run.run / LINE_BYTES), _log(run.occupied / first))
+    yield _log(run.runs * min(pitch & -pitch, second // WAYS) / second)
 
 
 def _log(x: float) -> float:

@@ -16,6 +16,7 @@ Setting = dict[str, Any]  # a value for some knobs; for a count, the nearest tha
 
 _TASKS = 4  # for each thread, where a block need not be large
 _FEW_ROWS = 8
+_STRIPE = 32, 512  # the columns and rows of a transposed block
 _DEPTH = 256  # of a block whose panel stays in the level 1 cache
 
 
@@ -50,6 +51,7 @@ def settings(plan: LoopPlan, axes: Axes, knobs: Knobs) -> Iterator[Setting]:
         tiles += [(1, 2)] * (not analysis.has_reuse)
     else:  # a tall tile is for transposing
         tiles = [(1, 2), (8, 1)] if axes.rows else [(1, 2)]
+        tiles += [(8, 2)] * analysis.is_transpose
         tiles += [(1, n) for n in analysis.periodic_vectors]
     for tile in tiles:
         for blocking in _blockings(plan, axes):
@@ -73,6 +75,11 @@ def _blockings(plan: LoopPlan, axes: Axes) -> Iterator[Setting]:
     yield {"row_blocks" if is_tall else "column_blocks": tasks}
     if not axes.on_depth and any(_is_read_once(x, plan, axes) for x in analysis.operands):
         yield {"depth": 4, "column_blocks": parts}  # a few of its rows at a time, from end to end
+    if analysis.is_transpose and axes.rows:  # a narrow block uses each line before it is evicted
+        columns, rows = (
+            ceil(plan.placement.length(x) / n) for x, n in zip(axes[:2], _STRIPE, strict=True)
+        )
+        yield {"column_blocks": columns, "row_blocks": rows, "rows_outside": False}
     if not (analysis.has_reuse and axes.rows):
         return
     counts = tuple(

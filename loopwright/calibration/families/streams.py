@@ -84,3 +84,11 @@ def rearrangement(draw: Draw) -> Tensor:
     if kind == 3:
         return ops.concatenate([X, te.placeholder(X.shape)], draw.randrange(3))
     return ops.pad(X, [(0, 0), (n, n), (n, n)])
+
+
+def transpose(draw: Draw) -> Tensor:
+    """Transposes a matrix or a few. Their time depends much on pitches that are powers of two."""
+    batch = draw.choice([[], [], [(2, 64)]])
+    X = te.placeholder(draw.sizes((1e5, 9e6), *batch, (32, 8000), (32, 8000)))
+    Y = ops.transpose(X, [*range(len(batch)), X.ndim - 1, X.ndim - 2])
+    return ops.add(Y, te.placeholder(Y.shape)) if draw.chance(0.15) else Y
