@@ -39,6 +39,7 @@ FAMILIES: dict[str, Callable[[Draw], Tensor]] = {
     "image norm": streams.image_norm,
     "rearrangement": streams.rearrangement,
     "transpose": streams.transpose,
+    "short": products.short,
 }
 
 

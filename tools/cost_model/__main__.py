@@ -13,7 +13,7 @@ from tools.cost_model import fresh, measurements, training
 # Families that are held out together, so that none has a twin in the training data.
 KINDS = (
     ("matmul", "batched", "distance", "contraction", "similarity"),
-    ("dense", "skinny", "quantized", "two layers"),
+    ("dense", "skinny", "quantized", "two layers", "short"),
     ("conv", "conv, channels last", "conv gradient", "other conv"),
     ("depthwise", "pooling", "stencil", "correlation"),
     ("reduction", "norm", "attention", "image norm"),

@@ -104,3 +104,10 @@ def two_layers(draw: Draw) -> Tensor:
     if draw.chance(0.5):
         return ops.dense(Hidden, draw.operand((k, n), 0.8))
     return ops.multiply(Hidden, ops.dense(X, draw.operand((n, k), 0.8)))
+
+
+def short(draw: Draw) -> Tensor:
+    """A few tiles of rows times a matrix that overflows the level 2 cache, or the reverse."""
+    k, n = draw.sizes((5e5, 9e6), (256, 8000), (256, 8000))
+    m, k, n = draw.choice([(draw.size(12, 96), k, n)] * 4 + [(n, k, draw.size(12, 96))])
+    return _product(draw, (), m, k, n, 0.2)
