@@ -78,6 +78,9 @@ class RegisterTile:
             self.registers = self.vectors + held * dot.vectors + dot.intrinsic.cost.registers
         elif any(x.stride(self._vector) not in (0, 1, -1) for x in self._unpacked):
             self.registers += 4  # for shuffling strided loads
+        scalars = (x for x in analysis.operands if x.uses(rows) and not x.uses(columns))
+        if whole and rest and self.terms > 1 and not on_depth and any(scalars):
+            self.registers += plan.rows.size  # LLVM broadcasts each again for the short vector
         if any(self._overlap(x) > 1 for x in analysis.operands):
             self.registers += max(self._spatial.values()) // 2  # loaded vectors that rows share
         self.step, self.ending = self._step(), self._ending()
