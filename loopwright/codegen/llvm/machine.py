@@ -20,6 +20,7 @@ from loopwright.target import Target, cpus
 LOCK = threading.RLock()  # a target machine serves one compilation at a time
 NEXT_MODULE = "\n; next module\n"  # in a kernel's source, it comes before each module to link in
 DECLARED = "; declared by a user:"  # opens such a module, before its intrinsic's name and features
+ONLY_CALLS = "; a sequence of calls"  # opens a module that gains nothing from optimising
 
 _RUNTIME_PARTS = ("context", "workspace", "affinity", "threads", "pool", "python", "device")
 
@@ -29,7 +30,7 @@ _PASSES = (
     "global_dead_code_eliminate",
     "simplify_cfg",  # first, or instruction_combine sinks a loop's arithmetic away from its loads
     "sroa",
-    "new_gvn",
+    "new_gvn",  # its memory grows with the square of a long chain of calls
     "instruction_combine",
     "simplify_cfg",
 )
@@ -144,7 +145,7 @@ def _optimised(source: str, chosen: _Machine, runs_once: bool = False) -> Iterat
             manager = builder.getModulePassManager()
         else:
             manager = llvm.create_new_module_pass_manager()
-            for name in _PASSES[: 4 if runs_once else None]:
+            for name in _PASSES[: 4 if runs_once or ONLY_CALLS in source else None]:
                 getattr(manager, f"add_{name}_pass")()
         manager.run(module, builder)
         _free(manager)

@@ -15,6 +15,7 @@ from loopwright.codegen.llvm.builder import Builder, Value, i32, i64
 from loopwright.codegen.llvm.context import CONTEXT, NULL, OK, Context
 from loopwright.codegen.llvm.expressions import Expressions
 from loopwright.codegen.llvm.kernel import parameters
+from loopwright.codegen.llvm.machine import ONLY_CALLS
 from loopwright.codegen.llvm.shapes import call_check, emit_check, emit_shapes
 from loopwright.dtypes import BOOL
 from loopwright.ir.expr import ZERO, Expr, Var
@@ -156,7 +157,7 @@ def emit_sequence(
     lines += [f"@{plan.clock} = external global i8"] if plan.clock else []
     lines += [emit_check(function, owner, first)]
     lines += [emit_shapes(function, owner, list(_result_shapes(function, plan.body)))]
-    return "\n".join([_LIBRARY, *lines, b.finish(status), body.finish(OK)])
+    return "\n".join([ONLY_CALLS, _LIBRARY, *lines, b.finish(status), body.finish(OK)])
 
 
 def _result_shapes(function: Function, body: Sequence[Statement]) -> Iterator[Sequence[Expr]]:

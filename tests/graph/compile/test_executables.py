@@ -215,6 +215,16 @@ def test_graphs_and_executables_are_pickled_and_copied():
     assert len(pickle.loads(pickle.dumps(graph_of(deep, x))).nodes) == 1201
 
 
+def test_the_calls_of_a_graph_skip_the_pass_whose_memory_is_quadratic(monkeypatch):
+    numbered = []
+    monkeypatch.setenv("LOOPWRIGHT_CACHE_MB", "0")
+    monkeypatch.setattr(
+        "llvmlite.binding.ModulePassManager.add_new_gvn_pass", lambda _: numbered.append(1)
+    )
+    executable = compiled_matches(G.sin, normal(8))
+    assert len(numbered) == len(executable.profile().rows) == 1
+
+
 def test_a_long_concatenation_is_a_tree_of_few_programs(monkeypatch):
     monkeypatch.setattr("loopwright.graph.passes.cleanup._MOST_JOINED", 4)
     executable = compiled_matches(lambda *xs: G.stack(xs), *(normal(3) for _ in range(22)))
