@@ -1,6 +1,7 @@
 """What the learned model adds to a pick and to a search, and how many trials a search makes.
 
-None of these programs is among the generated ones that the shipped model was trained on.
+None of these programs is among the generated ones that the shipped model was trained on,
+though most are of the same kinds.
 """
 
 import statistics

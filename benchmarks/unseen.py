@@ -1,4 +1,4 @@
-"""Ten operators that the rules were not written for, at awkward sizes, each in plain `te`."""
+"""Ten less common operators, at awkward sizes, each in plain `te`."""
 
 import numpy as np
 
