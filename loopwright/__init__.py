@@ -19,14 +19,18 @@ if TYPE_CHECKING:
     from loopwright.bridges.onnx import from_onnx
     from loopwright.driver import build, check, explain, lower
     from loopwright.runtime import cpu, cuda, device
+    from loopwright.transforms.batching import vmap
+    from loopwright.transforms.control import checkpoint, cond, fori_loop, scan, while_loop
+    from loopwright.transforms.custom import custom_derivative
     from loopwright.transforms.grad import (
-        custom_derivative,
         grad,
         grad_and_loss,
         jvp,
         stop_gradient,
+        value_and_grad,
         vjp,
     )
+    from loopwright.transforms.jacobians import hessian, jacfwd, jacobian, jacrev
     from loopwright.transforms.jit import EagerWarning, jit
 
     gpu = cuda
@@ -40,17 +44,24 @@ __all__ = [
     "autotune",
     "build",
     "check",
+    "checkpoint",
     "compile",
+    "cond",
     "cpu",
     "cuda",
     "custom_derivative",
     "device",
     "explain",
+    "fori_loop",
     "from_onnx",
     "grad",
     "grad_and_loss",
     "graph",
+    "hessian",
     "ir",
+    "jacfwd",
+    "jacobian",
+    "jacrev",
     "jit",
     "jvp",
     "lower",
@@ -59,10 +70,14 @@ __all__ = [
     "ops",
     "passes",
     "runtime",
+    "scan",
     "stop_gradient",
     "target",
     "te",
+    "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]
 
 # The module that defines each function and class. The other names are modules themselves.
@@ -72,8 +87,14 @@ _DEFINED_IN = {
     **dict.fromkeys(("build", "check", "explain", "lower"), "driver"),
     **dict.fromkeys(("cpu", "cuda", "device"), "runtime"),
     **dict.fromkeys(
-        ("custom_derivative", "grad", "grad_and_loss", "jvp", "stop_gradient", "vjp"),
+        ("grad", "grad_and_loss", "jvp", "stop_gradient", "value_and_grad", "vjp"),
         "transforms.grad",
+    ),
+    "custom_derivative": "transforms.custom",
+    "vmap": "transforms.batching",
+    **dict.fromkeys(("hessian", "jacfwd", "jacobian", "jacrev"), "transforms.jacobians"),
+    **dict.fromkeys(
+        ("checkpoint", "cond", "fori_loop", "scan", "while_loop"), "transforms.control"
     ),
     **dict.fromkeys(("EagerWarning", "jit"), "transforms.jit"),
 }

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from loopwright.errors import LoopwrightError
+from loopwright.graph.control.batching import mapped
 from loopwright.graph.graph import Graph
 from loopwright.graph.ir.effects import Listeners, listeners
 from loopwright.graph.ir.inputs import checked_inputs
@@ -16,6 +17,7 @@ from loopwright.graph.ir.node import (
     Traced,
     Value,
     bind_call,
+    input,
     is_float,
     is_symbolic,
     type_of,
@@ -90,6 +92,16 @@ class GraphCall:
     ) -> Tangents:
         call = self._derivative("vjp", wanted, [g is not None for g in cotangents])
         return _spread(call.apply([*operands, *_present(cotangents)]), wanted)
+
+    def batched(self, size: int, flags: Sequence[bool]) -> GraphCall:
+        """Returns the call for `size` examples. The flagged operands have a first axis of those."""
+        if (key := (size, *flags)) not in self._derived:
+            named = zip(self.graph.inputs.items(), flags, strict=True)
+            given = [input(name, (*[size] * own, *x.shape), x.dtype) for (name, x), own in named]
+            outputs = mapped(lambda *x: self.graph.evaluate(list(x)), size, given, flags)
+            graph = Graph(given, outputs, self.graph.name, effects=())
+            self._derived[key] = GraphCall(graph, **self._options)
+        return self._derived[key]
 
     def _derivative(self, mode: str, inputs: Sequence[bool], outputs: Sequence[bool]) -> GraphCall:
         if (key := (mode, *inputs, *outputs)) not in self._derived:

@@ -1,1 +1,1 @@
-"""Function transformations for NumPy programs: differentiation (`grad`) and compilation (`jit`)."""
+"""Function transformations for NumPy programs: derivatives, `vmap`, loops and `jit`."""

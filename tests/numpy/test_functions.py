@@ -103,6 +103,33 @@ def test_derivatives_match_finite_differences_to_second_order(case):
             assert float(outer(inner(loss, u), v)(point)) == curvature
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_vmap_gives_what_a_loop_does(case):
+    """Each argument is mapped alone, and then all together."""
+    function, arrays = function_of(case, np), inputs_of(case)
+    batches = [numpy.stack([x, x * 0.9 if x.dtype.kind == "f" else x, x]) for x in arrays]
+    for axes in {*map(tuple, numpy.eye(len(arrays), dtype=bool)), (True,) * len(arrays)} - {()}:
+        rows = [
+            [b[n] if own else b[0] for b, own in zip(batches, axes, strict=True)] for n in range(3)
+        ]
+        wanted = map(numpy.stack, zip(*(leaves(by_numpy(case, x)) for x in rows), strict=True))
+        given = [np.array(b if own else b[0]) for b, own in zip(batches, axes, strict=True)]
+        try:
+            with numpy.errstate(all="ignore"):
+                found = lw.vmap(function, [0 if own else None for own in axes])(*given)
+        except lw.LoopwrightError as error:  # such as a mask, which decides the result's shape
+            assert "a value for each example" in str(error)
+            assert "needs the value" in explained(function, arrays)
+        else:
+            assert_same(leaves(found), list(wanted), max(1e-9, 1e-6 * ("32" in case)))
+
+
+def explained(function, arrays):
+    with numpy.errstate(all="ignore"):
+        (jitted := lw.jit(function))(*map(np.array, arrays))
+    return jitted.explain()
+
+
 def functions_in(cases):
     """The keys in OVERRIDES that the cases name."""
     paths = re.findall(r"np\.([\w.]+)", " ".join(cases))

@@ -130,6 +130,10 @@ class Traced:
         params = ({"call": call, "result": n} for n in range(len(call.types)))
         return [self.record(primitive, operands, own) for own in params]
 
+    def constant(self) -> Value:
+        """Returns the value without the derivatives that it holds, or that it will be given."""
+        return self
+
     @property
     def ndim(self) -> int:
         """The number of dimensions."""

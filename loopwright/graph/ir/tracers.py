@@ -15,7 +15,7 @@ import numpy as np
 
 from loopwright.graph.ir.node import Primitive, Traced, Value, bind, bind_call, evaluate, is_float
 
-_levels = itertools.count(1)
+next_level = itertools.count(1).__next__
 
 Tangents = Sequence[Value | None]
 """A tangent or a cotangent for each of several values. None stands for zero."""
@@ -74,7 +74,7 @@ class Mode:
     rules: ClassVar[Mapping[Primitive, Any]]  # None for a primitive whose derivative is zero
 
     def __init__(self) -> None:
-        self.level, self.is_open = next(_levels), True
+        self.level, self.is_open = next_level(), True
 
     def unwrapped(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Returns the values and the payloads. What is not this mode's tracer has no payload."""
@@ -125,7 +125,7 @@ def unwrap_closed(value: Value) -> Value:
 
 
 def primal(value: Value) -> Value:
-    """Strips all tracers."""
+    """Strips all tracers, so that no derivative flows through the value."""
     while type(value) is Tracer:
         value = value.value
-    return value
+    return value.constant() if isinstance(value, Traced) and value.level > 0 else value

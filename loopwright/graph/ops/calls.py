@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, count
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -45,6 +45,8 @@ class HostCall(SizedCall):
     function: Callable[..., Any]
     types: tuple[Type, ...]
     defines: tuple[Symbol, ...] = field(default=(), kw_only=True)
+
+    takes_stacks: ClassVar[bool] = False  # whether it maps itself over more leading axes
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         results = [np.asarray(x) for x in as_list(self.function(*arrays))]

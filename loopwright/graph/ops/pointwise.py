@@ -261,7 +261,7 @@ arctan2 = _of(Op.ATAN2, _FLOATS)
 hypot = _of(Op.HYPOT, _FLOATS)
 
 
-# The other two are not instructions of the loop IR, so they have no row in the table.
+# The others are not instructions of the loop IR, so they have no row in the table.
 
 
 def _by_radicand(xp: Math, g: Any, y: Value, x: Value) -> Any:
@@ -272,6 +272,8 @@ def _by_radicand(xp: Math, g: Any, y: Value, x: Value) -> Any:
 
 _ROOT = Function("root", "`sqrt` for a norm: its slope at 0 is 0.", np.sqrt, (_by_radicand,))
 _COPY = Function("copy", "`x`, in memory of its own.", lambda x: x.copy(), (lambda xp, g, *_: g,))
+_STOPPED = Function("stop_gradient", "`x`, as a constant.", lambda x: x, ())
 
 root = Pointwise(_ROOT, ops.sqrt, _FLOATS)
+stop_gradient = Pointwise(_STOPPED, functools.partial(ops.elementwise, lambda x: x), _FLOATS)
 copy = Pointwise(_COPY, functools.partial(ops.elementwise, lambda x: x), _ANY)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.graph.ir.node import Traced, type_of
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core import formulas  # noqa: F401 (it fills OVERRIDES)
 from loopwright.numpy._core.access import concrete, exported, peek
 from loopwright.numpy._core.arrays import BaseArray, Role, as_scalar, new_array
@@ -242,6 +244,8 @@ class ndarray(Methods, metaclass=_AnyArray):
         return format(self._shown(), spec)
 
     def _shown(self) -> Any:
+        if isinstance(value := primal(peek(self)), Traced) and value.level > 0:
+            return f"<traced {type_of(value)}>"
         return concrete(self) if self._role is Role.ARRAY else as_scalar(concrete(self), self._role)
 
 

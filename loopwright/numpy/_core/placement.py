@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.graph.control.batching import Batched
 from loopwright.graph.ir.node import Traced, Value, compact
 from loopwright.graph.ir.tracers import Tracer
 from loopwright.numpy._core.access import peek, value_of
@@ -82,6 +83,8 @@ def compute_pending(tree: Any) -> bool:
 
 def all_true(conditions: Value) -> bool:
     """Whether all `conditions` hold. A dry run assumes so, and each replay then checks it."""
+    while isinstance(conditions, Batched):
+        conditions = conditions.value
     recorder, whole = current_recorder(), G.min(conditions)
     return recorder.is_true(whole) if recorder else bool(to_numpy(whole))
 

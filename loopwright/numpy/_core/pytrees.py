@@ -34,15 +34,15 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def flatten_like(model: Any, tree: Any, what: str) -> list[Any]:
     """Returns the leaves of `tree` in the order of `model`'s. The structures must match."""
-    if (own := _children(model)) is None:
+    if (own := children(model)) is None:
         return [tree]
-    other = _children(tree)
+    other = children(tree)
     if other is None or set(own) != set(other):
         raise LoopwrightError(f"{what} must be nested as {tree_map(lambda _: ..., model)}.")
     return [leaf for key in own for leaf in flatten_like(own[key], other[key], what)]
 
 
-def _children(tree: Any) -> dict[Any, Any] | None:
+def children(tree: Any) -> dict[Any, Any] | None:
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
     if isinstance(tree, dict):
@@ -60,13 +60,13 @@ def _in_order(children: dict[Any, Any]) -> list[Any]:
 
 
 def _builder(tree: Any, leaves: list[Any], sorts_keys: bool, depth: int) -> Builder:
-    if (children := _children(tree)) is None:
+    if (own := children(tree)) is None:
         leaves.append(tree)
         return next
     if depth > _MAX_DEPTH:
         raise LoopwrightError(f"a pytree holds itself, or is over {_MAX_DEPTH} levels deep.")
-    keys = _in_order(children) if sorts_keys else children
-    parts = {key: _builder(children[key], leaves, sorts_keys, depth + 1) for key in keys}
+    keys = _in_order(own) if sorts_keys else own
+    parts = {key: _builder(own[key], leaves, sorts_keys, depth + 1) for key in keys}
     kind = tree.__class__  # not `type(tree)`, so that a proxy of a list is rebuilt as a list
     if isinstance(tree, list | tuple):
         make, builders = getattr(kind, "_make", kind), list(parts.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context, ContextVar
 from operator import itemgetter
 from threading import get_ident
@@ -33,6 +33,7 @@ class TraceState(NamedTuple):
     modes: tuple[Mode, ...] = ()  # the open differentiations, outermost first
     borrow: Borrow | None = None
     recorder: Recorder | None = None
+    is_staging: bool = False  # whether it is inside `vmap`, or the body of a loop or a branch
 
 
 _current: ContextVar[TraceState | None] = ContextVar("trace_state", default=None)
@@ -44,9 +45,20 @@ def is_differentiating() -> bool:
 
 
 def is_tracing() -> bool:
-    """Whether the thread is inside a differentiation or a dry run, where arrays have no memory."""
-    state = current_state()
-    return bool(state and (state.modes or (state.recorder and state.recorder.is_dry)))
+    """Whether the thread is inside a transformation or a dry run, where arrays have no memory."""
+    return is_transforming() or bool((x := current_state()) and x.recorder and x.recorder.is_dry)
+
+
+def is_transforming() -> bool:
+    return (state := current_state()) is not None and bool(state.modes or state.is_staging)
+
+
+def is_staging() -> bool:
+    return (state := current_state()) is not None and state.is_staging
+
+
+def staging() -> AbstractContextManager[None]:
+    return updated_state(is_staging=True)
 
 
 @contextmanager
@@ -108,7 +120,8 @@ def computed(value: Any) -> Any:
 
 def to_numpy(value: Any) -> Any:
     """Returns a value as a NumPy array, computing it or fetching it from a GPU if need be."""
-    return on_host(computed(value))
+    value = on_host(computed(value))
+    return np.asarray(value) if isinstance(value, Traced) else value  # which says why it has none
 
 
 def _error_state_variable() -> ContextVar[Any]:

@@ -32,6 +32,8 @@ def _cofactors(a: Value, *directions: Value) -> Any:
 class _Cofactors(HostCall):
     """The host call behind `_cofactors`. A tangent or a cotangent just adds one more direction."""
 
+    takes_stacks = True
+
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         terms = (_along(t, n, operands) for n, t in enumerate(tangents) if t is not None)
         return [functools.reduce(operator.add, terms)]

@@ -27,6 +27,7 @@ class Routine(HostCall):
     """A LAPACK call whose `rule` gives its tangents. `vjp` runs that linear rule backwards."""
 
     rule: Rule
+    takes_stacks = True
 
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         return self.rule(*tangents, *operands, *results)
@@ -62,6 +63,8 @@ def transposed(x: Any) -> Any:
 
 
 class _Solve(HostCall):
+    takes_stacks = True
+
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
         (da, db), (x,) = tangents, results
         change = db if da is None else -(da @ x) if db is None else db - da @ x
@@ -145,6 +148,8 @@ class _Truncation(HostCall):
     The truncated matrix stays orthogonal to the dropped part n. So with p as the pseudoinverse, z
     solves z = b + p.T z.T n + n z.T p.T, which is self-adjoint. `a` is only used to solve it.
     """
+
+    takes_stacks = True
 
     def apply(self, b: Value, p: Value, n: Value, a: Value) -> Any:
         return bind_call(HOST, self, [b, p, n, a])[0]

@@ -24,7 +24,7 @@ import numpy as np
 
 import loopwright.numpy as lnp
 from loopwright.numpy._core.dispatch import OVERRIDES
-from loopwright.transforms import grad
+from loopwright.transforms import batching, control, custom, grad, jacobians
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
 """The types that are deeply immutable."""
@@ -38,7 +38,13 @@ _OF_NUMPY = """
 dtype finfo iinfo errstate isscalar issubdtype promote_types generic number integer signedinteger
 unsignedinteger inexact floating complexfloating r_ c_ s_ mgrid ogrid ndindex ndarray
 """
-_TRANSFORMS = "grad grad_and_loss vjp jvp stop_gradient custom_derivative"
+TRANSFORMS = {
+    grad: "grad grad_and_loss value_and_grad vjp jvp stop_gradient",
+    custom: "custom_derivative",
+    batching: "vmap",
+    jacobians: "jacfwd jacrev hessian",
+    control: "scan fori_loop while_loop cond checkpoint",
+}
 
 # Most dunder names would let code escape the sandbox. So would frames, and writing files.
 _SAFE_DUNDERS = {"__init__", "__post_init__", "__call__", "__setattr__", "__name__", "__len__"}
@@ -73,7 +79,7 @@ def _table() -> dict[int, tuple[Any, Any]]:
         *_public(collections.abc),
         *(functools.reduce, functools.partial, collections.OrderedDict, SimpleNamespace),
         tuple.__new__,  # for a named tuple
-        *(getattr(grad, name) for name in _TRANSFORMS.split()),
+        *(getattr(module, x) for module, own in TRANSFORMS.items() for x in own.split()),
         *(y for _, y in pairs),
     ]
     return {id(x): (x, y) for x, y in (*pairs, *zip(pure, pure, strict=True))}

@@ -23,7 +23,7 @@ import numpy as np
 from loopwright.numpy._core import wrapping as _wrapping
 from loopwright.numpy._core.arrays import BaseArray, Role
 from loopwright.numpy._core.pytrees import Function
-from loopwright.transforms import grad
+from loopwright.transforms.custom import CustomFunction
 from loopwright.transforms.jit.replayed import allow_list, fingerprints, guards, proxies
 from loopwright.transforms.jit.replayed.fingerprints import Fingerprint
 from loopwright.transforms.jit.replayed.guards import ARGUMENTS, KEYWORDS, MISSING, Getter, Origin
@@ -180,7 +180,7 @@ class Sandbox:
             return len, self._sequence
         if kind in (dict, OrderedDict) and len(x) <= MAX_ITEMS and all(map(fingerprints.is_key, x)):
             return fingerprints.of_keys, self._dict
-        if kind is FunctionType and (not _is_ours(x) or x.__globals__ is vars(grad)):
+        if kind is FunctionType and (not _is_ours(x) or _is_from_a_transform(x)):
             return fingerprints.of_function, self._function
         if kind is ModuleType:
             return fingerprints.nothing, self._module
@@ -383,7 +383,7 @@ def _calling(function: Any) -> Any:
 
 
 def _custom(function: Any, rules: Any) -> Any:
-    made = grad.CustomFunction(function)
+    made = CustomFunction(function)
     made.rules = rules
     return made
 
@@ -396,7 +396,7 @@ _PARTS: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
     classmethod: (("__func__",), classmethod),
     property: (("fget", "fset"), property),
     slice: (("start", "stop", "step"), slice),
-    grad.CustomFunction: (("function", "rules"), _custom),
+    CustomFunction: (("function", "rules"), _custom),
 }
 
 
@@ -408,6 +408,10 @@ def _has_identity(x: Any) -> bool:
 def _is_ours(x: Any) -> bool:
     module = x.__globals__.get("__name__") if type(x) is FunctionType else x.__module__
     return str(module).partition(".")[0] == "loopwright"
+
+
+def _is_from_a_transform(function: Any) -> bool:
+    return any(function.__globals__ is vars(module) for module in allow_list.TRANSFORMS)
 
 
 def _can_copy(kind: type) -> bool:
