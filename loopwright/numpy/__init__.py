@@ -4,6 +4,7 @@ Every name of NumPy is here. A function with no implementation in Loopwright fal
 and `fallbacks` counts those calls.
 """
 
+import sys as _sys
 import types as _types
 
 import numpy as _numpy
@@ -13,6 +14,7 @@ from loopwright.numpy._core.fallbacks import fallbacks
 from loopwright.numpy._core.ndarray import ndarray
 from loopwright.numpy._core.wrapping import wrap
 from loopwright.numpy._namespace import mirroring as _mirroring
+from loopwright.numpy._submodules import Aliases as _Aliases
 
 __all__ = ["fallbacks", "fft", "lib", "linalg", "mpi", "ndarray", "random", "wrap"]
 __all__ += sorted(
@@ -21,3 +23,4 @@ __all__ += sorted(
     if not (name.startswith("_") or isinstance(vars(_numpy)[name], _types.ModuleType))
 )
 __getattr__ = _mirroring(_numpy, globals())
+_sys.meta_path.insert(0, _Aliases())

@@ -27,23 +27,31 @@ _FAMILIES: dict[str, tuple[str, dict[str, float], Callable[..., Any]]] = {
 
 
 class _Source:
-    """Wraps a NumPy generator, so that its methods take and return Loopwright arrays."""
+    """Wraps a NumPy generator, so that its methods take and return Loopwright arrays.
+
+    Each subclass derives from NumPy's class too, since other libraries take no other as a seed.
+    """
 
     _plain: Any
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_") or name in vars(_Source) or name in vars(type(self)):
+            return super().__getattribute__(name)
         found = getattr(self._plain, name)
         if not callable(found):
             return found
         return functools.partial(self._of_family if name in _FAMILIES else self._draw, name)
 
-    def __dir__(self) -> list[str]:
-        return dir(self._plain)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrapping, (self._plain,)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_plain": self._plain}
+    def __setstate__(self, state: Any) -> None:
+        """Reads a generator from a pickle of the first release."""
+        self._share(state["_plain"])
+
+    def _share(self, plain: Any) -> None:
+        self._plain = plain
+        super().__init__(plain._bit_generator)  # type: ignore[call-arg]
 
     def __repr__(self) -> str:
         return repr(self._plain)
@@ -116,22 +124,22 @@ def _are_known(parameters: Any) -> bool:
     return not is_traced(parameters)
 
 
-class Generator(_Source):
+class Generator(_Source, np.random.Generator):  # type: ignore[misc]
     """Works like `numpy.random.Generator`, with the same stream. `default_rng` makes one."""
 
     def __init__(self, bit_generator: Any) -> None:
-        self._plain = np.random.Generator(bit_generator)
+        self._share(np.random.Generator(bit_generator))
 
-    def spawn(self, n_children: int) -> list[Generator]:
+    def spawn(self, n_children: int) -> list[Generator]:  # type: ignore[override]
         """Returns new generators, independent of this one and of each other."""
         return list(map(wrapping, self._draw("spawn", n_children)))
 
 
-class RandomState(_Source):
+class RandomState(_Source, np.random.RandomState):  # type: ignore[misc]
     """Works like `numpy.random.RandomState`, with the same stream."""
 
     def __init__(self, seed: Any = None) -> None:
-        self._plain = np.random.RandomState(static(seed, "a seed"))
+        self._share(np.random.RandomState(static(seed, "a seed")))
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -146,8 +154,8 @@ def default_rng(seed: Any = None) -> Generator:
 def wrapping(generator: Any) -> Any:
     """Wraps a NumPy `Generator` or `RandomState`. The two share their state."""
     kind = RandomState if isinstance(generator, np.random.RandomState) else Generator
-    made = object.__new__(kind)
-    made._plain = generator
+    made = kind.__new__(kind)
+    made._share(generator)
     return made
 
 

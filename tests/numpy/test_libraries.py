@@ -51,3 +51,37 @@ def test_an_array_gives_way_to_a_sparse_one(kind):
             got, wanted = f(np.array(x)), use(x)
             assert scipy.sparse.issparse(got) == scipy.sparse.issparse(wanted)
             assert got.dtype == wanted.dtype and got.sum() == wanted.sum()
+
+
+def test_pillow_takes_an_array_or_a_view():
+    from PIL import Image
+
+    pixels = np.arange(24, dtype="uint8").reshape(2, 4, 3)
+    for x in (pixels, pixels[:, ::-1, 0]):
+        assert numpy.array_equal(Image.fromarray(x), x)
+
+
+def test_generators_seed_other_libraries_and_advance():
+    from scipy.stats import norm, qmc
+    from sklearn.model_selection import train_test_split
+
+    def draws(module):
+        rng, state = module.random.default_rng(0), module.random.RandomState(0)
+        split = train_test_split(numpy.arange(8), random_state=state)[0]
+        sobol = qmc.Sobol(1, rng=rng).random(2)
+        return [*norm.rvs(size=2, random_state=rng), *split, *sobol[0], rng.random(), state.rand()]
+
+    assert draws(np) == draws(numpy)
+
+
+def test_submodules_import_under_the_new_name():
+    from loopwright.numpy.polynomial.chebyshev import Chebyshev
+
+    assert Chebyshev is numpy.polynomial.Chebyshev
+    with pytest.raises(ModuleNotFoundError):
+        import loopwright.numpy.nothing  # noqa: F401
+
+
+def test_a_traced_write_to_a_complex_array_names_the_type():
+    with pytest.raises(lw.LoopwrightError, match="complex128"):
+        lw.grad(np.zeros(3, complex).fill)(1.0)

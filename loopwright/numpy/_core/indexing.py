@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from loopwright import graph as G
+from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Shape, Traced, Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import assign, peek, value_of, viewed, writable
 from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.layouts import layout_from_numpy
-from loopwright.numpy._core.operands import operand, static
+from loopwright.numpy._core.operands import UnsupportedError, operand, static
 from loopwright.numpy._core.placement import all_true, compute_pending, is_traced
 from loopwright.numpy._core.pytrees import map_nested
 from loopwright.numpy._core.tracing import to_numpy
@@ -67,7 +68,13 @@ def set_item(x: Any, key: Any, new: Any) -> None:
     if compute_pending((x, key, new)):
         set_item(x, key, new)
         return
-    value = operand(new, x.dtype)
+    try:
+        value = operand(new, x.dtype)
+    except UnsupportedError:
+        raise LoopwrightError(
+            f"cannot trace this write to an array of {x.dtype}: only real numbers and bools can be "
+            "traced.\n  Keep the parts of complex numbers in two arrays."
+        ) from None
     if role_of(new) is Role.SCALAR and all(map(_is_basic, items)):
         _check_range(operand(new), x.dtype)
     if len(items) == 1 and (mask := mask_of(items[0], x.shape)) is not None:

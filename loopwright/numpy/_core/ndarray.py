@@ -208,6 +208,24 @@ class ndarray(Methods, metaclass=_AnyArray):
         convert = concrete if copy or (dtype is not None and dtype != self.dtype) else exported
         return np.array(convert(self, "converting to NumPy"), dtype, copy=copy)
 
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """Is for Pillow, which copies an array with `tobytes` if the interface gives strides."""
+        memory = self._exposed()
+        return {**memory.__array_interface__, "strides": memory.strides, "__ref": memory}
+
+    @property
+    def __array_struct__(self) -> Any:
+        """NumPy prefers this to `__array_interface__`, and it keeps the memory alive."""
+        return self._exposed().__array_struct__
+
+    def _exposed(self) -> Any:
+        if is_traced(self) or self.dtype.kind not in "biuf":
+            raise AttributeError(
+                "a traced array, or one that is not of real numbers, has no interface."
+            )
+        return exported(self, "converting to NumPy")
+
     def __dlpack__(self, **options: Any) -> Any:
         return exported(self, "exporting by DLPack").__dlpack__(**options)
 
