@@ -61,6 +61,7 @@ nav:
   - Low precision: precision.md
   - ONNX operators: onnx-operators.md
   - Derivatives: derivatives.md
+  - Batches, loops and SciPy: science.md
   - Coming from TVM: tvm.md
   - Limits and formats: limits.md
   - Performance: performance.md
@@ -73,6 +74,7 @@ nav:
       - A pretrained model: tutorials/model.md
       - Exporting a decoder: tutorials/export_decoder.md
       - Generating text: tutorials/generate.md
+      - Fitting a model: tutorials/likelihood.md
       - Training a network: tutorials/digits.md
       - Training on several ranks: tutorials/digits_mpi.md
       - A custom gradient: tutorials/gradient.md
@@ -88,4 +90,5 @@ nav:
       - reference/graph.md
       - reference/bridges.md
       - reference/numpy.md
+      - reference/scipy.md
       - reference/ir.md

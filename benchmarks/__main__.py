@@ -16,6 +16,7 @@ from benchmarks import (
     overheads,
     race,
     scaling,
+    science,
     shapes,
     shipping,
     suite,
@@ -41,6 +42,7 @@ SECTIONS = (
     "serving",
     "training",
     "loops",
+    "science",
     "gradients",
     "by-hand",
     "overheads",
@@ -109,6 +111,7 @@ def main():
         ),
         "training": (training.COLUMNS, training.rows(options.rows, rounds)),
         "loops": (loops.COLUMNS, loops.rows(options.rows, rounds)),
+        "science": (science.COLUMNS, science.rows(rounds)),
         "gradients": (
             training.GRADIENT_COLUMNS,
             training.gradient_rows(options.rows, options.seconds, rounds),

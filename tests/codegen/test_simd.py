@@ -7,7 +7,7 @@ import pytest
 
 import loopwright as lw
 from loopwright import te
-from tests.support import assert_multiplies, matmul
+from tests.support import assert_multiplies, fenced, matmul
 
 HASWELL = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 
@@ -84,3 +84,22 @@ def test_an_interleaving_needs_no_gather(factor):
     expected = x.transpose(1, 2, 0).reshape(9, -1) if factor < 5 else x[0].repeat(factor, 1)
     np.testing.assert_array_equal(f(x), expected)
     assert "gather" not in f.get_source("ll")
+
+
+def test_a_masked_load_keeps_its_mask_inside_a_masked_multiply_add():
+    n, k = te.var("n"), te.reduce_axis((0, 1))
+    A, B = te.placeholder((1, 1)), te.placeholder((1, n))
+
+    def element(i, j):
+        a, b = te.if_then_else(i >= 1, A[i - 1, k], 0.0), te.if_then_else(j >= 2, B[k, j - 2], 0.0)
+        return te.sum(a * b, axis=k)
+
+    s = te.create_schedule(C := te.compute((1, n), element))
+    rest, lane = s[C].split(C.op.axis[1], 8)
+    tile, vector = s[C].split(rest, 3)
+    s[C].reorder(tile, C.op.axis[0], k, vector, lane)
+    s[C].unroll(vector)
+    s[C].vectorize(lane)
+    f = lw.build(s, [A, B, C])
+    for at_end in (True, False):
+        assert not f(np.ones((1, 1), "f4"), fenced(np.ones((1, 17), "f4"), at_end)).any()

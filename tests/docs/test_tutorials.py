@@ -18,6 +18,7 @@ RUN_BY = {
     "test_the_tutorials_learn_the_digits_alike": ["digits.py", "digits_mpi.py"],
     "test_the_tutorial_tunes_a_gradient_and_trains_with_it": ["gradient.py"],
     "test_the_tutorial_tensorizes_and_calls_c": ["tensorize.py"],
+    "test_the_tutorial_finds_the_parameters": ["likelihood.py"],
     "test_the_tutorial_runs": ["gpu.py"],
 }
 

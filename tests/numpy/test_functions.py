@@ -138,7 +138,10 @@ def functions_in(cases):
 
 def test_the_table_has_every_function():
     ours = {key for key, f in OVERRIDES.items() if getattr(f, "_traced", True) is not None}
-    assert not ours - functions_in(CASES)
+    of_scipy = {
+        x for x in ours if isinstance(x, numpy.ufunc) and getattr(numpy, x.__name__, 0) is not x
+    }
+    assert not ours - of_scipy - functions_in(CASES)
 
 
 def test_over_two_hundred_functions_are_differentiable():

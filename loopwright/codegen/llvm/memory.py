@@ -67,7 +67,10 @@ def _load(b: Builder, at: Address, mask: Value | None, notes: str) -> Value:
     if mask is not None or (is_gather and lanes * at.dtype.bytes >= _GATHERED_BYTES):
         kind, pointers = _pointers(b, at, "load", "gather")
         zero = constant(0, at.stored)
-        return b.call(result, f"@llvm.masked.{kind}", pointers, mask or _all(lanes), zero)
+        value = b.call(result, f"@llvm.masked.{kind}", pointers, mask or _all(lanes), zero)
+        # LLVM 22 may fold the load into a masked multiply-add, and then unfold it without a mask.
+        is_exposed = kind == "load" and at.element in ("float", "double")
+        return b.call(result, "@llvm.arithmetic.fence", value) if is_exposed else value
     first = at.buffer if is_gather else b.offset(at.buffer, at.element, at.offset)
     if lanes == 1 or at.stride == 1:
         return b.value(result, f"load {result}, {first}, align {alignment}{notes}")

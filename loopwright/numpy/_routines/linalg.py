@@ -23,7 +23,7 @@ from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.reductions import axes_of, fractional
 
 
-def _matrices(a: Any, is_square: bool = True, dtype: Any = None) -> Value:
+def matrices(a: Any, is_square: bool = True, dtype: Any = None) -> Value:
     x = operand(a)
     if x.ndim < 2 or (is_square and x.shape[-1] != x.shape[-2]):
         raise LinAlgError(f"expected {'square ' * is_square}matrices, got the shape {x.shape}.")
@@ -45,7 +45,7 @@ def _result_class(function: Any) -> Any:
 @implements(np.linalg.solve, arrays=2)
 def solve(a: Any, b: Any) -> Any:
     dtype = _common_type(a, b)
-    matrix, given = _matrices(a, dtype=dtype), operand(b, dtype)
+    matrix, given = matrices(a, dtype=dtype), operand(b, dtype)
     sides = G.expand_dims(given, -1) if given.ndim == 1 else given
     if sides.shape[-2:-1] != matrix.shape[-1:]:
         raise ValueError(f"cannot solve matrices of shape {matrix.shape} for {given.shape}.")
@@ -57,17 +57,17 @@ def solve(a: Any, b: Any) -> Any:
 @implements(np.linalg.inv, lapack.inv)
 @implements(np.linalg.det, determinants.det)
 def of_square_matrices(routine: Any, a: Any) -> Any:
-    return routine(_matrices(a))
+    return routine(matrices(a))
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    return _result_class(np.linalg.slogdet)(*lapack.slogdet(_matrices(a)))
+    return _result_class(np.linalg.slogdet)(*lapack.slogdet(matrices(a)))
 
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Any, *, upper: bool = False) -> Any:
-    x = _matrices(a)
+    x = matrices(a)
     return transposed(lapack.cholesky(transposed(x))) if upper else lapack.cholesky(x)
 
 
@@ -75,12 +75,12 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 def eigh(a: Any, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}.")
-    return _result_class(np.linalg.eigh)(*spectral.eigh(_matrices(a), UPLO.upper()))
+    return _result_class(np.linalg.eigh)(*spectral.eigh(matrices(a), UPLO.upper()))
 
 
 @implements(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    factors = spectral.svd(_matrices(a, is_square=False), full_matrices and compute_uv)
+    factors = spectral.svd(matrices(a, is_square=False), full_matrices and compute_uv)
     return _result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
 
 
@@ -88,13 +88,13 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
 def qr(a: Any, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise UnsupportedError
-    factors = lapack.qr(_matrices(a, is_square=False), mode == "complete")
+    factors = lapack.qr(matrices(a, is_square=False), mode == "complete")
     return factors[1] if mode == "r" else _result_class(np.linalg.qr)(*factors)
 
 
 @implements(np.linalg.pinv)
 def pinv(a: Any, rcond: Any = None, *, rtol: Any = ...) -> Any:
-    x = _matrices(a, is_square=False)
+    x = matrices(a, is_square=False)
     if rcond is not None and rtol is not ...:
         raise ValueError("pinv takes rcond or rtol, and not both.")
     if rtol is None:
@@ -106,7 +106,7 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = ...) -> Any:
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     """Solves by the pseudoinverse. The rank is computed now, as it decides the residuals' shape."""
     dtype = _common_type(a, b)
-    matrix, sides = _matrices(a, False, np.float64), operand(b, np.float64)
+    matrix, sides = matrices(a, False, np.float64), operand(b, np.float64)
     if matrix.ndim != 2 or sides.ndim not in (1, 2) or sides.shape[0] != matrix.shape[0]:
         raise LinAlgError(f"cannot fit a matrix of shape {matrix.shape} to {sides.shape}.")
     (m, n), epsilon = matrix.shape, float(np.finfo(np.float64).eps)
@@ -184,7 +184,7 @@ def cond(x: Any, p: Any = None) -> Any:
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: int) -> Any:
-    x, count = _matrices(a, dtype=as_array(a).dtype), operator.index(n)
+    x, count = matrices(a, dtype=as_array(a).dtype), operator.index(n)
     if not count:
         return np.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape)
     result = base = lnp.linalg.inv(a) if count < 0 else new_array(x)

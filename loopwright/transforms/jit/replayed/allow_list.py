@@ -17,13 +17,14 @@ import math
 import numbers
 import operator
 from collections.abc import Iterator
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import loopwright.numpy as lnp
 from loopwright.numpy._core.dispatch import OVERRIDES
+from loopwright.numpy._core.ufunc import Ufunc
 from loopwright.transforms import batching, control, custom, grad, jacobians
 
 VALUES = frozenset((type(None), type(...), bool, int, float, complex, str, bytes, range))
@@ -96,6 +97,12 @@ def pure_version(x: Any) -> Any:
 def is_from_loopwright(x: Any) -> bool:
     module = getattr(x, "__module__", None) or type(x).__module__
     return str(module).startswith("loopwright")
+
+
+def is_from_scipy(x: Any) -> bool:
+    """Whether `x` is of `loopwright.scipy`, which is optional. All of it is pure, or falls back."""
+    module = x.__globals__.get("__name__") if type(x) is FunctionType else type(x).__module__
+    return str(module).startswith("loopwright.scipy.") or (type(x) is Ufunc and not is_listed(x))
 
 
 def is_listed(x: Any) -> bool:

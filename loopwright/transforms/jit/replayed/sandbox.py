@@ -144,6 +144,9 @@ class Sandbox:
         is_wrapped = type(x) is FunctionType and x.__globals__ is vars(_wrapping)
         if (is_wrapped and vars(x).get("has_effects") is False) or type(x) is _FIELD:
             return x
+        if allow_list.is_from_scipy(x):
+            self.has_our_arrays = True
+            return x
         if (pure := allow_list.pure_version(x)) is not None:
             self.asks_for_plain_arrays |= x is np.ndarray
             self.has_our_arrays |= pure is x and allow_list.is_from_loopwright(x)

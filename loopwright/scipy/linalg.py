@@ -1,0 +1,140 @@
+"""Mirrors `scipy.linalg`: triangular, Cholesky and LU solves, and functions of matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy
+import scipy.linalg as _original
+
+from loopwright import graph as G
+from loopwright import numpy as np
+from loopwright.graph.ir.node import HOST, Array, Value, bind_call, type_of
+from loopwright.graph.ir.tracers import primal
+from loopwright.graph.ops.calls import HostCall
+from loopwright.numpy._core.arrays import as_result
+from loopwright.numpy._core.operands import operand
+from loopwright.numpy._routines import lapack
+from loopwright.numpy._routines.lapack import transposed
+from loopwright.numpy._routines.linalg import matrices
+from loopwright.scipy._mirrors import instead_of, mirroring
+
+__all__ = [
+    "cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "lu_factor", "lu_solve", "solve",
+    "solve_triangular", "sqrtm",
+]  # fmt: skip
+__getattr__ = mirroring(_original)
+
+inv = instead_of(_original.inv)(lambda a: np.linalg.inv(a))
+det = instead_of(_original.det)(lambda a: np.linalg.det(a))
+solve = instead_of(_original.solve)(lambda a, b: np.linalg.solve(a, b))
+
+
+@instead_of(_original.solve_triangular)
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: Any = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    *,
+    check_finite: bool = True,
+) -> Any:
+    """Solves `a @ x = b`, reading one triangle of `a`."""
+    a = np.asarray(a)
+    triangle = np.tril(a, -unit_diagonal) if lower else np.triu(a, int(unit_diagonal))
+    if unit_diagonal:
+        triangle = triangle + np.eye(a.shape[-1], dtype=a.dtype)
+    return np.linalg.solve(triangle if trans in (0, "N") else triangle.mT, b)
+
+
+@instead_of(_original.cholesky)
+def cholesky(a: Any, lower: bool = False, *, check_finite: bool = True) -> Any:
+    """The Cholesky factor, which is the upper one by default."""
+    return np.linalg.cholesky(a, upper=not lower)
+
+
+@instead_of(_original.cho_factor)
+def cho_factor(a: Any, lower: bool = False, *, check_finite: bool = True) -> Any:
+    """The pair that `cho_solve` takes."""
+    return cholesky(a, lower), lower
+
+
+@instead_of(_original.cho_solve)
+def cho_solve(c_and_lower: Any, b: Any, *, check_finite: bool = True) -> Any:
+    """Solves `a @ x = b`, given `cho_factor(a)`."""
+    factor, lower = c_and_lower
+    half = solve_triangular(factor, b, int(not lower), lower)
+    return solve_triangular(factor, half, int(lower), lower)
+
+
+@instead_of(_original.lu_factor)
+def lu_factor(a: Any, *, check_finite: bool = True) -> Any:
+    """The pair that `lu_solve` takes: both factors of a square matrix in one, and the pivots."""
+    x = matrices(a)
+    factor = numpy.vectorize(_original.lu_factor, [x.dtype, "int32"], signature="(n,n)->(n,n),(n)")
+    pivots = G.host(lambda own: factor(own)[1], [primal(x)], [(x.shape[:-1], "int32")])
+
+    def rule(da: Any, a: Value, lu: Any) -> list[Any]:
+        is_low, count = numpy.tri(a.shape[-1], k=-1, dtype=bool), a.shape[-1]
+        low = G.where(is_low, lu, numpy.eye(count, dtype=a.dtype))
+        up = G.where(is_low, 0, lu)
+        # P a = low up, so the rows' order need not be known: inv(low) P is up inv(a).
+        inner = transposed(lapack.solve(transposed(up), transposed(up @ lapack.solve(a, da))))
+        return [low @ G.where(is_low, inner, 0) + G.where(is_low, 0, inner) @ up]
+
+    (lu,) = lapack.call("lu_factor", lambda own: factor(own)[0], rule, x, x.shape[-2:])
+    return as_result(lu), as_result(pivots)
+
+
+@instead_of(_original.lu_solve)
+def lu_solve(lu_and_piv: Any, b: Any, trans: int = 0, *, check_finite: bool = True) -> Any:
+    """Solves `a @ x = b` for one matrix, given `lu_factor(a)`."""
+    (lu, pivots), b = lu_and_piv, np.asarray(b)
+    order = as_result(G.host(_row_order, [operand(pivots)], [((len(lu),), "int64")]))
+    if not trans:
+        return solve_triangular(lu, solve_triangular(lu, b[order], 0, True, True))
+    return solve_triangular(lu, solve_triangular(lu, b, 1), 1, True, True)[np.argsort(order)]
+
+
+def _row_order(pivots: Array) -> Array:
+    order = numpy.arange(len(pivots))
+    for row, other in enumerate(pivots):
+        order[[row, other]] = order[[other, row]]
+    return order
+
+
+class _MatrixFunction(HostCall):
+    """A power series of a matrix. At [[a, e], [0, a]], its corner is its derivative along e."""
+
+    takes_stacks = True
+
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        return [self._along(operands[0], tangents[0])]
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        return [self._along(transposed(operands[0]), cotangents[0])]
+
+    def _along(self, a: Value, change: Value) -> Value:
+        size = G.max(G.abs(primal(change)), (-2, -1), True)  # a large corner would cost accuracy
+        size, n = G.where(G.greater(size, 1), size, 1), a.shape[-1]
+        rows = [a, G.divide(change, size)], [G.full(a.shape, 0, a.dtype), a]
+        block = G.concatenate([G.concatenate(row, -1) for row in rows], -2)
+        found = _applied(self.name, self.function, block)
+        return G.multiply(G.strided_slice(found, (..., slice(n), slice(n, None))), size)
+
+
+def _applied(name: str, function: Any, a: Value) -> Value:
+    return bind_call(HOST, _MatrixFunction(name, function, (type_of(a),)), [a])[0]
+
+
+@instead_of(_original.expm)
+def expm(A: Any) -> Any:
+    """The exponential of a matrix."""
+    return as_result(_applied("scipy.linalg.expm", _original.expm, matrices(A)))
+
+
+@instead_of(_original.sqrtm)
+def sqrtm(A: Any) -> Any:
+    """The principal square root of a matrix, which must be real."""
+    return as_result(_applied("scipy.linalg.sqrtm", _original.sqrtm, matrices(A)))
