@@ -25,9 +25,23 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = mirroring(_original)
 
-inv = instead_of(_original.inv)(lambda a: np.linalg.inv(a))
-det = instead_of(_original.det)(lambda a: np.linalg.det(a))
-solve = instead_of(_original.solve)(lambda a, b: np.linalg.solve(a, b))
+
+@instead_of(_original.inv)
+def inv(a: Any) -> Any:
+    """The inverse."""
+    return np.linalg.inv(a)
+
+
+@instead_of(_original.det)
+def det(a: Any) -> Any:
+    """The determinant."""
+    return np.linalg.det(a)
+
+
+@instead_of(_original.solve)
+def solve(a: Any, b: Any) -> Any:
+    """Solves `a @ x = b`."""
+    return np.linalg.solve(a, b)
 
 
 @instead_of(_original.solve_triangular)

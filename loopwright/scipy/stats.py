@@ -73,7 +73,9 @@ def _evaluated(
     shapes, loc, scale = original._parse_args(*args, **kwargs)
     shapes, scale = [np.asarray(n, float) for n in shapes], np.asarray(scale, float)
     z, (low, high) = (np.asarray(x, float) - loc) / scale, ends(*shapes)
-    is_valid = reduce(np.logical_and, [*_VALID.get(name, _are_positive)(*shapes), scale > 0])
+    is_valid = reduce(
+        np.logical_and, [*_VALID.get(name, _are_positive)(*shapes), scale > 0, z == z]
+    )
     inner = 0.5 if isinstance(original, _original.rv_continuous) else 0  # keeps slopes finite
     found = formula(np.where((z < low) | (z > high), inner, z), *shapes)
     if outside[1] == -math.inf and outside[0] == -math.inf:  # a log-density
@@ -96,7 +98,9 @@ def _univariate(
         cdf=method(cdf, ends, (0.0, 1.0)),
         sf=method(sf or _mirrored(cdf), ends, (1.0, 0.0)),
         logcdf=method(logs, ends, (-math.inf, 0.0)),
-        logsf=method(_log_of(sf) if sf else _mirrored(logs), ends, (0.0, -math.inf)),
+        logsf=method(
+            options.get("logsf", _log_of(sf) if sf else _mirrored(logs)), ends, (0.0, -math.inf)
+        ),
     )
 
 
@@ -146,7 +150,12 @@ logistic = _univariate(
 )
 uniform = _univariate("uniform", lambda z: z * 0, lambda z: z, lambda z: 1 - z, ends=_UNIT)
 expon = _univariate(
-    "expon", np.negative, lambda z: -np.expm1(-z), _exp_of(np.negative), ends=_POSITIVE
+    "expon",
+    np.negative,
+    lambda z: -np.expm1(-z),
+    _exp_of(np.negative),
+    ends=_POSITIVE,
+    logsf=np.negative,
 )
 gamma = _univariate(
     "gamma", _gamma, lambda z, a: sp.gammainc(a, z), lambda z, a: sp.gammaincc(a, z), ends=_POSITIVE

@@ -93,7 +93,7 @@ def _listed(x: Any) -> Any:
 
 
 def _plain(x: Any) -> Any:
-    return np.asarray(x) if type(x) is ndarray and x._role is Role.ARRAY else x
+    return x.__array__() if type(x) is ndarray and x._role is Role.ARRAY else x
 
 
 class _AnyArray(type):

@@ -151,7 +151,7 @@ def _once(template: Template, is_visible: bool) -> Template:
 
 
 def _converted(array: Any) -> Any:
-    return arrays.shared_array(array) if type(array) is np.ndarray else np.asarray(array)
+    return arrays.shared_array(array) if type(array) is np.ndarray else array.__array__()
 
 
 def _array(value: Any, strides: Strides) -> Any:
