@@ -207,7 +207,10 @@ bernoulli = _univariate(
 )
 
 
-def _multivariate_normal(x: Any, mean: Any = None, cov: Any = 1.0) -> Any:
+def _multivariate_normal(
+    x: Any, mean: Any = None, cov: Any = 1.0, allow_singular: bool = False
+) -> Any:
+    """Returns the log-density. A singular `cov` has no derivative, and fails to factor."""
     x, cov = np.asarray(x, float), np.asarray(cov, float)
     count = np.size(np.asarray(mean)) if mean is not None else cov.shape[0] if cov.ndim else 1
     factor = np.linalg.cholesky(cov if cov.ndim == 2 else cov * np.eye(count))
@@ -216,6 +219,11 @@ def _multivariate_normal(x: Any, mean: Any = None, cov: Any = 1.0) -> Any:
     whitened = np.linalg.solve(factor, offsets.reshape(-1, count).T)
     distances = np.sum(whitened**2, 0).reshape(offsets.shape[:-1])
     return np.squeeze(-(distances + count * _LOG_TAU) / 2 - np.sum(np.log(np.diag(factor))))[()]
+
+
+def _normal_entropy(mean: Any = None, cov: Any = 1.0) -> Any:
+    count = np.size(np.asarray(mean)) if mean is not None else len(np.atleast_1d(cov))
+    return count / 2 - _multivariate_normal(np.zeros(count), np.zeros(count), cov)
 
 
 def _dirichlet(x: Any, alpha: Any) -> Any:
@@ -228,6 +236,9 @@ def _dirichlet(x: Any, alpha: Any) -> Any:
 
 
 multivariate_normal = _Distribution(
-    "multivariate_normal", logpdf=_multivariate_normal, pdf=_exp_of(_multivariate_normal)
+    "multivariate_normal",
+    logpdf=_multivariate_normal,
+    pdf=_exp_of(_multivariate_normal),
+    entropy=_normal_entropy,
 )
 dirichlet = _Distribution("dirichlet", logpdf=_dirichlet, pdf=_exp_of(_dirichlet))

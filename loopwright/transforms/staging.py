@@ -151,8 +151,8 @@ class Staged(Traced):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise LoopwrightError(
             f"{self.body.name} is traced once, so Python cannot have the value of this array.\n"
-            "  Use np.where or lw.cond, and only functions that do not fall back to NumPy. To index "
-            "a plain NumPy array with it, first convert that with np.asarray."
+            "  Use np.where or lw.cond, and only functions that do not fall back to NumPy.\n"
+            "  To index a plain NumPy array with it, first convert that with np.asarray."
         )
 
     __bool__ = __array__

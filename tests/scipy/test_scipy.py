@@ -47,6 +47,7 @@ CASES = [
     "stats.multivariate_normal.logpdf(x, x[0], x @ x.T + np.eye(3))",
     "stats.multivariate_normal.pdf(x[1], x[2], x[0])",
     "stats.multivariate_normal.pdf(x[0], cov=x[0, 0]) + stats.multivariate_normal.pdf(x[1], 1)",
+    "stats.multivariate_normal.entropy(x[0], x @ x.T + np.eye(3))",
     "stats.dirichlet.logpdf(x / x.sum(0), x[0] * 5) + stats.dirichlet.pdf(x[0, :2] / 2, x[1])",
     "linalg.solve_triangular(x, x[0]) + linalg.solve_triangular(x, x, 'T', True, True)",
     "linalg.cho_solve(linalg.cho_factor(x @ x.T + np.eye(3)), x[0])",
