@@ -77,3 +77,10 @@ def test_state_is_shared_by_wrapping_and_kept_by_pickling():
     plain, wanted = numpy.random.default_rng(5), numpy.random.default_rng(5).random(3)
     ours = np.random.wrapping(plain)
     assert [ours.random(), plain.random(), pickle.loads(pickle.dumps(ours)).random()] == [*wanted]
+
+
+@pytest.mark.parametrize("name", ["default_rng", "RandomState"])
+def test_a_generator_loads_as_the_first_release_pickled_it(name):
+    kind, make = type(getattr(np.random, name)()), getattr(numpy.random, name)
+    (loaded := kind.__new__(kind)).__setstate__({"_plain": make(0)})
+    assert loaded.random() == make(0).random()
