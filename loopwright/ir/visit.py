@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from loopwright.dtypes import INDEX
 from loopwright.ir.dag import postorder
 from loopwright.ir.expr import (
     TRANSCENDENTALS,
     Apply,
     Cast,
     Combiner,
+    Const,
     Expr,
     Load,
     Op,
@@ -58,6 +60,14 @@ def loads(*roots: Expr) -> Iterator[Load]:
 def is_check(node: Expr) -> bool:
     """Whether `node` is `checked(i, n)`, and so can fail the call."""
     return isinstance(node, Apply) and node.op is Op.CHECKED
+
+
+def is_division(node: Expr) -> bool:
+    """Whether `node` is the quotient or the remainder of an index by a positive constant."""
+    match node:
+        case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
+            return node.type is INDEX and divisor > 0
+    return False
 
 
 def is_slow(node: Expr) -> bool:

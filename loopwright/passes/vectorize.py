@@ -19,7 +19,15 @@ from loopwright.ir.piecewise import is_piecewise
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves, simplify
 from loopwright.ir.stmt import NOTHING, Function, Stmt, block
-from loopwright.ir.visit import all_nodes, map_parts, nodes, rebuild, substitute, unconditional
+from loopwright.ir.visit import (
+    all_nodes,
+    is_division,
+    map_parts,
+    nodes,
+    rebuild,
+    substitute,
+    unconditional,
+)
 from loopwright.passes.simplify import iteration, map_scoped
 from loopwright.target import Target
 
@@ -50,13 +58,9 @@ def _copies_with_patterns(loop: ir.For) -> int:
     inner = [x for x in ir.statements(loop) if isinstance(x, ir.For) and x.kind.is_expanded]
     lanes = {x.var for x in inner if x.kind is ir.LoopKind.VECTORIZED}
     fixed = {x.var for x in inner}
-    patterns = (x.variables for x in all_nodes(loop) if is_piecewise(x) or _is_division(x))
+    patterns = (x.variables for x in all_nodes(loop) if is_piecewise(x) or is_division(x))
     is_worth_it = any(loop.var in used and used & lanes and used <= fixed for used in patterns)
     return (as_int(loop.extent) or 0) * is_worth_it
-
-
-def _is_division(node: Expr) -> bool:
-    return isinstance(node, ir.Apply) and node.op in (Op.FLOORDIV, Op.MOD) and node.type is INDEX
 
 
 class _Vectorizer:

@@ -9,7 +9,7 @@ import scipy.linalg as _original
 
 from loopwright import graph as G
 from loopwright import numpy as np
-from loopwright.graph.ir.node import HOST, Array, Value, bind_call, type_of
+from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call, type_of
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._core.arrays import as_result
@@ -87,18 +87,18 @@ def lu_factor(a: Any, *, check_finite: bool = True) -> Any:
     """The pair that `lu_solve` takes: both factors of a square matrix in one, and the pivots."""
     x = matrices(a)
     factor = numpy.vectorize(_original.lu_factor, [x.dtype, "int32"], signature="(n,n)->(n,n),(n)")
-    pivots = G.host(lambda own: factor(own)[1], [primal(x)], [(x.shape[:-1], "int32")])
 
-    def rule(da: Any, a: Value, lu: Any) -> list[Any]:
+    def rule(da: Any, a: Value, lu: Any, _: Value) -> list[Any]:
         is_low, count = numpy.tri(a.shape[-1], k=-1, dtype=bool), a.shape[-1]
         low = G.where(is_low, lu, numpy.eye(count, dtype=a.dtype))
         up = G.where(is_low, 0, lu)
         # P a = low up, so the rows' order need not be known: inv(low) P is up inv(a).
         inner = transposed(lapack.solve(transposed(up), transposed(up @ lapack.solve(a, da))))
-        return [low @ G.where(is_low, inner, 0) + G.where(is_low, 0, inner) @ up]
+        return [low @ G.where(is_low, inner, 0) + G.where(is_low, 0, inner) @ up, None]
 
-    (lu,) = lapack.call("lu_factor", lambda own: factor(own)[0], rule, x, x.shape[-2:])
-    return as_result(lu), as_result(pivots)
+    types = type_of(x), Type(x.shape[:-1], numpy.dtype("int32"))
+    routine = lapack.Routine("scipy.linalg.lu_factor", factor, types, rule)
+    return tuple(map(as_result, bind_call(HOST, routine, [x])))
 
 
 @instead_of(_original.lu_solve)

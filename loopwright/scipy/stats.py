@@ -85,22 +85,28 @@ def _evaluated(
 
 
 def _univariate(
-    name: str, density: Function, cdf: Function, sf: Function | None = None, **options: Any
+    name: str,
+    density: Function,
+    cdf: Function,
+    sf: Function | None = None,
+    *,
+    ends: Function = lambda *_: (-math.inf, math.inf),
+    logcdf: Function | None = None,
+    logsf: Function | None = None,
+    kind: str = "pdf",
 ) -> _Distribution:
     """Makes a distribution from its standard form. With no `sf`, that is symmetric about 0."""
-    ends = options.get("ends", lambda *_: (-math.inf, math.inf))
     method: Function = partial(partial, _evaluated, name)
-    logs, kind = options.get("logcdf", _log_of(cdf)), options.get("kind", "pdf")
+    logcdf = logcdf or _log_of(cdf)
+    logsf = logsf or (_log_of(sf) if sf else _mirrored(logcdf))
     log_density = method(density, ends, (-math.inf, -math.inf))
     return _Distribution(
         name,
         **{f"log{kind}": log_density, kind: _exp_of(log_density)},
         cdf=method(cdf, ends, (0.0, 1.0)),
         sf=method(sf or _mirrored(cdf), ends, (1.0, 0.0)),
-        logcdf=method(logs, ends, (-math.inf, 0.0)),
-        logsf=method(
-            options.get("logsf", _log_of(sf) if sf else _mirrored(logs)), ends, (0.0, -math.inf)
-        ),
+        logcdf=method(logcdf, ends, (-math.inf, 0.0)),
+        logsf=method(logsf, ends, (0.0, -math.inf)),
     )
 
 

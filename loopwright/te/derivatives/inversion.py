@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
-from loopwright.ir.expr import TRUE, ZERO, Apply, Axis, Const, Expr, Load, Op, as_int, index
+from loopwright.ir.expr import TRUE, ZERO, Axis, Expr, Load, Op, as_int, index
 from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.visit import nodes, rewrite, substitute
+from loopwright.ir.visit import is_division, nodes, rewrite, substitute
 
 _ASSUMED_SIZE = 1000  # of a symbolic extent
 _MAX_WASTE = 16  # a gather may do this many times the work of a scatter, and still be faster
@@ -149,14 +149,6 @@ class _System:
     def _set(self, unknown: Axis, value: Expr) -> None:
         self._point = {x: substitute(y, {unknown: value}) for x, y in self._point.items()}
         self._point[unknown] = value
-
-
-def is_division(node: Expr) -> bool:
-    """Whether `node` is the quotient or the remainder of an index by a positive constant."""
-    match node:
-        case Apply(Op.FLOORDIV | Op.MOD, (_, Const(_, int(divisor)))):
-            return node.type is INDEX and divisor > 0
-    return False
 
 
 def _size(axis: Axis) -> int:

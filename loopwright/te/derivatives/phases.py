@@ -14,9 +14,9 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
 from loopwright.ir.tensor import spatial_axis
-from loopwright.ir.visit import nodes, substitute
+from loopwright.ir.visit import is_division, nodes, substitute
 from loopwright.te import reductions
-from loopwright.te.derivatives.inversion import Solution, is_division
+from loopwright.te.derivatives.inversion import Solution
 from loopwright.te.derivatives.stages import stage
 
 

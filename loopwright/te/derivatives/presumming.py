@@ -16,10 +16,10 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import proves
 from loopwright.ir.tensor import spatial_axis
-from loopwright.ir.visit import is_check, loads, nodes, substitute
+from loopwright.ir.visit import is_check, is_division, loads, nodes, substitute
 from loopwright.te import reductions
 from loopwright.te.derivatives.elementary import Path
-from loopwright.te.derivatives.inversion import Solution, is_division, volume
+from loopwright.te.derivatives.inversion import Solution, volume
 from loopwright.te.derivatives.stages import stage
 
 _FEWEST_TERMS = 8  # in the first sum
