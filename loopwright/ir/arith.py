@@ -23,12 +23,14 @@ from loopwright.ir.expr import (  # noqa: F401
     ZERO,
     Apply,
     Bitcast,
+    Broadcast,
     Cast,
     Const,
     Expr,
     Load,
     Op,
     Operand,
+    Select,
     as_scalar,
     binary,
     cast,
@@ -103,6 +105,17 @@ def guarded(conditions: Sequence[Expr], value: Expr, otherwise: Expr | None = No
     for condition in reversed(conditions):
         value = select(condition, value, const(0, value.type) if otherwise is None else otherwise)
     return value
+
+
+def guarded_load(value: Expr) -> tuple[Expr, Load] | None:
+    """Returns (condition, load) if `value` is that load where the condition holds, and else +0."""
+    condition: Expr = TRUE
+    while isinstance(value, Select) and not value.condition.reads:
+        fill = value.otherwise
+        if (fill.value if isinstance(fill, Broadcast) else fill) is not const(0, value.type.scalar):
+            return None
+        condition, value = condition & value.condition, value.then
+    return (condition, value) if isinstance(value, Load) else None
 
 
 def minimum(a: Operand, b: Operand) -> Expr:

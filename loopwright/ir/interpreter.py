@@ -25,6 +25,7 @@ from loopwright.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Invoke,
     LoopKind,
     Role,
@@ -127,10 +128,14 @@ class _Interpreter:
                         self._do(arm, taking if condition.type.lanes > 1 else active)
             case Section(role, body):
                 self._is_combining = role == Role.ACROSS_THREADS
+                around = self._concurrent
+                self._concurrent = [] if role == Role.ATOMIC else around
                 self._do(body, active)
-                self._is_combining = False
+                self._is_combining, self._concurrent = False, around
             case Barrier():
                 self._fail("threads run one after another here, so they cannot meet at a barrier")
+            case Instruction():
+                self._fail("only a GPU can run its instructions")
             case Block(body, allocations):
                 for buffer in (allocation.buffer for allocation in allocations):
                     shape = tuple(max(int(self._evaluate(n)), 0) for n in buffer.extents)

@@ -9,7 +9,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from loopwright import dtypes
 from loopwright.dtypes import BOOL, FLOAT32, INDEX, DType
@@ -39,6 +39,7 @@ from loopwright.ir.stmt import (
     For,
     Function,
     If,
+    Instruction,
     Invoke,
     LoopKind,
     Memory,
@@ -160,11 +161,11 @@ class _Parser:
             tuple(self._slots.values()),
         )
 
-    def _buffer(self, name: str, shape: ast.AST, verb: str = "allocate") -> Buffer:
+    def _buffer(self, name: str, shape: ast.AST, verb: str = "allocate", *layout: Any) -> Buffer:
         if not isinstance(shape, ast.Subscript):
             _refuse(shape, "expected a type and a shape, such as float32[4, n]")
         dtype, extents = _type(shape.value), self._indices(shape)
-        fields = (_name(name), dtype, extents, verb == "registers", _MEMORIES[verb])
+        fields: Any = (_name(name), dtype, extents, verb == "registers", _MEMORIES[verb], *layout)
         self._scope[name] = buffer = self._buffers.setdefault(fields, Buffer(*fields))
         return buffer
 
@@ -206,6 +207,8 @@ class _Parser:
                 return self._suite(body) if role == "block" else section(role, self._suite(body))
             case ast.Expr(ast.Call(ast.Name("barrier"), [], [])):
                 return Barrier()
+            case ast.Expr(ast.Call(ast.Name("instruction"), [ast.Constant(str(name)), *args], [])):
+                return self._instruction(line, name, args)
             case ast.Expr(ast.Call(ast.Name("extern"), [ast.Constant(str(name)), *args], options)):
                 return self._extern(line, CFunction(name, _library(options)), args)
             case ast.Expr(ast.Call(ast.Name(name), [ast.Subscript(), *_] as args, [])):
@@ -225,6 +228,15 @@ class _Parser:
             _refuse(line, f"{name} takes the first element of each of {len(routine.tiles)} tiles")
         return Invoke(routine, tuple(map(self._expr, args)))
 
+    def _instruction(self, line: ast.stmt, name: str, args: Sequence[ast.expr]) -> Instruction:
+        match args:
+            case [ast.List(options), ast.List(places), ast.List(values)] if is_c_name(name):
+                numbers = tuple(x for x in map(_number, options) if type(x) is int)
+                elements = tuple(self._element(x) for x in places if isinstance(x, ast.Subscript))
+                if (len(numbers), len(elements)) == (len(options), len(places)):
+                    return Instruction(name, numbers, elements, tuple(map(self._expr, values)))
+        _refuse(line, "an instruction takes a name, and lists of numbers, elements and values")
+
     def _extern(self, line: ast.stmt, code: CFunction, args: Sequence[ast.expr]) -> Invoke:
         values = tuple(map(self._expr, args))
         firsts = [x for x in values if isinstance(x, Load)]
@@ -237,8 +249,8 @@ class _Parser:
 
     def _definition(self, name: str, value: ast.expr) -> Allocation | None:
         match value:
-            case ast.Call(ast.Name(verb), [shape, *slot], []) if verb in _MEMORIES:
-                buffer = self._buffer(name, shape, verb)
+            case ast.Call(ast.Name(verb), [shape, *slot], options) if verb in _MEMORIES:
+                buffer = self._buffer(name, shape, verb, *_layout(options))
                 match slot:
                     case []:
                         return Allocation(buffer)
@@ -350,6 +362,20 @@ def _library(options: Sequence[ast.keyword]) -> str:
         case [ast.keyword("library", ast.Constant(str(path)))]:
             return path
     _refuse(options[0], "the only option of extern is library=")
+
+
+def _layout(options: Sequence[ast.keyword]) -> tuple[int, bool]:
+    """Returns a buffer's number of stages, and whether it is swizzled."""
+    stages, is_swizzled = 1, False
+    for option in options:
+        match option:
+            case ast.keyword("stages", ast.Constant(int(count))) if count > 1:
+                stages = count
+            case ast.keyword("swizzled", ast.Constant(True)):
+                is_swizzled = True
+            case _:
+                _refuse(option, "the options of a buffer are stages=2 or more, and swizzled=True")
+    return stages, is_swizzled
 
 
 def _name(identifier: str) -> str:

@@ -240,6 +240,8 @@ def _apply(op: Op, a: Interval, b: Interval) -> Interval:
             return 0, min(max(b[1] - 1, 0), a[1] if a[0] >= 0 else inf)
         case Op.AND if a[0] >= 0 or b[0] >= 0:
             return 0, min(high for low, high in (a, b) if low >= 0)
+        case Op.XOR if min(a[0], b[0]) >= 0 and max(a[1], b[1]) < inf:
+            return 0, (1 << int(max(a[1], b[1])).bit_length()) - 1
         case Op.CHECKED:
             return 0, max(b[1] - 1, 0)
     return _UNBOUNDED

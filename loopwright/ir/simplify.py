@@ -13,6 +13,7 @@ from loopwright.ir.expr import (
     COMPARISONS,
     FALSE,
     TRUE,
+    ZERO,
     Apply,
     Cast,
     Const,
@@ -115,6 +116,8 @@ def _arithmetic(op: Op, a: Expr, b: Expr, scope: Scope) -> Expr:
             return floordiv(x, y.constant, scope).expr()
         case Op.MOD if not y.terms and y.constant > 0:
             return floormod(x, y.constant, scope).expr()
+        case Op.XOR if b is ZERO:
+            return a
         case Op.MIN | Op.MAX:
             return _extreme(op, a, b, scope)
         case Op.CHECKED if scope.is_nonnegative(x) and scope.is_nonnegative(y - x - 1):

@@ -21,7 +21,8 @@ class Memory(Enum):
     PRIVATE = "allocate"  # each thread has its own
     SHARED = "shared"  # one copy for all the threads of a block
     DOUBLE = "double_buffered"  # shared, with a second copy that is filled for the next iteration
-    WARP = "per_warp"
+    PIPELINED = "pipelined"  # shared, and filled by asynchronous copies, several iterations ahead
+    FRAGMENT = "fragment"  # a tile that is spread over the registers of a warp
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,11 +31,13 @@ class Buffer(Source):
 
     is_accumulator: bool = False  # small, and meant to live in registers
     memory: Memory = Memory.PRIVATE
+    stages: int = 1  # how many iterations' tiles a pipeline holds at once
+    is_swizzled: bool = False
 
     @property
     def is_shared(self) -> bool:
         """Whether the buffer is in a GPU's shared memory."""
-        return self.memory in (Memory.SHARED, Memory.DOUBLE)
+        return self.memory in (Memory.SHARED, Memory.DOUBLE, Memory.PIPELINED)
 
     @property
     def size(self) -> Expr:
@@ -242,6 +245,8 @@ class Role(StrEnum):
     KERNEL = "kernel"  # as one kernel launch
     COOPERATIVE = "cooperative"  # once for the block, with its threads sharing the work
     ACROSS_THREADS = "across_threads"  # as a reduction of the threads' partial results
+    BY_WARP = "by_warp"  # by a warp, whose lanes divide the rows and the columns of two loops
+    ATOMIC = "atomic"  # as one update that no other thread can interrupt
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -259,6 +264,11 @@ class Section(Stmt):
         """Whether the role is the name of an intrinsic."""
         return self.role not in tuple(Role)
 
+    @property
+    def takes_a_warp(self) -> bool:
+        """Whether all the threads along threadIdx.x run it together."""
+        return self.is_intrinsic or self.role == Role.BY_WARP
+
     def _print(self, printer: Printer) -> Iterator[str]:
         yield f"with {self.role}():"
         yield from _indented(self.body, printer)
@@ -270,6 +280,24 @@ class Barrier(Stmt):
 
     def _print(self, printer: Printer) -> Iterator[str]:
         yield "barrier()"
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Instruction(Stmt):
+    """Runs an instruction of a GPU, such as a load of matrices. The passes for GPUs make these.
+
+    It gets the address of each of `places`, and writes only at the first.
+    """
+
+    name: str
+    options: tuple[int, ...] = ()
+    places: tuple[Load, ...] = ()
+    values: tuple[Expr, ...] = ()
+
+    def _print(self, printer: Printer) -> Iterator[str]:
+        places, values = (", ".join(["{}"] * len(x)) for x in (self.places, self.values))
+        template = f"instruction({self.name!r}, {list(self.options)}, [{places}], [{values}])"
+        yield from printer.line(template, *self.places, *self.values)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -293,7 +321,9 @@ class Block(Stmt):
             verb = "registers" if buffer.is_accumulator else buffer.memory.value
             name, shape = printer.name(buffer), printer.shape(buffer.type, buffer.extents)
             slot = "" if allocation.slot is None else f", slot{allocation.slot}"
-            yield f"{name} = {verb}({shape}{slot})"
+            options = f", stages={buffer.stages}" * (buffer.stages > 1)
+            options += ", swizzled=True" * buffer.is_swizzled
+            yield f"{name} = {verb}({shape}{slot}{options})"
         for position, child in enumerate(self.body, 1):
             # An allocation lasts to the end of the suite that it is in.
             if isinstance(child, Block) and position < len(self.body):

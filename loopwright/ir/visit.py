@@ -33,6 +33,7 @@ from loopwright.ir.stmt import (
     Buffer,
     For,
     If,
+    Instruction,
     Invoke,
     Prefetch,
     Section,
@@ -173,6 +174,8 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return stmt.indices
         case Invoke():
             return stmt.args
+        case Instruction():
+            return (*stmt.places, *stmt.values)
         case For():
             return (stmt.extent,)
         case If():
@@ -217,6 +220,9 @@ def map_parts(
             return Prefetch(target, tuple(map(on_expr, indices)))
         case Invoke(routine, args):
             return Invoke(routine, tuple(map(on_expr, args)))
+        case Instruction(name, options, places, values):
+            moved: Any = tuple(map(on_expr, places))
+            return Instruction(name, options, moved, tuple(map(on_expr, values)))
         case For(var, extent, kind, body):
             body = on_stmt(body)
             return NOTHING if body is NOTHING else For(var, on_expr(extent), kind, body)
@@ -257,8 +263,7 @@ def sources_read(root: Stmt) -> set[Source]:
 
 
 def sources_written(root: Stmt) -> set[Source]:
-    writes = (stmt for stmt in statements(root) if isinstance(stmt, Store | Invoke))
-    return {x.target if isinstance(x, Store) else x.tiles[0].source for x in writes}
+    return {element.source for element in elements_written(root)}
 
 
 def elements_written(root: Stmt) -> Iterator[Load]:
@@ -266,6 +271,8 @@ def elements_written(root: Stmt) -> Iterator[Load]:
     for stmt in statements(root):
         if isinstance(stmt, Store | Invoke):
             yield stmt.tiles[0] if isinstance(stmt, Invoke) else Load(stmt.target, stmt.indices)
+        elif isinstance(stmt, Instruction):
+            yield from stmt.places[:1]
 
 
 def invocations(root: Stmt) -> list[Invoke]:

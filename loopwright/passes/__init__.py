@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from loopwright.errors import LoopwrightError
 from loopwright.ir.pipeline import name_of
 from loopwright.ir.stmt import Function
+from loopwright.passes.gpu.atomics import select_atomics
 from loopwright.passes.gpu.barriers import insert_barriers
 from loopwright.passes.gpu.binding import bind_threads
 from loopwright.passes.gpu.convergence import converge
-from loopwright.passes.gpu.double_buffer import double_buffer
+from loopwright.passes.gpu.fragments import distribute_fragments
 from loopwright.passes.gpu.index_checks import contain_checks
 from loopwright.passes.gpu.legality import require_bindings
+from loopwright.passes.gpu.pipelines import pipeline_fetches
 from loopwright.passes.gpu.scan_loops import sink_scan_loops
+from loopwright.passes.gpu.swizzling import swizzle
 from loopwright.passes.gpu.virtual_threads import interleave_virtual_threads
 from loopwright.passes.gpu.wide_accesses import widen_accesses
 from loopwright.passes.legalize_fp16 import legalize_fp16
@@ -53,13 +56,16 @@ GPU_PASSES: tuple[Pass, ...] = (
     bind_threads,  # from here on, a kernel is the code of one thread
     sink_scan_loops,
     converge,
-    double_buffer,  # after converge, so that every thread reaches its barriers
+    distribute_fragments,
+    pipeline_fetches,  # after converge, so that every thread reaches its barriers
     insert_barriers,
+    swizzle,  # after the passes that look at the rows and columns of a tile
     flatten,
     legalize_fp16,
     expand_math,
     widen_accesses,  # after flattening, where fused loops turn out to be contiguous
     contain_checks,  # after the last simplification, which takes a checked index to be in range
+    select_atomics,  # after contain_checks, which guards the store
     plan_storage,
 )
 """The pipeline for a GPU, in order."""

@@ -57,7 +57,8 @@ def _within(stmt: Stmt, scope: Scope) -> Scope:
 
 def code_size(stmt: Stmt) -> int:
     """Returns how many stores `stmt` will have once it is unrolled."""
-    size = 1 if isinstance(stmt, ir.Store | ir.Invoke) else sum(map(code_size, children(stmt)))
+    is_leaf = isinstance(stmt, ir.Store | ir.Invoke | ir.Instruction)
+    size = 1 if is_leaf else sum(map(code_size, children(stmt)))
     if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.UNROLLED:
         return size * (as_int(stmt.extent) or 1)
     return size

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from loopwright.dtypes import FLOAT16, FLOAT32
 from loopwright.errors import LoopwrightError, ScheduleError
 from loopwright.ir.expr import TRANSCENDENTALS, Apply, Cast, Expr, Load, Op, as_int
-from loopwright.ir.stmt import Barrier, Block, Function, Prefetch, Section, Store
+from loopwright.ir.stmt import Barrier, Block, Function, Instruction, Prefetch, Section, Store
 from loopwright.ir.visit import all_nodes, invocations, statements
 from loopwright.passes.storage import LARGEST_ON_STACK
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
@@ -38,7 +38,7 @@ def refuse_leftovers(leftovers: Iterable[tuple[object, str]]) -> None:
 
 def require_unbound(function: Function, target: Target) -> None:
     """Refuses a function that was scheduled for a GPU."""
-    if any(isinstance(stmt, Section | Barrier) for stmt in statements(function.body)):
+    if any(isinstance(stmt, Section | Barrier | Instruction) for stmt in statements(function.body)):
         raise ScheduleError(
             f'{function.name} is bound or tensorized for a GPU, and the target is "{target}".\n'
             '  Build it with target="cuda", or use parallel and vectorize.'

@@ -25,31 +25,41 @@ _MAJOR, _MINOR = 75, 76  # the driver's numbers for these attributes of a device
 
 
 class Gpu(NamedTuple):
-    """A GPU architecture. The last three fields are a typical card's, and only guide estimates."""
+    """A GPU architecture. The last four fields are a typical card's, and only guide estimates."""
 
     arch: int  # 90 for sm_90
     shared_bytes: int  # the most that one block can have
     multiprocessors: int
     lanes: int  # float32 multiply-adds that one multiprocessor starts in a cycle
     bytes_per_cycle: int  # the memory bandwidth of the whole card
+    matrix_lanes: int  # multiply-adds of halves that `mma.sync` starts in a cycle, likewise
 
     @property
     def name(self) -> str:
         return f"sm_{self.arch}"
 
+    @property
+    def has_async_copies(self) -> bool:
+        return self.arch >= 80
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether it has `wgmma`, which no later architecture does."""
+        return self.arch == 90
+
 
 _KNOWN = (
-    Gpu(75, 64 << 10, 40, 64, 200),
-    Gpu(80, 163 << 10, 108, 64, 1100),
-    Gpu(86, 99 << 10, 82, 128, 500),
-    Gpu(87, 163 << 10, 16, 128, 150),
-    Gpu(89, 99 << 10, 128, 128, 400),
-    Gpu(90, 227 << 10, 132, 128, 1700),
-    Gpu(100, 227 << 10, 148, 128, 3800),
-    Gpu(103, 227 << 10, 148, 128, 3800),
-    Gpu(110, 227 << 10, 20, 128, 170),
-    Gpu(120, 99 << 10, 170, 128, 700),
-    Gpu(121, 99 << 10, 48, 128, 110),
+    Gpu(75, 64 << 10, 40, 64, 200, 512),
+    Gpu(80, 163 << 10, 108, 64, 1100, 1024),
+    Gpu(86, 99 << 10, 82, 128, 500, 512),
+    Gpu(87, 163 << 10, 16, 128, 150, 1024),
+    Gpu(89, 99 << 10, 128, 128, 400, 512),
+    Gpu(90, 227 << 10, 132, 128, 1700, 2700),
+    Gpu(100, 227 << 10, 148, 128, 3800, 2700),
+    Gpu(103, 227 << 10, 148, 128, 3800, 2700),
+    Gpu(110, 227 << 10, 20, 128, 170, 1024),
+    Gpu(120, 99 << 10, 170, 128, 700, 512),
+    Gpu(121, 99 << 10, 48, 128, 110, 512),
 )
 _WITHOUT_A_GPU = "sm_80"  # its PTX runs on everything later
 

@@ -14,7 +14,7 @@ _EXAMPLE = (
     '"llvm" for this CPU, "cuda" for this GPU, "cuda -arch=sm_90", '
     'or "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"'
 )
-_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr", "num-cores"), "cuda": ("arch",)}
+_OPTIONS = {"llvm": ("mtriple", "mcpu", "mattr", "num-cores"), "cuda": ("arch", "deterministic")}
 _LEVELS = ("x86-64", "x86-64-v3", "x86-64-v4")  # those of -mcpu=multi
 _MAX_THREADS = 256  # as in `runtime.library`, which may not import this
 
@@ -29,7 +29,10 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, init=False, repr=False)
 class Target:
-    """A machine: `llvm [-mtriple=] [-mcpu=] [-mattr=] [-num-cores=]`, or `cuda [-arch=]`.
+    """A machine: `llvm [-mtriple=] [-mcpu=] [-mattr=] [-num-cores=]`, or an NVIDIA GPU.
+
+    A GPU is `cuda [-arch=] [-deterministic=1]`. With the second option, no sum of floats is atomic,
+    so every run rounds alike.
 
     Plain "llvm" is this CPU, with every feature that it has. Plain "cuda" is this machine's first
     GPU, or sm_80 if it has none. Inside `with target:`, it is the default target. `host` is the CPU
@@ -48,6 +51,8 @@ class Target:
     gpu: gpus.Gpu | None
     threads: int | None
     """The value of -num-cores, if it is given."""
+    is_deterministic: bool
+    """Whether the target is a CPU, or has -deterministic=1."""
     _host: Target | None
     _variants: tuple[Target, ...]
 
@@ -69,6 +74,7 @@ class Target:
         object.__setattr__(self, "text", " ".join(text.split()))
         object.__setattr__(self, "gpu", gpu)
         object.__setattr__(self, "threads", _threads(options))
+        object.__setattr__(self, "is_deterministic", not gpu or _is_deterministic(options))
         object.__setattr__(self, "_host", launcher if gpu else None)
         object.__setattr__(self, "_variants", _variants(options))
         like = self._host or next(reversed(self._variants), None)
@@ -150,7 +156,8 @@ class Target:
     def identity(self) -> tuple[object, ...]:
         """Everything about it that generated code depends on, for use in a cache key."""
         cpu = self.cpu
-        return cpu.triple, cpu.name, cpu.features, sorted(cpu.vector_features), cpu.caches, self.gpu
+        host = cpu.triple, cpu.name, cpu.features, sorted(cpu.vector_features), cpu.caches
+        return *host, self.gpu, self.is_deterministic
 
     def __str__(self) -> str:
         return self.text
@@ -185,6 +192,12 @@ def _threads(options: dict[str, str]) -> int | None:
             f"-num-cores must be a number from 1 to {_MAX_THREADS}, got {text!r}."
         )
     return int(text)
+
+
+def _is_deterministic(options: dict[str, str]) -> bool:
+    if (text := options.get("deterministic", "0")) not in ("0", "1"):
+        raise LoopwrightError(f"-deterministic must be 0 or 1, got {text!r}.")
+    return text == "1"
 
 
 def _variants(options: dict[str, str]) -> tuple[Target, ...]:

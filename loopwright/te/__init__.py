@@ -8,7 +8,7 @@ from loopwright.not_offered import raise_missing
 from loopwright.schedule import Schedule, Stage, create_schedule
 from loopwright.schedule.intrinsics.catalog import intrinsic, intrinsics
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
-from loopwright.schedule.intrinsics.wmma import wmma
+from loopwright.schedule.intrinsics.wmma import wgmma, wmma
 from loopwright.schedule.primitives.threads import thread_axis
 from loopwright.te import expressions
 from loopwright.te import schedule as schedule
@@ -54,6 +54,7 @@ __all__ = [
     "sum",
     "thread_axis",
     "var",
+    "wgmma",
     "winograd",
     "wmma",
 ]

@@ -13,7 +13,9 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 EMULATION = Path(__file__).parent / "emulation"
 _SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-_KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\((.*?)\) \{", re.DOTALL)
+_ASSEMBLY = re.compile(r'asm(?: volatile)?\((".*?")(.*?)\);', re.DOTALL)
+_OPERAND = re.compile(r'"([=+]?)[a-z]"(\([^"]*\))')
+_KERNEL = re.compile(r"__launch_bounds__\((\d+).*?\) (\w+)\((.*?)\) \{", re.DOTALL)
 
 
 def cuda_headers():
@@ -35,13 +37,15 @@ def build(folder):
     """Puts libcuda.so.1 in `folder`, and returns the environment of a process that is to use it."""
     (folder / "names.c").write_text(unsupported_functions())
     compiler = ["c++", "-std=c++17", "-fcf-protection=none", f"-I{EMULATION}"]
-    runner = subprocess.Popen([*compiler, "-O1", "-c", EMULATION / "runner.cc"], cwd=folder)
+    parts = [EMULATION / "runner.cc", EMULATION / "ptx.cc"]
+    runner = subprocess.Popen([*compiler, "-O1", "-c", *parts], cwd=folder)
     library = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     sources = [f"-I{cuda_headers()}", EMULATION / "driver.cc", "-x", "c", "names.c", "-w"]
     subprocess.run([*compiler, *library, *sources], cwd=folder, check=True)
     assert runner.wait() == 0
     flags = [*_SANITIZERS, "-fsanitize-sections=block_memory", "-fno-strict-aliasing"]
-    flags += ["-ffp-contract=off", "-include", "emulation.h", str(folder / "runner.o")]
+    flags += ["-ffp-contract=off", "-include", "emulation.h"]
+    flags += [str(folder / f"{part.stem}.o") for part in parts]
     script = f'{shlex.join([*compiler, *flags])} "$1.cc" -o "$1.$$.new" && mv "$1.$$.new" "$1"\n'
     (folder / "build").write_text(script)
     (folder / "sitecustomize.py").write_text(_FOR_CHILDREN)
@@ -77,7 +81,7 @@ def record_sources():
 
 
 def _record(folder, source, gpu, image):
-    program, calls, listing = f"kernels{zlib.crc32(source.encode())}", [], []
+    calls, listing = [], []
     for number, (threads, name, params) in enumerate(_KERNEL.findall(source)):
         kinds = "".join("p" if "*" in param else "s" for param in params.split(","))
         arguments = ", ".join(f"arguments[{n}]" for n in range(len(kinds)))
@@ -86,10 +90,23 @@ def _record(folder, source, gpu, image):
     # Host code has no way to give an array its address at run time.
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"auto \1 = dynamic_shared;", source)
     main = "\n".join(["void run_kernel(int number, Argument *arguments) {", *calls, "}\n"])
-    _write(folder / f"{program}.cc", source + main)
+    source = f"#define __CUDA_ARCH__ {gpu.arch}0\n{_ASSEMBLY.sub(_emulated, source)}{main}"
+    own_features = "#define __CUDA_ARCH_FEAT_SM90_ALL\n" * ("wgmma" in source)
     (sections_at,) = struct.unpack_from("<Q", image.cubin, 40)
-    for content in (image.cubin[:sections_at], image.ptx.encode()):
+    for content, text in (
+        (image.cubin[:sections_at], own_features + source),
+        (image.ptx.encode(), source),
+    ):
+        program = f"kernels{zlib.crc32(text.encode())}"
+        _write(folder / f"{program}.cc", text)
         _write(folder / str(zlib.crc32(content)), "\n".join([f"{gpu.arch} {program}", *listing]))
+
+
+def _emulated(assembly):
+    """Turns `asm("add %0, %1;" : "+r"(a) : "r"(b));` into a call of the emulator."""
+    operands = _OPERAND.findall(assembly[2])
+    listed = ", ".join(f"ptx::{'out' if is_written else 'in'}{x}" for is_written, x in operands)
+    return f"ptx::run({assembly[1]}, {{{listed}}});"
 
 
 def _write(path, text):

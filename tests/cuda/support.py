@@ -1,7 +1,12 @@
+import os
+import random
+
 import numpy as np
 
 import loopwright as lw
 from loopwright import te
+from loopwright.autotune.analysis.machine import Machine
+from loopwright.autotune.search.space import RuleSpace
 from tests.support import integers, poisoned
 
 BX, BY, BZ = (te.thread_axis(f"blockIdx.{x}") for x in "xyz")
@@ -32,6 +37,26 @@ def run(schedule, args, *inputs, shapes=None, passes=None):
 
 def automatically(args, *inputs, shapes=None):
     return call(lw.compile(args, "cuda"), args, *inputs, shapes=shapes)
+
+
+def offered(args, target="cuda", count=3, plan="Plan"):
+    """Builds the rules' first pick, and then others at random. A GPU has the time for many more."""
+    space, rng = RuleSpace(te.Program(args), Machine.of(target)), random.Random(0)
+    picks = space.picks(rng)
+    first = next((x for x in picks if plan in repr(x.identity)), picks[0])
+    found = {first.identity: first}
+    count *= 1 if "STAND_IN_FOLDER" in os.environ else 4
+    for _ in range(10 * count):
+        knobs = space.knobs(first.choice)[1:]
+        choice = (first.choice[0], *(tuple(map(rng.randrange, own)) for own in knobs))
+        other = space.candidate(choice)
+        if (
+            len(found) < count
+            and other.estimate < 4 * first.estimate
+            and plan in repr(other.identity)
+        ):
+            found.setdefault(other.identity, other)
+    return [lw.build(space.schedule(x), args, target) for x in found.values()]
 
 
 def source(schedule, args):

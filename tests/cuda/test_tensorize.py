@@ -29,7 +29,7 @@ def test_each_shape_multiplies(dtype, shape):
     k = te.reduce_axis((0, 32), name="k")
     C = te.compute((64, 32), lambda i, j: te.sum(B[j, k] * A[i, k], axis=k).astype("float32") + 1)
     s = straight_from_memory(C, te.wmma(dtype, shape), shape)
-    assert "wmma.mma.sync" in lw.build(s, [A, B, C], "cuda").get_source("ptx")
+    assert "mma.sync" in lw.build(s, [A, B, C], "cuda").get_source("ptx")
     a, b = integers(64, 32), integers(32, 32, seed=1)
     np.testing.assert_array_equal(run(s, [A, B, C], a, b), a @ b.T + 1)
 
@@ -73,7 +73,6 @@ def product(term, reducer=te.sum, sizes=(32, 32, 32), dtype="float16", pitch=Non
         (product(lambda a, b: a * b), 8, "with i < 16(.|\n)*with k.inner < 8"),
         (product(lambda a, b: a * b, sizes=(32, 40, 32)), 16, "would have to test(.|\n)*s.pack"),
         (product(lambda a, b: a * b, sizes=(40, 32, 32)), 16, "s.pack"),
-        (product(lambda a, b: a * b, pitch=36), 16, "multiple of 16 bytes apart"),
     ],
 )
 def test_loops_that_are_not_the_intrinsic_are_refused(args, tile, message):

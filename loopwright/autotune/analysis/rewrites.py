@@ -106,13 +106,18 @@ def merge_epilogues(s: Schedule, sizes: Sizes) -> None:
         if is_host or stage in s.output_stages or len(readers[stage]) != 1:
             continue
         ((reader, op),) = readers[stage].items()
-        if not isinstance(op, Compute) or reader.op.reduction is not None or case_axes(op):
-            continue
-        indices = [i for x in loads(*op.body) if x.source in stage.tensors for i in x.indices]
-        is_plain = all(isinstance(index, Axis | Const) for index in indices)
-        is_once = sizes.volume(op.axis) <= sizes.volume(stage.op.axis)
-        if is_plain and is_once and not merging.obstacle_to_merging(stage, op):
+        if is_epilogue(stage, reader, op, sizes):
             s.merge(stage.tensors[0], reader.tensors[0])
+
+
+def is_epilogue(stage: Stage, reader: Stage, op: object, sizes: Sizes) -> bool:
+    """Whether `reader`, whose definition is `op`, reads each element of `stage` once, in place."""
+    if not isinstance(op, Compute) or reader.op.reduction is not None or case_axes(op):
+        return False
+    indices = [i for x in loads(*op.body) if x.source in stage.tensors for i in x.indices]
+    is_plain = all(isinstance(index, Axis | Const) for index in indices)
+    is_once = sizes.volume(op.axis) <= sizes.volume(stage.op.axis)
+    return is_plain and is_once and not merging.obstacle_to_merging(stage, op)
 
 
 def join_siblings(s: Schedule) -> None:

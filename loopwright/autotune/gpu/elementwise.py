@@ -15,13 +15,21 @@ from loopwright.autotune.analysis.access import Access
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.estimate import Launch, fold_instructions, moved_bytes, stored_bytes
-from loopwright.autotune.gpu.rule import BLOCKS, VECTOR_BYTES, X, Y, aligned_lanes, split_and_bind
+from loopwright.autotune.gpu.estimate import (
+    VECTOR_BYTES,
+    Launch,
+    aligned_lanes,
+    fold_instructions,
+    moved_bytes,
+    stored_bytes,
+    wavefronts,
+)
+from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_and_bind
 from loopwright.ir.expr import Axis, as_int
 from loopwright.schedule import Schedule, Stage
 from loopwright.target.gpus import WARP
 
-_LONGEST_UNROLLED = 64  # steps of a reduction
+LONGEST_UNROLLED_SUM = 64  # steps of a reduction
 _IN_FLIGHT = 4  # steps of a longer one that are unrolled, so that their loads overlap
 _BLOCK = 256
 
@@ -118,9 +126,14 @@ class ElementwiseRule:
             + each * fold_instructions(plan.terms, is_along)
         )
         cached = traffic(analysis.operands, self._count * self._steps) + traffic(once, self._count)
-        trips = 1 + (steps / _IN_FLIGHT if steps > _LONGEST_UNROLLED else steps / 16)
+        trips = 1 + (steps / _IN_FLIGHT if steps > LONGEST_UNROLLED_SUM else steps / 16)
         distinct = stored_bytes(analysis) / self._times / max(coalescing, 0.5)
+        touching = (
+            sum(wavefronts(analysis, x, direction, plan.lanes, run) for x in own)
+            for own in (analysis.operands, once)
+        )
         first = Launch(blocks, threads, instructions, trips, cached / 2, distinct)
+        first = first._replace(wavefronts=steps * next(touching) + next(touching) / plan.term_lanes)
         return [first, *combining_launch(analysis, plan.parts)]
 
     def apply(self, stage: Stage, plan: ThreadPlan, replay: Replay) -> None:
@@ -164,7 +177,10 @@ def reduce_together(stage: Stage, plan: ThreadPlan, along: int) -> list[Axis]:
         fused = fuse(stage, loops[-along:])
         rest, *_ = split_and_bind(stage, fused, [(X if plan.is_along else Y, plan.terms)], lanes)
         serial = [*loops[:-along], rest]
-    if prod(as_int(loop.extent) or _LONGEST_UNROLLED + 1 for loop in serial) <= _LONGEST_UNROLLED:
+    if (
+        prod(as_int(loop.extent) or LONGEST_UNROLLED_SUM + 1 for loop in serial)
+        <= LONGEST_UNROLLED_SUM
+    ):
         for loop in serial:
             stage.unroll(loop)
     elif not any(loop.extent.reads for loop in serial):

@@ -1,21 +1,57 @@
-"""The analytic cost model for GPUs. Its constants are typical figures, not measured ones."""
+"""The analytic cost model for GPUs.
+
+The sizes of a GPU come from `target.gpus`. The numbers in `costs.json` are fitted to timings on an
+H100 by `python -m benchmarks.gpu.calibrate`, and serve every architecture.
+"""
 
 from __future__ import annotations
 
-from math import ceil, log2
+import json
+from importlib import resources
+from math import ceil, gcd, log2
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.stage import StageAnalysis
+from loopwright.schedule.intrinsics.wmma import STEP_BYTES, MatrixProduct
 from loopwright.target.gpus import WARP, Gpu
 
-_MOST_REGISTERS = 200  # a thread can have 255, but the estimated count is rough
-_SECTOR_BYTES = 32  # the smallest transfer from memory
-_LAUNCH_CYCLES = 3000
-_ROUND_TRIP_CYCLES = 450
-_CACHE_SPEEDUP = 2.5  # of the level 2 cache, over memory
-_INTAKE = 48  # bytes that one multiprocessor receives in a cycle
-_RESIDENT_THREADS, _RESIDENT_BLOCKS, _REGISTER_FILE = 1536, 16, 65536
+_MOST_REGISTERS = 240  # a thread can have 255, but the estimated count is rough
+VECTOR_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128  # the first is the widest load
+_GROUP_LANES = 4096  # multiply-adds of halves that `wgmma` starts in a cycle
+_RESIDENT_THREADS, _RESIDENT_BLOCKS, _REGISTER_FILE = 2048, 32, 65536
+_CACHED_BYTES = 24 << 20  # what stays in the level 2 cache from one kernel to the next
+
+
+class GpuCosts(NamedTuple):
+    """What things take, in cycles of the nominal clock."""
+
+    launch: float
+    block: float  # to start one on a multiprocessor
+    issue: float  # of an instruction, in units of its share of the lanes
+    stall: float  # the same again, times the warps that a multiprocessor lacks to hide latency
+    dependent: float  # an instruction in one thread's chain
+    wavefront: float  # a pass over the banks of shared memory, or a line of the level 1 cache
+    matrix: float  # a cycle of the tensor cores at their peak
+    round_trip: float  # to memory
+    barrier: float
+    memory: float  # a cycle's worth of bytes from memory
+    resident: float  # the same, if they were all left in the cache
+    cache: float  # the same, from the level 2 cache
+    intake: float  # a byte into one multiprocessor
+    overlap: float  # the power of the norm by which the resources add up; 1 would be their sum
+
+
+COSTS = GpuCosts(**json.loads((resources.files(__package__) / "costs.json").read_text()))
+
+
+class Work(NamedTuple):
+    """What a part of a kernel takes. The fields are as in a `Launch`."""
+
+    instructions: float
+    wavefronts: float
+    matrix_cycles: float
+    registers: float
 
 
 class Launch(NamedTuple):
@@ -29,30 +65,80 @@ class Launch(NamedTuple):
     memory_bytes: float  # the same, counting each address once
     registers: int = 32
     shared_bytes: int = 0
+    wavefronts: float = 0  # of one warp
+    matrix_cycles: float = 0  # for which a block keeps its multiprocessor's tensor cores busy
+    barriers: float = 0
+    takes_turns: bool = False  # whether a warp's other instructions wait for its matrix products
 
-    def cycles(self, gpu: Gpu) -> float:
+    def cycles(self, gpu: Gpu, costs: GpuCosts = COSTS) -> float:
         """Estimates the time. The slowest resource counts in full, and the others in part."""
         warps, each = ceil(self.threads / WARP), ceil(self.blocks / gpu.multiprocessors)
         resident = min(
             _RESIDENT_THREADS // (warps * WARP),
-            _REGISTER_FILE // (self.registers * warps * WARP),
+            _REGISTER_FILE // (ceil(self.registers / 8) * 8 * warps * WARP),
             gpu.shared_bytes // max(self.shared_bytes, 1),
             _RESIDENT_BLOCKS,
         )
-        waves = ceil(each / max(resident, 1))
-        arithmetic = each * warps * self.instructions * WARP / gpu.lanes
-        latency = waves * (self.round_trips * _ROUND_TRIP_CYCLES + self.instructions)
-        bandwidth = max(
-            self.memory_bytes / gpu.bytes_per_cycle,
-            self.cache_bytes / gpu.bytes_per_cycle / _CACHE_SPEEDUP,
-            self.cache_bytes / self.blocks * each / _INTAKE,
+        resident = min(max(resident, 1), each)
+        issue = costs.issue + costs.stall / (resident * warps)
+        matrix = self.matrix_cycles * costs.matrix
+        waiting = self.round_trips * costs.round_trip + self.barriers * costs.barrier
+        chain = self.instructions * costs.dependent + matrix * self.takes_turns + waiting
+        memory = costs.resident if self.memory_bytes < _CACHED_BYTES else costs.memory
+        limits = (
+            each * (warps * self.instructions * WARP / gpu.lanes * issue + costs.block),
+            each * warps * self.wavefronts * costs.wavefront,
+            each * matrix,
+            (each / resident + ceil(each / resident)) / 2 * chain,
+            self.memory_bytes / gpu.bytes_per_cycle * memory,
+            self.cache_bytes / gpu.bytes_per_cycle * costs.cache,
+            self.cache_bytes / self.blocks * each * costs.intake,
         )
-        limits = arithmetic, latency, bandwidth
-        spills = 10 if self.registers > _MOST_REGISTERS else 1
-        return _LAUNCH_CYCLES + (0.75 * max(limits) + 0.25 * sum(limits)) * spills
+        total: float = sum(x**costs.overlap for x in limits) ** (1 / costs.overlap)
+        return costs.launch + total * (10 if self.registers > _MOST_REGISTERS else 1)
 
     def features(self) -> list[float]:
         return [log2(x + 1) for x in self]
+
+
+def matrix_work(product: MatrixProduct, gpu: Gpu) -> Work:
+    """Returns a thread's work for an intrinsic, and the tensor cores' cycles for it."""
+    rows, columns, steps = product.rows, product.columns, product.depth // product.step
+    if product.is_by_group:  # each 64 rows read the columns anew, and four warps share the count
+        lines, instructions, lanes = (rows + columns * rows / 64) / 4, rows / 8, _GROUP_LANES
+    else:
+        lines, lanes = rows + columns, gpu.matrix_lanes
+        instructions = rows * columns / 128 + lines / 8
+    each = instructions, lines * STEP_BYTES / _LINE_BYTES, rows * columns * 16 / lanes
+    return Work(*(steps * x for x in each), 0 if product.is_by_group else lines / 2)  # type: ignore[call-arg]
+
+
+def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, most: int) -> int:
+    """Returns how many elements along the axes one aligned vector load can take, up to `most`."""
+    if access.is_shifted or access.irregular:
+        return 1
+    run, inside = 1, list[int]()
+    long = [n for n, extent in enumerate(analysis.extents) if extent > 1]
+    for axis in reversed([n for n in along if n in long]):
+        if access.strides[axis] != run:
+            break
+        run, inside = run * analysis.extents[axis], [*inside, axis]
+    others = (access.strides[n] for n in long if n not in inside)
+    is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
+    return gcd(most, VECTOR_BYTES // access.tensor.type.bytes, *others, 0 if is_all else run)
+
+
+def wavefronts(
+    analysis: StageAnalysis, access: Access, along: Dimension, lanes: int, run: int
+) -> float:
+    """Returns the lines that a warp touches for one vector in each thread.
+
+    The threads take `run` adjacent elements `along` the axes, and the rest of the warp other runs.
+    """
+    stride = abs(access.strides[along[-1]]) * access.tensor.type.bytes if along else 0
+    threads = min(max(run // lanes, 1), WARP)
+    lines = min(ceil(threads * lanes * stride / _LINE_BYTES), threads) * WARP / threads
+    return len(access.loads) * max(lines, 1) * lanes / aligned_lanes(analysis, access, along, lanes)
 
 
 def moved_bytes(access: Access, along: Dimension) -> int:

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 from loopwright.autotune.analysis.access import Access, Dimension, accesses
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.rule import VECTOR_BYTES, aligned_lanes
+from loopwright.autotune.analysis.work import weighted
+from loopwright.autotune.gpu.estimate import VECTOR_BYTES, aligned_lanes
+from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.visit import loads, rewrite_loads
-from loopwright.schedule.intrinsics import wmma
-from loopwright.schedule.intrinsics.intrinsic import Intrinsic
+from loopwright.schedule.intrinsics.wmma import STEP_BYTES, MatrixProduct, matching_order
 from loopwright.target.gpus import Gpu
 
 _MOST_STAGED = 4  # operands in shared memory
@@ -27,6 +28,8 @@ class Operand(NamedTuple):
     side: int  # 0 if it depends on the rows, and 1 if on the columns
     along_depth: bool  # whether its stride is smaller along the depth than along its side
     lanes: int  # how many elements one load can take in that direction
+    is_stored: bool  # whether it is a tensor's elements as they are, perhaps with zeros around
+    work: float  # the instructions that fetch one load of it
 
 
 class Product(NamedTuple):
@@ -53,7 +56,7 @@ class Product(NamedTuple):
             return None
         sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
         operands = [
-            _operand(analysis, x, side, sides[side])
+            operand_of(analysis, x, side, sides[side])
             for side in range(2)
             for x in packable
             if sides[side][-1] in analysis.indexed_by(x)
@@ -66,27 +69,28 @@ class Product(NamedTuple):
         rows, columns, depth = map(self.analysis.length, (*self.sides, self.depth))
         return rows, columns, depth
 
-    def intrinsic(self, gpu: Gpu) -> Intrinsic | None:
-        """Returns the tensor-core intrinsic that can compute this product, or None."""
-        node, first = self.analysis.op.reduction, self.operands[0].access.tensor
-        if node is None or not first.type.is_half or [x.side for x in self.operands] != [0, 1]:
-            return None
-        found = wmma.wmma(first.type)
-        own = (x.access.loads[0] for x in self.operands)
-        replacements: dict[Expr, Load] = dict(zip(own, loads(*found.definition.body), strict=True))
-        if any(x not in replacements or x.type is not first.type for x in loads(*node.values)):
-            return None
-        terms = [rewrite_loads(term, replacements.__getitem__) for term in node.values]
-        if (
-            min(self.shape) < 16
-            or gpu.arch < wmma.oldest_arch(found)
-            or len(self.analysis.tensors) != 1
+    def intrinsics(self, gpu: Gpu) -> list[MatrixProduct]:
+        """Returns the tensor cores' products that can compute it, at their smallest shapes."""
+        node, (rows, columns, depth) = self.analysis.op.reduction, self.shape
+        kinds = "_".join(x.access.tensor.dtype for x in self.operands)
+        step = STEP_BYTES // self.operands[0].access.tensor.type.bytes
+        names = f"wmma_{kinds}_16x16x{step}", f"wgmma_{kinds}_64x16x{step}"
+        found = [x for x in map(MatrixProduct.named, names) if x and x.runs_on(gpu)]
+        found = [x for x in found if rows >= x.rows and columns >= x.columns and depth >= x.depth]
+        if node is None or not found or [x.side for x in self.operands] != [0, 1]:
+            return []
+        intrinsic, own = found[0].intrinsic, (x.access.loads[0] for x in self.operands)
+        pairs = zip(own, loads(*intrinsic.definition.body), strict=True)
+        replacements: dict[Expr, Load] = dict(pairs)
+        if len(self.analysis.tensors) > 1 or any(
+            x not in replacements for x in loads(*node.values)
         ):
-            return None
-        return found if wmma.matching_order(found, found.axes, node.combiner, terms) else None
+            return []
+        terms = [rewrite_loads(term, replacements.__getitem__) for term in node.values]
+        return found if matching_order(intrinsic, intrinsic.axes, node.combiner, terms) else []
 
 
-def _operand(analysis: StageAnalysis, access: Access, side: int, axes: Dimension) -> Operand:
+def operand_of(analysis: StageAnalysis, access: Access, side: int, axes: Dimension) -> Operand:
     program, directions = analysis.program, (axes, analysis.reduce_axes)
     inlined = program.inline(analysis.stage.name, access.loads[:1])
     sources = accesses(loads(*inlined), analysis.axes, program.sizes)
@@ -98,4 +102,7 @@ def _operand(analysis: StageAnalysis, access: Access, side: int, axes: Dimension
 
     nearest = min(directions, key=distance)
     lanes = aligned_lanes(analysis, source, nearest, VECTOR_BYTES // access.tensor.type.bytes)
-    return Operand(access, side, nearest is directions[1], lanes)
+    is_stored = arith.guarded_load(inlined[0]) is not None
+    divisions = len(axes) + len(analysis.reduce_axes) - 2
+    work = 3 + 3 * divisions + sum(weighted(*inlined).values())
+    return Operand(access, side, nearest is directions[1], lanes, is_stored, work)

@@ -13,14 +13,28 @@ from typing import Any
 from loopwright.autotune.analysis.loops import fuse
 from loopwright.autotune.analysis.sketch import Knobs, Replay
 from loopwright.autotune.analysis.stage import StageAnalysis
-from loopwright.autotune.gpu.elementwise import ThreadPlan, ceil_power_of_2, reduce_together
-from loopwright.autotune.gpu.estimate import Launch, fold_instructions, moved_bytes, stored_bytes
-from loopwright.autotune.gpu.rule import BLOCKS, X, Y, aligned_lanes, split_and_bind
+from loopwright.autotune.gpu.elementwise import (
+    LONGEST_UNROLLED_SUM,
+    ThreadPlan,
+    ceil_power_of_2,
+    reduce_together,
+)
+from loopwright.autotune.gpu.estimate import (
+    Launch,
+    aligned_lanes,
+    fold_instructions,
+    moved_bytes,
+    stored_bytes,
+    wavefronts,
+)
+from loopwright.autotune.gpu.rule import BLOCKS, X, Y, split_and_bind
 from loopwright.ir.expr import ONE, Axis, Const, as_int
 from loopwright.ir.visit import loads
 from loopwright.schedule import Stage
+from loopwright.target.gpus import WARP
 
 _LONGEST_UNROLLED = 8  # vectors of a row that one thread writes
+_RESIDENT_THREADS, _CACHED_BYTES = 2048, 256 << 10  # of one multiprocessor
 
 
 def row_rank(reader: StageAnalysis, statistic: StageAnalysis) -> int | None:
@@ -65,7 +79,8 @@ class RowRule:
     def launches(self, plan: ThreadPlan) -> list[Launch]:
         count, rows = self._last.length(tuple(range(self._rank))), self._last.length(self._rows)
         own = {tensor for x in self._statistics for tensor in x.tensors}
-        instructions, trips, cached = 20.0, 0.0, 0.0
+        instructions, trips, cached, fronts = 20.0, 0.0, 0.0, 0.0
+        run = plan.terms * plan.lanes
         for x, along in self._passes.items():
             length = prod(x.extents[self._rank if x is self._last else x.rank :])
             steps = ceil(length / plan.terms / plan.lanes)
@@ -74,12 +89,25 @@ class RowRule:
             loading = sum(3 * plan.lanes / aligned_lanes(x, y, along, plan.lanes) for y in touched)
             folding = fold_instructions(plan.terms, True) * x.accumulators
             instructions += steps * (work + loading) + folding
+            fronts += steps * sum(wavefronts(x, y, along, plan.lanes, run) for y in touched)
             trips += 0.5 + steps / 8
             moved = count * length * sum(moved_bytes(y, along) for y in touched)
             cached += moved / 2 / min(plan.terms * plan.lanes / 8, 1)
         blocks = count // rows * ceil(rows / plan.outputs)
         size = stored_bytes(self._last, *self._statistics)
-        return [Launch(blocks, plan.outputs * plan.terms, instructions, trips, cached, size, 40)]
+        # The compiler keeps a thread's part of the row in registers, if its loops are unrolled.
+        longest = max(x.length(along) for x, along in self._passes.items())
+        held = ceil(longest / plan.terms) * (longest <= run * LONGEST_UNROLLED_SUM)
+        row_bytes, passes = self._last.output.size / count, len(self._passes)
+        if (
+            row_bytes * _RESIDENT_THREADS / plan.terms > _CACHED_BYTES
+            and longest > run * _LONGEST_UNROLLED
+        ):
+            size += size * (passes - 1) // 2
+        launch = Launch(
+            blocks, plan.outputs * plan.terms, instructions, trips, cached, size, 24 + held
+        )
+        return [launch._replace(wavefronts=fronts, barriers=(passes - 1) * (plan.terms > WARP))]
 
     def apply(self, stage: Stage, plan: ThreadPlan, replay: Replay) -> None:
         axes, along = stage.op.axis, self._passes[self._last]

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd
 from typing import Any, Protocol
 
-from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.sketch import Knobs, Replay
-from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.autotune.gpu.estimate import Launch
 from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
@@ -16,7 +13,6 @@ from loopwright.schedule.primitives.threads import ThreadAxis, thread_axis
 
 BLOCKS = thread_axis("blockIdx.x")  # the only grid dimension that is long enough for any size
 X, Y, Z = (thread_axis(f"threadIdx.{direction}") for direction in "xyz")
-VECTOR_BYTES = 16  # in the widest load
 
 
 class Rule(Protocol):
@@ -48,18 +44,3 @@ def split_and_bind(
             stage.bind(inner, thread) if thread is not None else stage.vectorize(inner)
             parts.append(inner)
     return [loop, *reversed(parts)]
-
-
-def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, most: int) -> int:
-    """Returns how many elements along the axes one aligned vector load can take, up to `most`."""
-    if access.is_shifted or access.irregular:
-        return 1
-    run, inside = 1, list[int]()
-    long = [n for n, extent in enumerate(analysis.extents) if extent > 1]
-    for axis in reversed([n for n in along if n in long]):
-        if access.strides[axis] != run:
-            break
-        run, inside = run * analysis.extents[axis], [*inside, axis]
-    others = (access.strides[n] for n in long if n not in inside)
-    is_all = bool(inside) and run == analysis.length(along)  # then only the last vector is partial
-    return gcd(most, VECTOR_BYTES // access.tensor.type.bytes, *others, 0 if is_all else run)

@@ -6,18 +6,21 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, cached_property
 
-from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.machine import Machine
 from loopwright.autotune.analysis.sketch import Cost, Costs, Options, Replay, Sketch, chosen
 from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
 from loopwright.autotune.analysis.work import Sizes
+from loopwright.autotune.gpu.attention import Attention
 from loopwright.autotune.gpu.elementwise import ElementwiseRule
 from loopwright.autotune.gpu.estimate import Launch
-from loopwright.autotune.gpu.normalize import normalize
+from loopwright.autotune.gpu.normalize import is_joined, normalize
 from loopwright.autotune.gpu.operands import Product
-from loopwright.autotune.gpu.products import ProductRule
+from loopwright.autotune.gpu.register_tiles import RegisterTileRule
 from loopwright.autotune.gpu.rows import RowRule, row_rank
-from loopwright.autotune.gpu.rule import BLOCKS, Rule, X, split_and_bind
+from loopwright.autotune.gpu.rule import Rule
+from loopwright.autotune.gpu.scans import ScanRule
+from loopwright.autotune.gpu.scatters import ScatterRule
+from loopwright.autotune.gpu.tensor_cores import TensorCoreRule
 from loopwright.autotune.gpu.transposes import TransposeRule
 from loopwright.ir.tensor import Scatter, Tensor
 from loopwright.schedule import Stage, create_schedule
@@ -25,23 +28,54 @@ from loopwright.target.gpus import Gpu
 
 _RANKED = 6  # options of each kernel
 _MOST_STATISTICS = 8  # in one kernel
-_SCATTER_THREADS = 128
 
 
 def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
     """Yields a sketch with row statistics fused into their readers, if any, and one without."""
-    normalize(s := create_schedule(outputs), sizes)
-    program, gpu = ProgramAnalysis(s, machine, sizes), machine.target.gpu
+    gpu = machine.target.gpu
     assert gpu
-    unfused = {x: _Kernel(x, list(_rules(own, gpu)), gpu) for x, own in program.stages.items()}
+    program, rules = _ruled(outputs, machine, sizes, True) or _ruled(outputs, machine, sizes, False)  # type: ignore[misc]
+    unfused = {stage: _Kernel(stage, own, gpu) for stage, own in rules.items()}
     fused = dict(unfused)
-    for last, (rank, members) in _row_groups(program).items():
+    plain = {x for x, own in rules.items() if isinstance(own[0], ElementwiseRule)}
+    for last, (rank, members) in _row_groups(program, plain).items():
         statistics = [program.stages[x] for x in members]
         if any(x.accumulators for x in statistics):
             fused[last] = _Kernel(last, [RowRule(program.stages[last], rank, statistics)], gpu)
             fused = {stage: kernel for stage, kernel in fused.items() if stage not in members}
     for kernels in (fused, unfused) if len(fused) < len(unfused) else (unfused,):
-        yield Sketch(program, list(kernels.values()), _bind_scatters)
+        yield Sketch(program, list(kernels.values()), lambda program, replay: None)
+
+
+def _ruled(
+    outputs: Sequence[Tensor], machine: Machine, sizes: Sizes, is_online: bool
+) -> tuple[ProgramAnalysis, dict[Stage, list[Rule]]] | None:
+    """Normalizes a program, and returns the rules for each kernel's last stage.
+
+    Returns None if it has an online softmax that cannot be one kernel.
+    """
+    trees, gpu = normalize(s := create_schedule(outputs), sizes, is_online), machine.target.gpu
+    program, inner = ProgramAnalysis(s, machine, sizes), set[Stage]()
+    assert gpu
+    rules: dict[Stage, list[Rule]] = {}
+    for stage in filter(is_joined, program.stages):
+        attention = Attention.of(program, stage)
+        if not (attention and (own := list[Rule](attention.rules(gpu)))):
+            return None
+        rules[stage] = own
+        inner.add(attention.scores.analysis.stage)
+    for tree in (x for x in trees if x.host in program.stages):
+        last, axis = program.stages[tree.host], tree.axis
+        rules[tree.host] = [
+            ScanRule(last, axis, tree.factors, [program.stages[x] for x in tree.levels])
+        ]
+        inner.update(tree.levels)
+    for stage, analysis in program.stages.items():
+        if stage not in inner and stage not in rules:
+            rules[stage] = list(_rules(analysis, gpu))
+    for stage in (x for x in s.stages if isinstance(x.op, Scatter)):
+        rules[stage] = [ScatterRule(program, stage)]
+    return program, rules
 
 
 def _rules(analysis: StageAnalysis, gpu: Gpu) -> Iterator[Rule]:
@@ -52,9 +86,8 @@ def _rules(analysis: StageAnalysis, gpu: Gpu) -> Iterator[Rule]:
     if transpose := TransposeRule.of(analysis):
         yield transpose
     if product := Product.of(StageAnalysis(analysis.program, analysis.stage, analysis.stage.op)):
-        yield ProductRule(product, gpu, None)
-        if intrinsic := product.intrinsic(gpu):
-            yield ProductRule(product, gpu, intrinsic)
+        rules: list[Rule] = [TensorCoreRule(product, gpu, x) for x in product.intrinsics(gpu)]
+        yield from rules or [RegisterTileRule(product, gpu)]
 
 
 class _Kernel:
@@ -97,9 +130,13 @@ class _Kernel:
         return [(x.cycles(self._gpu), x) for x in self._rules[n].launches(plan)]
 
 
-def _row_groups(program: ProgramAnalysis) -> dict[Stage, tuple[int, list[Stage]]]:
+def _row_groups(
+    program: ProgramAnalysis, plain: set[Stage]
+) -> dict[Stage, tuple[int, list[Stage]]]:
     """Maps a stage to its `row_rank` and the statistics of its rows that nothing else reads."""
-    stages = {x: analysis for x, analysis in program.stages.items() if not analysis.scan}
+    stages = {
+        x: analysis for x, analysis in program.stages.items() if x in plain and not analysis.scan
+    }
     groups: dict[Stage, tuple[int, list[Stage]]] = {}
     group_of: dict[Stage, Stage] = {}
     for stage in (x for x in stages if x not in program.schedule.output_stages):
@@ -113,10 +150,3 @@ def _row_groups(program: ProgramAnalysis) -> dict[Stage, tuple[int, list[Stage]]
         if all(n == (rank if x is last else stages[x].rank) for x, n in ranks.items()):
             groups[last], group_of[stage] = (rank, [*members, stage]), last
     return groups
-
-
-def _bind_scatters(program: ProgramAnalysis, replay: Replay) -> None:
-    for stage in (x for x in replay.stages.values() if isinstance(x.op, Scatter)):
-        reorder(stage, sorted(stage.loops, key=lambda loop: loop.reduces))
-        free = fuse(stage, [loop for loop in stage.loops if not loop.reduces])
-        stage.bind(split_and_bind(stage, free, [(X, _SCATTER_THREADS)], 1)[0], BLOCKS)

@@ -37,6 +37,7 @@ from loopwright.ir.expr import Var
 from loopwright.ir.program import Argument, Program
 from loopwright.ir.tensor import Compute
 from loopwright.schedule import Schedule
+from loopwright.schedule.primitives.scatters import is_float_sum
 from loopwright.te import fast_convolution
 
 _PICKS = 8  # of each sketch, by the learned model
@@ -88,9 +89,13 @@ class Space(Protocol):
         """Yields each record with its schedule. It warns of, and skips, any that does not fit."""
         for record in records:
             try:
-                yield record, self.instantiate(record.recipe)[0]
+                schedule = self.instantiate(record.recipe)[0]
             except LoopwrightError as error:
                 warnings.warn(f"skipped a tuning record: {error}", stacklevel=2)
+                continue
+            varies = any(x.atomic_scope and is_float_sum(x.op) for x in schedule.stages)
+            if not (varies and self.machine.target.is_deterministic):
+                yield record, schedule
 
     @property
     def task(self) -> Task:
@@ -129,7 +134,7 @@ class RuleSpace(Space):
         self.key, self._is_gpu = program.key, bool(machine.target.gpu)
         self._nearby, self._resized = list(map(work.Sizes, nearby)), cache(self._resized_groups)
         self._is_learned = learned and not self._is_gpu
-        self.features_version = 2 if self._is_gpu else 7 if learned else 6
+        self.features_version = 8 if self._is_gpu else 7 if learned else 6
 
     @cached_property
     def _sketches(self) -> list[tuple[int, Sketch]]:

@@ -75,6 +75,10 @@ class Expressions:
 
     def _bare(self, node: Expr) -> Recursion[Text]:
         match node:
+            case ir.Select(ir.Apply(Op.LT, (x, ir.Const(_, -126))), ir.Const(_, 0), power) if (
+                x.type is FLOAT32 and power is ir.Apply(Op.EXP2, (x,))
+            ):
+                return _call("lw_exp2_flushed", [(yield self._text(x))])
             case ir.Select():
                 return (yield from self._select(node))
             case ir.Apply(Op.ROUNDED, (ir.Apply(Op.MUL, operands),)):

@@ -2,11 +2,23 @@
 
 // Keeps NaN, which fminf would drop.
 template <typename T> __device__ __forceinline__ T lw_min(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4 && T(0.5) != 0) {
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+  }
+#endif
   return a < b || a != a ? a : b;
 }
 
 // Keeps NaN, which fmaxf would drop.
 template <typename T> __device__ __forceinline__ T lw_max(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4 && T(0.5) != 0) {
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+  }
+#endif
   return a > b || a != a ? a : b;
 }
 
@@ -72,30 +84,16 @@ __device__ __forceinline__ long long lw_checked(long long index, long long exten
   return 0;
 }
 
-// Copies N elements with one load and one store. Both places are aligned to that many.
-template <int N, typename T> __device__ __forceinline__ void lw_copy(T *to, const T *from) {
+// Copies N elements with one load and one store, or else zeros. Both places are aligned to that many.
+template <int N, typename T> __device__ __forceinline__ void lw_copy(T *to, const T *from, bool is_inside = true) {
   struct alignas(N * sizeof(T)) Vector { T lanes[N]; };
-  *reinterpret_cast<Vector *>(to) = *reinterpret_cast<const Vector *>(from);
+  Vector vector = {};
+  if (is_inside) vector = *reinterpret_cast<const Vector *>(from);
+  *reinterpret_cast<Vector *>(to) = vector;
 }
 
-// A tile of sums, spread over the registers of a warp.
-template <int M, int N, int K> using lw_fragment = wmma::fragment<wmma::accumulator, M, N, K, float>;
-
-// Adds the product of two tiles, whose lines are a pitch apart.
-template <typename LayoutA, typename LayoutB, int M, int N, int K, typename T>
-__device__ __forceinline__ void lw_multiply_add(
-    lw_fragment<M, N, K> &sums, const T *a, int a_pitch, const T *b, int b_pitch) {
-  wmma::fragment<wmma::matrix_a, M, N, K, T, LayoutA> left;
-  wmma::fragment<wmma::matrix_b, M, N, K, T, LayoutB> right;
-  wmma::load_matrix_sync(left, a, a_pitch);
-  wmma::load_matrix_sync(right, b, b_pitch);
-  wmma::mma_sync(sums, left, right, sums);
-}
-
-// Stores the sums where any lane can read them, once all have read what was there.
-template <int M, int N, int K>
-__device__ __forceinline__ void lw_unpack(const lw_fragment<M, N, K> &sums, float *to, int pitch) {
-  __syncwarp();
-  wmma::store_matrix_sync(to, sums, pitch, wmma::mem_row_major);
-  __syncwarp();
+// Gives 0 in place of a subnormal result, which saves three instructions of the four.
+__device__ __forceinline__ float lw_exp2_flushed(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
 }

@@ -34,6 +34,15 @@ class Image(NamedTuple):
 
 
 def compile_source(source: str, gpu: Gpu) -> Image:
+    """Compiles a cubin for `gpu`, and PTX that later architectures can load too."""
+    if "wgmma" not in source or not gpu.has_warpgroups:
+        return _compiled(source, gpu.name)
+    # Only sm_90a has wgmma, and no other GPU loads its PTX. The source has a way round it.
+    portable = _compiled(source, f"compute_{gpu.arch}")
+    return _compiled(source, f"{gpu.name}a")._replace(ptx=portable.ptx)
+
+
+def _compiled(source: str, arch: str) -> Image:
     nvrtc, folders = _toolchain()
 
     def call(function: str, *args: Any) -> Any:
@@ -48,7 +57,7 @@ def compile_source(source: str, gpu: Gpu) -> Image:
         return bytes(content)
 
     # NVRTC's cache is off, as a hit would not report the register usage.
-    options = [f"-arch={gpu.name}", "-std=c++17", "--ptxas-options=-v", "--no-cache"]
+    options = [f"-arch={arch}", "-std=c++17", "--ptxas-options=-v", "--no-cache"]
     options += (f"-I{folder}" for folder in folders)
     program = call("CreateProgram", source.encode(), b"kernels.cu", 0, [], [])
     try:
@@ -74,7 +83,7 @@ def version() -> str | None:
 
 @cache
 def _toolchain() -> tuple[Any, list[str]]:
-    """Returns NVRTC's bindings, and the folders with the fp16 and tensor-core headers."""
+    """Returns NVRTC's bindings, and the folders with the headers for 16-bit floats."""
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import find_nvidia_header_directory

@@ -20,7 +20,7 @@ _OTHERS = {
 }
 # What CUDA declares, and what may be a macro in the headers that nvcc includes.
 _TAKEN = re.compile(
-    r"(thread|block)Idx|(block|grid)Dim|warpSize|wmma|nvcuda|(lw_|cuda).*|math_errhandling"
+    r"(thread|block)Idx|(block|grid)Dim|warpSize|(lw_|cuda).*|math_errhandling"
     r"|[A-Z][A-Z0-9_]{2,}|(M_[A-Z0-9]|[LP]_(tmp|cter|cuser)|HUGE|FP_).*"
     + "".join(f"|{function.c}f?" for function in FUNCTIONS.values() if function.c)
 )

@@ -12,8 +12,9 @@ from functools import cache
 from loopwright import ir
 from loopwright.ir.expr import Source
 from loopwright.ir.stmt import NOTHING, Function, Stmt, block, branch
-from loopwright.ir.visit import accesses, allocated, children, sources_read
+from loopwright.ir.visit import accesses, allocated, children, map_parts, sources_read, statements
 from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
+from loopwright.passes.gpu.products import is_group_product
 from loopwright.target import Target
 
 _Pending = frozenset[tuple[Source, bool]]
@@ -30,7 +31,7 @@ def _with_barriers(launch: Launch) -> Stmt:
 
     @cache
     def is_plain(stmt: Stmt) -> bool:
-        if isinstance(stmt, ir.Section) and not stmt.is_intrinsic:
+        if has_role(stmt, ir.Role.COOPERATIVE, ir.Role.ACROSS_THREADS):
             return False
         return not isinstance(stmt, ir.Barrier) and all(map(is_plain, children(stmt)))
 
@@ -68,4 +69,11 @@ def _with_barriers(launch: Launch) -> Stmt:
             steps.append(step)
         return block(steps, stmt.allocations), now
 
-    return visit(launch.body, frozenset())[0]
+    body = visit(launch.body, frozenset())[0]
+    return _fenced(body) if any(map(is_group_product, statements(body))) else body
+
+
+def _fenced(stmt: Stmt) -> Stmt:
+    """Adds the fence without which `wgmma` may not see what was stored before a barrier."""
+    is_barrier = isinstance(stmt, ir.Barrier)
+    return block([ir.Instruction("fence_shared"), stmt]) if is_barrier else map_parts(stmt, _fenced)

@@ -20,8 +20,9 @@ from loopwright.ir.visit import allocated, children, map_parts, statements, subs
 from loopwright.passes.gpu.allreduce import allreduce
 from loopwright.passes.gpu.launches import Launch, has_role, label, map_kernels, results
 from loopwright.passes.gpu.private_buffers import divided_buffers, keep_own_elements
+from loopwright.schedule.intrinsics.wmma import MatrixProduct
 from loopwright.target import Target
-from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS, WARP
+from loopwright.target.gpus import MAX_EXTENTS, MAX_THREADS
 
 Kinds = Set[ir.LoopKind]
 
@@ -41,8 +42,15 @@ def _launch(kernel: Stmt) -> Launch:
     """Works out the grid and the block of a kernel, and refuses those that a GPU cannot launch."""
     loops = [stmt for stmt in statements(kernel) if isinstance(stmt, ir.For)]
     inside, name = {loop.var for loop in loops}, label(kernel)
-    uses_warps = any(isinstance(x, ir.Section) and x.is_intrinsic for x in statements(kernel))
-    extents: dict[ir.LoopKind, Expr] = {ir.LoopKind.THREAD_X: index(WARP)} if uses_warps else {}
+    products = (
+        MatrixProduct.named(x.role) for x in statements(kernel) if isinstance(x, ir.Section)
+    )
+    widths = sorted({product.threads for product in products if product})
+    if len(widths) > 1:
+        raise ScheduleError(
+            f"{name} is tensorized with both te.wmma and te.wgmma. Use one of them."
+        )
+    extents: dict[ir.LoopKind, Expr] = {ir.LoopKind.THREAD_X: index(*widths)} if widths else {}
     for loop in (x for x in loops if x.kind.is_bound):
         tag, extent = loop.kind.value, loop.extent
         is_known = not extent.reads and extent.variables.isdisjoint(inside)
@@ -66,9 +74,9 @@ def _launch(kernel: Stmt) -> Launch:
             f"threads in a block, and the limit is {MAX_THREADS:,}.\n"
             "  Bind shorter loops to threads."
         )
-    if uses_warps and launch.block[0] != WARP:
+    if widths and launch.block[0] != widths[0]:
         raise ScheduleError(
-            f"{name} is tensorized, so threadIdx.x must be one warp of {WARP}, not "
+            f"{name} is tensorized, so threadIdx.x must be its {widths[0]} threads, not "
             f"{launch.block[0]}.\n  Bind the rest to threadIdx.y and threadIdx.z."
         )
     return launch
@@ -110,6 +118,7 @@ class _Binder:
             return self._across(stmt, taken, values)
         if isinstance(stmt, ir.Prefetch):
             return NOTHING
+        free = free - self._own_kinds(stmt)
         return map_parts(
             stmt, lambda x: self.visit(x, free, taken, values), lambda x: substitute(x, values)
         )
@@ -136,6 +145,6 @@ class _Binder:
 
     @staticmethod
     def _own_kinds(stmt: Stmt) -> set[ir.LoopKind]:
-        if isinstance(stmt, ir.Section) and stmt.is_intrinsic:
+        if isinstance(stmt, ir.Section) and stmt.takes_a_warp:
             return {ir.LoopKind.THREAD_X}
         return {stmt.kind} if isinstance(stmt, ir.For) and stmt.kind.is_bound else set()

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 from loopwright import ir
 from loopwright.errors import LoopwrightError, ScheduleError
+from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Op, as_int
 from loopwright.ir.stmt import Function, Stmt
 from loopwright.ir.visit import accesses, all_nodes, allocated, children, statements
-from loopwright.passes.gpu import wmma
 from loopwright.passes.gpu.launches import Launch, has_role, label
+from loopwright.passes.gpu.swizzling import PERIOD_BYTES
 from loopwright.passes.simplify import require_small
 from loopwright.passes.verify_lowered import refuse_leftovers
-from loopwright.schedule.intrinsics import catalog
-from loopwright.schedule.intrinsics.wmma import oldest_arch
 from loopwright.target import Target
-from loopwright.target.gpus import MAX_LOCAL_BYTES, WARP, Gpu
+from loopwright.target.gpus import MAX_LOCAL_BYTES, Gpu
+
+_ALIGNMENT = 32
 
 
 def verify_launchable(function: Function, target: Target) -> None:
@@ -25,12 +26,9 @@ def verify_launchable(function: Function, target: Target) -> None:
     for kernel in (x for x in statements(function.body) if has_role(x, ir.Role.KERNEL)):
         launch = Launch.of(kernel.body)
         _require_memory(launch, target.gpu)
-        private = {x for x in allocated(kernel) if x.memory is ir.Memory.PRIVATE}
         for stmt in statements(launch.body):
             if isinstance(stmt, ir.For) and stmt.kind is ir.LoopKind.UNROLLED:
                 require_small(stmt)
-            elif isinstance(stmt, ir.Section):
-                _require_intrinsic(stmt, private, target.gpu)
         for node in all_nodes(kernel):
             if isinstance(node, ir.Call) and node.library:
                 raise LoopwrightError(
@@ -39,11 +37,15 @@ def verify_launchable(function: Function, target: Target) -> None:
                 )
 
 
-def shared_bytes(buffer: ir.Buffer, launch: Launch) -> int:
+def shared_alignment(buffer: ir.Buffer) -> int:
+    """Returns a shared buffer's alignment. `wgmma` swizzles addresses, and not offsets."""
+    return PERIOD_BYTES if buffer.is_swizzled else _ALIGNMENT
+
+
+def shared_bytes(buffer: ir.Buffer) -> int:
     """Returns the bytes that a buffer takes in a block's shared memory, with its padding."""
-    copies = {ir.Memory.PRIVATE: 0, ir.Memory.WARP: launch.threads // WARP}.get(buffer.memory, 1)
-    size = max(as_int(buffer.size) or 0, 1) * buffer.type.bytes * copies
-    return size + -size % wmma.ALIGNMENT
+    size = max(as_int(buffer.size) or 0, 1) * buffer.type.bytes
+    return size + -size % shared_alignment(buffer)
 
 
 def _require_memory(launch: Launch, gpu: Gpu) -> None:
@@ -55,7 +57,7 @@ def _require_memory(launch: Launch, gpu: Gpu) -> None:
                 f"in {name}, {buffer.name} would need `{buffer.size}` elements, and the memory of "
                 f"a block or a thread must have a constant size.\n  {advice}"
             )
-    shared = {x: shared_bytes(x, launch) for x in buffers if x.memory is not ir.Memory.PRIVATE}
+    shared = {x: shared_bytes(x) for x in buffers if x.is_shared}
     local = {x: (as_int(x.size) or 0) * x.type.bytes for x in buffers if x not in shared}
     for sizes, limit, where in (
         (shared, gpu.shared_bytes, "shared memory in a block"),
@@ -66,17 +68,6 @@ def _require_memory(launch: Launch, gpu: Gpu) -> None:
             raise ScheduleError(
                 f"{name} needs {sum(sizes.values()):,} bytes of {where}, and the limit of "
                 f"{gpu.name} is {limit:,}.\n  {largest.name} takes {sizes[largest]:,}. {advice}"
-            )
-
-
-def _require_intrinsic(section: ir.Section, private: set[ir.Buffer], gpu: Gpu) -> None:
-    if gpu.arch < (oldest := oldest_arch(catalog.intrinsic(section.role))):
-        raise ScheduleError(f"{section.role} needs sm_{oldest} or later, not {gpu.name}.")
-    for tile in wmma.match_wmma(section).tiles:
-        if tile.source in private:
-            raise ScheduleError(
-                f"{section.role} is run by a whole warp, so it cannot read {tile.source.name}, "
-                'which each thread has for itself.\n  Give that the scope "shared".'
             )
 
 
@@ -98,8 +89,9 @@ def _leftovers_in_kernel(body: Stmt) -> Iterator[tuple[Expr | Stmt, str]]:
     for stmt in statements(body):
         if isinstance(stmt, ir.For) and stmt.kind.is_bound:
             yield stmt, "bind_threads"
-        if isinstance(stmt, ir.Section) and not stmt.is_intrinsic:
-            yield stmt, "insert_barriers"
+        if isinstance(stmt, ir.Section):
+            remedy = "select_atomics" if stmt.role == ir.Role.ATOMIC else "insert_barriers"
+            yield stmt, "distribute_fragments" if stmt.takes_a_warp else remedy
         yield from ((x, "flatten") for x in accesses(stmt) if len(x.indices) != 1)
         if isinstance(stmt, ir.Store) and stmt.value.type.lanes > 1 and not _is_wide_copy(stmt):
             yield stmt, "widen_accesses"
@@ -112,6 +104,7 @@ def _leftovers_in_kernel(body: Stmt) -> Iterator[tuple[Expr | Stmt, str]]:
 
 
 def _is_wide_copy(store: ir.Store) -> bool:
-    ends = (*store.indices, *store.value.operands)
-    are_contiguous = all(isinstance(x, ir.Ramp) and x.stride == 1 for x in ends)
-    return isinstance(store.value, ir.Load) and are_contiguous
+    if not (copied := arith.guarded_load(store.value)):
+        return False
+    ends = (*store.indices, *copied[1].indices)
+    return all(isinstance(x, ir.Ramp) and x.stride == 1 for x in ends)

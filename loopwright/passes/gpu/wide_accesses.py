@@ -6,6 +6,7 @@
 
 A wide access must be aligned. This pass proves that of its offset, under a run-time test of the
 symbolic sizes if need be, and the launch aligns each argument. Any other access stays scalar.
+A load that is padded with zeros is wide too, if all its lanes are inside or all are outside.
 """
 
 from __future__ import annotations
@@ -16,11 +17,11 @@ from math import gcd
 
 from loopwright import ir
 from loopwright.ir import arith
-from loopwright.ir.expr import Expr, Op, Source, as_int
-from loopwright.ir.linear import Linear
+from loopwright.ir.expr import TRUE, ZERO, Expr, Op, Source, as_int
+from loopwright.ir.linear import Linear, slack
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import Function, Stmt, block, branch
-from loopwright.ir.visit import accesses, allocated, rewrite_loads, unconditional
+from loopwright.ir.visit import accesses, allocated, is_check, loads, replace_nodes, unconditional
 from loopwright.passes.gpu.launches import has_role
 from loopwright.passes.guards import steady_version
 from loopwright.passes.simplify import map_scoped, simplified
@@ -99,22 +100,28 @@ class _Widener:
 
     def _widened(self, loop: ir.For, store: ir.Store, factors: Mapping[ir.Var, int]) -> Stmt:
         output, lanes = ir.Load(store.target, store.indices), as_int(loop.extent) or 0
-        read = (x for x in unconditional(store.value) if isinstance(x, ir.Load))
-        widths = {x: n for x in (*read, output) if (n := self._width(x, loop, factors)) > 1}
+        certain = [x for x in unconditional(store.value) if arith.guarded_load(x)]
+        widths = {x: n for x in (*certain, output) if (n := self._width(x, loop, factors)) > 1}
 
-        def copies(to: ir.Load, source: ir.Load, width: int) -> Iterator[Stmt]:
+        def copies(to: ir.Load, value: Expr, width: int) -> Iterator[Stmt]:
+            condition, source = arith.guarded_load(value) or (TRUE, to)
             bases = [Linear.of(x.indices[0]).without(loop.var) for x in (to, source)]
             for start in range(0, lanes, width):
                 there, here = (ir.Ramp((base + start).expr(), 1, width) for base in bases)
-                yield ir.Store(to.source, (there,), ir.Load(source.source, (here,)))
+                wide: Expr = ir.Load(source.source, (here,))
+                if condition is not TRUE:
+                    zeros = ir.Broadcast(arith.const(0, source.type), width)
+                    wide = ir.Select(ir.substitute(condition, {loop.var: ZERO}), wide, zeros)
+                yield ir.Store(to.source, (there,), wide)
 
-        if output in widths and isinstance(store.value, ir.Load) and store.value in widths:
+        if output in widths and store.value in widths:
             return block(copies(output, store.value, min(widths.values())))
-        held = {x: ir.Buffer(f"{x.source.name}.lanes", x.type, (loop.extent,)) for x in widths}
+        names = {x: next(loads(x)).source.name for x in widths}
+        held = {x: ir.Buffer(f"{names[x]}.lanes", x.type, (loop.extent,)) for x in widths}
         lane = {x: ir.Load(buffer, (loop.var,)) for x, buffer in held.items()}
-        certain = set(unconditional(store.value))
-        steps = [step for x in widths if x in certain for step in copies(lane[x], x, widths[x])]
-        value = rewrite_loads(store.value, lambda x: lane[x] if x in lane and x in certain else x)
+        read = {x: lane[x] for x in certain if x in widths}
+        steps = [step for x in read for step in copies(lane[x], x, widths[x])]
+        value = replace_nodes(store.value, read)
         result = lane.get(output, output)
         steps.append(_scalar(replace(loop, body=ir.Store(result.source, result.indices, value))))
         steps += copies(output, result, widths[output]) if output in widths else []
@@ -127,12 +134,30 @@ class _Widener:
         touched = (x for inner in ir.statements(stmt) for x in accesses(inner))
         return sum(x.type.lanes - 1 for x in touched if x.source not in own)
 
-    def _width(self, element: ir.Load, loop: ir.For, factors: Mapping[ir.Var, int]) -> int:
+    def _width(self, value: Expr, loop: ir.For, factors: Mapping[ir.Var, int]) -> int:
+        """Returns how many lanes of a load, which may be padded with zeros, one access can take."""
+        found = arith.guarded_load(value)
+        if not found or not all(_is_uniform(x, loop, factors) for x in arith.conjuncts(found[0])):
+            return 1
+        element = found[1]
+        if found[0] is not TRUE and any(map(is_check, ir.nodes(element))):
+            return 1  # the address is worked out even for padding
         form = Linear.of(offset := element.indices[0])
         if element.source in self._private or offset.reads or form.stride(loop.var) != 1:
             return 1
         start = known_factor(form.without(loop.var).expr(), factors)
         return gcd(start, as_int(loop.extent) or 1, self._most_bytes // element.type.bytes)
+
+
+def _is_uniform(test: Expr, loop: ir.For, factors: Mapping[ir.Var, int]) -> bool:
+    """Whether a test comes out the same in all lanes, as `8 * i + lane < 1000` does in eight."""
+    if loop.var not in test.variables:
+        return True
+    form = slack(test)
+    if form is None or (stride := form.stride(loop.var)) not in (1, -1):
+        return False
+    edge = form.without(loop.var) + int(stride == -1)
+    return known_factor(edge.expr(), factors) % (as_int(loop.extent) or 1) == 0
 
 
 def _scalar(stmt: Stmt) -> Stmt:

@@ -11,22 +11,24 @@ from loopwright.target import Target
 
 
 @cache
-def _built_in() -> dict[str, Intrinsic]:
-    return {x.name: x for x in (*dots.all_dots(), *wmma.all_products())}
+def _built_in(name: str) -> Intrinsic | None:
+    if product := wmma.MatrixProduct.named(name):
+        return product.intrinsic
+    return next((x for x in dots.all_dots() if x.name == name), None)
 
 
 def is_built_in(intrinsic: Intrinsic) -> bool:
     """Whether it is one of ours, or a copy of one, such as a pickle gives."""
-    own = _built_in().get(intrinsic.name)
+    own = _built_in(intrinsic.name)
     return own is intrinsic or (own is not None and own.digest == intrinsic.digest)
 
 
 def intrinsic(name: str) -> Intrinsic:
     """Returns the built-in intrinsic of that name, such as "vpdpbusd_16", for `tensorize`."""
-    if not isinstance(name, str) or name not in _built_in():
+    if not isinstance(name, str) or not (found := _built_in(name)):
         listed = ", ".join(x.name for x in dots.all_dots())
         raise ScheduleError(f"there is no intrinsic named {name!r}. Those for CPUs are: {listed}.")
-    return _built_in()[name]
+    return found
 
 
 def intrinsics(target: Target | str | None = None) -> list[Intrinsic]:

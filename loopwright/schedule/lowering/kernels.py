@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
 from loopwright.ir import arith
 from loopwright.ir.expr import Expr, Var, as_int, index
 from loopwright.ir.scope import Scope
-from loopwright.ir.stmt import BLOCKS, THREADS, For, LoopKind, Memory, Role, Stmt, branch, section
-from loopwright.ir.tensor import Scan
+from loopwright.ir.stmt import (
+    BLOCKS,
+    THREADS,
+    Buffer,
+    For,
+    LoopKind,
+    Memory,
+    Role,
+    Stmt,
+    branch,
+    section,
+)
+from loopwright.ir.tensor import Scan, Tensor
 from loopwright.ir.visit import map_expressions, substitute
 from loopwright.schedule.primitives.stage import Stage
 
@@ -21,7 +33,8 @@ def memory_of(stage: Stage, scope: Scope) -> Memory:
     """Returns the memory space of a stage that is attached inside a kernel.
 
     Without `set_scope`, it is private if the stage is inside a loop over threads and does not
-    divide its own work among them. Otherwise it is shared.
+    divide its own work among them. Otherwise it is shared. What a warp computes for itself on the
+    tensor cores stays in its registers.
     """
     for axis in stage.bound:
         if stage.kinds[axis] in BLOCKS:
@@ -35,8 +48,17 @@ def memory_of(stage: Stage, scope: Scope) -> Memory:
     threads = (x for x in stage.bound if stage.kinds[x] in THREADS)
     is_divided = any(not x.reduces or stage.kinds[x] in taken for x in threads)
     if stage.scope == "local" or (stage.scope == "global" and taken and not is_divided):
-        return Memory.PRIVATE
+        return Memory.FRAGMENT if stage.tensorized else Memory.PRIVATE
+    if stage.pipeline_stages > 1:
+        return Memory.PIPELINED
     return Memory.DOUBLE if stage.is_double_buffered else Memory.SHARED
+
+
+def buffer_for(stage: Stage, tensor: Tensor, extents: tuple[Expr, ...], memory: Memory) -> Buffer:
+    """Returns the buffer for one of a stage's tensors, with the layout that the stage asks for."""
+    buffer = Buffer(tensor.name, tensor.type, extents, memory=memory)
+    stages = stage.pipeline_stages if memory is Memory.PIPELINED else 1
+    return replace(buffer, stages=stages, is_swizzled=stage.is_swizzled and buffer.is_shared)
 
 
 def require_redundant_writers(stage: Stage, scope: Scope) -> None:

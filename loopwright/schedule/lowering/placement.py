@@ -26,10 +26,12 @@ from loopwright.ir.stmt import NOTHING, block, branch, section
 from loopwright.ir.tensor import Compute, Extern, InPlace, Scan, Scatter, Tensor, reduction_in
 from loopwright.ir.visit import map_accesses, substitute
 from loopwright.schedule.lowering import kernels, sliding
+from loopwright.schedule.lowering.atomics import atomic_loops
 from loopwright.schedule.lowering.attach_points import AttachPoints, refuse_stray_read
 from loopwright.schedule.lowering.domain import Domain, Loop, domain_of
 from loopwright.schedule.lowering.filling import in_parallel
 from loopwright.schedule.lowering.nest import Decorate, NestState, assign, nest
+from loopwright.schedule.lowering.online import OnlineReduction
 from loopwright.schedule.lowering.padding import indexed_by_loops, without_redundant_guards
 from loopwright.schedule.lowering.prefetch import with_prefetch
 from loopwright.schedule.lowering.prefix import PrefixScan
@@ -50,6 +52,7 @@ from loopwright.schedule.lowering.summation import Summation
 from loopwright.schedule.lowering.tensorization import TensorizedReduction, tensorized_map
 from loopwright.schedule.lowering.warp_tiles import WarpReduction
 from loopwright.schedule.primitives.inline import Inliner
+from loopwright.schedule.primitives.online import ONLINE
 from loopwright.schedule.primitives.schedule import Schedule
 from loopwright.schedule.primitives.stage import Stage
 
@@ -124,7 +127,7 @@ class Placement:
             if not touched and stage not in wanted:
                 continue
             memory = kernels.memory_of(stage, scope) if self._is_in_kernel else Memory.PRIVATE
-            is_shared, where = memory is not Memory.PRIVATE, scope
+            is_shared, where = memory not in (Memory.PRIVATE, Memory.FRAGMENT), scope
             if is_shared:
                 touched = [Access(x.element, (*scope.threads, *x.loops)) for x in touched]
                 where = scope.uniform
@@ -139,8 +142,7 @@ class Placement:
                 if isinstance(stage.op, Scan) and stage.op.scan_axis in self._times:
                     time = self._times[stage.op.scan_axis]
                     held = folded_in_time(held, tensor, steps[-1], time, footprint[tensor], scope)
-                extents = _aligned(stage, held)
-                buffers.append(Buffer(tensor.name, tensor.type, extents, memory=memory))
+                buffers.append(kernels.buffer_for(stage, tensor, _aligned(stage, held), memory))
                 moves[tensor] = (buffers[-1], held)
             footprint.add(steps[-1])
             allocations += map(Allocation, buffers)
@@ -220,12 +222,15 @@ class Placement:
         outputs = [Load(tensor, point) for tensor in stage.tensors]
         if reduce is not None and written is not None:
             summation = Summation(written, op.axis, self._is_in_kernel)
+            tiles = self._shared_tiles(stage)
             if self._is_in_kernel:
-                domain = without_redundant_guards(domain, reduce, self._shared_tiles(stage), scope)
+                domain = without_redundant_guards(domain, reduce, tiles, scope)
             parts = domain, outputs, body, reduce, summation, decorate, self._is_in_kernel
             if not stage.tensorized:
                 return Reduction(*parts).build(scope)
             is_for_warps = stage.tensorized[1].implementation is None
+            if is_for_warps and reduce.combiner is ONLINE:
+                return OnlineReduction(stage, tiles, *parts).build(scope)
             return (WarpReduction if is_for_warps else TensorizedReduction)(stage, *parts).build(
                 scope
             )
@@ -245,6 +250,13 @@ class Placement:
 
         own = self._expanded(stage, op.guards) if isinstance(op, Scatter) else ()
         guards = [*domain.guards, *(substitute(guard, domain.point) for guard in own)]
+        if stage.atomic_scope and self._is_in_kernel:
+            return atomic_loops(stage, domain.loops, values, NestState(scope, guards), decorate)
+        if stage.atomic_scope and (racing := [x.axis for x in domain.loops if x.kind in _AT_ONCE]):
+            raise ScheduleError(
+                f"{stage.name} is atomic only on a GPU, so {racing[0].name} would race.\n"
+                f"  Bind its loops, or use s.rfactor or s.shard in place of s.atomic."
+            )
         loops = nest(domain.loops, NestState(scope, guards), innermost, decorate)
         return with_threads_outside(loops, stage.tensors, scope) if isinstance(op, Scan) else loops
 

@@ -1,14 +1,11 @@
-"""Builds a reduction whose innermost loops are replaced by a GPU's intrinsic.
+"""Builds a reduction whose innermost loops are replaced by a GPU's matrix product.
 
-    acc = registers(float32[2, 16, 16])
-    for f: with wmma(): for i, j: acc[f, i, j] = 0
-    for ko, f: with wmma(): for i, j, k: acc[f, i, j] += A[...] * B[...]
-    for f:
-        with wmma(): for i, j: tile[i, j] = acc[f, i, j]
-        for lane in threadIdx.x(32), for e: C[...] = tile[...]
+    acc = fragment(float32[64, 64])
+    with by_warp(): for i, j: acc[i, j] = 0
+    for ko: with wmma(): for i, j, k: acc[i, j] += A[...] * B[...]
+    with by_warp(): for i, j: C[...] = epilogue(acc[i, j])
 
-Only the intrinsic knows which thread holds which accumulator. So each tile passes through shared
-memory, from where ordinary loops apply the epilogue and the guards of a tail.
+These are loops over whole tiles. A pass later gives each lane of the warp its elements.
 """
 
 from __future__ import annotations
@@ -17,19 +14,31 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from loopwright.dtypes import INDEX
-from loopwright.ir.expr import TRUE, Load, Var, as_int, index
+from loopwright.dtypes import DType
+from loopwright.ir.expr import TRUE, Load
 from loopwright.ir.scope import Scope
 from loopwright.ir.simplify import simplify
-from loopwright.ir.stmt import Allocation, Buffer, LoopKind, Memory, Stmt, block, section
-from loopwright.ir.visit import substitute
+from loopwright.ir.stmt import Allocation, Buffer, For, Memory, Role, Stmt, block, section
 from loopwright.schedule.intrinsics.wmma import matching_order
 from loopwright.schedule.lowering.domain import Loop
 from loopwright.schedule.lowering.nest import NestState, assign, nest
 from loopwright.schedule.lowering.reduction import Reduction, Values
 from loopwright.schedule.lowering.tensorization import Replaced
 from loopwright.schedule.primitives.stage import Stage, names
-from loopwright.target.gpus import WARP
+
+
+def by_warp(
+    loops: Sequence[Loop], do: Callable[[NestState], Stmt], at: NestState, role: str = Role.BY_WARP
+) -> Stmt:
+    """Builds a section for a warp to share. Guards go innermost, as all lanes enter its loops."""
+    body = nest([], NestState(at.scope.over(loops), at.guards), do)
+    for loop in reversed(loops):
+        body = For(loop.var, loop.extent, loop.kind, body)
+    return section(role, body)
+
+
+def allocations(*elements: Load) -> list[Allocation]:
+    return [Allocation(x.source) for x in elements if isinstance(x.source, Buffer)]
 
 
 class WarpReduction(Reduction):
@@ -52,43 +61,30 @@ class WarpReduction(Reduction):
     def _warp_tile(self, around: Sequence[Loop], state: NestState) -> Stmt:
         tested, terms = self._guards_and_terms(around, state, self._terms)
         inner = self._matched(around, tested, terms)
-        tiles, (rows, columns) = [x for x in around if not x.axis.reduces], inner[:2]
-        (buffer,) = self._buffers("acc", [*tiles, rows, columns], True)
-        acc = Load(buffer, tuple(x.var for x in (*tiles, rows, columns)))
-        name = f"{self._name}.tile"
-        staged = Buffer(name, buffer.type, buffer.extents[-2:], memory=Memory.WARP)
+        tiles = [x for x in around if not x.axis.reduces]
+        acc = self._fragment("acc", self._terms[0].type, [*tiles, *inner[:2]])
 
-        def by_warp(loops: Sequence[Loop], do: Callable[[NestState], Stmt], at: NestState) -> Stmt:
-            return section(self._replaced.intrinsic.name, nest(loops, NestState(at.scope), do))
+        def multiply(at: NestState) -> Stmt:
+            def update(at: NestState) -> Stmt:
+                return assign([acc], self._combine([acc], terms(at.scope)), at)
 
-        def update(at: NestState) -> Stmt:
-            return assign([acc], self._combine([acc], terms(at.scope)), at)
-
-        def finish(at: NestState) -> Stmt:
-            spill = partial(assign, [Load(staged, (rows.var, columns.var))], [acc])
-            return block([by_warp(inner[:2], spill, at), self._epilogue(staged, rows, columns, at)])
+            return by_warp(inner, update, NestState(at.scope), self._replaced.intrinsic.name)
 
         reset = partial(assign, [acc], self._reduce.combiner.identity)
+        finish = partial(assign, self._outputs, self._results([acc]))
         outputs = NestState(state.scope, self._spatial(state.guards))
         steps = [
             nest(tiles, NestState(state.scope), partial(by_warp, inner[:2], reset)),
-            nest(around, tested, partial(by_warp, inner, update), self._decorate, later=inner),
-            nest(tiles, outputs, finish, self._decorate, later=inner),
+            nest(around, tested, multiply, self._decorate, later=inner),
+            nest(tiles, outputs, partial(by_warp, inner[:2], finish), self._decorate, later=inner),
         ]
-        return block(steps, map(Allocation, (buffer, staged)))
+        return block(steps, allocations(acc))
 
-    def _epilogue(self, staged: Buffer, rows: Loop, columns: Loop, state: NestState) -> Stmt:
-        """Stores a tile from shared memory. Each lane of the warp stores consecutive elements."""
-        each = (as_int(staged.size) or 0) // WARP
-        lane = Loop(rows.axis, Var(INDEX, "lane"), index(WARP), LoopKind.THREAD_X)
-        element = Loop(columns.axis, Var(INDEX, "element"), index(each), LoopKind.VECTORIZED)
-        offset = lane.var * each + element.var
-        point = {rows.var: offset // columns.extent, columns.var: offset % columns.extent}
-        (output,) = self._outputs
-        output = Load(output.source, tuple(substitute(i, point) for i in output.indices))
-        values = [substitute(x, point) for x in self._results([Load(staged, tuple(point))])]
-        inside = NestState(state.scope, [substitute(guard, point) for guard in state.guards])
-        return nest([lane, element], inside, partial(assign, [output], values))
+    def _fragment(self, role: str, dtype: DType, loops: Sequence[Loop]) -> Load:
+        """Returns the current element of a new fragment, with one for each point of `loops`."""
+        extents = tuple(loop.extent for loop in loops)
+        buffer = Buffer(f"{self._name}.{role}", dtype, extents, memory=Memory.FRAGMENT)
+        return Load(buffer, tuple(loop.var for loop in loops))
 
     def _matched(
         self, around: Sequence[Loop], state: NestState, terms: Callable[[Scope], Values]

@@ -1,7 +1,8 @@
-"""The two rewrites that let threads share a scatter whose updates may collide.
+"""The rewrites that let threads share a scatter whose updates may collide.
 
 `rfactor` divides the updates, and gives each part a private copy of the output. `shard` divides the
-output, and has each part go through all the updates and skip those of the others.
+output, and has each part go through all the updates and skip those of the others. `atomic` lets the
+updates come in any order.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from loopwright.ir.expr import (
     Combiner,
     Expr,
     Load,
+    Op,
     Reduce,
     as_int,
 )
@@ -37,6 +39,23 @@ def identity_of(op: Scatter) -> Expr | None:
     if not isinstance(combined, Apply) or set(combined.operands) != {op.old, op.new}:
         return None
     return arith.identity(combined.op, dtype) if combined.op in ASSOCIATIVE else None
+
+
+def can_be_atomic(op: Scatter) -> bool:
+    is_product = isinstance(op.combined, Apply) and op.combined.op is Op.MUL
+    return identity_of(op) is not None and not is_product and op.old.type.bits >= 32
+
+
+def is_float_sum(op: Scatter) -> bool:
+    """Whether the order of its updates changes only how they round."""
+    return op.old.type.is_float and isinstance(op.combined, Apply) and op.combined.op is Op.ADD
+
+
+def unordered(op: Scatter) -> Scatter:
+    """Returns `op` with no axis marked as one whose updates collide."""
+    axes = {x: Axis(INDEX, x.name, x.begin, x.extent, False) for x in op.axis}
+    body, guards = (tuple(substitute(x, axes) for x in part) for part in (op.body, op.guards))
+    return replace(op, axis=tuple(axes.values()), body=body, guards=guards)
 
 
 def privatized(stage: Stage, loop: Axis, position: int) -> tuple[Scatter, Compute]:

@@ -25,9 +25,11 @@ from loopwright.schedule.primitives import (
     dot_products,
     masking,
     merging,
+    online,
     rewrites,
     scan_body,
     scatters,
+    tree_scans,
 )
 from loopwright.schedule.primitives.bounds_check import check_bounds
 from loopwright.schedule.primitives.inline import Inliner
@@ -144,6 +146,26 @@ class Schedule(StageGraph):
         self._redefine(stage, scatters.sharded(stage.op, stage.count("nparts", nparts), position))
         stage.restart(stage.op)
         return stage.loops[0]
+
+    @primitive
+    def atomic(self, tensor: Tensor, scope: str = "global") -> None:
+        """Makes a scatter's updates atomic, so that a GPU can bind any of its loops.
+
+        With the scope "shared", each block first collects its updates in a copy of the output. The
+        updates come in no fixed order, so a sum of floats can round differently in each run. The
+        stage's loops are reset.
+        """
+        stage = self[tensor]
+        stage.require_loops([])
+        require_scope(scope)
+        if not (isinstance(stage.op, Scatter) and scatters.can_be_atomic(stage.op)):
+            stage.refuse(
+                f"{stage.name} is not a te.scatter whose updates can be atomic.",
+                "They must be sums, min, max, &, | or ^, of a type with 32 or 64 bits.",
+            )
+        self._redefine(stage, scatters.unordered(stage.op))
+        stage.restart(stage.op)
+        stage.atomic_scope = scope
 
     @primitive
     def pack(
@@ -277,6 +299,26 @@ class Schedule(StageGraph):
         return found.seen.output(0) if found.rest else self.own(tensor)
 
     @primitive
+    def online_softmax(self, tensor: Tensor) -> None:
+        """Joins a sum of `exp(x[k] - m) * v[k]` with the maximum and the total that scale it.
+
+        They become one reduction that reads each x once, so attention can be one kernel. First
+        merge the sum into the stage that divides it. The stage's loops are reset.
+        """
+        stage = self[tensor]
+        stage.require_compute()
+        stage.require_loops([])
+        if stage in scan_body.scans_of_stages(self.stages) or not (found := online.online(stage)):
+            stage.refuse(
+                f"{stage.name} is not a float32 sum of exp(x[k] - m) * v[k].",
+                "It must have one reduce axis with a fixed range, and be outside any scan.",
+            )
+        if found.poison:
+            self._add(found.poison, found.poison)
+        self._redefine(stage, found.op)
+        stage.restart(stage.op)
+
+    @primitive
     def block_steps(self, tensor: Tensor, factor: int) -> Any:
         """Takes the steps of a scan in blocks, if each step reduces over all the rows before it.
 
@@ -298,6 +340,32 @@ class Schedule(StageGraph):
         self._redefine(update, rest)
         update.restart(rest)
         return earlier.outputs if len(earlier.outputs) > 1 else earlier.output(0)
+
+    @primitive
+    def tree_scan(self, tensor: Tensor, factors: Sequence[int]) -> list[Tensor]:
+        """Rewrites a scan such as a running sum as a tree of totals, whose stages have no order.
+
+        The terms form groups of `factors[0]`, those form groups of `factors[1]`, and so on. Returns
+        the new tensors: the totals from the lowest level up, what comes before each group from the
+        top level down, and the running totals. The scan becomes a copy of those.
+        """
+        scan = self[tensor]
+        scan.require_loops([])
+        if not isinstance(factors, list | tuple) or len(factors) < 2:
+            scan.refuse(f"expected a list of two factors or more, got {factors!r}.")
+        sizes = [scan.count("a factor", n, least=2, most=1 << 16) for n in factors]
+        scan.count("the first factor", sizes[0], most=64)
+        is_free = scan not in scan_body.scans_of_stages(self.stages)
+        if not (is_free and (tree := tree_scans.tree_of(scan, sizes))):
+            scan.refuse(
+                f"{scan.name} is not a scan from one first row, whose steps can be regrouped.",
+                "Each step must combine the last row with a new term, by +, min, max, &, | or ^.",
+            )
+        for op in tree.stages:
+            self._add(op, op)
+        self._redefine(scan, tree.scan)
+        scan.restart(scan.op)
+        return [op.output(0) for op in tree.stages]
 
     def normalize(self) -> Schedule:
         """Returns this schedule. It is for TVM's programs: lowering needs no such step."""

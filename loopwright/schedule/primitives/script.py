@@ -9,7 +9,7 @@ from typing import Any
 from loopwright.ir.expr import Axis
 from loopwright.ir.printer import Names
 from loopwright.ir.tensor import Tensor, operations
-from loopwright.schedule.intrinsics import catalog
+from loopwright.schedule.intrinsics import catalog, wmma
 from loopwright.schedule.intrinsics.intrinsic import Intrinsic
 from loopwright.schedule.primitives.stage import Stage, StageGraph
 from loopwright.schedule.primitives.threads import ThreadAxis
@@ -71,8 +71,7 @@ class _Writer:
         if isinstance(value, Intrinsic) and value.implementation:
             return f'te.intrinsic("{value.name}")'
         if isinstance(value, Intrinsic):
-            dtype = value.inputs[0].dtype
-            return f'te.wmma("{dtype}", {tuple(axis.extent for axis in value.axes)})'
+            return f"te.{wmma.MatrixProduct.named(value.name)}"
         if not isinstance(value, Axis | Tensor):
             return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)
         if value not in self._defined:

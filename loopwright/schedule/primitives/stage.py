@@ -30,6 +30,7 @@ from loopwright.schedule.primitives.threads import ThreadAxis, picked_threads
 from loopwright.schedule.primitives.trace import Trace, primitive
 
 MAX_REDUCED_LANES = 128
+_MOST_STAGES = 16
 _SCOPES = ("global", "local", "shared")
 
 
@@ -65,6 +66,9 @@ class Stage:
         self.is_stored_at_root = False
         self.is_inlined = False
         self.is_double_buffered = False
+        self.pipeline_stages = 1
+        self.is_swizzled = False
+        self.atomic_scope: str | None = None
         self.restart(op)
 
     def restart(self, op: Operation) -> None:
@@ -203,8 +207,8 @@ class Stage:
     def tensorize(self, axis: Axis, intrinsic: Intrinsic) -> None:
         """Replaces a loop and those inside it by an intrinsic.
 
-        That is one from `te.decl_tensor_intrin`, `te.intrinsic` or `te.wmma`. Lowering checks that
-        the loops match its definition. On a GPU, the warp that runs it uses all of threadIdx.x.
+        That is one from `te.decl_tensor_intrin`, `te.intrinsic`, `te.wmma` or `te.wgmma`. Lowering
+        checks that the loops match its definition. On a GPU, it uses all of threadIdx.x.
         """
         self.require_loops([axis])
         self.require_compute()
@@ -307,7 +311,26 @@ class Stage:
         A CPU overlaps its loads by itself, so there it changes nothing.
         """
         self.require_computed()
-        self.is_double_buffered = True
+        self.is_double_buffered, self.pipeline_stages = True, 1
+
+    @primitive
+    def pipeline(self, stages: int) -> None:
+        """Fills a shared stage by asynchronous copies, holding `stages` iterations' tiles at once.
+
+        It is a hint. A stage that is more than a copy goes through registers instead.
+        """
+        self.require_computed()
+        self.pipeline_stages = self.count("stages", stages, least=2, most=_MOST_STAGES)
+        self.is_double_buffered = False
+
+    @primitive
+    def swizzle(self) -> None:
+        """Permutes each row of a shared stage, so that reading down its columns has no conflicts.
+
+        That is the layout that tensor cores want. A CPU ignores it.
+        """
+        self.require_compute()
+        self.is_swizzled = True
 
     @primitive
     def pragma(self, axis: Axis, name: str, value: int | bool | None = None) -> None:

@@ -14,5 +14,3 @@ inline __nv_bfloat16 __float2bfloat16_rn(float x) {
   memcpy(&bits, &x, 4);
   return {(unsigned short)(x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
-
-inline float widened(__nv_bfloat16 x) { return __bfloat162float(x); }

@@ -4,4 +4,3 @@ struct __half { _Float16 value; };
 inline float __half2float(__half x) { return x.value; }
 inline __half __float2half_rn(float x) { return {(_Float16)x}; }
 inline __half __ushort_as_half(unsigned short bits) { __half x; memcpy(&x, &bits, 2); return x; }
-inline float widened(__half x) { return x.value; }

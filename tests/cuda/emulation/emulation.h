@@ -4,10 +4,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "ptx.h"
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static __attribute__((section("block_memory")))
 
@@ -18,10 +20,9 @@ extern unsigned char *dynamic_shared;
 void __syncthreads();
 // Waits for the lanes in `mask`, and returns what each of the warp's 32 gave.
 const unsigned long long *meet_warp(unsigned mask, unsigned long long value);
-int own_lane();
+int own_thread();
+inline int own_lane() { return own_thread() % 32; }
 [[noreturn]] void fault(const char *what);
-
-inline void __syncwarp() { meet_warp(~0u, 0); }
 
 template <typename T> T __shfl_sync(unsigned mask, T value, int lane) {
   static_assert(sizeof(T) >= 4, "a narrow type would be promoted");
@@ -33,6 +34,32 @@ template <typename T> T __shfl_sync(unsigned mask, T value, int lane) {
 
 template <typename T> T __shfl_down_sync(unsigned mask, T value, unsigned offset) {
   return __shfl_sync(mask, value, own_lane() + (own_lane() + offset < 32 ? offset : 0));
+}
+
+template <typename T> T __shfl_xor_sync(unsigned mask, T value, int bits) {
+  return __shfl_sync(mask, value, own_lane() ^ bits);
+}
+
+// Threads never run at once here. The runner is told, since the order of float sums now shows.
+extern bool has_added_floats;
+template <typename T, typename F> T atomically(T *place, F update) {
+  T old = *place;
+  *place = update(old);
+  return old;
+}
+template <typename T> T atomicAdd(T *place, T x) {
+  has_added_floats |= T(0.5) != 0;
+  auto flushed = [](T y) { return sizeof(T) == 4 && fpclassify(y) == FP_SUBNORMAL ? 0 : y; };
+  if constexpr (T(0.5) != 0) return atomically(place, [=](T old) { return flushed(flushed(old) + flushed(x)); });
+  else return atomically(place, [=](T old) { return T((unsigned long long)old + x); });
+}
+template <typename T> T atomicMin(T *place, T x) { return atomically(place, [=](T old) { return x < old ? x : old; }); }
+template <typename T> T atomicMax(T *place, T x) { return atomically(place, [=](T old) { return x > old ? x : old; }); }
+template <typename T> T atomicAnd(T *place, T x) { return atomically(place, [=](T old) { return old & x; }); }
+template <typename T> T atomicOr(T *place, T x) { return atomically(place, [=](T old) { return old | x; }); }
+template <typename T> T atomicXor(T *place, T x) { return atomically(place, [=](T old) { return old ^ x; }); }
+template <typename T> T atomicCAS(T *place, T seen, T x) {
+  return atomically(place, [=](T old) { return old == seen ? x : old; });
 }
 
 inline float __fmul_rn(float a, float b) { return a * b; }

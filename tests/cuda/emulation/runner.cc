@@ -1,5 +1,6 @@
 // The program around emulated kernels. It runs one launch with the threads in three orders, and
-// fails unless they all leave the same bytes. The sanitizers are on for the kernels, and not here.
+// fails unless they all leave the same bytes, or it adds floats atomically. The sanitizers are on
+// for the kernels, and not here.
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -19,6 +20,7 @@ extern volatile char __start_block_memory[] __attribute__((weak)), __stop_block_
 
 Index threadIdx, blockIdx;
 unsigned char *dynamic_shared;
+bool has_added_floats;
 
 namespace {
 
@@ -85,6 +87,7 @@ bool release_warp(size_t first) {
 void run_block(const std::vector<int> &order) {
   for (volatile char *x = __start_block_memory; x < __stop_block_memory; ++x) *x = 0x7D;
   memset(dynamic_shared, 0x7D, launch.shared_bytes);
+  ptx::begin_block(threads.size());
   for (;;) {
     for (Thread &x : threads) x.state = READY;
     for (int thread : order) {
@@ -96,7 +99,7 @@ void run_block(const std::vector<int> &order) {
     for (Thread &x : threads)
       if (x.state == IN_WARP || x.state != threads[0].state || (x.state == AT_BARRIER && x.site != threads[0].site))
         fault("the threads of a block wait at different places");
-    if (threads[0].state == DONE) return;
+    if (threads[0].state == DONE) return ptx::end_block();
   }
 }
 
@@ -116,7 +119,7 @@ void run_grid(int trial) {
 
 unsigned char *allocate(size_t bytes) {
   void *memory;
-  if (posix_memalign(&memory, 256, bytes)) fault("out of memory");
+  if (posix_memalign(&memory, 1024, bytes)) fault("out of memory");
   return (unsigned char *)memory;
 }
 
@@ -127,7 +130,7 @@ void fault(const char *what) {
   _exit(1);
 }
 
-int own_lane() { return now % 32; }
+int own_thread() { return now; }
 
 void __syncthreads() {
   threads[now].site = __builtin_return_address(0);
@@ -160,7 +163,7 @@ int main(int, char **words) {
   threads.resize(launch.block[0] * launch.block[1] * launch.block[2]);
   for (size_t thread = 0; thread < threads.size(); ++thread) create(thread);
 
-  for (int trial = 0; trial < 3; ++trial) {
+  for (int trial = 0; trial < 3 && !has_added_floats; ++trial) {
     for (size_t n = 0; n < buffers.size(); ++n) memcpy(buffers[n], before[n].data(), before[n].size());
     run_grid(trial);
     for (size_t n = 0; n < buffers.size(); ++n) {
@@ -168,6 +171,8 @@ int main(int, char **words) {
       if (memcmp(after[n].data(), buffers[n], after[n].size())) fault("the result depends on the order of the threads");
     }
   }
+  if (const char *path = getenv("STAND_IN_CONFLICTS"))
+    if (FILE *log = fopen(path, "a")) fprintf(log, "%ld\n", ptx::bank_conflicts()), fclose(log);
   fseek(file, sizeof launch, SEEK_SET);
   for (auto &bytes : after) fwrite(bytes.data(), bytes.size(), 1, file);
   _exit(fclose(file));

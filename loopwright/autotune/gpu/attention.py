@@ -1,0 +1,238 @@
+"""The rule for attention: a sum that `online_softmax` has rewritten, whose scores are a product.
+
+It is one kernel. A block keeps some rows of queries, and goes through the keys and the values a
+tile at a time. Each warp has its rows' scores and sums in registers, on the tensor cores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import ceil
+from typing import Any, NamedTuple
+
+from loopwright.autotune.analysis.loops import fuse, reorder
+from loopwright.autotune.analysis.sketch import Knobs, Replay
+from loopwright.autotune.analysis.stage import ProgramAnalysis, StageAnalysis
+from loopwright.autotune.analysis.work import weighted
+from loopwright.autotune.gpu.copies import (
+    Threads,
+    bind_blocks,
+    copy_lanes,
+    fetch_together,
+    shared_copy,
+    whole_tiles,
+)
+from loopwright.autotune.gpu.estimate import Launch, Work, matrix_work
+from loopwright.autotune.gpu.operands import Operand, Product, operand_of
+from loopwright.autotune.gpu.rule import X, Y
+from loopwright.ir.expr import Axis, Cast, Load, as_int
+from loopwright.ir.masks import unmasked
+from loopwright.ir.tensor import Compute
+from loopwright.ir.visit import loads
+from loopwright.schedule import Stage
+from loopwright.schedule.intrinsics.wmma import MatrixProduct
+from loopwright.schedule.primitives.online import ONLINE
+from loopwright.target.gpus import Gpu
+
+_WIDEST = 256  # of a head
+_CACHED_BYTES = 16 << 20  # of the keys and values of the heads that should run at once
+
+
+class Attention(NamedTuple):
+    analysis: StageAnalysis
+    rows: int  # the axes of the queries, and of the values' columns
+    columns: int
+    values: Operand
+    scores: Product
+    queries_side: int  # which side of `scores` has the queries
+    is_masked: bool
+
+    @staticmethod
+    def of(program: ProgramAnalysis, stage: Stage) -> Attention | None:
+        """Recognizes a stage that the rule can schedule, along with the stage of its scores."""
+        analysis, node = StageAnalysis(program, stage, stage.op), stage.op.reduction
+        if node is None or node.combiner is not ONLINE:
+            return None
+        masks, (score, _, value) = unmasked(node)
+        own = (x for x in loads(score) if program.readers[program.schedule[x.source]] == [stage])  # type: ignore[index]
+        read = [x for x in own if _is_reduction(program.schedule[x.source])]  # type: ignore[index]
+        if len(read) != 1 or not (isinstance(value, Cast) and isinstance(value.value, Load)):
+            return None
+        producer = program.schedule[read[0].source]  # type: ignore[index]
+        if producer in program.schedule.output_stages or producer not in program.stages:
+            return None
+        scores = Product.of(StageAnalysis(program, producer, producer.op))
+        if not scores or len(scores.depth) + sum(map(len, scores.sides)) != 3:
+            return None
+        sides = [read[0].indices[n] for (n,) in scores.sides]
+        side = int(sides[0] is node.axes[0])
+        numbers = {axis: n for n, axis in enumerate(stage.op.axis)}
+        columns = [
+            n for x, n in numbers.items() if x not in score.variables and analysis.extents[n] > 1
+        ]
+        found = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
+        found = [x for x in found if x.loads[0] is value.value]
+        rows = numbers.get(sides[side])
+        if sides[1 - side] is not node.axes[0] or rows is None or len(columns) != 1 or not found:
+            return None
+        others = (i for n, i in enumerate(read[0].indices) if (n,) not in scores.sides)
+        is_apart = all(i.variables.isdisjoint(sides) for i in others)
+        is_fixed = columns[0] not in analysis.symbolic and not scores.analysis.symbolic & set(
+            scores.depth
+        )
+        widths = analysis.extents[columns[0]], scores.shape[2]
+        if sides[side] in value.variables or not (
+            is_apart and is_fixed and min(widths) >= 16 and max(widths) <= _WIDEST
+        ):
+            return None
+        values = operand_of(analysis, found[0], 1, (columns[0],))
+        return Attention(analysis, rows, columns[0], values, scores, side, bool(masks))
+
+    def rules(self, gpu: Gpu) -> Iterator[AttentionRule]:
+        for smallest in self.scores.intrinsics(gpu):
+            queries = self.analysis.extents[self.rows]
+            if self.values.access.tensor.type is smallest.types[0] and smallest.types[0].is_half:
+                yield from [AttentionRule(self, gpu, smallest)] * (queries >= smallest.rows)
+
+
+def _is_reduction(stage: Stage) -> bool:
+    return isinstance(stage.op, Compute) and stage.op.reduction is not None
+
+
+class AttentionPlan(NamedTuple):
+    workers: int  # warps, or groups of four
+    rows: int  # of each worker
+    keys: int  # in a tile
+    stages: int
+
+
+class AttentionRule:
+    def __init__(self, attention: Attention, gpu: Gpu, smallest: MatrixProduct) -> None:
+        self._attention, self._gpu, self._smallest = attention, gpu, smallest
+        analysis = attention.analysis
+        self._queries, self._keys = analysis.extents[attention.rows], analysis.extents[-1]
+        widths = attention.scores.shape[2], analysis.extents[attention.columns]
+        self._depth, self._width = (ceil(n / 16) * 16 for n in widths)
+        self.knobs: Knobs = {
+            "workers": (1, 2) if smallest.is_by_group else (4, 8, 2, 1),
+            "rows": (64,) if smallest.is_by_group else (16, 32),
+            "keys": (64, 128, 32),
+            "stages": (2, 3),
+        }
+
+    def plan(self, choice: Mapping[str, Any]) -> AttentionPlan:
+        queries, keys = (ceil(n / 16) * 16 for n in (self._queries, self._keys))
+        rows, keys = min(choice["rows"], queries), min(choice["keys"], keys)
+        workers = min(choice["workers"], ceil(queries / rows))
+        plan = AttentionPlan(workers, rows, keys, choice["stages"] if keys < self._keys else 1)
+        while self._shared_bytes(plan) > self._gpu.shared_bytes:
+            if plan.keys > 16:
+                plan = plan._replace(keys=ceil(plan.keys / 32) * 16)
+            else:
+                plan = plan._replace(workers=ceil(plan.workers / 2), stages=min(plan.stages, 2))
+        return plan
+
+    def launches(self, plan: AttentionPlan) -> list[Launch]:
+        attention, threads = self._attention, self._smallest.threads
+        analysis, node = attention.analysis, attention.analysis.op.reduction
+        assert node is not None
+        heads = analysis.elements // (self._queries * analysis.extents[attention.columns])
+        blocks = heads * ceil(self._queries / (plan.workers * plan.rows))
+        rounds = ceil(self._keys / plan.keys / (1 + attention.is_masked))
+        first, second = (matrix_work(x, self._gpu) for x in self._intrinsics(plan))
+        scores, sums = (plan.rows * n // threads for n in (plan.keys, self._width))
+        each = 12 + sum(weighted(unmasked(node)[1][0]).values())
+        tile = 2 * plan.keys * (self._depth + self._width)
+        fetching = 6 * tile / 16 / threads / plan.workers
+        work = Work(*(x + 2 * y for x, y in zip(first, second, strict=True)))
+        launch = Launch(
+            blocks,
+            threads * plan.workers,
+            rounds * (scores * each + sums + work.instructions + fetching + 80) + 10 * sums,
+            3 + rounds / (1 + 2 * (plan.stages - 1)),
+            blocks * rounds * tile,
+            4 * analysis.output.size,
+            ceil(scores + sums + first.registers + 40),
+            self._shared_bytes(plan),
+            rounds * (work.wavefronts + fetching),
+            rounds * plan.workers * work.matrix_cycles,
+            rounds * 3,
+            True,
+        )
+        return [launch]
+
+    def apply(self, stage: Stage, plan: AttentionPlan, replay: Replay) -> None:
+        attention, s = self._attention, replay.schedule
+        rows, columns = (stage.op.axis[n] for n in (attention.rows, attention.columns))
+        batch = [x for x in stage.op.axis if x is not rows and x is not columns]
+        block, rows = whole_tiles(stage, rows, plan.rows, 16)
+        block, worker = stage.split(block, plan.workers)
+        once, columns = whole_tiles(stage, columns, self._width, 16)
+        step, keys = whole_tiles(stage, stage.op.reduce_axis[0], plan.keys, 16)
+        indexed = attention.analysis.indexed_by(attention.values.access)
+        used = [x for n, x in enumerate(stage.op.axis) if n in indexed and x in set(batch)]
+        layout = [columns, keys] if attention.values.along_depth else [keys, columns]
+        tensor = replay.tensor(attention.values.access.tensor)
+        values = shared_copy(s, stage, tensor, [*used, once, step, *layout])
+        # The blocks of a few heads take turns, so that the longest rows of them all start first.
+        *outer, fast = [*batch, once] if not attention.is_masked else [once, *batch]
+        reorder(stage, [*outer, block, fast, worker, step, rows, columns, keys])
+        heads = _CACHED_BYTES // (2 * self._keys * (self._depth + self._width))
+        bind_blocks(stage, outer, block, fast, max(heads, 1))
+        stage.bind(worker, Y)
+        first, second = self._intrinsics(plan)
+        stage.tensorize(rows, second.intrinsic)
+        scores = replay.stages[attention.scores.analysis.stage]
+        queries, own_keys = self._schedule_scores(scores, first, replay)
+        scores.compute_at(stage, step)
+        operands = attention.scores.operands[:: 1 - 2 * attention.queries_side]
+        for copy, operand, where, rank in (
+            (queries, operands[0], worker, 3),
+            (own_keys, operands[1], step, 2),
+            (values, attention.values, step, 2),
+        ):
+            copy.compute_at(stage, where)
+            copy.swizzle()
+            fetch_together(copy, rank, self._threads(plan), self._lanes(copy, operand, plan))
+            if where is step and plan.stages > 1:
+                copy.pipeline(plan.stages)
+
+    def _schedule_scores(self, stage: Stage, product: MatrixProduct, replay: Replay) -> list[Stage]:
+        """Tensorizes the scores, and returns the copies of the queries and of the keys."""
+        scores, order = self._attention.scores, 1 - 2 * self._attention.queries_side
+        sides: list[Axis] = [stage.op.axis[n] for (n,) in scores.sides[::order]]
+        batch = [(n, x) for n, x in enumerate(stage.op.axis) if x not in set(sides)]
+        tiled = [whole_tiles(stage, sides[n], product[2 + n], 16) for n in range(2)]  # type: ignore[arg-type]
+        once, depth = whole_tiles(stage, fuse(stage, stage.op.reduce_axis), product.depth, 16)
+        copies = []
+        for operand, (block, inside) in zip(scores.operands[::order], tiled, strict=True):
+            used = [x for n, x in batch if n in scores.analysis.indexed_by(operand.access)]
+            layout = [inside, depth] if operand.along_depth else [depth, inside]
+            tensor = replay.tensor(operand.access.tensor)
+            copies.append(
+                shared_copy(replay.schedule, stage, tensor, [*used, once, block, *layout])
+            )
+        (down, rows), (across, keys) = tiled
+        stage.reorder(*(x for _, x in batch), down, across, once, rows, keys, depth)
+        stage.tensorize(rows, product.intrinsic)
+        stage.set_scope("local")
+        return copies
+
+    def _intrinsics(self, plan: AttentionPlan) -> tuple[MatrixProduct, MatrixProduct]:
+        """Returns the products that give the scores, and that add up the values."""
+        rows = self._smallest._replace(rows=plan.rows)
+        return (
+            rows._replace(columns=plan.keys, depth=self._depth),
+            rows._replace(columns=self._width, depth=plan.keys),
+        )
+
+    def _threads(self, plan: AttentionPlan) -> Threads:
+        return [(Y, plan.workers), (X, self._smallest.threads)]
+
+    def _lanes(self, copy: Stage, operand: Operand, plan: AttentionPlan) -> int:
+        rows, columns = (as_int(n) or 1 for n in copy.tensors[0].extents[-2:])
+        return copy_lanes(operand.lanes, columns, rows * columns, self._threads(plan))
+
+    def _shared_bytes(self, plan: AttentionPlan) -> int:
+        tiles = plan.stages * plan.keys * (self._depth + self._width)
+        return 2 * (plan.workers * plan.rows * self._depth + tiles) + 2048
