@@ -157,8 +157,11 @@ def histogram(count, bins):
     """Of numbers from 0 to 1. With a power of two for `bins`, no rounding decides a bin."""
 
     def ours(X):
-        zeros = ops.full((bins,), 0.0)
-        return te.scatter(zeros, X.shape, lambda i: ((X[i] * bins).astype("int32"), 1.0), te.sum)
+        def update(i):  # as in the peer, 1 is in the last bin, and numbers out of range in none
+            which = te.min(te.max((X[i] * bins).astype("int32"), 0), bins - 1)
+            return which, ((X[i] >= 0) & (X[i] <= 1)).astype("float32")
+
+        return te.scatter(ops.full((bins,), 0.0), X.shape, update, te.sum)
 
     def peer(x):
         return torch.histc(x, bins, 0, 1)

@@ -51,7 +51,7 @@ def test_a_running_maximum_that_is_an_output_starts_from_its_first_row():
     step = te.compute((500, 2), lambda t, j: te.max(State[t - 1, j], X[t, j]))
     x = np.random.default_rng(0).standard_normal((500, 2), "f4")
     x[400, 1] = np.nan
-    (kernel,) = offered(args := [X, te.scan(first, step, State)], count=1)
+    kernel = lw.compile(args := [X, te.scan(first, step, State)], "cuda")
     assert "__syncthreads" in kernel.get_source("cu")
     wanted = np.maximum.accumulate(np.concatenate([x[:1] * 2, x[1:]]))
     np.testing.assert_array_equal(call(kernel, args, x), wanted)

@@ -18,7 +18,7 @@ from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, index
 from loopwright.ir.stmt import Function, LoopKind, Stmt, block
-from loopwright.ir.visit import elements_written, map_accesses, map_expressions, statements
+from loopwright.ir.visit import elements_written, is_check, loads, map_accesses, map_expressions, statements
 from loopwright.passes.gpu.lanes import (
     Counter,
     Lanes,
@@ -114,6 +114,9 @@ class _Tile:
 
         matrix = group.var * 4 + pair.var
         compute = storing(self._body, lambda x: ir.Store(run, (pair.var * 2 + nth.var,), x.value))
+        stores = [x for x in statements(compute) if isinstance(x, ir.Store)]
+        if all(map(is_fragment, loads(stores[0].value))) and not any(map(is_check, ir.nodes(stores[0].value))):
+            compute = stores[0]  # it needs no guards
         compute = self._at(compute, matrix, nth.var, matrix * 8 + quarter * 2 + nth.var)
         store = storing(self._body, lambda x: replace(x, value=ir.Load(run, (lane,))))
         store = self._at(store, ZERO, ZERO, (group.var * 4 + quarter) * _RUN + lane)
