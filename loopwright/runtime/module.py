@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -19,6 +20,11 @@ from loopwright.runtime.entry import DECLINED, decline, fast_entry
 from loopwright.runtime.library import Library, load_library, valid_threads
 from loopwright.runtime.signature import Signature, Status
 from loopwright.runtime.timing import Timing, seconds_of, time_batches
+
+_HINTS = {  # by a word in the name of the driver's error
+    "PTX": "It may be built for a later architecture, or driver, than this machine's.",
+    "CAPTURE": "Call it once before you capture a CUDA graph, and pass only arrays on the GPU.",
+}
 
 
 class Module:
@@ -110,11 +116,22 @@ class Module:
                     return gpu.seconds_of(arguments.device, work)
                 return seconds_of(partial(function._run, arguments, times))
 
+            if isinstance(arguments, DeviceArguments):
+                batch(1)  # so that the call to warm up is the second, which makes any CUDA graph
             timing = time_batches(batch, number, repeat, min_repeat_ms / 1e3)
             arguments.write_back()
             return timing
 
         return evaluate
+
+    def call_unchecked(self, words: Sequence[int], device: int, stream: int) -> None:
+        """Queues a GPU's function on a stream's handle, and checks no argument.
+
+        `words` has the address or integer for each of the signature's `params`, then its `sizes`.
+        """
+        library, slots = self._native(), struct.pack(f"{len(words)}q", *words)
+        with streams.on_device(device):
+            self._check(library.repeat(library.addresses[self._position][0], slots, stream, 1))
 
     def _enter(self, args: Sequence[Any], stream: Any) -> int:
         if stream is None:
@@ -193,10 +210,8 @@ class Module:
             return
         if status >= Status.DRIVER_ERROR:
             cause = libcuda.describe(status - Status.DRIVER_ERROR)
-            hint = "\n  It may be built for a later architecture, or driver, than this machine's."
-            raise LoopwrightError(
-                f"{self.entry_name}: the CUDA driver failed: {cause}{hint * ('PTX' in cause)}"
-            )
+            hints = "".join(f"\n  {hint}" for word, hint in _HINTS.items() if word in cause)
+            raise LoopwrightError(f"{self.entry_name}: the CUDA driver failed: {cause}{hints}")
         if status == Status.BAD_SIZE:
             raise self._size_error(given)
         checks = "\n    ".join(self.signature.checks)

@@ -5,7 +5,8 @@ from importlib import resources
 from pathlib import Path
 
 import loopwright as lw
-from loopwright.codegen.cuda import driver
+from loopwright.codegen.cuda import calling, driver
+from loopwright.codegen.cuda.records import Launch
 from loopwright.runtime import streams
 from loopwright.target import gpus
 from tests.cuda.stand_in import cuda_headers
@@ -13,6 +14,7 @@ from tests.support import command
 
 PRELUDE = """
 #include <cuda.h>
+#include <cstddef>
 #include <string_view>
 #define QUOTED(name) #name
 #define SYMBOL(name) std::string_view(QUOTED(name))
@@ -31,7 +33,9 @@ def assert_with_the_header(claims):
 
 def test_each_constant_has_the_value_of_the_header():
     ours = {
-        "CUDA_ERROR_OUT_OF_MEMORY": driver._OUT_OF_MEMORY,
+        "CUDA_ERROR_OUT_OF_MEMORY": calling._OUT_OF_MEMORY,
+        "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED": driver._CAPTURE_UNSUPPORTED,
+        "CU_STREAM_CAPTURE_STATUS_NONE": 0,
         "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES": driver._DYNAMIC_SHARED_BYTES,
         "CU_MEMPOOL_ATTR_RELEASE_THRESHOLD": driver._RELEASE_THRESHOLD,
         "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": gpus._MAJOR,
@@ -42,6 +46,15 @@ def test_each_constant_has_the_value_of_the_header():
         "CUDA_VERSION / 1000 * 1000": driver._OLDEST_DRIVER,
     }
     assert_with_the_header(f"{name} == {value}" for name, value in ours.items())
+
+
+def test_a_launch_holds_the_parameters_of_a_kernel_node():
+    extents = [f"{x}Dim{y}" for x in ("grid", "block") for y in "XYZ"] + ["sharedMemBytes"]
+    places = {"func": 8 * Launch.KERNEL, "kernelParams": 8 * Launch.POINTERS}
+    places |= {name: 8 * Launch.EXTENTS + 4 * n for n, name in enumerate(extents)}
+    start, kind = places["func"], "CUDA_KERNEL_NODE_PARAMS"
+    claims = [f"offsetof({kind}, {name}) == {n - start}" for name, n in places.items()]
+    assert_with_the_header([*claims, f"sizeof({kind}) == {8 * Launch.VALUES - start}"])
 
 
 def test_the_native_entry_asks_what_it_means_to_of_a_pointer():

@@ -258,7 +258,8 @@ ONLY_AT_THE_ENDS |= {"cuCtxSynchronize", "cuMemFree_v2", "cuDriverGetVersion", "
 
 def test_a_failure_in_any_driver_call_is_reported_and_passes(count, monkeypatch):
     kernel, (at, out) = checking_kernel()
-    for name in sorted(set(re.findall(r"@(cu\w+)\.at =", runtime_source())) - ONLY_AT_THE_ENDS):
+    names = set(re.findall(r"@(cu(?!Graph)\w+)\.at =", runtime_source()))  # see test_replay.py
+    for name in sorted(names - ONLY_AT_THE_ENDS):
         kernel = pickle.loads(pickle.dumps(kernel))  # one that is yet to be loaded
         arrays = LikeCupy(at), LikeCupy(out, offset=4)
         monkeypatch.setenv("STAND_IN_FAIL", name)

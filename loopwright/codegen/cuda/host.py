@@ -1,13 +1,15 @@
 """Emits the host side of a GPU function, as an LLVM kernel with the usual signature.
 
-It defines three functions. `SYMBOL.launches` has the function's own loops and workspace, with a
-launch in place of each kernel. `SYMBOL` sets up the device and calls that. `SYMBOL.unload` frees
-what the function holds on the device.
+It defines four functions. `SYMBOL.launches` has the function's own loops and workspace, with a
+launch in place of each kernel. `SYMBOL.queue` loads the device code and calls that, in a context
+that a sequence shares with its callees. `SYMBOL` begins and ends such a context around it.
+`SYMBOL.unload` frees what the function holds on the device.
 """
 
 from __future__ import annotations
 
-from loopwright.codegen.cuda.driver import CONTEXT_TYPE, WAIT, Context, State, runtime_declarations
+from loopwright.codegen.cuda.driver import WAIT, runtime_declarations
+from loopwright.codegen.cuda.records import CONTEXT_TYPE, Context, State
 from loopwright.codegen.cuda.source import DeviceSource
 from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string
 from loopwright.codegen.llvm.context import CONTEXT, OK
@@ -33,27 +35,29 @@ def emit_host(
         b, kernel = exprs.b, source.kernels[section]
         values = [exprs.emit(x) if isinstance(x, Var) else exprs.buffers[x] for x in kernel.params]
         values += [b.load_word("ptr", CONTEXT, Context.FLAG)] if kernel.checks else []
-        slots, pointers = (b.alloca(f"[{len(values)} x i64]") for _ in range(2))
+        slots = b.alloca(words := f"[{len(values)} x i64]")
+        b.do(f"store {words} zeroinitializer, {slots}")  # launches are compared by whole words
         for n, value in enumerate(values):
             b.store_word(b.convert("zext", value, "i8") if value.type == "i1" else value, slots, n)
-            b.store_word(b.word(slots, n), pointers, n)
         grid = map(exprs.emit, kernel.launch.grid)
         sizes = map(i32, (*kernel.launch.block, kernel.dynamic_bytes))
-        which = i64(positions[section])
-        return b.call("i32", "@loopwright_cuda_launch", CONTEXT, which, *grid, *sizes, pointers)
+        which, rest = i64(positions[section]), (slots, i64(len(values)), _i1(kernel.checks))
+        return b.call("i32", "@loopwright_cuda_launch", CONTEXT, which, *grid, *sizes, *rest)
 
     name = f"{symbol}.launches"
-    launches = (
-        emit_sequence(function, name, plan, WAIT) if plan else emit_kernel(function, name, launch)
-    )
+    if plan:
+        queueing = [x._replace(symbol=f"{x.symbol}.queue") for x in plan.callees]
+        launches = emit_sequence(function, name, plan._replace(callees=queueing), WAIT)
+    else:
+        launches = emit_kernel(function, name, launch)
     callees = dict.fromkeys(call.symbol for call in plan.callees) if plan else {}
     unload = Builder(f"hidden void @{symbol}.unload", [])
     unload.call("void", "@loopwright_cuda_unload", Value("ptr", "@program"))
     for callee in callees:
         unload.call("void", f"@{callee}.unload")
     declared = [runtime_declarations(), *(f"declare hidden void @{x}.unload()" for x in callees)]
-    outer = _entry(function, symbol, source, is_sequence=plan is not None)
-    defined = [_program(function, entry, source), outer, launches]
+    outer = _entry(function, symbol, is_sequence=plan is not None)
+    defined = [_program(function, entry, source), outer, _queue(function, symbol, source), launches]
     return "\n".join([*declared, *defined, unload.finish()])
 
 
@@ -76,22 +80,29 @@ def _program(function: Function, entry: Entry, source: DeviceSource) -> str:
     return "\n".join([*lines, f"@program = internal global {{{types}}} {{{', '.join(fields)}}}"])
 
 
-def _entry(function: Function, symbol: str, source: DeviceSource, is_sequence: bool) -> str:
+def _entry(function: Function, symbol: str, is_sequence: bool) -> str:
     given, outer = parameters(function), Value("ptr", "%outer")
     b = Builder(f"hidden i32 @{symbol}", [*given.values(), outer])
-    exprs, context = Expressions(b, given), b.alloca(CONTEXT_TYPE)
+    if is_sequence:  # before anything is done on the device
+        call_check(Expressions(b, given), function, symbol)
+    context, stream = b.alloca(CONTEXT_TYPE), b.load_word("ptr", outer, Context.STREAM)
+    b.call("void", "@loopwright_cuda_begin", context, stream)
+    status = b.call("i32", f"@{symbol}.queue", *given.values(), context)
+    return b.finish(b.call("i32", "@loopwright_cuda_end", context, status))
+
+
+def _queue(function: Function, symbol: str, source: DeviceSource) -> str:
+    given = parameters(function)
+    b = Builder(f"hidden i32 @{symbol}.queue", [*given.values(), CONTEXT])
+    exprs = Expressions(b, given)
 
     def runtime(type: str, name: str, *args: Value) -> Value:
-        return b.call(type, f"@loopwright_cuda_{name}", context, *args)
+        return b.call(type, f"@loopwright_cuda_{name}", CONTEXT, *args)
 
-    def status() -> Value:
-        return b.load_word("i32", context, Context.STATUS)
-
-    if is_sequence:  # before anything is done on the device
-        call_check(exprs, function, symbol)
-    runtime("void", "begin", Value("ptr", "@program"), b.load_word("ptr", outer, Context.STREAM))
-    b.return_if(b.compare("icmp ne", status(), OK), status())
-    passed, state = dict(given), b.load_word("ptr", context, Context.STATE)
+    runtime("void", "enter", Value("ptr", "@program"))
+    status = b.load_word("i32", CONTEXT, Context.STATUS)
+    b.return_if(b.compare("icmp ne", status, OK), status)
+    passed, state = dict(given), b.load_word("ptr", CONTEXT, Context.STATE)
     for n, buffer in enumerate(function.constants, State.HANDLES + len(source.kernels)):
         passed[buffer] = b.load_word("ptr", state, n)
     to_restore = []
@@ -99,12 +110,17 @@ def _entry(function: Function, symbol: str, source: DeviceSource, is_sequence: b
         needs = (kernel.alignments.get(buffer, 0) for kernel in source.kernels.values())
         if alignment := max(needs, default=0):
             size = exprs.emit(buffer.size * buffer.type.bytes)
-            is_output = Value("i1", str(int(buffer in function.outputs)))
             passed[buffer] = runtime("ptr", "align", given[buffer], size, i64(alignment))
-            to_restore.append((given[buffer], passed[buffer], size, is_output))
+            to_restore.append(
+                (given[buffer], passed[buffer], size, _i1(buffer in function.outputs))
+            )
     if any(kernel.checks for kernel in source.kernels.values()):
-        runtime("void", "clear_flag")
-    result = b.call("i32", f"@{symbol}.launches", *passed.values(), context)
+        runtime("void", "need_flag")
+    result = b.call("i32", f"@{symbol}.launches", *passed.values(), CONTEXT)
     for arguments in to_restore:
         runtime("void", "restore", *arguments)
-    return b.finish(runtime("i32", "end", result))
+    return b.finish(result)
+
+
+def _i1(value: bool) -> Value:
+    return Value("i1", str(int(value)))

@@ -3,7 +3,8 @@
 //
 // - device addresses are not the host's, and each allocation belongs to one context;
 // - the work in a stream is put off until something waits for it, so a missing wait reads old data;
-// - a kernel runs from its CUDA C, in a process of its own, under the sanitizers.
+// - a kernel runs from its CUDA C, in a process of its own, under the sanitizers;
+// - a graph's nodes run in the reverse of the order in which they were added, where edges allow it.
 //
 // STAND_IN_FOLDER has the source of each image, under its checksum. The rest are read at each use:
 // STAND_IN_ARCH, STAND_IN_GPUS, STAND_IN_VERSION, STAND_IN_FAIL, which names a function that is to
@@ -32,12 +33,18 @@
 
 using std::string;
 using Bytes = std::vector<char>;
+using Step = std::function<void()>;
 
+struct CUgraphNode_st { Step step; std::vector<CUgraphNode> dependencies; CUcontext context; };
+struct CUgraph_st { std::deque<CUgraphNode_st> nodes; std::vector<CUdeviceptr> memory; };
+struct CUgraphExec_st { CUgraph graph; std::vector<std::pair<CUgraphNode, Step>> steps; CUstream stream; size_t after; };
 struct CUstream_st {
   CUcontext context;
   bool is_blocking = true;
   std::deque<std::function<void()>> work;
   size_t queued = 0, finished = 0;
+  CUgraph capture = nullptr;
+  bool is_invalidated = false;
 };
 struct CUctx_st { int device, references; CUresult failure; CUstream default_stream; };
 struct CUevent_st { CUcontext context; bool has_timing; CUstream stream; size_t after; std::shared_ptr<double> time; };
@@ -47,7 +54,7 @@ struct CUmemPoolHandle_st { cuuint64_t threshold; };
 
 namespace {
 
-struct Allocation { Bytes bytes; CUcontext context; bool is_pooled; };
+struct Allocation { Bytes bytes; CUcontext context; bool is_pooled; CUstream freed_in; int lives = 1; };
 
 // Never destroyed, since libraries that are unloaded at exit still call in.
 auto &lock = *new std::recursive_mutex;
@@ -55,6 +62,8 @@ auto &memory = *new std::map<CUdeviceptr, Allocation>;
 auto &streams = *new std::set<CUstream>;
 auto &events = *new std::set<CUevent>;
 auto &contexts = *new std::set<CUcontext>;
+auto &graphs = *new std::set<CUgraph>;
+auto &executables = *new std::set<CUgraphExec>;
 CUcontext primaries[2];
 CUmemPoolHandle_st pools[2];
 thread_local CUcontext stack[64];
@@ -62,7 +71,7 @@ thread_local int depth;
 CUdeviceptr next_address = 0x0123ull << 48;
 bool is_initialised, is_forked, is_idle;
 double milliseconds;
-long modules, launches, copies;
+long modules, launches, copies, graph_launches, node_updates, waits;
 
 string setting(const char *name, const char *otherwise = "") { return getenv(name) ? getenv(name) : otherwise; }
 int arch() { return std::stoi(setting("STAND_IN_ARCH", "90")); }
@@ -105,6 +114,12 @@ void finish_all(CUcontext context) {
 CUresult queue(CUstream given, std::function<void()> step) {
   if (!is_stream(given)) return CUDA_ERROR_INVALID_HANDLE;
   CUstream stream = named(given);
+  if (stream->is_invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  if (CUgraph graph = stream->capture) {
+    auto before = graph->nodes.empty() ? std::vector<CUgraphNode>{} : std::vector{&graph->nodes.back()};
+    graph->nodes.push_back({step, before, stream->context});
+    return CUDA_SUCCESS;
+  }
   for (CUstream other : streams)
     if (is_default(given) && other->is_blocking && other->context == stream->context) finish(other);
   if (!is_default(given) && stream->is_blocking) finish(stream->context->default_stream);
@@ -113,7 +128,17 @@ CUresult queue(CUstream given, std::function<void()> step) {
   return CUDA_SUCCESS;
 }
 
+// A call that a capture forbids also ruins that capture. A null `only` stands for any stream.
+bool ruins_a_capture(CUstream only = nullptr) {
+  bool is_ruined = false;
+  for (CUstream stream : streams)
+    if (stream->capture && (!only || stream == only)) is_ruined = stream->is_invalidated = true;
+  return is_ruined;
+}
+
 CUresult wait_for(CUstream stream) {
+  if (ruins_a_capture(named(stream))) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  ++waits;
   if (CUresult failure = queue(stream, [] {})) return failure;
   finish(named(stream));
   return current()->failure;
@@ -190,11 +215,14 @@ CUresult emulate(const CUfunc_st &function, Launch launch) {
 // Once a kernel has failed, so does all further work in its context.
 #define IN_CONTEXT ON_STACK; if (current()->failure) return current()->failure
 #define IN_STREAM IN_CONTEXT; REQUIRE(is_stream(stream) && named(stream)->context == current(), INVALID_HANDLE)
+#define OUTSIDE_CAPTURES IN_CONTEXT; REQUIRE(!ruins_a_capture(), STREAM_CAPTURE_UNSUPPORTED)
 #define DONE return CUDA_SUCCESS
 
 // For the tests: what is held, what was done, and a way to go on after a kernel has failed.
 extern "C" long stand_in_count(const char *what) {
-  std::map<string, long> counts{{"modules", modules}, {"launches", launches}, {"copies", copies}, {"depth", depth}};
+  std::map<string, long> counts{{"modules", modules}, {"launches", launches}, {"copies", copies}, {"depth", depth},
+                                {"graphs", graphs.size() + executables.size()}, {"graph launches", graph_launches},
+                                {"node updates", node_updates}, {"waits", waits}};
   return counts.count(what) ? counts[what] : memory.size();
 }
 extern "C" void stand_in_recover() {
@@ -213,7 +241,8 @@ CUresult cuGetErrorName(CUresult code, const char **text) {
   NAME(CUDA_ERROR_INVALID_PTX); NAME(CUDA_ERROR_INVALID_HANDLE); NAME(CUDA_ERROR_LAUNCH_FAILED);
   NAME(CUDA_ERROR_NOT_SUPPORTED); NAME(CUDA_ERROR_ILLEGAL_ADDRESS); NAME(CUDA_ERROR_INVALID_CONTEXT);
   NAME(CUDA_ERROR_UNSUPPORTED_PTX_VERSION); NAME(CUDA_ERROR_NOT_INITIALIZED); NAME(CUDA_ERROR_INVALID_DEVICE);
-  NAME(CUDA_ERROR_INVALID_IMAGE); NAME(CUDA_ERROR_NOT_READY);
+  NAME(CUDA_ERROR_INVALID_IMAGE); NAME(CUDA_ERROR_NOT_READY); NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  NAME(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   DONE;
 }
 CUresult cuGetErrorString(CUresult code, const char **text) { return cuGetErrorName(code, text); }
@@ -281,18 +310,18 @@ CUresult cuCtxGetId(CUcontext context, unsigned long long *id) {
   *id = (size_t)context;
   DONE;
 }
-CUresult cuCtxSynchronize() { IN_CONTEXT; finish_all(current()); return current()->failure; }
+CUresult cuCtxSynchronize() { OUTSIDE_CAPTURES; finish_all(current()); return current()->failure; }
 
-CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
-  IN_CONTEXT;
+static CUresult allocate(CUdeviceptr *address, size_t size) {
   REQUIRE(size, INVALID_VALUE);
   REQUIRE(size < 1 << 30, OUT_OF_MEMORY);
   memory[*address = next_address] = {Bytes(size, 0x7D), current()};
   next_address += size / 256 * 256 + 512;
   DONE;
 }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { OUTSIDE_CAPTURES; return allocate(address, size); }
 CUresult cuMemFree(CUdeviceptr address) {
-  IN_CONTEXT;
+  OUTSIDE_CAPTURES;
   finish_all(current());
   REQUIRE(at(address, 1) && memory.erase(address), INVALID_VALUE);
   DONE;
@@ -317,14 +346,28 @@ CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute,
 }
 CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
   IN_STREAM;
-  if (CUresult failure = cuMemAlloc(address, size)) return failure;
+  CUgraph capture = named(stream)->capture;
+  // As a pool does, it hands out again what was freed earlier in the same stream.
+  for (auto &[start, held] : memory)
+    if (!capture && held.freed_in == named(stream) && held.bytes.size() == size) {
+      held.freed_in = nullptr;
+      ++held.lives;
+      return queue(stream, [start = *address = start] { std::fill(memory[start].bytes.begin(), memory[start].bytes.end(), 0x7D); });
+    }
+  if (CUresult failure = allocate(address, size)) return failure;
   memory[*address].is_pooled = true;
+  if (capture) capture->memory.push_back(*address);
   DONE;
 }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
   IN_STREAM;
   REQUIRE(memory.count(address), INVALID_VALUE);
-  return queue(stream, [=] { memory.erase(address); });
+  if (CUgraph capture = named(stream)->capture) {  // the graph keeps the memory for its launches
+    REQUIRE(std::count(capture->memory.begin(), capture->memory.end(), address), INVALID_VALUE);
+    DONE;
+  }
+  REQUIRE(!std::exchange(memory[address].freed_in, named(stream)), INVALID_VALUE);
+  return queue(stream, [=] { if (!--memory[address].lives) memory.erase(address); });
 }
 // Unlike the function for one attribute, this answers for a pointer that it does not know.
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address) {
@@ -460,18 +503,111 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   DONE;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                        unsigned bz, unsigned shared, CUstream stream, void **params, void **extra) {
-  IN_STREAM;
-  REQUIRE(function->context == current(), INVALID_HANDLE);
+// Checks a launch, and copies its arguments into a step.
+static CUresult make_step(const CUDA_KERNEL_NODE_PARAMS &given, Step *step) {
+  auto [function, gx, gy, gz, bx, by, bz, shared, params, extra, kernel, context] = given;
+  REQUIRE(function && function->context == current(), INVALID_HANDLE);
   REQUIRE(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536, INVALID_VALUE);
   REQUIRE(bx <= 1024 && by <= 1024 && bz <= 64 && bx * by * bz <= 1024, INVALID_VALUE);
-  REQUIRE(bx * by * bz == function->threads && shared <= function->most_shared && !extra, INVALID_VALUE);
+  REQUIRE(bx * by * bz == function->threads && shared <= function->most_shared && !extra && !kernel && !context, INVALID_VALUE);
+  *step = [] {};
   if (is_idle) DONE;
   auto launch = std::make_shared<Launch>(Launch{function->number, int(function->kinds.size()), 0, {gx, gy, gz}, {bx, by, bz}, shared});
   for (int n = 0; n < launch->argument_count; ++n) memcpy(&launch->arguments[n].bits, params[n], 8);
-  ++launches;
-  return queue(stream, [=] {
+  *step = [launch, function = function] {
     if (!function->context->failure) function->context->failure = emulate(*function, *launch);
+  };
+  DONE;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void **params, void **extra) {
+  IN_STREAM;
+  Step step;
+  if (CUresult failure = make_step({function, gx, gy, gz, bx, by, bz, shared, params, extra}, &step)) return failure;
+  if (is_idle) DONE;
+  ++launches;
+  return queue(stream, step);
+}
+
+static bool has_node(CUgraph graph, CUgraphNode node) {
+  return graphs.count(graph) && std::any_of(graph->nodes.begin(), graph->nodes.end(), [=](auto &own) { return &own == node; });
+}
+
+CUresult cuGraphCreate(CUgraph *graph, unsigned flags) { ENTER; REQUIRE(!flags, INVALID_VALUE); graphs.insert(*graph = new CUgraph_st); DONE; }
+CUresult cuGraphDestroy(CUgraph graph) {
+  ENTER;
+  REQUIRE(graphs.erase(graph), INVALID_VALUE);
+  for (CUdeviceptr address : graph->memory) memory.erase(address);
+  delete graph;
+  DONE;
+}
+CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *dependencies, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS *params) {
+  IN_CONTEXT;
+  REQUIRE(graphs.count(graph), INVALID_VALUE);
+  for (size_t n = 0; n < count; ++n) REQUIRE(has_node(graph, dependencies[n]), INVALID_VALUE);
+  Step step;
+  if (CUresult failure = make_step(*params, &step)) return failure;
+  *node = &graph->nodes.emplace_back(CUgraphNode_st{step, {dependencies, dependencies + count}, current()});
+  DONE;
+}
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+  IN_CONTEXT;
+  REQUIRE(graphs.count(graph) && !flags, INVALID_VALUE);
+  executables.insert(*executable = new CUgraphExec_st{graph});
+  std::set<CUgraphNode> placed;
+  std::function<void(CUgraphNode)> place = [&](CUgraphNode node) {
+    if (!placed.insert(node).second) return;
+    for (CUgraphNode before : node->dependencies) place(before);
+    (*executable)->steps.push_back({node, node->step});
+  };
+  for (auto node = graph->nodes.rbegin(); node != graph->nodes.rend(); ++node) place(&*node);
+  DONE;
+}
+CUresult cuGraphExecDestroy(CUgraphExec executable) { ENTER; REQUIRE(executables.erase(executable), INVALID_VALUE); delete executable; DONE; }
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
+  IN_CONTEXT;
+  REQUIRE(executables.count(executable) && has_node(executable->graph, node) && node->context == current(), INVALID_VALUE);
+  ++node_updates;
+  for (auto &[own, step] : executable->steps)
+    if (own == node) return make_step(*params, &step);
+  return CUDA_ERROR_INVALID_VALUE;
+}
+// A launch has the nodes as they are now, and follows the graph's last launch in whatever stream.
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  IN_STREAM;
+  REQUIRE(executables.count(executable), INVALID_VALUE);
+  REQUIRE(!ruins_a_capture(named(stream)), STREAM_CAPTURE_UNSUPPORTED);
+  if (is_idle) DONE;
+  ++graph_launches;
+  launches += executable->steps.size();
+  queue(stream, [now = *executable] {
+    if (now.stream) finish(now.stream, now.after);
+    for (auto &[node, step] : now.steps) step();
   });
+  executable->stream = named(stream), executable->after = named(stream)->queued;
+  DONE;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  IN_STREAM;
+  REQUIRE(!is_default(stream), STREAM_CAPTURE_UNSUPPORTED);
+  REQUIRE(!stream->capture && mode == CU_STREAM_CAPTURE_MODE_GLOBAL, INVALID_VALUE);
+  return cuGraphCreate(&stream->capture, 0);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+  IN_STREAM;
+  REQUIRE(named(stream)->capture, ILLEGAL_STATE);
+  *graph = std::exchange(stream->capture, nullptr);
+  if (!std::exchange(stream->is_invalidated, false)) DONE;
+  cuGraphDestroy(std::exchange(*graph, nullptr));
+  return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  IN_STREAM;
+  *status = named(stream)->is_invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+            : named(stream)->capture      ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                          : CU_STREAM_CAPTURE_STATUS_NONE;
+  DONE;
 }
