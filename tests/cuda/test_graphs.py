@@ -81,3 +81,31 @@ def test_a_loop_with_a_branch_runs_its_regions_on_the_gpu():
     for given in (normal(5, 4), normal(0, 4)):
         for got, wanted in zip(executable.run([given]), graph.evaluate([given]), strict=True):
             assert_close(got, wanted)
+    given = normal(3, 4)
+    results = executable.run([lw.nd.array(given, lw.cuda())])
+    for got, wanted in zip(results, graph.evaluate([given]), strict=True):
+        assert got.device == lw.cuda()
+        assert_close(got.numpy(), wanted)
+
+
+def test_a_model_with_state_takes_arrays_on_the_gpu():
+    old, new = G.input("old", (4,)), G.input("new", (4,))
+    graph = G.Graph([old, new], {"twice": 2 * (old + new), "total": old + new})
+    running, x = graph.compile("cuda", state={"old": "total"}), normal(4)
+    for steps in (1, 2):
+        (result,) = running.run([lw.nd.array(x, lw.cuda())])
+        assert result.device == lw.cuda()
+        assert_close(result.numpy(), 2 * steps * x)
+
+
+def test_a_run_at_a_new_size_takes_the_native_path_and_a_wrong_shape_is_named(monkeypatch):
+    x = G.input("x", ("rows", 4))
+    executable = G.Graph([x], G.concatenate([x, x]) + 1).compile("cuda")
+    with pytest.raises(
+        lw.LoopwrightError, match=r"input x must be float32\[rows, 4\], got float32\[2, 5\]"
+    ):
+        executable.run([lw.nd.array(normal(2, 5), lw.cuda())])
+    executable.run([lw.nd.array(normal(2, 4), lw.cuda())])
+    monkeypatch.setattr("loopwright.runtime.module.DeviceArguments", None)
+    (result,) = executable.run([lw.nd.array(given := normal(3, 4), lw.cuda())])
+    assert_close(result.numpy(), np.concatenate([given, given]) + 1)

@@ -22,6 +22,7 @@ from loopwright.graph.graph import Graph
 from loopwright.graph.ir.inputs import Inputs, as_array, checked_inputs, in_order
 from loopwright.graph.ir.node import Node, Traced, as_list, type_of
 from loopwright.graph.signature_cache import SignatureCache
+from loopwright.runtime.transfers import outline, through_host
 
 MAX_VARIANTS = 8
 """How many are kept. Each may hold its own packed copy of the weights."""
@@ -103,25 +104,28 @@ class Runner:
         return list(map(_checked, self.model.inputs, given))
 
     def _otherwise(self, given: Sequence[Any]) -> list[Any]:
-        body = self.model.body
-        if (types := _specialized(body.inputs, given)) != body.inputs:
+        body, outlines = self.model.body, list(map(outline, given))
+        if (types := _specialized(body.inputs, outlines)) != body.inputs:
             variant = self._variants.get(
                 types, lambda: Runner(self.model, translate(body, types), self._prepare)
             )
             try:
                 if (graph := variant.translation.graph).inputs:
                     checked_inputs(
-                        list(graph.inputs.values()), given, conditions=graph.requirements
+                        list(graph.inputs.values()), outlines, conditions=graph.requirements
                     )
                     return variant._through_graph(given)
             except SizeError:
                 pass
-        return self._interpreted(scope_of(body, given, {}), 0, given)
+        return through_host(lambda own: self._interpreted(scope_of(body, own, {}), 0, own), given)
 
     def _through_graph(self, given: Sequence[Any]) -> list[Any]:
-        graph, obstacle, stop, scope, results = self.translation
-        if obstacle is None:
+        if self.translation.obstacle is None:
             return self.function(given)
+        return through_host(self._past_obstacle, given)
+
+    def _past_obstacle(self, given: Sequence[Any]) -> list[Any]:
+        graph, _, stop, scope, results = self.translation
         arrays = dict(zip(graph.inputs.values(), given, strict=True))
         if results:
             arrays.update(zip(results, self.function(given), strict=True))
@@ -175,14 +179,18 @@ def _specialized(inputs: Sequence[ValueInfo], given: Sequence[Any]) -> tuple[Val
 
 
 def _checked(declared: ValueInfo, given: Any) -> Any:
-    """Returns an input as an array, a node or a list of them, if it has the declared type."""
+    """Returns an input as an array, a node or a list of them, if it has the declared type.
+
+    An array on a GPU stays there.
+    """
 
     def tensor(x: Any) -> Any:
-        value = x if isinstance(x, Traced) else as_array(x, declared.name)
+        seen = x if isinstance(x, Traced) or declared.is_sequence else outline(x)
+        value = x if isinstance(x, Traced) else as_array(seen, declared.name)
         if value.dtype != declared.dtype or not declared.admits(value.shape):
             problem = f"the input {declared.name} must be {declared}, got {type_of(value)}."
             raise LoopwrightError(problem) from None
-        return value
+        return value if seen is x else x
 
     if given is None and declared.is_optional:
         return None

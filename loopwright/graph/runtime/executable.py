@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -23,11 +23,14 @@ from loopwright.graph.ir.inputs import (
 )
 from loopwright.graph.ir.node import CONSTANT, Array, Node, type_of
 from loopwright.graph.ops.views import storage
+from loopwright.graph.runtime.bare import BareSegment
 from loopwright.graph.runtime.host import HostStep
 from loopwright.graph.runtime.profile import KernelInfo, Profile
 from loopwright.graph.runtime.segments import Segment, SegmentCode, Sizes
 from loopwright.graph.runtime.weights import Weights
 from loopwright.ir.sizes import Dim, Symbol, maximum, symbols_in, value_at
+from loopwright.runtime.transfers import outline, through_host, to_host
+from loopwright.target import Target
 
 _NO_SIZES: Sizes = MappingProxyType({})
 
@@ -73,6 +76,7 @@ class Executable:
         self._segments = [x for x in steps if isinstance(x, Segment)]
         self._only = self._segments[0] if len(steps) == len(self._segments) == 1 else None
         self._graph, self._planned, self.options = graph, planned, options
+        self._is_for_gpu = bool(Target(options["target"]).gpu)
         self._sources = size_sources(list(graph.inputs.values()))
 
     @property
@@ -96,7 +100,8 @@ class Executable:
     def run_at(self, arrays: Sequence[Any], outer: Sizes) -> list[Any]:
         """Like `run`, with values for the sizes that the inputs' shapes do not give."""
         if (segment := self._only) is None:
-            return self._through_steps(arrays, outer, lambda step, *given: step(*given))
+            stepwise = partial(self._through_steps, outer=outer, run=operator.call)
+            return through_host(stepwise, arrays) if self._is_for_gpu else stepwise(arrays)
         if not segment.target.gpu and not all(type(x) is np.ndarray for x in arrays):
             arrays = list(map(as_array, arrays, self._names))
         if not self._graph.sizes:
@@ -105,8 +110,7 @@ class Executable:
             sizes = {symbol: arrays[n].shape[d] for symbol, (n, d) in self._sources.items()}
             return segment(arrays, {**sizes, **outer} if outer else sizes)
         except (LoopwrightError, LookupError, AttributeError, ValueError):
-            if all(type(x) is np.ndarray for x in arrays):
-                self._checked(arrays, outer)  # which can say more than native code
+            self._checked(list(map(outline, arrays)), outer)  # which can say more than native code
             raise
 
     def run_into(
@@ -118,6 +122,14 @@ class Executable:
         else:
             for output, result in zip(outputs, self.run_at(inputs, outer), strict=True):
                 output[...] = result
+
+    def bare(self) -> BareSegment:
+        """Returns it as a function of addresses on a GPU, for a framework that owns the memory."""
+        if self._only is None:
+            raise LoopwrightError(
+                f"{self._graph.name} is not all native: {self._why_not_native()}."
+            )
+        return BareSegment(self._only)
 
     def profile(self, inputs: Inputs | None = None, runs: int = 10) -> Profile:
         """Times each kernel in its place among the others: the median of `runs` runs.
@@ -134,7 +146,10 @@ class Executable:
     def profile_at(self, given: Sequence[Any], outer: Sizes, runs: int) -> Profile:
         if not isinstance(runs, int) or runs < 1:
             raise LoopwrightError(f"runs must be a positive integer, got {runs!r}.")
-        rounds = list[list[Array]]()
+        rounds, given = (
+            list[list[Array]](),
+            list(map(to_host, given)) if self._is_for_gpu else given,
+        )
 
         def timed(step: Segment | HostStep, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
             results, times = step.timed(arrays, sizes)

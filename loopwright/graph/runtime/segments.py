@@ -18,7 +18,7 @@ from loopwright.graph.runtime.outputs import Allocator
 from loopwright.graph.runtime.profile import KernelInfo
 from loopwright.graph.runtime.weights import Weights
 from loopwright.ir.sizes import Dim, Symbol, value_at
-from loopwright.runtime.outputs import adopted
+from loopwright.runtime.outputs import adopted, first_array, is_known_array, new_array
 from loopwright.runtime.signature import Signature
 from loopwright.target import Target
 
@@ -78,11 +78,14 @@ class Segment:
             )
         self._shapes = list(dict.fromkeys(x.shape for x in types))
         self._allocators = [(Allocator(x), self._shapes.index(x.shape)) for x in types]
+        self._results = [(self._shapes.index(x.shape), x.dtype.name) for x in types]
         self.module = self.linked(self.name)
 
-    def linked(self, name: str, clock: Array | None = None) -> CompiledModule:
+    def linked(
+        self, name: str, clock: Array | None = None, sequence: SequenceCode | None = None
+    ) -> CompiledModule:
         """Links the kernels into a function `name`, which may add their times to `clock`."""
-        sequence, variants = self.code.sequence, []
+        sequence, variants = sequence or self.code.sequence, []
         named = sequence._replace(
             function=replace(sequence.function, name=name), constants=self._constants
         )
@@ -92,9 +95,16 @@ class Segment:
         return CompiledModule(variants, self.target).with_threads(self._threads)
 
     def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> list[Any]:
-        if self.target.gpu:  # the results are then of the inputs' library, and on their device
-            return as_list(self.module(*arrays, *map(sizes.__getitem__, self.extra)))
-        return self._through(self.module, arrays, sizes)
+        if not self.target.gpu:
+            return self._through(self.module, arrays, sizes)
+        # The results are of the inputs' library, and on their device.
+        extra = map(sizes.__getitem__, self.extra)
+        if not is_known_array(like := first_array(arrays)):
+            return as_list(self.module(*arrays, *extra))
+        shapes = self._shapes_at(sizes)
+        results = [new_array(like, shapes[n], dtype)[0] for n, dtype in self._results]
+        self.module(*arrays, *results, *extra)
+        return results
 
     def timed(self, arrays: Sequence[Any], sizes: Sizes) -> tuple[list[Array], Array]:
         """Runs the segment. Returns its results, and the (seconds, calls) of each kernel."""
@@ -107,12 +117,16 @@ class Segment:
         clock = np.zeros((len(self.kernels), 2), np.int64)
         return self.linked(self.name, clock), clock
 
+    def _shapes_at(self, sizes: Sizes) -> Sequence[Any]:
+        if not sizes:
+            return self._shapes
+        shapes = [tuple([value_at(n, sizes) for n in shape]) for shape in self._shapes]
+        if any(n < 0 for shape in shapes for n in shape):
+            raise SizeError(f"{self.name}: at these sizes, an extent of a result is negative.")
+        return shapes
+
     def _through(self, module: CompiledModule, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
-        shapes = self._shapes
-        if sizes:
-            shapes = [tuple([value_at(n, sizes) for n in shape]) for shape in shapes]
-            if any(n < 0 for shape in shapes for n in shape):
-                raise SizeError(f"{self.name}: at these sizes, an extent of a result is negative.")
+        shapes = self._shapes_at(sizes)
         results = [allocate(shapes[n]) for allocate, n in self._allocators]
         module(*arrays, *results, *map(sizes.__getitem__, self.extra))
         return adopted(results, self._allocated) if self._allocated else results

@@ -16,6 +16,7 @@ from loopwright.graph.ir.node import Array, Shape, Type, type_of
 from loopwright.graph.runtime.executable import Executable
 from loopwright.graph.runtime.profile import Profile
 from loopwright.ir.sizes import Symbol, symbols_in, value_at
+from loopwright.runtime.transfers import through_host
 
 _LEAST_ROOM = 64
 
@@ -68,6 +69,11 @@ class StatefulExecutable(Executable):
 
     def run(self, inputs: Inputs) -> list[Any]:
         """Returns the outputs, and moves the state on. A run that fails leaves it as it was."""
+        if self._is_for_gpu:  # the state is on the host
+            return through_host(self._step, in_order(inputs, list(self.inputs)))
+        return self._step(inputs)
+
+    def _step(self, inputs: Inputs) -> list[Any]:
         with self._lock:
             arrays, sizes = self._prepared(inputs)
             given = [arrays[name] for name in self._inner.inputs]
