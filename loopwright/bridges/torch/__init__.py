@@ -8,6 +8,7 @@
 #   metadata      finds each node's layout, whose sizes `symbols` translates
 #   partitioning  decides which operators compile, and groups them into stages
 #   subgraphs     converts and compiles one stage
+#   gpus          calls a stage on CUDA tensors, as `subgraphs` does on the CPU
 #   stitching     joins the stages, and the operators left to PyTorch, into one function
 
 from loopwright.bridges.torch.capture import backend

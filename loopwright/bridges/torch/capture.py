@@ -13,6 +13,7 @@ from torch._guards import TracingContext
 
 from loopwright.bridges.torch.autocasting import autocast_fused_layers
 from loopwright.bridges.torch.decompositions import decompositions
+from loopwright.bridges.torch.gpus import obstacle
 from loopwright.bridges.torch.interpolation import eager_interpolation
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.specializing import Specializer
@@ -28,6 +29,8 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one graph for `torch.compile`. Native code is made when the graph first runs.
 
+    CUDA tensors compile for the GPU that holds them.
+
     The options are `target`, `log`, `threads` and `exact`, as in `Graph.compile`; `tune`, the
     seconds to tune each graph for on its first run; and `freeze`, which makes constants of
     parameters and buffers where no gradient is needed.
@@ -39,11 +42,12 @@ def backend(
         return Specializer(aten, chosen, forms, _weights() if chosen.freeze else ())
 
     # Operators on other devices stay in PyTorch, where they are faster if not decomposed.
-    is_on_cpu = any(isinstance(x, torch.Tensor) and x.is_cpu for x in examples) or not examples
+    devices = {x.device for x in examples if isinstance(x, torch.Tensor)}
+    compiles = not examples or not all(map(obstacle, devices))
     trace = aot_autograd(
         fw_compiler=lambda aten, _: Specializer(aten, chosen, forms),
         inference_compiler=for_inference,
-        decompositions=dict(decompositions()) if is_on_cpu else {},
+        decompositions=dict(decompositions()) if compiles else {},
         partition_fn=min_cut_rematerialization_partition,
     )
     autocast_fused_layers(module)

@@ -15,6 +15,8 @@ import torch
 from torch._decomp import decompositions
 from torch._prims_common import get_computation_dtype, suggest_memory_format
 
+from loopwright.bridges.torch.gpus import obstacle
+
 _original_rule: Callable[..., torch.Tensor] = decompositions._upsample_linear
 
 
@@ -29,7 +31,7 @@ def eager_interpolation() -> AbstractContextManager[object]:
 def _interpolated(
     x: torch.Tensor, sizes: Sequence[int], align_corners: bool, scales: Sequence[float | None]
 ) -> torch.Tensor:
-    if not (x.is_cpu and x.is_floating_point()):
+    if obstacle(x.device) or not x.is_floating_point():
         return _original_rule(x, sizes, align_corners, scales)
     wide = x.to(get_computation_dtype(x.dtype))
     positions = [

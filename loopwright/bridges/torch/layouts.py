@@ -13,10 +13,11 @@ from loopwright.graph.ir.node import Shape
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
 DTYPES = {getattr(torch, name): dtypes.parse(name).numpy for name in _NAMES.split()}
+CPU = torch.device("cpu")
 
 
 class Layout(NamedTuple):
-    """The shape, strides and dtype of a tensor that graphs support. Strides count elements.
+    """The shape, strides, dtype and device of a tensor that graphs support. Strides count elements.
 
     Extents and strides may be symbolic. The properties then hold at all sizes.
     """
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape
     torch_dtype: torch.dtype
+    device: torch.device = CPU
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -1,4 +1,4 @@
-"""Passes memory between PyTorch tensors and the NumPy arrays that kernels take."""
+"""Lays out PyTorch tensors as kernels take them, and views those on the CPU as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ class Block(NamedTuple):
     torch_dtype: torch.dtype
     dtype: np.dtype[Any]
     order: Sequence[int]
+    device: torch.device
 
     @staticmethod
     def of(layout: Layout) -> Block:
@@ -43,10 +44,12 @@ class Block(NamedTuple):
         # A stride of 0 cannot hold elements that differ, so an expanded result stays dense.
         gapped = () if layout.is_dense or 0 in layout.strides else layout.strides
         sizes = dense.shape, dense.strides, dense.stored_shape, nbytes, gapped
-        return Block(*sizes, dense.torch_dtype, dense.dtype, dense.order)
+        return Block(*sizes, dense.torch_dtype, dense.dtype, dense.order, dense.device)
 
     def allocated(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.torch_dtype, device="cpu")
+        return torch.empty_strided(
+            self.shape, self.strides, dtype=self.torch_dtype, device=self.device
+        )
 
     def at(self, address: int) -> Array:
         """Returns the array at an address, with its axes in memory order."""
@@ -100,32 +103,40 @@ class ArrayViewer:
             # The address alone proves nothing: a tensor of another dtype may have been given it.
             is_alike = x.dtype is block.torch_dtype and x.stride() == block.strides
             if x.data_ptr() != address or last is not block or not is_alike or x.is_neg():
-                x = tensors[n] = _conforming(x, block)
+                x = tensors[n] = conforming(x, block)
                 array = block.at(address := x.data_ptr())
                 self._last[n] = address, block, array
             arrays.append(array)
         return arrays
 
 
-def _conforming(x: torch.Tensor, block: Block) -> torch.Tensor:
+def conforming(x: torch.Tensor, block: Block) -> torch.Tensor:
     """Returns `x` if its memory has the layout of `block`, and otherwise a copy that does."""
-    if x.is_floating_point() and block.torch_dtype == torch.float32 and x.itemsize == 2:
-        x = x.float()  # a few of PyTorch's kernels give 16-bit floats, unlike their traces
-    if (x.shape, x.dtype, x.is_cpu) != (block.shape, block.torch_dtype, True):
-        raise LoopwrightError(
-            f"PyTorch traced a {block.torch_dtype} tensor of shape {block.shape} on the CPU, and "
-            f"passed {x.dtype} of shape {tuple(x.shape)} on {x.device}."
-        )
+    if x.dtype is not block.torch_dtype or x.shape != block.shape or x.device != block.device:
+        x = _converted(x, block)
     if not x.data_ptr():  # it is empty, or PyTorch knows that it is all zeros
         return block.allocated().zero_()
     is_alike = x.stride() == block.strides or x.permute(tuple(block.order)).is_contiguous()
     return x if is_alike and not x.is_neg() else block.allocated().copy_(x)
 
 
+def _converted(x: torch.Tensor, block: Block) -> torch.Tensor:
+    if x.is_floating_point() and block.torch_dtype == torch.float32 and x.itemsize == 2:
+        x = x.float()  # a few of PyTorch's kernels give 16-bit floats, unlike their traces
+    if x.is_cpu and not x.ndim:  # a GPU's operators take it as a number. A copy would wait
+        x = torch.full((), x.item(), dtype=x.dtype, device=block.device)
+    if (x.shape, x.dtype, x.device) != (block.shape, block.torch_dtype, block.device):
+        raise LoopwrightError(
+            f"PyTorch traced a {block.torch_dtype} tensor of shape {block.shape} on "
+            f"{block.device}, and passed {x.dtype} of shape {tuple(x.shape)} on {x.device}."
+        )
+    return x
+
+
 def to_constant(x: torch.Tensor) -> Array:
     """Returns a read-only copy of a tensor, as an array of the same shape."""
     block = Block.of(Layout(tuple(x.shape), x.stride(), x.dtype))
-    kept = _conforming(x.detach(), block)
+    kept = conforming(x.detach().cpu(), block)
     array = block.at(kept.data_ptr()).copy()
     array.flags.writeable = False
     return array.transpose(inverse(block.order))

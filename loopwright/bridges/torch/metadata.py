@@ -10,7 +10,8 @@ import torch
 from torch import fx
 from torch.utils._sympy.functions import Max
 
-from loopwright.bridges.torch.layouts import DTYPES, Layout
+from loopwright.bridges.torch import gpus
+from loopwright.bridges.torch.layouts import CPU, DTYPES, Layout
 from loopwright.bridges.torch.symbols import SYMBOLIC, SymbolTable, terms_in
 from loopwright.graph.ir.node import as_list
 from loopwright.ir.sizes import Dim, Size, Term
@@ -69,6 +70,11 @@ class Metadata(dict[fx.Node, Any]):
         found = self[node]
         return found.layout if type(found) is Scalar else found if type(found) is Layout else None
 
+    def device(self, node: fx.Node) -> torch.device:
+        """Returns the device of a node's first tensor. A number is on the CPU."""
+        found = self[node] if type(self[node]) is tuple else (self[node],)
+        return next((x.device for x in found if type(x) is Layout), CPU)
+
     def adopt(self, node: fx.Node, extents: Iterable[tuple[Dim, Dim]]) -> None:
         """Takes (traced, converted) extents of a node, and lets the converted forms flow on.
 
@@ -107,8 +113,8 @@ class Metadata(dict[fx.Node, Any]):
         return Scalar(Layout((), (), torch.float64 if kind is float else torch.bool))
 
     def _tensor(self, value: torch.Tensor) -> Layout | Opaque:
-        if not value.is_cpu:
-            return Opaque(f"a tensor is on {value.device.type}, not on the CPU")
+        if reason := gpus.obstacle(value.device):
+            return Opaque(reason)
         if value.layout != torch.strided or value.is_nested or value.is_neg():
             return Opaque("a tensor is not a plain strided one")
         if value.dtype not in DTYPES:
@@ -118,7 +124,7 @@ class Metadata(dict[fx.Node, Any]):
             return Opaque("a shape depends on the data")
         if any(x.op == "max" for x in terms_in(strides)):
             strides = self._strides_if_filled(value)
-        return Layout(shape, strides, value.dtype)
+        return Layout(shape, strides, value.dtype, value.device)
 
     def _strides_if_filled(self, value: Any) -> tuple[Dim, ...]:
         """Returns the strides with n for each `max(1, n)`. They differ only for an empty tensor."""

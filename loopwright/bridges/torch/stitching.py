@@ -30,7 +30,7 @@ def stitch(
     """Returns a function that does what `module` does. Its subgraphs share the time for tuning."""
     meta, table = partitioning.meta, partitioning.meta.table
     constants = _constants(module, meta, frozen)
-    native = [stage for stage in partitioning.stages if stage % 2 and partitioning.outputs(stage)]
+    native = [x for x in partitioning.stages if partitioning.device(x) and partitioning.outputs(x)]
     subgraphs = {stage: Subgraph(partitioning, stage, constants) for stage in native}
     operators = sum(len(x.converted) for x in subgraphs.values())
     outer = fx.Graph()
@@ -53,7 +53,7 @@ def stitch(
         return outer.call_function(torch.scalar_tensor, (value(node),), kind)
 
     for stage, members in partitioning.stages.items():
-        if stage % 2 == 0:
+        if partitioning.device(stage) is None:
             for node in members:
                 value(node)
         elif subgraph := subgraphs.get(stage):
@@ -61,7 +61,7 @@ def stitch(
                 options, options.tune * len(subgraph.converted) / operators
             )
             inputs = map(tensor, subgraph.inputs)
-            results = _call(outer, f"subgraph{stage // 2}", function, sizes, *inputs)
+            results = _call(outer, f"subgraph{native.index(stage)}", function, sizes, *inputs)
             for n, node in enumerate(subgraph.outputs):
                 made[node] = outer.call_function(operator.getitem, (results, n))
     outer.node_copy(module.graph.output_node(), value)

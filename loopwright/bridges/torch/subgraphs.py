@@ -13,17 +13,16 @@ import torch
 from torch import fx
 
 from loopwright import graph as G
-from loopwright.bridges.torch import reporting
+from loopwright.bridges.torch import gpus, reporting
 from loopwright.bridges.torch.converters.registry import RuntimeCheck, convert
 from loopwright.bridges.torch.memory import Allocator, ArrayViewer, blocks_at, finished, to_tensor
 from loopwright.bridges.torch.metadata import Scalar
 from loopwright.bridges.torch.options import Options
 from loopwright.bridges.torch.partitioning import Partitioning
+from loopwright.bridges.torch.symbols import RECENT_SIZES
 from loopwright.graph.ir.node import Array
 from loopwright.graph.ops.views import inverse
 from loopwright.ir.sizes import Symbol, size_of, substitute
-
-_RECENT_SIZES = 64
 
 
 class Subgraph:
@@ -38,6 +37,7 @@ class Subgraph:
     ) -> None:
         self._partitioning, self._constants = partitioning, constants
         self.outputs = partitioning.outputs(stage)
+        self._device = partitioning.meta.device(self.outputs[0])
         self._values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, G.Node] = {}
         self._checks: list[RuntimeCheck] = []
@@ -66,7 +66,9 @@ class Subgraph:
     def _outside(self, node: fx.Node) -> Any:
         """Returns the value of a node from outside the stage, which may become a new input."""
         meta = self._partitioning.meta
-        if node in self._partitioning.inlined:
+        # A scalar on the CPU may be a view of a tensor that a GPU cannot read.
+        is_local = meta.device(node) == self._device
+        if node in self._partitioning.inlined and (is_local or not node.all_input_nodes):
             return self._convert(node)
         if node in self._constants:
             return G.constant(self._constants[node])
@@ -78,6 +80,8 @@ class Subgraph:
     def compiled(self, options: Options, seconds: float) -> Any:
         """Returns a function of the symbols' values and the inputs. It tunes at the first sizes."""
         meta, target, log = self._partitioning.meta, options.target, options.log
+        if is_on_gpu := gpus.is_gpu(self._device):
+            target = gpus.target_for(self._device, target)
         if seconds:
             first = {
                 x.name: meta.table.first_value(size_of(x)) for x in self.graph.optimized().sizes
@@ -87,10 +91,12 @@ class Subgraph:
         executable = self.graph.compile(target, log, threads=options.threads, exact=options.exact)
         symbols, count = meta.table.symbols, len(self.inputs)
         layouts: list[Any] = [meta.layout(x) for x in (*self.inputs, *self.outputs)]
+        if is_on_gpu:
+            return gpus.caller(executable.bare(), layouts[:count], layouts[count:], symbols)
         blocks, as_arrays = blocks_at(layouts, symbols), ArrayViewer(count)
         allocators = [Allocator() for _ in self.outputs]
 
-        @functools.lru_cache(_RECENT_SIZES)
+        @functools.lru_cache(RECENT_SIZES)
         def prepared(sizes: tuple[int, ...]) -> tuple[Any, ...]:
             made = blocks(sizes)
             return made[:count], made[count:], dict(zip(symbols, sizes, strict=True))

@@ -20,6 +20,7 @@ from loopwright.ir import sizes
 from loopwright.ir.sizes import Atom, Dim, Size, Symbol, Term, size_of
 
 SYMBOLIC = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+RECENT_SIZES = 64  # the sets of sizes for which a subgraph remembers its tensors' layouts
 
 Forms = dict[Atom, Dim]
 """The graph's form of each term that PyTorch writes another way, such as `(h + 3) // 4`."""

@@ -345,7 +345,8 @@ def test_shapes_and_branches_that_depend_on_data_stay_in_pytorch():
 
 def test_tensors_on_another_device_stay_in_pytorch():
     assert compiled(lambda x: x + 1)(torch.empty(3, device="meta")).is_meta
-    assert report().fallbacks == {"aten.add.Tensor": {"a tensor is on meta, not on the CPU": 1}}
+    reason = "a tensor is on meta, not on the CPU or an NVIDIA GPU"
+    assert report().fallbacks == {"aten.add.Tensor": {reason: 1}}
 
 
 def test_inputs_are_mutated_and_outputs_alias_as_in_eager():

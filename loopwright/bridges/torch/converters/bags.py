@@ -20,7 +20,8 @@ class _Bags:
     The backward pass does this again: on some paths, PyTorch's forward pass saves none of it.
     """
 
-    def __init__(self, index: Any, offsets: Any, count: Dim, padding: int) -> None:
+    def __init__(self, op: OpCall, index: Any, offsets: Any, count: Dim, padding: int) -> None:
+        require(not op.is_on_gpu, "on a GPU, checking its offsets would wait")
         require(count != 0 and index.size != 0, "a tensor is empty")
         self._count, length = count, index.size
         starts = G.clip(G.cast(offsets, "int64"), 0, length)
@@ -70,7 +71,7 @@ def _rows(op: OpCall, table: Any, index: Any) -> Any:
 def _embedding_bag(op: OpCall, table: Any, index: Any, offsets: Any, *rest: Any) -> Any:
     """Returns the bags, the bag of each index, their sizes, and the index of each maximum."""
     _by_frequency, mode, _is_sparse, weights, _has_last_offset, padding = rest
-    bags, rows = _Bags(index, offsets, op.shape[0], padding), _rows(op, table, index)
+    bags, rows = _Bags(op, index, offsets, op.shape[0], padding), _rows(op, table, index)
     is_misplaced = G.where(G.equal(G.arange(offsets.size), 0), G.not_equal(offsets, 0), False)
     op.fall_back_if(is_misplaced | G.greater(offsets, index.size), "an offset was out of range")
     _, owner, sizes, chosen = (G.full(x.shape, 0, x.dtype) for x in op.results)
@@ -91,7 +92,7 @@ def _table_gradient(op: OpCall, gradient: Any, index: Any, offsets: Any, *rest: 
     _owner, _sizes, chosen, _rows, by_frequency, mode, is_sparse, weights, padding = rest
     require(not is_sparse, "its result is sparse")
     require(not by_frequency, "scale_grad_by_freq is not supported")
-    bags, gradient = _Bags(index, offsets, gradient.shape[0], padding), op.promote(gradient)
+    bags, gradient = _Bags(op, index, offsets, gradient.shape[0], padding), op.promote(gradient)
     zeros = G.full(op.shape, 0, gradient.dtype)
     if mode == _MAX:
         places = G.along_axis(bags.unless_empty(chosen), 0)
@@ -106,6 +107,6 @@ def _weights_gradient(
     op: OpCall, gradient: Any, table: Any, index: Any, offsets: Any, *rest: Any
 ) -> Any:
     _owner, _mode, padding = rest
-    bags = _Bags(index, offsets, gradient.shape[0], padding)
+    bags = _Bags(op, index, offsets, gradient.shape[0], padding)
     products = G.sum(bags.spread(op.promote(gradient)) * _rows(op, table, index), 1)
     return op.as_results(bags.masked(products, 0))

@@ -59,8 +59,11 @@ def _batch_norm(
     op: OpCall, x: Any, weight: Any, bias: Any, mean: Any, var: Any, momentum: float, eps: float
 ) -> Any:
     """Returns batch norm for inference, and two saved statistics that are empty on the CPU."""
-    unused = (G.full(y.shape, 0, y.dtype) if 0 in y.shape else None for y in op.results[1:3])
-    return G.batch_norm(x, mean, var, weight, bias, eps), *unused
+    found = zip((mean, G.rsqrt(G.add(wide(var), eps))), op.results[1:3], strict=True)
+    saved = (
+        G.full(y.shape, 0, y.dtype) if 0 in y.shape else G.cast(own, y.dtype) for own, y in found
+    )
+    return G.batch_norm(x, mean, var, weight, bias, eps), *saved
 
 
 def _unbiasing(count: Dim, like: Any) -> Any:

@@ -106,7 +106,8 @@ def _remainder(a: Any, b: Any) -> Any:
 
 def _division(formula: Callable[..., Any], op: OpCall, a: Any, b: Any, **options: Any) -> Any:
     result = _promoted(formula, op, a, b, **options)
-    if not is_float(op.dtype) and result.size != 0:
+    # On a GPU, eager mode raises no error either.
+    if not (is_float(op.dtype) or op.is_on_gpu) and result.size != 0:
         op.fall_back_if(G.equal(G.cast(b, op.dtype), 0), "an integer was divided by zero")
     return result
 

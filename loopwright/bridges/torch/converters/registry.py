@@ -17,8 +17,9 @@ from torch import fx
 
 from loopwright import graph as G
 from loopwright.bridges.common.tensors import require
+from loopwright.bridges.torch import gpus
 from loopwright.bridges.torch.converters.extents import reconciled
-from loopwright.bridges.torch.layouts import Layout
+from loopwright.bridges.torch.layouts import CPU, Layout
 from loopwright.bridges.torch.metadata import Metadata, Opaque, Scalar
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Node, Shape, Value, as_value, is_symbolic, type_of
@@ -48,6 +49,7 @@ class OpCall(NamedTuple):
     operands: Sequence[Layout]
     results: Sequence[Layout]
     checks: list[RuntimeCheck]
+    is_on_gpu: bool
 
     @property
     def shape(self) -> Shape:
@@ -58,7 +60,11 @@ class OpCall(NamedTuple):
         return self.results[0].dtype
 
     def fall_back_if(self, is_rare: Any, reason: str) -> None:
-        """Adds a run-time check: PyTorch redoes a run in which any element of `is_rare` is true."""
+        """Adds a run-time check: PyTorch redoes a run in which any element of `is_rare` is true.
+
+        That is only for the CPU. On a GPU, reading the answer would wait for all the queued work.
+        """
+        assert not self.is_on_gpu
         has_failed = G.max(is_rare)
         if isinstance(has_failed, Node) or has_failed:
             self.checks.append(RuntimeCheck(self.operator, has_failed, reason))
@@ -116,6 +122,10 @@ def convert(
         raise LoopwrightError(opaque[0].reason)
     if (converter := CONVERTERS.get(str(operator))) is None:
         raise LoopwrightError("it is random" if is_random(operator) else "it has no converter")
+    device = meta.device(node)
+    others = (x for x in (*operands, *results) if type(x) is Layout and x.device != device)
+    is_local = all(x.device == CPU and not x.shape for x in others)
+    require(is_local, "its tensors are on different devices")
     given, named = fx.node.map_arg((node.args, node.kwargs), value_of)
     positional, keywords = list(given), {}
     for argument in operator._schema.arguments[len(given) :]:
@@ -124,7 +134,7 @@ def convert(
             keywords[argument.name] = value
         else:
             positional.append(value)
-    op = OpCall(operator, operands, results, checks)
+    op = OpCall(operator, operands, results, checks, gpus.is_gpu(device))
     made = _reconciling(converter, op, (positional, keywords), meta)
     if type(expected) is not tuple:
         return _checked(made, node, None, meta)
