@@ -121,7 +121,9 @@ def convert(
     if opaque := [x for x in (*operands, *results) if isinstance(x, Opaque)]:
         raise LoopwrightError(opaque[0].reason)
     if (converter := CONVERTERS.get(str(operator))) is None:
-        raise LoopwrightError("it is random" if is_random(operator) else "it has no converter")
+        # A GPU's fused attention is tagged as random, whether or not it has dropout.
+        require("attention" in str(operator) or not is_random(operator), "it is random")
+        raise LoopwrightError("it has no converter")
     device = meta.device(node)
     others = (x for x in (*operands, *results) if type(x) is Layout and x.device != device)
     is_local = all(x.device == CPU and not x.shape for x in others)

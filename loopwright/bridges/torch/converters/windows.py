@@ -86,7 +86,7 @@ def _convolution_backward(op: OpCall, gradient: Any, x: Any, weight: Any, *rest:
         d_x = _image_gradient(gradient, weight, windows, groups)
         if wanted[0] and max(windows.strides) == 1 and set(taps) != {1} and not op.is_on_gpu:
             # The gradient is padded with zeros, and 0 * inf would put NaN along the border.
-            # cuDNN's kernels do that too.
+            # A GPU lets that happen, since looking for it would make every backward pass wait.
             op.fall_back_if(G.invert(G.less(G.abs(weight), math.inf)), "a weight was not finite")
 
     def grouped(value: Any) -> Any:
