@@ -18,7 +18,7 @@ _LONGEST_HOLD = 0.25
 _EVENT_RESOLUTION = 0.5e-6
 
 
-def medians(calls, rounds, keep_busy):
+def medians(calls, rounds, keep_busy, from_python=True):
     """For each name, the seconds of its `kernel` and of its `call`, and whether it `waits`.
 
     `keep_busy(seconds)` queues work that lasts so long. The contenders take turns.
@@ -30,7 +30,9 @@ def medians(calls, rounds, keep_busy):
             if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _ENOUGH_SECONDS:
                 break
             for name, timer in timers.items():
-                samples[name].append(timer.by_events() | timer.from_python())
+                samples[name].append(
+                    timer.by_events() | (timer.from_python() if from_python else {})
+                )
     return {
         name: {key: statistics.median_low(x[key] for x in own) for key in own[0]}
         for name, own in samples.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import c_int
+from math import ceil
 from typing import NamedTuple
 
 from loopwright import libcuda
@@ -21,6 +22,7 @@ MAX_EXTENTS = {
 STATIC_SHARED_BYTES = 48 << 10  # more than this must be dynamic shared memory
 MAX_LOCAL_BYTES = 512 << 10  # of one thread
 
+_REGISTER_FILE = 65536
 _MAJOR, _MINOR = 75, 76  # the driver's numbers for these attributes of a device
 
 
@@ -54,9 +56,9 @@ _KNOWN = (
     Gpu(86, 99 << 10, 82, 128, 500, 512),
     Gpu(87, 163 << 10, 16, 128, 150, 1024),
     Gpu(89, 99 << 10, 128, 128, 400, 512),
-    Gpu(90, 227 << 10, 132, 128, 1700, 2700),
-    Gpu(100, 227 << 10, 148, 128, 3800, 2700),
-    Gpu(103, 227 << 10, 148, 128, 3800, 2700),
+    Gpu(90, 227 << 10, 132, 128, 1700, 1300),
+    Gpu(100, 227 << 10, 148, 128, 3800, 1300),
+    Gpu(103, 227 << 10, 148, 128, 3800, 1300),
     Gpu(110, 227 << 10, 20, 128, 170, 1024),
     Gpu(120, 99 << 10, 170, 128, 700, 512),
     Gpu(121, 99 << 10, 48, 128, 110, 512),
@@ -75,6 +77,11 @@ def named(name: str | None) -> Gpu:
             return gpu
     known = ", ".join(gpu.name for gpu in _KNOWN)
     raise LoopwrightError(f"cannot compile for {name}. The architectures are: {known}.")
+
+
+def resident_blocks(registers: int, threads: int) -> int:
+    """Returns how many blocks a multiprocessor has registers for. It gives them out in eights."""
+    return _REGISTER_FILE // (ceil(max(registers, 1) / 8) * 8 * ceil(threads / WARP) * WARP)
 
 
 def present() -> int:

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import loopwright as lw
-from loopwright import ops, te
+from loopwright import graph, ops, te
 from tests.cuda.support import call, offered
 
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3}
@@ -43,6 +43,7 @@ def assert_fused_and_right(args, arrays, wanted, target="cuda", count=2):
         ((70, 150, 24, 40), "float16", False),
         ((131, 77, 20, 17), "bfloat16", True),
         ((17, 19, 16, 16), "float16", True),
+        ((50, 45, 20, 24), "float32", True),
     ],
 )
 def test_it_matches_pytorch_to_the_rounding_of_the_result(sizes, dtype, causal, arch):
@@ -111,6 +112,17 @@ def test_a_hidden_key_may_be_nan_and_a_hidden_value_counts_as_it_does_on_a_cpu()
     assert np.isnan(wanted).sum() == 64
     got = call(lw.compile(args, "cuda"), args, *arrays)
     np.testing.assert_allclose(got, wanted, 2e-3, 1e-5)
+
+
+def test_a_model_keeps_it_in_one_kernel():
+    _, arrays = operands(64, 64)
+    q, k, v = (graph.input(name, x.shape, "float16") for x, name in zip(arrays, "qkv", strict=True))
+    merged = graph.reshape(graph.transpose(graph.attention(q, k, v), (1, 0, 2)), (64, 64))
+    model = graph.Graph([q, k, v], [merged]).compile("cuda")
+    assert model.arena_bytes < 2 * 64 * 64
+    np.testing.assert_allclose(
+        model.run(arrays)[0], exact(arrays).swapaxes(0, 1).reshape(64, 64), 1e-3, 2e-5
+    )
 
 
 def test_one_kernel_serves_every_length():

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from loopwright.autotune.analysis.machine import LINE_BYTES, PAGE_BYTES, WAYS
 from loopwright.autotune.analysis.work import Sizes
 from loopwright.ir.expr import ZERO, Apply, Axis, Const, Expr, Load, Op
+from loopwright.ir.limits import MAX_BUFFER_BYTES
 from loopwright.ir.linear import Linear
 from loopwright.ir.piecewise import interior, is_piecewise
 from loopwright.ir.scope import Scope
@@ -147,7 +148,8 @@ def _plain(index: Expr, sizes: Sizes, scope: Scope) -> Expr:
 def _pitches(tensor: Tensor, sizes: Sizes) -> list[int]:
     """Returns the row-major stride of each dimension, in elements."""
     extents = list(map(sizes, tensor.extents))
-    return [prod(extents[n + 1 :]) for n in range(len(extents))]
+    # No real tensor is larger, but one with many guessed sizes could overflow an index.
+    return [min(prod(extents[n + 1 :]), MAX_BUFFER_BYTES) for n in range(len(extents))]
 
 
 def _strides(

@@ -1,7 +1,7 @@
 """The rule for attention: a sum that `online_softmax` has rewritten, whose scores are a product.
 
 It is one kernel. A block keeps some rows of queries, and goes through the keys and the values a
-tile at a time. Each warp has its rows' scores and sums in registers, on the tensor cores.
+tile at a time. Each warp has its rows' scores and sums in registers.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from loopwright.autotune.gpu.copies import (
 from loopwright.autotune.gpu.estimate import Launch, Work, matrix_work
 from loopwright.autotune.gpu.operands import Operand, Product, operand_of
 from loopwright.autotune.gpu.rule import X, Y
-from loopwright.ir.expr import Axis, Cast, Load, as_int
+from loopwright.ir.expr import Axis, as_int
 from loopwright.ir.masks import unmasked
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads
@@ -56,7 +56,7 @@ class Attention(NamedTuple):
         masks, (score, _, value) = unmasked(node)
         own = (x for x in loads(score) if program.readers[program.schedule[x.source]] == [stage])  # type: ignore[index]
         read = [x for x in own if _is_reduction(program.schedule[x.source])]  # type: ignore[index]
-        if len(read) != 1 or not (isinstance(value, Cast) and isinstance(value.value, Load)):
+        if len(read) != 1:
             return None
         producer = program.schedule[read[0].source]  # type: ignore[index]
         if producer in program.schedule.output_stages or producer not in program.stages:
@@ -71,7 +71,7 @@ class Attention(NamedTuple):
             n for x, n in numbers.items() if x not in score.variables and analysis.extents[n] > 1
         ]
         found = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
-        found = [x for x in found if x.loads[0] is value.value]
+        found = [x for x in found if x.loads[0].astype(value.type) is value]
         rows = numbers.get(sides[side])
         if sides[1 - side] is not node.axes[0] or rows is None or len(columns) != 1 or not found:
             return None
@@ -85,13 +85,13 @@ class Attention(NamedTuple):
             is_apart and is_fixed and min(widths) >= 16 and max(widths) <= _WIDEST
         ):
             return None
-        values = operand_of(analysis, found[0], 1, (columns[0],))
+        values = operand_of(analysis, found[0], 1, (columns[0],), analysis.reduce_axes)
         return Attention(analysis, rows, columns[0], values, scores, side, bool(masks))
 
     def rules(self, gpu: Gpu) -> Iterator[AttentionRule]:
         for smallest in self.scores.intrinsics(gpu):
             queries = self.analysis.extents[self.rows]
-            if self.values.access.tensor.type is smallest.types[0] and smallest.types[0].is_half:
+            if self.values.access.tensor.type is smallest.types[0] and smallest.types[0].is_float:
                 yield from [AttentionRule(self, gpu, smallest)] * (queries >= smallest.rows)
 
 
@@ -113,10 +113,13 @@ class AttentionRule:
         self._queries, self._keys = analysis.extents[attention.rows], analysis.extents[-1]
         widths = attention.scores.shape[2], analysis.extents[attention.columns]
         self._depth, self._width = (ceil(n / 16) * 16 for n in widths)
+        self._line_bytes = (self._depth + self._width) * smallest.types[
+            0
+        ].bytes  # a key and a value
         self.knobs: Knobs = {
             "workers": (1, 2) if smallest.is_by_group else (4, 8, 2, 1),
             "rows": (64,) if smallest.is_by_group else (16, 32),
-            "keys": (64, 128, 32),
+            "keys": (64, 128, 32) if smallest.uses_tensor_cores else (32, 16, 64),
             "stages": (2, 3),
         }
 
@@ -142,22 +145,24 @@ class AttentionRule:
         first, second = (matrix_work(x, self._gpu) for x in self._intrinsics(plan))
         scores, sums = (plan.rows * n // threads for n in (plan.keys, self._width))
         each = 12 + sum(weighted(unmasked(node)[1][0]).values())
-        tile = 2 * plan.keys * (self._depth + self._width)
+        tile = plan.keys * self._line_bytes
         fetching = 6 * tile / 16 / threads / plan.workers
-        work = Work(*(x + 2 * y for x, y in zip(first, second, strict=True)))
+        pieces = 1 + self._smallest.uses_tensor_cores
+        work = Work(*(x + pieces * y for x, y in zip(first, second, strict=True)))
         launch = Launch(
             blocks,
             threads * plan.workers,
-            rounds * (scores * each + sums + work.instructions + fetching + 80) + 10 * sums,
+            rounds * (scores * each + sums + work.instructions + fetching + 200) + 10 * sums,
             3 + rounds / (1 + 2 * (plan.stages - 1)),
             blocks * rounds * tile,
             4 * analysis.output.size,
-            ceil(scores + sums + first.registers + 40),
+            ceil(24 + 1.25 * scores + sums + first.registers + 1.6 * max(scores + sums - 96, 0)),
             self._shared_bytes(plan),
             rounds * (work.wavefronts + fetching),
             rounds * plan.workers * work.matrix_cycles,
-            rounds * 3,
+            rounds * 3 * (1 + self._smallest.is_by_group * plan.workers),
             True,
+            1 + attention.is_masked,
         )
         return [launch]
 
@@ -177,7 +182,7 @@ class AttentionRule:
         # The blocks of a few heads take turns, so that the longest rows of them all start first.
         *outer, fast = [*batch, once] if not attention.is_masked else [once, *batch]
         reorder(stage, [*outer, block, fast, worker, step, rows, columns, keys])
-        heads = _CACHED_BYTES // (2 * self._keys * (self._depth + self._width))
+        heads = _CACHED_BYTES // (self._keys * self._line_bytes)
         bind_blocks(stage, outer, block, fast, max(heads, 1))
         stage.bind(worker, Y)
         first, second = self._intrinsics(plan)
@@ -234,5 +239,5 @@ class AttentionRule:
         return copy_lanes(operand.lanes, columns, rows * columns, self._threads(plan))
 
     def _shared_bytes(self, plan: AttentionPlan) -> int:
-        tiles = plan.stages * plan.keys * (self._depth + self._width)
-        return 2 * (plan.workers * plan.rows * self._depth + tiles) + 2048
+        queries = plan.workers * plan.rows * self._depth * self._smallest.types[0].bytes
+        return queries + plan.stages * plan.keys * self._line_bytes + 2048

@@ -196,13 +196,17 @@ def partial_stage(s: Schedule, stage: Stage, part: Axis, across: int) -> Stage:
     return s[partial[0] if isinstance(partial, tuple) else partial]
 
 
+def partial_bytes(analysis: StageAnalysis, parts: int) -> int:
+    return analysis.elements * analysis.element_bytes * parts * (parts > 1)
+
+
 def combining_launch(analysis: StageAnalysis, parts: int) -> list[Launch]:
     """Returns the launch that combines partial results, or none if there is only one part."""
     count = analysis.elements
-    plan, size = _combination(count, parts), analysis.output.size * (2 * parts + 1)
+    plan, size = _combination(count, parts), analysis.output.size + partial_bytes(analysis, parts)
     steps, threads = ceil(parts / plan.terms), plan.outputs * plan.terms
     blocks = ceil(count / plan.outputs)
-    return [Launch(blocks, threads, 30 + 4 * steps, 1 + steps / 16, size, size / 2)] * (parts > 1)
+    return [Launch(blocks, threads, 30 + 4 * steps, 4 + steps / 4, size, size)] * (parts > 1)
 
 
 def _combination(count: int, parts: int) -> ThreadPlan:

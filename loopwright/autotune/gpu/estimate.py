@@ -14,12 +14,14 @@ from typing import NamedTuple
 from loopwright.autotune.analysis.access import Access, Dimension
 from loopwright.autotune.analysis.stage import StageAnalysis
 from loopwright.schedule.intrinsics.wmma import STEP_BYTES, MatrixProduct
-from loopwright.target.gpus import WARP, Gpu
+from loopwright.target.gpus import WARP, Gpu, resident_blocks
 
 _MOST_REGISTERS = 240  # a thread can have 255, but the estimated count is rough
 VECTOR_BYTES, _SECTOR_BYTES, _LINE_BYTES = 16, 32, 128  # the first is the widest load
-_GROUP_LANES = 4096  # multiply-adds of halves that `wgmma` starts in a cycle
-_RESIDENT_THREADS, _RESIDENT_BLOCKS, _REGISTER_FILE = 2048, 32, 65536
+_GROUP_LANES = 2048  # multiply-adds of halves that `wgmma` starts in a cycle
+_READING_SHARE = 0.8  # of shared memory's bandwidth, while copies write to it too
+_BOOST = 0.85  # a real cycle, in those of the nominal clock
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 2048, 32
 _CACHED_BYTES = 24 << 20  # what stays in the level 2 cache from one kernel to the next
 
 
@@ -32,7 +34,6 @@ class GpuCosts(NamedTuple):
     stall: float  # the same again, times the warps that a multiprocessor lacks to hide latency
     dependent: float  # an instruction in one thread's chain
     wavefront: float  # a pass over the banks of shared memory, or a line of the level 1 cache
-    matrix: float  # a cycle of the tensor cores at their peak
     round_trip: float  # to memory
     barrier: float
     memory: float  # a cycle's worth of bytes from memory
@@ -69,27 +70,29 @@ class Launch(NamedTuple):
     matrix_cycles: float = 0  # for which a block keeps its multiprocessor's tensor cores busy
     barriers: float = 0
     takes_turns: bool = False  # whether a warp's other instructions wait for its matrix products
+    unevenness: float = 1  # the work of the longest block, over the mean
 
     def cycles(self, gpu: Gpu, costs: GpuCosts = COSTS) -> float:
         """Estimates the time. The slowest resource counts in full, and the others in part."""
         warps, each = ceil(self.threads / WARP), ceil(self.blocks / gpu.multiprocessors)
         resident = min(
             _RESIDENT_THREADS // (warps * WARP),
-            _REGISTER_FILE // (ceil(self.registers / 8) * 8 * warps * WARP),
+            resident_blocks(self.registers, self.threads),
             gpu.shared_bytes // max(self.shared_bytes, 1),
             _RESIDENT_BLOCKS,
         )
         resident = min(max(resident, 1), each)
         issue = costs.issue + costs.stall / (resident * warps)
-        matrix = self.matrix_cycles * costs.matrix
+        matrix = self.matrix_cycles * _BOOST
         waiting = self.round_trips * costs.round_trip + self.barriers * costs.barrier
         chain = self.instructions * costs.dependent + matrix * self.takes_turns + waiting
         memory = costs.resident if self.memory_bytes < _CACHED_BYTES else costs.memory
+        load = max(each, min(resident, 2) * self.unevenness)  # of the busiest multiprocessor
         limits = (
-            each * (warps * self.instructions * WARP / gpu.lanes * issue + costs.block),
-            each * warps * self.wavefronts * costs.wavefront,
-            each * matrix,
-            (each / resident + ceil(each / resident)) / 2 * chain,
+            load * (warps * self.instructions * WARP / gpu.lanes * issue + costs.block),
+            load * warps * self.wavefronts * costs.wavefront,
+            load * matrix,
+            max((each / resident + ceil(each / resident)) / 2, self.unevenness) * chain,
             self.memory_bytes / gpu.bytes_per_cycle * memory,
             self.cache_bytes / gpu.bytes_per_cycle * costs.cache,
             self.cache_bytes / self.blocks * each * costs.intake,
@@ -104,13 +107,18 @@ class Launch(NamedTuple):
 def matrix_work(product: MatrixProduct, gpu: Gpu) -> Work:
     """Returns a thread's work for an intrinsic, and the tensor cores' cycles for it."""
     rows, columns, steps = product.rows, product.columns, product.depth // product.step
-    if product.is_by_group:  # each 64 rows read the columns anew, and four warps share the count
-        lines, instructions, lanes = (rows + columns * rows / 64) / 4, rows / 8, _GROUP_LANES
-    else:
-        lines, lanes = rows + columns, gpu.matrix_lanes
-        instructions = rows * columns / 128 + lines / 8
-    each = instructions, lines * STEP_BYTES / _LINE_BYTES, rows * columns * 16 / lanes
-    return Work(*(steps * x for x in each), 0 if product.is_by_group else lines / 2)  # type: ignore[call-arg]
+    if not product.uses_tensor_cores:
+        operands = rows / 8 + columns / 4
+        count = rows * columns / WARP + operands / 3
+        return Work(product.depth * count, product.depth * operands / 2, 0, 4 * operands)
+    if product.is_by_group:  # each 64 rows read the columns from shared memory, as they multiply
+        reading = (rows + columns * rows / 64) * STEP_BYTES / _LINE_BYTES / _READING_SHARE
+        return Work(
+            steps * rows / 8, 0, steps * max(rows * columns * 16 / _GROUP_LANES, reading), 0
+        )
+    lines, cycles = rows + columns, rows * columns * 16 / gpu.matrix_lanes
+    instructions, reading = rows * columns / 128 + lines / 8, lines * STEP_BYTES / _LINE_BYTES
+    return Work(steps * instructions, steps * reading, steps * cycles, lines / 2)
 
 
 def aligned_lanes(analysis: StageAnalysis, access: Access, along: Dimension, most: int) -> int:

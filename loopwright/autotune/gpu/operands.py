@@ -41,7 +41,7 @@ class Product(NamedTuple):
     @staticmethod
     def of(analysis: StageAnalysis) -> Product | None:
         """Recognizes a stage as a matrix product. Returns None if it is not one."""
-        depth = analysis.reduce_axes
+        depth = _in_memory_order(analysis)
         packable = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
         families: dict[frozenset[Access], list[int]] = defaultdict(list)
         for n in analysis.spatial:
@@ -52,11 +52,15 @@ class Product(NamedTuple):
             for y in families
             if x and y and x.isdisjoint(y) and families[x][-1] < families[y][-1]
         ]
-        if not pairs or analysis.is_ordered or analysis.fusable(depth) != depth:
+        if (
+            not pairs
+            or analysis.is_ordered
+            or analysis.fusable(analysis.reduce_axes) != analysis.reduce_axes
+        ):
             return None
         sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
         operands = [
-            operand_of(analysis, x, side, sides[side])
+            operand_of(analysis, x, side, sides[side], depth)
             for side in range(2)
             for x in packable
             if sides[side][-1] in analysis.indexed_by(x)
@@ -90,8 +94,19 @@ class Product(NamedTuple):
         return found if matching_order(intrinsic, intrinsic.axes, node.combiner, terms) else []
 
 
-def operand_of(analysis: StageAnalysis, access: Access, side: int, axes: Dimension) -> Operand:
-    program, directions = analysis.program, (axes, analysis.reduce_axes)
+def _in_memory_order(analysis: StageAnalysis) -> Dimension:
+    """Returns the reduce axes, with the one along which the largest operand is contiguous last."""
+    axes = analysis.reduce_axes
+    if not analysis.operands or analysis.symbolic.intersection(axes):
+        return axes
+    largest = max(analysis.operands, key=lambda x: x.volume(analysis.extents))
+    return tuple(sorted(axes, key=lambda n: (analysis.extents[n] > 1, -abs(largest.strides[n]))))
+
+
+def operand_of(
+    analysis: StageAnalysis, access: Access, side: int, axes: Dimension, depth: Dimension
+) -> Operand:
+    program, directions = analysis.program, (axes, depth)
     inlined = program.inline(analysis.stage.name, access.loads[:1])
     sources = accesses(loads(*inlined), analysis.axes, program.sizes)
     source = max(sources, key=lambda x: x.size, default=access)
@@ -103,6 +118,6 @@ def operand_of(analysis: StageAnalysis, access: Access, side: int, axes: Dimensi
     nearest = min(directions, key=distance)
     lanes = aligned_lanes(analysis, source, nearest, VECTOR_BYTES // access.tensor.type.bytes)
     is_stored = arith.guarded_load(inlined[0]) is not None
-    divisions = len(axes) + len(analysis.reduce_axes) - 2
+    divisions = len(axes) + sum(analysis.extents[n] > 1 for n in depth) - 2
     work = 3 + 3 * divisions + sum(weighted(*inlined).values())
     return Operand(access, side, nearest is directions[1], lanes, is_stored, work)

@@ -22,15 +22,16 @@ from loopwright.autotune.gpu.copies import (
     shared_copy,
     whole_tiles,
 )
-from loopwright.autotune.gpu.elementwise import combining_launch, partial_stage
+from loopwright.autotune.gpu.elementwise import combining_launch, partial_bytes, partial_stage
 from loopwright.autotune.gpu.estimate import Launch, Work, stored_bytes
 from loopwright.autotune.gpu.operands import Operand, Product
 from loopwright.ir.expr import Axis
 from loopwright.schedule import Stage
 from loopwright.target.gpus import Gpu
 
-_STRIP_ELEMENTS = 2048  # the columns of the blocks that should run at once
+_STRIP_ELEMENTS = 2048  # the width of the blocks that should run at once
 _SHORTEST_PART = 64
+_ROUND = 30  # instructions in each round of the main loop, besides its loads and products
 
 
 class Side(NamedTuple):
@@ -78,13 +79,14 @@ class ProductRule(ABC):
             work = Work(*map(add, work, self._fetching(operand, plan, threads)))
         is_copied = all(self._is_copied(x, plan) for x in self._product.operands)
         ahead = self._rounds_ahead(plan) if is_copied else min(plan.stages - 1, 1)
+        partial = partial_bytes(analysis, plan.parts)
         first = Launch(
             blocks,
             threads,
-            rounds * work.instructions + outputs * (analysis.final_cost + 3) + 40,
+            rounds * (work.instructions + _ROUND) + outputs * (analysis.final_cost + 3) + 40,
             2 + rounds / (1 + 2 * ahead),
-            blocks * rounds * self._tile_bytes(plan) + analysis.output.size * plan.parts,
-            stored_bytes(analysis),
+            blocks * rounds * self._tile_bytes(plan) + analysis.output.size + partial,
+            stored_bytes(analysis) + partial,
             ceil(work.registers),
             self._shared_bytes(plan),
             rounds * work.wavefronts + 2 * outputs,
@@ -95,8 +97,10 @@ class ProductRule(ABC):
 
     def apply(self, stage: Stage, plan: ProductPlan, replay: Replay) -> None:
         s, analysis = replay.schedule, self._analysis
+        terms = [stage.op.reduce_axis[n - analysis.rank] for n in self._product.depth]
+        reorder(stage, [*stage.op.axis, *terms])
         if plan.parts > 1:
-            part, _ = stage.split(fuse(stage, stage.op.reduce_axis), nparts=plan.parts)
+            part, _ = stage.split(fuse(stage, terms), nparts=plan.parts)
             stage = partial_stage(s, stage, part, len(analysis.fusable(range(analysis.rank))))
         shift = len(stage.op.axis) - analysis.rank
         groups = [[stage.op.axis[n + shift] for n in side] for side in self._product.sides]
@@ -106,7 +110,7 @@ class ProductRule(ABC):
             whole_tiles(stage, fuse(stage, group), side.size, min(side.length, 16))
             for group, side in zip(groups, plan.sides, strict=True)
         ]
-        reduced = fuse(stage, stage.op.reduce_axis)
+        reduced = fuse(stage, [loop for loop in stage.loops if loop.reduces])
         depth_block, step = whole_tiles(stage, reduced, plan.depth, self._grain)
 
         copies = []
@@ -120,8 +124,13 @@ class ProductRule(ABC):
 
         (down, rows), (across, columns) = tiled
         workers, inner = self._divide(stage, plan, [rows, columns], step)
-        stage.reorder(*batch, down, across, *workers, depth_block, *inner)
-        bind_blocks(stage, batch, down, across, max(_STRIP_ELEMENTS // plan.sides[1].size, 1))
+        # Neighbouring blocks share the larger operand, since the cache can merge their requests.
+        fast = int(plan.sides[0].size >= plan.sides[1].size)
+        blocks = [down, across][:: 2 * fast - 1]
+        stage.reorder(*batch, *blocks, *workers, depth_block, *inner)
+        bind_blocks(
+            stage, batch, blocks[0], blocks[1], max(_STRIP_ELEMENTS // plan.sides[fast].size, 1)
+        )
         for loop, (thread, _) in zip(workers, self._threads(plan), strict=False):
             stage.bind(loop, thread)
         for operand, copy in zip(self._product.operands, copies, strict=True):
@@ -155,7 +164,7 @@ class ProductRule(ABC):
         is_alike = operand.along_depth == self._is_by_lines(operand)
         stores = 0 if self._is_copied(operand, plan) else 1 if is_alike else lanes
         registers = 1 + ceil(size / 4) * bool(stores)
-        wavefronts = max(size // 4, 2) + max(stores, size // 4)
+        wavefronts = max(size // 4, 2) * (1 + (size < 4)) + max(stores, size // 4)
         return Work(loads * (operand.work + stores), loads * wavefronts, 0, loads * registers)
 
     def _lanes(self, operand: Operand, plan: ProductPlan) -> int:

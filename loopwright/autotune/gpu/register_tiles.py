@@ -62,7 +62,7 @@ class RegisterTileRule(ProductRule):
         step = outputs * analysis.step_cost + loads
         registers = (outputs * analysis.accumulators + operands) * words + 16
         # Code that outgrows the instruction cache runs a little slower, and is slow to compile.
-        slowdown = 1 + plan.depth * step / _CACHED_INSTRUCTIONS / 16
+        slowdown = 1 + max(plan.depth * step / _CACHED_INSTRUCTIONS - 0.75, 0) / 16
         return Work(plan.depth * step * slowdown, plan.depth * loads * 2 * words, 0, registers)
 
     def _divide(

@@ -37,7 +37,7 @@ class ScanRule:
     ) -> None:
         """`last` reads the running totals along its `axis`. `levels` are what a block computes."""
         self._last, self._axis, self._factors, self._levels = last, axis, factors, levels
-        self.knobs: Knobs = {"warps": (8, 4, 16, 32)}
+        self.knobs: Knobs = {"warps": (16, 8, 32)}
 
     def plan(self, choice: Mapping[str, Any]) -> int:
         return min(int(choice["warps"]), ceil(prod(self._factors[1:]) / WARP))
@@ -55,7 +55,7 @@ class ScanRule:
                 blocks,
                 warps * WARP,
                 work,
-                2 + each / 2,
+                4 + 2 * each,
                 2 * size,
                 size,
                 40,

@@ -70,7 +70,7 @@ class ScatterRule:
         work = plan.each * (10 + _SHARED_ATOMIC * is_shared) + flushed / blocks / _THREADS * _ATOMIC
         work += is_shared * 10 * self._elements / _THREADS
         waiting = _CONTENDED * flushed / ceil(self._bytes / 32)
-        trips = 1 + plan.each / 4 + waiting / 450
+        trips = 1 + plan.each * (0.25 + is_shared) + waiting / 450
         return [fill, Launch(blocks, _THREADS, work, trips, 32 * flushed, 4 * updates + size)]
 
     def apply(self, stage: Stage, plan: ScatterPlan, replay: Replay) -> None:

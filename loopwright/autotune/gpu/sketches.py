@@ -35,13 +35,13 @@ def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> I
     gpu = machine.target.gpu
     assert gpu
     program, rules = _ruled(outputs, machine, sizes, True) or _ruled(outputs, machine, sizes, False)  # type: ignore[misc]
-    unfused = {stage: _Kernel(stage, own, gpu) for stage, own in rules.items()}
+    unfused = {stage: KernelGroup(stage, own, gpu) for stage, own in rules.items()}
     fused = dict(unfused)
     plain = {x for x, own in rules.items() if isinstance(own[0], ElementwiseRule)}
     for last, (rank, members) in _row_groups(program, plain).items():
         statistics = [program.stages[x] for x in members]
         if any(x.accumulators for x in statistics):
-            fused[last] = _Kernel(last, [RowRule(program.stages[last], rank, statistics)], gpu)
+            fused[last] = KernelGroup(last, [RowRule(program.stages[last], rank, statistics)], gpu)
             fused = {stage: kernel for stage, kernel in fused.items() if stage not in members}
     for kernels in (fused, unfused) if len(fused) < len(unfused) else (unfused,):
         yield Sketch(program, list(kernels.values()), lambda program, replay: None)
@@ -86,11 +86,13 @@ def _rules(analysis: StageAnalysis, gpu: Gpu) -> Iterator[Rule]:
     if transpose := TransposeRule.of(analysis):
         yield transpose
     if product := Product.of(StageAnalysis(analysis.program, analysis.stage, analysis.stage.op)):
-        rules: list[Rule] = [TensorCoreRule(product, gpu, x) for x in product.intrinsics(gpu)]
+        rules: list[Rule] = [
+            TensorCoreRule(product, gpu, x) for x in product.intrinsics(gpu) if x.uses_tensor_cores
+        ]
         yield from rules or [RegisterTileRule(product, gpu)]
 
 
-class _Kernel:
+class KernelGroup:
     """The GPU's `StageGroup`. Its first knob picks a rule, and each rule's own knobs follow."""
 
     def __init__(self, stage: Stage, rules: Sequence[Rule], gpu: Gpu) -> None:
@@ -117,6 +119,9 @@ class _Kernel:
     def estimate(self, options: Options) -> tuple[Hashable, Costs]:
         plan = self._plan(options)
         return plan, [Cost(cycles, launch.features) for cycles, launch in self._launches(*plan)]
+
+    def launches(self, options: Options) -> list[Launch]:
+        return [launch for _, launch in self._launches(*self._plan(options))]
 
     def apply(self, options: Options, replay: Replay) -> None:
         n, plan = self._plan(options)

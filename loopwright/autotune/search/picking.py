@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from loopwright.autotune.analysis.machine import Machine
@@ -30,6 +31,7 @@ from loopwright.schedule.lowering import dispatch
 from loopwright.target import Target
 from loopwright.target.target import are_alike
 
+_ROOM = 4  # how much larger than likely a GPU's last version expects each size to be
 _MOST_BUILT = 4  # how many picks to build on a GPU, in search of one that does not spill
 
 
@@ -186,9 +188,25 @@ def _estimated(space: RuleSpace, name: str, likely: Sequence[Point]) -> list[_Pi
     if program.sizes and not machine.target.gpu:
         versions = versions_of(program, machine, likely)
         return [_Pick(x.recipe, x.recipe.schedule(program), x.served) for x in versions]
-    key = "pick", space.key, machine.identity
-    recipe = disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
-    return [_Pick(recipe, recipe.schedule(program), ())]
+    if not (program.sizes and likely):
+        recipe = _picked(space, name)
+        return [_Pick(recipe, recipe.schedule(program), ())]
+    # A GPU gets a version for the fewest elements that are likely, the usual number, and many more.
+    picks: list[_Pick] = []
+    largest = tuple(n * _ROOM if n > 1 else n for n in max(likely, key=prod))
+    for point in dict.fromkeys([likely[0], min(likely, key=prod), largest]):
+        recipe = _picked(
+            RuleSpace(program, machine, dict(zip(program.sizes, point, strict=True))), name
+        )
+        served = [x for pick in picks if pick.recipe == recipe for x in pick.points]
+        picks = [x for x in picks if x.recipe != recipe]
+        picks.append(_Pick(recipe, recipe.schedule(program), [*served, point]))
+    return picks
+
+
+def _picked(space: RuleSpace, name: str) -> Recipe:
+    key = "pick", space.key, space.machine.identity, list(space.sizes.values())
+    return disk_cached(key, lambda: space.recipe(_best_pick(space, name)))
 
 
 def _request(picks: Sequence[_Pick], program: Program, name: str) -> BuildRequest:

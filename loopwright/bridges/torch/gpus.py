@@ -50,12 +50,15 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def target_for(device: torch.device, given: Target | str | None) -> Target:
-    """Returns the option `target` if it names a GPU's architecture, and otherwise the device's."""
-    if given is not None and (target := Target(given)).gpu and target.text != "cuda":
-        return target
-    if device.index and (own := _architecture(device.index)) != _architecture(0):
-        return Target(f"cuda -arch={own}")
-    return Target("cuda")
+    """Returns the option `target` if it names a GPU's architecture, and otherwise the device's.
+
+    It is deterministic if PyTorch has been told to be.
+    """
+    text = target.text if given is not None and (target := Target(given)).gpu else "cuda"
+    is_other = device.index and _architecture(device.index) != _architecture(0)
+    if is_other and "-arch=" not in text:
+        text += f" -arch={_architecture(device.index)}"
+    return Target(text + " -deterministic=1" * torch.are_deterministic_algorithms_enabled())
 
 
 def _architecture(index: int) -> str:

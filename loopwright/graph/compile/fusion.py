@@ -15,6 +15,7 @@ from typing import NamedTuple
 from loopwright.graph.ir.dataflow import Dataflow
 from loopwright.graph.ir.node import CONSTANT, Kind, Node
 from loopwright.graph.ops.moves import PAD
+from loopwright.graph.ops.pointwise import CAST
 from loopwright.graph.ops.views import RESHAPE, TRANSPOSE, is_plain_reshape, runs, storage
 from loopwright.graph.ops.widening import constants_of, is_widening
 from loopwright.ir.dag import postorder
@@ -53,7 +54,7 @@ def _with_shared(graph: Dataflow, needed: set[Node]) -> set[Node]:
     sizes: Counter[Node] = Counter()
     for node in reversed(graph.nodes):
         own = set() if node in stored else set().union(*(owners[x] for x in graph.readers[node]))
-        is_inlined = node.kind in _INLINED or is_widening(node)
+        is_inlined = node.kind in _INLINED or _widens(node)
         if not is_inlined and node.kind is not Kind.SOURCE and len(own) == 1:
             is_full = sizes[owner := next(iter(own))] + _weight(node) > _LARGEST
             sizes[owner] += 0 if is_full else _weight(node)
@@ -63,6 +64,12 @@ def _with_shared(graph: Dataflow, needed: set[Node]) -> set[Node]:
             own, sizes[node] = {node}, _weight(node)
         owners[node] = own
     return stored
+
+
+def _widens(node: Node) -> bool:
+    """Whether `node` is wider than its operand, so that its readers had better read that."""
+    is_of_halves = node.primitive is CAST and node.operands[0].dtype.name in ("float16", "bfloat16")
+    return is_widening(node) or (is_of_halves and node.dtype.name == "float32")
 
 
 def _weight(node: Node) -> int:
@@ -92,7 +99,7 @@ def _materialized(graph: Dataflow, shared: set[Node]) -> set[Node]:
         stored.update({storage(node)} - between)
 
     def store_narrow(node: Node) -> None:
-        while node not in stored and is_widening(node):
+        while node not in stored and _widens(node):
             node = _under_views(node.operands[0], stored)
         store(node)
 

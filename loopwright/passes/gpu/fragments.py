@@ -13,12 +13,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import ceil
 
-from loopwright import dtypes, ir
+from loopwright import ir
 from loopwright.dtypes import INDEX
 from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, index
-from loopwright.ir.stmt import Function, LoopKind, Stmt, block
-from loopwright.ir.visit import elements_written, is_check, loads, map_accesses, map_expressions, statements
+from loopwright.ir.stmt import Function, Stmt, block
+from loopwright.ir.visit import (
+    elements_written,
+    is_check,
+    loads,
+    map_accesses,
+    map_expressions,
+    statements,
+)
 from loopwright.passes.gpu.lanes import (
     Counter,
     Lanes,
@@ -26,14 +33,15 @@ from loopwright.passes.gpu.lanes import (
     is_fragment,
     nest_in,
     refuse,
+    shuffled,
     unrolled,
+    vectorized,
 )
 from loopwright.passes.gpu.launches import Launch, map_launches
 from loopwright.passes.gpu.products import product_instructions
 from loopwright.passes.simplify import simplify
 from loopwright.target import Target
 
-_ALL_LANES = arith.const(2**32 - 1, dtypes.parse("uint32"))
 _RUN = 8  # the columns that a lane stores at once, if they are narrow
 
 
@@ -94,7 +102,7 @@ class _Tile:
         matrix, nth = Counter.to(self._columns[0].extent // 8, "matrix"), Counter.to(2, "nth")
         column = matrix.var * 8 + self._lanes.lane % 4 * 2 + nth.var
         step = self._at(body, matrix.var, nth.var, column)
-        return unrolled([matrix], ir.For(nth.var, index(2), LoopKind.VECTORIZED, step))
+        return unrolled([matrix], vectorized(nth, step))
 
     def _runs(self, output: ir.Load) -> Stmt:
         """Returns the code for one row. Lanes swap their pairs, so each can store a whole run."""
@@ -115,15 +123,17 @@ class _Tile:
         matrix = group.var * 4 + pair.var
         compute = storing(self._body, lambda x: ir.Store(run, (pair.var * 2 + nth.var,), x.value))
         stores = [x for x in statements(compute) if isinstance(x, ir.Store)]
-        if all(map(is_fragment, loads(stores[0].value))) and not any(map(is_check, ir.nodes(stores[0].value))):
+        if all(map(is_fragment, loads(stores[0].value))) and not any(
+            map(is_check, ir.nodes(stores[0].value))
+        ):
             compute = stores[0]  # it needs no guards
         compute = self._at(compute, matrix, nth.var, matrix * 8 + quarter * 2 + nth.var)
         store = storing(self._body, lambda x: replace(x, value=ir.Load(run, (lane,))))
         store = self._at(store, ZERO, ZERO, (group.var * 4 + quarter) * _RUN + lane)
         steps = [
-            unrolled([pair], ir.For(nth.var, index(2), LoopKind.VECTORIZED, compute)),
+            unrolled([pair], vectorized(nth, compute)),
             ir.Instruction("transpose_words", (), (ir.Load(run, (ZERO,)),)),
-            ir.For(lane, index(_RUN), LoopKind.VECTORIZED, store),
+            vectorized(Counter(lane, _RUN), store),
         ]
         return unrolled([group], block(steps, [ir.Allocation(run)]))
 
@@ -133,9 +143,7 @@ class _Tile:
         op, (_, term) = self._body.value.op, self._body.value.operands
         buffer = ir.Buffer(f"{total.source.name}.part", total.type, ())
         part = ir.Load(buffer, ())
-        others = (
-            ir.Call(total.type, "__shfl_xor_sync", "", (_ALL_LANES, part, index(n))) for n in (1, 2)
-        )
+        others = (shuffled("__shfl_xor_sync", part, index(n)) for n in (1, 2))
         own = self._register(total, ZERO, ZERO)
         steps = [
             ir.Store(buffer, (), arith.identity(op, total.type)),

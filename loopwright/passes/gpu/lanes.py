@@ -12,9 +12,10 @@ from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
-from loopwright import ir
+from loopwright import dtypes, ir
 from loopwright.dtypes import INDEX
 from loopwright.errors import ScheduleError
+from loopwright.ir import arith
 from loopwright.ir.expr import ZERO, Expr, Source, as_int, index
 from loopwright.ir.stmt import LoopKind, Stmt
 from loopwright.ir.visit import accesses, statements
@@ -37,6 +38,16 @@ def unrolled(counters: Sequence[Counter], body: Stmt) -> Stmt:
     for var, count in reversed(counters):
         body = ir.For(var, index(count), LoopKind.UNROLLED, body)
     return body
+
+
+def vectorized(counter: Counter, body: Stmt) -> Stmt:
+    return ir.For(counter.var, index(counter.extent), LoopKind.VECTORIZED, body)
+
+
+def shuffled(function: str, value: Expr, where: Expr) -> Expr:
+    """Returns another lane's `value`, by one of CUDA's shuffles among all 32."""
+    everyone = arith.const(2**WARP - 1, dtypes.parse("uint32"))
+    return ir.Call(value.type, function, "", (everyone, value, where))
 
 
 def nest_in(section: ir.Section) -> tuple[list[Counter], Stmt]:

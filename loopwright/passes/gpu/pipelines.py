@@ -24,7 +24,6 @@ from loopwright.ir.expr import Expr, Source, as_int, index
 from loopwright.ir.stmt import NOTHING, Function, LoopKind, Memory, Stmt, block, branch
 from loopwright.ir.visit import allocated, map_accesses, map_buffers, sources_read, sources_written
 from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
-from loopwright.passes.gpu.products import is_group_product
 from loopwright.target import Target
 
 _MAX_PREFETCHED_BYTES = 256  # of one tile, in one thread's registers
@@ -58,8 +57,7 @@ def _pipelined(loop: ir.For, body: ir.Block, is_repeated: bool, can_copy: bool) 
         return loop
     filled = {buffer: fetch for fetch in fetches for buffer in results(fetch)}
     tiles = [x.buffer for x in body.allocations if x.buffer in filled]
-    wanted = {filled[x] for x in tiles if x.stages > 1 and can_copy}
-    copies = [x for x in fetches if x in wanted and _is_copy(x)]
+    copies = [filled[x] for x in tiles if x.stages > 1 and can_copy and _is_copy(filled[x])]
     stages = max(2, *(x.stages for x in tiles))
     rings: dict[Source, ir.Buffer] = {
         x: replace(
@@ -86,19 +84,17 @@ def _pipelined(loop: ir.For, body: ir.Block, is_repeated: bool, can_copy: bool) 
     if stages > 2 and not kept and (overlapped := _left_running(use)):
         use, finish = overlapped
     ahead, early = stages - 1 - bool(finish), ir.Var(INDEX, "early")
-    parts = [_split_fetch(x.body) for x in fetches if x not in copies]
+    parts = [(x.body, NOTHING, None) if x in copies else _split_fetch(x.body) for x in fetches]
     commit, wait = (
         ir.Instruction(*x) if copies else NOTHING
         for x in (("commit_copies", ()), ("await_copies", (ahead - 1,)))
     )
-    starts = [start for start, _, _ in parts]
-    copying = block([fetching([x.body for x in copies], loop.var + ahead), commit])
-    use = at(use, loop.var)
     steps = [
         wait,
         ir.Barrier(),
-        fetching(starts, loop.var + ahead),
-        _behind_a_product(use, copying) or block([copying, use]),
+        fetching([start for start, _, _ in parts], loop.var + ahead),
+        commit,
+        at(use, loop.var),
         fetching([end for _, end, _ in parts], loop.var + ahead),
     ]
     kept += (ir.Allocation(buffer) for _, _, buffer in parts if buffer)
@@ -154,24 +150,6 @@ def _left_running(use: Stmt) -> tuple[Stmt, list[Stmt]] | None:
     ]:
         return None
     return block([*steps[1:4], ir.Instruction("await_products", (1,))]), list(steps[4:])
-
-
-def _behind_a_product(use: Stmt, copying: Stmt) -> Stmt | None:
-    """Starts the copies just after the first `wgmma` of `use`, which hides the time they take.
-
-    Returns None if there is none that every thread reaches.
-    """
-    import os
-    where = int(os.environ.get("WHERE", 0))
-    if where < 0: return None
-    if isinstance(use, ir.For) and use.kind is LoopKind.UNROLLED:
-        if not any(map(is_group_product, ir.statements(use))):
-            return None
-        return replace(use, body=block([use.body, branch(use.var.equal(min(where, as_int(use.extent) - 1)), copying)]))
-    for n, child in enumerate(use.body if isinstance(use, ir.Block) else ()):
-        if changed := _behind_a_product(child, copying):
-            return replace(use, body=(*use.body[:n], changed, *use.body[n + 1 :]))
-    return None
 
 
 def _split_fetch(fetch: Stmt) -> tuple[Stmt, Stmt, ir.Buffer | None]:

@@ -18,11 +18,22 @@ from loopwright.ir.expr import ZERO, Expr, as_int, index
 from loopwright.ir.linear import Linear
 from loopwright.ir.stmt import Stmt, block
 from loopwright.ir.visit import loads
-from loopwright.passes.gpu.lanes import Counter, Lanes, at, is_fragment, nest_in, unrolled
+from loopwright.passes.gpu.lanes import (
+    Counter,
+    Lanes,
+    at,
+    is_fragment,
+    nest_in,
+    shuffled,
+    unrolled,
+    vectorized,
+)
 from loopwright.passes.gpu.swizzling import CHUNK_BYTES, panel_bytes
 from loopwright.passes.gpu.wide_accesses import known_factor
 from loopwright.schedule.intrinsics.wmma import MatrixProduct
 from loopwright.target.gpus import Gpu
+
+_RUN = 4  # the float32 in one load
 
 
 def is_group_product(stmt: Stmt) -> bool:
@@ -44,6 +55,8 @@ def product_instructions(section: ir.Section, lanes: Lanes, gpu: Gpu) -> Stmt:
     lefts = [_Operand(x, rows, depth) for x in factors if rows.var in x.variables]
     (right,) = (_Operand(x, columns, depth) for x in factors if columns.var in x.variables)
     selector = _Selector(product, lanes, ir.Load(store.target, store.indices))
+    if not product.uses_tensor_cores:
+        return selector.by_lane(lefts[0], right)
     return (selector.by_group if product.is_by_group else selector.by_warp)(lefts, right)
 
 
@@ -135,6 +148,38 @@ class _Selector:
         begin, commit = (ir.Instruction(f"{verb}_products") for verb in ("begin", "commit"))
         return block([*pins, begin, body, commit, ir.Instruction("await_products", (0,)), pins[0]])
 
+    def by_lane(self, left: _Operand, right: _Operand) -> Stmt:
+        """Multiplies with no tensor cores. Each lane loads a few steps of its rows and columns."""
+        lane, band, product = self._lanes.lane, self._band, self._product
+        step, k = Counter.to(product.depth // _RUN, "step"), Counter.to(_RUN, "k")
+        half, nth = Counter.to(min(product.rows // 8, 2), "half"), Counter.to(2, "nth")
+        matrix, depth = Counter.to(product.columns // 8, "matrix"), step.var * _RUN + k.var
+
+        def loaded(value: Expr, loops: Sequence[Counter], vector: Counter) -> ir.Load:
+            extents = tuple(index(x.extent) for x in loops)
+            buffer = ir.Buffer(f"{self._sums.source.name}.operand", value.type, extents)
+            store = ir.Store(buffer, tuple(x.var for x in loops), value)
+            self._loads.append(
+                unrolled([x for x in loops if x is not vector], vectorized(vector, store))
+            )
+            self._buffers.append(buffer)
+            return ir.Load(buffer, store.indices)
+
+        a: Expr = left.at(band.var * 16 + half.var * 8 + lane // 4, depth)
+        if is_fragment(left.element):
+            own = self._lanes.register(left.element, band.var, half.var, depth // 8, k.var % 2)
+            a = shuffled("__shfl_sync", own, lane // 4 * 4 + depth % 8 // 2)
+        b = right.at(matrix.var * 8 + lane % 4 * 2 + nth.var, depth)
+        is_by_lines = k.var in b.indices[-1].variables
+        term = loaded(a, [band, half, k], k) * loaded(
+            b, [matrix, nth, k], k if is_by_lines else nth
+        )
+        sums = self._lanes.register(self._sums, band.var, half.var, matrix.var, nth.var)
+        update = unrolled(
+            [k, band, half, matrix, nth], ir.Store(sums.source, sums.indices, sums + term)
+        )
+        return unrolled([step], block([*self._loads, update], map(ir.Allocation, self._buffers)))
+
     def _left(self, operand: _Operand) -> ir.Load:
         """Returns the registers with this step's part of a band of a left operand."""
         if is_fragment(operand.element):
@@ -165,7 +210,7 @@ class _Selector:
             value = operand.at(line + lane // 4, step + lane % 4 * each + nth.var)
             inside = arith.guarded([line < operand.lines.extent], value)
             store = ir.Store(buffer, (part.var, matrix.var, nth.var), inside)
-            load = unrolled([matrix], ir.For(nth.var, index(each), ir.LoopKind.VECTORIZED, store))
+            load = unrolled([matrix], vectorized(nth, store))
         rounding = [ir.Instruction("round_to_tf32", (4,), (first,))] * (each == 1)
         self._loads.append(unrolled([part], block([load, *rounding])))
         self._buffers.append(buffer)

@@ -27,7 +27,8 @@ def wmma(dtype: object = "float16", shape: Sequence[int] = (16, 16, 16)) -> Intr
     """Returns a warp's matrix product on the tensor cores, for `tensorize`.
 
     It sums "float16" or "bfloat16" in float32. It sums "int8", "uint8" or a pair of those in int32.
-    "tf32" takes float32 operands, and rounds them to 11 bits.
+    "tf32" takes float32 operands, and rounds them to 11 bits. "float32" keeps every bit, so it runs
+    as ordinary multiply-adds, with the sums where the tensor cores would have them.
 
     `shape` is (rows, columns, depth). Rows are 8 or a multiple of 16, columns a multiple of 8, and
     the depth a multiple of 32 bytes. A larger shape loads its operands less often.
@@ -67,6 +68,10 @@ class MatrixProduct(NamedTuple):
         return [FLOAT32 if kind == "tf32" else dtypes.parse(kind) for kind in self.kinds]
 
     @property
+    def uses_tensor_cores(self) -> bool:
+        return self.kinds[0] != "float32"
+
+    @property
     def threads(self) -> int:
         return WARP * (4 if self.is_by_group else 1)
 
@@ -82,7 +87,9 @@ class MatrixProduct(NamedTuple):
             is_known = left == right in _HALVES
             is_whole = rows % 64 == columns % 16 == 0 and columns <= 256
         else:
-            is_known = left == right in (*_HALVES, "tf32") or {left, right} <= set(_BYTES)
+            is_known = left == right in (*_HALVES, "tf32", "float32") or {left, right} <= set(
+                _BYTES
+            )
             is_whole = (rows == 8 or rows % 16 == 0) and columns % 8 == 0
         fits = 0 < rows * columns <= _MOST_SUMS * self.threads and 0 < self.depth <= _MOST_DEPTH
         return is_known and is_whole and fits and rows > 0 and self.depth % self.step == 0
@@ -92,7 +99,7 @@ class MatrixProduct(NamedTuple):
 
     @property
     def oldest_arch(self) -> int:
-        return 90 if self.is_by_group else 75 if self.kinds[0] == "float16" else 80
+        return 90 if self.is_by_group else 75 if self.kinds[0] in ("float16", "float32") else 80
 
     @property
     def intrinsic(self) -> Intrinsic:
@@ -114,7 +121,7 @@ def _checked(is_by_group: bool, dtype: object, shape: Sequence[int]) -> MatrixPr
     function = "wgmma" if is_by_group else "wmma"
     if product := MatrixProduct.named(f"{function}_{left}_{right}_{sizes}"):
         return product
-    kinds = "float16 or bfloat16" if is_by_group else "float16, bfloat16, int8, uint8 or tf32"
+    kinds = "float16 or bfloat16" if is_by_group else "float16, bfloat16, (u)int8, tf32 or float32"
     steps = "64, 16 and 16" if is_by_group else "16, 8 and 32 bytes"
     raise ScheduleError(
         f"there is no {function.upper()} of {dtype} with shape {shape!r}. It takes {kinds}.\n"

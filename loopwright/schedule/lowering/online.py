@@ -7,8 +7,8 @@
         total = total * scale + row sum of weights
         acc = acc * scale + weights @ v
 
-The tensor cores take only halves. So the float32 weights are cut into two or three halves that add
-up to them, and each multiplies v. The loop covers only the tiles that the mask lets a block see.
+If v is halves, the float32 weights are cut into two or three halves that add up to them, and each
+multiplies v on the tensor cores. The loop covers only the tiles that the mask lets a block see.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ class OnlineReduction(WarpReduction):
         masks, terms = unmasked(self._reduce)
         self._masks = [substitute(x, self._domain.point) for x in masks]
         self._score, _, self._value = (substitute(x, self._domain.point) for x in terms)
-        self._half = self._replaced.intrinsic.inputs[0].type
+        self._narrow = self._replaced.intrinsic.inputs[0].type
         self._is_uneven = False  # whether later blocks have more to do
 
         summed = self._replaced.intrinsic.definition.reduction
@@ -80,7 +80,7 @@ class OnlineReduction(WarpReduction):
         parts = [substitute(x, {around[0].var: position}) for x in (self._score, value, *seen)]
         step = partial(self._step, parts[0], parts[1], parts[2:])
 
-        unscale = 2.0**-_HEADROOM if self._half is FLOAT16 else 1.0
+        unscale = 2.0**-_HEADROOM if self._narrow is FLOAT16 else 1.0
         results = self._results([self._top, self._total * unscale, self._acc * unscale])
         outputs = NestState(state.scope, self._spatial(state.guards))
         anywhere, zero = NestState(state.scope), arith.const(0, FLOAT32)
@@ -99,7 +99,7 @@ class OnlineReduction(WarpReduction):
         tile, top, total, acc = [rows, depth], self._top, self._total, self._acc
         x = self._fragment("scores", FLOAT32, tile)
         peak, scale = (self._fragment(name, FLOAT32, [rows]) for name in ("peak", "scale"))
-        halves = [self._fragment("weights", self._half, tile) for _ in range(self._pieces)]
+        pieces = [self._fragment("weights", self._narrow, tile) for _ in range(self._pieces)]
 
         score = simplify(score, at.scope.over(tile).assume(arith.all_of(seen)))
         bounds = ((form := slack(test)) and least(form, tile, at.scope) for test in seen)
@@ -115,22 +115,24 @@ class OnlineReduction(WarpReduction):
             _each([rows], top, peak, at),
             _each([rows], total, total * scale, at),
             _each([rows, columns], acc, acc * scale, at),
-            _each(tile, x, _exp(x - top, _HEADROOM * (self._half is FLOAT16)), at),
+            _each(tile, x, _exp(x - top, _HEADROOM * (self._narrow is FLOAT16)), at),
             _each(tile, total, Apply(Op.ADD, (total, x)), at),
         ]
         rest, added = x, acc
-        for half in halves:
-            piece = rest if half is halves[-1] else _truncated(rest, self._half)
-            steps.append(_each(tile, half, piece.astype(self._half), at))
-            rest, added = rest - piece, added + half.astype(FLOAT32) * value  # type: ignore[assignment]
+        for held in pieces:
+            piece = rest if held is pieces[-1] else _truncated(rest, self._narrow)
+            steps.append(_each(tile, held, piece.astype(self._narrow), at))
+            rest, added = rest - piece, added + held.astype(FLOAT32) * value  # type: ignore[assignment]
         product = partial(assign, [acc], [added])
         steps.append(by_warp(self._inner, product, at, self._replaced.intrinsic.name))
-        return block(steps, allocations(x, peak, scale, *halves))
+        return block(steps, allocations(x, peak, scale, *pieces))
 
     @property
     def _pieces(self) -> int:
         """Two float16 have 22 bits. Two bfloat16 have 16, which is enough for a 16-bit result."""
-        return 2 if self._half is FLOAT16 or all(x.type.is_half for x in self._outputs) else 3
+        if not self._narrow.is_half:
+            return 1
+        return 2 if self._narrow is FLOAT16 or all(x.type.is_half for x in self._outputs) else 3
 
     def _visible(self, steps: Loop, tile: Sequence[Loop], scope: Scope) -> tuple[Loop, Expr]:
         """Returns a loop over the `steps` that the block's mask leaves, and its place in those."""
@@ -149,11 +151,13 @@ class OnlineReduction(WarpReduction):
         replaced, scope = self._replaced, scope.over([*around, *self._replaced.loops])
         varying = simplify(self._score, scope).variables
         tile = [x for x in replaced.loops if x.axis.reduces or x.var in varying]
-        term = self._fragment("weights", self._half, tile).astype(FLOAT32) * value
+        term = self._fragment("weights", self._narrow, tile).astype(FLOAT32) * value
         axes, given = replaced.as_axes([term], scope)
         order = matching_order(replaced.intrinsic, axes, self._sum, given)
-        if len(around) != 1 or len(self._outputs) > 1 or not self._half.is_half:
-            replaced.refuse("it needs a product of halves, with one reduce loop just outside it.")
+        if len(around) != 1 or len(self._outputs) > 1 or not self._narrow.is_float:
+            replaced.refuse("it needs a product of floats, with one reduce loop just outside it.")
+        if "tf32" in replaced.intrinsic.name:
+            replaced.refuse("its weights are not laid out for TF32.", 'Use "float32".')
         if order is None or replaced.loops[order[1]].var in varying:
             advice = "Give the values whole tiles with s.pack, in shared memory."
             replaced.refuse_mismatch(self._sum, given, advice)

@@ -78,7 +78,7 @@ def online(stage: Stage) -> Online | None:
         case Apply(Op.MUL, factors):
             for weight, value in (factors, factors[::-1]):
                 if parts := _exponential(_expanded(stage, weight), axis):
-                    value = _expanded(stage, value, lambda x: not x.type.is_half)
+                    value = _expanded(stage, value, lambda x: _widens(stage, x))
                     score, value = (simplify(x, Scope()) for x in (parts[0], value))
                     return _Rewrite(stage, node, score).result(parts[1], value)
     return None
@@ -176,6 +176,16 @@ def _exponential(weight: Expr, axis: Axis) -> tuple[Expr, Expr] | None:
         case Apply(Op.EXP, (Apply(Op.SUB, (x, m)),)) if axis in x.variables - m.variables:
             return x, m
     return None
+
+
+def _widens(stage: Stage, load: Load) -> bool:
+    """Whether a load is of a stage that converts halves, which the tensor cores can take as is."""
+    op = stage.schedule[load.source].op  # type: ignore[index]
+    return (
+        isinstance(op, Compute)
+        and not load.type.is_half
+        and any(x.type.is_half for x in loads(*op.body))
+    )
 
 
 def _bare(value: Expr) -> Expr:
