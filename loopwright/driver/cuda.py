@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,7 @@ from loopwright.codegen.llvm import machine
 from loopwright.codegen.llvm.interface import Entry
 from loopwright.codegen.llvm.sequence import SequencePlan
 from loopwright.driver.kernels import DeviceCode, Kernel
+from loopwright.errors import LoopwrightError
 from loopwright.ir.stmt import Function
 from loopwright.target import Target
 from loopwright.target.gpus import Gpu, resident_blocks
@@ -44,9 +46,10 @@ def _compiled(function: Function, gpu: Gpu) -> tuple[DeviceSource, nvrtc.Image]:
         if now < then <= _FEW_BLOCKS and then * kernel.shared_bytes < gpu.shared_bytes:
             resident[kernel.name] = then
     if resident:
-        tighter = nvrtc.compile_source((bounded := emit_source(function, resident)).text, gpu)
-        if not any(tighter.usage[name].stack_bytes for name in resident):
-            return bounded, tighter
+        with suppress(LoopwrightError):  # one wgmma may need more than that, and cannot spill
+            tighter = nvrtc.compile_source((bounded := emit_source(function, resident)).text, gpu)
+            if not any(tighter.usage[name].stack_bytes for name in resident):
+                return bounded, tighter
     return source, image
 
 

@@ -4,6 +4,7 @@ import torch
 
 import loopwright as lw
 from loopwright.bridges.onnx import Backend
+from loopwright.bridges.torch import backend
 from loopwright.graph import Graph
 from tests.bridges.onnx_support import assert_as_onnx_runtime, parsed, random
 
@@ -58,5 +59,5 @@ def test_torch_compile_runs_a_module_on_the_gpu():
     torch.manual_seed(0)
     model, x = torch.nn.Sequential(torch.nn.Linear(7, 9), torch.nn.GELU()), torch.randn(5, 7)
     with torch.no_grad():
-        compiled = torch.compile(model, backend="loopwright", options={"target": "cuda"})
+        compiled = torch.compile(model, backend=backend, options={"target": "cuda"})
         np.testing.assert_allclose(compiled(x), model(x), 1e-5, 1e-6)

@@ -99,7 +99,8 @@ def flops(op: Compute, sizes: Sizes) -> int:
     """Counts the operations of a stage. A multiply-add counts as two, and any function as one."""
     each = len(data_operations(*op.body))
     if (node := op.reduction) is not None:
-        terms = len(data_operations(*node.values)) + len(node.values)
+        own = (x for x in data_operations(*node.values) if not isinstance(x, Cast))
+        terms = len(list(own)) + len(node.values)
         each += terms * prod(map(sizes, node.extents))
     return each * sizes.volume(op.axis)
 

@@ -11,7 +11,8 @@ from loopwright.codegen.cuda.expressions import FAILED, Expressions, Text, fits_
 from loopwright.codegen.cuda.helpers import with_helpers
 from loopwright.codegen.cuda.spelling import Identifiers, type_of
 from loopwright.ir import arith, visit
-from loopwright.ir.expr import TRUE, Expr, Source, as_int
+from loopwright.ir.expr import TRUE, ZERO, Expr, Source, as_int
+from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Function, Stmt
 from loopwright.passes.gpu.launches import Launch, has_role, label
@@ -60,6 +61,8 @@ class _Writer:
         self._nodes, self._own = list(visit.all_nodes(launch.body)), visit.allocated(launch.body)
         self._names = Identifiers(x.function for x in self._nodes if isinstance(x, ir.Call))
         self._variables: dict[ir.Var, Text] = {}
+        loops = (x for x in ir.statements(launch.body) if isinstance(x, ir.For))
+        self._unrolled = {x.var for x in loops if x.kind is ir.LoopKind.UNROLLED}
         self._alignments: dict[Source, int] = {}
         for stmt in ir.statements(launch.body):
             self._note_needs(stmt)
@@ -190,13 +193,12 @@ class _Writer:
         is_async = copied is not None and self._is_asynchronous(target, copied[1])
         if copied and (is_async or value.type.lanes > 1):
             condition, load = copied
-            roots = [x.base if isinstance(x, ir.Ramp) else x for x in (offset, *load.indices)]
-            listed = [f"&{self._at(target)}", f"&{self._at(load.source)}"]
-            if condition is not TRUE:
-                start = f"{self._names(load.source, load.source.name)} + ({{}})"  # maybe outside
-                roots, listed = [*roots, condition], [listed[0], start, "{}"]
-            function = f"lw_copy{'_async' * is_async}<{load.type.lanes}>"
-            return self._line(f"{function}({', '.join(listed)});", scope, *roots)
+            name = f"copy{'_async' * is_async}"
+            values = () if condition is TRUE else (condition,)
+            places = ir.Load(target, (offset,)), load
+            return self._instruction(
+                ir.Instruction(name, (load.type.lanes,), places, values), scope
+            )
         # Or else NVRTC could fuse a multiply in this stage with an add in the next.
         value = arith.rounded(value) if target in self._own else value
         return self._line(f"{self._at(target)} = {{}};", scope, offset, value)
@@ -210,10 +212,18 @@ class _Writer:
 
     def _instruction(self, stmt: ir.Instruction, scope: Scope) -> list[str]:
         options = f"<{', '.join(map(str, stmt.options))}>" * bool(stmt.options)
-        listed = [*(f"&{self._at(x.source)}" for x in stmt.places), *["{}"] * len(stmt.values)]
-        offsets = (x.indices[0] for x in stmt.places)
-        template = f"lw_{stmt.name}{options}({', '.join(listed)});"
+        addresses = [(x.source, self._addends(x.indices[0])) for x in stmt.places]
+        listed = [self._names(x, x.name) + " + ({})" * len(parts) for x, parts in addresses]
+        template = f"lw_{stmt.name}{options}({', '.join(listed + ['{}'] * len(stmt.values))});"
+        offsets = (part for _, parts in addresses for part in parts)
         return self._line(template, scope, *offsets, *stmt.values)
+
+    def _addends(self, offset: Expr) -> list[Expr]:
+        """Splits off what unrolling makes constant, so that accesses can share one address."""
+        form = Linear.of(offset.base if isinstance(offset, ir.Ramp) else offset)
+        terms = form.terms.items()
+        varying = Linear({x: c for x, c in terms if x.reads or not x.variables <= self._unrolled})
+        return [x for x in (varying.expr(), (form - varying).expr()) if x is not ZERO]
 
     def _at(self, source: Source) -> str:
         return f"{self._names(source, source.name)}[{{}}]"
