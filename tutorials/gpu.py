@@ -78,20 +78,19 @@ def tiled(size):
 
 
 def on_tensor_cores(size):
-    """Each warp keeps 2 x 2 fragments of 16 x 16 sums. The warp itself is threadIdx.x."""
+    """Each warp keeps 32 x 32 sums in its registers. The warp itself is threadIdx.x."""
     A, B, C = product(size, "float16")
     s = te.create_schedule(C.op)
     threads = {THREAD_X: 32, THREAD_Y: 2, THREAD_Z: 2}
     rows, columns, tile, steps = stage_tiles(s, A, B, C, 32, threads)
-    z, y, rows, columns = s[C].tile(rows, columns, 32, 32)
-    down, across, i, j = s[C].tile(rows, columns, 16, 16)
-    step, k = s[C].split(steps, 16)
-    s[C].reorder(z, y, tile, step, down, across, i, j, k)
+    z, y, i, j = s[C].tile(rows, columns, 32, 32)
+    s[C].reorder(z, y, tile, i, j, steps)
     s[C].bind(z, THREAD_Z)
     s[C].bind(y, THREAD_Y)
-    for loop in (step, down, across):
-        s[C].unroll(loop)
-    s[C].tensorize(i, te.wmma("float16"))
+    s[C].tensorize(i, te.wmma("float16", (32, 32, 32)))
+    for copy in (s[x] for x in s[C].op.input_tensors):
+        copy.pipeline(3)  # by asynchronous copies, two tiles ahead
+        copy.swizzle()
     return s, [A, B, C]
 
 

@@ -3,9 +3,9 @@ import pytest
 
 import loopwright as lw
 from loopwright import te
-from tests.cuda.support import BX, BY, TX, assert_multiplies, run
+from tests.cuda.support import BX, BY, TX, TY, TZ, assert_multiplies, run
 from tests.support import integers, matmul
-from tutorials.gpu import on_tensor_cores
+from tutorials.gpu import on_tensor_cores, stage_tiles
 
 
 def straight_from_memory(C, intrinsic, tile=(16, 16, 16)):
@@ -40,6 +40,21 @@ def test_packed_tiles_take_any_size_and_the_script_replays():
     names = {"te": te}
     exec(s.script(args), names)
     assert_multiplies(names["schedule"](*args), *args)
+
+
+def test_a_warp_may_keep_several_tiles():
+    A, B, C = matmul(70, 70, 70, "float16")
+    s = te.create_schedule(C.op)
+    rows, columns, tile, steps = stage_tiles(s, A, B, C, 32, {TX: 32, TY: 2, TZ: 2})
+    z, y, rows, columns = s[C].tile(rows, columns, 32, 32)
+    down, across, i, j = s[C].tile(rows, columns, 16, 16)
+    step, k = s[C].split(steps, 16)
+    s[C].reorder(z, y, tile, step, down, across, i, j, k)
+    s[C].bind(z, TZ)
+    s[C].bind(y, TY)
+    s[C].unroll(across)
+    s[C].tensorize(i, te.wmma("float16"))
+    assert_multiplies(s, A, B, C)
 
 
 def test_the_loops_mean_the_same_in_the_interpreter():
