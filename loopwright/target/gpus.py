@@ -49,6 +49,11 @@ class Gpu(NamedTuple):
         """Whether it has `wgmma`, which no later architecture does."""
         return self.arch == 90
 
+    @property
+    def has_tile_copies(self) -> bool:
+        """Whether to use TMA. Later architectures have it too, but it is untried on them."""
+        return self.arch == 90
+
 
 _KNOWN = (
     Gpu(75, 64 << 10, 40, 64, 200, 512),

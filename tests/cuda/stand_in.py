@@ -1,6 +1,7 @@
 """Builds the stand-in driver, and gives it the source of whatever NVRTC compiles."""
 
 import ctypes
+import itertools
 import os
 import re
 import shlex
@@ -83,10 +84,11 @@ def record_sources():
 def _record(folder, source, gpu, image):
     calls, listing = [], []
     for number, (threads, name, params) in enumerate(_KERNEL.findall(source)):
-        kinds = "".join("p" if "*" in param else "s" for param in params.split(","))
-        arguments = ", ".join(f"arguments[{n}]" for n in range(len(kinds)))
+        kinds, words = list(map(_kinds, params.split(","))), itertools.count()
+        each = (", ".join(f"arguments[{next(words)}]" for _ in own) for own in kinds)
+        arguments = ", ".join(f"{{{x}}}" if "," in x else x for x in each)
         calls.append(f"  if (number == {number}) {name}({arguments});")
-        listing.append(f"{name} {threads} {kinds}")
+        listing.append(f"{name} {threads} {''.join(kinds)}")
     # Host code has no way to give an array its address at run time.
     source = re.sub(r"extern __shared__ .* (\w+)\[\];", r"auto \1 = dynamic_shared;", source)
     main = "\n".join(["void run_kernel(int number, Argument *arguments) {", *calls, "}\n"])
@@ -100,6 +102,13 @@ def _record(folder, source, gpu, image):
         program = f"kernels{zlib.crc32(text.encode())}"
         _write(folder / f"{program}.cc", text)
         _write(folder / str(zlib.crc32(content)), "\n".join([f"{gpu.arch} {program}", *listing]))
+
+
+def _kinds(param):
+    """A letter for each word: a pointer or a scalar, in capitals if it is not the first."""
+    if maps := re.search(r"lw_tensor_maps<(\d+)>", param):
+        return "p" + (("P" + "S" * 15) * int(maps[1]))[1:]
+    return "p" if "*" in param else "s"
 
 
 def _emulated(assembly):

@@ -112,6 +112,36 @@ def test_a_later_gpu_runs_the_ptx_of_a_kernel_with_wgmma(by_lines, monkeypatch):
     np.testing.assert_array_equal(call(kernel, args, *inputs), answer)
 
 
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("view", "depth", "is_a_box"),
+    [
+        (lambda X, i, k: X[i, 1, k], 80, True),
+        (lambda X, i, k: X[i + 3, 2, k + 8], 72, True),
+        (lambda X, i, k: X[i, 2, k], 72, False),  # the padding is inside the array
+        (lambda X, i, k: te.if_then_else(k >= 8, X[i, 0, k - 8], 0), 88, True),
+        (lambda X, i, k: X[i, 0, k + 4], 76, False),  # not aligned
+        (lambda X, i, k: te.if_then_else(i >= 5, X[i - 5, 0, k], 0), 80, True),
+        (lambda X, i, k: te.if_then_else(i % 3 > 0, X[i, 0, k], 0), 80, False),
+        (lambda X, i, k: X[127 - i, 0, k], 80, False),
+    ],
+)
+def test_tma_copies_only_what_is_a_box_of_an_array(view, depth, is_a_box):
+    X, B = te.placeholder((136, 3, 80), "float16"), te.placeholder((depth, 16), "float16")
+    A = te.compute((128, depth), lambda i, k: view(X, i, k), name="A")
+    k = te.reduce_axis((0, depth), name="k")
+    C = te.compute(
+        (128, 16), lambda i, j: te.sum(A[i, k].astype("float32") * B[k, j].astype("float32"), k)
+    )
+    s = staged([A, B, C], te.wgmma("float16", (64, 16, 32)))
+    s[A].compute_inline()
+    kernel = lw.build(s, [X, B, C], "cuda -arch=sm_90")
+    assert ("lw_copy_box" in kernel.get_source("cu")) == is_a_box
+    x, b = integers(136, 3, 80).astype("f2"), integers(depth, 16).astype("f2")
+    a = call(lw.compile([X, A], "cuda"), [X, A], x)
+    np.testing.assert_array_equal(call(kernel, [X, B, C], x, b), a.astype("f4") @ b.astype("f4"))
+
+
 def test_sm_75_has_no_asynchronous_copies_and_a_shorter_product():
     args, inputs, answer = product((64, 96, 32))
     kernel = lw.build(staged(args, te.wmma("float16", (32, 32, 32))), args, "cuda -arch=sm_75")
@@ -148,6 +178,9 @@ def changing(name, change):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("await_arrival", lambda x: ir.Block(())),
+        ("await_arrival", lambda x: ir.Instruction(x.name, (), x.places, (x.values[0] * 0,))),
+        ("expect_bytes", lambda x: ir.Instruction(x.name, (16,), x.places)),
         ("await_copies", lambda x: ir.Block(())),
         ("await_copies", lambda x: ir.Instruction(x.name, (x.options[0] + 1,))),
         ("await_products", lambda x: ir.Instruction(x.name, (x.options[0] * 2,))),
@@ -159,8 +192,12 @@ def changing(name, change):
 def test_the_emulator_notices_a_missing_wait_or_fence(name, change):
     args, inputs, answer = product((128, 96, 16))
     s = staged(args, te.wgmma("float16", (64, 16, 16)), stages=4)
+    if name == "await_copies":  # sm_80 has no TMA
+        s = staged(args, te.wmma("float16", (64, 16, 16)), stages=4)
+    target = f"cuda -arch={ARCHES[name != 'await_copies']}"
+    kernel = lw.build(s, args, target, passes=changing(name, change))
     try:
-        assert (run(s, args, *inputs, passes=changing(name, change)) != answer).any()
+        assert (call(kernel, args, *inputs) != answer).any()
     except lw.LoopwrightError as error:
         assert "CUDA_ERROR" in str(error)
 
@@ -179,7 +216,9 @@ def test_the_emulator_counts_bank_conflicts_only_without_the_swizzle(tmp_path, m
     assert list(map(conflicts, picks)) == [0, 0]
 
 
-@pytest.mark.parametrize(("arch", "wanted"), [("sm_80", "LDSM HMMA"), ("sm_90", "HGMMA")])
+@pytest.mark.parametrize(
+    ("arch", "wanted"), [("sm_80", "LDGSTS LDSM HMMA"), ("sm_90", "UTMALDG HGMMA")]
+)
 def test_the_main_loop_overlaps_copies_with_matrix_instructions(arch, wanted, tmp_path):
     A = te.placeholder((4096, 4096), "float16")
     (code,) = lw.compile(
@@ -190,7 +229,7 @@ def test_the_main_loop_overlaps_copies_with_matrix_instructions(arch, wanted, tm
     text = subprocess.run([tool, "-c", cubin], capture_output=True, text=True, check=True).stdout
     loops = re.finditer(r"^(\.L_x_\d+):(?=(.*?)BRA `\(\1\))", text, re.MULTILINE | re.DOTALL)
     main = max((x[2] for x in loops), key=lambda body: body.count("MMA"))
-    assert all(x in main for x in ("LDGSTS", *wanted.split()))
+    assert all(x in main for x in wanted.split())
     assert not re.search(r"\b(LDG|STS|LDL|STL)\b", main)
     assert "STG.E.128" in text
 

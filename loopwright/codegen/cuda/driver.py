@@ -20,7 +20,7 @@ from loopwright.codegen.llvm.builder import Value, i32, i64, string
 from loopwright.codegen.llvm.context import NULL
 from loopwright.runtime.signature import Status
 
-WAIT = "@loopwright_cuda_wait"
+WAIT, MAP_WORDS = "@loopwright_cuda_wait", 16
 _LIBC = """
 @lock = internal global [8 x i64] zeroinitializer
 @is_ready = internal global i64 0
@@ -38,6 +38,7 @@ _DEFINITIONS = Definitions(launching.DEFINITIONS)
 _DYNAMIC_SHARED_BYTES = 8
 _RELEASE_THRESHOLD = 4
 _CAPTURE_UNSUPPORTED = 900
+_PROMOTE_128_BYTES = 2
 
 _OLDEST_DRIVER = 13000
 _KEPT_BYTES = 256 << 20  # by default, the pool frees all its memory at each synchronization
@@ -213,6 +214,17 @@ def _restore(b: Function, given: Value, copy: Value, size: Value, is_output: Val
             submit_all(b)
             b.driver("cuMemcpyDtoDAsync_v2", given, copy, size, b.get(Context.STREAM))
         b.call("void", "@release", b.context, copy)
+
+
+@_DEFINITIONS.add("hidden void @loopwright_cuda_describe", "ptr i32 i32 ptr ptr ptr ptr ptr i32")
+def _describe(b: Function, place: Value, *layout: Value) -> None:
+    """Writes a tensor map. Its boxes are swizzled, not interleaved, and padded with zeros."""
+    aligned = b.alloca(words := f"[{MAP_WORDS} x i64]", 8 * MAP_WORDS)
+    b.do(f"store {words} zeroinitializer, {aligned}")
+    *shapes, swizzle = layout
+    options = i32(0), swizzle, i32(_PROMOTE_128_BYTES), i32(0)
+    b.driver("cuTensorMapEncodeTiled", aligned, *shapes, *options)
+    b.do(f"store {b.load(words, aligned)}, {place}")
 
 
 @_DEFINITIONS.add("hidden void @loopwright_cuda_need_flag")

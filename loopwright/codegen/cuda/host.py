@@ -8,7 +8,10 @@ that a sequence shares with its callees. `SYMBOL` begins and ends such a context
 
 from __future__ import annotations
 
-from loopwright.codegen.cuda.driver import WAIT, runtime_declarations
+from itertools import accumulate
+from operator import mul
+
+from loopwright.codegen.cuda.driver import MAP_WORDS, WAIT, runtime_declarations
 from loopwright.codegen.cuda.records import CONTEXT_TYPE, Context, State
 from loopwright.codegen.cuda.source import DeviceSource
 from loopwright.codegen.llvm.builder import Builder, Value, i32, i64, string
@@ -20,6 +23,10 @@ from loopwright.codegen.llvm.sequence import SequencePlan, emit_sequence
 from loopwright.codegen.llvm.shapes import call_check
 from loopwright.ir.expr import Var, as_int
 from loopwright.ir.stmt import Function, Section
+from loopwright.passes.gpu.tile_copies import TensorMap
+
+# From cuda.h, by the bytes of an element and of a row of a box.
+_MAP_TYPES, _MAP_SWIZZLES = {1: 0, 2: 1, 4: 2, 8: 4}, {32: 1, 64: 2, 128: 3}
 
 
 def emit_host(
@@ -35,13 +42,17 @@ def emit_host(
         b, kernel = exprs.b, source.kernels[section]
         values = [exprs.emit(x) if isinstance(x, Var) else exprs.buffers[x] for x in kernel.params]
         values += [b.load_word("ptr", CONTEXT, Context.FLAG)] if kernel.checks else []
-        slots = b.alloca(words := f"[{len(values)} x i64]")
+        count = len(values) + MAP_WORDS * len(kernel.maps)
+        slots = b.alloca(words := f"[{count} x i64]")
         b.do(f"store {words} zeroinitializer, {slots}")  # launches are compared by whole words
         for n, value in enumerate(values):
             b.store_word(b.convert("zext", value, "i8") if value.type == "i1" else value, slots, n)
+        for n, described in enumerate(kernel.maps):
+            place = b.word(slots, len(values) + MAP_WORDS * n)
+            _encode(b, described, exprs.buffers[described.source], place)
         grid = map(exprs.emit, kernel.launch.grid)
         sizes = map(i32, (*kernel.launch.block, kernel.dynamic_bytes))
-        which, rest = i64(positions[section]), (slots, i64(len(values)), _i1(kernel.checks))
+        which, rest = i64(positions[section]), (slots, i64(count), _i1(kernel.checks))
         return b.call("i32", "@loopwright_cuda_launch", CONTEXT, which, *grid, *sizes, *rest)
 
     name = f"{symbol}.launches"
@@ -59,6 +70,19 @@ def emit_host(
     outer = _entry(function, symbol, is_sequence=plan is not None)
     defined = [_program(function, entry, source), outer, _queue(function, symbol, source), launches]
     return "\n".join([*declared, *defined, unload.finish()])
+
+
+def _encode(b: Builder, described: TensorMap, array: Value, place: Value) -> None:
+    def listed(type: str, numbers: list[int]) -> Value:
+        items, whole = ", ".join(f"{type} {n}" for n in numbers), f"[{len(numbers)} x {type}]"
+        b.do(f"store {whole} [{items}], {(pointer := b.alloca(whole))}")
+        return pointer
+
+    size, extents, box = described.source.type.bytes, described.extents, list(described.box)
+    strides = [n * size for n in accumulate(extents[:-1], mul)]
+    lists = map(listed, ("i64", "i64", "i32", "i32"), (extents, strides, box, [1] * len(box)))
+    layout = i32(_MAP_TYPES[size]), i32(len(box)), array, *lists, i32(_MAP_SWIZZLES[box[0] * size])
+    b.call("void", "@loopwright_cuda_describe", CONTEXT, place, *layout)
 
 
 def _program(function: Function, entry: Entry, source: DeviceSource) -> str:

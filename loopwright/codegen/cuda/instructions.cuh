@@ -25,6 +25,34 @@ template <int Pending> __device__ __forceinline__ void lw_await_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
 }
 
+// The tensor maps of a kernel, of 16 words each.
+template <int N> struct __align__(64) lw_tensor_maps { unsigned long long words[N][16]; };
+
+// An arrival is an mbarrier that counts the bytes of copies. Each use of it is one phase.
+__device__ __forceinline__ void lw_prepare_arrival(void *arrival) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(lw_shared_address(arrival)) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+template <int N> __device__ __forceinline__ void lw_expect_bytes(void *arrival) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(lw_shared_address(arrival)), "n"(N) : "memory");
+}
+
+// Starts to copy the box whose first element is at [e, d, c, b, a].
+template <int... Box>
+__device__ __forceinline__ void lw_copy_box(void *to, void *arrival, const void *map, int a, int b, int c, int d, int e) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               :: "r"(lw_shared_address(to)), "l"(map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e),
+                  "r"(lw_shared_address(arrival)) : "memory");
+}
+
+__device__ __forceinline__ void lw_await_arrival(void *arrival, int parity) {
+  for (unsigned is_done = 0; !is_done;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(is_done) : "r"(lw_shared_address(arrival)), "r"(parity) : "memory");
+}
+
 // Loads four matrices of 8 rows of 16 bytes. Each lane names one row, and gets a word of each matrix.
 template <int IsTransposed> __device__ __forceinline__ void lw_load_matrices(void *to, const void *row) {
   unsigned *x = (unsigned *)to;

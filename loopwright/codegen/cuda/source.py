@@ -16,7 +16,8 @@ from loopwright.ir.linear import Linear
 from loopwright.ir.scope import Scope
 from loopwright.ir.stmt import NOTHING, Function, Stmt
 from loopwright.passes.gpu.launches import Launch, has_role, label
-from loopwright.passes.gpu.swizzling import PERIOD_BYTES
+from loopwright.passes.gpu.swizzling import CHUNK_BYTES, PERIOD_BYTES
+from loopwright.passes.gpu.tile_copies import TensorMap
 from loopwright.passes.gpu.verify_lowered import shared_alignment, shared_bytes
 from loopwright.target.gpus import STATIC_SHARED_BYTES
 
@@ -29,7 +30,8 @@ class DeviceKernel:
     source: str
     launch: Launch
     params: Sequence[Source | ir.Var]
-    checks: bool  # whether it checks indices, and so takes a pointer to a failure flag last
+    checks: bool  # whether it checks indices, and so takes a pointer to a failure flag next
+    maps: Sequence[TensorMap]  # it takes them last, all in one parameter
     shared_bytes: int
     dynamic_bytes: int  # of that, which each launch must ask for
     alignments: Mapping[Source, int]  # in bytes, for the buffers that need more than an element's
@@ -63,7 +65,9 @@ class _Writer:
         self._variables: dict[ir.Var, Text] = {}
         loops = (x for x in ir.statements(launch.body) if isinstance(x, ir.For))
         self._unrolled = {x.var for x in loops if x.kind is ir.LoopKind.UNROLLED}
-        self._alignments: dict[Source, int] = {}
+        maps = map(TensorMap.of, ir.statements(launch.body))
+        self._maps = list(dict.fromkeys(x for x in maps if x))
+        self._alignments: dict[Source, int] = {x.source: CHUNK_BYTES for x in self._maps}
         for stmt in ir.statements(launch.body):
             self._note_needs(stmt)
 
@@ -79,6 +83,8 @@ class _Writer:
         launch, params = self._launch, self._params()
         checks, written = any(map(visit.is_check, self._nodes)), visit.sources_written(launch.body)
         listed = [self._param(x, x in written) for x in params] + [f"int *{FAILED}"] * checks
+        if self._maps:
+            listed.append(f"const __grid_constant__ lw_tensor_maps<{len(self._maps)}> lw_maps")
         scope, lines = self._scope, []
         for kind, var in launch.variables.items():
             scope = scope.loop(var, launch.extents[kind]).assume(var < 2**31 - 2)
@@ -104,7 +110,7 @@ class _Writer:
         ]
         source = "\n".join([*head, *indented(lines), "}\n"])
         return DeviceKernel(
-            name, source, launch, params, checks, total, dynamic_bytes, self._alignments
+            name, source, launch, params, checks, self._maps, total, dynamic_bytes, self._alignments
         )
 
     def _params(self) -> list[Source | ir.Var]:
@@ -214,6 +220,8 @@ class _Writer:
         options = f"<{', '.join(map(str, stmt.options))}>" * bool(stmt.options)
         addresses = [(x.source, self._addends(x.indices[0])) for x in stmt.places]
         listed = [self._names(x, x.name) + " + ({})" * len(parts) for x, parts in addresses]
+        if described := TensorMap.of(stmt):
+            listed[-1] = f"lw_maps.words[{self._maps.index(described)}]"
         template = f"lw_{stmt.name}{options}({', '.join(listed + ['{}'] * len(stmt.values))});"
         offsets = (part for _, parts in addresses for part in parts)
         return self._line(template, scope, *offsets, *stmt.values)

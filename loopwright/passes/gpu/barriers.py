@@ -75,5 +75,10 @@ def _with_barriers(launch: Launch) -> Stmt:
 
 def _fenced(stmt: Stmt) -> Stmt:
     """Adds the fence without which `wgmma` may not see what was stored before a barrier."""
-    is_barrier = isinstance(stmt, ir.Barrier)
-    return block([ir.Instruction("fence_shared"), stmt]) if is_barrier else map_parts(stmt, _fenced)
+    inside = list(statements(stmt))
+    if not any(isinstance(x, ir.Barrier) for x in inside):
+        return stmt
+    stored = (x.target for x in inside if isinstance(x, ir.Store))
+    if any(isinstance(x, ir.Buffer) and x.is_shared for x in stored):
+        return map_parts(stmt, _fenced)
+    return block([ir.Instruction("fence_shared"), stmt])

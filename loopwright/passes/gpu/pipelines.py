@@ -6,9 +6,9 @@
         tile[(k + ahead) % stages] = source(k + ahead)
         use(tile[k % stages])
 
-The code generator makes the copies into a pipelined buffer asynchronous. Any other fetch is split
-in two: it loads into registers before the use, and stores them after it. A fetch that reads
-anything else that the iteration writes is left as it is.
+The code generator makes the copies into a pipelined buffer asynchronous, unless `tile_copies` takes
+them. Any other fetch is split in two: it loads into registers before the use, and stores them after
+it. A fetch that reads anything else that the iteration writes is left as it is.
 
 If the use is only a `wgmma`, it is left running into the next iteration. That takes one stage.
 """
@@ -24,7 +24,9 @@ from loopwright.ir.expr import Expr, Source, as_int, index
 from loopwright.ir.stmt import NOTHING, Function, LoopKind, Memory, Stmt, block, branch
 from loopwright.ir.visit import allocated, map_accesses, map_buffers, sources_read, sources_written
 from loopwright.passes.gpu.launches import Launch, has_role, map_launches, results
+from loopwright.passes.gpu.tile_copies import tile_copies
 from loopwright.target import Target
+from loopwright.target.gpus import Gpu
 
 _MAX_PREFETCHED_BYTES = 256  # of one tile, in one thread's registers
 _SMALLEST_COPY = 4  # bytes
@@ -32,17 +34,17 @@ _SMALLEST_COPY = 4  # bytes
 
 def pipeline_fetches(function: Function, target: Target) -> Function:
     """Software-pipelines each loop that allocates a double-buffered or a pipelined tile."""
-    can_copy = bool(target.gpu and target.gpu.has_async_copies)
 
-    def visit(stmt: Stmt, is_repeated: bool) -> Stmt:
+    def visit(stmt: Stmt, is_repeated: bool, launch: Launch) -> Stmt:
+        assert target.gpu
         repeats = is_repeated or isinstance(stmt, ir.For)
-        stmt = ir.map_parts(stmt, lambda child: visit(child, repeats))
+        stmt = ir.map_parts(stmt, lambda child: visit(child, repeats, launch))
         if isinstance(stmt, ir.For) and isinstance(stmt.body, ir.Block):
-            return _pipelined(stmt, stmt.body, is_repeated, can_copy)
+            return _pipelined(stmt, stmt.body, is_repeated, launch, target.gpu)
         return stmt
 
     def pipelined(launch: Launch) -> Stmt:
-        body = visit(launch.body, False)
+        body = visit(launch.body, False, launch)
         left_over = (x for x in allocated(body) if x.stages > 1)  # nothing waits for their copies
         plain: dict[Source, ir.Buffer] = {
             x: replace(x, memory=Memory.SHARED, stages=1) for x in left_over
@@ -52,18 +54,21 @@ def pipeline_fetches(function: Function, target: Target) -> Function:
     return map_launches(function, pipelined)
 
 
-def _pipelined(loop: ir.For, body: ir.Block, is_repeated: bool, can_copy: bool) -> Stmt:
+def _pipelined(loop: ir.For, body: ir.Block, is_repeated: bool, launch: Launch, gpu: Gpu) -> Stmt:
     if not (fetches := _early_fetches(body)):
         return loop
     filled = {buffer: fetch for fetch in fetches for buffer in results(fetch)}
     tiles = [x.buffer for x in body.allocations if x.buffer in filled]
-    copies = [filled[x] for x in tiles if x.stages > 1 and can_copy and _is_copy(filled[x])]
+    copies = [filled[x] for x in tiles if x.stages > 1 and gpu.has_async_copies]
+    copies = list(filter(_is_copy, copies))
+    boxes = tile_copies(copies, launch) if gpu.has_tile_copies and not is_repeated else None
+    tiles += [boxes.arrival] if boxes else []
     stages = max(2, *(x.stages for x in tiles))
     rings: dict[Source, ir.Buffer] = {
         x: replace(
             x,
             extents=(index(stages), *x.extents),
-            memory=Memory.PIPELINED if filled[x] in copies else Memory.SHARED,
+            memory=Memory.PIPELINED if filled.get(x) in copies else Memory.SHARED,
             stages=1,
         )
         for x in tiles
@@ -84,30 +89,30 @@ def _pipelined(loop: ir.For, body: ir.Block, is_repeated: bool, can_copy: bool) 
     if stages > 2 and not kept and (overlapped := _left_running(use)):
         use, finish = overlapped
     ahead, early = stages - 1 - bool(finish), ir.Var(INDEX, "early")
-    parts = [(x.body, NOTHING, None) if x in copies else _split_fetch(x.body) for x in fetches]
+    started = [boxes.start] if boxes else [x.body for x in copies]
+    others = [x.body for x in fetches if x not in copies]
+    parts = list(map(_split_fetch, others))
     commit, wait = (
-        ir.Instruction(*x) if copies else NOTHING
+        ir.Instruction(*x) if copies and not boxes else NOTHING
         for x in (("commit_copies", ()), ("await_copies", (ahead - 1,)))
     )
     steps = [
         wait,
         ir.Barrier(),
-        fetching([start for start, _, _ in parts], loop.var + ahead),
+        fetching(started + [start for start, _, _ in parts], loop.var + ahead),
         commit,
-        at(use, loop.var),
+        at(block([boxes.wait(loop.var // stages) if boxes else NOTHING, use]), loop.var),
         fetching([end for _, end, _ in parts], loop.var + ahead),
     ]
     kept += (ir.Allocation(buffer) for _, _, buffer in parts if buffer)
-    first = block([fetching([fetch.body for fetch in fetches], early), commit])
-    return block(
-        [
-            ir.Barrier() if is_repeated else NOTHING,
-            ir.For(early, index(ahead), LoopKind.SERIAL, first),
-            replace(loop, body=block(steps, kept)),
-            *finish,
-        ],
-        map(ir.Allocation, rings.values()),
-    )
+    before: list[Stmt] = [ir.Barrier()] if is_repeated else []
+    if boxes:  # the others first touch an arrival after the loop's barrier
+        stage = ir.Var(INDEX, "stage")
+        before.append(ir.For(stage, index(stages), LoopKind.UNROLLED, at(boxes.prepare, stage)))
+    first = block([fetching(started + others, early), commit])
+    before.append(ir.For(early, index(ahead), LoopKind.SERIAL, first))
+    whole = [*before, replace(loop, body=block(steps, kept)), *finish]
+    return block(whole, map(ir.Allocation, rings.values()))
 
 
 def _early_fetches(body: ir.Block) -> list[ir.Section]:

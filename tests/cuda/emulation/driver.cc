@@ -180,7 +180,7 @@ CUresult emulate(const CUfunc_st &function, Launch launch) {
   for (int n = 0; n < launch.argument_count; ++n) {
     auto &argument = launch.arguments[n];
     argument.buffer = -1;
-    if (function.kinds[n] != 'p' || !argument.bits) continue;
+    if (tolower(function.kinds[n]) != 'p' || !argument.bits) continue;
     auto found = holding(argument.bits, 0);
     if (found == memory.end() || found->second.context != function.context) return CUDA_ERROR_ILLEGAL_ADDRESS;
     Bytes *bytes = &found->second.bytes;
@@ -513,7 +513,11 @@ static CUresult make_step(const CUDA_KERNEL_NODE_PARAMS &given, Step *step) {
   *step = [] {};
   if (is_idle) DONE;
   auto launch = std::make_shared<Launch>(Launch{function->number, int(function->kinds.size()), 0, {gx, gy, gz}, {bx, by, bz}, shared});
-  for (int n = 0; n < launch->argument_count; ++n) memcpy(&launch->arguments[n].bits, params[n], 8);
+  const char *word = nullptr;
+  for (int n = 0; n < launch->argument_count; ++n) {
+    word = isupper(function->kinds[n]) ? word + 8 : (const char *)*params++;
+    memcpy(&launch->arguments[n].bits, word, 8);
+  }
   *step = [launch, function = function] {
     if (!function->context->failure) function->context->failure = emulate(*function, *launch);
   };
@@ -528,6 +532,24 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
   if (is_idle) DONE;
   ++launches;
   return queue(stream, step);
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *array,
+                                const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+  IN_CONTEXT;
+  REQUIRE(rank == 5 && type <= 4 && swizzle >= 1 && swizzle <= 3 && !interleave && !fill, NOT_SUPPORTED);
+  TensorMap own = {(const char *)array, (int[]){1, 2, 4, 4, 8}[type], 16 << swizzle};
+  REQUIRE(uintptr_t(map) % 64 == 0 && uintptr_t(array) % 16 == 0, INVALID_VALUE);
+  REQUIRE(box[0] * own.element_bytes == own.swizzle_bytes, NOT_SUPPORTED);
+  for (int n = 0; n < 5; ++n) {
+    REQUIRE(extents[n] && extents[n] < 1u << 31 && box[n] && box[n] <= 256 && steps[n] == 1, INVALID_VALUE);
+    REQUIRE(!n || (strides[n - 1] % 16 == 0 && strides[n - 1] < 1ull << 40), INVALID_VALUE);
+    own.extents[n] = extents[n], own.box[n] = box[n], own.strides[n] = n ? strides[n - 1] : own.element_bytes;
+  }
+  memcpy(map, &own, sizeof own);
+  DONE;
 }
 
 static bool has_node(CUgraph graph, CUgraphNode node) {

@@ -1,7 +1,7 @@
 // The PTX instructions that kernels write as inline assembly, as the PTX manual describes them.
 //
 // What is asynchronous happens as late as it may. A copy spoils its destination at once, and fills
-// it only when its thread waits. A wgmma writes its sums only then too, and its operands must not
+// it only when a thread waits. A wgmma writes its sums only then too, and its operands must not
 // change meanwhile. So a missing wait or a missing stage gives a wrong answer or a fault.
 #include <sanitizer/asan_interface.h>
 #include <stdint.h>
@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "emulation.h"
+#include "launch.h"
 
 extern char __start_block_memory[] __attribute__((weak));
 
@@ -26,6 +27,11 @@ using Group = vector<ptx::Operand>;  // one operand, or those between braces
 const uint32_t DYNAMIC_START = 1024, STATIC_START = 1 << 24;
 
 struct Copy { char *to; const char *from; int bytes, read; };
+struct Box { uint32_t to; TensorMap map; int corner[5], bytes; };
+struct Arrival {  // an mbarrier that one thread arrives at
+  int phase = 0, expected = -1;
+  vector<Box> boxes;
+};
 struct Product {
   vector<float *> sums;
   vector<float> left;  // this thread's two rows, if they came in registers
@@ -54,6 +60,7 @@ struct Thread {
 
 vector<Thread> threads;
 std::map<std::tuple<int, int>, unsigned> banks_written;  // by a quarter of a warp, in its nth copy
+std::map<uint32_t, Arrival> arrivals;
 long conflicts;
 
 Thread &own() { return threads[own_thread()]; }
@@ -144,6 +151,44 @@ void finish_copy(const Copy &copy) {
   own().has_fenced_shared = false;
 }
 
+Arrival &arrival_at(uint32_t address) {
+  if (!arrivals.count(address)) fault("an mbarrier is not initialized");
+  return arrivals[address];
+}
+
+void start_box(const ptx::Operand *x) {
+  Box box = {uint32_t(x[0].bits), *(const TensorMap *)x[1].bits};
+  box.bytes = box.map.element_bytes;
+  for (int n = 0; n < 5; ++n) box.corner[n] = x[2 + n].bits, box.bytes *= box.map.box[n];
+  if (box.to % (8 * box.map.swizzle_bytes) || box.corner[0] * box.map.element_bytes % 16) fault("a box is not aligned");
+  for (int at = 0; at < box.bytes; at += 16) memset(shared(box.to + at, 16), 0x7D, 16);
+  arrival_at(x[7].bits).boxes.push_back(box);
+}
+
+void finish_box(const Box &box) {
+  const TensorMap &map = box.map;
+  for (uint32_t at = box.to; at < box.to + box.bytes; at += map.element_bytes) {
+    long long offset = 0;
+    bool is_inside = true;
+    for (int n = 0, rest = (at - box.to) / map.element_bytes; n < 5; rest /= map.box[n++]) {
+      int position = box.corner[n] + rest % map.box[n];
+      is_inside &= position >= 0 && position < map.extents[n];
+      offset += position * map.strides[n];
+    }
+    char *to = shared(at ^ (at >> 7) % (map.swizzle_bytes / 16) << 4, map.element_bytes);
+    if (is_inside) require_valid(map.array + offset, map.element_bytes, map.element_bytes);
+    is_inside ? memcpy(to, map.array + offset, map.element_bytes) : memset(to, 0, map.element_bytes);
+  }
+}
+
+// Nothing else runs meanwhile, so a barrier must have come between the copies and this wait.
+void await_phase(Arrival &arrival, int parity) {
+  if (arrival.phase % 2 != parity) return;
+  for (Box &box : arrival.boxes) finish_box(box), arrival.expected -= box.bytes;
+  if (arrival.expected) fault("an mbarrier gets other bytes than it expects");
+  arrival = {arrival.phase + 1};
+}
+
 // Reads element (line, k) of the matrix that a descriptor describes.
 float described(uint64_t descriptor, bool is_transposed, bool is_bfloat, int line, int k) {
   auto field = [&](int at) { return uint32_t(descriptor >> at & 0x3FFF) << 4; };
@@ -217,6 +262,9 @@ unsigned long long __cvta_generic_to_shared(const void *place) {
 void ptx::run(const char *text, std::initializer_list<Operand> operands) {
   static std::map<const char *, Parsed> known;
   if (!*text) return;
+  const Operand *given = operands.begin();
+  if (strstr(text, "mbarrier.try_wait.parity")) return await_phase(arrival_at(given[1].bits), given[2].bits), void(*(unsigned *)given[0].place = 1);
+  if (strstr(text, "cp.async.bulk.tensor.5d")) return start_box(given);
   if (!known.count(text)) known[text] = parse(text);
   const auto &[opcode, words, parts] = known[text];
   vector<Group> x;
@@ -232,6 +280,8 @@ void ptx::run(const char *text, std::initializer_list<Operand> operands) {
   else if (is("cp.async.cg.shared.global") || is("cp.async.ca.shared.global")) start_copy(x);
   else if (is("cp.async.commit_group")) own().copies.commit();
   else if (is("cp.async.wait_group")) own().copies.wait(x[0][0].bits, finish_copy);
+  else if (is("mbarrier.init")) shared(x[0][0].bits, 8), arrivals[x[0][0].bits] = {};
+  else if (is("mbarrier.arrive.expect_tx")) arrival_at(x[1][0].bits).expected += 1 + x[2][0].bits;
   else if (is("fence.proxy.async")) own().has_fenced_shared = true;
   else if (is("wgmma.fence")) own().has_fenced_registers = true;
   else if (is("wgmma.mma_async.sync.aligned.m64")) start_product(words[6], x);
@@ -248,9 +298,12 @@ void ptx::run(const char *text, std::initializer_list<Operand> operands) {
 void ptx::begin_block(int count) {
   threads.assign(count, Thread());
   banks_written.clear();
+  arrivals.clear();
 }
 
 void ptx::end_block() {
+  for (auto &[address, arrival] : arrivals)
+    if (arrival.boxes.size()) fault("nothing waits for a box");
   for (Thread &x : threads) {
     x.products.commit();
     x.products.wait(0, [](const Product &) { fault("nothing waits for a wgmma"); });
