@@ -31,6 +31,7 @@ def command_line():
     add("--report", type=Path, help="a file for the Markdown table, written after each row")
     add("--rounds", type=positive, help="of timing for each row: 15, or 1 in a rehearsal")
     add("--jobs", type=positive, default=min(cores, 16), help="rows that compile at once")
+    add("--tune", type=positive, default=0, help="seconds for each row, which then runs alone")
     add("--rehearse", action="store_true", help="tiny sizes, with PyTorch on the CPU")
     return parser
 
@@ -62,6 +63,7 @@ def main():
     options = parser.parse_args()
     options.end = start + options.seconds
     options.rounds = options.rounds or (1 if options.rehearse else 15)
+    options.jobs = 1 if options.tune else options.jobs
 
     import torch  # here, so that its seconds count against the deadline
 
@@ -86,7 +88,7 @@ def main():
         print(f"{time.monotonic() - start:3.0f} s", report.line(outcome), file=sys.stderr)
 
     save()
-    limits = {name: row.prepare_seconds for name, row in ROWS.items()}
+    limits = {name: row.prepare_seconds + options.tune for name, row in ROWS.items()}
     stopped_by = asyncio.run(until_signalled(batches.run(outcomes, limits, options, publish)))
     save()
     print(report.markdown(outcomes), end="")

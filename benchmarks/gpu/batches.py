@@ -39,7 +39,8 @@ async def run(outcomes, limits, options, publish):
             processes = {}
             for outcome in batch:
                 limit = now + limits[outcome.name]
-                request = [outcome.name, options.rehearse, options.rounds, min(limit, cutoff)]
+                request = [outcome.name, options.rehearse, options.rounds, options.tune]
+                request.append(min(limit, cutoff))
                 processes[await stack.enter_async_context(_started(outcome, request))] = limit
             await asyncio.gather(*(x.follow(limit, cutoff) for x, limit in processes.items()))
             for process in processes:

@@ -33,14 +33,14 @@ class Race:
         self._row, self._place, self._tell = row, place, tell
         self._calls, self._notes = {}, []
 
-    def prepare(self, until):
+    def prepare(self, until, tuning):
         """Other rows do this at the same time, so none of our kernels runs yet."""
         row, place = self._row, self._place
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         versions = f"PyTorch {torch.__version__}, Loopwright {lw.__version__}"
         self._tell(machine=f"{place.describe()}; {versions}", stage=f"compiling with {OURS}")
-        problem = row.problem(place.device, "cuda")
+        problem = row.problem(place.device, "cuda", tuning)
         seconds = {OURS: problem.compile_seconds}
         self._tell(compile_seconds=seconds, stage="computing the answer in float64")
         self._expected = problem.exact(*problem.inputs)
@@ -130,7 +130,7 @@ def _explained(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
-def main(name, rehearse, rounds, until):
+def main(name, rehearse, rounds, tuning, until):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
     faulthandler.enable()
@@ -145,7 +145,7 @@ def main(name, rehearse, rounds, until):
         else Race(row, arrays.Shared(), tell)
     )
     try:
-        race.prepare(until)
+        race.prepare(until, tuning)
         if sys.stdin.readline():
             race.run(rounds)
     except Exception as error:

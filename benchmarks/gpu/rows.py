@@ -52,14 +52,17 @@ class Operator:
 
         return replace(self, shapes=shrink(self.shapes), weights=shrink(self.weights))
 
-    def problem(self, device, target):
+    def problem(self, device, target, tuning):
         dtype = getattr(torch, self.dtype)
         inputs = [self.draw(x, device=device).to(dtype) for x in self.shapes]
         weights = [(torch.randn(x, device=device) / 16).to(dtype) for x in self.weights]
         tensors = [te.placeholder(x, self.dtype, f"X{n}") for n, x in enumerate(self.shapes)]
         constants = [te.constant(to_numpy(x), name=f"W{n}") for n, x in enumerate(weights)]
+        args = [*tensors, self.ours(*tensors, *constants)]
+        if tuning:
+            lw.autotune.tune(args, target, tuning, progress=False)
         start = time.perf_counter()
-        module = lw.compile([*tensors, self.ours(*tensors, *constants)], target)
+        module = lw.compile(args, target)
         seconds, function = time.perf_counter() - start, self.peer
 
         def peer(*given):
@@ -86,11 +89,13 @@ class Model:
     def shrunk(self):
         return replace(self, make=self.make_small)
 
-    def problem(self, device, target):
+    def problem(self, device, target, tuning):
         model, inputs = self.make()
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             torch.onnx.export(model.eval(), tuple(inputs), path, dynamo=True, verbose=False)
+            if tuning:
+                lw.from_onnx(path).tune(target, seconds=tuning, progress=False)
             start = time.perf_counter()
             executable = lw.from_onnx(path).compile(target)
             seconds = time.perf_counter() - start
