@@ -43,6 +43,7 @@ def assert_fused_and_right(args, arrays, wanted, target="cuda", count=2):
         ((70, 150, 24, 40), "float16", False),
         ((131, 77, 20, 17), "bfloat16", True),
         ((17, 19, 16, 16), "float16", True),
+        ((65, 32, 16, 16), "float16", False),
         ((50, 45, 20, 24), "float32", True),
     ],
 )
@@ -144,6 +145,33 @@ def test_it_allocates_nothing_quadratic(arch):
         int(x.split()[0]) for x in kernel.get_source("cu").split(": ")[1:] if " blocks" in x[:20]
     ]
     assert max(blocks) <= 8 * 16384 // 64
+
+
+def test_heads_may_share_their_keys_and_values():
+    (Q, *_), (q, *_) = operands(64, 40, heads=(2, 3))
+    (_, K, V), (_, k, v) = operands(64, 40, heads=(2, 1))
+    assert_fused_and_right([Q, K, V, ops.attention(Q, K, V)], [q, k, v], exact([q, k, v]), count=1)
+
+
+@pytest.mark.parametrize(
+    ("head", "dtype", "arch"), [(40, "float16", "sm_90"), (256, "float32", "sm_75")]
+)
+def test_a_symbolic_length_goes_with_any_head(head, dtype, arch):
+    Q, K, V = (te.placeholder((2, n, head), dtype) for n in (te.var("n"), 19, 19))
+    kernel = lw.compile(args := [Q, K, V, ops.attention(Q, K, V)], f"cuda -arch={arch}")
+    assert "lw_exp2_flushed" in kernel.get_source("cu")
+    _, arrays = operands(33, 19, head, head, dtype)
+    got = call(kernel, args, *arrays, shapes=[arrays[0].shape])
+    np.testing.assert_allclose(got, exact(arrays), 1e-3, 2e-5)
+
+
+def test_what_cannot_be_one_kernel_is_several():
+    tensors, arrays = operands(32, 32)
+    Result = ops.attention(*tensors)
+    args = [*tensors, *te.compute(Result.shape, lambda *i: (Result[i], Result[i] * 2))]
+    outputs = [np.empty((2, 32, 32), "f2") for _ in range(2)]
+    lw.compile(args, "cuda")(*arrays, *outputs)
+    np.testing.assert_allclose(outputs, [exact(arrays), 2 * exact(arrays)], 2e-3, 1e-4)
 
 
 def test_the_loops_mean_the_same_in_the_interpreter():

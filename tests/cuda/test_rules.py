@@ -31,7 +31,7 @@ def test_nothing_spills_and_products_load_128_bits(workload, arch):
     assert f".target {arch}" in ptx
     if workload.name.startswith("matmul") and workload.inputs[0] != (64, 64):
         spaces = set(re.findall(r"ld\.(global|shared)\S*\.(?:v4\.[fbu]32|v2\.[bu]64)", ptx))
-        spaces |= {"global"} if "cp.async.cg" in ptx else set()
+        spaces |= {"global"} if re.search(r"cp\.async\.(cg|bulk)", ptx) else set()
         assert "global" in spaces if workload.inputs[0][-1] % 4 == 0 else spaces == {"shared"}
         assert ("mma.sync" in ptx) == (workload.dtype == "float16")
 

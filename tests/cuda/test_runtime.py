@@ -258,7 +258,7 @@ ONLY_AT_THE_ENDS |= {"cuCtxSynchronize", "cuMemFree_v2", "cuDriverGetVersion", "
 
 def test_a_failure_in_any_driver_call_is_reported_and_passes(count, monkeypatch):
     kernel, (at, out) = checking_kernel()
-    names = set(re.findall(r"@(cu(?!Graph)\w+)\.at =", runtime_source()))  # see test_replay.py
+    names = set(re.findall(r"@(cu(?!Graph|Tensor)\w+)\.at =", runtime_source()))  # it has none
     for name in sorted(names - ONLY_AT_THE_ENDS):
         kernel = pickle.loads(pickle.dumps(kernel))  # one that is yet to be loaded
         arrays = LikeCupy(at), LikeCupy(out, offset=4)

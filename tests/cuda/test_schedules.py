@@ -38,7 +38,7 @@ def test_virtual_threads_over_shared_and_local_tiles(sizes, doubled):
 def test_a_tile_is_fetched_once_for_all_virtual_threads_between_two_barriers():
     args = matmul(64, 24, 32)
     text = source(classic_matmul(*args), args)
-    assert (text.count("&A["), text.count("__syncthreads")) == (1, 2)
+    assert (text.count(", A + "), text.count("__syncthreads")) == (1, 2)
     assert "A_shared[256]" in text
     assert "A_shared_local[8]" in text  # it differs along one of the two virtual directions
 
@@ -244,7 +244,9 @@ def vectorized_copy(shape, dtype, begin, lanes):
 def test_an_access_is_as_wide_as_its_alignment_allows(shape, dtype, begin, widths):
     s, args = vectorized_copy(shape, dtype, begin, 8)
     copies = re.findall(r"lw_copy<(\d+)>(.*)", source(s, args))
-    assert {name: int(n) for n, rest in copies for name in re.findall(r"&(\w)\[", rest)} == widths
+    assert {
+        name: int(n) for n, rest in copies for name in re.findall(r"\b([AB])(?: \+|[,)])", rest)
+    } == widths
     a = np.random.default_rng(0).integers(
         0, 120, (shape[0], shape[1] * np.dtype(dtype).itemsize), "u1"
     )

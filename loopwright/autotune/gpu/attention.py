@@ -6,9 +6,9 @@ tile at a time. Each warp has its rows' scores and sums in registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from loopwright.autotune.analysis.loops import fuse, reorder
 from loopwright.autotune.analysis.sketch import Knobs, Replay
@@ -25,7 +25,7 @@ from loopwright.autotune.gpu.copies import (
 from loopwright.autotune.gpu.estimate import Launch, Work, matrix_work
 from loopwright.autotune.gpu.operands import Operand, Product, operand_of
 from loopwright.autotune.gpu.rule import X, Y
-from loopwright.ir.expr import Axis, as_int
+from loopwright.ir.expr import Axis, Expr, as_int
 from loopwright.ir.masks import unmasked
 from loopwright.ir.tensor import Compute
 from loopwright.ir.visit import loads
@@ -34,7 +34,9 @@ from loopwright.schedule.intrinsics.wmma import MatrixProduct
 from loopwright.schedule.primitives.online import ONLINE
 from loopwright.target.gpus import Gpu
 
+_T = TypeVar("_T")
 _WIDEST = 256  # of a head
+_MOST_UNROLLED = 4096  # multiply-adds of one thread for a tile of values, with no tensor cores
 _CACHED_BYTES = 16 << 20  # of the keys and values of the heads that should run at once
 
 
@@ -54,45 +56,55 @@ class Attention(NamedTuple):
         if node is None or node.combiner is not ONLINE:
             return None
         masks, (score, _, value) = unmasked(node)
-        own = (x for x in loads(score) if program.readers[program.schedule[x.source]] == [stage])  # type: ignore[index]
-        read = [x for x in own if _is_reduction(program.schedule[x.source])]  # type: ignore[index]
-        if len(read) != 1:
+        if not (found := _scores(program, stage, score, node.axes[0])):
             return None
-        producer = program.schedule[read[0].source]  # type: ignore[index]
-        if producer in program.schedule.output_stages or producer not in program.stages:
+        (scores, side, queries), axes = found, list(enumerate(stage.op.axis))
+        rows = [n for n, x in axes if x is queries and x not in value.variables]
+        columns = [n for n, x in axes if x not in score.variables and analysis.extents[n] > 1]
+        packable = (x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can)
+        stored = [x for x in packable if x.loads[0].astype(value.type) is value]
+        if not (rows and stored and len(columns) == 1) or columns[0] in analysis.symbolic:
             return None
-        scores = Product.of(StageAnalysis(program, producer, producer.op))
-        if not scores or len(scores.depth) + sum(map(len, scores.sides)) != 3:
+        if not all(16 <= n <= _WIDEST for n in (analysis.extents[columns[0]], scores.shape[2])):
             return None
-        sides = [read[0].indices[n] for (n,) in scores.sides]
-        side = int(sides[0] is node.axes[0])
-        numbers = {axis: n for n, axis in enumerate(stage.op.axis)}
-        columns = [
-            n for x, n in numbers.items() if x not in score.variables and analysis.extents[n] > 1
-        ]
-        found = [x for x, can in zip(analysis.operands, analysis.can_pack, strict=True) if can]
-        found = [x for x in found if x.loads[0].astype(value.type) is value]
-        rows = numbers.get(sides[side])
-        if sides[1 - side] is not node.axes[0] or rows is None or len(columns) != 1 or not found:
-            return None
-        others = (i for n, i in enumerate(read[0].indices) if (n,) not in scores.sides)
-        is_apart = all(i.variables.isdisjoint(sides) for i in others)
-        is_fixed = columns[0] not in analysis.symbolic and not scores.analysis.symbolic & set(
-            scores.depth
-        )
-        widths = analysis.extents[columns[0]], scores.shape[2]
-        if sides[side] in value.variables or not (
-            is_apart and is_fixed and min(widths) >= 16 and max(widths) <= _WIDEST
-        ):
-            return None
-        values = operand_of(analysis, found[0], 1, (columns[0],), analysis.reduce_axes)
-        return Attention(analysis, rows, columns[0], values, scores, side, bool(masks))
+        values = operand_of(analysis, stored[0], 1, (columns[0],), analysis.reduce_axes)
+        return Attention(analysis, rows[0], columns[0], values, scores, side, bool(masks))
+
+    def queries_first(self, pair: Sequence[_T]) -> tuple[_T, _T]:
+        return pair[self.queries_side], pair[1 - self.queries_side]
 
     def rules(self, gpu: Gpu) -> Iterator[AttentionRule]:
         for smallest in self.scores.intrinsics(gpu):
-            queries = self.analysis.extents[self.rows]
-            if self.values.access.tensor.type is smallest.types[0] and smallest.types[0].is_float:
-                yield from [AttentionRule(self, gpu, smallest)] * (queries >= smallest.rows)
+            dtype, rule = smallest.types[0], AttentionRule(self, gpu, smallest)
+            is_long = self.analysis.extents[self.rows] >= smallest.rows
+            if self.values.access.tensor.type is dtype and dtype.is_float and is_long and rule.fits:
+                yield rule
+
+
+def _scores(
+    program: ProgramAnalysis, stage: Stage, score: Expr, keys: Axis
+) -> tuple[Product, int, Expr] | None:
+    """Finds the product that only `stage` reads. Returns it, its side of queries, and their index.
+
+    Any other axis of a side is taken for a batch: it has the heads that share their keys.
+    """
+    read = {x: program.schedule[x.source] for x in loads(score)}  # type: ignore[index]
+    own = [x for x, its in read.items() if program.readers[its] == [stage] and _is_reduction(its)]
+    if len(own) != 1:
+        return None
+    indices, producer = own[0].indices, read[own[0]]
+    if producer in program.schedule.output_stages or producer not in program.stages:
+        return None
+    scores = Product.of(StageAnalysis(program, producer, producer.op))
+    if not scores or len(scores.depth) != 1 or scores.depth[0] in scores.analysis.symbolic:
+        return None
+    scores = scores.with_sides((scores.sides[0][-1:], scores.sides[1][-1:]))
+    sides = [indices[n] for (n,) in scores.sides]
+    batch = (x for n, x in enumerate(indices) if (n,) not in scores.sides)
+    if not any(x is keys for x in sides) or any(x.variables & set(sides) for x in batch):
+        return None
+    side = int(sides[0] is keys)
+    return scores, side, sides[side]
 
 
 def _is_reduction(stage: Stage) -> bool:
@@ -113,9 +125,9 @@ class AttentionRule:
         self._queries, self._keys = analysis.extents[attention.rows], analysis.extents[-1]
         widths = attention.scores.shape[2], analysis.extents[attention.columns]
         self._depth, self._width = (ceil(n / 16) * 16 for n in widths)
-        self._line_bytes = (self._depth + self._width) * smallest.types[
-            0
-        ].bytes  # a key and a value
+        size = smallest.types[0].bytes
+        self._line_bytes = (self._depth + self._width) * size  # a key and a value
+        self._least = AttentionPlan(workers=1, rows=smallest.rows, keys=16, stages=1)
         self.knobs: Knobs = {
             "workers": (1, 2) if smallest.is_by_group else (4, 8, 2, 1),
             "rows": (64,) if smallest.is_by_group else (16, 32),
@@ -128,12 +140,23 @@ class AttentionRule:
         rows, keys = min(choice["rows"], queries), min(choice["keys"], keys)
         workers = min(choice["workers"], ceil(queries / rows))
         plan = AttentionPlan(workers, rows, keys, choice["stages"] if keys < self._keys else 1)
-        while self._shared_bytes(plan) > self._gpu.shared_bytes:
+        while not self._has_room(plan):
             if plan.keys > 16:
                 plan = plan._replace(keys=ceil(plan.keys / 32) * 16)
-            else:
+            elif plan.workers > 1:
                 plan = plan._replace(workers=ceil(plan.workers / 2), stages=min(plan.stages, 2))
+            else:
+                return self._least
         return plan
+
+    @property
+    def fits(self) -> bool:
+        return self._has_room(self._least)
+
+    def _has_room(self, plan: AttentionPlan) -> bool:
+        steps = plan.rows * plan.keys * self._width // self._smallest.threads
+        is_short = self._smallest.uses_tensor_cores or steps <= _MOST_UNROLLED
+        return is_short and self._shared_bytes(plan) <= self._gpu.shared_bytes
 
     def launches(self, plan: AttentionPlan) -> list[Launch]:
         attention, threads = self._attention, self._smallest.threads
@@ -149,20 +172,22 @@ class AttentionRule:
         fetching = 6 * tile / 16 / threads / plan.workers
         pieces = 1 + self._smallest.uses_tensor_cores
         work = Work(*(x + pieces * y for x, y in zip(first, second, strict=True)))
+        spare = 24 + first.registers + 1.6 * max(scores + sums - 96, 0)
+        step = scores * each + sums + work.instructions + fetching + 200
         launch = Launch(
             blocks,
             threads * plan.workers,
-            rounds * (scores * each + sums + work.instructions + fetching + 200) + 10 * sums,
-            3 + rounds / (1 + 2 * (plan.stages - 1)),
-            blocks * rounds * tile,
-            4 * analysis.output.size,
-            ceil(24 + 1.25 * scores + sums + first.registers + 1.6 * max(scores + sums - 96, 0)),
-            self._shared_bytes(plan),
-            rounds * (work.wavefronts + fetching),
-            rounds * plan.workers * work.matrix_cycles,
-            rounds * 3 * (1 + self._smallest.is_by_group * plan.workers),
-            True,
-            1 + attention.is_masked,
+            instructions=rounds * step + 10 * sums,
+            round_trips=3 + rounds / (1 + 2 * (plan.stages - 1)),
+            cache_bytes=blocks * rounds * tile,
+            memory_bytes=4 * analysis.output.size,
+            registers=ceil(1.25 * scores + sums + spare),
+            shared_bytes=self._shared_bytes(plan),
+            wavefronts=rounds * (work.wavefronts + fetching),
+            matrix_cycles=rounds * plan.workers * work.matrix_cycles,
+            barriers=rounds * 3 * (1 + self._smallest.is_by_group * plan.workers),
+            takes_turns=True,
+            unevenness=1 + attention.is_masked,
         )
         return [launch]
 
@@ -190,7 +215,7 @@ class AttentionRule:
         scores = replay.stages[attention.scores.analysis.stage]
         queries, own_keys = self._schedule_scores(scores, first, replay)
         scores.compute_at(stage, step)
-        operands = attention.scores.operands[:: 1 - 2 * attention.queries_side]
+        operands = attention.queries_first(attention.scores.operands)
         for copy, operand, where, rank in (
             (queries, operands[0], worker, 3),
             (own_keys, operands[1], step, 2),
@@ -204,13 +229,13 @@ class AttentionRule:
 
     def _schedule_scores(self, stage: Stage, product: MatrixProduct, replay: Replay) -> list[Stage]:
         """Tensorizes the scores, and returns the copies of the queries and of the keys."""
-        scores, order = self._attention.scores, 1 - 2 * self._attention.queries_side
-        sides: list[Axis] = [stage.op.axis[n] for (n,) in scores.sides[::order]]
+        scores, ordered = self._attention.scores, self._attention.queries_first
+        sides: list[Axis] = [stage.op.axis[n] for (n,) in ordered(scores.sides)]
         batch = [(n, x) for n, x in enumerate(stage.op.axis) if x not in set(sides)]
         tiled = [whole_tiles(stage, sides[n], product[2 + n], 16) for n in range(2)]  # type: ignore[arg-type]
         once, depth = whole_tiles(stage, fuse(stage, stage.op.reduce_axis), product.depth, 16)
         copies = []
-        for operand, (block, inside) in zip(scores.operands[::order], tiled, strict=True):
+        for operand, (block, inside) in zip(ordered(scores.operands), tiled, strict=True):
             used = [x for n, x in batch if n in scores.analysis.indexed_by(operand.access)]
             layout = [inside, depth] if operand.along_depth else [depth, inside]
             tensor = replay.tensor(operand.access.tensor)

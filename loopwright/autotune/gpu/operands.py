@@ -59,13 +59,17 @@ class Product(NamedTuple):
         ):
             return None
         sides = max(pairs, key=lambda pair: min(map(analysis.length, pair)))
+        return Product(analysis, sides, depth, ()).with_sides(sides)
+
+    def with_sides(self, sides: tuple[Dimension, Dimension]) -> Product:
+        analysis = self.analysis
         operands = [
-            operand_of(analysis, x, side, sides[side], depth)
+            operand_of(analysis, x, side, sides[side], self.depth)
             for side in range(2)
-            for x in packable
-            if sides[side][-1] in analysis.indexed_by(x)
+            for x, can_pack in zip(analysis.operands, analysis.can_pack, strict=True)
+            if can_pack and sides[side][-1] in analysis.indexed_by(x)
         ]
-        return Product(analysis, sides, depth, operands[:_MOST_STAGED])
+        return self._replace(sides=sides, operands=operands[:_MOST_STAGED])
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -22,6 +22,10 @@ from loopwright.autotune.gpu.scans import ScanRule
 from loopwright.autotune.gpu.scatters import ScatterRule
 from loopwright.autotune.gpu.tensor_cores import TensorCoreRule
 from loopwright.autotune.gpu.transposes import TransposeRule
+from loopwright.driver import lower
+from loopwright.driver.artifacts import pipeline
+from loopwright.errors import ScheduleError
+from loopwright.ir.program import Program
 from loopwright.ir.tensor import Scatter, Tensor
 from loopwright.schedule import Stage, create_schedule
 from loopwright.target.gpus import Gpu
@@ -30,11 +34,30 @@ _RANKED = 6  # options of each kernel
 _MOST_STATISTICS = 8  # in one kernel
 
 
-def gpu_sketches(outputs: Sequence[Tensor], machine: Machine, sizes: Sizes) -> Iterator[Sketch]:
-    """Yields a sketch with row statistics fused into their readers, if any, and one without."""
-    gpu = machine.target.gpu
+def gpu_sketches(program: Program, machine: Machine, sizes: Sizes) -> list[Sketch]:
+    """Returns a sketch with row statistics fused into their readers, if any, and one without."""
+    if ruled := _ruled(program.outputs, machine, sizes, is_online=True):
+        sketches = list(_sketches(*ruled))
+        if not any(map(is_joined, ruled[0].stages)) or _can_lower(sketches[0], program):
+            return sketches
+    plain = _ruled(program.outputs, machine, sizes, is_online=False)
+    assert plain
+    return list(_sketches(*plain))
+
+
+def _can_lower(sketch: Sketch, program: Program) -> bool:
+    """Attention's kernel needs its stages to line up tile for tile, as only lowering can tell."""
+    try:
+        s = sketch.schedule([group.ranking[0] for group in sketch.groups])
+        list(pipeline(lower(s, program.args), sketch.program.machine.target, None))
+    except ScheduleError:
+        return False
+    return True
+
+
+def _sketches(program: ProgramAnalysis, rules: dict[Stage, list[Rule]]) -> Iterator[Sketch]:
+    gpu = program.machine.target.gpu
     assert gpu
-    program, rules = _ruled(outputs, machine, sizes, True) or _ruled(outputs, machine, sizes, False)  # type: ignore[misc]
     unfused = {stage: KernelGroup(stage, own, gpu) for stage, own in rules.items()}
     fused = dict(unfused)
     plain = {x for x, own in rules.items() if isinstance(own[0], ElementwiseRule)}

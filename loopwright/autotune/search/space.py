@@ -144,7 +144,7 @@ class RuleSpace(Space):
             ranks = (sum(bool(n.variables) for n in x.extents) for x in program.tensors)
             likely = max(1 << _LIKELY_BITS // max(*ranks, 1), 1024)
             sizes = work.Sizes(dict.fromkeys(program.sizes, likely) | dict(self.sizes))
-            return [(0, x) for x in gpu_sketches(program.outputs, machine, sizes)]
+            return [(0, x) for x in gpu_sketches(program, machine, sizes)]
         is_allowed = not self._exact and fast_convolution.applies(program.operations)
         tiles, sizes = (0, *fast_convolution.TILES) if is_allowed else (0,), work.Sizes(self.sizes)
         return [(n, x) for n in tiles for x in cpu_sketches(rewritten(program, n), machine, sizes)]

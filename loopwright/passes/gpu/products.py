@@ -34,6 +34,7 @@ from loopwright.schedule.intrinsics.wmma import MatrixProduct
 from loopwright.target.gpus import Gpu
 
 _RUN = 4  # the float32 in one load
+_DEEPEST_UNROLLED = 64
 
 
 def is_group_product(stmt: Stmt) -> bool:
@@ -178,7 +179,10 @@ class _Selector:
         update = unrolled(
             [k, band, half, matrix, nth], ir.Store(sums.source, sums.indices, sums + term)
         )
-        return unrolled([step], block([*self._loads, update], map(ir.Allocation, self._buffers)))
+        body = block([*self._loads, update], map(ir.Allocation, self._buffers))
+        if is_fragment(left.element) or product.depth <= _DEEPEST_UNROLLED:
+            return unrolled([step], body)  # no variable can index a register
+        return ir.For(step.var, index(step.extent), ir.LoopKind.SERIAL, body)
 
     def _left(self, operand: _Operand) -> ir.Load:
         """Returns the registers with this step's part of a band of a left operand."""

@@ -105,10 +105,10 @@ class OnlineReduction(WarpReduction):
         bounds = ((form := slack(test)) and least(form, tile, at.scope) for test in seen)
         is_whole = arith.all_of(at_least_zero(bound) if bound else FALSE for bound in bounds)
         masked = arith.guarded(seen, score, HIDDEN)
+        # As data, so that a last tile with one row does not lose the variable that picks its lane.
+        is_whole = simplify(is_whole, at.scope).astype(INT32).equal(1)
         steps = [
-            branch(
-                simplify(is_whole, at.scope), _each(tile, x, score, at), _each(tile, x, masked, at)
-            ),
+            branch(is_whole, _each(tile, x, score, at), _each(tile, x, masked, at)),
             _each([rows], peak, top, at),
             _each(tile, peak, Apply(Op.MAX, (peak, x)), at),
             _each([rows], scale, _exp(top - peak, 0), at),

@@ -52,12 +52,13 @@ def without_redundant_guards(
     scope = scope.over(domain.loops)
     scope = scope.assume(simplify(domain.facts, scope))
     terms = [simplify(term, scope) for term in terms]
-    if not all(proves(scope, arith.in_bounds(x)) for x in loads(*terms)):
+    reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
+    bounds = (test for x in loads(*terms) for test in arith.conjuncts(arith.in_bounds(x)))
+    if not all(proves(scope, test) for test in bounds if test.variables & reducing):
         return domain
 
     inlined = (rewrite_loads(term, lambda x: tiles[x.source].at(x.indices)) for term in terms)
     expanded = [simplify(term, scope) for term in inlined]
-    reducing = {loop.var for loop in domain.loops if loop.axis.reduces}
 
     def is_redundant(guard: Expr) -> bool:
         if guard.reads or guard.variables.isdisjoint(reducing):

@@ -157,7 +157,8 @@ class Schedule(StageGraph):
         """
         stage = self[tensor]
         stage.require_loops([])
-        require_scope(scope)
+        if scope not in ("global", "shared"):
+            stage.refuse(f'the scope of atomic updates is "global" or "shared", not {scope!r}.')
         if not (isinstance(stage.op, Scatter) and scatters.can_be_atomic(stage.op)):
             stage.refuse(
                 f"{stage.name} is not a te.scatter whose updates can be atomic.",
@@ -358,7 +359,7 @@ class Schedule(StageGraph):
         is_free = scan not in scan_body.scans_of_stages(self.stages)
         if not (is_free and (tree := tree_scans.tree_of(scan, sizes))):
             scan.refuse(
-                f"{scan.name} is not a scan from one first row, whose steps can be regrouped.",
+                f"{scan.name} is not a scan from one first row, with steps to regroup.",
                 "Each step must combine the last row with a new term, by +, min, max, &, | or ^.",
             )
         for op in tree.stages:

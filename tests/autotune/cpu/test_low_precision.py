@@ -203,7 +203,7 @@ def emulated(intrinsic):
 @pytest.mark.parametrize("lanes", [8, 16])
 def test_schedules_for_vnni_are_exact_with_the_instruction_emulated(lanes, monkeypatch):
     own = {x: emulated(te.intrinsic(x)) for x in (f"vpdpbusd_{lanes}", f"vpdpbusd_4bit_{lanes}")}
-    monkeypatch.setattr(catalog, "_built_in", lambda: own)
+    monkeypatch.setattr(catalog, "_built_in", own.get)
     monkeypatch.setattr(catalog, "intrinsics", lambda _: list(own.values()))
     for case in (Product(7, 33, 37, ("int8", "uint8"), (3, 127)).program(), convolution(5, 3, 2)):
         kernel = lw.compile(case[0])
