@@ -45,7 +45,7 @@ def build(folder):
     subprocess.run([*compiler, *library, *sources], cwd=folder, check=True)
     assert runner.wait() == 0
     flags = [*_SANITIZERS, "-fsanitize-sections=block_memory", "-fno-strict-aliasing"]
-    flags += ["-ffp-contract=off", "-include", "emulation.h"]
+    flags += ["-ffp-contract=off", "-Wno-psabi", "-include", "emulation.h"]
     flags += [str(folder / f"{part.stem}.o") for part in parts]
     script = f'{shlex.join([*compiler, *flags])} "$1.cc" -o "$1.$$.new" && mv "$1.$$.new" "$1"\n'
     (folder / "build").write_text(script)

@@ -147,6 +147,14 @@ def test_it_allocates_nothing_quadratic(arch):
     assert max(blocks) <= 8 * 16384 // 64
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_it_may_be_written_as_a_softmax_between_two_products(dtype):
+    (Q, K, V), arrays = operands(40, 50, dtype=dtype)
+    arrays[:2] = (np.round(x * 2) / 4 for x in arrays[:2])  # so that the scores are exact
+    args = [Q, K, V, ops.matmul(ops.softmax(ops.matmul(Q, ops.transpose(K, (0, 2, 1)))), V)]
+    assert_fused_and_right(args, arrays, exact(arrays, scale=1), count=1)
+
+
 def test_heads_may_share_their_keys_and_values():
     (Q, *_), (q, *_) = operands(64, 40, heads=(2, 3))
     (_, K, V), (_, k, v) = operands(64, 40, heads=(2, 1))

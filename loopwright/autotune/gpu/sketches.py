@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 
 from loopwright.autotune.analysis.machine import Machine
@@ -36,23 +37,17 @@ _MOST_STATISTICS = 8  # in one kernel
 
 def gpu_sketches(program: Program, machine: Machine, sizes: Sizes) -> list[Sketch]:
     """Returns a sketch with row statistics fused into their readers, if any, and one without."""
-    if ruled := _ruled(program.outputs, machine, sizes, is_online=True):
-        sketches = list(_sketches(*ruled))
-        if not any(map(is_joined, ruled[0].stages)) or _can_lower(sketches[0], program):
+    # Attention's kernel needs its stages to line up tile for tile, as only lowering can tell.
+    with suppress(ScheduleError):
+        if ruled := _ruled(program.outputs, machine, sizes, is_online=True):
+            first, *_ = sketches = list(_sketches(*ruled))
+            if any(map(is_joined, first.program.stages)):
+                s = first.schedule([group.ranking[0] for group in first.groups])
+                list(pipeline(lower(s, program.args), machine.target, None))
             return sketches
     plain = _ruled(program.outputs, machine, sizes, is_online=False)
     assert plain
     return list(_sketches(*plain))
-
-
-def _can_lower(sketch: Sketch, program: Program) -> bool:
-    """Attention's kernel needs its stages to line up tile for tile, as only lowering can tell."""
-    try:
-        s = sketch.schedule([group.ranking[0] for group in sketch.groups])
-        list(pipeline(lower(s, program.args), sketch.program.machine.target, None))
-    except ScheduleError:
-        return False
-    return True
 
 
 def _sketches(program: ProgramAnalysis, rules: dict[Stage, list[Rule]]) -> Iterator[Sketch]:

@@ -17,7 +17,7 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from loopwright.dtypes import FLOAT32
+from loopwright.dtypes import FLOAT32, DType
 from loopwright.ir import arith
 from loopwright.ir.expr import (
     TRUE,
@@ -77,10 +77,11 @@ def online(stage: Stage) -> Online | None:
     match _bare(term):
         case Apply(Op.MUL, factors):
             for weight, value in (factors, factors[::-1]):
-                if parts := _exponential(_expanded(stage, weight), axis):
+                power, factor = _unscaled(_expanded(stage, weight), axis, _rounded_to(op, node))
+                if parts := _exponential(power, axis):
                     value = _expanded(stage, value, lambda x: _widens(stage, x))
                     score, value = (simplify(x, Scope()) for x in (parts[0], value))
-                    return _Rewrite(stage, node, score).result(parts[1], value)
+                    return _Rewrite(stage, node, score).result(parts[1], value, factor)
     return None
 
 
@@ -89,7 +90,7 @@ class _Rewrite:
         self._stage, self._node, self._score = stage, node, score
         self._sources = {stage.schedule[x.source] for x in loads(score)}  # type: ignore[index]
 
-    def result(self, shift: Expr, value: Expr) -> Online:
+    def result(self, shift: Expr, value: Expr, factor: Expr) -> Online:
         op, node, mask = self._stage.op, self._node, self._mask()
         pairs = zip((self._score, _ONE, value), ONLINE.identity, strict=True)
         terms = [arith.select(mask, term, identity) for term, identity in pairs]
@@ -99,6 +100,7 @@ class _Rewrite:
         poison = None if mask is TRUE else self._poison(value)
         total = weighted if poison is None else weighted + poison[1]
         total = total * Apply(Op.EXP, (self._top - self._joined(shift),))
+        total = total if factor is _ONE else total * self._joined(factor)
         hole = Var(FLOAT32, "total")
         rest = (self._joined(with_totals(x, [hole])) for x in op.body)
         body = tuple(substitute(x, {hole: arith.rounded(total)}) for x in rest)
@@ -168,6 +170,29 @@ class _Rewrite:
     def _is_score(self, term: Expr) -> bool:
         scope = Scope().over([*self._stage.op.axis, *self._node.axes])
         return simplify(term, scope) is simplify(self._score, scope)
+
+
+def _unscaled(weight: Expr, axis: Axis, half: DType | None) -> tuple[Expr, Expr]:
+    """Splits off a factor that `axis` does not change, such as one over a softmax's total.
+
+    Weights that are rounded to `half` keep their precision, if the sum is rounded to that too.
+    """
+    match _bare(weight):
+        case Cast(_, Cast(via, wide)) if via is half and wide.type is FLOAT32:
+            return _unscaled(wide, axis, None)
+        case Apply(Op.DIV, (power, total)) if axis not in total.variables:
+            return _bare(power), _ONE / total
+        case Apply(Op.MUL, (a, b)) if axis not in a.variables & b.variables:
+            return (_bare(a), b) if axis in a.variables else (_bare(b), a)
+    return _bare(weight), _ONE
+
+
+def _rounded_to(op: Compute, node: Reduce) -> DType | None:
+    """Returns the type of 16 bits that each use of a sum first converts it to."""
+    uses = [x for x in nodes(*op.body) if any(_bare(y) is node for y in x.operands)]
+    types = {x.type if isinstance(x, Cast) else None for x in uses if _bare(x) is not node}
+    half = types.pop() if len(types) == 1 else None
+    return half if half and half.is_half else None
 
 
 def _exponential(weight: Expr, axis: Axis) -> tuple[Expr, Expr] | None:
