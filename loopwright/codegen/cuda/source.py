@@ -218,7 +218,7 @@ class _Writer:
 
     def _instruction(self, stmt: ir.Instruction, scope: Scope) -> list[str]:
         options = f"<{', '.join(map(str, stmt.options))}>" * bool(stmt.options)
-        addresses = [(x.source, self._addends(x.indices[0])) for x in stmt.places]
+        addresses = [(x.source, self._addends(x)) for x in stmt.places]
         listed = [self._names(x, x.name) + " + ({})" * len(parts) for x, parts in addresses]
         if described := TensorMap.of(stmt):
             listed[-1] = f"lw_maps.words[{self._maps.index(described)}]"
@@ -226,9 +226,12 @@ class _Writer:
         offsets = (part for _, parts in addresses for part in parts)
         return self._line(template, scope, *offsets, *stmt.values)
 
-    def _addends(self, offset: Expr) -> list[Expr]:
-        """Splits off what unrolling makes constant, so that accesses can share one address."""
+    def _addends(self, place: ir.Load) -> list[Expr]:
+        """Splits off what unrolling makes constant, so that accesses share one 64-bit address."""
+        (offset,) = place.indices
         form = Linear.of(offset.base if isinstance(offset, ir.Ramp) else offset)
+        if place.source in self._own:
+            return [form.expr()]
         terms = form.terms.items()
         varying = Linear({x: c for x, c in terms if x.reads or not x.variables <= self._unrolled})
         return [x for x in (varying.expr(), (form - varying).expr()) if x is not ZERO]
