@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu.calibrate --output loopwright/autotune/gpu/costs.json
 
-It times a sample of each program's schedules. None of the programs is a row of the table, so the
-table shows how the model does on shapes that it has not seen.
+It times a sample of each program's schedules. None of the programs is a row of the table, though
+most are of the same kinds.
 """
 
 import argparse
