@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.numpy import _complex  # noqa: F401 (it fills COMPLEX_RULES)
 from loopwright.numpy._core.arrays import Role, new_array
 from loopwright.numpy._core.dispatch import override_of
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back

@@ -1,4 +1,4 @@
-"""Mirrors `numpy.fft`. Every function falls back to NumPy, and so has no derivative."""
+"""Mirrors `numpy.fft`. The transforms run in NumPy, also under `lw.jit`."""
 
 import numpy.fft as _original
 

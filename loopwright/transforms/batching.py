@@ -14,8 +14,8 @@ from loopwright.graph.ir.node import Value
 from loopwright.numpy._core import tracing
 from loopwright.numpy._core.access import peek
 from loopwright.numpy._core.arrays import as_result
-from loopwright.numpy._core.pytrees import Function, children, flatten, tree_map
-from loopwright.transforms.leaves import as_user_arrays, checked_value
+from loopwright.numpy._core.pytrees import Function, children, tree_map
+from loopwright.transforms.leaves import as_user_arrays, checked_value, flatten_reals
 
 
 def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
@@ -32,7 +32,7 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
 
     @functools.wraps(f, updated=())
     def batched(*args: Any, **kwargs: Any) -> Any:
-        leaves, build = flatten((args, kwargs))
+        leaves, build = flatten_reals((args, kwargs))
         axes = [*_axes_of(args, in_axes, "in_axes"), *_axes_of(kwargs, 0, "in_axes")]
         given = {n: _examples(leaves[n], d) for n, d in enumerate(axes) if d is not None}
         if len(sizes := {x.shape[0] for x in given.values()}) != 1:
@@ -45,7 +45,7 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
             with tracing.staging():
                 own, named = build(iter(leaves))
                 result = f(*own, **named)
-            outputs, rebuild = flatten(result)
+            outputs, rebuild = flatten_reals(result)
             pairs = zip(outputs, _axes_of(result, out_axes, "out_axes"), strict=True)
             taken = list(given.values())
             return rebuild(_stacked(batch, *pair, taken) for pair in pairs)
@@ -60,7 +60,7 @@ def _axes_of(tree: Any, axes: Any, what: str) -> Iterator[Any]:
     if (parts := children(axes)) is None:
         if axes is not None and not isinstance(axes, numbers.Integral):
             raise LoopwrightError(f"{what} must be made of integers and None, got {axes!r}.")
-        yield from (None if x is None else axes for x in flatten(tree)[0])
+        yield from (None if x is None else axes for x in flatten_reals(tree)[0])
     elif (own := children(tree)) is None or set(own) != set(parts):
         form = tree_map(lambda _: ..., tree)
         raise LoopwrightError(f"{what} has {axes} for values that are nested as {form}.")

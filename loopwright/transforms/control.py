@@ -15,8 +15,8 @@ from loopwright.graph.control.branches import truth_of
 from loopwright.graph.control.loops import Values, repeated
 from loopwright.graph.ir.node import Traced, Type, Value, type_of
 from loopwright.numpy._core.arrays import Role, role_of
-from loopwright.numpy._core.pytrees import Function, flatten_like
-from loopwright.transforms.leaves import as_user_arrays, checked_value, is_array
+from loopwright.numpy._core.pytrees import Function
+from loopwright.transforms.leaves import as_user_arrays, checked_value, is_array, reals_like
 from loopwright.transforms.staging import Body, arrays_of, run
 
 
@@ -162,7 +162,7 @@ def _number(value: Value) -> Any:
 
 def _in_order_of(model: Any, tree: Any, what: str) -> list[Any]:
     """Returns the leaves of `tree`, which must be nested as `model` is."""
-    leaves = flatten_like(model, tree, what)
+    leaves = reals_like(model, tree, what)
     if wrong := [x for x in leaves if x is not None and not np.isscalar(x) and not is_array(x)]:
         raise LoopwrightError(f"{what} must be nested alike, got {wrong[0]!r} for an array.")
     return leaves

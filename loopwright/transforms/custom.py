@@ -27,6 +27,7 @@ from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._core import tracing
 from loopwright.numpy._core.access import value_of
 from loopwright.numpy._core.arrays import as_result, new_array
+from loopwright.numpy._core.pairs import Pair
 from loopwright.numpy._core.pytrees import Function, flatten, flatten_like, tree_map
 from loopwright.transforms.batching import vmap
 from loopwright.transforms.leaves import (
@@ -79,7 +80,10 @@ class CustomFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, build = flatten(args)
-        values = [value_of(x) for x in leaves]
+        if Pair in map(type, values := [value_of(x) for x in leaves]):
+            raise LoopwrightError(
+                f"{self.name} has rules of its own, and so takes only real arrays."
+            )
         if not (tracers := [x for x in values if type(x) in (Tracer, Batched, Staged)]):
             return self.function(*args, **kwargs)
         if type(top := max(tracers, key=lambda x: x.level)) is Batched:

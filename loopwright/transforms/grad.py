@@ -17,30 +17,37 @@ from loopwright.graph.ir.tracers import Mode, Tracer, primal
 from loopwright.numpy._core import arrays, tracing
 from loopwright.numpy._core.access import peek, value_of
 from loopwright.numpy._core.arrays import BaseArray, Role, role_of
+from loopwright.numpy._core.parts import is_complex
 from loopwright.numpy._core.placement import placed
-from loopwright.numpy._core.pytrees import Function, flatten, flatten_like, tree_map
+from loopwright.numpy._core.pytrees import Function, tree_map
 from loopwright.numpy._core.tracing import Borrow, Deferred, current_recorder
 from loopwright.transforms.aliasing import AliasCheck
 from loopwright.transforms.leaves import (
     as_user_arrays,
     checked_seed,
     checked_value,
+    conjugated,
     copy_of,
+    flatten_reals,
+    reals_like,
     untraced,
 )
 
 Positions = int | Sequence[int]
 
 
-def grad(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
+def grad(
+    f: Function, argnum: Positions = 0, *, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Returns a function that takes the arguments of `f`, and gives its scalar result's gradient.
 
     The gradient is with respect to the argument at position `argnum`. That may be an array, a
     float, or nested lists, tuples, dicts and dataclasses of them, and the gradient has the same
     structure. A list of positions gives a list of gradients. With `has_aux`, `f` returns `(loss,
-    more)`, and the new function returns `(gradient, more)`.
+    more)`, and the new function returns `(gradient, more)`. The result must be real, unless you
+    promise that `f` is `holomorphic`.
     """
-    return _differentiated(f, argnum, has_aux, has_loss=False)
+    return _differentiated(f, argnum, has_aux, False, holomorphic)
 
 
 def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) -> Function:
@@ -48,9 +55,11 @@ def grad_and_loss(f: Function, argnum: Positions = 0, *, has_aux: bool = False) 
     return _differentiated(f, argnum, has_aux, has_loss=True)
 
 
-def value_and_grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def value_and_grad(
+    f: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Like `grad_and_loss`, in JAX's order: the new function returns `(result, gradient)`."""
-    both = grad_and_loss(f, argnums, has_aux=has_aux)
+    both = _differentiated(f, argnums, has_aux, True, holomorphic)
 
     @functools.wraps(f, updated=())
     def swapped(*args: Any, **kwargs: Any) -> Any:
@@ -60,7 +69,9 @@ def value_and_grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -
     return swapped
 
 
-def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: bool) -> Function:
+def _differentiated(
+    f: Function, argnum: Positions, has_aux: bool, has_loss: bool, holomorphic: bool = False
+) -> Function:
     positions: list[Any] = list(argnum) if isinstance(argnum, list | tuple) else [argnum]
     if not callable(f) or not all(isinstance(n, numbers.Integral) for n in positions):
         raise LoopwrightError(f"expected a function and positions, got {f!r} and {argnum!r}.")
@@ -69,16 +80,16 @@ def _differentiated(f: Function, argnum: Positions, has_aux: bool, has_loss: boo
         if not all(-len(args) <= n < len(args) for n in positions):
             raise LoopwrightError(f"argnum is {argnum}, but {len(args)} arguments are positional.")
         places, tape = sorted({n % len(args) for n in positions}), Tape()
-        leaves, build = flatten([args[n] for n in places])
+        leaves, build = flatten_reals([args[n] for n in places])
         with _borrowing() as borrow:
             with _differentiating(tape, borrow):
                 inputs = list(map(tape.input, _differentiable(leaves)))
                 with _traced_arguments(leaves, inputs) as traced:
                     own = dict(zip(places, build(traced), strict=True))
                     result = f(*(own.get(n, x) for n, x in enumerate(args)), **kwargs)
-                loss = _loss(result, has_aux)
+                loss = _loss(result, has_aux, holomorphic)
             found = _backward(tape, [loss], [np.ones(loss.shape, loss.dtype)], inputs, is_last=True)
-        gradients = dict(zip(places, build(as_user_arrays(found)), strict=True))
+        gradients = dict(zip(places, conjugated(build(as_user_arrays(found))), strict=True))
         listed = [gradients[n % len(args)] for n in positions]
         wanted = listed if isinstance(argnum, list | tuple) else listed[0]
         if not (has_loss or has_aux):
@@ -99,18 +110,21 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
     With `has_aux`, `f` returns `(result, more)`, and `more` comes third.
     """
-    (leaves, build), tape = flatten(primals), Tape()
+    (leaves, build), tape = flatten_reals(primals), Tape()
     with _differentiating(tape, Borrow()):  # the borrow never ends, as `pullback` may be kept
         inputs = list(map(tape.input, _differentiable(leaves)))
         with _traced_arguments(leaves, inputs) as traced:
             result, *more = _parts(f(*build(traced)), has_aux)
-        outputs = [checked_value(x, "a result") for x in flatten(result)[0]]
+        outputs = [checked_value(x, "a result") for x in flatten_reals(result)[0]]
     result = tree_map(untraced, result)
 
     def pullback(cotangent: Any) -> Any:
-        pairs = zip(outputs, flatten_like(result, cotangent, "the cotangent"), strict=True)
+        pairs = zip(
+            outputs, reals_like(result, conjugated(cotangent), "the cotangent"), strict=True
+        )
         given = [checked_seed(x, g, "cotangent") for x, g in pairs]
-        return build(as_user_arrays(_backward(tape, outputs, given, inputs, is_last=False), given))
+        found = _backward(tape, outputs, given, inputs, is_last=False)
+        return conjugated(build(as_user_arrays(found, given)))
 
     return result, pullback, *tree_map(untraced, more)
 
@@ -124,14 +138,14 @@ def jvp(
     """
     if not (isinstance(primals, list | tuple) and isinstance(tangents, list | tuple)):
         raise LoopwrightError("jvp takes a tuple of arguments, and a tuple of their tangents.")
-    (leaves, build), mode = flatten(primals), Forward()
+    (leaves, build), mode = flatten_reals(primals), Forward()
     with _borrowing() as borrow, _differentiating(mode, borrow):
         values = _differentiable(leaves)
-        pairs = zip(values, flatten_like(primals, tangents, "the tangents"), strict=True)
+        pairs = zip(values, reals_like(primals, tangents, "the tangents"), strict=True)
         given = [checked_seed(x, t, "tangent") for x, t in pairs]
         with _traced_arguments(leaves, list(map(mode.input, values, given))) as traced:
             result, *more = _parts(f(*build(traced)), has_aux)
-        outputs, rebuild = flatten(result)
+        outputs, rebuild = flatten_reals(result)
         _, found = mode.close([checked_value(x, "a result") for x in outputs])
     return (
         tree_map(untraced, result),
@@ -219,8 +233,15 @@ def _parts(result: Any, has_aux: bool) -> Sequence[Any]:
     return result if has_aux else [result]
 
 
-def _loss(result: Any, has_aux: bool) -> Value:
-    loss = checked_value(_parts(result, has_aux)[0], "the result of a function under grad")
+def _loss(result: Any, has_aux: bool, holomorphic: bool) -> Value:
+    if is_complex(given := _parts(result, has_aux)[0]) and not holomorphic:
+        raise LoopwrightError(
+            "grad needs a function with a real result, and this one's is complex.\n"
+            "  Take np.real or np.abs of it, or pass holomorphic=True."
+        )
+    loss = checked_value(
+        given.real if is_complex(given) else given, "the result of a function under grad"
+    )
     if loss.size != 1:
         raise LoopwrightError(
             f"grad needs a function that returns one number, and this one returns the shape "

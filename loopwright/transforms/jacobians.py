@@ -11,12 +11,15 @@ import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.numpy._core.operands import as_array
+from loopwright.numpy._core.parts import has_complex
 from loopwright.numpy._core.pytrees import Function, flatten
 from loopwright.transforms.batching import vmap
 from loopwright.transforms.grad import Positions, jvp, vjp
 
 
-def jacfwd(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def jacfwd(
+    f: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Returns a function for the Jacobian of `f`, in forward mode. It suits few inputs.
 
     For each array of the result, the Jacobian has a block for each array of the argument, whose
@@ -28,6 +31,7 @@ def jacfwd(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Functi
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         function, point = _of_one(f, argnums, has_aux, args, kwargs)
         inputs, build = flatten(point)
+        _require_real(inputs, holomorphic, "jacfwd needs real arguments")
 
         def column(*tangents: Any) -> Any:
             return jvp(function, [point], [build(iter(tangents))], has_aux=True)[1:]
@@ -40,7 +44,9 @@ def jacfwd(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Functi
     return jacobian
 
 
-def jacrev(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def jacrev(
+    f: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Like `jacfwd`, in reverse mode. It suits few results."""
 
     @functools.wraps(f, updated=())
@@ -48,6 +54,7 @@ def jacrev(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Functi
         function, point = _of_one(f, argnums, has_aux, args, kwargs)
         result, pullback, more = vjp(function, point, has_aux=True)
         outputs, rebuild = flatten(result)
+        _require_real(outputs, holomorphic, "jacrev needs real results")
         rows, build = flatten(vmap(lambda *x: pullback(rebuild(iter(x)))[0])(*_basis(outputs)))
         blocks = [_blocks(x, outputs, 0) for x in rows]
         found = rebuild(build(map(next, blocks)) for _ in outputs)
@@ -59,9 +66,16 @@ def jacrev(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Functi
 jacobian = jacrev
 
 
-def hessian(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
+def hessian(
+    f: Function, argnums: Positions = 0, has_aux: bool = False, holomorphic: bool = False
+) -> Function:
     """Returns a function for the second derivatives of `f`. It is `jacfwd` of `jacrev`."""
-    return jacfwd(jacrev(f, argnums, has_aux), argnums, has_aux)
+    return jacfwd(jacrev(f, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
+
+
+def _require_real(leaves: list[Any], holomorphic: bool, need: str) -> None:
+    if has_complex(leaves) and not holomorphic:
+        raise LoopwrightError(f"{need}, unless you promise holomorphic=True.")
 
 
 def _of_one(

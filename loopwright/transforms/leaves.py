@@ -14,13 +14,44 @@ from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import value_of
 from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.operands import check_subclass
+from loopwright.numpy._core.parts import complex_of, is_complex, parts_of
+from loopwright.numpy._core.pytrees import Builder, flatten, flatten_like, tree_map
 
 
 def is_array(x: Any) -> bool:
     return issubclass(type(x), BaseArray | np.ndarray | np.generic)
 
 
+def flatten_reals(tree: Any) -> tuple[list[Any], Builder]:
+    """Like `flatten`, but a complex leaf counts as two: its real and its imaginary part."""
+    leaves, build = flatten(tree)
+    if not any(kinds := list(map(is_complex, leaves))):
+        return leaves, build
+
+    def rebuild(rest: Iterator[Any]) -> Any:
+        return build(complex_of(next(rest), next(rest)) if x else next(rest) for x in kinds)
+
+    return [y for x in leaves for y in (parts_of(x) if is_complex(x) else [x])], rebuild
+
+
+def reals_like(model: Any, tree: Any, what: str) -> list[Any]:
+    """Returns the leaves of `tree` that match those that `flatten_reals` gives for `model`."""
+    found: list[Any] = []
+    for own, x in zip(flatten(model)[0], flatten_like(model, tree, what), strict=True):
+        if is_complex(x) and not is_complex(own):
+            raise LoopwrightError(f"{what} must not be complex where it stands for a real value.")
+        found += parts_of(x) if is_complex(own) else [x]
+    return found
+
+
+def conjugated(tree: Any) -> Any:
+    """Converts between JAX's cotangent of a complex value, and the cotangents of its parts."""
+    return tree_map(lambda x: x.conjugate() if is_complex(x) else x, tree)
+
+
 def checked_value(x: Any, what: str) -> Value:
+    if is_complex(x):
+        raise LoopwrightError(f"{what} must be real, and it is complex.")
     if type(x) in arrays.NUMBERS:
         return np.asarray(x)
     if not isinstance(x, BaseArray | np.ndarray | np.generic):

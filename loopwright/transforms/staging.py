@@ -33,8 +33,8 @@ from loopwright.graph.ops.pointwise import stop_gradient
 from loopwright.graph.signature_cache import SignatureCache
 from loopwright.numpy._core import tracing
 from loopwright.numpy._core.arrays import Role, new_array, role_of
-from loopwright.numpy._core.pytrees import Builder, flatten, tree_map
-from loopwright.transforms.leaves import checked_value, is_array
+from loopwright.numpy._core.pytrees import Builder
+from loopwright.transforms.leaves import checked_value, flatten_reals, is_array
 
 _calls = SignatureCache[GraphCall](256)
 
@@ -62,7 +62,8 @@ class Body:
         def own(x: Any) -> Any:
             return new_array(Staged(self, self.node(checked_value(x, "an operand"))), role_of(x))
 
-        return tree_map(lambda x: own(x) if is_array(x) else x, tree)
+        leaves, build = flatten_reals(tree)
+        return build(own(x) if is_array(x) else x for x in leaves)
 
     def trace(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function`, and takes the leaves of its result as the outputs, except for None."""
@@ -159,8 +160,8 @@ class Staged(Traced):
 
 
 def arrays_of(tree: Any) -> tuple[list[Any], Builder]:
-    """Like `flatten`, but None is no leaf."""
-    leaves, build = flatten(tree)
+    """Like `flatten_reals`, but None is no leaf."""
+    leaves, build = flatten_reals(tree)
     gaps = [x is None for x in leaves]
     return [x for x in leaves if x is not None], lambda rest: build(
         None if is_gap else next(rest) for is_gap in gaps

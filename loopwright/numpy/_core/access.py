@@ -20,6 +20,7 @@ from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
 from loopwright.numpy._core import arrays, views
 from loopwright.numpy._core.arrays import BaseArray, Memory, Role, Storage, new_array
 from loopwright.numpy._core.devices import OnDevice
+from loopwright.numpy._core.pairs import Pair, has_derivative
 from loopwright.numpy._core.tracing import Deferred, current_recorder, current_state, to_numpy
 from loopwright.numpy._core.views import ReadOnly, Reshaped, Strides, View
 from loopwright.runtime.devices import current_gpu
@@ -68,7 +69,7 @@ def concrete(x: Any, purpose: str | None = None) -> Any:
     if not isinstance(x, BaseArray):
         return x
     value = peek(x)
-    if purpose and type(value) is Tracer:
+    if purpose and has_derivative(value):
         raise LoopwrightError(
             f"{purpose} would lose the derivative of an array.\n"
             "  Use the functions of loopwright.numpy, or take lw.stop_gradient of it first."
@@ -91,9 +92,9 @@ def share(x: BaseArray) -> None:
 
 def viewed(x: BaseArray, view: View) -> Any:
     """Applies `view` to an array. The result shares its storage whenever NumPy's would."""
-    value = view(source := peek(x))
+    value = views.apply_views((view,), source := peek(x))
     if type(source) is np.ndarray and type(value) is not np.ndarray:
-        value = view(value_of(x))
+        value = views.apply_views((view,), value_of(x))
     if x._role is not Role.ARRAY:
         if type(view) is ReadOnly:
             return viewed(new_array(arrays.snapshot(source)), view)
@@ -121,7 +122,7 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
             raise ValueError(views.READ_ONLY)
         storage.strides = views.unless_row_major(storage.value)
     is_aliased = storage.is_shared and _has_aliases(storage)
-    if is_aliased and type(new) is Tracer and _has_live_aliases(storage):
+    if is_aliased and has_derivative(new) and _has_live_aliases(storage):
         raise LoopwrightError(
             "this array shares its memory with a plain NumPy array, which would lose the "
             "derivative of what is written.\n  Write to a copy, made with np.array, or take "
@@ -131,7 +132,7 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
     if recorder := current_recorder():
         recorder.note_write(storage, chain, new)
     value = views.write_through(chain, arrays.snapshot(old) if chain else old, new)
-    if is_aliased and type(value) is not Tracer:
+    if is_aliased and not has_derivative(value):
         storage.value[...] = to_numpy(value)
     else:
         storage.value = arrays.snapshot(arrays.forced(value) if has_memory else value)
@@ -171,6 +172,8 @@ def _root(storage: Storage) -> Any:
         if storage.value is held:  # otherwise another thread got here first
             storage.value, storage.reader = memory, reader
         root = storage.value
+    if type(root) is Pair and type(root := root.settled()) is np.ndarray:
+        storage.value = root = views.strided_copy(root, storage.strides)
     if type(root) is OnDevice and current_gpu() is None:  # the `lw.cuda` block has ended
         storage.value = root = np.array(root)
     return root

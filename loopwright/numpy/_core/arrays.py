@@ -17,7 +17,7 @@ import numpy as np
 from loopwright.graph.ir.node import Array, Traced, Value, compact
 from loopwright.graph.ir.tracers import unwrap_closed
 from loopwright.numpy._core.tracing import Borrow, Deferred, to_numpy
-from loopwright.numpy._core.views import Strides, View, strided_zeros, unless_row_major
+from loopwright.numpy._core.views import Strides, View, apply_views, strided_zeros, unless_row_major
 
 NUMBERS = (bool, int, float)
 Memory = np.ndarray  # for hot paths, where looking up `np.ndarray` would show
@@ -150,7 +150,7 @@ def layout_of(x: BaseArray) -> Array:
     if type(root := unwrap_closed(x._storage.value)) is not np.ndarray:
         root = strided_zeros(root.shape, root.dtype, x._storage.strides)
     for view in x._views:
-        root = view(root)
+        root = apply_views((view,), root)
         root = root if type(root) is np.ndarray else strided_zeros(root.shape, root.dtype)
     return root
 

@@ -16,6 +16,7 @@ from loopwright.numpy._core.arrays import BaseArray, as_result, snapshot
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back, is_writer, name_of, named_after
 from loopwright.numpy._core.layouts import layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import UnsupportedError, as_array, is_subclass, operand, static
+from loopwright.numpy._core.parts import has_complex
 from loopwright.numpy._core.placement import can_compute, runs_in_numpy
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.tracing import updated_state
@@ -85,6 +86,8 @@ def _override(original: Any, traced: Function, arrays: int, is_view: bool) -> Fu
         return trace_call(by_primitives, original, args, kwargs, must_run_now)
 
     def by_primitives(args: Any, kwargs: dict[str, Any]) -> Any:
+        if not is_view and has_complex((args, kwargs)):  # a formula for reals may be wrong for them
+            raise UnsupportedError
         if len(args) > len(by_place) and not takes_more:
             args, kwargs = _as_keywords(original, len(by_place), args, kwargs)
         if not kwargs.keys() <= names:
@@ -165,7 +168,7 @@ def write_out(result: Any, out: Any) -> Any:
         raise TypeError(f"cannot cast a result from {result.dtype} to {target.dtype} in place.")
     if np.broadcast_shapes(result.shape, target.shape) != target.shape:
         raise ValueError(f"a result of shape {result.shape} does not fit in {target.shape}.")
-    if isinstance(target, BaseArray):
+    if isinstance(target, BaseArray) and target.dtype.kind != "c":
         assign(target, operand(result, target.dtype))
     else:
         target[...] = result

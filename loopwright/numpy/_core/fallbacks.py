@@ -6,15 +6,18 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import as_list, is_float
-from loopwright.graph.ir.tracers import Tracer, primal
+from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core.access import assign, peek, share, value_of, writable
 from loopwright.numpy._core.arrays import BaseArray, Role, as_scalar, new_array, shared_array
+from loopwright.numpy._core.operands import UnsupportedError
+from loopwright.numpy._core.pairs import has_derivative, is_followed
 from loopwright.numpy._core.placement import compute_pending, is_traced
 from loopwright.numpy._core.pytrees import Function, are_numbers, leaves_of, map_nested, map_results
 from loopwright.numpy._core.tracing import current_recorder, to_numpy
@@ -23,6 +26,9 @@ _WRITERS = {
     f"numpy.{name}"
     for name in ("copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 }
+
+COMPLEX_RULES: dict[Any, Function] = {}
+"""What to try before falling back, for the functions that may take or give complex arrays."""
 
 _counts: Counter[str] = Counter()
 _lock = threading.Lock()
@@ -91,6 +97,10 @@ def fall_back(function: Function, args: Any, kwargs: dict[str, Any], name: str =
 
     If an argument is traced, NumPy gets copies, and the ones that it changes are assigned back.
     """
+    rule = COMPLEX_RULES.get(function)
+    if rule and any(is_followed(peek(x)) for x in leaves_of((args, kwargs))):
+        with suppress(UnsupportedError):
+            return rule(*args, **kwargs)
     name = name or name_of(function)
     if recorder := current_recorder():
         recorder.note_fallback(name)
@@ -113,7 +123,7 @@ def fall_back(function: Function, args: Any, kwargs: dict[str, Any], name: str =
     changed = {key: x for key, x in copies.items() if x.tobytes() != before[key]}
     outputs = list(changed.values())
     map_nested(outputs.append, tuple(result) if isinstance(result, tuple) else result)
-    if Tracer in map(type, values.values()) and not all(map(_has_no_derivative, outputs)):
+    if any(map(has_derivative, values.values())) and not all(map(_has_no_derivative, outputs)):
         raise LoopwrightError(
             f"{name} falls back to NumPy here, and has no derivative.\n  Use lw.stop_gradient on "
             "its arguments, or give it a rule with lw.custom_derivative."

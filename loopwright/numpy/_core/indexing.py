@@ -16,6 +16,8 @@ from loopwright.numpy._core.access import assign, peek, value_of, viewed, writab
 from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.layouts import layout_from_numpy
 from loopwright.numpy._core.operands import UnsupportedError, operand, static
+from loopwright.numpy._core.pairs import Pair
+from loopwright.numpy._core.parts import parts_of
 from loopwright.numpy._core.placement import all_true, compute_pending, is_traced
 from loopwright.numpy._core.pytrees import map_nested
 from loopwright.numpy._core.tracing import to_numpy
@@ -35,7 +37,7 @@ def get_item(x: Any, key: Any) -> Any:
             return viewed(x, Sliced(items))
         view = Sliced((*items, ...))
         is_element = len(items) == len(x.shape) and all(map(_is_integer, items))
-        return as_result(view(value)) if is_element else viewed(x, view)
+        return as_result(apply_views((view,), value)) if is_element else viewed(x, view)
     if type(value) is np.ndarray and not is_traced(items):
         result = value[plain := map_nested(_plain, key)]
         if type(result) is not np.ndarray:
@@ -68,12 +70,17 @@ def set_item(x: Any, key: Any, new: Any) -> None:
     if compute_pending((x, key, new)):
         set_item(x, key, new)
         return
+    if x.dtype.kind == "c":
+        for part, own in zip(parts := parts_of(x), parts_of(new), strict=True):
+            set_item(part, key, own)
+        assign(x, Pair(*map(peek, parts)))
+        return
     try:
         value = operand(new, x.dtype)
     except UnsupportedError:
         raise LoopwrightError(
-            f"cannot trace this write to an array of {x.dtype}: only real numbers and bools can be "
-            "traced.\n  Keep the parts of complex numbers in two arrays."
+            f"cannot trace this write to an array of {x.dtype}: only numbers and bools can be "
+            "traced, and a complex value needs a complex array."
         ) from None
     if role_of(new) is Role.SCALAR and all(map(_is_basic, items)):
         _check_range(operand(new), x.dtype)

@@ -14,6 +14,7 @@ from loopwright.numpy._core import arrays
 from loopwright.numpy._core.access import concrete, peek
 from loopwright.numpy._core.arrays import NUMBERS, BaseArray, Role, new_array
 from loopwright.numpy._core.devices import OnDevice, on_gpu
+from loopwright.numpy._core.pairs import Pair
 from loopwright.numpy._core.placement import is_traced, placed
 from loopwright.numpy._core.pytrees import map_nested
 from loopwright.numpy._core.tracing import is_differentiating
@@ -37,6 +38,8 @@ def static(tree: Any, purpose: str) -> Any:
 def operand(x: Any, dtype: Any = None) -> Value:
     """Converts anything array-like to a graph value, cast to `dtype` if that is given."""
     if isinstance(x, BaseArray) and isinstance(value := peek(x), Traced):
+        if type(value) is Pair:
+            raise UnsupportedError
         value = placed(x) if type(value) is OnDevice else value
         if dtype is None or dtype is value.dtype:
             return value

@@ -15,6 +15,7 @@ from loopwright.graph.ir.tracers import Tracer
 from loopwright.numpy._core.access import peek, value_of
 from loopwright.numpy._core.arrays import BaseArray, Storage, private_copy
 from loopwright.numpy._core.devices import OnDevice, is_for_gpu, is_supported, on_gpu
+from loopwright.numpy._core.pairs import Pair
 from loopwright.numpy._core.pytrees import are_numbers, leaves_of
 from loopwright.numpy._core.tracing import Deferred, Recorder, current_recorder, to_numpy
 from loopwright.numpy._core.views import View, apply_views
@@ -70,7 +71,7 @@ def can_compute(tree: Any) -> bool:
     """Whether `jit` is recording, and computing the arrays in `tree` would let NumPy take them."""
     if (recorder := current_recorder()) is None or recorder.is_dry:
         return False
-    return not any(type(peek(x)) is Tracer for x in leaves_of(tree))
+    return not any(type(peek(x)) in (Tracer, Pair) for x in leaves_of(tree))
 
 
 def compute_pending(tree: Any) -> bool:

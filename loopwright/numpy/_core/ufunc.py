@@ -18,6 +18,7 @@ from loopwright.numpy._core.dispatch import OVERRIDES, override_of, trace_call, 
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.layouts import elementwise_layout, layout_from_numpy, on_small_slices
 from loopwright.numpy._core.operands import UnsupportedError, operand, weak_type
+from loopwright.numpy._core.parts import has_complex
 from loopwright.numpy._core.placement import is_costly, is_traced, placed, runs_in_numpy
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.tracing import Deferred, current_state
@@ -120,6 +121,8 @@ class Ufunc:
     def _general_path(self, args: Any, kwargs: dict[str, Any]) -> Any:
         original, out, where = self._original, kwargs.get("out"), kwargs.get("where", True)
         if self._traced is None or not kwargs.keys() <= _OPTIONS or (original.nout > 1 and kwargs):
+            raise UnsupportedError
+        if has_complex((args, out)):
             raise UnsupportedError
         types = _loop_dtypes(original, kwargs.get("dtype"), *map(weak_type, args))
         if original in _COMPARISONS and all(kind.kind in "iu" for kind in types[:2]):

@@ -15,6 +15,7 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.graph.ir.node import Array, Shape, Value, bind
 from loopwright.graph.ops.views import RESHAPE, SLICE, TRANSPOSE, Span, inverse
+from loopwright.numpy._core.pairs import Pair
 
 READ_ONLY = "assignment destination is read-only"
 
@@ -158,12 +159,15 @@ View = Sliced | Transposed | Reshaped | Taken | ReadOnly
 
 def apply_views(views: tuple[View, ...], value: Any) -> Any:
     for view in views:
-        value = view(value)
+        is_by_parts = value.dtype.kind == "c" and (type(value) is Pair or type(view) is Taken)
+        value = Pair.of(value).map(view) if is_by_parts else view(value)
     return value
 
 
 def write_through(views: tuple[View, ...], old: Value, new: Value) -> Value:
     """Returns `old` with `new` written into the elements that a chain of views picks."""
+    if old.dtype.kind == "c":
+        return Pair(*map(write_through, (views, views), Pair.of(old), Pair.of(new)))
     if not views:
         return G.broadcast_to(new, old.shape)
     olds = [old]

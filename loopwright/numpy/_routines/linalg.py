@@ -37,7 +37,7 @@ def _common_type(*arrays: Any) -> np.dtype[Any]:
 
 
 @functools.cache
-def _result_class(function: Any) -> Any:
+def result_class(function: Any) -> Any:
     """Returns the named tuple class that `function` returns, which has no public name."""
     return type(function(np.eye(1)))
 
@@ -62,7 +62,7 @@ def of_square_matrices(routine: Any, a: Any) -> Any:
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    return _result_class(np.linalg.slogdet)(*lapack.slogdet(matrices(a)))
+    return result_class(np.linalg.slogdet)(*lapack.slogdet(matrices(a)))
 
 
 @implements(np.linalg.cholesky)
@@ -75,13 +75,13 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 def eigh(a: Any, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}.")
-    return _result_class(np.linalg.eigh)(*spectral.eigh(matrices(a), UPLO.upper()))
+    return result_class(np.linalg.eigh)(*spectral.eigh(matrices(a), UPLO.upper()))
 
 
 @implements(np.linalg.svd)
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     factors = spectral.svd(matrices(a, is_square=False), full_matrices and compute_uv)
-    return _result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
+    return result_class(np.linalg.svd)(*factors) if compute_uv else factors[1]
 
 
 @implements(np.linalg.qr)
@@ -89,7 +89,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise UnsupportedError
     factors = lapack.qr(matrices(a, is_square=False), mode == "complete")
-    return factors[1] if mode == "r" else _result_class(np.linalg.qr)(*factors)
+    return factors[1] if mode == "r" else result_class(np.linalg.qr)(*factors)
 
 
 @implements(np.linalg.pinv)
