@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
+from loopwright.numpy._core.parts import has_complex
 from loopwright.numpy._core.placement import is_traced
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.ufunc import ufunc_for
@@ -26,6 +27,8 @@ def instead_of(original: Function) -> Callable[[Function], Function]:
         def function(*args: Any, **kwargs: Any) -> Any:
             if not is_traced((args, kwargs)):
                 return call_numpy(original, args, kwargs)
+            if has_complex((args, kwargs)):
+                return fall_back(original, args, kwargs)
             try:
                 signature.bind(*args, **kwargs)
             except TypeError:

@@ -29,11 +29,9 @@ def test_one_that_writes_its_argument_writes_ours():
 @pytest.mark.parametrize(
     ("name", "use"),
     [
-        ("numpy.fft.fft", np.fft.fft),
         ("numpy.i0", np.i0),
-        ("numpy.linalg.eigvals", lambda x: np.linalg.eigvals(x.reshape(2, 2))),
+        ("numpy.linalg.qr", lambda x: np.linalg.qr(x.reshape(2, 2) * 1j)),
         ("numpy.pad", lambda x: np.pad(x, 1, "mean")),
-        ("numpy.multiply", lambda x: x * 1j),
         ("numpy.place", lambda x: np.place(np.zeros(4), X > 1, x)),
         ("numpy.ndarray.view", lambda x: x.view("f4")),
     ],

@@ -82,6 +82,6 @@ def test_submodules_import_under_the_new_name():
         import loopwright.numpy.nothing  # noqa: F401
 
 
-def test_a_traced_write_to_a_complex_array_names_the_type():
-    with pytest.raises(lw.LoopwrightError, match="complex128"):
-        lw.grad(np.zeros(3, complex).fill)(1.0)
+def test_a_traced_write_to_an_array_of_text_names_the_type():
+    with pytest.raises(lw.LoopwrightError, match="<U3"):
+        lw.grad(np.zeros(3, "U3").fill)(1.0)

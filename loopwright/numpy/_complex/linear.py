@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from loopwright.graph.ops.pointwise import root
 from loopwright.numpy._complex.rules import rule
-from loopwright.numpy._core.arrays import BaseArray
+from loopwright.numpy._core.arrays import BaseArray, as_result
 from loopwright.numpy._core.dispatch import lnp, override_of
-from loopwright.numpy._core.operands import UnsupportedError
+from loopwright.numpy._core.operands import UnsupportedError, operand
 from loopwright.numpy._core.parts import complex_of, has_complex, parts_of
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._routines.reductions import axes_of
 
 # Each is linear in its first argument, with real coefficients.
 _LINEAR = """
-sum mean cumsum trace copy take take_along_axis repeat tile roll resize delete tril triu diagflat
-concatenate stack hstack vstack dstack column_stack block
+sum mean cumsum trace copy take take_along_axis repeat tile roll resize delete tril triu diag
+diagflat concatenate stack hstack vstack dstack column_stack block
 """
 _MULTILINEAR = "dot matmul matvec inner outer tensordot einsum kron cross convolve"
 _NOT_LINEAR = {"dtype", "initial"}
@@ -108,7 +109,7 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 
 
 @rule(np.var, lambda x: x)
-@rule(np.std, np.sqrt)
+@rule(np.std, lambda x: as_result(root(operand(x))))
 def _spread(
     finish: Function, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False
 ) -> Any:

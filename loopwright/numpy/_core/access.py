@@ -17,12 +17,19 @@ import numpy as np
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Array, Traced, Value
 from loopwright.graph.ir.tracers import Tracer, primal, unwrap_closed
-from loopwright.numpy._core import arrays, views
+from loopwright.numpy._core import arrays, patches, views
 from loopwright.numpy._core.arrays import BaseArray, Memory, Role, Storage, new_array
 from loopwright.numpy._core.devices import OnDevice
 from loopwright.numpy._core.pairs import Pair, has_derivative
-from loopwright.numpy._core.tracing import Deferred, current_recorder, current_state, to_numpy
-from loopwright.numpy._core.views import ReadOnly, Reshaped, Strides, View
+from loopwright.numpy._core.patches import Patched
+from loopwright.numpy._core.tracing import (
+    Deferred,
+    current_recorder,
+    current_state,
+    is_staging,
+    to_numpy,
+)
+from loopwright.numpy._core.views import ReadOnly, Reshaped, Sliced, Strides, View
 from loopwright.runtime.devices import current_gpu
 
 
@@ -31,6 +38,13 @@ def peek(x: Any) -> Any:
     if not isinstance(x, BaseArray):
         return x
     kind = type(root := (storage := x._storage).value)
+    if kind is Patched and x._views and is_patched(x):
+        if x._view_cache[0] is not root.version and root.is_small(x._views):
+            x._view_cache = root.version, root.read(x._views)
+        if x._view_cache[0] is root.version:
+            if storage.on_read is not None:
+                storage.on_read()
+            return x._view_cache[1]
     if kind is not Memory and not (kind is Tracer and root.mode.is_open):
         root = _root(storage)
     if storage.on_read is not None:
@@ -43,6 +57,10 @@ def peek(x: Any) -> Any:
     if _stays_current(value, root):
         x._view_cache = root, value
     return value
+
+
+def is_patched(x: BaseArray) -> bool:
+    return type(root := x._storage.value) is Patched and root.base.mode.is_open
 
 
 def value_of(x: Any) -> Any:
@@ -92,6 +110,8 @@ def share(x: BaseArray) -> None:
 
 def viewed(x: BaseArray, view: View) -> Any:
     """Applies `view` to an array. The result shares its storage whenever NumPy's would."""
+    if type(view) is Sliced and is_patched(x):  # reading all of `x` would apply the patches
+        return _view_of(x, view, view(views.dummy(x.shape)).shape)
     value = views.apply_views((view,), source := peek(x))
     if type(source) is np.ndarray and type(value) is not np.ndarray:
         value = views.apply_views((view,), value_of(x))
@@ -101,17 +121,24 @@ def viewed(x: BaseArray, view: View) -> Any:
         return new_array(arrays.snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
         return new_array(value)
+    array, root = _view_of(x, view, value.shape), unwrap_closed(x._storage.value)
+    is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
+    if not (is_copy or isinstance(root, Deferred)):
+        array._view_cache = root, value
+    return array
+
+
+def _view_of(x: BaseArray, view: View, shape: tuple[int, ...]) -> Any:
     array = object.__new__(BaseArray._public)
     array._storage, array._views, array._role = x._storage, (*x._views, view), Role.ARRAY
-    root = unwrap_closed(x._storage.value)
-    is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
-    array._view_cache = (None, None) if is_copy or isinstance(root, Deferred) else (root, value)
-    array._shape, array._dtype = value.shape, x.dtype
+    array._view_cache, array._shape, array._dtype = (None, None), shape, x.dtype
     return array
 
 
 def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
     """Does `x[...] = new`, or writes only the part that `within` picks. The dtypes must match."""
+    if _patch(x, (*x._views, *within), new):
+        return
     if has_memory := type(_root(storage := x._storage)) is np.ndarray:
         new = arrays.forced(new)
     if not (within or isinstance(new, Traced)) and (target := writable(x)) is not None:
@@ -139,8 +166,24 @@ def assign(x: BaseArray, new: Value, within: tuple[View, ...] = ()) -> None:
         storage.reader = None
 
 
+def _patch(x: BaseArray, chain: tuple[View, ...], new: Value) -> bool:
+    """Keeps a small write aside, if the array has a derivative. Returns whether it did."""
+    root = x._storage.value
+    if type(root) is Tracer and root.mode.is_open and root.size >= patches.SMALLEST:
+        root = Patched(root)
+    elif not is_patched(x):
+        return False
+    if current_recorder() or is_staging() or not root.is_small(chain):
+        return False
+    root.write(chain, arrays.snapshot(new))
+    x._storage.value = root
+    return True
+
+
 def writable(x: BaseArray) -> Array | None:
     """Returns the memory of `x` for NumPy to write into, or None if `x` is traced."""
+    if is_patched(x):
+        return None
     root: Array = _root(storage := x._storage)
     if type(root) is not np.ndarray:
         return None
@@ -159,6 +202,11 @@ def writable(x: BaseArray) -> Array | None:
 
 def _root(storage: Storage) -> Any:
     """Returns a storage's value, first resolving closed tracers, deferred and GPU values."""
+    if type(storage.value) is Patched:
+        whole = storage.value.read()
+        storage.value = (
+            views.strided_copy(whole, storage.strides) if type(whole) is Memory else whole
+        )
     root = held = storage.value
     if type(root) is Tracer:
         if root.mode.is_open:

@@ -12,7 +12,7 @@ from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import Shape, Traced, Value
 from loopwright.graph.ir.tracers import primal
 from loopwright.numpy._core import arrays
-from loopwright.numpy._core.access import assign, peek, value_of, viewed, writable
+from loopwright.numpy._core.access import assign, is_patched, peek, value_of, viewed, writable
 from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.layouts import layout_from_numpy
 from loopwright.numpy._core.operands import UnsupportedError, operand, static
@@ -28,8 +28,8 @@ _SCALARS = frozenset((*arrays.NUMBERS, *np.sctypeDict.values()))
 
 
 def get_item(x: Any, key: Any) -> Any:
-    value = peek(x)
     items = key if type(key) is tuple else (key,)
+    value = None if is_patched(x) and all(map(_is_basic, items)) else peek(x)
     if type(value) is np.ndarray and len(items) == value.ndim and _are_ints(items):
         return value[key]
     if all(map(_is_basic, items)):
@@ -37,7 +37,9 @@ def get_item(x: Any, key: Any) -> Any:
             return viewed(x, Sliced(items))
         view = Sliced((*items, ...))
         is_element = len(items) == len(x.shape) and all(map(_is_integer, items))
-        return as_result(apply_views((view,), value)) if is_element else viewed(x, view)
+        if not is_element:
+            return viewed(x, view)
+        return as_result(peek(viewed(x, view)) if value is None else apply_views((view,), value))
     if type(value) is np.ndarray and not is_traced(items):
         result = value[plain := map_nested(_plain, key)]
         if type(result) is not np.ndarray:
