@@ -10,9 +10,10 @@ import numpy as np
 
 from loopwright.numpy import _complex  # noqa: F401 (it fills COMPLEX_RULES)
 from loopwright.numpy._core.arrays import Role, new_array
-from loopwright.numpy._core.dispatch import override_of
+from loopwright.numpy._core.dispatch import lnp, override_of
 from loopwright.numpy._core.fallbacks import call_numpy, fall_back
 from loopwright.numpy._core.operands import UnsupportedError, operand, static
+from loopwright.numpy._core.parts import has_complex
 from loopwright.numpy._core.placement import is_traced
 from loopwright.numpy._core.ufunc import ufunc_for
 from loopwright.numpy._routines import (  # noqa: F401 (they fill OVERRIDES)
@@ -45,6 +46,8 @@ class _ScalarType(type):
     def __call__(cls, *args: Any) -> Any:
         if not is_traced(args):
             return call_numpy(cls.dtype.type, args, {})
+        if has_complex(args):
+            return lnp.array(*args, cls.dtype)[()]
         value = operand(*args, cls.dtype)  # type: ignore[call-arg]
         return new_array(value, Role.ARRAY if value.shape else Role.SCALAR)
 

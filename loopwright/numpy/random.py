@@ -74,7 +74,7 @@ class _Source:
             raise TypeError(f"random.{name} takes {', '.join(names)}.")
         given = {**defaults, "size": None, **dict(zip(names, args, strict=False)), **kwargs}
         size = static(given.pop("size"), "a size")
-        parameters = [as_array(x).astype(np.float64) for x in given.values()]
+        parameters = [as_array(x).astype(np.float64, casting="same_kind") for x in given.values()]
         shape = np.broadcast_shapes(*(x.shape for x in parameters))
         if size is not None and np.broadcast_shapes(shape, size) != np.broadcast_shapes(size):
             raise ValueError(f"parameters of shape {shape} do not broadcast to the size {size}.")

@@ -48,6 +48,8 @@ np.linalg.svd(np.tile(z[:2], 3) + numpy.arange(9), False)
 np.linalg.norm(z, "nuc"), np.linalg.norm(z, 2), np.linalg.norm(z, 3, axis=0)
 np.linalg.matrix_power(z, -3)
 written(np, z, x)
+through_views(np, z, x)
+(z * 0) ** numpy.arange(3) + np.std(x[:, :1], axis=1) + np.std(z[:1], axis=0)
 """
 CASES = [f"np.{name}(z)" for name in UFUNCS.split()] + EXPRESSIONS.strip().split("\n")
 
@@ -62,6 +64,23 @@ def written(np, z, x):
     return out
 
 
+def through_views(np, z, x):
+    out, a = np.zeros((3, 3), complex), x[:, :3] * 1
+    out.imag = a
+    np.fill_diagonal(out, x[0, :3])
+    real = out.real
+    out *= z
+    out.T.imag[1] += x[1, 1:]
+    np.einsum("ii->i", out)[:] *= 2
+    np.einsum("ii->i", a)[:] += 1
+    np.einsum("ij->ji", a)[0] *= 3
+    return real * a, out, np.outer(z[0], z[1], outer := np.zeros((3, 3), complex)), outer
+
+
+def test_a_quotient_by_infinity_is_zero():
+    assert lw.vmap(lambda x: 1 / (1 + np.exp(x + 0j)))(np.array([800.0])).tolist() == [0]
+
+
 def draw(seed):
     rng = numpy.random.default_rng(seed)
     return rng.normal(size=(3, 3, 2)) @ [0.7, 0.7j], rng.normal(size=(3, 4))
@@ -74,7 +93,13 @@ def flat(np, result):
 
 
 def function(case, np):
-    names = {"np": np, "numpy": numpy, "written": written, "c": draw(9)[0]}
+    names = {
+        "np": np,
+        "numpy": numpy,
+        "written": written,
+        "through_views": through_views,
+        "c": draw(9)[0],
+    }
     return lambda z, x: flat(np, eval(case, {**names, "z": z, "x": x}))
 
 
@@ -165,7 +190,8 @@ def test_a_loop_carries_a_complex_state():
         (lambda z: np.cov(z).real.sum(), "numpy.cov falls back"),
         (lambda z: np.sum(z, initial=1).real, "numpy.sum falls back"),
         (lambda z: complex(z[0, 0]).real, "would lose the derivative"),
-        (lambda z: z.real.fill(0), "read-only"),
+        (lambda z: np.add.at(np.zeros(3, complex), [0], z[0, 0]), "numpy.add.at falls back"),
+        (lambda z: np.copyto(numpy.zeros(3), z[0].real), "numpy.copyto falls back"),
         (lambda z: np.zeros(3).fill(z[0, 0]), "needs a complex array"),
         (lambda z: lw.custom_derivative(np.abs)(z).sum(), "only real arrays"),
         (lambda z: lw.scan(lambda s, x: (s + x, None), np.zeros(3), z), "must not be complex"),

@@ -12,12 +12,12 @@ import numpy as np
 from loopwright import graph as G
 from loopwright.numpy._complex.rules import call, pairs_of, rule
 from loopwright.numpy._core.access import viewed
-from loopwright.numpy._core.arrays import as_result
+from loopwright.numpy._core.arrays import BaseArray, Role, as_result, role_of
 from loopwright.numpy._core.dispatch import lnp
 from loopwright.numpy._core.pairs import Pair
 from loopwright.numpy._core.parts import complex_of, parts_of
 from loopwright.numpy._core.pytrees import Function
-from loopwright.numpy._core.views import ReadOnly
+from loopwright.numpy._core.views import Part
 
 _MOST_FACTORS = 8  # of a power that is multiplied out
 
@@ -58,10 +58,12 @@ def _listed(slopes: Pair | list[Pair]) -> list[Pair]:
 
 
 def _power_slopes(a: Pair, b: Pair, y: Pair) -> list[Pair]:
-    """At a base of 0, the result does not change with the exponent."""
+    """At a base of 0, the result does not change with the exponent, nor 0 ** 0 with the base."""
     is_zero = G.equal(a.real, 0) & G.equal(a.imag, 0)
     logarithm = _holomorphic(np.log, Pair(G.where(is_zero, 1, a.real), a.imag))
-    return [b * _holomorphic(np.power, a, b - 1), y * logarithm]
+    is_one = is_zero & G.equal(b.real, 0) & G.equal(b.imag, 0)
+    base = Pair(G.where(is_one, 1, a.real), a.imag)
+    return [b * _holomorphic(np.power, base, b - 1), y * logarithm]
 
 
 # Each gives the derivative, from the argument and the result. The inverse functions take theirs
@@ -101,12 +103,11 @@ for _original in (*_FORMULAS, *_SLOPES):
     rule(_original, _original)(_ufunc)
 
 
-@rule(np.real, 0)
-@rule(np.imag, 1)
-def _part(which: int, val: Any) -> Any:
-    """The result is read-only, since a write to it would not reach `val`."""
-    part = lnp.asarray(parts_of(val)[which])
-    return viewed(part, ReadOnly(np.asarray, lambda x: x)) if part.shape else part[()]
+@rule(np.real, "real")
+@rule(np.imag, "imag")
+def _part(name: str, val: Any) -> Any:
+    is_array = isinstance(val, BaseArray) and role_of(val) is Role.ARRAY
+    return viewed(val, Part(name)) if is_array else lnp.asarray(parts_of(val)[name == "imag"])[()]
 
 
 @rule(np.absolute)
@@ -144,7 +145,7 @@ def _extreme(sign: int, a: Any, b: Any) -> Any:
     return lnp.where((real > 0) | ((real == 0) & (imag >= 0)) | lnp.isnan(a), a, b)[()]
 
 
-@rule(np.round, np.round)
-@rule(np.rint, np.rint)
-def _of_each_part(function: Function, z: Any, *args: Any, **kwargs: Any) -> Any:
-    return complex_of(*(function(x, *args, **kwargs) for x in parts_of(z)))
+@rule(np.round)
+@rule(np.rint)
+def _round(z: Any, decimals: int = 0) -> Any:
+    return complex_of(*(lnp.round(x, decimals) for x in parts_of(z)))

@@ -62,6 +62,8 @@ def _over_axes(
     axes = list(range(-(z.ndim if s is None else len(s)), 0) if axes is None else axes)
     if s is not None and len(s) != len(axes):
         raise ValueError(f"the shape {s} and the axes {axes} have different lengths.")
+    if not axes and "r" not in name:
+        return a
     sizes = [None if name == "irfft" and d == len(axes) - 1 else -1 for d in range(len(axes))]
     pairs = zip(sizes if s is None else s, axes, strict=True)
     *others, last = ((z.shape[d] if n == -1 else n, d) for n, d in pairs)

@@ -16,6 +16,8 @@ from loopwright.numpy._core.dispatch import lnp, override_of
 from loopwright.numpy._core.operands import UnsupportedError, operand
 from loopwright.numpy._core.parts import complex_of, has_complex, parts_of
 from loopwright.numpy._core.pytrees import Function
+from loopwright.numpy._routines import selection
+from loopwright.numpy._routines.products import einsum_view
 from loopwright.numpy._routines.reductions import axes_of
 
 # Each is linear in its first argument, with real coefficients.
@@ -36,6 +38,10 @@ def _linear(original: Function, a: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _multilinear(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Sums over each choice of a part from each complex argument."""
+    if original in (np.dot, np.outer) and len(args) > 2:
+        return override_of(original)(*args[:2], out=args[2])
+    if original is np.einsum and (view := einsum_view(*args)) is not None:
+        return view
     choices = [list(enumerate(parts_of(x))) if has_complex(x) else [(0, x)] for x in args]
     if "dtype" in kwargs or has_complex(kwargs) or not has_complex(args):
         raise UnsupportedError
@@ -66,6 +72,10 @@ def _converted(usual: Any, a: Any, dtype: Any = None, *, copy: Any = ..., ndmin:
         return a != 0 if wanted.kind == "b" else lnp.array(parts_of(a)[0], wanted, ndmin=ndmin)
     own = None if wanted is None else wanted.type().real.dtype
     return complex_of(*(lnp.array(x, own, ndmin=ndmin) for x in parts_of(a)))
+
+
+rule(np.fill_diagonal)(selection.fill_diagonal)
+rule(np.put)(selection.put)
 
 
 @rule(np.where)
@@ -114,7 +124,7 @@ def _spread(
     finish: Function, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False
 ) -> Any:
     real, imag = (lnp.var(x, axis, ddof=ddof, keepdims=keepdims) for x in parts_of(a))
-    return finish(real + imag)
+    return finish(real + imag) if real.size < np.size(a) else real + imag
 
 
 @rule(np.prod, np.multiply)

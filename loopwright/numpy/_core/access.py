@@ -111,7 +111,7 @@ def share(x: BaseArray) -> None:
 def viewed(x: BaseArray, view: View) -> Any:
     """Applies `view` to an array. The result shares its storage whenever NumPy's would."""
     if type(view) is Sliced and is_patched(x):  # reading all of `x` would apply the patches
-        return _view_of(x, view, view(views.dummy(x.shape)).shape)
+        return _view_of(x, view, view(views.dummy(x.shape)).shape, x.dtype)
     value = views.apply_views((view,), source := peek(x))
     if type(source) is np.ndarray and type(value) is not np.ndarray:
         value = views.apply_views((view,), value_of(x))
@@ -121,17 +121,17 @@ def viewed(x: BaseArray, view: View) -> Any:
         return new_array(arrays.snapshot(value)) if value.shape else x
     if type(view) is Reshaped and value.size and _is_copied(x, view, source, value):
         return new_array(value)
-    array, root = _view_of(x, view, value.shape), unwrap_closed(x._storage.value)
+    array, root = _view_of(x, view, value.shape, value.dtype), unwrap_closed(x._storage.value)
     is_copy = type(root) is np.ndarray and type(value) is not np.ndarray
     if not (is_copy or isinstance(root, Deferred)):
         array._view_cache = root, value
     return array
 
 
-def _view_of(x: BaseArray, view: View, shape: tuple[int, ...]) -> Any:
+def _view_of(x: BaseArray, view: View, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     array = object.__new__(BaseArray._public)
     array._storage, array._views, array._role = x._storage, (*x._views, view), Role.ARRAY
-    array._view_cache, array._shape, array._dtype = (None, None), shape, x.dtype
+    array._view_cache, array._shape, array._dtype = (None, None), shape, dtype
     return array
 
 

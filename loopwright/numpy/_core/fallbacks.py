@@ -121,7 +121,7 @@ def fall_back(function: Function, args: Any, kwargs: dict[str, Any], name: str =
 
     result = function(*map_nested(plain, args), **map_nested(plain, kwargs))
     changed = {key: x for key, x in copies.items() if x.tobytes() != before[key]}
-    outputs = list(changed.values())
+    outputs = [*changed.values(), *(map(plain, args[:1]) if is_writer(name) else ())]
     map_nested(outputs.append, tuple(result) if isinstance(result, tuple) else result)
     if any(map(has_derivative, values.values())) and not all(map(_has_no_derivative, outputs)):
         raise LoopwrightError(
@@ -135,7 +135,7 @@ def fall_back(function: Function, args: Any, kwargs: dict[str, Any], name: str =
 
 def _is_operand(x: Any) -> bool:
     """Whether `fall_back` copies `x`. A known array counts, since the call may write into it."""
-    return is_traced(x) or (isinstance(x, BaseArray) and x.dtype.char in "?bhilqBHILQefd")
+    return is_traced(x) or (isinstance(x, BaseArray) and x.dtype.char in "?bhilqBHILQefdFD")
 
 
 def _has_no_derivative(result: Any) -> bool:

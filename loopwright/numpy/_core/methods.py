@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from loopwright.numpy._core.layouts import copy_layout
 from loopwright.numpy._core.placement import compute_pending, is_traced
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.tracing import Deferred
-from loopwright.numpy._core.views import Reshaped, Transposed, dummy
+from loopwright.numpy._core.views import Part, Reshaped, Transposed, dummy
 
 
 def _as_function(original: Any) -> Function:
@@ -48,7 +47,12 @@ def _on_numpy_value(name: str) -> Function:
 
 def _component(original: Any) -> property:
     get = _as_function(original)
-    return property(get, lambda self, new: operator.setitem(get(self), ..., new))
+
+    def put(self: Any, new: Any) -> None:
+        is_part = self.dtype.kind == "c" and self._role is Role.ARRAY
+        (viewed(self, Part(original.__name__)) if is_part else get(self))[...] = new
+
+    return property(get, put)
 
 
 def _with_memory(x: Any) -> Any:

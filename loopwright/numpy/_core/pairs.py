@@ -88,7 +88,7 @@ class Pair(Traced):
         if type(other) is not Pair:
             return self.map(G.divide, other)
         scale = primal(G.maximum(*map(G.abs, other)))  # or the squares could overflow
-        unit = other / scale
+        unit = other.map(lambda x: G.where(G.isinf(x), G.sign(x), G.divide(x, scale)))
         return self / scale * unit.conj() / (unit * unit.conj()).real
 
     def reciprocal(self) -> Pair:

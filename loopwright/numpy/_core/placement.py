@@ -102,7 +102,7 @@ def placed(x: Any) -> Any:
     if type(value) is not np.ndarray or not value.ndim or not is_supported(value.dtype):
         return value_of(x)
     is_private = isinstance(x, BaseArray) and not x._storage.is_shared
-    if not is_private or type(x._storage.value) is not np.ndarray:
+    if not is_private or type(root := x._storage.value) is not np.ndarray or root.dtype.kind == "c":
         return _input(recorder, private_copy(value))  # a write to it would go unnoticed
     whole = _reader(recorder, x._storage)
     if not x._views:

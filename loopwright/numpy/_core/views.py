@@ -153,21 +153,39 @@ class ReadOnly(NamedTuple):
         raise ValueError(READ_ONLY)
 
 
-View = Sliced | Transposed | Reshaped | Taken | ReadOnly
+class Part(NamedTuple):
+    """The real or the imaginary part. Other views commute with it."""
+
+    name: str
+
+    def __call__(self, x: Any) -> Any:
+        return getattr(x, self.name) if x.dtype.kind == "c" else x
+
+    def put(self, old: Value, new: Value) -> Value:
+        return G.broadcast_to(new, old.shape)
+
+
+View = Sliced | Transposed | Reshaped | Taken | ReadOnly | Part
 """`view.put(old, new)` returns `old` with `new` broadcast into the elements that the view picks."""
 
 
 def apply_views(views: tuple[View, ...], value: Any) -> Any:
     for view in views:
         is_by_parts = value.dtype.kind == "c" and (type(value) is Pair or type(view) is Taken)
-        value = Pair.of(value).map(view) if is_by_parts else view(value)
+        value = Pair.of(value).map(view) if is_by_parts and type(view) is not Part else view(value)
     return value
 
 
 def write_through(views: tuple[View, ...], old: Value, new: Value) -> Value:
     """Returns `old` with `new` written into the elements that a chain of views picks."""
     if old.dtype.kind == "c":
-        return Pair(*map(write_through, (views, views), Pair.of(old), Pair.of(new)))
+        real, imag = Pair.of(old)
+        match [view.name for view in views if type(view) is Part]:
+            case ["real"]:
+                return Pair(write_through(views, real, new), imag)
+            case ["imag"]:
+                return Pair(real, write_through(views, imag, new))
+        return Pair(*map(write_through, (views, views), (real, imag), Pair.of(new)))
     if not views:
         return G.broadcast_to(new, old.shape)
     olds = [old]

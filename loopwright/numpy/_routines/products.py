@@ -12,9 +12,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopwright import graph as G
 from loopwright.graph.ir.node import Value
 from loopwright.graph.ops.products import contract
+from loopwright.numpy._core.access import viewed
+from loopwright.numpy._core.arrays import BaseArray
 from loopwright.numpy._core.dispatch import ArrayLike, AsArray, implements, lnp
 from loopwright.numpy._core.formulas import allowing_bools, matrix_product
 from loopwright.numpy._core.operands import UnsupportedError, common_values
+from loopwright.numpy._core.views import Taken, Transposed
 
 
 def _contracted(x: Value, y: Value, these: Any, those: Any) -> Value:
@@ -60,8 +63,31 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return _contracted(x, y, *(axes if np.iterable(axes) else (range(-axes, 0), range(axes))))
 
 
+def einsum_view(*operands: Any) -> Any:
+    """Returns the view that NumPy gives for one operand and no sum, such as a diagonal. Or None."""
+    place = int(isinstance(operands[0], str))
+    if len(operands) not in (2, 3 - place) or not isinstance(x := operands[place], BaseArray):
+        return None
+    # The stride of each axis of NumPy's result has a bit for each axis that it runs along.
+    rank, given = len(x.shape), list(operands)
+    memory = np.zeros(1 << rank, bool)
+    given[place] = np.ndarray((2,) * rank, bool, memory, 0, [1 << d for d in range(rank)])
+    if not (rank and np.may_share_memory(model := np.einsum(*given), memory)):
+        return None
+    groups = [[d for d in range(rank) if stride >> d & 1] for stride in model.strides]
+    if len(groups) == rank:
+        return viewed(x, Transposed(tuple(d for (d,) in groups)))
+    if any(len({x.shape[d] for d in own}) > 1 for own in groups):
+        return None
+    grids = np.ix_(*(np.arange(x.shape[own[0]]) for own in groups))
+    indices = {d: grid for own, grid in zip(groups, grids, strict=True) for d in own}
+    return viewed(x, Taken(tuple(indices[d] for d in range(rank)), 0))
+
+
 @implements(np.einsum, arrays=0)
 def einsum(*operands: ArrayLike, dtype: Any = None, optimize: Any = False) -> Any:
+    if dtype is None and (view := einsum_view(*operands)) is not None:
+        return view
     if isinstance(operands[0], str):
         subscripts, arrays = operands[0], operands[1:]
     else:  # each operand is followed by a list of its labels

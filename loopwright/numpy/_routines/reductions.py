@@ -164,7 +164,9 @@ def spread(
     x = x if where is True else G.where(operand(where), x, 0)  # what is left out may be NaN
     centered = G.subtract(x, _average(x, axes, True, where))
     squares = G.multiply(centered, centered)
-    return G.cast(finish(_average(squares, axes, keepdims, where, ddof or correction)), kind)
+    variance = _average(squares, axes, keepdims, where, ddof or correction)
+    is_constant = all(x.shape[d] == 1 for d in axes)  # at 0, a root has no second derivative
+    return G.cast(variance if is_constant else finish(variance), kind)
 
 
 @implements(np.ptp)
