@@ -17,6 +17,7 @@ from loopwright import graph as G
 from loopwright.errors import LoopwrightError
 from loopwright.graph.ir.node import HOST, Type, Value, bind_call, broadcast_shapes
 from loopwright.graph.ops.calls import HostCall
+from loopwright.numpy._complex.elementwise import add_holomorphic, exp
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.ufunc import Ufunc
 
@@ -129,3 +130,5 @@ S: Any = SimpleNamespace(
 for _name, _function in vars(S).items():
     if isinstance(_original := getattr(special, _name), np.ufunc):
         Ufunc(_original, _function)
+add_holomorphic(special.erf, lambda z, y: exp(-(z * z)) * (2 / _ROOT_PI))
+add_holomorphic(special.erfc, lambda z, y: exp(-(z * z)) * (-2 / _ROOT_PI))

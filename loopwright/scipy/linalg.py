@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
@@ -9,19 +11,22 @@ import scipy.linalg as _original
 
 from loopwright import graph as G
 from loopwright import numpy as np
+from loopwright.errors import LoopwrightError
+from loopwright.graph.autodiff.rules import zeros_like
 from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call, type_of
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._core.arrays import as_result
-from loopwright.numpy._core.operands import operand
+from loopwright.numpy._core.operands import common_values, operand
 from loopwright.numpy._routines import lapack
 from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.linalg import matrices
+from loopwright.numpy._routines.reductions import fractional
 from loopwright.scipy._mirrors import instead_of, mirroring
 
 __all__ = [
     "cho_factor", "cho_solve", "cholesky", "det", "expm", "inv", "lu_factor", "lu_solve", "solve",
-    "solve_triangular", "sqrtm",
+    "solve_banded", "solve_sylvester", "solve_triangular", "sqrtm",
 ]  # fmt: skip
 __getattr__ = mirroring(_original)
 
@@ -116,6 +121,74 @@ def _row_order(pivots: Array) -> Array:
     for row, other in enumerate(pivots):
         order[[row, other]] = order[[other, row]]
     return order
+
+
+@instead_of(_original.solve_sylvester)
+def solve_sylvester(a: Any, b: Any, q: Any) -> Any:
+    """Solves `a @ x + x @ b = q`."""
+    return as_result(_sylvester(*_floats(a, b, q)))
+
+
+def _floats(*given: Any) -> list[Value]:
+    return [G.cast(x, fractional(x.dtype)) for x in common_values(*given)]
+
+
+def _sylvester(a: Value, b: Value, q: Value) -> Any:
+    call = _Sylvester("scipy.linalg.solve_sylvester", _original.solve_sylvester, (type_of(q),))
+    return bind_call(HOST, call, [a, b, q])[0]
+
+
+class _Sylvester(HostCall):
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        (da, db, dq), (x,) = _or_zeros(tangents, operands), results
+        return [_sylvester(operands[0], operands[1], dq - da @ x - x @ db)]
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        a, b, x = map(transposed, (*operands[:2], *results))
+        g = _sylvester(a, b, cotangents[0])
+        return [-(g @ x), -(x @ g), g]
+
+
+def _or_zeros(tangents: Any, operands: Any) -> list[Any]:
+    return [zeros_like(x) if t is None else t for t, x in zip(tangents, operands, strict=True)]
+
+
+@instead_of(_original.solve_banded)
+def solve_banded(l_and_u: Any, ab: Any, b: Any, *, check_finite: bool = True) -> Any:
+    """Solves `a @ x = b` for one matrix, whose diagonals are the rows of `ab`."""
+    (lower, upper), (bands, sides) = l_and_u, _floats(ab, b)
+    if bands.ndim != 2 or sides.ndim not in (1, 2):
+        raise LoopwrightError("solve_banded takes one traced matrix, and not a stack of them.")
+    columns = G.reshape(sides, (sides.shape[0], -1))
+    return as_result(G.reshape(_banded(lower, upper, bands, columns), sides.shape))
+
+
+def _banded(lower: int, upper: int, bands: Value, sides: Value) -> Any:
+    function, offsets = partial(_original.solve_banded, (lower, upper)), range(-upper, lower + 1)
+    call = _Banded("scipy.linalg.solve_banded", function, (type_of(sides),), offsets)
+    return bind_call(HOST, call, [bands, sides])[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Banded(HostCall):
+    offsets: range  # how far below the main diagonal each band lies
+
+    def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
+        (bands, change), (x,) = _or_zeros(tangents, operands), results
+        for n, offset in enumerate(self.offsets):
+            change = change - _lowered(bands[n][:, None] * x, offset)
+        return [_banded(self.offsets[-1], -self.offsets[0], operands[0], change)]
+
+    def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
+        mirrored = [_lowered(operands[0][n], offset) for n, offset in enumerate(self.offsets)]
+        g = _banded(-self.offsets[0], self.offsets[-1], G.stack(mirrored[::-1]), cotangents[0])
+        return [-G.stack([G.sum(_lowered(g, -n) * results[0], 1) for n in self.offsets]), g]
+
+
+def _lowered(x: Any, count: int) -> Any:
+    """Moves the rows of `x` down, and fills in zeros."""
+    padded = G.pad(x, [(max(count, 0), max(-count, 0)), *[(0, 0)] * (x.ndim - 1)])
+    return G.slice_along(padded, 0, max(-count, 0), max(-count, 0) + x.shape[0])
 
 
 class _MatrixFunction(HostCall):

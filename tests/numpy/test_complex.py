@@ -2,9 +2,12 @@
 
 import numpy
 import pytest
+import scipy.linalg
+import scipy.special
 
 import loopwright as lw
 import loopwright.numpy as np
+import loopwright.scipy
 
 UFUNCS = """
 negative square conjugate reciprocal exp exp2 expm1 sqrt log log2 log10 log1p sin cos tan sinh cosh
@@ -49,6 +52,9 @@ np.linalg.norm(z, "nuc"), np.linalg.norm(z, 2), np.linalg.norm(z, 3, axis=0)
 np.linalg.matrix_power(z, -3)
 written(np, z, x)
 through_views(np, z, x)
+scipy.special.erf(z), scipy.special.erfc(z * c)
+scipy.linalg.solve_sylvester(z.real, x.T @ x, x), scipy.linalg.solve_banded((2, 0), z.imag, x)
+scipy.linalg.solve_banded((1, 1), x + numpy.eye(3)[1, :, None] * 4, x[0])
 (z * 0) ** numpy.arange(3) + np.std(x[:, :1], axis=1) + np.std(z[:1], axis=0)
 """
 CASES = [f"np.{name}(z)" for name in UFUNCS.split()] + EXPRESSIONS.strip().split("\n")
@@ -77,6 +83,11 @@ def through_views(np, z, x):
     return real * a, out, np.outer(z[0], z[1], outer := np.zeros((3, 3), complex)), outer
 
 
+def test_real_if_close_looks_at_the_values():
+    for z, slope in ((2 + 0j, 4), (2 + 1j, 4 + 2j)):
+        assert lw.jvp(lambda z: np.real_if_close(z) ** 2, [z], [1.0])[1] == slope
+
+
 def test_a_quotient_by_infinity_is_zero():
     assert lw.vmap(lambda x: 1 / (1 + np.exp(x + 0j)))(np.array([800.0])).tolist() == [0]
 
@@ -100,6 +111,7 @@ def function(case, np):
         "through_views": through_views,
         "c": draw(9)[0],
     }
+    names["scipy"] = scipy if np is numpy else loopwright.scipy
     return lambda z, x: flat(np, eval(case, {**names, "z": z, "x": x}))
 
 

@@ -22,7 +22,7 @@ from loopwright.numpy._core.views import Part
 _MOST_FACTORS = 8  # of a power that is multiplied out
 
 
-def _exp(z: Pair) -> Pair:
+def exp(z: Pair) -> Pair:
     size = G.exp(z.real)
     is_real = G.equal(z.imag, 0) & G.isinf(size)
     return Pair(size * G.cos(z.imag), G.where(is_real, 0, size * G.sin(z.imag)))
@@ -38,7 +38,7 @@ _FORMULAS: dict[Any, Function] = {
     np.square: lambda z: z * z,
     np.conjugate: Pair.conj,
     np.reciprocal: Pair.reciprocal,
-    np.exp: _exp,
+    np.exp: exp,
 }
 
 
@@ -72,7 +72,7 @@ _SLOPES: dict[Any, Function] = {
     np.power: _power_slopes,
     np.sqrt: lambda z, y: y.reciprocal() * 0.5,
     np.exp2: lambda z, y: y * math.log(2),
-    np.expm1: lambda z, y: _exp(z),
+    np.expm1: lambda z, y: exp(z),
     np.log: lambda z, y: z.reciprocal(),
     np.log2: lambda z, y: z.reciprocal() / math.log(2),
     np.log10: lambda z, y: z.reciprocal() / math.log(10),
@@ -99,6 +99,12 @@ def _ufunc(ufunc: np.ufunc, *operands: Any) -> Pair:
     return _FORMULAS[ufunc](*pairs) if ufunc in _FORMULAS else _holomorphic(ufunc, *pairs)
 
 
+def add_holomorphic(ufunc: np.ufunc, slope: Function) -> None:
+    """Gives another library's ufunc a derivative, `slope(argument, result)`."""
+    _SLOPES[ufunc] = slope
+    rule(ufunc, ufunc)(_ufunc)
+
+
 for _original in (*_FORMULAS, *_SLOPES):
     rule(_original, _original)(_ufunc)
 
@@ -108,6 +114,14 @@ for _original in (*_FORMULAS, *_SLOPES):
 def _part(name: str, val: Any) -> Any:
     is_array = isinstance(val, BaseArray) and role_of(val) is Role.ARRAY
     return viewed(val, Part(name)) if is_array else lnp.asarray(parts_of(val)[name == "imag"])[()]
+
+
+@rule(np.real_if_close, takes_reals=True)
+def _real_if_close(a: Any, tol: float = 100) -> Any:
+    if (a := lnp.asarray(a)).dtype.kind != "c":
+        return a
+    bound = tol * np.finfo(a.dtype).eps if tol > 1 else tol
+    return a.real if lnp.all(abs(a.imag) < bound) else a
 
 
 @rule(np.absolute)
