@@ -12,7 +12,7 @@ import scipy.linalg as _original
 from loopwright import graph as G
 from loopwright import numpy as np
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.autodiff.rules import or_zeros
 from loopwright.graph.ir.node import HOST, Array, Type, Value, bind_call, type_of
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.calls import HostCall
@@ -140,17 +140,13 @@ def _sylvester(a: Value, b: Value, q: Value) -> Any:
 
 class _Sylvester(HostCall):
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
-        (da, db, dq), (x,) = _or_zeros(tangents, operands), results
+        (da, db, dq), (x,) = or_zeros(tangents, operands), results
         return [_sylvester(operands[0], operands[1], dq - da @ x - x @ db)]
 
     def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
         a, b, x = map(transposed, (*operands[:2], *results))
         g = _sylvester(a, b, cotangents[0])
         return [-(g @ x), -(x @ g), g]
-
-
-def _or_zeros(tangents: Any, operands: Any) -> list[Any]:
-    return [zeros_like(x) if t is None else t for t, x in zip(tangents, operands, strict=True)]
 
 
 @instead_of(_original.solve_banded)
@@ -174,7 +170,7 @@ class _Banded(HostCall):
     offsets: range  # how far below the main diagonal each band lies
 
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
-        (bands, change), (x,) = _or_zeros(tangents, operands), results
+        (bands, change), (x,) = or_zeros(tangents, operands), results
         for n, offset in enumerate(self.offsets):
             change = change - _lowered(bands[n][:, None] * x, offset)
         return [_banded(self.offsets[-1], -self.offsets[0], operands[0], change)]

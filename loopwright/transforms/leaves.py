@@ -15,7 +15,7 @@ from loopwright.numpy._core.access import value_of
 from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
 from loopwright.numpy._core.operands import check_subclass
 from loopwright.numpy._core.parts import complex_of, is_complex, parts_of
-from loopwright.numpy._core.pytrees import Builder, flatten, flatten_like, tree_map
+from loopwright.numpy._core.pytrees import Builder, flatten, flatten_like
 
 
 def is_array(x: Any) -> bool:
@@ -46,7 +46,10 @@ def reals_like(model: Any, tree: Any, what: str) -> list[Any]:
 
 def conjugated(tree: Any) -> Any:
     """Converts between JAX's cotangent of a complex value, and the cotangents of its parts."""
-    return tree_map(lambda x: x.conjugate() if is_complex(x) else x, tree)
+    leaves, build = flatten(tree)
+    if not any(map(is_complex, leaves)):
+        return tree
+    return build(x.conjugate() if is_complex(x) else x for x in leaves)
 
 
 def checked_value(x: Any, what: str) -> Value:

@@ -136,10 +136,10 @@ class ProductRule(ABC):
         for operand, copy in zip(self._product.operands, copies, strict=True):
             copy.compute_at(stage, depth_block)
             self._schedule_copy(copy, operand, plan)
-            if plan.stages > 1:
-                copy.pipeline(plan.stages) if self._is_copied(
-                    operand, plan
-                ) else copy.double_buffer()
+            if plan.stages > 1 and self._is_copied(operand, plan):
+                copy.pipeline(plan.stages)
+            elif plan.stages > 1:
+                copy.double_buffer()
 
     def _fitted(self, sides: Sequence[Side], depth: int, stages: int, parts: int) -> ProductPlan:
         """Returns the plan with no more depth or stages than it needs, or has room for."""

@@ -46,25 +46,19 @@ class ScanRule:
         last, length = self._last, self._last.extents[self._axis]
         blocks = last.elements // length * ceil(length / prod(self._factors))
         each, size = prod(self._factors[1:]) / WARP / warps, stored_bytes(last)
-        work, shared = (
-            each * (_RUN * (last.final_cost + 4) + 3 * WARP) + 100,
-            16 * prod(self._factors[1:]),
+        launch = Launch(
+            blocks,
+            warps * WARP,
+            instructions=each * (_RUN * (last.final_cost + 4) + 3 * WARP) + 100,
+            round_trips=4 + 2 * each,
+            cache_bytes=2 * size,
+            memory_bytes=size,
+            registers=40,
+            shared_bytes=16 * prod(self._factors[1:]),
+            wavefronts=3 * WARP * each,
+            barriers=5,
         )
-        return [
-            Launch(
-                blocks,
-                warps * WARP,
-                work,
-                4 + 2 * each,
-                2 * size,
-                size,
-                40,
-                shared,
-                3 * WARP * each,
-                0,
-                5,
-            )
-        ]
+        return [launch]
 
     def apply(self, stage: Stage, warps: int, replay: Replay) -> None:
         threads, time = [(Y, warps), (X, WARP)], stage.op.axis[self._axis]

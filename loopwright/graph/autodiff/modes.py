@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from loopwright.graph.autodiff.rules import RULES, zeros_like
+from loopwright.graph.autodiff.rules import RULES, or_zeros, zeros_like
 from loopwright.graph.ir.node import Traced, Value
 from loopwright.graph.ir.tracers import Mode, Tangents, Tracer
 
@@ -41,9 +41,7 @@ class Forward(Mode):
         """Ends the differentiation. Returns the values of `outputs`, and their tangents."""
         self.is_open = False
         values, payloads = self.unwrapped(outputs)
-        return values, [
-            zeros_like(x) if t is None else t for x, t in zip(values, payloads, strict=True)
-        ]
+        return values, or_zeros(payloads, values)
 
 
 class Tape(Mode):
@@ -82,6 +80,17 @@ class Tape(Mode):
         """Returns the cotangents of `inputs`. With `is_last`, the tape is freed as it is read."""
         totals = pulled_back(self.entries, self.unwrapped(outputs)[1], cotangents, is_last)
         return [totals[x.payload] if x.payload in totals else zeros_like(x) for x in inputs]
+
+
+def run_backwards(
+    linear: Callable[[list[Any]], Sequence[Any]], like: Sequence[Value], cotangents: Tangents
+) -> list[Value]:
+    """Applies the transpose of a linear function, whose arguments have the types of `like`."""
+    tape = Tape()
+    tangents = [tape.input(zeros_like(x)) for x in like]
+    outputs = linear(tangents)
+    tape.is_open = False
+    return tape.pull(outputs, cotangents, tangents, is_last=True)
 
 
 @np.errstate(all="ignore")

@@ -54,6 +54,11 @@ def zeros_like(x: Value) -> Value:
     return full(x.shape, 0, x.dtype)
 
 
+def or_zeros(seeds: Tangents, values: Sequence[Value]) -> list[Value]:
+    """Returns the tangents or cotangents of `values`, with zeros in place of None."""
+    return [zeros_like(x) if seed is None else seed for seed, x in zip(seeds, values, strict=True)]
+
+
 def _total(terms: Any) -> Any:
     return functools.reduce(operator.add, terms)
 
@@ -183,7 +188,7 @@ def _add_into_gathered(total: Array, g: Array, x: Array, *indices: Array, axis: 
 
 
 def _concatenate_forward(tangents: Tangents, out: Value, *parts: Value, axis: int) -> Value:
-    filled = (zeros_like(x) if t is None else t for t, x in zip(tangents, parts, strict=True))
+    filled = or_zeros(tangents, parts)
     return bind(CONCATENATE, *filled, axis=axis)
 
 
@@ -253,8 +258,7 @@ def _scatter_backward(n: int, g: Value, out: Value, *operands: Value, **params: 
 
 
 def _update_forward(tangents: Tangents, out: Value, *operands: Value, starts: Any) -> Value:
-    pairs = zip(tangents, operands, strict=True)
-    return bind(UPDATE_SLICE, *(zeros_like(x) if t is None else t for t, x in pairs), starts=starts)
+    return bind(UPDATE_SLICE, *or_zeros(tangents, operands), starts=starts)
 
 
 def _update_backward(n: int, g: Value, out: Value, x: Value, new: Value, starts: Any) -> Value:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
@@ -25,14 +24,13 @@ from loopwright.numpy._core.parts import array_of, complex_of, has_complex, part
 from loopwright.numpy._core.placement import all_true
 from loopwright.numpy._core.pytrees import Function
 from loopwright.numpy._core.tracing import is_staging
-from loopwright.numpy._routines.linalg import result_class
+from loopwright.numpy._routines.linalg import by_squaring, require_matrices, result_class
 from loopwright.numpy._routines.reductions import axes_of
 
 
 def _matrices(a: Any, is_square: bool = True) -> Pair:
     (z,) = pairs_of(a)
-    if z.ndim < 2 or (is_square and z.shape[-1] != z.shape[-2]):
-        raise LinAlgError(f"expected {'square ' * is_square}matrices, got the shape {z.shape}.")
+    require_matrices(z, is_square)
     return z
 
 
@@ -99,9 +97,10 @@ def _of_log_det(da: Pair, a: Pair) -> Pair:
 
 @rule(np.linalg.det)
 def _det(a: Any) -> Pair:
-    return _call("det", np.linalg.det, lambda da, a, y: [y * _of_log_det(da, a)], _matrices(a), ())[
-        0
-    ]
+    def tangents(da: Pair, a: Pair, det: Pair) -> list[Pair]:
+        return [det * _of_log_det(da, a)]
+
+    return _call("det", np.linalg.det, tangents, _matrices(a), ())[0]
 
 
 @rule(np.linalg.slogdet)
@@ -199,10 +198,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 
 @rule(np.linalg.matrix_power)
-def _matrix_power(a: Any, n: int) -> Pair:
+def _matrix_power(a: Any, n: int) -> Any:
     if not n:
         raise UnsupportedError
-    result = base = _inverse(_matrices(a)) if n < 0 else _matrices(a)
-    for bit in f"{abs(n):b}"[1:]:
-        result = result @ result @ base if bit == "1" else result @ result
-    return result
+    return by_squaring(_inverse(_matrices(a)) if n < 0 else _matrices(a), abs(n))

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.graph.autodiff.modes import Tape
-from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.autodiff.modes import run_backwards
+from loopwright.graph.autodiff.rules import or_zeros
 from loopwright.graph.ir.node import HOST, Shape, Type, as_list, bind_call
 from loopwright.graph.ops.calls import HostCall
 from loopwright.numpy._core.dispatch import lnp, write_out
@@ -68,18 +68,13 @@ class _Call(HostCall):
     takes_stacks = True
 
     def jvp(self, tangents: Any, operands: Any, results: Any) -> Any:  # type: ignore[override]
-        own = (zeros_like(x) if t is None else t for t, x in zip(tangents, operands, strict=True))
+        own = or_zeros(tangents, operands)
         return [x for pair in self.rule(*_paired([*own, *operands, *results])) for x in pair]
 
     def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
         if self.adjoint:
-            pairs = zip(cotangents, results, strict=True)
-            return list(self.adjoint(Pair(*(zeros_like(x) if g is None else g for g, x in pairs))))
-        tape = Tape()
-        tangents = [tape.input(zeros_like(x)) for x in operands]
-        outputs = self.jvp(tangents, operands, results)
-        tape.is_open = False
-        return tape.pull(outputs, cotangents, tangents, is_last=True)
+            return list(self.adjoint(Pair(*or_zeros(cotangents, results))))
+        return run_backwards(lambda x: self.jvp(x, operands, results), operands, cotangents)
 
 
 def call(

@@ -182,9 +182,9 @@ def _patch(x: BaseArray, chain: tuple[View, ...], new: Value) -> bool:
 
 def writable(x: BaseArray) -> Array | None:
     """Returns the memory of `x` for NumPy to write into, or None if `x` is traced."""
-    if is_patched(x):
+    if type((storage := x._storage).value) is Patched and is_patched(x):
         return None
-    root: Array = _root(storage := x._storage)
+    root: Array = _root(storage)
     if type(root) is not np.ndarray:
         return None
     if storage.reader is not None:

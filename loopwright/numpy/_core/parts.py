@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.numpy._core.access import value_of
-from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of
+from loopwright.numpy._core.access import peek
+from loopwright.numpy._core.arrays import BaseArray, Role, as_result, new_array, role_of, snapshot
 from loopwright.numpy._core.operands import promoted
 from loopwright.numpy._core.pairs import Pair
 from loopwright.numpy._core.pytrees import leaves_of, map_nested
 
+_ARRAYS = (BaseArray, np.ndarray, np.generic)
+
 
 def is_complex(x: Any) -> bool:
-    if issubclass(type(x), BaseArray | np.ndarray | np.generic):
+    if issubclass(type(x), _ARRAYS):
         return bool(x.dtype.kind == "c")
     return type(x) is complex
 
@@ -31,7 +33,7 @@ def parts_of(tree: Any) -> tuple[Any, Any]:
             return getattr(x, name)
         if not is_complex(x):
             return x if name == "real" else new_array(np.zeros(x.shape, x.dtype), x._role)
-        return new_array(getattr(Pair.of(value_of(x)), name), x._role)
+        return new_array(snapshot(getattr(peek(x), name)), x._role)
 
     real, imag = (map_nested(lambda x, name=name: part(x, name), tree) for name in ("real", "imag"))  # type: ignore[misc]
     return real, imag

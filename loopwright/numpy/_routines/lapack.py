@@ -12,8 +12,7 @@ import numpy as np
 
 from loopwright import graph as G
 from loopwright.errors import LoopwrightError
-from loopwright.graph.autodiff.modes import Tape
-from loopwright.graph.autodiff.rules import zeros_like
+from loopwright.graph.autodiff.modes import run_backwards
 from loopwright.graph.ir.node import HOST, Array, Shape, Type, Value, bind_call, type_of
 from loopwright.graph.ir.tracers import primal
 from loopwright.graph.ops.calls import HostCall
@@ -33,11 +32,7 @@ class Routine(HostCall):
         return self.rule(*tangents, *operands, *results)
 
     def vjp(self, cotangents: Any, operands: Any, results: Any, wanted: Any) -> Any:  # type: ignore[override]
-        tape = Tape()
-        tangent = tape.input(zeros_like(operands[0]))
-        outputs = self.rule(tangent, *operands, *results)
-        tape.is_open = False
-        return tape.pull(outputs, cotangents, [tangent], is_last=True)
+        return run_backwards(lambda x: self.rule(*x, *operands, *results), operands, cotangents)
 
 
 def call(name: str, function: Any, rule: Rule, a: Value, *shapes: Shape) -> Sequence[Any]:

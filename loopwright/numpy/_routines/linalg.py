@@ -23,10 +23,13 @@ from loopwright.numpy._routines.lapack import transposed
 from loopwright.numpy._routines.reductions import axes_of, fractional
 
 
-def matrices(a: Any, is_square: bool = True, dtype: Any = None) -> Value:
-    x = operand(a)
+def require_matrices(x: Value, is_square: bool) -> None:
     if x.ndim < 2 or (is_square and x.shape[-1] != x.shape[-2]):
         raise LinAlgError(f"expected {'square ' * is_square}matrices, got the shape {x.shape}.")
+
+
+def matrices(a: Any, is_square: bool = True, dtype: Any = None) -> Value:
+    require_matrices(x := operand(a), is_square)
     if x.dtype.itemsize == 2 and x.dtype.kind not in "iu":
         raise TypeError(f"linalg does not take {x.dtype}.")
     return G.cast(x, dtype or fractional(x.dtype))
@@ -187,8 +190,12 @@ def matrix_power(a: Any, n: int) -> Any:
     x, count = matrices(a, dtype=as_array(a).dtype), operator.index(n)
     if not count:
         return np.broadcast_to(np.eye(x.shape[-1], dtype=x.dtype), x.shape)
-    result = base = lnp.linalg.inv(a) if count < 0 else new_array(x)
-    for bit in f"{abs(count):b}"[1:]:
+    return by_squaring(lnp.linalg.inv(a) if count < 0 else new_array(x), abs(count))
+
+
+def by_squaring(base: Any, count: int) -> Any:
+    result = base
+    for bit in f"{count:b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result
     return result
 
